@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/installed
+	@mkdir -p build
+	cc $$($(BIN)/markpatch config --cflags) -O2 -s fixtures/server.c fixtures/store.c -o build/server
+	$(BIN)/markpatch list build/server
+	$(BIN)/markpatch enable build/server 'req_*' -o build/server.on
+	build/server.on
+
+test: $(VENV)/developing
+	@sh tests/packages.sh
+	$(MAKE) lint
+	$(BIN)/pytest -q -n auto
+
+lint: $(VENV)/developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Debian's python3 has no pip of its own until python3-venv is installed. A system pip can stand in.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV) >/dev/null 2>&1 \
+		|| { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip -q --python $(BIN)/python install pip; } 2>/dev/null \
+		|| { sh tests/packages.sh python3-venv && $(PYTHON) -m venv $(VENV); }
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/developing: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]'
+	@touch $@ $(VENV)/installed
+
+clean:
+	rm -rf build dist fixtures/build $(VENV)

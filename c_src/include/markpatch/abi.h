@@ -1,0 +1,101 @@
+/* What a marked binary holds, as read by the tool and the runtime (docs/formats.md).
+ *
+ * These layouts are stored in users' binaries. A change needs a new MARKPATCH_FORMAT,
+ * and new "markpatch1" names so that objects of both versions can be linked together.
+ *
+ * A markpatch_offset is the distance from the field itself to what it names, so a
+ * table needs no relocation at load time.
+ */
+#ifndef MARKPATCH_ABI_H
+#define MARKPATCH_ABI_H
+
+#define MARKPATCH_FORMAT 1
+
+#define MARKPATCH_NOTE_OWNER "markpatch"
+#define MARKPATCH_NOTE_MODULE 1  /* struct markpatch_module */
+#define MARKPATCH_NOTE_RUNTIME 2 /* struct markpatch_runtime */
+
+/* markpatch_record.kind */
+#define MARKPATCH_USE 1  /* one MARK in the source */
+#define MARKPATCH_NOP 2  /* off: does nothing. On: branches to target */
+#define MARKPATCH_SKIP 3 /* off: branches to detail, over a branch to target. On: a nop */
+#define MARKPATCH_SLOT 4 /* jumps through the markpatch_slots at detail */
+
+/* markpatch_record.flags */
+#define MARKPATCH_HAS_INLINE 1
+#define MARKPATCH_HAS_USDT 2
+
+/* markpatch_marker.wish: whether the tool wants the marker on. */
+#define MARKPATCH_WISH_AS_SITES 0 /* on if its sites are; the runtime settles this first */
+#define MARKPATCH_WISH_OFF 1
+#define MARKPATCH_WISH_ON 2
+
+/* The word at markpatch_module.phase */
+#define MARKPATCH_MAPPED 0 /* perhaps not yet relocated */
+#define MARKPATCH_RUNNING 1
+#define MARKPATCH_FINISHED 2
+
+typedef int markpatch_offset;
+
+struct markpatch_marker;
+typedef void markpatch_call(const char *, ...);
+typedef void markpatch_hook(struct markpatch_marker *, const char *, __builtin_va_list);
+typedef void markpatch_listener(int *);
+
+/* One for each executable or library. */
+struct markpatch_module {
+    unsigned format;
+    markpatch_offset records, records_end;
+    markpatch_offset empty_function;
+    markpatch_offset phase;
+};
+
+/* Lets a module that does not link the runtime find it. */
+struct markpatch_runtime {
+    unsigned format;
+    markpatch_offset listener; /* a markpatch_listener *, null until the runtime starts */
+};
+
+struct markpatch_record {
+    unsigned char kind;
+    unsigned char flags;
+    unsigned char width; /* of the instruction that switches; on Arm, 2 means Thumb */
+    unsigned char reserved;
+    unsigned line;
+    markpatch_offset marker;
+    markpatch_offset code;   /* the site; for a use, a place on its call path */
+    markpatch_offset target; /* the call path; for a use, the format as spelled in C */
+    markpatch_offset detail; /* see the kinds; for a use, the file name as spelled in C */
+};
+
+/* One for each name and layout in a module. Writable. */
+struct markpatch_marker {
+    markpatch_call *call; /* the tool's or a loader's probe; the empty function if none */
+    markpatch_hook *hook; /* the runtime's */
+    void *hook_data;      /* the runtime's */
+    markpatch_offset name;
+    unsigned char wish;       /* the tool's */
+    unsigned char run_inline; /* the tool's; nop layout only */
+    unsigned char reserved[2];
+};
+
+/* One for each site in the slot layout. Only jump_over is ever written. */
+struct markpatch_slots {
+    void *jump_over;
+    void *jump_call;
+    void *jump_inline;
+    void *jump_off; /* what jump_over holds when the site is off */
+};
+
+#define MARKPATCH_FOLLOW(type, field) \
+    MARKPATCH_CAST(type, MARKPATCH_CAST(__UINTPTR_TYPE__, &(field)) + MARKPATCH_WIDEN(field))
+
+#ifdef __cplusplus
+#define MARKPATCH_CAST(type, value) reinterpret_cast<type>(value)
+#define MARKPATCH_WIDEN(value) static_cast<__UINTPTR_TYPE__>(value)
+#else
+#define MARKPATCH_CAST(type, value) ((type)(value))
+#define MARKPATCH_WIDEN(value) ((__UINTPTR_TYPE__)(value))
+#endif
+
+#endif

@@ -1,0 +1,171 @@
+/* The two layouts: a site, its table records and its call path. Internal.
+ *
+ * Sites are asm goto statements that define everything they refer to under numbered
+ * labels, so the compiler may copy them freely. They take no symbol operands, which
+ * are not portable to 32-bit Arm gcc or to i386 clang.
+ */
+#ifndef MARKPATCH_SITE_H
+#define MARKPATCH_SITE_H
+
+/* The first copy in a file gets the plain symbol, and later ones a numbered suffix. */
+#define MARK__LABEL(symbol) ".ifndef " symbol "\n" symbol ":\n.else\n" symbol ".%=:\n.endif\n"
+
+/* R keeps the record under --gc-sections; ? puts it in its function's COMDAT group, if any.
+ * `percent` is how the kind of asm statement at hand writes that sign. */
+#define MARK__RECORD(percent, kind, flags, width, name, code, target, detail)        \
+    ".pushsection markpatch1,\"aR?\"," percent "progbits\n.balign 4\n"               \
+    ".byte " MARK__TEXT(kind) ", " flags " + " MARK__TEXT(MARK__USDT_FLAG) ", " width ", 0\n" \
+    ".long " MARK__TEXT(__LINE__) "\n.long " MARK__MARKER(name) " - .\n"             \
+    ".long " code " - .\n.long " target " - .\n.long " detail "\n.popsection\n"
+
+#ifdef MARK_SLOTS
+
+#define MARK__MARKER(name) "__markpatch1_slot." name
+/* A loader that writes only the slots must reach its own probe, not the built-in one. */
+#define MARK__FIRST_WISH MARKPATCH_WISH_OFF
+#define MARK__CALL_SYMBOL(name) ".ifndef __mark_" name "_call\n__mark_" name "_call:\n.endif\n"
+
+#define MARK__SLOT(symbol, label) MARK__LABEL(symbol) MARK__POINTER label "\n"
+#define MARK__INLINE_PATH_0 ""
+#define MARK__INLINE_PATH_1 "4:\n" MARK__PAD MARK__JUMP " %l[mark__inline]\n"
+#define MARK__INLINE_SLOT_0(name) MARK__POINTER "0\n"
+#define MARK__INLINE_SLOT_1(name) MARK__SLOT("__mark_" name "_jump_inline", "4b")
+
+/* The jump and its landing pads are ours, not a computed goto, so the compiler can neither
+ * fold the jump, nor hoist its load, nor share it between markers. */
+#define MARK__ASM_GOTO(name, has_inline)                                              \
+    __asm__ __inline__ goto(                                                          \
+        MARK__LABEL("__mark_kprobe_" name) "1:\n" MARK__SLOT_JUMP                     \
+        "3:\n" MARK__PAD MARK__JUMP " %l[mark__on]\n"                                 \
+        MARK__INLINE_PATH_##has_inline                                                \
+        "5:\n" MARK__PAD                                                              \
+        ".pushsection .data.markpatch_slots,\"aw?\",%%progbits\n"                     \
+        ".balign " MARK__POINTER_SIZE "\n7:\n"                                        \
+        MARK__SLOT("__mark_" name "_jump_over", "5b")                                 \
+        MARK__SLOT("__mark_" name "_jump_call", "3b")                                 \
+        MARK__INLINE_SLOT_##has_inline(name) MARK__POINTER "5b\n.popsection\n"        \
+        MARK__RECORD("%%", MARKPATCH_SLOT, #has_inline, "9b - 8b", name, "1b", "%l[mark__on]", "7b - .") \
+        : : : MARK__SLOT_SCRATCH : MARK__TARGETS_##has_inline)
+#define MARK__TARGETS_0 mark__on
+#define MARK__TARGETS_1 mark__on, mark__inline
+#define MARK__IF_INLINE_TARGET_1(...) __VA_ARGS__
+#define MARK__WANTS_INLINE(marker) (mark__way == MARK__BY_INLINE)
+
+#else
+
+#define MARK__MARKER(name) "__markpatch1_nop." name
+#define MARK__FIRST_WISH MARKPATCH_WISH_AS_SITES
+#define MARK__CALL_SYMBOL(name) ""
+
+#define MARK__ASM_GOTO(name, has_inline)                                              \
+    __asm__ __inline__ goto(                                                          \
+        MARK__LABEL("__mark_kprobe_" name) MARK__NOP_SITE                             \
+        MARK__RECORD("%%", MARK__NOP_KIND, #has_inline, "2b - 1b", name, "1b", "%l[mark__on]", MARK__NOP_DETAIL) \
+        : : : : mark__on)
+#define MARK__IF_INLINE_TARGET_1(...)
+#define MARK__WANTS_INLINE(marker) __atomic_load_n(&(marker)->run_inline, __ATOMIC_RELAXED)
+
+#endif
+#define MARK__IF_INLINE_TARGET_0(...)
+
+#define MARK__BY_CALL 1
+#define MARK__BY_INLINE 2
+#define MARK__BY_TRACER 3
+
+#if defined(__cplusplus) && defined(__clang__) && __clang_major__ < 17
+/* These versions think that an asm goto can reach the labels of every other one in its
+ * function, and so reject a destructor between two. Each gets a function of its own. */
+#define MARK__SWITCH(name, has_inline)                                                \
+    switch ([]() __attribute__((__always_inline__, __no_instrument_function__)) -> int { \
+        __label__ MARK__LABELS(has_inline);                                           \
+        MARK__ASM_GOTO(name, has_inline);                                             \
+        return 0;                                                                     \
+    mark__on:                                                                         \
+        return MARK__BY_CALL;                                                         \
+        MARK__IF_INLINE_TARGET_##has_inline(mark__inline: return MARK__BY_INLINE;)    \
+    }()) {                                                                            \
+    case MARK__BY_CALL: goto mark__on;                                                \
+    MARK__IF_INLINE_TARGET_##has_inline(case MARK__BY_INLINE: goto mark__inline;)     \
+    default: break;                                                                   \
+    }
+#else
+#define MARK__SWITCH(name, has_inline) MARK__ASM_GOTO(name, has_inline);
+#endif
+#define MARK__LABELS(has_inline) mark__on MARK__IF_INLINE_TARGET_##has_inline(, mark__inline)
+
+#ifdef __clang__
+#define MARK__COLD
+#else
+#define MARK__COLD __attribute__((__cold__))
+#endif
+
+/* The use record and, once for each name, the markpatch_marker. This is a basic asm, where
+ * the % and braces of a format mean nothing. gcc takes it to clobber memory, so it sits on
+ * the call path. Quoting twice stores the C spelling, whatever escapes the assembler knows. */
+#define MARK__DESCRIBE(name, format)                                                  \
+    __asm__ __inline__(                                                               \
+        "1:\n.pushsection .rodata.markpatch_strings,\"aMS\",%progbits,1\n"            \
+        "2: .asciz " MARK__TEXT(MARK__TEXT(format)) "\n"                              \
+        "3: .asciz " MARK__TEXT(MARK__TEXT(__FILE__)) "\n"                            \
+        "4: .asciz \"" name "\"\n.popsection\n"                                       \
+        MARK__RECORD("%", MARKPATCH_USE, "0", "0", name, "1b", "2b", "3b - .")        \
+        MARK__ONCE(".data.markpatch", MARK__MARKER(name), MARK__POINTER_SIZE)         \
+        MARK__CALL_SYMBOL(name) MARK__POINTER "__mark_empty_function, 0, 0\n"         \
+        ".long 4b - .\n.byte " MARK__TEXT(MARK__FIRST_WISH) ", 0, 0, 0\n"             \
+        ".popsection\n.endif\n" MARK__DEFINE_SEMAPHORE(name))
+
+/* Opens the definition of writable data that a module has once; .popsection and .endif close it. */
+#define MARK__ONCE(section, symbol, alignment)                                        \
+    ".ifndef " symbol "\n.pushsection " section ",\"awG\",%progbits," symbol ",comdat\n" \
+    ".weak " symbol "\n.hidden " symbol "\n.balign " alignment "\n" symbol ":\n"
+
+/* A probe with the signature (format, ...) is called from here, as only the site can pass
+ * its arguments on. Everything else goes through __markpatch1_fire, as a va_list. */
+#define MARK__CALL_PROBES(name, has_inline, probe, ...)                               \
+    {                                                                                 \
+        struct markpatch_marker *mark__marker;                                        \
+        markpatch_call *mark__call;                                                   \
+        int mark__served = 1;                                                         \
+        __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))          \
+                             : MARK__ADDRESS_REGISTER(mark__marker) : : "memory");    \
+        /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
+        mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE);          \
+        MARK__IF_##has_inline(if (MARK__WANTS_INLINE(mark__marker)) { probe(__VA_ARGS__); } else) \
+        if (mark__call != __mark_empty_function)                                      \
+            mark__call(__VA_ARGS__);                                                  \
+        else                                                                          \
+            mark__served = 0;                                                         \
+        if (!mark__served || __atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED))  \
+            __markpatch1_fire(mark__marker, __VA_ARGS__);                             \
+    }
+#define MARK__IF_0(...)
+#define MARK__IF_1(...) __VA_ARGS__
+
+#ifdef MARK_USDT
+#include "usdt.h"
+#else
+#define MARK__USDT_FLAG 0
+#define MARK__DEFINE_SEMAPHORE(name) ""
+#define MARK__IF_USDT(...)
+#define MARK__HIT MARK__CALL_PROBES
+#endif
+
+#define MARK__SITE(name, has_inline, probe, ...)                                      \
+    __extension__({                                                                   \
+        __label__ MARK__LABELS(has_inline) MARK__IF_USDT(, mark__traced);             \
+        int mark__way __attribute__((__unused__));                                    \
+        MARK__SWITCH(name, has_inline)                                                \
+        MARK__IF_USDT(MARK__TEST_SEMAPHORE(name))                                     \
+        if (0) {                                                                      \
+        mark__on: MARK__COLD;                                                         \
+            mark__way = MARK__BY_CALL;                                                \
+            MARK__IF_INLINE_TARGET_##has_inline(                                      \
+                if (0) { mark__inline: MARK__COLD; mark__way = MARK__BY_INLINE; })    \
+            MARK__IF_USDT(if (0) { mark__traced: MARK__COLD; mark__way = MARK__BY_TRACER; }) \
+            MARK__DESCRIBE(name, MARK__FIRST(__VA_ARGS__, ~));                        \
+            MARK__HIT(name, has_inline, probe, __VA_ARGS__)                           \
+        }                                                                             \
+        (void)0;                                                                      \
+    })
+
+#endif

@@ -1,0 +1,97 @@
+/* MARK_USDT: makes each site the USDT probe mark:NAME as well. Internal.
+ *
+ * The probe lies on the call path, behind a semaphore that a tracer raises, so arguments
+ * are still not evaluated while nobody listens. They are copied to the stack first: a
+ * memory operand can describe a 64-bit value on a 32-bit machine, and a register cannot.
+ */
+#ifndef MARKPATCH_USDT_H
+#define MARKPATCH_USDT_H
+
+#define MARK__USDT_FLAG MARKPATCH_HAS_USDT
+#define MARK__IF_USDT(...) __VA_ARGS__
+
+#define MARK__SEMAPHORE(name) "__markpatch1_semaphore." name
+#define MARK__DEFINE_SEMAPHORE(name) \
+    MARK__ONCE(".probes", MARK__SEMAPHORE(name), "2") ".short 0\n.popsection\n.endif\n"
+#define MARK__TEST_SEMAPHORE(name)                                                         \
+    {                                                                                      \
+        volatile unsigned short *mark__semaphore;                                          \
+        __asm__(MARK__ADDRESS(MARK__SEMAPHORE(name)) : MARK__ADDRESS_REGISTER(mark__semaphore)); \
+        if (__builtin_expect(*mark__semaphore != 0, 0))                                    \
+            goto mark__traced;                                                             \
+    }
+
+/* MARK__COPY declares a copy with the type that printf would receive. MARK__SIZE is its
+ * size, negative if it is a signed integer. A double is described by its bits, as "8@",
+ * because gdb 13 cannot parse a probe that has an "8f@". */
+#ifdef __cplusplus
+extern "C++" {
+namespace markpatch_usdt {
+template <class T> auto promote(T value, int) -> decltype(+value);
+template <class T> T promote(T, long);
+double promote(float, int);
+template <class T> struct sign { enum { value = 1 }; };
+template <> struct sign<int> { enum { value = -1 }; };
+template <> struct sign<long> { enum { value = -1 }; };
+template <> struct sign<long long> { enum { value = -1 }; };
+template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(nullptr), 0)) type; };
+}
+}
+#define MARK__COPY(n, value)      \
+    auto mark__given##n = value;  \
+    typename markpatch_usdt::promoted<decltype(mark__given##n)>::type mark__arg##n = mark__given##n;
+#define MARK__SIZE(copy) (markpatch_usdt::sign<decltype(copy)>::value * static_cast<int>(sizeof(copy)))
+#else
+#define MARK__COPY(n, value)                                                               \
+    __auto_type mark__given##n = ((void)0, (value));                                       \
+    __typeof__(__builtin_choose_expr(__builtin_types_compatible_p(__typeof__(mark__given##n), float), \
+                                     0.0, 1 ? mark__given##n : 0)) mark__arg##n = mark__given##n;
+#define MARK__SIZE(copy) _Generic(copy, int: -1, long: -1, long long: -1, default: 1) * (int)sizeof(copy)
+#endif
+
+#define MARK__OPERAND(n, value) , [size##n] "n"(MARK__SIZE(mark__arg##n)), [arg##n] "m"(mark__arg##n)
+#define MARK__OPERAND_TEXT(n, value) "%c[size" #n "]@%[arg" #n "]"
+#define MARK__PASS(n, value) , mark__given##n
+
+#define MARK__HIT(name, has_inline, probe, ...)                                            \
+    {                                                                                      \
+        MARK__EACH(MARK__COPY, __VA_ARGS__)                                                \
+        __asm__ __volatile__ __inline__(                                                   \
+            "1: nop\n.pushsection .note.stapsdt,\"?\",%%note\n.balign 4\n"                 \
+            ".long 8, 3f - 2f, 3\n.asciz \"stapsdt\"\n"                                    \
+            "2: " MARK__POINTER "1b, _.stapsdt.base, " MARK__SEMAPHORE(name) "\n"          \
+            ".asciz \"mark\", \"" name "\", \"" MARK__EACH_WITH(" ", MARK__OPERAND_TEXT, __VA_ARGS__) "\"\n" \
+            "3: .balign 4\n.popsection\n"                                                  \
+            ".ifndef _.stapsdt.base\n"                                                     \
+            ".pushsection .stapsdt.base,\"aGR\",%%progbits,.stapsdt.base,comdat\n"         \
+            ".weak _.stapsdt.base\n.hidden _.stapsdt.base\n_.stapsdt.base: .byte 0\n"      \
+            ".popsection\n.endif\n"                                                        \
+            : : "n"(0) MARK__EACH(MARK__OPERAND, __VA_ARGS__));                            \
+        if (mark__way != MARK__BY_TRACER)                                                  \
+            MARK__CALL_PROBES(name, has_inline, probe,                                     \
+                              MARK__FIRST(__VA_ARGS__, ~) MARK__EACH(MARK__PASS, __VA_ARGS__)) \
+    }
+
+/* MARK__EACH(m, format, a, b) is m(2, a) m(1, b). Tracers read at most 12 operands. */
+#define MARK__EACH(m, ...) MARK__EACH_WITH(, m, __VA_ARGS__)
+#define MARK__EACH_WITH(gap, m, ...)                                                       \
+    MARK__JOIN(MARK__EACH_, MARK__COUNT(__VA_ARGS__, TOO_MANY_ARGUMENTS_FOR_USDT, 12, 11, 10, 9, 8, \
+                                        7, 6, 5, 4, 3, 2, 1, 0, ~))(gap, m, __VA_ARGS__, ~)
+#define MARK__COUNT(f, a, b, c, d, e, g, h, i, j, k, l, m, extra, count, ...) count
+#define MARK__JOIN(a, b) MARK__PASTE(a, b)
+#define MARK__PASTE(a, b) a##b
+#define MARK__EACH_0(gap, m, f, ...)
+#define MARK__EACH_1(gap, m, f, a, ...) m(1, a)
+#define MARK__EACH_2(gap, m, f, a, ...) m(2, a) gap MARK__EACH_1(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_3(gap, m, f, a, ...) m(3, a) gap MARK__EACH_2(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_4(gap, m, f, a, ...) m(4, a) gap MARK__EACH_3(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_5(gap, m, f, a, ...) m(5, a) gap MARK__EACH_4(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_6(gap, m, f, a, ...) m(6, a) gap MARK__EACH_5(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_7(gap, m, f, a, ...) m(7, a) gap MARK__EACH_6(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_8(gap, m, f, a, ...) m(8, a) gap MARK__EACH_7(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_9(gap, m, f, a, ...) m(9, a) gap MARK__EACH_8(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_10(gap, m, f, a, ...) m(10, a) gap MARK__EACH_9(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_11(gap, m, f, a, ...) m(11, a) gap MARK__EACH_10(gap, m, f, __VA_ARGS__)
+#define MARK__EACH_12(gap, m, f, a, ...) m(12, a) gap MARK__EACH_11(gap, m, f, __VA_ARGS__)
+
+#endif

@@ -1,0 +1,5 @@
+import sys
+
+from markpatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,104 @@
+"""show"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from markpatch.api import PathLike
+from markpatch.elf.image import Image
+from markpatch.elf.opening import open_all
+from markpatch.model import IsaName, Marker, Site, Slots
+from markpatch.sites import find_markers, select, why_no_markers, with_lines
+from markpatch.sites.describe import describe_pointer
+
+_SITE_LINES, _PATH_LINES = 6, 16
+
+
+@dataclass(frozen=True, slots=True)
+class SlotView:
+    role: str
+    address: int
+    value: str
+
+
+@dataclass(frozen=True, slots=True)
+class CodeLine:
+    address: int
+    code: bytes
+    text: str
+    note: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class SiteView:
+    site: Site
+    slots: tuple[SlotView, ...]
+    code: tuple[tuple[CodeLine, ...], ...]  # runs of instructions: the site, then the paths it leads to
+
+
+@dataclass(frozen=True, slots=True)
+class MarkerView:
+    path: str
+    marker: Marker
+    probes: tuple[SlotView, ...]
+    sites: tuple[SiteView, ...]
+
+
+def show(path: PathLike, *patterns: str) -> list[MarkerView]:
+    """The slots and the annotated code of the markers that match."""
+    where = os.fspath(path)
+    found = [(image, marker) for image in open_all(where) for marker in find_markers(image)]
+    why_none = "" if found else next((why_no_markers(image) for image in open_all(where)), "it is empty")
+    names = {marker.name for marker in select(where, [marker for _, marker in found], patterns, why_none)}
+    return [_view(image, with_lines(image, marker)) for image, marker in found if marker.name in names]
+
+
+def _view(image: Image, marker: Marker) -> MarkerView:
+    probes = tuple(_slot(image, "call", address) for address in marker.call_slots)
+    return MarkerView(image.path, marker, probes, tuple(_site_view(image, site) for site in marker.sites))
+
+
+def _slot(image: Image, role: str, address: int) -> SlotView:
+    return SlotView(role, image.public_address(address), describe_pointer(image, image.pointer(address)))
+
+
+def _site_view(image: Image, site: Site) -> SiteView:
+    start = site.address if site.image_address is None else site.image_address
+    notes: dict[int, list[str]] = defaultdict(list)
+    notes[start].append(f"site ({site.state or 'damaged'})")
+    slots = []
+    if isinstance(switch := site.switch, Slots):
+        roles = {"jump_over": switch.jump_over, "jump_call": switch.jump_call, "jump_inline": switch.jump_inline}
+        slots = [_slot(image, role, address) for role, address in roles.items() if address is not None]
+        targets = {role: image.pointer(at) for role, at in roles.items() if at is not None and role != "jump_over"}
+        for role, value in {**targets, "off": switch.off_value}.items():
+            if isinstance(value, int):
+                notes[image.code_address(value)].append(f"{role.removeprefix('jump_')} target")
+    if site.call_path is not None:
+        notes[site.call_path].append("call path")
+    runs: list[tuple[CodeLine, ...]] = []
+    shown: set[int] = set()
+    for address in notes.copy():
+        if address not in shown and image.is_code(address):
+            count = _PATH_LINES if address == site.call_path else _SITE_LINES
+            runs.append(tuple(_code(image, site.isa, address, count, notes, shown)))
+    return SiteView(site, tuple(slots), tuple(run for run in runs if run))
+
+
+def _code(
+    image: Image, isa: IsaName, address: int, count: int, notes: dict[int, list[str]], shown: set[int]
+) -> Iterator[CodeLine]:
+    from markpatch.arch.disassembly import disassemble
+
+    function = image.symbols.function_at(address)
+    while count > 0 and address not in shown and (function is None or address < function.end):
+        is_data = image.symbols.mapping_at(address) == "d"
+        lines = [] if is_data else disassemble(isa, image.read_up_to(address, 15), address)
+        code = image.read_up_to(address, lines[0].size if lines else 2 if address % 4 else 4)
+        if not code or not (lines or is_data):
+            return
+        text = str(lines[0]) if lines else "(data)"
+        yield CodeLine(image.public_address(address), code, text, ", ".join(notes.get(address, ())) or None)
+        shown.add(address)
+        address, count = address + len(code), count - 1

@@ -1,0 +1,26 @@
+"""32-bit Arm, in its two modes."""
+
+from markpatch.arch.isa import Isa, signed_field
+
+
+class Arm(Isa):
+    name = "arm"
+    word = 4
+    alignment = 4
+    nop = (0xE320F000).to_bytes(4, "little")
+
+    def branch(self, source: int, target: int) -> bytes | None:
+        field = signed_field(target - source - 8, 24, 4)
+        return None if field is None else (0xEA000000 | field).to_bytes(4, "little")
+
+
+class Thumb(Isa):
+    name = "thumb"
+    word = 4
+    alignment = 2
+    nop = (0xBF00).to_bytes(2, "little")
+
+    def branch(self, source: int, target: int) -> bytes | None:
+        """The 16-bit form: the architecture does not let b.w replace code that is running."""
+        field = signed_field(target - source - 4, 11, 2)
+        return None if field is None else (0xE000 | field).to_bytes(2, "little")

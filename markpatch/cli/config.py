@@ -1,0 +1,17 @@
+"""markpatch config"""
+
+import argparse
+
+import markpatch
+from markpatch.cli.terminal import Verbs
+
+
+def register(verbs: Verbs) -> None:
+    parser = verbs.add_parser("config", help="print the compiler flags that find markpatch.h")
+    parser.add_argument("--cflags", action="store_true", required=True, help="the flags for compiling")
+    parser.set_defaults(run=run)
+
+
+def run(_arguments: argparse.Namespace) -> int:
+    print(*markpatch.cflags())
+    return 0

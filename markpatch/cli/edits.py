@@ -1,0 +1,31 @@
+"""What the verbs that change a file share: where the result goes, and how edits are shown."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from markpatch.cli.terminal import styled
+from markpatch.model import Edit
+
+_MOST_BYTES = 16
+
+
+def add_destination(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    group = parser.add_mutually_exclusive_group(required=required)
+    group.add_argument("-o", "--output", metavar="OUT", help="write the result to OUT")
+    group.add_argument("--in-place", action="store_true", help="replace the file")
+    group.add_argument("--dry-run", action="store_true", help="show each edit and change nothing")
+
+
+def destination(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"output": arguments.output, "in_place": arguments.in_place, "dry_run": arguments.dry_run}
+
+
+def print_edits(edits: Iterable[Edit]) -> None:
+    for edit in edits:
+        address = "" if edit.address is None else f"address {edit.address:#x}, "
+        print(styled(edit.subject, "bold"), f"({address}offset {edit.offset:#x})")
+        for sign, data, text, style in (("-", edit.old, edit.before, "red"), ("+", edit.new, edit.after, "green")):
+            shown = data.hex(" ") if len(data) <= _MOST_BYTES else f"({len(data)} bytes)"
+            if data:
+                print(styled(f"  {sign} {shown:<23}  {text}", style))

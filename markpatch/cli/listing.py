@@ -1,0 +1,42 @@
+"""markpatch list"""
+
+import argparse
+from collections.abc import Iterator
+
+import markpatch
+from markpatch.cli.terminal import Verbs, location, print_json, print_table, quoted, say_all, styled
+
+_HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
+
+
+def register(verbs: Verbs) -> None:
+    parser = verbs.add_parser("list", help="list the markers of files")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="an executable, library, object file or archive")
+    parser.add_argument("--json", action="store_true", help="print a JSON manifest")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    listings = markpatch.list_markers(*arguments.files)
+    marked = [listing for listing in listings if listing.markers]
+    for listing in listings:
+        if listing.markers or listing.path in arguments.files:  # most members of an archive have none
+            say_all(listing.notices)
+    if not marked and not any(listing.path in arguments.files for listing in listings):
+        say_all(f"{path}: it has no markers" for path in arguments.files)
+    if arguments.json:
+        print_json(markpatch.manifest(listings))
+        return 0
+    for index, listing in enumerate(marked):
+        if [listing.path] != arguments.files:
+            print("\n" * bool(index) + styled(f"{listing.path}:", "bold"))
+        print_table(_HEADING, _rows(listing))
+    return 0
+
+
+def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:
+    for marker in listing.markers:
+        for site in marker.sites:
+            state = site.state or "damaged"
+            place = (site.function or "-", location(site), f"{site.address:#x}")
+            yield marker.name, marker.layout, state, quoted(site.format), *place

@@ -1,0 +1,58 @@
+"""Printing. Text from a binary passes through `printable` on its way out."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from markpatch.model import Site
+from markpatch.names import printable
+
+if TYPE_CHECKING:
+    Verbs: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Verbs = Any
+
+_STYLES = {"bold": "1", "red": "1;31", "green": "32", "magenta": "1;35", "cyan": "36"}
+
+
+def say(message: str) -> None:
+    print(f"markpatch: {printable(message)}", file=sys.stderr)
+
+
+def say_all(messages: Iterable[str]) -> None:
+    for message in messages:
+        say(message)
+
+
+def styled(text: str, style: str | None = None) -> str:
+    text = printable(text)
+    if style and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
+    return text
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[str]], widest: int = 48) -> None:
+    """Aligned columns. A cell wider than `widest` pushes its own row out, not the whole column."""
+    cells = [list(heading), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(len(cell) for cell in column if len(cell) <= widest) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    print(styled(lines[0], "bold"), *lines[1:], sep="\n")
+
+
+def quoted(text: str | None) -> str:
+    return "-" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def location(site: Site) -> str:
+    return f"{site.file}:{site.line}" if site.file and site.line else site.file or "-"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,212 @@
+"""An ELF file on disk."""
+
+import functools
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from markpatch.elf import headers
+from markpatch.elf.headers import Machine, Section
+from markpatch.elf.image import Image, Note, parse_notes
+from markpatch.elf.relocations import (
+    DT_STRSZ,
+    DT_STRTAB,
+    DT_SYMTAB,
+    KINDS,
+    DynamicRelocations,
+    Relocation,
+    read_dynamic,
+)
+from markpatch.elf.symbols import ENTRY, Locator, Symbol, SymbolTable
+from markpatch.errors import BadFileError
+from markpatch.model import Import, Pointer
+
+if TYPE_CHECKING:
+    from markpatch.elf.lines import LineTable
+
+Contents = bytes | mmap.mmap
+
+
+def map_file(path: str) -> tuple[Contents, os.stat_result]:
+    """A regular file's bytes, without reading them yet."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                kind = "a directory" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+                raise BadFileError(f"{path}: is {kind}")
+            return (mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) if status.st_size else b""), status
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+class ElfFile(Image):
+    """An executable or a shared library."""
+
+    def __init__(self, path: str, data: Contents) -> None:
+        self.path = path
+        self.data = data
+        self.header = headers.read_header(path, data[:64])
+        self.machine = Machine(self.header.machine)
+        self.segments = headers.read_segments(path, self.header, self.bytes_at)
+        self.sections = headers.read_sections(path, self.header, self.bytes_at)
+        for segment in self.segments:
+            if segment.type == headers.PT_LOAD and segment.file_size:
+                self._check_range(segment.offset, segment.file_size, f"the segment at {segment.address:#x}")
+                if segment.file_size > segment.size or segment.end > 1 << 8 * self.word:
+                    raise self.corrupt(f"the segment at {segment.address:#x} has an impossible size")
+        for section in self.sections:
+            if section.type not in (0, headers.SHT_NOBITS) and section.size:
+                self._check_range(section.offset, section.size, f"section {section.name or '(unnamed)'}")
+        if self.header.type != headers.ET_REL and not any(s.type == headers.PT_LOAD for s in self.segments):
+            raise self.corrupt("it has no loadable segment")
+
+    def _check_range(self, offset: int, size: int, what: str) -> None:
+        if offset + size > len(self.data):
+            raise BadFileError(
+                f"{self.path}: truncated or corrupt: it has {len(self.data)} bytes, "
+                f"and {what} would end at {offset + size}"
+            )
+
+    def bytes_at(self, offset: int, size: int, what: str = "a table") -> bytes:
+        self._check_range(offset, size, what)
+        return self.data[offset : offset + size]
+
+    def contents(self, section: Section) -> bytes:
+        return b"" if section.type == headers.SHT_NOBITS else self.bytes_at(section.offset, section.size)
+
+    def section_named(self, name: str) -> Section | None:
+        return next((section for section in self.sections if section.name == name), None)
+
+    def offset_of(self, address: int, size: int = 1) -> int:
+        """The file offset of bytes that the file must supply."""
+        segment = self.segment_at(address)
+        if segment is None or address + size > segment.address + segment.file_size:
+            raise self.corrupt(f"it refers to {size} bytes at {address:#x}, which it does not hold")
+        return segment.offset + address - segment.address
+
+    def read(self, address: int, size: int) -> bytes:
+        offset = self.offset_of(address, size)
+        return self.data[offset : offset + size]
+
+    def word_at(self, address: int) -> int:
+        if not self.holds(address) and self.segment_at(address):
+            return 0  # .bss
+        return int.from_bytes(self.read(address, self.word), "little")
+
+    @property
+    def is_position_independent(self) -> bool:
+        return self.header.type == headers.ET_DYN
+
+    @functools.cached_property
+    def dynamic(self) -> dict[int, int]:
+        return dict(read_dynamic(self))
+
+    @functools.cached_property
+    def relocations(self) -> DynamicRelocations:
+        return DynamicRelocations(self, self.dynamic)
+
+    def is_relocated(self, address: int) -> bool:
+        return self.relocations.at(address) is not None or address in self.relocations.packed()
+
+    def pointer(self, address: int) -> Pointer:
+        relocation = self.relocations.at(address)
+        return self.word_at(address) if relocation is None else self.resolve(relocation)
+
+    def resolve(self, relocation: Relocation) -> Pointer:
+        kinds = KINDS[self.machine]
+        addend = self.word_at(relocation.address) if relocation.addend is None else relocation.addend
+        if relocation.type == kinds.relative:
+            return addend % (1 << 8 * self.word)
+        if relocation.type not in kinds:
+            return Import(f"(relocation type {relocation.type})")
+        value = self.symbol_pointer(relocation.symbol)
+        if isinstance(value, Import) or relocation.type != kinds.absolute:
+            return value
+        return (value + addend) % (1 << 8 * self.word)
+
+    def symbol_pointer(self, index: int) -> Pointer:
+        symbol = self.dynamic_symbol(index)
+        return symbol.value if symbol.is_defined else Import(symbol.name)
+
+    def stored_pointer(self, address: int) -> Pointer:
+        return self.pointer(address)
+
+    def dynamic_symbol(self, index: int) -> Symbol:
+        try:
+            return self.dynamic_symbols[index]
+        except IndexError:
+            raise self.corrupt(f"it refers to dynamic symbol {index}, which does not exist") from None
+
+    @property
+    def has_symbol_table(self) -> bool:
+        return any(section.type == headers.SHT_SYMTAB for section in self.sections)
+
+    @functools.cached_property
+    def symbols(self) -> SymbolTable:
+        return self._symbol_section(headers.SHT_SYMTAB) or self.dynamic_symbols
+
+    @functools.cached_property
+    def dynamic_symbols(self) -> SymbolTable:
+        if table := self._symbol_section(headers.SHT_DYNSYM):
+            return table
+        tags = self.dynamic
+        if not all(tag in tags for tag in (DT_SYMTAB, DT_STRTAB, DT_STRSZ)):
+            return SymbolTable(self.machine)
+        # With no section header to give its size, the table ends where the next one starts.
+        start = tags[DT_SYMTAB]
+        following = (value for tag, value in tags.items() if value > start and tag in _TABLE_TAGS)
+        size = min(following, default=start + ENTRY[self.word].size) - start
+        names = self.read(tags[DT_STRTAB], tags[DT_STRSZ])
+        return SymbolTable(self.machine, self.read_up_to(start, size), names)
+
+    def _symbol_section(self, kind: int, locate: Locator | None = None) -> SymbolTable | None:
+        section = next((section for section in self.sections if section.type == kind), None)
+        if section is None:
+            return None
+        if section.link >= len(self.sections) or section.entry_size != ENTRY[self.word].size:
+            raise self.corrupt(f"the header of symbol table {section.name} is invalid")
+        names = self.contents(self.sections[section.link])
+        return SymbolTable(self.machine, self.contents(section), names, section.offset, locate)
+
+    def section_notes(self, name: str) -> Iterator[Note]:
+        """The notes in the sections of this name, with their file offsets."""
+        for section in self.sections:
+            if section.name == name:
+                yield from parse_notes(self.contents(section), section.offset, 4)
+
+    def is_code(self, address: int, size: int = 1) -> bool:
+        # Some linkers put the headers and constants in the executable segment too.
+        if not super().is_code(address, size):
+            return False
+        return not self.sections or any(start <= address < end for start, end in self.code_ranges)
+
+    @functools.cached_property
+    def code_ranges(self) -> list[tuple[int, int]]:
+        if not self.sections:
+            return [(s.address, s.address + s.file_size) for s in self.loads if s.flags & headers.PF_X]
+        return sorted(
+            (section.address, section.address + section.size)
+            for section in self.sections
+            if section.flags & headers.SHF_EXECINSTR and section.type != headers.SHT_NOBITS
+        )
+
+    @functools.cached_property
+    def _lines(self) -> "LineTable | None":
+        if not (self.section_named(".debug_line") or self.section_named(".zdebug_line")):
+            return None
+        from markpatch.elf.lines import LineTable
+
+        return LineTable(self.data)
+
+    def source_line(self, address: int) -> tuple[str, int] | None:
+        return self._lines.find(address) if self._lines else None
+
+
+# Dynamic tags whose values are the addresses of tables: hashes, strings, relocations, versions.
+_TABLE_TAGS = (4, 5, 7, 17, 23, 36, 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFC, 0x6FFFFFFE)

@@ -1,0 +1,150 @@
+"""The ELF header and the two header tables, checked as they are read."""
+
+import enum
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from markpatch.errors import BadFileError
+
+ET_REL, ET_EXEC, ET_DYN = 1, 2, 3
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR = 1, 2, 3, 4, 6
+PT_GNU_EH_FRAME, PT_GNU_RELRO, PT_ARM_EXIDX = 0x6474E550, 0x6474E552, 0x70000001
+PF_X, PF_W, PF_R = 1, 2, 4
+SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_NOTE = 1, 2, 3, 4, 7
+SHT_NOBITS, SHT_REL, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 8, 9, 11, 18
+SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR = 1, 2, 4
+SHN_LORESERVE, SHN_XINDEX = 0xFF00, 0xFFFF
+
+Reader = Callable[[int, int, str], bytes]  # (offset, size, what it is) to exactly that many bytes
+
+
+class Machine(enum.IntEnum):
+    I386 = 3
+    ARM = 40
+    X86_64 = 62
+    AARCH64 = 183
+
+    @property
+    def word(self) -> int:
+        return 8 if self in (Machine.X86_64, Machine.AARCH64) else 4
+
+
+_OTHER_MACHINES = {8: "MIPS", 20: "PowerPC", 21: "PowerPC64", 22: "s390", 243: "RISC-V", 258: "LoongArch"}
+
+
+class Header(NamedTuple):
+    ident: bytes
+    type: int
+    machine: int
+    version: int
+    entry: int
+    phoff: int
+    shoff: int
+    flags: int
+    ehsize: int
+    phentsize: int
+    phnum: int
+    shentsize: int
+    shnum: int
+    shstrndx: int
+
+
+class Segment(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    address: int
+    physical: int
+    file_size: int
+    size: int
+    align: int
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+
+class Section(NamedTuple):
+    name_offset: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    align: int
+    entry_size: int
+    name: str = ""
+
+
+HEADER = {4: struct.Struct("<16sHHIIIIIHHHHHH"), 8: struct.Struct("<16sHHIQQQIHHHHHH")}
+SEGMENT = {4: struct.Struct("<8I"), 8: struct.Struct("<IIQQQQQQ")}
+SECTION = {4: struct.Struct("<10I"), 8: struct.Struct("<IIQQQQIIQQ")}
+
+
+def read_header(path: str, start: bytes) -> Header:
+    """Parse the first 64 bytes of a file, or as many as it has."""
+    if start[:4] != b"\x7fELF":
+        bitcode = start[:4] == b"BC\xc0\xde"
+        hint = "; it is LLVM bitcode, which has no code until it is linked" if bitcode else ""
+        raise BadFileError(f"{path}: not an ELF file{hint}")
+    word = {b"\1": 4, b"\2": 8}.get(start[4:5], 0)
+    if len(start) < HEADER[word or 4].size:
+        raise BadFileError(f"{path}: truncated: the file ends inside its ELF header")
+    if start[5] == 2:
+        raise BadFileError(f"{path}: a big-endian file; only little-endian ones are supported")
+    if not word or start[5] != 1:
+        raise BadFileError(f"{path}: corrupt: its ELF class or byte order is invalid")
+    header = Header(*HEADER[word].unpack_from(start))
+    if header.machine not in set(Machine) or Machine(header.machine).word != word:
+        name = _OTHER_MACHINES.get(header.machine, f"number {header.machine}, {word * 8}-bit")
+        raise BadFileError(
+            f"{path}: built for an unsupported machine ({name}); x86-64, i386, AArch64 and 32-bit Arm are supported"
+        )
+    if header.type not in (ET_REL, ET_EXEC, ET_DYN):
+        raise BadFileError(f"{path}: not an executable, library or object file (ELF type {header.type})")
+    return header
+
+
+def read_segments(path: str, header: Header, read: Reader) -> list[Segment]:
+    word = Machine(header.machine).word
+    layout = SEGMENT[word]
+    if not header.phnum:
+        return []
+    if header.phentsize != layout.size:
+        raise BadFileError(f"{path}: corrupt: program headers of {header.phentsize} bytes")
+    rows = layout.iter_unpack(read(header.phoff, header.phnum * layout.size, "the program headers"))
+    if word == 8:
+        return [Segment(*row) for row in rows]
+    return [Segment(row[0], row[6], *row[1:6], row[7]) for row in rows]
+
+
+def read_sections(path: str, header: Header, read: Reader) -> list[Section]:
+    layout = SECTION[Machine(header.machine).word]
+    if not header.shoff:
+        return []
+    if header.shentsize != layout.size:
+        raise BadFileError(f"{path}: corrupt: section headers of {header.shentsize} bytes")
+    # Counts too large for the ELF header are kept in the first section header.
+    first = Section(*layout.unpack(read(header.shoff, layout.size, "the section headers")))
+    count = header.shnum or first.size
+    names_index = first.link if header.shstrndx == SHN_XINDEX else header.shstrndx
+    rows = layout.iter_unpack(read(header.shoff, count * layout.size, "the section headers"))
+    sections = [Section(*row) for row in rows]
+    if not names_index:
+        return sections
+    if names_index >= count:
+        raise BadFileError(f"{path}: corrupt: the section name table does not exist")
+    names = read(sections[names_index].offset, sections[names_index].size, "the section names")
+    return [section._replace(name=text_at(names, section.name_offset)) for section in sections]
+
+
+LONGEST_STRING = 1 << 16
+
+
+def text_at(table: bytes, offset: int) -> str:
+    """The NUL-terminated string at an offset, cut at LONGEST_STRING bytes."""
+    end = table.find(b"\0", offset, offset + LONGEST_STRING)
+    return table[offset : end if end >= 0 else offset + LONGEST_STRING].decode(errors="replace")

@@ -1,0 +1,150 @@
+"""A program's memory at its link-time addresses, whether it comes from a file or a process."""
+
+import abc
+import functools
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.elf.headers import LONGEST_STRING, PF_X, PT_LOAD, PT_NOTE, Machine, Segment
+from markpatch.elf.symbols import SymbolTable
+from markpatch.errors import BadFileError
+from markpatch.model import IsaName, Pointer
+
+_ISA: dict[Machine, IsaName] = {
+    Machine.X86_64: "x86-64",
+    Machine.I386: "i386",
+    Machine.AARCH64: "aarch64",
+    Machine.ARM: "arm",
+}
+_NT_GNU_PROPERTY = 5
+_BRANCH_PROTECTION = {Machine.AARCH64: 0xC0000000, Machine.X86_64: 0xC0000002, Machine.I386: 0xC0000002}
+
+
+class Note(NamedTuple):
+    owner: bytes
+    type: int
+    contents: bytes
+    position: int  # of the contents, counted as the `start` given to parse_notes is
+
+
+def parse_notes(data: bytes, start: int, align: int) -> Iterator[Note]:
+    """The notes in a block. One that runs past the end is the last, and is cut short."""
+    step = 8 if align == 8 else 4
+    at = 0
+    while at + 12 <= len(data):
+        owner_size, size, kind = struct.unpack_from("<III", data, at)
+        contents = -(-(at + 12 + owner_size) // step) * step
+        owner = data[at + 12 : at + 12 + owner_size].rstrip(b"\0")
+        yield Note(owner, kind, data[contents : contents + size], start + contents)
+        at = -(-(contents + size) // step) * step
+
+
+class Image(abc.ABC):
+    """What a reader of markers needs to know of a program."""
+
+    path: str
+    machine: Machine
+    segments: list[Segment]
+
+    @abc.abstractmethod
+    def read(self, address: int, size: int) -> bytes:
+        """Exactly `size` bytes, or BadFileError."""
+
+    @abc.abstractmethod
+    def pointer(self, address: int) -> Pointer:
+        """What the word at an address points to once the program is loaded."""
+
+    @property
+    @abc.abstractmethod
+    def symbols(self) -> SymbolTable:
+        """The full symbol table, else the dynamic one, else an empty one."""
+
+    @abc.abstractmethod
+    def stored_pointer(self, address: int) -> Pointer | None:
+        """What the file, as opposed to the running program, has there; None if unknown."""
+
+    @abc.abstractmethod
+    def symbol_pointer(self, index: int) -> Pointer | None:
+        """What a relocation against this dynamic symbol gives; None if unknown."""
+
+    def source_line(self, address: int) -> tuple[str, int] | None:
+        return None
+
+    def public_address(self, address: int) -> int:
+        """The address as other tools would show it."""
+        return address
+
+    @property
+    def word(self) -> int:
+        return self.machine.word
+
+    @functools.cached_property
+    def loads(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.type == PT_LOAD]
+
+    def segment_at(self, address: int) -> Segment | None:
+        for segment in self.loads:
+            if 0 <= address - segment.address < segment.size:
+                return segment
+        return None
+
+    def holds(self, address: int, size: int = 1, flags: int = 0) -> bool:
+        """Whether the file supplies all these bytes, in a segment with these permissions."""
+        segment = self.segment_at(address)
+        return (
+            segment is not None
+            and address + size <= segment.address + segment.file_size
+            and segment.flags & flags == flags
+        )
+
+    def is_code(self, address: int, size: int = 1) -> bool:
+        return self.holds(address, size, PF_X)
+
+    def read_up_to(self, address: int, size: int) -> bytes:
+        """As many of these bytes as their segment has."""
+        segment = self.segment_at(address)
+        available = segment.address + segment.file_size - address if segment else 0
+        return self.read(address, min(size, available)) if available > 0 else b""
+
+    def string(self, address: int) -> bytes:
+        for size in (128, LONGEST_STRING):
+            text, terminator, _ = self.read_up_to(address, size).partition(b"\0")
+            if terminator:
+                return text
+        raise self.corrupt(f"there is no string of at most {LONGEST_STRING} bytes at {address:#x}")
+
+    def loaded_notes(self) -> Iterator[Note]:
+        """The notes that are in memory at run time, with their addresses."""
+        for segment in self.segments:
+            if segment.type == PT_NOTE and self.holds(segment.address, segment.file_size):
+                data = self.read(segment.address, segment.file_size)
+                yield from parse_notes(data, segment.address, segment.align)
+
+    @functools.cached_property
+    def needs_landing_pads(self) -> bool:
+        """Whether the file is marked for BTI or IBT, so that indirect branches are checked."""
+        for note in self.loaded_notes():
+            at = 0
+            while (note.owner, note.type) == (b"GNU", _NT_GNU_PROPERTY) and at + 12 <= len(note.contents):
+                kind, size, features = struct.unpack_from("<III", note.contents, at)
+                if kind == _BRANCH_PROTECTION.get(self.machine):
+                    return bool(features & 1)
+                at += 8 + -(-size // self.word) * self.word
+        return False
+
+    def isa_at(self, address: int) -> IsaName:
+        if self.machine == Machine.ARM and self.symbols.is_thumb(address):
+            return "thumb"
+        return _ISA[self.machine]
+
+    def isa_of_width(self, width: int) -> IsaName:
+        """The instruction set of a site whose record gives this instruction width."""
+        return "thumb" if self.machine == Machine.ARM and width == 2 else _ISA[self.machine]
+
+    def code_address(self, pointer: int) -> int:
+        """A code pointer without its Thumb bit."""
+        return pointer & ~1 if self.machine == Machine.ARM else pointer
+
+    def corrupt(self, why: str) -> BadFileError:
+        return BadFileError(f"{self.path}: corrupt: {why}")

@@ -1,0 +1,143 @@
+"""The dynamic section and the relocations that it lists."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.elf.headers import PT_DYNAMIC, Machine
+from markpatch.elf.image import Image
+
+DT_NEEDED, DT_PLTRELSZ, DT_PLTGOT, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ = 1, 2, 3, 5, 6, 7, 8
+DT_STRSZ, DT_INIT, DT_FINI, DT_REL, DT_RELSZ, DT_PLTREL, DT_JMPREL = 10, 12, 13, 17, 18, 20, 23
+DT_RELRSZ, DT_RELR = 35, 36
+_DT_ANDROID_PACKED = (0x6000000F, 0x60000011)
+
+
+class Kinds(NamedTuple):
+    """The relocation types that fill a word with an address."""
+
+    relative: int
+    absolute: int
+    got: int
+    plt: int
+
+
+KINDS = {
+    Machine.X86_64: Kinds(8, 1, 6, 7),
+    Machine.I386: Kinds(8, 1, 6, 7),
+    Machine.AARCH64: Kinds(1027, 257, 1025, 1026),
+    Machine.ARM: Kinds(23, 2, 21, 22),
+}
+
+
+class Relocation(NamedTuple):
+    address: int
+    type: int
+    symbol: int
+    addend: int | None  # None for REL, where the word itself holds it
+    entry: int  # where the relocation itself is
+
+
+def word_code(word: int) -> str:
+    return "Q" if word == 8 else "I"
+
+
+def split_info(word: int, info: int) -> tuple[int, int]:
+    """r_info as (type, symbol)."""
+    return (info & 0xFFFFFFFF, info >> 32) if word == 8 else (info & 0xFF, info >> 8)
+
+
+def join_info(word: int, kind: int, symbol: int) -> int:
+    return symbol << (32 if word == 8 else 8) | kind
+
+
+class RelocationTable:
+    """A REL or RELA table."""
+
+    def __init__(self, data: bytes, start: int, word: int, has_addends: bool) -> None:
+        code = word_code(word)
+        self._layout = struct.Struct("<" + code * 2 + (code.lower() if has_addends else ""))
+        self._data = data[: len(data) - len(data) % self._layout.size]
+        self._start = start
+        self._word = word
+        self._index: dict[int, int] | None = None
+
+    def __iter__(self) -> Iterator[Relocation]:
+        return (self._entry(at) for at in range(0, len(self._data), self._layout.size))
+
+    def at(self, address: int) -> Relocation | None:
+        if self._index is None:
+            words = memoryview(self._data).cast(word_code(self._word))  # type: ignore[call-overload]
+            addresses = words[:: self._layout.size // self._word]
+            self._index = dict(zip(addresses, range(0, len(self._data), self._layout.size), strict=True))
+        at = self._index.get(address)
+        return None if at is None else self._entry(at)
+
+    def _entry(self, at: int) -> Relocation:
+        address, info, *addend = self._layout.unpack_from(self._data, at)
+        return Relocation(address, *split_info(self._word, info), addend[0] if addend else None, self._start + at)
+
+
+def read_dynamic(image: Image) -> list[tuple[int, int]]:
+    """The (tag, value) pairs of the dynamic section, up to its terminator."""
+    entries = []
+    layout = struct.Struct("<" + word_code(image.word) * 2)
+    for segment in image.segments:
+        if segment.type == PT_DYNAMIC and segment.file_size:
+            data = image.read(segment.address, segment.file_size - segment.file_size % layout.size)
+            for tag, value in layout.iter_unpack(data):
+                if not tag:
+                    break
+                entries.append((tag, value))
+            break
+    return entries
+
+
+class DynamicRelocations:
+    """What the dynamic linker, or a static PIE's start-up code, will do to the image."""
+
+    def __init__(self, image: Image, tags: dict[int, int]) -> None:
+        if any(tag in tags for tag in _DT_ANDROID_PACKED):
+            raise image.corrupt("its relocations are packed in Android's format, which is not supported")
+        self._image = image
+        self._tags = tags
+        self._packed: set[int] | None = None
+        listed = (
+            (DT_RELA, DT_RELASZ, True),
+            (DT_REL, DT_RELSZ, False),
+            (DT_JMPREL, DT_PLTRELSZ, tags.get(DT_PLTREL) == DT_RELA),
+        )
+        self._tables = [
+            RelocationTable(image.read(tags[start], tags[size]), tags[start], image.word, has_addends)
+            for start, size, has_addends in listed
+            if start in tags and tags.get(size)
+        ]
+
+    def __iter__(self) -> Iterator[Relocation]:
+        return (relocation for table in self._tables for relocation in table)
+
+    def at(self, address: int) -> Relocation | None:
+        for table in self._tables:
+            if (relocation := table.at(address)) and relocation.type:
+                return relocation
+        return None
+
+    def packed(self) -> set[int]:
+        """The addresses in the RELR table. Their words hold link-time addresses."""
+        if self._packed is None:
+            self._packed = set(self._unpack())
+        return self._packed
+
+    def _unpack(self) -> Iterator[int]:
+        word, size = self._image.word, self._tags.get(DT_RELRSZ, 0)
+        if DT_RELR not in self._tags or size < word:
+            return
+        data = self._image.read(self._tags[DT_RELR], size - size % word)
+        address = 0
+        for (entry,) in struct.iter_unpack("<" + word_code(word), data):
+            if entry & 1:
+                yield from (address + bit * word for bit in range(word * 8 - 1) if entry >> bit + 1 & 1)
+                address += (word * 8 - 1) * word
+            else:
+                yield entry
+                address = entry + word

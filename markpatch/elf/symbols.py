@@ -1,0 +1,176 @@
+"""Symbol tables. Entries become objects only when they are asked for."""
+
+import bisect
+import functools
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from markpatch.elf.headers import Machine, text_at
+
+STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
+ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
+SIZE_FIELD = {4: 8, 8: 16}
+
+# (index, section, value) to an address: an object file's values count from their sections.
+Locator = Callable[[int, int, int], int]
+
+
+class Symbol(NamedTuple):
+    name: str
+    value: int  # with its Thumb bit
+    size: int
+    type: int
+    is_local: bool
+    section: int
+    position: int  # in its table
+
+    @property
+    def is_defined(self) -> bool:
+        return self.section != 0
+
+
+class Function(NamedTuple):
+    name: str | None
+    start: int
+    end: int
+    is_thumb: bool
+
+
+class SymbolTable:
+    def __init__(
+        self,
+        machine: Machine,
+        entries: bytes = b"",
+        names: bytes = b"",
+        offset: int = 0,
+        locate: Locator | None = None,
+    ) -> None:
+        self._machine = machine
+        self._layout = ENTRY[machine.word]
+        self._entries = memoryview(entries)[: len(entries) - len(entries) % self._layout.size]
+        self._names = names
+        self._offset = offset
+        self._locate = locate
+        self._by_prefix: dict[bytes, list[Symbol]] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries) // self._layout.size
+
+    def __getitem__(self, index: int) -> Symbol:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        row = self._layout.unpack_from(self._entries, index * self._layout.size)
+        if self._machine.word == 8:
+            name, info, _, section, value, size = row
+        else:
+            name, value, size, info, _, section = row
+        if self._locate:
+            value = self._locate(index, section, value)
+        return Symbol(text_at(self._names, name), value, size, info & 15, info < 16, section, index)
+
+    def size_field_offset(self, symbol: Symbol) -> int:
+        """Where in the file a symbol's st_size is."""
+        return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._machine.word]
+
+    def starting_with(self, prefix: bytes) -> list[Symbol]:
+        if prefix not in self._names:
+            return []
+        if prefix not in self._by_prefix:
+            starts_with = self._names.startswith
+            indexes = [index for index, name in enumerate(self._name_offsets) if starts_with(prefix, name)]
+            self._by_prefix[prefix] = [self[index] for index in indexes]
+        return self._by_prefix[prefix]
+
+    def named(self, name: str) -> list[Symbol]:
+        return self.starting_with(name.encode(errors="replace") + b"\0")
+
+    def source_file_index(self, symbol: Symbol) -> int:
+        """A number that the local symbols of one source file share."""
+        return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
+
+    def function_at(self, address: int) -> Function | None:
+        starts, indexes = self._function_index
+        position = bisect.bisect(starts, address) - 1
+        if position < 0:
+            return None
+        first = bisect.bisect_left(starts, starts[position])
+        aliases = (self._function(index) for index in indexes[first : min(position + 1, first + 16)])
+        return next((function for function in aliases if address < function.end), None)
+
+    def functions(self) -> Iterator[Function]:
+        """Every function that has a size, by address; aliases too."""
+        return (self._function(index) for index in self._function_index[1])
+
+    def is_thumb(self, address: int) -> bool:
+        mode = self.mapping_at(address)
+        if mode in ("a", "t"):
+            return mode == "t"
+        function = self.function_at(address)
+        return function is not None and function.is_thumb
+
+    def mapping_at(self, address: int) -> str | None:
+        """What Arm's mapping symbols say is here: code (a, t, x) or data (d)."""
+        position = bisect.bisect(self.mappings, (address, "z")) - 1
+        return self.mappings[position][1] if position >= 0 else None
+
+    @functools.cached_property
+    def mappings(self) -> list[tuple[int, str]]:
+        if self._machine not in (Machine.ARM, Machine.AARCH64):
+            return []
+        found = (
+            (symbol.value, symbol.name[1])
+            for symbol in self.starting_with(b"$")
+            if symbol.name[1:2] in ("a", "t", "x", "d")
+            and symbol.name[2:3] in ("", ".")
+            # Sections that are not loaded, and thread-local ones, count from 0 as well.
+            and (symbol.name[1] != "d" or symbol.section in self._code_sections)
+        )
+        # Where data and code share an address, the data is empty: code sorts last and wins.
+        return sorted(found, key=lambda mapping: (mapping[0], mapping[1] != "d"))
+
+    @functools.cached_property
+    def _code_sections(self) -> set[int]:
+        return {symbol.section for symbol in self.starting_with(b"$") if symbol.name[1:2] != "d"}
+
+    def _function(self, index: int) -> Function:
+        symbol = self[index]
+        thumb = self._machine == Machine.ARM and bool(symbol.value & 1)
+        start = symbol.value - thumb
+        return Function(symbol.name, start, start + symbol.size, thumb)
+
+    def _column(self, code: str, byte: int) -> list[int]:
+        """One field of every entry, cut out without unpacking the others."""
+        width = struct.calcsize(code)
+        view = self._entries.cast(code)  # type: ignore[call-overload]
+        return list(view[byte // width :: self._layout.size // width])
+
+    @functools.cached_property
+    def _name_offsets(self) -> list[int]:
+        return self._column("I", 0)
+
+    @functools.cached_property
+    def _infos(self) -> list[int]:
+        return self._column("B", 4 if self._machine.word == 8 else 12)
+
+    @functools.cached_property
+    def _file_indexes(self) -> list[int]:
+        return [index for index, info in enumerate(self._infos) if info == STT_FILE]
+
+    @functools.cached_property
+    def _function_index(self) -> tuple[list[int], list[int]]:
+        wide = self._machine.word == 8
+        values = self._column("Q", 8) if wide else self._column("I", 4)
+        sizes = self._column("Q", 16) if wide else self._column("I", 8)
+        sections = self._column("H", 6 if wide else 14)
+        indexes = [
+            index
+            for index, info in enumerate(self._infos)
+            if info & 15 in (STT_FUNC, STT_GNU_IFUNC) and sizes[index] and sections[index]
+        ]
+        if self._locate or self._machine == Machine.ARM:
+            for index in indexes:
+                values[index] = self._function(index).start
+        indexes.reverse()  # so that among aliases, globals come first
+        indexes.sort(key=values.__getitem__)
+        return [values[index] for index in indexes], indexes

@@ -1,0 +1,124 @@
+"""The data that the API returns. Addresses are link-time virtual addresses with no Thumb bit."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from markpatch.names import function_name
+
+IsaName = Literal["x86-64", "i386", "aarch64", "arm", "thumb"]
+Layout = Literal["nop", "slot", "usdt", "label"]
+State = Literal["off", "call", "inline", "mixed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Import:
+    """What a pointer holds when the dynamic linker takes it from another module."""
+
+    name: str
+
+
+Pointer = int | Import
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A site that is switched by rewriting one instruction."""
+
+    address: int
+    off: bytes
+    on: bytes | None  # None if the instruction cannot reach its target
+    off_target: int | None  # where each form branches to; None if it falls through
+    on_target: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Slots:
+    """A site that is switched by rewriting a pointer. These are the slots' addresses."""
+
+    jump_over: int
+    jump_call: int | None
+    jump_inline: int | None
+    off_value: Pointer | None  # what jump_over holds when off; None if that is lost
+
+
+@dataclass(frozen=True, slots=True)
+class Control:
+    """The struct markpatch_marker of a marker that has a table."""
+
+    address: int
+    empty_function: int
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """One copy of a marker in the code."""
+
+    address: int
+    isa: IsaName
+    state: State | None  # None if the site is damaged
+    symbol: str | None = None  # the function that holds it, as the linker names it
+    file: str | None = None
+    line: int | None = None
+    format: str | None = None
+    switch: Branch | Slots | None = None
+    call_path: int | None = None
+    has_inline: bool = False
+    has_operands: bool = False
+    damage: str | None = None
+    image_address: int | None = None  # differs from `address` in an object file, where that is a section offset
+
+    @property
+    def function(self) -> str | None:
+        """The function that holds it: demangled, and without suffixes such as .isra.0."""
+        return function_name(self.symbol)
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """A name and its sites, which are switched together."""
+
+    name: str
+    layout: Layout
+    sites: tuple[Site, ...]
+    call_slots: tuple[int, ...] = ()  # where its probe pointers are
+    controls: tuple[Control, ...] = ()  # empty if it is known by symbols or notes alone
+
+    @property
+    def state(self) -> State | None:
+        states = {site.state for site in self.sites}
+        return states.pop() if len(states) == 1 else "mixed"
+
+    @property
+    def format(self) -> str | None:
+        return next((site.format for site in self.sites if site.format is not None), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The markers of one file, archive member or loaded module."""
+
+    path: str
+    markers: tuple[Marker, ...]
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """A change of bytes, with what they mean before and after."""
+
+    subject: str
+    address: int | None  # None for bytes that are not loaded
+    offset: int  # in the file, or in the process's memory
+    old: bytes
+    new: bytes
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a switch did, or in a dry run would do."""
+
+    markers: tuple[str, ...]
+    edits: tuple[Edit, ...]
+    notices: tuple[str, ...] = ()

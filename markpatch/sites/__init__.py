@@ -1,0 +1,67 @@
+"""Readers that turn an image into markers, one for each way of describing them."""
+
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Sequence
+
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
+from markpatch.errors import NoSuchMarkerError
+from markpatch.model import Marker
+from markpatch.sites.convention import read_convention
+from markpatch.sites.table import Table, read_table
+
+
+def find_markers(image: Image, table: Table | None = None) -> list[Marker]:
+    """Every marker, by name. Source lines are those of the table; see with_lines."""
+    table = table or read_table(image)
+    markers = table.markers + read_convention(image, table.places)
+    return sorted(markers, key=lambda marker: (marker.name, marker.layout))
+
+
+def with_lines(image: Image, marker: Marker) -> Marker:
+    """Fill in from DWARF the source lines that no table gives. This can be slow."""
+    if all(site.file for site in marker.sites):
+        return marker
+    sites = []
+    for site in marker.sites:
+        found = None if site.file else image.source_line(site.address)
+        sites.append(dataclasses.replace(site, file=found[0], line=found[1]) if found else site)
+    return dataclasses.replace(marker, sites=tuple(sites))
+
+
+def why_no_markers(image: Image) -> str:
+    if isinstance(image, ElfFile):
+        if any(section.name.startswith(".gnu.lto_") for section in image.sections):
+            return "it is an LTO object, which has no code until it is linked"
+        if not image.has_symbol_table:
+            return (
+                "it has no marker table and is stripped; markers in the 2006 convention "
+                "are found by their symbols, so use an unstripped copy"
+            )
+    return "it has no markers"
+
+
+def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
+    """The markers that match any of the shell patterns. Each pattern must match one."""
+    names = {marker.name for marker in markers}
+    chosen = set()
+    if not patterns:
+        raise NoSuchMarkerError(f"{where}: no pattern was given; '*' matches every marker")
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not matches:
+            raise NoSuchMarkerError(f"{where}: no marker matches '{pattern}'{_advice(pattern, names, why_none)}")
+        chosen.update(matches)
+    return [marker for marker in markers if marker.name in chosen]
+
+
+def _advice(pattern: str, names: set[str], why_none: str) -> str:
+    if not names:
+        return f": {why_none}"
+    bare = pattern.strip("*?")
+    near = difflib.get_close_matches(bare, sorted(names)) or sorted(name for name in names if bare in name)[:3]
+    if not near:
+        return "; `markpatch list` shows those it has"
+    return " (did you mean " + " or ".join(f"'{name}'" for name in near) + "?)"

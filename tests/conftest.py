@@ -1,0 +1,18 @@
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.tools import fixture_build  # noqa: E402
+
+
+@pytest.fixture
+def server(tmp_path):
+    """The example server, in the nop layout."""
+    return fixture_build("x86_64-gcc-bfd-O2-pie-nop", tmp_path)[0]
+
+
+@pytest.fixture
+def classic(tmp_path):
+    """The example server, in the 2006 convention."""
+    (tmp_path / "classic").mkdir()
+    return fixture_build("x86_64-gcc-bfd-O2-pie-classic-g", tmp_path / "classic")[0]

@@ -1,0 +1,29 @@
+#!/bin/sh
+# Installs the Debian packages named, or else those that the tests use. Where it may not, it prints the command;
+# the tests that need them are then skipped, except in CI, where that is a failure.
+set -eu
+
+wanted="binutils g++ gcc git libc6-dev make
+    g++-aarch64-linux-gnu g++-arm-linux-gnueabihf g++-i686-linux-gnu
+    libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-i386-cross
+    clang-14 clang-19 lld-19 llvm-19 mold qemu-user gdb valgrind"
+
+missing=
+for package in ${*:-$wanted}; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing="$missing $package"
+done
+[ -n "$missing" ] || exit 0
+
+install="apt-get install -y --no-install-recommends$missing"
+if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian. The full tests need its equivalents of:$missing"
+elif [ "$(id -u)" = 0 ] || sudo -n true 2>/dev/null; then
+    echo "Installing Debian packages:$missing"
+    [ "$(id -u)" = 0 ] && as_root= || as_root="sudo -n"
+    $as_root sh -c "apt-get update -qq && DEBIAN_FRONTEND=noninteractive $install -qq >/dev/null" && exit 0
+    echo "That failed. To try again, run: sudo apt-get update && sudo $install"
+else
+    echo "Some tests need packages that this user may not install. Run: sudo apt-get update && sudo $install"
+fi
+echo "Going on with the tests that this machine can run."
+[ -z "${CI:-}" ]

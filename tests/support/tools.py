@@ -1,0 +1,159 @@
+"""Compilers, emulators and the command line, as the tests use them."""
+
+import contextlib
+import fcntl
+import io
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+import markpatch
+from markpatch.cli import main
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "fixtures"
+ISAS = ["x86_64", "i386", "aarch64", "arm", "thumb"]
+ARM_ISAS = ISAS[2:]
+TRIPLES = {
+    "x86_64": "x86_64-linux-gnu",
+    "i386": "i686-linux-gnu",
+    "aarch64": "aarch64-linux-gnu",
+    "arm": "arm-linux-gnueabihf",
+    "thumb": "arm-linux-gnueabihf",
+}
+STRICT = ["-Wall", "-Wextra", "-Werror"]
+LINKERS = {"bfd": "ld.bfd", "gold": "ld.gold", "lld": "/usr/lib/llvm-19/bin/ld.lld", "mold": "ld.mold"}
+LINKER_FLAGS = {
+    "bfd": ["-fuse-ld=bfd"],
+    "gold": ["-fuse-ld=gold"],
+    "lld": ["-fuse-ld=lld", "-B/usr/lib/llvm-19/bin"],
+    "mold": ["-fuse-ld=mold", "-B/usr/bin"],
+}
+
+
+def lacking(what):
+    """In CI a missing tool is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
+
+
+def need(*tools):
+    for tool in tools:
+        if not (shutil.which(tool) or (os.path.isabs(tool) and os.path.exists(tool))):
+            lacking(tool)
+
+
+def isa_name(isa):
+    return isa.replace("_", "-")
+
+
+def compiler(isa="x86_64", cc="gcc", cxx=False):
+    need(f"{TRIPLES[isa]}-{'g++' if cxx else 'gcc'}")
+    if cc == "gcc":
+        command = [f"{TRIPLES[isa]}-{'g++' if cxx else 'gcc'}"]
+    else:
+        command = [f"clang{'++' * cxx}-{14 if cc == 'clang14' else 19}", f"--target={TRIPLES[isa]}"]
+    need(command[0])
+    return command + {"arm": ["-marm"], "thumb": ["-mthumb"]}.get(isa, [])
+
+
+def binutil(name, isa="x86_64"):
+    need(f"{TRIPLES[isa]}-{name}")
+    return f"{TRIPLES[isa]}-{name}"
+
+
+def capture(*command, timeout=300, **options):
+    return subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, errors="replace", timeout=timeout, **options
+    )
+
+
+def check(*command, **options):
+    result = capture(*command, **options)
+    assert result.returncode == 0, f"{' '.join(map(str, command))}\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def build(output, *arguments, isa="x86_64", cc="gcc", ld=None):
+    """Compile with warnings as errors. A Path is a source file, and a str a flag."""
+    cxx = any(isinstance(argument, Path) and argument.suffix == ".cpp" for argument in arguments)
+    if ld:
+        need(LINKERS[ld])
+    command = [*compiler(isa, cc, cxx), *STRICT, *markpatch.cflags(), f"-I{FIXTURES}", *LINKER_FLAGS.get(ld, [])]
+    check(*command, *arguments, "-o", output)
+    return output
+
+
+def build_text(directory, text, *flags, name="program", suffix=".c", **options):
+    source = directory / (name + suffix)
+    source.write_text(text)
+    return build(directory / name, source, *flags, **options)
+
+
+def launcher(isa):
+    """What goes before a program of this instruction set to run it here."""
+    if isa == platform.machine():
+        return []
+    qemu = "qemu-" + {"thumb": "arm"}.get(isa, isa)
+    need(qemu)
+    # The host's ld.so.cache may name another build of libc than the cross loader's own.
+    return [qemu, "-L", f"/usr/{TRIPLES[isa]}", "-E", f"LD_LIBRARY_PATH=/usr/{TRIPLES[isa]}/lib"]
+
+
+def run(program, *arguments, isa="x86_64", **options):
+    return capture(*launcher(isa), program, *arguments, **options)
+
+
+def matrix():
+    return check("make", "-s", "--no-print-directory", "-C", FIXTURES, "matrix").split()
+
+
+def fixture_build(name, directory):
+    """Copy one build of fixtures/Makefile to a directory. Returns its server and any library."""
+    isa, cc, ld = name.split("-")[:3]
+    compiler(isa, cc)
+    need(LINKERS[ld])
+    built = FIXTURES / "build" / name
+    built.mkdir(parents=True, exist_ok=True)
+    with open(built / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        check("make", "-s", "-C", FIXTURES, f"build/{name}/server")
+    return [Path(shutil.copy(built / file, directory)) for file in ("server", "libstore.so") if (built / file).exists()]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def cli(*arguments):
+    """Run the command line in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as leaving:
+            status = leaving.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def markers(path):
+    (listing,) = markpatch.list_markers(path)
+    return {marker.name: marker for marker in listing.markers}
+
+
+def switched_on(path, *patterns, **options):
+    output = path.with_name(path.name + ".on")
+    markpatch.enable(path, *(patterns or ["*"]), output=output, **options)
+    return output
+
+
+def overwrite(path, offset, data):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
