@@ -42,14 +42,6 @@ class Slots:
 
 
 @dataclass(frozen=True, slots=True)
-class Control:
-    """The struct markpatch_marker of a marker that has a table."""
-
-    address: int
-    empty_function: int
-
-
-@dataclass(frozen=True, slots=True)
 class Site:
     """One copy of a marker in the code."""
 
@@ -81,7 +73,9 @@ class Marker:
     layout: Layout
     sites: tuple[Site, ...]
     call_slots: tuple[int, ...] = ()  # where its probe pointers are
-    controls: tuple[Control, ...] = ()  # empty if it is known by symbols or notes alone
+    controls: tuple[
+        int, ...
+    ] = ()  # where its struct markpatch_marker is; none if it is known by symbols or notes alone
 
     @property
     def state(self) -> State | None:

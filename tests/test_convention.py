@@ -16,8 +16,8 @@ def test_a_marker_on_the_empty_function_is_pointed_out(classic):
     status, _, err = cli("enable", classic, "boot", "--in-place")
     assert status == 0
     assert "'boot' is on but still calls the empty function" in err
-    assert "empty" not in cli("enable", classic, "boot", "--probe", "log_probe", "--in-place").err
-    assert "empty" not in cli("enable", classic, "boot", "--in-place").err
+    assert "empty function" not in cli("enable", classic, "boot", "--probe", "log_probe", "--in-place").err
+    assert "empty function" not in cli("enable", classic, "boot", "--in-place").err
 
 
 def test_the_2006_declaration_works_unoptimised_only(tmp_path):

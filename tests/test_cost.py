@@ -7,12 +7,11 @@ from support.tools import build_text, capture, need
 
 LOOP = """#include <markpatch.h>
 #include <stdlib.h>
+volatile unsigned long sum;
 __attribute__((noinline)) unsigned long work(unsigned long rounds) {
-    unsigned long sum = 1;
     for (unsigned long i = 0; i < rounds; i++) {
-        sum = sum * 33 ^ i;
-        __asm__ volatile("" : "+r"(sum));
-        MARK(step, "%lu %lu", i * 7 + 3, sum >> 5);
+        sum += i;
+        MARK(step, "%lu %lu", i ^ 0x55, sum / 7);
     }
     return sum;
 }

@@ -197,7 +197,7 @@ def test_python_and_c_agree_on_the_records(isa, tmp_path):
         "offsetof(struct markpatch_segment, address)": "offsetof(ElfW(Phdr), p_vaddr)",
         "offsetof(struct markpatch_loaded, segment_count)": "offsetof(struct dl_phdr_info, dlpi_phnum)",
     }
-    for name in ("call", "hook", "hook_data", "name", "wish", "run_inline"):
+    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline"):
         facts[f"offsetof(struct markpatch_marker, {name})"] = records.marker_field(name, word)
     for name in ("jump_over", "jump_call", "jump_inline", "jump_off"):
         facts[f"offsetof(struct markpatch_slots, {name})"] = records.slots_field(name, word)

@@ -34,7 +34,7 @@ def test_build(name, tmp_path):
     originals = [file.read_bytes() for file in files]
     found = own_markers(files)
     assert sorted(found) == server.NAMES
-    for marker_name, (file, marker) in found.items():
+    for marker_name, (_, marker) in found.items():
         assert (marker.layout, marker.state) == ("nop" if variant == "nop" else "slot", "off")
         assert {site.isa for site in marker.sites} == {isa_name(isa)}
         if variant != "classic":

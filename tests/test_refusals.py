@@ -84,8 +84,8 @@ def test_target_out_of_branch_range(tmp_path):
     text = """#include <markpatch.h>
     __attribute__((target("thumb"))) int main(void) {
         MARK(far, "x");
-        __asm__ volatile(".rept 1500\\nnop\\n.endr");
-    }"""
+        __asm__ volatile("NOPS");
+    }""".replace("NOPS", "nop\\n" * 1500)
     assert "out of branch range" in refusal(build_text(tmp_path, text, "-O2", isa="arm"))
     assert run(switched_on(build_text(tmp_path, text, "-O2", isa="thumb")), isa="thumb").stderr == "far: x\n"
 

@@ -39,8 +39,7 @@ def _report(arguments: argparse.Namespace, outcome: markpatch.Outcome, state: st
     if not outcome.edits:
         say(f"{arguments.file}: {markers} already {state}")
     elif not arguments.dry_run:
-        say(
-            f"{arguments.output or arguments.file}: switched {state} {markers} with {counted(len(outcome.edits), 'edit')}"
-        )
+        edits = counted(len(outcome.edits), "edit")
+        say(f"{arguments.output or arguments.file}: switched {state} {markers} with {edits}")
     say_all(outcome.notices)
     return 0

@@ -178,7 +178,7 @@ class ElfFile(Image):
         """The notes in the sections of this name, with their file offsets."""
         for section in self.sections:
             if section.name == name:
-                yield from parse_notes(self.contents(section), section.offset, 4)
+                yield from parse_notes(self.contents(section), section.offset)
 
     def is_code(self, address: int, size: int = 1) -> bool:
         # Some linkers put the headers and constants in the executable segment too.

@@ -118,7 +118,7 @@ def read_segments(path: str, header: Header, read: Reader) -> list[Segment]:
     rows = layout.iter_unpack(read(header.phoff, header.phnum * layout.size, "the program headers"))
     if word == 8:
         return [Segment(*row) for row in rows]
-    return [Segment(row[0], row[6], *row[1:6], row[7]) for row in rows]
+    return [Segment._make((row[0], row[6], *row[1:6], row[7])) for row in rows]
 
 
 def read_sections(path: str, header: Header, read: Reader) -> list[Section]:

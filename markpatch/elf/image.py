@@ -28,16 +28,19 @@ class Note(NamedTuple):
     position: int  # of the contents, counted as the `start` given to parse_notes is
 
 
-def parse_notes(data: bytes, start: int, align: int) -> Iterator[Note]:
-    """The notes in a block. One that runs past the end is the last, and is cut short."""
-    step = 8 if align == 8 else 4
+def parse_notes(data: bytes, start: int) -> Iterator[Note]:
+    """The notes in a block. One that runs past the end is the last, and is cut short.
+
+    The block's alignment is not consulted: mold puts 4-aligned notes in an 8-aligned segment,
+    and the notes that are 8-aligned need no padding.
+    """
     at = 0
     while at + 12 <= len(data):
         owner_size, size, kind = struct.unpack_from("<III", data, at)
-        contents = -(-(at + 12 + owner_size) // step) * step
+        contents = at + 12 + (owner_size + 3 & ~3)
         owner = data[at + 12 : at + 12 + owner_size].rstrip(b"\0")
         yield Note(owner, kind, data[contents : contents + size], start + contents)
-        at = -(-(contents + size) // step) * step
+        at = contents + (size + 3 & ~3)
 
 
 class Image(abc.ABC):
@@ -119,7 +122,7 @@ class Image(abc.ABC):
         for segment in self.segments:
             if segment.type == PT_NOTE and self.holds(segment.address, segment.file_size):
                 data = self.read(segment.address, segment.file_size)
-                yield from parse_notes(data, segment.address, segment.align)
+                yield from parse_notes(data, segment.address)
 
     @functools.cached_property
     def needs_landing_pads(self) -> bool:

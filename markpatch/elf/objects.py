@@ -60,12 +60,12 @@ class ObjectFile(ElfFile):
         for index in self._placed:
             section = self.sections[index]
             if section.type == headers.SHT_NOTE:
-                yield from parse_notes(self._link(index), section.address, section.align)
+                yield from parse_notes(self._link(index), section.address)
 
     def section_notes(self, name: str) -> Iterator[Note]:
         for index, section in enumerate(self.sections):
             if section.name == name:
-                yield from parse_notes(self._link(index), section.offset, 4)
+                yield from parse_notes(self._link(index), section.offset)
 
     def source_line(self, address: int) -> None:
         return None

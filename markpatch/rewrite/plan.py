@@ -6,7 +6,7 @@ from typing import Literal
 
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
-from markpatch.model import Branch, Control, Marker, Pointer, Site, Slots
+from markpatch.model import Branch, Marker, Pointer, Site, Slots
 from markpatch.sites import records
 from markpatch.sites.saved import first_pointer
 
@@ -86,9 +86,9 @@ class Planner:
 
     def _runtime_wants(self, marker: Marker) -> bool:
         hook = records.marker_field("hook", self._image.word)
-        return any(any(self._image.read(control.address + hook, self._image.word)) for control in marker.controls)
+        return any(any(self._image.read(control + hook, self._image.word)) for control in marker.controls)
 
-    def _wish(self, marker: Marker, control: Control, wanted: Wanted) -> Iterator[Step]:
+    def _wish(self, marker: Marker, control: int, wanted: Wanted) -> Iterator[Step]:
         # In a file the sites of the nop layout say it all; a running runtime has to be told.
         implied = marker.layout != "slot" and not self._running
         wish = records.WISH_OFF if wanted == "off" else records.WISH_ON
@@ -97,7 +97,8 @@ class Planner:
     def _probes(self, marker: Marker, wanted: Wanted, probe: Pointer | None) -> Iterator[Step]:
         subject = f"{marker.name}: probe"
         for control in marker.controls:
-            yield SetPointer(subject, control.address, control.empty_function if probe is None else probe)
+            idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
+            yield SetPointer(subject, control, idle if probe is None else probe)
             if marker.layout == "nop":
                 yield from self._field(marker, control, "run_inline", wanted == "inline")
         for slot in () if marker.controls else marker.call_slots:
@@ -105,8 +106,8 @@ class Planner:
             if value is not None:
                 yield SetPointer(subject, slot, value, remember=True, like=slot if wanted == "off" else None)
 
-    def _field(self, marker: Marker, control: Control, name: str, value: int) -> Iterator[Step]:
-        address = control.address + records.marker_field(name, self._image.word)
+    def _field(self, marker: Marker, control: int, name: str, value: int) -> Iterator[Step]:
+        address = control + records.marker_field(name, self._image.word)
         old, meanings = self._image.read(address, 1), _MEANINGS[name]
         if old[0] != value:
             before = meanings.get(old[0], str(old[0]))

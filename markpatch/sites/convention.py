@@ -83,6 +83,7 @@ class _Pairing:
     def __init__(self, image: Image, symbols: Symbols) -> None:
         self._image = image
         self._symbols = symbols
+        self._by_function = all(self._function_of(image.pointer(over.value)) for over in symbols.jump_over)
         self._calls = self._by_home(symbols.jump_call)
         self._inlines = self._by_home(symbols.jump_inline)
 
@@ -116,15 +117,13 @@ class _Pairing:
             homes[self._home(symbol, self._image.pointer(symbol.value))].append(symbol)
         return homes
 
+    def _function_of(self, code: Pointer) -> str | None:
+        function = self._image.symbols.function_at(self._image.code_address(code)) if isinstance(code, int) else None
+        return re.sub(r"\.cold(\.\d+)?$", "", function.name) if function and function.name else None
+
     def _home(self, symbol: Symbol, code: Pointer) -> object:
-        """What the symbols of one definition share: their function, or failing that their file."""
-        table = self._image.symbols
-        function = table.function_at(self._image.code_address(code)) if isinstance(code, int) else None
-        if function is None and len(self._symbols.jump_over) > 1 and not symbol.name.startswith("__mark_kprobe_"):
-            return table.source_file_index(symbol)
-        if function is None or function.name is None:
-            return None
-        return table.source_file_index(symbol), re.sub(r"\.cold(\.\d+)?$", "", function.name)
+        """What the symbols of one definition share: their file, and their function if slots reveal it."""
+        return self._image.symbols.source_file_index(symbol), self._by_function and self._function_of(code)
 
     def _slots(self, home: object, over: Symbol, peers: list[Symbol]) -> Slots:
         call, inline = (_partner(over, peers, found.get(home, [])) for found in (self._calls, self._inlines))

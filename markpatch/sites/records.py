@@ -10,14 +10,14 @@ USE, NOP, SKIP, SLOT = 1, 2, 3, 4
 HAS_INLINE, HAS_USDT = 1, 2
 WISH_AS_SITES, WISH_OFF, WISH_ON = 0, 1, 2
 
-MODULE = struct.Struct("<I4i")  # format, records, records_end, empty_function, phase
+MODULE = struct.Struct("<I3i")  # format, records, records_end, phase
 RECORD = struct.Struct("<4BI4i")  # kind, flags, width, reserved, line, marker, code, target, detail
 
 
 def marker_field(name: str, word: int) -> int:
     """The offset of a field of struct markpatch_marker."""
-    pointers = {"call": 0, "hook": word, "hook_data": 2 * word}
-    return pointers[name] if name in pointers else 3 * word + {"name": 0, "wish": 4, "run_inline": 5}[name]
+    pointers = {"call": 0, "idle": word, "hook": 2 * word, "hook_data": 3 * word}
+    return pointers[name] if name in pointers else 4 * word + {"name": 0, "wish": 4, "run_inline": 5}[name]
 
 
 def slots_field(name: str, word: int) -> int:

@@ -11,7 +11,7 @@ from markpatch.elf.headers import PF_W
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError
-from markpatch.model import Branch, Control, IsaName, Layout, Marker, Site, Slots, State
+from markpatch.model import Branch, IsaName, Layout, Marker, Site, Slots, State
 from markpatch.sites import records
 from markpatch.sites.slots import slot_state
 from markpatch.sites.spelling import literal_value
@@ -31,7 +31,6 @@ class Record(NamedTuple):
     code: int
     target: int
     detail: int
-    empty_function: int
 
 
 class Table(NamedTuple):
@@ -45,8 +44,8 @@ def read_table(image: Image) -> Table:
     return _TableReader(image).read()
 
 
-def _spans(image: Image) -> list[tuple[int, int, int]]:
-    """(start, end, empty function) of each table."""
+def _spans(image: Image) -> list[tuple[int, int]]:
+    """(start, end) of each table."""
     spans = set()
     for note in image.loaded_notes():
         if (note.owner, note.type) != (records.NOTE_OWNER, records.NOTE_MODULE):
@@ -59,17 +58,16 @@ def _spans(image: Image) -> list[tuple[int, int, int]]:
             )
         if len(note.contents) < records.MODULE.size:
             raise image.corrupt("its markpatch note is cut short")
-        _, start, end, empty, _ = records.MODULE.unpack_from(note.contents)
-        spans.add((note.position + 4 + start, note.position + 8 + end, note.position + 12 + empty))
+        _, start, end, _ = records.MODULE.unpack_from(note.contents)
+        spans.add((note.position + 4 + start, note.position + 8 + end))
     if spans and isinstance(image, ObjectFile):  # the pieces are not yet gathered
-        empty = min(spans)[2]
-        return [(s.address, s.address + s.size, empty) for s in image.sections if s.name == records.SECTION]
+        return [(s.address, s.address + s.size) for s in image.sections if s.name == records.SECTION]
     return sorted(spans)
 
 
 def _records(image: Image) -> Iterator[Record]:
     count = 0
-    for start, end, empty in _spans(image):
+    for start, end in _spans(image):
         if start == end:
             continue
         if end < start or (end - start) % records.RECORD.size or not image.holds(start, end - start):
@@ -81,7 +79,7 @@ def _records(image: Image) -> Iterator[Record]:
         for at, row in zip(range(start, end, records.RECORD.size), rows, strict=True):
             kind, flags, width, _, line, marker, code, target, detail = row
             yield Record(
-                at, kind, flags, width, line, at + 8 + marker, at + 12 + code, at + 16 + target, at + 20 + detail, empty
+                at, kind, flags, width, line, at + 8 + marker, at + 12 + code, at + 16 + target, at + 20 + detail
             )
 
 
@@ -112,10 +110,9 @@ class _TableReader:
         for uses in self._uses.values():
             uses.sort(key=lambda use: use.code)
         for (name, layout), by_address in found.items():
-            controls = sorted({(record.marker, record.empty_function) for record in by_address.values()})
+            controls = tuple(sorted({record.marker for record in by_address.values()}))
             sites = tuple(self._site(by_address[address]) for address in sorted(by_address))
-            call_slots = tuple(address for address, _ in controls)
-            table.markers.append(Marker(name, layout, sites, call_slots, tuple(Control(*c) for c in controls)))
+            table.markers.append(Marker(name, layout, sites, call_slots=controls, controls=controls))
         return table
 
     def _read_name(self, marker: int) -> str | None:

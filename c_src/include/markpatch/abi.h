@@ -46,7 +46,6 @@ typedef void markpatch_listener(int *);
 struct markpatch_module {
     unsigned format;
     markpatch_offset records, records_end;
-    markpatch_offset empty_function;
     markpatch_offset phase;
 };
 
@@ -70,7 +69,10 @@ struct markpatch_record {
 
 /* One for each name and layout in a module. Writable. */
 struct markpatch_marker {
-    markpatch_call *call; /* the tool's or a loader's probe; the empty function if none */
+    markpatch_call *call; /* the tool's or a loader's probe; equal to idle if none */
+    /* The empty function. Code compares with this, not with the function's name, which
+     * clang for 32-bit Arm resolves to each file's own copy of a weak definition. */
+    markpatch_call *idle;
     markpatch_hook *hook; /* the runtime's */
     void *hook_data;      /* the runtime's */
     markpatch_offset name;

@@ -97,7 +97,7 @@ void __markpatch1_fire(struct markpatch_marker *mark__marker, const char *mark__
 
     if (__atomic_load_n(&mark__marker->wish, __ATOMIC_RELAXED) != MARKPATCH_WISH_OFF &&
         !__atomic_load_n(&mark__marker->run_inline, __ATOMIC_RELAXED) &&
-        __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == __mark_empty_function) {
+        __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == mark__marker->idle) {
         __builtin_va_start(args, mark__format);
         __markpatch1_print(MARKPATCH_FOLLOW(const char *, mark__marker->name), mark__format, args);
         __builtin_va_end(args);
@@ -166,13 +166,12 @@ __asm__(".ifndef __markpatch1_module\n"
         ".hidden __start_markpatch1\n"
         ".hidden __stop_markpatch1\n"
         "__markpatch1_module:\n"
-        ".long 10, 20, " MARK__TEXT(MARKPATCH_NOTE_MODULE) "\n"
+        ".long 10, 16, " MARK__TEXT(MARKPATCH_NOTE_MODULE) "\n"
         ".asciz \"" MARKPATCH_NOTE_OWNER "\"\n"
         ".balign 4\n"
         ".long " MARK__TEXT(MARKPATCH_FORMAT) "\n"
         ".long __start_markpatch1 - .\n"
         ".long __stop_markpatch1 - .\n"
-        ".long __mark_empty_function - .\n"
         ".long __markpatch1_phase - .\n"
         ".popsection\n"
         MARK__MODULE_SECTION(".init_array.00100", "aw", "init_array")

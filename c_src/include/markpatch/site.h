@@ -76,14 +76,17 @@
 /* These versions think that an asm goto can reach the labels of every other one in its
  * function, and so reject a destructor between two. Each gets a function of its own. */
 #define MARK__SWITCH(name, has_inline)                                                \
-    switch ([]() __attribute__((__always_inline__, __no_instrument_function__)) -> int { \
-        __label__ MARK__LABELS(has_inline);                                           \
-        MARK__ASM_GOTO(name, has_inline);                                             \
-        return 0;                                                                     \
-    mark__on:                                                                         \
-        return MARK__BY_CALL;                                                         \
-        MARK__IF_INLINE_TARGET_##has_inline(mark__inline: return MARK__BY_INLINE;)    \
-    }()) {                                                                            \
+    struct mark__site {                                                               \
+        static __attribute__((__always_inline__, __no_instrument_function__)) int way() \
+        {                                                                             \
+            MARK__ASM_GOTO(name, has_inline);                                         \
+            return 0;                                                                 \
+        mark__on:                                                                     \
+            return MARK__BY_CALL;                                                     \
+            MARK__IF_INLINE_TARGET_##has_inline(mark__inline: return MARK__BY_INLINE;) \
+        }                                                                             \
+    };                                                                                \
+    switch (mark__site::way()) {                                                      \
     case MARK__BY_CALL: goto mark__on;                                                \
     MARK__IF_INLINE_TARGET_##has_inline(case MARK__BY_INLINE: goto mark__inline;)     \
     default: break;                                                                   \
@@ -101,18 +104,18 @@
 
 /* The use record and, once for each name, the markpatch_marker. This is a basic asm, where
  * the % and braces of a format mean nothing. gcc takes it to clobber memory, so it sits on
- * the call path. Quoting twice stores the C spelling, whatever escapes the assembler knows. */
+ * the call path. Quoting twice stores the C spelling, whatever escapes the assembler knows.
+ * The strings are not mergeable: GNU ld misreads a PC-relative REL reference to a merged one. */
 #define MARK__DESCRIBE(name, format)                                                  \
     __asm__ __inline__(                                                               \
-        "1:\n.pushsection .rodata.markpatch_strings,\"aMS\",%progbits,1\n"            \
+        "1:\n.pushsection .rodata.markpatch,\"a?\",%progbits\n"                       \
         "2: .asciz " MARK__TEXT(MARK__TEXT(format)) "\n"                              \
-        "3: .asciz " MARK__TEXT(MARK__TEXT(__FILE__)) "\n"                            \
-        "4: .asciz \"" name "\"\n.popsection\n"                                       \
+        "3: .asciz " MARK__TEXT(MARK__TEXT(__FILE__)) "\n.popsection\n"               \
         MARK__RECORD("%", MARKPATCH_USE, "0", "0", name, "1b", "2b", "3b - .")        \
         MARK__ONCE(".data.markpatch", MARK__MARKER(name), MARK__POINTER_SIZE)         \
-        MARK__CALL_SYMBOL(name) MARK__POINTER "__mark_empty_function, 0, 0\n"         \
-        ".long 4b - .\n.byte " MARK__TEXT(MARK__FIRST_WISH) ", 0, 0, 0\n"             \
-        ".popsection\n.endif\n" MARK__DEFINE_SEMAPHORE(name))
+        MARK__CALL_SYMBOL(name) MARK__POINTER "__mark_empty_function, __mark_empty_function, 0, 0\n" \
+        ".long 8\n.byte " MARK__TEXT(MARK__FIRST_WISH) ", 0, 0, 0\n"                  \
+        ".asciz \"" name "\"\n.popsection\n.endif\n" MARK__DEFINE_SEMAPHORE(name))
 
 /* Opens the definition of writable data that a module has once; .popsection and .endif close it. */
 #define MARK__ONCE(section, symbol, alignment)                                        \
@@ -124,19 +127,21 @@
 #define MARK__CALL_PROBES(name, has_inline, probe, ...)                               \
     {                                                                                 \
         struct markpatch_marker *mark__marker;                                        \
-        markpatch_call *mark__call;                                                   \
-        int mark__served = 1;                                                         \
         __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))          \
                              : MARK__ADDRESS_REGISTER(mark__marker) : : "memory");    \
-        /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
-        mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE);          \
-        MARK__IF_##has_inline(if (MARK__WANTS_INLINE(mark__marker)) { probe(__VA_ARGS__); } else) \
-        if (mark__call != __mark_empty_function)                                      \
-            mark__call(__VA_ARGS__);                                                  \
-        else                                                                          \
-            mark__served = 0;                                                         \
-        if (!mark__served || __atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED))  \
-            __markpatch1_fire(mark__marker, __VA_ARGS__);                             \
+        /* Always true. The odds make the compiler pay for the calls on this path only. */ \
+        if (__builtin_expect_with_probability(mark__marker != MARK__NULL, 1, 0.0)) {  \
+            /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
+            markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE); \
+            int mark__served = 1;                                                     \
+            MARK__IF_##has_inline(if (MARK__WANTS_INLINE(mark__marker)) { probe(__VA_ARGS__); } else) \
+            if (mark__call != mark__marker->idle)                                     \
+                mark__call(__VA_ARGS__);                                              \
+            else                                                                      \
+                mark__served = 0;                                                     \
+            if (!mark__served || __atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED)) \
+                __markpatch1_fire(mark__marker, __VA_ARGS__);                         \
+        }                                                                             \
     }
 #define MARK__IF_0(...)
 #define MARK__IF_1(...) __VA_ARGS__
