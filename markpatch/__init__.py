@@ -1,28 +1,34 @@
 """Find, check and switch the markers in ELF binaries. docs/api.md describes this interface."""
 
-from markpatch.api.documents import manifest
+from markpatch.api.diffing import diff
+from markpatch.api.documents import diff_document, manifest
 from markpatch.api.listing import list_markers
 from markpatch.api.showing import MarkerView, show
 from markpatch.api.switching import disable, enable
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
-from markpatch.model import Edit, Listing, Marker, Outcome, Site
+from markpatch.model import Change, Edit, Listing, Marker, Operand, Outcome, Site, Usdt
 from markpatch.resources import cflags, include_dir
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BadFileError",
+    "Change",
     "Edit",
     "Listing",
     "Marker",
     "MarkerView",
     "MarkpatchError",
     "NoSuchMarkerError",
+    "Operand",
     "Outcome",
     "RefusedError",
     "Site",
+    "Usdt",
     "WriteError",
     "cflags",
+    "diff",
+    "diff_document",
     "disable",
     "enable",
     "include_dir",

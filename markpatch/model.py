@@ -42,6 +42,61 @@ class Slots:
 
 
 @dataclass(frozen=True, slots=True)
+class Register:
+    """On 32-bit machines an 8-byte value is in a pair of registers, of which this is the first."""
+
+    name: str  # as the note writes it, without x86's %
+
+
+@dataclass(frozen=True, slots=True)
+class Immediate:
+    value: int
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The value at base + index * scale + displacement + symbol."""
+
+    base: str | None = None  # with "rip", the address is just symbol + displacement
+    index: str | None = None
+    scale: int = 1
+    extension: str | None = None  # how a 32-bit index is widened: sxtw or uxtw
+    displacement: int = 0
+    symbol: str | None = None
+    modifier: str | None = None  # as written, such as lo12 or GOTOFF; lo12 applies to symbol + displacement
+
+
+Place = Register | Immediate | Memory
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """One argument of a USDT probe."""
+
+    text: str  # what follows SIZE@
+    size: int | None  # in bytes; old notes give neither this nor the sign
+    signed: bool | None
+    is_float: bool
+    place: Place | None  # None if the form is not understood for certain
+
+
+def size_text(size: int | None, signed: bool | None, is_float: bool | None) -> str:
+    """An argument's size as a note writes it: -4, 8, 8f. A float's sign says nothing, and is left out."""
+    if size is None:
+        return "?"
+    return f"{size}f" if is_float else f"-{size}" if signed else str(size)
+
+
+@dataclass(frozen=True, slots=True)
+class Usdt:
+    """What a sys/sdt.h note says of a site."""
+
+    semaphore: int | None  # in an object file, a section offset
+    operands: tuple[Operand, ...]
+    note_offset: int  # in the file, of the note's contents: its three addresses come first
+
+
+@dataclass(frozen=True, slots=True)
 class Site:
     """One copy of a marker in the code."""
 
@@ -58,6 +113,8 @@ class Site:
     has_operands: bool = False
     damage: str | None = None
     image_address: int | None = None  # differs from `address` in an object file, where that is a section offset
+    usdt: Usdt | None = None
+    inlined_from: tuple[str, ...] | None = None  # innermost first; None if no DWARF says
 
     @property
     def function(self) -> str | None:
@@ -88,12 +145,35 @@ class Marker:
 
 
 @dataclass(frozen=True, slots=True)
+class Functions:
+    """The symbols of the functions that a file defines, without compiler suffixes."""
+
+    local: tuple[str, ...]
+    public: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Listing:
     """The markers of one file, archive member or loaded module."""
 
     path: str
     markers: tuple[Marker, ...]
     notices: tuple[str, ...] = ()
+    functions: Functions | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A difference between two releases. `old` and `new` hold types if it is retyped, and else functions."""
+
+    marker: str
+    change: Literal["added", "removed", "retyped", "moved"]
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+
+    @property
+    def breaking(self) -> bool:
+        return self.change != "added"
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,10 @@ import re
 
 _CLONE_SUFFIX = re.compile(r"(?<=.)\..*", re.DOTALL)
 _LONGEST_MANGLED_NAME = 4096
+_DECORATION = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]")
+_LAMBDA = re.compile(r"::(?:['{]lambda|\$_\d)")  # in main or a C function, no parameter list comes before it
+_OPERATOR = re.compile(r"\boperator\b ?(?:\(\)|<=>|<<=?|<=?|[^(<]+)")
+_INNERMOST = re.compile(r"<[^<>]*>|(?<=decltype)\s?\([^()]*\)")
 
 
 def base_symbol(symbol: str) -> str:
@@ -26,6 +30,25 @@ def function_name(symbol: str | None) -> str | None:
         return demangle(name) or name
     except ValueError:
         return name
+
+
+@functools.lru_cache(maxsize=4096)
+def bare_name(function: str) -> str:
+    """A demangled name with its scopes, but no return type, template arguments or parameters.
+
+    So overloads and instances of a template share one, and a lambda has that of the function around it.
+    """
+    name = _DECORATION.sub("", function[:_LONGEST_MANGLED_NAME])
+    operator = _OPERATOR.search(name)
+    name = name[: operator.start()] + "operator" if operator else name
+    count = 1
+    while count:
+        name, count = _INNERMOST.subn("", name)
+    name, parenthesis, _ = name.partition("(")
+    name = name.rpartition(" ")[2]
+    if closure := _LAMBDA.search(name):
+        return name[: closure.start()]
+    return name.removesuffix("operator") + operator[0].strip() if operator and not parenthesis else name or function
 
 
 def printable(text: str) -> str:

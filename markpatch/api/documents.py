@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from markpatch.model import Listing, Marker, Site
+from markpatch.model import Change, Listing, Marker, Operand, Site
 
 SCHEMA = 1
 Document = dict[str, Any]
@@ -11,8 +11,31 @@ Document = dict[str, Any]
 
 def manifest(listings: Iterable[Listing]) -> Document:
     """What `markpatch list --json` prints."""
-    files = [{"path": listing.path, "markers": [_marker(m) for m in listing.markers]} for listing in listings]
-    return {"schema": SCHEMA, "files": files}
+    return {"schema": SCHEMA, "files": [_file(listing) for listing in listings]}
+
+
+def diff_document(changes: Iterable[Change]) -> Document:
+    """What `markpatch diff --json` prints."""
+    return {"schema": SCHEMA, "changes": [_change(change) for change in changes]}
+
+
+def _change(change: Change) -> Document:
+    return {
+        "marker": change.marker,
+        "change": change.change,
+        "breaking": change.breaking,
+        "old": list(change.old),
+        "new": list(change.new),
+    }
+
+
+def _file(listing: Listing) -> Document:
+    functions = listing.functions
+    return {
+        "path": listing.path,
+        "markers": [_marker(marker) for marker in listing.markers],
+        "functions": {"local": list(functions.local), "global": list(functions.public)} if functions else None,
+    }
 
 
 def _marker(marker: Marker) -> Document:
@@ -35,4 +58,11 @@ def _site(site: Site) -> Document:
         "symbol": site.symbol,
         "state": site.state,
         "format": site.format,
+        "inlined_from": None if site.inlined_from is None else list(site.inlined_from),
+        "arguments": [_argument(operand) for operand in site.usdt.operands] if site.usdt else None,
+        "semaphore": site.usdt.semaphore if site.usdt else None,
     }
+
+
+def _argument(operand: Operand) -> Document:
+    return {"size": operand.size, "signed": operand.signed, "float": operand.is_float, "operand": operand.text}

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from markpatch.api import PathLike
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
-from markpatch.errors import MarkpatchError
+from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.model import Marker, Outcome, Pointer
 from markpatch.rewrite.edits import file_edits
 from markpatch.rewrite.output import Source, choose_destination, write_copy
 from markpatch.rewrite.plan import Planner, Wanted
 from markpatch.rewrite.probes import find_probe, is_empty_function
-from markpatch.sites import find_markers, select, why_no_markers
+from markpatch.sites import find_markers, select_to_switch, why_no_markers
 from markpatch.sites.table import read_table
 
 
@@ -58,7 +58,12 @@ def _switch(path: str, patterns: Sequence[str], destination: str | None, wanted:
     table = read_table(elf)
     if table.unreadable:
         raise elf.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
-    markers = select(path, find_markers(elf, table), patterns, why_no_markers(elf))
+    markers = select_to_switch(path, find_markers(elf, table), patterns, why_no_markers(elf))
+    if wanted != "off" and (usdt := next((marker for marker in markers if marker.layout == "usdt"), None)):
+        raise RefusedError(
+            f"{path}: cannot switch '{usdt.name}': markpatch reads USDT probes but cannot switch them; "
+            "attach to it with gdb, bpftrace or perf, or give a pattern that leaves it out"
+        )
     pointer = None if probe is None else find_probe(elf, probe)
     planner = Planner(elf)
     edits = file_edits(elf, [step for marker in markers for step in planner.plan(marker, wanted, pointer)])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import markpatch
 from markpatch.cli.terminal import Verbs, location, print_json, print_table, quoted, say_all, styled
+from markpatch.model import size_text
 
 _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
 
@@ -17,7 +18,7 @@ def register(verbs: Verbs) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    listings = markpatch.list_markers(*arguments.files)
+    listings = markpatch.list_markers(*arguments.files, origins=arguments.json)
     marked = [listing for listing in listings if listing.markers]
     for listing in listings:
         if listing.markers or listing.path in arguments.files:  # most members of an archive have none
@@ -39,4 +40,10 @@ def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:
         for site in marker.sites:
             state = site.state or "damaged"
             place = (site.function or "-", location(site), f"{site.address:#x}")
-            yield marker.name, marker.layout, state, quoted(site.format), *place
+            yield marker.name, marker.layout, state, _format(site), *place
+
+
+def _format(site: markpatch.Site) -> str:
+    if site.usdt is None:
+        return quoted(site.format)
+    return "(" + ", ".join(size_text(each.size, each.signed, each.is_float) for each in site.usdt.operands) + ")"

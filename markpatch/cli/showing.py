@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import markpatch
 from markpatch.api.showing import SiteView, SlotView
 from markpatch.cli.terminal import Verbs, counted, location, quoted, styled
+from markpatch.model import Usdt, size_text
 
 
 def register(verbs: Verbs) -> None:
@@ -33,11 +34,21 @@ def _print_slots(slots: Iterable[SlotView]) -> None:
         print(styled(f"  {slot.role:<12} {slot.address:#x} -> {slot.value}"))
 
 
+def _print_usdt(usdt: Usdt) -> None:
+    if usdt.semaphore is not None:
+        print(f"  {'semaphore':<12} {usdt.semaphore:#x}")
+    for index, operand in enumerate(usdt.operands):
+        size = "" if operand.size is None else size_text(operand.size, operand.signed, operand.is_float) + "@"
+        print(styled(f"  {f'arg{index}':<12} {size}{operand.text}{'' if operand.place else '  (form not understood)'}"))
+
+
 def _print_site(view: SiteView) -> None:
     site = view.site
     print("\n" + styled(f"  site {site.address:#x} ({site.isa}) in {site.function or '?'} at {location(site)}"))
     if site.damage:
         print(styled(f"  damaged: {site.damage}", "red"))
+    if site.usdt:
+        _print_usdt(site.usdt)
     _print_slots(view.slots)
     for index, run_of_lines in enumerate(view.code):
         if index:

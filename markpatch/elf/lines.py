@@ -23,11 +23,15 @@ class LineTable:
         self._stream = io.BytesIO(data) if isinstance(data, bytes) else data
         self._rows: dict[int, list[_Row]] = {}
 
-    def find(self, address: int) -> tuple[str, int] | None:
+    def unit_at(self, address: int) -> Any:
+        """The compilation unit that an address belongs to, or None."""
         position = bisect.bisect(self._units, address, key=lambda unit: unit[0]) - 1
-        if position < 0 or address >= self._units[position][1]:
+        return self._units[position][2] if position >= 0 and address < self._units[position][1] else None
+
+    def find(self, address: int) -> tuple[str, int] | None:
+        if (unit := self.unit_at(address)) is None:
             return None
-        rows = self._rows_of(self._units[position][2])
+        rows = self._rows_of(unit)
         position = bisect.bisect(rows, address, key=lambda row: row[0]) - 1
         if position < 0 or address >= rows[position][1] or not rows[position][3]:
             return None
@@ -38,7 +42,9 @@ class LineTable:
         # Each unit's own ranges are read, as clang writes no .debug_aranges.
         try:
             dwarf = ELFFile(self._stream).get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)  # type: ignore[arg-type]
-            found = [(start, end, unit) for unit in dwarf.iter_CUs() for start, end in _ranges(unit)]
+            found = [
+                (start, end, unit) for unit in dwarf.iter_CUs() for start, end in address_ranges(unit.get_top_DIE())
+            ]
         except Exception:
             return []
         return sorted((unit for unit in found if unit[0] < unit[1]), key=lambda unit: unit[0])
@@ -52,10 +58,15 @@ class LineTable:
         return self._rows[unit.cu_offset]
 
 
-def _ranges(unit: Any) -> Iterator[tuple[int, int]]:
-    attributes = unit.get_top_DIE().attributes
-    base = attributes["DW_AT_low_pc"].value if "DW_AT_low_pc" in attributes else 0
+def _low_pc(entry: Any) -> int:
+    return entry.attributes["DW_AT_low_pc"].value if "DW_AT_low_pc" in entry.attributes else 0
+
+
+def address_ranges(owner: Any) -> Iterator[tuple[int, int]]:
+    """The code that a unit's or a function's entry covers."""
+    unit, attributes = owner.cu, owner.attributes
     if "DW_AT_ranges" in attributes:
+        base = _low_pc(unit.get_top_DIE())
         lists = unit.dwarfinfo.range_lists()
         for entry in lists.get_range_list_at_offset(attributes["DW_AT_ranges"].value, cu=unit):
             if hasattr(entry, "base_address"):
@@ -64,6 +75,7 @@ def _ranges(unit: Any) -> Iterator[tuple[int, int]]:
                 origin = 0 if entry.is_absolute else base
                 yield origin + entry.begin_offset, origin + entry.end_offset
     elif high := attributes.get("DW_AT_high_pc"):
+        base = _low_pc(owner)
         yield base, high.value + (0 if high.form.startswith("DW_FORM_addr") else base)
 
 

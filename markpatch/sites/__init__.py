@@ -11,12 +11,13 @@ from markpatch.errors import NoSuchMarkerError
 from markpatch.model import Marker
 from markpatch.sites.convention import read_convention
 from markpatch.sites.table import Table, read_table
+from markpatch.sites.usdt import OWN_PROVIDER, Notes, read_usdt
 
 
-def find_markers(image: Image, table: Table | None = None) -> list[Marker]:
+def find_markers(image: Image, table: Table | None = None, notes: Notes | None = None) -> list[Marker]:
     """Every marker, by name. Source lines are those of the table; see with_lines."""
     table = table or read_table(image)
-    markers = table.markers + read_convention(image, table.places)
+    markers = table.markers + read_convention(image, table.places) + (notes or read_usdt(image)).markers
     return sorted(markers, key=lambda marker: (marker.name, marker.layout))
 
 
@@ -55,6 +56,20 @@ def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_n
             raise NoSuchMarkerError(f"{where}: no marker matches '{pattern}'{_advice(pattern, names, why_none)}")
         chosen.update(matches)
     return [marker for marker in markers if marker.name in chosen]
+
+
+def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
+    """As `select`, but the probe that MARK_USDT adds to a marker matches only a pattern that names its provider."""
+    twins = {OWN_PROVIDER + marker.name for marker in markers if marker.controls}
+    others = [marker for marker in markers if marker.layout != "usdt" or marker.name not in twins]
+    if not patterns:
+        return select(where, markers, patterns, why_none)
+    names = {
+        marker.name
+        for pattern in patterns
+        for marker in select(where, markers if pattern.startswith(OWN_PROVIDER) else others, [pattern], why_none)
+    }
+    return [marker for marker in markers if marker.name in names]
 
 
 def _advice(pattern: str, names: set[str], why_none: str) -> str:

@@ -1,0 +1,33 @@
+"""markpatch diff"""
+
+import argparse
+
+import markpatch
+from markpatch.cli.terminal import Verbs, counted, print_json, say, styled
+
+
+def register(verbs: Verbs) -> None:
+    parser = verbs.add_parser("diff", help="compare the markers of two releases")
+    parser.add_argument("old", metavar="OLD", help="a binary, or a manifest saved from `list --json`")
+    parser.add_argument("new", metavar="NEW", help="the same, for the later release")
+    parser.add_argument("--json", action="store_true", help="print the changes as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    changes = markpatch.diff(arguments.old, arguments.new)
+    breaking = sum(change.breaking for change in changes)
+    if arguments.json:
+        print_json(markpatch.diff_document(changes))
+    else:
+        for change in changes:
+            print(styled(f"{change.change:<8}", "red" if change.breaking else "green"), styled(_describe(change)))
+        say(f"{counted(len(changes), 'change')}, {breaking} breaking" if changes else "no changes")
+    return 1 if breaking else 0
+
+
+def _describe(change: markpatch.Change) -> str:
+    old, new = ", ".join(change.old), ", ".join(change.new)
+    if old and new:
+        return f"{change.marker}: {old} -> {new}"
+    return f"{change.marker}: in {old or new}" if old or new else change.marker

@@ -1,0 +1,30 @@
+"""Decides what changed between the markers of two releases."""
+
+from collections.abc import Iterator
+
+from markpatch.compare.moves import find_move
+from markpatch.compare.release import Release, Use
+from markpatch.model import Change
+
+
+def compare(old: Release, new: Release) -> Iterator[Change]:
+    """The changes, by marker name. One marker can be both retyped and moved."""
+    for name in sorted(old.markers.keys() | new.markers.keys()):
+        if name not in new.markers:
+            yield Change(name, "removed", _functions(old.markers[name]), ())
+        elif name not in old.markers:
+            yield Change(name, "added", (), _functions(new.markers[name]))
+        else:
+            before, after = _types(old.markers[name]), _types(new.markers[name])
+            if before and after - before:  # a reader that knew every old type meets one that it does not
+                yield Change(name, "retyped", tuple(sorted(before)), tuple(sorted(after)))
+            if move := find_move(name, old, new):
+                yield Change(name, "moved", *move)
+
+
+def _functions(uses: list[Use]) -> tuple[str, ...]:
+    return tuple(sorted({use.written_in for use in uses if use.written_in}))
+
+
+def _types(uses: list[Use]) -> set[str]:
+    return {use.type for use in uses if use.type is not None}

@@ -1,0 +1,123 @@
+"""One side of a comparison, read from a manifest. A binary is listed first, so both get one verdict."""
+
+import functools
+import json
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from markpatch.errors import BadFileError
+from markpatch.model import size_text
+from markpatch.names import bare_name, base_symbol, function_name
+
+_T = TypeVar("_T")
+_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """What matters of a site. None means not known."""
+
+    function: str | None
+    inlined_from: tuple[str, ...] | None
+    file: str | None
+    line: int | None
+    type: str | None  # the quoted format, or a USDT probe's argument sizes in parentheses
+
+    @property
+    def written_in(self) -> str | None:
+        return self.inlined_from[0] if self.inlined_from else self.function
+
+
+@dataclass
+class Release:
+    """The markers of all its files, by name."""
+
+    markers: dict[str, list[Use]] = field(default_factory=dict)
+    symbols: dict[str, bool] | None = field(default_factory=dict)  # whether each function is local; None if unknown
+
+    @functools.cached_property
+    def functions(self) -> dict[str, bool] | None:
+        """By bare name, whether a compiler may drop the function once it has inlined every call."""
+        if self.symbols is None:
+            return None
+        return {
+            bare_name(function_name(symbol) or symbol): is_local or symbol.startswith("_Z")
+            for symbol, is_local in self.symbols.items()
+        }
+
+
+def read_release(path: str, document: object, schema: int) -> Release:
+    """Keys that are not needed are not checked, as later releases may add some."""
+    top = _Object(path, "", document)
+    if (found := top.required("schema", int)) != schema:
+        advice = "; upgrade markpatch" if found > schema else ""
+        raise BadFileError(f"{path}: the manifest has schema {found}, and this markpatch reads schema {schema}{advice}")
+    release = Release()
+    for file in top.objects("files"):
+        markers = file.objects("markers")
+        for marker in markers:
+            uses = release.markers.setdefault(marker.required("name", str), [])
+            uses += [_use(marker, site) for site in marker.objects("sites")]
+            if not marker.required("sites", list):
+                uses.append(Use(None, None, None, None, _format(marker)))
+        if (functions := file.child("functions")) and release.symbols is not None:
+            release.symbols |= dict.fromkeys(functions.strings("local") or (), True)
+            release.symbols |= dict.fromkeys(functions.strings("global") or (), False)
+        elif markers:
+            release.symbols = None
+    return release
+
+
+def _use(marker: "_Object", site: "_Object") -> Use:
+    function = site.optional("function", str)
+    if function and (function.startswith("_Z") or "(" not in function):  # another tool may have left it raw
+        function = function_name(base_symbol(function))
+    type_ = _format(site) or _format(marker) or _sizes(site)
+    return Use(function, site.strings("inlined_from"), site.optional("file", str), site.optional("line", int), type_)
+
+
+def _format(holder: "_Object") -> str | None:
+    text = holder.optional("format", str)
+    return None if text is None else json.dumps(text, ensure_ascii=False)
+
+
+def _sizes(site: "_Object") -> str | None:
+    if site.optional("arguments", list) is None:
+        return None
+    sizes = (
+        size_text(each.optional("size", int), each.optional("signed", bool), each.optional("float", bool))
+        for each in site.objects("arguments")
+    )
+    return f"({', '.join(sizes)})"
+
+
+class _Object:
+    """A JSON object that can say where in the manifest a wrong value is."""
+
+    def __init__(self, path: str, where: str, value: object) -> None:
+        self._path = path
+        self._where = where
+        self._keys: dict[str, Any] = self._checked(where.rstrip(".") or "the top level", value, dict)
+
+    def _checked(self, where: str, value: object, kind: type[_T]) -> _T:
+        if not isinstance(value, kind) or type(value) is not kind:  # to Python, true is an integer
+            raise BadFileError(f"{self._path}: not a manifest from `list --json`: {where} must be {_KINDS[kind]}")
+        return value
+
+    def required(self, key: str, kind: type[_T]) -> _T:
+        return self._checked(self._where + key, self._keys.get(key), kind)
+
+    def optional(self, key: str, kind: type[_T]) -> _T | None:
+        return None if self._keys.get(key) is None else self.required(key, kind)
+
+    def child(self, key: str) -> "_Object | None":
+        return None if self._keys.get(key) is None else _Object(self._path, f"{self._where}{key}.", self._keys[key])
+
+    def objects(self, key: str) -> list["_Object"]:
+        items = enumerate(self.required(key, list))
+        return [_Object(self._path, f"{self._where}{key}[{index}].", item) for index, item in items]
+
+    def strings(self, key: str) -> tuple[str, ...] | None:
+        if (items := self.optional(key, list)) is None:
+            return None
+        return tuple(self._checked(f"{self._where}{key}[{index}]", item, str) for index, item in enumerate(items))
