@@ -1,10 +1,13 @@
 """Find, check and switch the markers in ELF binaries. docs/api.md describes this interface."""
 
+from markpatch.api.auditing import audit, sarif
 from markpatch.api.diffing import diff
 from markpatch.api.documents import diff_document, manifest
 from markpatch.api.listing import list_markers
 from markpatch.api.showing import MarkerView, show
 from markpatch.api.switching import disable, enable
+from markpatch.checks.documents import audit_document
+from markpatch.checks.findings import Finding
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
 from markpatch.model import Change, Edit, Listing, Marker, Operand, Outcome, Site, Usdt
 from markpatch.resources import cflags, include_dir
@@ -15,6 +18,7 @@ __all__ = [
     "BadFileError",
     "Change",
     "Edit",
+    "Finding",
     "Listing",
     "Marker",
     "MarkerView",
@@ -26,6 +30,8 @@ __all__ = [
     "Site",
     "Usdt",
     "WriteError",
+    "audit",
+    "audit_document",
     "cflags",
     "diff",
     "diff_document",
@@ -34,5 +40,6 @@ __all__ = [
     "include_dir",
     "list_markers",
     "manifest",
+    "sarif",
     "show",
 ]

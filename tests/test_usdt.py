@@ -11,7 +11,7 @@ from markpatch.elf.headers import Machine
 from markpatch.elf.opening import open_linked
 from markpatch.model import Immediate, Memory, Register
 from markpatch.sites.operands import parse_operands
-from markpatch.sites.usdt import discarded_notes
+from markpatch.sites.usdt import read_usdt
 
 SDT_HEADERS = "/usr/include/x86_64-linux-gnu"
 SOURCE = """
@@ -149,7 +149,7 @@ def test_addresses_shift_with_the_base(tmp_path):
 def test_discarded_code_is_left_out(tmp_path):
     program = probed(tmp_path, "-O2", "-ffunction-sections", "-Wl,--gc-sections", cc="clang", ld="lld")
     assert list(markers(program)) == ["app:memory", "app:none", "app:values"]
-    assert discarded_notes(open_linked(str(program))[0]) == [("app:dead", 0)]
+    assert read_usdt(open_linked(str(program))[0]).discarded == [("app:dead", 0)]
 
 
 def test_a_note_that_points_at_no_nop(tmp_path):

@@ -58,7 +58,8 @@ def _switch(path: str, patterns: Sequence[str], destination: str | None, wanted:
     table = read_table(elf)
     if table.unreadable:
         raise elf.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
-    markers = select_to_switch(path, find_markers(elf, table), patterns, why_no_markers(elf))
+    everything = find_markers(elf, table)
+    markers = select_to_switch(path, everything, patterns, why_no_markers(elf))
     if wanted != "off" and (usdt := next((marker for marker in markers if marker.layout == "usdt"), None)):
         raise RefusedError(
             f"{path}: cannot switch '{usdt.name}': markpatch reads USDT probes but cannot switch them; "
@@ -68,6 +69,10 @@ def _switch(path: str, patterns: Sequence[str], destination: str | None, wanted:
     planner = Planner(elf)
     edits = file_edits(elf, [step for marker in markers for step in planner.plan(marker, wanted, pointer)])
     notices = list(idle_notices(elf, markers, pointer)) if wanted == "call" else []
+    if wanted != "off":
+        from markpatch.checks.gate import check_switchable
+
+        notices += check_switchable(elf, everything, markers, wanted)
     if destination is not None:
         notices += write_copy(Source(path, elf.data, status), edits, destination)
     return Outcome(tuple(dict.fromkeys(marker.name for marker in markers)), tuple(edits), tuple(notices))

@@ -41,6 +41,13 @@ def disassemble(isa: IsaName, code: bytes, address: int) -> list[Line]:
     return [Line(*row) for row in engine.disasm_lite(code, address)] if code else []
 
 
+def disassemble_one(isa: IsaName, code: bytes, address: int) -> Line | None:
+    """The first instruction, which must not be a Thumb IT."""
+    for row in _engine(isa).disasm_lite(code, address, 1) if code else ():
+        return Line(*row)
+    return None
+
+
 def confirm_site(isa: IsaName, code: bytes, address: int, target: int | None) -> Line | None:
     """Decode a site's bytes; None unless they are one branch to `target`, or with no target, idle."""
     lines = disassemble(isa, code, address)

@@ -14,6 +14,13 @@ class Isa(abc.ABC):
     branch_mnemonics: tuple[str, ...] = ("b",)
     call_pads: tuple[bytes, ...] = ()  # what an indirect call may land on, under BTI or IBT
     jump_pads: tuple[bytes, ...] = ()
+    # The calling convention, in the register names of the neutral form.
+    argument_registers: tuple[str, ...]
+    preserved_registers: frozenset[str]
+    result_register: str
+    frame_registers: tuple[str, ...]
+    pushes_return_address = False
+    keeps_order = False  # whether other cores see plain loads, and plain stores, in program order
 
     @abc.abstractmethod
     def branch(self, source: int, target: int) -> bytes | None:

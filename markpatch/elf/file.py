@@ -197,6 +197,11 @@ class ElfFile(Image):
         )
 
     @functools.cached_property
+    def added_ranges(self) -> list[tuple[int, int]]:
+        """The code that markpatch has added."""
+        return []
+
+    @functools.cached_property
     def _lines(self) -> "LineTable | None":
         if not (self.section_named(".debug_line") or self.section_named(".zdebug_line")):
             return None

@@ -11,7 +11,7 @@ from markpatch.errors import NoSuchMarkerError
 from markpatch.model import Marker
 from markpatch.sites.convention import read_convention
 from markpatch.sites.table import Table, read_table
-from markpatch.sites.usdt import OWN_PROVIDER, Notes, read_usdt
+from markpatch.sites.usdt import Notes, read_usdt
 
 
 def find_markers(image: Image, table: Table | None = None, notes: Notes | None = None) -> list[Marker]:
@@ -59,15 +59,18 @@ def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_n
 
 
 def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
-    """As `select`, but the probe that MARK_USDT adds to a marker matches only a pattern that names its provider."""
-    twins = {OWN_PROVIDER + marker.name for marker in markers if marker.controls}
-    others = [marker for marker in markers if marker.layout != "usdt" or marker.name not in twins]
+    """As `select`, but in a file with markers of its own, USDT probes match only patterns that have a colon.
+
+    Such probes are MARK_USDT's twins of those markers, or came with a library that was linked in.
+    """
+    others = [marker for marker in markers if marker.layout != "usdt" or marker.state != "off"]
+    others = others if any(marker.layout != "usdt" for marker in markers) else list(markers)
     if not patterns:
         return select(where, markers, patterns, why_none)
     names = {
         marker.name
         for pattern in patterns
-        for marker in select(where, markers if pattern.startswith(OWN_PROVIDER) else others, [pattern], why_none)
+        for marker in select(where, markers if ":" in pattern else others, [pattern], why_none)
     }
     return [marker for marker in markers if marker.name in names]
 

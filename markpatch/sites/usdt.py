@@ -13,8 +13,6 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName, Marker, Site, Usdt
 from markpatch.sites.operands import parse_operands
 
-OWN_PROVIDER = "mark:"  # of the probes that MARK_USDT adds
-
 _SECTION, _BASE_SECTION = ".note.stapsdt", ".stapsdt.base"
 _OWNER, _TYPE = b"stapsdt", 3
 _HEADER = re.compile(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
@@ -55,11 +53,6 @@ def read_usdt(image: Image) -> Notes:
     for name, sites in found.items():
         notes.markers.append(Marker(name, "usdt", tuple(sites[address] for address in sorted(sites))))
     return notes
-
-
-def discarded_notes(image: Image) -> list[tuple[str, int]]:
-    """(name, address) of each note whose address is 0 or not code. Listings leave these out."""
-    return read_usdt(image).discarded
 
 
 def _descriptors(elf: ElfFile) -> Iterator[tuple[int, bytes]]:

@@ -3,9 +3,16 @@
 from markpatch.arch.isa import Isa, signed_field
 
 
-class Arm(Isa):
-    name = "arm"
+class _Arm32(Isa):
     word = 4
+    argument_registers = ("r0", "r1", "r2", "r3")
+    preserved_registers = frozenset(["sp", *(f"r{n}" for n in range(4, 12)), *(f"q{n}" for n in range(4, 8))])
+    result_register = "r0"
+    frame_registers = ("r7", "r11")
+
+
+class Arm(_Arm32):
+    name = "arm"
     alignment = 4
     nop = (0xE320F000).to_bytes(4, "little")
 
@@ -14,9 +21,8 @@ class Arm(Isa):
         return None if field is None else (0xEA000000 | field).to_bytes(4, "little")
 
 
-class Thumb(Isa):
+class Thumb(_Arm32):
     name = "thumb"
-    word = 4
     alignment = 2
     nop = (0xBF00).to_bytes(2, "little")
 

@@ -1,0 +1,291 @@
+"""Arm and Thumb-2 instructions in the neutral form.
+
+Each instruction is decoded without its condition, so that mnemonics need no unpicking, and
+capstone never sees an IT instruction, whose state it would carry into unrelated code.
+"""
+
+import re
+from typing import Any
+
+from markpatch.arch.disassembly import disassemble_one
+from markpatch.arch.neutral import (
+    BOUND,
+    FLAGS,
+    SP,
+    Expr,
+    Instruction,
+    Load,
+    Op,
+    Store,
+    Trait,
+    Transfer,
+    add,
+    barrier_traits,
+    mix,
+    number,
+    shift,
+    split_operands,
+)
+from markpatch.model import IsaName
+
+CONDITIONS = ("eq", "ne", "hs", "lo", "mi", "pl", "vs", "vc", "hi", "ls", "ge", "lt", "gt", "le", "al", "nv")
+_CORE = {f"r{n}": f"r{n}" for n in range(13)} | {
+    "sb": "r9",
+    "sl": "r10",
+    "fp": "r11",
+    "ip": "r12",
+    "sp": SP,
+    "lr": "lr",
+}
+_VECTOR = re.compile(r"([sdq])(\d+)")
+_ARITHMETIC: dict[str, Any] = {
+    "add": "add",
+    "addw": "add",
+    "sub": "sub",
+    "subw": "sub",
+    "orr": "or",
+    "and": "and",
+    "eor": "xor",
+    "lsl": "shl",
+}
+_FLAG_SETTERS = {
+    name + "s"
+    for name in [
+        "add",
+        "sub",
+        "orr",
+        "and",
+        "eor",
+        "lsl",
+        "lsr",
+        "asr",
+        "ror",
+        "mov",
+        "mvn",
+        "bic",
+        "rsb",
+        "rsc",
+        "adc",
+        "sbc",
+        "mul",
+        "orn",
+    ]
+}
+_TWO_RESULTS = {"umull", "smull", "umlal", "smlal", "umaal"}
+_NO_RESULT = {"pld", "pldw", "pli", "mcr", "mcrr", "msr", "vmsr", "vcmp", "vcmpe", "yield", "hint", "clrex"}
+_ACCESS = re.compile(r"(ldr|lda|str|stl)(ex)?(s?)([bhd]?)t?")
+_MULTIPLE = re.compile(r"v?(ldm|stm)(ia|ib|da|db)?")
+_SIZES = {"b": 1, "h": 2, "d": 4, "": 4}
+
+
+def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
+    """One instruction, or an IT instruction and its block."""
+    if isa == "thumb":
+        is_it = len(code) >= 2 and code[1] == 0xBF and code[0] & 15
+        return _it_block(code, address) if is_it else _one(isa, code[:4], code[:4], address, None)
+    if len(code) < 4:
+        return []
+    condition = code[3] >> 4
+    if condition >= 14:
+        return _one(isa, code[:4], code[:4], address, None)
+    return _one(isa, code[:4], code[:3] + bytes([code[3] & 15 | 0xE0]), address, CONDITIONS[condition])
+
+
+def _it_block(code: bytes, address: int) -> list[Instruction]:
+    first, mask = divmod(code[0], 16)
+    count = 5 - (mask & -mask).bit_length()
+    conditions = [first] + [first & 14 | mask >> 3 - index & 1 for index in range(count - 1)]
+    name = "it" + "".join("t" if condition == first else "e" for condition in conditions[1:])
+    block = [Instruction("thumb", address, code[:2], name, CONDITIONS[first])]
+    for condition in conditions:
+        rest = code[block[-1].end - address :][:4]
+        if len(rest) < 2 or (rest[1] == 0xBF and rest[0] & 15):
+            return []
+        if not (inner := _one("thumb", rest, rest, block[-1].end, CONDITIONS[condition])):
+            return []
+        block += inner
+    for instruction in block:
+        instruction.block = address, block[-1].end
+    return block
+
+
+def _one(isa: IsaName, code: bytes, unconditional: bytes, address: int, condition: str | None) -> list[Instruction]:
+    line = disassemble_one(isa, unconditional, address)
+    if line is None:
+        return []
+    name, dot, suffix = line.mnemonic.partition(".")
+    if name[0] == "b" and name[1:] in CONDITIONS:
+        name, condition = "b", name[1:]
+    instruction = Instruction(isa, address, code[: line.size], name, line.operands)
+    if condition and isa == "thumb" and line.size == 2 and name in _FLAG_SETTERS:
+        instruction.mnemonic = name = name[:-1]  # in an IT block the short forms leave the flags alone
+    instruction.shown = f"{name}{condition or ''}{dot}{suffix} {line.operands}".rstrip()
+    instruction.condition = FLAGS if condition else None
+    _Lifter(instruction).run()
+    return [instruction]
+
+
+def _vector_names(text: str) -> list[str]:
+    """Vector registers overlap, so each is known by the quadword that it lies in."""
+    return [f"q{int(n) // {'s': 4, 'd': 2, 'q': 1}[kind]}" for kind, n in _VECTOR.findall(text)]
+
+
+class _Lifter:
+    def __init__(self, instruction: Instruction) -> None:
+        self._it = instruction
+        self._name = instruction.mnemonic
+        self._operands = split_operands(instruction.operands)
+        self._thumb = instruction.isa == "thumb"
+        self._pc = instruction.address + (4 if self._thumb else 8)
+
+    def run(self) -> None:
+        if not (self._transfer() or self._system() or self._multiple() or self._memory()):
+            self._data()
+
+    def _read(self, text: str, modifier: str = "") -> Expr:
+        if text.startswith("-") and text[1:] in _CORE:
+            return Op("sub", (0, self._read(text[1:], modifier)))
+        constant = self._pc if text == "pc" else number(text)
+        value = _CORE.get(text) or mix(*_vector_names(text)) if constant is None else constant
+        kind, _, amount = modifier.partition(" ")
+        bits = number(amount)
+        return value if not modifier else shift(value, bits) if kind == "lsl" and bits is not None else mix(value)
+
+    def _write(self, text: str, value: Expr, *, loaded: bool = False) -> None:
+        it = self._it
+        if text == "pc":
+            it.transfer, it.target = Transfer.RETURN if value == "lr" else Transfer.JUMP, value
+            it.traits |= Trait.INTERWORKS if loaded or not self._thumb else Trait.NONE
+        elif text in _CORE:
+            it.sets += ((_CORE[text], value),)
+        elif text.lower().startswith("apsr"):
+            it.sets += ((FLAGS, value),)
+        else:
+            it.sets += tuple((name, mix(name, value)) for name in _vector_names(text))
+
+    def _transfer(self) -> bool:
+        it, name, operands = self._it, self._name, self._operands
+        if name in ("udf", "bkpt", "trap"):
+            it.transfer = Transfer.STOP
+        elif name in ("b", "bl", "blx", "bx", "cbz", "cbnz"):
+            it.target = self._read(operands[-1])
+            it.transfer = Transfer.CALL if "l" in name else Transfer.RETURN if it.target == "lr" else Transfer.JUMP
+            it.traits = Trait.INTERWORKS if "x" in name else Trait.NONE
+            it.condition = self._read(operands[0]) if name[0] == "c" else it.condition
+        elif name in ("tbb", "tbh"):
+            base, *index = operands[0].strip("[]").split(", ")
+            entry = Load(add(self._read(base), self._read(*index)), _SIZES[name[2]])
+            it.transfer, it.target = Transfer.JUMP, add(self._pc, shift(entry, 1))
+        else:
+            return False
+        return True
+
+    def _system(self) -> bool:
+        it, name = self._it, self._name
+        if name in ("dmb", "dsb"):
+            it.traits = barrier_traits(it.operands)
+        elif name == "mcr" and re.fullmatch(r"p15, #0, \w+, c7, c10, #[45]", it.operands):  # ARMv6's barriers
+            it.traits = Trait.FULL_BARRIER
+        elif name == "svc":
+            it.traits, it.sets = Trait.SYSTEM_CALL, (("r0", mix()),)
+        elif name in ("isb", "nop", "clrex"):
+            it.traits = {"isb": Trait.SYNCHRONISES, "nop": Trait.PADDING, "clrex": Trait.CLOSES_EXCLUSIVE}[name]
+        elif name == "mov" and it.operands in ("r8, r8", "r0, r0"):
+            it.traits = Trait.PADDING
+        else:
+            return name in _NO_RESULT
+        return True
+
+    def _multiple(self) -> bool:
+        it, name, operands = self._it, self._name, self._operands
+        if name.removeprefix("v") in ("push", "pop"):
+            name, operands = "stmdb" if name.endswith("push") else "ldm", ["sp!", *operands]
+        match = _MULTIPLE.fullmatch(name)
+        if match is None:
+            return False
+        base = self._read(operands[0].rstrip("!"))
+        registers = operands[1].strip("{} ^").split(", ")
+        size = 8 if registers[0][0] == "d" else 4
+        total, mode = size * len(registers), match[2] or "ia"
+        start = {"ia": 0, "ib": 4, "da": 4 - total, "db": -total}[mode]
+        if operands[0].endswith("!"):
+            self._write(operands[0][:-1], add(base, total if mode[0] == "i" else -total))
+        for index, register in enumerate(registers):
+            self._access(match[1] == "ldm", register, add(base, start + index * size), size, False)
+        if it.transfer == Transfer.JUMP and base in (SP, "r11"):
+            it.transfer = Transfer.RETURN
+        return True
+
+    def _access(self, loads: bool, register: str, address: Expr, size: int, signed: bool) -> None:
+        if loads:
+            self._write(register, Load(address, size, signed), loaded=True)
+        else:
+            self._it.stores += (Store(address, size, self._read(register)),)
+
+    def _memory(self) -> bool:
+        it, operands = self._it, self._operands
+        at = next((index for index, text in enumerate(operands) if text.startswith("[")), None)
+        if at is None:
+            return False
+        base, *rest = operands[at].strip("[]!").split(", ")
+        base = base.partition(":")[0]
+        origin = self._pc & ~3 if base == "pc" else self._read(base)
+        address = add(origin, self._read(*rest[:2])) if rest else origin
+        if operands[at].endswith("!"):
+            self._write(base, address if rest else mix(origin))
+        elif at + 1 < len(operands):
+            self._write(base, add(origin, self._read(*operands[at + 1 : at + 3])))
+        registers = operands[:at]
+        if match := _ACCESS.fullmatch(self._name):
+            loads, size = match[1][0] == "l", _SIZES[match[4]]
+            it.traits = {"lda": Trait.ACQUIRE, "stl": Trait.RELEASE}.get(match[1], Trait.NONE)
+            if match[2]:
+                it.traits |= Trait.OPENS_EXCLUSIVE if loads else Trait.CLOSES_EXCLUSIVE
+                if not loads:
+                    self._write(registers.pop(0), mix())
+            for index, register in enumerate(registers):
+                self._access(loads, register, add(address, index * size), size, bool(match[3]))
+            if it.transfer == Transfer.JUMP and base == "sp" and at + 1 < len(operands):
+                it.transfer = Transfer.RETURN
+        elif registers:  # vldr, vst1 and the like
+            kinds = [kind for kind, _ in _VECTOR.findall(registers[0])]
+            size = 4 if "]" in registers[0] or kinds == ["s"] else 8 * max(len(kinds), 1)
+            self._access("ld" in self._name, registers[0], address, size, False)
+        return True
+
+    def _data(self) -> None:
+        it, name, operands = self._it, self._name, self._operands
+        if len(operands) < 2:
+            return
+        plain = name[:-1] if name in _FLAG_SETTERS else name
+        if name in ("cmp", "cmn", "tst", "teq"):
+            other = self._read(*operands[1:3])
+            it.sets = ((FLAGS, mix(self._read(operands[0]), other)),)
+            it.sets += ((BOUND, other),) if name == "cmp" and isinstance(other, int) else ()
+            return
+        value: Expr = mix(*map(self._read, operands if len(operands) == 2 else operands[1:]))
+        if plain in ("mov", "movw") and len(operands) == 2:
+            value = self._read(operands[1])
+        elif plain == "mvn" and (constant := number(operands[1])) is not None:
+            value = ~constant
+        elif name == "movt":
+            value = Op("or", (Op("and", (self._read(operands[0]), 0xFFFF)), shift(self._read(operands[1]), 16)))
+        elif name == "adr":
+            value = add(self._pc & ~3, self._read(operands[1]))
+        elif plain in _ARITHMETIC:
+            left, *right = operands if len(operands) == 2 else operands[1:]
+            value = Op(_ARITHMETIC[plain], (self._read(left), self._operand(right)))
+            if left == "pc" and number(right[0]) is not None:  # an adr
+                value = Op(_ARITHMETIC[plain], (self._pc & ~3, self._operand(right)))
+        self._write(operands[2] if name == "mrc" else operands[0], value)
+        if plain in _TWO_RESULTS or (name == "vmov" and len(operands) > 2 and operands[0] in _CORE):
+            self._write(operands[1], value)
+        if name in _FLAG_SETTERS:
+            it.sets += ((FLAGS, mix(value)),)
+
+    def _operand(self, texts: list[str]) -> Expr:
+        """A second operand: a shifted register, a constant, or a byte and its rotation."""
+        byte, rotation = number(texts[0]), number(texts[-1])
+        if len(texts) == 2 and byte is not None and rotation is not None:
+            return (byte >> rotation | byte << 32 - rotation) & 0xFFFFFFFF
+        return self._read(*texts[:2])

@@ -1,0 +1,135 @@
+"""One form for the instructions of every set. Nothing above `arch` sees a disassembler's view."""
+
+import enum
+from dataclasses import dataclass
+from typing import Literal
+
+from markpatch.model import IsaName
+
+
+@dataclass(slots=True)
+class Op:
+    """`mix` is any function of its arguments that is not modelled; `extend` takes (value, bits, signed)."""
+
+    name: Literal["add", "sub", "shl", "or", "and", "xor", "extend", "either", "mix"]
+    arguments: tuple["Expr", ...]
+
+
+@dataclass(slots=True)
+class Load:
+    address: "Expr"
+    size: int
+    signed: bool = False
+
+
+Expr = int | str | Op | Load  # an int is a constant, and a str a register
+
+
+@dataclass(slots=True)
+class Store:
+    address: Expr
+    size: int
+    value: Expr
+
+
+# Registers that every set has under these names. BOUND is the constant of the latest
+# comparison, which is how large the next jump table is likely to be.
+SP, FLAGS, BOUND = "sp", "flags", "bound"
+
+
+class Transfer(enum.Enum):
+    NEXT = enum.auto()
+    JUMP = enum.auto()
+    CALL = enum.auto()
+    RETURN = enum.auto()
+    STOP = enum.auto()
+
+
+class Trait(enum.IntFlag):
+    NONE = 0
+    ORDERS_LOADS = enum.auto()  # a barrier between earlier and later loads, as other cores see them
+    ORDERS_STORES = enum.auto()
+    SYNCHRONISES = enum.auto()  # isb
+    ACQUIRE = enum.auto()
+    WEAK_ACQUIRE = enum.auto()  # ldapr: not ordered after an earlier release
+    RELEASE = enum.auto()
+    NON_TEMPORAL = enum.auto()
+    OPENS_EXCLUSIVE = enum.auto()
+    CLOSES_EXCLUSIVE = enum.auto()
+    SYSTEM_CALL = enum.auto()
+    PADDING = enum.auto()
+    LANDING_PAD = enum.auto()
+    INTERWORKS = enum.auto()  # bit 0 of the target chooses between Arm and Thumb
+    UNTRACKED = enum.auto()  # an indirect jump that needs no landing pad
+    TAKES_CALL_PAD = enum.auto()  # an indirect jump that may land where a call would
+    FULL_BARRIER = ORDERS_LOADS | ORDERS_STORES
+
+
+@dataclass(slots=True)
+class Instruction:
+    isa: IsaName
+    address: int
+    code: bytes
+    mnemonic: str  # without an Arm condition
+    operands: str
+    transfer: Transfer = Transfer.NEXT
+    target: Expr | None = None  # an int if the transfer is direct
+    condition: Expr | None = None  # what decides whether it has any effect
+    sets: tuple[tuple[str, Expr], ...] = ()  # all evaluated before any is assigned
+    stores: tuple[Store, ...] = ()
+    traits: Trait = Trait.NONE
+    block: tuple[int, int] | None = None  # the Thumb IT block that it opens or is in
+    shown: str | None = None
+
+    @property
+    def end(self) -> int:
+        return self.address + len(self.code)
+
+    @property
+    def text(self) -> str:
+        return self.shown or f"{self.mnemonic} {self.operands}".rstrip()
+
+
+def add(left: Expr, right: Expr) -> Expr:
+    if isinstance(left, int) and isinstance(right, int):
+        return left + right
+    return left if right == 0 else right if left == 0 else Op("add", (left, right))
+
+
+def shift(value: Expr, bits: int) -> Expr:
+    return Op("shl", (value, bits)) if bits else value
+
+
+def extend(value: Expr, bits: int, signed: bool = False) -> Expr:
+    return Op("extend", (value, bits, int(signed)))
+
+
+def mix(*arguments: Expr) -> Expr:
+    return Op("mix", arguments)
+
+
+def split_operands(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and braces."""
+    parts: list[str] = []
+    depth = 0
+    for piece in text.split(", ") if text else ():
+        if depth:
+            parts[-1] += ", " + piece
+        else:
+            parts.append(piece)
+        depth += piece.count("[") + piece.count("{") - piece.count("]") - piece.count("}")
+    return parts
+
+
+def number(text: str) -> int | None:
+    try:
+        return int(text.removeprefix("#"), 0)
+    except ValueError:
+        return None
+
+
+def barrier_traits(option: str) -> Trait:
+    """What an Arm dmb or dsb orders for other cores. The non-shareable domain is this core alone."""
+    if option.removesuffix("st").removesuffix("ld") not in ("", "sy", "ish", "osh"):
+        return Trait.NONE
+    return {"st": Trait.ORDERS_STORES, "ld": Trait.ORDERS_LOADS}.get(option[-2:], Trait.FULL_BARRIER)

@@ -1,0 +1,239 @@
+"""x86 instructions in the neutral form."""
+
+import functools
+import re
+from typing import Any
+
+from markpatch.arch.disassembly import disassemble_one, new_engine
+from markpatch.arch.neutral import (
+    BOUND,
+    FLAGS,
+    SP,
+    Expr,
+    Instruction,
+    Load,
+    Op,
+    Store,
+    Trait,
+    Transfer,
+    add,
+    extend,
+    mix,
+    number,
+    shift,
+    split_operands,
+)
+from markpatch.arch.x86 import REGISTERS
+from markpatch.model import IsaName
+
+_SIZES = {
+    "byte": 1,
+    "word": 2,
+    "dword": 4,
+    "qword": 8,
+    "tbyte": 10,
+    "xword": 10,
+    "xmmword": 16,
+    "ymmword": 32,
+    "zmmword": 64,
+}
+_MEMORY = re.compile(r"(?:(\w+) )?(?:ptr )?(?:(\w+):)?\[([^\]]*)\]")
+_VECTOR = re.compile(r"[xyz]mm(\d+)")
+_IDLE = re.compile(r"(e\w\w), (?:\1|(?:cs:)?\[\1(?: \+ eiz)?\])")  # how assemblers pad i386 code
+_UD1 = re.compile(rb"([\x26\x2e\x36\x3e\x66\x67\x40-\x4f]{0,4}\x0f)[\xb9\xff]")
+_ARITHMETIC: dict[str, Any] = {"add": "add", "sub": "sub", "or": "or", "and": "and", "xor": "xor"}
+_STOPS = {"hlt", "ud0", "ud1", "ud2", "int3", "ljmp", "retf", "iretd", "iretq", "sysret"}
+_READS_ONLY = (
+    "prefetch",
+    "clflush",
+    "fld",
+    "fild",
+    "fadd",
+    "fsub",
+    "fmul",
+    "fdiv",
+    "fcom",
+    "ldmxcsr",
+    "mul",
+    "div",
+    "idiv",
+)
+_TRAITS = {
+    "nop": Trait.PADDING,
+    "endbr64": Trait.LANDING_PAD,
+    "endbr32": Trait.LANDING_PAD,
+    "mfence": Trait.FULL_BARRIER,
+    "sfence": Trait.ORDERS_STORES,
+    "lfence": Trait.ORDERS_LOADS,
+}
+
+
+def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
+    # capstone leaves out the operands of ud0 and ud1; imul has the same ones.
+    trap = _UD1.match(code) if b"\x0f" in code[:5] else None
+    line = disassemble_one(isa, trap[1] + b"\xaf" + code[trap.end() :] if trap else code, address)
+    if line is None:
+        return []
+    instruction = Instruction(
+        isa, address, code[: line.size], "ud1" if trap and line.mnemonic == "imul" else line.mnemonic, line.operands
+    )
+    _Lifter(instruction).run()
+    if code.startswith(b"\xe8\0\0\0\0") and b"\x58" <= code[5:6] <= b"\x5f":
+        # `call; pop` gets the program counter, whether or not the stack pointer is known.
+        (pop,) = lift(isa, code[5:], instruction.end)
+        pop.sets, instruction.stores = (pop.sets[0], (pop.sets[1][0], instruction.end)), ()
+        return [instruction, pop]
+    return [instruction]
+
+
+@functools.cache
+def detailed_engine(isa: IsaName) -> Any:
+    engine = new_engine(isa)
+    engine.detail = True
+    return engine
+
+
+def _register(name: str) -> str | None:
+    if name in REGISTERS:
+        return REGISTERS[name][0]
+    vector = _VECTOR.match(name)
+    return f"v{vector[1]}" if vector else None
+
+
+class _Lifter:
+    def __init__(self, instruction: Instruction) -> None:
+        self._it = instruction
+        self._word = 8 if instruction.isa == "x86-64" else 4
+        *self._prefixes, self._name = instruction.mnemonic.split()
+        self._operands = split_operands(instruction.operands)
+
+    def run(self) -> None:
+        it, name = self._it, self._name
+        if name in _TRAITS:
+            it.traits = _TRAITS[name]
+        elif name in ("lea", "mov") and _IDLE.fullmatch(it.operands) and self._word == 4:
+            it.traits = Trait.PADDING
+        elif not self._transfer() and not self._stack() and not self._data():
+            self._unmodelled()
+        if "lock" in self._prefixes or (name == "xchg" and it.stores):
+            it.traits |= Trait.FULL_BARRIER
+        if it.stores and name.removeprefix("v").startswith(("movnt", "maskmov", "movdir")):
+            it.traits |= Trait.NON_TEMPORAL
+        if name in ("syscall", "sysenter", "int"):
+            it.traits |= Trait.SYSTEM_CALL
+            it.sets = (("rax", mix()), ("rcx", mix()), ("r11", mix()))
+
+    def _transfer(self) -> bool:
+        it, name = self._it, self._name
+        if name == "ret":
+            it.transfer, it.sets = Transfer.RETURN, ((SP, add(SP, self._word)),)
+        elif name in _STOPS:
+            it.transfer, it.traits = Transfer.STOP, Trait.PADDING if name == "int3" else Trait.NONE
+        elif name == "call" and number(it.operands) == it.end:  # the push of a `call; pop` for the program counter
+            self._push(it.end)
+        elif name == "call" or name.startswith(("j", "loop")) or name == "xbegin":
+            it.transfer, it.target = Transfer.CALL if name == "call" else Transfer.JUMP, self._read(0)
+            it.condition = None if name in ("call", "jmp") else FLAGS
+            it.sets = (("rcx", mix("rcx")),) if name.startswith("loop") else ()
+            it.traits = Trait.UNTRACKED if "notrack" in self._prefixes else Trait.NONE
+        else:
+            return False
+        return True
+
+    def _push(self, value: Expr) -> None:
+        top = add(SP, -self._word)
+        self._it.stores, self._it.sets = (Store(top, self._word, value),), ((SP, top),)
+
+    def _stack(self) -> bool:
+        it, name, word = self._it, self._name, self._word
+        if name in ("push", "pushfq", "pushfd"):
+            self._push(self._read(0) if self._operands else FLAGS)
+        elif name in ("pop", "popfq", "popfd"):
+            it.sets = ((SP, add(SP, word)),)
+            if self._operands:
+                self._write(0, Load(SP, word))
+        elif name == "leave":
+            it.sets = (("rbp", Load("rbp", word)), (SP, add("rbp", word)))
+        else:
+            return False
+        return True
+
+    def _data(self) -> bool:
+        it, name = self._it, self._name
+        if len(self._operands) != 2:
+            return False
+        if (
+            name in ("mov", "movabs", "movnti")
+            or (name in ("movq", "vmovq") and self._word == 8)
+            or (name in ("movd", "vmovd") and self._word == 4)
+        ):
+            self._write(0, self._read(1))
+        elif name in ("movzx", "movsx", "movsxd"):
+            self._write(0, extend(self._read(1), 8 * self._size(1), name != "movzx"))
+        elif name == "lea":
+            self._write(0, self._address(1))
+        elif name in _ARITHMETIC or (name == "shl" and number(self._operands[1]) is not None):
+            result = Op(_ARITHMETIC.get(name, "shl"), (self._read(0), self._read(1)))
+            self._write(0, result)
+            it.sets += ((FLAGS, mix(result)),)
+        elif name in ("cmp", "test"):
+            bound = number(self._operands[1]) if name == "cmp" else None
+            it.sets = ((FLAGS, mix(self._read(0), self._read(1))), *([] if bound is None else [(BOUND, bound)]))
+        elif name == "xchg":
+            self._write(0, self._read(1))
+            self._write(1, self._read(0))
+        elif name.startswith("cmov"):
+            self._write(0, self._read(1))
+            it.condition = FLAGS
+        else:
+            return False
+        return True
+
+    def _unmodelled(self) -> None:
+        it = self._it
+        if self._name == "cdqe":
+            it.sets = (("rax", extend("rax", 32, True)),)
+            return
+        detail = next(detailed_engine(it.isa).disasm(it.code, it.address), None)
+        written = [detail.reg_name(register) for register in detail.regs_access()[1]] if detail else list(REGISTERS)
+        replaces = self._name.removeprefix("v").startswith(("mov", "set", "cvt"))
+        result = mix(*(self._read(index) for index in range(replaces, len(self._operands))))
+        names = {FLAGS if name.endswith("flags") else _register(name) for name in written}
+        it.sets = tuple((name, result) for name in names if name)
+        if self._operands and not self._name.startswith(_READS_ONLY) and not self._name.endswith(("comiss", "comisd")):
+            if "[" in self._operands[0] and not self._name.startswith(("cmps", "scas", "imul")) and self._name != "bt":
+                self._write(0, result if self._name != "cmpxchg" else self._read(1))
+            elif (first := _register(self._operands[0])) and first not in names and self._name != "bt":
+                it.sets += ((first, result),)  # capstone's lists of written registers have holes
+
+    def _size(self, index: int) -> int:
+        text = self._operands[index]
+        return REGISTERS[text][1] if text in REGISTERS else _SIZES.get(text.partition(" ")[0], self._word)
+
+    def _address(self, index: int) -> Expr:
+        match = _MEMORY.match(self._operands[index])
+        if match is None or match[2] in ("fs", "gs"):
+            return mix()
+        address: Expr = 0
+        for term in match[3].replace(" - ", " + -").split(" + "):
+            name, _, scale = term.partition("*")
+            value = self._it.end if name == "rip" else 0 if name in ("riz", "eiz") else _register(name) or number(name)
+            address = add(address, shift(mix() if value is None else value, int(scale or 1).bit_length() - 1))
+        return address
+
+    def _read(self, index: int) -> Expr:
+        text = self._operands[index]
+        if "[" in text:
+            return Load(self._address(index), self._size(index))
+        if register := _register(text):
+            return mix(register) if text in ("ah", "bh", "ch", "dh") else register
+        value = number(text)
+        return mix() if value is None else value
+
+    def _write(self, index: int, value: Expr) -> None:
+        it, text, size = self._it, self._operands[index], self._size(index)
+        if "[" in text:
+            it.stores += (Store(self._address(index), size, value),)
+        elif register := _register(text):
+            whole = value if size >= self._word else extend(value, 32) if size == 4 else mix(register, value)
+            it.sets += ((register, whole),)

@@ -1,0 +1,1 @@
+"""Checks that markers are placed and ordered correctly. A rule is a small function that yields findings."""

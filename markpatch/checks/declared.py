@@ -1,0 +1,92 @@
+"""The placement rules that symbols and tables decide, with no need to follow the code."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from markpatch.checks.findings import Finding, Reporter
+from markpatch.elf.file import ElfFile
+from markpatch.model import Marker, Slots
+from markpatch.sites.table import Table
+from markpatch.sites.usdt import Notes
+
+
+def declared_findings(elf: ElfFile, table: Table, notes: Notes, markers: Sequence[Marker]) -> Iterator[Finding]:
+    report = Reporter(elf)
+    described = {marker.name for marker in table.markers}
+    probed = {site.address for marker in markers if marker.layout == "usdt" for site in marker.sites}
+    for marker in markers:
+        if (
+            not marker.controls
+            and marker.layout != "usdt"
+            and (marker.layout, marker.name in described) != ("label", True)
+        ):
+            yield from slots_missing(report, marker)
+        yield from site_corrupt(elf, report, marker)
+        yield from left_enabled(report, marker)
+        yield from label_unbound(report, marker, probed)
+    yield from format_conflict(report, markers)
+    yield from lost_records(report, table, notes)
+
+
+def slots_missing(report: Reporter, marker: Marker) -> Iterator[Finding]:
+    for site in marker.sites:
+        if not isinstance(site.switch, Slots):
+            lacks = ["_jump_over"] if marker.call_slots else ["slots"]
+        else:
+            lacks = ["_jump_call"] * (site.switch.jump_call is None) + ["_call"] * (not marker.call_slots)
+        if lacks:
+            message = f"'{marker.name}' has no {' and no '.join(lacks)}; the compiler or linker may have removed them"
+            yield report("slots-missing", marker.name, site, message)
+
+
+def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Finding]:
+    for site in marker.sites:
+        if site.damage:
+            from markpatch.arch.lifting import LOOKAHEAD, lift
+
+            at = site.image_address or site.address
+            code = lift(site.isa, elf.read_up_to(at, LOOKAHEAD), site.address)[:1]
+            yield report(
+                "site-corrupt", marker.name, site, f"a site of '{marker.name}' is damaged: {site.damage}", code
+            )
+
+
+def lost_records(report: Reporter, table: Table, notes: Notes) -> Iterator[Finding]:
+    for name, address in [(name, record.code) for name, record in table.discarded] + notes.discarded:
+        yield report(
+            "site-corrupt",
+            name,
+            None,
+            f"a record of '{name}' points at {address:#x}, which is not code; the linker may have discarded it",
+            severity="warning",
+            consequence="markpatch passes over the record, but another tracer may try to write there",
+            fix="remove the unused function that holds the marker, or link with another linker",
+        )
+    for offset in notes.unreadable:
+        yield report("site-corrupt", None, None, f"the USDT note at file offset {offset:#x} cannot be read")
+    for record in table.unreadable:
+        yield report(
+            "site-corrupt", None, None, f"the record at {record.address:#x} of the marker table names no marker"
+        )
+
+
+def left_enabled(report: Reporter, marker: Marker) -> Iterator[Finding]:
+    for site in [site for site in marker.sites if site.state in ("call", "inline")][:1]:
+        yield report("left-enabled", marker.name, site, f"'{marker.name}' is switched on in the file ({marker.state})")
+
+
+def label_unbound(report: Reporter, marker: Marker, probed: set[int]) -> Iterator[Finding]:
+    for site in [site for site in marker.sites if not site.has_operands and site.address not in probed][:1]:
+        yield report("label-unbound", marker.name, site, f"nothing ties the values of '{marker.name}' to its label")
+
+
+def format_conflict(report: Reporter, markers: Sequence[Marker]) -> Iterator[Finding]:
+    uses = defaultdict(list)
+    for marker in markers:
+        uses[marker.name] += [site for site in marker.sites if site.format is not None and marker.layout != "usdt"]
+    for name, sites in uses.items():
+        first, *others = {site.format: site for site in reversed(sites)}.values() or [None]
+        for site in others:
+            assert first is not None
+            message = f"'{name}' has the format {site.format!r} here, and {first.format!r} at {first.file}:{first.line}"
+            yield report("format-conflict", name, site, message)

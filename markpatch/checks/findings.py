@@ -1,0 +1,159 @@
+"""The rules, and what a finding says."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from markpatch.elf.image import Image
+from markpatch.model import Site
+from markpatch.names import function_name
+
+if TYPE_CHECKING:
+    from markpatch.arch.neutral import Instruction
+
+Severity = Literal["error", "warning", "note"]
+
+
+class Rule(NamedTuple):
+    severity: Severity
+    summary: str
+    consequence: str
+    fix: str
+
+
+_DECLARE = "declare each slot `static void *volatile` with __attribute__((used, retain)), or use MARK"
+RULES = {
+    "slots-missing": Rule(
+        "error", "A label has no slots, or an incomplete set", "The marker cannot be switched on", _DECLARE
+    ),
+    "dispatch-folded": Rule(
+        "error", "No jump or call takes its target from the slot", "Writing the slot does nothing", _DECLARE
+    ),
+    "dispatch-hoisted": Rule(
+        "error",
+        "The slot is loaded outside the loop that jumps through it",
+        "A loop that is already running misses a switch, and can call a probe that was removed",
+        "declare the slot itself volatile: `void *volatile`",
+    ),
+    "label-adrift": Rule(
+        "warning",
+        "The label is not at its marker's jump",
+        "A debugger or uprobe at the label stops at another moment than the marker fires",
+        "emit the label and the jump in one asm statement, as MARK does",
+    ),
+    "label-unbound": Rule(
+        "note",
+        "The label has no operands",
+        "A debugger or uprobe at the label cannot rely on finding the marker's values",
+        "build with MARK_USDT, which records where each value is",
+    ),
+    "slot-misaligned": Rule(
+        "error",
+        "A slot is not naturally aligned",
+        "A store to it can tear, and another thread then jumps to half of each address",
+        "align the slot to the size of a pointer; do not put it in a packed structure",
+    ),
+    "slot-readonly": Rule(
+        "error",
+        "A slot that a loader must write is read-only at run time",
+        "The loader's store faults",
+        "do not declare the slot const, and keep it in a writable section outside RELRO",
+    ),
+    "bad-target": Rule(
+        "error",
+        "A site leads to an address that cannot be jumped to",
+        "The program crashes or runs the wrong code when the site goes there",
+        "make each target a label in the marker's own function, with the landing pad that the build requires",
+    ),
+    "site-corrupt": Rule(
+        "error",
+        "A site is neither off nor on, or its code is gone",
+        "The site cannot be switched, and a tracer that writes to it would damage the program",
+        "rebuild the file, and check any tool that rewrites it after the link",
+    ),
+    "format-conflict": Rule(
+        "error",
+        "One name has different formats",
+        "A probe written for one format misreads the arguments of the other",
+        "give the uses the same format, or different names",
+    ),
+    "left-enabled": Rule(
+        "warning",
+        "The file ships with the marker on",
+        "Every run calls the probe",
+        "run `markpatch disable` before releasing, or pass --ignore left-enabled",
+    ),
+    "undecided": Rule(
+        "note",
+        "The analysis could not decide",
+        "A fault of that kind would go unreported",
+        "read the code with `markpatch show`",
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    address: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    rule: str
+    severity: Severity
+    path: str
+    marker: str | None
+    function: str | None
+    address: int | None
+    message: str
+    file: str | None
+    line: int | None
+    instructions: tuple[Evidence, ...]
+    consequence: str
+    fix: str
+
+
+class Reporter:
+    """Makes the findings of one file."""
+
+    def __init__(self, image: Image) -> None:
+        self._image = image
+
+    def __call__(
+        self,
+        rule: str,
+        marker: str | None,
+        where: Site | int | None,
+        message: str,
+        instructions: Iterable["Instruction"] = (),
+        *,
+        severity: Severity | None = None,
+        consequence: str | None = None,
+        fix: str | None = None,
+    ) -> Finding:
+        image, standard = self._image, RULES[rule]
+        address = where.address if isinstance(where, Site) else where
+        source = (where.file, where.line) if isinstance(where, Site) and where.file else None
+        if source is None and address is not None:
+            source = image.source_line(address)
+        holder = image.symbols.function_at(where) if isinstance(where, int) else None
+        function = where.function if isinstance(where, Site) else function_name(holder.name if holder else None)
+        evidence = tuple(dict.fromkeys(Evidence(instruction.address, instruction.text) for instruction in instructions))
+        return Finding(
+            rule,
+            severity or standard.severity,
+            image.path,
+            marker,
+            function,
+            address,
+            message,
+            source[0] if source else None,
+            source[1] if source else None,
+            evidence,
+            consequence or standard.consequence,
+            fix or standard.fix,
+        )
+
+    def undecided(self, check: str, marker: str | None, where: Site | int | None, why: str) -> Finding:
+        return self("undecided", marker, where, f"{check} could not be checked: {why}")

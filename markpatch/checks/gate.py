@@ -1,0 +1,32 @@
+"""The part of the audit that `enable` runs first."""
+
+from collections.abc import Sequence
+
+from markpatch.checks import placement
+from markpatch.checks.sites import sites_in_code
+from markpatch.checks.targets import bad_targets
+from markpatch.elf.file import ElfFile
+from markpatch.errors import RefusedError
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Program
+from markpatch.model import Marker
+
+
+def check_switchable(elf: ElfFile, everything: Sequence[Marker], chosen: Sequence[Marker], state: str) -> list[str]:
+    """Refuse markers whose switch to `state` would do nothing or crash. Returns notices of what is unsure."""
+    refusals, notices = {}, {}
+    for it in sites_in_code(Knowledge(Program(elf), everything), chosen):
+        findings = [finding for target, finding in bad_targets(it) if target == state]
+        findings += placement.dispatch_folded(it)
+        if state == "call" and not findings:
+            findings += placement.call_folded(it)
+        for finding in findings:
+            if finding.severity == "error":
+                refusals[it.name] = (
+                    f"{elf.path}: cannot switch '{it.name}': {finding.message} [{finding.rule}]; {finding.fix}"
+                )
+            else:
+                notices[it.name] = f"{elf.path}: '{it.name}': {finding.message}"
+    if refusals:
+        raise RefusedError(*refusals.values())
+    return list(notices.values())

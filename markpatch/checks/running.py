@@ -1,0 +1,50 @@
+"""Runs the rules over a file."""
+
+from collections.abc import Iterator, Sequence
+
+from markpatch.checks.declared import declared_findings
+from markpatch.checks.findings import Finding, Reporter
+from markpatch.elf.file import ElfFile
+from markpatch.elf.objects import ObjectFile
+from markpatch.model import Marker
+from markpatch.sites import find_markers
+from markpatch.sites.table import read_table
+from markpatch.sites.usdt import read_usdt
+
+
+def audit_file(elf: ElfFile) -> list[Finding]:
+    table, notes = read_table(elf), read_usdt(elf)
+    markers = find_markers(elf, table, notes)
+    findings = list(declared_findings(elf, table, notes, markers))
+    coded = [marker for marker in markers if marker.layout != "usdt"]
+    if isinstance(elf, ObjectFile):
+        why = "an object file's code has no addresses yet; audit the linked file"
+        findings += [Reporter(elf).undecided("what the code does", None, None, why)] if coded else []
+    elif coded:
+        findings += _code_findings(elf, coded)
+    return sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message))
+
+
+def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]:
+    from markpatch.checks import placement
+    from markpatch.checks.sites import sites_in_code
+    from markpatch.checks.targets import bad_targets
+    from markpatch.flow.knowledge import Knowledge
+    from markpatch.flow.program import Program
+
+    knowledge = Knowledge(Program(elf), markers)
+    described = {marker.name for marker in markers if marker.controls}
+    for marker in markers:
+        yield from placement.slot_memory(knowledge, marker)
+        for site in marker.sites:
+            if site.switch and not site.damage and not elf.is_code(site.address):
+                yield Reporter(elf).undecided(
+                    "what the code does", marker.name, site, "no label or slot points at code"
+                )
+    for it in sites_in_code(knowledge, markers):
+        targets = [finding for _, finding in bad_targets(it)]
+        yield from targets
+        yield from placement.dispatch_folded(it)
+        yield from placement.call_folded(it) if not targets else ()
+        yield from placement.dispatch_hoisted(it)
+        yield from placement.label_adrift(it, it.name in described)

@@ -1,0 +1,104 @@
+"""A site together with its function's graph: what the rules that read code are given."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.checks.findings import Reporter
+from markpatch.flow.analysis import analyse
+from markpatch.flow.graph import Graph, Node
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.flow.values import Slot
+from markpatch.model import Branch, Marker, Pointer, Site, Slots
+
+_NEAR = 48  # instructions
+
+
+@dataclass
+class SiteInCode:
+    knowledge: Knowledge
+    report: Reporter
+    marker: Marker
+    site: Site
+    graph: Graph
+
+    @property
+    def name(self) -> str:
+        return self.marker.name
+
+    @functools.cached_property
+    def over(self) -> Slot | None:
+        switch = self.site.switch
+        return self.knowledge.slots[switch.jump_over] if isinstance(switch, Slots) else None
+
+    @functools.cached_property
+    def targets(self) -> dict[str, Pointer]:
+        """Where the site can lead, by state."""
+        switch, elf = self.site.switch, self.knowledge.elf
+        if not isinstance(switch, Slots):
+            return {} if self.site.call_path is None else {"call": self.site.call_path}
+        slots = {"call": switch.jump_call, "inline": switch.jump_inline}
+        found = {state: elf.pointer(slot) for state, slot in slots.items() if slot is not None}
+        return found if switch.off_value is None else {"off": switch.off_value, **found}
+
+    @functools.cached_property
+    def is_numbered(self) -> bool:
+        """Whether the slots hold small numbers for a chain of comparisons, as under clang's -mretpoline."""
+        elf, values = self.knowledge.elf, self.targets.values()
+        small = all(isinstance(value, int) and 0 < value < 0x10000 and not elf.is_code(value) for value in values)
+        return self.over is not None and small and bool(self.graph.decisions.get(self.over))
+
+    @functools.cached_property
+    def dispatches(self) -> list[Node]:
+        """The instructions at which the marker's paths part."""
+        graph = self.graph
+        if isinstance(self.site.switch, Branch):
+            return graph.nodes_at.get(self.site.switch.address, [])
+        if self.over is None:
+            return []
+        nodes = (graph.decisions if self.is_numbered else graph.transfers).get(self.over, [])
+        return [node for node in nodes if graph.instructions[node].transfer is Transfer.JUMP]
+
+    @functools.cached_property
+    def probe_slots(self) -> list[Slot]:
+        """The marker's probe pointers that this function loads."""
+        slots = (self.knowledge.slots[address] for address in self.marker.call_slots)
+        return [slot for slot in slots if self.graph.loads.get(slot)]
+
+    def code(self, nodes: Iterable[Node]) -> list[Instruction]:
+        return [self.graph.instructions[node] for node in nodes]
+
+
+def sites_in_code(knowledge: Knowledge, markers: Iterable[Marker]) -> Iterator[SiteInCode]:
+    """Each function is analysed once, however many sites it has."""
+    program, report = knowledge.program, Reporter(knowledge.elf)
+    by_routine: dict[Routine, list[tuple[Marker, Site]]] = defaultdict(list)
+    for marker in markers:
+        for site in marker.sites:
+            if marker.layout != "usdt" and not site.damage and program.elf.is_code(site.address):
+                routine = program.routine_at(site.address, site.isa)
+                if routine is None or routine.isa != site.isa:
+                    routine = Routine(None, site.address, site.isa, ())
+                by_routine[routine].append((marker, site))
+    for routine, members in by_routine.items():
+        starts = [site.address for _, site in members]
+        graph = analyse(knowledge, routine, starts)
+        found = [SiteInCode(knowledge, report, marker, site, graph) for marker, site in members]
+        if outlined := {callee for it in found for callee in _outlined(it)}:
+            graph = analyse(knowledge, routine, starts, follow=outlined)
+            found = [SiteInCode(knowledge, report, marker, site, graph) for marker, site in members]
+        yield from found
+
+
+def _outlined(it: SiteInCode) -> Iterator[int]:
+    """The functions that the compiler may have made of a table marker's call path."""
+    graph = it.graph
+    for start in graph.nodes_at.get(it.site.call_path or 0, []) if it.marker.controls else ():
+        near = [start, *itertools.islice(graph.reach(start, lambda node: graph.facts[node].opaque), _NEAR)]
+        if not any(access.slot.marker == it.name for node in near for access in graph.facts[node].loads):
+            targets = (graph.instructions[node].target for node in near if graph.facts[node].opaque)
+            yield from (target for target in targets if isinstance(target, int))

@@ -1,0 +1,332 @@
+"""Builds a function's graph and its values together, as each is needed to find the other."""
+
+import dataclasses
+import heapq
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
+from markpatch.flow import calls
+from markpatch.flow.evaluation import Evaluator, Facts
+from markpatch.flow.graph import Graph, Node
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.flow.tables import table_targets
+from markpatch.flow.values import UNKNOWN, Atom, Kind, Read, State, Table, numbers
+from markpatch.model import IsaName
+
+_LONGEST_TAIL = 48  # instructions that are copied for each way into an indirect jump
+_DEEPEST_CALL = 4
+_SMALL_CALLEE = 160  # bytes
+_MOST_STEPS = 4_000_000
+_MOST_STEPS_UNBOUNDED = 20_000
+_OTHER_MODE: dict[IsaName, IsaName] = {"arm": "thumb", "thumb": "arm"}
+_ENTRY_STACK = frozenset([Atom(Kind.STACK, 0)])
+
+
+class _Frame(NamedTuple):
+    routine: Routine
+    resume: int | None  # where its caller goes on
+    caller: int
+    depth: int
+
+
+def analyse(
+    knowledge: Knowledge,
+    routine: Routine,
+    starts: Iterable[int] = (),
+    *,
+    follow: Collection[int] = (),
+    follow_helpers: bool = False,
+) -> Graph:
+    """`starts` are instructions that must be covered even if no path to them is found.
+
+    The callees at `follow` become part of the graph. With `follow_helpers`, so do those that
+    are small or are handed a slot.
+    """
+    knowledge.program.forget()
+    return _Analysis(knowledge, routine, follow, follow_helpers).run(starts)
+
+
+class _Analysis:
+    def __init__(self, knowledge: Knowledge, routine: Routine, follow: Collection[int], helpers: bool) -> None:
+        self._known = knowledge
+        self._program = knowledge.program
+        self._evaluator = Evaluator(knowledge)
+        self._follow, self._follows_helpers = follow, helpers
+        self._graph = Graph(routine)
+        self._frames = [_Frame(routine, None, 0, 0)]
+        self._frame_numbers: dict[_Frame, int] = {}
+        self._states: dict[Node, State] = {}  # on entry to each block
+        self._block_of: dict[Node, Node] = {}
+        self._queue: list[Node] = []
+        self._queued: set[Node] = set()
+        self._at_open_jumps: dict[Node, State] = {}
+        self._after_calls: State | None = None
+        self._tails: dict[int, bool] = {}
+        self._covered: set[int] = set()
+        self._literals: set[int] = set()
+        self._budget = _MOST_STEPS if routine.ranges else _MOST_STEPS_UNBOUNDED
+
+    def run(self, starts: Iterable[int]) -> Graph:
+        routine = self._graph.routine
+        state: State = {SP: _ENTRY_STACK}
+        if not routine.ranges:  # it starts mid-function, so a frame pointer may be in use
+            for index, register in enumerate(ISAS[routine.isa].frame_registers, 1):
+                state[register] = frozenset([Atom(Kind.STACK, index << 24)])
+        self._begin(routine.entry, state)
+        for address in self._orphans():
+            self._adopt(address)
+        for address in starts:
+            if address not in self._covered:
+                self._adopt(address)
+        return self._graph
+
+    def _begin(self, address: int, state: State) -> None:
+        self._graph.entries.append(Node(address, 0, 0))
+        self._enter(self._graph.entries[-1], state)
+        self._settle()
+
+    def _orphans(self) -> Iterator[int]:
+        """Code that no known path reaches: exception handlers, and cases of a table that was not understood."""
+        routine, program = self._graph.routine, self._program
+        for start, end in routine.ranges if program.can_sweep(routine.isa) else ():
+            for address, instruction in program.sweep(routine.isa, start, end).items():
+                if instruction is None:
+                    self._graph.undecoded.add(address)
+                elif address not in self._covered and not instruction.traits & Trait.PADDING:
+                    yield address
+
+    def _adopt(self, address: int) -> None:
+        if not self._at_open_jumps:  # an unwinder restores the registers that calls preserve
+            state = dict(self._after_calls or {})
+            if len(state.get(SP, ())) != 1 or not numbers(state[SP], Kind.STACK):
+                state[SP] = frozenset()  # nothing, so that it adds no doubt where this code rejoins the rest
+            self._begin(address, state)
+            return
+        for jump, state in list(self._at_open_jumps.items()):
+            self._graph.successors[jump].add(Node(address, 0, 0))
+            self._enter(Node(address, 0, 0), state)
+        self._settle()
+
+    def _enter(self, node: Node, state: State) -> None:
+        known = self._states.get(node)
+        if known is None:
+            self._states[node] = dict(state)
+            if node in self._block_of:  # it splits a block, whose first half must now flow into it
+                self._schedule(self._block_of[node])
+        elif not self._merge(known, state):
+            return
+        self._schedule(node)
+
+    def _merge(self, known: State, state: State) -> bool:
+        changed = False
+        for place in known.keys() | state.keys():
+            old = known.get(place, UNKNOWN)
+            if (new := self._evaluator.join(old, state.get(place, UNKNOWN))) is not old and new != old:
+                known[place], changed = new, True
+                if new == UNKNOWN:
+                    del known[place]
+        return changed
+
+    def _schedule(self, node: Node) -> None:
+        if node not in self._queued:
+            self._queued.add(node)
+            heapq.heappush(self._queue, node)
+
+    def _settle(self) -> None:
+        while self._queue and self._budget > 0:
+            node = heapq.heappop(self._queue)
+            self._queued.remove(node)
+            self._run_block(node)
+        self._graph.gave_up = bool(self._queue)
+
+    def _run_block(self, first: Node) -> None:
+        graph, node, state = self._graph, first, dict(self._states[first])
+        while instruction := self._instruction(node):
+            self._budget -= 1
+            self._block_of[node] = first
+            graph.instructions[node] = instruction
+            if not node.frame:
+                self._covered.add(node.address)
+            facts = graph.facts[node] = self._evaluator.step(instruction, state)
+            for address, size in facts.constants_read:
+                self._literals.update(range(address, address + size, 2) if instruction.isa in ("arm", "thumb") else ())
+            ways = self._successors(node, instruction, facts, state)
+            graph.successors[node].update(successor for successor, _ in ways)
+            if len(ways) == 1 and ways[0][0].address == instruction.end:
+                following, state = ways[0]
+                if following not in self._states and self._block_of.get(following, first) == first:
+                    node = following
+                    continue
+            for successor, passed in ways:
+                self._enter(successor, passed)
+            return
+
+    def _instruction(self, node: Node) -> Instruction | None:
+        program = self._program
+        instruction = program.instruction(self._frames[node.frame].routine.isa, node.address)
+        if instruction is None:
+            if not program.is_data(node.address):
+                self._graph.undecoded.add(node.address)
+            return None
+        if register := calls.retpoline_register(program, instruction):
+            return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
+        return instruction
+
+    def _is_inside(self, frame: int, address: int) -> bool:
+        routine, program = self._frames[frame].routine, self._program
+        if address in routine or program.is_added(address):
+            return True
+        if not program.elf.is_code(address):
+            return False
+        # With no symbols, only the start of a known function is surely not part of this one.
+        other = program.elf.symbols.function_at(address)
+        return other is None and (routine.name is None or not program.elf.has_symbol_table)
+
+    def _node(self, source: Node, address: int, frame: int | None = None) -> Node:
+        frame = source.frame if frame is None else frame
+        if not self._known.slot_targets or not self._is_tail(frame, address):
+            return Node(address, frame, 0)
+        ends_tail = source.way and not _runs_on(self._graph.instructions[source])
+        return Node(address, frame, source.way if source.way and not ends_tail else source.address << 64 | address)
+
+    def _is_tail(self, frame: int, start: int) -> bool:
+        """Whether the code here runs straight into an indirect jump."""
+        if start not in self._tails:
+            passed, address, found = [], start, False
+            while len(passed) < _LONGEST_TAIL and (instruction := self._peek(frame, address)):
+                passed.append(address)
+                if not _runs_on(instruction):
+                    found = instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int)
+                    self._tails |= dict.fromkeys(passed, found)
+                    break
+                address = instruction.target if isinstance(instruction.target, int) else instruction.end
+            self._tails[start] = found
+        return self._tails[start]
+
+    def _peek(self, frame: int, address: int) -> Instruction | None:
+        instruction = self._program.instruction(self._frames[frame].routine.isa, address)
+        register = calls.retpoline_register(self._program, instruction) if instruction else None
+        return dataclasses.replace(instruction, target=register) if instruction and register else instruction
+
+    def _successors(self, node: Node, it: Instruction, facts: Facts, state: State) -> list[tuple[Node, State]]:
+        if it.address in self._known.switches:
+            return [
+                (self._node(node, a), state) for a in self._known.switches[it.address] if self._program.elf.is_code(a)
+            ]
+        ways: list[tuple[Node, State]] = []
+        if it.transfer is Transfer.NEXT or it.condition is not None:
+            ways = self._onward(node, it.end, state if it.transfer is Transfer.NEXT else dict(state))
+        if it.transfer is Transfer.CALL:
+            ways += self._call(node, it, facts, state, it.end)
+        elif it.transfer is Transfer.RETURN:
+            ways += self._return(node, state)
+        elif it.transfer is Transfer.JUMP:
+            ways += self._jump(node, it, facts, state)
+        return ways
+
+    def _onward(self, node: Node, address: int, state: State, frame: int | None = None) -> list[tuple[Node, State]]:
+        """A call that never returns may be followed by another function, or by constants."""
+        routine = self._frames[node.frame if frame is None else frame].routine
+        if (routine.ranges and address not in routine and address - 1 in routine) or address in self._literals:
+            return []
+        return [(self._node(node, address, frame), state)] if self._program.elf.is_code(address) else []
+
+    def _return(self, node: Node, state: State) -> list[tuple[Node, State]]:
+        frame = self._frames[node.frame]
+        return [] if frame.resume is None else self._onward(node, frame.resume, state, frame.caller)
+
+    def _jump(self, node: Node, it: Instruction, facts: Facts, state: State) -> list[tuple[Node, State]]:
+        if isinstance(it.target, int):
+            if self._is_inside(node.frame, it.target) and not self._is_tail_call(node, it, it.target, state):
+                return [(self._node(node, it.target), state)]
+            return self._call(node, it, facts, dict(state), None)
+        targets = {target for atom in facts.target for target in self._targets(node, it, atom, state)}
+        if not targets or not any(isinstance(atom.value, Read) or atom.kind is Kind.NUMBER for atom in facts.target):
+            # A table's size is a guess, so it may have more targets than were found.
+            if not node.frame and not any(isinstance(atom.value, Read) for atom in facts.target):
+                self._at_open_jumps[node] = dict(state)
+        if not targets:
+            self._graph.unresolved.add(node)
+            return self._call(node, it, facts, dict(state), None)
+        self._graph.unresolved.discard(node)
+        return [(self._node(node, target), state) for target in sorted(targets) if self._is_inside(node.frame, target)]
+
+    def _is_tail_call(self, node: Node, it: Instruction, target: int, state: State) -> bool:
+        """Without symbols: a plain jump to the start of other code, with the stack as it was found."""
+        routine = self._frames[node.frame].routine
+        if target in routine or self._program.is_added(target) or it.condition is not None:
+            return False
+        frame = self._program.frame_at(target)
+        starts_other = frame.start == target if frame else bool(routine.ranges)
+        return starts_other and state.get(SP) == _ENTRY_STACK
+
+    def _targets(self, node: Node, it: Instruction, atom: Atom, state: State) -> Iterable[int]:
+        value, routine = atom.value, self._frames[node.frame].routine
+        bounds = numbers(state.get(BOUND, UNKNOWN))
+        if isinstance(value, Read):
+            return self._known.slot_targets.get(value.slot.address or -1, ())
+        if isinstance(value, Table):
+            self._graph.tables.add(value)
+            return table_targets(self._program, routine, value, max(bounds) + 1 if bounds else None)
+        if atom.kind is Kind.INDEXED and isinstance(value, int) and it.isa == "arm" and bounds:  # a row of branches
+            return [
+                address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in routine
+            ]
+        if atom.kind is Kind.NUMBER and isinstance(value, int) and self._program.elf.code_address(value) in routine:
+            return [self._program.elf.code_address(value)]
+        return ()
+
+    def _call(
+        self, node: Node, it: Instruction, facts: Facts, state: State, resume: int | None
+    ) -> list[tuple[Node, State]]:
+        """A call, or with nowhere to resume, a tail call."""
+        facts.looks_up = calls.looked_up(self._known, it.isa, state)
+        if not facts.looks_up and (callee := self._callee(node, it, state)):
+            caller = self._frames[node.frame]
+            frame = _Frame(callee, resume, node.frame, caller.depth + 1)
+            if resume is None:
+                frame = frame._replace(resume=caller.resume, caller=caller.caller)
+            elif ISAS[it.isa].pushes_return_address:
+                pushed = numbers(state.get(SP, UNKNOWN), Kind.STACK)
+                state[SP] = frozenset(Atom(Kind.STACK, top - ISAS[it.isa].word) for top in pushed) or UNKNOWN
+            if frame not in self._frame_numbers:
+                self._frame_numbers[frame] = len(self._frames)
+                self._frames.append(frame)
+            return [(Node(callee.entry, self._frame_numbers[frame], 0), state)]
+        facts.opaque = not calls.is_pc_thunk(self._program, it)
+        calls.apply_call(self._known, it, state, facts.looks_up)
+        if resume is None:
+            if ISAS[it.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
+                state[SP] = frozenset(Atom(Kind.STACK, top + ISAS[it.isa].word) for top in tops)
+            return self._return(node, state)
+        if facts.opaque and not node.frame:
+            if self._after_calls is None:
+                self._after_calls = dict(state)
+            self._merge(self._after_calls, state)
+        return self._onward(node, resume, state)
+
+    def _callee(self, node: Node, it: Instruction, state: State) -> Routine | None:
+        program, target = self._program, it.target
+        if not isinstance(target, int) or self._frames[node.frame].depth >= _DEEPEST_CALL:
+            return None
+        if program.is_added(target):
+            return Routine("", target, it.isa, ((target, target),))
+        isa = _OTHER_MODE.get(it.isa, it.isa) if it.traits & Trait.INTERWORKS else it.isa
+        if target in self._follow:
+            return program.routine_at(target, isa) or Routine(None, target, isa, ())
+        callee = program.routine_at(target, isa) if self._follows_helpers else None
+        if callee is None or callee.entry != target or calls.is_pc_thunk(program, it):
+            return None
+        is_small = sum(end - start for start, end in callee.ranges) <= _SMALL_CALLEE
+        handed = any(self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
+        return callee if is_small or handed else None
+
+
+def _runs_on(instruction: Instruction) -> bool:
+    """Whether it has one successor, known beforehand."""
+    if instruction.transfer is Transfer.JUMP:
+        return instruction.condition is None and isinstance(instruction.target, int)
+    return instruction.transfer is Transfer.NEXT

@@ -1,0 +1,76 @@
+"""What a call does to the values, when its callee is not followed."""
+
+import re
+
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import SP, Instruction, Load, Transfer
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Program
+from markpatch.flow.values import UNKNOWN, UNKNOWN_ATOM, Atom, Kind, State, Value, constant, numbers
+from markpatch.model import IsaName
+
+_THUNK = re.compile(r"__(?:x86_indirect_thunk|llvm_retpoline|llvm_external_retpoline)_([er])(\w+)")
+_STACK_ARGUMENTS = 4
+
+
+def arguments(isa: IsaName, state: State) -> list[Value]:
+    """What a callee may take as its arguments, in order."""
+    places: list[str | int] = list(ISAS[isa].argument_registers)
+    if isa == "i386":  # the registers are for static functions only
+        tops = numbers(state.get(SP, UNKNOWN), Kind.STACK)[:1]
+        places[:0] = [top + 4 * index for top in tops for index in range(_STACK_ARGUMENTS)]
+    return [state[place] for place in places if place in state]
+
+
+def looked_up(knowledge: Knowledge, isa: IsaName, state: State) -> Atom | None:
+    """Any call that is given a slot's name is taken to return that slot's address."""
+    found = (knowledge.looked_up(number) for value in arguments(isa, state) for number in numbers(value))
+    return next(filter(None, found), None)
+
+
+def apply_call(knowledge: Knowledge, instruction: Instruction, state: State, result: Atom | None) -> None:
+    isa, target = ISAS[instruction.isa], instruction.target
+    if isinstance(target, int) and (register := _pc_thunk(knowledge.program, instruction.isa, target)):
+        state[register] = constant(instruction.end)
+        return
+    # A compiler that has seen the callee may keep values in the registers that it leaves alone.
+    is_local = isinstance(target, int) and knowledge.elf.symbols.function_at(target) is not None
+    for place, value in list(state.items()):
+        if isinstance(place, str) and place not in isa.preserved_registers:
+            kept = [atom for atom in value if _may_survive(knowledge, atom)] if is_local else []
+            state[place] = frozenset([*kept, UNKNOWN_ATOM])
+            if not kept:
+                del state[place]
+        elif result and isinstance(place, int) and any(knowledge.looked_up(n) == result for n in numbers(value)):
+            del state[place]  # a used-up argument, which the next call must not seem to get
+    state.pop(isa.result_register, None)
+    if result:
+        state[isa.result_register] = frozenset([result])
+
+
+def _may_survive(knowledge: Knowledge, atom: Atom) -> bool:
+    if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
+        return knowledge.is_address(atom.value) and not knowledge.looked_up(atom.value)
+    return atom.kind is Kind.NAMED_SLOT
+
+
+def _pc_thunk(program: Program, isa: IsaName, address: int) -> str | None:
+    """The register that a function such as __x86.get_pc_thunk.bx puts its return address in."""
+    first = program.instruction(isa, address) if isa == "i386" else None
+    if first is None or len(first.sets) != 1 or first.sets[0][1] != Load(SP, 4):
+        return None
+    second = program.instruction(isa, first.end)
+    return first.sets[0][0] if second and second.transfer is Transfer.RETURN else None
+
+
+def is_pc_thunk(program: Program, instruction: Instruction) -> bool:
+    return isinstance(instruction.target, int) and bool(_pc_thunk(program, instruction.isa, instruction.target))
+
+
+def retpoline_register(program: Program, instruction: Instruction) -> str | None:
+    """The register that a direct transfer to a retpoline thunk really goes through."""
+    if instruction.isa not in ("x86-64", "i386") or not isinstance(instruction.target, int):
+        return None
+    function = program.elf.symbols.function_at(instruction.target)
+    match = _THUNK.fullmatch(function.name or "") if function and function.start == instruction.target else None
+    return f"r{match[2]}" if match else None

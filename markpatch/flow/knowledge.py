@@ -1,0 +1,117 @@
+"""What is known of a program before its code is read: its slots, its sites and its constants."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from markpatch.elf.headers import PF_W, PT_GNU_RELRO
+from markpatch.elf.relocations import DT_PLTGOT, KINDS
+from markpatch.flow.program import Program
+from markpatch.flow.values import Atom, Kind, Slot
+from markpatch.model import Branch, Import, Marker, Slots
+from markpatch.sites.convention import EMPTY_FUNCTION, split_slot_name
+
+_SMALLEST_ADDRESS = 0x100  # in a PIE, smaller numbers point into the ELF header
+_SYMBOL = re.compile(rb"__mark_[\w$\x80-\xff]+(?=\0)")
+
+
+class Knowledge:
+    def __init__(self, program: Program, markers: Iterable[Marker] = ()) -> None:
+        self.program = program
+        self.elf = program.elf
+        self.slots: dict[int, Slot] = {}
+        self.slot_targets: dict[int, set[int]] = defaultdict(set)  # where a jump through a slot may go
+        self.switches: dict[int, tuple[int, ...]] = {}  # where a nop site may go, off or on
+        self.variables: dict[int, set[Atom]] = defaultdict(set)  # what code stores in globals, if it concerns a slot
+        self.names: set[str] = set()
+        for marker in markers:
+            self._learn(marker)
+
+    def _learn(self, marker: Marker) -> None:
+        self.names.add(marker.name)
+        self.slots |= {address: Slot(marker.name, "call", address) for address in marker.call_slots}
+        for switch in {site.switch for site in marker.sites}:
+            if isinstance(switch, Branch):
+                following = switch.address + len(switch.off)
+                self.switches[switch.address] = (switch.off_target or following, switch.on_target or following)
+            elif isinstance(switch, Slots):
+                roles = {
+                    "jump_over": switch.jump_over,
+                    "jump_call": switch.jump_call,
+                    "jump_inline": switch.jump_inline,
+                }
+                present = {address: Slot(marker.name, role, address) for role, address in roles.items() if address}
+                self.slots |= present
+                values = [switch.off_value, *map(self.elf.pointer, present)]
+                self.slot_targets[switch.jump_over] = {self.elf.code_address(v) for v in values if isinstance(v, int)}
+
+    @functools.cached_property
+    def labels(self) -> set[int]:
+        return {self.elf.code_address(symbol.value) for symbol in self.elf.symbols.starting_with(b"__mark_kprobe_")}
+
+    def is_address(self, number: int) -> bool:
+        return number >= _SMALLEST_ADDRESS and (self.elf.segment_at(number) is not None or number == self.got)
+
+    @functools.cached_property
+    def got(self) -> int | None:
+        """The address that position-independent 32-bit code counts from."""
+        named = [symbol.value for symbol in self.elf.symbols.named("_GLOBAL_OFFSET_TABLE_") if symbol.is_defined]
+        return named[0] if named else self.elf.dynamic.get(DT_PLTGOT)
+
+    def slot_of(self, atom: Atom) -> Slot | None:
+        """The slot that an atom is the address of."""
+        if isinstance(atom.value, Slot):
+            return atom.value
+        return self.slots.get(atom.value) if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None
+
+    def concerns_slot(self, atom: Atom) -> bool:
+        return bool(atom.depends) or self.slot_of(atom) is not None or atom.value == EMPTY_FUNCTION
+
+    def is_read_only(self, address: int) -> bool:
+        """At run time, so RELRO counts."""
+        segment = self.elf.segment_at(address)
+        if segment is None:
+            return False
+        return not segment.flags & PF_W or any(
+            relro.type == PT_GNU_RELRO and relro.address <= address < relro.end for relro in self.elf.segments
+        )
+
+    def initial(self, address: int, size: int, signed: bool) -> tuple[Atom | None, bool]:
+        """What the file has at an address, and whether it stays so."""
+        elf = self.elf
+        if not elf.holds(address, size) or size > elf.word:
+            return None, False
+        fixed = self.is_read_only(address) or self._in_got(address)
+        if size < elf.word:
+            value = int.from_bytes(elf.read(address, size), "little", signed=signed)
+            return Atom(Kind.NUMBER, value % (1 << 8 * elf.word)), fixed
+        pointer = elf.pointer(address)
+        return Atom(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else Atom(Kind.NUMBER, pointer), fixed
+
+    def _in_got(self, address: int) -> bool:
+        if (got := self._got_range) and got[0] <= address < got[1]:
+            return True
+        relocation = self.elf.relocations.at(address)
+        return relocation is not None and relocation.type == KINDS[self.elf.machine].got
+
+    @functools.cached_property
+    def _got_range(self) -> tuple[int, int] | None:
+        section = self.elf.section_named(".got")
+        return (section.address, section.address + section.size) if section else None
+
+    def named(self, name: str) -> Atom | None:
+        """The address of a symbol of the convention that another module defines, or that is looked up."""
+        if name == EMPTY_FUNCTION:
+            return Atom(Kind.IMPORT, name)
+        if (parts := split_slot_name(name)) is None:
+            return None
+        marker, role = parts
+        if role == "jump_call" and f"{marker}_jump" in self.names and marker not in self.names:
+            marker, role = f"{marker}_jump", "call"
+        return Atom(Kind.NAMED_SLOT, Slot(marker, role, None))
+
+    def looked_up(self, address: int) -> Atom | None:
+        """What a look-up returns when it is given the string at an address."""
+        match = _SYMBOL.match(self.elf.read_up_to(address, 512)) if self.is_address(address) else None
+        return self.named(match[0].decode(errors="replace")) if match else None

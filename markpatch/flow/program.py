@@ -1,0 +1,129 @@
+"""A file's code, as functions and instructions."""
+
+import bisect
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.arch.lifting import LOOKAHEAD, lift
+from markpatch.arch.neutral import Instruction
+from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import Function
+from markpatch.elf.unwind import Frame, arm_frames, dwarf_frames
+from markpatch.model import IsaName
+
+_PART = re.compile(r"\.(cold|__part)(\.\d+)?$")
+_MOST_CACHED = 200_000
+
+
+class Routine(NamedTuple):
+    """A function with the parts that the compiler split from it."""
+
+    name: str | None
+    entry: int
+    isa: IsaName
+    ranges: tuple[tuple[int, int], ...]  # none if its bounds are unknown
+
+    def __contains__(self, address: object) -> bool:
+        return isinstance(address, int) and any(start <= address < end for start, end in self.ranges)
+
+
+class Program:
+    def __init__(self, elf: ElfFile) -> None:
+        self.elf = elf
+        self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
+        self._sweeps: dict[tuple[IsaName, int], dict[int, Instruction | None]] = {}
+
+    def instruction(self, isa: IsaName, address: int) -> Instruction | None:
+        """None for data, and for what capstone does not know."""
+        key = isa, address
+        if key not in self._decoded:
+            self._decoded[key] = None
+            if address % ISAS[isa].alignment == 0 and not self.is_data(address):
+                for instruction in lift(isa, self.elf.read_up_to(address, LOOKAHEAD), address):
+                    self._decoded[isa, instruction.address] = instruction
+        return self._decoded[key]
+
+    def forget(self) -> None:
+        """Between functions, let go of old instructions, so that memory does not grow with the file."""
+        if len(self._decoded) > _MOST_CACHED:
+            self._decoded.clear()
+            self._sweeps.clear()
+
+    def is_data(self, address: int) -> bool:
+        return self.elf.symbols.mapping_at(address) == "d"
+
+    def is_added(self, address: int) -> bool:
+        """Whether markpatch added this code. It counts as part of whichever function jumps to it."""
+        return any(start <= address < end for start, end in self.elf.added_ranges)
+
+    def can_sweep(self, isa: IsaName) -> bool:
+        """Whether code can be told from data without running it."""
+        return isa not in ("arm", "thumb") or bool(self.elf.symbols.mappings)
+
+    def sweep(self, isa: IsaName, start: int, end: int) -> dict[int, Instruction | None]:
+        """A range's instructions by address, in order. It ends with a None if one cannot be decoded."""
+        if (isa, start) not in self._sweeps:
+            found: dict[int, Instruction | None] = {}
+            address = start
+            while address < end:
+                if self.is_data(address):
+                    address += ISAS[isa].alignment
+                    continue
+                instruction = found[address] = self.instruction(isa, address)
+                if instruction is None:
+                    break
+                address = instruction.end
+            self._sweeps[isa, start] = found
+        return self._sweeps[isa, start]
+
+    @functools.cached_property
+    def frames(self) -> list[Frame]:
+        return sorted([*dwarf_frames(self.elf), *arm_frames(self.elf)], key=lambda frame: frame.start)
+
+    def frame_at(self, address: int) -> Frame | None:
+        position = bisect.bisect(self.frames, address, key=lambda frame: frame.start) - 1
+        return self.frames[position] if position >= 0 and address < self.frames[position].end else None
+
+    def routine_at(self, address: int, isa: IsaName | None = None) -> Routine | None:
+        """From symbols, else from unwind tables. `isa` is for Arm code that no symbol covers."""
+        if function := self.elf.symbols.function_at(address):
+            return self._routine_of(function)
+        if frame := self.frame_at(address):
+            return Routine(None, frame.start, isa or self.elf.isa_at(address), ((frame.start, frame.end),))
+        return None
+
+    def _routine_of(self, function: Function) -> Routine:
+        name = _PART.sub("", function.name or "")
+        parts = self._split.get(name, [function])
+        wholes = [part for part in parts if part.name == name]
+        if len(wholes) > 1:  # static functions of one name: a part belongs to the one that jumps to it
+            wholes = [whole for whole in wholes if whole == function or self._jumps(whole, function)][:1]
+            parts = wholes + [part for part in parts if part.name != name and wholes and self._jumps(wholes[0], part)]
+        if not wholes or function not in parts:
+            wholes = parts = [function]
+        ranges = tuple((part.start, part.end) for part in parts)
+        return Routine(wholes[0].name, wholes[0].start, self.elf.isa_at(wholes[0].start), ranges)
+
+    def _jumps(self, whole: Function, part: Function) -> bool:
+        """Whether either branches into the other."""
+        return part.name != whole.name and any(
+            isinstance(target, int) and into.start <= target < into.end
+            for source, into in ((whole, part), (part, whole))
+            for target in self._targets(source)
+        )
+
+    def _targets(self, function: Function) -> Iterator[object]:
+        instructions = self.sweep(self.elf.isa_at(function.start), function.start, function.end).values()
+        return (instruction.target for instruction in instructions if instruction)
+
+    @functools.cached_property
+    def _split(self) -> dict[str, list[Function]]:
+        """The functions that have parts, with those parts."""
+        groups: dict[str, list[Function]] = defaultdict(list)
+        for function in self.elf.symbols.functions():
+            groups[_PART.sub("", function.name or "")].append(function)
+        return {name: group for name, group in groups.items() if any(part.name != name for part in group)}

@@ -1,0 +1,101 @@
+"""What a register or stack slot may hold: a set of atoms, one for each way it can have got there."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    """A pointer of the 2006 convention. One that a loader looks up by name has no address."""
+
+    marker: str
+    role: str  # jump_over, jump_call, jump_inline, jump_off or call
+    address: int | None
+
+
+class Read(NamedTuple):
+    """A load from a slot."""
+
+    slot: Slot
+    at: int  # the instruction
+
+
+class Table(NamedTuple):
+    """An entry of a jump table, on its way to being a target: (entry << shift) + origin."""
+
+    base: int
+    size: int  # 0 if the index itself is the entry, as in a row of branches
+    signed: bool
+    shift: int = 0
+    origin: int = 0
+
+
+class Kind(enum.Enum):
+    NUMBER = enum.auto()  # an int; addresses are link-time ones
+    STACK = enum.auto()  # an int: the offset from the stack pointer at the function's entry
+    INDEXED = enum.auto()  # an int, plus an unknown index
+    ENTRY = enum.auto()  # a Table
+    NAMED_SLOT = enum.auto()  # the address of a Slot that was looked up by name
+    CONTENT = enum.auto()  # what a Read gave
+    THUMB_CONTENT = enum.auto()  # the same with bit 0 set
+    IMPORT = enum.auto()  # a str: another module's symbol
+    UNKNOWN = enum.auto()
+    MANY = enum.auto()  # unknown, and so varied that constants are no longer kept
+
+
+class Atom(NamedTuple):
+    kind: Kind
+    value: int | str | Slot | Read | Table | None = None
+    depends: frozenset[Read] = frozenset()  # the loads that it was computed from
+
+
+Value = frozenset[Atom]
+State = dict[str | int, Value]  # by register name or stack offset; what is absent is unknown
+
+UNKNOWN_ATOM = Atom(Kind.UNKNOWN)
+UNKNOWN: Value = frozenset([UNKNOWN_ATOM])
+_MOST_CONSTANTS = 4
+_MOST_DEPENDENCIES = 16
+_COUNTED = (Kind.NUMBER, Kind.STACK, Kind.INDEXED, Kind.ENTRY, Kind.IMPORT)
+
+
+def constant(number: int) -> Value:
+    return frozenset([Atom(Kind.NUMBER, number)])
+
+
+def dependencies(value: Iterable[Atom]) -> frozenset[Read]:
+    return frozenset().union(*(atom.depends for atom in value))
+
+
+def unknown(depends: frozenset[Read]) -> Value:
+    return frozenset([Atom(Kind.UNKNOWN, None, depends)]) if depends else UNKNOWN
+
+
+def numbers(value: Value, kind: Kind = Kind.NUMBER) -> list[int]:
+    return [atom.value for atom in value if atom.kind is kind and isinstance(atom.value, int)]
+
+
+def contents(value: Value) -> list[Read]:
+    """The loads whose result this may be, unchanged but for a Thumb bit."""
+    return [atom.value for atom in value if isinstance(atom.value, Read)]
+
+
+def widen(atoms: Value, is_address: Callable[[int], bool], is_slot: Callable[[int], bool]) -> Value:
+    """Bound a set that is growing, so that loops settle. What concerns a slot is never dropped."""
+    if len(atoms) <= 1:
+        return atoms
+    kept, counted, vague = [], [], []
+    for atom in atoms:
+        number = atom.value if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None
+        if atom.kind in (Kind.UNKNOWN, Kind.MANY) or (number is not None and not is_address(number)):
+            vague.append(atom)
+        elif atom.kind in _COUNTED and not (number is not None and is_slot(number)):
+            counted.append(atom)
+        else:
+            kept.append(atom)
+    many = len(counted) > _MOST_CONSTANTS or any(atom.kind is Kind.MANY for atom in vague)
+    vague, kept = (vague + counted, kept) if many else (vague, kept + counted)
+    if vague:
+        depends = frozenset(sorted(dependencies(vague), key=lambda read: read.at)[:_MOST_DEPENDENCIES])
+        kept.append(Atom(Kind.MANY if many else Kind.UNKNOWN, None, depends))
+    return frozenset(kept)
