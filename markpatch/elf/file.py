@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from markpatch.elf import headers
+from markpatch.elf import added, headers
 from markpatch.elf.headers import Machine, Section
 from markpatch.elf.image import Image, Note, parse_notes
 from markpatch.elf.relocations import (
@@ -199,7 +199,14 @@ class ElfFile(Image):
     @functools.cached_property
     def added_ranges(self) -> list[tuple[int, int]]:
         """The code that markpatch has added."""
-        return []
+        header = self.added_header
+        if header is None or not header.range_count:
+            return []
+        base = header.segment.address
+        rows = list(added.RANGE.iter_unpack(self.read(base + header.ranges, header.range_count * added.RANGE.size)))
+        if not all(start <= end <= header.segment.file_size for start, end in rows):
+            raise self.corrupt("its list of added code is out of bounds")
+        return [(base + start, base + end) for start, end in rows]
 
     @functools.cached_property
     def _lines(self) -> "LineTable | None":

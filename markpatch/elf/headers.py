@@ -8,12 +8,13 @@ from typing import NamedTuple
 from markpatch.errors import BadFileError
 
 ET_REL, ET_EXEC, ET_DYN = 1, 2, 3
-PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR = 1, 2, 3, 4, 6
+PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR = 0, 1, 2, 3, 4, 6
 PT_GNU_EH_FRAME, PT_GNU_RELRO, PT_ARM_EXIDX = 0x6474E550, 0x6474E552, 0x70000001
+PT_GNU_PROPERTY = 0x6474E553
 PF_X, PF_W, PF_R = 1, 2, 4
 SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_NOTE = 1, 2, 3, 4, 7
 SHT_NOBITS, SHT_REL, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 8, 9, 11, 18
-SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR = 1, 2, 4
+SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_TLS = 1, 2, 4, 0x400
 SHN_LORESERVE, SHN_XINDEX = 0xFF00, 0xFFFF
 
 Reader = Callable[[int, int, str], bytes]  # (offset, size, what it is) to exactly that many bytes
@@ -119,6 +120,11 @@ def read_segments(path: str, header: Header, read: Reader) -> list[Segment]:
     if word == 8:
         return [Segment(*row) for row in rows]
     return [Segment._make((row[0], row[6], *row[1:6], row[7])) for row in rows]
+
+
+def pack_segment(segment: Segment, word: int) -> bytes:
+    fields = segment if word == 8 else (segment.type, *segment[2:7], segment.flags, segment.align)
+    return SEGMENT[word].pack(*fields)
 
 
 def read_sections(path: str, header: Header, read: Reader) -> list[Section]:

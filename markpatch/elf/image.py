@@ -6,7 +6,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from markpatch.elf.headers import LONGEST_STRING, PF_X, PT_LOAD, PT_NOTE, Machine, Segment
+from markpatch.elf import added
+from markpatch.elf.headers import LONGEST_STRING, PF_R, PF_X, PT_LOAD, PT_NOTE, Machine, Segment
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError
 from markpatch.model import IsaName, Pointer
@@ -123,6 +124,39 @@ class Image(abc.ABC):
             if segment.type == PT_NOTE and self.holds(segment.address, segment.file_size):
                 data = self.read(segment.address, segment.file_size)
                 yield from parse_notes(data, segment.address)
+        yield from reversed(list(self._added_notes()))
+
+    @functools.cached_property
+    def added_header(self) -> added.Added | None:
+        """The header of the segment that markpatch has added, if it has."""
+        for segment in self.loads:
+            if segment.flags != PF_R | PF_X or not segment.offset or segment.file_size < added.HEADER.size:
+                continue
+            magic, version, *fields = added.HEADER.unpack(self.read(segment.address, added.HEADER.size))
+            if magic != added.MAGIC:
+                continue
+            if version != added.FORMAT:
+                raise BadFileError(
+                    f"{self.path}: its added segment has format {version}, and this markpatch reads "
+                    f"format {added.FORMAT}; upgrade markpatch"
+                )
+            return added.Added(segment, *fields)
+        return None
+
+    def _added_notes(self) -> Iterator[Note]:
+        """Newest first. Each note ends before the one that links to it, so the walk ends."""
+        if self.added_header is None:
+            return
+        segment = self.added_header.segment
+        base, at, limit = segment.address, self.added_header.last_note, segment.file_size
+        while at:
+            link = self.read_up_to(base + at, added.NOTE_LINK.size).ljust(added.NOTE_LINK.size, b"\0")
+            previous, owner_size, size, _ = added.NOTE_LINK.unpack(link)
+            end = at + added.NOTE_LINK.size + (owner_size + 3 & ~3) + size
+            if end > limit:
+                raise self.corrupt(f"the added note at {base + at:#x} is out of bounds")
+            yield from parse_notes(self.read(base + at + 4, end - at - 4), base + at + 4)
+            at, limit = previous, at
 
     @functools.cached_property
     def needs_landing_pads(self) -> bool:

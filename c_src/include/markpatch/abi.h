@@ -55,6 +55,17 @@ struct markpatch_runtime {
     markpatch_offset listener; /* a markpatch_listener *, null until the runtime starts */
 };
 
+/* Starts the read-and-execute segment that the tool adds to a linked file (docs/segments.md).
+ * Positions count from this header, and 0 is none. */
+#define MARKPATCH_ADDED_MAGIC "markpatch added"
+#define MARKPATCH_ADDED_FORMAT 1
+struct markpatch_added {
+    char magic[16];
+    unsigned format;
+    unsigned last_note;           /* a word with the previous such position, then one ELF note */
+    unsigned ranges, range_count; /* pairs of positions: the start and end of added code */
+};
+
 struct markpatch_record {
     unsigned char kind;
     unsigned char flags;

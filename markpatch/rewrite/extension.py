@@ -1,0 +1,220 @@
+"""Adding code and data to a linked file, without changing any address in it (docs/segments.md).
+
+This is done by hand because LIEF's output does not meet the terms: of 78 files given a segment
+by LIEF 1.0.0, 49 ran, and static files crashed.
+"""
+
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator
+
+from markpatch.elf import added, headers
+from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.headers import PF_W, PF_X
+from markpatch.errors import BadFileError, RefusedError
+from markpatch.model import Edit
+from markpatch.rewrite.entries import free_entry, moved_contents
+from markpatch.rewrite.frames import AddedFrame, pack_frame, read_search_table
+from markpatch.rewrite.layout import TABLE_SECTION, Growth, Layout, Piece, loaded_end, own_loads, page_size, round_up
+from markpatch.sites import records
+
+DATA_SLACK = 16 << 10  # addresses left free below the added segment, for the data of later extensions
+MOST_DATA = 256 << 20  # with the .bss, which comes to be stored in the file
+_REACH = 1 << 31  # of the 32-bit offsets in notes and unwind tables
+
+
+class Extension:
+    """What one run adds to a file. Addresses are final as soon as they are given out."""
+
+    def __init__(self, elf: ElfFile, data_size: int = 0) -> None:
+        if elf.header.type == headers.ET_REL:
+            raise RefusedError(f"{elf.path}: is an object file; code can be added only after linking")
+        self._elf = elf
+        self._notes: list[tuple[bytes, int, Callable[[int], bytes]]] = []
+        self._frames: list[AddedFrame] = []
+        self._table = read_search_table(elf)
+        self._code = bytearray()
+        self.notices: list[str] = []
+        self._top = max(own_loads(elf), key=lambda load: load.end)
+        protected = (segment.end for segment in elf.segments if segment.type == headers.PT_GNU_RELRO)
+        self.data_address = round_up(max([self._top.end, *protected]), 16)
+        if earlier := elf.added_header:
+            self._segments = [segment for segment in elf.segments if segment != earlier.segment]
+            self._base, self._start = earlier.segment.address, round_up(earlier.segment.end, 16)
+            if self._top.end > self._base:
+                raise RefusedError(f"{elf.path}: another tool has put a segment after markpatch's")
+        else:
+            self._segments, unlisted, self.notices = free_entry(elf)
+            self._notes = [(note.owner, note.type, functools.partial(moved_contents, elf, note)) for note in unlisted]
+            self._base = round_up(self.data_address + data_size + DATA_SLACK, page_size(elf))
+            self._start = self._base + added.HEADER.size
+        if data_size:
+            self._check_room(data_size)
+        self._check_reach(self._start)
+        self._data = bytearray(data_size)
+
+    def _check_room(self, size: int) -> None:
+        path, top = self._elf.path, self._top
+        if top.flags & (PF_W | PF_X) != PF_W or (top.file_size and top.offset + top.file_size != loaded_end(self._elf)):
+            raise RefusedError(f"{path}: its last segment is not one of writable data, so data cannot be added")
+        stored = self.data_address + size - top.address - top.file_size
+        if stored > MOST_DATA:
+            raise RefusedError(
+                f"{path}: its .bss and the added data would take {stored} bytes in the file; the limit is {MOST_DATA}"
+            )
+        if self.data_address + size > self._base:
+            raise RefusedError(
+                f"{path}: has room for {self._base - self.data_address} more bytes of added data, and {size} are "
+                "needed; make all the changes at once, starting from the original file"
+            )
+
+    def _check_reach(self, end: int) -> None:
+        if end - min(load.address for load in self._elf.loads) >= _REACH or end >= 1 << 8 * self._elf.word:
+            raise RefusedError(f"{self._elf.path}: added code would be at {end:#x}, too far from the file's own")
+
+    @property
+    def can_unwind(self) -> bool:
+        """Whether the file has a PT_GNU_EH_FRAME search table, without which add_frame has no effect."""
+        return self._table is not None
+
+    def write_data(self, address: int, data: bytes) -> None:
+        at = address - self.data_address
+        if not 0 <= at <= len(self._data) - len(data):
+            raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the reserved data")
+        self._data[at : at + len(data)] = data
+
+    def next_address(self, align: int = 16) -> int:
+        """Where add_code will put its next bytes."""
+        return round_up(self._start + len(self._code), align)
+
+    def add_code(self, data: bytes, align: int = 16) -> int:
+        """Add bytes that can be read and executed. Returns their address."""
+        address = self.next_address(align)
+        self._code += bytes(address - self.next_address(1)) + data
+        return address
+
+    def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
+        """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
+        self._notes.append((records.NOTE_OWNER, type, contents))
+
+    def add_frame(self, start: int, end: int, instructions: bytes, signal_frame: bool) -> None:
+        """Describe added code in DWARF call frame instructions, which start from no rules at all."""
+        if self.can_unwind:
+            self._frames.append(AddedFrame(start, end, instructions, signal_frame))
+        elif (
+            notice := f"{self._elf.path}: has no .eh_frame_hdr, so unwinding stops at added code"
+        ) not in self.notices:
+            self.notices.append(notice)
+
+    def edits(self, others: Iterable[Edit] = ()) -> list[Edit]:
+        """The changes to the file, including `others`.
+
+        Earlier added code and whatever is not loaded move in the file, so edits of those must come
+        through `others`. Edits of the file's own segments may also be applied separately.
+        """
+        layout = Layout(self._elf, self._segments, others)
+        if self._data:
+            layout.add_data(Growth(self._top, self.data_address, bytes(self._data)))
+        layout.add_segment(self._base, *self._contents(layout.earlier_contents()))
+        return layout.finish()
+
+    def _contents(self, earlier: bytes) -> tuple[bytes, list[Piece]]:
+        """The whole added segment, and the sections that are new in it."""
+        elf, base = self._elf, self._base
+        body = bytearray(earlier.ljust(self._start - base, b"\0") + self._code)
+
+        def aligned(align: int) -> int:
+            body.extend(bytes(-len(body) % align))
+            return len(body)
+
+        pieces = [] if earlier else [Piece(".markpatch.header", 0, base, added.HEADER.size)]
+        pieces.append(Piece(".markpatch.text", headers.SHF_EXECINSTR, self._start, len(self._code)))
+        ranges = elf.added_ranges + ([(self._start, self.next_address(1))] if self._code else [])
+        ranges_at = aligned(8)
+        body += b"".join(added.RANGE.pack(start - base, end - base) for start, end in ranges)
+        last_note = elf.added_header.last_note if elf.added_header else 0
+        for owner, kind, make in self._notes:
+            name = owner.ljust(round_up(len(owner) + 1, 4), b"\0")
+            at = len(body)
+            contents = make(base + at + added.NOTE_LINK.size + len(name))
+            body += added.NOTE_LINK.pack(last_note, len(owner) + 1, len(contents), kind) + name + contents
+            last_note = at
+            aligned(4)
+        rows = []
+        for frame in self._frames:
+            entries, fde = pack_frame(frame, elf.machine, base + aligned(8))
+            body += entries
+            rows.append((frame.start, fde))
+        pieces.append(Piece(".markpatch.rodata", 0, base + ranges_at, len(body) - ranges_at))
+        if self._table and rows:
+            table = self._table._replace(rows=self._table.rows + rows).pack(base + len(body))
+            pieces.append(Piece(TABLE_SECTION, 0, base + len(body), len(table)))
+            body += table
+        self._check_reach(base + len(body))
+        body[: added.HEADER.size] = added.HEADER.pack(added.MAGIC, added.FORMAT, last_note, ranges_at, len(ranges))
+        return bytes(body), pieces
+
+
+def check_extended(original: ElfFile, path: str) -> None:
+    """Raise RefusedError unless the file at `path` is a sound extension of `original`."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        new = ElfFile(original.path, map_file(path)[0])
+        fault = next(itertools.chain(_segment_faults(original, new), _content_faults(original, new)), None)
+        with open(path, "rb") as stream:
+            other = ELFFile(stream)
+            addresses = [part["p_vaddr"] for part in other.iter_segments()]
+            addresses += [part["sh_addr"] for part in other.iter_sections()]
+        if addresses != [segment.address for segment in new.segments] + [section.address for section in new.sections]:
+            fault = fault or "pyelftools reads its headers differently"
+    except (BadFileError, ELFError, struct.error) as error:
+        fault = f"it cannot be read back ({error})"
+    if fault:
+        raise RefusedError(f"{original.path}: the extended file failed its check and was not written: {fault}")
+
+
+def _segment_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
+    if new.added_header is None:
+        yield "it has no added segment"
+        return
+    segment, page = new.added_header.segment, page_size(new)
+    if segment != new.loads[-1] or any(round_up(load.end, page) > segment.address for load in own_loads(new)):
+        yield "the added segment does not have the last pages to itself"
+    if segment.align < page or (segment.address - segment.offset) % page:
+        yield "the added segment is not aligned to a page"
+    if any(load.flags & PF_W and load.flags & PF_X for load in new.loads):
+        yield "a segment is both writable and executable"
+    for before, after in itertools.zip_longest(own_loads(old), own_loads(new)):
+        if not before or not after or (before.address, before.flags) != (after.address, after.flags):
+            yield "its segments are not those of the original"
+        elif after.size < before.size:
+            yield f"the segment at {before.address:#x} has shrunk"
+    replaceable = headers.PT_NULL, headers.PT_LOAD, headers.PT_NOTE, headers.PT_GNU_EH_FRAME
+    if any(segment.type not in replaceable and segment not in new.segments for segment in old.segments):
+        yield "a program header was lost"
+
+
+def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
+    if len(new.sections) < len(old.sections):
+        yield "a section was lost"
+    for before, after in zip(old.sections[1:], new.sections[1:], strict=False):
+        if (before.name, before.address, before.flags) != (after.name, after.address, after.flags):
+            yield f"section {before.name} has moved"
+        is_debug = before.name.startswith((".debug", ".zdebug", ".gnu_debug"))
+        is_loaded_note = before.type == headers.SHT_NOTE and before.flags & headers.SHF_ALLOC
+        if (is_debug or is_loaded_note) and old.contents(before) != new.contents(after):
+            yield f"section {before.name} has changed"
+    for section in new.sections[len(old.sections) :]:
+        if new.offset_of(section.address, section.size) != section.offset:
+            yield f"section {section.name} is not where its segment loads it from"
+    kept = {(note.owner, note.type) for note in new.loaded_notes()}
+    if any(note.owner and (note.owner, note.type) not in kept for note in old.loaded_notes()):
+        yield "a note was lost"
+    if new.added_ranges[: len(old.added_ranges)] != old.added_ranges:
+        yield "code that was added earlier has moved"
+    old_table, new_table = read_search_table(old), read_search_table(new)
+    if old_table and not (new_table and set(old_table.rows) <= set(new_table.rows)):
+        yield "an unwind entry was lost"

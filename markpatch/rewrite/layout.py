@@ -1,0 +1,177 @@
+"""Where added bytes go in the file, and the headers that describe them.
+
+They follow the last loaded byte, and what is not loaded moves up. At the end of the file they
+would break qemu 7.2, which takes the lowest (address - offset) of any segment for the image's base.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from markpatch.elf import headers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import Machine, Section, Segment
+from markpatch.errors import RefusedError
+from markpatch.model import Edit
+
+DATA_SECTION = ".markpatch.data"
+TABLE_SECTION = ".markpatch.eh_frame_hdr"
+
+
+class Piece(NamedTuple):
+    """A section to be. GNU strip drops the bytes that no section covers."""
+
+    name: str
+    flags: int
+    address: int
+    size: int
+
+
+class Growth(NamedTuple):
+    """Data that goes after the .bss of a writable segment."""
+
+    segment: Segment
+    address: int
+    data: bytes
+
+
+def round_up(value: int, align: int) -> int:
+    return value + -value % align
+
+
+def page_size(elf: ElfFile) -> int:
+    """The largest that a kernel for this machine uses."""
+    return 1 << 16 if elf.machine in (Machine.AARCH64, Machine.ARM) else 1 << 12
+
+
+def own_loads(elf: ElfFile) -> list[Segment]:
+    """The segments that the linker made."""
+    return [load for load in elf.loads if not elf.added_header or load != elf.added_header.segment]
+
+
+def loaded_end(elf: ElfFile) -> int:
+    """The file offset from which bytes move."""
+    return max((load.offset + load.file_size for load in own_loads(elf) if load.file_size), default=0)
+
+
+class Layout:
+    """The file from loaded_end() on, as it is rebuilt."""
+
+    def __init__(self, elf: ElfFile, segments: list[Segment], others: Iterable[Edit]) -> None:
+        self._elf = elf
+        self._segments = list(segments)
+        self._sections = list(elf.sections)
+        self._cut = loaded_end(elf)
+        if elf.header.phoff + elf.header.phnum * elf.header.phentsize > self._cut:
+            raise RefusedError(f"{elf.path}: its program headers are not loaded, so code cannot be added")
+        self._old = bytearray(elf.data[self._cut :])
+        self._new = bytearray()
+        self._edits: list[Edit] = []
+        for edit in others:
+            at = edit.offset - self._cut
+            if at + len(edit.new) <= 0:
+                self._edits.append(edit)
+            elif at >= 0 and len(edit.old) == len(edit.new) and self._old[at : at + len(edit.old)] == edit.old:
+                self._old[at : at + len(edit.old)] = edit.new
+            else:
+                raise RefusedError(f"{elf.path}: the bytes at offset {edit.offset:#x} are not those expected")
+
+    def earlier_contents(self) -> bytes:
+        """What the added segment holds already."""
+        if self._elf.added_header is None:
+            return b""
+        segment = self._elf.added_header.segment
+        if segment.offset < self._cut:
+            raise RefusedError(f"{self._elf.path}: another tool has put a segment after markpatch's")
+        return bytes(self._old[segment.offset - self._cut :][: segment.file_size])
+
+    def _append(self, data: bytes | bytearray, align: int = 1, remainder: int = 0) -> int:
+        self._new += bytes((remainder - self._cut - len(self._new)) % align)
+        self._new += data
+        return self._cut + len(self._new) - len(data)
+
+    def _cover(self, piece: Piece, segment: Segment) -> None:
+        offset = segment.offset + piece.address - segment.address
+        flags, align = headers.SHF_ALLOC | piece.flags, 4 if piece.address % 4 == 0 else 1
+        if self._sections and piece.size:
+            self._sections.append(
+                Section(0, headers.SHT_PROGBITS, flags, piece.address, offset, piece.size, 0, 0, align, 0, piece.name)
+            )
+
+    def add_data(self, growth: Growth) -> None:
+        old = growth.segment
+        added = bytes(growth.address - old.address - old.file_size) + growth.data
+        if old.file_size:
+            offset = self._append(added) - old.file_size
+        else:
+            offset = self._append(added, max(old.align, page_size(self._elf)), old.address)
+        size = old.file_size + len(added)
+        new = self._segments[self._segments.index(old)] = old._replace(offset=offset, file_size=size, size=size)
+        for index, section in enumerate(self._sections):
+            is_bss = section.type == headers.SHT_NOBITS and not section.flags & headers.SHF_TLS
+            if is_bss and section.flags & headers.SHF_ALLOC and old.address <= section.address <= old.end:
+                self._sections[index] = section._replace(
+                    type=headers.SHT_PROGBITS, offset=offset + section.address - old.address
+                )
+        self._cover(Piece(DATA_SECTION, headers.SHF_WRITE, growth.address, len(growth.data)), new)
+
+    def add_segment(self, address: int, contents: bytes, pieces: list[Piece]) -> None:
+        page, size = page_size(self._elf), len(contents)
+        offset = self._append(contents, page, address)
+        new = Segment(headers.PT_LOAD, headers.PF_R | headers.PF_X, offset, address, address, size, size, page)
+        last = max(index for index, segment in enumerate(self._segments) if segment.type == headers.PT_LOAD)
+        self._segments.insert(last + 1, new)
+        for index, section in enumerate(self._sections):
+            if section.flags & headers.SHF_ALLOC and address <= section.address < new.end:
+                self._sections[index] = section._replace(offset=offset + section.address - address)
+        for piece in pieces:
+            self._cover(piece, new)
+        table = next((piece for piece in pieces if piece.name == TABLE_SECTION), None)
+        for index, segment in enumerate(self._segments):
+            if segment.type == headers.PT_GNU_EH_FRAME:
+                if table:
+                    at = table.address
+                    segment = segment._replace(address=at, physical=at, file_size=table.size, size=table.size)
+                if segment.address >= address:
+                    self._segments[index] = segment._replace(offset=offset + segment.address - address)
+
+    def _move_unloaded(self) -> None:
+        unloaded = {
+            index: section
+            for index, section in enumerate(self._sections)
+            if section.type and not section.flags & headers.SHF_ALLOC and section.offset >= self._cut
+        }
+        added = self._elf.added_header
+        after_loads = added.segment.offset + added.segment.file_size if added else self._cut
+        start = min([after_loads, *(section.offset for section in unloaded.values())])
+        shift = self._append(self._old[start - self._cut :], 64, start) - start
+        for index, section in unloaded.items():
+            self._sections[index] = section._replace(offset=section.offset + shift)
+
+    def _write_sections(self) -> headers.Header:
+        elf, sections = self._elf, self._sections
+        if not sections:
+            return elf.header
+        names_index = sections[0].link if elf.header.shstrndx == headers.SHN_XINDEX else elf.header.shstrndx
+        if names_index:
+            names = elf.contents(elf.sections[names_index])
+            for index in range(len(elf.sections), len(sections)):
+                name = sections[index].name.encode() + b"\0"
+                names += b"" if name in names else name
+                sections[index] = sections[index]._replace(name_offset=names.index(name))
+            sections[names_index] = sections[names_index]._replace(offset=self._append(names), size=len(names))
+        many = len(sections) >= headers.SHN_LORESERVE
+        sections[0] = sections[0]._replace(size=len(sections) if many else 0)
+        table = b"".join(headers.SECTION[elf.word].pack(*section[:-1]) for section in sections)
+        return elf.header._replace(shoff=self._append(table, 8), shnum=0 if many else len(sections))
+
+    def finish(self) -> list[Edit]:
+        elf = self._elf
+        self._move_unloaded()
+        header = headers.HEADER[elf.word].pack(*self._write_sections())
+        table = b"".join(headers.pack_segment(segment, elf.word) for segment in self._segments)
+        rest = bytes(self._new).ljust(len(self._old), b"\0")
+        parts = ("ELF header", 0, header), ("program headers", elf.header.phoff, table), ("file end", self._cut, rest)
+        return self._edits + [
+            Edit(subject, None, offset, elf.data[offset : offset + len(new)], new, "as it was", "extended")
+            for subject, offset, new in parts
+        ]
