@@ -147,6 +147,14 @@ class Layout:
         for index, section in unloaded.items():
             self._sections[index] = section._replace(offset=section.offset + shift)
 
+    def _unlink_symbol_table(self) -> None:
+        """GNU ld links a static file's .rela.plt to .symtab, which it does not use; llvm-strip rejects that."""
+        tables = {index for index, section in enumerate(self._sections) if section.type == headers.SHT_SYMTAB}
+        for index, section in enumerate(self._sections):
+            is_relocations = section.type in (headers.SHT_REL, headers.SHT_RELA)
+            if is_relocations and section.flags & headers.SHF_ALLOC and section.link in tables:
+                self._sections[index] = section._replace(link=0)
+
     def _write_sections(self) -> headers.Header:
         elf, sections = self._elf, self._sections
         if not sections:
@@ -167,6 +175,7 @@ class Layout:
     def finish(self) -> list[Edit]:
         elf = self._elf
         self._move_unloaded()
+        self._unlink_symbol_table()
         header = headers.HEADER[elf.word].pack(*self._write_sections())
         table = b"".join(headers.pack_segment(segment, elf.word) for segment in self._segments)
         rest = bytes(self._new).ljust(len(self._old), b"\0")
