@@ -3,6 +3,7 @@
 from markpatch.api.auditing import audit, sarif
 from markpatch.api.diffing import diff
 from markpatch.api.documents import diff_document, manifest
+from markpatch.api.fencing import fence
 from markpatch.api.listing import list_markers
 from markpatch.api.showing import MarkerView, show
 from markpatch.api.switching import disable, enable
@@ -37,6 +38,7 @@ __all__ = [
     "diff_document",
     "disable",
     "enable",
+    "fence",
     "include_dir",
     "list_markers",
     "manifest",

@@ -182,7 +182,7 @@ class Edit:
 
     subject: str
     address: int | None  # None for bytes that are not loaded
-    offset: int  # in the file, or in the process's memory
+    offset: int  # in the file, or in the process's memory; -1 for added code, whose place is chosen last
     old: bytes
     new: bytes
     before: str

@@ -11,8 +11,9 @@ from markpatch.model import Marker, Outcome, Pointer
 from markpatch.rewrite.edits import file_edits
 from markpatch.rewrite.output import Source, choose_destination, write_copy
 from markpatch.rewrite.plan import Planner, Wanted
-from markpatch.rewrite.probes import find_probe, is_empty_function
+from markpatch.rewrite.probes import find_probe
 from markpatch.sites import find_markers, select_to_switch, why_no_markers
+from markpatch.sites.convention import is_empty_function
 from markpatch.sites.table import read_table
 
 

@@ -11,5 +11,5 @@ _LIFTERS = {"x86-64": x86.lift, "i386": x86.lift, "aarch64": aarch64.lift, "arm"
 
 
 def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
-    """The instruction at the start of `code`, with any that it gives meaning to, as an IT does; none if it is unknown."""
+    """The instruction at the start of `code`, and any that it governs, as an IT does; none if it is unknown."""
     return _LIFTERS[isa](isa, code, address)

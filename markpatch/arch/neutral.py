@@ -80,6 +80,7 @@ class Instruction:
     traits: Trait = Trait.NONE
     block: tuple[int, int] | None = None  # the Thumb IT block that it opens or is in
     shown: str | None = None
+    condition_name: str | None = None  # as 32-bit Arm writes it
 
     @property
     def end(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from markpatch.checks.findings import Finding, Reporter
 from markpatch.elf.file import ElfFile
-from markpatch.model import Marker, Slots
+from markpatch.model import Marker, Site, Slots
 from markpatch.sites.table import Table
 from markpatch.sites.usdt import Notes
 
@@ -81,12 +81,13 @@ def label_unbound(report: Reporter, marker: Marker, probed: set[int]) -> Iterato
 
 
 def format_conflict(report: Reporter, markers: Sequence[Marker]) -> Iterator[Finding]:
-    uses = defaultdict(list)
+    uses: dict[str, dict[str, Site]] = defaultdict(dict)
     for marker in markers:
-        uses[marker.name] += [site for site in marker.sites if site.format is not None and marker.layout != "usdt"]
-    for name, sites in uses.items():
-        first, *others = {site.format: site for site in reversed(sites)}.values() or [None]
+        for site in marker.sites:
+            if site.format is not None and site.usdt is None:
+                uses[marker.name].setdefault(site.format, site)
+    for name, by_format in uses.items():
+        first, *others = by_format.values()
         for site in others:
-            assert first is not None
             message = f"'{name}' has the format {site.format!r} here, and {first.format!r} at {first.file}:{first.line}"
             yield report("format-conflict", name, site, message)

@@ -16,6 +16,8 @@ _SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/sche
 def audit_document(findings: Iterable[Finding]) -> dict[str, Any]:
     """What `markpatch audit --json` prints."""
     rows = [dataclasses.asdict(finding) for finding in findings]
+    for row in rows:
+        del row["repair"]
     return {"schema": 1, "findings": [row | {"instructions": list(row["instructions"])} for row in rows]}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from markpatch.elf.image import Image
-from markpatch.model import Site
+from markpatch.model import IsaName, Site
 from markpatch.names import function_name
 
 if TYPE_CHECKING:
@@ -83,6 +83,30 @@ RULES = {
         "Every run calls the probe",
         "run `markpatch disable` before releasing, or pass --ignore left-enabled",
     ),
+    "install-unordered": Rule(
+        "error",
+        "Another CPU can see the _jump_over store before the _call store",
+        "The marker can call the old probe, usually the empty function, so hits are lost",
+        "make the _jump_over store a release store, or run `markpatch fence`",
+    ),
+    "remove-unordered": Rule(
+        "error",
+        "Another CPU can see _call reset before _jump_over is",
+        "The marker can still look on but call the empty function, so its last hits are lost",
+        "make the _call store a release store, or run `markpatch fence`",
+    ),
+    "reader-unordered": Rule(
+        "error",
+        "The site's load of _call is not ordered after its load of _jump_over, or before the probe's loads",
+        "A site that sees the marker on can still load the old probe, so hits are lost",
+        "put an acquire barrier before and after the load of _call, or run `markpatch fence`",
+    ),
+    "restore-saved": Rule(
+        "warning",
+        "A loader restores a saved _jump_over value",
+        "Unless loaders leave in reverse order, the marker is switched off under another loader, or left on",
+        "keep one list of probes for each marker, as mark_attach does",
+    ),
     "undecided": Rule(
         "note",
         "The analysis could not decide",
@@ -90,6 +114,16 @@ RULES = {
         "read the code with `markpatch show`",
     ),
 }
+
+
+class Repair(NamedTuple):
+    """Two accesses that a barrier between them would order."""
+
+    accesses: Literal["loads", "stores"]
+    first: int
+    second: int
+    isa: IsaName
+    after_first: bool  # the barrier's place: just after the first, or just before the second
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +146,7 @@ class Finding:
     instructions: tuple[Evidence, ...]
     consequence: str
     fix: str
+    repair: Repair | None = None  # if `fence` may be able to mend it
 
 
 class Reporter:
@@ -131,6 +166,7 @@ class Reporter:
         severity: Severity | None = None,
         consequence: str | None = None,
         fix: str | None = None,
+        repair: Repair | None = None,
     ) -> Finding:
         image, standard = self._image, RULES[rule]
         address = where.address if isinstance(where, Site) else where
@@ -153,6 +189,7 @@ class Reporter:
             evidence,
             consequence or standard.consequence,
             fix or standard.fix,
+            repair,
         )
 
     def undecided(self, check: str, marker: str | None, where: Site | int | None, why: str) -> Finding:

@@ -20,17 +20,24 @@ def audit_file(elf: ElfFile) -> list[Finding]:
     if isinstance(elf, ObjectFile):
         why = "an object file's code has no addresses yet; audit the linked file"
         findings += [Reporter(elf).undecided("what the code does", None, None, why)] if coded else []
-    elif coded:
+    elif coded or _may_be_loader(elf):
         findings += _code_findings(elf, coded)
     return sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message))
 
 
+def _may_be_loader(elf: ElfFile) -> bool:
+    return elf.data.find(b"_jump_over\0") >= 0
+
+
 def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]:
     from markpatch.checks import placement
+    from markpatch.checks.readers import reader_unordered
     from markpatch.checks.sites import sites_in_code
     from markpatch.checks.targets import bad_targets
+    from markpatch.checks.writers import writer_findings
     from markpatch.flow.knowledge import Knowledge
-    from markpatch.flow.program import Program
+    from markpatch.flow.loaders import touches_slots
+    from markpatch.flow.program import Program, Routine
 
     knowledge = Knowledge(Program(elf), markers)
     described = {marker.name for marker in markers if marker.controls}
@@ -41,10 +48,20 @@ def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]
                 yield Reporter(elf).undecided(
                     "what the code does", marker.name, site, "no label or slot points at code"
                 )
+    innocent: dict[Routine, bool] = {}
+    judged = set()
     for it in sites_in_code(knowledge, markers):
+        routine = it.graph.routine
+        if routine not in innocent:
+            innocent[routine] = not touches_slots(it.graph)
+        if (routine, it.name) not in judged:
+            judged.add((routine, it.name))
+            yield from reader_unordered(it)
         targets = [finding for _, finding in bad_targets(it)]
         yield from targets
         yield from placement.dispatch_folded(it)
         yield from placement.call_folded(it) if not targets else ()
         yield from placement.dispatch_hoisted(it)
         yield from placement.label_adrift(it, it.name in described)
+    if knowledge.slot_targets or _may_be_loader(elf):
+        yield from writer_findings(knowledge, [routine for routine, clear in innocent.items() if clear])

@@ -13,7 +13,8 @@ from markpatch.flow.graph import Graph, Node
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.values import Slot
-from markpatch.model import Branch, Marker, Pointer, Site, Slots
+from markpatch.model import Branch, Marker, Pointer, Site, Slots, State
+from markpatch.sites.slots import slot_targets
 
 _NEAR = 48  # instructions
 
@@ -36,14 +37,11 @@ class SiteInCode:
         return self.knowledge.slots[switch.jump_over] if isinstance(switch, Slots) else None
 
     @functools.cached_property
-    def targets(self) -> dict[str, Pointer]:
+    def targets(self) -> dict[State, Pointer]:
         """Where the site can lead, by state."""
-        switch, elf = self.site.switch, self.knowledge.elf
-        if not isinstance(switch, Slots):
-            return {} if self.site.call_path is None else {"call": self.site.call_path}
-        slots = {"call": switch.jump_call, "inline": switch.jump_inline}
-        found = {state: elf.pointer(slot) for state, slot in slots.items() if slot is not None}
-        return found if switch.off_value is None else {"off": switch.off_value, **found}
+        if isinstance(self.site.switch, Slots):
+            return slot_targets(self.knowledge.elf, self.site.switch)
+        return {} if self.site.call_path is None else {"call": self.site.call_path}
 
     @functools.cached_property
     def is_numbered(self) -> bool:

@@ -23,8 +23,12 @@ def destination(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def print_edits(edits: Iterable[Edit]) -> None:
     for edit in edits:
-        address = "" if edit.address is None else f"address {edit.address:#x}, "
-        print(styled(edit.subject, "bold"), f"({address}offset {edit.offset:#x})")
+        places = [
+            f"{name} {at:#x}"
+            for name, at in (("address", edit.address), ("offset", edit.offset))
+            if at is not None and at >= 0
+        ]
+        print(styled(edit.subject, "bold"), f"({', '.join(places)})")
         for sign, data, text, style in (("-", edit.old, edit.before, "red"), ("+", edit.new, edit.after, "green")):
             shown = data.hex(" ") if len(data) <= _MOST_BYTES else f"({len(data)} bytes)"
             if data:

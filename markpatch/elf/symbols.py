@@ -102,6 +102,12 @@ class SymbolTable:
         """Every function that has a size, by address; aliases too."""
         return (self._function(index) for index in self._function_index[1])
 
+    def addresses(self) -> list[int]:
+        """The value of every symbol but Arm's mapping symbols, whatever its kind."""
+        values = self._column("Q", 8) if self._machine.word == 8 else self._column("I", 4)
+        mappings = {symbol.position for symbol in self.starting_with(b"$")}
+        return [value for index, value in enumerate(values) if index not in mappings]
+
     def is_thumb(self, address: int) -> bool:
         mode = self.mapping_at(address)
         if mode in ("a", "t"):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
+from markpatch.arch.arm import OTHER_MODE
 from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
 from markpatch.flow import calls
 from markpatch.flow.evaluation import Evaluator, Facts
@@ -13,15 +14,13 @@ from markpatch.flow.graph import Graph, Node
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.tables import table_targets
-from markpatch.flow.values import UNKNOWN, Atom, Kind, Read, State, Table, numbers
-from markpatch.model import IsaName
+from markpatch.flow.values import UNKNOWN, Atom, Kind, Read, State, Table, contents, numbers
 
 _LONGEST_TAIL = 48  # instructions that are copied for each way into an indirect jump
 _DEEPEST_CALL = 4
 _SMALL_CALLEE = 160  # bytes
-_MOST_STEPS = 4_000_000
-_MOST_STEPS_UNBOUNDED = 20_000
-_OTHER_MODE: dict[IsaName, IsaName] = {"arm": "thumb", "thumb": "arm"}
+_LEAST_STEPS, _STEPS_PER_BYTE = 20_000, 6  # the budget, which keeps the time linear in the code's size
+_COMPUTED = (Kind.INDEXED, Kind.ENTRY)
 _ENTRY_STACK = frozenset([Atom(Kind.STACK, 0)])
 
 
@@ -57,6 +56,8 @@ class _Analysis:
         self._follow, self._follows_helpers = follow, helpers
         self._graph = Graph(routine)
         self._frames = [_Frame(routine, None, 0, 0)]
+        targets = (target for targets in knowledge.slot_targets.values() for target in targets)
+        self._has_sites = any(target in routine for target in targets) if helpers else bool(knowledge.slot_targets)
         self._frame_numbers: dict[_Frame, int] = {}
         self._states: dict[Node, State] = {}  # on entry to each block
         self._block_of: dict[Node, Node] = {}
@@ -67,7 +68,7 @@ class _Analysis:
         self._tails: dict[int, bool] = {}
         self._covered: set[int] = set()
         self._literals: set[int] = set()
-        self._budget = _MOST_STEPS if routine.ranges else _MOST_STEPS_UNBOUNDED
+        self._budget = _LEAST_STEPS + _STEPS_PER_BYTE * sum(end - start for start, end in routine.ranges)
 
     def run(self, starts: Iterable[int]) -> Graph:
         routine = self._graph.routine
@@ -179,7 +180,7 @@ class _Analysis:
         routine, program = self._frames[frame].routine, self._program
         if address in routine or program.is_added(address):
             return True
-        if not program.elf.is_code(address):
+        if not program.elf.is_code(address) or program.is_added(routine.entry):
             return False
         # With no symbols, only the start of a known function is surely not part of this one.
         other = program.elf.symbols.function_at(address)
@@ -187,7 +188,7 @@ class _Analysis:
 
     def _node(self, source: Node, address: int, frame: int | None = None) -> Node:
         frame = source.frame if frame is None else frame
-        if not self._known.slot_targets or not self._is_tail(frame, address):
+        if not self._has_sites or not self._is_tail(frame, address):
             return Node(address, frame, 0)
         ends_tail = source.way and not _runs_on(self._graph.instructions[source])
         return Node(address, frame, source.way if source.way and not ends_tail else source.address << 64 | address)
@@ -195,7 +196,8 @@ class _Analysis:
     def _is_tail(self, frame: int, start: int) -> bool:
         """Whether the code here runs straight into an indirect jump."""
         if start not in self._tails:
-            passed, address, found = [], start, False
+            passed: list[int] = []
+            address, found = start, False
             while len(passed) < _LONGEST_TAIL and (instruction := self._peek(frame, address)):
                 passed.append(address)
                 if not _runs_on(instruction):
@@ -244,10 +246,11 @@ class _Analysis:
                 return [(self._node(node, it.target), state)]
             return self._call(node, it, facts, dict(state), None)
         targets = {target for atom in facts.target for target in self._targets(node, it, atom, state)}
-        if not targets or not any(isinstance(atom.value, Read) or atom.kind is Kind.NUMBER for atom in facts.target):
-            # A table's size is a guess, so it may have more targets than were found.
-            if not node.frame and not any(isinstance(atom.value, Read) for atom in facts.target):
-                self._at_open_jumps[node] = dict(state)
+        # A table's size is a guess, so it may have more targets than were found.
+        is_open = not targets or any(isinstance(atom.value, Table) for atom in facts.target)
+        if is_open and not node.frame and not contents(facts.target):
+            self._at_open_jumps[node] = dict(state)
+        facts.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(atom.kind in _COMPUTED for atom in facts.target)
         if not targets:
             self._graph.unresolved.add(node)
             return self._call(node, it, facts, dict(state), None)
@@ -296,6 +299,8 @@ class _Analysis:
                 self._frame_numbers[frame] = len(self._frames)
                 self._frames.append(frame)
             return [(Node(callee.entry, self._frame_numbers[frame], 0), state)]
+        handed = (self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
+        facts.hands_slot = any(slot and slot.role == "jump_over" for slot in handed)
         facts.opaque = not calls.is_pc_thunk(self._program, it)
         calls.apply_call(self._known, it, state, facts.looks_up)
         if resume is None:
@@ -314,7 +319,7 @@ class _Analysis:
             return None
         if program.is_added(target):
             return Routine("", target, it.isa, ((target, target),))
-        isa = _OTHER_MODE.get(it.isa, it.isa) if it.traits & Trait.INTERWORKS else it.isa
+        isa = OTHER_MODE.get(it.isa, it.isa) if it.traits & Trait.INTERWORKS else it.isa
         if target in self._follow:
             return program.routine_at(target, isa) or Routine(None, target, isa, ())
         callee = program.routine_at(target, isa) if self._follows_helpers else None

@@ -24,7 +24,7 @@ from markpatch.flow.values import (
     widen,
 )
 
-_FOLD: dict[str, Callable[[int, int], int]] = {
+FOLD: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "shl": lambda value, bits: value << bits % 64,
@@ -57,6 +57,8 @@ class Facts:
     computes: bool = False  # on data that has nothing to do with a slot
     escapes: list[Slot] = field(default_factory=list)  # slots whose address it stores we know not where
     looks_up: Atom | None = None
+    hands_slot: bool = False  # it may pass the address of a _jump_over slot to a callee
+    leaves_frame: bool = False  # it jumps with the stack as the function found it, as a tail call does
     opaque: bool = False  # it calls code that was not followed
 
 
@@ -147,14 +149,14 @@ class Evaluator:
             return indexed[0] if indexed else Atom(Kind.UNKNOWN, None, depends)
         value = left.value
         if left.kind is Kind.NUMBER and isinstance(value, int):
-            return Atom(Kind.NUMBER, _FOLD[name](value, amount) & self._mask, depends)
+            return Atom(Kind.NUMBER, FOLD[name](value, amount) & self._mask, depends)
         if amount == 0 and name != "and":
             return left._replace(depends=depends)
         signed = amount - (amount >> 8 * self._word - 1 << 8 * self._word)
         if left.kind is Kind.STACK and isinstance(value, int) and name in ("add", "sub", "and"):
-            return Atom(Kind.STACK, _FOLD[name](value, signed), depends)
+            return Atom(Kind.STACK, FOLD[name](value, signed), depends)
         if left.kind is Kind.INDEXED and isinstance(value, int) and name in ("add", "sub"):
-            return Atom(Kind.INDEXED, _FOLD[name](value, amount) & self._mask)
+            return Atom(Kind.INDEXED, FOLD[name](value, amount) & self._mask)
         if isinstance(value, Read) and (name, amount) == ("or", 1):
             return left._replace(kind=Kind.THUMB_CONTENT)
         if isinstance(value, Table) and name == "add":
@@ -177,7 +179,11 @@ class Evaluator:
         if slots := list(self._slots_under(place, load.size)):
             reads = frozenset(Read(slot, self._at) for _, slot in slots)
             self._facts.loads += [Access(slot, UNKNOWN, self._always_after(address, slot)) for _, slot in slots]
-            yield Atom(Kind.CONTENT, *reads, reads) if load.size == word else Atom(Kind.UNKNOWN, None, reads)
+            yield (
+                Atom(Kind.CONTENT, Read(slots[0][1], self._at), reads)
+                if load.size == word
+                else Atom(Kind.UNKNOWN, None, reads)
+            )
         elif not isinstance(where, int):
             yield UNKNOWN_ATOM
         elif place.kind is Kind.STACK:

@@ -11,6 +11,7 @@ from markpatch.flow.program import Program
 from markpatch.flow.values import Atom, Kind, Slot
 from markpatch.model import Branch, Import, Marker, Slots
 from markpatch.sites.convention import EMPTY_FUNCTION, split_slot_name
+from markpatch.sites.slots import slot_targets
 
 _SMALLEST_ADDRESS = 0x100  # in a PIE, smaller numbers point into the ELF header
 _SYMBOL = re.compile(rb"__mark_[\w$\x80-\xff]+(?=\0)")
@@ -23,6 +24,8 @@ class Knowledge:
         self.slots: dict[int, Slot] = {}
         self.slot_targets: dict[int, set[int]] = defaultdict(set)  # where a jump through a slot may go
         self.switches: dict[int, tuple[int, ...]] = {}  # where a nop site may go, off or on
+        self.switch_owners: dict[int, str] = {}  # the marker of each nop site
+        self.target_states: dict[tuple[int, int], str] = {}  # the state that a (_jump_over, target) stands for
         self.variables: dict[int, set[Atom]] = defaultdict(set)  # what code stores in globals, if it concerns a slot
         self.names: set[str] = set()
         for marker in markers:
@@ -33,6 +36,7 @@ class Knowledge:
         self.slots |= {address: Slot(marker.name, "call", address) for address in marker.call_slots}
         for switch in {site.switch for site in marker.sites}:
             if isinstance(switch, Branch):
+                self.switch_owners[switch.address] = marker.name
                 following = switch.address + len(switch.off)
                 self.switches[switch.address] = (switch.off_target or following, switch.on_target or following)
             elif isinstance(switch, Slots):
@@ -43,8 +47,10 @@ class Knowledge:
                 }
                 present = {address: Slot(marker.name, role, address) for role, address in roles.items() if address}
                 self.slots |= present
-                values = [switch.off_value, *map(self.elf.pointer, present)]
-                self.slot_targets[switch.jump_over] = {self.elf.code_address(v) for v in values if isinstance(v, int)}
+                for state, pointer in slot_targets(self.elf, switch).items():
+                    if isinstance(pointer, int):
+                        self.slot_targets[switch.jump_over].add(self.elf.code_address(pointer))
+                        self.target_states[switch.jump_over, self.elf.code_address(pointer)] = state
 
     @functools.cached_property
     def labels(self) -> set[int]:
@@ -82,14 +88,14 @@ class Knowledge:
         elf = self.elf
         if not elf.holds(address, size) or size > elf.word:
             return None, False
-        fixed = self.is_read_only(address) or self._in_got(address)
+        fixed = self.is_read_only(address) or self.in_got(address)
         if size < elf.word:
             value = int.from_bytes(elf.read(address, size), "little", signed=signed)
             return Atom(Kind.NUMBER, value % (1 << 8 * elf.word)), fixed
         pointer = elf.pointer(address)
         return Atom(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else Atom(Kind.NUMBER, pointer), fixed
 
-    def _in_got(self, address: int) -> bool:
+    def in_got(self, address: int) -> bool:
         if (got := self._got_range) and got[0] <= address < got[1]:
             return True
         relocation = self.elf.relocations.at(address)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from markpatch.arch import ISAS
 from markpatch.arch.lifting import LOOKAHEAD, lift
-from markpatch.arch.neutral import Instruction
+from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Function
 from markpatch.elf.unwind import Frame, arm_frames, dwarf_frames
@@ -54,7 +54,7 @@ class Program:
             self._sweeps.clear()
 
     def is_data(self, address: int) -> bool:
-        return self.elf.symbols.mapping_at(address) == "d"
+        return self.elf.symbols.mapping_at(address) == "d" and not self.is_added(address)
 
     def is_added(self, address: int) -> bool:
         """Whether markpatch added this code. It counts as part of whichever function jumps to it."""
@@ -95,6 +95,35 @@ class Program:
         if frame := self.frame_at(address):
             return Routine(None, frame.start, isa or self.elf.isa_at(address), ((frame.start, frame.end),))
         return None
+
+    def routines_between(self, start: int, end: int, isa: IsaName) -> list[Routine]:
+        """The functions that overlap a range."""
+        found: list[Routine] = []
+        while start < end:
+            routine = self.routine_at(start, isa) if self.elf.is_code(start) else None
+            found += [routine] if routine else []
+            spans = routine.ranges if routine else ()
+            start = next((stop for begin, stop in spans if begin <= start < stop), start + ISAS[isa].alignment)
+        return found
+
+    def dead_padding(self, isa: IsaName, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Runs of padding near a range that execution cannot fall into, within functions and after them."""
+        for routine in self.routines_between(start, end, isa):
+            for span in routine.ranges:
+                for instruction in self.sweep(isa, *span).values():
+                    stops = (
+                        instruction
+                        and instruction.condition is None
+                        and instruction.transfer in (Transfer.JUMP, Transfer.RETURN)
+                    )
+                    if instruction and stops and start <= (stop := instruction.end) < end:
+                        while (
+                            self.elf.is_code(stop)
+                            and (filler := self.instruction(isa, stop))
+                            and filler.traits & Trait.PADDING
+                        ):
+                            stop = filler.end
+                        yield instruction.end, stop
 
     def _routine_of(self, function: Function) -> Routine:
         name = _PART.sub("", function.name or "")

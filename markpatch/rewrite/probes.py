@@ -5,8 +5,6 @@ from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Import, Pointer
-from markpatch.names import base_symbol
-from markpatch.sites.convention import EMPTY_FUNCTION
 
 
 def _definitions(image: Image, name: str) -> list[Symbol]:
@@ -45,10 +43,3 @@ def find_probe(image: Image, name: str) -> Pointer:
             "would crash; make it non-static"
         )
     return symbol.value
-
-
-def is_empty_function(image: Image, pointer: Pointer) -> bool:
-    if isinstance(pointer, Import):
-        return pointer.name == EMPTY_FUNCTION
-    symbols = image.symbols.starting_with(EMPTY_FUNCTION.encode())
-    return any(symbol.value == pointer and base_symbol(symbol.name) == EMPTY_FUNCTION for symbol in symbols)

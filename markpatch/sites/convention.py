@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
-from markpatch.model import Marker, Pointer, Site, Slots
+from markpatch.model import Import, Marker, Pointer, Site, Slots
 from markpatch.names import base_symbol
 from markpatch.sites.saved import first_pointer
 from markpatch.sites.slots import slot_state
@@ -32,6 +32,13 @@ def split_slot_name(name: str) -> tuple[str, str] | None:
     """(marker, role) for a slot's symbol. `a_jump_call` is taken to be `a`'s."""
     match = _SLOT.fullmatch(name)
     return (match[1], match[2]) if match else None
+
+
+def is_empty_function(image: Image, pointer: Pointer) -> bool:
+    if isinstance(pointer, Import):
+        return pointer.name == EMPTY_FUNCTION
+    symbols = image.symbols.starting_with(EMPTY_FUNCTION.encode())
+    return any(symbol.value == pointer and base_symbol(symbol.name) == EMPTY_FUNCTION for symbol in symbols)
 
 
 def read_symbols(image: Image, described: Collection[int] = ()) -> dict[str, Symbols]:

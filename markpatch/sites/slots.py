@@ -1,16 +1,17 @@
 """The state of a site that jumps through a pointer."""
 
 from markpatch.elf.image import Image
-from markpatch.model import Slots, State
+from markpatch.model import Pointer, Slots, State
+
+
+def slot_targets(image: Image, slots: Slots) -> dict[State, Pointer]:
+    """What the site's pointer holds in each state that it can have."""
+    targets: dict[State, Pointer] = {} if slots.off_value is None else {"off": slots.off_value}
+    sources: dict[State, int | None] = {"call": slots.jump_call, "inline": slots.jump_inline}
+    return targets | {state: image.pointer(slot) for state, slot in sources.items() if slot is not None}
 
 
 def slot_state(image: Image, slots: Slots) -> State | None:
     """None if the pointer holds none of the values that belong there."""
     value = image.pointer(slots.jump_over)
-    if value == slots.off_value:
-        return "off"
-    if slots.jump_call is not None and value == image.pointer(slots.jump_call):
-        return "call"
-    if slots.jump_inline is not None and value == image.pointer(slots.jump_inline):
-        return "inline"
-    return None
+    return next((state for state, target in slot_targets(image, slots).items() if target == value), None)

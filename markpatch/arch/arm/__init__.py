@@ -1,6 +1,9 @@
 """32-bit Arm, in its two modes."""
 
 from markpatch.arch.isa import Isa, signed_field
+from markpatch.model import IsaName
+
+OTHER_MODE: dict[IsaName, IsaName] = {"arm": "thumb", "thumb": "arm"}
 
 
 class _Arm32(Isa):

@@ -49,27 +49,8 @@ _ARITHMETIC: dict[str, Any] = {
     "lsl": "shl",
 }
 _FLAG_SETTERS = {
-    name + "s"
-    for name in [
-        "add",
-        "sub",
-        "orr",
-        "and",
-        "eor",
-        "lsl",
-        "lsr",
-        "asr",
-        "ror",
-        "mov",
-        "mvn",
-        "bic",
-        "rsb",
-        "rsc",
-        "adc",
-        "sbc",
-        "mul",
-        "orn",
-    ]
+    f"{name}s"
+    for name in (*_ARITHMETIC, "lsr", "asr", "ror", "mov", "mvn", "bic", "rsb", "rsc", "adc", "sbc", "mul", "orn")
 }
 _TWO_RESULTS = {"umull", "smull", "umlal", "smlal", "umaal"}
 _NO_RESULT = {"pld", "pldw", "pli", "mcr", "mcrr", "msr", "vmsr", "vcmp", "vcmpe", "yield", "hint", "clrex"}
@@ -120,7 +101,7 @@ def _one(isa: IsaName, code: bytes, unconditional: bytes, address: int, conditio
     if condition and isa == "thumb" and line.size == 2 and name in _FLAG_SETTERS:
         instruction.mnemonic = name = name[:-1]  # in an IT block the short forms leave the flags alone
     instruction.shown = f"{name}{condition or ''}{dot}{suffix} {line.operands}".rstrip()
-    instruction.condition = FLAGS if condition else None
+    instruction.condition, instruction.condition_name = FLAGS if condition else None, condition
     _Lifter(instruction).run()
     return [instruction]
 

@@ -4,7 +4,7 @@ from markpatch.arch.isa import Isa, signed_field
 
 
 def _registers() -> dict[str, tuple[str, int]]:
-    names = {f"r{n}": (f"r{n}", f"r{n}d", f"r{n}w", f"r{n}b") for n in range(8, 16)}
+    names: dict[str, tuple[str, ...]] = {f"r{n}": (f"r{n}", f"r{n}d", f"r{n}w", f"r{n}b") for n in range(8, 16)}
     names |= {f"r{c}x": (f"r{c}x", f"e{c}x", f"{c}x", f"{c}l", f"{c}h") for c in "abcd"}
     names |= {f"r{base}": (f"r{base}", f"e{base}", base, f"{base}l") for base in ("si", "di", "bp", "sp")}
     return {

@@ -1,0 +1,71 @@
+"""What markpatch needs to know of an instruction set to move code and add barriers."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, Literal
+
+from markpatch.arch.assembly import CannotEncodeError, assemble
+from markpatch.arch.lifting import lift
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.model import IsaName
+
+Barrier = Literal["loads", "stores", "full"]
+
+
+class Mover(abc.ABC):
+    jump_size: int
+    hop_size: int | None = None  # of a shorter jump, that reaches only nearby padding
+    nearby: int = 0  # how far the branches that `far_branches` leaves out can reach
+    filler: bytes
+    barriers: ClassVar[dict[Barrier, str]]
+
+    def __init__(self, isa: IsaName) -> None:
+        self.isa = isa
+
+    def barrier(self, kind: Barrier) -> bytes:
+        return assemble(self.isa, self.barriers[kind])
+
+    def strengthened(self, instruction: Instruction) -> bytes | None:
+        """The acquiring form of a load, or the releasing form of a store, if it has one of the same size."""
+        return None
+
+    @abc.abstractmethod
+    def jump(self, source: int, target: int) -> bytes:
+        """A direct jump of `jump_size` bytes that changes no register or flag."""
+
+    def hop(self, source: int, target: int) -> bytes:
+        raise CannotEncodeError("there is no short jump")
+
+    @abc.abstractmethod
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        """Code for address `at` that does what the instruction, which is not a call, did where it was."""
+
+    # A call must leave the return address that it always did. So the place of instructions that end in
+    # one is taken by a call to their copy, and the copy ends in a jump.
+
+    @abc.abstractmethod
+    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+        """The instruction set of the copy of such instructions."""
+
+    @abc.abstractmethod
+    def call(self, source: int, target: int, mode: IsaName) -> bytes: ...
+
+    @abc.abstractmethod
+    def call_as_jump(self, call: Instruction, at: int) -> bytes: ...
+
+    def far_branches(self, code: bytes, start: int) -> Iterator[int]:
+        """The targets of all that could be long branches in undecoded bytes, if neighbours may have to move."""
+        return iter(())
+
+    def confirmed(self, code: bytes, at: int, transfer: Transfer, target: int) -> bytes:
+        """Decode a branch that was just encoded."""
+        decoded = lift(self.isa, code, at)
+        if not decoded or (decoded[0].code, decoded[0].transfer, decoded[0].target) != (code, transfer, target):
+            raise CannotEncodeError(f"a branch from {at:#x} to {target:#x} does not decode as it was meant")
+        return code
+
+
+def in_range(field: int | None, source: int, target: int) -> int:
+    if field is None:
+        raise CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
+    return field

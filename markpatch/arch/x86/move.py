@@ -1,0 +1,91 @@
+"""Moving x86 instructions."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from markpatch.arch.assembly import CannotEncodeError
+from markpatch.arch.isa import signed_field
+from markpatch.arch.lifting import lift
+from markpatch.arch.mover import Barrier, Mover, in_range
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.model import IsaName
+
+_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
+_CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
+_FAR = re.compile(
+    rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)(?=(....))", re.DOTALL
+)
+
+
+def relative_operand(instruction: Instruction) -> int | None:
+    """The address that a RIP-relative operand names."""
+    match = _RELATIVE.search(instruction.operands)
+    return None if match is None else instruction.end + int((match[1] or "") + (match[2] or "0"), 0)
+
+
+class X86Mover(Mover):
+    jump_size = 5
+    hop_size = 2
+    nearby = 130
+    filler = b"\xcc"
+    barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
+
+    def _branch(self, opcode: bytes, size: int, source: int, target: int, transfer: Transfer = Transfer.JUMP) -> bytes:
+        field = in_range(signed_field(target - source - len(opcode) - size, 8 * size, 1), source, target)
+        return self.confirmed(opcode + field.to_bytes(size, "little"), source, transfer, target)
+
+    def jump(self, source: int, target: int) -> bytes:
+        return self._branch(b"\xe9", 4, source, target)
+
+    def hop(self, source: int, target: int) -> bytes:
+        return self._branch(b"\xeb", 1, source, target)
+
+    def call(self, source: int, target: int, mode: IsaName) -> bytes:
+        return self._branch(b"\xe8", 4, source, target, Transfer.CALL)
+
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        target = instruction.target
+        if instruction.mnemonic.endswith("call"):
+            raise CannotEncodeError("it reads the program counter")
+        if not isinstance(target, int):
+            return self._rebased(instruction, at)
+        if instruction.condition is None:
+            return self.jump(at, target)
+        if match := _CONDITIONAL.fullmatch(instruction.code):
+            return self._branch(bytes([0x0F, 0x80 | (match[1] or match[2])[0] & 15]), 4, at, target)
+        raise CannotEncodeError("it has no long form")
+
+    def _rebased(self, instruction: Instruction, at: int) -> bytes:
+        code, operand = instruction.code, relative_operand(instruction)
+        if operand is None:
+            if "eip" in instruction.operands:
+                raise CannotEncodeError("it reads the program counter")
+            return code
+        old = (operand - instruction.end).to_bytes(4, "little", signed=True)
+        new = in_range(signed_field(operand - at - len(code), 32, 1), at, operand).to_bytes(4, "little")
+        # The displacement is followed by an immediate of 0, 1, 2 or 4 bytes.
+        for start in (len(code) - 4 - after for after in (0, 1, 2, 4)):
+            candidate = code[:start] + new + code[start + 4 :]
+            decoded = lift(self.isa, candidate, at) if code[start : start + 4] == old else []
+            if decoded and relative_operand(decoded[0]) == operand and _shape(decoded[0]) == _shape(instruction):
+                return candidate
+        raise CannotEncodeError("its displacement cannot be found")
+
+    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+        if len(window) > 1 or len(window[0].code) != self.jump_size or not isinstance(window[0].target, int):
+            raise CannotEncodeError("moving it would change its return address")
+        return self.isa
+
+    def call_as_jump(self, call: Instruction, at: int) -> bytes:
+        assert isinstance(call.target, int)
+        return self.jump(at, call.target)
+
+    def far_branches(self, code: bytes, start: int) -> Iterator[int]:
+        """Labels whose address a `lea` takes are included."""
+        for match in _FAR.finditer(code):
+            yield start + match.end() + 4 + int.from_bytes(match[1], "little", signed=True)
+
+
+def _shape(instruction: Instruction) -> tuple[int, str]:
+    return len(instruction.code), _RELATIVE.sub("", instruction.text)

@@ -1,0 +1,81 @@
+"""reader-unordered"""
+
+from collections.abc import Iterator
+
+from markpatch.arch import ISAS
+from markpatch.checks.findings import Finding, Repair
+from markpatch.checks.paths import Verdict, look_back
+from markpatch.checks.sites import SiteInCode
+from markpatch.flow.graph import Node
+from markpatch.flow.values import Read
+
+_STALE_DATA = "The probe can run before the data that its loader prepared is visible to it"
+
+
+def reader_unordered(it: SiteInCode) -> Iterator[Finding]:
+    """Judges all of the marker's sites in this function at once."""
+    graph = it.graph
+    for slot in it.probe_slots if it.site.switch and not ISAS[it.site.isa].keeps_order else ():
+        loads = graph.loads[slot]
+        for load in loads:
+            yield from _after_the_switch(it, load)
+        for call in graph.transfers.get(slot, ()):
+            yield from _before_the_probe(it, call, set(loads))
+
+
+def _is_switch(it: SiteInCode, node: Node) -> bool:
+    """Whether this is where a site of the marker learns that it is on."""
+    if it.over is None:
+        return it.knowledge.switch_owners.get(node.address) == it.name
+    return any((load.slot.marker, load.slot.role) == (it.name, "jump_over") for load in it.graph.facts[node].loads)
+
+
+def _reads(it: SiteInCode, reads: frozenset[Read], role: str) -> bool:
+    return any((read.slot.marker, read.slot.role) == (it.name, role) for read in reads)
+
+
+def _after_the_switch(it: SiteInCode, load: Node) -> Iterator[Finding]:
+    graph = it.graph
+    if any(_reads(it, access.after, "jump_over") for access in graph.facts[load].loads):
+        return  # an address dependency
+    earlier = look_back(
+        graph,
+        load,
+        "loads",
+        lambda node: _is_switch(it, node),
+        depends=lambda node: _reads(it, graph.facts[node].decided_by, "jump_over"),
+    )
+    for first, verdict in earlier.verdicts.items():
+        if verdict is Verdict.UNSURE:
+            yield it.report.undecided("reader-unordered", it.name, load.address, "a call lies between the two loads")
+        elif verdict is Verdict.UNORDERED:
+            message = f"the load of _call of '{it.name}' is not ordered after that of _jump_over, so a hit can be lost"
+            repair = Repair("loads", first.address, load.address, it.site.isa, after_first=False)
+            yield it.report("reader-unordered", it.name, load.address, message, it.code([first, load]), repair=repair)
+
+
+def _before_the_probe(it: SiteInCode, call: Node, loads: set[Node]) -> Iterator[Finding]:
+    graph = it.graph
+    earlier = look_back(
+        graph,
+        call,
+        "loads",
+        lambda node: node in loads or _is_switch(it, node),
+        depends=lambda node: _reads(it, graph.facts[node].decided_by, "call"),
+    )
+    for first, verdict in earlier.verdicts.items():
+        code = it.code([first, call])
+        if first not in loads or _is_switch(it, first):
+            message = f"the _call slot of '{it.name}' is loaded before _jump_over, or with it, so a hit can be lost"
+            fix = "declare both slots volatile, and load _call on the call path; a barrier cannot mend this"
+            yield it.report("reader-unordered", it.name, call.address, message, code, fix=fix)
+        elif verdict is Verdict.UNSURE:
+            yield it.report.undecided(
+                "reader-unordered", it.name, first.address, "a call lies between the load and the probe"
+            )
+        elif verdict is Verdict.UNORDERED:
+            message = f"the load of _call of '{it.name}' is not ordered before the probe's loads, which can be stale"
+            repair = Repair("loads", first.address, call.address, it.site.isa, after_first=True)
+            yield it.report(
+                "reader-unordered", it.name, first.address, message, code, consequence=_STALE_DATA, repair=repair
+            )

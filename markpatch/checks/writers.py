@@ -1,0 +1,227 @@
+"""install-unordered, remove-unordered and restore-saved"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.checks.findings import Finding, Repair, Reporter
+from markpatch.checks.paths import Earlier, Verdict, look_back
+from markpatch.flow.evaluation import Access
+from markpatch.flow.graph import Graph, Node
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.loaders import find_loaders, slot_names
+from markpatch.flow.program import Routine
+from markpatch.flow.values import Atom, Kind, dependencies
+from markpatch.model import Import
+from markpatch.sites.convention import is_empty_function
+
+Intent = Literal["install", "remove", "inline"]
+
+_ORDER = {"install": ("_call", "_jump_over"), "remove": ("_jump_over", "_call")}
+_HARM = {
+    "install": "so a hit can go to the old probe and be lost",
+    "remove": "so a hit can be lost while the marker still looks on",
+}
+_SOURCE_FIX = "store through volatile pointers, {} first, then {} with a release store; a barrier cannot mend this"
+
+
+class _Store(NamedTuple):
+    is_switch: bool  # to _jump_over, not to _call
+    intent: Intent | None
+
+
+def writer_findings(knowledge: Knowledge, innocent: Collection[Routine]) -> Iterator[Finding]:
+    report = Reporter(knowledge.elf)
+    loaders = find_loaders(knowledge, innocent)
+    judges: dict[str, list[_Judge]] = defaultdict(list)
+    for graph in loaders.graphs.values():
+        for marker, nodes in _stores_by_marker(knowledge, graph).items():
+            judges[marker].append(_Judge(graph, report, marker, nodes))
+            yield from judges[marker][-1].findings()
+        yield from _doubts(report, graph)
+    for marker, group in judges.items():
+        yield from _apart(report, marker, group)
+    for name in sorted(set(slot_names(knowledge.elf).values())):
+        marker = name.removeprefix("__mark_").removesuffix("_jump_over")
+        if not any(store.is_switch for judge in judges.get(marker, ()) for store in judge.each_store()):
+            why = f"the file has the string '{name}', but no store through a pointer looked up by it was found"
+            why += "; an unstripped file has the function bounds that this needs" if loaders.strays else ""
+            yield report.undecided("the order of a loader's stores", None if "%" in marker else marker, None, why)
+
+
+def _doubts(report: Reporter, graph: Graph) -> Iterator[Finding]:
+    check = "the order of a loader's stores"
+    if graph.doubt:
+        yield report.undecided(check, None, graph.routine.entry, graph.doubt)
+    for node, facts in graph.facts.items():
+        for slot in facts.escapes:
+            if slot.role == "jump_over":
+                yield report.undecided(
+                    check, slot.marker, node.address, "the slot's address is stored where it cannot be followed"
+                )
+
+
+def _apart(report: Reporter, marker: str, judges: list["_Judge"]) -> Iterator[Finding]:
+    """Stores that no one function was seen to make together."""
+    paired = {address for judge in judges for address in judge.paired}
+    lone = [(judge, node) for judge in judges for node in judge.stores if node.address not in paired]
+    if len({store.is_switch for judge, node in lone for store in judge.stores[node]}) == 2:
+        for judge, node in lone:
+            if judge.is_exposed(node):
+                why = "the stores to _call and _jump_over are in different functions"
+                yield report.undecided("the order of a loader's stores", marker, node.address, why)
+                return
+
+
+def _stores_by_marker(knowledge: Knowledge, graph: Graph) -> dict[str, dict[Node, set[_Store]]]:
+    found: dict[str, dict[Node, set[_Store]]] = defaultdict(lambda: defaultdict(set))
+    for node, facts in graph.facts.items():
+        for access in facts.stores:
+            if access.slot.role in ("jump_over", "call"):
+                found[access.slot.marker][node].add(_Store(access.slot.role == "jump_over", _intent(knowledge, access)))
+    return found
+
+
+def _intent(knowledge: Knowledge, access: Access) -> Intent | None:
+    """What a store is for, if all that it may store agrees."""
+    roles = {read.slot.role for read in dependencies(access.value)}
+    intents: set[Intent | None]
+    if access.slot.role == "jump_over":
+        meanings: dict[str, Intent] = {"jump_call": "install", "jump_inline": "inline", "jump_over": "remove"}
+        intents = {meanings[role] for role in roles if role in meanings}
+        intents |= {_target_intent(knowledge, access, atom) for atom in access.value if atom.kind is Kind.NUMBER}
+    else:
+        intents = {"remove"} if "call" in roles else set()
+        for atom in access.value:
+            if atom.kind in (Kind.NUMBER, Kind.IMPORT) and isinstance(atom.value, int | str):
+                pointer = Import(atom.value) if isinstance(atom.value, str) else atom.value
+                intents.add("remove" if not pointer or is_empty_function(knowledge.elf, pointer) else "install")
+    return intents.pop() if len(intents) == 1 else None
+
+
+def _target_intent(knowledge: Knowledge, access: Access, atom: Atom) -> Intent | None:
+    if access.slot.address is None or not isinstance(atom.value, int):
+        return None
+    state = knowledge.target_states.get((access.slot.address, knowledge.elf.code_address(atom.value)))
+    intents: dict[str | None, Intent] = {"call": "install", "inline": "inline", "off": "remove"}
+    return intents.get(state)
+
+
+def _joint_intent(first: _Store, second: _Store) -> Intent | None:
+    """What a store to each slot, in this order, does together; None if they are not one operation."""
+    switch, probe = (first, second) if first.is_switch else (second, first)
+    if switch.intent == "remove" and first.is_switch:
+        return "remove"  # whatever replaces the probe
+    if switch.intent == "inline" or (switch.intent and probe.intent and switch.intent != probe.intent):
+        return None
+    if switch.intent == "remove" and probe.intent is None:
+        return None  # an unknown probe may be the end of an earlier installation
+    return switch.intent or probe.intent or ("remove" if first.is_switch else "install")
+
+
+class _Judge:
+    """The stores of one function to the slots of one marker."""
+
+    def __init__(self, graph: Graph, report: Reporter, marker: str, stores: dict[Node, set[_Store]]) -> None:
+        self._graph, self._report, self._marker = graph, report, marker
+        self.stores = stores
+        self.paired: set[int] = set()
+
+    def each_store(self) -> Iterator[_Store]:
+        return (store for stores in self.stores.values() for store in stores)
+
+    def is_exposed(self, node: Node) -> bool:
+        instruction = self._graph.instructions[node]
+        return not ISAS[instruction.isa].keeps_order and bool(
+            look_back(self._graph, node, "stores", lambda _: False).from_entry
+        )
+
+    def findings(self) -> Iterator[Finding]:
+        for node, stores in sorted(self.stores.items()):
+            yield from self._restore_saved(node)
+            if len({store.is_switch for store in stores}) == 2:
+                yield self._both_at_once(node)
+                continue
+            for store in stores:
+                for first, verdict in self._earlier(node, store).verdicts.items():
+                    yield from self._judge_pair(first, node, store, verdict)
+
+    def _earlier(self, node: Node, store: _Store) -> Earlier:
+        """The stores to the other slot that come just before. Those for the marker's other sites are passed over."""
+
+        def is_first(other: Node) -> bool:
+            return any(earlier.is_switch != store.is_switch for earlier in self.stores.get(other, ()))
+
+        def is_end(other: Node) -> bool:
+            return any(earlier.intent != store.intent for earlier in self.stores.get(other, ()))
+
+        return look_back(self._graph, node, "stores", is_first, is_end)
+
+    def _judge_pair(self, first: Node, second: Node, store: _Store, verdict: Verdict) -> Iterator[Finding]:
+        if len({earlier.is_switch for earlier in self.stores[first]}) == 2:
+            return
+        for earlier in self.stores[first]:
+            if (intent := _joint_intent(earlier, store)) is None:
+                continue
+            self.paired |= {first.address, second.address}
+            right_way = store.is_switch == (intent == "install")
+            guessed = not earlier.intent and not store.intent
+            if (guessed or not right_way) and self._ends_an_operation(first, earlier):
+                continue
+            one, two = _ORDER[intent]
+            what = f"the {two} store of '{self._marker}'"
+            code = [self._graph.instructions[node] for node in (first, second)]
+            if not right_way:
+                message = f"the stores are swapped: {what} comes before the {one} store, {_HARM[intent]}"
+                yield self._report(
+                    f"{intent}-unordered", self._marker, first.address, message, code, fix=_SOURCE_FIX.format(one, two)
+                )
+            elif verdict is Verdict.UNSURE:
+                why = "a call lies between the stores, and whether it has a barrier is unknown"
+                yield self._report.undecided(f"{intent}-unordered", self._marker, second.address, why)
+            elif verdict is Verdict.UNORDERED:
+                message = f"another CPU can see {what} before the {one} store, {_HARM[intent]}"
+                repair = Repair("stores", first.address, second.address, code[1].isa, after_first=False)
+                yield self._report(f"{intent}-unordered", self._marker, second.address, message, code, repair=repair)
+
+    def _ends_an_operation(self, node: Node, store: _Store) -> bool:
+        """Whether this store has had its partner already, so that what follows begins something new."""
+        earlier = self._earlier(node, store)
+        partners = [
+            other for first in earlier.verdicts for other in self.stores[first] if other.is_switch != store.is_switch
+        ]
+        in_order = all(
+            _joint_intent(other, store) == ("install" if store.is_switch else "remove") for other in partners
+        )
+        return bool(partners) and in_order and earlier.from_entry is None
+
+    def _both_at_once(self, node: Node) -> Finding:
+        instruction, facts = self._graph.instructions[node], self._graph.facts[node]
+        self.paired.add(node.address)
+        word = ISAS[instruction.isa].word
+        if sum(store.size for store in instruction.stores) <= word:
+            why = "one instruction stores to either slot, depending on its pointer"
+            return self._report.undecided("the order of a loader's stores", self._marker, node.address, why)
+        intent = next((store.intent for store in self.stores[node] if store.is_switch), None)
+        if intent is None:
+            roles = {read.slot.role for access in facts.stores for read in dependencies(access.value)}
+            intent = "remove" if "jump_over" in roles and "jump_call" not in roles else "install"
+        intent = "remove" if intent == "remove" else "install"
+        one, two = _ORDER[intent]
+        message = (
+            f"the stores to _call and _jump_over of '{self._marker}' are merged into one instruction, "
+            f"whose halves another CPU can see in either order, {_HARM[intent]}"
+        )
+        return self._report(
+            f"{intent}-unordered", self._marker, node.address, message, [instruction], fix=_SOURCE_FIX.format(one, two)
+        )
+
+    def _restore_saved(self, node: Node) -> Iterator[Finding]:
+        for access in self._graph.facts[node].stores:
+            saved = [read for read in dependencies(access.value) if read.slot[:2] == access.slot[:2]]
+            if access.slot[:2] == (self._marker, "jump_over") and saved:
+                message = f"the loader puts back the _jump_over of '{self._marker}' that it saved at {saved[0].at:#x}"
+                yield self._report(
+                    "restore-saved", self._marker, node.address, message, [self._graph.instructions[node]]
+                )

@@ -1,0 +1,144 @@
+"""Where control may arrive other than from the instruction before.
+
+Bytes may be moved only if none of them but the first is such a place. So this errs toward too
+many: it scans raw bytes for anything that could be a branch, a pointer or a jump table.
+"""
+
+import bisect
+import functools
+import re
+import struct
+from collections.abc import Iterator
+
+from markpatch.arch.moving import MOVERS
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.arch.x86.move import relative_operand
+from markpatch.elf.pointers import data_ranges, pointers_between
+from markpatch.elf.unwind import landing_pads
+from markpatch.flow.analysis import analyse
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.flow.tables import MOST_ENTRIES, table_targets
+from markpatch.model import IsaName
+
+_NUMBER = re.compile(r"(- )?(0x[0-9a-f]+)")
+_TABLE_ADDRESS = re.compile(rb"[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL)
+
+
+class UnknownEntriesError(Exception):
+    """It cannot be shown where a function's code is entered. The message says why."""
+
+
+class Entries:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._known = knowledge
+        self._elf = knowledge.elf
+        self._program = knowledge.program
+        self.of = functools.cache(self._of)
+        self._anywhere = functools.cache(self._scan)
+
+    def _of(self, routine: Routine) -> frozenset[int]:
+        """Those in and near a function."""
+        reach = MOVERS[routine.isa].nearby
+        everywhere = self._anywhere(routine.isa)
+        found = set(self._computed(routine))
+        for start, end in routine.ranges:
+            found.update(
+                everywhere[bisect.bisect_left(everywhere, start - reach) : bisect.bisect(everywhere, end + reach)]
+            )
+            for neighbour in self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa):
+                found.update(self._named_in(neighbour))
+            if frame := self._program.frame_at(start):
+                found.update(landing_pads(self._elf, frame))
+        return frozenset(found)
+
+    def _instructions(self, routine: Routine) -> Iterator[Instruction]:
+        for start, end in routine.ranges:
+            yield from filter(None, self._program.sweep(routine.isa, start, end).values())
+
+    def _named_in(self, routine: Routine) -> Iterator[int]:
+        """Branch targets, and constants that may be the addresses of labels."""
+        got = self._known.got if routine.isa == "i386" else None
+        yield from (start for start, _ in routine.ranges)
+        for instruction in self._instructions(routine):
+            if isinstance(instruction.target, int):
+                yield instruction.target
+            elif "0x" in instruction.operands:
+                for sign, digits in _NUMBER.findall(instruction.operands):
+                    yield from [int(digits, 16)] * (not self._elf.is_position_independent)
+                    yield from [got + int(digits, 16) * (-1 if sign else 1)] if got else []
+            if instruction.mnemonic == "adr":
+                yield from (self._elf.code_address(value) for _, value in instruction.sets if isinstance(value, int))
+
+    def _computed(self, routine: Routine) -> Iterator[int]:
+        """The targets of indirect jumps that the scans would not find."""
+        for start, end in routine.ranges:
+            for address, instruction in self._program.sweep(routine.isa, start, end).items():
+                if instruction is None:
+                    raise UnknownEntriesError(f"the instruction at {address:#x} cannot be decoded")
+        code = list(self._instructions(routine))
+        if not any(i.transfer is Transfer.JUMP and not isinstance(i.target, int) for i in code):
+            return
+        # x86-64 code can compute a target only from a table of offsets or a whole pointer, which the
+        # scans find, or from the address of one of its own labels.
+        if routine.isa == "x86-64" and not any(self._takes_label(routine, instruction) for instruction in code):
+            return
+        graph = analyse(self._known, routine)
+        if graph.doubt:
+            raise UnknownEntriesError(graph.doubt)
+        for node in graph.unresolved:
+            if not graph.facts[node].leaves_frame:
+                raise UnknownEntriesError(f"the targets of the jump at {node.address:#x} are unknown")
+        for table in graph.tables:
+            yield from table_targets(self._program, routine, table, None)
+        for node, instruction in graph.instructions.items():
+            if instruction.transfer is Transfer.JUMP:
+                yield from (
+                    successor.address
+                    for successor in graph.successors[node]
+                    if successor.address != instruction.end or instruction.condition is None
+                )
+
+    def _takes_label(self, routine: Routine, instruction: Instruction) -> bool:
+        if instruction.mnemonic == "lea":
+            return relative_operand(instruction) in routine
+        constants = (
+            int(digits, 16) for _, digits in _NUMBER.findall(instruction.operands) if instruction.target is None
+        )
+        return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
+
+    def _scan(self, isa: IsaName) -> list[int]:
+        elf = self._elf
+        low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
+        code = [(start, elf.read_up_to(start, end - start)) for start, end in {*elf.code_ranges, *elf.added_ranges}]
+        found = {target for start, data in code for target in MOVERS[isa].far_branches(data, start)}
+        found.update(elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int))
+        found.update(map(elf.code_address, elf.symbols.addresses()))
+        found.update(target for targets in self._known.switches.values() for target in targets)
+        found.add(elf.code_address(elf.header.entry))
+        if isa == "x86-64":
+            found.update(self._offset_tables(code))
+        elif isa == "i386" and (got := self._known.got):
+            for start, end in data_ranges(elf):
+                data = elf.read(start, end - start)[-start % 4 :]
+                found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))
+        return sorted(address for address in found if low <= address < high)
+
+    def _offset_tables(self, code: list[tuple[int, bytes]]) -> Iterator[int]:
+        """Whatever a `lea` points at is read as a table of offsets, up to the next such place."""
+        elf = self._elf
+        bases = sorted(
+            {
+                start + match.end() + 4 + int.from_bytes(match[1], "little", signed=True)
+                for start, data in code
+                for match in _TABLE_ADDRESS.finditer(data)
+            }
+        )
+        for base, limit in zip(bases, [*bases[1:], 1 << 64], strict=False):
+            for at in range(base, min(limit, base + 4 * MOST_ENTRIES), 4):
+                if not elf.holds(at, 4):
+                    break
+                target = base + int.from_bytes(elf.read(at, 4), "little", signed=True)
+                if not elf.is_code(target):
+                    break
+                yield target

@@ -1,0 +1,53 @@
+"""DWARF unwinding rules for added code."""
+
+from collections.abc import Sequence
+
+from markpatch.model import IsaName
+
+_STACK_AND_PC = {"x86-64": (7, 16, 8), "i386": (4, 8, 4)}  # DWARF's register numbers, and the word size
+
+
+def uleb(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + uleb(value >> 7)
+
+
+def sleb(value: int) -> bytes:
+    return bytes([value & 0x7F]) if -0x40 <= value < 0x40 else bytes([value & 0x7F | 0x80]) + sleb(value >> 7)
+
+
+def advance(distance: int) -> bytes:
+    return b"\x04" + distance.to_bytes(4, "little") if distance else b""
+
+
+def define_frame(register: int, offset: int) -> bytes:
+    """The caller's stack pointer is this register plus an offset."""
+    return b"\x0c" + uleb(register) + uleb(offset)
+
+
+def saved_at(register: int, words_below: int) -> bytes:
+    return b"\x05" + uleb(register) + uleb(words_below)
+
+
+def _computed(register: int, offset: int) -> bytes:
+    """The caller's value of a register is its value here plus an offset."""
+    expression = bytes([0x70 + register]) + sleb(offset)
+    return b"\x16" + uleb(register) + uleb(len(expression)) + expression
+
+
+def resuming_frame(isa: IsaName, start: int, rows: Sequence[tuple[int, int]], was_called: bool) -> bytes | None:
+    """Rules that make a trampoline look as if it had interrupted the code that it was moved from.
+
+    Each row is an offset in the trampoline and the original address that stands for it. The
+    unwinder then goes on with the original function's own rules. Only x86 has a DWARF register for
+    the program counter that libgcc can compute from; elsewhere there are none.
+    """
+    if isa not in _STACK_AND_PC:
+        return None
+    stack, pc, word = _STACK_AND_PC[isa]
+    if was_called:
+        return define_frame(stack, word) + saved_at(pc, 1)
+    rules, position = define_frame(stack, 0), 0
+    for offset, original in rows:
+        rules += advance(offset - position) + _computed(pc, original - start - offset)
+        position = offset
+    return rules

@@ -1,0 +1,258 @@
+"""Inserting code at an instruction, by moving it and its neighbours to a trampoline."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from markpatch.arch.assembly import CannotEncodeError
+from markpatch.arch.disassembly import disassemble
+from markpatch.arch.moving import MOVERS
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.elf.file import ElfFile
+from markpatch.flow.entries import Entries, UnknownEntriesError
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.model import Edit, IsaName
+from markpatch.rewrite.cfi import resuming_frame
+from markpatch.rewrite.extension import Extension
+
+_MOST_NEIGHBOURS = 6
+_LONGEST_EXCLUSIVE = 32  # instructions
+
+Code = Callable[[IsaName, int], bytes]  # for an instruction set and an address
+
+
+class NoRoomError(Exception):
+    """Code cannot be inserted at an instruction safely. The message says why."""
+
+
+@dataclass(frozen=True)
+class Insertion:
+    before: Code | None = None
+    after: Code | None = None
+
+
+class Window(NamedTuple):
+    """Neighbouring instructions that move together."""
+
+    instructions: tuple[Instruction, ...]
+    mode: IsaName  # of the trampoline
+    hop: int | None  # the padding that holds the long jump, if the window has room only for a short one
+
+    @property
+    def start(self) -> int:
+        return self.instructions[0].address
+
+    @property
+    def end(self) -> int:
+        return self.instructions[-1].end
+
+    def claims(self) -> list[int]:
+        size = MOVERS[self.instructions[0].isa].jump_size
+        return [*range(self.start, self.end), *(() if self.hop is None else range(self.hop, self.hop + size))]
+
+
+class Detours:
+    def __init__(self, knowledge: Knowledge, fixed: Iterable[int]) -> None:
+        """`fixed` are instructions that must stay where they are, such as the sites of markers."""
+        self._program = knowledge.program
+        self._elf = knowledge.elf
+        self._entries = Entries(knowledge)
+        self.fixed = set(fixed)
+        self.claimed: set[int] = set()
+        self.additions: list[Edit] = []  # the trampolines, for showing: the extension has their bytes
+
+    def instruction_at(self, address: int) -> tuple[Routine, list[Instruction], int]:
+        """An instruction's function, the instructions of its part of that, and its index among them."""
+        program = self._program
+        routine = program.routine_at(address) if self._elf.is_code(address) else None
+        if routine is None:
+            raise NoRoomError("it is in no function that symbols or unwind tables describe")
+        if not program.can_sweep(routine.isa):
+            raise NoRoomError(
+                "without symbols, Arm code cannot be told from Thumb code or data; use an unstripped file"
+            )
+        start, end = next(span for span in routine.ranges if span[0] <= address < span[1])
+        swept = program.sweep(routine.isa, start, end)
+        if swept.get(address) is None:
+            last = next(reversed(swept), address)
+            stuck = last <= address and swept.get(last) is None and not program.is_data(address)
+            raise NoRoomError(
+                f"the instruction at {last:#x} cannot be decoded" if stuck else "no instruction starts there"
+            )
+        if self._elf.isa_at(address) != routine.isa:
+            raise NoRoomError("its function mixes Arm and Thumb code")
+        code = [instruction for instruction in swept.values() if instruction]
+        return routine, code, list(swept).index(address)
+
+    def plan(self, address: int) -> Window:
+        """Choose and claim the instructions to move, the fewest that will do."""
+        routine, code, index = self.instruction_at(address)
+        mover = MOVERS[routine.isa]
+        if address in self.fixed:
+            raise NoRoomError("it is a marker's site, which must stay where it is")
+        if _in_exclusive_sequence(code, index):
+            raise NoRoomError("it is in an exclusive-access sequence, which added code could make fail for ever")
+        try:
+            entries = self._entries.of(routine) if mover.nearby else frozenset()
+        except UnknownEntriesError as why:
+            entries = None
+            doubt = f"it cannot be shown that nothing branches into its neighbours: {why}"
+        reasons = []
+        for size in filter(None, (mover.jump_size, mover.hop_size)):
+            for first, last in _spans(code, index, size):
+                try:
+                    if entries is None and (first != last or size != mover.jump_size):
+                        raise NoRoomError(doubt)
+                    window = self._window(routine, code, first, last, entries or frozenset(), size)
+                except NoRoomError as why:
+                    reasons.append(str(why))
+                    continue
+                self.claimed.update(window.claims())
+                return window
+        raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
+
+    def release(self, window: Window) -> None:
+        self.claimed.difference_update(window.claims())
+
+    def _window(
+        self, routine: Routine, code: list[Instruction], first: int, last: int, entries: frozenset[int], size: int
+    ) -> Window:
+        mover, moved = MOVERS[routine.isa], tuple(code[first : last + 1])
+        for before, instruction in itertools.pairwise(moved):
+            if before.end != instruction.address:
+                raise NoRoomError(f"data lies at {before.end:#x}")
+            if not _falls_through(before) and not instruction.traits & Trait.PADDING:
+                raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
+        if entered := entries.intersection(range(moved[0].address + 1, moved[-1].end)):
+            raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
+        mode = routine.isa
+        for position, instruction in enumerate(moved, first):
+            try:
+                self._check_movable(instruction, moved)
+                if _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE:
+                    raise CannotEncodeError("it is part of an exclusive-access sequence")
+                if instruction.transfer is Transfer.CALL:
+                    if position != last or size != mover.jump_size:
+                        raise CannotEncodeError("moving it would change its return address")
+                    mode = mover.entry_mode(moved, self._elf.needs_landing_pads)
+                elif not instruction.traits & Trait.PADDING:
+                    mover.move(instruction, instruction.address)
+            except CannotEncodeError as why:
+                raise NoRoomError(f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}") from None
+        return Window(moved, mode, None if size == mover.jump_size else self._padding(routine, moved, entries))
+
+    def _check_movable(self, instruction: Instruction, moved: tuple[Instruction, ...]) -> None:
+        span = range(instruction.address, instruction.end)
+        if instruction.address in self.fixed or self.claimed.intersection(span):
+            raise CannotEncodeError(
+                "it is a marker's site" if instruction.address in self.fixed else "it is already patched"
+            )
+        if instruction.traits & Trait.LANDING_PAD:
+            raise CannotEncodeError("it is a landing pad")
+        is_filler = instruction.traits & Trait.PADDING and instruction is not moved[0]
+        if instruction.traits & Trait.SYSTEM_CALL or (instruction.transfer is Transfer.STOP and not is_filler):
+            raise CannotEncodeError("the kernel reports or relies on its address")
+        if instruction.block and not moved[0].address <= instruction.block[0] < instruction.block[1] <= moved[-1].end:
+            raise CannotEncodeError("it is part of an IT block")
+        if any(self._elf.relocations.at(address) for address in range(span.start - self._elf.word + 1, span.stop)):
+            raise CannotEncodeError("the dynamic linker writes to it")
+
+    def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entries: frozenset[int]) -> int:
+        """Bytes that nothing runs, within a short jump's reach."""
+        mover, start = MOVERS[routine.isa], moved[0].address
+        for begin, end in self._program.dead_padding(routine.isa, start - mover.nearby, start + mover.nearby):
+            # What follows an entry is live, even if it looks like padding.
+            end = min([end, *entries.intersection(range(begin, end)), *self.fixed.intersection(range(begin, end))])
+            for at in range(begin, end - mover.jump_size + 1):
+                span = range(at, at + mover.jump_size)
+                if not self.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):
+                    if at != begin and at - 1 not in self.claimed:
+                        continue  # so that what is left still decodes as whole instructions
+                    try:
+                        mover.hop(start, at)
+                    except CannotEncodeError:
+                        continue
+                    return at
+        raise NoRoomError("there is no padding nearby to jump through")
+
+    def emit(
+        self, window: Window, insertions: Mapping[int, Insertion], extension: Extension, subject: str
+    ) -> Iterator[Edit]:
+        """Add the trampoline to the extension, and give the edits that lead to it."""
+        last = window.instructions[-1]
+        here, there = MOVERS[last.isa], MOVERS[window.mode]
+        start = extension.next_address(4)
+        code, rows = b"", []
+        for instruction in window.instructions:
+            insertion = insertions.get(instruction.address, Insertion())
+            rows.append((len(code), instruction.address))
+            code += insertion.before(window.mode, start + len(code)) if insertion.before else b""
+            rows.append((len(code), instruction.address))
+            if instruction.transfer is Transfer.CALL:
+                code += there.call_as_jump(instruction, start + len(code))
+            elif not instruction.traits & Trait.PADDING:
+                code += there.move(instruction, start + len(code))
+            rows.append((len(code), instruction.end))
+            code += insertion.after(window.mode, start + len(code)) if insertion.after else b""
+        is_call = last.transfer is Transfer.CALL
+        if not is_call and all(map(_falls_through, window.instructions)):
+            code += there.jump(start + len(code), window.end)
+        extension.add_code(code, 4)
+        text = "; ".join(map(str, disassemble(window.mode, code, start)))
+        self.additions.append(Edit(f"{subject} (added code)", start, -1, b"", code, "", text))
+        if extension.can_unwind and (frame := resuming_frame(window.mode, start, rows, is_call)):
+            extension.add_frame(start, start + len(code), frame, signal_frame=not is_call)
+        if window.hop is None:
+            entry = here.call(window.start, start, window.mode) if is_call else here.jump(window.start, start)
+        else:
+            entry = here.hop(window.start, window.hop)
+            yield self._edit(
+                f"{subject} (padding)",
+                last.isa,
+                window.hop,
+                here.jump(window.hop, start),
+                self._padding_end(last.isa, window.hop),
+            )
+        yield self._edit(subject, last.isa, window.start, entry, window.end)
+
+    def _padding_end(self, isa: IsaName, at: int) -> int:
+        """The end of the padding instruction that a jump at `at` ends in, unless another jump follows it."""
+        end, jump_end = at, at + MOVERS[isa].jump_size
+        while end < jump_end and (instruction := self._program.instruction(isa, end)):
+            end = instruction.end
+        return jump_end if jump_end in self.claimed else max(end, jump_end)
+
+    def _edit(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> Edit:
+        filler = MOVERS[isa].filler
+        return code_edit(
+            self._program.elf, subject, isa, address, code + filler * ((end - address - len(code)) // len(filler))
+        )
+
+
+def code_edit(elf: ElfFile, subject: str, isa: IsaName, address: int, new: bytes) -> Edit:
+    old = elf.read(address, len(new))
+    before, after = ("; ".join(map(str, disassemble(isa, code, address))) for code in (old, new))
+    return Edit(subject, address, elf.offset_of(address, len(new)), old, new, before, after)
+
+
+def _falls_through(instruction: Instruction) -> bool:
+    return instruction.transfer in (Transfer.NEXT, Transfer.CALL) or instruction.condition is not None
+
+
+def _spans(code: list[Instruction], index: int, size: int) -> Iterator[tuple[int, int]]:
+    """The shortest runs of at least `size` bytes that hold an instruction and split no IT block, later ones first."""
+    for first in range(index, max(index - _MOST_NEIGHBOURS, -1), -1):
+        for last in range(index, min(index + _MOST_NEIGHBOURS + 1, len(code))):
+            block = code[last].block
+            if code[last].end - code[first].address >= size and (block is None or block[1] == code[last].end):
+                yield first, last
+                break
+
+
+def _in_exclusive_sequence(code: list[Instruction], index: int) -> bool:
+    for instruction in reversed(code[max(index - _LONGEST_EXCLUSIVE, 0) : index]):
+        if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):
+            return bool(instruction.traits & Trait.OPENS_EXCLUSIVE)
+    return bool(code[index].traits & Trait.CLOSES_EXCLUSIVE)
