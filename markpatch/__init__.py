@@ -5,6 +5,7 @@ from markpatch.api.diffing import diff
 from markpatch.api.documents import diff_document, manifest
 from markpatch.api.fencing import fence
 from markpatch.api.listing import list_markers
+from markpatch.api.runtime import build_runtime
 from markpatch.api.showing import MarkerView, show
 from markpatch.api.switching import disable, enable
 from markpatch.checks.documents import audit_document
@@ -33,6 +34,7 @@ __all__ = [
     "WriteError",
     "audit",
     "audit_document",
+    "build_runtime",
     "cflags",
     "diff",
     "diff_document",

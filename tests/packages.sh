@@ -6,7 +6,7 @@ set -eu
 wanted="binutils g++ gcc git libc6-dev make
     g++-aarch64-linux-gnu g++-arm-linux-gnueabihf g++-i686-linux-gnu
     libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-i386-cross
-    clang-14 clang-19 lld-19 llvm-19 mold qemu-user gdb valgrind
+    clang-14 clang-19 lld-19 llvm-19 mold qemu-user gdb valgrind spin libclang-rt-19-dev pkgconf
     postgresql-15 python3.11-minimal systemtap-sdt-dev"
 
 missing=

@@ -1,0 +1,61 @@
+/* Replaces one instruction in code that other threads may be running. */
+#include <elf.h>
+#include <errno.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+
+#include "registry.h"
+
+/* The flag that the dynamic loader adds to a module built with BTI, and that mprotect would drop. */
+static int guard_flag(const struct markpatch_loaded *loaded)
+{
+#ifdef __aarch64__
+    enum { property_segment = 0x6474e553, header_words = 4, has_bti = 1 << 17, protect_bti = 0x10 };
+    const uint32_t features = 0xc0000000;
+
+    for (unsigned index = 0; index < loaded->segment_count; index++) {
+        const struct markpatch_segment *segment = &loaded->segments[index];
+        const uint32_t *words = (const uint32_t *)(loaded->bias + segment->address);
+
+        if (segment->type != property_segment || !(getauxval(AT_HWCAP2) & has_bti))
+            continue;
+        for (size_t at = header_words; at + 3 <= segment->size / 4; at += 2 + ((size_t)words[at + 1] + 7) / 8 * 2)
+            if (words[at] == features)
+                return words[at + 2] & 1 ? protect_bti : 0;
+    }
+#else
+    (void)loaded;
+#endif
+    return 0;
+}
+
+/* Sanitizers have no shadow for some code. The release pairs with MARK__ACQUIRE on the call path. */
+static __attribute__((no_sanitize("address", "thread"))) void store(uintptr_t address, size_t size, uint32_t value)
+{
+    if (size == 1)
+        __atomic_store_n((uint8_t *)address, (uint8_t)value, __ATOMIC_RELEASE);
+    else if (size == 2)
+        __atomic_store_n((uint16_t *)address, (uint16_t)value, __ATOMIC_RELEASE);
+    else
+        __atomic_store_n((uint32_t *)address, value, __ATOMIC_RELEASE);
+}
+
+/* Writes nothing if the instruction is no longer `old`; the caller reads the site again. */
+int markpatch_write_code(const struct markpatch_loaded *loaded, uintptr_t address, size_t size, uint32_t old,
+                         uint32_t new)
+{
+    const struct markpatch_segment *segment = markpatch_segment_at(loaded, address, size, PF_X);
+    size_t page_size = getauxval(AT_PAGESZ);
+    void *page = (void *)(address & -page_size);
+    int usual = PROT_READ | PROT_EXEC | guard_flag(loaded) | (segment->flags & PF_W ? PROT_WRITE : 0);
+
+    if (mprotect(page, page_size, usual | PROT_WRITE) != 0)
+        return errno == ENOMEM ? -ENOMEM : -EACCES;
+    if (memcmp((void *)address, &old, size) == 0) {
+        store(address, size, new);
+        __builtin___clear_cache((char *)address, (char *)address + size);
+    }
+    mprotect(page, page_size, usual); /* if this fails the site is switched all the same */
+    return 0;
+}

@@ -1,0 +1,61 @@
+/* The path of a hit. It writes only to the thread's own record. */
+#include "grace.h"
+#include "registry.h"
+
+/* Pairs with the stores in attach.c that add and remove a link. Acquire would do for adding;
+ * without membarrier, removing needs this load to stay after the entry in markpatch_hit. */
+static inline struct link *follow(struct link *const *pointer)
+{
+    return __atomic_load_n(pointer, __ATOMIC_SEQ_CST);
+}
+
+static __attribute__((noinline)) void call_with_copy(const struct link *link, const char *name, const char *format,
+                                                     va_list args)
+{
+    va_list copy;
+
+    va_copy(copy, args);
+    link->probe(link->data, name, format, copy);
+    va_end(copy);
+}
+
+static inline void call_probes(const struct channel *channel, int *error, const char *format, va_list args)
+{
+    int saved = *error;
+
+    for (struct link *link = follow(&channel->first), *next; link; link = next) {
+        next = follow(&link->next);
+        if (__builtin_expect(next != NULL, 0))
+            call_with_copy(link, channel->name, format, args);
+        else /* the list was started for us alone, so the last probe can have it */
+            link->probe(link->data, channel->name, format, args);
+        *error = saved;
+    }
+}
+
+void markpatch_hit(struct markpatch_marker *marker, const char *format, va_list args)
+{
+    const struct channel *channel = __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED);
+    struct reader *reader = __atomic_load_n(&markpatch_reader, __ATOMIC_RELAXED);
+    unsigned long state;
+
+    if (__builtin_expect(!reader, 0) && !(reader = markpatch_claim_reader()))
+        return;
+    /* A signal handler's hit between this load and the entry makes us reuse its numbers,
+     * which can only make a writer wait for this hit too. A nested hit stores the odd
+     * number that is there already. */
+    state = __atomic_load_n(&reader->state, __ATOMIC_RELAXED);
+    if (__builtin_expect(markpatch_has_membarrier, 1)) {
+        /* Pairs with the loads in await_reader, which may miss the last exit and see this instead. */
+        __atomic_store_n(&reader->state, state | 1, __ATOMIC_RELEASE);
+        /* Pairs with the membarrier in markpatch_await_readers. */
+        __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    } else {
+        /* Pairs with the first load in await_reader. */
+        __atomic_store_n(&reader->state, state | 1, __ATOMIC_SEQ_CST);
+    }
+    call_probes(channel, __atomic_load_n(&reader->error, __ATOMIC_RELAXED), format, args);
+    if (__builtin_expect(!(state & 1), 1))
+        /* Pairs with the loads in await_reader: the probes' work comes before their data is freed. */
+        __atomic_store_n(&reader->state, state + 2, __ATOMIC_RELEASE);
+}

@@ -1,0 +1,79 @@
+/* Hooks and unhooks one marker, sharing its sites with the tool, which may stop us at any
+ * instruction and switch them. A site is on while either of us wants it. */
+#include <errno.h>
+
+#include "registry.h"
+
+/* Once sites can be on for our sake, they no longer show what the tool wants. */
+static void settle_wish(const struct module *module, const struct entry *entry)
+{
+    unsigned char unsettled = MARKPATCH_WISH_AS_SITES, wish = MARKPATCH_WISH_OFF;
+
+    for (size_t index = 0; index < entry->record_count; index++)
+        if (markpatch_read_site(&module->loaded, entry->records[index]) > SITE_OFF)
+            wish = MARKPATCH_WISH_ON;
+    /* Published by the store of hook. It fails if the tool has spoken meanwhile. */
+    __atomic_compare_exchange_n(&entry->marker->wish, &unsettled, wish, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+static enum site_state wanted_state(struct markpatch_marker *marker, enum site_state now)
+{
+    /* These pair with the stores of the tool or a loader, and stay after our last write to a site. */
+    if (__atomic_load_n(&marker->wish, __ATOMIC_SEQ_CST) == MARKPATCH_WISH_ON ||
+        __atomic_load_n(&marker->call, __ATOMIC_SEQ_CST) != marker->idle)
+        return now == SITE_INLINE ? SITE_INLINE : SITE_CALL;
+    return __atomic_load_n(&marker->hook, __ATOMIC_RELAXED) ? SITE_CALL : SITE_OFF;
+}
+
+/* Looks again after every write, since the tool may have changed its wish just before it. */
+static int update_site(const struct module *module, const struct entry *entry, const struct markpatch_record *record)
+{
+    for (;;) {
+        int now = markpatch_read_site(&module->loaded, record), error;
+        enum site_state wanted;
+
+        if (now <= SITE_NONE)
+            return now;
+        wanted = wanted_state(entry->marker, (enum site_state)now);
+        if ((int)wanted == now)
+            return now;
+        error = markpatch_write_site(&module->loaded, record, (enum site_state)now, wanted);
+        if (error)
+            return error;
+    }
+}
+
+/* Returns the number of sites, or -errno, after which the caller unhooks unless other probes remain. */
+int markpatch_hook_entry(const struct module *module, const struct entry *entry, struct channel *channel)
+{
+    markpatch_hook *hook = __atomic_load_n(&entry->marker->hook, __ATOMIC_RELAXED);
+    int count = 0;
+
+    if (hook && hook != markpatch_hit)
+        return -EBUSY;
+    if (!hook) {
+        settle_wish(module, entry);
+        __atomic_store_n(&entry->marker->hook_data, channel, __ATOMIC_RELAXED);
+        /* Pairs with the acquire load in __markpatch1_fire, and comes before we read the sites. */
+        __atomic_store_n(&entry->marker->hook, markpatch_hit, __ATOMIC_SEQ_CST);
+    }
+    for (size_t index = 0; index < entry->record_count; index++) {
+        int state = update_site(module, entry, entry->records[index]);
+
+        if (state < 0)
+            return state;
+        count += state != SITE_NONE;
+    }
+    return count;
+}
+
+/* A site that cannot be switched off stays on and calls nothing. hook_data stays for hits under way. */
+void markpatch_unhook_entry(const struct module *module, const struct entry *entry)
+{
+    if (__atomic_load_n(&entry->marker->hook, __ATOMIC_RELAXED) != markpatch_hit)
+        return;
+    /* Pairs with the acquire load in __markpatch1_fire, which must still see the settled wish. */
+    __atomic_store_n(&entry->marker->hook, NULL, __ATOMIC_SEQ_CST);
+    for (size_t index = 0; index < entry->record_count; index++)
+        update_site(module, entry, entry->records[index]);
+}

@@ -1,0 +1,165 @@
+/* Indexes the tables of the loaded modules.
+ *
+ * A module on the list stays mapped while the lock is held, because its destructor has to
+ * take the lock to leave.
+ */
+#include <elf.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "registry.h"
+
+#define EACH_TABLE(loaded, table)                                                                          \
+    for (const struct markpatch_module *table = NULL;                                                      \
+         (table = (const void *)markpatch_next_note(loaded, MARKPATCH_NOTE_MODULE, (uintptr_t)table));)
+
+struct module *markpatch_modules;
+
+const struct markpatch_segment *markpatch_segment_at(const struct markpatch_loaded *loaded, uintptr_t address,
+                                                     size_t size, unsigned flags)
+{
+    for (unsigned index = 0; index < loaded->segment_count; index++) {
+        const struct markpatch_segment *segment = &loaded->segments[index];
+        uintptr_t offset = address - loaded->bias - segment->address;
+
+        if (segment->type == PT_LOAD && (segment->flags & flags) == flags && offset < segment->size &&
+            size <= segment->size - offset)
+            return segment;
+    }
+    return NULL;
+}
+
+static struct markpatch_marker *marker_of(const struct markpatch_record *record)
+{
+    return MARKPATCH_FOLLOW(struct markpatch_marker *, record->marker);
+}
+
+static size_t table_length(const struct markpatch_loaded *loaded, const struct markpatch_module *table)
+{
+    uintptr_t start = MARKPATCH_FOLLOW(uintptr_t, table->records);
+    size_t size = MARKPATCH_FOLLOW(uintptr_t, table->records_end) - start;
+
+    return markpatch_segment_at(loaded, start, size, PF_R) ? size / sizeof(struct markpatch_record) : 0;
+}
+
+static int by_marker(const void *left, const void *right)
+{
+    const struct markpatch_record *one = *(const struct markpatch_record *const *)left;
+    const struct markpatch_record *other = *(const struct markpatch_record *const *)right;
+
+    if (marker_of(one) != marker_of(other))
+        return marker_of(one) < marker_of(other) ? -1 : 1;
+    return (one > other) - (one < other);
+}
+
+static bool note_format(const struct module *module, struct entry *entry, const struct markpatch_record *use)
+{
+    const char *spelling = MARKPATCH_FOLLOW(const char *, use->target);
+    char *format;
+
+    if (!markpatch_segment_at(&module->loaded, (uintptr_t)spelling, 1, PF_R))
+        return true;
+    if (!(format = markpatch_literal_value(spelling)))
+        return false;
+    if (entry->format) {
+        entry->formats_differ |= strcmp(entry->format, format) != 0;
+        free(format);
+    } else {
+        entry->format = format;
+    }
+    return true;
+}
+
+static bool group_records(struct module *module, size_t count)
+{
+    struct entry *entry = NULL;
+    size_t kept = 0;
+
+    qsort(module->records, count, sizeof *module->records, by_marker);
+    for (size_t index = 0; index < count; index++) {
+        const struct markpatch_record *record = module->records[index];
+
+        if (kept && record == module->records[kept - 1]) /* two notes for one table */
+            continue;
+        if (!entry || entry->marker != marker_of(record)) {
+            entry = &module->entries[module->entry_count++];
+            entry->marker = marker_of(record);
+            entry->name = MARKPATCH_FOLLOW(const char *, entry->marker->name);
+            entry->records = &module->records[kept];
+        }
+        module->records[kept++] = record;
+        entry->record_count++;
+        if (record->kind == MARKPATCH_USE && !note_format(module, entry, record))
+            return false;
+    }
+    return true;
+}
+
+static bool index_tables(struct module *module)
+{
+    const struct markpatch_loaded *loaded = &module->loaded;
+    size_t room = 1, count = 0;
+
+    EACH_TABLE(loaded, table)
+        room += table_length(loaded, table);
+    module->records = calloc(room, sizeof *module->records);
+    module->entries = calloc(room, sizeof *module->entries);
+    if (!module->records || !module->entries)
+        return false;
+    EACH_TABLE(loaded, table) {
+        const struct markpatch_record *record = MARKPATCH_FOLLOW(const struct markpatch_record *, table->records);
+
+        for (size_t left = table_length(loaded, table); left; left--, record++)
+            if (markpatch_segment_at(loaded, (uintptr_t)marker_of(record), sizeof(struct markpatch_marker), PF_W))
+                module->records[count++] = record;
+    }
+    return group_records(module, count);
+}
+
+static void free_module(struct module *module)
+{
+    for (size_t index = 0; index < module->entry_count; index++)
+        free(module->entries[index].format);
+    free(module->entries);
+    free(module->records);
+    free(module);
+}
+
+static bool is_live(const struct markpatch_loaded *loaded)
+{
+    bool marked = false;
+
+    EACH_TABLE(loaded, table) {
+        /* Pairs with the store in __markpatch1_announce. */
+        if (__atomic_load_n(MARKPATCH_FOLLOW(int *, table->phase), __ATOMIC_SEQ_CST) == MARKPATCH_FINISHED)
+            return false;
+        marked = true;
+    }
+    return marked;
+}
+
+/* Adds or forgets a relocated module, as its phase says. The caller keeps it mapped. */
+void markpatch_update_module(const struct markpatch_loaded *loaded)
+{
+    struct module **at = &markpatch_modules, *module;
+    bool live;
+
+    markpatch_lock();
+    live = is_live(loaded);
+    while ((module = *at) && module->loaded.segments != loaded->segments)
+        at = &module->next;
+    if (module && !live) {
+        *at = module->next;
+        free_module(module);
+    } else if (!module && live && (module = calloc(1, sizeof *module))) {
+        module->loaded = *loaded;
+        if (index_tables(module)) {
+            *at = module;
+            markpatch_attach_waiting(module);
+            markpatch_tell_watchers(module);
+        } else {
+            free_module(module);
+        }
+    }
+    markpatch_unlock();
+}

@@ -1,0 +1,96 @@
+/* The loaded markers and the attached probes. All of it is guarded by markpatch_lock.
+ *
+ * The dynamic loader's locks come before that one, and no grace period is awaited under it.
+ */
+#ifndef MARKPATCH_REGISTRY_H
+#define MARKPATCH_REGISTRY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <markpatch/notes.h>
+
+#include "internal.h"
+
+/* One probe on one channel. Hits read `next`, `probe` and `data` with no lock. */
+struct link {
+    struct link *next;
+    mark_probe *probe;
+    void *data;
+    struct channel *channel;
+    struct link *sibling; /* of the same attachment */
+};
+
+/* What hook_data points to: one for each name and format. Never freed, because a finished
+ * module keeps the pointer and can still be hit while the process exits. */
+struct channel {
+    struct link *first;
+    char *name;
+    char *format; /* null if the marker has no single format */
+    struct channel *next;
+};
+
+/* One struct markpatch_marker of a loaded module. */
+struct entry {
+    struct markpatch_marker *marker;
+    const char *name;
+    char *format; /* of its first use */
+    bool formats_differ;
+    const struct markpatch_record **records;
+    size_t record_count;
+};
+
+struct module {
+    struct module *next;
+    struct markpatch_loaded loaded;
+    const struct markpatch_record **records; /* grouped by marker */
+    struct entry *entries;
+    size_t entry_count;
+};
+
+#pragma GCC visibility push(hidden)
+
+/* start.c */
+int markpatch_start(void);
+
+/* lock.c. The lock is recursive. */
+void markpatch_lock(void);
+void markpatch_unlock(void);
+bool markpatch_holds_lock(void);
+
+/* modules.c */
+extern struct module *markpatch_modules;
+void markpatch_update_module(const struct markpatch_loaded *loaded);
+const struct markpatch_segment *markpatch_segment_at(const struct markpatch_loaded *loaded, uintptr_t address,
+                                                     size_t size, unsigned flags);
+
+/* attach.c */
+void markpatch_attach_waiting(const struct module *module);
+
+/* watch.c */
+void markpatch_tell_watchers(const struct module *module);
+
+/* hooks.c */
+int markpatch_hook_entry(const struct module *module, const struct entry *entry, struct channel *channel);
+void markpatch_unhook_entry(const struct module *module, const struct entry *entry);
+
+/* sites.c. Both return -errno on failure. */
+enum site_state { SITE_NONE, SITE_OFF, SITE_CALL, SITE_INLINE };
+int markpatch_read_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record);
+int markpatch_write_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record,
+                         enum site_state from, enum site_state to);
+
+/* code.c */
+int markpatch_write_code(const struct markpatch_loaded *loaded, uintptr_t address, size_t size, uint32_t old,
+                         uint32_t new);
+
+/* hit.c */
+markpatch_hook markpatch_hit;
+
+/* spelling.c. The result is allocated. */
+char *markpatch_literal_value(const char *spelling);
+
+#pragma GCC visibility pop
+
+#endif

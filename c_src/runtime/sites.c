@@ -1,0 +1,148 @@
+/* Reads and writes one site. Only this file knows the kinds of site, and it passes over others. */
+#include <elf.h>
+#include <errno.h>
+#include <string.h>
+
+#include "registry.h"
+
+/* The part of an instruction that switches. */
+struct forms {
+    uintptr_t address;
+    size_t size;
+    uint32_t off, on; /* 0 for a branch that cannot reach */
+};
+
+#if defined(__x86_64__) || defined(__i386__)
+
+static bool find_forms(const struct markpatch_record *record, struct forms *forms)
+{
+    uintptr_t code = MARKPATCH_FOLLOW(uintptr_t, record->code);
+    int32_t distance;
+
+    if (record->kind != MARKPATCH_NOP || record->width != 5)
+        return false;
+    memcpy(&distance, (void *)(code + 1), sizeof distance);
+    *forms = (struct forms){code, 1, 0xa9, 0xe9};
+    return code + 5 + (uintptr_t)distance == MARKPATCH_FOLLOW(uintptr_t, record->target);
+}
+
+#else
+
+struct encoding {
+    uint32_t nop, branch;
+    unsigned bits, ahead; /* of the branch's field; how far pc reads past the instruction */
+};
+
+static uint32_t branch(const struct encoding *encoding, unsigned width, uintptr_t source, uintptr_t target)
+{
+    intptr_t steps = (intptr_t)(target - source - encoding->ahead) / (intptr_t)width;
+    intptr_t reach = (intptr_t)1 << (encoding->bits - 1);
+
+    return steps < -reach || steps >= reach ? 0 : encoding->branch | (uint32_t)(steps & (2 * reach - 1));
+}
+
+static bool find_forms(const struct markpatch_record *record, struct forms *forms)
+{
+#ifdef __aarch64__
+    static const struct encoding wide = {0xd503201f, 0x14000000, 26, 0};
+    const struct encoding *encoding = record->width == 4 ? &wide : NULL;
+#else
+    static const struct encoding arm = {0xe320f000, 0xea000000, 24, 8}, thumb = {0xbf00, 0xe000, 11, 4};
+    const struct encoding *encoding = record->width == 4 ? &arm : record->width == 2 ? &thumb : NULL;
+#endif
+    uintptr_t code = MARKPATCH_FOLLOW(uintptr_t, record->code) & ~(uintptr_t)1;
+
+    if (!encoding || code % record->width)
+        return false;
+    *forms = (struct forms){code, record->width, encoding->nop, encoding->nop};
+    if (record->kind == MARKPATCH_SKIP)
+        forms->off = branch(encoding, record->width, code, MARKPATCH_FOLLOW(uintptr_t, record->detail) & ~(uintptr_t)1);
+    else
+        forms->on = branch(encoding, record->width, code, MARKPATCH_FOLLOW(uintptr_t, record->target) & ~(uintptr_t)1);
+    return forms->off != 0;
+}
+
+#endif
+
+static int read_instruction(const struct markpatch_record *record)
+{
+    struct forms forms;
+    uint32_t now = 0;
+
+    if (!find_forms(record, &forms))
+        return -EILSEQ;
+    memcpy(&now, (void *)forms.address, forms.size);
+    return now == forms.off ? SITE_OFF : now && now == forms.on ? SITE_CALL : -EILSEQ;
+}
+
+static int write_instruction(const struct markpatch_loaded *loaded, const struct markpatch_record *record, bool on)
+{
+    struct forms forms;
+
+    if (!find_forms(record, &forms))
+        return -EILSEQ;
+    if (!forms.on)
+        return -ERANGE;
+    return markpatch_write_code(loaded, forms.address, forms.size, on ? forms.off : forms.on,
+                                on ? forms.on : forms.off);
+}
+
+static void *slot_value(const struct markpatch_slots *slots, enum site_state state)
+{
+    return state == SITE_OFF ? slots->jump_off : state == SITE_CALL ? slots->jump_call : slots->jump_inline;
+}
+
+static int read_slot(const struct markpatch_loaded *loaded, const struct markpatch_record *record)
+{
+    struct markpatch_slots *slots = MARKPATCH_FOLLOW(struct markpatch_slots *, record->detail);
+    void *now;
+
+    if ((uintptr_t)slots % sizeof now || !markpatch_segment_at(loaded, (uintptr_t)slots, sizeof *slots, PF_W))
+        return -EILSEQ;
+    now = __atomic_load_n(&slots->jump_over, __ATOMIC_RELAXED);
+    for (enum site_state state = SITE_OFF; now && state <= SITE_INLINE; state++)
+        if (now == slot_value(slots, state))
+            return (int)state;
+    return -EILSEQ;
+}
+
+static int write_slot(const struct markpatch_record *record, enum site_state from, enum site_state to)
+{
+    struct markpatch_slots *slots = MARKPATCH_FOLLOW(struct markpatch_slots *, record->detail);
+    void *old = slot_value(slots, from);
+
+    /* Pairs with MARK__ACQUIRE on the call path. An exchange, so as not to undo the tool's store. */
+    __atomic_compare_exchange_n(&slots->jump_over, &old, slot_value(slots, to), false, __ATOMIC_SEQ_CST,
+                                __ATOMIC_RELAXED);
+    return 0;
+}
+
+int markpatch_read_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record)
+{
+    if (!markpatch_segment_at(loaded, MARKPATCH_FOLLOW(uintptr_t, record->code), record->width, PF_X))
+        return SITE_NONE; /* the linker discarded its function */
+    switch (record->kind) {
+    case MARKPATCH_NOP:
+    case MARKPATCH_SKIP:
+        return read_instruction(record);
+    case MARKPATCH_SLOT:
+        return read_slot(loaded, record);
+    default:
+        return SITE_NONE;
+    }
+}
+
+/* `from` is what markpatch_read_site returned. If that is out of date, nothing is written. */
+int markpatch_write_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record,
+                         enum site_state from, enum site_state to)
+{
+    switch (record->kind) {
+    case MARKPATCH_NOP:
+    case MARKPATCH_SKIP:
+        return write_instruction(loaded, record, to != SITE_OFF);
+    case MARKPATCH_SLOT:
+        return write_slot(record, from, to);
+    default:
+        return -EILSEQ;
+    }
+}

@@ -1,0 +1,109 @@
+/* Starts the runtime, and follows the process through dlopen, dlclose and fork. */
+#include <errno.h>
+#include <pthread.h>
+
+#include "grace.h"
+#include "registry.h"
+
+#define QUOTE(text) #text
+#define TEXT(text) QUOTE(text)
+
+MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_start(void);
+MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_forked(void);
+
+MARKPATCH_HIDDEN __attribute__((used)) markpatch_listener *markpatch_own_listener;
+
+/* Modules find the listener through this note. R keeps it under --gc-sections. */
+__asm__(".pushsection .note.markpatch,\"aR\",%note\n"
+        ".balign 4\n"
+        ".long 10, 8, " TEXT(MARKPATCH_NOTE_RUNTIME) "\n"
+        ".asciz \"" MARKPATCH_NOTE_OWNER "\"\n"
+        ".balign 4\n"
+        ".long " TEXT(MARKPATCH_FORMAT) "\n"
+        ".long markpatch_own_listener - .\n"
+        ".popsection\n");
+
+static int start_error;
+
+struct search {
+    int *phase;
+    struct markpatch_loaded module; /* the one that holds the phase */
+    bool past_us;
+    markpatch_listener *next; /* of another copy of the runtime; a module tells only the first */
+};
+
+static int search_module(struct markpatch_loaded *loaded, size_t size, void *context)
+{
+    struct search *search = context;
+    const struct markpatch_runtime *note = (const void *)markpatch_next_note(loaded, MARKPATCH_NOTE_RUNTIME, 0);
+
+    (void)size;
+    if (markpatch_segment_at(loaded, (uintptr_t)search->phase, sizeof *search->phase, 0))
+        search->module = *loaded;
+    if (note) {
+        markpatch_listener **listener = MARKPATCH_FOLLOW(markpatch_listener **, note->listener);
+
+        if (search->past_us && !search->next)
+            /* Pairs with that copy's store in start_once. */
+            search->next = __atomic_load_n(listener, __ATOMIC_SEQ_CST);
+        search->past_us |= listener == &markpatch_own_listener;
+    }
+    return 0;
+}
+
+static void on_phase(int *phase)
+{
+    struct search search = {.phase = phase};
+    int saved = errno;
+
+    markpatch_each_loaded(search_module, &search);
+    if (search.module.segments)
+        markpatch_update_module(&search.module);
+    if (search.next)
+        search.next(phase);
+    errno = saved;
+}
+
+static int add_module(struct markpatch_loaded *loaded, size_t size, void *context)
+{
+    (void)size;
+    (void)context;
+    markpatch_update_module(loaded);
+    return 0;
+}
+
+static void after_fork_in_child(void)
+{
+    markpatch_grace_forked();
+    markpatch_unlock();
+    if (markpatch_control_forked)
+        markpatch_control_forked();
+}
+
+static void start_once(void)
+{
+    int saved = errno;
+
+    markpatch_grace_start();
+    start_error = -pthread_atfork(markpatch_lock, markpatch_unlock, after_fork_in_child);
+    /* Pairs with the load in __markpatch1_find_runtime: a module tells us its phase, or we read it below. */
+    __atomic_store_n(&markpatch_own_listener, on_phase, __ATOMIC_SEQ_CST);
+    /* The loader relocates all that it has listed before it runs any constructor. */
+    markpatch_each_loaded(add_module, NULL);
+    errno = saved;
+}
+
+/* In a static link, another constructor can attach before ours has run. */
+int markpatch_start(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, start_once);
+    return start_error;
+}
+
+static __attribute__((constructor(101))) void construct(void)
+{
+    if (markpatch_start() == 0 && markpatch_control_start)
+        markpatch_control_start();
+}

@@ -1,0 +1,18 @@
+"""markpatch runtime"""
+
+import argparse
+
+import markpatch
+from markpatch.cli.terminal import Verbs
+
+
+def register(verbs: Verbs) -> None:
+    parser = verbs.add_parser("runtime", help="build libmarkpatch, which attaches probes in a running program")
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="where the libraries and headers go")
+    parser.add_argument("--cc", metavar="'COMPILER FLAGS'", help="the C compiler; by default $CC, or cc")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    print(markpatch.build_runtime(arguments.output, arguments.cc))
+    return 0
