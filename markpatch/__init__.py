@@ -5,6 +5,8 @@ from markpatch.api.diffing import diff
 from markpatch.api.documents import diff_document, manifest
 from markpatch.api.fencing import fence
 from markpatch.api.listing import list_markers
+from markpatch.api.loading import load, unload
+from markpatch.api.running import prepare_run, run
 from markpatch.api.runtime import build_runtime
 from markpatch.api.showing import MarkerView, show
 from markpatch.api.switching import disable, enable
@@ -43,7 +45,11 @@ __all__ = [
     "fence",
     "include_dir",
     "list_markers",
+    "load",
     "manifest",
+    "prepare_run",
+    "run",
     "sarif",
     "show",
+    "unload",
 ]

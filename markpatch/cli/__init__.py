@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from types import FrameType
 
 import markpatch
-from markpatch.cli import auditing, config, diffing, fencing, listing, runtime, showing, switching
+from markpatch.cli import auditing, config, diffing, fencing, listing, loading, running, runtime, showing, switching
 from markpatch.cli.terminal import say
 
-_VERBS = (config, listing, showing, switching, auditing, diffing, fencing, runtime)
+_VERBS = (config, listing, showing, switching, auditing, diffing, fencing, runtime, running, loading)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,0 +1,385 @@
+/* The control channel: a thread that serves an abstract Unix socket, one request to a connection.
+ *
+ * The thread never waits for a client. Its descriptors are in the program's table, so that a probe
+ * library's constructor sees the program's files; the program may therefore close or reuse them,
+ * and each is checked before use.
+ */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include "control.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    MAX_CLIENTS = 32,
+    PATIENCE_MS = 5000,  /* for a client's request */
+    CHECK_MS = 500,      /* between looks at the listener, and at whether the program has ended */
+    UNMAPPED_USER = 65534,
+};
+
+struct endpoint {
+    int open, descriptor;
+    ino64_t inode;
+    dev_t device;
+};
+
+static struct client {
+    struct endpoint socket;
+    long long accepted_ms;
+    void (*disconnected)(void *); /* set once a command has kept the connection */
+    void *context;
+} clients[MAX_CLIENTS];
+
+static struct endpoint listener;
+static int enabled, serving;
+static pthread_t server;
+
+static int names_a_file(const struct control_request *request, struct control_reply *reply)
+{
+    if (request->body[0] == '/' && strlen(request->body) == request->size)
+        return 1;
+    markpatch_control_fail(reply, "the request does not hold an absolute path");
+    return 0;
+}
+
+static void load(struct control_request *request, struct control_reply *reply)
+{
+    if (names_a_file(request, reply))
+        markpatch_library_load(request->body, reply);
+}
+
+static void unload(struct control_request *request, struct control_reply *reply)
+{
+    if (names_a_file(request, reply))
+        markpatch_library_unload(request->body, reply);
+}
+
+static control_command *const commands[] = {
+    [CONTROL_LOAD] = load,
+    [CONTROL_UNLOAD] = unload,
+};
+
+static long long now_ms(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+/* Moves a descriptor away from the numbers that programs count on. Going past 1024 would only
+ * make the kernel's table bigger. */
+static int move_high(int descriptor)
+{
+    struct rlimit limit;
+    int top = getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < 1024 ? (int)limit.rlim_cur : 1024;
+    int moved = fcntl(descriptor, F_DUPFD_CLOEXEC, top - top / 8);
+
+    if (moved < 0)
+        return descriptor;
+    close(descriptor);
+    return moved;
+}
+
+static void adopt(struct endpoint *endpoint, int descriptor)
+{
+    struct stat64 status;
+
+    descriptor = move_high(descriptor);
+    if (fstat64(descriptor, &status) == 0)
+        *endpoint = (struct endpoint){1, descriptor, status.st_ino, status.st_dev};
+}
+
+static int is_ours(const struct endpoint *endpoint)
+{
+    struct stat64 status;
+
+    return endpoint->open && fstat64(endpoint->descriptor, &status) == 0 && status.st_ino == endpoint->inode &&
+           status.st_dev == endpoint->device;
+}
+
+static void release(struct endpoint *endpoint)
+{
+    if (is_ours(endpoint))
+        close(endpoint->descriptor);
+    endpoint->open = 0;
+}
+
+/* The name's random part keeps others from taking it first, and processes that have the same
+ * number in different pid namespaces apart. The tool finds it in /proc/PID/net/unix. */
+static void open_listener(void)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    unsigned long long nonce;
+    int length, descriptor = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+
+    listener.open = 0;
+    if (descriptor < 0)
+        return;
+    if (getrandom(&nonce, sizeof nonce, GRND_NONBLOCK) != sizeof nonce)
+        nonce = (unsigned long long)now_ms() << 32 ^ (size_t)&nonce;
+    length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "markpatch.%d.%016llx", getpid(), nonce);
+    if (bind(descriptor, (struct sockaddr *)&address, offsetof(struct sockaddr_un, sun_path) + 1 + length) == 0 &&
+        listen(descriptor, 2 * MAX_CLIENTS) == 0)
+        adopt(&listener, descriptor);
+    else
+        close(descriptor);
+}
+
+static int every_user_is_mapped(void)
+{
+    char map[64] = "";
+    int descriptor = open("/proc/self/uid_map", O_RDONLY | O_CLOEXEC), whole;
+
+    if (descriptor < 0)
+        return 0;
+    whole = read(descriptor, map, sizeof map - 1) > 0 && strstr(map, " 4294967295\n");
+    close(descriptor);
+    return whole;
+}
+
+/* A process that can switch back to another user is not its effective user's own. In a user
+ * namespace, all strangers appear as one user, which may be the process's too. */
+static int is_allowed(int descriptor)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    uid_t real, effective, saved;
+
+    if (getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || getresuid(&real, &effective, &saved) != 0)
+        return 0;
+    if (peer.uid == 0)
+        return 1;
+    return peer.uid == real && peer.uid == effective && peer.uid == saved &&
+           (peer.uid != UNMAPPED_USER || every_user_is_mapped());
+}
+
+static void send_reply(int descriptor, const struct control_reply *reply)
+{
+    unsigned char message[CONTROL_HEADER + CONTROL_MAX_BODY];
+
+    send(descriptor, message, markpatch_control_encode(reply, message), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static void turn_away(int descriptor, const char *why)
+{
+    struct control_reply reply = {0};
+
+    markpatch_control_fail(&reply, "%s", why);
+    send_reply(descriptor, &reply);
+    close(descriptor);
+}
+
+static void drop(struct client *client)
+{
+    void (*disconnected)(void *) = client->disconnected;
+
+    release(&client->socket);
+    client->disconnected = NULL;
+    if (disconnected)
+        disconnected(client->context);
+}
+
+/* A free place, or else that of the client that has been silent for longest. */
+static struct client *make_room(void)
+{
+    struct client *oldest = NULL;
+
+    for (struct client *client = clients; client < clients + MAX_CLIENTS; client++) {
+        if (!client->socket.open)
+            return client;
+        if (!client->disconnected && (!oldest || client->accepted_ms < oldest->accepted_ms))
+            oldest = client;
+    }
+    if (oldest)
+        drop(oldest);
+    return oldest;
+}
+
+static void admit(void)
+{
+    int descriptor = accept4(listener.descriptor, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    struct client *client;
+
+    if (descriptor < 0) {
+        if (errno != EAGAIN) /* out of descriptors: the listener stays ready, and we must not spin */
+            poll(NULL, 0, CHECK_MS);
+    } else if (!is_allowed(descriptor)) {
+        turn_away(descriptor, "it answers only its own user or root; run markpatch as one of those");
+    } else if (!(client = make_room())) {
+        turn_away(descriptor, "its control channel has too many clients; end one of them");
+    } else {
+        client->accepted_ms = now_ms();
+        adopt(&client->socket, descriptor);
+    }
+}
+
+/* The first descriptor that came with a message, or -1. Any others are closed. */
+static int passed_descriptor(struct msghdr *header)
+{
+    struct cmsghdr *part = CMSG_FIRSTHDR(header);
+    int first = -1;
+
+    if (!part || part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS)
+        return -1;
+    for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= part->cmsg_len; at += sizeof(int)) {
+        int descriptor;
+
+        memcpy(&descriptor, CMSG_DATA(part) + at, sizeof descriptor);
+        if (first < 0)
+            first = move_high(descriptor);
+        else
+            close(descriptor);
+    }
+    return first;
+}
+
+static void answer(struct client *client)
+{
+    unsigned char message[CONTROL_HEADER + CONTROL_MAX_BODY + 1]; /* one more, to tell if it is too long */
+    _Alignas(struct cmsghdr) char extra[CMSG_SPACE(sizeof(int))];
+    struct iovec buffer = {message, sizeof message};
+    struct msghdr header = {.msg_iov = &buffer, .msg_iovlen = 1, .msg_control = extra, .msg_controllen = sizeof extra};
+    struct control_request request;
+    struct control_reply reply = {0};
+    ssize_t size = recvmsg(client->socket.descriptor, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    const char *fault;
+
+    if (size < 0) {
+        if (errno != EAGAIN)
+            drop(client);
+        return;
+    }
+    request.descriptor = passed_descriptor(&header);
+    if ((fault = markpatch_control_parse(message, (size_t)size, &request)))
+        markpatch_control_fail(&reply, "%s", fault);
+    else if (request.command >= sizeof commands / sizeof *commands || !commands[request.command])
+        markpatch_control_fail(&reply, "its runtime has no command %u; restart it with a newer one", request.command);
+    else
+        commands[request.command](&request, &reply);
+    if (request.descriptor >= 0)
+        close(request.descriptor);
+    if (is_ours(&client->socket))
+        send_reply(client->socket.descriptor, &reply);
+    client->context = reply.context;
+    client->disconnected = reply.disconnected;
+    if (!client->disconnected || !client->socket.open)
+        drop(client);
+}
+
+/* Whether every thread of the program has called pthread_exit. The first thread then lingers
+ * without an executable, and the task directory has two links more than it has threads. */
+static int is_last_thread(void)
+{
+    struct stat64 tasks;
+    char byte;
+
+    return stat64("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + 2 &&
+           readlink("/proc/self/exe", &byte, 1) < 0 && errno == ENOENT;
+}
+
+static void serve_once(void)
+{
+    struct pollfd waits[1 + MAX_CLIENTS];
+    struct client *waiting[1 + MAX_CLIENTS];
+    nfds_t count = 1;
+
+    if (!is_ours(&listener))
+        open_listener();
+    waits[0] = (struct pollfd){listener.open ? listener.descriptor : -1, POLLIN, 0};
+    for (struct client *client = clients; client < clients + MAX_CLIENTS; client++) {
+        if (!client->socket.open)
+            continue;
+        if (!is_ours(&client->socket) || (!client->disconnected && now_ms() - client->accepted_ms > PATIENCE_MS)) {
+            drop(client);
+            continue;
+        }
+        waiting[count] = client;
+        waits[count++] = (struct pollfd){client->socket.descriptor, POLLIN, 0};
+    }
+    if (poll(waits, count, CHECK_MS) < 0) {
+        if (errno != EINTR)
+            poll(NULL, 0, CHECK_MS);
+        return;
+    }
+    for (nfds_t index = 1; index < count; index++) {
+        if (!waits[index].revents)
+            continue;
+        if (waiting[index]->disconnected || !is_ours(&waiting[index]->socket))
+            drop(waiting[index]);
+        else
+            answer(waiting[index]);
+    }
+    if (waits[0].revents && is_ours(&listener))
+        admit();
+}
+
+static void *serve(void *unused)
+{
+    pthread_setname_np(pthread_self(), "markpatch");
+    while (!is_last_thread())
+        serve_once();
+    return unused; /* libc ends the process, as it would have with the program's last thread */
+}
+
+/* The listener is made here and not on the thread, where it would for a moment hold a low number
+ * that the program may be about to open. */
+static void start_server(void)
+{
+    sigset_t all, before;
+
+    open_listener();
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    serving = pthread_create(&server, NULL, serve, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (serving)
+        pthread_detach(server);
+    else
+        release(&listener);
+}
+
+void markpatch_control_start(void)
+{
+    const char *setting = getenv("MARKPATCH_CONTROL");
+    int saved = errno;
+
+    if (setting && strcmp(setting, "1") == 0 && !getauxval(AT_SECURE)) {
+        markpatch_control_startup();
+        enabled = 1;
+        start_server();
+    }
+    errno = saved;
+}
+
+void markpatch_control_forked(void)
+{
+    int saved = errno;
+
+    if (!enabled)
+        return;
+    release(&listener);
+    for (struct client *client = clients; client < clients + MAX_CLIENTS; client++) {
+        client->disconnected = NULL;
+        release(&client->socket);
+    }
+    if (!serving || !pthread_equal(server, pthread_self())) /* a probe library's constructor may fork */
+        start_server();
+    errno = saved;
+}

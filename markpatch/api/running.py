@@ -1,0 +1,54 @@
+"""run"""
+
+import os
+import subprocess
+import warnings
+from collections.abc import Mapping, Sequence
+
+from markpatch.api import PathLike
+from markpatch.api.runtime import build_runtime
+from markpatch.errors import BadFileError
+from markpatch.live.launch import Launch, prepare
+
+
+def prepare_run(
+    command: Sequence[PathLike],
+    *,
+    enable: Sequence[str] = (),
+    load: Sequence[PathLike] = (),
+    cc: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Launch:
+    """All that `run` does before it starts the command, for callers that start it themselves."""
+    return prepare(
+        _listed(command), _listed(enable), _listed(load), build_runtime, cc, os.environ if env is None else env
+    )
+
+
+def run(
+    command: Sequence[PathLike],
+    *,
+    enable: Sequence[str] = (),
+    load: Sequence[PathLike] = (),
+    cc: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> int:
+    """Run a command with the markers that match `enable` on, and the probe libraries in `load` loaded.
+
+    Returns its exit status, or minus the signal that ended it.
+    """
+    launch = prepare_run(command, enable=enable, load=load, cc=cc, env=env)
+    for notice in launch.notices:
+        warnings.warn(notice.removeprefix("warning: "), stacklevel=2)
+    try:
+        return subprocess.call(launch.arguments, executable=launch.executable, env=launch.environment)
+    except OSError as error:
+        raise cannot_start(launch, error) from error
+
+
+def cannot_start(launch: Launch, error: OSError) -> BadFileError:
+    return BadFileError(f"{launch.executable}: cannot be run: {error.strerror}")
+
+
+def _listed(items: Sequence[PathLike]) -> list[str]:
+    return [items] if isinstance(items, str) else [os.fspath(item) for item in items]

@@ -1,0 +1,28 @@
+"""markpatch load, markpatch unload"""
+
+import argparse
+
+import markpatch
+from markpatch.cli.terminal import Verbs, say, say_all
+
+
+def register(verbs: Verbs) -> None:
+    load = verbs.add_parser("load", help="load a probe library into a running process")
+    unload = verbs.add_parser("unload", help="detach a probe library's probes, and unload it")
+    for parser in (load, unload):
+        parser.add_argument("--pid", type=int, required=True, help="a process with the control channel")
+        parser.add_argument("library", metavar="LIB")
+    load.set_defaults(run=_load)
+    unload.set_defaults(run=_unload)
+
+
+def _load(arguments: argparse.Namespace) -> int:
+    markpatch.load(arguments.pid, arguments.library)
+    say(f"process {arguments.pid}: loaded {arguments.library}")
+    return 0
+
+
+def _unload(arguments: argparse.Namespace) -> int:
+    notices = markpatch.unload(arguments.pid, arguments.library)
+    say_all(notices or [f"process {arguments.pid}: unloaded {arguments.library}"])
+    return 0

@@ -1,0 +1,56 @@
+"""markpatch run"""
+
+import argparse
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import markpatch
+from markpatch.api.running import cannot_start
+from markpatch.cli.terminal import Verbs, say_all
+
+
+def register(verbs: Verbs) -> None:
+    parser = verbs.add_parser(
+        "run",
+        help="start a program with markers on and probe libraries loaded",
+        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--cc COMPILER] -- COMMAND...",
+    )
+    parser.add_argument(
+        "-e", dest="patterns", action="append", default=[], metavar="PATTERN", help="print the markers that match"
+    )
+    parser.add_argument(
+        "--load", action="append", default=[], metavar="LIB", help="load this probe library before main"
+    )
+    parser.add_argument(
+        "--cc", metavar="COMPILER", help="what builds the runtime, with any flags (default: $CC, or cc)"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """Becomes the command, which so has our pid, and its signals and status need no passing on."""
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    launch = markpatch.prepare_run(
+        command, enable=arguments.patterns, load=arguments.load, cc=arguments.cc, env=given_environment()
+    )
+    say_all(launch.notices)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(launch.executable, launch.arguments, launch.environment)
+    except OSError as error:
+        raise cannot_start(launch, error) from error
+
+
+def given_environment() -> dict[str, str]:
+    """Our environment, without the LC_CTYPE that Python sets for itself in the C locale."""
+    environment = dict(os.environ)
+    with contextlib.suppress(OSError):
+        given = dict(entry.partition(b"=")[::2] for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+        environment.pop("LC_CTYPE", None)
+        if b"LC_CTYPE" in given:
+            environment["LC_CTYPE"] = os.fsdecode(given[b"LC_CTYPE"])
+    return environment

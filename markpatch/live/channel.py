@@ -1,0 +1,151 @@
+"""The tool's end of the runtime's control channel. docs/formats.md describes the messages."""
+
+import contextlib
+import os
+import re
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from markpatch.errors import MarkpatchError, RefusedError
+
+VERSION = 1
+LOAD, UNLOAD = 1, 2
+MAX_BODY = 4096
+
+_MAGIC = b"mkpc"
+_HEADER = struct.Struct("<4sHH")
+_CREDENTIALS = struct.Struct("iII")
+_REOPENING = 1.5  # seconds; the runtime replaces a listener that the program closed well within this
+
+
+class NoChannelError(RefusedError):
+    """The process is not listening."""
+
+
+def request(pid: int, command: int, body: bytes, timeout: float = 30) -> str:
+    """Have the process carry out one command. Returns its remark, which is usually empty."""
+    with connect(pid, timeout) as connection:
+        return exchange(connection, pid, command, body)
+
+
+def connect(pid: int, timeout: float = 30) -> socket.socket:
+    """A connection that is known to lead to this very process. It serves for one `exchange`."""
+    deadline = time.monotonic() + _REOPENING
+    while True:
+        try:
+            names = list(_listeners(pid))
+        except (FileNotFoundError, ProcessLookupError):
+            raise MarkpatchError(f"process {pid}: there is no such process") from None
+        except OSError as error:
+            raise RefusedError(f"process {pid}: {error.strerror}; run markpatch as its user or root") from error
+        for name in names:
+            if connection := _connect_to(name, pid, timeout):
+                return connection
+        if time.monotonic() > deadline or not _asked_for_channel(pid):
+            raise _no_channel(pid, bool(names))
+        time.sleep(0.02)
+
+
+def exchange(connection: socket.socket, pid: int, command: int, body: bytes, descriptor: int | None = None) -> str:
+    """Send a request, with a file descriptor if one is given, and wait for the reply."""
+    if len(body) > MAX_BODY:
+        raise MarkpatchError(f"process {pid}: the request has {len(body)} bytes, and the limit is {MAX_BODY}")
+    message = _HEADER.pack(_MAGIC, VERSION, command) + body
+    passed = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+    try:
+        # A process that turns us away does so without reading. Its reason waits behind the errors.
+        with contextlib.suppress(ConnectionError):
+            connection.sendmsg([message], passed, socket.MSG_NOSIGNAL)
+        try:
+            reply = connection.recv(_HEADER.size + MAX_BODY)
+        except ConnectionResetError:
+            reply = connection.recv(_HEADER.size + MAX_BODY)
+    except TimeoutError:
+        raise MarkpatchError(
+            f"process {pid}: no answer in {connection.gettimeout():g} s; it may be stopped, or a probe or "
+            "constructor has not returned. The request may still be carried out"
+        ) from None
+    except OSError as error:
+        raise MarkpatchError(f"process {pid}: its control channel failed: {error.strerror}") from error
+    return _read_reply(pid, reply)
+
+
+def _read_reply(pid: int, reply: bytes) -> str:
+    if not reply:
+        raise MarkpatchError(f"process {pid}: it ended, or closed its control channel, without answering")
+    if len(reply) < _HEADER.size or not reply.startswith(_MAGIC):
+        raise MarkpatchError(f"process {pid}: its answer is not a control message")
+    _, version, failed = _HEADER.unpack_from(reply)
+    if version != VERSION:
+        raise RefusedError(
+            f"process {pid}: its runtime speaks version {version} of the control protocol, and this markpatch "
+            f"version {VERSION}; use the markpatch that built that runtime"
+        )
+    text = os.fsdecode(reply[_HEADER.size :])
+    if failed:
+        raise RefusedError(f"process {pid}: {text}")
+    return text
+
+
+def _listeners(pid: int) -> Iterator[bytes]:
+    """The socket names that carry the number by which the process knows itself."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    numbers = re.search(rb"^NSpid:.*\t(\d+)$", status, re.MULTILINE)
+    own = numbers[1] if numbers else b"%d" % pid
+    sockets = Path(f"/proc/{pid}/net/unix").read_bytes()
+    for name in dict.fromkeys(re.findall(rb" @(markpatch\.%s\.[0-9a-f]{16})$" % own, sockets, re.MULTILINE)):
+        yield b"\0" + name
+
+
+def _connect_to(name: bytes, pid: int, timeout: float) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(timeout)
+    with contextlib.suppress(OSError):
+        connection.connect(name)
+        # Anybody can take such a name. The kernel says who did, by its number in our pid namespace.
+        peer, _, _ = _CREDENTIALS.unpack(
+            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )
+        # A listener that the program has closed lives on until we wake its thread, and will not answer.
+        if peer == pid and _holds(pid, name):
+            return connection
+    connection.close()
+    return None
+
+
+def _holds(pid: int, name: bytes) -> bool:
+    """Whether the process has a descriptor for the socket, or may have: its descriptors can be private."""
+    inodes = re.findall(rb" (\d+) @%s$" % re.escape(name[1:]), Path(f"/proc/{pid}/net/unix").read_bytes(), re.MULTILINE)
+    sockets = {f"socket:[{int(inode)}]" for inode in inodes}
+    try:
+        for entry in list(os.scandir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(entry) in sockets:
+                    return True
+    except PermissionError:
+        return True
+    return False
+
+
+def _asked_for_channel(pid: int) -> bool:
+    try:
+        environment = Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return False
+    return not environment or b"MARKPATCH_CONTROL=1" in environment.split(b"\0")  # it is empty during exec
+
+
+def _no_channel(pid: int, listed: bool) -> RefusedError:
+    with contextlib.suppress(OSError):
+        if listed and not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+            return RefusedError(
+                f"process {pid}: its control channel is in another network namespace; "
+                f"run markpatch under `nsenter --net --target {pid}`"
+            )
+    return NoChannelError(
+        f"process {pid}: it has no control channel; start it with `markpatch run -- COMMAND`, "
+        "or link it with -lmarkpatch and set MARKPATCH_CONTROL=1"
+    )

@@ -1,0 +1,209 @@
+"""Checks that a command can take the runtime, and makes the environment that gives it one."""
+
+import os
+import re
+import shutil
+import stat
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.headers import Machine
+from markpatch.elf.opening import open_linked
+from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
+from markpatch.live.cache import Builder, cached_runtime
+from markpatch.sites import find_markers, select, why_no_markers
+
+_PT_INTERP = 3
+_OPENERS = {"dlopen", "dlmopen"}
+_STARTERS = {"execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "posix_spawn", "posix_spawnp"}
+_IN_FILE = "switch its markers with `markpatch enable`"
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """What to hand to execve, and the warnings to show first."""
+
+    executable: str
+    arguments: tuple[str, ...]
+    environment: dict[str, str]
+    notices: tuple[str, ...]
+
+
+def prepare(
+    command: Sequence[str],
+    patterns: Sequence[str],
+    libraries: Sequence[str],
+    build: Builder,
+    cc: str | None,
+    base: Mapping[str, str],
+) -> Launch:
+    """Everything short of starting the command. The patterns are checked, and switched on when it starts."""
+    if not command:
+        raise MarkpatchError("no command was given; put it after --")
+    for text in (*patterns, *libraries):
+        if not text or "\n" in text:
+            raise MarkpatchError(f"{text!r}: a pattern or library cannot be empty or hold a newline")
+    executable = _find_command(command[0], base)
+    program, is_script = _program_behind(executable)
+    probes = [open_library(path) for path in dict.fromkeys(map(os.path.realpath, libraries))]
+    for probe in probes:
+        if not is_script and probe.machine != program.machine:
+            raise RefusedError(f"{probe.path}: it is built for {_name(probe)}, and {program.path} for {_name(program)}")
+    notices = check_patterns(program, is_script, probes, patterns, base)
+    runtime = _runtime_for(program, build, cc)
+    environment = runtime_environment(base, runtime, patterns, [probe.path for probe in probes])
+    if probes and not is_script:
+        environment["MARKPATCH_LOAD_REQUIRED"] = "1"
+    return Launch(executable, tuple(command), environment, tuple(notices))
+
+
+def runtime_environment(
+    base: Mapping[str, str], runtime: str, patterns: Sequence[str] = (), libraries: Sequence[str] = ()
+) -> dict[str, str]:
+    """`base`, with the runtime preloaded and its channel on. What an outer `run` asked for is kept."""
+    environment = {**base, "MARKPATCH_CONTROL": "1"}
+    # The user's come first, as a sanitizer's runtime must. A process can have only one runtime of ours.
+    preloads = [path for path in re.split("[: ]", base.get("LD_PRELOAD", "")) if not path.endswith("libmarkpatch.so")]
+    environment["LD_PRELOAD"] = ":".join(filter(None, [*preloads, runtime]))
+    for variable, values in (("MARKPATCH_ENABLE", patterns), ("MARKPATCH_LOAD", libraries)):
+        if values:
+            environment[variable] = "\n".join(
+                dict.fromkeys(filter(None, [*base.get(variable, "").split("\n"), *values]))
+            )
+    return environment
+
+
+def open_library(path: str) -> ElfFile:
+    """The dynamic linker maps a truncated library without a word, and the program then dies of SIGBUS."""
+    library, _ = open_linked(path)
+    if not library.is_position_independent:
+        raise BadFileError(f"{path}: is not a shared library; build it with -shared -fPIC")
+    return library
+
+
+def check_patterns(
+    program: ElfFile, is_script: bool, probes: Sequence[ElfFile], patterns: Sequence[str], base: Mapping[str, str]
+) -> list[str]:
+    """Refuses a pattern that can never switch anything on. Returns warnings about the doubtful ones."""
+    if not patterns:
+        return []
+    modules = [program, *_needed_libraries(program, base), *probes]
+    markers = [marker for module in modules for marker in find_markers(module)]
+    notices = []
+    for pattern in patterns:
+        try:
+            matched = select(program.path, markers, [pattern], why_no_markers(program))
+        except NoSuchMarkerError as error:
+            if is_script:
+                notices.append(f"warning: the command is a script, so whether '{pattern}' will match is not known")
+            elif any(_imports(module, _OPENERS) for module in modules):
+                notices.append(f"warning: {error}; a library that it opens later may have one")
+            elif _imports(program, _STARTERS) and not any(marker.controls for marker in markers):
+                notices.append(f"warning: {error}; a program that it starts may have one")
+            else:
+                raise
+            continue
+        if foreign := [marker for marker in matched if not marker.controls]:
+            kind = "is a USDT probe" if foreign[0].layout == "usdt" else "is known only by its 2006 symbols"
+            why = f"'{foreign[0].name}' {kind}, which the runtime cannot see"
+            if len(foreign) == len(matched):
+                raise RefusedError(
+                    f"{program.path}: {why}; use `markpatch enable` on its file, or build with markpatch.h"
+                )
+            if foreign[0].layout != "usdt":
+                notices.append(f"warning: {program.path}: {why}; it stays as it is")
+    return notices
+
+
+def _imports(module: ElfFile, names: set[str]) -> bool:
+    table = module.dynamic_symbols
+    return any(table[index].name in names and not table[index].is_defined for index in range(len(table)))
+
+
+def _find_command(name: str, base: Mapping[str, str]) -> str:
+    if found := shutil.which(name, path=base.get("PATH", os.defpath)):
+        return found
+    if "/" in name and os.path.exists(name):
+        raise BadFileError(f"{name}: is not an executable file")
+    raise BadFileError(f"{name}: command not found")
+
+
+def _program_behind(path: str) -> tuple[ElfFile, bool]:
+    """The ELF file that the kernel will run, and whether it is there as a script's interpreter."""
+    for depth in range(5):  # as many as the kernel follows
+        script = re.match(rb"#![ \t]*([^\s\0]+)", map_file(path)[0][:256])
+        if not script:
+            program, status = open_linked(path)
+            _check_preloadable(program, status)
+            return program, depth > 0
+        path = os.fsdecode(script[1])
+    raise BadFileError(f"{path}: too many levels of script interpreters")
+
+
+def _check_preloadable(program: ElfFile, status: os.stat_result) -> None:
+    if _dynamic_linker(program) is None:
+        raise RefusedError(
+            f"{program.path}: it is statically linked, so the runtime cannot be preloaded; "
+            f"{_IN_FILE}, or link it with libmarkpatch.a"
+        )
+    setgid = stat.S_ISGID | stat.S_IXGRP
+    if status.st_mode & stat.S_ISUID or status.st_mode & setgid == setgid or _gains_capabilities(program.path):
+        raise RefusedError(
+            f"{program.path}: it is setuid or setgid, or has file capabilities, so it cannot be given the runtime; "
+            f"run a plain copy, or {_IN_FILE}"
+        )
+
+
+def _gains_capabilities(path: str) -> bool:
+    try:
+        return os.geteuid() != 0 and bool(os.getxattr(path, "security.capability"))
+    except OSError:
+        return False
+
+
+def _dynamic_linker(program: ElfFile) -> str | None:
+    for segment in program.segments:
+        if segment.type == _PT_INTERP:
+            return os.fsdecode(program.bytes_at(segment.offset, segment.file_size).partition(b"\0")[0])
+    return None
+
+
+def _needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
+    """As the program's own dynamic linker finds them. This runs none of the program's code."""
+    linker = _dynamic_linker(program) or ""
+    try:
+        listing = subprocess.run(
+            [linker, "--list", os.path.realpath(program.path)], env=base, stdin=subprocess.DEVNULL, capture_output=True
+        )
+    except OSError as error:
+        raise RefusedError(
+            f"{program.path}: this {_name(program)} program's dynamic linker, {linker}, cannot be run here: "
+            f"{error.strerror}; {_IN_FILE}"
+        ) from error
+    if listing.returncode:
+        raise BadFileError(os.fsdecode(listing.stderr).strip() or f"{program.path}: its libraries cannot be listed")
+    paths = re.findall(rb"^\t(?:.* => )?(.*/.*) \(0x[0-9a-f]+\)$", listing.stdout, re.MULTILINE)
+    return [open_linked(os.fsdecode(path))[0] for path in paths]
+
+
+def _runtime_for(program: ElfFile, build: Builder, cc: str | None) -> str:
+    first = cc or os.environ.get("CC") or "cc"
+    runtime, _ = open_linked(str(cached_runtime(build, first)))
+    if runtime.machine == program.machine:
+        return runtime.path
+    if cc is None and program.machine == Machine.I386:
+        for other in (f"{first} -m32", "i686-linux-gnu-gcc"):
+            try:
+                return str(cached_runtime(build, other))
+            except MarkpatchError:
+                continue  # not installed, or without its 32-bit libraries
+    raise RefusedError(
+        f"{program.path}: it is built for {_name(program)}, but `{first}` builds the runtime for {_name(runtime)}; "
+        f"name a compiler for it with --cc, or {_IN_FILE}"
+    )
+
+
+def _name(module: ElfFile) -> str:
+    return module.machine.name.lower().replace("_", "-")
