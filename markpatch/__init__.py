@@ -6,6 +6,7 @@ from markpatch.api.documents import diff_document, manifest
 from markpatch.api.fencing import fence
 from markpatch.api.listing import list_markers
 from markpatch.api.loading import load, unload
+from markpatch.api.processes import disable_process, enable_process, list_process
 from markpatch.api.running import prepare_run, run
 from markpatch.api.runtime import build_runtime
 from markpatch.api.showing import MarkerView, show
@@ -41,10 +42,13 @@ __all__ = [
     "diff",
     "diff_document",
     "disable",
+    "disable_process",
     "enable",
+    "enable_process",
     "fence",
     "include_dir",
     "list_markers",
+    "list_process",
     "load",
     "manifest",
     "prepare_run",

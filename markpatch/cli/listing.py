@@ -4,24 +4,30 @@ import argparse
 from collections.abc import Iterator
 
 import markpatch
-from markpatch.cli.terminal import Verbs, location, print_json, print_table, quoted, say_all, styled
+from markpatch.cli.terminal import Verbs, add_pid, location, print_json, print_table, quoted, say_all, styled
 from markpatch.model import size_text
 
 _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
 
 
 def register(verbs: Verbs) -> None:
-    parser = verbs.add_parser("list", help="list the markers of files")
-    parser.add_argument("files", nargs="+", metavar="FILE", help="an executable, library, object file or archive")
+    parser = verbs.add_parser("list", help="list the markers of files or of a process")
+    parser.add_argument("files", nargs="*", metavar="FILE", help="an executable, library, object file or archive")
+    add_pid(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON manifest")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    listings = markpatch.list_markers(*arguments.files, origins=arguments.json)
+    if bool(arguments.files) == (arguments.pid is not None):
+        raise markpatch.MarkpatchError("list: give either files or --pid")
+    if arguments.files:
+        listings = markpatch.list_markers(*arguments.files, origins=arguments.json)
+    else:
+        listings = markpatch.list_process(arguments.pid)
     marked = [listing for listing in listings if listing.markers]
     for listing in listings:
-        if listing.markers or listing.path in arguments.files:  # most members of an archive have none
+        if listing.markers or listing.path in arguments.files or arguments.pid:  # most members of an archive have none
             say_all(listing.notices)
     if not marked and not any(listing.path in arguments.files for listing in listings):
         say_all(f"{path}: it has no markers" for path in arguments.files)

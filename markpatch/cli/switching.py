@@ -4,16 +4,17 @@ import argparse
 
 import markpatch
 from markpatch.cli.edits import add_destination, destination, print_edits
-from markpatch.cli.terminal import Verbs, counted, say, say_all
+from markpatch.cli.terminal import Verbs, add_pid, counted, say, say_all
 
 
 def register(verbs: Verbs) -> None:
     on = verbs.add_parser("enable", help="switch markers on")
     off = verbs.add_parser("disable", help="switch markers off")
     for parser in (on, off):
-        parser.add_argument("file", metavar="FILE")
-        parser.add_argument("patterns", nargs="+", metavar="PATTERN", help="a marker's name, or a shell pattern")
-        add_destination(parser)
+        parser.usage = "%(prog)s (FILE PATTERN... (-o OUT | --in-place | --dry-run) | --pid PID PATTERN...) [options]"
+        parser.add_argument("words", nargs="+", metavar="FILE PATTERN", help="a marker's name, or a shell pattern")
+        add_pid(parser)
+        add_destination(parser, required=False)
     probe = on.add_mutually_exclusive_group()
     probe.add_argument("--inline", action="store_true", help="run the probe that MARK_INLINE compiled in")
     probe.add_argument("--probe", metavar="SYMBOL", help="call this function, not the built-in probe")
@@ -21,25 +22,43 @@ def register(verbs: Verbs) -> None:
     off.set_defaults(run=_disable)
 
 
+def _is_for_file(arguments: argparse.Namespace) -> bool:
+    if arguments.pid is not None:
+        if arguments.output or arguments.in_place:
+            raise markpatch.MarkpatchError("--pid changes a process's memory, and takes neither -o nor --in-place")
+        return False
+    if not any(destination(arguments).values()):
+        raise markpatch.MarkpatchError(
+            f"{arguments.words[0]}: say where the result goes: -o OUT, --in-place or --dry-run"
+        )
+    return True
+
+
 def _enable(arguments: argparse.Namespace) -> int:
-    outcome = markpatch.enable(
-        arguments.file, *arguments.patterns, inline=arguments.inline, probe=arguments.probe, **destination(arguments)
-    )
+    options = {"inline": arguments.inline, "probe": arguments.probe}
+    if _is_for_file(arguments):
+        outcome = markpatch.enable(*arguments.words, **options, **destination(arguments))
+    else:
+        outcome = markpatch.enable_process(arguments.pid, *arguments.words, **options, dry_run=arguments.dry_run)
     return _report(arguments, outcome, "on")
 
 
 def _disable(arguments: argparse.Namespace) -> int:
-    return _report(arguments, markpatch.disable(arguments.file, *arguments.patterns, **destination(arguments)), "off")
+    if _is_for_file(arguments):
+        outcome = markpatch.disable(*arguments.words, **destination(arguments))
+    else:
+        outcome = markpatch.disable_process(arguments.pid, *arguments.words, dry_run=arguments.dry_run)
+    return _report(arguments, outcome, "off")
 
 
 def _report(arguments: argparse.Namespace, outcome: markpatch.Outcome, state: str) -> int:
-    if arguments.dry_run:
-        print_edits(outcome.edits)
+    where = arguments.words[0] if arguments.pid is None else f"process {arguments.pid}"
     markers = counted(len(outcome.markers), "marker")
     if not outcome.edits:
-        say(f"{arguments.file}: {markers} already {state}")
-    elif not arguments.dry_run:
-        edits = counted(len(outcome.edits), "edit")
-        say(f"{arguments.output or arguments.file}: switched {state} {markers} with {edits}")
+        say(f"{where}: {markers} already {state}")
+    elif arguments.dry_run:
+        print_edits(outcome.edits)
+    else:
+        say(f"{arguments.output or where}: switched {state} {markers} with {counted(len(outcome.edits), 'edit')}")
     say_all(outcome.notices)
     return 0

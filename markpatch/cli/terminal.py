@@ -18,6 +18,10 @@ else:
 _STYLES = {"bold": "1", "red": "1;31", "green": "32", "magenta": "1;35", "cyan": "36"}
 
 
+def add_pid(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pid", type=int, metavar="PID", help="act on this running process, not on a file")
+
+
 def say(message: str) -> None:
     print(f"markpatch: {printable(message)}", file=sys.stderr)
 

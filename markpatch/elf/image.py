@@ -72,6 +72,11 @@ class Image(abc.ABC):
     def symbol_pointer(self, index: int) -> Pointer | None:
         """What a relocation against this dynamic symbol gives; None if unknown."""
 
+    @property
+    def stored(self) -> "Image | None":
+        """The file, which also has what is not loaded; None if a process's file is gone."""
+        return self
+
     def source_line(self, address: int) -> tuple[str, int] | None:
         return None
 

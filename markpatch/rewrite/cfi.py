@@ -46,7 +46,8 @@ def resuming_frame(isa: IsaName, start: int, rows: Sequence[tuple[int, int]], wa
     stack, pc, word = _STACK_AND_PC[isa]
     if was_called:
         return define_frame(stack, word) + saved_at(pc, 1)
-    rules, position = define_frame(stack, 0), 0
+    # libgcc tells frames apart by their frame address, so this one may not share the function's.
+    rules, position = define_frame(stack, word) + _computed(stack, 0), 0
     for offset, original in rows:
         rules += advance(offset - position) + _computed(pc, original - start - offset)
         position = offset

@@ -55,11 +55,10 @@ class Planner:
             raise self._refuse(marker, f"it has no __mark_{marker.name}_call to hold a probe")
         wishes = [step for control in marker.controls for step in self._wish(marker, control, wanted)]
         probes = list(self._probes(marker, wanted, probe))
+        state: Wanted = "call" if wanted == "off" and self.runtime_wants(marker) else wanted
         distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
-        sites = [step for site in distinct.values() for step in self._site(marker, site, wanted)]
-        if wanted != "off":
-            return probes + wishes + sites
-        return wishes + ([] if self._runtime_wants(marker) else sites) + probes
+        sites = [step for site in distinct.values() for step in self._site(marker, site, state)]
+        return wishes + sites + probes if wanted == "off" else probes + wishes + sites
 
     def _refuse(self, marker: Marker, why: str) -> RefusedError:
         return RefusedError(f"{self._image.path}: cannot switch '{marker.name}': {why}")
@@ -84,7 +83,7 @@ class Planner:
         elif isinstance(switch, Slots) and wanted == "call" and switch.jump_call is None:
             raise self._refuse(marker, f"no __mark_{marker.name}_jump_call belongs for certain to {where}")
 
-    def _runtime_wants(self, marker: Marker) -> bool:
+    def runtime_wants(self, marker: Marker) -> bool:
         hook = records.marker_field("hook", self._image.word)
         return any(any(self._image.read(control + hook, self._image.word)) for control in marker.controls)
 

@@ -37,8 +37,8 @@ class _Probe(NamedTuple):
     usdt: Usdt
 
 
-def read_usdt(image: Image) -> Notes:
-    notes = Notes([], [], [])
+def read_usdt(loaded: Image) -> Notes:
+    notes, image = Notes([], [], []), loaded.stored
     if not isinstance(image, ElfFile):  # the notes are not loaded
         return notes
     found: dict[str, dict[int, Site]] = defaultdict(dict)

@@ -1,0 +1,94 @@
+"""Processes for the tool to attach to, and running the tool without privileges."""
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import markpatch.checks.gate
+import markpatch.live.memory
+import markpatch.live.ptrace  # noqa: F401 - imported now, as an unprivileged child may not be able to read them
+from support.tools import FIXTURES, build, cli
+
+NOBODY = 65534 if os.geteuid() == 0 else None
+
+
+@contextlib.contextmanager
+def open_directory():
+    """A temporary directory that any user can read."""
+    path = Path(tempfile.mkdtemp(prefix="markpatch-test-"))
+    try:
+        path.chmod(0o755)
+        yield path
+    finally:
+        shutil.rmtree(path)
+
+
+def native(isa):
+    """Flags that let the kernel run a build of this instruction set itself."""
+    cross = "/usr/i686-linux-gnu/lib"
+    return [f"-Wl,--dynamic-linker={cross}/ld-linux.so.2,--disable-new-dtags,-rpath={cross}"] if isa == "i386" else []
+
+
+def build_target(directory, *flags, isa="x86_64"):
+    flags = "-O2", "-Wno-maybe-uninitialized", *flags
+    library = build(directory / "libplugin.so", FIXTURES / "outside/plugin.c", "-shared", "-fPIC", *flags, isa=isa)
+    return build(
+        directory / "target", FIXTURES / "outside/target.c", library, "-pthread", *native(isa), *flags, isa=isa
+    )
+
+
+class Target:
+    def __init__(self, *command, user=NOBODY, **options):
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        self.process = subprocess.Popen(command, text=True, user=user, group=user, **pipes, **options)
+        self.pid = self.process.pid
+        self.ask()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+        self._errors.close()
+
+    def ask(self):
+        """Have it hit its markers. Gives its answer, and the lines that the markers printed."""
+        errors = self._errors.fileno()
+        start = os.fstat(errors).st_size
+        self.process.stdin.write("\n")
+        self.process.stdin.flush()
+        answer = self.process.stdout.readline().strip()
+        return answer, os.pread(errors, 1 << 20, start).decode().splitlines()
+
+
+def fork_unprivileged(action):
+    """Start `action` in a child of the unprivileged user. Gives its id, and a pipe with the action's result."""
+    reader, writer = os.pipe()
+    if child := os.fork():
+        os.close(writer)
+        return child, os.fdopen(reader)
+    try:
+        if NOBODY:
+            os.setgroups([])
+            os.setresgid(NOBODY, NOBODY, NOBODY)
+            os.setresuid(NOBODY, NOBODY, NOBODY)
+            ctypes.CDLL(None).prctl(4, 1)  # dumpable, as after an exec
+        os.write(writer, json.dumps(action()).encode())
+    finally:
+        os._exit(0)
+
+
+def unprivileged_cli(*arguments):
+    cli("list", "--json", "/proc/self/exe")  # loads what the command line imports late
+    child, pipe = fork_unprivileged(lambda: cli(*arguments))
+    with pipe:
+        result = json.load(pipe)
+    os.waitpid(child, 0)
+    return result
