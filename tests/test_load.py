@@ -8,10 +8,11 @@ import socket
 import struct
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
-from support.tools import FIXTURES, ROOT, build, build_text, check, cli, lacking
+from support.tools import FIXTURES, ROOT, build, build_text, capture, check, cli, lacking
 
 import markpatch
 from markpatch.live import channel
@@ -50,10 +51,10 @@ def finish(process):
 def start(built):
     started = []
 
-    def start(name, control="1", **options):
+    def start(name, control="1", wrapper=(), **options):
         environment = {"LD_PRELOAD": str(built / "libmarkpatch.so"), "MARKPATCH_CONTROL": control}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        started.append(subprocess.Popen([built / name], env=environment, text=True, **pipes, **options))
+        started.append(subprocess.Popen([*wrapper, built / name], env=environment, text=True, **pipes, **options))
         ask(started[-1], "hello")
         return started[-1]
 
@@ -240,6 +241,32 @@ def test_the_channel_does_not_keep_a_process_alive(start):
     process = start("unruly")
     print("leave", file=process.stdin, flush=True)
     assert process.wait(10) == 0
+
+
+def test_a_process_whose_first_thread_has_left(built, start):
+    process = start("unruly")
+    ask(process, "spin")
+    print("leave", file=process.stdin, flush=True)
+    while process.poll() is None and os.path.exists(f"/proc/{process.pid}/exe"):
+        time.sleep(0.01)
+    markpatch.load(process.pid, built / "log.so")
+    assert markpatch.unload(process.pid, built / "log.so") == ()
+
+
+@pytest.mark.parametrize("namespace", ["--pid", "--net"])
+def test_other_namespaces(built, start, namespace):
+    if capture("unshare", namespace, "true").returncode:
+        pytest.skip("making a namespace needs root")
+    preload = f"LD_PRELOAD={built}/libmarkpatch.so"
+    wrapper = ["env", "-u", "LD_PRELOAD", "unshare", namespace, "--kill-child", "env", preload]
+    process = start("unruly", wrapper=wrapper)
+    pid = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+    if namespace == "--net":
+        assert "nsenter --net" in refused("load", "--pid", pid, built / "log.so")
+    else:
+        markpatch.load(pid, built / "log.so")
+        assert ask(process, "pid") == 1
+        assert finish(process) == ["log: request 0 is other"]
 
 
 def test_the_parser_under_sanitizers(tmp_path):

@@ -73,6 +73,18 @@ def exchange(connection: socket.socket, pid: int, command: int, body: bytes, des
     return _read_reply(pid, reply)
 
 
+def task_directory(pid: int) -> Path:
+    """In /proc, that of a living thread: the process's own is empty once its first thread has left."""
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        if os.path.exists(task / "net/unix"):
+            return task
+    raise ProcessLookupError
+
+
+def _sockets(pid: int) -> bytes:
+    return (task_directory(pid) / "net/unix").read_bytes()
+
+
 def _read_reply(pid: int, reply: bytes) -> str:
     if not reply:
         raise MarkpatchError(f"process {pid}: it ended, or closed its control channel, without answering")
@@ -95,7 +107,7 @@ def _listeners(pid: int) -> Iterator[bytes]:
     status = Path(f"/proc/{pid}/status").read_bytes()
     numbers = re.search(rb"^NSpid:.*\t(\d+)$", status, re.MULTILINE)
     own = numbers[1] if numbers else b"%d" % pid
-    sockets = Path(f"/proc/{pid}/net/unix").read_bytes()
+    sockets = _sockets(pid)
     for name in dict.fromkeys(re.findall(rb" @(markpatch\.%s\.[0-9a-f]{16})$" % own, sockets, re.MULTILINE)):
         yield b"\0" + name
 
@@ -118,10 +130,10 @@ def _connect_to(name: bytes, pid: int, timeout: float) -> socket.socket | None:
 
 def _holds(pid: int, name: bytes) -> bool:
     """Whether the process has a descriptor for the socket, or may have: its descriptors can be private."""
-    inodes = re.findall(rb" (\d+) @%s$" % re.escape(name[1:]), Path(f"/proc/{pid}/net/unix").read_bytes(), re.MULTILINE)
+    inodes = re.findall(rb" (\d+) @%s$" % re.escape(name[1:]), _sockets(pid), re.MULTILINE)
     sockets = {f"socket:[{int(inode)}]" for inode in inodes}
     try:
-        for entry in list(os.scandir(f"/proc/{pid}/fd")):
+        for entry in list(os.scandir(task_directory(pid) / "fd")):
             with contextlib.suppress(FileNotFoundError):
                 if os.readlink(entry) in sockets:
                     return True
@@ -132,7 +144,7 @@ def _holds(pid: int, name: bytes) -> bool:
 
 def _asked_for_channel(pid: int) -> bool:
     try:
-        environment = Path(f"/proc/{pid}/environ").read_bytes()
+        environment = (task_directory(pid) / "environ").read_bytes()
     except OSError:
         return False
     return not environment or b"MARKPATCH_CONTROL=1" in environment.split(b"\0")  # it is empty during exec
@@ -140,7 +152,7 @@ def _asked_for_channel(pid: int) -> bool:
 
 def _no_channel(pid: int, listed: bool) -> RefusedError:
     with contextlib.suppress(OSError):
-        if listed and not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+        if listed and not os.path.samefile(task_directory(pid) / "ns/net", "/proc/self/ns/net"):
             return RefusedError(
                 f"process {pid}: its control channel is in another network namespace; "
                 f"run markpatch under `nsenter --net --target {pid}`"
