@@ -94,14 +94,23 @@ class Extension:
         self._code += bytes(address - self.next_address(1)) + data
         return address
 
+    def rewrite_code(self, address: int, data: bytes) -> None:
+        """Overwrite bytes that were given to add_code."""
+        at = address - self._start
+        if not 0 <= at <= len(self._code) - len(data):
+            raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the added code")
+        self._code[at : at + len(data)] = data
+
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
         """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
         self._notes.append((records.NOTE_OWNER, type, contents))
 
-    def add_frame(self, start: int, end: int, instructions: bytes, signal_frame: bool) -> None:
+    def add_frame(
+        self, start: int, end: int, instructions: bytes, signal_frame: bool, return_column: int | None = None
+    ) -> None:
         """Describe added code in DWARF call frame instructions, which start from no rules at all."""
         if self.can_unwind:
-            self._frames.append(AddedFrame(start, end, instructions, signal_frame))
+            self._frames.append(AddedFrame(start, end, instructions, signal_frame, return_column))
         elif (
             notice := f"{self._elf.path}: has no .eh_frame_hdr, so unwinding stops at added code"
         ) not in self.notices:

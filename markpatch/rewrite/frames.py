@@ -17,6 +17,7 @@ class AddedFrame(NamedTuple):
     end: int
     instructions: bytes
     signal_frame: bool
+    return_column: int | None = None  # if not the usual one
 
 
 class SearchTable(NamedTuple):
@@ -46,7 +47,8 @@ def pack_frame(frame: AddedFrame, machine: Machine, address: int) -> tuple[bytes
         return struct.pack("<I", len(body)) + body
 
     augmentation = b"zRS\0" if frame.signal_frame else b"zR\0"
-    factors = bytes([1, -machine.word & 0x7F, _RETURN_COLUMN[machine]])
+    column = _RETURN_COLUMN[machine] if frame.return_column is None else frame.return_column
+    factors = bytes([1, -machine.word & 0x7F, column])
     cie = entry(bytes(4) + b"\1" + augmentation + factors + bytes([1, _PC_RELATIVE]))
     fde = address + len(cie)
     bounds = struct.pack("<IiIB", len(cie) + 4, frame.start - fde - 8, frame.end - frame.start, 0)
