@@ -30,15 +30,17 @@ static int guard_flag(const struct markpatch_loaded *loaded)
     return 0;
 }
 
-/* Sanitizers have no shadow for some code. The release pairs with MARK__ACQUIRE on the call path. */
+/* Volatile, because ThreadSanitizer always instruments an atomic store, and faults on one to code. */
 static __attribute__((no_sanitize("address", "thread"))) void store(uintptr_t address, size_t size, uint32_t value)
 {
+    /* Pairs with MARK__ACQUIRE on the call path. */
+    __atomic_thread_fence(__ATOMIC_RELEASE);
     if (size == 1)
-        __atomic_store_n((uint8_t *)address, (uint8_t)value, __ATOMIC_RELEASE);
+        *(volatile uint8_t *)address = (uint8_t)value;
     else if (size == 2)
-        __atomic_store_n((uint16_t *)address, (uint16_t)value, __ATOMIC_RELEASE);
+        *(volatile uint16_t *)address = (uint16_t)value;
     else
-        __atomic_store_n((uint32_t *)address, value, __ATOMIC_RELEASE);
+        *(volatile uint32_t *)address = value;
 }
 
 /* Writes nothing if the instruction is no longer `old`; the caller reads the site again. */
