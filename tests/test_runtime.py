@@ -83,7 +83,9 @@ def survives_stress(path, rounds, **options):
 @each_layout
 @pytest.mark.parametrize("isa", ISAS)
 def test_no_late_call_and_no_lost_hit(program, isa, layout):
-    survives_stress(program("stress", layout, isa), 200 if launcher(isa) else 10_000, isa=isa)
+    # With its translated blocks chained, qemu 7.2 sometimes misses a rewritten site (docs/runtime.md).
+    unchained = {**os.environ, "QEMU_LOG": "nochain"}
+    survives_stress(program("stress", layout, isa), 200 if launcher(isa) else 10_000, isa=isa, env=unchained)
 
 
 def test_stress_without_membarrier(program):
