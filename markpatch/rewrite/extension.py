@@ -16,7 +16,21 @@ from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
 from markpatch.rewrite.entries import free_entry, moved_contents
 from markpatch.rewrite.frames import AddedFrame, pack_frame, read_search_table
-from markpatch.rewrite.layout import TABLE_SECTION, Growth, Layout, Piece, loaded_end, own_loads, page_size, round_up
+from markpatch.rewrite.layout import (
+    DYNAMIC_TABLES,
+    RETIRED_PREFIX,
+    SHT_DYNAMIC,
+    TABLE_SECTION,
+    Growth,
+    Layout,
+    Piece,
+    Table,
+    around,
+    loaded_end,
+    own_loads,
+    page_size,
+    round_up,
+)
 from markpatch.sites import records
 
 DATA_SLACK = 16 << 10  # addresses left free below the added segment, for the data of later extensions
@@ -35,6 +49,7 @@ class Extension:
         self._frames: list[AddedFrame] = []
         self._table = read_search_table(elf)
         self._code = bytearray()
+        self._dynamic_tables: list[Table] = []
         self.notices: list[str] = []
         self._top = max(own_loads(elf), key=lambda load: load.end)
         protected = (segment.end for segment in elf.segments if segment.type == headers.PT_GNU_RELRO)
@@ -101,6 +116,19 @@ class Extension:
             raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the added code")
         self._code[at : at + len(data)] = data
 
+    def grow_table(self, type: int, earlier: int | None, kept: int, more: bytes) -> int:
+        """Replace a read-only table of the dynamic linker's by its first `kept` bytes and more. Returns the address."""
+        data = (self._elf.read(earlier, kept) if earlier is not None and kept else b"") + more
+        address = self.add_code(data, self._elf.word)
+        self._dynamic_tables.append(Table(type, address, len(data), earlier, kept))
+        return address
+
+    def replace_dynamic(self, address: int, data: bytes) -> None:
+        """Put a new dynamic section in the reserved data."""
+        self.write_data(address, data)
+        earlier = next(segment.address for segment in self._segments if segment.type == headers.PT_DYNAMIC)
+        self._dynamic_tables.append(Table(SHT_DYNAMIC, address, len(data), earlier, 0))
+
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
         """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
         self._notes.append((records.NOTE_OWNER, type, contents))
@@ -120,13 +148,37 @@ class Extension:
         """The changes to the file, including `others`.
 
         Earlier added code and whatever is not loaded move in the file, so edits of those must come
-        through `others`. Edits of the file's own segments may also be applied separately.
+        through `others`. Edits of the file's own segments may also be applied separately, except
+        those of a table that has grown, which are repeated in its copy.
         """
+        others = list(others)
+        self._repeat_in_copies(others)
         layout = Layout(self._elf, self._segments, others)
         if self._data:
-            layout.add_data(Growth(self._top, self.data_address, bytes(self._data)))
+            layout.add_data(Growth(self._top, self.data_address, bytes(self._data)), self._dynamic_tables)
         layout.add_segment(self._base, *self._contents(layout.earlier_contents()))
+        for table in self._dynamic_tables:
+            layout.replace_table(table)
         return layout.finish()
+
+    def _repeat_in_copies(self, edits: list[Edit]) -> None:
+        for table in self._dynamic_tables:
+            if table.earlier is not None and table.kept:
+                start = self._elf.offset_of(table.earlier)
+                for edit in edits:
+                    if 0 <= edit.offset - start <= table.kept - len(edit.new):
+                        self.rewrite_code(table.address + edit.offset - start, edit.new)
+
+    def _code_ranges(self) -> list[tuple[int, int]]:
+        """The added code, without the tables among it and the padding before them."""
+        tables = self._dynamic_tables
+        ends = {table.address + table.size for table in tables}
+        parts = around(self._start, self.next_address(1), tables)
+        return [
+            (start, end)
+            for start, end in parts
+            if start not in ends or any(self._code[start - self._start : end - self._start])
+        ]
 
     def _contents(self, earlier: bytes) -> tuple[bytes, list[Piece]]:
         """The whole added segment, and the sections that are new in it."""
@@ -138,8 +190,9 @@ class Extension:
             return len(body)
 
         pieces = [] if earlier else [Piece(".markpatch.header", 0, base, added.HEADER.size)]
-        pieces.append(Piece(".markpatch.text", headers.SHF_EXECINSTR, self._start, len(self._code)))
-        ranges = elf.added_ranges + ([(self._start, self.next_address(1))] if self._code else [])
+        code = self._code_ranges()
+        pieces += [Piece(".markpatch.text", headers.SHF_EXECINSTR, start, end - start) for start, end in code]
+        ranges = elf.added_ranges + code
         ranges_at = aligned(8)
         body += b"".join(added.RANGE.pack(start - base, end - base) for start, end in ranges)
         last_note = elf.added_header.last_note if elf.added_header else 0
@@ -202,15 +255,24 @@ def _segment_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
         elif after.size < before.size:
             yield f"the segment at {before.address:#x} has shrunk"
     replaceable = headers.PT_NULL, headers.PT_LOAD, headers.PT_NOTE, headers.PT_GNU_EH_FRAME
-    if any(segment.type not in replaceable and segment not in new.segments for segment in old.segments):
+    lost = {segment.type for segment in old.segments if segment.type not in replaceable and segment not in new.segments}
+    if lost - {headers.PT_DYNAMIC}:
         yield "a program header was lost"
+    if not old.dynamic.keys() <= new.dynamic.keys():
+        yield "a dynamic entry was lost"
+    for copy in new.segments if lost else []:
+        if copy.type == headers.PT_DYNAMIC and not (
+            new.holds(copy.address, copy.size, PF_W) and new.offset_of(copy.address) == copy.offset
+        ):
+            yield "the new dynamic section is not in writable data"
 
 
 def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
     if len(new.sections) < len(old.sections):
         yield "a section was lost"
     for before, after in zip(old.sections[1:], new.sections[1:], strict=False):
-        if (before.name, before.address, before.flags) != (after.name, after.address, after.flags):
+        names = before.name, RETIRED_PREFIX + before.name if before.type in DYNAMIC_TABLES else before.name
+        if after.name not in names or (before.address, before.flags) != (after.address, after.flags):
             yield f"section {before.name} has moved"
         is_debug = before.name.startswith((".debug", ".zdebug", ".gnu_debug"))
         is_loaded_note = before.type == headers.SHT_NOTE and before.flags & headers.SHF_ALLOC

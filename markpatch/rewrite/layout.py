@@ -15,6 +15,18 @@ from markpatch.model import Edit
 
 DATA_SECTION = ".markpatch.data"
 TABLE_SECTION = ".markpatch.eh_frame_hdr"
+RETIRED_PREFIX = ".markpatch.old"
+SHT_DYNAMIC, SHT_GNU_VERSYM = 6, 0x6FFFFFFF
+# The dynamic linker's tables that a copy can replace: the name, the type of the linked table, and
+# the size of an entry with 4-byte and 8-byte words.
+DYNAMIC_TABLES = {
+    SHT_DYNAMIC: (".dynamic", headers.SHT_STRTAB, {4: 8, 8: 16}),
+    headers.SHT_STRTAB: (".dynstr", None, {4: 0, 8: 0}),
+    headers.SHT_DYNSYM: (".dynsym", headers.SHT_STRTAB, {4: 16, 8: 24}),
+    SHT_GNU_VERSYM: (".gnu.version", headers.SHT_DYNSYM, {4: 2, 8: 2}),
+    headers.SHT_RELA: (".rela.dyn", headers.SHT_DYNSYM, {4: 12, 8: 24}),
+    headers.SHT_REL: (".rel.dyn", headers.SHT_DYNSYM, {4: 8, 8: 16}),
+}
 
 
 class Piece(NamedTuple):
@@ -26,12 +38,32 @@ class Piece(NamedTuple):
     size: int
 
 
+class Table(NamedTuple):
+    """A table of the dynamic linker's that takes over from an earlier one."""
+
+    type: int  # of its section
+    address: int
+    size: int
+    earlier: int | None
+    kept: int  # how many of its first bytes are those of the earlier one
+
+
 class Growth(NamedTuple):
     """Data that goes after the .bss of a writable segment."""
 
     segment: Segment
     address: int
     data: bytes
+
+
+def around(start: int, end: int, tables: Iterable[Table]) -> list[tuple[int, int]]:
+    """The parts of a range that none of the tables takes."""
+    parts = []
+    for table in sorted(tables, key=lambda table: table.address):
+        if start <= table.address < end:
+            parts.append((start, table.address))
+            start = table.address + table.size
+    return [(first, last) for first, last in [*parts, (start, end)] if first < last]
 
 
 def round_up(value: int, align: int) -> int:
@@ -97,7 +129,7 @@ class Layout:
                 Section(0, headers.SHT_PROGBITS, flags, piece.address, offset, piece.size, 0, 0, align, 0, piece.name)
             )
 
-    def add_data(self, growth: Growth) -> None:
+    def add_data(self, growth: Growth, tables: Iterable[Table]) -> None:
         old = growth.segment
         added = bytes(growth.address - old.address - old.file_size) + growth.data
         if old.file_size:
@@ -112,7 +144,8 @@ class Layout:
                 self._sections[index] = section._replace(
                     type=headers.SHT_PROGBITS, offset=offset + section.address - old.address
                 )
-        self._cover(Piece(DATA_SECTION, headers.SHF_WRITE, growth.address, len(growth.data)), new)
+        for start, end in around(growth.address, growth.address + len(growth.data), tables):
+            self._cover(Piece(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
     def add_segment(self, address: int, contents: bytes, pieces: list[Piece]) -> None:
         page, size = page_size(self._elf), len(contents)
@@ -133,6 +166,40 @@ class Layout:
                     segment = segment._replace(address=at, physical=at, file_size=table.size, size=table.size)
                 if segment.address >= address:
                     self._segments[index] = segment._replace(offset=offset + segment.address - address)
+
+    def replace_table(self, table: Table) -> None:
+        """Point the headers at a table in the added bytes."""
+        at = table.address
+        load = next(it for it in self._segments if it.type == headers.PT_LOAD and it.address <= at < it.end)
+        offset = load.offset + at - load.address
+        for index, segment in enumerate(self._segments):
+            if (segment.type, table.type) == (headers.PT_DYNAMIC, SHT_DYNAMIC):
+                self._segments[index] = segment._replace(
+                    flags=load.flags, offset=offset, address=at, physical=at, file_size=table.size, size=table.size
+                )
+        if self._sections:
+            self._replace_section(table, offset, headers.SHF_WRITE if load.flags & headers.PF_W else 0)
+
+    def _replace_section(self, table: Table, offset: int, flags: int) -> None:
+        """Tools find these tables by name or type, so the new section takes both from the old."""
+        sections, word = self._sections, self._elf.word
+        name, linked, entry_sizes = DYNAMIC_TABLES[table.type]
+        loaded = [(index, section) for index, section in enumerate(sections) if section.flags & headers.SHF_ALLOC]
+        link, info = next((index for index, section in loaded if section.type == linked), 0), 0
+        for index, old in loaded:
+            is_copied = table.kept or table.type == SHT_DYNAMIC or not old.size
+            if is_copied and (old.type, old.address) == (table.type, table.earlier):
+                info = old.info if table.type == headers.SHT_DYNSYM else 0
+                sections[index] = old._replace(
+                    name=RETIRED_PREFIX + old.name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0
+                )
+                sections[:] = [
+                    it._replace(link=len(sections)) if it.type and it.link == index else it for it in sections
+                ]
+        place = table.address, offset, table.size
+        sections.append(
+            Section(0, table.type, headers.SHF_ALLOC | flags, *place, link, info, word, entry_sizes[word], name)
+        )
 
     def _move_unloaded(self) -> None:
         unloaded = {
@@ -162,7 +229,9 @@ class Layout:
         names_index = sections[0].link if elf.header.shstrndx == headers.SHN_XINDEX else elf.header.shstrndx
         if names_index:
             names = elf.contents(elf.sections[names_index])
-            for index in range(len(elf.sections), len(sections)):
+            for index in range(len(sections)):
+                if index < len(elf.sections) and sections[index].name == elf.sections[index].name:
+                    continue
                 name = sections[index].name.encode() + b"\0"
                 names += b"" if name in names else name
                 sections[index] = sections[index]._replace(name_offset=names.index(name))
