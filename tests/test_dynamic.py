@@ -128,6 +128,17 @@ def test_a_copy_of_ls(tmp_path, library, sections):
     assert len(load(path).dynamic_symbols) == count + 3  # with _r_debug
 
 
+@pytest.mark.parametrize("ld", ["bfd", "gold", "lld", "mold"])
+def test_a_library_with_no_data_relocations_or_versions(tmp_path, library, ld):
+    flags = "-shared", "-fPIC", "-nostdlib", "-Wl,--build-id"
+    path = build_text(tmp_path, "int work(void) { return 0; }", *flags, ld=ld)
+    add_needed(path, library())
+    call_at(path, "x86_64", DT_INIT, "greet")
+    strip(path, "gnu")
+    program = build_text(tmp_path, "int work(void); int main(void) { return work(); }", path, name="main", ld=ld)
+    assert check(program).split() == ["loaded", "greeted"]
+
+
 def test_gdb_sees_the_libraries_through_a_copied_dynamic_section(tmp_path, library):
     need("gdb")
     path = build_text(tmp_path, PROGRAM, ld="lld")

@@ -53,7 +53,9 @@ class Extension:
         self.notices: list[str] = []
         self._top = max(own_loads(elf), key=lambda load: load.end)
         protected = (segment.end for segment in elf.segments if segment.type == headers.PT_GNU_RELRO)
-        self.data_address = round_up(max([self._top.end, *protected]), 16)
+        # lld leaves an empty .data and .bss past the last segment.
+        empty = (it.address for it in elf.sections if it.flags & headers.SHF_WRITE and not it.size)
+        self.data_address = round_up(max([self._top.end, *protected, *empty]), 16)
         if earlier := elf.added_header:
             self._segments = [segment for segment in elf.segments if segment != earlier.segment]
             self._base, self._start = earlier.segment.address, round_up(earlier.segment.end, 16)

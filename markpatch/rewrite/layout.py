@@ -140,10 +140,11 @@ class Layout:
         new = self._segments[self._segments.index(old)] = old._replace(offset=offset, file_size=size, size=size)
         for index, section in enumerate(self._sections):
             is_bss = section.type == headers.SHT_NOBITS and not section.flags & headers.SHF_TLS
-            if is_bss and section.flags & headers.SHF_ALLOC and old.address <= section.address <= old.end:
-                self._sections[index] = section._replace(
-                    type=headers.SHT_PROGBITS, offset=offset + section.address - old.address
-                )
+            is_taken_in = not section.size and section.address > old.end
+            is_inside = section.flags & headers.SHF_ALLOC and old.address <= section.address <= growth.address
+            if is_inside and (is_bss or is_taken_in):
+                kind = headers.SHT_PROGBITS if is_bss else section.type
+                self._sections[index] = section._replace(type=kind, offset=offset + section.address - old.address)
         for start, end in around(growth.address, growth.address + len(growth.data), tables):
             self._cover(Piece(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
