@@ -1,0 +1,1 @@
+"""Recording markers as events, and writing the events out."""

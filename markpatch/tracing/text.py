@@ -1,0 +1,281 @@
+"""What glibc's printf prints in the C locale, for formats and values that cannot be trusted."""
+
+import errno
+import functools
+import itertools
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+Value = int | float | bytes | None
+Values = tuple[Value, ...]
+
+WIDEST = 4096  # of a width or a precision
+LONGEST = 65536  # bytes of text, where the conversions would give more
+
+_CONVERSION = re.compile(
+    r"%(?:(?P<position>[1-9]\d*)\$)?(?P<flags>[-+ #0'I]*)(?P<width>\*(?:[1-9]\d*\$)?|\d*)"
+    r"(?:\.(?P<precision>\*(?:[1-9]\d*\$)?|\d*))?(?P<length>hh|ll|[hljzZtLq]?)(?P<letter>.?)",
+    re.ASCII | re.DOTALL,
+)
+_INTEGERS = frozenset("diuoxXbB")
+_FLOATS = frozenset("eEfFgGaA")
+_LETTERS = _INTEGERS | _FLOATS | frozenset("cCsSpmn")
+_LONG_DOUBLE = ("L", "ll", "q")
+_X87 = re.fullmatch(r"x86_64|i.86", os.uname().machine) is not None
+_ERROR_NAMES = errno.errorcode | {errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
+_ERROR_NAMES |= {125: "ECANCELED", 133: "EHWPOISON"}
+
+
+class _Star(NamedTuple):
+    argument: int
+
+
+class _Field(NamedTuple):
+    argument: int
+    flags: str
+    width: int | _Star
+    precision: int | _Star | None
+    length: str
+    letter: str
+
+
+@functools.lru_cache(maxsize=1024)
+def renderer(format: str) -> Callable[[Values], str]:
+    """A function from the values to the text. It never raises: a missing or mistyped value reads `(?)`."""
+    parts = _parse(format)
+    fields = [part for part in parts if isinstance(part, _Field)]
+
+    def general(values: Values) -> str:
+        text = bytearray()
+        for part in parts:
+            text += part if isinstance(part, bytes) else _convert(part, values)
+            if len(text) > LONGEST:
+                break
+        return text[:LONGEST].decode(errors="backslashreplace")
+
+    template = _template(parts, fields)
+    if template is None:
+        return general
+    floats = [field.argument for field in fields if field.letter in _FLOATS]
+    # Python spells nan, infinity and a null %p or %#x differently. It raises for a null string.
+    nonzero = [f.argument for f in fields if f.letter == "p" or (f.letter in "xX" and "#" in f.flags)]
+
+    def direct(values: Values) -> str:
+        try:
+            return (template % values).decode()
+        except (TypeError, ValueError, OverflowError):
+            return general(values)
+
+    def guarded(values: Values) -> str:
+        try:
+            text = template % values
+            for index in floats:
+                if not math.isfinite(values[index]):  # type: ignore[arg-type]
+                    return general(values)
+            for index in nonzero:
+                if not values[index]:
+                    return general(values)
+            return text.decode()
+        except (TypeError, ValueError, OverflowError):
+            return general(values)
+
+    return guarded if floats or nonzero else direct
+
+
+def _encode(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="backslashreplace")
+
+
+def _number(digits: str) -> int:
+    return min(int(digits.lstrip("0")[:9] or 0), WIDEST)
+
+
+def _parse(format: str) -> list[bytes | _Field]:
+    matches = list(_CONVERSION.finditer(format))
+    numbered = (_number(digits) for match in matches for digits in re.findall(r"(\d+)\$(?!\Z)", match[0], re.ASCII))
+    unnumbered = itertools.count(max(numbered, default=0))
+
+    def argument(position: str | None) -> int:
+        return _number(position) - 1 if position else next(unnumbered)
+
+    def amount(text: str) -> int | _Star:
+        return _Star(argument(text[1:-1])) if text.startswith("*") else _number(text)
+
+    parts: list[bytes | _Field] = []
+    end = 0
+    for match in matches:
+        parts.append(_encode(format[end : match.start()]))
+        end = match.end()
+        width = amount(match["width"])
+        precision = None if match["precision"] is None else amount(match["precision"])
+        length, letter = match["length"], match["letter"]
+        if letter not in _LETTERS:
+            parts.append(b"%" if letter == "%" else _encode(match[0]))
+            continue
+        if letter in "CS":
+            length, letter = "l", letter.lower()
+        parts.append(_Field(argument(match["position"]), match["flags"], width, precision, length, letter))
+    parts.append(_encode(format[end:]))
+    return [part for part in parts if part != b""]
+
+
+def _template(parts: list[bytes | _Field], fields: list[_Field]) -> bytes | None:
+    """The same format for Python's % operator, if there is one."""
+    if any(field.argument != index for index, field in enumerate(fields)):
+        return None
+    template = []
+    size = 0
+    for part in parts:
+        if isinstance(part, bytes):
+            template.append(part.replace(b"%", b"%%"))
+            continue
+        _, flags, width, precision, length, letter = part
+        if isinstance(width, _Star) or isinstance(precision, _Star):
+            return None
+        if letter in "diuxXop":
+            if precision == 0 or (letter == "o" and "#" in flags):
+                return None
+            allowed = ("-+ " if letter in "dip" else "-#") + ("0" if precision is None else "")
+            if letter == "p":
+                flags, allowed, letter = flags + "#", allowed + "#", "x"
+        elif letter in "eEfF" or (letter in "gG" and "#" not in flags):
+            allowed = "-+ #0"
+        elif letter in "cs" and length != "l":
+            allowed = "-"
+        else:
+            return None
+        size += max(width, precision or 0)
+        kept = "".join(flag for flag in allowed if flag in flags)
+        template.append(f"%{kept}{width or ''}{'' if precision is None else f'.{precision}'}{letter}".encode())
+    return b"".join(template) if size <= WIDEST else None
+
+
+def _convert(field: _Field, values: Values) -> bytes:
+    _, flags, width, precision, length, letter = field
+    try:
+        if isinstance(width, _Star):
+            width = _whole(values[width.argument])
+            flags += "-" * (width < 0)
+            width = min(abs(width), WIDEST)
+        if isinstance(precision, _Star):
+            precision = _whole(values[precision.argument])
+            precision = None if precision < 0 else min(precision, WIDEST)
+        if letter == "n":
+            return b""
+        value = values[field.argument]
+        if letter == "s":
+            return _pad(_string(value, precision, wide=length == "l"), flags, width)
+        if letter in _FLOATS:
+            if not isinstance(value, int | float):
+                raise TypeError
+            return _float(float(value), flags, width, precision, length, letter)
+        value = _whole(value)
+        if letter == "c":
+            return _pad(_character(value) if length == "l" else bytes([value & 0xFF]), flags, width)
+        if letter == "m":
+            if name := _error(value, flags):
+                return _pad(name.encode()[:precision], flags, width)
+            letter = "d"
+        if letter == "p" and not value:
+            return _pad(b"(nil)", flags, width)
+        return _integer(value, flags, width, precision, letter)
+    except (IndexError, TypeError, ValueError, OverflowError):
+        return b"(?)"
+
+
+def _whole(value: Value) -> int:
+    if not isinstance(value, int):
+        raise TypeError
+    return value
+
+
+def _pad(text: bytes, flags: str, width: int) -> bytes:
+    return text.ljust(width) if "-" in flags else text.rjust(width)
+
+
+def _pad_number(prefix: str, digits: str, flags: str, width: int, zeros: bool) -> bytes:
+    if zeros and "0" in flags and "-" not in flags:
+        digits = digits.rjust(width - len(prefix), "0")
+    return _pad((prefix + digits).encode(), flags, width)
+
+
+def _sign(negative: bool, flags: str) -> str:
+    return "-" if negative else "+" if "+" in flags else " " if " " in flags else ""
+
+
+def _string(value: Value, precision: int | None, wide: bool) -> bytes:
+    if value is None:
+        return b"(null)" if precision is None or precision >= len("(null)") else b""
+    if not isinstance(value, bytes):
+        raise TypeError
+    while wide and precision and precision < len(value) and value[precision] & 0xC0 == 0x80:
+        precision -= 1  # a wide character is written whole or not at all
+    return value[:precision]
+
+
+def _character(code: int) -> bytes:
+    return (chr(code) if 0 <= code < 0xD800 or 0xE000 <= code < 0x110000 else "\ufffd").encode()
+
+
+def _error(code: int, flags: str) -> str | None:
+    return _ERROR_NAMES.get(code) if "#" in flags else os.strerror(code)
+
+
+def _integer(value: int, flags: str, width: int, precision: int | None, letter: str) -> bytes:
+    prefix = _sign(value < 0, flags if letter in "dip" else "")
+    if letter == "p":
+        flags, letter = flags + "#", "x"
+    digits = format(abs(value), {"i": "d", "u": "d", "B": "b"}.get(letter, letter))
+    if precision is not None:
+        digits = digits.lstrip("0").zfill(precision)
+    if "#" in flags:
+        if letter == "o" and not digits.startswith("0"):
+            digits = "0" + digits
+        elif letter in "xXbB" and value:
+            prefix += "0" + letter
+    return _pad_number(prefix, digits, flags, width, zeros=precision is None)
+
+
+def _float(value: float, flags: str, width: int, precision: int | None, length: str, letter: str) -> bytes:
+    prefix = _sign(math.copysign(1, value) < 0, flags)
+    value = abs(value)
+    point = "#" * ("#" in flags)
+    if not math.isfinite(value):
+        digits = str(value)
+    elif letter in "aA":
+        prefix += "0x"
+        digits = _hexadecimal(value, precision, bool(point), x87=_X87 and length in _LONG_DOUBLE)
+    else:
+        precision = 6 if precision is None else precision
+        digits = format(value, f"{point}.{precision}{letter.lower()}")
+        if point and letter in "gG" and "e+" in digits and value < 10**precision:
+            # When rounding carries %#g over into an exponent, glibc leaves the zeros out.
+            digits = "1." + digits[digits.index("e") :]
+    if letter.isupper():
+        prefix, digits = prefix.upper(), digits.upper()
+    return _pad_number(prefix, digits, flags, width, zeros=math.isfinite(value))
+
+
+def _hexadecimal(value: float, precision: int | None, point: bool, x87: bool) -> str:
+    """A double has one bit before the point, and an x87 long double four."""
+    places, leading = (15, 4) if x87 else (13, 1)
+    exponent = math.frexp(value)[1] - leading if value else 0
+    if not x87:
+        exponent = max(exponent, -1022)
+    mantissa = int(math.ldexp(value, 4 * places - exponent))
+    if precision is not None and precision < places:
+        unit = 16 ** (places - precision)
+        mantissa, rest = divmod(mantissa, unit)
+        mantissa += 2 * rest + (mantissa & 1) > unit  # to nearest, ties to even
+        places = precision
+        if mantissa >> 4 * places == 16:
+            mantissa, exponent = mantissa >> 4, exponent + 4
+    digits = f"{mantissa:0{places + 1}x}"
+    fraction = digits[1:].rstrip("0").ljust(precision or 0, "0")
+    return f"{digits[0]}{'.' if fraction or point else ''}{fraction}p{exponent:+}"
