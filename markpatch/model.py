@@ -134,6 +134,8 @@ class Marker:
         int, ...
     ] = ()  # where its struct markpatch_marker is; none if it is known by symbols or notes alone
 
+    semaphores: tuple[tuple[int, int], ...] = ()  # of a patched probe: each, and the byte that says we raised it
+
     @property
     def state(self) -> State | None:
         states = {site.state for site in self.sites}

@@ -7,7 +7,21 @@ wanted="binutils g++ gcc git libc6-dev make
     g++-aarch64-linux-gnu g++-arm-linux-gnueabihf g++-i686-linux-gnu
     libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-i386-cross
     clang-14 clang-19 lld-19 llvm-19 mold qemu-user gdb valgrind spin libclang-rt-19-dev pkgconf
-    postgresql-15 python3.11-minimal systemtap-sdt-dev"
+    postgresql-15 libpython3.11-testsuite python3.11 python3.11-minimal systemtap-sdt-dev"
+
+# Debian's own arm64 libstdc++ has USDT probes, and the cross compiler's does not. It is unpacked
+# into build/, with package lists of its own, which needs no privileges.
+fetch_arm64() (
+    [ ! -e build/arm64/usr ] || exit 0
+    mkdir -p build/arm64/lists/partial && cd build/arm64 && : >status
+    echo "Downloading Debian's libstdc++6 for arm64 into build/arm64"
+    set -- -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)" \
+        -o Dir::State::Lists="$PWD/lists" -o Dir::State::Status="$PWD/status" -o Dir::Cache="$PWD" -o Acquire::Languages=none
+    apt-get "$@" update && apt-get "$@" download libstdc++6 && dpkg -x libstdc++6_*.deb . && rm -rf lists ./*.bin
+)
+if [ $# = 0 ] && command -v apt-get >/dev/null; then
+    fetch_arm64 || echo "That failed, so the test that uses it cannot run."
+fi
 
 missing=
 for package in ${*:-$wanted}; do

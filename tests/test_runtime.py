@@ -117,8 +117,6 @@ def test_behaviour_on_other_instruction_sets(program, isa):
 def test_a_marker_that_the_tool_wants_stays_on(program, layout, inline):
     result = run(switched_on(program("cases", layout), "wanted", inline=inline), "shared_with_tool")
     assert result.stdout == ("inline %d\n" * 3 if inline else "") + "ok\n"
-    if inline and layout == "slot" and result.stderr == "wanted: 2\n":
-        pytest.xfail("enable --inline leaves run_inline clear in the slot layout, so the built-in probe prints too")
     assert result.stderr == ("" if inline else "wanted: 1\nwanted: 2\nwanted: 3\n")
 
 

@@ -62,7 +62,7 @@ int markpatch_hook_entry(const struct module *module, const struct entry *entry,
 
         if (state < 0)
             return state;
-        count += state != SITE_NONE;
+        count += state != SITE_NONE && entry->records[index]->kind != MARKPATCH_SEMAPHORE;
     }
     return count;
 }

@@ -117,8 +117,29 @@ static int write_slot(const struct markpatch_record *record, enum site_state fro
     return 0;
 }
 
+/* A patched USDT probe's semaphore is switched like a site, and counts as on while we have it raised. */
+static int read_semaphore(const struct markpatch_loaded *loaded, const struct markpatch_record *record)
+{
+    unsigned char *raised = MARKPATCH_FOLLOW(unsigned char *, record->target);
+
+    if (!markpatch_segment_at(loaded, MARKPATCH_FOLLOW(uintptr_t, record->code), sizeof(short), PF_W) ||
+        !markpatch_segment_at(loaded, (uintptr_t)raised, 1, PF_W))
+        return -EILSEQ;
+    return __atomic_load_n(raised, __ATOMIC_RELAXED) ? SITE_CALL : SITE_OFF;
+}
+
+static int write_semaphore(const struct markpatch_record *record, bool on)
+{
+    /* Whoever changes the byte changes the count, be it us or the tool. Pairs with the tool's stop of the process. */
+    if (__atomic_exchange_n(MARKPATCH_FOLLOW(unsigned char *, record->target), on, __ATOMIC_SEQ_CST) != on)
+        __atomic_fetch_add(MARKPATCH_FOLLOW(short *, record->code), on ? 1 : -1, __ATOMIC_SEQ_CST);
+    return 0;
+}
+
 int markpatch_read_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record)
 {
+    if (record->kind == MARKPATCH_SEMAPHORE)
+        return read_semaphore(loaded, record);
     if (!markpatch_segment_at(loaded, MARKPATCH_FOLLOW(uintptr_t, record->code), record->width, PF_X))
         return SITE_NONE; /* the linker discarded its function */
     switch (record->kind) {
@@ -142,6 +163,8 @@ int markpatch_write_site(const struct markpatch_loaded *loaded, const struct mar
         return write_instruction(loaded, record, to != SITE_OFF);
     case MARKPATCH_SLOT:
         return write_slot(record, from, to);
+    case MARKPATCH_SEMAPHORE:
+        return write_semaphore(record, to != SITE_OFF);
     default:
         return -EILSEQ;
     }

@@ -1,13 +1,16 @@
 """enable and disable, in files"""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from markpatch.api import PathLike
+from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
 from markpatch.errors import MarkpatchError, RefusedError
-from markpatch.model import Marker, Outcome, Pointer
+from markpatch.model import Edit, Import, Marker, Outcome, Pointer
 from markpatch.rewrite.edits import file_edits
 from markpatch.rewrite.output import Source, choose_destination, write_copy
 from markpatch.rewrite.plan import Planner, Wanted
@@ -15,6 +18,18 @@ from markpatch.rewrite.probes import find_probe
 from markpatch.sites import find_markers, select_to_switch, why_no_markers
 from markpatch.sites.convention import is_empty_function
 from markpatch.sites.table import read_table
+
+if TYPE_CHECKING:
+    from markpatch.usdt.planning import ProbePlan
+
+_DT_FLAGS_1, _PIE = 0x6FFFFFFB, 0x08000000
+
+
+class _Request(NamedTuple):
+    wanted: Wanted
+    probe: str | None = None
+    format: str | None = None
+    libraries: Sequence[str] = ()
 
 
 def enable(
@@ -25,15 +40,27 @@ def enable(
     dry_run: bool = False,
     inline: bool = False,
     probe: str | None = None,
+    format: str | None = None,
+    load: Sequence[PathLike] = (),
 ) -> Outcome:
     """Switch on the markers that match, all of them or none.
 
     Give one of `output`, `in_place` and `dry_run`. The markers call the built-in probe, unless
     `inline` chooses the one compiled into each site, or `probe` names a function of the file.
+
+    USDT probes print their operands with `format`, or else as numbers. Of those that only a glob
+    matches, any that cannot be patched are left off and named in the notices. `load` are libraries
+    that the file is to load at start.
     """
     where = os.fspath(path)
     wanted = wanted_state(where, inline, probe)
-    return _switch(where, patterns, choose_destination(where, output, in_place, dry_run), wanted, probe)
+    libraries = [_library_name(where, library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
+    return _switch(
+        where,
+        patterns,
+        choose_destination(where, output, in_place, dry_run),
+        _Request(wanted, probe, format, libraries),
+    )
 
 
 def disable(
@@ -45,7 +72,7 @@ def disable(
 ) -> Outcome:
     """Switch off the markers that match, undoing every edit that `enable` made for them."""
     where = os.fspath(path)
-    return _switch(where, patterns, choose_destination(where, output, in_place, dry_run), "off", None)
+    return _switch(where, patterns, choose_destination(where, output, in_place, dry_run), _Request("off"))
 
 
 def wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:
@@ -54,29 +81,96 @@ def wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:
     return "inline" if inline else "call"
 
 
-def _switch(path: str, patterns: Sequence[str], destination: str | None, wanted: Wanted, probe: str | None) -> Outcome:
+def _library_name(where: str, library: PathLike) -> str:
+    """A file is recorded by its full path. Anything else without a slash is left for the dynamic linker to find."""
+    name = os.fspath(library)
+    if name.startswith(("$ORIGIN", "${ORIGIN}")) or ("/" not in name and not os.path.exists(name) and ".so" in name):
+        return name
+    target, loaded = open_linked(where)[0], open_linked(name)[0]
+    if (
+        loaded.machine != target.machine
+        or not loaded.is_position_independent
+        or loaded.dynamic.get(_DT_FLAGS_1, 0) & _PIE
+    ):
+        raise RefusedError(f"{name}: is not a shared library for the machine of {where}")
+    return os.path.abspath(name)
+
+
+def _switch(path: str, patterns: Sequence[str], destination: str | None, request: _Request) -> Outcome:
     elf, status = open_linked(path)
     table = read_table(elf)
     if table.unreadable:
         raise elf.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
     everything = find_markers(elf, table)
-    markers = select_to_switch(path, everything, patterns, why_no_markers(elf))
-    if wanted != "off" and (usdt := next((marker for marker in markers if marker.layout == "usdt"), None)):
-        raise RefusedError(
-            f"{path}: cannot switch '{usdt.name}': markpatch reads USDT probes but cannot switch them; "
-            "attach to it with gdb, bpftrace or perf, or give a pattern that leaves it out"
+    chosen = (
+        select_to_switch(path, everything, patterns, why_no_markers(elf)) if patterns or not request.libraries else []
+    )
+    _check_format(path, chosen, request.format)
+    pointer = None if request.probe is None else find_probe(elf, request.probe)
+    new = [m for m in chosen if m.layout == "usdt" and not m.controls and request.wanted == "call"]
+    markers = [m for m in chosen if m.layout != "usdt" or m.controls or request.wanted != "call"]
+    edits, notices = _switch_in_place(elf, everything, markers, request.wanted, pointer)
+    plan = _plan_probes(elf, everything, new, request.format, patterns, bool(markers)) if new else None
+    names = {marker.name for marker in markers} | set(plan.markers if plan else ())
+    notices += plan.refusals.values() if plan else ()
+    shown, check = edits, None
+    if (plan and plan.markers) or request.libraries:
+        from markpatch.rewrite.extension import check_extended
+        from markpatch.usdt.additions import Additions
+
+        if plan and isinstance(pointer, Import):
+            raise RefusedError(f"{path}: '{request.probe}' is defined in another file; a USDT probe cannot call it")
+        added = Additions(
+            elf,
+            plan if plan and plan.markers else None,
+            pointer if isinstance(pointer, int) else None,
+            request.libraries,
         )
-    pointer = None if probe is None else find_probe(elf, probe)
+        shown, edits = edits + added.edits + added.shown, added.extension.edits(edits + added.edits)
+        notices += added.notices
+        check = functools.partial(check_extended, elf)
+    if destination is not None:
+        notices += write_copy(Source(path, elf.data, status), edits, destination, check)
+    return Outcome(tuple(sorted(names)), tuple(shown), tuple(notices))
+
+
+def _check_format(path: str, markers: Sequence[Marker], format: str | None) -> None:
+    for marker in markers if format is not None else ():
+        if marker.layout != "usdt":
+            raise RefusedError(f"{path}: '{marker.name}' has a format of its own; --format is for USDT probes")
+        if marker.controls and marker.format != format:
+            raise RefusedError(
+                f"{path}: '{marker.name}' was patched with the format {marker.format!r}; start from the original file"
+            )
+
+
+def _switch_in_place(
+    elf: ElfFile, everything: Sequence[Marker], markers: Sequence[Marker], wanted: Wanted, probe: Pointer | None
+) -> tuple[list[Edit], list[str]]:
     planner = Planner(elf)
-    edits = file_edits(elf, [step for marker in markers for step in planner.plan(marker, wanted, pointer)])
-    notices = list(idle_notices(elf, markers, pointer)) if wanted == "call" else []
-    if wanted != "off":
+    edits = file_edits(elf, [step for marker in markers for step in planner.plan(marker, wanted, probe)])
+    notices = list(idle_notices(elf, markers, probe)) if wanted == "call" else []
+    if wanted != "off" and any(marker.layout != "usdt" for marker in markers):
         from markpatch.checks.gate import check_switchable
 
         notices += check_switchable(elf, everything, markers, wanted)
-    if destination is not None:
-        notices += write_copy(Source(path, elf.data, status), edits, destination)
-    return Outcome(tuple(dict.fromkeys(marker.name for marker in markers)), tuple(edits), tuple(notices))
+    return edits, notices
+
+
+def _plan_probes(
+    elf: ElfFile,
+    everything: Sequence[Marker],
+    probes: Sequence[Marker],
+    format: str | None,
+    patterns: Sequence[str],
+    has_others: bool,
+) -> "ProbePlan":
+    from markpatch.usdt.planning import ProbePlan
+
+    plan = ProbePlan(elf, everything, probes, format)
+    if plan.refusals.keys() & set(patterns) or not (plan.markers or has_others):
+        raise RefusedError(*plan.refusals.values())
+    return plan
 
 
 def idle_notices(image: Image, markers: Sequence[Marker], probe: Pointer | None) -> Iterator[str]:

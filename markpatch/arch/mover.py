@@ -53,6 +53,10 @@ class Mover(abc.ABC):
     @abc.abstractmethod
     def call_as_jump(self, call: Instruction, at: int) -> bytes: ...
 
+    def around_call(self, window: Sequence[Instruction]) -> tuple[bytes, bytes]:
+        """What hides the return address from the copy's other instructions, and what brings it back."""
+        return b"", b""
+
     def far_branches(self, code: bytes, start: int) -> Iterator[int]:
         """The targets of all that could be long branches in undecoded bytes, if neighbours may have to move."""
         return iter(())

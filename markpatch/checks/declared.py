@@ -84,7 +84,7 @@ def format_conflict(report: Reporter, markers: Sequence[Marker]) -> Iterator[Fin
     uses: dict[str, dict[str, Site]] = defaultdict(dict)
     for marker in markers:
         for site in marker.sites:
-            if site.format is not None and site.usdt is None:
+            if site.format is not None and marker.layout != "usdt":
                 uses[marker.name].setdefault(site.format, site)
     for name, by_format in uses.items():
         first, *others = by_format.values()

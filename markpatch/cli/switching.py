@@ -1,6 +1,7 @@
 """markpatch enable, markpatch disable"""
 
 import argparse
+from typing import Any
 
 import markpatch
 from markpatch.cli.edits import add_destination, destination, print_edits
@@ -18,6 +19,10 @@ def register(verbs: Verbs) -> None:
     probe = on.add_mutually_exclusive_group()
     probe.add_argument("--inline", action="store_true", help="run the probe that MARK_INLINE compiled in")
     probe.add_argument("--probe", metavar="SYMBOL", help="call this function, not the built-in probe")
+    on.add_argument("--format", metavar="FORMAT", help="print a USDT probe's operands with this printf format")
+    on.add_argument(
+        "--load", action="append", default=[], metavar="LIB", help="make the file load this library at start"
+    )
     on.set_defaults(run=_enable)
     off.set_defaults(run=_disable)
 
@@ -35,9 +40,12 @@ def _is_for_file(arguments: argparse.Namespace) -> bool:
 
 
 def _enable(arguments: argparse.Namespace) -> int:
-    options = {"inline": arguments.inline, "probe": arguments.probe}
+    options: dict[str, Any] = {"inline": arguments.inline, "probe": arguments.probe}
     if _is_for_file(arguments):
-        outcome = markpatch.enable(*arguments.words, **options, **destination(arguments))
+        options |= {"format": arguments.format, "load": arguments.load} | destination(arguments)
+        outcome = markpatch.enable(*arguments.words, **options)
+    elif arguments.format is not None or arguments.load:
+        raise markpatch.MarkpatchError("--format and --load are for files; `markpatch load --pid` loads a library")
     else:
         outcome = markpatch.enable_process(arguments.pid, *arguments.words, **options, dry_run=arguments.dry_run)
     return _report(arguments, outcome, "on")

@@ -43,9 +43,10 @@ class Entries:
         everywhere = self._anywhere(routine.isa)
         found = set(self._computed(routine))
         for start, end in routine.ranges:
-            found.update(
-                everywhere[bisect.bisect_left(everywhere, start - reach) : bisect.bisect(everywhere, end + reach)]
-            )
+            guesses = everywhere[bisect.bisect_left(everywhere, start - reach) : bisect.bisect(everywhere, end + reach)]
+            # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
+            swept = self._program.sweep(routine.isa, start, end)
+            found.update(guess for guess in guesses if guess in swept or not start <= guess < end)
             for neighbour in self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa):
                 found.update(self._named_in(neighbour))
             if frame := self._program.frame_at(start):

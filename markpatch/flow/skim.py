@@ -86,7 +86,7 @@ class _Skim:
                 if self._elf.is_code(address, 4):  # a literal
                     yield int.from_bytes(self._elf.read(address, 4), "little", signed=True)
         else:
-            first, second, *_ = [*map(self.values, expression.arguments), [], []]
+            first, second = ([*map(self.values, expression.arguments)] + [[]] * 2)[:2]
             if expression.name in FOLD:
                 yield from (FOLD[expression.name](a, b) for a in first for b in second)
             elif expression.name != "mix":

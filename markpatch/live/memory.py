@@ -48,7 +48,8 @@ class Transaction:
         self._process = process
         self._edits = edits
         self._groups: list[list[Expectation]] = []
-        for address, data in sorted({*expected, *((edit.offset, edit.old) for edit in edits)}):
+        first_edits = {edit.offset: edit.old for edit in reversed(edits)}
+        for address, data in sorted({*expected, *first_edits.items()}):
             if not self._groups or address - self._groups[-1][-1][0] > _NEAR:
                 self._groups.append([])
             self._groups[-1].append((address, data))

@@ -28,27 +28,44 @@ def saved_at(register: int, words_below: int) -> bytes:
     return b"\x05" + uleb(register) + uleb(words_below)
 
 
-def _computed(register: int, offset: int) -> bytes:
+def unchanged(register: int) -> bytes:
+    return b"\x08" + uleb(register)
+
+
+def undefined(register: int) -> bytes:
+    return b"\x07" + uleb(register)
+
+
+def interrupting(stack: int, pushed: int) -> bytes:
+    """A frame that has pushed this many bytes on the stack of the code it interrupts.
+
+    libgcc tells frames apart by their frame address, so this one may not share that code's.
+    """
+    return define_frame(stack, pushed + 4) + computed(stack, pushed)
+
+
+def computed(register: int, offset: int) -> bytes:
     """The caller's value of a register is its value here plus an offset."""
     expression = bytes([0x70 + register]) + sleb(offset)
     return b"\x16" + uleb(register) + uleb(len(expression)) + expression
 
 
-def resuming_frame(isa: IsaName, start: int, rows: Sequence[tuple[int, int]], was_called: bool) -> bytes | None:
+def resuming_frame(isa: IsaName, start: int, rows: Sequence[tuple[int, int, bool]]) -> bytes | None:
     """Rules that make a trampoline look as if it had interrupted the code that it was moved from.
 
-    Each row is an offset in the trampoline and the original address that stands for it. The
-    unwinder then goes on with the original function's own rules. Only x86 has a DWARF register for
-    the program counter that libgcc can compute from; elsewhere there are none.
+    Each row is an offset in the trampoline, the original address that stands for it, and whether a
+    return address has been pushed. The unwinder then goes on with the original function's own rules.
+    Only x86 has a DWARF register for the program counter that libgcc can compute from.
     """
     if isa not in _STACK_AND_PC:
         return None
     stack, pc, word = _STACK_AND_PC[isa]
-    if was_called:
-        return define_frame(stack, word) + saved_at(pc, 1)
-    # libgcc tells frames apart by their frame address, so this one may not share the function's.
-    rules, position = define_frame(stack, word) + _computed(stack, 0), 0
-    for offset, original in rows:
-        rules += advance(offset - position) + _computed(pc, original - start - offset)
+    rules, position = b"", 0
+    for offset, original, has_pushed in rows:
+        rules += (
+            advance(offset - position)
+            + interrupting(stack, word * has_pushed)
+            + computed(pc, original - start - offset)
+        )
         position = offset
     return rules

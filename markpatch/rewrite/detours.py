@@ -1,36 +1,24 @@
-"""Inserting code at an instruction, by moving it and its neighbours to a trampoline."""
+"""Finding room for a jump at an instruction: which neighbours must move to a trampoline with it."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from markpatch.arch.assembly import CannotEncodeError
-from markpatch.arch.disassembly import disassemble
 from markpatch.arch.moving import MOVERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.elf.file import ElfFile
 from markpatch.flow.entries import Entries, UnknownEntriesError
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
-from markpatch.model import Edit, IsaName
-from markpatch.rewrite.cfi import resuming_frame
-from markpatch.rewrite.extension import Extension
+from markpatch.model import Branch, IsaName, Marker
 
 _MOST_NEIGHBOURS = 6
 _LONGEST_EXCLUSIVE = 32  # instructions
 
-Code = Callable[[IsaName, int], bytes]  # for an instruction set and an address
-
 
 class NoRoomError(Exception):
     """Code cannot be inserted at an instruction safely. The message says why."""
-
-
-@dataclass(frozen=True)
-class Insertion:
-    before: Code | None = None
-    after: Code | None = None
 
 
 class Window(NamedTuple):
@@ -39,6 +27,7 @@ class Window(NamedTuple):
     instructions: tuple[Instruction, ...]
     mode: IsaName  # of the trampoline
     hop: int | None  # the padding that holds the long jump, if the window has room only for a short one
+    donor: "Window | None" = None  # instructions that move only to make that padding
 
     @property
     def start(self) -> int:
@@ -50,22 +39,29 @@ class Window(NamedTuple):
 
     def claims(self) -> list[int]:
         size = MOVERS[self.instructions[0].isa].jump_size
-        return [*range(self.start, self.end), *(() if self.hop is None else range(self.hop, self.hop + size))]
+        hop = self.donor.claims() if self.donor else () if self.hop is None else range(self.hop, self.hop + size)
+        return [*range(self.start, self.end), *hop]
+
+
+def fixed_sites(markers: Iterable[Marker]) -> set[int]:
+    """The instructions that a table or a note records, which must stay where they are."""
+    sites = (site for marker in markers for site in marker.sites)
+    return {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
 
 
 class Detours:
     def __init__(self, knowledge: Knowledge, fixed: Iterable[int]) -> None:
         """`fixed` are instructions that must stay where they are, such as the sites of markers."""
-        self._program = knowledge.program
+        self.program = knowledge.program
         self._elf = knowledge.elf
         self._entries = Entries(knowledge)
         self.fixed = set(fixed)
         self.claimed: set[int] = set()
-        self.additions: list[Edit] = []  # the trampolines, for showing: the extension has their bytes
+        self._wanted: set[int] = set()
 
     def instruction_at(self, address: int) -> tuple[Routine, list[Instruction], int]:
         """An instruction's function, the instructions of its part of that, and its index among them."""
-        program = self._program
+        program = self.program
         routine = program.routine_at(address) if self._elf.is_code(address) else None
         if routine is None:
             raise NoRoomError("it is in no function that symbols or unwind tables describe")
@@ -84,6 +80,11 @@ class Detours:
         if self._elf.isa_at(address) != routine.isa:
             raise NoRoomError("its function mixes Arm and Thumb code")
         code = [instruction for instruction in swept.values() if instruction]
+        while not falls_through(code[-1]) or code[-1].traits & Trait.PADDING:  # the padding after it can be used too
+            following = program.instruction(routine.isa, code[-1].end) if self._elf.is_code(code[-1].end) else None
+            if following is None or not following.traits & Trait.PADDING or program.routine_at(following.address):
+                break
+            code.append(following)
         return routine, code, list(swept).index(address)
 
     def plan(self, address: int) -> Window:
@@ -113,8 +114,9 @@ class Detours:
                 return window
         raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
 
-    def release(self, window: Window) -> None:
-        self.claimed.difference_update(window.claims())
+    def start(self, wanted: Iterable[int], fixed: Iterable[int]) -> None:
+        """Forget any windows, and be told of the instructions that will need one."""
+        self._wanted, self.fixed, self.claimed = set(wanted), set(fixed), set()
 
     def _window(
         self, routine: Routine, code: list[Instruction], first: int, last: int, entries: frozenset[int], size: int
@@ -123,7 +125,7 @@ class Detours:
         for before, instruction in itertools.pairwise(moved):
             if before.end != instruction.address:
                 raise NoRoomError(f"data lies at {before.end:#x}")
-            if not _falls_through(before) and not instruction.traits & Trait.PADDING:
+            if not falls_through(before) and not instruction.traits & Trait.PADDING:
                 raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
         if entered := entries.intersection(range(moved[0].address + 1, moved[-1].end)):
             raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
@@ -141,7 +143,28 @@ class Detours:
                     mover.move(instruction, instruction.address)
             except CannotEncodeError as why:
                 raise NoRoomError(f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}") from None
-        return Window(moved, mode, None if size == mover.jump_size else self._padding(routine, moved, entries))
+        if size >= mover.jump_size:
+            return Window(moved, mode, None)
+        if (hop := self._padding(routine, moved, entries)) is not None:
+            return Window(moved, mode, hop)
+        donor = self._donor(routine, code, (first, last), entries)
+        return Window(moved, mode, donor.start + mover.jump_size, donor)
+
+    def _donor(
+        self, routine: Routine, code: list[Instruction], own: tuple[int, int], entries: frozenset[int]
+    ) -> Window:
+        """Nearby instructions with room for their own jump and another."""
+        mover, start = MOVERS[routine.isa], code[own[0]].address
+        for index in range(max(own[0] - mover.nearby, 0), min(own[1] + mover.nearby, len(code))):
+            for first, last in itertools.islice(_spans(code, index, 2 * mover.jump_size), 1):
+                is_free = (last < own[0] or first > own[1]) and not any(
+                    i.address in self._wanted for i in code[first : last + 1]
+                )
+                with contextlib.suppress(NoRoomError, CannotEncodeError):
+                    mover.hop(start, code[first].address + mover.jump_size)
+                    if is_free:
+                        return self._window(routine, code, first, last, entries, 2 * mover.jump_size)
+        raise NoRoomError("there is no padding nearby to jump through")
 
     def _check_movable(self, instruction: Instruction, moved: tuple[Instruction, ...]) -> None:
         span = range(instruction.address, instruction.end)
@@ -159,10 +182,10 @@ class Detours:
         if any(self._elf.relocations.at(address) for address in range(span.start - self._elf.word + 1, span.stop)):
             raise CannotEncodeError("the dynamic linker writes to it")
 
-    def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entries: frozenset[int]) -> int:
+    def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entries: frozenset[int]) -> int | None:
         """Bytes that nothing runs, within a short jump's reach."""
         mover, start = MOVERS[routine.isa], moved[0].address
-        for begin, end in self._program.dead_padding(routine.isa, start - mover.nearby, start + mover.nearby):
+        for begin, end in self.program.dead_padding(routine.isa, start - mover.nearby, start + mover.nearby):
             # What follows an entry is live, even if it looks like padding.
             end = min([end, *entries.intersection(range(begin, end)), *self.fixed.intersection(range(begin, end))])
             for at in range(begin, end - mover.jump_size + 1):
@@ -175,69 +198,10 @@ class Detours:
                     except CannotEncodeError:
                         continue
                     return at
-        raise NoRoomError("there is no padding nearby to jump through")
-
-    def emit(
-        self, window: Window, insertions: Mapping[int, Insertion], extension: Extension, subject: str
-    ) -> Iterator[Edit]:
-        """Add the trampoline to the extension, and give the edits that lead to it."""
-        last = window.instructions[-1]
-        here, there = MOVERS[last.isa], MOVERS[window.mode]
-        start = extension.next_address(4)
-        code, rows = b"", []
-        for instruction in window.instructions:
-            insertion = insertions.get(instruction.address, Insertion())
-            rows.append((len(code), instruction.address))
-            code += insertion.before(window.mode, start + len(code)) if insertion.before else b""
-            rows.append((len(code), instruction.address))
-            if instruction.transfer is Transfer.CALL:
-                code += there.call_as_jump(instruction, start + len(code))
-            elif not instruction.traits & Trait.PADDING:
-                code += there.move(instruction, start + len(code))
-            rows.append((len(code), instruction.end))
-            code += insertion.after(window.mode, start + len(code)) if insertion.after else b""
-        is_call = last.transfer is Transfer.CALL
-        if not is_call and all(map(_falls_through, window.instructions)):
-            code += there.jump(start + len(code), window.end)
-        extension.add_code(code, 4)
-        text = "; ".join(map(str, disassemble(window.mode, code, start)))
-        self.additions.append(Edit(f"{subject} (added code)", start, -1, b"", code, "", text))
-        if extension.can_unwind and (frame := resuming_frame(window.mode, start, rows, is_call)):
-            extension.add_frame(start, start + len(code), frame, signal_frame=not is_call)
-        if window.hop is None:
-            entry = here.call(window.start, start, window.mode) if is_call else here.jump(window.start, start)
-        else:
-            entry = here.hop(window.start, window.hop)
-            yield self._edit(
-                f"{subject} (padding)",
-                last.isa,
-                window.hop,
-                here.jump(window.hop, start),
-                self._padding_end(last.isa, window.hop),
-            )
-        yield self._edit(subject, last.isa, window.start, entry, window.end)
-
-    def _padding_end(self, isa: IsaName, at: int) -> int:
-        """The end of the padding instruction that a jump at `at` ends in, unless another jump follows it."""
-        end, jump_end = at, at + MOVERS[isa].jump_size
-        while end < jump_end and (instruction := self._program.instruction(isa, end)):
-            end = instruction.end
-        return jump_end if jump_end in self.claimed else max(end, jump_end)
-
-    def _edit(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> Edit:
-        filler = MOVERS[isa].filler
-        return code_edit(
-            self._program.elf, subject, isa, address, code + filler * ((end - address - len(code)) // len(filler))
-        )
+        return None
 
 
-def code_edit(elf: ElfFile, subject: str, isa: IsaName, address: int, new: bytes) -> Edit:
-    old = elf.read(address, len(new))
-    before, after = ("; ".join(map(str, disassemble(isa, code, address))) for code in (old, new))
-    return Edit(subject, address, elf.offset_of(address, len(new)), old, new, before, after)
-
-
-def _falls_through(instruction: Instruction) -> bool:
+def falls_through(instruction: Instruction) -> bool:
     return instruction.transfer in (Transfer.NEXT, Transfer.CALL) or instruction.condition is not None
 
 

@@ -13,9 +13,10 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Program
-from markpatch.model import Edit, IsaName, Marker, Slots
-from markpatch.rewrite.detours import Code, Detours, Insertion, NoRoomError, Window, code_edit
+from markpatch.model import Edit, IsaName, Marker
+from markpatch.rewrite.detours import Detours, NoRoomError, Window, fixed_sites
 from markpatch.rewrite.extension import Extension
+from markpatch.rewrite.trampolines import Code, Insertion, Trampolines, code_edit
 
 _IN_SOURCE = {
     "stores": "make the second store a release store, such as __atomic_store_n(slot, value, __ATOMIC_RELEASE)",
@@ -36,18 +37,12 @@ class FencePlan:
     def __init__(self, elf: ElfFile, markers: Sequence[Marker]) -> None:
         self._elf = elf
         self._program = Program(elf)
-        sites = (
-            site.address
-            for marker in markers
-            for site in marker.sites
-            if site.usdt or not isinstance(site.switch, Slots | None)
-        )
-        self._detours = Detours(Knowledge(self._program, markers), sites)
+        self._detours = Detours(Knowledge(self._program, markers), fixed_sites(markers))
         self._in_place: dict[int, Edit] = {}
         self._before: dict[int, Barrier] = {}
         self._after: dict[int, Barrier] = {}
         self.extension: Extension | None = None
-        self.additions = self._detours.additions
+        self.additions: list[Edit] = []
 
     def repair(self, repairs: Iterable[Repair]) -> None:
         for repair in sorted(set(repairs)):
@@ -88,6 +83,7 @@ class FencePlan:
         insertions = {at: Insertion(_barrier(self._before.get(at)), _barrier(self._after.get(at))) for at in kinds}
         windows: list[Window] = []
         refusals = []
+        self._detours.start(insertions, self._detours.fixed)
         for address in sorted(insertions):
             try:
                 if not any(window.start <= address < window.end for window in windows[-1:]):
@@ -97,10 +93,13 @@ class FencePlan:
         if refusals:
             raise RefusedError(*refusals)
         edits: list[Edit] = []
+        if windows:
+            self.extension = Extension(self._elf)
+            trampolines = Trampolines(self._detours, self.extension, insertions)
+            self.additions = trampolines.shown
         for window in windows:
-            self.extension = self.extension or Extension(self._elf)
             try:
-                edits += self._detours.emit(self._strengthened(window), insertions, self.extension, "barrier")
+                edits += trampolines.emit(self._strengthened(window), "barrier")
             except CannotEncodeError as why:
                 raise RefusedError(self._refusal(window.start, "full", str(why))) from None
         return [*self._in_place.values(), *edits]

@@ -6,8 +6,9 @@ from typing import Literal
 
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
-from markpatch.model import Branch, Marker, Pointer, Site, Slots
+from markpatch.model import Branch, Import, Marker, Pointer, Site, Slots
 from markpatch.sites import records
+from markpatch.sites.describe import describe_pointer
 from markpatch.sites.saved import first_pointer
 
 Wanted = Literal["off", "call", "inline"]
@@ -44,6 +45,7 @@ class Planner:
     def __init__(self, image: Image, *, running: bool = False) -> None:
         self._image = image
         self._running = running
+        self._counts: dict[int, int] = {}  # of the semaphores that earlier plans change
 
     def plan(self, marker: Marker, wanted: Wanted, probe: Pointer | None = None) -> list[Step]:
         """The probe is put in place before the sites lead to it, and taken away after they stop."""
@@ -58,6 +60,7 @@ class Planner:
         state: Wanted = "call" if wanted == "off" and self.runtime_wants(marker) else wanted
         distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
         sites = [step for site in distinct.values() for step in self._site(marker, site, state)]
+        sites += [step for pair in marker.semaphores for step in self._semaphore(marker, *pair, state != "off")]
         return wishes + sites + probes if wanted == "off" else probes + wishes + sites
 
     def _refuse(self, marker: Marker, why: str) -> RefusedError:
@@ -70,7 +73,11 @@ class Planner:
         if wanted == "off":
             if isinstance(switch, Slots) and switch.off_value is None:
                 raise self._refuse(marker, "it was built switched on, so the address it should jump to is unknown")
-        elif switch is None:
+        elif switch is None and site.usdt and wanted == "call":
+            raise self._refuse(
+                marker, "a USDT probe can be switched in a process only after `enable` has patched its file"
+            )
+        elif switch is None and not site.usdt:
             raise self._refuse(
                 marker,
                 f"{where} is a label with no slots; if the compiler removed them, "
@@ -96,14 +103,48 @@ class Planner:
     def _probes(self, marker: Marker, wanted: Wanted, probe: Pointer | None) -> Iterator[Step]:
         subject = f"{marker.name}: probe"
         for control in marker.controls:
+            if marker.layout == "usdt":
+                yield from self._relative_probe(marker, control, probe)
+                continue
             idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
             yield SetPointer(subject, control, idle if probe is None else probe)
-            if marker.layout == "nop":
-                yield from self._field(marker, control, "run_inline", wanted == "inline")
+            yield from self._field(marker, control, "run_inline", wanted == "inline")
         for slot in () if marker.controls else marker.call_slots:
             value = first_pointer(self._image, slot) if wanted == "off" else probe
             if value is not None:
                 yield SetPointer(subject, slot, value, remember=True, like=slot if wanted == "off" else None)
+
+    def _relative_probe(self, marker: Marker, control: int, probe: Pointer | None) -> Iterator[Step]:
+        if isinstance(probe, Import):
+            raise self._refuse(marker, "a USDT probe can call only a function of its own file")
+        old, new = (
+            self._image.read(control, 8),
+            (0 if probe is None else probe - control).to_bytes(8, "little", signed=True),
+        )
+        if old != new:
+            before, after = (
+                describe_pointer(self._image, control + int.from_bytes(word, "little", signed=True))
+                if any(word)
+                else "built-in"
+                for word in (old, new)
+            )
+            yield SetBytes(f"{marker.name}: probe", control, old, new, before, after)
+
+    def _semaphore(self, marker: Marker, address: int, flag: int, on: bool) -> list[Step]:
+        """If we stop between the two steps, the count is too high, never too low for another tracer."""
+        if bool(self._image.read(flag, 1)[0]) == on:
+            return []
+        before = self._counts.get(address, int.from_bytes(self._image.read(address, 2), "little"))
+        after = self._counts[address] = min(max(before + (1 if on else -1), 0), 0xFFFF)
+        old, new = (count.to_bytes(2, "little") for count in (before, after))
+        meanings = _MEANINGS["run_inline"]
+        steps: list[Step] = [
+            SetBytes(f"{marker.name}: semaphore", address, old, new, str(before), str(after)),
+            SetBytes(
+                f"{marker.name}: semaphore raised", flag, bytes([not on]), bytes([on]), meanings[not on], meanings[on]
+            ),
+        ]
+        return steps if on else steps[::-1]
 
     def _field(self, marker: Marker, control: int, name: str, value: int) -> Iterator[Step]:
         address = control + records.marker_field(name, self._image.word)

@@ -17,8 +17,24 @@ from markpatch.sites.usdt import Notes, read_usdt
 def find_markers(image: Image, table: Table | None = None, notes: Notes | None = None) -> list[Marker]:
     """Every marker, by name. Source lines are those of the table; see with_lines."""
     table = table or read_table(image)
-    markers = table.markers + read_convention(image, table.places) + (notes or read_usdt(image)).markers
+    markers = _with_notes(table.markers, (notes or read_usdt(image)).markers) + read_convention(image, table.places)
     return sorted(markers, key=lambda marker: (marker.name, marker.layout))
+
+
+def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
+    """A patched probe is in both a table and a note, whose nop comes just before the table's site."""
+    unpatched = {probe.name: probe for probe in probes}
+    joined = []
+    for marker in described:
+        probe = unpatched.pop(marker.name, None) if marker.layout == "usdt" else None
+        if probe and len(probe.sites) == len(marker.sites):
+            sites = (
+                dataclasses.replace(site, usdt=noted.usdt)
+                for site, noted in zip(marker.sites, probe.sites, strict=True)
+            )
+            marker = dataclasses.replace(marker, sites=tuple(sites))
+        joined.append(marker)
+    return joined + list(unpatched.values())
 
 
 def with_lines(image: Image, marker: Marker) -> Marker:
@@ -63,7 +79,7 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
 
     Such probes are MARK_USDT's twins of those markers, or came with a library that was linked in.
     """
-    others = [marker for marker in markers if marker.layout != "usdt" or marker.state != "off"]
+    others = [marker for marker in markers if marker.layout != "usdt" or marker.controls]
     others = others if any(marker.layout != "usdt" for marker in markers) else list(markers)
     if not patterns:
         return select(where, markers, patterns, why_none)

@@ -6,8 +6,8 @@ FORMAT = 1
 SECTION = "markpatch1"
 NOTE_OWNER = b"markpatch"
 NOTE_MODULE, NOTE_RUNTIME = 1, 2
-USE, NOP, SKIP, SLOT = 1, 2, 3, 4
-HAS_INLINE, HAS_USDT = 1, 2
+USE, NOP, SKIP, SLOT, SEMAPHORE = 1, 2, 3, 4, 5
+HAS_INLINE, HAS_USDT, WAS_USDT = 1, 2, 4
 WISH_AS_SITES, WISH_OFF, WISH_ON = 0, 1, 2
 
 MODULE = struct.Struct("<I3i")  # format, records, records_end, phase

@@ -28,3 +28,8 @@ def _unescape(match: re.Match[bytes]) -> bytes:
     if match["other"]:
         return bytes([_NAMED.get(match["other"][0], match["other"][0])])
     return bytes([(int(match["octal"], 8) if match["octal"] else int(match["hex"][-2:], 16)) & 0xFF])
+
+
+def spelling_of(text: bytes) -> bytes:
+    """A literal whose value is `text`."""
+    return b'"' + re.sub(rb'["\\]', rb"\\\g<0>", text) + b'"'

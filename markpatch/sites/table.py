@@ -83,6 +83,10 @@ def _records(image: Image) -> Iterator[Record]:
             )
 
 
+def _layout(record: Record) -> Layout:
+    return "slot" if record.kind == records.SLOT else "usdt" if record.flags & records.WAS_USDT else "nop"
+
+
 class _TableReader:
     def __init__(self, image: Image) -> None:
         self._image = image
@@ -93,10 +97,17 @@ class _TableReader:
     def read(self) -> Table:
         table = Table([], [], [], set())
         found: dict[tuple[str, Layout], dict[int, Record]] = defaultdict(dict)
+        semaphores: dict[int, list[tuple[int, int]]] = defaultdict(list)
         word = self._image.word
         for record in _records(self._image):
             if record.kind == records.USE:
                 self._uses[record.marker, record.line].append(record)
+                continue
+            if record.kind == records.SEMAPHORE:
+                if self._image.holds(record.code, 2, PF_W) and self._image.holds(record.target, 1, PF_W):
+                    semaphores[record.marker].append((record.code, record.target))
+                else:
+                    table.unreadable.append(record)
                 continue
             table.places.update((record.code, record.marker))
             if record.kind == records.SLOT:
@@ -106,13 +117,14 @@ class _TableReader:
             elif not self._image.is_code(record.code):
                 table.discarded.append((name, record))
             else:  # identical code folding can leave several records for one site
-                found[name, "slot" if record.kind == records.SLOT else "nop"].setdefault(record.code, record)
+                found[name, _layout(record)].setdefault(record.code, record)
         for uses in self._uses.values():
             uses.sort(key=lambda use: use.code)
         for (name, layout), by_address in found.items():
             controls = tuple(sorted({record.marker for record in by_address.values()}))
             sites = tuple(self._site(by_address[address]) for address in sorted(by_address))
-            table.markers.append(Marker(name, layout, sites, call_slots=controls, controls=controls))
+            raised = tuple(pair for control in controls for pair in semaphores.get(control, ()))
+            table.markers.append(Marker(name, layout, sites, controls, controls, raised))
         return table
 
     def _read_name(self, marker: int) -> str | None:
@@ -144,13 +156,14 @@ class _TableReader:
         switch = self._slots(record) if record.kind == records.SLOT else self._branch(record, isa)
         state, damage = self._state(record, switch)
         use = self._use_of(record)
-        function = image.symbols.function_at(record.code)
+        address = record.detail if _layout(record) == "usdt" else record.code
+        function = image.symbols.function_at(address)
         return Site(
-            address=image.public_address(record.code),
+            address=image.public_address(address),
             isa=isa,
             state=state,
             symbol=function.name if function else None,
-            file=self._text(use.detail) if use else None,
+            file=self._text(use.detail) or None if use else None,
             line=record.line or None,
             format=self._text(use.target) if use else None,
             switch=switch,

@@ -20,10 +20,15 @@
 #define MARKPATCH_NOP 2  /* off: does nothing. On: branches to target */
 #define MARKPATCH_SKIP 3 /* off: branches to detail, over a branch to target. On: a nop */
 #define MARKPATCH_SLOT 4 /* jumps through the markpatch_slots at detail */
+/* Not a site: the USDT semaphore at code, raised by one while the byte at target is set. */
+#define MARKPATCH_SEMAPHORE 5
 
 /* markpatch_record.flags */
 #define MARKPATCH_HAS_INLINE 1
 #define MARKPATCH_HAS_USDT 2
+/* The tool made this site of the USDT probe at detail. Its marker has no relocations: idle is
+ * null, and call is the probe's distance from the marker. */
+#define MARKPATCH_WAS_USDT 4
 
 /* markpatch_marker.wish: whether the tool wants the marker on. */
 #define MARKPATCH_WISH_AS_SITES 0 /* on if its sites are; the runtime settles this first */
@@ -88,7 +93,7 @@ struct markpatch_marker {
     void *hook_data;      /* the runtime's */
     markpatch_offset name;
     unsigned char wish;       /* the tool's */
-    unsigned char run_inline; /* the tool's; nop layout only */
+    unsigned char run_inline; /* the tool's: it wants the inline probe, not the built-in one */
     unsigned char reserved[2];
 };
 

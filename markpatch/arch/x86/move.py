@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from markpatch.arch.assembly import CannotEncodeError
+from markpatch.arch.assembly import CannotEncodeError, assemble
 from markpatch.arch.isa import signed_field
 from markpatch.arch.lifting import lift
 from markpatch.arch.mover import Barrier, Mover, in_range
-from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.arch.neutral import SP, Instruction, Transfer
 from markpatch.model import IsaName
 
 _RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
@@ -73,9 +73,19 @@ class X86Mover(Mover):
         raise CannotEncodeError("its displacement cannot be found")
 
     def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
-        if len(window) > 1 or len(window[0].code) != self.jump_size or not isinstance(window[0].target, int):
+        *others, call = window
+        # The return address waits in the red zone, which i386 does not have.
+        leaves_stack = all(
+            i.transfer is Transfer.NEXT and "sp" not in i.operands and SP not in dict(i.sets) for i in others
+        )
+        if not isinstance(call.target, int) or (others and not (leaves_stack and self.isa == "x86-64")):
             raise CannotEncodeError("moving it would change its return address")
         return self.isa
+
+    def around_call(self, window: Sequence[Instruction]) -> tuple[bytes, bytes]:
+        if len(window) == 1:
+            return b"", b""
+        return assemble(self.isa, "lea rsp, [rsp + 8]"), assemble(self.isa, "lea rsp, [rsp - 8]")
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         assert isinstance(call.target, int)

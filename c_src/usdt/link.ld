@@ -1,0 +1,8 @@
+/* One position-independent block of code and constants. */
+SECTIONS {
+    . = 0;
+    .text : { KEEP(*(.head)) *(.text .text.*) *(.rodata .rodata.*) }
+    .unwanted : { *(.got .data .data.* .bss .bss.*) }
+    ASSERT(SIZEOF(.unwanted) == 0, "the added code may have no data")
+    /DISCARD/ : { *(.note .note.*) *(.comment) *(.eh_frame) }
+}

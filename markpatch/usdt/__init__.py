@@ -1,0 +1,1 @@
+"""Turns USDT probes into ordinary markers, with a site, a table and a call path in added code."""

@@ -1,0 +1,164 @@
+"""Patched copies of Debian's own binaries do real work, and their probes give what gdb reads from the originals."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.processes import NOBODY, open_directory
+from support.tools import ROOT, build_text, capture, check, launcher, markers, need
+
+import markpatch
+
+PYTHON = Path("/usr/bin/python3.11")
+POSTGRES = Path("/usr/lib/postgresql/15/bin")
+LIBSTDCXX = {
+    "x86_64": Path("/usr/lib/x86_64-linux-gnu/libstdc++.so.6"),
+    "aarch64": ROOT / "build/arm64/usr/lib/aarch64-linux-gnu/libstdc++.so.6",  # from tests/packages.sh
+}
+
+
+def sites_on(path):
+    states = [site.state for marker in markers(path).values() for site in marker.sites]
+    return states.count("call"), len(states)
+
+
+def by_gdb(directory, formats, *command, setup=(), **options):
+    """The lines that the built-in probe should print. `formats` gives each probe's format and argument casts."""
+    need("gdb")
+    script = ["set disable-randomization off", "set breakpoint pending on", *setup]
+    for probe, (format, casts) in formats.items():
+        values = "".join(f", ({cast})$_probe_arg{n}" for n, cast in enumerate(casts))
+        script += [
+            f"break -probe-stap {probe}",
+            "commands",
+            "silent",
+            f'printf "@{probe}: {format}\\n"{values}',
+            "continue",
+            "end",
+        ]
+    (directory / "script").write_text("\n".join([*script, "run"]))
+    out = capture("gdb", "-nx", "-batch", "-x", directory / "script", "--args", *command, **options).stdout
+    return re.findall(r"@(\w+:\w+: .*)", out)
+
+
+def test_python_runs_its_tests_with_every_probe_on(tmp_path):
+    need(str(PYTHON), "/usr/lib/python3.11/test/test_generators.py")
+    markpatch.enable(PYTHON, "*", output=tmp_path / "python")
+    assert sites_on(tmp_path / "python") == (8, 8)
+    suite = "-m", "test", "test_generators", "test_class", "test_with", "test_scope", "test_bool"
+    with open(tmp_path / "hits", "w") as hits:
+        out = subprocess.run(
+            [tmp_path / "python", *suite], stdout=subprocess.PIPE, stderr=hits, text=True, cwd=tmp_path
+        ).stdout
+    assert "All 5 tests OK." in out
+    with open(tmp_path / "hits") as hits:
+        assert {line.partition(": ")[0] for line in hits} == markers(PYTHON).keys()
+
+
+def test_pythons_probes_equal_gdbs(tmp_path):
+    need(str(PYTHON))
+    formats = {
+        "python:import__find__load__done": ("%s found=%d", ["char *", "int"]),
+        "python:gc__start": ("%d", ["int"]),
+    }
+    shutil.copy(PYTHON, tmp_path / "python")
+    for probe, (format, _) in formats.items():
+        markpatch.enable(tmp_path / "python", probe, format=format, in_place=True)
+    arguments = (
+        "-IS",
+        "-c",
+        "import gc; gc.disable(); import json; gc.collect(1)\ntry: import absent\nexcept ImportError: pass",
+    )
+    lines = capture(tmp_path / "python", *arguments).stderr.splitlines()
+    assert "python:import__find__load__done: json found=1" in lines
+    assert lines == by_gdb(tmp_path, formats, PYTHON, *arguments)
+
+
+THROWER = """#include <cstdio>
+#include <stdexcept>
+#include <typeinfo>
+static void again() { try { throw std::out_of_range("far"); } catch (...) { throw; } }
+int main() {
+    try { throw 7; } catch (int n) { std::printf("%d %lu\\n", n, (unsigned long)&typeid(int)); }
+    try { again(); } catch (const std::exception &e) { std::printf("%s %lu\\n", e.what(), (unsigned long)&typeid(e)); }
+}"""
+
+
+@pytest.mark.parametrize("isa", LIBSTDCXX)
+def test_libstdcxx_throws_with_every_probe_on(isa, tmp_path):
+    need(str(LIBSTDCXX[isa]))
+    markpatch.enable(LIBSTDCXX[isa], "*", output=tmp_path / "libstdc++.so.6")
+    assert sites_on(tmp_path / "libstdc++.so.6") == (3, 3)
+    program = build_text(tmp_path, THROWER, f"-Wl,--disable-new-dtags,-rpath={tmp_path}", suffix=".cpp", isa=isa)
+    result = capture(*launcher(isa), program)
+    (seven, int_type), (far, range_type) = (line.split() for line in result.stdout.splitlines())
+    hits = [line.split() for line in result.stderr.splitlines()]
+    assert (seven, far) == ("7", "far")
+    assert [(name.split(":")[1], kind) for name, _, kind in hits] == [
+        *(("throw", int_type), ("catch", int_type)),
+        *((name, range_type) for name in ("throw", "catch", "rethrow", "catch")),
+    ]
+    if isa == "x86_64":
+        (tmp_path / "libstdc++.so.6").unlink()
+        formats = {f"libstdcxx:{name}": ("%lu %lu", ["long", "long"]) for name in ("throw", "catch", "rethrow")}
+        original = [line.split() for line in by_gdb(tmp_path, formats, program)]
+        # Addresses differ between runs, but not within their pages.
+        assert [(name, int(kind) % 4096) for name, _, kind in original] == [
+            (name, int(kind) % 4096) for name, _, kind in hits
+        ]
+
+
+SQL = """create table t as select n, md5(n::text) as digest from generate_series(1, 2000) n
+create index on t (digest)
+update t set n = -n where n % 7 = 0
+select sum(n), min(digest) from (select * from t order by digest limit 500) s
+checkpoint
+select 1 / 0
+"""
+
+
+def test_postgres_runs_sql_with_its_probes_on():
+    need(str(POSTGRES / "postgres"))
+    with open_directory() as directory:
+        directory.chmod(0o777)
+        options = {
+            "user": NOBODY,
+            "group": NOBODY,
+            "cwd": directory,
+            "env": {"PATH": os.defpath, "HOME": str(directory)},
+        }
+        # postgres finds its other files from where its executable is.
+        binary = directory / "usr/lib/postgresql/15/bin/postgres"
+        binary.parent.mkdir(parents=True)
+        (binary.parent.parent / "lib").symlink_to(POSTGRES.parent / "lib")
+        (directory / "usr/share").symlink_to("/usr/share")
+        markpatch.enable(POSTGRES / "postgres", "postgresql:query__start", format="%s", output=binary)
+        outcome = markpatch.enable(binary, "*", in_place=True)
+        on, total = sites_on(binary)
+        assert (on >= 68, total) == (True, 71)
+        refused = {name for name, marker in markers(binary).items() if marker.state == "off"}
+        assert {name for name in refused if any(f"'{name}'" in notice for notice in outcome.notices)} == refused
+        check(POSTGRES / "initdb", "--no-sync", "-D", "cluster0", **options)
+        results = []
+        for index in (1, 2):
+            check("cp", "-a", "cluster0", f"cluster{index}", **options)
+        for index, program in enumerate([POSTGRES / "postgres", binary]):
+            results.append(
+                capture(program, "--single", "-F", "-D", f"cluster{index}", "postgres", input=SQL, **options)
+            )
+        assert (results[1].returncode, results[1].stdout) == (0, results[0].stdout)
+        assert 'sum = "' in results[1].stdout
+        hits = [line for line in results[1].stderr.splitlines() if line.startswith("postgresql:")]
+        assert len({line.partition(": ")[0] for line in hits}) > 25
+        formats = {
+            "postgresql:query__start": ("%s", ["char *"]),
+            "postgresql:transaction__commit": ("%u", ["unsigned"]),
+            "postgresql:sort__done": ("%u %ld", ["unsigned", "long"]),
+        }
+        command = POSTGRES / "postgres", "--single", "-F", "-D", "cluster2", "postgres"
+        expected = by_gdb(directory, formats, *command, input=SQL, setup=["handle all nostop noprint pass"], **options)
+        assert len(expected) > 10
+        assert [line for line in hits if line.partition(": ")[0] in formats] == expected
