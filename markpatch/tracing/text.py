@@ -25,7 +25,7 @@ _FLOATS = frozenset("eEfFgGaA")
 _LETTERS = _INTEGERS | _FLOATS | frozenset("cCsSpmn")
 _LONG_DOUBLE = ("L", "ll", "q")
 _X87 = re.fullmatch(r"x86_64|i.86", os.uname().machine) is not None
-_ERROR_NAMES = errno.errorcode | {errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
+_ERROR_NAMES = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
 _ERROR_NAMES |= {125: "ECANCELED", 133: "EHWPOISON"}
 
 

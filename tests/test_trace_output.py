@@ -1,0 +1,141 @@
+"""The three ways to write events."""
+
+import io
+import json
+import math
+import os
+import random
+import tracemalloc
+
+import pytest
+from support.schemas import validated
+
+from markpatch.tracing import output
+from markpatch.tracing.events import Event
+
+AWKWARD = Event(
+    1_500_000_042, 7, 8, 'odd"\x1b\udc80', "%s %s %f %f %g %lu\n",
+    (b'\x1b[2J"\\\xff\xc2\x9b\xe2\x80\xae\xc3\xa9', None, math.nan, -math.inf, 0.25, 2**64 - 1),
+)  # fmt: skip
+
+
+def written(kind, *batches, dropped=0):
+    stream = io.StringIO()
+    writer = output.writer(kind, stream)
+    for batch in batches:
+        writer.write(batch)
+    writer.close(dropped)
+    return stream.getvalue()
+
+
+def hits(markers, tid=1):
+    return [Event(1000 * time, 1, tid, marker, "%d", (time,)) for time, marker in enumerate(markers.split())]
+
+
+def timeline(*batches):
+    return json.loads(written("perfetto", *batches), parse_constant=pytest.fail)["traceEvents"]
+
+
+def slices(records):
+    """Each slice as (name, start, end), paired by position as a viewer pairs them."""
+    stacks, found = {}, []
+    for record in records:
+        stack = stacks.setdefault((record["pid"], record["tid"]), [])
+        if record["ph"] == "B":
+            stack.append(record)
+        elif record["ph"] == "E":
+            begin = stack.pop()
+            assert begin["name"] == record["name"]
+            found.append((begin["name"], begin["ts"], record["ts"]))
+    assert not any(stacks.values())
+    return sorted(found)
+
+
+def test_text_is_a_line_an_event_without_control_characters():
+    assert written("text", hits("tick"), [], [AWKWARD]).split("\n") == [
+        "0.000000000 1/1 tick: 0",
+        r'1.500000042 7/8 odd"\x1b\udc80: \x1b[2J"\\xff\x9b\u202eé (null) nan -inf 0.25 18446744073709551615\n',
+        "",
+    ]
+
+
+def test_text_fits_the_encoding_of_the_stream():
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    output.writer("text", stream).write([AWKWARD])
+    assert rb"\xe9 (null)" in stream.buffer.getvalue()
+
+
+def test_json_lines_follow_the_schema():
+    plain, odd = written("json", hits("tick"), [], [AWKWARD]).splitlines()
+    expected = {"schema": 1, "time_ns": 0, "pid": 1, "tid": 1, "marker": "tick", "args": [0], "text": "0"}
+    assert validated("trace", plain) == expected
+    assert odd.isascii() and odd.isprintable()
+    event = validated("trace", odd)
+    assert event["args"] == ['\x1b[2J"\\\\xff\x9b\u202e\xe9', None, "nan", "-inf", 0.25, 2**64 - 1]
+    assert event["text"] == AWKWARD.text
+
+
+@pytest.mark.parametrize("kind", ["text", "json", "perfetto"])
+def test_a_write_is_flushed(kind, tmp_path):
+    with open(tmp_path / "out", "w") as stream:
+        output.writer(kind, stream).write(hits("tick"))
+        assert "tick" in (tmp_path / "out").read_text()
+
+
+@pytest.mark.parametrize("batches", [[], [[]], [[], [AWKWARD], []]])
+def test_a_timeline_has_metadata(batches):
+    document = json.loads(written("perfetto", *batches, dropped=3), parse_constant=pytest.fail)
+    assert document["metadata"] == {"schema": 1, "dropped": 3}
+
+
+def test_a_timeline_has_tracks_and_arguments():
+    records = timeline(hits("a_begin tick a_end"), [Event(1234567, 1, 2, "tock", "%s", (b"x",))])
+    assert [(r["tid"], r["ph"], r["name"], r.get("ts"), r["args"]) for r in records] == [
+        (1, "M", "thread_name", None, {"name": "main 1"}),
+        (1, "B", "a", 0, {"text": "0", "args": [0]}),
+        (1, "i", "tick", 1, {"text": "1", "args": [1]}),
+        (1, "E", "a", 2, {"end_text": "2", "end_args": [2]}),
+        (2, "M", "thread_name", None, {"name": "thread 2"}),
+        (2, "i", "tock", 1234.567, {"text": "x", "args": ["x"]}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("markers", "expected"),
+    [
+        ("a_begin b_begin b_end a_end", [("a", 0, 3), ("b", 1, 2)]),
+        ("a_begin a_begin a_end a_end", [("a", 0, 3), ("a", 1, 2)]),
+        ("a_begin b_begin a_end b_end", [("a", 0, 2), ("b", 1, 2), ("b", 2, 3)]),
+        ("a_begin b_end a_end a_end", [("a", 0, 2)]),
+        ("a_begin tick", [("a", 0, 1)]),
+        ("_begin begin _end end", []),
+    ],
+)
+def test_pairs_become_slices(markers, expected):
+    assert slices(timeline(*([event] for event in hits(markers)))) == expected
+
+
+def test_slices_nest_and_no_event_is_lost(monkeypatch):
+    monkeypatch.setattr(output, "DEEPEST", 5)
+    monkeypatch.setattr(output, "MOST_THREADS", 4)
+    rng = random.Random(0)
+    markers = ["a_begin", "b_begin", "c_begin", "a_end", "b_end", "tick"]
+    events = [Event(n, 1, n // 90 + rng.randrange(3), rng.choice(markers), "%d", (n,)) for n in range(3000)]
+    records = timeline(events)
+    assert all(start <= end for _, start, end in slices(records))
+    assert [n for r in records for n in r["args"].get("args", r["args"].get("end_args", []))] == list(range(3000))
+
+
+@pytest.mark.parametrize("threads", [1, 10**9])
+def test_a_timeline_does_not_grow(threads, monkeypatch):
+    monkeypatch.setattr(output, "MOST_THREADS", 32)
+    with open(os.devnull, "w") as stream:
+        writer = output.writer("perfetto", stream)
+        tracemalloc.start()
+        try:
+            for start in range(0, 10_000, 100):
+                writer.write([Event(n, 1, n % threads, "leak_begin", "", ()) for n in range(start, start + 100)])
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert held < 50_000
