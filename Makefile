@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint bench clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -21,6 +21,11 @@ lint: $(VENV)/developing
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/developing
+	@sh tests/packages.sh binutils gcc libc6-dev systemtap-sdt-dev bpftrace liblttng-ust-dev lttng-tools \
+		clang-19 libclang-rt-19-dev g++ gdb valgrind
+	$(BIN)/python -m benchmarks
 
 # Debian's python3 has no pip of its own until python3-venv is installed. A system pip can stand in.
 $(BIN)/pip:
