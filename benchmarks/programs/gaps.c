@@ -1,0 +1,39 @@
+/* Reads the clock for ever. At the start, and after each SIGUSR1, prints its longest gap in milliseconds. */
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+static volatile sig_atomic_t asked = 1;
+
+static void ask(int number)
+{
+    asked = 1;
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
+}
+
+int main(void)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    prctl(PR_SET_PTRACER, getppid()); /* under Yama, lets in the benchmark's other children */
+    signal(SIGUSR1, ask);
+    for (double last = now(), longest = 0;;) {
+        int report = asked; /* read before the clock, so that a report covers every gap before its request */
+        double time = now();
+        longest = time - last > longest ? time - last : longest;
+        last = time;
+        if (report) {
+            asked = 0;
+            dprintf(STDOUT_FILENO, "%f\n", longest);
+            longest = 0;
+            last = now();
+        }
+    }
+}

@@ -1,0 +1,28 @@
+/* SITE(first, second): a site that passes two longs, of the kind that the build asks for. */
+#if defined SITE_MARK
+#include <markpatch.h>
+#define SITE_NAME "step"
+#define SITE(first, second) MARK(step, "%ld %ld", (long)(first), (long)(second))
+
+#elif defined SITE_SDT
+#include <sys/sdt.h>
+#define SITE_NAME "bench:step"
+#define SITE(first, second) DTRACE_PROBE2(bench, step, (long)(first), (long)(second))
+
+#elif defined SITE_LTTNG
+#define LTTNG_UST_TRACEPOINT_CREATE_PROBES
+#define LTTNG_UST_TRACEPOINT_DEFINE
+#include "provider.h"
+#define SITE(first, second) lttng_ust_tracepoint(bench, step, (long)(first), (long)(second))
+
+#elif defined SITE_XRAY
+/* Unless the event is volatile, clang drops the stores that fill it in. */
+#define SITE(first, second)                                   \
+    do {                                                      \
+        volatile long event[2] = {(first), (second)};         \
+        __xray_customevent((const char *)event, sizeof event); \
+    } while (0)
+
+#elif defined SITE_NONE
+#define SITE(first, second) ((void)0)
+#endif

@@ -1,0 +1,40 @@
+import signal
+import statistics
+import subprocess
+from collections.abc import Iterator
+
+from benchmarks.inputs import many_markers
+from benchmarks.report import Row, faster
+from benchmarks.tools import MARKPATCH, CannotRun, Word, attempt, run, started
+
+TITLE = "Stopping a process"
+METHOD = """The target reads the clock in a loop, and reports the longest gap between two readings while the tool ran.
+That includes any time for which the scheduler kept it waiting. The figure is the median of five fresh processes. gdb
+only attaches and detaches, with no init files and no debuginfod."""
+
+_GDB = "gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", "-ex", "detach", "-p"
+
+
+def _longest_gap(target: subprocess.Popen[str]) -> float:
+    assert target.stdout
+    if not (line := target.stdout.readline()):
+        raise CannotRun("the target ended")
+    return float(line)
+
+
+def _milliseconds_stopped(*command: Word) -> float:
+    program = many_markers(1_000)
+    gaps = []
+    for _ in range(5):
+        with started(program, stdout=subprocess.PIPE) as target:
+            _longest_gap(target)  # the first report says that it is ready
+            run(*command, target.pid)
+            target.send_signal(signal.SIGUSR1)
+            gaps.append(_longest_gap(target))
+    return statistics.median(gaps)
+
+
+def rows() -> Iterator[Row]:
+    ours = _milliseconds_stopped(*MARKPATCH, "enable", "step_*", "--pid")
+    theirs = attempt(_milliseconds_stopped, *_GDB)
+    yield Row("time stopped by `enable --pid`, 1,000 sites", ours, "ms", "gdb attach and detach", theirs, faster(10))
