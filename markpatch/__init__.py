@@ -11,11 +11,14 @@ from markpatch.api.running import prepare_run, run
 from markpatch.api.runtime import build_runtime
 from markpatch.api.showing import MarkerView, show
 from markpatch.api.switching import disable, enable
+from markpatch.api.tracing import trace
 from markpatch.checks.documents import audit_document
 from markpatch.checks.findings import Finding
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
 from markpatch.model import Change, Edit, Listing, Marker, Operand, Outcome, Site, Usdt
 from markpatch.resources import cflags, include_dir
+from markpatch.tracing.events import Event
+from markpatch.tracing.session import Trace
 
 __version__ = "0.1.0"
 
@@ -23,6 +26,7 @@ __all__ = [
     "BadFileError",
     "Change",
     "Edit",
+    "Event",
     "Finding",
     "Listing",
     "Marker",
@@ -33,6 +37,7 @@ __all__ = [
     "Outcome",
     "RefusedError",
     "Site",
+    "Trace",
     "Usdt",
     "WriteError",
     "audit",
@@ -55,5 +60,6 @@ __all__ = [
     "run",
     "sarif",
     "show",
+    "trace",
     "unload",
 ]

@@ -8,6 +8,7 @@
 #define _GNU_SOURCE
 #endif
 #include "control.h"
+#include "trace.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -73,6 +74,7 @@ static void unload(struct control_request *request, struct control_reply *reply)
 static control_command *const commands[] = {
     [CONTROL_LOAD] = load,
     [CONTROL_UNLOAD] = unload,
+    [CONTROL_TRACE] = markpatch_trace_command,
 };
 
 static long long now_ms(void)
@@ -333,8 +335,10 @@ static void serve_once(void)
 static void *serve(void *unused)
 {
     pthread_setname_np(pthread_self(), "markpatch");
-    while (!is_last_thread())
+    while (!is_last_thread()) {
+        markpatch_trace_check();
         serve_once();
+    }
     return unused; /* libc ends the process, as it would have with the program's last thread */
 }
 
@@ -361,6 +365,7 @@ void markpatch_control_start(void)
     int saved = errno;
 
     if (setting && strcmp(setting, "1") == 0 && !getauxval(AT_SECURE)) {
+        markpatch_trace_startup();
         markpatch_control_startup();
         enabled = 1;
         start_server();
@@ -374,6 +379,7 @@ void markpatch_control_forked(void)
 
     if (!enabled)
         return;
+    markpatch_trace_forked();
     release(&listener);
     for (struct client *client = clients; client < clients + MAX_CLIENTS; client++) {
         client->disconnected = NULL;

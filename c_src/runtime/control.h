@@ -11,7 +11,7 @@
 #define CONTROL_HEADER 8 /* the magic, then the version and a code: 16 bits each, little-endian */
 #define CONTROL_MAX_BODY 4096
 
-enum { CONTROL_LOAD = 1, CONTROL_UNLOAD = 2 }; /* a request's code */
+enum { CONTROL_LOAD = 1, CONTROL_UNLOAD = 2, CONTROL_TRACE = 3 }; /* a request's code */
 enum { CONTROL_DONE = 0, CONTROL_FAILED = 1 }; /* a reply's code */
 
 struct control_request {

@@ -8,10 +8,22 @@ from collections.abc import Sequence
 from types import FrameType
 
 import markpatch
-from markpatch.cli import auditing, config, diffing, fencing, listing, loading, running, runtime, showing, switching
+from markpatch.cli import (
+    auditing,
+    config,
+    diffing,
+    fencing,
+    listing,
+    loading,
+    running,
+    runtime,
+    showing,
+    switching,
+    tracing,
+)
 from markpatch.cli.terminal import say
 
-_VERBS = (config, listing, showing, switching, auditing, diffing, fencing, runtime, running, loading)
+_VERBS = (config, listing, showing, switching, auditing, diffing, fencing, runtime, running, loading, tracing)
 
 
 def build_parser() -> argparse.ArgumentParser:

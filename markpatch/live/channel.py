@@ -12,7 +12,7 @@ from pathlib import Path
 from markpatch.errors import MarkpatchError, RefusedError
 
 VERSION = 1
-LOAD, UNLOAD = 1, 2
+LOAD, UNLOAD, TRACE = 1, 2, 3
 MAX_BODY = 4096
 
 _MAGIC = b"mkpc"

@@ -1,5 +1,6 @@
 """Checks that a command can take the runtime, and makes the environment that gives it one."""
 
+import fnmatch
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from markpatch.elf.headers import Machine
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.live.cache import Builder, cached_runtime
+from markpatch.model import Marker
 from markpatch.sites import find_markers, select, why_no_markers
 
 _PT_INTERP = 3
@@ -29,6 +31,7 @@ class Launch:
     arguments: tuple[str, ...]
     environment: dict[str, str]
     notices: tuple[str, ...]
+    markers: tuple[Marker, ...] = ()  # those that the patterns are known to match
 
 
 def prepare(
@@ -38,8 +41,9 @@ def prepare(
     build: Builder,
     cc: str | None,
     base: Mapping[str, str],
+    enable: bool = True,
 ) -> Launch:
-    """Everything short of starting the command. The patterns are checked, and switched on when it starts."""
+    """Everything short of starting the command. The patterns are checked, and with `enable` printed."""
     if not command:
         raise MarkpatchError("no command was given; put it after --")
     for text in (*patterns, *libraries):
@@ -51,12 +55,12 @@ def prepare(
     for probe in probes:
         if not is_script and probe.machine != program.machine:
             raise RefusedError(f"{probe.path}: it is built for {_name(probe)}, and {program.path} for {_name(program)}")
-    notices = check_patterns(program, is_script, probes, patterns, base)
+    markers, notices = check_patterns(program, is_script, probes, patterns, base)
     runtime = _runtime_for(program, build, cc)
-    environment = runtime_environment(base, runtime, patterns, [probe.path for probe in probes])
+    environment = runtime_environment(base, runtime, patterns if enable else (), [probe.path for probe in probes])
     if probes and not is_script:
         environment["MARKPATCH_LOAD_REQUIRED"] = "1"
-    return Launch(executable, tuple(command), environment, tuple(notices))
+    return Launch(executable, tuple(command), environment, tuple(notices), tuple(markers))
 
 
 def runtime_environment(
@@ -85,13 +89,14 @@ def open_library(path: str) -> ElfFile:
 
 def check_patterns(
     program: ElfFile, is_script: bool, probes: Sequence[ElfFile], patterns: Sequence[str], base: Mapping[str, str]
-) -> list[str]:
-    """Refuses a pattern that can never switch anything on. Returns warnings about the doubtful ones."""
+) -> tuple[list[Marker], list[str]]:
+    """Refuses a pattern that can never switch anything on. Returns the matches, and warnings about the doubtful."""
     if not patterns:
-        return []
+        return [], []
     modules = [program, *_needed_libraries(program, base), *probes]
     markers = [marker for module in modules for marker in find_markers(module)]
     notices = []
+    found: list[Marker] = []
     for pattern in patterns:
         try:
             matched = select(program.path, markers, [pattern], why_no_markers(program))
@@ -105,6 +110,7 @@ def check_patterns(
             else:
                 raise
             continue
+        found += [marker for marker in matched if marker.controls]
         if foreign := [marker for marker in matched if not marker.controls]:
             kind = "is a USDT probe" if foreign[0].layout == "usdt" else "is known only by its 2006 symbols"
             why = f"'{foreign[0].name}' {kind}, which the runtime cannot see"
@@ -114,6 +120,30 @@ def check_patterns(
                 )
             if foreign[0].layout != "usdt":
                 notices.append(f"warning: {program.path}: {why}; it stays as it is")
+    return found, notices
+
+
+def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[str]:
+    """The same for a running process, whose runtime has matched the names in `known`."""
+    from markpatch.live.process import Process
+
+    if not (unmatched := [pattern for pattern in patterns if not fnmatch.filter(known, pattern)]):
+        return []
+    try:
+        with Process(pid) as process:
+            modules = process.modules()
+            markers = [marker for module in modules for marker in find_markers(module) if marker.controls]
+            opens = any(module.file and _imports(module.file, _OPENERS) for module in modules)
+    except MarkpatchError:  # reading a process takes more rights than its channel does
+        return [f"warning: process {pid}: no marker matches '{pattern}' yet" for pattern in unmatched]
+    notices = []
+    for pattern in unmatched:
+        try:
+            select(f"process {pid}", markers, [pattern], "it has no markers that the runtime can see")
+        except NoSuchMarkerError as error:
+            if not opens:
+                raise
+            notices.append(f"warning: {error}; a library that it opens later may have one")
     return notices
 
 

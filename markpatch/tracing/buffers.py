@@ -1,0 +1,170 @@
+"""The file that the tool shares with traced processes. c_src/runtime/trace.h declares its layout.
+
+Counters are loaded and stored as single aligned words. Python has no barriers, so what a counter
+publishes is read by a system call that depends on its value, which no CPU can start early.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import resource
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markpatch.errors import MarkpatchError
+
+VERSION = 1
+DEFAULT_SIZE, MIN_SIZE, MAX_SIZE = 8 << 20, 64, 1 << 30
+DEFAULT_THREADS, MAX_THREADS = 256, 4096
+MAX_ENTRIES = 1 << 16
+SPILL = 128 << 10
+FORMAT, FAILURE = 0, 1
+
+_HEADER = struct.Struct("<4s5I")
+_LOCK = struct.Struct("hhqqi4x")
+_TOOL_BYTE, _RECORDERS_BYTE = 0, 1
+_PATTERNS_AT, _ENTRIES_AT, _TEXT_SIZE, _RINGS_AT = 4096, 8192, 4 << 20, 6 << 20
+_TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
+_STATES_AT = _TEXT_AT + _TEXT_SIZE
+_LONGEST_ENTRY = 1 << 16
+# These count 32-bit words: in the header, then in a ring's state.
+_CLOSED, _RINGS_FREED, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 32, 34, 35
+_HEAD, _BUSY, _DROPPED, _TAIL, _STATE_WORDS = 16, 17, 18, 32, 64
+_FREE, _OWNED = 0, 2
+_WRAP = 2**32 - 1
+
+
+class Owner(NamedTuple):
+    pid: int
+    tid: int
+    pid_space: int
+
+
+class Entry(NamedTuple):
+    kind: int
+    marker: str
+    text: str
+
+
+class Buffers:
+    """Sealed, so that neither side can shrink it under the other; sparse, so that unused rings cost nothing."""
+
+    def __init__(self, patterns: Sequence[str], size: int, threads: int) -> None:
+        listed = b"".join(os.fsencode(pattern) + b"\0" for pattern in patterns)
+        if len(listed) >= _ENTRIES_AT - _PATTERNS_AT:
+            raise MarkpatchError(f"the patterns take {len(listed)} bytes, and the limit is 4095; use wildcards")
+        if not MIN_SIZE <= size <= MAX_SIZE:
+            raise MarkpatchError(f"the buffer size must be from {MIN_SIZE} bytes to 1G, not {size}")
+        if not 1 <= threads <= MAX_THREADS:
+            raise MarkpatchError(f"the number of threads must be from 1 to {MAX_THREADS}, not {threads}")
+        self.size, self.count = 1 << (size - 1).bit_length(), threads
+        self.pid_space = _pid_space()
+        self._tails = [0] * threads  # the shared copies are for the recorders, and are never read back
+        try:
+            with contextlib.ExitStack() as undo:
+                self.descriptor = os.memfd_create("markpatch-trace", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+                undo.callback(os.close, self.descriptor)
+                os.ftruncate(self.descriptor, _RINGS_AT + threads * (self.size + SPILL))
+                seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+                fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+                _lock(self.descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, _TOOL_BYTE)
+                self._map = mmap.mmap(self.descriptor, _RINGS_AT)
+                undo.pop_all()
+        except OSError as error:
+            raise MarkpatchError(f"cannot make the trace buffers: {error.strerror}") from error
+        _HEADER.pack_into(self._map, 0, b"mkpt", VERSION, threads, self.size, os.getpid(), self.pid_space)
+        self._map[_PATTERNS_AT : _PATTERNS_AT + len(listed)] = listed
+        self._words = memoryview(self._map).cast("I")
+        self._longs = memoryview(self._map).cast("Q")
+
+    def open_for_recorders(self) -> int:
+        """A descriptor to give away and close. Its number is out of the way of those that programs count on."""
+        opened = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR)
+        try:
+            _lock(opened, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _RECORDERS_BYTE)
+            top = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
+            return fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, top - top // 4)
+        finally:
+            os.close(opened)
+
+    def has_recorders(self) -> bool:
+        """Whether any process still has that descriptor, or a mapping made from it."""
+        return _lock(self.descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, _RECORDERS_BYTE) != fcntl.F_UNLCK
+
+    def stop_recording(self) -> None:
+        self._words[_CLOSED] = 1
+
+    def close(self) -> None:
+        self._words.release()
+        self._longs.release()
+        self._map.close()
+        os.close(self.descriptor)
+
+    def entry_count(self) -> int:
+        return min(self._words[_ENTRY_COUNT], MAX_ENTRIES)
+
+    def entry(self, index: int) -> Entry | None:
+        # Pairs with the store in markpatch_trace_publish.
+        at = self._words[_ENTRIES_AT // 4 + index] if index < MAX_ENTRIES else 0
+        if not 0 < at < _TEXT_SIZE:
+            return None
+        data = os.pread(self.descriptor, _LONGEST_ENTRY, _TEXT_AT + at - 1)
+        parts = data[1:].split(b"\0", 2)
+        if len(parts) < 3:
+            return None
+        return Entry(data[0], *(part.decode(errors="surrogateescape") for part in parts[:2]))
+
+    def owned(self) -> list[int]:
+        # Pairs with the store of the state in claim_ring.
+        return [ring for ring in self._used() if self._words[_state(ring)] == _OWNED]
+
+    def owner(self, ring: int) -> Owner:
+        return Owner(*struct.unpack("<3I", os.pread(self.descriptor, 12, 4 * _state(ring) + 4)))
+
+    def is_busy(self, ring: int) -> bool:
+        # Pairs with the store that ends markpatch_trace_record.
+        return self._words[_state(ring) + _BUSY] != 0
+
+    def waiting(self, ring: int) -> int:
+        """How many bytes are recorded and not consumed. More than the ring holds means damage."""
+        # Pairs with the store of the head in commit.
+        return (self._words[_state(ring) + _HEAD] - self._tails[ring]) & _WRAP
+
+    def read(self, ring: int, size: int) -> tuple[bytes, int]:
+        """A copy of the oldest bytes, and how far the ring's end is. A record can run past that, but not start."""
+        at = self._tails[ring] % self.size
+        start = _RINGS_AT + ring * (self.size + SPILL) + at
+        return os.pread(self.descriptor, min(size, self.size + SPILL - at), start), self.size - at
+
+    def consume(self, ring: int, size: int) -> None:
+        # Pairs with the load of the tail in reserve.
+        self._words[_state(ring) + _TAIL] = self._tails[ring] = (self._tails[ring] + size) & _WRAP
+
+    def free(self, ring: int) -> None:
+        """Its positions and its count of drops carry on under the next owner."""
+        # Both pair with the loads in claim_ring.
+        self._words[_state(ring)] = _FREE
+        self._words[_RINGS_FREED] = (self._words[_RINGS_FREED] + 1) & _WRAP
+
+    def dropped(self) -> int:
+        return self._longs[_LOST // 2] + sum(self._longs[(_state(ring) + _DROPPED) // 2] for ring in self._used())
+
+    def _used(self) -> range:
+        return range(min(self._words[_RINGS_USED], self.count))
+
+
+def _state(ring: int) -> int:
+    return _STATES_AT // 4 + ring * _STATE_WORDS
+
+
+def _lock(descriptor: int, command: int, kind: int, byte: int) -> int:
+    return int(_LOCK.unpack(fcntl.fcntl(descriptor, command, _LOCK.pack(kind, os.SEEK_SET, byte, 1, 0)))[0])
+
+
+def _pid_space() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino & _WRAP
+    except OSError as error:
+        raise MarkpatchError("tracing needs /proc, which is not mounted") from error

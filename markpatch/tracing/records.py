@@ -1,0 +1,106 @@
+"""Turns the bytes of a ring into events. It does no I/O, and takes any bytes at all."""
+
+import struct
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from markpatch.tracing.events import Event
+from markpatch.tracing.formats import STRING, value_codes
+
+MAX_STRING = 1024
+HEADER = struct.Struct("<IIQ")  # the record's size, its entry in the catalog, and the time
+
+_NULL = 2**64 - 1
+_new: Callable[..., Event] = tuple.__new__  # skips the Python code in Event's own constructor
+
+
+class Shape(NamedTuple):
+    """The records of one marker and format."""
+
+    marker: str
+    format: str
+    values: struct.Struct  # skips the header
+    strings: tuple[int, ...]  # which values are the lengths of strings
+
+
+class Parsed(NamedTuple):
+    events: list[Event]
+    size: int  # of the whole records
+    damaged: bool  # what follows them is no record
+
+
+def shape_of(marker: str, text: str) -> Shape:
+    """Raises UnrecordableError if the format can have no records."""
+    codes = value_codes(text)
+    fields = "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes.replace(STRING, "Q"))
+    strings = tuple(index for index, code in enumerate(codes) if code == STRING)
+    return Shape(marker, text, struct.Struct(f"<{HEADER.size}x{fields}"), strings)
+
+
+def parse(data: bytes, starts_before: int, shapes: Callable[[int], Shape | None], pid: int, tid: int) -> Parsed:
+    """The whole records that start before an offset."""
+    if uniform := _parse_uniform(data, starts_before, shapes, pid, tid):
+        return uniform
+    events: list[Event] = []
+    at, end, header = 0, len(data), HEADER.unpack_from
+    stop = min(starts_before, end - HEADER.size + 1)
+    while at < stop:
+        size, entry, time_ns = header(data, at)
+        if (shape := shapes(entry)) is None:
+            return Parsed(events, at, True)
+        marker, text, values, strings = shape
+        if size % 8 or not 0 <= size - values.size <= MAX_STRING * len(strings):
+            return Parsed(events, at, True)
+        if at + size > end:
+            break
+        args: tuple[Any, ...] | None = values.unpack_from(data, at)
+        if args and strings and (args := _with_strings(args, strings, data, at + values.size, at + size)) is None:
+            return Parsed(events, at, True)
+        events.append(_new(Event, (time_ns, pid, tid, marker, text, args)))
+        at += size
+    return Parsed(events, at, False)
+
+
+def _with_strings(
+    values: tuple[Any, ...], strings: tuple[int, ...], data: bytes, at: int, end: int
+) -> tuple[Any, ...] | None:
+    args = list(values)
+    for index in strings:
+        size = args[index]
+        if size == _NULL:
+            args[index] = None
+        elif size > MAX_STRING or at + size > end:
+            return None
+        else:
+            args[index] = data[at : at + size]
+            at += size
+    return tuple(args)
+
+
+def _parse_uniform(
+    data: bytes, starts_before: int, shapes: Callable[[int], Shape | None], pid: int, tid: int
+) -> Parsed | None:
+    """A hot loop fills its ring with records of one shape, and those need no loop in Python."""
+    if len(data) < HEADER.size:
+        return None
+    size, entry, _ = HEADER.unpack_from(data)
+    shape = shapes(entry)
+    if shape is None or shape.strings or size != shape.values.size:
+        return None
+    count = min(len(data) // size, -(-starts_before // size))
+    if count < 2:
+        return None
+    whole = memoryview(data)[: count * size]
+    words = whole.cast("Q")
+    if words[:: size // 8].tobytes() != data[:8] * count:
+        return None
+    fields = zip(
+        words[1 :: size // 8].tolist(),
+        repeat(pid),
+        repeat(tid),
+        repeat(shape.marker),
+        repeat(shape.format),
+        shape.values.iter_unpack(whole),
+    )
+    return Parsed(list(map(_new, repeat(Event), fields)), count * size, False)
