@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+SECONDS_EACH ?= 120
+
+.PHONY: demo test lint bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -26,6 +28,14 @@ bench: $(VENV)/developing
 	@sh tests/packages.sh binutils gcc libc6-dev systemtap-sdt-dev bpftrace liblttng-ust-dev lttng-tools \
 		clang-19 libclang-rt-19-dev g++ gdb valgrind
 	$(BIN)/python -m benchmarks
+
+fuzz: $(VENV)/developing
+	@sh tests/packages.sh
+	cd tests && ../$(BIN)/python -m fuzzing $(SECONDS_EACH)
+	@mkdir -p build
+	clang-19 -g -fsanitize=fuzzer,address,undefined -Ic_src/include -Ic_src/runtime \
+		fixtures/live/fuzz_message.c c_src/runtime/control_message.c -o build/fuzz_message
+	cd build && ./fuzz_message -max_total_time=$(SECONDS_EACH) -verbosity=0
 
 # Debian's python3 has no pip of its own until python3-venv is installed. A system pip can stand in.
 $(BIN)/pip:

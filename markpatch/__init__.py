@@ -1,24 +1,28 @@
 """Find, check and switch the markers in ELF binaries. docs/api.md describes this interface."""
 
-from markpatch.api.auditing import audit, sarif
-from markpatch.api.diffing import diff
-from markpatch.api.documents import diff_document, manifest
-from markpatch.api.fencing import fence
-from markpatch.api.listing import list_markers
-from markpatch.api.loading import load, unload
-from markpatch.api.processes import disable_process, enable_process, list_process
-from markpatch.api.running import prepare_run, run
-from markpatch.api.runtime import build_runtime
-from markpatch.api.showing import MarkerView, show
-from markpatch.api.switching import disable, enable
-from markpatch.api.tracing import trace
-from markpatch.checks.documents import audit_document
-from markpatch.checks.findings import Finding
-from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
-from markpatch.model import Change, Edit, Listing, Marker, Operand, Outcome, Site, Usdt
-from markpatch.resources import cflags, include_dir
-from markpatch.tracing.events import Event
-from markpatch.tracing.session import Trace
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from markpatch.api.auditing import audit, sarif
+    from markpatch.api.diffing import diff
+    from markpatch.api.documents import diff_document, manifest
+    from markpatch.api.fencing import fence
+    from markpatch.api.listing import list_markers
+    from markpatch.api.loading import load, unload
+    from markpatch.api.processes import disable_process, enable_process, list_process
+    from markpatch.api.running import prepare_run, run
+    from markpatch.api.runtime import build_runtime
+    from markpatch.api.showing import MarkerView, show
+    from markpatch.api.switching import disable, enable
+    from markpatch.api.tracing import trace
+    from markpatch.checks.documents import audit_document
+    from markpatch.checks.findings import Finding
+    from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
+    from markpatch.model import Change, Edit, Listing, Marker, Operand, Outcome, Site, Usdt
+    from markpatch.resources import cflags, include_dir
+    from markpatch.tracing.events import Event
+    from markpatch.tracing.session import Trace
 
 __version__ = "0.1.0"
 
@@ -63,3 +67,37 @@ __all__ = [
     "trace",
     "unload",
 ]
+
+# Each name is imported when it is first used, so that a command pays only for what it does.
+_HOMES = {
+    "api.auditing": "audit sarif",
+    "api.diffing": "diff",
+    "api.documents": "diff_document manifest",
+    "api.fencing": "fence",
+    "api.listing": "list_markers",
+    "api.loading": "load unload",
+    "api.processes": "disable_process enable_process list_process",
+    "api.running": "prepare_run run",
+    "api.runtime": "build_runtime",
+    "api.showing": "MarkerView show",
+    "api.switching": "disable enable",
+    "api.tracing": "trace",
+    "checks.documents": "audit_document",
+    "checks.findings": "Finding",
+    "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
+    "model": "Change Edit Listing Marker Operand Outcome Site Usdt",
+    "resources": "cflags include_dir",
+    "tracing.events": "Event",
+    "tracing.session": "Trace",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(importlib.import_module(f"markpatch.{home}"), name))
+        raise AttributeError(f"module 'markpatch' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

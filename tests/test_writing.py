@@ -107,3 +107,9 @@ def test_bad_destination(server, name, cause):
     status, _, err = cli("enable", server, "*", "-o", server.parent / name)
     assert status == 2
     assert cause in err
+
+
+def test_options_may_come_between_the_patterns(server):
+    assert cli("enable", server, "boot", "--in-place", "req_start").status == 0
+    assert [name for name, marker in markers(server).items() if marker.state == "call"] == ["boot", "req_start"]
+    assert cli("enable", server, "boot", "--in-place", "--nonsense").status == 2

@@ -10,6 +10,7 @@ from markpatch.checks.findings import RULES, Finding
 from markpatch.checks.running import audit_file
 from markpatch.elf.opening import open_all
 from markpatch.errors import MarkpatchError
+from markpatch.progress import tracked
 
 
 def audit(*paths: PathLike, ignore: Iterable[str] = ()) -> list[Finding]:
@@ -17,7 +18,7 @@ def audit(*paths: PathLike, ignore: Iterable[str] = ()) -> list[Finding]:
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
     for rule in sorted(ignored - RULES.keys()):
         raise MarkpatchError(f"there is no rule '{rule}'; the rules are {', '.join(RULES)}")
-    files = (elf for path in paths for elf in open_all(os.fspath(path)))
+    files = (elf for path in tracked(paths, "auditing") for elf in open_all(os.fspath(path)))
     return [finding for elf in files for finding in audit_file(elf) if finding.rule not in ignored]
 
 

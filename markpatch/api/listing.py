@@ -6,6 +6,7 @@ from markpatch.api import PathLike
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
 from markpatch.model import Listing
+from markpatch.progress import tracked
 from markpatch.sites import find_markers, why_no_markers, with_lines
 from markpatch.sites.origins import defined_functions, with_origins
 from markpatch.sites.table import read_table
@@ -17,7 +18,7 @@ def list_markers(*paths: PathLike, origins: bool = True) -> list[Listing]:
 
     `origins=False` saves the time of finding `Site.inlined_from` and `Listing.functions`.
     """
-    return [listing_of(image, origins) for path in paths for image in open_all(os.fspath(path))]
+    return [listing_of(image, origins) for path in tracked(paths, "listing") for image in open_all(os.fspath(path))]
 
 
 def listing_of(image: Image, origins: bool = True) -> Listing:

@@ -14,6 +14,7 @@ from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.values import Slot
 from markpatch.model import Branch, Marker, Pointer, Site, Slots, State
+from markpatch.progress import tracked
 from markpatch.sites.slots import slot_targets
 
 _NEAR = 48  # instructions
@@ -82,7 +83,7 @@ def sites_in_code(knowledge: Knowledge, markers: Iterable[Marker]) -> Iterator[S
                 if routine is None or routine.isa != site.isa:
                     routine = Routine(None, site.address, site.isa, ())
                 by_routine[routine].append((marker, site))
-    for routine, members in by_routine.items():
+    for routine, members in tracked(by_routine.items(), "reading functions"):
         starts = [site.address for _, site in members]
         graph = analyse(knowledge, routine, starts)
         found = [SiteInCode(knowledge, report, marker, site, graph) for marker, site in members]

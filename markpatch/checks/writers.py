@@ -55,6 +55,8 @@ def _doubts(report: Reporter, graph: Graph) -> Iterator[Finding]:
     if graph.doubt:
         yield report.undecided(check, None, graph.routine.entry, graph.doubt)
     for node, facts in graph.facts.items():
+        if facts.is_blind:
+            yield report.undecided(check, None, node.address, "a pointer may be to any of many slots")
         for slot in facts.escapes:
             if slot.role == "jump_over":
                 yield report.undecided(

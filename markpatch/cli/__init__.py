@@ -1,6 +1,7 @@
 """The command line. Each verb's module parses its arguments, calls the API and prints."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -8,33 +9,42 @@ from collections.abc import Sequence
 from types import FrameType
 
 import markpatch
-from markpatch.cli import (
-    auditing,
-    config,
-    diffing,
-    fencing,
-    listing,
-    loading,
-    running,
-    runtime,
-    showing,
-    switching,
-    tracing,
-)
+from markpatch import progress
 from markpatch.cli.terminal import say
 
-_VERBS = (config, listing, showing, switching, auditing, diffing, fencing, runtime, running, loading, tracing)
+_MODULES = {
+    "config": "config",
+    "list": "listing",
+    "show": "showing",
+    "enable": "switching",
+    "disable": "switching",
+    "audit": "auditing",
+    "diff": "diffing",
+    "fence": "fencing",
+    "runtime": "runtime",
+    "run": "running",
+    "load": "loading",
+    "unload": "loading",
+    "trace": "tracing",
+}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="markpatch", description="Find, check and switch the markers in ELF binaries."
     )
     parser.add_argument("--version", action="version", version=f"markpatch {markpatch.__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _VERBS:
-        module.register(verbs)
-    return parser
+    for name in [_MODULES[argv[0]]] if argv and argv[0] in _MODULES else dict.fromkeys(_MODULES.values()):
+        importlib.import_module(f"markpatch.cli.{name}").register(verbs)
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse gives a list of operands only those that come before the next option.
+    operands = getattr(arguments, "words", getattr(arguments, "files", None))
+    if rest and (operands is None or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if operands is not None:
+        operands += rest
+    return arguments
 
 
 def _leave(number: int, _frame: FrameType | None) -> None:
@@ -42,7 +52,8 @@ def _leave(number: int, _frame: FrameType | None) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _leave)

@@ -163,7 +163,7 @@ class ElfFile(Image):
         following = (value for tag, value in tags.items() if value > start and tag in _TABLE_TAGS)
         size = min(following, default=start + ENTRY[self.word].size) - start
         names = self.read(tags[DT_STRTAB], tags[DT_STRSZ])
-        return SymbolTable(self.machine, self.read_up_to(start, size), names)
+        return SymbolTable(self.machine, self.read_up_to(start, size), names, path=self.path)
 
     def _symbol_section(self, kind: int, locate: Locator | None = None) -> SymbolTable | None:
         section = next((section for section in self.sections if section.type == kind), None)
@@ -172,7 +172,7 @@ class ElfFile(Image):
         if section.link >= len(self.sections) or section.entry_size != ENTRY[self.word].size:
             raise self.corrupt(f"the header of symbol table {section.name} is invalid")
         names = self.contents(self.sections[section.link])
-        return SymbolTable(self.machine, self.contents(section), names, section.offset, locate)
+        return SymbolTable(self.machine, self.contents(section), names, section.offset, locate, self.path)
 
     def section_notes(self, name: str) -> Iterator[Note]:
         """The notes in the sections of this name, with their file offsets."""

@@ -17,6 +17,10 @@ SHT_NOBITS, SHT_REL, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 8, 9, 11, 18
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_TLS = 1, 2, 4, 0x400
 SHN_LORESERVE, SHN_XINDEX = 0xFF00, 0xFFFF
 
+MOST_SEGMENTS = 256
+LONGEST_STRING = 1 << 16
+_LONGEST_SECTION_NAME = 128  # the names that matter are short
+
 Reader = Callable[[int, int, str], bytes]  # (offset, size, what it is) to exactly that many bytes
 
 
@@ -116,6 +120,8 @@ def read_segments(path: str, header: Header, read: Reader) -> list[Segment]:
         return []
     if header.phentsize != layout.size:
         raise BadFileError(f"{path}: corrupt: program headers of {header.phentsize} bytes")
+    if header.phnum > MOST_SEGMENTS:
+        raise BadFileError(f"{path}: has {header.phnum} program headers; the limit is {MOST_SEGMENTS}")
     rows = layout.iter_unpack(read(header.phoff, header.phnum * layout.size, "the program headers"))
     if word == 8:
         return [Segment(*row) for row in rows]
@@ -144,13 +150,23 @@ def read_sections(path: str, header: Header, read: Reader) -> list[Section]:
     if names_index >= count:
         raise BadFileError(f"{path}: corrupt: the section name table does not exist")
     names = read(sections[names_index].offset, sections[names_index].size, "the section names")
-    return [section._replace(name=text_at(names, section.name_offset)) for section in sections]
+    return [section._replace(name=text_at(names, section.name_offset, _LONGEST_SECTION_NAME)) for section in sections]
 
 
-LONGEST_STRING = 1 << 16
+def text_at(table: bytes, offset: int, longest: int = LONGEST_STRING) -> str:
+    """The NUL-terminated string at an offset, cut at `longest` bytes."""
+    end = table.find(b"\0", offset, offset + longest)
+    return table[offset : end if end >= 0 else offset + longest].decode(errors="replace")
 
 
-def text_at(table: bytes, offset: int) -> str:
-    """The NUL-terminated string at an offset, cut at LONGEST_STRING bytes."""
-    end = table.find(b"\0", offset, offset + LONGEST_STRING)
-    return table[offset : end if end >= 0 else offset + LONGEST_STRING].decode(errors="replace")
+class TextBudget:
+    """Bounds the text that is decoded from a table, whose entries could all name one long string."""
+
+    def __init__(self, path: str, what: str, stored: int) -> None:
+        self._left = 16 * stored + (1 << 20)
+        self._error = f"{path}: corrupt: {what} are over the limit of 16 times the bytes that hold them"
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise BadFileError(self._error)

@@ -3,10 +3,10 @@
 import bisect
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from markpatch.elf.headers import Machine, text_at
+from markpatch.elf.headers import Machine, TextBudget, text_at
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
@@ -45,6 +45,7 @@ class SymbolTable:
         names: bytes = b"",
         offset: int = 0,
         locate: Locator | None = None,
+        path: str = "",
     ) -> None:
         self._machine = machine
         self._layout = ENTRY[machine.word]
@@ -52,6 +53,8 @@ class SymbolTable:
         self._names = names
         self._offset = offset
         self._locate = locate
+        self._path = path
+        self._functions: dict[int, Function] = {}
         self._by_prefix: dict[bytes, list[Symbol]] = {}
 
     def __len__(self) -> int:
@@ -79,7 +82,7 @@ class SymbolTable:
         if prefix not in self._by_prefix:
             starts_with = self._names.startswith
             indexes = [index for index, name in enumerate(self._name_offsets) if starts_with(prefix, name)]
-            self._by_prefix[prefix] = [self[index] for index in indexes]
+            self._by_prefix[prefix] = list(self._within_budget(indexes))
         return self._by_prefix[prefix]
 
     def named(self, name: str) -> list[Symbol]:
@@ -100,7 +103,7 @@ class SymbolTable:
 
     def functions(self) -> Iterator[Function]:
         """Every function that has a size, by address; aliases too."""
-        return (self._function(index) for index in self._function_index[1])
+        return map(self._as_function, self._within_budget(self._function_index[1]))
 
     def addresses(self) -> list[int]:
         """The value of every symbol but Arm's mapping symbols, whatever its kind."""
@@ -139,8 +142,18 @@ class SymbolTable:
     def _code_sections(self) -> set[int]:
         return {symbol.section for symbol in self.starting_with(b"$") if symbol.name[1:2] != "d"}
 
+    def _within_budget(self, indexes: Iterable[int]) -> Iterator[Symbol]:
+        budget = TextBudget(self._path, "its symbols' names", len(self._names) + len(self._entries))
+        for symbol in map(self.__getitem__, indexes):
+            budget.spend(len(symbol.name))
+            yield symbol
+
     def _function(self, index: int) -> Function:
-        symbol = self[index]
+        if index not in self._functions:  # so that the sites of one function share its name
+            self._functions[index] = self._as_function(self[index])
+        return self._functions[index]
+
+    def _as_function(self, symbol: Symbol) -> Function:
         thumb = self._machine == Machine.ARM and bool(symbol.value & 1)
         start = symbol.value - thumb
         return Function(symbol.name, start, start + symbol.size, thumb)
@@ -176,7 +189,7 @@ class SymbolTable:
         ]
         if self._locate or self._machine == Machine.ARM:
             for index in indexes:
-                values[index] = self._function(index).start
+                values[index] = self._as_function(self[index]).start if self._locate else values[index] & ~1
         indexes.reverse()  # so that among aliases, globals come first
         indexes.sort(key=values.__getitem__)
         return [values[index] for index in indexes], indexes

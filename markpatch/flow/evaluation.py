@@ -8,6 +8,7 @@ from typing import NamedTuple
 from markpatch.arch.neutral import BOUND, FLAGS, SP, Expr, Instruction, Load, Op, Store
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.values import (
+    LOST,
     UNKNOWN,
     UNKNOWN_ATOM,
     Atom,
@@ -56,6 +57,7 @@ class Facts:
     writes_memory: bool = False  # other than the stack
     computes: bool = False  # on data that has nothing to do with a slot
     escapes: list[Slot] = field(default_factory=list)  # slots whose address it stores we know not where
+    is_blind: bool = False  # it stores through a pointer that may be to any of many slots
     looks_up: Atom | None = None
     hands_slot: bool = False  # it may pass the address of a _jump_over slot to a callee
     leaves_frame: bool = False  # it jumps with the stack as the function found it, as a tail call does
@@ -229,6 +231,7 @@ class Evaluator:
         address, value = self._evaluate(store.address), self._evaluate(store.value)
         facts, known, word = self._facts, self._known, self._word
         facts.computes |= _is_computed(store.value, value)
+        facts.is_blind |= LOST in address
         value = value if store.size == word else unknown(dependencies(value))
         for place in address:
             where = place.value

@@ -14,6 +14,7 @@ from markpatch.flow.graph import Graph
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.skim import formed_addresses
+from markpatch.progress import tracked
 
 _NAME = re.compile(rb"__mark_[\w$%\x80-\xff]{1,400}_jump_over(?=\0)")
 _OTHER_NAME = re.compile(rb"__mark_[\w$\x80-\xff]{1,400}_call(?=\0)")
@@ -37,7 +38,7 @@ def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, st
 
 
 def touches_slots(graph: Graph) -> bool:
-    return any(facts.stores or facts.escapes or facts.looks_up or facts.hands_slot for facts in graph.facts.values())
+    return any(f.stores or f.escapes or f.is_blind or f.looks_up or f.hands_slot for f in graph.facts.values())
 
 
 def find_loaders(knowledge: Knowledge, innocent: Collection[Routine]) -> Loaders:
@@ -86,7 +87,8 @@ def _mentioning(
     for start, end in elf.code_ranges if addresses else ():
         if program.is_added(start):
             continue
-        for at in sorted(mentions(elf.isa_at(start), elf.read_up_to(start, end - start), start, addresses, origins)):
+        places = sorted(mentions(elf.isa_at(start), elf.read_up_to(start, end - start), start, addresses, origins))
+        for at in tracked(places, "looking for loaders"):
             if routine is None or at not in routine:
                 routine = program.routine_at(at)
                 if routine and (routine.name or program.can_sweep(routine.isa)):

@@ -30,7 +30,7 @@ class Table(NamedTuple):
     origin: int = 0
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     NUMBER = enum.auto()  # an int; addresses are link-time ones
     STACK = enum.auto()  # an int: the offset from the stack pointer at the function's entry
     INDEXED = enum.auto()  # an int, plus an unknown index
@@ -41,6 +41,7 @@ class Kind(enum.Enum):
     IMPORT = enum.auto()  # a str: another module's symbol
     UNKNOWN = enum.auto()
     MANY = enum.auto()  # unknown, and so varied that constants are no longer kept
+    LOST = enum.auto()  # one of so many slots, or their contents, that they are no longer kept either
 
 
 class Atom(NamedTuple):
@@ -54,7 +55,9 @@ State = dict[str | int, Value]  # by register name or stack offset; what is abse
 
 UNKNOWN_ATOM = Atom(Kind.UNKNOWN)
 UNKNOWN: Value = frozenset([UNKNOWN_ATOM])
+LOST = Atom(Kind.LOST)
 _MOST_CONSTANTS = 4
+_MOST_SLOTS = 24
 _MOST_DEPENDENCIES = 16
 _COUNTED = (Kind.NUMBER, Kind.STACK, Kind.INDEXED, Kind.ENTRY, Kind.IMPORT)
 
@@ -81,9 +84,11 @@ def contents(value: Value) -> list[Read]:
 
 
 def widen(atoms: Value, is_address: Callable[[int], bool], is_slot: Callable[[int], bool]) -> Value:
-    """Bound a set that is growing, so that loops settle. What concerns a slot is never dropped."""
+    """Bound a set that is growing, so that loops settle. What concerns a slot is dropped last."""
     if len(atoms) <= 1:
         return atoms
+    if LOST in atoms or len(atoms) > _MOST_SLOTS:
+        return frozenset([LOST])
     kept, counted, vague = [], [], []
     for atom in atoms:
         number = atom.value if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from markpatch.elf.file import Contents
 from markpatch.errors import MarkpatchError, WriteError
 from markpatch.model import Edit
+from markpatch.progress import tracked
 
 _CHUNK = 1 << 22
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -40,8 +41,8 @@ def write_copy(
         existing = _existing(destination, final)
         in_place = existing is not None and os.path.samestat(existing, source.status)
         with _temporary(final) as (descriptor, temporary):
-            for start in range(0, len(source.data), _CHUNK):
-                _write_all(descriptor, source.data[start : start + _CHUNK], start)
+            for start in tracked(range(0, len(source.data), _CHUNK), "writing"):
+                _write_all(descriptor, memoryview(source.data)[start : start + _CHUNK], start)
             for edit in edits:
                 if os.pread(descriptor, len(edit.old), edit.offset) != edit.old:
                     raise WriteError(f"{source.path}: the bytes at offset {edit.offset:#x} are not those expected")
@@ -89,7 +90,7 @@ def _temporary(final: str) -> Iterator[tuple[int, str]]:
         os.close(descriptor)
 
 
-def _write_all(descriptor: int, data: bytes, offset: int) -> None:
+def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         count = os.pwrite(descriptor, rest, offset)

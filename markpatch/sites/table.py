@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
-from markpatch.elf.headers import PF_W
+from markpatch.elf.headers import PF_W, TextBudget
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError
@@ -91,6 +91,7 @@ class _TableReader:
     def __init__(self, image: Image) -> None:
         self._image = image
         self._uses: dict[tuple[int, int], list[Record]] = defaultdict(list)
+        self._budget = TextBudget(image.path, "the strings of its marker table", sum(s.file_size for s in image.loads))
         self._name = functools.cache(self._read_name)
         self._text = functools.cache(self._read_text)
 
@@ -135,13 +136,16 @@ class _TableReader:
             name = self._image.string(field + int.from_bytes(self._image.read(field, 4), "little", signed=True))
         except BadFileError:
             return None
+        self._budget.spend(len(name))
         return name.decode(errors="replace") or None
 
     def _read_text(self, address: int) -> str | None:
         try:
-            return literal_value(self._image.string(address))
+            spelling = self._image.string(address)
         except BadFileError:
             return None
+        self._budget.spend(len(spelling))
+        return literal_value(spelling)
 
     def _use_of(self, site: Record) -> Record | None:
         """Uses of one name on lines of the same number are told apart by whose call path they are on."""

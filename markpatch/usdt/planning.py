@@ -10,6 +10,7 @@ from markpatch.errors import RefusedError
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Program
 from markpatch.model import Marker, Site
+from markpatch.progress import tracked
 from markpatch.rewrite.detours import Detours, NoRoomError, Window, fixed_sites
 from markpatch.usdt.aarch64 import AArch64Probes
 from markpatch.usdt.formats import UnpatchableError, default_formats, string_operands
@@ -97,7 +98,7 @@ class ProbePlan:
             return False
         self.detours.start(owners, self._fixed - owners.keys())
         self.windows, complete = [], True
-        for address in sorted(owners):
+        for address in tracked(sorted(owners), "finding room"):
             try:
                 if not any(window.start <= address < window.end for window in self.windows[-1:]):
                     self.windows.append(self.detours.plan(address))

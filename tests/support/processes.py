@@ -9,7 +9,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import markpatch.api.processes
 import markpatch.checks.gate
+import markpatch.cli.switching
 import markpatch.live.memory
 import markpatch.live.ptrace  # noqa: F401 - imported now, as an unprivileged child may not be able to read them
 from support.tools import FIXTURES, build, cli

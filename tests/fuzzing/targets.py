@@ -1,0 +1,175 @@
+"""What is fuzzed. Each maker takes a scratch directory and gives a target for `run_cases`."""
+
+import contextlib
+import io
+import json
+import re
+import struct
+
+from support.loaders import loader_program
+from support.tools import FIXTURES, build, check, fixture_build
+
+import markpatch
+from fuzzing.mutation import jumble, mutate
+from markpatch.elf.headers import Machine
+from markpatch.elf.opening import open_all
+from markpatch.sites.operands import parse_operands
+from markpatch.sites.spelling import literal_value
+from markpatch.tracing.events import Event
+from markpatch.tracing.formats import UnrecordableError
+from markpatch.tracing.output import writer
+from markpatch.tracing.records import HEADER, parse, shape_of
+from markpatch.usdt.formats import UnpatchableError, string_operands
+
+BUILDS = [
+    "x86_64-gcc-bfd-O2-pie-nop-usdt",
+    "x86_64-gcc-bfd-O2-pie-classic-relr-cet",
+    "i386-gcc-bfd-O2-nopie-slot",
+    "aarch64-gcc-bfd-O2-pie-classic-g",
+    "thumb-gcc-bfd-O2-pie-slot-usdt",
+    "arm-clang-lld-O2-pie-nop-relr",
+]
+PARSED = (
+    "markpatch1",
+    ".note",
+    ".rel",
+    ".dyn",
+    ".symtab",
+    ".strtab",
+    ".data",
+    ".eh_frame",
+    ".text",
+    ".markpatch",
+    ".debug_line",
+    ".ARM.ex",
+)
+
+
+def _seed(path):
+    data = path.read_bytes()
+    if data.startswith(b"!<arch>"):
+        return data, [(0, 300)]
+    (elf,) = open_all(str(path))
+    headers = [
+        (0, 64),
+        (elf.header.phoff, elf.header.phnum * elf.header.phentsize),
+        (elf.header.shoff, len(data) - elf.header.shoff),
+    ]
+    return data, headers + [
+        (section.offset, section.size) for section in elf.sections if section.name.startswith(PARSED)
+    ]
+
+
+def binaries(directory):
+    """The site table, notes, relocations, symbols, unwind tables, added segments and code, through every verb."""
+    seeds = [_seed(fixture_build(name, directory)[0]) for name in BUILDS]
+    seeds.append(_seed(loader_program(directory, "pie", "-O2", isa="thumb")[0]))
+    seeds.append(_seed(probed := build(directory / "forms", FIXTURES / "usdt/forms.c", "-O1")))
+    markpatch.enable(probed, "app:[rg]*", in_place=True)
+    seeds += [
+        _seed(probed),
+        _seed(build(directory / "store.o", FIXTURES / "store.c", "-c", "-DMARK_SLOTS", "-DMARK_USDT")),
+    ]
+    check("ar", "rcs", "lib.a", "store.o", cwd=directory)
+    seeds.append(_seed(directory / "lib.a"))
+    path, output = directory / "input", directory / "output"
+
+    def target(chance):
+        path.unlink(missing_ok=True)
+        path.write_bytes(mutate(chance, *chance.choice(seeds)))
+        yield lambda: markpatch.manifest(markpatch.list_markers(path))
+        yield chance.choice(
+            [
+                lambda: markpatch.show(path, "*"),
+                lambda: markpatch.sarif(markpatch.audit(path)),
+                lambda: markpatch.enable(path, "*", output=output),
+                lambda: markpatch.enable(path, "*", probe="log_probe", load="libm.so.6", output=output),
+                lambda: markpatch.disable(path, "*", dry_run=True),
+                lambda: markpatch.fence(path, output=output),
+            ]
+        )
+
+    return target
+
+
+def operands(_directory):
+    pieces = [
+    pieces = re.findall(r"\S+|,? ", "-8@ 4@ 8f@ @ % $ # ( ) [ ] , + - : . 0x 9 lsl sxtw lo12 sym GOTOFF ²")
+    pieces += [", ", "9" * 20]
+        " ",
+        ", ",
+        "²",
+    ]
+    pieces += ["%rax", "%rip", "%eax", "x0", "w1", "sp", "r5", "v0"]
+    return lambda chance: [lambda: parse_operands(jumble(chance, pieces), chance.choice(list(Machine)))]
+
+
+def formats(_directory):
+    pieces = [
+    pieces = re.findall(r"\S+| ", r'% %% %d %s %n * . - # 0 9 2147483648 l h hh z L $ 1$ f a p m " \ \x \u \U R" ( ) ²')
+    pieces += ["\0", "\\0"]
+        " ",
+        "\0",
+    ]
+    probe = parse_operands("8@%rax -4@%ebx", Machine.X86_64)
+
+    def fit(text):
+        with contextlib.suppress(UnpatchableError):
+            string_operands(text, probe)
+
+    def render(text):
+        with contextlib.suppress(UnrecordableError):
+            shape = shape_of("m", text)
+            values = shape.values.unpack(b"\x7f" * shape.values.size)
+            return Event(
+                0, 0, 0, "m", text, tuple(b"x" if n in shape.strings else v for n, v in enumerate(values))
+            ).text
+
+    def target(chance):
+        text = jumble(chance, pieces)
+        return [lambda: literal_value(text.encode()), lambda: fit(text), lambda: render(text)]
+
+    return target
+
+
+def manifests(directory):
+    (server,) = fixture_build(BUILDS[0], directory)
+    whole, path = json.dumps(markpatch.manifest(markpatch.list_markers(server))), directory / "manifest.json"
+
+    def scramble(chance, value):
+        if chance.random() < 0.01:
+            return chance.choice([None, 0, -1, 1.5, True, "", "x", [], {}, [[]], [None]])
+        if isinstance(value, dict):
+            return {key: scramble(chance, item) for key, item in value.items() if chance.random() > 0.003}
+        return [scramble(chance, item) for item in value] if isinstance(value, list) else value
+
+    def target(chance):
+        text = json.dumps(scramble(chance, json.loads(whole))).encode()
+        path.write_bytes(mutate(chance, text) if chance.random() < 0.2 else text)
+        yield lambda: markpatch.diff_document(markpatch.diff(path, server))
+
+    return target
+
+
+def trace_buffers(_directory):
+    """From the bytes of a ring to each kind of output."""
+    shapes = {1: shape_of("a_begin", "%d %*.*f %p"), 2: shape_of("a_end", "%.*s %c %ls"), 3: shape_of("b", "%1$a")}
+    ring = b""
+    for entry in [1, 1, 2, 3, 2, 1] * 4:
+        values = {
+            1: struct.pack("<qqqdq", 1, 8, 2, 1.5, 64),
+            2: struct.pack("<qQqQ", 3, 8, 65, 8) + b"some text" * 2,
+            3: bytes(8),
+        }[entry]
+        values = values[: len(values) & ~7]
+        ring += HEADER.pack(HEADER.size + len(values), entry, len(ring)) + values
+    assert len(parse(ring, len(ring), shapes.get, 1, 1).events) == 24
+
+    def target(chance):
+        data, output = mutate(chance, ring), writer(chance.choice(["text", "json", "perfetto"]), io.StringIO())
+        yield lambda: (output.write(parse(data, len(data), shapes.get, 1, 1).events), output.close(0))
+
+    return target
+
+
+TARGETS = {maker.__name__: maker for maker in (binaries, operands, formats, manifests, trace_buffers)}

@@ -1,0 +1,70 @@
+"""Every command in the documentation runs."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support.tools import FIXTURES, ROOT, capture, check, need
+
+import markpatch
+from markpatch.checks.findings import RULES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python|make)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# test_install.py installs the package and .ci/run makes demo and test. Benchmarks are not tests.
+RUN_ELSEWHERE = re.compile(r"^(pip install \.|make (demo|test|bench|fuzz)|\S*python -m benchmarks).*$", re.MULTILINE)
+
+SERVER = "cc $(markpatch config --cflags) -O2 fixtures/server.c fixtures/store.c -o server\n"
+RUNNING = """cc $(markpatch config --cflags) fixtures/live/server.c -o waiting
+coproc {WRAPPER} ./waiting; PID=$COPROC_PID; trap 'kill $PID' EXIT
+echo hello >&${{COPROC[1]}}; read -r <&${{COPROC[0]}}
+"""
+PRELUDES = {
+    "live.md": RUNNING.format(WRAPPER=""),
+    "trace.md": RUNNING.format(WRAPPER="markpatch run --"),
+    "runtime.md": "echo '#include <markpatch/runtime.h>\nint main(void) { mark_detach(0, 0, 0); }' > program.c\n",
+}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_commands(page, tmp_path):
+    need("cc", "bash", "pkg-config", "/usr/bin/python3.11")
+    shutil.copytree(FIXTURES, tmp_path / "fixtures", ignore=shutil.ignore_patterns("build"))
+    script = SERVER + PRELUDES.get(page.name, "")
+    for number, (kind, text) in enumerate(BLOCK.findall(page.read_text())):
+        (tmp_path / f"block{number}").write_text(text)
+        runners = {"python": f"python block{number}\n", "make": f"make -B -f block{number} server server.traced\n"}
+        script += runners.get(kind) or RUN_ELSEWHERE.sub("", text)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    result = capture("bash", "-eo", "pipefail", "-c", script, cwd=tmp_path, env=environment, timeout=120)
+    assert result.returncode == 0, result.stderr
+    # A comment that looks like a marker's line says what the command prints.
+    for expected in re.findall(r"# ((?:req_\w+|python:\w+|log): .*)", script):
+        assert expected in result.stdout + result.stderr
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            text = (page.parent / name if name else page).read_text()
+            assert not anchor or anchor in [
+                re.sub(r"\W+", "-", title.lower()) for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            ]
+    assert {page.name for page in PAGES[1:]} == set(re.findall(r"\(docs/([\w.-]+)\)", PAGES[0].read_text()))
+
+
+def test_every_rule_and_verb_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    verbs = re.findall(r"^    (\w+) +\w", check(sys.executable, "-m", "markpatch", "--help"), re.MULTILINE)
+    assert len(verbs) > 10
+    assert [rule for rule in RULES if f"| `{rule}` |" not in text] == []
+    assert [verb for verb in verbs if f"markpatch {verb} " not in text] == []
+
+
+def test_the_whole_api_imports_and_is_documented():
+    functions = [name for name in markpatch.__all__ if not isinstance(getattr(markpatch, name), type)]
+    assert [name for name in functions if f"`{name}(" not in (ROOT / "docs/api.md").read_text()] == []
