@@ -65,6 +65,15 @@ static struct trace_marker *marker_named(struct trace_session *session, const ch
     return marker;
 }
 
+/* Spares the first threads a page fault in every few dozen hits. A kernel before 5.14 declines. */
+static void map_warm_pages(const struct trace_session *session)
+{
+    enum { POPULATE_READ = 22 };
+    size_t size = session->mapped - TRACE_RINGS_AT;
+
+    madvise((char *)session->shared + TRACE_RINGS_AT, size < TRACE_WARM ? size : TRACE_WARM, POPULATE_READ);
+}
+
 static void attach_if_wanted(const char *name, const char *format, struct markpatch_marker *unused, void *context)
 {
     struct trace_session *session = context;
@@ -74,6 +83,8 @@ static void attach_if_wanted(const char *name, const char *format, struct markpa
     (void)unused;
     if (!is_wanted(session, name))
         return;
+    if (!session->markers)
+        map_warm_pages(session);
     if ((marker = marker_named(session, name))) {
         /* The new module may lie where a closed one did, with other formats at the same addresses. */
         __atomic_store_n(&marker->uses, NULL, __ATOMIC_RELAXED);

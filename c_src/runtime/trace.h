@@ -20,6 +20,7 @@ enum {
     TRACE_TEXT_SIZE = 4 << 20,
     TRACE_SPILL = 128 << 10, /* follows each ring, so that no record has to be split */
     TRACE_RINGS_AT = 6 << 20,
+    TRACE_WARM = 16 << 20, /* how much of the first rings the tool fills in beforehand */
 };
 enum { RING_FREE, RING_CLAIMED, RING_OWNED };
 enum { ENTRY_FORMAT, ENTRY_FAILURE };

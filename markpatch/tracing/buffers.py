@@ -28,6 +28,7 @@ _TOOL_BYTE, _RECORDERS_BYTE = 0, 1
 _PATTERNS_AT, _ENTRIES_AT, _TEXT_SIZE, _RINGS_AT = 4096, 8192, 4 << 20, 6 << 20
 _TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
 _STATES_AT = _TEXT_AT + _TEXT_SIZE
+_WARM = 16 << 20  # of the first rings, filled in now so that their hits take no page faults
 _LONGEST_ENTRY = 1 << 16
 # These count 32-bit words: in the header, then in a ring's state.
 _CLOSED, _RINGS_FREED, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 32, 34, 35
@@ -67,6 +68,7 @@ class Buffers:
                 self.descriptor = os.memfd_create("markpatch-trace", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
                 undo.callback(os.close, self.descriptor)
                 os.ftruncate(self.descriptor, _RINGS_AT + threads * (self.size + SPILL))
+                os.pwrite(self.descriptor, bytes(min(_WARM, threads * (self.size + SPILL))), _RINGS_AT)
                 seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
                 fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
                 _lock(self.descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, _TOOL_BYTE)
