@@ -93,24 +93,15 @@ def binaries(directory):
 
 
 def operands(_directory):
-    pieces = [
     pieces = re.findall(r"\S+|,? ", "-8@ 4@ 8f@ @ % $ # ( ) [ ] , + - : . 0x 9 lsl sxtw lo12 sym GOTOFF ²")
     pieces += [", ", "9" * 20]
-        " ",
-        ", ",
-        "²",
-    ]
     pieces += ["%rax", "%rip", "%eax", "x0", "w1", "sp", "r5", "v0"]
     return lambda chance: [lambda: parse_operands(jumble(chance, pieces), chance.choice(list(Machine)))]
 
 
 def formats(_directory):
-    pieces = [
     pieces = re.findall(r"\S+| ", r'% %% %d %s %n * . - # 0 9 2147483648 l h hh z L $ 1$ f a p m " \ \x \u \U R" ( ) ²')
     pieces += ["\0", "\\0"]
-        " ",
-        "\0",
-    ]
     probe = parse_operands("8@%rax -4@%ebx", Machine.X86_64)
 
     def fit(text):
