@@ -3,7 +3,7 @@
 #include "registry.h"
 
 /* Pairs with the stores in attach.c that add and remove a link. Acquire would do for adding;
- * without membarrier, removing needs this load to stay after the entry in markpatch_hit. */
+ * without membarrier, removing needs this load to stay after the entry in any_hit. */
 static inline struct link *follow(struct link *const *pointer)
 {
     return __atomic_load_n(pointer, __ATOMIC_SEQ_CST);
@@ -19,7 +19,8 @@ static __attribute__((noinline)) void call_with_copy(const struct link *link, co
     va_end(copy);
 }
 
-static inline void call_probes(const struct channel *channel, int *error, const char *format, va_list args)
+static __attribute__((noinline)) void call_probes(const struct channel *channel, int *error, const char *format,
+                                                  va_list args)
 {
     int saved = *error;
 
@@ -33,7 +34,8 @@ static inline void call_probes(const struct channel *channel, int *error, const 
     }
 }
 
-void markpatch_hit(struct markpatch_marker *marker, const char *format, va_list args)
+/* Any hit, including a thread's first, a nested one, and one without membarrier. */
+static __attribute__((noinline)) void any_hit(struct markpatch_marker *marker, const char *format, va_list args)
 {
     const struct channel *channel = __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED);
     struct reader *reader = __atomic_load_n(&markpatch_reader, __ATOMIC_RELAXED);
@@ -58,4 +60,35 @@ void markpatch_hit(struct markpatch_marker *marker, const char *format, va_list 
     if (__builtin_expect(!(state & 1), 1))
         /* Pairs with the loads in await_reader: the probes' work comes before their data is freed. */
         __atomic_store_n(&reader->state, state + 2, __ATOMIC_RELEASE);
+}
+
+/* The same steps for the usual hit, with few values to keep across the probe. */
+void markpatch_hit(struct markpatch_marker *marker, const char *format, va_list args)
+{
+    struct reader *reader = __atomic_load_n(&markpatch_reader, __ATOMIC_RELAXED);
+    const struct channel *channel;
+    const struct link *link;
+    unsigned long state;
+
+    if (__builtin_expect(!reader || !markpatch_has_membarrier, 0) ||
+        __builtin_expect((state = __atomic_load_n(&reader->state, __ATOMIC_RELAXED)) & 1, 0)) {
+        any_hit(marker, format, args);
+        return;
+    }
+    channel = __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED);
+    /* Pairs with the loads in await_reader, which may miss the last exit and see this instead. */
+    __atomic_store_n(&reader->state, state + 1, __ATOMIC_RELEASE);
+    /* Pairs with the membarrier in markpatch_await_readers. */
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    link = follow(&channel->first);
+    if (__builtin_expect(link && !follow(&link->next), 1)) {
+        int saved = *__atomic_load_n(&reader->error, __ATOMIC_RELAXED);
+
+        link->probe(link->data, channel->name, format, args);
+        *__atomic_load_n(&reader->error, __ATOMIC_RELAXED) = saved;
+    } else {
+        call_probes(channel, __atomic_load_n(&reader->error, __ATOMIC_RELAXED), format, args);
+    }
+    /* Pairs with the loads in await_reader: the probes' work comes before their data is freed. */
+    __atomic_store_n(&reader->state, state + 2, __ATOMIC_RELEASE);
 }
