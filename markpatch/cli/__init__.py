@@ -1,6 +1,7 @@
 """The command line. Each verb's module parses its arguments, calls the API and prints."""
 
 import argparse
+import gc
 import importlib
 import os
 import signal
@@ -53,6 +54,7 @@ def _leave(number: int, _frame: FrameType | None) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
+    gc.set_threshold(100_000)  # tables of many small objects, with no cycles, make frequent collection costly
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:

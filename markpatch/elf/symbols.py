@@ -3,7 +3,9 @@
 import bisect
 import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, count
 from typing import NamedTuple
 
 from markpatch.elf.headers import Machine, TextBudget, text_at
@@ -11,6 +13,9 @@ from markpatch.elf.headers import Machine, TextBudget, text_at
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
 SIZE_FIELD = {4: 8, 8: 16}
+_IS_FILE = bytes(info == STT_FILE for info in range(256))
+_IS_FUNCTION = bytes(info & 15 in (STT_FUNC, STT_GNU_IFUNC) for info in range(256))
+_BLOCK_BITS = 14
 
 # (index, section, value) to an address: an object file's values count from their sections.
 Locator = Callable[[int, int, int], int]
@@ -55,6 +60,7 @@ class SymbolTable:
         self._locate = locate
         self._path = path
         self._functions: dict[int, Function] = {}
+        self._sorted: dict[int, tuple[list[int], list[int]]] = {}
         self._by_prefix: dict[bytes, list[Symbol]] = {}
 
     def __len__(self) -> int:
@@ -77,13 +83,18 @@ class SymbolTable:
         return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._machine.word]
 
     def starting_with(self, prefix: bytes) -> list[Symbol]:
-        if prefix not in self._names:
-            return []
         if prefix not in self._by_prefix:
-            starts_with = self._names.startswith
-            indexes = [index for index, name in enumerate(self._name_offsets) if starts_with(prefix, name)]
-            self._by_prefix[prefix] = list(self._within_budget(indexes))
+            self._by_prefix[prefix] = list(self._within_budget(self._indexes_of(prefix)))
         return self._by_prefix[prefix]
+
+    def _indexes_of(self, prefix: bytes) -> Iterable[int]:
+        """The names are searched first, so that no Python code runs for each symbol."""
+        if not prefix:
+            return range(len(self))
+        offsets, at = set(), -1
+        while (at := self._names.find(prefix, at + 1)) >= 0:
+            offsets.add(at)
+        return compress(count(), map(offsets.__contains__, self._column("I", 0))) if offsets else ()
 
     def named(self, name: str) -> list[Symbol]:
         return self.starting_with(name.encode(errors="replace") + b"\0")
@@ -93,23 +104,24 @@ class SymbolTable:
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
 
     def function_at(self, address: int) -> Function | None:
-        starts, indexes = self._function_index
-        position = bisect.bisect(starts, address) - 1
-        if position < 0:
-            return None
-        first = bisect.bisect_left(starts, starts[position])
-        aliases = (self._function(index) for index in indexes[first : min(position + 1, first + 16)])
-        return next((function for function in aliases if address < function.end), None)
+        """The function that starts last before an address, or an alias of it, if that reaches the address."""
+        for block in reversed(range(bisect.bisect(self._blocks, address >> _BLOCK_BITS))):
+            starts, indexes = self._functions_in(self._blocks[block])
+            if (position := bisect.bisect(starts, address)) > 0:
+                first = bisect.bisect_left(starts, starts[position - 1])
+                aliases = map(self._function, indexes[first : min(position, first + 16)])
+                return next((function for function in aliases if address < function.end), None)
+        return None
 
     def functions(self) -> Iterator[Function]:
         """Every function that has a size, by address; aliases too."""
-        return map(self._as_function, self._within_budget(self._function_index[1]))
+        indexes = (index for block in self._blocks for index in self._functions_in(block)[1])
+        return map(self._as_function, self._within_budget(indexes))
 
     def addresses(self) -> list[int]:
         """The value of every symbol but Arm's mapping symbols, whatever its kind."""
-        values = self._column("Q", 8) if self._machine.word == 8 else self._column("I", 4)
         mappings = {symbol.position for symbol in self.starting_with(b"$")}
-        return [value for index, value in enumerate(values) if index not in mappings]
+        return [value for index, value in enumerate(self._values) if index not in mappings]
 
     def is_thumb(self, address: int) -> bool:
         mode = self.mapping_at(address)
@@ -158,38 +170,46 @@ class SymbolTable:
         start = symbol.value - thumb
         return Function(symbol.name, start, start + symbol.size, thumb)
 
-    def _column(self, code: str, byte: int) -> list[int]:
-        """One field of every entry, cut out without unpacking the others."""
+    def _column(self, code: str, byte: int) -> Sequence[int]:
+        """One field of every entry, without unpacking the others."""
         width = struct.calcsize(code)
-        view = self._entries.cast(code)  # type: ignore[call-overload]
-        return list(view[byte // width :: self._layout.size // width])
+        view: Sequence[int] = self._entries.cast(code)  # type: ignore[call-overload]
+        return view[byte // width :: self._layout.size // width]
 
     @functools.cached_property
-    def _name_offsets(self) -> list[int]:
-        return self._column("I", 0)
+    def _infos(self) -> bytes:
+        return bytes(self._column("B", 4 if self._machine.word == 8 else 12))
 
     @functools.cached_property
-    def _infos(self) -> list[int]:
-        return self._column("B", 4 if self._machine.word == 8 else 12)
+    def _values(self) -> Sequence[int]:
+        if self._locate:
+            return [symbol.value for symbol in self._within_budget(range(len(self)))]
+        return self._column("Q", 8) if self._machine.word == 8 else self._column("I", 4)
 
     @functools.cached_property
     def _file_indexes(self) -> list[int]:
-        return [index for index, info in enumerate(self._infos) if info == STT_FILE]
+        return list(compress(count(), self._infos.translate(_IS_FILE)))
 
     @functools.cached_property
-    def _function_index(self) -> tuple[list[int], list[int]]:
-        wide = self._machine.word == 8
-        values = self._column("Q", 8) if wide else self._column("I", 4)
-        sizes = self._column("Q", 16) if wide else self._column("I", 8)
-        sections = self._column("H", 6 if wide else 14)
-        indexes = [
-            index
-            for index, info in enumerate(self._infos)
-            if info & 15 in (STT_FUNC, STT_GNU_IFUNC) and sizes[index] and sections[index]
-        ]
-        if self._locate or self._machine == Machine.ARM:
-            for index in indexes:
-                values[index] = self._as_function(self[index]).start if self._locate else values[index] & ~1
-        indexes.reverse()  # so that among aliases, globals come first
-        indexes.sort(key=values.__getitem__)
-        return [values[index] for index in indexes], indexes
+    def _unsorted(self) -> dict[int, list[int]]:
+        """The functions by block of addresses. Sorting them all would take longer than the rest of `list`."""
+        groups: dict[int, list[int]] = defaultdict(list)
+        for index, value in compress(enumerate(self._values), self._infos.translate(_IS_FUNCTION)):
+            groups[value >> _BLOCK_BITS].append(index)
+        return groups
+
+    @functools.cached_property
+    def _blocks(self) -> list[int]:
+        return sorted(self._unsorted)
+
+    def _functions_in(self, block: int) -> tuple[list[int], list[int]]:
+        """The starts and indexes of those with a size. Among aliases, globals come first."""
+        if block not in self._sorted:
+            wide, mask = self._machine.word == 8, ~1 if self._machine == Machine.ARM else ~0
+            sizes, sections = (
+                self._column("Q", 16) if wide else self._column("I", 8),
+                self._column("H", 6 if wide else 14),
+            )
+            found = sorted((self._values[i] & mask, -i) for i in self._unsorted[block] if sizes[i] and sections[i])
+            self._sorted[block] = [start for start, _ in found], [-index for _, index in found]
+        return self._sorted[block]
