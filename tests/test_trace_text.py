@@ -1,12 +1,17 @@
 """An event's text against the C library's printf."""
 
 import ctypes
+import json
 import math
 import random
 import struct
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
+from support.schemas import validated
+from support.tools import build_text
 
 from markpatch.tracing.events import Event
 from markpatch.tracing.text import LONGEST, WIDEST
@@ -138,6 +143,7 @@ def test_errno(code):
     [
         ("%1$d %1$#x %m", (255, 2), "255 0xff No such file or directory"),
         ("%.2ls|%4ls|%lc", ("a\xe9".encode(), "\xe9".encode(), 0x20AC), "a|  \xe9|\u20ac"),
+        ("%1$d %1$u %01$hhx %2$u %2$hd", (-1, 65535), "-1 4294967295 ff 65535 -1"),
         ("%c", (0,), "\0"),
         ("%d %d", (1,), "1 (?)"),
         ("%d %s %f", (b"x", 1, None), "(?) (?) (?)"),
@@ -162,3 +168,44 @@ def test_nonsense_gives_text():
     for _ in range(5000):
         format = "".join(rng.choices(pieces, k=rng.randrange(12)))
         assert len(text(format, *rng.choices(values, k=rng.randrange(4))).encode()) <= LONGEST
+
+
+def literal(value):
+    if isinstance(value, bytes):
+        return '"' + "".join(f"\\{byte:03o}" for byte in value) + '"'
+    if isinstance(value, str):
+        return "L" + literal(value.encode())
+    if not isinstance(value, float):
+        return f"{value or 0}ull"
+    digits = '__builtin_nan("")' if math.isnan(value) else "__builtin_inf()" if math.isinf(value) else abs(value).hex()
+    return "-" * (math.copysign(1, value) < 0) + digits
+
+
+def program(calls):
+    """Marks each call and prints it, with a null byte after it."""
+    lines = [f"#include <{name}.h>" for name in ("errno", "stddef", "stdint", "stdio", "markpatch")]
+    lines.append("int main(void) {")
+    for index, (format, arguments) in enumerate(calls):
+        values = [f"({kind})({literal(passed)})" for kind, passed, _ in arguments if kind]
+        call = ", ".join([literal(format.encode()), *values])
+        lines.append(f"errno = {ERRNO}; MARK(m{index}, {call}); errno = {ERRNO}; printf({call}); putchar(0);")
+    return "\n".join([*lines, "return 0; }", ""])
+
+
+@pytest.mark.parametrize(("isa", "word"), [("x86_64", 64), ("i386", 32)])
+def test_a_traced_program_reads_as_it_prints(isa, word, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("CC", raising=False)
+    rng = random.Random(word)
+    calls = [random_call(rng, word) for _ in range(300)]
+    built = build_text(tmp_path, program(calls), "-w", "-fno-builtin", isa=isa)
+    command = [sys.executable, "-m", "markpatch", "trace", "-e", "m*", "--json", "-o", tmp_path / "trace", "--", built]
+    result = subprocess.run(command, capture_output=True, timeout=80)
+    assert result.returncode == 0, result.stderr
+    printed = result.stdout.decode(errors="backslashreplace").split("\0")[:-1]
+    lines = (tmp_path / "trace").read_text().splitlines()
+    validated("trace", lines[0])
+    events = [json.loads(line) for line in lines]
+    assert [event["marker"] for event in events] == [f"m{index}" for index in range(len(calls))], result.stderr
+    rows = zip(calls, events, printed, strict=True)
+    assert [(format, event, expected) for (format, _), event, expected in rows if event["text"] != expected] == []

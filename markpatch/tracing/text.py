@@ -16,13 +16,14 @@ WIDEST = 4096  # of a width or a precision
 LONGEST = 65536  # bytes of text, where the conversions would give more
 
 _CONVERSION = re.compile(
-    r"%(?:(?P<position>[1-9]\d*)\$)?(?P<flags>[-+ #0'I]*)(?P<width>\*(?:[1-9]\d*\$)?|\d*)"
-    r"(?:\.(?P<precision>\*(?:[1-9]\d*\$)?|\d*))?(?P<length>hh|ll|[hljzZtLq]?)(?P<letter>.?)",
+    r"%(?:(?P<position>0*[1-9]\d*)\$)?(?P<flags>[-+ #0'I]*)(?P<width>\*(?:0*[1-9]\d*\$)?|\d*)"
+    r"(?:\.(?P<precision>\*(?:0*[1-9]\d*\$)?|\d*))?(?P<length>hh|ll|[hljzZtLq]?)(?P<letter>.?)",
     re.ASCII | re.DOTALL,
 )
 _INTEGERS = frozenset("diuoxXbB")
 _FLOATS = frozenset("eEfFgGaA")
 _LETTERS = _INTEGERS | _FLOATS | frozenset("cCsSpmn")
+_BITS = {"hh": 8, "h": 16, "": 32}
 _LONG_DOUBLE = ("L", "ll", "q")
 _X87 = re.fullmatch(r"x86_64|i.86", os.uname().machine) is not None
 _ERROR_NAMES = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
@@ -184,6 +185,9 @@ def _convert(field: _Field, values: Values) -> bytes:
             letter = "d"
         if letter == "p" and not value:
             return _pad(b"(nil)", flags, width)
+        if letter in _INTEGERS:  # a numbered argument may serve conversions of several sizes and signs
+            span = 1 << _BITS.get(length, 64)
+            value = (value + span // 2) % span - span // 2 if letter in "di" else value % span
         return _integer(value, flags, width, precision, letter)
     except (IndexError, TypeError, ValueError, OverflowError):
         return b"(?)"
