@@ -14,7 +14,7 @@ Figure = float | CannotRun
 
 _BEGIN, _END = "<!-- results: written by make bench -->", "<!-- end of results -->"
 _RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
-_PACKAGES = "gcc", "clang-19", "binutils", "gdb", "valgrind", "systemtap-sdt-dev", "bpftrace", "lttng-tools"
+_PACKAGES = "clang-19", "binutils", "gdb", "valgrind", "systemtap-sdt-dev", "bpftrace", "lttng-tools"
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,16 @@ def table(sections: list[Section]) -> str:
 def hardware() -> str:
     processors = Path("/proc/cpuinfo").read_text()
     model = re.search(r"^model name\s*: (.*)", processors, re.MULTILINE)
+    cores = len(set(re.findall(r"^physical id\s*: (\d+).*?^core id\s*: (\d+)", processors, re.MULTILINE | re.DOTALL)))
+    shared = f" on {cores} core{'s' * (cores > 1)}" if cores else ""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    versions = [f"Python {platform.python_version()}"]
+    versions = [f"Python {platform.python_version()}", f"gcc {run('gcc', '-dumpfullversion').stdout.strip()}"]
     for package in _PACKAGES:
         found = attempt(run, "dpkg-query", "-W", "-f", "${source:Upstream-Version}", package)
         versions += [] if isinstance(found, CannotRun) or not found.stdout else [f"{package} {found.stdout}"]
     return (
-        f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
-        f"{' of a virtual machine' if 'hypervisor' in processors else ''}, {memory:.0f} GiB, "
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} CPUs{shared}"
+        f"{', in a virtual machine' if 'hypervisor' in processors else ''}, {memory:.0f} GiB, "
         f"Linux {platform.release().partition('-')[0]}. {', '.join(versions)}."
     )
 

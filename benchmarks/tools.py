@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "benchmarks/programs"
@@ -91,17 +91,24 @@ def cached(name: str, recipe: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def seconds(*command: Word, tries: int = 5, budget: float = 4.0) -> float:
-    """The shortest wall time of several runs. A slow command stops at two, once it has used the budget."""
-    times: list[float] = []
-    while len(times) < tries and (len(times) < 2 or sum(times) < budget):
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def cost(*command: Word, tries: int = 6, budget: float = 4.0) -> Cost:
+    """The best wall time of as many runs as start within the budget, and the private memory of the first."""
+    began = time.perf_counter()
+    megabytes = _private_megabytes(*command)
+    times = [time.perf_counter() - began]
+    while len(times) < tries and sum(times) < budget:
         began = time.perf_counter()
         run(*command, stdout=subprocess.DEVNULL)
         times.append(time.perf_counter() - began)
-    return min(times)
+    return Cost(min(times), megabytes)
 
 
-def private_megabytes(*command: Word) -> float:
+def _private_megabytes(*command: Word) -> float:
     """The peak of RssAnon. The kernel's own high-water mark would count the pages of mapped files."""
     peak = 0
     deadline = time.monotonic() + PATIENCE
@@ -110,7 +117,10 @@ def private_megabytes(*command: Word) -> float:
             _, found, rest = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")
             peak = max(peak, int(rest.split()[0]) if found else 0)
             time.sleep(0.001)
+        if process.poll() is None:
+            raise complaint(command, f"not finished after {PATIENCE} s")
     if process.returncode:
+        run(*command)  # for its message
         raise complaint(command, f"status {process.returncode}")
     return peak * 1024 / 1e6
 
