@@ -1,6 +1,7 @@
 """With no names, run every comparison and rewrite docs/benchmarks.md. With names, run those and only print."""
 
 import argparse
+import compileall
 import importlib
 import sys
 import time
@@ -18,6 +19,7 @@ def main() -> int:
     if unknown := [name for name in chosen if name not in NAMES]:
         parser.error(f"no comparison is named '{unknown[0]}'; there are {', '.join(NAMES)}")
     WORK.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(ROOT / "markpatch", quiet=1)  # as installing does
 
     sections = []
     failed = False

@@ -7,6 +7,7 @@ from support.auditing import findings, rules
 from support.tools import ISAS, binutil, build_text, check, cli, fixture_build, markers, overwrite, run, switched_on
 
 import markpatch
+import markpatch.arch
 from markpatch.elf.opening import open_linked
 
 every_isa = pytest.mark.parametrize("isa", ISAS)
@@ -205,3 +206,17 @@ def test_unwind_tables_give_the_bounds_that_symbols_do(isa, tmp_path):
     check(binutil("objcopy", isa), "--strip-symbol=handle", "--strip-symbol=store_fetch", program)
     assert markers(program)["req_start"].sites[0].function is None
     assert [f for f in findings(program) if f.rule != "label-adrift"] == []
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+def test_a_nop_site_that_leads_elsewhere(isa, tmp_path):
+    (program,) = fixture_build(f"{isa}-gcc-bfd-O2-pie-nop", tmp_path)
+    elf, found = open_linked(str(program))[0], markers(program)
+    site, stranger = found["boot"].sites[0], found["store_scan"].sites[0].call_path
+    table = elf.section_named("markpatch1")
+    fields = range(table.address + 12, table.address + table.size, 24)
+    field = next(at for at in fields if at + int.from_bytes(elf.read(at, 4), "little", signed=True) == site.address)
+    overwrite(program, elf.offset_of(field + 4), (stranger - field - 4).to_bytes(4, "little", signed=True))
+    overwrite(program, elf.offset_of(site.address), markpatch.arch.ISAS[site.isa].idle(site.address, stranger))
+    assert [(f.rule, f.marker) for f in findings(program) if f.severity == "error"][:1] == [("bad-target", "boot")]
+    assert "outside the function" in refused(program, "boot")

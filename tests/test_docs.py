@@ -24,7 +24,7 @@ echo hello >&${{COPROC[1]}}; read -r <&${{COPROC[0]}}
 """
 PRELUDES = {
     "live.md": RUNNING.format(WRAPPER=""),
-    "trace.md": RUNNING.format(WRAPPER="markpatch run --"),
+    "trace.md": RUNNING.format(WRAPPER="markpatch run --") + "pid=$PID\n",
     "runtime.md": "echo '#include <markpatch/runtime.h>\nint main(void) { mark_detach(0, 0, 0); }' > program.c\n",
 }
 

@@ -1,9 +1,11 @@
 """Patched copies of Debian's own binaries do real work, and their probes give what gdb reads from the originals."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,20 @@ def test_pythons_probes_equal_gdbs(tmp_path):
     lines = capture(tmp_path / "python", *arguments).stderr.splitlines()
     assert "python:import__find__load__done: json found=1" in lines
     assert lines == by_gdb(tmp_path, formats, PYTHON, *arguments)
+
+
+def test_the_patched_python_can_be_traced(tmp_path, monkeypatch):
+    need(str(PYTHON))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    python, probe = tmp_path / "python", "python:import__find__load__done"
+    markpatch.enable(PYTHON, probe, format="%s found=%d", output=python)
+    command = python, "-IS", "-c", "import json"
+    printed = capture(*command).stderr.splitlines()
+    markpatch.disable(python, probe, in_place=True)
+    result = capture(sys.executable, "-m", "markpatch", "trace", "-e", "python:import*done", "--json", "--", *command)
+    events = [json.loads(line) for line in result.stdout.splitlines()]
+    assert (result.returncode, events[-1]["args"]) == (0, ["json", 1])
+    assert [f"{event['marker']}: {event['text']}" for event in events] == printed
 
 
 THROWER = """#include <cstdio>

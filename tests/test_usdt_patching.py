@@ -12,6 +12,7 @@ from support.auditing import rules
 from support.processes import Target
 from support.tools import (
     FIXTURES,
+    LINKER_FLAGS,
     binutil,
     build,
     build_text,
@@ -26,6 +27,7 @@ from support.tools import (
 )
 
 import markpatch
+from markpatch.usdt import support
 
 SOURCES = FIXTURES / "usdt"
 both_isas = pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
@@ -75,15 +77,39 @@ def test_a_backtrace_passes_the_site(isa, tmp_path):
     assert run(program, isa=isa).stdout == "%lu reached main: 1\n" * 4 + QUIET
 
 
-@pytest.mark.parametrize(("isa", "flags"), [("x86_64", []), ("x86_64", ["-mavx"]), ("aarch64", [])])
-def test_every_register_and_flag_is_kept(isa, flags, tmp_path):
-    if flags and " avx " not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("this processor has no AVX")
+@pytest.mark.parametrize(
+    ("isa", "feature", "flags"),
+    [
+        ("x86_64", "sse2", []),
+        ("x86_64", "sse2", ["-DX87"]),
+        ("x86_64", "avx", ["-mavx"]),
+        ("x86_64", "avx512bw", ["-DUPPER"]),
+        ("x86_64", "avx512bw", ["-DUPPER", "-DX87", "-mavx"]),
+        ("aarch64", "", []),
+    ],
+)
+def test_every_register_and_flag_is_kept(isa, feature, flags, tmp_path):
+    if feature not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this processor has no {feature}")
     program = build(tmp_path / "live", SOURCES / "live.c", "-O1", *flags, isa=isa)
     assert run(program, isa=isa).stdout == "changed=0 hits=0 misaligned=0\n"
     assert run(switched_on(program, probe="clobber"), isa=isa).stdout == "changed=0 hits=1 misaligned=0\n"
     result = run(switched_on(program), isa=isa)
     assert (result.stdout, result.stderr[:9]) == ("changed=0 hits=0 misaligned=0\n", "app:live:")
+
+
+@pytest.mark.parametrize("processor", ["qemu64", "SandyBridge,check=off"])
+def test_older_processors_save_their_state_in_other_ways(processor, tmp_path):
+    need("qemu-x86_64")
+    program = switched_on(build(tmp_path / "live", SOURCES / "live.c", "-O1", "-DX87"), probe="clobber")
+    assert check("qemu-x86_64", "-cpu", processor, program) == "changed=0 hits=1 misaligned=0\n"
+
+
+@both_isas
+def test_clang_can_compile_the_added_code(isa, tmp_path, monkeypatch):
+    monkeypatch.setattr(support, "_compilers", lambda _: [[*compiler(isa, "clang"), *LINKER_FLAGS["lld"]]])
+    monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
+    assert run(switched_on(forms(tmp_path, isa), "app:[rmfw]*"), isa=isa).stderr.splitlines() == VALUES
 
 
 def test_the_built_in_probe_prints_what_printf_does(tmp_path):

@@ -1,6 +1,8 @@
 #include "usdt.h"
 #include "head.h"
 
+    .arch armv8-a+fp+simd /* which the C beside it is compiled without */
+
 /* The site has pushed x0 and x30, and put its struct site in x0. Every other register comes back
  * as it was, even from a probe that breaks the ABI. markpatch/usdt/aarch64.py knows this frame:
  *

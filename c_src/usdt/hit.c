@@ -98,11 +98,12 @@ static void cpuid(unsigned leaf, unsigned part, unsigned out[4])
     __asm__("cpuid" : "=a"(out[0]), "=b"(out[1]), "=c"(out[2]), "=d"(out[3]) : "a"(leaf), "c"(part));
 }
 
-/* How to save the vector state, in the low two bits, and how many bytes that takes. */
+/* How to save the vector state, in the low three bits, and how many bytes that takes. */
 static u64 ask_processor(void)
 {
     unsigned out[4];
     u64 size = 576;
+    int has_short_masks;
 
     cpuid(1, 0, out);
     if (!(out[2] >> 27 & 1))
@@ -112,8 +113,10 @@ static u64 ask_processor(void)
         if (STATE_MASK >> part & 1 && out[0] + out[1] > size)
             size = (out[0] + out[1] + 63) & ~63u;
     }
+    cpuid(7, 0, out);
+    has_short_masks = (out[1] >> 16 & 1) && !(out[1] >> 30 & 1); /* AVX-512 without kmovq */
     cpuid(13, 1, out);
-    return size | (out[0] & 2 ? STATE_XSAVEC : STATE_XSAVE);
+    return size | ((out[0] & 6) == 6 && !has_short_masks ? STATE_IN_USE : out[0] & 2 ? STATE_XSAVEC : STATE_XSAVE);
 }
 
 static void choose_state_saving(struct hit *hit)
@@ -122,8 +125,8 @@ static void choose_state_saving(struct hit *hit)
 
     if (!known)
         __atomic_store_n(cache, known = ask_processor(), __ATOMIC_RELAXED);
-    hit->state_size = known & ~3ul;
-    hit->state_way = known & 3;
+    hit->state_size = known & ~7ul;
+    hit->state_way = known & 7;
 }
 #endif
 

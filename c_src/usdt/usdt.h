@@ -21,6 +21,7 @@
 #define STATE_FXSAVE 1
 #define STATE_XSAVE 2
 #define STATE_XSAVEC 3
+#define STATE_IN_USE 4 /* xsavec too, and xgetbv tells which parts are in use */
 #define STATE_MASK 0xe7 /* x87, SSE, AVX and AVX-512: what a C function may change */
 
 #ifndef __ASSEMBLER__

@@ -65,6 +65,8 @@ def _before_the_probe(it: SiteInCode, call: Node, loads: set[Node]) -> Iterator[
     )
     for first, verdict in earlier.verdicts.items():
         code = it.code([first, call])
+        if first not in loads and verdict is Verdict.UNSURE and loads & earlier.verdicts.keys():
+            continue  # a path through a call that never returns
         if first not in loads or _is_switch(it, first):
             message = f"the _call slot of '{it.name}' is loaded before _jump_over, or with it, so a hit can be lost"
             fix = "declare both slots volatile, and load _call on the call path; a barrier cannot mend this"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from markpatch.arch import ISAS
 from markpatch.checks.declared import declared_findings
 from markpatch.checks.findings import Finding, Reporter
 from markpatch.elf.file import ElfFile
@@ -32,6 +33,7 @@ def _may_be_loader(elf: ElfFile) -> bool:
 def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]:
     from markpatch.checks import placement
     from markpatch.checks.readers import reader_unordered
+    from markpatch.checks.shortcut import is_plainly_sound
     from markpatch.checks.sites import sites_in_code
     from markpatch.checks.targets import bad_targets
     from markpatch.checks.writers import writer_findings
@@ -50,7 +52,9 @@ def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]
                 )
     innocent: dict[Routine, bool] = {}
     judged = set()
-    for it in sites_in_code(knowledge, markers):
+    keeps_order = ISAS[elf.isa_at(0)].keeps_order  # else the call path's barriers have to be followed too
+    doubtful = [marker for marker in markers if not (keeps_order and is_plainly_sound(knowledge, marker))]
+    for it in sites_in_code(knowledge, doubtful):
         routine = it.graph.routine
         if routine not in innocent:
             innocent[routine] = not touches_slots(it.graph)

@@ -58,10 +58,7 @@ def _doubts(report: Reporter, graph: Graph) -> Iterator[Finding]:
         if facts.is_blind:
             yield report.undecided(check, None, node.address, "a pointer may be to any of many slots")
         for slot in facts.escapes:
-            if slot.role == "jump_over":
-                yield report.undecided(
-                    check, slot.marker, node.address, "the slot's address is stored where it cannot be followed"
-                )
+            yield report.undecided(check, slot.marker, node.address, "the slot's address is stored out of sight")
 
 
 def _apart(report: Reporter, marker: str, judges: list["_Judge"]) -> Iterator[Finding]:

@@ -301,7 +301,7 @@ class _Analysis:
             return [(Node(callee.entry, self._frame_numbers[frame], 0), state)]
         handed = (self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
         facts.hands_slot = any(slot and slot.role == "jump_over" for slot in handed)
-        facts.opaque = not calls.is_pc_thunk(self._program, it)
+        facts.opaque = not calls.pc_thunk_register(self._program, it)
         calls.apply_call(self._known, it, state, facts.looks_up)
         if resume is None:
             if ISAS[it.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
@@ -323,7 +323,7 @@ class _Analysis:
         if target in self._follow:
             return program.routine_at(target, isa) or Routine(None, target, isa, ())
         callee = program.routine_at(target, isa) if self._follows_helpers else None
-        if callee is None or callee.entry != target or calls.is_pc_thunk(program, it):
+        if callee is None or callee.entry != target or calls.pc_thunk_register(program, it):
             return None
         is_small = sum(end - start for start, end in callee.ranges) <= _SMALL_CALLEE
         handed = any(self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)

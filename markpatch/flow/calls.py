@@ -30,7 +30,7 @@ def looked_up(knowledge: Knowledge, isa: IsaName, state: State) -> Atom | None:
 
 def apply_call(knowledge: Knowledge, instruction: Instruction, state: State, result: Atom | None) -> None:
     isa, target = ISAS[instruction.isa], instruction.target
-    if isinstance(target, int) and (register := _pc_thunk(knowledge.program, instruction.isa, target)):
+    if register := pc_thunk_register(knowledge.program, instruction):
         state[register] = constant(instruction.end)
         return
     # A compiler that has seen the callee may keep values in the registers that it leaves alone.
@@ -54,17 +54,14 @@ def _may_survive(knowledge: Knowledge, atom: Atom) -> bool:
     return atom.kind is Kind.NAMED_SLOT
 
 
-def _pc_thunk(program: Program, isa: IsaName, address: int) -> str | None:
-    """The register that a function such as __x86.get_pc_thunk.bx puts its return address in."""
-    first = program.instruction(isa, address) if isa == "i386" else None
+def pc_thunk_register(program: Program, call: Instruction) -> str | None:
+    """The register that a callee such as __x86.get_pc_thunk.bx puts its return address in."""
+    is_call = call.isa == "i386" and call.transfer is Transfer.CALL
+    first = program.instruction(call.isa, call.target) if is_call and isinstance(call.target, int) else None
     if first is None or len(first.sets) != 1 or first.sets[0][1] != Load(SP, 4):
         return None
-    second = program.instruction(isa, first.end)
+    second = program.instruction(call.isa, first.end)
     return first.sets[0][0] if second and second.transfer is Transfer.RETURN else None
-
-
-def is_pc_thunk(program: Program, instruction: Instruction) -> bool:
-    return isinstance(instruction.target, int) and bool(_pc_thunk(program, instruction.isa, instruction.target))
 
 
 def retpoline_register(program: Program, instruction: Instruction) -> str | None:

@@ -56,7 +56,7 @@ class Facts:
     constants_read: list[tuple[int, int]] = field(default_factory=list)  # (address, size)
     writes_memory: bool = False  # other than the stack
     computes: bool = False  # on data that has nothing to do with a slot
-    escapes: list[Slot] = field(default_factory=list)  # slots whose address it stores we know not where
+    escapes: list[Slot] = field(default_factory=list)  # _jump_over slots whose address it stores we know not where
     is_blind: bool = False  # it stores through a pointer that may be to any of many slots
     looks_up: Atom | None = None
     hands_slot: bool = False  # it may pass the address of a _jump_over slot to a callee
@@ -248,7 +248,7 @@ class Evaluator:
                     if kept := {atom for atom in value if known.concerns_slot(atom)}:
                         known.variables[at] |= kept
             else:
-                facts.escapes += [slot for atom in value if (slot := known.slot_of(atom))]
+                facts.escapes += [slot for atom in value if (slot := known.slot_of(atom)) and slot.role == "jump_over"]
 
 
 def _shared(ways: list[frozenset[Read]]) -> frozenset[Read]:

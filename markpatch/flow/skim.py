@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from markpatch.arch.neutral import Expr, Instruction, Load, Op, Transfer
 from markpatch.elf.headers import Machine
+from markpatch.flow.calls import pc_thunk_register
 from markpatch.flow.evaluation import FOLD
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
@@ -17,11 +18,13 @@ def formed_addresses(knowledge: Knowledge, routine: Routine) -> set[int] | None:
     It reads the code once, in order, carrying constants forward along branches and past jumps.
     """
     skim = _Skim(knowledge)
-    for span in routine.ranges:
+    for span in sorted(routine.ranges, key=lambda span: span[0] != routine.entry):
         for instruction in knowledge.program.sweep(routine.isa, *span).values():
             if instruction is None:
                 return None
             skim.arrive(instruction)
+            if register := pc_thunk_register(knowledge.program, instruction):
+                skim.remember(register, [instruction.end], keep=False)
             for expression in [
                 instruction.target,
                 *(part for s in instruction.stores for part in (s.address, s.value)),
@@ -45,7 +48,8 @@ class _Skim:
     def __init__(self, knowledge: Knowledge) -> None:
         self._elf = knowledge.elf
         self._mask = (1 << 8 * self._elf.word) - 1
-        self._got = [knowledge.got] if knowledge.got and self._elf.machine == Machine.I386 else []
+        self._got = knowledge.got if self._elf.machine == Machine.I386 else None
+        self._got_is_spilled = False
         self._places: dict[str, list[int]] = {}
         self._ahead: dict[int, list[dict[str, list[int]]]] = {}
         self._lasting: dict[str, list[int]] = {}
@@ -67,12 +71,13 @@ class _Skim:
 
     def remember(self, place: str, values: list[int], keep: bool) -> None:
         earlier = self._places.pop(place, [])
+        self._got_is_spilled |= place.startswith("sp+") and self._got in values
         if kept := values + earlier if keep else values:
             self._places[place] = list(dict.fromkeys(kept))[:_REMEMBERED]
 
     def values(self, expression: Expr) -> list[int]:
         if isinstance(expression, str):
-            return self._places.get(expression, []) + self._got  # on i386 any register may hold the GOT's address
+            return self._places.get(expression, [])
         found = [value & self._mask for value in self._compute(expression)]
         self.formed.update(found)
         return found
@@ -82,6 +87,8 @@ class _Skim:
             yield expression
         elif isinstance(expression, Load):
             yield from self._places.get(_place(expression.address), ())  # spilled
+            if self._got and self._got_is_spilled and _place(expression.address).startswith("sp+"):
+                yield self._got  # i386 code pushes arguments, so a spill's offset keeps changing
             for address in self.values(expression.address):
                 if self._elf.is_code(address, 4):  # a literal
                     yield int.from_bytes(self._elf.read(address, 4), "little", signed=True)
