@@ -4,6 +4,7 @@ import functools
 import re
 
 _CLONE_SUFFIX = re.compile(r"(?<=.)\..*", re.DOTALL)
+_PART_SUFFIX = re.compile(r"\.(cold|__part)(\.\d+)?$")
 _LONGEST_MANGLED_NAME = 4096
 _DECORATION = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]")
 _LAMBDA = re.compile(r"::(?:['{]lambda|\$_\d)")  # in main or a C function, no parameter list comes before it
@@ -14,6 +15,11 @@ _INNERMOST = re.compile(r"<[^<>]*>|(?<=decltype)\s?\([^()]*\)")
 def base_symbol(symbol: str) -> str:
     """The symbol without what compilers add to copies and parts: .isra.0, .cold, .lto_priv.1."""
     return _CLONE_SUFFIX.sub("", symbol)
+
+
+def whole_name(symbol: str) -> str:
+    """The function that the compiler split a part such as f.cold from. A copy such as f.isra.0 is a whole."""
+    return _PART_SUFFIX.sub("", symbol) if "." in symbol else symbol
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ from markpatch.flow.evaluation import Evaluator
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.values import UNKNOWN, State, numbers
 from markpatch.model import Branch, Marker, Site
+from markpatch.names import whole_name
 
 _FIRST_STEPS = 12
 
@@ -16,8 +17,10 @@ def is_plainly_sound(knowledge: Knowledge, marker: Marker) -> bool:
 
 def _leads_to_marker(knowledge: Knowledge, marker: Marker, site: Site) -> bool:
     evaluator, address = Evaluator(knowledge), site.call_path
-    routine = knowledge.program.routine_at(site.address, site.isa) if site.symbol else None
-    if address is None or (routine and address not in routine):
+    if address is None:
+        return False
+    holder = knowledge.elf.symbols.function_at(address)
+    if site.symbol and whole_name(site.symbol) != (holder and whole_name(holder.name or "")):
         return False
     state: State = {}
     for _ in range(_FIRST_STEPS):

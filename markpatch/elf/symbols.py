@@ -94,6 +94,16 @@ class SymbolTable:
         offsets, at = set(), -1
         while (at := self._names.find(prefix, at + 1)) >= 0:
             offsets.add(at)
+        return self._indexes_named_at(offsets)
+
+    def containing(self, text: bytes) -> Iterator[Symbol]:
+        offsets: set[int] = set()
+        at = -1
+        while (at := self._names.find(text, earlier := at + 1)) >= 0:
+            offsets.update(range(max(self._names.rfind(b"\0", earlier, at) + 1, earlier), at + 1))
+        return self._within_budget(self._indexes_named_at(offsets))
+
+    def _indexes_named_at(self, offsets: set[int]) -> Iterable[int]:
         return compress(count(), map(offsets.__contains__, self._column("I", 0))) if offsets else ()
 
     def named(self, name: str) -> list[Symbol]:

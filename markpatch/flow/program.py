@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,8 +13,8 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Function
 from markpatch.elf.unwind import Frame, arm_frames, dwarf_frames
 from markpatch.model import IsaName
+from markpatch.names import whole_name
 
-_PART = re.compile(r"\.(cold|__part)(\.\d+)?$")
 _MOST_CACHED = 200_000
 
 
@@ -126,7 +125,7 @@ class Program:
                         yield instruction.end, stop
 
     def _routine_of(self, function: Function) -> Routine:
-        name = _PART.sub("", function.name or "")
+        name = whole_name(function.name or "")
         parts = self._split.get(name, [function])
         wholes = [part for part in parts if part.name == name]
         if len(wholes) > 1:  # static functions of one name: a part belongs to the one that jumps to it
@@ -152,7 +151,10 @@ class Program:
     @functools.cached_property
     def _split(self) -> dict[str, list[Function]]:
         """The functions that have parts, with those parts."""
+        symbols = self.elf.symbols
+        split = {whole_name(part.name) for text in (b".cold", b".__part") for part in symbols.containing(text)}
         groups: dict[str, list[Function]] = defaultdict(list)
-        for function in self.elf.symbols.functions():
-            groups[_PART.sub("", function.name or "")].append(function)
-        return {name: group for name, group in groups.items() if any(part.name != name for part in group)}
+        for function in symbols.functions() if split else ():
+            if (name := whole_name(function.name or "")) in split:
+                groups[name].append(function)
+        return groups

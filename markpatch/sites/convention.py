@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
 from markpatch.model import Import, Marker, Pointer, Site, Slots
-from markpatch.names import base_symbol
+from markpatch.names import base_symbol, whole_name
 from markpatch.sites.saved import first_pointer
 from markpatch.sites.slots import slot_state
 
@@ -126,7 +126,7 @@ class _Pairing:
 
     def _function_of(self, code: Pointer) -> str | None:
         function = self._image.symbols.function_at(self._image.code_address(code)) if isinstance(code, int) else None
-        return re.sub(r"\.cold(\.\d+)?$", "", function.name) if function and function.name else None
+        return whole_name(function.name) if function and function.name else None
 
     def _home(self, symbol: Symbol, code: Pointer) -> object:
         """What the symbols of one definition share: their file, and their function if slots reveal it."""
