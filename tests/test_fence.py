@@ -107,6 +107,21 @@ def test_acquire_and_release_forms_need_no_added_code(tmp_path):
     assert (program.stat().st_size, rules(program)) == (size, [])
 
 
+@pytest.mark.parametrize(
+    ("isa", "merged"),
+    [
+        ("aarch64", "ldr x0, =probe; ldr x1, =__mark_m_jump_call; ldr x2, [x1]; stp x2, x0, [x1, #-16]"),
+        ("arm", "ldr r1, =probe; ldr r2, =__mark_m_jump_call; ldr r0, [r2]; strd r0, r1, [r2, #-8]"),
+        ("thumb", "ldr r1, =probe; ldr r2, =__mark_m_jump_over; ldr r0, [r2, #8]; strd r0, r1, [r2]"),
+    ],
+)
+def test_a_merged_pair_is_split_with_the_probe_first(isa, merged, tmp_path):
+    program = assembled_site(tmp_path, isa, before=merged)
+    assert rules(program) == ["install-unordered"]
+    markpatch.fence(program, in_place=True)
+    assert (rules(program), run(program, isa=isa).stdout) == ([], "hit\n")
+
+
 def test_a_non_temporal_store_gets_an_sfence(tmp_path):
     text = """#include "markers.h"
     #include <stdio.h>

@@ -10,7 +10,7 @@ import time
 import pytest
 from support.processes import NOBODY, Target, build_target, fork_unprivileged, open_directory, unprivileged_cli
 from support.schemas import validated
-from support.tools import capture, cli, need
+from support.tools import FIXTURES, build, capture, cli, need
 
 import markpatch
 from markpatch.live import maps
@@ -142,3 +142,15 @@ def test_refusals_name_the_cause(directory, monkeypatch):
         assert (status, "another tracer" in err) == (2, True)
         assert target.ask()[1] == []
     assert "no such process" in cli("list", "--pid", target.pid).err
+
+
+def test_the_tool_and_a_busy_runtime_never_undo_each_other(directory):
+    runtime = markpatch.build_runtime(directory / "runtime").with_suffix(".a")
+    for layout in ("-DNOP", "-DMARK_SLOTS"):
+        program = build(directory / "attacher", FIXTURES / "outside/attacher.c", "-O2", layout, str(runtime))
+        with Target(program) as target:
+            for _ in range(40):
+                markpatch.enable_process(target.pid, "shared", probe="tool_probe")
+                assert target.ask()[0] == "lost=0 tool=1"
+                markpatch.disable_process(target.pid, "shared")
+                assert target.ask()[0] == "lost=0 tool=0"

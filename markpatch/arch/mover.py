@@ -1,6 +1,7 @@
 """What markpatch needs to know of an instruction set to move code and add barriers."""
 
 import abc
+import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal
 
@@ -10,6 +11,8 @@ from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.model import IsaName
 
 Barrier = Literal["loads", "stores", "full"]
+
+_PAIR = re.compile(r"(?:stp|strd) (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
 
 
 class Mover(abc.ABC):
@@ -28,6 +31,15 @@ class Mover(abc.ABC):
     def strengthened(self, instruction: Instruction) -> bytes | None:
         """The acquiring form of a load, or the releasing form of a store, if it has one of the same size."""
         return None
+
+    def half(self, instruction: Instruction, index: int) -> bytes:
+        """One of the two stores that an instruction makes of a pair of registers."""
+        match = _PAIR.fullmatch(instruction.text)
+        if match is None:
+            raise CannotEncodeError(f"`{instruction.text}` cannot be split into two stores")
+        offset = int(match[4] or "0", 0) + index * instruction.stores[0].size
+        name = "stur" if offset < 0 and self.isa == "aarch64" else "str"
+        return assemble(self.isa, f"{name} {match[1 + index]}, [{match[3]}, #{offset:#x}]")
 
     @abc.abstractmethod
     def jump(self, source: int, target: int) -> bytes:

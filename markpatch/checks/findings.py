@@ -124,6 +124,7 @@ class Repair(NamedTuple):
     second: int
     isa: IsaName
     after_first: bool  # the barrier's place: just after the first, or just before the second
+    leading_half: int = 0  # where both are one instruction, which of its two stores must come first
 
 
 @dataclass(frozen=True, slots=True)

@@ -204,16 +204,21 @@ class _Judge:
             return self._report.undecided("the order of a loader's stores", self._marker, node.address, why)
         intent = next((store.intent for store in self.stores[node] if store.is_switch), None)
         if intent is None:
-            roles = {read.slot.role for access in facts.stores for read in dependencies(access.value)}
-            intent = "remove" if "jump_over" in roles and "jump_call" not in roles else "install"
+            sources = {read.slot.role for access in facts.stores for read in dependencies(access.value)}
+            intent = "remove" if "jump_over" in sources and "jump_call" not in sources else "install"
         intent = "remove" if intent == "remove" else "install"
         one, two = _ORDER[intent]
         message = (
             f"the stores to _call and _jump_over of '{self._marker}' are merged into one instruction, "
             f"whose halves another CPU can see in either order, {_HARM[intent]}"
         )
+        roles = [f"_{access.slot.role}" for access in facts.stores]
+        repair = None
+        if len(instruction.stores) == 2 and sorted(roles) == sorted((one, two)):  # a pair of registers
+            repair = Repair("stores", node.address, node.address, instruction.isa, False, roles.index(one))
+        fix = None if repair else _SOURCE_FIX.format(one, two)
         return self._report(
-            f"{intent}-unordered", self._marker, node.address, message, [instruction], fix=_SOURCE_FIX.format(one, two)
+            f"{intent}-unordered", self._marker, node.address, message, [instruction], fix=fix, repair=repair
         )
 
     def _restore_saved(self, node: Node) -> Iterator[Finding]:

@@ -1,7 +1,6 @@
 """Printing. Text from a binary passes through `printable` on its way out."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -39,6 +38,8 @@ def styled(text: str, style: str | None = None) -> str:
 
 
 def print_json(document: object) -> None:
+    import json
+
     print(json.dumps(document, indent=2))
 
 

@@ -16,6 +16,7 @@ SIZE_FIELD = {4: 8, 8: 16}
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
 _IS_FUNCTION = bytes(info & 15 in (STT_FUNC, STT_GNU_IFUNC) for info in range(256))
 _BLOCK_BITS = 14
+_FEW_BLOCKS = 4
 
 # (index, section, value) to an address: an object file's values count from their sections.
 Locator = Callable[[int, int, int], int]
@@ -115,8 +116,8 @@ class SymbolTable:
 
     def function_at(self, address: int) -> Function | None:
         """The function that starts last before an address, or an alias of it, if that reaches the address."""
-        for block in reversed(range(bisect.bisect(self._blocks, address >> _BLOCK_BITS))):
-            starts, indexes = self._functions_in(self._blocks[block])
+        for block in self._blocks_down_from(address >> _BLOCK_BITS):
+            starts, indexes = self._functions_in(block)
             if (position := bisect.bisect(starts, address)) > 0:
                 first = bisect.bisect_left(starts, starts[position - 1])
                 aliases = map(self._function, indexes[first : min(position, first + 16)])
@@ -212,6 +213,19 @@ class SymbolTable:
     def _blocks(self) -> list[int]:
         return sorted(self._unsorted)
 
+    def _blocks_down_from(self, top: int) -> Iterator[int]:
+        yield top
+        yield from (self._blocks[at] for at in reversed(range(bisect.bisect_left(self._blocks, top))))
+
+    def _members(self, block: int) -> list[int]:
+        """The first few blocks are picked out by one byte of their addresses, which is quicker than grouping all."""
+        if self._locate or len(self._sorted) >= _FEW_BLOCKS:
+            return self._unsorted.get(block, [])
+        wanted, values, infos = block << _BLOCK_BITS >> 16 & 0xFF, self._values, self._infos
+        plane = bytes(self._column("B", 10 if self._machine.word == 8 else 6))
+        near = compress(count(), plane.translate(bytes(byte == wanted for byte in range(256))))
+        return [index for index in near if values[index] >> _BLOCK_BITS == block and _IS_FUNCTION[infos[index]]]
+
     def _functions_in(self, block: int) -> tuple[list[int], list[int]]:
         """The starts and indexes of those with a size. Among aliases, globals come first."""
         if block not in self._sorted:
@@ -220,6 +234,6 @@ class SymbolTable:
                 self._column("Q", 16) if wide else self._column("I", 8),
                 self._column("H", 6 if wide else 14),
             )
-            found = sorted((self._values[i] & mask, -i) for i in self._unsorted[block] if sizes[i] and sections[i])
+            found = sorted((self._values[i] & mask, -i) for i in self._members(block) if sizes[i] and sections[i])
             self._sorted[block] = [start for start, _ in found], [-index for _, index in found]
         return self._sorted[block]

@@ -1,6 +1,7 @@
 """Plans barriers: those that the audit found missing, or full ones at given instructions."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 
 from markpatch.arch.arm import OTHER_MODE
@@ -40,17 +41,30 @@ class FencePlan:
         self._detours = Detours(Knowledge(self._program, markers), fixed_sites(markers))
         self._in_place: dict[int, Edit] = {}
         self._before: dict[int, Barrier] = {}
+        self._splits: dict[int, Code] = {}
         self._after: dict[int, Barrier] = {}
         self.extension: Extension | None = None
         self.additions: list[Edit] = []
 
     def repair(self, repairs: Iterable[Repair]) -> None:
         for repair in sorted(set(repairs)):
+            if repair.first == repair.second:
+                self._splits[repair.first] = functools.partial(self._split, repair)
+                continue
             # A release orders what came before it, and an acquire what comes after.
             if self._strengthen(repair.isa, repair.second if repair.accesses == "stores" else repair.first):
                 continue
             places, address = (self._after, repair.first) if repair.after_first else (self._before, repair.second)
             places[address] = repair.accesses if places.get(address, repair.accesses) == repair.accesses else "full"
+
+    def _split(self, repair: Repair, isa: IsaName, _at: int) -> bytes:
+        mover, merged = MOVERS[isa], self._program.instruction(isa, repair.first)
+        assert merged is not None  # the audit decoded it
+        return (
+            mover.half(merged, repair.leading_half)
+            + mover.barrier("stores")
+            + mover.half(merged, 1 - repair.leading_half)
+        )
 
     def _strengthen(self, isa: IsaName, address: int) -> bool:
         instruction = self._program.instruction(isa, address)
@@ -79,8 +93,11 @@ class FencePlan:
         return f"{self._elf.path}: cannot put a barrier at {address:#x}: {why}; in the source, {_IN_SOURCE[kind]}"
 
     def edits(self) -> list[Edit]:
-        kinds = self._after | self._before
-        insertions = {at: Insertion(_barrier(self._before.get(at)), _barrier(self._after.get(at))) for at in kinds}
+        kinds: dict[int, Barrier] = {**dict.fromkeys(self._splits, "stores"), **self._after, **self._before}
+        insertions = {
+            at: Insertion(_barrier(self._before.get(at)), _barrier(self._after.get(at)), self._splits.get(at))
+            for at in kinds
+        }
         windows: list[Window] = []
         refusals = []
         self._detours.start(insertions, self._detours.fixed)
@@ -101,7 +118,7 @@ class FencePlan:
             try:
                 edits += trampolines.emit(self._strengthened(window), "barrier")
             except CannotEncodeError as why:
-                raise RefusedError(self._refusal(window.start, "full", str(why))) from None
+                raise RefusedError(self._refusal(window.start, kinds.get(window.start, "full"), str(why))) from None
         return [*self._in_place.values(), *edits]
 
     def _strengthened(self, window: Window) -> Window:

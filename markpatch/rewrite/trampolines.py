@@ -20,6 +20,7 @@ Code = Callable[[IsaName, int], bytes]  # for an instruction set and an address
 class Insertion:
     before: Code | None = None
     after: Code | None = None
+    instead: Code | None = None
 
 
 def code_edit(elf: ElfFile, subject: str, isa: IsaName, address: int, new: bytes) -> Edit:
@@ -70,7 +71,10 @@ class Trampolines:
                 rows.append((len(code), instruction.address, True))
                 code += mover.call_as_jump(instruction, start + len(code))
                 break
-            code += b"" if instruction.traits & Trait.PADDING else mover.move(instruction, start + len(code))
+            if insertion.instead:
+                code += insertion.instead(window.mode, start + len(code))
+            elif not instruction.traits & Trait.PADDING:
+                code += mover.move(instruction, start + len(code))
             rows.append((len(code), instruction.end, pushed))
             code += insertion.after(window.mode, start + len(code)) if insertion.after else b""
         if not is_call and all(map(falls_through, window.instructions)):

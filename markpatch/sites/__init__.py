@@ -1,7 +1,6 @@
 """Readers that turn an image into markers, one for each way of describing them."""
 
 import dataclasses
-import difflib
 import fnmatch
 from collections.abc import Sequence
 
@@ -94,6 +93,8 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
 def _advice(pattern: str, names: set[str], why_none: str) -> str:
     if not names:
         return f": {why_none}"
+    import difflib
+
     bare = pattern.strip("*?")
     near = difflib.get_close_matches(bare, sorted(names)) or sorted(name for name in names if bare in name)[:3]
     if not near:
