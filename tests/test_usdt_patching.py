@@ -186,6 +186,8 @@ HEMMED = {
     "a branch": "test %%edi, %%edi; jne 2f; 1: NOTE 2: dec %%edi; jg 1b",
     "a table of offsets": "lea 3f(%%rip), %%rdx; movslq (%%rdx,%%rdi,4), %%rax; add %%rdx, %%rax; jmp *%%rax;"
     "1: NOTE 2: .pushsection .rodata; .balign 4; 3: .long 1b - 3b, 2b - 3b; .popsection",
+    "a table of wide offsets": "lea 3f(%%rip), %%rdx; add (%%rdx,%%rdi,8), %%rdx; jmp *%%rdx;"
+    "1: NOTE 2: .pushsection .rodata; .balign 8; 3: .quad 1b - 3b, 2b - 3b; .popsection",
     "a pointer": "jmp *3f(%%rip); 1: NOTE 2: .pushsection .data; .balign 8; 3: .quad 2b, 1b; .popsection",
     "label arithmetic": "lea 1f(%%rip), %%rax; imul %%edi, %%edi; add %%rdi, %%rax; jmp *%%rax; 1: NOTE 2:",
     "another probe": "jmp 1f; 1: NOTE OTHER",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from markpatch.elf.headers import Machine, TextBudget, text_at
 
-STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
+STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 4, 6, 10
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
 SIZE_FIELD = {4: 8, 8: 16}
 _IS_FILE = bytes(info == STT_FILE for info in range(256))

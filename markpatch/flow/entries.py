@@ -140,6 +140,8 @@ class Entries:
                 if not elf.holds(at, 4):
                     break
                 target = base + int.from_bytes(elf.read(at, 4), "little", signed=True)
+                if target in (base, base - 1):
+                    continue  # the upper half of an entry, in the large code model
                 if not elf.is_code(target):
                     break
                 yield target

@@ -1,7 +1,7 @@
 /* The assembly that differs between instruction sets. Internal.
  *
  * Each set defines:
- *   MARK__NOP_SITE    the site of the nop layout, from label 1 to label 2
+ *   MARK__NOP_SITE    the site of the nop layout, from label 21 to label 2
  *   MARK__NOP_KIND    its record's kind; MARK__NOP_DETAIL is that record's detail
  *   MARK__SLOT_JUMP   a jump through the pointer at label 7, ending from label 8 to 9
  *   MARK__SLOT_SCRATCH  what that jump clobbers
@@ -10,6 +10,7 @@
  *   MARK__ADDRESS     puts a hidden symbol's address in %0, with no relocation at load time
  *   MARK__ACQUIRE     orders the site before the loads of its call path
  *
+ * No label is made of ones and zeros, as clang's Intel syntax would read a reference to it as binary.
  * Every site is switched by one store that the architecture allows while other cores run it.
  */
 #ifndef MARKPATCH_ARCH_H
@@ -19,7 +20,7 @@
 
 /* "test $rel32, %eax" and "jmp rel32" differ in their first byte only. Instructions are
  * written as bytes or in both dialects so that -masm=intel works. */
-#define MARK__NOP_SITE "1: .byte 0xa9\n.long %l[mark__on] - . - 4\n2:\n"
+#define MARK__NOP_SITE "21: .byte 0xa9\n.long %l[mark__on] - . - 4\n2:\n"
 #define MARK__NOP_KIND MARKPATCH_NOP
 #define MARK__NOP_DETAIL "0"
 #define MARK__JUMP "jmp"
@@ -48,7 +49,7 @@
 
 #elif defined(__aarch64__)
 
-#define MARK__NOP_SITE "1: nop\n2:\n"
+#define MARK__NOP_SITE "21: nop\n2:\n"
 #define MARK__NOP_KIND MARKPATCH_NOP
 #define MARK__NOP_DETAIL "0"
 #define MARK__SLOT_JUMP "adrp x16, 7f\nldr x16, [x16, :lo12:7f]\n8: br x16\n9:\n"
@@ -70,11 +71,11 @@
 #ifdef __thumb__
 /* Only the 16-bit nop and b may replace each other in running code, and that b reaches
  * 2 KiB. So the site steps over a long branch, and is switched on by becoming a nop. */
-#define MARK__NOP_SITE "1: b 3f\n2: b %l[mark__on]\n3:\n"
+#define MARK__NOP_SITE "21: b 3f\n2: b %l[mark__on]\n3:\n"
 #define MARK__NOP_KIND MARKPATCH_SKIP
 #define MARK__NOP_DETAIL "3b - ."
 #else
-#define MARK__NOP_SITE "1: nop\n2:\n"
+#define MARK__NOP_SITE "21: nop\n2:\n"
 #define MARK__NOP_KIND MARKPATCH_NOP
 #define MARK__NOP_DETAIL "0"
 #endif

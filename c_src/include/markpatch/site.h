@@ -35,7 +35,7 @@
  * fold the jump, nor hoist its load, nor share it between markers. */
 #define MARK__ASM_GOTO(name, has_inline)                                              \
     __asm__ __inline__ goto(                                                          \
-        MARK__LABEL("__mark_kprobe_" name) "1:\n" MARK__SLOT_JUMP                     \
+        MARK__LABEL("__mark_kprobe_" name) "21:\n" MARK__SLOT_JUMP                     \
         "3:\n" MARK__PAD MARK__JUMP " %l[mark__on]\n"                                 \
         MARK__INLINE_PATH_##has_inline                                                \
         "5:\n" MARK__PAD                                                              \
@@ -44,7 +44,7 @@
         MARK__SLOT("__mark_" name "_jump_over", "5b")                                 \
         MARK__SLOT("__mark_" name "_jump_call", "3b")                                 \
         MARK__INLINE_SLOT_##has_inline(name) MARK__POINTER "5b\n.popsection\n"        \
-        MARK__RECORD("%%", MARKPATCH_SLOT, #has_inline, "9b - 8b", name, "1b", "%l[mark__on]", "7b - .") \
+        MARK__RECORD("%%", MARKPATCH_SLOT, #has_inline, "9b - 8b", name, "21b", "%l[mark__on]", "7b - .") \
         : : : MARK__SLOT_SCRATCH : MARK__TARGETS_##has_inline)
 #define MARK__TARGETS_0 mark__on
 #define MARK__TARGETS_1 mark__on, mark__inline
@@ -60,7 +60,7 @@
 #define MARK__ASM_GOTO(name, has_inline)                                              \
     __asm__ __inline__ goto(                                                          \
         MARK__LABEL("__mark_kprobe_" name) MARK__NOP_SITE                             \
-        MARK__RECORD("%%", MARK__NOP_KIND, #has_inline, "2b - 1b", name, "1b", "%l[mark__on]", MARK__NOP_DETAIL) \
+        MARK__RECORD("%%", MARK__NOP_KIND, #has_inline, "2b - 21b", name, "21b", "%l[mark__on]", MARK__NOP_DETAIL) \
         : : : : mark__on)
 #define MARK__IF_INLINE_TARGET_1(...)
 #define MARK__WANTS_INLINE(marker) __atomic_load_n(&(marker)->run_inline, __ATOMIC_RELAXED)
@@ -108,10 +108,10 @@
  * The strings are not mergeable: GNU ld misreads a PC-relative REL reference to a merged one. */
 #define MARK__DESCRIBE(name, format)                                                  \
     __asm__ __inline__(                                                               \
-        "1:\n.pushsection .rodata.markpatch,\"a?\",%progbits\n"                       \
+        "21:\n.pushsection .rodata.markpatch,\"a?\",%progbits\n"                       \
         "2: .asciz " MARK__TEXT(MARK__TEXT(format)) "\n"                              \
         "3: .asciz " MARK__TEXT(MARK__TEXT(__FILE__)) "\n.popsection\n"               \
-        MARK__RECORD("%", MARKPATCH_USE, "0", "0", name, "1b", "2b", "3b - .")        \
+        MARK__RECORD("%", MARKPATCH_USE, "0", "0", name, "21b", "2b", "3b - .")        \
         MARK__ONCE(".data.markpatch", MARK__MARKER(name), MARK__POINTER_SIZE)         \
         MARK__CALL_SYMBOL(name) MARK__POINTER "__mark_empty_function, __mark_empty_function, 0, 0\n" \
         ".long 8\n.byte " MARK__TEXT(MARK__FIRST_WISH) ", 0, 0, 0\n"                  \

@@ -57,9 +57,9 @@ template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(
     {                                                                                      \
         MARK__EACH(MARK__COPY, __VA_ARGS__)                                                \
         __asm__ __volatile__ __inline__(                                                   \
-            "1: nop\n.pushsection .note.stapsdt,\"?\",%%note\n.balign 4\n"                 \
+            "21: nop\n.pushsection .note.stapsdt,\"?\",%%note\n.balign 4\n"                 \
             ".long 8, 3f - 2f, 3\n.asciz \"stapsdt\"\n"                                    \
-            "2: " MARK__POINTER "1b, _.stapsdt.base, " MARK__SEMAPHORE(name) "\n"          \
+            "2: " MARK__POINTER "21b, _.stapsdt.base, " MARK__SEMAPHORE(name) "\n"          \
             ".asciz \"mark\", \"" name "\", \"" MARK__EACH_WITH(" ", MARK__OPERAND_TEXT, __VA_ARGS__) "\"\n" \
             "3: .balign 4\n.popsection\n"                                                  \
             ".ifndef _.stapsdt.base\n"                                                     \
