@@ -301,3 +301,11 @@ def test_mark_attach_on_aarch64(tmp_path):
     result = run(program, isa="aarch64", env=os.environ | {"COUNT": "app:floats"})
     assert (result.stdout, result.stderr) == (QUIET + "1 hits, last '1.5 1.5 0.100000001'\n", VALUES[2] + "\n")
     assert markers(program)["app:floats"].state == "call"
+
+
+def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):
+    program = forms(tmp_path, "x86_64")
+    monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
+    monkeypatch.setenv("CC", "cc '")
+    status, _, err = cli("enable", program, "app:text", "--dry-run")
+    assert (status, "$CC" in err) == (2, True)

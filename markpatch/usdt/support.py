@@ -47,7 +47,10 @@ class Support(NamedTuple):
 
 def _compilers(machine: ProbeMachine) -> Iterator[list[str]]:
     if machine.triple.startswith(platform.machine()):
-        yield from ([shlex.split(os.environ["CC"])] if os.environ.get("CC") else [])
+        try:
+            yield shlex.split(os.environ.get("CC", ""))
+        except ValueError as error:
+            raise RefusedError(f"cannot read the compiler command in $CC: {error}") from error
         yield ["cc"]
     yield [f"{machine.triple}-gcc"]
     yield ["clang", f"--target={machine.triple}", "-fuse-ld=lld"]
