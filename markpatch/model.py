@@ -40,6 +40,11 @@ class Slots:
     jump_inline: int | None
     off_value: Pointer | None  # what jump_over holds when off; None if that is lost
 
+    def by_role(self) -> dict[str, int]:
+        """The address of each slot that the site has."""
+        roles = {"jump_over": self.jump_over, "jump_call": self.jump_call, "jump_inline": self.jump_inline}
+        return {role: address for role, address in roles.items() if address is not None}
+
 
 @dataclass(frozen=True, slots=True)
 class Register:

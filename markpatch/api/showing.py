@@ -69,9 +69,9 @@ def _site_view(image: Image, site: Site) -> SiteView:
     notes[start].append(f"site ({site.state or 'damaged'})")
     slots = []
     if isinstance(switch := site.switch, Slots):
-        roles = {"jump_over": switch.jump_over, "jump_call": switch.jump_call, "jump_inline": switch.jump_inline}
-        slots = [_slot(image, role, address) for role, address in roles.items() if address is not None]
-        targets = {role: image.pointer(at) for role, at in roles.items() if at is not None and role != "jump_over"}
+        roles = switch.by_role()
+        slots = [_slot(image, role, address) for role, address in roles.items()]
+        targets = {role: image.pointer(at) for role, at in roles.items() if role != "jump_over"}
         for role, value in {**targets, "off": switch.off_value}.items():
             if isinstance(value, int):
                 notes[image.code_address(value)].append(f"{role.removeprefix('jump_')} target")

@@ -22,8 +22,6 @@ from markpatch.sites.table import read_table
 if TYPE_CHECKING:
     from markpatch.usdt.planning import ProbePlan
 
-_DT_FLAGS_1, _PIE = 0x6FFFFFFB, 0x08000000
-
 
 class _Request(NamedTuple):
     wanted: Wanted
@@ -87,11 +85,7 @@ def _library_name(where: str, library: PathLike) -> str:
     if name.startswith(("$ORIGIN", "${ORIGIN}")) or ("/" not in name and not os.path.exists(name) and ".so" in name):
         return name
     target, loaded = open_linked(where)[0], open_linked(name)[0]
-    if (
-        loaded.machine != target.machine
-        or not loaded.is_position_independent
-        or loaded.dynamic.get(_DT_FLAGS_1, 0) & _PIE
-    ):
+    if loaded.machine != target.machine or loaded.is_program:
         raise RefusedError(f"{name}: is not a shared library for the machine of {where}")
     return os.path.abspath(name)
 

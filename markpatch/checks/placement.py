@@ -18,7 +18,7 @@ def slot_memory(knowledge: Knowledge, marker: Marker) -> Iterator[Finding]:
     places = dict.fromkeys(marker.call_slots, marker.sites[0])
     for site in marker.sites:
         if isinstance(switch := site.switch, Slots):
-            places |= dict.fromkeys(filter(None, (switch.jump_over, switch.jump_call, switch.jump_inline)), site)
+            places |= dict.fromkeys(switch.by_role().values(), site)
     for address, site in places.items():
         role = knowledge.slots[address].role
         what = f"the _{role} slot of '{marker.name}', at {address:#x},"

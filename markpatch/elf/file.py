@@ -11,6 +11,7 @@ from markpatch.elf import added, headers
 from markpatch.elf.headers import Machine, Section
 from markpatch.elf.image import Image, Note, parse_notes
 from markpatch.elf.relocations import (
+    DT_FLAGS_1,
     DT_STRSZ,
     DT_STRTAB,
     DT_SYMTAB,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from markpatch.elf.lines import LineTable
 
 Contents = bytes | mmap.mmap
+_DF_1_PIE = 0x8000000
 
 
 def map_file(path: str) -> tuple[Contents, os.stat_result]:
@@ -102,6 +104,11 @@ class ElfFile(Image):
     @property
     def is_position_independent(self) -> bool:
         return self.header.type == headers.ET_DYN
+
+    @property
+    def is_program(self) -> bool:
+        """As opposed to a shared library."""
+        return not self.is_position_independent or bool(self.dynamic.get(DT_FLAGS_1, 0) & _DF_1_PIE)
 
     @functools.cached_property
     def dynamic(self) -> dict[int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import SHF_ALLOC, SHT_NOBITS, SHT_PROGBITS
+from markpatch.elf.headers import SHF_ALLOC, SHT_PROGBITS
 from markpatch.elf.relocations import word_code
 from markpatch.model import Pointer
 
@@ -19,7 +19,6 @@ def data_ranges(elf: ElfFile, with_code: bool = False) -> list[tuple[int, int]]:
         for section in elf.sections
         if section.flags & SHF_ALLOC
         and section.type in (SHT_PROGBITS, *_ARRAYS)
-        and section.type != SHT_NOBITS
         and elf.holds(section.address, section.size)
         and (with_code or not elf.is_code(section.address))
     ]

@@ -166,14 +166,9 @@ class _Analysis:
             return
 
     def _instruction(self, node: Node) -> Instruction | None:
-        program = self._program
-        instruction = program.instruction(self._frames[node.frame].routine.isa, node.address)
-        if instruction is None:
-            if not program.is_data(node.address):
-                self._graph.undecoded.add(node.address)
-            return None
-        if register := calls.retpoline_register(program, instruction):
-            return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
+        instruction = self._peek(node.frame, node.address)
+        if instruction is None and not self._program.is_data(node.address):
+            self._graph.undecoded.add(node.address)
         return instruction
 
     def _is_inside(self, frame: int, address: int) -> bool:
@@ -210,8 +205,9 @@ class _Analysis:
 
     def _peek(self, frame: int, address: int) -> Instruction | None:
         instruction = self._program.instruction(self._frames[frame].routine.isa, address)
-        register = calls.retpoline_register(self._program, instruction) if instruction else None
-        return dataclasses.replace(instruction, target=register) if instruction and register else instruction
+        if instruction and (register := calls.retpoline_register(self._program, instruction)):
+            return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
+        return instruction
 
     def _successors(self, node: Node, it: Instruction, facts: Facts, state: State) -> list[tuple[Node, State]]:
         if it.address in self._known.switches:

@@ -40,13 +40,7 @@ class Knowledge:
                 following = switch.address + len(switch.off)
                 self.switches[switch.address] = (switch.off_target or following, switch.on_target or following)
             elif isinstance(switch, Slots):
-                roles = {
-                    "jump_over": switch.jump_over,
-                    "jump_call": switch.jump_call,
-                    "jump_inline": switch.jump_inline,
-                }
-                present = {address: Slot(marker.name, role, address) for role, address in roles.items() if address}
-                self.slots |= present
+                self.slots |= {address: Slot(marker.name, role, address) for role, address in switch.by_role().items()}
                 for state, pointer in slot_targets(self.elf, switch).items():
                     if isinstance(pointer, int):
                         self.slot_targets[switch.jump_over].add(self.elf.code_address(pointer))

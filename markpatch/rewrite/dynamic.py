@@ -17,7 +17,7 @@ from markpatch.rewrite.layout import SHT_GNU_VERSYM, round_up
 
 MOST_IMPORTS = 8
 SPARE_ENTRIES = 24  # in a copy of the dynamic section; those left over serve later extensions
-_DF_BIND_NOW, _DF_1_NOW, _DF_1_PIE = 8, 1, 0x8000000
+_DF_BIND_NOW, _DF_1_NOW = 8, 1
 _WEAK, _UNVERSIONED = 2 << 4, 1
 # glibc adds the load address to these entries, in place.
 _REBASED = (
@@ -36,7 +36,7 @@ class DynamicEditor:
 
     def __init__(self, elf: ElfFile, extension: Extension, data_address: int) -> None:
         tags = elf.dynamic
-        is_program = not elf.is_position_independent or tags.get(dt.DT_FLAGS_1, 0) & _DF_1_PIE
+        is_program = elf.is_program
         if not tags or (is_program and not any(segment.type == headers.PT_INTERP for segment in elf.segments)):
             kind = "a static PIE" if elf.is_position_independent else "statically linked"
             raise RefusedError(f"{elf.path}: is {kind}, so no dynamic linker runs to load or look up anything for it")
