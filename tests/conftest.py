@@ -2,7 +2,13 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.release import unpack_release  # noqa: E402
 from support.tools import fixture_build  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return unpack_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture

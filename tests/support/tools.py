@@ -78,12 +78,13 @@ def check(*command, **options):
     return result.stdout
 
 
-def build(output, *arguments, isa="x86_64", cc="gcc", ld=None):
-    """Compile with warnings as errors. A Path is a source file, and a str a flag."""
+def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None):
+    """Compile with warnings as errors. A Path is a source file, and a str a flag. `include` holds another header."""
     cxx = any(isinstance(argument, Path) and argument.suffix == ".cpp" for argument in arguments)
     if ld:
         need(LINKERS[ld])
-    command = [*compiler(isa, cc, cxx), *STRICT, *markpatch.cflags(), f"-I{FIXTURES}", *LINKER_FLAGS.get(ld, [])]
+    includes = f"-I{include or markpatch.include_dir()}", f"-I{FIXTURES}"
+    command = [*compiler(isa, cc, cxx), *STRICT, *includes, *LINKER_FLAGS.get(ld, [])]
     check(*command, *arguments, "-o", output)
     return output
 
