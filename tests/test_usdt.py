@@ -5,7 +5,19 @@ import struct
 
 import pytest
 from support.schemas import validated
-from support.tools import ISAS, binutil, build_text, check, cli, fixture_build, isa_name, markers, need, overwrite
+from support.tools import (
+    ISAS,
+    binutil,
+    build_text,
+    check,
+    cli,
+    fixture_build,
+    isa_name,
+    markers,
+    need,
+    overwrite,
+    with_sdt,
+)
 
 import markpatch
 from markpatch.elf.headers import Machine
@@ -14,7 +26,6 @@ from markpatch.model import Immediate, Memory, Register
 from markpatch.sites.operands import parse_operands
 from markpatch.sites.usdt import read_usdt
 
-SDT_HEADERS = "/usr/include/x86_64-linux-gnu"
 SOURCE = """
 #define _SDT_HAS_SEMAPHORES 1
 #include <sys/sdt.h>
@@ -32,12 +43,7 @@ int main(int count, char **words) { work(count, (unsigned short *)words + 3, 0, 
 
 
 def probed(directory, *flags, **options):
-    """sys/sdt.h suits every machine, but is installed among the host's own headers."""
-    need(f"{SDT_HEADERS}/sys/sdt.h")
-    (directory / "sys").mkdir()
-    for name in ("sdt.h", "sdt-config.h"):
-        (directory / "sys" / name).symlink_to(f"{SDT_HEADERS}/sys/{name}")
-    return build_text(directory, SOURCE, "-isystem", str(directory), *flags, **options)
+    return build_text(directory, SOURCE, *with_sdt(directory), *flags, **options)
 
 
 def by_readelf(path, isa="x86_64"):

@@ -37,11 +37,6 @@
 #define MARK__QUOTE(...) #__VA_ARGS__
 #define MARK__TEXT(...) MARK__QUOTE(__VA_ARGS__)
 #define MARK__FIRST(first, ...) first
-#ifdef __cplusplus
-#define MARK__NULL nullptr
-#else
-#define MARK__NULL ((void *)0)
-#endif
 
 #include "markpatch/abi.h"
 #include "markpatch/arch.h"

@@ -3,43 +3,18 @@
  * A module on the list stays mapped while the lock is held, because its destructor has to
  * take the lock to leave.
  */
-#include <elf.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "registry.h"
 
-#define EACH_TABLE(loaded, table)                                                                          \
-    for (const struct markpatch_module *table = NULL;                                                      \
-         (table = (const void *)markpatch_next_note(loaded, MARKPATCH_NOTE_MODULE, (uintptr_t)table));)
+#define EACH_TABLE(loaded, table) for (struct table table = {0}; markpatch_next_table(loaded, &table);)
 
 struct module *markpatch_modules;
-
-const struct markpatch_segment *markpatch_segment_at(const struct markpatch_loaded *loaded, uintptr_t address,
-                                                     size_t size, unsigned flags)
-{
-    for (unsigned index = 0; index < loaded->segment_count; index++) {
-        const struct markpatch_segment *segment = &loaded->segments[index];
-        uintptr_t offset = address - loaded->bias - segment->address;
-
-        if (segment->type == PT_LOAD && (segment->flags & flags) == flags && offset < segment->size &&
-            size <= segment->size - offset)
-            return segment;
-    }
-    return NULL;
-}
 
 static struct markpatch_marker *marker_of(const struct markpatch_record *record)
 {
     return MARKPATCH_FOLLOW(struct markpatch_marker *, record->marker);
-}
-
-static size_t table_length(const struct markpatch_loaded *loaded, const struct markpatch_module *table)
-{
-    uintptr_t start = MARKPATCH_FOLLOW(uintptr_t, table->records);
-    size_t size = MARKPATCH_FOLLOW(uintptr_t, table->records_end) - start;
-
-    return markpatch_segment_at(loaded, start, size, PF_R) ? size / sizeof(struct markpatch_record) : 0;
 }
 
 static int by_marker(const void *left, const void *right)
@@ -57,7 +32,7 @@ static bool note_format(const struct module *module, struct entry *entry, const 
     const char *spelling = MARKPATCH_FOLLOW(const char *, use->target);
     char *format;
 
-    if (!markpatch_segment_at(&module->loaded, (uintptr_t)spelling, 1, PF_R))
+    if (!markpatch_is_text(&module->loaded, spelling))
         return true;
     if (!(format = markpatch_literal_value(spelling)))
         return false;
@@ -101,18 +76,15 @@ static bool index_tables(struct module *module)
     size_t room = 1, count = 0;
 
     EACH_TABLE(loaded, table)
-        room += table_length(loaded, table);
+        room += table.length;
     module->records = calloc(room, sizeof *module->records);
     module->entries = calloc(room, sizeof *module->entries);
     if (!module->records || !module->entries)
         return false;
-    EACH_TABLE(loaded, table) {
-        const struct markpatch_record *record = MARKPATCH_FOLLOW(const struct markpatch_record *, table->records);
-
-        for (size_t left = table_length(loaded, table); left; left--, record++)
-            if (markpatch_segment_at(loaded, (uintptr_t)marker_of(record), sizeof(struct markpatch_marker), PF_W))
-                module->records[count++] = record;
-    }
+    EACH_TABLE(loaded, table)
+        for (size_t index = 0; index < table.length; index++)
+            if (markpatch_is_record(loaded, &table.records[index]))
+                module->records[count++] = &table.records[index];
     return group_records(module, count);
 }
 
@@ -131,7 +103,7 @@ static bool is_live(const struct markpatch_loaded *loaded)
 
     EACH_TABLE(loaded, table) {
         /* Pairs with the store in __markpatch1_announce. */
-        if (__atomic_load_n(MARKPATCH_FOLLOW(int *, table->phase), __ATOMIC_SEQ_CST) == MARKPATCH_FINISHED)
+        if (__atomic_load_n(table.phase, __ATOMIC_SEQ_CST) == MARKPATCH_FINISHED)
             return false;
         marked = true;
     }

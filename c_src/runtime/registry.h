@@ -41,6 +41,14 @@ struct entry {
     size_t record_count;
 };
 
+/* A marker table, checked against its module's segments. */
+struct table {
+    uintptr_t note; /* the contents of the note that led to it */
+    const struct markpatch_record *records;
+    size_t length;
+    int *phase;
+};
+
 struct module {
     struct module *next;
     struct markpatch_loaded loaded;
@@ -62,8 +70,14 @@ bool markpatch_holds_lock(void);
 /* modules.c */
 extern struct module *markpatch_modules;
 void markpatch_update_module(const struct markpatch_loaded *loaded);
-const struct markpatch_segment *markpatch_segment_at(const struct markpatch_loaded *loaded, uintptr_t address,
-                                                     size_t size, unsigned flags);
+
+/* tables.c */
+/* Whether the module holds a whole string there. */
+bool markpatch_is_text(const struct markpatch_loaded *loaded, const char *text);
+/* Whether the record's marker, and that marker's name, can be read. */
+bool markpatch_is_record(const struct markpatch_loaded *loaded, const struct markpatch_record *record);
+/* Start with a zeroed table; false when there are no more. */
+bool markpatch_next_table(const struct markpatch_loaded *loaded, struct table *table);
 
 /* attach.c */
 void markpatch_attach_waiting(const struct module *module);

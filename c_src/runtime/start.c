@@ -11,16 +11,18 @@
 MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_start(void);
 MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_forked(void);
 
-MARKPATCH_HIDDEN __attribute__((used)) markpatch_listener *markpatch_own_listener;
+MARKPATCH_HIDDEN __attribute__((used)) struct markpatch_signed_listener markpatch_own_listener = {
+    NULL, {MARKPATCH_SIGNATURE_LOW, MARKPATCH_SIGNATURE_HIGH}};
 
 /* Modules find the listener through this note. R keeps it under --gc-sections. */
 __asm__(".pushsection .note.markpatch,\"aR\",%note\n"
         ".balign 4\n"
-        ".long 10, 8, " TEXT(MARKPATCH_NOTE_RUNTIME) "\n"
+        ".long 10, 12, " TEXT(MARKPATCH_NOTE_RUNTIME) "\n"
         ".asciz \"" MARKPATCH_NOTE_OWNER "\"\n"
         ".balign 4\n"
         ".long " TEXT(MARKPATCH_FORMAT) "\n"
         ".long markpatch_own_listener - .\n"
+        ".long 1\n"
         ".popsection\n");
 
 static int start_error;
@@ -32,21 +34,19 @@ struct search {
     markpatch_listener *next; /* of another copy of the runtime; a module tells only the first */
 };
 
-static int search_module(struct markpatch_loaded *loaded, size_t size, void *context)
+static MARKPATCH_UNCHECKED int search_module(struct markpatch_loaded *loaded, size_t size, void *context)
 {
     struct search *search = context;
-    const struct markpatch_runtime *note = (const void *)markpatch_next_note(loaded, MARKPATCH_NOTE_RUNTIME, 0);
+    markpatch_listener **listener = markpatch_find_listener(loaded);
 
     (void)size;
     if (markpatch_segment_at(loaded, (uintptr_t)search->phase, sizeof *search->phase, 0))
         search->module = *loaded;
-    if (note) {
-        markpatch_listener **listener = MARKPATCH_FOLLOW(markpatch_listener **, note->listener);
-
+    if (listener) {
         if (search->past_us && !search->next)
             /* Pairs with that copy's store in start_once. */
             search->next = __atomic_load_n(listener, __ATOMIC_SEQ_CST);
-        search->past_us |= listener == &markpatch_own_listener;
+        search->past_us |= listener == &markpatch_own_listener.listener;
     }
     return 0;
 }
@@ -87,7 +87,7 @@ static void start_once(void)
     markpatch_grace_start();
     start_error = -pthread_atfork(markpatch_lock, markpatch_unlock, after_fork_in_child);
     /* Pairs with the load in __markpatch1_find_runtime: a module tells us its phase, or we read it below. */
-    __atomic_store_n(&markpatch_own_listener, on_phase, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&markpatch_own_listener.listener, on_phase, __ATOMIC_SEQ_CST);
     /* The loader relocates all that it has listed before it runs any constructor. */
     markpatch_each_loaded(add_module, NULL);
     errno = saved;

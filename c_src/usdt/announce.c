@@ -7,12 +7,11 @@ typedef int visitor(struct markpatch_loaded *, __SIZE_TYPE__, void *);
 
 static int find_runtime(struct markpatch_loaded *module, __SIZE_TYPE__ size, void *found)
 {
-    const struct markpatch_runtime *note = (const void *)markpatch_next_note(module, MARKPATCH_NOTE_RUNTIME, 0);
-    markpatch_listener **listener = found;
+    markpatch_listener **place = markpatch_find_listener(module), **listener = found;
 
     (void)size;
-    if (note) /* Pairs with the runtime's store of its listener. */
-        *listener = __atomic_load_n(MARKPATCH_FOLLOW(markpatch_listener **, note->listener), __ATOMIC_SEQ_CST);
+    if (place) /* Pairs with the runtime's store of its listener. */
+        *listener = __atomic_load_n(place, __ATOMIC_SEQ_CST);
     return *listener != 0;
 }
 

@@ -60,7 +60,10 @@ class Extension:
             self._segments = [segment for segment in elf.segments if segment != earlier.segment]
             self._base, self._start = earlier.segment.address, round_up(earlier.segment.end, 16)
             if self._top.end > self._base:
-                raise RefusedError(f"{elf.path}: another tool has put a segment after markpatch's")
+                raise RefusedError(
+                    f"{elf.path}: another tool, such as patchelf, has put a segment after markpatch's, which so "
+                    "cannot grow; add all the code before that tool runs, or all of it after"
+                )
         else:
             self._segments, unlisted, self.notices = free_entry(elf)
             self._notes = [(note.owner, note.type, functools.partial(moved_contents, elf, note)) for note in unlisted]

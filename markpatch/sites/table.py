@@ -9,10 +9,10 @@ from typing import NamedTuple
 from markpatch.arch import ISAS
 from markpatch.elf.headers import PF_W, TextBudget
 from markpatch.elf.image import Image
-from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError
 from markpatch.model import Branch, IsaName, Layout, Marker, Site, Slots, State
 from markpatch.sites import records
+from markpatch.sites.bounds import table_bounds
 from markpatch.sites.slots import slot_state
 from markpatch.sites.spelling import literal_value
 
@@ -44,30 +44,9 @@ def read_table(image: Image) -> Table:
     return _TableReader(image).read()
 
 
-def _spans(image: Image) -> list[tuple[int, int]]:
-    """(start, end) of each table."""
-    spans = set()
-    for note in image.loaded_notes():
-        if (note.owner, note.type) != (records.NOTE_OWNER, records.NOTE_MODULE):
-            continue
-        version = int.from_bytes(note.contents[:4], "little")
-        if version != records.FORMAT:
-            raise BadFileError(
-                f"{image.path}: its marker table has format {version}, and this markpatch reads "
-                f"format {records.FORMAT}; upgrade markpatch"
-            )
-        if len(note.contents) < records.MODULE.size:
-            raise image.corrupt("its markpatch note is cut short")
-        _, start, end, _ = records.MODULE.unpack_from(note.contents)
-        spans.add((note.position + 4 + start, note.position + 8 + end))
-    if spans and isinstance(image, ObjectFile):  # the pieces are not yet gathered
-        return [(s.address, s.address + s.size) for s in image.sections if s.name == records.SECTION]
-    return sorted(spans)
-
-
 def _records(image: Image) -> Iterator[Record]:
     count = 0
-    for start, end in _spans(image):
+    for start, end in table_bounds(image):
         if start == end:
             continue
         if end < start or (end - start) % records.RECORD.size or not image.holds(start, end - start):

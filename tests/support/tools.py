@@ -26,6 +26,7 @@ TRIPLES = {
     "arm": "arm-linux-gnueabihf",
     "thumb": "arm-linux-gnueabihf",
 }
+SDT_HEADERS = "/usr/include/x86_64-linux-gnu"
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 LINKERS = {"bfd": "ld.bfd", "gold": "ld.gold", "lld": "/usr/lib/llvm-19/bin/ld.lld", "mold": "ld.mold"}
 LINKER_FLAGS = {
@@ -93,6 +94,15 @@ def build_text(directory, text, *flags, name="program", suffix=".c", **options):
     source = directory / (name + suffix)
     source.write_text(text)
     return build(directory / name, source, *flags, **options)
+
+
+def with_sdt(directory):
+    """The flags that find sys/sdt.h, which suits every machine but is installed among the host's own headers."""
+    need(f"{SDT_HEADERS}/sys/sdt.h")
+    (directory / "sys").mkdir(exist_ok=True)
+    for name in ("sdt.h", "sdt-config.h"):
+        shutil.copy(f"{SDT_HEADERS}/sys/{name}", directory / "sys")
+    return "-isystem", str(directory)
 
 
 def launcher(isa):

@@ -58,7 +58,20 @@ struct markpatch_module {
 struct markpatch_runtime {
     unsigned format;
     markpatch_offset listener; /* a markpatch_listener *, null until the runtime starts */
+    unsigned is_signed;        /* the listener starts a markpatch_signed_listener; older notes end before this */
 };
+
+/* The signature finds the listener again after a tool such as patchelf has moved the note. */
+#define MARKPATCH_SIGNATURE_LOW 0x6c706b6du
+#define MARKPATCH_SIGNATURE_HIGH 0x9e3779b9u
+struct markpatch_signed_listener {
+    markpatch_listener *listener;
+    unsigned signature[2];
+};
+
+/* Linkers put notes at the start of a module, and patchelf can add at most 4 MiB before that. So a
+ * note was linked within this many bytes of its module's lowest address, wherever it is now. */
+#define MARKPATCH_NOTE_REACH (8u << 20)
 
 /* Starts the read-and-execute segment that the tool adds to a linked file (docs/segments.md).
  * Positions count from this header, and 0 is none. */
@@ -109,9 +122,11 @@ struct markpatch_slots {
     MARKPATCH_CAST(type, MARKPATCH_CAST(__UINTPTR_TYPE__, &(field)) + MARKPATCH_WIDEN(field))
 
 #ifdef __cplusplus
+#define MARKPATCH_NULL nullptr
 #define MARKPATCH_CAST(type, value) reinterpret_cast<type>(value)
 #define MARKPATCH_WIDEN(value) static_cast<__UINTPTR_TYPE__>(value)
 #else
+#define MARKPATCH_NULL ((void *)0)
 #define MARKPATCH_CAST(type, value) ((type)(value))
 #define MARKPATCH_WIDEN(value) ((__UINTPTR_TYPE__)(value))
 #endif

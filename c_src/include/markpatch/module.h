@@ -26,7 +26,7 @@ MARK__FUNCTION void __mark_empty_function(const char *, ...);
 MARK__FUNCTION void __markpatch1_fire(struct markpatch_marker *, const char *, ...);
 MARK__FUNCTION __attribute__((__format__(__printf__, 2, 0))) void
 __markpatch1_print(const char *, const char *, __builtin_va_list);
-MARK__FUNCTION int __markpatch1_find_runtime(struct markpatch_loaded *, __SIZE_TYPE__, void *);
+MARK__FUNCTION MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpatch_loaded *, __SIZE_TYPE__, void *);
 MARK__FUNCTION void __markpatch1_announce(int);
 MARK__FUNCTION void __markpatch1_start(void);
 MARK__FUNCTION void __markpatch1_finish(void);
@@ -60,7 +60,7 @@ void __markpatch1_print(const char *mark__name, const char *mark__format, __buil
         size = prefix + (length > 0 ? MARKPATCH_WIDEN(length) : 0) + 1;
         if (size <= room || line != small)
             break;
-        line = MARKPATCH_CAST(char *, markpatch_mmap(MARK__NULL, size, read_write, private_anonymous, -1, 0));
+        line = MARKPATCH_CAST(char *, markpatch_mmap(MARKPATCH_NULL, size, read_write, private_anonymous, -1, 0));
         if (MARKPATCH_CAST(__INTPTR_TYPE__, line) == -1) {
             *error = saved;
             return;
@@ -112,23 +112,21 @@ void __markpatch1_fire(struct markpatch_marker *mark__marker, const char *mark__
 
 int __markpatch1_find_runtime(struct markpatch_loaded *mark__module, __SIZE_TYPE__ mark__size, void *mark__found)
 {
-    __UINTPTR_TYPE__ note = markpatch_next_note(mark__module, MARKPATCH_NOTE_RUNTIME, 0);
+    markpatch_listener **place = markpatch_find_listener(mark__module);
     markpatch_listener **listener = MARKPATCH_CAST(markpatch_listener **, mark__found);
 
     (void)mark__size;
-    if (note)
+    if (place)
         /* Pairs with the runtime's store of its listener: see __markpatch1_announce. */
-        *listener = __atomic_load_n(
-            MARKPATCH_FOLLOW(markpatch_listener **, MARKPATCH_CAST(struct markpatch_runtime *, note)->listener),
-            __ATOMIC_SEQ_CST);
-    return *listener != MARK__NULL;
+        *listener = __atomic_load_n(place, __ATOMIC_SEQ_CST);
+    return *listener != MARKPATCH_NULL;
 }
 
 /* We store the phase and then look for a listener; the runtime stores its listener and then
  * reads phases. All four are sequentially consistent, so one side sees the other. */
 void __markpatch1_announce(int mark__phase)
 {
-    markpatch_listener *listener = MARK__NULL;
+    markpatch_listener *listener = MARKPATCH_NULL;
 
     __atomic_store_n(&__markpatch1_phase, mark__phase, __ATOMIC_SEQ_CST);
     if (markpatch_each_loaded(__markpatch1_find_runtime, &listener))

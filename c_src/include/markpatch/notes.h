@@ -35,14 +35,55 @@ struct markpatch_note { /* ElfW(Nhdr) and our owner's name, padded */
 extern int markpatch_each_loaded(int (*)(struct markpatch_loaded *, __SIZE_TYPE__, void *),
                                  void *) __asm__("dl_iterate_phdr");
 
-/* The contents of the note at this address if it is wanted and comes before best; else best. */
-static __inline__ __attribute__((__always_inline__, __no_instrument_function__)) __UINTPTR_TYPE__
-markpatch_better_note(__UINTPTR_TYPE__ at, unsigned type, __UINTPTR_TYPE__ after, __UINTPTR_TYPE__ best)
+/* Searching a module's data passes over the gaps that sanitizers put between variables. */
+#define MARKPATCH_UNCHECKED __attribute__((__no_sanitize_address__, __no_sanitize_thread__))
+#define MARKPATCH_INLINE static __inline__ __attribute__((__always_inline__, __no_instrument_function__))
+
+enum { MARKPATCH_PT_LOAD = 1, MARKPATCH_PT_NOTE = 4, MARKPATCH_PF_X = 1, MARKPATCH_PF_W = 2, MARKPATCH_PF_R = 4 };
+
+/* The loaded segment that holds all these bytes and has at least these permissions, or null. */
+MARKPATCH_INLINE const struct markpatch_segment *
+markpatch_segment_at(const struct markpatch_loaded *module, __UINTPTR_TYPE__ address, __SIZE_TYPE__ size, unsigned flags)
+{
+    unsigned index;
+
+    for (index = 0; index < module->segment_count; index++) {
+        const struct markpatch_segment *segment = &module->segments[index];
+        __UINTPTR_TYPE__ offset = address - module->bias - segment->address;
+
+        if (segment->type == MARKPATCH_PT_LOAD && (segment->flags & flags) == flags && offset < segment->size &&
+            size <= segment->size - offset)
+            return segment;
+    }
+    return MARKPATCH_NULL;
+}
+
+/* Where to start looking for the address that a note was linked at. */
+MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_lowest_address(const struct markpatch_loaded *module)
+{
+    unsigned index;
+
+    for (index = 0; index < module->segment_count; index++)
+        if (module->segments[index].type == MARKPATCH_PT_LOAD)
+            return (module->bias + module->segments[index].address) & ~MARKPATCH_WIDEN(3);
+    return 0;
+}
+
+/* How many bytes of contents a note has. */
+MARKPATCH_INLINE unsigned markpatch_note_size(__UINTPTR_TYPE__ contents)
+{
+    return MARKPATCH_CAST(const struct markpatch_note *, contents - sizeof(struct markpatch_note))->size;
+}
+
+/* The contents of the note at this address if it is wanted, ends by `end` and comes before best; else best. */
+MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_better_note(__UINTPTR_TYPE__ at, __UINTPTR_TYPE__ end, unsigned type,
+                                                        __UINTPTR_TYPE__ after, __UINTPTR_TYPE__ best)
 {
     const struct markpatch_note *note = MARKPATCH_CAST(const struct markpatch_note *, at);
     __UINTPTR_TYPE__ contents = at + sizeof *note;
 
-    if (note->type == type && note->owner_size == sizeof MARKPATCH_NOTE_OWNER &&
+    if (at % 4 == 0 && note->type == type && note->owner_size == sizeof MARKPATCH_NOTE_OWNER &&
+        note->size <= end - contents &&
         __builtin_memcmp(note->owner, MARKPATCH_NOTE_OWNER, sizeof MARKPATCH_NOTE_OWNER) == 0 &&
         *MARKPATCH_CAST(const unsigned *, contents) == MARKPATCH_FORMAT && contents > after &&
         (!best || contents < best))
@@ -51,8 +92,8 @@ markpatch_better_note(__UINTPTR_TYPE__ at, unsigned type, __UINTPTR_TYPE__ after
 }
 
 /* The contents of the module's next note of this type and format, or 0. Start with after = 0. */
-static __inline__ __attribute__((__always_inline__, __no_instrument_function__)) __UINTPTR_TYPE__
-markpatch_next_note(const struct markpatch_loaded *module, unsigned type, __UINTPTR_TYPE__ after)
+MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_next_note(const struct markpatch_loaded *module, unsigned type,
+                                                      __UINTPTR_TYPE__ after)
 {
     __UINTPTR_TYPE__ best = 0;
     unsigned index;
@@ -61,8 +102,8 @@ markpatch_next_note(const struct markpatch_loaded *module, unsigned type, __UINT
         const struct markpatch_segment *segment = &module->segments[index];
         __UINTPTR_TYPE__ at = module->bias + segment->address, end = at + segment->size;
 
-        if (segment->type == 1 /* PT_LOAD */ && segment->flags == 5 /* PF_R | PF_X */ && segment->offset &&
-            segment->size >= sizeof(struct markpatch_added)) {
+        if (segment->type == MARKPATCH_PT_LOAD && segment->flags == (MARKPATCH_PF_R | MARKPATCH_PF_X) &&
+            segment->offset && segment->size >= sizeof(struct markpatch_added)) {
             const struct markpatch_added *added = MARKPATCH_CAST(const struct markpatch_added *, at);
             __UINTPTR_TYPE__ link, limit = segment->size - sizeof(struct markpatch_note) - 2 * sizeof(unsigned) + 1;
 
@@ -70,22 +111,58 @@ markpatch_next_note(const struct markpatch_loaded *module, unsigned type, __UINT
                 added->format != MARKPATCH_ADDED_FORMAT)
                 continue;
             for (link = added->last_note; link && link < limit; link = *MARKPATCH_CAST(const unsigned *, at + link)) {
-                best = markpatch_better_note(at + link + sizeof(unsigned), type, after, best);
+                best = markpatch_better_note(at + link + sizeof(unsigned), end, type, after, best);
                 limit = link;
             }
         }
-        if (segment->type != 4 /* PT_NOTE */)
+        if (segment->type != MARKPATCH_PT_NOTE || !markpatch_segment_at(module, at, segment->size, MARKPATCH_PF_R))
             continue;
         while (at < end && end - at >= sizeof(struct markpatch_note) + sizeof(unsigned)) {
             const struct markpatch_note *note = MARKPATCH_CAST(const struct markpatch_note *, at);
 
             if (note->owner_size > end - at || note->size > end - at)
                 break;
-            best = markpatch_better_note(at, type, after, best);
+            best = markpatch_better_note(at, end, type, after, best);
             at += 12 + ((note->owner_size + 3) & ~3u) + ((note->size + 3) & ~3u);
         }
     }
     return best;
+}
+
+MARKPATCH_INLINE MARKPATCH_UNCHECKED int markpatch_is_listener(const struct markpatch_loaded *module,
+                                                               __UINTPTR_TYPE__ at, int is_signed)
+{
+    const struct markpatch_signed_listener *place = MARKPATCH_CAST(const struct markpatch_signed_listener *, at);
+
+    if (at % sizeof(void *) || !markpatch_segment_at(module, at, is_signed ? sizeof *place : sizeof(void *), MARKPATCH_PF_W))
+        return 0;
+    return !is_signed ||
+           (place->signature[0] == MARKPATCH_SIGNATURE_LOW && place->signature[1] == MARKPATCH_SIGNATURE_HIGH);
+}
+
+/* Where the module's copy of the runtime keeps its listener, or null. The caller is MARKPATCH_UNCHECKED.
+ *
+ * A note's offsets count from where it was linked, and patchelf moves notes to a writable segment. So a
+ * signed listener is searched for, and an unsigned one is believed only if its note has stayed. */
+MARKPATCH_INLINE MARKPATCH_UNCHECKED markpatch_listener **markpatch_find_listener(const struct markpatch_loaded *module)
+{
+    __UINTPTR_TYPE__ contents = markpatch_next_note(module, MARKPATCH_NOTE_RUNTIME, 0), at, tried;
+    const struct markpatch_runtime *note = MARKPATCH_CAST(const struct markpatch_runtime *, contents);
+    int is_signed;
+
+    if (!contents || markpatch_note_size(contents) < __builtin_offsetof(struct markpatch_runtime, is_signed))
+        return MARKPATCH_NULL;
+    is_signed = markpatch_note_size(contents) >= sizeof *note && note->is_signed;
+    if (!is_signed && markpatch_segment_at(module, contents, 1, MARKPATCH_PF_W))
+        return MARKPATCH_NULL;
+    at = MARKPATCH_FOLLOW(__UINTPTR_TYPE__, note->listener);
+    if (markpatch_is_listener(module, at, is_signed))
+        return MARKPATCH_CAST(markpatch_listener **, at);
+    at += markpatch_lowest_address(module) - contents;
+    for (tried = 0; is_signed && tried < MARKPATCH_NOTE_REACH; tried += 4)
+        if (markpatch_is_listener(module, at + tried, is_signed))
+            return MARKPATCH_CAST(markpatch_listener **, at + tried);
+    return MARKPATCH_NULL;
 }
 
 #endif

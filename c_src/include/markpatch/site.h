@@ -130,7 +130,7 @@
         __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))          \
                              : MARK__ADDRESS_REGISTER(mark__marker) : : "memory");    \
         /* Always true. The odds make the compiler pay for the calls on this path only. */ \
-        if (__builtin_expect_with_probability(mark__marker != MARK__NULL, 1, 0.0)) {  \
+        if (__builtin_expect_with_probability(mark__marker != MARKPATCH_NULL, 1, 0.0)) {  \
             /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
             markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE); \
             int mark__served = 1;                                                     \
