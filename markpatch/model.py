@@ -200,6 +200,8 @@ class Edit:
 class Outcome:
     """What a switch did, or in a dry run would do."""
 
-    markers: tuple[str, ...]
+    markers: tuple[str, ...]  # all that are now as asked, whether or not they were before
     edits: tuple[Edit, ...]
     notices: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()  # those of `markers` that were not
+    libraries: tuple[str, ...] = ()  # those that a file now loads at start, and did not before

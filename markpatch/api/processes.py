@@ -1,32 +1,40 @@
 """list, enable and disable, in a running process"""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from markpatch.api.listing import listing_of
 from markpatch.api.switching import idle_notices, wanted_state
 from markpatch.errors import RefusedError
+from markpatch.live.memory import Expectation, Transaction, expectations, hooks, memory_edits
+from markpatch.live.process import Module, Process
+from markpatch.live.ptrace import while_stopped
+from markpatch.live.stopping import must_stop
 from markpatch.model import Edit, Import, Listing, Marker, Outcome, Pointer
 from markpatch.rewrite.plan import Planner, Wanted
 from markpatch.rewrite.probes import find_probe
-from markpatch.sites import find_markers, records, select_to_switch
-
-if TYPE_CHECKING:
-    from markpatch.live.memory import Transaction
-    from markpatch.live.process import Module, Process
+from markpatch.sites import NO_MARKERS, find_markers, records, select_to_switch
 
 _HOPEFUL_TRIES = 3
 
 
+class _Plan(NamedTuple):
+    outcome: Outcome
+    transaction: Transaction
+    needs_stop: bool
+    hooks: list[Expectation]
+
+
 def list_process(pid: int) -> list[Listing]:
     """The markers of a process's executable, and of each library that has any, as they are now."""
-    from markpatch.live.process import Process
-
     with Process(pid) as process:
         listings = [listing_of(module, origins=False) for module in process.modules()]
     marked = [listing for listing in listings if listing.markers]
-    return marked or listings[:1]
+    first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
+    return [dataclasses.replace(first, notices=(*process.notices, *first.notices)), *others]
 
 
 def enable_process(
@@ -42,38 +50,43 @@ def disable_process(pid: int, *patterns: str, dry_run: bool = False) -> Outcome:
 
 
 def _switch(pid: int, patterns: Sequence[str], wanted: Wanted, probe: str | None, dry_run: bool) -> Outcome:
-    from markpatch.live.process import Process
-    from markpatch.live.ptrace import while_stopped
-
-    # Planning takes far longer than writing, so it is done while the process runs, and checked once it stops.
+    # Planning takes far longer than writing, so it is done while the process runs, and checked before the writes.
     for _ in range(_HOPEFUL_TRIES):
         with Process(pid, writable=not dry_run) as process:
-            outcome, transaction = _plan(process, patterns, wanted, probe)
-            if dry_run or not outcome.edits or while_stopped(process.pid, transaction.commit):
-                return outcome
-
-    def plan_and_commit() -> Outcome:
-        with Process(pid, writable=True) as stopped:
-            outcome, transaction = _plan(stopped, patterns, wanted, probe)
-            if not transaction.commit():
-                raise RefusedError(f"process {pid}: its markers change while it is stopped; does it share its memory?")
-            return outcome
-
-    return while_stopped(process.pid, plan_and_commit)
+            plan = _plan(process, patterns, wanted, probe)
+            if dry_run or not plan.outcome.edits or _commit(process, plan):
+                return plan.outcome
+    with Process(pid, writable=True) as process:
+        return while_stopped(process.pid, functools.partial(_plan_and_commit, process, patterns, wanted, probe))
 
 
-def _plan(
-    process: "Process", patterns: Sequence[str], wanted: Wanted, probe: str | None
-) -> tuple[Outcome, "Transaction"]:
-    from markpatch.live.memory import Transaction, expectations, memory_edits
+def _commit(process: Process, plan: _Plan) -> bool:
+    """False if the plan is out of date, and another is needed."""
+    if plan.needs_stop:
+        return while_stopped(process.pid, plan.transaction.commit)
+    # A runtime that was loaded just now has hooked nothing yet, or else may have been undone by our writes.
+    return plan.transaction.commit() and all(process.read(at, len(word)) == word for at, word in plan.hooks)
 
+
+def _plan_and_commit(stopped: Process, patterns: Sequence[str], wanted: Wanted, probe: str | None) -> Outcome:
+    stopped.read_mappings()
+    plan = _plan(stopped, patterns, wanted, probe)
+    if not plan.transaction.commit():
+        raise RefusedError(f"process {stopped.pid}: its markers change while it is stopped; does it share its memory?")
+    return plan.outcome
+
+
+def _plan(process: Process, patterns: Sequence[str], wanted: Wanted, probe: str | None) -> _Plan:
     modules = process.modules()
     found = [(module, find_markers(module)) for module in modules]
     everything = [marker for _, markers in found for marker in markers]
-    names = {m.name for m in select_to_switch(f"process {process.pid}", everything, patterns, "it has no markers")}
-    edits: list[Edit] = []
-    expected: list[tuple[int, bytes]] = []
-    notices: list[str] = []
+    why_none = process.notices[0].partition(": ")[2] if process.notices else NO_MARKERS
+    names = {marker.name for marker in select_to_switch(f"process {process.pid}", everything, patterns, why_none)}
+    edits: list[tuple[Module, Edit]] = []
+    expected: list[Expectation] = []
+    hook_words: list[Expectation] = []
+    changed: set[str] = set()
+    notices = list(process.notices)
     for module, markers in found:
         if not (chosen := [marker for marker in markers if marker.name in names]):
             continue
@@ -81,32 +94,36 @@ def _plan(
         planner = Planner(module, running=True)
         for marker in chosen:
             _check_relocated(module, marker)
-            edits += memory_edits(module, planner.plan(marker, wanted, pointer))
+            if own := list(memory_edits(module, planner.plan(marker, wanted, pointer))):
+                edits += [(module, edit) for edit in own]
+                changed.add(marker.name)
             expected += expectations(module, marker)
+            hook_words += hooks(module, marker)
             if wanted == "off" and planner.runtime_wants(marker):
                 notices.append(f"{module.path}: '{marker.name}' stays on for the probes that the runtime has attached")
         notices += _checked(module, chosen, wanted, pointer) if wanted != "off" else []
-    return Outcome(tuple(sorted(names)), tuple(edits), tuple(notices)), Transaction(process, edits, expected)
+    outcome = Outcome(tuple(sorted(names)), tuple(edit for _, edit in edits), tuple(notices), tuple(sorted(changed)))
+    return _Plan(outcome, Transaction(process, outcome.edits, expected), must_stop(process, modules, edits), hook_words)
 
 
-def _probe(module: "Module", executable: "Module", name: str) -> Pointer:
+def _probe(module: Module, executable: Module, name: str) -> Pointer:
     """The marker's own module's function, or the executable's. Another library could be closed under the site."""
     with contextlib.suppress(RefusedError):
         if isinstance(own := find_probe(module, name), int):
             return own
-    if isinstance(theirs := find_probe(executable, name), int):
+    if executable.is_executable and isinstance(theirs := find_probe(executable, name), int):
         return Import(hex(executable.bias + theirs))
     raise RefusedError(f"{module.path}: neither it nor the executable defines '{name}'")
 
 
-def _check_relocated(module: "Module", marker: Marker) -> None:
+def _check_relocated(module: Module, marker: Marker) -> None:
     for control in marker.controls:
         idle = module.pointer(control + records.marker_field("idle", module.word))
         if marker.layout != "usdt" and not (idle and isinstance(idle, int)):
             raise RefusedError(f"{module.path}: is still being loaded; try again")
 
 
-def _checked(module: "Module", chosen: list[Marker], wanted: Wanted, probe: Pointer | None) -> list[str]:
+def _checked(module: Module, chosen: list[Marker], wanted: Wanted, probe: Pointer | None) -> list[str]:
     """Other people's macros get the checks that they get in a file."""
     foreign = {marker.name for marker in chosen if not marker.controls}
     if not foreign or module.file is None:

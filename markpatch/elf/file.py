@@ -12,6 +12,8 @@ from markpatch.elf.headers import Machine, Section
 from markpatch.elf.image import Image, Note, parse_notes
 from markpatch.elf.relocations import (
     DT_FLAGS_1,
+    DT_NEEDED,
+    DT_SONAME,
     DT_STRSZ,
     DT_STRTAB,
     DT_SYMTAB,
@@ -113,6 +115,25 @@ class ElfFile(Image):
     @functools.cached_property
     def dynamic(self) -> dict[int, int]:
         return dict(read_dynamic(self))
+
+    @functools.cached_property
+    def needed(self) -> list[str]:
+        """The libraries that it asks the dynamic linker for."""
+        return self._dynamic_strings(DT_NEEDED)
+
+    @functools.cached_property
+    def soname(self) -> str | None:
+        return next(iter(self._dynamic_strings(DT_SONAME)), None)
+
+    def _dynamic_strings(self, wanted: int) -> list[str]:
+        strings = self.dynamic.get(DT_STRTAB)
+        if strings is None:
+            return []
+        return [os.fsdecode(self.string(strings + value)) for tag, value in read_dynamic(self) if tag == wanted]
+
+    def imports(self, *names: str) -> bool:
+        """Whether it takes any of these symbols from another file."""
+        return any(not symbol.is_defined for name in names for symbol in self.dynamic_symbols.named(name))
 
     @functools.cached_property
     def relocations(self) -> DynamicRelocations:

@@ -103,9 +103,9 @@ def check_patterns(
         except NoSuchMarkerError as error:
             if is_script:
                 notices.append(f"warning: the command is a script, so whether '{pattern}' will match is not known")
-            elif any(_imports(module, _OPENERS) for module in modules):
+            elif any(module.imports(*_OPENERS) for module in modules):
                 notices.append(f"warning: {error}; a library that it opens later may have one")
-            elif _imports(program, _STARTERS) and not any(marker.controls for marker in markers):
+            elif program.imports(*_STARTERS) and not any(marker.controls for marker in markers):
                 notices.append(f"warning: {error}; a program that it starts may have one")
             else:
                 raise
@@ -133,7 +133,7 @@ def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[st
         with Process(pid) as process:
             modules = process.modules()
             markers = [marker for module in modules for marker in find_markers(module) if marker.controls]
-            opens = any(module.file and _imports(module.file, _OPENERS) for module in modules)
+            opens = any(module.file and module.file.imports(*_OPENERS) for module in modules)
     except MarkpatchError:  # reading a process takes more rights than its channel does
         return [f"warning: process {pid}: no marker matches '{pattern}' yet" for pattern in unmatched]
     notices = []
@@ -145,11 +145,6 @@ def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[st
                 raise
             notices.append(f"warning: {error}; a library that it opens later may have one")
     return notices
-
-
-def _imports(module: ElfFile, names: set[str]) -> bool:
-    table = module.dynamic_symbols
-    return any(table[index].name in names and not table[index].is_defined for index in range(len(table)))
 
 
 def _find_command(name: str, base: Mapping[str, str]) -> str:

@@ -11,8 +11,14 @@ class Mapping(NamedTuple):
     end: int
     permissions: str
     offset: int
+    device: str
     inode: int
     path: str
+
+    @property
+    def file(self) -> tuple[str, int]:
+        """What the mappings of one file share. The inode is 0 for memory with no file."""
+        return self.device, self.inode
 
 
 def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
@@ -46,14 +52,20 @@ def directory_of(pid: int) -> str:
 
 
 def read_mappings(directory: str) -> list[Mapping]:
+    """In order of address."""
+    mappings = []
     with open(f"{directory}/maps", "rb") as file:
-        rows = [os.fsdecode(line).rstrip("\n").split(maxsplit=5) for line in file]
-    return [
-        Mapping._make(
-            (*(int(n, 16) for n in row[0].split("-")), row[1], int(row[2], 16), int(row[4]), "".join(row[5:]))
-        )
-        for row in rows
-    ]
+        for line in file:
+            span, permissions, offset, device, inode, *path = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
+            start, end = (int(address, 16) for address in span.split("-"))
+            mappings.append(Mapping(start, end, permissions, int(offset, 16), device, int(inode), "".join(path)))
+    return mappings
+
+
+def tracer_of(pid: int) -> int | None:
+    """The debugger or other tracer that is attached to any of its threads."""
+    tracers = (int(status_of(pid, thread).get("TracerPid", 0)) for thread in threads_of(pid))
+    return next(filter(None, tracers), None)
 
 
 def why_denied(pid: int) -> RefusedError:
@@ -62,7 +74,7 @@ def why_denied(pid: int) -> RefusedError:
     if not statuses:
         return RefusedError(f"process {pid}: has exited")
     users = {int(user) for user in statuses[0]["Uid"].split()[:3]}
-    tracer = next((status["TracerPid"] for status in statuses if status["TracerPid"] != "0"), None)
+    tracer = tracer_of(pid)
     scope = _yama_scope()
     if pid == os.getpid():
         why = "a process cannot stop itself; use mark_attach, or run markpatch as another process"

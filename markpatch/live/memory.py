@@ -41,8 +41,15 @@ def expectations(module: Module, marker: Marker) -> Iterator[Expectation]:
     return ((module.bias + address, module.read(address, size)) for address, size in spans)
 
 
+def hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
+    """The words in which a runtime says that it has probes on a marker."""
+    for control in marker.controls:
+        address = control + records.marker_field("hook", module.word)
+        yield module.bias + address, module.read(address, module.word)
+
+
 class Transaction:
-    """Edits, prepared so that the process is stopped only for the reads and writes themselves."""
+    """Edits, prepared so that the process is stopped, if at all, only for the reads and writes themselves."""
 
     def __init__(self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation]) -> None:
         self._process = process

@@ -1,6 +1,8 @@
 """A running process, and the executable and libraries in its memory."""
 
+import bisect
 import contextlib
+import fcntl
 import functools
 import os
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from typing import Self
 
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
-from markpatch.elf.headers import Machine
+from markpatch.elf.headers import Machine, Segment
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError, RefusedError
@@ -21,16 +23,24 @@ _LARGEST_READ = 1 << 28
 
 
 class Process:
+    """Its memory, and what was mapped when this was made. One that is `writable` keeps other markpatches waiting."""
+
     def __init__(self, pid: int, writable: bool = False) -> None:
         self.directory = directory_of(pid)
         self.pid = int(status_of(pid).get("Tgid", pid))
+        self.notices: list[str] = []
         try:
             self._memory = os.open(f"{self.directory}/mem", os.O_RDWR if writable else os.O_RDONLY)
-            self.mappings = read_mappings(self.directory)
+            if writable:
+                fcntl.flock(self._memory, fcntl.LOCK_EX)
+            self.read_mappings()
         except PermissionError:
             raise why_denied(pid) from None
         except (FileNotFoundError, ProcessLookupError):
             raise RefusedError(f"process {pid}: has exited, or is a kernel thread") from None
+
+    def read_mappings(self) -> None:
+        self.mappings = read_mappings(self.directory)
 
     def __enter__(self) -> Self:
         return self
@@ -52,17 +62,25 @@ class Process:
 
     def modules(self) -> list["Module"]:
         """The executable first, and then the libraries by name."""
+        with_code = {mapping.file for mapping in self.mappings if mapping.inode and "x" in mapping.permissions}
         found = []
         for mapping in self.mappings:
-            if (
-                mapping.offset == 0
-                and mapping.inode
-                and mapping.permissions[::3] == "rp"
-                and not mapping.path.startswith("/dev/")
-            ):
+            if mapping.offset == 0 and mapping.file in with_code and mapping.permissions[::3] == "rp":
                 with contextlib.suppress(BadFileError):
                     found.append(Module(self, mapping))
-        return sorted((module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path))
+        modules = sorted(
+            (module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path)
+        )
+        if not modules or not modules[0].is_executable:
+            self.notices.append(
+                f"process {self.pid}: its executable is left out, as it is not in memory as its file lays it out; "
+                "it may be starting, or have moved its code to huge pages"
+            )
+        return modules
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        position = bisect.bisect(self.mappings, address, key=lambda mapping: mapping.start) - 1
+        return self.mappings[position] if position >= 0 and address < self.mappings[position].end else None
 
 
 class Module(Image):
@@ -74,18 +92,41 @@ class Module(Image):
         self._blocks: dict[int, bytes] = {}
         self._header = headers.read_header(self.path, process.read(first.start, 64))
         self.machine = Machine(self._header.machine)
-        self.segments = headers.read_segments(
-            self.path, self._header, lambda at, size, _: self._read(first.start + at, size)
-        )
+        self.segments = headers.read_segments(self.path, self._header, self._read_at_offset)
         if not self.loads:
             raise self.corrupt("it has no loadable segment")
         self.bias = first.start - (self.loads[0].address - self.loads[0].offset)
 
+    def _read_at_offset(self, offset: int, size: int, what: str) -> bytes:
+        """Bytes of the file, from wherever they are mapped. patchelf can put the program headers far from the start."""
+        for mapping in self._process.mappings:
+            is_ours = mapping.file == self._first.file and mapping.start >= self._first.start
+            if is_ours and mapping.offset <= offset < mapping.offset + mapping.end - mapping.start:
+                return self._read(mapping.start + offset - mapping.offset, size)
+        raise BadFileError(f"{self.path}: {what} are not in the memory of process {self._process.pid}")
+
     def is_loaded(self) -> bool:
-        """Whether the file is mapped as a program, not just as data."""
-        code = [self.bias + load.address for load in self.loads if load.flags & headers.PF_X]
-        runs = (m for m in self._process.mappings if "x" in m.permissions)
-        return any(m.start <= address < m.end for m in runs for address in code[:1])
+        """Whether every segment is in its place, mapped from its own part of the file.
+
+        A file's first page can be in memory for other reasons: lld and mold map it for several
+        segments, and a program may map a whole file as data.
+        """
+        if self._header.type == headers.ET_EXEC and self.bias:
+            return False
+        return all(self._is_mapped(load) for load in self.loads)
+
+    def _is_mapped(self, load: Segment) -> bool:
+        start = address = self.bias + load.address
+        while address < start + load.file_size:
+            mapping = self._process.mapping_at(address)
+            if mapping is None or mapping.file != self._first.file or not mapping.permissions.endswith("p"):
+                return False
+            if mapping.offset - mapping.start != load.offset - start:
+                return False
+            if address == start and load.flags & headers.PF_X and "x" not in mapping.permissions:
+                return False
+            address = mapping.end
+        return True
 
     @functools.cached_property
     def is_executable(self) -> bool:

@@ -12,7 +12,7 @@ import platform
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from markpatch.errors import RefusedError
 from markpatch.live.maps import is_dead, status_of, threads_of, why_denied
@@ -22,8 +22,40 @@ _ALL_THREADS = 0x40000000  # __WALL
 _PATIENCE = 5.0  # seconds for a thread to leave an uninterruptible sleep
 
 _RAX, _ORIG_RAX, _CS = 80, 120, 136  # in x86-64's struct user
-_CLOSE = {0x33: 3, 0x23: 6}  # by code segment: 64-bit and 32-bit programs number their calls differently
 _ERESTARTNOHAND = 514
+
+
+class _Abi(NamedTuple):
+    """How a process makes system calls."""
+
+    word: type[ctypes.c_int64] | type[ctypes.c_int32]
+    interrupted_by_a_stop: frozenset[int]  # the calls that then fail with EINTR, having done nothing
+
+
+def _numbers(text: str) -> frozenset[int]:
+    return frozenset(int(call.partition("=")[2]) for call in text.split())
+
+
+_ABIS = {  # by code segment
+    0x33: _Abi(
+        ctypes.c_int64,
+        _numbers(
+            """read=0 write=1 readv=19 writev=20 sendfile=40 connect=42 accept=43 sendto=44 recvfrom=45 sendmsg=46
+            recvmsg=47 semop=65 rt_sigtimedwait=128 io_getevents=208 semtimedop=220 epoll_wait=232 splice=275
+            epoll_pwait=281 accept4=288 recvmmsg=299 sendmmsg=307 preadv2=327 pwritev2=328 io_uring_enter=426
+            epoll_pwait2=441"""
+        ),
+    ),
+    0x23: _Abi(
+        ctypes.c_int32,
+        _numbers(
+            """read=3 write=4 socketcall=102 ipc=117 readv=145 writev=146 rt_sigtimedwait=177 sendfile=187
+            sendfile64=239 io_getevents=247 epoll_wait=256 splice=313 epoll_pwait=319 recvmmsg=337 sendmmsg=345
+            connect=362 accept4=364 sendto=369 sendmsg=370 recvfrom=371 recvmsg=372 preadv2=378 pwritev2=379
+            recvmmsg_time64=417 semtimedop_time64=420 rt_sigtimedwait_time64=421 io_uring_enter=426 epoll_pwait2=441"""
+        ),
+    ),
+}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_long]
@@ -127,6 +159,6 @@ def _undo_interruption(thread: int) -> None:
     if platform.machine() != "x86_64":
         return
     result, number, segment = (_libc.ptrace(_PEEKUSER, thread, at, 0) for at in (_RAX, _ORIG_RAX, _CS))
-    in_call = ctypes.c_int32(number).value >= 0 and number != _CLOSE.get(segment)
-    if in_call and ctypes.c_int32(result).value == -errno.EINTR:
+    abi = _ABIS.get(segment)
+    if abi and abi.word(number).value in abi.interrupted_by_a_stop and abi.word(result).value == -errno.EINTR:
         _libc.ptrace(_POKEUSER, thread, _RAX, -_ERESTARTNOHAND)

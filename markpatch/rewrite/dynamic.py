@@ -86,7 +86,7 @@ class DynamicEditor:
     @property
     def runs_init(self) -> bool:
         """Whether DT_INIT has an effect. Start-up code from an old glibc calls _init directly."""
-        starts = any(not symbol.is_defined for symbol in self._elf.dynamic_symbols.named("__libc_start_main"))
+        starts = self._elf.imports("__libc_start_main")
         return not (starts and self._uses_glibc) or b"GLIBC_2.34\0" in self._strings
 
     def import_function(self, name: str) -> int:

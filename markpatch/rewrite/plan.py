@@ -98,6 +98,9 @@ class Planner:
         # In a file the sites of the nop layout say it all; a running runtime has to be told.
         implied = marker.layout != "slot" and not self._running
         wish = records.WISH_OFF if wanted == "off" else records.WISH_ON
+        current = self._image.read(control + records.marker_field("wish", self._image.word), 1)[0]
+        if self._running and current == records.WISH_AS_SITES and marker.state == wanted:
+            return  # it says the same already
         yield from self._field(marker, control, "wish", records.WISH_AS_SITES if implied else wish)
 
     def _probes(self, marker: Marker, wanted: Wanted, probe: Pointer | None) -> Iterator[Step]:

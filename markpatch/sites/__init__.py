@@ -12,6 +12,8 @@ from markpatch.sites.convention import read_convention
 from markpatch.sites.table import Table, read_table
 from markpatch.sites.usdt import Notes, read_usdt
 
+NO_MARKERS = "it has no markers and no USDT probes"
+
 
 def find_markers(image: Image, table: Table | None = None, notes: Notes | None = None) -> list[Marker]:
     """Every marker, by name. Source lines are those of the table; see with_lines."""
