@@ -43,11 +43,13 @@ $(BIN)/pip:
 		|| { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip -q --python $(BIN)/python install pip; } 2>/dev/null \
 		|| { sh tests/packages.sh python3-venv && $(PYTHON) -m venv $(VENV); }
 
-$(VENV)/installed: pyproject.toml | $(BIN)/pip
+PACKAGING := pyproject.toml hatch_build.py c_src/launcher/markpatch.c
+
+$(VENV)/installed: $(PACKAGING) | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(VENV)/developing: pyproject.toml | $(BIN)/pip
+$(VENV)/developing: $(PACKAGING) | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[dev]'
 	@touch $@ $(VENV)/installed
 

@@ -12,6 +12,13 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture
+def runtime_cache(tmp_path_factory, monkeypatch):
+    """Has `run` and `trace` keep their runtime in one place for all the tests, and out of the user's own cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.delenv("CC", raising=False)
+
+
+@pytest.fixture
 def server(tmp_path):
     """The example server, in the nop layout."""
     return fixture_build("x86_64-gcc-bfd-O2-pie-nop", tmp_path)[0]

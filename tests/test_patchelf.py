@@ -1,7 +1,6 @@
 """patchelf moves a file's notes, as Nix, conda and auditwheel builds do. Its markers keep working."""
 
 import functools
-import os
 import shlex
 import shutil
 import struct
@@ -162,6 +161,7 @@ def test_the_runtime_survives_any_note(runtime, offset, tmp_path):
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("mode", ["-pie", "-no-pie"])
 @pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+@pytest.mark.usefixtures("runtime_cache")
 def test_code_is_added_before_or_after_it(isa, mode, order, tmp_path):
     text = """#include <markpatch.h>
     #include <sys/sdt.h>
@@ -176,8 +176,7 @@ def test_code_is_added_before_or_after_it(isa, mode, order, tmp_path):
     assert run(program, isa=isa).stderr == "own: 1\napp:one: 1\n"
     markpatch.disable(program, "own", "app:one", in_place=True)
     if isa == "x86_64":
-        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-        result = capture(sys.executable, "-m", "markpatch", "run", "-e", "*o*e", "-e", "own", program, env=environment)
+        result = capture(sys.executable, "-m", "markpatch", "run", "-e", "*o*e", "-e", "own", program)
         assert result.stderr == "own: 1\napp:one: 1\n"
     if (order, mode) == ("before", "-pie"):  # patchelf's segment now follows ours, which cannot grow
         with pytest.raises(markpatch.RefusedError, match="before that tool"):

@@ -17,6 +17,7 @@ import markpatch
 LAYOUTS = {"nop": "-DNOP", "slot": "-DMARK_SLOTS"}
 SOURCES = FIXTURES / "server.c", FIXTURES / "store.c"
 TOOL = sys.executable, "-m", "markpatch"
+pytestmark = pytest.mark.usefixtures("runtime_cache")
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 PLUGIN = '#include <markpatch.h>\nvoid work(void) { MARK(hit, "%d", 2); }'
@@ -31,11 +32,6 @@ int main(int, char **words) {
     ((void (*)(void))dlsym(dlopen(words[1], RTLD_NOW), "work"))();
     return mark_detach("hit", show, 0);
 }"""
-
-
-@pytest.fixture(autouse=True)
-def cache(release, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(release.directory / "cache"))
 
 
 def hits_of(program, isa="x86_64"):

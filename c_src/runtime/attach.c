@@ -3,7 +3,6 @@
 #define _GNU_SOURCE
 #endif
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "grace.h"
@@ -48,11 +47,12 @@ static struct channel *channel_for(const struct entry *entry)
     for (channel = channels; channel; channel = channel->next)
         if (same_text(channel->name, entry->name) && same_text(channel->format, format))
             return channel;
-    if (!(channel = calloc(1, sizeof *channel)))
+    if (!(channel = markpatch_allocate(sizeof *channel)))
         return NULL;
-    if (!(channel->name = strdup(entry->name)) || (format && !(channel->format = strdup(format)))) {
-        free(channel->name);
-        free(channel);
+    if (!(channel->name = markpatch_copy_text(entry->name)) ||
+        (format && !(channel->format = markpatch_copy_text(format)))) {
+        markpatch_release(channel->name);
+        markpatch_release(channel);
         return NULL;
     }
     channel->next = channels;
@@ -66,7 +66,7 @@ static int add_link(struct attachment *attachment, struct channel *channel)
     for (link = attachment->links; link; link = link->sibling)
         if (link->channel == channel)
             return 0;
-    if (!(link = malloc(sizeof *link)))
+    if (!(link = markpatch_allocate(sizeof *link)))
         return -ENOMEM;
     *link = (struct link){NULL, attachment->probe, attachment->data, channel, attachment->links};
     attachment->links = link;
@@ -105,11 +105,11 @@ static void free_attachments(struct attachment *attachment)
         next = attachment->next;
         for (struct link *link = attachment->links, *sibling; link; link = sibling) {
             sibling = link->sibling;
-            free(link);
+            markpatch_release(link);
         }
-        free(attachment->name);
-        free(attachment->format);
-        free(attachment);
+        markpatch_release(attachment->name);
+        markpatch_release(attachment->format);
+        markpatch_release(attachment);
     }
 }
 
@@ -195,9 +195,11 @@ static int attach(const char *name, const char *format, mark_probe *probe, void 
 
     if (*end)
         return -EEXIST;
-    if (!(attachment = malloc(sizeof *attachment)))
+    if (!(attachment = markpatch_allocate(sizeof *attachment)))
         return -ENOMEM;
-    *attachment = (struct attachment){NULL, strdup(name), format ? strdup(format) : NULL, probe, data, NULL};
+    *attachment = (struct attachment){.name = markpatch_copy_text(name), .probe = probe, .data = data};
+    if (format)
+        attachment->format = markpatch_copy_text(format);
     if (attachment->name && (attachment->format || !format))
         result = connect_loaded(attachment);
     if (result >= 0) {

@@ -285,17 +285,6 @@ static void answer(struct client *client)
         drop(client);
 }
 
-/* Whether every thread of the program has called pthread_exit. The first thread then lingers
- * without an executable, and the task directory has two links more than it has threads. */
-static int is_last_thread(void)
-{
-    struct stat64 tasks;
-    char byte;
-
-    return stat64("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + 2 &&
-           readlink("/proc/self/exe", &byte, 1) < 0 && errno == ENOENT;
-}
-
 static void serve_once(void)
 {
     struct pollfd waits[1 + MAX_CLIENTS];
@@ -335,7 +324,7 @@ static void serve_once(void)
 static void *serve(void *unused)
 {
     pthread_setname_np(pthread_self(), "markpatch");
-    while (!is_last_thread()) {
+    while (!markpatch_program_has_ended()) {
         markpatch_trace_check();
         serve_once();
     }
@@ -359,15 +348,21 @@ static void start_server(void)
         release(&listener);
 }
 
+/* MARKPATCH_CONTROL=startup obeys the rest of the environment, as 1 does, but opens no channel. */
 void markpatch_control_start(void)
 {
     const char *setting = getenv("MARKPATCH_CONTROL");
     int saved = errno;
 
-    if (setting && strcmp(setting, "1") == 0 && !getauxval(AT_SECURE)) {
+    if (!setting || getauxval(AT_SECURE))
+        return;
+    enabled = strcmp(setting, "1") == 0;
+    if (enabled)
         markpatch_trace_startup();
+    if (enabled || strcmp(setting, "startup") == 0)
         markpatch_control_startup();
-        enabled = 1;
+    if (enabled) {
+        markpatch_control_follow_forks();
         start_server();
     }
     errno = saved;
@@ -385,6 +380,13 @@ void markpatch_control_forked(void)
         client->disconnected = NULL;
         release(&client->socket);
     }
+    errno = saved;
+}
+
+void markpatch_control_restart(void)
+{
+    int saved = errno;
+
     if (!serving || !pthread_equal(server, pthread_self())) /* a probe library's constructor may fork */
         start_server();
     errno = saved;

@@ -47,7 +47,13 @@ void markpatch_library_unload(const char *path, struct control_reply *reply);
 void markpatch_control_startup(void);
 
 void markpatch_control_start(void);
+/* In a forked child: the first lets go of the parent's connections, and the second starts a thread. */
 void markpatch_control_forked(void);
+void markpatch_control_restart(void);
+void markpatch_control_follow_forks(void);
+
+/* control_exit.c. Whether the program's threads have all ended. If they left a status, the process ends with it. */
+int markpatch_program_has_ended(void);
 
 #pragma GCC visibility pop
 

@@ -7,7 +7,6 @@
 #include "registry.h"
 
 #include <errno.h>
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,14 +23,6 @@ static char *lines_of(const char *variable)
     return lines;
 }
 
-static int matches_any(const char *patterns, const char *name)
-{
-    for (; *patterns; patterns += strlen(patterns) + 1)
-        if (fnmatch(patterns, name, FNM_NOESCAPE) == 0)
-            return 1;
-    return 0;
-}
-
 /* Hooking switches the sites on, and the wish keeps them on when the hook leaves. */
 static int switch_sites_on(const struct module *module, const struct entry *entry)
 {
@@ -43,13 +34,25 @@ static int switch_sites_on(const struct module *module, const struct entry *entr
     return result;
 }
 
+/* This runs under the registry's lock, and dprintf would call the program's allocator. */
+static void report_failure(const char *name, int error)
+{
+    char line[512];
+    int size = snprintf(line, sizeof line,
+                        "markpatch: cannot switch on '%.200s': %.200s; where code cannot be written, use MARK_SLOTS\n",
+                        name, strerror(error));
+
+    if (write(STDERR_FILENO, line, (size_t)size) < 0)
+        return; /* there is nowhere else to say it */
+}
+
 /* Leaves the marker as `enable --pid` would, so that `disable --pid` can undo it. */
 static void enable_if_wanted(const char *name, const char *format, struct markpatch_marker *marker, void *patterns)
 {
     int result = 0;
 
     (void)format;
-    if (!matches_any(patterns, name))
+    if (!markpatch_matches_any(patterns, name))
         return;
     __atomic_store_n(&marker->wish, MARKPATCH_WISH_ON, __ATOMIC_RELAXED); /* published by the store of hook */
     if (__atomic_load_n(&marker->hook, __ATOMIC_RELAXED)) /* a probe has the sites on already */
@@ -59,8 +62,7 @@ static void enable_if_wanted(const char *name, const char *format, struct markpa
             if (module->entries[index].marker == marker)
                 result = switch_sites_on(module, &module->entries[index]);
     if (result < 0)
-        dprintf(STDERR_FILENO, "markpatch: cannot switch on '%s': %s; where code cannot be written, use MARK_SLOTS\n",
-                name, strerror(-result));
+        report_failure(name, -result);
 }
 
 void markpatch_control_startup(void)
@@ -83,4 +85,11 @@ void markpatch_control_startup(void)
             _exit(2);
     }
     free(paths);
+}
+
+/* AddressSanitizer asks for this. It refuses to start after another library, in case that one
+ * replaces malloc; the runtime does not. A program's own definition takes precedence. */
+__attribute__((weak, visibility("default"), no_sanitize("address"))) const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0";
 }

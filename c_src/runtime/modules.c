@@ -3,7 +3,6 @@
  * A module on the list stays mapped while the lock is held, because its destructor has to
  * take the lock to leave.
  */
-#include <stdlib.h>
 #include <string.h>
 
 #include "registry.h"
@@ -17,14 +16,27 @@ static struct markpatch_marker *marker_of(const struct markpatch_record *record)
     return MARKPATCH_FOLLOW(struct markpatch_marker *, record->marker);
 }
 
-static int by_marker(const void *left, const void *right)
+static bool comes_before(const struct markpatch_record *one, const struct markpatch_record *other)
 {
-    const struct markpatch_record *one = *(const struct markpatch_record *const *)left;
-    const struct markpatch_record *other = *(const struct markpatch_record *const *)right;
+    return marker_of(one) == marker_of(other) ? one < other : marker_of(one) < marker_of(other);
+}
 
-    if (marker_of(one) != marker_of(other))
-        return marker_of(one) < marker_of(other) ? -1 : 1;
-    return (one > other) - (one < other);
+/* Shell's sort, as qsort may call the program's allocator. */
+static void sort_by_marker(const struct markpatch_record **records, size_t count)
+{
+    size_t gap = 1;
+
+    while (gap < count / 3)
+        gap = 3 * gap + 1;
+    for (; gap; gap /= 3)
+        for (size_t next = gap; next < count; next++) {
+            const struct markpatch_record *record = records[next];
+            size_t at = next;
+
+            for (; at >= gap && comes_before(record, records[at - gap]); at -= gap)
+                records[at] = records[at - gap];
+            records[at] = record;
+        }
 }
 
 static bool note_format(const struct module *module, struct entry *entry, const struct markpatch_record *use)
@@ -38,7 +50,7 @@ static bool note_format(const struct module *module, struct entry *entry, const 
         return false;
     if (entry->format) {
         entry->formats_differ |= strcmp(entry->format, format) != 0;
-        free(format);
+        markpatch_release(format);
     } else {
         entry->format = format;
     }
@@ -50,7 +62,7 @@ static bool group_records(struct module *module, size_t count)
     struct entry *entry = NULL;
     size_t kept = 0;
 
-    qsort(module->records, count, sizeof *module->records, by_marker);
+    sort_by_marker(module->records, count);
     for (size_t index = 0; index < count; index++) {
         const struct markpatch_record *record = module->records[index];
 
@@ -77,8 +89,8 @@ static bool index_tables(struct module *module)
 
     EACH_TABLE(loaded, table)
         room += table.length;
-    module->records = calloc(room, sizeof *module->records);
-    module->entries = calloc(room, sizeof *module->entries);
+    module->records = markpatch_allocate(room * sizeof *module->records);
+    module->entries = markpatch_allocate(room * sizeof *module->entries);
     if (!module->records || !module->entries)
         return false;
     EACH_TABLE(loaded, table)
@@ -91,10 +103,10 @@ static bool index_tables(struct module *module)
 static void free_module(struct module *module)
 {
     for (size_t index = 0; index < module->entry_count; index++)
-        free(module->entries[index].format);
-    free(module->entries);
-    free(module->records);
-    free(module);
+        markpatch_release(module->entries[index].format);
+    markpatch_release(module->entries);
+    markpatch_release(module->records);
+    markpatch_release(module);
 }
 
 static bool is_live(const struct markpatch_loaded *loaded)
@@ -123,7 +135,7 @@ void markpatch_update_module(const struct markpatch_loaded *loaded)
     if (module && !live) {
         *at = module->next;
         free_module(module);
-    } else if (!module && live && (module = calloc(1, sizeof *module))) {
+    } else if (!module && live && (module = markpatch_allocate(sizeof *module))) {
         module->loaded = *loaded;
         if (index_tables(module)) {
             *at = module;

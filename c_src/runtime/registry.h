@@ -67,6 +67,14 @@ void markpatch_lock(void);
 void markpatch_unlock(void);
 bool markpatch_holds_lock(void);
 
+/* memory.c. What it gives is zeroed, or null. */
+void *markpatch_allocate(size_t size);
+char *markpatch_copy_text(const char *text);
+void markpatch_release(void *memory);
+
+/* glob.c. `patterns` each end with a zero, and an empty one comes last. */
+bool markpatch_matches_any(const char *patterns, const char *name);
+
 /* modules.c */
 extern struct module *markpatch_modules;
 void markpatch_update_module(const struct markpatch_loaded *loaded);

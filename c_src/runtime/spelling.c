@@ -1,5 +1,4 @@
 /* The value of adjacent C string literals, from their spelling. markpatch/sites/spelling.py does the same. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "registry.h"
@@ -93,7 +92,7 @@ static const char *read_raw(const char *text, char **out)
 
 char *markpatch_literal_value(const char *spelling)
 {
-    char *value = malloc(strlen(spelling) + 1), *out = value;
+    char *value = markpatch_allocate(strlen(spelling) + 1), *out = value;
 
     if (!value)
         return NULL;

@@ -7,10 +7,11 @@
 #define _GNU_SOURCE
 #endif
 #undef _FILE_OFFSET_BITS
+#if __SIZEOF_LONG__ == 4 /* elsewhere it would only bring in fcntl64, which musl lacks */
 #define _FILE_OFFSET_BITS 64 /* the locks need it */
+#endif
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,21 +43,13 @@ static void take_identity(struct trace_session *session)
     session->pid_space = pid_space();
 }
 
-static bool is_wanted(const struct trace_session *session, const char *name)
-{
-    for (const char *pattern = session->patterns; *pattern; pattern += strlen(pattern) + 1)
-        if (fnmatch(pattern, name, FNM_NOESCAPE) == 0)
-            return true;
-    return false;
-}
-
 static struct trace_marker *marker_named(struct trace_session *session, const char *name)
 {
     struct trace_marker *marker = session->markers;
 
     while (marker && strcmp(marker->name, name) != 0)
         marker = marker->next;
-    if (!marker && (marker = calloc(1, sizeof *marker + strlen(name) + 1))) {
+    if (!marker && (marker = markpatch_allocate(sizeof *marker + strlen(name) + 1))) {
         strcpy(marker->name, name);
         marker->session = session;
         marker->next = session->markers;
@@ -81,7 +74,7 @@ static void attach_if_wanted(const char *name, const char *format, struct markpa
     int result = -ENOMEM;
 
     (void)unused;
-    if (!is_wanted(session, name))
+    if (!markpatch_matches_any(session->patterns, name))
         return;
     if (!session->markers)
         map_warm_pages(session);
@@ -157,13 +150,13 @@ static void discard(struct trace_session *session)
 {
     for (struct trace_marker *marker = session->markers, *next; marker; marker = next) {
         next = marker->next;
-        free(marker);
+        markpatch_release(marker);
     }
     if (session->pool)
         munmap(session->pool, TRACE_POOL_SIZE);
     if (session->shared)
         munmap(session->shared, session->mapped);
-    free(session);
+    markpatch_release(session);
 }
 
 static const char *prepare(struct trace_session *session)
@@ -187,7 +180,7 @@ static const char *prepare(struct trace_session *session)
 /* Returns the session, which then owns the descriptor; or null, and fails the reply. */
 static struct trace_session *begin(int descriptor, struct control_reply *reply)
 {
-    struct trace_session *session = calloc(1, sizeof *session);
+    struct trace_session *session = markpatch_allocate(sizeof *session);
     const char *fault = "it has no memory for a trace";
 
     if (!session) {

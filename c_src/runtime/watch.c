@@ -1,6 +1,5 @@
 /* Tells other parts of the runtime of each marker as it is loaded. */
 #include <errno.h>
-#include <stdlib.h>
 
 #include "registry.h"
 
@@ -31,7 +30,7 @@ int markpatch_watch(seen_function *seen, void *context)
 
     if (error)
         return error;
-    if (!(watcher = malloc(sizeof *watcher)))
+    if (!(watcher = markpatch_allocate(sizeof *watcher)))
         return -ENOMEM;
     markpatch_lock();
     *watcher = (struct watcher){watchers, seen, context};
@@ -48,7 +47,7 @@ void markpatch_unwatch(seen_function *seen, void *context)
     for (struct watcher **at = &watchers, *watcher; (watcher = *at); at = &watcher->next)
         if (watcher->seen == seen && watcher->context == context) {
             *at = watcher->next;
-            free(watcher);
+            markpatch_release(watcher);
             break;
         }
     markpatch_unlock();

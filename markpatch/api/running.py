@@ -1,7 +1,6 @@
 """run"""
 
 import os
-import subprocess
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -18,11 +17,11 @@ def prepare_run(
     load: Sequence[PathLike] = (),
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
+    control: bool = True,
 ) -> Launch:
     """All that `run` does before it starts the command, for callers that start it themselves."""
-    return prepare(
-        _listed(command), _listed(enable), _listed(load), build_runtime, cc, os.environ if env is None else env
-    )
+    base = os.environ if env is None else env
+    return prepare(_listed(command), _listed(enable), _listed(load), build_runtime, cc, base, control=control)
 
 
 def run(
@@ -32,18 +31,26 @@ def run(
     load: Sequence[PathLike] = (),
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
+    control: bool = True,
 ) -> int:
     """Run a command with the markers that match `enable` on, and the probe libraries in `load` loaded.
 
+    Without `control` the command gets no control channel, and so no thread of ours.
     Returns its exit status, or minus the signal that ended it.
     """
-    launch = prepare_run(command, enable=enable, load=load, cc=cc, env=env)
+    launch = prepare_run(command, enable=enable, load=load, cc=cc, env=env, control=control)
     for notice in launch.notices:
         warnings.warn(notice.removeprefix("warning: "), stacklevel=2)
     try:
-        return subprocess.call(launch.arguments, executable=launch.executable, env=launch.environment)
+        process = launch.start()
     except OSError as error:
         raise cannot_start(launch, error) from error
+    with process:
+        try:
+            return process.wait()
+        except BaseException:
+            process.kill()
+            raise
 
 
 def cannot_start(launch: Launch, error: OSError) -> BadFileError:

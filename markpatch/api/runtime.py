@@ -13,7 +13,7 @@ from markpatch.resources import c_source_dir, include_dir
 
 _SHARED = "libmarkpatch.so"
 # The user's flags come after the defaults and before what the runtime cannot do without.
-_DEFAULTS = ("-std=c11", "-O2", "-g")
+_DEFAULTS = ("-std=c11", "-O2", "-g", "-U_FORTIFY_SOURCE")  # musl lacks the fortified functions
 _REQUIRED = ("-fPIC", "-fvisibility=hidden", "-fno-lto", "-pthread")
 _PKG_CONFIG = """\
 libdir=${{pcfiledir}}

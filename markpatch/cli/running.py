@@ -3,25 +3,28 @@
 import argparse
 import contextlib
 import os
-import signal
 from pathlib import Path
 
 import markpatch
 from markpatch.api.running import cannot_start
 from markpatch.cli.terminal import Verbs, say_all
+from markpatch.live.signals import ignored_by_caller, restore_signals
 
 
 def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "run",
         help="start a program with markers on and probe libraries loaded",
-        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--cc COMPILER] -- COMMAND...",
+        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--no-control] [--cc COMPILER] -- COMMAND...",
     )
     parser.add_argument(
         "-e", dest="patterns", action="append", default=[], metavar="PATTERN", help="print the markers that match"
     )
     parser.add_argument(
         "--load", action="append", default=[], metavar="LIB", help="load this probe library before main"
+    )
+    parser.add_argument(
+        "--no-control", action="store_true", help="start no thread in the program; load and unload then cannot reach it"
     )
     parser.add_argument(
         "--cc", metavar="COMPILER", help="what builds the runtime, with any flags (default: $CC, or cc)"
@@ -34,11 +37,15 @@ def _run(arguments: argparse.Namespace) -> int:
     """Becomes the command, which so has our pid, and its signals and status need no passing on."""
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     launch = markpatch.prepare_run(
-        command, enable=arguments.patterns, load=arguments.load, cc=arguments.cc, env=given_environment()
+        command,
+        enable=arguments.patterns,
+        load=arguments.load,
+        cc=arguments.cc,
+        env=given_environment(),
+        control=not arguments.no_control,
     )
     say_all(launch.notices)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
-        signal.signal(number, signal.SIG_DFL)
+    restore_signals(ignored_by_caller())
     try:
         os.execve(launch.executable, launch.arguments, launch.environment)
     except OSError as error:

@@ -158,6 +158,6 @@ def _no_channel(pid: int, listed: bool) -> RefusedError:
                 f"run markpatch under `nsenter --net --target {pid}`"
             )
     return NoChannelError(
-        f"process {pid}: it has no control channel; start it with `markpatch run -- COMMAND`, "
+        f"process {pid}: it has no control channel; start it with `markpatch run -- COMMAND`, without --no-control, "
         "or link it with -lmarkpatch and set MARKPATCH_CONTROL=1"
     )

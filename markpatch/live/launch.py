@@ -1,6 +1,6 @@
 """Checks that a command can take the runtime, and makes the environment that gives it one."""
 
-import fnmatch
+import functools
 import os
 import re
 import shutil
@@ -13,13 +13,16 @@ from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.headers import Machine
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
+from markpatch.globs import matching
 from markpatch.live.cache import Builder, cached_runtime
+from markpatch.live.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.model import Marker
 from markpatch.sites import find_markers, select, why_no_markers
 
 _PT_INTERP = 3
 _OPENERS = {"dlopen", "dlmopen"}
 _STARTERS = {"execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "posix_spawn", "posix_spawnp"}
+_ASAN_LIBRARIES = ("libasan.so", "libclang_rt.asan")
 _IN_FILE = "switch its markers with `markpatch enable`"
 
 
@@ -33,6 +36,17 @@ class Launch:
     notices: tuple[str, ...]
     markers: tuple[Marker, ...] = ()  # those that the patterns are known to match
 
+    def start(self, environment: Mapping[str, str] | None = None, close_fds: bool = True) -> "subprocess.Popen[bytes]":
+        """Start the command as a child, with `environment` in place of its own if that is given."""
+        ignored = ignored_by_caller()
+        return subprocess.Popen(
+            self.arguments,
+            executable=self.executable,
+            env=self.environment if environment is None else environment,
+            close_fds=close_fds,
+            preexec_fn=functools.partial(restore_signals, ignored) if ignored else None,
+        )
+
 
 def prepare(
     command: Sequence[str],
@@ -42,6 +56,7 @@ def prepare(
     cc: str | None,
     base: Mapping[str, str],
     enable: bool = True,
+    control: bool = True,
 ) -> Launch:
     """Everything short of starting the command. The patterns are checked, and with `enable` printed."""
     if not command:
@@ -58,6 +73,12 @@ def prepare(
     markers, notices = check_patterns(program, is_script, probes, patterns, base)
     runtime = _runtime_for(program, build, cc)
     environment = runtime_environment(base, runtime, patterns if enable else (), [probe.path for probe in probes])
+    if not control:
+        environment["MARKPATCH_CONTROL"] = "startup"
+    if any(name.startswith(_ASAN_LIBRARIES) for name in program.needed):
+        # The runtime asks for this itself, but a program's own __asan_default_options would take precedence.
+        environment["ASAN_OPTIONS"] = ":".join(filter(None, ["verify_asan_link_order=0", base.get("ASAN_OPTIONS")]))
+    _check_musl_loads(program, environment)
     if probes and not is_script:
         environment["MARKPATCH_LOAD_REQUIRED"] = "1"
     return Launch(executable, tuple(command), environment, tuple(notices), tuple(markers))
@@ -68,6 +89,7 @@ def runtime_environment(
 ) -> dict[str, str]:
     """`base`, with the runtime preloaded and its channel on. What an outer `run` asked for is kept."""
     environment = {**base, "MARKPATCH_CONTROL": "1"}
+    environment.pop(LAUNCHERS_NOTE, None)
     # The user's come first, as a sanitizer's runtime must. A process can have only one runtime of ours.
     preloads = [path for path in re.split("[: ]", base.get("LD_PRELOAD", "")) if not path.endswith("libmarkpatch.so")]
     environment["LD_PRELOAD"] = ":".join(filter(None, [*preloads, runtime]))
@@ -127,7 +149,7 @@ def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[st
     """The same for a running process, whose runtime has matched the names in `known`."""
     from markpatch.live.process import Process
 
-    if not (unmatched := [pattern for pattern in patterns if not fnmatch.filter(known, pattern)]):
+    if not (unmatched := [pattern for pattern in patterns if not matching(known, pattern)]):
         return []
     try:
         with Process(pid) as process:
@@ -195,22 +217,36 @@ def _dynamic_linker(program: ElfFile) -> str | None:
     return None
 
 
-def _needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
-    """As the program's own dynamic linker finds them. This runs none of the program's code."""
+def _link_without_running(program: ElfFile, environment: Mapping[str, str]) -> "subprocess.CompletedProcess[bytes]":
+    """Have the program's own dynamic linker list its libraries. This runs none of the program's code."""
     linker = _dynamic_linker(program) or ""
+    command = [linker, "--list", os.path.realpath(program.path)]
     try:
-        listing = subprocess.run(
-            [linker, "--list", os.path.realpath(program.path)], env=base, stdin=subprocess.DEVNULL, capture_output=True
-        )
+        return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
     except OSError as error:
         raise RefusedError(
             f"{program.path}: this {_name(program)} program's dynamic linker, {linker}, cannot be run here: "
             f"{error.strerror}; {_IN_FILE}"
         ) from error
+
+
+def _needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
+    listing = _link_without_running(program, base)
     if listing.returncode:
         raise BadFileError(os.fsdecode(listing.stderr).strip() or f"{program.path}: its libraries cannot be listed")
     paths = re.findall(rb"^\t(?:.* => )?(.*/.*) \(0x[0-9a-f]+\)$", listing.stdout, re.MULTILINE)
     return [open_linked(os.fsdecode(path))[0] for path in paths]
+
+
+def _check_musl_loads(program: ElfFile, environment: Mapping[str, str]) -> None:
+    """The runtime uses only what glibc and musl share, but a compiler's flags or headers can bring in more."""
+    if "ld-musl" not in (_dynamic_linker(program) or ""):
+        return
+    said = os.fsdecode(_link_without_running(program, environment).stderr).splitlines()
+    if faults := [line for line in said if "libmarkpatch.so" in line]:
+        raise RefusedError(
+            f"{program.path}: musl cannot load the runtime ({faults[0]}); name a compiler for musl, as in --cc musl-gcc"
+        )
 
 
 def _runtime_for(program: ElfFile, build: Builder, cc: str | None) -> str:

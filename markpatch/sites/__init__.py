@@ -1,12 +1,12 @@
 """Readers that turn an image into markers, one for each way of describing them."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Sequence
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.errors import NoSuchMarkerError
+from markpatch.globs import matching
 from markpatch.model import Marker
 from markpatch.sites.convention import read_convention
 from markpatch.sites.table import Table, read_table
@@ -68,7 +68,7 @@ def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_n
     if not patterns:
         raise NoSuchMarkerError(f"{where}: no pattern was given; '*' matches every marker")
     for pattern in patterns:
-        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        matches = matching(names, pattern)
         if not matches:
             raise NoSuchMarkerError(f"{where}: no marker matches '{pattern}'{_advice(pattern, names, why_none)}")
         chosen.update(matches)

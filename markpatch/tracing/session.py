@@ -45,12 +45,8 @@ class Trace:
             ours = f"{given}:{os.getpid()}:{own}:{os.fstat(own).st_ino}"
             traces = f"{ours} {launch.environment.get('MARKPATCH_TRACE', '')}".rstrip()
             os.set_inheritable(given, True)
-            self.process = subprocess.Popen(
-                launch.arguments,
-                executable=launch.executable,
-                env={**launch.environment, "MARKPATCH_TRACE": traces},
-                close_fds=False,  # the command gets what we were given, as from a shell
-            )
+            # The command gets the descriptors that we were given, as from a shell.
+            self.process = launch.start({**launch.environment, "MARKPATCH_TRACE": traces}, close_fds=False)
         finally:
             os.close(given)
         self.pid, self._began = self.process.pid, time.monotonic()

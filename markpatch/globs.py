@@ -1,0 +1,63 @@
+"""Patterns over marker names (docs/switching.md). c_src/runtime/glob.c must agree with this.
+
+fnmatch is not used, as Python's and C's differ, on `[^a]` and on classes such as `[[:digit:]]`.
+"""
+
+import re
+from collections.abc import Iterable
+
+_CLASSES = {
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:blank:]": r" \t",
+    "[:cntrl:]": r"\x01-\x1f\x7f",
+    "[:digit:]": "0-9",
+    "[:graph:]": "!-~",
+    "[:lower:]": "a-z",
+    "[:print:]": " -~",
+    "[:punct:]": r"!-/:-@\[-`{-~",
+    "[:space:]": r" \t-\r",
+    "[:upper:]": "A-Z",
+    "[:xdigit:]": "0-9A-Fa-f",
+}
+_MEMBER = re.compile(rf"(?P<named>{'|'.join(map(re.escape, _CLASSES))})|(?P<low>.)(?:-(?P<high>[^]]))?", re.DOTALL)
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that the pattern matches. Any name matches itself."""
+    expression = re.compile(_translate(pattern), re.DOTALL)
+    return [name for name in names if name == pattern or expression.fullmatch(name)]
+
+
+def _translate(pattern: str) -> str:
+    runs, at = [""], 0  # what lies between the stars
+    while at < len(pattern):
+        character, at = pattern[at], at + 1
+        if character == "*":
+            runs.append("")
+        elif character == "[" and (found := _read_set(pattern, at)):
+            expression, at = found
+            runs[-1] += expression
+        else:
+            runs[-1] += "." if character == "?" else re.escape(character)
+    if len(runs) == 1:
+        return runs[0]
+    # The earliest match of a middle run is as good as any, so the search never goes back for another.
+    return runs[0] + "".join(f"(?>.*?{run})" for run in runs[1:-1]) + ".*" + runs[-1]
+
+
+def _read_set(pattern: str, at: int) -> tuple[str, int] | None:
+    """The expression for the set whose `[` ends at `at`, and where that set ends; None if it has no `]`."""
+    negated = pattern[at : at + 1] in ("!", "^")
+    at += negated
+    members = r"\x00"  # which no name has, and which keeps a set of reversed ranges from being empty
+    while member := _MEMBER.match(pattern, at):
+        low, high = member["low"], member["high"] or member["low"]
+        if member["named"]:
+            members += _CLASSES[member["named"]]
+        elif low <= high:
+            members += rf"\U{ord(low):08x}-\U{ord(high):08x}"
+        at = member.end()
+        if pattern.startswith("]", at):
+            return f"[{'^' if negated else ''}{members}]", at + 1
+    return None
