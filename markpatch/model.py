@@ -60,7 +60,7 @@ class Immediate:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """The value at base + index * scale + displacement + symbol."""
+    """The value at base + index * scale + displacement + symbol, in a segment if one is named."""
 
     base: str | None = None  # with "rip", the address is just symbol + displacement
     index: str | None = None
@@ -69,6 +69,7 @@ class Memory:
     displacement: int = 0
     symbol: str | None = None
     modifier: str | None = None  # as written, such as lo12 or GOTOFF; lo12 applies to symbol + displacement
+    segment: str | None = None  # x86's fs or gs, in which thread-local variables are
 
 
 Place = Register | Immediate | Memory
@@ -140,6 +141,16 @@ class Marker:
     ] = ()  # where its struct markpatch_marker is; none if it is known by symbols or notes alone
 
     semaphores: tuple[tuple[int, int], ...] = ()  # of a patched probe: each, and the byte that says we raised it
+
+    @property
+    def is_patched_probe(self) -> bool:
+        """Whether it is a USDT probe that `enable` has given a site and a table record, be it on or off now."""
+        return self.layout == "usdt" and bool(self.controls)
+
+    @property
+    def is_unpatched_probe(self) -> bool:
+        """Whether it is a USDT probe that only its note describes."""
+        return self.layout == "usdt" and not self.controls
 
     @property
     def state(self) -> State | None:

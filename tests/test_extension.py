@@ -9,8 +9,9 @@ from support.tools import binutil, build_text, capture, check, launcher, markers
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
-from markpatch.rewrite.extension import Extension, check_extended
+from markpatch.rewrite.extension import Extension
 from markpatch.rewrite.output import Source, write_copy
+from markpatch.rewrite.verification import check_extended
 
 # Follows each added note to a function that returns a number, and to a counter.
 CALLER = r"""
@@ -134,7 +135,7 @@ def test_an_exception_passes_through_an_added_frame(tmp_path, ld, tool):
     extension = Extension(elf)
     at = extension.next_address()
     extension.add_code(struct.pack("<BBiBB", 0x50, 0xE8, symbols["fail"] - at - 6, 0x58, 0xC3))  # push, call, pop, ret
-    extension.add_frame(at, at + 8, bytes.fromhex("0c0708 9001 41 0e10 46 0e08"), False)
+    extension.add_frame(at, at + 8, bytes.fromhex("0c0708 9001 41 0e10 46 0e08"))
     jump = Edit("site", site, elf.offset_of(site), elf.read(site, 5), struct.pack("<Bi", 0xE9, at - site - 5), "", "")
     write(elf, extension.edits([jump]))
     assert run(path).stdout == "caught 42"
@@ -165,3 +166,19 @@ def test_refusals(tmp_path):
     overwrite(path, load(path).added_header.segment.offset + 16, b"\2")
     with pytest.raises(BadFileError, match=r"format 2.*upgrade"):
         Extension(load(path))
+
+
+@pytest.mark.parametrize("sections", [True, False])
+@pytest.mark.parametrize("isa", ["x86_64", "thumb"])
+def test_appended_data_stays_at_the_end_or_is_refused(isa, sections, tmp_path):
+    need("llvm-strip-19")
+    path = build_text(tmp_path, CALLER, isa=isa)
+    if not sections:
+        check("llvm-strip-19", "--strip-sections", path)
+    bundle = path.read_bytes() + b"\0\0payload"
+    path.write_bytes(bundle)
+    with pytest.raises(RefusedError, match="9 bytes of data appended"):
+        extend(path, isa, 1)
+    assert path.read_bytes() == bundle
+    switched = switched_on(path).read_bytes()
+    assert (len(switched), switched[-9:]) == (len(bundle), bundle[-9:])

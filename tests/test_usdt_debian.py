@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ import markpatch
 
 PYTHON = Path("/usr/bin/python3.11")
 POSTGRES = Path("/usr/lib/postgresql/15/bin")
+PHP = Path("/usr/bin/php8.2")
+JDK = Path("/usr/lib/jvm/java-17-openjdk-amd64")
 LIBSTDCXX = {
     "x86_64": Path("/usr/lib/x86_64-linux-gnu/libstdc++.so.6"),
     "aarch64": ROOT / "build/arm64/usr/lib/aarch64-linux-gnu/libstdc++.so.6",  # from tests/packages.sh
@@ -152,11 +155,8 @@ def test_postgres_runs_sql_with_its_probes_on():
         (binary.parent.parent / "lib").symlink_to(POSTGRES.parent / "lib")
         (directory / "usr/share").symlink_to("/usr/share")
         markpatch.enable(POSTGRES / "postgres", "postgresql:query__start", format="%s", output=binary)
-        outcome = markpatch.enable(binary, "*", in_place=True)
-        on, total = sites_on(binary)
-        assert (on >= 68, total) == (True, 71)
-        refused = {name for name, marker in markers(binary).items() if marker.state == "off"}
-        assert {name for name in refused if any(f"'{name}'" in notice for notice in outcome.notices)} == refused
+        markpatch.enable(binary, "*", in_place=True)
+        assert sites_on(binary) == (71, 71)
         check(POSTGRES / "initdb", "--no-sync", "-D", "cluster0", **options)
         results = []
         for index in (1, 2):
@@ -172,9 +172,39 @@ def test_postgres_runs_sql_with_its_probes_on():
         formats = {
             "postgresql:query__start": ("%s", ["char *"]),
             "postgresql:transaction__commit": ("%u", ["unsigned"]),
+            "postgresql:query__plan__done": ("", []),
             "postgresql:sort__done": ("%u %ld", ["unsigned", "long"]),
         }
         command = POSTGRES / "postgres", "--single", "-F", "-D", "cluster2", "postgres"
         expected = by_gdb(directory, formats, *command, input=SQL, setup=["handle all nostop noprint pass"], **options)
         assert len(expected) > 10
         assert [line for line in hits if line.partition(": ")[0] in formats] == expected
+
+
+def test_php_runs_with_every_site_patched(tmp_path):
+    need(str(PHP))
+    markpatch.enable(PHP, "*", output=tmp_path / "php")
+    on, total = sites_on(tmp_path / "php")
+    assert on == total > 10
+    script = """function fib($n) { return $n < 2 ? $n : fib($n - 1) + fib($n - 2); }
+    try { throw new Exception("thrown"); } catch (Exception $e) { echo fib(10), $e->getMessage(); }"""
+    result = capture(tmp_path / "php", "-n", "-r", script, env=os.environ | {"USE_ZEND_DTRACE": "1"})
+    hits = Counter(line.partition(": ")[0] for line in result.stderr.splitlines())
+    assert (result.returncode, result.stdout) == (0, "55thrown")
+    assert hits["php:execute__entry"] == hits["php:execute__return"] > 177  # the calls of fib, and the script
+
+
+def test_java_runs_with_every_site_patched(tmp_path):
+    need(str(JDK / "bin/java"))
+    # The launcher finds libjvm.so from where it is itself.
+    check("cp", "-rs", JDK, tmp_path / "jdk")
+    for name in ("bin/java", "lib/libjli.so", "lib/server/libjvm.so"):
+        (tmp_path / "jdk" / name).unlink()
+        shutil.copy(JDK / name, tmp_path / "jdk" / name)
+    library = tmp_path / "jdk/lib/server/libjvm.so"
+    markpatch.enable(library, "*", "hotspot:class__loaded=%1$.*2$s", in_place=True)
+    on, total = sites_on(library)
+    assert on == total > 500
+    result, original = (capture(home / "bin/java", "--list-modules") for home in (tmp_path / "jdk", JDK))
+    assert (result.returncode, result.stdout) == (0, original.stdout)
+    assert "hotspot:class__loaded: java/lang/Object" in result.stderr.splitlines()

@@ -50,12 +50,15 @@ def forms(directory, isa, *flags, **options):
 def test_every_operand_form(isa, ld, mode, tmp_path):
     program = forms(tmp_path, isa, mode, ld=ld)
     status, _, err = cli("enable", program, "app:[!t]*", "--in-place")
-    assert (status, "cannot switch 'app:unknown'" in err) == (0, True)
+    assert (status, err.count("operand 1 of 'app:unknown'")) == (0, 1)
     markpatch.enable(program, "app:text", format="<%s>", in_place=True)
     texts = [f"app:text: <{text}>" for text in ("fine", "(null)", "(bad pointer)", "(bad pointer)")]
     for _ in range(2):
         result = run(program, isa=isa)
-        assert (result.stdout, result.stderr.splitlines()) == (RAISED, [*VALUES, *texts, "app:guarded: "])
+        assert (result.stdout, result.stderr.splitlines()) == (
+            RAISED,
+            [*VALUES, "app:unknown: ?", *texts, "app:guarded: "],
+        )
         check(binutil("strip", isa), program)
     assert rules(program) == ["left-enabled"]
     markpatch.disable(program, "*", in_place=True)
@@ -115,14 +118,17 @@ def test_clang_can_compile_the_added_code(isa, tmp_path, monkeypatch):
 def test_the_built_in_probe_prints_what_printf_does(tmp_path):
     chance, cases = random.Random(6), []
     doubles = [0.0, -0.0, 0.5, 2.5, 9.9999995, 1e-5, 123456789.0, 5e-324, 1.7976931348623157e308, float("inf"), 1e6]
-    for _ in range(1500):
+    for _ in range(4000):
         letter = chance.choice("diuxXocspfFeEgGfeg")
         length = chance.choice(["", "hh", "h", "l", "z"]) if letter in "diuxXo" else ""
         flags = "".join(
             chance.sample("-" if letter in "csp" else "-+ #0", chance.randint(0, 1 if letter in "csp" else 3))
         )
-        precision = "" if letter in "cp" else chance.choice(["", ".", f".{chance.randint(0, 25)}"])
-        double = chance.choice([*doubles, chance.uniform(-1e4, 1e4), chance.expovariate(1) ** 40])
+        places = chance.choice([chance.randint(0, 25), chance.randint(0, 25), chance.randint(0, 1100)])
+        precision = "" if letter in "cp" else chance.choice(["", ".", f".{places}"])
+        anything = struct.unpack("<d", chance.randbytes(8))[0]
+        others = [chance.uniform(-1e4, 1e4), chance.expovariate(1) ** 40, anything, chance.randint(0, 9999) / 16]
+        double = chance.choice(chance.choice([doubles, others]))
         value = chance.choice([0, 1, chance.getrandbits(64), chance.getrandbits(9)])
         value = {"s": '(u64)"some text"', "c": "65"}.get(letter, f"{value}u")
         value = f"{struct.unpack('<Q', struct.pack('<d', double))[0]}u" if letter in "fFeEgG" else value
@@ -133,7 +139,7 @@ def test_the_built_in_probe_prints_what_printf_does(tmp_path):
     #include <stdio.h>
     #include <string.h>
     #include <unistd.h>
-    long markpatch_system_call(long number, long a, long b, long c, long d) { return syscall(number, a, b, c, d); }
+    long markpatch_system_call(long n, long a, long b, long c, long d, long e) { return syscall(n, a, b, c, d, e, 0); }
     static const struct { const char *format; u64 value; } cases[] = {CASES};
     int main(void) {
         for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
@@ -165,7 +171,10 @@ def test_the_added_c_has_no_warnings(isa, cc, tmp_path):
     ("format", "cause"),
     [
         ("%d", "does not fit"),
-        ("%f", "does not fit"),
+        ("%c", "does not fit"),
+        ("%1$f %1$lu", "two types"),
+        ("%1$lu %lu", "numbers only some"),
+        ("%2$lu", "takes value 2"),
         ("%s %s", "takes 2 values"),
         ("%n", "not supported"),
         ("%", "not supported"),
@@ -183,7 +192,7 @@ def test_32_bit_files_are_refused(tmp_path):
 
 
 HEMMED = {
-    "a branch": "test %%edi, %%edi; jne 2f; 1: NOTE 2: dec %%edi; jg 1b",
+    "a call": "jmp 1f; call 2f; 1: NOTE 2: dec %%edi; jg 1b; call 1b",
     "a table of offsets": "lea 3f(%%rip), %%rdx; movslq (%%rdx,%%rdi,4), %%rax; add %%rdx, %%rax; jmp *%%rax;"
     "1: NOTE 2: .pushsection .rodata; .balign 4; 3: .long 1b - 3b, 2b - 3b; .popsection",
     "a table of wide offsets": "lea 3f(%%rip), %%rdx; add (%%rdx,%%rdi,8), %%rdx; jmp *%%rdx;"

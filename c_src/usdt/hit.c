@@ -1,96 +1,18 @@
-/* Reads a site's operands, and decides who is to get them. */
+/* Decides who is to get a hit, and sets up the calls. */
 #include "usdt.h"
 
-#define PAGE 4096ul
-#define NEAR_STACK (1ul << 16)
-
-_Static_assert(__builtin_offsetof(struct hit, integers) == HIT_INTEGERS, "");
-_Static_assert(__builtin_offsetof(struct hit, floats) == HIT_FLOATS, "");
-_Static_assert(__builtin_offsetof(struct hit, probe) == HIT_PROBE, "");
+_Static_assert(__builtin_offsetof(struct call, integers) == CALL_INTEGERS, "");
+_Static_assert(__builtin_offsetof(struct call, floats) == CALL_FLOATS, "");
+_Static_assert(__builtin_offsetof(struct call, probe) == CALL_PROBE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_size) == HIT_STATE_SIZE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_way) == HIT_STATE_WAY, "");
-_Static_assert(sizeof(struct hit) <= HIT_SIZE, "");
+_Static_assert(sizeof(struct call) <= CALL_SIZE && sizeof(struct hit) <= HIT_SIZE && sizeof(struct operand) == 24, "");
 
 #ifdef __x86_64__
-enum { SIGPROCMASK = 14, INTEGER_REGISTERS = 6 };
+enum { INTEGER_REGISTERS = 6 };
 #else
-enum { SIGPROCMASK = 135, INTEGER_REGISTERS = 8 };
+enum { INTEGER_REGISTERS = 8 };
 #endif
-
-/* The kernel reads the mask before it rejects the request, so EFAULT tells of the page and nothing changes. */
-static int is_readable(u64 address)
-{
-    return address >= PAGE && markpatch_system_call(SIGPROCMASK, -1, (long)(address & ~7ul), 0, 8) != -14;
-}
-
-static const char *safe_string(u64 address)
-{
-    for (u64 at = address;; at++) {
-        if ((at == address || at % PAGE == 0) && !is_readable(at))
-            return address ? "(bad pointer)" : "(null)";
-        if (!*(const char *)at)
-            return (const char *)address;
-    }
-}
-
-static u64 little_endian(const unsigned char *bytes, unsigned size)
-{
-    u64 value = 0;
-
-    if (size == sizeof value)
-        __builtin_memcpy(&value, bytes, sizeof value);
-    else
-        while (size--)
-            value = value << 8 | bytes[size];
-    return value;
-}
-
-static u64 register_value(const struct site *site, const unsigned char *saved, int place)
-{
-    if (place == NO_REGISTER)
-        return 0;
-    return place == STACK_POINTER ? (u64)saved + site->stack_pointer : little_endian(saved + place, 8);
-}
-
-static u64 double_of_float(u64 bits)
-{
-    u64 sign = bits >> 31 << 63, fraction = bits & 0x7fffff;
-    long exponent = bits >> 23 & 0xff;
-
-    if (exponent == 0xff)
-        return sign | 0x7fful << 52 | fraction << 29;
-    if (!exponent && !fraction)
-        return sign;
-    if (!exponent)
-        for (exponent = 1; !(fraction & 0x800000); exponent--)
-            fraction <<= 1;
-    return sign | (u64)(exponent - 127 + 1023) << 52 | (fraction & 0x7fffff) << 29;
-}
-
-/* The program itself never reads a memory operand, so its address may be bad. */
-static int read_operand(const struct site *site, const struct operand *operand, const unsigned char *saved, u64 *value)
-{
-    u64 index = register_value(site, saved, operand->index), result;
-    unsigned flags = operand->flags, spare = 64 - 8u * operand->size;
-
-    index = flags & OPERAND_INDEX_SIGNED ? (u64)(int)index : flags & OPERAND_INDEX_UNSIGNED ? (unsigned)index : index;
-    result = register_value(site, saved, operand->base) + index * operand->scale + (u64)operand->displacement;
-    result += flags & OPERAND_RELATIVE ? (u64)operand : 0;
-    if (flags & OPERAND_MEMORY) {
-        int is_fixed = flags & OPERAND_RELATIVE && operand->base == NO_REGISTER && operand->index == NO_REGISTER;
-        int is_local = operand->index == NO_REGISTER && result - (u64)saved < NEAR_STACK;
-        u64 last = result + operand->size - 1;
-
-        if (!is_fixed && !is_local && !(is_readable(result) && (result / PAGE == last / PAGE || is_readable(last))))
-            return 0;
-        result = little_endian((const unsigned char *)result, operand->size);
-    }
-    result = flags & OPERAND_SIGNED ? (u64)((long)(result << spare) >> spare) : result << spare >> spare;
-    if (flags & OPERAND_FLOAT && operand->size == 4)
-        result = double_of_float(result);
-    *value = flags & OPERAND_STRING ? (u64)safe_string(result) : result;
-    return 1;
-}
 
 #ifdef __x86_64__
 static void cpuid(unsigned leaf, unsigned part, unsigned out[4])
@@ -125,7 +47,7 @@ static void choose_state_saving(struct hit *hit)
 
     if (!known)
         __atomic_store_n(cache, known = ask_processor(), __ATOMIC_RELAXED);
-    hit->state_size = known & ~7ul;
+    hit->state_size = (unsigned)known & ~7u;
     hit->state_way = known & 7;
 }
 #endif
@@ -134,7 +56,7 @@ static void choose_state_saving(struct hit *hit)
 int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
 {
     struct markpatch_marker *marker = MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker);
-    unsigned unreadable = 0;
+    unsigned unreadable;
 
     /* Pairs with the barrier before the store that switched the site on. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
@@ -142,8 +64,7 @@ int markpatch_begin(const struct site *site, const unsigned char *saved, struct 
     hit->hook = __atomic_load_n(&marker->hook, __ATOMIC_ACQUIRE);
     hit->call = (u64)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
     hit->site = site;
-    for (unsigned index = 0; index < site->count; index++)
-        unreadable |= (unsigned)!read_operand(site, &site->operands[index], saved, &hit->values[index]) << index;
+    unreadable = markpatch_read_operands(hit, saved);
     if (!hit->call && __atomic_load_n(&marker->wish, __ATOMIC_RELAXED) != MARKPATCH_WISH_OFF)
         markpatch_print(MARKPATCH_FOLLOW(const char *, marker->name), MARKPATCH_FOLLOW(const char *, site->format),
                         hit->values, unreadable);
@@ -174,38 +95,41 @@ static int *errno_address(void)
     return (int *)(thread + file->errno_offset);
 }
 
-static void pass_as_variadic(struct hit *hit)
+static void pass_as_variadic(const struct hit *hit, struct call *call)
 {
     unsigned integers = 1, floats = 0, stacked = 0;
 
-    hit->integers[0] = MARKPATCH_FOLLOW(u64, hit->site->format);
+    call->integers[0] = MARKPATCH_FOLLOW(u64, hit->site->format);
     for (unsigned index = 0; index < hit->site->count; index++) {
         int is_float = hit->site->operands[index].flags & OPERAND_FLOAT;
 
         if (is_float ? floats < 8 : integers < INTEGER_REGISTERS)
-            *(is_float ? &hit->floats[floats++] : &hit->integers[integers++]) = hit->values[index];
+            *(is_float ? &call->floats[floats++] : &call->integers[integers++]) = hit->values[index];
         else
-            hit->stack[stacked++] = hit->values[index];
+            call->stack[stacked++] = hit->values[index];
     }
 }
 
 /* A va_list whose registers are used up, so that every argument comes from the values. */
-static void pass_as_list(struct hit *hit)
+static void pass_as_list(struct hit *hit, struct call *call)
 {
+    for (unsigned index = 0; hit->cut_texts >> index; index++)
+        if (hit->cut_texts >> index & 1)
+            hit->values[index] = 0; /* a trace would record part of the text as if it were the string */
 #ifdef __x86_64__
-    hit->list[0] = 48 | 176ul << 32;
-    hit->list[1] = (u64)hit->values;
+    call->list[0] = 48 | 176ul << 32;
+    call->list[1] = (u64)hit->values;
 #else
-    hit->list[0] = (u64)hit->values;
-    hit->list[3] = 0;
+    call->list[0] = (u64)hit->values;
+    call->list[3] = 0;
 #endif
-    hit->integers[0] = MARKPATCH_FOLLOW(u64, hit->site->marker);
-    hit->integers[1] = MARKPATCH_FOLLOW(u64, hit->site->format);
-    hit->integers[2] = (u64)hit->list;
+    call->integers[0] = MARKPATCH_FOLLOW(u64, hit->site->marker);
+    call->integers[1] = MARKPATCH_FOLLOW(u64, hit->site->format);
+    call->integers[2] = (u64)call->list;
 }
 
 /* Sets up the next call for the assembly to make, or returns 0. The vector state has been saved. */
-int markpatch_next(struct hit *hit, int is_first)
+int markpatch_next(struct hit *hit, struct call *call, int is_first)
 {
     if (!is_first && hit->error)
         *hit->error = hit->saved_error;
@@ -213,13 +137,15 @@ int markpatch_next(struct hit *hit, int is_first)
     if (hit->call) {
         if ((hit->error = errno_address()))
             hit->saved_error = *hit->error;
-        pass_as_variadic(hit);
-        hit->probe = MARKPATCH_FOLLOW(u64, hit->site->marker) + hit->call;
+        pass_as_variadic(hit, call);
+        call->probe = MARKPATCH_FOLLOW(u64, hit->site->marker) + hit->call;
         hit->call = 0;
         return 1;
     }
-    pass_as_list(hit); /* the runtime keeps errno itself */
-    hit->probe = (u64)hit->hook;
+    if (!hit->hook)
+        return 0;
+    pass_as_list(hit, call); /* the runtime keeps errno itself */
+    call->probe = (u64)hit->hook;
     hit->hook = 0;
-    return hit->probe != 0;
+    return 1;
 }

@@ -2,17 +2,22 @@
 #include "usdt.h"
 
 #ifdef __x86_64__
-enum { WRITE = 1 };
+enum { WRITE = 1, MMAP = 9, MUNMAP = 11 };
 #else
-enum { WRITE = 64 };
+enum { WRITE = 64, MMAP = 222, MUNMAP = 215 };
 #endif
-enum { INTERRUPTED = -4, WIDEST = 1 << 16 };
+enum { INTERRUPTED = -4, WIDEST = 1 << 16, READ_WRITE = 3, PRIVATE_ANONYMOUS = 0x22 };
+enum { LONG_LINE = 4096 }; /* what a pipe takes whole */
 
+const char markpatch_null_text[] = "(null)", markpatch_bad_text[] = "(bad pointer)";
+
+/* A line starts on the stack, and moves to a mapping if it outgrows that. */
 struct line {
-    long used;  /* of the buffer */
+    char *buffer;
+    int used, room;
     long total; /* ever put */
     int is_dry; /* only counting */
-    char buffer[4096]; /* what a pipe takes whole */
+    char small[256];
 };
 
 struct conversion {
@@ -25,10 +30,25 @@ struct conversion {
 static void flush(struct line *line)
 {
     for (long sent = 0, count; sent < line->used; sent += count > 0 ? count : 0)
-        if ((count = markpatch_system_call(WRITE, 2, (long)(line->buffer + sent), line->used - sent, 0)) <= 0 &&
+        if ((count = markpatch_system_call(WRITE, 2, (long)(line->buffer + sent), line->used - sent, 0, 0)) <= 0 &&
             count != INTERRUPTED)
             break;
     line->used = 0;
+}
+
+/* Without a mapping, the line is written in pieces. */
+static void make_room(struct line *line)
+{
+    long mapping = -1;
+
+    if (line->buffer == line->small)
+        mapping = markpatch_system_call(MMAP, 0, LONG_LINE, READ_WRITE, PRIVATE_ANONYMOUS, -1);
+    if (mapping <= 0) {
+        flush(line);
+        return;
+    }
+    line->buffer = __builtin_memcpy((char *)mapping, line->small, (u64)line->used);
+    line->room = LONG_LINE;
 }
 
 static void repeat(struct line *line, char character, long count)
@@ -36,8 +56,8 @@ static void repeat(struct line *line, char character, long count)
     for (; count > 0; count--, line->total++) {
         if (line->is_dry)
             continue;
-        if (line->used == sizeof line->buffer)
-            flush(line);
+        if (line->used == line->room)
+            make_room(line);
         line->buffer[line->used++] = character;
     }
 }
@@ -82,22 +102,21 @@ static void put_integer(struct line *line, const struct conversion *how, u64 val
     put_digits(line, value, base, letter == 'X', least);
 }
 
-/* Digits from..to of a number, counted from its first significant one. */
-static void put_places(struct line *line, const struct decimal *decimal, long from, long to)
+/* Digits from..to of a number, counted from its first significant one. They must be asked for in order. */
+static void put_places(struct line *line, struct decimal *decimal, long from, long to)
 {
     for (; from < to; from++)
-        repeat(line, from >= 0 && from < decimal->count ? decimal->text[from] : '0', 1);
+        repeat(line, from >= 0 ? markpatch_next_digit(decimal) : '0', 1);
 }
 
-static void put_finite(struct line *line, const struct conversion *how, u64 bits)
+static __attribute__((noinline)) void put_finite(struct line *line, const struct conversion *how, u64 bits)
 {
     struct decimal decimal;
     char style = how->letter | 0x20;
     long places = how->precision < 0 ? 6 : how->precision, whole;
 
-    markpatch_decimal(&decimal, bits);
     places += style == 'g' && !places;
-    markpatch_round(&decimal, style == 'f' ? decimal.point + places : places + (style == 'e'));
+    markpatch_decimal(&decimal, bits, places + (style == 'e'), style != 'f');
     if (style == 'g') {
         style = decimal.point <= -4 || decimal.point > places ? 'e' : 'f';
         places = (how->alternate ? places : decimal.count) - (style == 'e' ? 1 : decimal.point);
@@ -133,7 +152,9 @@ static void put_value(struct line *line, const struct conversion *how, u64 value
         else
             put(line, how->letter & 0x20 ? (value << 12 ? "nan" : "inf") : value << 12 ? "NAN" : "INF", -1);
     } else if (how->letter == 's') {
-        put(line, (const char *)value, how->precision);
+        const char *text = (const char *)value;
+
+        put(line, text, text == markpatch_null_text || text == markpatch_bad_text ? -1 : how->precision);
     } else if (how->letter == 'c') {
         repeat(line, (char)value, 1);
     } else if (how->letter == 'p' && !value) {
@@ -159,68 +180,120 @@ static void put_padded(struct line *line, const struct conversion *how, u64 valu
     repeat(line, ' ', how->left ? padding : 0);
 }
 
-static long read_amount(const char **format, const u64 *values, unsigned *next)
-{
-    long amount = 0;
+/* Where the printer is in its format, and in the values. */
+struct reader {
+    const char *at;
+    const u64 *values;
+    unsigned next;  /* the index of the next value that has no number */
+    unsigned taken; /* a bit for each value of this conversion */
+};
 
-    if (**format == '*') {
-        amount = (int)values[(*next)++];
-        ++*format;
-    }
-    while (**format >= '0' && **format <= '9' && amount < WIDEST)
-        amount = amount * 10 + *(*format)++ - '0';
-    return amount > WIDEST ? WIDEST : amount < -WIDEST ? -WIDEST : amount;
+static long read_number(struct reader *reader)
+{
+    long number = 0;
+
+    while (*reader->at >= '0' && *reader->at <= '9')
+        number = number * 10 + *reader->at++ - '0';
+    return number;
 }
 
-static const char *read_conversion(const char *format, struct conversion *how, const u64 *values, unsigned *next)
+/* The N of `N$`, or 0. */
+static unsigned read_position(struct reader *reader)
 {
-    *how = (struct conversion){.precision = -1, .bits = 32};
-    for (;; format++) {
-        if (*format == '+' || *format == ' ')
-            how->sign = how->sign == '+' ? '+' : *format;
-        else if (*format == '-' || *format == '0' || *format == '#')
-            *(*format == '-' ? &how->left : *format == '0' ? &how->zeros : &how->alternate) = 1;
+    const char *start = reader->at;
+    long position = read_number(reader);
+
+    if (position && *reader->at++ == '$')
+        return (unsigned)position;
+    reader->at = start;
+    return 0;
+}
+
+static u64 take(struct reader *reader, unsigned position)
+{
+    unsigned index = position ? position - 1 : reader->next++;
+
+    reader->taken |= 1u << index;
+    return reader->values[index];
+}
+
+static long read_amount(struct reader *reader)
+{
+    if (*reader->at != '*')
+        return read_number(reader);
+    reader->at++;
+    return (int)take(reader, read_position(reader));
+}
+
+static void read_flags(struct reader *reader, struct conversion *how)
+{
+    for (;; reader->at++) {
+        if (*reader->at == '+' || *reader->at == ' ')
+            how->sign = how->sign == '+' ? '+' : *reader->at;
+        else if (*reader->at == '-')
+            how->left = 1;
+        else if (*reader->at == '0')
+            how->zeros = 1;
+        else if (*reader->at == '#')
+            how->alternate = 1;
         else
-            break;
+            return;
     }
-    if ((how->width = read_amount(&format, values, next)) < 0) {
+}
+
+/* Reads what follows a %, and returns the value to print. */
+static u64 read_conversion(struct reader *reader, struct conversion *how)
+{
+    unsigned position = read_position(reader);
+    char letter;
+
+    *how = (struct conversion){.precision = -1, .bits = 32};
+    reader->taken = 0;
+    read_flags(reader, how);
+    if ((how->width = read_amount(reader)) < 0) {
         how->width = -how->width;
         how->left = 1;
     }
-    if (*format == '.') {
-        format++;
-        how->precision = read_amount(&format, values, next);
+    if (*reader->at == '.') {
+        reader->at++;
+        how->precision = read_amount(reader);
     }
-    for (; *format == 'h' || *format == 'l' || *format == 'j' || *format == 'z' || *format == 't'; format++)
-        how->bits = *format == 'h' ? how->bits / 2 : 64;
-    how->letter = *format;
-    how->bits = *format == 'p' ? 64 : how->bits;
-    return format;
+    while ((letter = *reader->at++) == 'h' || letter == 'l' || letter == 'j' || letter == 'z' || letter == 't')
+        how->bits = letter == 'h' ? how->bits / 2 : 64;
+    how->letter = letter;
+    how->bits = letter == 'p' ? 64 : how->bits;
+    how->width = how->width > WIDEST ? WIDEST : how->width;
+    how->precision = how->precision > WIDEST && letter != 's' ? WIDEST : how->precision;
+    return take(reader, position);
 }
 
 /* Each bit of `unreadable` stands for a value that could not be read. */
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable)
 {
+    struct reader reader = {format, values, 0, 0};
     struct line line;
     struct conversion how;
 
-    line.used = line.total = line.is_dry = 0;
+    line.buffer = line.small;
+    line.room = sizeof line.small;
+    line.total = line.used = line.is_dry = 0;
     put(&line, name, -1);
     put(&line, ": ", -1);
-    for (unsigned next = 0; *format; format++) {
-        unsigned first = next;
+    while (*reader.at) {
+        u64 value;
 
-        if (*format != '%' || *++format == '%') {
-            repeat(&line, *format, 1);
+        if (*reader.at != '%' || *++reader.at == '%') {
+            repeat(&line, *reader.at++, 1);
             continue;
         }
-        format = read_conversion(format, &how, values, &next);
-        if (unreadable >> first & ((2u << (next - first)) - 1))
+        value = read_conversion(&reader, &how);
+        if (unreadable & reader.taken)
             put(&line, "(unreadable)", -1);
         else
-            put_padded(&line, &how, values[next]);
-        next++;
+            put_padded(&line, &how, value);
     }
     repeat(&line, '\n', 1);
     flush(&line);
+    if (line.buffer != line.small)
+        markpatch_system_call(MUNMAP, (long)line.buffer, LONG_LINE, 0, 0, 0);
 }

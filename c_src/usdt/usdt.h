@@ -4,19 +4,24 @@
  * It is compiled for general registers only. So the built-in probe changes no vector state and no
  * errno, and those are saved only around somebody else's probe. markpatch/usdt/support.py writes
  * these structures; none outlives the patched file's own copy of this code.
+ *
+ * A hit that only prints may take 1.5 KiB of the program's stack, and no more.
  */
 #ifndef MARKPATCH_USDT_SUPPORT_H
 #define MARKPATCH_USDT_SUPPORT_H
 
 #define MOST_OPERANDS 12
 
-/* Where the assembly finds the fields of struct hit. */
-#define HIT_INTEGERS 96
-#define HIT_FLOATS 160
-#define HIT_PROBE 224
-#define HIT_STATE_SIZE 232
-#define HIT_STATE_WAY 240
-#define HIT_SIZE 448
+/* Where the assembly finds the fields of struct call. */
+#define CALL_INTEGERS 96
+#define CALL_FLOATS 160
+#define CALL_PROBE 224
+#define CALL_SIZE 272
+
+/* And those of struct hit. */
+#define HIT_STATE_SIZE 0
+#define HIT_STATE_WAY 4
+#define HIT_SIZE 144
 
 #define STATE_FXSAVE 1
 #define STATE_XSAVE 2
@@ -32,7 +37,9 @@
 
 typedef unsigned long u64;
 
-enum { NO_REGISTER = -0x8000, STACK_POINTER = -0x7fff }; /* else an offset into the saved registers */
+/* A register is one of these, or FIRST_VECTOR plus its number, or an offset into the saved registers. */
+enum { NO_REGISTER = -0x8000, STACK_POINTER = -0x7fff, FIRST_VECTOR = 0x4000 };
+enum { NO_LIMIT = 0xffff };
 enum {
     OPERAND_MEMORY = 1,
     OPERAND_SIGNED = 2,
@@ -41,6 +48,7 @@ enum {
     OPERAND_STRING = 16,
     OPERAND_INDEX_SIGNED = 32, /* the index is 32 bits */
     OPERAND_INDEX_UNSIGNED = 64,
+    OPERAND_THREAD = 128, /* the address counts from the thread pointer */
 };
 
 /* base + index * scale + displacement is the value, or with OPERAND_MEMORY its address. */
@@ -48,6 +56,9 @@ struct operand {
     long displacement;
     short base, index;
     unsigned char scale, size, flags, reserved;
+    /* Of a string, no more bytes are read than the larger of these: a fixed precision, and the
+     * operands that are its precisions, which each have a bit here. */
+    unsigned short limit, limiters;
 };
 
 struct site {
@@ -69,30 +80,45 @@ struct file {
 };
 
 struct hit {
-    u64 stack[MOST_OPERANDS], integers[8], floats[8]; /* the probe's arguments, where the ABI puts them */
-    u64 probe;
-    u64 state_size, state_way;
+    unsigned state_size, state_way;
     u64 values[MOST_OPERANDS]; /* widened as for printf; a float is the bits of a double */
-    u64 list[4];               /* a va_list of the values */
     const struct site *site;
     u64 call;
     markpatch_hook *hook;
     int *error, saved_error;
+    unsigned cut_texts; /* a bit for each bad string whose precision would cut the text that stands for it */
+};
+
+/* A call of somebody else's probe. */
+struct call {
+    u64 stack[MOST_OPERANDS], integers[8], floats[8]; /* its arguments, where the ABI puts them */
+    u64 probe;
+    u64 list[4]; /* a va_list of the values */
 };
 
 extern const struct file markpatch_file;
+extern const char markpatch_null_text[], markpatch_bad_text[]; /* what stands for a string that cannot be read */
 
-long markpatch_system_call(long number, long a, long b, long c, long d);
+long markpatch_system_call(long number, long a, long b, long c, long d, long e);
 void *markpatch_call_slot(const u64 *slot); /* as a PLT entry would, so that lazy binding works */
+void markpatch_save_vectors(u64 low_halves[32]);
+/* Fills in the values. Returns a bit for each that could not be read. */
+unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved);
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
 
-/* The exact decimal digits of a double's magnitude: 0.text times ten to the point. */
+/* A double's magnitude in decimal: 0.DIGITS times ten to the point. The digits are made as they are asked for. */
 struct decimal {
-    int count, point;
-    char text[792];
+    u64 bits;
+    int point;
+    int count;      /* of digits, once rounded, without trailing zeros */
+    int rounded_up; /* the last of them is one more than the exact one */
+    int taken;
+    int whole_digits, fraction_start; /* see decimal.c */
+    unsigned limbs[37];
 };
-void markpatch_decimal(struct decimal *decimal, u64 bits);
-void markpatch_round(struct decimal *decimal, long count);
+/* Rounds to this many digits after the point, or with `significant` in all, and starts from the first. */
+void markpatch_decimal(struct decimal *decimal, u64 bits, long digits, int significant);
+char markpatch_next_digit(struct decimal *decimal);
 
 #pragma GCC visibility pop
 

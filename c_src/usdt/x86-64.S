@@ -33,17 +33,17 @@
 /* The site has stepped over the red zone, pushed the flags and %rax, and put its struct site in
  * %rax. Every other register comes back as it was, even from a probe that breaks the ABI.
  * markpatch/usdt/x86.py knows the order of the saved registers. */
-markpatch_enter:
+function markpatch_enter
     push %rbp
+    .cfi_def_cfa_offset 16
+    .cfi_offset %rbp, -16
     mov %rsp, %rbp
-    push %rbx
-framed:
-    .irp register, rcx, rdx, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15
+    .cfi_def_cfa_register %rbp
+    below = 16
+    .irp register, rbx, rcx, rdx, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15
     push %\register
-    .endr
-    sub $128, %rsp
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-    movq %xmm\n, 8 * \n(%rsp)
+    below = below + 8
+    .cfi_offset %\register, -below
     .endr
     cld
     mov %rax, %rdi
@@ -56,8 +56,11 @@ framed:
     test %eax, %eax
     jz 9f
 
-    /* Below the saved state: 96 bytes of stack arguments, our %rbx and %rbp, and the parts saved by hand. */
-    sub HIT_STATE_SIZE(%rbx), %rsp
+    /* Below the hit is the struct call, and below that the saved state. Below that are 96 bytes of stack
+     * arguments, our %rbx and %rbp, and which parts are saved by hand. */
+    sub $CALL_SIZE, %rsp
+    mov HIT_STATE_SIZE(%rbx), %eax
+    sub %rax, %rsp
     and $-64, %rsp
     add $-128, %rsp
     mov %rbx, 96(%rsp)
@@ -95,31 +98,32 @@ framed:
 3:  cmpb $0, 128 + 4(%rsp) /* a callee expects an empty x87 stack */
     je 4f
     emms
-4:  mov $1, %esi
+4:  mov $1, %edx
 
 5:  mov %rbx, %rdi
+    lea -CALL_SIZE(%rbx), %rsi
     call markpatch_next
     test %eax, %eax
     jz 6f
     .irp n, 0, 1, 2, 3, 4, 5
-    movups 16 * \n(%rbx), %xmm0
+    movups -CALL_SIZE + 16 * \n(%rbx), %xmm0
     movups %xmm0, 16 * \n(%rsp)
     .endr
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movq HIT_FLOATS + 8 * \n(%rbx), %xmm\n
+    movq CALL_FLOATS - CALL_SIZE + 8 * \n(%rbx), %xmm\n
     .endr
-    mov HIT_INTEGERS(%rbx), %rdi
-    mov HIT_INTEGERS + 8(%rbx), %rsi
-    mov HIT_INTEGERS + 16(%rbx), %rdx
-    mov HIT_INTEGERS + 24(%rbx), %rcx
-    mov HIT_INTEGERS + 32(%rbx), %r8
-    mov HIT_INTEGERS + 40(%rbx), %r9
+    mov CALL_INTEGERS - CALL_SIZE(%rbx), %rdi
+    mov CALL_INTEGERS - CALL_SIZE + 8(%rbx), %rsi
+    mov CALL_INTEGERS - CALL_SIZE + 16(%rbx), %rdx
+    mov CALL_INTEGERS - CALL_SIZE + 24(%rbx), %rcx
+    mov CALL_INTEGERS - CALL_SIZE + 32(%rbx), %r8
+    mov CALL_INTEGERS - CALL_SIZE + 40(%rbx), %r9
     mov $8, %eax
-    call *HIT_PROBE(%rbx)
+    call *CALL_PROBE - CALL_SIZE(%rbx)
     mov 96(%rsp), %rbx
     mov 104(%rsp), %rbp
     cld
-    xor %esi, %esi
+    xor %edx, %edx
     jmp 5b
 
 6:  testb $SSE, 112(%rsp)
@@ -152,19 +156,31 @@ framed:
 9:  lea -104(%rbp), %rsp
     .irp register, r15, r14, r13, r12, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rbp
     pop %\register
+    .cfi_same_value %\register
     .endr
-unframed:
+    .cfi_def_cfa %rsp, 8
     ret
-left:
+end_function markpatch_enter
 
-markpatch_system_call:
+function markpatch_save_vectors
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+    movq %xmm\n, 8 * \n(%rdi)
+    .endr
+    ret
+end_function markpatch_save_vectors
+
+function markpatch_system_call
     mov %rdi, %rax
     mov %rsi, %rdi
     mov %rdx, %rsi
     mov %rcx, %rdx
     mov %r8, %r10
+    mov %r9, %r8
+    xor %r9d, %r9d
     syscall
     ret
+end_function markpatch_system_call
 
-markpatch_call_slot:
+function markpatch_call_slot
     jmp *(%rdi)
+end_function markpatch_call_slot

@@ -26,8 +26,8 @@ def fence(
 
     With `before`, insert a full barrier before each of those instructions instead.
     """
-    from markpatch.rewrite.extension import check_extended
     from markpatch.rewrite.fences import FencePlan
+    from markpatch.rewrite.verification import check_extended
 
     where = os.fspath(path)
     destination = choose_destination(where, output, in_place, dry_run)
@@ -52,15 +52,11 @@ def fence(
             raise RefusedError(f"{where}: the repaired file still fails the audit: {left[0].message}")
 
     notices = [f"{where}: not repaired: {f.message}" for f in findings if f.rule in ("undecided", "restore-saved")]
+    all_edits = plan.extension.edits(edits) if plan.extension else edits
     if plan.extension:
         notices += plan.extension.notices
     if destination is not None:
-        notices += write_copy(
-            Source(where, elf.data, status),
-            plan.extension.edits(edits) if plan.extension else edits,
-            destination,
-            check,
-        )
+        notices += write_copy(Source(where, elf.data, status), all_edits, destination, check)
     return Outcome(
         tuple(sorted({fault.marker for fault in faults if fault.marker})), tuple(edits + plan.additions), tuple(notices)
     )

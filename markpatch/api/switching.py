@@ -2,10 +2,12 @@
 
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from markpatch.api import PathLike
+from markpatch.api.choosing import Choice, choose
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
@@ -15,9 +17,10 @@ from markpatch.rewrite.edits import file_edits
 from markpatch.rewrite.output import Source, choose_destination, write_copy
 from markpatch.rewrite.plan import Planner, Wanted
 from markpatch.rewrite.probes import find_probe
-from markpatch.sites import find_markers, select_to_switch, why_no_markers
+from markpatch.sites import find_markers, why_no_markers
 from markpatch.sites.convention import is_empty_function
 from markpatch.sites.table import read_table
+from markpatch.usdt.formats import was_patched_with
 
 if TYPE_CHECKING:
     from markpatch.usdt.planning import ProbePlan
@@ -46,9 +49,9 @@ def enable(
     Give one of `output`, `in_place` and `dry_run`. The markers call the built-in probe, unless
     `inline` chooses the one compiled into each site, or `probe` names a function of the file.
 
-    USDT probes print their operands with `format`, or else as numbers. Of those that only a glob
-    matches, any that cannot be patched are left off and named in the notices. `load` are libraries
-    that the file is to load at start.
+    USDT probes print their operands with the format of a `PATTERN=FORMAT`, else with `format`, or
+    else as numbers. Of those that only a glob matches, any that cannot be patched are left off and
+    named in the notices. `load` are libraries that the file is to load at start.
     """
     where = os.fspath(path)
     wanted = wanted_state(where, inline, probe)
@@ -96,43 +99,44 @@ def _switch(path: str, patterns: Sequence[str], destination: str | None, request
     if table.unreadable:
         raise elf.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
     everything = find_markers(elf, table)
-    chosen = (
-        select_to_switch(path, everything, patterns, why_no_markers(elf)) if patterns or not request.libraries else []
-    )
-    _check_format(path, chosen, request.format)
+    choice = Choice([], {}, set())
+    if patterns or not request.libraries:
+        choice = choose(path, everything, patterns, request.format, why_no_markers(elf))
+    _check_formats(path, choice)
     pointer = None if request.probe is None else find_probe(elf, request.probe)
-    new = [m for m in chosen if m.layout == "usdt" and not m.controls and request.wanted == "call"]
-    markers = [m for m in chosen if m.layout != "usdt" or m.controls or request.wanted != "call"]
-    edits, notices = _switch_in_place(elf, everything, markers, request.wanted, pointer)
-    plan = _plan_probes(elf, everything, new, request.format, patterns, bool(markers)) if new else None
-    names = {marker.name for marker in markers} | set(plan.markers if plan else ())
-    notices += plan.refusals.values() if plan else ()
+    new = [marker for marker in choice.markers if marker.is_unpatched_probe and request.wanted == "call"]
+    markers = [marker for marker in choice.markers if not (marker.is_unpatched_probe and request.wanted == "call")]
+    edits_by_name, notices = _switch_in_place(elf, everything, markers, request.wanted, pointer)
+    edits = [edit for own in edits_by_name.values() for edit in own]
+    plan = _plan_probes(elf, everything, new, choice, bool(markers)) if new else None
+    patched = set(plan.markers if plan else ())
+    notices += plan.notices if plan else ()
+    libraries = [library for library in dict.fromkeys(request.libraries) if library not in elf.needed]
     shown, check = edits, None
-    if (plan and plan.markers) or request.libraries:
-        from markpatch.rewrite.extension import check_extended
+    if patched or libraries:
+        from markpatch.rewrite.verification import check_extended
         from markpatch.usdt.additions import Additions
 
         if plan and isinstance(pointer, Import):
             raise RefusedError(f"{path}: '{request.probe}' is defined in another file; a USDT probe cannot call it")
-        added = Additions(
-            elf,
-            plan if plan and plan.markers else None,
-            pointer if isinstance(pointer, int) else None,
-            request.libraries,
-        )
+        added = Additions(elf, plan if patched else None, pointer if isinstance(pointer, int) else None, libraries)
         shown, edits = edits + added.edits + added.shown, added.extension.edits(edits + added.edits)
-        notices += added.notices
+        notices += added.notices + added.extension.notices
         check = functools.partial(check_extended, elf)
     if destination is not None:
         notices += write_copy(Source(path, elf.data, status), edits, destination, check)
-    return Outcome(tuple(sorted(names)), tuple(shown), tuple(notices))
+    names = sorted(patched | {marker.name for marker in markers})
+    changed = sorted(patched | {name for name, own in edits_by_name.items() if own})
+    return Outcome(tuple(names), tuple(shown), tuple(notices), tuple(changed), tuple(libraries))
 
 
-def _check_format(path: str, markers: Sequence[Marker], format: str | None) -> None:
-    for marker in markers if format is not None else ():
+def _check_formats(path: str, choice: Choice) -> None:
+    for marker in choice.markers:
+        if (format := choice.formats.get(marker.name)) is None:
+            continue
         if marker.layout != "usdt":
-            raise RefusedError(f"{path}: '{marker.name}' has a format of its own; --format is for USDT probes")
-        if marker.controls and marker.format != format:
+            raise RefusedError(f"{path}: '{marker.name}' has a format of its own; --format and = are for USDT probes")
+        if marker.is_patched_probe and not all(was_patched_with(site, format) for site in marker.sites):
             raise RefusedError(
                 f"{path}: '{marker.name}' was patched with the format {marker.format!r}; start from the original file"
             )
@@ -140,9 +144,12 @@ def _check_format(path: str, markers: Sequence[Marker], format: str | None) -> N
 
 def _switch_in_place(
     elf: ElfFile, everything: Sequence[Marker], markers: Sequence[Marker], wanted: Wanted, probe: Pointer | None
-) -> tuple[list[Edit], list[str]]:
+) -> tuple[dict[str, list[Edit]], list[str]]:
+    """The edits by marker name, and any notices."""
     planner = Planner(elf)
-    edits = file_edits(elf, [step for marker in markers for step in planner.plan(marker, wanted, probe)])
+    edits: dict[str, list[Edit]] = defaultdict(list)
+    for marker in markers:
+        edits[marker.name] += file_edits(elf, planner.plan(marker, wanted, probe))
     notices = list(idle_notices(elf, markers, probe)) if wanted == "call" else []
     if wanted != "off" and any(marker.layout != "usdt" for marker in markers):
         from markpatch.checks.gate import check_switchable
@@ -152,23 +159,18 @@ def _switch_in_place(
 
 
 def _plan_probes(
-    elf: ElfFile,
-    everything: Sequence[Marker],
-    probes: Sequence[Marker],
-    format: str | None,
-    patterns: Sequence[str],
-    has_others: bool,
+    elf: ElfFile, everything: Sequence[Marker], probes: Sequence[Marker], choice: Choice, has_others: bool
 ) -> "ProbePlan":
     from markpatch.usdt.planning import ProbePlan
 
-    plan = ProbePlan(elf, everything, probes, format)
-    if plan.refusals.keys() & set(patterns) or not (plan.markers or has_others):
+    plan = ProbePlan(elf, everything, probes, choice.formats)
+    if plan.refusals.keys() & choice.named or not (plan.markers or has_others):
         raise RefusedError(*plan.refusals.values())
     return plan
 
 
 def idle_notices(image: Image, markers: Sequence[Marker], probe: Pointer | None) -> Iterator[str]:
-    """A word on each marker that is on, but to no effect."""
+    """Notices for markers that are on but still call the empty function."""
     for marker in markers:
         pointers = {image.pointer(slot) for slot in marker.call_slots} if probe is None else {probe}
         if not marker.controls and all(is_empty_function(image, pointer) for pointer in pointers):

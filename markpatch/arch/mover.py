@@ -3,7 +3,7 @@
 import abc
 import re
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from markpatch.arch.assembly import CannotEncodeError, assemble
 from markpatch.arch.lifting import lift
@@ -13,6 +13,11 @@ from markpatch.model import IsaName
 Barrier = Literal["loads", "stores", "full"]
 
 _PAIR = re.compile(r"(?:stp|strd) (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
+
+
+class FarBranch(NamedTuple):
+    end: int  # of the bytes that may be a branch
+    target: int
 
 
 class Mover(abc.ABC):
@@ -69,9 +74,13 @@ class Mover(abc.ABC):
         """What hides the return address from the copy's other instructions, and what brings it back."""
         return b"", b""
 
-    def far_branches(self, code: bytes, start: int) -> Iterator[int]:
-        """The targets of all that could be long branches in undecoded bytes, if neighbours may have to move."""
+    def far_branches(self, code: bytes, start: int) -> Iterator[FarBranch]:
+        """All that could be long branches in undecoded bytes, if neighbours may have to move."""
         return iter(())
+
+    def aim(self, branch: Instruction, target: int) -> bytes:
+        """A direct jump with another target, in the same place and of the same size."""
+        raise CannotEncodeError("it has no form of that size that reaches far")
 
     def confirmed(self, code: bytes, at: int, transfer: Transfer, target: int) -> bytes:
         """Decode a branch that was just encoded."""

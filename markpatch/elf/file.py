@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from markpatch.elf.lines import LineTable
 
 Contents = bytes | mmap.mmap
+STRIPPED_MARK = "markpatch-stripped"  # the first symbol of a .symtab that markpatch gave to a stripped file
 _DF_1_PIE = 0x8000000
 
 
@@ -171,9 +172,12 @@ class ElfFile(Image):
         except IndexError:
             raise self.corrupt(f"it refers to dynamic symbol {index}, which does not exist") from None
 
-    @property
+    @functools.cached_property
     def has_symbol_table(self) -> bool:
-        return any(section.type == headers.SHT_SYMTAB for section in self.sections)
+        """Whether it has the table that the linker made, as opposed to being stripped."""
+        if not any(section.type == headers.SHT_SYMTAB for section in self.sections):
+            return False
+        return len(self.symbols) < 2 or self.symbols[1].name != STRIPPED_MARK
 
     @functools.cached_property
     def symbols(self) -> SymbolTable:

@@ -30,6 +30,7 @@ class Symbol(NamedTuple):
     is_local: bool
     section: int
     position: int  # in its table
+    is_hidden: bool = False
 
     @property
     def is_defined(self) -> bool:
@@ -72,12 +73,14 @@ class SymbolTable:
             raise IndexError(index)
         row = self._layout.unpack_from(self._entries, index * self._layout.size)
         if self._machine.word == 8:
-            name, info, _, section, value, size = row
+            name, info, other, section, value, size = row
         else:
-            name, value, size, info, _, section = row
+            name, value, size, info, other, section = row
         if self._locate:
             value = self._locate(index, section, value)
-        return Symbol(text_at(self._names, name), value, size, info & 15, info < 16, section, index)
+        return Symbol(
+            text_at(self._names, name), value, size, info & 15, info < 16, section, index, other & 3 in (1, 2)
+        )
 
     def size_field_offset(self, symbol: Symbol) -> int:
         """Where in the file a symbol's st_size is."""

@@ -4,6 +4,7 @@ pyelftools interprets every entry's instructions as it reads .eh_frame; only the
 bounds are needed here, and reading just those is about a hundred times faster.
 """
 
+import contextlib
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,10 @@ _CANNOT_UNWIND = 1
 _DAMAGE = (struct.error, IndexError, KeyError, ValueError)
 
 
+class DamagedFramesError(Exception):
+    """An entry of .eh_frame cannot be read."""
+
+
 class Frame(NamedTuple):
     start: int
     end: int
@@ -28,6 +33,12 @@ class Frame(NamedTuple):
 class _Cursor:
     def __init__(self, data: bytes, address: int, word: int) -> None:
         self.data, self.address, self.word, self.at = data, address, word, 0
+        self.start_entry(0)
+
+    def start_entry(self, at: int) -> None:
+        self._entry = at
+        self.relative: list[PcRelative] = []
+        self.other_encodings: set[int] = set()
 
     def fixed(self, layout: str) -> int:
         value: int = struct.unpack_from(layout, self.data, self.at)[0]
@@ -48,6 +59,16 @@ class _Cursor:
         value = self.leb(form == 9) if form in (1, 9) else self.fixed(_FIXED[form or (4 if self.word == 8 else 3)])
         return (value + here) % (1 << 8 * self.word) if value and encoding & 0x70 == _PC_RELATIVE else value
 
+    def pointer(self, encoding: int) -> int:
+        """As `encoded`, for an address. It notes what a copy of the entry would have to change."""
+        offset, form = self.at - self._entry, encoding & 15
+        value = self.encoded(encoding)
+        if value and encoding & 0x70 == _PC_RELATIVE and form in (11, 12):
+            self.relative.append(PcRelative(offset, _FIXED[form]))
+        elif value:
+            self.other_encodings.add(encoding)
+        return value
+
 
 def eh_frame_address(elf: ElfFile) -> int | None:
     if section := elf.section_named(".eh_frame"):
@@ -63,30 +84,62 @@ def eh_frame_address(elf: ElfFile) -> int | None:
     return None
 
 
+class PcRelative(NamedTuple):
+    """A field of an entry that holds an address as its distance from the field."""
+
+    offset: int  # in the entry
+    layout: str  # for struct
+
+
+class Entry(NamedTuple):
+    """A CIE or an FDE of .eh_frame."""
+
+    address: int
+    data: bytes
+    common: int | None  # the address of an FDE's CIE
+    frame: Frame | None  # None for a CIE, and for an FDE whose code the linker dropped
+    relative: list[PcRelative]
+    other_encodings: set[int]  # of the addresses that it holds in other ways
+
+
 def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
     """The entries of .eh_frame, up to the first that is damaged."""
     address = eh_frame_address(elf)
     if address is None:
         return
     section = elf.section_named(".eh_frame")
-    cursor = _Cursor(elf.read_up_to(address, section.size if section else 1 << 28), address, elf.word)
-    common: dict[int, tuple[int, int]] = {}
+    data = elf.read_up_to(address, section.size if section else 1 << 28)
+    with contextlib.suppress(DamagedFramesError):
+        yield from (entry.frame for entry in read_entries(data, address, elf.word, bool(section)) if entry.frame)
+
+
+def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) -> Iterator[Entry]:
+    """The entries of an .eh_frame at an address. Unless `data` is just that section, they end at a terminator."""
+    cursor = _Cursor(data, address, word)
+    encodings: dict[int, tuple[int, int]] = {}
     try:
-        while cursor.at < len(cursor.data):
-            entry, length = cursor.at, cursor.fixed("<I")
-            if not length and not section:
+        while cursor.at < len(data):
+            at, length = cursor.at, cursor.fixed("<I")
+            if not length and not is_whole:
                 return
-            if length and (back := cursor.fixed("<I")):
-                code_encoding, data_encoding = common[entry + 4 - back]
-                start, size = cursor.encoded(code_encoding), cursor.encoded(code_encoding & 15)
-                handlers = cursor.encoded(data_encoding) if data_encoding != _OMITTED and cursor.leb() else 0
-                if size and start:
-                    yield Frame(start, start + size, address + entry, handlers or None)
-            elif length:
-                common[entry] = _encodings(cursor)
-            cursor.at = entry + 4 + length
-    except _DAMAGE:
-        return
+            if not length:
+                continue
+            cursor.start_entry(at)
+            common = frame = None
+            if back := cursor.fixed("<I"):
+                common = address + at + 4 - back
+                code_encoding, data_encoding = encodings[common]
+                start, size = cursor.pointer(code_encoding), cursor.encoded(code_encoding & 15)
+                handlers = cursor.pointer(data_encoding) if data_encoding != _OMITTED and cursor.leb() else 0
+                frame = Frame(start, start + size, address + at, handlers or None) if size and start else None
+            else:
+                encodings[address + at] = _encodings(cursor)
+            cursor.at = at + 4 + length
+            if cursor.at > len(data):
+                raise ValueError("an entry runs past the end")
+            yield Entry(address + at, data[at : cursor.at], common, frame, cursor.relative, cursor.other_encodings)
+    except _DAMAGE as error:
+        raise DamagedFramesError from error
 
 
 def _encodings(cursor: _Cursor) -> tuple[int, int]:
@@ -100,7 +153,7 @@ def _encodings(cursor: _Cursor) -> tuple[int, int]:
         if letter == "z":
             cursor.leb()
         elif letter == "P":
-            cursor.encoded(cursor.fixed("B"))
+            cursor.pointer(cursor.fixed("B"))
         elif letter in found:
             found[letter] = cursor.fixed("B")
     return found["R"], found["L"]

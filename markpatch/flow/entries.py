@@ -8,7 +8,9 @@ import bisect
 import functools
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from markpatch.arch.moving import MOVERS
 from markpatch.arch.neutral import Instruction, Transfer
@@ -29,6 +31,25 @@ class UnknownEntriesError(Exception):
     """It cannot be shown where a function's code is entered. The message says why."""
 
 
+class Entrances(NamedTuple):
+    """The places in and near a function where control may arrive."""
+
+    all: frozenset[int]
+    pinned: frozenset[int]  # those that something other than a direct jump may lead to
+    near_jumps: dict[int, list[Instruction]]  # by target: the direct jumps in and near the function
+
+
+class _Scan(NamedTuple):
+    """What the raw bytes of the whole file may lead to."""
+
+    targets: list[int]  # sorted
+    pinned: set[int]  # by pointers, symbols and tables
+    branch_ends: dict[int, list[int]]  # by target: where bytes end that may be a long branch to it
+
+
+NO_ENTRANCES = Entrances(frozenset(), frozenset(), {})
+
+
 class Entries:
     def __init__(self, knowledge: Knowledge) -> None:
         self._known = knowledge
@@ -37,37 +58,70 @@ class Entries:
         self.of = functools.cache(self._of)
         self._anywhere = functools.cache(self._scan)
 
-    def _of(self, routine: Routine) -> frozenset[int]:
-        """Those in and near a function."""
+    def _of(self, routine: Routine) -> Entrances:
         reach = MOVERS[routine.isa].nearby
-        everywhere = self._anywhere(routine.isa)
-        found = set(self._computed(routine))
+        scan = self._anywhere(routine.isa)
+        pinned = set(self._computed(routine))
+        guessed: set[int] = set()
+        neighbours: set[Routine] = set()
         for start, end in routine.ranges:
-            guesses = everywhere[bisect.bisect_left(everywhere, start - reach) : bisect.bisect(everywhere, end + reach)]
+            first, last = bisect.bisect_left(scan.targets, start - reach), bisect.bisect(scan.targets, end + reach)
             # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
             swept = self._program.sweep(routine.isa, start, end)
-            found.update(guess for guess in guesses if guess in swept or not start <= guess < end)
-            for neighbour in self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa):
-                found.update(self._named_in(neighbour))
+            guessed.update(guess for guess in scan.targets[first:last] if guess in swept or not start <= guess < end)
+            neighbours.update(self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa))
             if frame := self._program.frame_at(start):
-                found.update(landing_pads(self._elf, frame))
-        return frozenset(found)
+                pinned.update(landing_pads(self._elf, frame))
+        jumps: dict[int, list[Instruction]] = defaultdict(list)
+        for neighbour in neighbours:
+            pinned.update(self._named_in(neighbour))
+            for instruction in self._instructions(neighbour):
+                if isinstance(instruction.target, int) and instruction.transfer is Transfer.JUMP:
+                    jumps[instruction.target].append(instruction)
+        pinned |= guessed & scan.pinned
+        return Entrances(frozenset(pinned | guessed | jumps.keys()), frozenset(pinned), dict(jumps))
+
+    def jumps_to(self, routine: Routine, target: int) -> list[Instruction] | None:
+        """Every direct jump to an instruction of the function; None if anything else may lead there."""
+        entrances = self.of(routine)
+        if target in entrances.pinned:
+            return None
+        jumps = {jump.end: jump for jump in entrances.near_jumps.get(target, ())}
+        for end in self._anywhere(routine.isa).branch_ends.get(target, ()):
+            if end in jumps:
+                continue
+            holder = self._instruction_over(routine.isa, end - 1)
+            if holder is None:
+                return None
+            if holder.end == end:  # otherwise the bytes only look like a branch
+                if (holder.transfer, holder.target) != (Transfer.JUMP, target):
+                    return None
+                jumps[end] = holder
+        return [jumps[end] for end in sorted(jumps)]
+
+    def _instruction_over(self, isa: IsaName, address: int) -> Instruction | None:
+        """The instruction that a byte is part of, if its function can be decoded that far."""
+        routine = self._program.routine_at(address, isa)
+        code = self._instructions(routine) if routine else ()
+        return next((instruction for instruction in code if instruction.address <= address < instruction.end), None)
 
     def _instructions(self, routine: Routine) -> Iterator[Instruction]:
         for start, end in routine.ranges:
             yield from filter(None, self._program.sweep(routine.isa, start, end).values())
 
     def _named_in(self, routine: Routine) -> Iterator[int]:
-        """Branch targets, and constants that may be the addresses of labels."""
+        """Call targets, and constants that may be the addresses of labels."""
         got = self._known.got if routine.isa == "i386" else None
         yield from (start for start, _ in routine.ranges)
         for instruction in self._instructions(routine):
             if isinstance(instruction.target, int):
-                yield instruction.target
+                yield from [instruction.target] * (instruction.transfer is not Transfer.JUMP)
             elif "0x" in instruction.operands:
                 for sign, digits in _NUMBER.findall(instruction.operands):
                     yield from [int(digits, 16)] * (not self._elf.is_position_independent)
                     yield from [got + int(digits, 16) * (-1 if sign else 1)] if got else []
+            if instruction.mnemonic == "lea" and (label := relative_operand(instruction)) is not None:
+                yield label
             if instruction.mnemonic == "adr":
                 yield from (self._elf.code_address(value) for _, value in instruction.sets if isinstance(value, int))
 
@@ -93,7 +147,7 @@ class Entries:
         for table in graph.tables:
             yield from table_targets(self._program, routine, table, None)
         for node, instruction in graph.instructions.items():
-            if instruction.transfer is Transfer.JUMP:
+            if instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int):
                 yield from (
                     successor.address
                     for successor in graph.successors[node]
@@ -108,12 +162,16 @@ class Entries:
         )
         return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
 
-    def _scan(self, isa: IsaName) -> list[int]:
+    def _scan(self, isa: IsaName) -> _Scan:
         elf = self._elf
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
         code = [(start, elf.read_up_to(start, end - start)) for start, end in {*elf.code_ranges, *elf.added_ranges}]
-        found = {target for start, data in code for target in MOVERS[isa].far_branches(data, start)}
-        found.update(elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int))
+        branch_ends: dict[int, list[int]] = defaultdict(list)
+        for start, data in code:
+            for branch in MOVERS[isa].far_branches(data, start):
+                if low <= branch.target < high:
+                    branch_ends[branch.target].append(branch.end)
+        found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
         found.update(map(elf.code_address, elf.symbols.addresses()))
         found.update(target for targets in self._known.switches.values() for target in targets)
         found.add(elf.code_address(elf.header.entry))
@@ -123,7 +181,7 @@ class Entries:
             for start, end in data_ranges(elf):
                 data = elf.read(start, end - start)[-start % 4 :]
                 found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))
-        return sorted(address for address in found if low <= address < high)
+        return _Scan(sorted(at for at in found | branch_ends.keys() if low <= at < high), found, branch_ends)
 
     def _offset_tables(self, code: list[tuple[int, bytes]]) -> Iterator[int]:
         """Whatever a `lea` points at is read as a table of offsets, up to the next such place."""

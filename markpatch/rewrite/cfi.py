@@ -1,10 +1,27 @@
 """DWARF unwinding rules for added code."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
+from markpatch.arch import ISAS
 from markpatch.model import IsaName
 
-_STACK_AND_PC = {"x86-64": (7, 16, 8), "i386": (4, 8, 4)}  # DWARF's register numbers, and the word size
+
+class Columns(NamedTuple):
+    """DWARF's numbers for the stack pointer and the program counter."""
+
+    stack: int
+    pc: int
+    pc_is_readable: bool  # by an expression, in every unwinder
+
+
+COLUMNS: dict[IsaName, Columns] = {
+    "x86-64": Columns(7, 16, True),
+    "i386": Columns(4, 8, True),
+    "aarch64": Columns(31, 32, False),
+    "arm": Columns(13, 15, False),
+    "thumb": Columns(13, 15, False),
+}
+_ADDR, _DEREF, _CONSTU, _DUP, _MUL, _NE, _BREG0 = 0x03, 0x06, 0x10, 0x12, 0x1E, 0x2E, 0x70
 
 
 def uleb(value: int) -> bytes:
@@ -15,57 +32,67 @@ def sleb(value: int) -> bytes:
     return bytes([value & 0x7F]) if -0x40 <= value < 0x40 else bytes([value & 0x7F | 0x80]) + sleb(value >> 7)
 
 
-def advance(distance: int) -> bytes:
-    return b"\x04" + distance.to_bytes(4, "little") if distance else b""
-
-
-def define_frame(register: int, offset: int) -> bytes:
-    """The caller's stack pointer is this register plus an offset."""
-    return b"\x0c" + uleb(register) + uleb(offset)
-
-
-def saved_at(register: int, words_below: int) -> bytes:
-    return b"\x05" + uleb(register) + uleb(words_below)
-
-
-def unchanged(register: int) -> bytes:
-    return b"\x08" + uleb(register)
-
-
-def undefined(register: int) -> bytes:
-    return b"\x07" + uleb(register)
-
-
-def interrupting(stack: int, pushed: int) -> bytes:
-    """A frame that has pushed this many bytes on the stack of the code it interrupts.
-
-    libgcc tells frames apart by their frame address, so this one may not share that code's.
-    """
-    return define_frame(stack, pushed + 4) + computed(stack, pushed)
-
-
-def computed(register: int, offset: int) -> bytes:
-    """The caller's value of a register is its value here plus an offset."""
-    expression = bytes([0x70 + register]) + sleb(offset)
+def _value_of(register: int, expression: bytes) -> bytes:
     return b"\x16" + uleb(register) + uleb(len(expression)) + expression
 
 
-def resuming_frame(isa: IsaName, start: int, rows: Sequence[tuple[int, int, bool]]) -> bytes | None:
-    """Rules that make a trampoline look as if it had interrupted the code that it was moved from.
+def _plus(register: int, offset: int) -> bytes:
+    return bytes([_BREG0 + register]) + sleb(offset)
 
-    Each row is an offset in the trampoline, the original address that stands for it, and whether a
-    return address has been pushed. The unwinder then goes on with the original function's own rules.
-    Only x86 has a DWARF register for the program counter that libgcc can compute from.
+
+class Interruption:
+    """Rules that make added code look as if the file's own code had called it, from the place that it stands for.
+
+    An unwinder then goes on with that function's own rules, whatever kind they are.
     """
-    if isa not in _STACK_AND_PC:
-        return None
-    stack, pc, word = _STACK_AND_PC[isa]
-    rules, position = b"", 0
-    for offset, original, has_pushed in rows:
-        rules += (
-            advance(offset - position)
-            + interrupting(stack, word * has_pushed)
-            + computed(pc, original - start - offset)
-        )
-        position = offset
-    return rules
+
+    def __init__(self, isa: IsaName, start: int, is_position_independent: bool) -> None:
+        self._isa, self._columns = ISAS[isa], COLUMNS[isa]
+        self._is_position_independent = is_position_independent
+        self._position = start
+        self.rules = b""
+        self.return_column = self._columns.pc
+
+    def _advance(self, address: int) -> None:
+        distance, self._position = address - self._position, address
+        if distance:
+            self.rules += bytes([0x40 | distance]) if distance < 0x40 else b"\x04" + distance.to_bytes(4, "little")
+
+    def row(self, address: int, original: int, pushed: int) -> None:
+        """From `address` on, it stands for `original`, and the stack pointer is `pushed` bytes below that code's."""
+        self._advance(address)
+        # Unwinders tell frames apart by their frame address, so this one may not share that of a leaf function.
+        self.rules += b"\x12" + uleb(self._columns.stack) + sleb(1 - pushed // self._isa.word)
+        self.rules += _value_of(self._columns.stack, _plus(self._columns.stack, pushed))
+        self.rules += _value_of(self._columns.pc, self._return_address(address, original))
+
+    def inside_call(self, address: int, end: int, original: int) -> None:
+        """For a call from `address` to `end`: an unwinder takes the rules from inside it, and the pc from after it."""
+        self._advance(address + 1)
+        self.rules += _value_of(self._columns.pc, self._return_address(end, original))
+
+    def return_address_at(self, offset: int) -> None:
+        """In the latest row, `return_address` of the original place is this far above the stack pointer."""
+        self.rules += _value_of(self._columns.pc, _plus(self._columns.stack, offset) + bytes([_DEREF]))
+
+    def saved(self, register: int, offset: int) -> None:
+        """From the latest row on, a register is this far above the stack pointer."""
+        expression = _plus(self._columns.stack, offset)
+        self.rules += b"\x10" + uleb(register) + uleb(len(expression)) + expression
+
+    def restored(self, register: int) -> None:
+        self.rules += b"\x08" + uleb(register)
+
+    def return_address(self, original: int) -> int:
+        """An unwinder looks for a caller's rules just before its return address."""
+        return original + self._isa.alignment | (self._isa.name == "thumb")
+
+    def _return_address(self, pc: int, original: int) -> bytes:
+        target = self.return_address(original)
+        if self._columns.pc_is_readable:
+            return _plus(self._columns.pc, target - pc)
+        address = bytes([_ADDR]) + target.to_bytes(self._isa.word, "little")
+        if not self._is_position_independent:
+            return address
+        # Debuggers add the load address to it. A program's own unwinder does not, and gets 0, which ends its walk.
+        return address + bytes([_DUP, _CONSTU]) + uleb(target) + bytes([_NE, _MUL])

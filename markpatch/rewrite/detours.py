@@ -3,17 +3,19 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markpatch.arch.assembly import CannotEncodeError
 from markpatch.arch.moving import MOVERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.flow.entries import Entries, UnknownEntriesError
+from markpatch.flow.entries import NO_ENTRANCES, Entries, UnknownEntriesError
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.model import Branch, IsaName, Marker
 
 _MOST_NEIGHBOURS = 6
+_DEEPEST_REDIRECTION = 3  # of jumps that move because their targets do
 _LONGEST_EXCLUSIVE = 32  # instructions
 
 
@@ -37,10 +39,29 @@ class Window(NamedTuple):
     def end(self) -> int:
         return self.instructions[-1].end
 
-    def claims(self) -> list[int]:
-        size = MOVERS[self.instructions[0].isa].jump_size
-        hop = self.donor.claims() if self.donor else () if self.hop is None else range(self.hop, self.hop + size)
-        return [*range(self.start, self.end), *hop]
+
+@dataclass
+class Taken:
+    """What the windows so far have done to the code."""
+
+    claimed: set[int] = field(default_factory=set)  # the bytes that they overwrite
+    spare: set[int] = field(default_factory=set)  # places among those that have room for another window's long jump
+    redirected: list[Instruction] = field(default_factory=list)  # the jumps that must go to a moved instruction's copy
+
+    def add(self, window: Window) -> None:
+        mover = MOVERS[window.instructions[0].isa]
+        if window.donor:
+            self.add(window.donor)
+        self.claimed.update(range(window.start, window.end))
+        if window.hop is not None:
+            self.claimed.update(range(window.hop, window.hop + mover.jump_size))
+            self.spare.discard(window.hop)
+        if mover.hop_size and window.instructions[-1].transfer is not Transfer.CALL:
+            unused = window.start + (mover.jump_size if window.hop is None else mover.hop_size)
+            self.spare.update(range(unused, window.end - mover.jump_size + 1, mover.jump_size))
+
+    def copy(self) -> "Taken":
+        return Taken(set(self.claimed), set(self.spare), list(self.redirected))
 
 
 def fixed_sites(markers: Iterable[Marker]) -> set[int]:
@@ -56,13 +77,15 @@ class Detours:
         self._elf = knowledge.elf
         self._entries = Entries(knowledge)
         self.fixed = set(fixed)
-        self.claimed: set[int] = set()
+        self.taken = Taken()
         self._wanted: set[int] = set()
 
     def instruction_at(self, address: int) -> tuple[Routine, list[Instruction], int]:
         """An instruction's function, the instructions of its part of that, and its index among them."""
         program = self.program
         routine = program.routine_at(address) if self._elf.is_code(address) else None
+        if program.is_added(address):
+            raise NoRoomError("it is in code that markpatch has added")
         if routine is None:
             raise NoRoomError("it is in no function that symbols or unwind tables describe")
         if not program.can_sweep(routine.isa):
@@ -88,46 +111,96 @@ class Detours:
         return routine, code, list(swept).index(address)
 
     def plan(self, address: int) -> Window:
-        """Choose and claim the instructions to move, the fewest that will do."""
+        """Choose and claim the instructions to move, the fewest that will do. Nothing may branch between them."""
+        reasons = []
+        for attempt in self._attempts(address, redirecting=False):
+            if isinstance(attempt, Window):
+                self.taken.add(attempt)
+                return attempt
+            reasons.append(attempt)
+        raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
+
+    def plan_redirecting(self, address: int, depth: int = 0) -> list[Window]:
+        """As `plan`, but where there is no other room, the direct jumps that lead into the window go to its copy.
+
+        A short jump cannot reach the copy, so it moves too. Those windows come after the first.
+        """
+        try:
+            return [self.plan(address)]
+        except NoRoomError as why:
+            refusal = why
+        for attempt in self._attempts(address, redirecting=True) if depth < _DEEPEST_REDIRECTION else ():
+            if isinstance(attempt, Window):
+                before = self.taken.copy()
+                try:
+                    return self._claim_redirecting(attempt, depth)
+                except NoRoomError:
+                    self.taken = before
+        raise refusal
+
+    def _claim_redirecting(self, window: Window, depth: int) -> list[Window]:
+        routine = self.instruction_at(window.start)[0]
+        windows = [window]
+        self.taken.add(window)
+        for before, entered in itertools.pairwise(window.instructions):
+            jumps = self._entries.jumps_to(routine, entered.address)
+            if jumps is None or not (jumps or falls_through(before) or entered.traits & Trait.PADDING):
+                raise NoRoomError(f"not every way to {entered.address:#x} is known")
+            for jump in jumps:
+                if jump.address in self.fixed:
+                    raise NoRoomError(f"a marker's site jumps to {entered.address:#x}")
+                self.taken.redirected.append(jump)
+                if jump.address not in self.taken.claimed and not _reaches_far(jump):
+                    windows += self.plan_redirecting(jump.address, depth + 1)
+        return windows
+
+    def start(self, wanted: Iterable[int], fixed: Iterable[int]) -> None:
+        """Forget any windows, and be told of the instructions that will need one."""
+        self._wanted, self.fixed, self.taken = set(wanted), set(fixed), Taken()
+
+    def _attempts(self, address: int, redirecting: bool) -> Iterator[Window | str]:
+        """Each window that holds an instruction, best first, or else why it will not do."""
         routine, code, index = self.instruction_at(address)
         mover = MOVERS[routine.isa]
         if address in self.fixed:
             raise NoRoomError("it is a marker's site, which must stay where it is")
         if _in_exclusive_sequence(code, index):
             raise NoRoomError("it is in an exclusive-access sequence, which added code could make fail for ever")
+        entrances, doubt = NO_ENTRANCES, None
         try:
-            entries = self._entries.of(routine) if mover.nearby else frozenset()
+            entrances = self._entries.of(routine) if mover.nearby else NO_ENTRANCES
         except UnknownEntriesError as why:
-            entries = None
             doubt = f"it cannot be shown that nothing branches into its neighbours: {why}"
-        reasons = []
         for size in filter(None, (mover.jump_size, mover.hop_size)):
             for first, last in _spans(code, index, size):
-                try:
-                    if entries is None and (first != last or size != mover.jump_size):
-                        raise NoRoomError(doubt)
-                    window = self._window(routine, code, first, last, entries or frozenset(), size)
-                except NoRoomError as why:
-                    reasons.append(str(why))
+                if doubt and (first != last or size != mover.jump_size):
+                    yield doubt
                     continue
-                self.claimed.update(window.claims())
-                return window
-        raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
-
-    def start(self, wanted: Iterable[int], fixed: Iterable[int]) -> None:
-        """Forget any windows, and be told of the instructions that will need one."""
-        self._wanted, self.fixed, self.claimed = set(wanted), set(fixed), set()
+                try:
+                    yield self._window(routine, code, first, last, entrances.all, size, redirecting)
+                except NoRoomError as why:
+                    yield str(why)
 
     def _window(
-        self, routine: Routine, code: list[Instruction], first: int, last: int, entries: frozenset[int], size: int
+        self,
+        routine: Routine,
+        code: list[Instruction],
+        first: int,
+        last: int,
+        entries: frozenset[int],
+        size: int,
+        redirecting: bool = False,
     ) -> Window:
         mover, moved = MOVERS[routine.isa], tuple(code[first : last + 1])
         for before, instruction in itertools.pairwise(moved):
             if before.end != instruction.address:
                 raise NoRoomError(f"data lies at {before.end:#x}")
-            if not falls_through(before) and not instruction.traits & Trait.PADDING:
+            if not falls_through(before) and not instruction.traits & Trait.PADDING and not redirecting:
                 raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
-        if entered := entries.intersection(range(moved[0].address + 1, moved[-1].end)):
+        entered = entries.intersection(range(moved[0].address + 1, moved[-1].end))
+        if redirecting and moved[-1].transfer is not Transfer.CALL:  # that copy is entered with a return address
+            entered -= {instruction.address for instruction in moved}
+        if entered:
             raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
         mode = routine.isa
         for position, instruction in enumerate(moved, first):
@@ -147,28 +220,36 @@ class Detours:
             return Window(moved, mode, None)
         if (hop := self._padding(routine, moved, entries)) is not None:
             return Window(moved, mode, hop)
-        donor = self._donor(routine, code, (first, last), entries)
+        donor = self._donor(routine, moved)
         return Window(moved, mode, donor.start + mover.jump_size, donor)
 
-    def _donor(
-        self, routine: Routine, code: list[Instruction], own: tuple[int, int], entries: frozenset[int]
-    ) -> Window:
-        """Nearby instructions with room for their own jump and another."""
-        mover, start = MOVERS[routine.isa], code[own[0]].address
-        for index in range(max(own[0] - mover.nearby, 0), min(own[1] + mover.nearby, len(code))):
-            for first, last in itertools.islice(_spans(code, index, 2 * mover.jump_size), 1):
-                is_free = (last < own[0] or first > own[1]) and not any(
-                    i.address in self._wanted for i in code[first : last + 1]
-                )
-                with contextlib.suppress(NoRoomError, CannotEncodeError):
+    def _donor(self, routine: Routine, moved: tuple[Instruction, ...]) -> Window:
+        """Nearby instructions with room for their own jump and another: in this function, or else in a neighbour."""
+        mover, start, end = MOVERS[routine.isa], moved[0].address, moved[-1].end
+        neighbours = self.program.routines_between(start - mover.nearby, start + mover.nearby, routine.isa)
+        for lender in dict.fromkeys([routine, *neighbours]):
+            for code, first, last in self._runs_near(lender, start):
+                is_apart = code[last].end <= start or code[first].address >= end
+                if not is_apart or any(instruction.address in self._wanted for instruction in code[first : last + 1]):
+                    continue
+                with contextlib.suppress(NoRoomError, CannotEncodeError, UnknownEntriesError):
                     mover.hop(start, code[first].address + mover.jump_size)
-                    if is_free:
-                        return self._window(routine, code, first, last, entries, 2 * mover.jump_size)
+                    return self._window(lender, code, first, last, self._entries.of(lender).all, 2 * mover.jump_size)
         raise NoRoomError("there is no padding nearby to jump through")
+
+    def _runs_near(self, routine: Routine, address: int) -> Iterator[tuple[list[Instruction], int, int]]:
+        """Runs of a function's instructions that are as long as two jumps, each as indexes into a list."""
+        mover = MOVERS[routine.isa]
+        for span in routine.ranges:
+            code = list(filter(None, self.program.sweep(routine.isa, *span).values()))
+            for index, instruction in enumerate(code):
+                if abs(instruction.address - address) <= mover.nearby + mover.jump_size:
+                    for first, last in itertools.islice(_spans(code, index, 2 * mover.jump_size), 1):
+                        yield code, first, last
 
     def _check_movable(self, instruction: Instruction, moved: tuple[Instruction, ...]) -> None:
         span = range(instruction.address, instruction.end)
-        if instruction.address in self.fixed or self.claimed.intersection(span):
+        if instruction.address in self.fixed or self.taken.claimed.intersection(span):
             raise CannotEncodeError(
                 "it is a marker's site" if instruction.address in self.fixed else "it is already patched"
             )
@@ -185,13 +266,18 @@ class Detours:
     def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entries: frozenset[int]) -> int | None:
         """Bytes that nothing runs, within a short jump's reach."""
         mover, start = MOVERS[routine.isa], moved[0].address
+        for at in range(start - mover.nearby, start + mover.nearby):
+            if at in self.taken.spare:
+                with contextlib.suppress(CannotEncodeError):
+                    mover.hop(start, at)
+                    return at
         for begin, end in self.program.dead_padding(routine.isa, start - mover.nearby, start + mover.nearby):
             # What follows an entry is live, even if it looks like padding.
             end = min([end, *entries.intersection(range(begin, end)), *self.fixed.intersection(range(begin, end))])
             for at in range(begin, end - mover.jump_size + 1):
                 span = range(at, at + mover.jump_size)
-                if not self.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):
-                    if at != begin and at - 1 not in self.claimed:
+                if not self.taken.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):
+                    if at != begin and at - 1 not in self.taken.claimed:
                         continue  # so that what is left still decodes as whole instructions
                     try:
                         mover.hop(start, at)
@@ -203,6 +289,14 @@ class Detours:
 
 def falls_through(instruction: Instruction) -> bool:
     return instruction.transfer in (Transfer.NEXT, Transfer.CALL) or instruction.condition is not None
+
+
+def _reaches_far(jump: Instruction) -> bool:
+    try:
+        MOVERS[jump.isa].aim(jump, jump.address)
+    except CannotEncodeError:
+        return False
+    return True
 
 
 def _spans(code: list[Instruction], index: int, size: int) -> Iterator[tuple[int, int]]:

@@ -5,20 +5,20 @@ by LIEF 1.0.0, 49 ran, and static files crashed.
 """
 
 import functools
-import itertools
-import struct
 from collections.abc import Callable, Iterable, Iterator
 
 from markpatch.elf import added, headers
-from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PF_W, PF_X
-from markpatch.errors import BadFileError, RefusedError
+from markpatch.elf.unwind import Entry
+from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.rewrite.entries import free_entry, moved_contents
-from markpatch.rewrite.frames import AddedFrame, pack_frame, read_search_table
+from markpatch.rewrite.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table
 from markpatch.rewrite.layout import (
-    DYNAMIC_TABLES,
-    RETIRED_PREFIX,
+    FRAMES_SECTION,
+    OWN_FRAMES_SECTION,
+    OWN_TABLE_SECTION,
     SHT_DYNAMIC,
     TABLE_SECTION,
     Growth,
@@ -26,11 +26,13 @@ from markpatch.rewrite.layout import (
     Piece,
     Table,
     around,
+    check_nothing_appended,
     loaded_end,
     own_loads,
     page_size,
     round_up,
 )
+from markpatch.rewrite.symbols import AddedSymbol
 from markpatch.sites import records
 
 DATA_SLACK = 16 << 10  # addresses left free below the added segment, for the data of later extensions
@@ -44,10 +46,13 @@ class Extension:
     def __init__(self, elf: ElfFile, data_size: int = 0) -> None:
         if elf.header.type == headers.ET_REL:
             raise RefusedError(f"{elf.path}: is an object file; code can be added only after linking")
+        check_nothing_appended(elf)
         self._elf = elf
         self._notes: list[tuple[bytes, int, Callable[[int], bytes]]] = []
-        self._frames: list[AddedFrame] = []
+        self._frames: list[list[Entry]] = []  # each FDE with its CIE
+        self._symbols: list[AddedSymbol] = []
         self._table = read_search_table(elf)
+        self._rewrites_frames = False
         self._code = bytearray()
         self._dynamic_tables: list[Table] = []
         self.notices: list[str] = []
@@ -58,7 +63,7 @@ class Extension:
         self.data_address = round_up(max([self._top.end, *protected, *empty]), 16)
         if earlier := elf.added_header:
             self._segments = [segment for segment in elf.segments if segment != earlier.segment]
-            self._base, self._start = earlier.segment.address, round_up(earlier.segment.end, 16)
+            self._base, self._start = earlier.segment.address, round_up(self._end_of_kept(earlier.segment), 16)
             if self._top.end > self._base:
                 raise RefusedError(
                     f"{elf.path}: another tool, such as patchelf, has put a segment after markpatch's, which so "
@@ -73,6 +78,16 @@ class Extension:
             self._check_room(data_size)
         self._check_reach(self._start)
         self._data = bytearray(data_size)
+
+    @functools.cached_property
+    def _own_frames(self) -> list[Entry] | None:
+        return own_entries(self._elf)
+
+    def _end_of_kept(self, segment: headers.Segment) -> int:
+        """An earlier copy of the unwind entries ends the added segment. It is written again, after the new code."""
+        copy = self._elf.section_named(FRAMES_SECTION)
+        self._rewrites_frames = bool(copy and segment.address < copy.address < segment.end and self._own_frames)
+        return copy.address if copy and self._rewrites_frames else segment.end
 
     def _check_room(self, size: int) -> None:
         path, top = self._elf.path, self._top
@@ -95,7 +110,7 @@ class Extension:
 
     @property
     def can_unwind(self) -> bool:
-        """Whether the file has a PT_GNU_EH_FRAME search table, without which add_frame has no effect."""
+        """Whether the file has a PT_GNU_EH_FRAME search table, without which only debuggers find unwind entries."""
         return self._table is not None
 
     def write_data(self, address: int, data: bytes) -> None:
@@ -113,6 +128,10 @@ class Extension:
         address = self.next_address(align)
         self._code += bytes(address - self.next_address(1)) + data
         return address
+
+    def code_at(self, address: int, size: int) -> bytes:
+        """Bytes that were given to add_code."""
+        return bytes(self._code[address - self._start : address - self._start + size])
 
     def rewrite_code(self, address: int, data: bytes) -> None:
         """Overwrite bytes that were given to add_code."""
@@ -138,16 +157,17 @@ class Extension:
         """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
         self._notes.append((records.NOTE_OWNER, type, contents))
 
-    def add_frame(
-        self, start: int, end: int, instructions: bytes, signal_frame: bool, return_column: int | None = None
-    ) -> None:
+    def add_frame(self, start: int, end: int, rules: bytes, return_column: int | None = None) -> None:
         """Describe added code in DWARF call frame instructions, which start from no rules at all."""
-        if self.can_unwind:
-            self._frames.append(AddedFrame(start, end, instructions, signal_frame, return_column))
-        elif (
-            notice := f"{self._elf.path}: has no .eh_frame_hdr, so unwinding stops at added code"
-        ) not in self.notices:
-            self.notices.append(notice)
+        self.add_frames(frame_entries(start, end, rules, self._elf.machine, return_column))
+
+    def add_frames(self, entries: list[Entry]) -> None:
+        """Describe added code with the entries that a compiler made for it."""
+        self._frames.append(entries)
+
+    def add_symbol(self, name: str, address: int, size: int, is_thumb: bool = False) -> None:
+        """Name a function in the added code."""
+        self._symbols.append(AddedSymbol(name, address, size, is_thumb))
 
     def edits(self, others: Iterable[Edit] = ()) -> list[Edit]:
         """The changes to the file, including `others`.
@@ -164,6 +184,7 @@ class Extension:
         layout.add_segment(self._base, *self._contents(layout.earlier_contents()))
         for table in self._dynamic_tables:
             layout.replace_table(table)
+        layout.add_symbols(self._symbols)
         return layout.finish()
 
     def _repeat_in_copies(self, edits: list[Edit]) -> None:
@@ -188,7 +209,7 @@ class Extension:
     def _contents(self, earlier: bytes) -> tuple[bytes, list[Piece]]:
         """The whole added segment, and the sections that are new in it."""
         elf, base = self._elf, self._base
-        body = bytearray(earlier.ljust(self._start - base, b"\0") + self._code)
+        body = bytearray(earlier[: self._start - base].ljust(self._start - base, b"\0") + self._code)
 
         def aligned(align: int) -> int:
             body.extend(bytes(-len(body) % align))
@@ -208,89 +229,28 @@ class Extension:
             body += added.NOTE_LINK.pack(last_note, len(owner) + 1, len(contents), kind) + name + contents
             last_note = at
             aligned(4)
-        rows = []
-        for frame in self._frames:
-            entries, fde = pack_frame(frame, elf.machine, base + aligned(8))
-            body += entries
-            rows.append((frame.start, fde))
         pieces.append(Piece(".markpatch.rodata", 0, base + ranges_at, len(body) - ranges_at))
-        if self._table and rows:
-            table = self._table._replace(rows=self._table.rows + rows).pack(base + len(body))
-            pieces.append(Piece(TABLE_SECTION, 0, base + len(body), len(table)))
-            body += table
+        if self._frames or self._rewrites_frames:
+            for section, data in self._unwind_tables(base + aligned(8)):
+                pieces.append(Piece(section, 0, base + len(body), len(data)))
+                body += data
         self._check_reach(base + len(body))
         body[: added.HEADER.size] = added.HEADER.pack(added.MAGIC, added.FORMAT, last_note, ranges_at, len(ranges))
         return bytes(body), pieces
 
-
-def check_extended(original: ElfFile, path: str) -> None:
-    """Raise RefusedError unless the file at `path` is a sound extension of `original`."""
-    from elftools.common.exceptions import ELFError
-    from elftools.elf.elffile import ELFFile
-
-    try:
-        new = ElfFile(original.path, map_file(path)[0])
-        fault = next(itertools.chain(_segment_faults(original, new), _content_faults(original, new)), None)
-        with open(path, "rb") as stream:
-            other = ELFFile(stream)
-            addresses = [part["p_vaddr"] for part in other.iter_segments()]
-            addresses += [part["sh_addr"] for part in other.iter_sections()]
-        if addresses != [segment.address for segment in new.segments] + [section.address for section in new.sections]:
-            fault = fault or "pyelftools reads its headers differently"
-    except (BadFileError, ELFError, struct.error) as error:
-        fault = f"it cannot be read back ({error})"
-    if fault:
-        raise RefusedError(f"{original.path}: the extended file failed its check and was not written: {fault}")
-
-
-def _segment_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
-    if new.added_header is None:
-        yield "it has no added segment"
-        return
-    segment, page = new.added_header.segment, page_size(new)
-    if segment != new.loads[-1] or any(round_up(load.end, page) > segment.address for load in own_loads(new)):
-        yield "the added segment does not have the last pages to itself"
-    if segment.align < page or (segment.address - segment.offset) % page:
-        yield "the added segment is not aligned to a page"
-    if any(load.flags & PF_W and load.flags & PF_X for load in new.loads):
-        yield "a segment is both writable and executable"
-    for before, after in itertools.zip_longest(own_loads(old), own_loads(new)):
-        if not before or not after or (before.address, before.flags) != (after.address, after.flags):
-            yield "its segments are not those of the original"
-        elif after.size < before.size:
-            yield f"the segment at {before.address:#x} has shrunk"
-    replaceable = headers.PT_NULL, headers.PT_LOAD, headers.PT_NOTE, headers.PT_GNU_EH_FRAME
-    lost = {segment.type for segment in old.segments if segment.type not in replaceable and segment not in new.segments}
-    if lost - {headers.PT_DYNAMIC}:
-        yield "a program header was lost"
-    if not old.dynamic.keys() <= new.dynamic.keys():
-        yield "a dynamic entry was lost"
-    for copy in new.segments if lost else []:
-        if copy.type == headers.PT_DYNAMIC and not (
-            new.holds(copy.address, copy.size, PF_W) and new.offset_of(copy.address) == copy.offset
-        ):
-            yield "the new dynamic section is not in writable data"
-
-
-def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
-    if len(new.sections) < len(old.sections):
-        yield "a section was lost"
-    for before, after in zip(old.sections[1:], new.sections[1:], strict=False):
-        names = before.name, RETIRED_PREFIX + before.name if before.type in DYNAMIC_TABLES else before.name
-        if after.name not in names or (before.address, before.flags) != (after.address, after.flags):
-            yield f"section {before.name} has moved"
-        is_debug = before.name.startswith((".debug", ".zdebug", ".gnu_debug"))
-        is_loaded_note = before.type == headers.SHT_NOTE and before.flags & headers.SHF_ALLOC
-        if (is_debug or is_loaded_note) and old.contents(before) != new.contents(after):
-            yield f"section {before.name} has changed"
-    for section in new.sections[len(old.sections) :]:
-        if new.offset_of(section.address, section.size) != section.offset:
-            yield f"section {section.name} is not where its segment loads it from"
-    kept = {(note.owner, note.type) for note in new.loaded_notes()}
-    if any(note.owner and (note.owner, note.type) not in kept for note in old.loaded_notes()):
-        yield "a note was lost"
-    if new.added_ranges[: len(old.added_ranges)] != old.added_ranges:
-        yield "code that was added earlier has moved"
-    old_table, new_table = read_search_table(old), read_search_table(new)
-    if old_table and not (new_table and set(old_table.rows) <= set(new_table.rows)):
-        yield "an unwind entry was lost"
+    def _unwind_tables(self, address: int) -> Iterator[tuple[str, bytes]]:
+        """The name and contents of the entries' section, and then of the search table's, if the file has one."""
+        is_copied = self._own_frames is not None
+        if not is_copied and self._elf.sections:
+            self.notices.append(f"{self._elf.path}: its .eh_frame cannot be copied, so debuggers stop at added code")
+        section = FrameSection(address)
+        copies = section.add(self._own_frames or ())
+        rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
+        for entries in self._frames:
+            placed = section.add(entries)
+            rows += [(entry.frame.start, placed[entry.address]) for entry in entries if entry.frame]
+        contents = section.contents()
+        yield FRAMES_SECTION if is_copied else OWN_FRAMES_SECTION, contents
+        if self._table:
+            table = SearchTable(address if is_copied else self._table.eh_frame, rows)
+            yield TABLE_SECTION if is_copied else OWN_TABLE_SECTION, table.pack(address + len(contents))

@@ -109,16 +109,19 @@ class FencePlan:
                 refusals.append(self._refusal(address, kinds[address], str(why)))
         if refusals:
             raise RefusedError(*refusals)
+        if not windows:
+            return list(self._in_place.values())
         edits: list[Edit] = []
-        if windows:
-            self.extension = Extension(self._elf)
-            trampolines = Trampolines(self._detours, self.extension, insertions)
-            self.additions = trampolines.shown
-        for window in windows:
-            try:
-                edits += trampolines.emit(self._strengthened(window), "barrier")
-            except CannotEncodeError as why:
-                raise RefusedError(self._refusal(window.start, kinds.get(window.start, "full"), str(why))) from None
+        self.extension = Extension(self._elf)
+        trampolines = Trampolines(self._detours, self.extension, insertions)
+        try:
+            for window in windows:
+                trampolines.add(self._strengthened(window), "barrier")
+            for window in windows:
+                edits += trampolines.edits(window)
+        except CannotEncodeError as why:
+            raise RefusedError(self._refusal(window.start, kinds.get(window.start, "full"), str(why))) from None
+        self.additions = list(trampolines.shown())
         return [*self._in_place.values(), *edits]
 
     def _strengthened(self, window: Window) -> Window:

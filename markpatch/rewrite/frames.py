@@ -1,23 +1,21 @@
-"""Unwind entries for added code, and the search table through which unwinders find them."""
+"""Unwind entries for added code, and the search table through which unwinders find them.
+
+A program's own unwinder takes the table from PT_GNU_EH_FRAME, but debuggers read the one section
+named .eh_frame. So that section is copied, with the added entries at its end.
+"""
 
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME, Machine
+from markpatch.elf.unwind import DamagedFramesError, Entry, read_entries
 
 _RETURN_COLUMN = {Machine.X86_64: 16, Machine.I386: 8, Machine.AARCH64: 30, Machine.ARM: 14}
 _PC_RELATIVE = 0x1B  # and four bytes, signed
 # The version, and the encodings of the .eh_frame pointer, the count and the rows: the form that linkers write.
 _TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
-
-
-class AddedFrame(NamedTuple):
-    start: int
-    end: int
-    instructions: bytes
-    signal_frame: bool
-    return_column: int | None = None  # if not the usual one
 
 
 class SearchTable(NamedTuple):
@@ -39,17 +37,58 @@ def read_search_table(elf: ElfFile) -> SearchTable | None:
     return None
 
 
-def pack_frame(frame: AddedFrame, machine: Machine, address: int) -> tuple[bytes, int]:
-    """A CIE, its one FDE and a terminator, to be stored at an address. Also the FDE's address."""
+def frame_entries(start: int, end: int, rules: bytes, machine: Machine, return_column: int | None) -> list[Entry]:
+    """A CIE and its one FDE, for rules that start from nothing. `return_column` is for one that is not the usual."""
 
     def entry(body: bytes) -> bytes:
-        body += bytes(-(4 + len(body)) % machine.word)
+        body += bytes(-(4 + len(body)) % 4)
         return struct.pack("<I", len(body)) + body
 
-    augmentation = b"zRS\0" if frame.signal_frame else b"zR\0"
-    column = _RETURN_COLUMN[machine] if frame.return_column is None else frame.return_column
-    factors = bytes([1, -machine.word & 0x7F, column])
-    cie = entry(bytes(4) + b"\1" + augmentation + factors + bytes([1, _PC_RELATIVE]))
-    fde = address + len(cie)
-    bounds = struct.pack("<IiIB", len(cie) + 4, frame.start - fde - 8, frame.end - frame.start, 0)
-    return cie + entry(bounds + frame.instructions) + bytes(4), fde
+    column = _RETURN_COLUMN[machine] if return_column is None else return_column
+    cie = entry(bytes(4) + b"\1zR\0" + bytes([1, -machine.word & 0x7F, column, 1, _PC_RELATIVE]))
+    fde = entry(struct.pack("<IiIB", len(cie) + 4, -len(cie) - 8, end - start, 0) + rules)
+    return list(read_entries(cie + fde, start, machine.word))  # as if they lay where the code does
+
+
+def own_entries(elf: ElfFile) -> list[Entry] | None:
+    """The entries of the file's .eh_frame section; None if a copy of them might not mean the same."""
+    section = elf.section_named(".eh_frame")
+    if section is None:
+        return None if read_search_table(elf) or not elf.sections else []
+    try:
+        entries = list(read_entries(elf.contents(section), section.address, elf.word))
+    except DamagedFramesError:
+        return None
+    # An absolute address can stay as it is, unless the dynamic linker has to relocate it.
+    others = {encoding for entry in entries for encoding in entry.other_encodings}
+    is_movable = all(not encoding & 0x70 and not elf.is_position_independent for encoding in others)
+    return entries if is_movable else None
+
+
+class FrameSection:
+    """An .eh_frame that is being written at an address."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._data = bytearray()
+        self._commons: dict[bytes, int] = {}  # where each CIE that holds no relative address is
+
+    def add(self, entries: Iterable[Entry]) -> dict[int, int]:
+        """Copy entries that come with their CIEs. Returns the new address of each, by its old one."""
+        placed: dict[int, int] = {}
+        for entry in entries:
+            address, data = self._address + len(self._data), bytearray(entry.data)
+            if entry.common is not None:
+                struct.pack_into("<I", data, 4, address + 4 - placed[entry.common])
+            elif not entry.relative and (earlier := self._commons.setdefault(entry.data, address)) != address:
+                placed[entry.address] = earlier
+                continue
+            for offset, layout in entry.relative:
+                (distance,) = struct.unpack_from(layout, data, offset)
+                struct.pack_into(layout, data, offset, distance + entry.address - address)
+            placed[entry.address] = address
+            self._data += data
+        return placed
+
+    def contents(self) -> bytes:
+        return bytes(self._data) + bytes(4)

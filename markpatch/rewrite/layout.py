@@ -4,18 +4,23 @@ They follow the last loaded byte, and what is not loaded moves up. At the end of
 would break qemu 7.2, which takes the lowest (address - offset) of any segment for the image's base.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Machine, Section, Segment
+from markpatch.elf.symbols import ENTRY
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
+from markpatch.rewrite.symbols import AddedSymbol, SymbolSections, table_for_stripped, with_symbols
 
 DATA_SECTION = ".markpatch.data"
-TABLE_SECTION = ".markpatch.eh_frame_hdr"
+# A copy of the file's unwind entries takes the usual names. Added entries alone take the others.
+FRAMES_SECTION, TABLE_SECTION = ".eh_frame", ".eh_frame_hdr"
+OWN_FRAMES_SECTION, OWN_TABLE_SECTION = ".markpatch.eh_frame", ".markpatch.eh_frame_hdr"
 RETIRED_PREFIX = ".markpatch.old"
+_LARGEST_ALIGNMENT = 1 << 16
 SHT_DYNAMIC, SHT_GNU_VERSYM = 6, 0x6FFFFFFF
 # The dynamic linker's tables that a copy can replace: the name, the type of the linked table, and
 # the size of an entry with 4-byte and 8-byte words.
@@ -85,6 +90,20 @@ def loaded_end(elf: ElfFile) -> int:
     return max((load.offset + load.file_size for load in own_loads(elf) if load.file_size), default=0)
 
 
+def check_nothing_appended(elf: ElfFile) -> None:
+    """A program may find appended data from its file's end or by its offset, and adding code breaks one of those."""
+    header = elf.header
+    ends = [header.phoff + header.phnum * header.phentsize, header.shoff + len(elf.sections) * header.shentsize]
+    ends += [segment.offset + segment.file_size for segment in elf.segments]
+    ends += [it.offset + it.size for it in elf.sections if it.type not in (0, headers.SHT_NOBITS)]
+    appended = elf.data[max(ends) :]
+    if appended.strip(b"\0"):
+        raise RefusedError(
+            f"{elf.path}: has {len(appended)} bytes of data appended, which added code would move; "
+            "patch the file before the data is appended"
+        )
+
+
 class Layout:
     """The file from loaded_end() on, as it is rebuilt."""
 
@@ -98,6 +117,7 @@ class Layout:
         self._old = bytearray(elf.data[self._cut :])
         self._new = bytearray()
         self._edits: list[Edit] = []
+        self._replaced: dict[int, bytes] = {}  # the new contents of sections that are not loaded, by index
         for edit in others:
             at = edit.offset - self._cut
             if at + len(edit.new) <= 0:
@@ -124,10 +144,17 @@ class Layout:
     def _cover(self, piece: Piece, segment: Segment) -> None:
         offset = segment.offset + piece.address - segment.address
         flags, align = headers.SHF_ALLOC | piece.flags, 4 if piece.address % 4 == 0 else 1
-        if self._sections and piece.size:
-            self._sections.append(
-                Section(0, headers.SHT_PROGBITS, flags, piece.address, offset, piece.size, 0, 0, align, 0, piece.name)
-            )
+        new = Section(0, headers.SHT_PROGBITS, flags, piece.address, offset, piece.size, 0, 0, align, 0, piece.name)
+        if not self._sections or not piece.size:
+            return
+        for index, old in enumerate(self._sections):
+            if old.name != piece.name or piece.name not in (FRAMES_SECTION, TABLE_SECTION):
+                continue
+            if old.address >= segment.address:  # an earlier copy
+                self._sections[index] = new._replace(name_offset=old.name_offset)
+                return
+            self._sections[index] = old._replace(name=RETIRED_PREFIX + old.name, type=headers.SHT_PROGBITS)
+        self._sections.append(new)
 
     def add_data(self, growth: Growth, tables: Iterable[Table]) -> None:
         old = growth.segment
@@ -159,7 +186,7 @@ class Layout:
                 self._sections[index] = section._replace(offset=offset + section.address - address)
         for piece in pieces:
             self._cover(piece, new)
-        table = next((piece for piece in pieces if piece.name == TABLE_SECTION), None)
+        table = next((piece for piece in pieces if piece.name in (TABLE_SECTION, OWN_TABLE_SECTION)), None)
         for index, segment in enumerate(self._segments):
             if segment.type == headers.PT_GNU_EH_FRAME:
                 if table:
@@ -202,18 +229,52 @@ class Layout:
             Section(0, table.type, headers.SHF_ALLOC | flags, *place, link, info, word, entry_sizes[word], name)
         )
 
+    def add_symbols(self, symbols: Sequence[AddedSymbol]) -> None:
+        """Call this last. A file with no section headers, or too many for a symbol to name, gets none."""
+        elf, sections = self._elf, self._sections
+        if not symbols or not 0 < len(sections) < headers.SHN_LORESERVE - 2:
+            return
+        index = self._index_of(headers.SHT_SYMTAB)
+        if index is None:
+            dynamic = self._index_of(headers.SHT_DYNSYM, elf.sections)
+            table = table_for_stripped(elf, SymbolSections(b"", b"", 0) if dynamic is None else self._symbols(dynamic))
+            index, size = len(sections), ENTRY[elf.word].size
+            sections.append(Section(0, headers.SHT_SYMTAB, 0, 0, 0, 0, index + 1, 2, elf.word, size, ".symtab"))
+            sections.append(Section(0, headers.SHT_STRTAB, 0, 0, 0, 0, 0, 0, 1, 0, ".strtab"))
+        else:
+            table = self._symbols(index)
+        table = with_symbols(table, symbols, sections, elf.word)
+        self._replaced |= {index: table.entries, sections[index].link: table.names}
+
+    def _index_of(self, kind: int, sections: Sequence[Section] | None = None) -> int | None:
+        return next((index for index, it in enumerate(sections or self._sections) if it.type == kind), None)
+
+    def _symbols(self, index: int) -> SymbolSections:
+        section = self._elf.sections[index]
+        return SymbolSections(self._contents(index), self._contents(section.link), section.info)
+
+    def _contents(self, index: int) -> bytes:
+        """Those of one of the file's own sections, with the changes so far."""
+        if index in self._replaced:
+            return self._replaced[index]
+        section = self._elf.sections[index]
+        if section.offset >= self._cut:
+            size = 0 if section.type == headers.SHT_NOBITS else section.size
+            return bytes(self._old[section.offset - self._cut : section.offset - self._cut + size])
+        data = bytearray(self._elf.contents(section))
+        for edit in self._edits:
+            if 0 <= (at := edit.offset - section.offset) <= len(data) - len(edit.new):
+                data[at : at + len(edit.new)] = edit.new
+        return bytes(data)
+
     def _move_unloaded(self) -> None:
-        unloaded = {
-            index: section
-            for index, section in enumerate(self._sections)
-            if section.type and not section.flags & headers.SHF_ALLOC and section.offset >= self._cut
-        }
-        added = self._elf.added_header
-        after_loads = added.segment.offset + added.segment.file_size if added else self._cut
-        start = min([after_loads, *(section.offset for section in unloaded.values())])
-        shift = self._append(self._old[start - self._cut :], 64, start) - start
-        for index, section in unloaded.items():
-            self._sections[index] = section._replace(offset=section.offset + shift)
+        for index, section in enumerate(self._sections):
+            is_in_the_way = section.type and not section.flags & headers.SHF_ALLOC and section.offset >= self._cut
+            if is_in_the_way or index in self._replaced:
+                data = self._contents(index)
+                size = section.size if section.type == headers.SHT_NOBITS else len(data)
+                offset = self._append(data, min(max(section.align, 1), _LARGEST_ALIGNMENT))
+                self._sections[index] = section._replace(offset=offset, size=size)
 
     def _unlink_symbol_table(self) -> None:
         """GNU ld links a static file's .rela.plt to .symtab, which it does not use; llvm-strip rejects that."""
@@ -223,20 +284,25 @@ class Layout:
             if is_relocations and section.flags & headers.SHF_ALLOC and section.link in tables:
                 self._sections[index] = section._replace(link=0)
 
-    def _write_sections(self) -> headers.Header:
+    def _name_sections(self) -> None:
+        elf, sections = self._elf, self._sections
+        if not sections:
+            return
+        names_index = sections[0].link if elf.header.shstrndx == headers.SHN_XINDEX else elf.header.shstrndx
+        if not names_index:
+            return
+        names = self._contents(names_index)
+        for index, section in enumerate(sections):
+            if index >= len(elf.sections) or section.name != elf.sections[index].name:
+                name = section.name.encode() + b"\0"
+                names += b"" if name in names else name
+                sections[index] = section._replace(name_offset=names.index(name))
+        self._replaced[names_index] = names
+
+    def _write_section_headers(self) -> headers.Header:
         elf, sections = self._elf, self._sections
         if not sections:
             return elf.header
-        names_index = sections[0].link if elf.header.shstrndx == headers.SHN_XINDEX else elf.header.shstrndx
-        if names_index:
-            names = elf.contents(elf.sections[names_index])
-            for index in range(len(sections)):
-                if index < len(elf.sections) and sections[index].name == elf.sections[index].name:
-                    continue
-                name = sections[index].name.encode() + b"\0"
-                names += b"" if name in names else name
-                sections[index] = sections[index]._replace(name_offset=names.index(name))
-            sections[names_index] = sections[names_index]._replace(offset=self._append(names), size=len(names))
         many = len(sections) >= headers.SHN_LORESERVE
         sections[0] = sections[0]._replace(size=len(sections) if many else 0)
         table = b"".join(headers.SECTION[elf.word].pack(*section[:-1]) for section in sections)
@@ -244,9 +310,10 @@ class Layout:
 
     def finish(self) -> list[Edit]:
         elf = self._elf
+        self._name_sections()
         self._move_unloaded()
         self._unlink_symbol_table()
-        header = headers.HEADER[elf.word].pack(*self._write_sections())
+        header = headers.HEADER[elf.word].pack(*self._write_section_headers())
         table = b"".join(headers.pack_segment(segment, elf.word) for segment in self._segments)
         rest = bytes(self._new).ljust(len(self._old), b"\0")
         parts = ("ELF header", 0, header), ("program headers", elf.header.phoff, table), ("file end", self._cut, rest)

@@ -1,15 +1,19 @@
-"""Writing a window's trampoline, and the jumps that lead to it."""
+"""Writing the windows' trampolines, and the jumps that lead to them."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from markpatch.arch import ISAS
+from markpatch.arch.assembly import CannotEncodeError
 from markpatch.arch.disassembly import disassemble
+from markpatch.arch.lifting import LOOKAHEAD, lift
 from markpatch.arch.moving import MOVERS
-from markpatch.arch.neutral import Trait, Transfer
+from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.model import Edit, IsaName
-from markpatch.rewrite.cfi import resuming_frame
+from markpatch.rewrite.cfi import Interruption
 from markpatch.rewrite.detours import Detours, Window, falls_through
 from markpatch.rewrite.extension import Extension
 
@@ -23,6 +27,13 @@ class Insertion:
     instead: Code | None = None
 
 
+class _Trampoline(NamedTuple):
+    subject: str
+    isa: IsaName
+    start: int
+    size: int
+
+
 def code_edit(elf: ElfFile, subject: str, isa: IsaName, address: int, new: bytes) -> Edit:
     old = elf.read(address, len(new))
     before, after = ("; ".join(map(str, disassemble(isa, code, address))) for code in (old, new))
@@ -30,70 +41,148 @@ def code_edit(elf: ElfFile, subject: str, isa: IsaName, address: int, new: bytes
 
 
 class Trampolines:
+    """Call `add` for every window, then `edits` for every window, and then `redirect`."""
+
     def __init__(self, detours: Detours, extension: Extension, insertions: Mapping[int, Insertion]) -> None:
         self._detours = detours
+        self._elf = detours.program.elf
         self._extension = extension
         self._insertions = insertions
-        self.shown: list[Edit] = []  # the trampolines, for showing: the extension has their bytes
+        self._written: dict[int, _Trampoline] = {}  # by the start of the window
+        self._onward: dict[int, bytes] = {}  # the long jumps that short ones lead to, by address
+        self._moved_bytes: set[int] = set()
+        self._redirected_to = {jump.target for jump in detours.taken.redirected}
+        self._entrances: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
+        self._copies: dict[int, int] = {}  # by moved instruction
 
-    def emit(self, window: Window, subject: str, spare: bytes = b"") -> Iterator[Edit]:
-        """Add the trampoline to the extension, and give the edits. `spare` goes after the window's own jump."""
-        last = window.instructions[-1]
-        mover, start = MOVERS[last.isa], self._add(window, subject)
-        if last.transfer is Transfer.CALL:
+    def add(self, window: Window, subject: str) -> None:
+        """Put the window's trampoline in the extension."""
+        if window.donor:
+            self.add(window.donor, f"{subject} (room)")
+        trampoline = self._written[window.start] = self._write(window, subject)
+        if window.hop is not None:
+            self._onward[window.hop] = MOVERS[window.mode].jump(window.hop, trampoline.start)
+
+    def edits(self, window: Window) -> Iterator[Edit]:
+        """The changes to the file's own code that lead to the trampoline."""
+        isa, (subject, _, start, _) = window.instructions[0].isa, self._written[window.start]
+        mover = MOVERS[isa]
+        if window.donor:
+            yield from self.edits(window.donor)
+        if window.instructions[-1].transfer is Transfer.CALL:
             source = window.end - mover.jump_size
-            entry = ISAS[last.isa].nop * (source - window.start) + mover.call(source, start, window.mode)
-        elif window.hop is None:
-            entry = mover.jump(window.start, start) + spare
+            entry = ISAS[isa].nop * (source - window.start) + mover.call(source, start, window.mode)
         else:
-            entry, onward = mover.hop(window.start, window.hop), mover.jump(window.hop, start)
-            if window.donor:
-                yield from self.emit(window.donor, f"{subject} (room)", onward)
-            else:
-                yield self._edit(
-                    f"{subject} (padding)", last.isa, window.hop, onward, self._padding_end(last.isa, window.hop)
-                )
-        yield self._edit(subject, last.isa, window.start, entry, window.end)
+            entry = mover.jump(window.start, start) if window.hop is None else mover.hop(window.start, window.hop)
+        while onward := self._onward_within(window, window.start + len(entry)):
+            entry += onward
+        if window.hop is not None and window.hop not in self._moved_bytes:
+            end = self._padding_end(isa, window.hop)
+            yield self._edit(f"{subject} (padding)", isa, window.hop, self._onward[window.hop], end)
+        yield self._edit(subject, isa, window.start, entry, window.end)
 
-    def _add(self, window: Window, subject: str) -> int:
-        mover, start = MOVERS[window.mode], self._extension.next_address(4)
+    def _onward_within(self, window: Window, at: int) -> bytes:
+        """What follows the window's own jump from `at` on: the next of other windows' long jumps, after any filler."""
+        hop = next((address for address in range(at, window.end) if address in self._onward), None)
+        return b"" if hop is None else MOVERS[window.mode].filler * (hop - at) + self._onward[hop]
+
+    def redirect(self) -> Iterator[Edit]:
+        """Point the branches that led into a window at the copy. Gives the edits of those that have not moved."""
+        for branch in self._detours.taken.redirected:
+            assert isinstance(branch.target, int)
+            mover, target = MOVERS[branch.isa], self._entrances[branch.target]
+            if (at := self._copies.get(branch.address)) is not None:
+                self._extension.rewrite_code(at, mover.move(dataclasses.replace(branch, target=target), at))
+            else:
+                yield code_edit(
+                    self._elf, "branch to moved code", branch.isa, branch.address, mover.aim(branch, target)
+                )
+
+    def shown(self) -> Iterator[Edit]:
+        """The trampolines, for showing: the extension has their bytes."""
+        for subject, isa, start, size in self._written.values():
+            code = self._extension.code_at(start, size)
+            text = "; ".join(map(str, disassemble(isa, code, start)))
+            yield Edit(f"{subject} (added code)", start, -1, b"", code, "", text)
+
+    def _write(self, window: Window, subject: str) -> _Trampoline:
+        isa, start = window.mode, self._extension.next_address(4)
+        mover, writer = MOVERS[isa], _Writer(isa, start, self._elf.is_position_independent)
         is_call = window.instructions[-1].transfer is Transfer.CALL
         hide, reveal = mover.around_call(window.instructions) if is_call else (b"", b"")
-        code, rows = hide, [(0, window.start, is_call)]
-        pushed = is_call and not hide
+        return_address = ISAS[isa].word if is_call and ISAS[isa].pushes_return_address else 0
+        pushed = 0 if hide else return_address
+        writer.put(hide, window.start, return_address)
         for instruction in window.instructions:
-            insertion = self._insertions.get(instruction.address, Insertion())
-            rows.append((len(code), instruction.address, pushed))
-            code += insertion.before(window.mode, start + len(code)) if insertion.before else b""
-            rows.append((len(code), instruction.address, pushed))
+            address, insertion = instruction.address, self._insertions.get(instruction.address, Insertion())
+            self._entrances[address] = writer.at
+            if insertion.before:
+                writer.put(insertion.before(isa, writer.at), address, pushed)
+            self._copies[address] = writer.at
             if instruction.transfer is Transfer.CALL:
-                code += reveal
-                rows.append((len(code), instruction.address, True))
-                code += mover.call_as_jump(instruction, start + len(code))
-                break
-            if insertion.instead:
-                code += insertion.instead(window.mode, start + len(code))
+                writer.put(reveal, address, pushed)
+                writer.put(mover.call_as_jump(instruction, writer.at), address, return_address)
+            elif insertion.instead:
+                writer.put(insertion.instead(isa, writer.at), address, pushed)
             elif not instruction.traits & Trait.PADDING:
-                code += mover.move(instruction, start + len(code))
-            rows.append((len(code), instruction.end, pushed))
-            code += insertion.after(window.mode, start + len(code)) if insertion.after else b""
-        if not is_call and all(map(falls_through, window.instructions)):
-            code += mover.jump(start + len(code), window.end)
-        self._extension.add_code(code, 4)
-        if self._extension.can_unwind and (frame := resuming_frame(window.mode, start, rows)):
-            self._extension.add_frame(start, start + len(code), frame, signal_frame=True)
-        text = "; ".join(map(str, disassemble(window.mode, code, start)))
-        self.shown.append(Edit(f"{subject} (added code)", start, -1, b"", code, "", text))
-        return start
+                writer.put(mover.move(instruction, writer.at), address, pushed)
+            if insertion.after and instruction.transfer is not Transfer.CALL:
+                writer.put(insertion.after(isa, writer.at), instruction.end, pushed)
+        if not is_call and self._is_left_at_its_end(window):
+            writer.put(mover.jump(writer.at, window.end), window.end, 0)
+        self._extension.add_code(writer.code, 4)
+        self._extension.add_frame(start, writer.at, writer.frame.rules, writer.frame.return_column)
+        function = self._elf.symbols.function_at(window.start)
+        name = f"markpatch_moved_{function.name if function else hex(window.start)}"
+        self._extension.add_symbol(name, start, len(writer.code), isa == "thumb")
+        self._moved_bytes.update(range(window.start, window.end))
+        return _Trampoline(subject, isa, start, len(writer.code))
+
+    def _is_left_at_its_end(self, window: Window) -> bool:
+        reached = True
+        for instruction in window.instructions:
+            reached = (reached or instruction.address in self._redirected_to) and falls_through(instruction)
+        return reached
 
     def _padding_end(self, isa: IsaName, at: int) -> int:
         """The end of the padding instruction that a jump at `at` ends in, unless another jump follows it."""
         end, jump_end = at, at + MOVERS[isa].jump_size
         while end < jump_end and (instruction := self._detours.program.instruction(isa, end)):
             end = instruction.end
-        return jump_end if jump_end in self._detours.claimed else max(end, jump_end)
+        return jump_end if jump_end in self._detours.taken.claimed else max(end, jump_end)
 
     def _edit(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> Edit:
         filler = MOVERS[isa].filler
-        filled = code + filler * ((end - address - len(code)) // len(filler))
-        return code_edit(self._detours.program.elf, subject, isa, address, filled)
+        return code_edit(self._elf, subject, isa, address, code + filler * ((end - address - len(code)) // len(filler)))
+
+
+class _Writer:
+    """A trampoline's code and its unwinding rules, as they grow."""
+
+    def __init__(self, isa: IsaName, start: int, is_position_independent: bool) -> None:
+        self._isa = isa
+        self.code = b""
+        self.at = start
+        self.frame = Interruption(isa, start, is_position_independent)
+
+    def put(self, code: bytes, original: int, pushed: int) -> None:
+        """Add instructions that stand for the one at `original`, with `pushed` more bytes on the stack than there."""
+        offset = 0
+        while offset < len(code):
+            decoded = lift(self._isa, code[offset : offset + LOOKAHEAD], self.at + offset)
+            if not decoded:
+                raise CannotEncodeError(f"the code for {original:#x} does not decode as it was meant")
+            for instruction in decoded:
+                self.frame.row(instruction.address, original, pushed)
+                pushed += _bytes_pushed(instruction)
+                offset += len(instruction.code)
+        self.code += code
+        self.at += len(code)
+
+
+def _bytes_pushed(instruction: Instruction) -> int:
+    """A moved instruction can borrow a register, and keep it on the stack meanwhile."""
+    value = dict(instruction.sets).get(SP)
+    if isinstance(value, Op) and value.name == "add" and value.arguments[0] == SP:
+        return -value.arguments[1] if isinstance(value.arguments[1], int) else 0
+    return 0

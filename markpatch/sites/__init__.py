@@ -80,7 +80,7 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
 
     Such probes are MARK_USDT's twins of those markers, or came with a library that was linked in.
     """
-    others = [marker for marker in markers if marker.layout != "usdt" or marker.controls]
+    others = [marker for marker in markers if not marker.is_unpatched_probe]
     others = others if any(marker.layout != "usdt" for marker in markers) else list(markers)
     if not patterns:
         return select(where, markers, patterns, why_none)
@@ -93,6 +93,8 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
 
 
 def _advice(pattern: str, names: set[str], why_none: str) -> str:
+    if "=" in pattern:
+        return "; a format can follow a pattern only where `enable` patches a file"
     if not names:
         return f": {why_none}"
     import difflib

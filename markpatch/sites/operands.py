@@ -20,7 +20,10 @@ _I386_ADDRESS = r"e(?:[abcd]x|[sd]i|[sb]p)"
 _I386_REGISTER = rf"{_I386_ADDRESS}|[abcd][xlh]|[sd]i|[sb]p|xmm[0-7]|st(?:\([0-7]\))?"
 _X86_64_ADDRESS = rf"{_I386_ADDRESS}|r(?:[abcd]x|[sd]i|[sb]p)|r(?:[89]|1[0-5])d?"
 _X86_64_REGISTER = rf"{_X86_64_ADDRESS}|{_I386_REGISTER}|[sd]il|[sb]pl|r(?:[89]|1[0-5])[wb]|xmm(?:[12]?[0-9]|3[01])"
-_X86_MEMORY = re.compile(r"(?P<offset>.*?)(?:\((?:%(?P<base>\w+))?(?:, ?%(?P<index>\w+)(?:, ?(?P<scale>[1248]))?)?\))?")
+_X86_MEMORY = re.compile(
+    r"(?:%(?P<segment>[fg]s):)?(?P<offset>.*?)"
+    r"(?:\((?:%(?P<base>\w+))?(?:, ?%(?P<index>\w+)(?:, ?(?P<scale>[1248]))?)?\))?"
+)
 
 _TO_30 = r"(?:[12]?[0-9]|30)"
 _AARCH64_REGISTER = rf"[xw](?:{_TO_30}|zr)|w?sp|[vbhsdq](?:{_TO_30}|31)"
@@ -28,7 +31,7 @@ _AARCH64_MEMORY = re.compile(
     rf"\[(?P<base>x{_TO_30}|sp)(?:, ?(?:"
     rf"(?P<index>[xw]{_TO_30})(?:, ?(?P<extend>lsl|[su]xtw|sxtx)(?: #?(?P<shift>[0-4]))?)?"
     rf"|#?(?P<displacement>-?{_NUMBER})"
-    r"|#?:(?P<modifier>lo12):(?P<offset>[^]]+)"
+    r"|#?:(?P<modifier>lo12|d?tprel_lo12(?:_nc)?):(?P<offset>[^]]+)"
     r"))?\]"
 )
 
@@ -89,7 +92,7 @@ def _x86(text: str, registers: str, bases: str, indexes: str) -> Place | None:
         return None
     if (base and not re.fullmatch(bases, base)) or (index and not re.fullmatch(indexes, index)):
         return None
-    return Memory(base, index, int(match["scale"] or 1), None, displacement, symbol, modifier)
+    return Memory(base, index, int(match["scale"] or 1), None, displacement, symbol, modifier, match["segment"])
 
 
 def _i386(text: str) -> Place | None:

@@ -18,11 +18,16 @@ _OWNER, _TYPE = b"stapsdt", 3
 _HEADER = re.compile(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
 _HEADER_SIZE = 20
 
-# What else `nop` assembles to: a move of a register to itself before ARMv6K, and Thumb's wide form.
-_OTHER_NOPS: dict[IsaName, tuple[bytes, ...]] = {
-    "arm": (bytes.fromhex("0000a0e1"),),
-    "thumb": (bytes.fromhex("c046"), bytes.fromhex("aff30080")),
+# What else a nop can be: x86's longer forms, among them i386's `lea` and `mov` of %esi to itself; a move of
+# a register to itself before ARMv6K; and Thumb's wide form.
+_LONG_NOP = rb"[\x66\x2e]*(?:\x90|\x0f\x1f)"
+_OTHER_NOPS: dict[IsaName, re.Pattern[bytes]] = {
+    "x86-64": re.compile(_LONG_NOP),
+    "i386": re.compile(_LONG_NOP + rb"|\x89\xf6|\x2e?\x8d(?:\x76|\x74\x26|\xb6\0\0\0|\xb4\x26\0\0\0)\0"),
+    "arm": re.compile(rb"\0\0\xa0\xe1"),
+    "thumb": re.compile(rb"\xc0\x46|\xaf\xf3\0\x80"),
 }
+_LONGEST_NOP = 15
 
 
 class Notes(NamedTuple):
@@ -121,7 +126,6 @@ def _isa(image: Image, pointer: int) -> IsaName:
 
 
 def _is_nop(image: Image, address: int, name: IsaName) -> bool:
-    isa = ISAS[name]
-    return not address % isa.alignment and image.read_up_to(address, 4).startswith(
-        (isa.nop, *_OTHER_NOPS.get(name, ()))
-    )
+    isa, code = ISAS[name], image.read_up_to(address, _LONGEST_NOP)
+    is_other = name in _OTHER_NOPS and _OTHER_NOPS[name].match(code) is not None
+    return not address % isa.alignment and (code.startswith(isa.nop) or is_other)

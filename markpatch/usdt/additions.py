@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from markpatch.arch.assembly import CannotEncodeError
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import PT_INTERP
+from markpatch.elf.headers import PT_INTERP, PT_TLS
 from markpatch.elf.relocations import DT_FINI, DT_INIT, DT_NEEDED, KINDS
 from markpatch.elf.symbols import STT_FUNC, STT_TLS
 from markpatch.errors import RefusedError
@@ -14,8 +14,6 @@ from markpatch.rewrite.extension import Extension
 from markpatch.usdt.patching import PHASE, STATE_CACHE, ProbePatcher, data_size
 from markpatch.usdt.planning import ProbePlan
 from markpatch.usdt.support import FileFacts, add_support
-
-_PT_TLS = 7
 
 
 class Additions:
@@ -39,13 +37,14 @@ class Additions:
             for library in libraries:
                 dynamic.add_needed(library)
             self.edits += dynamic.edits()
-        self.notices += self.extension.notices
 
     def _add_probes(self, plan: ProbePlan, probe: int | None, dynamic: DynamicEditor | None) -> None:
         data = self.extension.data_address
         facts = self._with_errno(plan, FileFacts(data + PHASE, data + STATE_CACHE))
         if probe is not None and not (facts.errno_function or facts.errno_slot or facts.errno_offset):
             self.notices.append(f"{self._elf.path}: never uses errno, so it cannot be kept around the probe")
+        if not self.extension.can_unwind:
+            self.notices.append(f"{self._elf.path}: has no .eh_frame_hdr, so its own backtraces stop at added code")
         iterate = dynamic.import_function("dl_iterate_phdr") if dynamic else None
         if dynamic and iterate:
             facts = facts._replace(
@@ -68,7 +67,7 @@ class Additions:
         for relocation in elf.relocations if imports else ():
             if relocation.symbol in imports and relocation.type in (kinds.got, kinds.plt):
                 return facts._replace(errno_slot=relocation.address)
-        blocks = [segment for segment in elf.segments if segment.type == _PT_TLS and DT_NEEDED not in elf.dynamic]
+        blocks = [segment for segment in elf.segments if segment.type == PT_TLS and DT_NEEDED not in elf.dynamic]
         for symbol in elf.symbols.named("errno") if blocks else ():
             if symbol.is_defined and symbol.type == STT_TLS:
                 return facts._replace(

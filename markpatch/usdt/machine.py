@@ -4,12 +4,13 @@ import abc
 from typing import NamedTuple
 
 from markpatch.model import IsaName
+from markpatch.rewrite.cfi import Interruption
 
-NO_REGISTER, STACK_POINTER = -0x8000, -0x7FFF
+NO_REGISTER, STACK_POINTER, FIRST_VECTOR = -0x8000, -0x7FFF, 0x4000
 
 
 class Saved(NamedTuple):
-    """Where markpatch_enter saves a register."""
+    """Where markpatch_enter saves a register, or one of the constants above."""
 
     offset: int
     size: int
@@ -21,15 +22,7 @@ class Stub(NamedTuple):
     code: bytes
     gate: int  # the address of the instruction that switches it, written as on
     call_path: int
-    frame: bytes  # unwinding rules that lead to the original site
-    return_column: int | None
-
-
-class Entry(NamedTuple):
-    """Offsets in markpatch_enter at which its unwinding rules change."""
-
-    framed: int
-    unframed: int
+    frame: Interruption  # unwinding rules that lead to the original site
 
 
 class ProbeMachine(abc.ABC):
@@ -44,11 +37,8 @@ class ProbeMachine(abc.ABC):
         """None for a register that is not saved."""
 
     @abc.abstractmethod
-    def stub(self, at: int, site: int, description: int, enter: int, resume: int) -> Stub:
-        """Its size does not depend on the addresses."""
-
-    @abc.abstractmethod
-    def enter_frame(self, entry: Entry) -> bytes: ...
+    def stub(self, at: int, site: int, description: int, enter: int, resume: int, is_pic: bool) -> Stub:
+        """Its size does not depend on the addresses. `is_pic` says that the file is position-independent."""
 
     @abc.abstractmethod
     def thread_offset(self, offset: int, size: int, align: int) -> int:

@@ -11,7 +11,7 @@ from markpatch.rewrite.extension import Extension
 from markpatch.rewrite.trampolines import Insertion, Trampolines
 from markpatch.sites import records
 from markpatch.sites.spelling import spelling_of
-from markpatch.usdt.operands import OPERAND
+from markpatch.usdt.operands import pack_operand
 from markpatch.usdt.planning import PlannedSite, ProbePlan
 from markpatch.usdt.support import Support
 
@@ -46,16 +46,19 @@ class ProbePatcher:
 
     def edits(self, probe: int | None) -> list[Edit]:
         plan, extension = self._plan, self._extension
-        size = len(plan.machine.stub(0, 0, 0, 0, 0).code)
+        size = len(plan.machine.stub(0, 0, 0, 0, 0, False).code)
         owners = {planned.site.address: name for name, sites in plan.markers.items() for planned in sites}
         self._stubs = {address: extension.add_code(bytes(size), 16) for address in owners}
         insertions = {address: Insertion(functools.partial(self._to_stub, address)) for address in owners}
         edits: list[Edit] = []
         trampolines = Trampolines(plan.detours, extension, insertions)
-        self.shown = trampolines.shown
         for window in plan.windows:
-            name = next(owners[i.address] for i in window.instructions if i.address in owners)
-            edits += trampolines.emit(window, f"{name}: site")
+            names = [owners[moved.address] for moved in window.instructions if moved.address in owners]
+            trampolines.add(window, f"{names[0]}: site" if names else "branch to moved code")
+        for window in plan.windows:
+            edits += trampolines.edits(window)
+        edits += trampolines.redirect()
+        self.shown = list(trampolines.shown())
         control = extension.data_address + _MARKERS
         raised: dict[int, list[str]] = {}
         for name, sites in plan.markers.items():
@@ -84,17 +87,19 @@ class ProbePatcher:
     def _add_site(self, control: int, name: str, planned: PlannedSite) -> Edit:
         """Returns the edit that moves its note."""
         extension, machine, site = self._extension, self._plan.machine, planned.site
-        text = planned.format.encode(errors="surrogateescape")
+        text = planned.format.text.encode(errors="surrogateescape")
         format_at, spelled, no_file = map(self._constant, (text, spelling_of(text), b'""'))
         at = extension.next_address(8)
         description = _SITE.pack(control - at, format_at - at - 4, len(planned.operands), machine.stack_pointer)
-        for index, operand in enumerate(planned.operands):
-            description += operand.pack(at + _SITE.size + index * OPERAND.size, index in planned.strings)
+        for operand, use in zip(planned.operands, planned.format.uses, strict=True):
+            description += pack_operand(operand, use, at + len(description))
         extension.add_code(description, 8)
         start = self._stubs[site.address]
-        stub = machine.stub(start, site.address, at, self._support.enter, self._resumes[site.address])
+        resume, is_pic = self._resumes[site.address], self._elf.is_position_independent
+        stub = machine.stub(start, site.address, at, self._support.enter, resume, is_pic)
         extension.rewrite_code(start, stub.code)
-        extension.add_frame(start, start + len(stub.code), stub.frame, True, return_column=stub.return_column)
+        extension.add_frame(start, start + len(stub.code), stub.frame.rules, stub.frame.return_column)
+        extension.add_symbol(f"markpatch_probe_{name.replace(':', '_')}", start, len(stub.code))
         flags = records.HAS_USDT | records.WAS_USDT
         self._records.append((records.NOP, flags, machine.gate_width, control, stub.gate, stub.call_path, site.address))
         self._records.append((records.USE, 0, 0, control, stub.call_path, spelled, no_file))

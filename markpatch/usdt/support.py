@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
+from markpatch.elf.unwind import read_entries
 from markpatch.errors import RefusedError
 from markpatch.resources import c_source_dir, include_dir
 from markpatch.rewrite.extension import Extension
-from markpatch.usdt.machine import Entry, ProbeMachine
+from markpatch.usdt.machine import ProbeMachine
 
-_HEAD = struct.Struct("<6I")  # enter, framed, unframed, left, init, fini
 _FLAGS = (
     *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIE", "-ffreestanding", "-fbuiltin", "-mgeneral-regs-only"),
-    *("-fvisibility=hidden", "-fno-stack-protector", "-fno-jump-tables", "-fno-asynchronous-unwind-tables"),
+    *("-fvisibility=hidden", "-fno-stack-protector", "-fno-jump-tables", "-fasynchronous-unwind-tables"),
     *("-U_FORTIFY_SOURCE", "-nostdlib", "-static", "-Wl,--build-id=none,--entry=0"),
 )
 
@@ -57,8 +57,8 @@ def _compilers(machine: ProbeMachine) -> Iterator[list[str]]:
 
 
 @functools.cache
-def _compiled(machine: ProbeMachine) -> bytes | str:
-    """The code, or why there is none."""
+def _compiled(machine: ProbeMachine) -> ElfFile | str:
+    """The linked code, or why there is none."""
     sources = c_source_dir() / "usdt"
     why = f"there is no C compiler for {machine.isa}; install {machine.triple}-gcc, or clang and lld"
     for compiler in (compiler for compiler in _compilers(machine) if compiler and shutil.which(compiler[0])):
@@ -69,23 +69,28 @@ def _compiled(machine: ProbeMachine) -> bytes | str:
             result = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace")
             if result.returncode == 0:
                 linked = ElfFile(str(output), output.read_bytes())
-                if (section := linked.section_named(".text")) and linked.isa_at(0) == machine.isa:
-                    return linked.contents(section)
+                if linked.section_named(".text") and linked.isa_at(0) == machine.isa:
+                    return linked
             why = f"{compiler[0]} cannot compile the built-in probe: {result.stderr.strip()[:400]}"
     return why
 
 
 def add_support(elf: ElfFile, extension: Extension, machine: ProbeMachine, facts: FileFacts) -> Support:
-    code = _compiled(machine)
-    if isinstance(code, str):
-        raise RefusedError(f"{elf.path}: {code}")
-    base = extension.add_code(code, 4096)  # adrp counts pages
-    enter, framed, unframed, left, init, fini = _HEAD.unpack_from(code)
-    at = base + _HEAD.size
+    linked = _compiled(machine)
+    if isinstance(linked, str):
+        raise RefusedError(f"{elf.path}: {linked}")
+    text, frames = linked.section_named(".text"), linked.section_named(".eh_frame")
+    assert text is not None and frames is not None  # link.ld makes them
+    base = extension.add_code(linked.contents(text), 4096)  # adrp counts pages; the struct file comes first
     fields = [
-        value if name == "errno_offset" else 0 if value is None else value - at - 4 * index
+        value if name == "errno_offset" else 0 if value is None else value - base - 4 * index
         for index, (name, value) in enumerate(facts._asdict().items())
     ]
-    extension.rewrite_code(at, struct.pack(f"<{len(fields)}i", *fields))
-    extension.add_frame(base + enter, base + left, machine.enter_frame(Entry(framed - enter, unframed - enter)), False)
-    return Support(base + enter, base + init, base + fini)
+    extension.rewrite_code(base, struct.pack(f"<{len(fields)}i", *fields))
+    extension.add_frames(list(read_entries(linked.contents(frames), base + frames.address, linked.word)))
+    starts = {}
+    for function in linked.symbols.functions():
+        name = (function.name or "").removeprefix("markpatch_")
+        starts[name] = base + function.start
+        extension.add_symbol(f"markpatch_{name}", starts[name], function.end - function.start)
+    return Support(starts["enter"], starts["init"], starts["fini"])

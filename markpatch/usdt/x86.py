@@ -5,8 +5,8 @@ import struct
 from markpatch.arch.assembly import assemble
 from markpatch.arch.moving import MOVERS
 from markpatch.arch.x86 import REGISTERS
-from markpatch.rewrite import cfi
-from markpatch.usdt.machine import STACK_POINTER, Entry, ProbeMachine, Saved, Stub
+from markpatch.rewrite.cfi import Interruption
+from markpatch.usdt.machine import FIRST_VECTOR, STACK_POINTER, ProbeMachine, Saved, Stub
 
 _RED_ZONE = 128
 _ORDER = (
@@ -28,38 +28,33 @@ _ORDER = (
     "rax",
     "flags",
 )
-_VECTORS = 128  # the low halves of xmm0 to xmm15 come first
-_RBX, _RBP, _RSP, _RIP = 3, 6, 7, 16
+_RAX = 0  # as DWARF numbers it
 
 
 class X86Probes(ProbeMachine):
     isa = "x86-64"
     triple = "x86_64-linux-gnu"
     compiler_flags = ("-fcf-protection=branch",)
-    stack_pointer = _VECTORS + 8 * len(_ORDER) + _RED_ZONE
+    stack_pointer = 8 * len(_ORDER) + _RED_ZONE
     gate_width = 5
 
     def saved(self, register: str) -> Saved | None:
         if register in (f"xmm{n}" for n in range(16)):
-            return Saved(8 * int(register[3:]), 8)
+            return Saved(FIRST_VECTOR + int(register[3:]), 8)
         if register not in REGISTERS:
             return None
         whole, size = REGISTERS[register]
         if whole == "sp":
             return Saved(STACK_POINTER, size)
-        return Saved(_VECTORS + 8 * _ORDER.index(whole) + (register in ("ah", "bh", "ch", "dh")), size)
+        return Saved(8 * _ORDER.index(whole) + (register in ("ah", "bh", "ch", "dh")), size)
 
-    def stub(self, at: int, site: int, description: int, enter: int, resume: int) -> Stub:
-        mover, code, rules = MOVERS[self.isa], b"", b""
+    def stub(self, at: int, site: int, description: int, enter: int, resume: int, is_pic: bool) -> Stub:
+        mover, code, frame = MOVERS[self.isa], b"", Interruption(self.isa, at, is_pic)
 
         def emit(instruction: bytes, pushed: int) -> None:
             """`pushed` is how far the stack pointer is from the site's while the instruction runs."""
-            nonlocal code, rules
-            rules += (
-                cfi.interrupting(_RSP, pushed)
-                + cfi.computed(_RIP, site - at - len(code))
-                + cfi.advance(len(instruction))
-            )
+            nonlocal code
+            frame.row(at + len(code), site, pushed)
             code += instruction
 
         def text(instruction: str, pushed: int) -> None:
@@ -77,28 +72,16 @@ class X86Probes(ProbeMachine):
         emit(mover.jump(at + len(code), resume), 0)
         assert at + len(code) == call_path
         text("push rax", _RED_ZONE + 8)
-        emit(
-            b"\x48\x8d\x05" + struct.pack("<i", description - at - len(code) - 7), _RED_ZONE + 16
-        )  # lea rax, [rip + ...]
-        # An unwinder takes the rules from inside a call, but the program counter from after it.
-        call = mover.call(at + len(code), enter, self.isa)
-        emit(call[:1], _RED_ZONE + 16)
-        rules += cfi.computed(_RIP, site - at - len(code) - 4) + cfi.advance(4)
-        code += call[1:]
+        lea_rax = b"\x48\x8d\x05" + struct.pack("<i", description - at - len(code) - 7)
+        emit(lea_rax, _RED_ZONE + 16)
+        frame.saved(_RAX, 0)
+        call = at + len(code)
+        emit(mover.call(call, enter, self.isa), _RED_ZONE + 16)
+        frame.inside_call(call, at + len(code), site)
         text("pop rax", _RED_ZONE + 16)
         emit(mover.jump(at + len(code), back), _RED_ZONE + 8)
-        return Stub(code, gate, call_path, rules, None)
-
-    def enter_frame(self, entry: Entry) -> bytes:
-        return b"".join(
-            [
-                cfi.define_frame(_RSP, 8) + cfi.saved_at(_RIP, 1) + cfi.advance(1),
-                cfi.define_frame(_RSP, 16) + cfi.saved_at(_RBP, 2) + cfi.advance(3),
-                cfi.define_frame(_RBP, 16) + cfi.advance(entry.framed - 4),
-                cfi.saved_at(_RBX, 3) + cfi.advance(entry.unframed - entry.framed),
-                cfi.define_frame(_RSP, 8) + cfi.unchanged(_RBP) + cfi.unchanged(_RBX),
-            ]
-        )
+        frame.restored(_RAX)
+        return Stub(code, gate, call_path, frame)
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset - (size + -size % align)

@@ -19,7 +19,7 @@ from markpatch.tracing.events import Event
 from markpatch.tracing.formats import UnrecordableError
 from markpatch.tracing.output import writer
 from markpatch.tracing.records import HEADER, parse, shape_of
-from markpatch.usdt.formats import UnpatchableError, string_operands
+from markpatch.usdt.formats import UnpatchableError, fit_format
 
 BUILDS = [
     "x86_64-gcc-bfd-O2-pie-nop-usdt",
@@ -106,7 +106,7 @@ def formats(_directory):
 
     def fit(text):
         with contextlib.suppress(UnpatchableError):
-            string_operands(text, probe)
+            fit_format(text, probe, [len(text) % 3])
 
     def render(text):
         with contextlib.suppress(UnrecordableError):

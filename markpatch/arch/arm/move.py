@@ -10,7 +10,7 @@ from markpatch.arch.arm import OTHER_MODE
 from markpatch.arch.arm.lift import CONDITIONS
 from markpatch.arch.assembly import CannotEncodeError, assemble
 from markpatch.arch.isa import signed_field
-from markpatch.arch.mover import Barrier, Mover, in_range
+from markpatch.arch.mover import Barrier, FarBranch, Mover, in_range
 from markpatch.arch.neutral import Instruction, Transfer, number
 from markpatch.model import IsaName
 
@@ -151,7 +151,7 @@ class ThumbMover(_Arm32Mover):
         opposite = (int.from_bytes(instruction.code, "little") & 0xFD07 ^ 0x0800 | 1 << 3).to_bytes(2, "little")
         return self.confirmed(opposite, at, Transfer.JUMP, at + 6) + self.jump(at + 2, instruction.target)
 
-    def far_branches(self, code: bytes, start: int) -> Iterator[int]:
+    def far_branches(self, code: bytes, start: int) -> Iterator[FarBranch]:
         for match in _WIDE_BRANCH.finditer(code):
             if (at := start + match.start()) % 2:
                 continue
@@ -161,4 +161,4 @@ class ThumbMover(_Arm32Mover):
                 high, bits = (j1 ^ sign ^ 1) << 11 | (j2 ^ sign ^ 1) << 10 | first & 0x3FF, 24
             else:
                 high, bits = j2 << 7 | j1 << 6 | first & 0x3F, 20
-            yield at + 4 + (high << 12 | (second & 0x7FF) << 1) - (sign << bits)
+            yield FarBranch(at + 4, at + 4 + (high << 12 | (second & 0x7FF) << 1) - (sign << bits))

@@ -7,12 +7,13 @@ from typing import ClassVar
 from markpatch.arch.assembly import CannotEncodeError, assemble
 from markpatch.arch.isa import signed_field
 from markpatch.arch.lifting import lift
-from markpatch.arch.mover import Barrier, Mover, in_range
+from markpatch.arch.mover import Barrier, FarBranch, Mover, in_range
 from markpatch.arch.neutral import SP, Instruction, Transfer
 from markpatch.model import IsaName
 
 _RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 _CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
+_LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
 _FAR = re.compile(
     rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)(?=(....))", re.DOTALL
 )
@@ -91,10 +92,16 @@ class X86Mover(Mover):
         assert isinstance(call.target, int)
         return self.jump(at, call.target)
 
-    def far_branches(self, code: bytes, start: int) -> Iterator[int]:
+    def far_branches(self, code: bytes, start: int) -> Iterator[FarBranch]:
         """Labels whose address a `lea` takes are included."""
         for match in _FAR.finditer(code):
-            yield start + match.end() + 4 + int.from_bytes(match[1], "little", signed=True)
+            end = start + match.end() + 4
+            yield FarBranch(end, end + int.from_bytes(match[1], "little", signed=True))
+
+    def aim(self, branch: Instruction, target: int) -> bytes:
+        if not _LONG_JUMP.fullmatch(branch.code):
+            return super().aim(branch, target)
+        return self._branch(branch.code[:-4], 4, branch.address, target)
 
 
 def _shape(instruction: Instruction) -> tuple[int, str]:
