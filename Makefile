@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 test: $(VENV)/developing
 	@sh tests/packages.sh
 	$(MAKE) lint
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -rfEs -n auto
 
 lint: $(VENV)/developing
 	$(BIN)/ruff check .

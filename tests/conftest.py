@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -29,3 +31,12 @@ def classic(tmp_path):
     """The example server, in the 2006 convention."""
     (tmp_path / "classic").mkdir()
     return fixture_build("x86_64-gcc-bfd-O2-pie-classic-g", tmp_path / "classic")[0]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, only the processor may be the reason for a skip. `make test` lists those."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and "this processor has no" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report

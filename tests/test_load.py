@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.tools import FIXTURES, ROOT, build, build_text, capture, check, cli, lacking
+from support.tools import FIXTURES, ROOT, build, build_text, capture, check, cli, lacking, need_root
 
 import markpatch
 from markpatch.live import channel
@@ -72,8 +72,7 @@ def refused(*arguments):
 
 def as_user(uid, action):
     """What `action` raises or returns in a child process of that user, as text."""
-    if os.geteuid():
-        pytest.skip("changing user needs root")
+    need_root("for changing user")
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
@@ -154,8 +153,7 @@ def test_the_channel_is_off_unless_asked_for(built, start):
 
 
 def test_the_channel_is_off_in_a_setgid_program(built, start):
-    if os.geteuid():
-        pytest.skip("giving a file away needs root")
+    need_root("for giving a file away")
     flags = [f"-L{built}", f"-Wl,-rpath,{built},--no-as-needed", "-lmarkpatch"]
     program = build(built / "privileged", LIVE / "server.c", *flags)
     assert len(os.listdir(f"/proc/{start('privileged').pid}/task")) == 2
@@ -168,8 +166,7 @@ def test_the_channel_is_off_in_a_setgid_program(built, start):
 
 
 def test_only_the_user_and_root_are_answered(built, start):
-    if os.geteuid():
-        pytest.skip("changing user needs root")
+    need_root("for changing user")
     pid = start("server", user=STRANGER).pid
     library = built / "log.so"
     assert "only its own user or root" in as_user(STRANGER + 1, lambda: markpatch.load(pid, library))
@@ -256,7 +253,7 @@ def test_a_process_whose_first_thread_has_left(built, start):
 @pytest.mark.parametrize("namespace", ["--pid", "--net"])
 def test_other_namespaces(built, start, namespace):
     if capture("unshare", namespace, "true").returncode:
-        pytest.skip("making a namespace needs root")
+        lacking("the right to make a namespace")
     preload = f"LD_PRELOAD={built}/libmarkpatch.so"
     wrapper = ["env", "-u", "LD_PRELOAD", "unshare", namespace, "--kill-child", "env", preload]
     process = start("unruly", wrapper=wrapper)

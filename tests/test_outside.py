@@ -8,9 +8,9 @@ import signal
 import time
 
 import pytest
-from support.processes import NOBODY, Target, build_target, fork_unprivileged, open_directory, unprivileged_cli
+from support.processes import Target, build_target, fork_unprivileged, open_directory, unprivileged_cli
 from support.schemas import validated
-from support.tools import FIXTURES, build, capture, cli, need
+from support.tools import FIXTURES, build, capture, cli, lacking, need, need_root
 
 import markpatch
 from markpatch.live import maps
@@ -117,7 +117,7 @@ def test_a_stopped_process_stays_stopped(directory):
 def test_another_mount_namespace(directory):
     need("unshare")
     if capture("unshare", "-rm", "true").returncode:
-        pytest.skip("user namespaces are not allowed here")
+        lacking("a user namespace")
     build_target(directory, "-DCLASSIC=1")
     (directory / "private").mkdir()
     script = "mount -t tmpfs none private && cp target private/hidden && exec private/hidden"
@@ -127,12 +127,16 @@ def test_another_mount_namespace(directory):
         assert json.loads(cli("list", "--json", "--pid", target.pid).out)["files"][0]["path"].endswith("private/hidden")
 
 
+def test_another_users_process_is_refused(directory):
+    need_root("to be two users")
+    with Target(build_target(directory), user=None) as target:
+        status, _, err = unprivileged_cli("enable", "--pid", target.pid, "asked")
+        assert (status, "belongs to another user" in err) == (2, True)
+
+
 def test_refusals_name_the_cause(directory, monkeypatch):
     program = build_target(directory)
     with Target(program, user=None) as target:
-        if NOBODY:
-            status, _, err = unprivileged_cli("enable", "--pid", target.pid, "asked")
-            assert (status, "belongs to another user" in err) == (2, True)
         assert "did you mean 'asked'" in cli("enable", "--pid", target.pid, "askde").err
         with monkeypatch.context() as patch:
             patch.setattr(maps, "_yama_scope", lambda: 3)

@@ -55,9 +55,9 @@ def test_python_runs_its_tests_with_every_probe_on(tmp_path):
     assert sites_on(tmp_path / "python") == (8, 8)
     suite = "-m", "test", "test_generators", "test_class", "test_with", "test_scope", "test_bool"
     with open(tmp_path / "hits", "w") as hits:
-        out = subprocess.run(
-            [tmp_path / "python", *suite], stdout=subprocess.PIPE, stderr=hits, text=True, cwd=tmp_path
-        ).stdout
+        # test_generators sends itself SIGINT, which a shell ignores in what it starts in the background.
+        command = "env", "--default-signal=INT", tmp_path / "python", *suite
+        out = subprocess.run(command, stdout=subprocess.PIPE, stderr=hits, text=True, cwd=tmp_path).stdout
     assert "All 5 tests OK." in out
     with open(tmp_path / "hits") as hits:
         assert {line.partition(": ")[0] for line in hits} == markers(PYTHON).keys()

@@ -16,6 +16,13 @@ HEMMED = {
     "long branches": (f"cmp $1, %%edi; je 1f; jg 2f; {FAR}; add $10, %%eax; 1: NOTE 2: add $100, %%eax", [0, 1]),
     "a call before": ("cmp $1, %%edi; jg 2f; call nothing; NOTE 2: add $3, %%eax", [0, 1]),
     "a jump before": ("cmp $1, %%edi; jg 1f; jmp 2f; 1: NOTE 2: call nothing", [2, 3]),
+    **{
+        f"calls on both sides, the second {name}": (
+            f"cmp $1, %%edi; jg 2f; je 1f; call count; 1: NOTE 2: {call}",
+            [0, 1],
+        )
+        for name, call in [("direct", "call count"), ("through memory", "call *pointer(%%rip)")]
+    },
     "targets on both sides": (
         "cmp $1, %%edi; jl 3f; je 1f; cmp $2, %%edi; je 2f; jmp 4f; 3: inc %%eax; 1: NOTE 2: inc %%eax; 4: inc %%eax",
         [0, 1],
@@ -32,7 +39,7 @@ HEMMED = {
 def test_branches_are_pointed_at_the_moved_copy(case, flags, tmp_path):
     code, hits = HEMMED[case]
     code = code.replace("NOTE", '" NOTE("m", "0", "-4@%%edi") "')
-    text = f"""{NOTE}__asm__(".text; nothing: ret");
+    text = f"""{NOTE}__asm__(".data; pointer: .quad count; .text; count: inc %eax; nothing: ret");
     __attribute__((noinline)) int hemmed(int n) {{
         int way = 0;
         __asm__ volatile("{code};" ROOM : "+D"(n), "+a"(way));

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from support import server as expected
-from support.tools import build_text, capture, cli, markers, run
+from support.tools import build_text, capture, cli, markers, need_root, run
 
 import markpatch
 
@@ -56,8 +56,8 @@ def test_in_place_on_a_running_program(tmp_path):
     assert run(program, input="\n").stderr == "m: hit\n"
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
 def test_set_user_id_never_passes_to_another_owner(server):
+    need_root("to give a file to another user")
     os.chown(server, 12345, 12345)
     server.chmod(0o4755)
     output = server.with_name("out")

@@ -8,6 +8,8 @@ from markpatch.api.documents import SCHEMA, manifest
 from markpatch.api.listing import list_markers
 from markpatch.compare import compare
 from markpatch.compare.release import Release, read_release
+from markpatch.elf.file import DEBUG_FILE
+from markpatch.elf.opening import open_all
 from markpatch.errors import BadFileError
 from markpatch.model import Change
 
@@ -22,6 +24,8 @@ def diff(old: PathLike, new: PathLike) -> list[Change]:
 
 def _release(path: str) -> Release:
     data = _read_unless_binary(path)
+    if data is None and any(elf.is_debug_file for elf in open_all(path)):
+        raise BadFileError(f"{path}: {DEBUG_FILE}")
     return read_release(path, manifest(list_markers(path)) if data is None else _parse(path, data), SCHEMA)
 
 

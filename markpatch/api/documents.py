@@ -44,6 +44,7 @@ def _marker(marker: Marker) -> Document:
         "layout": marker.layout,
         "state": marker.state,
         "format": marker.format,
+        "patched": marker.is_patched_probe if marker.layout == "usdt" else None,
         "sites": [_site(site) for site in marker.sites],
     }
 

@@ -57,9 +57,8 @@ def fence(
         notices += plan.extension.notices
     if destination is not None:
         notices += write_copy(Source(where, elf.data, status), all_edits, destination, check)
-    return Outcome(
-        tuple(sorted({fault.marker for fault in faults if fault.marker})), tuple(edits + plan.additions), tuple(notices)
-    )
+    repaired = tuple(sorted({fault.marker for fault in faults if fault.marker}))
+    return Outcome(repaired, tuple(edits + plan.additions), tuple(notices), repaired)
 
 
 def _unordered(findings: Iterable[Finding]) -> list[Finding]:

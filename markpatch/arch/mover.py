@@ -74,6 +74,15 @@ class Mover(abc.ABC):
         """What hides the return address from the copy's other instructions, and what brings it back."""
         return b"", b""
 
+    # Where jumps lead both to a nop and to the call after it, both ways come to the copy through the one
+    # call that takes their place. Each first leaves a sign in a flag, which no callee takes as input.
+
+    sign_of_nop: bytes | None = None  # fits in the place of the shortest nop
+    sign_of_call: bytes
+
+    def jump_on_sign_of_call(self, source: int, target: int) -> bytes:
+        raise CannotEncodeError("there is no flag to spare")
+
     def far_branches(self, code: bytes, start: int) -> Iterator[FarBranch]:
         """All that could be long branches in undecoded bytes, if neighbours may have to move."""
         return iter(())

@@ -80,7 +80,7 @@ class Instruction:
     traits: Trait = Trait.NONE
     block: tuple[int, int] | None = None  # the Thumb IT block that it opens or is in
     shown: str | None = None
-    condition_name: str | None = None  # as 32-bit Arm writes it
+    condition_name: str | None = None  # as Arm writes it; also of a choice between two values, which has no `condition`
 
     @property
     def end(self) -> int:

@@ -65,6 +65,7 @@ def _result(finding: Finding) -> dict[str, Any]:
         "ruleId": finding.rule,
         "ruleIndex": list(RULES).index(finding.rule),
         "level": finding.severity,
+        "occurrenceCount": finding.count,
         "message": {"text": text.replace("{", "{{").replace("}", "}}")},  # single braces are placeholders
         "locations": [location],
         "relatedLocations": [{"physicalLocation": binary}] if location["physicalLocation"] is not binary else [],

@@ -148,6 +148,7 @@ class Finding:
     consequence: str
     fix: str
     repair: Repair | None = None  # if `fence` may be able to mend it
+    count: int = 1  # of equal notes, of which this is the first
 
 
 class Reporter:

@@ -55,6 +55,9 @@ def call_folded(it: SiteInCode) -> Iterator[Finding]:
     if not it.dispatches or "call" not in it.targets or not it.marker.call_slots or it.probe_slots:
         return
     graph = it.graph
+    # Our header takes its marker's address. A coroutine or a sanitizer may then load through it out of our sight.
+    if any(it.knowledge.slots[control] in graph.formed for control in it.marker.controls):
+        return
     if graph.doubt:
         yield it.report.undecided("dispatch-folded", it.name, it.site, graph.doubt)
     elif it.marker.controls:

@@ -7,7 +7,7 @@ from markpatch.checks.findings import Finding, Repair
 from markpatch.checks.paths import Verdict, look_back
 from markpatch.checks.sites import SiteInCode
 from markpatch.flow.graph import Node
-from markpatch.flow.values import Read
+from markpatch.flow.values import Read, contents
 
 _STALE_DATA = "The probe can run before the data that its loader prepared is visible to it"
 
@@ -16,11 +16,23 @@ def reader_unordered(it: SiteInCode) -> Iterator[Finding]:
     """Judges all of the marker's sites in this function at once."""
     graph = it.graph
     for slot in it.probe_slots if it.site.switch and not ISAS[it.site.isa].keeps_order else ():
-        loads = graph.loads[slot]
-        for load in loads:
-            yield from _after_the_switch(it, load)
-        for call in graph.transfers.get(slot, ()):
-            yield from _before_the_probe(it, call, set(loads))
+        calls = graph.transfers.get(slot, [])
+        called = {read.at for call in calls for read in contents(graph.facts[call].target) if read.slot == slot}
+        loads = [load for load in graph.loads[slot] if load.address in called or _is_certain(it, load)]
+        certain = {load for load in loads if _is_certain(it, load)}
+        findings = [(load, finding) for load in loads for finding in _after_the_switch(it, load)]
+        findings += [pair for call in calls for pair in _before_the_probe(it, call, set(loads))]
+        for load, finding in findings:
+            # Beside a load that surely is the marker's, one that only may be is most often on no real path.
+            if finding.severity == "error" and certain and load not in certain:
+                why = "a load may be of _call, on a path that may not exist"
+                yield it.report.undecided("reader-unordered", it.name, load.address, why)
+            else:
+                yield finding
+
+
+def _is_certain(it: SiteInCode, load: Node) -> bool:
+    return any(access.is_certain for access in it.graph.facts[load].loads)
 
 
 def _is_switch(it: SiteInCode, node: Node) -> bool:
@@ -54,7 +66,8 @@ def _after_the_switch(it: SiteInCode, load: Node) -> Iterator[Finding]:
             yield it.report("reader-unordered", it.name, load.address, message, it.code([first, load]), repair=repair)
 
 
-def _before_the_probe(it: SiteInCode, call: Node, loads: set[Node]) -> Iterator[Finding]:
+def _before_the_probe(it: SiteInCode, call: Node, loads: set[Node]) -> Iterator[tuple[Node, Finding]]:
+    """Each finding with the load that it is about."""
     graph = it.graph
     earlier = look_back(
         graph,
@@ -63,6 +76,7 @@ def _before_the_probe(it: SiteInCode, call: Node, loads: set[Node]) -> Iterator[
         lambda node: node in loads or _is_switch(it, node),
         depends=lambda node: _reads(it, graph.facts[node].decided_by, "call"),
     )
+    sources = {read.at for read in contents(graph.facts[call].target)}
     for first, verdict in earlier.verdicts.items():
         code = it.code([first, call])
         if first not in loads and verdict is Verdict.UNSURE and loads & earlier.verdicts.keys():
@@ -70,14 +84,15 @@ def _before_the_probe(it: SiteInCode, call: Node, loads: set[Node]) -> Iterator[
         if first not in loads or _is_switch(it, first):
             message = f"the _call slot of '{it.name}' is loaded before _jump_over, or with it, so a hit can be lost"
             fix = "declare both slots volatile, and load _call on the call path; a barrier cannot mend this"
-            yield it.report("reader-unordered", it.name, call.address, message, code, fix=fix)
+            load = min((load for load in loads if load.address in sources), default=first)
+            yield load, it.report("reader-unordered", it.name, call.address, message, code, fix=fix)
         elif verdict is Verdict.UNSURE:
-            yield it.report.undecided(
-                "reader-unordered", it.name, first.address, "a call lies between the load and the probe"
-            )
+            why = "a call lies between the load and the probe"
+            yield first, it.report.undecided("reader-unordered", it.name, first.address, why)
         elif verdict is Verdict.UNORDERED:
             message = f"the load of _call of '{it.name}' is not ordered before the probe's loads, which can be stale"
             repair = Repair("loads", first.address, call.address, it.site.isa, after_first=True)
-            yield it.report(
+            finding = it.report(
                 "reader-unordered", it.name, first.address, message, code, consequence=_STALE_DATA, repair=repair
             )
+            yield first, finding

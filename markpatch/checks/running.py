@@ -1,11 +1,13 @@
 """Runs the rules over a file."""
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from markpatch.arch import ISAS
 from markpatch.checks.declared import declared_findings
 from markpatch.checks.findings import Finding, Reporter
-from markpatch.elf.file import ElfFile
+from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import Marker
 from markpatch.sites import find_markers
@@ -14,6 +16,8 @@ from markpatch.sites.usdt import read_usdt
 
 
 def audit_file(elf: ElfFile) -> list[Finding]:
+    if elf.is_debug_file:
+        return [Reporter(elf).undecided("the file", None, None, DEBUG_FILE)]
     table, notes = read_table(elf), read_usdt(elf)
     markers = find_markers(elf, table, notes)
     findings = list(declared_findings(elf, table, notes, markers))
@@ -23,7 +27,17 @@ def audit_file(elf: ElfFile) -> list[Finding]:
         findings += [Reporter(elf).undecided("what the code does", None, None, why)] if coded else []
     elif coded or _may_be_loader(elf):
         findings += _code_findings(elf, coded)
-    return sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message))
+    return _with_notes_counted(sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message)))
+
+
+def _with_notes_counted(findings: Sequence[Finding]) -> list[Finding]:
+    """Notes that say the same of one marker are given once."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        groups[(finding.rule, finding.marker, finding.message) if finding.severity == "note" else finding].append(
+            finding
+        )
+    return [dataclasses.replace(group[0], count=len(group)) for group in groups.values()]
 
 
 def _may_be_loader(elf: ElfFile) -> bool:

@@ -1,18 +1,21 @@
 """The command line. Each verb's module parses its arguments, calls the API and prints."""
 
 import argparse
+import errno
 import gc
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 import markpatch
 from markpatch import progress
+from markpatch.cli.streams import give_up_on, prepare_streams
 from markpatch.cli.terminal import say
 
+_NO_MEMORY = "out of memory; raise the limit (ulimit -v, or the container's), or give fewer files or patterns"
 _MODULES = {
     "config": "config",
     "list": "listing",
@@ -30,10 +33,29 @@ _MODULES = {
 }
 
 
+class _StoreOne(argparse.Action):
+    """Stores an argument, as argparse does by default, and says so if that drops an earlier one."""
+
+    _is_given = False
+
+    def __call__(
+        self, _: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, option: str | None = None
+    ) -> None:
+        if option and self._is_given:
+            advice = "; PATTERN=FORMAT gives each pattern its own" if self.dest == "format" else ""
+            say(f"warning: {option} takes one value, so {value!r} replaces {getattr(namespace, self.dest)!r}{advice}")
+        self._is_given = True
+        setattr(namespace, self.dest, value)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOne)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="markpatch", description="Find, check and switch the markers in ELF binaries."
-    )
+    parser = _Parser(prog="markpatch", description="Find, check and switch the markers in ELF binaries.")
     parser.add_argument("--version", action="version", version=f"markpatch {markpatch.__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in [_MODULES[argv[0]]] if argv and argv[0] in _MODULES else dict.fromkeys(_MODULES.values()):
@@ -52,28 +74,40 @@ def _leave(number: int, _frame: FrameType | None) -> None:
     sys.exit(128 + number)  # unwinds, so that temporary files go
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
+def _run(argv: Sequence[str]) -> int:
+    arguments = _parse(argv)
     gc.set_threshold(100_000)  # tables of many small objects, with no cycles, make frequent collection costly
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _leave)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    status: int = arguments.run(arguments)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    prepare_streams()
     try:
-        status: int = arguments.run(arguments)
-        sys.stdout.flush()
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        finally:
+            sys.stdout.flush()
     except markpatch.MarkpatchError as error:
-        for line in error.lines():
-            say(line)
-        return 2
+        messages = error.lines()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except MemoryError:
+        messages = [_NO_MEMORY]  # said below, once the traceback has let go of what took the memory
+    except ImportError as error:  # as when there is no room to map a library
+        messages = [
+            f"cannot load a part of markpatch: {error}; if memory is short, raise the limit, or else install it again"
+        ]
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        give_up_on(sys.stdout)
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
-        say(f"{error.filename or 'standard output'}: {error.strerror}")
-        return 2
-    return status
+        cause = f"{error.filename or 'standard output'}: {error.strerror}" if error.strerror else str(error)
+        messages = [_NO_MEMORY if error.errno == errno.ENOMEM else cause]
+    for message in messages:
+        say(message)
+    return 2

@@ -38,7 +38,7 @@ def _print_text(findings: list[markpatch.Finding]) -> None:
     unbound = Counter(finding.path for finding in findings if finding.rule == "label-unbound")
     for finding in findings:
         if finding.rule != "label-unbound":
-            _print_finding(finding)
+            _print_finding(finding, f", in {finding.count} places" if finding.count > 1 else "")
         elif count := unbound.pop(finding.path, 0):
             _print_finding(finding, f", nor those of {counted(count - 1, 'other marker')}" if count > 1 else "")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import markpatch
 from markpatch.cli.terminal import Verbs, add_pid, location, print_json, print_table, quoted, say_all, styled
 from markpatch.model import size_text
+from markpatch.sites import NO_MARKERS
 
 _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
 
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         if listing.markers or listing.path in arguments.files or arguments.pid:  # most members of an archive have none
             say_all(listing.notices)
     if not marked and not any(listing.path in arguments.files for listing in listings):
-        say_all(f"{path}: it has no markers" for path in arguments.files)
+        say_all(f"{path}: {NO_MARKERS}" for path in arguments.files)
     if arguments.json:
         print_json(markpatch.manifest(listings))
         return 0
@@ -46,10 +47,16 @@ def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:
         for site in marker.sites:
             state = site.state or "damaged"
             place = (site.function or "-", location(site), f"{site.address:#x}")
-            yield marker.name, marker.layout, state, _format(site), *place
+            yield marker.name, marker.layout, state, _format(marker, site), *place
 
 
-def _format(site: markpatch.Site) -> str:
-    if site.usdt is None:
-        return quoted(site.format)
-    return "(" + ", ".join(size_text(each.size, each.signed, each.is_float) for each in site.usdt.operands) + ")"
+def _format(marker: markpatch.Marker, site: markpatch.Site) -> str:
+    """A USDT probe has the sizes of its operands, unless its note is gone, and a format once it is patched."""
+    parts = []
+    if site.usdt:
+        parts.append("(" + ", ".join(size_text(it.size, it.signed, it.is_float) for it in site.usdt.operands) + ")")
+    if marker.is_patched_probe:
+        parts.append("patched:")
+    if not marker.is_unpatched_probe:
+        parts.append(quoted(site.format))
+    return " ".join(parts)

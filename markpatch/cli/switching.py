@@ -13,7 +13,12 @@ def register(verbs: Verbs) -> None:
     off = verbs.add_parser("disable", help="switch markers off")
     for parser in (on, off):
         parser.usage = "%(prog)s (FILE PATTERN... (-o OUT | --in-place | --dry-run) | --pid PID PATTERN...) [options]"
-        parser.add_argument("words", nargs="+", metavar="FILE PATTERN", help="a marker's name, or a shell pattern")
+        parser.add_argument(
+            "words",
+            nargs="+",
+            metavar="FILE PATTERN",
+            help="a marker's name, or a shell pattern; PATTERN=FORMAT gives USDT probes a format",
+        )
         add_pid(parser)
         add_destination(parser, required=False)
     probe = on.add_mutually_exclusive_group()
@@ -61,12 +66,22 @@ def _disable(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace, outcome: markpatch.Outcome, state: str) -> int:
     where = arguments.words[0] if arguments.pid is None else f"process {arguments.pid}"
-    markers = counted(len(outcome.markers), "marker")
-    if not outcome.edits:
-        say(f"{where}: {markers} already {state}")
-    elif arguments.dry_run:
+    if arguments.dry_run and outcome.edits:
         print_edits(outcome.edits)
     else:
-        say(f"{arguments.output or where}: switched {state} {markers} with {counted(len(outcome.edits), 'edit')}")
+        say(f"{(outcome.edits and arguments.output) or where}: {_summary(outcome, state)}")
     say_all(outcome.notices)
     return 0
+
+
+def _summary(outcome: markpatch.Outcome, state: str) -> str:
+    parts = []
+    if outcome.changed:
+        parts.append(
+            f"switched {state} {counted(len(outcome.changed), 'marker')} with {counted(len(outcome.edits), 'edit')}"
+        )
+    if unchanged := len(outcome.markers) - len(outcome.changed):
+        parts.append(f"{counted(unchanged, 'marker')} already {state}")
+    if outcome.libraries:
+        parts.append(f"now loads {', '.join(outcome.libraries)}")
+    return "; ".join(parts) or "already loads that at start"

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from markpatch.cli.streams import give_up_on
 from markpatch.model import Site
 from markpatch.names import printable
 
@@ -22,7 +23,11 @@ def add_pid(parser: argparse.ArgumentParser) -> None:
 
 
 def say(message: str) -> None:
-    print(f"markpatch: {printable(message)}", file=sys.stderr)
+    """A message that cannot be written changes neither the job nor its status."""
+    try:
+        print(f"markpatch: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        give_up_on(sys.stderr)
 
 
 def say_all(messages: Iterable[str]) -> None:

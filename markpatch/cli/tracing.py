@@ -13,6 +13,7 @@ from typing import TextIO
 
 import markpatch
 from markpatch.cli.running import given_environment
+from markpatch.cli.streams import give_up_on
 from markpatch.cli.terminal import Verbs, add_pid, counted, say, say_all
 from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS
 from markpatch.tracing.output import Writer, writer
@@ -68,7 +69,7 @@ def _trace(arguments: argparse.Namespace) -> int:
                 _copy(trace, writer(arguments.kind, stream), stream)
                 status = 0
             except BrokenPipeError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit fails again
+                give_up_on(stream)
                 status = 128 + signal.SIGPIPE
             trace.close()
             if trace.dropped:
@@ -83,7 +84,9 @@ class _Output(contextlib.ExitStack):
         super().__init__()
         self._path, self._stream = path, sys.stdout
         self._is_new = path is not None and not os.path.lexists(path)
-        if path is not None:
+        if path is None:
+            self._stream.write("")  # fails if it is closed
+        else:
             self.push(self._explain)
             try:
                 self._stream = self.enter_context(open(path, "a", encoding="utf-8", errors="backslashreplace"))  # noqa: SIM115

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from markpatch.elf.lines import LineTable
 
 Contents = bytes | mmap.mmap
+DEBUG_FILE = "it is a separate debug file, with no code in it; give the program or library that it belongs to"
 STRIPPED_MARK = "markpatch-stripped"  # the first symbol of a .symtab that markpatch gave to a stripped file
 _DF_1_PIE = 0x8000000
 
@@ -60,6 +61,8 @@ class ElfFile(Image):
         self.machine = Machine(self.header.machine)
         self.segments = headers.read_segments(path, self.header, self.bytes_at)
         self.sections = headers.read_sections(path, self.header, self.bytes_at)
+        if self.is_debug_file:  # its program headers may still give the sizes that the program has
+            self.segments = [segment._replace(file_size=0) for segment in self.segments]
         for segment in self.segments:
             if segment.type == headers.PT_LOAD and segment.file_size:
                 self._check_range(segment.offset, segment.file_size, f"the segment at {segment.address:#x}")
@@ -70,6 +73,12 @@ class ElfFile(Image):
                 self._check_range(section.offset, section.size, f"section {section.name or '(unnamed)'}")
         if self.header.type != headers.ET_REL and not any(s.type == headers.PT_LOAD for s in self.segments):
             raise self.corrupt("it has no loadable segment")
+
+    @functools.cached_property
+    def is_debug_file(self) -> bool:
+        """Whether it has only the symbols and debug data of a program, as from `objcopy --only-keep-debug`."""
+        code = [section for section in self.sections if section.flags & headers.SHF_EXECINSTR and section.size]
+        return bool(code) and all(section.type == headers.SHT_NOBITS for section in code)
 
     def _check_range(self, offset: int, size: int, what: str) -> None:
         if offset + size > len(self.data):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from markpatch.elf.file import Contents, ElfFile, map_file
+from markpatch.elf.file import DEBUG_FILE, Contents, ElfFile, map_file
 from markpatch.elf.headers import ET_REL, read_header
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError, RefusedError
@@ -28,7 +28,10 @@ def open_linked(path: str) -> tuple[ElfFile, os.stat_result]:
     data, status = map_file(path)
     if data[:8] in (_ARCHIVE, _THIN_ARCHIVE) or read_header(path, data[:64]).type == ET_REL:
         raise RefusedError(f"{path}: an object file or archive can only be listed; link it first")
-    return ElfFile(path, data), status
+    elf = ElfFile(path, data)
+    if elf.is_debug_file:
+        raise BadFileError(f"{path}: {DEBUG_FILE}")
+    return elf, status
 
 
 def _parse(path: str, data: Contents) -> ElfFile:

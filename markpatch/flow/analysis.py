@@ -8,7 +8,8 @@ from typing import NamedTuple
 from markpatch.arch import ISAS
 from markpatch.arch.arm import OTHER_MODE
 from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
-from markpatch.flow import calls
+from markpatch.flow import calls, conditions
+from markpatch.flow.endings import Endings
 from markpatch.flow.evaluation import Evaluator, Facts
 from markpatch.flow.graph import Graph, Node
 from markpatch.flow.knowledge import Knowledge
@@ -18,6 +19,7 @@ from markpatch.flow.values import UNKNOWN, Atom, Kind, Read, State, Table, conte
 
 _LONGEST_TAIL = 48  # instructions that are copied for each way into an indirect jump
 _DEEPEST_CALL = 4
+_MOST_PLACES = 48  # registers and stack slots, past which those that only some paths set are forgotten
 _SMALL_CALLEE = 160  # bytes
 _LEAST_STEPS, _STEPS_PER_BYTE = 20_000, 6  # the budget, which keeps the time linear in the code's size
 _COMPUTED = (Kind.INDEXED, Kind.ENTRY)
@@ -53,6 +55,7 @@ class _Analysis:
         self._known = knowledge
         self._program = knowledge.program
         self._evaluator = Evaluator(knowledge)
+        self._endings = Endings(knowledge)
         self._follow, self._follows_helpers = follow, helpers
         self._graph = Graph(routine)
         self._frames = [_Frame(routine, None, 0, 0)]
@@ -123,11 +126,19 @@ class _Analysis:
 
     def _merge(self, known: State, state: State) -> bool:
         changed = False
+        for guarded in conditions.guarded_places(state):
+            known.setdefault(guarded, conditions.value_in(known, guarded))
         for place in known.keys() | state.keys():
-            old = known.get(place, UNKNOWN)
-            if (new := self._evaluator.join(old, state.get(place, UNKNOWN))) is not old and new != old:
+            old, given = known.get(place, UNKNOWN), state.get(place) or conditions.value_in(state, place)
+            if old is given:
+                continue
+            # A stack slot that only some paths have written is usually dead. There can be one for every marker.
+            is_partial = isinstance(place, int) and (place not in known or place not in state)
+            has_room = len(known) - (place in known) < _MOST_PLACES
+            new = self._evaluator.join(old, given) if has_room or not is_partial else UNKNOWN
+            if new != old:
                 known[place], changed = new, True
-                if new == UNKNOWN:
+                if new == UNKNOWN and not conditions.is_guarded(place):
                     del known[place]
         return changed
 
@@ -215,8 +226,12 @@ class _Analysis:
                 (self._node(node, a), state) for a in self._known.switches[it.address] if self._program.elf.is_code(a)
             ]
         ways: list[tuple[Node, State]] = []
-        if it.transfer is Transfer.NEXT or it.condition is not None:
-            ways = self._onward(node, it.end, state if it.transfer is Transfer.NEXT else dict(state))
+        if it.transfer is Transfer.NEXT:
+            return self._onward(node, it.end, state)
+        if it.condition is not None:
+            otherwise = conditions.OPPOSITE.get(it.condition_name or "")
+            ways = self._onward(node, it.end, dict(conditions.assuming(state, otherwise)))
+            state = conditions.assuming(state, it.condition_name)
         if it.transfer is Transfer.CALL:
             ways += self._call(node, it, facts, state, it.end)
         elif it.transfer is Transfer.RETURN:
@@ -298,6 +313,7 @@ class _Analysis:
         handed = (self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
         facts.hands_slot = any(slot and slot.role == "jump_over" for slot in handed)
         facts.opaque = not calls.pc_thunk_register(self._program, it)
+        conditions.forget(state)
         calls.apply_call(self._known, it, state, facts.looks_up)
         if resume is None:
             if ISAS[it.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
@@ -307,7 +323,7 @@ class _Analysis:
             if self._after_calls is None:
                 self._after_calls = dict(state)
             self._merge(self._after_calls, state)
-        return self._onward(node, resume, state)
+        return [] if self._endings.never_returns(it) else self._onward(node, resume, state)
 
     def _callee(self, node: Node, it: Instruction, state: State) -> Routine | None:
         program, target = self._program, it.target

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markpatch.arch.neutral import BOUND, FLAGS, SP, Expr, Instruction, Load, Op, Store
+from markpatch.flow import conditions
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.values import (
     LOST,
@@ -41,6 +42,7 @@ class Access(NamedTuple):
     slot: Slot
     value: Value
     after: frozenset[Read]  # the loads that its address depends on, on every path
+    is_certain: bool = True  # whether the address of a load is that of some slot, on every path
 
 
 @dataclass(slots=True)
@@ -49,6 +51,7 @@ class Facts:
 
     loads: list[Access] = field(default_factory=list)
     stores: list[Access] = field(default_factory=list)
+    forms: list[Slot] = field(default_factory=list)  # the slots whose address it may put in a register
     target: Value = UNKNOWN  # of an indirect transfer
     decided_by: frozenset[Read] = frozenset()  # the loads that its condition or target depends on
     stack_reads: list[int] = field(default_factory=list)
@@ -82,20 +85,41 @@ class Evaluator:
     def step(self, instruction: Instruction, state: State) -> Facts:
         """Apply an instruction to `state`, but for what a call does."""
         facts = self._facts = Facts()
-        self._state, self._at = state, instruction.address
+        condition, maybe = instruction.condition_name, instruction.condition is not None
+        self._state = state
+        self._at = instruction.address
+        if instruction.condition is not None:
+            facts.decided_by = dependencies(self._evaluate(instruction.condition))
+            self._state = conditions.assuming(state, condition)
         if instruction.target is not None and not isinstance(instruction.target, int):
             facts.target = self._evaluate(instruction.target)
-            facts.decided_by = dependencies(facts.target)
-        maybe = instruction.condition is not None
-        if instruction.condition is not None:
-            facts.decided_by |= dependencies(self._evaluate(instruction.condition))
+            facts.decided_by |= dependencies(facts.target)
         results = [(name, expression, self._evaluate(expression)) for name, expression in instruction.sets]
-        for store in instruction.stores:
-            self._store(store, maybe)
+        stores = [(store, self._evaluate(store.address), self._evaluate(store.value)) for store in instruction.stores]
+        self._state = state
+        for store, address, value in stores:
+            self._store(store, address, value, maybe)
         for name, expression, value in results:
             facts.computes |= name not in (FLAGS, BOUND, SP) and _is_computed(expression, value)
-            self._assign(name, value, maybe)
+            facts.forms += filter(None, map(self._known.slot_of, value))
+            self._set_register(instruction, name, expression, value)
+        if any(name == FLAGS for name, _ in instruction.sets):
+            conditions.forget(state)
         return facts
+
+    def _set_register(self, instruction: Instruction, name: str, expression: Expr, value: Value) -> None:
+        state, condition, maybe = self._state, instruction.condition_name, instruction.condition is not None
+        outcomes = None
+        if condition in conditions.OPPOSITE and maybe:
+            outcomes = value, conditions.value_in(state, f"{name}?{conditions.OPPOSITE[condition]}")
+        elif condition in conditions.OPPOSITE and isinstance(expression, Op) and expression.name == "either":
+            outcomes = self._evaluate(expression.arguments[0]), self._evaluate(expression.arguments[1])
+        if outcomes and condition:
+            self._assign(name, self.join(*outcomes), False)
+            conditions.note_write(state, name, condition, *outcomes)
+        else:
+            self._assign(name, value, maybe)
+            conditions.forget(state, name)
 
     def _assign(self, place: str | int, value: Value, maybe: bool) -> None:
         if maybe:
@@ -180,7 +204,10 @@ class Evaluator:
         known, word, where = self._known, self._word, place.value
         if slots := list(self._slots_under(place, load.size)):
             reads = frozenset(Read(slot, self._at) for _, slot in slots)
-            self._facts.loads += [Access(slot, UNKNOWN, self._always_after(address, slot)) for _, slot in slots]
+            is_certain = all(any(self._slots_under(other, load.size)) for other in address)
+            self._facts.loads += [
+                Access(slot, UNKNOWN, self._always_after(address, slot), is_certain) for _, slot in slots
+            ]
             yield (
                 Atom(Kind.CONTENT, Read(slots[0][1], self._at), reads)
                 if load.size == word
@@ -227,8 +254,7 @@ class Evaluator:
     def _always_after(self, address: Value, slot: Slot) -> frozenset[Read]:
         return _shared([place.depends for place in address if self._known.slot_of(place) == slot])
 
-    def _store(self, store: Store, maybe: bool) -> None:
-        address, value = self._evaluate(store.address), self._evaluate(store.value)
+    def _store(self, store: Store, address: Value, value: Value, maybe: bool) -> None:
         facts, known, word = self._facts, self._known, self._word
         facts.computes |= _is_computed(store.value, value)
         facts.is_blind |= LOST in address

@@ -55,6 +55,11 @@ class Graph:
         return self._by_slot(lambda facts: (access.slot for access in facts.loads))
 
     @functools.cached_property
+    def formed(self) -> dict[Slot, list[Node]]:
+        """The instructions that put each slot's address in a register."""
+        return self._by_slot(lambda facts: facts.forms)
+
+    @functools.cached_property
     def transfers(self) -> dict[Slot, list[Node]]:
         """The jumps and calls that take their target from each slot."""
         return self._by_slot(lambda facts: (read.slot for read in contents(facts.target)))

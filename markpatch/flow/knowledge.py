@@ -24,9 +24,11 @@ class Knowledge:
         self.slots: dict[int, Slot] = {}
         self.slot_targets: dict[int, set[int]] = defaultdict(set)  # where a jump through a slot may go
         self.switches: dict[int, tuple[int, ...]] = {}  # where a nop site may go, off or on
+        self.slot_sites: dict[int, set[int]] = {}  # where a site of our own slot layout may go
         self.switch_owners: dict[int, str] = {}  # the marker of each nop site
         self.target_states: dict[tuple[int, int], str] = {}  # the state that a (_jump_over, target) stands for
         self.variables: dict[int, set[Atom]] = defaultdict(set)  # what code stores in globals, if it concerns a slot
+        self.never_returning: dict[int, bool] = {}  # what has been found of each callee so far
         self.names: set[str] = set()
         for marker in markers:
             self._learn(marker)
@@ -45,6 +47,9 @@ class Knowledge:
                     if isinstance(pointer, int):
                         self.slot_targets[switch.jump_over].add(self.elf.code_address(pointer))
                         self.target_states[switch.jump_over, self.elf.code_address(pointer)] = state
+        for site in marker.sites if marker.controls else ():
+            if isinstance(site.switch, Slots):
+                self.slot_sites[site.address] = self.slot_targets[site.switch.jump_over]
 
     @functools.cached_property
     def labels(self) -> set[int]:

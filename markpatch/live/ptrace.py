@@ -84,7 +84,12 @@ def while_stopped(pid: int, action: Callable[[], T]) -> T:
             stop.release_all()
 
     tracer = threading.Thread(target=work, name="markpatch-ptrace")
-    tracer.start()
+    try:
+        tracer.start()
+    except RuntimeError as error:
+        raise RefusedError(
+            f"process {pid}: no thread can be started to stop it; memory or threads are short"
+        ) from error
     tracer.join()
     if errors:
         raise errors[0]

@@ -198,7 +198,8 @@ class Detours:
             if not falls_through(before) and not instruction.traits & Trait.PADDING and not redirecting:
                 raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
         entered = entries.intersection(range(moved[0].address + 1, moved[-1].end))
-        if redirecting and moved[-1].transfer is not Transfer.CALL:  # that copy is entered with a return address
+        is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and mover.sign_of_nop
+        if redirecting and (moved[-1].transfer is not Transfer.CALL or is_nop_and_call):
             entered -= {instruction.address for instruction in moved}
         if entered:
             raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")

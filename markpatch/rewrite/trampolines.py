@@ -71,7 +71,8 @@ class Trampolines:
             yield from self.edits(window.donor)
         if window.instructions[-1].transfer is Transfer.CALL:
             source = window.end - mover.jump_size
-            entry = ISAS[isa].nop * (source - window.start) + mover.call(source, start, window.mode)
+            sign = mover.sign_of_nop or b"" if self._is_call_entered(window) else b""
+            entry = ISAS[isa].nop * (source - window.start - len(sign)) + sign + mover.call(source, start, window.mode)
         else:
             entry = mover.jump(window.start, start) if window.hop is None else mover.hop(window.start, window.hop)
         while onward := self._onward_within(window, window.start + len(entry)):
@@ -113,6 +114,9 @@ class Trampolines:
         return_address = ISAS[isa].word if is_call and ISAS[isa].pushes_return_address else 0
         pushed = 0 if hide else return_address
         writer.put(hide, window.start, return_address)
+        bypass = writer.at if self._is_call_entered(window) else None
+        if bypass:
+            writer.put(mover.jump_on_sign_of_call(bypass, bypass), window.start, pushed)
         for instruction in window.instructions:
             address, insertion = instruction.address, self._insertions.get(instruction.address, Insertion())
             self._entrances[address] = writer.at
@@ -130,6 +134,12 @@ class Trampolines:
                 writer.put(insertion.after(isa, writer.at), instruction.end, pushed)
         if not is_call and self._is_left_at_its_end(window):
             writer.put(mover.jump(writer.at, window.end), window.end, 0)
+        if bypass:
+            call = window.instructions[-1].address
+            writer.rewrite(bypass, mover.jump_on_sign_of_call(bypass, self._entrances[call]))
+            self._entrances[call] = writer.at
+            writer.put(mover.sign_of_call, call, 0)
+            writer.put(mover.jump(writer.at, window.end - mover.jump_size), call, 0)
         self._extension.add_code(writer.code, 4)
         self._extension.add_frame(start, writer.at, writer.frame.rules, writer.frame.return_column)
         function = self._elf.symbols.function_at(window.start)
@@ -137,6 +147,11 @@ class Trampolines:
         self._extension.add_symbol(name, start, len(writer.code), isa == "thumb")
         self._moved_bytes.update(range(window.start, window.end))
         return _Trampoline(subject, isa, start, len(writer.code))
+
+    def _is_call_entered(self, window: Window) -> bool:
+        """Whether it ends in a call that jumps lead to, past the nop before it."""
+        last = window.instructions[-1]
+        return last.transfer is Transfer.CALL and last.address != window.start and last.address in self._redirected_to
 
     def _is_left_at_its_end(self, window: Window) -> bool:
         reached = True
@@ -178,6 +193,10 @@ class _Writer:
                 offset += len(instruction.code)
         self.code += code
         self.at += len(code)
+
+    def rewrite(self, address: int, code: bytes) -> None:
+        offset = len(self.code) - (self.at - address)
+        self.code = self.code[:offset] + code + self.code[offset + len(code) :]
 
 
 def _bytes_pushed(instruction: Instruction) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from markpatch.elf.file import ElfFile
+from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.image import Image
 from markpatch.errors import NoSuchMarkerError
 from markpatch.globs import matching
@@ -50,15 +50,21 @@ def with_lines(image: Image, marker: Marker) -> Marker:
 
 
 def why_no_markers(image: Image) -> str:
-    if isinstance(image, ElfFile):
-        if any(section.name.startswith(".gnu.lto_") for section in image.sections):
-            return "it is an LTO object, which has no code until it is linked"
-        if not image.has_symbol_table:
-            return (
-                "it has no marker table and is stripped; markers in the 2006 convention "
-                "are found by their symbols, so use an unstripped copy"
-            )
-    return "it has no markers"
+    """What to say of an image in which `find_markers` found none."""
+    if not isinstance(image, ElfFile):
+        return NO_MARKERS
+    if image.is_debug_file:
+        return DEBUG_FILE
+    if any(section.name.startswith(".gnu.lto_") for section in image.sections):
+        return "it is an LTO object, which has no code until it is linked"
+    if image.has_symbol_table:
+        return NO_MARKERS
+    if image.data.find(b"__mark_") >= 0:
+        return (
+            f"{NO_MARKERS}, but it is stripped and names symbols of the 2006 convention; "
+            "such markers are found by their symbols, so use an unstripped copy"
+        )
+    return f"{NO_MARKERS}; it is stripped, so any that only symbols describe cannot be seen"
 
 
 def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:

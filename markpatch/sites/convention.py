@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
 from markpatch.model import Import, Marker, Pointer, Site, Slots
@@ -76,7 +77,9 @@ def _holds_function(image: Image, symbol: Symbol) -> bool:
 
 
 def read_convention(image: Image, described: Collection[int]) -> list[Marker]:
-    markers = []
+    markers: list[Marker] = []
+    if isinstance(image, ElfFile) and image.is_debug_file:
+        return markers
     for name, symbols in read_symbols(image, described).items():
         if sites := _Pairing(image, symbols).sites():
             call_slots = tuple(sorted({symbol.value for symbol in symbols.call}))

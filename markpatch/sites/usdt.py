@@ -44,7 +44,7 @@ class _Probe(NamedTuple):
 
 def read_usdt(loaded: Image) -> Notes:
     notes, image = Notes([], [], []), loaded.stored
-    if not isinstance(image, ElfFile):  # the notes are not loaded
+    if not isinstance(image, ElfFile) or image.is_debug_file:  # the notes are not loaded
         return notes
     found: dict[str, dict[int, Site]] = defaultdict(dict)
     base = None if isinstance(image, ObjectFile) else image.section_named(_BASE_SECTION)

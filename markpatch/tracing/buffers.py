@@ -5,6 +5,7 @@ publishes is read by a system call that depends on its value, which no CPU can s
 """
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -35,6 +36,10 @@ _CLOSED, _RINGS_FREED, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 32, 34, 35
 _HEAD, _BUSY, _DROPPED, _TAIL, _STATE_WORDS = 16, 17, 18, 32, 64
 _FREE, _OWNED = 0, 2
 _WRAP = 2**32 - 1
+# Linux's own numbers. A Python that was built against an old libc, as conda-forge's is, does not name them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_OFD_GETLK, _F_OFD_SETLK, _F_ADD_SEALS = 36, 37, 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 
 
 class Owner(NamedTuple):
@@ -65,13 +70,12 @@ class Buffers:
         self._tails = [0] * threads  # the shared copies are for the recorders, and are never read back
         try:
             with contextlib.ExitStack() as undo:
-                self.descriptor = os.memfd_create("markpatch-trace", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+                self.descriptor = _create_memory_file()
                 undo.callback(os.close, self.descriptor)
                 os.ftruncate(self.descriptor, _RINGS_AT + threads * (self.size + SPILL))
                 os.pwrite(self.descriptor, bytes(min(_WARM, threads * (self.size + SPILL))), _RINGS_AT)
-                seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-                fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
-                _lock(self.descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, _TOOL_BYTE)
+                fcntl.fcntl(self.descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+                _lock(self.descriptor, _F_OFD_SETLK, fcntl.F_WRLCK, _TOOL_BYTE)
                 self._map = mmap.mmap(self.descriptor, _RINGS_AT)
                 undo.pop_all()
         except OSError as error:
@@ -85,7 +89,7 @@ class Buffers:
         """A descriptor to give away and close. Its number is out of the way of those that programs count on."""
         opened = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR)
         try:
-            _lock(opened, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _RECORDERS_BYTE)
+            _lock(opened, _F_OFD_SETLK, fcntl.F_RDLCK, _RECORDERS_BYTE)
             top = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
             return fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, top - top // 4)
         finally:
@@ -93,7 +97,7 @@ class Buffers:
 
     def has_recorders(self) -> bool:
         """Whether any process still has that descriptor, or a mapping made from it."""
-        return _lock(self.descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, _RECORDERS_BYTE) != fcntl.F_UNLCK
+        return _lock(self.descriptor, _F_OFD_GETLK, fcntl.F_WRLCK, _RECORDERS_BYTE) != fcntl.F_UNLCK
 
     def stop_recording(self) -> None:
         self._words[_CLOSED] = 1
@@ -155,6 +159,15 @@ class Buffers:
 
     def _used(self) -> range:
         return range(min(self._words[_RINGS_USED], self.count))
+
+
+def _create_memory_file() -> int:
+    """Through the libc that is here now, since such a Python has no os.memfd_create either."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"markpatch-trace", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _state(ring: int) -> int:

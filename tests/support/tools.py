@@ -42,6 +42,11 @@ def lacking(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
 
 
+def need_root(why):
+    if os.geteuid():
+        lacking(f"root, {why},")
+
+
 def need(*tools):
     for tool in tools:
         if not (shutil.which(tool) or (os.path.isabs(tool) and os.path.exists(tool))):

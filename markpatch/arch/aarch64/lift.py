@@ -83,6 +83,7 @@ def _transfer(it: Instruction, operands: list[str]) -> bool:
     elif name in ("b", "bl", "cbz", "cbnz", "tbz", "tbnz") or name.startswith(("b.", "bc.")):
         it.transfer, it.target = Transfer.CALL if name == "bl" else Transfer.JUMP, number(operands[-1])
         it.condition = FLAGS if "." in name else _read(operands[0]) if len(operands) > 1 else None
+        it.condition_name = name.partition(".")[2] or None
     elif name in ("br", "blr") or name.startswith(("bra", "blra")):
         it.transfer, it.target = Transfer.CALL if name.startswith("bl") else Transfer.JUMP, _read(operands[0])
         it.traits = Trait.TAKES_CALL_PAD if operands[0] in ("x16", "x17") else Trait.NONE
@@ -192,5 +193,5 @@ def _data(it: Instruction, operands: list[str]) -> None:
     elif plain in _ARITHMETIC and operands[0][0] in "xws" and 3 <= len(operands) <= 4:
         value = Op(_ARITHMETIC[plain], (sources[0], _read(*operands[2:])))
     elif name == "csel":
-        value = Op("either", (sources[0], sources[1]))
+        value, it.condition_name = Op("either", (sources[0], sources[1])), operands[-1]
     it.sets = _assign(operands[0], value) + (((FLAGS, mix(value)),) if name in _FLAG_SETTERS else ())

@@ -13,6 +13,7 @@ from markpatch.model import IsaName
 
 _RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 _CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
+_INDIRECT_CALL = re.compile(rb"\x3e?[\x40-\x4f]?\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
 _LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
 _FAR = re.compile(
     rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)(?=(....))", re.DOTALL
@@ -30,6 +31,7 @@ class X86Mover(Mover):
     hop_size = 2
     nearby = 130
     filler = b"\xcc"
+    sign_of_nop, sign_of_call = b"\xf9", b"\xf8"  # stc, clc
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
 
     def _branch(self, opcode: bytes, size: int, source: int, target: int, transfer: Transfer = Transfer.JUMP) -> bytes:
@@ -79,7 +81,8 @@ class X86Mover(Mover):
         leaves_stack = all(
             i.transfer is Transfer.NEXT and "sp" not in i.operands and SP not in dict(i.sets) for i in others
         )
-        if not isinstance(call.target, int) or (others and not (leaves_stack and self.isa == "x86-64")):
+        has_jump_form = isinstance(call.target, int) or (_INDIRECT_CALL.match(call.code) and "sp" not in call.operands)
+        if not has_jump_form or (others and not (leaves_stack and self.isa == "x86-64")):
             raise CannotEncodeError("moving it would change its return address")
         return self.isa
 
@@ -89,8 +92,16 @@ class X86Mover(Mover):
         return assemble(self.isa, "lea rsp, [rsp + 8]"), assemble(self.isa, "lea rsp, [rsp - 8]")
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
-        assert isinstance(call.target, int)
-        return self.jump(at, call.target)
+        if isinstance(call.target, int):
+            return self.jump(at, call.target)
+        form = _INDIRECT_CALL.match(call.code)
+        assert form is not None  # entry_mode saw to it
+        code = bytearray(call.code)
+        code[form.end() - 1] ^= 0x30  # the opcode's extension, from 2 to 4
+        return self._rebased(lift(self.isa, bytes(code), call.address)[0], at)
+
+    def jump_on_sign_of_call(self, source: int, target: int) -> bytes:
+        return self._branch(b"\x0f\x83", 4, source, target)  # jnc
 
     def far_branches(self, code: bytes, start: int) -> Iterator[FarBranch]:
         """Labels whose address a `lea` takes are included."""

@@ -1,0 +1,94 @@
+"""Which calls never return. Compilers put unrelated code after those, which must not seem to be reached from them."""
+
+import re
+
+from markpatch.arch.arm import OTHER_MODE
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.flow.evaluation import Evaluator
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.flow.values import State, constant
+from markpatch.model import IsaName
+
+_NAMES = re.compile(
+    r"""abort | _?exit | _Exit | quick_exit | (pthread|thrd)_exit | v?errx? | _?(sig)?longjmp | __longjmp_chk
+    | __assert(_perror)?_fail | __(stack_chk|chk|fortify)_fail(_local)? | _Unwind_Resume
+    | __cxa_(throw | rethrow | end_cleanup | bad_cast | bad_typeid | call_unexpected | throw_bad_array_new_length)
+    | _ZSt9terminatev | _ZSt\d+__throw_\w+ | _ZSt21__glibcxx_assert_fail\w+
+    | __asan_report_(exp_)?(load|store)(\d+|_n) | __msan_warning\w*_noreturn
+    | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)""",
+    re.VERBOSE,
+)
+_LONGEST_STUB = 6  # instructions of a PLT entry
+_DEEPEST = 4  # of calls within calls
+
+
+class Endings:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._known = knowledge
+        self._program = knowledge.program
+        self._verdicts = knowledge.never_returning
+
+    def never_returns(self, call: Instruction, depth: int = 0) -> bool:
+        """Whether the target of a direct call or jump surely does not come back."""
+        target = call.target
+        if not isinstance(target, int) or depth > _DEEPEST or not self._program.elf.is_code(target):
+            return False
+        if target not in self._verdicts:
+            self._verdicts[target] = False  # for a function that calls itself
+            isa = OTHER_MODE.get(call.isa, call.isa) if call.traits & Trait.INTERWORKS else call.isa
+            self._verdicts[target] = self._judge(isa, target, depth)
+        return self._verdicts[target]
+
+    def _judge(self, isa: IsaName, address: int, depth: int) -> bool:
+        routine = self._program.routine_at(address, isa)
+        name = routine.name if routine and routine.entry == address else None
+        if _NAMES.fullmatch(name or self._import_at(isa, address) or ""):
+            return True
+        if routine is None or routine.entry != address or not self._program.can_sweep(isa):
+            return False
+        return not self._may_return(routine, depth)
+
+    def _import_at(self, isa: IsaName, address: int) -> str | None:
+        """The name of the function that a PLT entry leads to."""
+        elf, evaluator = self._known.elf, Evaluator(self._known)
+        state: State = {"rbx": constant(self._known.got)} if isa == "i386" and self._known.got else {}
+        for _ in range(_LONGEST_STUB):
+            instruction = self._program.instruction(isa, address)
+            if instruction is None:
+                return None
+            for slot, _ in evaluator.step(instruction, state).constants_read:
+                if (relocation := elf.relocations.at(slot)) and relocation.symbol:
+                    return elf.dynamic_symbol(relocation.symbol).name
+            if instruction.transfer is not Transfer.NEXT:
+                return None
+            address = instruction.end
+        return None
+
+    def _may_return(self, routine: Routine, depth: int) -> bool:
+        """Whether any path from its entry comes to a return, or to code that cannot be followed."""
+        waiting, seen = [routine.entry], set()
+        while waiting:
+            if (address := waiting.pop()) in seen:
+                continue
+            seen.add(address)
+            if targets := self._known.switches.get(address) or self._known.slot_sites.get(address):
+                waiting += targets
+                continue
+            instruction = self._program.instruction(routine.isa, address)
+            if instruction is None or instruction.transfer is Transfer.RETURN:
+                return True
+            goes_on = instruction.transfer in (Transfer.NEXT, Transfer.CALL) or instruction.condition is not None
+            if instruction.transfer is Transfer.JUMP and instruction.target in routine:
+                assert isinstance(instruction.target, int)
+                waiting.append(instruction.target)
+            elif instruction.transfer is Transfer.JUMP and not self.never_returns(instruction, depth + 1):
+                return True
+            elif instruction.transfer is Transfer.CALL and instruction.condition is None:
+                # A function that ends in a call was compiled in the knowledge that it does not return.
+                is_last = instruction.end not in routine or self._program.is_data(instruction.end)
+                goes_on = not is_last and not self.never_returns(instruction, depth + 1)
+            if goes_on and instruction.end not in routine:
+                return True
+            waiting += [instruction.end] * goes_on
+        return False
