@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 test: $(VENV)/developing
 	@sh tests/packages.sh
 	$(MAKE) lint
-	$(BIN)/pytest -q -rfEs -n auto
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal
 
 lint: $(VENV)/developing
 	$(BIN)/ruff check .

@@ -1,16 +1,18 @@
+import os
 import signal
 import statistics
 import subprocess
 from collections.abc import Iterator
 
 from benchmarks.inputs import many_markers
+from benchmarks.loops import runtime
 from benchmarks.report import Row, faster
-from benchmarks.tools import MARKPATCH, CannotRun, Word, attempt, run, started
+from benchmarks.tools import MARKPATCH, WORK, CannotRun, Word, attempt, run, started
 
 TITLE = "Stopping a process"
 METHOD = """The target reads the clock in a loop, and reports the longest gap between two readings while the tool ran.
-That includes any time for which the scheduler kept it waiting. The figure is the median of five fresh processes. gdb
-only attaches and detaches, with no init files and no debuginfod."""
+That includes any time for which the scheduler kept it waiting. The figure is the median of five fresh processes. With
+the runtime preloaded, markpatch stops every thread; without it, none. gdb only attaches and detaches, with no init files and no debuginfod."""
 
 _GDB = "gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", "-ex", "detach", "-p"
 
@@ -22,11 +24,11 @@ def _longest_gap(target: subprocess.Popen[str]) -> float:
     return float(line)
 
 
-def _milliseconds_stopped(*command: Word) -> float:
+def _milliseconds_stopped(*command: Word, preload: str = "") -> float:
     program = many_markers(1_000)
     gaps = []
     for _ in range(5):
-        with started(program, stdout=subprocess.PIPE) as target:
+        with started(program, stdout=subprocess.PIPE, env=os.environ | {"LD_PRELOAD": preload}) as target:
             _longest_gap(target)  # the first report says that it is ready
             run(*command, target.pid)
             target.send_signal(signal.SIGUSR1)
@@ -35,6 +37,9 @@ def _milliseconds_stopped(*command: Word) -> float:
 
 
 def rows() -> Iterator[Row]:
-    ours = _milliseconds_stopped(*MARKPATCH, "enable", "step_*", "--pid")
+    runtime()
     theirs = attempt(_milliseconds_stopped, *_GDB)
-    yield Row("time stopped by `enable --pid`, 1,000 sites", ours, "ms", "gdb attach and detach", theirs, faster(10))
+    for case, preload in (("", ""), (", with the runtime", str(WORK / "runtime/libmarkpatch.so"))):
+        ours = _milliseconds_stopped(*MARKPATCH, "enable", "step_*", "--pid", preload=preload)
+        measure = f"longest pause under `enable --pid`, 1,000 sites{case}"
+        yield Row(measure, ours, "ms", "gdb attach and detach", theirs, faster(10))

@@ -133,15 +133,15 @@ def test_messages_that_cannot_be_written_change_nothing(server, redirection):
     assert json.loads(in_shell(line, *TOOL, "list", "--json", "/bin/sh").stdout)["files"][0]["markers"] == []
 
 
-def test_lack_of_memory_gives_no_traceback(tmp_path):
-    need("/usr/bin/python3.11")
+def test_lack_of_memory_gives_no_traceback(probed, tmp_path):
+    (directory := tmp_path / "output").mkdir()
     started = check(sys.executable, "-c", "import markpatch.cli; print(open('/proc/self/statm').read().split()[0])")
     least, statuses = int(started) * os.sysconf("SC_PAGESIZE") >> 10, set()
     for limit in range(least + 2000, least + 100_000, 5000):
-        words = "enable", "/usr/bin/python3.11", "python:gc__start", "-o", tmp_path / "out"
+        words = "enable", probed, "app:a", "-o", directory / "out"
         result = in_shell(f'ulimit -v {limit}; exec "$@"', *TOOL, *words)
         assert (result.returncode in (0, 2), "Traceback" in result.stderr) == (True, False), result.stderr
-        assert os.listdir(tmp_path) == ["out"] * (result.returncode == 0)
+        assert os.listdir(directory) == ["out"] * (result.returncode == 0)
         statuses.add(result.returncode)
         if result.returncode == 0:
             break

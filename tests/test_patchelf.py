@@ -108,9 +108,9 @@ def test_a_process_whose_file_is_gone_is_switched(mode, tmp_path):
         assert target.ask()[1] == ["req_done: 2 0"]
 
 
-def attacher(directory, runtime_file, mode, isa="x86_64", include=None):
+def attacher(directory, runtime_file, mode, isa="x86_64", **options):
     """A program, a library that it links and one that it opens, each with a marker."""
-    options = {"isa": isa, "include": include}
+    options["isa"] = isa
     linked = build_text(directory, LIBRARY, *SHARED, "-DNAME=linked", name="liblinked.so", **options)
     opened = build_text(directory, LIBRARY, *SHARED, "-DNAME=opened", name="opened.so", **options)
     flags = mode, f"-L{directory}", "-llinked", str(runtime_file), f"-Wl,-rpath={directory}"
@@ -130,11 +130,24 @@ def test_the_runtime_and_its_modules_find_each_other(runtime, isa, form, mode, t
     assert (result.returncode, result.stdout) == (0, "sites=2 hits=3")
 
 
-def test_the_runtime_finds_the_released_headers_markers(runtime, release, tmp_path):
-    own = shutil.copy(runtime() / "libmarkpatch.so", tmp_path)
-    program, _, opened = files = attacher(tmp_path, own, "-pie", include=release.include)
-    assert all([patchelf(file) for file in files])  # noqa: C419 - each must run
+@pytest.mark.parametrize("ld", ["bfd", "gold", "lld", "mold"])
+@pytest.mark.parametrize("form", ["libmarkpatch.so", "libmarkpatch.a"])
+def test_the_runtime_and_the_released_headers_modules_find_each_other(runtime, release, form, ld, tmp_path):
+    own = shutil.copy(runtime() / form, tmp_path / form)
+    program, _, opened = files = attacher(tmp_path, own, "-pie", include=release.include, ld=ld)
+    for file in (*files, *[own] * form.endswith(".so")):
+        for change in ("rpath", "needed"):
+            patchelf(file, change)
     assert run(program, opened).stdout == "sites=2 hits=3"
+
+
+def test_a_released_program_that_links_the_runtime_and_is_no_pie(runtime, release, tmp_path):
+    text = ATTACHER.replace("linked();", "").replace(
+        '((void (*)(void))dlsym(dlopen(words[1], RTLD_NOW), "opened"))()', "(void)words"
+    )
+    program = build_text(tmp_path, text, "-no-pie", str(runtime() / "libmarkpatch.a"), include=release.include)
+    assert patchelf(program)
+    assert run(program).stdout == "sites=1 hits=1"
 
 
 def test_a_module_does_not_follow_the_released_runtimes_moved_note(release, tmp_path):

@@ -14,8 +14,17 @@ MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_forked(void);
 MARKPATCH_HIDDEN __attribute__((used)) struct markpatch_signed_listener markpatch_own_listener = {
     NULL, {MARKPATCH_SIGNATURE_LOW, MARKPATCH_SIGNATURE_HIGH}};
 
-/* Modules find the listener through this note. R keeps it under --gc-sections. */
-__asm__(".pushsection .note.markpatch,\"aR\",%note\n"
+/* Modules find the listener through the second of these notes. R keeps them under --gc-sections.
+ *
+ * One built with an older header follows that note unchecked. In a library or a PIE, patchelf moves
+ * only the sections that the growing program headers reach, so the first note keeps it out of their way. */
+__asm__(".pushsection .note.markpatch.gap,\"aR\",%note\n"
+        ".balign 4\n"
+        ".long 4, 1024, 0\n"
+        ".asciz \"gap\"\n"
+        ".zero 1024\n"
+        ".popsection\n"
+        ".pushsection .note.markpatch.runtime,\"aR\",%note\n"
         ".balign 4\n"
         ".long 10, 12, " TEXT(MARKPATCH_NOTE_RUNTIME) "\n"
         ".asciz \"" MARKPATCH_NOTE_OWNER "\"\n"
@@ -24,6 +33,13 @@ __asm__(".pushsection .note.markpatch,\"aR\",%note\n"
         ".long markpatch_own_listener - .\n"
         ".long 1\n"
         ".popsection\n");
+
+/* Takes the place of the header's weak definition, however old, in a module that has the runtime linked in. */
+MARKPATCH_HIDDEN MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpatch_loaded *module, size_t size, void *found)
+{
+    (void)size;
+    return markpatch_take_listener(module, found);
+}
 
 static int start_error;
 

@@ -7,12 +7,8 @@ typedef int visitor(struct markpatch_loaded *, __SIZE_TYPE__, void *);
 
 static int find_runtime(struct markpatch_loaded *module, __SIZE_TYPE__ size, void *found)
 {
-    markpatch_listener **place = markpatch_find_listener(module), **listener = found;
-
     (void)size;
-    if (place) /* Pairs with the runtime's store of its listener. */
-        *listener = __atomic_load_n(place, __ATOMIC_SEQ_CST);
-    return *listener != 0;
+    return markpatch_take_listener(module, found);
 }
 
 static void announce(int now)

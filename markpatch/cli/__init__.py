@@ -16,6 +16,7 @@ from markpatch.cli.streams import give_up_on, prepare_streams
 from markpatch.cli.terminal import say
 
 _NO_MEMORY = "out of memory; raise the limit (ulimit -v, or the container's), or give fewer files or patterns"
+_ROOM_TO_WORK = 32 << 20  # bytes; more than the largest library that is loaded late
 _MODULES = {
     "config": "config",
     "list": "listing",
@@ -85,6 +86,17 @@ def _run(argv: Sequence[str]) -> int:
     return status
 
 
+def _lacks_memory(error: Exception) -> bool:
+    """Python's compiler, and libraries as they load, report that in many ways. So the test is whether any is left."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    try:
+        bytes(_ROOM_TO_WORK)
+    except MemoryError:
+        return True
+    return False
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     prepare_streams()
     try:
@@ -96,18 +108,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         messages = error.lines()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except MemoryError:
-        messages = [_NO_MEMORY]  # said below, once the traceback has let go of what took the memory
-    except ImportError as error:  # as when there is no room to map a library
-        messages = [
-            f"cannot load a part of markpatch: {error}; if memory is short, raise the limit, or else install it again"
-        ]
-    except OSError as error:
-        give_up_on(sys.stdout)
-        if isinstance(error, BrokenPipeError):
-            return 128 + signal.SIGPIPE
-        cause = f"{error.filename or 'standard output'}: {error.strerror}" if error.strerror else str(error)
-        messages = [_NO_MEMORY if error.errno == errno.ENOMEM else cause]
+    except Exception as error:
+        if _lacks_memory(error):
+            messages = [_NO_MEMORY]  # said below, once the traceback has let go of what took the memory
+        elif isinstance(error, OSError):
+            give_up_on(sys.stdout)
+            if isinstance(error, BrokenPipeError):
+                return 128 + signal.SIGPIPE
+            messages = [f"{error.filename or 'standard output'}: {error.strerror}"]
+        else:
+            raise
     for message in messages:
         say(message)
     return 2

@@ -112,14 +112,8 @@ void __markpatch1_fire(struct markpatch_marker *mark__marker, const char *mark__
 
 int __markpatch1_find_runtime(struct markpatch_loaded *mark__module, __SIZE_TYPE__ mark__size, void *mark__found)
 {
-    markpatch_listener **place = markpatch_find_listener(mark__module);
-    markpatch_listener **listener = MARKPATCH_CAST(markpatch_listener **, mark__found);
-
     (void)mark__size;
-    if (place)
-        /* Pairs with the runtime's store of its listener: see __markpatch1_announce. */
-        *listener = __atomic_load_n(place, __ATOMIC_SEQ_CST);
-    return *listener != MARKPATCH_NULL;
+    return markpatch_take_listener(mark__module, MARKPATCH_CAST(markpatch_listener **, mark__found));
 }
 
 /* We store the phase and then look for a listener; the runtime stores its listener and then

@@ -165,4 +165,15 @@ MARKPATCH_INLINE MARKPATCH_UNCHECKED markpatch_listener **markpatch_find_listene
     return MARKPATCH_NULL;
 }
 
+/* Whether the module has a runtime that has started. If so, this is its listener. */
+MARKPATCH_INLINE MARKPATCH_UNCHECKED int markpatch_take_listener(const struct markpatch_loaded *module,
+                                                                 markpatch_listener **listener)
+{
+    markpatch_listener **place = markpatch_find_listener(module);
+
+    /* Pairs with the runtime's store of its listener: see __markpatch1_announce. */
+    *listener = place ? __atomic_load_n(place, __ATOMIC_SEQ_CST) : MARKPATCH_NULL;
+    return *listener != MARKPATCH_NULL;
+}
+
 #endif
