@@ -12,7 +12,8 @@ from benchmarks.tools import MARKPATCH, WORK, CannotRun, Word, attempt, run, sta
 TITLE = "Stopping a process"
 METHOD = """The target reads the clock in a loop, and reports the longest gap between two readings while the tool ran.
 That includes any time for which the scheduler kept it waiting. The figure is the median of five fresh processes. With
-the runtime preloaded, markpatch stops every thread; without it, none. gdb only attaches and detaches, with no init files and no debuginfod."""
+the runtime preloaded, markpatch stops every thread; without it, none. gdb only attaches and detaches, with no
+init files and no debuginfod."""
 
 _GDB = "gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", "-ex", "detach", "-p"
 

@@ -1,5 +1,7 @@
 """Sites of any length, and sites that branches hem in."""
 
+import random
+
 import pytest
 from support.auditing import rules
 from support.tools import build_text, markers, run, switched_on, with_sdt
@@ -105,3 +107,54 @@ def test_functions_too_short_for_a_jump_borrow_room_from_their_neighbours(alignm
     program = build_text(tmp_path, text, "-O2", f"-falign-functions={alignment}", *with_sdt(tmp_path))
     result = run(switched_on(program))
     assert (result.stdout, result.stderr) == (run(program).stdout, "app:ev: 0\napp:ev: 1\napp:ev: 2\n")
+
+
+def random_function(chance, number):
+    """Assembly that is dense with probes and with jumps to them. It mixes its way into %eax, by the bits of %edi."""
+    count, lines = chance.randint(4, 14), []
+    for label in range(count):
+        target = f"{chance.randint(label + 1, count) + 100}f"
+        lines += [
+            f"{label + 100}:",
+            chance.choice(
+                [
+                    *[f'" SITE("p{number}_{label}") "'] * 4,
+                    *[f"test ${1 << chance.randrange(4)}, %%dil; jnz {target}"] * 4,
+                    *["call count", "call *pointer(%%rip)", "inc %%eax", f"imul ${label + 3}, %%eax"],
+                    *[f"jmp {target}", f"add ${label * 1000}, %%eax", FAR if chance.random() < 0.3 else "cltd"],
+                ]
+            ),
+        ]
+    code = ";".join([*lines, f"{count + 100}:"])
+    return f"""__attribute__((noipa)) int f{number}(int n) {{
+        int way = 1;
+        __asm__ volatile("{code}" : "+D"(n), "+a"(way) : : "rdx", "memory");
+        return way;
+    }}"""
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_functions_patched_in_two_rounds(seed, tmp_path):
+    chance, count = random.Random(seed), 60
+    text = f"""{NOTE}__asm__(".data; pointer: .quad count; .text; count: inc %eax; ret");
+    #ifdef ORACLE
+    #define SITE(name) "pushf; push %%rax; push %%rdi; push %%rsi; push %%rdx; push %%rcx; push %%r11;" \\
+        ".pushsection .rodata; 8: .ascii \\"app:" name ": \\\\n\\"; 9: .popsection;" \\
+        "mov $1, %%eax; mov $2, %%edi; lea 8b(%%rip), %%rsi; mov $9b - 8b, %%edx; syscall;" \\
+        "pop %%r11; pop %%rcx; pop %%rdx; pop %%rsi; pop %%rdi; pop %%rax; popf"
+    #else
+    #define SITE(name) NOTE(name, "0", "")
+    #endif
+    {"".join(random_function(chance, number) for number in range(count))}
+    int (*functions[])(int) = {{{", ".join(f"f{number}" for number in range(count))}}};
+    int main(void) {{ for (int at = 0; at < {count} * 16; at++) printf("%d ", functions[at / 16](at % 16)); }}"""
+    flags = "-O2", "-mno-red-zone", f"-falign-functions={16 if seed else 1}"
+    expected = run(build_text(tmp_path, text, *flags, "-DORACLE", name="oracle"))
+    program = build_text(tmp_path, text, *flags)
+    for pattern in ("*[02468]", "*"):
+        markpatch.enable(program, pattern, in_place=True)
+    patched = {name for name, marker in markers(program).items() if marker.is_patched_probe}
+    result = run(program)
+    assert result.stdout == expected.stdout
+    assert result.stderr.splitlines() == [line for line in expected.stderr.splitlines() if line[:-2] in patched]
+    assert len(patched) > 0.7 * len(markers(program)) > 70

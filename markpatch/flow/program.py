@@ -116,13 +116,17 @@ class Program:
                         and instruction.transfer in (Transfer.JUMP, Transfer.RETURN)
                     )
                     if instruction and stops and start <= (stop := instruction.end) < end:
-                        while (
-                            self.elf.is_code(stop)
-                            and (filler := self.instruction(isa, stop))
-                            and filler.traits & Trait.PADDING
-                        ):
+                        while filler := self._filler_at(routine, stop):
                             stop = filler.end
                         yield instruction.end, stop
+
+    def _filler_at(self, routine: Routine, address: int) -> Instruction | None:
+        """Padding of a function, or behind it. The next function may well begin with a nop, and that one runs."""
+        if not self.elf.is_code(address) or self.routine_at(address, routine.isa) not in (None, routine):
+            return None
+        instruction = self.instruction(routine.isa, address)
+        is_entry = address == routine.entry
+        return instruction if instruction and instruction.traits & Trait.PADDING and not is_entry else None
 
     def _routine_of(self, function: Function) -> Routine:
         name = whole_name(function.name or "")

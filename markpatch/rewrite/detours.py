@@ -274,7 +274,8 @@ class Detours:
                     return at
         for begin, end in self.program.dead_padding(routine.isa, start - mover.nearby, start + mover.nearby):
             # What follows an entry is live, even if it looks like padding.
-            end = min([end, *entries.intersection(range(begin, end)), *self.fixed.intersection(range(begin, end))])
+            live = (at for at in range(begin, end) if at in entries or at in self.fixed or at in self._wanted)
+            end = next(live, end)
             for at in range(begin, end - mover.jump_size + 1):
                 span = range(at, at + mover.jump_size)
                 if not self.taken.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):

@@ -161,10 +161,16 @@ class Trampolines:
 
     def _padding_end(self, isa: IsaName, at: int) -> int:
         """The end of the padding instruction that a jump at `at` ends in, unless another jump follows it."""
-        end, jump_end = at, at + MOVERS[isa].jump_size
-        while end < jump_end and (instruction := self._detours.program.instruction(isa, end)):
+        program, mover = self._detours.program, MOVERS[isa]
+        jump_end = at + mover.jump_size
+        if jump_end in self._detours.taken.claimed:
+            return jump_end
+        # `at` can be inside an instruction, behind another jump. So decode from where the padding begins.
+        runs = program.dead_padding(isa, at - 2 * mover.nearby, jump_end)
+        end = next(begin for begin, stop in runs if begin <= at < stop)
+        while end < jump_end and (instruction := program.instruction(isa, end)):
             end = instruction.end
-        return jump_end if jump_end in self._detours.taken.claimed else max(end, jump_end)
+        return end
 
     def _edit(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> Edit:
         filler = MOVERS[isa].filler
