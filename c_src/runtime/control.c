@@ -348,6 +348,15 @@ static void start_server(void)
         release(&listener);
 }
 
+static void restart_server(void)
+{
+    int saved = errno;
+
+    if (!serving || !pthread_equal(server, pthread_self())) /* a probe library's constructor may fork */
+        start_server();
+    errno = saved;
+}
+
 /* MARKPATCH_CONTROL=startup obeys the rest of the environment, as 1 does, but opens no channel. */
 void markpatch_control_start(void)
 {
@@ -362,7 +371,7 @@ void markpatch_control_start(void)
     if (enabled || strcmp(setting, "startup") == 0)
         markpatch_control_startup();
     if (enabled) {
-        markpatch_control_follow_forks();
+        markpatch_control_follow_forks(restart_server);
         start_server();
     }
     errno = saved;
@@ -380,14 +389,5 @@ void markpatch_control_forked(void)
         client->disconnected = NULL;
         release(&client->socket);
     }
-    errno = saved;
-}
-
-void markpatch_control_restart(void)
-{
-    int saved = errno;
-
-    if (!serving || !pthread_equal(server, pthread_self())) /* a probe library's constructor may fork */
-        start_server();
     errno = saved;
 }

@@ -47,10 +47,11 @@ void markpatch_library_unload(const char *path, struct control_reply *reply);
 void markpatch_control_startup(void);
 
 void markpatch_control_start(void);
-/* In a forked child: the first lets go of the parent's connections, and the second starts a thread. */
+/* In a forked child, lets go of the parent's connections. */
 void markpatch_control_forked(void);
-void markpatch_control_restart(void);
-void markpatch_control_follow_forks(void);
+
+/* control_fork.c. Has `restart` called in each forked child, after the program's own fork handlers. */
+void markpatch_control_follow_forks(void (*restart)(void));
 
 /* control_exit.c. Whether the program's threads have all ended. If they left a status, the process ends with it. */
 int markpatch_program_has_ended(void);

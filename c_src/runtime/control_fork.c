@@ -20,6 +20,7 @@ static MARKPATCH_PER_THREAD unsigned handlers_left;
 /* Volatile, because ThreadSanitizer instruments an atomic access even where it is told not to. */
 static volatile int following;
 static registrar *volatile next_registrar;
+static handler *restart_in_child;
 
 static void before_fork(void)
 {
@@ -34,11 +35,12 @@ static void in_parent(void)
 static void in_child(void)
 {
     if (--handlers_left == 0)
-        markpatch_control_restart();
+        restart_in_child();
 }
 
-void markpatch_control_follow_forks(void)
+void markpatch_control_follow_forks(handler *restart)
 {
+    restart_in_child = restart;
     if (pthread_atfork(before_fork, in_parent, in_child) == 0)
         following = 1;
 }

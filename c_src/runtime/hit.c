@@ -2,7 +2,7 @@
 #include "grace.h"
 #include "registry.h"
 
-/* Pairs with the stores in attach.c that add and remove a link. Acquire would do for adding;
+/* Pairs with the stores in attachments.c that add and remove a link. Acquire would do for adding;
  * without membarrier, removing needs this load to stay after the entry in any_hit. */
 static inline struct link *follow(struct link *const *pointer)
 {

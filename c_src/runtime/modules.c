@@ -122,14 +122,11 @@ static bool is_live(const struct markpatch_loaded *loaded)
     return marked;
 }
 
-/* Adds or forgets a relocated module, as its phase says. The caller keeps it mapped. */
-void markpatch_update_module(const struct markpatch_loaded *loaded)
+const struct module *markpatch_update_module(const struct markpatch_loaded *loaded)
 {
     struct module **at = &markpatch_modules, *module;
-    bool live;
+    bool live = is_live(loaded);
 
-    markpatch_lock();
-    live = is_live(loaded);
     while ((module = *at) && module->loaded.segments != loaded->segments)
         at = &module->next;
     if (module && !live) {
@@ -139,11 +136,9 @@ void markpatch_update_module(const struct markpatch_loaded *loaded)
         module->loaded = *loaded;
         if (index_tables(module)) {
             *at = module;
-            markpatch_attach_waiting(module);
-            markpatch_tell_watchers(module);
-        } else {
-            free_module(module);
+            return module;
         }
+        free_module(module);
     }
-    markpatch_unlock();
+    return NULL;
 }

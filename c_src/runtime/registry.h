@@ -61,6 +61,8 @@ struct module {
 
 /* start.c */
 int markpatch_start(void);
+/* Names the one function to call in a forked child, as soon as the registry can be used there. */
+void markpatch_call_after_fork(void (*handler)(void));
 
 /* lock.c. The lock is recursive. */
 void markpatch_lock(void);
@@ -77,7 +79,9 @@ bool markpatch_matches_any(const char *patterns, const char *name);
 
 /* modules.c */
 extern struct module *markpatch_modules;
-void markpatch_update_module(const struct markpatch_loaded *loaded);
+/* Adds or forgets a relocated module, as its phase says, and returns it if it was added. The caller
+ * holds the lock and keeps the module mapped. */
+const struct module *markpatch_update_module(const struct markpatch_loaded *loaded);
 
 /* tables.c */
 /* Whether the module holds a whole string there. */
@@ -87,7 +91,9 @@ bool markpatch_is_record(const struct markpatch_loaded *loaded, const struct mar
 /* Start with a zeroed table; false when there are no more. */
 bool markpatch_next_table(const struct markpatch_loaded *loaded, struct table *table);
 
-/* attach.c */
+/* attachments.c. The first two are mark_attach and mark_detach, for a registry that has started. */
+int markpatch_attach(const char *name, const char *format, mark_probe *probe, void *data);
+int markpatch_detach(const char *name, mark_probe *probe, void *data);
 void markpatch_attach_waiting(const struct module *module);
 
 /* watch.c */

@@ -1,4 +1,4 @@
-/* Starts the runtime, and follows the process through dlopen, dlclose and fork. */
+/* Starts the registry, and follows the process through dlopen, dlclose and fork. */
 #include <errno.h>
 #include <pthread.h>
 
@@ -7,9 +7,6 @@
 
 #define QUOTE(text) #text
 #define TEXT(text) QUOTE(text)
-
-MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_start(void);
-MARKPATCH_HIDDEN __attribute__((weak)) void markpatch_control_forked(void);
 
 MARKPATCH_HIDDEN __attribute__((used)) struct markpatch_signed_listener markpatch_own_listener = {
     NULL, {MARKPATCH_SIGNATURE_LOW, MARKPATCH_SIGNATURE_HIGH}};
@@ -42,6 +39,7 @@ MARKPATCH_HIDDEN MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpa
 }
 
 static int start_error;
+static void (*forked)(void);
 
 struct search {
     int *phase;
@@ -67,6 +65,18 @@ static MARKPATCH_UNCHECKED int search_module(struct markpatch_loaded *loaded, si
     return 0;
 }
 
+static void follow_module(const struct markpatch_loaded *loaded)
+{
+    const struct module *added;
+
+    markpatch_lock();
+    if ((added = markpatch_update_module(loaded))) {
+        markpatch_attach_waiting(added);
+        markpatch_tell_watchers(added);
+    }
+    markpatch_unlock();
+}
+
 static void on_phase(int *phase)
 {
     struct search search = {.phase = phase};
@@ -74,7 +84,7 @@ static void on_phase(int *phase)
 
     markpatch_each_loaded(search_module, &search);
     if (search.module.segments)
-        markpatch_update_module(&search.module);
+        follow_module(&search.module);
     if (search.next)
         search.next(phase);
     errno = saved;
@@ -84,7 +94,7 @@ static int add_module(struct markpatch_loaded *loaded, size_t size, void *contex
 {
     (void)size;
     (void)context;
-    markpatch_update_module(loaded);
+    follow_module(loaded);
     return 0;
 }
 
@@ -92,8 +102,8 @@ static void after_fork_in_child(void)
 {
     markpatch_grace_forked();
     markpatch_unlock();
-    if (markpatch_control_forked)
-        markpatch_control_forked();
+    if (forked)
+        forked();
 }
 
 static void start_once(void)
@@ -118,8 +128,7 @@ int markpatch_start(void)
     return start_error;
 }
 
-static __attribute__((constructor(101))) void construct(void)
+void markpatch_call_after_fork(void (*handler)(void))
 {
-    if (markpatch_start() == 0 && markpatch_control_start)
-        markpatch_control_start();
+    forked = handler;
 }

@@ -25,12 +25,9 @@ void markpatch_tell_watchers(const struct module *module)
 
 int markpatch_watch(seen_function *seen, void *context)
 {
-    struct watcher *watcher;
-    int error = markpatch_start();
+    struct watcher *watcher = markpatch_allocate(sizeof *watcher);
 
-    if (error)
-        return error;
-    if (!(watcher = markpatch_allocate(sizeof *watcher)))
+    if (!watcher)
         return -ENOMEM;
     markpatch_lock();
     *watcher = (struct watcher){watchers, seen, context};

@@ -80,7 +80,7 @@ def _build(compiler: list[str], scratch: Path) -> Path:
     # Never unloaded, as markers point into it; bound at once, so that a first hit stays out of the loader.
     linking = f"-Wl,-soname,{_SHARED},-z,nodelete,-z,now"
     _run(*compiler, "-shared", "-pthread", linking, *objects.values(), "-ldl", "-o", built / _SHARED)
-    # One member, or a static link would leave out the parts that only weak references name.
+    # One member, or a static link would leave out the constructor, which nothing names.
     whole = scratch / "libmarkpatch.o"
     plain = [word for word in compiler if not word.startswith(("-fsanitize", "--coverage"))]
     _run(*plain, "-r", "-nostdlib", *objects.values(), "-o", whole)
