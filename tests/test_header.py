@@ -19,7 +19,6 @@ from support.tools import (
 )
 
 import markpatch
-from markpatch.sites import records
 
 HEADER = FIXTURES / "header"
 LAYOUTS = {"nop": [], "slot": ["-DMARK_SLOTS"], "usdt": ["-DMARK_USDT"]}
@@ -184,26 +183,3 @@ def test_slot_layout_obeys_a_2006_loader(tmp_path):
     int main(void) { hit(1); over = to_call; hit(2); call = probe; hit(3); }"""
     result = run(build_text(tmp_path, text, "-O2", "-DMARK_SLOTS"))
     assert (result.stdout, result.stderr) == ("%d\n", "")
-
-
-@pytest.mark.parametrize("isa", ISAS[:4])
-def test_python_and_c_agree_on_the_records(isa, tmp_path):
-    word = 8 if "64" in isa else 4
-    facts = {
-        "sizeof(struct markpatch_record)": records.RECORD.size,
-        "sizeof(struct markpatch_module)": records.MODULE.size,
-        "sizeof(struct markpatch_segment)": "sizeof(ElfW(Phdr))",
-        "offsetof(struct markpatch_segment, size)": "offsetof(ElfW(Phdr), p_memsz)",
-        "offsetof(struct markpatch_segment, address)": "offsetof(ElfW(Phdr), p_vaddr)",
-        "offsetof(struct markpatch_loaded, segment_count)": "offsetof(struct dl_phdr_info, dlpi_phnum)",
-    }
-    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline"):
-        facts[f"offsetof(struct markpatch_marker, {name})"] = records.marker_field(name, word)
-    for name in ("jump_over", "jump_call", "jump_inline", "jump_off"):
-        facts[f"offsetof(struct markpatch_slots, {name})"] = records.slots_field(name, word)
-    for index, name in enumerate(("line", "marker", "code", "target", "detail"), 1):
-        facts[f"offsetof(struct markpatch_record, {name})"] = 4 * index
-    facts |= {f"MARKPATCH_{name}": value for name, value in vars(records).items() if isinstance(value, int)}
-    text = "#include <markpatch.h>\n#include <link.h>\n#include <stddef.h>\n"
-    text += "".join(f'_Static_assert({left} == {right}, "{left}");\n' for left, right in facts.items())
-    assert build_text(tmp_path, text, "-c", "-D_GNU_SOURCE", isa=isa).exists()

@@ -17,7 +17,7 @@ from markpatch.usdt.support import Support
 
 PHASE, STATE_CACHE, _MARKERS = 0, 8, 16  # in the added data
 _SITE = struct.Struct("<iiII")
-_CONTROL_SIZE = records.marker_field("name", 8) + 8
+_CONTROL = struct.Struct("<q24xiB3x")  # a struct markpatch_marker: call, name, wish
 
 
 def _semaphores(sites: list[PlannedSite]) -> list[int]:
@@ -28,7 +28,7 @@ def _semaphores(sites: list[PlannedSite]) -> list[int]:
 
 def _marker_size(sites: list[PlannedSite]) -> int:
     """A struct markpatch_marker, and a byte for each semaphore that says whether we have raised it."""
-    return _CONTROL_SIZE + len(_semaphores(sites)) + 7 & ~7
+    return _CONTROL.size + len(_semaphores(sites)) + 7 & ~7
 
 
 def data_size(plan: ProbePlan) -> int:
@@ -66,7 +66,7 @@ class ProbePatcher:
             edits += [self._add_site(control, name, planned) for planned in sites]
             for index, semaphore in enumerate(_semaphores(sites)):
                 self._records.append(
-                    (records.SEMAPHORE, 0, 2, control, semaphore, control + _CONTROL_SIZE + index, semaphore)
+                    (records.SEMAPHORE, 0, 2, control, semaphore, control + _CONTROL.size + index, semaphore)
                 )
                 raised.setdefault(semaphore, []).append(name)
             control += _marker_size(sites)
@@ -81,7 +81,7 @@ class ProbePatcher:
     def _write_control(self, control: int, name: str, sites: list[PlannedSite], probe: int | None) -> None:
         """No relocation covers it, so its probe is an offset from itself, and 0 is none."""
         to_name = self._constant(name.encode()) - control - records.marker_field("name", 8)
-        data = struct.pack("<q24xiB3x", 0 if probe is None else probe - control, to_name, records.WISH_AS_SITES)
+        data = _CONTROL.pack(0 if probe is None else probe - control, to_name, records.WISH_AS_SITES)
         self._extension.write_data(control, data + b"\1" * len(_semaphores(sites)))
 
     def _add_site(self, control: int, name: str, planned: PlannedSite) -> Edit:

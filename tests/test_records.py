@@ -1,0 +1,131 @@
+"""Python's view of every record that it shares with C, held against the compiled headers."""
+
+import re
+import struct
+
+import pytest
+from support.tools import ISAS, ROOT, build_text
+
+from markpatch.elf import added
+from markpatch.live import channel
+from markpatch.sites import records
+from markpatch.tracing import buffers
+from markpatch.tracing import formats as trace_formats
+from markpatch.tracing import records as trace_records
+from markpatch.usdt import formats, machine, operands, patching, support
+
+each_abi = pytest.mark.parametrize("isa", ISAS[:4])
+
+
+def fields_of(layout, record, names):
+    """Where a struct.Struct puts each of the named fields, and how wide it is."""
+    places, offset = [], 0
+    for count, code in re.findall(r"(\d*)([a-zA-Z])", layout.format):
+        for item in [count + code] if code in "sx" else [code] * int(count or 1):
+            size = struct.calcsize(f"<{item}")
+            if code != "x":
+                places.append((offset, size))
+            offset += size
+    facts = {}
+    for name, (offset, size) in zip(names.split(), places, strict=True):
+        facts[f"offsetof(struct {record}, {name})"] = offset
+        facts[f"sizeof ((struct {record} *)0)->{name}"] = size
+    return facts
+
+
+def whole(layout, record, names):
+    return {f"sizeof(struct {record})": layout.size, **fields_of(layout, record, names)}
+
+
+def offsets(record, **fields):
+    return {f"offsetof(struct {record}, {name})": offset for name, offset in fields.items()}
+
+
+def assert_compiled(facts, header, isa, directory):
+    text = f"#include <{header}>\n#include <link.h>\n#include <stddef.h>\n"
+    text += "".join(f'_Static_assert({left} == {right}, "{left}");\n' for left, right in facts.items())
+    assert build_text(directory, text, "-c", "-D_GNU_SOURCE", f"-I{ROOT}/c_src", isa=isa).exists()
+
+
+@each_abi
+def test_the_marker_table(isa, tmp_path):
+    word = 8 if "64" in isa else 4
+    facts = {
+        **whole(records.RECORD, "markpatch_record", "kind flags width reserved line marker code target detail"),
+        **whole(records.MODULE, "markpatch_module", "format records records_end phase"),
+        **whole(added.HEADER, "markpatch_added", "magic format last_note ranges range_count"),
+        "MARKPATCH_ADDED_FORMAT": added.FORMAT,
+    }
+    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline"):
+        facts[f"offsetof(struct markpatch_marker, {name})"] = records.marker_field(name, word)
+    for name in ("jump_over", "jump_call", "jump_inline", "jump_off"):
+        facts[f"offsetof(struct markpatch_slots, {name})"] = records.slots_field(name, word)
+    facts |= {f"MARKPATCH_{name}": value for name, value in vars(records).items() if isinstance(value, int)}
+    assert_compiled(facts, "markpatch.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_headers_own_copies_of_the_loaders_records(isa, tmp_path):
+    facts = {
+        "sizeof(struct markpatch_segment)": "sizeof(ElfW(Phdr))",
+        **offsets("markpatch_segment", size="offsetof(ElfW(Phdr), p_memsz)", address="offsetof(ElfW(Phdr), p_vaddr)"),
+        **offsets("markpatch_loaded", segment_count="offsetof(struct dl_phdr_info, dlpi_phnum)"),
+    }
+    assert_compiled(facts, "markpatch.h", isa, tmp_path)
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+def test_a_patched_probe(isa, tmp_path):
+    flags = "MEMORY", "SIGNED", "FLOAT", "RELATIVE", "STRING", "INDEX_SIGNED", "INDEX_UNSIGNED", "THREAD"
+    file_fields = support.FileFacts._fields
+    facts = {
+        **whole(patching._CONTROL, "markpatch_marker", "call name wish"),
+        **whole(patching._SITE, "site", "marker format count stack_pointer"),
+        **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
+        **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
+        **{f"OPERAND_{name}": getattr(operands, name) for name in flags},
+        **{name: getattr(machine, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
+        "NO_LIMIT": formats.NO_LIMIT,
+    }
+    assert_compiled(facts, "usdt/usdt.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_trace_buffers(isa, tmp_path):
+    facts = {
+        **fields_of(buffers._HEADER, "trace_shared", "magic version ring_count ring_size tool tool_pid_space"),
+        **offsets("trace_shared", closed=4 * buffers._CLOSED, rings_freed=4 * buffers._RINGS_FREED),
+        **offsets("trace_shared", dropped=4 * buffers._LOST, rings_used=4 * buffers._RINGS_USED),
+        **offsets("trace_shared", entry_count=4 * buffers._ENTRY_COUNT, patterns=buffers._PATTERNS_AT),
+        **offsets("trace_shared", entries=buffers._ENTRIES_AT, text=buffers._TEXT_AT, rings=buffers._STATES_AT),
+        **fields_of(struct.Struct("<4I"), "trace_ring", " ".join(["state", *buffers.Owner._fields])),
+        **offsets("trace_ring", head=4 * buffers._HEAD, busy=4 * buffers._BUSY),
+        **offsets("trace_ring", dropped=4 * buffers._DROPPED, tail=4 * buffers._TAIL),
+        "sizeof(struct trace_ring)": 4 * buffers._STATE_WORDS,
+        **whole(trace_records.HEADER, "trace_record", "size entry time_ns"),
+        "TRACE_VERSION": buffers.VERSION,
+        "TRACE_MAX_RINGS": buffers.MAX_THREADS,
+        "TRACE_MAX_ENTRIES": buffers.MAX_ENTRIES,
+        "TRACE_MAX_STRING": trace_records.MAX_STRING,
+        "TRACE_MAX_VALUES": trace_formats.MAX_VALUES,
+        "TRACE_TEXT_SIZE": buffers._TEXT_SIZE,
+        "TRACE_SPILL": buffers.SPILL,
+        "TRACE_RINGS_AT": buffers._RINGS_AT,
+        "TRACE_WARM": buffers._WARM,
+        "RING_FREE": buffers._FREE,
+        "RING_OWNED": buffers._OWNED,
+        "ENTRY_FORMAT": buffers.FORMAT,
+        "ENTRY_FAILURE": buffers.FAILURE,
+    }
+    assert_compiled(facts, "runtime/trace.h", isa, tmp_path)
+
+
+def test_the_control_messages(tmp_path):
+    facts = {f"CONTROL_{name}": getattr(channel, name) for name in ("VERSION", "LOAD", "UNLOAD", "TRACE", "MAX_BODY")}
+    assert_compiled({**facts, "CONTROL_HEADER": channel._HEADER.size}, "runtime/control.h", "x86_64", tmp_path)
+
+
+def test_a_field_in_the_wrong_place_is_found(tmp_path):
+    swapped = whole(records.MODULE, "markpatch_module", "format records_end records phase")
+    with pytest.raises(AssertionError, match=r"assertion failed: .offsetof\(struct markpatch_module, records_end"):
+        assert_compiled(swapped, "markpatch.h", "x86_64", tmp_path)
