@@ -318,3 +318,17 @@ def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "cc '")
     status, _, err = cli("enable", program, "app:text", "--dry-run")
     assert (status, "$CC" in err) == (2, True)
+
+
+@pytest.mark.parametrize("flags", ["-march=haswell", "-fcf-protection=full -fno-inline", "-fno-omit-frame-pointer"])
+def test_the_flags_in_cc_do_not_reach_the_added_code(flags, tmp_path, monkeypatch):
+    program, log = forms(tmp_path, "x86_64"), tmp_path / "log"
+    monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
+    assert cli("enable", program, "app:text", "-o", tmp_path / "plain")[0] == 0
+    wrapper = tmp_path / "wrapper"
+    wrapper.write_text(f'#!/bin/sh\necho "$1" >> {log}\nexec "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CC", f"{wrapper} cc {flags}")
+    assert cli("enable", program, "app:text", "-o", tmp_path / "flagged")[0] == 0
+    assert set(log.read_text().split()) == {"cc"}
+    assert (tmp_path / "flagged").read_bytes() == (tmp_path / "plain").read_bytes()

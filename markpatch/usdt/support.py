@@ -1,6 +1,7 @@
 """Compiles c_src/usdt for the target, and puts it in a file."""
 
 import functools
+import itertools
 import os
 import platform
 import shlex
@@ -48,9 +49,11 @@ class Support(NamedTuple):
 def _compilers(machine: ProbeMachine) -> Iterator[list[str]]:
     if machine.triple.startswith(platform.machine()):
         try:
-            yield shlex.split(os.environ.get("CC", ""))
+            words = shlex.split(os.environ.get("CC", ""))
         except ValueError as error:
             raise RefusedError(f"cannot read the compiler command in $CC: {error}") from error
+        # Its flags are for the user's own builds. -march, for one, would tie the patched file to this processor.
+        yield list(itertools.takewhile(lambda word: not word.startswith(("-", "@")), words))
         yield ["cc"]
     yield [f"{machine.triple}-gcc"]
     yield ["clang", f"--target={machine.triple}", "-fuse-ld=lld"]
