@@ -101,7 +101,8 @@ def _switch(path: str, patterns: Sequence[str], destination: str | None, request
     everything = find_markers(elf, table)
     choice = Choice([], {}, set())
     if patterns or not request.libraries:
-        choice = choose(path, everything, patterns, request.format, why_no_markers(elf))
+        why_none = "" if everything else why_no_markers(elf)
+        choice = choose(path, everything, patterns, request.format, why_none)
     _check_formats(path, choice)
     pointer = None if request.probe is None else find_probe(elf, request.probe)
     new = [marker for marker in choice.markers if marker.is_unpatched_probe and request.wanted == "call"]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from markpatch.elf.file import ElfFile, map_file
-from markpatch.elf.headers import Machine
+from markpatch.elf.headers import PT_INTERP, Machine
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
@@ -19,7 +19,6 @@ from markpatch.live.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_si
 from markpatch.model import Marker
 from markpatch.sites import find_markers, select, why_no_markers
 
-_PT_INTERP = 3
 _OPENERS = {"dlopen", "dlmopen"}
 _STARTERS = {"execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "posix_spawn", "posix_spawnp"}
 _ASAN_LIBRARIES = ("libasan.so", "libclang_rt.asan")
@@ -117,11 +116,12 @@ def check_patterns(
         return [], []
     modules = [program, *_needed_libraries(program, base), *probes]
     markers = [marker for module in modules for marker in find_markers(module)]
+    why_none = "" if markers else why_no_markers(program)
     notices = []
     found: list[Marker] = []
     for pattern in patterns:
         try:
-            matched = select(program.path, markers, [pattern], why_no_markers(program))
+            matched = select(program.path, markers, [pattern], why_none)
         except NoSuchMarkerError as error:
             if is_script:
                 notices.append(f"warning: the command is a script, so whether '{pattern}' will match is not known")
@@ -212,7 +212,7 @@ def _gains_capabilities(path: str) -> bool:
 
 def _dynamic_linker(program: ElfFile) -> str | None:
     for segment in program.segments:
-        if segment.type == _PT_INTERP:
+        if segment.type == PT_INTERP:
             return os.fsdecode(program.bytes_at(segment.offset, segment.file_size).partition(b"\0")[0])
     return None
 

@@ -50,7 +50,7 @@ def with_lines(image: Image, marker: Marker) -> Marker:
 
 
 def why_no_markers(image: Image) -> str:
-    """What to say of an image in which `find_markers` found none."""
+    """What to say of an image in which `find_markers` found none. This may read the whole file."""
     if not isinstance(image, ElfFile):
         return NO_MARKERS
     if image.is_debug_file:
