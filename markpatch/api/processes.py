@@ -19,6 +19,10 @@ from markpatch.rewrite.probes import find_probe
 from markpatch.sites import NO_MARKERS, find_markers, records, select_to_switch
 
 _HOPEFUL_TRIES = 3
+_NO_EXECUTABLE = (
+    "its executable is left out, as it is not in memory as its file lays it out; "
+    "it may be starting, or have moved its code to huge pages"
+)
 
 
 class _Plan(NamedTuple):
@@ -31,10 +35,17 @@ class _Plan(NamedTuple):
 def list_process(pid: int) -> list[Listing]:
     """The markers of a process's executable, and of each library that has any, as they are now."""
     with Process(pid) as process:
-        listings = [listing_of(module, origins=False) for module in process.modules()]
+        modules = process.modules()
+        listings = [listing_of(module, origins=False) for module in modules]
+        notices = _left_out(process, modules)
     marked = [listing for listing in listings if listing.markers]
     first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
-    return [dataclasses.replace(first, notices=(*process.notices, *first.notices)), *others]
+    return [dataclasses.replace(first, notices=(*notices, *first.notices)), *others]
+
+
+def _left_out(process: Process, modules: Sequence[Module]) -> list[str]:
+    """A notice, if the executable is not among the modules."""
+    return [] if modules and modules[0].is_executable else [f"process {process.pid}: {_NO_EXECUTABLE}"]
 
 
 def enable_process(
@@ -80,13 +91,13 @@ def _plan(process: Process, patterns: Sequence[str], wanted: Wanted, probe: str 
     modules = process.modules()
     found = [(module, find_markers(module)) for module in modules]
     everything = [marker for _, markers in found for marker in markers]
-    why_none = process.notices[0].partition(": ")[2] if process.notices else NO_MARKERS
+    notices = _left_out(process, modules)
+    why_none = _NO_EXECUTABLE if notices else NO_MARKERS
     names = {marker.name for marker in select_to_switch(f"process {process.pid}", everything, patterns, why_none)}
     edits: list[tuple[Module, Edit]] = []
     expected: list[Expectation] = []
     hook_words: list[Expectation] = []
     changed: set[str] = set()
-    notices = list(process.notices)
     for module, markers in found:
         if not (chosen := [marker for marker in markers if marker.name in names]):
             continue

@@ -28,7 +28,6 @@ class Process:
     def __init__(self, pid: int, writable: bool = False) -> None:
         self.directory = directory_of(pid)
         self.pid = int(status_of(pid).get("Tgid", pid))
-        self.notices: list[str] = []
         try:
             self._memory = os.open(f"{self.directory}/mem", os.O_RDWR if writable else os.O_RDONLY)
             if writable:
@@ -68,15 +67,7 @@ class Process:
             if mapping.offset == 0 and mapping.file in with_code and mapping.permissions[::3] == "rp":
                 with contextlib.suppress(BadFileError):
                     found.append(Module(self, mapping))
-        modules = sorted(
-            (module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path)
-        )
-        if not modules or not modules[0].is_executable:
-            self.notices.append(
-                f"process {self.pid}: its executable is left out, as it is not in memory as its file lays it out; "
-                "it may be starting, or have moved its code to huge pages"
-            )
-        return modules
+        return sorted((module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path))
 
     def mapping_at(self, address: int) -> Mapping | None:
         position = bisect.bisect(self.mappings, address, key=lambda mapping: mapping.start) - 1
