@@ -193,9 +193,8 @@ def program(calls):
 
 
 @pytest.mark.parametrize(("isa", "word"), [("x86_64", 64), ("i386", 32)])
-def test_a_traced_program_reads_as_it_prints(isa, word, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.delenv("CC", raising=False)
+@pytest.mark.usefixtures("runtime_cache")
+def test_a_traced_program_reads_as_it_prints(isa, word, tmp_path):
     rng = random.Random(word)
     calls = [random_call(rng, word) for _ in range(300)]
     built = build_text(tmp_path, program(calls), "-w", "-fno-builtin", isa=isa)

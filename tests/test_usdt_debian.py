@@ -82,9 +82,9 @@ def test_pythons_probes_equal_gdbs(tmp_path):
     assert lines == by_gdb(tmp_path, formats, PYTHON, *arguments)
 
 
-def test_the_patched_python_can_be_traced(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("runtime_cache")
+def test_the_patched_python_can_be_traced(tmp_path):
     need(str(PYTHON))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     python, probe = tmp_path / "python", "python:import__find__load__done"
     markpatch.enable(PYTHON, probe, format="%s found=%d", output=python)
     command = python, "-IS", "-c", "import json"

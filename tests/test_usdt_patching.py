@@ -260,9 +260,8 @@ int main(int, char **v) {
 
 
 @pytest.fixture
-def opened(tmp_path, monkeypatch):
+def opened(tmp_path, runtime_cache):
     """A program, and the patched library that it opens, with its probe off."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     library = build_text(
         tmp_path, GUARDED, "-O2", "-shared", "-fPIC", "-s", '-DMINUS_TWO="$-2"', "-Wl,--no-as-needed", name="libwork.so"
     )

@@ -1,7 +1,4 @@
 /* Attachments, and the lists of probes that hits walk. */
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
 #include <errno.h>
 #include <string.h>
 

@@ -87,6 +87,11 @@ class Instruction:
         return self.address + len(self.code)
 
     @property
+    def falls_through(self) -> bool:
+        """Whether the next instruction may run after it."""
+        return self.transfer in (Transfer.NEXT, Transfer.CALL) or self.condition is not None
+
+    @property
     def text(self) -> str:
         return self.shown or f"{self.mnemonic} {self.operands}".rstrip()
 

@@ -18,8 +18,8 @@ def reader_unordered(it: SiteInCode) -> Iterator[Finding]:
     for slot in it.probe_slots if it.site.switch and not ISAS[it.site.isa].keeps_order else ():
         calls = graph.transfers.get(slot, [])
         called = {read.at for call in calls for read in contents(graph.facts[call].target) if read.slot == slot}
-        loads = [load for load in graph.loads[slot] if load.address in called or _is_certain(it, load)]
-        certain = {load for load in loads if _is_certain(it, load)}
+        certain = {load for load in graph.loads[slot] if any(access.is_certain for access in graph.facts[load].loads)}
+        loads = [load for load in graph.loads[slot] if load.address in called or load in certain]
         findings = [(load, finding) for load in loads for finding in _after_the_switch(it, load)]
         findings += [pair for call in calls for pair in _before_the_probe(it, call, set(loads))]
         for load, finding in findings:
@@ -29,10 +29,6 @@ def reader_unordered(it: SiteInCode) -> Iterator[Finding]:
                 yield it.report.undecided("reader-unordered", it.name, load.address, why)
             else:
                 yield finding
-
-
-def _is_certain(it: SiteInCode, load: Node) -> bool:
-    return any(access.is_certain for access in it.graph.facts[load].loads)
 
 
 def _is_switch(it: SiteInCode, node: Node) -> bool:

@@ -78,7 +78,7 @@ class Endings:
             instruction = self._program.instruction(routine.isa, address)
             if instruction is None or instruction.transfer is Transfer.RETURN:
                 return True
-            goes_on = instruction.transfer in (Transfer.NEXT, Transfer.CALL) or instruction.condition is not None
+            goes_on = instruction.falls_through
             if instruction.transfer is Transfer.JUMP and instruction.target in routine:
                 assert isinstance(instruction.target, int)
                 waiting.append(instruction.target)

@@ -103,7 +103,7 @@ class Detours:
         if self._elf.isa_at(address) != routine.isa:
             raise NoRoomError("its function mixes Arm and Thumb code")
         code = [instruction for instruction in swept.values() if instruction]
-        while not falls_through(code[-1]) or code[-1].traits & Trait.PADDING:  # the padding after it can be used too
+        while not code[-1].falls_through or code[-1].traits & Trait.PADDING:  # the padding after it can be used too
             following = program.instruction(routine.isa, code[-1].end) if self._elf.is_code(code[-1].end) else None
             if following is None or not following.traits & Trait.PADDING or program.routine_at(following.address):
                 break
@@ -144,7 +144,7 @@ class Detours:
         self.taken.add(window)
         for before, entered in itertools.pairwise(window.instructions):
             jumps = self._entries.jumps_to(routine, entered.address)
-            if jumps is None or not (jumps or falls_through(before) or entered.traits & Trait.PADDING):
+            if jumps is None or not (jumps or before.falls_through or entered.traits & Trait.PADDING):
                 raise NoRoomError(f"not every way to {entered.address:#x} is known")
             for jump in jumps:
                 if jump.address in self.fixed:
@@ -195,7 +195,7 @@ class Detours:
         for before, instruction in itertools.pairwise(moved):
             if before.end != instruction.address:
                 raise NoRoomError(f"data lies at {before.end:#x}")
-            if not falls_through(before) and not instruction.traits & Trait.PADDING and not redirecting:
+            if not before.falls_through and not instruction.traits & Trait.PADDING and not redirecting:
                 raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
         entered = entries.intersection(range(moved[0].address + 1, moved[-1].end))
         is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and mover.sign_of_nop
@@ -287,10 +287,6 @@ class Detours:
                         continue
                     return at
         return None
-
-
-def falls_through(instruction: Instruction) -> bool:
-    return instruction.transfer in (Transfer.NEXT, Transfer.CALL) or instruction.condition is not None
 
 
 def _reaches_far(jump: Instruction) -> bool:

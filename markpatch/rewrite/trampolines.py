@@ -14,7 +14,7 @@ from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.model import Edit, IsaName
 from markpatch.rewrite.cfi import Interruption
-from markpatch.rewrite.detours import Detours, Window, falls_through
+from markpatch.rewrite.detours import Detours, Window
 from markpatch.rewrite.extension import Extension
 
 Code = Callable[[IsaName, int], bytes]  # for an instruction set and an address
@@ -156,7 +156,7 @@ class Trampolines:
     def _is_left_at_its_end(self, window: Window) -> bool:
         reached = True
         for instruction in window.instructions:
-            reached = (reached or instruction.address in self._redirected_to) and falls_through(instruction)
+            reached = (reached or instruction.address in self._redirected_to) and instruction.falls_through
         return reached
 
     def _padding_end(self, isa: IsaName, at: int) -> int:
@@ -182,9 +182,14 @@ class _Writer:
 
     def __init__(self, isa: IsaName, start: int, is_position_independent: bool) -> None:
         self._isa = isa
+        self._start = start
         self.code = b""
-        self.at = start
         self.frame = Interruption(isa, start, is_position_independent)
+
+    @property
+    def at(self) -> int:
+        """The address of the next instruction."""
+        return self._start + len(self.code)
 
     def put(self, code: bytes, original: int, pushed: int) -> None:
         """Add instructions that stand for the one at `original`, with `pushed` more bytes on the stack than there."""
@@ -198,10 +203,9 @@ class _Writer:
                 pushed += _bytes_pushed(instruction)
                 offset += len(instruction.code)
         self.code += code
-        self.at += len(code)
 
     def rewrite(self, address: int, code: bytes) -> None:
-        offset = len(self.code) - (self.at - address)
+        offset = address - self._start
         self.code = self.code[:offset] + code + self.code[offset + len(code) :]
 
 
