@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from markpatch.api.fencing import fence
     from markpatch.api.listing import list_markers
     from markpatch.api.loading import load, unload
-    from markpatch.api.processes import disable_process, enable_process, list_process
+    from markpatch.api.processes import list_process
     from markpatch.api.running import prepare_run, run
     from markpatch.api.runtime import build_runtime
     from markpatch.api.showing import MarkerView, show
-    from markpatch.api.switching import disable, enable
+    from markpatch.api.switching import disable, disable_process, enable, enable_process
     from markpatch.api.tracing import trace
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
@@ -76,11 +76,11 @@ _HOMES = {
     "api.fencing": "fence",
     "api.listing": "list_markers",
     "api.loading": "load unload",
-    "api.processes": "disable_process enable_process list_process",
+    "api.processes": "list_process",
     "api.running": "prepare_run run",
     "api.runtime": "build_runtime",
     "api.showing": "MarkerView show",
-    "api.switching": "disable enable",
+    "api.switching": "disable disable_process enable enable_process",
     "api.tracing": "trace",
     "checks.documents": "audit_document",
     "checks.findings": "Finding",

@@ -1,7 +1,7 @@
-"""The data that the API returns. Addresses are link-time virtual addresses with no Thumb bit."""
+"""The data that the API returns. Addresses are link-time virtual addresses with no mode bit."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from markpatch.names import function_name
 
@@ -15,6 +15,18 @@ class Import:
     """What a pointer holds when the dynamic linker takes it from another module."""
 
     name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outside(Import):
+    """What a pointer in a running process holds when it leads out of its own module."""
+
+    run_time_address: int
+
+    @classmethod
+    def at(cls, run_time_address: int) -> "Outside":
+        """One that is named after its address."""
+        return cls(hex(run_time_address), run_time_address)
 
 
 Pointer = int | Import
@@ -50,7 +62,7 @@ class Slots:
 class Register:
     """On 32-bit machines an 8-byte value is in a pair of registers, of which this is the first."""
 
-    name: str  # as the note writes it, without x86's %
+    name: str  # as the note writes it, without any %
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,14 +74,14 @@ class Immediate:
 class Memory:
     """The value at base + index * scale + displacement + symbol, in a segment if one is named."""
 
-    base: str | None = None  # with "rip", the address is just symbol + displacement
+    base: str | None = None  # with the program counter, the address is just symbol + displacement
     index: str | None = None
     scale: int = 1
     extension: str | None = None  # how a 32-bit index is widened: sxtw or uxtw
     displacement: int = 0
     symbol: str | None = None
     modifier: str | None = None  # as written, such as lo12 or GOTOFF; lo12 applies to symbol + displacement
-    segment: str | None = None  # x86's fs or gs, in which thread-local variables are
+    segment: str | None = None  # a segment register, such as the one in which thread-local variables are
 
 
 Place = Register | Immediate | Memory
@@ -128,6 +140,13 @@ class Site:
         return function_name(self.symbol)
 
 
+class Semaphore(NamedTuple):
+    """A patched probe's count of those who listen."""
+
+    address: int
+    flag: int  # the address of the byte that says whether we have raised it
+
+
 @dataclass(frozen=True, slots=True)
 class Marker:
     """A name and its sites, which are switched together."""
@@ -136,11 +155,8 @@ class Marker:
     layout: Layout
     sites: tuple[Site, ...]
     call_slots: tuple[int, ...] = ()  # where its probe pointers are
-    controls: tuple[
-        int, ...
-    ] = ()  # where its struct markpatch_marker is; none if it is known by symbols or notes alone
-
-    semaphores: tuple[tuple[int, int], ...] = ()  # of a patched probe: each, and the byte that says we raised it
+    controls: tuple[int, ...] = ()  # where its struct markpatch_marker is; none if symbols or notes alone describe it
+    semaphores: tuple[Semaphore, ...] = ()  # of a patched probe
 
     @property
     def is_patched_probe(self) -> bool:

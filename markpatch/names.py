@@ -3,6 +3,8 @@
 import functools
 import re
 
+from pycxxfilt import demangle
+
 _CLONE_SUFFIX = re.compile(r"(?<=.)\..*", re.DOTALL)
 _PART_SUFFIX = re.compile(r"\.(cold|__part)(\.\d+)?$")
 _LONGEST_MANGLED_NAME = 4096
@@ -30,8 +32,6 @@ def function_name(symbol: str | None) -> str | None:
     name = base_symbol(symbol)
     if not name.startswith("_Z") or len(name) > _LONGEST_MANGLED_NAME or not name.isascii():
         return name
-    from pycxxfilt import demangle
-
     try:
         return demangle(name) or name
     except ValueError:

@@ -1,26 +1,33 @@
-"""The conversions of a printf format."""
+"""The grammar of printf formats. c_src/shared/conversion.h has the same, and a table of cases holds them together."""
 
 import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_POSITION = r"[1-9]\d{0,8}\$"
+INTEGER_LETTERS = frozenset("diuoxXbB")
+FLOAT_LETTERS = frozenset("eEfFgGaA")
+LARGEST_NUMBER = 999_999_999  # any larger is read as this
+
+_LETTERS = INTEGER_LETTERS | FLOAT_LETTERS | frozenset("cCsSpmn")
+_POSITION = r"0*[1-9]\d*\$"
 _CONVERSION = re.compile(
-    rf"%(?P<position>{_POSITION})?(?P<flags>[-+ #0']*)(?P<width>\*(?:{_POSITION})?|\d*)"
-    rf"(?:\.(?P<precision>\*(?:{_POSITION})?|\d*))?(?P<length>hh|ll|[hljztLq]?)(?P<letter>.?)",
+    rf"%(?P<position>{_POSITION})?(?P<flags>[-+ #0'I]*)(?P<width>\*(?:{_POSITION})?|\d*)"
+    rf"(?:\.(?P<precision>\*(?:{_POSITION})?|\d*))?(?P<length>hh|ll|[hljzZtLq]?)(?P<letter>.?)",
     re.DOTALL | re.ASCII,
 )
 
 
 class Argument(NamedTuple):
-    """One that a conversion takes."""
+    """One that a conversion takes. In a format that numbers some, the others come after those."""
 
     number: int  # from 0
     is_numbered: bool  # as in %2$d
 
 
 class Conversion(NamedTuple):
+    """All that follows one %."""
+
     text: str
     start: int  # in the format
     flags: str
@@ -28,30 +35,50 @@ class Conversion(NamedTuple):
     precision: int | Argument | None
     length: str
     letter: str  # empty if the format ends first
-    value: Argument
+    value: Argument  # %m has one too, for errno. An unknown letter takes none, and has -1
+
+    @property
+    def end(self) -> int:
+        """Where it ends in the format."""
+        return self.start + len(self.text)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether glibc has such a letter."""
+        return self.letter in _LETTERS
 
     @property
     def arguments(self) -> list[Argument]:
         """In the order in which printf takes them."""
         return [part for part in (self.width, self.precision, self.value) if isinstance(part, Argument)]
 
+    def integer_size(self, word: int) -> int:
+        """How many bytes of its argument an integer conversion prints, where a long has `word` bytes."""
+        if self.letter == "p" or self.length in ("l", "z", "Z", "t"):
+            return word
+        return {"hh": 1, "h": 2, "": 4}.get(self.length, 8)
+
 
 def conversions(text: str) -> Iterator[Conversion]:
     """All but `%%`."""
-    unnumbered = itertools.count()
+    matches = [match for match in _CONVERSION.finditer(text) if match[0] != "%%"]
+    parts = (match[name] or "" for match in matches for name in ("position", "width", "precision"))
+    unnumbered = itertools.count(max((_number(part) for part in parts if part.endswith("$")), default=0))
 
     def argument(position: str | None) -> Argument:
-        return Argument(int(position[:-1]) - 1, True) if position else Argument(next(unnumbered), False)
+        return Argument(_number(position) - 1, True) if position else Argument(next(unnumbered), False)
 
     def amount(digits: str) -> int | Argument:
-        return argument(digits[1:]) if digits.startswith("*") else int(digits.lstrip("0")[:9] or 0)
+        return argument(digits[1:]) if digits.startswith("*") else _number(digits)
 
-    for match in _CONVERSION.finditer(text):
-        if match[0] == "%%":
-            continue
+    for match in matches:
         width = amount(match["width"]) if match["width"] else None
         precision = None if match["precision"] is None else amount(match["precision"])
-        value = argument(match["position"])
+        value = argument(match["position"]) if match["letter"] in _LETTERS or match["position"] else Argument(-1, False)
         yield Conversion(
             match[0], match.start(), match["flags"], width, precision, match["length"], match["letter"], value
         )
+
+
+def _number(digits: str) -> int:
+    return min(int(digits.strip("*$").lstrip("0")[:10] or 0), LARGEST_NUMBER)

@@ -1,9 +1,10 @@
-"""Where the C sources that ship with the package are."""
+"""Where the C sources and the compiled code that ship with the package are."""
 
 from pathlib import Path
 
 
 def c_source_dir() -> Path:
+    """In the package once that is installed, and beside it in a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "c_src"
     return installed if installed.is_dir() else package.parent / "c_src"
@@ -17,3 +18,9 @@ def include_dir() -> Path:
 def cflags() -> list[str]:
     """The compiler flags that a marked program needs."""
     return [f"-I{include_dir()}"]
+
+
+def packaged_file(architecture: str, name: str) -> Path | None:
+    """A file that was compiled when the package was built. A checkout has none."""
+    path = Path(__file__).resolve().parent / "built" / architecture / name
+    return path if path.is_file() else None

@@ -13,11 +13,14 @@ def release(tmp_path_factory):
     return unpack_release(tmp_path_factory.mktemp("release"))
 
 
-@pytest.fixture
-def runtime_cache(tmp_path_factory, monkeypatch):
-    """Has `run` and `trace` keep their runtime in one place for all the tests, and out of the user's own cache."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-    monkeypatch.delenv("CC", raising=False)
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps compiled code in one place for all the workers, and out of the user's own cache."""
+    base = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+        patch.delenv("CC", raising=False)
+        yield
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from test_extension import MODES, load, strip, write
 from markpatch.elf.relocations import DT_FINI, DT_INIT, DT_NEEDED
 from markpatch.errors import RefusedError
 from markpatch.model import Edit, Import
-from markpatch.rewrite.dynamic import DynamicEditor
-from markpatch.rewrite.extension import Extension
+from markpatch.targets.file.dynamic import DynamicEditor
+from markpatch.targets.file.extension import Extension
 
 LIBRARY = """
 int puts(const char *);

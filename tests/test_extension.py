@@ -6,12 +6,14 @@ import struct
 import pytest
 from support.tools import binutil, build_text, capture, check, launcher, markers, need, overwrite, run, switched_on
 
+from markpatch.dwarf.lines import LineTable
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
-from markpatch.rewrite.extension import Extension
-from markpatch.rewrite.output import Source, write_copy
-from markpatch.rewrite.verification import check_extended
+from markpatch.patching.target import FrameRules
+from markpatch.targets.file.extension import Extension
+from markpatch.targets.file.output import Original, write_copy
+from markpatch.targets.file.verification import check_extended
 
 # Follows each added note to a function that returns a number, and to a counter.
 CALLER = r"""
@@ -71,7 +73,7 @@ def load(path):
 
 
 def write(elf, edits):
-    write_copy(Source(elf.path, elf.data, os.stat(elf.path)), edits, elf.path, lambda new: check_extended(elf, new))
+    write_copy(Original(elf.path, elf.data, os.stat(elf.path)), edits, elf.path, lambda new: check_extended(elf, new))
 
 
 def extend(path, isa, value):
@@ -135,11 +137,11 @@ def test_an_exception_passes_through_an_added_frame(tmp_path, ld, tool):
     extension = Extension(elf)
     at = extension.next_address()
     extension.add_code(struct.pack("<BBiBB", 0x50, 0xE8, symbols["fail"] - at - 6, 0x58, 0xC3))  # push, call, pop, ret
-    extension.add_frame(at, at + 8, bytes.fromhex("0c0708 9001 41 0e10 46 0e08"))
+    extension.add_frame(FrameRules(at, at + 8, bytes.fromhex("0c0708 9001 41 0e10 46 0e08"), 16))
     jump = Edit("site", site, elf.offset_of(site), elf.read(site, 5), struct.pack("<Bi", 0xE9, at - site - 5), "", "")
     write(elf, extension.edits([jump]))
     assert run(path).stdout == "caught 42"
-    assert load(path).source_line(symbols["fail"]) == elf.source_line(symbols["fail"]) is not None
+    assert LineTable(load(path).data).find(symbols["fail"]) == LineTable(elf.data).find(symbols["fail"]) is not None
     extend(path, "x86_64", 1)
     assert run(path).stdout == "caught 42"
     strip(path, tool)

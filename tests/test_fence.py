@@ -11,7 +11,7 @@ from support.tools import ARM_ISAS, binutil, build_text, check, cli, need, run
 from unicorn import arm64_const, arm_const
 
 import markpatch
-from markpatch.arch.disassembly import disassemble
+from markpatch.arch.code import disassemble
 from markpatch.elf.opening import open_linked
 
 WAYS = [

@@ -8,7 +8,8 @@ from support.tools import FIXTURES, ISAS, build, build_text, cli, fixture_build,
 import markpatch
 from markpatch.elf.opening import open_linked
 from markpatch.flow.program import Program
-from markpatch.rewrite.fences import FencePlan
+from markpatch.patching.fences import FencePlan
+from markpatch.targets.file.target import FileTarget
 
 SAMPLE = 300
 
@@ -20,12 +21,12 @@ def instructions(path, prefix):
     return {address: instruction for sweep in sweeps for address, instruction in sweep.items()}
 
 
-def accepts(elf, addresses):
+def accepts(target, addresses):
     try:
-        plan = FencePlan(elf, [])
+        plan = FencePlan(target.elf, [])
         for address in addresses:
             plan.full_barrier(address)
-        plan.edits()
+        plan.steps(target)
     except markpatch.RefusedError:
         return False
     return True
@@ -37,10 +38,10 @@ def test_random_instructions(isa, cc, flags, tmp_path):
     """Addresses far enough apart not to share moved instructions are patched, and run, together."""
     program = build(tmp_path / "workload", FIXTURES / "workload.c", *flags.split(), isa=isa, cc=cc)
     expected = run(program, isa=isa).stdout
-    elf = open_linked(str(program))[0]
+    target = FileTarget(str(program), None)
     everything = sorted(instructions(program, ("work_", "main")))
     sample = sorted(random.Random(2006).sample(everything, min(SAMPLE, len(everything))))
-    accepted = [address for address in sample if accepts(elf, [address])]
+    accepted = [address for address in sample if accepts(target, [address])]
     print(f"{isa} {cc}: {len(sample) - len(accepted)} of {len(sample)} refused")
     assert len(sample) >= 200
     assert len(accepted) > 0.8 * len(sample)

@@ -70,7 +70,6 @@ def test_random_patterns(in_c):
 
 
 @pytest.mark.parametrize("pattern", ["[^r]*", "*[[:digit:]]"])
-@pytest.mark.usefixtures("runtime_cache")
 def test_every_verb_selects_the_same(pattern, tmp_path):
     program = build_text(tmp_path, '#include <markpatch.h>\nint main(void) { MARK(red, "x"); MARK(blue2, "x"); }')
     tool = sys.executable, "-m", "markpatch"

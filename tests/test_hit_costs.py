@@ -3,10 +3,18 @@
 import re
 
 import pytest
-from support.tools import LINKER_FLAGS, ROOT, build_text, check, compiler, need, run, switched_on, with_sdt
+from support.tools import (
+    ROOT,
+    build_text,
+    check,
+    compile_agent_with_clang,
+    need,
+    run,
+    switched_on,
+    with_sdt,
+)
 
 import markpatch
-from markpatch.usdt import support
 
 # Prints how much of a painted stack the hit changed, below the stack pointer of its function.
 MEASURING = r"""#define _GNU_SOURCE
@@ -75,8 +83,7 @@ def documented(hit):
 @pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
 def test_a_patched_probe_prints_in_one_and_a_half_kibibytes(isa, cc, tmp_path, monkeypatch):
     if cc == "clang":
-        monkeypatch.setattr(support, "_compilers", lambda _: [[*compiler(isa, "clang"), *LINKER_FLAGS["lld"]]])
-        monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
+        compile_agent_with_clang(isa, monkeypatch)
     result = run(switched_on(measuring(tmp_path, PROBE, isa=isa), WORST), isa=isa)
     values = 1.7976931348623157e308, 5e-324, "text", 5, 2**64 - 1
     assert result.stderr == "app:ev: {:400.30f} {:.1100e} {:>300} {:020o} {}\n".format(*values)
@@ -101,7 +108,6 @@ def test_the_stack_of_other_hits(kind, hit, options, isa, tmp_path):
     assert 0 <= int(result.stdout) <= documented(kind)
 
 
-@pytest.mark.usefixtures("runtime_cache")
 @pytest.mark.parametrize(("hit", "name"), [(MARKER, "ev"), (PROBE, "app:ev")])
 def test_the_stack_of_a_recorded_hit(hit, name, tmp_path, capfd):
     program = measuring(tmp_path, hit)

@@ -9,7 +9,7 @@ from support.tools import build_text, check, cli, overwrite
 
 from markpatch import progress
 from markpatch.elf.opening import open_linked
-from markpatch.sites import table
+from markpatch.markers import table
 
 
 def test_names_cannot_put_control_characters_on_a_terminal(tmp_path):

@@ -114,7 +114,6 @@ def in_shell(line, *words, **options):
     return capture("sh", "-c", line, "sh", *words, **options)
 
 
-@pytest.mark.usefixtures("runtime_cache")
 @pytest.mark.parametrize(("redirection", "cause"), [(">&-", "it is closed"), (">/dev/full", "No space left")])
 def test_output_that_cannot_be_written(server, redirection, cause):
     for words in (["list", server], ["audit", "--json", server], ["trace", "-e", "boot", "--", server]):

@@ -13,7 +13,7 @@ from support.schemas import validated
 from support.tools import FIXTURES, build, capture, cli, lacking, need, need_root
 
 import markpatch
-from markpatch.live import maps
+from markpatch.targets.process import maps
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 WELL = "faults=0 interruptions=0 probed=0"

@@ -13,8 +13,8 @@ from support.processes import Target, native
 from support.tools import FIXTURES, build, build_text, cli
 
 import markpatch
-from markpatch.live import ptrace
-from markpatch.live.process import Process
+from markpatch.targets.process import ptrace
+from markpatch.targets.process.modules import Process
 
 both_isas = pytest.mark.parametrize("isa", ["x86_64", "i386"])
 HEAD = """#define _GNU_SOURCE

@@ -174,7 +174,6 @@ def test_the_runtime_survives_any_note(runtime, offset, tmp_path):
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("mode", ["-pie", "-no-pie"])
 @pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
-@pytest.mark.usefixtures("runtime_cache")
 def test_code_is_added_before_or_after_it(isa, mode, order, tmp_path):
     text = """#include <markpatch.h>
     #include <sys/sdt.h>

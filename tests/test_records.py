@@ -6,13 +6,14 @@ import struct
 import pytest
 from support.tools import ISAS, ROOT, build_text
 
+from markpatch.arch import stubs
 from markpatch.elf import added
 from markpatch.live import channel
-from markpatch.sites import records
+from markpatch.markers import records
+from markpatch.patching.probes import agent, formats, operands, planning, writing
 from markpatch.tracing import buffers
 from markpatch.tracing import formats as trace_formats
 from markpatch.tracing import records as trace_records
-from markpatch.usdt import formats, machine, operands, patching, support
 
 each_abi = pytest.mark.parametrize("isa", ISAS[:4])
 
@@ -74,20 +75,21 @@ def test_the_headers_own_copies_of_the_loaders_records(isa, tmp_path):
     assert_compiled(facts, "markpatch.h", isa, tmp_path)
 
 
-@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+@each_abi
 def test_a_patched_probe(isa, tmp_path):
-    flags = "MEMORY", "SIGNED", "FLOAT", "RELATIVE", "STRING", "INDEX_SIGNED", "INDEX_UNSIGNED", "THREAD"
-    file_fields = support.FileFacts._fields
+    flags = "MEMORY", "SIGNED", "FLOAT", "RELATIVE", "STRING", "INDEX_SIGNED", "INDEX_UNSIGNED", "THREAD", "WIDE"
+    file_fields = agent.FileFacts._fields
     facts = {
-        **whole(patching._CONTROL, "markpatch_marker", "call name wish"),
-        **whole(patching._SITE, "site", "marker format count stack_pointer"),
+        **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
+        **whole(writing.SITE, "site", "marker format count stack_pointer"),
         **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
         **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
         **{f"OPERAND_{name}": getattr(operands, name) for name in flags},
-        **{name: getattr(machine, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
+        **{name: getattr(stubs, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
+        "MOST_OPERANDS": planning.MOST_OPERANDS,
         "NO_LIMIT": formats.NO_LIMIT,
     }
-    assert_compiled(facts, "usdt/usdt.h", isa, tmp_path)
+    assert_compiled(facts, "agent/agent.h", isa, tmp_path)
 
 
 @each_abi

@@ -7,7 +7,7 @@ from support.tools import FIXTURES, build, build_text, cli, markers, overwrite, 
 
 import markpatch
 from markpatch.arch import ISAS
-from markpatch.arch.disassembly import confirm_site
+from markpatch.arch.code import confirm_site
 from markpatch.elf.opening import open_linked
 
 

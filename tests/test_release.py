@@ -17,7 +17,6 @@ import markpatch
 LAYOUTS = {"nop": "-DNOP", "slot": "-DMARK_SLOTS"}
 SOURCES = FIXTURES / "server.c", FIXTURES / "store.c"
 TOOL = sys.executable, "-m", "markpatch"
-pytestmark = pytest.mark.usefixtures("runtime_cache")
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 PLUGIN = '#include <markpatch.h>\nvoid work(void) { MARK(hit, "%d", 2); }'

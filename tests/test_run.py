@@ -11,7 +11,8 @@ import pytest
 from support.tools import FIXTURES, build, build_text, capture, cli, switched_on
 
 import markpatch
-from markpatch.live.cache import cached_runtime
+from markpatch.native.cache import cached, identity
+from markpatch.native.compiler import parse_compiler
 
 LIVE = FIXTURES / "live"
 RUN = [sys.executable, "-m", "markpatch", "run"]
@@ -145,14 +146,16 @@ def test_the_cache_builds_once_for_each_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     builds = []
 
-    def builder(directory, cc):
-        builds.append(cc)
-        directory.mkdir()
-        (directory / "libmarkpatch.so").write_text(cc)
+    def built_with(cc):
+        def build(path):
+            builds.append(cc)
+            path.write_text(cc)
+
+        return cached("libmarkpatch.so", identity(parse_compiler(cc)), build)
 
     compilers = ["cc", "cc -g"] * 4
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda cc: cached_runtime(builder, cc).read_text(), compilers)) == compilers
+        assert list(pool.map(lambda cc: built_with(cc).read_text(), compilers)) == compilers
     assert sorted(builds) == ["cc", "cc -g"]
 
 

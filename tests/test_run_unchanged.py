@@ -12,8 +12,6 @@ from support.tools import FIXTURES, ROOT, STRICT, build, build_text, capture, ch
 
 import markpatch
 
-pytestmark = pytest.mark.usefixtures("runtime_cache")
-
 COMMAND = Path(sys.executable).with_name("markpatch")
 HEAD = """#define _GNU_SOURCE
 #include <dlfcn.h>

@@ -193,7 +193,6 @@ def program(calls):
 
 
 @pytest.mark.parametrize(("isa", "word"), [("x86_64", 64), ("i386", 32)])
-@pytest.mark.usefixtures("runtime_cache")
 def test_a_traced_program_reads_as_it_prints(isa, word, tmp_path):
     rng = random.Random(word)
     calls = [random_call(rng, word) for _ in range(300)]

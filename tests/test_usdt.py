@@ -20,11 +20,13 @@ from support.tools import (
 )
 
 import markpatch
-from markpatch.elf.headers import Machine
+from markpatch.arch.aarch64 import AARCH64
+from markpatch.arch.arm import ARM
+from markpatch.arch.operands import parse_operands
+from markpatch.arch.x86 import I386, X86_64
 from markpatch.elf.opening import open_linked
+from markpatch.markers.usdt import read_usdt
 from markpatch.model import Immediate, Memory, Register
-from markpatch.sites.operands import parse_operands
-from markpatch.sites.usdt import read_usdt
 
 SOURCE = """
 #define _SDT_HAS_SEMAPHORES 1
@@ -109,32 +111,32 @@ def test_object_files(isa, tmp_path):
 @pytest.mark.parametrize(
     ("machine", "text", "place"),
     [
-        (Machine.X86_64, "%r8b", Register("r8b")),
-        (Machine.X86_64, "$-1", Immediate(-1)),
-        (Machine.X86_64, "-80(%rbx)", Memory("rbx", displacement=-80)),
-        (Machine.X86_64, "(%rdx,%rcx,2)", Memory("rdx", "rcx", 2)),
-        (Machine.X86_64, "t(,%rax,4)", Memory(None, "rax", 4, symbol="t")),
-        (Machine.X86_64, "40+t(%rip)", Memory("rip", displacement=40, symbol="t")),
-        (Machine.X86_64, "t+8(%rip)", Memory("rip", displacement=8, symbol="t")),
-        (Machine.I386, "t", Memory(symbol="t")),
-        (Machine.I386, "40+t@GOTOFF(%ebx)", Memory("ebx", displacement=40, symbol="t", modifier="GOTOFF")),
-        (Machine.AARCH64, "v0", Register("v0")),
-        (Machine.AARCH64, "1", Immediate(1)),
-        (Machine.AARCH64, "[sp, 64]", Memory("sp", displacement=64)),
-        (Machine.AARCH64, "[x0, x1]", Memory("x0", "x1")),
-        (Machine.AARCH64, "[x0, w1, sxtw 2]", Memory("x0", "w1", 4, "sxtw")),
-        (Machine.AARCH64, "[x21, #:lo12:.LANCHOR2]", Memory("x21", symbol=".LANCHOR2", modifier="lo12")),
-        (Machine.ARM, "fp", Register("fp")),
-        (Machine.ARM, "#1", Immediate(1)),
-        (Machine.ARM, "[r4, #-32]", Memory("r4", displacement=-32)),
-        (Machine.ARM, "[r2, r1, lsl #1]", Memory("r2", "r1", 2)),
-        (Machine.X86_64, "%fs:4+t@tpoff", Memory(displacement=4, symbol="t", modifier="tpoff", segment="fs")),
-        (Machine.I386, "%gs:(%eax)", Memory("eax", segment="gs")),
-        (Machine.AARCH64, "[x8, :tprel_lo12_nc:t]", Memory("x8", symbol="t", modifier="tprel_lo12_nc")),
-        *((Machine.X86_64, text, None) for text in ("%es:t", "8(%rip)", "$t", "010(%rax)", "a-b", "%r16", "()")),
-        (Machine.I386, "(%rax)", None),
-        *((Machine.AARCH64, text, None) for text in ("[x0, 8]!", "[x0, w1]", "x31")),
-        *((Machine.ARM, text, None) for text in (".L5+4", "[pc, #8]", "[r0, -r1]", "[r0, r1, lsr #2]")),
+        (X86_64, "%r8b", Register("r8b")),
+        (X86_64, "$-1", Immediate(-1)),
+        (X86_64, "-80(%rbx)", Memory("rbx", displacement=-80)),
+        (X86_64, "(%rdx,%rcx,2)", Memory("rdx", "rcx", 2)),
+        (X86_64, "t(,%rax,4)", Memory(None, "rax", 4, symbol="t")),
+        (X86_64, "40+t(%rip)", Memory("rip", displacement=40, symbol="t")),
+        (X86_64, "t+8(%rip)", Memory("rip", displacement=8, symbol="t")),
+        (I386, "t", Memory(symbol="t")),
+        (I386, "40+t@GOTOFF(%ebx)", Memory("ebx", displacement=40, symbol="t", modifier="GOTOFF")),
+        (AARCH64, "v0", Register("v0")),
+        (AARCH64, "1", Immediate(1)),
+        (AARCH64, "[sp, 64]", Memory("sp", displacement=64)),
+        (AARCH64, "[x0, x1]", Memory("x0", "x1")),
+        (AARCH64, "[x0, w1, sxtw 2]", Memory("x0", "w1", 4, "sxtw")),
+        (AARCH64, "[x21, #:lo12:.LANCHOR2]", Memory("x21", symbol=".LANCHOR2", modifier="lo12")),
+        (ARM, "fp", Register("fp")),
+        (ARM, "#1", Immediate(1)),
+        (ARM, "[r4, #-32]", Memory("r4", displacement=-32)),
+        (ARM, "[r2, r1, lsl #1]", Memory("r2", "r1", 2)),
+        (X86_64, "%fs:4+t@tpoff", Memory(displacement=4, symbol="t", modifier="tpoff", segment="fs")),
+        (I386, "%gs:(%eax)", Memory("eax", segment="gs")),
+        (AARCH64, "[x8, :tprel_lo12_nc:t]", Memory("x8", symbol="t", modifier="tprel_lo12_nc")),
+        *((X86_64, text, None) for text in ("%es:t", "8(%rip)", "$t", "010(%rax)", "a-b", "%r16", "()")),
+        (I386, "(%rax)", None),
+        *((AARCH64, text, None) for text in ("[x0, 8]!", "[x0, w1]", "x31")),
+        *((ARM, text, None) for text in (".L5+4", "[pc, #8]", "[r0, -r1]", "[r0, r1, lsr #2]")),
     ],
 )
 def test_operand_forms(machine, text, place):

@@ -82,7 +82,6 @@ def test_pythons_probes_equal_gdbs(tmp_path):
     assert lines == by_gdb(tmp_path, formats, PYTHON, *arguments)
 
 
-@pytest.mark.usefixtures("runtime_cache")
 def test_the_patched_python_can_be_traced(tmp_path):
     need(str(PYTHON))
     python, probe = tmp_path / "python", "python:import__find__load__done"

@@ -12,12 +12,12 @@ from support.auditing import rules
 from support.processes import Target
 from support.tools import (
     FIXTURES,
-    LINKER_FLAGS,
     binutil,
     build,
     build_text,
     check,
     cli,
+    compile_agent_with_clang,
     compiler,
     fixture_build,
     markers,
@@ -27,7 +27,6 @@ from support.tools import (
 )
 
 import markpatch
-from markpatch.usdt import support
 
 SOURCES = FIXTURES / "usdt"
 both_isas = pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
@@ -110,8 +109,7 @@ def test_older_processors_save_their_state_in_other_ways(processor, tmp_path):
 
 @both_isas
 def test_clang_can_compile_the_added_code(isa, tmp_path, monkeypatch):
-    monkeypatch.setattr(support, "_compilers", lambda _: [[*compiler(isa, "clang"), *LINKER_FLAGS["lld"]]])
-    monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
+    compile_agent_with_clang(isa, monkeypatch)
     assert run(switched_on(forms(tmp_path, isa), "app:[rmfw]*"), isa=isa).stderr.splitlines() == VALUES
 
 
@@ -135,7 +133,7 @@ def test_the_built_in_probe_prints_what_printf_does(tmp_path):
         cases.append(
             f'{{"[%{flags}{chance.choice(["", chance.randint(1, 30)])}{precision}{length}{letter}]", {value}}}'
         )
-    text = """#include "usdt.h"
+    text = """#include "agent.h"
     #include <stdio.h>
     #include <string.h>
     #include <unistd.h>
@@ -151,7 +149,7 @@ def test_the_built_in_probe_prints_what_printf_does(tmp_path):
             puts("");
         }
     }""".replace("CASES", ",".join(cases))
-    directory = markpatch.include_dir().parent / "usdt"
+    directory = markpatch.include_dir().parent / "agent"
     sources = directory / "print.c", directory / "decimal.c"
     result = run(build_text(tmp_path, text, *sources, f"-I{directory}", "-fsanitize=address,undefined"))
     assert len(result.stdout.splitlines()) == len(cases)
@@ -161,7 +159,7 @@ def test_the_built_in_probe_prints_what_printf_does(tmp_path):
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 @both_isas
 def test_the_added_c_has_no_warnings(isa, cc, tmp_path):
-    sources = sorted((markpatch.include_dir().parent / "usdt").glob("*.c"))
+    sources = sorted((markpatch.include_dir().parent / "agent").glob("*.c"))
     flags = "-Wall", "-Wextra", "-Werror", "-O2", "-ffreestanding", "-c", *markpatch.cflags()
     check(*compiler(isa, cc), *flags, *sources, cwd=tmp_path)
     assert len(list(tmp_path.glob("*.o"))) == len(sources)
@@ -260,7 +258,7 @@ int main(int, char **v) {
 
 
 @pytest.fixture
-def opened(tmp_path, runtime_cache):
+def opened(tmp_path):
     """A program, and the patched library that it opens, with its probe off."""
     library = build_text(
         tmp_path, GUARDED, "-O2", "-shared", "-fPIC", "-s", '-DMINUS_TWO="$-2"', "-Wl,--no-as-needed", name="libwork.so"
@@ -313,7 +311,6 @@ def test_mark_attach_on_aarch64(tmp_path):
 
 def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):
     program = forms(tmp_path, "x86_64")
-    monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
     monkeypatch.setenv("CC", "cc '")
     status, _, err = cli("enable", program, "app:text", "--dry-run")
     assert (status, "$CC" in err) == (2, True)
@@ -322,7 +319,6 @@ def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flags", ["-march=haswell", "-fcf-protection=full -fno-inline", "-fno-omit-frame-pointer"])
 def test_the_flags_in_cc_do_not_reach_the_added_code(flags, tmp_path, monkeypatch):
     program, log = forms(tmp_path, "x86_64"), tmp_path / "log"
-    monkeypatch.setattr(support, "_compiled", support._compiled.__wrapped__)
     assert cli("enable", program, "app:text", "-o", tmp_path / "plain")[0] == 0
     wrapper = tmp_path / "wrapper"
     wrapper.write_text(f'#!/bin/sh\necho "$1" >> {log}\nexec "$@"\n')

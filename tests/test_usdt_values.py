@@ -55,7 +55,6 @@ def test_a_wide_operand_is_unknown_and_named_once(isa, tmp_path):
     assert markpatch.enable(program, "app:ev=id=%d x=%8.2f next=%d", dry_run=True).edits == ()
 
 
-@pytest.mark.usefixtures("runtime_cache")
 @pytest.mark.parametrize(("format", "text"), [("", "41 ? 42"), ("=%3$d %2$g %1$d", "42 ? 41")])
 def test_an_unknown_operand_is_null_in_a_trace(format, text, tmp_path):
     assert traced(probed(tmp_path, UNKNOWN), f"app:ev{format}")[0] == ([41, None, 42], text)
@@ -186,7 +185,6 @@ def test_a_string_is_read_only_as_far_as_its_length(isa, length, tmp_path):
     assert printed(program, "app:first=%2$.4s %1$.2lx", isa=isa) == ["abcd 04"]
 
 
-@pytest.mark.usefixtures("runtime_cache")
 def test_strings_with_lengths_in_a_trace(tmp_path):
     events = traced(probed(tmp_path, LENGTHS, "-DLENGTH=int"), "app:ev=%1$.*2$s", "app:first=%2$.1s")
     assert [args for args, _ in events] == [[None, "a"], ["abc", 3], [None, 5], ["", 0], [None, 2], ["ends", -1]]

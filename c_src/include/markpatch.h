@@ -16,9 +16,11 @@
 #define MARKPATCH_H
 
 #if !defined(MARK_DISABLE) && defined(__GNUC__) && defined(__linux__) && defined(__ELF__) && \
-    __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ &&                                             \
-    (((defined(__x86_64__) || defined(__aarch64__)) && defined(__LP64__)) ||                 \
-     defined(__i386__) || (defined(__arm__) && __ARM_ARCH >= 7))
+    __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+#include "markpatch/arch.h"
+#endif
+
+#if !defined(MARK_DISABLE) && defined(MARK__ARCH_HEADER)
 #define MARK_ENABLED 1
 #else
 #define MARK_ENABLED 0
@@ -39,7 +41,6 @@
 #define MARK__FIRST(first, ...) first
 
 #include "markpatch/abi.h"
-#include "markpatch/arch.h"
 #include "markpatch/module.h"
 #include "markpatch/site.h"
 

@@ -5,24 +5,24 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 
+#include "../shared/machine.h"
 #include "registry.h"
 
-/* The flag that the dynamic loader adds to a module built with BTI, and that mprotect would drop. */
+/* The flag that the dynamic loader adds to a module built with landing pads, and that mprotect would drop. */
 static int guard_flag(const struct markpatch_loaded *loaded)
 {
-#ifdef __aarch64__
-    enum { property_segment = 0x6474e553, header_words = 4, has_bti = 1 << 17, protect_bti = 0x10 };
-    const uint32_t features = 0xc0000000;
+#ifdef MACHINE_GUARD_PROTECTION
+    enum { property_segment = 0x6474e553, header_words = 4 };
 
     for (unsigned index = 0; index < loaded->segment_count; index++) {
         const struct markpatch_segment *segment = &loaded->segments[index];
         const uint32_t *words = (const uint32_t *)(loaded->bias + segment->address);
 
-        if (segment->type != property_segment || !(getauxval(AT_HWCAP2) & has_bti))
+        if (segment->type != property_segment || !(getauxval(AT_HWCAP2) & MACHINE_GUARD_HWCAP2))
             continue;
         for (size_t at = header_words; at + 3 <= segment->size / 4; at += 2 + ((size_t)words[at + 1] + 7) / 8 * 2)
-            if (words[at] == features)
-                return words[at + 2] & 1 ? protect_bti : 0;
+            if (words[at] == MACHINE_GUARD_PROPERTY)
+                return words[at + 2] & 1 ? MACHINE_GUARD_PROTECTION : 0;
     }
 #else
     (void)loaded;

@@ -9,7 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include <markpatch/notes.h>
+#include <markpatch/duties.h>
 
 #include "internal.h"
 

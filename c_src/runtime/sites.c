@@ -3,66 +3,27 @@
 #include <errno.h>
 #include <string.h>
 
+#include "../shared/machine.h"
 #include "registry.h"
 
-/* The part of an instruction that switches. */
+/* What the part of an instruction that switches holds. */
 struct forms {
     uintptr_t address;
     size_t size;
     uint32_t off, on; /* 0 for a branch that cannot reach */
 };
 
-#if defined(__x86_64__) || defined(__i386__)
-
 static bool find_forms(const struct markpatch_record *record, struct forms *forms)
 {
-    uintptr_t code = MARKPATCH_FOLLOW(uintptr_t, record->code);
-    int32_t distance;
+    bool skips = record->kind == MARKPATCH_SKIP;
+    uintptr_t target = skips ? MARKPATCH_FOLLOW(uintptr_t, record->detail) : MARKPATCH_FOLLOW(uintptr_t, record->target);
+    struct site_forms site;
 
-    if (record->kind != MARKPATCH_NOP || record->width != 5)
+    if (!machine_site_forms(MARKPATCH_FOLLOW(uintptr_t, record->code), record->width, target, &site))
         return false;
-    memcpy(&distance, (void *)(code + 1), sizeof distance);
-    *forms = (struct forms){code, 1, 0xa9, 0xe9};
-    return code + 5 + (uintptr_t)distance == MARKPATCH_FOLLOW(uintptr_t, record->target);
+    *forms = (struct forms){site.address, site.size, skips ? site.branch : site.idle, skips ? site.idle : site.branch};
+    return !skips || (site.branch && site.size == record->width);
 }
-
-#else
-
-struct encoding {
-    uint32_t nop, branch;
-    unsigned bits, ahead; /* of the branch's field; how far pc reads past the instruction */
-};
-
-static uint32_t branch(const struct encoding *encoding, unsigned width, uintptr_t source, uintptr_t target)
-{
-    intptr_t steps = (intptr_t)(target - source - encoding->ahead) / (intptr_t)width;
-    intptr_t reach = (intptr_t)1 << (encoding->bits - 1);
-
-    return steps < -reach || steps >= reach ? 0 : encoding->branch | (uint32_t)(steps & (2 * reach - 1));
-}
-
-static bool find_forms(const struct markpatch_record *record, struct forms *forms)
-{
-#ifdef __aarch64__
-    static const struct encoding wide = {0xd503201f, 0x14000000, 26, 0};
-    const struct encoding *encoding = record->width == 4 ? &wide : NULL;
-#else
-    static const struct encoding arm = {0xe320f000, 0xea000000, 24, 8}, thumb = {0xbf00, 0xe000, 11, 4};
-    const struct encoding *encoding = record->width == 4 ? &arm : record->width == 2 ? &thumb : NULL;
-#endif
-    uintptr_t code = MARKPATCH_FOLLOW(uintptr_t, record->code) & ~(uintptr_t)1;
-
-    if (!encoding || code % record->width)
-        return false;
-    *forms = (struct forms){code, record->width, encoding->nop, encoding->nop};
-    if (record->kind == MARKPATCH_SKIP)
-        forms->off = branch(encoding, record->width, code, MARKPATCH_FOLLOW(uintptr_t, record->detail) & ~(uintptr_t)1);
-    else
-        forms->on = branch(encoding, record->width, code, MARKPATCH_FOLLOW(uintptr_t, record->target) & ~(uintptr_t)1);
-    return forms->off != 0;
-}
-
-#endif
 
 static int read_instruction(const struct markpatch_record *record)
 {

@@ -22,10 +22,10 @@ static uint64_t monotonic_ns(void)
 /* Returns how many ticks the reading took, which bounds its error. */
 static uint64_t read_both(struct trace_anchor *anchor)
 {
-    uint64_t before = trace_ticks(), taken;
+    uint64_t before = machine_ticks(), taken;
 
     anchor->ns = monotonic_ns();
-    taken = trace_ticks() - before;
+    taken = machine_ticks() - before;
     anchor->ticks = before + taken / 2;
     return taken;
 }
@@ -43,6 +43,7 @@ static struct trace_anchor best_reading(void)
     return best;
 }
 
+/* The kernel uses the counter only if all CPUs agree on it. */
 static bool counter_is_sound(void)
 {
     char name[32] = "";
@@ -51,7 +52,7 @@ static bool counter_is_sound(void)
 
     if (descriptor < 0)
         return false;
-    sound = read(descriptor, name, sizeof name - 1) > 0 && strcmp(name, TRACE_CLOCKSOURCE) == 0;
+    sound = read(descriptor, name, sizeof name - 1) > 0 && strcmp(name, MACHINE_CLOCKSOURCE) == 0;
     close(descriptor);
     return sound;
 }

@@ -1,6 +1,7 @@
 /* Reads a printf format for the types of its arguments. markpatch/tracing/formats.py must agree with it. */
 #include <string.h>
 
+#include "../shared/conversion.h"
 #include "trace.h"
 
 struct parser {
@@ -9,34 +10,6 @@ struct parser {
     unsigned errnos;
     bool numbered, unnumbered;
 };
-
-static unsigned number(struct parser *parser)
-{
-    unsigned value = 0;
-
-    for (; *parser->at >= '0' && *parser->at <= '9'; parser->at++)
-        if (value <= TRACE_MAX_STRING)
-            value = value * 10 + (unsigned)(*parser->at - '0');
-    return value;
-}
-
-/* The N of `N$`, or 0. */
-static unsigned position(struct parser *parser)
-{
-    const char *start = parser->at;
-    unsigned value = number(parser);
-
-    parser->at = value && *parser->at == '$' ? parser->at + 1 : start;
-    return parser->at == start ? 0 : value;
-}
-
-static bool skip(struct parser *parser, char character)
-{
-    if (*parser->at != character)
-        return false;
-    parser->at++;
-    return true;
-}
 
 /* Returns the value's index, or -1. */
 static int take(struct parser *parser, unsigned place, enum value_type type)
@@ -56,25 +29,14 @@ static int take(struct parser *parser, unsigned place, enum value_type type)
     return (int)index;
 }
 
-/* `ll` is read as q, and `hh` as h. */
-static char length(struct parser *parser)
+static enum value_type type_of(const struct conversion *conversion)
 {
-    if (skip(parser, 'l'))
-        return skip(parser, 'l') ? 'q' : 'l';
-    if (skip(parser, 'h')) {
-        skip(parser, 'h');
-        return 'h';
-    }
-    return *parser->at && strchr("qLjzZt", *parser->at) ? *parser->at++ : 0;
-}
+    char size = conversion->length, letter = conversion->letter;
 
-static enum value_type type_of(char size, char letter)
-{
-    enum value_type narrow = letter == 'd' || letter == 'i' || letter == 'c' ? INT32 : UINT32;
-    enum value_type word = sizeof(long) == 8 ? INT64 : narrow;
-
-    if (strchr("diouxXbB", letter))
-        return !size || size == 'h' ? narrow : strchr("qLj", size) ? INT64 : word;
+    if (!letter)
+        return UNKNOWN;
+    if (strchr("diouxXbB", letter) || (letter == 'p' && !size))
+        return integer_size(conversion) == 8 ? INT64 : letter == 'd' || letter == 'i' ? INT32 : UINT32;
     if (strchr("aAeEfFgG", letter))
         return !size || size == 'l' ? DOUBLE : size == 'L' || size == 'q' ? LONG_DOUBLE : UNKNOWN;
     if (size == 'l')
@@ -83,36 +45,27 @@ static enum value_type type_of(char size, char letter)
         return UNKNOWN;
     if (letter == 'c' || letter == 'C')
         return INT32;
-    return letter == 's' ? STRING : letter == 'S' ? WIDE_STRING : letter == 'p' ? word : UNKNOWN;
+    return letter == 's' ? STRING : letter == 'S' ? WIDE_STRING : UNKNOWN;
 }
 
-static bool conversion(struct parser *parser, bool by_position)
+static bool take_arguments(struct parser *parser, const struct conversion *conversion, bool by_position)
 {
     struct trace_plan *plan = parser->plan;
-    unsigned place = position(parser), limit = TRACE_MAX_STRING;
+    struct amount width = conversion->width, precision = conversion->precision;
+    unsigned limit = precision.kind == AMOUNT_NONE ? TRACE_MAX_STRING : 0;
     int star = -1, index;
-    char size, letter;
 
-    parser->at += strspn(parser->at, "-+ #0'I");
-    if (!skip(parser, '*'))
-        number(parser);
-    else if (take(parser, position(parser), INT32) < 0)
+    if (width.kind == AMOUNT_STAR && take(parser, width.number, INT32) < 0)
         return false;
-    if (skip(parser, '.')) {
-        limit = 0;
-        if (!skip(parser, '*'))
-            limit = number(parser);
-        else if ((star = take(parser, position(parser), INT32)) < 0)
-            return false;
-    }
-    size = length(parser);
-    if (!(letter = *parser->at++))
+    if (precision.kind == AMOUNT_STAR && (star = take(parser, precision.number, INT32)) < 0)
         return false;
-    if (letter == 'm') {
+    if (precision.kind == AMOUNT_FIXED)
+        limit = precision.number;
+    if (conversion->letter == 'm') {
         parser->errnos += by_position;
-        return !size && !place && (by_position || take(parser, 0, ERRNO) >= 0);
+        return !conversion->length && !conversion->position && (by_position || take(parser, 0, ERRNO) >= 0);
     }
-    if ((index = take(parser, place, type_of(size, letter))) < 0)
+    if ((index = take(parser, conversion->position, type_of(conversion))) < 0)
         return false;
     if (plan->types[index] >= STRING) {
         plan->has_strings = true;
@@ -127,8 +80,11 @@ static bool conversion(struct parser *parser, bool by_position)
 static bool parse(struct parser *parser, bool by_position)
 {
     while ((parser->at = strchr(parser->at, '%'))) {
-        parser->at++;
-        if (!skip(parser, '%') && !conversion(parser, by_position))
+        bool is_percent = parser->at[1] == '%';
+        struct conversion conversion;
+
+        parser->at = read_conversion(parser->at + 1, &conversion);
+        if (!is_percent && !take_arguments(parser, &conversion, by_position))
             return false;
     }
     return true;

@@ -1,13 +1,17 @@
 """audit"""
 
+import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from markpatch import __version__
 from markpatch.api import PathLike
+from markpatch.api.sources import line_table
 from markpatch.checks.documents import sarif_document
 from markpatch.checks.findings import RULES, Finding
 from markpatch.checks.running import audit_file
+from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_all
 from markpatch.errors import MarkpatchError
 from markpatch.progress import tracked
@@ -19,11 +23,17 @@ def audit(*paths: PathLike, ignore: Iterable[str] = ()) -> list[Finding]:
     for rule in sorted(ignored - RULES.keys()):
         raise MarkpatchError(f"there is no rule '{rule}'; the rules are {', '.join(RULES)}")
     files = (elf for path in tracked(paths, "auditing") for elf in open_all(os.fspath(path)))
-    return [finding for elf in files for finding in audit_file(elf) if finding.rule not in ignored]
+    return [finding for elf in files for finding in _with_lines(elf, audit_file(elf)) if finding.rule not in ignored]
+
+
+def _with_lines(elf: ElfFile, findings: list[Finding]) -> Iterator[Finding]:
+    """With the source lines that no table gave, from debug information."""
+    lines = line_table(elf) if any(finding.file is None for finding in findings) else None
+    for finding in findings:
+        found = lines.find(finding.address) if lines and finding.file is None and finding.address is not None else None
+        yield dataclasses.replace(finding, file=found.file, line=found.line) if found else finding
 
 
 def sarif(findings: Iterable[Finding]) -> dict[str, Any]:
     """What `markpatch audit --sarif` prints: SARIF 2.1.0."""
-    from markpatch import __version__
-
     return sarif_document(findings, __version__)

@@ -1,17 +1,20 @@
 """fence"""
 
+import functools
 import os
 from collections.abc import Iterable
 
 from markpatch.api import PathLike
+from markpatch.api.files import file_target
 from markpatch.checks.findings import Finding
 from markpatch.checks.running import audit_file
 from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
+from markpatch.markers import find_markers
 from markpatch.model import Outcome
-from markpatch.rewrite.output import Source, choose_destination, write_copy
-from markpatch.sites import find_markers
+from markpatch.patching.fences import FencePlan
+from markpatch.patching.target import Patch
 
 
 def fence(
@@ -26,12 +29,9 @@ def fence(
 
     With `before`, insert a full barrier before each of those instructions instead.
     """
-    from markpatch.rewrite.fences import FencePlan
-    from markpatch.rewrite.verification import check_extended
-
     where = os.fspath(path)
-    destination = choose_destination(where, output, in_place, dry_run)
-    elf, status = open_linked(where)
+    target = file_target(where, output, in_place, dry_run)
+    elf = target.elf
     addresses = [before] if isinstance(before, int) else list(before)
     findings = [] if addresses else audit_file(elf)
     faults = _unordered(findings)
@@ -43,27 +43,18 @@ def fence(
     plan.repair(fault.repair for fault in faults if fault.repair)
     for address in addresses:
         plan.full_barrier(elf.code_address(address))
-    edits = plan.edits()
-
-    def check(temporary: str) -> None:
-        if plan.extension:
-            check_extended(elf, temporary)
-        if faults and (left := _unordered(audit_file(_reopened(where, temporary)))):
-            raise RefusedError(f"{where}: the repaired file still fails the audit: {left[0].message}")
-
+    if faults:
+        target.checks.append(functools.partial(_check_repaired, where))
+    committed = target.commit([Patch(elf, plan.steps(target))])
     notices = [f"{where}: not repaired: {f.message}" for f in findings if f.rule in ("undecided", "restore-saved")]
-    all_edits = plan.extension.edits(edits) if plan.extension else edits
-    if plan.extension:
-        notices += plan.extension.notices
-    if destination is not None:
-        notices += write_copy(Source(where, elf.data, status), all_edits, destination, check)
     repaired = tuple(sorted({fault.marker for fault in faults if fault.marker}))
-    return Outcome(repaired, tuple(edits + plan.additions), tuple(notices), repaired)
+    return Outcome(repaired, tuple(committed.edits), tuple(notices + committed.notices), repaired)
 
 
 def _unordered(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.rule.endswith("-unordered")]
 
 
-def _reopened(name: str, temporary: str) -> ElfFile:
-    return ElfFile(name, open_linked(temporary)[0].data)
+def _check_repaired(name: str, temporary: str) -> None:
+    if left := _unordered(audit_file(ElfFile(name, open_linked(temporary)[0].data))):
+        raise RefusedError(f"{name}: the repaired file still fails the audit: {left[0].message}")

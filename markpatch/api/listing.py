@@ -3,14 +3,15 @@
 import os
 
 from markpatch.api import PathLike
+from markpatch.api.sources import with_sources
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
+from markpatch.markers import find_markers, why_no_markers
+from markpatch.markers.origins import defined_functions
+from markpatch.markers.table import read_table
+from markpatch.markers.usdt import read_usdt
 from markpatch.model import Listing
 from markpatch.progress import tracked
-from markpatch.sites import find_markers, why_no_markers, with_lines
-from markpatch.sites.origins import defined_functions, with_origins
-from markpatch.sites.table import read_table
-from markpatch.sites.usdt import read_usdt
 
 
 def list_markers(*paths: PathLike, origins: bool = True) -> list[Listing]:
@@ -22,8 +23,9 @@ def list_markers(*paths: PathLike, origins: bool = True) -> list[Listing]:
 
 
 def listing_of(image: Image, origins: bool = True) -> Listing:
+    """The same for one file or loaded module."""
     table, notes = read_table(image), read_usdt(image)
-    markers = tuple(with_lines(image, marker) for marker in find_markers(image, table, notes))
+    markers = tuple(with_sources(image, find_markers(image, table, notes), origins))
     notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
     if table.unreadable:
         notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")
@@ -31,4 +33,4 @@ def listing_of(image: Image, origins: bool = True) -> Listing:
         notices.append(f"{image.path}: {len(notes.unreadable)} damaged USDT notes are left out")
     if not origins or not markers:
         return Listing(image.path, markers, tuple(notices))
-    return Listing(image.path, with_origins(image, markers), tuple(notices), defined_functions(image, markers))
+    return Listing(image.path, markers, tuple(notices), defined_functions(image, markers))

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from markpatch.api import PathLike
-from markpatch.api.runtime import build_runtime
 from markpatch.errors import BadFileError
 from markpatch.live.launch import Launch, prepare
 
@@ -21,7 +20,7 @@ def prepare_run(
 ) -> Launch:
     """All that `run` does before it starts the command, for callers that start it themselves."""
     base = os.environ if env is None else env
-    return prepare(_listed(command), _listed(enable), _listed(load), build_runtime, cc, base, control=control)
+    return prepare(_listed(command), _listed(enable), _listed(load), cc, base, control=control)
 
 
 def run(

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from markpatch.api import PathLike
+from markpatch.api.sources import with_sources
+from markpatch.arch.code import disassemble
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
+from markpatch.markers import find_markers, why_no_markers
+from markpatch.markers.describe import describe_pointer
+from markpatch.markers.selection import select
 from markpatch.model import IsaName, Marker, Site, Slots
-from markpatch.sites import find_markers, select, why_no_markers, with_lines
-from markpatch.sites.describe import describe_pointer
 
 _SITE_LINES, _PATH_LINES = 6, 16
 
@@ -48,10 +51,15 @@ class MarkerView:
 def show(path: PathLike, *patterns: str) -> list[MarkerView]:
     """The slots and the annotated code of the markers that match."""
     where = os.fspath(path)
-    found = [(image, marker) for image in open_all(where) for marker in find_markers(image)]
-    why_none = "" if found else next((why_no_markers(image) for image in open_all(where)), "it is empty")
-    names = {marker.name for marker in select(where, [marker for _, marker in found], patterns, why_none)}
-    return [_view(image, with_lines(image, marker)) for image, marker in found if marker.name in names]
+    found = {image: find_markers(image) for image in open_all(where)}
+    everything = [marker for markers in found.values() for marker in markers]
+    why_none = "" if everything else next(map(why_no_markers, found), "it is empty")
+    names = {marker.name for marker in select(where, everything, patterns, why_none)}
+    views = []
+    for image, markers in found.items():
+        chosen = with_sources(image, [marker for marker in markers if marker.name in names])
+        views += [_view(image, marker) for marker in chosen]
+    return views
 
 
 def _view(image: Image, marker: Marker) -> MarkerView:
@@ -89,8 +97,6 @@ def _site_view(image: Image, site: Site) -> SiteView:
 def _code(
     image: Image, isa: IsaName, address: int, count: int, notes: dict[int, list[str]], shown: set[int]
 ) -> Iterator[CodeLine]:
-    from markpatch.arch.disassembly import disassemble
-
     function = image.symbols.function_at(address)
     while count > 0 and address not in shown and (function is None or address < function.end):
         is_data = image.symbols.mapping_at(address) == "d"

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 
 from markpatch.api import PathLike
 from markpatch.api.running import cannot_start
-from markpatch.api.runtime import build_runtime
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.live import channel, launch
 from markpatch.model import Marker
@@ -58,7 +57,7 @@ def _check_formats(markers: Sequence[Marker]) -> None:
 
 
 def _start(session: Trace, command: list[str], patterns: Sequence[str], cc: str | None, env: Mapping[str, str]) -> None:
-    prepared = launch.prepare(command, patterns, (), build_runtime, cc, env, enable=False)
+    prepared = launch.prepare(command, patterns, (), cc, env, enable=False)
     _check_formats(prepared.markers)
     try:
         session.start(prepared)

@@ -1,9 +1,31 @@
-"""The instruction sets. All use of capstone and keystone is in this package."""
+"""The registry of architectures. All that markpatch knows of one is in its folder (docs/architecture.md).
 
-from markpatch.arch.aarch64 import AArch64
-from markpatch.arch.arm import Arm, Thumb
-from markpatch.arch.isa import Isa
-from markpatch.arch.x86 import X86
+This module gives what `list` needs, and imports no disassembler. `markpatch.arch.code` gives the
+decoders, encoders and stubs of the same architectures.
+"""
+
+import os
+import re
+
+from markpatch.arch.aarch64 import AARCH64
+from markpatch.arch.arm import ARM
+from markpatch.arch.interface import Architecture, InstructionSet
+from markpatch.arch.x86 import I386, X86_64
 from markpatch.model import IsaName
 
-ISAS: dict[IsaName, Isa] = {isa.name: isa for isa in (X86(8), X86(4), AArch64(), Arm(), Thumb())}
+ARCHITECTURES: tuple[Architecture, ...] = (X86_64, I386, AARCH64, ARM)
+
+ISAS: dict[IsaName, InstructionSet] = {
+    isa.name: isa for architecture in ARCHITECTURES for isa in architecture.instruction_sets
+}
+
+
+def architecture_of(machine: int, word: int) -> Architecture | None:
+    """The one that an ELF header's machine and word size stand for, if it is supported."""
+    return next((it for it in ARCHITECTURES if (it.machine, it.word) == (machine, word)), None)
+
+
+def architecture_of_host(machine: str | None = None) -> Architecture | None:
+    """The one that `uname -m` gives this name, if it is supported. The default is the running kernel's."""
+    name = machine or os.uname().machine
+    return next((it for it in ARCHITECTURES if re.fullmatch(it.toolchain.host_names, name)), None)

@@ -49,7 +49,7 @@ class Trait(enum.IntFlag):
     NONE = 0
     ORDERS_LOADS = enum.auto()  # a barrier between earlier and later loads, as other cores see them
     ORDERS_STORES = enum.auto()
-    SYNCHRONISES = enum.auto()  # isb
+    SYNCHRONISES = enum.auto()  # no later instruction starts before it has ended
     ACQUIRE = enum.auto()
     WEAK_ACQUIRE = enum.auto()  # ldapr: not ordered after an earlier release
     RELEASE = enum.auto()
@@ -59,7 +59,7 @@ class Trait(enum.IntFlag):
     SYSTEM_CALL = enum.auto()
     PADDING = enum.auto()
     LANDING_PAD = enum.auto()
-    INTERWORKS = enum.auto()  # bit 0 of the target chooses between Arm and Thumb
+    CHANGES_MODE = enum.auto()  # it may change modes: a direct one does, and bit 0 of any other target chooses
     UNTRACKED = enum.auto()  # an indirect jump that needs no landing pad
     TAKES_CALL_PAD = enum.auto()  # an indirect jump that may land where a call would
     FULL_BARRIER = ORDERS_LOADS | ORDERS_STORES

@@ -3,14 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from markpatch.arch.code import lift
+from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.checks.findings import Finding, Reporter
 from markpatch.elf.file import ElfFile
+from markpatch.markers.table import MarkerTable
+from markpatch.markers.usdt import UsdtNotes
 from markpatch.model import Marker, Site, Slots
-from markpatch.sites.table import Table
-from markpatch.sites.usdt import Notes
 
 
-def declared_findings(elf: ElfFile, table: Table, notes: Notes, markers: Sequence[Marker]) -> Iterator[Finding]:
+def declared_findings(
+    elf: ElfFile, table: MarkerTable, notes: UsdtNotes, markers: Sequence[Marker]
+) -> Iterator[Finding]:
     report = Reporter(elf)
     described = {marker.name for marker in table.markers}
     probed = {site.address for marker in markers if marker.layout == "usdt" for site in marker.sites}
@@ -42,8 +46,6 @@ def slots_missing(report: Reporter, marker: Marker) -> Iterator[Finding]:
 def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Finding]:
     for site in marker.sites:
         if site.damage:
-            from markpatch.arch.lifting import LOOKAHEAD, lift
-
             at = site.image_address or site.address
             code = lift(site.isa, elf.read_up_to(at, LOOKAHEAD), site.address)[:1]
             yield report(
@@ -51,7 +53,7 @@ def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Fin
             )
 
 
-def lost_records(report: Reporter, table: Table, notes: Notes) -> Iterator[Finding]:
+def lost_records(report: Reporter, table: MarkerTable, notes: UsdtNotes) -> Iterator[Finding]:
     for name, address in [(name, record.code) for name, record in table.discarded] + notes.discarded:
         yield report(
             "site-corrupt",

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from markpatch.arch.neutral import Instruction
 from markpatch.elf.image import Image
 from markpatch.model import IsaName, Site
 from markpatch.names import function_name
-
-if TYPE_CHECKING:
-    from markpatch.arch.neutral import Instruction
 
 Severity = Literal["error", "warning", "note"]
 
@@ -163,7 +161,7 @@ class Reporter:
         marker: str | None,
         where: Site | int | None,
         message: str,
-        instructions: Iterable["Instruction"] = (),
+        instructions: Iterable[Instruction] = (),
         *,
         severity: Severity | None = None,
         consequence: str | None = None,
@@ -173,8 +171,6 @@ class Reporter:
         image, standard = self._image, RULES[rule]
         address = where.address if isinstance(where, Site) else where
         source = (where.file, where.line) if isinstance(where, Site) and where.file else None
-        if source is None and address is not None:
-            source = image.source_line(address)
         holder = image.symbols.function_at(where) if isinstance(where, int) else None
         function = where.function if isinstance(where, Site) else function_name(holder.name if holder else None)
         evidence = tuple(dict.fromkeys(Evidence(instruction.address, instruction.text) for instruction in instructions))

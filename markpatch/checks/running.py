@@ -5,14 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from markpatch.arch import ISAS
+from markpatch.checks import placement
 from markpatch.checks.declared import declared_findings
 from markpatch.checks.findings import Finding, Reporter
+from markpatch.checks.readers import reader_unordered
+from markpatch.checks.shortcut import is_plainly_sound
+from markpatch.checks.sites import sites_in_code
+from markpatch.checks.targets import bad_targets
+from markpatch.checks.writers import writer_findings
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.loaders import touches_slots
+from markpatch.flow.program import Program, Routine
+from markpatch.markers import find_markers
+from markpatch.markers.table import read_table
+from markpatch.markers.usdt import read_usdt
 from markpatch.model import Marker
-from markpatch.sites import find_markers
-from markpatch.sites.table import read_table
-from markpatch.sites.usdt import read_usdt
 
 
 def audit_file(elf: ElfFile) -> list[Finding]:
@@ -45,16 +54,6 @@ def _may_be_loader(elf: ElfFile) -> bool:
 
 
 def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]:
-    from markpatch.checks import placement
-    from markpatch.checks.readers import reader_unordered
-    from markpatch.checks.shortcut import is_plainly_sound
-    from markpatch.checks.sites import sites_in_code
-    from markpatch.checks.targets import bad_targets
-    from markpatch.checks.writers import writer_findings
-    from markpatch.flow.knowledge import Knowledge
-    from markpatch.flow.loaders import touches_slots
-    from markpatch.flow.program import Program, Routine
-
     knowledge = Knowledge(Program(elf), markers)
     described = {marker.name for marker in markers if marker.controls}
     for marker in markers:

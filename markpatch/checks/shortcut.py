@@ -3,7 +3,7 @@
 from markpatch.arch.neutral import Transfer
 from markpatch.flow.evaluation import Evaluator
 from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.values import UNKNOWN, State, numbers
+from markpatch.flow.values import UNKNOWN, Values, numbers
 from markpatch.model import Branch, Marker, Site
 from markpatch.names import whole_name
 
@@ -22,7 +22,7 @@ def _leads_to_marker(knowledge: Knowledge, marker: Marker, site: Site) -> bool:
     holder = knowledge.elf.symbols.function_at(address)
     if site.symbol and whole_name(site.symbol) != (holder and whole_name(holder.name or "")):
         return False
-    state: State = {}
+    state: Values = {}
     for _ in range(_FIRST_STEPS):
         instruction = knowledge.program.instruction(site.isa, address)
         if instruction is None or instruction.transfer is not Transfer.NEXT:

@@ -13,9 +13,9 @@ from markpatch.flow.graph import Graph, Node
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.values import Slot
+from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Marker, Pointer, Site, Slots, State
 from markpatch.progress import tracked
-from markpatch.sites.slots import slot_targets
 
 _NEAR = 48  # instructions
 

@@ -55,26 +55,29 @@ def _outside(it: SiteInCode, address: int) -> str | None:
 
 def _wrong_mode(it: SiteInCode, pointer: int) -> str | None:
     elf, mode = it.knowledge.elf, it.site.isa
-    if mode not in ("arm", "thumb"):
+    architecture = elf.architecture
+    if not architecture.mode_mask:
         return None
-    if elf.symbols.mapping_at(pointer & ~1) in ("a", "t"):
-        mode = elf.isa_at(pointer & ~1)
+    mode = architecture.mappings.get(elf.symbols.mapping_at(elf.code_address(pointer)) or "", mode)
     for node in it.dispatches:
         jump, arrives_in = it.graph.instructions[node], {it.site.isa}
-        if jump.traits & Trait.INTERWORKS and it.over:
+        if jump.traits & Trait.CHANGES_MODE and it.over:
             ways = [a for a in it.graph.facts[node].target if isinstance(a.value, Read) and a.value.slot == it.over]
-            arrives_in = {"thumb" if pointer & 1 or way.kind is Kind.THUMB_CONTENT else "arm" for way in ways}
+            pointers = {pointer | (way.kind is Kind.CONTENT_WITH_MODE_BIT) for way in ways}
+            arrives_in = {architecture.isa_of_pointer(taken).name for taken in pointers}
         if arrives_in - {mode}:
             return f"is {mode.capitalize()} code, but the jump enters it in the other mode"
     return None
 
 
 def _no_landing_pad(it: SiteInCode, address: int) -> str | None:
-    elf, isa = it.knowledge.elf, ISAS[it.site.isa]
-    for jump in it.code(it.dispatches) if elf.needs_landing_pads and it.over else ():
-        pads = isa.jump_pads + (isa.call_pads if jump.traits & Trait.TAKES_CALL_PAD else ())
-        if not jump.traits & Trait.UNTRACKED and elf.read_up_to(address, 4) not in pads:
-            return f"has no landing pad, and the file is marked for {'BTI' if isa.name == 'aarch64' else 'IBT'}"
+    elf, pads = it.knowledge.elf, it.knowledge.elf.architecture.landing_pads
+    if pads is None or not elf.needs_landing_pads or not it.over:
+        return None
+    for jump in it.code(it.dispatches):
+        allowed = pads.for_jumps + (pads.for_calls if jump.traits & Trait.TAKES_CALL_PAD else ())
+        if not jump.traits & Trait.UNTRACKED and elf.read_up_to(address, 4) not in allowed:
+            return f"has no landing pad, and the file is marked for {pads.name}"
     return None
 
 

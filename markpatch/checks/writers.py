@@ -13,8 +13,8 @@ from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.loaders import find_loaders, slot_names
 from markpatch.flow.program import Routine
 from markpatch.flow.values import Atom, Kind, dependencies
+from markpatch.markers.convention import is_empty_function
 from markpatch.model import Import
-from markpatch.sites.convention import is_empty_function
 
 Intent = Literal["install", "remove", "inline"]
 
@@ -26,7 +26,7 @@ _HARM = {
 _SOURCE_FIX = "store through volatile pointers, {} first, then {} with a release store; a barrier cannot mend this"
 
 
-class _Store(NamedTuple):
+class _SlotWrite(NamedTuple):
     is_switch: bool  # to _jump_over, not to _call
     intent: Intent | None
 
@@ -73,12 +73,14 @@ def _apart(report: Reporter, marker: str, judges: list["_Judge"]) -> Iterator[Fi
                 return
 
 
-def _stores_by_marker(knowledge: Knowledge, graph: Graph) -> dict[str, dict[Node, set[_Store]]]:
-    found: dict[str, dict[Node, set[_Store]]] = defaultdict(lambda: defaultdict(set))
+def _stores_by_marker(knowledge: Knowledge, graph: Graph) -> dict[str, dict[Node, set[_SlotWrite]]]:
+    found: dict[str, dict[Node, set[_SlotWrite]]] = defaultdict(lambda: defaultdict(set))
     for node, facts in graph.facts.items():
         for access in facts.stores:
             if access.slot.role in ("jump_over", "call"):
-                found[access.slot.marker][node].add(_Store(access.slot.role == "jump_over", _intent(knowledge, access)))
+                found[access.slot.marker][node].add(
+                    _SlotWrite(access.slot.role == "jump_over", _intent(knowledge, access))
+                )
     return found
 
 
@@ -107,7 +109,7 @@ def _target_intent(knowledge: Knowledge, access: Access, atom: Atom) -> Intent |
     return intents.get(state)
 
 
-def _joint_intent(first: _Store, second: _Store) -> Intent | None:
+def _joint_intent(first: _SlotWrite, second: _SlotWrite) -> Intent | None:
     """What a store to each slot, in this order, does together; None if they are not one operation."""
     switch, probe = (first, second) if first.is_switch else (second, first)
     if switch.intent == "remove" and first.is_switch:
@@ -122,12 +124,12 @@ def _joint_intent(first: _Store, second: _Store) -> Intent | None:
 class _Judge:
     """The stores of one function to the slots of one marker."""
 
-    def __init__(self, graph: Graph, report: Reporter, marker: str, stores: dict[Node, set[_Store]]) -> None:
+    def __init__(self, graph: Graph, report: Reporter, marker: str, stores: dict[Node, set[_SlotWrite]]) -> None:
         self._graph, self._report, self._marker = graph, report, marker
         self.stores = stores
         self.paired: set[int] = set()
 
-    def each_store(self) -> Iterator[_Store]:
+    def each_store(self) -> Iterator[_SlotWrite]:
         return (store for stores in self.stores.values() for store in stores)
 
     def is_exposed(self, node: Node) -> bool:
@@ -146,7 +148,7 @@ class _Judge:
                 for first, verdict in self._earlier(node, store).verdicts.items():
                     yield from self._judge_pair(first, node, store, verdict)
 
-    def _earlier(self, node: Node, store: _Store) -> Earlier:
+    def _earlier(self, node: Node, store: _SlotWrite) -> Earlier:
         """The stores to the other slot that come just before. Those for the marker's other sites are passed over."""
 
         def is_first(other: Node) -> bool:
@@ -157,7 +159,7 @@ class _Judge:
 
         return look_back(self._graph, node, "stores", is_first, is_end)
 
-    def _judge_pair(self, first: Node, second: Node, store: _Store, verdict: Verdict) -> Iterator[Finding]:
+    def _judge_pair(self, first: Node, second: Node, store: _SlotWrite, verdict: Verdict) -> Iterator[Finding]:
         if len({earlier.is_switch for earlier in self.stores[first]}) == 2:
             return
         for earlier in self.stores[first]:
@@ -184,7 +186,7 @@ class _Judge:
                 repair = Repair("stores", first.address, second.address, code[1].isa, after_first=False)
                 yield self._report(f"{intent}-unordered", self._marker, second.address, message, code, repair=repair)
 
-    def _ends_an_operation(self, node: Node, store: _Store) -> bool:
+    def _ends_an_operation(self, node: Node, store: _SlotWrite) -> bool:
         """Whether this store has had its partner already, so that what follows begins something new."""
         earlier = self._earlier(node, store)
         partners = [

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import markpatch
 from markpatch.cli.terminal import Verbs, add_pid, location, print_json, print_table, quoted, say_all, styled
+from markpatch.markers import NO_MARKERS
 from markpatch.model import size_text
-from markpatch.sites import NO_MARKERS
 
 _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
 

@@ -1,6 +1,7 @@
 """Printing. Text from a binary passes through `printable` on its way out."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -43,8 +44,6 @@ def styled(text: str, style: str | None = None) -> str:
 
 
 def print_json(document: object) -> None:
-    import json
-
     print(json.dumps(document, indent=2))
 
 

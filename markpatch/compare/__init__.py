@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from markpatch.compare.moves import find_move
-from markpatch.compare.release import Release, Use
+from markpatch.compare.release import Release, SiteFacts
 from markpatch.model import Change
 
 
@@ -22,9 +22,9 @@ def compare(old: Release, new: Release) -> Iterator[Change]:
                 yield Change(name, "moved", *move)
 
 
-def _functions(uses: list[Use]) -> tuple[str, ...]:
+def _functions(uses: list[SiteFacts]) -> tuple[str, ...]:
     return tuple(sorted({use.written_in for use in uses if use.written_in}))
 
 
-def _types(uses: list[Use]) -> set[str]:
+def _types(uses: list[SiteFacts]) -> set[str]:
     return {use.type for use in uses if use.type is not None}

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from markpatch.compare.release import Release, Use
+from markpatch.compare.release import Release, SiteFacts
 from markpatch.names import bare_name
 
 _Line = tuple[str, int]
@@ -12,8 +12,8 @@ _Line = tuple[str, int]
 
 class _Side(NamedTuple):
     release: Release
-    uses: list[Use]
-    strays: list[Use]  # those in functions where the other side has none
+    uses: list[SiteFacts]
+    strays: list[SiteFacts]  # those in functions where the other side has none
 
 
 def find_move(name: str, old: Release, new: Release) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
@@ -32,29 +32,29 @@ def find_move(name: str, old: Release, new: Release) -> tuple[tuple[str, ...], t
     return _shown(before.strays), _shown(after.strays)
 
 
-def _shown(uses: Iterable[Use]) -> tuple[str, ...]:
+def _shown(uses: Iterable[SiteFacts]) -> tuple[str, ...]:
     return tuple(sorted({use.written_in for use in uses if use.written_in}))
 
 
-def _homes(uses: Iterable[Use]) -> set[str]:
+def _homes(uses: Iterable[SiteFacts]) -> set[str]:
     return {bare_name(use.written_in) for use in uses if use.written_in}
 
 
-def _enclosing(uses: Iterable[Use]) -> set[str]:
+def _enclosing(uses: Iterable[SiteFacts]) -> set[str]:
     """The functions that hold these sites, and all that were inlined on the way to them."""
     return {bare_name(name) for use in uses for name in (use.function, *(use.inlined_from or ())) if name}
 
 
-def _files(uses: Iterable[Use]) -> set[str]:
+def _files(uses: Iterable[SiteFacts]) -> set[str]:
     """Without directories, which depend on where the build ran."""
     return {posixpath.basename(use.file) for use in uses if use.file}
 
 
-def _lines(uses: Iterable[Use]) -> set[_Line]:
+def _lines(uses: Iterable[SiteFacts]) -> set[_Line]:
     return {(posixpath.basename(use.file), use.line) for use in uses if use.file and use.line}
 
 
-def _strays(uses: list[Use], others: list[Use], is_exact: bool) -> list[Use]:
+def _strays(uses: list[SiteFacts], others: list[SiteFacts], is_exact: bool) -> list[SiteFacts]:
     theirs = _homes(others) if is_exact else _enclosing(others)
     if is_exact:
         return [use for use in uses if not _homes([use]) & theirs]

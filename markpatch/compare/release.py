@@ -14,7 +14,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer",
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class SiteFacts:
     """What matters of a site. None means not known."""
 
     function: str | None
@@ -32,7 +32,7 @@ class Use:
 class Release:
     """The markers of all its files, by name."""
 
-    markers: dict[str, list[Use]] = field(default_factory=dict)
+    markers: dict[str, list[SiteFacts]] = field(default_factory=dict)
     symbols: dict[str, bool] | None = field(default_factory=dict)  # whether each function is local; None if unknown
 
     @functools.cached_property
@@ -59,7 +59,7 @@ def read_release(path: str, document: object, schema: int) -> Release:
             uses = release.markers.setdefault(marker.required("name", str), [])
             uses += [_use(marker, site) for site in marker.objects("sites")]
             if not marker.required("sites", list):
-                uses.append(Use(None, None, None, None, _format(marker)))
+                uses.append(SiteFacts(None, None, None, None, _format(marker)))
         if (functions := file.child("functions")) and release.symbols is not None:
             release.symbols |= dict.fromkeys(functions.strings("local") or (), True)
             release.symbols |= dict.fromkeys(functions.strings("global") or (), False)
@@ -68,12 +68,14 @@ def read_release(path: str, document: object, schema: int) -> Release:
     return release
 
 
-def _use(marker: "_Object", site: "_Object") -> Use:
+def _use(marker: "_Object", site: "_Object") -> SiteFacts:
     function = site.optional("function", str)
     if function and (function.startswith("_Z") or "(" not in function):  # another tool may have left it raw
         function = function_name(base_symbol(function))
     type_ = _format(site) or _format(marker) or _sizes(site)
-    return Use(function, site.strings("inlined_from"), site.optional("file", str), site.optional("line", int), type_)
+    return SiteFacts(
+        function, site.strings("inlined_from"), site.optional("file", str), site.optional("line", int), type_
+    )
 
 
 def _format(holder: "_Object") -> str | None:

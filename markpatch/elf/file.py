@@ -5,10 +5,9 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from markpatch.elf import added, headers
-from markpatch.elf.headers import Machine, Section
+from markpatch.elf.headers import Section
 from markpatch.elf.image import Image, Note, parse_notes
 from markpatch.elf.relocations import (
     DT_FLAGS_1,
@@ -17,7 +16,6 @@ from markpatch.elf.relocations import (
     DT_STRSZ,
     DT_STRTAB,
     DT_SYMTAB,
-    KINDS,
     DynamicRelocations,
     Relocation,
     read_dynamic,
@@ -25,9 +23,6 @@ from markpatch.elf.relocations import (
 from markpatch.elf.symbols import ENTRY, Locator, Symbol, SymbolTable
 from markpatch.errors import BadFileError
 from markpatch.model import Import, Pointer
-
-if TYPE_CHECKING:
-    from markpatch.elf.lines import LineTable
 
 Contents = bytes | mmap.mmap
 DEBUG_FILE = "it is a separate debug file, with no code in it; give the program or library that it belongs to"
@@ -58,7 +53,7 @@ class ElfFile(Image):
         self.path = path
         self.data = data
         self.header = headers.read_header(path, data[:64])
-        self.machine = Machine(self.header.machine)
+        self.architecture = self.header.architecture
         self.segments = headers.read_segments(path, self.header, self.bytes_at)
         self.sections = headers.read_sections(path, self.header, self.bytes_at)
         if self.is_debug_file:  # its program headers may still give the sizes that the program has
@@ -97,6 +92,11 @@ class ElfFile(Image):
     def section_named(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
 
+    def contents_named(self, name: str) -> bytes:
+        """Those of the first section of this name; empty if there is none."""
+        section = self.section_named(name)
+        return self.contents(section) if section else b""
+
     def offset_of(self, address: int, size: int = 1) -> int:
         """The file offset of bytes that the file must supply."""
         segment = self.segment_at(address)
@@ -121,6 +121,14 @@ class ElfFile(Image):
     def is_program(self) -> bool:
         """As opposed to a shared library."""
         return not self.is_position_independent or bool(self.dynamic.get(DT_FLAGS_1, 0) & _DF_1_PIE)
+
+    @property
+    def interpreter(self) -> str | None:
+        """The dynamic linker that the kernel starts for it."""
+        for segment in self.segments:
+            if segment.type == headers.PT_INTERP:
+                return os.fsdecode(self.bytes_at(segment.offset, segment.file_size).partition(b"\0")[0])
+        return None
 
     @functools.cached_property
     def dynamic(self) -> dict[int, int]:
@@ -157,7 +165,7 @@ class ElfFile(Image):
         return self.word_at(address) if relocation is None else self.resolve(relocation)
 
     def resolve(self, relocation: Relocation) -> Pointer:
-        kinds = KINDS[self.machine]
+        kinds = self.architecture.relocations
         addend = self.word_at(relocation.address) if relocation.addend is None else relocation.addend
         if relocation.type == kinds.relative:
             return addend % (1 << 8 * self.word)
@@ -198,13 +206,14 @@ class ElfFile(Image):
             return table
         tags = self.dynamic
         if not all(tag in tags for tag in (DT_SYMTAB, DT_STRTAB, DT_STRSZ)):
-            return SymbolTable(self.machine)
+            return SymbolTable(self.architecture)
         # With no section header to give its size, the table ends where the next one starts.
         start = tags[DT_SYMTAB]
-        following = (value for tag, value in tags.items() if value > start and tag in _TABLE_TAGS)
+        starts = [value for tag, value in tags.items() if tag in _TABLE_TAGS] + [at for at, _ in self.added_ranges]
+        following = (value for value in starts if value > start)
         size = min(following, default=start + ENTRY[self.word].size) - start
         names = self.read(tags[DT_STRTAB], tags[DT_STRSZ])
-        return SymbolTable(self.machine, self.read_up_to(start, size), names, path=self.path)
+        return SymbolTable(self.architecture, self.read_up_to(start, size), names, path=self.path)
 
     def _symbol_section(self, kind: int, locate: Locator | None = None) -> SymbolTable | None:
         section = next((section for section in self.sections if section.type == kind), None)
@@ -213,7 +222,7 @@ class ElfFile(Image):
         if section.link >= len(self.sections) or section.entry_size != ENTRY[self.word].size:
             raise self.corrupt(f"the header of symbol table {section.name} is invalid")
         names = self.contents(self.sections[section.link])
-        return SymbolTable(self.machine, self.contents(section), names, section.offset, locate, self.path)
+        return SymbolTable(self.architecture, self.contents(section), names, section.offset, locate, self.path)
 
     def section_notes(self, name: str) -> Iterator[Note]:
         """The notes in the sections of this name, with their file offsets."""
@@ -248,17 +257,6 @@ class ElfFile(Image):
         if not all(start <= end <= header.segment.file_size for start, end in rows):
             raise self.corrupt("its list of added code is out of bounds")
         return [(base + start, base + end) for start, end in rows]
-
-    @functools.cached_property
-    def _lines(self) -> "LineTable | None":
-        if not (self.section_named(".debug_line") or self.section_named(".zdebug_line")):
-            return None
-        from markpatch.elf.lines import LineTable
-
-        return LineTable(self.data)
-
-    def source_line(self, address: int) -> tuple[str, int] | None:
-        return self._lines.find(address) if self._lines else None
 
 
 # Dynamic tags whose values are the addresses of tables: hashes, strings, relocations, versions.

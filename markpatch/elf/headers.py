@@ -1,19 +1,21 @@
 """The ELF header and the two header tables, checked as they are read."""
 
-import enum
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from markpatch.arch import ARCHITECTURES, architecture_of
+from markpatch.arch.interface import Architecture
 from markpatch.errors import BadFileError
 
 ET_REL, ET_EXEC, ET_DYN = 1, 2, 3
-PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_TLS = 0, 1, 2, 3, 4, 7
-PT_GNU_EH_FRAME, PT_GNU_RELRO, PT_ARM_EXIDX = 0x6474E550, 0x6474E552, 0x70000001
-PT_GNU_PROPERTY = 0x6474E553
+PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR, PT_TLS = 0, 1, 2, 3, 4, 6, 7
+PT_GNU_EH_FRAME, PT_GNU_RELRO, PT_GNU_PROPERTY = 0x6474E550, 0x6474E552, 0x6474E553
 PF_X, PF_W, PF_R = 1, 2, 4
 SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_NOTE = 1, 2, 3, 4, 7
 SHT_NOBITS, SHT_REL, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 8, 9, 11, 18
+SHT_HASH, SHT_DYNAMIC, SHT_GNU_HASH = 5, 6, 0x6FFFFFF6
+SHT_GNU_VERDEF, SHT_GNU_VERNEED, SHT_GNU_VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_TLS = 1, 2, 4, 0x400
 SHN_LORESERVE, SHN_XINDEX = 0xFF00, 0xFFFF
 
@@ -21,18 +23,7 @@ MOST_SEGMENTS = 256
 LONGEST_STRING = 1 << 16
 _LONGEST_SECTION_NAME = 128  # the names that matter are short
 
-Reader = Callable[[int, int, str], bytes]  # (offset, size, what it is) to exactly that many bytes
-
-
-class Machine(enum.IntEnum):
-    I386 = 3
-    ARM = 40
-    X86_64 = 62
-    AARCH64 = 183
-
-    @property
-    def word(self) -> int:
-        return 8 if self in (Machine.X86_64, Machine.AARCH64) else 4
+FileReader = Callable[[int, int, str], bytes]  # (offset, size, what it is) to exactly that many bytes
 
 
 _OTHER_MACHINES = {8: "MIPS", 20: "PowerPC", 21: "PowerPC64", 22: "s390", 243: "RISC-V", 258: "LoongArch"}
@@ -53,6 +44,13 @@ class Header(NamedTuple):
     shentsize: int
     shnum: int
     shstrndx: int
+
+    @property
+    def architecture(self) -> Architecture:
+        """`read_header` has seen to it that there is one."""
+        architecture = architecture_of(self.machine, 4 * self.ident[4])
+        assert architecture is not None
+        return architecture
 
 
 class Segment(NamedTuple):
@@ -103,18 +101,19 @@ def read_header(path: str, start: bytes) -> Header:
     if not word or start[5] != 1:
         raise BadFileError(f"{path}: corrupt: its ELF class or byte order is invalid")
     header = Header(*HEADER[word].unpack_from(start))
-    if header.machine not in set(Machine) or Machine(header.machine).word != word:
+    if architecture_of(header.machine, word) is None:
         name = _OTHER_MACHINES.get(header.machine, f"number {header.machine}, {word * 8}-bit")
+        *others, last = (architecture.title for architecture in ARCHITECTURES)
         raise BadFileError(
-            f"{path}: built for an unsupported machine ({name}); x86-64, i386, AArch64 and 32-bit Arm are supported"
+            f"{path}: built for an unsupported machine ({name}); {', '.join(others)} and {last} are supported"
         )
     if header.type not in (ET_REL, ET_EXEC, ET_DYN):
         raise BadFileError(f"{path}: not an executable, library or object file (ELF type {header.type})")
     return header
 
 
-def read_segments(path: str, header: Header, read: Reader) -> list[Segment]:
-    word = Machine(header.machine).word
+def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
+    word = header.architecture.word
     layout = SEGMENT[word]
     if not header.phnum:
         return []
@@ -133,8 +132,8 @@ def pack_segment(segment: Segment, word: int) -> bytes:
     return SEGMENT[word].pack(*fields)
 
 
-def read_sections(path: str, header: Header, read: Reader) -> list[Section]:
-    layout = SECTION[Machine(header.machine).word]
+def read_sections(path: str, header: Header, read: FileReader) -> list[Section]:
+    layout = SECTION[header.architecture.word]
     if not header.shoff:
         return []
     if header.shentsize != layout.size:

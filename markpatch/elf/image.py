@@ -6,20 +6,14 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.arch.interface import Architecture
 from markpatch.elf import added
-from markpatch.elf.headers import LONGEST_STRING, PF_R, PF_X, PT_LOAD, PT_NOTE, Machine, Segment
+from markpatch.elf.headers import LONGEST_STRING, PF_R, PF_X, PT_LOAD, PT_NOTE, Segment
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError
 from markpatch.model import IsaName, Pointer
 
-_ISA: dict[Machine, IsaName] = {
-    Machine.X86_64: "x86-64",
-    Machine.I386: "i386",
-    Machine.AARCH64: "aarch64",
-    Machine.ARM: "arm",
-}
-_NT_GNU_PROPERTY = 5
-_BRANCH_PROTECTION = {Machine.AARCH64: 0xC0000000, Machine.X86_64: 0xC0000002, Machine.I386: 0xC0000002}
+NT_GNU_PROPERTY = 5
 
 
 class Note(NamedTuple):
@@ -48,7 +42,7 @@ class Image(abc.ABC):
     """What a reader of markers needs to know of a program."""
 
     path: str
-    machine: Machine
+    architecture: Architecture
     segments: list[Segment]
 
     @abc.abstractmethod
@@ -77,16 +71,13 @@ class Image(abc.ABC):
         """The file, which also has what is not loaded; None if a process's file is gone."""
         return self
 
-    def source_line(self, address: int) -> tuple[str, int] | None:
-        return None
-
     def public_address(self, address: int) -> int:
         """The address as other tools would show it."""
         return address
 
     @property
     def word(self) -> int:
-        return self.machine.word
+        return self.architecture.word
 
     @functools.cached_property
     def loads(self) -> list[Segment]:
@@ -165,28 +156,32 @@ class Image(abc.ABC):
 
     @functools.cached_property
     def needs_landing_pads(self) -> bool:
-        """Whether the file is marked for BTI or IBT, so that indirect branches are checked."""
+        """Whether the file is marked to have its indirect branches checked."""
+        pads = self.architecture.landing_pads
+        if pads is None:
+            return False
         for note in self.loaded_notes():
             at = 0
-            while (note.owner, note.type) == (b"GNU", _NT_GNU_PROPERTY) and at + 12 <= len(note.contents):
+            while (note.owner, note.type) == (b"GNU", NT_GNU_PROPERTY) and at + 12 <= len(note.contents):
                 kind, size, features = struct.unpack_from("<III", note.contents, at)
-                if kind == _BRANCH_PROTECTION.get(self.machine):
+                if kind == pads.property:
                     return bool(features & 1)
                 at += 8 + -(-size // self.word) * self.word
         return False
 
     def isa_at(self, address: int) -> IsaName:
-        if self.machine == Machine.ARM and self.symbols.is_thumb(address):
-            return "thumb"
-        return _ISA[self.machine]
-
-    def isa_of_width(self, width: int) -> IsaName:
-        """The instruction set of a site whose record gives this instruction width."""
-        return "thumb" if self.machine == Machine.ARM and width == 2 else _ISA[self.machine]
+        """The instruction set that symbols give for an address, or else the architecture's first."""
+        architecture = self.architecture
+        if not architecture.mode_mask:
+            return architecture.instruction_sets[0].name
+        if mapped := architecture.mappings.get(self.symbols.mapping_at(address) or ""):
+            return mapped
+        function = self.symbols.function_at(address)
+        return architecture.isa_of_pointer(function.mode_bit if function else 0).name
 
     def code_address(self, pointer: int) -> int:
-        """A code pointer without its Thumb bit."""
-        return pointer & ~1 if self.machine == Machine.ARM else pointer
+        """A code pointer without its mode bit."""
+        return pointer & ~self.architecture.mode_mask
 
     def corrupt(self, why: str) -> BadFileError:
         return BadFileError(f"{self.path}: corrupt: {why}")

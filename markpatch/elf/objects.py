@@ -7,13 +7,12 @@ from collections.abc import Iterator
 
 from markpatch.elf import headers
 from markpatch.elf.file import Contents, ElfFile
-from markpatch.elf.headers import Machine, Section, Segment
+from markpatch.elf.headers import Section, Segment
 from markpatch.elf.image import Note, parse_notes
-from markpatch.elf.relocations import KINDS, RelocationTable
+from markpatch.elf.relocations import RelocationTable
 from markpatch.elf.symbols import SymbolTable
 from markpatch.model import Import, Pointer
 
-_PC_RELATIVE_32 = {Machine.X86_64: (2, 4), Machine.I386: (2, 4), Machine.AARCH64: (261,), Machine.ARM: (3,)}
 _FIRST_ADDRESS = 0x1000
 
 
@@ -67,12 +66,9 @@ class ObjectFile(ElfFile):
             if section.name == name:
                 yield from parse_notes(self._link(index), section.offset)
 
-    def source_line(self, address: int) -> None:
-        return None
-
     @functools.cached_property
     def symbols(self) -> SymbolTable:
-        return self._symbol_section(headers.SHT_SYMTAB, self._locate) or SymbolTable(self.machine)
+        return self._symbol_section(headers.SHT_SYMTAB, self._locate) or SymbolTable(self.architecture)
 
     @functools.cached_property
     def _large_indexes(self) -> bytes:
@@ -98,8 +94,8 @@ class ObjectFile(ElfFile):
         if source := self._relocation_sections.get(index):
             table = RelocationTable(self.contents(source), 0, self.word, source.type == headers.SHT_RELA)
             for at, kind, number, addend, _ in table:
-                relative = kind in _PC_RELATIVE_32[self.machine]
-                if not relative and kind != KINDS[self.machine].absolute:
+                relative = kind in self.architecture.offset_relocations
+                if not relative and kind != self.architecture.relocations.absolute:
                     continue
                 size = 4 if relative else self.word
                 if at + size > len(data) or number >= len(self.symbols):

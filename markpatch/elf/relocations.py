@@ -4,31 +4,15 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from markpatch.elf.headers import PT_DYNAMIC, Machine
+from markpatch.elf.headers import PT_DYNAMIC
 from markpatch.elf.image import Image
 
 DT_NEEDED, DT_PLTRELSZ, DT_PLTGOT, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ = 1, 2, 3, 5, 6, 7, 8
 DT_STRSZ, DT_INIT, DT_FINI, DT_REL, DT_RELSZ, DT_PLTREL, DT_JMPREL = 10, 12, 13, 17, 18, 20, 23
 DT_HASH, DT_RELAENT, DT_RELENT, DT_DEBUG, DT_FLAGS, DT_RELRSZ, DT_RELR = 4, 9, 19, 21, 30, 35, 36
 DT_SONAME, DT_GNU_HASH, DT_VERSYM, DT_FLAGS_1 = 14, 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB
+DT_VERDEF, DT_VERNEED = 0x6FFFFFFC, 0x6FFFFFFE
 _DT_ANDROID_PACKED = (0x6000000F, 0x60000011)
-
-
-class Kinds(NamedTuple):
-    """The relocation types that fill a word with an address."""
-
-    relative: int
-    absolute: int
-    got: int
-    plt: int
-
-
-KINDS = {
-    Machine.X86_64: Kinds(8, 1, 6, 7),
-    Machine.I386: Kinds(8, 1, 6, 7),
-    Machine.AARCH64: Kinds(1027, 257, 1025, 1026),
-    Machine.ARM: Kinds(23, 2, 21, 22),
-}
 
 
 class Relocation(NamedTuple):

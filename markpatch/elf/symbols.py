@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, count
 from typing import NamedTuple
 
-from markpatch.elf.headers import Machine, TextBudget, text_at
+from markpatch.arch.interface import Architecture
+from markpatch.elf.headers import TextBudget, text_at
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 4, 6, 10
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
@@ -24,7 +25,7 @@ Locator = Callable[[int, int, int], int]
 
 class Symbol(NamedTuple):
     name: str
-    value: int  # with its Thumb bit
+    value: int  # with its mode bit
     size: int
     type: int
     is_local: bool
@@ -41,21 +42,21 @@ class Function(NamedTuple):
     name: str | None
     start: int
     end: int
-    is_thumb: bool
+    mode_bit: int
 
 
 class SymbolTable:
     def __init__(
         self,
-        machine: Machine,
+        architecture: Architecture,
         entries: bytes = b"",
         names: bytes = b"",
         offset: int = 0,
         locate: Locator | None = None,
         path: str = "",
     ) -> None:
-        self._machine = machine
-        self._layout = ENTRY[machine.word]
+        self._architecture = architecture
+        self._layout = ENTRY[architecture.word]
         self._entries = memoryview(entries)[: len(entries) - len(entries) % self._layout.size]
         self._names = names
         self._offset = offset
@@ -72,7 +73,7 @@ class SymbolTable:
         if not 0 <= index < len(self):
             raise IndexError(index)
         row = self._layout.unpack_from(self._entries, index * self._layout.size)
-        if self._machine.word == 8:
+        if self._architecture.word == 8:
             name, info, other, section, value, size = row
         else:
             name, value, size, info, other, section = row
@@ -84,7 +85,7 @@ class SymbolTable:
 
     def size_field_offset(self, symbol: Symbol) -> int:
         """Where in the file a symbol's st_size is."""
-        return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._machine.word]
+        return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._architecture.word]
 
     def starting_with(self, prefix: bytes) -> list[Symbol]:
         if prefix not in self._by_prefix:
@@ -113,6 +114,11 @@ class SymbolTable:
     def named(self, name: str) -> list[Symbol]:
         return self.starting_with(name.encode(errors="replace") + b"\0")
 
+    def in_section(self, index: int) -> Iterator[Symbol]:
+        """Those that a section holds."""
+        sections = self._column("H", 6 if self._architecture.word == 8 else 14)
+        return self._within_budget(compress(count(), map(index.__eq__, sections)))
+
     def source_file_index(self, symbol: Symbol) -> int:
         """A number that the local symbols of one source file share."""
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
@@ -133,30 +139,24 @@ class SymbolTable:
         return map(self._as_function, self._within_budget(indexes))
 
     def addresses(self) -> list[int]:
-        """The value of every symbol but Arm's mapping symbols, whatever its kind."""
+        """The value of every symbol but the mapping symbols, whatever its kind."""
         mappings = {symbol.position for symbol in self.starting_with(b"$")}
         return [value for index, value in enumerate(self._values) if index not in mappings]
 
-    def is_thumb(self, address: int) -> bool:
-        mode = self.mapping_at(address)
-        if mode in ("a", "t"):
-            return mode == "t"
-        function = self.function_at(address)
-        return function is not None and function.is_thumb
-
     def mapping_at(self, address: int) -> str | None:
-        """What Arm's mapping symbols say is here: code (a, t, x) or data (d)."""
+        """The letter of the mapping symbol, such as $d for data, that holds at an address."""
         position = bisect.bisect(self.mappings, (address, "z")) - 1
         return self.mappings[position][1] if position >= 0 else None
 
     @functools.cached_property
     def mappings(self) -> list[tuple[int, str]]:
-        if self._machine not in (Machine.ARM, Machine.AARCH64):
+        """The address and the letter of each mapping symbol, in order."""
+        if not self._architecture.mappings:
             return []
         found = (
             (symbol.value, symbol.name[1])
             for symbol in self.starting_with(b"$")
-            if symbol.name[1:2] in ("a", "t", "x", "d")
+            if symbol.name[1:2] in ("d", *self._architecture.mappings)
             and symbol.name[2:3] in ("", ".")
             # Sections that are not loaded, and thread-local ones, count from 0 as well.
             and (symbol.name[1] != "d" or symbol.section in self._code_sections)
@@ -180,9 +180,9 @@ class SymbolTable:
         return self._functions[index]
 
     def _as_function(self, symbol: Symbol) -> Function:
-        thumb = self._machine == Machine.ARM and bool(symbol.value & 1)
-        start = symbol.value - thumb
-        return Function(symbol.name, start, start + symbol.size, thumb)
+        mode_bit = symbol.value & self._architecture.mode_mask
+        start = symbol.value - mode_bit
+        return Function(symbol.name, start, start + symbol.size, mode_bit)
 
     def _column(self, code: str, byte: int) -> Sequence[int]:
         """One field of every entry, without unpacking the others."""
@@ -192,13 +192,13 @@ class SymbolTable:
 
     @functools.cached_property
     def _infos(self) -> bytes:
-        return bytes(self._column("B", 4 if self._machine.word == 8 else 12))
+        return bytes(self._column("B", 4 if self._architecture.word == 8 else 12))
 
     @functools.cached_property
     def _values(self) -> Sequence[int]:
         if self._locate:
             return [symbol.value for symbol in self._within_budget(range(len(self)))]
-        return self._column("Q", 8) if self._machine.word == 8 else self._column("I", 4)
+        return self._column("Q", 8) if self._architecture.word == 8 else self._column("I", 4)
 
     @functools.cached_property
     def _file_indexes(self) -> list[int]:
@@ -225,14 +225,14 @@ class SymbolTable:
         if self._locate or len(self._sorted) >= _FEW_BLOCKS:
             return self._unsorted.get(block, [])
         wanted, values, infos = block << _BLOCK_BITS >> 16 & 0xFF, self._values, self._infos
-        plane = bytes(self._column("B", 10 if self._machine.word == 8 else 6))
+        plane = bytes(self._column("B", 10 if self._architecture.word == 8 else 6))
         near = compress(count(), plane.translate(bytes(byte == wanted for byte in range(256))))
         return [index for index in near if values[index] >> _BLOCK_BITS == block and _IS_FUNCTION[infos[index]]]
 
     def _functions_in(self, block: int) -> tuple[list[int], list[int]]:
         """The starts and indexes of those with a size. Among aliases, globals come first."""
         if block not in self._sorted:
-            wide, mask = self._machine.word == 8, ~1 if self._machine == Machine.ARM else ~0
+            wide, mask = self._architecture.word == 8, ~self._architecture.mode_mask
             sizes, sections = (
                 self._column("Q", 16) if wide else self._column("I", 8),
                 self._column("H", 6 if wide else 14),

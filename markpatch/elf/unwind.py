@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import PT_ARM_EXIDX, PT_GNU_EH_FRAME
+from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.errors import BadFileError
 
 _OMITTED, _PC_RELATIVE = 0xFF, 0x10
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
-_CANNOT_UNWIND = 1
+_DEBUG_CIE = 0xFFFFFFFF
 _DAMAGE = (struct.error, IndexError, KeyError, ValueError)
 
 
@@ -91,7 +91,7 @@ class PcRelative(NamedTuple):
     layout: str  # for struct
 
 
-class Entry(NamedTuple):
+class UnwindEntry(NamedTuple):
     """A CIE or an FDE of .eh_frame."""
 
     address: int
@@ -113,7 +113,7 @@ def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
         yield from (entry.frame for entry in read_entries(data, address, elf.word, bool(section)) if entry.frame)
 
 
-def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) -> Iterator[Entry]:
+def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) -> Iterator[UnwindEntry]:
     """The entries of an .eh_frame at an address. Unless `data` is just that section, they end at a terminator."""
     cursor = _Cursor(data, address, word)
     encodings: dict[int, tuple[int, int]] = {}
@@ -137,7 +137,9 @@ def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) ->
             cursor.at = at + 4 + length
             if cursor.at > len(data):
                 raise ValueError("an entry runs past the end")
-            yield Entry(address + at, data[at : cursor.at], common, frame, cursor.relative, cursor.other_encodings)
+            yield UnwindEntry(
+                address + at, data[at : cursor.at], common, frame, cursor.relative, cursor.other_encodings
+            )
     except _DAMAGE as error:
         raise DamagedFramesError from error
 
@@ -159,29 +161,46 @@ def _encodings(cursor: _Cursor) -> tuple[int, int]:
     return found["R"], found["L"]
 
 
-def _prel31(address: int, word: int) -> int:
-    return address + (word & 0x3FFFFFFF) - (word & 0x40000000)
+class DebugFrame(NamedTuple):
+    """An FDE of .debug_frame, together with its CIE."""
+
+    start: int
+    end: int
+    rules: bytes
+    return_column: int
+    code_unit: int
+    data_unit: int
 
 
-def arm_frames(elf: ElfFile) -> Iterator[Frame]:
-    """The entries of Arm's index. Linkers merge equal neighbours, so one may span several functions."""
+def debug_frames(elf: ElfFile) -> Iterator[DebugFrame]:
+    """The entries of a .debug_frame that a compiler wrote for our own code, and so can be trusted."""
+    data = elf.contents_named(".debug_frame")
+    cursor, commons = _Cursor(data, 0, elf.word), {}
+    while cursor.at < len(data):
+        at = cursor.at
+        end = at + 4 + cursor.fixed("<I")
+        if (common := cursor.fixed("<I")) == _DEBUG_CIE:
+            cursor.at += 4 if data[cursor.at] >= 4 else 2  # the version, no augmentation, and from version 4 two sizes
+            code_unit, data_unit, column = cursor.leb(), cursor.leb(signed=True), cursor.leb()
+            commons[at] = DebugFrame(0, 0, data[cursor.at : end], column, code_unit, data_unit)
+        else:
+            start, size, shared = cursor.encoded(0), cursor.encoded(0), commons[common]
+            yield shared._replace(start=start, end=start + size, rules=shared.rules + data[cursor.at : end])
+        cursor.at = end
+
+
+def index_frames(elf: ElfFile) -> Iterator[Frame]:
+    """The entries of the architecture's own index, if it has one. One may span several functions."""
+    index = elf.architecture.unwind_index
     for segment in elf.segments:
-        if segment.type == PT_ARM_EXIDX:
-            data = elf.read_up_to(segment.address, segment.file_size)
-            rows = list(struct.iter_unpack("<II", data[: len(data) & ~7]))
-            starts = [_prel31(segment.address + 8 * index, row[0]) & ~1 for index, row in enumerate(rows)]
-            for index, (start, (_, how)) in enumerate(zip(starts, rows, strict=True)):
-                limit = next((end for begin, end in elf.code_ranges if begin <= start < end), start)
-                if how != _CANNOT_UNWIND:
-                    entry = segment.address + 8 * index
-                    handlers = None if how >> 31 else _arm_handlers(elf, _prel31(entry + 4, how))
-                    yield Frame(start, min([limit, *starts[index + 1 : index + 2]]), entry, handlers)
-
-
-def _arm_handlers(elf: ElfFile, table: int) -> int | None:
-    """A personality routine's data follows its address and the unwinding instructions."""
-    head = elf.read_up_to(table, 8)
-    return None if len(head) < 8 or head[3] & 0x80 else table + 8 + 4 * head[7]
+        if index is None or segment.type != index.segment_type:
+            continue
+        rows = list(index.rows(elf.read_up_to, segment.address, segment.file_size))
+        for position, row in enumerate(rows):
+            ends = [next((end for begin, end in elf.code_ranges if begin <= row.start < end), row.start)]
+            ends += [following.start for following in rows[position + 1 : position + 2]]
+            if row.can_unwind:
+                yield Frame(row.start, min(ends), row.address, row.handlers)
 
 
 def landing_pads(elf: ElfFile, frame: Frame) -> set[int]:

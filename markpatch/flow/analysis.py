@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
-from markpatch.arch.arm import OTHER_MODE
 from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
 from markpatch.flow import calls, conditions
 from markpatch.flow.endings import Endings
@@ -15,7 +14,7 @@ from markpatch.flow.graph import Graph, Node
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.tables import table_targets
-from markpatch.flow.values import UNKNOWN, Atom, Kind, Read, State, Table, contents, numbers
+from markpatch.flow.values import UNKNOWN, Atom, JumpTable, Kind, Read, Values, contents, numbers
 
 _LONGEST_TAIL = 48  # instructions that are copied for each way into an indirect jump
 _DEEPEST_CALL = 4
@@ -26,7 +25,7 @@ _COMPUTED = (Kind.INDEXED, Kind.ENTRY)
 _ENTRY_STACK = frozenset([Atom(Kind.STACK, 0)])
 
 
-class _Frame(NamedTuple):
+class _Activation(NamedTuple):
     routine: Routine
     resume: int | None  # where its caller goes on
     caller: int
@@ -58,16 +57,16 @@ class _Analysis:
         self._endings = Endings(knowledge)
         self._follow, self._follows_helpers = follow, helpers
         self._graph = Graph(routine)
-        self._frames = [_Frame(routine, None, 0, 0)]
+        self._frames = [_Activation(routine, None, 0, 0)]
         targets = (target for targets in knowledge.slot_targets.values() for target in targets)
         self._has_sites = any(target in routine for target in targets) if helpers else bool(knowledge.slot_targets)
-        self._frame_numbers: dict[_Frame, int] = {}
-        self._states: dict[Node, State] = {}  # on entry to each block
+        self._frame_numbers: dict[_Activation, int] = {}
+        self._states: dict[Node, Values] = {}  # on entry to each block
         self._block_of: dict[Node, Node] = {}
         self._queue: list[Node] = []
         self._queued: set[Node] = set()
-        self._at_open_jumps: dict[Node, State] = {}
-        self._after_calls: State | None = None
+        self._at_open_jumps: dict[Node, Values] = {}
+        self._after_calls: Values | None = None
         self._tails: dict[int, bool] = {}
         self._covered: set[int] = set()
         self._literals: set[int] = set()
@@ -75,7 +74,7 @@ class _Analysis:
 
     def run(self, starts: Iterable[int]) -> Graph:
         routine = self._graph.routine
-        state: State = {SP: _ENTRY_STACK}
+        state: Values = {SP: _ENTRY_STACK}
         if not routine.ranges:  # it starts mid-function, so a frame pointer may be in use
             for index, register in enumerate(ISAS[routine.isa].frame_registers, 1):
                 state[register] = frozenset([Atom(Kind.STACK, index << 24)])
@@ -87,7 +86,7 @@ class _Analysis:
                 self._adopt(address)
         return self._graph
 
-    def _begin(self, address: int, state: State) -> None:
+    def _begin(self, address: int, state: Values) -> None:
         self._graph.entries.append(Node(address, 0, 0))
         self._enter(self._graph.entries[-1], state)
         self._settle()
@@ -114,7 +113,7 @@ class _Analysis:
             self._enter(Node(address, 0, 0), state)
         self._settle()
 
-    def _enter(self, node: Node, state: State) -> None:
+    def _enter(self, node: Node, state: Values) -> None:
         known = self._states.get(node)
         if known is None:
             self._states[node] = dict(state)
@@ -124,7 +123,7 @@ class _Analysis:
             return
         self._schedule(node)
 
-    def _merge(self, known: State, state: State) -> bool:
+    def _merge(self, known: Values, state: Values) -> bool:
         changed = False
         for guarded in conditions.guarded_places(state):
             known.setdefault(guarded, conditions.value_in(known, guarded))
@@ -163,8 +162,9 @@ class _Analysis:
             if not node.frame:
                 self._covered.add(node.address)
             facts = graph.facts[node] = self._evaluator.step(instruction, state)
-            for address, size in facts.constants_read:
-                self._literals.update(range(address, address + size, 2) if instruction.isa in ("arm", "thumb") else ())
+            if facts.constants_read and ISAS[instruction.isa].has_data_in_code:
+                for address, size in facts.constants_read:
+                    self._literals.update(range(address, address + size, 2))
             ways = self._successors(node, instruction, facts, state)
             graph.successors[node].update(successor for successor, _ in ways)
             if len(ways) == 1 and ways[0][0].address == instruction.end:
@@ -220,12 +220,12 @@ class _Analysis:
             return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
         return instruction
 
-    def _successors(self, node: Node, it: Instruction, facts: Facts, state: State) -> list[tuple[Node, State]]:
+    def _successors(self, node: Node, it: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
         if it.address in self._known.switches:
             return [
                 (self._node(node, a), state) for a in self._known.switches[it.address] if self._program.elf.is_code(a)
             ]
-        ways: list[tuple[Node, State]] = []
+        ways: list[tuple[Node, Values]] = []
         if it.transfer is Transfer.NEXT:
             return self._onward(node, it.end, state)
         if it.condition is not None:
@@ -240,25 +240,25 @@ class _Analysis:
             ways += self._jump(node, it, facts, state)
         return ways
 
-    def _onward(self, node: Node, address: int, state: State, frame: int | None = None) -> list[tuple[Node, State]]:
+    def _onward(self, node: Node, address: int, state: Values, frame: int | None = None) -> list[tuple[Node, Values]]:
         """A call that never returns may be followed by another function, or by constants."""
         routine = self._frames[node.frame if frame is None else frame].routine
         if (routine.ranges and address not in routine and address - 1 in routine) or address in self._literals:
             return []
         return [(self._node(node, address, frame), state)] if self._program.elf.is_code(address) else []
 
-    def _return(self, node: Node, state: State) -> list[tuple[Node, State]]:
+    def _return(self, node: Node, state: Values) -> list[tuple[Node, Values]]:
         frame = self._frames[node.frame]
         return [] if frame.resume is None else self._onward(node, frame.resume, state, frame.caller)
 
-    def _jump(self, node: Node, it: Instruction, facts: Facts, state: State) -> list[tuple[Node, State]]:
+    def _jump(self, node: Node, it: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
         if isinstance(it.target, int):
             if self._is_inside(node.frame, it.target) and not self._is_tail_call(node, it, it.target, state):
                 return [(self._node(node, it.target), state)]
             return self._call(node, it, facts, dict(state), None)
         targets = {target for atom in facts.target for target in self._targets(node, it, atom, state)}
         # A table's size is a guess, so it may have more targets than were found.
-        is_open = not targets or any(isinstance(atom.value, Table) for atom in facts.target)
+        is_open = not targets or any(isinstance(atom.value, JumpTable) for atom in facts.target)
         if is_open and not node.frame and not contents(facts.target):
             self._at_open_jumps[node] = dict(state)
         facts.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(atom.kind in _COMPUTED for atom in facts.target)
@@ -268,7 +268,7 @@ class _Analysis:
         self._graph.unresolved.discard(node)
         return [(self._node(node, target), state) for target in sorted(targets) if self._is_inside(node.frame, target)]
 
-    def _is_tail_call(self, node: Node, it: Instruction, target: int, state: State) -> bool:
+    def _is_tail_call(self, node: Node, it: Instruction, target: int, state: Values) -> bool:
         """Without symbols: a plain jump to the start of other code, with the stack as it was found."""
         routine = self._frames[node.frame].routine
         if target in routine or self._program.is_added(target) or it.condition is not None:
@@ -277,15 +277,15 @@ class _Analysis:
         starts_other = frame.start == target if frame else bool(routine.ranges)
         return starts_other and state.get(SP) == _ENTRY_STACK
 
-    def _targets(self, node: Node, it: Instruction, atom: Atom, state: State) -> Iterable[int]:
+    def _targets(self, node: Node, it: Instruction, atom: Atom, state: Values) -> Iterable[int]:
         value, routine = atom.value, self._frames[node.frame].routine
         bounds = numbers(state.get(BOUND, UNKNOWN))
         if isinstance(value, Read):
             return self._known.slot_targets.get(value.slot.address or -1, ())
-        if isinstance(value, Table):
+        if isinstance(value, JumpTable):
             self._graph.tables.add(value)
             return table_targets(self._program, routine, value, max(bounds) + 1 if bounds else None)
-        if atom.kind is Kind.INDEXED and isinstance(value, int) and it.isa == "arm" and bounds:  # a row of branches
+        if atom.kind is Kind.INDEXED and isinstance(value, int) and ISAS[it.isa].has_branch_rows and bounds:
             return [
                 address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in routine
             ]
@@ -294,13 +294,13 @@ class _Analysis:
         return ()
 
     def _call(
-        self, node: Node, it: Instruction, facts: Facts, state: State, resume: int | None
-    ) -> list[tuple[Node, State]]:
+        self, node: Node, it: Instruction, facts: Facts, state: Values, resume: int | None
+    ) -> list[tuple[Node, Values]]:
         """A call, or with nowhere to resume, a tail call."""
         facts.looks_up = calls.looked_up(self._known, it.isa, state)
         if not facts.looks_up and (callee := self._callee(node, it, state)):
             caller = self._frames[node.frame]
-            frame = _Frame(callee, resume, node.frame, caller.depth + 1)
+            frame = _Activation(callee, resume, node.frame, caller.depth + 1)
             if resume is None:
                 frame = frame._replace(resume=caller.resume, caller=caller.caller)
             elif ISAS[it.isa].pushes_return_address:
@@ -325,13 +325,13 @@ class _Analysis:
             self._merge(self._after_calls, state)
         return [] if self._endings.never_returns(it) else self._onward(node, resume, state)
 
-    def _callee(self, node: Node, it: Instruction, state: State) -> Routine | None:
+    def _callee(self, node: Node, it: Instruction, state: Values) -> Routine | None:
         program, target = self._program, it.target
         if not isinstance(target, int) or self._frames[node.frame].depth >= _DEEPEST_CALL:
             return None
         if program.is_added(target):
             return Routine("", target, it.isa, ((target, target),))
-        isa = OTHER_MODE.get(it.isa, it.isa) if it.traits & Trait.INTERWORKS else it.isa
+        isa = ISAS[it.isa].other_mode if it.traits & Trait.CHANGES_MODE else it.isa
         if target in self._follow:
             return program.routine_at(target, isa) or Routine(None, target, isa, ())
         callee = program.routine_at(target, isa) if self._follows_helpers else None

@@ -1,34 +1,29 @@
 """What a call does to the values, when its callee is not followed."""
 
-import re
-
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Load, Transfer
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Program
-from markpatch.flow.values import UNKNOWN, UNKNOWN_ATOM, Atom, Kind, State, Value, constant, numbers
+from markpatch.flow.values import UNKNOWN, UNKNOWN_ATOM, Atom, Kind, Value, Values, constant, numbers
 from markpatch.model import IsaName
 
-_THUNK = re.compile(r"__(?:x86_indirect_thunk|llvm_retpoline|llvm_external_retpoline)_([er])(\w+)")
-_STACK_ARGUMENTS = 4
 
-
-def arguments(isa: IsaName, state: State) -> list[Value]:
+def arguments(isa: IsaName, state: Values) -> list[Value]:
     """What a callee may take as its arguments, in order."""
     places: list[str | int] = list(ISAS[isa].argument_registers)
-    if isa == "i386":  # the registers are for static functions only
+    if count := ISAS[isa].stack_arguments:
         tops = numbers(state.get(SP, UNKNOWN), Kind.STACK)[:1]
-        places[:0] = [top + 4 * index for top in tops for index in range(_STACK_ARGUMENTS)]
+        places[:0] = [top + ISAS[isa].word * index for top in tops for index in range(count)]
     return [state[place] for place in places if place in state]
 
 
-def looked_up(knowledge: Knowledge, isa: IsaName, state: State) -> Atom | None:
+def looked_up(knowledge: Knowledge, isa: IsaName, state: Values) -> Atom | None:
     """Any call that is given a slot's name is taken to return that slot's address."""
     found = (knowledge.looked_up(number) for value in arguments(isa, state) for number in numbers(value))
     return next(filter(None, found), None)
 
 
-def apply_call(knowledge: Knowledge, instruction: Instruction, state: State, result: Atom | None) -> None:
+def apply_call(knowledge: Knowledge, instruction: Instruction, state: Values, result: Atom | None) -> None:
     isa, target = ISAS[instruction.isa], instruction.target
     if register := pc_thunk_register(knowledge.program, instruction):
         state[register] = constant(instruction.end)
@@ -55,8 +50,8 @@ def _may_survive(knowledge: Knowledge, atom: Atom) -> bool:
 
 
 def pc_thunk_register(program: Program, call: Instruction) -> str | None:
-    """The register that a callee such as __x86.get_pc_thunk.bx puts its return address in."""
-    is_call = call.isa == "i386" and call.transfer is Transfer.CALL
+    """The register that a callee puts its return address in, if that is all it does."""
+    is_call = call.transfer is Transfer.CALL and ISAS[call.isa].got_register
     first = program.instruction(call.isa, call.target) if is_call and isinstance(call.target, int) else None
     if first is None or len(first.sets) != 1 or first.sets[0][1] != Load(SP, 4):
         return None
@@ -66,8 +61,9 @@ def pc_thunk_register(program: Program, call: Instruction) -> str | None:
 
 def retpoline_register(program: Program, instruction: Instruction) -> str | None:
     """The register that a direct transfer to a retpoline thunk really goes through."""
-    if instruction.isa not in ("x86-64", "i386") or not isinstance(instruction.target, int):
+    if not isinstance(instruction.target, int):
         return None
     function = program.elf.symbols.function_at(instruction.target)
-    match = _THUNK.fullmatch(function.name or "") if function and function.start == instruction.target else None
-    return f"r{match[2]}" if match else None
+    if function is None or function.start != instruction.target:
+        return None
+    return ISAS[instruction.isa].thunk_register(function.name or "")

@@ -2,12 +2,12 @@
 
 import re
 
-from markpatch.arch.arm import OTHER_MODE
+from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.flow.evaluation import Evaluator
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
-from markpatch.flow.values import State, constant
+from markpatch.flow.values import Values, constant
 from markpatch.model import IsaName
 
 _NAMES = re.compile(
@@ -36,7 +36,7 @@ class Endings:
             return False
         if target not in self._verdicts:
             self._verdicts[target] = False  # for a function that calls itself
-            isa = OTHER_MODE.get(call.isa, call.isa) if call.traits & Trait.INTERWORKS else call.isa
+            isa = ISAS[call.isa].other_mode if call.traits & Trait.CHANGES_MODE else call.isa
             self._verdicts[target] = self._judge(isa, target, depth)
         return self._verdicts[target]
 
@@ -52,7 +52,8 @@ class Endings:
     def _import_at(self, isa: IsaName, address: int) -> str | None:
         """The name of the function that a PLT entry leads to."""
         elf, evaluator = self._known.elf, Evaluator(self._known)
-        state: State = {"rbx": constant(self._known.got)} if isa == "i386" and self._known.got else {}
+        got_register = ISAS[isa].got_register
+        state: Values = {got_register: constant(self._known.got)} if got_register and self._known.got else {}
         for _ in range(_LONGEST_STUB):
             instruction = self._program.instruction(isa, address)
             if instruction is None:

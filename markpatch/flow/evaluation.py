@@ -13,12 +13,12 @@ from markpatch.flow.values import (
     UNKNOWN,
     UNKNOWN_ATOM,
     Atom,
+    JumpTable,
     Kind,
     Read,
     Slot,
-    State,
-    Table,
     Value,
+    Values,
     constant,
     dependencies,
     numbers,
@@ -72,7 +72,7 @@ class Evaluator:
         self._known = knowledge
         self._word = knowledge.elf.word
         self._mask = (1 << 8 * self._word) - 1
-        self._state: State = {}
+        self._state: Values = {}
         self._facts = Facts()
         self._at = 0
 
@@ -82,7 +82,7 @@ class Evaluator:
     def _widen(self, atoms: Value) -> Value:
         return widen(atoms, self._known.is_address, self._known.slots.__contains__)
 
-    def step(self, instruction: Instruction, state: State) -> Facts:
+    def step(self, instruction: Instruction, state: Values) -> Facts:
         """Apply an instruction to `state`, but for what a call does."""
         facts = self._facts = Facts()
         condition, maybe = instruction.condition_name, instruction.condition is not None
@@ -162,7 +162,7 @@ class Evaluator:
         if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
             low = atom.value & (1 << bits) - 1
             return atom._replace(value=(low - (low >> bits - 1 << bits) * signed) & self._mask)
-        if isinstance(table := atom.value, Table):
+        if isinstance(table := atom.value, JumpTable):
             return atom._replace(value=table._replace(signed=signed)) if table.size * 8 == bits and signed else atom
         return Atom(Kind.UNKNOWN, None, atom.depends)
 
@@ -184,12 +184,12 @@ class Evaluator:
         if left.kind is Kind.INDEXED and isinstance(value, int) and name in ("add", "sub"):
             return Atom(Kind.INDEXED, FOLD[name](value, amount) & self._mask)
         if isinstance(value, Read) and (name, amount) == ("or", 1):
-            return left._replace(kind=Kind.THUMB_CONTENT)
-        if isinstance(value, Table) and name == "add":
+            return left._replace(kind=Kind.CONTENT_WITH_MODE_BIT)
+        if isinstance(value, JumpTable) and name == "add":
             return left._replace(value=value._replace(origin=value.origin + amount))
-        if isinstance(value, Table) and name == "shl" and not value.origin and value.shift + amount < 4:
+        if isinstance(value, JumpTable) and name == "shl" and not value.origin and value.shift + amount < 4:
             return left._replace(value=value._replace(shift=value.shift + amount))
-        if isinstance(value, Table) and (name, amount) == ("or", 1):
+        if isinstance(value, JumpTable) and (name, amount) == ("or", 1):
             return left
         if name == "add" and not depends and self._known.is_address(amount):
             return Atom(Kind.INDEXED, amount)
@@ -221,7 +221,7 @@ class Evaluator:
             yield from words[0] if load.size == word else unknown(dependencies(a for value in words for a in value))
         elif place.kind is Kind.INDEXED:
             is_table = load.size <= word and known.is_read_only(where)
-            yield Atom(Kind.ENTRY, Table(where, load.size, load.signed)) if is_table else UNKNOWN_ATOM
+            yield Atom(Kind.ENTRY, JumpTable(where, load.size, load.signed)) if is_table else UNKNOWN_ATOM
         else:
             yield from self._global(where, load)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from markpatch.arch.neutral import Instruction
 from markpatch.flow.evaluation import Facts
 from markpatch.flow.program import Routine
-from markpatch.flow.values import Slot, Table, contents
+from markpatch.flow.values import JumpTable, Slot, contents
 
 
 class Node(NamedTuple):
@@ -32,7 +32,7 @@ class Graph:
         self.successors: dict[Node, set[Node]] = defaultdict(set)
         self.undecoded: set[int] = set()  # reached, but unknown to the disassembler
         self.unresolved: set[Node] = set()  # indirect jumps whose targets are unknown
-        self.tables: set[Table] = set()
+        self.tables: set[JumpTable] = set()
         self.gave_up = False
 
     @functools.cached_property

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from markpatch.elf.headers import PF_W, PT_GNU_RELRO
-from markpatch.elf.relocations import DT_PLTGOT, KINDS
+from markpatch.elf.relocations import DT_PLTGOT
 from markpatch.flow.program import Program
 from markpatch.flow.values import Atom, Kind, Slot
+from markpatch.markers.convention import EMPTY_FUNCTION, split_slot_name
+from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Import, Marker, Slots
-from markpatch.sites.convention import EMPTY_FUNCTION, split_slot_name
-from markpatch.sites.slots import slot_targets
 
 _SMALLEST_ADDRESS = 0x100  # in a PIE, smaller numbers point into the ELF header
 _SYMBOL = re.compile(rb"__mark_[\w$\x80-\xff]+(?=\0)")
@@ -98,7 +98,7 @@ class Knowledge:
         if (got := self._got_range) and got[0] <= address < got[1]:
             return True
         relocation = self.elf.relocations.at(address)
-        return relocation is not None and relocation.type == KINDS[self.elf.machine].got
+        return relocation is not None and relocation.type == self.elf.architecture.relocations.got
 
     @functools.cached_property
     def _got_range(self) -> tuple[int, int] | None:

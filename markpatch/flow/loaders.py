@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from markpatch.arch.mentions import mentions
+from markpatch.arch.code import DECODERS
+from markpatch.arch.decoder import Block
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import Machine
 from markpatch.elf.pointers import data_ranges, pointers_between
 from markpatch.elf.symbols import STT_OBJECT
 from markpatch.flow.analysis import analyse
@@ -82,12 +82,13 @@ def _mentioning(
 ) -> Iterator[Routine]:
     elf, program = knowledge.elf, knowledge.program
     origins = [] if elf.is_position_independent else [0]
-    origins += [knowledge.got] if knowledge.got and elf.machine in (Machine.I386, Machine.ARM) else []
+    origins += [knowledge.got] if knowledge.got and elf.architecture.has_got_offsets else []
     routine = None
     for start, end in elf.code_ranges if addresses else ():
         if program.is_added(start):
             continue
-        places = sorted(mentions(elf.isa_at(start), elf.read_up_to(start, end - start), start, addresses, origins))
+        block = Block(start, elf.read_up_to(start, end - start))
+        places = sorted(DECODERS[elf.isa_at(start)].mentions(block, addresses, origins))
         for at in tracked(places, "looking for loaders"):
             if routine is None or at not in routine:
                 routine = program.routine_at(at)

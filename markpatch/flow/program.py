@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
-from markpatch.arch.lifting import LOOKAHEAD, lift
+from markpatch.arch.code import lift
+from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Function
-from markpatch.elf.unwind import Frame, arm_frames, dwarf_frames
+from markpatch.elf.unwind import Frame, dwarf_frames, index_frames
 from markpatch.model import IsaName
 from markpatch.names import whole_name
 
@@ -61,7 +62,7 @@ class Program:
 
     def can_sweep(self, isa: IsaName) -> bool:
         """Whether code can be told from data without running it."""
-        return isa not in ("arm", "thumb") or bool(self.elf.symbols.mappings)
+        return not ISAS[isa].has_data_in_code or bool(self.elf.symbols.mappings)
 
     def sweep(self, isa: IsaName, start: int, end: int) -> dict[int, Instruction | None]:
         """A range's instructions by address, in order. It ends with a None if one cannot be decoded."""
@@ -81,14 +82,14 @@ class Program:
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
-        return sorted([*dwarf_frames(self.elf), *arm_frames(self.elf)], key=lambda frame: frame.start)
+        return sorted([*dwarf_frames(self.elf), *index_frames(self.elf)], key=lambda frame: frame.start)
 
     def frame_at(self, address: int) -> Frame | None:
         position = bisect.bisect(self.frames, address, key=lambda frame: frame.start) - 1
         return self.frames[position] if position >= 0 and address < self.frames[position].end else None
 
     def routine_at(self, address: int, isa: IsaName | None = None) -> Routine | None:
-        """From symbols, else from unwind tables. `isa` is for Arm code that no symbol covers."""
+        """From symbols, else from unwind tables. `isa` is the mode of code that no symbol covers."""
         if function := self.elf.symbols.function_at(address):
             return self._routine_of(function)
         if frame := self.frame_at(address):

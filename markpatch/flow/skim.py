@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from markpatch.arch import ISAS
 from markpatch.arch.neutral import Expr, Instruction, Load, Op, Transfer
-from markpatch.elf.headers import Machine
 from markpatch.flow.calls import pc_thunk_register
 from markpatch.flow.evaluation import FOLD
 from markpatch.flow.knowledge import Knowledge
@@ -17,7 +17,7 @@ def formed_addresses(knowledge: Knowledge, routine: Routine) -> set[int] | None:
 
     It reads the code once, in order, carrying constants forward along branches and past jumps.
     """
-    skim = _Skim(knowledge)
+    skim = _Skim(knowledge, routine)
     for span in sorted(routine.ranges, key=lambda span: span[0] != routine.entry):
         for instruction in knowledge.program.sweep(routine.isa, *span).values():
             if instruction is None:
@@ -45,10 +45,10 @@ def _place(address: Expr) -> str:
 
 
 class _Skim:
-    def __init__(self, knowledge: Knowledge) -> None:
+    def __init__(self, knowledge: Knowledge, routine: Routine) -> None:
         self._elf = knowledge.elf
         self._mask = (1 << 8 * self._elf.word) - 1
-        self._got = knowledge.got if self._elf.machine == Machine.I386 else None
+        self._got = knowledge.got if ISAS[routine.isa].got_register else None
         self._got_is_spilled = False
         self._places: dict[str, list[int]] = {}
         self._ahead: dict[int, list[dict[str, list[int]]]] = {}
@@ -88,7 +88,7 @@ class _Skim:
         elif isinstance(expression, Load):
             yield from self._places.get(_place(expression.address), ())  # spilled
             if self._got and self._got_is_spilled and _place(expression.address).startswith("sp+"):
-                yield self._got  # i386 code pushes arguments, so a spill's offset keeps changing
+                yield self._got  # such code pushes arguments, so a spill's offset keeps changing
             for address in self.values(expression.address):
                 if self._elf.is_code(address, 4):  # a literal
                     yield int.from_bytes(self._elf.read(address, 4), "little", signed=True)

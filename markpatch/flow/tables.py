@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from markpatch.arch import ISAS
 from markpatch.flow.program import Program, Routine
-from markpatch.flow.values import Table
+from markpatch.flow.values import JumpTable
 
 MOST_ENTRIES = 1 << 16
 
 
-def table_targets(program: Program, routine: Routine, table: Table, count: int | None) -> Iterator[int]:
+def table_targets(program: Program, routine: Routine, table: JumpTable, count: int | None) -> Iterator[int]:
     """The first `count` entries' targets, stopping at one that leaves the function.
 
     With no count this gives at least the true targets, and often some that belong to the next table.

@@ -20,7 +20,7 @@ class Read(NamedTuple):
     at: int  # the instruction
 
 
-class Table(NamedTuple):
+class JumpTable(NamedTuple):
     """An entry of a jump table, on its way to being a target: (entry << shift) + origin."""
 
     base: int
@@ -34,10 +34,10 @@ class Kind(enum.IntEnum):
     NUMBER = enum.auto()  # an int; addresses are link-time ones
     STACK = enum.auto()  # an int: the offset from the stack pointer at the function's entry
     INDEXED = enum.auto()  # an int, plus an unknown index
-    ENTRY = enum.auto()  # a Table
+    ENTRY = enum.auto()  # a JumpTable
     NAMED_SLOT = enum.auto()  # the address of a Slot that was looked up by name
     CONTENT = enum.auto()  # what a Read gave
-    THUMB_CONTENT = enum.auto()  # the same with bit 0 set
+    CONTENT_WITH_MODE_BIT = enum.auto()  # the same with bit 0 set
     IMPORT = enum.auto()  # a str: another module's symbol
     UNKNOWN = enum.auto()
     MANY = enum.auto()  # unknown, and so varied that constants are no longer kept
@@ -46,12 +46,12 @@ class Kind(enum.IntEnum):
 
 class Atom(NamedTuple):
     kind: Kind
-    value: int | str | Slot | Read | Table | None = None
+    value: int | str | Slot | Read | JumpTable | None = None
     depends: frozenset[Read] = frozenset()  # the loads that it was computed from
 
 
 Value = frozenset[Atom]
-State = dict[str | int, Value]  # by register name or stack offset; what is absent is unknown
+Values = dict[str | int, Value]  # by register name or stack offset; what is absent is unknown
 
 UNKNOWN_ATOM = Atom(Kind.UNKNOWN)
 UNKNOWN: Value = frozenset([UNKNOWN_ATOM])
@@ -79,7 +79,7 @@ def numbers(value: Value, kind: Kind = Kind.NUMBER) -> list[int]:
 
 
 def contents(value: Value) -> list[Read]:
-    """The loads whose result this may be, unchanged but for a Thumb bit."""
+    """The loads whose result this may be, unchanged but for a mode bit."""
     return [atom.value for atom in value if isinstance(atom.value, Read)]
 
 

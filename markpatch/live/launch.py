@@ -10,19 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from markpatch.elf.file import ElfFile, map_file
-from markpatch.elf.headers import PT_INTERP, Machine
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
-from markpatch.live.cache import Builder, cached_runtime
+from markpatch.live.preloading import IN_FILE, link_without_running, load_faults, runtime_for
 from markpatch.live.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
+from markpatch.markers import find_markers, why_no_markers
+from markpatch.markers.selection import select
 from markpatch.model import Marker
-from markpatch.sites import find_markers, select, why_no_markers
+from markpatch.targets.process.modules import Process
 
 _OPENERS = {"dlopen", "dlmopen"}
 _STARTERS = {"execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "posix_spawn", "posix_spawnp"}
 _ASAN_LIBRARIES = ("libasan.so", "libclang_rt.asan")
-_IN_FILE = "switch its markers with `markpatch enable`"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,6 @@ def prepare(
     command: Sequence[str],
     patterns: Sequence[str],
     libraries: Sequence[str],
-    build: Builder,
     cc: str | None,
     base: Mapping[str, str],
     enable: bool = True,
@@ -67,10 +66,11 @@ def prepare(
     program, is_script = _program_behind(executable)
     probes = [open_library(path) for path in dict.fromkeys(map(os.path.realpath, libraries))]
     for probe in probes:
-        if not is_script and probe.machine != program.machine:
-            raise RefusedError(f"{probe.path}: it is built for {_name(probe)}, and {program.path} for {_name(program)}")
+        if not is_script and probe.architecture is not program.architecture:
+            theirs, its = program.architecture.name, probe.architecture.name
+            raise RefusedError(f"{probe.path}: it is built for {its}, and {program.path} for {theirs}")
     markers, notices = check_patterns(program, is_script, probes, patterns, base)
-    runtime = _runtime_for(program, build, cc)
+    runtime = runtime_for(program, cc)
     environment = runtime_environment(base, runtime, patterns if enable else (), [probe.path for probe in probes])
     if not control:
         environment["MARKPATCH_CONTROL"] = "startup"
@@ -147,8 +147,6 @@ def check_patterns(
 
 def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[str]:
     """The same for a running process, whose runtime has matched the names in `known`."""
-    from markpatch.live.process import Process
-
     if not (unmatched := [pattern for pattern in patterns if not matching(known, pattern)]):
         return []
     try:
@@ -190,16 +188,16 @@ def _program_behind(path: str) -> tuple[ElfFile, bool]:
 
 
 def _check_preloadable(program: ElfFile, status: os.stat_result) -> None:
-    if _dynamic_linker(program) is None:
+    if program.interpreter is None:
         raise RefusedError(
             f"{program.path}: it is statically linked, so the runtime cannot be preloaded; "
-            f"{_IN_FILE}, or link it with libmarkpatch.a"
+            f"{IN_FILE}, or link it with libmarkpatch.a"
         )
     setgid = stat.S_ISGID | stat.S_IXGRP
     if status.st_mode & stat.S_ISUID or status.st_mode & setgid == setgid or _gains_capabilities(program.path):
         raise RefusedError(
             f"{program.path}: it is setuid or setgid, or has file capabilities, so it cannot be given the runtime; "
-            f"run a plain copy, or {_IN_FILE}"
+            f"run a plain copy, or {IN_FILE}"
         )
 
 
@@ -210,28 +208,8 @@ def _gains_capabilities(path: str) -> bool:
         return False
 
 
-def _dynamic_linker(program: ElfFile) -> str | None:
-    for segment in program.segments:
-        if segment.type == PT_INTERP:
-            return os.fsdecode(program.bytes_at(segment.offset, segment.file_size).partition(b"\0")[0])
-    return None
-
-
-def _link_without_running(program: ElfFile, environment: Mapping[str, str]) -> "subprocess.CompletedProcess[bytes]":
-    """Have the program's own dynamic linker list its libraries. This runs none of the program's code."""
-    linker = _dynamic_linker(program) or ""
-    command = [linker, "--list", os.path.realpath(program.path)]
-    try:
-        return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    except OSError as error:
-        raise RefusedError(
-            f"{program.path}: this {_name(program)} program's dynamic linker, {linker}, cannot be run here: "
-            f"{error.strerror}; {_IN_FILE}"
-        ) from error
-
-
 def _needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
-    listing = _link_without_running(program, base)
+    listing = link_without_running(program, base)
     if listing.returncode:
         raise BadFileError(os.fsdecode(listing.stderr).strip() or f"{program.path}: its libraries cannot be listed")
     paths = re.findall(rb"^\t(?:.* => )?(.*/.*) \(0x[0-9a-f]+\)$", listing.stdout, re.MULTILINE)
@@ -240,31 +218,7 @@ def _needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile
 
 def _check_musl_loads(program: ElfFile, environment: Mapping[str, str]) -> None:
     """The runtime uses only what glibc and musl share, but a compiler's flags or headers can bring in more."""
-    if "ld-musl" not in (_dynamic_linker(program) or ""):
-        return
-    said = os.fsdecode(_link_without_running(program, environment).stderr).splitlines()
-    if faults := [line for line in said if "libmarkpatch.so" in line]:
+    if "ld-musl" in (program.interpreter or "") and (faults := load_faults(program, environment)):
         raise RefusedError(
             f"{program.path}: musl cannot load the runtime ({faults[0]}); name a compiler for musl, as in --cc musl-gcc"
         )
-
-
-def _runtime_for(program: ElfFile, build: Builder, cc: str | None) -> str:
-    first = cc or os.environ.get("CC") or "cc"
-    runtime, _ = open_linked(str(cached_runtime(build, first)))
-    if runtime.machine == program.machine:
-        return runtime.path
-    if cc is None and program.machine == Machine.I386:
-        for other in (f"{first} -m32", "i686-linux-gnu-gcc"):
-            try:
-                return str(cached_runtime(build, other))
-            except MarkpatchError:
-                continue  # not installed, or without its 32-bit libraries
-    raise RefusedError(
-        f"{program.path}: it is built for {_name(program)}, but `{first}` builds the runtime for {_name(runtime)}; "
-        f"name a compiler for it with --cc, or {_IN_FILE}"
-    )
-
-
-def _name(module: ElfFile) -> str:
-    return module.machine.name.lower().replace("_", "-")

@@ -10,7 +10,7 @@ import os
 import signal
 from pathlib import Path
 
-from markpatch.live.maps import status_of
+from markpatch.targets.process.maps import status_of
 
 LAUNCHERS_NOTE = "MARKPATCH_IGNORED_SIGNALS"  # its process id, then the names of those that were ignored
 

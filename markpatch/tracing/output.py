@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TextIO
 
 from markpatch.names import printable
 from markpatch.tracing.events import Event
-from markpatch.tracing.text import Value, Values, renderer
+from markpatch.tracing.text import EventValue, EventValues, renderer
 
 SCHEMA = 1
 DEEPEST = 128  # slices open in one thread
@@ -53,7 +53,7 @@ class _Text(Writer):
         self._send(text)
 
 
-def _json(value: Value) -> str:
+def _json(value: EventValue) -> str:
     if isinstance(value, bytes):
         return _quote(value.decode(errors="backslashreplace"))
     if isinstance(value, float) and not math.isfinite(value):
@@ -61,7 +61,7 @@ def _json(value: Value) -> str:
     return "null" if value is None else repr(value)
 
 
-def _items(args: Values) -> str:
+def _items(args: EventValues) -> str:
     items = []
     for value in args:
         items.append(f"{value}" if type(value) is int else _json(value))
@@ -79,22 +79,22 @@ class _JsonLines(Writer):
         self._send("".join(lines))
 
 
-class _Shape(NamedTuple):
+class _MarkerStyle(NamedTuple):
     """What the events of one marker have in common. The names are quoted."""
 
     role: Literal["begin", "end", "instant"]
     marker: str
     slice: str
-    render: Callable[[Values], str]
+    render: Callable[[EventValues], str]
 
 
 @functools.lru_cache(maxsize=1024)
-def _shape(marker: str, format: str) -> _Shape:
+def _shape(marker: str, format: str) -> _MarkerStyle:
     stem, _, suffix = marker.rpartition("_")
     role: Literal["begin", "end", "instant"] = "instant"
     if stem and suffix in ("begin", "end"):
         role = "begin" if suffix == "begin" else "end"
-    return _Shape(role, _quote(marker), _quote(stem), renderer(format))
+    return _MarkerStyle(role, _quote(marker), _quote(stem), renderer(format))
 
 
 def _microseconds(time_ns: int) -> str:

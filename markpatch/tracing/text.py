@@ -2,54 +2,33 @@
 
 import errno
 import functools
-import itertools
 import math
 import os
-import re
 from collections.abc import Callable
-from typing import NamedTuple
 
-Value = int | float | bytes | None
-Values = tuple[Value, ...]
+from markpatch.arch import architecture_of_host
+from markpatch.printf import FLOAT_LETTERS, INTEGER_LETTERS, Argument, Conversion, conversions
+
+EventValue = int | float | bytes | None
+EventValues = tuple[EventValue, ...]
 
 WIDEST = 4096  # of a width or a precision
 LONGEST = 65536  # bytes of text, where the conversions would give more
 
-_CONVERSION = re.compile(
-    r"%(?:(?P<position>0*[1-9]\d*)\$)?(?P<flags>[-+ #0'I]*)(?P<width>\*(?:0*[1-9]\d*\$)?|\d*)"
-    r"(?:\.(?P<precision>\*(?:0*[1-9]\d*\$)?|\d*))?(?P<length>hh|ll|[hljzZtLq]?)(?P<letter>.?)",
-    re.ASCII | re.DOTALL,
-)
-_INTEGERS = frozenset("diuoxXbB")
-_FLOATS = frozenset("eEfFgGaA")
-_LETTERS = _INTEGERS | _FLOATS | frozenset("cCsSpmn")
-_BITS = {"hh": 8, "h": 16, "": 32}
 _LONG_DOUBLE = ("L", "ll", "q")
-_X87 = re.fullmatch(r"x86_64|i.86", os.uname().machine) is not None
+_HOST = architecture_of_host()
+_HAS_EXTENDED = _HOST is not None and _HOST.has_extended_long_double
 _ERROR_NAMES = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
 _ERROR_NAMES |= {125: "ECANCELED", 133: "EHWPOISON"}
 
 
-class _Star(NamedTuple):
-    argument: int
-
-
-class _Field(NamedTuple):
-    argument: int
-    flags: str
-    width: int | _Star
-    precision: int | _Star | None
-    length: str
-    letter: str
-
-
 @functools.lru_cache(maxsize=1024)
-def renderer(format: str) -> Callable[[Values], str]:
+def renderer(format: str) -> Callable[[EventValues], str]:
     """A function from the values to the text. It never raises: a missing or mistyped value reads `(?)`."""
     parts = _parse(format)
-    fields = [part for part in parts if isinstance(part, _Field)]
+    fields = [part for part in parts if isinstance(part, Conversion)]
 
-    def general(values: Values) -> str:
+    def general(values: EventValues) -> str:
         text = bytearray()
         for part in parts:
             text += part if isinstance(part, bytes) else _convert(part, values)
@@ -60,17 +39,17 @@ def renderer(format: str) -> Callable[[Values], str]:
     template = _template(parts, fields)
     if template is None:
         return general
-    floats = [field.argument for field in fields if field.letter in _FLOATS]
+    floats = [field.value.number for field in fields if field.letter in FLOAT_LETTERS]
     # Python spells nan, infinity and a null %p or %#x differently. It raises for a null string.
-    nonzero = [f.argument for f in fields if f.letter == "p" or (f.letter in "xX" and "#" in f.flags)]
+    nonzero = [f.value.number for f in fields if f.letter == "p" or (f.letter in "xX" and "#" in f.flags)]
 
-    def direct(values: Values) -> str:
+    def direct(values: EventValues) -> str:
         try:
             return (template % values).decode()
         except (TypeError, ValueError, OverflowError):
             return general(values)
 
-    def guarded(values: Values) -> str:
+    def guarded(values: EventValues) -> str:
         try:
             text = template % values
             for index in floats:
@@ -93,42 +72,30 @@ def _encode(text: str) -> bytes:
         return text.encode(errors="backslashreplace")
 
 
-def _number(digits: str) -> int:
-    return min(int(digits.lstrip("0")[:9] or 0), WIDEST)
-
-
-def _parse(format: str) -> list[bytes | _Field]:
-    matches = list(_CONVERSION.finditer(format))
-    numbered = (_number(digits) for match in matches for digits in re.findall(r"(\d+)\$(?!\Z)", match[0], re.ASCII))
-    unnumbered = itertools.count(max(numbered, default=0))
-
-    def argument(position: str | None) -> int:
-        return _number(position) - 1 if position else next(unnumbered)
-
-    def amount(text: str) -> int | _Star:
-        return _Star(argument(text[1:-1])) if text.startswith("*") else _number(text)
-
-    parts: list[bytes | _Field] = []
+def _parse(format: str) -> list[bytes | Conversion]:
+    """Plain text and conversions, whose amounts are bounded and whose wide letters are spelled with `l`."""
+    parts: list[bytes | Conversion] = []
     end = 0
-    for match in matches:
-        parts.append(_encode(format[end : match.start()]))
-        end = match.end()
-        width = amount(match["width"])
-        precision = None if match["precision"] is None else amount(match["precision"])
-        length, letter = match["length"], match["letter"]
-        if letter not in _LETTERS:
-            parts.append(b"%" if letter == "%" else _encode(match[0]))
+    for it in conversions(format):
+        parts.append(_encode(format[end : it.start].replace("%%", "%")))
+        end = it.end
+        if not it.is_known:
+            parts.append(b"%" if it.letter == "%" else _encode(it.text))
             continue
-        if letter in "CS":
-            length, letter = "l", letter.lower()
-        parts.append(_Field(argument(match["position"]), match["flags"], width, precision, length, letter))
-    parts.append(_encode(format[end:]))
+        if it.letter in "CS":
+            it = it._replace(length="l", letter=it.letter.lower())
+        parts.append(it._replace(width=_bounded(it.width), precision=_bounded(it.precision)))
+    parts.append(_encode(format[end:].replace("%%", "%")))
     return [part for part in parts if part != b""]
 
 
-def _template(parts: list[bytes | _Field], fields: list[_Field]) -> bytes | None:
+def _bounded(amount: int | Argument | None) -> int | Argument | None:
+    return min(amount, WIDEST) if isinstance(amount, int) else amount
+
+
+def _template(parts: list[bytes | Conversion], fields: list[Conversion]) -> bytes | None:
     """The same format for Python's % operator, if there is one."""
-    if any(field.argument != index for index, field in enumerate(fields)):
+    if any(field.value.number != index for index, field in enumerate(fields)):
         return None
     template = []
     size = 0
@@ -136,8 +103,8 @@ def _template(parts: list[bytes | _Field], fields: list[_Field]) -> bytes | None
         if isinstance(part, bytes):
             template.append(part.replace(b"%", b"%%"))
             continue
-        _, flags, width, precision, length, letter = part
-        if isinstance(width, _Star) or isinstance(precision, _Star):
+        flags, width, precision, length, letter = part.flags, part.width or 0, part.precision, part.length, part.letter
+        if isinstance(width, Argument) or isinstance(precision, Argument):
             return None
         if letter in "diuxXop":
             if precision == 0 or (letter == "o" and "#" in flags):
@@ -157,22 +124,22 @@ def _template(parts: list[bytes | _Field], fields: list[_Field]) -> bytes | None
     return b"".join(template) if size <= WIDEST else None
 
 
-def _convert(field: _Field, values: Values) -> bytes:
-    _, flags, width, precision, length, letter = field
+def _convert(field: Conversion, values: EventValues) -> bytes:
+    flags, width, precision, length, letter = field.flags, field.width or 0, field.precision, field.length, field.letter
     try:
-        if isinstance(width, _Star):
-            width = _whole(values[width.argument])
+        if isinstance(width, Argument):
+            width = _whole(values[width.number])
             flags += "-" * (width < 0)
             width = min(abs(width), WIDEST)
-        if isinstance(precision, _Star):
-            precision = _whole(values[precision.argument])
+        if isinstance(precision, Argument):
+            precision = _whole(values[precision.number])
             precision = None if precision < 0 else min(precision, WIDEST)
         if letter == "n":
             return b""
-        value = values[field.argument]
+        value = values[field.value.number]
         if letter == "s":
             return _pad(_string(value, precision, wide=length == "l"), flags, width)
-        if letter in _FLOATS:
+        if letter in FLOAT_LETTERS:
             if not isinstance(value, int | float):
                 raise TypeError
             return _float(float(value), flags, width, precision, length, letter)
@@ -185,15 +152,15 @@ def _convert(field: _Field, values: Values) -> bytes:
             letter = "d"
         if letter == "p" and not value:
             return _pad(b"(nil)", flags, width)
-        if letter in _INTEGERS:  # a numbered argument may serve conversions of several sizes and signs
-            span = 1 << _BITS.get(length, 64)
+        if letter in INTEGER_LETTERS:  # a numbered argument may serve conversions of several sizes and signs
+            span = 1 << 8 * field.integer_size(8)
             value = (value + span // 2) % span - span // 2 if letter in "di" else value % span
         return _integer(value, flags, width, precision, letter)
     except (IndexError, TypeError, ValueError, OverflowError):
         return b"(?)"
 
 
-def _whole(value: Value) -> int:
+def _whole(value: EventValue) -> int:
     if not isinstance(value, int):
         raise TypeError
     return value
@@ -213,7 +180,7 @@ def _sign(negative: bool, flags: str) -> str:
     return "-" if negative else "+" if "+" in flags else " " if " " in flags else ""
 
 
-def _string(value: Value, precision: int | None, wide: bool) -> bytes:
+def _string(value: EventValue, precision: int | None, wide: bool) -> bytes:
     if value is None:
         return b"(null)" if precision is None or precision >= len("(null)") else b""
     if not isinstance(value, bytes):
@@ -254,7 +221,7 @@ def _float(value: float, flags: str, width: int, precision: int | None, length: 
         digits = str(value)
     elif letter in "aA":
         prefix += "0x"
-        digits = _hexadecimal(value, precision, bool(point), x87=_X87 and length in _LONG_DOUBLE)
+        digits = _hexadecimal(value, precision, bool(point), extended=_HAS_EXTENDED and length in _LONG_DOUBLE)
     else:
         precision = 6 if precision is None else precision
         digits = format(value, f"{point}.{precision}{letter.lower()}")
@@ -266,11 +233,11 @@ def _float(value: float, flags: str, width: int, precision: int | None, length: 
     return _pad_number(prefix, digits, flags, width, zeros=math.isfinite(value))
 
 
-def _hexadecimal(value: float, precision: int | None, point: bool, x87: bool) -> str:
-    """A double has one bit before the point, and an x87 long double four."""
-    places, leading = (15, 4) if x87 else (13, 1)
+def _hexadecimal(value: float, precision: int | None, point: bool, extended: bool) -> str:
+    """A double has one bit before the point, and an extended long double four."""
+    places, leading = (15, 4) if extended else (13, 1)
     exponent = math.frexp(value)[1] - leading if value else 0
-    if not x87:
+    if not extended:
         exponent = max(exponent, -1022)
     mantissa = int(math.ldexp(value, 4 * places - exponent))
     if precision is not None and precision < places:

@@ -11,15 +11,16 @@ from support.tools import FIXTURES, build, check, fixture_build
 
 import markpatch
 from fuzzing.mutation import jumble, mutate
-from markpatch.elf.headers import Machine
+from markpatch.arch import ARCHITECTURES
+from markpatch.arch.operands import parse_operands
+from markpatch.arch.x86 import X86_64
 from markpatch.elf.opening import open_all
-from markpatch.sites.operands import parse_operands
-from markpatch.sites.spelling import literal_value
+from markpatch.markers.spelling import literal_value
+from markpatch.patching.probes.formats import UnpatchableError, fit_format
 from markpatch.tracing.events import Event
 from markpatch.tracing.formats import UnrecordableError
 from markpatch.tracing.output import writer
 from markpatch.tracing.records import HEADER, parse, shape_of
-from markpatch.usdt.formats import UnpatchableError, fit_format
 
 BUILDS = [
     "x86_64-gcc-bfd-O2-pie-nop-usdt",
@@ -96,17 +97,17 @@ def operands(_directory):
     pieces = re.findall(r"\S+|,? ", "-8@ 4@ 8f@ @ % $ # ( ) [ ] , + - : . 0x 9 lsl sxtw lo12 sym GOTOFF ²")
     pieces += [", ", "9" * 20]
     pieces += ["%rax", "%rip", "%eax", "x0", "w1", "sp", "r5", "v0"]
-    return lambda chance: [lambda: parse_operands(jumble(chance, pieces), chance.choice(list(Machine)))]
+    return lambda chance: [lambda: parse_operands(jumble(chance, pieces), chance.choice(ARCHITECTURES))]
 
 
 def formats(_directory):
     pieces = re.findall(r"\S+| ", r'% %% %d %s %n * . - # 0 9 2147483648 l h hh z L $ 1$ f a p m " \ \x \u \U R" ( ) ²')
     pieces += ["\0", "\\0"]
-    probe = parse_operands("8@%rax -4@%ebx", Machine.X86_64)
+    probe = parse_operands("8@%rax -4@%ebx", X86_64)
 
     def fit(text):
         with contextlib.suppress(UnpatchableError):
-            fit_format(text, probe, [len(text) % 3])
+            fit_format(text, probe, 8, [len(text) % 3])
 
     def render(text):
         with contextlib.suppress(UnrecordableError):

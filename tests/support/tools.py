@@ -14,6 +14,8 @@ import pytest
 
 import markpatch
 from markpatch.cli import main
+from markpatch.native import agent
+from markpatch.native.compiler import Compiler
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "fixtures"
@@ -65,6 +67,12 @@ def compiler(isa="x86_64", cc="gcc", cxx=False):
         command = [f"clang{'++' * cxx}-{14 if cc == 'clang14' else 19}", f"--target={TRIPLES[isa]}"]
     need(command[0])
     return command + {"arm": ["-marm"], "thumb": ["-mthumb"]}.get(isa, [])
+
+
+def compile_agent_with_clang(isa, monkeypatch):
+    program, *flags = compiler(isa, "clang")
+    clang = Compiler((program,), (*flags, *LINKER_FLAGS["lld"]))
+    monkeypatch.setattr(agent, "compilers_for", lambda _: [clang])
 
 
 def binutil(name, isa="x86_64"):

@@ -87,7 +87,7 @@ struct markpatch_added {
 struct markpatch_record {
     unsigned char kind;
     unsigned char flags;
-    unsigned char width; /* of the instruction that switches; on Arm, 2 means Thumb */
+    unsigned char width; /* of the instruction that switches; it tells modes apart */
     unsigned char reserved;
     unsigned line;
     markpatch_offset marker;
@@ -100,7 +100,7 @@ struct markpatch_record {
 struct markpatch_marker {
     markpatch_call *call; /* the tool's or a loader's probe; equal to idle if none */
     /* The empty function. Code compares with this, not with the function's name, which
-     * clang for 32-bit Arm resolves to each file's own copy of a weak definition. */
+     * clang for some targets resolves to each file's own copy of a weak definition. */
     markpatch_call *idle;
     markpatch_hook *hook; /* the runtime's */
     void *hook_data;      /* the runtime's */

@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#include "notes.h"
+#include "duties.h"
 
 #define MARK__SHARED __attribute__((__weak__, __used__, __visibility__("hidden")))
 #define MARK__FUNCTION MARK__SHARED __attribute__((__noinline__, __no_instrument_function__))
@@ -91,13 +91,10 @@ void __markpatch1_print(const char *mark__name, const char *mark__format, __buil
 #pragma GCC diagnostic ignored "-Wmissing-format-attribute"
 void __markpatch1_fire(struct markpatch_marker *mark__marker, const char *mark__format, ...)
 {
-    /* Pairs with the runtime's release store of hook, which follows hook_data and wish. */
-    markpatch_hook *hook = __atomic_load_n(&mark__marker->hook, __ATOMIC_ACQUIRE);
+    markpatch_hook *hook = markpatch_hook_of(mark__marker);
     __builtin_va_list args;
 
-    if (__atomic_load_n(&mark__marker->wish, __ATOMIC_RELAXED) != MARKPATCH_WISH_OFF &&
-        !__atomic_load_n(&mark__marker->run_inline, __ATOMIC_RELAXED) &&
-        __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == mark__marker->idle) {
+    if (markpatch_wants_print(mark__marker, __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED))) {
         __builtin_va_start(args, mark__format);
         __markpatch1_print(MARKPATCH_FOLLOW(const char *, mark__marker->name), mark__format, args);
         __builtin_va_end(args);
@@ -113,18 +110,12 @@ void __markpatch1_fire(struct markpatch_marker *mark__marker, const char *mark__
 int __markpatch1_find_runtime(struct markpatch_loaded *mark__module, __SIZE_TYPE__ mark__size, void *mark__found)
 {
     (void)mark__size;
-    return markpatch_take_listener(mark__module, MARKPATCH_CAST(markpatch_listener **, mark__found));
+    return markpatch_take_listener(mark__module, mark__found);
 }
 
-/* We store the phase and then look for a listener; the runtime stores its listener and then
- * reads phases. All four are sequentially consistent, so one side sees the other. */
 void __markpatch1_announce(int mark__phase)
 {
-    markpatch_listener *listener = MARKPATCH_NULL;
-
-    __atomic_store_n(&__markpatch1_phase, mark__phase, __ATOMIC_SEQ_CST);
-    if (markpatch_each_loaded(__markpatch1_find_runtime, &listener))
-        listener(&__markpatch1_phase);
+    markpatch_announce(&__markpatch1_phase, mark__phase, markpatch_each_loaded, __markpatch1_find_runtime);
 }
 
 void __markpatch1_start(void)

@@ -32,8 +32,9 @@ struct markpatch_note { /* ElfW(Nhdr) and our owner's name, padded */
     char owner[12];
 };
 
-extern int markpatch_each_loaded(int (*)(struct markpatch_loaded *, __SIZE_TYPE__, void *),
-                                 void *) __asm__("dl_iterate_phdr");
+typedef int markpatch_visitor(struct markpatch_loaded *, __SIZE_TYPE__, void *);
+typedef int markpatch_iterator(markpatch_visitor *, void *);
+extern int markpatch_each_loaded(markpatch_visitor *, void *) __asm__("dl_iterate_phdr");
 
 /* Searching a module's data passes over the gaps that sanitizers put between variables. */
 #define MARKPATCH_UNCHECKED __attribute__((__no_sanitize_address__, __no_sanitize_thread__))
@@ -163,17 +164,6 @@ MARKPATCH_INLINE MARKPATCH_UNCHECKED markpatch_listener **markpatch_find_listene
         if (markpatch_is_listener(module, at + tried, is_signed))
             return MARKPATCH_CAST(markpatch_listener **, at + tried);
     return MARKPATCH_NULL;
-}
-
-/* Whether the module has a runtime that has started. If so, this is its listener. */
-MARKPATCH_INLINE MARKPATCH_UNCHECKED int markpatch_take_listener(const struct markpatch_loaded *module,
-                                                                 markpatch_listener **listener)
-{
-    markpatch_listener **place = markpatch_find_listener(module);
-
-    /* Pairs with the runtime's store of its listener: see __markpatch1_announce. */
-    *listener = place ? __atomic_load_n(place, __ATOMIC_SEQ_CST) : MARKPATCH_NULL;
-    return *listener != MARKPATCH_NULL;
 }
 
 #endif

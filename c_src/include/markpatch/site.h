@@ -2,7 +2,7 @@
  *
  * Sites are asm goto statements that define everything they refer to under numbered
  * labels, so the compiler may copy them freely. They take no symbol operands, which
- * are not portable to 32-bit Arm gcc or to i386 clang.
+ * are not portable to every compiler on 32-bit targets.
  */
 #ifndef MARKPATCH_SITE_H
 #define MARKPATCH_SITE_H

@@ -1,19 +1,30 @@
 """AArch64."""
 
-from markpatch.arch.isa import Isa, signed_field
+import functools
+from pathlib import Path
+
+from markpatch.arch.aarch64 import operands
+from markpatch.arch.interface import (
+    Architecture,
+    Columns,
+    InstructionSet,
+    LandingPads,
+    RelocationTypes,
+    Toolchain,
+    signed_field,
+)
+from markpatch.model import Place
 
 
 def _hints(*numbers: int) -> tuple[bytes, ...]:
     return tuple((0xD503201F | number << 5).to_bytes(4, "little") for number in numbers)
 
 
-class AArch64(Isa):
+class _A64(InstructionSet):
     name = "aarch64"
-    word = 8
     alignment = 4
     nop = _hints(0)[0]
-    call_pads = _hints(34, 38, 25, 27)  # bti c, bti jc, paciasp, pacibsp
-    jump_pads = _hints(36, 38)  # bti j, bti jc
+    mapping_letter = "x"
     argument_registers = tuple(f"x{n}" for n in range(8))
     preserved_registers = frozenset(["sp", *(f"x{n}" for n in range(19, 30)), *(f"v{n}" for n in range(8, 16))])
     result_register = "x0"
@@ -22,3 +33,46 @@ class AArch64(Isa):
     def branch(self, source: int, target: int) -> bytes | None:
         field = signed_field(target - source, 26, 4)
         return None if field is None else (0x14000000 | field).to_bytes(4, "little")
+
+
+class _AArch64(Architecture):
+    name = "aarch64"
+    title = "AArch64"
+    machine = 183
+    word = 8
+    largest_page = 1 << 16
+    modes = (_A64,)
+    relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
+    offset_relocations = (261,)
+    columns = Columns(stack=31, pc=32, return_address=30, pc_is_readable=False)
+    landing_pads = LandingPads(
+        "BTI",
+        0xC0000000,
+        for_calls=_hints(34, 38, 25, 27),  # bti c, bti jc, paciasp, pacibsp
+        for_jumps=_hints(36, 38),  # bti j, bti jc
+    )
+    toolchain = Toolchain(
+        "aarch64-linux-gnu", "aarch64", ("-mgeneral-regs-only", "-mbranch-protection=bti", "-mno-outline-atomics")
+    )
+
+    def parse_place(self, text: str) -> Place | None:
+        return operands.parse_place(text)
+
+    def is_written_whole(self, address: int, size: int) -> bool:
+        return kernel_copies_whole(address, size)
+
+
+def kernel_copies_whole(address: int, size: int) -> bool:
+    """Arm kernels copy an aligned instruction whole, unless they use the copy instructions of FEAT_MOPS.
+
+    Debuggers set breakpoints in running code that way.
+    """
+    return size == 4 and address % 4 == 0 and not _has_copy_instructions()
+
+
+@functools.cache
+def _has_copy_instructions() -> bool:
+    return "mops" in Path("/proc/cpuinfo").read_text().split()
+
+
+AARCH64 = _AArch64()

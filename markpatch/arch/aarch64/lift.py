@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from markpatch.arch.disassembly import disassemble_one
+from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import (
     BOUND,
     FLAGS,
@@ -23,7 +23,6 @@ from markpatch.arch.neutral import (
     shift,
     split_operands,
 )
-from markpatch.model import IsaName
 
 _REGISTER = re.compile(r"\b([xwbhsdqvz])(\d+)\b")
 _SIZES = {"x": 8, "w": 4, "b": 1, "h": 2, "s": 4, "d": 8, "q": 16}
@@ -36,11 +35,12 @@ _ATOMIC = re.compile(r"(swp|casp?|(?:ld|st)(?:add|clr|eor|set|[su]max|[su]min))(
 _ACCESS = re.compile(r"(ld|st)(a|ap|l|la|ll)?(x|u|t|n)?(r|p)(s?)([bhw]?)")
 
 
-def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
-    line = disassemble_one(isa, code[:4], address)
+def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
+    """As `Decoder.lift`."""
+    line = decoder.disassemble_one(code[:4], address)
     if line is None:
         return []
-    instruction = Instruction(isa, address, code[:4], line.mnemonic, line.operands)
+    instruction = Instruction(decoder.isa.name, address, code[:4], line.mnemonic, line.operands)
     operands = split_operands(line.operands)
     if not _transfer(instruction, operands) and not _system(instruction) and not _memory(instruction, operands):
         _data(instruction, operands)

@@ -1,35 +1,66 @@
 """32-bit Arm, in its two modes."""
 
-from markpatch.arch.isa import Isa, signed_field
-from markpatch.model import IsaName
+from markpatch.arch.aarch64 import kernel_copies_whole
+from markpatch.arch.arm import operands
+from markpatch.arch.arm.unwind import ExceptionIndex
+from markpatch.arch.interface import Architecture, Columns, InstructionSet, RelocationTypes, Toolchain, signed_field
+from markpatch.model import Place
 
-OTHER_MODE: dict[IsaName, IsaName] = {"arm": "thumb", "thumb": "arm"}
 
-
-class _Arm32(Isa):
-    word = 4
+class _ArmMode(InstructionSet):
+    has_data_in_code = True
     argument_registers = ("r0", "r1", "r2", "r3")
     preserved_registers = frozenset(["sp", *(f"r{n}" for n in range(4, 12)), *(f"q{n}" for n in range(4, 8))])
     result_register = "r0"
     frame_registers = ("r7", "r11")
 
 
-class Arm(_Arm32):
+class _A32(_ArmMode):
     name = "arm"
     alignment = 4
     nop = (0xE320F000).to_bytes(4, "little")
+    other_nops = rb"\0\0\xa0\xe1"  # mov r0, r0, as before ARMv6K
+    mapping_letter = "a"
+    has_branch_rows = True
 
     def branch(self, source: int, target: int) -> bytes | None:
         field = signed_field(target - source - 8, 24, 4)
         return None if field is None else (0xEA000000 | field).to_bytes(4, "little")
 
 
-class Thumb(_Arm32):
+class _Thumb(_ArmMode):
     name = "thumb"
     alignment = 2
     nop = (0xBF00).to_bytes(2, "little")
+    other_nops = rb"\xc0\x46|\xaf\xf3\0\x80"  # mov r8, r8; nop.w
+    mode_bit = 1
+    mapping_letter = "t"
 
     def branch(self, source: int, target: int) -> bytes | None:
         """The 16-bit form: the architecture does not let b.w replace code that is running."""
         field = signed_field(target - source - 4, 11, 2)
         return None if field is None else (0xE000 | field).to_bytes(2, "little")
+
+
+class _Arm(Architecture):
+    name = "arm"
+    title = "32-bit Arm"
+    machine = 40
+    word = 4
+    largest_page = 1 << 16
+    modes = (_A32, _Thumb)
+    relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
+    offset_relocations = (3,)
+    has_got_offsets = True
+    columns = Columns(stack=13, pc=15, return_address=14, pc_is_readable=False)
+    unwind_index = ExceptionIndex()
+    toolchain = Toolchain("arm-linux-gnueabihf", "armv[78]l", ("-march=armv7-a", "-marm", "-mfloat-abi=soft"))
+
+    def parse_place(self, text: str) -> Place | None:
+        return operands.parse_place(text)
+
+    def is_written_whole(self, address: int, size: int) -> bool:
+        return kernel_copies_whole(address, size)
+
+
+ARM = _Arm()

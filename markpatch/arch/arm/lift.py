@@ -7,7 +7,7 @@ capstone never sees an IT instruction, whose state it would carry into unrelated
 import re
 from typing import Any
 
-from markpatch.arch.disassembly import disassemble_one
+from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import (
     BOUND,
     FLAGS,
@@ -26,7 +26,6 @@ from markpatch.arch.neutral import (
     shift,
     split_operands,
 )
-from markpatch.model import IsaName
 
 CONDITIONS = ("eq", "ne", "hs", "lo", "mi", "pl", "vs", "vc", "hi", "ls", "ge", "lt", "gt", "le", "al", "nv")
 _CORE = {f"r{n}": f"r{n}" for n in range(13)} | {
@@ -59,20 +58,20 @@ _MULTIPLE = re.compile(r"v?(ldm|stm)(ia|ib|da|db)?")
 _SIZES = {"b": 1, "h": 2, "d": 4, "": 4}
 
 
-def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
+def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
     """One instruction, or an IT instruction and its block."""
-    if isa == "thumb":
+    if decoder.isa.name == "thumb":
         is_it = len(code) >= 2 and code[1] == 0xBF and code[0] & 15
-        return _it_block(code, address) if is_it else _one(isa, code[:4], code[:4], address, None)
+        return _it_block(decoder, code, address) if is_it else _one(decoder, code[:4], code[:4], address, None)
     if len(code) < 4:
         return []
     condition = code[3] >> 4
     if condition >= 14:
-        return _one(isa, code[:4], code[:4], address, None)
-    return _one(isa, code[:4], code[:3] + bytes([code[3] & 15 | 0xE0]), address, CONDITIONS[condition])
+        return _one(decoder, code[:4], code[:4], address, None)
+    return _one(decoder, code[:4], code[:3] + bytes([code[3] & 15 | 0xE0]), address, CONDITIONS[condition])
 
 
-def _it_block(code: bytes, address: int) -> list[Instruction]:
+def _it_block(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
     first, mask = divmod(code[0], 16)
     count = 5 - (mask & -mask).bit_length()
     conditions = [first] + [first & 14 | mask >> 3 - index & 1 for index in range(count - 1)]
@@ -82,7 +81,7 @@ def _it_block(code: bytes, address: int) -> list[Instruction]:
         rest = code[block[-1].end - address :][:4]
         if len(rest) < 2 or (rest[1] == 0xBF and rest[0] & 15):
             return []
-        if not (inner := _one("thumb", rest, rest, block[-1].end, CONDITIONS[condition])):
+        if not (inner := _one(decoder, rest, rest, block[-1].end, CONDITIONS[condition])):
             return []
         block += inner
     for instruction in block:
@@ -90,19 +89,19 @@ def _it_block(code: bytes, address: int) -> list[Instruction]:
     return block
 
 
-def _one(isa: IsaName, code: bytes, unconditional: bytes, address: int, condition: str | None) -> list[Instruction]:
-    line = disassemble_one(isa, unconditional, address)
+def _one(decoder: Decoder, code: bytes, unconditional: bytes, address: int, condition: str | None) -> list[Instruction]:
+    line = decoder.disassemble_one(unconditional, address)
     if line is None:
         return []
     name, dot, suffix = line.mnemonic.partition(".")
     if name[0] == "b" and name[1:] in CONDITIONS:
         name, condition = "b", name[1:]
-    instruction = Instruction(isa, address, code[: line.size], name, line.operands)
-    if condition and isa == "thumb" and line.size == 2 and name in _FLAG_SETTERS:
+    instruction = Instruction(decoder.isa.name, address, code[: line.size], name, line.operands)
+    if condition and line.size == 2 and name in _FLAG_SETTERS:
         instruction.mnemonic = name = name[:-1]  # in an IT block the short forms leave the flags alone
     instruction.shown = f"{name}{condition or ''}{dot}{suffix} {line.operands}".rstrip()
     instruction.condition, instruction.condition_name = FLAGS if condition else None, condition
-    _Lifter(instruction).run()
+    _ArmLifter(instruction).run()
     return [instruction]
 
 
@@ -111,7 +110,7 @@ def _vector_names(text: str) -> list[str]:
     return [f"q{int(n) // {'s': 4, 'd': 2, 'q': 1}[kind]}" for kind, n in _VECTOR.findall(text)]
 
 
-class _Lifter:
+class _ArmLifter:
     def __init__(self, instruction: Instruction) -> None:
         self._it = instruction
         self._name = instruction.mnemonic
@@ -136,7 +135,7 @@ class _Lifter:
         it = self._it
         if text == "pc":
             it.transfer, it.target = Transfer.RETURN if value == "lr" else Transfer.JUMP, value
-            it.traits |= Trait.INTERWORKS if loaded or not self._thumb else Trait.NONE
+            it.traits |= Trait.CHANGES_MODE if loaded or not self._thumb else Trait.NONE
         elif text in _CORE:
             it.sets += ((_CORE[text], value),)
         elif text.lower().startswith("apsr"):
@@ -151,7 +150,7 @@ class _Lifter:
         elif name in ("b", "bl", "blx", "bx", "cbz", "cbnz"):
             it.target = self._read(operands[-1])
             it.transfer = Transfer.CALL if "l" in name else Transfer.RETURN if it.target == "lr" else Transfer.JUMP
-            it.traits = Trait.INTERWORKS if "x" in name else Trait.NONE
+            it.traits = Trait.CHANGES_MODE if "x" in name else Trait.NONE
             it.condition = self._read(operands[0]) if name[0] == "c" else it.condition
         elif name in ("tbb", "tbh"):
             base, *index = operands[0].strip("[]").split(", ")

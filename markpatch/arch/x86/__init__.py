@@ -1,41 +1,35 @@
 """x86-64 and i386."""
 
-from markpatch.arch.isa import Isa, signed_field
+import re
+
+from markpatch.arch.interface import (
+    Architecture,
+    Columns,
+    InstructionSet,
+    LandingPads,
+    RelocationTypes,
+    StoppedThread,
+    Toolchain,
+    signed_field,
+)
+from markpatch.arch.x86 import operands, threads
+from markpatch.model import Place
+
+_LONG_NOP = rb"[\x66\x2e]*(?:\x90|\x0f\x1f)"
+_THUNK = r"__(?:x86_indirect_thunk|llvm_retpoline|llvm_external_retpoline)_[er](\w+)"
+_IBT_PROPERTY = 0xC0000002
+_ENDBR64, _ENDBR32 = b"\xf3\x0f\x1e\xfa", b"\xf3\x0f\x1e\xfb"
 
 
-def _registers() -> dict[str, tuple[str, int]]:
-    names: dict[str, tuple[str, ...]] = {f"r{n}": (f"r{n}", f"r{n}d", f"r{n}w", f"r{n}b") for n in range(8, 16)}
-    names |= {f"r{c}x": (f"r{c}x", f"e{c}x", f"{c}x", f"{c}l", f"{c}h") for c in "abcd"}
-    names |= {f"r{base}": (f"r{base}", f"e{base}", base, f"{base}l") for base in ("si", "di", "bp", "sp")}
-    return {
-        name: ("sp" if whole == "rsp" else whole, size)
-        for whole, parts in names.items()
-        for name, size in zip(parts, (8, 4, 2, 1, 1), strict=False)
-    }
-
-
-REGISTERS = _registers()  # each name's whole register, as the neutral form calls it, and its own size
-
-
-class X86(Isa):
-    result_register = "rax"
-    frame_registers = ("rbp",)
-    pushes_return_address = True
-    keeps_order = True
+class _X86Mode(InstructionSet):
     alignment = 1
     nop = b"\x90"
     idle_mnemonics = ("test", "nop")
     branch_mnemonics = ("jmp",)
-
-    def __init__(self, word: int) -> None:
-        self.word = word
-        self.name = "x86-64" if word == 8 else "i386"
-        wide = word == 8
-        self.argument_registers = ("rdi", "rsi", "rdx", "rcx", "r8", "r9") if wide else ("rax", "rdx", "rcx")
-        self.preserved_registers = frozenset(
-            ["sp", "rbx", "rbp", *(("r12", "r13", "r14", "r15") if wide else ("rsi", "rdi"))]
-        )
-        self.call_pads = self.jump_pads = (b"\xf3\x0f\x1e\xfa" if word == 8 else b"\xf3\x0f\x1e\xfb",)
+    result_register = "rax"
+    frame_registers = ("rbp",)
+    pushes_return_address = True
+    keeps_order = True
 
     def branch(self, source: int, target: int) -> bytes | None:
         field = signed_field(target - source - 5, 32, 1)
@@ -44,3 +38,72 @@ class X86(Isa):
     def idle(self, source: int, target: int) -> bytes:
         """`test $rel32, %eax`: the branch with another first byte."""
         return b"\xa9" + ((target - source - 5) & 0xFFFFFFFF).to_bytes(4, "little")
+
+    def thunk_register(self, function: str) -> str | None:
+        match = re.fullmatch(_THUNK, function)
+        return f"r{match[1]}" if match else None
+
+
+class _LongMode(_X86Mode):
+    name = "x86-64"
+    other_nops = _LONG_NOP
+    argument_registers = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+    preserved_registers = frozenset(["sp", "rbx", "rbp", "r12", "r13", "r14", "r15"])
+
+
+class _ProtectedMode(_X86Mode):
+    name = "i386"
+    # Also a `mov` or a `lea` of %esi to itself.
+    other_nops = _LONG_NOP + rb"|\x89\xf6|\x2e?\x8d(?:\x76|\x74\x26|\xb6\0\0\0|\xb4\x26\0\0\0)\0"
+    argument_registers = ("rax", "rdx", "rcx")  # for static functions only
+    stack_arguments = 4
+    preserved_registers = frozenset(["sp", "rbx", "rbp", "rsi", "rdi"])
+    got_register = "rbx"
+
+
+class _Family(Architecture):
+    largest_page = 1 << 12
+    relocations = RelocationTypes(relative=8, absolute=1, got=6, plt=7)
+    offset_relocations = (2, 4)
+    has_extended_long_double = True
+
+
+class _Wide(_Family):
+    name = title = "x86-64"
+    machine = 62
+    word = 8
+    modes = (_LongMode,)
+    columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
+    landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR64,), (_ENDBR64,))
+    toolchain = Toolchain(
+        "x86_64-linux-gnu", "x86_64", ("-march=x86-64", "-mgeneral-regs-only", "-fcf-protection=branch")
+    )
+
+    def parse_place(self, text: str) -> Place | None:
+        return operands.parse_place(text, operands.WIDE)
+
+    def undo_interruption(self, thread: StoppedThread) -> None:
+        threads.undo_interruption(thread)
+
+
+class _Narrow(_Family):
+    name = title = "i386"
+    machine = 3
+    word = 4
+    modes = (_ProtectedMode,)
+    has_got_offsets = True
+    columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
+    landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR32,), (_ENDBR32,))
+    toolchain = Toolchain(
+        "i686-linux-gnu",
+        "i[3-6]86",
+        ("-march=i686", "-mgeneral-regs-only", "-fcf-protection=none"),
+        sibling="x86-64",
+        sibling_flag="-m32",
+    )
+
+    def parse_place(self, text: str) -> Place | None:
+        return operands.parse_place(text, operands.NARROW)
+
+
+X86_64, I386 = _Wide(), _Narrow()

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-from markpatch.arch.disassembly import disassemble_one, new_engine
+from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import (
     BOUND,
     FLAGS,
@@ -23,8 +23,7 @@ from markpatch.arch.neutral import (
     shift,
     split_operands,
 )
-from markpatch.arch.x86 import REGISTERS
-from markpatch.model import IsaName
+from markpatch.arch.x86.operands import HIGH_BYTES, REGISTERS
 
 _SIZES = {
     "byte": 1,
@@ -68,42 +67,43 @@ _TRAITS = {
 }
 
 
-def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
+def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
+    """As `Decoder.lift`."""
     # capstone leaves out the operands of ud0 and ud1; imul has the same ones.
     trap = _UD1.match(code) if b"\x0f" in code[:5] else None
-    line = disassemble_one(isa, trap[1] + b"\xaf" + code[trap.end() :] if trap else code, address)
+    line = decoder.disassemble_one(trap[1] + b"\xaf" + code[trap.end() :] if trap else code, address)
     if line is None:
         return []
-    instruction = Instruction(
-        isa, address, code[: line.size], "ud1" if trap and line.mnemonic == "imul" else line.mnemonic, line.operands
-    )
-    _Lifter(instruction).run()
+    mnemonic = "ud1" if trap and line.mnemonic == "imul" else line.mnemonic
+    instruction = Instruction(decoder.isa.name, address, code[: line.size], mnemonic, line.operands)
+    _X86Lifter(decoder, instruction).run()
     if code.startswith(b"\xe8\0\0\0\0") and b"\x58" <= code[5:6] <= b"\x5f":
         # `call; pop` gets the program counter, whether or not the stack pointer is known.
-        (pop,) = lift(isa, code[5:], instruction.end)
+        (pop,) = lift(decoder, code[5:], instruction.end)
         pop.sets, instruction.stores = (pop.sets[0], (pop.sets[1][0], instruction.end)), ()
         return [instruction, pop]
     return [instruction]
 
 
 @functools.cache
-def detailed_engine(isa: IsaName) -> Any:
-    engine = new_engine(isa)
+def _detailed_engine(decoder: Decoder) -> Any:
+    engine = decoder.new_engine()
     engine.detail = True
     return engine
 
 
 def _register(name: str) -> str | None:
     if name in REGISTERS:
-        return REGISTERS[name][0]
+        return REGISTERS[name].whole
     vector = _VECTOR.match(name)
     return f"v{vector[1]}" if vector else None
 
 
-class _Lifter:
-    def __init__(self, instruction: Instruction) -> None:
+class _X86Lifter:
+    def __init__(self, decoder: Decoder, instruction: Instruction) -> None:
+        self._decoder = decoder
         self._it = instruction
-        self._word = 8 if instruction.isa == "x86-64" else 4
+        self._word = decoder.isa.word
         *self._prefixes, self._name = instruction.mnemonic.split()
         self._operands = split_operands(instruction.operands)
 
@@ -194,7 +194,7 @@ class _Lifter:
         if self._name == "cdqe":
             it.sets = (("rax", extend("rax", 32, True)),)
             return
-        detail = next(detailed_engine(it.isa).disasm(it.code, it.address), None)
+        detail = next(_detailed_engine(self._decoder).disasm(it.code, it.address), None)
         written = [detail.reg_name(register) for register in detail.regs_access()[1]] if detail else list(REGISTERS)
         replaces = self._name.removeprefix("v").startswith(("mov", "set", "cvt"))
         result = mix(*(self._read(index) for index in range(replaces, len(self._operands))))
@@ -208,7 +208,7 @@ class _Lifter:
 
     def _size(self, index: int) -> int:
         text = self._operands[index]
-        return REGISTERS[text][1] if text in REGISTERS else _SIZES.get(text.partition(" ")[0], self._word)
+        return REGISTERS[text].size if text in REGISTERS else _SIZES.get(text.partition(" ")[0], self._word)
 
     def _address(self, index: int) -> Expr:
         match = _MEMORY.match(self._operands[index])
@@ -226,7 +226,7 @@ class _Lifter:
         if "[" in text:
             return Load(self._address(index), self._size(index))
         if register := _register(text):
-            return mix(register) if text in ("ah", "bh", "ch", "dh") else register
+            return mix(register) if text in HIGH_BYTES else register
         value = number(text)
         return mix() if value is None else value
 

@@ -1,0 +1,152 @@
+/* The agent: the code that a patched probe calls. The tool copies it into the program, so it has no
+ * relocations and no writable data, and uses no library.
+ *
+ * It is compiled for general registers only. So the built-in probe changes no vector state and no
+ * errno, and those are saved only around somebody else's probe. markpatch/patching/probes writes
+ * these structures; none outlives the patched file's own copy of this code.
+ *
+ * A hit that only prints may take 1.5 KiB of the program's stack, and no more.
+ */
+#ifndef MARKPATCH_AGENT_H
+#define MARKPATCH_AGENT_H
+
+#include "../shared/machine.h"
+
+#define MOST_OPERANDS 12
+
+/* Where the assembly finds the fields of struct call. */
+#define CALL_INTEGERS 112
+#define CALL_FLOATS 176
+#define CALL_PROBE 240
+#define CALL_SIZE 288
+
+/* And those of struct hit. */
+#define HIT_STATE_SIZE 0
+#define HIT_STATE_WAY 4
+#define HIT_SIZE 144
+
+#ifndef __ASSEMBLER__
+
+#include <markpatch/duties.h>
+
+#pragma GCC visibility push(hidden) /* so that nothing is reached through a GOT */
+
+typedef uint64_t u64;
+
+/* A register is one of these, or an offset into the saved registers, or FIRST_VECTOR plus one into
+ * what markpatch_save_vectors stores. */
+enum { NO_REGISTER = -0x8000, STACK_POINTER = -0x7fff, FIRST_VECTOR = 0x4000 };
+enum { NO_LIMIT = 0xffff };
+enum {
+    OPERAND_MEMORY = 1,
+    OPERAND_SIGNED = 2,
+    OPERAND_FLOAT = 4,
+    OPERAND_RELATIVE = 8, /* the displacement counts from this structure */
+    OPERAND_STRING = 16,
+    OPERAND_INDEX_SIGNED = 32, /* the index is 32 bits */
+    OPERAND_INDEX_UNSIGNED = 64,
+    OPERAND_THREAD = 128, /* the address counts from the thread pointer */
+    OPERAND_WIDE = 256,   /* a probe gets it as two words */
+};
+
+/* base + index * scale + displacement is the value, or with OPERAND_MEMORY its address. */
+struct operand {
+    _Alignas(8) int64_t displacement;
+    short base, index;
+    unsigned char scale, size;
+    unsigned short flags;
+    /* Of a string, no more bytes are read than the larger of these: a fixed precision, and the
+     * operands that are its precisions, which each have a bit here. */
+    unsigned short limit, limiters;
+};
+
+struct site {
+    markpatch_offset marker, format;
+    unsigned count;
+    unsigned stack_pointer; /* how far above the saved registers the site's stack pointer was */
+    struct operand operands[];
+};
+
+/* Offsets of 0 mean that the file has no such thing. */
+struct file {
+    markpatch_offset phase;
+    markpatch_offset state_cache;           /* a writable unsigned */
+    markpatch_offset errno_function;        /* __errno_location, or */
+    markpatch_offset errno_slot;            /* a GOT word for it, and */
+    markpatch_offset got;                   /* the start of the GOT that that is in; or */
+    int errno_offset;                       /* errno's place from the thread pointer */
+    markpatch_offset iterate_slot;          /* a GOT word for dl_iterate_phdr */
+    markpatch_offset next_init, next_fini;
+};
+
+struct hit {
+    unsigned state_size, state_way;
+    _Alignas(8) u64 values[MOST_OPERANDS]; /* widened as for printf; a float is the bits of a double */
+    const struct site *site;
+    uintptr_t call; /* as a distance from the marker */
+    markpatch_hook *hook;
+    int *error, saved_error;
+    unsigned cut_texts; /* a bit for each bad string whose precision would cut the text that stands for it */
+};
+
+/* A call of somebody else's probe. */
+struct call {
+    uintptr_t stack[8 * (MOST_OPERANDS + 2) / sizeof(uintptr_t)]; /* its arguments, where the ABI puts them */
+    u64 integers[8], floats[8];
+    u64 probe;
+    u64 list[4]; /* a va_list of the values */
+};
+
+extern const struct file markpatch_file;
+extern const char markpatch_null_text[], markpatch_bad_text[]; /* what stands for a string that cannot be read */
+
+void *markpatch_call_slot(const void *slot, const void *got); /* as a PLT entry would, so that lazy binding works */
+void markpatch_save_vectors(u64 low_halves[32], unsigned wanted); /* at least as far as the byte that is wanted */
+/* Fills in the values. Returns a bit for each that could not be read. */
+unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved);
+void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
+
+/* Divides in place by at most 2^31, and returns the remainder. A 32-bit compiler would call its library for that. */
+static inline unsigned divide(u64 *value, unsigned by)
+{
+    unsigned rest = 0;
+
+    if (sizeof(uintptr_t) == sizeof *value) {
+        rest = (unsigned)((uintptr_t)*value % by);
+        *value = (uintptr_t)*value / by;
+        return rest;
+    }
+    for (int bits = 64; bits; bits--) {
+        rest = rest << 1 | (unsigned)(*value >> 63);
+        *value = *value << 1 | (rest >= by);
+        rest -= rest >= by ? by : 0;
+    }
+    return rest;
+}
+
+/* The low bytes of a value, widened again. */
+static inline u64 narrowed(u64 value, unsigned size, bool is_signed)
+{
+    unsigned spare = 64 - 8 * size;
+
+    return is_signed ? (u64)((int64_t)(value << spare) >> spare) : value << spare >> spare;
+}
+
+/* A double's magnitude in decimal: 0.DIGITS times ten to the point. The digits are made as they are asked for. */
+struct decimal {
+    u64 bits;
+    int point;
+    int count;      /* of digits, once rounded, without trailing zeros */
+    int rounded_up; /* the last of them is one more than the exact one */
+    int taken;
+    int whole_digits, fraction_start; /* see decimal.c */
+    unsigned limbs[37];
+};
+/* Rounds to this many digits after the point, or with `significant` in all, and starts from the first. */
+void markpatch_decimal(struct decimal *decimal, u64 bits, long digits, int significant);
+char markpatch_next_digit(struct decimal *decimal);
+
+#pragma GCC visibility pop
+
+#endif
+#endif

@@ -1,0 +1,10 @@
+/* One position-independent block of code and constants, and its unwind entries. */
+SECTIONS {
+    . = 0;
+    .text : { KEEP(*(.head)) *(.text .text.*) *(.rodata .rodata.*) }
+    .unwanted : { *(.got .data .data.* .bss .bss.*) }
+    ASSERT(SIZEOF(.unwanted) == 0, "the added code may have no data")
+    .debug_frame 0 : { *(.debug_frame) }
+    /DISCARD/ : { *(.note .note.*) *(.comment) *(.debug_*) *(*exidx*) }
+    ASSERT(markpatch_file == 0, "the added code must start with its struct file")
+}

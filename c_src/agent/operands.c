@@ -1,0 +1,140 @@
+/* Reads a site's operands. The program itself never reads them, so no address is taken to be good. */
+#include "agent.h"
+
+#define PAGE 4096ul
+
+enum { INVALID = -22 };
+
+struct reading {
+    const struct site *site;
+    const unsigned char *saved;
+    uintptr_t good_page; /* the last that was found readable */
+};
+
+/* The kernel reads the mask before it rejects the request, so EINVAL tells of the page and nothing changes. */
+static int is_readable(struct reading *reading, uintptr_t address)
+{
+    if (address / PAGE != reading->good_page &&
+        (address < PAGE || markpatch_system_call(MACHINE_SIGPROCMASK, -1, (long)(address & ~7ul), 0, 8, 0) != INVALID))
+        return 0;
+    reading->good_page = address / PAGE;
+    return 1;
+}
+
+static u64 little_endian(const unsigned char *bytes, unsigned size)
+{
+    u64 value = 0;
+
+    if (size == sizeof value)
+        __builtin_memcpy(&value, bytes, sizeof value);
+    else
+        while (size--)
+            value = value << 8 | bytes[size];
+    return value;
+}
+
+/* This code leaves the vector registers alone, so they still hold what they did at the site. */
+static __attribute__((noinline)) u64 vector_value(unsigned offset)
+{
+    u64 low_halves[32];
+
+    markpatch_save_vectors(low_halves, offset);
+    return low_halves[offset / 8] >> offset % 8 * 8;
+}
+
+static u64 register_value(const struct reading *reading, int place)
+{
+    if (place == NO_REGISTER)
+        return 0;
+    if (place == STACK_POINTER)
+        return (uintptr_t)reading->saved + reading->site->stack_pointer;
+    if (place >= FIRST_VECTOR)
+        return vector_value((unsigned)(place - FIRST_VECTOR));
+    return little_endian(reading->saved + place, 8);
+}
+
+static u64 double_of_float(u64 bits)
+{
+    u64 sign = bits >> 31 << 63, fraction = bits & 0x7fffff;
+    long exponent = bits >> 23 & 0xff;
+
+    if (exponent == 0xff)
+        return sign | (u64)0x7ff << 52 | fraction << 29;
+    if (!exponent && !fraction)
+        return sign;
+    if (!exponent)
+        for (exponent = 1; !(fraction & 0x800000); exponent--)
+            fraction <<= 1;
+    return sign | (u64)(exponent - 127 + 1023) << 52 | (fraction & 0x7fffff) << 29;
+}
+
+static int read_operand(struct reading *reading, const struct operand *operand, u64 *value)
+{
+    u64 index = register_value(reading, operand->index), result;
+    unsigned flags = operand->flags;
+
+    if (flags & OPERAND_THREAD && !machine_has_thread_pointer())
+        return 0;
+    index = flags & OPERAND_INDEX_SIGNED ? (u64)(int)index : flags & OPERAND_INDEX_UNSIGNED ? (unsigned)index : index;
+    result = register_value(reading, operand->base) + index * operand->scale + (u64)operand->displacement;
+    result += flags & OPERAND_RELATIVE ? (uintptr_t)operand : 0;
+    result += flags & OPERAND_THREAD ? machine_thread_pointer() : 0;
+    if (flags & OPERAND_MEMORY) {
+        uintptr_t address = (uintptr_t)result;
+
+        if (!is_readable(reading, address) || !is_readable(reading, address + operand->size - 1))
+            return 0;
+        result = little_endian((const unsigned char *)address, operand->size);
+    }
+    result = narrowed(result, operand->size, flags & OPERAND_SIGNED);
+    *value = flags & OPERAND_FLOAT && operand->size == 4 ? double_of_float(result) : result;
+    return 1;
+}
+
+/* The most bytes of a string that printf would read. It takes a negative precision for none. */
+static size_t string_limit(const struct operand *operand, const u64 *values)
+{
+    size_t limit = operand->limit == NO_LIMIT ? SIZE_MAX : operand->limit;
+
+    for (unsigned index = 0; operand->limiters >> index; index++)
+        if (operand->limiters >> index & 1 && (size_t)(int)values[index] > limit)
+            limit = (size_t)(int)values[index];
+    return limit;
+}
+
+static int is_string(struct reading *reading, uintptr_t address, size_t limit)
+{
+    for (uintptr_t at = address; at - address < limit; at++) {
+        if (!is_readable(reading, at))
+            return 0;
+        if (!*(const char *)at)
+            break;
+    }
+    return 1;
+}
+
+unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved)
+{
+    const struct site *site = hit->site;
+    struct reading reading = {site, saved, (uintptr_t)saved / PAGE}; /* the registers were just stored there */
+    unsigned unreadable = 0;
+
+    for (unsigned index = 0; index < site->count; index++) {
+        hit->values[index] = 0;
+        unreadable |= (unsigned)!read_operand(&reading, &site->operands[index], &hit->values[index]) << index;
+    }
+    hit->cut_texts = 0;
+    for (unsigned index = 0; index < site->count; index++) {
+        u64 *value = &hit->values[index];
+        size_t limit;
+
+        if (!(site->operands[index].flags & OPERAND_STRING))
+            continue;
+        limit = string_limit(&site->operands[index], hit->values);
+        if (!is_string(&reading, (uintptr_t)*value, limit)) {
+            hit->cut_texts |= (unsigned)(limit < (*value ? sizeof "(bad pointer)" : sizeof "(null)") - 1) << index;
+            *value = (uintptr_t)(*value ? markpatch_bad_text : markpatch_null_text);
+        }
+    }
+    return unreadable;
+}

@@ -1,0 +1,103 @@
+/* Arm and Thumb-2. Internal. */
+#ifndef MARKPATCH_ARCH_ARM_H
+#define MARKPATCH_ARCH_ARM_H
+
+/* A target attribute can put a function in the other mode without changing __thumb__,
+ * so all of this assembles in both, and the record's width tells which it was. */
+#ifdef __thumb__
+/* Only the 16-bit nop and b may replace each other in running code, and that b reaches
+ * 2 KiB. So the site steps over a long branch, and is switched on by becoming a nop. */
+#define MARK__NOP_SITE "21: b 3f\n2: b %l[mark__on]\n3:\n"
+#define MARK__NOP_KIND MARKPATCH_SKIP
+#define MARK__NOP_DETAIL "3b - ."
+#else
+#define MARK__NOP_SITE "21: nop\n2:\n"
+#define MARK__NOP_KIND MARKPATCH_NOP
+#define MARK__NOP_DETAIL "0"
+#endif
+
+/* In either mode, pc reads as the address of the add plus twice the add's width. */
+#define MARK__ADD_PC(reg) "ldr " reg ", 6f\n61: add " reg ", pc\n62:\n"
+#define MARK__LITERAL(symbol) ".balign 4\n6: .long " symbol " - 61b - 2 * (62b - 61b)\n"
+#define MARK__SLOT_JUMP MARK__ADD_PC("ip") "ldr ip, [ip]\n8: mov pc, ip\n9:\n" MARK__LITERAL("7f")
+#define MARK__SLOT_SCRATCH "ip"
+#define MARK__JUMP "b"
+#define MARK__ADDRESS(symbol) MARK__ADD_PC("%0") "b 63f\n" MARK__LITERAL(symbol) "63:\n"
+/* Pairs with the barrier that whoever switches a site on puts before that store. */
+#define MARK__ACQUIRE "dmb ish\n"
+#define MARK__WRITE 4
+
+#ifdef MARKPATCH_INTERNALS
+
+#define MACHINE_CLOCKSOURCE ""
+#define MACHINE_MMAP 192
+#define MACHINE_MUNMAP 91
+#define MACHINE_SIGPROCMASK 175
+#define MACHINE_INTEGER_ARGUMENTS 0 /* arm.S pops the first four words into registers */
+#define MACHINE_FLOAT_ARGUMENTS 0
+#define MACHINE_WIDE_ALIGNMENT 2
+
+/* How many double registers the processor has. */
+#define STATE_NONE 0
+#define STATE_16 1
+#define STATE_32 2
+
+#ifndef __ASSEMBLER__
+
+static inline uint64_t machine_ticks(void)
+{
+    return 0;
+}
+
+static inline bool machine_site_forms(uintptr_t code, unsigned width, uintptr_t target, struct site_forms *forms)
+{
+    intptr_t distance = (intptr_t)((target & ~1u) - (code & ~1u) - 2 * width);
+
+    code &= ~1u;
+    if (width == 2)
+        *forms = (struct site_forms){code, 2, 0xbf00, with_distance(0xe000, 11, distance / 2)};
+    else
+        *forms = (struct site_forms){code, 4, 0xe320f000, with_distance(0xea000000, 24, distance / 4)};
+    return width == 2 || (width == 4 && code % 4 == 0);
+}
+
+/* No instruction tells a program which registers it has. If /proc does not either, it is taken to have all. */
+static inline unsigned machine_vector_state(void)
+{
+    enum { call_read = 3, call_open = 5, call_close = 6, close_on_exec = 02000000, hwcap = 16, size = 256 };
+    enum { has_vfp = 1 << 6, has_neon = 1 << 12, has_32 = 1 << 19 };
+    long file = markpatch_system_call(call_open, (long)"/proc/self/auxv", close_on_exec, 0, 0, 0);
+    unsigned entry[2] = {0, 0};
+
+    while (file >= 0 && entry[0] != hwcap && markpatch_system_call(call_read, file, (long)entry, 8, 0, 0) == 8)
+        continue;
+    if (file >= 0)
+        markpatch_system_call(call_close, file, 0, 0, 0, 0);
+    if (entry[0] != hwcap || entry[1] & (has_neon | has_32))
+        return size | STATE_32;
+    return size | (entry[1] & has_vfp ? STATE_16 : STATE_NONE);
+}
+
+static inline uintptr_t machine_thread_pointer(void)
+{
+    uintptr_t pointer;
+
+    __asm__("mrc p15, 0, %0, c13, c0, 3" : "=r"(pointer));
+    return pointer;
+}
+
+static inline bool machine_has_thread_pointer(void)
+{
+    return true;
+}
+
+static inline uintptr_t machine_va_list(uint64_t room[4], void *arguments)
+{
+    (void)room;
+    return (uintptr_t)arguments;
+}
+
+#endif
+
+#endif
+#endif

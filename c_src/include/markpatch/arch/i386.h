@@ -1,0 +1,52 @@
+/* i386. Internal. */
+#ifndef MARKPATCH_ARCH_I386_H
+#define MARKPATCH_ARCH_I386_H
+
+#include "x86.h"
+
+/* call .+5; pop %ecx; jmp *disp32(%ecx). Shadow stacks exempt a call of distance zero. */
+#define MARK__SLOT_JUMP ".byte 0xe8, 0, 0, 0, 0, 0x59\n8: .byte 0xff, 0xa1\n.long 7f - . + 3\n9:\n"
+#define MARK__SLOT_SCRATCH "ecx", "cc"
+/* call .+5; pop %eax; add $imm32, %eax */
+#define MARK__ADDRESS(symbol) ".byte 0xe8, 0, 0, 0, 0, 0x58, 0x05\n.long " symbol " - . + 2\n"
+#define MARK__ADDRESS_REGISTER "=a"
+#define MARK__ENDBR ".byte 0xf3, 0x0f, 0x1e, 0xfb\n"
+#define MARK__WRITE 4
+
+#ifdef MARKPATCH_INTERNALS
+
+#define MACHINE_MMAP 192
+#define MACHINE_MUNMAP 91
+#define MACHINE_SIGPROCMASK 175
+#define MACHINE_INTEGER_ARGUMENTS 0
+#define MACHINE_FLOAT_ARGUMENTS 0
+#define MACHINE_WIDE_ALIGNMENT 1
+
+#ifndef __ASSEMBLER__
+
+static inline uintptr_t machine_thread_pointer(void)
+{
+    uintptr_t pointer;
+
+    __asm__ volatile("mov %%gs:0, %0" : "=r"(pointer));
+    return pointer;
+}
+
+static inline bool machine_has_thread_pointer(void)
+{
+    unsigned short selector;
+
+    __asm__("mov %%gs, %0" : "=r"(selector));
+    return selector != 0;
+}
+
+static inline uintptr_t machine_va_list(uint64_t room[4], void *arguments)
+{
+    (void)room;
+    return (uintptr_t)arguments;
+}
+
+#endif
+
+#endif
+#endif

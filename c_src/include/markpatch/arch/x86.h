@@ -1,0 +1,75 @@
+/* What x86-64 and i386 share. Internal. */
+#ifndef MARKPATCH_ARCH_X86_H
+#define MARKPATCH_ARCH_X86_H
+
+/* "test $rel32, %eax" and "jmp rel32" differ in their first byte only. Instructions are
+ * written as bytes or in both dialects so that -masm=intel works. */
+#define MARK__NOP_SITE "21: .byte 0xa9\n.long %l[mark__on] - . - 4\n2:\n"
+#define MARK__NOP_KIND MARKPATCH_NOP
+#define MARK__NOP_DETAIL "0"
+#define MARK__JUMP "jmp"
+#define MARK__ACQUIRE ""
+
+#if defined(__CET__) && (__CET__ & 1)
+#define MARK__PAD MARK__ENDBR
+#endif
+
+#ifdef MARKPATCH_INTERNALS
+
+#define MACHINE_CLOCKSOURCE "tsc\n"
+
+/* How the vector state is saved. */
+#define STATE_FNSAVE 0
+#define STATE_FXSAVE 1
+#define STATE_XSAVE 2
+#define STATE_XSAVEC 3
+#define STATE_IN_USE 4 /* xsavec too, and xgetbv tells which parts are in use */
+#define STATE_MASK 0xe7 /* x87, SSE, AVX and AVX-512: what a C function may change */
+
+#ifndef __ASSEMBLER__
+
+static inline uint64_t machine_ticks(void)
+{
+    return __builtin_ia32_rdtsc();
+}
+
+static inline bool machine_site_forms(uintptr_t code, unsigned width, uintptr_t target, struct site_forms *forms)
+{
+    int32_t distance;
+
+    if (width != 5)
+        return false;
+    __builtin_memcpy(&distance, (void *)(code + 1), sizeof distance);
+    *forms = (struct site_forms){code, 1, 0xa9, 0xe9};
+    return code + 5 + (uintptr_t)distance == target;
+}
+
+static inline void cpuid(unsigned leaf, unsigned part, unsigned out[4])
+{
+    __asm__("cpuid" : "=a"(out[0]), "=b"(out[1]), "=c"(out[2]), "=d"(out[3]) : "a"(leaf), "c"(part));
+}
+
+static inline unsigned machine_vector_state(void)
+{
+    unsigned out[4];
+    unsigned size = 576;
+    int has_short_masks;
+
+    cpuid(1, 0, out);
+    if (!(out[2] >> 27 & 1))
+        return size | (out[3] >> 24 & 1 ? STATE_FXSAVE : STATE_FNSAVE);
+    for (unsigned part = 2; part < 8; part++) {
+        cpuid(13, part, out);
+        if (STATE_MASK >> part & 1 && out[0] + out[1] > size)
+            size = (out[0] + out[1] + 63) & ~63u;
+    }
+    cpuid(7, 0, out);
+    has_short_masks = (out[1] >> 16 & 1) && !(out[1] >> 30 & 1); /* AVX-512 without kmovq */
+    cpuid(13, 1, out);
+    return size | ((out[0] & 6) == 6 && !has_short_masks ? STATE_IN_USE : out[0] & 2 ? STATE_XSAVEC : STATE_XSAVE);
+}
+
+#endif
+
+#endif
+#endif

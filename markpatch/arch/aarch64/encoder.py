@@ -1,0 +1,99 @@
+"""Writing and moving AArch64 instructions."""
+
+import re
+from collections.abc import Sequence
+from typing import ClassVar
+
+from markpatch.arch.aarch64.decoder import DECODER
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range
+from markpatch.arch.interface import signed_field
+from markpatch.arch.neutral import Instruction, Transfer, number, split_operands
+from markpatch.model import IsaName
+
+_PLAIN_ACCESS = re.compile(r"(ldr|str) (x\w+, \[\w+\])")
+_PAIR = re.compile(r"stp (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
+_VALUE, _BASE = 0x1F, 0x3E0  # the fields of a load's or a store's registers
+
+
+def _word(value: int) -> bytes:
+    return value.to_bytes(4, "little")
+
+
+class _AArch64Encoder(Encoder):
+    jump_size = 4
+    filler = _word(0)
+    barriers: ClassVar[dict[Barrier, str]] = {"loads": "dmb ishld", "stores": "dmb ishst", "full": "dmb ish"}
+    keystone_settings = "KS_ARCH_ARM64", "KS_MODE_LITTLE_ENDIAN"
+
+    def address_into(self, register: int, at: int, target: int) -> bytes:
+        """`adrp` and `add`: 8 bytes."""
+        pages, low = in_range(signed_field((target >> 12) - (at >> 12), 21, 1), at, target), target & 0xFFF
+        page = _word(0x90000000 | (pages & 3) << 29 | pages >> 2 << 5 | register)
+        if self.decoder.lift(page, at)[0].sets != ((f"x{register}", target - low),):
+            raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
+        fields = low << 10 | register << 5 | register
+        return page + self.varied("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")
+
+    def strengthened(self, instruction: Instruction) -> bytes | None:
+        match = _PLAIN_ACCESS.fullmatch(instruction.text)
+        if match is None:
+            return None
+        name, word = "ldar" if match[1] == "ldr" else "stlr", int.from_bytes(instruction.code, "little")
+        return self.varied(f"{name} x0, [x0]", word & (_VALUE | _BASE), f"{name} {match[2]}")
+
+    def half(self, instruction: Instruction, index: int) -> bytes:
+        match = _PAIR.fullmatch(instruction.text)
+        if match is None:
+            return super().half(instruction, index)
+        word, size, register = int.from_bytes(instruction.code, "little"), instruction.stores[0].size, match[1 + index]
+        offset = int(match[4] or "0", 0) + index * size
+        name, field = ("stur", (offset & 0x1FF) << 12) if offset < 0 else ("str", offset // size << 10)
+        fields = field | word & _BASE | word >> 10 * index & _VALUE
+        return self.varied(f"{name} {register[0]}0, [x0]", fields, f"{name} {register}, [{match[3]}, #{offset:#x}]")
+
+    def _branch(self, opcode: int, source: int, target: int, transfer: Transfer) -> bytes:
+        field = in_range(signed_field(target - source, 26, 4), source, target)
+        return self.confirmed(_word(opcode | field), source, transfer, target)
+
+    def jump(self, source: int, target: int) -> bytes:
+        return self._branch(0x14000000, source, target, Transfer.JUMP)
+
+    def call(self, source: int, target: int, mode: IsaName) -> bytes:
+        return self._branch(0x94000000, source, target, Transfer.CALL)
+
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        word, target = int.from_bytes(instruction.code, "little"), instruction.target
+        if isinstance(target, int):
+            if instruction.condition is None:
+                return self.jump(at, target)
+            # Taken, it goes to a long branch two instructions on; not taken, it steps over that.
+            field = 0x3FFF if instruction.mnemonic.startswith("tb") else 0x7FFFF
+            near = self.confirmed(_word(word & ~(field << 5) | 2 << 5), at, Transfer.JUMP, at + 8)
+            return near + self.jump(at + 4, at + 12) + self.jump(at + 8, target)
+        is_literal = word & 0x3B000000 == 0x18000000
+        if instruction.mnemonic not in ("adr", "adrp") and not is_literal:
+            return instruction.code
+        register, operand = split_operands(instruction.operands)
+        if register[0] not in "xw" or word & 31 == 31 or (address := number(operand)) is None:
+            raise CannotEncodeError("it reads the program counter, and has no register to spare")
+        code, name, own = self.address_into(word & _VALUE, at, address), instruction.mnemonic, word & _VALUE
+        if not is_literal:
+            return code
+        return code + self.varied(f"{name} {register[0]}0, [x0]", own << 5 | own, f"{name} {register}, [x{own}]")
+
+    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+        (call,) = window
+        if call.mnemonic not in ("bl", "blr") or call.operands == "x30":
+            raise CannotEncodeError("moving it would change its return address")
+        if call.mnemonic == "blr" and checks_pads and call.operands not in ("x16", "x17"):
+            raise CannotEncodeError("as a jump it would need another BTI landing pad")
+        return self.isa.name
+
+    def call_as_jump(self, call: Instruction, at: int) -> bytes:
+        if isinstance(call.target, int):
+            return self.jump(at, call.target)
+        return self.varied("br x0", int.from_bytes(call.code, "little") & _BASE, f"br {call.operands}")
+
+
+ENCODER = _AArch64Encoder(DECODER)
+ENCODERS = [ENCODER]

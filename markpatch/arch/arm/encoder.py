@@ -1,0 +1,279 @@
+"""Writing and moving Arm and Thumb-2 instructions."""
+
+import abc
+import itertools
+import re
+import struct
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from markpatch.arch.arm import decoder
+from markpatch.arch.arm.lift import CONDITIONS
+from markpatch.arch.arm.operands import CORE_NUMBERS
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, flipped, in_range
+from markpatch.arch.interface import signed_field
+from markpatch.arch.neutral import Instruction, Transfer, number
+from markpatch.model import IsaName
+
+_PC = re.compile(r"\bpc\b")
+_PAIR = re.compile(r"strd (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
+_IP, _PC_NUMBER = 12, 15
+_NAMES = {number: name for name, number in CORE_NUMBERS.items()}  # as capstone spells them
+
+
+class _Rebased(NamedTuple):
+    """An instruction that takes from a spare register what it took from the program counter."""
+
+    code: bytes
+    address: int  # what that register must hold
+
+
+def _reads_pc(instruction: Instruction) -> bool:
+    name, operands = instruction.mnemonic, instruction.operands
+    if name in ("adr", "tbb", "tbh") or (name == "add" and operands.startswith("pc")):
+        return True
+    if instruction.transfer is Transfer.NEXT or name == "bx":
+        return bool(_PC.search(operands))
+    return "{" not in operands and bool(_PC.search(operands.partition(", ")[2]))  # the first is what it writes
+
+
+def _with_spare(instruction: Instruction, spare: int) -> str:
+    return f"{instruction.mnemonic} {_PC.sub(f'r{spare}', instruction.operands)}"
+
+
+class ArmEncoder(Encoder):
+    """What the two modes share."""
+
+    jump_size = 4
+    # ARMv7 has no barrier for loads alone.
+    barriers: ClassVar[dict[Barrier, str]] = {"loads": "dmb ish", "stores": "dmb ishst", "full": "dmb ish"}
+    pc_bias: int
+
+    @abc.abstractmethod
+    def _unless(self, condition: str, size: int) -> bytes:
+        """A branch over the next `size` bytes, taken when the condition fails."""
+
+    @abc.abstractmethod
+    def _half_fields(self, register: int, half: int) -> int:
+        """The operands of a movw or a movt."""
+
+    @abc.abstractmethod
+    def _add_pc(self, register: int) -> bytes:
+        """It changes no flag."""
+
+    @abc.abstractmethod
+    def _store(self, value: int, base: int, offset: int) -> bytes:
+        """Not yet confirmed."""
+
+    @abc.abstractmethod
+    def _stack_spare(self, spare: int) -> tuple[bytes, bytes]:
+        """Its push and its pop."""
+
+    @abc.abstractmethod
+    def _rebased(self, instruction: Instruction, spare: int) -> _Rebased:
+        """For one that reads the program counter."""
+
+    @abc.abstractmethod
+    def _branch_to(self, register: int) -> bytes:
+        """A bx."""
+
+    def _copy(self, instruction: Instruction) -> bytes:
+        return instruction.code
+
+    def address_into(self, register: int, at: int, target: int) -> bytes:
+        """movw, movt and an add of the program counter."""
+        distance, code = target - (at + 8 + self.pc_bias) & 0xFFFFFFFF, b""
+        for name, half in (("movw", distance & 0xFFFF), ("movt", distance >> 16)):
+            text = f"{name} {_NAMES[register]}, #{half:#x}"
+            code += self.varied(f"{name} r0, #0", self._half_fields(register, half), text)
+        return code + self._add_pc(register)
+
+    def half(self, instruction: Instruction, index: int) -> bytes:
+        match = _PAIR.fullmatch(instruction.text)
+        if match is None or match[3] == "pc":
+            return super().half(instruction, index)
+        value, base, offset = match[1 + index], match[3], int(match[4] or "0", 0) + 4 * index
+        code = self._store(CORE_NUMBERS[value], CORE_NUMBERS[base], offset)
+        return self.reading_as(code, f"str {value}, [{base}, #{offset:#x}]")
+
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        reads_pc = _reads_pc(instruction)
+        if instruction.mnemonic != "b" and not reads_pc:
+            return self._copy(instruction)
+        if reads_pc and instruction.transfer is not Transfer.NEXT:
+            raise CannotEncodeError("it jumps relative to the program counter")
+        condition = instruction.condition_name
+        start = at + (len(self._unless(condition, 4)) if condition else 0)
+        target = instruction.target
+        body = self.jump(start, target) if isinstance(target, int) else self._with_old_pc(instruction, start)
+        return (self._unless(condition, len(body)) if condition else b"") + body
+
+    def _with_old_pc(self, instruction: Instruction, at: int) -> bytes:
+        """Borrow a register to hold what the program counter was."""
+        operands = instruction.operands
+        if "sp" in operands or "{" in operands or "!" in operands:
+            raise CannotEncodeError("it reads both the program counter and the stack pointer")
+        spare = next(n for n in range(6) if not re.search(rf"\br{n}\b", operands))
+        push, pop = self._stack_spare(spare)
+        rebased = self._rebased(instruction, spare)
+        return push + self.address_into(spare, at + len(push), rebased.address) + rebased.code + pop
+
+    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+        *others, call = window
+        plain = all(i.transfer is Transfer.NEXT and not i.block for i in others)
+        if call.condition is not None or not plain or any(re.search(r"\blr\b", i.operands) for i in window):
+            raise CannotEncodeError("moving it would change its return address")
+        if call.mnemonic == "blx" and isinstance(call.target, int) and not others:
+            return self.isa.other_mode
+        return self.isa.name
+
+    def call_as_jump(self, call: Instruction, at: int) -> bytes:
+        if not isinstance(call.target, int):
+            return self._branch_to(CORE_NUMBERS[call.operands])
+        if call.mnemonic == "blx" and call.isa == self.isa.name:  # any call may lose ip to a linker's veneer
+            return self.address_into(_IP, at, call.target | (self.isa.mode_bit ^ 1)) + self._branch_to(_IP)
+        return self.jump(at, call.target)
+
+
+class _A32Encoder(ArmEncoder):
+    filler = decoder.A32.isa.nop
+    keystone_settings = "KS_ARCH_ARM", "KS_MODE_ARM"
+    pc_bias = 8
+
+    def jump(self, source: int, target: int) -> bytes:
+        field = in_range(signed_field(target - source - 8, 24, 4), source, target)
+        return self.confirmed(struct.pack("<I", 0xEA000000 | field), source, Transfer.JUMP, target)
+
+    def call(self, source: int, target: int, mode: IsaName) -> bytes:
+        field = in_range(signed_field(target - source - 8, 24, 4), source, target)
+        opcode = 0xEB000000 if mode == "arm" else 0xFA000000
+        return self.confirmed(struct.pack("<I", opcode | field), source, Transfer.CALL, target)
+
+    def _unless(self, condition: str, size: int) -> bytes:
+        return struct.pack("<I", (CONDITIONS.index(condition) ^ 1) << 28 | 0x0A000000 | (size - 4) // 4)
+
+    def _half_fields(self, register: int, half: int) -> int:
+        return half >> 12 << 16 | register << 12 | half & 0xFFF
+
+    def _add_pc(self, register: int) -> bytes:
+        name = _NAMES[register]
+        return self.varied("add r0, r0, pc", register << 16 | register << 12, f"add {name}, {name}, pc")
+
+    def _store(self, value: int, base: int, offset: int) -> bytes:
+        return flipped(self.fixed("str r0, [r0]"), (offset < 0) << 23 | base << 16 | value << 12 | abs(offset))
+
+    def _stack_spare(self, spare: int) -> tuple[bytes, bytes]:
+        push, pop = (
+            self.varied(f"{name} sp!, {{r0}}", 1 ^ 1 << spare, f"{name} sp!, {{r{spare}}}") for name in ("stmdb", "ldm")
+        )
+        return push, pop
+
+    def _rebased(self, instruction: Instruction, spare: int) -> _Rebased:
+        """A register can be in any of four fields. The decoder tells which of those that hold 15 are registers."""
+        always = instruction.code[:3] + bytes([max(instruction.code[3], instruction.code[3] & 15 | 0xE0)])
+        word, text = int.from_bytes(always, "little"), _with_spare(instruction, spare)
+        choices = ((0, (_PC_NUMBER ^ spare) << low) for low in (0, 8, 12, 16) if word >> low & 15 == _PC_NUMBER)
+        for flips in itertools.product(*choices):
+            if self.reads_as(code := flipped(always, sum(flips)), text) and any(flips):
+                return _Rebased(code, instruction.address + self.pc_bias)
+        raise CannotEncodeError(f"`{text}` cannot be encoded")
+
+    def _branch_to(self, register: int) -> bytes:
+        return self.varied("bx r0", register, f"bx {_NAMES[register]}")
+
+
+class _ThumbEncoder(ArmEncoder):
+    """In the bits of a wide instruction, the first halfword is the lower."""
+
+    filler = decoder.THUMB.isa.nop
+    keystone_settings = "KS_ARCH_ARM", "KS_MODE_THUMB"
+    pc_bias = 4
+
+    def _wide(self, opcode: int, source: int, origin: int, target: int, transfer: Transfer) -> bytes:
+        field = in_range(signed_field(target - origin, 24, 2), source, target)
+        sign = field >> 23
+        j1, j2 = (~(field >> bit) & 1 ^ sign for bit in (22, 21))
+        halves = 0xF000 | sign << 10 | field >> 11 & 0x3FF, opcode | j1 << 13 | j2 << 11 | field & 0x7FF
+        return self.confirmed(struct.pack("<HH", *halves), source, transfer, target)
+
+    def jump(self, source: int, target: int) -> bytes:
+        return self._wide(0x9000, source, source + 4, target, Transfer.JUMP)
+
+    def call(self, source: int, target: int, mode: IsaName) -> bytes:
+        if mode == "thumb":
+            return self._wide(0xD000, source, source + 4, target, Transfer.CALL)
+        return self._wide(0xC000, source, source + 4 & ~3, target, Transfer.CALL)
+
+    def aim(self, branch: Instruction, target: int) -> bytes:
+        """A conditional b.w reaches only 1 MiB, which added code may be beyond."""
+        if branch.mnemonic != "b" or len(branch.code) != 4 or branch.condition is not None:
+            return super().aim(branch, target)
+        return self.jump(branch.address, target)
+
+    def _unless(self, condition: str, size: int) -> bytes:
+        return struct.pack("<H", 0xD000 | (CONDITIONS.index(condition) ^ 1) << 8 | (size - 2) // 2)
+
+    def _half_fields(self, register: int, half: int) -> int:
+        second = (half >> 8 & 7) << 12 | register << 8 | half & 0xFF
+        return second << 16 | (half >> 11 & 1) << 10 | half >> 12
+
+    def _add_pc(self, register: int) -> bytes:
+        return self.varied("add r0, pc", _destination(register), f"add {_NAMES[register]}, pc")
+
+    def _store(self, value: int, base: int, offset: int) -> bytes:
+        if offset < 0:
+            return flipped(self.fixed("str r0, [r0, #-1]"), value << 28 | (-offset & 0xFF ^ 1) << 16 | base)
+        return flipped(self.fixed("str.w r0, [r0]"), value << 28 | offset << 16 | base)
+
+    def _stack_spare(self, spare: int) -> tuple[bytes, bytes]:
+        push, pop = (self.varied(f"{name} {{r0}}", 1 ^ 1 << spare, f"{name} {{r{spare}}}") for name in ("push", "pop"))
+        return push, pop
+
+    def _rebased(self, instruction: Instruction, spare: int) -> _Rebased:
+        name, code, old_pc = instruction.mnemonic, instruction.code, instruction.address + self.pc_bias
+        first = instruction.operands.partition(",")[0]
+        offset = number(instruction.operands.rstrip("]").rpartition(", ")[2]) or 0
+        if name in ("adr", "addw", "subw"):
+            move = self.varied("mov r0, r0", spare << 3 | _destination(CORE_NUMBERS[first]), f"mov {first}, r{spare}")
+            return _Rebased(move, (old_pc & ~3) + (-offset if name == "subw" else offset))
+        if "[pc" not in instruction.operands:  # add, cmp or mov
+            other = flipped(code, (_PC_NUMBER ^ spare) << 3)
+            return _Rebased(self.reading_as(other, _with_spare(instruction, spare)), old_pc)
+        if name in ("ldrd", "vldr"):
+            other = flipped(code, _PC_NUMBER ^ spare)
+            return _Rebased(self.reading_as(other, _with_spare(instruction, spare)), old_pc & ~3)
+        # From another base, the other loads have less reach backward. So the spare takes the whole address.
+        text = f"{name} {instruction.operands.partition('[')[0]}[r{spare}]"
+        if len(code) == 2:
+            load = self.varied("ldr r0, [r0]", spare << 3 | CORE_NUMBERS[first], text)
+        else:
+            load = self.reading_as(bytes([code[0] & 0x70 | 0x80 | spare, code[1], 0, code[3] & 0xF0]), text)
+        return _Rebased(load, (old_pc & ~3) + offset)
+
+    def _branch_to(self, register: int) -> bytes:
+        return self.varied("bx r0", register << 3, f"bx {_NAMES[register]}")
+
+    def _copy(self, instruction: Instruction) -> bytes:
+        """An IT block is taken apart: each of its instructions gets an IT of its own."""
+        if instruction.block is None:
+            return instruction.code
+        if instruction.condition_name is None:
+            return b""
+        return bytes([CONDITIONS.index(instruction.condition_name) << 4 | 8, 0xBF]) + instruction.code
+
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        if instruction.condition_name in ("al", "nv"):
+            raise CannotEncodeError("its condition has no opposite")
+        if instruction.mnemonic not in ("cbz", "cbnz"):
+            return super().move(instruction, at)
+        assert isinstance(instruction.target, int)
+        opposite = (int.from_bytes(instruction.code, "little") & 0xFD07 ^ 0x0800 | 1 << 3).to_bytes(2, "little")
+        return self.confirmed(opposite, at, Transfer.JUMP, at + 6) + self.jump(at + 2, instruction.target)
+
+
+def _destination(register: int) -> int:
+    """Its field in a 16-bit Thumb add or mov."""
+    return register >> 3 << 7 | register & 7
+
+
+ENCODERS = [_A32Encoder(decoder.A32), _ThumbEncoder(decoder.THUMB)]

@@ -1,0 +1,204 @@
+"""What could lead to a Thumb instruction, judged from bytes that may as well be data.
+
+Every halfword is tried as the start of an instruction, so the results err toward too many.
+"""
+
+import bisect
+import functools
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch.decoder import Block, FarBranch, RawScan
+
+SHORT_REACH = 2052  # of a 16-bit branch
+_PAIR_REACH = 2048  # how far apart a compiler may put the two instructions that form an address
+_MOST_ROWS = 1 << 12  # of a jump table
+
+_WIDE_BRANCH = rb".[\xf0-\xf7].[\x80-\xff]"
+_TABLE_BRANCH = rb"\xdf\xe8[\x00-\x1f]\xf0"  # tbb and tbh, from pc
+_ADR = rb".[\xa0-\xa7]|[\x0f\xaf][\xf2\xf6].[\x00-\x7f]"
+_LITERAL_LOAD = rb".[\x48-\x4f]|[\x5f\xdf]\xf8.."
+_ADD_PC = rb"[\x78-\x7f\xf8-\xfe]\x44"
+_MOVE_HALF = rb"[\x40-\x4f\xc0-\xcf][\xf2\xf6].[\x00-\x7f]"  # movw and movt
+_PUSH_LR = rb".\xb5|\x2d\xe9.[\x40-\x5f]"
+
+
+class _Loaded(NamedTuple):
+    """A constant that an instruction puts in a register."""
+
+    at: int
+    register: int
+    value: int
+
+
+def _candidates(pattern: bytes, block: Block) -> Iterator[tuple[int, int, int]]:
+    """The address and the first two halfwords of each match at an even address."""
+    for match in re.finditer(b"(?=" + pattern + b")", block.code, re.DOTALL):
+        if (block.start + match.start()) % 2 == 0:
+            first, second = struct.unpack("<HH", block.code[match.start() : match.start() + 4].ljust(4, b"\0"))
+            yield block.start + match.start(), first, second
+
+
+def wide_branches(block: Block) -> Iterator[FarBranch]:
+    """All that could be b.w, bl or blx."""
+    for at, first, second in _candidates(_WIDE_BRANCH, block):
+        sign, j1, j2 = first >> 10 & 1, second >> 13 & 1, second >> 11 & 1
+        if second & 0x1000:
+            high, bits = (j1 ^ sign ^ 1) << 11 | (j2 ^ sign ^ 1) << 10 | first & 0x3FF, 24
+        else:
+            high, bits = j2 << 7 | j1 << 6 | first & 0x3F, 20
+        yield FarBranch(at + 4, at + 4 + (high << 12 | (second & 0x7FF) << 1) - (sign << bits))
+
+
+def _short_branch_target(at: int, half: int) -> int | None:
+    if half & 0xF800 == 0xE000:
+        return at + 4 + 2 * ((half & 0x3FF) - (half & 0x400))
+    if 0xD000 <= half < 0xDE00:
+        return at + 4 + 2 * ((half & 0x7F) - (half & 0x80))
+    if half & 0xF500 == 0xB100:  # cbz, cbnz
+        return at + 4 + (half >> 2 & 0x3E | half >> 3 & 0x40)
+    return None
+
+
+def _is_wide(half: int) -> bool:
+    return half >= 0xE800
+
+
+def _is_it(half: int) -> bool:
+    return half >> 8 == 0xBF and bool(half & 15)
+
+
+def _split_immediate(first: int, second: int) -> int:
+    return (first & 0x400) << 1 | second >> 4 & 0x700 | second & 0xFF
+
+
+class ThumbScan(RawScan):
+    """Long branches and pointers in data are left to the scan that every instruction set gets."""
+
+    def __init__(self, blocks: list[Block], is_position_independent: bool) -> None:
+        self._blocks = blocks
+        self._is_position_independent = is_position_independent
+
+    def entrances(self, around: range) -> set[int]:
+        found = {address for address in around if address in self._computed_targets}
+        for at in range(around.start - SHORT_REACH, around.stop + SHORT_REACH, 2):
+            target = _short_branch_target(at, self._number(at, 2))
+            if target is not None and target in around:
+                found.add(target)
+        return found
+
+    def takes_label(self, address: int) -> bool:
+        """A pointer to a Thumb function is odd, so an even address in the function that forms it is a label's."""
+        position = bisect.bisect(self._function_starts, address)
+        start = self._function_starts[position - 1] if position else 0
+        end = self._function_starts[position] if position < len(self._function_starts) else 1 << 32
+        return any(start <= it.at < end and start < it.value < end and not it.value & 1 for it in self._formed)
+
+    def starts_before(self, around: range, entrances: set[int]) -> list[int]:
+        """An instruction ends at any halfword that could not start a wide one, whatever came before."""
+        at = around.start
+        while at < around.stop and _is_wide(self._number(at - 2, 2)):
+            at += 2
+        starts = []
+        while at < around.stop:
+            starts.append(at)
+            if not _is_wide(self._number(at, 2)):
+                at += 2
+            elif at + 2 in entrances or at + 2 == around.stop:  # data that only looks like an instruction
+                return self.starts_before(range(at + 2, around.stop), entrances)
+            else:
+                at += 4
+        for index in range(4, len(starts)):  # an IT governs at most four instructions
+            if not any(_is_it(self._number(start, 2)) for start in starts[index - 4 : index]):
+                return starts[index:]
+        return []
+
+    def _number(self, address: int, size: int) -> int:
+        """0 outside the code."""
+        for start, code in self._blocks:
+            if start <= address <= start + len(code) - size:
+                return int.from_bytes(code[address - start : address - start + size], "little")
+        return 0
+
+    def _all(self, pattern: bytes) -> Iterator[tuple[int, int, int]]:
+        return (found for block in self._blocks for found in _candidates(pattern, block))
+
+    @functools.cached_property
+    def _function_starts(self) -> list[int]:
+        """Code that is branched to from afar and saves lr. Leaving one out only joins two functions."""
+        called = {branch.target for block in self._blocks for branch in wide_branches(block) if self._is_call(branch)}
+        return sorted(at for at, _, _ in self._all(_PUSH_LR) if at in called)
+
+    def _is_call(self, branch: FarBranch) -> bool:
+        return self._number(branch.end - 2, 2) & 0xD000 == 0xD000
+
+    @functools.cached_property
+    def _computed_targets(self) -> set[int]:
+        targets = {it.value & ~1 for it in self._formed}
+        for at, _, second in self._all(_TABLE_BRANCH):
+            targets.update(self._short_rows(at + 4, 2 if second & 0x10 else 1))
+        for address in self._adr_targets():
+            targets.add(address & ~1)
+            targets.update(self._word_rows(address))
+        return targets
+
+    def _short_rows(self, table: int, size: int) -> Iterator[int]:
+        """The targets of a tbb or a tbh. Its table ends where the first of them begins."""
+        at, end = table, table + size * _MOST_ROWS
+        while at < end:
+            target = table + 2 * self._number(at, size)
+            if target > at:  # not the padding after the last row
+                end = min(end, target)
+                yield target
+            at += size
+
+    def _word_rows(self, table: int) -> Iterator[int]:
+        """The targets of a table of odd offsets from itself, as gcc writes for a long switch."""
+        for at in range(table, table + 4 * _MOST_ROWS, 4):
+            target = table + self._number(at, 4) & 0xFFFFFFFF
+            if not target & 1 or not any(start <= target < start + len(code) for start, code in self._blocks):
+                return
+            yield target & ~1
+
+    def _adr_targets(self) -> Iterator[int]:
+        for at, first, second in self._all(_ADR):
+            if _is_wide(first):
+                yield (at + 4 & ~3) + _split_immediate(first, second) * (-1 if first & 0x80 else 1)
+            else:
+                yield (at + 4 & ~3) + 4 * (first & 0xFF)
+
+    @functools.cached_property
+    def _formed(self) -> list[_Loaded]:
+        """The addresses that code may form from constants: each plus the pc, or in a fixed-address file as it is."""
+        constants = sorted([*self._literals(), *self._moved_halves()])
+        by_register: dict[int, list[_Loaded]] = defaultdict(list)
+        for constant in constants:
+            by_register[constant.register].append(constant)
+        formed = [] if self._is_position_independent else constants
+        for at, first, _ in self._all(_ADD_PC):
+            own = by_register[first & 7 | first >> 4 & 8]
+            low, high = (bisect.bisect(own, at + step, key=lambda it: it.at) for step in (-_PAIR_REACH, _PAIR_REACH))
+            formed += [it._replace(at=at, value=it.value + at + 4 & 0xFFFFFFFF) for it in own[low:high]]
+        return formed
+
+    def _literals(self) -> Iterator[_Loaded]:
+        for at, first, second in self._all(_LITERAL_LOAD):
+            if _is_wide(first):
+                register, offset = second >> 12, (second & 0xFFF) * (1 if first & 0x80 else -1)
+            else:
+                register, offset = first >> 8 & 7, 4 * (first & 0xFF)
+            yield _Loaded(at, register, self._number((at + 4 & ~3) + offset, 4))
+
+    def _moved_halves(self) -> Iterator[_Loaded]:
+        """Each movt, with each movw of its register that comes shortly before it."""
+        lows: dict[int, list[_Loaded]] = defaultdict(list)
+        for at, first, second in self._all(_MOVE_HALF):
+            register, half = second >> 8 & 15, (first & 15) << 12 | _split_immediate(first, second)
+            if not first & 0x80:
+                lows[register].append(_Loaded(at, register, half))
+                continue
+            earlier = lows[register][bisect.bisect(lows[register], at - _PAIR_REACH, key=lambda it: it.at) :]
+            yield from (_Loaded(at, register, half << 16 | low.value) for low in earlier)

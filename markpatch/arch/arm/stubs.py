@@ -1,0 +1,78 @@
+"""Stubs for probes on Arm and Thumb-2. A stub is in its site's mode, and the agent in Arm mode."""
+
+import re
+from typing import ClassVar
+
+from markpatch.arch.arm.encoder import ENCODERS, ArmEncoder
+from markpatch.arch.arm.operands import CORE_NUMBERS
+from markpatch.arch.stubs import (
+    FIRST_VECTOR,
+    Modifier,
+    ProbeStubs,
+    SavedRegister,
+    SectionReader,
+    Stub,
+    StubPlaces,
+    StubWriter,
+)
+
+_FRAME, _PUSHED = 76, 12
+_IP, _LR = 12, 14
+_PUSHED_REGISTERS = (0, 1, _LR)
+# In .ARM.attributes, Tag_CPU_arch comes first but for the conformance and the processor's names.
+_CPU_ARCH = re.compile(rb"aeabi\0\x01.{4}(?:[\x43\x04\x05][^\0]*\0)*\x06(.)", re.DOTALL)
+_ARMV7 = 10
+
+
+class _ArmStubs(ProbeStubs):
+    encoder: ArmEncoder
+    stack_pointer = _FRAME + _PUSHED
+    modifiers: ClassVar[dict[str, Modifier]] = {}
+    link_register = "lr"
+
+    def __init__(self, encoder: ArmEncoder) -> None:
+        super().__init__(encoder)
+        self.gate_width = len(self.isa.nop)
+
+    def saved(self, register: str) -> SavedRegister | None:
+        """All sixteen are saved in order, so a pair can be read as one."""
+        if register in CORE_NUMBERS:
+            number = CORE_NUMBERS[register]
+            return SavedRegister(4 * number, 8 if number < _IP else 4)
+        number = int(register[1:])
+        if register[0] == "d":
+            return SavedRegister(FIRST_VECTOR + 8 * number, 8)
+        return SavedRegister(FIRST_VECTOR + 4 * number, 4 if number % 2 else 8)  # gcc names a double by its first half
+
+    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+        frame, encoder = writer.frame, self.encoder
+        writer.pushed(0)
+        writer.put("nop")
+        gate, call_path = writer.at, writer.at + self.gate_width + encoder.jump_size
+        writer.put(self.isa.branch(gate, call_path) or b"")
+        writer.jump(places.resume)
+        writer.put("push {r0, r1, lr}")
+        writer.pushed(_PUSHED)
+        for index, register in enumerate(_PUSHED_REGISTERS):
+            frame.saved(register, 4 * index)
+        writer.put(encoder.address_into(0, writer.at, places.description))
+        writer.put(encoder.address_into(1, writer.at, frame.return_address(places.site)))
+        writer.put(encoder.call(writer.at, places.enter, "arm"))
+        writer.put("pop {r0, r1, lr}")
+        writer.pushed(0)
+        for register in _PUSHED_REGISTERS:
+            frame.restored(register)
+        writer.jump(places.resume)
+        return Stub(writer.code, gate, call_path, frame.rules)
+
+    def thread_offset(self, offset: int, size: int, align: int) -> int:
+        return offset + max(8, align)
+
+    def file_refusal(self, section: SectionReader) -> str | None:
+        match = _CPU_ARCH.search(section(".ARM.attributes"))
+        if match and match[1][0] < _ARMV7:
+            return "the file is built for processors before ARMv7, which could not run the added code"
+        return None
+
+
+STUBS = [_ArmStubs(encoder) for encoder in ENCODERS]

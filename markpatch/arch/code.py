@@ -1,0 +1,50 @@
+"""The decoder, the encoder and the stubs of every instruction set in the registry.
+
+They are apart from the rest of the registry because importing capstone takes a quarter as long
+as all of `list` on a large file.
+"""
+
+import importlib
+from typing import Any
+
+from markpatch.arch import ARCHITECTURES
+from markpatch.arch.decoder import Decoder, Disassembled
+from markpatch.arch.encoder import Encoder
+from markpatch.arch.neutral import Instruction
+from markpatch.arch.stubs import ProbeStubs
+from markpatch.model import IsaName
+
+
+def _from_folders(module: str, variable: str) -> dict[IsaName, Any]:
+    """What a module of each architecture's folder lists in a variable, by instruction set."""
+    folders = dict.fromkeys(type(architecture).__module__ for architecture in ARCHITECTURES)
+    lists = (getattr(importlib.import_module(f"{folder}.{module}"), variable) for folder in folders)
+    return {item.isa.name: item for items in lists for item in items}
+
+
+DECODERS: dict[IsaName, Decoder] = _from_folders("decoder", "DECODERS")
+ENCODERS: dict[IsaName, Encoder] = _from_folders("encoder", "ENCODERS")
+STUBS: dict[IsaName, ProbeStubs] = _from_folders("stubs", "STUBS")
+
+
+def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
+    """The instruction at the start of `code`, and any that it governs, in the neutral form; none if it is unknown."""
+    return DECODERS[isa].lift(code, address)
+
+
+def disassemble(isa: IsaName, code: bytes, address: int) -> list[Disassembled]:
+    """The instructions as text, up to the first that is unknown."""
+    return DECODERS[isa].disassemble(code, address)
+
+
+def confirm_site(isa: IsaName, code: bytes, address: int, target: int | None) -> Disassembled | None:
+    """Decode a site's bytes; None unless they are one branch to `target`, or with no target, idle."""
+    decoder = DECODERS[isa]
+    lines = decoder.disassemble(code, address)
+    if len(lines) != 1 or lines[0].size != len(code):
+        return None
+    line = lines[0]
+    if target is None:
+        return line if line.mnemonic in decoder.isa.idle_mnemonics else None
+    is_branch = line.mnemonic in decoder.isa.branch_mnemonics
+    return line if is_branch and line.operands.lstrip("#") in (hex(target), str(target)) else None

@@ -1,0 +1,180 @@
+"""What the rest of markpatch may know of an architecture without decoding its code."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from markpatch.model import IsaName, Place
+
+Reader = Callable[[int, int], bytes]  # from an address and a size to as many of those bytes as there are
+
+
+class RelocationTypes(NamedTuple):
+    """Those that fill a word with an address."""
+
+    relative: int
+    absolute: int
+    got: int
+    plt: int
+
+
+class Columns(NamedTuple):
+    """DWARF's numbers for the registers that unwinding starts from."""
+
+    stack: int
+    pc: int
+    return_address: int
+    pc_is_readable: bool  # by an expression, in every unwinder
+
+
+class LandingPads(NamedTuple):
+    """The instructions that an indirect branch must land on, in a file that asks for that check."""
+
+    name: str  # of the processor's feature
+    property: int  # the type of the GNU property whose first bit asks for it
+    for_calls: tuple[bytes, ...]
+    for_jumps: tuple[bytes, ...]
+
+
+class Toolchain(NamedTuple):
+    """How C is compiled for an architecture."""
+
+    triple: str  # its cross compiler is TRIPLE-gcc
+    host_names: str  # a regular expression for what `uname -m` calls it
+    agent_flags: tuple[str, ...]  # above all, they keep the agent's C out of the vector registers
+    sibling: str | None = None  # the architecture whose compiler can build for this one too, and
+    sibling_flag: str = ""  # the flag that makes it do so
+
+
+class IndexRow(NamedTuple):
+    """A row of an architecture's own unwind index. It holds up to the next row's start."""
+
+    start: int
+    address: int  # of the row
+    can_unwind: bool
+    handlers: int | None  # its language-specific data, in DWARF's format
+
+
+class UnwindIndex(abc.ABC):
+    """A table that programs of an architecture unwind by, in place of .eh_frame."""
+
+    segment_type: int
+
+    @abc.abstractmethod
+    def rows(self, read: Reader, address: int, size: int) -> Iterator[IndexRow]:
+        """The rows of the table at an address."""
+
+    @abc.abstractmethod
+    def extended(self, table: bytes, old_address: int, new_address: int, entries: Sequence[range]) -> bytes:
+        """A table for another address. It also covers `entries`, which are copies of the agent's entry code."""
+
+
+class StoppedThread(Protocol):
+    """The registers of a thread that ptrace has stopped, by their offsets in the host's struct user."""
+
+    def read(self, offset: int) -> int:
+        """One register, as a signed number."""
+
+    def write(self, offset: int, value: int) -> None:
+        """Change one register."""
+
+
+class InstructionSet(abc.ABC):
+    """One way of encoding code. An architecture may have several modes, each of which is a set."""
+
+    name: IsaName
+    alignment: int  # of an instruction
+    nop: bytes
+    other_nops: bytes | None = None  # a regular expression for the starts of its other forms
+    idle_mnemonics: tuple[str, ...] = ("nop",)  # what an off site may decode as
+    branch_mnemonics: tuple[str, ...] = ("b",)
+
+    mode_bit = 0  # what a pointer to one of its functions has added to it
+    mapping_letter: str | None = None  # of the symbols, such as $x, that mark where its code starts
+    has_data_in_code = False  # whether compilers put constants among its instructions
+
+    # The calling convention, in the register names of the neutral form.
+    argument_registers: tuple[str, ...]
+    stack_arguments = 0  # how many words of the stack are taken for arguments, before those registers
+    preserved_registers: frozenset[str]
+    result_register: str
+    frame_registers: tuple[str, ...]
+    pushes_return_address = False
+
+    got_register: str | None = None  # where code that has no pc-relative operands keeps the GOT's address
+    has_branch_rows = False  # whether a switch may jump into a row of branches
+    keeps_order = False  # whether other cores see plain loads, and plain stores, in program order
+
+    def __init__(self, architecture: "Architecture") -> None:
+        self.architecture = architecture
+        self.word = architecture.word
+
+    @property
+    def other_mode(self) -> IsaName:
+        """The set that a direct branch which changes modes arrives in."""
+        return next((isa.name for isa in self.architecture.instruction_sets if isa is not self), self.name)
+
+    @abc.abstractmethod
+    def branch(self, source: int, target: int) -> bytes | None:
+        """The direct branch that may replace a site in running code; None if out of range."""
+
+    def idle(self, source: int, target: int) -> bytes:
+        """What a site that can branch to `target` holds while it is off."""
+        return self.nop
+
+    def thunk_register(self, function: str) -> str | None:
+        """The register that a function of this name jumps through, if it only stands for an indirect branch."""
+        return None
+
+
+class Architecture(abc.ABC):
+    """One ELF machine."""
+
+    name: str  # also of its header and its assembly file
+    title: str  # in a sentence
+    machine: int
+    word: int
+    largest_page: int  # that any of its kernels uses
+    modes: tuple[type[InstructionSet], ...]  # the first is the one that code is in if nothing says otherwise
+
+    relocations: RelocationTypes
+    offset_relocations: tuple[int, ...]  # the types that put a 32-bit distance in an object file
+    has_got_offsets = False  # whether its code counts addresses from the GOT
+
+    columns: Columns
+    unwind_index: UnwindIndex | None = None
+    landing_pads: LandingPads | None = None
+    has_extended_long_double = False  # with 64 bits of mantissa, of which the first is stored
+    toolchain: Toolchain
+
+    def __init__(self) -> None:
+        self.instruction_sets = tuple(mode(self) for mode in self.modes)
+        self.mode_mask = max(isa.mode_bit for isa in self.instruction_sets)  # of the bits of a code pointer
+        self.mappings = {isa.mapping_letter: isa.name for isa in self.instruction_sets if isa.mapping_letter}
+
+    def isa_of_pointer(self, pointer: int) -> InstructionSet:
+        """The set that a call through this pointer arrives in."""
+        return next(isa for isa in self.instruction_sets if isa.mode_bit == pointer & self.mode_mask)
+
+    def isa_of_width(self, width: int) -> InstructionSet:
+        """The set of a site whose record gives this instruction width."""
+        return next((isa for isa in self.instruction_sets if len(isa.nop) == width), self.instruction_sets[0])
+
+    @abc.abstractmethod
+    def parse_place(self, text: str) -> Place | None:
+        """Where a USDT operand in the assembler's syntax is; None unless the form is understood for certain."""
+
+    def is_written_whole(self, address: int, size: int) -> bool:
+        """Whether no thread can see a write of several bytes through /proc/PID/mem half made."""
+        return False
+
+    def undo_interruption(self, thread: StoppedThread) -> None:  # noqa: B027 - most have nothing to do
+        """On a host of this architecture: have a system call restart that a stop has made fail with EINTR."""
+
+
+def signed_field(distance: int, bits: int, scale: int) -> int | None:
+    """A distance as a two's complement field that counts units of `scale`, if it fits."""
+    units, remainder = divmod(distance, scale)
+    if remainder or not -(1 << bits - 1) <= units < 1 << bits - 1:
+        return None
+    return units & (1 << bits) - 1

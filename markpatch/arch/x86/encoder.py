@@ -1,0 +1,133 @@
+"""Writing and moving x86 instructions."""
+
+import re
+from collections.abc import Sequence
+from typing import ClassVar
+
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range
+from markpatch.arch.interface import signed_field
+from markpatch.arch.neutral import SP, Instruction, Transfer
+from markpatch.arch.x86 import decoder
+from markpatch.arch.x86.decoder import RIP_RELATIVE, relative_operand
+from markpatch.model import IsaName
+
+_CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
+_INDIRECT_CALL = re.compile(rb"\x3e?[\x40-\x4f]?\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
+_PUSH_PC = b"\xe8\0\0\0\0"  # a call of the next instruction, which shadow stacks pass over
+_LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
+
+
+class _X86Encoder(Encoder):
+    jump_size = 5
+    hop_size = 2
+    filler = b"\xcc"
+    sign_of_nop, sign_of_call = b"\xf9", b"\xf8"  # stc, clc
+    barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
+
+    def _branch(self, opcode: bytes, size: int, source: int, target: int, transfer: Transfer = Transfer.JUMP) -> bytes:
+        field = in_range(signed_field(target - source - len(opcode) - size, 8 * size, 1), source, target)
+        return self.confirmed(opcode + field.to_bytes(size, "little"), source, transfer, target)
+
+    def jump(self, source: int, target: int) -> bytes:
+        return self._branch(b"\xe9", 4, source, target)
+
+    def hop(self, source: int, target: int) -> bytes:
+        return self._branch(b"\xeb", 1, source, target)
+
+    def call(self, source: int, target: int, mode: IsaName) -> bytes:
+        return self._branch(b"\xe8", 4, source, target, Transfer.CALL)
+
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        target = instruction.target
+        if instruction.mnemonic.endswith("call"):
+            raise CannotEncodeError("it reads the program counter")
+        if not isinstance(target, int):
+            return self._rebased(instruction, at)
+        if instruction.condition is None:
+            return self.jump(at, target)
+        if match := _CONDITIONAL.fullmatch(instruction.code):
+            return self._branch(bytes([0x0F, 0x80 | (match[1] or match[2])[0] & 15]), 4, at, target)
+        raise CannotEncodeError("it has no long form")
+
+    def _rebased(self, instruction: Instruction, at: int) -> bytes:
+        code, operand = instruction.code, relative_operand(instruction)
+        if operand is None:
+            if "eip" in instruction.operands:
+                raise CannotEncodeError("it reads the program counter")
+            return code
+        old = (operand - instruction.end).to_bytes(4, "little", signed=True)
+        new = in_range(signed_field(operand - at - len(code), 32, 1), at, operand).to_bytes(4, "little")
+        # The displacement is followed by an immediate of 0, 1, 2 or 4 bytes.
+        for start in (len(code) - 4 - after for after in (0, 1, 2, 4)):
+            candidate = code[:start] + new + code[start + 4 :]
+            decoded = self.decoder.lift(candidate, at) if code[start : start + 4] == old else []
+            if decoded and relative_operand(decoded[0]) == operand and _shape(decoded[0]) == _shape(instruction):
+                return candidate
+        raise CannotEncodeError("its displacement cannot be found")
+
+    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+        *others, call = window
+        leaves_stack = all(
+            i.transfer is Transfer.NEXT and "sp" not in i.operands and SP not in dict(i.sets) for i in others
+        )
+        has_jump_form = isinstance(call.target, int) or (_INDIRECT_CALL.match(call.code) and "sp" not in call.operands)
+        if not has_jump_form or not leaves_stack:
+            raise CannotEncodeError("moving it would change its return address")
+        return self.isa.name
+
+    def call_as_jump(self, call: Instruction, at: int) -> bytes:
+        if isinstance(call.target, int):
+            return self.jump(at, call.target)
+        form = _INDIRECT_CALL.match(call.code)
+        assert form is not None  # entry_mode saw to it
+        code = bytearray(call.code)
+        code[form.end() - 1] ^= 0x30  # the opcode's extension, from 2 to 4
+        return self._rebased(self.decoder.lift(bytes(code), call.address)[0], at)
+
+    def jump_on_sign_of_call(self, source: int, target: int) -> bytes:
+        return self._branch(b"\x0f\x83", 4, source, target)  # jnc
+
+    def aim(self, branch: Instruction, target: int) -> bytes:
+        if not _LONG_JUMP.fullmatch(branch.code):
+            return super().aim(branch, target)
+        return self._branch(branch.code[:-4], 4, branch.address, target)
+
+
+def _shape(instruction: Instruction) -> tuple[int, str]:
+    return len(instruction.code), RIP_RELATIVE.sub("", instruction.text)
+
+
+class _WideEncoder(_X86Encoder):
+    """The return address of a call to a copy waits in the red zone."""
+
+    keystone_settings = "KS_ARCH_X86", "KS_MODE_64"
+
+    def hide_return_address(self, window: Sequence[Instruction]) -> bytes:
+        return self.fixed("lea rsp, [rsp + 8]") if len(window) > 1 else b""
+
+    def reveal_return_address(self, window: Sequence[Instruction], at: int) -> bytes:
+        return self.fixed("lea rsp, [rsp - 8]") if len(window) > 1 else b""
+
+
+class _NarrowEncoder(_X86Encoder):
+    """There is no red zone, so the return address of a call to a copy is dropped and made again."""
+
+    keystone_settings = "KS_ARCH_X86", "KS_MODE_32"
+
+    def hide_return_address(self, window: Sequence[Instruction]) -> bytes:
+        return self.fixed("lea esp, [esp + 4]") if len(window) > 1 else b""
+
+    def reveal_return_address(self, window: Sequence[Instruction], at: int) -> bytes:
+        """It changes the flags, as the call could."""
+        if len(window) == 1:
+            return b""
+        return _PUSH_PC + self.with_number("add dword ptr [esp], ", window[-1].end - at - len(_PUSH_PC))
+
+    def with_number(self, start: str, number: int) -> bytes:
+        """The instruction that is spelled as `start` and then a 32-bit number."""
+        code = self.fixed(f"{start}0x10000000")[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little")
+        return self.reading_as(code, f"{start}{number & 0xFFFFFFFF:#x}")
+
+
+WIDE, NARROW = _WideEncoder(decoder.WIDE), _NarrowEncoder(decoder.NARROW)
+ENCODERS = [WIDE, NARROW]

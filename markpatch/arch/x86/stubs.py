@@ -1,0 +1,126 @@
+"""Stubs for probes on x86-64 and i386."""
+
+import abc
+import struct
+from typing import ClassVar
+
+from markpatch.arch.stubs import (
+    FIRST_VECTOR,
+    STACK_POINTER,
+    Modifier,
+    ProbeStubs,
+    SavedRegister,
+    SectionReader,
+    Stub,
+    StubPlaces,
+    StubWriter,
+)
+from markpatch.arch.x86 import encoder
+from markpatch.arch.x86.operands import HIGH_BYTES, REGISTERS
+
+_RAX = 0  # as DWARF numbers it
+
+
+class _X86Stubs(ProbeStubs):
+    gate_width = 5
+    order: tuple[str, ...]  # of the words that the stub and markpatch_enter save, from the lowest
+    red_zone: int
+    pushes: tuple[str, str]  # of the flags, and of the accumulator
+    pops: tuple[str, str]
+
+    def saved(self, register: str) -> SavedRegister | None:
+        word = self.isa.word
+        if register in (f"xmm{n}" for n in range(2 * word)):
+            return SavedRegister(FIRST_VECTOR + 8 * int(register[3:]), 8)
+        if register not in REGISTERS:
+            return None
+        whole, size = REGISTERS[register]
+        if whole == "sp":
+            return SavedRegister(STACK_POINTER, size)
+        return SavedRegister(word * self.order.index(whole) + (register in HIGH_BYTES), size)
+
+    @abc.abstractmethod
+    def _describe(self, at: int, description: int) -> bytes:
+        """What tells markpatch_enter, through the accumulator, where the struct site is. The call comes next."""
+
+    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+        word, below = self.isa.word, self.red_zone
+
+        def emit(code: bytes | str, pushed: int) -> None:
+            """Each instruction has a row of its own, as a row gives the site as a distance from the pc."""
+            writer.pushed(pushed)
+            writer.put(code)
+
+        step_down, step_up = (f"lea rsp, [rsp {sign} {below:#x}]" for sign in "-+")
+        emit("nop", 0)
+        if below:
+            emit(step_down, 0)
+        emit(self.pushes[0], below)  # the gate changes the flags even when it is off
+        gate, back = writer.at, writer.at + self.gate_width
+        call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
+        emit(self.encoder.jump(gate, call_path), below + word)
+        emit(self.pops[0], below + word)
+        if below:
+            emit(step_up, below)
+        emit(self.encoder.jump(writer.at, places.resume), 0)
+        assert writer.at == call_path
+        emit(self.pushes[1], below + word)
+        emit(self._describe(writer.at, places.description), below + 2 * word)
+        writer.frame.saved(_RAX, 0)
+        call = writer.at
+        emit(self.encoder.call(call, places.enter, self.isa.name), below + 2 * word)
+        writer.frame.inside_call(call, writer.at, places.site)
+        emit(self.pops[1], below + 2 * word)
+        emit(self.encoder.jump(writer.at, back), below + word)
+        writer.frame.restored(_RAX)
+        return Stub(writer.code, gate, call_path, writer.frame.rules)
+
+    def thread_offset(self, offset: int, size: int, align: int) -> int:
+        return offset - (size + -size % align)
+
+
+class _WideStubs(_X86Stubs):
+    order = (*(f"r{n}" for n in range(15, 7, -1)), "rdi", "rsi", "rdx", "rcx", "rbx", "rbp", "return", "rax", "flags")
+    red_zone = 128
+    stack_pointer = 8 * len(order) + red_zone
+    pushes, pops = ("pushfq", "push rax"), ("popfq", "pop rax")
+    modifiers: ClassVar = {"": Modifier("file"), "tpoff": Modifier("thread"), "dtpoff": Modifier("block")}
+    pc_register = "rip"
+    thread_segment = "fs"
+    relaxed_block_lookups = (bytes.fromhex("666666 64488b0425 00000000"),)  # a padded `mov %fs:0, %rax`
+
+    def _describe(self, at: int, description: int) -> bytes:
+        return b"\x48\x8d\x05" + struct.pack("<i", description - at - 7)  # lea rax, [rip + ...]
+
+
+class _NarrowStubs(_X86Stubs):
+    # gcc takes two neighbours of this order for a value of 8 bytes.
+    order = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "return", "the stub's rax", "flags")
+    red_zone = 0
+    stack_pointer = 4 * len(order)
+    pushes, pops = ("pushfd", "push eax"), ("popfd", "pop eax")
+    modifiers: ClassVar = {
+        "": Modifier("file"),
+        "gotoff": Modifier("got"),
+        "ntpoff": Modifier("thread"),
+        "dtpoff": Modifier("block"),
+    }
+    thread_segment = "gs"
+    # `mov %gs:0, %eax`, and the padding for a direct call and for one through the GOT.
+    relaxed_block_lookups = (bytes.fromhex("65a1 00000000 908d742600"), bytes.fromhex("65a1 00000000 8db600000000"))
+
+    def saved(self, register: str) -> SavedRegister | None:
+        saved = super().saved(register)
+        starts_pair = register in ("eax", "edx", "ecx", "ebx", "esi", "edi")
+        return saved._replace(size=8) if saved and starts_pair else saved
+
+    def knows_pairs(self, section: SectionReader) -> bool:
+        """clang may take any two, and a note names only the first."""
+        return b"clang" not in section(".comment")
+
+    def _describe(self, at: int, description: int) -> bytes:
+        """Its distance from the call's return address."""
+        return encoder.NARROW.with_number("mov eax, ", description - at - 10)
+
+
+STUBS = [_WideStubs(encoder.WIDE), _NarrowStubs(encoder.NARROW)]

@@ -1,0 +1,1 @@
+"""Source lines and inlining, read with pyelftools."""

@@ -1,0 +1,71 @@
+"""Which functions were inlined at an address, from DWARF. Only the units asked about are decoded."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from markpatch.dwarf.lines import LineTable, address_ranges
+from markpatch.names import bare_name, function_name
+
+_FUNCTIONS = ("DW_TAG_subprogram", "DW_TAG_inlined_subroutine")
+_TYPES = ("DW_TAG_class_type", "DW_TAG_structure_type", "DW_TAG_union_type")
+_SCOPES = (*_FUNCTIONS, *_TYPES, "DW_TAG_namespace", "DW_TAG_lexical_block")
+_MOST_LINKS = 16
+
+_Span = tuple[int, int, Any]  # start, end, the function's entry
+
+
+class InlineTable:
+    """As with LineTable, damaged or unfamiliar debug information gives no answer, and no error."""
+
+    def __init__(self, lines: LineTable) -> None:
+        self._lines = lines
+        self._spans: dict[int, list[_Span]] = {}
+
+    def find(self, address: int) -> tuple[str, ...] | None:
+        """Innermost first. Empty if the code is the enclosing function's own; None if that is not known."""
+        if (unit := self._lines.unit_at(address)) is None:
+            return None
+        try:
+            if unit.cu_offset not in self._spans:
+                self._spans[unit.cu_offset] = []  # so that a failure is not repeated
+                self._spans[unit.cu_offset] = list(_spans(unit.get_top_DIE()))
+            entries = [entry for start, end, entry in self._spans[unit.cu_offset] if start <= address < end]
+            names = [_name(entry) for entry in reversed(entries) if entry.tag == "DW_TAG_inlined_subroutine"]
+        except Exception:
+            return None
+        return tuple(dict.fromkeys(names)) if entries and all(names) else None
+
+
+def _spans(scope: Any) -> Iterator[_Span]:
+    """Outer functions come before those inlined into them."""
+    for entry in scope.iter_children():
+        if entry.tag in _FUNCTIONS:
+            ranges = list(address_ranges(entry))
+            if ranges and not ranges[0][0]:  # the linker discarded it
+                continue
+            yield from ((start, end, entry) for start, end in ranges)
+        if entry.tag in _SCOPES and entry.has_children:
+            yield from _spans(entry)
+
+
+def _name(entry: Any) -> str:
+    """Spelled as bare_name would spell the function's symbol."""
+    for _ in range(_MOST_LINKS):
+        if linkage := entry.attributes.get("DW_AT_linkage_name"):
+            return bare_name(function_name(linkage.value.decode(errors="replace")) or "")
+        link = next((key for key in ("DW_AT_abstract_origin", "DW_AT_specification") if key in entry.attributes), None)
+        if link is None:
+            break
+        entry = entry.get_DIE_from_attribute(link)
+    parts = [_own_name(entry)]
+    while (entry := entry.get_parent()) is not None:
+        if entry.tag in _FUNCTIONS:  # a lambda or a local class counts as part of its function
+            return _name(entry)
+        if entry.tag in _SCOPES:
+            parts.append(_own_name(entry))
+    return bare_name("::".join(part for part in reversed(parts) if part)) if parts[0] else ""
+
+
+def _own_name(entry: Any) -> str:
+    name = entry.attributes.get("DW_AT_name")
+    return name.value.decode(errors="replace") if name else ""

@@ -1,0 +1,237 @@
+"""Where control may arrive other than from the instruction before.
+
+Bytes may be moved only if none of them but the first is such a place. So this errs toward too
+many: it scans raw bytes for anything that could be a branch, a pointer or a jump table.
+"""
+
+import bisect
+import functools
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.arch.code import DECODERS
+from markpatch.arch.decoder import Block, RawScan
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.elf.pointers import data_ranges, pointers_between
+from markpatch.elf.unwind import landing_pads
+from markpatch.flow.analysis import analyse
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.flow.tables import MOST_ENTRIES, table_targets
+from markpatch.model import IsaName
+
+_NUMBER = re.compile(r"(- )?(0x[0-9a-f]+)")
+
+
+class UnknownEntrancesError(Exception):
+    """It cannot be shown where a function's code is entered. The message says why."""
+
+
+class Entrances(NamedTuple):
+    """The places in and near a function where control may arrive."""
+
+    all: frozenset[int]
+    pinned: frozenset[int]  # those that something other than a direct jump may lead to
+    near_jumps: dict[int, list[Instruction]]  # by target: the direct jumps in and near the function
+
+
+class _Scan(NamedTuple):
+    """What the raw bytes of the whole file may lead to."""
+
+    targets: list[int]  # sorted
+    pinned: set[int]  # by pointers, symbols and tables
+    branch_ends: dict[int, list[int]]  # by target: where bytes end that may be a long branch to it
+
+
+NO_ENTRANCES = Entrances(frozenset(), frozenset(), {})
+
+
+class EntranceFinder:
+    """Finds the entrances of one file's functions. `of` takes a Routine, and raises UnknownEntrancesError."""
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._known = knowledge
+        self._elf = knowledge.elf
+        self._program = knowledge.program
+        self.of = functools.cache(self._of)
+        self._anywhere = functools.cache(self._scan)
+        self.raw_scan = functools.cache(self._raw_scan)
+
+    def _of(self, routine: Routine) -> Entrances:
+        if not self._program.can_sweep(routine.isa):
+            return self._without_symbols(routine)
+        reach = DECODERS[routine.isa].nearby
+        scan = self._anywhere(routine.isa)
+        pinned = set(self._computed(routine))
+        guessed: set[int] = set()
+        neighbours: set[Routine] = set()
+        for start, end in routine.ranges:
+            first, last = bisect.bisect_left(scan.targets, start - reach), bisect.bisect(scan.targets, end + reach)
+            # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
+            swept = self._program.sweep(routine.isa, start, end)
+            guessed.update(guess for guess in scan.targets[first:last] if guess in swept or not start <= guess < end)
+            neighbours.update(self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa))
+            if frame := self._program.frame_at(start):
+                pinned.update(landing_pads(self._elf, frame))
+        jumps: dict[int, list[Instruction]] = defaultdict(list)
+        for neighbour in neighbours:
+            pinned.update(self._named_in(neighbour))
+            for instruction in self._instructions(neighbour):
+                if isinstance(instruction.target, int) and instruction.transfer is Transfer.JUMP:
+                    jumps[instruction.target].append(instruction)
+        pinned |= guessed & scan.pinned
+        return Entrances(frozenset(pinned | guessed | jumps.keys()), frozenset(pinned), dict(jumps))
+
+    def _without_symbols(self, routine: Routine) -> Entrances:
+        """For a few instructions. No jump near them is known for certain, so none can be pointed elsewhere."""
+        ((start, end),) = routine.ranges
+        raw = self.raw_scan(routine.isa)
+        if raw is None or raw.takes_label(routine.entry):
+            raise UnknownEntrancesError("its function may jump to an address that it computes from a label")
+        found = frozenset(self.guessed(routine.isa, range(start, end)))
+        return Entrances(found, found, {})
+
+    def guessed(self, isa: IsaName, around: range) -> set[int]:
+        """The addresses in a short range that raw bytes anywhere in the file may lead to."""
+        targets, raw = self._anywhere(isa).targets, self.raw_scan(isa)
+        found = set(targets[bisect.bisect_left(targets, around.start) : bisect.bisect_left(targets, around.stop)])
+        for frame in filter(None, {self._program.frame_at(address) for address in around}):
+            found |= {frame.start, *landing_pads(self._elf, frame)}
+        return {address for address in found if address in around} | (raw.entrances(around) if raw else set())
+
+    def jumps_to(self, routine: Routine, target: int) -> list[Instruction] | None:
+        """Every direct jump to an instruction of the function; None if anything else may lead there."""
+        entrances = self.of(routine)
+        if target in entrances.pinned:
+            return None
+        jumps = {jump.end: jump for jump in entrances.near_jumps.get(target, ())}
+        for end in self._anywhere(routine.isa).branch_ends.get(target, ()):
+            if end in jumps:
+                continue
+            holder = self._instruction_over(routine.isa, end - 1)
+            if holder is None:
+                return None
+            if holder.end == end:  # otherwise the bytes only look like a branch
+                if (holder.transfer, holder.target) != (Transfer.JUMP, target):
+                    return None
+                jumps[end] = holder
+        return [jumps[end] for end in sorted(jumps)]
+
+    def _instruction_over(self, isa: IsaName, address: int) -> Instruction | None:
+        """The instruction that a byte is part of, if its function can be decoded that far."""
+        routine = self._program.routine_at(address, isa)
+        code = self._instructions(routine) if routine else ()
+        return next((instruction for instruction in code if instruction.address <= address < instruction.end), None)
+
+    def _instructions(self, routine: Routine) -> Iterator[Instruction]:
+        for start, end in routine.ranges:
+            yield from filter(None, self._program.sweep(routine.isa, start, end).values())
+
+    def _named_in(self, routine: Routine) -> Iterator[int]:
+        """Call targets, and constants that may be the addresses of labels."""
+        got = self._known.got if ISAS[routine.isa].got_register else None
+        yield from (start for start, _ in routine.ranges)
+        for instruction in self._instructions(routine):
+            if isinstance(instruction.target, int):
+                yield from [instruction.target] * (instruction.transfer is not Transfer.JUMP)
+            elif "0x" in instruction.operands:
+                for sign, digits in _NUMBER.findall(instruction.operands):
+                    yield from [int(digits, 16)] * (not self._elf.is_position_independent)
+                    yield from [got + int(digits, 16) * (-1 if sign else 1)] if got else []
+            if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
+                yield label
+
+    def _computed(self, routine: Routine) -> Iterator[int]:
+        """The targets of indirect jumps that the scans would not find."""
+        for start, end in routine.ranges:
+            for address, instruction in self._program.sweep(routine.isa, start, end).items():
+                if instruction is None:
+                    raise UnknownEntrancesError(f"the instruction at {address:#x} cannot be decoded")
+        code = list(self._instructions(routine))
+        if not any(i.transfer is Transfer.JUMP and not isinstance(i.target, int) for i in code):
+            return
+        # Code can compute a target only from a table or a whole pointer, or from the address of one of its own labels.
+        scans_find_tables = DECODERS[routine.isa].scans_find_tables
+        if scans_find_tables and not any(self._takes_label(routine, instruction) for instruction in code):
+            return
+        try:
+            yield from self._analysed(routine)
+        except UnknownEntrancesError:
+            raw = self.raw_scan(routine.isa)
+            if raw is None or any(raw.takes_label(start) for start, _ in routine.ranges):
+                raise
+            for start, end in routine.ranges:
+                yield from raw.entrances(range(start, end))
+
+    def _analysed(self, routine: Routine) -> Iterator[int]:
+        graph = analyse(self._known, routine)
+        if graph.doubt:
+            raise UnknownEntrancesError(graph.doubt)
+        for node in graph.unresolved:
+            if not graph.facts[node].leaves_frame:
+                raise UnknownEntrancesError(f"the targets of the jump at {node.address:#x} are unknown")
+        for table in graph.tables:
+            yield from table_targets(self._program, routine, table, None)
+        for node, instruction in graph.instructions.items():
+            if instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int):
+                yield from (
+                    successor.address
+                    for successor in graph.successors[node]
+                    if successor.address != instruction.end or instruction.condition is None
+                )
+
+    def _takes_label(self, routine: Routine, instruction: Instruction) -> bool:
+        if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
+            return label in routine
+        constants = (
+            int(digits, 16) for _, digits in _NUMBER.findall(instruction.operands) if instruction.target is None
+        )
+        return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
+
+    @functools.cached_property
+    def _blocks(self) -> list[Block]:
+        elf = self._elf
+        return [
+            Block(start, elf.read_up_to(start, end - start)) for start, end in {*elf.code_ranges, *elf.added_ranges}
+        ]
+
+    def _raw_scan(self, isa: IsaName) -> RawScan | None:
+        return DECODERS[isa].raw_scan(self._blocks, self._elf.is_position_independent)
+
+    def _scan(self, isa: IsaName) -> _Scan:
+        elf = self._elf
+        low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
+        branch_ends: dict[int, list[int]] = defaultdict(list)
+        for block in self._blocks:
+            for branch in DECODERS[isa].far_branches(block):
+                if low <= branch.target < high:
+                    branch_ends[branch.target].append(branch.end)
+        found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
+        found.update(map(elf.code_address, elf.symbols.addresses()))
+        found.update(target for targets in self._known.switches.values() for target in targets)
+        found.add(elf.code_address(elf.header.entry))
+        found.update(self._offset_tables(isa))
+        if ISAS[isa].got_register and (got := self._known.got):
+            for start, end in data_ranges(elf):
+                data = elf.read(start, end - start)[-start % 4 :]
+                found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))
+        return _Scan(sorted(at for at in found | branch_ends.keys() if low <= at < high), found, branch_ends)
+
+    def _offset_tables(self, isa: IsaName) -> Iterator[int]:
+        """Whatever may be a table of offsets is read as one, up to the next such place."""
+        elf = self._elf
+        bases = sorted({base for block in self._blocks for base in DECODERS[isa].table_bases(block)})
+        for base, limit in zip(bases, [*bases[1:], 1 << 64], strict=False):
+            for at in range(base, min(limit, base + 4 * MOST_ENTRIES), 4):
+                if not elf.holds(at, 4):
+                    break
+                target = base + int.from_bytes(elf.read(at, 4), "little", signed=True)
+                if target in (base, base - 1):
+                    continue  # the upper half of an entry, in the large code model
+                if not elf.is_code(target):
+                    break
+                yield target

@@ -1,0 +1,53 @@
+"""Readers that turn an image into markers, one for each way of describing them."""
+
+import dataclasses
+
+from markpatch.elf.file import DEBUG_FILE, ElfFile
+from markpatch.elf.image import Image
+from markpatch.markers.convention import read_convention
+from markpatch.markers.table import MarkerTable, read_table
+from markpatch.markers.usdt import UsdtNotes, read_usdt
+from markpatch.model import Marker
+
+NO_MARKERS = "it has no markers and no USDT probes"
+
+
+def find_markers(image: Image, table: MarkerTable | None = None, notes: UsdtNotes | None = None) -> list[Marker]:
+    """Every marker, by name. Source lines are only those that the table gives."""
+    table = table or read_table(image)
+    markers = _with_notes(table.markers, (notes or read_usdt(image)).markers) + read_convention(image, table.places)
+    return sorted(markers, key=lambda marker: (marker.name, marker.layout))
+
+
+def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
+    """A patched probe is in both a table and a note, whose nop comes just before the table's site."""
+    unpatched = {probe.name: probe for probe in probes}
+    joined = []
+    for marker in described:
+        probe = unpatched.pop(marker.name, None) if marker.layout == "usdt" else None
+        if probe and len(probe.sites) == len(marker.sites):
+            sites = (
+                dataclasses.replace(site, usdt=noted.usdt)
+                for site, noted in zip(marker.sites, probe.sites, strict=True)
+            )
+            marker = dataclasses.replace(marker, sites=tuple(sites))
+        joined.append(marker)
+    return joined + list(unpatched.values())
+
+
+def why_no_markers(image: Image) -> str:
+    """What to say of an image in which `find_markers` found none. This may read the whole file."""
+    if not isinstance(image, ElfFile):
+        return NO_MARKERS
+    if image.is_debug_file:
+        return DEBUG_FILE
+    if any(section.name.startswith(".gnu.lto_") for section in image.sections):
+        return "it is an LTO object, which has no code until it is linked"
+    if image.has_symbol_table:
+        return NO_MARKERS
+    if image.data.find(b"__mark_") >= 0:
+        return (
+            f"{NO_MARKERS}, but it is stripped and names symbols of the 2006 convention; "
+            "such markers are found by their symbols, so use an unstripped copy"
+        )
+    return f"{NO_MARKERS}; it is stripped, so any that only symbols describe cannot be seen"

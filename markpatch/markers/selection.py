@@ -1,0 +1,51 @@
+"""Choosing markers by shell patterns."""
+
+import difflib
+from collections.abc import Sequence
+
+from markpatch.errors import NoSuchMarkerError
+from markpatch.globs import matching
+from markpatch.model import Marker
+
+
+def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
+    """The markers that match any of the shell patterns. Each pattern must match one."""
+    names = {marker.name for marker in markers}
+    chosen = set()
+    if not patterns:
+        raise NoSuchMarkerError(f"{where}: no pattern was given; '*' matches every marker")
+    for pattern in patterns:
+        matches = matching(names, pattern)
+        if not matches:
+            raise NoSuchMarkerError(f"{where}: no marker matches '{pattern}'{_advice(pattern, names, why_none)}")
+        chosen.update(matches)
+    return [marker for marker in markers if marker.name in chosen]
+
+
+def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
+    """As `select`, but in a file with markers of its own, USDT probes match only patterns that have a colon.
+
+    Such probes are MARK_USDT's twins of those markers, or came with a library that was linked in.
+    """
+    others = [marker for marker in markers if not marker.is_unpatched_probe]
+    others = others if any(marker.layout != "usdt" for marker in markers) else list(markers)
+    if not patterns:
+        return select(where, markers, patterns, why_none)
+    names = {
+        marker.name
+        for pattern in patterns
+        for marker in select(where, markers if ":" in pattern else others, [pattern], why_none)
+    }
+    return [marker for marker in markers if marker.name in names]
+
+
+def _advice(pattern: str, names: set[str], why_none: str) -> str:
+    if "=" in pattern:
+        return "; a format can follow a pattern only where `enable` patches a file"
+    if not names:
+        return f": {why_none}"
+    bare = pattern.strip("*?")
+    near = difflib.get_close_matches(bare, sorted(names)) or sorted(name for name in names if bare in name)[:3]
+    if not near:
+        return "; `markpatch list` shows those it has"
+    return " (did you mean " + " or ".join(f"'{name}'" for name in near) + "?)"

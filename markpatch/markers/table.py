@@ -1,0 +1,195 @@
+"""Markers that markpatch.h describes in its table."""
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.elf.headers import PF_W, TextBudget
+from markpatch.elf.image import Image
+from markpatch.errors import BadFileError
+from markpatch.markers import records
+from markpatch.markers.bounds import table_bounds
+from markpatch.markers.slots import slot_state
+from markpatch.markers.spelling import literal_value
+from markpatch.model import Branch, IsaName, Layout, Marker, Semaphore, Site, Slots, State
+
+MOST_RECORDS = 2_000_000
+
+
+class Record(NamedTuple):
+    """A struct markpatch_record with its offsets followed."""
+
+    address: int
+    kind: int
+    flags: int
+    width: int
+    line: int
+    marker: int
+    code: int
+    target: int
+    detail: int
+
+
+class MarkerTable(NamedTuple):
+    markers: list[Marker]
+    discarded: list[tuple[str, Record]]  # of sites whose code the linker dropped, by marker name
+    unreadable: list[Record]  # too damaged to say whose they are
+    places: set[int]  # the addresses of all that the records name: sites, slots and probe pointers
+
+
+def read_table(image: Image) -> MarkerTable:
+    return _TableReader(image).read()
+
+
+def _records(image: Image) -> Iterator[Record]:
+    count = 0
+    for start, end in table_bounds(image):
+        if start == end:
+            continue
+        if end < start or (end - start) % records.RECORD.size or not image.holds(start, end - start):
+            raise image.corrupt(f"the bounds of its marker table, {start:#x} to {end:#x}, are invalid")
+        count += (end - start) // records.RECORD.size
+        if count > MOST_RECORDS:
+            raise BadFileError(f"{image.path}: its marker table is over the limit of {MOST_RECORDS} records")
+        rows = records.RECORD.iter_unpack(image.read(start, end - start))
+        for at, row in zip(range(start, end, records.RECORD.size), rows, strict=True):
+            kind, flags, width, _, line, marker, code, target, detail = row
+            yield Record(
+                at, kind, flags, width, line, at + 8 + marker, at + 12 + code, at + 16 + target, at + 20 + detail
+            )
+
+
+def _layout(record: Record) -> Layout:
+    return "slot" if record.kind == records.SLOT else "usdt" if record.flags & records.WAS_USDT else "nop"
+
+
+class _TableReader:
+    def __init__(self, image: Image) -> None:
+        self._image = image
+        self._uses: dict[tuple[int, int], list[Record]] = defaultdict(list)
+        self._budget = TextBudget(image.path, "the strings of its marker table", sum(s.file_size for s in image.loads))
+        self._name = functools.cache(self._read_name)
+        self._text = functools.cache(self._read_text)
+
+    def read(self) -> MarkerTable:
+        table = MarkerTable([], [], [], set())
+        found: dict[tuple[str, Layout], dict[int, Record]] = defaultdict(dict)
+        semaphores: dict[int, list[Semaphore]] = defaultdict(list)
+        word = self._image.word
+        for record in _records(self._image):
+            if record.kind == records.USE:
+                self._uses[record.marker, record.line].append(record)
+                continue
+            if record.kind == records.SEMAPHORE:
+                if self._image.holds(record.code, 2, PF_W) and self._image.holds(record.target, 1, PF_W):
+                    semaphores[record.marker].append(Semaphore(record.code, record.target))
+                else:
+                    table.unreadable.append(record)
+                continue
+            table.places.update((record.code, record.marker))
+            if record.kind == records.SLOT:
+                table.places.update(range(record.detail, record.detail + 3 * word, word))
+            if (name := self._name(record.marker)) is None:
+                table.unreadable.append(record)
+            elif not self._image.is_code(record.code):
+                table.discarded.append((name, record))
+            else:  # identical code folding can leave several records for one site
+                found[name, _layout(record)].setdefault(record.code, record)
+        for uses in self._uses.values():
+            uses.sort(key=lambda use: use.code)
+        for (name, layout), by_address in found.items():
+            controls = tuple(sorted({record.marker for record in by_address.values()}))
+            sites = tuple(self._site(by_address[address]) for address in sorted(by_address))
+            raised = tuple(it for control in controls for it in semaphores.get(control, ()))
+            table.markers.append(Marker(name, layout, sites, controls, controls, raised))
+        return table
+
+    def _read_name(self, marker: int) -> str | None:
+        field = marker + records.marker_field("name", self._image.word)
+        if not self._image.holds(marker, field + 8 - marker, PF_W):
+            return None
+        try:
+            name = self._image.string(field + int.from_bytes(self._image.read(field, 4), "little", signed=True))
+        except BadFileError:
+            return None
+        self._budget.spend(len(name))
+        return name.decode(errors="replace") or None
+
+    def _read_text(self, address: int) -> str | None:
+        try:
+            spelling = self._image.string(address)
+        except BadFileError:
+            return None
+        self._budget.spend(len(spelling))
+        return literal_value(spelling)
+
+    def _use_of(self, site: Record) -> Record | None:
+        """Uses of one name on lines of the same number are told apart by whose call path they are on."""
+        uses = self._uses.get((site.marker, site.line))
+        if not uses:
+            return None
+        return uses[min(bisect.bisect_left(uses, site.target, key=lambda use: use.code), len(uses) - 1)]
+
+    def _site(self, record: Record) -> Site:
+        image = self._image
+        isa = image.architecture.isa_of_width(record.width).name
+        switch = self._slots(record) if record.kind == records.SLOT else self._branch(record, isa)
+        state, damage = self._state(record, switch)
+        use = self._use_of(record)
+        address = record.detail if _layout(record) == "usdt" else record.code
+        function = image.symbols.function_at(address)
+        return Site(
+            address=image.public_address(address),
+            isa=isa,
+            state=state,
+            symbol=function.name if function else None,
+            file=self._text(use.detail) or None if use else None,
+            line=record.line or None,
+            format=self._text(use.target) if use else None,
+            switch=switch,
+            call_path=record.target,
+            has_inline=bool(record.flags & records.HAS_INLINE),
+            has_operands=bool(record.flags & records.HAS_USDT),
+            damage=damage,
+            image_address=record.code,
+        )
+
+    def _branch(self, record: Record, name: IsaName) -> Branch | None:
+        isa, at = ISAS[name], record.code
+        if at % isa.alignment:
+            return None
+        if record.kind == records.NOP:
+            return Branch(at, isa.idle(at, record.target), isa.branch(at, record.target), None, record.target)
+        over = isa.branch(at, record.detail) if record.kind == records.SKIP else None
+        return Branch(at, over, isa.nop, record.detail, None) if over and len(over) == len(isa.nop) else None
+
+    def _slots(self, record: Record) -> Slots | None:
+        word = self._image.word
+        if not self._image.holds(record.detail, 4 * word):
+            return None
+        call, inline, off = (
+            record.detail + records.slots_field(name, word) for name in ("jump_call", "jump_inline", "jump_off")
+        )
+        has_inline = record.flags & records.HAS_INLINE
+        return Slots(record.detail, call, inline if has_inline else None, self._image.pointer(off))
+
+    def _state(self, record: Record, switch: Branch | Slots | None) -> tuple[State | None, str | None]:
+        """The state, or else what is wrong."""
+        image = self._image
+        if switch is None:
+            return None, f"its table record at {record.address:#x} is invalid"
+        if not image.is_code(record.target):
+            return None, f"its call path, {record.target:#x}, is not code"
+        if isinstance(switch, Slots):
+            state = slot_state(image, switch)
+            return state, None if state else "its jump slot holds none of the site's targets"
+        code = image.read_up_to(record.code, len(switch.off))
+        if code == switch.off:
+            return "off", None
+        if code != switch.on:
+            return None, f"its bytes ({code.hex(' ')}) are neither off nor on"
+        inline = image.read(record.marker + records.marker_field("run_inline", image.word), 1)[0]
+        return "inline" if inline and record.flags & records.HAS_INLINE else "call", None

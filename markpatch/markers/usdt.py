@@ -1,0 +1,123 @@
+"""Probes that sys/sdt.h describes in notes, in anybody's binary."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch.interface import InstructionSet
+from markpatch.arch.operands import parse_operands
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
+from markpatch.model import Marker, Site, Usdt
+
+_SECTION, _BASE_SECTION = ".note.stapsdt", ".stapsdt.base"
+_OWNER, _TYPE = b"stapsdt", 3
+_HEADER = re.compile(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
+_HEADER_SIZE = 20
+
+_LONGEST_NOP = 15
+
+
+class UsdtNotes(NamedTuple):
+    markers: list[Marker]
+    discarded: list[tuple[str, int]]  # (name, address) of those that point at no code
+    unreadable: list[int]  # the file offsets of those too damaged to have a name
+
+
+class _ParsedNote(NamedTuple):
+    name: str
+    address: int  # with any mode bit; 0 if the linker discarded the code
+    usdt: Usdt
+
+
+def read_usdt(loaded: Image) -> UsdtNotes:
+    notes, image = UsdtNotes([], [], []), loaded.stored
+    if not isinstance(image, ElfFile) or image.is_debug_file:  # the notes are not loaded
+        return notes
+    found: dict[str, dict[int, Site]] = defaultdict(dict)
+    base = None if isinstance(image, ObjectFile) else image.section_named(_BASE_SECTION)
+    for offset, contents in _descriptors(image):
+        if (probe := _parse(image, offset, contents, base.address if base else None)) is None:
+            notes.unreadable.append(offset)
+        elif not (address := image.code_address(probe.address)) or not image.is_code(address):
+            notes.discarded.append((probe.name, address))
+        else:  # identical code folding can leave several notes for one site
+            found[probe.name].setdefault(address, _site(image, probe))
+    for name, sites in found.items():
+        notes.markers.append(Marker(name, "usdt", tuple(sites[address] for address in sorted(sites))))
+    return notes
+
+
+def _descriptors(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
+    """The file offset and contents of each note."""
+    if isinstance(elf, ObjectFile):
+        notes = elf.section_notes(_SECTION)
+        yield from ((n.position, n.contents if (n.owner, n.type) == (_OWNER, _TYPE) else b"") for n in notes)
+        return
+    for section in elf.sections:
+        if section.name == _SECTION:
+            yield from ((section.offset + at, contents) for at, contents in _split(elf.contents(section)))
+
+
+def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """UsdtNotes are found by their headers, not by following sizes, so a wrong size costs one note at most."""
+    headers = list(_HEADER.finditer(data))
+    starts = [header.start() for header in headers] + [len(data)]
+    if any(data[: starts[0]]):
+        yield _HEADER_SIZE, b""
+    for header, limit in zip(headers, starts[1:], strict=True):
+        end = min(header.end() + int.from_bytes(header[1], "little"), limit)
+        yield header.end(), data[header.end() : end]
+        if limit - end > _HEADER_SIZE and any(data[end:limit]):
+            yield (end + 3 & ~3) + _HEADER_SIZE, b""
+
+
+def _parse(elf: ElfFile, offset: int, contents: bytes, base: int | None) -> _ParsedNote | None:
+    word = elf.word
+    texts = [text.decode(errors="replace") for text in contents[3 * word :].split(b"\0", 3)]
+    if len(texts) < 4 or not texts[0] or not texts[1]:
+        return None
+    address, linked_base, semaphore = (int.from_bytes(contents[n * word :][:word], "little") for n in range(3))
+    # A tool that moves sections after linking, as prelink does, leaves the notes as they were.
+    shift = base - linked_base if base is not None and linked_base else 0
+    address, semaphore = (value and (value + shift) % (1 << 8 * word) for value in (address, semaphore))
+    usdt = Usdt(
+        elf.public_address(semaphore) if semaphore else None, parse_operands(texts[2], elf.architecture), offset
+    )
+    return _ParsedNote(f"{texts[0]}:{texts[1]}", address, usdt)
+
+
+def _site(image: Image, probe: _ParsedNote) -> Site:
+    address = image.code_address(probe.address)
+    isa = _isa(image, probe.address)
+    function = image.symbols.function_at(address)
+    is_nop = _is_nop(image, address, isa)
+    return Site(
+        address=image.public_address(address),
+        isa=isa.name,
+        state="off" if is_nop else None,
+        symbol=function.name if function else None,
+        has_operands=True,
+        damage=None if is_nop else f"its note points at {image.read_up_to(address, 4).hex(' ')}, which is not a nop",
+        image_address=address,
+        usdt=probe.usdt,
+    )
+
+
+def _isa(image: Image, pointer: int) -> InstructionSet:
+    """Where no symbol gives the mode, the nop does: that of one mode never begins like another's."""
+    architecture = image.architecture
+    aligned = [isa for isa in architecture.instruction_sets if pointer % isa.alignment == 0]
+    if len(aligned) < 2:
+        return aligned[0] if aligned else architecture.isa_of_pointer(pointer)
+    if image.symbols.mapping_at(pointer) in architecture.mappings or image.symbols.function_at(pointer):
+        return next(isa for isa in aligned if isa.name == image.isa_at(pointer))
+    return next((isa for isa in aligned if _is_nop(image, pointer, isa)), aligned[0])
+
+
+def _is_nop(image: Image, address: int, isa: InstructionSet) -> bool:
+    code = image.read_up_to(address, _LONGEST_NOP)
+    is_other = isa.other_nops is not None and re.match(isa.other_nops, code) is not None
+    return not address % isa.alignment and (code.startswith(isa.nop) or is_other)

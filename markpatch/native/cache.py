@@ -1,0 +1,82 @@
+"""Compiled code, kept where only the user can change it: what is here runs inside their programs."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from markpatch.errors import RefusedError, WriteError
+from markpatch.native.compiler import Compiler
+from markpatch.resources import c_source_dir
+
+_WAY_OUT = "or set XDG_CACHE_HOME to a directory of your own"
+
+
+class UnsafeCacheError(RefusedError):
+    """The cache's directory cannot be trusted."""
+
+
+def cached(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
+    """The file of this name, which `build` writes at the path that it is given if it is not there yet.
+
+    The `repr` of `recipe` says all that the file depends on, apart from our C sources.
+    """
+    key = hashlib.sha256(repr([name, recipe, _source_digests()]).encode()).hexdigest()[:24]
+    try:
+        root = _private_directory()
+        file = root / key / name
+        if file.exists():
+            return file
+        with open(root / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not file.exists():
+                with tempfile.TemporaryDirectory(prefix="building-", dir=root) as scratch:
+                    build(Path(scratch, name))
+                    file.parent.mkdir(exist_ok=True)
+                    os.rename(Path(scratch, name), file)  # so it is whole, or absent
+    except OSError as error:
+        raise WriteError(
+            f"{error.filename or 'the cache'}: cannot keep {name} there: {error.strerror}; mend that, {_WAY_OUT}"
+        ) from error
+    return file
+
+
+def identity(compiler: Compiler) -> list[object]:
+    """What changes when a compiler is replaced, for a recipe. In `ccache gcc`, both count."""
+    parts: list[object] = [compiler]
+    for program in filter(None, map(shutil.which, compiler.program)):
+        status = os.stat(program)
+        parts.append((os.path.realpath(program), status.st_size, status.st_mtime_ns))
+    return parts
+
+
+def _source_digests() -> list[tuple[str, bytes]]:
+    sources = c_source_dir()
+    files = sorted(path for path in sources.rglob("*") if path.is_file())
+    return [(str(path.relative_to(sources)), hashlib.sha256(path.read_bytes()).digest()) for path in files]
+
+
+def _private_directory() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    parent = Path(os.path.realpath(base if os.path.isabs(base) else os.path.expanduser("~/.cache")))
+    root = parent / "markpatch"
+    for above in reversed(root.parents):  # whoever can rename one of these can replace the cache
+        if not above.exists():
+            above.mkdir(mode=0o700, exist_ok=True)
+        status = above.stat()
+        shared = status.st_mode & (stat.S_IWOTH if status.st_gid == os.getegid() else stat.S_IWOTH | stat.S_IWGRP)
+        if status.st_uid not in (os.geteuid(), os.stat("/").st_uid) or (shared and not status.st_mode & stat.S_ISVTX):
+            raise UnsafeCacheError(
+                f"{above}: another user could replace the code cached below it; mend that, {_WAY_OUT}"
+            )
+    root.mkdir(mode=0o700, exist_ok=True)
+    status = root.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o777 != 0o700:
+        raise UnsafeCacheError(
+            f"{root}: the cache must be a directory of your own with mode 0700; remove it, {_WAY_OUT}"
+        )
+    return root

@@ -1,0 +1,1 @@
+"""Changing programs. All of it emits steps by address, which a target carries out."""

@@ -1,0 +1,302 @@
+"""Finding room for a jump at an instruction: which neighbours must move to a trampoline with it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markpatch.arch.code import DECODERS, ENCODERS
+from markpatch.arch.encoder import CannotEncodeError
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.flow.entrances import NO_ENTRANCES, EntranceFinder, UnknownEntrancesError
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.model import Branch, IsaName, Marker
+from markpatch.patching.locating import Located, NoRoomError, locate
+
+_MOST_NEIGHBOURS = 6
+_DEEPEST_REDIRECTION = 3  # of jumps that move because their targets do
+_LONGEST_EXCLUSIVE = 32  # instructions
+
+
+class Window(NamedTuple):
+    """Neighbouring instructions that move together."""
+
+    instructions: tuple[Instruction, ...]
+    mode: IsaName  # of the trampoline
+    hop: int | None  # the padding that holds the long jump, if the window has room only for a short one
+    donor: "Window | None" = None  # instructions that move only to make that padding
+
+    @property
+    def start(self) -> int:
+        return self.instructions[0].address
+
+    @property
+    def end(self) -> int:
+        return self.instructions[-1].end
+
+
+@dataclass
+class Taken:
+    """What the windows so far have done to the code."""
+
+    claimed: set[int] = field(default_factory=set)  # the bytes that they overwrite
+    spare: set[int] = field(default_factory=set)  # places among those that have room for another window's long jump
+    redirected: list[Instruction] = field(default_factory=list)  # the jumps that must go to a moved instruction's copy
+
+    def add(self, window: Window) -> None:
+        """Note what a window overwrites."""
+        encoder = ENCODERS[window.instructions[0].isa]
+        if window.donor:
+            self.add(window.donor)
+        self.claimed.update(range(window.start, window.end))
+        if window.hop is not None:
+            self.claimed.update(range(window.hop, window.hop + encoder.jump_size))
+            self.spare.discard(window.hop)
+        if encoder.hop_size and window.instructions[-1].transfer is not Transfer.CALL:
+            unused = window.start + (encoder.jump_size if window.hop is None else encoder.hop_size)
+            self.spare.update(range(unused, window.end - encoder.jump_size + 1, encoder.jump_size))
+
+    def copy(self) -> "Taken":
+        """One that does not change with this."""
+        return Taken(set(self.claimed), set(self.spare), list(self.redirected))
+
+
+def fixed_sites(markers: Iterable[Marker]) -> set[int]:
+    """The instructions that a table or a note records, which must stay where they are."""
+    sites = (site for marker in markers for site in marker.sites)
+    return {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
+
+
+class Need(NamedTuple):
+    """What is known of an instruction that will get a window."""
+
+    mode: IsaName | None = None  # given only if the address is sure to be an instruction's
+    reads_link: bool = False  # what is inserted there reads the register that a call writes
+
+
+class Detours:
+    """Chooses the windows of one image, so that none disturbs another."""
+
+    def __init__(self, knowledge: Knowledge, fixed: Iterable[int]) -> None:
+        """`fixed` are instructions that must stay where they are, such as the sites of markers."""
+        self.program = knowledge.program
+        self._elf = knowledge.elf
+        self._finder = EntranceFinder(knowledge)
+        self.fixed = set(fixed)
+        self.taken = Taken()
+        self._wanted: Mapping[int, Need] = {}
+
+    def locate(self, address: int) -> Located:
+        """The instruction at an address. Raises NoRoomError."""
+        return locate(self.program, self._finder, address, self._wanted.get(address, Need()).mode)
+
+    def plan(self, address: int) -> Window:
+        """Choose and claim the instructions to move, the fewest that will do. Nothing may branch between them."""
+        reasons = []
+        for attempt in self._attempts(address, redirecting=False):
+            if isinstance(attempt, Window):
+                self.taken.add(attempt)
+                return attempt
+            reasons.append(attempt)
+        raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
+
+    def plan_redirecting(self, address: int, depth: int = 0) -> list[Window]:
+        """As `plan`, but where there is no other room, the direct jumps that lead into the window go to its copy.
+
+        A short jump cannot reach the copy, so it moves too. Those windows come after the first.
+        """
+        try:
+            return [self.plan(address)]
+        except NoRoomError as why:
+            refusal = why
+        if depth >= _DEEPEST_REDIRECTION or not self.program.can_sweep(self.program.elf.isa_at(address)):
+            raise refusal
+        for attempt in self._attempts(address, redirecting=True):
+            if isinstance(attempt, Window):
+                before = self.taken.copy()
+                try:
+                    return self._claim_redirecting(attempt, depth)
+                except NoRoomError:
+                    self.taken = before
+        raise refusal
+
+    def _claim_redirecting(self, window: Window, depth: int) -> list[Window]:
+        routine = self.locate(window.start).routine
+        windows = [window]
+        self.taken.add(window)
+        for before, entered in itertools.pairwise(window.instructions):
+            jumps = self._finder.jumps_to(routine, entered.address)
+            if jumps is None or not (jumps or before.falls_through or entered.traits & Trait.PADDING):
+                raise NoRoomError(f"not every way to {entered.address:#x} is known")
+            for jump in jumps:
+                if jump.address in self.fixed:
+                    raise NoRoomError(f"a marker's site jumps to {entered.address:#x}")
+                self.taken.redirected.append(jump)
+                if jump.address not in self.taken.claimed and not _reaches_far(jump):
+                    windows += self.plan_redirecting(jump.address, depth + 1)
+        return windows
+
+    def start(self, wanted: Mapping[int, Need], fixed: Iterable[int]) -> None:
+        """Forget any windows, and be told of the instructions that will need one."""
+        self._wanted, self.fixed, self.taken = wanted, set(fixed), Taken()
+
+    def _attempts(self, address: int, redirecting: bool) -> Iterator[Window | str]:
+        """Each window that holds an instruction, best first, or else why it will not do."""
+        routine, code, index = self.locate(address)
+        encoder = ENCODERS[routine.isa]
+        if address in self.fixed:
+            raise NoRoomError("it is a marker's site, which must stay where it is")
+        if _in_exclusive_sequence(code, index):
+            raise NoRoomError("it is in an exclusive-access sequence, which added code could make fail for ever")
+        entrances, doubt = NO_ENTRANCES, None
+        try:
+            entrances = self._finder.of(routine) if DECODERS[routine.isa].nearby else NO_ENTRANCES
+        except UnknownEntrancesError as why:
+            doubt = f"it cannot be shown that nothing branches into its neighbours: {why}"
+        for size in filter(None, (encoder.jump_size, encoder.hop_size)):
+            for first, last in _spans(code, index, size):
+                if doubt and (first != last or size != encoder.jump_size):
+                    yield doubt
+                    continue
+                try:
+                    yield self._window(routine, code, first, last, entrances.all, size, redirecting)
+                except NoRoomError as why:
+                    yield str(why)
+
+    def _window(
+        self,
+        routine: Routine,
+        code: list[Instruction],
+        first: int,
+        last: int,
+        entrances: frozenset[int],
+        size: int,
+        redirecting: bool = False,
+    ) -> Window:
+        encoder, moved = ENCODERS[routine.isa], tuple(code[first : last + 1])
+        for before, instruction in itertools.pairwise(moved):
+            if before.end != instruction.address:
+                raise NoRoomError(f"data lies at {before.end:#x}")
+            if not before.falls_through and not instruction.traits & Trait.PADDING and not redirecting:
+                raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
+        entered = entrances.intersection(range(moved[0].address + 1, moved[-1].end))
+        is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and encoder.sign_of_nop
+        if redirecting and (moved[-1].transfer is not Transfer.CALL or is_nop_and_call):
+            entered -= {instruction.address for instruction in moved}
+        if entered:
+            raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
+        mode = routine.isa
+        for position, instruction in enumerate(moved, first):
+            try:
+                self._check_movable(instruction, moved)
+                if _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE:
+                    raise CannotEncodeError("it is part of an exclusive-access sequence")
+                if instruction.transfer is Transfer.CALL:
+                    if position != last or size != encoder.jump_size:
+                        raise CannotEncodeError("moving it would change its return address")
+                    if any(self._wanted.get(it.address, Need()).reads_link for it in moved):
+                        raise CannotEncodeError("the call to its copy would change an operand of the probe")
+                    mode = encoder.entry_mode(moved, self._elf.needs_landing_pads)
+                elif not instruction.traits & Trait.PADDING:
+                    encoder.move(instruction, instruction.address)
+            except CannotEncodeError as why:
+                raise NoRoomError(f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}") from None
+        if size >= encoder.jump_size:
+            return Window(moved, mode, None)
+        if (hop := self._padding(routine, moved, entrances)) is not None:
+            return Window(moved, mode, hop)
+        donor = self._donor(routine, moved)
+        return Window(moved, mode, donor.start + encoder.jump_size, donor)
+
+    def _donor(self, routine: Routine, moved: tuple[Instruction, ...]) -> Window:
+        """Nearby instructions with room for their own jump and another: in this function, or else in a neighbour."""
+        encoder, start, end = ENCODERS[routine.isa], moved[0].address, moved[-1].end
+        reach = encoder.decoder.nearby
+        neighbours = self.program.routines_between(start - reach, start + reach, routine.isa)
+        for lender in dict.fromkeys([routine, *neighbours]):
+            for code, first, last in self._runs_near(lender, start):
+                is_apart = code[last].end <= start or code[first].address >= end
+                if not is_apart or any(instruction.address in self._wanted for instruction in code[first : last + 1]):
+                    continue
+                with contextlib.suppress(NoRoomError, CannotEncodeError, UnknownEntrancesError):
+                    encoder.hop(start, code[first].address + encoder.jump_size)
+                    return self._window(lender, code, first, last, self._finder.of(lender).all, 2 * encoder.jump_size)
+        raise NoRoomError("there is no padding nearby to jump through")
+
+    def _runs_near(self, routine: Routine, address: int) -> Iterator[tuple[list[Instruction], int, int]]:
+        """Runs of a function's instructions that are as long as two jumps, each as indexes into a list."""
+        encoder = ENCODERS[routine.isa]
+        for span in routine.ranges:
+            code = list(filter(None, self.program.sweep(routine.isa, *span).values()))
+            for index, instruction in enumerate(code):
+                if abs(instruction.address - address) <= encoder.decoder.nearby + encoder.jump_size:
+                    for first, last in itertools.islice(_spans(code, index, 2 * encoder.jump_size), 1):
+                        yield code, first, last
+
+    def _check_movable(self, instruction: Instruction, moved: tuple[Instruction, ...]) -> None:
+        span = range(instruction.address, instruction.end)
+        if instruction.address in self.fixed or self.taken.claimed.intersection(span):
+            raise CannotEncodeError(
+                "it is a marker's site" if instruction.address in self.fixed else "it is already patched"
+            )
+        if instruction.traits & Trait.LANDING_PAD:
+            raise CannotEncodeError("it is a landing pad")
+        is_filler = instruction.traits & Trait.PADDING and instruction is not moved[0]
+        if instruction.traits & Trait.SYSTEM_CALL or (instruction.transfer is Transfer.STOP and not is_filler):
+            raise CannotEncodeError("the kernel reports or relies on its address")
+        if instruction.block and not moved[0].address <= instruction.block[0] < instruction.block[1] <= moved[-1].end:
+            raise CannotEncodeError("it is part of an IT block")
+        if any(self._elf.relocations.at(address) for address in range(span.start - self._elf.word + 1, span.stop)):
+            raise CannotEncodeError("the dynamic linker writes to it")
+
+    def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entrances: frozenset[int]) -> int | None:
+        """Bytes that nothing runs, within a short jump's reach."""
+        encoder, start = ENCODERS[routine.isa], moved[0].address
+        reach = encoder.decoder.nearby
+        for at in range(start - reach, start + reach):
+            if at in self.taken.spare:
+                with contextlib.suppress(CannotEncodeError):
+                    encoder.hop(start, at)
+                    return at
+        for begin, end in self.program.dead_padding(routine.isa, start - reach, start + reach):
+            # What follows an entry is live, even if it looks like padding.
+            live = (at for at in range(begin, end) if at in entrances or at in self.fixed or at in self._wanted)
+            end = next(live, end)
+            for at in range(begin, end - encoder.jump_size + 1):
+                span = range(at, at + encoder.jump_size)
+                if not self.taken.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):
+                    if at != begin and at - 1 not in self.taken.claimed:
+                        continue  # so that what is left still decodes as whole instructions
+                    try:
+                        encoder.hop(start, at)
+                    except CannotEncodeError:
+                        continue
+                    return at
+        return None
+
+
+def _reaches_far(jump: Instruction) -> bool:
+    try:
+        ENCODERS[jump.isa].aim(jump, jump.address)
+    except CannotEncodeError:
+        return False
+    return True
+
+
+def _spans(code: list[Instruction], index: int, size: int) -> Iterator[tuple[int, int]]:
+    """The shortest runs of at least `size` bytes that hold an instruction and split no IT block, later ones first."""
+    for first in range(index, max(index - _MOST_NEIGHBOURS, -1), -1):
+        for last in range(index, min(index + _MOST_NEIGHBOURS + 1, len(code))):
+            block = code[last].block
+            if code[last].end - code[first].address >= size and (block is None or block[1] == code[last].end):
+                yield first, last
+                break
+
+
+def _in_exclusive_sequence(code: list[Instruction], index: int) -> bool:
+    for instruction in reversed(code[max(index - _LONGEST_EXCLUSIVE, 0) : index]):
+        if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):
+            return bool(instruction.traits & Trait.OPENS_EXCLUSIVE)
+    return bool(code[index].traits & Trait.CLOSES_EXCLUSIVE)

@@ -1,0 +1,66 @@
+"""Finding an instruction that is to be patched, and its neighbours."""
+
+from typing import NamedTuple
+
+from markpatch.arch.neutral import Instruction, Trait
+from markpatch.flow.entrances import EntranceFinder
+from markpatch.flow.program import Program, Routine
+from markpatch.flow.unmapped import reached_instruction, surroundings
+from markpatch.model import IsaName
+
+_UNCERTAIN = (
+    "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file"
+)
+
+
+class NoRoomError(Exception):
+    """Code cannot be inserted at an instruction safely. The message says why."""
+
+
+class Located(NamedTuple):
+    """An instruction among others."""
+
+    routine: Routine
+    code: list[Instruction]  # its part of the function, or in a stripped file as much of that as is certain
+    position: int  # in `code`
+
+
+def locate(program: Program, finder: EntranceFinder, address: int, known_mode: IsaName | None) -> Located:
+    """`known_mode` is for an address that is sure to be an instruction's. Raises NoRoomError."""
+    elf = program.elf
+    if program.is_added(address):
+        raise NoRoomError("it is in code that markpatch has added")
+    if elf.is_code(address) and not program.can_sweep(elf.isa_at(address)):
+        return _without_symbols(program, finder, address, known_mode)
+    routine = program.routine_at(address) if elf.is_code(address) else None
+    if routine is None:
+        raise NoRoomError("it is in no function that symbols or unwind tables describe")
+    start, end = next(span for span in routine.ranges if span[0] <= address < span[1])
+    swept = program.sweep(routine.isa, start, end)
+    if swept.get(address) is None:
+        last = next(reversed(swept), address)
+        stuck = last <= address and swept.get(last) is None and not program.is_data(address)
+        raise NoRoomError(f"the instruction at {last:#x} cannot be decoded" if stuck else "no instruction starts there")
+    if elf.isa_at(address) != routine.isa:
+        raise NoRoomError("its function has code in two modes")
+    code = [instruction for instruction in swept.values() if instruction]
+    while not code[-1].falls_through or code[-1].traits & Trait.PADDING:  # the padding after it can be used too
+        following = program.instruction(routine.isa, code[-1].end) if elf.is_code(code[-1].end) else None
+        if following is None or not following.traits & Trait.PADDING or program.routine_at(following.address):
+            break
+        code.append(following)
+    return Located(routine, code, list(swept).index(address))
+
+
+def _without_symbols(program: Program, finder: EntranceFinder, address: int, mode: IsaName | None) -> Located:
+    if mode is None:
+        reached = reached_instruction(program, address)
+        if reached is None:
+            raise NoRoomError(_UNCERTAIN)
+        mode = reached.isa
+    code = surroundings(program, finder, mode, address)
+    addresses = [instruction.address for instruction in code]
+    if address not in addresses:
+        raise NoRoomError(f"the instruction at {address:#x} cannot be decoded")
+    routine = Routine(None, address, mode, ((code[0].address, code[-1].end),))
+    return Located(routine, code, addresses.index(address))

@@ -1,0 +1,87 @@
+"""Puts the agent, c_src/agent as compiled for the image, in a room."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch.code import STUBS
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import PT_TLS
+from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT
+from markpatch.elf.symbols import STT_FUNC, STT_TLS
+from markpatch.elf.unwind import debug_frames
+from markpatch.native.agent import agent_for
+from markpatch.patching.target import FrameRules, Room
+
+_PAGE = 4096  # code may count addresses in pages of this size, so the agent keeps its place within one
+
+
+class ErrnoPlace(NamedTuple):
+    """How an image finds errno, in one of three ways or in none."""
+
+    function: int | None = None  # its own __errno_location
+    slot: int | None = None  # a GOT word for that
+    got: int | None = None  # the start of the GOT that the word is in
+    offset: int = 0  # from the thread pointer
+
+
+class FileFacts(NamedTuple):
+    """A struct file, with addresses for its offsets. None is what the file does not have."""
+
+    phase: int
+    state_cache: int
+    errno_function: int | None
+    errno_slot: int | None
+    got: int | None
+    errno_offset: int
+    iterate_slot: int | None
+    next_init: int | None
+    next_fini: int | None
+
+
+def find_errno(elf: ElfFile) -> ErrnoPlace:
+    """So that the agent can keep it around a probe."""
+    for symbol in elf.symbols.named("__errno_location"):
+        if symbol.is_defined and symbol.type == STT_FUNC:
+            return ErrnoPlace(function=symbol.value)
+    types = elf.architecture.relocations
+    if imports := {symbol.position for symbol in elf.dynamic_symbols.named("__errno_location")}:
+        for relocation in elf.relocations:
+            if relocation.symbol in imports and relocation.type in (types.got, types.plt):
+                return ErrnoPlace(slot=relocation.address, got=elf.dynamic.get(DT_PLTGOT))
+    block = next((segment for segment in elf.segments if segment.type == PT_TLS), None)
+    if block is None or DT_NEEDED in elf.dynamic:
+        return ErrnoPlace()
+    for symbol in elf.symbols.named("errno"):
+        if symbol.is_defined and symbol.type == STT_TLS:
+            return ErrnoPlace(offset=STUBS[elf.isa_at(0)].thread_offset(symbol.value, block.size, block.align or 1))
+    return ErrnoPlace()
+
+
+def add_agent(elf: ElfFile, room: Room, phase: int, state_cache: int, errno: ErrnoPlace) -> int:
+    """`phase` and `state_cache` are words in the room's data. Returns the address of markpatch_enter."""
+    agent, announcement = agent_for(elf.architecture, elf.path), room.announcement()
+    facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))
+    base = room.add_code(agent.contents_named(".text"), _PAGE)
+    room.rewrite_code(base, struct.pack(f"<{len(facts)}i", *_offsets(facts, base)))  # the struct file comes first
+    for it in debug_frames(agent):
+        room.add_frame(
+            FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
+        )
+    functions = {}
+    for function in agent.symbols.functions():
+        name = (function.name or "").removeprefix("markpatch_")
+        functions[name] = range(base + function.start, base + function.end)
+        room.add_symbol(f"markpatch_{name}", base + function.start, function.end - function.start)
+    room.add_entry(functions["enter"])
+    if announcement:
+        room.run_at_load(functions["init"].start, functions["fini"].start)
+    return functions["enter"].start
+
+
+def _offsets(facts: FileFacts, base: int) -> Iterator[int]:
+    for index, (name, value) in enumerate(facts._asdict().items()):
+        if value is None or name == "errno_offset":
+            yield value or 0
+        else:
+            yield value - base - 4 * index

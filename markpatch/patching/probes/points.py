@@ -1,0 +1,34 @@
+"""What is to be patched, wherever it was learnt from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markpatch.model import IsaName, Marker, Operand
+
+
+class ProbePoint(NamedTuple):
+    """An instruction, before which some values are to be reported. It need not be a nop."""
+
+    address: int
+    isa: IsaName
+    operands: Sequence[Operand] = ()
+    semaphore: int | None = None  # a count that must be raised for the program to come this way
+    damage: str | None = None  # why its description is not to be trusted
+
+
+class Probe(NamedTuple):
+    """A name and its points, which are patched together or not at all."""
+
+    name: str
+    points: Sequence[ProbePoint]
+    format: str | None = None  # None prints the operands as numbers
+
+
+def probe_of(marker: Marker, format: str | None) -> Probe:
+    """The probe that a marker's USDT notes describe."""
+    points = [
+        ProbePoint(site.address, site.isa, site.usdt.operands, site.usdt.semaphore, site.damage)
+        for site in marker.sites
+        if site.usdt
+    ]
+    return Probe(marker.name, points, format)

@@ -1,0 +1,164 @@
+"""Turns a wish to switch markers into steps, in an order that is safe in a running program too."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from markpatch.arch.code import confirm_site
+from markpatch.elf.image import Image
+from markpatch.errors import RefusedError
+from markpatch.markers import records
+from markpatch.markers.describe import describe_pointer
+from markpatch.markers.saved import first_pointer
+from markpatch.model import Branch, Import, Marker, Pointer, Semaphore, Site, Slots
+from markpatch.patching.steps import SetBytes, SetPointer, Step
+
+Wanted = Literal["off", "call", "inline"]
+
+
+_MEANINGS = {
+    "wish": {records.WISH_AS_SITES: "as the sites are", records.WISH_OFF: "off", records.WISH_ON: "on"},
+    "run_inline": {0: "no", 1: "yes"},
+}
+
+
+class SitePlanner:
+    """Plans the switching of markers that have their sites already, in one image."""
+
+    def __init__(self, image: Image, *, running: bool = False) -> None:
+        self._image = image
+        self._running = running
+        self._counts: dict[int, int] = {}  # of the semaphores that earlier plans change
+
+    def plan(self, marker: Marker, wanted: Wanted, probe: Pointer | None = None) -> list[Step]:
+        """The probe is put in place before the sites lead to it, and taken away after they stop."""
+        if wanted == "off" and all(site.switch is None and site.state == "off" for site in marker.sites):
+            return []
+        if self._running:
+            self._check_relocated(marker)
+        for site in marker.sites:
+            self._check(marker, site, wanted)
+        if probe is not None and not marker.call_slots:
+            raise self._refuse(marker, f"it has no __mark_{marker.name}_call to hold a probe")
+        wishes = [step for control in marker.controls for step in self._wish(marker, control, wanted)]
+        probes = list(self._probes(marker, wanted, probe))
+        state: Wanted = "call" if wanted == "off" and self.runtime_wants(marker) else wanted
+        distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
+        sites = [step for site in distinct.values() for step in self._site(marker, site, state)]
+        sites += [step for it in marker.semaphores for step in self._semaphore(marker, it, state != "off")]
+        return wishes + sites + probes if wanted == "off" else probes + wishes + sites
+
+    def _refuse(self, marker: Marker, why: str) -> RefusedError:
+        return RefusedError(f"{self._image.path}: cannot switch '{marker.name}': {why}")
+
+    def _check_relocated(self, marker: Marker) -> None:
+        for control in marker.controls:
+            idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
+            if marker.layout != "usdt" and not (idle and isinstance(idle, int)):
+                raise RefusedError(f"{self._image.path}: is still being loaded; try again")
+
+    def _check(self, marker: Marker, site: Site, wanted: Wanted) -> None:
+        switch, where = site.switch, f"the site at {site.address:#x}"
+        if site.damage:
+            raise self._refuse(marker, f"{where} is damaged: {site.damage}")
+        if wanted == "off":
+            if isinstance(switch, Slots) and switch.off_value is None:
+                raise self._refuse(marker, "it was built switched on, so the address it should jump to is unknown")
+        elif switch is None and not site.usdt:
+            raise self._refuse(
+                marker,
+                f"{where} is a label with no slots; if the compiler removed them, "
+                "declare them `void *volatile` and `used`",
+            )
+        elif wanted == "inline" and not site.has_inline:
+            raise self._refuse(marker, f"{where} has no inline probe; only MARK_INLINE sites do")
+        elif isinstance(switch, Branch) and switch.on is None:
+            raise self._refuse(marker, f"the call path of {where} is out of branch range; build with MARK_SLOTS")
+        elif isinstance(switch, Slots) and wanted == "call" and switch.jump_call is None:
+            raise self._refuse(marker, f"no __mark_{marker.name}_jump_call belongs for certain to {where}")
+
+    def runtime_wants(self, marker: Marker) -> bool:
+        """Whether a runtime has probes attached to it."""
+        hook = records.marker_field("hook", self._image.word)
+        return any(any(self._image.read(control + hook, self._image.word)) for control in marker.controls)
+
+    def _wish(self, marker: Marker, control: int, wanted: Wanted) -> Iterator[Step]:
+        # In a file the sites of the nop layout say it all; a running runtime has to be told.
+        implied = marker.layout != "slot" and not self._running
+        wish = records.WISH_OFF if wanted == "off" else records.WISH_ON
+        current = self._image.read(control + records.marker_field("wish", self._image.word), 1)[0]
+        if self._running and current == records.WISH_AS_SITES and marker.state == wanted:
+            return  # it says the same already
+        yield from self._field(marker, control, "wish", records.WISH_AS_SITES if implied else wish)
+
+    def _probes(self, marker: Marker, wanted: Wanted, probe: Pointer | None) -> Iterator[Step]:
+        subject = f"{marker.name}: probe"
+        for control in marker.controls:
+            if marker.layout == "usdt":
+                yield from self._relative_probe(marker, control, probe)
+                continue
+            idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
+            yield SetPointer(subject, control, idle if probe is None else probe)
+            yield from self._field(marker, control, "run_inline", wanted == "inline")
+        for slot in () if marker.controls else marker.call_slots:
+            value = first_pointer(self._image, slot) if wanted == "off" else probe
+            if value is not None:
+                yield SetPointer(subject, slot, value, remember=True, like=slot if wanted == "off" else None)
+
+    def _relative_probe(self, marker: Marker, control: int, probe: Pointer | None) -> Iterator[Step]:
+        if isinstance(probe, Import):
+            raise self._refuse(marker, "a USDT probe can call only a function of its own file")
+        old = self._image.read(control, self._image.word)
+        new = (0 if probe is None else probe - control).to_bytes(self._image.word, "little", signed=True)
+        if old != new:
+            before, after = (self._describe_relative(control, word) for word in (old, new))
+            yield SetBytes(f"{marker.name}: probe", control, old, new, before, after)
+
+    def _describe_relative(self, control: int, word: bytes) -> str:
+        distance = int.from_bytes(word, "little", signed=True)
+        return describe_pointer(self._image, control + distance) if distance else "built-in"
+
+    def _semaphore(self, marker: Marker, semaphore: Semaphore, on: bool) -> list[Step]:
+        """If we stop between the two steps, the count is too high, never too low for another tracer."""
+        address, flag = semaphore
+        if bool(self._image.read(flag, 1)[0]) == on:
+            return []
+        before = self._counts.get(address, int.from_bytes(self._image.read(address, 2), "little"))
+        after = self._counts[address] = min(max(before + (1 if on else -1), 0), 0xFFFF)
+        old, new = (count.to_bytes(2, "little") for count in (before, after))
+        meanings = _MEANINGS["run_inline"]
+        steps: list[Step] = [
+            SetBytes(f"{marker.name}: semaphore", address, old, new, str(before), str(after)),
+            SetBytes(
+                f"{marker.name}: semaphore raised", flag, bytes([not on]), bytes([on]), meanings[not on], meanings[on]
+            ),
+        ]
+        return steps if on else steps[::-1]
+
+    def _field(self, marker: Marker, control: int, name: str, value: int) -> Iterator[Step]:
+        address = control + records.marker_field(name, self._image.word)
+        old, meanings = self._image.read(address, 1), _MEANINGS[name]
+        if old[0] != value:
+            before = meanings.get(old[0], str(old[0]))
+            yield SetBytes(f"{marker.name}: {name}", address, old, bytes([value]), before, meanings[value])
+
+    def _site(self, marker: Marker, site: Site, wanted: Wanted) -> Iterator[Step]:
+        switch = site.switch
+        if isinstance(switch, Branch):
+            if (site.state == "off") != (wanted == "off"):
+                yield self._instruction(marker, site, switch, wanted != "off")
+        elif isinstance(switch, Slots):
+            source = {"off": None, "call": switch.jump_call, "inline": switch.jump_inline}[wanted]
+            value = switch.off_value if source is None else self._image.pointer(source)
+            assert value is not None  # _check saw to it
+            like = switch.jump_over if source is None else source
+            yield SetPointer(f"{marker.name}: jump slot", switch.jump_over, value, not marker.controls, like)
+
+    def _instruction(self, marker: Marker, site: Site, branch: Branch, on: bool) -> SetBytes:
+        assert branch.on is not None  # it is on now, or _check saw to it
+        forms = [(branch.off, branch.off_target), (branch.on, branch.on_target)]
+        (old, old_target), (new, new_target) = forms if on else reversed(forms)
+        before = confirm_site(site.isa, old, branch.address, old_target)
+        after = confirm_site(site.isa, new, branch.address, new_target)
+        if before is None or after is None:
+            raise self._refuse(marker, f"the instruction for {site.address:#x} does not decode as it was meant")
+        return SetBytes(f"{marker.name}: site", branch.address, old, new, str(before), str(after))

@@ -1,0 +1,156 @@
+"""`enable` and `disable`, for any target."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markpatch.checks.gate import check_switchable
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
+from markpatch.errors import RefusedError
+from markpatch.markers import find_markers
+from markpatch.markers.convention import is_empty_function
+from markpatch.markers.table import read_table
+from markpatch.model import Import, Marker, Outcome, Pointer
+from markpatch.patching.choosing import Choice, Selector, choose
+from markpatch.patching.probes.formats import was_patched_with
+from markpatch.patching.probes.planning import ProbePlan, plan_probes
+from markpatch.patching.probes.points import probe_of
+from markpatch.patching.probes.writing import data_size, write_probes
+from markpatch.patching.sites import SitePlanner, Wanted
+from markpatch.patching.steps import MoveNote
+from markpatch.patching.target import Patch, Target
+
+
+class Request(NamedTuple):
+    """What to switch, and to what."""
+
+    selectors: Sequence[Selector] | None  # None chooses nothing, where an empty list is a mistake
+    wanted: Wanted
+    probe: str | None = None  # the name of a function to call
+    format: str | None = None  # for the USDT probes whose selector has none
+
+
+@dataclass
+class _Work:
+    """What has been planned so far."""
+
+    patches: list[Patch] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def switch(target: Target, request: Request) -> Outcome:
+    """Switch the chosen markers of all a target's images, or raise and change nothing."""
+    found = {image: _markers_of(target, image) for image in target.images()}
+    everything = [marker for markers in found.values() for marker in markers]
+    choice = Choice([], {}, set())
+    if request.selectors is not None:
+        why_none = "" if everything else target.why_no_markers()
+        choice = choose(target.name, everything, request.selectors, request.format, why_none)
+    _check_formats(target.name, choice)
+    work = _Work()
+    for image, markers in found.items():
+        _plan_image(target, image, markers, choice, request, work)
+    committed = target.commit(work.patches)
+    return Outcome(
+        markers=tuple(sorted({name for patch in work.patches for name in patch.names})),
+        edits=tuple(committed.edits),
+        notices=tuple(work.notices + committed.notices),
+        changed=tuple(sorted(committed.changed)),
+        libraries=tuple(committed.libraries),
+    )
+
+
+def _markers_of(target: Target, image: Image) -> list[Marker]:
+    """One damaged library does not keep the rest of a process from being switched."""
+    table = read_table(image)
+    if table.unreadable and not target.is_running:
+        raise image.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
+    return find_markers(image, table)
+
+
+def _check_formats(where: str, choice: Choice) -> None:
+    for marker in choice.markers:
+        if (format := choice.formats.get(marker.name)) is None:
+            continue
+        if marker.layout != "usdt":
+            raise RefusedError(f"{where}: '{marker.name}' has a format of its own; --format and = are for USDT probes")
+        if marker.is_patched_probe and not all(was_patched_with(site, format) for site in marker.sites):
+            raise RefusedError(
+                f"{where}: '{marker.name}' was patched with the format {marker.format!r}; start from the original file"
+            )
+
+
+def _plan_image(
+    target: Target, image: Image, markers: Sequence[Marker], choice: Choice, request: Request, work: _Work
+) -> None:
+    names = {marker.name for marker in choice.markers}
+    chosen = [marker for marker in markers if marker.name in names]
+    if not chosen:
+        return
+    function = None if request.probe is None else target.find_probe(image, request.probe)
+    adds_sites = request.wanted == "call"
+    new = [marker for marker in chosen if adds_sites and marker.is_unpatched_probe]
+    ready = [marker for marker in chosen if not (adds_sites and marker.is_unpatched_probe)]
+    _switch_sites(image, ready, request.wanted, function, target.is_running, work)
+    if request.wanted != "off":
+        work.notices += _check_placement(image, markers, ready, request.wanted)
+    if not new:
+        return
+    assert isinstance(image.stored, ElfFile)  # or no note would have been read
+    plan = plan_probes(image.stored, markers, [probe_of(marker, choice.formats.get(marker.name)) for marker in new])
+    if plan.refusals.keys() & choice.named or plan.refusals.keys() == names:
+        raise RefusedError(*plan.refusals.values())
+    if isinstance(function, Import):
+        raise RefusedError(f"{image.path}: '{request.probe}' is defined in another file; a USDT probe cannot call it")
+    work.notices += plan.notices
+    if plan.probes:
+        _add_sites(target, image, [marker for marker in new if marker.name in plan.probes], plan, function, work)
+
+
+def _switch_sites(
+    image: Image, markers: Sequence[Marker], wanted: Wanted, function: Pointer | None, is_running: bool, work: _Work
+) -> None:
+    planner = SitePlanner(image, running=is_running)
+    for marker in markers:
+        work.patches.append(Patch(image, planner.plan(marker, wanted, function), [marker.name], marker))
+        if wanted == "off" and planner.runtime_wants(marker):
+            work.notices.append(f"{image.path}: '{marker.name}' stays on for the probes that the runtime has attached")
+    if wanted == "call":
+        work.notices += _idle_notices(image, markers, function)
+
+
+def _idle_notices(image: Image, markers: Sequence[Marker], function: Pointer | None) -> Iterator[str]:
+    """Notices for markers that are on but still call the empty function."""
+    for marker in markers:
+        if marker.controls:
+            continue
+        pointers = {image.pointer(slot) for slot in marker.call_slots} if function is None else {function}
+        if all(is_empty_function(image, pointer) for pointer in pointers):
+            yield (
+                f"{image.path}: '{marker.name}' is on but still calls the empty function, "
+                "so nothing will be seen; name a probe with --probe"
+            )
+
+
+def _check_placement(image: Image, markers: Sequence[Marker], chosen: Sequence[Marker], wanted: Wanted) -> list[str]:
+    """Audit the file's code around the sites. In a process, only other people's macros are worth the wait."""
+    file = image.stored
+    suspects = [marker for marker in chosen if marker.layout != "usdt" and (file is image or not marker.controls)]
+    if not suspects or not isinstance(file, ElfFile):
+        return []
+    if file is not image:
+        names, markers = {marker.name for marker in suspects}, find_markers(file)
+        suspects = [marker for marker in markers if marker.name in names]
+    return check_switchable(file, markers, suspects, wanted)
+
+
+def _add_sites(
+    target: Target, image: Image, markers: Sequence[Marker], plan: ProbePlan, function: int | None, work: _Work
+) -> None:
+    """Turn unpatched USDT probes into markers that are on."""
+    room = target.reserve(image, markers[0].sites[0].address, data_size(plan))
+    written = write_probes(plan, room, function)
+    notes = [MoveNote(f"{it.name}: note", site, written.stubs[site.address]) for it in markers for site in it.sites]
+    work.patches.append(Patch(image, [*written.steps, *notes], list(plan.probes)))
+    work.notices += written.notices

@@ -1,0 +1,124 @@
+"""What patching needs of whatever it changes. markpatch.targets has a file and a process."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from markpatch.elf.image import Image
+from markpatch.model import Edit, Marker, Pointer
+from markpatch.patching.functions import find_probe
+from markpatch.patching.steps import Step
+
+
+class FrameRules(NamedTuple):
+    """How to unwind from some added code: DWARF call frame instructions, which start from no rules at all."""
+
+    start: int
+    end: int
+    rules: bytes
+    return_column: int
+    code_unit: int = 1  # what the rules' advances count
+    data_unit: int | None = None  # what their offsets count; by default, minus a word
+
+
+class Announcement(NamedTuple):
+    """What added code needs to tell a runtime of its module, as that is loaded and unloaded."""
+
+    iterate_slot: int  # a word that will hold the address of dl_iterate_phdr
+    next_init: int | None  # the module's own functions, which the added ones must call
+    next_fini: int | None
+
+
+class Room(abc.ABC):
+    """Space for new code and data, within a jump's reach of an image. Addresses are final once they are given out."""
+
+    data_address: int  # of the writable bytes that were asked for
+
+    @abc.abstractmethod
+    def write_data(self, address: int, data: bytes) -> None:
+        """Give some of the writable bytes their first values."""
+
+    @abc.abstractmethod
+    def next_address(self, align: int = 16) -> int:
+        """Where `add_code` will put its next bytes."""
+
+    @abc.abstractmethod
+    def add_code(self, data: bytes, align: int = 16) -> int:
+        """Add bytes that can be read and executed. Returns their address."""
+
+    @abc.abstractmethod
+    def code_at(self, address: int, size: int) -> bytes:
+        """Bytes that were given to `add_code`."""
+
+    @abc.abstractmethod
+    def rewrite_code(self, address: int, data: bytes) -> None:
+        """Overwrite bytes that were given to `add_code`."""
+
+    @abc.abstractmethod
+    def add_frame(self, frame: FrameRules) -> None:
+        """Let unwinders pass through some added code."""
+
+    @abc.abstractmethod
+    def add_entry(self, code: range) -> None:
+        """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
+
+    @abc.abstractmethod
+    def add_symbol(self, name: str, pointer: int, size: int) -> None:
+        """Name a function in the added code. `pointer` has its mode bit."""
+
+    @abc.abstractmethod
+    def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
+        """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
+
+    @abc.abstractmethod
+    def announcement(self) -> Announcement | None:
+        """None if the image need not announce itself."""
+
+    @abc.abstractmethod
+    def run_at_load(self, init: int, fini: int) -> None:
+        """Have these added functions make the announcement."""
+
+
+class Patch(NamedTuple):
+    """Steps for one image that belong together, in an order that is safe in a running program."""
+
+    image: Image
+    steps: Sequence[Step]
+    names: Sequence[str] = ()  # of the markers that it is for
+    planned_from: Marker | None = None  # the marker whose state the steps depend on
+
+
+class Committed(NamedTuple):
+    """What a target did, or in a dry run would do."""
+
+    edits: list[Edit]
+    changed: set[str]  # the names of the patches that had any effect
+    notices: list[str]
+    libraries: Sequence[str] = ()  # that it now loads at start, and did not before
+
+
+class Target(abc.ABC):
+    """A program to change."""
+
+    name: str  # for messages
+    is_running: bool
+
+    @abc.abstractmethod
+    def images(self) -> Sequence[Image]:
+        """Its executable or library, and any others that it has loaded."""
+
+    @abc.abstractmethod
+    def why_no_markers(self) -> str:
+        """What to say if none of its images has a marker."""
+
+    def find_probe(self, image: Image, name: str) -> Pointer:
+        """The function of this name, for an image's markers to call."""
+        return find_probe(image, name)
+
+    @abc.abstractmethod
+    def reserve(self, image: Image, near: int, data_size: int = 0) -> Room:
+        """Room near an address of an image, with this many writable bytes. Ask once for each image."""
+
+    @abc.abstractmethod
+    def commit(self, patches: Sequence[Patch]) -> Committed:
+        """Carry out all the steps and fill the room, or else raise and change nothing."""

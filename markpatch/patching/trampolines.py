@@ -1,0 +1,224 @@
+"""Writing the windows' trampolines, and the jumps that lead to them."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.arch.cfi import Interruption
+from markpatch.arch.code import ENCODERS, lift
+from markpatch.arch.decoder import LOOKAHEAD
+from markpatch.arch.encoder import CannotEncodeError
+from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
+from markpatch.model import IsaName
+from markpatch.patching.detours import Detours, Window
+from markpatch.patching.steps import AddedCode, SetBytes, Step, code_text, set_code
+from markpatch.patching.target import FrameRules, Room
+
+CodeMaker = Callable[[IsaName, int], bytes]  # for an instruction set and an address
+
+
+@dataclass(frozen=True)
+class Insertion:
+    """What a trampoline runs at one moved instruction."""
+
+    before: CodeMaker | None = None
+    after: CodeMaker | None = None
+    instead: CodeMaker | None = None
+
+
+class _Trampoline(NamedTuple):
+    subject: str
+    isa: IsaName
+    start: int
+    size: int
+
+
+def write_trampolines(
+    detours: Detours, room: Room, insertions: Mapping[int, Insertion], windows: Sequence[tuple[Window, str]]
+) -> list[Step]:
+    """Put a trampoline for each window in the room. Returns the steps that lead to them, each under its subject.
+
+    `insertions` are by the address of a moved instruction. Raises CannotEncodeError.
+    """
+    trampolines = _Trampolines(detours, room, insertions)
+    for window, subject in windows:
+        trampolines.add(window, subject)
+    steps: list[Step] = [step for window, _ in windows for step in trampolines.entries(window)]
+    steps += trampolines.redirect()
+    return [*steps, *trampolines.added_code()]
+
+
+class _Trampolines:
+    def __init__(self, detours: Detours, room: Room, insertions: Mapping[int, Insertion]) -> None:
+        self._detours = detours
+        self._elf = detours.program.elf
+        self._room = room
+        self._insertions = insertions
+        self._written: dict[int, _Trampoline] = {}  # by the start of the window
+        self._onward: dict[int, bytes] = {}  # the long jumps that short ones lead to, by address
+        self._moved_bytes: set[int] = set()
+        self._redirected_to = {jump.target for jump in detours.taken.redirected}
+        self._entrances: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
+        self._copies: dict[int, int] = {}  # by moved instruction
+
+    def add(self, window: Window, subject: str) -> None:
+        """Put the window's trampoline in the room."""
+        if window.donor:
+            self.add(window.donor, f"{subject} (room)")
+        trampoline = self._written[window.start] = self._write(window, subject)
+        if window.hop is not None:
+            self._onward[window.hop] = ENCODERS[window.mode].jump(window.hop, trampoline.start)
+
+    def entries(self, window: Window) -> Iterator[SetBytes]:
+        """The changes to the file's own code that lead to the trampoline."""
+        isa, (subject, _, start, _) = window.instructions[0].isa, self._written[window.start]
+        encoder = ENCODERS[isa]
+        if window.donor:
+            yield from self.entries(window.donor)
+        if window.instructions[-1].transfer is Transfer.CALL:
+            source = window.end - encoder.jump_size
+            sign = encoder.sign_of_nop or b"" if self._is_call_entered(window) else b""
+            nops = ISAS[isa].nop * ((source - window.start - len(sign)) // len(ISAS[isa].nop))
+            entry = nops + sign + encoder.call(source, start, window.mode)
+        else:
+            entry = encoder.jump(window.start, start) if window.hop is None else encoder.hop(window.start, window.hop)
+        while onward := self._onward_within(window, window.start + len(entry)):
+            entry += onward
+        if window.hop is not None and window.hop not in self._moved_bytes:
+            end = self._padding_end(isa, window.hop)
+            yield self._filled(f"{subject} (padding)", isa, window.hop, self._onward[window.hop], end)
+        yield self._filled(subject, isa, window.start, entry, window.end)
+
+    def _onward_within(self, window: Window, at: int) -> bytes:
+        """What follows the window's own jump from `at` on: the next of other windows' long jumps, after any filler."""
+        hop = next((address for address in range(at, window.end) if address in self._onward), None)
+        return b"" if hop is None else ENCODERS[window.mode].filler * (hop - at) + self._onward[hop]
+
+    def redirect(self) -> Iterator[SetBytes]:
+        """Point the branches that led into a window at the copy. Gives the steps of those that have not moved."""
+        for branch in self._detours.taken.redirected:
+            assert isinstance(branch.target, int)
+            encoder, target = ENCODERS[branch.isa], self._entrances[branch.target]
+            if (at := self._copies.get(branch.address)) is not None:
+                self._room.rewrite_code(at, encoder.move(dataclasses.replace(branch, target=target), at))
+            else:
+                yield set_code(
+                    self._elf, "branch to moved code", branch.isa, branch.address, encoder.aim(branch, target)
+                )
+
+    def added_code(self) -> Iterator[AddedCode]:
+        for subject, isa, start, size in self._written.values():
+            code = self._room.code_at(start, size)
+            yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start))
+
+    def _write(self, window: Window, subject: str) -> _Trampoline:
+        isa, start = window.mode, self._room.next_address(4)
+        encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, self._elf.is_position_independent)
+        is_call = window.instructions[-1].transfer is Transfer.CALL
+        hide = encoder.hide_return_address(window.instructions) if is_call else b""
+        return_address = ISAS[isa].word if is_call and ISAS[isa].pushes_return_address else 0
+        pushed = 0 if hide else return_address
+        writer.put(hide, window.start, return_address)
+        bypass = writer.at if self._is_call_entered(window) else None
+        if bypass:
+            writer.put(encoder.jump_on_sign_of_call(bypass, bypass), window.start, pushed)
+        for instruction in window.instructions:
+            address, insertion = instruction.address, self._insertions.get(instruction.address, Insertion())
+            self._entrances[address] = writer.at
+            if insertion.before:
+                writer.put(insertion.before(isa, writer.at), address, pushed)
+            self._copies[address] = writer.at
+            if instruction.transfer is Transfer.CALL:
+                writer.put(encoder.reveal_return_address(window.instructions, writer.at), address, pushed)
+                writer.put(encoder.call_as_jump(instruction, writer.at), address, return_address)
+            elif insertion.instead:
+                writer.put(insertion.instead(isa, writer.at), address, pushed)
+            elif not instruction.traits & Trait.PADDING:
+                writer.put(encoder.move(instruction, writer.at), address, pushed)
+            if insertion.after and instruction.transfer is not Transfer.CALL:
+                writer.put(insertion.after(isa, writer.at), instruction.end, pushed)
+        if not is_call and self._is_left_at_its_end(window):
+            writer.put(encoder.jump(writer.at, window.end), window.end, 0)
+        if bypass:
+            call = window.instructions[-1].address
+            writer.rewrite(bypass, encoder.jump_on_sign_of_call(bypass, self._entrances[call]))
+            self._entrances[call] = writer.at
+            writer.put(encoder.sign_of_call, call, 0)
+            writer.put(encoder.jump(writer.at, window.end - encoder.jump_size), call, 0)
+        self._room.add_code(writer.code, 4)
+        self._room.add_frame(FrameRules(start, writer.at, writer.frame.rules, self._elf.architecture.columns.pc))
+        function = self._elf.symbols.function_at(window.start)
+        name = f"markpatch_moved_{function.name if function else hex(window.start)}"
+        self._room.add_symbol(name, start | ISAS[isa].mode_bit, len(writer.code))
+        self._moved_bytes.update(range(window.start, window.end))
+        return _Trampoline(subject, isa, start, len(writer.code))
+
+    def _is_call_entered(self, window: Window) -> bool:
+        """Whether it ends in a call that jumps lead to, past the nop before it."""
+        last = window.instructions[-1]
+        return last.transfer is Transfer.CALL and last.address != window.start and last.address in self._redirected_to
+
+    def _is_left_at_its_end(self, window: Window) -> bool:
+        reached = True
+        for instruction in window.instructions:
+            reached = (reached or instruction.address in self._redirected_to) and instruction.falls_through
+        return reached
+
+    def _padding_end(self, isa: IsaName, at: int) -> int:
+        """The end of the padding instruction that a jump at `at` ends in, unless another jump follows it."""
+        program, encoder = self._detours.program, ENCODERS[isa]
+        jump_end = at + encoder.jump_size
+        if jump_end in self._detours.taken.claimed:
+            return jump_end
+        # `at` can be inside an instruction, behind another jump. So decode from where the padding begins.
+        runs = program.dead_padding(isa, at - 2 * encoder.decoder.nearby, jump_end)
+        end = next(begin for begin, stop in runs if begin <= at < stop)
+        while end < jump_end and (instruction := program.instruction(isa, end)):
+            end = instruction.end
+        return end
+
+    def _filled(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> SetBytes:
+        filler = ENCODERS[isa].filler
+        return set_code(self._elf, subject, isa, address, code + filler * ((end - address - len(code)) // len(filler)))
+
+
+class _TrampolineWriter:
+    """A trampoline's code and its unwinding rules, as they grow."""
+
+    def __init__(self, isa: IsaName, start: int, is_position_independent: bool) -> None:
+        self._isa = isa
+        self._start = start
+        self.code = b""
+        self.frame = Interruption(ISAS[isa], start, is_position_independent)
+
+    @property
+    def at(self) -> int:
+        """The address of the next instruction."""
+        return self._start + len(self.code)
+
+    def put(self, code: bytes, original: int, pushed: int) -> None:
+        """Add instructions that stand for the one at `original`, with `pushed` more bytes on the stack than there."""
+        offset = 0
+        while offset < len(code):
+            decoded = lift(self._isa, code[offset : offset + LOOKAHEAD], self.at + offset)
+            if not decoded:
+                raise CannotEncodeError(f"the code for {original:#x} does not decode as it was meant")
+            for instruction in decoded:
+                self.frame.row(instruction.address, original, pushed)
+                pushed += _bytes_pushed(instruction)
+                offset += len(instruction.code)
+        self.code += code
+
+    def rewrite(self, address: int, code: bytes) -> None:
+        offset = address - self._start
+        self.code = self.code[:offset] + code + self.code[offset + len(code) :]
+
+
+def _bytes_pushed(instruction: Instruction) -> int:
+    """A moved instruction can borrow a register, and keep it on the stack meanwhile."""
+    value = dict(instruction.sets).get(SP)
+    if isinstance(value, Op) and value.name == "add" and value.arguments[0] == SP:
+        return -value.arguments[1] if isinstance(value.arguments[1], int) else 0
+    return 0

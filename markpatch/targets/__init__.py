@@ -1,0 +1,1 @@
+"""What patching can change. Each is a markpatch.patching.target.Target."""

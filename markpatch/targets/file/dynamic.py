@@ -1,0 +1,223 @@
+"""Changing what the dynamic linker does for a file that is being extended (docs/segments.md).
+
+A table that must grow is copied to the added bytes, and the old one stays where it is.
+"""
+
+import os
+import struct
+
+from markpatch.elf import headers
+from markpatch.elf import relocations as dt
+from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import ENTRY, STT_FUNC, STT_OBJECT
+from markpatch.errors import RefusedError
+from markpatch.model import Edit
+from markpatch.targets.file.extension import Extension
+from markpatch.targets.file.layout import round_up
+
+MOST_IMPORTS = 8
+SPARE_ENTRIES = 24  # in a copy of the dynamic section; those left over serve later extensions
+_DF_BIND_NOW, _DF_1_NOW = 8, 1
+_WEAK, _UNVERSIONED = 2 << 4, 1
+# glibc adds the load address to these entries, in place.
+_REBASED = (
+    *(dt.DT_HASH, dt.DT_GNU_HASH, dt.DT_STRTAB, dt.DT_SYMTAB, dt.DT_VERSYM),
+    *(dt.DT_PLTGOT, dt.DT_RELA, dt.DT_REL, dt.DT_RELR, dt.DT_JMPREL),
+)
+
+
+class DynamicEditor:
+    """What one run changes in the dynamic section and in the tables that it lists."""
+
+    @staticmethod
+    def data_size(elf: ElfFile) -> int:
+        """The writable bytes to reserve in the Extension. They need no alignment."""
+        return elf.word * (1 + MOST_IMPORTS + 2 * (len(dt.read_dynamic(elf)) + 1 + SPARE_ENTRIES))
+
+    def __init__(self, elf: ElfFile, extension: Extension, data_address: int) -> None:
+        tags = elf.dynamic
+        is_program = elf.is_program
+        if not tags or (is_program and not any(segment.type == headers.PT_INTERP for segment in elf.segments)):
+            kind = "a static PIE" if elf.is_position_independent else "statically linked"
+            raise RefusedError(f"{elf.path}: is {kind}, so no dynamic linker runs to load or look up anything for it")
+        if not all(tag in tags for tag in (dt.DT_SYMTAB, dt.DT_STRTAB, dt.DT_STRSZ)):
+            raise elf.corrupt("its dynamic section lists no symbols or no strings")
+        extension.write_data(data_address, bytes(self.data_size(elf)))
+        self._elf = elf
+        self._extension = extension
+        self._words = round_up(data_address, elf.word)
+        self._segment = next(segment for segment in elf.segments if segment.type == headers.PT_DYNAMIC)
+        self._layout = struct.Struct("<" + dt.word_code(elf.word) * 2)
+        self._original = extension.dynamic_entries()
+        self._entries = list(self._original)
+        self._strings = elf.read(tags[dt.DT_STRTAB], tags[dt.DT_STRSZ])
+        self._has_addends = dt.DT_RELA in tags or (dt.DT_REL not in tags and elf.word == 8)
+        self._imports: dict[str, int] = {}
+        self._symbols: list[tuple[bytes, int]] = []  # added entries, with their version indexes
+        self._relocations = b""  # added entries
+        self._edits: list[Edit] | None = None
+
+    def current(self, tag: int) -> int | None:
+        """The value of a tag, with the changes so far."""
+        return dict(self._entries).get(tag)
+
+    def add_needed(self, library: str) -> None:
+        """Have a library loaded after those that the file needs already."""
+        self._check_open()
+        name = self._encoded(library, "library")
+        needed = [index for index, (tag, _) in enumerate(self._entries) if tag == dt.DT_NEEDED]
+        if not any(self._strings.startswith(name, self._entries[index][1]) for index in needed):
+            self._entries.insert(max(needed, default=-1) + 1, (dt.DT_NEEDED, self._string(name)))
+
+    def chain(self, tag: int, address: int) -> int | None:
+        """Make `address` the DT_INIT or DT_FINI function. Returns the earlier one, which it must call."""
+        self._check_open()
+        if tag not in (dt.DT_INIT, dt.DT_FINI):
+            raise RefusedError(f"{self._elf.path}: dynamic tag {tag} is neither DT_INIT nor DT_FINI")
+        if tag == dt.DT_INIT and not self.runs_init:
+            raise RefusedError(
+                f"{self._elf.path}: was linked with a glibc before 2.34, whose programs ignore DT_INIT, "
+                "so added code cannot be run at start"
+            )
+        earlier = self.current(tag)
+        self._set(tag, address)
+        return earlier
+
+    @property
+    def runs_init(self) -> bool:
+        """Whether DT_INIT has an effect. Start-up code from an old glibc calls _init directly."""
+        starts = self._elf.imports("__libc_start_main")
+        return not (starts and self._uses_glibc) or b"GLIBC_2.34\0" in self._strings
+
+    def import_function(self, name: str) -> int:
+        """The address of a word that relocation fills with a function's address, or with 0 if there is none."""
+        self._check_open()
+        self._encoded(name, "function")
+        if word := self._imports.get(name) or self._bound_word(name):
+            return word
+        if len(self._imports) == MOST_IMPORTS:
+            raise RefusedError(f"{self._elf.path}: cannot import {name}; the limit is {MOST_IMPORTS} functions at once")
+        word = self._imports[name] = self._words + len(self._imports) * self._elf.word
+        self._bind(word, name, STT_FUNC)
+        return word
+
+    def edits(self) -> list[Edit]:
+        """Put the tables that have grown in the extension. The result is for Extension.edits."""
+        if self._edits is None:
+            self._edits = self._finish()
+        return self._edits
+
+    @property
+    def _uses_glibc(self) -> bool:
+        return b"GLIBC_2." in self._strings
+
+    def _check_open(self) -> None:
+        if self._edits is not None:
+            raise RefusedError(f"{self._elf.path}: its dynamic section is finished and can take no more changes")
+
+    def _encoded(self, name: str, kind: str) -> bytes:
+        if not name or "\0" in name:
+            raise RefusedError(f"{self._elf.path}: {name!r} cannot be the name of a {kind}")
+        return os.fsencode(name) + b"\0"
+
+    def _string(self, name: bytes) -> int:
+        if name not in self._strings:
+            self._strings += name
+        return self._strings.index(name)
+
+    def _set(self, tag: int, value: int) -> None:
+        if self.current(tag) is None:
+            self._entries.append((tag, value))
+        self._entries = [(other, value if other == tag else old) for other, old in self._entries]
+
+    def _bound_word(self, name: str) -> int | None:
+        """A GOT word of the file's own that is not bound lazily."""
+        elf, kinds = self._elf, self._elf.architecture.relocations
+        indexes = {symbol.position for symbol in elf.dynamic_symbols.named(name)}
+        if not indexes:
+            return None
+        flags, more_flags = elf.dynamic.get(dt.DT_FLAGS, 0), elf.dynamic.get(dt.DT_FLAGS_1, 0)
+        eager = (kinds.got, kinds.plt) if flags & _DF_BIND_NOW or more_flags & _DF_1_NOW else (kinds.got,)
+        found = (it.address for it in elf.relocations if it.symbol in indexes and it.type in eager and not it.addend)
+        return next(found, None)
+
+    def _bind(self, address: int, name: str, kind: int) -> None:
+        """Fill a word from a new weak symbol, of the version that the file asks for elsewhere, if it does."""
+        elf, version = self._elf, _UNVERSIONED
+        same = [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
+        if same and dt.DT_VERSYM in elf.dynamic:
+            version = int.from_bytes(elf.read(elf.dynamic[dt.DT_VERSYM] + 2 * same[0].position, 2), "little")
+        rest = (_WEAK | kind, 0, 0, 0, 0) if elf.word == 8 else (0, 0, _WEAK | kind, 0, 0)
+        self._relocate(address, elf.architecture.relocations.got, len(elf.dynamic_symbols) + len(self._symbols), 0)
+        self._symbols.append((ENTRY[elf.word].pack(self._string(os.fsencode(name) + b"\0"), *rest), version))
+
+    def _relocate(self, address: int, kind: int, symbol: int, addend: int) -> None:
+        self._relocations += self._layout.pack(address, dt.join_info(self._elf.word, kind, symbol))
+        if self._has_addends:
+            self._relocations += addend.to_bytes(self._elf.word, "little")
+
+    def _finish(self) -> list[Edit]:
+        elf, segment, size = self._elf, self._segment, self._layout.size
+        if self._entries == self._original and not self._relocations:
+            return []
+        table_tags = self._relocation_tags
+        missing = sum(self.current(tag) is None for tag in table_tags) if self._relocations else 0
+        fits = (len(self._entries) + missing + 1) * size <= segment.file_size
+        if not fits:
+            self._keep_old_section_true()
+        self._copy_symbols()
+        self._copy_relocations()
+        new = b"".join(self._layout.pack(*entry) for entry in self._entries) + bytes(size)
+        if fits:
+            offset, old = elf.offset_of(segment.address, len(new)), elf.read(segment.address, len(new))
+            return [Edit("dynamic section", segment.address, offset, old, new, "as it was", "extended")]
+        room = (len(self._original) + 1 + SPARE_ENTRIES) * size
+        if len(new) > room:
+            raise RefusedError(f"{elf.path}: at most {SPARE_ENTRIES} dynamic entries can be added at once")
+        self._extension.replace_dynamic(self._words + MOST_IMPORTS * elf.word, new.ljust(room, b"\0"))
+        return []
+
+    def _keep_old_section_true(self) -> None:
+        """Code may read it through _DYNAMIC, so relocations make the changes that the loader no longer will."""
+        elf = self._elf
+        if not elf.holds(self._segment.address, self._segment.file_size, headers.PF_W):
+            return
+        for index, (tag, value) in enumerate(self._original):
+            address = self._segment.address + index * self._layout.size + elf.word
+            if tag == dt.DT_DEBUG:
+                self._bind(address, "_r_debug", STT_OBJECT)
+            elif tag in _REBASED and value and elf.is_position_independent and self._uses_glibc:
+                self._relocate(address, elf.architecture.relocations.relative, 0, value)
+
+    def _copy(self, tag: int, kind: int, kept: int, more: bytes) -> None:
+        self._set(tag, self._extension.grow_table(kind, self._elf.dynamic.get(tag), kept, more))
+
+    def _copy_symbols(self) -> None:
+        """The strings follow the symbols, since nothing else marks their end in a file without sections."""
+        elf, count, known = self._elf, len(self._elf.dynamic_symbols), self._elf.dynamic[dt.DT_STRSZ]
+        if not self._symbols and len(self._strings) == known:
+            return
+        entries = b"".join(entry for entry, _ in self._symbols)
+        self._copy(dt.DT_SYMTAB, headers.SHT_DYNSYM, count * ENTRY[elf.word].size, entries)
+        self._copy(dt.DT_STRTAB, headers.SHT_STRTAB, known, self._strings[known:])
+        self._set(dt.DT_STRSZ, len(self._strings))
+        if dt.DT_VERSYM in elf.dynamic:
+            versions = b"".join(struct.pack("<H", version) for _, version in self._symbols)
+            self._copy(dt.DT_VERSYM, headers.SHT_GNU_VERSYM, 2 * count, versions)
+
+    @property
+    def _relocation_tags(self) -> tuple[int, int, int]:
+        if self._has_addends:
+            return dt.DT_RELA, dt.DT_RELASZ, dt.DT_RELAENT
+        return dt.DT_REL, dt.DT_RELSZ, dt.DT_RELENT
+
+    def _copy_relocations(self) -> None:
+        if not self._relocations:
+            return
+        tags, (start, size, entry_size) = self._elf.dynamic, self._relocation_tags
+        kept, plt_size = tags.get(size, 0) if start in tags else 0, tags.get(dt.DT_PLTRELSZ, 0)
+        if kept >= plt_size > 0 and tags[start] + kept == tags.get(dt.DT_JMPREL, 0) + plt_size:
+            kept -= plt_size  # some linkers count the PLT's relocations in both tables
+        self._copy(start, headers.SHT_RELA if self._has_addends else headers.SHT_REL, kept, self._relocations)
+        self._set(size, kept + len(self._relocations))
+        self._set(entry_size, self._elf.word * (3 if self._has_addends else 2))

@@ -1,0 +1,296 @@
+"""Adding code and data to a linked file, without changing any address in it (docs/segments.md).
+
+This is done by hand because LIEF's output does not meet the terms: of 78 files given a segment
+by LIEF 1.0.0, 49 ran, and static files crashed.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from markpatch.elf import added, headers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import PF_W, PF_X
+from markpatch.elf.relocations import read_dynamic
+from markpatch.elf.unwind import UnwindEntry
+from markpatch.errors import RefusedError
+from markpatch.markers import records
+from markpatch.model import Edit
+from markpatch.patching.target import FrameRules
+from markpatch.targets.file.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table
+from markpatch.targets.file.front import TABLE_TAGS, moved_contents
+from markpatch.targets.file.header_table import Vacancy, make_vacancy
+from markpatch.targets.file.layout import (
+    FRAMES_SECTION,
+    INDEX_SECTION,
+    OWN_FRAMES_SECTION,
+    OWN_TABLE_SECTION,
+    TABLE_SECTION,
+    DynamicTable,
+    FileLayout,
+    Growth,
+    Piece,
+    around,
+    check_nothing_appended,
+    loaded_end,
+    own_loads,
+    round_up,
+)
+from markpatch.targets.file.symbols import AddedSymbol
+
+DATA_SLACK = 16 << 10  # addresses left free below the added segment, for the data of later extensions
+MOST_DATA = 256 << 20  # with the .bss, which comes to be stored in the file
+_REACH = 1 << 31  # of the 32-bit offsets in notes and unwind tables
+
+
+class _NewNote(NamedTuple):
+    owner: bytes
+    type: int
+    contents: Callable[[int], bytes]  # from their address
+
+
+class Extension:
+    """What one run adds to a file. Addresses are final as soon as they are given out."""
+
+    def __init__(self, elf: ElfFile, data_size: int = 0) -> None:
+        if elf.header.type == headers.ET_REL:
+            raise RefusedError(f"{elf.path}: is an object file; code can be added only after linking")
+        check_nothing_appended(elf)
+        self._elf = elf
+        self._frames: list[list[UnwindEntry]] = []  # each FDE with its CIE
+        self._entries: list[range] = []
+        self._symbols: list[AddedSymbol] = []
+        self._table = read_search_table(elf)
+        self._rewrites_frames = False
+        self._code = bytearray()
+        self._dynamic_tables: list[DynamicTable] = []
+        self._top = max(own_loads(elf), key=lambda load: load.end)
+        protected = (segment.end for segment in elf.segments if segment.type == headers.PT_GNU_RELRO)
+        # lld leaves an empty .data and .bss past the last segment.
+        empty = (it.address for it in elf.sections if it.flags & headers.SHF_WRITE and not it.size)
+        self.data_address = round_up(max([self._top.end, *protected, *empty]), 16)
+        if earlier := elf.added_header:
+            self._vacancy = Vacancy([segment for segment in elf.segments if segment != earlier.segment])
+            self._base, self._start = earlier.segment.address, round_up(self._end_of_kept(earlier.segment), 16)
+            if self._top.end > self._base:
+                raise RefusedError(
+                    f"{elf.path}: another tool, such as patchelf, has put a segment after markpatch's, which so "
+                    "cannot grow; add all the code before that tool runs, or all of it after"
+                )
+        else:
+            self._base = round_up(self.data_address + data_size + DATA_SLACK, elf.architecture.largest_page)
+            self._vacancy = make_vacancy(elf, self._base + added.HEADER.size)
+            self._start = round_up(self._base + added.HEADER.size + len(self._vacancy.evicted), 16)
+        self.notices = list(self._vacancy.notices)
+        self._notes = [
+            _NewNote(note.owner, note.type, functools.partial(moved_contents, elf, note))
+            for note in self._vacancy.unlisted
+        ]
+        if data_size:
+            self._check_room(data_size)
+        self._check_reach(self._start)
+        self._data = bytearray(data_size)
+
+    @functools.cached_property
+    def _own_frames(self) -> list[UnwindEntry] | None:
+        return own_entries(self._elf)
+
+    def _end_of_kept(self, segment: headers.Segment) -> int:
+        """An earlier copy of the unwind entries ends the added segment. It is written again, after the new code."""
+        copy = self._elf.section_named(FRAMES_SECTION)
+        self._rewrites_frames = bool(copy and segment.address < copy.address < segment.end and self._own_frames)
+        return copy.address if copy and self._rewrites_frames else segment.end
+
+    def _check_room(self, size: int) -> None:
+        path, top = self._elf.path, self._top
+        if top.flags & (PF_W | PF_X) != PF_W or (top.file_size and top.offset + top.file_size != loaded_end(self._elf)):
+            raise RefusedError(f"{path}: its last segment is not one of writable data, so data cannot be added")
+        stored = self.data_address + size - top.address - top.file_size
+        if stored > MOST_DATA:
+            raise RefusedError(
+                f"{path}: its .bss and the added data would take {stored} bytes in the file; the limit is {MOST_DATA}"
+            )
+        if self.data_address + size > self._base:
+            raise RefusedError(
+                f"{path}: has room for {self._base - self.data_address} more bytes of added data, and {size} are "
+                "needed; make all the changes at once, starting from the original file"
+            )
+
+    def _check_reach(self, end: int) -> None:
+        if end - min(load.address for load in self._elf.loads) >= _REACH or end >= 1 << 8 * self._elf.word:
+            raise RefusedError(f"{self._elf.path}: added code would be at {end:#x}, too far from the file's own")
+
+    def write_data(self, address: int, data: bytes) -> None:
+        """Give some of the reserved data its first values."""
+        at = address - self.data_address
+        if not 0 <= at <= len(self._data) - len(data):
+            raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the reserved data")
+        self._data[at : at + len(data)] = data
+
+    def next_address(self, align: int = 16) -> int:
+        """Where add_code will put its next bytes."""
+        return round_up(self._start + len(self._code), align)
+
+    def add_code(self, data: bytes, align: int = 16) -> int:
+        """Add bytes that can be read and executed. Returns their address."""
+        address = self.next_address(align)
+        self._code += bytes(address - self.next_address(1)) + data
+        return address
+
+    def code_at(self, address: int, size: int) -> bytes:
+        """Bytes that were given to add_code."""
+        return bytes(self._code[address - self._start : address - self._start + size])
+
+    def rewrite_code(self, address: int, data: bytes) -> None:
+        """Overwrite bytes that were given to add_code."""
+        at = address - self._start
+        if not 0 <= at <= len(self._code) - len(data):
+            raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the added code")
+        self._code[at : at + len(data)] = data
+
+    def grow_table(self, type: int, earlier: int | None, kept: int, more: bytes) -> int:
+        """Replace a read-only table of the dynamic linker's by its first `kept` bytes and more. Returns the address."""
+        data = (self._elf.read(earlier, kept) if earlier is not None and kept else b"") + more
+        address = self.add_code(data, self._elf.word)
+        self._dynamic_tables.append(DynamicTable(type, address, len(data), earlier, kept))
+        return address
+
+    def replace_dynamic(self, address: int, data: bytes) -> None:
+        """Put a new dynamic section in the reserved data."""
+        self.write_data(address, data)
+        earlier = next(segment.address for segment in self._elf.segments if segment.type == headers.PT_DYNAMIC)
+        self._dynamic_tables.append(DynamicTable(headers.SHT_DYNAMIC, address, len(data), earlier, 0))
+
+    def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
+        """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
+        self._notes.append(_NewNote(records.NOTE_OWNER, type, contents))
+
+    def add_frame(self, frame: FrameRules) -> None:
+        """Let unwinders pass through some added code."""
+        self._frames.append(frame_entries(frame, self._elf.word))
+
+    def add_entry(self, code: range) -> None:
+        """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
+        self._entries.append(code)
+        if self._table is None and self._elf.architecture.unwind_index is None:
+            self.notices.append(f"{self._elf.path}: has no .eh_frame_hdr, so its own backtraces stop at added code")
+
+    def add_symbol(self, name: str, pointer: int, size: int) -> None:
+        """Name a function in the added code. `pointer` has its mode bit."""
+        self._symbols.append(AddedSymbol(name, pointer, size))
+
+    def edits(self, others: Iterable[Edit] = ()) -> list[Edit]:
+        """The changes to the file, including `others`.
+
+        Earlier added code and whatever is not loaded move in the file, so edits of those must come
+        through `others`. Edits of the file's own segments may also be applied separately, except
+        those of a table that has grown, which are repeated in its copy.
+        """
+        others = list(others)
+        self._repeat_in_copies(others)
+        layout = FileLayout(self._elf, self._vacancy, [*others, *self._follow_moved_tables(others)])
+        if self._data:
+            layout.add_data(Growth(self._top, self.data_address, bytes(self._data)), self._dynamic_tables)
+        layout.add_segment(self._base, *self._contents(layout.earlier_contents()))
+        for table in self._dynamic_tables:
+            layout.replace_table(table)
+        layout.add_symbols(self._symbols)
+        return layout.finish()
+
+    def dynamic_entries(self) -> list[tuple[int, int]]:
+        """The tags and values of the file's dynamic section, once tables have made way for the program headers."""
+        tags = TABLE_TAGS.values()
+        return [(tag, self._vacancy.moved(value) if tag in tags else value) for tag, value in read_dynamic(self._elf)]
+
+    def _follow_moved_tables(self, others: list[Edit]) -> Iterator[Edit]:
+        """Edits of the dynamic section, unless one of the others writes it whole."""
+        elf = self._elf
+        start = next((segment.address for segment in elf.segments if segment.type == headers.PT_DYNAMIC), 0)
+        if any(edit.address == start for edit in others):
+            return
+        for index, (_, value) in enumerate(self.dynamic_entries()):
+            address = start + (2 * index + 1) * elf.word
+            old, new = elf.read(address, elf.word), value.to_bytes(elf.word, "little")
+            if old != new:
+                yield Edit("dynamic section", address, elf.offset_of(address), old, new, "as it was", "moved")
+
+    def _repeat_in_copies(self, edits: list[Edit]) -> None:
+        for table in self._dynamic_tables:
+            if table.earlier is not None and table.kept:
+                start = self._elf.offset_of(table.earlier)
+                for edit in edits:
+                    if 0 <= edit.offset - start <= table.kept - len(edit.new):
+                        self.rewrite_code(table.address + edit.offset - start, edit.new)
+
+    def _code_ranges(self) -> list[tuple[int, int]]:
+        """The added code, without the tables among it and the padding before them."""
+        tables = self._dynamic_tables
+        ends = {table.address + table.size for table in tables}
+        parts = around(self._start, self.next_address(1), tables)
+        return [
+            (start, end)
+            for start, end in parts
+            if start not in ends or any(self._code[start - self._start : end - self._start])
+        ]
+
+    def _contents(self, earlier: bytes) -> tuple[bytes, list[Piece]]:
+        """The whole added segment, and the sections that are new in it."""
+        elf, base = self._elf, self._base
+        start = earlier or bytes(added.HEADER.size) + self._vacancy.evicted
+        body = bytearray(start[: self._start - base].ljust(self._start - base, b"\0") + self._code)
+
+        def aligned(align: int) -> int:
+            body.extend(bytes(-len(body) % align))
+            return len(body)
+
+        pieces = [] if earlier else [Piece(".markpatch.header", 0, base, added.HEADER.size)]
+        code = self._code_ranges()
+        pieces += [Piece(".markpatch.text", headers.SHF_EXECINSTR, start, end - start) for start, end in code]
+        ranges = elf.added_ranges + code
+        ranges_at = aligned(8)
+        body += b"".join(added.RANGE.pack(start - base, end - base) for start, end in ranges)
+        last_note = elf.added_header.last_note if elf.added_header else 0
+        for owner, kind, make in self._notes:
+            name = owner.ljust(round_up(len(owner) + 1, 4), b"\0")
+            at = len(body)
+            contents = make(base + at + added.NOTE_LINK.size + len(name))
+            body += added.NOTE_LINK.pack(last_note, len(owner) + 1, len(contents), kind) + name + contents
+            last_note = at
+            aligned(4)
+        pieces.append(Piece(".markpatch.rodata", 0, base + ranges_at, len(body) - ranges_at))
+        if index := self._unwind_index(base + len(body)):
+            pieces.append(Piece(INDEX_SECTION, 0, base + len(body), len(index)))
+            body += index
+        if self._frames or self._rewrites_frames:
+            for section, data in self._unwind_tables(base + aligned(8)):
+                pieces.append(Piece(section, 0, base + len(body), len(data)))
+                body += data
+        self._check_reach(base + len(body))
+        body[: added.HEADER.size] = added.HEADER.pack(added.MAGIC, added.FORMAT, last_note, ranges_at, len(ranges))
+        return bytes(body), pieces
+
+    def _unwind_index(self, address: int) -> bytes:
+        """A copy of the architecture's own table that also covers the agent, if there is such a table."""
+        elf, index = self._elf, self._elf.architecture.unwind_index
+        for segment in elf.segments:
+            if index and self._entries and segment.type == index.segment_type:
+                table = elf.read_up_to(segment.address, segment.file_size)
+                return index.extended(table, segment.address, address, self._entries)
+        return b""
+
+    def _unwind_tables(self, address: int) -> Iterator[tuple[str, bytes]]:
+        """The name and contents of the entries' section, and then of the search table's, if the file has one."""
+        is_copied = self._own_frames is not None
+        if not is_copied and self._elf.sections:
+            self.notices.append(f"{self._elf.path}: its .eh_frame cannot be copied, so debuggers stop at added code")
+        section = FrameSection(address)
+        copies = section.add(self._own_frames or ())
+        rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
+        for entries in self._frames:
+            placed = section.add(entries)
+            rows += [(entry.frame.start, placed[entry.address]) for entry in entries if entry.frame]
+        contents = section.contents()
+        yield FRAMES_SECTION if is_copied else OWN_FRAMES_SECTION, contents
+        if self._table:
+            table = SearchTable(address if is_copied else self._table.eh_frame, rows)
+            yield TABLE_SECTION if is_copied else OWN_TABLE_SECTION, table.pack(address + len(contents))

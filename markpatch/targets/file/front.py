@@ -1,0 +1,136 @@
+"""What lies just after the program header table, and can move out of its way."""
+
+import enum
+import struct
+from typing import NamedTuple
+
+from markpatch.elf import headers
+from markpatch.elf import relocations as dt
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import Section
+from markpatch.elf.image import Note, parse_notes
+from markpatch.errors import RefusedError
+from markpatch.markers import records
+
+BUILD_ID = b"GNU", 3
+# The dynamic linker finds these through their tags alone.
+TABLE_TAGS = {
+    headers.SHT_HASH: dt.DT_HASH,
+    headers.SHT_GNU_HASH: dt.DT_GNU_HASH,
+    headers.SHT_DYNSYM: dt.DT_SYMTAB,
+    headers.SHT_STRTAB: dt.DT_STRTAB,
+    headers.SHT_GNU_VERSYM: dt.DT_VERSYM,
+    headers.SHT_GNU_VERDEF: dt.DT_VERDEF,
+    headers.SHT_GNU_VERNEED: dt.DT_VERNEED,
+}
+_KNOWN_OWNERS = (b"GNU", b"FDO", b"Go", b"", records.NOTE_OWNER)  # another's note could hold its own address
+_UNUSED_SYMBOLS = ("__abi_tag", "__markpatch1_", "$", ".L")
+_OFFSET_COUNTS = {records.NOTE_MODULE: 3, records.NOTE_RUNTIME: 1}
+
+
+class Role(enum.IntEnum):
+    """In the order in which they give up their place."""
+
+    LOADER_DATA = enum.auto()  # the dynamic linker's name, or one of its tables
+    NOTE = enum.auto()
+    BUILD_ID = enum.auto()
+
+
+class Occupant(NamedTuple):
+    """A section, or in a file without those the interpreter's name or one note."""
+
+    address: int
+    size: int
+    role: Role
+
+    @property
+    def end(self) -> int:
+        """The address after its last byte."""
+        return self.address + self.size
+
+
+class Front(NamedTuple):
+    """The room from the end of the table on."""
+
+    occupants: list[Occupant]  # in order
+    limit: int  # the first address that cannot be used
+
+
+def read_front(elf: ElfFile, start: int, end: int) -> Front:
+    """`start` is the end of the table, and `end` that of its segment's bytes."""
+    if not elf.sections:
+        return _from_segments(elf, start)
+    occupants: list[Occupant] = []
+    loaded = [(index, it) for index, it in enumerate(elf.sections) if it.flags & headers.SHF_ALLOC and it.size]
+    for index, section in sorted(loaded, key=lambda pair: pair[1].address):
+        if section.address + section.size <= start or section.address >= end:
+            continue
+        if section.address < start or (role := _role(elf, index, section)) is None:
+            return Front(occupants, section.address)
+        occupants.append(Occupant(section.address, section.size, role))
+    return Front(occupants, end)
+
+
+def notes_in(elf: ElfFile, address: int, size: int) -> list[Note]:
+    """The notes in some loaded bytes."""
+    return list(parse_notes(elf.read_up_to(address, size), address))
+
+
+def _note_role(notes: list[Note]) -> Role | None:
+    if any(note.owner not in _KNOWN_OWNERS for note in notes):
+        return None
+    return Role.BUILD_ID if any((note.owner, note.type) == BUILD_ID for note in notes) else Role.NOTE
+
+
+def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
+    if section.type in TABLE_TAGS:
+        return Role.LOADER_DATA if elf.dynamic.get(TABLE_TAGS[section.type]) == section.address else None
+    is_note = section.type == headers.SHT_NOTE
+    if not is_note and section.name != ".interp":
+        return None
+    if any(it.name and not it.name.startswith(_UNUSED_SYMBOLS) for it in elf.symbols.in_section(index)):
+        return None  # code may refer to it
+    return _note_role(notes_in(elf, section.address, section.size)) if is_note else Role.LOADER_DATA
+
+
+def _from_segments(elf: ElfFile, start: int) -> Front:
+    """Nothing is known of the bytes between them, so only padding is taken to be free."""
+    found: dict[int, tuple[int, Role | None]] = {}
+    for segment in elf.segments:
+        if segment.type == headers.PT_INTERP:
+            found[segment.address] = segment.file_size, Role.LOADER_DATA
+        elif segment.type == headers.PT_NOTE:
+            at = segment.address
+            for note in notes_in(elf, segment.address, segment.file_size):
+                end = note.position + len(note.contents) + 3 & ~3
+                found[at], at = (end - at, _note_role([note])), end
+    front = Front([], start)
+    for address, (size, role) in sorted(found.items()):
+        if role is not None and 0 <= address - front.limit < 8:
+            front = Front([*front.occupants, Occupant(address, size, role)], address + size)
+    return front
+
+
+def moved_bytes(elf: ElfFile, occupant: Occupant, address: int) -> bytes:
+    """An occupant's bytes as they must be at another address."""
+    data = bytearray(elf.read(occupant.address, occupant.size))
+    if occupant.role is not Role.LOADER_DATA:
+        for note in notes_in(elf, occupant.address, occupant.size):
+            at = note.position - occupant.address
+            data[at : at + len(note.contents)] = moved_contents(elf, note, address + at)
+    return bytes(data)
+
+
+def moved_contents(elf: ElfFile, note: Note, address: int) -> bytes:
+    """A note's contents as they must be at another address."""
+    count = _OFFSET_COUNTS.get(note.type) if note.owner == records.NOTE_OWNER else None
+    if count is None:
+        return note.contents
+    layout = struct.Struct(f"<I{count}i")
+    if len(note.contents) < layout.size:
+        raise elf.corrupt("its markpatch note is cut short")
+    version, *offsets = layout.unpack_from(note.contents)
+    if version != records.FORMAT:
+        raise RefusedError(f"{elf.path}: its markpatch note has the unknown format {version}; upgrade markpatch")
+    moved = (offset + note.position - address for offset in offsets)
+    return layout.pack(version, *moved) + note.contents[layout.size :]

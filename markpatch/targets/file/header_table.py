@@ -1,0 +1,155 @@
+"""Making room in the program header table for the added segment (docs/segments.md).
+
+The table grows where it is. It cannot move: qemu 7.2 and Linux before 5.18 take its address from
+its file offset, which strip changes, and a core dump holds only a file's first page. For that last
+reason the notes stay behind the table if they can, and what else is in the way goes to the added segment.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markpatch.elf import headers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import PT_GNU_PROPERTY, PT_INTERP, PT_NOTE, PT_NULL, Segment
+from markpatch.elf.image import NT_GNU_PROPERTY, Note
+from markpatch.errors import RefusedError
+from markpatch.targets.file.front import BUILD_ID, Front, Occupant, Role, moved_bytes, notes_in, read_front
+
+_ALIGNMENT = 8  # what has moved has the same remainder by this as before
+
+
+class Move(NamedTuple):
+    """Where an occupant goes."""
+
+    occupant: Occupant
+    address: int
+
+
+class Vacancy(NamedTuple):
+    """A file's front, once its table has room for one more entry."""
+
+    segments: list[Segment]  # the other entries. Those in the added segment have no offset yet
+    moves: Sequence[Move] = ()
+    shifted: bytes = b""  # the new bytes from the end of the grown table on
+    evicted: bytes = b""  # those for the added segment
+    unlisted: Sequence[Note] = ()  # those that no PT_NOTE covers any more
+    notices: Sequence[str] = ()
+
+    def moved(self, address: int) -> int:
+        """Where what started at an address now does."""
+        return next((move.address for move in self.moves if move.occupant.address == address), address)
+
+
+def make_vacancy(elf: ElfFile, refuge: int) -> Vacancy:
+    """The way that loses least. What must leave the front goes to the address `refuge`."""
+    segments = list(elf.segments)
+    if unused := [segment for segment in segments if segment.type == PT_NULL]:
+        segments.remove(unused[0])
+        return Vacancy(segments)
+    notes = [segment for segment in segments if segment.type == PT_NOTE]
+    plain_notes = [segment for segment in notes if not _has_build_id(_notes_of(elf, segment))]
+    vacancy = (
+        _grown(elf, Role.LOADER_DATA, refuge)
+        or _grown(elf, Role.NOTE, refuge)
+        or _without(elf, plain_notes)
+        or _grown(elf, Role.BUILD_ID, refuge)
+        or _without(elf, notes)
+    )
+    if vacancy is None:
+        raise RefusedError(
+            f"{elf.path}: has no room for a program header for added code; link it with -Wl,--build-id to give it some"
+        )
+    return vacancy._replace(notices=_notices(elf, vacancy, refuge))
+
+
+def _notes_of(elf: ElfFile, segment: Segment) -> list[Note]:
+    return [note for note in notes_in(elf, segment.address, segment.file_size) if note.owner]
+
+
+def _has_build_id(notes: Sequence[Note]) -> bool:
+    return any((note.owner, note.type) == BUILD_ID for note in notes)
+
+
+def _without(elf: ElfFile, candidates: list[Segment]) -> Vacancy | None:
+    """Give up one of these PT_NOTE entries."""
+    if not candidates:
+        return None
+    segments = list(elf.segments)
+    segments.remove(candidates[-1])
+    return Vacancy(segments, unlisted=_notes_of(elf, candidates[-1]))
+
+
+def _grown(elf: ElfFile, last_to_leave: Role, refuge: int) -> Vacancy | None:
+    """Displace as few occupants as will do. Those of later roles than `last_to_leave` move up together."""
+    header = elf.header
+    load = next((it for it in elf.loads if it.offset <= header.phoff < it.offset + it.file_size), None)
+    if load is None or header.phnum >= headers.MOST_SEGMENTS:
+        return None
+    old_end = load.address + header.phoff - load.offset + header.phnum * header.phentsize
+    front, new_end = read_front(elf, old_end, load.address + load.file_size), old_end + header.phentsize
+    for count in range(len(front.occupants) + 1):
+        displaced, limit = front.occupants[:count], _limit(front, count)
+        if displaced and any(it.type == PT_NOTE and it.address < limit < it.end for it in elf.segments):
+            continue  # the notes of one entry must stay together
+        staying = [occupant for occupant in displaced if occupant.role > last_to_leave]
+        distance = -(-(new_end - staying[0].address) // _ALIGNMENT) * _ALIGNMENT if staying else 0
+        if (staying[-1].end + distance if staying else new_end) <= limit:
+            moves = [Move(occupant, occupant.address + distance) for occupant in staying]
+            leaving = _placed([occupant for occupant in displaced if occupant not in staying], refuge)
+            shifted = _laid_out(elf, moves, new_end).ljust(displaced[-1].end - new_end if displaced else 0, b"\0")
+            segments, unlisted = _segments_after(elf, moves, leaving)
+            return Vacancy(segments, moves + leaving, shifted, _laid_out(elf, leaving, refuge), unlisted)
+    return None
+
+
+def _limit(front: Front, count: int) -> int:
+    return front.occupants[count].address if count < len(front.occupants) else front.limit
+
+
+def _placed(occupants: list[Occupant], address: int) -> list[Move]:
+    moves = []
+    for occupant in occupants:
+        address += (occupant.address - address) % _ALIGNMENT
+        moves.append(Move(occupant, address))
+        address += occupant.size
+    return moves
+
+
+def _laid_out(elf: ElfFile, moves: list[Move], start: int) -> bytes:
+    data = b""
+    for move in moves:
+        data = data.ljust(move.address - start, b"\0") + moved_bytes(elf, move.occupant, move.address)
+    return data
+
+
+def _segments_after(elf: ElfFile, staying: list[Move], leaving: list[Move]) -> tuple[list[Segment], list[Note]]:
+    """The entries, and the notes that they no longer cover. An entry whose notes are parted keeps those that stay."""
+    segments, unlisted = [], []
+    for segment in elf.segments:
+        stays, leaves = (
+            [m for m in ms if segment.address <= m.occupant.address < segment.end] for ms in (staying, leaving)
+        )
+        if segment.type == headers.PT_PHDR:
+            size = segment.size + elf.header.phentsize
+            segment = segment._replace(file_size=size, size=size)
+        elif segment.type in (PT_INTERP, PT_NOTE, PT_GNU_PROPERTY) and (own := stays or leaves):
+            start, size = own[0].address, own[-1].address + own[-1].occupant.size - own[0].address
+            offset = segment.offset + start - segment.address if stays else 0
+            segment = segment._replace(offset=offset, address=start, physical=start, file_size=size, size=size)
+            if stays and leaves:
+                segment = segment._replace(align=4)
+                unlisted += [note for it in leaves for note in notes_in(elf, it.occupant.address, it.occupant.size)]
+        segments.append(segment)
+    return segments, [note for note in unlisted if note.owner]
+
+
+def _notices(elf: ElfFile, vacancy: Vacancy, refuge: int) -> list[str]:
+    notices, pads = [], elf.architecture.landing_pads
+    has_left = any(move.occupant.role is Role.BUILD_ID and move.address >= refuge for move in vacancy.moves)
+    if has_left or _has_build_id(vacancy.unlisted):
+        notices.append(
+            f"{elf.path}: its first page has no room left for its build ID, so a core dump will not show that"
+        )
+    if pads and elf.needs_landing_pads and any(note.type == NT_GNU_PROPERTY for note in vacancy.unlisted):
+        notices.append(f"{elf.path}: a loader that reads the {pads.name} marking from PT_NOTE alone may not turn it on")
+    return notices

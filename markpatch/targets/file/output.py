@@ -1,0 +1,127 @@
+"""Writing a changed copy of a file: all of it, or nothing."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from markpatch.elf.file import Contents
+from markpatch.errors import WriteError
+from markpatch.model import Edit
+from markpatch.progress import tracked
+
+_CHUNK = 1 << 22
+_SET_ID = stat.S_ISUID | stat.S_ISGID
+
+
+@dataclass(frozen=True)
+class Original:
+    """A file as it was when it was read."""
+
+    path: str
+    data: Contents
+    status: os.stat_result
+
+
+def write_copy(
+    source: Original,
+    edits: Iterable[Edit],
+    destination: str,
+    check: Callable[[str], None] | None = None,
+) -> list[str]:
+    """Write `source` with `edits` to a temporary file, let `check` judge it, and rename it.
+
+    Renaming leaves a running program its old file. An edit with no old bytes appends.
+    Returns notices for the user.
+    """
+    final = os.path.realpath(destination)
+    try:
+        existing = _existing(destination, final)
+        in_place = existing is not None and os.path.samestat(existing, source.status)
+        with _temporary(final) as (descriptor, temporary):
+            for start in tracked(range(0, len(source.data), _CHUNK), "writing"):
+                _write_all(descriptor, memoryview(source.data)[start : start + _CHUNK], start)
+            for edit in edits:
+                if os.pread(descriptor, len(edit.old), edit.offset) != edit.old:
+                    raise WriteError(f"{source.path}: the bytes at offset {edit.offset:#x} are not those expected")
+                _write_all(descriptor, edit.new, edit.offset)
+            if check:
+                check(temporary)
+            notices = _copy_permissions(source, descriptor, in_place)
+            os.fsync(descriptor)
+            if _identity(os.stat(source.path)) != _identity(source.status):
+                raise WriteError(f"{source.path}: changed while it was being patched; try again")
+            os.replace(temporary, final)
+    except OSError as error:
+        raise WriteError(f"{destination}: cannot be written: {error.strerror}") from error
+    if in_place and source.status.st_nlink > 1:
+        notices.append(f"{destination}: its other hard links keep the old contents")
+    return notices
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _existing(destination: str, final: str) -> os.stat_result | None:
+    try:
+        status = os.stat(final)
+    except FileNotFoundError:
+        if destination.endswith(os.sep):
+            raise
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise WriteError(f"{destination}: exists and is not a regular file; name a file to write")
+    return status
+
+
+@contextlib.contextmanager
+def _temporary(final: str) -> Iterator[tuple[int, str]]:
+    descriptor, path = tempfile.mkstemp(prefix=".markpatch-", dir=os.path.dirname(final))
+    try:
+        yield descriptor, path
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[count:], offset + count
+
+
+def _copy_permissions(source: Original, descriptor: int, in_place: bool) -> list[str]:
+    notices = []
+    owner = source.status.st_uid, source.status.st_gid
+    if in_place:
+        with contextlib.suppress(PermissionError):
+            os.fchown(descriptor, *owner)
+    status = os.fstat(descriptor)
+    mode = stat.S_IMODE(source.status.st_mode)
+    if mode & _SET_ID and (status.st_uid, status.st_gid) != owner:
+        mode &= ~_SET_ID  # it would grant our identity, not the owner's
+        notices.append(f"{source.path}: the copy has another owner, so it is not set-user-ID or set-group-ID")
+    os.fchmod(descriptor, mode)
+    return notices + (_copy_attributes(source.path, descriptor) if in_place else [])
+
+
+def _copy_attributes(path: str, descriptor: int) -> list[str]:
+    """Capabilities, ACLs and security labels."""
+    try:
+        names = os.listxattr(path) if hasattr(os, "listxattr") else []
+    except OSError:
+        return []
+    notices = []
+    for name in names:
+        try:
+            os.setxattr(descriptor, name, os.getxattr(path, name))
+        except OSError as error:
+            notices.append(f"{path}: its attribute {name} could not be kept: {error.strerror}")
+    return notices

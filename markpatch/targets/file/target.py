@@ -1,0 +1,70 @@
+"""An executable or a library, of which a changed copy is written."""
+
+from collections.abc import Callable, Sequence
+
+from markpatch.elf.image import Image
+from markpatch.elf.opening import open_linked
+from markpatch.markers import why_no_markers
+from markpatch.model import Edit
+from markpatch.patching.steps import AddedCode
+from markpatch.patching.target import Committed, Patch, Room, Target
+from markpatch.targets.file.edits import file_edits
+from markpatch.targets.file.output import Original, write_copy
+from markpatch.targets.file.room import FileRoom
+
+
+class FileTarget(Target):
+    """With no destination, a commit is a dry run."""
+
+    is_running = False
+
+    def __init__(self, path: str, destination: str | None, libraries: Sequence[str] = ()) -> None:
+        """`libraries` are for the result to load at start."""
+        self.name = path
+        self.elf, self._status = open_linked(path)
+        self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
+        self._destination = destination
+        self._libraries = [library for library in dict.fromkeys(libraries) if library not in self.elf.needed]
+        self._room: FileRoom | None = None
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the result gets added code or data."""
+        return self._room is not None
+
+    def images(self) -> Sequence[Image]:
+        return [self.elf]
+
+    def why_no_markers(self) -> str:
+        return why_no_markers(self.elf)
+
+    def reserve(self, image: Image, near: int, data_size: int = 0) -> Room:
+        """The room follows the file's last segment. If a jump cannot reach it, that jump is refused."""
+        self._room = FileRoom(self.elf, data_size, self._libraries)
+        return self._room
+
+    def commit(self, patches: Sequence[Patch]) -> Committed:
+        edits: list[Edit] = []
+        added: list[Edit] = []
+        changed: set[str] = set()
+        for patch in patches:
+            own = file_edits(self.elf, patch.steps)
+            edits += own
+            changed.update(patch.names if own else ())
+            code = (step for step in patch.steps if isinstance(step, AddedCode))
+            added += [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
+        if self._libraries and self._room is None:
+            self.reserve(self.elf, self.elf.header.entry)
+        to_write, notices = edits, []
+        if self._room:
+            edits += self._room.dynamic_edits()
+            to_write = self._room.edits(edits)
+            notices += self._room.notices
+        if self._destination is not None:
+            source = Original(self.name, self.elf.data, self._status)
+            notices += write_copy(source, to_write, self._destination, self._check)
+        return Committed(edits + added, changed, notices, self._libraries)
+
+    def _check(self, temporary: str) -> None:
+        for check in self.checks:
+            check(temporary)

@@ -1,0 +1,94 @@
+"""Carrying out a plan's steps in a process's memory."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from markpatch.errors import RefusedError
+from markpatch.markers import records
+from markpatch.markers.describe import describe_pointer
+from markpatch.model import Branch, Edit, Marker, Slots
+from markpatch.patching.steps import SetBytes, SetPointer, Step
+from markpatch.targets.process.modules import Module, Process
+
+_NEAR = 4096  # expectations closer than this are checked with one read
+
+
+class Expectation(NamedTuple):
+    """What a plan took some memory to hold."""
+
+    run_time_address: int
+    data: bytes
+
+
+def memory_edits(module: Module, steps: Iterable[Step]) -> Iterator[Edit]:
+    """The writes that carry out the steps. Each `offset` is a run-time address."""
+    for step in steps:
+        at = module.bias + step.address
+        if isinstance(step, SetBytes):
+            yield Edit(step.subject, step.address, at, step.old, step.new, step.before, step.after)
+        elif isinstance(step, SetPointer):
+            old, value = module.pointer(step.address), module.run_time_value(step.value)
+            # A probe pointer whose first value is another module's symbol stays as it is: its sites are off by now.
+            if old != step.value and value is not None:
+                before, after = (describe_pointer(module, pointer) for pointer in (old, step.value))
+                new = value.to_bytes(module.word, "little")
+                yield Edit(step.subject, step.address, at, module.read(step.address, module.word), new, before, after)
+
+
+def expectations(module: Module, marker: Marker) -> Iterator[Expectation]:
+    """All that a plan for a marker depends on, which a runtime may change before the process is stopped."""
+    size = records.marker_field("run_inline", module.word) + 1
+    spans = [(control, size) for control in marker.controls] + [(slot, module.word) for slot in marker.call_slots]
+    for site in marker.sites:
+        if isinstance(site.switch, Branch):
+            spans.append((site.switch.address, len(site.switch.off)))
+        elif isinstance(site.switch, Slots):
+            spans.append((site.switch.jump_over, module.word))
+    return (Expectation(module.bias + address, module.read(address, size)) for address, size in spans)
+
+
+def hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
+    """The words in which a runtime says that it has probes on a marker."""
+    for control in marker.controls:
+        address = control + records.marker_field("hook", module.word)
+        yield Expectation(module.bias + address, module.read(address, module.word))
+
+
+class Transaction:
+    """Edits, prepared so that the process is stopped, if at all, only for the reads and writes themselves."""
+
+    def __init__(self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation]) -> None:
+        self._process = process
+        self._edits = edits
+        self._groups: list[list[Expectation]] = []
+        first_edits = {edit.offset: edit.old for edit in reversed(edits)}
+        for address, data in sorted({*expected, *first_edits.items()}):
+            if not self._groups or address - self._groups[-1][-1].run_time_address > _NEAR:
+                self._groups.append([])
+            self._groups[-1].append(Expectation(address, data))
+
+    def commit(self) -> bool:
+        """Write all the edits, unless the memory is not as the plan took it to be.
+
+        Each write is whole and leaves a state that runs correctly, so we may die between any two.
+        """
+        if not all(map(self._holds, self._groups)):
+            return False
+        for count, edit in enumerate(self._edits):
+            try:
+                self._process.write(edit.offset, edit.new)
+            except OSError as error:
+                for written in reversed(self._edits[:count]):
+                    with contextlib.suppress(OSError):
+                        self._process.write(written.offset, written.old)
+                raise RefusedError(
+                    f"process {self._process.pid}: {edit.subject} cannot be written ({error.strerror}); "
+                    "where the system forbids writing to code, build with MARK_SLOTS"
+                ) from error
+        return True
+
+    def _holds(self, group: list[Expectation]) -> bool:
+        start = group[0].run_time_address
+        memory = self._process.read(start, group[-1].run_time_address - start + 64)
+        return all(memory.startswith(data, address - start) for address, data in group)

@@ -1,0 +1,193 @@
+"""A running process, and the executable and libraries in its memory."""
+
+import bisect
+import contextlib
+import fcntl
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from markpatch.elf import headers
+from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.headers import Segment
+from markpatch.elf.image import Image
+from markpatch.elf.symbols import SymbolTable
+from markpatch.errors import BadFileError, RefusedError
+from markpatch.model import Import, Outside, Pointer
+from markpatch.targets.process.maps import MemoryMapping, directory_of, read_mappings, status_of, why_denied
+
+NO_EXECUTABLE = (
+    "its executable is left out, as it is not in memory as its file lays it out; "
+    "it may be starting, or have moved its code to huge pages"
+)
+
+_BLOCK = 4096
+_LARGEST_NUMBER = 0xFF  # that a slot holds in place of an address, under clang's -mretpoline
+_LARGEST_READ = 1 << 28
+
+
+class Process:
+    """Its memory, and what was mapped when this was made. One that is `writable` keeps other markpatches waiting."""
+
+    def __init__(self, pid: int, writable: bool = False) -> None:
+        self.directory = directory_of(pid)
+        self.pid = int(status_of(pid).get("Tgid", pid))
+        try:
+            self._memory = os.open(f"{self.directory}/mem", os.O_RDWR if writable else os.O_RDONLY)
+            if writable:
+                fcntl.flock(self._memory, fcntl.LOCK_EX)
+            self.read_mappings()
+        except PermissionError:
+            raise why_denied(pid) from None
+        except (FileNotFoundError, ProcessLookupError):
+            raise RefusedError(f"process {pid}: has exited, or is a kernel thread") from None
+
+    def read_mappings(self) -> None:
+        self.mappings = read_mappings(self.directory)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        os.close(self._memory)
+
+    def read(self, address: int, size: int) -> bytes:
+        """Fewer bytes than asked for if some are not mapped."""
+        try:
+            return os.pread(self._memory, min(size, _LARGEST_READ), address)
+        except (OSError, OverflowError):
+            return b""
+
+    def write(self, address: int, data: bytes) -> None:
+        """The kernel makes a private copy of a code page, and keeps the instruction cache in step."""
+        if os.pwrite(self._memory, data, address) != len(data):
+            raise OSError(0, "the memory has gone")
+
+    def modules(self) -> list["Module"]:
+        """The executable first, and then the libraries by name."""
+        with_code = {mapping.file for mapping in self.mappings if mapping.inode and "x" in mapping.permissions}
+        found = []
+        for mapping in self.mappings:
+            if mapping.offset == 0 and mapping.file in with_code and mapping.permissions[::3] == "rp":
+                with contextlib.suppress(BadFileError):
+                    found.append(Module(self, mapping))
+        return sorted((module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path))
+
+    def mapping_at(self, address: int) -> MemoryMapping | None:
+        position = bisect.bisect(self.mappings, address, key=lambda mapping: mapping.start) - 1
+        return self.mappings[position] if position >= 0 and address < self.mappings[position].end else None
+
+
+class Module(Image):
+    """Memory is read once and kept, so a module is a snapshot."""
+
+    def __init__(self, process: Process, first: MemoryMapping) -> None:
+        self.path = first.path
+        self._process, self._first = process, first
+        self._blocks: dict[int, bytes] = {}
+        self._header = headers.read_header(self.path, process.read(first.start, 64))
+        self.architecture = self._header.architecture
+        self.segments = headers.read_segments(self.path, self._header, self._read_at_offset)
+        if not self.loads:
+            raise self.corrupt("it has no loadable segment")
+        self.bias = first.start - (self.loads[0].address - self.loads[0].offset)
+
+    def _read_at_offset(self, offset: int, size: int, what: str) -> bytes:
+        """Bytes of the file, from wherever they are mapped. patchelf can put the program headers far from the start."""
+        for mapping in self._process.mappings:
+            is_ours = mapping.file == self._first.file and mapping.start >= self._first.start
+            if is_ours and mapping.offset <= offset < mapping.offset + mapping.end - mapping.start:
+                return self._read(mapping.start + offset - mapping.offset, size)
+        raise BadFileError(f"{self.path}: {what} are not in the memory of process {self._process.pid}")
+
+    def is_loaded(self) -> bool:
+        """Whether every segment is in its place, mapped from its own part of the file.
+
+        A file's first page can be in memory for other reasons: lld and mold map it for several
+        segments, and a program may map a whole file as data.
+        """
+        if self._header.type == headers.ET_EXEC and self.bias:
+            return False
+        return all(self._is_mapped(load) for load in self.loads)
+
+    def _is_mapped(self, load: Segment) -> bool:
+        start = address = self.bias + load.address
+        while address < start + load.file_size:
+            mapping = self._process.mapping_at(address)
+            if mapping is None or mapping.file != self._first.file or not mapping.permissions.endswith("p"):
+                return False
+            if mapping.offset - mapping.start != load.offset - start:
+                return False
+            if address == start and load.flags & headers.PF_X and "x" not in mapping.permissions:
+                return False
+            address = mapping.end
+        return True
+
+    @functools.cached_property
+    def is_executable(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.readlink(f"{self._process.directory}/exe") == self.path
+        return False
+
+    def _read(self, address: int, size: int) -> bytes:
+        first, last = address // _BLOCK, (address + size - 1) // _BLOCK
+        if first == last:
+            if first not in self._blocks:
+                self._blocks[first] = self._process.read(first * _BLOCK, _BLOCK)
+            data = self._blocks[first][address % _BLOCK : address % _BLOCK + size]
+        else:
+            data = self._process.read(address, size)
+        if len(data) != size:
+            raise BadFileError(f"{self.path}: the memory at {address:#x} of process {self._process.pid} cannot be read")
+        return data
+
+    def read(self, address: int, size: int) -> bytes:
+        return self._read(self.bias + address, size)
+
+    def pointer(self, address: int) -> Pointer:
+        """A pointer out of the module is an Outside."""
+        value = int.from_bytes(self.read(address, self.word), "little")
+        if value <= _LARGEST_NUMBER:
+            return value
+        return value - self.bias if self.segment_at(value - self.bias) else Outside.at(value)
+
+    def run_time_value(self, pointer: Pointer) -> int | None:
+        """The reverse of `pointer`; None for another module's symbol."""
+        if isinstance(pointer, Import):
+            return pointer.run_time_address if isinstance(pointer, Outside) else None
+        return pointer if pointer <= _LARGEST_NUMBER else pointer + self.bias
+
+    @functools.cached_property
+    def file(self) -> ElfFile | None:
+        """The file that was loaded, if it can still be opened: it may be deleted, replaced, or in another namespace."""
+        for path in self._paths():
+            with contextlib.suppress(BadFileError):
+                data, status = map_file(path)
+                if status.st_ino == self._first.inode and (elf := ElfFile(self.path, data)).segments == self.segments:
+                    return elf
+        return None
+
+    def _paths(self) -> Iterator[str]:
+        directory, first = self._process.directory, self._first
+        yield f"{directory}/map_files/{first.start:x}-{first.end:x}"
+        yield from (f"{directory}/exe", f"{directory}/root{first.path}", first.path)
+
+    @property
+    def stored(self) -> Image | None:
+        return self.file
+
+    @functools.cached_property
+    def symbols(self) -> SymbolTable:
+        return self.file.symbols if self.file else SymbolTable(self.architecture)
+
+    def stored_pointer(self, address: int) -> Pointer | None:
+        return self.file.pointer(address) if self.file else None
+
+    def symbol_pointer(self, index: int) -> Pointer | None:
+        return self.file.symbol_pointer(index) if self.file else None
+
+
+def left_out(process: Process, modules: Sequence[Module]) -> list[str]:
+    """A notice, if the executable is not among the modules."""
+    return [] if modules and modules[0].is_executable else [f"process {process.pid}: {NO_EXECUTABLE}"]

@@ -1,1 +1,0 @@
-"""Turns USDT probes into ordinary markers, with a site, a table and a call path in added code."""
