@@ -3,8 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 SECONDS_EACH ?= 120
+MACHINE ?= $(shell uname -m)
 
-.PHONY: demo test lint bench fuzz clean
+.PHONY: demo test lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -23,6 +24,12 @@ lint: $(VENV)/developing
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+dist: $(VENV)/developing
+	@sh tests/packages.sh gcc libc6-dev $(if $(filter x86_64,$(shell uname -m)),,gcc-x86-64-linux-gnu libc6-dev-amd64-cross) \
+		gcc-i686-linux-gnu libc6-dev-i386-cross gcc-arm-linux-gnueabihf libc6-dev-armhf-cross \
+		$(if $(filter aarch64,$(shell uname -m)),,gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	MARKPATCH_DIST=$(MACHINE) $(BIN)/python -m build
 
 bench: $(VENV)/developing
 	@sh tests/packages.sh binutils gcc libc6-dev systemtap-sdt-dev bpftrace liblttng-ust-dev lttng-tools \

@@ -1,12 +1,31 @@
-"""Builds the `markpatch` command, which is a small C program: c_src/launcher/markpatch.c says why."""
+"""Compiles what a wheel carries: the `markpatch` command, the agent and the runtime.
 
-import subprocess
+By default that is for the machine that builds it, as far as there is a compiler. `make dist` sets
+MARKPATCH_DIST to what `uname -m` prints where the wheel is to be installed. The wheel then has the
+agent and the runtime of every architecture, and a compiler that is missing is an error.
+"""
+
+import functools
+import os
+import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from markpatch.arch import ARCHITECTURES, architecture_of_host
+from markpatch.arch.interface import Architecture
+from markpatch.elf.opening import open_linked
+from markpatch.errors import MarkpatchError
+from markpatch.native.agent import AGENT, compile_agent
+from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
+from markpatch.native.runtime import SHARED, compile_shared
+from markpatch.resources import c_source_dir
 
 _PLAIN_COMMAND = """#!python
 import sys
@@ -17,23 +36,78 @@ sys.exit(main())
 """
 
 
-class LauncherHook(BuildHookInterface):
-    """Where there is no C compiler, the command is a Python script."""
+class CompilingHook(BuildHookInterface):
+    """An editable install gets only the command, as the rest would go stale."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
-        command = Path(self._scratch.name, "markpatch")
-        try:
-            subprocess.run(
-                ["cc", "-O2", "-s", Path(self.root, "c_src/launcher/markpatch.c"), "-o", command], check=True
-            )
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"cannot compile the launcher ({error}); `run` may not keep SIGPIPE ignored")
-            command.write_text(_PLAIN_COMMAND)
-            command.chmod(0o755)
-        else:
+        command, built = Path(self._scratch.name, "markpatch"), Path(self._scratch.name, "built")
+        built.mkdir()
+        if machine := os.environ.get("MARKPATCH_DIST"):
+            self._build_for_release(machine, command, built)
+            build_data["tag"] = f"py3-none-linux_{machine}"
+        elif self._build_for_here(command, None if version == "editable" else built):
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
         build_data["shared_scripts"][str(command)] = "markpatch"
+        if any(built.iterdir()):
+            build_data["force_include"][str(built)] = "markpatch/built"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
+
+    def _build_for_release(self, machine: str, command: Path, built: Path) -> None:
+        host = architecture_of_host(machine)
+        if host is None:
+            raise CompilerError(f"{machine} is not a machine that markpatch supports")
+        # Static, so that it runs with any libc.
+        _with_a_compiler(host, lambda compiler: _compile_command(compiler, command, "-static"))
+        for architecture in ARCHITECTURES:
+            _compile_payload(architecture, built)
+
+    def _build_for_here(self, command: Path, built: Path | None) -> bool:
+        """Whether anything was compiled. Without a compiler, the command is a Python script."""
+        try:
+            _compile_command(Compiler(("cc",)), command)
+        except CompilerError as error:
+            self.app.display_warning(f"{error}; `run` may not keep SIGPIPE ignored, and nothing is compiled ahead")
+            command.write_text(_PLAIN_COMMAND)
+            command.chmod(0o755)
+            return False
+        try:
+            if built:
+                _compile_payload(open_linked(str(command))[0].architecture, built)
+        except MarkpatchError as error:
+            self.app.display_warning(f"{error}; it will be compiled when it is first needed")
+        return True
+
+
+def _compile_command(compiler: Compiler, output: Path, *flags: str) -> None:
+    source = c_source_dir() / "launcher/markpatch.c"
+    run_tool("the command", *compiler.program, *compiler.flags, *flags, "-O2", "-s", source, "-o", output)
+
+
+def _compile_payload(architecture: Architecture, built: Path) -> None:
+    directory = built / architecture.name
+    directory.mkdir()
+    _with_a_compiler(architecture, functools.partial(_compile_both, architecture, directory))
+
+
+def _compile_both(architecture: Architecture, directory: Path, compiler: Compiler) -> None:
+    try:
+        compile_agent(architecture, compiler, directory / AGENT)
+    except CompilerError:
+        (directory / AGENT).unlink(missing_ok=True)  # it may be for another architecture
+        raise
+    compile_shared(compiler._replace(flags=(*compiler.flags, "-g0")), directory / SHARED)
+
+
+def _with_a_compiler(architecture: Architecture, job: Callable[[Compiler], None]) -> None:
+    failure = CompilerError(
+        f"there is no C compiler for {architecture.name}; install {architecture.toolchain.triple}-gcc"
+    )
+    for compiler in compilers_for(architecture):
+        try:
+            return job(compiler)
+        except CompilerError as error:
+            failure = error
+    raise failure

@@ -4,8 +4,11 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.lief_check import assert_lief_agrees  # noqa: E402
 from support.release import unpack_release  # noqa: E402
 from support.tools import fixture_build  # noqa: E402
+
+from markpatch.targets.file import verification  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +24,18 @@ def _own_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         patch.delenv("CC", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _second_reader(monkeypatch):
+    """Whenever markpatch reads back a file that it has extended, so does LIEF."""
+    own_check = verification.check_extended
+
+    def both(original, path):
+        own_check(original, path)
+        assert_lief_agrees(path)
+
+    monkeypatch.setattr(verification, "check_extended", both)
 
 
 @pytest.fixture

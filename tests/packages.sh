@@ -10,18 +10,23 @@ wanted="binutils g++ gcc git libc6-dev make
     elfutils gdb-multiarch libjemalloc2 musl-tools patchelf strace php8.2-cli openjdk-17-jre-headless
     postgresql-15 libpython3.11-testsuite python3.11 python3.11-minimal systemtap-sdt-dev"
 
-# Debian's own arm64 libstdc++ has USDT probes, and the cross compiler's does not. It is unpacked
-# into build/, with package lists of its own, which needs no privileges.
-fetch_arm64() (
-    [ ! -e build/arm64/usr ] || exit 0
-    mkdir -p build/arm64/lists/partial && cd build/arm64 && : >status
-    echo "Downloading Debian's libstdc++6 for arm64 into build/arm64"
-    set -- -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)" \
+# Debian's own Python and libstdc++ have USDT probes, and the cross compilers' libraries do not. They are unpacked
+# into build/ARCHITECTURE, with package lists of their own, which needs no privileges.
+fetch() (
+    architecture=$1 && shift && packages=$*
+    [ "$(cat "build/$architecture/fetched" 2>/dev/null)" != "$packages" ] || exit 0
+    mkdir -p "build/$architecture/lists/partial" && cd "build/$architecture" && : >status
+    echo "Downloading Debian's $packages for $architecture into build/$architecture"
+    set -- -qq -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" -o APT::Sandbox::User="$(id -un)" \
         -o Dir::State::Lists="$PWD/lists" -o Dir::State::Status="$PWD/status" -o Dir::Cache="$PWD" -o Acquire::Languages=none
-    apt-get "$@" update && apt-get "$@" download libstdc++6 && dpkg -x libstdc++6_*.deb . && rm -rf lists ./*.bin
+    apt-get "$@" update && apt-get "$@" download $packages || exit 1
+    for package in ./*.deb; do dpkg -x "$package" . || exit 1; done
+    rm -rf lists ./*.bin ./*.deb && echo "$packages" >fetched
 )
 if [ $# = 0 ] && command -v apt-get >/dev/null; then
-    fetch_arm64 || echo "That failed, so the test that uses it cannot run."
+    python="python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g"
+    { fetch arm64 libstdc++6 && fetch armhf libstdc++6 $python && fetch i386 libstdc++6 $python; } ||
+        echo "That failed, so the tests that use them cannot run."
 fi
 
 missing=

@@ -15,7 +15,9 @@ from markpatch.checks.findings import RULES
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|make)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # test_install.py installs the package and .ci/run makes demo and test. Benchmarks are not tests.
-RUN_ELSEWHERE = re.compile(r"^(pip install \.|make (demo|test|bench|fuzz)|\S*python -m benchmarks).*$", re.MULTILINE)
+RUN_ELSEWHERE = re.compile(
+    r"^(pip install \.|make (demo|test|dist|bench|fuzz)|\S*python -m benchmarks).*$", re.MULTILINE
+)
 
 SERVER = "cc $(markpatch config --cflags) -O2 fixtures/server.c fixtures/store.c -o server\n"
 RUNNING = """cc $(markpatch config --cflags) fixtures/live/server.c -o waiting

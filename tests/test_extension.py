@@ -11,9 +11,9 @@ from markpatch.elf.file import ElfFile, map_file
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
 from markpatch.patching.target import FrameRules
+from markpatch.targets.file import verification
 from markpatch.targets.file.extension import Extension
 from markpatch.targets.file.output import Original, write_copy
-from markpatch.targets.file.verification import check_extended
 
 # Follows each added note to a function that returns a number, and to a counter.
 CALLER = r"""
@@ -73,7 +73,12 @@ def load(path):
 
 
 def write(elf, edits):
-    write_copy(Original(elf.path, elf.data, os.stat(elf.path)), edits, elf.path, lambda new: check_extended(elf, new))
+    write_copy(
+        Original(elf.path, elf.data, os.stat(elf.path)),
+        edits,
+        elf.path,
+        lambda new: verification.check_extended(elf, new),
+    )
 
 
 def extend(path, isa, value):
@@ -159,7 +164,7 @@ def test_a_file_with_no_section_headers(tmp_path):
 def test_refusals(tmp_path):
     path = build_text(tmp_path, CALLER)
     with pytest.raises(RefusedError, match="no added segment"):
-        check_extended(load(path), str(path))
+        verification.check_extended(load(path), str(path))
     with pytest.raises(RefusedError, match="the limit is"):
         Extension(load(path), 1 << 30)
     extend(path, "x86_64", 1)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from support.tools import (
+    ISAS,
     ROOT,
     build_text,
     check,
@@ -36,6 +37,8 @@ static void hit(void) {
     double in_register = huge;
     #ifdef __x86_64__
     __asm__ volatile("mov %%rsp, %0" : "=r"(top), "+x"(in_register));
+    #elif defined(__i386__)
+    __asm__ volatile("mov %%esp, %0" : "=r"(top), "+m"(in_register));
     #else
     __asm__ volatile("mov %0, sp" : "=r"(top), "+w"(in_register));
     #endif
@@ -53,11 +56,11 @@ int main(void) {
     swapcontext(&back, &small);
     getppid();
     while (*lowest == 0xa5) lowest++;
-    printf("%ld", top - (char *)lowest);
+    printf("%td", top - (char *)lowest);
 }"""
-PROBE = "STAP_PROBE5(app, ev, in_register, tiny, text, own, -1L)"
+PROBE = "STAP_PROBE5(app, ev, in_register, tiny, text, own, -1LL)"
 MARKER = 'MARK(ev, "%g %s %d", in_register, text, own)'
-WORST = "app:ev=%400.30f %-.1100e %300s %#+020o %lu"
+WORST = "app:ev=%400.30f %-.1100e %300s %#+020o %llu"
 
 
 def measuring(directory, hit, *flags, setup="", isa="x86_64"):
@@ -80,7 +83,7 @@ def documented(hit):
 
 
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
-@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("isa", ISAS)
 def test_a_patched_probe_prints_in_one_and_a_half_kibibytes(isa, cc, tmp_path, monkeypatch):
     if cc == "clang":
         compile_agent_with_clang(isa, monkeypatch)
@@ -91,7 +94,7 @@ def test_a_patched_probe_prints_in_one_and_a_half_kibibytes(isa, cc, tmp_path, m
     assert 300 < int(result.stdout) <= 1536 == documented("a patched USDT probe that prints")
 
 
-@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(
     ("kind", "hit", "options"),
     [

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 from support import server
-from support.tools import FIXTURES, ROOT, capture, check, need
+from support.tools import FIXTURES, ISAS, ROOT, build, capture, check, need, run
 
 
 def lowest_dependencies():
@@ -37,15 +37,44 @@ markpatch list copies | grep -q '(.*)'
 """
 
 
+# With only the package's own command, and the shell's built-in ones, on PATH.
+WITHOUT_A_COMPILER = """! python -c 'import keystone' 2>/dev/null
+markpatch enable /usr/bin/python3.11 'python:import*start=%s' -o python
+./python -c 'import json'
+markpatch fence server --before $MAIN -o fenced && ./fenced
+markpatch run -e boot -- ./server
+markpatch trace -e req_error -- ./server
+"""
+FOREIGN = "markpatch enable {0} app:floats -o {0}.on"
+
+
+def check_without_a_compiler(venv, work, environment, isas):
+    """The package has the added code of `isas`, and says what it needs for any other."""
+    environment = environment | {"PATH": f"{venv}/bin", "XDG_CACHE_HOME": str(work / "untouched")}
+    environment["MAIN"] = re.search(r"Entry point address: +(\w+)", check("readelf", "-h", work / "server"))[1]
+    result = capture("/bin/sh", "-ec", WITHOUT_A_COMPILER, cwd=work, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert {"python:import__find__load__start: json", "boot: ready"} <= set(result.stderr.splitlines())
+    assert (result.stdout.count(server.OUTPUT), " req_error: " in result.stdout) == (3, True)
+    for isa in ISAS[1:]:
+        program = build(work / isa, FIXTURES / "usdt/forms.c", "-O1", isa=isa)
+        result = capture("/bin/sh", "-ec", FOREIGN.format(program), env=environment)
+        if isa in isas:
+            assert run(f"{program}.on", isa=isa).stderr == "app:floats: 1.5 1.5 0.100000001\n"
+        else:
+            assert (result.returncode, "there is no C compiler for it" in result.stderr) == (2, True)
+    assert not (work / "untouched").exists()
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed(source, tmp_path):
-    """The wheel gets the lowest dependencies that it allows, and a poorer Python."""
+    """The wheel is that of `make dist`. It gets the lowest dependencies that it allows, and a poorer Python."""
     need("git", "cc", "c++", "/usr/bin/python3.11")
     clone, work = tmp_path / "clone", tmp_path / "work"
     shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".git", ".venv", "build", "__pycache__", ".*_cache"))
     if source == "wheel":
-        check(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)
-        (package,) = (tmp_path / "dist").glob("*.whl")
+        check("make", "dist", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/developing", cwd=clone)
+        (package,) = (clone / "dist").glob("*.whl")
     else:
         identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
         for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
@@ -69,6 +98,11 @@ def test_installed(source, tmp_path):
     assert result.stderr.splitlines() == server.hits("req_start", "req_timing", "req_done", "req_error")
     assert "store_scan" in result.stdout
     assert result.stdout.endswith(server.OUTPUT)
+    check_without_a_compiler(tmp_path / "venv", work, environment, ISAS if source == "wheel" else ISAS[:1])
+    if source == "git":  # what the package lacks is compiled once
+        check("sh", "-ec", FOREIGN.format("thumb"), cwd=work, env=environment)
+        assert run(work / "thumb.on", isa="thumb").stderr.startswith("app:floats: 1.5 ")
+    assert [path.name for path in (tmp_path / "cache").glob("markpatch/*/*")] == ["agent"] * (source == "git")
 
 
 def test_without_a_compiler_the_command_is_a_python_script(tmp_path):

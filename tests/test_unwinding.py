@@ -104,10 +104,11 @@ def assert_all_reach_main(stacks):
         assert own in (["inner", "outer", "main"], ["leaf", "inner", "outer", "main"]), names
 
 
-@pytest.mark.parametrize("mode", ["-pie", "-static"])
-@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+@pytest.mark.parametrize(
+    ("isa", "mode"), [*((isa, "-pie") for isa in ISAS), ("x86_64", "-static"), ("aarch64", "-static")]
+)
 def test_gdb_unwinds_from_each_instruction_of_a_patched_probe(isa, mode, tmp_path):
-    patched = switched_on(program(tmp_path, mode, isa=isa), "app:ev=%d %s")
+    patched = switched_on(program(tmp_path, mode, "-g", isa=isa), "app:ev=%d %s")
     markpatch.enable(patched, "app:leaf", in_place=True)
     stacks = callers_at_each_step(patched, isa)
     assert_all_reach_main(stacks)

@@ -22,6 +22,8 @@ JDK = Path("/usr/lib/jvm/java-17-openjdk-amd64")
 LIBSTDCXX = {
     "x86_64": Path("/usr/lib/x86_64-linux-gnu/libstdc++.so.6"),
     "aarch64": ROOT / "build/arm64/usr/lib/aarch64-linux-gnu/libstdc++.so.6",  # from tests/packages.sh
+    "i386": ROOT / "build/i386/usr/lib/i386-linux-gnu/libstdc++.so.6",
+    "thumb": ROOT / "build/armhf/usr/lib/arm-linux-gnueabihf/libstdc++.so.6",
 }
 
 
@@ -93,6 +95,38 @@ def test_the_patched_python_can_be_traced(tmp_path):
     events = [json.loads(line) for line in result.stdout.splitlines()]
     assert (result.returncode, events[-1]["args"]) == (0, ["json", 1])
     assert [f"{event['marker']}: {event['text']}" for event in events] == printed
+
+
+WORK = """import gc, json, sys
+gc.disable()
+def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+try: import absent
+except ImportError: pass
+sys.audit("own.event")
+print(json.dumps([fibonacci(10), gc.collect(1), sum(n * n for n in range(99)), "%.3f" % 2 ** 0.5]))"""
+
+
+@pytest.mark.parametrize(("isa", "debian"), [("i386", "i386"), ("thumb", "armhf")])
+def test_a_32_bit_python_works_with_every_probe_on(isa, debian, tmp_path):
+    root = ROOT / "build" / debian  # from tests/packages.sh
+    need(str(root / "usr/bin/python3.11"))
+    formats = "python:import*done=%s found=%d", "python:function*=%2$s", "python:line=%2$s %3$d", "python:audit=%1$s"
+    assert markpatch.enable(root / "usr/bin/python3.11", "*", *formats, output=tmp_path / "python").notices == ()
+    assert sites_on(tmp_path / "python") == (8, 8)
+    *qemu, libraries = launcher(isa)
+    libraries += "".join(f":{directory}" for directory in root.glob("lib/*-linux-*"))
+    qemu += [libraries, "-E", f"PYTHONHOME={root}/usr"]
+    original, result = (
+        capture(*qemu, it, "-BS", "-c", WORK) for it in (root / "usr/bin/python3.11", tmp_path / "python")
+    )
+    assert (result.returncode, result.stdout) == (0, original.stdout)
+    hits = Counter(line.removeprefix("python:") for line in result.stderr.splitlines())
+    assert {line.partition(": ")[0] for line in hits} == {name.removeprefix("python:") for name in markers(PYTHON)}
+    assert hits["function__entry: fibonacci"] == hits["function__return: fibonacci"] == 177
+    once = "import__find__load__done: json found=1", "import__find__load__done: absent found=0", "audit: own.event"
+    assert [hits[line] for line in once] == [1, 1, 1]
+    assert hits["line: <module> 7"] > 0
+    assert hits[f"gc__done: {json.loads(result.stdout)[1]}"] > 0
 
 
 THROWER = """#include <cstdio>

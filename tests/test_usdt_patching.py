@@ -12,6 +12,7 @@ from support.auditing import rules
 from support.processes import Target
 from support.tools import (
     FIXTURES,
+    ISAS,
     binutil,
     build,
     build_text,
@@ -20,6 +21,7 @@ from support.tools import (
     compile_agent_with_clang,
     compiler,
     fixture_build,
+    launcher,
     markers,
     need,
     run,
@@ -27,9 +29,11 @@ from support.tools import (
 )
 
 import markpatch
+from markpatch.native.compiler import parse_compiler
+from markpatch.native.runtime import cached_runtime
 
 SOURCES = FIXTURES / "usdt"
-both_isas = pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+each_isa = pytest.mark.parametrize("isa", ISAS)
 QUIET, RAISED = "errno kept=1 semaphore=0\n", "errno kept=1 semaphore=1\n"
 VALUES = [
     f"app:registers: 241 -15 240 -3855 {0x80A0F0F1} {0x80A0F0F1 - 2**32} {0x1122334480A0F0F1} -1",
@@ -41,11 +45,11 @@ NOTE = '#include "usdt/note.h"\n#include <stdio.h>\n'
 
 
 def forms(directory, isa, *flags, **options):
-    return build(directory / "forms", SOURCES / "forms.c", "-O1", *flags, isa=isa, **options)
+    return build(directory / "forms", SOURCES / "forms.c", "-O1", "-funwind-tables", *flags, isa=isa, **options)
 
 
 @pytest.mark.parametrize(("ld", "mode"), [("bfd", "-pie"), ("lld", "-no-pie"), ("bfd", "-static"), ("mold", "-pie")])
-@both_isas
+@each_isa
 def test_every_operand_form(isa, ld, mode, tmp_path):
     program = forms(tmp_path, isa, mode, ld=ld)
     status, _, err = cli("enable", program, "app:[!t]*", "--in-place")
@@ -67,16 +71,16 @@ def test_every_operand_form(isa, ld, mode, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["-pie", "-static"])
-@both_isas
+@each_isa
 def test_a_named_probe_gets_the_values_and_cannot_change_errno(isa, mode, tmp_path):
     result = run(switched_on(forms(tmp_path, isa, mode), "app:[rmfw]*", probe="show"), isa=isa)
     assert result.stdout.splitlines() == [*(line.split(": ")[1] for line in VALUES[:3]), QUIET.strip()]
 
 
-@both_isas
+@each_isa
 def test_a_backtrace_passes_the_site(isa, tmp_path):
     program = switched_on(forms(tmp_path, isa), "app:text", probe="unwind")
-    assert run(program, isa=isa).stdout == "%lu reached main: 1\n" * 4 + QUIET
+    assert run(program, isa=isa).stdout == f"{'%lu' if '64' in isa else '%u'} reached main: 1\n" * 4 + QUIET
 
 
 @pytest.mark.parametrize(
@@ -100,6 +104,25 @@ def test_every_register_and_flag_is_kept(isa, feature, flags, tmp_path):
     assert (result.stdout, result.stderr[:9]) == ("changed=0 hits=0 misaligned=0\n", "app:live:")
 
 
+@pytest.mark.parametrize(
+    ("isa", "processor", "flags"),
+    [
+        ("i386", "max", "-mavx"),
+        ("i386", "pentium3", "-msse"),
+        ("i386", "pentium2,-fxsr", ""),
+        ("arm", "max", "-mfpu=neon"),
+        ("thumb", "max", "-mfpu=neon"),
+        ("thumb", "cortex-r5f", ""),  # it has only 16 double registers
+    ],
+)
+def test_every_register_and_flag_is_kept_on_32_bit_machines(isa, processor, flags, tmp_path):
+    program = build(tmp_path / "live", SOURCES / "live32.c", "-O1", "-static", *flags.split(), isa=isa)
+    qemu = *launcher(isa), "-cpu", processor
+    assert check(*qemu, program) == "changed=0 hits=0 misaligned=0\n"
+    assert check(*qemu, switched_on(program, probe="clobber")) == "changed=0 hits=1 misaligned=0\n"
+    assert check(*qemu, switched_on(program)) == "changed=0 hits=0 misaligned=0\n"
+
+
 @pytest.mark.parametrize("processor", ["qemu64", "SandyBridge,check=off"])
 def test_older_processors_save_their_state_in_other_ways(processor, tmp_path):
     need("qemu-x86_64")
@@ -107,18 +130,19 @@ def test_older_processors_save_their_state_in_other_ways(processor, tmp_path):
     assert check("qemu-x86_64", "-cpu", processor, program) == "changed=0 hits=1 misaligned=0\n"
 
 
-@both_isas
+@each_isa
 def test_clang_can_compile_the_added_code(isa, tmp_path, monkeypatch):
     compile_agent_with_clang(isa, monkeypatch)
     assert run(switched_on(forms(tmp_path, isa), "app:[rmfw]*"), isa=isa).stderr.splitlines() == VALUES
 
 
-def test_the_built_in_probe_prints_what_printf_does(tmp_path):
+@pytest.mark.parametrize("isa", ["x86_64", "i386", "thumb"])
+def test_the_built_in_probe_prints_what_printf_does(isa, tmp_path):
     chance, cases = random.Random(6), []
     doubles = [0.0, -0.0, 0.5, 2.5, 9.9999995, 1e-5, 123456789.0, 5e-324, 1.7976931348623157e308, float("inf"), 1e6]
     for _ in range(4000):
         letter = chance.choice("diuxXocspfFeEgGfeg")
-        length = chance.choice(["", "hh", "h", "l", "z"]) if letter in "diuxXo" else ""
+        length = chance.choice(["", "hh", "h", "l", "ll", "z"]) if letter in "diuxXo" else ""
         flags = "".join(
             chance.sample("-" if letter in "csp" else "-+ #0", chance.randint(0, 1 if letter in "csp" else 3))
         )
@@ -128,36 +152,43 @@ def test_the_built_in_probe_prints_what_printf_does(tmp_path):
         others = [chance.uniform(-1e4, 1e4), chance.expovariate(1) ** 40, anything, chance.randint(0, 9999) / 16]
         double = chance.choice(chance.choice([doubles, others]))
         value = chance.choice([0, 1, chance.getrandbits(64), chance.getrandbits(9)])
-        value = {"s": '(u64)"some text"', "c": "65"}.get(letter, f"{value}u")
+        value = {"s": "0", "c": "65"}.get(letter, f"{value}u")
         value = f"{struct.unpack('<Q', struct.pack('<d', double))[0]}u" if letter in "fFeEgG" else value
-        cases.append(
-            f'{{"[%{flags}{chance.choice(["", chance.randint(1, 30)])}{precision}{length}{letter}]", {value}}}'
-        )
+        kind = "REAL" if letter in "fFeEgG" else "WIDE" if length == "ll" else "WORD"
+        text = '"some text"' if letter == "s" else "0"
+        width = chance.choice(["", chance.randint(1, 30)])
+        cases.append(f'{{"[%{flags}{width}{precision}{length}{letter}]", {value}, {kind}, {text}}}')
     text = """#include "agent.h"
     #include <stdio.h>
     #include <string.h>
     #include <unistd.h>
     long markpatch_system_call(long n, long a, long b, long c, long d, long e) { return syscall(n, a, b, c, d, e, 0); }
-    static const struct { const char *format; u64 value; } cases[] = {CASES};
+    enum kind { WORD, WIDE, REAL };
+    static const struct { const char *format; u64 value; enum kind kind; const char *text; } cases[] = {CASES};
     int main(void) {
         for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+            const char *format = cases[i].format;
+            u64 value = cases[i].kind == WORD ? (uintptr_t)(cases[i].value + (uintptr_t)cases[i].text) : cases[i].value;
             double real;
-            memcpy(&real, &cases[i].value, 8);
-            markpatch_print(cases[i].format, cases[i].format, &cases[i].value, 0);
-            printf("%s: ", cases[i].format);
-            printf(cases[i].format, cases[i].value, real);
+            memcpy(&real, &value, 8);
+            markpatch_print(format, format, &value, 0);
+            printf("%s: ", format);
+            if (cases[i].kind == REAL) printf(format, real);
+            else if (cases[i].kind == WIDE) printf(format, value);
+            else printf(format, (uintptr_t)value);
             puts("");
         }
     }""".replace("CASES", ",".join(cases))
     directory = markpatch.include_dir().parent / "agent"
     sources = directory / "print.c", directory / "decimal.c"
-    result = run(build_text(tmp_path, text, *sources, f"-I{directory}", "-fsanitize=address,undefined"))
+    flags = f"-I{directory}", "-fsanitize=address,undefined" if isa == "x86_64" else "-O2"
+    result = run(build_text(tmp_path, text, *sources, *flags, isa=isa), isa=isa)
     assert len(result.stdout.splitlines()) == len(cases)
     assert result.stderr.splitlines() == result.stdout.splitlines()
 
 
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
-@both_isas
+@each_isa
 def test_the_added_c_has_no_warnings(isa, cc, tmp_path):
     sources = sorted((markpatch.include_dir().parent / "agent").glob("*.c"))
     flags = "-Wall", "-Wextra", "-Werror", "-O2", "-ffreestanding", "-c", *markpatch.cflags()
@@ -183,10 +214,17 @@ def test_a_format_that_does_not_fit(format, cause, tmp_path):
     assert (status, cause in err, (tmp_path / "out").exists()) == (2, True, False)
 
 
-def test_32_bit_files_are_refused(tmp_path):
-    (program,) = fixture_build("thumb-gcc-bfd-O2-pie-nop-usdt", tmp_path)
-    status, _, err = cli("enable", program, "mark:boot", "--in-place")
-    assert (status, "32-bit" in err) == (2, True)
+@pytest.mark.parametrize("isa", ["i386", "arm", "thumb"])
+def test_a_markers_usdt_twin_in_a_32_bit_file(isa, tmp_path):
+    (program,) = fixture_build(f"{isa}-gcc-bfd-O2-pie-nop-usdt", tmp_path)
+    assert run(switched_on(program, "mark:boot"), isa=isa).stderr == "mark:boot: \n"
+
+
+def test_a_file_for_older_arm_processors_is_refused(tmp_path):
+    text = NOTE + 'void work(void) { __asm__ volatile(NOTE("m", "0", "") : :); }'
+    library = build_text(tmp_path, text, "-march=armv6", "-mfpu=vfp", "-shared", "-nostdlib", isa="arm")
+    status, _, err = cli("enable", library, "app:m", "--dry-run")
+    assert (status, "before ARMv7" in err) == (2, True)
 
 
 HEMMED = {
@@ -299,14 +337,18 @@ def test_run_and_mark_attach_reach_a_patched_library_opened_later(opened, tmp_pa
     )
 
 
-def test_mark_attach_on_aarch64(tmp_path):
-    runtime = markpatch.build_runtime(tmp_path / "runtime", cc=compiler("aarch64")[0])
+@pytest.mark.parametrize("isa", ISAS[1:])
+def test_mark_attach_on_other_machines(isa, tmp_path):
+    runtime = cached_runtime(parse_compiler(compiler(isa)[0]))
     flags = "-shared", "-fPIC", str(runtime), f"-Wl,-rpath={runtime.parent}"
-    counter = build(tmp_path / "libcounter.so", SOURCES / "counter.c", *flags, isa="aarch64")
-    program = switched_on(forms(tmp_path, "aarch64"), "app:floats", load=[counter])
-    result = run(program, isa="aarch64", env=os.environ | {"COUNT": "app:floats"})
-    assert (result.stdout, result.stderr) == (QUIET + "1 hits, last '1.5 1.5 0.100000001'\n", VALUES[2] + "\n")
+    counter = build(tmp_path / "libcounter.so", SOURCES / "counter.c", *flags, isa=isa)
+    program = switched_on(forms(tmp_path, isa), "app:floats", "app:registers", load=[counter])
+    result = run(program, isa=isa, env=os.environ | {"COUNT": "app:floats"})
+    assert (result.stdout, result.stderr.splitlines()) == (QUIET + "1 hits, last '1.5 1.5 0.100000001'\n", VALUES[:3:2])
     assert markers(program)["app:floats"].state == "call"
+    markpatch.disable(program, "*", in_place=True)
+    result = run(program, isa=isa, env=os.environ | {"COUNT": "app:registers"})
+    assert (result.stdout, result.stderr) == (QUIET + f"1 hits, last '{VALUES[0].partition(': ')[2]}'\n", "")
 
 
 def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):

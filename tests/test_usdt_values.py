@@ -4,11 +4,12 @@ import json
 import sys
 
 import pytest
-from support.tools import binutil, build_text, capture, check, cli, markers, run, switched_on, with_sdt
+from support.tools import ISAS, binutil, build_text, capture, check, cli, markers, run, switched_on, with_sdt
 
 import markpatch
 
 both_isas = pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+each_isa = pytest.mark.parametrize("isa", ISAS)
 both_compilers = pytest.mark.parametrize("cc", ["gcc", "clang"])
 HEAD = """#define _GNU_SOURCE
 #include <pthread.h>
@@ -136,7 +137,7 @@ int start(void) {
 @pytest.mark.parametrize("linkage", ["", "static"])
 @pytest.mark.parametrize("mode", ["-pie", "-static", "-fPIC", "-shared"])
 @both_compilers
-@both_isas
+@each_isa
 def test_thread_local_operands(isa, cc, mode, linkage, tmp_path):
     options = {"isa": isa, "cc": cc}
     flags = f"-DLINKAGE={linkage}", mode, *["-fPIC"] * (mode == "-shared"), *["-fno-section-anchors"] * (cc == "gcc")
@@ -155,11 +156,11 @@ def test_no_linkers_way_with_thread_locals_gives_a_wrong_value(ld, flags, tmp_pa
     assert values == ["78 -4", "77 9"] or (values == ["? ?"] * 2 and ("gnu2" in flags or (flags and ld == "mold")))
 
 
-@both_isas
+@each_isa
 def test_eight_plain_bytes_as_a_double(isa, tmp_path):
     text = """#include <stdarg.h>
     APART void show(const char *format, ...) { va_list args; va_start(args, format); vfprintf(stderr, format, args); }
-    int main(int n, char **) { union { double d; long bits; } u = {n * -2.5}; STAP_PROBE2(app, ev, u.bits, n); }"""
+    int main(int n, char **) { union { double d; long long bits; } u = {n * -2.5}; STAP_PROBE2(app, ev, u.bits, n); }"""
     program = probed(tmp_path, text, isa=isa)
     assert printed(program, "app:ev=%.1f %d", isa=isa) == ["-2.5 1"]
     assert printed(program, "app:ev=: %.1f %d", probe="show", isa=isa) == ["-2.5 1"]
@@ -177,7 +178,7 @@ int main(void) {
 
 
 @pytest.mark.parametrize("length", ["int", "size_t"])
-@both_isas
+@each_isa
 def test_a_string_is_read_only_as_far_as_its_length(isa, length, tmp_path):
     program = probed(tmp_path, LENGTHS, f"-DLENGTH={length}", isa=isa)
     texts = printed(program, "app:first=%.*s", "app:ev=%1$.*2$s", isa=isa)
@@ -190,7 +191,7 @@ def test_strings_with_lengths_in_a_trace(tmp_path):
     assert [args for args, _ in events] == [[None, "a"], ["abc", 3], [None, 5], ["", 0], [None, 2], ["ends", -1]]
 
 
-@both_isas
+@each_isa
 def test_no_address_is_taken_to_be_readable(isa, tmp_path):
     text = """static long *end;
     __attribute__((aligned(1 << 16))) long guarded[1 << 13] = {1};
@@ -220,3 +221,29 @@ def test_each_pattern_can_have_its_format(tmp_path):
     assert (status, "'app:b' is given several formats" in err) == (2, True)
     result = capture(sys.executable, "-m", "markpatch", "run", "-e", "app:a=%d", "--", program)
     assert (result.returncode, "only where `enable` patches a file" in result.stderr) == (2, True)
+
+
+WIDE = """#include <stdarg.h>
+APART void show(const char *format, ...) { va_list args; va_start(args, format); vfprintf(stderr, format, args); }
+const char *text = "text";
+APART void tell(int a, long long b, double c, unsigned d) {
+    STAP_PROBE6(app, ev, a, b * 3, c * 2, d, text, (unsigned long long)b << 1);
+}
+int main(int n, char **v) { tell(-n, -0x123456789LL * n, 0.25 * n, -!!v); }"""
+
+
+@pytest.mark.parametrize("level", ["-O0", "-O2"])
+@both_compilers
+@each_isa
+def test_values_of_one_word_and_of_two(isa, cc, level, tmp_path):
+    program = probed(tmp_path, WIDE, level, isa=isa, cc=cc)
+    format = ": %lld %lld %g %u %s %llx"
+    expected = f"-1 {-0x123456789 * 3} 0.5 {2**32 - 1} text {-0x123456789 * 2 % 2**64:x}"
+    assert printed(program, f"app:ev={format}", isa=isa) == [": " + expected]
+    assert printed(program, f"app:ev={format}", probe="show", isa=isa) == [expected]
+
+
+def test_a_register_pair_that_clang_chose_is_unknown(tmp_path):
+    text = "int main(int n, char **v) { STAP_PROBE2(app, ev, -n, n * 0x123456789LL); return !v; }"
+    program = probed(tmp_path, text, "-DSTAP_SDT_ARG_CONSTRAINT=r", isa="i386", cc="clang")
+    assert printed(program, "app:ev=%1$d %2$lld", isa="i386") == ["-1 ?"]

@@ -46,6 +46,10 @@ class RawScan(abc.ABC):
         """The addresses in a short range that a branch, a table or a computed address may lead to."""
 
     @abc.abstractmethod
+    def may_be_constant(self, address: int) -> bool:
+        """Whether an instruction may load a constant that starts at an address."""
+
+    @abc.abstractmethod
     def takes_label(self, address: int) -> bool:
         """Whether the function at an address may form the address of one of its labels, and so any address."""
 
@@ -61,7 +65,7 @@ class Decoder(abc.ABC):
     """Turns the bytes of one instruction set into text, and into the neutral form."""
 
     nearby = 0  # how far the branches that `far_branches` leaves out can reach; 0 if neighbours never move
-    scans_find_tables = False  # whether `table_bases` and pointers show every target of a compiler's jump table
+    scans_find_tables = False  # whether pointers, GOT offsets and `table_bases` show every jump table's targets
 
     def __init__(self, isa: InstructionSet, family: int, mode: int) -> None:
         """`family` and `mode` are capstone's."""
@@ -104,6 +108,10 @@ class Decoder(abc.ABC):
 
     def table_bases(self, block: Block) -> Iterator[int]:
         """All that could be the addresses of tables of 32-bit offsets, which count from the table."""
+        return iter(())
+
+    def got_guesses(self, block: Block) -> Iterator[int]:
+        """The address that each piece of code which may put the GOT's in a register would put there."""
         return iter(())
 
     def raw_scan(self, blocks: list[Block], is_position_independent: bool) -> RawScan | None:

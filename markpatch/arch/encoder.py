@@ -93,8 +93,8 @@ class Encoder(abc.ABC):
     # one is taken by a call to their copy, and the copy ends in a jump.
 
     @abc.abstractmethod
-    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
-        """The instruction set of the copy of such instructions."""
+    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
+        """Raises CannotEncodeError unless such instructions can move together."""
 
     @abc.abstractmethod
     def call(self, source: int, target: int, mode: IsaName) -> bytes:

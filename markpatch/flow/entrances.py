@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import DECODERS
-from markpatch.arch.decoder import Block, RawScan
-from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.arch.decoder import RawScan
+from markpatch.arch.neutral import Instruction, Op, Transfer
 from markpatch.elf.pointers import data_ranges, pointers_between
 from markpatch.elf.unwind import landing_pads
 from markpatch.flow.analysis import analyse
+from markpatch.flow.calls import pc_thunk_register
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.tables import MOST_ENTRIES, table_targets
@@ -51,15 +52,26 @@ NO_ENTRANCES = Entrances(frozenset(), frozenset(), {})
 
 
 class EntranceFinder:
-    """Finds the entrances of one file's functions. `of` takes a Routine, and raises UnknownEntrancesError."""
+    """Finds the entrances of one file's functions."""
 
     def __init__(self, knowledge: Knowledge) -> None:
         self._known = knowledge
         self._elf = knowledge.elf
         self._program = knowledge.program
-        self.of = functools.cache(self._of)
+        self._found: dict[Routine, Entrances | UnknownEntrancesError] = {}
         self._anywhere = functools.cache(self._scan)
         self.raw_scan = functools.cache(self._raw_scan)
+
+    def of(self, routine: Routine) -> Entrances:
+        """Raises UnknownEntrancesError. Either answer is kept."""
+        if routine not in self._found:
+            try:
+                self._found[routine] = self._of(routine)
+            except UnknownEntrancesError as why:
+                self._found[routine] = why
+        if isinstance(found := self._found[routine], UnknownEntrancesError):
+            raise found
+        return found
 
     def _of(self, routine: Routine) -> Entrances:
         if not self._program.can_sweep(routine.isa):
@@ -92,7 +104,7 @@ class EntranceFinder:
         raw = self.raw_scan(routine.isa)
         if raw is None or raw.takes_label(routine.entry):
             raise UnknownEntrancesError("its function may jump to an address that it computes from a label")
-        found = frozenset(self.guessed(routine.isa, range(start, end)))
+        found = frozenset(self.guessed(routine.isa, range(start, end)) | {start})
         return Entrances(found, found, {})
 
     def guessed(self, isa: IsaName, around: range) -> set[int]:
@@ -187,26 +199,37 @@ class EntranceFinder:
     def _takes_label(self, routine: Routine, instruction: Instruction) -> bool:
         if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
             return label in routine
+        if ISAS[routine.isa].got_register and self._counts_from_label(routine, instruction):
+            return True
         constants = (
             int(digits, 16) for _, digits in _NUMBER.findall(instruction.operands) if instruction.target is None
         )
         return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
 
-    @functools.cached_property
-    def _blocks(self) -> list[Block]:
-        elf = self._elf
-        return [
-            Block(start, elf.read_up_to(start, end - start)) for start, end in {*elf.code_ranges, *elf.added_ranges}
-        ]
+    def _counts_from_label(self, routine: Routine, instruction: Instruction) -> bool:
+        """Whether it takes a label as its distance from the GOT, or the program counter for anything but the GOT."""
+        got, program = self._known.got, self._program
+        if instruction.mnemonic in ("lea", "add") and got:
+            numbers = _NUMBER.findall(instruction.operands)
+            labels = (got + int(digits, 16) * (-1 if sign else 1) for sign, digits in numbers)
+            return any(label in routine and label != routine.entry for label in labels)
+        pc = instruction.end
+        if (register := pc_thunk_register(program, instruction)) is None:
+            register = next((name for name, value in instruction.sets if value == instruction.address), None)
+            pc = instruction.address
+        following = program.instruction(routine.isa, instruction.end)
+        if register is None or following is None:
+            return False
+        return got is None or dict(following.sets).get(register) != Op("add", (register, got - pc & 0xFFFFFFFF))
 
     def _raw_scan(self, isa: IsaName) -> RawScan | None:
-        return DECODERS[isa].raw_scan(self._blocks, self._elf.is_position_independent)
+        return DECODERS[isa].raw_scan(self._program.blocks, self._elf.is_position_independent)
 
     def _scan(self, isa: IsaName) -> _Scan:
         elf = self._elf
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
         branch_ends: dict[int, list[int]] = defaultdict(list)
-        for block in self._blocks:
+        for block in self._program.blocks:
             for branch in DECODERS[isa].far_branches(block):
                 if low <= branch.target < high:
                     branch_ends[branch.target].append(branch.end)
@@ -224,7 +247,7 @@ class EntranceFinder:
     def _offset_tables(self, isa: IsaName) -> Iterator[int]:
         """Whatever may be a table of offsets is read as one, up to the next such place."""
         elf = self._elf
-        bases = sorted({base for block in self._blocks for base in DECODERS[isa].table_bases(block)})
+        bases = sorted({base for block in self._program.blocks for base in DECODERS[isa].table_bases(block)})
         for base, limit in zip(bases, [*bases[1:], 1 << 64], strict=False):
             for at in range(base, min(limit, base + 4 * MOST_ENTRIES), 4):
                 if not elf.holds(at, 4):

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from markpatch.arch.code import DECODERS
 from markpatch.elf.headers import PF_W, PT_GNU_RELRO
 from markpatch.elf.relocations import DT_PLTGOT
 from markpatch.flow.program import Program
@@ -60,7 +61,16 @@ class Knowledge:
 
     @functools.cached_property
     def got(self) -> int | None:
-        """The address that position-independent 32-bit code counts from."""
+        """The address that position-independent 32-bit code counts from.
+
+        The code itself is asked first, as mold's can count from another address than its symbol gives.
+        """
+        decoder = DECODERS[self.elf.isa_at(0)]
+        if decoder.isa.got_register:
+            guesses = Counter(guess for block in self.program.blocks for guess in decoder.got_guesses(block))
+            for guess, _ in guesses.most_common():
+                if (segment := self.elf.segment_at(guess)) and segment.flags & PF_W:
+                    return guess
         named = [symbol.value for symbol in self.elf.symbols.named("_GLOBAL_OFFSET_TABLE_") if symbol.is_defined]
         return named[0] if named else self.elf.dynamic.get(DT_PLTGOT)
 

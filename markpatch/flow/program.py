@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import lift
-from markpatch.arch.decoder import LOOKAHEAD
+from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Function
@@ -35,7 +35,7 @@ class Program:
     def __init__(self, elf: ElfFile) -> None:
         self.elf = elf
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
-        self._sweeps: dict[tuple[IsaName, int], dict[int, Instruction | None]] = {}
+        self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
 
     def instruction(self, isa: IsaName, address: int) -> Instruction | None:
         """None for data, and for what capstone does not know."""
@@ -66,7 +66,7 @@ class Program:
 
     def sweep(self, isa: IsaName, start: int, end: int) -> dict[int, Instruction | None]:
         """A range's instructions by address, in order. It ends with a None if one cannot be decoded."""
-        if (isa, start) not in self._sweeps:
+        if (isa, start, end) not in self._sweeps:
             found: dict[int, Instruction | None] = {}
             address = start
             while address < end:
@@ -77,8 +77,14 @@ class Program:
                 if instruction is None:
                     break
                 address = instruction.end
-            self._sweeps[isa, start] = found
-        return self._sweeps[isa, start]
+            self._sweeps[isa, start, end] = found
+        return self._sweeps[isa, start, end]
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        """All the bytes that may be code, in order."""
+        ranges = sorted({*self.elf.code_ranges, *self.elf.added_ranges})
+        return [Block(start, self.elf.read_up_to(start, end - start)) for start, end in ranges]
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
@@ -97,8 +103,10 @@ class Program:
         return None
 
     def routines_between(self, start: int, end: int, isa: IsaName) -> list[Routine]:
-        """The functions that overlap a range."""
+        """The functions that overlap a range, if their code can be swept."""
         found: list[Routine] = []
+        if not self.can_sweep(isa):
+            return found
         while start < end:
             routine = self.routine_at(start, isa) if self.elf.is_code(start) else None
             found += [routine] if routine else []

@@ -56,7 +56,7 @@ def _literal_bytes(instruction: Instruction) -> list[int]:
 
 def surroundings(program: Program, finder: EntranceFinder, isa: IsaName, address: int) -> list[Instruction]:
     """A certain instruction with those just before and after it, in order. Empty if it cannot be decoded."""
-    code = _preceding(program, finder, isa, address)
+    code, raw = _preceding(program, finder, isa, address), finder.raw_scan(isa)
     for _ in range(_MOST_FOLLOWING):
         instruction = program.instruction(isa, address) if program.elf.is_code(address) else None
         if instruction is None:
@@ -65,6 +65,8 @@ def surroundings(program: Program, finder: EntranceFinder, isa: IsaName, address
         if not instruction.falls_through or instruction.transfer is Transfer.CALL:
             break
         address = instruction.end
+        if raw and raw.may_be_constant(address):  # as after __builtin_unreachable()
+            break
     return code
 
 

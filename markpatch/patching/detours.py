@@ -24,16 +24,22 @@ class Window(NamedTuple):
     """Neighbouring instructions that move together."""
 
     instructions: tuple[Instruction, ...]
-    mode: IsaName  # of the trampoline
     hop: int | None  # the padding that holds the long jump, if the window has room only for a short one
     donor: "Window | None" = None  # instructions that move only to make that padding
 
     @property
+    def isa(self) -> IsaName:
+        """That of the instructions, and of their trampoline."""
+        return self.instructions[0].isa
+
+    @property
     def start(self) -> int:
+        """The address of the first."""
         return self.instructions[0].address
 
     @property
     def end(self) -> int:
+        """The address after the last."""
         return self.instructions[-1].end
 
 
@@ -47,7 +53,7 @@ class Taken:
 
     def add(self, window: Window) -> None:
         """Note what a window overwrites."""
-        encoder = ENCODERS[window.instructions[0].isa]
+        encoder = ENCODERS[window.isa]
         if window.donor:
             self.add(window.donor)
         self.claimed.update(range(window.start, window.end))
@@ -187,7 +193,6 @@ class Detours:
             entered -= {instruction.address for instruction in moved}
         if entered:
             raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
-        mode = routine.isa
         for position, instruction in enumerate(moved, first):
             try:
                 self._check_movable(instruction, moved)
@@ -198,17 +203,17 @@ class Detours:
                         raise CannotEncodeError("moving it would change its return address")
                     if any(self._wanted.get(it.address, Need()).reads_link for it in moved):
                         raise CannotEncodeError("the call to its copy would change an operand of the probe")
-                    mode = encoder.entry_mode(moved, self._elf.needs_landing_pads)
+                    encoder.check_call_window(moved, self._elf.needs_landing_pads)
                 elif not instruction.traits & Trait.PADDING:
                     encoder.move(instruction, instruction.address)
             except CannotEncodeError as why:
                 raise NoRoomError(f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}") from None
         if size >= encoder.jump_size:
-            return Window(moved, mode, None)
+            return Window(moved, None)
         if (hop := self._padding(routine, moved, entrances)) is not None:
-            return Window(moved, mode, hop)
+            return Window(moved, hop)
         donor = self._donor(routine, moved)
-        return Window(moved, mode, donor.start + encoder.jump_size, donor)
+        return Window(moved, donor.start + encoder.jump_size, donor)
 
     def _donor(self, routine: Routine, moved: tuple[Instruction, ...]) -> Window:
         """Nearby instructions with room for their own jump and another: in this function, or else in a neighbour."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from markpatch.arch.code import DECODERS
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.flow.entrances import EntranceFinder
 from markpatch.flow.program import Program, Routine
@@ -62,5 +63,7 @@ def _without_symbols(program: Program, finder: EntranceFinder, address: int, mod
     addresses = [instruction.address for instruction in code]
     if address not in addresses:
         raise NoRoomError(f"the instruction at {address:#x} cannot be decoded")
-    routine = Routine(None, address, mode, ((code[0].address, code[-1].end),))
+    # What lies before the last entrance may be data. It is kept in `code`, where it can only lead to a refusal.
+    entrances = finder.guessed(mode, range(code[0].address, address + 1)) if DECODERS[mode].nearby else set()
+    routine = Routine(None, address, mode, ((max([code[0].address, *entrances]), code[-1].end),))
     return Located(routine, code, addresses.index(address))

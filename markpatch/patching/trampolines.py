@@ -69,11 +69,11 @@ class _Trampolines:
             self.add(window.donor, f"{subject} (room)")
         trampoline = self._written[window.start] = self._write(window, subject)
         if window.hop is not None:
-            self._onward[window.hop] = ENCODERS[window.mode].jump(window.hop, trampoline.start)
+            self._onward[window.hop] = ENCODERS[window.isa].jump(window.hop, trampoline.start)
 
     def entries(self, window: Window) -> Iterator[SetBytes]:
         """The changes to the file's own code that lead to the trampoline."""
-        isa, (subject, _, start, _) = window.instructions[0].isa, self._written[window.start]
+        isa, (subject, _, start, _) = window.isa, self._written[window.start]
         encoder = ENCODERS[isa]
         if window.donor:
             yield from self.entries(window.donor)
@@ -81,7 +81,7 @@ class _Trampolines:
             source = window.end - encoder.jump_size
             sign = encoder.sign_of_nop or b"" if self._is_call_entered(window) else b""
             nops = ISAS[isa].nop * ((source - window.start - len(sign)) // len(ISAS[isa].nop))
-            entry = nops + sign + encoder.call(source, start, window.mode)
+            entry = nops + sign + encoder.call(source, start, window.isa)
         else:
             entry = encoder.jump(window.start, start) if window.hop is None else encoder.hop(window.start, window.hop)
         while onward := self._onward_within(window, window.start + len(entry)):
@@ -94,7 +94,8 @@ class _Trampolines:
     def _onward_within(self, window: Window, at: int) -> bytes:
         """What follows the window's own jump from `at` on: the next of other windows' long jumps, after any filler."""
         hop = next((address for address in range(at, window.end) if address in self._onward), None)
-        return b"" if hop is None else ENCODERS[window.mode].filler * (hop - at) + self._onward[hop]
+        filler = ENCODERS[window.isa].filler
+        return b"" if hop is None else filler * ((hop - at) // len(filler)) + self._onward[hop]
 
     def redirect(self) -> Iterator[SetBytes]:
         """Point the branches that led into a window at the copy. Gives the steps of those that have not moved."""
@@ -114,7 +115,7 @@ class _Trampolines:
             yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start))
 
     def _write(self, window: Window, subject: str) -> _Trampoline:
-        isa, start = window.mode, self._room.next_address(4)
+        isa, start = window.isa, self._room.next_address(4)
         encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, self._elf.is_position_independent)
         is_call = window.instructions[-1].transfer is Transfer.CALL
         hide = encoder.hide_return_address(window.instructions) if is_call else b""

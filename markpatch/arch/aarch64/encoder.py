@@ -81,13 +81,12 @@ class _AArch64Encoder(Encoder):
             return code
         return code + self.varied(f"{name} {register[0]}0, [x0]", own << 5 | own, f"{name} {register}, [x{own}]")
 
-    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         (call,) = window
         if call.mnemonic not in ("bl", "blr") or call.operands == "x30":
             raise CannotEncodeError("moving it would change its return address")
         if call.mnemonic == "blr" and checks_pads and call.operands not in ("x16", "x17"):
             raise CannotEncodeError("as a jump it would need another BTI landing pad")
-        return self.isa.name
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         if isinstance(call.target, int):

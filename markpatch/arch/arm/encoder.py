@@ -118,19 +118,16 @@ class ArmEncoder(Encoder):
         rebased = self._rebased(instruction, spare)
         return push + self.address_into(spare, at + len(push), rebased.address) + rebased.code + pop
 
-    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         *others, call = window
         plain = all(i.transfer is Transfer.NEXT and not i.block for i in others)
         if call.condition is not None or not plain or any(re.search(r"\blr\b", i.operands) for i in window):
             raise CannotEncodeError("moving it would change its return address")
-        if call.mnemonic == "blx" and isinstance(call.target, int) and not others:
-            return self.isa.other_mode
-        return self.isa.name
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         if not isinstance(call.target, int):
             return self._branch_to(CORE_NUMBERS[call.operands])
-        if call.mnemonic == "blx" and call.isa == self.isa.name:  # any call may lose ip to a linker's veneer
+        if call.mnemonic == "blx":  # any call may lose ip to a linker's veneer
             return self.address_into(_IP, at, call.target | (self.isa.mode_bit ^ 1)) + self._branch_to(_IP)
         return self.jump(at, call.target)
 
@@ -187,6 +184,7 @@ class _ThumbEncoder(ArmEncoder):
 
     filler = decoder.THUMB.isa.nop
     keystone_settings = "KS_ARCH_ARM", "KS_MODE_THUMB"
+    hop_size = 2
     pc_bias = 4
 
     def _wide(self, opcode: int, source: int, origin: int, target: int, transfer: Transfer) -> bytes:
@@ -203,6 +201,12 @@ class _ThumbEncoder(ArmEncoder):
         if mode == "thumb":
             return self._wide(0xD000, source, source + 4, target, Transfer.CALL)
         return self._wide(0xC000, source, source + 4 & ~3, target, Transfer.CALL)
+
+    def hop(self, source: int, target: int) -> bytes:
+        code = self.isa.branch(source, target)
+        if code is None:
+            raise CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
+        return self.confirmed(code, source, Transfer.JUMP, target)
 
     def aim(self, branch: Instruction, target: int) -> bytes:
         """A conditional b.w reaches only 1 MiB, which added code may be beyond."""

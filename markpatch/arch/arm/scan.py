@@ -15,12 +15,14 @@ from markpatch.arch.decoder import Block, FarBranch, RawScan
 
 SHORT_REACH = 2052  # of a 16-bit branch
 _PAIR_REACH = 2048  # how far apart a compiler may put the two instructions that form an address
+_MOST_HALVES = 3  # that are tried with one movt
 _MOST_ROWS = 1 << 12  # of a jump table
 
 _WIDE_BRANCH = rb".[\xf0-\xf7].[\x80-\xff]"
 _TABLE_BRANCH = rb"\xdf\xe8[\x00-\x1f]\xf0"  # tbb and tbh, from pc
 _ADR = rb".[\xa0-\xa7]|[\x0f\xaf][\xf2\xf6].[\x00-\x7f]"
 _LITERAL_LOAD = rb".[\x48-\x4f]|[\x5f\xdf]\xf8.."
+_WIDE_LITERAL_LOAD = rb"[\x1f\x5f\x9f\xdf][\xe9\xed].."  # ldrd and vldr
 _ADD_PC = rb"[\x78-\x7f\xf8-\xfe]\x44"
 _MOVE_HALF = rb"[\x40-\x4f\xc0-\xcf][\xf2\xf6].[\x00-\x7f]"  # movw and movt
 _PUSH_LR = rb".\xb5|\x2d\xe9.[\x40-\x5f]"
@@ -90,12 +92,15 @@ class ThumbScan(RawScan):
                 found.add(target)
         return found
 
+    def may_be_constant(self, address: int) -> bool:
+        return address in self._constant_addresses
+
     def takes_label(self, address: int) -> bool:
         """A pointer to a Thumb function is odd, so an even address in the function that forms it is a label's."""
         position = bisect.bisect(self._function_starts, address)
-        start = self._function_starts[position - 1] if position else 0
-        end = self._function_starts[position] if position < len(self._function_starts) else 1 << 32
-        return any(start <= it.at < end and start < it.value < end and not it.value & 1 for it in self._formed)
+        start, end = self._function_starts[position - 1 : position + 1]
+        first, last = (bisect.bisect(self._even_addresses, (at,)) for at in (start, end))
+        return any(start < it.value < end for it in self._even_addresses[first:last])
 
     def starts_before(self, around: range, entrances: set[int]) -> list[int]:
         """An instruction ends at any halfword that could not start a wide one, whatever came before."""
@@ -128,16 +133,17 @@ class ThumbScan(RawScan):
 
     @functools.cached_property
     def _function_starts(self) -> list[int]:
-        """Code that is branched to from afar and saves lr. Leaving one out only joins two functions."""
+        """Code that is called and saves lr, and the bounds of the blocks. Leaving one out only joins two functions."""
         called = {branch.target for block in self._blocks for branch in wide_branches(block) if self._is_call(branch)}
-        return sorted(at for at, _, _ in self._all(_PUSH_LR) if at in called)
+        bounds = [bound for start, code in self._blocks for bound in (start, start + len(code))]
+        return sorted([*bounds, *(at for at, _, _ in self._all(_PUSH_LR) if at in called)])
 
     def _is_call(self, branch: FarBranch) -> bool:
         return self._number(branch.end - 2, 2) & 0xD000 == 0xD000
 
     @functools.cached_property
     def _computed_targets(self) -> set[int]:
-        targets = {it.value & ~1 for it in self._formed}
+        targets = {it.value & ~1 for it in self._formed(is_generous=True)}
         for at, _, second in self._all(_TABLE_BRANCH):
             targets.update(self._short_rows(at + 4, 2 if second & 0x10 else 1))
         for address in self._adr_targets():
@@ -171,34 +177,58 @@ class ThumbScan(RawScan):
                 yield (at + 4 & ~3) + 4 * (first & 0xFF)
 
     @functools.cached_property
-    def _formed(self) -> list[_Loaded]:
-        """The addresses that code may form from constants: each plus the pc, or in a fixed-address file as it is."""
-        constants = sorted([*self._literals(), *self._moved_halves()])
-        by_register: dict[int, list[_Loaded]] = defaultdict(list)
-        for constant in constants:
-            by_register[constant.register].append(constant)
-        formed = [] if self._is_position_independent else constants
-        for at, first, _ in self._all(_ADD_PC):
-            own = by_register[first & 7 | first >> 4 & 8]
-            low, high = (bisect.bisect(own, at + step, key=lambda it: it.at) for step in (-_PAIR_REACH, _PAIR_REACH))
-            formed += [it._replace(at=at, value=it.value + at + 4 & 0xFFFFFFFF) for it in own[low:high]]
-        return formed
+    def _even_addresses(self) -> list[_Loaded]:
+        return sorted(it for it in self._formed(is_generous=False) if not it.value & 1)
 
-    def _literals(self) -> Iterator[_Loaded]:
+    @functools.cached_property
+    def _constants(self) -> dict[int, list[_Loaded]]:
+        """By register, in order."""
+        by_register: dict[int, list[_Loaded]] = defaultdict(list)
+        literals = (load._replace(value=self._number(load.value, 4)) for load in self._literal_loads)
+        for constant in sorted([*literals, *self._moved_halves()]):
+            by_register[constant.register].append(constant)
+        return by_register
+
+    def _formed(self, is_generous: bool) -> Iterator[_Loaded]:
+        """The addresses that code may form: a constant plus the pc, or in a fixed-address file one as it is.
+
+        An add goes with the last constant of its register, or if `is_generous` with any near it.
+        """
+        if not self._is_position_independent:
+            yield from (constant for own in self._constants.values() for constant in own)
+        for at, first, _ in self._all(_ADD_PC):
+            own = self._constants[first & 7 | first >> 4 & 8]
+            low, here, high = (bisect.bisect(own, (at + step,)) for step in (-_PAIR_REACH, 0, _PAIR_REACH))
+            for constant in own[low:high] if is_generous else own[max(here - 1, low) : here]:
+                if constant.value:
+                    yield constant._replace(at=at, value=constant.value + at + 4 & 0xFFFFFFFF)
+
+    @functools.cached_property
+    def _literal_loads(self) -> list[_Loaded]:
+        """Each with the address that it loads from."""
+        loads = []
         for at, first, second in self._all(_LITERAL_LOAD):
             if _is_wide(first):
                 register, offset = second >> 12, (second & 0xFFF) * (1 if first & 0x80 else -1)
             else:
                 register, offset = first >> 8 & 7, 4 * (first & 0xFF)
-            yield _Loaded(at, register, self._number((at + 4 & ~3) + offset, 4))
+            loads.append(_Loaded(at, register, (at + 4 & ~3) + offset))
+        return loads
+
+    @functools.cached_property
+    def _constant_addresses(self) -> set[int]:
+        found = {load.value for load in self._literal_loads} | set(self._adr_targets())
+        for at, first, second in self._all(_WIDE_LITERAL_LOAD):
+            found.add((at + 4 & ~3) + 4 * (second & 0xFF) * (1 if first & 0x80 else -1))
+        return found
 
     def _moved_halves(self) -> Iterator[_Loaded]:
-        """Each movt, with each movw of its register that comes shortly before it."""
+        """Each movt, with the last few movw of its register."""
         lows: dict[int, list[_Loaded]] = defaultdict(list)
         for at, first, second in self._all(_MOVE_HALF):
             register, half = second >> 8 & 15, (first & 15) << 12 | _split_immediate(first, second)
             if not first & 0x80:
                 lows[register].append(_Loaded(at, register, half))
                 continue
-            earlier = lows[register][bisect.bisect(lows[register], at - _PAIR_REACH, key=lambda it: it.at) :]
+            earlier = (low for low in lows[register][-_MOST_HALVES:] if at - low.at <= _PAIR_REACH)
             yield from (_Loaded(at, register, half << 16 | low.value) for low in earlier)

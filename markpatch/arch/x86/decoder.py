@@ -15,6 +15,7 @@ RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 _FAR = re.compile(
     rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)(?=(....))", re.DOTALL
 )
+_ADD_TO_PC = re.compile(rb"\xe8....[\x58-\x5f]?(?:\x81[\xc0-\xc7]|\x05)(....)", re.DOTALL)  # call, any pop, add
 _LEA_FROM_RIP = re.compile(rb"[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL)
 
 
@@ -32,6 +33,7 @@ def _ending_in_distance(pattern: re.Pattern[bytes], block: Block) -> Iterator[Fa
 
 class _X86Decoder(Decoder):
     nearby = 130
+    scans_find_tables = True
 
     def lift(self, code: bytes, address: int) -> list[Instruction]:
         return lift(self, code, address)
@@ -50,12 +52,16 @@ class _X86Decoder(Decoder):
 
 
 class _WideDecoder(_X86Decoder):
-    scans_find_tables = True
-
     def table_bases(self, block: Block) -> Iterator[int]:
         return (lea.target for lea in _ending_in_distance(_LEA_FROM_RIP, block))
 
 
+class _NarrowDecoder(_X86Decoder):
+    def got_guesses(self, block: Block) -> Iterator[int]:
+        for match in _ADD_TO_PC.finditer(block.code):
+            yield block.start + match.start() + 5 + int.from_bytes(match[1], "little") & 0xFFFFFFFF
+
+
 WIDE = _WideDecoder(X86_64.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-NARROW = _X86Decoder(I386.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_32)
+NARROW = _NarrowDecoder(I386.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_32)
 DECODERS = [WIDE, NARROW]

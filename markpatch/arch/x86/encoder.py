@@ -65,7 +65,7 @@ class _X86Encoder(Encoder):
                 return candidate
         raise CannotEncodeError("its displacement cannot be found")
 
-    def entry_mode(self, window: Sequence[Instruction], checks_pads: bool) -> IsaName:
+    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         *others, call = window
         leaves_stack = all(
             i.transfer is Transfer.NEXT and "sp" not in i.operands and SP not in dict(i.sets) for i in others
@@ -73,13 +73,12 @@ class _X86Encoder(Encoder):
         has_jump_form = isinstance(call.target, int) or (_INDIRECT_CALL.match(call.code) and "sp" not in call.operands)
         if not has_jump_form or not leaves_stack:
             raise CannotEncodeError("moving it would change its return address")
-        return self.isa.name
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         if isinstance(call.target, int):
             return self.jump(at, call.target)
         form = _INDIRECT_CALL.match(call.code)
-        assert form is not None  # entry_mode saw to it
+        assert form is not None  # check_call_window saw to it
         code = bytearray(call.code)
         code[form.end() - 1] ^= 0x30  # the opcode's extension, from 2 to 4
         return self._rebased(self.decoder.lift(bytes(code), call.address)[0], at)
@@ -118,15 +117,24 @@ class _NarrowEncoder(_X86Encoder):
         return self.fixed("lea esp, [esp + 4]") if len(window) > 1 else b""
 
     def reveal_return_address(self, window: Sequence[Instruction], at: int) -> bytes:
-        """It changes the flags, as the call could."""
-        if len(window) == 1:
-            return b""
-        return _PUSH_PC + self.with_number("add dword ptr [esp], ", window[-1].end - at - len(_PUSH_PC))
+        return self._push_address(at, window[-1].end) if len(window) > 1 else b""
 
-    def with_number(self, start: str, number: int) -> bytes:
-        """The instruction that is spelled as `start` and then a 32-bit number."""
-        code = self.fixed(f"{start}0x10000000")[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little")
-        return self.reading_as(code, f"{start}{number & 0xFFFFFFFF:#x}")
+    def move(self, instruction: Instruction, at: int) -> bytes:
+        return (
+            self._push_address(at, instruction.end) if instruction.code == _PUSH_PC else super().move(instruction, at)
+        )
+
+    def _push_address(self, at: int, address: int) -> bytes:
+        """It changes no register or flag."""
+        distance = address - at - len(_PUSH_PC)
+        text = f"lea eax, [eax {'-' if distance < 0 else '+'} {abs(distance):#x}]".replace(" + 0x0]", "]")
+        adjust = self.with_number("lea eax, [eax + 0x10000000]", distance, text)
+        before, after = ("push eax", "mov eax, dword ptr [esp + 4]"), ("mov dword ptr [esp + 4], eax", "pop eax")
+        return b"".join([_PUSH_PC, *map(self.fixed, before), adjust, *map(self.fixed, after)])
+
+    def with_number(self, template: str, number: int, text: str) -> bytes:
+        """The instruction `text`, which is a fixed one with another number in its last four bytes."""
+        return self.reading_as(self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little"), text)
 
 
 WIDE, NARROW = _WideEncoder(decoder.WIDE), _NarrowEncoder(decoder.NARROW)

@@ -120,7 +120,8 @@ class _NarrowStubs(_X86Stubs):
 
     def _describe(self, at: int, description: int) -> bytes:
         """Its distance from the call's return address."""
-        return encoder.NARROW.with_number("mov eax, ", description - at - 10)
+        distance = description - at - 10 & 0xFFFFFFFF
+        return encoder.NARROW.with_number("mov eax, 0x10000000", distance, f"mov eax, {distance:#x}")
 
 
 STUBS = [_WideStubs(encoder.WIDE), _NarrowStubs(encoder.NARROW)]
