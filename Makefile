@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
 
-.PHONY: demo test lint dist bench fuzz clean
+.PHONY: demo test test-long lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -17,7 +17,11 @@ demo: $(VENV)/installed
 test: $(VENV)/developing
 	@sh tests/packages.sh
 	$(MAKE) lint
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m "not long"
+
+test-long: $(VENV)/developing
+	@sh tests/packages.sh
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m long
 
 lint: $(VENV)/developing
 	$(BIN)/ruff check .

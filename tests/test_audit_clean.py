@@ -6,10 +6,11 @@ import re
 import pytest
 from support import server
 from support.auditing import complaints, findings
-from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, fixture_build, matrix, run
+from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, fixture_build, long_if, matrix, run
 
 
-@pytest.mark.parametrize("name", matrix())
+# Where there are slots, all of a static libc is searched for loaders.
+@pytest.mark.parametrize("name", [long_if("static" in name and "-nop" not in name, name) for name in matrix()])
 def test_matrix(name, tmp_path):
     files = fixture_build(name, tmp_path)
     assert complaints(*files) == []

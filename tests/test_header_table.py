@@ -10,8 +10,6 @@ from test_extension import BUILDS, CALLER, MODES, extend, load, strip
 
 import markpatch
 
-# In these nothing but two notes lies before a table that the code refers to, and the other note is too short.
-TOO_TIGHT = {"aarch64-bfd-static"}
 
 
 def listed_notes(path):
@@ -39,9 +37,9 @@ def test_no_entry_is_lost_and_the_build_id_stays_in_the_first_page(name, tmp_pat
     extend(path, isa, 1)
     assert sorted(it.type for it in load(path).segments) == sorted([1, *(it.type for it in before)])
     assert mode == "static" or {note[:2] for note in listed_notes(path)} == notes
-    assert (build_id_offset(path) < 4096) == (name not in TOO_TIGHT)
+    assert build_id_offset(path) < 4096
     strip(path, "gnu", isa)
-    assert (build_id_offset(path) < 4096) == (name not in TOO_TIGHT)
+    assert build_id_offset(path) < 4096
 
 
 PROBED = """#include <stdio.h>
@@ -63,7 +61,7 @@ def test_a_core_dump_finds_the_build_id(name, stripping, tmp_path):
         main = "int work(int), getchar(void); int main(void) { return work(1) || getchar() > 0; }"
         program = build_text(tmp_path, main, path, name="main")
     build_id = re.search(r"Build ID: (\w+)", check("readelf", "-n", path))[1]
-    assert markpatch.enable(path, "app:ev", in_place=True).notices == ()
+    assert "build ID" not in "".join(markpatch.enable(path, "app:ev", in_place=True).notices)
     if stripping:
         strip(path, stripping)
     with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -97,3 +95,17 @@ def test_a_note_that_code_refers_to_stays_where_it_is(tmp_path):
     path = build_text(tmp_path, text, "-O2", *with_sdt(tmp_path))
     markpatch.enable(path, "app:ev", in_place=True)
     assert (run(path).stdout, run(path).stderr) == ("77", "app:ev: \n")
+
+
+@pytest.mark.parametrize("stripping", [None, "gnu"])
+@pytest.mark.parametrize("ld", ["bfd", "gold", "lld"])
+def test_patchelf_can_grow_the_table_again(ld, stripping, tmp_path):
+    need("patchelf")
+    path = build_text(tmp_path, PROBED, "-O2", "-Wl,--build-id", *MODES["shared"], *with_sdt(tmp_path), ld=ld)
+    program = build_text(tmp_path, "int work(int); int main(void) { return work(5); }", path, name="main")
+    build_id = re.search(r"Build ID: \w+", check("readelf", "-n", path))[0]
+    markpatch.enable(path, "app:ev", in_place=True)
+    if stripping:
+        strip(path, stripping)
+    check("patchelf", "--set-rpath", "/nowhere" * 500, path)
+    assert (run(program).stderr, build_id in check("readelf", "-n", path)) == ("app:ev: 5\n", True)

@@ -127,6 +127,8 @@ def test_an_entered_neighbour_in_a_stripped_thumb_file_does_not_move(way, tmp_pa
     status, _, err = cli("enable", program, "app:m", "--in-place")
     if way == "a label's distance":
         assert (status, "computes from a label" in err) == (2, True)
+    elif way == "adr":  # it could as well be a constant's address, so nothing from there on is certain
+        assert (status, "no room for a jump" in err) == (2, True)
     else:
         result = run(program, isa="thumb")
         assert (status, result.stdout, result.stderr) == (0, "8 8", "app:m: \n")

@@ -46,7 +46,8 @@ STEPPING = """
 import gdb
 seen = set()
 while (frame := gdb.newest_frame()).name() != "outer":
-    if not (name := frame.name() or "").startswith(("markpatch_", "inner", "leaf")):
+    name = frame.name() or ""  # a jump that is kept in padding has none
+    if name and not name.startswith(("markpatch_", "inner", "leaf")):
         gdb.execute("tbreak *%d" % returning, to_string=True)
         gdb.execute("continue", to_string=True)
         continue
@@ -104,6 +105,7 @@ def assert_all_reach_main(stacks):
         assert own in (["inner", "outer", "main"], ["leaf", "inner", "outer", "main"]), names
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("isa", "mode"), [*((isa, "-pie") for isa in ISAS), ("x86_64", "-static"), ("aarch64", "-static")]
 )

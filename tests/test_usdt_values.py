@@ -236,7 +236,7 @@ int main(int n, char **v) { tell(-n, -0x123456789LL * n, 0.25 * n, -!!v); }"""
 @both_compilers
 @each_isa
 def test_values_of_one_word_and_of_two(isa, cc, level, tmp_path):
-    program = probed(tmp_path, WIDE, level, isa=isa, cc=cc)
+    program = probed(tmp_path, WIDE, level, *["-fno-section-anchors"] * (cc == "gcc"), isa=isa, cc=cc)
     format = ": %lld %lld %g %u %s %llx"
     expected = f"-1 {-0x123456789 * 3} 0.5 {2**32 - 1} text {-0x123456789 * 2 % 2**64:x}"
     assert printed(program, f"app:ev={format}", isa=isa) == [": " + expected]

@@ -1,4 +1,4 @@
-/* The value of adjacent C string literals, from their spelling. markpatch/sites/spelling.py does the same. */
+/* The value of adjacent C string literals, from their spelling. markpatch/markers/spelling.py does the same. */
 #include <string.h>
 
 #include "registry.h"

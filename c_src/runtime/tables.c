@@ -1,4 +1,4 @@
-/* Finds a module's marker tables. markpatch/sites/bounds.py does the same.
+/* Finds a module's marker tables. markpatch/markers/bounds.py does the same.
  *
  * A note's offsets count from where it was linked, and tools such as patchelf move notes. So a note
  * is followed only if a table is where it points. If none is, the note's first address is searched for.

@@ -136,6 +136,11 @@ def matrix():
     return check("make", "-s", "--no-print-directory", "-C", FIXTURES, "matrix").split()
 
 
+def long_if(is_long, *values):
+    """A case of a parametrized test, which may be one for `make test-long`."""
+    return pytest.param(*values, marks=[pytest.mark.long] if is_long else [])
+
+
 def fixture_build(name, directory):
     """Copy one build of fixtures/Makefile to a directory. Returns its server and any library."""
     isa, cc, ld = name.split("-")[:3]

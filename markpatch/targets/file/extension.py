@@ -1,7 +1,6 @@
 """Adding code and data to a linked file, without changing any address in it (docs/segments.md).
 
-This is done by hand because LIEF's output does not meet the terms: of 78 files given a segment
-by LIEF 1.0.0, 49 ran, and static files crashed.
+This is done by hand because LIEF moves the code of most files, and breaks some: that page has the figures.
 """
 
 import functools

@@ -25,6 +25,7 @@ TABLE_TAGS = {
 }
 _KNOWN_OWNERS = (b"GNU", b"FDO", b"Go", b"", records.NOTE_OWNER)  # another's note could hold its own address
 _UNUSED_SYMBOLS = ("__abi_tag", "__markpatch1_", "$", ".L")
+_STT_SECTION = 3
 _OFFSET_COUNTS = {records.NOTE_MODULE: 3, records.NOTE_RUNTIME: 1}
 
 
@@ -88,8 +89,10 @@ def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
     is_note = section.type == headers.SHT_NOTE
     if not is_note and section.name != ".interp":
         return None
-    if any(it.name and not it.name.startswith(_UNUSED_SYMBOLS) for it in elf.symbols.in_section(index)):
-        return None  # code may refer to it
+    for symbol in elf.symbols.in_section(index):
+        is_inside = symbol.type != _STT_SECTION and 0 <= symbol.value - section.address <= section.size
+        if is_inside and not symbol.name.startswith(_UNUSED_SYMBOLS):
+            return None  # code may refer to it
     return _note_role(notes_in(elf, section.address, section.size)) if is_note else Role.LOADER_DATA
 
 

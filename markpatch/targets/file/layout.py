@@ -214,7 +214,7 @@ class FileLayout:
             self._replace_section(table, offset, headers.SHF_WRITE if load.flags & headers.PF_W else 0)
 
     def _replace_section(self, table: DynamicTable, offset: int, flags: int) -> None:
-        """Tools find these tables by name or type, so the new section takes both from the old."""
+        """The new section takes its name and its type from the old."""
         sections, word = self._sections, self._elf.word
         name, linked, entry_sizes = DYNAMIC_TABLES[table.type]
         loaded = [(index, section) for index, section in enumerate(sections) if section.flags & headers.SHF_ALLOC]
@@ -223,12 +223,7 @@ class FileLayout:
             is_copied = table.kept or table.type == headers.SHT_DYNAMIC or not old.size
             if is_copied and (old.type, old.address) == (table.type, table.earlier):
                 info = old.info if table.type == headers.SHT_DYNSYM else 0
-                sections[index] = old._replace(
-                    name=RETIRED_PREFIX + old.name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0
-                )
-                sections[:] = [
-                    it._replace(link=len(sections)) if it.type and it.link == index else it for it in sections
-                ]
+                self._retire(index, len(sections))
         place = table.address, offset, table.size
         sections.append(
             Section(0, table.type, headers.SHF_ALLOC | flags, *place, link, info, word, entry_sizes[word], name)
@@ -282,12 +277,33 @@ class FileLayout:
                 self._sections[index] = section._replace(offset=offset, size=size)
 
     def _follow_moves(self) -> None:
-        """Point the sections at what has made way for the program header table."""
-        for index, section in enumerate(self._sections):
+        """Point the sections at what has made way for the program header table.
+
+        patchelf takes the first sections to be in order of address, and overwrites any that it so misses.
+        So one that leaves the front gets a new header at the end, and its old one stays there, empty.
+        """
+        sections, header = self._sections, self._elf.header
+        free = header.phoff + len(self._segments) * header.phentsize  # the offset after what is in place so far
+        for index, section in list(enumerate(sections)):
             address = self._vacancy.moved(section.address)
-            if section.flags & headers.SHF_ALLOC and section.size and address != section.address:
-                load = self._load_at(address)
-                self._sections[index] = section._replace(address=address, offset=load.offset + address - load.address)
+            if not section.flags & headers.SHF_ALLOC or not section.size or address == section.address:
+                continue
+            load = self._load_at(address)
+            moved = sections[index]._replace(address=address, offset=load.offset + address - load.address)
+            if load == self._load_at(section.address):
+                sections[index], free = moved, moved.offset + moved.size
+                continue
+            sections.append(moved)
+            self._retire(index, len(sections) - 1)
+            at = section.address + free - section.offset
+            sections[index] = sections[index]._replace(address=at, offset=free, size=0, align=1)
+
+    def _retire(self, index: int, successor: int) -> None:
+        """Tools find a section by its name or its type, so it loses both. Links to it go to its successor."""
+        sections, old = self._sections, self._sections[index]
+        name = RETIRED_PREFIX + old.name.removeprefix(RETIRED_PREFIX)
+        sections[index] = old._replace(name=name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0)
+        sections[:] = [it._replace(link=successor) if it.type and it.link == index else it for it in sections]
 
     def _unlink_symbol_table(self) -> None:
         """GNU ld links a static file's .rela.plt to .symtab, which it does not use; llvm-strip rejects that."""

@@ -83,21 +83,19 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
         is_unwinding = before.name in (FRAMES_SECTION, TABLE_SECTION)
         if is_unwinding and old.added_header and before.address > old.added_header.segment.address:
             continue  # an earlier copy, which is written again
-        may_retire = is_unwinding or before.type in DYNAMIC_TABLES
-        names = before.name, RETIRED_PREFIX + before.name if may_retire else before.name
-        has_moved = before.address != after.address
         may_move = before.type in (headers.SHT_NOTE, *TABLE_TAGS) or before.name == ".interp"
+        may_retire = is_unwinding or may_move or before.type in DYNAMIC_TABLES
+        names = before.name, RETIRED_PREFIX + before.name if may_retire else before.name
+        has_moved = before.address != after.address or (before.size and not after.size)
         if after.name not in names or before.flags != after.flags or (has_moved and not may_move):
             yield f"section {before.name} has moved"
         is_debug = before.name.startswith((".debug", ".zdebug", ".gnu_debug"))
         is_loaded_note = before.type == headers.SHT_NOTE and before.flags & headers.SHF_ALLOC
         holds_offsets = before.name == ".note.markpatch"
-        if (
-            (is_debug or is_loaded_note or has_moved)
-            and not holds_offsets
-            and old.contents(before) != new.contents(after)
-        ):
-            yield f"section {before.name} has changed"
+        if (is_debug or is_loaded_note or has_moved) and not holds_offsets:
+            heirs = [after] if after.size else [it for it in new.sections if it.name in names]
+            if old.contents(before) not in map(new.contents, heirs):
+                yield f"section {before.name} has changed"
     for section in new.sections[len(old.sections) :]:
         if section.flags & headers.SHF_ALLOC and new.offset_of(section.address, section.size) != section.offset:
             yield f"section {section.name} is not where its segment loads it from"
