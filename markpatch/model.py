@@ -67,6 +67,8 @@ class Register:
 
 @dataclass(frozen=True, slots=True)
 class Immediate:
+    """A constant."""
+
     value: int
 
 
@@ -170,11 +172,13 @@ class Marker:
 
     @property
     def state(self) -> State | None:
+        """That of its sites, or "mixed" if they differ."""
         states = {site.state for site in self.sites}
         return states.pop() if len(states) == 1 else "mixed"
 
     @property
     def format(self) -> str | None:
+        """That of the first site that has one."""
         return next((site.format for site in self.sites if site.format is not None), None)
 
 
@@ -207,6 +211,7 @@ class Change:
 
     @property
     def breaking(self) -> bool:
+        """Whether a user of the old release's markers may be affected."""
         return self.change != "added"
 
 

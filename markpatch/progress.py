@@ -12,10 +12,12 @@ _terminal: list[TextIO] = []
 
 
 def show_on(stream: TextIO) -> None:
+    """Show progress on this stream from now on, if it is a terminal."""
     _terminal[:] = [stream] if stream.isatty() else []
 
 
 def tracked(items: Collection[T], doing: str) -> Iterator[T]:
+    """The same items, with a count on the terminal once they have taken a while."""
     due, shown = time.monotonic() + QUIET_SECONDS, False
     try:
         for done, item in enumerate(items):

@@ -11,7 +11,6 @@ from test_extension import BUILDS, CALLER, MODES, extend, load, strip
 import markpatch
 
 
-
 def listed_notes(path):
     """The owner, the type and the address of each note that a PT_NOTE covers, as LIEF finds those."""
     found, binary = [], lief.ELF.parse(str(path))

@@ -53,6 +53,7 @@ def run(
 
 
 def cannot_start(launch: Launch, error: OSError) -> BadFileError:
+    """The error for a command that the kernel would not run."""
     return BadFileError(f"{launch.executable}: cannot be run: {error.strerror}")
 
 

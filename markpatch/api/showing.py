@@ -20,6 +20,8 @@ _SITE_LINES, _PATH_LINES = 6, 16
 
 @dataclass(frozen=True, slots=True)
 class SlotView:
+    """A pointer of a marker, and what it holds in words."""
+
     role: str
     address: int
     value: str
@@ -27,6 +29,8 @@ class SlotView:
 
 @dataclass(frozen=True, slots=True)
 class CodeLine:
+    """An instruction, with a note if it is a site or a site's target."""
+
     address: int
     code: bytes
     text: str
@@ -35,6 +39,8 @@ class CodeLine:
 
 @dataclass(frozen=True, slots=True)
 class SiteView:
+    """A site with its slots and its code."""
+
     site: Site
     slots: tuple[SlotView, ...]
     code: tuple[tuple[CodeLine, ...], ...]  # runs of instructions: the site, then the paths it leads to
@@ -42,6 +48,8 @@ class SiteView:
 
 @dataclass(frozen=True, slots=True)
 class MarkerView:
+    """All that `show` prints of one marker."""
+
     path: str
     marker: Marker
     probes: tuple[SlotView, ...]

@@ -83,9 +83,8 @@ class Decoder(abc.ABC):
 
     def disassemble_one(self, code: bytes, address: int) -> Disassembled | None:
         """The first instruction, which must not open a conditional block."""
-        for row in self._engine.disasm_lite(code, address, 1) if code else ():
-            return Disassembled(*row)
-        return None
+        row = next(self._engine.disasm_lite(code, address, 1), None) if code else None
+        return Disassembled(*row) if row else None
 
     @abc.abstractmethod
     def lift(self, code: bytes, address: int) -> list[Instruction]:

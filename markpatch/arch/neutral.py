@@ -17,6 +17,8 @@ class Op:
 
 @dataclass(slots=True)
 class Load:
+    """The value at an address."""
+
     address: "Expr"
     size: int
     signed: bool = False
@@ -27,6 +29,8 @@ Expr = int | str | Op | Load  # an int is a constant, and a str a register
 
 @dataclass(slots=True)
 class Store:
+    """A write to memory."""
+
     address: Expr
     size: int
     value: Expr
@@ -38,6 +42,8 @@ SP, FLAGS, BOUND = "sp", "flags", "bound"
 
 
 class Transfer(enum.Enum):
+    """Where control goes after an instruction."""
+
     NEXT = enum.auto()
     JUMP = enum.auto()
     CALL = enum.auto()
@@ -46,6 +52,8 @@ class Transfer(enum.Enum):
 
 
 class Trait(enum.IntFlag):
+    """What else an instruction does that matters to the checks or to moving it."""
+
     NONE = 0
     ORDERS_LOADS = enum.auto()  # a barrier between earlier and later loads, as other cores see them
     ORDERS_STORES = enum.auto()
@@ -67,6 +75,8 @@ class Trait(enum.IntFlag):
 
 @dataclass(slots=True)
 class Instruction:
+    """One instruction, as its effects on registers, memory and control."""
+
     isa: IsaName
     address: int
     code: bytes
@@ -84,6 +94,7 @@ class Instruction:
 
     @property
     def end(self) -> int:
+        """The address after it."""
         return self.address + len(self.code)
 
     @property
@@ -93,24 +104,29 @@ class Instruction:
 
     @property
     def text(self) -> str:
+        """As `show` prints it."""
         return self.shown or f"{self.mnemonic} {self.operands}".rstrip()
 
 
 def add(left: Expr, right: Expr) -> Expr:
+    """A sum, folded if it can be."""
     if isinstance(left, int) and isinstance(right, int):
         return left + right
     return left if right == 0 else right if left == 0 else Op("add", (left, right))
 
 
 def shift(value: Expr, bits: int) -> Expr:
+    """A shift to the left."""
     return Op("shl", (value, bits)) if bits else value
 
 
 def extend(value: Expr, bits: int, signed: bool = False) -> Expr:
+    """The low bits of a value, widened again."""
     return Op("extend", (value, bits, int(signed)))
 
 
 def mix(*arguments: Expr) -> Expr:
+    """A value that depends on these in some way."""
     return Op("mix", arguments)
 
 
@@ -118,7 +134,7 @@ def split_operands(text: str) -> list[str]:
     """Split at the commas that are outside brackets and braces."""
     parts: list[str] = []
     depth = 0
-    for piece in text.split(", ") if text else ():
+    for piece in filter(None, text.split(", ")):
         if depth:
             parts[-1] += ", " + piece
         else:
@@ -128,6 +144,7 @@ def split_operands(text: str) -> list[str]:
 
 
 def number(text: str) -> int | None:
+    """The value of an operand that is a constant."""
     try:
         return int(text.removeprefix("#"), 0)
     except ValueError:

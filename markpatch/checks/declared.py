@@ -15,6 +15,7 @@ from markpatch.model import Marker, Site, Slots
 def declared_findings(
     elf: ElfFile, table: MarkerTable, notes: UsdtNotes, markers: Sequence[Marker]
 ) -> Iterator[Finding]:
+    """The findings of every rule in this module."""
     report = Reporter(elf)
     described = {marker.name for marker in table.markers}
     probed = {site.address for marker in markers if marker.layout == "usdt" for site in marker.sites}
@@ -33,17 +34,20 @@ def declared_findings(
 
 
 def slots_missing(report: Reporter, marker: Marker) -> Iterator[Finding]:
+    """Sites of the 2006 convention that lack a pointer they need."""
     for site in marker.sites:
         if not isinstance(site.switch, Slots):
             lacks = ["_jump_over"] if marker.call_slots else ["slots"]
         else:
-            lacks = ["_jump_call"] * (site.switch.jump_call is None) + ["_call"] * (not marker.call_slots)
+            has = {"_jump_call": site.switch.jump_call is not None, "_call": bool(marker.call_slots)}
+            lacks = [slot for slot, is_there in has.items() if not is_there]
         if lacks:
             message = f"'{marker.name}' has no {' and no '.join(lacks)}; the compiler or linker may have removed them"
             yield report("slots-missing", marker.name, site, message)
 
 
 def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Finding]:
+    """Sites whose bytes or slots are in no known state."""
     for site in marker.sites:
         if site.damage:
             at = site.image_address or site.address
@@ -54,6 +58,7 @@ def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Fin
 
 
 def lost_records(report: Reporter, table: MarkerTable, notes: UsdtNotes) -> Iterator[Finding]:
+    """Records and notes that lead to no site."""
     for name, address in [(name, record.code) for name, record in table.discarded] + notes.discarded:
         yield report(
             "site-corrupt",
@@ -73,16 +78,19 @@ def lost_records(report: Reporter, table: MarkerTable, notes: UsdtNotes) -> Iter
 
 
 def left_enabled(report: Reporter, marker: Marker) -> Iterator[Finding]:
+    """One finding if the marker is on in the file."""
     for site in [site for site in marker.sites if site.state in ("call", "inline")][:1]:
         yield report("left-enabled", marker.name, site, f"'{marker.name}' is switched on in the file ({marker.state})")
 
 
 def label_unbound(report: Reporter, marker: Marker, probed: set[int]) -> Iterator[Finding]:
+    """One finding if a site's values are described nowhere."""
     for site in [site for site in marker.sites if not site.has_operands and site.address not in probed][:1]:
         yield report("label-unbound", marker.name, site, f"nothing ties the values of '{marker.name}' to its label")
 
 
 def format_conflict(report: Reporter, markers: Sequence[Marker]) -> Iterator[Finding]:
+    """Uses of one name with different formats."""
     uses: dict[str, dict[str, Site]] = defaultdict(dict)
     for marker in markers:
         for site in marker.sites:

@@ -22,6 +22,7 @@ def audit_document(findings: Iterable[Finding]) -> dict[str, Any]:
 
 
 def sarif_document(findings: Iterable[Finding], version: str) -> dict[str, Any]:
+    """The findings as SARIF 2.1.0. `version` is markpatch's."""
     rules = [
         {
             "id": name,

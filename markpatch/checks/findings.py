@@ -13,6 +13,8 @@ Severity = Literal["error", "warning", "note"]
 
 
 class Rule(NamedTuple):
+    """What a rule's findings say, unless one says otherwise."""
+
     severity: Severity
     summary: str
     consequence: str
@@ -127,12 +129,16 @@ class Repair(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
+    """An instruction that a finding is about."""
+
     address: int
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that the audit has to say of a file."""
+
     rule: str
     severity: Severity
     path: str
@@ -191,4 +197,5 @@ class Reporter:
         )
 
     def undecided(self, check: str, marker: str | None, where: Site | int | None, why: str) -> Finding:
+        """A note that a check could not be made."""
         return self("undecided", marker, where, f"{check} could not be checked: {why}")

@@ -13,6 +13,8 @@ Accesses = Literal["loads", "stores"]
 
 
 class Verdict(enum.IntEnum):
+    """Whether every path between two accesses orders them. A larger one is worse."""
+
     ORDERED = 0
     UNSURE = 1  # the only paths with no barrier go through code that was not seen
     UNORDERED = 2
@@ -28,6 +30,8 @@ class _Seen(enum.Enum):
 
 @dataclass
 class Earlier:
+    """What a walk back from an access has found."""
+
     verdicts: dict[Node, Verdict] = field(default_factory=dict)  # for each first access that can come before
     from_entry: Verdict | None = None  # for the paths with no first access, if there are any
 

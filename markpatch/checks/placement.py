@@ -29,6 +29,7 @@ def slot_memory(knowledge: Knowledge, marker: Marker) -> Iterator[Finding]:
 
 
 def dispatch_folded(it: SiteInCode) -> Iterator[Finding]:
+    """A finding if no jump of the function goes through the site's slot."""
     if it.over is None or it.dispatches:
         return
     graph = it.graph
@@ -68,6 +69,7 @@ def call_folded(it: SiteInCode) -> Iterator[Finding]:
 
 
 def dispatch_hoisted(it: SiteInCode) -> Iterator[Finding]:
+    """A finding if the site's jump can run again without loading its slot again."""
     if it.over is None:
         return
     loads = set(it.graph.loads.get(it.over, ()))

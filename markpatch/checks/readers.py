@@ -14,8 +14,10 @@ _STALE_DATA = "The probe can run before the data that its loader prepared is vis
 
 def reader_unordered(it: SiteInCode) -> Iterator[Finding]:
     """Judges all of the marker's sites in this function at once."""
+    if not it.site.switch or ISAS[it.site.isa].keeps_order:
+        return
     graph = it.graph
-    for slot in it.probe_slots if it.site.switch and not ISAS[it.site.isa].keeps_order else ():
+    for slot in it.probe_slots:
         calls = graph.transfers.get(slot, [])
         called = {read.at for call in calls for read in contents(graph.facts[call].target) if read.slot == slot}
         certain = {load for load in graph.loads[slot] if any(access.is_certain for access in graph.facts[load].loads)}

@@ -25,6 +25,7 @@ from markpatch.model import Marker
 
 
 def audit_file(elf: ElfFile) -> list[Finding]:
+    """The findings of every rule, in order. Source lines are only those that the table gives."""
     if elf.is_debug_file:
         return [Reporter(elf).undecided("the file", None, None, DEBUG_FILE)]
     table, notes = read_table(elf), read_usdt(elf)

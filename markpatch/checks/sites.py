@@ -22,6 +22,8 @@ _NEAR = 48  # instructions
 
 @dataclass
 class SiteInCode:
+    """A site together with the graph of its function."""
+
     knowledge: Knowledge
     report: Reporter
     marker: Marker
@@ -30,10 +32,12 @@ class SiteInCode:
 
     @property
     def name(self) -> str:
+        """The marker's."""
         return self.marker.name
 
     @functools.cached_property
     def over(self) -> Slot | None:
+        """The slot that the site jumps through, if it has one."""
         switch = self.site.switch
         return self.knowledge.slots[switch.jump_over] if isinstance(switch, Slots) else None
 
@@ -69,6 +73,7 @@ class SiteInCode:
         return [slot for slot in slots if self.graph.loads.get(slot)]
 
     def code(self, nodes: Iterable[Node]) -> list[Instruction]:
+        """The instructions of some nodes."""
         return [self.graph.instructions[node] for node in nodes]
 
 
@@ -95,8 +100,10 @@ def sites_in_code(knowledge: Knowledge, markers: Iterable[Marker]) -> Iterator[S
 
 def _outlined(it: SiteInCode) -> Iterator[int]:
     """The functions that the compiler may have made of a table marker's call path."""
+    if not it.marker.controls:
+        return
     graph = it.graph
-    for start in graph.nodes_at.get(it.site.call_path or 0, []) if it.marker.controls else ():
+    for start in graph.nodes_at.get(it.site.call_path or 0, []):
         near = [start, *itertools.islice(graph.reach(start, lambda node: graph.facts[node].opaque), _NEAR)]
         if not any(access.slot.marker == it.name for node in near for access in graph.facts[node].loads):
             targets = (graph.instructions[node].target for node in near if graph.facts[node].opaque)

@@ -32,6 +32,7 @@ class _SlotWrite(NamedTuple):
 
 
 def writer_findings(knowledge: Knowledge, innocent: Collection[Routine]) -> Iterator[Finding]:
+    """The findings of all code that stores to slots. `innocent` functions are known to have none."""
     report = Reporter(knowledge.elf)
     loaders = find_loaders(knowledge, innocent)
     judges: dict[str, list[_Judge]] = defaultdict(list)

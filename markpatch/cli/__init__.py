@@ -98,6 +98,7 @@ def _lacks_memory(error: Exception) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb, and return the exit status."""
     prepare_streams()
     try:
         try:

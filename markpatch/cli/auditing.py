@@ -10,6 +10,7 @@ _STYLES = {"error": "red", "warning": "magenta", "note": "cyan"}
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser("audit", help="check the markers' placement and memory barriers")
     parser.add_argument("files", nargs="+", metavar="FILE")
     form = parser.add_mutually_exclusive_group()
@@ -18,10 +19,10 @@ def register(verbs: Verbs) -> None:
     parser.add_argument(
         "--ignore", action="append", default=[], metavar="RULE", help="leave out a rule; may be repeated"
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     ignored = [rule for given in arguments.ignore for rule in given.split(",")]
     findings = markpatch.audit(*arguments.files, ignore=ignored)
     counts = Counter(finding.severity for finding in findings)

@@ -7,14 +7,15 @@ from markpatch.cli.terminal import Verbs, counted, print_json, say, styled
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser("diff", help="compare the markers of two releases")
     parser.add_argument("old", metavar="OLD", help="a binary, or a manifest saved from `list --json`")
     parser.add_argument("new", metavar="NEW", help="the same, for the later release")
     parser.add_argument("--json", action="store_true", help="print the changes as JSON")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     changes = markpatch.diff(arguments.old, arguments.new)
     breaking = sum(change.breaking for change in changes)
     if arguments.json:

@@ -11,6 +11,7 @@ _MOST_BYTES = 16
 
 
 def add_destination(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Add -o, --in-place and --dry-run."""
     group = parser.add_mutually_exclusive_group(required=required)
     group.add_argument("-o", "--output", metavar="OUT", help="write the result to OUT")
     group.add_argument("--in-place", action="store_true", help="replace the file")
@@ -18,10 +19,12 @@ def add_destination(parser: argparse.ArgumentParser, required: bool = True) -> N
 
 
 def destination(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those options, as the API's keyword arguments."""
     return {"output": arguments.output, "in_place": arguments.in_place, "dry_run": arguments.dry_run}
 
 
 def print_edits(edits: Iterable[Edit]) -> None:
+    """Show the bytes of each edit before and after, with their meaning."""
     for edit in edits:
         places = [
             f"{name} {at:#x}"

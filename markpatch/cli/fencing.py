@@ -8,6 +8,7 @@ from markpatch.cli.terminal import Verbs, counted, say, say_all
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser("fence", help="insert the memory barriers that the audit finds missing")
     parser.add_argument("file", metavar="FILE")
     add_destination(parser)
@@ -19,14 +20,15 @@ def register(verbs: Verbs) -> None:
         metavar="ADDRESS",
         help="insert a full barrier before this instruction instead (0x for hexadecimal); may be repeated",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)
 
 
 def address(text: str) -> int:
+    """A number in any base. argparse puts this function's name in its message."""
     return int(text, 0)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     outcome = markpatch.fence(arguments.file, before=arguments.before, **destination(arguments))
     if not outcome.edits:
         say(f"{arguments.file}: no barrier is missing")

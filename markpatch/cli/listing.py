@@ -12,14 +12,15 @@ _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRES
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser("list", help="list the markers of files or of a process")
     parser.add_argument("files", nargs="*", metavar="FILE", help="an executable, library, object file or archive")
     add_pid(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON manifest")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     if bool(arguments.files) == (arguments.pid is not None):
         raise markpatch.MarkpatchError("list: give either files or --pid")
     if arguments.files:

@@ -7,6 +7,7 @@ from markpatch.cli.terminal import Verbs, say, say_all
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     load = verbs.add_parser("load", help="load a probe library into a running process")
     unload = verbs.add_parser("unload", help="detach a probe library's probes, and unload it")
     for parser in (load, unload):

@@ -12,6 +12,7 @@ from markpatch.live.signals import ignored_by_caller, restore_signals
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser(
         "run",
         help="start a program with markers on and probe libraries loaded",

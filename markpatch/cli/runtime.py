@@ -7,12 +7,13 @@ from markpatch.cli.terminal import Verbs
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser("runtime", help="build libmarkpatch, which attaches probes in a running program")
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="where the libraries and headers go")
     parser.add_argument("--cc", metavar="'COMPILER FLAGS'", help="the C compiler; by default $CC, or cc")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     print(markpatch.build_runtime(arguments.output, arguments.cc))
     return 0

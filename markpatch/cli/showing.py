@@ -10,13 +10,14 @@ from markpatch.model import Usdt, size_text
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser("show", help="show a marker's slots and code")
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("patterns", nargs="+", metavar="PATTERN", help="a marker's name, or a shell pattern")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     for index, view in enumerate(markpatch.show(arguments.file, *arguments.patterns)):
         marker = view.marker
         facts = f"{marker.layout} layout, {marker.state or 'damaged'}, {counted(len(marker.sites), 'site')}"

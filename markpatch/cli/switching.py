@@ -9,6 +9,7 @@ from markpatch.cli.terminal import Verbs, add_pid, counted, say, say_all
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     on = verbs.add_parser("enable", help="switch markers on")
     off = verbs.add_parser("disable", help="switch markers off")
     for parser in (on, off):

@@ -20,6 +20,7 @@ _STYLES = {"bold": "1", "red": "1;31", "green": "32", "magenta": "1;35", "cyan":
 
 
 def add_pid(parser: argparse.ArgumentParser) -> None:
+    """Add --pid."""
     parser.add_argument("--pid", type=int, metavar="PID", help="act on this running process, not on a file")
 
 
@@ -32,11 +33,13 @@ def say(message: str) -> None:
 
 
 def say_all(messages: Iterable[str]) -> None:
+    """As `say`, for each."""
     for message in messages:
         say(message)
 
 
 def styled(text: str, style: str | None = None) -> str:
+    """Text that is safe to print, and coloured if a terminal wants that."""
     text = printable(text)
     if style and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
@@ -44,6 +47,7 @@ def styled(text: str, style: str | None = None) -> str:
 
 
 def print_json(document: object) -> None:
+    """Print a document, indented."""
     print(json.dumps(document, indent=2))
 
 
@@ -56,12 +60,15 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[str]], widest: i
 
 
 def quoted(text: str | None) -> str:
+    """In double quotes, or a dash for None."""
     return "-" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def location(site: Site) -> str:
+    """FILE:LINE, as far as that is known."""
     return f"{site.file}:{site.line}" if site.file and site.line else site.file or "-"
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as `1 edit` or `2 edits`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -22,6 +22,7 @@ _GRACE = 2  # seconds for a command to act on the Ctrl-C that it got with us
 
 
 def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
     parser = verbs.add_parser(
         "trace",
         help="show a program's markers as they are hit",

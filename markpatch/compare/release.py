@@ -25,6 +25,7 @@ class SiteFacts:
 
     @property
     def written_in(self) -> str | None:
+        """The function whose source has the marker, before any inlining."""
         return self.inlined_from[0] if self.inlined_from else self.function
 
 

@@ -1,7 +1,7 @@
 """Which functions were inlined at an address, from DWARF. Only the units asked about are decoded."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from markpatch.dwarf.lines import LineTable, address_ranges
 from markpatch.names import bare_name, function_name
@@ -11,7 +11,11 @@ _TYPES = ("DW_TAG_class_type", "DW_TAG_structure_type", "DW_TAG_union_type")
 _SCOPES = (*_FUNCTIONS, *_TYPES, "DW_TAG_namespace", "DW_TAG_lexical_block")
 _MOST_LINKS = 16
 
-_Span = tuple[int, int, Any]  # start, end, the function's entry
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    entry: Any  # of the function
 
 
 class InlineTable:
@@ -43,7 +47,7 @@ def _spans(scope: Any) -> Iterator[_Span]:
             ranges = list(address_ranges(entry))
             if ranges and not ranges[0][0]:  # the linker discarded it
                 continue
-            yield from ((start, end, entry) for start, end in ranges)
+            yield from (_Span(start, end, entry) for start, end in ranges)
         if entry.tag in _SCOPES and entry.has_children:
             yield from _spans(entry)
 

@@ -83,13 +83,16 @@ class ElfFile(Image):
             )
 
     def bytes_at(self, offset: int, size: int, what: str = "a table") -> bytes:
+        """Exactly these bytes of the file. `what` names them in the error."""
         self._check_range(offset, size, what)
         return self.data[offset : offset + size]
 
     def contents(self, section: Section) -> bytes:
+        """A section's bytes; none if the file stores none."""
         return b"" if section.type == headers.SHT_NOBITS else self.bytes_at(section.offset, section.size)
 
     def section_named(self, name: str) -> Section | None:
+        """The first of this name."""
         return next((section for section in self.sections if section.name == name), None)
 
     def contents_named(self, name: str) -> bytes:
@@ -109,12 +112,14 @@ class ElfFile(Image):
         return self.data[offset : offset + size]
 
     def word_at(self, address: int) -> int:
+        """The word that the file has at an address, before relocation."""
         if not self.holds(address) and self.segment_at(address):
             return 0  # .bss
         return int.from_bytes(self.read(address, self.word), "little")
 
     @property
     def is_position_independent(self) -> bool:
+        """Whether it is a library or a PIE."""
         return self.header.type == headers.ET_DYN
 
     @property
@@ -132,6 +137,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def dynamic(self) -> dict[int, int]:
+        """The last value of each tag of the dynamic section."""
         return dict(read_dynamic(self))
 
     @functools.cached_property
@@ -141,6 +147,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def soname(self) -> str | None:
+        """The name by which other files ask for it."""
         return next(iter(self._dynamic_strings(DT_SONAME)), None)
 
     def _dynamic_strings(self, wanted: int) -> list[str]:
@@ -155,9 +162,11 @@ class ElfFile(Image):
 
     @functools.cached_property
     def relocations(self) -> DynamicRelocations:
+        """Those that are applied as it is loaded."""
         return DynamicRelocations(self, self.dynamic)
 
     def is_relocated(self, address: int) -> bool:
+        """Whether loading changes the word at an address."""
         return self.relocations.at(address) is not None or address in self.relocations.packed()
 
     def pointer(self, address: int) -> Pointer:
@@ -165,6 +174,7 @@ class ElfFile(Image):
         return self.word_at(address) if relocation is None else self.resolve(relocation)
 
     def resolve(self, relocation: Relocation) -> Pointer:
+        """What a relocation makes its word point to."""
         kinds = self.architecture.relocations
         addend = self.word_at(relocation.address) if relocation.addend is None else relocation.addend
         if relocation.type == kinds.relative:
@@ -184,6 +194,7 @@ class ElfFile(Image):
         return self.pointer(address)
 
     def dynamic_symbol(self, index: int) -> Symbol:
+        """One by its index, or BadFileError."""
         try:
             return self.dynamic_symbols[index]
         except IndexError:
@@ -202,6 +213,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def dynamic_symbols(self) -> SymbolTable:
+        """From their section, or else through the dynamic section."""
         if table := self._symbol_section(headers.SHT_DYNSYM):
             return table
         tags = self.dynamic
@@ -238,6 +250,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def code_ranges(self) -> list[tuple[int, int]]:
+        """The start and the end of each executable section, or without sections of each such segment."""
         if not self.sections:
             return [(s.address, s.address + s.file_size) for s in self.loads if s.flags & headers.PF_X]
         return sorted(

@@ -30,6 +30,8 @@ _OTHER_MACHINES = {8: "MIPS", 20: "PowerPC", 21: "PowerPC64", 22: "s390", 243: "
 
 
 class Header(NamedTuple):
+    """An ElfN_Ehdr."""
+
     ident: bytes
     type: int
     machine: int
@@ -54,6 +56,8 @@ class Header(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """An ElfN_Phdr."""
+
     type: int
     flags: int
     offset: int
@@ -69,6 +73,8 @@ class Segment(NamedTuple):
 
 
 class Section(NamedTuple):
+    """An ElfN_Shdr, and its name."""
+
     name_offset: int
     type: int
     flags: int
@@ -113,6 +119,7 @@ def read_header(path: str, start: bytes) -> Header:
 
 
 def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
+    """The program headers."""
     word = header.architecture.word
     layout = SEGMENT[word]
     if not header.phnum:
@@ -128,11 +135,13 @@ def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
 
 
 def pack_segment(segment: Segment, word: int) -> bytes:
+    """A program header's bytes."""
     fields = segment if word == 8 else (segment.type, *segment[2:7], segment.flags, segment.align)
     return SEGMENT[word].pack(*fields)
 
 
 def read_sections(path: str, header: Header, read: FileReader) -> list[Section]:
+    """The section headers, with their names; none if the file has none."""
     layout = SECTION[header.architecture.word]
     if not header.shoff:
         return []
@@ -166,6 +175,7 @@ class TextBudget:
         self._error = f"{path}: corrupt: {what} are over the limit of 16 times the bytes that hold them"
 
     def spend(self, size: int) -> None:
+        """Raises BadFileError once the budget is used up."""
         self._left -= size
         if self._left < 0:
             raise BadFileError(self._error)

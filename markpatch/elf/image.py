@@ -17,6 +17,8 @@ NT_GNU_PROPERTY = 5
 
 
 class Note(NamedTuple):
+    """An ELF note."""
+
     owner: bytes
     type: int
     contents: bytes
@@ -77,13 +79,16 @@ class Image(abc.ABC):
 
     @property
     def word(self) -> int:
+        """The size of a pointer."""
         return self.architecture.word
 
     @functools.cached_property
     def loads(self) -> list[Segment]:
+        """The PT_LOAD segments."""
         return [segment for segment in self.segments if segment.type == PT_LOAD]
 
     def segment_at(self, address: int) -> Segment | None:
+        """The loaded segment that an address is in."""
         for segment in self.loads:
             if 0 <= address - segment.address < segment.size:
                 return segment
@@ -99,6 +104,7 @@ class Image(abc.ABC):
         )
 
     def is_code(self, address: int, size: int = 1) -> bool:
+        """Whether these bytes can be instructions."""
         return self.holds(address, size, PF_X)
 
     def read_up_to(self, address: int, size: int) -> bytes:
@@ -108,6 +114,7 @@ class Image(abc.ABC):
         return self.read(address, min(size, available)) if available > 0 else b""
 
     def string(self, address: int) -> bytes:
+        """The bytes up to the next zero, or BadFileError."""
         for size in (128, LONGEST_STRING):
             text, terminator, _ = self.read_up_to(address, size).partition(b"\0")
             if terminator:
@@ -184,4 +191,5 @@ class Image(abc.ABC):
         return pointer & ~self.architecture.mode_mask
 
     def corrupt(self, why: str) -> BadFileError:
+        """The error to raise for a damaged image."""
         return BadFileError(f"{self.path}: corrupt: {why}")

@@ -14,6 +14,7 @@ _INDEXES = (b"/", b"/SYM64/", b"__.SYMDEF", b"__.SYMDEF SORTED")
 
 
 def open_all(path: str) -> Iterator[ElfFile]:
+    """The file itself, or each ELF member of an archive."""
     data, _ = map_file(path)
     if data[:8] not in (_ARCHIVE, _THIN_ARCHIVE):
         yield _parse(path, data)

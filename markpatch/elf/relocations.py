@@ -16,6 +16,8 @@ _DT_ANDROID_PACKED = (0x6000000F, 0x60000011)
 
 
 class Relocation(NamedTuple):
+    """An entry of a REL or a RELA table."""
+
     address: int
     type: int
     symbol: int
@@ -24,6 +26,7 @@ class Relocation(NamedTuple):
 
 
 def word_code(word: int) -> str:
+    """The `struct` code of an unsigned word."""
     return "Q" if word == 8 else "I"
 
 
@@ -33,6 +36,7 @@ def split_info(word: int, info: int) -> tuple[int, int]:
 
 
 def join_info(word: int, kind: int, symbol: int) -> int:
+    """r_info, from a type and a symbol."""
     return symbol << (32 if word == 8 else 8) | kind
 
 
@@ -51,6 +55,7 @@ class RelocationTable:
         return (self._entry(at) for at in range(0, len(self._data), self._layout.size))
 
     def at(self, address: int) -> Relocation | None:
+        """The relocation of the word at an address."""
         if self._index is None:
             words = memoryview(self._data).cast(word_code(self._word))  # type: ignore[call-overload]
             addresses = words[:: self._layout.size // self._word]
@@ -102,6 +107,7 @@ class DynamicRelocations:
         return (relocation for table in self._tables for relocation in table)
 
     def at(self, address: int) -> Relocation | None:
+        """The relocation of the word at an address, from any of the tables."""
         for table in self._tables:
             if (relocation := table.at(address)) and relocation.type:
                 return relocation

@@ -24,6 +24,8 @@ Locator = Callable[[int, int, int], int]
 
 
 class Symbol(NamedTuple):
+    """An ElfN_Sym, and its name."""
+
     name: str
     value: int  # with its mode bit
     size: int
@@ -35,10 +37,13 @@ class Symbol(NamedTuple):
 
     @property
     def is_defined(self) -> bool:
+        """Whether this file has it, as opposed to importing it."""
         return self.section != 0
 
 
 class Function(NamedTuple):
+    """The code that a function symbol covers."""
+
     name: str | None
     start: int
     end: int
@@ -46,6 +51,8 @@ class Function(NamedTuple):
 
 
 class SymbolTable:
+    """A table that can be searched by name and by address without unpacking all of it."""
+
     def __init__(
         self,
         architecture: Architecture,
@@ -88,6 +95,7 @@ class SymbolTable:
         return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._architecture.word]
 
     def starting_with(self, prefix: bytes) -> list[Symbol]:
+        """Those whose names start with these bytes."""
         if prefix not in self._by_prefix:
             self._by_prefix[prefix] = list(self._within_budget(self._indexes_of(prefix)))
         return self._by_prefix[prefix]
@@ -102,6 +110,7 @@ class SymbolTable:
         return self._indexes_named_at(offsets)
 
     def containing(self, text: bytes) -> Iterator[Symbol]:
+        """Those whose names have these bytes anywhere."""
         offsets: set[int] = set()
         at = -1
         while (at := self._names.find(text, earlier := at + 1)) >= 0:
@@ -112,6 +121,7 @@ class SymbolTable:
         return compress(count(), map(offsets.__contains__, self._column("I", 0))) if offsets else ()
 
     def named(self, name: str) -> list[Symbol]:
+        """Those of exactly this name."""
         return self.starting_with(name.encode(errors="replace") + b"\0")
 
     def in_section(self, index: int) -> Iterator[Symbol]:

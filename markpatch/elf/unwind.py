@@ -24,6 +24,8 @@ class DamagedFramesError(Exception):
 
 
 class Frame(NamedTuple):
+    """The code that one unwind entry covers."""
+
     start: int
     end: int
     entry: int  # the address of its FDE or index entry
@@ -71,6 +73,7 @@ class _Cursor:
 
 
 def eh_frame_address(elf: ElfFile) -> int | None:
+    """From its section, or else from the search table."""
     if section := elf.section_named(".eh_frame"):
         return section.address
     for segment in elf.segments:

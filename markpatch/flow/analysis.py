@@ -10,7 +10,7 @@ from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
 from markpatch.flow import calls, conditions
 from markpatch.flow.endings import Endings
 from markpatch.flow.evaluation import Evaluator, Facts
-from markpatch.flow.graph import Graph, Node
+from markpatch.flow.graph import NO_EDGE, Edge, Graph, Node
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.tables import table_targets
@@ -87,14 +87,16 @@ class _Analysis:
         return self._graph
 
     def _begin(self, address: int, state: Values) -> None:
-        self._graph.entries.append(Node(address, 0, 0))
+        self._graph.entries.append(Node(address, 0))
         self._enter(self._graph.entries[-1], state)
         self._settle()
 
     def _orphans(self) -> Iterator[int]:
         """Code that no known path reaches: exception handlers, and cases of a table that was not understood."""
         routine, program = self._graph.routine, self._program
-        for start, end in routine.ranges if program.can_sweep(routine.isa) else ():
+        if not program.can_sweep(routine.isa):
+            return
+        for start, end in routine.ranges:
             for address, instruction in program.sweep(routine.isa, start, end).items():
                 if instruction is None:
                     self._graph.undecoded.add(address)
@@ -109,8 +111,8 @@ class _Analysis:
             self._begin(address, state)
             return
         for jump, state in list(self._at_open_jumps.items()):
-            self._graph.successors[jump].add(Node(address, 0, 0))
-            self._enter(Node(address, 0, 0), state)
+            self._graph.successors[jump].add(Node(address, 0))
+            self._enter(Node(address, 0), state)
         self._settle()
 
     def _enter(self, node: Node, state: Values) -> None:
@@ -195,9 +197,10 @@ class _Analysis:
     def _node(self, source: Node, address: int, frame: int | None = None) -> Node:
         frame = source.frame if frame is None else frame
         if not self._has_sites or not self._is_tail(frame, address):
-            return Node(address, frame, 0)
-        ends_tail = source.way and not _runs_on(self._graph.instructions[source])
-        return Node(address, frame, source.way if source.way and not ends_tail else source.address << 64 | address)
+            return Node(address, frame)
+        if source.way != NO_EDGE and _runs_on(self._graph.instructions[source]):
+            return Node(address, frame, source.way)
+        return Node(address, frame, Edge(source.address, address))
 
     def _is_tail(self, frame: int, start: int) -> bool:
         """Whether the code here runs straight into an indirect jump."""
@@ -309,7 +312,7 @@ class _Analysis:
             if frame not in self._frame_numbers:
                 self._frame_numbers[frame] = len(self._frames)
                 self._frames.append(frame)
-            return [(Node(callee.entry, self._frame_numbers[frame], 0), state)]
+            return [(Node(callee.entry, self._frame_numbers[frame]), state)]
         handed = (self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
         facts.hands_slot = any(slot and slot.role == "jump_over" for slot in handed)
         facts.opaque = not calls.pc_thunk_register(self._program, it)

@@ -24,6 +24,7 @@ def looked_up(knowledge: Knowledge, isa: IsaName, state: Values) -> Atom | None:
 
 
 def apply_call(knowledge: Knowledge, instruction: Instruction, state: Values, result: Atom | None) -> None:
+    """Forget what a callee may change. `result` is what it is known to return."""
     isa, target = ISAS[instruction.isa], instruction.target
     if register := pc_thunk_register(knowledge.program, instruction):
         state[register] = constant(instruction.end)

@@ -13,10 +13,12 @@ _ANY = "?"  # a key that is in every state that has guarded values, whose own ke
 
 
 def is_guarded(place: str | int) -> bool:
+    """Whether a key stands for a register under one condition."""
     return isinstance(place, str) and "?" in place
 
 
 def guarded_places(state: Values) -> list[str]:
+    """All such keys of a state."""
     return [place for place in state if isinstance(place, str) and "?" in place] if _ANY in state else []
 
 

@@ -24,6 +24,8 @@ _DEEPEST = 4  # of calls within calls
 
 
 class Endings:
+    """Judges callees by their names and their code, each once."""
+
     def __init__(self, knowledge: Knowledge) -> None:
         self._known = knowledge
         self._program = knowledge.program
@@ -91,5 +93,6 @@ class Endings:
                 goes_on = not is_last and not self.never_returns(instruction, depth + 1)
             if goes_on and instruction.end not in routine:
                 return True
-            waiting += [instruction.end] * goes_on
+            if goes_on:
+                waiting.append(instruction.end)
         return False

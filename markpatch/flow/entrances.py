@@ -149,11 +149,14 @@ class EntranceFinder:
         yield from (start for start, _ in routine.ranges)
         for instruction in self._instructions(routine):
             if isinstance(instruction.target, int):
-                yield from [instruction.target] * (instruction.transfer is not Transfer.JUMP)
+                if instruction.transfer is not Transfer.JUMP:
+                    yield instruction.target
             elif "0x" in instruction.operands:
                 for sign, digits in _NUMBER.findall(instruction.operands):
-                    yield from [int(digits, 16)] * (not self._elf.is_position_independent)
-                    yield from [got + int(digits, 16) * (-1 if sign else 1)] if got else []
+                    if not self._elf.is_position_independent:
+                        yield int(digits, 16)
+                    if got:
+                        yield got + int(digits, 16) * (-1 if sign else 1)
             if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
                 yield label
 

@@ -68,6 +68,8 @@ class Facts:
 
 
 class Evaluator:
+    """Runs instructions on sets of values."""
+
     def __init__(self, knowledge: Knowledge) -> None:
         self._known = knowledge
         self._word = knowledge.elf.word
@@ -77,6 +79,7 @@ class Evaluator:
         self._at = 0
 
     def join(self, left: Value, right: Value) -> Value:
+        """What a place holds where two paths meet."""
         return left if left is right or left == right else self._widen(left | right)
 
     def _widen(self, atoms: Value) -> Value:

@@ -11,6 +11,16 @@ from markpatch.flow.program import Routine
 from markpatch.flow.values import JumpTable, Slot, contents
 
 
+class Edge(NamedTuple):
+    """A step from one instruction to another, by their addresses."""
+
+    source: int
+    target: int
+
+
+NO_EDGE = Edge(0, 0)
+
+
 class Node(NamedTuple):
     """An instruction in a context.
 
@@ -20,10 +30,12 @@ class Node(NamedTuple):
 
     address: int
     frame: int  # 0, or which followed call it is in
-    way: int  # names the edge that led into such code, or is 0
+    way: Edge = NO_EDGE  # the one that led into such code
 
 
 class Graph:
+    """What the analysis of one function has found."""
+
     def __init__(self, routine: Routine) -> None:
         self.routine = routine
         self.entries: list[Node] = []
@@ -37,6 +49,7 @@ class Graph:
 
     @functools.cached_property
     def predecessors(self) -> dict[Node, list[Node]]:
+        """The reverse of `successors`."""
         found: dict[Node, list[Node]] = defaultdict(list)
         for node, successors in self.successors.items():
             for successor in successors:
@@ -45,6 +58,7 @@ class Graph:
 
     @functools.cached_property
     def nodes_at(self) -> dict[int, list[Node]]:
+        """The nodes of each address."""
         found: dict[int, list[Node]] = defaultdict(list)
         for node in sorted(self.instructions):
             found[node.address].append(node)
@@ -52,6 +66,7 @@ class Graph:
 
     @functools.cached_property
     def loads(self) -> dict[Slot, list[Node]]:
+        """The instructions that load each slot."""
         return self._by_slot(lambda facts: (access.slot for access in facts.loads))
 
     @functools.cached_property

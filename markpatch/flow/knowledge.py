@@ -19,6 +19,8 @@ _SYMBOL = re.compile(rb"__mark_[\w$\x80-\xff]+(?=\0)")
 
 
 class Knowledge:
+    """One for each file that is analysed. It also keeps what one function's analysis learns for the next."""
+
     def __init__(self, program: Program, markers: Iterable[Marker] = ()) -> None:
         self.program = program
         self.elf = program.elf
@@ -48,15 +50,17 @@ class Knowledge:
                     if isinstance(pointer, int):
                         self.slot_targets[switch.jump_over].add(self.elf.code_address(pointer))
                         self.target_states[switch.jump_over, self.elf.code_address(pointer)] = state
-        for site in marker.sites if marker.controls else ():
-            if isinstance(site.switch, Slots):
+        for site in marker.sites:
+            if marker.controls and isinstance(site.switch, Slots):
                 self.slot_sites[site.address] = self.slot_targets[site.switch.jump_over]
 
     @functools.cached_property
     def labels(self) -> set[int]:
+        """The addresses of the __mark_kprobe_ symbols."""
         return {self.elf.code_address(symbol.value) for symbol in self.elf.symbols.starting_with(b"__mark_kprobe_")}
 
     def is_address(self, number: int) -> bool:
+        """Whether a constant may be an address in the file."""
         return number >= _SMALLEST_ADDRESS and (self.elf.segment_at(number) is not None or number == self.got)
 
     @functools.cached_property
@@ -81,6 +85,7 @@ class Knowledge:
         return self.slots.get(atom.value) if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None
 
     def concerns_slot(self, atom: Atom) -> bool:
+        """Whether an atom is a slot's address, comes from a slot, or is the empty function."""
         return bool(atom.depends) or self.slot_of(atom) is not None or atom.value == EMPTY_FUNCTION
 
     def is_read_only(self, address: int) -> bool:
@@ -105,6 +110,7 @@ class Knowledge:
         return Atom(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else Atom(Kind.NUMBER, pointer), fixed
 
     def in_got(self, address: int) -> bool:
+        """Whether a word is an entry of the GOT."""
         if (got := self._got_range) and got[0] <= address < got[1]:
             return True
         relocation = self.elf.relocations.at(address)

@@ -23,6 +23,8 @@ _MOST_ROUNDS = 5
 
 @dataclass
 class Loaders:
+    """What the search for loaders has found."""
+
     graphs: dict[Routine, Graph] = field(default_factory=dict)  # of the functions that do something with a slot
     formed: dict[Routine, set[int] | None] = field(default_factory=dict)  # of those that were skimmed
     strays: set[int] = field(default_factory=set)  # code that may name a slot, but is in no known function
@@ -38,6 +40,7 @@ def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, st
 
 
 def touches_slots(graph: Graph) -> bool:
+    """Whether a function does anything with a slot but load it."""
     return any(f.stores or f.escapes or f.is_blind or f.looks_up or f.hands_slot for f in graph.facts.values())
 
 
@@ -80,11 +83,13 @@ def _holders(knowledge: Knowledge, addresses: set[int], got_only: bool = False) 
 def _mentioning(
     knowledge: Knowledge, addresses: set[int], loaders: Loaders, skip: Collection[Routine] = ()
 ) -> Iterator[Routine]:
+    if not addresses:
+        return
     elf, program = knowledge.elf, knowledge.program
     origins = [] if elf.is_position_independent else [0]
     origins += [knowledge.got] if knowledge.got and elf.architecture.has_got_offsets else []
     routine = None
-    for start, end in elf.code_ranges if addresses else ():
+    for start, end in elf.code_ranges:
         if program.is_added(start):
             continue
         block = Block(start, elf.read_up_to(start, end - start))
@@ -96,6 +101,7 @@ def _mentioning(
                     if routine not in skip and routine not in loaders.formed:
                         loaders.formed[routine] = formed_addresses(knowledge, routine)
                     formed = loaders.formed.get(routine, set())
-                    yield from [routine] if formed is None or formed & addresses else []
+                    if formed is None or formed & addresses:
+                        yield routine
                 else:
                     loaders.strays.add(at)

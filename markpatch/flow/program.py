@@ -32,6 +32,8 @@ class Routine(NamedTuple):
 
 
 class Program:
+    """Decodes a file's instructions as they are asked for, and keeps them."""
+
     def __init__(self, elf: ElfFile) -> None:
         self.elf = elf
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
@@ -54,6 +56,7 @@ class Program:
             self._sweeps.clear()
 
     def is_data(self, address: int) -> bool:
+        """Whether mapping symbols say that constants are here."""
         return self.elf.symbols.mapping_at(address) == "d" and not self.is_added(address)
 
     def is_added(self, address: int) -> bool:
@@ -88,9 +91,11 @@ class Program:
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
+        """The unwind entries of every kind, by address."""
         return sorted([*dwarf_frames(self.elf), *index_frames(self.elf)], key=lambda frame: frame.start)
 
     def frame_at(self, address: int) -> Frame | None:
+        """The unwind entry that covers an address."""
         position = bisect.bisect(self.frames, address, key=lambda frame: frame.start) - 1
         return self.frames[position] if position >= 0 and address < self.frames[position].end else None
 
@@ -166,8 +171,10 @@ class Program:
         """The functions that have parts, with those parts."""
         symbols = self.elf.symbols
         split = {whole_name(part.name) for text in (b".cold", b".__part") for part in symbols.containing(text)}
+        if not split:
+            return {}
         groups: dict[str, list[Function]] = defaultdict(list)
-        for function in symbols.functions() if split else ():
+        for function in symbols.functions():
             if (name := whole_name(function.name or "")) in split:
                 groups[name].append(function)
         return groups

@@ -31,6 +31,8 @@ class JumpTable(NamedTuple):
 
 
 class Kind(enum.IntEnum):
+    """What an atom's value is."""
+
     NUMBER = enum.auto()  # an int; addresses are link-time ones
     STACK = enum.auto()  # an int: the offset from the stack pointer at the function's entry
     INDEXED = enum.auto()  # an int, plus an unknown index
@@ -45,6 +47,8 @@ class Kind(enum.IntEnum):
 
 
 class Atom(NamedTuple):
+    """One value that a place may hold."""
+
     kind: Kind
     value: int | str | Slot | Read | JumpTable | None = None
     depends: frozenset[Read] = frozenset()  # the loads that it was computed from
@@ -63,18 +67,22 @@ _COUNTED = (Kind.NUMBER, Kind.STACK, Kind.INDEXED, Kind.ENTRY, Kind.IMPORT)
 
 
 def constant(number: int) -> Value:
+    """A value that is known."""
     return frozenset([Atom(Kind.NUMBER, number)])
 
 
 def dependencies(value: Iterable[Atom]) -> frozenset[Read]:
+    """The loads of slots that any of these atoms was computed from."""
     return frozenset().union(*(atom.depends for atom in value))
 
 
 def unknown(depends: frozenset[Read]) -> Value:
+    """A value of which only its dependencies are known."""
     return frozenset([Atom(Kind.UNKNOWN, None, depends)]) if depends else UNKNOWN
 
 
 def numbers(value: Value, kind: Kind = Kind.NUMBER) -> list[int]:
+    """The integers of the atoms of one kind."""
     return [atom.value for atom in value if atom.kind is kind and isinstance(atom.value, int)]
 
 

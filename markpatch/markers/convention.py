@@ -36,6 +36,7 @@ def split_slot_name(name: str) -> tuple[str, str] | None:
 
 
 def is_empty_function(image: Image, pointer: Pointer) -> bool:
+    """Whether a probe pointer holds the convention's function that does nothing."""
     if isinstance(pointer, Import):
         return pointer.name == EMPTY_FUNCTION
     symbols = image.symbols.starting_with(EMPTY_FUNCTION.encode())
@@ -77,6 +78,7 @@ def _holds_function(image: Image, symbol: Symbol) -> bool:
 
 
 def read_convention(image: Image, described: Collection[int]) -> list[Marker]:
+    """The markers that symbols describe, but for the `described` addresses, which a table has."""
     markers: list[Marker] = []
     if isinstance(image, ElfFile) and image.is_debug_file:
         return markers

@@ -17,12 +17,16 @@ _VERSION = 1
 
 
 class SavedKind(enum.IntEnum):
+    """What a saved value is."""
+
     NUMBER = 0  # such as the 1, 2, 3 of clang's -mretpoline
     ADDRESS = 1  # counted from the lowest loaded address
     SYMBOL = 2  # the index of the dynamic symbol that the slot's relocation named
 
 
 class SavedPointer(NamedTuple):
+    """A slot's first value, as its symbol keeps it."""
+
     kind: SavedKind
     value: int
     size: int  # the symbol's true size
@@ -33,6 +37,7 @@ def _base(image: Image) -> int:
 
 
 def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
+    """What a slot's symbol keeps; None if the slot has not been switched."""
     if symbol.size & 3 != _VERSION or symbol.size >> 2 & 3 not in set(SavedKind):
         return None
     kind = SavedKind(symbol.size >> 2 & 3)

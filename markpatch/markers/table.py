@@ -34,6 +34,8 @@ class Record(NamedTuple):
 
 
 class MarkerTable(NamedTuple):
+    """All that an image's tables say."""
+
     markers: list[Marker]
     discarded: list[tuple[str, Record]]  # of sites whose code the linker dropped, by marker name
     unreadable: list[Record]  # too damaged to say whose they are
@@ -41,6 +43,7 @@ class MarkerTable(NamedTuple):
 
 
 def read_table(image: Image) -> MarkerTable:
+    """Read every table of an image."""
     return _TableReader(image).read()
 
 

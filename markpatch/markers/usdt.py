@@ -21,6 +21,8 @@ _LONGEST_NOP = 15
 
 
 class UsdtNotes(NamedTuple):
+    """All that a file's USDT notes say."""
+
     markers: list[Marker]
     discarded: list[tuple[str, int]]  # (name, address) of those that point at no code
     unreadable: list[int]  # the file offsets of those too damaged to have a name
@@ -33,6 +35,7 @@ class _ParsedNote(NamedTuple):
 
 
 def read_usdt(loaded: Image) -> UsdtNotes:
+    """The probes of an image's file, as markers."""
     notes, image = UsdtNotes([], [], []), loaded.stored
     if not isinstance(image, ElfFile) or image.is_debug_file:  # the notes are not loaded
         return notes

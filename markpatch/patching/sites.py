@@ -99,7 +99,9 @@ class SitePlanner:
             idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
             yield SetPointer(subject, control, idle if probe is None else probe)
             yield from self._field(marker, control, "run_inline", wanted == "inline")
-        for slot in () if marker.controls else marker.call_slots:
+        if marker.controls:
+            return
+        for slot in marker.call_slots:
             value = first_pointer(self._image, slot) if wanted == "off" else probe
             if value is not None:
                 yield SetPointer(subject, slot, value, remember=True, like=slot if wanted == "off" else None)

@@ -43,12 +43,16 @@ _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 
 
 class Owner(NamedTuple):
+    """The thread that writes a ring."""
+
     pid: int
     tid: int
     pid_space: int
 
 
 class Entry(NamedTuple):
+    """One of the catalog: a marker's format, or why it could not be attached to."""
+
     kind: int
     marker: str
     text: str
@@ -100,18 +104,22 @@ class Buffers:
         return _lock(self.descriptor, _F_OFD_GETLK, fcntl.F_WRLCK, _RECORDERS_BYTE) != fcntl.F_UNLCK
 
     def stop_recording(self) -> None:
+        """Have every recorder drop its hits from now on."""
         self._words[_CLOSED] = 1
 
     def close(self) -> None:
+        """Let go of the memory. Recorders may still have it."""
         self._words.release()
         self._longs.release()
         self._map.close()
         os.close(self.descriptor)
 
     def entry_count(self) -> int:
+        """How many entries the catalog has."""
         return min(self._words[_ENTRY_COUNT], MAX_ENTRIES)
 
     def entry(self, index: int) -> Entry | None:
+        """None if it is not published yet, or is damaged."""
         # Pairs with the store in markpatch_trace_publish.
         at = self._words[_ENTRIES_AT // 4 + index] if index < MAX_ENTRIES else 0
         if not 0 < at < _TEXT_SIZE:
@@ -123,13 +131,16 @@ class Buffers:
         return Entry(data[0], *(part.decode(errors="surrogateescape") for part in parts[:2]))
 
     def owned(self) -> list[int]:
+        """The rings that threads have claimed."""
         # Pairs with the store of the state in claim_ring.
         return [ring for ring in self._used() if self._words[_state(ring)] == _OWNED]
 
     def owner(self, ring: int) -> Owner:
+        """The thread that has claimed a ring."""
         return Owner(*struct.unpack("<3I", os.pread(self.descriptor, 12, 4 * _state(ring) + 4)))
 
     def is_busy(self, ring: int) -> bool:
+        """Whether its thread is in the middle of a record."""
         # Pairs with the store that ends markpatch_trace_record.
         return self._words[_state(ring) + _BUSY] != 0
 
@@ -145,6 +156,7 @@ class Buffers:
         return os.pread(self.descriptor, min(size, self.size + SPILL - at), start), self.size - at
 
     def consume(self, ring: int, size: int) -> None:
+        """Give the oldest bytes of a ring back to its thread."""
         # Pairs with the load of the tail in reserve.
         self._words[_state(ring) + _TAIL] = self._tails[ring] = (self._tails[ring] + size) & _WRAP
 
@@ -155,6 +167,7 @@ class Buffers:
         self._words[_RINGS_FREED] = (self._words[_RINGS_FREED] + 1) & _WRAP
 
     def dropped(self) -> int:
+        """How many hits have been lost so far."""
         return self._longs[_LOST // 2] + sum(self._longs[(_state(ring) + _DROPPED) // 2] for ring in self._used())
 
     def _used(self) -> range:

@@ -27,6 +27,8 @@ class _Source:
 
 
 class Merger:
+    """Reads all the rings, and gives their events in order of time."""
+
     def __init__(self, buffers: Buffers, catalog: Catalog) -> None:
         self._buffers, self._catalog = buffers, catalog
         self._sources: dict[int, _Source] = {}

@@ -36,6 +36,7 @@ class Writer:
 
 
 def writer(kind: Literal["text", "json", "perfetto"], stream: TextIO) -> Writer:
+    """The one for a kind of output."""
     return {"text": _Text, "json": _JsonLines, "perfetto": _Timeline}[kind](stream)
 
 

@@ -25,6 +25,8 @@ class Shape(NamedTuple):
 
 
 class Parsed(NamedTuple):
+    """What some bytes of a ring hold."""
+
     events: list[Event]
     size: int  # of the whole records
     damaged: bool  # what follows them is no record

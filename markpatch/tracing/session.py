@@ -97,6 +97,7 @@ class Trace:
         self._stopping = True
 
     def close(self) -> None:
+        """End the trace. It may be called again."""
         if self._final_dropped is None:
             self._detach()
             self._final_dropped = self._buffers.dropped()

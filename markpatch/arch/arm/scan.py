@@ -36,12 +36,20 @@ class _Loaded(NamedTuple):
     value: int
 
 
-def _candidates(pattern: bytes, block: Block) -> Iterator[tuple[int, int, int]]:
-    """The address and the first two halfwords of each match at an even address."""
+class _Halves(NamedTuple):
+    """What may be an instruction. A short one has only the first."""
+
+    at: int
+    first: int
+    second: int
+
+
+def _candidates(pattern: bytes, block: Block) -> Iterator[_Halves]:
+    """The matches at even addresses."""
     for match in re.finditer(b"(?=" + pattern + b")", block.code, re.DOTALL):
         if (block.start + match.start()) % 2 == 0:
             first, second = struct.unpack("<HH", block.code[match.start() : match.start() + 4].ljust(4, b"\0"))
-            yield block.start + match.start(), first, second
+            yield _Halves(block.start + match.start(), first, second)
 
 
 def wide_branches(block: Block) -> Iterator[FarBranch]:
@@ -128,7 +136,7 @@ class ThumbScan(RawScan):
                 return int.from_bytes(code[address - start : address - start + size], "little")
         return 0
 
-    def _all(self, pattern: bytes) -> Iterator[tuple[int, int, int]]:
+    def _all(self, pattern: bytes) -> Iterator[_Halves]:
         return (found for block in self._blocks for found in _candidates(pattern, block))
 
     @functools.cached_property

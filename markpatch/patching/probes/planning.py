@@ -108,7 +108,9 @@ def _obstacle(program: Program, point: ProbePoint) -> str | None:
 
 def _function_of(program: Program, point: ProbePoint) -> Iterator[Instruction]:
     routine = program.routine_at(point.address)
-    for span in routine.ranges if routine else ():
+    if routine is None:
+        return
+    for span in routine.ranges:
         yield from filter(None, program.sweep(point.isa, *span).values())
 
 

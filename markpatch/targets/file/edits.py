@@ -52,7 +52,8 @@ class _PointerEditor:
         symbol = None
         if step.remember:
             edit, symbol = self._remember()
-            yield from [edit] if edit else []
+            if edit:
+                yield edit
         if relocation is None:
             yield self._plain()
         elif relocation.type not in (self._kinds.relative, self._kinds.absolute):

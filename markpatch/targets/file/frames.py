@@ -19,15 +19,19 @@ _TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
 
 
 class SearchTable(NamedTuple):
+    """An .eh_frame_hdr."""
+
     eh_frame: int
     rows: list[tuple[int, int]]  # the addresses of a function and of its FDE
 
     def pack(self, address: int) -> bytes:
+        """Its bytes for an address."""
         head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
         return head + b"".join(struct.pack("<ii", code - address, fde - address) for code, fde in sorted(self.rows))
 
 
 def read_search_table(elf: ElfFile) -> SearchTable | None:
+    """None if the file has none in the form that linkers write."""
     for segment in elf.segments:
         at = segment.address
         if segment.type == PT_GNU_EH_FRAME and segment.size >= 12 and elf.read_up_to(at, 4) == _TABLE_START:
@@ -91,4 +95,5 @@ class FrameSection:
         return placed
 
     def contents(self) -> bytes:
+        """Its bytes so far, with a terminator."""
         return bytes(self._data) + bytes(4)

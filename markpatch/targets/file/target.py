@@ -50,7 +50,8 @@ class FileTarget(Target):
         for patch in patches:
             own = file_edits(self.elf, patch.steps)
             edits += own
-            changed.update(patch.names if own else ())
+            if own:
+                changed.update(patch.names)
             code = (step for step in patch.steps if isinstance(step, AddedCode))
             added += [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
         if self._libraries and self._room is None:

@@ -7,6 +7,8 @@ from markpatch.errors import RefusedError
 
 
 class MemoryMapping(NamedTuple):
+    """A line of /proc/PID/maps."""
+
     start: int
     end: int
     permissions: str
@@ -31,10 +33,12 @@ def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
 
 
 def is_dead(pid: int, thread: int) -> bool:
+    """Whether a thread has exited, be it reaped or not."""
     return status_of(pid, thread).get("State", "X")[0] in "ZX"
 
 
 def threads_of(pid: int) -> list[int]:
+    """Their ids; none if the process has gone."""
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except (FileNotFoundError, ProcessLookupError):

@@ -44,6 +44,7 @@ class Process:
             raise RefusedError(f"process {pid}: has exited, or is a kernel thread") from None
 
     def read_mappings(self) -> None:
+        """Look again at what is mapped."""
         self.mappings = read_mappings(self.directory)
 
     def __enter__(self) -> Self:
@@ -75,6 +76,7 @@ class Process:
         return sorted((module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path))
 
     def mapping_at(self, address: int) -> MemoryMapping | None:
+        """The one that holds a run-time address."""
         position = bisect.bisect(self.mappings, address, key=lambda mapping: mapping.start) - 1
         return self.mappings[position] if position >= 0 and address < self.mappings[position].end else None
 
@@ -126,6 +128,7 @@ class Module(Image):
 
     @functools.cached_property
     def is_executable(self) -> bool:
+        """Whether it is the process's program, as opposed to a library."""
         with contextlib.suppress(OSError):
             return os.readlink(f"{self._process.directory}/exe") == self.path
         return False

@@ -73,7 +73,8 @@ class _Stop:
             seized = []
             try:
                 for thread in new:
-                    seized += [thread] if self._seize(thread) else []
+                    if self._seize(thread):
+                        seized.append(thread)
             finally:
                 for thread in seized:
                     self._await(thread)

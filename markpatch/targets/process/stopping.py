@@ -45,7 +45,9 @@ def _linked_at_start(modules: Sequence[Module]) -> set[Module]:
     """The executable and the libraries that it needs, as far as their names show that for certain."""
     linked = [module for module in modules if module.is_executable]
     for module in linked:
-        for name in module.file.needed if module.file else ():
+        if module.file is None:
+            continue
+        for name in module.file.needed:
             namesakes = [other for other in modules if other.file and _answers_to(other.file, name)]
             if len(namesakes) == 1 and namesakes[0] not in linked:
                 linked += namesakes

@@ -90,7 +90,8 @@ class ProcessTarget(Target):
             assert isinstance(module, Module)
             own = list(memory_edits(module, patch.steps))
             placed += [(module, edit) for edit in own]
-            changed.update(patch.names if own else ())
+            if own:
+                changed.update(patch.names)
             if patch.planned_from:
                 expected += expectations(module, patch.planned_from)
                 hook_words += hooks(module, patch.planned_from)
