@@ -87,6 +87,10 @@ class Image(abc.ABC):
         """The PT_LOAD segments."""
         return [segment for segment in self.segments if segment.type == PT_LOAD]
 
+    def segment_of_type(self, type: int) -> Segment | None:
+        """The first program header of this type."""
+        return next((segment for segment in self.segments if segment.type == type), None)
+
     def segment_at(self, address: int) -> Segment | None:
         """The loaded segment that an address is in."""
         for segment in self.loads:

@@ -49,7 +49,7 @@ def find_errno(elf: ElfFile) -> ErrnoPlace:
         for relocation in elf.relocations:
             if relocation.symbol in imports and relocation.type in (types.got, types.plt):
                 return ErrnoPlace(slot=relocation.address, got=elf.dynamic.get(DT_PLTGOT))
-    block = next((segment for segment in elf.segments if segment.type == PT_TLS), None)
+    block = elf.segment_of_type(PT_TLS)
     if block is None or DT_NEEDED in elf.dynamic:
         return ErrnoPlace()
     for symbol in elf.symbols.named("errno"):

@@ -34,9 +34,7 @@ class Fitted(NamedTuple):
     """A format as one site gives it to its probes."""
 
     text: str
-    uses: list[
-        OperandUse | None
-    ]  # None for an operand that is passed as a null pointer, which the text prints nothing of
+    uses: list[OperandUse | None]  # None passes an operand as a null pointer, of which the text prints nothing
 
 
 def default_formats(sites: Sequence[Sequence[Operand]], word: int) -> list[str]:

@@ -111,7 +111,7 @@ class Resolver:
     def _thread_offset(self, offset: int, place: Memory, modifier: Modifier, point: ProbePoint) -> int:
         """What the linker put in the code for a thread-local variable at this offset in its block."""
         elf, is_from_thread = self._elf, modifier.origin == "thread"
-        block = next((segment for segment in elf.segments if segment.type == PT_TLS), None)
+        block = elf.segment_of_type(PT_TLS)
         if block is None or (is_from_thread and not elf.is_program):
             raise UnknownOperandError("its place among the thread's variables is not known")
         if not is_from_thread and not elf.is_program:

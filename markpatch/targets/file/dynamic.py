@@ -37,7 +37,7 @@ class DynamicEditor:
     def __init__(self, elf: ElfFile, extension: Extension, data_address: int) -> None:
         tags = elf.dynamic
         is_program = elf.is_program
-        if not tags or (is_program and not any(segment.type == headers.PT_INTERP for segment in elf.segments)):
+        if not tags or (is_program and elf.segment_of_type(headers.PT_INTERP) is None):
             kind = "a static PIE" if elf.is_position_independent else "statically linked"
             raise RefusedError(f"{elf.path}: is {kind}, so no dynamic linker runs to load or look up anything for it")
         if not all(tag in tags for tag in (dt.DT_SYMTAB, dt.DT_STRTAB, dt.DT_STRSZ)):

@@ -2,6 +2,7 @@
 
 import enum
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from markpatch.elf import headers
@@ -12,7 +13,7 @@ from markpatch.elf.image import Note, parse_notes
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 
-BUILD_ID = b"GNU", 3
+_BUILD_ID = b"GNU", 3
 # The dynamic linker finds these through their tags alone.
 TABLE_TAGS = {
     headers.SHT_HASH: dt.DT_HASH,
@@ -77,10 +78,15 @@ def notes_in(elf: ElfFile, address: int, size: int) -> list[Note]:
     return list(parse_notes(elf.read_up_to(address, size), address))
 
 
+def has_build_id(notes: Sequence[Note]) -> bool:
+    """Whether one of these notes is the GNU build ID."""
+    return any((note.owner, note.type) == _BUILD_ID for note in notes)
+
+
 def _note_role(notes: list[Note]) -> Role | None:
     if any(note.owner not in _KNOWN_OWNERS for note in notes):
         return None
-    return Role.BUILD_ID if any((note.owner, note.type) == BUILD_ID for note in notes) else Role.NOTE
+    return Role.BUILD_ID if has_build_id(notes) else Role.NOTE
 
 
 def _role(elf: ElfFile, index: int, section: Section) -> Role | None:

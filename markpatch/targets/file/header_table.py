@@ -13,7 +13,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_PROPERTY, PT_INTERP, PT_NOTE, PT_NULL, Segment
 from markpatch.elf.image import NT_GNU_PROPERTY, Note
 from markpatch.errors import RefusedError
-from markpatch.targets.file.front import BUILD_ID, Front, Occupant, Role, moved_bytes, notes_in, read_front
+from markpatch.targets.file.front import Front, Occupant, Role, has_build_id, moved_bytes, notes_in, read_front
 
 _ALIGNMENT = 8  # what has moved has the same remainder by this as before
 
@@ -47,7 +47,7 @@ def make_vacancy(elf: ElfFile, refuge: int) -> Vacancy:
         segments.remove(unused[0])
         return Vacancy(segments)
     notes = [segment for segment in segments if segment.type == PT_NOTE]
-    plain_notes = [segment for segment in notes if not _has_build_id(_notes_of(elf, segment))]
+    plain_notes = [segment for segment in notes if not has_build_id(_notes_of(elf, segment))]
     vacancy = (
         _grown(elf, Role.LOADER_DATA, refuge)
         or _grown(elf, Role.NOTE, refuge)
@@ -64,10 +64,6 @@ def make_vacancy(elf: ElfFile, refuge: int) -> Vacancy:
 
 def _notes_of(elf: ElfFile, segment: Segment) -> list[Note]:
     return [note for note in notes_in(elf, segment.address, segment.file_size) if note.owner]
-
-
-def _has_build_id(notes: Sequence[Note]) -> bool:
-    return any((note.owner, note.type) == BUILD_ID for note in notes)
 
 
 def _without(elf: ElfFile, candidates: list[Segment]) -> Vacancy | None:
@@ -146,7 +142,7 @@ def _segments_after(elf: ElfFile, staying: list[Move], leaving: list[Move]) -> t
 def _notices(elf: ElfFile, vacancy: Vacancy, refuge: int) -> list[str]:
     notices, pads = [], elf.architecture.landing_pads
     has_left = any(move.occupant.role is Role.BUILD_ID and move.address >= refuge for move in vacancy.moves)
-    if has_left or _has_build_id(vacancy.unlisted):
+    if has_left or has_build_id(vacancy.unlisted):
         notices.append(
             f"{elf.path}: its first page has no room left for its build ID, so a core dump will not show that"
         )
