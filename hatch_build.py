@@ -1,8 +1,8 @@
-"""Compiles what a wheel carries: the `markpatch` command, the agent and the runtime.
+"""Compiles what a wheel carries: the `markpatch` command, the agent, the resident and the runtime.
 
 By default that is for the machine that builds it, as far as there is a compiler. `make dist` sets
 MARKPATCH_DIST to what `uname -m` prints where the wheel is to be installed. The wheel then has the
-agent and the runtime of every architecture, and a compiler that is missing is an error.
+compiled code of every architecture, and a compiler that is missing is an error.
 """
 
 import functools
@@ -22,7 +22,7 @@ from markpatch.arch import ARCHITECTURES, architecture_of_host
 from markpatch.arch.interface import Architecture
 from markpatch.elf.opening import open_linked
 from markpatch.errors import MarkpatchError
-from markpatch.native.agent import AGENT, compile_agent
+from markpatch.native.agent import BLOCKS, compile_block
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.native.runtime import SHARED, compile_shared
 from markpatch.resources import c_source_dir
@@ -89,15 +89,16 @@ def _compile_command(compiler: Compiler, output: Path, *flags: str) -> None:
 def _compile_payload(architecture: Architecture, built: Path) -> None:
     directory = built / architecture.name
     directory.mkdir()
-    _with_a_compiler(architecture, functools.partial(_compile_both, architecture, directory))
+    _with_a_compiler(architecture, functools.partial(_compile_all, architecture, directory))
 
 
-def _compile_both(architecture: Architecture, directory: Path, compiler: Compiler) -> None:
-    try:
-        compile_agent(architecture, compiler, directory / AGENT)
-    except CompilerError:
-        (directory / AGENT).unlink(missing_ok=True)  # it may be for another architecture
-        raise
+def _compile_all(architecture: Architecture, directory: Path, compiler: Compiler) -> None:
+    for name in BLOCKS:
+        try:
+            compile_block(name, architecture, compiler, directory / name)
+        except CompilerError:
+            (directory / name).unlink(missing_ok=True)  # it may be for another architecture
+            raise
     compile_shared(compiler._replace(flags=(*compiler.flags, "-g0")), directory / SHARED)
 
 

@@ -10,6 +10,11 @@ def c_source_dir() -> Path:
     return installed if installed.is_dir() else package.parent / "c_src"
 
 
+def c_files(*folders: str) -> list[Path]:
+    """The C files in some folders of that."""
+    return [path for folder in folders for path in sorted((c_source_dir() / folder).glob("*.c"))]
+
+
 def include_dir() -> Path:
     """The directory that holds markpatch.h."""
     return c_source_dir() / "include"

@@ -17,7 +17,8 @@ TYPES |= {"d": "double", "s": "string"}
 
 READER = r"""#include <stdio.h>
 #include "shared/conversion.h"
-#include "runtime/trace.h"
+#include <stdlib.h>
+#include "recorder/recorder.h"
 static void amount(struct amount it) {
     printf(it.kind == AMOUNT_NONE ? "\t_" : it.kind == AMOUNT_FIXED ? "\t%u" : "\t*%.0u", it.number);
 }
@@ -25,7 +26,8 @@ int main(int count, char **formats) {
     static const char *types[] = {"", "int32", "uint32", "int64", "double", "double", "int32", "string", "string"};
     for (int at = 1; at < count; at++) {
         struct conversion it;
-        struct trace_plan plan = {0};
+        struct trace_plan *plan = calloc(1, sizeof *plan + TRACE_MAX_VALUES * sizeof *plan->values);
+        plan->room = markpatch_trace_most_values(formats[at]);
         if (*read_conversion(formats[at] + 1, &it)) return 1;
         printf(it.position ? "%s\t%u\t" : "%s\t_\t", formats[at], it.position);
         for (int flag = 0; flag < 7; flag++) if (it.flags >> flag & 1) putchar("-+ #0'I"[flag]);
@@ -33,16 +35,17 @@ int main(int count, char **formats) {
         amount(it.width), amount(it.precision);
         printf(it.length == 'H' ? "\thh" : it.length == 'q' ? "\tll" : "\t%c", it.length ? it.length : '_');
         printf("\t%c\t", it.letter ? it.letter : '_');
-        if (!markpatch_trace_parse(formats[at], &plan)) printf("refused");
-        else for (unsigned n = 0; n < plan.count; n++) printf("%s%s", n ? " " : "", types[plan.types[n]]);
+        if (!markpatch_trace_parse(formats[at], plan)) printf("refused");
+        else for (unsigned n = 0; n < plan->count; n++) printf("%s%s", n ? " " : "", types[plan->values[n].type]);
         puts("");
+        free(plan);
     }
 }"""
 
 
 def test_c_reads_the_table(tmp_path):
     flags = f"-I{ROOT}/c_src", "-fsanitize=address,undefined"
-    program = build_text(tmp_path, READER, ROOT / "c_src/runtime/trace_format.c", *flags)
+    program = build_text(tmp_path, READER, ROOT / "c_src/recorder/format.c", *flags)
     assert [line.split("\t") for line in check(program, *(case[0] for case in CASES)).splitlines()] == CASES
 
 

@@ -4,14 +4,17 @@ import re
 import struct
 
 import pytest
-from support.tools import ISAS, ROOT, build_text
+from support.tools import ISAS, ROOT, build_text, isa_name
 
+from markpatch.arch import ISAS as ISA_REGISTRY
 from markpatch.arch import stubs
 from markpatch.elf import added
-from markpatch.live import channel
+from markpatch.live import channel, passing, resident
 from markpatch.markers import records
 from markpatch.patching.probes import agent, formats, operands, planning, writing
-from markpatch.tracing import buffers
+from markpatch.patching.probes import stubs as probe_stubs
+from markpatch.targets.process import probes, rooms
+from markpatch.tracing import buffers, requests
 from markpatch.tracing import formats as trace_formats
 from markpatch.tracing import records as trace_records
 
@@ -57,7 +60,7 @@ def test_the_marker_table(isa, tmp_path):
         **whole(added.HEADER, "markpatch_added", "magic format last_note ranges range_count"),
         "MARKPATCH_ADDED_FORMAT": added.FORMAT,
     }
-    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline"):
+    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline", "traces", "attached"):
         facts[f"offsetof(struct markpatch_marker, {name})"] = records.marker_field(name, word)
     for name in ("jump_over", "jump_call", "jump_inline", "jump_off"):
         facts[f"offsetof(struct markpatch_slots, {name})"] = records.slots_field(name, word)
@@ -81,7 +84,7 @@ def test_a_patched_probe(isa, tmp_path):
     file_fields = agent.FileFacts._fields
     facts = {
         **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
-        **whole(writing.SITE, "site", "marker format count stack_pointer"),
+        **whole(probe_stubs.SITE, "site", "marker format count stack_pointer"),
         **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
         **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
         **{f"OPERAND_{name}": getattr(operands, name) for name in flags},
@@ -105,6 +108,16 @@ def test_the_trace_buffers(isa, tmp_path):
         **offsets("trace_ring", dropped=4 * buffers._DROPPED, tail=4 * buffers._TAIL),
         "sizeof(struct trace_ring)": 4 * buffers._STATE_WORDS,
         **whole(trace_records.HEADER, "trace_record", "size entry time_ns"),
+        **offsets("trace_ring", size=4 * buffers._SIZE, tid=4 * buffers._TID),
+        **offsets("trace_shared", tool_life=4 * buffers.TOOL_LIFE, clocksource=buffers._CLOCKSOURCE_AT),
+        **offsets("trace_shared", pulse=4 * requests._PULSE, missed=4 * requests._MISSED),
+        **offsets("trace_shared", posted=4 * requests._POSTED, requests=4 * requests._REQUESTS),
+        **whole(struct.Struct("<5I"), "trace_request", " ".join([*requests.Waiter._fields, "answered"])),
+        "TRACE_MAX_REQUESTS": requests.MOST_REQUESTS,
+        "REQUEST_LIBRARIES": requests.LIBRARIES,
+        "REQUEST_EXEC": requests.EXEC,
+        "TRACE_TOOL_DIED": buffers._TOOL_DIED,
+        "TRACE_CUT_STRING": trace_records.CUT_STRING,
         "TRACE_VERSION": buffers.VERSION,
         "TRACE_MAX_RINGS": buffers.MAX_THREADS,
         "TRACE_MAX_ENTRIES": buffers.MAX_ENTRIES,
@@ -119,7 +132,42 @@ def test_the_trace_buffers(isa, tmp_path):
         "ENTRY_FORMAT": buffers.FORMAT,
         "ENTRY_FAILURE": buffers.FAILURE,
     }
-    assert_compiled(facts, "runtime/trace.h", isa, tmp_path)
+    assert_compiled(facts, "recorder/buffers.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_resident(isa, tmp_path):
+    word = 8 if "64" in isa else 4
+    texts = word * len(resident.ORDER_WORDS)
+    facts = {
+        **offsets("resident", sessions=word * resident.SESSIONS, ended=word * resident.ENDED),
+        **offsets("resident", errno_function=word * resident.ERRNO_FUNCTION, state_cache=word * resident.STATE_CACHE),
+        **offsets("resident", order=word * resident.ORDER),
+        **offsets("order", **{name: word * index for index, name in enumerate(resident.ORDER_WORDS)}),
+        **offsets("order", socket_name=texts, secret=texts + passing.NAME_SIZE),
+        **offsets("order", path=texts + passing.NAME_SIZE + passing.SECRET_SIZE),
+        **offsets("trace_session", shared=0),
+        **offsets("semaphore_list", **{"items[1]": probes.SEMAPHORE_COUNT.size + probes.SEMAPHORE_ITEM.size}),
+        "sizeof ((struct order *)0)->path": resident.LONGEST_PATH + 1,
+        "TRACE_MAX_SESSIONS": resident.SLOTS,
+        "RESIDENT_STATE_SIZE": resident.STATE_SIZE,
+        "RESIDENT_CODE_OFFSET": rooms.CODE_OFFSET,
+        "RESIDENT_NO_FILE": resident.NO_FILE,
+    }
+    assert_compiled(facts, "resident/resident.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_numbers_of_system_calls(isa, tmp_path):
+    """Against the kernel's own headers: those that Python has, and those of the C."""
+    threads = ISA_REGISTRY[isa_name(isa)].architecture.threads
+    spellings = {"mmap": "mmap" if "64" in isa else "mmap2", "sigprocmask": "rt_sigprocmask", "prlimit": "prlimit64"}
+    facts = {f"__NR_{spellings.get(name, name)}": number for name, number in threads.calls._asdict().items()}
+    header = (ROOT / f"c_src/include/markpatch/arch/{isa_name(isa)}.h").read_text()
+    for name in re.findall(r"MACHINE_([A-Z_]+) \d+$", header.partition("MACHINE_CONTROL_BLOCK")[0], re.MULTILINE):
+        facts[f"MACHINE_{name}"] = f"__NR_{spellings.get(name.lower(), name.lower())}"
+    assert len(facts) == len(threads.calls) + 16
+    assert_compiled(facts, "shared/machine.h>\n#include <asm/unistd.h", isa, tmp_path)
 
 
 def test_the_control_messages(tmp_path):

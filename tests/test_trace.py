@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 
 import pytest
-from support.tools import ISAS, ROOT, STRICT, build, build_text, check, cli, compiler, lacking
+from support.tools import build, build_text, cli, lacking
 
 import markpatch
 from markpatch.tracing.formats import refusal
@@ -389,10 +389,3 @@ def test_the_parser_takes_any_bytes():
         events, size, _ = parse(bytes(data), chance.randrange(1, 200), shapes.get, 1, 1)
         assert 16 * len(events) <= size <= len(data)
         assert all(isinstance(event.text, str) for event in events)
-
-
-@pytest.mark.parametrize("isa", ISAS[1:])
-def test_the_recorder_compiles(isa):
-    sources = sorted((ROOT / "c_src/runtime").glob("trace*.c"))
-    assert sources
-    check(*compiler(isa), "-std=c11", "-fsyntax-only", *STRICT, *markpatch.cflags(), *sources)

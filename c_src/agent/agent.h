@@ -29,6 +29,8 @@
 
 #include <markpatch/duties.h>
 
+#include "../shared/system.h"
+
 #pragma GCC visibility push(hidden) /* so that nothing is reached through a GOT */
 
 typedef uint64_t u64;
@@ -86,7 +88,8 @@ struct hit {
     uintptr_t call; /* as a distance from the marker */
     markpatch_hook *hook;
     int *error, saved_error;
-    unsigned cut_texts; /* a bit for each bad string whose precision would cut the text that stands for it */
+    unsigned short unreadable; /* a bit for each operand; the hook then gets a null format */
+    unsigned short cut_texts; /* a bit for each bad string whose precision would cut the text that stands for it */
 };
 
 /* A call of somebody else's probe. */
@@ -105,24 +108,6 @@ void markpatch_save_vectors(u64 low_halves[32], unsigned wanted); /* at least as
 /* Fills in the values. Returns a bit for each that could not be read. */
 unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved);
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
-
-/* Divides in place by at most 2^31, and returns the remainder. A 32-bit compiler would call its library for that. */
-static inline unsigned divide(u64 *value, unsigned by)
-{
-    unsigned rest = 0;
-
-    if (sizeof(uintptr_t) == sizeof *value) {
-        rest = (unsigned)((uintptr_t)*value % by);
-        *value = (uintptr_t)*value / by;
-        return rest;
-    }
-    for (int bits = 64; bits; bits--) {
-        rest = rest << 1 | (unsigned)(*value >> 63);
-        *value = *value << 1 | (rest >= by);
-        rest -= rest >= by ? by : 0;
-    }
-    return rest;
-}
 
 /* The low bytes of a value, widened again. */
 static inline u64 narrowed(u64 value, unsigned size, bool is_signed)

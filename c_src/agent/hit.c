@@ -28,18 +28,26 @@ static void choose_state_saving(struct hit *hit)
 int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
 {
     struct markpatch_marker *marker = MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker);
-    unsigned unreadable;
+    int wants_print;
 
     /* Pairs with the barrier before the store that switched the site on. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
     hit->hook = markpatch_hook_of(marker);
     hit->call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
     hit->site = site;
-    unreadable = markpatch_read_operands(hit, saved);
-    if (markpatch_wants_print(marker, (markpatch_call *)hit->call))
+    wants_print = markpatch_wants_print(marker, (markpatch_call *)hit->call);
+    if (!wants_print && !hit->call && !hit->hook)
+        return 0;
+    hit->unreadable = markpatch_read_operands(hit, saved);
+    if (wants_print)
         markpatch_print(MARKPATCH_FOLLOW(const char *, marker->name), MARKPATCH_FOLLOW(const char *, site->format),
-                        hit->values, unreadable);
-    if (unreadable || (!hit->call && !hit->hook)) /* a probe cannot be told that a value is missing */
+                        hit->values, hit->unreadable);
+    if (hit->unreadable) { /* a probe cannot be told that a value is missing, but a trace counts the hit */
+        hit->call = 0;
+        if (!__atomic_load_n(&marker->traces, __ATOMIC_RELAXED) || __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED))
+            hit->hook = 0; /* it may be a runtime's */
+    }
+    if (!hit->call && !hit->hook)
         return 0;
     choose_state_saving(hit);
     return 1;
@@ -100,7 +108,7 @@ static void pass_as_list(struct hit *hit, struct call *call)
         used = put_in_memory((uintptr_t *)hit->values, used, value, hit->site->operands[index].flags);
     }
     pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), 0);
-    pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->format), 0);
+    pass(call, &filled, hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format), 0);
     pass(call, &filled, machine_va_list(call->list, hit->values), 0);
 }
 

@@ -4,6 +4,7 @@ SECTIONS {
     .text : { KEEP(*(.head)) *(.text .text.*) *(.rodata .rodata.*) }
     .unwanted : { *(.got .data .data.* .bss .bss.*) }
     ASSERT(SIZEOF(.unwanted) == 0, "the added code may have no data")
+    .gate 0 : { KEEP(*(.gate)) }
     .debug_frame 0 : { *(.debug_frame) }
     /DISCARD/ : { *(.note .note.*) *(.comment) *(.debug_*) *(*exidx*) }
     ASSERT(markpatch_file == 0, "the added code must start with its struct file")

@@ -1,9 +1,7 @@
 /* Reads a site's operands. The program itself never reads them, so no address is taken to be good. */
 #include "agent.h"
 
-#define PAGE 4096ul
-
-enum { INVALID = -22 };
+#define PAGE SYSTEM_SMALLEST_PAGE
 
 struct reading {
     const struct site *site;
@@ -11,11 +9,9 @@ struct reading {
     uintptr_t good_page; /* the last that was found readable */
 };
 
-/* The kernel reads the mask before it rejects the request, so EINVAL tells of the page and nothing changes. */
 static int is_readable(struct reading *reading, uintptr_t address)
 {
-    if (address / PAGE != reading->good_page &&
-        (address < PAGE || markpatch_system_call(MACHINE_SIGPROCMASK, -1, (long)(address & ~7ul), 0, 8, 0) != INVALID))
+    if (address / PAGE != reading->good_page && !system_can_read(address))
         return 0;
     reading->good_page = address / PAGE;
     return 1;
@@ -132,7 +128,7 @@ unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved)
             continue;
         limit = string_limit(&site->operands[index], hit->values);
         if (!is_string(&reading, (uintptr_t)*value, limit)) {
-            hit->cut_texts |= (unsigned)(limit < (*value ? sizeof "(bad pointer)" : sizeof "(null)") - 1) << index;
+            hit->cut_texts |= (limit < (*value ? sizeof "(bad pointer)" : sizeof "(null)") - 1) << index;
             *value = (uintptr_t)(*value ? markpatch_bad_text : markpatch_null_text);
         }
     }

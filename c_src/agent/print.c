@@ -2,7 +2,7 @@
 #include "agent.h"
 #include "../shared/conversion.h"
 
-enum { INTERRUPTED = -4, WIDEST = 1 << 16, READ_WRITE = 3, PRIVATE_ANONYMOUS = 0x22 };
+enum { WIDEST = 1 << 16 };
 enum { LONG_LINE = 4096 }; /* what a pipe takes whole */
 
 const char markpatch_null_text[] = "(null)", markpatch_bad_text[] = "(bad pointer)";
@@ -28,7 +28,7 @@ static void flush(struct line *line)
 {
     for (long sent = 0, count; sent < line->used; sent += count > 0 ? count : 0)
         if ((count = markpatch_system_call(MARK__WRITE, 2, (long)(line->buffer + sent), line->used - sent, 0, 0)) <= 0 &&
-            count != INTERRUPTED)
+            count != SYSTEM_INTERRUPTED)
             break;
     line->used = 0;
 }
@@ -39,8 +39,8 @@ static void make_room(struct line *line)
     long mapping = -1;
 
     if (line->buffer == line->small)
-        mapping = markpatch_system_call(MACHINE_MMAP, 0, LONG_LINE, READ_WRITE, PRIVATE_ANONYMOUS, -1);
-    if (mapping <= 0 && mapping > -4096) {
+        mapping = SYSTEM_CALL(MMAP, 0, LONG_LINE, SYSTEM_READ_WRITE, SYSTEM_PRIVATE_ANONYMOUS, -1);
+    if (system_failed(mapping)) {
         flush(line);
         return;
     }
@@ -248,5 +248,5 @@ void markpatch_print(const char *name, const char *format, const u64 *values, un
     repeat(&line, '\n', 1);
     flush(&line);
     if (line.buffer != line.small)
-        markpatch_system_call(MACHINE_MUNMAP, (long)line.buffer, LONG_LINE, 0, 0, 0);
+        SYSTEM_CALL(MUNMAP, line.buffer, LONG_LINE);
 }

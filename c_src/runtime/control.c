@@ -377,13 +377,22 @@ void markpatch_control_start(void)
     errno = saved;
 }
 
+/* The tool calls this in a process that was started without the channel, when `load` first asks. */
+__attribute__((visibility("default"))) void markpatch_open_channel(void)
+{
+    if (enabled)
+        return;
+    enabled = 1;
+    markpatch_control_follow_forks(restart_server);
+    start_server();
+}
+
 void markpatch_control_forked(void)
 {
     int saved = errno;
 
     if (!enabled)
         return;
-    markpatch_trace_forked();
     release(&listener);
     for (struct client *client = clients; client < clients + MAX_CLIENTS; client++) {
         client->disconnected = NULL;

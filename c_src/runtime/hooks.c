@@ -43,20 +43,35 @@ static int update_site(const struct module *module, const struct entry *entry, c
     }
 }
 
+/* A trace may put its own hook in the marker, or take it out, between any two of these steps. */
+static int put_hook(const struct module *module, const struct entry *entry, struct channel *channel)
+{
+    struct markpatch_marker *marker = entry->marker;
+    const struct channel *current = __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED);
+    markpatch_hook *hook = __atomic_load_n(&marker->hook, __ATOMIC_SEQ_CST);
+
+    if (__atomic_load_n(&marker->attached, __ATOMIC_RELAXED))
+        return current->hook == markpatch_hit ? 0 : -EBUSY;
+    if (hook && !__atomic_load_n(&marker->traces, __ATOMIC_SEQ_CST) && __atomic_load_n(&marker->hook, __ATOMIC_SEQ_CST))
+        return -EBUSY; /* a runtime of the first release has it */
+    settle_wish(module, entry);
+    channel->hook = markpatch_hit;
+    __atomic_store_n(&marker->hook_data, channel, __ATOMIC_RELAXED);
+    /* Pairs with the load in the resident's markpatch_marker_hit. */
+    __atomic_store_n(&marker->attached, 1, __ATOMIC_SEQ_CST);
+    hook = NULL;
+    /* Pairs with the acquire load in __markpatch1_fire, and comes before we read the sites. */
+    __atomic_compare_exchange_n(&marker->hook, &hook, markpatch_hit, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+    return 0;
+}
+
 /* Returns the number of sites, or -errno, after which the caller unhooks unless other probes remain. */
 int markpatch_hook_entry(const struct module *module, const struct entry *entry, struct channel *channel)
 {
-    markpatch_hook *hook = __atomic_load_n(&entry->marker->hook, __ATOMIC_RELAXED);
-    int count = 0;
+    int count = put_hook(module, entry, channel);
 
-    if (hook && hook != markpatch_hit)
-        return -EBUSY;
-    if (!hook) {
-        settle_wish(module, entry);
-        __atomic_store_n(&entry->marker->hook_data, channel, __ATOMIC_RELAXED);
-        /* Pairs with the acquire load in __markpatch1_fire, and comes before we read the sites. */
-        __atomic_store_n(&entry->marker->hook, markpatch_hit, __ATOMIC_SEQ_CST);
-    }
+    if (count < 0)
+        return count;
     for (size_t index = 0; index < entry->record_count; index++) {
         int state = update_site(module, entry, entry->records[index]);
 
@@ -70,10 +85,15 @@ int markpatch_hook_entry(const struct module *module, const struct entry *entry,
 /* A site that cannot be switched off stays on and calls nothing. hook_data stays for hits under way. */
 void markpatch_unhook_entry(const struct module *module, const struct entry *entry)
 {
-    if (__atomic_load_n(&entry->marker->hook, __ATOMIC_RELAXED) != markpatch_hit)
+    struct markpatch_marker *marker = entry->marker;
+    const struct channel *channel = __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED);
+    markpatch_hook *hook = markpatch_hit;
+
+    if (!__atomic_load_n(&marker->attached, __ATOMIC_RELAXED) || channel->hook != markpatch_hit)
         return;
+    __atomic_store_n(&marker->attached, 0, __ATOMIC_SEQ_CST); /* pairs with the tool's stop of the process */
     /* Pairs with the acquire load in __markpatch1_fire, which must still see the settled wish. */
-    __atomic_store_n(&entry->marker->hook, NULL, __ATOMIC_SEQ_CST);
+    __atomic_compare_exchange_n(&marker->hook, &hook, NULL, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
     for (size_t index = 0; index < entry->record_count; index++)
         update_site(module, entry, entry->records[index]);
 }

@@ -6,8 +6,12 @@
 #include <markpatch/runtime.h>
 
 #define MARKPATCH_HIDDEN __attribute__((visibility("hidden")))
-/* Other models may allocate on first use, which a signal handler must not. */
+#ifdef MARKPATCH_FOR_DLOPEN /* musl cannot open a library of the other model, and never allocates on first use */
+#define MARKPATCH_PER_THREAD _Thread_local
+#else
+/* With glibc, other models may allocate on first use, which a signal handler must not. */
 #define MARKPATCH_PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
+#endif
 
 /* The callbacks below run under the registry's lock, so must not enter the dynamic loader. */
 

@@ -25,6 +25,7 @@ struct link {
 /* What hook_data points to: one for each name and format. Never freed, because a finished
  * module keeps the pointer and can still be hit while the process exits. */
 struct channel {
+    markpatch_hook *hook; /* for a trace that has taken its place in the marker */
     struct link *first;
     char *name;
     char *format; /* null if the marker has no single format */

@@ -1,7 +1,6 @@
-/* Trace sessions: maps the tool's buffers, attaches the recorder, and leaves when the tool does.
+/* Trace sessions: attaches the recorder to the markers that the tool wants, and leaves when the tool does.
  *
- * The tool locks the file's first byte for as long as it lives. Our open file locks the second,
- * until the last process that has it open or mapped lets go.
+ * Our open file has a lock, from which the tool can tell that some process still has it open or mapped.
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -12,84 +11,134 @@
 #endif
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "../recorder/recorder.h"
 #include "registry.h"
-#include "trace_clock.h"
+#include "trace.h"
 
-enum { TOOL_BYTE, RECORDERS_BYTE };
+enum { RECORDERS_BYTE = 1 };
+
+struct session {
+    struct trace_session *recorder;
+    int descriptor;
+    uint64_t inode, device;
+    char patterns[sizeof ((struct trace_shared *)0)->patterns + 2];
+};
 
 /* Changed under the registry's lock, so that a forked child finds them whole. */
-static struct trace_session *sessions[TRACE_MAX_SESSIONS];
-static unsigned last_serial;
+static struct session *sessions[TRACE_MAX_SESSIONS];
 
-static uint32_t pid_space(void)
+static const char *const faults[] = {
+    [TRACE_NOT_BUFFERS] = "the request does not come with sealed trace buffers",
+    [TRACE_OTHER_VERSION] = "its runtime has another version of the trace buffers; use the markpatch that built that runtime",
+    [TRACE_NO_ROOM] = "it has no room to map the trace buffers; give a smaller --buffer-size",
+};
+
+static void record(void *recorder, const char *name, const char *format, va_list args)
 {
-    struct stat status;
-
-    return stat("/proc/self/ns/pid", &status) == 0 ? (uint32_t)status.st_ino : 0;
-}
-
-static void take_identity(struct trace_session *session)
-{
-    session->serial = ++last_serial;
-    session->pid = (uint32_t)getpid();
-    session->pid_space = pid_space();
-}
-
-static struct trace_marker *marker_named(struct trace_session *session, const char *name)
-{
-    struct trace_marker *marker = session->markers;
-
-    while (marker && strcmp(marker->name, name) != 0)
-        marker = marker->next;
-    if (!marker && (marker = markpatch_allocate(sizeof *marker + strlen(name) + 1))) {
-        strcpy(marker->name, name);
-        marker->session = session;
-        marker->next = session->markers;
-        session->markers = marker;
-    }
-    return marker;
-}
-
-/* Spares the first threads a page fault in every few dozen hits. A kernel before 5.14 declines. */
-static void map_warm_pages(const struct trace_session *session)
-{
-    enum { POPULATE_READ = 22 };
-    size_t size = session->mapped - TRACE_RINGS_AT;
-
-    madvise((char *)session->shared + TRACE_RINGS_AT, size < TRACE_WARM ? size : TRACE_WARM, POPULATE_READ);
+    if (!trace_is_over(((struct trace_session *)recorder)->shared))
+        markpatch_trace_record(recorder, name, format, args);
 }
 
 static void attach_if_wanted(const char *name, const char *format, struct markpatch_marker *unused, void *context)
 {
-    struct trace_session *session = context;
-    struct trace_marker *marker;
-    int result = -ENOMEM;
+    struct session *session = context;
+    int result;
 
     (void)unused;
     if (!markpatch_matches_any(session->patterns, name))
         return;
-    if (!session->markers)
-        map_warm_pages(session);
-    if ((marker = marker_named(session, name))) {
-        /* The new module may lie where a closed one did, with other formats at the same addresses. */
-        __atomic_store_n(&marker->uses, NULL, __ATOMIC_RELAXED);
-        markpatch_trace_plan(marker, format);
-        result = mark_attach(name, NULL, markpatch_trace_record, marker);
-    }
+    markpatch_trace_forget(session->recorder);
+    markpatch_trace_plan(session->recorder, name, format); /* so that the tool knows of it before any hit */
+    result = mark_attach(name, NULL, record, session->recorder);
     if (result < 0 && result != -EEXIST)
-        markpatch_trace_publish(session->shared, ENTRY_FAILURE, name, strerror(-result));
+        markpatch_trace_publish(session->recorder->shared, ENTRY_FAILURE, name, strerror(-result));
+}
+
+static int *errno_address(void)
+{
+    return &errno;
+}
+
+static trace_errno_function *const errno_function = errno_address;
+
+/* The C library's own, whose time is two longs whatever _TIME_BITS says. */
+extern trace_clock_function read_clock __asm__("clock_gettime");
+
+/* A file that is shorter than its header says, or that could shrink, would end the program with SIGBUS. */
+static bool is_whole(int descriptor, struct stat *status)
+{
+    struct { char magic[4]; uint32_t version, ring_count, ring_size; } header;
+    int seals = fcntl(descriptor, F_GET_SEALS);
+
+    return seals >= 0 && seals & F_SEAL_SHRINK && fstat(descriptor, status) == 0 &&
+           pread(descriptor, &header, sizeof header, 0) == sizeof header &&
+           (uint64_t)status->st_size >= TRACE_RINGS_AT + header.ring_count * ((uint64_t)header.ring_size + TRACE_SPILL);
+}
+
+static enum trace_fault prepare(struct session *session, int descriptor)
+{
+    struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = RECORDERS_BYTE, .l_len = 1};
+    struct trace_host host = {read_clock, getauxval(AT_HWCAP2), 0};
+    struct stat status;
+    enum trace_fault fault = TRACE_NOT_BUFFERS;
+
+    if (!is_whole(descriptor, &status) || (fault = markpatch_trace_open(descriptor, &host, &session->recorder)))
+        return fault;
+    session->descriptor = descriptor;
+    session->inode = status.st_ino;
+    session->device = status.st_dev;
+    session->recorder->errno_function = &errno_function;
+    memcpy(session->patterns, session->recorder->shared->patterns, sizeof session->recorder->shared->patterns);
+    fcntl(descriptor, F_OFD_SETLK, &lock);
+    return TRACE_NO_FAULT;
+}
+
+static void discard(struct session *session)
+{
+    if (session->recorder)
+        markpatch_trace_close(session->recorder);
+    markpatch_release(session);
+}
+
+/* On success the session owns the descriptor. Otherwise this fails the reply. */
+static bool begin(int descriptor, struct control_reply *reply)
+{
+    struct session *session = markpatch_allocate(sizeof *session);
+    const char *fault = "it has no memory for a trace";
+    unsigned slot = 0;
+
+    if (!session) {
+        markpatch_control_fail(reply, "%s", fault);
+        return false;
+    }
+    markpatch_lock();
+    while (slot < TRACE_MAX_SESSIONS && sessions[slot])
+        slot++;
+    if (slot == TRACE_MAX_SESSIONS) {
+        fault = "it has as many traces as it can take; end one of them";
+    } else if (!(fault = faults[prepare(session, descriptor)])) {
+        if (!trace_is_over(session->recorder->shared) && markpatch_watch(attach_if_wanted, session) < 0)
+            fault = "it has no memory for a trace";
+        else
+            sessions[slot] = session;
+    }
+    markpatch_unlock();
+    if (!fault)
+        return true;
+    markpatch_control_fail(reply, "%s", fault);
+    discard(session);
+    return false;
 }
 
 /* The program may have closed the descriptor, or reused its number. */
-static bool has_descriptor(const struct trace_session *session)
+static bool has_descriptor(const struct session *session)
 {
     struct stat status;
 
@@ -97,131 +146,21 @@ static bool has_descriptor(const struct trace_session *session)
            status.st_dev == session->device;
 }
 
-static bool tool_has_gone(const struct trace_session *session)
+static int records_for(mark_probe *probe, void *data, void *recorder)
 {
-    const struct trace_shared *shared = session->shared;
-    struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = TOOL_BYTE, .l_len = 1};
-
-    if (__atomic_load_n(&shared->closed, __ATOMIC_RELAXED))
-        return true;
-    if (has_descriptor(session) && fcntl(session->descriptor, F_OFD_GETLK, &lock) == 0)
-        return lock.l_type == F_UNLCK;
-    return session->pid_space == shared->tool_pid_space && kill((pid_t)shared->tool, 0) != 0 && errno == ESRCH;
-}
-
-/* Maps as many rings as there is room for. Returns null, or what is wrong. */
-static const char *map_buffers(struct trace_session *session)
-{
-    const size_t room = sizeof(void *) == 4 ? (size_t)1 << 29 : SIZE_MAX;
-    struct { char magic[4]; uint32_t version, ring_count, ring_size; } header;
-    struct stat status;
-    int seals = fcntl(session->descriptor, F_GET_SEALS);
-
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(session->descriptor, &status) != 0 ||
-        pread(session->descriptor, &header, sizeof header, 0) != sizeof header ||
-        memcmp(header.magic, TRACE_MAGIC, sizeof header.magic) != 0)
-        return "the request does not come with sealed trace buffers";
-    if (header.version != TRACE_VERSION)
-        return "its runtime has another version of the trace buffers; use the markpatch that built that runtime";
-    if (header.ring_size < 64 || header.ring_size > 1u << 30 || header.ring_size & (header.ring_size - 1) ||
-        !header.ring_count || header.ring_count > TRACE_MAX_RINGS ||
-        (uint64_t)status.st_size < TRACE_RINGS_AT + (uint64_t)header.ring_count * trace_stride(header.ring_size))
-        return "the trace buffers are not of the size that they claim";
-    session->inode = status.st_ino;
-    session->device = status.st_dev;
-    session->ring_size = header.ring_size;
-    for (session->ring_count = header.ring_count; session->ring_count; session->ring_count /= 2) {
-        void *start;
-
-        if (session->ring_count > room / trace_stride(header.ring_size))
-            continue;
-        session->mapped = TRACE_RINGS_AT + session->ring_count * trace_stride(header.ring_size);
-        start = mmap(NULL, session->mapped, PROT_READ | PROT_WRITE, MAP_SHARED, session->descriptor, 0);
-        if (start != MAP_FAILED) {
-            madvise(start, session->mapped, MADV_DONTDUMP); /* a core dump would fill in every page */
-            session->shared = start;
-            return NULL;
-        }
-    }
-    return "it has no room to map the trace buffers; give a smaller --buffer-size";
-}
-
-static void discard(struct trace_session *session)
-{
-    for (struct trace_marker *marker = session->markers, *next; marker; marker = next) {
-        next = marker->next;
-        markpatch_release(marker);
-    }
-    if (session->pool)
-        munmap(session->pool, TRACE_POOL_SIZE);
-    if (session->shared)
-        munmap(session->shared, session->mapped);
-    markpatch_release(session);
-}
-
-static const char *prepare(struct trace_session *session)
-{
-    struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = RECORDERS_BYTE, .l_len = 1};
-    const char *fault = map_buffers(session);
-    void *pool;
-
-    if (fault)
-        return fault;
-    pool = mmap(NULL, TRACE_POOL_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (pool == MAP_FAILED)
-        return "it has no memory for a trace";
-    session->pool = pool;
-    memcpy(session->patterns, session->shared->patterns, sizeof session->shared->patterns);
-    fcntl(session->descriptor, F_OFD_SETLK, &lock);
-    session->clock = markpatch_trace_calibrate();
-    return NULL;
-}
-
-/* Returns the session, which then owns the descriptor; or null, and fails the reply. */
-static struct trace_session *begin(int descriptor, struct control_reply *reply)
-{
-    struct trace_session *session = markpatch_allocate(sizeof *session);
-    const char *fault = "it has no memory for a trace";
-
-    if (!session) {
-        markpatch_control_fail(reply, "%s", fault);
-        return NULL;
-    }
-    session->descriptor = descriptor;
-    markpatch_lock();
-    while (session->slot < TRACE_MAX_SESSIONS && sessions[session->slot])
-        session->slot++;
-    if (session->slot == TRACE_MAX_SESSIONS) {
-        fault = "it has as many traces as it can take; end one of them";
-    } else if (!(fault = prepare(session))) {
-        take_identity(session);
-        if (!tool_has_gone(session) && markpatch_watch(attach_if_wanted, session) < 0)
-            fault = "it has no memory for a trace";
-        else
-            sessions[session->slot] = session;
-    }
-    markpatch_unlock();
-    if (!fault)
-        return session;
-    markpatch_control_fail(reply, "%s", fault);
-    discard(session);
-    return NULL;
-}
-
-static int records_for(mark_probe *probe, void *data, void *session)
-{
-    return probe == markpatch_trace_record && ((struct trace_marker *)data)->session == session;
+    return probe == record && data == recorder;
 }
 
 /* A child that is forked part of the way through does it all again. */
-static void end(struct trace_session *session)
+static void end(unsigned slot)
 {
+    struct session *session = sessions[slot];
     bool unused;
 
     markpatch_unwatch(attach_if_wanted, session);
-    unused = markpatch_detach_matching(records_for, session) >= 0;
+    unused = markpatch_detach_matching(records_for, session->recorder) >= 0;
     markpatch_lock();
-    sessions[session->slot] = NULL;
+    sessions[slot] = NULL;
     if (has_descriptor(session))
         close(session->descriptor);
     if (unused) /* otherwise a hit may still be under way */
@@ -232,8 +171,8 @@ static void end(struct trace_session *session)
 void markpatch_trace_check(void)
 {
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++)
-        if (sessions[slot] && tool_has_gone(sessions[slot]))
-            end(sessions[slot]);
+        if (sessions[slot] && trace_is_over(sessions[slot]->recorder->shared))
+            end(slot);
 }
 
 /* The program may have closed the connection itself, so this is only a reason to look. */
@@ -290,11 +229,4 @@ void markpatch_trace_startup(void)
         if (!begin(descriptor, &reply))
             dprintf(STDERR_FILENO, "markpatch: cannot trace %s: %s\n", program_invocation_name, reply.text);
     }
-}
-
-void markpatch_trace_forked(void)
-{
-    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++)
-        if (sessions[slot])
-            take_identity(sessions[slot]);
 }

@@ -4,15 +4,30 @@ import dataclasses
 
 from markpatch.api.listing import listing_of
 from markpatch.model import Listing
+from markpatch.targets.process.editions import Editions
 from markpatch.targets.process.modules import Process, left_out
+from markpatch.targets.process.rooms import read_rooms
 
 
 def list_process(pid: int) -> list[Listing]:
     """The markers of a process's executable, and of each library that has any, as they are now."""
     with Process(pid) as process:
         modules = process.modules()
-        listings = [listing_of(module, origins=False) for module in modules]
+        rooms = read_rooms(process)
+        listings = [_with_patched_probes(listing_of(it, origins=False), Editions(it, rooms)) for it in modules]
         notices = left_out(process, modules)
     marked = [listing for listing in listings if listing.markers]
     first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
     return [dataclasses.replace(first, notices=(*notices, *first.notices)), *others]
+
+
+def _with_patched_probes(listing: Listing, editions: Editions) -> Listing:
+    """A probe that is patched in memory is on, though its note and its nop are as they were."""
+    formats = {key.name: key.format for key in editions.listeners()}
+    markers = []
+    for marker in listing.markers:
+        if marker.is_unpatched_probe and marker.name in formats:
+            sites = (dataclasses.replace(site, state="call", format=formats[marker.name]) for site in marker.sites)
+            marker = dataclasses.replace(marker, sites=tuple(sites))
+        markers.append(marker)
+    return dataclasses.replace(listing, markers=tuple(markers))

@@ -7,10 +7,14 @@ from markpatch.api import PathLike
 from markpatch.api.files import file_target
 from markpatch.elf.opening import open_linked
 from markpatch.errors import MarkpatchError, RefusedError
+from markpatch.globs import matching
 from markpatch.model import Outcome
-from markpatch.patching.choosing import Selector, parse_selector
+from markpatch.patching.choosing import parse_selector
 from markpatch.patching.sites import Wanted
 from markpatch.patching.switching import Request, switch
+from markpatch.targets.process.family import borrows_memory, descendants
+from markpatch.targets.process.maps import has_ended
+from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.target import change_process
 
 
@@ -54,20 +58,61 @@ def disable(
 
 
 def enable_process(
-    pid: int, *patterns: str, inline: bool = False, probe: str | None = None, dry_run: bool = False
+    pid: int,
+    *patterns: str,
+    inline: bool = False,
+    probe: str | None = None,
+    dry_run: bool = False,
+    format: str | None = None,
+    children: bool = False,
+    despite_seccomp: bool = False,
 ) -> Outcome:
-    """Switch on the markers that match in a running process, all of them or none. Its files do not change."""
+    """Switch on the markers and USDT probes that match in a running process, all of them or none.
+
+    Its files do not change. With `children` its descendants are switched too, each in its turn; one
+    that cannot be is named in the notices.
+    """
     wanted = _wanted_state(f"process {pid}", inline, probe)
-    return _switch_process(pid, Request(list(map(Selector, patterns)), wanted, probe), dry_run)
+    request = Request(list(map(parse_selector, patterns)), wanted, probe, format)
+    return _switch_family(pid, request, dry_run, children, Preparations(despite_seccomp))
 
 
-def disable_process(pid: int, *patterns: str, dry_run: bool = False) -> Outcome:
-    """Switch them off. A marker with probes attached through the runtime stays on for those."""
-    return _switch_process(pid, Request(list(map(Selector, patterns)), "off"), dry_run)
+def disable_process(pid: int, *patterns: str, dry_run: bool = False, children: bool = False) -> Outcome:
+    """Switch them off. A marker that a trace records, or that has probes attached through the runtime, stays on."""
+    return _switch_family(pid, Request(list(map(parse_selector, patterns)), "off"), dry_run, children, Preparations())
 
 
-def _switch_process(pid: int, request: Request, dry_run: bool) -> Outcome:
-    return change_process(pid, lambda target: switch(target, request), dry_run)
+def _switch_family(pid: int, request: Request, dry_run: bool, children: bool, preparations: Preparations) -> Outcome:
+    def switch_one(member: int, is_strict: bool) -> Outcome:
+        wish = request._replace(must_match=is_strict)
+        return change_process(member, lambda target: switch(target, wish), preparations, dry_run)
+
+    if not children:
+        return switch_one(pid, is_strict=True)
+    outcomes, notices, seen = [switch_one(pid, is_strict=False)], [], {pid}
+    # A process that has been switched passes that on, so only those that it forked before are left.
+    while new := [member for member in descendants([pid]) if member not in seen and not borrows_memory(member)]:
+        seen.update(new)
+        count = len(outcomes)
+        for member in new:
+            try:
+                outcomes.append(switch_one(member, is_strict=False))
+            except MarkpatchError as error:
+                notices += error.lines() if not has_ended(member) else []
+        if not any(outcome.edits for outcome in outcomes[count:]) or dry_run:
+            break
+    names = {name for outcome in outcomes for name in outcome.markers}
+    for selector in request.selectors or ():
+        if not matching(names, selector.pattern):
+            if not names:
+                return switch_one(pid, is_strict=True)  # for its message
+            notices.append(f"process {pid}: no marker in it or its descendants matches '{selector.pattern}'")
+    return Outcome(
+        markers=tuple(sorted(names)),
+        edits=tuple(edit for outcome in outcomes for edit in outcome.edits),
+        notices=tuple(dict.fromkeys([*(notice for outcome in outcomes for notice in outcome.notices), *notices])),
+        changed=tuple(sorted({name for outcome in outcomes for name in outcome.changed})),
+    )
 
 
 def _wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:

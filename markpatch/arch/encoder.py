@@ -56,8 +56,9 @@ class Encoder(abc.ABC):
 
     def confirmed(self, code: bytes, at: int, transfer: Transfer, target: int) -> bytes:
         """The same bytes, once they have been confirmed to be this branch."""
-        decoded = self.decoder.lift(code, at)
-        if not decoded or (decoded[0].code, decoded[0].transfer, decoded[0].target) != (code, transfer, target):
+        shift = shift_above_zero(at, target)
+        found = [(it.code, it.transfer, it.target) for it in self.decoder.lift(code, at + shift)[:1]]
+        if found != [(code, transfer, target + shift)]:
             raise CannotEncodeError(f"a branch from {at:#x} to {target:#x} does not decode as it was meant")
         return code
 
@@ -104,11 +105,11 @@ class Encoder(abc.ABC):
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         """A jump to where the call led."""
 
-    def hide_return_address(self, window: Sequence[Instruction]) -> bytes:
-        """What keeps the call to the copy from disturbing the instructions before the moved call."""
+    def hide_return_address(self) -> bytes:
+        """What keeps the call to the copy from disturbing what runs before the moved call."""
         return b""
 
-    def reveal_return_address(self, window: Sequence[Instruction], at: int) -> bytes:
+    def reveal_return_address(self, call: Instruction, at: int) -> bytes:
         """What undoes that, just before the jump."""
         return b""
 
@@ -121,6 +122,11 @@ class Encoder(abc.ABC):
     def jump_on_sign_of_call(self, source: int, target: int) -> bytes:
         """A jump that is taken if the way led straight to the call."""
         raise CannotEncodeError("there is no flag to spare")
+
+
+def shift_above_zero(*addresses: int) -> int:
+    """Whole pages to add to them before decoding. In a process, a room can lie below its module's address 0."""
+    return -(min(0, *addresses) & -0x1000)
 
 
 def in_range(field: int | None, source: int, target: int) -> int:

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from markpatch.arch.threads import ThreadRules
 from markpatch.model import IsaName, Place
 
 Reader = Callable[[int, int], bytes]  # from an address and a size to as many of those bytes as there are
@@ -146,6 +147,7 @@ class Architecture(abc.ABC):
     landing_pads: LandingPads | None = None
     has_extended_long_double = False  # with 64 bits of mantissa, of which the first is stored
     toolchain: Toolchain
+    threads: ThreadRules
 
     def __init__(self) -> None:
         self.instruction_sets = tuple(mode(self) for mode in self.modes)

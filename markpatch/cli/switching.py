@@ -5,7 +5,7 @@ from typing import Any
 
 import markpatch
 from markpatch.cli.edits import add_destination, destination, print_edits
-from markpatch.cli.terminal import Verbs, add_pid, counted, say, say_all
+from markpatch.cli.terminal import Verbs, add_children, add_despite_seccomp, add_pid, counted, say, say_all
 
 
 def register(verbs: Verbs) -> None:
@@ -21,6 +21,7 @@ def register(verbs: Verbs) -> None:
             help="a marker's name, or a shell pattern; PATTERN=FORMAT gives USDT probes a format",
         )
         add_pid(parser)
+        add_children(parser)
         add_destination(parser, required=False)
     probe = on.add_mutually_exclusive_group()
     probe.add_argument("--inline", action="store_true", help="run the probe that MARK_INLINE compiled in")
@@ -29,6 +30,7 @@ def register(verbs: Verbs) -> None:
     on.add_argument(
         "--load", action="append", default=[], metavar="LIB", help="make the file load this library at start"
     )
+    add_despite_seccomp(on)
     on.set_defaults(run=_enable)
     off.set_defaults(run=_disable)
 
@@ -38,6 +40,8 @@ def _is_for_file(arguments: argparse.Namespace) -> bool:
         if arguments.output or arguments.in_place:
             raise markpatch.MarkpatchError("--pid changes a process's memory, and takes neither -o nor --in-place")
         return False
+    if arguments.children:
+        raise markpatch.MarkpatchError("--children is for the descendants of the process that --pid names")
     if not any(destination(arguments).values()):
         raise markpatch.MarkpatchError(
             f"{arguments.words[0]}: say where the result goes: -o OUT, --in-place or --dry-run"
@@ -46,13 +50,14 @@ def _is_for_file(arguments: argparse.Namespace) -> bool:
 
 
 def _enable(arguments: argparse.Namespace) -> int:
-    options: dict[str, Any] = {"inline": arguments.inline, "probe": arguments.probe}
+    options: dict[str, Any] = {"inline": arguments.inline, "probe": arguments.probe, "format": arguments.format}
     if _is_for_file(arguments):
-        options |= {"format": arguments.format, "load": arguments.load} | destination(arguments)
+        options |= {"load": arguments.load} | destination(arguments)
         outcome = markpatch.enable(*arguments.words, **options)
-    elif arguments.format is not None or arguments.load:
-        raise markpatch.MarkpatchError("--format and --load are for files; `markpatch load --pid` loads a library")
+    elif arguments.load:
+        raise markpatch.MarkpatchError("--load is for files; `markpatch load --pid` loads a library into a process")
     else:
+        options |= {"children": arguments.children, "despite_seccomp": arguments.despite_seccomp}
         outcome = markpatch.enable_process(arguments.pid, *arguments.words, **options, dry_run=arguments.dry_run)
     return _report(arguments, outcome, "on")
 
@@ -61,7 +66,9 @@ def _disable(arguments: argparse.Namespace) -> int:
     if _is_for_file(arguments):
         outcome = markpatch.disable(*arguments.words, **destination(arguments))
     else:
-        outcome = markpatch.disable_process(arguments.pid, *arguments.words, dry_run=arguments.dry_run)
+        outcome = markpatch.disable_process(
+            arguments.pid, *arguments.words, dry_run=arguments.dry_run, children=arguments.children
+        )
     return _report(arguments, outcome, "off")
 
 

@@ -24,6 +24,16 @@ def add_pid(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pid", type=int, metavar="PID", help="act on this running process, not on a file")
 
 
+def add_children(parser: argparse.ArgumentParser) -> None:
+    """Add --children."""
+    parser.add_argument("--children", action="store_true", help="with --pid: also the descendants that it has now")
+
+
+def add_despite_seccomp(parser: argparse.ArgumentParser) -> None:
+    """Add --despite-seccomp."""
+    parser.add_argument("--despite-seccomp", action="store_true", help="go on though a seccomp filter could kill it")
+
+
 def say(message: str) -> None:
     """A message that cannot be written changes neither the job nor its status."""
     try:

@@ -14,7 +14,7 @@ from typing import TextIO
 import markpatch
 from markpatch.cli.running import given_environment
 from markpatch.cli.streams import give_up_on
-from markpatch.cli.terminal import Verbs, add_pid, counted, say, say_all
+from markpatch.cli.terminal import Verbs, add_children, add_despite_seccomp, counted, say, say_all
 from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS
 from markpatch.tracing.output import Writer, writer
 
@@ -25,21 +25,23 @@ def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
     parser = verbs.add_parser(
         "trace",
-        help="show a program's markers as they are hit",
-        usage="%(prog)s -e PATTERN... [--json | --perfetto] [-o OUT] [options] (--pid PID | -- COMMAND...)",
+        help="show a program's markers and USDT probes as they are hit",
+        usage="%(prog)s -e PATTERN[=FORMAT]... [--json | --perfetto] [-o OUT] [options] (--pid PID... | -- COMMAND...)",
     )
     add = parser.add_argument
     add("-e", dest="patterns", action="extend", nargs="+", default=[], metavar="PATTERN", help="the markers to trace")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--json", dest="kind", action="store_const", const="json", help="one JSON object a line")
     kinds.add_argument("--perfetto", dest="kind", action="store_const", const="perfetto", help="Chrome trace JSON")
-    add("-o", "--output", metavar="OUT", help="write to this file, not to standard output")
+    add("-o", "--output", metavar="OUT", help="write to this file; - is standard output, the default")
     add("--count", type=int, metavar="N", help="stop after this many events")
     add("--duration", type=float, metavar="SECONDS", help="stop after this long")
     add("--buffer-size", type=_size, default=DEFAULT_SIZE, metavar="BYTES", help="for each thread (default: 8M)")
     add("--threads", type=int, default=DEFAULT_THREADS, metavar="N", help="that can record at once (default: 256)")
-    add("--cc", metavar="COMPILER", help="what builds the runtime, with any flags (default: $CC, or cc)")
-    add_pid(parser)
+    add("--cc", metavar="COMPILER", help="what builds the runtime, where ptrace is forbidden (default: $CC, or cc)")
+    add("--pid", dest="pids", type=int, action="append", metavar="PID", help="a running process; it can be repeated")
+    add_children(parser)
+    add_despite_seccomp(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
     parser.set_defaults(run=_trace, kind="text")
 
@@ -52,11 +54,13 @@ def _size(text: str) -> int:
 
 def _trace(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    with _Output(arguments.output) as output:
+    with _Output(None if arguments.output == "-" else arguments.output) as output:
         trace = markpatch.trace(
             *arguments.patterns,
             command=command or None,
-            pid=arguments.pid,
+            pid=arguments.pids,
+            children=arguments.children,
+            despite_seccomp=arguments.despite_seccomp,
             buffer_size=arguments.buffer_size,
             threads=arguments.threads,
             count=arguments.count,
@@ -65,17 +69,30 @@ def _trace(arguments: argparse.Namespace) -> int:
             env=given_environment(),
         )
         with trace, _stopping_on_signals(trace) as signals:
-            stream = output.begin()
+            stream, unsaid = output.begin(), _Unsaid(trace.notices)
             try:
-                _copy(trace, writer(arguments.kind, stream), stream)
+                _copy(trace, writer(arguments.kind, stream), stream, unsaid)
                 status = 0
             except BrokenPipeError:
                 give_up_on(stream)
                 status = 128 + signal.SIGPIPE
             trace.close()
+            unsaid.say()
             if trace.dropped:
                 say(f"dropped {counted(trace.dropped, 'event')}; a larger --buffer-size or --threads may keep them")
             return _await_command(trace, signals) if trace.process else status
+
+
+class _Unsaid:
+    """The notices of a trace, to which another thread may add at any time."""
+
+    def __init__(self, notices: list[str]) -> None:
+        self._notices, self._said = notices, 0
+
+    def say(self) -> None:
+        new = self._notices[self._said :]
+        self._said += len(new)
+        say_all(new)
 
 
 class _Output(contextlib.ExitStack):
@@ -131,14 +148,12 @@ def _stopping_on_signals(trace: markpatch.Trace) -> Iterator[list[int]]:
         restore()
 
 
-def _copy(trace: markpatch.Trace, output: Writer, stream: TextIO) -> None:
+def _copy(trace: markpatch.Trace, output: Writer, stream: TextIO, unsaid: _Unsaid) -> None:
     hangups = select.poll()
     with contextlib.suppress(OSError):  # it may have no descriptor
         hangups.register(stream, 0)
-    said = 0
     for events in trace.batches():
-        say_all(trace.notices[said:])
-        said = len(trace.notices)
+        unsaid.say()
         if events:
             output.write(events)
         elif hangups.poll(0):

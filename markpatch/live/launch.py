@@ -1,5 +1,6 @@
 """Checks that a command can take the runtime, and makes the environment that gives it one."""
 
+import contextlib
 import functools
 import os
 import re
@@ -8,6 +9,7 @@ import stat
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.opening import open_linked
@@ -57,13 +59,15 @@ def prepare(
     control: bool = True,
 ) -> Launch:
     """Everything short of starting the command. The patterns are checked, and with `enable` printed."""
-    if not command:
-        raise MarkpatchError("no command was given; put it after --")
     for text in (*patterns, *libraries):
         if not text or "\n" in text:
             raise MarkpatchError(f"{text!r}: a pattern or library cannot be empty or hold a newline")
-    executable = _find_command(command[0], base)
-    program, is_script = _program_behind(executable)
+    executable, program, is_script = find_program(command, base)
+    if program.interpreter is None:
+        raise RefusedError(
+            f"{program.path}: it is statically linked, so the runtime cannot be preloaded; "
+            f"{IN_FILE}, or link it with libmarkpatch.a"
+        )
     probes = [open_library(path) for path in dict.fromkeys(map(os.path.realpath, libraries))]
     for probe in probes:
         if not is_script and probe.architecture is not program.architecture:
@@ -114,7 +118,7 @@ def check_patterns(
     """Refuses a pattern that can never switch anything on. Returns the matches, and warnings about the doubtful."""
     if not patterns:
         return [], []
-    modules = [program, *_needed_libraries(program, base), *probes]
+    modules = [program, *needed_libraries(program, base), *probes]
     markers = [marker for module in modules for marker in find_markers(module)]
     why_none = "" if markers else why_no_markers(program)
     notices = []
@@ -125,10 +129,8 @@ def check_patterns(
         except NoSuchMarkerError as error:
             if is_script:
                 notices.append(f"warning: the command is a script, so whether '{pattern}' will match is not known")
-            elif any(module.imports(*_OPENERS) for module in modules):
-                notices.append(f"warning: {error}; a library that it opens later may have one")
-            elif program.imports(*_STARTERS) and not any(marker.controls for marker in markers):
-                notices.append(f"warning: {error}; a program that it starts may have one")
+            elif source := later_source(program, modules, markers):
+                notices.append(f"warning: {error}; {source}")
             else:
                 raise
             continue
@@ -167,53 +169,73 @@ def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[st
     return notices
 
 
-def _find_command(name: str, base: Mapping[str, str]) -> str:
-    if found := shutil.which(name, path=base.get("PATH", os.defpath)):
-        return found
-    if "/" in name and os.path.exists(name):
-        raise BadFileError(f"{name}: is not an executable file")
-    raise BadFileError(f"{name}: command not found")
+class FoundProgram(NamedTuple):
+    """What a command's first word leads to."""
+
+    executable: str
+    program: ElfFile  # the file that the kernel will run
+    is_script: bool  # whether that is there as the interpreter of `executable`
 
 
-def _program_behind(path: str) -> tuple[ElfFile, bool]:
-    """The ELF file that the kernel will run, and whether it is there as a script's interpreter."""
-    for depth in range(5):  # as many as the kernel follows
+def find_program(command: Sequence[str], base: Mapping[str, str]) -> FoundProgram:
+    """Refuses one that gains privileges, as it would lose them or ignore us."""
+    if not command:
+        raise MarkpatchError("no command was given; put it after --")
+    executable = shutil.which(command[0], path=base.get("PATH", os.defpath))
+    if executable is None:
+        exists = "/" in command[0] and os.path.exists(command[0])
+        raise BadFileError(f"{command[0]}: {'is not an executable file' if exists else 'command not found'}")
+    path = _behind_scripts(executable)
+    if gains_privileges(path):
+        raise RefusedError(
+            f"{path}: it is setuid or setgid, or has file capabilities, so it cannot be given the runtime or traced; "
+            f"run a plain copy, or {IN_FILE}"
+        )
+    return FoundProgram(executable, open_linked(path)[0], path != executable)
+
+
+def _behind_scripts(path: str, root: str = "") -> str:
+    for _ in range(5):  # as many as the kernel follows
         script = re.match(rb"#![ \t]*([^\s\0]+)", map_file(path)[0][:256])
         if not script:
-            program, status = open_linked(path)
-            _check_preloadable(program, status)
-            return program, depth > 0
-        path = os.fsdecode(script[1])
+            return path
+        path = root + os.fsdecode(script[1])
     raise BadFileError(f"{path}: too many levels of script interpreters")
 
 
-def _check_preloadable(program: ElfFile, status: os.stat_result) -> None:
-    if program.interpreter is None:
-        raise RefusedError(
-            f"{program.path}: it is statically linked, so the runtime cannot be preloaded; "
-            f"{IN_FILE}, or link it with libmarkpatch.a"
-        )
+def gains_privileges(path: str, root: str = "") -> bool:
+    """Whether running this file gives any. `root` is where a script's interpreter is looked up."""
+    with contextlib.suppress(BadFileError):  # a setuid program is often not readable
+        path = _behind_scripts(path, root)
     setgid = stat.S_ISGID | stat.S_IXGRP
-    if status.st_mode & stat.S_ISUID or status.st_mode & setgid == setgid or _gains_capabilities(program.path):
-        raise RefusedError(
-            f"{program.path}: it is setuid or setgid, or has file capabilities, so it cannot be given the runtime; "
-            f"run a plain copy, or {IN_FILE}"
-        )
-
-
-def _gains_capabilities(path: str) -> bool:
     try:
+        mode = os.stat(path).st_mode
+        if mode & stat.S_ISUID or mode & setgid == setgid:
+            return stat.S_ISREG(mode)
         return os.geteuid() != 0 and bool(os.getxattr(path, "security.capability"))
     except OSError:
         return False
 
 
-def _needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
+def needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
+    """Those that it loads at start, as its own dynamic linker finds them in this environment."""
+    if program.interpreter is None:
+        return []
     listing = link_without_running(program, base)
     if listing.returncode:
         raise BadFileError(os.fsdecode(listing.stderr).strip() or f"{program.path}: its libraries cannot be listed")
     paths = re.findall(rb"^\t(?:.* => )?(.*/.*) \(0x[0-9a-f]+\)$", listing.stdout, re.MULTILINE)
     return [open_linked(os.fsdecode(path))[0] for path in paths]
+
+
+def later_source(program: ElfFile | None, files: Sequence[ElfFile], markers: Sequence[Marker]) -> str | None:
+    """What may yet bring a marker that none of these files has, if anything may."""
+    if any(file.imports(*_OPENERS) for file in files):
+        return "a library that it opens later may have one"
+    starts_others = program is not None and (program.interpreter is None or program.imports(*_STARTERS))
+    if starts_others and not any(marker.controls for marker in markers):
+        return "a program that it starts may have one"
+    return None
 
 
 def _check_musl_loads(program: ElfFile, environment: Mapping[str, str]) -> None:

@@ -18,7 +18,8 @@ RECORD = struct.Struct("<4BI4i")  # kind, flags, width, reserved, line, marker, 
 def marker_field(name: str, word: int) -> int:
     """The offset of a field of struct markpatch_marker."""
     pointers = {"call": 0, "idle": word, "hook": 2 * word, "hook_data": 3 * word}
-    return pointers[name] if name in pointers else 4 * word + {"name": 0, "wish": 4, "run_inline": 5}[name]
+    others = {"name": 0, "wish": 4, "run_inline": 5, "traces": 6, "attached": 7}
+    return pointers[name] if name in pointers else 4 * word + others[name]
 
 
 def slots_field(name: str, word: int) -> int:

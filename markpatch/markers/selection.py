@@ -27,21 +27,26 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
 
     Such probes are MARK_USDT's twins of those markers, or came with a library that was linked in.
     """
-    others = [marker for marker in markers if not marker.is_unpatched_probe]
-    others = others if any(marker.layout != "usdt" for marker in markers) else list(markers)
     if not patterns:
         return select(where, markers, patterns, why_none)
-    names = {
-        marker.name
-        for pattern in patterns
-        for marker in select(where, markers if ":" in pattern else others, [pattern], why_none)
-    }
+    names = {it.name for pattern in patterns for it in select(where, _in_sight(markers, pattern), [pattern], why_none)}
     return [marker for marker in markers if marker.name in names]
+
+
+def matching_to_switch(markers: Sequence[Marker], pattern: str) -> list[str]:
+    """The names that `select_to_switch` gives for one pattern, or none."""
+    return matching({marker.name for marker in _in_sight(markers, pattern)}, pattern)
+
+
+def _in_sight(markers: Sequence[Marker], pattern: str) -> Sequence[Marker]:
+    if ":" in pattern or all(marker.layout == "usdt" for marker in markers):
+        return markers
+    return [marker for marker in markers if not marker.is_unpatched_probe]
 
 
 def _advice(pattern: str, names: set[str], why_none: str) -> str:
     if "=" in pattern:
-        return "; a format can follow a pattern only where `enable` patches a file"
+        return "; a format can follow a pattern only for `enable` and `trace`"
     if not names:
         return f": {why_none}"
     bare = pattern.strip("*?")

@@ -1,4 +1,4 @@
-"""The agent, c_src/agent, linked as one block that runs at any address."""
+"""Our freestanding C, linked as blocks that run at any address: the agent, and the resident that has it too."""
 
 import functools
 import tempfile
@@ -9,9 +9,10 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError, WriteError
 from markpatch.native.cache import UnsafeCacheError, cached, identity
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
-from markpatch.resources import c_source_dir, include_dir, packaged_file
+from markpatch.resources import c_files, c_source_dir, include_dir, packaged_file
 
-AGENT = "agent"
+AGENT, RESIDENT = "agent", "resident"
+BLOCKS = {AGENT: ("agent",), RESIDENT: ("agent", "recorder", "resident")}  # and the folders of their sources
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIE", "-ffreestanding", "-fbuiltin", "-fno-strict-aliasing"),
@@ -21,19 +22,19 @@ _FLAGS = (
 )
 
 
-def compile_agent(architecture: Architecture, compiler: Compiler, output: Path) -> None:
+def compile_block(name: str, architecture: Architecture, compiler: Compiler, output: Path) -> None:
     """Raises CompilerError, also if the compiler builds for another architecture."""
     sources = c_source_dir() / "agent"
-    inputs = [*sorted(sources.glob("*.c")), sources / "arch" / f"{architecture.name}.S"]
+    inputs = [*c_files(*BLOCKS[name]), sources / "arch" / f"{architecture.name}.S"]
     flags = [*compiler.flags, *_FLAGS, *architecture.toolchain.agent_flags, f"-I{include_dir()}"]
-    run_tool("the built-in probe", *compiler.program, *flags, "-T", sources / "link.ld", *inputs, "-o", output)
+    run_tool(f"the {name}", *compiler.program, *flags, "-T", sources / "link.ld", *inputs, "-o", output)
     if _opened(output).architecture is not architecture:
         raise CompilerError(f"`{compiler}` does not build for {architecture.name}")
 
 
-def agent_for(architecture: Architecture, where: str) -> ElfFile:
+def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
     """From the package, or else compiled once and cached. `where` is the file that needs it, for messages."""
-    if packaged := packaged_file(architecture.name, AGENT):
+    if packaged := packaged_file(architecture.name, name):
         return _opened(packaged)
     why = [
         f"this installation has no added code for {architecture.name}, and there is no C compiler for it; "
@@ -41,20 +42,20 @@ def agent_for(architecture: Architecture, where: str) -> ElfFile:
     ]
     for compiler in compilers_for(architecture):
         try:
-            return _compiled(architecture, compiler)
+            return _compiled(name, architecture, compiler)
         except CompilerError as error:
             why = error.lines()
     raise RefusedError(f"{where}: {why[0]}", *why[1:])
 
 
-def _compiled(architecture: Architecture, compiler: Compiler) -> ElfFile:
-    build = functools.partial(compile_agent, architecture, compiler)
+def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
+    build = functools.partial(compile_block, name, architecture, compiler)
     try:
-        return _opened(cached(AGENT, [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)], build))
+        return _opened(cached(name, [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)], build))
     except (UnsafeCacheError, WriteError):  # patching a file must not depend on having a home directory
         with tempfile.TemporaryDirectory(prefix="markpatch-") as directory:
-            build(Path(directory, AGENT))
-            return _opened(Path(directory, AGENT))
+            build(Path(directory, name))
+            return _opened(Path(directory, name))
 
 
 def _opened(path: Path) -> ElfFile:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from markpatch.native.cache import cached, identity
 from markpatch.native.compiler import Compiler, run_tool
-from markpatch.resources import c_source_dir, include_dir
+from markpatch.resources import c_files, include_dir
 
 SHARED = "libmarkpatch.so"
 
@@ -21,7 +21,7 @@ _LINKING = f"-Wl,-soname,{SHARED},-z,nodelete,-z,now"
 def compile_objects(compiler: Compiler, directory: Path) -> list[Path]:
     """One in the directory for each source file."""
     command = [*compiler.program, *_DEFAULTS, f"-I{include_dir()}", *compiler.flags, *_REQUIRED]
-    objects = {source: directory / f"{source.stem}.o" for source in sorted((c_source_dir() / "runtime").glob("*.c"))}
+    objects = {source: directory / f"{source.stem}.o" for source in c_files("runtime", "recorder")}
     for source, output in objects.items():
         run_tool(_JOB, *command, "-c", source, "-o", output)
     return list(objects.values())

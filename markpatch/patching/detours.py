@@ -140,7 +140,7 @@ class Detours:
                 if jump.address in self.fixed:
                     raise NoRoomError(f"a marker's site jumps to {entered.address:#x}")
                 self.taken.redirected.append(jump)
-                if jump.address not in self.taken.claimed and not _reaches_far(jump):
+                if jump.address not in self.taken.claimed and not reaches_far(jump):
                     windows += self.plan_redirecting(jump.address, depth + 1)
         return windows
 
@@ -282,7 +282,8 @@ class Detours:
         return None
 
 
-def _reaches_far(jump: Instruction) -> bool:
+def reaches_far(jump: Instruction) -> bool:
+    """Whether it can be pointed at a room without moving."""
     try:
         ENCODERS[jump.isa].aim(jump, jump.address)
     except CannotEncodeError:

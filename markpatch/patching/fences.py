@@ -118,7 +118,7 @@ class FencePlan:
         room = target.reserve(self._elf, windows[0].start)
         moved = [(self._strengthened(window), "barrier") for window in windows]
         try:
-            return [*self._in_place.values(), *write_trampolines(self._detours, room, insertions, moved)]
+            return [*self._in_place.values(), *write_trampolines(self._detours, room, insertions, moved).steps]
         except CannotEncodeError as why:
             raise RefusedError(f"{self._elf.path}: the barriers cannot be joined to the file's code: {why}") from None
 

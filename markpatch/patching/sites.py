@@ -9,7 +9,8 @@ from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.markers.describe import describe_pointer
 from markpatch.markers.saved import first_pointer
-from markpatch.model import Branch, Import, Marker, Pointer, Semaphore, Site, Slots
+from markpatch.model import Branch, Import, Marker, Pointer, Site, Slots
+from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.steps import SetBytes, SetPointer, Step
 
 Wanted = Literal["off", "call", "inline"]
@@ -27,7 +28,7 @@ class SitePlanner:
     def __init__(self, image: Image, *, running: bool = False) -> None:
         self._image = image
         self._running = running
-        self._counts: dict[int, int] = {}  # of the semaphores that earlier plans change
+        self._semaphores = Semaphores(image.read, running)
 
     def plan(self, marker: Marker, wanted: Wanted, probe: Pointer | None = None) -> list[Step]:
         """The probe is put in place before the sites lead to it, and taken away after they stop."""
@@ -35,17 +36,27 @@ class SitePlanner:
             return []
         if self._running:
             self._check_relocated(marker)
-        for site in marker.sites:
-            self._check(marker, site, wanted)
+        self.check(marker, wanted)
         if probe is not None and not marker.call_slots:
             raise self._refuse(marker, f"it has no __mark_{marker.name}_call to hold a probe")
         wishes = [step for control in marker.controls for step in self._wish(marker, control, wanted)]
         probes = list(self._probes(marker, wanted, probe))
         state: Wanted = "call" if wanted == "off" and self.runtime_wants(marker) else wanted
-        distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
-        sites = [step for site in distinct.values() for step in self._site(marker, site, state)]
-        sites += [step for it in marker.semaphores for step in self._semaphore(marker, it, state != "off")]
+        sites = self.sites(marker, state)
         return wishes + sites + probes if wanted == "off" else probes + wishes + sites
+
+    def sites(self, marker: Marker, state: Wanted) -> list[Step]:
+        """The steps for its sites and semaphores alone."""
+        distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
+        steps = [step for site in distinct.values() for step in self._site(marker, site, state)]
+        for semaphore in marker.semaphores:
+            steps += self._semaphores.switch(marker.name, semaphore, state != "off")
+        return steps
+
+    def check(self, marker: Marker, wanted: Wanted) -> None:
+        """Raises RefusedError unless all its sites can be switched so."""
+        for site in marker.sites:
+            self._check(marker, site, wanted)
 
     def _refuse(self, marker: Marker, why: str) -> RefusedError:
         return RefusedError(f"{self._image.path}: cannot switch '{marker.name}': {why}")
@@ -77,7 +88,7 @@ class SitePlanner:
             raise self._refuse(marker, f"no __mark_{marker.name}_jump_call belongs for certain to {where}")
 
     def runtime_wants(self, marker: Marker) -> bool:
-        """Whether a runtime has probes attached to it."""
+        """Whether a runtime has probes attached to it, or a trace records it."""
         hook = records.marker_field("hook", self._image.word)
         return any(any(self._image.read(control + hook, self._image.word)) for control in marker.controls)
 
@@ -118,23 +129,6 @@ class SitePlanner:
     def _describe_relative(self, control: int, word: bytes) -> str:
         distance = int.from_bytes(word, "little", signed=True)
         return describe_pointer(self._image, control + distance) if distance else "built-in"
-
-    def _semaphore(self, marker: Marker, semaphore: Semaphore, on: bool) -> list[Step]:
-        """If we stop between the two steps, the count is too high, never too low for another tracer."""
-        address, flag = semaphore
-        if bool(self._image.read(flag, 1)[0]) == on:
-            return []
-        before = self._counts.get(address, int.from_bytes(self._image.read(address, 2), "little"))
-        after = self._counts[address] = min(max(before + (1 if on else -1), 0), 0xFFFF)
-        old, new = (count.to_bytes(2, "little") for count in (before, after))
-        meanings = _MEANINGS["run_inline"]
-        steps: list[Step] = [
-            SetBytes(f"{marker.name}: semaphore", address, old, new, str(before), str(after)),
-            SetBytes(
-                f"{marker.name}: semaphore raised", flag, bytes([not on]), bytes([on]), meanings[not on], meanings[on]
-            ),
-        ]
-        return steps if on else steps[::-1]
 
     def _field(self, marker: Marker, control: int, name: str, value: int) -> Iterator[Step]:
         address = control + records.marker_field(name, self._image.word)

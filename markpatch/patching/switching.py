@@ -10,15 +10,13 @@ from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
 from markpatch.markers.convention import is_empty_function
+from markpatch.markers.selection import matching_to_switch
 from markpatch.markers.table import read_table
-from markpatch.model import Import, Marker, Outcome, Pointer
+from markpatch.model import Marker, Outcome, Pointer
 from markpatch.patching.choosing import Choice, Selector, choose
 from markpatch.patching.probes.formats import was_patched_with
-from markpatch.patching.probes.planning import ProbePlan, plan_probes
 from markpatch.patching.probes.points import probe_of
-from markpatch.patching.probes.writing import data_size, write_probes
 from markpatch.patching.sites import SitePlanner, Wanted
-from markpatch.patching.steps import MoveNote
 from markpatch.patching.target import Patch, Target
 
 
@@ -29,6 +27,7 @@ class Request(NamedTuple):
     wanted: Wanted
     probe: str | None = None  # the name of a function to call
     format: str | None = None  # for the USDT probes whose selector has none
+    must_match: bool = True  # whether a selector that matches nothing is an error
 
 
 @dataclass
@@ -44,10 +43,13 @@ def switch(target: Target, request: Request) -> Outcome:
     found = {image: _markers_of(target, image) for image in target.images()}
     everything = [marker for markers in found.values() for marker in markers]
     choice = Choice([], {}, set())
-    if request.selectors is not None:
+    selectors = request.selectors
+    if selectors and not request.must_match:
+        selectors = [it for it in selectors if matching_to_switch(everything, it.pattern)] or None
+    if selectors is not None:
         why_none = "" if everything else target.why_no_markers()
-        choice = choose(target.name, everything, request.selectors, request.format, why_none)
-    _check_formats(target.name, choice)
+        choice = choose(target.name, everything, selectors, request.format, why_none)
+    check_formats(target.name, choice)
     work = _Work()
     for image, markers in found.items():
         _plan_image(target, image, markers, choice, request, work)
@@ -69,7 +71,8 @@ def _markers_of(target: Target, image: Image) -> list[Marker]:
     return find_markers(image, table)
 
 
-def _check_formats(where: str, choice: Choice) -> None:
+def check_formats(where: str, choice: Choice) -> None:
+    """Refuse a format for a marker that has one already."""
     for marker in choice.markers:
         if (format := choice.formats.get(marker.name)) is None:
             continue
@@ -89,23 +92,19 @@ def _plan_image(
     if not chosen:
         return
     function = None if request.probe is None else target.find_probe(image, request.probe)
-    adds_sites = request.wanted == "call"
-    new = [marker for marker in chosen if adds_sites and marker.is_unpatched_probe]
-    ready = [marker for marker in chosen if not (adds_sites and marker.is_unpatched_probe)]
+    bare = [marker for marker in chosen if marker.is_unpatched_probe and request.wanted != "inline"]
+    ready = [marker for marker in chosen if not marker.is_unpatched_probe or request.wanted == "inline"]
     _switch_sites(image, ready, request.wanted, function, target.is_running, work)
     if request.wanted != "off":
         work.notices += _check_placement(image, markers, ready, request.wanted)
-    if not new:
+    if not bare:
         return
-    assert isinstance(image.stored, ElfFile)  # or no note would have been read
-    plan = plan_probes(image.stored, markers, [probe_of(marker, choice.formats.get(marker.name)) for marker in new])
-    if plan.refusals.keys() & choice.named or plan.refusals.keys() == names:
-        raise RefusedError(*plan.refusals.values())
-    if isinstance(function, Import):
-        raise RefusedError(f"{image.path}: '{request.probe}' is defined in another file; a USDT probe cannot call it")
-    work.notices += plan.notices
-    if plan.probes:
-        _add_sites(target, image, [marker for marker in new if marker.name in plan.probes], plan, function, work)
+    probes = [probe_of(marker, choice.formats.get(marker.name)) for marker in bare]
+    patch, refusals, notices = target.switch_probes(image, markers, probes, request.wanted == "call", function)
+    if refusals.keys() & choice.named or refusals.keys() == names:
+        raise RefusedError(*refusals.values())
+    work.patches.append(patch)
+    work.notices += [*refusals.values(), *notices]
 
 
 def _switch_sites(
@@ -115,7 +114,9 @@ def _switch_sites(
     for marker in markers:
         work.patches.append(Patch(image, planner.plan(marker, wanted, function), [marker.name], marker))
         if wanted == "off" and planner.runtime_wants(marker):
-            work.notices.append(f"{image.path}: '{marker.name}' stays on for the probes that the runtime has attached")
+            work.notices.append(
+                f"{image.path}: '{marker.name}' stays on for the probes that the runtime has attached, or a trace"
+            )
     if wanted == "call":
         work.notices += _idle_notices(image, markers, function)
 
@@ -143,14 +144,3 @@ def _check_placement(image: Image, markers: Sequence[Marker], chosen: Sequence[M
         names, markers = {marker.name for marker in suspects}, find_markers(file)
         suspects = [marker for marker in markers if marker.name in names]
     return check_switchable(file, markers, suspects, wanted)
-
-
-def _add_sites(
-    target: Target, image: Image, markers: Sequence[Marker], plan: ProbePlan, function: int | None, work: _Work
-) -> None:
-    """Turn unpatched USDT probes into markers that are on."""
-    room = target.reserve(image, markers[0].sites[0].address, data_size(plan))
-    written = write_probes(plan, room, function)
-    notes = [MoveNote(f"{it.name}: note", site, written.stubs[site.address]) for it in markers for site in it.sites]
-    work.patches.append(Patch(image, [*written.steps, *notes], list(plan.probes)))
-    work.notices += written.notices

@@ -1,12 +1,13 @@
 """What patching needs of whatever it changes. markpatch.targets has a file and a process."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.functions import find_probe
+from markpatch.patching.probes.points import Probe
 from markpatch.patching.steps import Step
 
 
@@ -86,6 +87,16 @@ class Patch(NamedTuple):
     steps: Sequence[Step]
     names: Sequence[str] = ()  # of the markers that it is for
     planned_from: Marker | None = None  # the marker whose state the steps depend on
+    changed: Sequence[str] | None = None  # those of `names` that the steps switch, if not all
+    moves: Mapping[int, int] | None = None  # where threads must go on instead; given if all threads must be stopped
+
+
+class ProbePatch(NamedTuple):
+    """The switching of some probes that have no sites in the file."""
+
+    patch: Patch
+    refusals: dict[str, str]  # by the name of a probe that is left out
+    notices: list[str]
 
 
 class Committed(NamedTuple):
@@ -117,7 +128,13 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def reserve(self, image: Image, near: int, data_size: int = 0) -> Room:
-        """Room near an address of an image, with this many writable bytes. Ask once for each image."""
+        """Room near an address of an image, with this many writable bytes. Ask a file only once."""
+
+    @abc.abstractmethod
+    def switch_probes(
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+    ) -> ProbePatch:
+        """Plan to switch probes that only notes describe. `markers` are all of the image's."""
 
     @abc.abstractmethod
     def commit(self, patches: Sequence[Patch]) -> Committed:

@@ -35,10 +35,18 @@ class _Trampoline(NamedTuple):
     size: int
 
 
+class Detoured(NamedTuple):
+    """The steps that lead to some trampolines, and where a thread that is in their way can go on instead."""
+
+    steps: list[Step]
+    copies: dict[int, int]  # for each moved instruction but a window's first
+    shortcuts: dict[int, int]  # for each new instruction but a window's first
+
+
 def write_trampolines(
     detours: Detours, room: Room, insertions: Mapping[int, Insertion], windows: Sequence[tuple[Window, str]]
-) -> list[Step]:
-    """Put a trampoline for each window in the room. Returns the steps that lead to them, each under its subject.
+) -> Detoured:
+    """Put a trampoline for each window in the room. Each step comes under its window's subject.
 
     `insertions` are by the address of a moved instruction. Raises CannotEncodeError.
     """
@@ -47,7 +55,7 @@ def write_trampolines(
         trampolines.add(window, subject)
     steps: list[Step] = [step for window, _ in windows for step in trampolines.entries(window)]
     steps += trampolines.redirect()
-    return [*steps, *trampolines.added_code()]
+    return Detoured([*steps, *trampolines.added_code()], trampolines.copies(), trampolines.shortcuts)
 
 
 class _Trampolines:
@@ -62,6 +70,10 @@ class _Trampolines:
         self._redirected_to = {jump.target for jump in detours.taken.redirected}
         self._entrances: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
         self._copies: dict[int, int] = {}  # by moved instruction
+        self.shortcuts: dict[int, int] = {}
+
+    def copies(self) -> dict[int, int]:
+        return {address: copy for address, copy in self._entrances.items() if address not in self._written}
 
     def add(self, window: Window, subject: str) -> None:
         """Put the window's trampoline in the room."""
@@ -70,6 +82,7 @@ class _Trampolines:
         trampoline = self._written[window.start] = self._write(window, subject)
         if window.hop is not None:
             self._onward[window.hop] = ENCODERS[window.isa].jump(window.hop, trampoline.start)
+            self.shortcuts[window.hop] = trampoline.start
 
     def entries(self, window: Window) -> Iterator[SetBytes]:
         """The changes to the file's own code that lead to the trampoline."""
@@ -81,6 +94,7 @@ class _Trampolines:
             source = window.end - encoder.jump_size
             sign = encoder.sign_of_nop or b"" if self._is_call_entered(window) else b""
             nops = ISAS[isa].nop * ((source - window.start - len(sign)) // len(ISAS[isa].nop))
+            self.shortcuts |= dict.fromkeys(range(window.start + 1, source + 1), window.start)
             entry = nops + sign + encoder.call(source, start, window.isa)
         else:
             entry = encoder.jump(window.start, start) if window.hop is None else encoder.hop(window.start, window.hop)
@@ -101,7 +115,9 @@ class _Trampolines:
         """Point the branches that led into a window at the copy. Gives the steps of those that have not moved."""
         for branch in self._detours.taken.redirected:
             assert isinstance(branch.target, int)
-            encoder, target = ENCODERS[branch.isa], self._entrances[branch.target]
+            # A jump to a window's start would do as it is. It is redirected only to pass over what was inserted there.
+            places = self._copies if branch.target in self._written else self._entrances
+            encoder, target = ENCODERS[branch.isa], places[branch.target]
             if (at := self._copies.get(branch.address)) is not None:
                 self._room.rewrite_code(at, encoder.move(dataclasses.replace(branch, target=target), at))
             else:
@@ -118,7 +134,8 @@ class _Trampolines:
         isa, start = window.isa, self._room.next_address(4)
         encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, self._elf.is_position_independent)
         is_call = window.instructions[-1].transfer is Transfer.CALL
-        hide = encoder.hide_return_address(window.instructions) if is_call else b""
+        has_company = len(window.instructions) > 1 or window.start in self._insertions
+        hide = encoder.hide_return_address() if is_call and has_company else b""
         return_address = ISAS[isa].word if is_call and ISAS[isa].pushes_return_address else 0
         pushed = 0 if hide else return_address
         writer.put(hide, window.start, return_address)
@@ -132,7 +149,8 @@ class _Trampolines:
                 writer.put(insertion.before(isa, writer.at), address, pushed)
             self._copies[address] = writer.at
             if instruction.transfer is Transfer.CALL:
-                writer.put(encoder.reveal_return_address(window.instructions, writer.at), address, pushed)
+                if hide:
+                    writer.put(encoder.reveal_return_address(instruction, writer.at), address, pushed)
                 writer.put(encoder.call_as_jump(instruction, writer.at), address, return_address)
             elif insertion.instead:
                 writer.put(insertion.instead(isa, writer.at), address, pushed)

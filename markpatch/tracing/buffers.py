@@ -1,4 +1,4 @@
-"""The file that the tool shares with traced processes. c_src/runtime/trace.h declares its layout.
+"""The file that the tool shares with traced processes. c_src/recorder/buffers.h declares its layout.
 
 Counters are loaded and stored as single aligned words. Python has no barriers, so what a counter
 publishes is read by a system call that depends on its value, which no CPU can start early.
@@ -11,10 +11,12 @@ import mmap
 import os
 import resource
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
+from markpatch.targets.process.family import pid_space_of
+from markpatch.targets.process.maps import MemoryMapping
 
 VERSION = 1
 DEFAULT_SIZE, MIN_SIZE, MAX_SIZE = 8 << 20, 64, 1 << 30
@@ -23,18 +25,22 @@ MAX_ENTRIES = 1 << 16
 SPILL = 128 << 10
 FORMAT, FAILURE = 0, 1
 
+_NAME = "markpatch-trace"
 _HEADER = struct.Struct("<4s5I")
 _LOCK = struct.Struct("hhqqi4x")
-_TOOL_BYTE, _RECORDERS_BYTE = 0, 1
+_TOOL_BYTE, _RECORDERS_BYTE = 0, 1  # a runtime of the first release tells from the first that we live
 _PATTERNS_AT, _ENTRIES_AT, _TEXT_SIZE, _RINGS_AT = 4096, 8192, 4 << 20, 6 << 20
 _TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
 _STATES_AT = _TEXT_AT + _TEXT_SIZE
 _WARM = 16 << 20  # of the first rings, filled in now so that their hits take no page faults
-_LONGEST_ENTRY = 1 << 16
+_USUAL_ENTRY = 4096
+_CLOCKSOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
+_CLOCKSOURCE_AT, _CLOCKSOURCE_SIZE = 36, 32
 # These count 32-bit words: in the header, then in a ring's state.
-_CLOSED, _RINGS_FREED, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 32, 34, 35
-_HEAD, _BUSY, _DROPPED, _TAIL, _STATE_WORDS = 16, 17, 18, 32, 64
+_CLOSED, _RINGS_FREED, TOOL_LIFE, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 8, 32, 34, 35
+_TID, _SIZE, _HEAD, _BUSY, _DROPPED, _TAIL, _STATE_WORDS = 2, 4, 16, 17, 18, 32, 64
 _FREE, _OWNED = 0, 2
+_TOOL_DIED = 1 << 30
 _WRAP = 2**32 - 1
 # Linux's own numbers. A Python that was built against an old libc, as conda-forge's is, does not name them.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -70,7 +76,10 @@ class Buffers:
         if not 1 <= threads <= MAX_THREADS:
             raise MarkpatchError(f"the number of threads must be from 1 to {MAX_THREADS}, not {threads}")
         self.size, self.count = 1 << (size - 1).bit_length(), threads
-        self.pid_space = _pid_space()
+        self.pid_space = pid_space_of(os.getpid())
+        if not self.pid_space:
+            raise MarkpatchError("tracing needs /proc, which is not mounted")
+        self._sizes = [self.size] * threads
         self._tails = [0] * threads  # the shared copies are for the recorders, and are never read back
         try:
             with contextlib.ExitStack() as undo:
@@ -86,7 +95,11 @@ class Buffers:
             raise MarkpatchError(f"cannot make the trace buffers: {error.strerror}") from error
         _HEADER.pack_into(self._map, 0, b"mkpt", VERSION, threads, self.size, os.getpid(), self.pid_space)
         self._map[_PATTERNS_AT : _PATTERNS_AT + len(listed)] = listed
-        self._words = memoryview(self._map).cast("I")
+        with contextlib.suppress(OSError), open(_CLOCKSOURCE, "rb") as file:
+            struct.pack_into(f"{_CLOCKSOURCE_SIZE}s", self._map, _CLOCKSOURCE_AT, file.read())
+        self.inode = os.fstat(self.descriptor).st_ino
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self.words = memoryview(self._map).cast("I")
         self._longs = memoryview(self._map).cast("Q")
 
     def open_for_recorders(self) -> int:
@@ -103,81 +116,103 @@ class Buffers:
         """Whether any process still has that descriptor, or a mapping made from it."""
         return _lock(self.descriptor, _F_OFD_GETLK, fcntl.F_WRLCK, _RECORDERS_BYTE) != fcntl.F_UNLCK
 
+    def is_mapped_by(self, mapping: MemoryMapping) -> bool:
+        """Whether a line of a process's maps is these buffers."""
+        return mapping.inode == self.inode and mapping.path.startswith(f"/memfd:{_NAME}")
+
     def stop_recording(self) -> None:
         """Have every recorder drop its hits from now on."""
-        self._words[_CLOSED] = 1
+        self.words[_CLOSED] = 1
 
     def close(self) -> None:
         """Let go of the memory. Recorders may still have it."""
-        self._words.release()
+        if self.has_recorders():  # they write no more, and need not keep the pages
+            with contextlib.suppress(OSError), mmap.mmap(self.descriptor, 0) as whole:
+                whole.madvise(mmap.MADV_REMOVE, _RINGS_AT)
+        self.words.release()
         self._longs.release()
         self._map.close()
         os.close(self.descriptor)
 
+    def words_at(self, index: int, count: int) -> tuple[int, ...]:
+        """Words that another has published, read after that one."""
+        return struct.unpack(f"<{count}I", os.pread(self.descriptor, 4 * count, 4 * index))
+
     def entry_count(self) -> int:
         """How many entries the catalog has."""
-        return min(self._words[_ENTRY_COUNT], MAX_ENTRIES)
+        return min(self.words[_ENTRY_COUNT], MAX_ENTRIES)
 
     def entry(self, index: int) -> Entry | None:
         """None if it is not published yet, or is damaged."""
         # Pairs with the store in markpatch_trace_publish.
-        at = self._words[_ENTRIES_AT // 4 + index] if index < MAX_ENTRIES else 0
+        at = self.words[_ENTRIES_AT // 4 + index] if index < MAX_ENTRIES else 0
         if not 0 < at < _TEXT_SIZE:
             return None
-        data = os.pread(self.descriptor, _LONGEST_ENTRY, _TEXT_AT + at - 1)
-        parts = data[1:].split(b"\0", 2)
-        if len(parts) < 3:
-            return None
-        return Entry(data[0], *(part.decode(errors="surrogateescape") for part in parts[:2]))
+        for size in (_USUAL_ENTRY, _TEXT_SIZE - at + 1):
+            data = os.pread(self.descriptor, size, _TEXT_AT + at - 1)
+            if len(parts := data[1:].split(b"\0", 2)) == 3:
+                return Entry(data[0], *(part.decode(errors="surrogateescape") for part in parts[:2]))
+        return None
 
     def owned(self) -> list[int]:
         """The rings that threads have claimed."""
-        # Pairs with the store of the state in claim_ring.
-        return [ring for ring in self._used() if self._words[_state(ring)] == _OWNED]
+        # Pairs with the store of the state in own, in writers.c.
+        return [ring for ring in self._used() if self.words[_state(ring)] == _OWNED]
 
     def owner(self, ring: int) -> Owner:
-        """The thread that has claimed a ring."""
-        return Owner(*struct.unpack("<3I", os.pread(self.descriptor, 12, 4 * _state(ring) + 4)))
+        """The thread that has claimed a ring. Ask before reading that, as the thread may use only a part of it."""
+        *ids, size = self.words_at(_state(ring) + 1, 4)
+        self._sizes[ring] = size if MIN_SIZE <= size <= self.size else self.size
+        return Owner(*ids)
 
     def is_busy(self, ring: int) -> bool:
         """Whether its thread is in the middle of a record."""
         # Pairs with the store that ends markpatch_trace_record.
-        return self._words[_state(ring) + _BUSY] != 0
+        return self.words[_state(ring) + _BUSY] != 0
 
     def waiting(self, ring: int) -> int:
         """How many bytes are recorded and not consumed. More than the ring holds means damage."""
         # Pairs with the store of the head in commit.
-        return (self._words[_state(ring) + _HEAD] - self._tails[ring]) & _WRAP
+        return (self.words[_state(ring) + _HEAD] - self._tails[ring]) & _WRAP
 
     def read(self, ring: int, size: int) -> tuple[bytes, int]:
         """A copy of the oldest bytes, and how far the ring's end is. A record can run past that, but not start."""
-        at = self._tails[ring] % self.size
+        own_size = self._sizes[ring]
+        at = self._tails[ring] % own_size
         start = _RINGS_AT + ring * (self.size + SPILL) + at
-        return os.pread(self.descriptor, min(size, self.size + SPILL - at), start), self.size - at
+        return os.pread(self.descriptor, min(size, own_size + SPILL - at), start), own_size - at
 
     def consume(self, ring: int, size: int) -> None:
         """Give the oldest bytes of a ring back to its thread."""
         # Pairs with the load of the tail in reserve.
-        self._words[_state(ring) + _TAIL] = self._tails[ring] = (self._tails[ring] + size) & _WRAP
+        self.words[_state(ring) + _TAIL] = self._tails[ring] = (self._tails[ring] + size) & _WRAP
 
     def free(self, ring: int) -> None:
         """Its positions and its count of drops carry on under the next owner."""
-        # Both pair with the loads in claim_ring.
-        self._words[_state(ring)] = _FREE
-        self._words[_RINGS_FREED] = (self._words[_RINGS_FREED] + 1) & _WRAP
+        self.words[_state(ring) + _TID] = self.words[_state(ring) + _SIZE] = 0
+        os.sched_yield()  # a barrier
+        self.words[_state(ring)] = _FREE  # pairs with the exchange in take_ring
+        # A runtime of the first release looks for a ring only once this has changed.
+        self.words[_RINGS_FREED] = (self.words[_RINGS_FREED] + 1) & _WRAP
 
     def dropped(self) -> int:
         """How many hits have been lost so far."""
         return self._longs[_LOST // 2] + sum(self._longs[(_state(ring) + _DROPPED) // 2] for ring in self._used())
 
     def _used(self) -> range:
-        return range(min(self._words[_RINGS_USED], self.count))
+        return range(min(self.words[_RINGS_USED], self.count))
+
+
+def is_over(read: Callable[[int, int], bytes], address: int) -> bool:
+    """Whether the trace whose buffers a process has at this address has ended, or its tool has died."""
+    closed, life = (int.from_bytes(read(address + 4 * word, 4), "little") for word in (_CLOSED, TOOL_LIFE))
+    return bool(closed or life & _TOOL_DIED)
 
 
 def _create_memory_file() -> int:
     """Through the libc that is here now, since such a Python has no os.memfd_create either."""
     libc = ctypes.CDLL(None, use_errno=True)
-    descriptor: int = libc.memfd_create(b"markpatch-trace", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    descriptor: int = libc.memfd_create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
@@ -189,10 +224,3 @@ def _state(ring: int) -> int:
 
 def _lock(descriptor: int, command: int, kind: int, byte: int) -> int:
     return int(_LOCK.unpack(fcntl.fcntl(descriptor, command, _LOCK.pack(kind, os.SEEK_SET, byte, 1, 0)))[0])
-
-
-def _pid_space() -> int:
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino & _WRAP
-    except OSError as error:
-        raise MarkpatchError("tracing needs /proc, which is not mounted") from error

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from markpatch.tracing.text import renderer
+from markpatch.tracing.text import CutString, renderer
 
 
 class Event(NamedTuple):
@@ -23,3 +23,8 @@ class Event(NamedTuple):
     def text(self) -> str:
         """What printf would print, with bytes that are not UTF-8 as `\\xNN`."""
         return renderer(self.format)(self.args)
+
+    @property
+    def cut(self) -> tuple[int, ...]:
+        """The indexes of the strings in `args` that were too long to record whole."""
+        return tuple(index for index, value in enumerate(self.args) if isinstance(value, CutString))

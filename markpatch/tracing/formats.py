@@ -1,4 +1,4 @@
-"""What a record holds for a printf format. c_src/runtime/trace_format.c must agree with this."""
+"""What a record holds for a printf format. c_src/recorder/format.c must agree with this."""
 
 from typing import NamedTuple
 

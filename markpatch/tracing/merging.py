@@ -5,7 +5,9 @@ import time
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from operator import itemgetter
+from typing import NamedTuple
 
+from markpatch.targets.process.family import threads_in
 from markpatch.tracing.buffers import SPILL, Buffers, Owner
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.events import Event
@@ -14,13 +16,20 @@ from markpatch.tracing.records import parse
 _SETTLING_NS = 2_000_000  # far longer than another CPU's store takes to be seen
 _PATIENCE_NS = 1_000_000_000  # for a thread that stays inside a hit, as a stopped one does
 _ROUND_BYTES, _LEAST_BYTES = 64 << 10, 4096
+_CENSUS_NS = 250_000_000
 _FOR_EVER = 2**64
 _time = itemgetter(0)
+
+
+class _Census(NamedTuple):
+    time_ns: int
+    threads: dict[int, int]
 
 
 @dataclass(slots=True)
 class _Source:
     owner: Owner
+    first_seen: int = field(default_factory=time.monotonic_ns)
     held: list[Event] = field(default_factory=list)  # read, and not yet known to be next
     latest: int = 0
     stuck_since: int | None = None
@@ -32,6 +41,7 @@ class Merger:
     def __init__(self, buffers: Buffers, catalog: Catalog) -> None:
         self._buffers, self._catalog = buffers, catalog
         self._sources: dict[int, _Source] = {}
+        self._censuses: dict[int, _Census] = {}  # by pid namespace
         self._latest = 0
         self.damaged = False
         self.behind = False  # whether there is more to do at once
@@ -52,7 +62,7 @@ class Merger:
                 source.stuck_since, progress = None, True
             if waiting:
                 horizon, unread = min(horizon, source.latest), True
-            elif not source.held and self._has_ended(source.owner) and not self._buffers.waiting(ring):
+            elif not source.held and self._has_ended(source) and not self._buffers.waiting(ring):
                 del self._sources[ring]
                 self._buffers.free(ring)
             elif busy and not final:
@@ -97,9 +107,20 @@ class Merger:
             self._latest = events[-1].time_ns
         return events
 
-    def _has_ended(self, owner: Owner) -> bool:
-        if owner.pid_space != self._buffers.pid_space or not 0 < owner.tid < 2**31:
+    def _has_left_its_namespace(self, source: _Source) -> bool:
+        """Listing another namespace's threads takes long, so it is done seldom."""
+        now, pid_space = time.monotonic_ns(), source.owner.pid_space
+        if now - self._censuses.get(pid_space, _Census(0, {})).time_ns > _CENSUS_NS:
+            self._censuses[pid_space] = _Census(now, threads_in(pid_space))
+        census = self._censuses[pid_space]
+        return census.time_ns > source.first_seen and source.owner.tid not in census.threads
+
+    def _has_ended(self, source: _Source) -> bool:
+        owner = source.owner
+        if not owner.pid_space or not 0 < owner.tid < 2**31:
             return False
+        if owner.pid_space != self._buffers.pid_space:
+            return self._has_left_its_namespace(source)
         try:
             os.kill(owner.tid, 0)  # sends nothing
         except OSError as error:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TextIO
 
 from markpatch.names import printable
 from markpatch.tracing.events import Event
-from markpatch.tracing.text import EventValue, EventValues, renderer
+from markpatch.tracing.text import CutString, EventValue, EventValues, renderer
 
 SCHEMA = 1
 DEEPEST = 128  # slices open in one thread
@@ -72,11 +72,14 @@ def _items(args: EventValues) -> str:
 class _JsonLines(Writer):
     def write(self, events: Sequence[Event]) -> None:
         start = f'{{"schema":{SCHEMA},"time_ns":'
-        lines = [
-            f'{start}{time},"pid":{pid},"tid":{tid},"marker":{_quote(marker)},'
-            f'"args":[{_items(args)}],"text":{_quote(renderer(format)(args))}}}\n'
-            for time, pid, tid, marker, format, args in events
-        ]
+        lines = []
+        for event in events:
+            time, pid, tid, marker, format, args = event
+            cut = f',"cut":[{_items(event.cut)}]' if CutString in map(type, args) else ""
+            lines.append(
+                f'{start}{time},"pid":{pid},"tid":{tid},"marker":{_quote(marker)},'
+                f'"args":[{_items(args)}],"text":{_quote(renderer(format)(args))}{cut}}}\n'
+            )
         self._send("".join(lines))
 
 

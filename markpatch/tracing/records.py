@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from markpatch.tracing.events import Event
 from markpatch.tracing.formats import STRING, value_codes
+from markpatch.tracing.text import CutString
 
 MAX_STRING = 1024
+CUT_STRING = 1 << 32  # added to the length of one that goes on
 HEADER = struct.Struct("<IIQ")  # the record's size, its entry in the catalog, and the time
 
 _NULL = 2**64 - 1
@@ -72,11 +74,12 @@ def _with_strings(
         size = args[index]
         if size == _NULL:
             args[index] = None
-        elif size > MAX_STRING or at + size > end:
+            continue
+        length = size & ~CUT_STRING
+        if length > MAX_STRING or at + length > end:
             return None
-        else:
-            args[index] = data[at : at + size]
-            at += size
+        args[index] = data[at : at + length] if length == size else CutString(data[at : at + length])
+        at += length
     return tuple(args)
 
 

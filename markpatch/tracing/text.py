@@ -12,6 +12,7 @@ from markpatch.printf import FLOAT_LETTERS, INTEGER_LETTERS, Argument, Conversio
 EventValue = int | float | bytes | None
 EventValues = tuple[EventValue, ...]
 
+CUT_MARK = b"...(cut)"
 WIDEST = 4096  # of a width or a precision
 LONGEST = 65536  # bytes of text, where the conversions would give more
 
@@ -20,6 +21,10 @@ _HOST = architecture_of_host()
 _HAS_EXTENDED = _HOST is not None and _HOST.has_extended_long_double
 _ERROR_NAMES = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
 _ERROR_NAMES |= {125: "ECANCELED", 133: "EHWPOISON"}
+
+
+class CutString(bytes):
+    """The start of a string that was too long to record."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,6 +47,7 @@ def renderer(format: str) -> Callable[[EventValues], str]:
     floats = [field.value.number for field in fields if field.letter in FLOAT_LETTERS]
     # Python spells nan, infinity and a null %p or %#x differently. It raises for a null string.
     nonzero = [f.value.number for f in fields if f.letter == "p" or (f.letter in "xX" and "#" in f.flags)]
+    strings = [field.value.number for field in fields if field.letter == "s"]
 
     def direct(values: EventValues) -> str:
         try:
@@ -58,11 +64,14 @@ def renderer(format: str) -> Callable[[EventValues], str]:
             for index in nonzero:
                 if not values[index]:
                     return general(values)
+            for index in strings:
+                if type(values[index]) is CutString:
+                    return general(values)
             return text.decode()
         except (TypeError, ValueError, OverflowError):
             return general(values)
 
-    return guarded if floats or nonzero else direct
+    return guarded if floats or nonzero or strings else direct
 
 
 def _encode(text: str) -> bytes:
@@ -187,7 +196,8 @@ def _string(value: EventValue, precision: int | None, wide: bool) -> bytes:
         raise TypeError
     while wide and precision and precision < len(value) and value[precision] & 0xC0 == 0x80:
         precision -= 1  # a wide character is written whole or not at all
-    return value[:precision]
+    is_cut = isinstance(value, CutString) and (precision is None or precision > len(value))
+    return value[:precision] + CUT_MARK * is_cut
 
 
 def _character(code: int) -> bytes:

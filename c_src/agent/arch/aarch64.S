@@ -128,3 +128,40 @@ function markpatch_call_slot
     ldr x17, [x16]
     br x17
 end_function markpatch_call_slot
+
+/* markpatch_enter, for a caller in C. */
+function markpatch_enter_from_c
+    b markpatch_enter
+end_function markpatch_enter_from_c
+
+/* No register is free for the last jump, and a direct one may not reach. So x16 leads to a few instructions
+ * that the tool has put near the thread's place. They load the true x16, and jump. */
+gate
+    blr x8
+    mov x4, x0
+    mov x8, #MACHINE_GETPID
+.Lsystem_call:
+    svc #0
+.Ltail:
+    adr x16, .Lsaved
+    ldp x0, x1, [x16], #16
+    msr nzcv, x0
+    mov sp, x1
+    mov x0, #2 /* SIG_SETMASK */
+    adr x1, .Lmask
+    mov x2, #0
+    mov x3, #8
+    mov x8, #MACHINE_SIGPROCMASK
+    svc #0
+    ldp x0, x1, [x16], #16
+    ldp x2, x3, [x16], #16
+    ldp x4, x5, [x16], #16
+    ldp x6, x7, [x16], #16
+    ldp x8, x9, [x16], #16
+    ldp x10, x11, [x16], #16
+    ldp x12, x13, [x16], #16
+    ldp x14, x15, [x16], #16
+    ldp x17, x18, [x16], #16
+    ldp x30, x16, [x16]
+    ret x16 /* unlike br, it needs no landing pad */
+end_gate 22, 8

@@ -135,3 +135,29 @@ function markpatch_call_slot
     mov ip, r0
     ldr pc, [ip]
 end_function markpatch_call_slot
+
+/* markpatch_enter, for a caller in C. */
+function markpatch_enter_from_c
+    b markpatch_enter
+end_function markpatch_enter_from_c
+
+gate
+    blx r7
+    mov r4, r0
+    mov r7, #MACHINE_GETPID
+.Lsystem_call:
+    svc #0
+.Ltail:
+    adr ip, .Lsaved
+    ldm ip!, {r0, r1}
+    msr APSR_nzcvqg, r0
+    mov sp, r1
+    mov r0, #2 /* SIG_SETMASK */
+    adr r1, .Lmask
+    mov r2, #0
+    mov r3, #8
+    mov r7, #MACHINE_SIGPROCMASK
+    svc #0
+    ldr lr, [ip], #4
+    ldm ip, {r0-r12, pc}
+end_gate 17, 4

@@ -148,3 +148,40 @@ function markpatch_call_slot
     .endr
     ret
 end_function markpatch_call_slot
+
+/* markpatch_enter, for a caller in C. */
+function markpatch_enter_from_c
+    mov 4(%esp), %eax
+    sub (%esp), %eax
+    jmp markpatch_enter
+end_function markpatch_enter_from_c
+
+/* Only a call gives the gate its own address, and that would use the stack. So the tool adds the address to
+ * each operand of the form `.Lsaved - .Lgate + MARKED`. */
+#define MARKED 0x6b6d0000
+gate
+    cld
+    sub $12, %esp
+    push %ebx
+    call *%eax
+    mov %eax, %edi
+    mov $MACHINE_GETPID, %eax
+.Lsystem_call:
+    int $0x80
+.Ltail:
+    mov $.Lsaved - .Lgate + MARKED, %esp
+    popf
+    pop %esp
+    mov $2, %ebx /* SIG_SETMASK; nothing from here on changes the flags */
+    mov $.Lmask - .Lgate + MARKED, %ecx
+    mov $0, %edx
+    mov $8, %esi
+    mov $MACHINE_SIGPROCMASK, %eax
+    int $0x80
+    .set at, 8
+    .irp register, eax, ebx, ecx, edx, esi, edi, ebp
+    mov .Lsaved - .Lgate + MARKED + at, %\register
+    .set at, at + 4
+    .endr
+    jmp *.Lsaved - .Lgate + MARKED + at
+end_gate 10, 4

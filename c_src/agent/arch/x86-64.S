@@ -183,3 +183,34 @@ end_function markpatch_system_call
 function markpatch_call_slot
     jmp *(%rdi)
 end_function markpatch_call_slot
+
+/* markpatch_enter, for a caller in C. */
+function markpatch_enter_from_c
+    mov %rdi, %rax
+    jmp markpatch_enter
+end_function markpatch_enter_from_c
+
+gate
+    cld
+    call *%rax
+    mov %rax, %r8
+    mov $MACHINE_GETPID, %eax
+.Lsystem_call:
+    syscall
+.Ltail:
+    lea .Lsaved(%rip), %rsp
+    popf
+    pop %rsp
+    mov $2, %edi /* SIG_SETMASK; nothing from here on changes the flags */
+    lea .Lmask(%rip), %rsi
+    mov $0, %edx
+    mov $8, %r10d
+    mov $MACHINE_SIGPROCMASK, %eax
+    syscall
+    .set at, 16
+    .irp register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+    mov .Lsaved + at(%rip), %\register
+    .set at, at + 8
+    .endr
+    notrack jmp *.Lsaved + at(%rip)
+end_gate 12, 8

@@ -58,7 +58,7 @@ struct markpatch_module {
 struct markpatch_runtime {
     unsigned format;
     markpatch_offset listener; /* a markpatch_listener *, null until the runtime starts */
-    unsigned is_signed;        /* the listener starts a markpatch_signed_listener; older notes end before this */
+    unsigned is_signed;        /* the listener starts a markpatch_signed_listener; the first release's note ends before this */
 };
 
 /* The signature finds the listener again after a tool such as patchelf has moved the note. */
@@ -102,12 +102,13 @@ struct markpatch_marker {
     /* The empty function. Code compares with this, not with the function's name, which
      * clang for some targets resolves to each file's own copy of a weak definition. */
     markpatch_call *idle;
-    markpatch_hook *hook; /* the runtime's */
-    void *hook_data;      /* the runtime's */
+    markpatch_hook *hook; /* the runtime's, or a trace's, which then calls the runtime's */
+    void *hook_data;      /* the runtime's; it starts with the runtime's hook */
     markpatch_offset name;
     unsigned char wish;       /* the tool's */
     unsigned char run_inline; /* the tool's: it wants the inline probe, not the built-in one */
-    unsigned char reserved[2];
+    unsigned char traces;     /* the tool's: a bit for each trace that records it */
+    unsigned char attached;   /* the runtime's: it wants the hits. The first release's does not say */
 };
 
 /* One for each site in the slot layout. Only jump_over is ever written. */

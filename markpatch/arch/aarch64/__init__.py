@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from markpatch.arch.aarch64 import operands
+from markpatch.arch.aarch64 import operands, threads
 from markpatch.arch.interface import (
     Architecture,
     Columns,
@@ -42,6 +42,7 @@ class _AArch64(Architecture):
     word = 8
     largest_page = 1 << 16
     modes = (_A64,)
+    threads = threads.THREADS
     relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
     offset_relocations = (261,)
     columns = Columns(stack=31, pc=32, return_address=30, pc_is_readable=False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from markpatch.arch.aarch64.decoder import DECODER
-from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range, shift_above_zero
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import Instruction, Transfer, number, split_operands
 from markpatch.model import IsaName
@@ -29,7 +29,8 @@ class _AArch64Encoder(Encoder):
         """`adrp` and `add`: 8 bytes."""
         pages, low = in_range(signed_field((target >> 12) - (at >> 12), 21, 1), at, target), target & 0xFFF
         page = _word(0x90000000 | (pages & 3) << 29 | pages >> 2 << 5 | register)
-        if self.decoder.lift(page, at)[0].sets != ((f"x{register}", target - low),):
+        shift = shift_above_zero(at, target)
+        if self.decoder.lift(page, at + shift)[0].sets != ((f"x{register}", target + shift - low),):
             raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
         fields = low << 10 | register << 5 | register
         return page + self.varied("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")

@@ -1,7 +1,7 @@
 """32-bit Arm, in its two modes."""
 
 from markpatch.arch.aarch64 import kernel_copies_whole
-from markpatch.arch.arm import operands
+from markpatch.arch.arm import operands, threads
 from markpatch.arch.arm.unwind import ExceptionIndex
 from markpatch.arch.interface import Architecture, Columns, InstructionSet, RelocationTypes, Toolchain, signed_field
 from markpatch.model import Place
@@ -49,6 +49,7 @@ class _Arm(Architecture):
     word = 4
     largest_page = 1 << 16
     modes = (_A32, _Thumb)
+    threads = threads.THREADS
     relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
     offset_relocations = (3,)
     has_got_offsets = True

@@ -73,6 +73,7 @@ class _Wide(_Family):
     machine = 62
     word = 8
     modes = (_LongMode,)
+    threads = threads.WIDE
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR64,), (_ENDBR64,))
     toolchain = Toolchain(
@@ -91,6 +92,7 @@ class _Narrow(_Family):
     machine = 3
     word = 4
     modes = (_ProtectedMode,)
+    threads = threads.NARROW
     has_got_offsets = True
     columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR32,), (_ENDBR32,))

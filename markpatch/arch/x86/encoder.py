@@ -101,11 +101,11 @@ class _WideEncoder(_X86Encoder):
 
     keystone_settings = "KS_ARCH_X86", "KS_MODE_64"
 
-    def hide_return_address(self, window: Sequence[Instruction]) -> bytes:
-        return self.fixed("lea rsp, [rsp + 8]") if len(window) > 1 else b""
+    def hide_return_address(self) -> bytes:
+        return self.fixed("lea rsp, [rsp + 8]")
 
-    def reveal_return_address(self, window: Sequence[Instruction], at: int) -> bytes:
-        return self.fixed("lea rsp, [rsp - 8]") if len(window) > 1 else b""
+    def reveal_return_address(self, call: Instruction, at: int) -> bytes:
+        return self.fixed("lea rsp, [rsp - 8]")
 
 
 class _NarrowEncoder(_X86Encoder):
@@ -113,11 +113,11 @@ class _NarrowEncoder(_X86Encoder):
 
     keystone_settings = "KS_ARCH_X86", "KS_MODE_32"
 
-    def hide_return_address(self, window: Sequence[Instruction]) -> bytes:
-        return self.fixed("lea esp, [esp + 4]") if len(window) > 1 else b""
+    def hide_return_address(self) -> bytes:
+        return self.fixed("lea esp, [esp + 4]")
 
-    def reveal_return_address(self, window: Sequence[Instruction], at: int) -> bytes:
-        return self._push_address(at, window[-1].end) if len(window) > 1 else b""
+    def reveal_return_address(self, call: Instruction, at: int) -> bytes:
+        return self._push_address(at, call.end)
 
     def move(self, instruction: Instruction, at: int) -> bytes:
         return (

@@ -1,12 +1,15 @@
-"""Threads that ptrace has stopped, on an x86-64 host."""
+"""Threads that ptrace has stopped."""
 
 import errno
+import re
 from typing import NamedTuple
 
 from markpatch.arch.interface import StoppedThread
+from markpatch.arch.threads import Registers, SignalFrame, SystemCalls, ThreadRules, numbers_in
 
 _RAX, _ORIG_RAX, _CS = 80, 120, 136  # in struct user
-_ERESTARTNOHAND = 514
+_ERESTARTSYS, _ERESTARTNOINTR, _ERESTARTNOHAND, _ERESTART_RESTARTBLOCK = 512, 513, 514, 516
+_CALL_SIZE = 2  # of `syscall` and of `int $0x80`
 
 
 class _Abi(NamedTuple):
@@ -37,7 +40,7 @@ _ABIS = {  # by code segment
 def undo_interruption(thread: StoppedThread) -> None:
     """Most system calls restart by themselves after a stop; epoll_wait and a few others fail with EINTR.
 
-    With ERESTARTNOHAND in its place they restart too, and still fail if a signal handler runs.
+    With ERESTARTNOHAND in its place they restart too, and still fail if a signal handler runs. For an x86-64 host.
     """
     abi = _ABIS.get(thread.read(_CS))
     if abi is None:
@@ -45,6 +48,88 @@ def undo_interruption(thread: StoppedThread) -> None:
     mask = (1 << abi.bits) - 1
     if thread.read(_RAX) & mask != -errno.EINTR & mask:
         return
-    numbers = [int(call.partition("=")[2]) for call in abi.interrupted_by_a_stop.split()]
-    if thread.read(_ORIG_RAX) & mask in numbers:
+    if thread.read(_ORIG_RAX) & mask in numbers_in(abi.interrupted_by_a_stop):
         thread.write(_RAX, -_ERESTARTNOHAND)
+
+
+class _X86Threads(ThreadRules):
+    number = result = "ax"
+    entered_number = "call"
+    clock_symbol = "__vdso_clock_gettime"
+    reach = 1 << 30
+
+    span: int  # of a word
+    restart_call: int
+    restored: tuple[str, ...]
+
+    def in_gate(self, registers: Registers) -> Registers:
+        return {"call": self.span - 1}  # none, so that the kernel restarts none
+
+    def to_restore(self, registers: Registers, landing: int) -> list[int]:
+        """An interrupted call starts again, as the kernel would have it."""
+        state, error = dict(registers), self.span - registers["ax"]
+        is_in_call = registers["call"] < self.span // 2
+        if is_in_call and error in (_ERESTARTSYS, _ERESTARTNOINTR, _ERESTARTNOHAND, _ERESTART_RESTARTBLOCK):
+            state["ax"] = self.restart_call if error == _ERESTART_RESTARTBLOCK else registers["call"]
+            state["pc"] -= _CALL_SIZE
+        return [state[name] for name in ("flags", "sp", *self.restored, "pc")]
+
+
+class _WideThreads(_X86Threads):
+    registers = (
+        *("r15", "r14", "r13", "r12", "bp", "bx", "r11", "r10", "r9", "r8", "ax", "cx", "dx", "si", "di"),
+        *("call", "pc", "cs", "flags", "sp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs"),
+    )
+    arguments = ("di", "si", "dx", "r10", "r8", "r9")
+    restored = ("ax", "cx", "dx", "si", "di", "r8", "r9", "r10", "r11")
+    span = 1 << 64
+    restart_call = 219
+    calls = SystemCalls(
+        mmap=9, munmap=11, sigprocmask=14, futex=202, execve=59, execveat=322, set_robust_list=273, kcmp=312
+    )
+    sleeps = numbers_in(
+        """poll=7 select=23 pause=34 nanosleep=35 wait4=61 rt_sigsuspend=130 restart_syscall=219 clock_nanosleep=230
+        waitid=247 pselect6=270 ppoll=271"""
+    )
+    input_waits = numbers_in(
+        """read=0 readv=19 accept=43 recvfrom=45 recvmsg=47 rt_sigtimedwait=128 epoll_wait=232 epoll_pwait=281
+        accept4=288 io_uring_enter=426 epoll_pwait2=441"""
+    )
+    frame = SignalFrame(rb"\x33\0\0\0\0\0\x2b\0", pc=-16, sp=-24)  # the segment registers
+    exec_code = (rb"\xb8\x3b\0\0\0\x0f\x05",)
+
+
+class _NarrowThreads(_X86Threads):
+    registers = (
+        *("bx", "cx", "dx", "si", "di", "bp", "ax", "ds", "es", "fs", "gs"),
+        *("call", "pc", "cs", "flags", "sp", "ss"),
+    )
+    arguments = ("bx", "cx", "dx", "si", "di", "bp")
+    restored = ("ax", *arguments)
+    span = 1 << 32
+    restart_call = 0
+    calls = SystemCalls(
+        mmap=192, munmap=91, sigprocmask=175, futex=240, execve=11, execveat=358, set_robust_list=311, kcmp=349
+    )
+    sleeps = numbers_in(
+        """restart_syscall=0 waitpid=7 pause=29 wait4=114 select=142 nanosleep=162 poll=168 rt_sigsuspend=179
+        clock_nanosleep=267 waitid=284 pselect6=308 ppoll=309 clock_nanosleep_time64=407 pselect6_time64=413
+        ppoll_time64=414"""
+    )
+    input_waits = numbers_in(
+        """read=3 socketcall=102 readv=145 rt_sigtimedwait=177 epoll_wait=256 epoll_pwait=319 accept4=364 recvfrom=371
+        recvmsg=372 io_uring_enter=426 epoll_pwait2=441"""
+    )
+    frame = SignalFrame(rb"[\x23\x73]\0\0\0.{8}[\x2b\x7b]\0\0\0", pc=-4, sp=8)  # from cs to ss
+    exec_code = (rb"\xb8\x0b\0\0\0(?=.{0,12}(?:\xcd\x80|\x65\xff\x15\x10\0\0\0))",)
+
+    def placed_gate(self, code: bytes, address: int) -> bytes:
+        """i386.S marks each operand that is a place in the gate."""
+
+        def placed(operand: re.Match[bytes]) -> bytes:
+            return (address + int.from_bytes(operand[1], "little")).to_bytes(4, "little")
+
+        return re.sub(rb"(.[\0\1])mk", placed, code, flags=re.DOTALL)
+
+
+WIDE, NARROW = _WideThreads(), _NarrowThreads()

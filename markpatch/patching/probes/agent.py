@@ -10,7 +10,7 @@ from markpatch.elf.headers import PT_TLS
 from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT
 from markpatch.elf.symbols import STT_FUNC, STT_TLS
 from markpatch.elf.unwind import debug_frames
-from markpatch.native.agent import agent_for
+from markpatch.native.agent import AGENT, block_for
 from markpatch.patching.target import FrameRules, Room
 
 _PAGE = 4096  # code may count addresses in pages of this size, so the agent keeps its place within one
@@ -28,15 +28,15 @@ class ErrnoPlace(NamedTuple):
 class FileFacts(NamedTuple):
     """A struct file, with addresses for its offsets. None is what the file does not have."""
 
-    phase: int
+    phase: int | None
     state_cache: int
-    errno_function: int | None
-    errno_slot: int | None
-    got: int | None
-    errno_offset: int
-    iterate_slot: int | None
-    next_init: int | None
-    next_fini: int | None
+    errno_function: int | None = None
+    errno_slot: int | None = None
+    got: int | None = None
+    errno_offset: int = 0
+    iterate_slot: int | None = None
+    next_init: int | None = None
+    next_fini: int | None = None
 
 
 def find_errno(elf: ElfFile) -> ErrnoPlace:
@@ -58,12 +58,23 @@ def find_errno(elf: ElfFile) -> ErrnoPlace:
     return ErrnoPlace()
 
 
+def copy_block(block: ElfFile, room: Room, facts: FileFacts) -> int:
+    """Put the agent or the resident in a room. Returns its address."""
+    base = room.add_code(block.contents_named(".text"), _PAGE)
+    room.rewrite_code(base, pack_facts(facts, base))
+    return base
+
+
+def pack_facts(facts: FileFacts, base: int) -> bytes:
+    """The struct file, with which the block at `base` starts."""
+    return struct.pack(f"<{len(facts)}i", *_offsets(facts, base))
+
+
 def add_agent(elf: ElfFile, room: Room, phase: int, state_cache: int, errno: ErrnoPlace) -> int:
     """`phase` and `state_cache` are words in the room's data. Returns the address of markpatch_enter."""
-    agent, announcement = agent_for(elf.architecture, elf.path), room.announcement()
+    agent, announcement = block_for(AGENT, elf.architecture, elf.path), room.announcement()
     facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))
-    base = room.add_code(agent.contents_named(".text"), _PAGE)
-    room.rewrite_code(base, struct.pack(f"<{len(facts)}i", *_offsets(facts, base)))  # the struct file comes first
+    base = copy_block(agent, room, facts)
     for it in debug_frames(agent):
         room.add_frame(
             FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)

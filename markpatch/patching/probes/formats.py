@@ -40,13 +40,14 @@ class Fitted(NamedTuple):
 def default_formats(sites: Sequence[Sequence[Operand]], word: int) -> list[str]:
     """Numbers by size and sign: one format for all the sites, where one can show all their values."""
     if len({len(operands) for operands in sites}) == 1:
-        shared = [_covering(column, word) for column in zip(*sites, strict=True)]
+        shared = [covering_conversion(column, word) for column in zip(*sites, strict=True)]
         if all(shared):
             return [" ".join(shared)] * len(sites)
-    return [" ".join(_covering([operand], word) for operand in operands) for operands in sites]
+    return [" ".join(covering_conversion([operand], word) for operand in operands) for operands in sites]
 
 
-def _covering(operands: Sequence[Operand], word: int) -> str:
+def covering_conversion(operands: Sequence[Operand], word: int) -> str:
+    """One that shows every value of all these operands; empty if there is none."""
     longest = "%l" if word == 8 else "%ll"
     size = min(max(operand.size or 8 for operand in operands), 8)
     if any(operand.is_float for operand in operands):
@@ -124,7 +125,7 @@ def _note_uses(conversion: Conversion, operands: Sequence[Operand], word: int, u
             size = size_text(operand.size, operand.signed, operand.is_float)
             raise UnpatchableError(
                 f"'{conversion.text}' does not fit operand {argument.number + 1}, of size {size}; "
-                f"try {_covering([operand], word)}"
+                f"try {covering_conversion([operand], word)}"
             )
         if (earlier.is_float, earlier.is_string, earlier.is_wide) != (use.is_float, use.is_string, use.is_wide):
             raise UnpatchableError(f"the format gives operand {argument.number + 1} two types")

@@ -1,6 +1,6 @@
 """Decides which probes can be patched, and where."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,9 +44,8 @@ class ProbePlan:
 
     @property
     def notices(self) -> list[str]:
-        """The refusals, and each operand that will print as unknown, once."""
-        unknown = (notice for points in self.probes.values() for planned in points for notice in planned.unknown)
-        return [*self.refusals.values(), *dict.fromkeys(unknown)]
+        """Each operand that will print as unknown, once."""
+        return unknown_operands(self.probes.values())
 
     @property
     def owners(self) -> dict[int, str]:
@@ -56,7 +55,17 @@ class ProbePlan:
     def refuse(self, name: str, why: str) -> None:
         """Leave a probe out."""
         self.probes.pop(name, None)
-        self.refusals[name] = f"{self.elf.path}: cannot switch '{name}': {why}"
+        self.refusals[name] = refusal_of(self.elf.path, name, why)
+
+
+def refusal_of(path: str, name: str, why: str) -> str:
+    """The message for a probe that is left out."""
+    return f"{path}: cannot switch '{name}': {why}"
+
+
+def unknown_operands(probes: Iterable[Sequence[PlannedPoint]]) -> list[str]:
+    """Their notices, each once."""
+    return list(dict.fromkeys(notice for points in probes for planned in points for notice in planned.unknown))
 
 
 def plan_probes(elf: ElfFile, markers: Sequence[Marker], probes: Sequence[Probe]) -> ProbePlan:
@@ -64,20 +73,23 @@ def plan_probes(elf: ElfFile, markers: Sequence[Marker], probes: Sequence[Probe]
     fixed, knowledge = fixed_sites(markers), Knowledge(Program(elf), markers)
     plan, resolver = ProbePlan(elf, Detours(knowledge, fixed)), Resolver(knowledge)
     for probe in probes:
-        formats = [probe.format or ""] * len(probe.points)
-        if probe.format is None:
-            formats = default_formats([point.operands for point in probe.points], elf.word)
         try:
-            plan.probes[probe.name] = [
-                _describe(knowledge.program, resolver, probe.name, point, format)
-                for point, format in zip(probe.points, formats, strict=True)
-            ]
+            plan.probes[probe.name] = describe_probe(knowledge.program, resolver, probe)
         except UnpatchableError as why:
             plan.refuse(probe.name, str(why))
     _refuse_shared_points(plan)
     while not _place(plan, fixed):
         pass
     return plan
+
+
+def describe_probe(program: Program, resolver: Resolver, probe: Probe) -> list[PlannedPoint]:
+    """Raises UnpatchableError."""
+    formats = [probe.format or ""] * len(probe.points)
+    if probe.format is None:
+        formats = default_formats([point.operands for point in probe.points], program.elf.word)
+    pairs = zip(probe.points, formats, strict=True)
+    return [_describe(program, resolver, probe.name, point, format) for point, format in pairs]
 
 
 def _describe(program: Program, resolver: Resolver, name: str, point: ProbePoint, format: str) -> PlannedPoint:
@@ -125,7 +137,8 @@ def _refuse_shared_points(plan: ProbePlan) -> None:
             taken |= addresses
 
 
-def _need(point: ProbePoint) -> Need:
+def need_of(point: ProbePoint) -> Need:
+    """What the window at a point must allow for."""
     names: list[str | None] = []
     for operand in point.operands:
         if isinstance(operand.place, Register):
@@ -139,7 +152,7 @@ def _need(point: ProbePoint) -> Need:
 def _place(plan: ProbePlan, fixed: set[int]) -> bool:
     """Choose the instructions to move. A refusal fixes its probe's other points, so the rest must start again."""
     owners = plan.owners
-    needs = {planned.point.address: _need(planned.point) for points in plan.probes.values() for planned in points}
+    needs = {planned.point.address: need_of(planned.point) for points in plan.probes.values() for planned in points}
     plan.detours.start(needs, fixed - owners.keys())
     plan.windows, is_complete = [], True
     moved: dict[int, Instruction] = {}

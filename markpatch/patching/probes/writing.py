@@ -6,21 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from markpatch.arch.code import ENCODERS, STUBS
-from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.stubs import Stub, StubPlaces, StubWriter
-from markpatch.errors import RefusedError
+from markpatch.arch.code import STUBS
 from markpatch.markers import records
 from markpatch.markers.spelling import spelling_of
-from markpatch.model import IsaName
 from markpatch.patching.probes.agent import add_agent, find_errno
-from markpatch.patching.probes.operands import pack_operand
 from markpatch.patching.probes.planning import PlannedPoint, ProbePlan
+from markpatch.patching.probes.stubs import Anchor, Visit, write_stubs
 from markpatch.patching.steps import SetBytes, Step
-from markpatch.patching.target import FrameRules, Room
-from markpatch.patching.trampolines import Insertion, write_trampolines
+from markpatch.patching.target import Room
 
-SITE = struct.Struct("<iiII")
 CONTROL = {4: struct.Struct("<i12xiB3x"), 8: struct.Struct("<q24xiB3x")}  # of a markpatch_marker: call, name, wish
 
 _PHASE, _STATE_CACHE, _MARKERS = 0, 8, 16  # in the room's data
@@ -57,32 +51,49 @@ def write_probes(plan: ProbePlan, room: Room, function: int | None) -> Written:
     notices = []
     if function is not None and not any(errno):
         notices.append(f"{elf.path}: never uses errno, so it cannot be kept around the probe")
-    writer = _ProbeWriter(plan, room, add_agent(elf, room, data + _PHASE, data + _STATE_CACHE, errno))
-    try:
-        steps = writer.write_trampolines()
-        control = data + _MARKERS
-        for name, points in plan.probes.items():
-            writer.write_marker(control, name, function)
-            control += _marker_size(points, elf.word)
-    except CannotEncodeError as why:
-        raise RefusedError(f"{elf.path}: the added code cannot be joined to the file's own: {why}") from None
-    writer.write_table()
-    return Written([*steps, *_raise_semaphores(plan)], writer.stubs, notices)
+    enter = add_agent(elf, room, data + _PHASE, data + _STATE_CACHE, errno)
+    table: list[_NewRecord] = []
+    visits, control = [], data + _MARKERS
+    for name, points in plan.probes.items():
+        flags = write_control(room, elf.word, control, name, 0 if function is None else function - control)
+        room.write_data(flags, b"\1" * len(semaphores_of(points)))
+        for flag, semaphore in enumerate(semaphores_of(points), flags):
+            table.append(_NewRecord(records.SEMAPHORE, 0, 2, control, semaphore, flag, semaphore))
+        visits += [Visit(name, control, planned, Anchor(planned.point.address)) for planned in points]
+        control += _marker_size(points, elf.word)
+    detoured, placed = write_stubs(plan.detours, plan.windows, room, enter, visits)
+    spelled = functools.cache(lambda text: room.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1))
+    for visit, (_, stub) in zip(visits, placed, strict=True):
+        control, point, format = visit.control, visit.planned.point, visit.planned.format
+        kinds, width = records.HAS_USDT | records.WAS_USDT, STUBS[point.isa].gate_width
+        table.append(_NewRecord(records.NOP, kinds, width, control, stub.gate, stub.call_path, point.address))
+        table.append(_NewRecord(records.USE, 0, 0, control, stub.call_path, spelled(format.text), spelled("")))
+    _write_table(room, table)
+    stubs = {visit.planned.point.address: start for visit, (start, _) in zip(visits, placed, strict=True)}
+    return Written([*detoured.steps, *_raise_semaphores(plan)], stubs, notices)
 
 
-def _semaphores(points: list[PlannedPoint]) -> list[int]:
+def write_control(room: Room, word: int, address: int, name: str, call: int, wish: int = records.WISH_AS_SITES) -> int:
+    """Write a struct markpatch_marker, and return where it ends. With no relocations, `call` is a distance or 0."""
+    to_name = room.add_code(name.encode() + b"\0", 1) - address - records.marker_field("name", word)
+    room.write_data(address, CONTROL[word].pack(call, to_name, wish))
+    return address + CONTROL[word].size
+
+
+def semaphores_of(points: list[PlannedPoint]) -> list[int]:
+    """Their addresses, each once."""
     return sorted({planned.point.semaphore for planned in points if planned.point.semaphore})
 
 
 def _marker_size(points: list[PlannedPoint], word: int) -> int:
     """A struct markpatch_marker, and a byte for each semaphore that says whether we have raised it."""
-    return CONTROL[word].size + len(_semaphores(points)) + 7 & ~7
+    return CONTROL[word].size + len(semaphores_of(points)) + 7 & ~7
 
 
 def _raise_semaphores(plan: ProbePlan) -> Iterator[Step]:
     users: dict[int, list[str]] = defaultdict(list)
     for name, points in plan.probes.items():
-        for semaphore in _semaphores(points):
+        for semaphore in semaphores_of(points):
             users[semaphore].append(name)
     for address, names in users.items():
         old = plan.elf.read(address, 2)
@@ -91,78 +102,15 @@ def _raise_semaphores(plan: ProbePlan) -> Iterator[Step]:
         yield SetBytes(f"{names[0]}: semaphore", address, old, after.to_bytes(2, "little"), str(before), str(after))
 
 
-class _ProbeWriter:
-    """A point's trampoline jumps to its stub, and the stub back. So the stubs get their places first."""
-
-    def __init__(self, plan: ProbePlan, room: Room, enter: int) -> None:
-        self._plan, self._room, self._enter = plan, room, enter
-        self._records: list[_NewRecord] = []
-        self._resumes: dict[int, int] = {}  # by point: where its stub goes back to
-        self._constant = functools.cache(lambda data: room.add_code(data + b"\0", 1))
-        self._stub_size = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0)).code))
-        self.stubs: dict[int, int] = {}
-
-    def _stub(self, isa: IsaName, at: int, places: StubPlaces) -> Stub:
-        writer = StubWriter(ENCODERS[isa], at, places.site, self._plan.elf.is_position_independent)
-        return STUBS[isa].write(writer, places)
-
-    def write_trampolines(self) -> list[Step]:
-        plan, owners = self._plan, self._plan.owners
-        for points in plan.probes.values():
-            for planned in points:
-                self.stubs[planned.point.address] = self._room.add_code(bytes(self._stub_size(planned.point.isa)))
-        insertions = {address: Insertion(functools.partial(self._to_stub, address)) for address in owners}
-        windows = []
-        for window in plan.windows:
-            names = [owners[moved.address] for moved in window.instructions if moved.address in owners]
-            windows.append((window, f"{names[0]}: site" if names else "branch to moved code"))
-        return write_trampolines(plan.detours, self._room, insertions, windows)
-
-    def _to_stub(self, point: int, isa: IsaName, at: int) -> bytes:
-        jump = ENCODERS[isa].jump(at, self.stubs[point])
-        self._resumes[point] = at + len(jump)
-        return jump
-
-    def write_marker(self, control: int, name: str, function: int | None) -> None:
-        """No relocation covers it, so its probe is an offset from itself, and 0 is none."""
-        points, word = self._plan.probes[name], self._plan.elf.word
-        to_name = self._constant(name.encode()) - control - records.marker_field("name", word)
-        data = CONTROL[word].pack(0 if function is None else function - control, to_name, records.WISH_AS_SITES)
-        self._room.write_data(control, data + b"\1" * len(_semaphores(points)))
-        for planned in points:
-            self._write_site(control, name, planned)
-        for flag, semaphore in enumerate(_semaphores(points), control + len(data)):
-            self._records.append(_NewRecord(records.SEMAPHORE, 0, 2, control, semaphore, flag, semaphore))
-
-    def _write_site(self, control: int, name: str, planned: PlannedPoint) -> None:
-        room, point, stubs = self._room, planned.point, STUBS[planned.point.isa]
-        text = planned.format.text.encode(errors="surrogateescape")
-        format_at, spelled, no_file = map(self._constant, (text, spelling_of(text), b'""'))
-        at = room.next_address(8)
-        description = SITE.pack(control - at, format_at - at - 4, len(planned.operands), stubs.stack_pointer)
-        for operand, use in zip(planned.operands, planned.format.uses, strict=True):
-            description += pack_operand(operand, use, at + len(description))
-        room.add_code(description, 8)
-        start = self.stubs[point.address]
-        stub = self._stub(point.isa, start, StubPlaces(point.address, at, self._enter, self._resumes[point.address]))
-        room.rewrite_code(start, stub.code)
-        room.add_frame(FrameRules(start, start + len(stub.code), stub.rules, stubs.isa.architecture.columns.pc))
-        room.add_symbol(f"markpatch_probe_{name.replace(':', '_')}", start | stubs.isa.mode_bit, len(stub.code))
-        flags = records.HAS_USDT | records.WAS_USDT
-        self._records += [
-            _NewRecord(records.NOP, flags, stubs.gate_width, control, stub.gate, stub.call_path, point.address),
-            _NewRecord(records.USE, 0, 0, control, stub.call_path, spelled, no_file),
-        ]
-
-    def write_table(self) -> None:
-        start, table = self._room.next_address(4), bytearray()
-        for record in self._records:
-            places = record.marker, record.code, record.target, record.detail
-            fields = (place - (start + len(table) + 8 + 4 * index) for index, place in enumerate(places))
-            table += records.RECORD.pack(record.kind, record.flags, record.width, 0, 0, *fields)
-        self._room.add_code(bytes(table), 4)
-        end, phase = start + len(table), self._room.data_address + _PHASE
-        self._room.add_note(
-            records.NOTE_MODULE,
-            lambda at: records.MODULE.pack(records.FORMAT, start - at - 4, end - at - 8, phase - at - 12),
-        )
+def _write_table(room: Room, new_records: list[_NewRecord]) -> None:
+    start, table = room.next_address(4), bytearray()
+    for record in new_records:
+        places = record.marker, record.code, record.target, record.detail
+        fields = (place - (start + len(table) + 8 + 4 * index) for index, place in enumerate(places))
+        table += records.RECORD.pack(record.kind, record.flags, record.width, 0, 0, *fields)
+    room.add_code(bytes(table), 4)
+    end, phase = start + len(table), room.data_address + _PHASE
+    room.add_note(
+        records.NOTE_MODULE,
+        lambda at: records.MODULE.pack(records.FORMAT, start - at - 4, end - at - 8, phase - at - 12),
+    )

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
+from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
-from markpatch.model import Edit
-from markpatch.patching.steps import AddedCode
-from markpatch.patching.target import Committed, Patch, Room, Target
+from markpatch.model import Edit, Import, Marker, Pointer
+from markpatch.patching.probes.planning import plan_probes
+from markpatch.patching.probes.points import Probe
+from markpatch.patching.probes.writing import data_size, write_probes
+from markpatch.patching.steps import AddedCode, MoveNote
+from markpatch.patching.target import Committed, Patch, ProbePatch, Room, Target
 from markpatch.targets.file.edits import file_edits
 from markpatch.targets.file.output import Original, write_copy
 from markpatch.targets.file.room import FileRoom
@@ -42,6 +46,29 @@ class FileTarget(Target):
         """The room follows the file's last segment. If a jump cannot reach it, that jump is refused."""
         self._room = FileRoom(self.elf, data_size, self._libraries)
         return self._room
+
+    def switch_probes(
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+    ) -> ProbePatch:
+        """They become markers that are on. Until then they are off already."""
+        if not on:
+            return ProbePatch(Patch(image, [], [probe.name for probe in probes]), {}, [])
+        if isinstance(function, Import):
+            raise RefusedError(
+                f"{self.name}: '{function.name}' is defined in another file; a USDT probe cannot call it"
+            )
+        plan = plan_probes(self.elf, markers, probes)
+        if not plan.probes:
+            return ProbePatch(Patch(image, []), plan.refusals, [])
+        written = write_probes(plan, self.reserve(image, min(plan.owners), data_size(plan)), function)
+        notes = [
+            MoveNote(f"{marker.name}: note", site, written.stubs[site.address])
+            for marker in markers
+            if marker.is_unpatched_probe and marker.name in plan.probes
+            for site in marker.sites
+        ]
+        patch = Patch(image, [*written.steps, *notes], list(plan.probes))
+        return ProbePatch(patch, plan.refusals, plan.notices + written.notices)
 
     def commit(self, patches: Sequence[Patch]) -> Committed:
         edits: list[Edit] = []

@@ -23,6 +23,19 @@ class MemoryMapping(NamedTuple):
         return self.device, self.inode
 
 
+class BlockedCall(NamedTuple):
+    """The system call that a thread sleeps in."""
+
+    number: int
+    arguments: list[int]
+    sp: int
+    pc: int
+
+
+class DeniedError(RefusedError):
+    """We may not use ptrace on a process, or should not."""
+
+
 def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
     """Empty if it has gone."""
     try:
@@ -37,12 +50,27 @@ def is_dead(pid: int, thread: int) -> bool:
     return status_of(pid, thread).get("State", "X")[0] in "ZX"
 
 
+def has_ended(pid: int) -> bool:
+    """Whether all its threads have."""
+    return all(is_dead(pid, thread) for thread in threads_of(pid))
+
+
 def threads_of(pid: int) -> list[int]:
     """Their ids; none if the process has gone."""
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except (FileNotFoundError, ProcessLookupError):
         return []
+
+
+def blocked_call(pid: int, thread: int) -> BlockedCall | None:
+    """None if it runs, or has gone. Asking does not disturb it."""
+    try:
+        with open(f"/proc/{pid}/task/{thread}/syscall") as file:
+            number, *arguments, sp, pc = (int(word, 0) for word in file.read().split())
+    except (OSError, ValueError):
+        return None
+    return BlockedCall(number, arguments, sp, pc) if arguments else None
 
 
 def directory_of(pid: int) -> str:
@@ -72,6 +100,20 @@ def tracer_of(pid: int) -> int | None:
     return next(filter(None, tracers), None)
 
 
+def check_seccomp(pid: int) -> None:
+    """Refuse a process that has more filters than we have. Nobody but root can tell which calls they allow."""
+
+    def filters(status: dict[str, str]) -> int:
+        return int(status.get("Seccomp_filters", 0)) or int(status.get("Seccomp", "0") != "0")
+
+    own = filters(status_of(os.getpid()))
+    if any(filters(status_of(pid, thread)) > own for thread in threads_of(pid)):
+        raise DeniedError(
+            f"process {pid}: has a seccomp filter, which may kill it for the system calls that markpatch would have "
+            "it make; give --despite-seccomp if the filter allows those in docs/hits.md"
+        )
+
+
 def why_denied(pid: int) -> RefusedError:
     """The reason that the kernel keeps us from tracing a process, and the way out."""
     statuses = [status for thread in threads_of(pid) if (status := status_of(pid, thread))]
@@ -83,18 +125,31 @@ def why_denied(pid: int) -> RefusedError:
     if pid == os.getpid():
         why = "a process cannot stop itself; use mark_attach, or run markpatch as another process"
     elif os.geteuid() and users != {os.geteuid()}:
-        why = f"it belongs to another user (uid {min(users - {os.geteuid()})}); run markpatch as that user or as root"
+        other = min(users - {os.geteuid()})
+        who = "as that user or as root" if len(users) == 1 else "as root"
+        why = f"it belongs to another user (uid {other}); run markpatch {who}"
     elif tracer:
-        why = f"another tracer, process {tracer}, is attached to it; detach that first"
-    elif scope == 3 or (scope and os.geteuid()):
-        ways = {1: "have the program call prctl(PR_SET_PTRACER), or run markpatch as root", 2: "run markpatch as root"}
-        way = ways.get(scope, "this lasts until the next boot")
-        why = f"Yama forbids it (kernel.yama.ptrace_scope is {scope}); {way}; `markpatch run` needs no ptrace"
-    elif os.geteuid() and os.stat(f"/proc/{pid}/mem").st_uid != os.geteuid():
+        why = f"another tracer, process {tracer}, is attached to it; detach that first, and attach it again afterwards"
+    elif os.geteuid() and _owner(f"/proc/{pid}/mem") not in (None, os.geteuid()):
         why = "it is not dumpable, as after a change of user or with file capabilities; run markpatch as root"
+    elif scope == 3 or (scope and os.geteuid()):
+        ways = {
+            1: "start it with `markpatch trace -- COMMAND` or `markpatch run`, have it call prctl(PR_SET_PTRACER), "
+            "or run markpatch as root",
+            2: "run markpatch as root, or start the program with `markpatch run`, which needs no ptrace",
+        }
+        way = ways.get(scope, "this lasts until the next boot; `markpatch run` needs no ptrace")
+        why = f"Yama forbids it (kernel.yama.ptrace_scope is {scope}); {way}"
     else:
         why = "a security policy forbids it; in a container, allow ptrace with --cap-add=SYS_PTRACE"
-    return RefusedError(f"process {pid}: cannot be traced: {why}")
+    return DeniedError(f"process {pid}: cannot be traced: {why}")
+
+
+def _owner(path: str) -> int | None:
+    try:
+        return os.stat(path).st_uid
+    except OSError:
+        return None
 
 
 def _yama_scope() -> int:

@@ -1,15 +1,16 @@
 """Carrying out a plan's steps in a process's memory."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.markers.describe import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots
 from markpatch.patching.steps import SetBytes, SetPointer, Step
 from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.positions import move_threads
+from markpatch.targets.process.ptrace import Tracee
 
 _NEAR = 4096  # expectations closer than this are checked with one read
 
@@ -29,16 +30,31 @@ def memory_edits(module: Module, steps: Iterable[Step]) -> Iterator[Edit]:
             yield Edit(step.subject, step.address, at, step.old, step.new, step.before, step.after)
         elif isinstance(step, SetPointer):
             old, value = module.pointer(step.address), module.run_time_value(step.value)
+            if (seed := module.seed_of(step.address)) is not None and isinstance(step.value, int):
+                at, value = module.bias + seed, step.value
             # A probe pointer whose first value is another module's symbol stays as it is: its sites are off by now.
             if old != step.value and value is not None:
                 before, after = (describe_pointer(module, pointer) for pointer in (old, step.value))
                 new = value.to_bytes(module.word, "little")
-                yield Edit(step.subject, step.address, at, module.read(step.address, module.word), new, before, after)
+                yield Edit(
+                    step.subject, step.address, at, module.read(at - module.bias, module.word), new, before, after
+                )
+                yield from _restored_seed(module, step) if seed is None else ()
+
+
+def _restored_seed(module: Module, step: SetPointer) -> Iterator[Edit]:
+    """A slot that was switched before it was relocated has left its mark on the relocation."""
+    relocation = module.file.relocations.at(step.address) if module.file and module.bias else None
+    if module.file and relocation and relocation.addend is not None:
+        seed = relocation.entry + 2 * module.word
+        old, new = module.read(seed, module.word), module.file.read(seed, module.word)
+        if old != new:
+            yield Edit(f"{step.subject}'s relocation", seed, module.bias + seed, old, new, "switched", "as in the file")
 
 
 def expectations(module: Module, marker: Marker) -> Iterator[Expectation]:
     """All that a plan for a marker depends on, which a runtime may change before the process is stopped."""
-    size = records.marker_field("run_inline", module.word) + 1
+    size = records.marker_field("attached", module.word) + 1
     spans = [(control, size) for control in marker.controls] + [(slot, module.word) for slot in marker.call_slots]
     for site in marker.sites:
         if isinstance(site.switch, Branch):
@@ -58,9 +74,11 @@ def hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
 class Transaction:
     """Edits, prepared so that the process is stopped, if at all, only for the reads and writes themselves."""
 
-    def __init__(self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation]) -> None:
-        self._process = process
-        self._edits = edits
+    def __init__(
+        self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation], moves: Mapping[int, int]
+    ) -> None:
+        """`moves` takes threads out of the way of the edits."""
+        self._process, self._edits, self._moves = process, edits, moves
         self._groups: list[list[Expectation]] = []
         first_edits = {edit.offset: edit.old for edit in reversed(edits)}
         for address, data in sorted({*expected, *first_edits.items()}):
@@ -68,24 +86,23 @@ class Transaction:
                 self._groups.append([])
             self._groups[-1].append(Expectation(address, data))
 
-    def commit(self) -> bool:
+    def commit(self, stopped: Sequence[Tracee] = ()) -> bool:
         """Write all the edits, unless the memory is not as the plan took it to be.
 
         Each write is whole and leaves a state that runs correctly, so we may die between any two.
         """
         if not all(map(self._holds, self._groups)):
             return False
+        move_threads(self._process, stopped, self._moves)
         for count, edit in enumerate(self._edits):
             try:
                 self._process.write(edit.offset, edit.new)
-            except OSError as error:
+            except OSError:
                 for written in reversed(self._edits[:count]):
                     with contextlib.suppress(OSError):
                         self._process.write(written.offset, written.old)
-                raise RefusedError(
-                    f"process {self._process.pid}: {edit.subject} cannot be written ({error.strerror}); "
-                    "where the system forbids writing to code, build with MARK_SLOTS"
-                ) from error
+                with self._process.writing(edit.subject):
+                    raise
         return True
 
     def _holds(self, group: list[Expectation]) -> bool:

@@ -5,17 +5,29 @@ import contextlib
 import fcntl
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Self
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
+from markpatch.arch.interface import Architecture
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.headers import Segment
 from markpatch.elf.image import Image
+from markpatch.elf.relocations import word_code
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Import, Outside, Pointer
-from markpatch.targets.process.maps import MemoryMapping, directory_of, read_mappings, status_of, why_denied
+from markpatch.targets.process.family import stat_fields
+from markpatch.targets.process.maps import (
+    DeniedError,
+    MemoryMapping,
+    directory_of,
+    read_mappings,
+    status_of,
+    why_denied,
+)
+from markpatch.targets.process.ptrace import OutOfDateError
 
 NO_EXECUTABLE = (
     "its executable is left out, as it is not in memory as its file lays it out; "
@@ -25,12 +37,23 @@ NO_EXECUTABLE = (
 _BLOCK = 4096
 _LARGEST_NUMBER = 0xFF  # that a slot holds in place of an address, under clang's -mretpoline
 _LARGEST_READ = 1 << 28
+_START_BRK = 44  # among the fields of /proc/PID/stat that follow the name
+
+
+class FileVersion(NamedTuple):
+    """What tells a mapped file from any other, and from a later one at its path."""
+
+    file: tuple[str, int]
+    path: str
+    changed_ns: int  # 0 if it cannot be seen any more
 
 
 class Process:
     """Its memory, and what was mapped when this was made. One that is `writable` keeps other markpatches waiting."""
 
-    def __init__(self, pid: int, writable: bool = False) -> None:
+    def __init__(self, pid: int, writable: bool = False, files: dict[FileVersion, ElfFile] | None = None) -> None:
+        """`files` keeps the files that its modules open, for use with other processes."""
+        self.files = {} if files is None else files
         self.directory = directory_of(pid)
         self.pid = int(status_of(pid).get("Tgid", pid))
         try:
@@ -65,15 +88,74 @@ class Process:
         if os.pwrite(self._memory, data, address) != len(data):
             raise OSError(0, "the memory has gone")
 
-    def modules(self) -> list["Module"]:
+    @contextlib.contextmanager
+    def writing(self, subject: str) -> Iterator[None]:
+        """Explains a failed write of code."""
+        try:
+            yield
+        except OSError as error:
+            self.check_unchanged()
+            raise DeniedError(
+                f"process {self.pid}: {subject} cannot be written ({error.strerror}); where the system forbids "
+                "writing to code, build with MARK_SLOTS, and start the program with `markpatch run`"
+            ) from error
+
+    def check_unchanged(self) -> None:
+        """Raises OutOfDateError if it has ended, or runs another program."""
+        try:
+            if not self.mappings or not os.pread(self._memory, 1, self.mappings[0].start):
+                raise OutOfDateError
+        except OSError:
+            pass  # the memory is there, though that page is not
+
+    def modules(self, is_wanted: Callable[[FileVersion], bool] = lambda _: True) -> list["Module"]:
         """The executable first, and then the libraries by name."""
         with_code = {mapping.file for mapping in self.mappings if mapping.inode and "x" in mapping.permissions}
         found = []
         for mapping in self.mappings:
-            if mapping.offset == 0 and mapping.file in with_code and mapping.permissions[::3] == "rp":
+            is_start = mapping.offset == 0 and mapping.file in with_code and mapping.permissions[::3] == "rp"
+            if is_start and is_wanted(version := self._version(mapping)):
                 with contextlib.suppress(BadFileError):
-                    found.append(Module(self, mapping))
+                    found.append(Module(self, mapping, version))
         return sorted((module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path))
+
+    def _version(self, mapping: MemoryMapping) -> FileVersion:
+        try:
+            return FileVersion(mapping.file, mapping.path, os.stat(f"{self.directory}/root{mapping.path}").st_mtime_ns)
+        except OSError:
+            return FileVersion(mapping.file, mapping.path, 0)
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        """That of its program."""
+        try:
+            with open(f"{self.directory}/exe", "rb") as file:
+                return headers.read_header(f"process {self.pid}", file.read(64)).architecture
+        except OSError:
+            self.check_unchanged()
+            raise why_denied(self.pid) from None
+
+    @functools.cached_property
+    def vdso(self) -> ElfFile | None:
+        """The kernel's own library, whose address 0 is at the start of its mapping."""
+        for mapping in self.mappings:
+            if mapping.path == "[vdso]":
+                with contextlib.suppress(BadFileError):
+                    return ElfFile(mapping.path, self.read(mapping.start, mapping.end - mapping.start))
+        return None
+
+    def auxiliary_vector(self) -> dict[int, int]:
+        """What the kernel told its program at the start."""
+        try:
+            with open(f"{self.directory}/auxv", "rb") as file:
+                return dict(struct.iter_unpack("<" + 2 * word_code(self.architecture.word), file.read()))
+        except OSError:
+            raise OutOfDateError from None
+
+    def heap_start(self) -> int:
+        """Where brk starts from."""
+        fields = stat_fields(int(self.directory.removeprefix("/proc/")))
+        return int(fields[_START_BRK]) if fields else 0
 
     def mapping_at(self, address: int) -> MemoryMapping | None:
         """The one that holds a run-time address."""
@@ -84,8 +166,8 @@ class Process:
 class Module(Image):
     """Memory is read once and kept, so a module is a snapshot."""
 
-    def __init__(self, process: Process, first: MemoryMapping) -> None:
-        self.path = first.path
+    def __init__(self, process: Process, first: MemoryMapping, version: FileVersion) -> None:
+        self.path, self.version = first.path, version
         self._process, self._first = process, first
         self._blocks: dict[int, bytes] = {}
         self._header = headers.read_header(self.path, process.read(first.start, 64))
@@ -151,9 +233,28 @@ class Module(Image):
     def pointer(self, address: int) -> Pointer:
         """A pointer out of the module is an Outside."""
         value = int.from_bytes(self.read(address, self.word), "little")
-        if value <= _LARGEST_NUMBER:
-            return value
-        return value - self.bias if self.segment_at(value - self.bias) else Outside.at(value)
+        if value > _LARGEST_NUMBER and self.segment_at(value - self.bias):
+            return value - self.bias
+        if (seed := self.seed_of(address)) is not None:
+            return int.from_bytes(self.read(seed, self.word), "little")
+        return value if value <= _LARGEST_NUMBER else Outside.at(value)
+
+    def seed_of(self, address: int) -> int | None:
+        """For a pointer into the module that is not relocated yet: the word that the bias will be added to."""
+        value, file = int.from_bytes(self.read(address, self.word), "little"), self.file
+        if not self.bias or file is None or self.segment_at(value - self.bias) or not file.is_relocated(address):
+            return None
+        relocation = file.relocations.at(address)
+        if relocation and relocation.type != self.architecture.relocations.relative:
+            return None
+        if relocation is None or relocation.addend is None:
+            return address if self.segment_at(value) else None
+        return relocation.entry + 2 * self.word if value == file.word_at(address) else None
+
+    @property
+    def span(self) -> range:
+        """Its run-time addresses."""
+        return range(self._first.start, self.bias + max(load.address + load.size for load in self.loads))
 
     def run_time_value(self, pointer: Pointer) -> int | None:
         """The reverse of `pointer`; None for another module's symbol."""
@@ -164,11 +265,13 @@ class Module(Image):
     @functools.cached_property
     def file(self) -> ElfFile | None:
         """The file that was loaded, if it can still be opened: it may be deleted, replaced, or in another namespace."""
+        if known := self._process.files.get(self.version):
+            return known
         for path in self._paths():
             with contextlib.suppress(BadFileError):
                 data, status = map_file(path)
                 if status.st_ino == self._first.inode and (elf := ElfFile(self.path, data)).segments == self.segments:
-                    return elf
+                    return self._process.files.setdefault(self.version, elf)
         return None
 
     def _paths(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Stopping every thread of a process for a moment, and leaving no trace of that.
+"""Stopping threads for a moment, and leaving no trace of that.
 
 If we die at any point the kernel lets the threads go, each with any signal that it was about
 to take: stops are looked at with WNOWAIT, because reaping one makes the kernel forget its signal.
@@ -6,131 +6,278 @@ to take: stops are looked at with WNOWAIT, because reaping one makes the kernel 
 
 import contextlib
 import ctypes
+import enum
 import errno
 import os
+import signal
+import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from markpatch.arch import architecture_of_host
+from markpatch.arch.interface import Architecture
+from markpatch.arch.threads import Registers
+from markpatch.elf.relocations import word_code
 from markpatch.errors import RefusedError
 from markpatch.targets.process.maps import is_dead, status_of, threads_of, why_denied
 
-_PEEKUSER, _POKEUSER, _DETACH, _SEIZE, _INTERRUPT = 3, 6, 17, 0x4206, 0x4207
+PATIENCE = 5.0  # seconds for a thread to leave an uninterruptible sleep
+
+_PEEKDATA, _PEEKUSER, _POKEUSER, _CONT, _DETACH, _SYSCALL = 2, 3, 6, 7, 17, 24
+_GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT = 0x4204, 0x4205, 0x4206, 0x4207
+_GETSIGMASK, _SETSIGMASK, _GET_RSEQ_CONFIGURATION = 0x420A, 0x420B, 0x420F
+_OPTIONS = 0x11  # TRACESYSGOOD and TRACEEXEC, without which a stop that outlives us would become a SIGTRAP
+_EVENT_EXEC, _NT_PRSTATUS = 4, 1
 _ALL_THREADS = 0x40000000  # __WALL
-_PATIENCE = 5.0  # seconds for a thread to leave an uninterruptible sleep
+_LARGEST_SET = 16 << 10
+_BRIEF_SLEEP = 0.02  # seconds for which one sleeping thread may keep the others stopped
 _HOST = architecture_of_host()
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.ptrace.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_long]
+# A PyDLL keeps Python's lock, which a busy thread would otherwise take for milliseconds while the target is stopped.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.ptrace.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
 _libc.ptrace.restype = ctypes.c_long
 
 T = TypeVar("T")
 
 
-def while_stopped(pid: int, action: Callable[[], T]) -> T:
-    """Run `action` while no thread of the process runs.
+class BusyError(RefusedError):
+    """A thread does not stop. It may later."""
 
-    The tracer is a thread of its own. Its end releases even a thread that never stopped, which
-    PTRACE_DETACH cannot, and Ctrl-C does not break in between two of the action's writes.
+
+class OutOfDateError(RefusedError):
+    """The process has changed what a plan depends on. Planning again usually helps."""
+
+    def __init__(self) -> None:
+        super().__init__("the process has ended, or keeps changing its memory; try again")
+
+
+class Stop(enum.Enum):
+    """Why a thread is not running."""
+
+    INTERRUPT = enum.auto()
+    SIGNAL = enum.auto()
+    SYSTEM_CALL = enum.auto()  # on the way in or out
+    EXEC = enum.auto()
+    GONE = enum.auto()
+
+
+class _Vector(ctypes.Structure):
+    _fields_ = (("start", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+def as_tracer(action: Callable[[], T]) -> T:
+    """Run `action` on a thread of its own, as all that uses a Tracee must.
+
+    The thread's end releases even a tracee that never stopped, which PTRACE_DETACH cannot, and Ctrl-C does
+    not break in between two of the action's writes.
     """
     results: list[T] = []
     errors: list[BaseException] = []
 
     def work() -> None:
-        stop = _Stop(pid)
         try:
-            stop.seize_all()
             results.append(action())
         except BaseException as error:
             errors.append(error)
-        finally:
-            stop.release_all()
 
     tracer = threading.Thread(target=work, name="markpatch-ptrace")
     try:
         tracer.start()
     except RuntimeError as error:
-        raise RefusedError(
-            f"process {pid}: no thread can be started to stop it; memory or threads are short"
-        ) from error
+        raise RefusedError("no thread can be started to stop the process; memory or threads are short") from error
     tracer.join()
+    while errors and os.path.exists(f"/proc/self/task/{tracer.native_id}"):  # it lets go as it leaves the kernel
+        time.sleep(0.0001)
     if errors:
         raise errors[0]
     return results[0]
 
 
-class _Stop:
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._signals: dict[int, int] = {}  # of each stopped thread: what it was about to take, or 0
+class Tracee:
+    """One thread of another process."""
 
-    def seize_all(self) -> None:
-        """A stopped thread starts no other, so when a fresh list has no new thread, all are stopped."""
-        passed_over: set[int] = set()
-        while new := [t for t in threads_of(self._pid) if t not in self._signals and t not in passed_over]:
-            seized = []
-            try:
-                for thread in new:
-                    if self._seize(thread):
-                        seized.append(thread)
-            finally:
-                for thread in seized:
-                    self._await(thread)
-            passed_over.update(new)
-        if not self._signals:
-            raise RefusedError(f"process {self._pid}: has exited")
+    def __init__(self, pid: int, thread: int) -> None:
+        self.pid, self.thread = pid, thread
+        self.stop: Stop | None = None
+        self._signal = 0  # what it was about to take
 
-    def _seize(self, thread: int) -> bool:
-        if _libc.ptrace(_SEIZE, thread, None, 0) == 0:
-            _libc.ptrace(_INTERRUPT, thread, None, 0)
+    def _request(self, request: int, address: object = None, data: object = None) -> int:
+        result: int = _libc.ptrace(request, self.thread, address, data)
+        return result
+
+    def _insist(self, request: int, address: object, data: object) -> None:
+        if self._request(request, address, data) != 0:
+            raise OutOfDateError  # only its death can take it out of our hands
+
+    def seize(self) -> bool:
+        """Become its tracer, without stopping it. False if it has gone."""
+        if self._request(_SEIZE, None, _OPTIONS) == 0:
             return True
-        if ctypes.get_errno() == errno.ESRCH or is_dead(self._pid, thread):
+        if ctypes.get_errno() == errno.ESRCH or is_dead(self.pid, self.thread):
             return False
-        raise why_denied(self._pid)
+        raise why_denied(self.pid)
 
-    def _await(self, thread: int) -> None:
-        started = time.monotonic()
-        while True:
-            try:
-                event = os.waitid(os.P_PID, thread, os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG | _ALL_THREADS)
-            except ChildProcessError:
-                return
-            if event and event.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED):
-                self._signals[thread] = 0 if event.si_status >> 8 else event.si_status
-                if _HOST:
-                    _HOST.undo_interruption(_Registers(thread))
-                return
-            waited = time.monotonic() - started
-            if event or (waited > 0.001 and is_dead(self._pid, thread)):
-                self._pass_on_exit(thread)
-                return
-            if waited > _PATIENCE:
-                raise RefusedError(
-                    f"process {self._pid}: thread {thread} is in an uninterruptible sleep; try again later"
-                )
-            time.sleep(0.00002 if waited < 0.01 else 0.002)
+    def interrupt(self) -> None:
+        """Have it stop before it runs another instruction of its own."""
+        self._request(_INTERRUPT)
 
-    def _pass_on_exit(self, thread: int) -> None:
+    def resume(self, to_system_call: bool = False) -> None:
+        """With the signal that it was about to take."""
+        self._request(_SYSCALL if to_system_call else _CONT, None, self._signal)
+        self.stop, self._signal = None, 0
+
+    def release(self) -> None:
+        """Stop being its tracer. That works only if it is stopped."""
+        self._request(_DETACH, None, self._signal)
+
+    def poll(self) -> Stop | None:
+        """None while it runs."""
+        try:
+            event = os.waitid(os.P_PID, self.thread, os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG | _ALL_THREADS)
+        except ChildProcessError:
+            self.stop = Stop.GONE
+            return self.stop
+        if event is None:
+            return None
+        if event.si_code not in (os.CLD_TRAPPED, os.CLD_STOPPED):
+            self._pass_on_exit()
+        elif event.si_status >> 8 == _EVENT_EXEC:
+            os.waitid(os.P_PID, self.thread, os.WSTOPPED | os.WNOHANG | _ALL_THREADS)  # or its new id would not work
+            self.stop = Stop.EXEC
+        elif event.si_status == signal.SIGTRAP | 0x80:
+            self.stop = Stop.SYSTEM_CALL
+        else:
+            self.stop = Stop.INTERRUPT if event.si_status >> 8 else Stop.SIGNAL
+            self._signal = event.si_status if self.stop is Stop.SIGNAL else 0
+            if _HOST:
+                _HOST.undo_interruption(self)
+        return self.stop
+
+    def wait(self, patience: float = PATIENCE) -> Stop:
+        """Raises BusyError."""
+        wait_for_all([self], patience, patience)
+        assert self.stop
+        return self.stop
+
+    def _pass_on_exit(self) -> None:
         """A traced thread lingers until its tracer reaps it. Our own child's status is its owner's to collect."""
-        if thread != self._pid or status_of(thread).get("PPid") != str(os.getpid()):
+        self.stop = Stop.GONE
+        if self.thread != self.pid or status_of(self.thread).get("PPid") != str(os.getpid()):
             with contextlib.suppress(ChildProcessError):
-                os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG | _ALL_THREADS)
-
-    def release_all(self) -> None:
-        for thread, signal in self._signals.items():
-            _libc.ptrace(_DETACH, thread, None, signal)
-
-
-class _Registers(NamedTuple):
-    """Those of a stopped thread."""
-
-    thread: int
+                os.waitid(os.P_PID, self.thread, os.WEXITED | os.WNOHANG | _ALL_THREADS)
 
     def read(self, offset: int) -> int:
-        value: int = _libc.ptrace(_PEEKUSER, self.thread, offset, 0)
-        return value
+        """A register, by its offset in the host's struct user."""
+        return self._request(_PEEKUSER, offset)
 
     def write(self, offset: int, value: int) -> None:
-        _libc.ptrace(_POKEUSER, self.thread, offset, value)
+        """Change that."""
+        self._request(_POKEUSER, offset, value)
+
+    def peek(self, address: int) -> bytes:
+        """Four bytes of the memory that it has now."""
+        return struct.pack("l", self._request(_PEEKDATA, address))[:4]
+
+    def register_set(self, kind: int) -> bytes:
+        """Empty if the machine has no such set."""
+        buffer = ctypes.create_string_buffer(_LARGEST_SET)
+        vector = _Vector(ctypes.addressof(buffer), _LARGEST_SET)
+        failed = self._request(_GETREGSET, kind, ctypes.addressof(vector))
+        return b"" if failed else ctypes.string_at(buffer, vector.size)
+
+    def set_register_set(self, kind: int, data: bytes) -> None:
+        """The reverse of `register_set`."""
+        buffer = ctypes.create_string_buffer(data)
+        vector = _Vector(ctypes.addressof(buffer), len(data))
+        self._insist(_SETREGSET, kind, ctypes.addressof(vector))
+
+    def registers(self, architecture: Architecture) -> Registers:
+        """The general ones."""
+        data, names = self.register_set(_NT_PRSTATUS), architecture.threads.registers
+        if len(data) != len(names) * architecture.word:  # it has died, or runs another program
+            raise OutOfDateError
+        return dict(zip(names, struct.unpack(f"<{len(names)}{word_code(architecture.word)}", data), strict=True))
+
+    def set_registers(self, architecture: Architecture, registers: Registers) -> None:
+        """All at once."""
+        span = 1 << 8 * architecture.word
+        values = [registers[name] % span for name in architecture.threads.registers]
+        self.set_register_set(_NT_PRSTATUS, struct.pack(f"<{len(values)}{word_code(architecture.word)}", *values))
+
+    @property
+    def signal_mask(self) -> int:
+        """Its own, as opposed to one that a call such as ppoll has set for the time being."""
+        mask = ctypes.c_uint64()
+        self._insist(_GETSIGMASK, 8, ctypes.addressof(mask))
+        return mask.value
+
+    @signal_mask.setter
+    def signal_mask(self, value: int) -> None:
+        mask = ctypes.c_uint64(value)
+        self._insist(_SETSIGMASK, 8, ctypes.addressof(mask))
+
+    def rseq_address(self) -> int:
+        """That of its struct rseq, or 0."""
+        configuration = (ctypes.c_uint64 * 3)()
+        self._request(_GET_RSEQ_CONFIGURATION, ctypes.sizeof(configuration), ctypes.addressof(configuration))
+        return int(configuration[0])
+
+
+def wait_for_all(tracees: list[Tracee], patience: float, patience_with_sleep: float) -> None:
+    """Until each has stopped or gone. Raises BusyError."""
+    started = time.monotonic()
+    while tracees := [tracee for tracee in tracees if tracee.stop is None and tracee.poll() is None]:
+        waited = time.monotonic() - started
+        if waited < 0.0005:
+            os.sched_yield()
+            continue
+        for tracee in tracees if waited > 0.002 else ():
+            state = status_of(tracee.pid, tracee.thread).get("State", "X")[0]
+            if state == "Z" and tracee.thread == tracee.pid and tracee.poll() is None:
+                tracee.stop = Stop.GONE  # a first thread's end is not reported while others live
+            elif waited > (patience_with_sleep if state == "D" else patience):
+                raise BusyError(
+                    f"process {tracee.pid}: thread {tracee.thread} is in an uninterruptible sleep; try again later"
+                )
+        time.sleep(0.00002 if waited < 0.01 else 0.002)
+
+
+def while_stopped(pid: int, action: Callable[[list[Tracee]], T], patience: float = PATIENCE) -> T:
+    """Run `action` while no thread of the process runs. A thread that is slow to stop does not hold up the rest."""
+
+    def work() -> T:
+        tracees: list[Tracee] = []
+        try:
+            _stop_all(pid, tracees)
+            return action([tracee for tracee in tracees if tracee.stop is not Stop.GONE])
+        finally:
+            for tracee in tracees:
+                tracee.release()
+
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return as_tracer(work)
+        except BusyError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(2 * _BRIEF_SLEEP)
+
+
+def _stop_all(pid: int, tracees: list[Tracee]) -> None:
+    """A stopped thread starts no other, so when a fresh list has no new thread, all are stopped."""
+    seen: set[int] = set()
+    while new := [thread for thread in threads_of(pid) if thread not in seen]:
+        seen.update(new)
+        seized = [tracee for thread in new if (tracee := Tracee(pid, thread)).seize()]
+        tracees += seized
+        for tracee in seized:
+            tracee.interrupt()
+        wait_for_all(seized, PATIENCE, _BRIEF_SLEEP)
+    if any(tracee.stop is Stop.EXEC for tracee in tracees):
+        raise OutOfDateError
+    if all(tracee.stop is Stop.GONE for tracee in tracees):
+        raise RefusedError(f"process {pid}: has exited")

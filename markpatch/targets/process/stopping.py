@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from markpatch.elf.file import ElfFile
-from markpatch.markers import records
+from markpatch.markers.runtimes import has_runtime
 from markpatch.model import Edit
 from markpatch.targets.process.maps import tracer_of
 from markpatch.targets.process.modules import Module, Process
@@ -17,7 +17,7 @@ def must_stop(process: Process, modules: Sequence[Module], edits: Iterable[tuple
         if not _is_one_store(module, edit):
             return True
         edited.add(module)
-    if any(map(_has_runtime, modules)) or tracer_of(process.pid):
+    if any(map(has_runtime, modules)) or tracer_of(process.pid):
         return True
     # Between our check and our write, a library could be closed and other memory take its place.
     return not edited <= _linked_at_start(modules) and any(map(_may_close_libraries, modules))
@@ -31,10 +31,6 @@ def _is_one_store(module: Module, edit: Edit) -> bool:
     if sum(old != new for old, new in zip(edit.old, edit.new, strict=True)) <= 1:
         return True
     return module.architecture.is_written_whole(edit.offset, len(edit.new))
-
-
-def _has_runtime(module: Module) -> bool:
-    return any((note.owner, note.type) == (records.NOTE_OWNER, records.NOTE_RUNTIME) for note in module.loaded_notes())
 
 
 def _may_close_libraries(module: Module) -> bool:

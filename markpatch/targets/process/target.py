@@ -1,47 +1,59 @@
 """A running process, whose memory is changed and whose files are not."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
 from markpatch.markers import NO_MARKERS
-from markpatch.model import Edit, Outside, Pointer
+from markpatch.model import Edit, Import, Marker, Outside, Pointer
+from markpatch.native.agent import AGENT
 from markpatch.patching.functions import find_probe
-from markpatch.patching.target import Committed, Patch, Room, Target
+from markpatch.patching.probes.points import Probe
+from markpatch.patching.target import Committed, Patch, ProbePatch, Target
+from markpatch.targets.process.borrowing import BorrowedThread, Loan, borrow
+from markpatch.targets.process.editions import Listeners, ProbeKey, rooms_of
+from markpatch.targets.process.maps import check_seccomp
 from markpatch.targets.process.memory import Expectation, Transaction, expectations, hooks, memory_edits
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, left_out
-from markpatch.targets.process.ptrace import while_stopped
+from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.probes import ModuleProbes
+from markpatch.targets.process.ptrace import PATIENCE, OutOfDateError, Tracee, while_stopped
+from markpatch.targets.process.rooms import CODE_OFFSET, GRAIN, ProcessRoom, free_address, map_room, read_rooms
 from markpatch.targets.process.stopping import must_stop
 
 _HOPEFUL_TRIES = 3
+_SMALLEST_CODE = 4 * GRAIN  # so that later editions fit too
 
 T = TypeVar("T")
 
 
-class _OutOfDateError(Exception):
-    """The process has changed what a plan depends on."""
-
-
-def change_process(pid: int, job: Callable[[Target], T], dry_run: bool) -> T:
+def change_process(
+    pid: int,
+    job: Callable[["ProcessTarget"], T],
+    preparations: Preparations,
+    dry_run: bool = False,
+    patience: float = PATIENCE,
+) -> T:
     """Run a job that plans and commits, again if need be.
 
     Planning takes far longer than writing, so it is done while the process runs, and checked before the
     writes. Only a process that keeps changing is stopped for all of it.
     """
     for _ in range(_HOPEFUL_TRIES):
-        with Process(pid, writable=not dry_run) as process, contextlib.suppress(_OutOfDateError):
-            return job(ProcessTarget(process, dry_run=dry_run))
-    with Process(pid, writable=True) as process:
+        with Process(pid, not dry_run, preparations.files) as process, contextlib.suppress(OutOfDateError):
+            return job(ProcessTarget(process, preparations, dry_run=dry_run, patience=patience))
+    with Process(pid, writable=True, files=preparations.files) as process:
 
-        def stopped_job() -> T:
+        def stopped_job(tracees: list[Tracee]) -> T:
             process.read_mappings()
-            return job(ProcessTarget(process, is_stopped=True))
+            return job(ProcessTarget(process, preparations, dry_run=dry_run, stopped=tracees))
 
         try:
-            return while_stopped(process.pid, stopped_job)
-        except _OutOfDateError:
+            return while_stopped(process.pid, stopped_job, patience)
+        except OutOfDateError:
             raise RefusedError(
                 f"process {process.pid}: its markers change while it is stopped; does it share its memory?"
             ) from None
@@ -52,60 +64,156 @@ class ProcessTarget(Target):
 
     is_running = True
 
-    def __init__(self, process: Process, dry_run: bool = False, is_stopped: bool = False) -> None:
+    def __init__(
+        self,
+        process: Process,
+        preparations: Preparations,
+        *,
+        dry_run: bool = False,
+        stopped: Sequence[Tracee] = (),
+        patience: float = PATIENCE,
+    ) -> None:
+        """`stopped` are all its threads, if we hold them."""
         self.name = f"process {process.pid}"
-        self._process, self._dry_run, self._is_stopped = process, dry_run, is_stopped
-        self._modules = process.modules()
-        self._notices = left_out(process, self._modules)
+        self.process, self.preparations = process, preparations
+        self._dry_run, self._stopped, self._patience = dry_run, stopped, patience
+
+    @functools.cached_property
+    def modules(self) -> list[Module]:
+        """All of them."""
+        return self.process.modules()
+
+    @functools.cached_property
+    def rooms(self) -> list[ProcessRoom]:
+        """Those that it has, and those that `fill_rooms` will map."""
+        return read_rooms(self.process)
+
+    def _notices(self) -> list[str]:
+        """Only a job that has looked at every module can miss the executable."""
+        return left_out(self.process, self.modules) if "modules" in vars(self) else []
 
     def images(self) -> Sequence[Image]:
-        return self._modules
+        return self.modules
 
     def why_no_markers(self) -> str:
-        return NO_EXECUTABLE if self._notices else NO_MARKERS
+        return NO_EXECUTABLE if left_out(self.process, self.modules) else NO_MARKERS
 
     def find_probe(self, image: Image, name: str) -> Pointer:
         """The image's own function, or the executable's. Another library could be closed under the site."""
         with contextlib.suppress(RefusedError):
             if isinstance(own := find_probe(image, name), int):
                 return own
-        executable = self._modules[0]
+        executable = self.modules[0]
         if executable.is_executable and isinstance(theirs := find_probe(executable, name), int):
             return Outside.at(executable.bias + theirs)
         raise RefusedError(f"{image.path}: neither it nor the executable defines '{name}'")
 
-    def reserve(self, image: Image, near: int, data_size: int = 0) -> Room:
-        """Nothing is mapped into a process, so it has no room to give."""
-        raise RefusedError(
-            f"{image.path}: a USDT probe can be switched in a process only after `enable` has patched its file"
-        )
+    def reserve(self, image: Image, near: int, data_size: int = 0) -> ProcessRoom:
+        """It is within reach of all of the image."""
+        assert isinstance(image, Module)
+        room = self._room_near(image, data_size, _SMALLEST_CODE)
+        room.allot_data(data_size)
+        return room
+
+    def _room_near(self, module: Module, data_size: int, code_size: int) -> ProcessRoom:
+        room = next((room for room in rooms_of(module, self.rooms) if room.has_free(data_size, code_size)), None)
+        room = room or self.new_room(data_size, max(code_size, _SMALLEST_CODE), module)
+        room.bias = module.bias
+        return room
+
+    def new_room(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRoom:
+        """Choose a place for one. Nothing is mapped yet."""
+        data_size, code_size = (size + -size % GRAIN for size in (data_size, CODE_OFFSET + code_size))
+        process, planned = self.process, [room.span for room in self.rooms if not room.is_mapped]
+        span, reach = (near.span, process.architecture.threads.reach) if near else (None, 0)
+        start = free_address(process, data_size + code_size, span, reach, planned)
+        if start is None:
+            where = f"within a jump's reach of {near.path}" if near else "left"
+            raise RefusedError(f"{self.name}: it has no free addresses {where}; patch the file with `markpatch enable`")
+        self.rooms.append(ProcessRoom(start + data_size, data_size, code_size))
+        return self.rooms[-1]
+
+    def probes_of(self, module: Module) -> ModuleProbes:
+        """What is patched in a module's memory, for planning a change to that."""
+        return ModuleProbes(module, self.rooms, self.preparations, functools.partial(self._room_near, module))
+
+    def switch_probes(
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+    ) -> ProbePatch:
+        """A probe that is given no format keeps the one that it is on with."""
+        assert isinstance(image, Module)
+        if isinstance(function, Import):
+            function = image.run_time_value(function)
+            function = None if function is None else function - image.bias
+        patched = self.probes_of(image)
+        enabled = {key.name: key for key, listeners in patched.listeners.items() if listeners.is_enabled}
+        wanted = dict(patched.listeners)
+        for probe in probes:
+            key = ProbeKey(probe.name, probe.format)
+            if old := enabled.get(probe.name):
+                key, wanted[old] = old if probe.format is None else key, Listeners(wanted[old].traces)
+            if on:
+                wanted[key] = Listeners(wanted.get(key, Listeners()).traces, True, function)
+        patch, refusals, notices = patched.plan(wanted)
+        names = [probe.name for probe in probes if probe.name not in refusals]
+        changed = [key.name for key in wanted if wanted[key] != patched.listeners.get(key, Listeners())]
+        return ProbePatch(patch._replace(names=names, changed=sorted(set(changed) & set(names))), refusals, notices)
+
+    def borrow(self, action: Callable[[BorrowedThread], T], loan: Loan | None = None) -> T:
+        """Have one of its threads make calls."""
+        if not self.preparations.despite_seccomp:
+            check_seccomp(self.process.pid)
+        agent = self.preparations.block(AGENT, self.process.architecture, self.name)
+        return borrow(self.process, agent, action, self._stopped, loan)
+
+    def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
+        """Run `action` while none of its threads runs."""
+        return action(self._stopped) if self._stopped else while_stopped(self.process.pid, action, self._patience)
+
+    def fill_rooms(self, then: Callable[[BorrowedThread], None] | None = None) -> None:
+        """Map the new rooms and write all that was added. `then` can use the same thread, to spare a stop."""
+        pending = [room for room in self.rooms if room.has_additions]
+
+        def fill(thread: BorrowedThread | None) -> None:
+            for room in pending:
+                if thread and not room.is_mapped:
+                    map_room(self.process, room, thread.system_call)
+                with self.process.writing("markpatch's own code"):
+                    room.fill(self.process)
+            if thread and then:
+                then(thread)
+
+        if then or not all(room.is_mapped for room in pending):
+            self.borrow(fill)
+        else:
+            fill(None)
 
     def commit(self, patches: Sequence[Patch]) -> Committed:
         placed: list[tuple[Module, Edit]] = []
         expected: list[Expectation] = []
         hook_words: list[Expectation] = []
         changed: set[str] = set()
+        moves: dict[int, int] | None = None
         for patch in patches:
             module = patch.image
             assert isinstance(module, Module)
             own = list(memory_edits(module, patch.steps))
             placed += [(module, edit) for edit in own]
             if own:
-                changed.update(patch.names)
+                changed.update(patch.names if patch.changed is None else patch.changed)
+            if own and patch.moves is not None:
+                moves = (moves or {}) | {module.bias + at: module.bias + to for at, to in patch.moves.items()}
             if patch.planned_from:
                 expected += expectations(module, patch.planned_from)
                 hook_words += hooks(module, patch.planned_from)
-        if placed and not self._dry_run and not self._write(placed, expected, hook_words):
-            raise _OutOfDateError
-        return Committed([edit for _, edit in placed], changed, self._notices)
-
-    def _write(self, placed: list[tuple[Module, Edit]], expected: list[Expectation], hooks: list[Expectation]) -> bool:
-        """False if the memory is not as expected."""
-        process = self._process
-        transaction = Transaction(process, [edit for _, edit in placed], expected)
-        if self._is_stopped:
-            return transaction.commit()
-        if must_stop(process, self._modules, placed):
-            return while_stopped(process.pid, transaction.commit)
-        # A runtime that was loaded just now has hooked nothing yet, or else may have been undone by our writes.
-        return transaction.commit() and all(process.read(at, len(word)) == word for at, word in hooks)
+        edits = [edit for _, edit in placed]
+        if placed and not self._dry_run:
+            self.fill_rooms()
+            transaction = Transaction(self.process, edits, expected, moves or {})
+            if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
+                is_written = self.while_stopped(transaction.commit)
+            else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that
+                is_written = transaction.commit() and all(self.process.read(at, len(it)) == it for at, it in hook_words)
+            if not is_written:
+                raise OutOfDateError
+        return Committed(edits, changed, self._notices())

@@ -23,6 +23,23 @@
 #define MACHINE_MMAP 222
 #define MACHINE_MUNMAP 215
 #define MACHINE_SIGPROCMASK 135
+#define MACHINE_MREMAP 216
+#define MACHINE_MADVISE 233
+#define MACHINE_MUNLOCK 229
+#define MACHINE_PRLIMIT 261
+#define MACHINE_GETPID 172
+#define MACHINE_GETTID 178
+#define MACHINE_FUTEX 98
+#define MACHINE_CLOCK_GETTIME 113
+#define MACHINE_READLINKAT 78
+#define MACHINE_SOCKET 198
+#define MACHINE_BIND 200
+#define MACHINE_RECVMSG 212
+#define MACHINE_CLOSE 57
+
+#define MACHINE_CONTROL_BLOCK (-2304)
+#define MACHINE_QUICK_KEY 0
+#define MACHINE_TAKE_FLOAT(args, is_long) take_float((void *)&(args), is_long)
 #define MACHINE_INTEGER_ARGUMENTS 8
 #define MACHINE_FLOAT_ARGUMENTS 8
 #define MACHINE_WIDE_ALIGNMENT 1
@@ -65,6 +82,35 @@ static inline uintptr_t machine_thread_pointer(void)
 static inline bool machine_has_thread_pointer(void)
 {
     return true;
+}
+
+static inline uintptr_t machine_thread_key(bool is_quick)
+{
+    (void)is_quick;
+    return machine_thread_pointer();
+}
+
+struct __attribute__((may_alias)) argument_list {
+    const unsigned char *in_memory, *integers_end, *floats_end;
+    int integers_left, floats_left; /* negative while some are in registers */
+};
+
+static inline uint64_t take_float(struct argument_list *list, bool is_long)
+{
+    const unsigned char *at = list->floats_end + list->floats_left;
+    uint64_t low, high;
+
+    if (list->floats_left < 0) {
+        list->floats_left += 16;
+    } else {
+        at = list->in_memory + (is_long ? -(uintptr_t)list->in_memory % 16 : 0);
+        list->in_memory = at + (is_long ? 16 : 8);
+    }
+    __builtin_memcpy(&low, at, sizeof low);
+    if (!is_long)
+        return low;
+    __builtin_memcpy(&high, at + 8, sizeof high);
+    return nearest_double((unsigned)(high >> 48), high << 16 | low >> 48 | (low << 16 != 0));
 }
 
 static inline uintptr_t machine_va_list(uint64_t room[4], void *arguments)

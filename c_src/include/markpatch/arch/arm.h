@@ -33,6 +33,23 @@
 #define MACHINE_MMAP 192
 #define MACHINE_MUNMAP 91
 #define MACHINE_SIGPROCMASK 175
+#define MACHINE_MREMAP 163
+#define MACHINE_MADVISE 220
+#define MACHINE_MUNLOCK 151
+#define MACHINE_PRLIMIT 369
+#define MACHINE_GETPID 20
+#define MACHINE_GETTID 224
+#define MACHINE_FUTEX 240
+#define MACHINE_CLOCK_GETTIME 263
+#define MACHINE_READLINKAT 332
+#define MACHINE_SOCKET 281
+#define MACHINE_BIND 282
+#define MACHINE_RECVMSG 297
+#define MACHINE_CLOSE 6
+
+#define MACHINE_CONTROL_BLOCK (-1536)
+#define MACHINE_QUICK_KEY 0
+#define MACHINE_TAKE_FLOAT(args, is_long) __builtin_va_arg(args, uint64_t) /* a long double is a double */
 #define MACHINE_INTEGER_ARGUMENTS 0 /* arm.S pops the first four words into registers */
 #define MACHINE_FLOAT_ARGUMENTS 0
 #define MACHINE_WIDE_ALIGNMENT 2
@@ -89,6 +106,12 @@ static inline uintptr_t machine_thread_pointer(void)
 static inline bool machine_has_thread_pointer(void)
 {
     return true;
+}
+
+static inline uintptr_t machine_thread_key(bool is_quick)
+{
+    (void)is_quick;
+    return machine_thread_pointer();
 }
 
 static inline uintptr_t machine_va_list(uint64_t room[4], void *arguments)

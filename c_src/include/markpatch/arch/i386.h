@@ -18,6 +18,24 @@
 #define MACHINE_MMAP 192
 #define MACHINE_MUNMAP 91
 #define MACHINE_SIGPROCMASK 175
+#define MACHINE_MREMAP 163
+#define MACHINE_MADVISE 219
+#define MACHINE_MUNLOCK 151
+#define MACHINE_PRLIMIT 340
+#define MACHINE_GETPID 20
+#define MACHINE_GETTID 224
+#define MACHINE_FUTEX 240
+#define MACHINE_CLOCK_GETTIME 265
+#define MACHINE_READLINKAT 305
+#define MACHINE_SOCKET 359
+#define MACHINE_BIND 361
+#define MACHINE_RECVMSG 372
+#define MACHINE_CLOSE 6
+
+#define MACHINE_CONTROL_BLOCK 512
+#define MACHINE_QUICK_KEY 0
+#define MACHINE_TAKE_FLOAT(args, is_long) \
+    ((is_long) ? double_of_words(__builtin_va_arg(args, struct extended)) : __builtin_va_arg(args, uint64_t))
 #define MACHINE_INTEGER_ARGUMENTS 0
 #define MACHINE_FLOAT_ARGUMENTS 0
 #define MACHINE_WIDE_ALIGNMENT 1
@@ -38,6 +56,21 @@ static inline bool machine_has_thread_pointer(void)
 
     __asm__("mov %%gs, %0" : "=r"(selector));
     return selector != 0;
+}
+
+static inline uintptr_t machine_thread_key(bool is_quick)
+{
+    (void)is_quick;
+    return machine_has_thread_pointer() ? machine_thread_pointer() : 0;
+}
+
+struct extended {
+    unsigned char bytes[12];
+};
+
+static inline uint64_t double_of_words(struct extended number)
+{
+    return double_of_extended(number.bytes);
 }
 
 static inline uintptr_t machine_va_list(uint64_t room[4], void *arguments)

@@ -15,6 +15,23 @@
 #define MACHINE_MMAP 9
 #define MACHINE_MUNMAP 11
 #define MACHINE_SIGPROCMASK 14
+#define MACHINE_MREMAP 25
+#define MACHINE_MADVISE 28
+#define MACHINE_MUNLOCK 150
+#define MACHINE_PRLIMIT 302
+#define MACHINE_GETPID 39
+#define MACHINE_GETTID 186
+#define MACHINE_FUTEX 202
+#define MACHINE_CLOCK_GETTIME 228
+#define MACHINE_READLINKAT 267
+#define MACHINE_SOCKET 41
+#define MACHINE_BIND 49
+#define MACHINE_RECVMSG 47
+#define MACHINE_CLOSE 3
+
+#define MACHINE_CONTROL_BLOCK 1024
+#define MACHINE_QUICK_KEY 2 /* FSGSBASE */
+#define MACHINE_TAKE_FLOAT(args, is_long) take_float((void *)(args), is_long)
 #define MACHINE_INTEGER_ARGUMENTS 6
 #define MACHINE_FLOAT_ARGUMENTS 8
 #define MACHINE_WIDE_ALIGNMENT 1
@@ -30,12 +47,46 @@ static inline uintptr_t machine_thread_pointer(void)
 }
 
 /* %fs:0 faults in a thread whose base is 0. */
-static inline bool machine_has_thread_pointer(void)
+static inline uintptr_t machine_thread_key(bool is_quick)
 {
     enum { arch_prctl = 158, get_fs = 0x1003 };
     uintptr_t base = 0;
 
-    return markpatch_system_call(arch_prctl, get_fs, (long)&base, 0, 0, 0) == 0 && base;
+    if (is_quick)
+        __asm__ volatile("rdfsbase %0" : "=r"(base));
+    else
+        markpatch_system_call(arch_prctl, get_fs, (long)&base, 0, 0, 0);
+    return base;
+}
+
+static inline bool machine_has_thread_pointer(void)
+{
+    return machine_thread_key(false) != 0;
+}
+
+struct __attribute__((may_alias)) argument_list {
+    unsigned integers_used, floats_used;
+    const unsigned char *in_memory, *in_registers;
+};
+
+static inline uint64_t take_float(struct argument_list *list, bool is_long)
+{
+    const unsigned char *at = list->in_memory;
+    uint64_t bits;
+
+    if (is_long) {
+        at += -(uintptr_t)at % 16;
+        list->in_memory = at + 16;
+        return double_of_extended(at);
+    }
+    if (list->floats_used < 176) {
+        at = list->in_registers + list->floats_used;
+        list->floats_used += 16;
+    } else {
+        list->in_memory += 8;
+    }
+    __builtin_memcpy(&bits, at, sizeof bits);
+    return bits;
 }
 
 static inline uintptr_t machine_va_list(uint64_t room[4], void *arguments)

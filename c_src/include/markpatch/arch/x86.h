@@ -44,6 +44,14 @@ static inline bool machine_site_forms(uintptr_t code, unsigned width, uintptr_t 
     return code + 5 + (uintptr_t)distance == target;
 }
 
+static inline uint64_t double_of_extended(const unsigned char *bytes)
+{
+    uint64_t mantissa;
+
+    __builtin_memcpy(&mantissa, bytes, sizeof mantissa);
+    return nearest_double((unsigned)bytes[9] << 8 | bytes[8], mantissa << 1);
+}
+
 static inline void cpuid(unsigned leaf, unsigned part, unsigned out[4])
 {
     __asm__("cpuid" : "=a"(out[0]), "=b"(out[1]), "=c"(out[2]), "=d"(out[3]) : "a"(leaf), "c"(part));

@@ -1,8 +1,6 @@
 /* Reads a printf format for the types of its arguments. markpatch/tracing/formats.py must agree with it. */
-#include <string.h>
-
 #include "../shared/conversion.h"
-#include "trace.h"
+#include "recorder.h"
 
 struct parser {
     const char *at;
@@ -18,11 +16,11 @@ static int take(struct parser *parser, unsigned place, enum value_type type)
     unsigned index = place ? place - 1 : plan->count;
 
     *(place ? &parser->numbered : &parser->unnumbered) = true;
-    if (type == UNKNOWN || index >= TRACE_MAX_VALUES || (parser->numbered && parser->unnumbered))
+    if (type == UNKNOWN || index >= plan->room || (parser->numbered && parser->unnumbered))
         return -1;
-    if (plan->types[index] == UNKNOWN)
-        plan->types[index] = (unsigned char)type;
-    else if (plan->types[index] != type && (plan->types[index] > UINT32 || type > UINT32))
+    if (plan->values[index].type == UNKNOWN)
+        plan->values[index].type = (unsigned char)type;
+    else if (plan->values[index].type != type && (plan->values[index].type > UINT32 || type > UINT32))
         return -1;
     if (index >= plan->count)
         plan->count = index + 1;
@@ -35,9 +33,9 @@ static enum value_type type_of(const struct conversion *conversion)
 
     if (!letter)
         return UNKNOWN;
-    if (strchr("diouxXbB", letter) || (letter == 'p' && !size))
+    if (place_in("diouxXbB", letter) >= 0 || (letter == 'p' && !size))
         return integer_size(conversion) == 8 ? INT64 : letter == 'd' || letter == 'i' ? INT32 : UINT32;
-    if (strchr("aAeEfFgG", letter))
+    if (place_in("aAeEfFgG", letter) >= 0)
         return !size || size == 'l' ? DOUBLE : size == 'L' || size == 'q' ? LONG_DOUBLE : UNKNOWN;
     if (size == 'l')
         return letter == 'c' ? INT32 : letter == 's' ? WIDE_STRING : UNKNOWN;
@@ -52,7 +50,7 @@ static bool take_arguments(struct parser *parser, const struct conversion *conve
 {
     struct trace_plan *plan = parser->plan;
     struct amount width = conversion->width, precision = conversion->precision;
-    unsigned limit = precision.kind == AMOUNT_NONE ? TRACE_MAX_STRING : 0;
+    unsigned limit = precision.kind == AMOUNT_NONE ? TRACE_MAX_STRING + 1 : 0;
     int star = -1, index;
 
     if (width.kind == AMOUNT_STAR && take(parser, width.number, INT32) < 0)
@@ -67,23 +65,23 @@ static bool take_arguments(struct parser *parser, const struct conversion *conve
     }
     if ((index = take(parser, conversion->position, type_of(conversion))) < 0)
         return false;
-    if (plan->types[index] >= STRING) {
+    if (plan->values[index].type >= STRING) {
         plan->has_strings = true;
         if (star >= 0)
-            plan->stars[index] |= (uint64_t)1 << star;
-        if (limit > plan->limits[index])
-            plan->limits[index] = (uint16_t)(limit < TRACE_MAX_STRING ? limit : TRACE_MAX_STRING);
+            plan->values[index].stars |= (uint64_t)1 << star;
+        if (limit > plan->values[index].limit)
+            plan->values[index].limit = (uint16_t)(limit <= TRACE_MAX_STRING ? limit : TRACE_MAX_STRING + 1);
     }
     return true;
 }
 
 static bool parse(struct parser *parser, bool by_position)
 {
-    while ((parser->at = strchr(parser->at, '%'))) {
-        bool is_percent = parser->at[1] == '%';
+    for (int place; (place = place_in(parser->at, '%')) >= 0;) {
+        bool is_percent = parser->at[place + 1] == '%';
         struct conversion conversion;
 
-        parser->at = read_conversion(parser->at + 1, &conversion);
+        parser->at = read_conversion(parser->at + place + 1, &conversion);
         if (!is_percent && !take_arguments(parser, &conversion, by_position))
             return false;
     }
@@ -98,12 +96,25 @@ bool markpatch_trace_parse(const char *format, struct trace_plan *plan)
     if (!parse(&parser, true))
         return false;
     if (!parser.numbered) {
-        memset(plan, 0, sizeof *plan);
+        __builtin_memset(plan->values, 0, plan->room * sizeof *plan->values);
+        plan->count = 0;
         parser = (struct parser){.at = format, .plan = plan};
         return parse(&parser, false);
     }
     for (; parser.errnos; parser.errnos--)
         if (take(&parser, plan->count + 1, ERRNO) < 0)
             return false;
-    return !memchr(plan->types, UNKNOWN, plan->count);
+    for (uint32_t index = 0; index < plan->count; index++)
+        if (plan->values[index].type == UNKNOWN)
+            return false;
+    return true;
+}
+
+uint32_t markpatch_trace_most_values(const char *format)
+{
+    uint32_t count = 0;
+
+    for (; *format && count < TRACE_MAX_VALUES; format++)
+        count += *format == '%' || *format == '*';
+    return count;
 }

@@ -1,0 +1,86 @@
+/* The file that the tool shares with every traced process (docs/formats.md). markpatch/tracing/buffers.py
+ * is the other side. Runtimes of the first release use it too, so fields are only ever added, in spare room. */
+#ifndef MARKPATCH_BUFFERS_H
+#define MARKPATCH_BUFFERS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define TRACE_MAGIC "mkpt"
+#define TRACE_NULL_STRING UINT64_MAX
+#define TRACE_CUT_STRING ((uint64_t)1 << 32) /* added to the length of a string that goes on */
+
+enum {
+    TRACE_VERSION = 1,
+    TRACE_MAX_SESSIONS = 8,
+    TRACE_MAX_VALUES = 64,
+    TRACE_MAX_STRING = 1024,
+    TRACE_MAX_RINGS = 4096,
+    TRACE_MAX_ENTRIES = 1 << 16,
+    TRACE_MAX_REQUESTS = 128,
+    TRACE_TEXT_SIZE = 4 << 20,
+    TRACE_SPILL = 128 << 10, /* follows each ring, so that no record has to be split */
+    TRACE_RINGS_AT = 6 << 20,
+    TRACE_WARM = 16 << 20, /* how much of the first rings the tool fills in beforehand */
+    TRACE_TOOL_DIED = 1 << 30, /* FUTEX_OWNER_DIED */
+};
+enum { RING_FREE, RING_CLAIMED, RING_OWNED };
+enum { ENTRY_FORMAT, ENTRY_FAILURE };
+enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC };
+
+/* Written by one thread, but for `tail`, and the first line when the tool frees it. Positions wrap at 2^32. */
+struct trace_ring {
+    _Alignas(128) uint32_t state;
+    uint32_t pid, tid;
+    uint32_t pid_space; /* the inode of the namespace that those are numbers of; 0 if unknown */
+    uint32_t size;      /* 0 for the header's ring_size */
+    _Alignas(64) uint32_t head;
+    uint32_t busy;
+    _Alignas(8) uint64_t dropped;
+    _Alignas(128) uint32_t tail;
+};
+
+/* A thread that waits for the tool. Ticket N is at place N modulo TRACE_MAX_REQUESTS. */
+struct trace_request {
+    uint32_t ticket, kind, tid, pid_space;
+    uint32_t answered; /* the tool's: the last ticket that it has dealt with here */
+};
+
+struct trace_shared {
+    char magic[4];
+    uint32_t version, ring_count, ring_size, tool, tool_pid_space;
+    uint32_t closed;
+    uint32_t rings_freed;
+    uint32_t tool_life;   /* a robust futex, in which the kernel sets TRACE_TOOL_DIED */
+    char clocksource[32]; /* the kernel's, as sysfs has it */
+    _Alignas(128) uint32_t dropped[2]; /* with no ring to count it in */
+    uint32_t rings_used, entry_count, text_used;
+    uint32_t serials;         /* given out to processes */
+    uint32_t pulse;           /* changes while the tool runs */
+    uint32_t stopped_pulse;   /* its value when a thread last gave up waiting */
+    uint32_t missed;          /* how many have given up */
+    uint32_t tickets, posted; /* taken, and filled in; the tool sleeps on the second */
+    _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
+    _Alignas(4096) char patterns[4096]; /* each ended by a zero, with an empty one last */
+    uint32_t entries[TRACE_MAX_ENTRIES]; /* where each one's name starts in `text`, or 0 */
+    char text[TRACE_TEXT_SIZE];          /* a kind, then a name and a text that each end with a zero */
+    struct trace_ring rings[TRACE_MAX_RINGS];
+};
+
+struct trace_record {
+    uint32_t size, entry;
+    uint64_t time_ns;
+    uint64_t values[]; /* a string's is its length; its bytes follow the values */
+};
+
+_Static_assert(sizeof(struct trace_ring) == 256 && sizeof(struct trace_shared) <= TRACE_RINGS_AT, "the layout");
+_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) <= TRACE_SPILL, "the longest record fits");
+
+/* Whether the tool has ended the trace, or has died. */
+static inline bool trace_is_over(const struct trace_shared *shared)
+{
+    return __atomic_load_n(&shared->closed, __ATOMIC_RELAXED) |
+           (__atomic_load_n(&shared->tool_life, __ATOMIC_RELAXED) & TRACE_TOOL_DIED);
+}
+
+#endif

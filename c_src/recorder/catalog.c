@@ -1,0 +1,135 @@
+/* The plan for each format, and the shared catalog that tells the tool what a record's number means.
+ *
+ * One name can have several formats, so a hit may be the first to meet one, even in a signal handler.
+ */
+#include "recorder.h"
+
+/* With its zero. */
+static size_t size_of(const char *text)
+{
+    size_t size = 0;
+
+    while (((const volatile char *)text)[size++]) /* volatile, or this would become a call */
+        continue;
+    return size;
+}
+
+static bool is_same(const char *left, const char *right)
+{
+    for (; *left == *right; left++, right++)
+        if (!*left)
+            return true;
+    return false;
+}
+
+static void *allocate(struct trace_session *session, size_t size)
+{
+    size_t used = __atomic_load_n(&session->pool_used, __ATOMIC_RELAXED);
+
+    size = (size + 15) & ~(size_t)15;
+    do {
+        if (size > TRACE_POOL_SIZE - used)
+            return NULL;
+    } while (!__atomic_compare_exchange_n(&session->pool_used, &used, used + size, true, __ATOMIC_RELAXED,
+                                          __ATOMIC_RELAXED));
+    return session->pool + used;
+}
+
+/* The start of `amount` more of a shared counter's range, or -1. */
+static int reserve(uint32_t *counter, size_t amount, uint32_t limit)
+{
+    uint32_t used = __atomic_load_n(counter, __ATOMIC_RELAXED);
+
+    do {
+        if (used > limit || amount > limit - used)
+            return -1;
+    } while (!__atomic_compare_exchange_n(counter, &used, used + (uint32_t)amount, true, __ATOMIC_RELAXED,
+                                          __ATOMIC_RELAXED));
+    return (int)used;
+}
+
+/* An entry that is there already is reused, so that running a program again and again takes no room. */
+int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *name, const char *text)
+{
+    size_t name_size = size_of(name), text_size = size_of(text), size = name_size + text_size;
+    uint32_t count = __atomic_load_n(&shared->entry_count, __ATOMIC_RELAXED);
+    int index, start;
+
+    for (index = 0; (uint32_t)index < count && index < TRACE_MAX_ENTRIES; index++) {
+        uint32_t at = __atomic_load_n(&shared->entries[index], __ATOMIC_ACQUIRE); /* pairs with the store below */
+
+        if (at && at < TRACE_TEXT_SIZE && size <= TRACE_TEXT_SIZE - at && shared->text[at - 1] == kind &&
+            __builtin_memcmp(shared->text + at, name, name_size) == 0 &&
+            __builtin_memcmp(shared->text + at + name_size, text, text_size) == 0)
+            return index;
+    }
+    if ((start = reserve(&shared->text_used, 1 + size, TRACE_TEXT_SIZE)) < 0 ||
+        (index = reserve(&shared->entry_count, 1, TRACE_MAX_ENTRIES)) < 0)
+        return -1;
+    shared->text[start++] = (char)kind;
+    __builtin_memcpy(shared->text + start, name, name_size);
+    __builtin_memcpy(shared->text + start + name_size, text, text_size);
+    /* Pairs with the load above, and with the tool's in Buffers.entry. */
+    __atomic_store_n(&shared->entries[index], (uint32_t)start, __ATOMIC_RELEASE);
+    return index;
+}
+
+static struct trace_plan **bucket_of(struct trace_session *session, const char *name)
+{
+    uintptr_t hash = 0;
+
+    while (*name)
+        hash = 31 * hash + (unsigned char)*name++;
+    return &session->plans[trace_bucket(hash)];
+}
+
+/* A format that cannot be used is published too: the tool says what is wrong with it. */
+const struct trace_plan *markpatch_trace_plan(struct trace_session *session, const char *name, const char *format)
+{
+    struct trace_plan **bucket = bucket_of(session, name), *plan;
+    uint32_t room = markpatch_trace_most_values(format);
+    size_t name_size = size_of(name), format_size = size_of(format);
+    char *texts;
+    int entry;
+
+    /* Pairs with the exchange below. */
+    for (plan = __atomic_load_n(bucket, __ATOMIC_ACQUIRE); plan; plan = plan->next)
+        if (is_same(plan->name, name) && is_same(plan->format, format))
+            return plan;
+    if (!(plan = allocate(session, sizeof *plan + room * sizeof *plan->values + name_size + format_size)))
+        return NULL;
+    entry = markpatch_trace_publish(session->shared, ENTRY_FORMAT, name, format);
+    texts = (char *)(plan->values + room);
+    plan->room = room;
+    plan->usable = markpatch_trace_parse(format, plan) && entry >= 0;
+    plan->entry = (uint32_t)entry;
+    plan->name = __builtin_memcpy(texts, name, name_size);
+    plan->format = __builtin_memcpy(texts + name_size, format, format_size);
+    plan->next = __atomic_load_n(bucket, __ATOMIC_RELAXED);
+    /* Pairs with the load above. */
+    while (!__atomic_compare_exchange_n(bucket, &plan->next, plan, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED))
+        continue;
+    return plan;
+}
+
+const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session, const char *name, const char *format)
+{
+    const struct trace_plan *plan = markpatch_trace_plan(session, name, format);
+    struct trace_use **bucket = &session->uses[trace_bucket((uintptr_t)name)], *use;
+
+    /* Uses are forgotten but never freed, and must leave room for plans. */
+    if (!plan || __atomic_load_n(&session->pool_used, __ATOMIC_RELAXED) > TRACE_POOL_SIZE / 4 * 3 ||
+        !(use = allocate(session, sizeof *use)))
+        return plan;
+    *use = (struct trace_use){name, format, plan, __atomic_load_n(bucket, __ATOMIC_RELAXED)};
+    /* Pairs with the load in plan_for, in record.c. */
+    while (!__atomic_compare_exchange_n(bucket, &use->next, use, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED))
+        continue;
+    return plan;
+}
+
+void markpatch_trace_forget(struct trace_session *session)
+{
+    for (unsigned index = 0; index < TRACE_BUCKETS; index++)
+        __atomic_store_n(&session->uses[index], NULL, __ATOMIC_RELAXED);
+}

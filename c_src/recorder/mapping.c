@@ -1,0 +1,133 @@
+/* Maps a trace's buffers: the header at once, and each ring when a thread of this process first claims it. */
+#include "recorder.h"
+
+enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, POPULATE_READ = 22, ADDRESS_SPACE = 9 };
+enum { SMALLEST_SHARE = 64 << 10, LONGEST_HOP = 16 << 20 };
+
+static uint64_t offset_of_ring(uint32_t ring_size, uint32_t index)
+{
+    return TRACE_RINGS_AT + (uint64_t)index * (ring_size + TRACE_SPILL);
+}
+
+/* An eighth of what the process may have. */
+static size_t budget(void)
+{
+    uint64_t limits[2] = {UINT64_MAX, UINT64_MAX}, most = sizeof(void *) == 4 ? 1u << 31 : UINT64_MAX;
+
+    SYSTEM_CALL(PRLIMIT, 0, ADDRESS_SPACE, 0, limits);
+    return (size_t)((limits[0] < most ? limits[0] : most) / 8);
+}
+
+/* A mapping of the file from an offset on, with no descriptor. mremap copies a shared mapping and
+ * extends it, so this moves a window along the file, in hops that take little address space. */
+static long map_at(const struct trace_session *session, uint64_t offset, size_t size)
+{
+    long window = SYSTEM_CALL(MREMAP, session->shared, 0, SYSTEM_LARGEST_PAGE, MAY_MOVE), grown;
+
+    if (system_failed(window))
+        return window;
+    SYSTEM_CALL(MUNLOCK, window, SYSTEM_LARGEST_PAGE); /* after mlockall, each hop would be filled in */
+    do {
+        size_t hop = offset < LONGEST_HOP ? (size_t)offset : LONGEST_HOP;
+
+        offset -= hop;
+        grown = SYSTEM_CALL(MREMAP, window, SYSTEM_LARGEST_PAGE, hop + (offset ? SYSTEM_LARGEST_PAGE : size), MAY_MOVE);
+        if (system_failed(grown)) {
+            SYSTEM_CALL(MUNMAP, window, SYSTEM_LARGEST_PAGE);
+            return grown;
+        }
+        SYSTEM_CALL(MUNMAP, grown, hop);
+        window = (long)((uintptr_t)grown + hop);
+    } while (offset);
+    return window;
+}
+
+/* Where address space is short, later threads get smaller rings, not none. */
+bool markpatch_trace_map_ring(struct trace_session *session, uint32_t index)
+{
+    struct trace_writer *writer = &session->writers[index];
+    uint64_t offset = offset_of_ring(session->ring_size, index);
+    size_t lead = (size_t)(offset % SYSTEM_LARGEST_PAGE), length;
+    size_t left = __atomic_load_n(&session->budget, __ATOMIC_RELAXED);
+    uint32_t size = session->ring_size;
+    long start;
+
+    while (size > SMALLEST_SHARE && size > left / 8)
+        size /= 2;
+    length = lead + size + TRACE_SPILL;
+    if (system_failed(start = map_at(session, offset - lead, length)))
+        return false;
+    __atomic_store_n(&session->budget, left > length ? left - length : 0, __ATOMIC_RELAXED);
+    if (offset < TRACE_RINGS_AT + TRACE_WARM) /* spares a page fault in every few dozen hits */
+        SYSTEM_CALL(MADVISE, start, length < TRACE_WARM / 2 ? length : TRACE_WARM / 2, POPULATE_READ);
+    writer->mapping = (struct system_span){(uintptr_t)start, length};
+    writer->ring = &session->shared->rings[index];
+    writer->size = size;
+    __atomic_store_n(&writer->data, (char *)start + lead, __ATOMIC_RELAXED); /* published by the ring's state */
+    return true;
+}
+
+void markpatch_trace_close(struct trace_session *session)
+{
+    for (uint32_t index = 0; index < session->ring_count; index++)
+        if (session->writers[index].data)
+            SYSTEM_CALL(MUNMAP, session->writers[index].mapping.start, session->writers[index].mapping.size);
+    if (session->shared)
+        SYSTEM_CALL(MUNMAP, session->shared, TRACE_RINGS_AT);
+    if (session->serial)
+        SYSTEM_CALL(MUNMAP, session->serial, sizeof *session->serial);
+    SYSTEM_CALL(MUNMAP, session, sizeof *session);
+}
+
+static void *map(size_t size, int descriptor)
+{
+    long start = SYSTEM_CALL(MMAP, 0, size, SYSTEM_READ_WRITE, descriptor < 0 ? SYSTEM_PRIVATE_ANONYMOUS : SYSTEM_SHARED,
+                             descriptor);
+
+    if (system_failed(start))
+        return NULL;
+    SYSTEM_CALL(MADVISE, start, size, DONT_DUMP); /* a core dump would fill in every page */
+    return (void *)start;
+}
+
+static enum trace_fault read_header(struct trace_session *session)
+{
+    const struct trace_shared *shared = session->shared;
+    uint32_t size = shared->ring_size, count = shared->ring_count;
+
+    if (__builtin_memcmp(shared->magic, TRACE_MAGIC, sizeof shared->magic) != 0)
+        return TRACE_NOT_BUFFERS;
+    if (shared->version != TRACE_VERSION)
+        return TRACE_OTHER_VERSION;
+    if (size < 64 || size > 1u << 30 || size & (size - 1) || !count || count > TRACE_MAX_RINGS)
+        return TRACE_NOT_BUFFERS;
+    session->ring_size = size;
+    session->ring_count = count;
+    return TRACE_NO_FAULT;
+}
+
+enum trace_fault markpatch_trace_open(int descriptor, const struct trace_host *host, struct trace_session **opened)
+{
+    struct trace_session *session = map(sizeof *session, -1);
+    enum trace_fault fault = TRACE_NO_ROOM;
+
+    if (!session)
+        return fault;
+    if ((session->serial = map(sizeof *session->serial, -1)) && (session->shared = map(TRACE_RINGS_AT, descriptor)))
+        fault = read_header(session);
+    session->budget = budget();
+    /* The first ring shows that rings can be mapped, and is ready should the program tighten its own limits. */
+    if (!fault && !markpatch_trace_map_ring(session, 0))
+        fault = TRACE_NO_ROOM;
+    if (fault) {
+        markpatch_trace_close(session);
+        return fault;
+    }
+    SYSTEM_CALL(MADVISE, session->serial, sizeof *session->serial, WIPE_ON_FORK);
+    session->pid_space = (uint32_t)host->pid_space;
+    session->has_quick_key = host->capabilities & MACHINE_QUICK_KEY;
+    session->clock.read = host->clock;
+    markpatch_trace_calibrate(&session->clock, session->shared->clocksource);
+    *opened = session;
+    return TRACE_NO_FAULT;
+}

@@ -1,0 +1,62 @@
+/* Holds a thread while the tool looks at its process. markpatch/tracing/requests.py answers. */
+#include "resident.h"
+
+enum { WAIT = 0, WAKE = 1, MONOTONIC = 1, NAP_NS = 50000000 };
+enum { PATIENCE = 2 }; /* a tool with no pulse for this many ticks of the seconds is taken to be stopped */
+
+static long seconds(void)
+{
+    struct system_time now = {0, 0};
+
+    SYSTEM_CALL(CLOCK_GETTIME, MONOTONIC, &now);
+    return now.seconds;
+}
+
+static uint32_t load(const uint32_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE); /* pairs with the tool's system calls before its stores */
+}
+
+static uint32_t post(struct trace_session *session, unsigned kind)
+{
+    struct trace_shared *shared = session->shared;
+    uint32_t tid = (uint32_t)SYSTEM_CALL(GETTID, 0), pid_space = markpatch_trace_pid_space(session);
+    uint32_t ticket = __atomic_add_fetch(&shared->tickets, 1, __ATOMIC_RELAXED);
+    struct trace_request *request = &shared->requests[ticket % TRACE_MAX_REQUESTS];
+
+    request->kind = kind;
+    request->tid = tid;
+    request->pid_space = pid_space;
+    /* Both pair with the tool's loads in Requests.waiting. */
+    __atomic_store_n(&request->ticket, ticket, __ATOMIC_RELEASE);
+    __atomic_fetch_add(&shared->posted, 1, __ATOMIC_RELEASE);
+    SYSTEM_CALL(FUTEX, &shared->posted, WAKE, 1);
+    return ticket;
+}
+
+void markpatch_ask_tool(struct trace_session *session, unsigned kind)
+{
+    struct trace_shared *shared = session->shared;
+    uint32_t pulse = load(&shared->pulse), ticket = post(session, kind);
+    long deadline = pulse == load(&shared->stopped_pulse) ? 0 : seconds() + PATIENCE;
+
+    while (!trace_is_over(shared)) {
+        struct trace_request *request = &shared->requests[ticket % TRACE_MAX_REQUESTS];
+        struct system_time nap = {0, NAP_NS};
+        uint32_t answered = load(&request->answered);
+
+        if (answered == ticket)
+            return;
+        if (load(&shared->pulse) != pulse) {
+            pulse = load(&shared->pulse);
+            deadline = seconds() + PATIENCE;
+        } else if (seconds() >= deadline) {
+            __atomic_store_n(&shared->stopped_pulse, pulse, __ATOMIC_RELAXED);
+            __atomic_fetch_add(&shared->missed, 1, __ATOMIC_RELAXED);
+            return;
+        }
+        SYSTEM_CALL(FUTEX, &request->answered, WAIT, answered, &nap);
+        if (load(&request->answered) != ticket && load(&request->ticket) != ticket)
+            ticket = post(session, kind); /* so many are waiting that another has taken the place */
+    }
+}

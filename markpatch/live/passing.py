@@ -1,0 +1,43 @@
+"""Gives a descriptor to a process whose borrowed thread waits for it in receive_file (c_src/resident/orders.c)."""
+
+import contextlib
+import os
+import socket
+import struct
+
+from markpatch.kernel import system_call
+
+NAME_SIZE, SECRET_SIZE = 32, 16
+
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # on every machine
+
+
+class FilePasser:
+    """For one call. If the descriptor does not arrive, the call says so."""
+
+    def __init__(self, pid: int, descriptor: int | None) -> None:
+        self._pid, self._descriptor = pid, descriptor
+        self.name = (b"\0markpatch-" + os.urandom(NAME_SIZE).hex().encode())[:NAME_SIZE]
+        self.secret = os.urandom(SECRET_SIZE)
+        self.is_done = descriptor is None
+
+    def send(self, theirs: int) -> None:
+        """`theirs` is the socket's number there. In another network namespace, only that socket can see its name."""
+        self.is_done = True
+        with contextlib.suppress(OSError):
+            try:
+                self._send_with(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            except ConnectionRefusedError:
+                self._send_with(socket.socket(fileno=self._copy_of(theirs)))
+
+    def _send_with(self, sender: socket.socket) -> None:
+        with sender:
+            passed = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._descriptor)
+            sender.sendmsg([self.secret], [passed], socket.MSG_DONTWAIT, self.name)
+
+    def _copy_of(self, theirs: int) -> int:
+        process = system_call(_PIDFD_OPEN, self._pid, 0)
+        try:
+            return system_call(_PIDFD_GETFD, process, theirs, 0)
+        finally:
+            os.close(process)

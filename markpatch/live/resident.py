@@ -1,0 +1,188 @@
+"""The tool's side of the resident: the code that `trace` and `load` map into a process (c_src/resident)."""
+
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from markpatch.errors import RefusedError
+from markpatch.live.passing import NAME_SIZE, SECRET_SIZE, FilePasser
+from markpatch.native.agent import RESIDENT
+from markpatch.patching.probes.agent import FileFacts, copy_block
+from markpatch.targets.process.borrowing import BorrowedThread
+from markpatch.targets.process.family import pid_space_of
+from markpatch.targets.process.landmarks import function_named
+from markpatch.targets.process.maps import DeniedError
+from markpatch.targets.process.positions import Position, positions
+from markpatch.targets.process.ptrace import Tracee
+from markpatch.targets.process.rooms import ProcessRoom
+from markpatch.targets.process.target import ProcessTarget
+
+SLOTS = 8
+STATE_SIZE = 8192
+NO_FILE = 100  # what markpatch_join returns if it gets no descriptor
+# The words of a struct resident, and then of its struct order. A socket's name, a secret and a path follow.
+SESSIONS, ENDED, ERRNO_FUNCTION, STATE_CACHE, ORDER = 0, SLOTS, 2 * SLOTS, 2 * SLOTS + 1, 2 * SLOTS + 2
+ORDER_WORDS = (
+    *("socket", "host.clock", "host.capabilities", "host.pid_space", "slot"),
+    *("dlopen", "dlsym", "dlerror", "open_channel", "complaint"),
+)
+LONGEST_PATH = 4095
+
+_DATA_SIZE = 256 << 10  # below the state is the stack for its calls, dlopen among them
+_AT_HWCAP2 = 26
+_MOST_LOOKS = 40  # at threads that are in a hit
+_VDSO_FRAME = 512
+
+
+class Session(NamedTuple):
+    """A trace that a process has joined."""
+
+    slot: int
+    address: int
+    shared: int  # where it has the buffers
+
+
+class Resident:
+    """That of one process. Its addresses are run-time addresses."""
+
+    def __init__(self, target: ProcessTarget, room: ProcessRoom) -> None:
+        self._target, self._process, self._room = target, target.process, room
+        self._word = target.process.architecture.word
+        self._state = room.start - STATE_SIZE
+        self.functions: Mapping[str, int] = room.records[0]["resident"]
+
+    @classmethod
+    def find(cls, target: ProcessTarget) -> Self | None:
+        """The one that a markpatch has put there, if any has."""
+        return next((cls(target, it) for it in target.rooms if it.records and "resident" in it.records[0]), None)
+
+    @classmethod
+    def find_or_add(cls, target: ProcessTarget) -> Self:
+        """A new one is in the process once the target has filled its rooms."""
+        if found := cls.find(target):
+            return found
+        block = target.preparations.block(RESIDENT, target.process.architecture, target.name)
+        room = target.new_room(_DATA_SIZE, len(block.contents_named(".text")) + STATE_SIZE)
+        state_cache = room.start - STATE_SIZE + STATE_CACHE * target.process.architecture.word
+        base = copy_block(block, room, FileFacts(None, state_cache))
+        named = ((it.name or "", base + it.start) for it in block.symbols.functions())
+        functions = {name.removeprefix("markpatch_"): at for name, at in named if name.startswith("markpatch_")}
+        room.add_record({"resident": functions})
+        return cls(target, room)
+
+    def _get(self, index: int) -> int:
+        return int.from_bytes(self._process.read(self._state + index * self._word, self._word), "little")
+
+    def _set(self, index: int, value: int) -> None:
+        with self._process.writing("markpatch's own data"):
+            self._process.write(self._state + index * self._word, value.to_bytes(self._word, "little"))
+
+    def sessions(self) -> list[Session]:
+        """Those in its slots, be their traces over or not."""
+        taken = [(slot, address) for slot in range(SLOTS) if (address := self._get(SESSIONS + slot))]
+        return [Session(slot, at, int.from_bytes(self._process.read(at, self._word), "little")) for slot, at in taken]
+
+    def has_ended_sessions(self) -> bool:
+        """Whether any that has left its slot is still mapped."""
+        return any(self._get(ENDED + slot) for slot in range(SLOTS))
+
+    def set_errno_function(self, pointer: int) -> None:
+        """Tell it where the C library's __errno_location is."""
+        if self._get(ERRNO_FUNCTION) != pointer:
+            self._set(ERRNO_FUNCTION, pointer)
+
+    def order(
+        self,
+        thread: BorrowedThread,
+        function: str,
+        words: Mapping[str, int],
+        file: int | None = None,
+        path: bytes = b"",
+    ) -> int:
+        """Have a thread call a function of orders.c, which may ask for a descriptor of ours."""
+        span, address = 1 << 8 * self._word, self._state + ORDER * self._word
+        values = {**dict.fromkeys(ORDER_WORDS, 0), **words, "socket": span - 1}
+        passer = FilePasser(self._process.pid, file)
+        data = b"".join(values[name].to_bytes(self._word, "little") for name in ORDER_WORDS)
+        data += struct.pack(f"{NAME_SIZE}s{SECRET_SIZE}s", passer.name, passer.secret) + path + b"\0"
+        with self._process.writing("markpatch's own data"):
+            self._process.write(address, data)
+
+        def pass_file() -> None:
+            if not passer.is_done and (socket := self.order_word("socket")) != span - 1:
+                passer.send(socket)
+
+        return thread.call(self.functions[function], address, self._state, pass_file)
+
+    def order_word(self, name: str) -> int:
+        """What a field of the order holds now."""
+        return self._get(ORDER + ORDER_WORDS.index(name))
+
+    def join(self, buffers: int) -> int:
+        """Have the process map the buffers behind a descriptor, which this closes. Returns their slot."""
+        process, vdso = self._process, self._process.vdso
+        clock = function_named(vdso, process.architecture.threads.clock_symbol) if vdso else None
+        words = {
+            "host.clock": clock + next(it.start for it in process.mappings if it.path == "[vdso]") if clock else 0,
+            "host.capabilities": process.auxiliary_vector().get(_AT_HWCAP2, 0),
+            "host.pid_space": pid_space_of(process.pid),
+        }
+
+        def join(thread: BorrowedThread) -> None:
+            free = set(range(SLOTS)) - {session.slot for session in self.sessions()}
+            if not free:
+                raise RefusedError(f"process {process.pid}: it has as many traces as it can take; end one of them")
+            words["slot"] = min(free)
+            result = self.order(thread, "join", words, buffers)
+            if result == NO_FILE:
+                raise DeniedError(
+                    f"process {process.pid}: it could not be given the trace buffers; it needs two free descriptors "
+                    "and a Unix socket, and in another network namespace markpatch needs pidfd_getfd or `nsenter --net`"
+                )
+            if result:
+                raise RefusedError(
+                    f"process {process.pid}: it has no room to map the trace buffers; give a smaller --buffer-size"
+                )
+
+        try:
+            self._target.fill_rooms(join)
+        finally:
+            os.close(buffers)
+        process.read_mappings()
+        return words["slot"]
+
+    def leave(self, ended: Sequence[Session]) -> None:
+        """Unmap these, to which no marker leads any more, and any that were left before.
+
+        While a thread stays in a hit, or a seccomp filter is in the way, they are left for the next markpatch.
+        """
+        inside: set[int] | None = None
+
+        def look(tracees: Sequence[Tracee]) -> set[int]:
+            for session in ended if inside is None else ():
+                self._set(ENDED + session.slot, session.address)
+                self._set(SESSIONS + session.slot, 0)
+            doubtful = [tracee for tracee in tracees if inside is None or tracee.thread in inside]
+            return {it.tracee.thread for it in positions(self._process, doubtful) if self._is_inside(it)}
+
+        for _ in range(_MOST_LOOKS):
+            if not (inside := self._target.while_stopped(look)):
+                with contextlib.suppress(DeniedError):
+                    self._target.borrow(lambda thread: self.order(thread, "leave", {}))
+                return
+            time.sleep(0.001)
+
+    def _is_inside(self, position: Position) -> bool:
+        """The only other code that a hit runs is the vDSO's clock, and the C library's __errno_location."""
+        if position.pc in self._room.span or position.sp in self._room.span:
+            return True
+        mapping = self._process.mapping_at(position.pc)
+        if not (mapping and mapping.path == "[vdso]") and not 0 <= position.pc - (self._get(ERRNO_FUNCTION) & ~1) < 64:
+            return False
+        stack = self._process.read(position.sp & -self._word, _VDSO_FRAME)
+        words = [int.from_bytes(stack[at : at + self._word], "little") for at in range(0, len(stack), self._word)]
+        words += position.tracee.registers(self._process.architecture).values()
+        return any(self._room.start <= word < self._room.span.stop for word in words)

@@ -1,0 +1,112 @@
+"""Writes the code that takes a thread from a probe point to the agent, and back."""
+
+import functools
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markpatch.arch.code import ENCODERS, STUBS
+from markpatch.arch.encoder import CannotEncodeError
+from markpatch.arch.stubs import Stub, StubPlaces, StubWriter
+from markpatch.errors import RefusedError
+from markpatch.model import IsaName
+from markpatch.patching.detours import Detours, Window
+from markpatch.patching.probes.operands import pack_operand
+from markpatch.patching.probes.planning import PlannedPoint
+from markpatch.patching.target import FrameRules, Room
+from markpatch.patching.trampolines import Detoured, Insertion, write_trampolines
+
+SITE = struct.Struct("<iiII")
+
+
+class Anchor(NamedTuple):
+    """The moved instruction at which a point's stub runs."""
+
+    address: int
+    is_after: bool = False
+
+
+class Visit(NamedTuple):
+    """One point of one probe."""
+
+    name: str
+    control: int  # the address of its struct markpatch_marker
+    planned: PlannedPoint
+    anchor: Anchor
+
+
+class PlacedStub(NamedTuple):
+    """A stub in its room."""
+
+    start: int
+    stub: Stub
+
+
+def write_stubs(
+    detours: Detours, windows: Sequence[Window], room: Room, enter: int, visits: Sequence[Visit]
+) -> tuple[Detoured, list[PlacedStub]]:
+    """The trampolines, and a stub for each visit. `enter` is the address of the agent's markpatch_enter."""
+    writer = _VisitWriter(detours, room, enter, visits)
+    try:
+        return writer.write_trampolines(windows), [writer.write_stub(index) for index in range(len(visits))]
+    except CannotEncodeError as why:
+        path = detours.program.elf.path
+        raise RefusedError(f"{path}: the added code cannot be joined to the file's own: {why}") from None
+
+
+class _VisitWriter:
+    """A trampoline jumps to a stub, and the stub back. So the stubs get their places first."""
+
+    def __init__(self, detours: Detours, room: Room, enter: int, visits: Sequence[Visit]) -> None:
+        self._detours, self._room, self._enter, self._visits = detours, room, enter, visits
+        self._starts: list[int] = []
+        self._resumes: dict[int, int] = {}  # by the index of a visit: where its stub goes back to
+        self._format_address = functools.cache(lambda text: room.add_code(text + b"\0", 1))
+
+    def _stub(self, isa: IsaName, at: int, places: StubPlaces) -> Stub:
+        writer = StubWriter(ENCODERS[isa], at, places.site, self._detours.program.elf.is_position_independent)
+        return STUBS[isa].write(writer, places)
+
+    def write_trampolines(self, windows: Sequence[Window]) -> Detoured:
+        size_of = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0)).code))
+        self._starts = [self._room.add_code(bytes(size_of(visit.planned.point.isa))) for visit in self._visits]
+        indexes: dict[Anchor, list[int]] = defaultdict(list)
+        for index, visit in sorted(enumerate(self._visits), key=lambda item: item[1].planned.point.address):
+            indexes[visit.anchor].append(index)
+        names = {visit.anchor.address: visit.name for visit in self._visits}
+        insertions = {
+            address: Insertion(
+                before=functools.partial(self._to_stubs, indexes[Anchor(address)]),
+                after=functools.partial(self._to_stubs, indexes[Anchor(address, is_after=True)]),
+            )
+            for address in names
+        }
+        subjects = []
+        for window in windows:
+            held = [names[moved.address] for moved in window.instructions if moved.address in names]
+            subjects.append((window, f"{held[0]}: site" if held else "branch to moved code"))
+        return write_trampolines(self._detours, self._room, insertions, subjects)
+
+    def _to_stubs(self, indexes: list[int], isa: IsaName, at: int) -> bytes:
+        code = b""
+        for index in indexes:
+            code += ENCODERS[isa].jump(at + len(code), self._starts[index])
+            self._resumes[index] = at + len(code)
+        return code
+
+    def write_stub(self, index: int) -> PlacedStub:
+        name, control, planned, _ = self._visits[index]
+        room, point, start = self._room, planned.point, self._starts[index]
+        stubs = STUBS[point.isa]
+        format_at = self._format_address(planned.format.text.encode(errors="surrogateescape"))
+        at = room.next_address(8)
+        description = SITE.pack(control - at, format_at - at - 4, len(planned.operands), stubs.stack_pointer)
+        for operand, use in zip(planned.operands, planned.format.uses, strict=True):
+            description += pack_operand(operand, use, at + len(description))
+        room.add_code(description, 8)
+        stub = self._stub(point.isa, start, StubPlaces(point.address, at, self._enter, self._resumes[index]))
+        room.rewrite_code(start, stub.code)
+        room.add_frame(FrameRules(start, start + len(stub.code), stub.rules, stubs.isa.architecture.columns.pc))
+        room.add_symbol(f"markpatch_probe_{name.replace(':', '_')}", start | stubs.isa.mode_bit, len(stub.code))
+        return PlacedStub(start, stub)

@@ -1,0 +1,128 @@
+"""What has been patched into one module's memory, as its rooms record it.
+
+An edition is the trampolines and stubs for one set of probes, and the writes that lead to them. At most one
+is in place, and memory alone says which: so nothing is lost with a markpatch that is killed, and a forked child
+has all that its parent had. Another set of probes takes another edition, and the old one stays for reuse.
+"""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from markpatch.errors import RefusedError
+from markpatch.markers import records
+from markpatch.model import Semaphore
+from markpatch.targets.process.modules import Module
+from markpatch.targets.process.rooms import ProcessRoom, Record
+
+
+class ProbeKey(NamedTuple):
+    """Two traces may give one probe different formats."""
+
+    name: str
+    format: str | None
+
+
+class Control(NamedTuple):
+    """A probe's struct markpatch_marker, which all the editions share."""
+
+    address: int
+    semaphores: tuple[Semaphore, ...]
+
+
+class Write(NamedTuple):
+    """One change to the module's code, and where the threads in its way go as it is made and undone."""
+
+    subject: str
+    address: int
+    old: bytes
+    new: bytes
+    moves_in: dict[int, int]
+    moves_out: dict[int, int]
+
+
+class Edition(NamedTuple):
+    """Its writes are in an order in which each leaves code that runs."""
+
+    controls: dict[ProbeKey, Control]
+    writes: list[Write]
+    exits: frozenset[int]  # where its trampolines lead back to
+    agent: int  # the address of the copy that it calls
+
+
+class Listeners(NamedTuple):
+    """Who wants a probe's hits."""
+
+    traces: int = 0  # a bit for each
+    is_enabled: bool = False
+    function: int | None = None  # what `enable` has it call, in place of printing
+
+    def __bool__(self) -> bool:
+        return bool(self.traces or self.is_enabled)
+
+
+def owner_of(module: Module) -> list[Any]:
+    """What a room's records name their module by. Its first bytes have its build ID."""
+    first = module.loads[0]
+    return [*module.version.file, module.bias, zlib.crc32(module.read(first.address, min(first.file_size, 1024)))]
+
+
+def rooms_of(module: Module, rooms: Iterable[ProcessRoom]) -> list[ProcessRoom]:
+    """Those that serve it."""
+    near = [room for room in rooms if room.records and "module" in room.records[0]]
+    owner = owner_of(module) if near else None
+    return [room for room in near if room.records[0]["module"] == owner]
+
+
+def record_of(module: Module, edition: Edition) -> Record:
+    """The form in which a room keeps it."""
+    return {
+        "module": owner_of(module),
+        "agent": edition.agent,
+        "probes": [[*key, control.address, control.semaphores] for key, control in edition.controls.items()],
+        "writes": [
+            [it.subject, it.address, it.old.hex(), it.new.hex(), [*it.moves_in.items()], [*it.moves_out.items()]]
+            for it in edition.writes
+        ],
+        "exits": sorted(edition.exits),
+    }
+
+
+def _edition_in(record: Record) -> Edition:
+    controls = {
+        ProbeKey(name, format): Control(address, tuple(Semaphore(*pair) for pair in semaphores))
+        for name, format, address, semaphores in record["probes"]
+    }
+    writes = [
+        Write(subject, address, bytes.fromhex(old), bytes.fromhex(new), dict(moves_in), dict(moves_out))
+        for subject, address, old, new, moves_in, moves_out in record["writes"]
+    ]
+    return Edition(controls, writes, frozenset(record["exits"]), record["agent"])
+
+
+class Editions:
+    """All that one module has, and what of that is in place."""
+
+    def __init__(self, module: Module, rooms: Iterable[ProcessRoom]) -> None:
+        self._module = module
+        try:
+            self.all = [_edition_in(record) for room in rooms_of(module, rooms) for record in room.records]
+        except (KeyError, TypeError, ValueError):
+            raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None
+        self.controls = {key: control for edition in self.all for key, control in edition.controls.items()}
+        present = (write for edition in self.all for write in reversed(edition.writes) if self.has(write))
+        self.to_undo = list({write.address: write for write in present}.values())
+
+    def has(self, write: Write) -> bool:
+        """Whether it is in the module's memory."""
+        return self._module.read(write.address, len(write.new)) == write.new
+
+    def listeners(self) -> dict[ProbeKey, Listeners]:
+        """With no write in place there are none, whatever the rooms say: the library may have been opened anew."""
+        found, word = {}, self._module.word
+        for key, control in self.controls.items() if self.to_undo else ():
+            data = self._module.read(control.address, records.marker_field("attached", word))
+            traces, wish = (data[records.marker_field(name, word)] for name in ("traces", "wish"))
+            distance = int.from_bytes(data[:word], "little", signed=True)
+            found[key] = Listeners(traces, wish == records.WISH_ON, control.address + distance if distance else None)
+        return {key: listeners for key, listeners in found.items() if listeners}

@@ -1,0 +1,75 @@
+"""How processes are related: by descent, by shared memory, and across pid namespaces."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from markpatch.arch import architecture_of_host
+from markpatch.kernel import system_call
+from markpatch.targets.process.maps import status_of, threads_of
+
+_KCMP_VM = 1
+_START_TIME, _START_CODE, _START_STACK = 19, 23, 25  # among `stat_fields`
+_HOST = architecture_of_host()
+
+
+def all_processes() -> list[int]:
+    """Those that /proc shows."""
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def stat_fields(pid: int) -> list[str]:
+    """Those of /proc/PID/stat that follow the name, so that the state is first. Empty if it has gone."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            return file.read().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def program_key(pid: int) -> tuple[str, ...]:
+    """What changes when it runs another program: where its code and its stack start. Empty if it has gone."""
+    fields = stat_fields(pid)
+    return (fields[_START_TIME], *fields[_START_CODE : _START_STACK + 1]) if fields else ()
+
+
+def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int]:
+    """The living ones, parents first. We ourselves are left out, and so are `without` and their descendants."""
+    children = defaultdict(list)
+    for pid in all_processes():
+        fields = stat_fields(pid)
+        if fields and pid != os.getpid() and pid not in without and (fields[0] != "Z" or len(threads_of(pid)) > 1):
+            children[int(fields[1])].append(pid)
+    family = list(dict.fromkeys(roots))
+    count = len(family)
+    for parent in family:
+        family += [child for child in children[parent] if child not in family[:count]]
+    return family[count:]
+
+
+def borrows_memory(pid: int) -> bool:
+    """Whether it runs in its parent's memory, as a child of vfork does until its exec."""
+    fields = stat_fields(pid)
+    with contextlib.suppress(OSError):
+        return bool(
+            _HOST and fields and system_call(_HOST.threads.calls.kcmp, pid, int(fields[1]), _KCMP_VM, 0, 0) == 0
+        )
+    return False
+
+
+def pid_space_of(pid: int) -> int:
+    """The inode of its pid namespace, or 0 if we may not know."""
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino & 0xFFFFFFFF
+    return 0
+
+
+def threads_in(pid_space: int) -> dict[int, int]:
+    """Our ids for the threads of another namespace, by their own."""
+    found = {}
+    for pid in all_processes():
+        for thread in threads_of(pid) if pid_space_of(pid) == pid_space else ():
+            if ids := status_of(pid, thread).get("NSpid"):
+                found[int(ids.split()[-1])] = thread
+    return found

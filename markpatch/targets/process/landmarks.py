@@ -1,0 +1,43 @@
+"""The places in a C library or a dynamic linker at which a process is about to change in ways that a trace follows."""
+
+import re
+from collections.abc import Iterator
+
+from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import STT_FUNC
+from markpatch.patching.probes.points import Probe, ProbePoint
+
+# No marker or USDT probe has a space in its name.
+LIBRARIES, EXEC, VFORK = "loading of libraries", "exec call", "vfork call"
+
+_FUNCTIONS = {LIBRARIES: ["_dl_debug_state"], EXEC: ["execve", "execveat", "fexecve"], VFORK: ["vfork"]}
+
+
+def function_named(file: ElfFile, name: str) -> int | None:
+    """The pointer to a function that the file defines, if it has just one of that name."""
+    pointers = {it.value for it in file.symbols.named(name) if it.is_defined and it.type == STT_FUNC}
+    pointers |= {it.value for it in file.dynamic_symbols.named(name) if it.is_defined and it.type == STT_FUNC}
+    return pointers.pop() if len(pointers) == 1 else None
+
+
+def landmarks(file: ElfFile) -> Iterator[Probe]:
+    """Those that the file has. A library that only stands in front of the C library has none."""
+    is_static = file.is_program and not file.needed and file.interpreter is None
+    if not is_static and not any(function_named(file, name) for name in ("__libc_start_main", "_dl_debug_state")):
+        return
+    for name, functions in _FUNCTIONS.items():
+        pointers = sorted({pointer for function in functions if (pointer := function_named(file, function))})
+        points = [ProbePoint(file.code_address(it), file.architecture.isa_of_pointer(it).name) for it in pointers]
+        if name == EXEC and not points and is_static:
+            points = list(_exec_instructions(file))
+        if points:
+            yield Probe(name, points)
+
+
+def _exec_instructions(file: ElfFile) -> Iterator[ProbePoint]:
+    """In a stripped program. Bytes that only look like them are refused when room is sought."""
+    for isa, pattern in zip(file.architecture.instruction_sets, file.architecture.threads.exec_code, strict=True):
+        for start, end in file.code_ranges:
+            for match in re.finditer(pattern, file.read_up_to(start, end - start), re.DOTALL):
+                if (start + match.start()) % isa.alignment == 0:
+                    yield ProbePoint(start + match.start(), isa.name)

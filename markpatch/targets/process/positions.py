@@ -1,0 +1,66 @@
+"""Where stopped threads will go on: at their program counters, and where their signal handlers will return."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.ptrace import Tracee
+
+_LONGEST_STACK = 64 << 20
+_LONGEST_IN_HEAP = 256 << 10  # of a stack that is not a mapping of its own, so that its end is not known
+
+
+class Position(NamedTuple):
+    """Run-time addresses."""
+
+    tracee: Tracee
+    pc: int
+    sp: int
+    saved_at: int | None  # where a signal frame has the pc; None for the thread's own register
+
+
+def positions(process: Process, tracees: Iterable[Tracee]) -> Iterator[Position]:
+    """A frame that is no longer in use may be among them."""
+    for tracee in tracees:
+        registers = tracee.registers(process.architecture)
+        yield Position(tracee, registers["pc"], registers["sp"], None)
+        stacks: list[range] = []
+        pointers = [registers["sp"]]
+        for sp in pointers:  # a handler on its own stack leads to the stack that it has interrupted
+            if not any(sp in stack for stack in stacks):
+                stacks.append(_stack_above(process, sp))
+                frames = list(_frames(process, tracee, stacks[-1]))
+                pointers += [frame.sp for frame in frames]
+                yield from frames
+
+
+def move_threads(process: Process, tracees: Iterable[Tracee], moves: Mapping[int, int]) -> None:
+    """Have each that would go on at one of these addresses go on at the other."""
+    architecture = process.architecture
+    for tracee, pc, _, saved_at in list(positions(process, tracees)) if moves else ():
+        if pc in moves and saved_at is None:
+            tracee.set_registers(architecture, tracee.registers(architecture) | {"pc": moves[pc]})
+        elif pc in moves and saved_at is not None:
+            process.write(saved_at, moves[pc].to_bytes(architecture.word, "little"))
+
+
+def _stack_above(process: Process, sp: int) -> range:
+    if process.mapping_at(sp) is None:  # the stack is new, or has grown
+        process.read_mappings()
+    mapping = process.mapping_at(sp)
+    if mapping is None:
+        return range(sp, sp + 1)
+    below = process.mapping_at(mapping.start - 1)
+    is_stack = mapping.path == "[stack]" or (below is not None and below.permissions.startswith("---"))
+    return range(sp, min(mapping.end, sp + (_LONGEST_STACK if is_stack else _LONGEST_IN_HEAP)))
+
+
+def _frames(process: Process, tracee: Tracee, stack: range) -> Iterator[Position]:
+    frame, word = process.architecture.threads.frame, process.architecture.word
+    data = process.read(stack.start, len(stack))
+    for mark in re.finditer(frame.mark, data, re.DOTALL):
+        places = mark.start() + frame.pc, mark.start() + frame.sp
+        if min(places) >= 0 and (stack.start + mark.start()) % word == 0:
+            pc, sp = (int.from_bytes(data[at : at + word], "little") for at in places)
+            yield Position(tracee, pc, sp, stack.start + places[0])

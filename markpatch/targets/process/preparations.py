@@ -1,0 +1,44 @@
+"""What is learnt of files while patching one process, and holds for the next."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from markpatch.arch.interface import Architecture
+from markpatch.elf.file import ElfFile
+from markpatch.markers import find_markers
+from markpatch.native.agent import block_for
+from markpatch.patching.probes.beside import BesidePlanner
+from markpatch.patching.probes.points import ProbePoint, probe_of
+from markpatch.targets.process.landmarks import landmarks
+from markpatch.targets.process.modules import FileVersion
+
+
+class Preparations:
+    """The open files, their analyses and our compiled code, for one job on any number of processes."""
+
+    def __init__(self, despite_seccomp: bool = False) -> None:
+        self.despite_seccomp = despite_seccomp
+        self.files: dict[FileVersion, ElfFile] = {}
+        self.markers = functools.cache(lambda file: find_markers(file))
+        self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
+        self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}
+        self._planners: dict[ElfFile, BesidePlanner] = {}
+
+    def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
+        """The agent or the resident. `where` is what needs it, for messages."""
+        if (name, architecture) not in self._blocks:
+            self._blocks[name, architecture] = block_for(name, architecture, where)
+        return self._blocks[name, architecture]
+
+    def points(self, file: ElfFile) -> Mapping[str, Sequence[ProbePoint]]:
+        """Those of each probe that can be patched in memory: the file's USDT probes, and its landmarks."""
+        if file not in self._points:
+            probes = (probe_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
+            self._points[file] = {probe.name: probe.points for probe in (*probes, *landmarks(file))}
+        return self._points[file]
+
+    def planner(self, file: ElfFile) -> BesidePlanner:
+        """The file's own."""
+        if file not in self._planners:
+            self._planners[file] = BesidePlanner(file, self.markers(file))
+        return self._planners[file]

@@ -1,0 +1,233 @@
+"""Plans the patching of probes in one module's memory: from who is to listen, to the steps that bring that about."""
+
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from markpatch.elf.file import ElfFile
+from markpatch.markers import records
+from markpatch.model import Semaphore
+from markpatch.native.agent import AGENT
+from markpatch.patching.probes.agent import FileFacts, copy_block, find_errno, pack_facts
+from markpatch.patching.probes.beside import Obstacles, Placement
+from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.planning import PlannedPoint, refusal_of, unknown_operands
+from markpatch.patching.probes.points import Probe
+from markpatch.patching.probes.stubs import Visit, write_stubs
+from markpatch.patching.probes.writing import CONTROL, semaphores_of, write_control
+from markpatch.patching.semaphores import Semaphores
+from markpatch.patching.steps import SetBytes, Step, code_text
+from markpatch.patching.target import Patch, ProbePatch
+from markpatch.targets.process.editions import (
+    Control,
+    Edition,
+    Editions,
+    Listeners,
+    ProbeKey,
+    Write,
+    record_of,
+    rooms_of,
+)
+from markpatch.targets.process.modules import Module
+from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.rooms import CODE_OFFSET, ProcessRoom
+
+SEMAPHORE_COUNT, SEMAPHORE_ITEM = struct.Struct("<I"), struct.Struct("<iI")  # a struct semaphore_list
+
+_BYTES_FOR_A_POINT = 2048  # more than its stub, trampoline, operands and record take
+
+
+class ModuleProbes:
+    """One module at one moment. Plan with it once."""
+
+    def __init__(
+        self,
+        module: Module,
+        rooms: Sequence[ProcessRoom],
+        preparations: Preparations,
+        reserve: Callable[[int, int], ProcessRoom],
+    ) -> None:
+        """`reserve` gives a room near the module with that much data and code free."""
+        self._module, self._rooms, self._preparations, self._reserve = module, rooms, preparations, reserve
+        self._editions = Editions(module, rooms)
+        self._refusals: dict[str, str] = {}
+        self._room: ProcessRoom | None = None
+        self.listeners = self._editions.listeners()
+
+    def plan(self, wanted: Mapping[ProbeKey, Listeners], hook_for: Callable[[str], int] | None = None) -> ProbePatch:
+        """`hook_for` gives the run-time address of the hook for a probe's name. Without it, hooks stay as they are."""
+        wanted = {key: listeners for key, listeners in wanted.items() if listeners}
+        described = self._describe(key for key in wanted if key not in self.listeners)
+        wanted = {key: listeners for key, listeners in wanted.items() if key in described or key in self.listeners}
+        edition = self._edition_for(wanted.keys())
+        wanted = {key: listeners for key, listeners in wanted.items() if edition and key in edition.controls}
+        controls = self._editions.controls | (edition.controls if edition else {})
+        writes = edition.writes if edition else []
+        undo = self._editions.to_undo if any(write not in writes for write in self._editions.to_undo) else []
+        make = [write for write in writes if undo or not self._editions.has(write)]
+
+        # A semaphore is raised only while its code is patched. So with no code patched, none is ours to lower.
+        semaphores = Semaphores(self._read, is_running=True)
+        steps: list[Step] = []
+        for key, control in controls.items():
+            for semaphore in control.semaphores if undo or key not in wanted or not self._editions.to_undo else ():
+                if self._editions.to_undo:
+                    steps += semaphores.switch(key.name, semaphore, on=False)
+                else:
+                    steps += semaphores.note(key.name, semaphore, 0)
+            if key not in wanted:
+                steps += self._fields(key, control, Listeners(), 0)
+        steps += [self._step(write, write.new, write.old) for write in undo]
+        steps += [self._step(write, write.old, write.new) for write in make]
+        if edition and any(listeners.function is not None for listeners in wanted.values()):
+            steps += self._errno_facts(edition.agent)
+        for key, listeners in wanted.items():
+            hook = 0 if not listeners.traces else hook_for(key.name) if hook_for else None
+            steps += self._fields(key, controls[key], listeners, hook)
+            steps += [step for it in controls[key].semaphores for step in semaphores.switch(key.name, it, on=True)]
+        moves = {source: to for write in make for source, to in write.moves_in.items()}
+        moves |= {source: to for write in undo for source, to in write.moves_out.items()}
+        notices = unknown_operands(points for key, points in described.items() if key in wanted)
+        return ProbePatch(Patch(self._module, steps, moves=moves), self._refusals, notices)
+
+    @property
+    def _file(self) -> ElfFile:
+        assert self._module.file is not None  # or it would have no probes
+        return self._module.file
+
+    def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, list[PlannedPoint]]:
+        described = {}
+        for key in keys:
+            try:
+                points = self._preparations.points(self._file)[key.name]
+                described[key] = self._preparations.planner(self._file).describe(Probe(key.name, points, key.format))
+            except UnpatchableError as why:
+                self._refuse(key, str(why))
+        return described
+
+    def _refuse(self, key: ProbeKey, why: str) -> None:
+        self._refusals[key.name] = refusal_of(self._module.path, key.name, why)
+
+    def _edition_for(self, keys: Iterable[ProbeKey]) -> Edition | None:
+        """One that has those of the probes for which there is room."""
+        wanted = set(keys)
+        if not wanted:
+            return None
+        exact = [edition for edition in self._editions.all if edition.controls.keys() == wanted]
+        for edition in exact + [edition for edition in self._editions.all if edition.controls.keys() > wanted]:
+            if all(map(self._editions.has, edition.writes)) or (edition in exact and self._can_return_to(edition)):
+                return edition
+        described = self._describe(sorted(wanted, key=lambda key: (key.name, key.format or "")))
+        planner = self._preparations.planner(self._file)
+        obstacles = Obstacles(self._exits(), self._is_intact)
+        placement = planner.place((planned.point for points in described.values() for planned in points), obstacles)
+        for key, points in described.items():
+            for address in {planned.point.address for planned in points} & placement.refusals.keys():
+                self._refuse(key, f"there is no room for a jump at {address:#x}: {placement.refusals[address]}")
+                wanted.discard(key)
+        if wanted != described.keys():
+            return self._edition_for(wanted & described.keys())
+        return self._write_edition(described, placement)
+
+    def _exits(self) -> frozenset[int]:
+        return frozenset().union(*(edition.exits for edition in self._editions.all))
+
+    def _can_return_to(self, edition: Edition) -> bool:
+        exits = self._exits()
+        return all(
+            exits.isdisjoint(write.moves_in) and self._is_intact(write.address, write.address + len(write.old))
+            for write in edition.writes
+        )
+
+    def _is_intact(self, start: int, end: int) -> bool:
+        code = bytearray(self._module.read(start, end - start))
+        for write in self._editions.to_undo:
+            for address in range(max(start, write.address), min(end, write.address + len(write.old))):
+                code[address - start] = write.old[address - write.address]
+        return code == self._file.read(start, end - start)
+
+    def _write_edition(self, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement) -> Edition:
+        agent = self._preparations.block(AGENT, self._module.architecture, self._module.path)
+        new = [key for key in described if key not in self._editions.controls]
+        sizes = {key: _control_size(self._module.word, len(semaphores_of(described[key]))) for key in new}
+        texts = sum(4 * (len(key.name) + len(key.format or "")) for key in described)
+        code_size = texts + _BYTES_FOR_A_POINT * sum(map(len, described.values())) + len(agent.contents_named(".text"))
+        room = self._room = self._reserve(16 + sum(sizes.values()), code_size)
+        if not room.records:
+            room.allot_data(4)
+            copy_block(agent, room, FileFacts(None, room.data_address))
+            enter = next(it.start for it in agent.symbols.functions() if it.name == "markpatch_enter")
+        else:
+            enter = room.records[0]["enter"]
+        base = room.start + CODE_OFFSET - self._module.bias
+        controls = {
+            key: self._editions.controls.get(key) or self._new_control(room, key, described) for key in described
+        }
+        visits = [
+            Visit(key.name, controls[key].address, planned, placement.anchors[planned.point.address])
+            for key, points in described.items()
+            for planned in points
+        ]
+        detours = self._preparations.planner(self._file).detours
+        detoured, _ = write_stubs(detours, placement.windows, room, base + enter, visits)
+        writes = []
+        for step in detoured.steps:
+            if isinstance(step, SetBytes):
+                span = range(step.address, step.address + len(step.new))
+                moves_in = {at: detoured.copies[at] for at in span if at in detoured.copies}
+                moves_out = {at: detoured.shortcuts[at] for at in span if at in detoured.shortcuts}
+                writes.append(Write(step.subject, step.address, step.old, step.new, moves_in, moves_out))
+        windows = [*placement.windows, *(window.donor for window in placement.windows if window.donor)]
+        exits = frozenset(address for window in windows for address in (window.start, window.end))
+        edition = Edition(controls, writes, exits, base)
+        room.add_record(record_of(self._module, edition) | {"enter": enter})
+        return edition
+
+    def _new_control(
+        self, room: ProcessRoom, key: ProbeKey, described: Mapping[ProbeKey, list[PlannedPoint]]
+    ) -> Control:
+        addresses, word = semaphores_of(described[key]), self._module.word
+        room.allot_data(_control_size(word, len(addresses)))
+        at = write_control(room, word, room.data_address, key.name, 0, records.WISH_OFF)
+        room.write_data(at, SEMAPHORE_COUNT.pack(len(addresses)))
+        items = range(at + SEMAPHORE_COUNT.size, room.data_address + _control_size(word, len(addresses)), 8)
+        for item, address in zip(items, addresses, strict=True):
+            room.write_data(item, SEMAPHORE_ITEM.pack(address - item, 0))
+        flags = (item + SEMAPHORE_ITEM.size // 2 for item in items)
+        return Control(room.data_address, tuple(map(Semaphore, addresses, flags)))
+
+    def _errno_facts(self, agent: int) -> list[Step]:
+        """Tell the agent where errno is, which it keeps around a function of the program's. That takes long to find."""
+        room = next(it for it in rooms_of(self._module, self._rooms) if agent + self._module.bias in it.span)
+        new = pack_facts(FileFacts(None, room.span.start - self._module.bias, *find_errno(self._file)), agent)
+        old = self._read(agent, len(new))
+        return [] if old == new else [SetBytes("the place of errno", agent, old, new, "unknown", "known")]
+
+    def _read(self, address: int, size: int) -> bytes:
+        return (self._room and self._room.unwritten(address, size)) or self._module.read(address, size)
+
+    def _fields(self, key: ProbeKey, control: Control, listeners: Listeners, hook: int | None) -> list[Step]:
+        word = self._module.word
+        distance = 0 if listeners.function is None else listeners.function - control.address
+        values = {
+            "call": (distance % (1 << 8 * word)).to_bytes(word, "little"),
+            "wish": bytes([records.WISH_ON if listeners.is_enabled else records.WISH_OFF]),
+            "traces": bytes([listeners.traces]),
+            "hook": b"" if hook is None else hook.to_bytes(word, "little"),
+        }
+        steps: list[Step] = []
+        for name, new in values.items():
+            address = control.address + records.marker_field(name, word)
+            if new and (old := self._read(address, len(new))) != new:
+                before, after = (hex(int.from_bytes(value, "little")) for value in (old, new))
+                steps.append(SetBytes(f"{key.name}: {name}", address, old, new, before, after))
+        return steps
+
+    def _step(self, write: Write, old: bytes, new: bytes) -> SetBytes:
+        isa = self._module.isa_at(write.address)
+        return SetBytes(
+            write.subject, write.address, old, new, *(code_text(isa, it, write.address) for it in (old, new))
+        )
+
+
+def _control_size(word: int, semaphore_count: int) -> int:
+    return CONTROL[word].size + SEMAPHORE_COUNT.size + semaphore_count * SEMAPHORE_ITEM.size

@@ -1,0 +1,215 @@
+"""The memory that markpatch maps into a process, and how a later markpatch finds it (docs/formats.md).
+
+A room is writable data and then code, with no file. Its code starts with a header, which leads to a list of
+records in JSON. Rooms are only ever added to, and never unmapped: a thread may be in one long after it was unhooked.
+"""
+
+import itertools
+import json
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from markpatch.errors import RefusedError
+from markpatch.patching.target import Announcement, FrameRules, Room
+from markpatch.targets.process.maps import DeniedError
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.ptrace import OutOfDateError
+
+MAGIC, FORMAT = b"markpatch room\0\0", 1
+HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
+CODE_OFFSET = 4096
+GRAIN = 1 << 16  # of sizes and addresses, so that they suit any page size
+
+_LINK = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
+_FIXED = 0x10
+_LOWEST = 1 << 16
+_LEFT_FOR_HEAP = 64 << 20
+
+Record = dict[str, Any]
+
+
+class ProcessRoom(Room):
+    """What is added stays with us until `fill`. Its addresses count from `bias`, as those of its module do."""
+
+    def __init__(self, start: int, data_size: int, code_size: int) -> None:
+        self.start, self.data_size, self.code_size = start, data_size, code_size  # `start` is the header's address
+        self.bias = 0
+        self.is_mapped = False
+        self.records: list[Record] = []
+        self._last = self._data_used = 0
+        self._code_used = CODE_OFFSET
+        self._code, self._data = bytearray(), bytearray()
+
+    @classmethod
+    def read(cls, process: Process, start: int) -> "ProcessRoom":
+        """The room whose header is at a run-time address."""
+        _, version, data_size, code_size, at = HEADER.unpack(process.read(start, HEADER.size))
+        if version != FORMAT:
+            raise RefusedError(
+                f"process {process.pid}: markpatch has added code of format {version} to it, and this one reads "
+                f"format {FORMAT}; upgrade markpatch"
+            )
+        room, limit = cls(start, data_size, code_size), code_size
+        room.is_mapped, room._last = True, at
+        try:
+            while at:
+                previous, size, data_used = _LINK.unpack(process.read(start + at, _LINK.size))
+                if at + _LINK.size + size > limit:
+                    raise ValueError
+                if not room.records:
+                    room._code_used, room._data_used = at + _LINK.size + size, data_used
+                room.records.insert(0, json.loads(process.read(start + at + _LINK.size, size)))
+                at, limit = previous, at
+        except (ValueError, struct.error):
+            raise RefusedError(f"process {process.pid}: markpatch's own record at {start + at:#x} is damaged") from None
+        return room
+
+    @property
+    def span(self) -> range:
+        """Its run-time addresses."""
+        return range(self.start - self.data_size, self.start + self.code_size)
+
+    @property
+    def has_additions(self) -> bool:
+        """Whether `fill` has anything to do."""
+        return bool(self._code)
+
+    def has_free(self, data_size: int, code_size: int) -> bool:
+        """Whether that much more fits."""
+        data_used, code_used = self._data_used + len(self._data), self._code_used + len(self._code)
+        return data_used + data_size <= self.data_size and code_used + code_size <= self.code_size
+
+    def allot_data(self, size: int) -> None:
+        """Make `data_address` that of some new writable bytes."""
+        self.data_address = self.span.start + self._data_used + len(self._data) - self.bias
+        self._data += bytes(size + -size % 16)
+
+    def write_data(self, address: int, data: bytes) -> None:
+        at = address + self.bias - self.span.start - self._data_used
+        self._data[at : at + len(data)] = data
+
+    def unwritten(self, address: int, size: int) -> bytes | None:
+        """Bytes that have been added, and are not yet in the process."""
+        for start, added in (
+            (self.span.start + self._data_used, self._data),
+            (self.start + self._code_used, self._code),
+        ):
+            if 0 <= (at := address + self.bias - start) < len(added):
+                return bytes(added[at : at + size])
+        return None
+
+    def next_address(self, align: int = 16) -> int:
+        end = self.start + self._code_used + len(self._code)
+        return end + -end % align - self.bias
+
+    def add_code(self, data: bytes, align: int = 16) -> int:
+        address = self.next_address(align)
+        self._code += bytes(address - self.next_address(1)) + data
+        if not self.has_free(0, 0):
+            raise RefusedError("the added code is larger than the room that was made for it; give fewer patterns")
+        return address
+
+    def code_at(self, address: int, size: int) -> bytes:
+        return self.unwritten(address, size) or b""
+
+    def rewrite_code(self, address: int, data: bytes) -> None:
+        at = address + self.bias - self.start - self._code_used
+        self._code[at : at + len(data)] = data
+
+    def add_record(self, record: Record) -> None:
+        """Describe what has been added, for whoever reads the room later. Call it after each addition."""
+        text = json.dumps(record, separators=(",", ":")).encode()
+        link = _LINK.pack(self._last, len(text), self._data_used + len(self._data))
+        self._last = self.add_code(link + text, 4) + self.bias - self.start
+        self.records.append(record)
+
+    def fill(self, process: Process) -> None:
+        """Write the additions, and last the header, which makes them count."""
+        process.write(self.span.start + self._data_used, bytes(self._data))
+        process.write(self.start + self._code_used, bytes(self._code))
+        process.write(self.start, HEADER.pack(MAGIC, FORMAT, self.data_size, self.code_size, self._last))
+        self._data_used += len(self._data)
+        self._code_used += len(self._code)
+        self._code, self._data = bytearray(), bytearray()
+
+    # Unwinders, debuggers and the runtime learn of code from files, so they are told nothing of a room.
+
+    def add_frame(self, frame: FrameRules) -> None:
+        pass
+
+    def add_entry(self, code: range) -> None:
+        pass
+
+    def add_symbol(self, name: str, pointer: int, size: int) -> None:
+        pass
+
+    def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
+        pass
+
+    def announcement(self) -> Announcement | None:
+        return None
+
+    def run_at_load(self, init: int, fini: int) -> None:
+        pass
+
+
+def read_rooms(process: Process) -> list[ProcessRoom]:
+    """All that the process has."""
+    return [ProcessRoom.read(process, start) for start in _headers(process)]
+
+
+def room_data(process: Process) -> list[range]:
+    """The writable parts of those."""
+    return [range(room.span.start, room.start) for room in read_rooms(process)]
+
+
+def _headers(process: Process) -> Iterator[int]:
+    """A room's code follows its data, so the kernel never joins it to the end of another mapping."""
+    for mapping in process.mappings:
+        if not mapping.inode and mapping.permissions == "r-xp" and process.read(mapping.start, len(MAGIC)) == MAGIC:
+            yield mapping.start
+
+
+def map_room(process: Process, room: ProcessRoom, system_call: Callable[..., int]) -> None:
+    """No page is ever both writable and executable, or gains execution, which some systems forbid."""
+    calls, start = process.architecture.threads.calls, room.span.start
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    result = system_call(calls.mmap, start, len(room.span), mmap.PROT_READ | mmap.PROT_EXEC, flags, -1, 0)
+    if result == start:
+        result = system_call(calls.mmap, start, room.data_size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _FIXED, -1, 0)
+    if result < 0:
+        raise DeniedError(f"process {process.pid}: it cannot map memory for markpatch's code: {os.strerror(-result)}")
+    if result != start:  # something else has taken the place
+        system_call(calls.munmap, result, len(room.span))
+        raise OutOfDateError
+    room.is_mapped = True
+
+
+def free_address(process: Process, size: int, near: range | None, reach: int, planned: Sequence[range]) -> int | None:
+    """The start of unmapped memory within reach of all of `near`, and out of the way of the heap and the stack."""
+    spans = [range(mapping.start, mapping.end) for mapping in process.mappings]
+    stack = next((mapping.start for mapping in process.mappings if mapping.path == "[stack]"), spans[-1].start)
+    heap = process.heap_start()
+    if near is None:  # then it goes among the libraries, where the kernel would put it
+        near, reach = max((span for span in spans if span.stop <= stack), key=lambda span: span.start), 2**64
+    taken = sorted([range(_LOWEST), *spans, *planned], key=lambda span: span.start)
+    usual: list[int] = []
+    last_resort: list[int] = []
+    for below, above in itertools.pairwise(taken):
+        low, high = below.stop + -below.stop % GRAIN, (min(above.start, near.start + reach) - size) & -GRAIN
+        if low > high or above.start > stack:
+            continue
+        if below.stop <= heap < above.start or below.start <= heap < below.stop:  # the heap grows into this gap
+            (usual if high > max(heap, below.stop) + _LEFT_FOR_HEAP and high < near.start else last_resort).append(high)
+        elif above.start == stack:
+            last_resort.append(low)
+        else:
+            usual += [low, high]
+    for starts in (usual, last_resort):
+        reachable = [start for start in starts if max(start + size, near.stop) - min(start, near.start) <= reach]
+        if reachable:
+            return min(reachable, key=lambda start: abs(start - near.start))
+    return None

@@ -1,0 +1,216 @@
+"""Brings one process into a trace, keeps it so as its libraries change, and takes it out again."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from markpatch.errors import BadFileError, RefusedError
+from markpatch.live.resident import Resident
+from markpatch.markers import find_markers
+from markpatch.markers.runtimes import has_first_runtime
+from markpatch.markers.table import read_table
+from markpatch.model import Marker
+from markpatch.patching.target import Patch
+from markpatch.printf import conversions
+from markpatch.targets.process import landmarks
+from markpatch.targets.process.editions import Listeners, ProbeKey
+from markpatch.targets.process.modules import FileVersion, Module
+from markpatch.targets.process.target import ProcessTarget
+from markpatch.tracing.buffers import Buffers, is_over
+from markpatch.tracing.hooking import MarkerHooks
+from markpatch.tracing.wishes import FileWishes, Wishes
+
+_HOOKS = {landmarks.LIBRARIES: "libraries_hit", landmarks.EXEC: "exec_hit", landmarks.VFORK: "vfork_hit"}
+_LOSSES = {
+    landmarks.LIBRARIES: "the libraries that it opens are traced only once they are noticed",
+    landmarks.EXEC: "the programs that it starts are traced only once they are noticed",
+    landmarks.VFORK: "a child of vfork has its parent's ids until its exec",
+}
+
+
+class _FileSurvey(NamedTuple):
+    """What a file has, for any process that loads it."""
+
+    has_markers: bool  # of markpatch.h
+    has_first_runtime: bool
+    landmarks: list[ProbeKey]
+    wishes: Callable[[bool], FileWishes]  # given `needs_colon`
+
+    @property
+    def matters(self) -> bool:
+        return bool(self.landmarks) or any(self.wishes(False))
+
+
+class Attached(NamedTuple):
+    """The result for one process."""
+
+    names: set[str]  # those that it records
+    refusals: dict[str, str]  # by name
+    sees_libraries: bool  # whether it will tell us of new ones
+
+
+class Attacher:
+    """For one trace, and any number of processes."""
+
+    def __init__(self, buffers: Buffers, wishes: Wishes, notice: Callable[[str], None]) -> None:
+        self._buffers, self._wishes, self._notice = buffers, wishes, notice
+        self._surveys: dict[FileVersion, _FileSurvey] = {}
+
+    def wishes_of(self, target: ProcessTarget) -> dict[Module, FileWishes]:
+        """For each module that matters to the trace. This only reads."""
+        versions: list[FileVersion] = []
+
+        def may_matter(version: FileVersion) -> bool:
+            versions.append(version)
+            return version not in self._surveys or self._surveys[version].matters
+
+        modules = [it for it in target.process.modules(may_matter) if it.architecture is target.process.architecture]
+        for module in modules:
+            if module.version not in self._surveys:
+                self._surveys[module.version] = self._survey(target, module)
+        surveys = [self._surveys[version] for version in versions if version in self._surveys]
+        needs_colon = any(survey.has_markers for survey in surveys)
+        found = {
+            it: self._surveys[it.version].wishes(needs_colon) for it in modules if self._surveys[it.version].matters
+        }
+        if any(survey.has_first_runtime for survey in surveys):
+            return {module: _without_markers(target, wishes) for module, wishes in found.items()}
+        return found
+
+    def _survey(self, target: ProcessTarget, module: Module) -> _FileSurvey:
+        markers: list[Marker] = []
+        keys = []
+        try:
+            markers = target.preparations.markers(module.file) if module.file else find_markers(module)
+            keys = [
+                ProbeKey(name, None)
+                for name in _HOOKS
+                if module.file and name in target.preparations.points(module.file)
+            ]
+        except BadFileError as error:
+            self._notice(f"{error}; it is not traced")
+        if module.file is None and any(":" in pattern for pattern in self._wishes.patterns):
+            self._notice(f"{module.path}: its file cannot be opened any more, so any USDT probes in it are not seen")
+        wishes = functools.cache(functools.partial(self._wishes.of_file, module.path, markers, module.word))
+        return _FileSurvey(any(it.layout != "usdt" for it in markers), has_first_runtime(module), keys, wishes)
+
+    def attach(self, target: ProcessTarget) -> Attached:
+        """Whatever is in place already stays as it is."""
+        found = self.wishes_of(target)
+        resident = Resident.find_or_add(target)
+        if any(is_over(target.process.read, session.shared) for session in resident.sessions()):
+            detach_ended(target)
+            target.process.read_mappings()
+            found = self.wishes_of(target)
+        slot = self._slot_in(target, resident)
+        attached = Attached(set(), {}, any(ProbeKey(landmarks.LIBRARIES, None) in self._landmarks(it) for it in found))
+        patches: list[Patch] = []
+        for module, wishes in found.items():
+            attached.refusals.update(wishes.refusals)
+            for notice in wishes.notices:
+                self._notice(notice)
+            patches += self._hook_markers(module, wishes, slot, resident, attached)
+            patches += self._patch_probes(target, module, wishes, slot, resident, attached)
+        self._tell_of_errno(resident, found)
+        target.commit(patches)
+        return attached
+
+    def _landmarks(self, module: Module) -> list[ProbeKey]:
+        return self._surveys[module.version].landmarks
+
+    def _slot_in(self, target: ProcessTarget, resident: Resident) -> int:
+        for session in resident.sessions():
+            mapping = target.process.mapping_at(session.shared)
+            if mapping and self._buffers.is_mapped_by(mapping):
+                return session.slot
+        return resident.join(self._buffers.open_for_recorders())
+
+    def _hook_markers(
+        self, module: Module, wishes: FileWishes, slot: int, resident: Resident, attached: Attached
+    ) -> list[Patch]:
+        names, hooks, patches = {marker.name for marker in wishes.markers}, MarkerHooks(module), []
+        for marker in read_table(module).markers if names else ():
+            try:
+                if marker.name in names:
+                    patches.append(hooks.add(marker, slot, resident.functions["marker_hit"]))
+                    attached.names.add(marker.name)
+            except RefusedError as error:
+                attached.refusals[marker.name] = str(error)
+        return patches
+
+    def _patch_probes(
+        self,
+        target: ProcessTarget,
+        module: Module,
+        wishes: FileWishes,
+        slot: int,
+        resident: Resident,
+        attached: Attached,
+    ) -> list[Patch]:
+        keys = [*wishes.probes, *self._landmarks(module)]
+        if not keys:
+            return []
+        probes = target.probes_of(module)
+        wanted = dict(probes.listeners)
+        for key in keys:
+            listeners = wanted.get(key, Listeners())
+            wanted[key] = listeners._replace(traces=listeners.traces | 1 << slot)
+        try:
+            patch, refusals, notices = probes.plan(wanted, functools.partial(_hook_for, resident))
+        except RefusedError as error:
+            patch, refusals, notices = Patch(module, []), {key.name: str(error) for key in keys}, []
+        for notice in [*notices, *(f"{why}; {_LOSSES[name]}" for name, why in refusals.items() if name in _LOSSES)]:
+            self._notice(notice)
+        attached.refusals.update((name, why) for name, why in refusals.items() if name not in _LOSSES)
+        attached.names.update(key.name for key in wishes.probes if key.name not in refusals)
+        return [patch]
+
+    def _tell_of_errno(self, resident: Resident, found: dict[Module, FileWishes]) -> None:
+        """Only %m needs it. The C library is among the modules, for its landmarks."""
+        formats = (site.format or "" for wishes in found.values() for it in wishes.markers for site in it.sites)
+        if not any(
+            conversion.letter == "m" for format in formats if "m" in format for conversion in conversions(format)
+        ):
+            return
+        for module in found:
+            if module.file and (function := landmarks.function_named(module.file, "__errno_location")):
+                resident.set_errno_function(module.bias + function)
+                return
+        for module in found:
+            if module.is_executable and module.file and module.file.interpreter is None:
+                self._notice(f"{module.path}: it is static and stripped, so errno is not found, and %m shows 0")
+
+
+def _hook_for(resident: Resident, name: str) -> int:
+    return resident.functions[_HOOKS.get(name, "probe_hit")]
+
+
+def _without_markers(target: ProcessTarget, wishes: FileWishes) -> FileWishes:
+    """Such a runtime cannot attach to a marker that a trace has hooked."""
+    why = (
+        f"{target.name}: it has the runtime of markpatch 0.1, so its markers can be traced only through the control "
+        "channel; start it with MARKPATCH_CONTROL=1, or give it a newer runtime"
+    )
+    return wishes._replace(markers=[], refusals=wishes.refusals | {marker.name: why for marker in wishes.markers})
+
+
+def detach_ended(target: ProcessTarget) -> None:
+    """Take out all that is there for traces that are over, whosever they were."""
+    resident = Resident.find(target)
+    if resident is None:
+        return
+    ended = [session for session in resident.sessions() if is_over(target.process.read, session.shared)]
+    slots = sum(1 << session.slot for session in ended)
+    patches: list[Patch] = []
+    for module in target.process.modules() if ended else ():
+        try:
+            hooks = MarkerHooks(module)
+            patches += [hooks.remove(marker, slots) for marker in read_table(module).markers]
+        except BadFileError:
+            continue  # then it was never hooked
+        probes = target.probes_of(module)
+        wanted = {key: it._replace(traces=it.traces & ~slots) for key, it in probes.listeners.items()}
+        patches.append(probes.plan(wanted).patch)
+    target.commit(patches)
+    if ended or resident.has_ended_sessions():
+        resident.leave(ended)

@@ -1,0 +1,219 @@
+"""Follows the processes of one trace through dlopen and exec, and leaves them all at the end.
+
+A forked child inherits all that it needs. For the rest a thread stops at a landmark and asks, and a thread of
+ours answers. What happens without asking, as an exec by a Go program does, is noticed a little later.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from markpatch.errors import MarkpatchError
+from markpatch.live.executing import Command, PrivilegedError, cross_exec, start_held
+from markpatch.live.launch import Launch
+from markpatch.targets.process.family import all_processes, borrows_memory, descendants, program_key, threads_in
+from markpatch.targets.process.maps import directory_of, has_ended, read_mappings, status_of
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.ptrace import PATIENCE, BusyError, OutOfDateError, Tracee
+from markpatch.targets.process.target import ProcessTarget, change_process
+from markpatch.tracing import requests
+from markpatch.tracing.attaching import Attached, Attacher, detach_ended
+from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.requests import Requests, Waiter
+from markpatch.tracing.wishes import Wishes
+
+_LOOK_AROUND = 0.1  # seconds between looks at the family, if they take no time
+_SHARE_OF_TIME = 50  # and otherwise this many times as long as one takes
+_LEAVING_ROUNDS = 20
+_MISSED = "markpatch was stopped or too slow, so a process went on without it; some hits may be lost, and not counted"
+
+
+class Follower:
+    """Its methods may be called from one thread, beside its own."""
+
+    def __init__(
+        self, buffers: Buffers, asking: Requests, wishes: Wishes, preparations: Preparations, notices: list[str]
+    ) -> None:
+        self._buffers, self._requests, self._wishes = buffers, asking, wishes
+        self._preparations, self._notices, self._said = preparations, notices, set[str]()
+        self.attacher = Attacher(buffers, wishes, self.notice)
+        self.roots: list[int] = []
+        self.left_out: set[int] = set()  # with their descendants
+        self._programs: dict[int, tuple[str, ...]] = {}  # what each process was running when it was last seen
+        self._blind: set[int] = set()  # those that cannot tell us of new libraries
+        self._busy_since: dict[int, float] = {}  # by ticket
+        self._missed = 0
+        self._lock = threading.Lock()
+        self._is_leaving = False
+        self._thread = threading.Thread(target=self._serve, name="markpatch-follower", daemon=True)
+
+    def notice(self, message: str) -> None:
+        """Add to the trace's notices, unless it has this one."""
+        if message not in self._said:
+            self._said.add(message)
+            self._notices.append(message)
+
+    @contextlib.contextmanager
+    def paused(self, timeout: float) -> Iterator[bool]:
+        """Gives whether the follower is idle for the length of the block. Waiting for that spares it Python's lock."""
+        is_idle = self._lock.acquire(timeout=timeout)
+        try:
+            yield is_idle
+        finally:
+            if is_idle:
+                self._lock.release()
+
+    def attach(self, pid: int, patience: float = PATIENCE) -> Attached:
+        """Raises if the process cannot be traced at all."""
+        return self._note(pid, change_process(pid, self.attacher.attach, self._preparations, patience=patience))
+
+    def attach_descendants(self) -> None:
+        """One that has joined passes that on, so this ends."""
+        tried: set[int] = set()
+        while new := [pid for pid in self._family() if pid not in tried and pid not in self._programs]:
+            tried.update(new)
+            had_joined = all(map(self._has_joined, new))
+            for pid in new:
+                with self._explaining(pid):
+                    if not borrows_memory(pid):
+                        self.report(self.attach(pid))
+            if had_joined:
+                return
+
+    def start(self, launch: Launch, check: Callable[[Attached], None]) -> Command:
+        """Run a command that records from its first instruction. It never runs if this, or `check`, raises."""
+        command = start_held(launch, lambda tracee: check(self._attach_held(tracee)))
+        self.roots.append(command.pid)
+        return command
+
+    def report(self, attached: Attached) -> None:
+        """Name what could not be switched on."""
+        for refusal in attached.refusals.values():
+            self.notice(refusal)
+
+    def serve(self) -> None:
+        """Answer the processes from now on."""
+        self._thread.start()
+
+    def _attach_held(self, tracee: Tracee) -> Attached:
+        with Process(tracee.pid, writable=True, files=self._preparations.files) as process:
+            target = ProcessTarget(process, self._preparations, stopped=[tracee])
+            return self._note(tracee.pid, self.attacher.attach(target))
+
+    def _note(self, pid: int, attached: Attached) -> Attached:
+        self._programs[pid] = program_key(pid)
+        self._wishes.matched |= attached.names | attached.refusals.keys()
+        (self._blind.discard if attached.sees_libraries else self._blind.add)(pid)
+        return attached
+
+    @contextlib.contextmanager
+    def _explaining(self, pid: int, consequence: str = "it is not traced") -> Iterator[None]:
+        try:
+            yield
+        except OutOfDateError:
+            pass  # it has ended, or will be seen again
+        except (MarkpatchError, OSError) as error:
+            if not has_ended(pid):
+                self.notice(f"{'; '.join(str(error).splitlines())} ({consequence})")
+
+    def _serve(self) -> None:
+        next_look = time.monotonic() + _LOOK_AROUND
+        while not self._is_leaving:
+            for waiter in self._requests.waiting(max(next_look - time.monotonic(), 0.001)):
+                with self._lock:
+                    if not self._is_leaving:
+                        self._answer(waiter)
+            if (started := time.monotonic()) >= next_look:
+                family = [*self.roots, *self._family()]
+                next_look = time.monotonic() + max(_LOOK_AROUND, _SHARE_OF_TIME * min(time.monotonic() - started, 0.04))
+                self._catch_up(family)
+
+    def _answer(self, waiter: Waiter) -> None:
+        is_ours = waiter.pid_space == self._buffers.pid_space
+        thread = waiter.tid if is_ours else threads_in(waiter.pid_space).get(waiter.tid, 0)
+        pid = int(status_of(thread).get("Tgid", 0))
+        if pid and pid != os.getpid() and self._has_joined(thread):  # a process can ask only for itself and its like
+            if waiter.kind == requests.EXEC:
+                self._follow_exec(pid, thread, waiter)
+            elif not self._follow_libraries(pid, waiter):
+                return
+        self._requests.answer(waiter)
+
+    def _follow_exec(self, pid: int, thread: int, waiter: Waiter) -> None:
+        with self._explaining(pid, "the program that it starts is traced only once that can be done"):
+            try:
+                let_go_on = functools.partial(self._requests.answer, waiter)
+                cross_exec(pid, thread, let_go_on, self._attach_new_program)
+            except PrivilegedError as path:
+                self.left_out.add(pid)
+                self.notice(f"{path}: it is setuid or setgid, or has file capabilities, so it runs untraced")
+
+    def _attach_new_program(self, tracee: Tracee) -> None:
+        self._programs[tracee.pid] = program_key(tracee.pid)
+        with self._explaining(tracee.pid):
+            self.report(self._attach_held(tracee))
+
+    def _follow_libraries(self, pid: int, waiter: Waiter) -> bool:
+        """False to try again after the others: a thread that does not stop may wait for a child that waits for us."""
+        with self._explaining(pid, "its new libraries are not traced"):
+            try:
+                self.report(self.attach(pid, patience=0))
+            except BusyError:
+                if time.monotonic() - self._busy_since.setdefault(waiter.ticket, time.monotonic()) < PATIENCE:
+                    return False
+                raise
+        self._busy_since.pop(waiter.ticket, None)
+        return True
+
+    def _family(self) -> list[int]:
+        return descendants(self.roots, without=self.left_out)
+
+    def _catch_up(self, family: list[int]) -> None:
+        has_missed, self._missed = self._requests.missed != self._missed, self._requests.missed
+        if has_missed:
+            self.notice(_MISSED)
+        self._programs = {pid: self._programs[pid] for pid in family if pid in self._programs}
+        for pid in family:
+            key = program_key(pid)
+            is_new = self._programs.get(pid) != key
+            if self._is_leaving or not key or pid in self.left_out or not (is_new or has_missed or pid in self._blind):
+                continue
+            self._programs[pid] = key
+            with self._lock, self._explaining(pid):
+                has_joined = self._has_joined(pid)
+                if is_new and not has_joined and not has_ended(pid):
+                    self.report(self.attach(pid))
+                    self.notice(f"process {pid}: its exec could not be followed, so any hits before now are lost")
+                elif has_joined and (has_missed or pid in self._blind) and not borrows_memory(pid):
+                    self.report(self.attach(pid))
+
+    def _has_joined(self, pid: int) -> bool:
+        try:
+            return any(map(self._buffers.is_mapped_by, read_mappings(directory_of(pid))))
+        except (MarkpatchError, OSError):
+            return False
+
+    def leave(self) -> None:
+        """Put every process back as it was. The buffers must be closed to hits already."""
+        self._is_leaving = True
+        self._requests.wake()
+        if self._thread.is_alive():
+            self._thread.join()
+        done: set[int] = set()
+        # A daemon is nobody's descendant, and a child that is forked meanwhile has what its parent had.
+        for round in range(_LEAVING_ROUNDS):
+            if not self._buffers.has_recorders():
+                return
+            candidates = all_processes() if round else [*self.roots, *descendants(self.roots)]
+            members = [pid for pid in candidates if pid not in done and pid != os.getpid() and self._has_joined(pid)]
+            for pid in (member for member in members if not borrows_memory(member)):
+                done.add(pid)
+                with self._explaining(pid, "its probes stay patched, and idle, until the next trace"):
+                    change_process(pid, detach_ended, self._preparations)
+            if round and not members:
+                return
+            time.sleep(0.005 * round)

@@ -1,0 +1,203 @@
+"""The ways into a trace: ptrace, or else the runtime's control channel. What can be refused is refused first."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+
+from markpatch.elf.file import ElfFile
+from markpatch.errors import MarkpatchError, RefusedError
+from markpatch.live import channel, launch
+from markpatch.live.launch import Launch
+from markpatch.live.signals import LAUNCHERS_NOTE
+from markpatch.markers import NO_MARKERS, why_no_markers
+from markpatch.markers.runtimes import has_first_runtime
+from markpatch.model import Marker
+from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.planning import refusal_of
+from markpatch.patching.probes.points import Probe
+from markpatch.targets.process.family import descendants
+from markpatch.targets.process.maps import DeniedError, check_seccomp, status_of
+from markpatch.targets.process.modules import Process, left_out
+from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.ptrace import OutOfDateError
+from markpatch.targets.process.target import ProcessTarget
+from markpatch.tracing.attaching import Attached
+from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.catalog import Catalog
+from markpatch.tracing.following import Follower
+from markpatch.tracing.formats import refusal
+from markpatch.tracing.wishes import FileWishes, Wishes
+
+_BY_CHANNEL = "so the runtime records it, which sees only markers and the USDT probes that are patched in their files"
+
+
+class Starter:
+    """Begins one trace."""
+
+    def __init__(
+        self, buffers: Buffers, catalog: Catalog, follower: Follower, wishes: Wishes, preparations: Preparations
+    ) -> None:
+        self._buffers, self._catalog, self._follower = buffers, catalog, follower
+        self._wishes, self._preparations = wishes, preparations
+        self.connections: list[socket.socket] = []
+
+    def start(self, command: Sequence[str], cc: str | None, base: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
+        executable, program, is_script = launch.find_program(command, base)
+        files = [program, *launch.needed_libraries(program, base)]
+        markers = [marker for file in files for marker in self._preparations.markers(file)]
+        needs_colon = any(marker.layout != "usdt" for marker in markers)
+        found = [
+            (it, self._wishes.of_file(it.path, self._preparations.markers(it), it.word, needs_colon)) for it in files
+        ]
+        unmatched = self._wishes.unmatched(self._check(found))
+        if unmatched and not is_script and not launch.later_source(program, files, markers):
+            raise self._wishes.complaint(program.path, unmatched[0], "" if markers else why_no_markers(program))
+        if any(map(has_first_runtime, files)) and any(wishes.markers for _, wishes in found):
+            return self._start_with_runtime(command, cc, base)
+        environment = {name: value for name, value in base.items() if name != LAUNCHERS_NOTE}
+        try:
+            return self._follower.start(Launch(executable, tuple(command), environment, ()), self._accept)
+        except DeniedError as denial:
+            try:
+                process = self._start_with_runtime(command, cc, base)
+            except MarkpatchError as error:
+                raise type(error)(*denial.lines(), *error.lines()) from None
+            self._follower.notice(f"{denial}; {_BY_CHANNEL}")
+            return process
+
+    def _start_with_runtime(
+        self, command: Sequence[str], cc: str | None, base: Mapping[str, str]
+    ) -> "subprocess.Popen[bytes]":
+        prepared = launch.prepare(command, self._wishes.patterns, (), cc, base, enable=False)
+        own, given = self._buffers.descriptor, self._buffers.open_for_recorders()
+        try:
+            ours = f"{given}:{os.getpid()}:{own}:{self._buffers.inode}"
+            traces = f"{ours} {prepared.environment.get('MARKPATCH_TRACE', '')}".rstrip()
+            os.set_inheritable(given, True)
+            # The command gets the descriptors that we were given, as from a shell.
+            process = prepared.start({**prepared.environment, "MARKPATCH_TRACE": traces}, close_fds=False)
+        finally:
+            os.close(given)
+        for notice in prepared.notices:
+            self._follower.notice(notice)
+        return process
+
+    def attach(self, pids: Sequence[int], children: bool) -> list[int]:
+        """Have running processes record. Returns their ids, where those of threads were given."""
+        roots = list(dict.fromkeys(int(status_of(pid).get("Tgid", pid)) for pid in pids))
+        others = descendants(roots)
+        by_channel = self._check_processes(roots, others if children else [])
+        for pid in roots:
+            try:
+                if pid not in by_channel:
+                    self._accept(self._follower.attach(pid))
+                    self._follower.roots.append(pid)
+            except DeniedError as denial:
+                by_channel[pid] = denial
+        for pid, why in by_channel.items():
+            self._attach_by_channel(pid, why)
+            for child in descendants([pid]) if children else ():
+                try:
+                    self._attach_by_channel(child, why)
+                except MarkpatchError:
+                    self._follower.notice(f"process {child}: it has no control channel either, and is not traced")
+        if children:
+            self._follower.attach_descendants()
+        elif others:
+            self._follower.left_out.update(others)
+            count = f"{len(others)} existing descendant{'s are' if len(others) > 1 else ' is'}"
+            self._follower.notice(f"process {', '.join(map(str, roots))}: {count} left out; --children adds them")
+        return roots
+
+    def _check_processes(self, roots: Sequence[int], others: Sequence[int]) -> dict[int, DeniedError]:
+        """Reads only. Returns the processes for which ptrace is out of the question, with the reasons."""
+        by_channel: dict[int, DeniedError] = {}
+        names: set[str] = set()
+        sources: list[str | None] = []
+        for pid in [*roots, *others]:
+            if pid not in roots and not self._wishes.unmatched(names):
+                break
+            try:
+                with Process(pid, files=self._preparations.files) as process:
+                    names |= self._check_process(ProcessTarget(process, self._preparations), sources)
+                if pid in roots and not self._preparations.despite_seccomp:
+                    check_seccomp(pid)
+            except DeniedError as denial:
+                by_channel |= {pid: denial} if pid in roots else {}
+            except OutOfDateError:
+                sources.append("it is starting another program, which may have one")
+            except MarkpatchError:
+                if pid in roots:
+                    raise
+        source = next(filter(None, sources), None)
+        for pattern in [] if by_channel else self._wishes.unmatched(names):
+            error = self._wishes.complaint(f"process {roots[0]}", pattern, NO_MARKERS)
+            if source is None:
+                raise error
+            self._follower.notice(f"warning: {error}; {source}")
+        return by_channel
+
+    def _check_process(self, target: ProcessTarget, sources: list[str | None]) -> set[str]:
+        found = self._follower.attacher.wishes_of(target)
+        for notice in left_out(target.process, target.modules):
+            self._follower.notice(notice)
+        if any(map(has_first_runtime, target.modules)) and any(wishes.refusals for wishes in found.values()):
+            raise DeniedError(*dict.fromkeys(why for wishes in found.values() for why in wishes.refusals.values()))
+        names = self._check((module.file, wishes) for module, wishes in found.items())
+        if self._wishes.unmatched(names):
+            files = [module.file for module in target.modules if module.file]
+            markers = [marker for file in files for marker in self._preparations.markers(file)]
+            sources.append(launch.later_source(target.modules[0].file if target.modules else None, files, markers))
+        return names
+
+    def _check(self, found: Iterable[tuple[ElfFile | None, FileWishes]]) -> set[str]:
+        """Refuses formats that do not fit. Returns the names that match."""
+        names: set[str] = set()
+        refusals: dict[str, str] = {}
+        markers: list[Marker] = []
+        for file, wishes in found:
+            refusals |= wishes.refusals
+            markers += wishes.markers
+            for key in wishes.probes:
+                assert file is not None  # or its notes would not have been read
+                try:
+                    self._preparations.planner(file).describe(
+                        Probe(key.name, self._preparations.points(file)[key.name], key.format)
+                    )
+                    names.add(key.name)
+                except UnpatchableError as why:
+                    refusals[key.name] = refusal_of(file.path, key.name, str(why))
+        if problems := [problem for marker in markers if (problem := refusal(marker.name, marker.format or ""))]:
+            raise RefusedError(*dict.fromkeys(problems))
+        names.update(marker.name for marker in markers)
+        if self._wishes.is_fatal(refusals, has_others=bool(names)):
+            raise RefusedError(*dict.fromkeys(refusals.values()))
+        return names | refusals.keys()
+
+    def _accept(self, attached: Attached) -> None:
+        if self._wishes.is_fatal(attached.refusals, has_others=bool(attached.names)):
+            raise RefusedError(*dict.fromkeys(attached.refusals.values()))
+        self._follower.report(attached)
+
+    def _attach_by_channel(self, pid: int, denial: DeniedError) -> None:
+        """To all of the markers or none."""
+        try:
+            connection = channel.connect(pid)
+        except MarkpatchError:
+            raise denial from None
+        self.connections.append(connection)
+        given = self._buffers.open_for_recorders()
+        try:
+            channel.exchange(connection, pid, channel.TRACE, b"", given)
+        finally:
+            os.close(given)
+        said = len(self._catalog.problems)
+        self._catalog.refresh()
+        if problems := self._catalog.problems[said:]:
+            raise RefusedError(*(f"process {pid}: {problem}" for problem in problems))
+        if any(":" in pattern or pattern == "*" for pattern in self._wishes.patterns):
+            self._follower.notice(f"{denial}; {_BY_CHANNEL}")
+        for notice in launch.check_process(pid, self._wishes.patterns, self._catalog.names):
+            self._follower.notice(notice)
