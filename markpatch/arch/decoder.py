@@ -105,6 +105,10 @@ class Decoder(abc.ABC):
         """All that could be long branches."""
         return iter(())
 
+    def far_branches_into(self, block: Block, targets: range) -> Iterator[FarBranch] | None:
+        """Those of them that lead into a range, if this set has a quicker way to find them than to look at all."""
+        return None
+
     def table_bases(self, block: Block) -> Iterator[int]:
         """All that could be the addresses of tables of 32-bit offsets, which count from the table."""
         return iter(())

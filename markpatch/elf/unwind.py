@@ -4,6 +4,7 @@ pyelftools interprets every entry's instructions as it reads .eh_frame; only the
 bounds are needed here, and reading just those is about a hundred times faster.
 """
 
+import bisect
 import contextlib
 import struct
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from markpatch.errors import BadFileError
 _OMITTED, _PC_RELATIVE = 0xFF, 0x10
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _DEBUG_CIE = 0xFFFFFFFF
+_USUAL_TABLE = b"\x01\x1b\x03\x3b"  # version 1, and pairs of 32-bit distances from the table
+_LONGEST_HEAD = 128  # of an entry, before its instructions
 _DAMAGE = (struct.error, IndexError, KeyError, ValueError)
 
 
@@ -116,6 +119,48 @@ def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
         yield from (entry.frame for entry in read_entries(data, address, elf.word, bool(section)) if entry.frame)
 
 
+class FrameSearch:
+    """Finds the entry of .eh_frame for an address, through the search table if there is a usual one."""
+
+    def __init__(self, elf: ElfFile) -> None:
+        self._elf, self._frames = elf, dict[int, Frame | None]()
+        segment = elf.segment_of_type(PT_GNU_EH_FRAME)
+        data = elf.read_up_to(segment.address, segment.file_size) if segment else b""
+        self._origin = segment.address if segment else 0
+        count = int.from_bytes(data[8:12], "little")
+        if data[:4] == _USUAL_TABLE and len(data) >= 12 + 8 * count:
+            table = memoryview(data[12 : 12 + 8 * count]).cast("i")
+            self._starts, self._entries = table[::2].tolist(), table[1::2].tolist()
+        else:
+            frames = sorted(dwarf_frames(elf), key=lambda frame: frame.start)
+            self._starts, self._entries = [frame.start - self._origin for frame in frames], []
+            self._frames = dict(enumerate(frames))
+
+    def at(self, address: int) -> Frame | None:
+        """None if no entry covers it, or that is damaged."""
+        position = bisect.bisect(self._starts, address - self._origin) - 1
+        if position >= 0 and position not in self._frames:
+            self._frames[position] = self._read(self._origin + self._entries[position])
+        frame = self._frames.get(position)
+        return frame if frame and frame.start <= address < frame.end else None
+
+    def _read(self, entry: int) -> Frame | None:
+        with contextlib.suppress(*_DAMAGE):
+            cursor = _Cursor(self._elf.read_up_to(entry, _LONGEST_HEAD), entry, self._elf.word)
+            cursor.at = 4
+            common = entry + 4 - cursor.fixed("<I")
+            head = _Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.word)
+            head.at = 8
+            return _frame(cursor, entry, *_encodings(head))
+        return None
+
+
+def _frame(cursor: _Cursor, entry: int, code_encoding: int, data_encoding: int) -> Frame | None:
+    start, size = cursor.pointer(code_encoding), cursor.encoded(code_encoding & 15)
+    handlers = cursor.pointer(data_encoding) if data_encoding != _OMITTED and cursor.leb() else 0
+    return Frame(start, start + size, entry, handlers or None) if size and start else None
+
+
 def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) -> Iterator[UnwindEntry]:
     """The entries of an .eh_frame at an address. Unless `data` is just that section, they end at a terminator."""
     cursor = _Cursor(data, address, word)
@@ -131,10 +176,7 @@ def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) ->
             common = frame = None
             if back := cursor.fixed("<I"):
                 common = address + at + 4 - back
-                code_encoding, data_encoding = encodings[common]
-                start, size = cursor.pointer(code_encoding), cursor.encoded(code_encoding & 15)
-                handlers = cursor.pointer(data_encoding) if data_encoding != _OMITTED and cursor.leb() else 0
-                frame = Frame(start, start + size, address + at, handlers or None) if size and start else None
+                frame = _frame(cursor, address + at, *encodings[common])
             else:
                 encodings[address + at] = _encodings(cursor)
             cursor.at = at + 4 + length

@@ -6,6 +6,7 @@ many: it scans raw bytes for anything that could be a branch, a pointer or a jum
 
 import bisect
 import functools
+import itertools
 import re
 import struct
 from collections import defaultdict
@@ -19,12 +20,14 @@ from markpatch.arch.neutral import Instruction, Op, Transfer
 from markpatch.elf.pointers import data_ranges, pointers_between
 from markpatch.elf.unwind import landing_pads
 from markpatch.flow.analysis import analyse
+from markpatch.flow.branches import FarBranches
 from markpatch.flow.calls import pc_thunk_register
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.flow.tables import MOST_ENTRIES, table_targets
 from markpatch.model import IsaName
 
+_OFFSET = struct.Struct("<i")
 _NUMBER = re.compile(r"(- )?(0x[0-9a-f]+)")
 
 
@@ -43,9 +46,13 @@ class Entrances(NamedTuple):
 class _Scan(NamedTuple):
     """What the raw bytes of the whole file may lead to."""
 
-    targets: list[int]  # sorted
     pinned: set[int]  # by pointers, symbols and tables
-    branch_ends: dict[int, list[int]]  # by target: where bytes end that may be a long branch to it
+    in_order: list[int]  # the same
+    branches: FarBranches
+
+    def targets_in(self, span: range) -> set[int]:
+        first, last = (bisect.bisect_left(self.in_order, address) for address in (span.start, span.stop))
+        return {*self.in_order[first:last], *self.branches.targets_in(span)}
 
 
 NO_ENTRANCES = Entrances(frozenset(), frozenset(), {})
@@ -82,10 +89,10 @@ class EntranceFinder:
         guessed: set[int] = set()
         neighbours: set[Routine] = set()
         for start, end in routine.ranges:
-            first, last = bisect.bisect_left(scan.targets, start - reach), bisect.bisect(scan.targets, end + reach)
+            targets = scan.targets_in(range(start - reach, end + reach + 1))
             # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
             swept = self._program.sweep(routine.isa, start, end)
-            guessed.update(guess for guess in scan.targets[first:last] if guess in swept or not start <= guess < end)
+            guessed.update(guess for guess in targets if guess in swept or not start <= guess < end)
             neighbours.update(self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa))
             if frame := self._program.frame_at(start):
                 pinned.update(landing_pads(self._elf, frame))
@@ -109,8 +116,7 @@ class EntranceFinder:
 
     def guessed(self, isa: IsaName, around: range) -> set[int]:
         """The addresses in a short range that raw bytes anywhere in the file may lead to."""
-        targets, raw = self._anywhere(isa).targets, self.raw_scan(isa)
-        found = set(targets[bisect.bisect_left(targets, around.start) : bisect.bisect_left(targets, around.stop)])
+        found, raw = self._anywhere(isa).targets_in(around), self.raw_scan(isa)
         for frame in filter(None, {self._program.frame_at(address) for address in around}):
             found |= {frame.start, *landing_pads(self._elf, frame)}
         return {address for address in found if address in around} | (raw.entrances(around) if raw else set())
@@ -121,7 +127,7 @@ class EntranceFinder:
         if target in entrances.pinned:
             return None
         jumps = {jump.end: jump for jump in entrances.near_jumps.get(target, ())}
-        for end in self._anywhere(routine.isa).branch_ends.get(target, ()):
+        for end in self._anywhere(routine.isa).branches.ends_of(target):
             if end in jumps:
                 continue
             holder = self._instruction_over(routine.isa, end - 1)
@@ -231,11 +237,6 @@ class EntranceFinder:
     def _scan(self, isa: IsaName) -> _Scan:
         elf = self._elf
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
-        branch_ends: dict[int, list[int]] = defaultdict(list)
-        for block in self._program.blocks:
-            for branch in DECODERS[isa].far_branches(block):
-                if low <= branch.target < high:
-                    branch_ends[branch.target].append(branch.end)
         found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
         found.update(map(elf.code_address, elf.symbols.addresses()))
         found.update(target for targets in self._known.switches.values() for target in targets)
@@ -245,19 +246,22 @@ class EntranceFinder:
             for start, end in data_ranges(elf):
                 data = elf.read(start, end - start)[-start % 4 :]
                 found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))
-        return _Scan(sorted(at for at in found | branch_ends.keys() if low <= at < high), found, branch_ends)
+        in_order = sorted(at for at in found if low <= at < high)
+        return _Scan(found, in_order, FarBranches(DECODERS[isa], self._program.blocks))
 
     def _offset_tables(self, isa: IsaName) -> Iterator[int]:
         """Whatever may be a table of offsets is read as one, up to the next such place."""
         elf = self._elf
         bases = sorted({base for block in self._program.blocks for base in DECODERS[isa].table_bases(block)})
-        for base, limit in zip(bases, [*bases[1:], 1 << 64], strict=False):
-            for at in range(base, min(limit, base + 4 * MOST_ENTRIES), 4):
-                if not elf.holds(at, 4):
-                    break
-                target = base + int.from_bytes(elf.read(at, 4), "little", signed=True)
-                if target in (base, base - 1):
-                    continue  # the upper half of an entry, in the large code model
-                if not elf.is_code(target):
-                    break
-                yield target
+        low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
+        for segment in elf.loads:
+            end = segment.address + segment.file_size
+            own = bases[bisect.bisect_left(bases, segment.address) : bisect.bisect_left(bases, end)]
+            for base, limit in itertools.pairwise([*own, end]):
+                for at in range(base, min(limit, base + 4 * MOST_ENTRIES, end - 3), 4):
+                    target = base + _OFFSET.unpack_from(elf.data, segment.offset + at - segment.address)[0]
+                    if target in (base, base - 1):
+                        continue  # the upper half of an entry, in the large code model
+                    if not low <= target < high:
+                        break
+                    yield target

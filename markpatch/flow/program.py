@@ -12,7 +12,7 @@ from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Function
-from markpatch.elf.unwind import Frame, dwarf_frames, index_frames
+from markpatch.elf.unwind import Frame, FrameSearch, index_frames
 from markpatch.model import IsaName
 from markpatch.names import whole_name
 
@@ -90,14 +90,20 @@ class Program:
         return [Block(start, self.elf.read_up_to(start, end - start)) for start, end in ranges]
 
     @functools.cached_property
-    def frames(self) -> list[Frame]:
-        """The unwind entries of every kind, by address."""
-        return sorted([*dwarf_frames(self.elf), *index_frames(self.elf)], key=lambda frame: frame.start)
+    def _dwarf_frames(self) -> FrameSearch:
+        return FrameSearch(self.elf)
+
+    @functools.cached_property
+    def _index_frames(self) -> list[Frame]:
+        return sorted(index_frames(self.elf), key=lambda frame: frame.start)
 
     def frame_at(self, address: int) -> Frame | None:
-        """The unwind entry that covers an address."""
-        position = bisect.bisect(self.frames, address, key=lambda frame: frame.start) - 1
-        return self.frames[position] if position >= 0 and address < self.frames[position].end else None
+        """The unwind entry, of any kind, that covers an address."""
+        frames = self._index_frames
+        position = bisect.bisect(frames, address, key=lambda frame: frame.start) - 1
+        indexed = frames[position] if position >= 0 and address < frames[position].end else None
+        found = [frame for frame in (indexed, self._dwarf_frames.at(address)) if frame]
+        return max(found, key=lambda frame: frame.start, default=None)
 
     def routine_at(self, address: int, isa: IsaName | None = None) -> Routine | None:
         """From symbols, else from unwind tables. `isa` is the mode of code that no symbol covers."""

@@ -140,7 +140,7 @@ class Resident:
             if result == NO_FILE:
                 raise DeniedError(
                     f"process {process.pid}: it could not be given the trace buffers; it needs two free descriptors "
-                    "and a Unix socket, and in another network namespace markpatch needs pidfd_getfd or `nsenter --net`"
+                    "and a Unix socket; in another network namespace, try markpatch under `nsenter --net`"
                 )
             if result:
                 raise RefusedError(

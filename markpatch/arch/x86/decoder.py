@@ -12,11 +12,10 @@ from markpatch.arch.x86 import I386, X86_64
 from markpatch.arch.x86.lift import lift
 
 RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
-_FAR = re.compile(
-    rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)(?=(....))", re.DOTALL
-)
+_FAR_FORMS = rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)"
+_FAR, _FAR_OPCODE = re.compile(_FAR_FORMS + rb"(?=(....))", re.DOTALL), re.compile(_FAR_FORMS + rb"\Z")
 _ADD_TO_PC = re.compile(rb"\xe8....[\x58-\x5f]?(?:\x81[\xc0-\xc7]|\x05)(....)", re.DOTALL)  # call, any pop, add
-_LEA_FROM_RIP = re.compile(rb"[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL)
+_LEA_FROM_RIP = re.compile(rb"\x8d(?<=[\x48\x4c].)[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL)
 
 
 def relative_operand(instruction: Instruction) -> int | None:
@@ -29,6 +28,22 @@ def _ending_in_distance(pattern: re.Pattern[bytes], block: Block) -> Iterator[Fa
     for match in pattern.finditer(block.code):
         end = block.start + match.end() + 4
         yield FarBranch(end, end + int.from_bytes(match[1], "little", signed=True))
+
+
+def _ends_with_upper_half(block: Block, upper: int, ends: range) -> Iterator[FarBranch]:
+    """The long branches that end in a range, and whose distance has these upper 16 bits."""
+    code, needle = block.code, (upper & 0xFFFF).to_bytes(2, "little")
+    at, stop = max(ends.start - block.start - 2, 3), min(ends.stop - block.start, len(code))
+    if upper in (0, -1):  # such bytes are everywhere
+        first = max(at - 4, 0)
+        found = _ending_in_distance(_FAR, Block(block.start + first, code[first : max(stop, 0)]))
+        yield from (branch for branch in found if (branch.target - branch.end) >> 16 == upper)
+        return
+    while at < stop and (at := code.find(needle, at, stop)) >= 0:
+        if _FAR_OPCODE.search(code, max(at - 4, 0), at - 2):
+            end = block.start + at + 2
+            yield FarBranch(end, end + int.from_bytes(code[at - 2 : at + 2], "little", signed=True))
+        at += 1
 
 
 class _X86Decoder(Decoder):
@@ -50,10 +65,20 @@ class _X86Decoder(Decoder):
         """Labels whose address a `lea` takes are included."""
         return _ending_in_distance(_FAR, block)
 
+    def far_branches_into(self, block: Block, targets: range) -> Iterator[FarBranch]:
+        """In each stretch of code, the upper half of such a branch's distance is known, and can be searched for."""
+        lowest, highest = targets.start - block.start - len(block.code), targets.stop - block.start
+        for upper in range(lowest >> 16, (highest >> 16) + 1):
+            ends = range(targets.start - (upper + 1 << 16), targets.stop - (upper << 16))
+            yield from (branch for branch in _ends_with_upper_half(block, upper, ends) if branch.target in targets)
+
 
 class _WideDecoder(_X86Decoder):
     def table_bases(self, block: Block) -> Iterator[int]:
-        return (lea.target for lea in _ending_in_distance(_LEA_FROM_RIP, block))
+        """The search starts at the opcode, as a pattern that starts with one byte is many times quicker."""
+        code, start = block.code, block.start + 6
+        for match in _LEA_FROM_RIP.finditer(code):
+            yield start + match.start() + int.from_bytes(match[1], "little", signed=True)
 
 
 class _NarrowDecoder(_X86Decoder):

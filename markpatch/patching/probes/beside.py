@@ -6,6 +6,7 @@ the nop, or of the one before, provided that every way through that instruction 
 Failing that, the jumps that lead in after the nop are pointed past the stub.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +20,7 @@ from markpatch.flow.entrances import UnknownEntrancesError
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Program, Routine
 from markpatch.model import Marker
-from markpatch.patching.detours import Detours, Need, Window, fixed_sites, reaches_far
+from markpatch.patching.detours import Detours, Need, Taken, Window, fixed_sites, reaches_far
 from markpatch.patching.locating import NoRoomError
 from markpatch.patching.probes.operands import Resolver
 from markpatch.patching.probes.planning import PlannedPoint, describe_probe, need_of
@@ -27,6 +28,7 @@ from markpatch.patching.probes.points import Probe, ProbePoint
 from markpatch.patching.probes.stubs import Anchor
 
 _PAGE = 4096  # the kernel may finish a write up to the end of one, and no further
+_MOST_FROM_ENTRY = 8
 _LONGEST_PADDING = 20  # that a jump and its filler can take up
 
 
@@ -45,6 +47,14 @@ class Placement(NamedTuple):
     refusals: dict[int, str]
 
 
+class _Answer(NamedTuple):
+    """A placement, which holds for any process that has these spans as in the file."""
+
+    placement: Placement
+    taken: Taken
+    relied_on: list[tuple[int, int]]
+
+
 class _Candidate(NamedTuple):
     anchor: Anchor
     is_entered: bool = False  # jumps lead to its instruction without passing the nop
@@ -54,9 +64,13 @@ class RunningDetours(Detours):
     """Chooses windows that can be written, and undone, with one write each."""
 
     obstacles: Obstacles
+    relied_on: list[tuple[int, int]]  # the spans that `is_intact` has been asked about
 
     def plan(self, address: int) -> Window:
         """A window of one instruction is best, as no thread can be in the middle of it."""
+        if window := self._alone(address):
+            self.taken.add(window)
+            return window
         reasons, windows = [], []
         for attempt in self._attempts(address, redirecting=False):
             if not isinstance(attempt, Window):
@@ -70,6 +84,15 @@ class RunningDetours(Detours):
             raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
         self.taken.add(windows[0])
         return windows[0]
+
+    def _alone(self, address: int) -> Window | None:
+        """For an instruction that is just as long as a jump. This spares the search for entrances."""
+        routine, code, index = self.locate(address)
+        size = ENCODERS[routine.isa].jump_size
+        with contextlib.suppress(NoRoomError):
+            if len(code[index].code) == size:
+                return self._window(routine, code, index, index, frozenset(), size)
+        return None
 
     def plan_bypassed(self, address: int) -> list[Window]:
         """The window at an instruction that jumps lead to, and those of the jumps that cannot reach its copy."""
@@ -124,6 +147,7 @@ class RunningDetours(Detours):
     def _check_writable(self, start: int, end: int, most: int = 0) -> None:
         if start // _PAGE != (max(end, start + most) - 1) // _PAGE:
             raise NoRoomError(f"the code at {start:#x} lies across two pages")
+        self.relied_on.append((start, end))
         if not self.obstacles.is_intact(start, end):
             raise NoRoomError(f"the code at {start:#x} is not as in the file; is another tracer using it?")
 
@@ -136,6 +160,7 @@ class BesidePlanner:
         self._fixed = fixed_sites(markers)
         self._nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
         self.detours = RunningDetours(self._knowledge, self._fixed)
+        self._known: dict[tuple[frozenset[int], frozenset[int]], _Answer] = {}  # by points and exits
         self._describe = functools.cache(
             functools.partial(describe_probe, self._knowledge.program, Resolver(self._knowledge))
         )
@@ -147,6 +172,17 @@ class BesidePlanner:
     def place(self, points: Iterable[ProbePoint], obstacles: Obstacles) -> Placement:
         """`detours` then describes the result."""
         by_address = {point.address: point for point in points}
+        question = frozenset(by_address), obstacles.exits
+        if (known := self._known.get(question)) and all(obstacles.is_intact(*span) for span in known.relied_on):
+            self.detours.taken = known.taken
+            return known.placement
+        self.detours.relied_on = []
+        placement = self._place(by_address, obstacles)
+        if all(obstacles.is_intact(*span) for span in self.detours.relied_on):
+            self._known[question] = _Answer(placement, self.detours.taken, self.detours.relied_on)
+        return placement
+
+    def _place(self, by_address: dict[int, ProbePoint], obstacles: Obstacles) -> Placement:
         needs = {address: need_of(point) for address, point in by_address.items()}
         self.detours.obstacles = obstacles
         # Where a jump is no longer than the nop, neighbours never move, and so nothing is known of their entrances.
@@ -188,9 +224,10 @@ class BesidePlanner:
         routine, code, index = self.detours.locate(point.address)
         if code[index].block:
             raise NoRoomError("it is in an IT block")
-        if point.address not in self._nops or _holds_a_jump(point):
-            has_pad = code[index].traits & Trait.LANDING_PAD and index + 1 < len(code)
-            return [_Candidate(Anchor(code[index + 1].address if has_pad else point.address))]
+        if point.address not in self._nops:
+            return _from_entry(code[index:])
+        if _holds_a_jump(point):
+            return [_Candidate(Anchor(point.address))]
         entrances = self.detours.entrances_of(routine)
         found = [*self._following(code, index, entrances), *self._preceding(code, index, entrances)]
         return sorted(found, key=lambda candidate: candidate.is_entered)
@@ -217,3 +254,17 @@ class BesidePlanner:
 
 def _holds_a_jump(point: ProbePoint) -> bool:
     return len(ISAS[point.isa].nop) >= ENCODERS[point.isa].jump_size
+
+
+def _from_entry(code: list[Instruction]) -> list[_Candidate]:
+    """A landmark has no operands, so any of its first few instructions will do. A long one is best."""
+    first = []
+    for instruction in code[:_MOST_FROM_ENTRY]:
+        if instruction.traits & Trait.SYSTEM_CALL:
+            break
+        if not instruction.traits & Trait.LANDING_PAD:
+            first.append(instruction)
+        if instruction.transfer is not Transfer.NEXT:
+            break
+    first.sort(key=lambda instruction: len(instruction.code) != ENCODERS[instruction.isa].jump_size)
+    return [_Candidate(Anchor(instruction.address)) for instruction in first]

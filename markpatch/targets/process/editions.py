@@ -48,6 +48,7 @@ class Edition(NamedTuple):
     writes: list[Write]
     exits: frozenset[int]  # where its trampolines lead back to
     agent: int  # the address of the copy that it calls
+    enter: int  # and of its markpatch_enter
 
 
 class Listeners(NamedTuple):
@@ -79,6 +80,7 @@ def record_of(module: Module, edition: Edition) -> Record:
     return {
         "module": owner_of(module),
         "agent": edition.agent,
+        "enter": edition.enter,
         "probes": [[*key, control.address, control.semaphores] for key, control in edition.controls.items()],
         "writes": [
             [it.subject, it.address, it.old.hex(), it.new.hex(), [*it.moves_in.items()], [*it.moves_out.items()]]
@@ -97,7 +99,7 @@ def _edition_in(record: Record) -> Edition:
         Write(subject, address, bytes.fromhex(old), bytes.fromhex(new), dict(moves_in), dict(moves_out))
         for subject, address, old, new, moves_in, moves_out in record["writes"]
     ]
-    return Edition(controls, writes, frozenset(record["exits"]), record["agent"])
+    return Edition(controls, writes, frozenset(record["exits"]), record["agent"], record["enter"])
 
 
 class Editions:

@@ -1,7 +1,8 @@
 """What is learnt of files while patching one process, and holds for the next."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
@@ -9,8 +10,17 @@ from markpatch.markers import find_markers
 from markpatch.native.agent import block_for
 from markpatch.patching.probes.beside import BesidePlanner
 from markpatch.patching.probes.points import ProbePoint, probe_of
+from markpatch.targets.process.editions import Edition
 from markpatch.targets.process.landmarks import landmarks
 from markpatch.targets.process.modules import FileVersion
+from markpatch.targets.process.rooms import Additions
+
+
+class WrittenEdition(NamedTuple):
+    """An edition, and the bytes that it adds to its room."""
+
+    edition: Edition
+    additions: Additions
 
 
 class Preparations:
@@ -19,6 +29,7 @@ class Preparations:
     def __init__(self, despite_seccomp: bool = False) -> None:
         self.despite_seccomp = despite_seccomp
         self.files: dict[FileVersion, ElfFile] = {}
+        self.editions: dict[Hashable, WrittenEdition] = {}  # by all that they depend on
         self.markers = functools.cache(lambda file: find_markers(file))
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}

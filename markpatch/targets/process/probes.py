@@ -28,8 +28,8 @@ from markpatch.targets.process.editions import (
     rooms_of,
 )
 from markpatch.targets.process.modules import Module
-from markpatch.targets.process.preparations import Preparations
-from markpatch.targets.process.rooms import CODE_OFFSET, ProcessRoom
+from markpatch.targets.process.preparations import Preparations, WrittenEdition
+from markpatch.targets.process.rooms import ProcessRoom
 
 SEMAPHORE_COUNT, SEMAPHORE_ITEM = struct.Struct("<I"), struct.Struct("<iI")  # a struct semaphore_list
 
@@ -152,13 +152,27 @@ class ModuleProbes:
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in described)
         code_size = texts + _BYTES_FOR_A_POINT * sum(map(len, described.values())) + len(agent.contents_named(".text"))
         room = self._room = self._reserve(16 + sum(sizes.values()), code_size)
-        if not room.records:
-            room.allot_data(4)
-            copy_block(agent, room, FileFacts(None, room.data_address))
-            enter = next(it.start for it in agent.symbols.functions() if it.name == "markpatch_enter")
+        question = self._file, frozenset(described), _spans(placement), tuple(self._editions.controls.values())
+        known = self._preparations.editions.get((*question, room.free))
+        if known is None:
+            before = room.free
+            edition = self._fill(room, agent, described, placement)
+            known = self._preparations.editions[(*question, before)] = WrittenEdition(edition, room.added_since(before))
+        else:  # a sibling has had the same, in the same place
+            room.add_again(known.additions)
+        room.add_record(record_of(self._module, known.edition))
+        return known.edition
+
+    def _fill(
+        self, room: ProcessRoom, agent: ElfFile, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement
+    ) -> Edition:
+        if room.records:
+            earlier = next(it for it in self._editions.all if it.agent + self._module.bias in room.span)
+            base, enter = earlier.agent, earlier.enter
         else:
-            enter = room.records[0]["enter"]
-        base = room.start + CODE_OFFSET - self._module.bias
+            room.allot_data(4)
+            base = copy_block(agent, room, FileFacts(None, room.data_address))
+            enter = base + next(it.start for it in agent.symbols.functions() if it.name == "markpatch_enter")
         controls = {
             key: self._editions.controls.get(key) or self._new_control(room, key, described) for key in described
         }
@@ -168,7 +182,7 @@ class ModuleProbes:
             for planned in points
         ]
         detours = self._preparations.planner(self._file).detours
-        detoured, _ = write_stubs(detours, placement.windows, room, base + enter, visits)
+        detoured, _ = write_stubs(detours, placement.windows, room, enter, visits)
         writes = []
         for step in detoured.steps:
             if isinstance(step, SetBytes):
@@ -178,9 +192,7 @@ class ModuleProbes:
                 writes.append(Write(step.subject, step.address, step.old, step.new, moves_in, moves_out))
         windows = [*placement.windows, *(window.donor for window in placement.windows if window.donor)]
         exits = frozenset(address for window in windows for address in (window.start, window.end))
-        edition = Edition(controls, writes, exits, base)
-        room.add_record(record_of(self._module, edition) | {"enter": enter})
-        return edition
+        return Edition(controls, writes, exits, base, enter)
 
     def _new_control(
         self, room: ProcessRoom, key: ProbeKey, described: Mapping[ProbeKey, list[PlannedPoint]]
@@ -231,3 +243,7 @@ class ModuleProbes:
 
 def _control_size(word: int, semaphore_count: int) -> int:
     return CONTROL[word].size + SEMAPHORE_COUNT.size + semaphore_count * SEMAPHORE_ITEM.size
+
+
+def _spans(placement: Placement) -> tuple[tuple[int, int, int | None], ...]:
+    return tuple((window.start, window.end, window.hop) for window in placement.windows)

@@ -10,7 +10,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from markpatch.errors import RefusedError
 from markpatch.patching.target import Announcement, FrameRules, Room
@@ -29,6 +29,20 @@ _LOWEST = 1 << 16
 _LEFT_FOR_HEAP = 64 << 20
 
 Record = dict[str, Any]
+
+
+class Free(NamedTuple):
+    """Where a room's next data and code go."""
+
+    data: int
+    code: int
+
+
+class Additions(NamedTuple):
+    """What has gone there."""
+
+    data: bytes
+    code: bytes
 
 
 class ProcessRoom(Room):
@@ -82,9 +96,24 @@ class ProcessRoom(Room):
         data_used, code_used = self._data_used + len(self._data), self._code_used + len(self._code)
         return data_used + data_size <= self.data_size and code_used + code_size <= self.code_size
 
+    @property
+    def free(self) -> Free:
+        """What is added from here on suits any room with the same."""
+        return Free(self.span.start + self._data_used + len(self._data) - self.bias, self.next_address(1))
+
+    def added_since(self, before: Free) -> Additions:
+        """For `add_again`."""
+        data, code = (self.unwritten(start, end - start) or b"" for start, end in zip(before, self.free, strict=True))
+        return Additions(data, code)
+
+    def add_again(self, additions: Additions) -> None:
+        """Add what another room has had."""
+        self._data += additions.data
+        self.add_code(additions.code, 1)
+
     def allot_data(self, size: int) -> None:
         """Make `data_address` that of some new writable bytes."""
-        self.data_address = self.span.start + self._data_used + len(self._data) - self.bias
+        self.data_address = self.free.data
         self._data += bytes(size + -size % 16)
 
     def write_data(self, address: int, data: bytes) -> None:
