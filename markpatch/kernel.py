@@ -1,14 +1,24 @@
-"""System calls for which Python has no function."""
+"""System calls for which Python has no function, or has none if it was built against an old C library."""
 
 import ctypes
 import os
+
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def system_call(number: int, *arguments: int) -> int:
     """Other threads run meanwhile. Raises OSError."""
-    result: int = _libc.syscall(*map(ctypes.c_long, (number, *arguments)))
+    return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+
+
+def create_memory_file(name: str) -> int:
+    """A descriptor for a new file that has no path, and that can be sealed. Raises OSError."""
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def _checked(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -5,6 +5,8 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support.lief_check import assert_lief_agrees  # noqa: E402
+from support.ordinary import ordinary_user  # noqa: E402
+from support.processes import open_directory  # noqa: E402
 from support.release import unpack_release  # noqa: E402
 from support.tools import fixture_build  # noqa: E402
 
@@ -58,3 +60,10 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI") and "this processor has no" not in str(report.longrepr):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session")
+def ordinary():
+    """The tool as an ordinary user has it."""
+    with open_directory() as directory:
+        yield ordinary_user(directory)

@@ -179,7 +179,7 @@ def test_another_process_cannot_answer_for_it(built, start):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as other:
         other.bind(f"\0markpatch.{pid}.{0:016x}")
         other.listen()
-        assert "no control channel" in refused("load", "--pid", pid, built / "log.so")
+        assert "no control channel" in refused("unload", "--pid", pid, built / "log.so")
 
 
 def test_stalled_and_malformed_clients(built, start):

@@ -40,8 +40,8 @@ def program(directory, text, *flags, isa="x86_64", **options):
 @pytest.fixture
 def stops(monkeypatch):
     """Grows each time that the tool stops a process."""
-    stopped, seize_all = [], ptrace._Stop.seize_all
-    monkeypatch.setattr(ptrace._Stop, "seize_all", lambda self: (stopped.append(self), seize_all(self)))
+    stopped, stop_all = [], ptrace._stop_all
+    monkeypatch.setattr(ptrace, "_stop_all", lambda pid, tracees: (stopped.append(pid), stop_all(pid, tracees)))
     return stopped
 
 

@@ -151,6 +151,7 @@ def test_the_resident(isa, tmp_path):
         "sizeof ((struct order *)0)->path": resident.LONGEST_PATH + 1,
         "TRACE_MAX_SESSIONS": resident.SLOTS,
         "RESIDENT_STATE_SIZE": resident.STATE_SIZE,
+        "RESIDENT_STACK_SIZE": resident.STACK_SIZE,
         "RESIDENT_CODE_OFFSET": rooms.CODE_OFFSET,
         "RESIDENT_NO_FILE": resident.NO_FILE,
     }

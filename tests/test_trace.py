@@ -326,6 +326,8 @@ def test_markers_are_restored_in_a_process_and_its_child(service, ending, status
             tracer.send_signal(getattr(signal, ending))
         assert tracer.wait(30) == status
         assert "Traceback" not in tracer.stderr.read()
+    if ending == "SIGKILL":
+        markpatch.trace("clock", pid=service.pid, children=True).close()  # which cleans up
     await_state(service.pid, "off")
     await_state(child, "off")
 
@@ -347,12 +349,19 @@ def test_a_file_gets_the_events_and_drops_are_reported(program, tmp_path):
     assert f"dropped {1000 - len(delivered)} events" in result.err
 
 
-def test_a_process_without_the_channel_is_told_how_to_get_one(program):
+def test_a_process_needs_no_runtime_and_no_channel(program):
     with started(program) as process:
-        result = cli("trace", "-e", "tick", "--pid", ask(process, "burst 0"))
-    assert result.status == 2
-    assert "markpatch run" in result.err
-    assert "enable --pid" in result.err
+        with markpatch.trace("tick", pid=ask(process, "burst 0"), count=2) as trace:
+            ask(process, "burst 2")
+            assert [event.text for event in trace] == ["0 0", "1 -1"]
+        assert (state(process.pid), os.listdir(f"/proc/{process.pid}/task")) == ("off", [str(process.pid)])
+
+
+def test_a_long_string_says_that_it_was_cut(program):
+    lines = cli("trace", "-e", "value", "--json", "--", *scripted(program, "values 0")).out.splitlines()
+    events = [json.loads(line) for line in lines]
+    assert [event.get("cut") for event in events] == [None, None, [2], None, None]
+    assert f" {'x' * 1024}...(cut) end nd" in events[2]["text"]
 
 
 def test_refusals_change_nothing(program, service, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,15 +9,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from support.debian import JDK, PHP, POSTGRES, PYTHON, by_gdb
 from support.processes import NOBODY, open_directory
 from support.tools import ROOT, build_text, capture, check, launcher, markers, need
 
 import markpatch
 
-PYTHON = Path("/usr/bin/python3.11")
-POSTGRES = Path("/usr/lib/postgresql/15/bin")
-PHP = Path("/usr/bin/php8.2")
-JDK = Path("/usr/lib/jvm/java-17-openjdk-amd64")
 LIBSTDCXX = {
     "x86_64": Path("/usr/lib/x86_64-linux-gnu/libstdc++.so.6"),
     "aarch64": ROOT / "build/arm64/usr/lib/aarch64-linux-gnu/libstdc++.so.6",  # from tests/packages.sh
@@ -30,25 +26,6 @@ LIBSTDCXX = {
 def sites_on(path):
     states = [site.state for marker in markers(path).values() for site in marker.sites]
     return states.count("call"), len(states)
-
-
-def by_gdb(directory, formats, *command, setup=(), **options):
-    """The lines that the built-in probe should print. `formats` gives each probe's format and argument casts."""
-    need("gdb")
-    script = ["set disable-randomization off", "set breakpoint pending on", *setup]
-    for probe, (format, casts) in formats.items():
-        values = "".join(f", ({cast})$_probe_arg{n}" for n, cast in enumerate(casts))
-        script += [
-            f"break -probe-stap {probe}",
-            "commands",
-            "silent",
-            f'printf "@{probe}: {format}\\n"{values}',
-            "continue",
-            "end",
-        ]
-    (directory / "script").write_text("\n".join([*script, "run"]))
-    out = capture("gdb", "-nx", "-batch", "-x", directory / "script", "--args", *command, **options).stdout
-    return re.findall(r"@(\w+:\w+: .*)", out)
 
 
 def test_python_runs_its_tests_with_every_probe_on(tmp_path):

@@ -220,7 +220,7 @@ def test_each_pattern_can_have_its_format(tmp_path):
     status, _, err = cli("enable", program, "app:[ab]=x%d", "app:[bc]=y%d", "--dry-run")
     assert (status, "'app:b' is given several formats" in err) == (2, True)
     result = capture(sys.executable, "-m", "markpatch", "run", "-e", "app:a=%d", "--", program)
-    assert (result.returncode, "only where `enable` patches a file" in result.stderr) == (2, True)
+    assert (result.returncode, "only for `enable` and `trace`" in result.stderr) == (2, True)
 
 
 WIDE = """#include <stdarg.h>

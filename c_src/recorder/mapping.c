@@ -2,7 +2,7 @@
 #include "recorder.h"
 
 enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, POPULATE_READ = 22, ADDRESS_SPACE = 9 };
-enum { SMALLEST_SHARE = 64 << 10, LONGEST_HOP = 16 << 20 };
+enum { SMALLEST_SHARE = 64 << 10, LONGEST_HOP = 4 << 20 };
 
 static uint64_t offset_of_ring(uint32_t ring_size, uint32_t index)
 {
@@ -49,15 +49,17 @@ bool markpatch_trace_map_ring(struct trace_session *session, uint32_t index)
     uint64_t offset = offset_of_ring(session->ring_size, index);
     size_t lead = (size_t)(offset % SYSTEM_LARGEST_PAGE), length;
     size_t left = __atomic_load_n(&session->budget, __ATOMIC_RELAXED);
-    uint32_t size = session->ring_size;
+    uint32_t size;
     long start;
 
-    while (size > SMALLEST_SHARE && size > left / 8)
-        size /= 2;
-    length = lead + size + TRACE_SPILL;
+    do {
+        for (size = session->ring_size; size > SMALLEST_SHARE && size > left / 8;)
+            size /= 2;
+        length = lead + size + TRACE_SPILL;
+    } while (!__atomic_compare_exchange_n(&session->budget, &left, left > length ? left - length : 0, true,
+                                          __ATOMIC_RELAXED, __ATOMIC_RELAXED));
     if (system_failed(start = map_at(session, offset - lead, length)))
         return false;
-    __atomic_store_n(&session->budget, left > length ? left - length : 0, __ATOMIC_RELAXED);
     if (offset < TRACE_RINGS_AT + TRACE_WARM) /* spares a page fault in every few dozen hits */
         SYSTEM_CALL(MADVISE, start, length < TRACE_WARM / 2 ? length : TRACE_WARM / 2, POPULATE_READ);
     writer->mapping = (struct system_span){(uintptr_t)start, length};

@@ -65,8 +65,11 @@ void markpatch_probe_hit(struct markpatch_marker *marker, const char *format, va
 /* The dynamic linker is about to change its libraries, or has mapped some and run none of their code. */
 void markpatch_libraries_hit(struct markpatch_marker *marker, const char *format, va_list args)
 {
+    /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
+    bool is_ours = (uintptr_t)resident() - (uintptr_t)__builtin_frame_address(0) < RESIDENT_STACK_SIZE;
+
     (void)marker, (void)format, (void)args;
-    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !is_ours; slot++) {
         struct trace_session *session = live_session(slot);
 
         if (session) {

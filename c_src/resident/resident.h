@@ -10,6 +10,7 @@
 #include "../recorder/recorder.h"
 
 enum { RESIDENT_STATE_SIZE = 8192, RESIDENT_CODE_OFFSET = 4096 }; /* the room's header comes between them */
+enum { RESIDENT_STACK_SIZE = 248 << 10 }; /* below the state, for the orders; dlopen runs on it */
 enum { RESIDENT_NO_FILE = 100, RESIDENT_NOT_LOADED }; /* results, besides an enum trace_fault */
 
 /* What the tool asks of one call. */

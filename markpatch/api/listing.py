@@ -1,5 +1,6 @@
 """list"""
 
+import dataclasses
 import os
 
 from markpatch.api import PathLike
@@ -14,12 +15,27 @@ from markpatch.model import Listing
 from markpatch.progress import tracked
 
 
-def list_markers(*paths: PathLike, origins: bool = True) -> list[Listing]:
+def list_markers(*paths: PathLike, origins: bool = True, libs: bool = False) -> list[Listing]:
     """The markers of executables, libraries and object files. An archive gives a Listing for each member.
 
-    `origins=False` saves the time of finding `Site.inlined_from` and `Listing.functions`.
+    `origins=False` saves the time of finding `Site.inlined_from` and `Listing.functions`. With `libs`, a path
+    may be a command's name, and each library that it needs and that has markers gives a Listing too.
     """
+    if libs:
+        return [listing for path in paths for listing in _with_libraries(os.fspath(path), origins)]
     return [listing_of(image, origins) for path in tracked(paths, "listing") for image in open_all(os.fspath(path))]
+
+
+def _with_libraries(name: str, origins: bool) -> list[Listing]:
+    from markpatch.live.libraries import program_and_libraries
+
+    own, *others = (listing_of(file, origins) for file in program_and_libraries(name))
+    marked = [listing for listing in others if listing.markers]
+    if own.markers:
+        return [own, *marked]
+    return marked or [
+        dataclasses.replace(own, notices=(f"{own.path}: neither it nor its libraries have markers or USDT probes",))
+    ]
 
 
 def listing_of(image: Image, origins: bool = True) -> Listing:

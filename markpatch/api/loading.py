@@ -1,19 +1,40 @@
-"""load and unload: probe libraries, in a process with the control channel"""
+"""load and unload: probe libraries, through the control channel"""
 
 import contextlib
 import os
+import socket
 
 from markpatch.api import PathLike
+from markpatch.errors import RefusedError
 from markpatch.live import channel
 from markpatch.live.launch import open_library
 
 
-def load(pid: int, library: PathLike, *, timeout: float = 30) -> None:
-    """Load a probe library into the process. Its constructors have run when this returns."""
+def load(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: bool = False) -> None:
+    """Load a probe library into the process. Its constructors have run when this returns.
+
+    A dynamic process that has no runtime is given one first, with its thread and its control channel.
+    """
     path = os.path.realpath(library)
-    with channel.connect(pid, timeout) as connection:
+    try:
+        connection = channel.connect(pid, timeout)
+    except channel.NoChannelError:
+        if channel.has_declined(pid):
+            raise
+        _check_library(pid, path, must_exist=True)
+        connection = _connect_to_new_runtime(pid, timeout, despite_seccomp)
+    with connection:
         _check_library(pid, path)
         channel.exchange(connection, pid, channel.LOAD, os.fsencode(path))
+
+
+def _connect_to_new_runtime(pid: int, timeout: float, despite_seccomp: bool) -> socket.socket:
+    from markpatch.live.injecting import open_channel
+    from markpatch.targets.process.preparations import Preparations
+    from markpatch.targets.process.target import change_process
+
+    change_process(pid, open_channel, Preparations(despite_seccomp))
+    return channel.connect(pid, timeout, is_expected=True)
 
 
 def unload(pid: int, library: PathLike, *, timeout: float = 30) -> tuple[str, ...]:
@@ -22,9 +43,12 @@ def unload(pid: int, library: PathLike, *, timeout: float = 30) -> tuple[str, ..
     return (f"process {pid}: {remark}",) if remark else ()
 
 
-def _check_library(pid: int, path: str) -> None:
+def _check_library(pid: int, path: str, must_exist: bool = False) -> None:
     """Checks the file that the process will see. If we cannot reach that, the process says what is wrong."""
     with contextlib.suppress(OSError):
-        seen = f"{channel.task_directory(pid)}/root{path}"
+        root = f"{channel.task_directory(pid)}/root"
+        seen = root + path
         if os.path.exists(seen):
             open_library(path if os.path.exists(path) and os.path.samefile(path, seen) else seen)
+        elif must_exist and os.path.exists(root):
+            raise RefusedError(f"process {pid}: cannot load {path}: it has no such file")

@@ -16,6 +16,7 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser("list", help="list the markers of files or of a process")
     parser.add_argument("files", nargs="*", metavar="FILE", help="an executable, library, object file or archive")
     add_pid(parser)
+    parser.add_argument("--libs", action="store_true", help="also the libraries that each needs; FILE may be a command")
     parser.add_argument("--json", action="store_true", help="print a JSON manifest")
     parser.set_defaults(run=_run)
 
@@ -24,14 +25,15 @@ def _run(arguments: argparse.Namespace) -> int:
     if bool(arguments.files) == (arguments.pid is not None):
         raise markpatch.MarkpatchError("list: give either files or --pid")
     if arguments.files:
-        listings = markpatch.list_markers(*arguments.files, origins=arguments.json)
+        listings = markpatch.list_markers(*arguments.files, origins=arguments.json, libs=arguments.libs)
     else:
         listings = markpatch.list_process(arguments.pid)
     marked = [listing for listing in listings if listing.markers]
     for listing in listings:
-        if listing.markers or listing.path in arguments.files or arguments.pid:  # most members of an archive have none
+        is_named = listing.path in arguments.files or arguments.pid or arguments.libs
+        if listing.markers or is_named:  # most members of an archive have none
             say_all(listing.notices)
-    if not marked and not any(listing.path in arguments.files for listing in listings):
+    if not marked and not arguments.libs and not any(listing.path in arguments.files for listing in listings):
         say_all(f"{path}: {NO_MARKERS}" for path in arguments.files)
     if arguments.json:
         print_json(markpatch.manifest(listings))

@@ -3,7 +3,7 @@
 import argparse
 
 import markpatch
-from markpatch.cli.terminal import Verbs, say, say_all
+from markpatch.cli.terminal import Verbs, add_despite_seccomp, say, say_all
 
 
 def register(verbs: Verbs) -> None:
@@ -11,14 +11,15 @@ def register(verbs: Verbs) -> None:
     load = verbs.add_parser("load", help="load a probe library into a running process")
     unload = verbs.add_parser("unload", help="detach a probe library's probes, and unload it")
     for parser in (load, unload):
-        parser.add_argument("--pid", type=int, required=True, help="a process with the control channel")
+        parser.add_argument("--pid", type=int, required=True, help="a running process")
         parser.add_argument("library", metavar="LIB")
+    add_despite_seccomp(load)
     load.set_defaults(run=_load)
     unload.set_defaults(run=_unload)
 
 
 def _load(arguments: argparse.Namespace) -> int:
-    markpatch.load(arguments.pid, arguments.library)
+    markpatch.load(arguments.pid, arguments.library, despite_seccomp=arguments.despite_seccomp)
     say(f"process {arguments.pid}: loaded {arguments.library}")
     return 0
 

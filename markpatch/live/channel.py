@@ -31,8 +31,11 @@ def request(pid: int, command: int, body: bytes, timeout: float = 30) -> str:
         return exchange(connection, pid, command, body)
 
 
-def connect(pid: int, timeout: float = 30) -> socket.socket:
-    """A connection that is known to lead to this very process. It serves for one `exchange`."""
+def connect(pid: int, timeout: float = 30, is_expected: bool = False) -> socket.socket:
+    """A connection that is known to lead to this very process. It serves for one `exchange`.
+
+    This waits a little for a channel that `is_expected`, or that the environment of the process asks for.
+    """
     deadline = time.monotonic() + _REOPENING
     while True:
         try:
@@ -44,7 +47,7 @@ def connect(pid: int, timeout: float = 30) -> socket.socket:
         for name in names:
             if connection := _connect_to(name, pid, timeout):
                 return connection
-        if time.monotonic() > deadline or not _asked_for_channel(pid):
+        if time.monotonic() > deadline or not (is_expected or _asked_for_channel(pid)):
             raise _no_channel(pid, bool(names))
         time.sleep(0.02)
 
@@ -142,12 +145,21 @@ def _holds(pid: int, name: bytes) -> bool:
     return False
 
 
-def _asked_for_channel(pid: int) -> bool:
+def _environment(pid: int) -> list[bytes] | None:
     try:
-        environment = (task_directory(pid) / "environ").read_bytes()
+        return (task_directory(pid) / "environ").read_bytes().split(b"\0")
     except OSError:
-        return False
-    return not environment or b"MARKPATCH_CONTROL=1" in environment.split(b"\0")  # it is empty during exec
+        return None
+
+
+def _asked_for_channel(pid: int) -> bool:
+    environment = _environment(pid) or []
+    return environment == [b""] or b"MARKPATCH_CONTROL=1" in environment  # it is empty during exec
+
+
+def has_declined(pid: int) -> bool:
+    """Whether it was started with `run --no-control`, and so must not get a thread."""
+    return b"MARKPATCH_CONTROL=startup" in (_environment(pid) or [])
 
 
 def _no_channel(pid: int, listed: bool) -> RefusedError:

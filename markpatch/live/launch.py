@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
-from markpatch.live.preloading import IN_FILE, link_without_running, load_faults, runtime_for
+from markpatch.live.libraries import behind_scripts, needed_libraries
+from markpatch.live.preloading import IN_FILE, load_faults, runtime_for
 from markpatch.live.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.selection import select
@@ -185,7 +186,7 @@ def find_program(command: Sequence[str], base: Mapping[str, str]) -> FoundProgra
     if executable is None:
         exists = "/" in command[0] and os.path.exists(command[0])
         raise BadFileError(f"{command[0]}: {'is not an executable file' if exists else 'command not found'}")
-    path = _behind_scripts(executable)
+    path = behind_scripts(executable)
     if gains_privileges(path):
         raise RefusedError(
             f"{path}: it is setuid or setgid, or has file capabilities, so it cannot be given the runtime or traced; "
@@ -194,19 +195,10 @@ def find_program(command: Sequence[str], base: Mapping[str, str]) -> FoundProgra
     return FoundProgram(executable, open_linked(path)[0], path != executable)
 
 
-def _behind_scripts(path: str, root: str = "") -> str:
-    for _ in range(5):  # as many as the kernel follows
-        script = re.match(rb"#![ \t]*([^\s\0]+)", map_file(path)[0][:256])
-        if not script:
-            return path
-        path = root + os.fsdecode(script[1])
-    raise BadFileError(f"{path}: too many levels of script interpreters")
-
-
 def gains_privileges(path: str, root: str = "") -> bool:
     """Whether running this file gives any. `root` is where a script's interpreter is looked up."""
     with contextlib.suppress(BadFileError):  # a setuid program is often not readable
-        path = _behind_scripts(path, root)
+        path = behind_scripts(path, root)
     setgid = stat.S_ISGID | stat.S_IXGRP
     try:
         mode = os.stat(path).st_mode
@@ -215,17 +207,6 @@ def gains_privileges(path: str, root: str = "") -> bool:
         return os.geteuid() != 0 and bool(os.getxattr(path, "security.capability"))
     except OSError:
         return False
-
-
-def needed_libraries(program: ElfFile, base: Mapping[str, str]) -> list[ElfFile]:
-    """Those that it loads at start, as its own dynamic linker finds them in this environment."""
-    if program.interpreter is None:
-        return []
-    listing = link_without_running(program, base)
-    if listing.returncode:
-        raise BadFileError(os.fsdecode(listing.stderr).strip() or f"{program.path}: its libraries cannot be listed")
-    paths = re.findall(rb"^\t(?:.* => )?(.*/.*) \(0x[0-9a-f]+\)$", listing.stdout, re.MULTILINE)
-    return [open_linked(os.fsdecode(path))[0] for path in paths]
 
 
 def later_source(program: ElfFile | None, files: Sequence[ElfFile], markers: Sequence[Marker]) -> str | None:

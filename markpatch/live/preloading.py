@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from markpatch.arch import architecture_of_host
+from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
@@ -48,6 +49,23 @@ def runtime_for(program: ElfFile, cc: str | None) -> str:
     raise failure
 
 
+def runtime_to_open(architecture: Architecture, is_musl: bool, where: str) -> str:
+    """The path of one that a running process can dlopen. With musl that takes a build of its own."""
+    if not is_musl and (packaged := packaged_file(architecture.name, SHARED)):
+        return str(packaged)
+    compilers = compilers_for(architecture)
+    if is_musl:
+        compilers = [Compiler(("musl-gcc",)), *compilers] if architecture is architecture_of_host() else compilers
+        compilers = [it._replace(flags=(*it.flags, "-DMARKPATCH_FOR_DLOPEN")) for it in compilers if it.is_installed]
+    failure = CompilerError(f"{where}: building a runtime that it can load needs a C compiler for {architecture.name}")
+    for compiler in compilers:
+        try:
+            return str(cached_runtime(compiler))
+        except CompilerError as error:  # it may lack the libraries of this architecture
+            failure = error
+    raise failure
+
+
 def _built_with(program: ElfFile, compiler: Compiler) -> str:
     if not compiler.is_installed:
         raise RefusedError(f"the runtime needs a C compiler, and `{compiler}` was not found; install one, or give --cc")
@@ -77,9 +95,11 @@ def _preloadable(path: Path) -> str:
     return str(path)
 
 
-def link_without_running(program: ElfFile, environment: Mapping[str, str]) -> "subprocess.CompletedProcess[bytes]":
-    """Have the program's own dynamic linker list its libraries. This runs none of the program's code."""
-    command = [program.interpreter or "", "--list", os.path.realpath(program.path)]
+def link_without_running(
+    program: ElfFile, environment: Mapping[str, str], linker: str
+) -> "subprocess.CompletedProcess[bytes]":
+    """Have a dynamic linker list the program's libraries. This runs none of the program's code."""
+    command = [linker, "--list", os.path.realpath(program.path)]
     try:
         return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
     except OSError as error:
@@ -91,5 +111,5 @@ def link_without_running(program: ElfFile, environment: Mapping[str, str]) -> "s
 
 def load_faults(program: ElfFile, environment: Mapping[str, str]) -> list[str]:
     """What the program's dynamic linker has against the runtime that the environment preloads."""
-    said = os.fsdecode(link_without_running(program, environment).stderr).splitlines()
+    said = os.fsdecode(link_without_running(program, environment, program.interpreter or "").stderr).splitlines()
     return [line for line in said if SHARED in line]

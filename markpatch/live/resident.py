@@ -21,7 +21,7 @@ from markpatch.targets.process.rooms import ProcessRoom
 from markpatch.targets.process.target import ProcessTarget
 
 SLOTS = 8
-STATE_SIZE = 8192
+STATE_SIZE, STACK_SIZE = 8192, 248 << 10
 NO_FILE = 100  # what markpatch_join returns if it gets no descriptor
 # The words of a struct resident, and then of its struct order. A socket's name, a secret and a path follow.
 SESSIONS, ENDED, ERRNO_FUNCTION, STATE_CACHE, ORDER = 0, SLOTS, 2 * SLOTS, 2 * SLOTS + 1, 2 * SLOTS + 2
@@ -31,7 +31,6 @@ ORDER_WORDS = (
 )
 LONGEST_PATH = 4095
 
-_DATA_SIZE = 256 << 10  # below the state is the stack for its calls, dlopen among them
 _AT_HWCAP2 = 26
 _MOST_LOOKS = 40  # at threads that are in a hit
 _VDSO_FRAME = 512
@@ -65,7 +64,7 @@ class Resident:
         if found := cls.find(target):
             return found
         block = target.preparations.block(RESIDENT, target.process.architecture, target.name)
-        room = target.new_room(_DATA_SIZE, len(block.contents_named(".text")) + STATE_SIZE)
+        room = target.new_room(STACK_SIZE + STATE_SIZE, len(block.contents_named(".text")) + STATE_SIZE)
         state_cache = room.start - STATE_SIZE + STATE_CACHE * target.process.architecture.word
         base = copy_block(block, room, FileFacts(None, state_cache))
         named = ((it.name or "", base + it.start) for it in block.symbols.functions())
@@ -163,7 +162,9 @@ class Resident:
 
         def look(tracees: Sequence[Tracee]) -> set[int]:
             for session in ended if inside is None else ():
-                self._set(ENDED + session.slot, session.address)
+                places = [self._get(ENDED + place) for place in range(SLOTS)]
+                if session.address not in places:  # with no free place, one that a thread never left is given up
+                    self._set(ENDED + (places.index(0) if 0 in places else session.slot), session.address)
                 self._set(SESSIONS + session.slot, 0)
             doubtful = [tracee for tracee in tracees if inside is None or tracee.thread in inside]
             return {it.tracee.thread for it in positions(self._process, doubtful) if self._is_inside(it)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from markpatch.errors import BadFileError, RefusedError
-from markpatch.live.resident import Resident
+from markpatch.live.resident import Resident, Session
 from markpatch.markers import find_markers
 from markpatch.markers.runtimes import has_first_runtime
 from markpatch.markers.table import read_table
@@ -24,7 +24,6 @@ _HOOKS = {landmarks.LIBRARIES: "libraries_hit", landmarks.EXEC: "exec_hit", land
 _LOSSES = {
     landmarks.LIBRARIES: "the libraries that it opens are traced only once they are noticed",
     landmarks.EXEC: "the programs that it starts are traced only once they are noticed",
-    landmarks.VFORK: "a child of vfork has its parent's ids until its exec",
 }
 
 
@@ -98,7 +97,7 @@ class Attacher:
         """Whatever is in place already stays as it is."""
         found = self.wishes_of(target)
         resident = Resident.find_or_add(target)
-        if any(is_over(target.process.read, session.shared) for session in resident.sessions()):
+        if _ended_sessions(target, resident) or resident.has_ended_sessions():
             detach_ended(target)
             target.process.read_mappings()
             found = self.wishes_of(target)
@@ -161,7 +160,7 @@ class Attacher:
             patch, refusals, notices = Patch(module, []), {key.name: str(error) for key in keys}, []
         for notice in [*notices, *(f"{why}; {_LOSSES[name]}" for name, why in refusals.items() if name in _LOSSES)]:
             self._notice(notice)
-        attached.refusals.update((name, why) for name, why in refusals.items() if name not in _LOSSES)
+        attached.refusals.update((name, why) for name, why in refusals.items() if name not in _HOOKS)
         attached.names.update(key.name for key in wishes.probes if key.name not in refusals)
         return [patch]
 
@@ -194,12 +193,16 @@ def _without_markers(target: ProcessTarget, wishes: FileWishes) -> FileWishes:
     return wishes._replace(markers=[], refusals=wishes.refusals | {marker.name: why for marker in wishes.markers})
 
 
+def _ended_sessions(target: ProcessTarget, resident: Resident) -> list[Session]:
+    return [session for session in resident.sessions() if is_over(target.process.read, session.shared)]
+
+
 def detach_ended(target: ProcessTarget) -> None:
     """Take out all that is there for traces that are over, whosever they were."""
     resident = Resident.find(target)
     if resident is None:
         return
-    ended = [session for session in resident.sessions() if is_over(target.process.read, session.shared)]
+    ended = _ended_sessions(target, resident)
     slots = sum(1 << session.slot for session in ended)
     patches: list[Patch] = []
     for module in target.process.modules() if ended else ():

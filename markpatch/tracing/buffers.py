@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
+from markpatch.kernel import create_memory_file
 from markpatch.targets.process.family import pid_space_of
 from markpatch.targets.process.maps import MemoryMapping
 
@@ -43,7 +44,6 @@ _FREE, _OWNED = 0, 2
 _TOOL_DIED = 1 << 30
 _WRAP = 2**32 - 1
 # Linux's own numbers. A Python that was built against an old libc, as conda-forge's is, does not name them.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_OFD_GETLK, _F_OFD_SETLK, _F_ADD_SEALS = 36, 37, 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 
@@ -83,7 +83,7 @@ class Buffers:
         self._tails = [0] * threads  # the shared copies are for the recorders, and are never read back
         try:
             with contextlib.ExitStack() as undo:
-                self.descriptor = _create_memory_file()
+                self.descriptor = create_memory_file(_NAME)
                 undo.callback(os.close, self.descriptor)
                 os.ftruncate(self.descriptor, _RINGS_AT + threads * (self.size + SPILL))
                 os.pwrite(self.descriptor, bytes(min(_WARM, threads * (self.size + SPILL))), _RINGS_AT)
@@ -207,15 +207,6 @@ def is_over(read: Callable[[int, int], bytes], address: int) -> bool:
     """Whether the trace whose buffers a process has at this address has ended, or its tool has died."""
     closed, life = (int.from_bytes(read(address + 4 * word, 4), "little") for word in (_CLOSED, TOOL_LIFE))
     return bool(closed or life & _TOOL_DIED)
-
-
-def _create_memory_file() -> int:
-    """Through the libc that is here now, since such a Python has no os.memfd_create either."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    descriptor: int = libc.memfd_create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
 
 
 def _state(ring: int) -> int:

@@ -9,6 +9,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.live import channel, launch
 from markpatch.live.launch import Launch
+from markpatch.live.libraries import needed_libraries
 from markpatch.live.signals import LAUNCHERS_NOTE
 from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.markers.runtimes import has_first_runtime
@@ -45,7 +46,7 @@ class Starter:
     def start(self, command: Sequence[str], cc: str | None, base: Mapping[str, str]) -> "subprocess.Popen[bytes]":
         """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
         executable, program, is_script = launch.find_program(command, base)
-        files = [program, *launch.needed_libraries(program, base)]
+        files = [program, *needed_libraries(program, base)]
         markers = [marker for file in files for marker in self._preparations.markers(file)]
         needs_colon = any(marker.layout != "usdt" for marker in markers)
         found = [

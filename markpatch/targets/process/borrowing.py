@@ -62,9 +62,13 @@ class BorrowedThread:
 
     def _run_to_tail(self, on_system_call: Callable[[], None] | None) -> Registers:
         self._is_at_gate, is_inside = False, False
-        while True:
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
             self._tracee.resume(to_system_call=True)
-            stop = self._tracee.wait()
+            try:
+                stop = self._tracee.wait()
+            except BusyError:
+                break
             if stop in (Stop.GONE, Stop.EXEC):
                 raise OutOfDateError
             if stop is not Stop.SYSTEM_CALL:  # only job control gets through the mask
@@ -75,6 +79,10 @@ class BorrowedThread:
             if not is_inside and (registers := self._tracee.registers(self._architecture))["pc"] == self._gate.tail:
                 self._is_at_gate = True
                 return registers
+        raise RefusedError(
+            f"process {self._tracee.pid}: thread {self._tracee.thread} has not finished a call that markpatch gave it; "
+            "it will go back to its own work once it has"
+        )
 
     def _signed(self, value: int) -> int:
         span = 1 << 8 * self._architecture.word

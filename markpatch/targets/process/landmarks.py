@@ -14,10 +14,12 @@ _FUNCTIONS = {LIBRARIES: ["_dl_debug_state"], EXEC: ["execve", "execveat", "fexe
 
 
 def function_named(file: ElfFile, name: str) -> int | None:
-    """The pointer to a function that the file defines, if it has just one of that name."""
-    pointers = {it.value for it in file.symbols.named(name) if it.is_defined and it.type == STT_FUNC}
-    pointers |= {it.value for it in file.dynamic_symbols.named(name) if it.is_defined and it.type == STT_FUNC}
-    return pointers.pop() if len(pointers) == 1 else None
+    """The pointer to a function that the file defines: any version of a public one, or else its only static one."""
+    namesakes = (*file.symbols.named(name), *file.dynamic_symbols.named(name))
+    functions = [it for it in namesakes if it.is_defined and it.type == STT_FUNC]
+    if public := [it.value for it in functions if not it.is_local]:
+        return min(public)
+    return functions[0].value if len(functions) == 1 else None
 
 
 def landmarks(file: ElfFile) -> Iterator[Probe]:

@@ -51,8 +51,8 @@ def is_dead(pid: int, thread: int) -> bool:
 
 
 def has_ended(pid: int) -> bool:
-    """Whether all its threads have."""
-    return all(is_dead(pid, thread) for thread in threads_of(pid))
+    """Whether all its threads have, or are so far along that they have no memory."""
+    return not any("VmSize" in status_of(pid, thread) for thread in threads_of(pid))
 
 
 def threads_of(pid: int) -> list[int]:

@@ -93,7 +93,8 @@ class Transaction:
         """
         if not all(map(self._holds, self._groups)):
             return False
-        move_threads(self._process, stopped, self._moves)
+        if self._moves:
+            move_threads(self._process, stopped, self._moves)
         for count, edit in enumerate(self._edits):
             try:
                 self._process.write(edit.offset, edit.new)

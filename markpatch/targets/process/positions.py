@@ -29,23 +29,26 @@ def positions(process: Process, tracees: Iterable[Tracee]) -> Iterator[Position]
         pointers = [registers["sp"]]
         for sp in pointers:  # a handler on its own stack leads to the stack that it has interrupted
             if not any(sp in stack for stack in stacks):
-                stacks.append(_stack_above(process, sp))
+                stacks.append(stack_above(process, sp))
                 frames = list(_frames(process, tracee, stacks[-1]))
                 pointers += [frame.sp for frame in frames]
                 yield from frames
 
 
-def move_threads(process: Process, tracees: Iterable[Tracee], moves: Mapping[int, int]) -> None:
-    """Have each that would go on at one of these addresses go on at the other."""
+def move_threads(process: Process, tracees: Iterable[Tracee], moves: Mapping[int, int]) -> int:
+    """Have each that would go on at one of these addresses go on at the other. Returns how many there were."""
     architecture = process.architecture
-    for tracee, pc, _, saved_at in list(positions(process, tracees)) if moves else ():
-        if pc in moves and saved_at is None:
+    in_the_way = [position for position in positions(process, tracees) if position.pc in moves]
+    for tracee, pc, _, saved_at in in_the_way:
+        if saved_at is None:
             tracee.set_registers(architecture, tracee.registers(architecture) | {"pc": moves[pc]})
-        elif pc in moves and saved_at is not None:
+        else:
             process.write(saved_at, moves[pc].to_bytes(architecture.word, "little"))
+    return len(in_the_way)
 
 
-def _stack_above(process: Process, sp: int) -> range:
+def stack_above(process: Process, sp: int) -> range:
+    """The part of a stack that is in use."""
     if process.mapping_at(sp) is None:  # the stack is new, or has grown
         process.read_mappings()
     mapping = process.mapping_at(sp)

@@ -170,7 +170,7 @@ class ProcessTarget(Target):
         """Run `action` while none of its threads runs."""
         return action(self._stopped) if self._stopped else while_stopped(self.process.pid, action, self._patience)
 
-    def fill_rooms(self, then: Callable[[BorrowedThread], None] | None = None) -> None:
+    def fill_rooms(self, then: Callable[[BorrowedThread], None] | None = None, loan: Loan | None = None) -> None:
         """Map the new rooms and write all that was added. `then` can use the same thread, to spare a stop."""
         pending = [room for room in self.rooms if room.has_additions]
 
@@ -184,7 +184,7 @@ class ProcessTarget(Target):
                 then(thread)
 
         if then or not all(room.is_mapped for room in pending):
-            self.borrow(fill)
+            self.borrow(fill, loan)
         else:
             fill(None)
 

@@ -1,0 +1,30 @@
+"""Debian's programs that have USDT probes, and what gdb reads from those."""
+
+import re
+from pathlib import Path
+
+from support.tools import capture, need
+
+PYTHON = Path("/usr/bin/python3.11")
+POSTGRES = Path("/usr/lib/postgresql/15/bin")
+PHP = Path("/usr/bin/php8.2")
+JDK = Path("/usr/lib/jvm/java-17-openjdk-amd64")
+
+
+def by_gdb(directory, formats, *command, setup=(), **options):
+    """The lines that the built-in probe should print. `formats` gives each probe's format and argument casts."""
+    need("gdb")
+    script = ["set disable-randomization off", "set breakpoint pending on", *setup]
+    for probe, (format, casts) in formats.items():
+        values = "".join(f", ({cast})$_probe_arg{n}" for n, cast in enumerate(casts))
+        script += [
+            f"break -probe-stap {probe}",
+            "commands",
+            "silent",
+            f'printf "@{probe}: {format}\\n"{values}',
+            "continue",
+            "end",
+        ]
+    (directory / "script").write_text("\n".join([*script, "run"]))
+    out = capture("gdb", "-nx", "-batch", "-x", directory / "script", "--args", *command, **options).stdout
+    return re.findall(r"@(\w+:\w+: .*)", out)

@@ -1,0 +1,99 @@
+"""Programs with probes, and what a trace must leave of a process."""
+
+import json
+import time
+
+import markpatch
+from markpatch.targets.process.modules import Process
+from support.processes import native
+from support.tools import FIXTURES, build_text, check, need, with_sdt
+
+HEADERS = """errno fcntl dlfcn pthread sched setjmp signal spawn stdio stdlib string time unistd markpatch sys/mman
+    sys/prctl sys/resource sys/sdt sys/stat sys/syscall sys/wait"""
+HEAD = "#define _GNU_SOURCE\n" + "".join(f"#include <{name}.h>\n" for name in HEADERS.split())
+HEAD += """
+__attribute__((noinline, unused)) static int hit(int n) { STAP_PROBE1(app, ev, n); return n * n + 7; }
+#define ANSWER(...) for (int n = 0; getchar() != EOF; n++) { __VA_ARGS__; puts("ok"); fflush(stdout); }
+"""
+KINDS = {
+    "dynamic": [],
+    "static": ["-static"],
+    "stripped-static": ["-static", "-s"],
+    "static-pie": ["-static-pie"],
+    "musl": [],
+    "static-musl": ["-static"],
+    "i386": native("i386"),
+    "asan": ["-fsanitize=address"],
+    "tsan": ["-fsanitize=thread"],
+}
+
+
+def program(directory, text, *flags, kind="dynamic", name="program"):
+    """`hit(n)` is the USDT probe app:ev."""
+    flags = [
+        "-O2",
+        "-pthread",
+        "-Wno-unused-result",
+        "-Wno-unused-parameter",
+        *with_sdt(directory),
+        *KINDS[kind],
+        *flags,
+    ]
+    text = text if text.startswith("/*") else HEAD + text
+    if "musl" not in kind:
+        return build_text(directory, text, *flags, name=name, isa="i386" if kind == "i386" else "x86_64")
+    need("musl-gcc")
+    (directory / f"{name}.c").write_text(text)
+    check("musl-gcc", *markpatch.cflags(), directory / f"{name}.c", *flags, "-o", directory / name)
+    return directory / name
+
+
+def spinner(directory, kind):
+    text = (FIXTURES / "tracing/spinner.c").read_text()
+    return program(directory, text, f"-I{FIXTURES}/tracing", kind=kind)
+
+
+def run_traced(patterns, *command, **options):
+    """The events and the trace."""
+    with markpatch.trace(*patterns.split(), command=command, **options) as trace:
+        events = list(trace)
+    return events, trace
+
+
+def finish(trace):
+    """The events so far."""
+    trace.stop()
+    return list(trace)
+
+
+def texts(events):
+    return [event.text for event in events]
+
+
+def parsed(output):
+    return [json.loads(line) for line in output.splitlines() if line.startswith('{"schema"')]
+
+
+def code_of(pid):
+    """Every page that it can execute, apart from anonymous memory."""
+    with Process(pid) as process:
+        code = [it for it in process.mappings if "x" in it.permissions and (it.inode or it.path == "[vdso]")]
+        return {at: process.read(at, 4096) for it in code for at in range(it.start, it.end, 4096)}
+
+
+def address_space(pid):
+    with Process(pid) as process:
+        return sum(it.end - it.start for it in process.mappings)
+
+
+def has_buffers(pid):
+    with open(f"/proc/{pid}/maps") as file:
+        return "markpatch-trace" in file.read()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result

@@ -1,0 +1,102 @@
+"""Where ptrace is forbidden or unwise, `trace` uses the control channel, or names a way out that works."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support.processes import Target, open_directory
+from support.tools import capture, cli, need_root
+from support.tracing import code_of, eventually, finish, parsed, program, texts
+
+import markpatch
+from markpatch.targets.process import maps
+
+SERVER = 'int main(void) { %s; ANSWER(hit(n); MARK(own, "%%d", n)) }'
+FILTER = """#include <linux/filter.h>
+#include <linux/seccomp.h>
+static void forbid(int call, unsigned action) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, action), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules});
+}
+"""
+WRAPPER = FILTER + "int main(int count, char **words) { forbid(%s); execvp(words[1], words + 1); }"
+
+
+@pytest.fixture
+def without_ptrace(tmp_path):
+    """The command line of a `trace` whose every ptrace call fails."""
+    wrapper = program(tmp_path, WRAPPER % "SYS_ptrace, SECCOMP_RET_ERRNO | EPERM", name="wrapper")
+    return wrapper, sys.executable, "-m", "markpatch", "trace"
+
+
+def test_without_ptrace_a_command_is_recorded_by_the_runtime(without_ptrace, tmp_path):
+    path = program(tmp_path, SERVER % "")
+    result = capture(*without_ptrace, "-e", "own", "--json", "--", "sh", "-c", f"echo | {path}; echo | {path}")
+    assert (result.returncode, [event["text"] for event in parsed(result.stdout)]) == (0, ["0", "0"])
+    assert "so the runtime records it" in result.stderr
+    result = capture(*without_ptrace, "-e", "app:ev", "--", path, input="\n")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "cannot be traced" in result.stderr
+    assert "use `markpatch enable` on its file" in result.stderr
+
+
+def test_without_ptrace_a_process_with_the_channel_is_recorded_and_restores_itself(without_ptrace, tmp_path):
+    path = program(tmp_path, SERVER % "")
+
+    def state():
+        return next(it.state for it in markpatch.list_process(target.pid)[0].markers if it.name == "own")
+
+    with Target(path, user=None, env=markpatch.prepare_run([path]).environment) as target:
+        command = [*without_ptrace, "-e", "own", "--pid", str(target.pid)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as tool:
+            eventually(lambda: state() == "call")
+            target.ask()
+            assert tool.stdout.readline().endswith(" own: 1\n")
+            tool.kill()
+        eventually(lambda: state() == "off")
+
+
+def test_a_seccomp_filter_is_refused_unless_the_user_insists(tmp_path):
+    text = FILTER + SERVER % "forbid(SYS_chroot, SECCOMP_RET_KILL)"
+    with Target(program(tmp_path, text), user=None) as target:
+        code = code_of(target.pid)
+        for words in (["trace", "-e", "app:ev"], ["enable", "app:ev"]):
+            result = cli(*words, "--pid", target.pid)
+            assert (result.status, "--despite-seccomp" in result.err, code_of(target.pid) == code) == (2, True, True)
+        with markpatch.trace("app:ev", pid=target.pid, despite_seccomp=True) as trace:
+            target.ask()
+            assert texts(finish(trace)) == ["1"]
+
+
+def test_a_program_that_is_started_under_a_new_filter_runs_untraced(tmp_path):
+    wrapper = program(tmp_path, WRAPPER % "SYS_socket, SECCOMP_RET_KILL", name="wrapper")
+    result = cli("trace", "-e", "app:ev", "--", wrapper, program(tmp_path, "int main(void) { return hit(0); }"))
+    assert (result.status, result.out, "has a seccomp filter" in result.err) == (7, "", True)
+
+
+@pytest.mark.parametrize(
+    ("user", "setup", "way_out"),
+    [(1234, "", "as that user or as root"), (65534, "prctl(PR_SET_DUMPABLE, 0)", "not dumpable.*as root")],
+)
+def test_each_refusal_names_a_way_out_that_works(user, setup, way_out, ordinary):
+    need_root("to be several users")
+    with open_directory() as directory, Target(program(directory, SERVER % setup), user=user) as target:
+        result = ordinary.tool("trace", "-e", "app:ev", "--pid", target.pid)
+        assert (result.returncode, bool(re.search(way_out, result.stderr))) == (2, True), result.stderr
+        with markpatch.trace("app:ev", pid=target.pid) as trace:
+            target.ask()
+            assert texts(finish(trace)) == ["1"]
+
+
+def test_yama_is_named_with_the_ways_past_it(tmp_path, monkeypatch):
+    with Target(program(tmp_path, SERVER % ""), user=None) as target:
+        monkeypatch.setattr(maps, "_yama_scope", lambda: 1)
+        monkeypatch.setattr(maps, "_owner", lambda _: 1000)
+        monkeypatch.setattr(maps, "status_of", lambda *_: {"Uid": "1000 1000 1000"})
+        monkeypatch.setattr(os, "geteuid", lambda: 1000)
+        assert "ptrace_scope is 1); start it with `markpatch trace -- COMMAND`" in str(maps.why_denied(target.pid))
