@@ -3,6 +3,7 @@ import signal
 import statistics
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks.inputs import many_markers
 from benchmarks.loops import runtime
@@ -15,7 +16,7 @@ That includes any time for which the scheduler kept it waiting. The figure is th
 the runtime preloaded, markpatch stops every thread; without it, none. gdb only attaches and detaches, with no
 init files and no debuginfod."""
 
-_GDB = "gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", "-ex", "detach", "-p"
+GDB = "gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", "-ex", "detach", "-p"
 
 
 def _longest_gap(target: subprocess.Popen[str]) -> float:
@@ -25,8 +26,7 @@ def _longest_gap(target: subprocess.Popen[str]) -> float:
     return float(line)
 
 
-def _milliseconds_stopped(*command: Word, preload: str = "") -> float:
-    program = many_markers(1_000)
+def milliseconds_stopped(program: Path, *command: Word, preload: str = "") -> float:
     gaps = []
     for _ in range(5):
         with started(program, stdout=subprocess.PIPE, env=os.environ | {"LD_PRELOAD": preload}) as target:
@@ -39,8 +39,9 @@ def _milliseconds_stopped(*command: Word, preload: str = "") -> float:
 
 def rows() -> Iterator[Row]:
     runtime()
-    theirs = attempt(_milliseconds_stopped, *_GDB)
+    program = many_markers(1_000)
+    theirs = attempt(milliseconds_stopped, program, *GDB)
     for case, preload in (("", ""), (", with the runtime", str(WORK / "runtime/libmarkpatch.so"))):
-        ours = _milliseconds_stopped(*MARKPATCH, "enable", "step_*", "--pid", preload=preload)
+        ours = milliseconds_stopped(program, *MARKPATCH, "enable", "step_*", "--pid", preload=preload)
         measure = f"longest pause under `enable --pid`, 1,000 sites{case}"
         yield Row(measure, ours, "ms", "gdb attach and detach", theirs, faster(10))

@@ -139,7 +139,7 @@ def test_refusals_name_the_cause(directory, monkeypatch):
     with Target(program, user=None) as target:
         assert "did you mean 'asked'" in cli("enable", "--pid", target.pid, "askde").err
         with monkeypatch.context() as patch:
-            patch.setattr(maps, "_yama_scope", lambda: 3)
+            patch.setattr(maps, "yama_scope", lambda: 3)
             assert "ptrace_scope is 3" in str(maps.why_denied(target.pid))
         assert ctypes.CDLL(None).ptrace(0x4206, target.pid, None, None) == 0  # PTRACE_SEIZE
         status, _, err = cli("enable", "--pid", target.pid, "asked")

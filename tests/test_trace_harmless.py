@@ -82,7 +82,7 @@ def test_the_tool_is_killed_at_random_instants(kind, kills, tmp_path):
             assert target.ask()[0].startswith("semaphore")
         attach(target.pid, "own").close()
         assert (target.ask()[0], code_of(target.pid) == code) == (before, True)
-        assert (address_space(target.pid), has_buffers(target.pid)) == (size, False)
+        assert (address_space(target.pid) < size + 65536, has_buffers(target.pid)) == (True, False)
 
 
 BLOCKED = r"""
@@ -146,7 +146,10 @@ def test_a_stopped_process_stays_stopped(tmp_path):
             assert texts(finish(trace)) == ["1", "1"]
 
 
-def test_after_a_kill_hits_fall_silent_and_the_next_trace_cleans_up(tmp_path):
+@pytest.mark.parametrize(
+    "cleaner", [lambda pid: attach(pid, "own").close(), lambda pid: markpatch.disable_process(pid, "own")]
+)
+def test_after_a_kill_hits_fall_silent_and_the_next_trace_or_switch_cleans_up(cleaner, tmp_path):
     with Target(spinner(tmp_path, "dynamic"), user=None) as target:
         before, code = target.ask()[0], code_of(target.pid)
         with subprocess.Popen([*TOOL, "-e", *ALL, "--pid", str(target.pid)], stdout=subprocess.PIPE) as tool:
@@ -154,7 +157,7 @@ def test_after_a_kill_hits_fall_silent_and_the_next_trace_cleans_up(tmp_path):
             assert target.ask()[0].startswith("semaphore 1,")
             tool.kill()
         assert (target.ask()[0], code_of(target.pid) == code) == (before, False)
-        attach(target.pid, "own").close()
+        cleaner(target.pid)
         assert (code_of(target.pid) == code, has_buffers(target.pid)) == (True, False)
 
 

@@ -95,7 +95,7 @@ def test_each_refusal_names_a_way_out_that_works(user, setup, way_out, ordinary)
 
 def test_yama_is_named_with_the_ways_past_it(tmp_path, monkeypatch):
     with Target(program(tmp_path, SERVER % ""), user=None) as target:
-        monkeypatch.setattr(maps, "_yama_scope", lambda: 1)
+        monkeypatch.setattr(maps, "yama_scope", lambda: 1)
         monkeypatch.setattr(maps, "_owner", lambda _: 1000)
         monkeypatch.setattr(maps, "status_of", lambda *_: {"Uid": "1000 1000 1000"})
         monkeypatch.setattr(os, "geteuid", lambda: 1000)

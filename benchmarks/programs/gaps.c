@@ -19,6 +19,25 @@ static double now(void)
     return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
 }
 
+#ifdef SLEEPERS
+#include <pthread.h>
+#include <sys/sdt.h>
+
+static void *sleeper(void *unused)
+{
+    for (;; pause())
+        STAP_PROBE1(bench, woken, unused);
+}
+
+static __attribute__((constructor)) void start_sleepers(void)
+{
+    pthread_t thread;
+
+    for (int count = 0; count < SLEEPERS; count++)
+        pthread_create(&thread, NULL, sleeper, NULL);
+}
+#endif
+
 int main(void)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);

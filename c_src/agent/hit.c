@@ -24,6 +24,46 @@ static void choose_state_saving(struct hit *hit)
     hit->state_way = known & 7;
 }
 
+/* Puts an argument after the first `used` words in memory. Returns how many are used then. */
+static unsigned put_in_memory(uintptr_t *words, unsigned used, u64 value, unsigned flags)
+{
+    if (flags & OPERAND_WIDE) {
+        used += -used % MACHINE_WIDE_ALIGNMENT;
+        words[used++] = (uintptr_t)value;
+        value >>= 32;
+    }
+    words[used] = (uintptr_t)value;
+    return used + 1;
+}
+
+/* Gives what stands for a va_list. This uses up the values: they are packed in place, as arguments in memory. */
+static uintptr_t pack_list(struct hit *hit, u64 room[4])
+{
+    unsigned used = 0;
+
+    for (unsigned index = 0; index < hit->site->count; index++) {
+        /* A trace would record part of a cut text as if it were the string. */
+        u64 value = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
+
+        used = put_in_memory((uintptr_t *)hit->values, used, value, hit->site->operands[index].flags);
+    }
+    return machine_va_list(room, hit->values);
+}
+
+static uintptr_t format_for_hook(const struct hit *hit)
+{
+    return hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format);
+}
+
+static void call_hook_directly(struct hit *hit)
+{
+    typedef void hook_in_words(uintptr_t marker, uintptr_t format, uintptr_t list);
+    u64 room[4];
+
+    ((hook_in_words *)(uintptr_t)hit->hook)(MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), format_for_hook(hit),
+                                            pack_list(hit, room));
+}
+
 /* Runs the built-in probe if the tool wants it. Returns whether there are other probes to call. */
 int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
 {
@@ -49,6 +89,11 @@ int markpatch_begin(const struct site *site, const unsigned char *saved, struct 
     }
     if (!hit->call && !hit->hook)
         return 0;
+    /* In a process's room, a trace's hook is the resident's, which leaves the vector registers alone as we do. */
+    if (!hit->call && !markpatch_file.phase && __atomic_load_n(&marker->traces, __ATOMIC_RELAXED)) {
+        call_hook_directly(hit);
+        return 0;
+    }
     choose_state_saving(hit);
     return 1;
 }
@@ -62,18 +107,6 @@ static int *errno_address(void)
     if (file->errno_slot)
         return markpatch_call_slot(MARKPATCH_FOLLOW(void *, file->errno_slot), MARKPATCH_FOLLOW(void *, file->got));
     return file->errno_offset ? (int *)(machine_thread_pointer() + (uintptr_t)file->errno_offset) : 0;
-}
-
-/* Puts an argument after the first `used` words in memory. Returns how many are used then. */
-static unsigned put_in_memory(uintptr_t *words, unsigned used, u64 value, unsigned flags)
-{
-    if (flags & OPERAND_WIDE) {
-        used += -used % MACHINE_WIDE_ALIGNMENT;
-        words[used++] = (uintptr_t)value;
-        value >>= 32;
-    }
-    words[used] = (uintptr_t)value;
-    return used + 1;
 }
 
 static void pass(struct call *call, struct filled *filled, u64 value, unsigned flags)
@@ -95,21 +128,13 @@ static void pass_as_variadic(const struct hit *hit, struct call *call)
         pass(call, &filled, hit->values[index], hit->site->operands[index].flags);
 }
 
-/* This uses up the values: they are packed in place, as the arguments that a va_list has in memory. */
 static void pass_as_list(struct hit *hit, struct call *call)
 {
     struct filled filled = {0, 0, 0};
-    unsigned used = 0;
 
-    for (unsigned index = 0; index < hit->site->count; index++) {
-        /* A trace would record part of a cut text as if it were the string. */
-        u64 value = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
-
-        used = put_in_memory((uintptr_t *)hit->values, used, value, hit->site->operands[index].flags);
-    }
     pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), 0);
-    pass(call, &filled, hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format), 0);
-    pass(call, &filled, machine_va_list(call->list, hit->values), 0);
+    pass(call, &filled, format_for_hook(hit), 0);
+    pass(call, &filled, pack_list(hit, call->list), 0);
 }
 
 /* Sets up the next call for the assembly to make, or returns 0. The vector state has been saved. */

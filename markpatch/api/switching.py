@@ -1,5 +1,6 @@
 """enable and disable, in a file or a running process"""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from markpatch.patching.switching import Request, switch
 from markpatch.targets.process.family import borrows_memory, descendants
 from markpatch.targets.process.maps import has_ended
 from markpatch.targets.process.preparations import Preparations
-from markpatch.targets.process.target import change_process
+from markpatch.targets.process.target import ProcessTarget, change_process
 
 
 def enable(
@@ -82,10 +83,19 @@ def disable_process(pid: int, *patterns: str, dry_run: bool = False, children: b
     return _switch_family(pid, Request(list(map(parse_selector, patterns)), "off"), dry_run, children, Preparations())
 
 
+def _switch_process(request: Request, dry_run: bool, target: ProcessTarget) -> Outcome:
+    """What a killed trace has left would otherwise keep its markers on."""
+    if target.rooms and not dry_run:
+        from markpatch.tracing.attaching import detach_ended
+
+        detach_ended(target)
+    return switch(target, request)
+
+
 def _switch_family(pid: int, request: Request, dry_run: bool, children: bool, preparations: Preparations) -> Outcome:
     def switch_one(member: int, is_strict: bool) -> Outcome:
-        wish = request._replace(must_match=is_strict)
-        return change_process(member, lambda target: switch(target, wish), preparations, dry_run)
+        job = functools.partial(_switch_process, request._replace(must_match=is_strict), dry_run)
+        return change_process(member, job, preparations, dry_run)
 
     if not children:
         return switch_one(pid, is_strict=True)

@@ -26,10 +26,12 @@ def trace(
     duration: float | None = None,
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
+    adopt_orphans: bool = False,
 ) -> Trace:
     """Record the markers and USDT probes that match, in a command that this starts or in running processes.
 
     A pattern may be `PATTERN=FORMAT`. `children` adds the descendants that those processes have now.
+    `adopt_orphans` is for a caller with no other children: under Yama it keeps a command's daemons traceable.
     Recording has begun when this returns. Use the result in a `with` statement, and iterate over it.
     """
     pids = [pid] if isinstance(pid, int) else list(pid or ())
@@ -52,7 +54,7 @@ def trace(
         else:
             words = [command] if isinstance(command, str) else [os.fspath(word) for word in command or ()]
             try:
-                session.start(words, cc, os.environ if env is None else env)
+                session.start(words, cc, os.environ if env is None else env, adopt_orphans)
             except OSError as error:
                 raise BadFileError(f"{words[0]}: cannot be run: {error.strerror}") from error
         undo.pop_all()

@@ -67,6 +67,7 @@ def _trace(arguments: argparse.Namespace) -> int:
             duration=arguments.duration,
             cc=arguments.cc,
             env=given_environment(),
+            adopt_orphans=True,
         )
         with trace, _stopping_on_signals(trace) as signals:
             stream, unsaid = output.begin(), _Unsaid(trace.notices)

@@ -63,6 +63,10 @@ def _without_symbols(program: Program, finder: EntranceFinder, address: int, mod
     addresses = [instruction.address for instruction in code]
     if address not in addresses:
         raise NoRoomError(f"the instruction at {address:#x} cannot be decoded")
+    function = program.elf.symbols.function_at(address)
+    if function and function.end == code[-1].end and not code[-1].falls_through:
+        filler = program.instruction(mode, function.end) if program.elf.is_code(function.end) else None
+        code += [filler] if filler and filler.traits & Trait.PADDING and filler.end % program.elf.word == 0 else []
     # What lies before the last entrance may be data. It is kept in `code`, where it can only lead to a refusal.
     entrances = finder.guessed(mode, range(code[0].address, address + 1)) if DECODERS[mode].nearby else set()
     routine = Routine(None, address, mode, ((max([code[0].address, *entrances]), code[-1].end),))

@@ -45,7 +45,7 @@ class Attached(NamedTuple):
 
     names: set[str]  # those that it records
     refusals: dict[str, str]  # by name
-    sees_libraries: bool  # whether it will tell us of new ones
+    landmarks: set[str]  # those at which it will tell us
 
 
 class Attacher:
@@ -102,7 +102,7 @@ class Attacher:
             target.process.read_mappings()
             found = self.wishes_of(target)
         slot = self._slot_in(target, resident)
-        attached = Attached(set(), {}, any(ProbeKey(landmarks.LIBRARIES, None) in self._landmarks(it) for it in found))
+        attached = Attached(set(), {}, set())
         patches: list[Patch] = []
         for module, wishes in found.items():
             attached.refusals.update(wishes.refusals)
@@ -128,7 +128,10 @@ class Attacher:
         self, module: Module, wishes: FileWishes, slot: int, resident: Resident, attached: Attached
     ) -> list[Patch]:
         names, hooks, patches = {marker.name for marker in wishes.markers}, MarkerHooks(module), []
-        for marker in read_table(module).markers if names else ():
+        if all(hooks.is_added(marker, slot) for marker in wishes.markers):  # which is far quicker than the table
+            attached.names.update(names)
+            return []
+        for marker in read_table(module).markers:
             try:
                 if marker.name in names:
                     patches.append(hooks.add(marker, slot, resident.functions["marker_hit"]))
@@ -162,6 +165,7 @@ class Attacher:
             self._notice(notice)
         attached.refusals.update((name, why) for name, why in refusals.items() if name not in _HOOKS)
         attached.names.update(key.name for key in wishes.probes if key.name not in refusals)
+        attached.landmarks.update(key.name for key in self._landmarks(module) if key.name not in refusals)
         return [patch]
 
     def _tell_of_errno(self, resident: Resident, found: dict[Module, FileWishes]) -> None:

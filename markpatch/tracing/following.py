@@ -12,10 +12,19 @@ import time
 from collections.abc import Callable, Iterator
 
 from markpatch.errors import MarkpatchError
+from markpatch.kernel import become_subreaper
 from markpatch.live.executing import Command, PrivilegedError, cross_exec, start_held
 from markpatch.live.launch import Launch
-from markpatch.targets.process.family import all_processes, borrows_memory, descendants, program_key, threads_in
-from markpatch.targets.process.maps import directory_of, has_ended, read_mappings, status_of
+from markpatch.targets.process import landmarks
+from markpatch.targets.process.family import (
+    all_processes,
+    borrows_memory,
+    descendants,
+    program_key,
+    reap_children,
+    threads_in,
+)
+from markpatch.targets.process.maps import MemoryMapping, directory_of, has_ended, read_mappings, status_of, yama_scope
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.ptrace import PATIENCE, BusyError, OutOfDateError, Tracee
@@ -44,7 +53,8 @@ class Follower:
         self.roots: list[int] = []
         self.left_out: set[int] = set()  # with their descendants
         self._programs: dict[int, tuple[str, ...]] = {}  # what each process was running when it was last seen
-        self._blind: set[int] = set()  # those that cannot tell us of new libraries
+        self._watches_libraries = False  # as some process cannot tell us of new ones
+        self._adopts_orphans = False
         self._busy_since: dict[int, float] = {}  # by ticket
         self._missed = 0
         self._lock = threading.Lock()
@@ -84,6 +94,12 @@ class Follower:
             if had_joined:
                 return
 
+    def adopt_orphans(self) -> None:
+        """Keep a command's daemons among our descendants, if Yama lets us trace no others. This reaps any child."""
+        if yama_scope() == 1 and os.geteuid():
+            become_subreaper()
+            self._adopts_orphans = True
+
     def start(self, launch: Launch, check: Callable[[Attached], None]) -> Command:
         """Run a command that records from its first instruction. It never runs if this, or `check`, raises."""
         command = start_held(launch, lambda tracee: check(self._attach_held(tracee)))
@@ -105,10 +121,14 @@ class Follower:
             return self._note(tracee.pid, self.attacher.attach(target))
 
     def _note(self, pid: int, attached: Attached) -> Attached:
-        self._programs[pid] = program_key(pid)
+        self._watches_libraries |= landmarks.LIBRARIES not in attached.landmarks and len(_code_files(pid)) > 1
+        self._programs[pid] = self._key_of(pid)
         self._wishes.matched |= attached.names | attached.refusals.keys()
-        (self._blind.discard if attached.sees_libraries else self._blind.add)(pid)
         return attached
+
+    def _key_of(self, pid: int) -> tuple[str, ...]:
+        key = program_key(pid)
+        return (*key, *_code_files(pid)) if key and self._watches_libraries else key
 
     @contextlib.contextmanager
     def _explaining(self, pid: int, consequence: str = "it is not traced") -> Iterator[None]:
@@ -129,6 +149,8 @@ class Follower:
                         self._answer(waiter)
             if (started := time.monotonic()) >= next_look:
                 family = [*self.roots, *self._family()]
+                if self._adopts_orphans:
+                    reap_children(but=self.roots)
                 next_look = time.monotonic() + max(_LOOK_AROUND, _SHARE_OF_TIME * min(time.monotonic() - started, 0.04))
                 self._catch_up(family)
 
@@ -153,7 +175,7 @@ class Follower:
                 self.notice(f"{path}: it is setuid or setgid, or has file capabilities, so it runs untraced")
 
     def _attach_new_program(self, tracee: Tracee) -> None:
-        self._programs[tracee.pid] = program_key(tracee.pid)
+        self._programs[tracee.pid] = self._key_of(tracee.pid)
         with self._explaining(tracee.pid):
             self.report(self._attach_held(tracee))
 
@@ -170,7 +192,7 @@ class Follower:
         return True
 
     def _family(self) -> list[int]:
-        return descendants(self.roots, without=self.left_out)
+        return descendants([os.getpid()] if self._adopts_orphans else self.roots, without=self.left_out)
 
     def _catch_up(self, family: list[int]) -> None:
         has_missed, self._missed = self._requests.missed != self._missed, self._requests.missed
@@ -178,24 +200,19 @@ class Follower:
             self.notice(_MISSED)
         self._programs = {pid: self._programs[pid] for pid in family if pid in self._programs}
         for pid in family:
-            key = program_key(pid)
-            is_new = self._programs.get(pid) != key
-            if self._is_leaving or not key or pid in self.left_out or not (is_new or has_missed or pid in self._blind):
+            key = self._key_of(pid)
+            if self._is_leaving or pid in self.left_out or (self._programs.get(pid) == key and not has_missed):
                 continue
             self._programs[pid] = key
             with self._lock, self._explaining(pid):
-                has_joined = self._has_joined(pid)
-                if is_new and not has_joined and not has_ended(pid):
+                if not self._has_joined(pid):
                     self.report(self.attach(pid))
                     self.notice(f"process {pid}: its exec could not be followed, so any hits before now are lost")
-                elif has_joined and (has_missed or pid in self._blind) and not borrows_memory(pid):
+                elif (has_missed or self._watches_libraries) and not borrows_memory(pid):
                     self.report(self.attach(pid))
 
     def _has_joined(self, pid: int) -> bool:
-        try:
-            return any(map(self._buffers.is_mapped_by, read_mappings(directory_of(pid))))
-        except (MarkpatchError, OSError):
-            return False
+        return any(map(self._buffers.is_mapped_by, _mappings(pid)))
 
     def leave(self) -> None:
         """Put every process back as it was. The buffers must be closed to hits already."""
@@ -217,3 +234,14 @@ class Follower:
             if round and not members:
                 return
             time.sleep(0.005 * round)
+
+
+def _mappings(pid: int) -> list[MemoryMapping]:
+    try:
+        return read_mappings(directory_of(pid))
+    except (MarkpatchError, OSError):
+        return []
+
+
+def _code_files(pid: int) -> list[str]:
+    return sorted({mapping.path for mapping in _mappings(pid) if mapping.inode and "x" in mapping.permissions})

@@ -21,6 +21,10 @@ class MarkerHooks:
     def __init__(self, module: Module) -> None:
         self._module, self._sites = module, SitePlanner(module, running=True)
 
+    def is_added(self, marker: Marker, slot: int) -> bool:
+        """Whether `add` has been carried out. The marker may be the file's."""
+        return all(self._get(control, "traces") >> slot & 1 for control in marker.controls)
+
     def add(self, marker: Marker, slot: int, hook: int) -> Patch:
         """`hook` is the run-time address of markpatch_marker_hit. Raises RefusedError."""
         self._sites.check(marker, "call")

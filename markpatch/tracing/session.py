@@ -45,8 +45,12 @@ class Trace:
         self.process: subprocess.Popen[bytes] | None = None
         self.pids: list[int] = []
 
-    def start(self, command: Sequence[str], cc: str | None, environment: Mapping[str, str]) -> None:
+    def start(
+        self, command: Sequence[str], cc: str | None, environment: Mapping[str, str], adopt_orphans: bool
+    ) -> None:
         """Run a command that records from its start."""
+        if adopt_orphans:
+            self._follower.adopt_orphans()
         self.process = self._starter.start(command, cc, environment)
         self._begin([self.process.pid])
 

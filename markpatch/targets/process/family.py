@@ -48,6 +48,14 @@ def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int
     return family[count:]
 
 
+def reap_children(but: Collection[int]) -> None:
+    """Collect those of ours that have ended, as init would have."""
+    for pid in all_processes():
+        if pid not in but and stat_fields(pid)[:2] == ["Z", str(os.getpid())]:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+
+
 def borrows_memory(pid: int) -> bool:
     """Whether it runs in its parent's memory, as a child of vfork does until its exec."""
     fields = stat_fields(pid)

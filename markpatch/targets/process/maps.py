@@ -121,7 +121,7 @@ def why_denied(pid: int) -> RefusedError:
         return RefusedError(f"process {pid}: has exited")
     users = {int(user) for user in statuses[0]["Uid"].split()[:3]}
     tracer = tracer_of(pid)
-    scope = _yama_scope()
+    scope = yama_scope()
     if pid == os.getpid():
         why = "a process cannot stop itself; use mark_attach, or run markpatch as another process"
     elif os.geteuid() and users != {os.geteuid()}:
@@ -152,7 +152,8 @@ def _owner(path: str) -> int | None:
         return None
 
 
-def _yama_scope() -> int:
+def yama_scope() -> int:
+    """0 lets a user trace any of their processes, and 1 only descendants."""
     try:
         with open("/proc/sys/kernel/yama/ptrace_scope") as file:
             return int(file.read())
