@@ -43,7 +43,7 @@ static long map_at(const struct trace_session *session, uint64_t offset, size_t 
 }
 
 /* Where address space is short, later threads get smaller rings, not none. */
-bool markpatch_trace_map_ring(struct trace_session *session, uint32_t index)
+static bool map_ring(struct trace_session *session, uint32_t index)
 {
     struct trace_writer *writer = &session->writers[index];
     uint64_t offset = offset_of_ring(session->ring_size, index);
@@ -60,12 +60,26 @@ bool markpatch_trace_map_ring(struct trace_session *session, uint32_t index)
                                           __ATOMIC_RELAXED, __ATOMIC_RELAXED));
     if (system_failed(start = map_at(session, offset - lead, length)))
         return false;
-    if (offset < TRACE_RINGS_AT + TRACE_WARM) /* spares a page fault in every few dozen hits */
-        SYSTEM_CALL(MADVISE, start, length < TRACE_WARM / 2 ? length : TRACE_WARM / 2, POPULATE_READ);
+    writer->is_cold = offset < TRACE_RINGS_AT + TRACE_WARM;
     writer->mapping = (struct system_span){(uintptr_t)start, length};
     writer->ring = &session->shared->rings[index];
     writer->size = size;
     __atomic_store_n(&writer->data, (char *)start + lead, __ATOMIC_RELAXED); /* published by the ring's state */
+    return true;
+}
+
+bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index)
+{
+    struct trace_writer *writer = &session->writers[index];
+
+    if (!writer->data && !map_ring(session, index))
+        return false;
+    if (writer->is_cold) { /* this spares a page fault in every few dozen hits */
+        size_t length = writer->mapping.size < TRACE_WARM / 2 ? writer->mapping.size : TRACE_WARM / 2;
+
+        SYSTEM_CALL(MADVISE, writer->mapping.start, length, POPULATE_READ);
+        writer->is_cold = false;
+    }
     return true;
 }
 
@@ -119,7 +133,7 @@ enum trace_fault markpatch_trace_open(int descriptor, const struct trace_host *h
         fault = read_header(session);
     session->budget = budget();
     /* The first ring shows that rings can be mapped, and is ready should the program tighten its own limits. */
-    if (!fault && !markpatch_trace_map_ring(session, 0))
+    if (!fault && !map_ring(session, 0))
         fault = TRACE_NO_ROOM;
     if (fault) {
         markpatch_trace_close(session);

@@ -63,6 +63,7 @@ struct trace_writer {
     const uintptr_t *hit;       /* a word on the stack of the hit that is under way, or null */
     struct trace_writer *inner; /* for a signal handler that interrupts that hit */
     bool is_inner;
+    bool is_cold; /* the tool has filled in its pages, but this process has not touched them */
     struct trace_anchor anchor;
     struct system_span mapping;
 } __attribute__((aligned(64)));
@@ -117,7 +118,7 @@ uint32_t markpatch_trace_pid_space(const struct trace_session *session);
 /* mapping.c. The descriptor is not needed afterwards. */
 enum trace_fault markpatch_trace_open(int descriptor, const struct trace_host *host, struct trace_session **opened);
 void markpatch_trace_close(struct trace_session *session); /* no hit may be under way */
-bool markpatch_trace_map_ring(struct trace_session *session, uint32_t index);
+bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index);
 
 /* catalog.c. These take no lock and make no system call, and return null or -1 when full. */
 int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *name, const char *text);

@@ -41,7 +41,7 @@ static bool take_ring(struct trace_session *session, uint32_t index)
     /* Pairs with the tool's store of the state in Buffers.free. */
     if (!__atomic_compare_exchange_n(state, &expected, RING_CLAIMED, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
         return false;
-    if (!session->writers[index].data && !markpatch_trace_map_ring(session, index)) {
+    if (!markpatch_trace_ready_ring(session, index)) {
         __atomic_store_n(state, RING_FREE, __ATOMIC_RELAXED);
         return false;
     }

@@ -76,8 +76,8 @@ def _leave(number: int, _frame: FrameType | None) -> None:
 
 
 def _run(argv: Sequence[str]) -> int:
-    arguments = _parse(argv)
     gc.set_threshold(100_000)  # tables of many small objects, with no cycles, make frequent collection costly
+    arguments = _parse(argv)
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:

@@ -29,7 +29,7 @@ def pointers_between(elf: ElfFile, low: int, high: int) -> Iterator[tuple[int, P
 
     In a file with a fixed address, any aligned word that looks like a pointer counts as one.
     """
-    for relocation in elf.relocations:
+    for relocation in elf.relocations.except_beyond(elf.architecture.relocations.relative, high):
         value = elf.resolve(relocation) if relocation.type and elf.segment_at(relocation.address) else None
         if value is not None and (not isinstance(value, int) or low <= value < high):
             yield relocation.address, value

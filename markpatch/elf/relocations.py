@@ -54,6 +54,12 @@ class RelocationTable:
     def __iter__(self) -> Iterator[Relocation]:
         return (self._entry(at) for at in range(0, len(self._data), self._layout.size))
 
+    def except_beyond(self, relative: int, limit: int) -> Iterator[Relocation]:
+        """All but those of the relative type whose addend is at least `limit`, which in a large file are most."""
+        for index, (_, info, *addend) in enumerate(self._layout.iter_unpack(self._data)):
+            if info != relative or not addend or addend[0] < limit:
+                yield self._entry(index * self._layout.size)
+
     def at(self, address: int) -> Relocation | None:
         """The relocation of the word at an address."""
         if self._index is None:
@@ -105,6 +111,10 @@ class DynamicRelocations:
 
     def __iter__(self) -> Iterator[Relocation]:
         return (relocation for table in self._tables for relocation in table)
+
+    def except_beyond(self, relative: int, limit: int) -> Iterator[Relocation]:
+        """See RelocationTable."""
+        return (relocation for table in self._tables for relocation in table.except_beyond(relative, limit))
 
     def at(self, address: int) -> Relocation | None:
         """The relocation of the word at an address, from any of the tables."""

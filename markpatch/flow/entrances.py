@@ -58,6 +58,12 @@ class _Scan(NamedTuple):
 NO_ENTRANCES = Entrances(frozenset(), frozenset(), {})
 
 
+def _up_to(routine: Routine, limit: int) -> Routine:
+    """Without the end of a long neighbour, from where only far branches come back."""
+    ranges = tuple((start, min(end, limit) if start < limit else end) for start, end in routine.ranges)
+    return Routine(routine.name, routine.entry, routine.isa, ranges)
+
+
 class EntranceFinder:
     """Finds the entrances of one file's functions."""
 
@@ -80,6 +86,10 @@ class EntranceFinder:
             raise found
         return found
 
+    def has_searched(self, routine: Routine) -> bool:
+        """Whether `of` would answer at once."""
+        return routine in self._found
+
     def _of(self, routine: Routine) -> Entrances:
         if not self._program.can_sweep(routine.isa):
             return self._without_symbols(routine)
@@ -93,7 +103,8 @@ class EntranceFinder:
             # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
             swept = self._program.sweep(routine.isa, start, end)
             guessed.update(guess for guess in targets if guess in swept or not start <= guess < end)
-            neighbours.update(self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa))
+            for neighbour in self._program.routines_between(start - 2 * reach, end + 2 * reach, routine.isa):
+                neighbours.add(neighbour if neighbour == routine else _up_to(neighbour, end + 2 * reach))
             if frame := self._program.frame_at(start):
                 pinned.update(landing_pads(self._elf, frame))
         jumps: dict[int, list[Instruction]] = defaultdict(list)
@@ -252,14 +263,18 @@ class EntranceFinder:
     def _offset_tables(self, isa: IsaName) -> Iterator[int]:
         """Whatever may be a table of offsets is read as one, up to the next such place."""
         elf = self._elf
-        bases = sorted({base for block in self._program.blocks for base in DECODERS[isa].table_bases(block)})
+        bases = sorted(set().union(*map(DECODERS[isa].table_bases, self._program.blocks)))
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
         for segment in elf.loads:
             end = segment.address + segment.file_size
             own = bases[bisect.bisect_left(bases, segment.address) : bisect.bisect_left(bases, end)]
-            for base, limit in itertools.pairwise([*own, end]):
+            data, shift = elf.data, segment.offset - segment.address
+            # Most are strings. The top byte of a first entry that leads into the code is one of a few.
+            tops = {top & 0xFF for top in range((low - end) >> 24, ((high - segment.address) >> 24) + 1)} | {0, 0xFF}
+            pairs = itertools.pairwise([*own, end])
+            for base, limit in [pair for pair in pairs if pair[0] + 3 < end and data[pair[0] + shift + 3] in tops]:
                 for at in range(base, min(limit, base + 4 * MOST_ENTRIES, end - 3), 4):
-                    target = base + _OFFSET.unpack_from(elf.data, segment.offset + at - segment.address)[0]
+                    target = base + _OFFSET.unpack_from(data, at + shift)[0]
                     if target in (base, base - 1):
                         continue  # the upper half of an entry, in the large code model
                     if not low <= target < high:

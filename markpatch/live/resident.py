@@ -16,7 +16,7 @@ from markpatch.targets.process.family import pid_space_of
 from markpatch.targets.process.landmarks import function_named
 from markpatch.targets.process.maps import DeniedError
 from markpatch.targets.process.positions import Position, positions
-from markpatch.targets.process.ptrace import Tracee
+from markpatch.targets.process.ptrace import OutOfDateError, Tracee
 from markpatch.targets.process.rooms import ProcessRoom
 from markpatch.targets.process.target import ProcessTarget
 
@@ -73,6 +73,8 @@ class Resident:
         return cls(target, room)
 
     def _get(self, index: int) -> int:
+        if not self._room.is_mapped:  # something else may have come to be there
+            return 0
         return int.from_bytes(self._process.read(self._state + index * self._word, self._word), "little")
 
     def _set(self, index: int, value: int) -> None:
@@ -120,21 +122,27 @@ class Resident:
         """What a field of the order holds now."""
         return self._get(ORDER + ORDER_WORDS.index(name))
 
-    def join(self, buffers: int) -> int:
-        """Have the process map the buffers behind a descriptor, which this closes. Returns their slot."""
+    def free_slot(self) -> int:
+        """One for `join`."""
+        free = set(range(SLOTS)) - {session.slot for session in self.sessions()}
+        if not free:
+            raise RefusedError(f"process {self._process.pid}: it has as many traces as it can take; end one of them")
+        return min(free)
+
+    def join(self, slot: int, buffers: int) -> None:
+        """Have the process map its new rooms, and the buffers behind a descriptor, which this closes."""
         process, vdso = self._process, self._process.vdso
         clock = function_named(vdso, process.architecture.threads.clock_symbol) if vdso else None
         words = {
             "host.clock": clock + next(it.start for it in process.mappings if it.path == "[vdso]") if clock else 0,
             "host.capabilities": process.auxiliary_vector().get(_AT_HWCAP2, 0),
             "host.pid_space": pid_space_of(process.pid),
+            "slot": slot,
         }
 
         def join(thread: BorrowedThread) -> None:
-            free = set(range(SLOTS)) - {session.slot for session in self.sessions()}
-            if not free:
-                raise RefusedError(f"process {process.pid}: it has as many traces as it can take; end one of them")
-            words["slot"] = min(free)
+            if self._get(SESSIONS + slot):  # by the last call of a markpatch that was killed
+                raise OutOfDateError
             result = self.order(thread, "join", words, buffers)
             if result == NO_FILE:
                 raise DeniedError(
@@ -150,8 +158,6 @@ class Resident:
             self._target.fill_rooms(join)
         finally:
             os.close(buffers)
-        process.read_mappings()
-        return words["slot"]
 
     def leave(self, ended: Sequence[Session]) -> None:
         """Unmap these, to which no marker leads any more, and any that were left before.

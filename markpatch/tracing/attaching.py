@@ -101,7 +101,8 @@ class Attacher:
             detach_ended(target)
             target.process.read_mappings()
             found = self.wishes_of(target)
-        slot = self._slot_in(target, resident)
+        own = self._slot_in(target, resident)
+        slot = resident.free_slot() if own is None else own
         attached = Attached(set(), {}, set())
         patches: list[Patch] = []
         for module, wishes in found.items():
@@ -110,6 +111,8 @@ class Attacher:
                 self._notice(notice)
             patches += self._hook_markers(module, wishes, slot, resident, attached)
             patches += self._patch_probes(target, module, wishes, slot, resident, attached)
+        if own is None:
+            resident.join(slot, self._buffers.open_for_recorders())
         self._tell_of_errno(resident, found)
         target.commit(patches)
         return attached
@@ -117,12 +120,12 @@ class Attacher:
     def _landmarks(self, module: Module) -> list[ProbeKey]:
         return self._surveys[module.version].landmarks
 
-    def _slot_in(self, target: ProcessTarget, resident: Resident) -> int:
+    def _slot_in(self, target: ProcessTarget, resident: Resident) -> int | None:
         for session in resident.sessions():
             mapping = target.process.mapping_at(session.shared)
             if mapping and self._buffers.is_mapped_by(mapping):
                 return session.slot
-        return resident.join(self._buffers.open_for_recorders())
+        return None
 
     def _hook_markers(
         self, module: Module, wishes: FileWishes, slot: int, resident: Resident, attached: Attached

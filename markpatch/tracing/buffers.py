@@ -11,6 +11,7 @@ import mmap
 import os
 import resource
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -86,7 +87,6 @@ class Buffers:
                 self.descriptor = create_memory_file(_NAME)
                 undo.callback(os.close, self.descriptor)
                 os.ftruncate(self.descriptor, _RINGS_AT + threads * (self.size + SPILL))
-                os.pwrite(self.descriptor, bytes(min(_WARM, threads * (self.size + SPILL))), _RINGS_AT)
                 fcntl.fcntl(self.descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
                 _lock(self.descriptor, _F_OFD_SETLK, fcntl.F_WRLCK, _TOOL_BYTE)
                 self._map = mmap.mmap(self.descriptor, _RINGS_AT)
@@ -101,9 +101,17 @@ class Buffers:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self.words = memoryview(self._map).cast("I")
         self._longs = memoryview(self._map).cast("Q")
+        self._warming = threading.Thread(target=self._warm, name="markpatch-warming")
+        self._warming.start()
+
+    def _warm(self) -> None:
+        """This takes long, so it runs while the probes are sought. If memory is short, hits will find that out."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self.descriptor, bytes(min(_WARM, self.count * (self.size + SPILL))), _RINGS_AT)
 
     def open_for_recorders(self) -> int:
         """A descriptor to give away and close. Its number is out of the way of those that programs count on."""
+        self._warming.join()
         opened = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR)
         try:
             _lock(opened, _F_OFD_SETLK, fcntl.F_RDLCK, _RECORDERS_BYTE)
@@ -126,6 +134,7 @@ class Buffers:
 
     def close(self) -> None:
         """Let go of the memory. Recorders may still have it."""
+        self._warming.join()
         if self.has_recorders():  # they write no more, and need not keep the pages
             with contextlib.suppress(OSError), mmap.mmap(self.descriptor, 0) as whole:
                 whole.madvise(mmap.MADV_REMOVE, _RINGS_AT)

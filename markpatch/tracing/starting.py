@@ -142,12 +142,12 @@ class Starter:
 
     def _check_process(self, target: ProcessTarget, sources: list[str | None]) -> set[str]:
         found = self._follower.attacher.wishes_of(target)
-        for notice in left_out(target.process, target.modules):
-            self._follower.notice(notice)
-        if any(map(has_first_runtime, target.modules)) and any(wishes.refusals for wishes in found.values()):
+        if any(wishes.refusals for wishes in found.values()) and any(map(has_first_runtime, target.modules)):
             raise DeniedError(*dict.fromkeys(why for wishes in found.values() for why in wishes.refusals.values()))
         names = self._check((module.file, wishes) for module, wishes in found.items())
         if self._wishes.unmatched(names):
+            for notice in left_out(target.process, target.modules):
+                self._follower.notice(notice)
             files = [module.file for module in target.modules if module.file]
             markers = [marker for file in files for marker in self._preparations.markers(file)]
             sources.append(launch.later_source(target.modules[0].file if target.modules else None, files, markers))

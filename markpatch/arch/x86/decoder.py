@@ -1,5 +1,7 @@
 """Reading x86 code."""
 
+import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +16,10 @@ from markpatch.arch.x86.lift import lift
 RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 _FAR_FORMS = rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)"
 _FAR, _FAR_OPCODE = re.compile(_FAR_FORMS + rb"(?=(....))", re.DOTALL), re.compile(_FAR_FORMS + rb"\Z")
+_WITHIN_64K = {
+    0: re.compile(_FAR_FORMS + rb"(?=(..\x00\x00))", re.DOTALL),
+    -1: re.compile(_FAR_FORMS + rb"(?=(..\xff\xff))", re.DOTALL),
+}
 _ADD_TO_PC = re.compile(rb"\xe8....[\x58-\x5f]?(?:\x81[\xc0-\xc7]|\x05)(....)", re.DOTALL)  # call, any pop, add
 _LEA_FROM_RIP = re.compile(rb"\x8d(?<=[\x48\x4c].)[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL)
 
@@ -34,10 +40,9 @@ def _ends_with_upper_half(block: Block, upper: int, ends: range) -> Iterator[Far
     """The long branches that end in a range, and whose distance has these upper 16 bits."""
     code, needle = block.code, (upper & 0xFFFF).to_bytes(2, "little")
     at, stop = max(ends.start - block.start - 2, 3), min(ends.stop - block.start, len(code))
-    if upper in (0, -1):  # such bytes are everywhere
+    if upper in _WITHIN_64K:  # such bytes are everywhere
         first = max(at - 4, 0)
-        found = _ending_in_distance(_FAR, Block(block.start + first, code[first : max(stop, 0)]))
-        yield from (branch for branch in found if (branch.target - branch.end) >> 16 == upper)
+        yield from _ending_in_distance(_WITHIN_64K[upper], Block(block.start + first, code[first : max(stop, 0)]))
         return
     while at < stop and (at := code.find(needle, at, stop)) >= 0:
         if _FAR_OPCODE.search(code, max(at - 4, 0), at - 2):
@@ -75,10 +80,11 @@ class _X86Decoder(Decoder):
 
 class _WideDecoder(_X86Decoder):
     def table_bases(self, block: Block) -> Iterator[int]:
-        """The search starts at the opcode, as a pattern that starts with one byte is many times quicker."""
-        code, start = block.code, block.start + 6
-        for match in _LEA_FROM_RIP.finditer(code):
-            yield start + match.start() + int.from_bytes(match[1], "little", signed=True)
+        """A large file has tens of thousands, so there is no loop in Python."""
+        pieces = _LEA_FROM_RIP.split(block.code)  # by turns: what lies between two, and a distance
+        sizes = map(operator.add, map(len, pieces[::2]), itertools.repeat(len(b"\x8d\x05")))
+        ends = itertools.islice(itertools.accumulate(sizes, initial=block.start + 4), 1, None)
+        return map(operator.add, ends, memoryview(b"".join(pieces[1::2])).cast("i"))
 
 
 class _NarrowDecoder(_X86Decoder):

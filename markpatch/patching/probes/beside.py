@@ -86,12 +86,19 @@ class RunningDetours(Detours):
         return windows[0]
 
     def _alone(self, address: int) -> Window | None:
-        """For an instruction that is just as long as a jump. This spares the search for entrances."""
-        routine, code, index = self.locate(address)
-        size = ENCODERS[routine.isa].jump_size
+        """For an instruction that holds a jump, or that is all of a function and has padding behind it.
+
+        Nothing branches into a nop, or into the instructions that a function starts with, so this spares the search.
+        """
+        routine, code, first = self.locate(address)
+        if self._finder.has_searched(routine):
+            return None
+        size, last = ENCODERS[routine.isa].jump_size, first
+        if routine.name and routine.ranges == ((address, code[first].end),):
+            last = next((index for index in range(first, len(code)) if code[index].end >= address + size), first)
         with contextlib.suppress(NoRoomError):
-            if len(code[index].code) == size:
-                return self._window(routine, code, index, index, frozenset(), size)
+            if code[last].end - address >= size:
+                return self._window(routine, code, first, last, frozenset(), size)
         return None
 
     def plan_bypassed(self, address: int) -> list[Window]:
@@ -266,5 +273,5 @@ def _from_entry(code: list[Instruction]) -> list[_Candidate]:
             first.append(instruction)
         if instruction.transfer is not Transfer.NEXT:
             break
-    first.sort(key=lambda instruction: len(instruction.code) != ENCODERS[instruction.isa].jump_size)
+    first.sort(key=lambda instruction: len(instruction.code) < ENCODERS[instruction.isa].jump_size)
     return [_Candidate(Anchor(instruction.address)) for instruction in first]

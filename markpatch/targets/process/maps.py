@@ -1,9 +1,12 @@
 """What /proc says of a process."""
 
 import os
+import re
 from typing import NamedTuple
 
 from markpatch.errors import RefusedError
+
+_MAPPING = re.compile(r"(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)")
 
 
 class MemoryMapping(NamedTuple):
@@ -85,13 +88,12 @@ def directory_of(pid: int) -> str:
 
 def read_mappings(directory: str) -> list[MemoryMapping]:
     """In order of address."""
-    mappings = []
     with open(f"{directory}/maps", "rb") as file:
-        for line in file:
-            span, permissions, offset, device, inode, *path = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
-            start, end = (int(address, 16) for address in span.split("-"))
-            mappings.append(MemoryMapping(start, end, permissions, int(offset, 16), device, int(inode), "".join(path)))
-    return mappings
+        lines = _MAPPING.findall(os.fsdecode(file.read()))
+    return [
+        MemoryMapping(int(start, 16), int(end, 16), permissions, int(offset, 16), device, int(inode), path)
+        for start, end, permissions, offset, device, inode, path in lines
+    ]
 
 
 def tracer_of(pid: int) -> int | None:

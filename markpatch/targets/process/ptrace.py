@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import enum
 import errno
+import gc
 import os
 import signal
 import struct
@@ -31,7 +32,7 @@ _GETSIGMASK, _SETSIGMASK, _GET_RSEQ_CONFIGURATION = 0x420A, 0x420B, 0x420F
 _OPTIONS = 0x11  # TRACESYSGOOD and TRACEEXEC, without which a stop that outlives us would become a SIGTRAP
 _EVENT_EXEC, _NT_PRSTATUS = 4, 1
 _ALL_THREADS = 0x40000000  # __WALL
-_LARGEST_SET = 16 << 10
+_LARGEST_SET, _LARGEST_GENERAL_SET = 16 << 10, 512
 _BRIEF_SLEEP = 0.02  # seconds for which one sleeping thread may keep the others stopped
 _HOST = architecture_of_host()
 
@@ -78,10 +79,15 @@ def as_tracer(action: Callable[[], T]) -> T:
     errors: list[BaseException] = []
 
     def work() -> None:
+        was_collecting = gc.isenabled()
+        gc.disable()  # a collection takes milliseconds, for which the tracee would stand still
         try:
             results.append(action())
         except BaseException as error:
             errors.append(error)
+        finally:
+            if was_collecting:
+                gc.enable()
 
     tracer = threading.Thread(target=work, name="markpatch-ptrace")
     try:
@@ -181,10 +187,10 @@ class Tracee:
         """Four bytes of the memory that it has now."""
         return struct.pack("l", self._request(_PEEKDATA, address))[:4]
 
-    def register_set(self, kind: int) -> bytes:
+    def register_set(self, kind: int, most: int = _LARGEST_SET) -> bytes:
         """Empty if the machine has no such set."""
-        buffer = ctypes.create_string_buffer(_LARGEST_SET)
-        vector = _Vector(ctypes.addressof(buffer), _LARGEST_SET)
+        buffer = ctypes.create_string_buffer(most)
+        vector = _Vector(ctypes.addressof(buffer), most)
         failed = self._request(_GETREGSET, kind, ctypes.addressof(vector))
         return b"" if failed else ctypes.string_at(buffer, vector.size)
 
@@ -196,7 +202,7 @@ class Tracee:
 
     def registers(self, architecture: Architecture) -> Registers:
         """The general ones."""
-        data, names = self.register_set(_NT_PRSTATUS), architecture.threads.registers
+        data, names = self.register_set(_NT_PRSTATUS, _LARGEST_GENERAL_SET), architecture.threads.registers
         if len(data) != len(names) * architecture.word:  # it has died, or runs another program
             raise OutOfDateError
         return dict(zip(names, struct.unpack(f"<{len(names)}{word_code(architecture.word)}", data), strict=True))

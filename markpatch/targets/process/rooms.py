@@ -219,15 +219,15 @@ def map_room(process: Process, room: ProcessRoom, system_call: Callable[..., int
 
 def free_address(process: Process, size: int, near: range | None, reach: int, planned: Sequence[range]) -> int | None:
     """The start of unmapped memory within reach of all of `near`, and out of the way of the heap and the stack."""
-    spans = [range(mapping.start, mapping.end) for mapping in process.mappings]
-    stack = next((mapping.start for mapping in process.mappings if mapping.path == "[stack]"), spans[-1].start)
-    heap = process.heap_start()
+    mappings, heap = process.mappings, process.heap_start()
+    stack = next((it.start for it in reversed(mappings) if it.path == "[stack]"), mappings[-1].start)
     if near is None:  # then it goes among the libraries, where the kernel would put it
-        near, reach = max((span for span in spans if span.stop <= stack), key=lambda span: span.start), 2**64
-    taken = sorted([range(_LOWEST), *spans, *planned], key=lambda span: span.start)
+        near, reach = next(range(it.start, it.end) for it in reversed(mappings) if it.end <= stack), 2**64
+    spans = [(0, _LOWEST), *((it.start, it.end) for it in mappings), *((it.start, it.stop) for it in planned)]
+    gaps = [(range(*below), range(*above)) for below, above in itertools.pairwise(sorted(spans)) if below[1] < above[0]]
     usual: list[int] = []
     last_resort: list[int] = []
-    for below, above in itertools.pairwise(taken):
+    for below, above in gaps:
         low, high = below.stop + -below.stop % GRAIN, (min(above.start, near.start + reach) - size) & -GRAIN
         if low > high or above.start > stack:
             continue
