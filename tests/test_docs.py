@@ -21,12 +21,12 @@ RUN_ELSEWHERE = re.compile(
 
 SERVER = "cc $(markpatch config --cflags) -O2 fixtures/server.c fixtures/store.c -o server\n"
 RUNNING = """cc $(markpatch config --cflags) fixtures/live/server.c -o waiting
-coproc {WRAPPER} ./waiting; PID=$COPROC_PID; trap 'kill $PID' EXIT
-echo hello >&${{COPROC[1]}}; read -r <&${{COPROC[0]}}
+coproc ./waiting; PID=$COPROC_PID; trap 'kill $PID' EXIT
+echo hello >&${COPROC[1]}; read -r <&${COPROC[0]}
 """
 PRELUDES = {
-    "live.md": RUNNING.format(WRAPPER=""),
-    "trace.md": RUNNING.format(WRAPPER="markpatch run --") + "pid=$PID\n",
+    "live.md": RUNNING,
+    "trace.md": RUNNING + "pid=$PID\n",
     "runtime.md": "echo '#include <markpatch/runtime.h>\nint main(void) { mark_detach(0, 0, 0); }' > program.c\n",
 }
 

@@ -111,16 +111,24 @@ def test_the_stack_of_other_hits(kind, hit, options, isa, tmp_path):
     assert 0 <= int(result.stdout) <= documented(kind)
 
 
-@pytest.mark.parametrize(("hit", "name"), [(MARKER, "ev"), (PROBE, "app:ev")])
-def test_the_stack_of_a_recorded_hit(hit, name, tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("kind", "hit", "name"),
+    [
+        ("a marker that is traced", MARKER, "ev"),
+        ("a patched USDT probe that is traced", PROBE, "app:ev"),
+        ("a USDT probe that is traced in memory", PROBE, WORST),
+    ],
+)
+def test_the_stack_of_a_recorded_hit(kind, hit, name, tmp_path, capfd):
     program = measuring(tmp_path, hit)
-    markpatch.enable(program, name if hit == MARKER else WORST, in_place=True)
-    markpatch.disable(program, name, in_place=True)
+    if name != WORST:
+        markpatch.enable(program, name if hit == MARKER else WORST, in_place=True)
+        markpatch.disable(program, name, in_place=True)
     with markpatch.trace(name, command=[program]) as trace:
         assert len(list(trace)) == 1
     used = int(capfd.readouterr().out)
     print(name, used)
-    assert 0 < used <= documented(f"a {'marker' if hit == MARKER else 'patched USDT probe'} that is traced")
+    assert 0 < used <= documented(kind)
 
 
 @pytest.mark.parametrize(
