@@ -77,7 +77,8 @@ def test_a_go_program_and_the_child_that_it_starts_without_libc(tmp_path):
     events, trace = run_traced("app:ev", tmp_path / "main", child)
     counts = Counter(event.args[0] for event in events)
     assert (counts.pop(-1) > 0, counts, trace.status) == (True, dict.fromkeys(range(1000), 8), 0)
-    assert ["its exec could not be followed" in notice for notice in trace.notices] == [True]
+    beforehand, afterwards = trace.notices
+    assert "brief ones are missed" in beforehand and "its exec could not be followed" in afterwards
 
 
 def test_the_command_keeps_its_environment_signals_descriptors_and_status(tmp_path):

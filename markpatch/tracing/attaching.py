@@ -23,7 +23,7 @@ from markpatch.tracing.wishes import FileWishes, Wishes
 _HOOKS = {landmarks.LIBRARIES: "libraries_hit", landmarks.EXEC: "exec_hit", landmarks.VFORK: "vfork_hit"}
 _LOSSES = {
     landmarks.LIBRARIES: "the libraries that it opens are traced only once they are noticed",
-    landmarks.EXEC: "the programs that it starts are traced only once they are noticed",
+    landmarks.EXEC: "the programs that it starts are traced only once they are noticed, and brief ones are missed",
 }
 
 
@@ -90,6 +90,8 @@ class Attacher:
             self._notice(f"{error}; it is not traced")
         if module.file is None and any(":" in pattern for pattern in self._wishes.patterns):
             self._notice(f"{module.path}: its file cannot be opened any more, so any USDT probes in it are not seen")
+        if module.file and landmarks.has_own_exec(module.file):
+            self._notice(f"{module.path}: Go does without the C library's exec; {_LOSSES[landmarks.EXEC]}")
         wishes = functools.cache(functools.partial(self._wishes.of_file, module.path, markers, module.word))
         return _FileSurvey(any(it.layout != "usdt" for it in markers), has_first_runtime(module), keys, wishes)
 

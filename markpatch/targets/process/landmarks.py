@@ -36,6 +36,11 @@ def landmarks(file: ElfFile) -> Iterator[Probe]:
             yield Probe(name, points)
 
 
+def has_own_exec(file: ElfFile) -> bool:
+    """Whether it is Go that can start a program. That passes no landmark, and its stacks are too small for one."""
+    return bool(file.section_named(".go.buildinfo") and re.search(rb"syscall\.(forkExec|Exec)\0", file.data))
+
+
 def _exec_instructions(file: ElfFile) -> Iterator[ProbePoint]:
     """In a stripped program. Bytes that only look like them are refused when room is sought."""
     for isa, pattern in zip(file.architecture.instruction_sets, file.architecture.threads.exec_code, strict=True):
