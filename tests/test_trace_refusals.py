@@ -1,17 +1,20 @@
 """Where ptrace is forbidden or unwise, `trace` uses the control channel, or names a way out that works."""
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 from support.processes import Target, open_directory
-from support.tools import capture, cli, need_root
+from support.tools import FIXTURES, capture, cli, need_root
 from support.tracing import code_of, eventually, finish, parsed, program, texts
 
 import markpatch
 from markpatch.targets.process import maps
+from markpatch.tracing import following
 
 SERVER = 'int main(void) { %s; ANSWER(hit(n); MARK(own, "%%d", n)) }'
 FILTER = """#include <linux/filter.h>
@@ -100,3 +103,30 @@ def test_yama_is_named_with_the_ways_past_it(tmp_path, monkeypatch):
         monkeypatch.setattr(maps, "status_of", lambda *_: {"Uid": "1000 1000 1000"})
         monkeypatch.setattr(os, "geteuid", lambda: 1000)
         assert "ptrace_scope is 1); start it with `markpatch trace -- COMMAND`" in str(maps.why_denied(target.pid))
+
+
+def test_under_yama_a_trace_brings_the_runtime_into_its_command_for_load(without_ptrace, tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "yama_scope", lambda: 1)
+    library = program(tmp_path, (FIXTURES / "live/log.c").read_text(), "-shared", "-fPIC", name="log.so")
+    text = 'int main(void) { for (;;) { MARK(req_start, "%d %s", 1, "x"); usleep(10000); } }'
+    dynamic, static = program(tmp_path, text), program(tmp_path, text, kind="static", name="static")
+    log = tmp_path / "log"
+
+    def load(pid):
+        return capture(*without_ptrace[:-1], "load", "--pid", pid, library)
+
+    with contextlib.ExitStack() as stack:
+        traces = []
+        for path in (static, dynamic):
+            traces.append(
+                stack.enter_context(markpatch.trace("req_*", command=["sh", "-c", f"exec {path} >{log} 2>&1"]))
+            )
+            stack.callback(traces[-1].process.kill)
+            next(iter(traces[-1]))
+        stranger = stack.enter_context(Target(program(tmp_path, SERVER % "", name="stranger"), user=None))
+        refused, loaded, denied = map(load, (traces[0].pid, traces[1].pid, stranger.pid))
+        assert (refused.returncode, refused.stderr.count("process "), "is static" in refused.stderr) == (2, 1, True)
+        assert (denied.returncode, "cannot be traced" in denied.stderr) == (2, True)
+        assert loaded.returncode == 0, loaded.stderr
+        eventually(lambda: "log: request 1 is x" in log.read_text())
+    assert "markpatch-deputy" not in {thread.name for thread in threading.enumerate()}

@@ -29,11 +29,14 @@ def load(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: b
 
 
 def _connect_to_new_runtime(pid: int, timeout: float, despite_seccomp: bool) -> socket.socket:
-    from markpatch.live.injecting import open_channel
-    from markpatch.targets.process.preparations import Preparations
-    from markpatch.targets.process.target import change_process
+    from markpatch.live.deputy import ask_deputies, bring_runtime
+    from markpatch.targets.process.maps import DeniedError
 
-    change_process(pid, open_channel, Preparations(despite_seccomp))
+    try:
+        bring_runtime(pid, despite_seccomp)
+    except DeniedError:
+        if not ask_deputies(pid, despite_seccomp, timeout):
+            raise
     return channel.connect(pid, timeout, is_expected=True)
 
 

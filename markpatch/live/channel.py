@@ -8,11 +8,13 @@ import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError, RefusedError
 
 VERSION = 1
 LOAD, UNLOAD, TRACE = 1, 2, 3
+OPEN = 4  # to a deputy, not to a runtime
 MAX_BODY = 4096
 
 _MAGIC = b"mkpc"
@@ -23,6 +25,19 @@ _REOPENING = 1.5  # seconds; the runtime replaces a listener that the program cl
 
 class NoChannelError(RefusedError):
     """The process is not listening."""
+
+
+class Peer(NamedTuple):
+    """The other end of a connection, as the kernel names it."""
+
+    pid: int
+    uid: int
+    gid: int
+
+
+def peer_of(connection: socket.socket) -> Peer:
+    """By its numbers in our namespaces."""
+    return Peer(*_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)))
 
 
 def request(pid: int, command: int, body: bytes, timeout: float = 30) -> str:
@@ -63,9 +78,9 @@ def exchange(connection: socket.socket, pid: int, command: int, body: bytes, des
         with contextlib.suppress(ConnectionError):
             connection.sendmsg([message], passed, socket.MSG_NOSIGNAL)
         try:
-            reply = connection.recv(_HEADER.size + MAX_BODY)
+            answer = connection.recv(_HEADER.size + MAX_BODY)
         except ConnectionResetError:
-            reply = connection.recv(_HEADER.size + MAX_BODY)
+            answer = connection.recv(_HEADER.size + MAX_BODY)
     except TimeoutError:
         raise MarkpatchError(
             f"process {pid}: no answer in {connection.gettimeout():g} s; it may be stopped, or a probe or "
@@ -73,7 +88,18 @@ def exchange(connection: socket.socket, pid: int, command: int, body: bytes, des
         ) from None
     except OSError as error:
         raise MarkpatchError(f"process {pid}: its control channel failed: {error.strerror}") from error
-    return _read_reply(pid, reply)
+    return _read_reply(pid, answer)
+
+
+def receive(connection: socket.socket, command: int) -> bytes:
+    """At the other end of `exchange`: the body of the request, or nothing if it is not this command."""
+    message, header = connection.recv(_HEADER.size + MAX_BODY), _HEADER.pack(_MAGIC, VERSION, command)
+    return message[len(header) :] if message.startswith(header) else b""
+
+
+def reply(connection: socket.socket, text: str, has_failed: bool = False) -> None:
+    """Answer that request."""
+    connection.send(_HEADER.pack(_MAGIC, VERSION, has_failed) + os.fsencode(text)[:MAX_BODY], socket.MSG_NOSIGNAL)
 
 
 def task_directory(pid: int) -> Path:
@@ -88,18 +114,18 @@ def _sockets(pid: int) -> bytes:
     return (task_directory(pid) / "net/unix").read_bytes()
 
 
-def _read_reply(pid: int, reply: bytes) -> str:
-    if not reply:
+def _read_reply(pid: int, answer: bytes) -> str:
+    if not answer:
         raise MarkpatchError(f"process {pid}: it ended, or closed its control channel, without answering")
-    if len(reply) < _HEADER.size or not reply.startswith(_MAGIC):
+    if len(answer) < _HEADER.size or not answer.startswith(_MAGIC):
         raise MarkpatchError(f"process {pid}: its answer is not a control message")
-    _, version, failed = _HEADER.unpack_from(reply)
+    _, version, failed = _HEADER.unpack_from(answer)
     if version != VERSION:
         raise RefusedError(
             f"process {pid}: its runtime speaks version {version} of the control protocol, and this markpatch "
             f"version {VERSION}; use the markpatch that built that runtime"
         )
-    text = os.fsdecode(reply[_HEADER.size :])
+    text = os.fsdecode(answer[_HEADER.size :])
     if failed:
         raise RefusedError(f"process {pid}: {text}")
     return text
@@ -120,12 +146,9 @@ def _connect_to(name: bytes, pid: int, timeout: float) -> socket.socket | None:
     connection.settimeout(timeout)
     with contextlib.suppress(OSError):
         connection.connect(name)
-        # Anybody can take such a name. The kernel says who did, by its number in our pid namespace.
-        peer, _, _ = _CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
+        # Anybody can take such a name, but the kernel says who did.
         # A listener that the program has closed lives on until we wake its thread, and will not answer.
-        if peer == pid and _holds(pid, name):
+        if peer_of(connection).pid == pid and _holds(pid, name):
             return connection
     connection.close()
     return None

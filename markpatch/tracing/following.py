@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 
 from markpatch.errors import MarkpatchError
 from markpatch.kernel import become_subreaper
+from markpatch.live.deputy import Deputy
 from markpatch.live.executing import Command, PrivilegedError, cross_exec, start_held
 from markpatch.live.launch import Launch
 from markpatch.targets.process import landmarks
@@ -55,6 +56,7 @@ class Follower:
         self._programs: dict[int, tuple[str, ...]] = {}  # what each process was running when it was last seen
         self._watches_libraries = False  # as some process cannot tell us of new ones
         self._adopts_orphans = False
+        self._deputy: Deputy | None = None
         self._busy_since: dict[int, float] = {}  # by ticket
         self._missed = 0
         self._lock = threading.Lock()
@@ -104,6 +106,8 @@ class Follower:
         """Run a command that records from its first instruction. It never runs if this, or `check`, raises."""
         command = start_held(launch, lambda tracee: check(self._attach_held(tracee)))
         self.roots.append(command.pid)
+        if yama_scope() == 1:
+            self._deputy = Deputy(self._has_joined)
         return command
 
     def report(self, attached: Attached) -> None:
@@ -216,6 +220,8 @@ class Follower:
 
     def leave(self) -> None:
         """Put every process back as it was. The buffers must be closed to hits already."""
+        if self._deputy:
+            self._deputy.close()
         self._is_leaving = True
         self._requests.wake()
         if self._thread.is_alive():
