@@ -96,7 +96,7 @@ def test_a_result_that_looks_like_eintr_is_not_asked_for_again(isa, seek, tmp_pa
     int main(void) { pthread_t thread; pthread_create(&thread, 0, seek, 0); ANSWER("%ld", repeats) }"""
     with Target(program(tmp_path, text, f"-DSEEK={seek}", isa=isa), user=None) as target:
         for _ in range(200):
-            ptrace.while_stopped(target.pid, lambda: None)
+            ptrace.while_stopped(target.pid, lambda _tracees: None)
         assert (target.ask()[0], len(stops)) == ("0", 200)
 
 

@@ -36,7 +36,9 @@ def test_attaching_and_detaching_under_signals(kind, rounds, tmp_path, monkeypat
     choices = [ALL, ["app:cramped"], ["app:short=%lx", "own"]]
     with Target(spinner(tmp_path, kind), user=None) as target:
         before, code, seen = target.ask()[0], code_of(target.pid), set()
-        for round in range(rounds):
+        for round in range(rounds + 400):
+            if round >= rounds and any(moved):
+                break
             with attach(target.pid, *choices[round % 3]) as trace:
                 seen.add(next(iter(trace)).marker)
             assert trace.notices == []

@@ -108,7 +108,7 @@ static void load_and_open(struct markpatch_marker *unused, const char *format, v
     if (!order->open_channel)
         library = order->path[0] ? order->dlopen(order->path, NOW_AND_GLOBAL) : open_passed_library(order);
     if (library)
-        order->open_channel = (void (*)(void))order->dlsym(library, "markpatch_open_channel");
+        order->open_channel = (void (*)(void))order->dlsym(library, "__mark_open_channel");
     if (order->open_channel)
         order->open_channel();
     else

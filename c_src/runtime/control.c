@@ -378,7 +378,7 @@ void markpatch_control_start(void)
 }
 
 /* The tool calls this in a process that was started without the channel, when `load` first asks. */
-__attribute__((visibility("default"))) void markpatch_open_channel(void)
+__attribute__((visibility("default"))) void __mark_open_channel(void)
 {
     if (enabled)
         return;

@@ -181,8 +181,8 @@ def _asked_for_channel(pid: int) -> bool:
 
 
 def has_declined(pid: int) -> bool:
-    """Whether it was started with `run --no-control`, and so must not get a thread."""
-    return b"MARKPATCH_CONTROL=startup" in (_environment(pid) or [])
+    """Whether it was started with `run --no-control` or MARKPATCH_CONTROL=0, and so must not get a thread."""
+    return not {b"MARKPATCH_CONTROL=startup", b"MARKPATCH_CONTROL=0"}.isdisjoint(_environment(pid) or [])
 
 
 def _no_channel(pid: int, listed: bool) -> RefusedError:

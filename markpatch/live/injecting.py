@@ -59,7 +59,7 @@ def _function(module: Module, name: str) -> int:
 def _entry_points(target: ProcessTarget) -> dict[str, int]:
     """By their names in a struct order."""
     if runtimes := [module for module in target.modules if has_runtime(module)]:
-        if opener := _function(runtimes[0], "markpatch_open_channel"):
+        if opener := _function(runtimes[0], "__mark_open_channel"):
             return {"open_channel": opener}
         raise RefusedError(
             f"{target.name}: it has no control channel, and the runtime in {runtimes[0].path} cannot open one now, "

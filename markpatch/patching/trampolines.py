@@ -26,6 +26,7 @@ class Insertion:
     before: CodeMaker | None = None
     after: CodeMaker | None = None
     instead: CodeMaker | None = None
+    reads_stack: bool = False  # so the stack pointer must be as it was in the function
 
 
 class _Trampoline(NamedTuple):
@@ -134,8 +135,8 @@ class _Trampolines:
         isa, start = window.isa, self._room.next_address(4)
         encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, self._elf.is_position_independent)
         is_call = window.instructions[-1].transfer is Transfer.CALL
-        has_company = len(window.instructions) > 1 or window.start in self._insertions
-        hide = encoder.hide_return_address() if is_call and has_company else b""
+        needs_stack = len(window.instructions) > 1 or self._insertions.get(window.start, Insertion()).reads_stack
+        hide = encoder.hide_return_address() if is_call and needs_stack else b""
         return_address = ISAS[isa].word if is_call and ISAS[isa].pushes_return_address else 0
         pushed = 0 if hide else return_address
         writer.put(hide, window.start, return_address)

@@ -79,6 +79,7 @@ class _VisitWriter:
             address: Insertion(
                 before=functools.partial(self._to_stubs, indexes[Anchor(address)]),
                 after=functools.partial(self._to_stubs, indexes[Anchor(address, is_after=True)]),
+                reads_stack=True,
             )
             for address in names
         }
