@@ -14,6 +14,7 @@ from pathlib import Path
 
 from markpatch.errors import MarkpatchError
 from markpatch.live import channel
+from markpatch.live.injecting import open_channel
 from markpatch.targets.process.family import pid_space_of
 from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.target import change_process
@@ -25,8 +26,6 @@ _PATIENCE_WITH_CALLER = 2  # seconds
 
 def bring_runtime(pid: int, despite_seccomp: bool) -> None:
     """Have a process open a control channel, by our own ptrace."""
-    from markpatch.live.injecting import open_channel  # which a trace seldom needs
-
     change_process(pid, open_channel, Preparations(despite_seccomp))
 
 
