@@ -17,6 +17,7 @@ from markpatch.cli.terminal import say
 
 _NO_MEMORY = "out of memory; raise the limit (ulimit -v, or the container's), or give fewer files or patterns"
 _ROOM_TO_WORK = 32 << 20  # bytes; more than the largest library that is loaded late
+_ROOM_TO_REPORT = 3 << 19  # bytes, set aside for saying that memory has run out; Python asks for a MiB at a time
 _MODULES = {
     "config": "config",
     "list": "listing",
@@ -75,8 +76,15 @@ def _leave(number: int, _frame: FrameType | None) -> None:
     sys.exit(128 + number)  # unwinds, so that temporary files go
 
 
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """A generator that is closed for lack of memory may lack it too. That is said once, by `main`."""
+    if event.exc_type is not MemoryError:
+        sys.__unraisablehook__(event)
+
+
 def _run(argv: Sequence[str]) -> int:
     gc.set_threshold(100_000)  # tables of many small objects, with no cycles, make frequent collection costly
+    sys.unraisablehook = _report_unraisable
     arguments = _parse(argv)
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -101,9 +109,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb, and return the exit status."""
     prepare_streams()
     try:
+        reserve = bytes(_ROOM_TO_REPORT)
         try:
             return _run(sys.argv[1:] if argv is None else argv)
         finally:
+            del reserve
             sys.stdout.flush()
     except markpatch.MarkpatchError as error:
         messages = error.lines()
