@@ -7,6 +7,7 @@ compiled code of every architecture, and a compiler that is missing is an error.
 
 import functools
 import os
+import platform
 import sys
 import sysconfig
 import tempfile
@@ -20,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from markpatch.arch import ARCHITECTURES, architecture_of_host
 from markpatch.arch.interface import Architecture
-from markpatch.elf.opening import open_linked
+from markpatch.elf.headers import read_header
 from markpatch.errors import MarkpatchError
 from markpatch.native.agent import BLOCKS, compile_block
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
@@ -48,6 +49,8 @@ class CompilingHook(BuildHookInterface):
             build_data["tag"] = f"py3-none-linux_{machine}"
         elif self._build_for_here(command, None if version == "editable" else built):
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
+        if not machine and _keystone_has_a_wheel():
+            build_data["dependencies"] += self.metadata.core.optional_dependencies["patch"]
         build_data["shared_scripts"][str(command)] = "markpatch"
         if any(built.iterdir()):
             build_data["force_include"][str(built)] = "markpatch/built"
@@ -75,10 +78,15 @@ class CompilingHook(BuildHookInterface):
             return False
         try:
             if built:
-                _compile_payload(open_linked(str(command))[0].architecture, built)
+                _compile_payload(read_header(str(command), command.read_bytes()).architecture, built)
         except MarkpatchError as error:
             self.app.display_warning(f"{error}; it will be compiled when it is first needed")
         return True
+
+
+def _keystone_has_a_wheel() -> bool:
+    """No marker of a requirement can tell glibc from musl, where it has none and fails to build."""
+    return platform.machine() in ("x86_64", "i686") and platform.libc_ver()[0] == "glibc"
 
 
 def _compile_command(compiler: Compiler, output: Path, *flags: str) -> None:

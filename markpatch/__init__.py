@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from markpatch.api.fencing import fence
     from markpatch.api.listing import list_markers
     from markpatch.api.loading import load, unload
+    from markpatch.api.patching import patch
     from markpatch.api.processes import list_process
     from markpatch.api.running import prepare_run, run
     from markpatch.api.runtime import build_runtime
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
-    from markpatch.model import Change, Edit, Listing, Marker, Operand, Outcome, Site, Usdt
+    from markpatch.model import Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
     from markpatch.resources import cflags, include_dir
     from markpatch.tracing.events import Event
     from markpatch.tracing.session import Trace
@@ -32,6 +33,7 @@ __all__ = [
     "Edit",
     "Event",
     "Finding",
+    "Insert",
     "Listing",
     "Marker",
     "MarkerView",
@@ -40,6 +42,7 @@ __all__ = [
     "Operand",
     "Outcome",
     "RefusedError",
+    "Replace",
     "Site",
     "Trace",
     "Usdt",
@@ -60,6 +63,7 @@ __all__ = [
     "list_process",
     "load",
     "manifest",
+    "patch",
     "prepare_run",
     "run",
     "sarif",
@@ -76,6 +80,7 @@ _HOMES = {
     "api.fencing": "fence",
     "api.listing": "list_markers",
     "api.loading": "load unload",
+    "api.patching": "patch",
     "api.processes": "list_process",
     "api.running": "prepare_run run",
     "api.runtime": "build_runtime",
@@ -85,7 +90,7 @@ _HOMES = {
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
-    "model": "Change Edit Listing Marker Operand Outcome Site Usdt",
+    "model": "Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
     "resources": "cflags include_dir",
     "tracing.events": "Event",
     "tracing.session": "Trace",

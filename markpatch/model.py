@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from markpatch.names import function_name
 
 IsaName = Literal["x86-64", "i386", "aarch64", "arm", "thumb"]
-Layout = Literal["nop", "slot", "usdt", "label"]
+Layout = Literal["nop", "slot", "usdt", "label", "static-key"]
 State = Literal["off", "call", "inline", "mixed"]
 
 
@@ -132,7 +132,7 @@ class Site:
     has_inline: bool = False
     has_operands: bool = False
     damage: str | None = None
-    image_address: int | None = None  # differs from `address` in an object file, where that is a section offset
+    image_address: int | None = None  # of what is switched; in an object file, a made-up address
     usdt: Usdt | None = None
     inlined_from: tuple[str, ...] | None = None  # innermost first; None if no DWARF says
 
@@ -237,3 +237,21 @@ class Outcome:
     notices: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()  # those of `markers` that were not
     libraries: tuple[str, ...] = ()  # those that a file now loads at start, and did not before
+
+
+@dataclass(frozen=True, slots=True)
+class Replace:
+    """A patch that takes the place of one instruction."""
+
+    place: int | str  # an address, SYMBOL or SYMBOL+OFFSET
+    asm: str
+    expect: bytes | str | None = None  # the bytes that must be there, or the same in hexadecimal
+
+
+@dataclass(frozen=True, slots=True)
+class Insert:
+    """A patch that runs before an instruction."""
+
+    place: int | str
+    asm: str
+    expect: bytes | str | None = None

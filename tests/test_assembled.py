@@ -4,13 +4,19 @@ import itertools
 
 import pytest
 
-from markpatch.arch.assembler import assemble
+from markpatch.arch.assembler import start_assembler
 from markpatch.arch.code import ENCODERS, disassemble, lift
 from markpatch.arch.encoder import CannotEncodeError
 
 
+@pytest.fixture(scope="module")
+def assemble():
+    with start_assembler() as assembler:
+        yield assembler.fixed
+
+
 @pytest.mark.parametrize("isa", ENCODERS)
-def test_the_table_is_current(isa):
+def test_the_table_is_current(isa, assemble):
     """If it is not, run `python -m markpatch.arch.assembler`."""
     table = ENCODERS[isa].table
     assert table == {text: assemble(isa, text).hex() for text in table}
@@ -22,7 +28,7 @@ def test_bytes_that_mean_something_else_are_refused():
         ENCODERS["aarch64"].varied("br x0", 1 << 5, "br x2")
 
 
-def instruction(isa, text):
+def instruction(assemble, isa, text):
     return lift(isa, assemble(isa, text), 0x1000)[0]
 
 
@@ -34,9 +40,9 @@ def instruction(isa, text):
         ("thumb", "strd", ["r0, r5", "ip, lr"], ["r2", "sb", "sp"], [-200, -4, 0, 1020]),
     ],
 )
-def test_the_halves_of_a_pair_store_what_it_did(isa, name, pairs, bases, offsets):
+def test_the_halves_of_a_pair_store_what_it_did(isa, name, pairs, bases, offsets, assemble):
     for pair, base, offset in itertools.product(pairs, bases, offsets):
-        whole = instruction(isa, f"{name} {pair}, [{base}, #{offset:#x}]")
+        whole = instruction(assemble, isa, f"{name} {pair}, [{base}, #{offset:#x}]")
         halves = [lift(isa, ENCODERS[isa].half(whole, index), 0)[0] for index in (0, 1)]
         assert [(half.stores[0].size, half.stores[0].value) for half in halves] == [
             (store.size, store.value) for store in whole.stores
@@ -44,9 +50,9 @@ def test_the_halves_of_a_pair_store_what_it_did(isa, name, pairs, bases, offsets
         assert halves[0].stores[0].address == whole.stores[0].address
 
 
-def test_every_register_can_be_loaded_with_acquire():
+def test_every_register_can_be_loaded_with_acquire(assemble):
     for value, base in zip([f"x{n}" for n in range(31)], [*(f"x{n}" for n in range(30, 0, -1)), "sp"], strict=True):
-        plain = instruction("aarch64", f"ldr {value}, [{base}]")
+        plain = instruction(assemble, "aarch64", f"ldr {value}, [{base}]")
         assert ENCODERS["aarch64"].strengthened(plain) == assemble("aarch64", f"ldar {value}, [{base}]")
 
 

@@ -8,7 +8,7 @@ from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, cli
 from test_fence_anywhere import instructions
 
 import markpatch
-from markpatch.api.files import file_target
+from markpatch.api.files import change_file
 from markpatch.arch.operands import parse_operands
 from markpatch.elf.opening import open_linked
 from markpatch.flow.entrances import EntranceFinder
@@ -25,11 +25,15 @@ NOTE = '#include "usdt/note.h"\n#include <stdio.h>\n'
 
 def patch(path, probes, output):
     """Returns the names of those that had room."""
-    target = file_target(str(path), output, in_place=False, dry_run=False)
-    plan = plan_probes(target.elf, [], probes)
-    room = target.reserve(target.elf, probes[0].points[0].address, data_size(plan))
-    target.commit([Patch(target.elf, write_probes(plan, room, None).steps)])
-    return set(plan.probes)
+    planned = set()
+
+    def job(target):
+        plan = plan_probes(target.elf, [], probes)
+        planned.update(plan.probes)
+        target.commit([Patch(target.elf, write_probes(plan, target.reserve(data_size(plan)), None).steps)])
+
+    change_file(str(path), str(output), job)
+    return planned
 
 
 def stripped(path, isa):

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support.tools import FIXTURES, build, build_text, cli, markers, overwrite, run, switched_on
+from support.tools import build_text, cli, markers, overwrite, run, switched_on
 
 import markpatch
 from markpatch.arch import ISAS
@@ -66,10 +66,6 @@ def test_no_such_marker(server):
 )
 def test_impossible_probe(server, arguments, cause):
     assert cause in refusal(server, *arguments)
-
-
-def test_an_object_file_cannot_be_switched(tmp_path):
-    assert "link it first" in refusal(build(tmp_path / "store.o", FIXTURES / "store.c", "-c"))
 
 
 def test_unexpected_bytes_at_a_site(server):

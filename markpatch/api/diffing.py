@@ -10,6 +10,7 @@ from markpatch.compare import compare
 from markpatch.compare.release import Release, read_release
 from markpatch.elf.file import DEBUG_FILE
 from markpatch.elf.opening import open_all
+from markpatch.elf.packing import compression_of
 from markpatch.errors import BadFileError
 from markpatch.model import Change
 
@@ -35,8 +36,9 @@ def _read_unless_binary(path: str) -> bytes | None:
         # A FIFO that nobody writes to must not block us.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             os.set_blocking(file.fileno(), True)
-            start = file.read(4)
-            data = None if start in _BINARIES else start + file.read(_LARGEST_MANIFEST)
+            start = file.read(8)
+            is_binary = start.startswith(_BINARIES) or compression_of(start)
+            data = None if is_binary else start + file.read(_LARGEST_MANIFEST)
     except OSError as error:
         raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
     if data is not None and len(data) > _LARGEST_MANIFEST:

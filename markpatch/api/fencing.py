@@ -2,18 +2,21 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from markpatch.api import PathLike
-from markpatch.api.files import file_target
+from markpatch.api.files import StoredTarget, change_file, destination_of
 from markpatch.checks.findings import Finding
 from markpatch.checks.running import audit_file
-from markpatch.elf.file import ElfFile
-from markpatch.elf.opening import open_linked
+from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.opening import parse_all
+from markpatch.elf.packing import unpacked
 from markpatch.errors import RefusedError
+from markpatch.flow.wording import with_places
 from markpatch.markers import find_markers
 from markpatch.model import Outcome
 from markpatch.patching.fences import FencePlan
+from markpatch.patching.places import find_place
 from markpatch.patching.target import Patch
 
 
@@ -23,30 +26,46 @@ def fence(
     output: PathLike | None = None,
     in_place: bool = False,
     dry_run: bool = False,
-    before: int | Iterable[int] = (),
+    before: int | str | Iterable[int | str] = (),
 ) -> Outcome:
     """Insert the barriers that the audit finds missing, all of them or none.
 
-    With `before`, insert a full barrier before each of those instructions instead.
+    With `before`, insert a full barrier before each of those instructions instead. They are places, as for `patch`.
     """
-    where = os.fspath(path)
-    target = file_target(where, output, in_place, dry_run)
-    elf = target.elf
-    addresses = [before] if isinstance(before, int) else list(before)
-    findings = [] if addresses else audit_file(elf)
-    faults = _unordered(findings)
+    where, places = os.fspath(path), [before] if isinstance(before, int | str) else list(before)
+    job = functools.partial(_add_full_barriers, places) if places else _repair
+    return change_file(where, destination_of(where, output, in_place, dry_run), job)
+
+
+def _add_full_barriers(places: Sequence[int | str], target: StoredTarget) -> Outcome:
+    plans: dict[ElfFile, FencePlan] = {}
+    for place in places:
+        elf, address = find_place(target.name, target.images(), place)
+        if elf not in plans:
+            plans[elf] = FencePlan(elf, find_markers(elf))
+        plans[elf].full_barrier(address)
+    committed = target.commit([Patch(elf, plan.steps(target)) for elf, plan in plans.items()])
+    return Outcome((), tuple(committed.edits), tuple(committed.notices))
+
+
+def _repair(target: StoredTarget) -> Outcome:
+    findings = {elf: audit_file(elf) for elf in target.images()}
+    everything = [finding for own in findings.values() for finding in own]
+    faults = _unordered(everything)
     if hopeless := [
-        f"{where}: cannot be repaired: {f.message} (at {f.address:#x}); {f.fix}" for f in faults if not f.repair
+        f"{f.path}: cannot be repaired: {f.message} (at {f.address:#x}); {f.fix}" for f in faults if not f.repair
     ]:
         raise RefusedError(*hopeless)
-    plan = FencePlan(elf, find_markers(elf))
-    plan.repair(fault.repair for fault in faults if fault.repair)
-    for address in addresses:
-        plan.full_barrier(elf.code_address(address))
+    patches = []
+    for elf, own in findings.items():
+        if repairs := [fault.repair for fault in _unordered(own) if fault.repair]:
+            plan = FencePlan(elf, find_markers(elf))
+            plan.repair(repairs)
+            patches.append(Patch(elf, plan.steps(target)))
     if faults:
-        target.checks.append(functools.partial(_check_repaired, where))
-    committed = target.commit([Patch(elf, plan.steps(target))])
-    notices = [f"{where}: not repaired: {f.message}" for f in findings if f.rule in ("undecided", "restore-saved")]
+        target.checks.append(functools.partial(_check_repaired, target.name))
+    committed = target.commit(patches)
+    notices = [f"{f.path}: not repaired: {f.message}" for f in everything if f.rule in ("undecided", "restore-saved")]
     repaired = tuple(sorted({fault.marker for fault in faults if fault.marker}))
     return Outcome(repaired, tuple(committed.edits), tuple(notices + committed.notices), repaired)
 
@@ -56,5 +75,8 @@ def _unordered(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _check_repaired(name: str, temporary: str) -> None:
-    if left := _unordered(audit_file(ElfFile(name, open_linked(temporary)[0].data))):
-        raise RefusedError(f"{name}: the repaired file still fails the audit: {left[0].message}")
+    for _, elf in parse_all(name, unpacked(name, map_file(temporary)[0])):
+        if left := _unordered(audit_file(elf)):
+            raise RefusedError(
+                f"{elf.path}: the repaired file still fails the audit: {with_places(elf, left[0].message)}"
+            )

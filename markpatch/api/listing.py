@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from markpatch.api import PathLike
-from markpatch.api.sources import with_sources
+from markpatch.api.sources import published, with_sources
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
 from markpatch.markers import find_markers, why_no_markers
@@ -41,7 +41,8 @@ def _with_libraries(name: str, origins: bool) -> list[Listing]:
 def listing_of(image: Image, origins: bool = True) -> Listing:
     """The same for one file or loaded module."""
     table, notes = read_table(image), read_usdt(image)
-    markers = tuple(with_sources(image, find_markers(image, table, notes), origins))
+    found = with_sources(image, find_markers(image, table, notes), origins)
+    markers = tuple(published(image, marker) for marker in found)
     notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
     if table.unreadable:
         notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")

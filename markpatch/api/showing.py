@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from markpatch.api import PathLike
-from markpatch.api.sources import with_sources
+from markpatch.api.sources import published, with_sources
 from markpatch.arch.code import disassemble
 from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
+from markpatch.flow.wording import instruction_text, link_name
 from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.describe import describe_pointer
 from markpatch.markers.selection import select
@@ -72,6 +74,7 @@ def show(path: PathLike, *patterns: str) -> list[MarkerView]:
 
 def _view(image: Image, marker: Marker) -> MarkerView:
     probes = tuple(_slot(image, "call", address) for address in marker.call_slots)
+    marker = published(image, marker)
     return MarkerView(image.path, marker, probes, tuple(_site_view(image, site) for site in marker.sites))
 
 
@@ -113,6 +116,10 @@ def _code(
         if not code or not (lines or is_data):
             return
         text = str(lines[0]) if lines else "(data)"
+        if isinstance(image, ObjectFile):
+            code = image.read_stored(address, len(code))
+            names = (f" <{link_name(image, link, None)}>" for link in image.links_in(address, address + len(code)))
+            text = instruction_text(image, isa, address, len(code)) if lines else text + "".join(names)
         yield CodeLine(image.public_address(address), code, text, ", ".join(notes.get(address, ())) or None)
         shown.add(address)
         address, count = address + len(code), count - 1

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import SHF_ALLOC, SHF_COMPRESSED, SHT_PROGBITS
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import Marker, Site
@@ -17,15 +18,38 @@ if TYPE_CHECKING:
 
 
 def line_table(image: Image) -> "LineTable | None":
-    """That of a linked file with debug information. Nothing is decoded until it is asked."""
+    """That of a file with debug information. Nothing is decoded until it is asked."""
     elf = image.stored
-    if not isinstance(elf, ElfFile) or isinstance(elf, ObjectFile):
+    if not isinstance(elf, ElfFile):
         return None
     if not any(section.name in (".debug_info", ".zdebug_info") for section in elf.sections):
         return None
     from markpatch.dwarf.lines import LineTable
 
-    return LineTable(elf.data)
+    return LineTable(_with_debug_sections_linked(elf) if isinstance(elf, ObjectFile) else elf.data)
+
+
+def _with_debug_sections_linked(elf: ObjectFile) -> bytes:
+    data = bytearray(elf.data)
+    for index, section in enumerate(elf.sections):
+        if section.name.startswith(".debug") and section.type == SHT_PROGBITS and not section.flags & SHF_ALLOC:
+            if section.flags & SHF_COMPRESSED:  # its relocations are for what it unpacks to
+                return b""
+            data[section.offset : section.offset + section.size] = elf.linked_contents(index)
+    return bytes(data)
+
+
+def published(image: Image, marker: Marker) -> Marker:
+    """With the addresses that users are given: in an object file, offsets in sections."""
+    if not isinstance(image, ObjectFile):
+        return marker
+    sites = []
+    for site in marker.sites:
+        usdt = site.usdt
+        if usdt and usdt.semaphore is not None:
+            usdt = dataclasses.replace(usdt, semaphore=image.public_address(usdt.semaphore))
+        sites.append(dataclasses.replace(site, address=image.public_address(site.address), usdt=usdt))
+    return dataclasses.replace(marker, sites=tuple(sites))
 
 
 def with_sources(image: Image, markers: Sequence[Marker], origins: bool = False) -> list[Marker]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from markpatch.api import PathLike
-from markpatch.api.files import file_target
+from markpatch.api.files import change_file, destination_of
 from markpatch.elf.opening import open_linked
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.globs import matching
@@ -43,7 +43,8 @@ def enable(
     wanted = _wanted_state(where, inline, probe)
     libraries = [_library_name(where, library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
     selectors = list(map(parse_selector, patterns)) if patterns or not libraries else None
-    return switch(file_target(where, output, in_place, dry_run, libraries), Request(selectors, wanted, probe, format))
+    job = functools.partial(switch, request=Request(selectors, wanted, probe, format))
+    return change_file(where, destination_of(where, output, in_place, dry_run), job, libraries)
 
 
 def disable(
@@ -54,8 +55,8 @@ def disable(
     dry_run: bool = False,
 ) -> Outcome:
     """Switch off the markers that match, undoing every edit that `enable` made for them."""
-    request = Request(list(map(parse_selector, patterns)), "off")
-    return switch(file_target(os.fspath(path), output, in_place, dry_run), request)
+    where, job = os.fspath(path), functools.partial(switch, request=Request(list(map(parse_selector, patterns)), "off"))
+    return change_file(where, destination_of(where, output, in_place, dry_run), job)
 
 
 def enable_process(

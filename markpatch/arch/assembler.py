@@ -1,39 +1,74 @@
-"""Assembling with keystone, trusting nothing that capstone does not read back the same.
+"""Assembling with keystone, trusting nothing that capstone does not read back.
 
-keystone cannot be installed on Arm or musl hosts, so the encoders take their fixed instructions
-from each folder's assembled.json. To add one there, give it an empty value and run
+keystone cannot be installed on Arm or musl hosts, so only `patch` needs it. The encoders take their fixed
+instructions from each folder's assembled.json. To add one there, give it an empty value and run
 `python -m markpatch.arch.assembler`.
 
 keystone reports no error when it wraps a far target, and it mis-encodes some instructions that are
-relative to the program counter. So whatever holds an address is encoded by hand.
+relative to the program counter. So it is never given an address: whatever holds one is filled in afterwards.
 """
 
+import contextlib
+import importlib.util
 import json
-
-import keystone
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.encoder import CannotEncodeError
+from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 
+_NO_KEYSTONE = (
+    "assembling needs keystone, which this host does not have; install it with `pip install keystone-engine`, or "
+    "where it has no build, as on Arm and musl, patch the file on another host"
+)
 
-def assemble(isa: IsaName, text: str) -> bytes:
-    """One instruction that does not depend on its address, spelled as capstone spells it."""
-    encoder = ENCODERS[isa]
-    engine = keystone.Ks(*(getattr(keystone, name) for name in encoder.keystone_settings))
-    try:
-        code = bytes(engine.asm(text)[0] or b"")
-    except keystone.KsError as error:
-        raise CannotEncodeError(f"`{text}` cannot be assembled") from error
-    return encoder.reading_as(code, text)
+
+class Assembler:
+    """keystone, in a process of its own."""
+
+    def __init__(self, worker: "subprocess.Popen[str]") -> None:
+        self._worker = worker
+
+    def assemble(self, isa: IsaName, text: str) -> bytes:
+        """What keystone makes of some text at address 0, unchecked. That may be nothing."""
+        worker = self._worker
+        assert worker.stdin and worker.stdout and worker.stderr
+        print(json.dumps([*ENCODERS[isa].keystone_settings, text]), file=worker.stdin, flush=True)
+        answer = worker.stdout.readline()
+        code, error = json.loads(answer) if answer else ("", worker.stderr.read().strip() or "keystone crashed")
+        if error:
+            raise CannotEncodeError(error.partition(" (KS_ERR")[0].removeprefix("LLVM ERROR: ").lower())
+        return bytes.fromhex(code)
+
+    def fixed(self, isa: IsaName, text: str) -> bytes:
+        """One instruction that does not depend on its address, spelled as capstone spells it."""
+        return ENCODERS[isa].reading_as(self.assemble(isa, text), text)
+
+
+@contextlib.contextmanager
+def start_assembler() -> Iterator[Assembler]:
+    """Raises RefusedError on a host without keystone."""
+    if importlib.util.find_spec("keystone") is None:
+        raise RefusedError(_NO_KEYSTONE)
+    command, pipe = [sys.executable, "-P", str(Path(__file__).with_name("keystone_worker.py"))], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace") as worker:
+        assert worker.stdout and worker.stderr
+        if not worker.stdout.readline():
+            raise RefusedError(f"{_NO_KEYSTONE} ({worker.stderr.read().strip().rpartition(chr(10))[2]})")
+        yield Assembler(worker)
 
 
 def rewrite_tables() -> None:
     """Assemble every instruction in the tables again."""
-    for path in {encoder.table_path for encoder in ENCODERS.values()}:
-        tables = json.loads(path.read_text())
-        current = {isa: {text: assemble(isa, text).hex() for text in table} for isa, table in tables.items()}
-        path.write_text(json.dumps(current, indent=2) + "\n")
+    with start_assembler() as assembler:
+        for path in {encoder.table_path for encoder in ENCODERS.values()}:
+            tables = json.loads(path.read_text())
+            current = {isa: {text: assembler.fixed(isa, text).hex() for text in table} for isa, table in tables.items()}
+            path.write_text(json.dumps(current, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from markpatch.arch.interface import InstructionSet
 _ADDR, _DEREF, _CONSTU, _DUP, _MUL, _NE, _BREG0 = 0x03, 0x06, 0x10, 0x12, 0x1E, 0x2E, 0x70
 
 
-def _uleb(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _uleb(value >> 7)
+def uleb(value: int) -> bytes:
+    """A number in seven bits to a byte."""
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + uleb(value >> 7)
 
 
 def _sleb(value: int) -> bytes:
@@ -14,7 +15,7 @@ def _sleb(value: int) -> bytes:
 
 
 def _value_of(register: int, expression: bytes) -> bytes:
-    return b"\x16" + _uleb(register) + _uleb(len(expression)) + expression
+    return b"\x16" + uleb(register) + uleb(len(expression)) + expression
 
 
 def _plus(register: int, offset: int) -> bytes:
@@ -43,7 +44,7 @@ class Interruption:
         """From `address` on, it stands for `original`, and the stack pointer is `pushed` bytes below that code's."""
         self._advance(address)
         # Unwinders tell frames apart by their frame address, so this one may not share that of a leaf function.
-        self.rules += b"\x12" + _uleb(self._columns.stack) + _sleb(1 - pushed // self._isa.word)
+        self.rules += b"\x12" + uleb(self._columns.stack) + _sleb(1 - pushed // self._isa.word)
         self.rules += _value_of(self._columns.stack, _plus(self._columns.stack, pushed))
         self.rules += _value_of(self._columns.pc, self._return_address(address, original))
 
@@ -59,11 +60,11 @@ class Interruption:
     def saved(self, register: int, offset: int) -> None:
         """From the latest row on, a register is this far above the stack pointer."""
         expression = _plus(self._columns.stack, offset)
-        self.rules += b"\x10" + _uleb(register) + _uleb(len(expression)) + expression
+        self.rules += b"\x10" + uleb(register) + uleb(len(expression)) + expression
 
     def restored(self, register: int) -> None:
         """From the latest row on, a register holds its own value again."""
-        self.rules += b"\x08" + _uleb(register)
+        self.rules += b"\x08" + uleb(register)
 
     def return_address(self, original: int) -> int:
         """An unwinder looks for a caller's rules just before its return address."""
@@ -77,4 +78,4 @@ class Interruption:
         if not self._is_position_independent:
             return address
         # Debuggers add the load address to it. A program's own unwinder does not, and gets 0, which ends its walk.
-        return address + bytes([_DUP, _CONSTU]) + _uleb(target) + bytes([_NE, _MUL])
+        return address + bytes([_DUP, _CONSTU]) + uleb(target) + bytes([_NE, _MUL])

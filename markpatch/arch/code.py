@@ -1,4 +1,4 @@
-"""The decoder, the encoder and the stubs of every instruction set in the registry.
+"""The decoder, the encoder, the stubs and the syntax of every instruction set in the registry.
 
 They are apart from the rest of the registry because importing capstone takes a quarter as long
 as all of `list` on a large file.
@@ -12,6 +12,7 @@ from markpatch.arch.decoder import Decoder, Disassembled
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.stubs import ProbeStubs
+from markpatch.arch.syntax import Syntax
 from markpatch.model import IsaName
 
 
@@ -25,6 +26,12 @@ def _from_folders(module: str, variable: str) -> dict[IsaName, Any]:
 DECODERS: dict[IsaName, Decoder] = _from_folders("decoder", "DECODERS")
 ENCODERS: dict[IsaName, Encoder] = _from_folders("encoder", "ENCODERS")
 STUBS: dict[IsaName, ProbeStubs] = _from_folders("stubs", "STUBS")
+
+
+def syntax_of(isa: IsaName) -> Syntax:
+    """Only `patch` pays for importing these."""
+    syntax: Syntax = _from_folders("syntax", "SYNTAXES")[isa]
+    return syntax
 
 
 def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:

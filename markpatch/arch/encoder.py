@@ -86,6 +86,14 @@ class Encoder(abc.ABC):
         """A direct jump with another target, in the same place and of the same size."""
         raise CannotEncodeError("it has no form of that size that reaches far")
 
+    def copy(self, instruction: Instruction) -> bytes:
+        """The instruction as it is, after whatever it needs to keep its condition elsewhere."""
+        return instruction.code
+
+    def page_dependent(self, code: bytes, at: int) -> list[int]:
+        """The addresses of those of some instructions that depend on their place within a page."""
+        return []
+
     @abc.abstractmethod
     def move(self, instruction: Instruction, at: int) -> bytes:
         """Code for address `at` that does what the instruction, which is not a call, did where it was."""
@@ -109,9 +117,9 @@ class Encoder(abc.ABC):
         """What keeps the call to the copy from disturbing what runs before the moved call."""
         return b""
 
-    def reveal_return_address(self, call: Instruction, at: int) -> bytes:
-        """What undoes that, just before the jump."""
-        return b""
+    @abc.abstractmethod
+    def restore_return_address(self, call: Instruction, at: int) -> bytes:
+        """What makes the return address again, just before the jump, if it was hidden or may have been lost."""
 
     # Where jumps lead both to a nop and to the call after it, both ways come to the copy through the one
     # call that takes their place. Each first leaves a sign in a flag, which no callee takes as input.

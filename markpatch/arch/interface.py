@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from markpatch.arch.linking import Linking
 from markpatch.arch.threads import ThreadRules
 from markpatch.model import IsaName, Place
 
@@ -45,6 +46,13 @@ class Toolchain(NamedTuple):
     agent_flags: tuple[str, ...]  # above all, they keep the agent's C out of the vector registers
     sibling: str | None = None  # the architecture whose compiler can build for this one too, and
     sibling_flag: str = ""  # the flag that makes it do so
+
+
+class KeyForm(NamedTuple):
+    """The two instructions, of one size, between which the kernel switches a static key's site."""
+
+    nop: bytes
+    jump: bytes | None  # None if it cannot reach the target
 
 
 class IndexRow(NamedTuple):
@@ -123,6 +131,10 @@ class InstructionSet(abc.ABC):
         """What a site that can branch to `target` holds while it is off."""
         return self.nop
 
+    def key_forms(self, source: int, target: int) -> list[KeyForm]:
+        """What the site of one of the kernel's static keys may hold."""
+        return [KeyForm(self.nop, self.branch(source, target))]
+
     def thunk_register(self, function: str) -> str | None:
         """The register that a function of this name jumps through, if it only stands for an indirect branch."""
         return None
@@ -139,7 +151,7 @@ class Architecture(abc.ABC):
     modes: tuple[type[InstructionSet], ...]  # the first is the one that code is in if nothing says otherwise
 
     relocations: RelocationTypes
-    offset_relocations: tuple[int, ...]  # the types that put a 32-bit distance in an object file
+    linking: Linking
     has_got_offsets = False  # whether its code counts addresses from the GOT
 
     columns: Columns

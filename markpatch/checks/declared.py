@@ -20,13 +20,15 @@ def declared_findings(
     described = {marker.name for marker in table.markers}
     probed = {site.address for marker in markers if marker.layout == "usdt" for site in marker.sites}
     for marker in markers:
+        yield from site_corrupt(elf, report, marker)
+        if marker.layout == "static-key":  # it has no probe, and the kernel sets its state as it loads the module
+            continue
         if (
             not marker.controls
             and marker.layout != "usdt"
             and (marker.layout, marker.name in described) != ("label", True)
         ):
             yield from slots_missing(report, marker)
-        yield from site_corrupt(elf, report, marker)
         yield from left_enabled(report, marker)
         yield from label_unbound(report, marker, probed)
     yield from format_conflict(report, markers)

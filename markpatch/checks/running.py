@@ -18,7 +18,7 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.loaders import touches_slots
 from markpatch.flow.program import Program, Routine
-from markpatch.markers import find_markers
+from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.table import read_table
 from markpatch.markers.usdt import read_usdt
 from markpatch.model import Marker
@@ -31,12 +31,12 @@ def audit_file(elf: ElfFile) -> list[Finding]:
     table, notes = read_table(elf), read_usdt(elf)
     markers = find_markers(elf, table, notes)
     findings = list(declared_findings(elf, table, notes, markers))
-    coded = [marker for marker in markers if marker.layout != "usdt"]
-    if isinstance(elf, ObjectFile):
-        why = "an object file's code has no addresses yet; audit the linked file"
-        findings += [Reporter(elf).undecided("what the code does", None, None, why)] if coded else []
-    elif coded or _may_be_loader(elf):
-        findings += _code_findings(elf, coded)
+    coded = [marker for marker in markers if marker.layout not in ("usdt", "static-key")]
+    keys = [marker for marker in markers if marker.layout == "static-key"]
+    if isinstance(elf, ObjectFile) and elf.is_for_lto and not markers:
+        findings.append(Reporter(elf).undecided("the file", None, None, why_no_markers(elf)))
+    if coded or _may_be_loader(elf):
+        findings += _code_findings(Knowledge(Program(elf), coded + keys), coded)
     return _with_notes_counted(sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message)))
 
 
@@ -54,8 +54,8 @@ def _may_be_loader(elf: ElfFile) -> bool:
     return elf.data.find(b"_jump_over\0") >= 0
 
 
-def _code_findings(elf: ElfFile, markers: Sequence[Marker]) -> Iterator[Finding]:
-    knowledge = Knowledge(Program(elf), markers)
+def _code_findings(knowledge: Knowledge, markers: Sequence[Marker]) -> Iterator[Finding]:
+    elf = knowledge.elf
     described = {marker.name for marker in markers if marker.controls}
     for marker in markers:
         yield from placement.slot_memory(knowledge, marker)

@@ -27,6 +27,7 @@ _MODULES = {
     "audit": "auditing",
     "diff": "diffing",
     "fence": "fencing",
+    "patch": "patching",
     "runtime": "runtime",
     "run": "running",
     "load": "loading",

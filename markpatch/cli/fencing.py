@@ -16,16 +16,10 @@ def register(verbs: Verbs) -> None:
         "--before",
         action="append",
         default=[],
-        type=address,
-        metavar="ADDRESS",
-        help="insert a full barrier before this instruction instead (0x for hexadecimal); may be repeated",
+        metavar="PLACE",
+        help="insert a full barrier before this instruction instead: an address or SYMBOL+OFFSET; may be repeated",
     )
     parser.set_defaults(run=_run)
-
-
-def address(text: str) -> int:
-    """A number in any base. argparse puts this function's name in its message."""
-    return int(text, 0)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -27,6 +27,7 @@ from markpatch.model import Import, Pointer
 Contents = bytes | mmap.mmap
 DEBUG_FILE = "it is a separate debug file, with no code in it; give the program or library that it belongs to"
 STRIPPED_MARK = "markpatch-stripped"  # the first symbol of a .symtab that markpatch gave to a stripped file
+TRAMPOLINE_PREFIX = "markpatch_moved_"  # of the symbol of each trampoline
 _DF_1_PIE = 0x8000000
 
 
@@ -110,6 +111,18 @@ class ElfFile(Image):
     def read(self, address: int, size: int) -> bytes:
         offset = self.offset_of(address, size)
         return self.data[offset : offset + size]
+
+    def read_stored(self, address: int, size: int) -> bytes:
+        """As many of these bytes as there are, before any relocation is applied."""
+        return self.read_up_to(address, size)
+
+    def import_at(self, address: int) -> str | None:
+        """In an object file, the name of the symbol from another file that an address stands for."""
+        return None
+
+    def keeps_distance(self, first: int, second: int) -> bool:
+        """Whether two addresses are as far apart at run time. An object file's sections are not."""
+        return True
 
     def word_at(self, address: int) -> int:
         """The word that the file has at an address, before relocation."""

@@ -1,118 +1,281 @@
-"""Object files, laid out and relocated just enough to be read like a linked file."""
+"""Object files and kernel modules, linked in memory so that they can be read like any other file.
+
+Each section gets a made-up address, and so does each symbol that the file takes from elsewhere.
+Users never see those: `public_address` gives the offset in the section instead.
+"""
 
 import bisect
 import functools
-import struct
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from markpatch.arch.linking import Formula
 from markpatch.elf import headers
 from markpatch.elf.file import Contents, ElfFile
-from markpatch.elf.headers import Section, Segment
+from markpatch.elf.headers import PF_R, PF_W, PF_X, SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE, Section, Segment
 from markpatch.elf.image import Note, parse_notes
 from markpatch.elf.relocations import RelocationTable
-from markpatch.elf.symbols import SymbolTable
+from markpatch.elf.symbols import STT_FUNC, STT_NOTYPE, STT_OBJECT, STT_SECTION, Symbol, SymbolTable
 from markpatch.model import Import, Pointer
 
-_FIRST_ADDRESS = 0x1000
+_FIRST_ADDRESS = 0x4D400000  # far from the numbers that programs use, and within a signed 32-bit operand
+_PAGE = 4096
+_PADDING = 16  # the nops that follow each section of code, as a linker's would
+_STUB = 4  # the bytes between the places that branches to imported functions lead to
+_READ_ONLY_ONCE_LINKED = (".data.rel.ro", ".data..ro_after_init", ".init_array", ".fini_array", ".ctors", ".dtors")
+_ANCHORS = (STT_SECTION, STT_NOTYPE, STT_OBJECT)  # a function's symbol would add its mode bit
+_GOT_SYMBOL = "_GLOBAL_OFFSET_TABLE_"
+
+
+class Link(NamedTuple):
+    """A relocation of an object file, wherever that keeps the addend."""
+
+    address: int
+    type: int
+    symbol: int  # its index
+    addend: int
+    entry: int | None = None  # the relocation's own offset in the file, unless it is new
 
 
 class ObjectFile(ElfFile):
-    """Each section gets a made-up address and a segment of its own."""
+    """The code comes first, then the stubs, the data, a GOT, and a page for each imported symbol."""
 
     def __init__(self, path: str, data: Contents) -> None:
         super().__init__(path, data)
+        self.own_sections = len(self.sections)  # how many the file has; the GOT's follows them
         self.segments = []
-        self._placed: list[int] = []
+        self._placed: list[int] = []  # the section of each loaded segment
+        self._end = _FIRST_ADDRESS
+        self._links: dict[int, list[Link]] = {}
         self._linked: dict[int, bytes] = {}
-        self._imports: dict[int, Import] = {}
-        address = _FIRST_ADDRESS
-        for index, section in enumerate(self.sections):
-            if section.flags & headers.SHF_ALLOC:
-                self.sections[index] = section._replace(address=address)
-                self.segments.append(_segment_for(self.sections[index]))
-                self._placed.append(index)
-                address += section.size + 16 & ~15
+        count = sum(it.size // (it.entry_size or 1) for it in self.sections if it.type == headers.SHT_SYMTAB)
+        loaded = [index for index, section in enumerate(self.sections) if section.flags & SHF_ALLOC]
+        for index in (index for index in loaded if self.sections[index].flags & SHF_EXECINSTR):
+            self._place(index)
+        self._stubs = range(self._end, self._end + count * _STUB, _STUB)
+        self._end = self._stubs.stop
+        for index in (index for index in loaded if not self.sections[index].flags & SHF_EXECINSTR):
+            self._place(index)
+        flags = SHF_ALLOC | SHF_WRITE
+        self.sections.append(Section(0, headers.SHT_PROGBITS, flags, 0, 0, count * self.word, 0, 0, _PAGE, 0, ".got"))
+        self._place(self.own_sections)
+        self.got = self.sections[-1].address
+        self._imports_start = self._end + _PAGE & -_PAGE
         self._starts = [segment.address for segment in self.segments]
+        self.segments += self._index_segments()
+
+    def _place(self, index: int) -> None:
+        section = self.sections[index]
+        address = self._end + -self._end % min(max(section.align, 16), _PAGE)
+        size = section.size + (_PADDING if section.flags & SHF_EXECINSTR and section.size else 0)
+        flags = PF_R | (PF_X if section.flags & SHF_EXECINSTR else 0)
+        flags |= PF_W if section.flags & SHF_WRITE and not section.name.startswith(_READ_ONLY_ONCE_LINKED) else 0
+        file_size = 0 if section.type == headers.SHT_NOBITS else size
+        self.sections[index] = section._replace(address=address)
+        self.segments.append(Segment(headers.PT_LOAD, flags, section.offset, address, 0, file_size, size, 1))
+        self._placed.append(index)
+        self._end = address + size + 16 & -16
+
+    def _index_segments(self) -> list[Segment]:
+        """The architecture's own unwind index has sections of the same type as its segment."""
+        index = self.architecture.unwind_index
+        pairs = zip(self._placed, self.segments, strict=True)
+        return [
+            segment._replace(type=index.segment_type)
+            for number, segment in pairs
+            if index and self.sections[number].type == index.segment_type
+        ]
+
+    @property
+    def is_kernel_module(self) -> bool:
+        """Whether the kernel, not a linker, is to load it."""
+        return self.section_named(".gnu.linkonce.this_module") is not None
+
+    @property
+    def is_for_lto(self) -> bool:
+        """Whether it has a compiler's own form of the program, from which a linker can make the code again."""
+        return any(section.name.startswith((".gnu.lto_", ".llvm.lto")) for section in self.sections)
+
+    def section_at(self, address: int) -> int | None:
+        """The index of the section that an address is in, or in whose padding."""
+        position = bisect.bisect(self._starts, address) - 1
+        return self._placed[position] if position >= 0 and address < self.segments[position].end else None
 
     def segment_at(self, address: int) -> Segment | None:
         position = bisect.bisect(self._starts, address) - 1
         return self.segments[position] if position >= 0 and address < self.segments[position].end else None
 
     def is_code(self, address: int, size: int = 1) -> bool:
-        return self.holds(address, size, headers.PF_X)
+        return self.holds(address, size, PF_X)
+
+    @functools.cached_property
+    def code_ranges(self) -> list[tuple[int, int]]:
+        """The start and the end of each section of code, with its padding."""
+        return [(it.address, it.address + it.file_size) for it in self.loads if it.flags & PF_X and it.file_size]
+
+    def keeps_distance(self, first: int, second: int) -> bool:
+        return self.section_at(first) == self.section_at(second)
 
     def public_address(self, address: int) -> int:
         segment = self.segment_at(address)
-        return address - segment.address if segment else 0
+        return address - segment.address if segment else address
 
     def read(self, address: int, size: int) -> bytes:
         self.offset_of(address, size)
         position = bisect.bisect(self._starts, address) - 1
         start = address - self._starts[position]
-        return self._link(self._placed[position])[start : start + size]
+        return self.linked_contents(self._placed[position])[start : start + size]
+
+    def read_stored(self, address: int, size: int) -> bytes:
+        index = self.section_at(address)
+        if index is None:
+            return b""
+        start = address - self.sections[index].address
+        return self._padded(index)[start : start + size]
 
     def pointer(self, address: int) -> Pointer:
         value = self.word_at(address)
-        return self._imports.get(address, value)
+        name = self.import_at(value)
+        return value if name is None else Import(name)
+
+    def import_at(self, address: int) -> str | None:
+        if address in self._stubs:
+            return self.symbols[self._stubs.index(address)].name
+        rank, rest = divmod(address - self._imports_start, _PAGE)
+        return self.symbols[self._imported[rank]].name if not rest and 0 <= rank < len(self._imported) else None
 
     def loaded_notes(self) -> Iterator[Note]:
         for index in self._placed:
             section = self.sections[index]
             if section.type == headers.SHT_NOTE:
-                yield from parse_notes(self._link(index), section.address)
+                yield from parse_notes(self.linked_contents(index), section.address)
 
     def section_notes(self, name: str) -> Iterator[Note]:
         for index, section in enumerate(self.sections):
             if section.name == name:
-                yield from parse_notes(self._link(index), section.offset)
+                yield from parse_notes(self.linked_contents(index), section.offset)
 
     @functools.cached_property
     def symbols(self) -> SymbolTable:
         return self._symbol_section(headers.SHT_SYMTAB, self._locate) or SymbolTable(self.architecture)
 
     @functools.cached_property
+    def _stored_symbols(self) -> SymbolTable:
+        return self._symbol_section(headers.SHT_SYMTAB) or SymbolTable(self.architecture)
+
+    @functools.cached_property
+    def _imported(self) -> list[int]:
+        """The indexes of the symbols to which only a linker can give a place, in order."""
+        sections = headers.SHN_UNDEF, headers.SHN_COMMON
+        return sorted(it.position for index in sections for it in self._stored_symbols.in_section(index) if it.position)
+
+    @functools.cached_property
     def _large_indexes(self) -> bytes:
         return b"".join(self.contents(s) for s in self.sections if s.type == headers.SHT_SYMTAB_SHNDX)
 
     def _locate(self, index: int, section: int, value: int) -> int:
+        if index and section in (headers.SHN_UNDEF, headers.SHN_COMMON):
+            if self._stored_symbols[index].name == _GOT_SYMBOL:
+                return self.got
+            return self._imports_start + _PAGE * bisect.bisect_left(self._imported, index)
         if section == headers.SHN_XINDEX:
             section = int.from_bytes(self._large_indexes[index * 4 : index * 4 + 4], "little")
         elif section >= headers.SHN_LORESERVE:
             return value
         return value + self.sections[section].address if section < len(self.sections) else value
 
-    @functools.cached_property
-    def _relocation_sections(self) -> dict[int, Section]:
-        return {s.info: s for s in self.sections if s.type in (headers.SHT_REL, headers.SHT_RELA)}
+    def anchor(self, address: int) -> Symbol | None:
+        """A symbol through which a relocation can name an address: its section's, or else a label or a variable."""
+        symbols = self.symbols.in_section(self.section_at(address) or -1)
+        usable = [it for it in symbols if it.is_local and it.type in _ANCHORS and not it.name.startswith("$")]
+        return max(usable, key=lambda symbol: symbol.type == STT_SECTION, default=None)
 
-    def _link(self, index: int) -> bytes:
-        """A section's bytes, with its pointers and 32-bit offsets filled in."""
-        if index in self._linked:
-            return self._linked[index]
-        section = self.sections[index]
-        data = bytearray(self.contents(section))
-        if source := self._relocation_sections.get(index):
-            table = RelocationTable(self.contents(source), 0, self.word, source.type == headers.SHT_RELA)
-            for at, kind, number, addend, _ in table:
-                relative = kind in self.architecture.offset_relocations
-                if not relative and kind != self.architecture.relocations.absolute:
-                    continue
-                size = 4 if relative else self.word
-                if at + size > len(data) or number >= len(self.symbols):
-                    raise self.corrupt(f"a relocation in {source.name} is out of range")
-                symbol = self.symbols[number]
-                if not symbol.is_defined:
-                    self._imports[section.address + at] = Import(symbol.name)
-                value = symbol.value + (struct.unpack_from("<i", data, at)[0] if addend is None else addend)
-                value -= section.address + at if relative else 0
-                data[at : at + size] = (value % (1 << 8 * size)).to_bytes(size, "little")
-        self._linked[index] = bytes(data)
+    @functools.cached_property
+    def relocation_sections(self) -> dict[int, list[int]]:
+        """The indexes of those that each section has."""
+        found: dict[int, list[int]] = defaultdict(list)
+        for index, section in enumerate(self.sections):
+            if section.type in (headers.SHT_REL, headers.SHT_RELA):
+                found[section.info].append(index)
+        return dict(found)
+
+    def relocation_table(self, index: int) -> RelocationTable:
+        """That of a relocation section. Its addresses are offsets, in the file for the entries themselves."""
+        source = self.sections[index]
+        return RelocationTable(self.contents(source), source.offset, self.word, source.type == headers.SHT_RELA)
+
+    def links(self, index: int) -> list[Link]:
+        """The relocations of a section, by address."""
+        if index not in self._links:
+            self._links[index] = sorted(self._read_links(index), key=lambda link: link.address)
+        return self._links[index]
+
+    def _read_links(self, index: int) -> Iterator[Link]:
+        section, kinds = self.sections[index], self.architecture.linking.kinds
+        data = self.contents(section) if index in self.relocation_sections else b""
+        for source in self.relocation_sections.get(index, ()):
+            for offset, type, symbol, addend, entry in self.relocation_table(source):
+                field = kinds[type].field if type in kinds else None
+                if field and (offset + field.size > len(data) or symbol >= len(self.symbols)):
+                    raise self.corrupt(f"a relocation in {self.sections[source].name} is out of range")
+                if addend is None:
+                    addend = field.read(data[offset : offset + field.size]) if field else 0
+                if type and symbol < len(self.symbols):
+                    yield Link(section.address + offset, type, symbol, addend, entry)
+
+    def links_in(self, start: int, end: int) -> list[Link]:
+        """The relocations whose places are in a range, which is within one section."""
+        index = self.section_at(end - 1)
+        links = [] if index is None else self.links(index)
+        first, last = (bisect.bisect_left(links, at, key=lambda link: link.address) for at in (start, end))
+        return links[first:last]
+
+    def target_of(self, link: Link) -> int:
+        """The address of a relocation's symbol, with the addend."""
+        return self.symbols[link.symbol].value + link.addend
+
+    def filled(self, link: Link, code: bytes) -> bytes:
+        """The bytes of a relocation's field as the link gives them, from those that are there."""
+        linking, symbol = self.architecture.linking, self.symbols[link.symbol]
+        kind, target = linking.kinds[link.type], symbol.value
+        mode_bit = target & self.architecture.mode_mask if symbol.type == STT_FUNC and symbol.is_defined else None
+        if kind.through_got:
+            target = self.got + self.word * self._got_entries.get(link.symbol, 0)
+        elif kind.formula is Formula.BRANCH and not symbol.is_defined:
+            target = self._stubs[link.symbol]
+        return linking.fill(link.type, code, target + link.addend, link.address, mode_bit, self.got)
+
+    @functools.cached_property
+    def _got_entries(self) -> dict[int, int]:
+        """The number of the entry for each symbol that needs one."""
+        types = {type for type, kind in self.architecture.linking.kinds.items() if kind.through_got}
+        symbols = (link.symbol for index in self._placed for link in self.links(index) if link.type in types)
+        return {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
+
+    def linked_contents(self, index: int) -> bytes:
+        """A section's bytes and its padding, with every relocation of a known type applied."""
+        if index not in self._linked:
+            self._linked[index] = self._got_contents() if index == self.own_sections else self._link(index)
         return self._linked[index]
 
+    def _got_contents(self) -> bytes:
+        values = (self.symbols[symbol].value % (1 << 8 * self.word) for symbol in self._got_entries)
+        return b"".join(value.to_bytes(self.word, "little") for value in values).ljust(self.sections[-1].size, b"\0")
 
-def _segment_for(section: Section) -> Segment:
-    flags = headers.PF_R
-    flags |= headers.PF_W if section.flags & headers.SHF_WRITE else 0
-    flags |= headers.PF_X if section.flags & headers.SHF_EXECINSTR else 0
-    file_size = 0 if section.type == headers.SHT_NOBITS else section.size
-    return Segment(headers.PT_LOAD, flags, section.offset, section.address, 0, file_size, section.size, 1)
+    def _link(self, index: int) -> bytes:
+        data, kinds = bytearray(self._padded(index)), self.architecture.linking.kinds
+        for link in self.links(index):
+            if link.type in kinds:
+                start = link.address - self.sections[index].address
+                end = start + kinds[link.type].field.size
+                data[start:end] = self.filled(link, bytes(data[start:end]))
+        return bytes(data)
+
+    def _padded(self, index: int) -> bytes:
+        section = self.sections[index]
+        if not section.flags & SHF_EXECINSTR or not self.is_code(section.address):
+            return self.contents(section)
+        mode = self.isa_at(section.address + section.size - 1)
+        nop = next(isa.nop for isa in self.architecture.instruction_sets if isa.name == mode)
+        return self.contents(section) + nop * (_PADDING // len(nop))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from markpatch.arch.interface import Architecture
 from markpatch.elf.headers import TextBudget, text_at
 
-STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 4, 6, 10
+STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
+GLOBAL = 1 << 4  # in a symbol's info, beside its type
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
 SIZE_FIELD = {4: 8, 8: 16}
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
@@ -48,6 +49,12 @@ class Function(NamedTuple):
     start: int
     end: int
     mode_bit: int
+
+
+def pack_symbol(word: int, name: int, info: int, section: int, value: int, size: int) -> bytes:
+    """An ElfN_Sym's bytes. `name` is an offset in the table of names."""
+    fields = (name, info, 0, section, value, size) if word == 8 else (name, value, size, info, 0, section)
+    return ENTRY[word].pack(*fields)
 
 
 class SymbolTable:

@@ -242,7 +242,8 @@ def index_frames(elf: ElfFile) -> Iterator[Frame]:
             continue
         rows = list(index.rows(elf.read_up_to, segment.address, segment.file_size))
         for position, row in enumerate(rows):
-            ends = [next((end for begin, end in elf.code_ranges if begin <= row.start < end), row.start)]
+            holder = bisect.bisect(elf.code_ranges, row.start, key=lambda span: span[0]) - 1
+            ends = [max(elf.code_ranges[holder][1], row.start) if holder >= 0 else row.start]
             ends += [following.start for following in rows[position + 1 : position + 2]]
             if row.can_unwind:
                 yield Frame(row.start, min(ends), row.address, row.handlers)

@@ -64,6 +64,8 @@ def retpoline_register(program: Program, instruction: Instruction) -> str | None
     """The register that a direct transfer to a retpoline thunk really goes through."""
     if not isinstance(instruction.target, int):
         return None
+    if imported := program.elf.import_at(instruction.target):
+        return ISAS[instruction.isa].thunk_register(imported)
     function = program.elf.symbols.function_at(instruction.target)
     if function is None or function.start != instruction.target:
         return None

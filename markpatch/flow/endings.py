@@ -4,10 +4,9 @@ import re
 
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.flow.evaluation import Evaluator
+from markpatch.flow.imports import import_behind
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
-from markpatch.flow.values import Values, constant
 from markpatch.model import IsaName
 
 _NAMES = re.compile(
@@ -16,10 +15,10 @@ _NAMES = re.compile(
     | __cxa_(throw | rethrow | end_cleanup | bad_cast | bad_typeid | call_unexpected | throw_bad_array_new_length)
     | _ZSt9terminatev | _ZSt\d+__throw_\w+ | _ZSt21__glibcxx_assert_fail\w+
     | __asan_report_(exp_)?(load|store)(\d+|_n) | __msan_warning\w*_noreturn
-    | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)""",
+    | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)
+    | panic | fortify_panic | do_exit | kthread_exit | __module_put_and_kthread_exit""",
     re.VERBOSE,
 )
-_LONGEST_STUB = 6  # instructions of a PLT entry
 _DEEPEST = 4  # of calls within calls
 
 
@@ -34,8 +33,10 @@ class Endings:
     def never_returns(self, call: Instruction, depth: int = 0) -> bool:
         """Whether the target of a direct call or jump surely does not come back."""
         target = call.target
-        if not isinstance(target, int) or depth > _DEEPEST or not self._program.elf.is_code(target):
+        if not isinstance(target, int) or depth > _DEEPEST:
             return False
+        if not self._program.elf.is_code(target):
+            return bool(_NAMES.fullmatch(self._program.elf.import_at(target) or ""))
         if target not in self._verdicts:
             self._verdicts[target] = False  # for a function that calls itself
             isa = ISAS[call.isa].other_mode if call.traits & Trait.CHANGES_MODE else call.isa
@@ -45,28 +46,11 @@ class Endings:
     def _judge(self, isa: IsaName, address: int, depth: int) -> bool:
         routine = self._program.routine_at(address, isa)
         name = routine.name if routine and routine.entry == address else None
-        if _NAMES.fullmatch(name or self._import_at(isa, address) or ""):
+        if _NAMES.fullmatch(name or import_behind(self._known, isa, address) or ""):
             return True
         if routine is None or routine.entry != address or not self._program.can_sweep(isa):
             return False
         return not self._may_return(routine, depth)
-
-    def _import_at(self, isa: IsaName, address: int) -> str | None:
-        """The name of the function that a PLT entry leads to."""
-        elf, evaluator = self._known.elf, Evaluator(self._known)
-        got_register = ISAS[isa].got_register
-        state: Values = {got_register: constant(self._known.got)} if got_register and self._known.got else {}
-        for _ in range(_LONGEST_STUB):
-            instruction = self._program.instruction(isa, address)
-            if instruction is None:
-                return None
-            for slot, _ in evaluator.step(instruction, state).constants_read:
-                if (relocation := elf.relocations.at(slot)) and relocation.symbol:
-                    return elf.dynamic_symbol(relocation.symbol).name
-            if instruction.transfer is not Transfer.NEXT:
-                return None
-            address = instruction.end
-        return None
 
     def _may_return(self, routine: Routine, depth: int) -> bool:
         """Whether any path from its entry comes to a return, or to code that cannot be followed."""

@@ -17,7 +17,9 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import DECODERS
 from markpatch.arch.decoder import RawScan
 from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.elf.objects import ObjectFile
 from markpatch.elf.pointers import data_ranges, pointers_between
+from markpatch.elf.references import referred_code
 from markpatch.elf.unwind import landing_pads
 from markpatch.flow.analysis import analyse
 from markpatch.flow.branches import FarBranches
@@ -251,7 +253,7 @@ class EntranceFinder:
         found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
         found.update(map(elf.code_address, elf.symbols.addresses()))
         found.update(target for targets in self._known.switches.values() for target in targets)
-        found.add(elf.code_address(elf.header.entry))
+        found.update(referred_code(elf) if isinstance(elf, ObjectFile) else [elf.code_address(elf.header.entry)])
         found.update(self._offset_tables(isa))
         if ISAS[isa].got_register and (got := self._known.got):
             for start, end in data_ranges(elf):
@@ -269,6 +271,8 @@ class EntranceFinder:
             end = segment.address + segment.file_size
             own = bases[bisect.bisect_left(bases, segment.address) : bisect.bisect_left(bases, end)]
             data, shift = elf.data, segment.offset - segment.address
+            if isinstance(elf, ObjectFile):  # what it stores is not yet relocated
+                data, shift = elf.read_up_to(segment.address, segment.file_size * bool(own)), -segment.address
             # Most are strings. The top byte of a first entry that leads into the code is one of a few.
             tops = {top & 0xFF for top in range((low - end) >> 24, ((high - segment.address) >> 24) + 1)} | {0, 0xFF}
             pairs = itertools.pairwise([*own, end])

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 
 from markpatch.arch.code import DECODERS
 from markpatch.elf.headers import PF_W, PT_GNU_RELRO
+from markpatch.elf.objects import ObjectFile
 from markpatch.elf.relocations import DT_PLTGOT
 from markpatch.flow.program import Program
 from markpatch.flow.values import Atom, Kind, Slot
-from markpatch.markers.convention import EMPTY_FUNCTION, split_slot_name
+from markpatch.markers.convention import split_slot_name
+from markpatch.markers.saved import EMPTY_FUNCTION
 from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Import, Marker, Slots
 
@@ -35,6 +37,10 @@ class Knowledge:
         self.names: set[str] = set()
         for marker in markers:
             self._learn(marker)
+        if isinstance(self.elf, ObjectFile):  # its code may take the address of another file's slot directly
+            for symbol in self.elf.symbols.starting_with(b"__mark_"):
+                if not symbol.is_defined and (atom := self.named(symbol.name)) and (slot := self.slot_of(atom)):
+                    self.slots[symbol.value] = slot
 
     def _learn(self, marker: Marker) -> None:
         self.names.add(marker.name)
@@ -61,7 +67,9 @@ class Knowledge:
 
     def is_address(self, number: int) -> bool:
         """Whether a constant may be an address in the file."""
-        return number >= _SMALLEST_ADDRESS and (self.elf.segment_at(number) is not None or number == self.got)
+        if number < _SMALLEST_ADDRESS:
+            return False
+        return self.elf.segment_at(number) is not None or number == self.got or self.elf.import_at(number) is not None
 
     @functools.cached_property
     def got(self) -> int | None:
@@ -69,6 +77,8 @@ class Knowledge:
 
         The code itself is asked first, as mold's can count from another address than its symbol gives.
         """
+        if isinstance(self.elf, ObjectFile):
+            return self.elf.got
         decoder = DECODERS[self.elf.isa_at(0)]
         if decoder.isa.got_register:
             guesses = Counter(guess for block in self.program.blocks for guess in decoder.got_guesses(block))

@@ -10,7 +10,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.elf.file import ElfFile
+from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import Function
 from markpatch.elf.unwind import Frame, FrameSearch, index_frames
 from markpatch.model import IsaName
@@ -61,7 +61,17 @@ class Program:
 
     def is_added(self, address: int) -> bool:
         """Whether markpatch added this code. It counts as part of whichever function jumps to it."""
-        return any(start <= address < end for start, end in self.elf.added_ranges)
+        position = bisect.bisect(self._added, address, key=lambda span: span.start) - 1
+        return position >= 0 and address in self._added[position]
+
+    @functools.cached_property
+    def _added(self) -> list[range]:
+        """In order. What was added to an object file has only its symbol to tell it by, before the link and after."""
+        segment = [range(start, end) for start, end in self.elf.added_ranges]
+        symbols = self.elf.symbols.starting_with(TRAMPOLINE_PREFIX.encode())
+        starts = ((self.elf.code_address(symbol.value), symbol.size) for symbol in symbols if symbol.is_local)
+        others = [range(start, start + size) for start, size in starts if not any(start in span for span in segment)]
+        return sorted(segment + others, key=lambda span: span.start)
 
     def can_sweep(self, isa: IsaName) -> bool:
         """Whether code can be told from data without running it."""

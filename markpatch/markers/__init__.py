@@ -4,7 +4,9 @@ import dataclasses
 
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
 from markpatch.markers.convention import read_convention
+from markpatch.markers.static_keys import read_static_keys
 from markpatch.markers.table import MarkerTable, read_table
 from markpatch.markers.usdt import UsdtNotes, read_usdt
 from markpatch.model import Marker
@@ -16,6 +18,7 @@ def find_markers(image: Image, table: MarkerTable | None = None, notes: UsdtNote
     """Every marker, by name. Source lines are only those that the table gives."""
     table = table or read_table(image)
     markers = _with_notes(table.markers, (notes or read_usdt(image)).markers) + read_convention(image, table.places)
+    markers += read_static_keys(image)
     return sorted(markers, key=lambda marker: (marker.name, marker.layout))
 
 
@@ -41,7 +44,7 @@ def why_no_markers(image: Image) -> str:
         return NO_MARKERS
     if image.is_debug_file:
         return DEBUG_FILE
-    if any(section.name.startswith(".gnu.lto_") for section in image.sections):
+    if isinstance(image, ObjectFile) and image.is_for_lto:
         return "it is an LTO object, which has no code until it is linked"
     if image.has_symbol_table:
         return NO_MARKERS

@@ -8,12 +8,11 @@ from collections.abc import Collection, Iterable
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
-from markpatch.markers.saved import first_pointer
+from markpatch.markers.saved import EMPTY_FUNCTION, first_pointer
 from markpatch.markers.slots import slot_state
 from markpatch.model import Import, Marker, Pointer, Site, Slots
 from markpatch.names import base_symbol, whole_name
 
-EMPTY_FUNCTION = "__mark_empty_function"
 _LABEL = re.compile(r"__mark_kprobe_(.+)", re.DOTALL)
 _SLOT = re.compile(r"__mark_(.+?)_(jump_over|jump_inline|jump_call|call)", re.DOTALL)
 
@@ -156,7 +155,7 @@ class _Pairing:
         state = slot_state(image, slots) if slots else "off"
         path = image.pointer(slots.jump_call) if slots and slots.jump_call is not None else None
         return Site(
-            address=image.public_address(address),
+            address=address,
             isa=image.isa_at(address),
             state=state,
             symbol=function.name if function else None,

@@ -11,6 +11,6 @@ def describe_pointer(image: Image, pointer: Pointer) -> str:
     address = image.code_address(pointer)
     function = image.symbols.function_at(address)
     if function is None:
-        return f"{pointer:#x}"
+        return f"{image.public_address(pointer):#x}"
     offset = f"+{address - function.start:#x}" if address != function.start else ""
     return f"{image.public_address(pointer):#x} <{function.name}{offset}>"

@@ -10,9 +10,12 @@ import weakref
 from typing import NamedTuple
 
 from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import Symbol
-from markpatch.model import Pointer
+from markpatch.model import Import, Pointer
+from markpatch.names import whole_name
 
+EMPTY_FUNCTION = "__mark_empty_function"
 _VERSION = 1
 
 
@@ -22,6 +25,15 @@ class SavedKind(enum.IntEnum):
     NUMBER = 0  # such as the 1, 2, 3 of clang's -mretpoline
     ADDRESS = 1  # counted from the lowest loaded address
     SYMBOL = 2  # the index of the dynamic symbol that the slot's relocation named
+    UNLINKED = 3  # saved in an object file, so it counts from something that the link keeps: see _Origin
+
+
+class _Origin(enum.IntEnum):
+    """The low two bits of an UNLINKED value. The next is the sign of a distance, and the rest its size."""
+
+    CURRENT = 0  # what the slot holds in the file
+    FUNCTION = 1  # the start of the function that the slot leads into, if that has a part in another section
+    EMPTY = 2  # the function that does nothing
 
 
 class SavedPointer(NamedTuple):
@@ -38,7 +50,7 @@ def _base(image: Image) -> int:
 
 def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
     """What a slot's symbol keeps; None if the slot has not been switched."""
-    if symbol.size & 3 != _VERSION or symbol.size >> 2 & 3 not in set(SavedKind):
+    if symbol.size & 3 != _VERSION:
         return None
     kind = SavedKind(symbol.size >> 2 & 3)
     value = (symbol.size >> 5) + (_base(image) if kind == SavedKind.ADDRESS else 0)
@@ -49,8 +61,50 @@ def pack_saved(image: Image, symbol: Symbol, value: int, is_symbol: bool) -> int
     """The st_size that remembers a value; None if it cannot be done."""
     kind = SavedKind.SYMBOL if is_symbol else SavedKind.ADDRESS if value >= _base(image) else SavedKind.NUMBER
     value -= _base(image) if kind == SavedKind.ADDRESS else 0
-    packed = value << 5 | (symbol.size == 0) << 4 | kind << 2 | _VERSION
-    return packed if symbol.size in (0, image.word) and packed < 1 << 8 * image.word else None
+    return _packed(image, symbol, kind, value)
+
+
+def pack_unlinked(elf: ObjectFile, symbol: Symbol, first: Pointer, current: Pointer) -> int | None:
+    """The same in an object file, for a slot that is going to hold `current`."""
+    if isinstance(first, int) and elf.segment_at(first) is None:
+        return _packed(elf, symbol, SavedKind.NUMBER, first)
+    for origin in reversed(_Origin):
+        start = _start_of(elf, symbol, origin, current)
+        if start == first:
+            return _packed(elf, symbol, SavedKind.UNLINKED, origin)
+        is_label = symbol.name.partition(".")[0].endswith("_jump_over") and origin is not _Origin.EMPTY
+        if is_label and isinstance(start, int) and isinstance(first, int) and elf.keeps_distance(start, first):
+            return _packed(elf, symbol, SavedKind.UNLINKED, abs(first - start) << 3 | (first < start) << 2 | origin)
+    return None
+
+
+def _packed(image: Image, symbol: Symbol, kind: SavedKind, value: int) -> int | None:
+    saved = load_saved(image, symbol)
+    size = saved.size if saved else symbol.size
+    packed = value << 5 | (size == 0) << 4 | kind << 2 | _VERSION
+    return packed if size in (0, image.word) and packed < 1 << 8 * image.word else None
+
+
+def _start_of(image: Image, slot: Symbol, origin: int, current: Pointer | None) -> Pointer | None:
+    """What an UNLINKED value counts from."""
+    if origin == _Origin.CURRENT:
+        return current
+    if origin == _Origin.EMPTY:
+        return _function_named(image, EMPTY_FUNCTION, slot)
+    part = image.symbols.function_at(image.code_address(current)) if isinstance(current, int) else None
+    if part is None or whole_name(part.name or "") == part.name:
+        return None
+    return _function_named(image, whole_name(part.name or ""), slot)
+
+
+def _function_named(image: Image, name: str, slot: Symbol) -> Pointer | None:
+    """The one that the slot's source file means by a name."""
+    symbols, source = image.symbols.named(name), image.symbols.source_file_index(slot)
+    own = [it for it in symbols if it.is_local and image.symbols.source_file_index(it) == source]
+    shared = [it for it in symbols if not it.is_local or it.is_hidden or len(symbols) == 1]
+    for symbol in own or shared:
+        return symbol.value if symbol.is_defined else Import(name) if isinstance(image, ObjectFile) else None
+    return None
 
 
 _slot_symbols: weakref.WeakKeyDictionary[Image, dict[int, Symbol]] = weakref.WeakKeyDictionary()
@@ -68,6 +122,9 @@ def first_pointer(image: Image, address: int) -> Pointer | None:
     """What a slot held when the file was linked."""
     symbol = slot_symbol(image, address)
     saved = load_saved(image, symbol) if symbol else None
-    if saved is None:
+    if symbol is None or saved is None:
         return image.stored_pointer(address)
+    if saved.kind == SavedKind.UNLINKED:
+        start = _start_of(image, symbol, saved.value & 3, image.stored_pointer(address))
+        return start + (saved.value >> 3) * (-1 if saved.value & 4 else 1) if isinstance(start, int) else start
     return image.symbol_pointer(saved.value) if saved.kind == SavedKind.SYMBOL else saved.value

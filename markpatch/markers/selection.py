@@ -39,7 +39,7 @@ def matching_to_switch(markers: Sequence[Marker], pattern: str) -> list[str]:
 
 
 def _in_sight(markers: Sequence[Marker], pattern: str) -> Sequence[Marker]:
-    if ":" in pattern or all(marker.layout == "usdt" for marker in markers):
+    if ":" in pattern or all(marker.layout in ("usdt", "static-key") for marker in markers):
         return markers
     return [marker for marker in markers if not marker.is_unpatched_probe]
 

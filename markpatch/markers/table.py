@@ -145,7 +145,7 @@ class _TableReader:
         address = record.detail if _layout(record) == "usdt" else record.code
         function = image.symbols.function_at(address)
         return Site(
-            address=image.public_address(address),
+            address=address,
             isa=isa,
             state=state,
             symbol=function.name if function else None,

@@ -86,9 +86,8 @@ def _parse(elf: ElfFile, offset: int, contents: bytes, base: int | None) -> _Par
     # A tool that moves sections after linking, as prelink does, leaves the notes as they were.
     shift = base - linked_base if base is not None and linked_base else 0
     address, semaphore = (value and (value + shift) % (1 << 8 * word) for value in (address, semaphore))
-    usdt = Usdt(
-        elf.public_address(semaphore) if semaphore else None, parse_operands(texts[2], elf.architecture), offset
-    )
+    is_here = semaphore and elf.import_at(semaphore) is None
+    usdt = Usdt(semaphore if is_here else None, parse_operands(texts[2], elf.architecture), offset)
     return _ParsedNote(f"{texts[0]}:{texts[1]}", address, usdt)
 
 
@@ -98,7 +97,7 @@ def _site(image: Image, probe: _ParsedNote) -> Site:
     function = image.symbols.function_at(address)
     is_nop = _is_nop(image, address, isa)
     return Site(
-        address=image.public_address(address),
+        address=address,
         isa=isa.name,
         state="off" if is_nop else None,
         symbol=function.name if function else None,

@@ -14,6 +14,7 @@ from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
 from markpatch.model import Branch, IsaName, Marker
 from markpatch.patching.locating import Located, NoRoomError, locate
+from markpatch.patching.relocating import Pins, moved_code
 
 _MOST_NEIGHBOURS = 6
 _DEEPEST_REDIRECTION = 3  # of jumps that move because their targets do
@@ -80,6 +81,7 @@ class Need(NamedTuple):
 
     mode: IsaName | None = None  # given only if the address is sure to be an instruction's
     reads_link: bool = False  # what is inserted there reads the register that a call writes
+    is_replaced: bool = False  # it is not going to run, so it need not be one that can move
 
 
 class Detours:
@@ -91,6 +93,8 @@ class Detours:
         self._elf = knowledge.elf
         self._finder = EntranceFinder(knowledge)
         self.fixed = set(fixed)
+        self.pins = Pins(self._elf)
+        self.new_entrances: set[int] = set()  # where code that is not yet written leads
         self.taken = Taken()
         self._wanted: Mapping[int, Need] = {}
 
@@ -137,8 +141,10 @@ class Detours:
             if jumps is None or not (jumps or before.falls_through or entered.traits & Trait.PADDING):
                 raise NoRoomError(f"not every way to {entered.address:#x} is known")
             for jump in jumps:
-                if jump.address in self.fixed:
-                    raise NoRoomError(f"a marker's site jumps to {entered.address:#x}")
+                if jump.address in self.fixed or self.pins.reason(jump.address, jump.end):
+                    raise NoRoomError(f"a jump that must stay as it is leads to {entered.address:#x}")
+                if self._wanted.get(jump.address, Need()).is_replaced:
+                    raise NoRoomError(f"a jump that is being replaced leads to {entered.address:#x}")
                 self.taken.redirected.append(jump)
                 if jump.address not in self.taken.claimed and not reaches_far(jump):
                     windows += self.plan_redirecting(jump.address, depth + 1)
@@ -191,21 +197,16 @@ class Detours:
         is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and encoder.sign_of_nop
         if redirecting and (moved[-1].transfer is not Transfer.CALL or is_nop_and_call):
             entered -= {instruction.address for instruction in moved}
+        entered |= self.new_entrances.intersection(range(moved[0].address + 1, moved[-1].end))
         if entered:
             raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
         for position, instruction in enumerate(moved, first):
             try:
-                self._check_movable(instruction, moved)
+                self._check_free(instruction, moved)
                 if _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE:
                     raise CannotEncodeError("it is part of an exclusive-access sequence")
-                if instruction.transfer is Transfer.CALL:
-                    if position != last or size != encoder.jump_size:
-                        raise CannotEncodeError("moving it would change its return address")
-                    if any(self._wanted.get(it.address, Need()).reads_link for it in moved):
-                        raise CannotEncodeError("the call to its copy would change an operand of the probe")
-                    encoder.check_call_window(moved, self._elf.needs_landing_pads)
-                elif not instruction.traits & Trait.PADDING:
-                    encoder.move(instruction, instruction.address)
+                if not self._wanted.get(instruction.address, Need()).is_replaced:
+                    self._check_movable(instruction, moved, size)
             except CannotEncodeError as why:
                 raise NoRoomError(f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}") from None
         if size >= encoder.jump_size:
@@ -223,6 +224,7 @@ class Detours:
         for lender in dict.fromkeys([routine, *neighbours]):
             for code, first, last in self._runs_near(lender, start):
                 is_apart = code[last].end <= start or code[first].address >= end
+                is_apart &= self._elf.keeps_distance(start, code[first].address)
                 if not is_apart or any(instruction.address in self._wanted for instruction in code[first : last + 1]):
                     continue
                 with contextlib.suppress(NoRoomError, CannotEncodeError, UnknownEntrancesError):
@@ -240,35 +242,48 @@ class Detours:
                     for first, last in itertools.islice(_spans(code, index, 2 * encoder.jump_size), 1):
                         yield code, first, last
 
-    def _check_movable(self, instruction: Instruction, moved: tuple[Instruction, ...]) -> None:
-        span = range(instruction.address, instruction.end)
-        if instruction.address in self.fixed or self.taken.claimed.intersection(span):
-            raise CannotEncodeError(
-                "it is a marker's site" if instruction.address in self.fixed else "it is already patched"
-            )
+    def _check_free(self, instruction: Instruction, moved: tuple[Instruction, ...]) -> None:
+        """Raises CannotEncodeError unless its bytes may be overwritten."""
+        if instruction.address in self.fixed:
+            raise CannotEncodeError("it is a marker's site")
+        if self.taken.claimed.intersection(range(instruction.address, instruction.end)):
+            raise CannotEncodeError("it is already patched")
+        if instruction.block and not moved[0].address <= instruction.block[0] < instruction.block[1] <= moved[-1].end:
+            raise CannotEncodeError("it is part of an IT block")
+        if why := self.pins.reason(instruction.address, instruction.end):
+            raise CannotEncodeError(why)
+
+    def _check_movable(self, instruction: Instruction, moved: tuple[Instruction, ...], size: int) -> None:
+        """Raises CannotEncodeError unless it can run elsewhere. `size` is that of the jump that will lead there."""
+        encoder = ENCODERS[instruction.isa]
         if instruction.traits & Trait.LANDING_PAD:
             raise CannotEncodeError("it is a landing pad")
         is_filler = instruction.traits & Trait.PADDING and instruction is not moved[0]
         if instruction.traits & Trait.SYSTEM_CALL or (instruction.transfer is Transfer.STOP and not is_filler):
             raise CannotEncodeError("the kernel reports or relies on its address")
-        if instruction.block and not moved[0].address <= instruction.block[0] < instruction.block[1] <= moved[-1].end:
-            raise CannotEncodeError("it is part of an IT block")
-        if any(self._elf.relocations.at(address) for address in range(span.start - self._elf.word + 1, span.stop)):
-            raise CannotEncodeError("the dynamic linker writes to it")
+        if instruction.transfer is Transfer.CALL:
+            if instruction is not moved[-1] or size != encoder.jump_size:
+                raise CannotEncodeError("moving it would change its return address")
+            if any(self._wanted.get(it.address, Need()).reads_link for it in moved):
+                raise CannotEncodeError("the call to its copy would change an operand of the probe")
+            encoder.check_call_window(moved, self._elf.needs_landing_pads)
+        elif not instruction.traits & Trait.PADDING:
+            moved_code(self._elf, instruction, instruction.address)
 
     def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entrances: frozenset[int]) -> int | None:
         """Bytes that nothing runs, within a short jump's reach."""
         encoder, start = ENCODERS[routine.isa], moved[0].address
         reach = encoder.decoder.nearby
         for at in range(start - reach, start + reach):
-            if at in self.taken.spare:
+            if at in self.taken.spare and self._elf.keeps_distance(start, at):
                 with contextlib.suppress(CannotEncodeError):
                     encoder.hop(start, at)
                     return at
         for begin, end in self.program.dead_padding(routine.isa, start - reach, start + reach):
+            if not self._elf.keeps_distance(start, begin) or self._follows_replaced(routine.isa, begin):
+                continue
             # What follows an entry is live, even if it looks like padding.
-            live = (at for at in range(begin, end) if at in entrances or at in self.fixed or at in self._wanted)
-            end = next(live, end)
+            end = next((at for at in range(begin, end) if at in entrances or self._is_spoken_for(at)), end)
             for at in range(begin, end - encoder.jump_size + 1):
                 span = range(at, at + encoder.jump_size)
                 if not self.taken.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):
@@ -280,6 +295,15 @@ class Detours:
                         continue
                     return at
         return None
+
+    def _follows_replaced(self, isa: IsaName, address: int) -> bool:
+        """What replaces a jump or a return may run on into the padding after it."""
+        replaced = (self.program.instruction(isa, at) for at, need in self._wanted.items() if need.is_replaced)
+        return any(instruction and instruction.end == address for instruction in replaced)
+
+    def _is_spoken_for(self, address: int) -> bool:
+        is_named = address in self.fixed or address in self._wanted or address in self.new_entrances
+        return is_named or self.pins.reason(address, address + 1) is not None
 
 
 def reaches_far(jump: Instruction) -> bool:

@@ -15,7 +15,8 @@ from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Program
 from markpatch.model import IsaName, Marker
 from markpatch.patching.detours import Detours, Need, Window, fixed_sites
-from markpatch.patching.locating import NoRoomError
+from markpatch.patching.locating import NoRoomError, past_the_start
+from markpatch.patching.relocating import links_of
 from markpatch.patching.steps import SetBytes, Step, set_code
 from markpatch.patching.target import Target
 from markpatch.patching.trampolines import CodeMaker, Insertion, write_trampolines
@@ -70,7 +71,11 @@ class FencePlan:
 
     def _strengthen(self, isa: IsaName, address: int) -> bool:
         instruction = self._program.instruction(isa, address)
-        code = ENCODERS[isa].strengthened(instruction) if instruction else None
+        if instruction is None or links_of(self._elf, instruction):
+            return False  # a relocation may yet give it an offset, which the stronger form has no room for
+        if self._detours.pins.reason(instruction.address, instruction.end):
+            return False
+        code = ENCODERS[isa].strengthened(instruction)
         if code:
             self._in_place[address] = set_code(self._elf, "barrier", isa, address, code)
         return code is not None
@@ -81,9 +86,7 @@ class FencePlan:
             routine, code, index = self._detours.locate(address)
         except NoRoomError as why:
             raise RefusedError(self._refusal(address, "full", str(why))) from None
-        # An indirect branch must land on its pad, which touches no memory; so the barrier goes after that.
-        while code[index].traits & Trait.LANDING_PAD and index + 1 < len(code):
-            index += 1
+        index = past_the_start(self._detours.pins, code, index)
         target = code[index].target
         if isinstance(target, int) and self._program.is_added(target):
             changes_mode = code[index].traits & Trait.CHANGES_MODE
@@ -115,10 +118,10 @@ class FencePlan:
             raise RefusedError(*refusals)
         if not windows:
             return list(self._in_place.values())
-        room = target.reserve(self._elf, windows[0].start)
+        room_for = functools.partial(target.code_room, self._elf)
         moved = [(self._strengthened(window), "barrier") for window in windows]
         try:
-            return [*self._in_place.values(), *write_trampolines(self._detours, room, insertions, moved).steps]
+            return [*self._in_place.values(), *write_trampolines(self._detours, room_for, insertions, moved).steps]
         except CannotEncodeError as why:
             raise RefusedError(f"{self._elf.path}: the barriers cannot be joined to the file's code: {why}") from None
 

@@ -8,6 +8,7 @@ from markpatch.flow.entrances import EntranceFinder
 from markpatch.flow.program import Program, Routine
 from markpatch.flow.unmapped import reached_instruction, surroundings
 from markpatch.model import IsaName
+from markpatch.patching.relocating import Pins
 
 _UNCERTAIN = (
     "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file"
@@ -71,3 +72,16 @@ def _without_symbols(program: Program, finder: EntranceFinder, address: int, mod
     entrances = finder.guessed(mode, range(code[0].address, address + 1)) if DECODERS[mode].nearby else set()
     routine = Routine(None, address, mode, ((max([code[0].address, *entrances]), code[-1].end),))
     return Located(routine, code, addresses.index(address))
+
+
+def past_the_start(pins: Pins, code: list[Instruction], position: int) -> int:
+    """Where to insert what is to run before an instruction.
+
+    An indirect branch must land on its pad, and the kernel must find its tracer's hook. Neither touches the program's
+    data, so the place after them is as good.
+    """
+    while position + 1 < len(code):
+        if not code[position].traits & Trait.LANDING_PAD and not pins.is_entry_hook(code[position].address):
+            break
+        position += 1
+    return position

@@ -11,7 +11,7 @@ from markpatch.markers.describe import describe_pointer
 from markpatch.markers.saved import first_pointer
 from markpatch.model import Branch, Import, Marker, Pointer, Site, Slots
 from markpatch.patching.semaphores import Semaphores
-from markpatch.patching.steps import SetBytes, SetPointer, Step
+from markpatch.patching.steps import SetBytes, SetPointer, SetSite, Step
 
 Wanted = Literal["off", "call", "inline"]
 
@@ -149,7 +149,7 @@ class SitePlanner:
             like = switch.jump_over if source is None else source
             yield SetPointer(f"{marker.name}: jump slot", switch.jump_over, value, not marker.controls, like)
 
-    def _instruction(self, marker: Marker, site: Site, branch: Branch, on: bool) -> SetBytes:
+    def _instruction(self, marker: Marker, site: Site, branch: Branch, on: bool) -> SetSite:
         assert branch.on is not None  # it is on now, or _check saw to it
         forms = [(branch.off, branch.off_target), (branch.on, branch.on_target)]
         (old, old_target), (new, new_target) = forms if on else reversed(forms)
@@ -157,4 +157,4 @@ class SitePlanner:
         after = confirm_site(site.isa, new, branch.address, new_target)
         if before is None or after is None:
             raise self._refuse(marker, f"the instruction for {site.address:#x} does not decode as it was meant")
-        return SetBytes(f"{marker.name}: site", branch.address, old, new, str(before), str(after))
+        return SetSite(f"{marker.name}: site", branch.address, old, new, str(before), str(after), target=new_target)

@@ -1,9 +1,10 @@
 """What patching asks of a target. Addresses are link-time addresses."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from markpatch.arch.code import disassemble
 from markpatch.elf.image import Image
+from markpatch.elf.objects import Link
 from markpatch.model import IsaName, Pointer, Site
 
 
@@ -17,6 +18,15 @@ class SetBytes:
     new: bytes
     before: str
     after: str
+    _: KW_ONLY
+    links: tuple[Link, ...] = ()  # in an object file, the relocations of the new bytes, in place of the old ones'
+
+
+@dataclass(frozen=True, slots=True)
+class SetSite(SetBytes):
+    """Replace a site's instruction by its other form. In an object file, finding its relocation is for the target."""
+
+    target: int | None = None  # where the new form leads
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +57,7 @@ class AddedCode:
     address: int
     code: bytes
     text: str
+    origin: int  # the address of the code that leads to it
 
 
 Step = SetBytes | SetPointer | MoveNote | AddedCode
@@ -57,7 +68,9 @@ def code_text(isa: IsaName, code: bytes, address: int) -> str:
     return "; ".join(map(str, disassemble(isa, code, address)))
 
 
-def set_code(image: Image, subject: str, isa: IsaName, address: int, new: bytes) -> SetBytes:
+def set_code(
+    image: Image, subject: str, isa: IsaName, address: int, new: bytes, links: tuple[Link, ...] = ()
+) -> SetBytes:
     """The step that replaces the instructions at an address."""
     old = image.read(address, len(new))
-    return SetBytes(subject, address, old, new, code_text(isa, old, address), code_text(isa, new, address))
+    return SetBytes(subject, address, old, new, code_text(isa, old, address), code_text(isa, new, address), links=links)

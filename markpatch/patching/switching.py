@@ -8,6 +8,7 @@ from markpatch.checks.gate import check_switchable
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
+from markpatch.globs import matching
 from markpatch.markers import find_markers
 from markpatch.markers.convention import is_empty_function
 from markpatch.markers.selection import matching_to_switch
@@ -49,8 +50,9 @@ def switch(target: Target, request: Request) -> Outcome:
     if selectors is not None:
         why_none = "" if everything else target.why_no_markers()
         choice = choose(target.name, everything, selectors, request.format, why_none)
-    check_formats(target.name, choice)
     work = _Work()
+    choice = _without_static_keys(target.name, choice, selectors or (), work)
+    check_formats(target.name, choice)
     for image, markers in found.items():
         _plan_image(target, image, markers, choice, request, work)
     committed = target.commit(work.patches)
@@ -71,6 +73,22 @@ def _markers_of(target: Target, image: Image) -> list[Marker]:
     return find_markers(image, table)
 
 
+def _without_static_keys(where: str, choice: Choice, selectors: Sequence[Selector], work: _Work) -> Choice:
+    """A pattern may match some beside other markers, but not those alone."""
+    keys = {marker.name for marker in choice.markers if marker.layout == "static-key"}
+    if not keys:
+        return choice
+    others = [marker for marker in choice.markers if marker.layout != "static-key"]
+    for selector in selectors:
+        if not matching({marker.name for marker in others}, selector.pattern):
+            raise RefusedError(
+                f"{where}: '{selector.pattern}' matches only static keys, which are the kernel's to switch; "
+                "a tracepoint is switched in /sys/kernel/tracing/events once the module is loaded"
+            )
+    work.notices.append(f"{where}: static keys are the kernel's to switch, so {len(keys)} that match are left alone")
+    return choice._replace(markers=others)
+
+
 def check_formats(where: str, choice: Choice) -> None:
     """Refuse a format for a marker that has one already."""
     for marker in choice.markers:
@@ -88,7 +106,7 @@ def _plan_image(
     target: Target, image: Image, markers: Sequence[Marker], choice: Choice, request: Request, work: _Work
 ) -> None:
     names = {marker.name for marker in choice.markers}
-    chosen = [marker for marker in markers if marker.name in names]
+    chosen = [marker for marker in markers if marker.name in names and marker.layout != "static-key"]
     if not chosen:
         return
     function = None if request.probe is None else target.find_probe(image, request.probe)

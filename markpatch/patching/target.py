@@ -1,4 +1,4 @@
-"""What patching needs of whatever it changes. markpatch.targets has a file and a process."""
+"""What patching needs of whatever it changes. markpatch.targets has linked files, object files and processes."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,16 @@ from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.functions import find_probe
 from markpatch.patching.probes.points import Probe
+from markpatch.patching.relocating import Code
 from markpatch.patching.steps import Step
+
+
+class StandIn(NamedTuple):
+    """An added instruction, and the state of the stack there."""
+
+    address: int
+    original: int  # the address of the instruction that it stands for
+    pushed: int  # how many more bytes are on the stack than there
 
 
 class FrameRules(NamedTuple):
@@ -20,6 +29,7 @@ class FrameRules(NamedTuple):
     return_column: int
     code_unit: int = 1  # what the rules' advances count
     data_unit: int | None = None  # what their offsets count; by default, minus a word
+    stand_ins: Sequence[StandIn] = ()  # what a trampoline's rules say, for tables of other kinds
 
 
 class Announcement(NamedTuple):
@@ -30,14 +40,8 @@ class Announcement(NamedTuple):
     next_fini: int | None
 
 
-class Room(abc.ABC):
-    """Space for new code and data, within a jump's reach of an image. Addresses are final once they are given out."""
-
-    data_address: int  # of the writable bytes that were asked for
-
-    @abc.abstractmethod
-    def write_data(self, address: int, data: bytes) -> None:
-        """Give some of the writable bytes their first values."""
+class CodeRoom(abc.ABC):
+    """Space for trampolines, within a jump's reach of an image. Addresses are final once they are given out."""
 
     @abc.abstractmethod
     def next_address(self, align: int = 16) -> int:
@@ -60,12 +64,27 @@ class Room(abc.ABC):
         """Let unwinders pass through some added code."""
 
     @abc.abstractmethod
-    def add_entry(self, code: range) -> None:
-        """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
-
-    @abc.abstractmethod
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         """Name a function in the added code. `pointer` has its mode bit."""
+
+    def take(self, code: Code) -> bytes:
+        """Keep the relocations of some code that is going to be added, and return its bytes."""
+        assert not code.links  # only an object file has any
+        return code.data
+
+
+class Room(CodeRoom):
+    """Space for all that a probe needs, data included."""
+
+    data_address: int  # of the writable bytes that were asked for
+
+    @abc.abstractmethod
+    def write_data(self, address: int, data: bytes) -> None:
+        """Give some of the writable bytes their first values."""
+
+    @abc.abstractmethod
+    def add_entry(self, code: range) -> None:
+        """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
 
     @abc.abstractmethod
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
@@ -127,8 +146,8 @@ class Target(abc.ABC):
         return find_probe(image, name)
 
     @abc.abstractmethod
-    def reserve(self, image: Image, near: int, data_size: int = 0) -> Room:
-        """Room near an address of an image, with this many writable bytes. Ask a file only once."""
+    def code_room(self, image: Image, near: int) -> CodeRoom:
+        """Room for a trampoline that stands for the code at an address of an image."""
 
     @abc.abstractmethod
     def switch_probes(

@@ -11,12 +11,15 @@ from markpatch.arch.code import ENCODERS, lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
+from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.model import IsaName
 from markpatch.patching.detours import Detours, Window
+from markpatch.patching.relocating import call_as_jump, moved_code
 from markpatch.patching.steps import AddedCode, SetBytes, Step, code_text, set_code
-from markpatch.patching.target import FrameRules, Room
+from markpatch.patching.target import CodeRoom, FrameRules, StandIn
 
 CodeMaker = Callable[[IsaName, int], bytes]  # for an instruction set and an address
+RoomFinder = Callable[[int], CodeRoom]  # for the address of the code that is to move there
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Insertion:
     after: CodeMaker | None = None
     instead: CodeMaker | None = None
     reads_stack: bool = False  # so the stack pointer must be as it was in the function
+    may_call: bool = False  # so a return address cannot wait in a register
 
 
 class _Trampoline(NamedTuple):
@@ -45,13 +49,13 @@ class Detoured(NamedTuple):
 
 
 def write_trampolines(
-    detours: Detours, room: Room, insertions: Mapping[int, Insertion], windows: Sequence[tuple[Window, str]]
+    detours: Detours, room_for: RoomFinder, insertions: Mapping[int, Insertion], windows: Sequence[tuple[Window, str]]
 ) -> Detoured:
-    """Put a trampoline for each window in the room. Each step comes under its window's subject.
+    """Put a trampoline for each window in its room. Each step comes under its window's subject.
 
     `insertions` are by the address of a moved instruction. Raises CannotEncodeError.
     """
-    trampolines = _Trampolines(detours, room, insertions)
+    trampolines = _Trampolines(detours, room_for, insertions)
     for window, subject in windows:
         trampolines.add(window, subject)
     steps: list[Step] = [step for window, _ in windows for step in trampolines.entries(window)]
@@ -60,10 +64,10 @@ def write_trampolines(
 
 
 class _Trampolines:
-    def __init__(self, detours: Detours, room: Room, insertions: Mapping[int, Insertion]) -> None:
+    def __init__(self, detours: Detours, room_for: RoomFinder, insertions: Mapping[int, Insertion]) -> None:
         self._detours = detours
         self._elf = detours.program.elf
-        self._room = room
+        self._room_for = room_for
         self._insertions = insertions
         self._written: dict[int, _Trampoline] = {}  # by the start of the window
         self._onward: dict[int, bytes] = {}  # the long jumps that short ones lead to, by address
@@ -120,19 +124,21 @@ class _Trampolines:
             places = self._copies if branch.target in self._written else self._entrances
             encoder, target = ENCODERS[branch.isa], places[branch.target]
             if (at := self._copies.get(branch.address)) is not None:
-                self._room.rewrite_code(at, encoder.move(dataclasses.replace(branch, target=target), at))
+                code = encoder.move(dataclasses.replace(branch, target=target), at)
+                self._room_for(branch.address).rewrite_code(at, code)
             else:
                 yield set_code(
                     self._elf, "branch to moved code", branch.isa, branch.address, encoder.aim(branch, target)
                 )
 
     def added_code(self) -> Iterator[AddedCode]:
-        for subject, isa, start, size in self._written.values():
-            code = self._room.code_at(start, size)
-            yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start))
+        for origin, (subject, isa, start, size) in self._written.items():
+            code = self._room_for(origin).code_at(start, size)
+            yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start), origin)
 
     def _write(self, window: Window, subject: str) -> _Trampoline:
-        isa, start = window.isa, self._room.next_address(4)
+        room = self._room_for(window.start)
+        isa, start = window.isa, room.next_address(4)
         encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, self._elf.is_position_independent)
         is_call = window.instructions[-1].transfer is Transfer.CALL
         needs_stack = len(window.instructions) > 1 or self._insertions.get(window.start, Insertion()).reads_stack
@@ -150,13 +156,13 @@ class _Trampolines:
                 writer.put(insertion.before(isa, writer.at), address, pushed)
             self._copies[address] = writer.at
             if instruction.transfer is Transfer.CALL:
-                if hide:
-                    writer.put(encoder.reveal_return_address(instruction, writer.at), address, pushed)
-                writer.put(encoder.call_as_jump(instruction, writer.at), address, return_address)
+                if hide or any(self._insertions.get(it.address, Insertion()).may_call for it in window.instructions):
+                    writer.put(encoder.restore_return_address(instruction, writer.at), address, pushed)
+                writer.put(room.take(call_as_jump(self._elf, instruction, writer.at)), address, return_address)
             elif insertion.instead:
                 writer.put(insertion.instead(isa, writer.at), address, pushed)
             elif not instruction.traits & Trait.PADDING:
-                writer.put(encoder.move(instruction, writer.at), address, pushed)
+                writer.put(room.take(moved_code(self._elf, instruction, writer.at)), address, pushed)
             if insertion.after and instruction.transfer is not Transfer.CALL:
                 writer.put(insertion.after(isa, writer.at), instruction.end, pushed)
         if not is_call and self._is_left_at_its_end(window):
@@ -167,11 +173,12 @@ class _Trampolines:
             self._entrances[call] = writer.at
             writer.put(encoder.sign_of_call, call, 0)
             writer.put(encoder.jump(writer.at, window.end - encoder.jump_size), call, 0)
-        self._room.add_code(writer.code, 4)
-        self._room.add_frame(FrameRules(start, writer.at, writer.frame.rules, self._elf.architecture.columns.pc))
+        room.add_code(writer.code, 4)
+        columns = self._elf.architecture.columns
+        room.add_frame(FrameRules(start, writer.at, writer.frame.rules, columns.pc, stand_ins=writer.stand_ins))
         function = self._elf.symbols.function_at(window.start)
-        name = f"markpatch_moved_{function.name if function else hex(window.start)}"
-        self._room.add_symbol(name, start | ISAS[isa].mode_bit, len(writer.code))
+        name = f"{TRAMPOLINE_PREFIX}{function.name if function else hex(window.start)}"
+        room.add_symbol(name, start | ISAS[isa].mode_bit, len(writer.code))
         self._moved_bytes.update(range(window.start, window.end))
         return _Trampoline(subject, isa, start, len(writer.code))
 
@@ -212,6 +219,7 @@ class _TrampolineWriter:
         self._start = start
         self.code = b""
         self.frame = Interruption(ISAS[isa], start, is_position_independent)
+        self.stand_ins: list[StandIn] = []
 
     @property
     def at(self) -> int:
@@ -227,6 +235,9 @@ class _TrampolineWriter:
                 raise CannotEncodeError(f"the code for {original:#x} does not decode as it was meant")
             for instruction in decoded:
                 self.frame.row(instruction.address, original, pushed)
+                if instruction.transfer is Transfer.CALL:
+                    self.frame.inside_call(instruction.address, instruction.end, original)
+                self.stand_ins.append(StandIn(instruction.address, original, pushed))
                 pushed += _bytes_pushed(instruction)
                 offset += len(instruction.code)
         self.code += code
@@ -237,8 +248,9 @@ class _TrampolineWriter:
 
 
 def _bytes_pushed(instruction: Instruction) -> int:
-    """A moved instruction can borrow a register, and keep it on the stack meanwhile."""
+    """A moved instruction can borrow a register and keep it on the stack meanwhile, and a user's code can do more."""
     value = dict(instruction.sets).get(SP)
-    if isinstance(value, Op) and value.name == "add" and value.arguments[0] == SP:
-        return -value.arguments[1] if isinstance(value.arguments[1], int) else 0
-    return 0
+    if not isinstance(value, Op) or value.name not in ("add", "sub") or value.arguments[0] != SP:
+        return 0
+    amount = value.arguments[1]
+    return 0 if not isinstance(amount, int) else amount if value.name == "sub" else -amount

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from markpatch.arch.aarch64 import operands, threads
+from markpatch.arch.aarch64 import linking, operands, threads
 from markpatch.arch.interface import (
     Architecture,
     Columns,
@@ -44,7 +44,7 @@ class _AArch64(Architecture):
     modes = (_A64,)
     threads = threads.THREADS
     relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
-    offset_relocations = (261,)
+    linking = linking.LINKING
     columns = Columns(stack=31, pc=32, return_address=30, pc_is_readable=False)
     landing_pads = LandingPads(
         "BTI",

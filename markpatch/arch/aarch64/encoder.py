@@ -12,6 +12,7 @@ from markpatch.model import IsaName
 
 _PLAIN_ACCESS = re.compile(r"(ldr|str) (x\w+, \[\w+\])")
 _PAIR = re.compile(r"stp (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
+_LINK = 30
 _VALUE, _BASE = 0x1F, 0x3E0  # the fields of a load's or a store's registers
 
 
@@ -34,6 +35,25 @@ class _AArch64Encoder(Encoder):
             raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
         fields = low << 10 | register << 5 | register
         return page + self.varied("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")
+
+    def _nearest_address(self, register: int, at: int, target: int) -> bytes:
+        """An `adr` if that reaches, as it needs no relocation in an object file."""
+        distance = signed_field(target - at, 21, 1)
+        if distance is None:
+            return self.address_into(register, at, target)
+        code, shift = (
+            _word(0x10000000 | (distance & 3) << 29 | distance >> 2 << 5 | register),
+            shift_above_zero(at, target),
+        )
+        if self.decoder.lift(code, at + shift)[0].sets != ((f"x{register}", target + shift),):
+            raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
+        return code
+
+    def page_dependent(self, code: bytes, at: int) -> list[int]:
+        return [line.address for line in self.decoder.disassemble(code, at) if line.mnemonic == "adrp"]
+
+    def restore_return_address(self, call: Instruction, at: int) -> bytes:
+        return self._nearest_address(_LINK, at, call.end)
 
     def strengthened(self, instruction: Instruction) -> bytes | None:
         match = _PLAIN_ACCESS.fullmatch(instruction.text)
@@ -77,7 +97,7 @@ class _AArch64Encoder(Encoder):
         register, operand = split_operands(instruction.operands)
         if register[0] not in "xw" or word & 31 == 31 or (address := number(operand)) is None:
             raise CannotEncodeError("it reads the program counter, and has no register to spare")
-        code, name, own = self.address_into(word & _VALUE, at, address), instruction.mnemonic, word & _VALUE
+        code, name, own = self._nearest_address(word & _VALUE, at, address), instruction.mnemonic, word & _VALUE
         if not is_literal:
             return code
         return code + self.varied(f"{name} {register[0]}0, [x0]", own << 5 | own, f"{name} {register}, [x{own}]")

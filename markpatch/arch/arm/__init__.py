@@ -1,9 +1,17 @@
 """32-bit Arm, in its two modes."""
 
 from markpatch.arch.aarch64 import kernel_copies_whole
-from markpatch.arch.arm import operands, threads
+from markpatch.arch.arm import linking, operands, threads
 from markpatch.arch.arm.unwind import ExceptionIndex
-from markpatch.arch.interface import Architecture, Columns, InstructionSet, RelocationTypes, Toolchain, signed_field
+from markpatch.arch.interface import (
+    Architecture,
+    Columns,
+    InstructionSet,
+    KeyForm,
+    RelocationTypes,
+    Toolchain,
+    signed_field,
+)
 from markpatch.model import Place
 
 
@@ -19,13 +27,16 @@ class _A32(_ArmMode):
     name = "arm"
     alignment = 4
     nop = (0xE320F000).to_bytes(4, "little")
-    other_nops = rb"\0\0\xa0\xe1"  # mov r0, r0, as before ARMv6K
+    other_nops = b"\0\0\xa0\xe1"  # mov r0, r0, as before ARMv6K
     mapping_letter = "a"
     has_branch_rows = True
 
     def branch(self, source: int, target: int) -> bytes | None:
         field = signed_field(target - source - 8, 24, 4)
         return None if field is None else (0xEA000000 | field).to_bytes(4, "little")
+
+    def key_forms(self, source: int, target: int) -> list[KeyForm]:
+        return [KeyForm(nop, self.branch(source, target)) for nop in (self.nop, self.other_nops)]
 
 
 class _Thumb(_ArmMode):
@@ -41,6 +52,10 @@ class _Thumb(_ArmMode):
         field = signed_field(target - source - 4, 11, 2)
         return None if field is None else (0xE000 | field).to_bytes(2, "little")
 
+    def key_forms(self, source: int, target: int) -> list[KeyForm]:
+        """The kernel uses nop.w and b.w."""
+        return [KeyForm(b"\xaf\xf3\0\x80", linking.wide_jump(source, target))]
+
 
 class _Arm(Architecture):
     name = "arm"
@@ -51,7 +66,7 @@ class _Arm(Architecture):
     modes = (_A32, _Thumb)
     threads = threads.THREADS
     relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
-    offset_relocations = (3,)
+    linking = linking.LINKING
     has_got_offsets = True
     columns = Columns(stack=13, pc=15, return_address=14, pc_is_readable=False)
     unwind_index = ExceptionIndex()

@@ -17,7 +17,7 @@ from markpatch.model import IsaName
 
 _PC = re.compile(r"\bpc\b")
 _PAIR = re.compile(r"strd (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
-_IP, _PC_NUMBER = 12, 15
+_IP, _LINK, _PC_NUMBER = 12, 14, 15
 _NAMES = {number: name for name, number in CORE_NUMBERS.items()}  # as capstone spells them
 
 
@@ -77,8 +77,8 @@ class ArmEncoder(Encoder):
     def _branch_to(self, register: int) -> bytes:
         """A bx."""
 
-    def _copy(self, instruction: Instruction) -> bytes:
-        return instruction.code
+    def restore_return_address(self, call: Instruction, at: int) -> bytes:
+        return self.address_into(_LINK, at, call.end | self.isa.mode_bit)
 
     def address_into(self, register: int, at: int, target: int) -> bytes:
         """movw, movt and an add of the program counter."""
@@ -99,7 +99,7 @@ class ArmEncoder(Encoder):
     def move(self, instruction: Instruction, at: int) -> bytes:
         reads_pc = _reads_pc(instruction)
         if instruction.mnemonic != "b" and not reads_pc:
-            return self._copy(instruction)
+            return self.copy(instruction)
         if reads_pc and instruction.transfer is not Transfer.NEXT:
             raise CannotEncodeError("it jumps relative to the program counter")
         condition = instruction.condition_name
@@ -257,7 +257,7 @@ class _ThumbEncoder(ArmEncoder):
     def _branch_to(self, register: int) -> bytes:
         return self.varied("bx r0", register << 3, f"bx {_NAMES[register]}")
 
-    def _copy(self, instruction: Instruction) -> bytes:
+    def copy(self, instruction: Instruction) -> bytes:
         """An IT block is taken apart: each of its instructions gets an IT of its own."""
         if instruction.block is None:
             return instruction.code

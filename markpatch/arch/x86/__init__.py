@@ -6,16 +6,18 @@ from markpatch.arch.interface import (
     Architecture,
     Columns,
     InstructionSet,
+    KeyForm,
     LandingPads,
     RelocationTypes,
     StoppedThread,
     Toolchain,
     signed_field,
 )
-from markpatch.arch.x86 import operands, threads
+from markpatch.arch.x86 import linking, operands, threads
 from markpatch.model import Place
 
 _LONG_NOP = rb"[\x66\x2e]*(?:\x90|\x0f\x1f)"
+_KERNEL_NOPS = b"\x0f\x1f\x44\0\0", b"\x3e\x8d\x74\x26\0"
 _THUNK = r"__(?:x86_indirect_thunk|llvm_retpoline|llvm_external_retpoline)_[er](\w+)"
 _IBT_PROPERTY = 0xC0000002
 _ENDBR64, _ENDBR32 = b"\xf3\x0f\x1e\xfa", b"\xf3\x0f\x1e\xfb"
@@ -38,6 +40,11 @@ class _X86Mode(InstructionSet):
     def idle(self, source: int, target: int) -> bytes:
         """`test $rel32, %eax`: the branch with another first byte."""
         return b"\xa9" + ((target - source - 5) & 0xFFFFFFFF).to_bytes(4, "little")
+
+    def key_forms(self, source: int, target: int) -> list[KeyForm]:
+        near = signed_field(target - source - 2, 8, 1)
+        short = KeyForm(b"\x66\x90", None if near is None else bytes([0xEB, near]))
+        return [short, *(KeyForm(nop, self.branch(source, target)) for nop in _KERNEL_NOPS)]
 
     def thunk_register(self, function: str) -> str | None:
         match = re.fullmatch(_THUNK, function)
@@ -64,7 +71,6 @@ class _ProtectedMode(_X86Mode):
 class _Family(Architecture):
     largest_page = 1 << 12
     relocations = RelocationTypes(relative=8, absolute=1, got=6, plt=7)
-    offset_relocations = (2, 4)
     has_extended_long_double = True
 
 
@@ -74,6 +80,7 @@ class _Wide(_Family):
     word = 8
     modes = (_LongMode,)
     threads = threads.WIDE
+    linking = linking.WIDE
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR64,), (_ENDBR64,))
     toolchain = Toolchain(
@@ -93,6 +100,7 @@ class _Narrow(_Family):
     word = 4
     modes = (_ProtectedMode,)
     threads = threads.NARROW
+    linking = linking.NARROW
     has_got_offsets = True
     columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR32,), (_ENDBR32,))

@@ -18,6 +18,8 @@ _LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTA
 
 
 class _X86Encoder(Encoder):
+    """The return address of a call to a copy is dropped and made again, as no red zone may be there to keep it."""
+
     jump_size = 5
     hop_size = 2
     filler = b"\xcc"
@@ -97,26 +99,25 @@ def _shape(instruction: Instruction) -> tuple[int, str]:
 
 
 class _WideEncoder(_X86Encoder):
-    """The return address of a call to a copy waits in the red zone."""
-
     keystone_settings = "KS_ARCH_X86", "KS_MODE_64"
 
     def hide_return_address(self) -> bytes:
         return self.fixed("lea rsp, [rsp + 8]")
 
-    def reveal_return_address(self, call: Instruction, at: int) -> bytes:
-        return self.fixed("lea rsp, [rsp - 8]")
+    def restore_return_address(self, call: Instruction, at: int) -> bytes:
+        room = self.fixed("push rax") * 2
+        (template,) = self.decoder.lift(self.fixed("lea rax, [rip]"), call.end - len(self.fixed("lea rax, [rip]")))
+        address = self._rebased(template, at + len(room))
+        return room + address + self.fixed("mov qword ptr [rsp + 8], rax") + self.fixed("pop rax")
 
 
 class _NarrowEncoder(_X86Encoder):
-    """There is no red zone, so the return address of a call to a copy is dropped and made again."""
-
     keystone_settings = "KS_ARCH_X86", "KS_MODE_32"
 
     def hide_return_address(self) -> bytes:
         return self.fixed("lea esp, [esp + 4]")
 
-    def reveal_return_address(self, call: Instruction, at: int) -> bytes:
+    def restore_return_address(self, call: Instruction, at: int) -> bytes:
         return self._push_address(at, call.end)
 
     def move(self, instruction: Instruction, at: int) -> bytes:

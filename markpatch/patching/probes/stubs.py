@@ -87,7 +87,7 @@ class _VisitWriter:
         for window in windows:
             held = [names[moved.address] for moved in window.instructions if moved.address in names]
             subjects.append((window, f"{held[0]}: site" if held else "branch to moved code"))
-        return write_trampolines(self._detours, self._room, insertions, subjects)
+        return write_trampolines(self._detours, lambda _: self._room, insertions, subjects)
 
     def _to_stubs(self, indexes: list[int], isa: IsaName, at: int) -> bytes:
         code = b""

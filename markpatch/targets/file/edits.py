@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.relocations import Relocation, join_info
+from markpatch.elf.symbols import Symbol
 from markpatch.errors import RefusedError
 from markpatch.markers.describe import describe_pointer
 from markpatch.markers.saved import SavedKind, first_pointer, load_saved, pack_saved, slot_symbol
@@ -37,6 +38,17 @@ def _moved_note(elf: ElfFile, step: MoveNote) -> Edit:
     new = (int.from_bytes(old, "little") + step.address - site.address) % (1 << 8 * elf.word)
     texts = f"{site.address:#x}", f"{step.address:#x}"
     return Edit(step.subject, None, site.usdt.note_offset, old, new.to_bytes(elf.word, "little"), *texts)
+
+
+def size_edit(elf: ElfFile, step: SetPointer, symbol: Symbol, size: int) -> Edit:
+    """The edit that makes a slot's symbol keep its first value, or with its true size, forget that."""
+    first = first_pointer(elf, step.address)
+    kept = "" if first is None else f"keeps {describe_pointer(elf, first)}"
+    sizes = symbol.size, size
+    old, new = (value.to_bytes(elf.word, "little") for value in sizes)
+    before, after = (kept if load_saved(elf, symbol._replace(size=value)) else "nothing kept" for value in sizes)
+    offset = elf.symbols.size_field_offset(symbol)
+    return Edit(f"{step.subject} (its symbol's size)", None, offset, old, new, before, after)
 
 
 class _PointerEditor:
@@ -122,15 +134,14 @@ class _PointerEditor:
         symbol = slot_symbol(elf, step.address)
         if symbol is None or not elf.has_symbol_table:
             raise self._refuse("the file is stripped, which leaves nowhere to keep its first value")
-        saved = load_saved(elf, symbol)
-        if saved and step.value != first_pointer(elf, step.address):
-            return None, None
-        size = saved.size if saved else self._packed(relocation)
-        offset = elf.symbols.size_field_offset(symbol)
-        old, new = (value.to_bytes(elf.word, "little") for value in (symbol.size, size))
-        texts = ("nothing kept", f"keeps {describe_pointer(elf, step.value if saved else self._before)}")
-        edit = Edit(f"{step.subject} (its symbol's size)", None, offset, old, new, *texts[:: -1 if saved else 1])
-        return edit, saved.value if saved and saved.kind == SavedKind.SYMBOL else None
+        saved, first = load_saved(elf, symbol), first_pointer(elf, step.address)
+        if saved and step.value == first:
+            return size_edit(elf, step, symbol, saved.size), saved.value if saved.kind == SavedKind.SYMBOL else None
+        if saved is None:
+            return size_edit(elf, step, symbol, self._packed(relocation)), None
+        if saved.kind == SavedKind.UNLINKED and isinstance(first, int):  # it may count from the value that is going
+            return size_edit(elf, step, symbol, pack_saved(elf, symbol, first, False) or symbol.size), None
+        return None, None
 
     def _packed(self, relocation: Relocation | None) -> int:
         elf = self._elf

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from markpatch.elf.file import STRIPPED_MARK, ElfFile
 from markpatch.elf.headers import SHF_EXECINSTR, Section
-from markpatch.elf.symbols import ENTRY, STT_FILE, STT_FUNC
+from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, pack_symbol
 
-_GLOBAL = 1 << 4
 _SHN_ABS = 0xFFF1
 
 
@@ -30,7 +29,7 @@ class SymbolSections(NamedTuple):
 def table_for_stripped(elf: ElfFile, dynamic: SymbolSections) -> SymbolSections:
     """A tool that finds a .symtab may look no further, so this has the dynamic symbols too."""
     size, names = ENTRY[elf.word].size, dynamic.names or b"\0"
-    mark = _entry(elf.word, len(names), STT_FILE, _SHN_ABS, 0, 0)
+    mark = pack_symbol(elf.word, len(names), STT_FILE, _SHN_ABS, 0, 0)
     entries = bytes(size) + mark + dynamic.entries[dynamic.local_count * size :]
     return SymbolSections(entries, names + STRIPPED_MARK.encode() + b"\0", 2)
 
@@ -43,11 +42,6 @@ def with_symbols(
     code = [(index, section) for index, section in enumerate(sections) if section.flags & SHF_EXECINSTR]
     for symbol in symbols:
         home = next(index for index, it in reversed(code) if it.address <= symbol.pointer < it.address + it.size)
-        entries += _entry(word, len(names), _GLOBAL | STT_FUNC, home, symbol.pointer, symbol.size)
+        entries += pack_symbol(word, len(names), GLOBAL | STT_FUNC, home, symbol.pointer, symbol.size)
         names += symbol.name.encode() + b"\0"
     return SymbolSections(bytes(entries), bytes(names), table.local_count)
-
-
-def _entry(word: int, name: int, info: int, section: int, value: int, size: int) -> bytes:
-    fields = (name, info, 0, section, value, size) if word == 8 else (name, value, size, info, 0, section)
-    return ENTRY[word].pack(*fields)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
@@ -11,7 +12,7 @@ from markpatch.patching.probes.planning import plan_probes
 from markpatch.patching.probes.points import Probe
 from markpatch.patching.probes.writing import data_size, write_probes
 from markpatch.patching.steps import AddedCode, MoveNote
-from markpatch.patching.target import Committed, Patch, ProbePatch, Room, Target
+from markpatch.patching.target import CodeRoom, Committed, Patch, ProbePatch, Room, Target
 from markpatch.targets.file.edits import file_edits
 from markpatch.targets.file.output import Original, write_copy
 from markpatch.targets.file.room import FileRoom
@@ -36,14 +37,18 @@ class FileTarget(Target):
         """Whether the result gets added code or data."""
         return self._room is not None
 
-    def images(self) -> Sequence[Image]:
+    def images(self) -> Sequence[ElfFile]:
         return [self.elf]
 
     def why_no_markers(self) -> str:
         return why_no_markers(self.elf)
 
-    def reserve(self, image: Image, near: int, data_size: int = 0) -> Room:
+    def code_room(self, image: Image, near: int) -> CodeRoom:
         """The room follows the file's last segment. If a jump cannot reach it, that jump is refused."""
+        return self._room or self.reserve()
+
+    def reserve(self, data_size: int = 0) -> Room:
+        """The room, with this many writable bytes. Ask only once."""
         self._room = FileRoom(self.elf, data_size, self._libraries)
         return self._room
 
@@ -60,7 +65,7 @@ class FileTarget(Target):
         plan = plan_probes(self.elf, markers, probes)
         if not plan.probes:
             return ProbePatch(Patch(image, []), plan.refusals, [])
-        written = write_probes(plan, self.reserve(image, min(plan.owners), data_size(plan)), function)
+        written = write_probes(plan, self.reserve(data_size(plan)), function)
         notes = [
             MoveNote(f"{marker.name}: note", site, written.stubs[site.address])
             for marker in markers
@@ -82,7 +87,7 @@ class FileTarget(Target):
             code = (step for step in patch.steps if isinstance(step, AddedCode))
             added += [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
         if self._libraries and self._room is None:
-            self.reserve(self.elf, self.elf.header.entry)
+            self.reserve()
         to_write, notices = edits, []
         if self._room:
             edits += self._room.dynamic_edits()

@@ -108,12 +108,10 @@ class ProcessTarget(Target):
             return Outside.at(executable.bias + theirs)
         raise RefusedError(f"{image.path}: neither it nor the executable defines '{name}'")
 
-    def reserve(self, image: Image, near: int, data_size: int = 0) -> ProcessRoom:
+    def code_room(self, image: Image, near: int) -> ProcessRoom:
         """It is within reach of all of the image."""
         assert isinstance(image, Module)
-        room = self._room_near(image, data_size, _SMALLEST_CODE)
-        room.allot_data(data_size)
-        return room
+        return self._room_near(image, 0, _SMALLEST_CODE)
 
     def _room_near(self, module: Module, data_size: int, code_size: int) -> ProcessRoom:
         room = next((room for room in rooms_of(module, self.rooms) if room.has_free(data_size, code_size)), None)

@@ -1,0 +1,119 @@
+"""What a linker does for each type of relocation in an object file."""
+
+import abc
+import enum
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from markpatch.model import IsaName
+
+_PAGE = 0x1000
+
+
+class Bits(NamedTuple):
+    """A run of a number's bits, and its place in an instruction whose first byte has the lowest bits."""
+
+    low: int  # in the number
+    width: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """Where an instruction or a word of data holds a number."""
+
+    size: int  # the bytes that it is spread over
+    parts: tuple[Bits, ...]
+
+    @classmethod
+    def whole(cls, size: int) -> "Field":
+        """A number that has some bytes to itself."""
+        return cls(size, (Bits(0, 8 * size, 0),))
+
+    def read(self, code: bytes) -> int:
+        """The number, as a signed one."""
+        word = int.from_bytes(code[: self.size], "little")
+        number = sum((word >> part.position & (1 << part.width) - 1) << part.low for part in self.parts)
+        sign = 1 << max(part.low + part.width for part in self.parts) - 1
+        return (number ^ sign) - sign
+
+    def write(self, code: bytes, number: int) -> bytes:
+        """The field's bytes with as much of a number as it has room for."""
+        word = int.from_bytes(code[: self.size], "little")
+        for part in self.parts:
+            mask = (1 << part.width) - 1
+            word = word & ~(mask << part.position) | (number >> part.low & mask) << part.position
+        return word.to_bytes(self.size, "little")
+
+
+class Formula(enum.Enum):
+    """How a relocation's number follows from its target."""
+
+    ABSOLUTE = enum.auto()
+    RELATIVE = enum.auto()  # the distance from the field
+    BRANCH = enum.auto()  # the same, but it may lead to a linker's stub
+    PAGES = enum.auto()  # the distance between the two pages
+    FROM_GOT = enum.auto()
+
+
+@dataclass(frozen=True)
+class RelocationKind:
+    """The meaning of one type of relocation."""
+
+    field: Field
+    formula: Formula
+    through_got: bool = False  # the target is the GOT's entry for the symbol
+    shift: int = 0  # how many low bits of the number are left to another instruction
+    cut_at: int | None = None  # how many low bits count, if the others are left to another instruction
+    bias: int = 0  # the addend of a branch that leads to the symbol itself
+    counts_from_label: bool = False  # the number is added to the address of another instruction, which stays put
+
+    @property
+    def is_distance(self) -> bool:
+        """Whether the number stays the same if the field and its target move together."""
+        return self.formula in (Formula.RELATIVE, Formula.BRANCH) and not self.through_got
+
+    @property
+    def needs_fixed_address(self) -> bool:
+        """Whether the number changes with the page at which a program is loaded."""
+        return self.formula is Formula.ABSOLUTE and (self.cut_at is None or 1 << self.cut_at > _PAGE)
+
+    def number(self, target: int, place: int, got: int = 0) -> int:
+        """What the field at `place` is to hold. `target` includes the addend."""
+        if self.formula is Formula.PAGES:
+            return (target & -_PAGE) - (place & -_PAGE)
+        origins = {Formula.ABSOLUTE: 0, Formula.FROM_GOT: got}
+        number = target - origins.get(self.formula, place) >> self.shift
+        return number if self.cut_at is None else number % (1 << self.cut_at)
+
+    def fits(self, number: int) -> bool:
+        """Whether nothing of a number is lost in the field."""
+        lost = self.field.read(self.field.write(bytes(self.field.size), number)) - number
+        return not (lost if self.cut_at is None else lost % (1 << self.cut_at))
+
+
+class BranchField(NamedTuple):
+    """The relocation that would give a direct branch its target."""
+
+    type: int
+    offset: int  # in the instruction
+
+
+class Linking(abc.ABC):
+    """The relocations of one architecture's object files."""
+
+    has_addends: bool  # in the relocations; otherwise the fields hold them
+    kinds: Mapping[int, RelocationKind]
+    thread_local: Collection[int] = ()  # those of the other types that concern one instruction alone
+    sequence_tail = 0  # a linker may rewrite instructions that start this many bytes after any other type's place
+    counts_from_end = False  # whether an operand's distance counts from the end of its instruction
+
+    @abc.abstractmethod
+    def branch_field(self, isa: IsaName, code: bytes) -> BranchField:
+        """For the bytes of one direct jump or call."""
+
+    def fill(self, type: int, code: bytes, target: int, place: int, mode_bit: int | None, got: int = 0) -> bytes:
+        """The bytes of a field, from those that are there. `mode_bit` is given if the target is a function."""
+        kind = self.kinds[type]
+        return kind.field.write(code, kind.number(target, place, got))

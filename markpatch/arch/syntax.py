@@ -1,0 +1,117 @@
+"""What markpatch needs of an instruction set to assemble what a user writes."""
+
+import abc
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from markpatch.arch.decoder import Decoder
+from markpatch.arch.encoder import CannotEncodeError
+
+Assemble = Callable[[str], bytes]  # keystone, at address 0
+
+NAME = r"[A-Za-z_.$][\w.$]*"
+NAMED = rf"(?P<target>(?P<name>{NAME})(?:\s*[+-]\s*\d\w*)?)"  # a symbol or a label, and any offset
+TARGET = rf"#?(?P<target>(?:(?P<name>{NAME})|\d\w*)(?:\s*[+-]\s*\d\w*)?)"  # or an address
+
+_LITERAL = re.compile(r"(?<![\w.])(?:0[xX][0-9a-fA-F]+|[1-9]\d*)(?![\w.])")
+_DUMMY_TARGET = 8
+
+
+class Reference(NamedTuple):
+    """A field that is to lead somewhere."""
+
+    target: str | int  # as the user wrote it, or a distance from where the instruction would be if nothing moved
+    type: int  # of the relocation that would fill it
+    offset: int  # in the fragment
+    bias: int = 0  # what that relocation's addend has besides
+
+
+class Fragment(NamedTuple):
+    """An instruction, after whatever gives it its condition; or bytes that the user spelled out."""
+
+    code: bytes
+    reference: Reference | None = None
+    is_placed: bool = False  # it is meant to read the program counter wherever it runs
+
+
+class Syntax(abc.ABC):
+    """Turns one statement into fragments. It finds the symbols in it, as keystone must not see those."""
+
+    branches: str  # a regular expression for what comes before the target of a direct branch
+    constant_prefix = ""
+    spelled: Mapping[str, str] = {}  # the bytes of common instructions that keystone lacks
+    other_registers: frozenset[str] = frozenset()  # than those that capstone names
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.isa = decoder.isa
+        self.linking = decoder.isa.architecture.linking
+
+    @functools.cached_property
+    def _registers(self) -> frozenset[str]:
+        names = map(self.decoder.new_engine().reg_name, itertools.count(1))
+        return frozenset(itertools.takewhile(bool, names)) | self.other_registers
+
+    def is_register(self, name: str | None) -> bool:
+        """A symbol of such a name cannot be used."""
+        return name is not None and name.lower() in self._registers
+
+    def translate(self, statement: str, assemble: Assemble) -> list[Fragment]:
+        """Raises CannotEncodeError."""
+        if statement.lower() in self.spelled:
+            return [Fragment(bytes.fromhex(self.spelled[statement.lower()]))]
+        if statement.startswith("."):
+            return [Fragment(self._spelled_out(statement))]
+        match = re.fullmatch(rf"(?P<head>{self.branches})\s*{TARGET}(?:@plt)?", statement, re.IGNORECASE)
+        if match is None or self.is_register(match["name"]):
+            return self.with_operands(statement, assemble)
+        code = self.one(f"{match['head']} {self.constant_prefix}{_DUMMY_TARGET}", assemble)
+        start = self.decoder.disassemble(code, 0)[-1].address
+        type, offset = self.linking.branch_field(self.isa.name, code[start:])
+        return [Fragment(code, Reference(match["target"], type, start + offset, self.linking.kinds[type].bias))]
+
+    @abc.abstractmethod
+    def with_operands(self, statement: str, assemble: Assemble) -> list[Fragment]:
+        """For any statement but a direct branch."""
+
+    def one(self, text: str, assemble: Assemble) -> bytes:
+        """An instruction that names no symbol, once capstone has read it back whole."""
+        code = assemble(text)
+        lines = self.decoder.disassemble(code, 0)
+        if not code or sum(line.size for line in lines) != len(code) or not self.is_one(code, len(lines)):
+            raise CannotEncodeError("it is not one instruction")
+        _check_numbers(text, code, assemble)
+        return code
+
+    def is_one(self, code: bytes, count: int) -> bool:
+        """Whether some bytes that decode as so many instructions are what one statement should give."""
+        return count == 1
+
+    def _spelled_out(self, statement: str) -> bytes:
+        directive, _, operands = statement.partition(" ")
+        if directive != ".byte":
+            raise CannotEncodeError("the only directive is .byte")
+        try:
+            code = bytes(int(operand, 0) for operand in operands.split(","))
+        except ValueError:
+            raise CannotEncodeError("each operand of .byte must be a number from 0 to 255") from None
+        if sum(line.size for line in self.decoder.disassemble(code, 0)) != len(code):
+            raise CannotEncodeError("its bytes are not whole instructions")
+        return code
+
+
+def _check_numbers(text: str, code: bytes, assemble: Assemble) -> None:
+    """keystone cuts a number that is too large. Then moving its highest bit further up changes nothing."""
+    for match in _LITERAL.finditer(text):
+        number = int(match[0], 0)
+        if number < 0x100:
+            continue
+        try:
+            other = assemble(text[: match.start()] + hex(number + (1 << number.bit_length() - 1)) + text[match.end() :])
+        except CannotEncodeError:
+            continue
+        if other == code:
+            raise CannotEncodeError(f"{match[0]} is too large for it")

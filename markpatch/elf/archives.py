@@ -1,0 +1,113 @@
+"""Archives of object files, as `ar` writes them."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from markpatch.elf.file import Contents, map_file
+from markpatch.errors import BadFileError
+
+_ARCHIVE, THIN_ARCHIVE = b"!<arch>\n", b"!<thin>\n"
+_HEADER = 60
+_SIZE_FIELD = slice(48, 58)
+_GNU_INDEXES = {b"/": 4, b"/SYM64/": 8}  # with the size of their numbers
+_BSD_INDEXES = (b"__.SYMDEF", b"__.SYMDEF SORTED")
+_LONG_NAMES = b"//"
+
+
+class Member(NamedTuple):
+    """A file in an archive."""
+
+    name: str
+    offset: int  # of its contents; in a thin archive, of where they would be
+    contents: Contents
+
+
+class _Entry(NamedTuple):
+    """A member, or one of the archive's own tables."""
+
+    name: bytes
+    header: int  # the offsets of its header,
+    start: int  # of its contents, which a BSD name may precede,
+    end: int  # and of their end
+
+
+def is_archive(data: Contents) -> bool:
+    """Whether some bytes start like one."""
+    return data[: len(_ARCHIVE)] in (_ARCHIVE, THIN_ARCHIVE)
+
+
+def members(path: str, data: Contents) -> Iterator[Member]:
+    """The files in an archive. Those of a thin one are read from beside it."""
+    long_names = b""
+    for name, _, start, end in _entries(path, data):
+        if name == _LONG_NAMES:
+            long_names = data[start:end]
+        if _is_table(name):
+            continue
+        if name.startswith(b"/") and name[1:].isdigit():
+            name = long_names[int(name[1:]) :].partition(b"\n")[0]
+        text = os.fsdecode(name.partition(b"\0")[0].removesuffix(b"/"))
+        if data[: len(THIN_ARCHIVE)] == THIN_ARCHIVE:
+            yield Member(text, start, map_file(os.path.join(os.path.dirname(path), text))[0])
+        else:
+            yield Member(text, start, data[start:end])
+
+
+def with_members(path: str, data: Contents, replaced: Mapping[int, bytes]) -> bytes:
+    """An archive that is not thin, with other contents for the members at some offsets, and its index to match."""
+    entries = list(_entries(path, data))
+    pieces = [_stored(data, entry, replaced.get(entry.start)) for entry in entries]
+    places = itertools.accumulate(map(len, pieces), initial=len(_ARCHIVE))
+    moves = {entry.header: place for entry, place in zip(entries, places, strict=False)}
+    for position, entry in enumerate(entries):
+        if entry.name in _GNU_INDEXES or entry.name in _BSD_INDEXES:
+            pieces[position] = _stored(data, entry, _moved_index(entry.name, data[entry.start : entry.end], moves))
+    return _ARCHIVE + b"".join(pieces)
+
+
+def _is_table(name: bytes) -> bool:
+    return name in (*_GNU_INDEXES, *_BSD_INDEXES, _LONG_NAMES)
+
+
+def _entries(path: str, data: Contents) -> Iterator[_Entry]:
+    at = len(_ARCHIVE)
+    while at < len(data):
+        header = data[at : at + _HEADER]
+        if header[_SIZE_FIELD.stop :] != b"`\n" or not header[_SIZE_FIELD].strip().isdigit():
+            raise BadFileError(f"{path}: truncated or corrupt: no archive member at offset {at}")
+        name, start = header[:16].rstrip(), at + _HEADER
+        is_stored = _is_table(name) or data[: len(_ARCHIVE)] == _ARCHIVE
+        end = start + (int(header[_SIZE_FIELD]) if is_stored else 0)
+        if end > len(data):
+            raise BadFileError(f"{path}: truncated: the file ends inside an archive member")
+        if name.startswith(b"#1/") and name[3:].isdigit():  # BSD: the name precedes the contents
+            name_end = min(start + int(name[3:]), end)
+            name, start = data[start:name_end].rstrip(b"\0"), name_end
+        yield _Entry(name, at, start, end)
+        at = end + end % 2
+
+
+def _stored(data: Contents, entry: _Entry, contents: bytes | None) -> bytes:
+    """An entry's header, contents and padding."""
+    if contents is None:
+        return data[entry.header : entry.end + entry.end % 2]
+    head = bytearray(data[entry.header : entry.start])
+    size = len(head) - _HEADER + len(contents)
+    head[_SIZE_FIELD] = b"%-10d" % size
+    return bytes(head) + contents + b"\n" * (size % 2)
+
+
+def _moved_index(name: bytes, index: bytes, moves: Mapping[int, int]) -> bytes:
+    """An index gives, for each symbol, the offset of the header of the member that defines it."""
+    width = _GNU_INDEXES.get(name, 4)
+    is_gnu = name in _GNU_INDEXES
+    count = int.from_bytes(index[:width], "big" if is_gnu else "little")
+    # GNU counts its offsets. BSD counts the bytes of its pairs, of which each has a name's offset first.
+    fields = range(width, width + count * width, width) if is_gnu else range(8, 4 + count, 8)
+    moved = bytearray(index)
+    for at in itertools.takewhile(lambda at: at + width <= len(index), fields):
+        old = int.from_bytes(index[at : at + width], "big" if is_gnu else "little")
+        moved[at : at + width] = moves.get(old, old).to_bytes(width, "big" if is_gnu else "little")
+    return bytes(moved)

@@ -1,0 +1,97 @@
+"""What may be wrapped around an ELF file: compression, and a kernel module's signature."""
+
+import gzip
+import importlib
+import lzma
+import struct
+import zlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from markpatch.elf.file import Contents
+from markpatch.errors import BadFileError
+
+MOST_UNPACKED = 1 << 30
+
+_PIECE = 4096  # bytes to decompress at a time, which cannot give much more than the limit
+_SIGNATURE_MARK = b"~Module signature appended~\n"
+_SIGNATURE_END = struct.Struct(f">8xI{len(_SIGNATURE_MARK)}x")  # the size of what precedes it, and the mark
+_PLAIN_SUFFIXES = (".ko", ".o", ".a")
+
+
+class Compression(NamedTuple):
+    """A way in which kernel modules are compressed."""
+
+    name: str
+    suffix: str
+    magic: bytes
+    decompressor: Callable[[], Any]  # for one stream, with the interface of zlib's
+    compress: Callable[[bytes], bytes]
+
+
+def _xz_for_kernels(data: bytes) -> bytes:
+    """The kernel's own decompressor knows no check but CRC32, and its build uses this dictionary."""
+    return lzma.compress(data, check=lzma.CHECK_CRC32, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20}])
+
+
+def _zstandard() -> ModuleType:
+    """Importing it takes 15 ms, which is a tenth of what `list` takes."""
+    return importlib.import_module("zstandard")
+
+
+_COMPRESSIONS = (
+    Compression("xz", ".xz", b"\xfd7zXZ\0", lzma.LZMADecompressor, _xz_for_kernels),
+    Compression(
+        "gzip", ".gz", b"\x1f\x8b", lambda: zlib.decompressobj(wbits=31), lambda data: gzip.compress(data, mtime=0)
+    ),
+    Compression(
+        "zstd",
+        ".zst",
+        b"\x28\xb5\x2f\xfd",
+        lambda: _zstandard().ZstdDecompressor().decompressobj(),
+        lambda data: _zstandard().compress(data),
+    ),
+)
+
+
+def compression_of(data: Contents) -> Compression | None:
+    """The one that some bytes start like, if any."""
+    return next((it for it in _COMPRESSIONS if data[: len(it.magic)] == it.magic), None)
+
+
+def compression_for(path: str, default: Compression | None) -> Compression | None:
+    """The one that a file of this name should have. `default` is for a name that does not say."""
+    if path.endswith(_PLAIN_SUFFIXES):
+        return None
+    return next((it for it in _COMPRESSIONS if path.endswith(it.suffix)), default)
+
+
+def unpacked(path: str, data: Contents) -> Contents:
+    """A file's bytes without any compression."""
+    compression = compression_of(data)
+    if compression is None:
+        return data
+    whole, stream = bytearray(), compression.decompressor()
+    try:
+        for start in range(0, len(data), _PIECE):
+            piece = data[start : start + _PIECE]
+            while piece := piece.lstrip(b"\0") if stream.eof else piece:  # streams may follow each other
+                stream = compression.decompressor() if stream.eof else stream
+                whole += stream.decompress(piece)
+                piece = stream.unused_data
+            if len(whole) > MOST_UNPACKED:
+                raise BadFileError(f"{path}: is over the limit of {MOST_UNPACKED >> 20} MiB once decompressed")
+    except (lzma.LZMAError, zlib.error, _zstandard().ZstdError) as error:
+        raise BadFileError(f"{path}: corrupt {compression.name} data: {error}") from error
+    if not stream.eof:
+        raise BadFileError(f"{path}: truncated: the file ends inside its {compression.name} data")
+    return bytes(whole)
+
+
+def signature_size(data: Contents) -> int:
+    """How many of the last bytes are a kernel module's signature."""
+    if data[-len(_SIGNATURE_MARK) :] != _SIGNATURE_MARK or len(data) < _SIGNATURE_END.size:
+        return 0
+    size: int = _SIGNATURE_END.unpack(data[-_SIGNATURE_END.size :])[0]
+    return size + _SIGNATURE_END.size

@@ -1,0 +1,96 @@
+"""What the other sections of an object file say about its code: the kernel's tables above all."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch.linking import Formula
+from markpatch.elf.headers import SHF_ALLOC, SHF_EXECINSTR, Section
+from markpatch.elf.objects import Link, ObjectFile
+
+ORC_PLACES = ".orc_unwind_ip"
+ENTRY_HOOKS = ("__mcount_loc", "__patchable_function_entries")  # where a tracer writes its call, as a function starts
+
+# Whatever these point at may move if a jump takes its place. An unwind table gets rows for the new place.
+_ORDINARY = (".data", ".rodata", ".ldata", ".lrodata", ".tdata", ".init.data", ".init.rodata", ".gcc_except_table")
+_DESCRIPTIONS = (".eh_frame", ".sframe", ".ARM.ex", ORC_PLACES, "markpatch1")  # nothing jumps to what these name
+# The tables that may name a function's first instruction as one to rewrite, with the relocations in each entry.
+_TABLES = {
+    **dict.fromkeys(ENTRY_HOOKS, 1),
+    **dict.fromkeys([".smp_locks", ".retpoline_sites", ".return_sites", ".call_sites", ".ibt_endbr_seal"], 1),
+    **dict.fromkeys(["__bug_table", ".parainstructions", ".alt.smp.init", ".pv_table", ".altinstructions"], 1),
+    "__ex_table": 2,
+    ".static_call_sites": 2,
+    "__jump_table": 3,
+}
+
+
+class Claim(NamedTuple):
+    """Code that a table needs to find just where it is."""
+
+    start: int
+    end: int
+    table: str
+
+
+def referred_code(elf: ObjectFile) -> Iterator[int]:
+    """The places in its code to which a relocation leads, so that control may arrive there."""
+    linking = elf.architecture.linking
+    for section, links in _loaded_links(elf):
+        if section.name.startswith(_DESCRIPTIONS):
+            continue
+        for link in links:
+            kind = linking.kinds[link.type]
+            if section.flags & SHF_EXECINSTR:
+                counts_from_end = kind.formula is Formula.RELATIVE and linking.counts_from_end
+                yield elf.code_address(elf.target_of(link) + (kind.field.size if counts_from_end else -kind.bias))
+            # A jump table's distances count from its start. Those are found from the code that uses it.
+            elif not kind.is_distance or not section.name.startswith(_ORDINARY):
+                yield elf.code_address(elf.target_of(link))
+
+
+def claims(elf: ObjectFile) -> Iterator[Claim]:
+    """Every table's. One that markpatch does not know claims whatever it names inside a function."""
+    for section, links in _loaded_links(elf):
+        if section.flags & SHF_EXECINSTR or section.name.startswith(_ORDINARY + _DESCRIPTIONS):
+            continue
+        for link in links[:: _TABLES.get(section.name, 1)]:
+            start = elf.code_address(elf.target_of(link))
+            if elf.is_code(start) and (section.name in _TABLES or not _starts_function(elf, start)):
+                yield Claim(start, start + _claimed_size(elf, section, link, len(links)), section.name)
+
+
+def _loaded_links(elf: ObjectFile) -> Iterator[tuple[Section, list[Link]]]:
+    kinds = elf.architecture.linking.kinds
+    for index, section in enumerate(elf.sections):
+        if section.flags & SHF_ALLOC and index in elf.relocation_sections:
+            yield section, [link for link in elf.links(index) if link.type in kinds]
+
+
+def _starts_function(elf: ObjectFile, address: int) -> bool:
+    function = elf.symbols.function_at(address)
+    return function is not None and function.start == address
+
+
+def _claimed_size(elf: ObjectFile, section: Section, link: Link, count: int) -> int:
+    """1 stands for the one instruction. `count` is that of the table's relocations."""
+    if section.name == ".altinstructions":  # two addresses, some flags, and the two sizes
+        entry_size = max(2 * section.size // count, 1)
+        field = (link.address - section.address) % entry_size
+        return _byte_at(elf, link.address - field + entry_size - (1 if field else 2))
+    if section.name == ".parainstructions":  # an address, a type, and the size
+        return _byte_at(elf, link.address + elf.word + 1)
+    if section.name == "__patchable_function_entries":
+        return _nops_at(elf, elf.code_address(elf.target_of(link)))
+    return 4 if section.name == ".alt.smp.init" else 1
+
+
+def _byte_at(elf: ObjectFile, address: int) -> int:
+    return int.from_bytes(elf.read_up_to(address, 1), "little")
+
+
+def _nops_at(elf: ObjectFile, address: int) -> int:
+    """The size of a run of them, and at least 1."""
+    nop, size = next(isa.nop for isa in elf.architecture.instruction_sets if isa.name == elf.isa_at(address)), 0
+    while elf.read_up_to(address + size, len(nop)) == nop:
+        size += len(nop)
+    return size or 1

@@ -1,0 +1,80 @@
+"""The kernel's own jump-over sites, from the __jump_table of a module or another object file."""
+
+import bisect
+import functools
+import re
+from collections import defaultdict
+
+from markpatch.arch import ISAS
+from markpatch.elf.image import Image
+from markpatch.elf.objects import Link, ObjectFile
+from markpatch.elf.symbols import STT_OBJECT, STT_SECTION, Symbol
+from markpatch.model import Branch, Marker, Site
+from markpatch.names import base_symbol
+
+_SECTION = "__jump_table"
+_FLAGS = 3  # the low bits of a key's address
+_TRACEPOINT = "__tracepoint_"
+_SERIAL_NUMBER = re.compile(r"^(__UNIQUE_ID_\w*?)_?\d+$")  # which changes from build to build
+
+
+def read_static_keys(image: Image) -> list[Marker]:
+    """A marker for each key, with a site for each entry."""
+    if not isinstance(image, ObjectFile):
+        return []
+    names, found = _KeyNames(image), defaultdict(list)
+    for index, section in enumerate(image.sections):
+        if section.name != _SECTION:
+            continue
+        links = image.links(index)  # of each entry's site, target and key
+        if len(links) * (8 + image.word) != 3 * section.size:
+            raise image.corrupt(f"the entries of its {_SECTION} do not have three relocations each")
+        for site, target, key in zip(links[::3], links[1::3], links[2::3], strict=True):
+            addresses = (image.code_address(image.target_of(link)) for link in (site, target))
+            found[names.of(key)].append(_site(image, *addresses))
+    return [
+        Marker(name, "static-key", tuple(sorted(sites, key=lambda site: site.address))) for name, sites in found.items()
+    ]
+
+
+def _site(elf: ObjectFile, address: int, target: int) -> Site:
+    isa = ISAS[elf.isa_at(address)]
+    forms = isa.key_forms(address, target) if elf.is_code(address) else []
+    form = next((it for it in forms if elf.read_up_to(address, len(it.nop)) in it), None)
+    function = elf.symbols.function_at(address)
+    damage = None
+    if form is None:
+        damage = f"its bytes ({elf.read_up_to(address, 5).hex(' ')}) are neither a nop nor a jump to its target"
+    elif not elf.is_code(target):
+        damage = f"its target, {target:#x}, is not code"
+    is_off = form is not None and elf.read(address, len(form.nop)) == form.nop
+    return Site(
+        address=address,
+        isa=isa.name,
+        state=None if damage else "off" if is_off else "inline",
+        symbol=function.name if function else None,
+        switch=Branch(address, form.nop, form.jump, None, target) if form else None,
+        call_path=target,
+        damage=damage,
+        image_address=address,
+    )
+
+
+class _KeyNames:
+    def __init__(self, elf: ObjectFile) -> None:
+        self._elf = elf
+
+    @functools.cached_property
+    def _variables(self) -> list[Symbol]:
+        symbols = (it for it in self._elf.symbols.starting_with(b"") if it.type == STT_OBJECT and it.is_defined)
+        return sorted(symbols, key=lambda symbol: symbol.value)
+
+    def of(self, key: Link) -> str:
+        """That of the variable that the key is, or is part of."""
+        symbol, address = self._elf.symbols[key.symbol], self._elf.target_of(key) & ~_FLAGS
+        if symbol.type == STT_SECTION:
+            position = bisect.bisect(self._variables, address, key=lambda variable: variable.value) - 1
+            if position < 0 or address >= self._variables[position].value + self._variables[position].size:
+                return f"{self._elf.sections[self._elf.section_at(symbol.value) or 0].name}+{address - symbol.value:#x}"
+            symbol = self._variables[position]
+        return _SERIAL_NUMBER.sub(r"\1", base_symbol(symbol.name)).removeprefix(_TRACEPOINT)

@@ -1,0 +1,110 @@
+"""From a PLACE, as users write it, to an address: a number, SYMBOL or SYMBOL+OFFSET."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import SHF_EXECINSTR
+from markpatch.elf.objects import ObjectFile
+from markpatch.elf.symbols import STT_FILE, Symbol
+from markpatch.errors import RefusedError
+
+_NAME_AND_OFFSET = re.compile(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
+_MOST_SHOWN = 4
+
+
+class Spot(NamedTuple):
+    """An address in one file, which may be a member of an archive."""
+
+    elf: ElfFile
+    address: int
+
+
+class Named(NamedTuple):
+    """What an expression says: a name and an offset from it, or with no name, a number."""
+
+    name: str | None
+    offset: int
+
+
+def parse_named(text: str) -> Named:
+    """Raises ValueError with the cause."""
+    match = _NAME_AND_OFFSET.fullmatch(text.strip())
+    if match is None:
+        raise ValueError("it is empty")
+    offset = _number(match[3]) * (-1 if match[2] == "-" else 1) if match[3] else 0
+    return Named(None, _number(match[1]) + offset) if match[1][0].isdigit() else Named(match[1], offset)
+
+
+def _number(text: str) -> int:
+    try:
+        return int(text, 0)
+    except ValueError:
+        raise ValueError(f"'{text}' is not a number; a hexadecimal one starts with 0x") from None
+
+
+def definitions(elf: ElfFile, name: str) -> list[Symbol]:
+    """The symbols of a name that a file defines, one for each address."""
+    symbols = elf.symbols.named(name) + elf.symbols.starting_with(name.encode(errors="replace") + b"@")
+    return list({it.value: it for it in symbols if it.is_defined and it.type != STT_FILE}.values())
+
+
+def near_names(files: Sequence[ElfFile], name: str) -> str:
+    """What to add to the message for a name that no file has."""
+    start = name[:1].encode(errors="replace")
+    names = {symbol.name for elf in files for symbol in elf.symbols.starting_with(start)} - {name}
+    if near := difflib.get_close_matches(name, sorted(names), 1):
+        return f" (did you mean '{near[0]}'?)"
+    return "" if all(elf.has_symbol_table for elf in files) else "; the file is stripped"
+
+
+def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
+    """In an archive, `MEMBER:` may come first. In an object file, a section's name counts as a symbol."""
+    text = hex(place) if isinstance(place, int) else place
+    member, _, rest = text.partition(":")
+    if chosen := [elf for elf in files if elf.path == f"{where}({member})"]:
+        files, text = chosen, rest
+    try:
+        named = parse_named(text)
+    except ValueError as why:
+        raise RefusedError(f"{where}: '{text}' is not a place: {why}") from None
+    spots = [spot for elf in files for spot in _spots(elf, named)]
+    if len(spots) > 1:
+        shown = ", ".join(_spelled(where, spot) for spot in spots[:_MOST_SHOWN])
+        raise RefusedError(f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}")
+    if spots:
+        return spots[0]
+    if named.name is None:
+        raise RefusedError(f"{where}: it has no code at {named.offset:#x}")
+    raise RefusedError(f"{where}: it defines no symbol '{named.name}'{near_names(files, named.name)}")
+
+
+def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
+    sections = [it for it in elf.sections if it.flags & SHF_EXECINSTR] if isinstance(elf, ObjectFile) else None
+    if named.name is None and sections is None:
+        yield Spot(elf, elf.code_address(named.offset))
+        return
+    if named.name is None:
+        yield from (
+            Spot(elf, elf.code_address(it.address + named.offset))
+            for it in sections or ()
+            if 0 <= named.offset < it.size
+        )
+        return
+    extents = [(elf.code_address(it.value), it.size) for it in definitions(elf, named.name)]
+    for start, size in extents or [(it.address, it.size) for it in sections or () if it.name == named.name]:
+        if not elf.is_code(start):
+            raise RefusedError(f"{elf.path}: '{named.name}' is not code")
+        if (size and not 0 <= named.offset < size) or not elf.keeps_distance(start, start + named.offset):
+            raise RefusedError(f"{elf.path}: '{named.name}' has {size:#x} bytes, so {named.offset:+#x} is outside it")
+        yield Spot(elf, start + named.offset)
+
+
+def _spelled(where: str, spot: Spot) -> str:
+    elf, address = spot
+    if not isinstance(elf, ObjectFile):
+        return hex(address)
+    member = "" if elf.path == where else f"{elf.path[len(where) + 1 : -1]}:"
+    return f"{member}{elf.sections[elf.section_at(address) or 0].name}+{elf.public_address(address):#x}"

@@ -1,0 +1,44 @@
+"""Splits a user's assembly into statements and labels."""
+
+import re
+from typing import NamedTuple
+
+from markpatch.arch.encoder import CannotEncodeError
+from markpatch.arch.syntax import NAME
+
+_LABEL = re.compile(rf"({NAME}|\d+)\s*:\s*")
+_NUMBERED = re.compile(r"(?<![\w.#])(\d+)([bf])$")  # such as 1f: the next label 1
+
+
+class Statements(NamedTuple):
+    """Instructions as text, and for each label the index of the one that it comes before."""
+
+    texts: list[str]
+    labels: dict[str, int]
+
+
+def split_statements(source: str) -> Statements:
+    """They end at a semicolon or with their line. Raises CannotEncodeError."""
+    texts: list[str] = []
+    labels: dict[str, int] = {}
+    counts: dict[str, int] = {}  # how often each numbered label has come so far
+    for piece in re.split(r"[;\r\n]", source.removeprefix("\ufeff")):
+        text = " ".join(piece.split())
+        while match := _LABEL.match(text):
+            name, text = match[1], text[match.end() :]
+            if name.isdigit():
+                counts[name] = counts.get(name, 0) + 1
+                name = f".L{name}.{counts[name]}"
+            if name in labels:
+                raise CannotEncodeError(f"the label '{name}' comes twice")
+            labels[name] = len(texts)
+        if strange := next((character for character in text if not " " <= character <= "~"), None):
+            raise CannotEncodeError(f"`{text}` has the character U+{ord(strange):04X}, which is not plain ASCII")
+        if any(text.count(opening) != text.count(closing) for opening, closing in ("()", "[]", "{}")):
+            raise CannotEncodeError(f"`{text}` has a bracket too many")
+        if match := _NUMBERED.search(text):
+            text = f"{text[: match.start()]}.L{match[1]}.{counts.get(match[1], 0) + (match[2] == 'f')}"
+        texts += [text] if text else []
+    if not texts:
+        raise CannotEncodeError("there is no instruction; `nop` is the one that does nothing")
+    return Statements(texts, labels)

@@ -1,0 +1,1 @@
+"""Object files, archives of them, and kernel modules (docs/objects.md)."""

@@ -1,0 +1,92 @@
+"""The edits that make a word of an object file point elsewhere. A pointer is a relocation there."""
+
+from collections.abc import Iterator, Mapping
+
+from markpatch.elf.objects import Link, ObjectFile
+from markpatch.elf.relocations import join_info
+from markpatch.elf.symbols import STT_FUNC, Symbol
+from markpatch.errors import RefusedError
+from markpatch.markers.describe import describe_pointer
+from markpatch.markers.saved import EMPTY_FUNCTION, first_pointer, load_saved, pack_unlinked, slot_symbol
+from markpatch.model import Edit, Import
+from markpatch.patching.steps import SetPointer
+from markpatch.targets.file.edits import size_edit
+from markpatch.targets.objects.changes import ObjectChanges
+
+
+def pointer_edits(changes: ObjectChanges, step: SetPointer, probes: Mapping[int, Symbol]) -> Iterator[Edit]:
+    """`probes` are the functions that the user has named, by address: an alias may not mean the same once linked."""
+    elf = changes.elf
+    if elf.pointer(step.address) == step.value:
+        return
+    if not elf.holds(step.address, elf.word):
+        raise _refusal(elf, step, "it starts as zero, so the file has no bytes for it")
+    if step.remember:
+        yield _remember(elf, step)
+    old = next(iter(elf.links_in(step.address, step.address + elf.word)), None)
+    new = _link_for(changes, step, old, probes)
+    if old is None and new is None:  # a plain number, as clang's -mretpoline puts in slots
+        assert isinstance(step.value, int)
+        yield _word(elf, step, "", elf.offset_of(step.address), step.value)
+    elif old is None or new is None or old.entry is None or old.type != new.type:
+        raise _refusal(elf, step, "it and its new value are not both addresses")
+    else:
+        yield _word(elf, step, " (relocation)", old.entry + elf.word, join_info(elf.word, new.type, new.symbol))
+        if elf.architecture.linking.has_addends:
+            yield _word(elf, step, " (relocation addend)", old.entry + 2 * elf.word, new.addend)
+        else:
+            yield _word(elf, step, "", elf.offset_of(step.address), new.addend)
+
+
+def _refusal(elf: ObjectFile, step: SetPointer, why: str) -> RefusedError:
+    return RefusedError(f"{elf.path}: {step.subject} at {step.address:#x} cannot be set: {why}")
+
+
+def _word(elf: ObjectFile, step: SetPointer, part: str, offset: int, value: int) -> Edit:
+    old, new = elf.bytes_at(offset, elf.word), (value % (1 << 8 * elf.word)).to_bytes(elf.word, "little")
+    before, after = (describe_pointer(elf, pointer) for pointer in (elf.pointer(step.address), step.value))
+    return Edit(step.subject + part, elf.public_address(step.address), offset, old, new, before, after)
+
+
+def _remember(elf: ObjectFile, step: SetPointer) -> Edit:
+    symbol, first = slot_symbol(elf, step.address), first_pointer(elf, step.address)
+    size = None
+    if symbol and (saved := load_saved(elf, symbol)) and step.value == first:
+        size = saved.size
+    elif symbol and first is not None:
+        size = pack_unlinked(elf, symbol, first, step.value)
+    if symbol is None or size is None:
+        raise _refusal(elf, step, "its first value cannot be kept through a link, so `disable` could not restore it")
+    return size_edit(elf, step, symbol, size)
+
+
+def _link_for(changes: ObjectChanges, step: SetPointer, old: Link | None, probes: Mapping[int, Symbol]) -> Link | None:
+    """The relocation that gives the new value; None if that is a plain number."""
+    elf, value = changes.elf, step.value
+    absolute = elf.architecture.relocations.absolute
+    if isinstance(value, Import):
+        return Link(step.address, absolute, changes.imported(value.name), 0)
+    if elf.segment_at(value) is None:
+        return None
+    symbol = probes.get(value) or _empty_function_at(elf, value)
+    if symbol is None and old and _is_anchor(elf, elf.symbols[old.symbol], value):
+        symbol = elf.symbols[old.symbol]
+    symbol = symbol or _symbol_of_source(elf, step) or elf.anchor(value)
+    if symbol is None:
+        raise _refusal(elf, step, f"no symbol leads to {value:#x}")
+    return Link(step.address, absolute, symbol.position, value - symbol.value)
+
+
+def _empty_function_at(elf: ObjectFile, address: int) -> Symbol | None:
+    """It is usually weak, so only its name is sure to lead to the copy that the linker keeps."""
+    return next((it for it in elf.symbols.named(EMPTY_FUNCTION) if it.value == address and not it.is_local), None)
+
+
+def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:
+    return symbol.is_local and symbol.type != STT_FUNC and elf.keeps_distance(symbol.value, address)
+
+
+def _symbol_of_source(elf: ObjectFile, step: SetPointer) -> Symbol | None:
+    """That of the slot from which the value is copied."""
+    links = [] if step.like is None else elf.links_in(step.like, step.like + elf.word)
+    return next((elf.symbols[link.symbol] for link in links if elf.target_of(link) == step.value), None)

@@ -1,0 +1,138 @@
+"""The sections of an object file once its changes are made, with its relocations and symbols written again.
+
+Local symbols must come before the others. So a new one changes the index of every global, wherever that is stored.
+"""
+
+import bisect
+import io
+import struct
+from typing import NamedTuple
+
+from elftools.common.construct_utils import ULEB128
+
+from markpatch.arch.cfi import uleb
+from markpatch.elf import headers
+from markpatch.elf.headers import Section
+from markpatch.elf.objects import ObjectFile
+from markpatch.elf.relocations import Relocation, join_info, word_code
+from markpatch.elf.symbols import ENTRY, GLOBAL, pack_symbol
+from markpatch.errors import RefusedError
+from markpatch.targets.objects.changes import ObjectChanges
+
+SHT_LLVM_ADDRSIG = 0x6FFF4C03  # the indexes of the symbols whose addresses matter
+_SHT_LLVM_CALL_GRAPH = 0x6FFF4C09  # it names its symbols by relocations
+
+
+class NewSection(NamedTuple):
+    """A header, whose offset and size are not yet set, and the contents."""
+
+    header: Section
+    contents: bytes
+
+
+def new_sections(changes: ObjectChanges, elf: ObjectFile) -> list[NewSection]:
+    """All of them. `elf` is the file with its single words changed already."""
+    stored = headers.read_sections(elf.path, elf.header, elf.bytes_at)
+    sections = [NewSection(it, elf.contents(it) if it.type else b"") for it in stored]
+    for index, contents in changes.contents.items():
+        sections[index] = sections[index]._replace(contents=bytes(contents))
+    writer = _TableWriter(changes, elf, sections)
+    writer.write_relocations()
+    writer.write_symbols()
+    return sections
+
+
+class _TableWriter:
+    def __init__(self, changes: ObjectChanges, elf: ObjectFile, sections: list[NewSection]) -> None:
+        self._changes, self._elf, self._sections = changes, elf, sections
+        self._symbols = next((n for n, it in enumerate(sections) if it.header.type == headers.SHT_SYMTAB), 0)
+        self._first_global = sections[self._symbols].header.info
+        self._has_addends = elf.architecture.linking.has_addends
+        if not self._symbols or len(sections) + len(changes.links) >= headers.SHN_LORESERVE:
+            raise self._refuse("it has no symbol table" if not self._symbols else "it has too many sections")
+
+    def _refuse(self, why: str) -> RefusedError:
+        return RefusedError(f"{self._elf.path}: cannot be rewritten: {why}; change the linked file")
+
+    def _renumbered(self, symbol: int) -> int:
+        return symbol + len(self._changes.symbols) * (symbol >= self._first_global)
+
+    def _append(self, index: int, data: bytes) -> int:
+        """Returns the offset of the new bytes."""
+        old = self._sections[index]
+        self._sections[index] = old._replace(contents=old.contents + data)
+        return len(old.contents)
+
+    def write_relocations(self) -> None:
+        elf, changes = self._elf, self._changes
+        for target in sorted(elf.relocation_sections.keys() | {index for index, new in changes.links.items() if new}):
+            sources = elf.relocation_sections.get(target, [])
+            tables = {source: list(elf.relocation_table(source)) for source in sources} or {self._add_table(target): []}
+            rows = next(iter(tables.values()))
+            for link in changes.links.get(target, ()):
+                offset, addend = link.address - elf.sections[target].address, link.addend if self._has_addends else None
+                bisect.insort(rows, Relocation(offset, link.type, link.symbol, addend, -1), key=lambda row: row.address)
+            for source, rows in tables.items():
+                self._write_table(source, [row for row in rows if row.entry not in changes.dropped])
+
+    def _write_table(self, index: int, rows: list[Relocation]) -> None:
+        word, header = self._elf.word, self._sections[index].header
+        if header.type != (headers.SHT_RELA if self._has_addends else headers.SHT_REL):
+            raise self._refuse(f"{header.name} is not of the type that this architecture's relocations have")
+        layout = struct.Struct("<" + word_code(word) * 2 + word_code(word).lower() * self._has_addends)
+        entries = []
+        for row in rows:
+            fields = row.address, join_info(word, row.type, self._renumbered(row.symbol)), row.addend
+            entries.append(layout.pack(*fields[: 2 + self._has_addends]))
+        self._sections[index] = NewSection(header, b"".join(entries))
+
+    def _add_table(self, target: int) -> int:
+        """A relocation section for one that had none. Returns its index."""
+        index, word, owner = len(self._sections), self._elf.word, self._sections[target].header
+        type, prefix = (headers.SHT_RELA, ".rela") if self._has_addends else (headers.SHT_REL, ".rel")
+        name = prefix + owner.name
+        name_offset = self._append(self._elf.header.shstrndx, name.encode() + b"\0")
+        flags, size = headers.SHF_INFO_LINK | owner.flags & headers.SHF_GROUP, word * (2 + self._has_addends)
+        header = Section(name_offset, type, flags, 0, 0, 0, self._symbols, target, word, size, name)
+        self._sections.append(NewSection(header, b""))
+        for number, (other, contents) in enumerate(self._sections):
+            if other.type == headers.SHT_GROUP and target in memoryview(contents[4 : len(contents) & ~3]).cast("I"):
+                self._append(number, index.to_bytes(4, "little"))
+        return index
+
+    def write_symbols(self) -> None:
+        changes, word = self._changes, self._elf.word
+        header, old = self._sections[self._symbols]
+        if not changes.symbols and not changes.imports:
+            return
+        if not 0 < header.link < len(self._sections):
+            raise self._refuse("its symbols have no names")
+
+        def name_of(name: str) -> int:
+            return self._append(header.link, name.encode() + b"\0")
+
+        added = [pack_symbol(word, name_of(it.name), it.type, it.section, it.offset, it.size) for it in changes.symbols]
+        imports = [pack_symbol(word, name_of(name), GLOBAL, headers.SHN_UNDEF, 0, 0) for name in changes.imports]
+        split = self._first_global * ENTRY[word].size
+        contents = b"".join([old[:split], *added, old[split:], *imports])
+        self._sections[self._symbols] = NewSection(header._replace(info=self._first_global + len(added)), contents)
+        for index, section in enumerate(self._sections):
+            if section.header.link == self._symbols:
+                self._sections[index] = self._with_new_numbers(section)
+
+    def _with_new_numbers(self, section: NewSection) -> NewSection:
+        header = section.header
+        if header.type == headers.SHT_GROUP:
+            return section._replace(header=header._replace(info=self._renumbered(header.info)))
+        if header.type == SHT_LLVM_ADDRSIG:
+            numbers = map(self._renumbered, significant_symbols(section.contents))
+            return section._replace(contents=b"".join(map(uleb, numbers)))
+        if header.type not in (headers.SHT_REL, headers.SHT_RELA, _SHT_LLVM_CALL_GRAPH):
+            raise self._refuse(f"its section {header.name} refers to symbols in a way that markpatch does not know")
+        return section
+
+
+def significant_symbols(contents: bytes) -> list[int]:
+    """The indexes in an LLVM address-significance table."""
+    stream = io.BytesIO(contents)
+    return [ULEB128("index").parse_stream(stream) for byte in contents if byte < 0x80]

@@ -1,0 +1,105 @@
+"""An object file, a kernel module or an archive, of which a changed copy is written."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from markpatch.elf.archives import THIN_ARCHIVE, is_archive, with_members
+from markpatch.elf.file import map_file
+from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
+from markpatch.elf.opening import parse_all
+from markpatch.elf.packing import compression_for, compression_of, signature_size, unpacked
+from markpatch.elf.symbols import STT_FUNC
+from markpatch.errors import RefusedError
+from markpatch.markers import NO_MARKERS, why_no_markers
+from markpatch.model import Edit, Import, Marker, Pointer
+from markpatch.patching.functions import find_probe
+from markpatch.patching.probes.points import Probe
+from markpatch.patching.target import CodeRoom, Committed, Patch, ProbePatch, Target
+from markpatch.targets.file.output import Original, write_copy
+from markpatch.targets.objects.editing import ObjectEditor, Rewriter
+
+
+class ObjectTarget(Target):
+    """With no destination, a commit is a dry run. The offsets of its edits are in the file as it decompresses."""
+
+    is_running = False
+
+    def __init__(self, path: str, destination: str | None, rewrite: Rewriter) -> None:
+        """`rewrite` is called for each object whose sections or tables change their sizes."""
+        self.name = path
+        self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
+        self._destination, self._rewrite = destination, rewrite
+        stored, self._status = map_file(path)
+        self._compression, self._whole = compression_of(stored), unpacked(path, stored)
+        if self._whole[: len(THIN_ARCHIVE)] == THIN_ARCHIVE:
+            raise RefusedError(f"{path}: is a thin archive, which only names its object files; change those")
+        self._signature = 0 if is_archive(self._whole) else signature_size(self._whole)
+        self._unsigned = self._whole[: -self._signature] if self._signature else self._whole
+        self._offsets: dict[Image, int] = {}
+        self._editors: dict[Image, ObjectEditor] = {}
+        for offset, elf in parse_all(path, self._unsigned):
+            if not isinstance(elf, ObjectFile):
+                raise RefusedError(f"{elf.path}: is a linked file; unpack it, and change it by itself")
+            self._offsets[elf], self._editors[elf] = offset, ObjectEditor(elf)
+
+    def images(self) -> Sequence[ObjectFile]:
+        return [editor.elf for editor in self._editors.values()]
+
+    def why_no_markers(self) -> str:
+        return NO_MARKERS if is_archive(self._whole) else why_no_markers(self.images()[0])
+
+    def find_probe(self, image: Image, name: str) -> Pointer:
+        """It may be in another member of the archive."""
+        own = image.symbols.named(name)
+        for other in () if own else self.images():
+            if any(it.type == STT_FUNC and it.is_defined and not it.is_local for it in other.symbols.named(name)):
+                find_probe(other, name)
+                return Import(name)
+        pointer = find_probe(image, name)
+        self._editors[image].probes |= {symbol.value: symbol for symbol in own if symbol.value == pointer}
+        return pointer
+
+    def code_room(self, image: Image, near: int) -> CodeRoom:
+        return self._editors[image].room(near)
+
+    def switch_probes(
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+    ) -> ProbePatch:
+        """They are off, and stay so."""
+        if not on:
+            return ProbePatch(Patch(image, [], [probe.name for probe in probes]), {}, [])
+        why = "a USDT probe's operands and semaphore have no addresses yet; switch it in the linked file"
+        refusals = {probe.name: f"{image.path}: cannot switch '{probe.name}': {why}" for probe in probes}
+        return ProbePatch(Patch(image, []), refusals, [])
+
+    def commit(self, patches: Sequence[Patch]) -> Committed:
+        edits: list[Edit] = []
+        changed: set[str] = set()
+        for patch in patches:
+            editor, start = self._editors[patch.image], self._offsets[patch.image]
+            own = [edit for step in patch.steps for edit in editor.apply(step)]
+            edits += [it if it.offset < 0 else dataclasses.replace(it, offset=start + it.offset) for it in own]
+            changed.update(patch.names if own else ())
+        notices = [notice for editor in self._editors.values() for notice in editor.notices]
+        if edits and self._signature:
+            notices.append(
+                f"{self.name}: its signature would no longer hold, so the result has none; "
+                "sign it again with the kernel's scripts/sign-file"
+            )
+        result = self._result() if edits else bytes(self._whole)
+        if self._destination is not None:
+            default = self._compression
+            compression = default if self._destination == self.name else compression_for(self._destination, default)
+            source = Original(self.name, compression.compress(result) if compression else result, self._status)
+            notices += write_copy(source, (), self._destination, self._check)
+        return Committed(edits, changed, notices)
+
+    def _result(self) -> bytes:
+        editors = (editor for editor in self._editors.values() if editor.is_changed)
+        results = {self._offsets[editor.elf]: editor.result(self._rewrite) for editor in editors}
+        return with_members(self.name, self._whole, results) if is_archive(self._whole) else results[0]
+
+    def _check(self, temporary: str) -> None:
+        for check in self.checks:
+            check(temporary)

@@ -1,0 +1,44 @@
+"""Object files, and the instructions in them."""
+
+from markpatch.elf.opening import open_all
+from markpatch.flow.program import Program
+from support.tools import FIXTURES, LINKERS, check, compiler, need
+
+
+class MatrixBuild:
+    """One build of fixtures/Makefile, made of object files."""
+
+    def __init__(self, name):
+        self.isa, cc, ld, _, self.mode, self.variant, *self.extras = name.split("-")
+        compiler(self.isa, cc)
+        need(LINKERS[ld])
+        lines = check("make", "-s", "--no-print-directory", "-C", FIXTURES, f"commands-{name}").split("\n")
+        self._command, self._linking = [*lines[0].split(), "-Wno-unused-command-line-argument"], lines[1].split()
+
+    def compile(self, directory):
+        """The server's object and the store's."""
+        for name in ("server", "store"):
+            check(*self._command, "-c", f"{name}.c", "-o", directory / f"{name}.o", cwd=FIXTURES)
+        return [directory / "server.o", directory / "store.o"]
+
+    def link(self, objects, directory):
+        """The program, and then any library."""
+        directory.mkdir(exist_ok=True)
+        program, library = directory / "server", directory / "libstore.so"
+        if self.mode != "shared" or len(objects) == 1:
+            check(*self._command, *self._linking, *objects, "-o", program)
+            return [program]
+        check(*self._command, "-shared", objects[1], "-o", library)
+        check(*self._command, *self._linking, objects[0], library, "-o", program)
+        return [program, library]
+
+
+def instructions(path, *prefixes):
+    """By PLACE, those of the functions whose names start so, in a linked file or an object."""
+    (elf,) = open_all(str(path))
+    program, found = Program(elf), {}
+    for function in elf.symbols.functions():
+        if function.name.startswith(prefixes):
+            swept = program.sweep(elf.isa_at(function.start), function.start, function.end)
+            found |= {f"{function.name}+{address - function.start:#x}": it for address, it in swept.items()}
+    return found
