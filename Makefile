@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
 
-.PHONY: demo test test-long lint dist bench fuzz clean
+.PHONY: demo test test-long test-kernels lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -17,11 +17,15 @@ demo: $(VENV)/installed
 test: $(VENV)/developing
 	@sh tests/packages.sh
 	$(MAKE) lint
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m "not long"
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m "not long and not kernels"
 
 test-long: $(VENV)/developing
 	@sh tests/packages.sh
 	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m long
+
+test-kernels: $(VENV)/developing
+	@sh tests/packages.sh --kernels
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m kernels
 
 lint: $(VENV)/developing
 	$(BIN)/ruff check .

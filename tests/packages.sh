@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs the Debian packages named, or else those that the tests use. Where it may not, it prints the command;
-# the tests that need them are then skipped, except in CI, where that is a failure.
+# Installs the Debian packages named, or else those that the tests use; with --kernels, those of the kernel tests.
+# Where it may not, it prints the command; the tests that need them are then skipped, except in CI, where that fails.
 set -eu
 
 wanted="binutils g++ gcc git libc6-dev make
@@ -10,22 +10,37 @@ wanted="binutils g++ gcc git libc6-dev make
     elfutils gdb-multiarch libjemalloc2 musl-tools patchelf strace php8.2-cli
     bpftrace golang-go openjdk-17-jdk-headless ruby util-linux postgresql-15 libpython3.11-testsuite python3.11 python3.11-minimal systemtap-sdt-dev"
 
-# Debian's own Python and libstdc++ have USDT probes, and the cross compilers' libraries do not. They are unpacked
-# into build/ARCHITECTURE, with package lists of their own, which needs no privileges.
+# Unpacks packages of any architecture into build/FOLDER, with package lists of their own, which needs no privileges.
+# kernel:FLAVOUR stands for the current kernel of that flavour, and its headers.
 fetch() (
-    architecture=$1 && shift && packages=$*
-    [ "$(cat "build/$architecture/fetched" 2>/dev/null)" != "$packages" ] || exit 0
-    mkdir -p "build/$architecture/lists/partial" && cd "build/$architecture" && : >status
-    echo "Downloading Debian's $packages for $architecture into build/$architecture"
+    folder=build/$1 architecture=$2 && shift 2 && packages=$*
+    [ "$(cat "$folder/fetched" 2>/dev/null)" != "$packages" ] || exit 0
+    mkdir -p "$folder/lists/partial" && cd "$folder" && : >status
+    echo "Downloading Debian's $packages for $architecture into $folder"
     set -- -qq -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" -o APT::Sandbox::User="$(id -un)" \
         -o Dir::State::Lists="$PWD/lists" -o Dir::State::Status="$PWD/status" -o Dir::Cache="$PWD" -o Acquire::Languages=none
-    apt-get "$@" update && apt-get "$@" download $packages || exit 1
+    apt-get "$@" update || exit 1
+    for package in $packages; do
+        if flavour=${package#kernel:} && [ "$flavour" != "$package" ]; then
+            version=$(apt-cache "$@" depends "linux-image-$flavour" | sed -n "s/.*Depends: linux-image-\(.*\)-$flavour/\1/p")
+            package="linux-image-$version-$flavour linux-headers-$version-$flavour linux-headers-$version-common"
+        fi
+        apt-get "$@" download $package || exit 1
+    done
     for package in ./*.deb; do dpkg -x "$package" . || exit 1; done
     rm -rf lists ./*.bin ./*.deb && echo "$packages" >fetched
 )
+if [ "${1:-}" = --kernels ]; then
+    set -- cpio gcc gcc-aarch64-linux-gnu gcc-arm-linux-gnueabihf linux-kbuild-6.1 make qemu-system-arm qemu-system-x86
+    ! command -v apt-get >/dev/null || {
+        fetch kernel-amd64 amd64 kernel:cloud-amd64 busybox-static && fetch kernel-arm64 arm64 kernel:cloud-arm64 busybox-static &&
+            fetch kernel-armhf armhf kernel:armmp busybox-static
+    } || echo "That failed, so the tests that use them cannot run."
+fi
+# Debian's own Python and libstdc++ have USDT probes, and the cross compilers' libraries do not.
 if [ $# = 0 ] && command -v apt-get >/dev/null; then
     python="python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g"
-    { fetch arm64 libstdc++6 && fetch armhf libstdc++6 $python && fetch i386 libstdc++6 $python; } ||
+    { fetch arm64 arm64 libstdc++6 && fetch armhf armhf libstdc++6 $python && fetch i386 i386 libstdc++6 $python; } ||
         echo "That failed, so the tests that use them cannot run."
 fi
 

@@ -8,12 +8,13 @@ from markpatch.api import PathLike
 from markpatch.api.files import StoredTarget, change_file, destination_of
 from markpatch.arch.assembler import start_assembler
 from markpatch.elf.file import ElfFile
-from markpatch.errors import MarkpatchError
+from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import Insert, Outcome, Replace
 from markpatch.patching.places import find_place
 from markpatch.patching.rewrites import RewritePlan
 from markpatch.patching.target import Patch
+from markpatch.progress import tracked
 
 
 def patch(
@@ -36,11 +37,17 @@ def patch(
 
 def _apply(patches: Sequence[Replace | Insert], target: StoredTarget) -> Outcome:
     plans: dict[ElfFile, RewritePlan] = {}
+    refusals: list[str] = []
     with start_assembler() as assembler:
-        for wanted in patches:
-            elf, address = find_place(target.name, target.images(), wanted.place)
-            if elf not in plans:
-                plans[elf] = RewritePlan(elf, find_markers(elf), assembler)
-            plans[elf].add(address, wanted)
+        for wanted in tracked(patches, "assembling"):
+            try:
+                elf, address = find_place(target.name, target.images(), wanted.place)
+                if elf not in plans:
+                    plans[elf] = RewritePlan(elf, find_markers(elf), assembler)
+                plans[elf].add(address, wanted)
+            except RefusedError as error:
+                refusals += error.lines()
+    if refusals:
+        raise RefusedError(*refusals)
     committed = target.commit([Patch(elf, plan.steps(target)) for elf, plan in plans.items()])
     return Outcome((), tuple(committed.edits), tuple(committed.notices))

@@ -37,9 +37,13 @@ class Assembler:
         """What keystone makes of some text at address 0, unchecked. That may be nothing."""
         worker = self._worker
         assert worker.stdin and worker.stdout and worker.stderr
+        if worker.returncode is not None:
+            raise CannotEncodeError("keystone has given up, over an earlier statement")
         print(json.dumps([*ENCODERS[isa].keystone_settings, text]), file=worker.stdin, flush=True)
         answer = worker.stdout.readline()
         code, error = json.loads(answer) if answer else ("", worker.stderr.read().strip() or "keystone crashed")
+        if not answer:
+            worker.wait()
         if error:
             raise CannotEncodeError(error.partition(" (KS_ERR")[0].removeprefix("LLVM ERROR: ").lower())
         return bytes.fromhex(code)

@@ -57,7 +57,8 @@ RULES = {
         "error",
         "A slot that a loader must write is read-only at run time",
         "The loader's store faults",
-        "do not declare the slot const, and keep it in a writable section outside RELRO",
+        "do not declare the slot const, and keep it in a writable section outside RELRO; in a kernel module, "
+        "do not give it __attribute__((retain))",
     ),
     "bad-target": Rule(
         "error",

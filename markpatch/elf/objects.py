@@ -70,12 +70,18 @@ class ObjectFile(ElfFile):
         address = self._end + -self._end % min(max(section.align, 16), _PAGE)
         size = section.size + (_PADDING if section.flags & SHF_EXECINSTR and section.size else 0)
         flags = PF_R | (PF_X if section.flags & SHF_EXECINSTR else 0)
-        flags |= PF_W if section.flags & SHF_WRITE and not section.name.startswith(_READ_ONLY_ONCE_LINKED) else 0
+        flags |= PF_W if self._stays_writable(section) else 0
         file_size = 0 if section.type == headers.SHT_NOBITS else size
         self.sections[index] = section._replace(address=address)
         self.segments.append(Segment(headers.PT_LOAD, flags, section.offset, address, 0, file_size, size, 1))
         self._placed.append(index)
         self._end = address + size + 16 & -16
+
+    def _stays_writable(self, section: Section) -> bool:
+        """To the kernel, the flag of `retain` means that a section is read-only once its module has started."""
+        if section.flags & headers.SHF_GNU_RETAIN and self.is_kernel_module:
+            return False
+        return bool(section.flags & SHF_WRITE) and not section.name.startswith(_READ_ONLY_ONCE_LINKED)
 
     def _index_segments(self) -> list[Segment]:
         """The architecture's own unwind index has sections of the same type as its segment."""
@@ -87,12 +93,12 @@ class ObjectFile(ElfFile):
             if index and self.sections[number].type == index.segment_type
         ]
 
-    @property
+    @functools.cached_property
     def is_kernel_module(self) -> bool:
         """Whether the kernel, not a linker, is to load it."""
         return self.section_named(".gnu.linkonce.this_module") is not None
 
-    @property
+    @functools.cached_property
     def is_for_lto(self) -> bool:
         """Whether it has a compiler's own form of the program, from which a linker can make the code again."""
         return any(section.name.startswith((".gnu.lto_", ".llvm.lto")) for section in self.sections)

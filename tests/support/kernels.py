@@ -1,0 +1,88 @@
+"""Debian's kernels, as `tests/packages.sh --kernels` unpacks them: building modules for them, and booting them."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from support.tools import FIXTURES, ROOT, TRIPLES, capture, check, lacking, need
+
+BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
+_INIT = """#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
+dmesg -c >/dev/null
+echo; echo BEGIN
+sh -e /job.sh 2>&1
+echo "END $?"
+dmesg
+poweroff -f
+"""
+
+
+class Boot(NamedTuple):
+    output: list[str]  # of the script
+    log: list[str]  # what the kernel printed meanwhile
+
+
+class Kernel(NamedTuple):
+    name: str  # Debian's, of the architecture
+    isa: str
+    source_name: str  # the kernel's own
+    machine: str  # how qemu is started
+    console: str
+
+    @property
+    def root(self):
+        root = ROOT / "build" / f"kernel-{self.name}"
+        if not (root / "fetched").exists():
+            lacking(f"Debian's {self.name} kernel")
+        return root
+
+    def modules(self, name="*"):
+        return sorted(self.root.glob(f"lib/modules/*/kernel/**/{name}.ko"))
+
+    def build_fixtures(self, directory):
+        """fixtures/kernel, in a copy. Returns the folder with its modules."""
+        need(str(BUILD_TOOLS), f"{TRIPLES[self.isa]}-gcc")
+        (common,) = self.root.glob("usr/src/*-common")
+        (configured,) = set(self.root.glob("usr/src/linux-headers-*")) - {common}
+        tools = self.root / "usr/lib" / BUILD_TOOLS.name  # where the headers' own links lead
+        tools.parent.mkdir(exist_ok=True)
+        check("ln", "-sfn", BUILD_TOOLS, tools)
+        folder = shutil.copytree(FIXTURES / "kernel", directory / "kernel")
+        shutil.copy(FIXTURES / "classic.h", directory)
+        prefix = f"{TRIPLES[self.isa]}-"
+        settings = f"O={configured}", f"M={folder}", f"ARCH={self.source_name}", f"CROSS_COMPILE={prefix}"
+        check("make", "-s", "-C", common, *settings, f"CC={prefix}gcc", "modules", env={"PATH": "/usr/bin:/bin"})
+        return folder
+
+    def boot(self, directory, script, *files):
+        """Run a shell script, which must succeed, beside some files. The guest has no network."""
+        need(self.machine.split()[0], "cpio")
+        tree = directory / "tree"
+        for name in ("bin", "proc", "sys", "dev", "mnt"):
+            (tree / name).mkdir(parents=True)
+        for file in files:
+            shutil.copy(file, tree)
+        shutil.copy(self.root / "bin/busybox", tree / "bin")
+        (tree / "job.sh").write_text(script)
+        (tree / "init").write_text(_INIT)
+        (tree / "init").chmod(0o755)
+        check("sh", "-c", "find . | cpio -o -H newc -R 0:0 --quiet >../initrd", cwd=tree)
+        (image,) = self.root.glob("boot/vmlinuz-*")
+        options = "-smp 2 -m 512 -nic none -display none -monitor none -serial stdio -no-reboot"
+        command = *self.machine.split(), *options.split(), "-kernel", image, "-initrd", directory / "initrd"
+        printed = capture(*command, "-append", f"console={self.console} loglevel=1 panic=-1", input="").stdout
+        match = re.search(r"^BEGIN\n(.*)^END 0\n(.*)", printed, re.DOTALL | re.MULTILINE)
+        assert match, printed
+        log = re.findall(r"^\[[ \d.]+\] (.*)", match[2], re.MULTILINE)
+        assert [line for line in log if re.search(r"WARNING|BUG|Oops", line)] == [], printed
+        return Boot(match[1].splitlines(), log)
+
+
+KERNELS = [
+    Kernel("amd64", "x86_64", "x86", "qemu-system-x86_64 -cpu max", "ttyS0"),
+    Kernel("arm64", "aarch64", "arm64", "qemu-system-aarch64 -M virt -cpu cortex-a72", "ttyAMA0"),
+    Kernel("armhf", "arm", "arm", "qemu-system-arm -M virt,highmem=off -cpu cortex-a15", "ttyAMA0"),
+]
