@@ -38,8 +38,7 @@ markpatch list copies | grep -q '(.*)'
 
 
 # With only the package's own command, and the shell's built-in ones, on PATH.
-WITHOUT_A_COMPILER = """! python -c 'import keystone' 2>/dev/null
-markpatch enable /usr/bin/python3.11 'python:import*start=%s' -o python
+WITHOUT_A_COMPILER = """markpatch enable /usr/bin/python3.11 'python:import*start=%s' -o python
 ./python -c 'import json'
 markpatch fence server --before $MAIN -o fenced && ./fenced
 markpatch run -e boot -- ./server
@@ -99,6 +98,12 @@ def test_installed(source, tmp_path):
     assert "store_scan" in result.stdout
     assert result.stdout.endswith(server.OUTPUT)
     check_without_a_compiler(tmp_path / "venv", work, environment, ISAS if source == "wheel" else ISAS[:1])
+    patching = capture(
+        "sh", "-c", "cc shop.c && markpatch patch a.out --at main --insert nop --in-place", cwd=work, env=environment
+    )
+    assert (patching.returncode, "needs keystone" in patching.stderr) == (
+        (2, True) if source == "wheel" else (0, False)
+    )
     if source == "git":  # what the package lacks is compiled once
         check("sh", "-ec", FOREIGN.format("thumb"), cwd=work, env=environment)
         assert run(work / "thumb.on", isa="thumb").stderr.startswith("app:floats: 1.5 ")

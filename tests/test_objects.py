@@ -131,6 +131,34 @@ def test_a_first_value_in_another_section_comes_through_the_link(tmp_path):
     assert (markers(program)["m"].state, run(program).stdout) == ("off", "")
 
 
+@pytest.mark.parametrize("isa", ISAS)
+def test_one_name_in_two_files_of_a_partial_link(isa, tmp_path):
+    """Each has its own slots, label, string and static function, all under the same local names."""
+    text = """#include <stdio.h>
+    #include "markers.h"
+    static __attribute__((noinline)) void work(int n) { MARK(m, FORMAT, n); puts(FORMAT); }
+    void NAME(void) { work(1); }"""
+    for name in ("one", "two"):
+        flags = "-c", "-O1", "-DCLASSIC=1", "-DCLASSIC_UNORDERED", f"-DNAME={name}", f'-DFORMAT="{name} %d"'
+        build_text(tmp_path, text, *flags, name=f"{name}.o", isa=isa)
+    text = """#include <stdio.h>
+    void one(void), two(void); void probe(const char *format, ...) { printf("hit %s\\n", format); }
+    int main(void) { one(); two(); }"""
+    build_text(tmp_path, text, "-c", name="main.o", isa=isa)
+    check(binutil("ld", isa), "-r", "one.o", "two.o", "main.o", "-o", "whole.o", cwd=tmp_path)
+    whole = tmp_path / "whole.o"
+    whole.write_bytes(whole.read_bytes() + b"appended")
+    markpatch.enable(whole, "m", probe="probe", in_place=True)
+    markpatch.fence(whole, in_place=True)
+    markpatch.fence(whole, before=["one", "two"], in_place=True)
+    assert "any of 2 places" in refusal(whole, "fence", "--before", "work")
+    assert b"appended" in whole.read_bytes()
+    program = build(tmp_path / "program", whole, isa=isa)
+    assert run(program, isa=isa).stdout == "hit one %d\none %d\nhit two %d\ntwo %d\n"
+    markpatch.disable(program, "m", in_place=True)
+    assert run(program, isa=isa).stdout == "one %d\ntwo %d\n"
+
+
 def test_code_that_other_files_may_have_too_gets_a_notice(tmp_path):
     path = build(tmp_path / "copies.o", FIXTURES / "header/copies.cpp", "-c", "-O2")
     assert "other files may have _Z13shared_inlinei too" in cli("enable", path, "in_inline", "--in-place").err

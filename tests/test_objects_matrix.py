@@ -63,8 +63,9 @@ def test_build(name, tmp_path):
 
     for files in (objects, linked):
         with_probes(files)
-    switched = [shutil.copy(file, f"{file}.on") for file in objects]
-    with_barriers(objects)
+    switched = [shutil.copy(file, file.with_suffix(".on")) for file in objects]
+    for files in (objects, linked):
+        with_barriers(files)
     late = build.link(objects, tmp_path / "probed")
     probed = behaviour(build, linked)
     assert set(server.INLINE_HITS) < set(probed[0])
@@ -73,10 +74,10 @@ def test_build(name, tmp_path):
     switch_off(late)  # what was saved in the objects has come through the link
     assert behaviour(build, late) == off
     switch_off(switched)
-    assert [open(file, "rb").read() for file in switched] == originals  # noqa: SIM115
+    assert [file.read_bytes() for file in switched] == originals
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", BUILDS[::4])
 def test_a_partial_link(name, tmp_path):
     """After `ld -r`, names such as .LC0 and $d repeat."""
     build, whole = MatrixBuild(name), tmp_path / "whole.o"

@@ -9,6 +9,8 @@ from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, cli
 
 import markpatch
 from markpatch import Insert, Replace
+from markpatch.arch.assembler import start_assembler
+from markpatch.arch.encoder import CannotEncodeError
 
 PLAIN = "total 290, visits 0\nbye\n"
 
@@ -202,6 +204,7 @@ MISTAKES = {
         ("discount", "mov eax, dword ptr [rax + 0x100000000]", "too large"),
         ("discount", "mov eax, (1", "a bracket too many"),
         ("discount", "mov eax, \u22121", "U+2212"),
+        ("discount", "nop; , 1", "does not start with a mnemonic"),
         ("discount", "lock", "not one instruction"),
         ("discount", " ; ", "no instruction"),
         ("discount", ".fill 1000000000", "the only directive is .byte"),
@@ -272,6 +275,11 @@ def test_text_as_users_type_it(expect, tmp_path):
 def test_a_marker_s_site_stays(server):
     address = markers(server)["boot"].sites[0].address
     assert "marker's site" in cli("patch", server, "--at", address, "--replace", "nop", "--in-place").err
+
+
+def test_keystone_is_stopped_if_it_loops():
+    with start_assembler() as assembler, pytest.raises(CannotEncodeError, match="cannot parse it"):
+        assembler.assemble("x86-64", ",")
 
 
 def test_a_host_without_keystone(server):

@@ -41,7 +41,7 @@ class Assembler:
             raise CannotEncodeError("keystone has given up, over an earlier statement")
         print(json.dumps([*ENCODERS[isa].keystone_settings, text]), file=worker.stdin, flush=True)
         answer = worker.stdout.readline()
-        code, error = json.loads(answer) if answer else ("", worker.stderr.read().strip() or "keystone crashed")
+        code, error = json.loads(answer) if answer else ("", worker.stderr.read().strip() or "keystone cannot parse it")
         if not answer:
             worker.wait()
         if error:

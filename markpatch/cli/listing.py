@@ -14,7 +14,9 @@ _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRES
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
     parser = verbs.add_parser("list", help="list the markers of files or of a process")
-    parser.add_argument("files", nargs="*", metavar="FILE", help="an executable, library, object file or archive")
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="an executable, library, object file, archive or module"
+    )
     add_pid(parser)
     parser.add_argument("--libs", action="store_true", help="also the libraries that each needs; FILE may be a command")
     parser.add_argument("--json", action="store_true", help="print a JSON manifest")

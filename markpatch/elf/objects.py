@@ -49,6 +49,7 @@ class ObjectFile(ElfFile):
         self._end = _FIRST_ADDRESS
         self._links: dict[int, list[Link]] = {}
         self._linked: dict[int, bytes] = {}
+        self._symbol = functools.cache(lambda index: self.symbols[index])
         count = sum(it.size // (it.entry_size or 1) for it in self.sections if it.type == headers.SHT_SYMTAB)
         loaded = [index for index, section in enumerate(self.sections) if section.flags & SHF_ALLOC]
         for index in (index for index in loaded if self.sections[index].flags & SHF_EXECINSTR):
@@ -219,15 +220,15 @@ class ObjectFile(ElfFile):
 
     def _read_links(self, index: int) -> Iterator[Link]:
         section, kinds = self.sections[index], self.architecture.linking.kinds
-        data = self.contents(section) if index in self.relocation_sections else b""
+        data, count = self.contents(section) if index in self.relocation_sections else b"", len(self.symbols)
         for source in self.relocation_sections.get(index, ()):
             for offset, type, symbol, addend, entry in self.relocation_table(source):
                 field = kinds[type].field if type in kinds else None
-                if field and (offset + field.size > len(data) or symbol >= len(self.symbols)):
+                if field and (offset + field.size > len(data) or symbol >= count):
                     raise self.corrupt(f"a relocation in {self.sections[source].name} is out of range")
                 if addend is None:
                     addend = field.read(data[offset : offset + field.size]) if field else 0
-                if type and symbol < len(self.symbols):
+                if type and symbol < count:
                     yield Link(section.address + offset, type, symbol, addend, entry)
 
     def links_in(self, start: int, end: int) -> list[Link]:
@@ -239,11 +240,11 @@ class ObjectFile(ElfFile):
 
     def target_of(self, link: Link) -> int:
         """The address of a relocation's symbol, with the addend."""
-        return self.symbols[link.symbol].value + link.addend
+        return self._symbol(link.symbol).value + link.addend
 
     def filled(self, link: Link, code: bytes) -> bytes:
         """The bytes of a relocation's field as the link gives them, from those that are there."""
-        linking, symbol = self.architecture.linking, self.symbols[link.symbol]
+        linking, symbol = self.architecture.linking, self._symbol(link.symbol)
         kind, target = linking.kinds[link.type], symbol.value
         mode_bit = target & self.architecture.mode_mask if symbol.type == STT_FUNC and symbol.is_defined else None
         if kind.through_got:

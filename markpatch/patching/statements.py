@@ -36,6 +36,8 @@ def split_statements(source: str) -> Statements:
             raise CannotEncodeError(f"`{text}` has the character U+{ord(strange):04X}, which is not plain ASCII")
         if any(text.count(opening) != text.count(closing) for opening, closing in ("()", "[]", "{}")):
             raise CannotEncodeError(f"`{text}` has a bracket too many")
+        if text and not text[0].isalpha() and text[0] != ".":
+            raise CannotEncodeError(f"`{text}` does not start with a mnemonic")
         if match := _NUMBERED.search(text):
             text = f"{text[: match.start()]}.L{match[1]}.{counts.get(match[1], 0) + (match[2] == 'f')}"
         texts += [text] if text else []

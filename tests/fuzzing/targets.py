@@ -1,13 +1,16 @@
 """What is fuzzed. Each maker takes a scratch directory and gives a target for `run_cases`."""
 
 import contextlib
+import gzip
 import io
 import json
+import lzma
 import re
 import struct
 
+import zstandard
 from support.loaders import loader_program
-from support.tools import FIXTURES, build, check, fixture_build
+from support.tools import FIXTURES, ISAS, build, check, fixture_build
 
 import markpatch
 from fuzzing.mutation import jumble, mutate
@@ -93,6 +96,60 @@ def binaries(directory):
     return target
 
 
+def objects(directory):
+    """Object files that are changed, and so written again."""
+    flags = "-c", "-O2", "-DCLASSIC=1", "-DCLASSIC_UNORDERED", "-ffunction-sections"
+    ways = [("x86_64", "gcc"), ("i386", "clang"), ("aarch64", "gcc"), ("thumb", "gcc"), ("arm", "clang")]
+    paths = [build(directory / f"{isa}.o", FIXTURES / "store.c", *flags, isa=isa, cc=cc) for isa, cc in ways]
+    check("ar", "rcs", "objects.a", paths[2], cwd=directory)
+    seeds = [*map(_seed, paths), _seed(directory / "objects.a")]
+    seeds += [(compress(paths[0].read_bytes()), []) for compress in (gzip.compress, lzma.compress, zstandard.compress)]
+    path, output = directory / "input", directory / "output"
+
+    def target(chance):
+        path.unlink(missing_ok=True)
+        path.write_bytes(mutate(chance, *chance.choice(seeds)))
+        yield chance.choice(
+            [
+                lambda: markpatch.show(path, "*"),
+                lambda: markpatch.sarif(markpatch.audit(path)),
+                lambda: markpatch.enable(path, "*", probe="store_probe", output=output),
+                lambda: markpatch.fence(path, output=output),
+                lambda: markpatch.fence(path, before="store_fetch", output=output),
+            ]
+        )
+
+    return target
+
+
+def assembly(directory):
+    """A user's, for a linked file and for an object."""
+    pieces = re.findall(r"\S+| ", "; ; , , [ ] { } + - * # = : ! ( ) 0x 1 8 4096 1b 1f 1: a: a .byte @plt @gotoff ²")
+    pieces += ["mov ", "b ", "bl ", "call ", "jne ", "ldr ", "adr ", "adrp ", "movw ", "cbz ", "it eq", "moveq ", " "]
+    pieces += ["eax", "rip", "r0", "pc", "x0", "offset ", ":lo12:", ":lower16:", "price", "puts", "visits", "9" * 20]
+    paths = [
+        build(directory / f"{isa}{flag}", FIXTURES / "shop.c", flag, isa=isa) for isa in ISAS for flag in ("-c", "-pie")
+    ]
+    starts = [
+        "mov eax, [visits + ",
+        "jmp price+",
+        "ldr r0, =visits+",
+        "bl puts+",
+        "b ",
+        "adr x0, ",
+        "lea rax, [rip + ",
+        "",
+    ]
+
+    def target(chance):
+        text = chance.choice(starts) + "".join(chance.choices(pieces, k=chance.randint(1, 4)))
+        text = chance.choice([text] * 4 + ["a: nop; nop"])
+        wanted = chance.choice([markpatch.Replace, markpatch.Insert])("price", text)
+        yield lambda: markpatch.patch(chance.choice(paths), [wanted], dry_run=True)
+
+    return target
+
+
 def operands(_directory):
     pieces = re.findall(r"\S+|,? ", "-8@ 4@ 8f@ @ % $ # ( ) [ ] , + - : . 0x 9 lsl sxtw lo12 sym GOTOFF ²")
     pieces += [", ", "9" * 20]
@@ -164,4 +221,6 @@ def trace_buffers(_directory):
     return target
 
 
-TARGETS = {maker.__name__: maker for maker in (binaries, operands, formats, manifests, trace_buffers)}
+TARGETS = {
+    maker.__name__: maker for maker in (binaries, objects, assembly, operands, formats, manifests, trace_buffers)
+}

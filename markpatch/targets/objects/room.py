@@ -11,7 +11,7 @@ from markpatch.errors import RefusedError
 from markpatch.patching.relocating import Code
 from markpatch.patching.target import CodeRoom, FrameRules
 from markpatch.targets.objects.changes import NewSymbol, ObjectChanges
-from markpatch.targets.objects.unwinding import add_unwinding
+from markpatch.targets.objects.unwinding import Unwinding
 
 _RUNS_ON = (".init", ".fini")  # each file has a piece of one function
 
@@ -33,6 +33,7 @@ class ObjectRoom(CodeRoom):
         self._changes, self._index = changes, index
         self._base = changes.elf.sections[index].address
         self._data = changes.section(index)
+        self._unwinding = Unwinding(changes, index)
         self._waiting: list[Link] = []  # the relocations of the code that is being put together
 
     def take(self, code: Code) -> bytes:
@@ -57,7 +58,7 @@ class ObjectRoom(CodeRoom):
         self._data[address - self._base : address - self._base + len(data)] = data
 
     def add_frame(self, frame: FrameRules) -> None:
-        add_unwinding(self._changes, frame)
+        self._unwinding.add(frame)
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         elf = self._changes.elf

@@ -83,14 +83,17 @@ class _TableWriter:
         entries = []
         for row in rows:
             fields = row.address, join_info(word, row.type, self._renumbered(row.symbol)), row.addend
-            entries.append(layout.pack(*fields[: 2 + self._has_addends]))
+            try:
+                entries.append(layout.pack(*fields[: 2 + self._has_addends]))
+            except struct.error:
+                raise self._refuse(f"the relocation at {row.address:#x} in {header.name} is out of range") from None
         self._sections[index] = NewSection(header, b"".join(entries))
 
     def _add_table(self, target: int) -> int:
         """A relocation section for one that had none. Returns its index."""
         index, word, owner = len(self._sections), self._elf.word, self._sections[target].header
         type, prefix = (headers.SHT_RELA, ".rela") if self._has_addends else (headers.SHT_REL, ".rel")
-        name = prefix + owner.name
+        name = prefix + headers.text_at(self._sections[self._elf.header.shstrndx].contents, owner.name_offset)
         name_offset = self._append(self._elf.header.shstrndx, name.encode() + b"\0")
         flags, size = headers.SHF_INFO_LINK | owner.flags & headers.SHF_GROUP, word * (2 + self._has_addends)
         header = Section(name_offset, type, flags, 0, 0, 0, self._symbols, target, word, size, name)

@@ -42,10 +42,10 @@ def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int
         if fields and pid != os.getpid() and pid not in without and (fields[0] != "Z" or len(threads_of(pid)) > 1):
             children[int(fields[1])].append(pid)
     family = list(dict.fromkeys(roots))
-    count = len(family)
+    given = set(family)
     for parent in family:
-        family += [child for child in children[parent] if child not in family[:count]]
-    return family[count:]
+        family += [child for child in children[parent] if child not in given]
+    return family[len(given) :]
 
 
 def reap_children(but: Collection[int]) -> None:
