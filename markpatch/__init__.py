@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
     from markpatch.model import Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
-    from markpatch.resources import cflags, include_dir
+    from markpatch.resources import cflags, cmake_dir, include_dir, pkgconfig_dir
     from markpatch.tracing.events import Event
     from markpatch.tracing.session import Trace
 
@@ -51,6 +51,7 @@ __all__ = [
     "audit_document",
     "build_runtime",
     "cflags",
+    "cmake_dir",
     "diff",
     "diff_document",
     "disable",
@@ -64,6 +65,7 @@ __all__ = [
     "load",
     "manifest",
     "patch",
+    "pkgconfig_dir",
     "prepare_run",
     "run",
     "sarif",
@@ -91,7 +93,7 @@ _HOMES = {
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
     "model": "Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
-    "resources": "cflags include_dir",
+    "resources": "cflags cmake_dir include_dir pkgconfig_dir",
     "tracing.events": "Event",
     "tracing.session": "Trace",
 }

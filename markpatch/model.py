@@ -135,6 +135,7 @@ class Site:
     image_address: int | None = None  # of what is switched; in an object file, a made-up address
     usdt: Usdt | None = None
     inlined_from: tuple[str, ...] | None = None  # innermost first; None if no DWARF says
+    can_print: bool = True  # whether it has the built-in probe, if a table describes it
 
     @property
     def function(self) -> str | None:
@@ -208,6 +209,7 @@ class Change:
     change: Literal["added", "removed", "retyped", "moved"]
     old: tuple[str, ...]
     new: tuple[str, ...]
+    allowed: bool = False  # by the user, so it does not fail the comparison even if it is breaking
 
     @property
     def breaking(self) -> bool:

@@ -20,6 +20,16 @@ def include_dir() -> Path:
     return c_source_dir() / "include"
 
 
+def cmake_dir() -> Path:
+    """The directory that holds markpatchConfig.cmake."""
+    return c_source_dir() / "cmake"
+
+
+def pkgconfig_dir() -> Path:
+    """The directory that holds markpatch-header.pc."""
+    return c_source_dir() / "pkgconfig"
+
+
 def cflags() -> list[str]:
     """The compiler flags that a marked program needs."""
     return [f"-I{include_dir()}"]

@@ -9,7 +9,10 @@ import zipfile
 
 import pytest
 from support import server
+from support.examples import check_examples
 from support.tools import FIXTURES, ISAS, ROOT, build, capture, check, need, run
+
+import markpatch
 
 
 def lowest_dependencies():
@@ -76,8 +79,9 @@ def test_installed(source, tmp_path):
         (package,) = (clone / "dist").glob("*.whl")
     else:
         identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-        for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
+        for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "test"]):
             check("git", *identity, *command, cwd=clone)
+        check("git", "clone", "--bare", clone, tmp_path / "repository")
         package = f"git+file://{clone}"
     pins = lowest_dependencies() if source == "wheel" else []
     check(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
@@ -106,6 +110,7 @@ def test_installed(source, tmp_path):
     )
     if source == "git":  # what the package lacks is compiled once
         check("sh", "-ec", FOREIGN.format("thumb"), cwd=work, env=environment)
+        check_examples(tmp_path / "examples", environment, tmp_path / "repository")
         assert run(work / "thumb.on", isa="thumb").stderr.startswith("app:floats: 1.5 ")
     assert [path.name for path in (tmp_path / "cache").glob("markpatch/*/*")] == ["agent"] * (source == "git")
 
@@ -118,3 +123,8 @@ def test_without_a_compiler_the_command_is_a_python_script(tmp_path):
         (script,) = (archive.read(name) for name in archive.namelist() if name.endswith("/scripts/markpatch"))
     assert script.startswith(b"#!python\n")
     assert check(sys.executable, "-c", script.decode(), "--version").startswith("markpatch ")
+
+
+def test_the_files_for_build_systems_give_this_version():
+    for name in ("c_src/cmake/markpatchConfigVersion.cmake", "c_src/pkgconfig/markpatch-header.pc", "meson.build"):
+        assert markpatch.__version__ in (ROOT / name).read_text()

@@ -38,6 +38,11 @@ def said(boot):
     return [line for line in boot.log if re.match(r"(site|loader): (probe|received|verbose)", line)]
 
 
+def sure_frames(log):
+    """The functions of a backtrace, without the guesses, which start with a question mark."""
+    return re.findall(r"^ ?(?:.* from )?([\w.]+)\+0x", "\n".join(log), re.MULTILINE)
+
+
 def test_a_2006_marker_is_switched_on_loaded_and_prints(kernel, site, tmp_path):
     on, off = tmp_path / "on.ko.xz", tmp_path / "off.ko"
     assert cli("enable", site, "rx", "--probe", "print_probe", "-o", on).status == 0
@@ -49,6 +54,18 @@ def test_a_2006_marker_is_switched_on_loaded_and_prints(kernel, site, tmp_path):
         "site: probe: 20 bytes",
         "site: received 21",
     ]
+
+
+def test_a_module_with_our_header(kernel, built, tmp_path):
+    off, on = shutil.copy(built / "marked.ko", tmp_path), tmp_path / "on.ko"
+    assert rules(off) == []
+    assert "no built-in probe" in cli("enable", off, "parsed", "--dry-run").err
+    markpatch.enable(off, "*", probe="print_probe", output=on)
+    write = "echo 5 >/sys/module/marked/parameters/bytes\n"
+    log = kernel.boot(tmp_path, f"insmod marked.ko\n{write}rmmod marked\ninsmod on.ko\n{write}", off, on).log
+    hits = [line.removeprefix("marked: probe: ") for line in log if line.startswith("marked: probe")]
+    assert hits == ["[5 bytes, error 0]", "[bytes]", "[]"]
+    assert "param_attr_store" in sure_frames(log), log
 
 
 def test_a_loader_is_fenced_and_then_hooks_and_unhooks(kernel, built, site, tmp_path):
@@ -76,8 +93,8 @@ def test_the_kernel_unwinds_through_a_trampoline(kernel, site, tmp_path):
     mnemonic = "call" if kernel.name == "amd64" else "bl"
     patches = markpatch.Replace(call, f"nop; {mnemonic} dump_stack"), markpatch.Insert("receive", "nop")
     markpatch.patch(site, patches, in_place=True)
-    log = "\n".join(kernel.boot(tmp_path, f"insmod site.ko\n{PASS(1)}", site).log)
-    sure = re.findall(r"^ ?(?:.* from )?([\w.]+)\+0x", log, re.MULTILINE)  # a guess starts with a question mark
+    log = kernel.boot(tmp_path, f"insmod site.ko\n{PASS(1)}", site).log
+    sure = sure_frames(log)
     assert sure[sure.index("markpatch_moved_set_bytes") :][1] == "param_attr_store", log
     assert "ksys_write" in sure, log
 

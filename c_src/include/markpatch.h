@@ -2,21 +2,27 @@
  *
  *   MARK(name, "format", args...);                 off, or calls a probe
  *   MARK_INLINE(name, probe, "format", args...);   or also runs probe("format", args...)
+ *   MARK_SCOPE(name, "format", args...);           name_begin here, and name_end on leaving the block
  *
  * The name is an identifier and the format a string literal. The arguments are evaluated
  * only while the marker is on. There is nothing to link. Define before including:
  *
- *   MARK_SLOTS     sites jump through a pointer, for systems that forbid writing to code
- *   MARK_USDT      each site is also the USDT probe mark:NAME
- *   MARK_DISABLE   markers compile to nothing; formats are still checked
+ *   MARK_SLOTS         sites jump through a pointer, for systems that forbid writing to code
+ *   MARK_USDT          each site is also the USDT probe mark:NAME
+ *   MARK_FREESTANDING  no C library and no built-in probe; implied in the Linux kernel
+ *   MARK_DISABLE       markers compile to nothing; formats are still checked
  *
  * SPDX-License-Identifier: MIT
  */
 #ifndef MARKPATCH_H
 #define MARKPATCH_H
 
-#if !defined(MARK_DISABLE) && defined(__GNUC__) && defined(__linux__) && defined(__ELF__) && \
-    __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+#if defined(__KERNEL__) && !defined(MARK_FREESTANDING)
+#define MARK_FREESTANDING
+#endif
+
+#if !defined(MARK_DISABLE) && defined(__GNUC__) && defined(__ELF__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && \
+    (defined(__linux__) || defined(MARK_FREESTANDING))
 #include "markpatch/arch.h"
 #endif
 
@@ -26,35 +32,30 @@
 #define MARK_ENABLED 0
 #endif
 
-/* The space keeps an empty format from drawing a warning, and rejects one that is no literal. */
-#ifdef __GNUC__
-#define MARK__CHECK_FORMAT(...) if (0) { __builtin_printf(" " __VA_ARGS__); }
-#else
-#include <stdio.h>
-#define MARK__CHECK_FORMAT(...) if (0) { printf(" " __VA_ARGS__); }
-#endif
+#include "markpatch/checking.h"
 
 #if MARK_ENABLED
 
 #define MARK__QUOTE(...) #__VA_ARGS__
 #define MARK__TEXT(...) MARK__QUOTE(__VA_ARGS__)
-#define MARK__FIRST(first, ...) first
 
 #include "markpatch/abi.h"
 #include "markpatch/module.h"
 #include "markpatch/site.h"
+#include "markpatch/scope.h"
 
 /* The name is quoted here, before a macro of the same name could replace it. */
-#define MARK(name, ...) \
-    do { MARK__CHECK_FORMAT(__VA_ARGS__) MARK__SITE(#name, 0, ~, __VA_ARGS__); } while (0)
-#define MARK_INLINE(name, probe, ...) \
-    do { MARK__CHECK_FORMAT(__VA_ARGS__) MARK__SITE(#name, 1, probe, __VA_ARGS__); } while (0)
+#define MARK(name, ...) MARK__CHECKED_SITE(#name, 0, ~, __VA_ARGS__)
+#define MARK_INLINE(name, probe, ...) MARK__CHECKED_SITE(#name, 1, probe, __VA_ARGS__)
+#define MARK_SCOPE(name, ...) \
+    MARK__CHECKED_SITE(#name "_begin", 0, ~, __VA_ARGS__); MARK__AT_END(#name "_end", __COUNTER__)
 
 #else
 
 #define MARK(name, ...) do { MARK__CHECK_FORMAT(__VA_ARGS__) } while (0)
 #define MARK_INLINE(name, probe, ...) \
     do { MARK__CHECK_FORMAT(__VA_ARGS__) if (0) { probe(__VA_ARGS__); } } while (0)
+#define MARK_SCOPE(name, ...) do { MARK__CHECK_FORMAT(__VA_ARGS__) } while (0)
 
 #endif
 

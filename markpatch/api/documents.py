@@ -24,6 +24,7 @@ def _change(change: Change) -> Document:
         "marker": change.marker,
         "change": change.change,
         "breaking": change.breaking,
+        "allowed": change.allowed,
         "old": list(change.old),
         "new": list(change.new),
     }

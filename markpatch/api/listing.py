@@ -5,6 +5,7 @@ import os
 
 from markpatch.api import PathLike
 from markpatch.api.sources import published, with_sources
+from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
 from markpatch.markers import find_markers, why_no_markers
@@ -44,6 +45,8 @@ def listing_of(image: Image, origins: bool = True) -> Listing:
     found = with_sources(image, find_markers(image, table, notes), origins)
     markers = tuple(published(image, marker) for marker in found)
     notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
+    if isinstance(file := image.stored, ElfFile) and file.symbol_file is file.dwarf_file is file:
+        notices += (f"{image.path}: its debug file is not used: {why}" for why in file.passed_over)
     if table.unreadable:
         notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")
     if notes.unreadable:

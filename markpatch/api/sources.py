@@ -20,13 +20,11 @@ if TYPE_CHECKING:
 def line_table(image: Image) -> "LineTable | None":
     """That of a file with debug information. Nothing is decoded until it is asked."""
     elf = image.stored
-    if not isinstance(elf, ElfFile):
-        return None
-    if not any(section.name in (".debug_info", ".zdebug_info") for section in elf.sections):
+    if not isinstance(elf, ElfFile) or not elf.dwarf_file.has_debug_information:
         return None
     from markpatch.dwarf.lines import LineTable
 
-    return LineTable(_with_debug_sections_linked(elf) if isinstance(elf, ObjectFile) else elf.data)
+    return LineTable(_with_debug_sections_linked(elf) if isinstance(elf, ObjectFile) else elf.dwarf_file.data)
 
 
 def _with_debug_sections_linked(elf: ObjectFile) -> bytes:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD
-from markpatch.checks.findings import Finding, Reporter
+from markpatch.checks.findings import RULES, Finding, Reporter
 from markpatch.elf.file import ElfFile
+from markpatch.globs import matching
 from markpatch.markers.table import MarkerTable
 from markpatch.markers.usdt import UsdtNotes
 from markpatch.model import Marker, Site, Slots
@@ -33,6 +34,27 @@ def declared_findings(
         yield from label_unbound(report, marker, probed)
     yield from format_conflict(report, markers)
     yield from lost_records(report, table, notes)
+
+
+def markers_missing(path: str, names: set[str], patterns: Sequence[str]) -> Iterator[Finding]:
+    """One finding for each pattern that matches none of the names."""
+    rule = RULES["marker-missing"]
+    for pattern in dict.fromkeys(patterns):
+        if not matching(names, pattern):
+            yield Finding(
+                rule="marker-missing",
+                severity=rule.severity,
+                path=path,
+                marker=pattern,
+                function=None,
+                address=None,
+                message=f"no marker matches '{pattern}', which is required",
+                file=None,
+                line=None,
+                instructions=(),
+                consequence=rule.consequence,
+                fix=rule.fix,
+            )
 
 
 def slots_missing(report: Reporter, marker: Marker) -> Iterator[Finding]:

@@ -84,6 +84,12 @@ RULES = {
         "Every run calls the probe",
         "run `markpatch disable` before releasing, or pass --ignore left-enabled",
     ),
+    "marker-missing": Rule(
+        "error",
+        "No marker matches a pattern that is required",
+        "Whatever traces it sees nothing",
+        "check that its code is linked in, and that the build does not define MARK_DISABLE",
+    ),
     "install-unordered": Rule(
         "error",
         "Another CPU can see the _jump_over store before the _call store",
@@ -154,6 +160,11 @@ class Finding:
     fix: str
     repair: Repair | None = None  # if `fence` may be able to mend it
     count: int = 1  # of equal notes, of which this is the first
+    in_baseline: bool = False
+
+    def fails(self, strict: bool = False) -> bool:
+        """Whether it makes the audit fail. With `strict`, so does a check that could not be made."""
+        return not self.in_baseline and (self.severity != "note" or (strict and self.rule == "undecided"))
 
 
 class Reporter:

@@ -19,23 +19,40 @@ def register(verbs: Verbs) -> None:
     parser.add_argument(
         "--ignore", action="append", default=[], metavar="RULE", help="leave out a rule; may be repeated"
     )
+    parser.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="fail unless a marker matches; may be repeated",
+    )
+    parser.add_argument("--strict", action="store_true", help="fail also where a check could not be made")
+    parser.add_argument("--baseline", metavar="FILE", help="a saved `audit --json`, whose findings do not fail")
+    parser.add_argument("--notes", action="store_true", help="print the notes of a clean build, and the baseline's too")
+    parser.add_argument("--source-root", metavar="DIR", help="for --sarif: the top of the repository")
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     ignored = [rule for given in arguments.ignore for rule in given.split(",")]
-    findings = markpatch.audit(*arguments.files, ignore=ignored)
-    counts = Counter(finding.severity for finding in findings)
-    if arguments.json or arguments.sarif:
-        print_json(markpatch.audit_document(findings) if arguments.json else markpatch.sarif(findings))
+    findings = markpatch.audit(*arguments.files, ignore=ignored, require=arguments.require, baseline=arguments.baseline)
+    if arguments.json:
+        print_json(markpatch.audit_document(findings))
+    elif arguments.sarif:
+        print_json(markpatch.sarif(findings, source_root=arguments.source_root))
     else:
-        _print_text(findings)
-        say(", ".join(counted(counts[severity], severity) for severity in ("error", "warning", "note")))
-    return 1 if counts["error"] or counts["warning"] else 0
+        # Every marker without MARK_USDT has the one note, so it says nothing of a build.
+        shown = [it for it in findings if arguments.notes or not (it.in_baseline or it.rule == "label-unbound")]
+        _print_text(shown)
+        counts = Counter(finding.severity for finding in shown)
+        known = sum(finding.in_baseline and finding.rule != "label-unbound" for finding in findings)
+        summary = ", ".join(counted(counts[severity], severity) for severity in ("error", "warning", "note"))
+        say(summary + f"; {known} in the baseline" * bool(known))
+    return int(any(finding.fails(arguments.strict) for finding in findings))
 
 
 def _print_text(findings: list[markpatch.Finding]) -> None:
-    # Every marker without MARK_USDT has this note, so it is spelled out once for each file.
+    # This note is spelled out once for each file.
     unbound = Counter(finding.path for finding in findings if finding.rule == "label-unbound")
     for finding in findings:
         if finding.rule != "label-unbound":

@@ -8,11 +8,17 @@ from markpatch.cli.terminal import Verbs
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("config", help="print the compiler flags that find markpatch.h")
-    parser.add_argument("--cflags", action="store_true", required=True, help="the flags for compiling")
+    parser = verbs.add_parser("config", help="print what a build needs to find markpatch.h")
+    wanted = parser.add_mutually_exclusive_group(required=True)
+    wanted.add_argument("--cflags", action="store_true", help="the flags for compiling")
+    wanted.add_argument("--cmake-dir", action="store_true", help="the value for CMake's markpatch_DIR")
+    wanted.add_argument("--pkgconfig-dir", action="store_true", help="the directory to put in PKG_CONFIG_PATH")
     parser.set_defaults(run=_run)
 
 
-def _run(_arguments: argparse.Namespace) -> int:
-    print(*markpatch.cflags())
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.cflags:
+        print(*markpatch.cflags())
+    else:
+        print(markpatch.cmake_dir() if arguments.cmake_dir else markpatch.pkgconfig_dir())
     return 0

@@ -53,6 +53,8 @@ class ElfFile(Image):
     def __init__(self, path: str, data: Contents) -> None:
         self.path = path
         self.data = data
+        self.symbol_file = self.dwarf_file = self  # unless a separate debug file stands in
+        self.passed_over: list[str] = []  # the debug files that were found and are of no use, each with the reason
         self.header = headers.read_header(path, data[:64])
         self.architecture = self.header.architecture
         self.segments = headers.read_segments(path, self.header, self.bytes_at)
@@ -213,15 +215,35 @@ class ElfFile(Image):
         except IndexError:
             raise self.corrupt(f"it refers to dynamic symbol {index}, which does not exist") from None
 
+    def use_debug_file(self, other: "ElfFile") -> None:
+        """Take from a separate debug file what this one lacks. Call it before `symbols` is used."""
+        self.symbol_file = self if self.has_own_symbol_table else other
+        self.dwarf_file = self if self.has_debug_information else other
+
+    @property
+    def has_debug_information(self) -> bool:
+        """Whether it has DWARF of its own."""
+        return any(section.name in (".debug_info", ".zdebug_info") for section in self.sections)
+
     @functools.cached_property
-    def has_symbol_table(self) -> bool:
+    def has_own_symbol_table(self) -> bool:
         """Whether it has the table that the linker made, as opposed to being stripped."""
         if not any(section.type == headers.SHT_SYMTAB for section in self.sections):
             return False
-        return len(self.symbols) < 2 or self.symbols[1].name != STRIPPED_MARK
+        return len(self.own_symbols) < 2 or self.own_symbols[1].name != STRIPPED_MARK
+
+    @property
+    def has_symbol_table(self) -> bool:
+        """Whether `symbols` is that table, be it this file's or a separate debug file's."""
+        return self.symbol_file.has_own_symbol_table
 
     @functools.cached_property
     def symbols(self) -> SymbolTable:
+        return self.symbol_file.own_symbols if self.has_symbol_table else self.own_symbols
+
+    @functools.cached_property
+    def own_symbols(self) -> SymbolTable:
+        """As `symbols`, but never from another file."""
         return self._symbol_section(headers.SHT_SYMTAB) or self.dynamic_symbols
 
     @functools.cached_property

@@ -168,14 +168,10 @@ class ObjectFile(ElfFile):
         return self._symbol_section(headers.SHT_SYMTAB, self._locate) or SymbolTable(self.architecture)
 
     @functools.cached_property
-    def _stored_symbols(self) -> SymbolTable:
-        return self._symbol_section(headers.SHT_SYMTAB) or SymbolTable(self.architecture)
-
-    @functools.cached_property
     def _imported(self) -> list[int]:
         """The indexes of the symbols to which only a linker can give a place, in order."""
         sections = headers.SHN_UNDEF, headers.SHN_COMMON
-        return sorted(it.position for index in sections for it in self._stored_symbols.in_section(index) if it.position)
+        return sorted(it.position for index in sections for it in self.own_symbols.in_section(index) if it.position)
 
     @functools.cached_property
     def _large_indexes(self) -> bytes:
@@ -183,7 +179,7 @@ class ObjectFile(ElfFile):
 
     def _locate(self, index: int, section: int, value: int) -> int:
         if index and section in (headers.SHN_UNDEF, headers.SHN_COMMON):
-            if self._stored_symbols[index].name == _GOT_SYMBOL:
+            if self.own_symbols[index].name == _GOT_SYMBOL:
                 return self.got
             return self._imports_start + _PAGE * bisect.bisect_left(self._imported, index)
         if section == headers.SHN_XINDEX:

@@ -158,6 +158,7 @@ class _TableReader:
             has_operands=bool(record.flags & records.HAS_USDT),
             damage=damage,
             image_address=record.code,
+            can_print=not record.flags & records.NO_PRINT,
         )
 
     def _branch(self, record: Record, name: IsaName) -> Branch | None:

@@ -12,7 +12,7 @@ from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import Marker, Site, Usdt
 
-_SECTION, _BASE_SECTION = ".note.stapsdt", ".stapsdt.base"
+SECTION, _BASE_SECTION = ".note.stapsdt", ".stapsdt.base"
 _OWNER, _TYPE = b"stapsdt", 3
 _HEADER = re.compile(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
 _HEADER_SIZE = 20
@@ -56,11 +56,11 @@ def read_usdt(loaded: Image) -> UsdtNotes:
 def _descriptors(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
     """The file offset and contents of each note."""
     if isinstance(elf, ObjectFile):
-        notes = elf.section_notes(_SECTION)
+        notes = elf.section_notes(SECTION)
         yield from ((n.position, n.contents if (n.owner, n.type) == (_OWNER, _TYPE) else b"") for n in notes)
         return
     for section in elf.sections:
-        if section.name == _SECTION:
+        if section.name == SECTION:
             yield from ((section.offset + at, contents) for at, contents in _split(elf.contents(section)))
 
 

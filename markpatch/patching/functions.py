@@ -25,8 +25,8 @@ def find_probe(image: Image, name: str) -> Pointer:
         if symbols:
             return Import(name)
         raise RefusedError(
-            f"{image.path}: no function '{name}' to use as a probe; the file must be unstripped, "
-            "and an uncalled probe needs __attribute__((used, retain))"
+            f"{image.path}: no function '{name}' to use as a probe; the file must be unstripped or have its debug "
+            "file, and an uncalled probe needs __attribute__((used, retain))"
         )
     if len(defined) > 1:
         raise RefusedError(f"{image.path}: {len(defined)} functions are named '{name}'; give the probe its own name")

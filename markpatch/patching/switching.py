@@ -140,9 +140,11 @@ def _switch_sites(
 
 
 def _idle_notices(image: Image, markers: Sequence[Marker], function: Pointer | None) -> Iterator[str]:
-    """Notices for markers that are on but still call the empty function."""
+    """Notices for markers that are on but have no probe to call."""
     for marker in markers:
         if marker.controls:
+            if function is None and not all(site.can_print for site in marker.sites):
+                yield f"{image.path}: '{marker.name}' is freestanding and has no built-in probe; name one with --probe"
             continue
         pointers = {image.pointer(slot) for slot in marker.call_slots} if function is None else {function}
         if all(is_empty_function(image, pointer) for pointer in pointers):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+import markpatch
 from support.tools import FIXTURES, ROOT, TRIPLES, capture, check, lacking, need
 
 BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
@@ -54,7 +55,10 @@ class Kernel(NamedTuple):
         shutil.copy(FIXTURES / "classic.h", directory)
         prefix = f"{TRIPLES[self.isa]}-"
         settings = f"O={configured}", f"M={folder}", f"ARCH={self.source_name}", f"CROSS_COMPILE={prefix}"
-        check("make", "-s", "-C", common, *settings, f"CC={prefix}gcc", "modules", env={"PATH": "/usr/bin:/bin"})
+        settings += f"CC={prefix}gcc", f"MARKPATCH_CFLAGS={' '.join(markpatch.cflags())}"
+        result = capture("make", "-s", "-C", common, *settings, "modules", env={"PATH": "/usr/bin:/bin"})
+        # objtool cannot follow the 2006 marker's computed goto. It must follow ours.
+        assert (result.returncode, "marked.o: warning" in result.stderr) == (0, False), result.stderr
         return folder
 
     def boot(self, directory, script, *files):

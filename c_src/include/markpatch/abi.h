@@ -29,6 +29,7 @@
 /* The tool made this site of the USDT probe at detail. Its marker has no relocations: idle is
  * null, and call is the probe's distance from the marker. */
 #define MARKPATCH_WAS_USDT 4
+#define MARKPATCH_NO_PRINT 8 /* it was built with MARK_FREESTANDING, so it has no built-in probe */
 
 /* markpatch_marker.wish: whether the tool wants the marker on. */
 #define MARKPATCH_WISH_AS_SITES 0 /* on if its sites are; the runtime settles this first */

@@ -10,6 +10,8 @@
  *   MARK__ADDRESS     puts a hidden symbol's address in %0, with no relocation at load time
  *   MARK__ACQUIRE     orders the site before the loads of its call path
  *   MARK__WRITE       the number of that system call
+ *   MARK__USDT_PLACE  a USDT operand at an offset from a register
+ *   MARK__LARGEST_PAGE  that any of its kernels uses, if not 4096
  * Its second part is for the runtime and the agent alone: c_src/shared/machine.h lists that.
  *
  * No label is made of ones and zeros, as clang's Intel syntax would read a reference to it as binary.
@@ -34,6 +36,9 @@
 
 #ifndef MARK__PAD
 #define MARK__PAD ""
+#endif
+#ifndef MARK__LARGEST_PAGE
+#define MARK__LARGEST_PAGE "4096"
 #endif
 #ifndef MARK__ADDRESS_REGISTER
 #define MARK__ADDRESS_REGISTER "=r"

@@ -14,7 +14,7 @@
  * `percent` is how the kind of asm statement at hand writes that sign. */
 #define MARK__RECORD(percent, kind, flags, width, name, code, target, detail)        \
     ".pushsection markpatch1,\"aR?\"," percent "progbits\n.balign 4\n"               \
-    ".byte " MARK__TEXT(kind) ", " flags " + " MARK__TEXT(MARK__USDT_FLAG) ", " width ", 0\n" \
+    ".byte " MARK__TEXT(kind) ", " flags " + " MARK__TEXT(MARK__USDT_FLAG + MARK__BUILD_FLAGS) ", " width ", 0\n" \
     ".long " MARK__TEXT(__LINE__) "\n.long " MARK__MARKER(name) " - .\n"             \
     ".long " code " - .\n.long " target " - .\n.long " detail "\n.popsection\n"
 
@@ -34,7 +34,7 @@
 /* The jump and its landing pads are ours, not a computed goto, so the compiler can neither
  * fold the jump, nor hoist its load, nor share it between markers. */
 #define MARK__ASM_GOTO(name, has_inline)                                              \
-    __asm__ __inline__ goto(                                                          \
+    __asm__ __inline goto(                                                          \
         MARK__LABEL("__mark_kprobe_" name) "21:\n" MARK__SLOT_JUMP                     \
         "3:\n" MARK__PAD MARK__JUMP " %l[mark__on]\n"                                 \
         MARK__INLINE_PATH_##has_inline                                                \
@@ -58,7 +58,7 @@
 #define MARK__CALL_SYMBOL(name) ""
 
 #define MARK__ASM_GOTO(name, has_inline)                                              \
-    __asm__ __inline__ goto(                                                          \
+    __asm__ __inline goto(                                                          \
         MARK__LABEL("__mark_kprobe_" name) MARK__NOP_SITE                             \
         MARK__RECORD("%%", MARK__NOP_KIND, #has_inline, "2b - 21b", name, "21b", "%l[mark__on]", MARK__NOP_DETAIL) \
         : : : : mark__on)
@@ -72,9 +72,9 @@
 #define MARK__BY_INLINE 2
 #define MARK__BY_TRACER 3
 
-#if defined(__cplusplus) && defined(__clang__) && __clang_major__ < 17
-/* These versions think that an asm goto can reach the labels of every other one in its
- * function, and so reject a destructor between two. Each gets a function of its own. */
+#if defined(__cplusplus) && defined(__clang__) && (__clang_major__ < 17 || defined(__cpp_impl_coroutine))
+/* clang allows no asm goto in a coroutine. Before version 17 it also thinks that one can reach the labels of
+ * every other in its function, and so rejects a destructor between two. Each gets a function of its own. */
 #define MARK__SWITCH(name, has_inline)                                                \
     struct mark__site {                                                               \
         static __attribute__((__always_inline__, __no_instrument_function__)) int way() \
@@ -107,7 +107,7 @@
  * the call path. Quoting twice stores the C spelling, whatever escapes the assembler knows.
  * The strings are not mergeable: GNU ld misreads a PC-relative REL reference to a merged one. */
 #define MARK__DESCRIBE(name, format)                                                  \
-    __asm__ __inline__(                                                               \
+    __asm__ __inline(                                                               \
         "21:\n.pushsection .rodata.markpatch,\"a?\",%progbits\n"                       \
         "2: .asciz " MARK__TEXT(MARK__TEXT(format)) "\n"                              \
         "3: .asciz " MARK__TEXT(MARK__TEXT(__FILE__)) "\n.popsection\n"               \
@@ -122,26 +122,33 @@
     ".ifndef " symbol "\n.pushsection " section ",\"awG\",%progbits," symbol ",comdat\n" \
     ".weak " symbol "\n.hidden " symbol "\n.balign " alignment "\n" symbol ":\n"
 
+#define MARK__FIND_MARKER(name)                                                       \
+    __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))              \
+                         : MARK__ADDRESS_REGISTER(mark__marker) : : "memory")
+
 /* A probe with the signature (format, ...) is called from here, as only the site can pass
- * its arguments on. Everything else goes through __markpatch1_fire, as a va_list. */
+ * its arguments on. Everything else goes through MARK__FIRE, as a va_list. */
+#define MARK__SERVE(has_inline, probe, ...)                                           \
+    do {                                                                              \
+        /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
+        markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE); \
+        int mark__served = 1;                                                         \
+        MARK__IF_##has_inline(if (MARK__WANTS_INLINE(mark__marker)) { probe(__VA_ARGS__); } else) \
+        if (mark__call != mark__marker->idle)                                         \
+            mark__call(__VA_ARGS__);                                                  \
+        else                                                                          \
+            mark__served = 0;                                                         \
+        if (!mark__served || __atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED))  \
+            MARK__FIRE(mark__marker, __VA_ARGS__);                                    \
+    } while (0)
+
 #define MARK__CALL_PROBES(name, has_inline, probe, ...)                               \
     {                                                                                 \
         struct markpatch_marker *mark__marker;                                        \
-        __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))          \
-                             : MARK__ADDRESS_REGISTER(mark__marker) : : "memory");    \
+        MARK__FIND_MARKER(name);                                                      \
         /* Always true. The odds make the compiler pay for the calls on this path only. */ \
-        if (__builtin_expect_with_probability(mark__marker != MARKPATCH_NULL, 1, 0.0)) {  \
-            /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
-            markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE); \
-            int mark__served = 1;                                                     \
-            MARK__IF_##has_inline(if (MARK__WANTS_INLINE(mark__marker)) { probe(__VA_ARGS__); } else) \
-            if (mark__call != mark__marker->idle)                                     \
-                mark__call(__VA_ARGS__);                                              \
-            else                                                                      \
-                mark__served = 0;                                                     \
-            if (!mark__served || __atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED)) \
-                __markpatch1_fire(mark__marker, __VA_ARGS__);                         \
-        }                                                                             \
+        if (__builtin_expect_with_probability(mark__marker != MARKPATCH_NULL, 1, 0.0)) \
+            MARK__SERVE(has_inline, probe, __VA_ARGS__);                              \
     }
 #define MARK__IF_0(...)
 #define MARK__IF_1(...) __VA_ARGS__
@@ -151,26 +158,37 @@
 #else
 #define MARK__USDT_FLAG 0
 #define MARK__DEFINE_SEMAPHORE(name) ""
-#define MARK__IF_USDT(...)
+#define MARK__IS_TRACED(name) 0
 #define MARK__HIT MARK__CALL_PROBES
 #endif
 
 #define MARK__SITE(name, has_inline, probe, ...)                                      \
     __extension__({                                                                   \
-        __label__ MARK__LABELS(has_inline) MARK__IF_USDT(, mark__traced);             \
+        __label__ MARK__LABELS(has_inline);                                           \
         int mark__way __attribute__((__unused__));                                    \
         MARK__SWITCH(name, has_inline)                                                \
-        MARK__IF_USDT(MARK__TEST_SEMAPHORE(name))                                     \
-        if (0) {                                                                      \
-        mark__on: MARK__COLD;                                                         \
-            mark__way = MARK__BY_CALL;                                                \
+        if (MARK__IS_TRACED(name)) {                                                  \
+            mark__way = MARK__BY_TRACER;                                              \
+            if (0) { mark__on: MARK__COLD; mark__way = MARK__BY_CALL; }               \
             MARK__IF_INLINE_TARGET_##has_inline(                                      \
                 if (0) { mark__inline: MARK__COLD; mark__way = MARK__BY_INLINE; })    \
-            MARK__IF_USDT(if (0) { mark__traced: MARK__COLD; mark__way = MARK__BY_TRACER; }) \
             MARK__DESCRIBE(name, MARK__FIRST(__VA_ARGS__, ~));                        \
             MARK__HIT(name, has_inline, probe, __VA_ARGS__)                           \
         }                                                                             \
         (void)0;                                                                      \
     })
+
+/* While a constexpr function is being evaluated by the compiler, its markers are off. */
+#if defined(__cplusplus) && __cplusplus > 201703L
+#define MARK__AT_RUN_TIME if (!__builtin_is_constant_evaluated())
+#else
+#define MARK__AT_RUN_TIME
+#endif
+
+#define MARK__CHECKED_SITE(name, has_inline, probe, ...)                              \
+    do {                                                                              \
+        MARK__CHECK_FORMAT(__VA_ARGS__)                                               \
+        MARK__AT_RUN_TIME MARK__SITE(name, has_inline, probe, __VA_ARGS__);           \
+    } while (0)
 
 #endif

@@ -8,18 +8,28 @@
 #define MARKPATCH_USDT_H
 
 #define MARK__USDT_FLAG MARKPATCH_HAS_USDT
-#define MARK__IF_USDT(...) __VA_ARGS__
 
 #define MARK__SEMAPHORE(name) "__markpatch1_semaphore." name
 #define MARK__DEFINE_SEMAPHORE(name) \
     MARK__ONCE(".probes", MARK__SEMAPHORE(name), "2") ".short 0\n.popsection\n.endif\n"
-#define MARK__TEST_SEMAPHORE(name)                                                         \
-    {                                                                                      \
+
+/* The kernel raises a semaphore in the first writable mapping of its page of the file. lld and mold map one page
+ * both for RELRO and for the data that follows, so the semaphores start a page of their own. */
+__asm__(".ifndef __markpatch1_semaphores\n"
+        ".pushsection .probes,\"awGR\",%progbits,__markpatch1_semaphores,comdat\n"
+        ".weak __markpatch1_semaphores\n"
+        ".hidden __markpatch1_semaphores\n"
+        ".balign " MARK__LARGEST_PAGE "\n"
+        "__markpatch1_semaphores: .short 0\n"
+        ".popsection\n"
+        ".endif\n");
+
+#define MARK__IS_TRACED(name)                                                              \
+    __builtin_expect(({                                                                    \
         volatile unsigned short *mark__semaphore;                                          \
         __asm__(MARK__ADDRESS(MARK__SEMAPHORE(name)) : MARK__ADDRESS_REGISTER(mark__semaphore)); \
-        if (__builtin_expect(*mark__semaphore != 0, 0))                                    \
-            goto mark__traced;                                                             \
-    }
+        *mark__semaphore != 0;                                                             \
+    }), 0)
 
 /* MARK__COPY declares a copy with the type that printf would receive. MARK__SIZE is its
  * size, negative if it is a signed integer. A double is described by its bits, as "8@",
@@ -49,14 +59,20 @@ template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(
 #define MARK__SIZE(copy) _Generic(copy, int: -1, long: -1, long long: -1, default: 1) * (int)sizeof(copy)
 #endif
 
-#define MARK__OPERAND(n, value) , [size##n] "n"(MARK__SIZE(mark__arg##n)), [arg##n] "m"(mark__arg##n)
-#define MARK__OPERAND_TEXT(n, value) "%c[size" #n "]@%[arg" #n "]"
+/* The copies are gathered in one structure, so that one register and some constants describe them all. */
+#define MARK__FIELD(n, value) __typeof__(mark__arg##n) arg##n;
+#define MARK__VALUE(n, value) , mark__arg##n
+#define MARK__OPERAND(n, value) \
+    , [size##n] "n"(MARK__SIZE(mark__arg##n)), [at##n] "n"(__builtin_offsetof(struct mark__block, arg##n))
+#define MARK__OPERAND_TEXT(n, value) "%c[size" #n "]@" MARK__USDT_PLACE("%c[at" #n "]", "%[block]")
 #define MARK__PASS(n, value) , mark__given##n
 
 #define MARK__HIT(name, has_inline, probe, ...)                                            \
     {                                                                                      \
         MARK__EACH(MARK__COPY, __VA_ARGS__)                                                \
-        __asm__ __volatile__ __inline__(                                                   \
+        struct mark__block { char first; MARK__EACH(MARK__FIELD, __VA_ARGS__) } mark__copies = \
+            {0 MARK__EACH(MARK__VALUE, __VA_ARGS__)};                                      \
+        __asm__ __volatile__ __inline(                                                     \
             "21: nop\n.pushsection .note.stapsdt,\"?\",%%note\n.balign 4\n"                 \
             ".long 8, 3f - 2f, 3\n.asciz \"stapsdt\"\n"                                    \
             "2: " MARK__POINTER "21b, _.stapsdt.base, " MARK__SEMAPHORE(name) "\n"          \
@@ -66,7 +82,7 @@ template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(
             ".pushsection .stapsdt.base,\"aGR\",%%progbits,.stapsdt.base,comdat\n"         \
             ".weak _.stapsdt.base\n.hidden _.stapsdt.base\n_.stapsdt.base: .byte 0\n"      \
             ".popsection\n.endif\n"                                                        \
-            : : "n"(0) MARK__EACH(MARK__OPERAND, __VA_ARGS__));                            \
+            : : [block] "r"(&mark__copies) MARK__EACH(MARK__OPERAND, __VA_ARGS__) : "memory"); \
         if (mark__way != MARK__BY_TRACER)                                                  \
             MARK__CALL_PROBES(name, has_inline, probe,                                     \
                               MARK__FIRST(__VA_ARGS__, ~) MARK__EACH(MARK__PASS, __VA_ARGS__)) \

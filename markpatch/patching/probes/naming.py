@@ -51,7 +51,7 @@ class Variables:
         """Whether the symbol table has local symbols under the names of their files, unlike after `strip -x`."""
         if not self._elf.has_symbol_table:
             return False
-        local_count = next(section.info for section in self._elf.sections if section.type == SHT_SYMTAB)
+        local_count = next(section.info for section in self._elf.symbol_file.sections if section.type == SHT_SYMTAB)
         is_in_file = False
         for index in range(min(local_count, len(self._elf.symbols), _FIRST_SYMBOLS)):
             symbol = self._elf.symbols[index]

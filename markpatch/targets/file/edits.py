@@ -132,7 +132,7 @@ class _PointerEditor:
         """The edit that saves or forgets the first value, and the dynamic symbol to go back to."""
         elf, step, relocation = self._elf, self._step, self._relocation
         symbol = slot_symbol(elf, step.address)
-        if symbol is None or not elf.has_symbol_table:
+        if symbol is None or not elf.has_own_symbol_table:
             raise self._refuse("the file is stripped, which leaves nowhere to keep its first value")
         saved, first = load_saved(elf, symbol), first_pointer(elf, step.address)
         if saved and step.value == first:

@@ -95,7 +95,7 @@ def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
     is_note = section.type == headers.SHT_NOTE
     if not is_note and section.name != ".interp":
         return None
-    for symbol in elf.symbols.in_section(index):
+    for symbol in elf.own_symbols.in_section(index):
         is_inside = symbol.type != _STT_SECTION and 0 <= symbol.value - section.address <= section.size
         if is_inside and not symbol.name.startswith(_UNUSED_SYMBOLS):
             return None  # code may refer to it

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
@@ -27,6 +28,7 @@ class FileTarget(Target):
         """`libraries` are for the result to load at start."""
         self.name = path
         self.elf, self._status = open_linked(path)
+        attach_debug_file(self.elf)
         self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
         self._destination = destination
         self._libraries = [library for library in dict.fromkeys(libraries) if library not in self.elf.needed]

@@ -11,12 +11,14 @@ from typing import NamedTuple, Self
 
 from markpatch.arch.interface import Architecture
 from markpatch.elf import headers
+from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.headers import Segment
 from markpatch.elf.image import Image
 from markpatch.elf.relocations import word_code
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError, RefusedError
+from markpatch.markers import records, usdt
 from markpatch.model import Import, Outside, Pointer
 from markpatch.targets.process.family import stat_fields
 from markpatch.targets.process.maps import (
@@ -38,6 +40,8 @@ _BLOCK = 4096
 _LARGEST_NUMBER = 0xFF  # that a slot holds in place of an address, under clang's -mretpoline
 _LARGEST_READ = 1 << 28
 _START_BRK = 44  # among the fields of /proc/PID/stat that follow the name
+
+_MARKED = (records.SECTION, usdt.SECTION)
 
 
 class FileVersion(NamedTuple):
@@ -271,6 +275,8 @@ class Module(Image):
             with contextlib.suppress(BadFileError):
                 data, status = map_file(path)
                 if status.st_ino == self._first.inode and (elf := ElfFile(self.path, data)).segments == self.segments:
+                    if any(map(elf.section_named, _MARKED)):  # the others' names and lines are not worth the time
+                        attach_debug_file(elf)
                     return self._process.files.setdefault(self.version, elf)
         return None
 

@@ -12,6 +12,8 @@
 /* Pairs with the barrier that whoever switches a site on puts before that store. */
 #define MARK__ACQUIRE "dmb ishld\n"
 #define MARK__WRITE 64
+#define MARK__USDT_PLACE(offset, base) "[" base ", " offset "]"
+#define MARK__LARGEST_PAGE "65536"
 
 #ifdef __ARM_FEATURE_BTI_DEFAULT
 #define MARK__PAD "hint #36\n" /* bti j */

@@ -26,6 +26,7 @@
 /* Pairs with the barrier that whoever switches a site on puts before that store. */
 #define MARK__ACQUIRE "dmb ish\n"
 #define MARK__WRITE 4
+#define MARK__USDT_PLACE(offset, base) "[" base ", #" offset "]"
 
 #ifdef MARKPATCH_INTERNALS
 

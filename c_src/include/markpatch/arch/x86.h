@@ -4,7 +4,17 @@
 
 /* "test $rel32, %eax" and "jmp rel32" differ in their first byte only. Instructions are
  * written as bytes or in both dialects so that -masm=intel works. */
-#define MARK__NOP_SITE "21: .byte 0xa9\n.long %l[mark__on] - . - 4\n2:\n"
+#define MARK__TEST_OR_JUMP "21: .byte 0xa9\n.long %l[mark__on] - . - 4\n2:\n"
+#ifdef __KERNEL__
+/* An alternative that is never chosen shows objtool the way to the call path, which so gets its unwind entries. */
+#include <asm/alternative.h>
+#include <asm/cpufeatures.h>
+#define MARK__NOP_SITE ALTERNATIVE(MARK__TEST_OR_JUMP, "jmp %l[mark__on]", ALT_NOT(X86_FEATURE_ALWAYS))
+#else
+#define MARK__NOP_SITE MARK__TEST_OR_JUMP
+#endif
+/* A note has the AT&T form of a register in either dialect. */
+#define MARK__USDT_PLACE(offset, base) offset "({" base "|%%" base "})"
 #define MARK__NOP_KIND MARKPATCH_NOP
 #define MARK__NOP_DETAIL "0"
 #define MARK__JUMP "jmp"

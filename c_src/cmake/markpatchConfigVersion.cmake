@@ -1,0 +1,8 @@
+# Every release keeps what the earlier ones had, so any version up to this one is satisfied.
+set(PACKAGE_VERSION 0.1.0)
+if(NOT PACKAGE_FIND_VERSION VERSION_GREATER PACKAGE_VERSION)
+  set(PACKAGE_VERSION_COMPATIBLE TRUE)
+endif()
+if(PACKAGE_FIND_VERSION VERSION_EQUAL PACKAGE_VERSION)
+  set(PACKAGE_VERSION_EXACT TRUE)
+endif()

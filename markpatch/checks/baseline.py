@@ -1,0 +1,45 @@
+"""Findings that a team knows of already, from a saved `audit --json`."""
+
+import re
+from typing import NamedTuple
+
+from markpatch.checks.findings import Finding
+from markpatch.errors import BadFileError
+
+_SCHEMA = 1
+_PLACE = re.compile(r"(?:\S*\+)?\b0x[0-9a-f]+|\S+:\d+\b")  # an address, in a section or not, or a source line
+
+
+class Identity(NamedTuple):
+    """What stays the same of a finding when its file is built again, wherever its code and its source have moved."""
+
+    rule: str
+    marker: str | None
+    function: str | None
+    message: str  # without its places
+
+
+def identity_of(finding: Finding) -> Identity:
+    """Findings of one identity are one to a baseline, however many copies the compiler makes."""
+    return Identity(finding.rule, finding.marker, finding.function, _PLACE.sub("", finding.message))
+
+
+def read_baseline(path: str, document: object) -> set[Identity]:
+    """Raises BadFileError."""
+    if not isinstance(document, dict) or not isinstance(rows := document.get("findings"), list):
+        raise BadFileError(f"{path}: not a baseline from `audit --json`: it has no list of findings")
+    if document.get("schema") != _SCHEMA:
+        raise BadFileError(
+            f"{path}: the baseline has schema {document.get('schema')}, and this markpatch reads schema {_SCHEMA}"
+        )
+    known = set()
+    for index, row in enumerate(rows):
+        rule, marker, function, message = (row.get(key) if isinstance(row, dict) else None for key in Identity._fields)
+        are_names = all(name is None or isinstance(name, str) for name in (marker, function))
+        if not isinstance(rule, str) or not isinstance(message, str) or not are_names:
+            raise BadFileError(
+                f"{path}: not a baseline from `audit --json`: finding {index} must have a rule and a message, "
+                "and its marker and function must be text or null"
+            )
+        known.add(Identity(rule, marker, function, _PLACE.sub("", message)))
+    return known

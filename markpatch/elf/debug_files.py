@@ -1,0 +1,55 @@
+"""Finding the separate debug file of a stripped program or library, as gdb does: by build ID, or by its link."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from markpatch.elf.file import ElfFile, map_file
+from markpatch.errors import BadFileError
+
+_FOLDERS_VARIABLE, _SYSTEM_FOLDER = "MARKPATCH_DEBUG_PATH", "/usr/lib/debug"
+_NT_GNU_BUILD_ID = 3
+
+
+def attach_debug_file(elf: ElfFile) -> None:
+    """Give a linked file that lacks symbols or debug information the file that has those, if there is one."""
+    if elf.is_debug_file or (elf.has_own_symbol_table and elf.has_debug_information):
+        return
+    link = elf.contents_named(".gnu_debuglink")
+    for path in _places(elf, os.fsdecode(link.partition(b"\0")[0])):
+        if not os.path.isfile(path) or os.path.realpath(path) == os.path.realpath(elf.path):
+            continue
+        try:
+            other = ElfFile(str(path), map_file(str(path))[0])
+        except BadFileError as error:
+            elf.passed_over.append(str(error))
+            continue
+        if _belongs(elf, other, link):
+            elf.use_debug_file(other)
+            return
+        elf.passed_over.append(f"{path}: is from another build")
+
+
+def _build_id(elf: ElfFile) -> str | None:
+    notes = (*elf.section_notes(".note.gnu.build-id"), *elf.loaded_notes())
+    return next((it.contents.hex() for it in notes if (it.owner, it.type) == (b"GNU", _NT_GNU_BUILD_ID)), None)
+
+
+def _places(elf: ElfFile, linked_name: str) -> Iterator[Path]:
+    folders = [Path(it) for it in (*os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep), _SYSTEM_FOLDER) if it]
+    if build_id := _build_id(elf):
+        yield from (folder / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug" for folder in folders)
+    if name := os.path.basename(linked_name):
+        home = Path(os.path.realpath(elf.path)).parent
+        yield from (home / name, home / ".debug" / name)
+        yield from (place for folder in folders for place in (folder / home.relative_to("/") / name, folder / name))
+
+
+def _belongs(elf: ElfFile, other: ElfFile, link: bytes) -> bool:
+    """A link ends in the checksum of all of the file, which takes longer to compare than a build ID."""
+    if other.architecture is not elf.architecture:
+        return False
+    if (own := _build_id(elf)) and (theirs := _build_id(other)):
+        return own == theirs
+    return len(link) > 4 and zlib.crc32(other.data) == int.from_bytes(link[-4:], "little")
