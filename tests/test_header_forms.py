@@ -97,10 +97,13 @@ def test_coroutines_and_constexpr_functions(cc, level, layout, tmp_path):
 
 
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
-@pytest.mark.parametrize(("isa", "target"), [("x86_64", "arch=haswell"), ("thumb", "arm"), ("arm", "thumb")])
+@pytest.mark.parametrize(
+    ("isa", "target"), [("x86_64", "arch=haswell"), ("x86_64", "no-sse2"), ("thumb", "arm"), ("arm", "thumb")]
+)
 def test_a_function_with_a_target_of_its_own_in_cxx20(isa, target, cc, tmp_path):
     text = f'#include <markpatch.h>\n__attribute__((target("{target}"))) void f(int n) {{ MARK(m, "%d", n); }}'
-    assert "m" in markers(build_text(tmp_path, text, "-std=c++20", "-O2", "-c", suffix=".cpp", isa=isa, cc=cc))
+    built = build_text(tmp_path, text, "-std=c++20", "-O2", "-c", suffix=".cpp", isa=isa, cc=cc)
+    assert [site.function for site in markers(built)["m"].sites] == ["f(int)"]
 
 
 @pytest.mark.parametrize("cc", ["gcc", "clang"])

@@ -108,6 +108,7 @@ class Linking(abc.ABC):
     thread_local: Collection[int] = ()  # those of the other types that concern one instruction alone
     sequence_tail = 0  # a linker may rewrite instructions that start this many bytes after any other type's place
     counts_from_end = False  # whether an operand's distance counts from the end of its instruction
+    unwind_sections: tuple[str, ...] = ()  # how the names of the architecture's own unwind tables start
 
     @abc.abstractmethod
     def branch_field(self, isa: IsaName, code: bytes) -> BranchField:

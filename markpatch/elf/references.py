@@ -12,7 +12,7 @@ ENTRY_HOOKS = ("__mcount_loc", "__patchable_function_entries")  # where a tracer
 
 # Whatever these point at may move if a jump takes its place. An unwind table gets rows for the new place.
 _ORDINARY = (".data", ".rodata", ".ldata", ".lrodata", ".tdata", ".init.data", ".init.rodata", ".gcc_except_table")
-_DESCRIPTIONS = (".eh_frame", ".sframe", ".ARM.ex", ORC_PLACES, "markpatch1")  # nothing jumps to what these name
+_DESCRIPTIONS = (".eh_frame", ".sframe", ORC_PLACES, "markpatch1")  # nothing jumps to what these name
 # The tables that may name a function's first instruction as one to rewrite, with the relocations in each entry.
 _TABLES = {
     **dict.fromkeys(ENTRY_HOOKS, 1),
@@ -36,7 +36,7 @@ def referred_code(elf: ObjectFile) -> Iterator[int]:
     """The places in its code to which a relocation leads, so that control may arrive there."""
     linking = elf.architecture.linking
     for section, links in _loaded_links(elf):
-        if section.name.startswith(_DESCRIPTIONS):
+        if section.name.startswith(_DESCRIPTIONS + linking.unwind_sections):
             continue
         for link in links:
             kind = linking.kinds[link.type]
@@ -50,8 +50,9 @@ def referred_code(elf: ObjectFile) -> Iterator[int]:
 
 def claims(elf: ObjectFile) -> Iterator[Claim]:
     """Every table's. One that markpatch does not know claims whatever it names inside a function."""
+    harmless = _ORDINARY + _DESCRIPTIONS + elf.architecture.linking.unwind_sections
     for section, links in _loaded_links(elf):
-        if section.flags & SHF_EXECINSTR or section.name.startswith(_ORDINARY + _DESCRIPTIONS):
+        if section.flags & SHF_EXECINSTR or section.name.startswith(harmless):
             continue
         for link in links[:: _TABLES.get(section.name, 1)]:
             start = elf.code_address(elf.target_of(link))

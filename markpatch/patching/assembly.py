@@ -29,7 +29,7 @@ class _Label(NamedTuple):
     offset: int
 
 
-class _Piece(NamedTuple):
+class _Assembled(NamedTuple):
     """A fragment in its context."""
 
     statement: int
@@ -45,12 +45,12 @@ class Assembly:
         self._known, self._elf, self._isa, self._place = knowledge, knowledge.elf, isa, place
         self._linking = self._elf.architecture.linking
         self._texts, self._labels = split_statements(source)
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_Assembled] = []
         syntax, home = syntax_of(isa), place
         for index, text in enumerate(self._texts):
             with self._blaming(index):
                 for fragment in syntax.translate(text, functools.partial(assembler.assemble, isa)):
-                    self._pieces.append(_Piece(index, fragment, home, self._target_of(fragment.reference, home)))
+                    self._pieces.append(_Assembled(index, fragment, home, self._target_of(fragment.reference, home)))
                     home += len(fragment.code)
 
     @contextlib.contextmanager
@@ -108,7 +108,7 @@ class Assembly:
                 return self._branch(fragment.code, fragment.reference, target, at)
             return self._operand(fragment.code, fragment.reference, target, at)
 
-    def _as_at_home(self, piece: _Piece, at: int) -> bytes:
+    def _as_at_home(self, piece: _Assembled, at: int) -> bytes:
         """An instruction that reads the program counter gets what it would have got at the place."""
         code = piece.fragment.code
         if at == piece.home or piece.fragment.is_placed or self._texts[piece.statement].startswith("."):

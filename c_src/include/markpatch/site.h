@@ -75,9 +75,16 @@
 #if defined(__cplusplus) && defined(__clang__) && (__clang_major__ < 17 || defined(__cpp_impl_coroutine))
 /* clang allows no asm goto in a coroutine. Before version 17 it also thinks that one can reach the labels of
  * every other in its function, and so rejects a destructor between two. Each gets a function of its own. */
+#if __clang_major__ < 17
+#define MARK__ALWAYS_INLINED __attribute__((__always_inline__))
+#define MARK__INLINED_HERE
+#else /* said at the call, it is no error in a function with a target attribute */
+#define MARK__ALWAYS_INLINED
+#define MARK__INLINED_HERE [[_Clang::__always_inline__]]
+#endif
 #define MARK__SWITCH(name, has_inline)                                                \
     struct mark__site {                                                               \
-        static __attribute__((__always_inline__, __no_instrument_function__)) int way() \
+        static MARK__ALWAYS_INLINED __attribute__((__no_instrument_function__)) int way() \
         {                                                                             \
             MARK__ASM_GOTO(name, has_inline);                                         \
             return 0;                                                                 \
@@ -86,7 +93,7 @@
             MARK__IF_INLINE_TARGET_##has_inline(mark__inline: return MARK__BY_INLINE;) \
         }                                                                             \
     };                                                                                \
-    switch (mark__site::way()) {                                                      \
+    MARK__INLINED_HERE switch (mark__site::way()) {                                   \
     case MARK__BY_CALL: goto mark__on;                                                \
     MARK__IF_INLINE_TARGET_##has_inline(case MARK__BY_INLINE: goto mark__inline;)     \
     default: break;                                                                   \

@@ -58,6 +58,7 @@ def _halves(first: int, field: Field) -> dict[int, RelocationKind]:
 
 class _ArmLinking(Linking):
     has_addends = False
+    unwind_sections = (".ARM.exidx", ".ARM.extab")
     kinds = (
         {
             1: _ARM_BRANCH,  # PC24

@@ -29,7 +29,7 @@ REGISTERS = _registers()
 HIGH_BYTES = ("ah", "bh", "ch", "dh")
 
 
-class Syntax(NamedTuple):
+class RegisterRoles(NamedTuple):
     """Regular expressions for the registers that one word size allows in each role."""
 
     values: str
@@ -41,8 +41,8 @@ _NARROW_ADDRESS = r"e(?:[abcd]x|[sd]i|[sb]p)"
 _NARROW_VALUE = rf"{_NARROW_ADDRESS}|[abcd][xlh]|[sd]i|[sb]p|xmm[0-7]|st(?:\([0-7]\))?"
 _WIDE_ADDRESS = rf"{_NARROW_ADDRESS}|r(?:[abcd]x|[sd]i|[sb]p)|r(?:[89]|1[0-5])d?"
 _WIDE_VALUE = rf"{_WIDE_ADDRESS}|{_NARROW_VALUE}|[sd]il|[sb]pl|r(?:[89]|1[0-5])[wb]|xmm(?:[12]?[0-9]|3[01])"
-NARROW = Syntax(_NARROW_VALUE, _NARROW_ADDRESS, rf"(?!esp){_NARROW_ADDRESS}")
-WIDE = Syntax(_WIDE_VALUE, f"rip|{_WIDE_ADDRESS}", rf"(?![er]sp)(?:{_WIDE_ADDRESS})")
+NARROW = RegisterRoles(_NARROW_VALUE, _NARROW_ADDRESS, rf"(?!esp){_NARROW_ADDRESS}")
+WIDE = RegisterRoles(_WIDE_VALUE, f"rip|{_WIDE_ADDRESS}", rf"(?![er]sp)(?:{_WIDE_ADDRESS})")
 
 _MEMORY = (
     r"(?:%(?P<segment>[fg]s):)?(?P<offset>.*?)"
@@ -50,9 +50,9 @@ _MEMORY = (
 )
 
 
-def parse_place(text: str, syntax: Syntax) -> Place | None:
+def parse_place(text: str, roles: RegisterRoles) -> Place | None:
     """Such as `%eax`, `$-1` or `40+table(%rip)`."""
-    if re.fullmatch(f"%(?:{syntax.values})", text):
+    if re.fullmatch(f"%(?:{roles.values})", text):
         return Register(text[1:])
     if text.startswith("$"):
         return parse_immediate(text, r"\$")
@@ -62,7 +62,7 @@ def parse_place(text: str, syntax: Syntax) -> Place | None:
     base, index = match["base"], match["index"]
     if not (base or index or match["offset"]) or (base == "rip" and (index or not offset.symbol)):
         return None
-    if (base and not re.fullmatch(syntax.bases, base)) or (index and not re.fullmatch(syntax.indexes, index)):
+    if (base and not re.fullmatch(roles.bases, base)) or (index and not re.fullmatch(roles.indexes, index)):
         return None
     scale = int(match["scale"] or 1)
     return Memory(base, index, scale, None, offset.displacement, offset.symbol, offset.modifier, match["segment"])

@@ -34,7 +34,7 @@ class _RelocationMeaning(NamedTuple):
     addend: int | None
 
 
-class _Reading:
+class _ParsedFile:
     """A file as pyelftools sees it."""
 
     def __init__(self, data: bytes) -> None:
@@ -57,7 +57,7 @@ def _meaning_of(symbol: Any) -> _SymbolMeaning:
 def check_rewritten(changes: ObjectChanges, before: bytes, after: bytes) -> None:
     """Raise RefusedError unless `after` differs from `before` by just these changes."""
     try:
-        old, new = _Reading(before), _Reading(after)
+        old, new = _ParsedFile(before), _ParsedFile(after)
         checks = _layout_faults(new), _symbol_faults(changes, old, new), _section_faults(changes, old, new)
         fault = next(itertools.chain(*checks), None)
     except (ELFError, struct.error, IndexError, StopIteration) as error:
@@ -66,7 +66,7 @@ def check_rewritten(changes: ObjectChanges, before: bytes, after: bytes) -> None
         raise RefusedError(f"{changes.elf.path}: the rewritten file failed its check and was not written: {fault}")
 
 
-def _layout_faults(new: _Reading) -> Iterator[str]:
+def _layout_faults(new: _ParsedFile) -> Iterator[str]:
     header = new.elf.header
     spans = [(0, header["e_ehsize"]), (header["e_shoff"], len(new.sections) * header["e_shentsize"])]
     for section in new.sections:
@@ -79,7 +79,7 @@ def _layout_faults(new: _Reading) -> Iterator[str]:
             yield f"its parts overlap at offset {following:#x}"
 
 
-def _symbol_faults(changes: ObjectChanges, old: _Reading, new: _Reading) -> Iterator[str]:
+def _symbol_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -> Iterator[str]:
     local_count, first_global = old.table["sh_info"], new.table["sh_info"]
     added, end = new.symbols[local_count:first_global], len(new.symbols) - len(changes.imports)
     if new.symbols[:local_count] + new.symbols[first_global:end] != old.symbols:
@@ -90,7 +90,7 @@ def _symbol_faults(changes: ObjectChanges, old: _Reading, new: _Reading) -> Iter
         yield "a new import is not as it was meant"
 
 
-def _section_faults(changes: ObjectChanges, old: _Reading, new: _Reading) -> Iterator[str]:
+def _section_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -> Iterator[str]:
     if len(new.sections) < len(old.sections):
         yield "a section was lost"
     for index, (before, after) in enumerate(zip(old.sections, new.sections, strict=False)):
@@ -106,7 +106,7 @@ def _section_faults(changes: ObjectChanges, old: _Reading, new: _Reading) -> Ite
             yield f"a relocation of section {new.sections[target].name} has changed"
 
 
-def _means_the_same(changes: ObjectChanges, index: int, old: _Reading, new: _Reading) -> bool:
+def _means_the_same(changes: ObjectChanges, index: int, old: _ParsedFile, new: _ParsedFile) -> bool:
     """Symbols and relocations are compared elsewhere."""
     before, after = old.sections[index], new.sections[index]
     stored, written, kind = old.contents(before), new.contents(after), before["sh_type"]
@@ -124,7 +124,7 @@ def _means_the_same(changes: ObjectChanges, index: int, old: _Reading, new: _Rea
     return kind in _RELOCATIONS or written == changes.contents.get(index, stored)
 
 
-def _relocations(file: _Reading, dropped: set[int | None]) -> dict[int, list[_RelocationMeaning]]:
+def _relocations(file: _ParsedFile, dropped: set[int | None]) -> dict[int, list[_RelocationMeaning]]:
     """In order, by the section that they apply to."""
     found: dict[int, list[_RelocationMeaning]] = {}
     for section in file.sections:
@@ -139,7 +139,9 @@ def _relocations(file: _Reading, dropped: set[int | None]) -> dict[int, list[_Re
     return found
 
 
-def _relocations_meant(changes: ObjectChanges, old: _Reading, new: _Reading) -> dict[int, list[_RelocationMeaning]]:
+def _relocations_meant(
+    changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile
+) -> dict[int, list[_RelocationMeaning]]:
     """Those that stay, and then the new ones."""
     old.symbols += new.symbols[len(new.symbols) - len(changes.imports) :]  # a pointer may name one of these already
     meant, elf = _relocations(old, changes.dropped), changes.elf
