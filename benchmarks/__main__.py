@@ -9,7 +9,7 @@ import time
 from benchmarks import report
 from benchmarks.tools import ROOT, WORK, CannotRun
 
-NAMES = "off_site", "hit", "usdt", "listing", "enabling", "scaling", "stopping", "attaching", "tracing"
+NAMES = "off_site", "real_code", "hit", "usdt", "listing", "enabling", "scaling", "stopping", "attaching", "tracing"
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-/* markpatch: markers that cost one instruction until they are switched on.
+/* markpatch: markers that are jumped over until they are switched on.
  *
  *   MARK(name, "format", args...);                 off, or calls a probe
  *   MARK_INLINE(name, probe, "format", args...);   or also runs probe("format", args...)
