@@ -272,6 +272,30 @@ def test_text_as_users_type_it(expect, tmp_path):
     assert bytes.fromhex("f30f1efa 0f1f00") in (tmp_path / "patched").read_bytes()
 
 
+@pytest.mark.parametrize("isa", ISAS)
+def test_comments(isa, tmp_path):
+    sign = {"x86_64": "#", "i386": "#", "aarch64": "//"}.get(isa, "@")
+    first, second = (WORDS[isa]["result"].format(number) for number in (20, 30))
+    asm = f"// a caf\u00e9's (own\n/* {second};\n */ {first} {sign} not; {second}\r\n"
+    assert Shop(tmp_path, isa, is_object=False).output(Replace("discount", asm)) == totals(280)
+
+
+def test_a_place_in_an_archive(tmp_path):
+    for name in "one.o", "two.o":
+        build(tmp_path / name, FIXTURES / "shop.c", "-O2", "-c")
+    archive, twins = tmp_path / "shops.a", tmp_path / "twins.a"
+    check("ar", "qc", archive, "one.o", "two.o", cwd=tmp_path)
+    check("ar", "qc", twins, "one.o", "one.o", cwd=tmp_path)
+    with pytest.raises(markpatch.RefusedError, match=r"any of 2 places; name one, such as one\.o:.*, two\.o:"):
+        markpatch.patch(archive, [Replace("discount", "nop")], in_place=True)
+    with pytest.raises(markpatch.RefusedError, match="several members of one name"):
+        markpatch.patch(twins, [Replace("one.o:discount", "nop")], in_place=True)
+    markpatch.patch(archive, [Replace("two.o:discount", "mov eax, 20")], in_place=True)
+    check("ar", "x", archive, cwd=tmp_path)
+    printed = [run(build(tmp_path / "shop", tmp_path / name)).stdout for name in ("one.o", "two.o")]
+    assert printed == [PLAIN, totals(280)]
+
+
 def test_a_marker_s_site_stays(server):
     address = markers(server)["boot"].sites[0].address
     assert "marker's site" in cli("patch", server, "--at", address, "--replace", "nop", "--in-place").err

@@ -41,6 +41,7 @@ class Syntax(abc.ABC):
     """Turns one statement into fragments. It finds the symbols in it, as keystone must not see those."""
 
     branches: str  # a regular expression for what comes before the target of a direct branch
+    comment = "//"  # a regular expression for what starts one
     constant_prefix = ""
     spelled: Mapping[str, str] = {}  # the bytes of common instructions that keystone lacks
     other_registers: frozenset[str] = frozenset()  # than those that capstone names

@@ -44,9 +44,9 @@ class Assembly:
     def __init__(self, knowledge: Knowledge, assembler: Assembler, isa: IsaName, place: int, source: str) -> None:
         self._known, self._elf, self._isa, self._place = knowledge, knowledge.elf, isa, place
         self._linking = self._elf.architecture.linking
-        self._texts, self._labels = split_statements(source)
-        self._pieces: list[_Assembled] = []
         syntax, home = syntax_of(isa), place
+        self._texts, self._labels = split_statements(source, syntax.comment)
+        self._pieces: list[_Assembled] = []
         for index, text in enumerate(self._texts):
             with self._blaming(index):
                 for fragment in syntax.translate(text, functools.partial(assembler.assemble, isa)):

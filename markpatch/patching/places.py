@@ -71,6 +71,8 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
     except ValueError as why:
         raise RefusedError(f"{where}: '{text}' is not a place: {why}") from None
     spots = [spot for elf in files for spot in _spots(elf, named)]
+    if len({spot.elf for spot in spots}) > len({spot.elf.path for spot in spots}):
+        raise RefusedError(f"{where}: {text} is in several members of one name; take one out with `ar xN`")
     if len(spots) > 1:
         shown = ", ".join(_spelled(where, spot) for spot in spots[:_MOST_SHOWN])
         raise RefusedError(f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}")

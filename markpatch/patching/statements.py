@@ -17,12 +17,16 @@ class Statements(NamedTuple):
     labels: dict[str, int]
 
 
-def split_statements(source: str) -> Statements:
-    """They end at a semicolon or with their line. Raises CannotEncodeError."""
+def split_statements(source: str, comment: str) -> Statements:
+    """They end at a semicolon or with their line. Raises CannotEncodeError.
+
+    `comment` is a regular expression for what makes the rest of a line one.
+    """
+    code = re.sub(rf"/\*.*?\*/|(?:{comment})[^\r\n]*", " ", source.removeprefix("\ufeff"), flags=re.DOTALL)
     texts: list[str] = []
     labels: dict[str, int] = {}
     counts: dict[str, int] = {}  # how often each numbered label has come so far
-    for piece in re.split(r"[;\r\n]", source.removeprefix("\ufeff")):
+    for piece in re.split(r"[;\r\n]", code):
         text = " ".join(piece.split())
         while match := _LABEL.match(text):
             name, text = match[1], text[match.end() :]

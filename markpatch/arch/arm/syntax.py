@@ -19,6 +19,7 @@ _CONDITIONAL = re.compile(rf"\w+?({_CONDITION})\b", re.IGNORECASE)
 
 class _ArmSyntax(Syntax):
     branches = rf"(?:b|bl|blx)(?:{_CONDITION})?(?:\.[wn])?\s|cbn?z\s+\w+\s*,"
+    comment = r"//|@(?!plt\b)"
     constant_prefix = "#"
     other_registers = frozenset([*CORE_NUMBERS, "r15"])
 

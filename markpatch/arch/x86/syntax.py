@@ -20,6 +20,7 @@ _ABSOLUTE, _FROM_GOT = 1, 9
 
 class _X86Syntax(Syntax):
     branches = r"(?:j[a-z]+|call|loop\w*)\s"
+    comment = "//|#"
     spelled = {"endbr64": "f30f1efa", "endbr32": "f30f1efb"}  # noqa: RUF012 - it is only read
     address_operand: int
 
