@@ -145,3 +145,10 @@ def test_lack_of_memory_gives_no_traceback(probed, tmp_path):
         if result.returncode == 0:
             break
     assert 2 in statuses
+
+
+def test_a_library_that_loads_in_part_logs_no_traceback(probed, tmp_path):
+    """As when memory runs out between two of hashlib's own libraries."""
+    script = "import sys, markpatch.cli; sys.modules.update(_hashlib=None, _sha1=None); sys.exit(markpatch.cli.main())"
+    result = in_shell('exec "$@"', sys.executable, "-c", script, "enable", probed, "app:a", "-o", tmp_path / "out")
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr

@@ -83,9 +83,18 @@ def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
+def _silence_libraries() -> None:
+    """hashlib logs a traceback for each hash that it has no memory to load. `main` says what matters, once."""
+    import logging
+
+    logging.disable()
+
+
 def _run(argv: Sequence[str]) -> int:
     gc.set_threshold(100_000)  # tables of many small objects, with no cycles, make frequent collection costly
     sys.unraisablehook = _report_unraisable
+    if "list" not in argv[:1]:  # which loads no library that logs, and starts 10 ms sooner without this
+        _silence_libraries()
     arguments = _parse(argv)
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
