@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.arch import ISAS
 from markpatch.arch.linking import Formula
 from markpatch.elf import headers
 from markpatch.elf.file import Contents, ElfFile
@@ -279,6 +280,5 @@ class ObjectFile(ElfFile):
         section = self.sections[index]
         if not section.flags & SHF_EXECINSTR or not self.is_code(section.address):
             return self.contents(section)
-        mode = self.isa_at(section.address + section.size - 1)
-        nop = next(isa.nop for isa in self.architecture.instruction_sets if isa.name == mode)
+        nop = ISAS[self.isa_at(section.address + section.size - 1)].nop
         return self.contents(section) + nop * (_PADDING // len(nop))

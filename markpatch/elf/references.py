@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.arch import ISAS
 from markpatch.arch.linking import Formula
 from markpatch.elf.headers import SHF_ALLOC, SHF_EXECINSTR, Section
 from markpatch.elf.objects import Link, ObjectFile
@@ -91,7 +92,7 @@ def _byte_at(elf: ObjectFile, address: int) -> int:
 
 def _nops_at(elf: ObjectFile, address: int) -> int:
     """The size of a run of them, and at least 1."""
-    nop, size = next(isa.nop for isa in elf.architecture.instruction_sets if isa.name == elf.isa_at(address)), 0
+    nop, size = ISAS[elf.isa_at(address)].nop, 0
     while elf.read_up_to(address + size, len(nop)) == nop:
         size += len(nop)
     return size or 1

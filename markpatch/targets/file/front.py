@@ -10,6 +10,7 @@ from markpatch.elf import relocations as dt
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Section
 from markpatch.elf.image import Note, parse_notes
+from markpatch.elf.symbols import STT_SECTION
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 
@@ -26,7 +27,6 @@ TABLE_TAGS = {
 }
 _KNOWN_OWNERS = (b"GNU", b"FDO", b"Go", b"", records.NOTE_OWNER)  # another's note could hold its own address
 _UNUSED_SYMBOLS = ("__abi_tag", "__markpatch1_", "$", ".L")
-_STT_SECTION = 3
 _OFFSET_COUNTS = {records.NOTE_MODULE: 3, records.NOTE_RUNTIME: 1}
 
 
@@ -96,7 +96,7 @@ def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
     if not is_note and section.name != ".interp":
         return None
     for symbol in elf.own_symbols.in_section(index):
-        is_inside = symbol.type != _STT_SECTION and 0 <= symbol.value - section.address <= section.size
+        is_inside = symbol.type != STT_SECTION and 0 <= symbol.value - section.address <= section.size
         if is_inside and not symbol.name.startswith(_UNUSED_SYMBOLS):
             return None  # code may refer to it
     return _note_role(notes_in(elf, section.address, section.size)) if is_note else Role.LOADER_DATA
