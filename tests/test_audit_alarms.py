@@ -49,6 +49,14 @@ def test_what_follows_a_call_that_never_returns_is_not_reached_from_it(isa, endi
     assert rules(site("elsewhere")) == ["undecided"]
 
 
+@pytest.mark.parametrize("name", ["panic", "do_exit"])
+def test_a_program_s_own_function_may_return_though_the_kernel_s_does_not(name, tmp_path):
+    own = f".type {name}, %function; {name}: ; ret; .size {name}, . - {name}"
+    after = f"cbz x0, 1f; CALL {name}; .Lload: ; LOAD __mark_m_call; ORDER; INVOKE; 1:"
+    program = assembled_site(tmp_path, "aarch64", calling="ORDER; GOTO .Lload", after=after, more=own)
+    assert rules(program) == ["undecided"]
+
+
 COROUTINE = """#include <coroutine>
 #include <markpatch.h>
 struct Task {

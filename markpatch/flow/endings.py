@@ -4,6 +4,7 @@ import re
 
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.elf.objects import ObjectFile
 from markpatch.flow.imports import import_behind
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Routine
@@ -15,10 +16,11 @@ _NAMES = re.compile(
     | __cxa_(throw | rethrow | end_cleanup | bad_cast | bad_typeid | call_unexpected | throw_bad_array_new_length)
     | _ZSt9terminatev | _ZSt\d+__throw_\w+ | _ZSt21__glibcxx_assert_fail\w+
     | __asan_report_(exp_)?(load|store)(\d+|_n) | __msan_warning\w*_noreturn
-    | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)
-    | panic | fortify_panic | do_exit | kthread_exit | __module_put_and_kthread_exit""",
+    | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)""",
     re.VERBOSE,
 )
+# Only as a module's imports: a program's own function of such a name may return.
+_KERNEL_NAMES = ("panic", "fortify_panic", "do_exit", "kthread_exit", "__module_put_and_kthread_exit")
 _DEEPEST = 4  # of calls within calls
 
 
@@ -35,8 +37,10 @@ class Endings:
         target = call.target
         if not isinstance(target, int) or depth > _DEEPEST:
             return False
-        if not self._program.elf.is_code(target):
-            return bool(_NAMES.fullmatch(self._program.elf.import_at(target) or ""))
+        elf = self._program.elf
+        if not elf.is_code(target):
+            name, is_module = elf.import_at(target) or "", isinstance(elf, ObjectFile) and elf.is_kernel_module
+            return bool(_NAMES.fullmatch(name)) or (is_module and name in _KERNEL_NAMES)
         if target not in self._verdicts:
             self._verdicts[target] = False  # for a function that calls itself
             isa = ISAS[call.isa].other_mode if call.traits & Trait.CHANGES_MODE else call.isa
