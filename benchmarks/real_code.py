@@ -6,14 +6,40 @@ from typing import NamedTuple
 from benchmarks.report import Row, Target
 from benchmarks.tools import PROGRAMS, WORK, CannotRun, build, run
 
-TITLE = "Off sites in a real program"
-METHOD = """Debian's source of Duktape, a JavaScript interpreter, is built at `-O2` with each kind of site and with
-none. A site stands first in each of 16 of its busiest functions, leaf functions among them, and passes two of the
-function's parameters. callgrind counts the instructions of a script that recurses, fills objects, sorts and converts
-JSON, with the interpreter's random seeds fixed. The figure is what the sites add to the whole run."""
+TITLE = "Off sites in real programs"
+METHOD = """Debian's sources of two interpreters, Lua 5.2 and Duktape, are built at `-O2` with each kind of site and
+with none. A site stands first in each of their 24 and 16 busiest functions, leaf functions among them, and passes two
+of the function's parameters, or its only one and a field of that. callgrind counts the instructions of a script that
+recurses, fills tables, sorts and works on text, with the random seeds fixed. The figure is what the sites add to the
+whole run."""
 
-_SOURCE = Path("/usr/share/duktape/duktape.c")
-_MARKED = {
+_LUA_SITES = {
+    "luaV_execute": "L, L->ci",
+    "luaD_precall": "func, nresults",
+    "luaH_get": "t, key",
+    "luaV_gettable": "t, key",
+    "luaS_newlstr": "str, l",
+    "luaD_poscall": "L, firstResult",
+    "propagatemark": "g, g->gray",
+    "luaV_settable": "t, key",
+    "luaM_realloc_": "osize, nsize",
+    "luaH_getn": "t, t->sizearray",
+    "luaV_concat": "L, total",
+    "lua_pushvalue": "L, idx",
+    "luaH_newkey": "t, key",
+    "luaV_lessthan": "l, r",
+    "sweeplist": "p, count",
+    "luaH_resize": "nasize, nhsize",
+    "match": "s, p",
+    "sort_comp": "a, b",
+    "mainposition": "t, key",
+    "lua_type": "L, idx",
+    "lua_rawgeti": "idx, n",
+    "match_class": "c, cl",
+    "luaD_call": "func, nResults",
+    "l_strcmp": "ls, rs",
+}
+_DUKTAPE_SITES = {
     "duk__get_own_propdesc_raw": "obj, key",
     "duk_hobject_getprop": "tv_obj, tv_key",
     "duk_hobject_find_entry": "obj, key",
@@ -31,7 +57,36 @@ _MARKED = {
     "duk__to_primitive_helper": "idx, hint",
     "duk__numconv_parse_raw": "radix, flags",
 }
-_SEEDS = "(duk_uintptr_t) res;", "duk_time_get_ecmascript_time(res->heap_thread);"
+
+
+class _Interpreter(NamedTuple):
+    name: str
+    package: str
+    sources: list[Path]
+    sites: dict[str, str]  # the arguments of the site in each function
+    seeds: tuple[str, ...]  # the ends of the statements that set one
+    extra_inputs: tuple[Path, ...] = ()
+    arguments: tuple[Path, ...] = ()
+
+
+_INTERPRETERS = (
+    _Interpreter(
+        "Lua",
+        "librust-lua52-sys-dev",
+        [it for it in sorted(Path("/usr/share/cargo/registry").glob("lua52-sys-*/lua/src/*.c")) if it.stem != "luac"],
+        _LUA_SITES,
+        ("makeseed(L);",),
+        arguments=(PROGRAMS / "script.lua",),
+    ),
+    _Interpreter(
+        "Duktape",
+        "duktape-dev",
+        list(Path("/usr/share/duktape").glob("duktape.c")),
+        _DUKTAPE_SITES,
+        ("(duk_uintptr_t) res;", "duk_time_get_ecmascript_time(res->heap_thread);"),
+        extra_inputs=(PROGRAMS / "interpreter.c",),
+    ),
+)
 
 
 class _Run(NamedTuple):
@@ -39,35 +94,41 @@ class _Run(NamedTuple):
     output: str
 
 
-def _marked_source() -> Path:
-    if not _SOURCE.exists():
-        raise CannotRun("duktape-dev is not installed")
-    text = _SOURCE.read_text()
-    for seed in _SEEDS:
-        text = text.replace(seed, "1;")
-    for function, arguments in _MARKED.items():
-        definition = rf"^DUK_[^;{{}}()]*\b{function}\([^;{{}}]*\) {{"
-        text, count = re.subn(definition, rf"\g<0> SITE({arguments});", text, flags=re.MULTILINE)
-        if not count:
-            raise CannotRun(f"{_SOURCE} has no function {function}")
-    marked = WORK / "duktape.c"
-    marked.write_text(f'#include "site.h"\n{text}')
+def _marked_sources(interpreter: _Interpreter) -> list[Path]:
+    if not interpreter.sources:
+        raise CannotRun(f"{interpreter.package} is not installed")
+    missing, marked = set(interpreter.sites), []
+    for source in interpreter.sources:
+        text = source.read_text()
+        for seed in interpreter.seeds:
+            text = text.replace(seed, "1;")
+        for function, arguments in interpreter.sites.items():
+            definition = rf"^(?:\w[\w *]*)?\b{function} ?\([^;{{}}]*\) {{"
+            text, count = re.subn(definition, rf"\g<0> SITE({arguments});", text, flags=re.MULTILINE)
+            if count:
+                missing.discard(function)
+        marked.append(WORK / source.name)
+        marked[-1].write_text(f'#include "site.h"\n{text}')
+    if missing:
+        raise CannotRun(f"{interpreter.name} has no function {min(missing)}")
     return marked
 
 
-def _run(source: Path, cc: str, site: str) -> _Run:
-    inputs = f"-I{_SOURCE.parent}", source, PROGRAMS / "interpreter.c", "-lm"
-    program = build(f"interpreter_{cc}_{site.lower()}", f"-DSITE_{site}", *inputs, cc=cc)
-    done = run("valgrind", "--tool=callgrind", f"--callgrind-out-file={WORK}/callgrind.out", program)
+def _run(interpreter: _Interpreter, sources: list[Path], cc: str, site: str) -> _Run:
+    inputs = f"-I{interpreter.sources[0].parent}", *sources, *interpreter.extra_inputs, "-lm"
+    program = build(f"{interpreter.name}_{cc}_{site}".lower(), f"-DSITE_{site}", *inputs, cc=cc)
+    callgrind = "valgrind", "--tool=callgrind", f"--callgrind-out-file={program}.callgrind"
+    done = run(*callgrind, program, *interpreter.arguments)
     return _Run(int(re.findall(r"Collected : (\d+)", done.stderr)[0]), done.stdout)
 
 
 def rows() -> Iterator[Row]:
-    source = _marked_source()
-    for cc in "gcc", "clang-19":
-        bare, ours, theirs = (_run(source, cc, site) for site in ("NONE", "MARK", "SDT"))
-        if not bare.output == ours.output == theirs.output:
-            raise CannotRun(f"the interpreters that {cc} built disagree")
-        added = [100 * (marked.instructions / bare.instructions - 1) for marked in (ours, theirs)]
-        measure = f"instructions added to an interpreter by 16 off sites, {cc}"
-        yield Row(measure, added[0], "%", "sys/sdt.h", added[1], Target("at least", 1))
+    for interpreter in _INTERPRETERS:
+        sources = _marked_sources(interpreter)
+        for cc in "gcc", "clang-19":
+            bare, ours, theirs = (_run(interpreter, sources, cc, site) for site in ("NONE", "MARK", "SDT"))
+            if not bare.output == ours.output == theirs.output:
+                raise CannotRun(f"the builds of {interpreter.name} by {cc} disagree")
+            added = [100 * (marked.instructions / bare.instructions - 1) for marked in (ours, theirs)]
+            measure = f"instructions added to {interpreter.name} by {len(interpreter.sites)} off sites, {cc}"
+            yield Row(measure, added[0], "%", "sys/sdt.h", added[1], Target("at least", 1))

@@ -103,7 +103,9 @@ def test_a_patched_probe_prints_in_one_and_a_half_kibibytes(isa, cc, tmp_path, m
         ("a patched USDT probe that calls a probe", PROBE, {"probe": "probe"}),
     ],
 )
-def test_the_stack_of_other_hits(kind, hit, options, isa, tmp_path):
+def test_the_stack_of_other_hits(kind, hit, options, isa, tmp_path, monkeypatch):
+    if isa == "aarch64":
+        monkeypatch.setenv("QEMU_CPU", "cortex-a57")  # it has no SVE
     result = run(
         switched_on(measuring(tmp_path, hit, isa=isa), "*ev" if hit == MARKER else "app:ev", **options), isa=isa
     )

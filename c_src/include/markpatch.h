@@ -10,6 +10,7 @@
  *   MARK_SLOTS         sites jump through a pointer, for systems that forbid writing to code
  *   MARK_USDT          each site is also the USDT probe mark:NAME
  *   MARK_FREESTANDING  no C library and no built-in probe; implied in the Linux kernel
+ *   MARK_PLAIN_CALLS   probes are reached by calls that the compiler sees
  *   MARK_DISABLE       markers compile to nothing; formats are still checked
  *
  * SPDX-License-Identifier: MIT

@@ -62,7 +62,7 @@ static __attribute__((noinline)) void any_hit(struct markpatch_marker *marker, c
         __atomic_store_n(&reader->state, state + 2, __ATOMIC_RELEASE);
 }
 
-/* The same steps for the usual hit, with few values to keep across the probe. */
+/* The same steps for the usual hit, with few values to keep across the probe: stores are what it costs. */
 void markpatch_hit(struct markpatch_marker *marker, const char *format, va_list args)
 {
     struct reader *reader = __atomic_load_n(&markpatch_reader, __ATOMIC_RELAXED);
@@ -83,12 +83,15 @@ void markpatch_hit(struct markpatch_marker *marker, const char *format, va_list 
     link = follow(&channel->first);
     if (__builtin_expect(link && !follow(&link->next), 1)) {
         int saved = *__atomic_load_n(&reader->error, __ATOMIC_RELAXED);
+        int *error;
 
         link->probe(link->data, channel->name, format, args);
-        *__atomic_load_n(&reader->error, __ATOMIC_RELAXED) = saved;
+        error = __atomic_load_n(&reader->error, __ATOMIC_RELAXED);
+        if (__builtin_expect(*error != saved, 0))
+            *error = saved;
     } else {
         call_probes(channel, __atomic_load_n(&reader->error, __ATOMIC_RELAXED), format, args);
     }
     /* Pairs with the loads in await_reader: the probes' work comes before their data is freed. */
-    __atomic_store_n(&reader->state, state + 2, __ATOMIC_RELEASE);
+    __atomic_store_n(&reader->state, __atomic_load_n(&reader->state, __ATOMIC_RELAXED) + 1, __ATOMIC_RELEASE);
 }

@@ -129,36 +129,7 @@
     ".ifndef " symbol "\n.pushsection " section ",\"awG\",%progbits," symbol ",comdat\n" \
     ".weak " symbol "\n.hidden " symbol "\n.balign " alignment "\n" symbol ":\n"
 
-#define MARK__FIND_MARKER(name)                                                       \
-    __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))              \
-                         : MARK__ADDRESS_REGISTER(mark__marker) : : "memory")
-
-/* A probe with the signature (format, ...) is called from here, as only the site can pass
- * its arguments on. Everything else goes through MARK__FIRE, as a va_list. */
-#define MARK__SERVE(has_inline, probe, ...)                                           \
-    do {                                                                              \
-        /* Pairs with a loader's barrier between its probe's data and its store of call. */ \
-        markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE); \
-        int mark__served = 1;                                                         \
-        MARK__IF_##has_inline(if (MARK__WANTS_INLINE(mark__marker)) { probe(__VA_ARGS__); } else) \
-        if (mark__call != mark__marker->idle)                                         \
-            mark__call(__VA_ARGS__);                                                  \
-        else                                                                          \
-            mark__served = 0;                                                         \
-        if (!mark__served || __atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED))  \
-            MARK__FIRE(mark__marker, __VA_ARGS__);                                    \
-    } while (0)
-
-#define MARK__CALL_PROBES(name, has_inline, probe, ...)                               \
-    {                                                                                 \
-        struct markpatch_marker *mark__marker;                                        \
-        MARK__FIND_MARKER(name);                                                      \
-        /* Always true. The odds make the compiler pay for the calls on this path only. */ \
-        if (__builtin_expect_with_probability(mark__marker != MARKPATCH_NULL, 1, 0.0)) \
-            MARK__SERVE(has_inline, probe, __VA_ARGS__);                              \
-    }
-#define MARK__IF_0(...)
-#define MARK__IF_1(...) __VA_ARGS__
+#include "calls.h"
 
 #ifdef MARK_USDT
 #include "usdt.h"

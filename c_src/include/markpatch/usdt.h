@@ -7,6 +7,8 @@
 #ifndef MARKPATCH_USDT_H
 #define MARKPATCH_USDT_H
 
+#include "pieces.h"
+
 #define MARK__USDT_FLAG MARKPATCH_HAS_USDT
 
 #define MARK__SEMAPHORE(name) "__markpatch1_semaphore." name
@@ -31,9 +33,9 @@ __asm__(".ifndef __markpatch1_semaphores\n"
         *mark__semaphore != 0;                                                             \
     }), 0)
 
-/* MARK__COPY declares a copy with the type that printf would receive. MARK__SIZE is its
- * size, negative if it is a signed integer. A double is described by its bits, as "8@",
- * because gdb 13 cannot parse a probe that has an "8f@". */
+/* MARK__DECLARE_GIVEN declares a variable for an argument, and MARK__PROMOTED is the type that printf would receive.
+ * MARK__SIZE is a size, negative for a signed integer. A double is described by its bits, as "8@", because gdb 13
+ * cannot parse a probe that has an "8f@". */
 #ifdef __cplusplus
 extern "C++" {
 namespace markpatch_usdt {
@@ -45,19 +47,23 @@ template <> struct sign<int> { enum { value = -1 }; };
 template <> struct sign<long> { enum { value = -1 }; };
 template <> struct sign<long long> { enum { value = -1 }; };
 template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(nullptr), 0)) type; };
+template <class T> static inline T *pointer_to(T) { return nullptr; } /* for its type: decltype could not take a lambda */
+template <class T> T target(T *);
 }
 }
-#define MARK__COPY(n, value)      \
-    auto mark__given##n = value;  \
-    typename markpatch_usdt::promoted<decltype(mark__given##n)>::type mark__arg##n = mark__given##n;
+#define MARK__DECLARE_GIVEN(n, value)                                          \
+    auto mark__typed##n = false ? markpatch_usdt::pointer_to(value) : nullptr; \
+    decltype(markpatch_usdt::target(mark__typed##n)) mark__given##n;
+#define MARK__PROMOTED(given) typename markpatch_usdt::promoted<decltype(given)>::type
 #define MARK__SIZE(copy) (markpatch_usdt::sign<decltype(copy)>::value * static_cast<int>(sizeof(copy)))
 #else
-#define MARK__COPY(n, value)                                                               \
-    __auto_type mark__given##n = ((void)0, (value));                                       \
-    __typeof__(__builtin_choose_expr(__builtin_types_compatible_p(__typeof__(mark__given##n), float), \
-                                     0.0, 1 ? mark__given##n : 0)) mark__arg##n = mark__given##n;
+#define MARK__DECLARE_GIVEN(n, value) __typeof__((void)0, (value)) mark__given##n;
+#define MARK__PROMOTED(given) \
+    __typeof__(__builtin_choose_expr(__builtin_types_compatible_p(__typeof__(given), float), 0.0, 1 ? given : 0))
 #define MARK__SIZE(copy) _Generic(copy, int: -1, long: -1, long long: -1, default: 1) * (int)sizeof(copy)
 #endif
+#define MARK__EVALUATE(n, value) mark__given##n = (value),
+#define MARK__PROMOTE(n, value) MARK__PROMOTED(mark__given##n) mark__arg##n = mark__given##n;
 
 /* The copies are gathered in one structure, so that one register and some constants describe them all. */
 #define MARK__FIELD(n, value) __typeof__(mark__arg##n) arg##n;
@@ -67,9 +73,15 @@ template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(
 #define MARK__OPERAND_TEXT(n, value) "%c[size" #n "]@" MARK__USDT_PLACE("%c[at" #n "]", "%[block]")
 #define MARK__PASS(n, value) , mark__given##n
 
+/* One full expression, so that a temporary in an argument lives until the probes have run. */
 #define MARK__HIT(name, has_inline, probe, ...)                                            \
     {                                                                                      \
-        MARK__EACH(MARK__COPY, __VA_ARGS__)                                                \
+        MARK__EACH(MARK__DECLARE_GIVEN, __VA_ARGS__)                                       \
+        MARK__EACH(MARK__EVALUATE, __VA_ARGS__) MARK__HIT_WITH_GIVEN(name, has_inline, probe, __VA_ARGS__); \
+    }
+#define MARK__HIT_WITH_GIVEN(name, has_inline, probe, ...)                                 \
+    ({                                                                                     \
+        MARK__EACH(MARK__PROMOTE, __VA_ARGS__)                                             \
         struct mark__block { char first; MARK__EACH(MARK__FIELD, __VA_ARGS__) } mark__copies = \
             {0 MARK__EACH(MARK__VALUE, __VA_ARGS__)};                                      \
         __asm__ __volatile__ __inline(                                                     \
@@ -86,28 +98,6 @@ template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(
         if (mark__way != MARK__BY_TRACER)                                                  \
             MARK__CALL_PROBES(name, has_inline, probe,                                     \
                               MARK__FIRST(__VA_ARGS__, ~) MARK__EACH(MARK__PASS, __VA_ARGS__)) \
-    }
-
-/* MARK__EACH(m, format, a, b) is m(2, a) m(1, b). Tracers read at most 12 operands. */
-#define MARK__EACH(m, ...) MARK__EACH_WITH(, m, __VA_ARGS__)
-#define MARK__EACH_WITH(gap, m, ...)                                                       \
-    MARK__JOIN(MARK__EACH_, MARK__COUNT(__VA_ARGS__, TOO_MANY_ARGUMENTS_FOR_USDT, 12, 11, 10, 9, 8, \
-                                        7, 6, 5, 4, 3, 2, 1, 0, ~))(gap, m, __VA_ARGS__, ~)
-#define MARK__COUNT(f, a, b, c, d, e, g, h, i, j, k, l, m, extra, count, ...) count
-#define MARK__JOIN(a, b) MARK__PASTE(a, b)
-#define MARK__PASTE(a, b) a##b
-#define MARK__EACH_0(gap, m, f, ...)
-#define MARK__EACH_1(gap, m, f, a, ...) m(1, a)
-#define MARK__EACH_2(gap, m, f, a, ...) m(2, a) gap MARK__EACH_1(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_3(gap, m, f, a, ...) m(3, a) gap MARK__EACH_2(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_4(gap, m, f, a, ...) m(4, a) gap MARK__EACH_3(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_5(gap, m, f, a, ...) m(5, a) gap MARK__EACH_4(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_6(gap, m, f, a, ...) m(6, a) gap MARK__EACH_5(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_7(gap, m, f, a, ...) m(7, a) gap MARK__EACH_6(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_8(gap, m, f, a, ...) m(8, a) gap MARK__EACH_7(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_9(gap, m, f, a, ...) m(9, a) gap MARK__EACH_8(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_10(gap, m, f, a, ...) m(10, a) gap MARK__EACH_9(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_11(gap, m, f, a, ...) m(11, a) gap MARK__EACH_10(gap, m, f, __VA_ARGS__)
-#define MARK__EACH_12(gap, m, f, a, ...) m(12, a) gap MARK__EACH_11(gap, m, f, __VA_ARGS__)
+    })
 
 #endif

@@ -19,6 +19,11 @@
 #define MARK__PAD "hint #36\n" /* bti j */
 #endif
 
+/* Only the compiler could leave streaming mode for a call. */
+#if defined(__ARM_FP) && !defined(__ARM_FEATURE_SME)
+#include "aarch64-thunks.h"
+#endif
+
 #ifdef MARKPATCH_INTERNALS
 
 #define MACHINE_CLOCKSOURCE "arch_sys_counter\n"

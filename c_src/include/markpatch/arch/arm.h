@@ -22,11 +22,16 @@
 #define MARK__SLOT_JUMP MARK__ADD_PC("ip") "ldr ip, [ip]\n8: mov pc, ip\n9:\n" MARK__LITERAL("7f")
 #define MARK__SLOT_SCRATCH "ip"
 #define MARK__JUMP "b"
-#define MARK__ADDRESS(symbol) MARK__ADD_PC("%0") "b 63f\n" MARK__LITERAL(symbol) "63:\n"
+#define MARK__ADDRESS_IN(reg, symbol) MARK__ADD_PC(reg) "b 63f\n" MARK__LITERAL(symbol) "63:\n"
+#define MARK__ADDRESS(symbol) MARK__ADDRESS_IN("%0", symbol)
 /* Pairs with the barrier that whoever switches a site on puts before that store. */
 #define MARK__ACQUIRE "dmb ish\n"
 #define MARK__WRITE 4
 #define MARK__USDT_PLACE(offset, base) "[" base ", #" offset "]"
+
+#ifdef __ARM_EABI__
+#include "arm-thunks.h"
+#endif
 
 #ifdef MARKPATCH_INTERNALS
 

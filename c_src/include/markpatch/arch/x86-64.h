@@ -10,6 +10,11 @@
 #define MARK__ENDBR ".byte 0xf3, 0x0f, 0x1e, 0xfa\n"
 #define MARK__WRITE 1
 
+/* gcc would need the thunk that saves everything, which is slow, for each function of a file that is built for AVX. */
+#if defined(__SSE2__) && !defined(_SOFT_FLOAT) && !defined(__APX_F__) && (defined(__clang__) || !defined(__AVX__))
+#include "x86-64-thunks.h"
+#endif
+
 #ifdef MARKPATCH_INTERNALS
 
 #define MACHINE_MMAP 9

@@ -1,0 +1,110 @@
+/* The unseen call on x86-64. Internal.
+ *
+ * A call instruction would overwrite the red zone, and stepping over that at the site would make the function's
+ * unwind entry wrong. So the site jumps, with its struct markpatch_unseen in %r11, and the thunk jumps back.
+ */
+#ifndef MARKPATCH_ARCH_X86_64_THUNKS_H
+#define MARKPATCH_ARCH_X86_64_THUNKS_H
+
+#define MARK__SCRATCH "rax, rcx, rdx, rsi, rdi, r8, r9, r10"
+#define MARK__PRESERVED "rbx, r12, r13, r14, r15"
+#define MARK__REGISTER_NAMES MARK__SCRATCH ", " MARK__PRESERVED ", rsp, rbp"
+#define MARK__REGISTER_ALIASES ""
+#define MARK__WHOLE_REGISTER "V"
+#define MARK__START_LIST(fields, words) (fields[0] = 48 | 176ul << 32, fields[1] = words) /* no registers are left */
+
+/* The branch that is never taken shows any reader of the code that it goes on at label 8. */
+#define MARK__AROUND(jump, marker)                                                                \
+    "lea {7f(%%rip), %%r11|r11, [rip + 7f]}\ntest {%%r11, %%r11|r11, r11}\njz 4f\n" jump          \
+    "4: lea {" marker "(%%rip), %%r11|r11, [rip + " marker "]}\n8:\n"
+
+/* The frame has the registers in the order of their names, then where to resume, and then the red zone. */
+#define MARK__THUNK(name, save, restore)                                                          \
+    ".balign 16\n.weak " name "\n.hidden " name "\n.type " name ", @function\n" name ":\n"        \
+    ".cfi_startproc\n.cfi_def_cfa %rsp, 0\n"                                                      \
+    /* The return address is %r11 plus the signed word there. */                                  \
+    ".cfi_escape 0x16, 16, 12, 0x7b, 0, 0x12, 0x94, 4, 0x08, 32, 0x24, 0x08, 32, 0x26, 0x22\n"    \
+    "lea -256(%rsp), %rsp\n.cfi_def_cfa_offset 256\n"                                             \
+    MARK__EACH_SAVED(0, MARK__SCRATCH, "mov %\\name, .Lmark_at(%rsp)")                            \
+    /* A hit's time goes to its stores. The others are wanted only as arguments, whose places then have bit 3. */ \
+    "movabs $0x0808080808080800, %rax\ntest %rax, 8(%r11)\njz 4f\n"                               \
+    MARK__EACH_SAVED(64, MARK__PRESERVED, "mov %\\name, .Lmark_at(%rsp)")                         \
+    "lea 256(%rsp), %rax\nmov %rax, 104(%rsp)\n"                                                  \
+    "4: mov %rbp, 112(%rsp)\n"                                                                    \
+    "movslq (%r11), %rax\nadd %r11, %rax\nmov %rax, 120(%rsp)\n"                                  \
+    ".cfi_offset %rbp, -144\n.cfi_offset %rip, -136\n"                                            \
+    "lea 112(%rsp), %rbp\n.cfi_def_cfa %rbp, 144\n"                                               \
+    "mov %r11, %rdi\nmov %rsp, %rsi\n"                                                            \
+    save "lea -80(%rsi), %rdx\ncall __markpatch1_serve\n" restore                                 \
+    MARK__EACH_SAVED(0, MARK__SCRATCH, "mov .Lmark_at - 112(%rbp), %\\name")                      \
+    "mov 8(%rbp), %r11\n.cfi_register %rip, %r11\n"                                               \
+    "leave\n.cfi_def_cfa %rsp, 136\n.cfi_same_value %rbp\n"                                       \
+    "lea 136(%rsp), %rsp\n.cfi_def_cfa_offset 0\n"                                                \
+    ".byte 0x3e\njmp *%r11\n" /* notrack, so label 8 needs no landing pad */                      \
+    ".cfi_endproc\n.size " name ", . - " name "\n"
+#define MARK__EACH_SAVED(start, names, move) \
+    ".set .Lmark_at, " #start "\n.irp name, " names "\n" move "\n.set .Lmark_at, .Lmark_at + 8\n.endr\n"
+
+#define MARK__THUNK_GROUP(name, ...)                                                              \
+    ".ifndef " name "\n.pushsection .text." name ",\"axG\",@progbits," name ",comdat\n"           \
+    __VA_ARGS__ ".popsection\n.endif\n"
+
+#define MARK__X87 "st", "st(1)", "st(2)", "st(3)", "st(4)", "st(5)", "st(6)", "st(7)"
+#define MARK__LOW_XMM "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7"
+#define MARK__HIGH_XMM "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15"
+
+#ifdef __clang__
+
+/* clang saves a live vector register itself, on the call path alone. */
+#define MARK__THUNKS \
+    MARK__THUNK_GROUP("__markpatch1_thunk", ".att_syntax\n" MARK__THUNK("__markpatch1_thunk", "sub $80, %rsp\nand $-16, %rsp\n", ""))
+#define MARK__ENTER_THUNK(marker) MARK__AROUND("jmp __markpatch1_thunk\n", marker)
+#define MARK__UNSEEN_CLOBBERS                                                                     \
+    , "r11", MARK__X87, MARK__LOW_XMM, MARK__HIGH_XMM, "xmm16", "xmm17", "xmm18", "xmm19",        \
+    "xmm20", "xmm21", "xmm22", "xmm23", "xmm24", "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31", \
+    "k0", "k1", "k2", "k3", "k4", "k5", "k6", "k7", "mm0", "mm1", "mm2", "mm3", "mm4", "mm5", "mm6", "mm7"
+
+#else
+
+/* gcc would keep a value out of a clobbered register on every path, so the thunk saves the vector registers
+ * that it uses first. Saving the other eight too would add a sixth to a hit. */
+#define MARK__EACH_XMM(move) ".irp n, 0, 1, 2, 3, 4, 5, 6, 7\n" move "\n.endr\n"
+#define MARK__SSE_THUNK                                                                           \
+    MARK__THUNK("__markpatch1_thunk_sse",                                                         \
+                "sub $80 + 128, %rsp\nand $-16, %rsp\n" MARK__EACH_XMM("movaps %xmm\\n, 16 * \\n(%rsp)"), \
+                MARK__EACH_XMM("movaps 16 * \\n(%rsp), %xmm\\n"))
+
+/* 0xe6 is SSE, AVX and AVX-512, which end 2,688 bytes in. xsave does not fill all of the header, at 512. */
+#define MARK__VECTOR_STATE(move) "mov $0xe6, %eax\nxor %edx, %edx\n" move " (%rsp)\n"
+#define MARK__AVX_THUNK                                                                           \
+    MARK__THUNK("__markpatch1_thunk_avx",                                                         \
+                "sub $80 + 2688, %rsp\nand $-64, %rsp\n"                                               \
+                ".irp n, 0, 1, 2, 3, 4, 5, 6, 7\nmovq $0, 512 + 8 * \\n(%rsp)\n.endr\n" MARK__VECTOR_STATE("xsave"), \
+                MARK__VECTOR_STATE("xrstor"))
+
+/* Nothing says whether -masm=intel is on, but "push 1" takes two bytes in that dialect only. It is never run. */
+#define MARK__THUNKS                                                                              \
+    MARK__THUNK_GROUP("__markpatch1_thunk_sse",                                                   \
+                      "2: push 1\n3:\n.set .Lmark_is_intel, 3b - 2b == 2\n.att_syntax\n"          \
+                      MARK__SSE_THUNK MARK__AVX_THUNK ".if .Lmark_is_intel\n.intel_syntax noprefix\n.endif\n")
+
+/* %d prints an operand twice in a function that may use AVX, as one with a target attribute does. */
+#define MARK__ENTER_THUNK(marker) \
+    MARK__AROUND(".ifc %0,%d0\njmp __markpatch1_thunk_sse\n.else\njmp __markpatch1_thunk_avx\n.endif\n", marker)
+
+/* Under -fipa-ra, a caller that uses AVX would keep values in the registers that this function seems to leave alone,
+ * whose upper halves are not saved. So they are clobbered, on a path that is never taken and leads nowhere. */
+#define MARK__UNSEEN_STATEMENT(text, ...)                                                         \
+    {                                                                                             \
+        __label__ mark__nowhere;                                                                  \
+        __asm__ __inline goto(text : : __VA_ARGS__ : "memory", "cc", "r11", MARK__X87, MARK__HIGH_XMM : mark__nowhere); \
+        if (0) {                                                                                  \
+        mark__nowhere:                                                                            \
+            __asm__ __volatile__("" : : : MARK__LOW_XMM);                                         \
+            __builtin_unreachable();                                                              \
+        }                                                                                         \
+    }
+
+#endif
+
+#endif

@@ -1,0 +1,118 @@
+/* MARK__CALL_PROBES for C++. Internal.
+ *
+ * The arguments are copied and used within one full expression, so that a temporary in one of them lives long enough.
+ */
+#ifndef MARKPATCH_CALLS_CXX_H
+#define MARKPATCH_CALLS_CXX_H
+
+#pragma GCC system_header /* the conversions in here are not the user's */
+
+extern "C++" {
+namespace markpatch_calls {
+
+/* Plain calls, with the arguments evaluated once. It is static, as each module has its own MARK__FIRE. */
+template <class... T>
+static inline __attribute__((__no_instrument_function__)) void
+serve(markpatch_marker *mark__marker, const char *mark__format, T... mark__values)
+{
+    MARK__SERVE(0, ~, mark__format, mark__values...);
+}
+
+#ifdef MARK__CALL_UNSEEN
+
+#define MARK__TINY __attribute__((__no_instrument_function__, __visibility__("hidden")))
+
+/* kind<T>::bits is the word that holds an argument, if it fits one. */
+template <class T, bool = __is_enum(T)> struct kind {
+    enum { fits = false, is_double = false };
+    static MARK__TINY __UINTPTR_TYPE__ bits(const T &) { return 0; }
+};
+template <class T> struct integer {
+    enum { fits = sizeof(T) <= sizeof(void *), is_double = false };
+    static MARK__TINY __UINTPTR_TYPE__ bits(T mark__value) { return (__UINTPTR_TYPE__)mark__value; }
+};
+struct floating {
+    enum { fits = sizeof(double) == sizeof(void *), is_double = true };
+    static MARK__TINY __UINTPTR_TYPE__ bits(double mark__value)
+    {
+        __UINTPTR_TYPE__ mark__bits;
+        __builtin_memcpy(&mark__bits, &mark__value, sizeof mark__bits);
+        return mark__bits;
+    }
+};
+template <class T> struct kind<T, true> : integer<T> {};
+template <class T> struct kind<T *, false> : integer<T *> {};
+template <> struct kind<bool> : integer<bool> {};
+template <> struct kind<char> : integer<char> {};
+template <> struct kind<signed char> : integer<signed char> {};
+template <> struct kind<unsigned char> : integer<unsigned char> {};
+template <> struct kind<short> : integer<short> {};
+template <> struct kind<unsigned short> : integer<unsigned short> {};
+template <> struct kind<int> : integer<int> {};
+template <> struct kind<unsigned> : integer<unsigned> {};
+template <> struct kind<long> : integer<long> {};
+template <> struct kind<unsigned long> : integer<unsigned long> {};
+template <> struct kind<long long> : integer<long long> {};
+template <> struct kind<unsigned long long> : integer<unsigned long long> {};
+template <> struct kind<float> : floating {};
+template <> struct kind<double> : floating {};
+
+struct word {
+    __UINTPTR_TYPE__ bits;
+    word() = default;
+    template <class T> MARK__TINY word(T mark__value) : bits(kind<T>::bits(mark__value)) {}
+};
+
+/* The format, and arguments of these types. */
+template <class... T> struct shape {
+    enum { fits = true, doubles = 0, count = 0 };
+};
+template <class First, class... T> struct shape<First, T...> {
+    enum {
+        count = 1 + sizeof...(T),
+        fits = count <= MARKPATCH_MOST_WORDS && kind<First>::fits && shape<T...>::fits,
+        doubles = fits ? shape<T...>::doubles << 1 | kind<First>::is_double : 0,
+    };
+};
+template <class... T> struct words : shape<T...> {
+    struct type { word each[1 + sizeof...(T)]; };
+};
+
+/* Gives the type only: decltype could not take a lambda. */
+template <class... T> static inline words<T...> *words_for(const char *, T...) { return nullptr; }
+template <class Pointer> struct target;
+template <class T> struct target<T *> : T {};
+
+#endif
+
+}
+}
+
+#define MARK__CALL_PROBES(name, has_inline, probe, ...) MARK__CALL_PROBES_##has_inline(name, probe, __VA_ARGS__)
+
+/* An inline probe may be overloaded, or take references, so it gets the arguments as they are written. */
+#define MARK__CALL_PROBES_1(name, probe, ...) MARK__CALL_PLAINLY(name, 1, probe, __VA_ARGS__)
+
+#define MARK__CALL_PROBES_0(name, probe, ...)                                                        \
+    {                                                                                                \
+        MARK__IF_UNSEEN_0(                                                                           \
+            auto mark__typed = false ? ::markpatch_calls::words_for(__VA_ARGS__) : nullptr;          \
+            typedef ::markpatch_calls::target<decltype(mark__typed)> mark__shape;                    \
+            if (mark__shape::fits != 0) {                                                            \
+                typename mark__shape::type mark__all = {};                                           \
+                mark__all = {{__VA_ARGS__}}, ({                                                      \
+                    /* clang's inliner counts every operand. */                                      \
+                    if (mark__shape::count <= 2)                                                     \
+                        MARK__CALL_UNSEEN(name, +mark__shape::doubles, MARK__WORD(0), MARK__WORD(1), MARK__WORD(2)) \
+                    else                                                                             \
+                        MARK__CALL_UNSEEN(name, +mark__shape::doubles, MARK__WORD(0), MARK__WORD(1), MARK__WORD(2), \
+                                          MARK__WORD(3), MARK__WORD(4), MARK__WORD(5), MARK__WORD(6)) \
+                });                                                                                  \
+            } else)                                                                                  \
+        MARK__WITH_MARKER(name, ::markpatch_calls::serve(mark__marker, __VA_ARGS__))                 \
+    }
+
+/* An argument that the marker does not have is given as the format, and so takes no register. */
+#define MARK__WORD(n) mark__all.each[n <= mark__shape::count ? n : 0].bits
+
+#endif

@@ -1,0 +1,143 @@
+/* The call that the compiler does not see. Internal.
+ *
+ * A compiler pays for a call on the paths around it too: the function gets a frame, and values move to saved
+ * registers. So a call path leaves the format and the arguments in whatever registers they are in, and enters a
+ * thunk that preserves every register. The thunk hands __markpatch1_serve the saved registers, and a struct
+ * markpatch_unseen that says which is which.
+ */
+#ifndef MARKPATCH_UNSEEN_H
+#define MARKPATCH_UNSEEN_H
+
+#include "pieces.h"
+
+#define MARKPATCH_MOST_WORDS 6
+
+/* Objects of any release share the weak definitions that read these, so a change needs new names for those. */
+struct markpatch_unseen {
+    markpatch_offset resume; /* where the call path goes on */
+    markpatch_offset marker;
+    unsigned char doubles;                          /* a bit for each argument that is one */
+    unsigned char places[1 + MARKPATCH_MOST_WORDS]; /* the format's and the arguments' registers, from 1; then 0 */
+};
+
+/* What a thunk keeps for a hit, in 80 bytes below the saved registers. It is not __markpatch1_serve's own, so that
+ * that can end in a jump to the hook. */
+struct markpatch_room {
+    __UINTPTR_TYPE__ words[MARKPATCH_MOST_WORDS];
+    union {
+        __builtin_va_list list;
+        __UINTPTR_TYPE__ fields[4];
+    } unread;
+};
+
+__asm__(MARK__THUNKS);
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+MARK__FUNCTION void __markpatch1_serve(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *, struct markpatch_room *);
+MARK__FUNCTION void __markpatch1_serve_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
+
+/* Where a double fits a word, it travels in a register of its own kind. So only the order within each kind matters. */
+MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, const __UINTPTR_TYPE__ *words, unsigned doubles)
+{
+    __UINTPTR_TYPE__ mark__i[MARKPATCH_MOST_WORDS] = {0};
+    double mark__d[MARKPATCH_MOST_WORDS] = {0};
+    unsigned at, integers = 0;
+
+    for (at = 0; at < MARKPATCH_MOST_WORDS; at++) {
+        if (doubles >> at & 1)
+            __builtin_memcpy(&mark__d[at - integers], &words[at], sizeof *words);
+        else
+            mark__i[integers++] = words[at];
+    }
+    call(format, mark__i[0], mark__i[1], mark__i[2], mark__i[3], mark__i[4], mark__i[5],
+         mark__d[0], mark__d[1], mark__d[2], mark__d[3], mark__d[4], mark__d[5]);
+}
+
+MARKPATCH_INLINE void markpatch_start_list(struct markpatch_room *room)
+{
+    MARK__START_LIST(room->unread.fields, MARKPATCH_CAST(__UINTPTR_TYPE__, room->words));
+}
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wformat-nonliteral"
+/* Does for an unseen call what MARK__SERVE and MARK__FIRE do for a plain one. */
+void __markpatch1_serve_all(struct markpatch_marker *mark__marker, const char *mark__format,
+                            struct markpatch_room *mark__room, unsigned mark__doubles)
+{
+    /* Pairs with a loader's barrier between its probe's data and its store of call. */
+    markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE);
+    const __UINTPTR_TYPE__ *mark__w = mark__room->words;
+    markpatch_hook *mark__hook;
+
+    if (mark__call != mark__marker->idle && mark__doubles)
+        markpatch_pass(mark__call, mark__format, mark__w, mark__doubles);
+    else if (mark__call != mark__marker->idle)
+        mark__call(mark__format, mark__w[0], mark__w[1], mark__w[2], mark__w[3], mark__w[4], mark__w[5]);
+    mark__hook = markpatch_hook_of(mark__marker);
+    if (markpatch_wants_print(mark__marker, mark__call)) {
+        markpatch_start_list(mark__room);
+        __markpatch1_print(MARKPATCH_FOLLOW(const char *, mark__marker->name), mark__format, mark__room->unread.list);
+    }
+    if (mark__hook) {
+        markpatch_start_list(mark__room);
+        mark__hook(mark__marker, mark__format, mark__room->unread.list);
+    }
+}
+#pragma GCC diagnostic pop
+
+/* Gathers the arguments, and takes a short way if only the hook wants them. */
+void __markpatch1_serve(const struct markpatch_unseen *mark__site, const __UINTPTR_TYPE__ *mark__saved,
+                        struct markpatch_room *mark__room)
+{
+    struct markpatch_marker *mark__marker = MARKPATCH_FOLLOW(struct markpatch_marker *, mark__site->marker);
+    const char *mark__format = MARKPATCH_CAST(const char *, mark__saved[mark__site->places[0] - 1L]);
+    markpatch_hook *mark__hook;
+    unsigned mark__at;
+
+#pragma GCC unroll 6
+    for (mark__at = 0; mark__at < MARKPATCH_MOST_WORDS; mark__at++) {
+        if (!mark__site->places[1 + mark__at])
+            break;
+        mark__room->words[mark__at] = mark__saved[mark__site->places[1 + mark__at] - 1L];
+    }
+    __asm__ __volatile__(MARK__ACQUIRE : : : "memory");
+    mark__hook = markpatch_hook_of(mark__marker);
+    if (__builtin_expect(mark__hook && __atomic_load_n(&mark__marker->wish, __ATOMIC_RELAXED) == MARKPATCH_WISH_OFF &&
+                         __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == mark__marker->idle, 1)) {
+        markpatch_start_list(mark__room);
+        mark__hook(mark__marker, mark__format, mark__room->unread.list);
+    } else {
+        __markpatch1_serve_all(mark__marker, mark__format, mark__room, mark__site->doubles);
+    }
+}
+
+#ifdef __cplusplus
+}
+#endif
+
+/* A register's place is the value of a symbol that is named after it. */
+#define MARK__NUMBER_REGISTERS                                                            \
+    ".ifndef .Lmark_count\n.set .Lmark_count, 0\n.irp name, " MARK__REGISTER_NAMES "\n"   \
+    ".set .Lmark_count, .Lmark_count + 1\n.set .Lmark_\\name, .Lmark_count\n.endr\n"      \
+    MARK__REGISTER_ALIASES ".endif\n"
+#define MARK__PLACE(n, value) ", .Lmark_%" MARK__WHOLE_REGISTER "[word" #n "]"
+#define MARK__WORD_OPERAND(n, value) , [word##n] "r"(value)
+
+/* MARK__CALL_UNSEEN(name, doubles, format, words...), where `doubles` is a constant. */
+#define MARK__CALL_UNSEEN(name, doubles, ...)                                             \
+    MARK__UNSEEN_STATEMENT(                                                               \
+        MARK__ENTER_THUNK(MARK__MARKER(name)) MARK__NUMBER_REGISTERS                      \
+        ".pushsection .rodata.markpatch,\"a?\",%%progbits\n.balign 4\n"                   \
+        "7: .long 8b - ., " MARK__MARKER(name) " - .\n"                                   \
+        ".byte %c1" MARK__PLACE(, ~) MARK__EACH(MARK__PLACE, __VA_ARGS__) ", 0, 0, 0, 0, 0, 0\n.popsection\n", \
+        [word] "r"(MARK__FIRST(__VA_ARGS__, ~)), "n"(doubles) MARK__EACH(MARK__WORD_OPERAND, __VA_ARGS__))
+
+#ifndef MARK__UNSEEN_STATEMENT
+#define MARK__UNSEEN_STATEMENT(text, ...) \
+    __asm__ __volatile__ __inline(text : : __VA_ARGS__ : "memory", "cc" MARK__UNSEEN_CLOBBERS);
+#endif
+
+#endif
