@@ -16,14 +16,17 @@ if TYPE_CHECKING:
     from markpatch.api.runtime import build_runtime
     from markpatch.api.showing import MarkerView, show
     from markpatch.api.switching import disable, disable_process, enable, enable_process
-    from markpatch.api.tracing import trace
+    from markpatch.api.tracing import record, stat, trace
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
     from markpatch.model import Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
     from markpatch.resources import cflags, cmake_dir, include_dir, pkgconfig_dir
-    from markpatch.tracing.events import Event
-    from markpatch.tracing.session import Trace
+    from markpatch.tracing.events import Event, StackFrame
+    from markpatch.tracing.saving import Recorded
+    from markpatch.tracing.statistics import Statistics, StatRow
+    from markpatch.tracing.stream import Trace
+    from markpatch.tracing.tables import stat_document
 
 __version__ = "0.1.0"
 
@@ -41,9 +44,13 @@ __all__ = [
     "NoSuchMarkerError",
     "Operand",
     "Outcome",
+    "Recorded",
     "RefusedError",
     "Replace",
     "Site",
+    "StackFrame",
+    "StatRow",
+    "Statistics",
     "Trace",
     "Usdt",
     "WriteError",
@@ -67,9 +74,12 @@ __all__ = [
     "patch",
     "pkgconfig_dir",
     "prepare_run",
+    "record",
     "run",
     "sarif",
     "show",
+    "stat",
+    "stat_document",
     "trace",
     "unload",
 ]
@@ -88,14 +98,17 @@ _HOMES = {
     "api.runtime": "build_runtime",
     "api.showing": "MarkerView show",
     "api.switching": "disable disable_process enable enable_process",
-    "api.tracing": "trace",
+    "api.tracing": "record stat trace",
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
     "model": "Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
     "resources": "cflags cmake_dir include_dir pkgconfig_dir",
-    "tracing.events": "Event",
-    "tracing.session": "Trace",
+    "tracing.events": "Event StackFrame",
+    "tracing.saving": "Recorded",
+    "tracing.statistics": "Statistics StatRow",
+    "tracing.stream": "Trace",
+    "tracing.tables": "stat_document",
 }
 
 if not TYPE_CHECKING:

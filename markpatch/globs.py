@@ -3,8 +3,9 @@
 fnmatch is not used, as Python's and C's differ, on `[^a]` and on classes such as `[[:digit:]]`.
 """
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _CLASSES = {
     "[:alnum:]": "0-9A-Za-z",
@@ -25,8 +26,14 @@ _MEMBER = re.compile(rf"(?P<named>{'|'.join(map(re.escape, _CLASSES))})|(?P<low>
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
     """The names that the pattern matches. Any name matches itself."""
+    return list(filter(matcher(pattern), names))
+
+
+@functools.lru_cache(maxsize=256)
+def matcher(pattern: str) -> Callable[[str], bool]:
+    """The test of one name."""
     expression = re.compile(_translate(pattern), re.DOTALL)
-    return [name for name in names if name == pattern or expression.fullmatch(name)]
+    return lambda name: name == pattern or expression.fullmatch(name) is not None
 
 
 def _translate(pattern: str) -> str:

@@ -63,6 +63,7 @@ class Register:
     """On 32-bit machines an 8-byte value is in a pair of registers, of which this is the first."""
 
     name: str  # as the note writes it, without any %
+    displacement: int = 0  # added to its value; no note has one
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from pycxxfilt import demangle
 
 _CLONE_SUFFIX = re.compile(r"(?<=.)\..*", re.DOTALL)
 _PART_SUFFIX = re.compile(r"\.(cold|__part)(\.\d+)?$")
+_PIECE_SUFFIX = re.compile(r"\.(part|_omp_fn)\.\d+|\.(actor|resume|destroy|cleanup)\b")
 _LONGEST_MANGLED_NAME = 4096
 _DECORATION = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]")
 _LAMBDA = re.compile(r"::(?:['{]lambda|\$_\d)")  # in main or a C function, no parameter list comes before it
@@ -36,6 +37,12 @@ def function_name(symbol: str | None) -> str | None:
         return demangle(name) or name
     except ValueError:
         return name
+
+
+def traced_name(symbol: str) -> str:
+    """As `function_name`, but a piece such as f.part.0 keeps that suffix: f calls it, and so it is not a call of f."""
+    piece = _PIECE_SUFFIX.search(symbol)
+    return f"{function_name(symbol)}{piece[0] if piece else ''}"
 
 
 @functools.lru_cache(maxsize=4096)

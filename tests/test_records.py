@@ -84,7 +84,7 @@ def test_a_patched_probe(isa, tmp_path):
     file_fields = agent.FileFacts._fields
     facts = {
         **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
-        **whole(probe_stubs.SITE, "site", "marker format count stack_pointer"),
+        **whole(probe_stubs.SITE, "site", "marker format count stack_pointer point"),
         **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
         **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
         **{f"OPERAND_{name}": getattr(operands, name) for name in flags},

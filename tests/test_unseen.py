@@ -60,6 +60,27 @@ def test_a_probe_changes_no_value_of_the_function(isa, flag, cpu, cc, tmp_path):
     assert complaints(program) == []
 
 
+STATICS = """#include <markpatch.h>
+static int hits, given;
+__attribute__((used)) void probe(const char *format, ...) __asm__("probe");
+void probe(const char *format, ...) { hits += format ? given : 0; }
+static __attribute__((noinline)) void leaf(int n) { MARK(m, "%d", n); }
+int main(int n, char **words) { hits = 1, given = 41; leaf(n); given = 0; return words ? hits : 0; }"""
+
+
+@pytest.mark.parametrize(
+    ("isa", "cc", "flags"),
+    [
+        *((isa, cc, "-O2") for isa in ("x86_64", "aarch64") for cc in ("gcc", "clang")),
+        *(("x86_64", "gcc", flags) for flags in ("-O1", "-Og", "-Os", "-O3 -flto")),
+        ("x86_64", "clang", "-O3 -flto -fuse-ld=lld"),
+    ],
+)
+def test_a_probe_shares_static_variables_with_the_callers_of_a_leaf(isa, cc, flags, tmp_path):
+    program = build_text(tmp_path, STATICS, *flags.split(), isa=isa, cc=cc)
+    assert run(switched_on(program, probe="probe"), isa=isa).returncode == 42
+
+
 LEAVES = {
     "four": 'int leaf(int a, int b, int c, int d) { MARK(m, "%d %d %d %d", a, b, c, d); return a + b + c + d; }',
     "casts": 'int leaf(char *a, int b) { MARK(m, "%p %.*s", (void *)a, (int)b, a); return a[b]; }',

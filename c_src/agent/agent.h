@@ -23,7 +23,7 @@
 /* And those of struct hit. */
 #define HIT_STATE_SIZE 0
 #define HIT_STATE_WAY 4
-#define HIT_SIZE 144
+#define HIT_SIZE 160
 
 #ifndef __ASSEMBLER__
 
@@ -64,8 +64,9 @@ struct operand {
 
 struct site {
     markpatch_offset marker, format;
-    unsigned count;
-    unsigned stack_pointer; /* how far above the saved registers the site's stack pointer was */
+    unsigned short count;
+    unsigned short stack_pointer; /* how far above the saved registers the site's stack pointer was */
+    markpatch_offset point;       /* the instruction that it stands for */
     struct operand operands[];
 };
 
@@ -85,12 +86,16 @@ struct hit {
     unsigned state_size, state_way;
     _Alignas(8) u64 values[MOST_OPERANDS]; /* widened as for printf; a float is the bits of a double */
     const struct site *site;
+    const unsigned char *saved; /* the registers */
     uintptr_t call; /* as a distance from the marker */
     markpatch_hook *hook;
     int *error, saved_error;
     unsigned short unreadable; /* a bit for each operand; the hook then gets a null format */
     unsigned short cut_texts; /* a bit for each bad string whose precision would cut the text that stands for it */
 };
+
+/* What the agent calls as a markpatch_hook. Only a trace's takes the fourth argument. */
+typedef void agent_hook(struct markpatch_marker *, const char *, __builtin_va_list, const struct hit *);
 
 /* A call of somebody else's probe. */
 struct call {

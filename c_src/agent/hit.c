@@ -57,11 +57,11 @@ static uintptr_t format_for_hook(const struct hit *hit)
 
 static void call_hook_directly(struct hit *hit)
 {
-    typedef void hook_in_words(uintptr_t marker, uintptr_t format, uintptr_t list);
+    typedef void hook_in_words(uintptr_t marker, uintptr_t format, uintptr_t list, const struct hit *hit);
     u64 room[4];
 
     ((hook_in_words *)(uintptr_t)hit->hook)(MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), format_for_hook(hit),
-                                            pack_list(hit, room));
+                                            pack_list(hit, room), hit);
 }
 
 /* Runs the built-in probe if the tool wants it. Returns whether there are other probes to call. */
@@ -75,6 +75,7 @@ int markpatch_begin(const struct site *site, const unsigned char *saved, struct 
     hit->hook = markpatch_hook_of(marker);
     hit->call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
     hit->site = site;
+    hit->saved = saved;
     wants_print = markpatch_wants_print(marker, (markpatch_call *)hit->call);
     if (!wants_print && !hit->call && !hit->hook)
         return 0;
@@ -135,6 +136,7 @@ static void pass_as_list(struct hit *hit, struct call *call)
     pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), 0);
     pass(call, &filled, format_for_hook(hit), 0);
     pass(call, &filled, pack_list(hit, call->list), 0);
+    pass(call, &filled, (uintptr_t)hit, 0);
 }
 
 /* Sets up the next call for the assembly to make, or returns 0. The vector state has been saved. */

@@ -9,6 +9,8 @@
 #define TRACE_MAGIC "mkpt"
 #define TRACE_NULL_STRING UINT64_MAX
 #define TRACE_CUT_STRING ((uint64_t)1 << 32) /* added to the length of a string that goes on */
+#define TRACE_DETAILED 0x80000000u          /* added to the entry of a record that ends in a trace_details */
+#define TRACE_FRAME_MARK '\x1f'             /* in the format of a function's event, whose last value is a stack pointer */
 
 enum {
     TRACE_VERSION = 1,
@@ -18,6 +20,8 @@ enum {
     TRACE_MAX_RINGS = 4096,
     TRACE_MAX_ENTRIES = 1 << 16,
     TRACE_MAX_REQUESTS = 128,
+    TRACE_MAX_STEPS = 64,
+    TRACE_MAX_FRAMES = 64,
     TRACE_TEXT_SIZE = 4 << 20,
     TRACE_SPILL = 128 << 10, /* follows each ring, so that no record has to be split */
     TRACE_RINGS_AT = 6 << 20,
@@ -46,6 +50,23 @@ struct trace_request {
     uint32_t answered; /* the tool's: the last ticket that it has dealt with here */
 };
 
+enum { STEP_TEST, STEP_UNTESTABLE, STEP_NOT, STEP_AND, STEP_OR };
+enum { FIELD_ARGUMENT, FIELD_RESULT, FIELD_DURATION, FIELD_PID, FIELD_TID };
+enum { IF_LESS = 1, IF_EQUAL = 2, IF_GREATER = 4 };
+
+/* One step of --where, in postfix order. A test compares a field with a number. */
+struct trace_step {
+    unsigned char kind, field, argument, passes; /* `passes` has the IF_ bits */
+    uint32_t is_negative;
+    uint64_t number;
+};
+
+/* What the tool wants besides each event. */
+struct trace_wishes {
+    uint32_t step_count, wants_stacks;
+    struct trace_step steps[TRACE_MAX_STEPS];
+};
+
 struct trace_shared {
     char magic[4];
     uint32_t version, ring_count, ring_size, tool, tool_pid_space;
@@ -61,6 +82,7 @@ struct trace_shared {
     uint32_t missed;          /* how many have given up */
     uint32_t tickets, posted; /* taken, and filled in; the tool sleeps on the second */
     _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
+    struct trace_wishes wishes;
     _Alignas(4096) char patterns[4096]; /* each ended by a zero, with an empty one last */
     uint32_t entries[TRACE_MAX_ENTRIES]; /* where each one's name starts in `text`, or 0 */
     char text[TRACE_TEXT_SIZE];          /* a kind, then a name and a text that each end with a zero */
@@ -73,8 +95,19 @@ struct trace_record {
     uint64_t values[]; /* a string's is its length; its bytes follow the values */
 };
 
+struct trace_frame {
+    uint64_t module;  /* the tool's number for it, or 0 */
+    uint64_t address; /* as it was linked */
+};
+
+/* The frames come just before this. */
+struct trace_details {
+    uint64_t began_ns; /* the true time of a span's first event, if that was held back until its last; else 0 */
+    uint64_t frame_count;
+};
+
 _Static_assert(sizeof(struct trace_ring) == 256 && sizeof(struct trace_shared) <= TRACE_RINGS_AT, "the layout");
-_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) <= TRACE_SPILL, "the longest record fits");
+_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_SPILL, "the longest record fits");
 
 /* Whether the tool has ended the trace, or has died. */
 static inline bool trace_is_over(const struct trace_shared *shared)

@@ -2,7 +2,7 @@
  *
  * One name can have several formats, so a hit may be the first to meet one, even in a signal handler.
  */
-#include "recorder.h"
+#include "choosing.h"
 
 /* With its zero. */
 static size_t size_of(const char *text)
@@ -105,6 +105,7 @@ const struct trace_plan *markpatch_trace_plan(struct trace_session *session, con
     plan->entry = (uint32_t)entry;
     plan->name = __builtin_memcpy(texts, name, name_size);
     plan->format = __builtin_memcpy(texts + name_size, format, format_size);
+    markpatch_trace_name_span(plan);
     plan->next = __atomic_load_n(bucket, __ATOMIC_RELAXED);
     /* Pairs with the load above. */
     while (!__atomic_compare_exchange_n(bucket, &plan->next, plan, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED))

@@ -46,6 +46,16 @@ static enum value_type type_of(const struct conversion *conversion)
     return letter == 's' ? STRING : letter == 'S' ? WIDE_STRING : UNKNOWN;
 }
 
+/* The tool narrows a char or a short further. */
+static unsigned char reading_of(const struct conversion *conversion)
+{
+    if (conversion->length == 'h' || conversion->length == 'H')
+        return AS_OTHER;
+    if (place_in("di", conversion->letter) >= 0)
+        return AS_SIGNED;
+    return place_in("ouxXbBp", conversion->letter) >= 0 ? AS_UNSIGNED : AS_OTHER;
+}
+
 static bool take_arguments(struct parser *parser, const struct conversion *conversion, bool by_position)
 {
     struct trace_plan *plan = parser->plan;
@@ -65,6 +75,7 @@ static bool take_arguments(struct parser *parser, const struct conversion *conve
     }
     if ((index = take(parser, conversion->position, type_of(conversion))) < 0)
         return false;
+    plan->values[index].reading = plan->values[index].reading == UNREAD ? reading_of(conversion) : AS_OTHER;
     if (plan->values[index].type >= STRING) {
         plan->has_strings = true;
         if (star >= 0)

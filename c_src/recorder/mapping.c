@@ -1,5 +1,5 @@
 /* Maps a trace's buffers: the header at once, and each ring when a thread of this process first claims it. */
-#include "recorder.h"
+#include "choosing.h"
 
 enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, POPULATE_READ = 22, ADDRESS_SPACE = 9 };
 enum { SMALLEST_SHARE = 64 << 10, LONGEST_HOP = 4 << 20 };
@@ -85,9 +85,14 @@ bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index)
 
 void markpatch_trace_close(struct trace_session *session)
 {
-    for (uint32_t index = 0; index < session->ring_count; index++)
-        if (session->writers[index].data)
-            SYSTEM_CALL(MUNMAP, session->writers[index].mapping.start, session->writers[index].mapping.size);
+    for (uint32_t index = 0; index < session->ring_count; index++) {
+        const struct trace_writer *writer = &session->writers[index];
+
+        if (writer->data)
+            SYSTEM_CALL(MUNMAP, writer->mapping.start, writer->mapping.size);
+        if (writer->scratch)
+            SYSTEM_CALL(MUNMAP, writer->scratch, sizeof *writer->scratch);
+    }
     if (session->shared)
         SYSTEM_CALL(MUNMAP, session->shared, TRACE_RINGS_AT);
     if (session->serial)
@@ -119,6 +124,10 @@ static enum trace_fault read_header(struct trace_session *session)
         return TRACE_NOT_BUFFERS;
     session->ring_size = size;
     session->ring_count = count;
+    __builtin_memcpy(&session->wishes, &shared->wishes, sizeof session->wishes);
+    if (session->wishes.step_count > TRACE_MAX_STEPS)
+        return TRACE_NOT_BUFFERS;
+    session->is_choosy = session->wishes.step_count || session->wishes.wants_stacks;
     return TRACE_NO_FAULT;
 }
 

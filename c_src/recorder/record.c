@@ -1,7 +1,7 @@
 /* Copies a hit's arguments into its thread's ring. */
 #include <markpatch/notes.h>
 
-#include "recorder.h"
+#include "choosing.h"
 
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
@@ -80,12 +80,17 @@ static inline uint64_t now(const struct trace_clock *clock, struct trace_anchor 
     return markpatch_trace_read_clock(clock, anchor);
 }
 
-static inline void commit(const struct trace_session *session, struct trace_writer *writer, struct trace_record *record,
-                          const struct trace_plan *plan, uint32_t size)
+uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_writer *writer)
+{
+    return now(&session->clock, &writer->anchor);
+}
+
+static inline void commit(struct trace_writer *writer, struct trace_record *record, uint32_t entry, uint32_t size,
+                          uint64_t time_ns)
 {
     record->size = size;
-    record->entry = plan->entry;
-    record->time_ns = now(&session->clock, &writer->anchor);
+    record->entry = entry;
+    record->time_ns = time_ns;
     /* Pairs with the tool's load in Buffers.waiting. */
     __atomic_store_n(&writer->ring->head, writer->ring->head + size, __ATOMIC_RELEASE);
 }
@@ -147,24 +152,24 @@ static void copy(unsigned char *out, const unsigned char *text, size_t size)
         *(volatile unsigned char *)out++ = *text++;
 }
 
-static __attribute__((noinline)) void write_with_strings(const struct trace_session *session,
-                                                         struct trace_writer *writer, const struct trace_plan *plan,
-                                                         va_list args)
+void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer, const struct trace_event *event)
 {
-    uint64_t values[TRACE_MAX_VALUES];
+    const struct trace_plan *plan = event->plan;
+    const uint64_t *values = event->values;
     uint16_t sizes[TRACE_MAX_VALUES];
     uint32_t count = plan->count, size = (uint32_t)sizeof(struct trace_record) + 8 * count;
+    uint32_t frames_size = (uint32_t)(event->details.frame_count * sizeof *event->frames);
+    uint32_t details_size = frames_size || event->details.began_ns ? frames_size + (uint32_t)sizeof event->details : 0;
     struct trace_record *record;
     unsigned char *out;
 
-    fetch(session, plan, args, values);
     for (uint32_t index = 0; index < count; index++) {
         const void *text = (const void *)(uintptr_t)values[index];
 
         sizes[index] = plan->values[index].type >= STRING && text ? string_size(&plan->values[index], text, values) : 0;
         size += sizes[index] & ~CUT;
     }
-    size = (size + 7) & ~7u;
+    size = ((size + 7) & ~7u) + details_size;
     if (!(record = reserve(writer, size)))
         return;
     out = (unsigned char *)(record->values + count);
@@ -183,7 +188,28 @@ static __attribute__((noinline)) void write_with_strings(const struct trace_sess
             encode_wide(text, length, out);
         out += length;
     }
-    commit(session, writer, record, plan, size);
+    if (details_size) {
+        out = (unsigned char *)record + size - details_size;
+        copy(out, (const unsigned char *)event->frames, frames_size);
+        copy(out + frames_size, (const unsigned char *)&event->details, sizeof event->details);
+    }
+    commit(writer, record, plan->entry | (details_size ? TRACE_DETAILED : 0), size,
+           event->time_ns ? event->time_ns : now(&session->clock, &writer->anchor));
+}
+
+/* For any hit but the plainest. */
+static __attribute__((noinline)) void take_apart(struct trace_session *session, struct trace_writer *writer,
+                                                 const struct trace_plan *plan, va_list args,
+                                                 const struct trace_origin *origin)
+{
+    uint64_t values[TRACE_MAX_VALUES];
+    struct trace_event event = {plan, values, 0, {0, 0}, NULL};
+
+    fetch(session, plan, args, values);
+    if (session->is_choosy)
+        markpatch_trace_choose(session, writer, &event, origin);
+    else
+        markpatch_trace_write(session, writer, &event);
 }
 
 __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *session)
@@ -194,7 +220,8 @@ __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *
         __atomic_fetch_add(&halves[1], 1, __ATOMIC_RELAXED);
 }
 
-void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args)
+void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
+                            const struct trace_origin *origin)
 {
     const struct trace_plan *plan = plan_for(session, name, format);
     uintptr_t thread_pointer = machine_thread_key(session->has_quick_key), hit = (uintptr_t)&hit;
@@ -215,11 +242,11 @@ void markpatch_trace_record(struct trace_session *session, const char *name, con
     __atomic_store_n(&writer->ring->busy, 1, __ATOMIC_RELAXED);
     __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with a signal handler's load of hit, above */
     size = (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
-    if (plan->has_strings) {
-        write_with_strings(session, writer, plan, args);
+    if (plan->has_strings || session->is_choosy) {
+        take_apart(session, writer, plan, args, origin);
     } else if ((record = reserve(writer, size))) {
         fetch(session, plan, args, record->values);
-        commit(session, writer, record, plan, size);
+        commit(writer, record, plan->entry, size, now(&session->clock, &writer->anchor));
     }
     __atomic_store_n(&writer->ring->busy, 0, __ATOMIC_RELEASE); /* pairs with the tool's load in Buffers.is_busy */
     __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with a signal handler's load of hit, above */

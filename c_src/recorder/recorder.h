@@ -13,8 +13,10 @@ enum { TRACE_BUCKETS = 1024, TRACE_POOL_SIZE = 4 << 20 };
 
 enum value_type { UNKNOWN, INT32, UINT32, INT64, DOUBLE, LONG_DOUBLE, ERRNO, STRING, WIDE_STRING };
 
+enum value_reading { UNREAD, AS_SIGNED, AS_UNSIGNED, AS_OTHER }; /* whether a hit can test it */
+
 struct trace_value {
-    unsigned char type;
+    unsigned char type, reading;
     uint16_t limit; /* a string's largest fixed precision, and at most TRACE_MAX_STRING + 1 */
     uint64_t stars; /* a bit for each value that is a precision of that string */
 };
@@ -25,6 +27,9 @@ struct trace_plan {
     const char *name, *format;
     uint32_t entry, count, room; /* `room` is how many values follow */
     bool usable, has_strings;
+    bool is_function;
+    unsigned char begins, ends; /* a bit for each kind of span that its name's last word can begin, or end */
+    uint32_t span;              /* a hash of the rest of its name */
     struct trace_value values[];
 };
 
@@ -51,6 +56,22 @@ struct trace_anchor {
     uint64_t ticks, ns;
 };
 
+/* Where a hit's stack is unwound from. */
+struct trace_origin {
+    uintptr_t pc, sp, fp, link;
+    bool is_caller; /* pc is a return address, in a function of the header's that is not to be shown */
+};
+
+/* The code that a process has, as the tool writes it. A later one hides an earlier one at the same addresses. */
+struct trace_modules {
+    uint64_t count;
+    struct trace_module {
+        uint64_t start, end, bias, number;
+        uint64_t index;                /* its .eh_frame_hdr, if that is of the usual form */
+        uint64_t entries, entries_end; /* or else its .eh_frame */
+    } each[];
+};
+
 /* One process's side of a ring. Only the thread that has claimed the ring changes it. */
 struct trace_writer {
     struct trace_ring *ring;
@@ -66,6 +87,9 @@ struct trace_writer {
     bool is_cold; /* the tool has filled in its pages, but this process has not touched them */
     struct trace_anchor anchor;
     struct system_span mapping;
+    struct trace_scratch *scratch; /* null until --where or --stack needs it */
+    uint32_t open_spans;           /* how many that holds */
+    bool has_forgotten;            /* it once had too many */
 } __attribute__((aligned(64)));
 
 /* One trace, as one process sees it. Other processes can write to `shared`, so what bounds a write is copied. */
@@ -78,6 +102,9 @@ struct trace_session {
     size_t budget;      /* of address space, for more rings */
     struct trace_clock clock;
     trace_errno_function *const *errno_function; /* for %m; what it points to may be null */
+    bool is_choosy; /* its wishes ask for something */
+    struct trace_wishes wishes;
+    const struct trace_modules *modules; /* may be null */
     size_t pool_used;
     struct trace_writer *recent[TRACE_BUCKETS]; /* by thread pointer */
     struct trace_use *uses[TRACE_BUCKETS];      /* by address */
@@ -102,8 +129,9 @@ static inline unsigned trace_bucket(uintptr_t key)
 
 #pragma GCC visibility push(hidden)
 
-/* record.c. `name` and `format` must stay at their addresses until markpatch_trace_forget. */
-void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args);
+/* record.c. `name` and `format` must stay at their addresses until markpatch_trace_forget. `origin` may be null. */
+void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
+                            const struct trace_origin *origin);
 void markpatch_trace_drop(struct trace_session *session);
 
 /* writers.c. `hit` is a word on the caller's stack. These give null if no ring is free. */

@@ -64,6 +64,8 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     writer->tid_word = NULL;
     writer->hit = NULL;
     writer->inner = NULL;
+    writer->open_spans = 0;
+    writer->has_forgotten = false;
     writer->tail = ring->head - writer->size; /* as if full, so that the first hit reads it */
     ring->pid = (uint32_t)SYSTEM_CALL(GETPID, 0);
     ring->pid_space = markpatch_trace_pid_space(session);

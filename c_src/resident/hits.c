@@ -2,7 +2,8 @@
 #include "resident.h"
 
 /* Returns whether any trace still listens. With `keep`, the list can be used again. */
-static inline bool record(struct markpatch_marker *marker, const char *format, va_list args, bool keep)
+static inline bool record(struct markpatch_marker *marker, const char *format, va_list args, bool keep,
+                          const struct trace_origin *origin)
 {
     const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
     unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
@@ -18,10 +19,10 @@ static inline bool record(struct markpatch_marker *marker, const char *format, v
         if (!format) {
             markpatch_trace_drop(session);
         } else if (traces == 1 && !keep) {
-            markpatch_trace_record(session, name, format, args);
+            markpatch_trace_record(session, name, format, args, origin);
         } else {
             va_copy(copy, args);
-            markpatch_trace_record(session, name, format, copy);
+            markpatch_trace_record(session, name, format, copy, origin);
             va_end(copy);
         }
     }
@@ -32,8 +33,10 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
 {
     /* Pairs with the runtime's store in put_hook. */
     bool is_attached = __atomic_load_n(&marker->attached, __ATOMIC_ACQUIRE);
+    struct trace_origin caller = {(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_dwarf_cfa(),
+                                  *(const uintptr_t *)__builtin_frame_address(0), 0, true};
 
-    record(marker, format, args, is_attached);
+    record(marker, format, args, is_attached, &caller);
     if (is_attached && format)
         (*(markpatch_hook **)marker->hook_data)(marker, format, args);
 }
@@ -56,9 +59,13 @@ static void fall_silent(struct markpatch_marker *marker)
     }
 }
 
-void markpatch_probe_hit(struct markpatch_marker *marker, const char *format, va_list args)
+void markpatch_probe_hit(struct markpatch_marker *marker, const char *format, va_list args, const struct hit *hit)
 {
-    if (!record(marker, format, args, false))
+    struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, hit->site->point), (uintptr_t)hit->saved + hit->site->stack_pointer,
+                                 *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
+                                 *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
+
+    if (!record(marker, format, args, false, &point))
         fall_silent(marker);
 }
 

@@ -58,6 +58,7 @@ long markpatch_join(struct order *order)
     SYSTEM_CALL(CLOSE, descriptor);
     if (fault)
         return fault;
+    session->modules = resident_modules();
     session->errno_function = &resident()->errno_function;
     /* Pairs with the load in live_session. */
     __atomic_store_n(&resident()->sessions[order->slot], session, __ATOMIC_RELEASE);
@@ -120,7 +121,7 @@ static void load_and_open(struct markpatch_marker *unused, const char *format, v
 long markpatch_load_runtime(struct order *order)
 {
     struct markpatch_marker marker = {.wish = MARKPATCH_WISH_OFF};
-    struct site site = {0, 0, 0, 0};
+    struct site site = {0, 0, 0, 0, 0};
 
     marker.hook = load_and_open; /* not in the initializer, which could become data with a relocation */
     site.marker = (markpatch_offset)((uintptr_t)&marker - (uintptr_t)&site.marker);

@@ -11,6 +11,7 @@
 
 enum { RESIDENT_STATE_SIZE = 8192, RESIDENT_CODE_OFFSET = 4096 }; /* the room's header comes between them */
 enum { RESIDENT_STACK_SIZE = 248 << 10 }; /* below the state, for the orders; dlopen runs on it */
+enum { RESIDENT_MODULES_SIZE = 256 << 10 }; /* below that, for unwinding */
 enum { RESIDENT_NO_FILE = 100, RESIDENT_NOT_LOADED }; /* results, besides an enum trace_fault */
 
 /* What the tool asks of one call. */
@@ -51,6 +52,11 @@ static inline struct resident *resident(void)
     return (struct resident *)((uintptr_t)&markpatch_file - RESIDENT_CODE_OFFSET - RESIDENT_STATE_SIZE);
 }
 
+static inline const struct trace_modules *resident_modules(void)
+{
+    return (const struct trace_modules *)((uintptr_t)resident() - RESIDENT_STACK_SIZE - RESIDENT_MODULES_SIZE);
+}
+
 /* The session in a slot, unless its trace has ended. */
 static inline struct trace_session *live_session(unsigned slot)
 {
@@ -63,7 +69,8 @@ static inline struct trace_session *live_session(unsigned slot)
 #pragma GCC visibility push(hidden)
 
 /* hits.c. The tool puts these in markers: the first in a program's own, and the rest in its room's. */
-markpatch_hook markpatch_marker_hit, markpatch_probe_hit, markpatch_libraries_hit, markpatch_exec_hit, markpatch_vfork_hit;
+markpatch_hook markpatch_marker_hit, markpatch_libraries_hit, markpatch_exec_hit, markpatch_vfork_hit;
+agent_hook markpatch_probe_hit;
 
 /* requests.c. Waits until the tool has dealt with the calling thread, or cannot be expected to. */
 void markpatch_ask_tool(struct trace_session *session, unsigned kind);

@@ -43,7 +43,7 @@ static const char *const faults[] = {
 static void record(void *recorder, const char *name, const char *format, va_list args)
 {
     if (!trace_is_over(((struct trace_session *)recorder)->shared))
-        markpatch_trace_record(recorder, name, format, args);
+        markpatch_trace_record(recorder, name, format, args, NULL);
 }
 
 static void attach_if_wanted(const char *name, const char *format, struct markpatch_marker *unused, void *context)

@@ -8,7 +8,10 @@
  *   machine_thread_key    the thread pointer, or 0; it is quick if AT_HWCAP2 has the bit MACHINE_QUICK_KEY
  *   MACHINE_CONTROL_BLOCK how far from that, and on which side, a C library keeps the thread's id
  *   MACHINE_TAKE_FLOAT    as va_arg for a double or a long double, but gives the bits of a double
+ *   MACHINE_SP_COLUMN, MACHINE_FP_COLUMN, MACHINE_LINK_COLUMN  DWARF's numbers for those registers
+ *   MACHINE_CODE_BITS     those of a return address that are the address
  * For the agent:
+ *   MACHINE_SAVED_FP, MACHINE_SAVED_LINK  where markpatch_enter saves those
  *   MACHINE_MMAP and so on  the numbers of system calls
  *   MACHINE_INTEGER_ARGUMENTS, MACHINE_FLOAT_ARGUMENTS  how many registers a variadic call fills before the stack
  *   MACHINE_WIDE_ALIGNMENT  of an argument of two words, in words

@@ -1,61 +1,120 @@
-"""trace"""
+"""trace, stat and record"""
 
 import contextlib
-import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import TypedDict, TypeVar, Unpack
 
 from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
-from markpatch.patching.choosing import parse_selector
 from markpatch.targets.process.preparations import Preparations
-from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS, Buffers
-from markpatch.tracing.session import Trace
-from markpatch.tracing.wishes import Wishes
+from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS
+from markpatch.tracing.fields import Field, field_named
+from markpatch.tracing.query import Query
+from markpatch.tracing.replay import Replay
+from markpatch.tracing.saving import OutputFile, Recorded, save
+from markpatch.tracing.session import DrainedTrace, LiveTrace
+from markpatch.tracing.statistics import Statistics
+from markpatch.tracing.stream import Trace
+from markpatch.tracing.summing import Summary
+
+Live = TypeVar("Live", bound=LiveTrace)
 
 
-def trace(
-    *patterns: str,
-    command: Sequence[PathLike] | None = None,
-    pid: int | Sequence[int] | None = None,
-    children: bool = False,
-    despite_seccomp: bool = False,
-    buffer_size: int = DEFAULT_SIZE,
-    threads: int = DEFAULT_THREADS,
-    count: int | None = None,
-    duration: float | None = None,
-    cc: str | None = None,
-    env: Mapping[str, str] | None = None,
-    adopt_orphans: bool = False,
-) -> Trace:
-    """Record the markers and USDT probes that match, in a command that this starts or in running processes.
+class TraceOptions(TypedDict, total=False):
+    """The keywords that `trace`, `stat` and `record` share."""
 
-    A pattern may be `PATTERN=FORMAT`. `children` adds the descendants that those processes have now.
-    `adopt_orphans` is for a caller with no other children: under Yama it keeps a command's daemons traceable.
-    Recording has begun when this returns. Use the result in a `with` statement, and iterate over it.
+    functions: Sequence[str]  # each `PATTERN[@MODULE][=FORMAT]`
+    where: str | None
+    stack: bool
+    count: int | None
+    duration: float | None  # in seconds
+    command: Sequence[PathLike] | None
+    pid: int | Sequence[int] | None
+    input: PathLike | None  # a recording
+    children: bool  # adds the descendants that those processes have now
+    despite_seccomp: bool
+    buffer_size: int
+    threads: int
+    cc: str | None
+    env: Mapping[str, str] | None
+    adopt_orphans: bool  # for a caller with no other children: under Yama it keeps a command's daemons traceable
+
+
+def trace(*patterns: str, **options: Unpack[TraceOptions]) -> Trace:
+    """The events of the markers, USDT probes and functions that match: of a command, of processes or of a recording.
+
+    A pattern may be `PATTERN=FORMAT`. Recording has begun when this returns. Use the result in a `with` statement,
+    and iterate over it.
     """
+    return _replay_or_start(LiveTrace, _query(patterns, options), options)
+
+
+def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **options: Unpack[TraceOptions]) -> Statistics:
+    """Count the same events, and time their spans, until the trace ends. `by` are fields, such as arg0."""
+    summary = start_stat(patterns, by, top, options)
+    with summary.trace:
+        for events in summary.trace.batches():
+            summary.add(events)
+    return summary.finish()
+
+
+def record(*patterns: str, output: PathLike, **options: Unpack[TraceOptions]) -> Recorded:
+    """Write the same events to a file until the trace ends. `trace` and `stat` read that as their `input`."""
+    with OutputFile(os.fspath(output)) as file, start_record(patterns, options) as live:
+        return save(live, file.begin())
+
+
+def start_stat(patterns: Sequence[str], by: Sequence[str], top: int | None, options: TraceOptions) -> Summary:
+    """The beginning of `stat`, for a caller that shows the figures as they grow."""
+    fields = list(map(field_named, [by] if isinstance(by, str) else by))
+    if top is not None and top < 1:
+        raise MarkpatchError(f"the number of rows must be at least 1, not {top}")
+    return Summary(_replay_or_start(DrainedTrace, _query(patterns, options, fields), options), fields, top)
+
+
+def start_record(patterns: Sequence[str], options: TraceOptions) -> DrainedTrace:
+    """The beginning of `record`."""
+    if options.get("input") is not None:
+        raise MarkpatchError("a recording is made from --pid, or a command after --")
+    return _start(DrainedTrace, _query(patterns, options), options)
+
+
+def _query(patterns: Sequence[str], options: TraceOptions, by: Sequence[Field] = ()) -> Query:
+    if unknown := options.keys() - TraceOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    functions, where, stack = options.get("functions", ()), options.get("where"), options.get("stack", False)
+    return Query.of(patterns, functions, where, stack, options.get("count"), options.get("duration"), by)
+
+
+def _replay_or_start(kind: type[LiveTrace], query: Query, options: TraceOptions) -> Trace:
+    if (path := options.get("input")) is None:
+        return _start(kind, query, options)
+    if options.get("command") is not None or options.get("pid") or options.get("children"):
+        raise MarkpatchError("a recording takes the place of --pid and of a command; give one of them")
+    return Replay(os.fspath(path), query)
+
+
+def _start(kind: type[Live], query: Query, options: TraceOptions) -> Live:
+    command, pid, env = options.get("command"), options.get("pid"), options.get("env")
     pids = [pid] if isinstance(pid, int) else list(pid or ())
-    wishes = Wishes(list(map(parse_selector, patterns)))
     if (command is None) == (not pids):
         raise MarkpatchError("give either --pid, or a command after --")
-    if not patterns:
-        raise MarkpatchError("no pattern was given; -e '*' traces every marker")
-    if not all(wishes.patterns) or any("\0" in pattern for pattern in patterns):
-        raise MarkpatchError("a pattern cannot be empty or hold a zero byte")
-    if count is not None and count < 1:
-        raise MarkpatchError(f"the count must be at least 1, not {count}")
-    if duration is not None and not 0 < duration < math.inf:
-        raise MarkpatchError(f"the duration must be a positive number of seconds, not {duration:g}")
+    if not query.selectors and not query.functions:
+        raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
+    sizes = options.get("buffer_size", DEFAULT_SIZE), options.get("threads", DEFAULT_THREADS)
     with contextlib.ExitStack() as undo:
-        buffers = Buffers(wishes.patterns, buffer_size, threads)
-        session = undo.enter_context(Trace(buffers, wishes, Preparations(despite_seccomp), count, duration))
+        live = kind(query, *sizes, Preparations(options.get("despite_seccomp", False)))
+        undo.callback(live.close)
         if pids:
-            session.attach(pids, children)
+            live.attach(pids, options.get("children", False))
         else:
             words = [command] if isinstance(command, str) else [os.fspath(word) for word in command or ()]
             try:
-                session.start(words, cc, os.environ if env is None else env, adopt_orphans)
+                live.start(
+                    words, options.get("cc"), os.environ if env is None else env, options.get("adopt_orphans", False)
+                )
             except OSError as error:
                 raise BadFileError(f"{words[0]}: cannot be run: {error.strerror}") from error
         undo.pop_all()
-    return session
+    return live

@@ -7,6 +7,7 @@ import abc
 from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, NamedTuple
 
+from markpatch.arch.calling import CallingConvention
 from markpatch.arch.cfi import Interruption
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction
@@ -79,6 +80,7 @@ class ProbeStubs(abc.ABC):
 
     stack_pointer: int  # how far above the saved registers the site's stack pointer was
     gate_width: int
+    convention: CallingConvention
     modifiers: ClassVar[dict[str, Modifier]]  # by their names in lower case; "" is a bare symbol
     pc_register: str | None = None  # a base that only says that the address is a symbol's
     thread_segment: str | None = None

@@ -33,6 +33,8 @@ _MODULES = {
     "load": "loading",
     "unload": "loading",
     "trace": "tracing",
+    "stat": "counting",
+    "record": "recording",
 }
 
 

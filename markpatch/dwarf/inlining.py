@@ -1,5 +1,6 @@
 """Which functions were inlined at an address, from DWARF. Only the units asked about are decoded."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,6 +39,18 @@ class InlineTable:
         except Exception:
             return None
         return tuple(dict.fromkeys(names)) if entries and all(names) else None
+
+
+def function_entry(lines: LineTable, address: int) -> Any:
+    """That of the function whose own code is at an address, or None. Damage raises whatever pyelftools does."""
+    unit = lines.unit_at(address)
+    spans = _outer_spans(unit) if unit else []
+    return next((entry for start, end, entry in spans if start <= address < end), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _outer_spans(unit: Any) -> list[_Span]:
+    return [span for span in _spans(unit.get_top_DIE()) if span.entry.tag == "DW_TAG_subprogram"]
 
 
 def _spans(scope: Any) -> Iterator[_Span]:

@@ -216,7 +216,8 @@ class ElfFile(Image):
             raise self.corrupt(f"it refers to dynamic symbol {index}, which does not exist") from None
 
     def use_debug_file(self, other: "ElfFile") -> None:
-        """Take from a separate debug file what this one lacks. Call it before `symbols` is used."""
+        """Take from a separate debug file what this one lacks."""
+        vars(self).pop("symbols", None)
         self.symbol_file = self if self.has_own_symbol_table else other
         self.dwarf_file = self if self.has_debug_information else other
 

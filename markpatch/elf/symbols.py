@@ -136,6 +136,10 @@ class SymbolTable:
         sections = self._column("H", 6 if self._architecture.word == 8 else 14)
         return self._within_budget(compress(count(), map(index.__eq__, sections)))
 
+    def of_type(self, type: int) -> Iterator[Symbol]:
+        """Those that are, for one, STT_GNU_IFUNC."""
+        return self._within_budget(index for index, info in enumerate(self._infos) if info & 15 == type)
+
     def source_file_index(self, symbol: Symbol) -> int:
         """A number that the local symbols of one source file share."""
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1

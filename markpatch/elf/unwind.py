@@ -17,7 +17,7 @@ from markpatch.errors import BadFileError
 _OMITTED, _PC_RELATIVE = 0xFF, 0x10
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _DEBUG_CIE = 0xFFFFFFFF
-_USUAL_TABLE = b"\x01\x1b\x03\x3b"  # version 1, and pairs of 32-bit distances from the table
+USUAL_TABLE = b"\x01\x1b\x03\x3b"  # version 1, and pairs of 32-bit distances from the table
 _LONGEST_HEAD = 128  # of an entry, before its instructions
 _DAMAGE = (struct.error, IndexError, KeyError, ValueError)
 
@@ -128,7 +128,7 @@ class FrameSearch:
         data = elf.read_up_to(segment.address, segment.file_size) if segment else b""
         self._origin = segment.address if segment else 0
         count = int.from_bytes(data[8:12], "little")
-        if data[:4] == _USUAL_TABLE and len(data) >= 12 + 8 * count:
+        if data[:4] == USUAL_TABLE and len(data) >= 12 + 8 * count:
             table = memoryview(data[12 : 12 + 8 * count]).cast("i")
             self._starts, self._entries = table[::2].tolist(), table[1::2].tolist()
         else:

@@ -4,11 +4,12 @@ import contextlib
 import os
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from markpatch.errors import RefusedError
 from markpatch.live.passing import NAME_SIZE, SECRET_SIZE, FilePasser
+from markpatch.live.unwinding import MODULE
 from markpatch.native.agent import RESIDENT
 from markpatch.patching.probes.agent import FileFacts, copy_block
 from markpatch.targets.process.borrowing import BorrowedThread
@@ -21,7 +22,7 @@ from markpatch.targets.process.rooms import ProcessRoom
 from markpatch.targets.process.target import ProcessTarget
 
 SLOTS = 8
-STATE_SIZE, STACK_SIZE = 8192, 248 << 10
+STATE_SIZE, STACK_SIZE, MODULES_SIZE = 8192, 248 << 10, 256 << 10
 NO_FILE = 100  # what markpatch_join returns if it gets no descriptor
 # The words of a struct resident, and then of its struct order. A socket's name, a secret and a path follow.
 SESSIONS, ENDED, ERRNO_FUNCTION, STATE_CACHE, ORDER = 0, SLOTS, 2 * SLOTS, 2 * SLOTS + 1, 2 * SLOTS + 2
@@ -64,7 +65,7 @@ class Resident:
         if found := cls.find(target):
             return found
         block = target.preparations.block(RESIDENT, target.process.architecture, target.name)
-        room = target.new_room(STACK_SIZE + STATE_SIZE, len(block.contents_named(".text")) + STATE_SIZE)
+        room = target.new_room(MODULES_SIZE + STACK_SIZE + STATE_SIZE, len(block.contents_named(".text")) + STATE_SIZE)
         state_cache = room.start - STATE_SIZE + STATE_CACHE * target.process.architecture.word
         base = copy_block(block, room, FileFacts(None, state_cache))
         named = ((it.name or "", base + it.start) for it in block.symbols.functions())
@@ -94,6 +95,22 @@ class Resident:
         """Tell it where the C library's __errno_location is."""
         if self._get(ERRNO_FUNCTION) != pointer:
             self._set(ERRNO_FUNCTION, pointer)
+
+    def add_modules(self, modules: Iterable[bytes]) -> None:
+        """Add to its struct trace_modules. A hit may be reading that, so nothing in it changes but the count, last."""
+        table, size = self._state - STACK_SIZE - MODULES_SIZE, MODULE.size
+        most = (MODULES_SIZE - 8) // size
+        count = min(int.from_bytes(self._process.read(table, 4), "little"), most)
+        known = list(MODULE.iter_unpack(self._process.read(table + 8, count * size)))
+
+        def is_in_force(module: tuple[int, ...]) -> bool:
+            overlapping = (it for it in reversed(known) if it[0] < module[1] and module[0] < it[1])
+            return next(overlapping, None) == module
+
+        new = [module for module in modules if not is_in_force(MODULE.unpack(module))][: most - count]
+        with self._process.writing("markpatch's own data"):
+            self._process.write(table + 8 + count * size, b"".join(new))
+            self._process.write(table, (count + len(new)).to_bytes(4, "little"))
 
     def order(
         self,

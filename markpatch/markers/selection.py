@@ -49,8 +49,11 @@ def _advice(pattern: str, names: set[str], why_none: str) -> str:
         return "; a format can follow a pattern only for `enable` and `trace`"
     if not names:
         return f": {why_none}"
+    return near_names(pattern, names) or "; `markpatch list` shows those it has"
+
+
+def near_names(pattern: str, names: set[str]) -> str:
+    """For the end of a message. Empty if there are none."""
     bare = pattern.strip("*?")
     near = difflib.get_close_matches(bare, sorted(names)) or sorted(name for name in names if bare in name)[:3]
-    if not near:
-        return "; `markpatch list` shows those it has"
-    return " (did you mean " + " or ".join(f"'{name}'" for name in near) + "?)"
+    return " (did you mean " + " or ".join(f"'{name}'" for name in near) + "?)" if near else ""

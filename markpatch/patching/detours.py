@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markpatch.arch.code import DECODERS, ENCODERS
+from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.flow.entrances import NO_ENTRANCES, EntranceFinder, UnknownEntrancesError
@@ -44,6 +45,14 @@ class Window(NamedTuple):
         return self.instructions[-1].end
 
 
+class _Claim(NamedTuple):
+    """What one window has added to a Taken."""
+
+    claimed: set[int]
+    spare: range
+    used: set[int]  # the spare place that holds its long jump
+
+
 @dataclass
 class Taken:
     """What the windows so far have done to the code."""
@@ -51,23 +60,39 @@ class Taken:
     claimed: set[int] = field(default_factory=set)  # the bytes that they overwrite
     spare: set[int] = field(default_factory=set)  # places among those that have room for another window's long jump
     redirected: list[Instruction] = field(default_factory=list)  # the jumps that must go to a moved instruction's copy
+    _changes: list[_Claim] = field(default_factory=list)
 
     def add(self, window: Window) -> None:
         """Note what a window overwrites."""
         encoder = ENCODERS[window.isa]
         if window.donor:
             self.add(window.donor)
-        self.claimed.update(range(window.start, window.end))
+        claimed, spare = set(range(window.start, window.end)), range(0)
         if window.hop is not None:
-            self.claimed.update(range(window.hop, window.hop + encoder.jump_size))
-            self.spare.discard(window.hop)
+            claimed.update(range(window.hop, window.hop + encoder.jump_size))
         if encoder.hop_size and window.instructions[-1].transfer is not Transfer.CALL:
             unused = window.start + (encoder.jump_size if window.hop is None else encoder.hop_size)
-            self.spare.update(range(unused, window.end - encoder.jump_size + 1, encoder.jump_size))
+            spare = range(unused, window.end - encoder.jump_size + 1, encoder.jump_size)
+        claim = _Claim(claimed - self.claimed, spare, self.spare & {window.hop})
+        self._changes.append(claim)
+        self.claimed |= claim.claimed
+        self.spare -= claim.used
+        self.spare.update(spare)
 
-    def copy(self) -> "Taken":
-        """One that does not change with this."""
-        return Taken(set(self.claimed), set(self.spare), list(self.redirected))
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Takes back what the block has added if that raises NoRoomError."""
+        changes, redirected = len(self._changes), len(self.redirected)
+        try:
+            yield
+        except NoRoomError:
+            del self.redirected[redirected:]
+            while len(self._changes) > changes:
+                claim = self._changes.pop()
+                self.claimed -= claim.claimed
+                self.spare.difference_update(claim.spare)
+                self.spare |= claim.used
+            raise
 
 
 def fixed_sites(markers: Iterable[Marker]) -> set[int]:
@@ -125,11 +150,8 @@ class Detours:
             raise refusal
         for attempt in self._attempts(address, redirecting=True):
             if isinstance(attempt, Window):
-                before = self.taken.copy()
-                try:
+                with contextlib.suppress(NoRoomError), self.taken.all_or_nothing():
                     return self._claim_redirecting(attempt, depth)
-                except NoRoomError:
-                    self.taken = before
         raise refusal
 
     def _claim_redirecting(self, window: Window, depth: int) -> list[Window]:
@@ -298,7 +320,8 @@ class Detours:
 
     def _follows_replaced(self, isa: IsaName, address: int) -> bool:
         """What replaces a jump or a return may run on into the padding after it."""
-        replaced = (self.program.instruction(isa, at) for at, need in self._wanted.items() if need.is_replaced)
+        before = (at for at in range(address - LOOKAHEAD, address) if self._wanted.get(at, Need()).is_replaced)
+        replaced = (self.program.instruction(isa, at) for at in before)
         return any(instruction and instruction.end == address for instruction in replaced)
 
     def _is_spoken_for(self, address: int) -> bool:

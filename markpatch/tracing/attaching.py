@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.live.resident import Resident, Session
+from markpatch.live.unwinding import unwind_facts
 from markpatch.markers import find_markers
 from markpatch.markers.runtimes import has_first_runtime
 from markpatch.markers.table import read_table
@@ -18,6 +19,7 @@ from markpatch.targets.process.modules import FileVersion, Module
 from markpatch.targets.process.target import ProcessTarget
 from markpatch.tracing.buffers import Buffers, is_over
 from markpatch.tracing.hooking import MarkerHooks
+from markpatch.tracing.stacks import number_of
 from markpatch.tracing.wishes import FileWishes, Wishes
 
 _HOOKS = {landmarks.LIBRARIES: "libraries_hit", landmarks.EXEC: "exec_hit", landmarks.VFORK: "vfork_hit"}
@@ -61,9 +63,10 @@ class Attacher:
 
         def may_matter(version: FileVersion) -> bool:
             versions.append(version)
-            return version not in self._surveys or self._surveys[version].matters
+            return self._wishes.needs_resident or version not in self._surveys or self._surveys[version].matters
 
         modules = [it for it in target.process.modules(may_matter) if it.architecture is target.process.architecture]
+        functions = self._functions_of(modules)  # first, as this may bring a debug file's symbols
         for module in modules:
             if module.version not in self._surveys:
                 self._surveys[module.version] = self._survey(target, module)
@@ -72,9 +75,23 @@ class Attacher:
         found = {
             it: self._surveys[it.version].wishes(needs_colon) for it in modules if self._surveys[it.version].matters
         }
+        for module, keys in functions.items():
+            wishes = self._surveys[module.version].wishes(needs_colon)
+            found[module] = wishes._replace(probes=[*wishes.probes, *keys])
         if any(survey.has_first_runtime for survey in surveys):
             return {module: _without_markers(target, wishes) for module, wishes in found.items()}
         return found
+
+    def _functions_of(self, modules: list[Module]) -> dict[Module, list[ProbeKey]]:
+        if not self._wishes.functions.selectors:
+            return {}
+        for module in modules:
+            if module.file is None:
+                self._notice(f"{module.path}: its file cannot be opened any more, so its functions are not seen")
+        executable = next((module.file for module in modules if module.is_executable), None)
+        libraries = [module.file for module in modules if module.file and not module.is_executable]
+        keys = self._wishes.functions.keys(executable, libraries)
+        return {module: keys[module.file] for module in modules if module.file in keys}
 
     def _survey(self, target: ProcessTarget, module: Module) -> _FileSurvey:
         markers: list[Marker] = []
@@ -116,6 +133,8 @@ class Attacher:
         if own is None:
             resident.join(slot, self._buffers.open_for_recorders())
         self._tell_of_errno(resident, found)
+        if self._wishes.wants_stacks:
+            self._tell_of_modules(target, resident)
         target.commit(patches)
         return attached
 
@@ -165,13 +184,18 @@ class Attacher:
         try:
             patch, refusals, notices = probes.plan(wanted, functools.partial(_hook_for, resident))
         except RefusedError as error:
-            patch, refusals, notices = Patch(module, []), {key.name: str(error) for key in keys}, []
+            patch, refusals, notices = Patch(module, []), {key.function or key.name: str(error) for key in keys}, []
         for notice in [*notices, *(f"{why}; {_LOSSES[name]}" for name, why in refusals.items() if name in _LOSSES)]:
             self._notice(notice)
         attached.refusals.update((name, why) for name, why in refusals.items() if name not in _HOOKS)
-        attached.names.update(key.name for key in wishes.probes if key.name not in refusals)
+        attached.names.update(key.name for key in wishes.probes if (key.function or key.name) not in refusals)
         attached.landmarks.update(key.name for key in self._landmarks(module) if key.name not in refusals)
         return [patch]
+
+    def _tell_of_modules(self, target: ProcessTarget, resident: Resident) -> None:
+        for module in target.modules:
+            self._wishes.stacks.add(module)
+        resident.add_modules(unwind_facts(module, number_of(module)) for module in target.modules)
 
     def _tell_of_errno(self, resident: Resident, found: dict[Module, FileWishes]) -> None:
         """Only %m needs it. The C library is among the modules, for its landmarks."""

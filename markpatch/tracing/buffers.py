@@ -32,6 +32,7 @@ _HEADER = struct.Struct("<4s5I")
 _LOCK = struct.Struct("hhqqi4x")
 _TOOL_BYTE, _RECORDERS_BYTE = 0, 1  # a runtime of the first release tells from the first that we live
 _PATTERNS_AT, _ENTRIES_AT, _TEXT_SIZE, _RINGS_AT = 4096, 8192, 4 << 20, 6 << 20
+_WISHES_AT = 2816
 _TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
 _STATES_AT = _TEXT_AT + _TEXT_SIZE
 _WARM = 16 << 20  # of the first rings, filled in now so that their hits take no page faults
@@ -108,6 +109,11 @@ class Buffers:
         """This takes long, so it runs while the probes are sought. If memory is short, hits will find that out."""
         with contextlib.suppress(OSError):
             os.pwrite(self.descriptor, bytes(min(_WARM, self.count * (self.size + SPILL))), _RINGS_AT)
+
+    def ask_for(self, steps: Sequence[bytes], stacks: bool) -> None:
+        """Fill in the struct trace_wishes, before any process joins."""
+        wishes = struct.pack("<II", len(steps), stacks) + b"".join(steps)
+        self._map[_WISHES_AT : _WISHES_AT + len(wishes)] = wishes
 
     def open_for_recorders(self) -> int:
         """A descriptor to give away and close. Its number is out of the way of those that programs count on."""

@@ -1,24 +1,39 @@
 """What the recorders have published: the shape of each kind of record, and what they could not attach to."""
 
-from markpatch.tracing.buffers import FORMAT, Buffers
+from typing import Protocol
+
+from markpatch.tracing.buffers import FORMAT, Entry
+from markpatch.tracing.events import StackFrame
 from markpatch.tracing.formats import refusal
 from markpatch.tracing.records import Shape, shape_of
+from markpatch.tracing.stacks import StackNames
 
 _MOST_TEXT = 8 << 20  # more than honest entries can add up to
+
+
+class Entries(Protocol):
+    """The trace buffers, or a recording."""
+
+    def entry(self, index: int) -> Entry | None:
+        """None if it is not there yet."""
+
+    def entry_count(self) -> int:
+        """One more than the highest index."""
 
 
 class Catalog(dict[int, Shape | None]):
     """Shapes by entry number. Each entry is read once."""
 
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, entries: Entries, stacks: StackNames) -> None:
         super().__init__()
-        self._buffers = buffers
+        self._entries, self.stacks = entries, stacks
+        self.formats: list[tuple[int, str, str]] = []  # the number, the name and the text of each that has a shape
         self._text = 0
         self.names: set[str] = set()
         self.problems: list[str] = []
 
     def __missing__(self, index: int) -> Shape | None:
-        if self._text > _MOST_TEXT or (entry := self._buffers.entry(index)) is None:
+        if self._text > _MOST_TEXT or (entry := self._entries.entry(index)) is None:
             return None
         kind, marker, text = entry
         self._text += len(marker) + len(text)
@@ -29,12 +44,18 @@ class Catalog(dict[int, Shape | None]):
             problem = f"cannot switch on '{marker}': {text}; where code cannot be written, use MARK_SLOTS"
         if problem:
             self.problems.append(problem)
+        else:
+            self.formats.append((index, marker, text))
         self[index] = shape = None if problem else shape_of(marker, text)
         return shape
 
+    def stack(self, frames: bytes) -> tuple[StackFrame, ...]:
+        """The names of some packed frames."""
+        return self.stacks.stack(frames)
+
     def refresh(self) -> None:
         """Read the entries that no record has led to."""
-        if len(self) < (count := self._buffers.entry_count()):
+        if len(self) < (count := self._entries.entry_count()):
             for index in range(count):
                 if index not in self:
                     self.__missing__(index)

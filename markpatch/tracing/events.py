@@ -5,6 +5,14 @@ from typing import NamedTuple
 from markpatch.tracing.text import CutString, renderer
 
 
+class StackFrame(NamedTuple):
+    """One function on a hit's stack."""
+
+    address: int  # as it was linked, and inside the call; in code that has no file, as it is in the process
+    function: str | None
+    module: str | None  # the path of its file
+
+
 class Event(NamedTuple):
     """`args` has an item for each value that the format consumes, `*` included, in argument order.
 
@@ -28,3 +36,24 @@ class Event(NamedTuple):
     def cut(self) -> tuple[int, ...]:
         """The indexes of the strings in `args` that were too long to record whole."""
         return tuple(index for index, value in enumerate(self.args) if isinstance(value, CutString))
+
+    @property
+    def stack(self) -> tuple[StackFrame, ...]:
+        """The function that had the hit, and then its callers. Empty unless the trace asked for it."""
+        return getattr(self, "frames", ())
+
+
+class DetailedEvent(Event):
+    """An Event is a tuple of six, which users take apart. What only some events have is beside that."""
+
+    call: int = 0  # for a function's entry or return: the stack pointer that the call began with
+    frames: tuple[StackFrame, ...] = ()
+    began_ns: int = 0  # its true time, if the recorder held it back until its span ended
+
+
+def at_time(event: Event, time_ns: int) -> Event:
+    """The same event at another time."""
+    moved = event._replace(time_ns=time_ns)
+    if isinstance(event, DetailedEvent):
+        vars(moved).update(vars(event))
+    return moved

@@ -1,49 +1,54 @@
-"""One trace, from attaching to the last event."""
+"""One live trace, from attaching to the last event."""
 
-import subprocess
+import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from markpatch.markers import NO_MARKERS
 from markpatch.targets.process.maps import has_ended
 from markpatch.targets.process.preparations import Preparations
 from markpatch.tracing.buffers import Buffers
 from markpatch.tracing.catalog import Catalog
+from markpatch.tracing.conditions import MOST_STEPS
+from markpatch.tracing.draining import Drainer
 from markpatch.tracing.events import Event
 from markpatch.tracing.following import Follower
 from markpatch.tracing.merging import Merger
+from markpatch.tracing.playing import Player
+from markpatch.tracing.query import Query
+from markpatch.tracing.recording import RecordedBlock
 from markpatch.tracing.requests import Requests
+from markpatch.tracing.spool import Spool
 from markpatch.tracing.starting import Starter
+from markpatch.tracing.stream import Trace
 from markpatch.tracing.wishes import Wishes
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01
 _YIELDING = 0.05  # seconds for which reading waits for the follower, which has a process waiting
 _DETACHING = 1.5  # seconds; a runtime looks for the tool twice a second
+_PRESSING = 1 / 8  # of a ring in use, from which the next round does not wait
 _DAMAGE = "the program has overwritten part of the trace buffers; the events there are lost, and not counted"
 
 
-class Trace:
-    """Iterates over events in time order. Leaving its `with` block detaches; a command then runs on."""
+class LiveTrace(Trace):
+    """It reads the rings no faster than its events are taken."""
 
-    def __init__(
-        self, buffers: Buffers, wishes: Wishes, preparations: Preparations, count: int | None, duration: float | None
-    ) -> None:
-        self._buffers, self._catalog, self._wishes = buffers, Catalog(buffers), wishes
-        self.notices: list[str] = self._catalog.problems  # grows as the trace goes on
+    def __init__(self, query: Query, buffer_size: int, threads: int, preparations: Preparations) -> None:
+        self.query, self._wishes = query, Wishes(query)
+        steps = list(query.condition.steps()) if query.condition else []
+        buffers = self._buffers = Buffers(self._wishes.patterns, buffer_size, threads)
+        buffers.ask_for(steps if len(steps) <= MOST_STEPS else [], query.stack)
+        self._catalog = Catalog(buffers, self._wishes.stacks)
+        super().__init__(self._catalog.problems, query.selection(lambda: self.markers), query.count)
+        self.has_stacks = query.stack
         self._requests = Requests(buffers)
-        self._follower = Follower(buffers, self._requests, wishes, preparations, self.notices)
-        self._starter = Starter(buffers, self._catalog, self._follower, wishes, preparations)
-        self._merger = Merger(buffers, self._catalog)
-        self._count, self._duration = count, duration
-        self._began = time.monotonic()
-        self._stopping = self._detached = False
+        self._follower = Follower(buffers, self._requests, self._wishes, preparations, self.notices)
+        self._starter = Starter(buffers, self._catalog, self._follower, self._wishes, preparations)
+        self._began, self._pause = time.monotonic(), _SHORTEST_PAUSE
+        self._detached = False
         self._final_dropped: int | None = None
-        self._batches = self._drain()
-        self._events = chain.from_iterable(self._batches)
-        self.process: subprocess.Popen[bytes] | None = None
-        self.pids: list[int] = []
+        self._names: set[str] = set()
+        self._names_counted = 0, 0
 
     def start(
         self, command: Sequence[str], cc: str | None, environment: Mapping[str, str], adopt_orphans: bool
@@ -64,54 +69,26 @@ class Trace:
             self._follower.serve()
 
     @property
-    def pid(self) -> int:
-        """That of the command, or the first that was given."""
-        return self.pids[0] if self.pids else 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Iterator[Event]:
-        return self._events
-
-    def batches(self) -> Iterator[Sequence[Event]]:
-        """The same events as they become ready, with an empty batch now and then while there are none."""
-        return self._batches
-
-    @property
     def markers(self) -> set[str]:
-        """The names that have matched so far."""
-        return self._catalog.names | self._wishes.matched
+        if (counts := (len(self._catalog.names), len(self._wishes.matched))) != self._names_counted:
+            self._names, self._names_counted = self._catalog.names | self._wishes.matched, counts
+        return self._names
 
     @property
     def dropped(self) -> int:
-        """How many hits could not be recorded."""
         return self._buffers.dropped() if self._final_dropped is None else self._final_dropped
 
-    @property
-    def status(self) -> int | None:
-        """The command's exit status, or minus its signal. None while it runs, or if there is no command."""
-        return self.process.poll() if self.process else None
-
-    def stop(self) -> None:
-        """End the iteration after what is recorded by then. A signal handler or another thread may call this."""
-        self._stopping = True
-
     def close(self) -> None:
-        """End the trace. It may be called again."""
         if self._final_dropped is None:
             try:
-                self._detach()
+                self._end_early()
             finally:
                 self._final_dropped = self._buffers.dropped()
                 self._requests.close()
                 self._buffers.close()
 
     def _is_over(self) -> bool:
-        if self._stopping or (self._duration is not None and time.monotonic() - self._began >= self._duration):
+        if self._stopping or time.monotonic() - self._began >= (self.query.duration or float("inf")):
             return True
         is_running = self.status is None if self.process else not all(map(has_ended, self._follower.roots))
         if is_running:
@@ -119,7 +96,7 @@ class Trace:
         with self._follower.paused(0) as is_idle:  # in the middle of an exec, a process has no buffers
             return is_idle and not self._buffers.has_recorders()
 
-    def _detach(self) -> None:
+    def _end_early(self) -> None:
         if self._detached:
             return
         self._detached = True
@@ -131,27 +108,72 @@ class Trace:
         while self._buffers.has_recorders() and time.monotonic() < deadline:
             time.sleep(_SHORTEST_PAUSE)
         self._catalog.refresh()
-        for pattern in self._wishes.unmatched(self.markers) if self.pids else ():
-            complaint = self._wishes.complaint(f"process {self.pid}", pattern, NO_MARKERS)
-            self.notices.append(f"'{pattern}' never matched: {complaint}")
+        if self.pids:
+            self._name_unmatched(f"process {self.pid}")
 
-    def _drain(self) -> Iterator[list[Event]]:
-        left, pause = self._count, _SHORTEST_PAUSE
+    def _name_unmatched(self, where: str) -> None:
+        for pattern in self._wishes.unmatched(self.markers):
+            self.notices.append(f"'{pattern}' never matched: {self._wishes.complaint(where, pattern, NO_MARKERS)}")
+        for selector in self._wishes.functions.unmatched():
+            self.notices.append(f"'{selector.word}' never matched: {self._wishes.functions.complaint(where, selector)}")
+
+    def _rest(self, was_busy: bool) -> None:
+        self._pause = _SHORTEST_PAUSE if was_busy else min(2 * self._pause, _LONGEST_PAUSE)
+        time.sleep(self._pause)
+
+    def _all_batches(self) -> Iterator[list[Event]]:
+        merger = Merger(self._buffers, self._catalog)
         while self._final_dropped is None:
             if not self._detached and self._is_over():
-                self._detach()
+                self._end_early()
             with self._follower.paused(_YIELDING):
-                events = self._merger.take(final=self._detached)[:left]
+                events = merger.take(final=self._detached)
             self._catalog.refresh()
-            if self._merger.damaged and _DAMAGE not in self.notices:
-                self.notices.append(_DAMAGE)
+            if merger.damaged:
+                self._notice(_DAMAGE)
             yield events
-            if left is not None and not (left := left - len(events)):
-                self._detach()
+            if not merger.behind and self._detached:
                 return
-            if self._merger.behind:
-                continue
+            if not merger.behind:
+                self._rest(bool(events))
+
+
+class DrainedTrace(LiveTrace):
+    """It empties the rings at the speed of a copy. What is not yet taken waits in a spool."""
+
+    _is_played = True  # all that has been taken from the spool
+
+    def rounds(self, is_idle: Callable[[], bool] = lambda: True) -> Iterator[Iterator[RecordedBlock]]:
+        """A recording's blocks, as they come. It rests between rounds if the caller `is_idle`."""
+        drainer = Drainer(self._buffers, self._catalog, lambda: self.markers)
+        while self._final_dropped is None:
+            if not self._detached and self._is_over():
+                self._end_early()
+            yield drainer.round(final=self._detached)
+            if drainer.damaged:
+                self._notice(_DAMAGE)
             if self._detached:
                 return
-            pause = _SHORTEST_PAUSE if events else min(2 * pause, _LONGEST_PAUSE)
-            time.sleep(pause)
+            if drainer.fullest < _PRESSING and is_idle():
+                self._rest(drainer.fullest > 0)
+
+    def _all_batches(self) -> Iterator[list[Event]]:
+        with contextlib.closing(Spool()) as spool:
+            batches = self._played(spool)
+            for blocks in self.rounds(is_idle=lambda: not spool and self._is_played):
+                for block in blocks if self._detached or not spool.is_full else ():
+                    spool.put(block)
+                with self._follower.paused(_YIELDING):
+                    events = next(batches)
+                yield events
+            while spool or not self._is_played:
+                yield next(batches)
+
+    def _played(self, spool: Spool) -> Iterator[list[Event]]:
+        """Without end: a batch is empty while the spool is."""
+        player = Player()
+        while True:
+            self._is_played = not spool
+            yield from player.play(spool.take()) if spool else [[]]
+            if player.has_lost_pieces:
+                self._notice(_DAMAGE)

@@ -15,8 +15,6 @@ from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.markers.runtimes import has_first_runtime
 from markpatch.model import Marker
 from markpatch.patching.probes.formats import UnpatchableError
-from markpatch.patching.probes.planning import refusal_of
-from markpatch.patching.probes.points import Probe
 from markpatch.targets.process.family import descendants
 from markpatch.targets.process.maps import DeniedError, check_seccomp, status_of
 from markpatch.targets.process.modules import Process, left_out
@@ -47,14 +45,19 @@ class Starter:
         """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
         executable, program, is_script = launch.find_program(command, base)
         files = [program, *needed_libraries(program, base)]
+        has_functions = bool(self._wishes.functions.keys(program, files[1:]))
         markers = [marker for file in files for marker in self._preparations.markers(file)]
         needs_colon = any(marker.layout != "usdt" for marker in markers)
         found = [
             (it, self._wishes.of_file(it.path, self._preparations.markers(it), it.word, needs_colon)) for it in files
         ]
-        unmatched = self._wishes.unmatched(self._check(found))
+        unmatched = self._wishes.unmatched(self._check(found, has_functions))
         if unmatched and not is_script and not launch.later_source(program, files, markers):
             raise self._wishes.complaint(program.path, unmatched[0], "" if markers else why_no_markers(program))
+        for selector in (
+            () if is_script or launch.later_source(program, files, ()) else self._wishes.functions.unmatched()
+        ):
+            raise self._wishes.functions.complaint(program.path, selector)
         if any(map(has_first_runtime, files)) and any(wishes.markers for _, wishes in found):
             return self._start_with_runtime(command, cc, base)
         environment = {name: value for name, value in base.items() if name != LAUNCHERS_NOTE}
@@ -71,6 +74,7 @@ class Starter:
     def _start_with_runtime(
         self, command: Sequence[str], cc: str | None, base: Mapping[str, str]
     ) -> "subprocess.Popen[bytes]":
+        self._refuse_runtime(command[0])
         prepared = launch.prepare(command, self._wishes.patterns, (), cc, base, enable=False)
         own, given = self._buffers.descriptor, self._buffers.open_for_recorders()
         try:
@@ -84,6 +88,12 @@ class Starter:
         for notice in prepared.notices:
             self._follower.notice(notice)
         return process
+
+    def _refuse_runtime(self, where: str, *reasons: str) -> None:
+        if self._wishes.needs_resident:
+            raise RefusedError(
+                *reasons, f"{where}: only the runtime could record it, and that has neither -f nor --stack"
+            )
 
     def attach(self, pids: Sequence[int], children: bool) -> list[int]:
         """Have running processes record. Returns their ids, where those of threads were given."""
@@ -118,7 +128,7 @@ class Starter:
         names: set[str] = set()
         sources: list[str | None] = []
         for pid in [*roots, *others]:
-            if pid not in roots and not self._wishes.unmatched(names):
+            if pid not in roots and not self._wishes.unmatched(names) and not self._wishes.functions.unmatched():
                 break
             try:
                 with Process(pid, files=self._preparations.files) as process:
@@ -133,8 +143,10 @@ class Starter:
                 if pid in roots:
                     raise
         source = next(filter(None, sources), None)
-        for pattern in [] if by_channel else self._wishes.unmatched(names):
-            error = self._wishes.complaint(f"process {roots[0]}", pattern, NO_MARKERS)
+        where = f"process {roots[0]}"
+        errors = [self._wishes.complaint(where, pattern, NO_MARKERS) for pattern in self._wishes.unmatched(names)]
+        errors += [self._wishes.functions.complaint(where, it) for it in self._wishes.functions.unmatched()]
+        for error in [] if by_channel else errors:
             if source is None:
                 raise error
             self._follower.notice(f"warning: {error}; {source}")
@@ -145,7 +157,7 @@ class Starter:
         if any(wishes.refusals for wishes in found.values()) and any(map(has_first_runtime, target.modules)):
             raise DeniedError(*dict.fromkeys(why for wishes in found.values() for why in wishes.refusals.values()))
         names = self._check((module.file, wishes) for module, wishes in found.items())
-        if self._wishes.unmatched(names):
+        if self._wishes.unmatched(names) or self._wishes.functions.unmatched():
             for notice in left_out(target.process, target.modules):
                 self._follower.notice(notice)
             files = [module.file for module in target.modules if module.file]
@@ -153,7 +165,7 @@ class Starter:
             sources.append(launch.later_source(target.modules[0].file if target.modules else None, files, markers))
         return names
 
-    def _check(self, found: Iterable[tuple[ElfFile | None, FileWishes]]) -> set[str]:
+    def _check(self, found: Iterable[tuple[ElfFile | None, FileWishes]], has_others: bool = False) -> set[str]:
         """Refuses formats that do not fit. Returns the names that match."""
         names: set[str] = set()
         refusals: dict[str, str] = {}
@@ -164,16 +176,14 @@ class Starter:
             for key in wishes.probes:
                 assert file is not None  # or its notes would not have been read
                 try:
-                    self._preparations.planner(file).describe(
-                        Probe(key.name, self._preparations.points(file)[key.name], key.format)
-                    )
+                    self._preparations.describe(file, key)
                     names.add(key.name)
                 except UnpatchableError as why:
-                    refusals[key.name] = refusal_of(file.path, key.name, str(why))
+                    refusals.update([key.refusal(file.path, str(why))])
         if problems := [problem for marker in markers if (problem := refusal(marker.name, marker.format or ""))]:
             raise RefusedError(*dict.fromkeys(problems))
         names.update(marker.name for marker in markers)
-        if self._wishes.is_fatal(refusals, has_others=bool(names)):
+        if self._wishes.is_fatal(refusals, has_others or bool(names)):
             raise RefusedError(*dict.fromkeys(refusals.values()))
         return names | refusals.keys()
 
@@ -184,6 +194,7 @@ class Starter:
 
     def _attach_by_channel(self, pid: int, denial: DeniedError) -> None:
         """To all of the markers or none."""
+        self._refuse_runtime(f"process {pid}", *denial.lines())
         try:
             connection = channel.connect(pid)
         except MarkpatchError:

@@ -7,11 +7,14 @@ from markpatch.errors import NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
 from markpatch.markers.selection import matching_to_switch, select
 from markpatch.model import Marker
-from markpatch.patching.choosing import Selector, choose
+from markpatch.patching.choosing import choose
 from markpatch.patching.probes.formats import UnpatchableError
 from markpatch.patching.switching import check_formats
 from markpatch.targets.process.editions import ProbeKey
+from markpatch.tracing.functions import FunctionChooser
 from markpatch.tracing.known_formats import known_format
+from markpatch.tracing.query import Query
+from markpatch.tracing.stacks import StackNames
 
 
 class FileWishes(NamedTuple):
@@ -24,11 +27,14 @@ class FileWishes(NamedTuple):
 
 
 class Wishes:
-    """The patterns of one trace."""
+    """The patterns and functions of one trace."""
 
-    def __init__(self, selectors: Sequence[Selector]) -> None:
-        self.selectors = selectors
-        self.patterns = [selector.pattern for selector in selectors]
+    def __init__(self, query: Query) -> None:
+        self.selectors = query.selectors
+        self.patterns = [selector.pattern for selector in query.selectors]
+        self.functions = FunctionChooser(query.functions, query.argument_count)
+        self.wants_stacks, self.stacks = query.stack, StackNames()
+        self.needs_resident = bool(query.functions) or query.stack  # the runtime cannot stand in for it
         self.matched: set[str] = set()
         self._seen: dict[str, Marker] = {}
 
@@ -64,7 +70,8 @@ class Wishes:
 
     def is_fatal(self, refusals: dict[str, str], has_others: bool) -> bool:
         """As for `enable`: a name that was given in full must work, and so must at least one match."""
-        return bool(refusals.keys() & set(self.patterns)) or (bool(refusals) and not has_others)
+        named = {*self.patterns, *(selector.pattern for selector in self.functions.selectors)}
+        return bool(refusals.keys() & named) or (bool(refusals) and not has_others)
 
     def unmatched(self, names: set[str]) -> list[str]:
         """The patterns that match none of these."""

@@ -14,8 +14,8 @@
  *   MARK__LARGEST_PAGE  that any of its kernels uses, if not 4096
  * If it can make an unseen call, it includes a second header, NAME-thunks.h, which defines:
  *   MARK__THUNKS      the assembly that each file carries
- *   MARK__ENTER_THUNK  calls a thunk with the struct at label 7, and goes on at label 8. It also forms the marker's
- *                     address, by which the audit of every release knows whose call path this is
+ *   MARK__ENTER_THUNK  calls a thunk with the struct at label 7, and goes on at label 8. It also loads the marker's
+ *                     first word, by which the audit of every release knows whose call path this is
  *   MARK__UNSEEN_CLOBBERS  what that changes; or else MARK__UNSEEN_STATEMENT, the whole asm statement
  *   MARK__REGISTER_NAMES  in the order in which they are saved; MARK__REGISTER_ALIASES gives other names a number
  *   MARK__WHOLE_REGISTER  the operand modifier that prints such a name

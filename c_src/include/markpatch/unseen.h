@@ -103,7 +103,6 @@ void __markpatch1_serve(const struct markpatch_unseen *mark__site, const __UINTP
             break;
         mark__room->words[mark__at] = mark__saved[mark__site->places[1 + mark__at] - 1L];
     }
-    __asm__ __volatile__(MARK__ACQUIRE : : : "memory");
     mark__hook = markpatch_hook_of(mark__marker);
     if (__builtin_expect(mark__hook && __atomic_load_n(&mark__marker->wish, __ATOMIC_RELAXED) == MARKPATCH_WISH_OFF &&
                          __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == mark__marker->idle, 1)) {
@@ -126,14 +125,29 @@ void __markpatch1_serve(const struct markpatch_unseen *mark__site, const __UINTP
 #define MARK__PLACE(n, value) ", .Lmark_%" MARK__WHOLE_REGISTER "[word" #n "]"
 #define MARK__WORD_OPERAND(n, value) , [word##n] "r"(value)
 
+/* gcc tells a function's callers which static variables it leaves alone, and takes no asm to touch any. So it is shown
+ * an unknown call until it has settled that; only afterwards does it find the condition to be false. */
+#ifdef __clang__
+#define MARK__SEEM_TO_CALL
+#else
+#define MARK__SEEM_TO_CALL                                                                \
+    __UINTPTR_TYPE__ mark__unknown;                                                       \
+    __asm__ __inline("" : "=r"(mark__unknown));                                           \
+    if (__builtin_constant_p(mark__unknown))                                              \
+        MARKPATCH_CAST(void (*)(void), mark__unknown)();
+#endif
+
 /* MARK__CALL_UNSEEN(name, doubles, format, words...), where `doubles` is a constant. */
 #define MARK__CALL_UNSEEN(name, doubles, ...)                                             \
-    MARK__UNSEEN_STATEMENT(                                                               \
-        MARK__ENTER_THUNK(MARK__MARKER(name)) MARK__NUMBER_REGISTERS                      \
-        ".pushsection .rodata.markpatch,\"a?\",%%progbits\n.balign 4\n"                   \
-        "7: .long 8b - ., " MARK__MARKER(name) " - .\n"                                   \
-        ".byte %c1" MARK__PLACE(, ~) MARK__EACH(MARK__PLACE, __VA_ARGS__) ", 0, 0, 0, 0, 0, 0\n.popsection\n", \
-        [word] "r"(MARK__FIRST(__VA_ARGS__, ~)), "n"(doubles) MARK__EACH(MARK__WORD_OPERAND, __VA_ARGS__))
+    {                                                                                     \
+        MARK__SEEM_TO_CALL                                                                \
+        MARK__UNSEEN_STATEMENT(                                                           \
+            MARK__ACQUIRE MARK__ENTER_THUNK(MARK__MARKER(name)) MARK__NUMBER_REGISTERS    \
+            ".pushsection .rodata.markpatch,\"a?\",%%progbits\n.balign 4\n"               \
+            "7: .long 8b - ., " MARK__MARKER(name) " - .\n"                               \
+            ".byte %c1" MARK__PLACE(, ~) MARK__EACH(MARK__PLACE, __VA_ARGS__) ", 0, 0, 0, 0, 0, 0\n.popsection\n", \
+            [word] "r"(MARK__FIRST(__VA_ARGS__, ~)), "n"(doubles) MARK__EACH(MARK__WORD_OPERAND, __VA_ARGS__)) \
+    }
 
 #ifndef MARK__UNSEEN_STATEMENT
 #define MARK__UNSEEN_STATEMENT(text, ...) \

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from markpatch.arch.aarch64.encoder import ENCODER
+from markpatch.arch.calling import CallingConvention
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
@@ -26,6 +27,7 @@ _SCALABLE = re.compile(r"\b[zp]\d+\b")
 class _AArch64Stubs(ProbeStubs):
     stack_pointer = _FRAME + _PUSHED
     gate_width = 4
+    convention = CallingConvention(8, "sp", "x0", tuple(f"x{n}" for n in range(8)), tuple(f"d{n}" for n in range(8)))
     modifiers: ClassVar = {
         "lo12": Modifier("file", 0xFFF),
         **dict.fromkeys(["tprel_lo12", "tprel_lo12_nc"], Modifier("thread", 0xFFF)),

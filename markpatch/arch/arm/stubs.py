@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from markpatch.arch.arm.encoder import ENCODERS, ArmEncoder
 from markpatch.arch.arm.operands import CORE_NUMBERS
+from markpatch.arch.calling import CallingConvention
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
     Modifier,
@@ -29,6 +30,9 @@ class _ArmStubs(ProbeStubs):
     stack_pointer = _FRAME + _PUSHED
     modifiers: ClassVar[dict[str, Modifier]] = {}
     link_register = "lr"
+    convention = CallingConvention(
+        4, "sp", "r0", ("r0", "r1", "r2", "r3"), tuple(f"d{n}" for n in range(8)), aligns_pairs=True
+    )
 
     def __init__(self, encoder: ArmEncoder) -> None:
         super().__init__(encoder)

@@ -4,6 +4,7 @@ import abc
 import struct
 from typing import ClassVar
 
+from markpatch.arch.calling import CallingConvention
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
     STACK_POINTER,
@@ -81,6 +82,9 @@ class _X86Stubs(ProbeStubs):
 
 class _WideStubs(_X86Stubs):
     order = (*(f"r{n}" for n in range(15, 7, -1)), "rdi", "rsi", "rdx", "rcx", "rbx", "rbp", "return", "rax", "flags")
+    convention = CallingConvention(
+        8, "rsp", "rax", ("rdi", "rsi", "rdx", "rcx", "r8", "r9"), tuple(f"xmm{n}" for n in range(8)), first_on_stack=8
+    )
     red_zone = 128
     stack_pointer = 8 * len(order) + red_zone
     pushes, pops = ("pushfq", "push rax"), ("popfq", "pop rax")
@@ -96,6 +100,7 @@ class _WideStubs(_X86Stubs):
 class _NarrowStubs(_X86Stubs):
     # gcc takes two neighbours of this order for a value of 8 bytes.
     order = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "return", "the stub's rax", "flags")
+    convention = CallingConvention(4, "esp", "eax", first_on_stack=4)
     red_zone = 0
     stack_pointer = 4 * len(order)
     pushes, pops = ("pushfd", "push eax"), ("popfd", "pop eax")

@@ -4,47 +4,40 @@ A probe's nop stays where it is. gdb and the kernel put their breakpoint on it w
 kernel then goes on just after it, whatever was there. So the jump takes the place of the instruction after
 the nop, or of the one before, provided that every way through that instruction also passes the nop.
 Failing that, the jumps that lead in after the nop are pointed past the stub.
+A function's entry and exits have no nop, and move themselves.
 """
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import ElfFile
-from markpatch.flow.entrances import UnknownEntrancesError
 from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.program import Program, Routine
+from markpatch.flow.program import Program
 from markpatch.model import Marker
-from markpatch.patching.detours import Detours, Need, Taken, Window, fixed_sites, reaches_far
+from markpatch.patching.detours import Need, Taken, Window, fixed_sites
 from markpatch.patching.locating import NoRoomError
+from markpatch.patching.probes.edges import FunctionEdges
 from markpatch.patching.probes.operands import Resolver
 from markpatch.patching.probes.planning import PlannedPoint, describe_probe, need_of
 from markpatch.patching.probes.points import Probe, ProbePoint
 from markpatch.patching.probes.stubs import Anchor
+from markpatch.patching.running import Obstacles, RunningDetours
+from markpatch.progress import tracked
 
-_PAGE = 4096  # the kernel may finish a write up to the end of one, and no further
 _MOST_FROM_ENTRY = 8
-_LONGEST_PADDING = 20  # that a jump and its filler can take up
-
-
-class Obstacles(NamedTuple):
-    """What a process has, and its file has not."""
-
-    exits: frozenset[int]  # where earlier trampolines lead back to; a thread may still be in one
-    is_intact: Callable[[int, int], bool]  # whether the bytes from one address to another are the file's
 
 
 class Placement(NamedTuple):
-    """Where some points go, by their addresses."""
+    """Where some points go."""
 
     windows: list[Window]
-    anchors: dict[int, Anchor]
-    refusals: dict[int, str]
+    anchors: dict[ProbePoint, Anchor]
+    refusals: dict[ProbePoint, str]  # for each function that is refused, one of its points; none of its others has room
 
 
 class _Answer(NamedTuple):
@@ -60,105 +53,6 @@ class _Candidate(NamedTuple):
     is_entered: bool = False  # jumps lead to its instruction without passing the nop
 
 
-class RunningDetours(Detours):
-    """Chooses windows that can be written, and undone, with one write each."""
-
-    obstacles: Obstacles
-    relied_on: list[tuple[int, int]]  # the spans that `is_intact` has been asked about
-
-    def plan(self, address: int) -> Window:
-        """A window of one instruction is best, as no thread can be in the middle of it."""
-        if window := self._alone(address):
-            self.taken.add(window)
-            return window
-        reasons, windows = [], []
-        for attempt in self._attempts(address, redirecting=False):
-            if not isinstance(attempt, Window):
-                reasons.append(attempt)
-            elif attempt.donor or any(not it.traits & Trait.PADDING for it in attempt.instructions[1:]):
-                windows.append(attempt)
-            else:
-                windows.insert(0, attempt)
-                break
-        if not windows:
-            raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
-        self.taken.add(windows[0])
-        return windows[0]
-
-    def _alone(self, address: int) -> Window | None:
-        """For an instruction that holds a jump, or that is all of a function and has padding behind it.
-
-        Nothing branches into a nop, or into the instructions that a function starts with, so this spares the search.
-        """
-        routine, code, first = self.locate(address)
-        if self._finder.has_searched(routine):
-            return None
-        size, last = ENCODERS[routine.isa].jump_size, first
-        if routine.name and routine.ranges == ((address, code[first].end),):
-            last = next((index for index in range(first, len(code)) if code[index].end >= address + size), first)
-        with contextlib.suppress(NoRoomError):
-            if code[last].end - address >= size:
-                return self._window(routine, code, first, last, frozenset(), size)
-        return None
-
-    def plan_bypassed(self, address: int) -> list[Window]:
-        """The window at an instruction that jumps lead to, and those of the jumps that cannot reach its copy."""
-        routine, code, index = self.locate(address)
-        jumps = self._finder.jumps_to(routine, address)
-        if jumps is None or code[index].transfer is Transfer.CALL or any(it.address in self.fixed for it in jumps):
-            raise NoRoomError("other code leads to both sides of it")
-        before = self.taken.copy()
-        try:
-            windows = [self.plan(address)]
-            for jump in jumps:
-                self.taken.redirected.append(jump)
-                if jump.address in self.taken.claimed:
-                    continue
-                if reaches_far(jump):
-                    self._check_writable(jump.address, jump.end)
-                else:
-                    windows.append(self.plan(jump.address))
-        except NoRoomError:
-            self.taken = before
-            raise
-        return windows
-
-    def entrances_of(self, routine: Routine) -> frozenset[int]:
-        """Raises NoRoomError."""
-        try:
-            return self._finder.of(routine).all
-        except UnknownEntrancesError as why:
-            raise NoRoomError(f"it cannot be shown that nothing branches into its neighbours: {why}") from None
-
-    def _window(
-        self,
-        routine: Routine,
-        code: list[Instruction],
-        first: int,
-        last: int,
-        entrances: frozenset[int],
-        size: int,
-        redirecting: bool = False,
-    ) -> Window:
-        moved = code[first : last + 1]
-        if any(it.block for it in moved) or (len(moved) > 1 and any(it.transfer is Transfer.CALL for it in moved)):
-            raise NoRoomError(f"a thread could not be moved out of the code at {moved[0].address:#x}")
-        if inside := [at for at in range(moved[0].address + 1, moved[-1].end) if at in self.obstacles.exits]:
-            raise NoRoomError(f"the code of an earlier trace leads to {inside[0]:#x}")
-        self._check_writable(moved[0].address, moved[-1].end)
-        window = super()._window(routine, code, first, last, entrances, size)
-        if window.hop is not None and window.donor is None:
-            self._check_writable(window.hop, window.hop + ENCODERS[window.isa].jump_size, _LONGEST_PADDING)
-        return window
-
-    def _check_writable(self, start: int, end: int, most: int = 0) -> None:
-        if start // _PAGE != (max(end, start + most) - 1) // _PAGE:
-            raise NoRoomError(f"the code at {start:#x} lies across two pages")
-        self.relied_on.append((start, end))
-        if not self.obstacles.is_intact(start, end):
-            raise NoRoomError(f"the code at {start:#x} is not as in the file; is another tracer using it?")
-
-
 class BesidePlanner:
     """Plans for one file, in any number of processes. What it learns of the code is kept."""
 
@@ -167,50 +61,57 @@ class BesidePlanner:
         self._fixed = fixed_sites(markers)
         self._nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
         self.detours = RunningDetours(self._knowledge, self._fixed)
-        self._known: dict[tuple[frozenset[int], frozenset[int]], _Answer] = {}  # by points and exits
-        self._describe = functools.cache(
-            functools.partial(describe_probe, self._knowledge.program, Resolver(self._knowledge))
-        )
+        self.edges = FunctionEdges(self._knowledge, self._nops)
+        self._known: dict[tuple[frozenset[ProbePoint], frozenset[int]], _Answer] = {}  # by points and exits
+        self._resolver = Resolver(self._knowledge)
 
     def describe(self, probe: Probe) -> list[PlannedPoint]:
         """Raises UnpatchableError."""
-        return self._describe(probe._replace(points=tuple(probe.points)))
+        return describe_probe(self._knowledge.program, self._resolver, probe)
 
     def place(self, points: Iterable[ProbePoint], obstacles: Obstacles) -> Placement:
         """`detours` then describes the result."""
-        by_address = {point.address: point for point in points}
-        question = frozenset(by_address), obstacles.exits
+        in_order = sorted(dict.fromkeys(points), key=lambda point: point.address)
+        question = frozenset(in_order), obstacles.exits
         if (known := self._known.get(question)) and all(obstacles.is_intact(*span) for span in known.relied_on):
             self.detours.taken = known.taken
             return known.placement
         self.detours.relied_on = []
-        placement = self._place(by_address, obstacles)
+        placement = self._place(in_order, obstacles)
         if all(obstacles.is_intact(*span) for span in self.detours.relied_on):
             self._known[question] = _Answer(placement, self.detours.taken, self.detours.relied_on)
         return placement
 
-    def _place(self, by_address: dict[int, ProbePoint], obstacles: Obstacles) -> Placement:
-        needs = {address: need_of(point) for address, point in by_address.items()}
+    def _place(self, points: list[ProbePoint], obstacles: Obstacles) -> Placement:
+        needs = {point.address: need_of(point) for point in points}
         self.detours.obstacles = obstacles
         # Where a jump is no longer than the nop, neighbours never move, and so nothing is known of their entrances.
-        self.detours.start(needs, self._fixed - {it.address for it in by_address.values() if _holds_a_jump(it)})
+        self.detours.start(needs, self._fixed - {it.address for it in points if _holds_a_jump(it) and not it.edge})
         placement = Placement([], {}, {})
-        choices: dict[int, list[_Candidate]] = {}
-        for address, point in sorted(by_address.items()):
-            try:
-                choices[address] = self._candidates(point)
-            except NoRoomError as why:
-                placement.refusals[address] = str(why)
+        choices: dict[ProbePoint, list[_Candidate]] = {}
+        functions: dict[str, list[ProbePoint]] = defaultdict(list)
+        for point in points:
+            if point.edge:
+                functions[point.edge.function].append(point)
                 continue
-            for anchor, _ in choices[address]:
-                reads_link = needs[address].reads_link or needs.get(anchor.address, Need()).reads_link
+            try:
+                choices[point] = self._candidates(point)
+            except NoRoomError as why:
+                placement.refusals[point] = f"there is no room for a jump at {point.address:#x}: {why}"
+                continue
+            for anchor, _ in choices[point]:
+                reads_link = needs[point.address].reads_link or needs.get(anchor.address, Need()).reads_link
                 needs[anchor.address] = Need(point.isa, reads_link)
         moved: set[int] = set()
-        for address, candidates in choices.items():
-            self._place_at_one(address, candidates, moved, placement)
+        for point, candidates in choices.items():
+            self._place_at_one(point, candidates, moved, placement)
+        for edges in tracked(functions.values(), "finding room"):
+            self._place_function(edges, moved, placement)
         return placement
 
-    def _place_at_one(self, address: int, candidates: list[_Candidate], moved: set[int], placement: Placement) -> None:
+    def _place_at_one(
+        self, point: ProbePoint, candidates: list[_Candidate], moved: set[int], placement: Placement
+    ) -> None:
         reasons = []
         for anchor, is_entered in candidates:
             try:
@@ -221,11 +122,44 @@ class BesidePlanner:
             except NoRoomError as why:
                 reasons.append(str(why))
                 continue
-            moved.update(instruction.address for window in windows for instruction in window.instructions)
+            moved.update(_moved_by(windows))
             placement.windows.extend(windows)
-            placement.anchors[address] = anchor
+            placement.anchors[point] = anchor
             return
-        placement.refusals[address] = reasons[0] if reasons else "other code leads to both sides of it"
+        reason = reasons[0] if reasons else "other code leads to both sides of it"
+        placement.refusals[point] = f"there is no room for a jump at {point.address:#x}: {reason}"
+
+    def _place_function(self, points: list[ProbePoint], moved: set[int], placement: Placement) -> None:
+        """In a short function, the entry's window may take what a return needs. Then the return's can hold both."""
+        reasons = []
+        for order in (points, points[::-1]):
+            windows: list[Window] = []
+            try:
+                with self.detours.taken.all_or_nothing():
+                    for point in order:
+                        windows += self._edge_windows(point, moved, windows)
+            except NoRoomError as why:
+                reasons.append(str(why))
+                continue
+            moved.update(_moved_by(windows))
+            placement.windows.extend(windows)
+            placement.anchors.update({it: Anchor(it.address, if_taken=it.edge.if_taken) for it in points if it.edge})
+            return
+        placement.refusals[points[0]] = reasons[0]
+
+    def _edge_windows(self, point: ProbePoint, moved: set[int], so_far: list[Window]) -> list[Window]:
+        assert point.edge
+        program, address, windows = self.detours.program, point.address, []
+        instruction = program.instruction(point.isa, address)
+        loops = [jump for at in point.edge.loops if (jump := program.instruction(point.isa, at))]
+        try:
+            if loops and instruction and instruction.transfer is Transfer.CALL:
+                raise NoRoomError("a loop begins there, with a call")
+            if address not in moved and not any(it.start <= address < it.end for it in so_far):
+                windows = [self.detours.plan_quickly(address)]
+            return windows + self.detours.redirect(loops)
+        except NoRoomError as why:
+            raise NoRoomError(f"there is no room for a jump at {address:#x}: {why}") from None
 
     def _candidates(self, point: ProbePoint) -> list[_Candidate]:
         routine, code, index = self.detours.locate(point.address)
@@ -257,6 +191,10 @@ class BesidePlanner:
                 if before.falls_through and before.transfer is not Transfer.CALL:
                     yield _Candidate(Anchor(before.address, is_after=True))
                 return
+
+
+def _moved_by(windows: Iterable[Window]) -> Iterator[int]:
+    return (instruction.address for window in windows for instruction in window.instructions)
 
 
 def _holds_a_jump(point: ProbePoint) -> bool:

@@ -61,7 +61,7 @@ class Resolver:
             raise UnknownOperandError("its form is not understood")
         flags = FLOAT if operand.is_float else SIGNED * bool(operand.signed)
         if isinstance(place, Register):
-            return Resolved(0, self._register(stubs, place.name, size), NO_REGISTER, 0, size, flags)
+            return Resolved(place.displacement, self._register(stubs, place.name, size), NO_REGISTER, 0, size, flags)
         if isinstance(place, Immediate):
             return Resolved(place.value, NO_REGISTER, NO_REGISTER, 0, size, flags)
         if place.segment not in (None, stubs.thread_segment):

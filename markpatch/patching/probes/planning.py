@@ -89,7 +89,7 @@ def describe_probe(program: Program, resolver: Resolver, probe: Probe) -> list[P
     if probe.format is None:
         formats = default_formats([point.operands for point in probe.points], program.elf.word)
     pairs = zip(probe.points, formats, strict=True)
-    return [_describe(program, resolver, probe.name, point, format) for point, format in pairs]
+    return [_describe(program, resolver, probe.name, point, point.format or format) for point, format in pairs]
 
 
 def _describe(program: Program, resolver: Resolver, name: str, point: ProbePoint, format: str) -> PlannedPoint:

@@ -6,6 +6,15 @@ from typing import NamedTuple
 from markpatch.model import IsaName, Marker, Operand
 
 
+class FunctionEdge(NamedTuple):
+    """What makes a point a way into a function, or out of it. Its stub runs at that very instruction."""
+
+    function: str  # whose points are patched together or not at all
+    is_entry: bool = False
+    if_taken: bool = False  # it is a conditional jump, and counts only when it jumps
+    loops: tuple[int, ...] = ()  # the function's own jumps to it, which are no calls
+
+
 class ProbePoint(NamedTuple):
     """An instruction, before which some values are to be reported. It need not be a nop."""
 
@@ -14,6 +23,8 @@ class ProbePoint(NamedTuple):
     operands: Sequence[Operand] = ()
     semaphore: int | None = None  # a count that must be raised for the program to come this way
     damage: str | None = None  # why its description is not to be trusted
+    format: str | None = None  # in place of its probe's
+    edge: FunctionEdge | None = None
 
 
 class Probe(NamedTuple):

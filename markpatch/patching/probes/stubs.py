@@ -1,5 +1,6 @@
 """Writes the code that takes a thread from a probe point to the agent, and back."""
 
+import dataclasses
 import functools
 import struct
 from collections import defaultdict
@@ -14,10 +15,11 @@ from markpatch.model import IsaName
 from markpatch.patching.detours import Detours, Window
 from markpatch.patching.probes.operands import pack_operand
 from markpatch.patching.probes.planning import PlannedPoint
+from markpatch.patching.probes.points import ProbePoint
 from markpatch.patching.target import FrameRules, Room
-from markpatch.patching.trampolines import Detoured, Insertion, write_trampolines
+from markpatch.patching.trampolines import CodeMaker, Detoured, Insertion, write_trampolines
 
-SITE = struct.Struct("<iiII")
+SITE = struct.Struct("<iiHHi")
 
 
 class Anchor(NamedTuple):
@@ -25,6 +27,7 @@ class Anchor(NamedTuple):
 
     address: int
     is_after: bool = False
+    if_taken: bool = False  # it is a conditional jump, and the stub runs on the way to its target
 
 
 class Visit(NamedTuple):
@@ -55,6 +58,11 @@ def write_stubs(
         raise RefusedError(f"{path}: the added code cannot be joined to the file's own: {why}") from None
 
 
+def _turn(point: ProbePoint) -> tuple[int, int]:
+    """Of the stubs at one instruction, a function's entry comes first and its return last."""
+    return 1 if point.edge is None else 0 if point.edge.is_entry else 2, point.address
+
+
 class _VisitWriter:
     """A trampoline jumps to a stub, and the stub back. So the stubs get their places first."""
 
@@ -72,13 +80,14 @@ class _VisitWriter:
         size_of = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0)).code))
         self._starts = [self._room.add_code(bytes(size_of(visit.planned.point.isa))) for visit in self._visits]
         indexes: dict[Anchor, list[int]] = defaultdict(list)
-        for index, visit in sorted(enumerate(self._visits), key=lambda item: item[1].planned.point.address):
+        for index, visit in sorted(enumerate(self._visits), key=lambda item: _turn(item[1].planned.point)):
             indexes[visit.anchor].append(index)
         names = {visit.anchor.address: visit.name for visit in self._visits}
         insertions = {
             address: Insertion(
                 before=functools.partial(self._to_stubs, indexes[Anchor(address)]),
                 after=functools.partial(self._to_stubs, indexes[Anchor(address, is_after=True)]),
+                instead=self._taking(address, indexes[Anchor(address, if_taken=True)]),
                 reads_stack=True,
             )
             for address in names
@@ -96,13 +105,28 @@ class _VisitWriter:
             self._resumes[index] = at + len(code)
         return code
 
+    def _taking(self, address: int, indexes: list[int]) -> CodeMaker | None:
+        """A conditional jump's copy, which passes some stubs if it is taken."""
+
+        def code(isa: IsaName, at: int) -> bytes:
+            encoder, jump = ENCODERS[isa], self._detours.program.instruction(isa, address)
+            assert jump is not None and isinstance(jump.target, int)
+            taken = at + len(encoder.move(dataclasses.replace(jump, target=at), at)) + encoder.jump_size
+            visits = self._to_stubs(indexes, isa, taken)
+            visits += encoder.jump(taken + len(visits), jump.target)
+            past = encoder.jump(taken - encoder.jump_size, taken + len(visits))
+            return encoder.move(dataclasses.replace(jump, target=taken), at) + past + visits
+
+        return code if indexes else None
+
     def write_stub(self, index: int) -> PlacedStub:
         name, control, planned, _ = self._visits[index]
         room, point, start = self._room, planned.point, self._starts[index]
         stubs = STUBS[point.isa]
         format_at = self._format_address(planned.format.text.encode(errors="surrogateescape"))
         at = room.next_address(8)
-        description = SITE.pack(control - at, format_at - at - 4, len(planned.operands), stubs.stack_pointer)
+        count = len(planned.operands)
+        description = SITE.pack(control - at, format_at - at - 4, count, stubs.stack_pointer, point.address - at - 12)
         for operand, use in zip(planned.operands, planned.format.uses, strict=True):
             description += pack_operand(operand, use, at + len(description))
         room.add_code(description, 8)

@@ -5,6 +5,7 @@ is in place, and memory alone says which: so nothing is lost with a markpatch th
 has all that its parent had. Another set of probes takes another edition, and the old one stays for reuse.
 """
 
+import functools
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Semaphore
+from markpatch.patching.probes.edges import FRAME_MARK
+from markpatch.patching.probes.planning import refusal_of
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.rooms import ProcessRoom, Record
 
@@ -21,6 +24,17 @@ class ProbeKey(NamedTuple):
 
     name: str
     format: str | None
+
+    @property
+    def function(self) -> str | None:
+        """The one whose entry or return it is, if it is that."""
+        return self.name.rpartition(":")[0] if FRAME_MARK in (self.format or "") else None
+
+    def refusal(self, path: str, why: str) -> tuple[str, str]:
+        """The name under which it is refused, and the message. A function's two probes have one."""
+        if self.function:
+            return self.function, f"{path}: cannot trace the function '{self.function}': {why}"
+        return self.name, refusal_of(path, self.name, why)
 
 
 class Control(NamedTuple):
@@ -114,6 +128,11 @@ class Editions:
         self.controls = {key: control for edition in self.all for key, control in edition.controls.items()}
         present = (write for edition in self.all for write in reversed(edition.writes) if self.has(write))
         self.to_undo = list({write.address: write for write in present}.values())
+
+    @functools.cached_property
+    def overwritten(self) -> dict[int, int]:
+        """By address, each byte that undoing would put back."""
+        return {at: byte for write in self.to_undo for at, byte in enumerate(write.old, write.address)}
 
     def has(self, write: Write) -> bool:
         """Whether it is in the module's memory."""

@@ -9,8 +9,10 @@ from markpatch.elf.file import ElfFile
 from markpatch.markers import find_markers
 from markpatch.native.agent import block_for
 from markpatch.patching.probes.beside import BesidePlanner
-from markpatch.patching.probes.points import ProbePoint, probe_of
-from markpatch.targets.process.editions import Edition
+from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.planning import PlannedPoint
+from markpatch.patching.probes.points import Probe, ProbePoint, probe_of
+from markpatch.targets.process.editions import Edition, ProbeKey
 from markpatch.targets.process.landmarks import landmarks
 from markpatch.targets.process.modules import FileVersion
 from markpatch.targets.process.rooms import Additions
@@ -33,6 +35,7 @@ class Preparations:
         self.markers = functools.cache(lambda file: find_markers(file))
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}
+        self._described: dict[tuple[ElfFile, ProbeKey], list[PlannedPoint] | str] = {}  # or why it cannot be
         self._planners: dict[ElfFile, BesidePlanner] = {}
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
@@ -47,6 +50,26 @@ class Preparations:
             probes = (probe_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
             self._points[file] = {probe.name: probe.points for probe in (*probes, *landmarks(file))}
         return self._points[file]
+
+    def describe(self, file: ElfFile, key: ProbeKey) -> list[PlannedPoint]:
+        """Raises UnpatchableError."""
+        if (file, key) not in self._described:
+            try:
+                self._described[file, key] = self.planner(file).describe(self._probe(file, key))
+            except UnpatchableError as why:
+                self._described[file, key] = str(why)
+        if isinstance(described := self._described[file, key], str):
+            raise UnpatchableError(described)
+        return described
+
+    def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
+        if key.format and key.function:
+            return self.planner(file).edges.probe(key.name, key.format)
+        return Probe(key.name, self.points(file)[key.name], key.format)
+
+    def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
+        """Have `describe` refuse it from now on, so that no room is sought for it again."""
+        self._described[file, key] = why
 
     def planner(self, file: ElfFile) -> BesidePlanner:
         """The file's own."""

@@ -8,15 +8,16 @@ from markpatch.markers import records
 from markpatch.model import Semaphore
 from markpatch.native.agent import AGENT
 from markpatch.patching.probes.agent import FileFacts, copy_block, find_errno, pack_facts
-from markpatch.patching.probes.beside import Obstacles, Placement
+from markpatch.patching.probes.beside import Placement
 from markpatch.patching.probes.formats import UnpatchableError
-from markpatch.patching.probes.planning import PlannedPoint, refusal_of, unknown_operands
-from markpatch.patching.probes.points import Probe
+from markpatch.patching.probes.planning import PlannedPoint, unknown_operands
 from markpatch.patching.probes.stubs import Visit, write_stubs
 from markpatch.patching.probes.writing import CONTROL, semaphores_of, write_control
+from markpatch.patching.running import Obstacles
 from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.steps import SetBytes, Step, code_text
 from markpatch.patching.target import Patch, ProbePatch
+from markpatch.progress import tracked
 from markpatch.targets.process.editions import (
     Control,
     Edition,
@@ -62,7 +63,8 @@ class ModuleProbes:
         wanted = {key: listeners for key, listeners in wanted.items() if edition and key in edition.controls}
         controls = self._editions.controls | (edition.controls if edition else {})
         writes = edition.writes if edition else []
-        undo = self._editions.to_undo if any(write not in writes for write in self._editions.to_undo) else []
+        by_address = {write.address: write for write in writes}
+        undo = self._editions.to_undo if any(by_address.get(it.address) != it for it in self._editions.to_undo) else []
         make = [write for write in writes if undo or not self._editions.has(write)]
 
         # A semaphore is raised only while its code is patched. So with no code patched, none is ours to lower.
@@ -95,17 +97,17 @@ class ModuleProbes:
         return self._module.file
 
     def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, list[PlannedPoint]]:
-        described = {}
-        for key in keys:
+        described, refused = {}, set()
+        for key in tracked(list(keys), "reading functions"):
             try:
-                points = self._preparations.points(self._file)[key.name]
-                described[key] = self._preparations.planner(self._file).describe(Probe(key.name, points, key.format))
+                described[key] = self._preparations.describe(self._file, key)
             except UnpatchableError as why:
                 self._refuse(key, str(why))
-        return described
+                refused.add(key.function)
+        return {key: points for key, points in described.items() if not key.function or key.function not in refused}
 
     def _refuse(self, key: ProbeKey, why: str) -> None:
-        self._refusals[key.name] = refusal_of(self._module.path, key.name, why)
+        self._refusals.update([key.refusal(self._module.path, why)])
 
     def _edition_for(self, keys: Iterable[ProbeKey]) -> Edition | None:
         """One that has those of the probes for which there is room."""
@@ -120,13 +122,19 @@ class ModuleProbes:
         planner = self._preparations.planner(self._file)
         obstacles = Obstacles(self._exits(), self._is_intact)
         placement = planner.place((planned.point for points in described.values() for planned in points), obstacles)
+        crowded = {point.edge.function: why for point, why in placement.refusals.items() if point.edge}
         for key, points in described.items():
-            for address in {planned.point.address for planned in points} & placement.refusals.keys():
-                self._refuse(key, f"there is no room for a jump at {address:#x}: {placement.refusals[address]}")
+            reasons = (placement.refusals.get(planned.point) for planned in points)
+            if why := crowded.get(key.function or "") or next(filter(None, reasons), None):
+                self._refuse(key, why)
                 wanted.discard(key)
-        if wanted != described.keys():
-            return self._edition_for(wanted & described.keys())
-        return self._write_edition(described, placement)
+                if key.function:
+                    self._preparations.give_up_on(self._file, key, why)
+        kept = {key: points for key, points in described.items() if key in wanted}
+        # A function that is refused has left no window behind. A probe may have, at its other points.
+        if not kept or not all(key.function for key in described.keys() - kept.keys()):
+            return self._edition_for(kept)
+        return self._write_edition(kept, placement)
 
     def _exits(self) -> frozenset[int]:
         return frozenset().union(*(edition.exits for edition in self._editions.all))
@@ -139,10 +147,9 @@ class ModuleProbes:
         )
 
     def _is_intact(self, start: int, end: int) -> bool:
-        code = bytearray(self._module.read(start, end - start))
-        for write in self._editions.to_undo:
-            for address in range(max(start, write.address), min(end, write.address + len(write.old))):
-                code[address - start] = write.old[address - write.address]
+        code = self._module.read(start, end - start)
+        if original := self._editions.overwritten:
+            code = bytes(original.get(address, byte) for address, byte in enumerate(code, start))
         return code == self._file.read(start, end - start)
 
     def _write_edition(self, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement) -> Edition:
@@ -177,7 +184,7 @@ class ModuleProbes:
             key: self._editions.controls.get(key) or self._new_control(room, key, described) for key in described
         }
         visits = [
-            Visit(key.name, controls[key].address, planned, placement.anchors[planned.point.address])
+            Visit(key.name, controls[key].address, planned, placement.anchors[planned.point])
             for key, points in described.items()
             for planned in points
         ]

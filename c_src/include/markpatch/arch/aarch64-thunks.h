@@ -13,7 +13,7 @@
 #define MARK__WHOLE_REGISTER "x"
 #define MARK__START_LIST(fields, words) (fields[0] = words, fields[3] = 0) /* no registers are left */
 #define MARK__ENTER_THUNK(marker)                                                                 \
-    "adrp x16, " marker "\nadd x16, x16, :lo12:" marker "\n"                                      \
+    "adrp x16, " marker "\nldr x16, [x16, :lo12:" marker "]\n"                                    \
     "adrp x14, 7f\nadd x14, x14, :lo12:7f\nmov x15, x30\nbl __markpatch1_thunk\n8:\n"
 #define MARK__UNSEEN_CLOBBERS , "x14", "x15", "x16", "x17"
 

@@ -10,8 +10,8 @@
 #define MARK__WHOLE_REGISTER ""
 #define MARK__START_LIST(fields, words) (fields[0] = words)
 #define MARK__ENTER_THUNK(marker)                                                                 \
-    "push {r0, ip, lr}\n" MARK__ADDRESS_IN("r0", marker) MARK__ADDRESS_IN("r0", "7f")             \
-    "bl __markpatch1_thunk\n8: pop {r0, ip, lr}\n"
+    "push {r0, ip, lr}\n" MARK__ADDRESS_IN("r0", marker) "ldr r0, [r0]\n"                         \
+    MARK__ADDRESS_IN("r0", "7f") "bl __markpatch1_thunk\n8: pop {r0, ip, lr}\n"
 #define MARK__UNSEEN_CLOBBERS
 
 /* The frame has r0 to pc as they were before the site's push, so one unwind instruction restores them all. The

@@ -60,6 +60,13 @@
 #define MACHINE_FLOAT_ARGUMENTS 0
 #define MACHINE_WIDE_ALIGNMENT 2
 
+#define MACHINE_SP_COLUMN 13
+#define MACHINE_FP_COLUMN 11
+#define MACHINE_LINK_COLUMN 14
+#define MACHINE_CODE_BITS UINTPTR_MAX
+#define MACHINE_SAVED_FP 44
+#define MACHINE_SAVED_LINK 56
+
 /* How many double registers the processor has. */
 #define STATE_NONE 0
 #define STATE_16 1

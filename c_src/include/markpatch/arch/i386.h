@@ -40,6 +40,13 @@
 #define MACHINE_FLOAT_ARGUMENTS 0
 #define MACHINE_WIDE_ALIGNMENT 1
 
+#define MACHINE_SP_COLUMN 4
+#define MACHINE_FP_COLUMN 5
+#define MACHINE_LINK_COLUMN UINT32_MAX
+#define MACHINE_CODE_BITS UINTPTR_MAX
+#define MACHINE_SAVED_FP 24
+#define MACHINE_SAVED_LINK 0 /* there is none */
+
 #ifndef __ASSEMBLER__
 
 static inline uintptr_t machine_thread_pointer(void)

@@ -15,8 +15,8 @@
 
 /* The branch that is never taken shows any reader of the code that it goes on at label 8. */
 #define MARK__AROUND(jump, marker)                                                                \
-    "lea {7f(%%rip), %%r11|r11, [rip + 7f]}\ntest {%%r11, %%r11|r11, r11}\njz 4f\n" jump          \
-    "4: lea {" marker "(%%rip), %%r11|r11, [rip + " marker "]}\n8:\n"
+    "lea {7f(%%rip), %%r11|r11, [rip + 7f]}\ntest {%%r11, %%r11|r11, r11}\njz 8f\n" jump          \
+    "8: mov {" marker "(%%rip), %%r11|r11, [rip + " marker "]}\n"
 
 /* The frame has the registers in the order of their names, then where to resume, and then the red zone. */
 #define MARK__THUNK(name, save, restore)                                                          \

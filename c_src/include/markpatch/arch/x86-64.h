@@ -41,6 +41,13 @@
 #define MACHINE_FLOAT_ARGUMENTS 8
 #define MACHINE_WIDE_ALIGNMENT 1
 
+#define MACHINE_SP_COLUMN 7
+#define MACHINE_FP_COLUMN 6
+#define MACHINE_LINK_COLUMN UINT32_MAX
+#define MACHINE_CODE_BITS UINTPTR_MAX
+#define MACHINE_SAVED_FP 104
+#define MACHINE_SAVED_LINK 0 /* there is none */
+
 #ifndef __ASSEMBLER__
 
 static inline uintptr_t machine_thread_pointer(void)

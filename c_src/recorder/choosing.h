@@ -1,0 +1,91 @@
+/* --where and --stack at a hit: what record.c, spans.c, filter.c, unwind.c and frames.c share. */
+#ifndef MARKPATCH_CHOOSING_H
+#define MARKPATCH_CHOOSING_H
+
+#include "recorder.h"
+
+enum { MOST_OPEN_SPANS = 256, MOST_HELD_VALUES = 12, KNOWN_ROWS = 512 };
+
+/* One event. A string's value is its address. */
+struct trace_event {
+    const struct trace_plan *plan;
+    const uint64_t *values;
+    uint64_t time_ns; /* 0 for when it is written */
+    struct trace_details details;
+    const struct trace_frame *frames;
+};
+
+/* A span whose first event has been seen, and whose last has not. */
+struct open_span {
+    const struct trace_plan *plan;
+    uint64_t frame, began_ns;
+    enum { SPAN_WRITTEN, SPAN_UNWANTED, SPAN_HELD } state;
+    uint64_t values[MOST_HELD_VALUES]; /* if it is held back */
+};
+
+/* The registers that unwinding follows. Where a call leaves its return address in memory, there is no link. */
+enum { AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
+
+/* Where a value of the caller's is. */
+struct place {
+    enum { PLACE_SAME, PLACE_LOST, PLACE_BY_FRAME, PLACE_BY_SP, PLACE_BY_FP } base;
+    int32_t offset;
+};
+
+/* How to get from one instruction to its caller. */
+struct unwind_row {
+    struct place frame; /* the caller's stack pointer is this address, */
+    bool is_indirect;   /* or with this, the word there */
+    bool is_signal;     /* the caller was interrupted, and made no call */
+    bool returns_by_link;
+    struct place saved[FOLLOWED];
+};
+
+/* One writer's memory for all of this. */
+struct trace_scratch {
+    struct open_span open[MOST_OPEN_SPANS];
+    struct trace_frame frames[TRACE_MAX_FRAMES];
+    struct known_row {
+        struct trace_frame at;
+        struct unwind_row row;
+    } rows[KNOWN_ROWS];
+};
+
+/* What is known of a span, or of an event that is in none. */
+struct trace_subject {
+    const struct trace_event *first;
+    const struct trace_event *last; /* null if there is none yet */
+    bool may_end;
+    uint32_t pid, tid;
+};
+
+/* Reads memory that may not be there. */
+struct careful {
+    uintptr_t good_pages[2];
+    bool has_failed;
+};
+
+#pragma GCC visibility push(hidden)
+
+/* record.c */
+void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer, const struct trace_event *event);
+uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_writer *writer);
+
+/* spans.c. Writes what the tool may want of an event. */
+void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
+                            const struct trace_origin *origin);
+void markpatch_trace_name_span(struct trace_plan *plan);
+
+/* filter.c */
+bool markpatch_trace_may_pass(const struct trace_wishes *wishes, const struct trace_subject *subject);
+
+/* unwind.c. Fills in the scratch's frames, and returns how many. */
+unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch, struct trace_origin from);
+uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigned size); /* 0 once it has failed */
+
+/* frames.c */
+bool markpatch_trace_find_row(const struct trace_module *module, uintptr_t pc, struct unwind_row *row);
+
+#pragma GCC visibility pop
+
+#endif

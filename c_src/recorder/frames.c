@@ -1,0 +1,278 @@
+/* Reads a module's .eh_frame for how to unwind from one instruction. It follows only the registers that lead to callers. */
+#include "choosing.h"
+
+enum { MOST_REMEMBERED = 4, PC_RELATIVE = 0x10, INDEX_COUNT_AT = 8, INDEX_ROWS_AT = 12, LONGEST_ENTRY = 1 << 20 };
+
+/* DWARF's call frame instructions. The first three are the top two bits of a byte. */
+enum {
+    ADVANCE = 1, OFFSET = 2, RESTORE = 3,
+    NOP = 0, ADVANCE_1 = 2, ADVANCE_2, ADVANCE_4, OFFSET_EXTENDED, RESTORE_EXTENDED, UNDEFINED, SAME_VALUE, REGISTER,
+    REMEMBER, RECALL, FRAME, FRAME_REGISTER, FRAME_OFFSET, FRAME_EXPRESSION, EXPRESSION, OFFSET_SIGNED, FRAME_SIGNED,
+    FRAME_OFFSET_SIGNED, VALUE_EXPRESSION = 0x16, SIGN_RETURN_ADDRESS = 0x2d, ARGUMENTS_SIZE,
+};
+enum { DEREFERENCE = 0x06, FIRST_BASE_REGISTER = 0x70 }; /* in an expression */
+
+struct cursor {
+    struct careful memory;
+    uintptr_t at;
+};
+
+/* A CIE: what the entries of several functions share. */
+struct common {
+    uint32_t code_unit, return_column;
+    int32_t data_unit;
+    unsigned char encoding;
+    bool has_extras, is_signal;
+    uintptr_t rules, end;
+};
+
+/* An FDE. */
+struct entry {
+    struct common common;
+    uintptr_t start, size; /* of its code */
+    uintptr_t rules, end;
+};
+
+struct machine {
+    struct cursor *cursor;
+    const struct common *common;
+    uintptr_t pc;
+    struct unwind_row row, first, remembered[MOST_REMEMBERED];
+    unsigned depth;
+};
+
+static uint32_t fixed(struct cursor *cursor, unsigned size)
+{
+    cursor->at += size;
+    return (uint32_t)markpatch_trace_peek(&cursor->memory, cursor->at - size, size);
+}
+
+static uint32_t variable(struct cursor *cursor, bool is_signed)
+{
+    uint32_t value = 0, byte, bits = 0;
+
+    do {
+        byte = fixed(cursor, 1);
+        value |= bits < 32 ? (byte & 0x7f) << bits : 0;
+        bits += 7;
+    } while (byte & 0x80 && bits < 70);
+    return is_signed && byte & 0x40 && bits < 32 ? value | ~0u << bits : value;
+}
+
+static uintptr_t pointer(struct cursor *cursor, unsigned encoding)
+{
+    unsigned form = encoding & 15, size = form == 3 || form == 11 ? 4 : form == 4 || form == 12 ? 8 : sizeof(uintptr_t);
+    uintptr_t here = cursor->at, value = (uintptr_t)markpatch_trace_peek(&cursor->memory, here, size);
+
+    cursor->at += size;
+    return (form == 11 ? (uintptr_t)(int32_t)value : value) + ((encoding & 0x70) == PC_RELATIVE ? here : 0);
+}
+
+static void read_common(struct cursor *cursor, uintptr_t at, struct common *common)
+{
+    char letters[8];
+    unsigned count = 0, version;
+
+    cursor->at = at;
+    common->end = at + 4 + fixed(cursor, 4);
+    cursor->at += 4;
+    version = fixed(cursor, 1);
+    while (count < sizeof letters && (letters[count] = (char)fixed(cursor, 1)))
+        count++;
+    common->code_unit = variable(cursor, false);
+    common->data_unit = (int32_t)variable(cursor, true);
+    common->return_column = version == 1 ? fixed(cursor, 1) : variable(cursor, false);
+    common->encoding = 0;
+    common->is_signal = false;
+    common->has_extras = letters[0] == 'z';
+    common->rules = common->has_extras ? variable(cursor, false) : 0;
+    common->rules += cursor->at;
+    for (unsigned index = 1; index < count; index++) {
+        unsigned encoding = letters[index] == 'R' || letters[index] == 'L' || letters[index] == 'P' ? fixed(cursor, 1) : 0;
+
+        if (letters[index] == 'R')
+            common->encoding = (unsigned char)encoding;
+        if (letters[index] == 'P')
+            pointer(cursor, encoding);
+        common->is_signal |= letters[index] == 'S';
+    }
+}
+
+/* Whether it is an FDE that covers an instruction. Either way it gives its end. */
+static bool covers(struct cursor *cursor, uintptr_t at, uintptr_t pc, struct entry *entry)
+{
+    uint32_t size, back;
+
+    cursor->at = at;
+    size = fixed(cursor, 4);
+    back = fixed(cursor, 4);
+    entry->end = at + 4 + size;
+    cursor->memory.has_failed |= size > LONGEST_ENTRY;
+    if (!size || !back)
+        return false;
+    read_common(cursor, at + 4 - back, &entry->common);
+    cursor->at = at + 8;
+    entry->start = pointer(cursor, entry->common.encoding);
+    entry->size = pointer(cursor, entry->common.encoding & 15);
+    entry->rules = entry->common.has_extras ? variable(cursor, false) : 0;
+    entry->rules += cursor->at;
+    return pc - entry->start < entry->size && entry->common.end - entry->common.rules < LONGEST_ENTRY;
+}
+
+static uintptr_t indexed(struct cursor *cursor, uintptr_t index, uint32_t row, unsigned column)
+{
+    cursor->at = index + INDEX_ROWS_AT + 8 * (uintptr_t)row + 4 * column;
+    return index + (uintptr_t)(int32_t)fixed(cursor, 4);
+}
+
+static bool find_entry(struct cursor *cursor, const struct trace_module *module, uintptr_t pc, struct entry *entry)
+{
+    uintptr_t index = (uintptr_t)module->index;
+    uint32_t low = 0, high;
+
+    if (!index) {
+        for (uintptr_t at = (uintptr_t)module->entries; at < module->entries_end && !cursor->memory.has_failed; at = entry->end)
+            if (covers(cursor, at, pc, entry))
+                return true;
+        return false;
+    }
+    cursor->at = index + INDEX_COUNT_AT;
+    for (high = fixed(cursor, 4); high - low > 1;) {
+        uint32_t middle = low + (high - low) / 2;
+
+        *(indexed(cursor, index, middle, 0) <= pc ? &low : &high) = middle;
+    }
+    return high && covers(cursor, indexed(cursor, index, low, 1), pc, entry);
+}
+
+static struct place from_register(uint32_t column, int32_t offset)
+{
+    return (struct place){column == MACHINE_SP_COLUMN ? PLACE_BY_SP : column == MACHINE_FP_COLUMN ? PLACE_BY_FP : PLACE_LOST, offset};
+}
+
+/* Only a register and an offset, and perhaps then the word there: that is all that signal frames and realigned stacks use. */
+static struct place expression(struct cursor *cursor, bool *is_indirect)
+{
+    uint32_t size = variable(cursor, false);
+    uintptr_t end = cursor->at + size;
+    uint32_t column = fixed(cursor, 1) - FIRST_BASE_REGISTER;
+    struct place place = from_register(column, (int32_t)variable(cursor, true));
+
+    *is_indirect = cursor->at + 1 == end && fixed(cursor, 1) == DEREFERENCE;
+    if (cursor->at != end)
+        place.base = PLACE_LOST;
+    cursor->at = end;
+    return place;
+}
+
+/* Null for a register that is not followed. */
+static struct place *place_of(const struct machine *machine, struct unwind_row *row, uint32_t column)
+{
+    if (column == MACHINE_FP_COLUMN)
+        return &row->saved[AT_FP];
+    if (column == MACHINE_LINK_COLUMN)
+        return &row->saved[AT_LINK];
+    return column == machine->common->return_column ? &row->saved[AT_RETURN] : NULL;
+}
+
+/* Carries out an instruction that says where a register is. False for any other. */
+static bool place_register(struct machine *machine, unsigned code, uint32_t column)
+{
+    struct cursor *cursor = machine->cursor;
+    struct place *place = place_of(machine, &machine->row, column), found = {PLACE_LOST, 0};
+    bool is_indirect = false;
+
+    if (code == OFFSET_EXTENDED || code == OFFSET_SIGNED)
+        found = (struct place){PLACE_BY_FRAME, (int32_t)variable(cursor, code == OFFSET_SIGNED) * machine->common->data_unit};
+    else if (code == RESTORE_EXTENDED)
+        found = place ? *place_of(machine, &machine->first, column) : found;
+    else if (code == SAME_VALUE)
+        found.base = PLACE_SAME;
+    else if (code == REGISTER)
+        variable(cursor, false);
+    else if (code == EXPRESSION || code == VALUE_EXPRESSION)
+        found = expression(cursor, &is_indirect);
+    else if (code != UNDEFINED)
+        return false;
+    if (is_indirect != (code == VALUE_EXPRESSION))
+        found.base = PLACE_LOST;
+    if (place)
+        *place = found;
+    return true;
+}
+
+static void place_frame(struct machine *machine, unsigned code)
+{
+    struct cursor *cursor = machine->cursor;
+    struct unwind_row *row = &machine->row;
+
+    if (code == FRAME_EXPRESSION) {
+        row->frame = expression(cursor, &row->is_indirect);
+        return;
+    }
+    row->is_indirect = false;
+    if (code == FRAME || code == FRAME_SIGNED || code == FRAME_REGISTER)
+        row->frame = from_register(variable(cursor, false), row->frame.offset);
+    if (code == FRAME || code == FRAME_OFFSET)
+        row->frame.offset = (int32_t)variable(cursor, false);
+    else if (code != FRAME_REGISTER)
+        row->frame.offset = (int32_t)variable(cursor, true) * machine->common->data_unit;
+}
+
+/* False for an instruction that is not known. */
+static bool carry_out(struct machine *machine, unsigned code)
+{
+    struct cursor *cursor = machine->cursor;
+
+    if (code >> 6 == ADVANCE)
+        machine->pc += (code & 63) * machine->common->code_unit;
+    else if (code >> 6)
+        return place_register(machine, code >> 6 == OFFSET ? OFFSET_EXTENDED : RESTORE_EXTENDED, code & 63);
+    else if (code >= ADVANCE_1 && code <= ADVANCE_4)
+        machine->pc += fixed(cursor, 1u << (code - ADVANCE_1)) * machine->common->code_unit;
+    else if (code == REMEMBER && machine->depth < MOST_REMEMBERED)
+        machine->remembered[machine->depth++] = machine->row;
+    else if (code == RECALL && machine->depth)
+        machine->row = machine->remembered[--machine->depth];
+    else if ((code >= FRAME && code <= FRAME_EXPRESSION) || code == FRAME_SIGNED || code == FRAME_OFFSET_SIGNED)
+        place_frame(machine, code);
+    else if (code == ARGUMENTS_SIZE)
+        variable(cursor, false);
+    else if (code != NOP && code != SIGN_RETURN_ADDRESS)
+        return place_register(machine, code, variable(cursor, false));
+    return true;
+}
+
+static bool run(struct machine *machine, uintptr_t rules, uintptr_t end, uintptr_t pc)
+{
+    struct cursor *cursor = machine->cursor;
+
+    for (cursor->at = rules; cursor->at < end && machine->pc <= pc;)
+        if (!carry_out(machine, fixed(cursor, 1)) || cursor->memory.has_failed)
+            return false;
+    return true;
+}
+
+bool markpatch_trace_find_row(const struct trace_module *module, uintptr_t pc, struct unwind_row *row)
+{
+    struct cursor cursor = {{{0, 0}, false}, 0};
+    struct entry entry;
+    struct machine machine;
+
+    if (!find_entry(&cursor, module, pc, &entry) || cursor.memory.has_failed)
+        return false;
+    __builtin_memset(&machine, 0, sizeof machine);
+    machine.cursor = &cursor;
+    machine.common = &entry.common;
+    machine.pc = entry.start;
+    machine.row.frame.base = PLACE_LOST;
+    machine.row.is_signal = entry.common.is_signal;
+    machine.row.returns_by_link = entry.common.return_column == MACHINE_LINK_COLUMN;
+    if (!run(&machine, entry.common.rules, entry.common.end, pc))
+        return false;
+    machine.first = machine.row;
+    if (!run(&machine, entry.rules, entry.end, pc))
+        return false;
+    *row = machine.row;
+    return true;
+}

@@ -1,0 +1,98 @@
+/* Walks a hit's stack by the modules' unwind tables. Every page is asked about before it is read. */
+#include <markpatch/notes.h>
+
+#include "choosing.h"
+
+MARKPATCH_UNCHECKED uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigned size)
+{
+    uint64_t value = 0;
+
+    while (size--) {
+        uintptr_t at = address + size, page = at / SYSTEM_SMALLEST_PAGE;
+
+        if (page != memory->good_pages[page % 2] || !page) {
+            if (memory->has_failed || !system_can_read(at)) {
+                memory->has_failed = true;
+                return 0;
+            }
+            memory->good_pages[page % 2] = page;
+        }
+        value = value << 8 | *(const volatile unsigned char *)at;
+    }
+    return value;
+}
+
+static const struct trace_module *module_at(const struct trace_modules *modules, uintptr_t pc)
+{
+    /* Pairs with the tool's write of the count, which follows that of the module. */
+    for (uint32_t index = __atomic_load_n((const uint32_t *)&modules->count, __ATOMIC_ACQUIRE); index--;)
+        if (pc >= modules->each[index].start && pc < modules->each[index].end)
+            return &modules->each[index];
+    return NULL;
+}
+
+/* Null if the tables do not say. */
+static const struct unwind_row *row_at(struct trace_scratch *scratch, const struct trace_module *module, uintptr_t pc)
+{
+    struct known_row *known = &scratch->rows[trace_bucket(pc) % KNOWN_ROWS];
+    uint64_t address = pc - (uintptr_t)module->bias;
+
+    if (known->at.module != module->number || known->at.address != address) {
+        known->at.module = 0; /* a signal handler may jump out of this hit */
+        __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with the load above, in a later hit */
+        if (!markpatch_trace_find_row(module, pc, &known->row))
+            known->row.frame.base = PLACE_LOST;
+        known->at.address = address;
+        __atomic_signal_fence(__ATOMIC_SEQ_CST); /* the same */
+        known->at.module = module->number;
+    }
+    return known->row.frame.base == PLACE_LOST ? NULL : &known->row;
+}
+
+static uintptr_t address_of(struct place place, const struct trace_origin *at, uintptr_t frame)
+{
+    return (place.base == PLACE_BY_SP ? at->sp : place.base == PLACE_BY_FP ? at->fp : frame) + (uintptr_t)place.offset;
+}
+
+/* Makes `at` the caller's registers. */
+static bool step_out(struct careful *stack, const struct unwind_row *row, struct trace_origin *at)
+{
+    uintptr_t frame = address_of(row->frame, at, 0), values[FOLLOWED] = {at->fp, at->link, 0};
+
+    if (row->is_indirect)
+        frame = (uintptr_t)markpatch_trace_peek(stack, frame, sizeof frame);
+    for (unsigned index = 0; index < FOLLOWED; index++) {
+        struct place place = row->saved[index];
+
+        if (place.base == PLACE_LOST)
+            values[index] = 0;
+        else if (place.base != PLACE_SAME)
+            values[index] = (uintptr_t)markpatch_trace_peek(stack, address_of(place, at, frame), sizeof frame);
+    }
+    values[AT_RETURN] = values[row->returns_by_link ? AT_LINK : AT_RETURN] & MACHINE_CODE_BITS;
+    if (stack->has_failed || !values[AT_RETURN] || (frame == at->sp && values[AT_RETURN] == at->pc))
+        return false;
+    *at = (struct trace_origin){values[AT_RETURN], frame, values[AT_FP], values[AT_LINK], !row->is_signal};
+    return true;
+}
+
+unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch, struct trace_origin from)
+{
+    struct careful stack = {{0, 0}, false};
+    uintptr_t own_page = (uintptr_t)&stack / SYSTEM_SMALLEST_PAGE;
+    unsigned count = 0;
+
+    stack.good_pages[own_page % 2] = own_page;
+    for (bool is_shown = !from.is_caller; count < TRACE_MAX_FRAMES; is_shown = true) {
+        uintptr_t pc = from.pc - from.is_caller; /* inside the call, which may be its function's last instruction */
+        const struct trace_module *module = module_at(modules, pc);
+        const struct unwind_row *row = module ? row_at(scratch, module, pc) : NULL;
+
+        if (is_shown)
+            scratch->frames[count++] = module ? (struct trace_frame){module->number, pc - (uintptr_t)module->bias}
+                                              : (struct trace_frame){0, pc};
+        if (!row || !step_out(&stack, row, &from))
+            break;
+    }
+    return count;
+}

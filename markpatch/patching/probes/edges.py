@@ -1,0 +1,174 @@
+"""A function as two probes: NAME:entry, and NAME:return at each return and tail jump.
+
+No return address is touched, so exceptions, longjmp and shadow stacks work as before. Instead each event has the stack
+pointer that its call began with, as a last value that is not shown.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from markpatch.arch.calling import ArgumentKind
+from markpatch.arch.code import STUBS
+from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
+from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
+from markpatch.elf.symbols import STT_GNU_IFUNC, Function
+from markpatch.flow.exits import Body, UnknownExitsError, body_of
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Routine
+from markpatch.model import Immediate, IsaName, Operand, Place, Register
+from markpatch.names import traced_name, whole_name
+from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.planning import MOST_OPERANDS
+from markpatch.patching.probes.points import FunctionEdge, Probe, ProbePoint
+from markpatch.printf import FLOAT_LETTERS, conversions
+
+ENTRY, RETURN = ":entry", ":return"
+FRAME_MARK = "\x1f"  # in a format, before the conversion of the stack pointer
+NO_RESULT = "?%.0s"  # which a trace records as null
+
+_NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|__\w+\.get_pc_thunk\.")
+_SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
+
+
+def functions_by_name(elf: ElfFile) -> dict[str, list[Function]]:
+    """Those that the symbols give a size, without their cold parts. An alias is there under each of its names."""
+    found: dict[str, list[Function]] = defaultdict(list)
+    for function in elf.symbols.functions():
+        symbol = (function.name or "").partition("@")[0]
+        if symbol and whole_name(symbol) == symbol and not _NOT_FUNCTIONS.match(symbol):
+            found[traced_name(symbol)].append(function._replace(name=symbol))
+    return dict(found)
+
+
+def with_frame(format: str) -> str:
+    """The format of a function's probe, from the one that is shown."""
+    arguments = [argument for conversion in conversions(format) for argument in conversion.arguments]
+    if any(argument.is_numbered for argument in arguments):
+        return f"{format}{FRAME_MARK}%{max(argument.number for argument in arguments) + 2}$p"
+    return f"{format}{FRAME_MARK}%p"
+
+
+class FunctionEdges:
+    """Finds those of one file's functions."""
+
+    def __init__(self, knowledge: Knowledge, nops: set[int]) -> None:
+        """`nops` are those of USDT probes, which stay where they are."""
+        self._known, self._elf, self._program, self._nops = knowledge, knowledge.elf, knowledge.program, nops
+        self._body = functools.lru_cache(maxsize=64)(functools.partial(body_of, knowledge))
+
+    @functools.cached_property
+    def functions(self) -> dict[str, list[Function]]:
+        """By the name that their events have."""
+        return functions_by_name(self._elf)
+
+    def probe(self, name: str, format: str) -> Probe:
+        """`format` is from `with_frame`. Raises UnpatchableError."""
+        function = name.rpartition(":")[0]
+        points: list[ProbePoint] = []
+        if function not in self.functions:
+            raise UnpatchableError("the symbol by which another trace knows it is not found")
+        for routine in dict.fromkeys(map(self._routine_of, self.functions[function])):
+            try:
+                body = self._body(routine)
+            except UnknownExitsError as why:
+                raise UnpatchableError(str(why)) from None
+            if name.endswith(ENTRY):
+                points += self._entries(function, routine, body, _arguments(routine.isa, format))
+            else:
+                points += (_exit_point(function, instruction, format) for instruction in body.exits)
+        return Probe(name, points, format)
+
+    def _routine_of(self, function: Function) -> Routine:
+        elf = self._elf
+        isa = elf.architecture.isa_of_pointer(function.mode_bit).name
+        routine = self._program.routine_at(function.start) if elf.is_code(function.start) else None
+        if elf.section_named(".go.buildinfo"):
+            raise UnpatchableError("Go's stacks have no room for a hit")
+        if not self._program.can_sweep(isa):
+            raise UnpatchableError("without the file's own symbols, its code cannot be told from its data")
+        if routine is None or routine.entry != function.start or routine.isa != isa:
+            raise UnpatchableError("its symbol is not at the start of a function")
+        if function.start in self._resolvers:
+            raise UnpatchableError("it only chooses one of several versions as the program starts; trace those")
+        if _SIGNAL_RETURNS.fullmatch(function.name or ""):
+            raise UnpatchableError("unwinders know it by its very instructions")
+        return routine
+
+    @functools.cached_property
+    def _resolvers(self) -> set[int]:
+        return {self._elf.code_address(it.value) for it in self._elf.symbols.of_type(STT_GNU_IFUNC)}
+
+    def _entries(
+        self, function: str, routine: Routine, body: Body, operands: tuple[Operand, ...]
+    ) -> Iterator[ProbePoint]:
+        """What must stay at a function's start changes no argument. So the point is on each way on from there."""
+        starts = [routine.entry]
+        for address in starts:  # which grows
+            instruction = self._program.instruction(routine.isa, address)
+            jumps = (it for it in body.instructions if it.target == address and it.transfer is Transfer.JUMP)
+            loops = tuple(it.address for it in jumps if it.address not in starts)
+            if instruction is None or address not in routine:
+                raise UnpatchableError("it has no instruction that can be moved")
+            if not (onward := self._ways_past(instruction)):
+                yield ProbePoint(address, routine.isa, operands, edge=FunctionEdge(function, True, loops=loops))
+            elif loops or set(onward) & set(starts):
+                raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
+            starts += onward
+
+    def _ways_past(self, instruction: Instruction) -> tuple[int, ...]:
+        """Nothing for an instruction that can be moved."""
+        if instruction.traits & Trait.LANDING_PAD or instruction.address in self._nops:
+            return (instruction.end,)
+        return self._known.switches.get(instruction.address, ())
+
+
+def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
+    return Operand("", size, False, is_float, place)
+
+
+@functools.cache
+def _arguments(isa: IsaName, format: str) -> tuple[Operand, ...]:
+    """One that a format with numbered arguments skips is taken to be an integer of one word."""
+    convention = STUBS[isa].convention
+    kinds: dict[int, ArgumentKind] = {}
+    for conversion in conversions(format):
+        *stars, value = conversion.arguments
+        is_float = conversion.letter in FLOAT_LETTERS
+        size = (
+            8 if is_float else convention.word if conversion.letter == "s" else conversion.integer_size(convention.word)
+        )
+        kinds |= {star.number: ArgumentKind(4) for star in stars} | {value.number: ArgumentKind(size, is_float)}
+    if max(kinds) >= MOST_OPERANDS:
+        raise UnpatchableError(f"a function's format can take at most {MOST_OPERANDS - 1} arguments")
+    in_order = [kinds.get(number, ArgumentKind(convention.word)) for number in range(max(kinds))]
+    given = (_operand(place, *kind) for place, kind in zip(convention.places(in_order), in_order, strict=True))
+    return *given, _operand(Register(convention.stack), convention.word)
+
+
+def _exit_point(function: str, instruction: Instruction, format: str) -> ProbePoint:
+    stubs, is_conditional = STUBS[instruction.isa], instruction.condition is not None
+    convention = stubs.convention
+    if is_conditional and not isinstance(instruction.target, int):
+        raise UnpatchableError(f"it returns only on a condition at {instruction.address:#x}")
+    frame = _operand(Register(convention.stack, _still_to_pop(instruction)), convention.word)
+    edge = FunctionEdge(function, if_taken=is_conditional)
+    if instruction.transfer is Transfer.RETURN and not format.startswith(NO_RESULT):
+        result = _operand(
+            Register(convention.result), min(next(conversions(format)).integer_size(convention.word), convention.word)
+        )
+        return ProbePoint(instruction.address, instruction.isa, (result, frame), edge=edge)
+    unknown = _operand(Immediate(0), convention.word)
+    return ProbePoint(instruction.address, instruction.isa, (unknown, frame), format=with_frame(NO_RESULT), edge=edge)
+
+
+def _still_to_pop(instruction: Instruction) -> int:
+    """Where no call pushes a return address, one instruction may both take the frame down and return."""
+    value = dict(instruction.sets).get(SP)
+    if value is None or STUBS[instruction.isa].isa.pushes_return_address:
+        return 0
+    base, amount = value.arguments if isinstance(value, Op) and value.name == "add" else (None, None)
+    if base == SP and isinstance(amount, int):
+        return amount
+    raise UnpatchableError(f"where its return at {instruction.address:#x} leaves the stack is not known")

@@ -1,0 +1,78 @@
+"""Empties the rings into a recording's blocks, without looking at an event."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.catalog import Catalog
+from markpatch.tracing.ordering import FOR_EVER
+from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
+from markpatch.tracing.recording import PIECE, ROUND, BlockKind, RecordedBlock, notes_block
+
+
+class Drainer:
+    """Each round gives the notes that are new, then the rings' bytes, and then how far time has come."""
+
+    def __init__(self, buffers: Buffers, catalog: Catalog, names: Callable[[], set[str]]) -> None:
+        """`names` gives those of the events that are being recorded."""
+        self._buffers, self._catalog, self._names = buffers, catalog, names
+        self._tenants = Tenants(buffers)
+        self._last_round = self._horizon = self._formats_sent = self._dropped = 0
+        self._names_sent: set[str] = set()
+        self._modules_sent: set[int] = set()
+        self._horizon_sent = self._unsettled_until = 0  # rounds are sent until the first has passed the second
+        self.damaged = False
+        self.fullest = 0.0  # the largest share of a ring that the last round found in use
+
+    def round(self, final: bool) -> Iterator[RecordedBlock]:
+        """Nothing if nothing has changed. `final` says that no more will be recorded."""
+        now, tenants = time.monotonic_ns(), self._tenants.current()
+        states = [(self._buffers.is_busy(ring), self._buffers.waiting(ring)) for ring, _ in tenants]
+        self.fullest = max((waiting for _, waiting in states), default=0) / self._buffers.size
+        if notes := self._new_notes():  # whatever the waiting records refer to has been published by now
+            yield notes_block(notes)
+        is_held_up = False
+        for (ring, tenant), (busy, waiting) in zip(tenants, states, strict=True):
+            if waiting:
+                tenant.stuck_since = None
+                yield from self._pieces(ring, tenant, waiting)
+            elif not self._tenants.free_if_left(ring):
+                is_held_up |= tenant.is_awaited(busy, now)
+        # A thread that has written since the last round began cannot have an earlier time in hand.
+        if final or not is_held_up:
+            self._horizon = FOR_EVER if final else max(self._last_round - SETTLING_NS, 0)
+        self._last_round = now
+        if self.fullest:
+            self._unsettled_until = time.monotonic_ns()
+        dropped = self._buffers.dropped()
+        if final or dropped != self._dropped or self._horizon_sent < self._unsettled_until:
+            self._dropped, self._horizon_sent = dropped, self._horizon
+            yield RecordedBlock(BlockKind.ROUND, ROUND.pack(self._horizon, dropped % 2**64))
+
+    def _pieces(self, ring: int, tenant: Tenant, waiting: int) -> Iterator[RecordedBlock]:
+        """Two if they go round the ring's end. How far the first one's last record runs on is for the reader to see."""
+        if waiting > self._buffers.size:
+            self.damaged = True
+            self._buffers.consume(ring, waiting)
+            return
+        follows_wrap = False
+        while waiting:
+            data, to_end = self._buffers.read(ring, waiting)
+            size = min(waiting, to_end)
+            self._buffers.consume(ring, size)
+            yield RecordedBlock(BlockKind.PIECE, PIECE.pack(ring, *tenant.owner[:2], size, follows_wrap) + data)
+            waiting, follows_wrap = waiting - size, True
+
+    def _new_notes(self) -> dict[str, Any]:
+        self._catalog.refresh()
+        formats, self._formats_sent = self._catalog.formats[self._formats_sent :], len(self._catalog.formats)
+        names = self._names()
+        new_names = sorted(names - self._names_sent) if len(names) != len(self._names_sent) else []
+        self._names_sent.update(new_names)
+        known = self._catalog.stacks.modules
+        modules = [(number, *known[number]()) for number in known.copy().keys() - self._modules_sent]
+        self._modules_sent.update(number for number, *_ in modules)
+        return {
+            key: items for key, items in {"formats": formats, "names": new_names, "modules": modules}.items() if items
+        }

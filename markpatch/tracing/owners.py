@@ -1,0 +1,76 @@
+"""The threads that have claimed rings, and when a ring can be given to another."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markpatch.targets.process.family import threads_in
+from markpatch.tracing.buffers import Buffers, Owner
+
+SETTLING_NS = 2_000_000  # far longer than another CPU's store takes to be seen
+_PATIENCE_NS = 1_000_000_000  # for a thread that stays inside a hit, as a stopped one does
+_CENSUS_NS = 250_000_000
+
+
+class _Census(NamedTuple):
+    time_ns: int
+    threads: dict[int, int]
+
+
+@dataclass(slots=True)
+class Tenant:
+    """One thread's use of one ring."""
+
+    owner: Owner
+    first_seen: int = field(default_factory=time.monotonic_ns)
+    stuck_since: int | None = None
+
+    def is_awaited(self, is_busy: bool, now: int) -> bool:
+        """For a ring with nothing to read: whether later events must wait for one that is in the making."""
+        self.stuck_since = (self.stuck_since or now) if is_busy else None
+        return self.stuck_since is not None and now - self.stuck_since < _PATIENCE_NS
+
+
+class Tenants:
+    """Those of all the rings."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._by_ring: dict[int, Tenant] = {}
+        self._censuses: dict[int, _Census] = {}  # by pid namespace
+
+    def current(self) -> list[tuple[int, Tenant]]:
+        """Each with its ring."""
+        for ring in self._buffers.owned():
+            if ring not in self._by_ring:
+                self._by_ring[ring] = Tenant(self._buffers.owner(ring))
+        return list(self._by_ring.items())
+
+    def free_if_left(self, ring: int) -> bool:
+        """Whether its thread has gone and it is empty, so that it is free now."""
+        if not self._has_ended(self._by_ring[ring]) or self._buffers.waiting(ring):
+            return False
+        del self._by_ring[ring]
+        self._buffers.free(ring)
+        return True
+
+    def _has_left_its_namespace(self, tenant: Tenant) -> bool:
+        """Listing another namespace's threads takes long, so it is done seldom."""
+        now, pid_space = time.monotonic_ns(), tenant.owner.pid_space
+        if now - self._censuses.get(pid_space, _Census(0, {})).time_ns > _CENSUS_NS:
+            self._censuses[pid_space] = _Census(now, threads_in(pid_space))
+        census = self._censuses[pid_space]
+        return census.time_ns > tenant.first_seen and tenant.owner.tid not in census.threads
+
+    def _has_ended(self, tenant: Tenant) -> bool:
+        owner = tenant.owner
+        if not owner.pid_space or not 0 < owner.tid < 2**31:
+            return False
+        if owner.pid_space != self._buffers.pid_space:
+            return self._has_left_its_namespace(tenant)
+        try:
+            os.kill(owner.tid, 0)  # sends nothing
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False

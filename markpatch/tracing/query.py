@@ -1,0 +1,58 @@
+"""What a trace is asked for, wherever its events come from."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from markpatch.errors import MarkpatchError
+from markpatch.patching.choosing import Selector, parse_selector
+from markpatch.tracing.conditions import Condition
+from markpatch.tracing.fields import Field
+from markpatch.tracing.functions import FunctionSelector, parse_function
+from markpatch.tracing.selecting import Selection
+from markpatch.tracing.where import parse_where
+
+
+@dataclass(frozen=True)
+class Query:
+    """The command line's WHAT."""
+
+    selectors: list[Selector]
+    functions: list[FunctionSelector]
+    where: str | None
+    condition: Condition | None
+    stack: bool
+    argument_count: int  # how many arguments its fields read
+    count: int | None
+    duration: float | None
+
+    @classmethod
+    def of(
+        cls,
+        patterns: Sequence[str],
+        functions: Sequence[str],
+        where: str | None,
+        stack: bool,
+        count: int | None,
+        duration: float | None,
+        by: Sequence[Field] = (),
+    ) -> Self:
+        """Raises MarkpatchError."""
+        selectors = list(map(parse_selector, patterns))
+        if not all(selector.pattern for selector in selectors) or any("\0" in pattern for pattern in patterns):
+            raise MarkpatchError("a pattern cannot be empty or hold a zero byte")
+        if count is not None and count < 1:
+            raise MarkpatchError(f"the count must be at least 1, not {count}")
+        if duration is not None and not 0 < duration < math.inf:
+            raise MarkpatchError(f"the duration must be a positive number of seconds, not {duration:g}")
+        chosen = list(map(parse_function, [functions] if isinstance(functions, str) else functions))
+        condition = None if where is None else parse_where(where)
+        fields = [*by, *(test.field for test in (condition.tests() if condition else ()))]
+        argument_count = max((field.argument + 1 for field in fields if field.argument is not None), default=0)
+        stack = stack or any(field.name == "stack" for field in fields)
+        return cls(selectors, chosen, where, condition, stack, argument_count, count, duration)
+
+    def selection(self, names: Callable[[], set[str]]) -> Selection | None:
+        """What applies its condition. `names` gives those of the events that are being recorded."""
+        return Selection(self.condition, names) if self.condition else None

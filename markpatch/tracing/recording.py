@@ -1,0 +1,98 @@
+"""The file that `record` writes (docs/formats.md): a header, and then blocks that each have a checksum."""
+
+import enum
+import json
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from markpatch.errors import BadFileError
+
+MAGIC, VERSION = b"markpatch record", 1
+HEADER = struct.Struct("<16sI")
+PIECE = struct.Struct("<5I")  # ring, pid, tid; the offset before which its records start; whether it follows a wrap
+ROUND = struct.Struct("<QQ")  # the time up to which all events have come, and how many have been dropped
+
+_BLOCK = struct.Struct("<3I")  # kind, size, and the CRC-32 of the contents
+_MOST_AT_ONCE = 16 << 20  # so that a damaged size takes no more memory than the file has
+_LONGEST_NOTES = 256 << 20
+
+
+class BlockKind(enum.IntEnum):
+    """What a block holds."""
+
+    NOTES = 1  # compressed JSON
+    PIECE = 2  # a PIECE, and then bytes of a ring
+    ROUND = 3
+    END = 4
+
+
+class RecordedBlock(NamedTuple):
+    """A reader passes over a kind that it does not know."""
+
+    kind: int
+    contents: bytes
+
+
+class BrokenRecordingError(Exception):
+    """The rest of a recording cannot be read. The message says why."""
+
+
+def notes_block(notes: dict[str, Any]) -> RecordedBlock:
+    """The block that holds these."""
+    return RecordedBlock(BlockKind.NOTES, zlib.compress(json.dumps(notes, separators=(",", ":")).encode(), 1))
+
+
+def notes_in(block: RecordedBlock) -> Any:
+    """Raises zlib.error, ValueError or RecursionError."""
+    return json.loads(zlib.decompressobj().decompress(block.contents, _LONGEST_NOTES))
+
+
+def write_header(file: BinaryIO) -> None:
+    """Begin a recording."""
+    file.write(HEADER.pack(MAGIC, VERSION))
+
+
+def write_block(file: BinaryIO, block: RecordedBlock) -> None:
+    """Add to a recording."""
+    file.write(_BLOCK.pack(block.kind, len(block.contents), zlib.crc32(block.contents)))
+    file.write(block.contents)
+
+
+def check_header(path: str, file: BinaryIO) -> None:
+    """Read it, or raise BadFileError."""
+    header = file.read(HEADER.size)
+    if len(header) < HEADER.size and MAGIC.startswith(header[: len(MAGIC)]):
+        raise BadFileError(f"{path}: is {'cut short inside its header' if header else 'empty'}, so it holds no events")
+    if not header.startswith(MAGIC):
+        raise BadFileError(f"{path}: is not a recording; `markpatch record` makes one")
+    if (version := HEADER.unpack(header)[1]) != VERSION:
+        raise BadFileError(
+            f"{path}: is a recording of format {version}, and this reads format {VERSION}; upgrade markpatch"
+        )
+
+
+def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
+    """Those after the header. Raises BrokenRecordingError, after what there is of a last piece that is cut short."""
+    while len(head := file.read(_BLOCK.size)) == _BLOCK.size:
+        kind, size, checksum = _BLOCK.unpack(head)
+        contents = b"".join(_read(file, size))
+        if len(contents) < size:
+            if kind == BlockKind.PIECE and len(contents) > PIECE.size:
+                yield RecordedBlock(kind, contents)
+            break
+        if zlib.crc32(contents) != checksum:
+            raise BrokenRecordingError("is damaged")
+        if kind == BlockKind.END:
+            if file.read(1):
+                raise BrokenRecordingError("has other bytes after its end")
+            return
+        yield RecordedBlock(kind, contents)
+    raise BrokenRecordingError("is truncated")
+
+
+def _read(file: BinaryIO, size: int) -> Iterator[bytes]:
+    while size and (data := file.read(min(size, _MOST_AT_ONCE))):
+        size -= len(data)
+        yield data
