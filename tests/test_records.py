@@ -8,13 +8,14 @@ from support.tools import ISAS, ROOT, build_text, isa_name
 
 from markpatch.arch import ISAS as ISA_REGISTRY
 from markpatch.arch import stubs
+from markpatch.arch.code import STUBS
 from markpatch.elf import added
 from markpatch.live import channel, passing, resident
 from markpatch.markers import records
-from markpatch.patching.probes import agent, formats, operands, planning, writing
+from markpatch.patching.probes import agent, edges, formats, operands, planning, writing
 from markpatch.patching.probes import stubs as probe_stubs
 from markpatch.targets.process import probes, rooms
-from markpatch.tracing import buffers, requests
+from markpatch.tracing import buffers, conditions, requests
 from markpatch.tracing import formats as trace_formats
 from markpatch.tracing import records as trace_records
 
@@ -131,8 +132,20 @@ def test_the_trace_buffers(isa, tmp_path):
         "RING_OWNED": buffers._OWNED,
         "ENTRY_FORMAT": buffers.FORMAT,
         "ENTRY_FAILURE": buffers.FAILURE,
+        **offsets("trace_shared", wishes=buffers._WISHES_AT),
+        **whole(conditions.STEP, "trace_step", "kind field argument passes is_negative number"),
+        **{name: value for name, value in vars(conditions).items() if name.startswith(("STEP_", "FIELD_", "IF_"))},
+        **whole(trace_records.FRAME, "trace_frame", "module address"),
+        **whole(trace_records.DETAILS, "trace_details", "began_ns frame_count"),
+        "TRACE_MAX_STEPS": conditions.MOST_STEPS,
+        "TRACE_MAX_FRAMES": trace_records.MOST_FRAMES,
+        "TRACE_DETAILED": trace_records.DETAILED,
+        "TRACE_FRAME_MARK": ord(edges.FRAME_MARK),
     }
     assert_compiled(facts, "recorder/buffers.h", isa, tmp_path)
+
+
+FRAME_POINTERS = {"x86_64": "rbp", "i386": "ebp", "aarch64": "x29", "arm": "fp", "thumb": "fp"}
 
 
 @each_abi
@@ -152,6 +165,9 @@ def test_the_resident(isa, tmp_path):
         "TRACE_MAX_SESSIONS": resident.SLOTS,
         "RESIDENT_STATE_SIZE": resident.STATE_SIZE,
         "RESIDENT_STACK_SIZE": resident.STACK_SIZE,
+        "RESIDENT_MODULES_SIZE": resident.MODULES_SIZE,
+        **whole(resident.MODULE, "trace_module", "start end bias number index entries entries_end"),
+        "MACHINE_SAVED_FP": STUBS[isa_name(isa)].saved(FRAME_POINTERS[isa]).offset,
         "RESIDENT_CODE_OFFSET": rooms.CODE_OFFSET,
         "RESIDENT_NO_FILE": resident.NO_FILE,
     }

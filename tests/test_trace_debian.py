@@ -7,7 +7,7 @@ import subprocess
 from collections import Counter
 
 import pytest
-from support.debian import JDK, PHP, POSTGRES, PYTHON, by_gdb
+from support.debian import JDK, PHP, POSTGRES, PYTHON, by_gdb, postgres
 from support.tools import ROOT, check, cli, need
 from support.tracing import code_of, eventually, has_buffers, parsed, program, run_traced, texts
 
@@ -94,21 +94,6 @@ def test_hotspots_collections_and_classes(ordinary):
     assert collections == by_gdb(
         ordinary.home, formats, *command, setup=["handle SIGSEGV nostop noprint pass"], **ordinary.options
     )
-
-
-@contextlib.contextmanager
-def postgres(ordinary):
-    """The postmaster's id. It listens on a socket in its own directory only."""
-    need(str(POSTGRES / "pgbench"))
-    data, options = ordinary.home / "cluster", ordinary.options
-    check(POSTGRES / "initdb", "--no-sync", "-A", "trust", "-D", data, **options)
-    settings = f"-F -k {data} -c listen_addresses= -c autovacuum=off -c log_statement=all -c log_line_prefix=%p:"
-    check(POSTGRES / "pg_ctl", "-D", data, "-o", settings, "-l", data / "log", "start", **options)
-    try:
-        check(POSTGRES / "pgbench", "-h", data, "-i", "postgres", **options)
-        yield int((data / "postmaster.pid").read_text().split()[0])
-    finally:
-        check(POSTGRES / "pg_ctl", "-D", data, "-m", "immediate", "stop", **options)
 
 
 def test_a_running_postgres_under_pgbench(ordinary):

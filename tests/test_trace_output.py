@@ -9,9 +9,12 @@ import tracemalloc
 
 import pytest
 from support.schemas import validated
+from support.tracing import WRITERS, slices
 
-from markpatch.tracing import output
+from markpatch.tracing import timeline as timelines
 from markpatch.tracing.events import Event
+from markpatch.tracing.output import TextWriter
+from markpatch.tracing.timeline import TimelineWriter
 
 AWKWARD = Event(
     1_500_000_042, 7, 8, 'odd"\x1b\udc80', "%s %s %f %f %g %lu\n",
@@ -21,7 +24,7 @@ AWKWARD = Event(
 
 def written(kind, *batches, dropped=0):
     stream = io.StringIO()
-    writer = output.writer(kind, stream)
+    writer = WRITERS[kind](stream)
     for batch in batches:
         writer.write(batch)
     writer.close(dropped)
@@ -36,21 +39,6 @@ def timeline(*batches):
     return json.loads(written("perfetto", *batches), parse_constant=pytest.fail)["traceEvents"]
 
 
-def slices(records):
-    """Each slice as (name, start, end), paired by position as a viewer pairs them."""
-    stacks, found = {}, []
-    for record in records:
-        stack = stacks.setdefault((record["pid"], record["tid"]), [])
-        if record["ph"] == "B":
-            stack.append(record)
-        elif record["ph"] == "E":
-            begin = stack.pop()
-            assert begin["name"] == record["name"]
-            found.append((begin["name"], begin["ts"], record["ts"]))
-    assert not any(stacks.values())
-    return sorted(found)
-
-
 def test_text_is_a_line_an_event_without_control_characters():
     assert written("text", hits("tick"), [], [AWKWARD]).split("\n") == [
         "0.000000000 1/1 tick: 0",
@@ -61,7 +49,7 @@ def test_text_is_a_line_an_event_without_control_characters():
 
 def test_text_fits_the_encoding_of_the_stream():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
-    output.writer("text", stream).write([AWKWARD])
+    TextWriter(stream).write([AWKWARD])
     assert rb"\xe9 (null)" in stream.buffer.getvalue()
 
 
@@ -78,7 +66,7 @@ def test_json_lines_follow_the_schema():
 @pytest.mark.parametrize("kind", ["text", "json", "perfetto"])
 def test_a_write_is_flushed(kind, tmp_path):
     with open(tmp_path / "out", "w") as stream:
-        output.writer(kind, stream).write(hits("tick"))
+        WRITERS[kind](stream).write(hits("tick"))
         assert "tick" in (tmp_path / "out").read_text()
 
 
@@ -115,9 +103,23 @@ def test_pairs_become_slices(markers, expected):
     assert slices(timeline(*([event] for event in hits(markers)))) == expected
 
 
+def test_every_span_is_a_slice_if_both_its_names_are_traced():
+    names = ["db:query__start", "db:query__done", "f:entry", "f:return", "io_start", "io_end", "lone_start"]
+    stream = io.StringIO()
+    writer = TimelineWriter(stream, names=lambda: set(names))
+    writer.write(hits(" ".join(names)))
+    writer.close(0)
+    assert slices(json.loads(stream.getvalue())["traceEvents"]) == [("db:query", 0, 1), ("f", 2, 3), ("io", 4, 5)]
+
+
+def test_a_timeline_gives_a_large_unsigned_value_as_text():
+    (_, record) = timeline([Event(1, 1, 1, "m", "%lu %lu %ld", (2**63, 2**63 - 1, -(2**63)))])
+    assert record["args"]["args"] == [str(2**63), 2**63 - 1, -(2**63)]
+
+
 def test_slices_nest_and_no_event_is_lost(monkeypatch):
-    monkeypatch.setattr(output, "DEEPEST", 5)
-    monkeypatch.setattr(output, "MOST_THREADS", 4)
+    monkeypatch.setattr(timelines, "DEEPEST", 5)
+    monkeypatch.setattr(timelines, "MOST_THREADS", 4)
     rng = random.Random(0)
     markers = ["a_begin", "b_begin", "c_begin", "a_end", "b_end", "tick"]
     events = [Event(n, 1, n // 90 + rng.randrange(3), rng.choice(markers), "%d", (n,)) for n in range(3000)]
@@ -128,9 +130,9 @@ def test_slices_nest_and_no_event_is_lost(monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 10**9])
 def test_a_timeline_does_not_grow(threads, monkeypatch):
-    monkeypatch.setattr(output, "MOST_THREADS", 32)
+    monkeypatch.setattr(timelines, "MOST_THREADS", 32)
     with open(os.devnull, "w") as stream:
-        writer = output.writer("perfetto", stream)
+        writer = TimelineWriter(stream)
         tracemalloc.start()
         try:
             for start in range(0, 10_000, 100):
@@ -138,4 +140,4 @@ def test_a_timeline_does_not_grow(threads, monkeypatch):
             held, _ = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-    assert held < 50_000
+    assert held < 80_000

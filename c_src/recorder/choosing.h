@@ -24,7 +24,7 @@ struct open_span {
 };
 
 /* The registers that unwinding follows. Where a call leaves its return address in memory, there is no link. */
-enum { AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
+enum { AT_SP, AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
 
 /* Where a value of the caller's is. */
 struct place {
@@ -34,7 +34,7 @@ struct place {
 
 /* How to get from one instruction to its caller. */
 struct unwind_row {
-    struct place frame; /* the caller's stack pointer is this address, */
+    struct place frame; /* the caller's stack pointer, unless that is saved, is this address, */
     bool is_indirect;   /* or with this, the word there */
     bool is_signal;     /* the caller was interrupted, and made no call */
     bool returns_by_link;

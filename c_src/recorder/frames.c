@@ -168,6 +168,8 @@ static struct place expression(struct cursor *cursor, bool *is_indirect)
 /* Null for a register that is not followed. */
 static struct place *place_of(const struct machine *machine, struct unwind_row *row, uint32_t column)
 {
+    if (column == MACHINE_SP_COLUMN)
+        return &row->saved[AT_SP];
     if (column == MACHINE_FP_COLUMN)
         return &row->saved[AT_FP];
     if (column == MACHINE_LINK_COLUMN)

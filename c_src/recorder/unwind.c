@@ -57,10 +57,11 @@ static uintptr_t address_of(struct place place, const struct trace_origin *at, u
 /* Makes `at` the caller's registers. */
 static bool step_out(struct careful *stack, const struct unwind_row *row, struct trace_origin *at)
 {
-    uintptr_t frame = address_of(row->frame, at, 0), values[FOLLOWED] = {at->fp, at->link, 0};
+    uintptr_t frame = address_of(row->frame, at, 0), values[FOLLOWED] = {0, at->fp, at->link, 0};
 
     if (row->is_indirect)
         frame = (uintptr_t)markpatch_trace_peek(stack, frame, sizeof frame);
+    values[AT_SP] = frame;
     for (unsigned index = 0; index < FOLLOWED; index++) {
         struct place place = row->saved[index];
 
@@ -70,9 +71,9 @@ static bool step_out(struct careful *stack, const struct unwind_row *row, struct
             values[index] = (uintptr_t)markpatch_trace_peek(stack, address_of(place, at, frame), sizeof frame);
     }
     values[AT_RETURN] = values[row->returns_by_link ? AT_LINK : AT_RETURN] & MACHINE_CODE_BITS;
-    if (stack->has_failed || !values[AT_RETURN] || (frame == at->sp && values[AT_RETURN] == at->pc))
+    if (stack->has_failed || !values[AT_RETURN] || (values[AT_SP] == at->sp && values[AT_RETURN] == at->pc))
         return false;
-    *at = (struct trace_origin){values[AT_RETURN], frame, values[AT_FP], values[AT_LINK], !row->is_signal};
+    *at = (struct trace_origin){values[AT_RETURN], values[AT_SP], values[AT_FP], values[AT_LINK], !row->is_signal};
     return true;
 }
 

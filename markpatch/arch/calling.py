@@ -27,8 +27,8 @@ class CallingConvention(NamedTuple):
     first_on_stack: int = 0  # from the stack pointer at the function's entry
     aligns_pairs: bool = False  # a value of two words starts at an even register, or an even word of the stack
 
-    def places(self, kinds: Iterable[ArgumentKind]) -> Iterator[Place]:
-        """At the entry of a function that takes these."""
+    def places(self, kinds: Iterable[ArgumentKind], pushed: int) -> Iterator[Place]:
+        """At the entry of a function that takes these, once it has pushed so many bytes."""
         integers = floats = stacked = 0
         for size, is_float in kinds:
             words = -(-size // self.word)
@@ -43,5 +43,5 @@ class CallingConvention(NamedTuple):
                 yield Register(self.integers[integers - words])
             else:
                 stacked += -stacked % alignment
-                yield Memory(self.stack, displacement=self.first_on_stack + stacked * self.word)
+                yield Memory(self.stack, displacement=pushed + self.first_on_stack + stacked * self.word)
                 stacked += words

@@ -130,6 +130,15 @@ def mix(*arguments: Expr) -> Expr:
     return Op("mix", arguments)
 
 
+def bytes_pushed(instruction: Instruction) -> int:
+    """By how much it lowers the stack pointer; 0 if that is not a constant."""
+    value = dict(instruction.sets).get(SP)
+    if not isinstance(value, Op) or value.name not in ("add", "sub") or value.arguments[0] != SP:
+        return 0
+    amount = value.arguments[1]
+    return 0 if not isinstance(amount, int) else amount if value.name == "sub" else -amount
+
+
 def split_operands(text: str) -> list[str]:
     """Split at the commas that are outside brackets and braces."""
     parts: list[str] = []

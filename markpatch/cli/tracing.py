@@ -37,7 +37,7 @@ def _trace(arguments: argparse.Namespace) -> int:
 
 def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
     if kind == "perfetto":
-        return TimelineWriter(stream, trace.has_stacks, lambda: trace.markers)
+        return TimelineWriter(stream, trace.has_stacks, trace.recorded_names)
     return (JsonWriter if kind == "json" else TextWriter)(stream, trace.has_stacks)
 
 

@@ -1,6 +1,7 @@
 """Source lines from DWARF. Only the units that are asked about are decoded."""
 
 import bisect
+import contextlib
 import functools
 import io
 import mmap
@@ -44,6 +45,9 @@ class LineTable:
 
     def unit_at(self, address: int) -> Any:
         """The compilation unit that an address belongs to, or None."""
+        with contextlib.suppress(Exception):  # the index is far quicker, where there is one
+            if (offset := self._index.cu_offset_at_addr(address)) is not None:
+                return self._dwarf.get_CU_at(offset)
         position = bisect.bisect(self._units, address, key=lambda unit: unit.start) - 1
         return self._units[position].unit if position >= 0 and address < self._units[position].end else None
 
@@ -58,13 +62,24 @@ class LineTable:
         return rows[position].source
 
     @functools.cached_property
+    def _dwarf(self) -> Any:
+        with contextlib.suppress(Exception):
+            return ELFFile(self._stream).get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)  # type: ignore[arg-type]
+        return None
+
+    @functools.cached_property
+    def _index(self) -> Any:
+        with contextlib.suppress(Exception):
+            return self._dwarf.get_aranges()
+        return None
+
+    @functools.cached_property
     def _units(self) -> list[_Unit]:
         # Each unit's own ranges are read, as clang writes no .debug_aranges.
         try:
-            dwarf = ELFFile(self._stream).get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)  # type: ignore[arg-type]
             found = [
                 _Unit(start, end, unit)
-                for unit in dwarf.iter_CUs()
+                for unit in self._dwarf.iter_CUs()
                 for start, end in address_ranges(unit.get_top_DIE())
             ]
         except Exception:

@@ -67,7 +67,7 @@ class _ExitFinder:
         return bool(frame) and self._depths(frame).at(instruction.address) not in (None, self._entry_depth)
 
     def _part_entered_by(self, jump: Instruction) -> tuple[int, int] | None:
-        """Without symbols, a cold part is code that is entered with a frame on the stack, or that jumps back."""
+        """A cold part with no symbol is entered with a frame on the stack, or jumps back, or is never left."""
         if not self._jumps_out(jump):
             return None
         assert isinstance(jump.target, int)
@@ -78,9 +78,11 @@ class _ExitFinder:
             return frame.start, frame.end
         if jump.condition is None:
             return None
-        code = filter(None, self._program.sweep(self._routine.isa, frame.start, frame.end).values())
-        targets = (it.target for it in code if it.transfer is Transfer.JUMP and it.target != self._routine.entry)
-        return (frame.start, frame.end) if any(target in self._routine for target in targets) else None
+        code = list(filter(None, self._program.sweep(self._routine.isa, frame.start, frame.end).values()))
+        targets = [it.target for it in code if it.transfer in (Transfer.JUMP, Transfer.RETURN)]
+        jumps_back = any(target in self._routine and target != self._routine.entry for target in targets)
+        is_never_left = all(isinstance(it, int) and frame.start <= it < frame.end for it in targets)
+        return (frame.start, frame.end) if jumps_back or is_never_left else None
 
     def _indirect_tail_jumps(self, code: list[Instruction]) -> list[Instruction]:
         """The analysis takes long, so it is only for the jumps that may be either these or a switch."""

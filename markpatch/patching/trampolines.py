@@ -10,7 +10,7 @@ from markpatch.arch.cfi import Interruption
 from markpatch.arch.code import ENCODERS, lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
+from markpatch.arch.neutral import Trait, Transfer, bytes_pushed
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.model import IsaName
 from markpatch.patching.detours import Detours, Window
@@ -27,6 +27,7 @@ class Insertion:
     """What a trampoline runs at one moved instruction."""
 
     before: CodeMaker | None = None
+    just_before: CodeMaker | None = None  # also for the jumps that are pointed past `before`
     after: CodeMaker | None = None
     instead: CodeMaker | None = None
     reads_stack: bool = False  # so the stack pointer must be as it was in the function
@@ -74,6 +75,7 @@ class _Trampolines:
         self._moved_bytes: set[int] = set()
         self._redirected_to = {jump.target for jump in detours.taken.redirected}
         self._entrances: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
+        self._bypasses: dict[int, int] = {}  # the same, but past `before`
         self._copies: dict[int, int] = {}  # by moved instruction
         self.shortcuts: dict[int, int] = {}
 
@@ -121,7 +123,7 @@ class _Trampolines:
         for branch in self._detours.taken.redirected:
             assert isinstance(branch.target, int)
             # A jump to a window's start would do as it is. It is redirected only to pass over what was inserted there.
-            places = self._copies if branch.target in self._written else self._entrances
+            places = self._bypasses if branch.target in self._written else self._entrances
             encoder, target = ENCODERS[branch.isa], places[branch.target]
             if (at := self._copies.get(branch.address)) is not None:
                 code = encoder.move(dataclasses.replace(branch, target=target), at)
@@ -154,6 +156,9 @@ class _Trampolines:
             self._entrances[address] = writer.at
             if insertion.before:
                 writer.put(insertion.before(isa, writer.at), address, pushed)
+            self._bypasses[address] = writer.at
+            if insertion.just_before:
+                writer.put(insertion.just_before(isa, writer.at), address, pushed)
             self._copies[address] = writer.at
             if instruction.transfer is Transfer.CALL:
                 if hide or any(self._insertions.get(it.address, Insertion()).may_call for it in window.instructions):
@@ -238,19 +243,10 @@ class _TrampolineWriter:
                 if instruction.transfer is Transfer.CALL:
                     self.frame.inside_call(instruction.address, instruction.end, original)
                 self.stand_ins.append(StandIn(instruction.address, original, pushed))
-                pushed += _bytes_pushed(instruction)
+                pushed += bytes_pushed(instruction)
                 offset += len(instruction.code)
         self.code += code
 
     def rewrite(self, address: int, code: bytes) -> None:
         offset = address - self._start
         self.code = self.code[:offset] + code + self.code[offset + len(code) :]
-
-
-def _bytes_pushed(instruction: Instruction) -> int:
-    """A moved instruction can borrow a register and keep it on the stack meanwhile, and a user's code can do more."""
-    value = dict(instruction.sets).get(SP)
-    if not isinstance(value, Op) or value.name not in ("add", "sub") or value.arguments[0] != SP:
-        return 0
-    amount = value.arguments[1]
-    return 0 if not isinstance(amount, int) else amount if value.name == "sub" else -amount

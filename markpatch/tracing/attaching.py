@@ -193,9 +193,10 @@ class Attacher:
         return [patch]
 
     def _tell_of_modules(self, target: ProcessTarget, resident: Resident) -> None:
-        for module in target.modules:
+        modules = [*target.modules, *target.process.kernel_modules()]
+        for module in modules:
             self._wishes.stacks.add(module)
-        resident.add_modules(unwind_facts(module, number_of(module)) for module in target.modules)
+        resident.add_modules(unwind_facts(module, number_of(module)) for module in modules)
 
     def _tell_of_errno(self, resident: Resident, found: dict[Module, FileWishes]) -> None:
         """Only %m needs it. The C library is among the modules, for its landmarks."""

@@ -127,7 +127,8 @@ class Follower:
     def _note(self, pid: int, attached: Attached) -> Attached:
         self._watches_libraries |= landmarks.LIBRARIES not in attached.landmarks and len(_code_files(pid)) > 1
         self._programs[pid] = self._key_of(pid)
-        self._wishes.matched |= attached.names | attached.refusals.keys()
+        self._wishes.recorded |= attached.names
+        self._wishes.refused.update(attached.refusals)
         return attached
 
     def _key_of(self, pid: int) -> tuple[str, ...]:

@@ -55,11 +55,10 @@ class Played(Trace):
             RecursionError,
         ):
             raise BadFileError(f"{name}: is damaged before its first event") from None
-        super().__init__([], query.selection(lambda: self.markers), query.count)
+        super().__init__([], query.selection(self.recorded_names), query.count)
         self.has_stacks = query.stack
 
-    @property
-    def markers(self) -> set[str]:
+    def recorded_names(self) -> set[str]:
         return self._player.names
 
     @property
@@ -93,7 +92,7 @@ class Replay(Trace):
         has_formats = any(it.format is not None for it in query.selectors)
         if has_formats or any(it.word != it.pattern for it in query.functions):
             raise MarkpatchError("a recording's formats and modules were chosen as it was made; give patterns alone")
-        super().__init__([], query.selection(lambda: self.markers), query.count)
+        super().__init__([], query.selection(self.recorded_names), query.count)
         self._path, self._query = path, query
         with contextlib.ExitStack() as undo:
             try:
@@ -110,9 +109,8 @@ class Replay(Trace):
         self._names: set[str] = set()
         self._names_counted = 0
 
-    @property
-    def markers(self) -> set[str]:
-        if len(recorded := self._played.markers) != self._names_counted:
+    def recorded_names(self) -> set[str]:
+        if len(recorded := self._played.recorded_names()) != self._names_counted:
             self._names, self._names_counted = set(filter(self._is_wanted, recorded)), len(recorded)
         return self._names
 
@@ -151,7 +149,7 @@ class Replay(Trace):
 
     def _check_matched(self) -> None:
         """A library that was opened late may bring a name, so only the end shows this."""
-        recorded, tests = self._played.markers, self._tests()
+        recorded, tests = self._played.recorded_names(), self._tests()
         unmatched = [word for word, test in tests.items() if not any(map(test, recorded))]
         complaints = [
             f"{self._path}: nothing that it recorded matches '{word}'{near_names(word.removeprefix('-f '), recorded)}"

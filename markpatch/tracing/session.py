@@ -39,7 +39,7 @@ class LiveTrace(Trace):
         buffers = self._buffers = Buffers(self._wishes.patterns, buffer_size, threads)
         buffers.ask_for(steps if len(steps) <= MOST_STEPS else [], query.stack)
         self._catalog = Catalog(buffers, self._wishes.stacks)
-        super().__init__(self._catalog.problems, query.selection(lambda: self.markers), query.count)
+        super().__init__(self._catalog.problems, query.selection(self.recorded_names), query.count)
         self.has_stacks = query.stack
         self._requests = Requests(buffers)
         self._follower = Follower(buffers, self._requests, self._wishes, preparations, self.notices)
@@ -70,8 +70,11 @@ class LiveTrace(Trace):
 
     @property
     def markers(self) -> set[str]:
-        if (counts := (len(self._catalog.names), len(self._wishes.matched))) != self._names_counted:
-            self._names, self._names_counted = self._catalog.names | self._wishes.matched, counts
+        return self.recorded_names() | self._wishes.refused
+
+    def recorded_names(self) -> set[str]:
+        if (counts := (len(self._catalog.names), len(self._wishes.recorded))) != self._names_counted:
+            self._names, self._names_counted = self._catalog.names | self._wishes.recorded, counts
         return self._names
 
     @property
@@ -145,7 +148,7 @@ class DrainedTrace(LiveTrace):
 
     def rounds(self, is_idle: Callable[[], bool] = lambda: True) -> Iterator[Iterator[RecordedBlock]]:
         """A recording's blocks, as they come. It rests between rounds if the caller `is_idle`."""
-        drainer = Drainer(self._buffers, self._catalog, lambda: self.markers)
+        drainer = Drainer(self._buffers, self._catalog, self.recorded_names)
         while self._final_dropped is None:
             if not self._detached and self._is_over():
                 self._end_early()

@@ -32,7 +32,10 @@ class ModuleNames(NamedTuple):
 
 def number_of(module: Module) -> int:
     """What a frame names its file by. It is the same in every process and every trace."""
-    return int.from_bytes(hashlib.blake2b(repr(module.version).encode(), digest_size=8).digest(), "little") or 1
+    return (
+        int.from_bytes(hashlib.blake2b(repr((module.version, module.word)).encode(), digest_size=8).digest(), "little")
+        or 1
+    )
 
 
 def names_in(module: Module) -> ModuleNames:

@@ -28,6 +28,7 @@ from markpatch.tracing.following import Follower
 from markpatch.tracing.formats import refusal
 from markpatch.tracing.wishes import FileWishes, Wishes
 
+_FEW_PROBES = 200
 _BY_CHANNEL = "so the runtime records it, which sees only markers and the USDT probes that are patched in their files"
 
 
@@ -45,13 +46,15 @@ class Starter:
         """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
         executable, program, is_script = launch.find_program(command, base)
         files = [program, *needed_libraries(program, base)]
-        has_functions = bool(self._wishes.functions.keys(program, files[1:]))
+        functions = self._wishes.functions.keys(program, files[1:])
         markers = [marker for file in files for marker in self._preparations.markers(file)]
         needs_colon = any(marker.layout != "usdt" for marker in markers)
         found = [
             (it, self._wishes.of_file(it.path, self._preparations.markers(it), it.word, needs_colon)) for it in files
         ]
-        unmatched = self._wishes.unmatched(self._check(found, has_functions))
+        # The process's files are opened and read anew, so many functions are left until then.
+        found += [(file, FileWishes([], keys, {}, [])) for file, keys in functions.items() if len(keys) <= _FEW_PROBES]
+        unmatched = self._wishes.unmatched(self._check(found, any(len(it) > _FEW_PROBES for it in functions.values())))
         if unmatched and not is_script and not launch.later_source(program, files, markers):
             raise self._wishes.complaint(program.path, unmatched[0], "" if markers else why_no_markers(program))
         for selector in (
@@ -183,7 +186,8 @@ class Starter:
         if problems := [problem for marker in markers if (problem := refusal(marker.name, marker.format or ""))]:
             raise RefusedError(*dict.fromkeys(problems))
         names.update(marker.name for marker in markers)
-        if self._wishes.is_fatal(refusals, has_others or bool(names)):
+        has_others |= any(name not in refusals and name.rpartition(":")[0] not in refusals for name in names)
+        if self._wishes.is_fatal(refusals, has_others):
             raise RefusedError(*dict.fromkeys(refusals.values()))
         return names | refusals.keys()
 

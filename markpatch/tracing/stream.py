@@ -37,10 +37,14 @@ class Trace(abc.ABC):
     def close(self) -> None:
         """End the trace. It may be called again."""
 
-    @property
     @abc.abstractmethod
+    def recorded_names(self) -> set[str]:
+        """Those of the events that it may give, so far."""
+
+    @property
     def markers(self) -> set[str]:
         """The names that have matched so far."""
+        return set(self.recorded_names())
 
     @property
     @abc.abstractmethod

@@ -14,7 +14,7 @@ class Summary:
 
     def __init__(self, trace: Trace, by: Sequence[Field], top: int | None) -> None:
         self.trace, self._by, self._top = trace, tuple(field.name for field in by), top
-        self._tally = Tally(by, lambda: trace.markers)
+        self._tally = Tally(by, trace.recorded_names)
 
     def add(self, events: Sequence[Event]) -> None:
         """Count these too."""

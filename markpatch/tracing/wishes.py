@@ -35,7 +35,7 @@ class Wishes:
         self.functions = FunctionChooser(query.functions, query.argument_count)
         self.wants_stacks, self.stacks = query.stack, StackNames()
         self.needs_resident = bool(query.functions) or query.stack  # the runtime cannot stand in for it
-        self.matched: set[str] = set()
+        self.recorded, self.refused = set[str](), set[str]()  # the names that have matched so far
         self._seen: dict[str, Marker] = {}
 
     def of_file(self, path: str, markers: Sequence[Marker], word: int, needs_colon: bool) -> FileWishes:

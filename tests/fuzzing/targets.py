@@ -7,10 +7,12 @@ import json
 import lzma
 import re
 import struct
+import zlib
 
 import zstandard
 from support.loaders import loader_program
-from support.tools import FIXTURES, ISAS, build, check, fixture_build
+from support.tools import FIXTURES, ISAS, build, check, cli, fixture_build
+from support.tracing import WRITERS, Shapes
 
 import markpatch
 from fuzzing.mutation import jumble, mutate
@@ -20,10 +22,12 @@ from markpatch.arch.x86 import X86_64
 from markpatch.elf.opening import open_all
 from markpatch.markers.spelling import literal_value
 from markpatch.patching.probes.formats import UnpatchableError, fit_format
+from markpatch.tracing import recording
 from markpatch.tracing.events import Event
+from markpatch.tracing.fields import Subject
 from markpatch.tracing.formats import UnrecordableError
-from markpatch.tracing.output import writer
 from markpatch.tracing.records import HEADER, parse, shape_of
+from markpatch.tracing.where import parse_where
 
 BUILDS = [
     "x86_64-gcc-bfd-O2-pie-nop-usdt",
@@ -181,19 +185,22 @@ def formats(_directory):
     return target
 
 
+def _scramble(chance, value, rate):
+    if chance.random() < rate:
+        return chance.choice([None, 0, -1, 1.5, True, "", "x", "\ud800", [], {}, [[]], [None]])
+    if isinstance(value, dict):
+        return {key: _scramble(chance, item, rate) for key, item in value.items() if chance.random() > 0.003}
+    if isinstance(value, list) and len(value) < 200:
+        return [_scramble(chance, item, rate) for item in value]
+    return value
+
+
 def manifests(directory):
     (server,) = fixture_build(BUILDS[0], directory)
     whole, path = json.dumps(markpatch.manifest(markpatch.list_markers(server))), directory / "manifest.json"
 
-    def scramble(chance, value):
-        if chance.random() < 0.01:
-            return chance.choice([None, 0, -1, 1.5, True, "", "x", [], {}, [[]], [None]])
-        if isinstance(value, dict):
-            return {key: scramble(chance, item) for key, item in value.items() if chance.random() > 0.003}
-        return [scramble(chance, item) for item in value] if isinstance(value, list) else value
-
     def target(chance):
-        text = json.dumps(scramble(chance, json.loads(whole))).encode()
+        text = json.dumps(_scramble(chance, json.loads(whole), 0.01)).encode()
         path.write_bytes(mutate(chance, text) if chance.random() < 0.2 else text)
         yield lambda: markpatch.diff_document(markpatch.diff(path, server))
 
@@ -212,15 +219,61 @@ def trace_buffers(_directory):
         }[entry]
         values = values[: len(values) & ~7]
         ring += HEADER.pack(HEADER.size + len(values), entry, len(ring)) + values
-    assert len(parse(ring, len(ring), shapes.get, 1, 1).events) == 24
+    assert len(parse(ring, len(ring), Shapes(shapes), 1, 1).events) == 24
 
     def target(chance):
-        data, output = mutate(chance, ring), writer(chance.choice(["text", "json", "perfetto"]), io.StringIO())
-        yield lambda: (output.write(parse(data, len(data), shapes.get, 1, 1).events), output.close(0))
+        data, output = mutate(chance, ring), chance.choice([*WRITERS.values()])(io.StringIO())
+        yield lambda: (output.write(parse(data, len(data), Shapes(shapes), 1, 1).events), output.close(0))
 
     return target
 
 
-TARGETS = {
-    maker.__name__: maker for maker in (binaries, objects, assembly, operands, formats, manifests, trace_buffers)
-}
+def recordings(directory):
+    """Damage to a file seldom passes a checksum, so most cases damage a block and then give it a new one."""
+    program = build(directory / "calls", FIXTURES / "tracing/calls.cpp", "-O2", "-pthread", "-DROUNDS=2")
+    path, words = directory / "input", ["probed_c*=%d", "probed_thrower=%s"]
+    markpatch.record(functions=words, where="duration > 0 or arg0 == 1", stack=True, command=[program], output=path)
+    whole = path.read_bytes()
+    blocks = list(recording.read_blocks(io.BytesIO(whole[recording.HEADER.size :])))
+
+    def damaged(chance, block):
+        if block.kind != recording.BlockKind.NOTES:
+            return block._replace(contents=mutate(chance, block.contents))
+        notes = json.dumps(_scramble(chance, recording.notes_in(block), 0.003)).encode()
+        return block._replace(contents=zlib.compress(notes, 1))
+
+    def target(chance):
+        with open(path, "wb") as file:
+            if chance.random() < 0.2:
+                file.write(mutate(chance, whole)[: chance.randrange(2 * len(whole))])
+            else:
+                recording.write_header(file)
+                for block in blocks:
+                    recording.write_block(file, damaged(chance, block) if chance.random() < 0.3 else block)
+        verb = chance.choice(["trace", "trace --json", "trace --perfetto", "stat --hist --by stack --by arg0"])
+        yield lambda: cli(*verb.split(), "-i", path, "-o", directory / "output")
+
+    return target
+
+
+def conditions(_directory):
+    pieces = re.findall(
+        r"\S+| ", r"""( ) ( ) == != < >= ~ = ' " \ * [ . - 0x 1 1e9 ms é arg0 arg99 ret name stack tid"""
+    )
+    pieces += [" and ", " or ", " not ", "arg0 == 1", "duration > 2us", "name ~ a*", "9" * 50]
+    event = Event(1, 2, 3, "a", "%s", (b"x",))
+
+    def run(text):
+        condition = parse_where(text)
+        return condition.verdict(Subject("a", event, event)), list(condition.steps())
+
+    return lambda chance: [
+        lambda: run(
+            chance.choice(["", "arg0 == ", "name ~ ", "not ret < "])
+            + jumble(chance, pieces)[: chance.choice([1, 3, 99])]
+        )
+    ]
+
+
+_MAKERS = binaries, objects, assembly, operands, formats, manifests, trace_buffers, recordings, conditions
+TARGETS = {maker.__name__: maker for maker in _MAKERS}

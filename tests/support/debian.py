@@ -1,9 +1,10 @@
 """Debian's programs that have USDT probes, and what gdb reads from those."""
 
+import contextlib
 import re
 from pathlib import Path
 
-from support.tools import capture, need
+from support.tools import capture, check, need
 
 PYTHON = Path("/usr/bin/python3.11")
 POSTGRES = Path("/usr/lib/postgresql/15/bin")
@@ -28,3 +29,18 @@ def by_gdb(directory, formats, *command, setup=(), **options):
     (directory / "script").write_text("\n".join([*script, "run"]))
     out = capture("gdb", "-nx", "-batch", "-x", directory / "script", "--args", *command, **options).stdout
     return re.findall(r"@(\w+:\w+: .*)", out)
+
+
+@contextlib.contextmanager
+def postgres(ordinary):
+    """The postmaster's id. It listens on a socket in its own directory only."""
+    need(str(POSTGRES / "pgbench"))
+    data, options = ordinary.home / "cluster", ordinary.options
+    check(POSTGRES / "initdb", "--no-sync", "-A", "trust", "-D", data, **options)
+    settings = f"-F -k {data} -c listen_addresses= -c autovacuum=off -c log_statement=all -c log_line_prefix=%p:"
+    check(POSTGRES / "pg_ctl", "-D", data, "-o", settings, "-l", data / "log", "start", **options)
+    try:
+        check(POSTGRES / "pgbench", "-h", data, "-i", "postgres", **options)
+        yield int((data / "postmaster.pid").read_text().split()[0])
+    finally:
+        check(POSTGRES / "pg_ctl", "-D", data, "-m", "immediate", "stop", **options)

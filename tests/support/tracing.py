@@ -5,6 +5,9 @@ import time
 
 import markpatch
 from markpatch.targets.process.modules import Process
+from markpatch.tracing.output import JsonWriter, TextWriter
+from markpatch.tracing.stacks import StackNames
+from markpatch.tracing.timeline import TimelineWriter
 from support.processes import native
 from support.tools import FIXTURES, build_text, check, need, with_sdt
 
@@ -97,3 +100,36 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     return result
+
+
+WRITERS = {"text": TextWriter, "json": JsonWriter, "perfetto": TimelineWriter}
+
+
+class Shapes(dict):
+    """A legend for `parse`, by entry."""
+
+    def __missing__(self, _entry):
+        return None
+
+    def stack(self, frames):
+        return StackNames().stack(frames)
+
+
+def slices(records):
+    """Each slice as (name, start, end), paired by position as a viewer pairs them."""
+    stacks, found = {}, []
+    for record in records:
+        stack = stacks.setdefault((record["pid"], record["tid"]), [])
+        if record["ph"] == "B":
+            stack.append(record)
+        elif record["ph"] == "E":
+            begin = stack.pop()
+            assert begin["name"] == record["name"]
+            found.append((begin["name"], begin["ts"], record["ts"]))
+    assert not any(stacks.values())
+    return sorted(found)
+
+
+def rows_of(statistics):
+    """By name, or by name and key if there is one."""
+    return {(row.name, *row.key) if row.key else row.name: row for row in statistics.rows}

@@ -105,7 +105,8 @@ class BesidePlanner:
         moved: set[int] = set()
         for point, candidates in choices.items():
             self._place_at_one(point, candidates, moved, placement)
-        for edges in tracked(functions.values(), "finding room"):
+        # The shortest come first, as they need their padding, which a neighbour could take for a jump.
+        for edges in tracked(sorted(functions.values(), key=lambda it: it[-1].address - it[0].address), "finding room"):
             self._place_function(edges, moved, placement)
         return placement
 
@@ -143,7 +144,7 @@ class BesidePlanner:
                 continue
             moved.update(_moved_by(windows))
             placement.windows.extend(windows)
-            placement.anchors.update({it: Anchor(it.address, if_taken=it.edge.if_taken) for it in points if it.edge})
+            placement.anchors.update({point: _anchor_of_edge(point) for point in points})
             return
         placement.refusals[points[0]] = reasons[0]
 
@@ -191,6 +192,11 @@ class BesidePlanner:
                 if before.falls_through and before.transfer is not Transfer.CALL:
                     yield _Candidate(Anchor(before.address, is_after=True))
                 return
+
+
+def _anchor_of_edge(point: ProbePoint) -> Anchor:
+    assert point.edge
+    return Anchor(point.address, is_exit=not point.edge.is_entry, if_taken=point.edge.if_taken)
 
 
 def _moved_by(windows: Iterable[Window]) -> Iterator[int]:

@@ -9,9 +9,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from markpatch.arch import ISAS
 from markpatch.arch.calling import ArgumentKind
-from markpatch.arch.code import STUBS
-from markpatch.arch.neutral import SP, Instruction, Op, Trait, Transfer
+from markpatch.arch.code import ENCODERS, STUBS
+from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_GNU_IFUNC, Function
 from markpatch.flow.exits import Body, UnknownExitsError, body_of
@@ -75,7 +76,7 @@ class FunctionEdges:
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
             if name.endswith(ENTRY):
-                points += self._entries(function, routine, body, _arguments(routine.isa, format))
+                points += self._entries(function, routine, body, format)
             else:
                 points += (_exit_point(function, instruction, format) for instruction in body.exits)
         return Probe(name, points, format)
@@ -100,9 +101,7 @@ class FunctionEdges:
     def _resolvers(self) -> set[int]:
         return {self._elf.code_address(it.value) for it in self._elf.symbols.of_type(STT_GNU_IFUNC)}
 
-    def _entries(
-        self, function: str, routine: Routine, body: Body, operands: tuple[Operand, ...]
-    ) -> Iterator[ProbePoint]:
+    def _entries(self, function: str, routine: Routine, body: Body, format: str) -> Iterator[ProbePoint]:
         """What must stay at a function's start changes no argument. So the point is on each way on from there."""
         starts = [routine.entry]
         for address in starts:  # which grows
@@ -112,10 +111,32 @@ class FunctionEdges:
             if instruction is None or address not in routine:
                 raise UnpatchableError("it has no instruction that can be moved")
             if not (onward := self._ways_past(instruction)):
-                yield ProbePoint(address, routine.isa, operands, edge=FunctionEdge(function, True, loops=loops))
+                at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body)
+                edge = FunctionEdge(function, is_entry=True, loops=loops)
+                yield ProbePoint(at, routine.isa, _arguments(routine.isa, format, pushed), edge=edge)
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
             starts += onward
+
+    def _past_short_prologue(self, first: Instruction, body: Body) -> tuple[int, int]:
+        """Where the entry goes, and how many bytes have been pushed by then.
+
+        A call moves only by itself. If too little comes before one to hold a jump, the entry goes at the call.
+        """
+        isa, instruction, pushed = ISAS[first.isa], first, 0
+        while instruction.address - first.address < ENCODERS[first.isa].jump_size:
+            if instruction.transfer is Transfer.CALL:
+                targets = (it.target for it in body.instructions if it.transfer is Transfer.JUMP)
+                is_entered = any(not isinstance(it, int) or first.address < it <= instruction.address for it in targets)
+                return (first.address, 0) if is_entered else (instruction.address, pushed)
+            following, sets = self._program.instruction(first.isa, instruction.end), dict(instruction.sets)
+            is_plain = instruction.transfer is Transfer.NEXT and not instruction.traits and not instruction.condition
+            if not following or not is_plain or not sets or not sets.keys() <= {*isa.preserved_registers, FLAGS}:
+                break
+            if SP in sets and bytes_pushed(instruction) <= 0:
+                break
+            instruction, pushed = following, pushed + bytes_pushed(instruction)
+        return first.address, 0
 
     def _ways_past(self, instruction: Instruction) -> tuple[int, ...]:
         """Nothing for an instruction that can be moved."""
@@ -129,7 +150,7 @@ def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
 
 
 @functools.cache
-def _arguments(isa: IsaName, format: str) -> tuple[Operand, ...]:
+def _arguments(isa: IsaName, format: str, pushed: int) -> tuple[Operand, ...]:
     """One that a format with numbered arguments skips is taken to be an integer of one word."""
     convention = STUBS[isa].convention
     kinds: dict[int, ArgumentKind] = {}
@@ -143,8 +164,8 @@ def _arguments(isa: IsaName, format: str) -> tuple[Operand, ...]:
     if max(kinds) >= MOST_OPERANDS:
         raise UnpatchableError(f"a function's format can take at most {MOST_OPERANDS - 1} arguments")
     in_order = [kinds.get(number, ArgumentKind(convention.word)) for number in range(max(kinds))]
-    given = (_operand(place, *kind) for place, kind in zip(convention.places(in_order), in_order, strict=True))
-    return *given, _operand(Register(convention.stack), convention.word)
+    given = (_operand(place, *kind) for place, kind in zip(convention.places(in_order, pushed), in_order, strict=True))
+    return *given, _operand(Register(convention.stack, pushed), convention.word)
 
 
 def _exit_point(function: str, instruction: Instruction, format: str) -> ProbePoint:
@@ -165,10 +186,8 @@ def _exit_point(function: str, instruction: Instruction, format: str) -> ProbePo
 
 def _still_to_pop(instruction: Instruction) -> int:
     """Where no call pushes a return address, one instruction may both take the frame down and return."""
-    value = dict(instruction.sets).get(SP)
-    if value is None or STUBS[instruction.isa].isa.pushes_return_address:
+    if SP not in dict(instruction.sets) or ISAS[instruction.isa].pushes_return_address:
         return 0
-    base, amount = value.arguments if isinstance(value, Op) and value.name == "add" else (None, None)
-    if base == SP and isinstance(amount, int):
-        return amount
-    raise UnpatchableError(f"where its return at {instruction.address:#x} leaves the stack is not known")
+    if not bytes_pushed(instruction):
+        raise UnpatchableError(f"where its return at {instruction.address:#x} leaves the stack is not known")
+    return -bytes_pushed(instruction)

@@ -27,6 +27,7 @@ class Anchor(NamedTuple):
 
     address: int
     is_after: bool = False
+    is_exit: bool = False  # so every way to the instruction runs the stub
     if_taken: bool = False  # it is a conditional jump, and the stub runs on the way to its target
 
 
@@ -58,9 +59,9 @@ def write_stubs(
         raise RefusedError(f"{path}: the added code cannot be joined to the file's own: {why}") from None
 
 
-def _turn(point: ProbePoint) -> tuple[int, int]:
-    """Of the stubs at one instruction, a function's entry comes first and its return last."""
-    return 1 if point.edge is None else 0 if point.edge.is_entry else 2, point.address
+def _turn(point: ProbePoint) -> tuple[bool, int]:
+    """Of the stubs at one anchor, a function's entry comes first."""
+    return point.edge is None, point.address
 
 
 class _VisitWriter:
@@ -86,8 +87,9 @@ class _VisitWriter:
         insertions = {
             address: Insertion(
                 before=functools.partial(self._to_stubs, indexes[Anchor(address)]),
+                just_before=functools.partial(self._to_stubs, indexes[Anchor(address, is_exit=True)]),
                 after=functools.partial(self._to_stubs, indexes[Anchor(address, is_after=True)]),
-                instead=self._taking(address, indexes[Anchor(address, if_taken=True)]),
+                instead=self._taking(address, indexes[Anchor(address, is_exit=True, if_taken=True)]),
                 reads_stack=True,
             )
             for address in names

@@ -148,6 +148,13 @@ class Process:
                     return ElfFile(mapping.path, self.read(mapping.start, mapping.end - mapping.start))
         return None
 
+    def kernel_modules(self) -> Iterator["Module"]:
+        """The vDSO as a module, if there is one. It has no file."""
+        for mapping in self.mappings:
+            if mapping.path == "[vdso]":
+                with contextlib.suppress(BadFileError):
+                    yield Module(self, mapping, FileVersion(mapping.file, mapping.path, 0))
+
     def auxiliary_vector(self) -> dict[int, int]:
         """What the kernel told its program at the start."""
         try:
