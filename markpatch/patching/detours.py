@@ -120,6 +120,7 @@ class Detours:
         self.fixed = set(fixed)
         self.pins = Pins(self._elf)
         self.new_entrances: set[int] = set()  # where code that is not yet written leads
+        self.reserved: set[int] = set()  # bytes that later windows will want, and that so are not lent to others
         self.taken = Taken()
         self._wanted: Mapping[int, Need] = {}
 
@@ -247,6 +248,7 @@ class Detours:
             for code, first, last in self._runs_near(lender, start):
                 is_apart = code[last].end <= start or code[first].address >= end
                 is_apart &= self._elf.keeps_distance(start, code[first].address)
+                is_apart &= self.reserved.isdisjoint(range(code[first].address, code[last].end))
                 if not is_apart or any(instruction.address in self._wanted for instruction in code[first : last + 1]):
                     continue
                 with contextlib.suppress(NoRoomError, CannotEncodeError, UnknownEntrancesError):
@@ -308,7 +310,8 @@ class Detours:
             end = next((at for at in range(begin, end) if at in entrances or self._is_spoken_for(at)), end)
             for at in range(begin, end - encoder.jump_size + 1):
                 span = range(at, at + encoder.jump_size)
-                if not self.taken.claimed.intersection(span) and (span.stop <= start or at >= moved[-1].end):
+                is_free = self.taken.claimed.isdisjoint(span) and self.reserved.isdisjoint(span)
+                if is_free and (span.stop <= start or at >= moved[-1].end):
                     if at != begin and at - 1 not in self.taken.claimed:
                         continue  # so that what is left still decodes as whole instructions
                     try:

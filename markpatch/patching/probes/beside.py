@@ -87,6 +87,7 @@ class BesidePlanner:
         self.detours.obstacles = obstacles
         # Where a jump is no longer than the nop, neighbours never move, and so nothing is known of their entrances.
         self.detours.start(needs, self._fixed - {it.address for it in points if _holds_a_jump(it) and not it.edge})
+        self.detours.reserved = {at for point in points if point.edge for at in _bytes_wanted(point)}
         placement = Placement([], {}, {})
         choices: dict[ProbePoint, list[_Candidate]] = {}
         functions: dict[str, list[ProbePoint]] = defaultdict(list)
@@ -105,8 +106,7 @@ class BesidePlanner:
         moved: set[int] = set()
         for point, candidates in choices.items():
             self._place_at_one(point, candidates, moved, placement)
-        # The shortest come first, as they need their padding, which a neighbour could take for a jump.
-        for edges in tracked(sorted(functions.values(), key=lambda it: it[-1].address - it[0].address), "finding room"):
+        for edges in tracked(functions.values(), "finding room"):
             self._place_function(edges, moved, placement)
         return placement
 
@@ -192,6 +192,13 @@ class BesidePlanner:
                 if before.falls_through and before.transfer is not Transfer.CALL:
                     yield _Candidate(Anchor(before.address, is_after=True))
                 return
+
+
+def _bytes_wanted(point: ProbePoint) -> range:
+    """An entry's window most likely starts with it, and an exit's ends with it."""
+    size = ENCODERS[point.isa].jump_size
+    start = point.address if point.edge and point.edge.is_entry else point.address + 1 - size
+    return range(start, start + size)
 
 
 def _anchor_of_edge(point: ProbePoint) -> Anchor:

@@ -158,7 +158,7 @@ class ModuleProbes:
         sizes = {key: _control_size(self._module.word, len(semaphores_of(described[key]))) for key in new}
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in described)
         code_size = texts + _BYTES_FOR_A_POINT * sum(map(len, described.values())) + len(agent.contents_named(".text"))
-        room = self._room = self._reserve(16 + sum(sizes.values()), code_size)
+        room = self._room = self._reserve(16 + sum(size + -size % 16 for size in sizes.values()), code_size)
         question = self._file, frozenset(described), _spans(placement), tuple(self._editions.controls.values())
         known = self._preparations.editions.get((*question, room.free))
         if known is None:
