@@ -230,7 +230,7 @@ def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
     refused = [notice for notice in statistics.notices if "cannot trace the function" in notice]
     print(len(refused), "of", len(everything), "refused;", sum(row.count for row in statistics.rows), "calls")
     assert len(refused) < 0.05 * len(everything) and len(everything) > 9000
-    assert (rows_of(statistics)["heap_update"].count, statistics.dropped) == (150, 0)
+    assert (rows_of(statistics)["heap_insert"].count, statistics.dropped) == (50, 0)
 
 
 @pytest.mark.long
