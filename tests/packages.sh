@@ -30,16 +30,17 @@ fetch() (
     for package in ./*.deb; do dpkg -x "$package" . || exit 1; done
     rm -rf lists ./*.bin ./*.deb && echo "$packages" >fetched
 )
+python="python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g"
 if [ "${1:-}" = --kernels ]; then
     set -- cpio gcc gcc-aarch64-linux-gnu gcc-arm-linux-gnueabihf linux-kbuild-6.1 make qemu-system-arm qemu-system-x86
     ! command -v apt-get >/dev/null || {
         fetch kernel-amd64 amd64 kernel:cloud-amd64 busybox-static && fetch kernel-arm64 arm64 kernel:cloud-arm64 busybox-static &&
+            fetch guest-arm64 arm64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python &&
             fetch kernel-armhf armhf kernel:armmp busybox-static
     } || echo "That failed, so the tests that use them cannot run."
 fi
 # Debian's own Python and libstdc++ have USDT probes, and the cross compilers' libraries do not.
 if [ $# = 0 ] && command -v apt-get >/dev/null; then
-    python="python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g"
     { fetch arm64 arm64 libstdc++6 && fetch armhf armhf libstdc++6 $python && fetch i386 i386 libstdc++6 $python; } ||
         echo "That failed, so the tests that use them cannot run."
 fi

@@ -1,12 +1,16 @@
 """Every command in the documentation runs."""
 
+import json
 import os
 import re
+import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.debian import POSTGRES, postgres
 from support.tools import FIXTURES, ROOT, capture, check, need
 
 import markpatch
@@ -31,7 +35,11 @@ PRELUDES = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+RECIPES = ROOT / "docs/recipes.md"
+WITH_COMMANDS = [page for page in PAGES if BLOCK.search(page.read_text()) and page != RECIPES]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_commands(page, tmp_path):
     need("cc", "bash", "pkg-config", "/usr/bin/python3.11")
     shutil.copytree(FIXTURES, tmp_path / "fixtures", ignore=shutil.ignore_patterns("build"))
@@ -47,6 +55,31 @@ def test_commands(page, tmp_path):
     # A comment that looks like a marker's line says what the command prints.
     for expected in re.findall(r"# ((?:req_\w+|python:\w+|log): .*|total \d.*)", script):
         assert expected in result.stdout + result.stderr
+
+
+@pytest.mark.long
+def test_recipes(ordinary):
+    data, options, tool = ordinary.home / "cluster", ordinary.options, shlex.join(ordinary.command)
+    (ordinary.home / "slow.sql").write_text("select pg_sleep(0.02);")
+    answers = [
+        r" postgresql:query  select pg_sleep\(0.02\);\n.* #+\n",
+        r"ExecutorRun:entry: \n    ExecutorRun \(postgres\+0x\w+\)\n(    .*\n)+?    PostgresMain ",
+        r"(?m)\A.*\n +1 .* python:import__find__load  asyncio$",
+        r"python:gc  2\n(.*\n)*.* #+\n",
+        r"getenv  getenv < .* < Py_BytesMain < ",
+        r" PyImport_ImportModuleLevelObject\n",
+    ]
+    with postgres(ordinary) as postmaster:
+        load = POSTGRES / "pgbench", "-h", data, "-n", "-T", "600", "-f", "slow.sql", "postgres"
+        with subprocess.Popen(load, stdout=subprocess.DEVNULL, **options) as pgbench:
+            try:
+                for (_, text), answer in zip(BLOCK.findall(RECIPES.read_text()), answers, strict=True):
+                    script = f'POSTMASTER={postmaster}; markpatch() {{ {tool} "$@"; }}\n{text}'
+                    printed = check("bash", "-ec", script, **options)
+                    assert re.search(answer, printed), printed
+            finally:
+                pgbench.kill()
+    assert json.loads((ordinary.home / "run.json").read_text())["traceEvents"]
 
 
 def test_links_lead_somewhere():

@@ -14,7 +14,8 @@ _NT_GNU_BUILD_ID = 3
 
 def attach_debug_file(elf: ElfFile) -> None:
     """Give a linked file that lacks symbols or debug information the file that has those, if there is one."""
-    if elf.is_debug_file or (elf.has_own_symbol_table and elf.has_debug_information):
+    has_one = elf.symbol_file is not elf or elf.dwarf_file is not elf
+    if has_one or elf.is_debug_file or (elf.has_own_symbol_table and elf.has_debug_information):
         return
     link = elf.contents_named(".gnu_debuglink")
     for path in _places(elf, os.fsdecode(link.partition(b"\0")[0])):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from markpatch.dwarf.lines import LineTable
 from markpatch.dwarf.signatures import Signature, signature_at
-from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Function
 from markpatch.errors import MarkpatchError, NoSuchMarkerError
@@ -99,7 +98,6 @@ class FunctionChooser:
         if not selector.takes_file(file.path) and not selector.takes_file(os.path.realpath(file.path)):
             return []
         if file not in self._functions:
-            attach_debug_file(file)
             self._functions[file] = functions_by_name(file)
         matches = matcher(selector.pattern)
 

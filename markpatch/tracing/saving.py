@@ -16,7 +16,6 @@ from markpatch.tracing.session import DrainedTrace
 class Recorded(NamedTuple):
     """What `record` has done."""
 
-    size: int  # of the blocks' contents, in bytes
     dropped: int
     notices: list[str]
     status: int | None  # as a Trace's
@@ -54,14 +53,11 @@ class OutputFile(contextlib.ExitStack):
 
 def save(trace: DrainedTrace, file: BinaryIO, between_rounds: Callable[[], None] = lambda: None) -> Recorded:
     """Write its recording until it ends. This raises OSError if the file is full, and what that has can be read."""
-    size = 0
 
     def written() -> Iterator[RecordedBlock]:
-        nonlocal size
         for blocks in itertools.chain([[first_block(trace.query)]], trace.rounds()):
             for block in blocks:
                 write_block(file, block)
-                size += len(block.contents)
                 yield block
             file.flush()
             between_rounds()
@@ -74,4 +70,4 @@ def save(trace: DrainedTrace, file: BinaryIO, between_rounds: Callable[[], None]
     deque(blocks, maxlen=0)
     write_block(file, RecordedBlock(BlockKind.END, b""))
     file.flush()
-    return Recorded(size, trace.dropped, trace.notices, trace.status)
+    return Recorded(trace.dropped, trace.notices, trace.status)

@@ -1,11 +1,15 @@
 """Debian's kernels, as `tests/packages.sh --kernels` unpacks them: building modules for them, and booting them."""
 
+import importlib.metadata
 import re
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
+from markpatch.arch import ISAS
+from markpatch.native.agent import BLOCKS, block_for
 from support.tools import FIXTURES, ROOT, TRIPLES, capture, check, lacking, need
 
 BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
@@ -62,11 +66,11 @@ class Kernel(NamedTuple):
         return folder
 
     def boot(self, directory, script, *files):
-        """Run a shell script, which must succeed, beside some files. The guest has no network."""
+        """Run a shell script, which must succeed, beside some files and any `tree`. The guest has no network."""
         need(self.machine.split()[0], "cpio")
         tree = directory / "tree"
         for name in ("bin", "proc", "sys", "dev", "mnt"):
-            (tree / name).mkdir(parents=True)
+            (tree / name).mkdir(parents=True, exist_ok=True)
         for file in files:
             shutil.copy(file, tree)
         shutil.copy(self.root / "bin/busybox", tree / "bin")
@@ -75,9 +79,11 @@ class Kernel(NamedTuple):
         (tree / "init").chmod(0o755)
         check("sh", "-c", "find . | cpio -o -H newc -R 0:0 --quiet >../initrd", cwd=tree)
         (image,) = self.root.glob("boot/vmlinuz-*")
-        options = "-smp 2 -m 512 -nic none -display none -monitor none -serial stdio -no-reboot"
+        options = "-smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot"
         command = *self.machine.split(), *options.split(), "-kernel", image, "-initrd", directory / "initrd"
-        printed = capture(*command, "-append", f"console={self.console} loglevel=1 panic=-1", input="").stdout
+        printed = capture(
+            *command, "-append", f"console={self.console} loglevel=1 panic=-1", input="", timeout=900
+        ).stdout
         match = re.search(r"^BEGIN\n(.*)^END 0\n(.*)", printed, re.DOTALL | re.MULTILINE)
         assert match, printed
         log = re.findall(r"^\[[ \d.]+\] (.*)", match[2], re.MULTILINE)
@@ -90,3 +96,43 @@ KERNELS = [
     Kernel("arm64", "aarch64", "arm64", "qemu-system-aarch64 -M virt -cpu cortex-a72", "ttyAMA0"),
     Kernel("armhf", "arm", "arm", "qemu-system-arm -M virt,highmem=off -cpu cortex-a15", "ttyAMA0"),
 ]
+
+
+def install_in_arm64_guest(directory):
+    """Put Debian's Python and the package in the tree that `boot` packs, with the added code for both Arm machines."""
+    tree, fetched = directory / "tree", ROOT / "build/guest-arm64"
+    if not (fetched / "fetched").exists():
+        lacking("Debian's Python for arm64")
+    shutil.copytree(fetched, tree, symlinks=True, ignore=shutil.ignore_patterns("share", "gconv"))
+    site = tree / "usr/lib/python3/dist-packages"
+    wanted = (f"{name}=={importlib.metadata.version(name)}" for name in ("capstone", "pyelftools", "pycxxfilt"))
+    platforms = (f"--platform=manylinux{it}_aarch64" for it in ("2014", "_2_28"))
+    check(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--only-binary=:all:",
+        *platforms,
+        "--python-version=3.11",
+        "--target",
+        site,
+        *wanted,
+    )
+    shutil.copytree(ROOT / "markpatch", site / "markpatch", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "c_src", site / "markpatch/c_src")
+    for architecture in {ISAS[name].architecture for name in ("aarch64", "arm")}:
+        (built := site / "markpatch/built" / architecture.name).mkdir(parents=True)
+        for name in BLOCKS:
+            shutil.copy(block_for(name, architecture, "the guest").path, built / name)
+    # An emulated Python takes many times longer to compile these than to load them.
+    options = (
+        "-qq",
+        "-j0",
+        "-f",
+        "--invalidation-mode=unchecked-hash",
+        "-x",
+        "/(test|lib2to3|pydoc_data|asyncio|email|xml)/",
+    )
+    check("/usr/bin/python3.11", "-m", "compileall", *options, tree / "usr/lib")

@@ -13,6 +13,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.calling import ArgumentKind
 from markpatch.arch.code import ENCODERS, STUBS
 from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
+from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_GNU_IFUNC, Function
 from markpatch.flow.exits import Body, UnknownExitsError, body_of
@@ -35,6 +36,7 @@ _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
 def functions_by_name(elf: ElfFile) -> dict[str, list[Function]]:
     """Those that the symbols give a size, without their cold parts. An alias is there under each of its names."""
+    attach_debug_file(elf)
     found: dict[str, list[Function]] = defaultdict(list)
     for function in elf.symbols.functions():
         symbol = (function.name or "").partition("@")[0]

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from markpatch.elf.file import ElfFile
+from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Semaphore
 from markpatch.native.agent import AGENT
@@ -60,6 +61,10 @@ class ModuleProbes:
         described = self._describe(key for key in wanted if key not in self.listeners)
         wanted = {key: listeners for key, listeners in wanted.items() if key in described or key in self.listeners}
         edition = self._edition_for(wanted.keys())
+        if lost := [key for key in wanted if key in self.listeners and not (edition and key in edition.controls)]:
+            raise RefusedError(
+                f"{self._module.path}: this would take '{lost[0].name}' from whoever has it on; end that first"
+            )
         wanted = {key: listeners for key, listeners in wanted.items() if edition and key in edition.controls}
         controls = self._editions.controls | (edition.controls if edition else {})
         writes = edition.writes if edition else []
