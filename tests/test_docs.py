@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 from support.debian import POSTGRES, postgres
-from support.tools import FIXTURES, ROOT, capture, check, need
+from support.tools import FIXTURES, ROOT, capture, check, cli, need
 
 import markpatch
+from markpatch import cli as command_line
 from markpatch.checks.findings import RULES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -98,6 +99,13 @@ def test_every_rule_and_verb_is_documented():
     assert len(verbs) > 10
     assert [rule for rule in RULES if f"| `{rule}` |" not in text] == []
     assert [verb for verb in verbs if f"markpatch {verb} " not in text] == []
+
+
+def test_each_verbs_help_has_an_example_that_parses():
+    for verb in command_line._MODULES:
+        example = cli(verb, "--help").out.partition("example:")[2]
+        program, *words = shlex.split(example)
+        assert (program, words[0], callable(command_line._parse(words).run)) == ("markpatch", verb, True)
 
 
 def test_the_whole_api_imports_and_is_documented():

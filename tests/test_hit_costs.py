@@ -118,19 +118,20 @@ def test_the_stack_of_other_hits(kind, hit, options, isa, tmp_path, monkeypatch)
     [
         ("a marker that is traced", MARKER, "ev"),
         ("a patched USDT probe that is traced", PROBE, "app:ev"),
-        ("a USDT probe that is traced in memory", PROBE, WORST),
+        ("a USDT probe or a function that is traced in memory", PROBE, WORST),
     ],
 )
-def test_the_stack_of_a_recorded_hit(kind, hit, name, tmp_path, capfd):
+@pytest.mark.parametrize("stack", [False, True])
+def test_the_stack_of_a_recorded_hit(kind, hit, name, stack, tmp_path, capfd):
     program = measuring(tmp_path, hit)
     if name != WORST:
         markpatch.enable(program, name if hit == MARKER else WORST, in_place=True)
         markpatch.disable(program, name, in_place=True)
-    with markpatch.trace(name, command=[program]) as trace:
+    with markpatch.trace(name, command=[program], stack=stack) as trace:
         assert len(list(trace)) == 1
     used = int(capfd.readouterr().out)
     print(name, used)
-    assert 0 < used <= documented(kind)
+    assert 0 < used <= documented(kind) + stack * documented("`--where` or `--stack`")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.auditing import rules
-from support.tools import build, markers, run, switched_on
+from support.tools import build, markers, overwrite, run, switched_on
 
 import markpatch
 from markpatch.elf.opening import open_linked
@@ -37,3 +37,12 @@ def test_first_value_format_1(classic):
     elf = open_linked(str(switched_on(classic, "boot")))[0]
     kept = elf.bytes_at(elf.symbols.size_field_offset(slot_symbol(elf, slots.jump_over)), 8)
     assert kept == struct.pack("<Q", slots.off_value << 5 | 0b00101)
+
+
+def test_a_first_value_of_a_newer_format_is_an_error(classic):
+    slots, on = markers(classic)["boot"].sites[0].switch, switched_on(classic, "boot")
+    elf = open_linked(str(on))[0]
+    field = elf.symbols.size_field_offset(slot_symbol(elf, slots.jump_over))
+    overwrite(on, field, struct.pack("<Q", slots.off_value << 5 | 0b00110))
+    with pytest.raises(markpatch.BadFileError, match=r"format 2, .* upgrade markpatch"):
+        markpatch.disable(on, "boot", in_place=True)

@@ -30,7 +30,8 @@ def read_baseline(path: str, document: object) -> set[Identity]:
         raise BadFileError(f"{path}: not a baseline from `audit --json`: it has no list of findings")
     if document.get("schema") != _SCHEMA:
         raise BadFileError(
-            f"{path}: the baseline has schema {document.get('schema')}, and this markpatch reads schema {_SCHEMA}"
+            f"{path}: the baseline has schema {document.get('schema')}, and this markpatch reads schema {_SCHEMA}; "
+            "upgrade markpatch, or save it again"
         )
     known = set()
     for index, row in enumerate(rows):

@@ -55,7 +55,7 @@ class _StoreOne(argparse.Action):
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter)  # so an example is one line
         self.register("action", None, _StoreOne)
 
 

@@ -11,7 +11,11 @@ _STYLES = {"error": "red", "warning": "magenta", "note": "cyan"}
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("audit", help="check the markers' placement and memory barriers")
+    parser = verbs.add_parser(
+        "audit",
+        help="check the markers' placement and memory barriers",
+        epilog="example: markpatch audit server --require 'req_*' --strict",
+    )
     parser.add_argument("files", nargs="+", metavar="FILE")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")

@@ -8,7 +8,9 @@ from markpatch.cli.terminal import Verbs
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("config", help="print what a build needs to find markpatch.h")
+    parser = verbs.add_parser(
+        "config", help="print what a build needs to find markpatch.h", epilog="example: markpatch config --cflags"
+    )
     wanted = parser.add_mutually_exclusive_group(required=True)
     wanted.add_argument("--cflags", action="store_true", help="the flags for compiling")
     wanted.add_argument("--cmake-dir", action="store_true", help="the value for CMake's markpatch_DIR")

@@ -23,7 +23,7 @@ def register(verbs: Verbs) -> None:
         help="count events, and time spans and functions",
         usage=f"%(prog)s {WHAT} [--by FIELD]... [--top N] [--hist] [--json] [-o OUT] [options] "
         "(--pid PID... | -i RECORDING | -- COMMAND...)",
-        epilog="example: markpatch stat -e 'postgresql:query__*' --by arg0 --top 10 --pid $POSTMASTER --children",
+        epilog="example: markpatch stat -e 'postgresql:query__*' --by arg0 --top 10 --pid 1234 --children",
     )
     add = parser.add_argument
     add("--by", action="append", default=[], metavar="FIELD", help="a row for each value of arg0, ret, tid, stack...")

@@ -9,7 +9,9 @@ from markpatch.globs import matching
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("diff", help="compare the markers of two releases")
+    parser = verbs.add_parser(
+        "diff", help="compare the markers of two releases", epilog="example: markpatch diff markers.json server"
+    )
     parser.add_argument("old", metavar="OLD", help="a binary, or a manifest saved from `list --json`")
     parser.add_argument("new", metavar="NEW", help="the same, for the later release")
     parser.add_argument("--json", action="store_true", help="print the changes as JSON")

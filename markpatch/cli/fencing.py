@@ -9,7 +9,11 @@ from markpatch.cli.terminal import Verbs, counted, say, say_all
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("fence", help="insert the memory barriers that the audit finds missing")
+    parser = verbs.add_parser(
+        "fence",
+        help="insert the memory barriers that the audit finds missing",
+        epilog="example: markpatch fence loader.ko -o fenced.ko",
+    )
     parser.add_argument("file", metavar="FILE")
     add_destination(parser)
     parser.add_argument(

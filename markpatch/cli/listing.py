@@ -13,7 +13,11 @@ _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRES
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("list", help="list the markers of files or of a process")
+    parser = verbs.add_parser(
+        "list",
+        help="list the markers of files or of a process",
+        epilog="example: markpatch list --libs /usr/bin/python3.11",
+    )
     parser.add_argument(
         "files", nargs="*", metavar="FILE", help="an executable, library, object file, archive or module"
     )

@@ -8,8 +8,16 @@ from markpatch.cli.terminal import Verbs, add_despite_seccomp, say, say_all
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    load = verbs.add_parser("load", help="load a probe library into a running process")
-    unload = verbs.add_parser("unload", help="detach a probe library's probes, and unload it")
+    load = verbs.add_parser(
+        "load",
+        help="load a probe library into a running process",
+        epilog="example: markpatch load --pid 1234 ./probe.so",
+    )
+    unload = verbs.add_parser(
+        "unload",
+        help="detach a probe library's probes, and unload it",
+        epilog="example: markpatch unload --pid 1234 ./probe.so",
+    )
     for parser in (load, unload):
         parser.add_argument("--pid", type=int, required=True, help="a running process")
         parser.add_argument("library", metavar="LIB")

@@ -16,6 +16,7 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "run",
         help="start a program with markers on and probe libraries loaded",
+        epilog="example: markpatch run -e 'req_*' -- ./server",
         usage="%(prog)s [-e PATTERN]... [--load LIB]... [--no-control] [--cc COMPILER] -- COMMAND...",
     )
     parser.add_argument(

@@ -8,7 +8,11 @@ from markpatch.cli.terminal import Verbs
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("runtime", help="build libmarkpatch, which attaches probes in a running program")
+    parser = verbs.add_parser(
+        "runtime",
+        help="build libmarkpatch, which attaches probes in a running program",
+        epilog="example: markpatch runtime -o rt",
+    )
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="where the libraries and headers go")
     parser.add_argument("--cc", metavar="'COMPILER FLAGS'", help="the C compiler; by default $CC, or cc")
     parser.set_defaults(run=_run)

@@ -11,7 +11,9 @@ from markpatch.model import Usdt, size_text
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    parser = verbs.add_parser("show", help="show a marker's slots and code")
+    parser = verbs.add_parser(
+        "show", help="show a marker's slots and code", epilog="example: markpatch show server req_start"
+    )
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("patterns", nargs="+", metavar="PATTERN", help="a marker's name, or a shell pattern")
     parser.set_defaults(run=_run)

@@ -10,8 +10,10 @@ from markpatch.cli.terminal import Verbs, add_children, add_despite_seccomp, add
 
 def register(verbs: Verbs) -> None:
     """Add this module's verbs to the command line."""
-    on = verbs.add_parser("enable", help="switch markers on")
-    off = verbs.add_parser("disable", help="switch markers off")
+    on = verbs.add_parser(
+        "enable", help="switch markers on", epilog="example: markpatch enable server 'req_*' -o server.on"
+    )
+    off = verbs.add_parser("disable", help="switch markers off", epilog="example: markpatch disable --pid 1234 'req_*'")
     for parser in (on, off):
         parser.usage = "%(prog)s (FILE PATTERN... (-o OUT | --in-place | --dry-run) | --pid PID PATTERN...) [options]"
         parser.add_argument(

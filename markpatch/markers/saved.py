@@ -12,6 +12,7 @@ from typing import NamedTuple
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import Symbol
+from markpatch.errors import BadFileError
 from markpatch.model import Import, Pointer
 from markpatch.names import whole_name
 
@@ -50,7 +51,12 @@ def _base(image: Image) -> int:
 
 def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
     """What a slot's symbol keeps; None if the slot has not been switched."""
-    if symbol.size & 3 != _VERSION:
+    if (version := symbol.size & 3) > _VERSION and symbol.size > image.word:
+        raise BadFileError(
+            f"{image.path}: the first value of {symbol.name} is kept in format {version}, and this markpatch reads "
+            f"format {_VERSION}; upgrade markpatch"
+        )
+    if version != _VERSION:
         return None
     kind = SavedKind(symbol.size >> 2 & 3)
     value = (symbol.size >> 5) + (_base(image) if kind == SavedKind.ADDRESS else 0)
