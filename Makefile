@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
 
-.PHONY: demo test test-long test-kernels lint dist bench fuzz clean
+.PHONY: demo test test-long test-kernels test-exhaustive lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -17,7 +17,7 @@ demo: $(VENV)/installed
 test: $(VENV)/developing
 	@sh tests/packages.sh
 	$(MAKE) lint
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m "not long and not kernels"
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m "not long and not kernels and not exhaustive"
 
 test-long: $(VENV)/developing
 	@sh tests/packages.sh
@@ -26,6 +26,10 @@ test-long: $(VENV)/developing
 test-kernels: $(VENV)/developing
 	@sh tests/packages.sh --kernels
 	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m kernels
+
+test-exhaustive: $(VENV)/developing
+	@sh tests/packages.sh
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m exhaustive
 
 lint: $(VENV)/developing
 	$(BIN)/ruff check .

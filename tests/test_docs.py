@@ -50,7 +50,7 @@ def test_commands(page, tmp_path):
         runners = {"python": f"python block{number}\n", "make": f"make -B -f block{number} server server.traced\n"}
         script += runners.get(kind) or RUN_ELSEWHERE.sub("", text)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    environment = os.environ | {"PATH": path}
     result = capture("bash", "-eo", "pipefail", "-c", script, cwd=tmp_path, env=environment, timeout=120)
     assert result.returncode == 0, result.stderr
     # A comment that looks like a marker's line says what the command prints.

@@ -8,11 +8,13 @@ import subprocess
 import sys
 
 import pytest
+from support.processes import Target
 from support.schemas import validated
 from support.tools import cli
-from support.tracing import program, rows_of
+from support.tracing import program
 
 import markpatch
+from markpatch.api.tracing import start_stat
 from markpatch.tracing import spans, spool, statistics
 from markpatch.tracing.events import Event
 from markpatch.tracing.fields import field_named
@@ -118,16 +120,21 @@ def test_spans_that_never_end_take_bounded_memory(monkeypatch):
     assert (row.count, row.total_ns, row.unfinished, tally.forgotten >= 900) == (1, 2, 999, True)
 
 
-def test_a_burst_of_more_than_the_ring_holds_is_counted_exactly(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_IN_MEMORY", 1 << 16)
-    text = """int main(void) {
-        for (int n = 0; n < 600000; n++) { MARK(tick, "%d", n % 2); if (n % 20000 == 0) usleep(20000); }
-    }"""
-    found = markpatch.stat("tick", by=["arg0"], command=[program(tmp_path, text)])
-    assert ({key: row.count for key, row in rows_of(found).items()}, found.dropped) == (
-        {("tick", 0): 300000, ("tick", 1): 300000},
-        0,
-    )
+def test_what_python_has_no_time_for_waits_outside_the_ring(tmp_path, monkeypatch):
+    """Each burst nearly fills the ring, and only one small batch is taken between two."""
+    monkeypatch.setattr(spool, "_IN_MEMORY", 1 << 20)
+    text = 'int main(void) { ANSWER(for (int hit = 0; hit < 40000; hit++) MARK(tick, "%d", hit % 2)) }'
+    with Target(program(tmp_path, text), user=None) as target:
+        summary = start_stat(["tick"], ["arg0"], None, {"pid": target.pid, "buffer_size": 1 << 20})
+        with summary.trace as trace:
+            for _ in range(10):
+                target.ask()
+                summary.add(next(trace.batches()))
+            trace.stop()
+            for events in trace.batches():
+                summary.add(events)
+    found = summary.finish()
+    assert ([row.count for row in found.rows], found.dropped) == ([200000, 200000], 0)
 
 
 def test_the_table_refreshes_on_a_terminal(tmp_path):

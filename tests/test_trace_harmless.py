@@ -10,7 +10,7 @@ import time
 
 import pytest
 from support.processes import Target
-from support.tools import capture, long_if, need, need_root
+from support.tools import capture, exhaustive, long_if, need, need_root
 from support.tracing import address_space, code_of, eventually, finish, has_buffers, program, spinner, texts
 
 import markpatch
@@ -20,16 +20,19 @@ from markpatch.targets.process.maps import blocked_call, status_of
 ALL = "app:*", "own"
 TOOL = sys.executable, "-m", "markpatch", "trace"
 SERVER = 'int main(void) { ANSWER(hit(n); MARK(own, "%d", n)) }'
-FULL_KINDS = "dynamic", "static", "musl"
+
+
+def many_times(count):
+    others = "static", "musl"
+    fewer = (long_if(True, kind, count // 5) for kind in others)
+    return long_if(True, "dynamic", count), *fewer, *(exhaustive(kind, count) for kind in others)
 
 
 def attach(pid, *patterns):
     return markpatch.trace(*patterns or ALL, pid=pid, buffer_size=4096, threads=8)
 
 
-@pytest.mark.parametrize(
-    ("kind", "rounds"), [*(long_if(True, kind, 1000) for kind in FULL_KINDS), ("dynamic", 40), ("i386", 20)]
-)
+@pytest.mark.parametrize(("kind", "rounds"), [*many_times(1000), ("dynamic", 40), ("i386", 20)])
 def test_attaching_and_detaching_under_signals(kind, rounds, tmp_path, monkeypatch):
     moved, move_threads = [], memory.move_threads
     monkeypatch.setattr(memory, "move_threads", lambda *arguments: moved.append(move_threads(*arguments)))
@@ -68,9 +71,7 @@ def kill_a_tool(pid, chance, duration):
     assert os.waitpid(tool, 0)[1] == signal.SIGKILL
 
 
-@pytest.mark.parametrize(
-    ("kind", "kills"), [*(long_if(True, kind, 300) for kind in FULL_KINDS), ("static", 20), ("i386", 20)]
-)
+@pytest.mark.parametrize(("kind", "kills"), [*many_times(300), ("static", 20), ("i386", 20)])
 def test_the_tool_is_killed_at_random_instants(kind, kills, tmp_path):
     chance = random.Random(kind)
     with Target(spinner(tmp_path, kind), user=None) as target:

@@ -9,7 +9,7 @@ from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
 from markpatch.targets.process.preparations import Preparations
 from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS
-from markpatch.tracing.fields import Field, field_named
+from markpatch.tracing.fields import EventField, field_named
 from markpatch.tracing.query import Query
 from markpatch.tracing.replay import Replay
 from markpatch.tracing.saving import OutputFile, Recorded, save
@@ -80,7 +80,7 @@ def start_record(patterns: Sequence[str], options: TraceOptions) -> DrainedTrace
     return _start(DrainedTrace, _query(patterns, options), options)
 
 
-def _query(patterns: Sequence[str], options: TraceOptions, by: Sequence[Field] = ()) -> Query:
+def _query(patterns: Sequence[str], options: TraceOptions, by: Sequence[EventField] = ()) -> Query:
     if unknown := options.keys() - TraceOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     functions, where, stack = options.get("functions", ()), options.get("where"), options.get("stack", False)

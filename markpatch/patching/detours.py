@@ -45,7 +45,7 @@ class Window(NamedTuple):
         return self.instructions[-1].end
 
 
-class _Claim(NamedTuple):
+class _Taking(NamedTuple):
     """What one window has added to a Taken."""
 
     claimed: set[int]
@@ -60,7 +60,7 @@ class Taken:
     claimed: set[int] = field(default_factory=set)  # the bytes that they overwrite
     spare: set[int] = field(default_factory=set)  # places among those that have room for another window's long jump
     redirected: list[Instruction] = field(default_factory=list)  # the jumps that must go to a moved instruction's copy
-    _changes: list[_Claim] = field(default_factory=list)
+    _changes: list[_Taking] = field(default_factory=list)
 
     def add(self, window: Window) -> None:
         """Note what a window overwrites."""
@@ -73,7 +73,7 @@ class Taken:
         if encoder.hop_size and window.instructions[-1].transfer is not Transfer.CALL:
             unused = window.start + (encoder.jump_size if window.hop is None else encoder.hop_size)
             spare = range(unused, window.end - encoder.jump_size + 1, encoder.jump_size)
-        claim = _Claim(claimed - self.claimed, spare, self.spare & {window.hop})
+        claim = _Taking(claimed - self.claimed, spare, self.spare & {window.hop})
         self._changes.append(claim)
         self.claimed |= claim.claimed
         self.spare -= claim.used

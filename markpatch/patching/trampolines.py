@@ -27,9 +27,9 @@ class Insertion:
     """What a trampoline runs at one moved instruction."""
 
     before: CodeMaker | None = None
-    just_before: CodeMaker | None = None  # also for the jumps that are pointed past `before`
     after: CodeMaker | None = None
     instead: CodeMaker | None = None
+    just_before: CodeMaker | None = None  # also for the jumps that are pointed past `before`
     reads_stack: bool = False  # so the stack pointer must be as it was in the function
     may_call: bool = False  # so a return address cannot wait in a register
 

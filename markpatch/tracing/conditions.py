@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from markpatch.globs import matcher
-from markpatch.tracing.fields import Field, Subject
+from markpatch.tracing.fields import EventField, Subject
 
 STEP = struct.Struct("<4BIQ")  # a struct trace_step
 MOST_STEPS = 64
@@ -34,7 +34,7 @@ _AT_THE_HIT = {"ret": FIELD_RESULT, "duration": FIELD_DURATION, "pid": FIELD_PID
 class FieldTest(NamedTuple):
     """A comparison, or with `~` a glob. On a stack it holds if it does for any function."""
 
-    field: Field
+    field: EventField
     sign: str
     value: int | float | str
 

@@ -37,7 +37,7 @@ _READERS: dict[str, Callable[[Subject], FieldValue]] = {
 }
 
 
-class Field(NamedTuple):
+class EventField(NamedTuple):
     """One of them."""
 
     name: str
@@ -45,12 +45,12 @@ class Field(NamedTuple):
     read: Callable[[Subject], FieldValue]
 
 
-def field_named(name: str) -> Field:
+def field_named(name: str) -> EventField:
     """Raises MarkpatchError."""
     if name in _READERS:
-        return Field(name, None, _READERS[name])
+        return EventField(name, None, _READERS[name])
     if (match := _ARGUMENT.fullmatch(name)) and (index := int(match[1])) < MAX_VALUES:
-        return Field(name, index, lambda it: _argument(it.first, index))
+        return EventField(name, index, lambda it: _argument(it.first, index))
     near = "".join(f" (did you mean '{it}'?)" for it in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))
     raise MarkpatchError(
         f"there is no field {name!r}{near}; the fields are arg0, arg1 and so on, {', '.join(_READERS)}"

@@ -8,7 +8,7 @@ from typing import Self
 from markpatch.errors import MarkpatchError
 from markpatch.patching.choosing import Selector, parse_selector
 from markpatch.tracing.conditions import Condition
-from markpatch.tracing.fields import Field
+from markpatch.tracing.fields import EventField
 from markpatch.tracing.functions import FunctionSelector, parse_function
 from markpatch.tracing.selecting import Selection
 from markpatch.tracing.where import parse_where
@@ -36,7 +36,7 @@ class Query:
         stack: bool,
         count: int | None,
         duration: float | None,
-        by: Sequence[Field] = (),
+        by: Sequence[EventField] = (),
     ) -> Self:
         """Raises MarkpatchError."""
         selectors = list(map(parse_selector, patterns))

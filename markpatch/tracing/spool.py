@@ -11,7 +11,7 @@ from markpatch.tracing.recording import RecordedBlock
 _IN_MEMORY, _ON_DISK = 16 << 20, 2 << 30  # bytes
 
 
-class _Stored(NamedTuple):
+class _Spilled(NamedTuple):
     kind: int
     offset: int
     size: int
@@ -21,7 +21,7 @@ class Spool:
     """A queue. What does not fit in memory goes to a temporary file with no name."""
 
     def __init__(self) -> None:
-        self._queue: deque[RecordedBlock | _Stored] = deque()
+        self._queue: deque[RecordedBlock | _Spilled] = deque()
         self._file: IO[bytes] | None = None
         self._in_memory = self._end = self._stored = 0
         self._has_failed = False
@@ -40,7 +40,7 @@ class Spool:
             with contextlib.suppress(OSError):
                 self._file = self._file or tempfile.TemporaryFile(prefix="markpatch-")  # noqa: SIM115
                 if os.pwrite(self._file.fileno(), block.contents, self._end) == len(block.contents):
-                    self._queue.append(_Stored(block.kind, self._end, len(block.contents)))
+                    self._queue.append(_Spilled(block.kind, self._end, len(block.contents)))
                     self._end, self._stored = self._end + len(block.contents), self._stored + 1
                     return
             self._has_failed = True

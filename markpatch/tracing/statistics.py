@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markpatch.tracing.events import Event
-from markpatch.tracing.fields import Field, FieldValue, Subject
+from markpatch.tracing.fields import EventField, FieldValue, Subject
 from markpatch.tracing.spans import OpenSpans, Roles
 
 MOST_KEYS = 20_000
@@ -97,7 +97,7 @@ _RowName = tuple[str, tuple[FieldValue, ...] | None]  # None is the key of a fol
 class Tally:
     """Takes a trace's events in order."""
 
-    def __init__(self, by: Sequence[Field], names: Callable[[], set[str]]) -> None:
+    def __init__(self, by: Sequence[EventField], names: Callable[[], set[str]]) -> None:
         self._by, self._roles = by, Roles(names)
         self._rows: dict[_RowName, _Sums] = {}
         self._open = OpenSpans[Event](self._count_unfinished)

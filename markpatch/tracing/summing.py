@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from markpatch.tracing.events import Event
-from markpatch.tracing.fields import Field
+from markpatch.tracing.fields import EventField
 from markpatch.tracing.spans import MOST_OPEN
 from markpatch.tracing.statistics import Statistics, Tally
 from markpatch.tracing.stream import Trace
@@ -12,7 +12,7 @@ from markpatch.tracing.stream import Trace
 class Summary:
     """Give it each batch of its trace."""
 
-    def __init__(self, trace: Trace, by: Sequence[Field], top: int | None) -> None:
+    def __init__(self, trace: Trace, by: Sequence[EventField], top: int | None) -> None:
         self.trace, self._by, self._top = trace, tuple(field.name for field in by), top
         self._tally = Tally(by, trace.recorded_names)
 

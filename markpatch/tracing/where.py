@@ -8,7 +8,7 @@ from typing import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.names import printable
 from markpatch.tracing.conditions import COMPARISONS, Combination, Condition, FieldTest
-from markpatch.tracing.fields import Field, field_named
+from markpatch.tracing.fields import EventField, field_named
 
 _TOKEN = re.compile(
     r"""\s*(?:(?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?P<sign>[<>=!]=|[()<>~])|(?P<word>[^\s()<>=!~"'&|]+)|(?P<other>\S))""",
@@ -91,7 +91,7 @@ class _ConditionParser:
             raise self._unexpected(value, "a number or a quoted text")
         return FieldTest(field, sign.text, self._value(field, sign.text, value))
 
-    def _value(self, field: Field, sign: str, token: _Token) -> int | float | str:
+    def _value(self, field: EventField, sign: str, token: _Token) -> int | float | str:
         """A word needs no quotes where only text makes sense."""
         is_text = sign == "~" or field.name in _TEXTUAL
         if token.kind == "word" and is_text:

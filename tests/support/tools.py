@@ -141,6 +141,11 @@ def long_if(is_long, *values):
     return pytest.param(*values, marks=[pytest.mark.long] if is_long else [])
 
 
+def exhaustive(*values):
+    """A case that only `make test-exhaustive` runs, as CI has no time for it."""
+    return pytest.param(*values, marks=[pytest.mark.exhaustive])
+
+
 def fixture_build(name, directory):
     """Copy one build of fixtures/Makefile to a directory. Returns its server and any library."""
     isa, cc, ld = name.split("-")[:3]

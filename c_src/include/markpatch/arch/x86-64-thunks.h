@@ -50,8 +50,8 @@
     __VA_ARGS__ ".popsection\n.endif\n"
 
 #define MARK__X87 "st", "st(1)", "st(2)", "st(3)", "st(4)", "st(5)", "st(6)", "st(7)"
-#define MARK__LOW_XMM "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7"
-#define MARK__HIGH_XMM "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15"
+#define MARK__LOW_XMM "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5"
+#define MARK__HIGH_XMM "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15"
 
 #ifdef __clang__
 
@@ -66,12 +66,12 @@
 
 #else
 
-/* gcc would keep a value out of a clobbered register on every path, so the thunk saves the vector registers
- * that it uses first. Saving the other eight too would add a sixth to a hit. */
-#define MARK__EACH_XMM(move) ".irp n, 0, 1, 2, 3, 4, 5, 6, 7\n" move "\n.endr\n"
+/* gcc would keep a value out of a clobbered register on every path, so the thunk saves the six vector
+ * registers that it uses first. With more, a hit would be slower than XRay's. */
+#define MARK__EACH_XMM(move) ".irp n, 0, 1, 2, 3, 4, 5\n" move "\n.endr\n"
 #define MARK__SSE_THUNK                                                                           \
     MARK__THUNK("__markpatch1_thunk_sse",                                                         \
-                "sub $80 + 128, %rsp\nand $-16, %rsp\n" MARK__EACH_XMM("movaps %xmm\\n, 16 * \\n(%rsp)"), \
+                "sub $80 + 96, %rsp\nand $-16, %rsp\n" MARK__EACH_XMM("movaps %xmm\\n, 16 * \\n(%rsp)"), \
                 MARK__EACH_XMM("movaps 16 * \\n(%rsp), %xmm\\n"))
 
 /* 0xe6 is SSE, AVX and AVX-512, which end 2,688 bytes in. xsave does not fill all of the header, at 512. */
