@@ -68,10 +68,13 @@ def test_the_executables_probe_in_a_library(isa, layout, directory):
 @pytest.mark.parametrize("layout", ["-DNOP", "-DMARK_SLOTS"])
 @both_isas
 def test_the_tool_may_be_killed_at_any_moment(isa, layout, directory):
+    # The library's pointer to a probe of the executable's changes in several bytes, so the threads must be stopped.
+    patterns = ["spin_*", "plugin_hit"]
+
     def toggle():
         while True:
-            markpatch.enable_process(target.pid, "spin_*", probe="count_probe")
-            markpatch.disable_process(target.pid, "spin_*")
+            markpatch.enable_process(target.pid, *patterns, probe="count_probe")
+            markpatch.disable_process(target.pid, *patterns)
 
     chance = random.Random(5)
     with Target(build_target(directory, layout, isa=isa)) as target:

@@ -143,9 +143,10 @@ def test_a_full_disk_ends_the_recording_and_not_the_program(tmp_path):
         assert (tool.communicate("x")[0], tool.returncode) == ("done\n", 2)
     events, _ = replayed(out)
     assert len(events) > 2000 and [event.args[0] for event in events] == list(range(len(events)))
-    result = capture(*TOOL, "record", "-e", "*", "-o", "/dev/full", "--", program(tmp_path, COUNTING))
-    assert (result.returncode, "No space left on device" in result.stderr, "Traceback" in result.stderr) == (
-        2,
-        True,
-        False,
-    )
+
+
+@pytest.mark.parametrize("limit", [(), ("--count", "2")])
+def test_a_disk_that_is_full_from_the_start(tmp_path, limit):
+    result = capture(*TOOL, "record", "-e", "*", *limit, "-o", "/dev/full", "--", program(tmp_path, COUNTING))
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert "cannot write the recording: No space left on device" in result.stderr

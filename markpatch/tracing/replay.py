@@ -77,8 +77,6 @@ class Played(Trace):
                 yield from self._player.play(block)
         except BrokenRecordingError as why:
             self._notice(f"{self._name}: {why}; these are the events before that")
-        except OSError as error:
-            raise BadFileError(f"{self._name}: cannot be read: {error.strerror}") from error
         yield from self._player.up_to(FOR_EVER)
         if self._player.has_lost_pieces:
             self._notice(f"{self._name}: some of its events are damaged; they are lost, and not counted")
@@ -134,9 +132,15 @@ class Replay(Trace):
         tests = self._tests().values()
         return not tests or any(test(name) for test in tests)
 
+    def _read_batches(self) -> Iterator[list[Event]]:
+        try:
+            yield from self._played.batches()
+        except OSError as error:
+            raise BadFileError(f"{self._path}: cannot be read: {error.strerror}") from error
+
     def _all_batches(self) -> Iterator[list[Event]]:
         deadline = None
-        for events in self._played.batches():
+        for events in self._read_batches():
             if self._query.duration and events:
                 deadline = deadline or events[0].time_ns + self._query.duration * 1e9
                 if events[-1].time_ns > deadline:
