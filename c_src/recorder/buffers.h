@@ -107,7 +107,8 @@ struct trace_details {
 };
 
 _Static_assert(sizeof(struct trace_ring) == 256 && sizeof(struct trace_shared) <= TRACE_RINGS_AT, "the layout");
-_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_SPILL, "the longest record fits");
+_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_SPILL,
+               "the longest record fits");
 
 /* Whether the tool has ended the trace, or has died. */
 static inline bool trace_is_over(const struct trace_shared *shared)

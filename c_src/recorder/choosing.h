@@ -68,7 +68,8 @@ struct careful {
 #pragma GCC visibility push(hidden)
 
 /* record.c */
-void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer, const struct trace_event *event);
+void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
+                           const struct trace_event *event);
 uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_writer *writer);
 
 /* spans.c. Writes what the tool may want of an event. */
@@ -80,7 +81,8 @@ void markpatch_trace_name_span(struct trace_plan *plan);
 bool markpatch_trace_may_pass(const struct trace_wishes *wishes, const struct trace_subject *subject);
 
 /* unwind.c. Fills in the scratch's frames, and returns how many. */
-unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch, struct trace_origin from);
+unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch,
+                                struct trace_origin from);
 uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigned size); /* 0 once it has failed */
 
 /* frames.c */

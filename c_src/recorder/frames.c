@@ -131,7 +131,8 @@ static bool find_entry(struct cursor *cursor, const struct trace_module *module,
     uint32_t low = 0, high;
 
     if (!index) {
-        for (uintptr_t at = (uintptr_t)module->entries; at < module->entries_end && !cursor->memory.has_failed; at = entry->end)
+        for (uintptr_t at = (uintptr_t)module->entries; at < module->entries_end && !cursor->memory.has_failed;
+             at = entry->end)
             if (covers(cursor, at, pc, entry))
                 return true;
         return false;
@@ -147,10 +148,13 @@ static bool find_entry(struct cursor *cursor, const struct trace_module *module,
 
 static struct place from_register(uint32_t column, int32_t offset)
 {
-    return (struct place){column == MACHINE_SP_COLUMN ? PLACE_BY_SP : column == MACHINE_FP_COLUMN ? PLACE_BY_FP : PLACE_LOST, offset};
+    if (column == MACHINE_SP_COLUMN)
+        return (struct place){PLACE_BY_SP, offset};
+    return (struct place){column == MACHINE_FP_COLUMN ? PLACE_BY_FP : PLACE_LOST, offset};
 }
 
-/* Only a register and an offset, and perhaps then the word there: that is all that signal frames and realigned stacks use. */
+/* Only a register and an offset, and perhaps then the word there: that is all that signal frames
+ * and realigned stacks use. */
 static struct place expression(struct cursor *cursor, bool *is_indirect)
 {
     uint32_t size = variable(cursor, false);
@@ -185,7 +189,8 @@ static bool place_register(struct machine *machine, unsigned code, uint32_t colu
     bool is_indirect = false;
 
     if (code == OFFSET_EXTENDED || code == OFFSET_SIGNED)
-        found = (struct place){PLACE_BY_FRAME, (int32_t)variable(cursor, code == OFFSET_SIGNED) * machine->common->data_unit};
+        found =
+            (struct place){PLACE_BY_FRAME, (int32_t)variable(cursor, code == OFFSET_SIGNED) * machine->common->data_unit};
     else if (code == RESTORE_EXTENDED)
         found = place ? *place_of(machine, &machine->first, column) : found;
     else if (code == SAME_VALUE)

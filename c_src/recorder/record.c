@@ -152,7 +152,8 @@ static void copy(unsigned char *out, const unsigned char *text, size_t size)
         *(volatile unsigned char *)out++ = *text++;
 }
 
-void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer, const struct trace_event *event)
+void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
+                           const struct trace_event *event)
 {
     const struct trace_plan *plan = event->plan;
     const uint64_t *values = event->values;

@@ -45,7 +45,8 @@ static uint64_t frame_of(const struct trace_event *event)
     return event->plan->is_function ? event->values[event->plan->count - 1] : 0;
 }
 
-static bool may_pass(const struct choice *choice, const struct trace_event *first, const struct trace_event *last, bool may_end)
+static bool may_pass(const struct choice *choice, const struct trace_event *first, const struct trace_event *last,
+                     bool may_end)
 {
     struct trace_subject subject = {first, last, may_end, choice->writer->ring->pid, choice->writer->tid};
 

@@ -77,7 +77,8 @@ static bool step_out(struct careful *stack, const struct unwind_row *row, struct
     return true;
 }
 
-unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch, struct trace_origin from)
+unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch,
+                                struct trace_origin from)
 {
     struct careful stack = {{0, 0}, false};
     uintptr_t own_page = (uintptr_t)&stack / SYSTEM_SMALLEST_PAGE;

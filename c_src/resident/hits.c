@@ -61,7 +61,8 @@ static void fall_silent(struct markpatch_marker *marker)
 
 void markpatch_probe_hit(struct markpatch_marker *marker, const char *format, va_list args, const struct hit *hit)
 {
-    struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, hit->site->point), (uintptr_t)hit->saved + hit->site->stack_pointer,
+    struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, hit->site->point),
+                                 (uintptr_t)hit->saved + hit->site->stack_pointer,
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
 

@@ -36,7 +36,8 @@ static struct session *sessions[TRACE_MAX_SESSIONS];
 
 static const char *const faults[] = {
     [TRACE_NOT_BUFFERS] = "the request does not come with sealed trace buffers",
-    [TRACE_OTHER_VERSION] = "its runtime has another version of the trace buffers; use the markpatch that built that runtime",
+    [TRACE_OTHER_VERSION] =
+        "its runtime has another version of the trace buffers; use the markpatch that built that runtime",
     [TRACE_NO_ROOM] = "it has no room to map the trace buffers; give a smaller --buffer-size",
 };
 

@@ -53,7 +53,8 @@
     }
 
 /* This takes any arguments, and evaluates them for each probe. */
-#define MARK__CALL_PLAINLY(name, has_inline, probe, ...) MARK__WITH_MARKER(name, MARK__SERVE(has_inline, probe, __VA_ARGS__))
+#define MARK__CALL_PLAINLY(name, has_inline, probe, ...) \
+    MARK__WITH_MARKER(name, MARK__SERVE(has_inline, probe, __VA_ARGS__))
 
 #if defined(MARK_PLAIN_CALLS)
 #define MARK__CALL_PROBES MARK__CALL_PLAINLY

@@ -10,7 +10,8 @@
 #pragma GCC system_header /* the conversions in here are not the user's */
 
 #define MARK__CALL_PROBES(name, has_inline, probe, ...) \
-    MARK__BY_PIECES(MARK__CALL_PLAINLY, MARK__CALL_BY_FORMAT, MARK__CALL_BY_TYPES, __VA_ARGS__)(name, has_inline, probe, __VA_ARGS__)
+    MARK__BY_PIECES(MARK__CALL_PLAINLY, MARK__CALL_BY_FORMAT, MARK__CALL_BY_TYPES, \
+                    __VA_ARGS__)(name, has_inline, probe, __VA_ARGS__)
 
 /* Each piece is an argument, and is copied to a variable of its type. */
 #define MARK__CALL_BY_TYPES(name, has_inline, probe, ...)                                            \
@@ -23,7 +24,8 @@
                     MARK__CALL_UNSEEN(name, 0 MARK__EACH(MARK__OR_DOUBLE, __VA_ARGS__),              \
                                       MARK__FORMAT(__VA_ARGS__) MARK__EACH(MARK__AS_WORD, __VA_ARGS__)) \
                 } else)                                                                              \
-            MARK__CALL_PLAINLY(name, has_inline, probe, MARK__FIRST(__VA_ARGS__, ~) MARK__EACH(MARK__AS_COPY, __VA_ARGS__)) \
+            MARK__CALL_PLAINLY(name, has_inline, probe, \
+                               MARK__FIRST(__VA_ARGS__, ~) MARK__EACH(MARK__AS_COPY, __VA_ARGS__)) \
         });                                                                                          \
     }
 
@@ -43,7 +45,8 @@
 #define MARK__OR_DOUBLE(n, value) | MARK__IS_DOUBLE(mark__copy##n) << (mark__count - n)
 #define MARK__AS_WORD(n, value)                                                                      \
     , __builtin_choose_expr(MARK__FITS(mark__copy##n),                                               \
-          _Generic(mark__copy##n, float: (double)_Generic(mark__copy##n, float: mark__copy##n, default: 0), default: mark__copy##n), 0)
+          _Generic(mark__copy##n, float: (double)_Generic(mark__copy##n, float: mark__copy##n, default: 0), \
+                   default: mark__copy##n), 0)
 
 /* The pieces must stay together, so they fill an array of words. Only the format can tell that this loses nothing:
  * it has to take an integer or a pointer for each piece, and no more. The compiler works that out. */

@@ -36,7 +36,8 @@
 
 /* `whole` for 13 pieces or more. Else `doubtful` if a piece before the last may be the start of a compound literal,
  * which cannot be told from a cast. Else `split`. */
-#define MARK__BY_PIECES(whole, doubtful, split, ...) MARK__JUDGE(whole, doubtful, split, __VA_ARGS__, , , , , , , , , , , , , , ~)
+#define MARK__BY_PIECES(whole, doubtful, split, ...) \
+    MARK__JUDGE(whole, doubtful, split, __VA_ARGS__, , , , , , , , , , , , , , ~)
 #define MARK__JUDGE(whole, doubtful, split, format, a, b, c, d, e, f, g, h, i, j, k, l, extra, ...)   \
     MARK__IF_ANY(whole, MARK__IF_ANY(doubtful, split,                                                 \
         MARK__DOUBT(a, b) MARK__DOUBT(b, c) MARK__DOUBT(c, d) MARK__DOUBT(d, e) MARK__DOUBT(e, f)     \

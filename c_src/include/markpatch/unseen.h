@@ -40,7 +40,8 @@ MARK__FUNCTION void __markpatch1_serve(const struct markpatch_unseen *, const __
 MARK__FUNCTION void __markpatch1_serve_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
 
 /* Where a double fits a word, it travels in a register of its own kind. So only the order within each kind matters. */
-MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, const __UINTPTR_TYPE__ *words, unsigned doubles)
+MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, const __UINTPTR_TYPE__ *words,
+                                     unsigned doubles)
 {
     __UINTPTR_TYPE__ mark__i[MARKPATCH_MOST_WORDS] = {0};
     double mark__d[MARKPATCH_MOST_WORDS] = {0};

@@ -57,7 +57,8 @@
 
 /* clang saves a live vector register itself, on the call path alone. */
 #define MARK__THUNKS \
-    MARK__THUNK_GROUP("__markpatch1_thunk", ".att_syntax\n" MARK__THUNK("__markpatch1_thunk", "sub $80, %rsp\nand $-16, %rsp\n", ""))
+    MARK__THUNK_GROUP("__markpatch1_thunk", \
+                      ".att_syntax\n" MARK__THUNK("__markpatch1_thunk", "sub $80, %rsp\nand $-16, %rsp\n", ""))
 #define MARK__ENTER_THUNK(marker) MARK__AROUND("jmp __markpatch1_thunk\n", marker)
 #define MARK__UNSEEN_CLOBBERS                                                                     \
     , "r11", MARK__X87, MARK__LOW_XMM, MARK__HIGH_XMM, "xmm16", "xmm17", "xmm18", "xmm19",        \
