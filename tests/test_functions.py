@@ -237,23 +237,10 @@ def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
 def test_python_passes_its_tests_with_nearly_all_its_functions_on(tmp_path):
     need(str(PYTHON), "/usr/lib/python3.11/test/test_dict.py")
     suite = "test_dict", "test_generators", "test_string", "test_struct", "test_with"
-    command = PYTHON, "-m", "test", *suite
-    result = capture(
-        sys.executable,
-        "-m",
-        "markpatch",
-        "stat",
-        "-f",
-        "*",
-        "--where",
-        "duration > 20ms",
-        "--json",
-        "-o",
-        "out",
-        "--",
-        *command,
-        cwd=tmp_path,
-    )
+    # test_generators interrupts itself, and a background job inherits an ignored SIGINT.
+    tool = "env", "--default-signal=INT", sys.executable, "-m", "markpatch"
+    question = "-f", "*", "--where", "duration > 20ms", "--json", "-o", "out"
+    result = capture(*tool, "stat", *question, "--", PYTHON, "-m", "test", *suite, cwd=tmp_path)
     assert (result.returncode, "All 5 tests OK" in result.stdout) == (0, True), result.stderr
     everything = functions_by_name(open_linked(str(PYTHON))[0])
     print(result.stderr.count("cannot trace the function"), "of", len(everything), "refused")

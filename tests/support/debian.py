@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 from pathlib import Path
 
 from support.tools import capture, check, need
@@ -36,6 +37,7 @@ def postgres(ordinary):
     """The postmaster's id. It listens on a socket in its own directory only."""
     need(str(POSTGRES / "pgbench"))
     data, options = ordinary.home / "cluster", ordinary.options
+    shutil.rmtree(data, ignore_errors=True)  # an earlier test's
     check(POSTGRES / "initdb", "--no-sync", "-A", "trust", "-D", data, **options)
     settings = f"-F -k {data} -c listen_addresses= -c autovacuum=off -c log_statement=all -c log_line_prefix=%p:"
     check(POSTGRES / "pg_ctl", "-D", data, "-o", settings, "-l", data / "log", "start", **options)
