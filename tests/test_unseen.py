@@ -180,6 +180,16 @@ def test_a_structure_reaches_a_probe_of_the_users_own(cc, tmp_path):
     assert run(switched_on(build_text(tmp_path, text, "-O2", "-Wno-format", cc=cc), probe="probe")).returncode == 42
 
 
+@pytest.mark.parametrize(("cc", "suffix"), [("gcc", ".c"), ("gcc", ".cpp"), ("clang", ".c")])
+def test_a_function_may_do_without_sse(cc, suffix, tmp_path):
+    text = """#include <markpatch.h>
+    __attribute__((target("no-sse"))) int first(int n) { MARK(m, "%d %d", n, n + 1); return n; }
+    __attribute__((target("general-regs-only"))) int second(int n) { MARK(m, "%d %d", (int)n, n + 1); return n; }
+    int main(void) { return first(1) + second(3); }"""
+    result = run(switched_on(build_text(tmp_path, text, "-O2", suffix=suffix, cc=cc)))
+    assert (result.returncode, result.stderr) == (4, "m: 1 2\nm: 3 4\n")
+
+
 def test_plain_calls_take_any_comma_and_let_an_exception_pass(tmp_path):
     text = '#include <markpatch.h>\nstruct pair { int a, b; };\nint main(void) { MARK(m, "%p", &(struct pair){1, 2}); }'
     assert (

@@ -19,7 +19,7 @@
         MARK__EACH(MARK__DECLARE_COPY, __VA_ARGS__)                                                  \
         MARK__EACH(MARK__ASSIGN_COPY, __VA_ARGS__) ({                                                \
             MARK__IF_UNSEEN_##has_inline(                                                            \
-                if (1 MARK__EACH(MARK__AND_FITS, __VA_ARGS__)) {                                     \
+                if (MARK__CAN_HIDE MARK__EACH(MARK__AND_FITS, __VA_ARGS__)) {                        \
                     enum { mark__count = 0 MARK__EACH(MARK__PLUS_ONE, __VA_ARGS__) };                \
                     MARK__CALL_UNSEEN(name, 0 MARK__EACH(MARK__OR_DOUBLE, __VA_ARGS__),              \
                                       MARK__FORMAT(__VA_ARGS__) MARK__EACH(MARK__AS_WORD, __VA_ARGS__)) \
@@ -58,7 +58,7 @@
             enum { mark__count = 0 MARK__EACH(MARK__PLUS_ONE, __VA_ARGS__) };                        \
             MARK__EACH(MARK__READ_CONVERSION, __VA_ARGS__)                                           \
             mark__fits &= mark__count <= MARKPATCH_MOST_WORDS && !mark__at[__builtin_strcspn(mark__at, "%")]; \
-            if (__builtin_constant_p(mark__fits) && mark__fits) {                                    \
+            if (__builtin_constant_p(mark__fits) && mark__fits && MARK__CAN_HIDE) {                  \
                 struct mark__words { __UINTPTR_TYPE__ mark__each[14]; } mark__all;                   \
                 MARK__ALLOW_CONVERSIONS                                                              \
                 mark__all = (struct mark__words){{0, __VA_ARGS__}}, ({                               \

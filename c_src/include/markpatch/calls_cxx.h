@@ -98,7 +98,7 @@ template <class T> struct target<T *> : T {};
         MARK__IF_UNSEEN_0(                                                                           \
             auto mark__typed = false ? ::markpatch_calls::words_for(__VA_ARGS__) : nullptr;          \
             typedef ::markpatch_calls::target<decltype(mark__typed)> mark__shape;                    \
-            if (mark__shape::fits != 0) {                                                            \
+            if (mark__shape::fits != 0 && MARK__CAN_HIDE) {                                          \
                 typename mark__shape::type mark__all = {};                                           \
                 mark__all = {{__VA_ARGS__}}, ({                                                      \
                     /* clang's inliner counts every operand. */                                      \

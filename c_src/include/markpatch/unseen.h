@@ -150,6 +150,10 @@ void __markpatch1_serve(const struct markpatch_unseen *mark__site, const __UINTP
             [word] "r"(MARK__FIRST(__VA_ARGS__, ~)), "n"(doubles) MARK__EACH(MARK__WORD_OPERAND, __VA_ARGS__)) \
     }
 
+#ifndef MARK__CAN_HIDE
+#define MARK__CAN_HIDE 1 /* in the function at hand */
+#endif
+
 #ifndef MARK__UNSEEN_STATEMENT
 #define MARK__UNSEEN_STATEMENT(text, ...) \
     __asm__ __volatile__ __inline(text : : __VA_ARGS__ : "memory", "cc" MARK__UNSEEN_CLOBBERS);

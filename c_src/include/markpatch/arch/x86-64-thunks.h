@@ -63,7 +63,13 @@
 #define MARK__UNSEEN_CLOBBERS                                                                     \
     , "r11", MARK__X87, MARK__LOW_XMM, MARK__HIGH_XMM, "xmm16", "xmm17", "xmm18", "xmm19",        \
     "xmm20", "xmm21", "xmm22", "xmm23", "xmm24", "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31", \
-    "k0", "k1", "k2", "k3", "k4", "k5", "k6", "k7", "mm0", "mm1", "mm2", "mm3", "mm4", "mm5", "mm6", "mm7"
+    "k0", "k1", "k2", "k3", "k4", "k5", "k6", "k7", "mm0", "mm1", "mm2", "mm3", "mm4", "mm5", "mm6", "mm7" MARK__APX
+#if __clang_major__ >= 19 /* any function may use these, by a target attribute */
+#define MARK__APX \
+    , "r16", "r17", "r18", "r19", "r20", "r21", "r22", "r23", "r24", "r25", "r26", "r27", "r28", "r29", "r30", "r31"
+#else
+#define MARK__APX
+#endif
 
 #else
 
@@ -92,6 +98,14 @@
 /* %d prints an operand twice in a function that may use AVX, as one with a target attribute does. */
 #define MARK__ENTER_THUNK(marker) \
     MARK__AROUND(".ifc %0,%d0\njmp __markpatch1_thunk_sse\n.else\njmp __markpatch1_thunk_avx\n.endif\n", marker)
+
+/* A function whose target attribute takes SSE or the x87 away cannot name their registers, and makes plain calls.
+ * It shows itself in that gcc inlines nothing into it that has more. */
+extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__)) int markpatch_same(int mark__value)
+{
+    return mark__value;
+}
+#define MARK__CAN_HIDE __builtin_constant_p(markpatch_same(1))
 
 /* Under -fipa-ra, a caller that uses AVX would keep values in the registers that this function seems to leave alone,
  * whose upper halves are not saved. So they are clobbered, on a path that is never taken and leads nowhere. */
