@@ -64,7 +64,7 @@ def test_recipes(ordinary):
     (ordinary.home / "slow.sql").write_text("select pg_sleep(0.02);")
     answers = [
         r" postgresql:query  select pg_sleep\(0.02\);\n.* #+\n",
-        r"standard_ExecutorRun:entry: \n    standard_ExecutorRun \(postgres\+0x\w+\)\n(    .*\n)+?    PostgresMain ",
+        r"ExecutorRun:entry: \n    ExecutorRun \(postgres\+0x\w+\)\n(    .*\n)+?    PostgresMain ",
         r"(?m)\A.*\n +1 .* python:import__find__load  asyncio$",
         r"python:gc  2\n(.*\n)*.* #+\n",
         r"getenv  getenv < .* < Py_BytesMain < ",

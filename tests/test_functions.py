@@ -102,10 +102,10 @@ def test_a_format_reads_the_arguments_by_the_calling_convention(kind, tmp_path):
     events, trace = run_traced("", path, functions=words)
     assert (trace.status, trace.notices) == (0, [])
     assert [event.args for event in events] == [
-        *((1,), (None,), (), (None,)),
-        *((1, 2.5, b"three", 4 << 40, 5, 6, 7, 8, -9, 10.5), (-1,)),
+        *((1,), (), (None,)),
+        *((1, 2.5, b"three", 4 << 40, 5, 6, 7, 8, -9, 10.5), (-1,), (0,)),
     ]
-    assert lines(events)[:3] == ["tail:entry 1", "tail:return ?", "nothing:entry"]
+    assert lines(events)[:3] == ["tail:entry 1", "nothing:entry", "nothing:return ?"]
     assert lines(run_traced("", path, functions=["many=%3$s %2$g %1$d"])[0])[0] == "many:entry three 2.5 1"
     assert list(rows_of(markpatch.stat(functions=["many"], by=["arg1", "ret"], command=[path]))) == [("many", 2.5, -1)]
 
@@ -164,7 +164,53 @@ int main(void) { return choosing(0) + choosing(1) - 13; }"""
 
 def test_a_conditional_tail_jump_counts_only_when_it_is_taken(tmp_path):
     events, trace = run_traced("", program(tmp_path, ODD), functions=["choosing=%d"])
-    assert (texts(events), trace.status) == (["0", "5", "1", "?"], 0)
+    assert (texts(events), trace.status) == (["0", "5", "1", "8"], 0)
+
+
+TAILS = f"""static jmp_buf escape;
+int (*volatile hook)(int);
+{APART} static int last(int n) {{ if (n < 0) longjmp(escape, 1); usleep(1000 * n); return -n; }}
+{APART} static int middle(int n) {{ return last(n + 1); }}
+{APART} int first(int n) {{ return hook ? hook(n) : middle(n + 1); }}
+{APART} int deep(int n);
+{APART} static int down(int n) {{ volatile int below = n ? deep(n - 1) : 0; return below + 1; }}
+{APART} int deep(int n) {{ return down(n); }}
+int main(void) {{
+    int sum = first(0) + first(28);
+    if (!setjmp(escape))
+        first(-9);
+    sum += middle(0);
+    hook = last;
+    return sum + first(1) + deep(3000) != 3001 - 34;
+}}"""
+
+
+@pytest.mark.parametrize(("kind", "flags"), [("dynamic", "-g"), ("i386", "-g -fno-pie -no-pie")])
+def test_a_call_lasts_until_its_tail_call_returns(kind, flags, tmp_path):
+    path = program(tmp_path, TAILS, *flags.split(), kind=kind)
+    events, trace = run_traced("", path, functions=["first=%d"])
+    assert (texts(events), trace.status, trace.notices) == (["0", "-2", "28", "-30", "-9", "1", "?"], 0, [])
+    assert events[3].time_ns - events[2].time_ns >= 30_000_000
+    assert trace.markers == {"first:entry", "first:return"}
+    nested = "first:entry, middle:entry, last:entry, last:return -2, middle:return -2, first:return -2"
+    assert lines(run_traced("", path, functions=["first", "middle", "last"])[0])[:6] == nested.split(", ")
+    assert texts(run_traced("", path, functions=["deep"])[0])[3001:] == [str(n + 1) for n in range(3001)]
+
+
+def test_a_tail_call_needs_no_symbol_and_one_that_cannot_be_followed_is_named(tmp_path):
+    path = program(tmp_path, TAILS, "-rdynamic", "-s")
+    events, trace = run_traced("", path, functions=["first=%d"], where="duration > 29ms and arg0 > 1", stack=True)
+    assert texts(events)[0] == "28"
+    assert [[frame.function for frame in event.stack[:2]] for event in events] == 2 * [["first", "main"]]
+    assert [notice.partition(";")[0] for notice in trace.notices] == [
+        "'first' has a tail call through a pointer or into another file"
+    ]
+
+
+def test_a_retpoline_is_not_followed(tmp_path):
+    path = program(tmp_path, TAILS, "-mindirect-branch=thunk", "-fcf-protection=none")
+    row = rows_of(markpatch.stat(functions=["first"], command=[path]))["first"]
+    assert (row.count, row.unfinished) == (3, 1)
 
 
 def test_what_cannot_be_patched_is_named_and_left_alone(tmp_path):

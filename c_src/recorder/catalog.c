@@ -90,7 +90,6 @@ const struct trace_plan *markpatch_trace_plan(struct trace_session *session, con
     uint32_t room = markpatch_trace_most_values(format);
     size_t name_size = size_of(name), format_size = size_of(format);
     char *texts;
-    int entry;
 
     /* Pairs with the exchange below. */
     for (plan = __atomic_load_n(bucket, __ATOMIC_ACQUIRE); plan; plan = plan->next)
@@ -98,11 +97,14 @@ const struct trace_plan *markpatch_trace_plan(struct trace_session *session, con
             return plan;
     if (!(plan = allocate(session, sizeof *plan + room * sizeof *plan->values + name_size + format_size)))
         return NULL;
-    entry = markpatch_trace_publish(session->shared, ENTRY_FORMAT, name, format);
     texts = (char *)(plan->values + room);
     plan->room = room;
-    plan->usable = markpatch_trace_parse(format, plan) && entry >= 0;
-    plan->entry = (uint32_t)entry;
+    if (!markpatch_trace_plan_tail(plan, format)) {
+        int entry = markpatch_trace_publish(session->shared, ENTRY_FORMAT, name, format);
+
+        plan->usable = markpatch_trace_parse(format, plan) && entry >= 0;
+        plan->entry = (uint32_t)entry;
+    }
     plan->name = __builtin_memcpy(texts, name, name_size);
     plan->format = __builtin_memcpy(texts + name_size, format, format_size);
     markpatch_trace_name_span(plan);

@@ -1,10 +1,10 @@
-/* --where and --stack at a hit: what record.c, spans.c, filter.c, unwind.c and frames.c share. */
+/* --where, --stack and tail calls at a hit: what record.c, spans.c, tails.c, filter.c, unwind.c and frames.c share. */
 #ifndef MARKPATCH_CHOOSING_H
 #define MARKPATCH_CHOOSING_H
 
 #include "recorder.h"
 
-enum { MOST_OPEN_SPANS = 256, MOST_HELD_VALUES = 12, KNOWN_ROWS = 512 };
+enum { MOST_OPEN_SPANS = 256, MOST_HELD_VALUES = 12, KNOWN_ROWS = 512, MOST_HANDOVERS = 1 << 16 };
 
 /* One event. A string's value is its address. */
 struct trace_event {
@@ -51,6 +51,22 @@ struct trace_scratch {
     } rows[KNOWN_ROWS];
 };
 
+/* The return of a function that has left by a tail jump. */
+struct handover {
+    struct handover *next;
+    uintptr_t frame;
+    const char *name, *format;
+    struct trace_origin origin; /* the jump's, whose callers are still there when it is written */
+    bool is_expecting;          /* the jump's target has not begun yet */
+};
+
+/* Those of one writer. */
+struct handovers {
+    struct handover *chains[TRACE_BUCKETS], *free;
+    uint32_t used;
+    struct handover each[MOST_HANDOVERS];
+};
+
 /* What is known of a span, or of an event that is in none. */
 struct trace_subject {
     const struct trace_event *first;
@@ -68,6 +84,7 @@ struct careful {
 #pragma GCC visibility push(hidden)
 
 /* record.c */
+const struct trace_plan *markpatch_trace_plan_for(struct trace_session *session, const char *name, const char *format);
 void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
                            const struct trace_event *event);
 uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_writer *writer);
@@ -76,6 +93,15 @@ uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_w
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
                             const struct trace_origin *origin);
 void markpatch_trace_name_span(struct trace_plan *plan);
+
+/* tails.c. The first is false for the format of an event. */
+bool markpatch_trace_plan_tail(struct trace_plan *plan, const char *format);
+void markpatch_trace_follow(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
+                            const uint64_t *values, const struct trace_origin *origin);
+
+/* mapping.c. Zeroed memory, or null. */
+void *markpatch_trace_map(size_t size);
+void markpatch_trace_unmap_handovers(struct trace_writer *writer);
 
 /* filter.c */
 bool markpatch_trace_may_pass(const struct trace_wishes *wishes, const struct trace_subject *subject);

@@ -83,11 +83,19 @@ bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index)
     return true;
 }
 
+void markpatch_trace_unmap_handovers(struct trace_writer *writer)
+{
+    SYSTEM_CALL(MUNMAP, writer->handovers, sizeof *writer->handovers);
+    writer->handovers = NULL;
+}
+
 void markpatch_trace_close(struct trace_session *session)
 {
     for (uint32_t index = 0; index < session->ring_count; index++) {
-        const struct trace_writer *writer = &session->writers[index];
+        struct trace_writer *writer = &session->writers[index];
 
+        if (writer->handovers)
+            markpatch_trace_unmap_handovers(writer);
         if (writer->data)
             SYSTEM_CALL(MUNMAP, writer->mapping.start, writer->mapping.size);
         if (writer->scratch)
@@ -109,6 +117,11 @@ static void *map(size_t size, int descriptor)
         return NULL;
     SYSTEM_CALL(MADVISE, start, size, DONT_DUMP); /* a core dump would fill in every page */
     return (void *)start;
+}
+
+void *markpatch_trace_map(size_t size)
+{
+    return map(size, -1);
 }
 
 static enum trace_fault read_header(struct trace_session *session)

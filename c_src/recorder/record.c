@@ -18,6 +18,11 @@ static inline const struct trace_plan *plan_for(struct trace_session *session, c
     return markpatch_trace_learn_use(session, name, format);
 }
 
+const struct trace_plan *markpatch_trace_plan_for(struct trace_session *session, const char *name, const char *format)
+{
+    return plan_for(session, name, format);
+}
+
 /* writers.c says why these show that the writer is this thread's. */
 static inline MARKPATCH_UNCHECKED bool is_own(const struct trace_session *session, const struct trace_writer *writer,
                                               uintptr_t thread_pointer, const uintptr_t *hit)
@@ -207,10 +212,10 @@ static __attribute__((noinline)) void take_apart(struct trace_session *session, 
     struct trace_event event = {plan, values, 0, {0, 0}, NULL};
 
     fetch(session, plan, args, values);
-    if (session->is_choosy)
-        markpatch_trace_choose(session, writer, &event, origin);
+    if (plan->tail)
+        markpatch_trace_follow(session, writer, plan, values, origin);
     else
-        markpatch_trace_write(session, writer, &event);
+        markpatch_trace_choose(session, writer, &event, origin);
 }
 
 __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *session)
@@ -243,7 +248,7 @@ void markpatch_trace_record(struct trace_session *session, const char *name, con
     __atomic_store_n(&writer->ring->busy, 1, __ATOMIC_RELAXED);
     __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with a signal handler's load of hit, above */
     size = (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
-    if (plan->has_strings || session->is_choosy) {
+    if (plan->has_strings || plan->tail || session->is_choosy) {
         take_apart(session, writer, plan, args, origin);
     } else if ((record = reserve(writer, size))) {
         fetch(session, plan, args, record->values);

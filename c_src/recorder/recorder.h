@@ -15,6 +15,9 @@ enum value_type { UNKNOWN, INT32, UINT32, INT64, DOUBLE, LONG_DOUBLE, ERRNO, STR
 
 enum value_reading { UNREAD, AS_SIGNED, AS_UNSIGNED, AS_OTHER }; /* whether a hit can test it */
 
+/* After a TRACE_FRAME_MARK, one of these starts the format of a hit that follows a tail call. */
+enum { TAIL_HANDING_OVER = '>', TAIL_ARRIVING = '+', TAIL_LEAVING = '-', TAIL_GOING_ON = '=' };
+
 struct trace_value {
     unsigned char type, reading;
     uint16_t limit; /* a string's largest fixed precision, and at most TRACE_MAX_STRING + 1 */
@@ -28,6 +31,7 @@ struct trace_plan {
     uint32_t entry, count, room; /* `room` is how many values follow */
     bool usable, has_strings;
     bool is_function;
+    char tail;                  /* a TAIL_ sign, if its hits are no events */
     unsigned char begins, ends; /* a bit for each kind of span that its name's last word can begin, or end */
     uint32_t span;              /* a hash of the rest of its name */
     struct trace_value values[];
@@ -88,7 +92,8 @@ struct trace_writer {
     struct trace_anchor anchor;
     struct system_span mapping;
     struct trace_scratch *scratch; /* null until --where or --stack needs it */
-    uint32_t open_spans;           /* how many that holds */
+    struct handovers *handovers;   /* null until a function has left by a tail jump */
+    uint32_t open_spans;           /* how many the scratch holds */
     bool has_forgotten;            /* it once had too many */
 } __attribute__((aligned(64)));
 

@@ -166,23 +166,15 @@ static bool end_span(const struct choice *choice)
     return false;
 }
 
-static bool has_scratch(struct trace_writer *writer)
-{
-    if (!writer->scratch) {
-        long start = SYSTEM_CALL(MMAP, 0, sizeof *writer->scratch, SYSTEM_READ_WRITE, SYSTEM_PRIVATE_ANONYMOUS, -1);
-
-        writer->scratch = system_failed(start) ? NULL : (struct trace_scratch *)start;
-    }
-    return writer->scratch;
-}
-
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
                             const struct trace_origin *origin)
 {
     const struct choice choice = {session, writer, event, origin};
     const struct trace_plan *plan = event->plan;
 
-    if (!has_scratch(writer))
+    if (!session->is_choosy)
+        markpatch_trace_write(session, writer, event);
+    else if (!writer->scratch && !(writer->scratch = markpatch_trace_map(sizeof *writer->scratch)))
         markpatch_trace_drop(session);
     else if (!session->wishes.step_count)
         write_now(&choice);

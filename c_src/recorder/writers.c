@@ -6,7 +6,7 @@
  */
 #include <markpatch/notes.h>
 
-#include "recorder.h"
+#include "choosing.h"
 
 enum { SET_MASK = 2, CURRENT_DIRECTORY = -100, SAME_STACK = 16 << 10, MOST_NESTED = 4, MOST_TRIES = 64 };
 
@@ -66,6 +66,8 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     writer->inner = NULL;
     writer->open_spans = 0;
     writer->has_forgotten = false;
+    if (writer->handovers)
+        markpatch_trace_unmap_handovers(writer);
     writer->tail = ring->head - writer->size; /* as if full, so that the first hit reads it */
     ring->pid = (uint32_t)SYSTEM_CALL(GETPID, 0);
     ring->pid_space = markpatch_trace_pid_space(session);

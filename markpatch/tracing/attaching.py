@@ -11,10 +11,12 @@ from markpatch.markers import find_markers
 from markpatch.markers.runtimes import has_first_runtime
 from markpatch.markers.table import read_table
 from markpatch.model import Marker
+from markpatch.patching.probes.keys import ProbeKey
+from markpatch.patching.probes.tails import ends_at_a_jump, followers
 from markpatch.patching.target import Patch
 from markpatch.printf import conversions
 from markpatch.targets.process import landmarks
-from markpatch.targets.process.editions import Listeners, ProbeKey
+from markpatch.targets.process.editions import Listeners
 from markpatch.targets.process.modules import FileVersion, Module
 from markpatch.targets.process.target import ProcessTarget
 from markpatch.tracing.buffers import Buffers, is_over
@@ -27,6 +29,9 @@ _LOSSES = {
     landmarks.LIBRARIES: "the libraries that it opens are traced only once they are noticed",
     landmarks.EXEC: "the programs that it starts are traced only once they are noticed, and brief ones are missed",
 }
+_TIMED_IN_PART = (
+    "has a tail call through a pointer or into another file; a call that takes it is timed only up to there"
+)
 
 
 class _FileSurvey(NamedTuple):
@@ -174,8 +179,13 @@ class Attacher:
         attached: Attached,
     ) -> list[Patch]:
         keys = [*wishes.probes, *self._landmarks(module)]
-        if not keys:
+        if not keys or module.file is None:
             return []
+        describe = functools.partial(target.preparations.describe, module.file)
+        keys += followers(keys, describe)
+        for key in wishes.probes:
+            if self._wishes.times(key) and ends_at_a_jump(key, describe):
+                self._notice(f"'{key.function}' {_TIMED_IN_PART}")
         probes = target.probes_of(module)
         wanted = dict(probes.listeners)
         for key in keys:

@@ -14,8 +14,8 @@ from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
 from markpatch.patching.probes.edges import ENTRY, FRAME_MARK, NO_RESULT, RETURN, functions_by_name, with_frame
+from markpatch.patching.probes.keys import ProbeKey
 from markpatch.patching.probes.planning import MOST_OPERANDS
-from markpatch.targets.process.editions import ProbeKey
 from markpatch.tracing.stacks import plainness
 
 _MOST_TYPED = 100  # functions of one file whose types are looked up; pyelftools takes long over each unit

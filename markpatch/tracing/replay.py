@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
 from markpatch.globs import matcher
@@ -132,7 +132,7 @@ class Replay(Trace):
         tests = self._tests().values()
         return not tests or any(test(name) for test in tests)
 
-    def _read_batches(self) -> Iterator[list[Event]]:
+    def _read_batches(self) -> Iterator[Sequence[Event]]:
         try:
             yield from self._played.batches()
         except OSError as error:

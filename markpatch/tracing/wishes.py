@@ -8,9 +8,10 @@ from markpatch.globs import matching
 from markpatch.markers.selection import matching_to_switch, select
 from markpatch.model import Marker
 from markpatch.patching.choosing import choose
+from markpatch.patching.probes.edges import RETURN
 from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.keys import ProbeKey
 from markpatch.patching.switching import check_formats
-from markpatch.targets.process.editions import ProbeKey
 from markpatch.tracing.functions import FunctionChooser
 from markpatch.tracing.known_formats import known_format
 from markpatch.tracing.query import Query
@@ -36,6 +37,8 @@ class Wishes:
         self.wants_stacks, self.stacks = query.stack, StackNames()
         self.needs_resident = bool(query.functions) or query.stack  # the runtime cannot stand in for it
         self.recorded, self.refused = set[str](), set[str]()  # the names that have matched so far
+        tests = query.condition.tests() if query.condition else ()
+        self._tests_duration = any(test.field.name == "duration" for test in tests)
         self._seen: dict[str, Marker] = {}
 
     def of_file(self, path: str, markers: Sequence[Marker], word: int, needs_colon: bool) -> FileWishes:
@@ -67,6 +70,11 @@ class Wishes:
                     "use `markpatch enable` on its file, or build with markpatch.h"
                 )
         return wishes
+
+    def times(self, key: ProbeKey) -> bool:
+        """Whether it is the return of a function that was named in full, and that only its duration would show."""
+        is_named = any(selector.pattern == key.function for selector in self.functions.selectors)
+        return self._tests_duration and is_named and key.name.endswith(RETURN)
 
     def is_fatal(self, refusals: dict[str, str], has_others: bool) -> bool:
         """As for `enable`: a name that was given in full must work, and so must at least one match."""

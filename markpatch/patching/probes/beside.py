@@ -106,7 +106,8 @@ class BesidePlanner:
         moved: set[int] = set()
         for point, candidates in choices.items():
             self._place_at_one(point, candidates, moved, placement)
-        for edges in tracked(functions.values(), "finding room"):
+        shown_first = sorted(functions.values(), key=lambda its: any(it.edge and it.edge.is_unshown for it in its))
+        for edges in tracked(shown_first, "finding room"):
             self._place_function(edges, moved, placement)
         return placement
 
@@ -153,6 +154,7 @@ class BesidePlanner:
         program, address, windows = self.detours.program, point.address, []
         instruction = program.instruction(point.isa, address)
         loops = [jump for at in point.edge.loops if (jump := program.instruction(point.isa, at))]
+        loops = [jump for jump in loops if not point.edge.is_unshown or jump not in self.detours.taken.redirected]
         try:
             if loops and instruction and instruction.transfer is Transfer.CALL:
                 raise NoRoomError("a loop begins there, with a call")

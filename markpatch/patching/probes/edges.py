@@ -30,6 +30,9 @@ ENTRY, RETURN = ":entry", ":return"
 FRAME_MARK = "\x1f"  # in a format, before the conversion of the stack pointer
 NO_RESULT = "?%.0s"  # which a trace records as null
 
+# A format that starts with one of these gives no event. c_src/recorder/tails.c says what it does.
+HANDING_OVER, ARRIVING, LEAVING, GOING_ON = (FRAME_MARK + sign for sign in ">+-=")
+
 _NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|__\w+\.get_pc_thunk\.")
 _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
@@ -53,6 +56,11 @@ def with_frame(format: str) -> str:
     return f"{format}{FRAME_MARK}%p"
 
 
+def is_unshown(format: str | None) -> bool:
+    """Whether it is that of a probe which only serves to follow a tail call."""
+    return (format or "").startswith((ARRIVING, LEAVING))
+
+
 class FunctionEdges:
     """Finds those of one file's functions."""
 
@@ -70,18 +78,32 @@ class FunctionEdges:
         """`format` is from `with_frame`. Raises UnpatchableError."""
         function = name.rpartition(":")[0]
         points: list[ProbePoint] = []
-        if function not in self.functions:
-            raise UnpatchableError("the symbol by which another trace knows it is not found")
-        for routine in dict.fromkeys(map(self._routine_of, self.functions[function])):
+        for routine in dict.fromkeys(map(self._routine_of, self._functions_for(function, format))):
             try:
                 body = self._body(routine)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
+            if is_unshown(format) and any(_calls_inside(routine, it) for it in body.instructions):
+                raise UnpatchableError("its return may be a jump, as a retpoline's is")
             if name.endswith(ENTRY):
                 points += self._entries(function, routine, body, format)
             else:
-                points += (_exit_point(function, instruction, format) for instruction in body.exits)
+                points += (_exit_point(function, routine, instruction, format) for instruction in body.exits)
         return Probe(name, points, format)
+
+    def _functions_for(self, function: str, format: str) -> list[Function]:
+        """The target of a tail jump needs no symbol, and goes by its address."""
+        if is_unshown(format):
+            return [self._function_at(int(function, 16))]
+        if function not in self.functions:
+            raise UnpatchableError("the symbol by which another trace knows it is not found")
+        return self.functions[function]
+
+    def _function_at(self, start: int) -> Function:
+        if any(it.name.startswith(".plt") and 0 <= start - it.address < it.size for it in self._elf.sections):
+            raise UnpatchableError("it may lead to another file")
+        function = self._elf.symbols.function_at(start) or Function(None, start, start, 0)
+        return function._replace(start=start)
 
     def _routine_of(self, function: Function) -> Routine:
         elf = self._elf
@@ -114,7 +136,7 @@ class FunctionEdges:
                 raise UnpatchableError("it has no instruction that can be moved")
             if not (onward := self._ways_past(instruction)):
                 at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body)
-                edge = FunctionEdge(function, is_entry=True, loops=loops)
+                edge = FunctionEdge(function, is_entry=True, is_unshown=is_unshown(format), loops=loops)
                 yield ProbePoint(at, routine.isa, _arguments(routine.isa, format, pushed), edge=edge)
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
@@ -147,6 +169,12 @@ class FunctionEdges:
         return self._known.switches.get(instruction.address, ())
 
 
+def _calls_inside(routine: Routine, instruction: Instruction) -> bool:
+    return (
+        instruction.transfer is Transfer.CALL and instruction.target in routine and instruction.target != routine.entry
+    )
+
+
 def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
     return Operand("", size, False, is_float, place)
 
@@ -170,20 +198,24 @@ def _arguments(isa: IsaName, format: str, pushed: int) -> tuple[Operand, ...]:
     return *given, _operand(Register(convention.stack, pushed), convention.word)
 
 
-def _exit_point(function: str, instruction: Instruction, format: str) -> ProbePoint:
+def _exit_point(function: str, routine: Routine, instruction: Instruction, format: str) -> ProbePoint:
     stubs, is_conditional = STUBS[instruction.isa], instruction.condition is not None
     convention = stubs.convention
     if is_conditional and not isinstance(instruction.target, int):
         raise UnpatchableError(f"it returns only on a condition at {instruction.address:#x}")
     frame = _operand(Register(convention.stack, _still_to_pop(instruction)), convention.word)
-    edge = FunctionEdge(function, if_taken=is_conditional)
+    edge = FunctionEdge(function, is_unshown=is_unshown(format), if_taken=is_conditional)
+    if instruction.transfer is not Transfer.RETURN:
+        target = instruction.target if isinstance(instruction.target, int) else None
+        edge = edge._replace(home=routine.entry, leads_to=target)
     if instruction.transfer is Transfer.RETURN and not format.startswith(NO_RESULT):
         result = _operand(
             Register(convention.result), min(next(conversions(format)).integer_size(convention.word), convention.word)
         )
         return ProbePoint(instruction.address, instruction.isa, (result, frame), edge=edge)
     unknown = _operand(Immediate(0), convention.word)
-    return ProbePoint(instruction.address, instruction.isa, (unknown, frame), format=with_frame(NO_RESULT), edge=edge)
+    format = with_frame(LEAVING + NO_RESULT if is_unshown(format) else NO_RESULT)
+    return ProbePoint(instruction.address, instruction.isa, (unknown, frame), format=format, edge=edge)
 
 
 def _still_to_pop(instruction: Instruction) -> int:

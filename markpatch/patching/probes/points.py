@@ -11,8 +11,11 @@ class FunctionEdge(NamedTuple):
 
     function: str  # whose points are patched together or not at all
     is_entry: bool = False
+    is_unshown: bool = False  # it only serves to follow a tail call, and so gets what room is left
     if_taken: bool = False  # it is a conditional jump, and counts only when it jumps
     loops: tuple[int, ...] = ()  # the function's own jumps to it, which are no calls
+    home: int = 0  # for a tail jump: where the function that it leaves starts
+    leads_to: int | None = None  # and where it goes, if that is fixed
 
 
 class ProbePoint(NamedTuple):

@@ -59,9 +59,9 @@ def write_stubs(
         raise RefusedError(f"{path}: the added code cannot be joined to the file's own: {why}") from None
 
 
-def _turn(point: ProbePoint) -> tuple[bool, int]:
-    """Of the stubs at one anchor, a function's entry comes first."""
-    return point.edge is None, point.address
+def _turn(point: ProbePoint) -> tuple[bool, int, bool]:
+    """Of the stubs at one anchor, a function's entry comes first. It returns before those that have jumped to it."""
+    return point.edge is None, point.address, point.edge is not None and point.edge.is_unshown
 
 
 class _VisitWriter:

@@ -10,9 +10,10 @@ from markpatch.markers import find_markers
 from markpatch.native.agent import block_for
 from markpatch.patching.probes.beside import BesidePlanner
 from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.keys import ProbeKey
 from markpatch.patching.probes.planning import PlannedPoint
 from markpatch.patching.probes.points import Probe, ProbePoint, probe_of
-from markpatch.targets.process.editions import Edition, ProbeKey
+from markpatch.targets.process.editions import Edition
 from markpatch.targets.process.landmarks import landmarks
 from markpatch.targets.process.modules import FileVersion
 from markpatch.targets.process.rooms import Additions

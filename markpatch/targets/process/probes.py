@@ -10,9 +10,12 @@ from markpatch.model import Semaphore
 from markpatch.native.agent import AGENT
 from markpatch.patching.probes.agent import FileFacts, copy_block, find_errno, pack_facts
 from markpatch.patching.probes.beside import Placement
+from markpatch.patching.probes.edges import is_unshown
 from markpatch.patching.probes.formats import UnpatchableError
+from markpatch.patching.probes.keys import ProbeKey
 from markpatch.patching.probes.planning import PlannedPoint, unknown_operands
 from markpatch.patching.probes.stubs import Visit, write_stubs
+from markpatch.patching.probes.tails import handed_over
 from markpatch.patching.probes.writing import CONTROL, semaphores_of, write_control
 from markpatch.patching.running import Obstacles
 from markpatch.patching.semaphores import Semaphores
@@ -24,7 +27,6 @@ from markpatch.targets.process.editions import (
     Edition,
     Editions,
     Listeners,
-    ProbeKey,
     Write,
     record_of,
     rooms_of,
@@ -112,7 +114,8 @@ class ModuleProbes:
         return {key: points for key, points in described.items() if not key.function or key.function not in refused}
 
     def _refuse(self, key: ProbeKey, why: str) -> None:
-        self._refusals.update([key.refusal(self._module.path, why)])
+        if not is_unshown(key.format):
+            self._refusals.update([key.refusal(self._module.path, why)])
 
     def _edition_for(self, keys: Iterable[ProbeKey]) -> Edition | None:
         """One that has those of the probes for which there is room."""
@@ -190,7 +193,7 @@ class ModuleProbes:
         }
         visits = [
             Visit(key.name, controls[key].address, planned, placement.anchors[planned.point])
-            for key, points in described.items()
+            for key, points in handed_over(described).items()
             for planned in points
         ]
         detours = self._preparations.planner(self._file).detours

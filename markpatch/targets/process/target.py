@@ -11,10 +11,11 @@ from markpatch.markers import NO_MARKERS
 from markpatch.model import Edit, Import, Marker, Outside, Pointer
 from markpatch.native.agent import AGENT
 from markpatch.patching.functions import find_probe
+from markpatch.patching.probes.keys import ProbeKey
 from markpatch.patching.probes.points import Probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.targets.process.borrowing import BorrowedThread, Loan, borrow
-from markpatch.targets.process.editions import Listeners, ProbeKey, rooms_of
+from markpatch.targets.process.editions import Listeners, rooms_of
 from markpatch.targets.process.maps import check_seccomp
 from markpatch.targets.process.memory import Expectation, Transaction, expectations, hooks, memory_edits
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, left_out
