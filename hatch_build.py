@@ -1,4 +1,4 @@
-"""Compiles what a wheel carries: the `markpatch` command, the agent, the resident and the runtime.
+"""Compiles what a wheel carries: the `markpatch` command, the agent, the resident, the runtime and the drain.
 
 By default that is for the machine that builds it, as far as there is a compiler. `make dist` sets
 MARKPATCH_DIST to what `uname -m` prints where the wheel is to be installed. The wheel then has the
@@ -25,6 +25,7 @@ from markpatch.elf.headers import read_header
 from markpatch.errors import MarkpatchError
 from markpatch.native.agent import BLOCKS, compile_block
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
+from markpatch.native.drain import DRAIN, compile_drain
 from markpatch.native.runtime import SHARED, compile_shared
 from markpatch.resources import c_source_dir
 
@@ -107,6 +108,7 @@ def _compile_all(architecture: Architecture, directory: Path, compiler: Compiler
         except CompilerError:
             (directory / name).unlink(missing_ok=True)  # it may be for another architecture
             raise
+    compile_drain(compiler, directory / DRAIN)
     compile_shared(compiler._replace(flags=(*compiler.flags, "-g0")), directory / SHARED)
 
 

@@ -9,7 +9,10 @@ import time
 from benchmarks import report
 from benchmarks.tools import ROOT, WORK, CannotRun
 
-NAMES = "off_site", "real_code", "hit", "usdt", "listing", "enabling", "scaling", "stopping", "attaching", "tracing"
+NAMES = (
+    *("off_site", "real_code", "hit", "usdt", "recording", "draining"),
+    *("listing", "enabling", "scaling", "stopping", "attaching"),
+)
 
 
 def main() -> int:

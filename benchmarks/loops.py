@@ -40,10 +40,11 @@ def probed(program: Path, threads: int, rounds: int) -> float:
 
 
 @functools.cache
-def bpftrace(threads: int) -> float:
+def bpftrace(threads: int, figure: str = "best", has_text: bool = False) -> float:
+    """It only adds up the second argument; with `has_text`, for each value of the first, which is a string."""
     rounds = 10_000
-    program = loop("hit_sdt", "-DSITE_SDT")
-    script = f"usdt:{program}:bench:step {{ @probed = sum(arg1); }}"
+    program = loop("hit_sdt_text", "-DSITE_SDT_TEXT") if has_text else loop("hit_sdt", "-DSITE_SDT")
+    script = f"usdt:{program}:bench:step {{ @probed{'[str(arg0)]' * has_text} = sum(arg1); }}"
     output = run("bpftrace", "-e", script, "-c", f"{program} {threads} {BATCHES} {rounds}").stdout
-    check_count(field(output, "@probed"), threads * BATCHES * rounds)
-    return field(output, "best")
+    check_count(field(output, r"@probed(?:\[.*\])?"), threads * BATCHES * rounds)
+    return field(output, figure)

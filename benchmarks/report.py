@@ -14,7 +14,7 @@ Figure = float | CannotRun
 
 _BEGIN, _END = "<!-- results: written by make bench -->", "<!-- end of results -->"
 _RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
-_PACKAGES = "clang-19", "binutils", "gdb", "valgrind", "systemtap-sdt-dev", "bpftrace", "lttng-tools"
+_PACKAGES = "clang-19", "binutils", "gdb", "valgrind", "systemtap-sdt-dev", "bpftrace", "lttng-tools", "uftrace"
 
 
 @dataclass(frozen=True)

@@ -265,7 +265,7 @@ def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
         summary = start_stat([], [], None, {"functions": ["*"], "pid": postmaster, "buffer_size": 64 << 20})
         command = POSTGRES / "pgbench", "-h", data, "-n", "-c", "2", "-t", "25", "postgres"
         with summary.trace as trace, subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as pgbench:
-            for events in trace.batches():
+            for events in trace.packed_batches():
                 summary.add(events)
                 if pgbench.poll() is not None:
                     trace.stop()

@@ -15,7 +15,7 @@ from markpatch.markers import records
 from markpatch.patching.probes import agent, edges, formats, operands, planning, writing
 from markpatch.patching.probes import stubs as probe_stubs
 from markpatch.targets.process import probes, rooms
-from markpatch.tracing import buffers, conditions, requests
+from markpatch.tracing import buffers, conditions, requests, text
 from markpatch.tracing import formats as trace_formats
 from markpatch.tracing import records as trace_records
 
@@ -118,7 +118,7 @@ def test_the_trace_buffers(isa, tmp_path):
         "REQUEST_LIBRARIES": requests.LIBRARIES,
         "REQUEST_EXEC": requests.EXEC,
         "TRACE_TOOL_DIED": buffers._TOOL_DIED,
-        "TRACE_CUT_STRING": trace_records.CUT_STRING,
+        "TRACE_CUT_STRING": text.CUT_STRING,
         "TRACE_VERSION": buffers.VERSION,
         "TRACE_MAX_RINGS": buffers.MAX_THREADS,
         "TRACE_MAX_ENTRIES": buffers.MAX_ENTRIES,

@@ -11,11 +11,11 @@ import pytest
 from support.processes import Target
 from support.schemas import validated
 from support.tools import cli
-from support.tracing import program
+from support.tracing import Shapes, program
 
 import markpatch
 from markpatch.api.tracing import start_stat
-from markpatch.tracing import spans, spool, statistics
+from markpatch.tracing import spool, statistics
 from markpatch.tracing.events import Event
 from markpatch.tracing.fields import field_named
 from markpatch.tracing.statistics import Tally
@@ -52,7 +52,7 @@ SPANS = """int main(void) {
 
 def tally_of(events, *by):
     tally = Tally(list(map(field_named, by)), lambda: {"a_begin", "a_end", "tick"})
-    tally.add([Event(time, 1, 1, name, "%d", (value,)) for time, name, value in events])
+    tally.add(Shapes({}).batch_of(Event(time, 1, 1, name, "%d", (value,)) for time, name, value in events))
     tally.finish()
     return tally
 
@@ -114,7 +114,7 @@ def test_too_many_keys_are_folded_and_counts_stay_exact(monkeypatch):
 
 
 def test_spans_that_never_end_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(spans, "MOST_OPEN", 100)
+    monkeypatch.setattr(statistics, "MOST_OPEN", 100)
     tally = tally_of([*((n, "a_begin", 0) for n in range(1000)), (1001, "a_end", 0)])
     (row,) = tally.rows(None)
     assert (row.count, row.total_ns, row.unfinished, tally.forgotten >= 900) == (1, 2, 999, True)
@@ -129,9 +129,9 @@ def test_what_python_has_no_time_for_waits_outside_the_ring(tmp_path, monkeypatc
         with summary.trace as trace:
             for _ in range(10):
                 target.ask()
-                summary.add(next(trace.batches()))
+                summary.add(next(trace.packed_batches()))
             trace.stop()
-            for events in trace.batches():
+            for events in trace.packed_batches():
                 summary.add(events)
     found = summary.finish()
     assert ([row.count for row in found.rows], found.dropped) == ([200000, 200000], 0)

@@ -18,7 +18,7 @@ from support.tracing import Shapes
 
 import markpatch
 from markpatch.tracing.formats import refusal
-from markpatch.tracing.records import parse, shape_of
+from markpatch.tracing.records import shape_of
 
 PROGRAM = r"""
 #define _GNU_SOURCE
@@ -388,14 +388,14 @@ def test_formats_with_unknown_types_are_refused(text):
 
 
 def test_the_parser_takes_any_bytes():
-    shapes = dict(enumerate(shape_of("name", text) for text in ["", "%d %f", "%s %hhu"]))
+    shapes = Shapes(dict(enumerate(shape_of("name", text) for text in ["", "%d %f", "%s %hhu"])))
     good = struct.pack("<IIQqd", 32, 1, 5, -1, 0.5) * 3 + struct.pack("<IIQQQ8s", 40, 2, 6, 2, 257, b"ab")
-    assert [event.args for event in parse(good, 1000, Shapes(shapes), 1, 1).events] == 3 * [(-1, 0.5)] + [(b"ab", 1)]
+    assert [event.args for event in shapes.batch(good).events()] == 3 * [(-1, 0.5)] + [(b"ab", 1)]
     chance = random.Random(7)
     for _ in range(5000):
         data = bytearray(good[: chance.randrange(1, len(good) + 1)])
         for _ in range(chance.randrange(4)):
             data[chance.randrange(len(data))] = chance.choice([0, 1, 2, 16, 255, chance.randrange(256)])
-        events, size, _ = parse(bytes(data), chance.randrange(1, 200), Shapes(shapes), 1, 1)
-        assert 16 * len(events) <= size <= len(data)
-        assert all(isinstance(event.text, str) for event in events)
+        batch = shapes.batch(bytes(data), chance.randrange(1, 200))
+        assert 16 * len(batch) <= len(batch.data) - 8 * len(batch) <= len(data)
+        assert [event.text for event in batch.events()] == batch.texts()

@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 from support.schemas import validated
-from support.tracing import WRITERS, slices
+from support.tracing import WRITERS, Shapes, slices
 
 from markpatch.tracing import timeline as timelines
 from markpatch.tracing.events import Event
@@ -22,11 +22,14 @@ AWKWARD = Event(
 )  # fmt: skip
 
 
+batch_of = Shapes({}).batch_of
+
+
 def written(kind, *batches, dropped=0):
     stream = io.StringIO()
     writer = WRITERS[kind](stream)
     for batch in batches:
-        writer.write(batch)
+        writer.write(batch_of(batch))
     writer.close(dropped)
     return stream.getvalue()
 
@@ -49,7 +52,7 @@ def test_text_is_a_line_an_event_without_control_characters():
 
 def test_text_fits_the_encoding_of_the_stream():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
-    TextWriter(stream).write([AWKWARD])
+    TextWriter(stream).write(batch_of([AWKWARD]))
     assert rb"\xe9 (null)" in stream.buffer.getvalue()
 
 
@@ -66,7 +69,7 @@ def test_json_lines_follow_the_schema():
 @pytest.mark.parametrize("kind", ["text", "json", "perfetto"])
 def test_a_write_is_flushed(kind, tmp_path):
     with open(tmp_path / "out", "w") as stream:
-        WRITERS[kind](stream).write(hits("tick"))
+        WRITERS[kind](stream).write(batch_of(hits("tick")))
         assert "tick" in (tmp_path / "out").read_text()
 
 
@@ -107,7 +110,7 @@ def test_every_span_is_a_slice_if_both_its_names_are_traced():
     names = ["db:query__start", "db:query__done", "f:entry", "f:return", "io_start", "io_end", "lone_start"]
     stream = io.StringIO()
     writer = TimelineWriter(stream, names=lambda: set(names))
-    writer.write(hits(" ".join(names)))
+    writer.write(batch_of(hits(" ".join(names))))
     writer.close(0)
     assert slices(json.loads(stream.getvalue())["traceEvents"]) == [("db:query", 0, 1), ("f", 2, 3), ("io", 4, 5)]
 
@@ -136,7 +139,9 @@ def test_a_timeline_does_not_grow(threads, monkeypatch):
         tracemalloc.start()
         try:
             for start in range(0, 10_000, 100):
-                writer.write([Event(n, 1, n % threads, "leak_begin", "", ()) for n in range(start, start + 100)])
+                writer.write(
+                    batch_of(Event(n, 1, n % threads, "leak_begin", "", ()) for n in range(start, start + 100))
+                )
             held, _ = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()

@@ -1,6 +1,6 @@
-/* hit THREADS BATCHES ROUNDS [PAUSE]: prints the nanoseconds for a hit in the fastest batch, the probe's total, and the
- * whole time. Each hit passes 1 as its second value, so the total counts hits.
- * PAUSE is microseconds between batches. */
+/* hit THREADS BATCHES ROUNDS [PAUSE]: prints the nanoseconds for a hit in the fastest batch and in them all, the
+ * probe's total, and the whole time. Each hit passes 1 as its second value, so the total counts hits.
+ * PAUSE is microseconds between batches; or, negated, from the start of one to the start of the next. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@ static long batches, rounds, pause_us, total;
 static volatile long one = 1;
 static __thread volatile long probed;
 static pthread_barrier_t together;
-static double best = 1e18;
+static double best = 1e18, busy;
 
 #if defined SITE_XRAY
 #define INSTRUMENTED __attribute__((xray_always_instrument))
@@ -73,6 +73,7 @@ static void *work(void *argument)
 {
     static double began[MOST_THREADS], ended[MOST_THREADS];
     long self = (long)argument;
+    double started = now();
 
     for (long n = 0; n < batches; n++) {
         pthread_barrier_wait(&together);
@@ -87,8 +88,11 @@ static void *work(void *argument)
             last = ended[other] > last ? ended[other] : last;
         }
         best = last - first < best ? last - first : best;
-        if (pause_us)
+        busy += last - first;
+        if (pause_us > 0)
             usleep(pause_us);
+        while (pause_us < 0 && now() < started - (n + 1) * pause_us * 1e3)
+            continue;
     }
     __atomic_fetch_add(&total, probed, __ATOMIC_RELAXED);
     return NULL;
@@ -115,5 +119,6 @@ int main(int argc, char **argv)
     work(NULL);
     for (long n = 1; n < threads; n++)
         pthread_join(others[n], NULL);
-    printf("best: %.3f\nprobed: %ld\nseconds: %f\n", best / rounds, total, (now() - began) / 1e9);
+    printf("best: %.3f\nmean: %.3f\n", best / rounds, busy / batches / rounds);
+    printf("probed: %ld\nseconds: %f\n", total, (now() - began) / 1e9);
 }

@@ -9,6 +9,20 @@
 #define SITE_NAME "bench:step"
 #define SITE(first, second) DTRACE_PROBE2(bench, step, (long)(first), (long)(second))
 
+#elif defined SITE_SDT_TEXT
+#include <sys/sdt.h>
+static char site_text[] = "SELECT abalance FROM accounts WHERE aid = 7";
+#define SITE(first, second) DTRACE_PROBE2(bench, step, (char *)site_text, (long)(second))
+
+#elif defined SITE_FUNCTION
+__attribute__((noipa)) long step(long first, long second)
+{
+    static volatile long sum;
+
+    return sum += first ^ second;
+}
+#define SITE(first, second) step(first, second)
+
 #elif defined SITE_LTTNG
 #define LTTNG_UST_TRACEPOINT_CREATE_PROBES
 #define LTTNG_UST_TRACEPOINT_DEFINE

@@ -54,8 +54,8 @@ def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **optio
     """Count the same events, and time their spans, until the trace ends. `by` are fields, such as arg0."""
     summary = start_stat(patterns, by, top, options)
     with summary.trace:
-        for events in summary.trace.batches():
-            summary.add(events)
+        for batch in summary.trace.packed_batches():
+            summary.add(batch)
     return summary.finish()
 
 

@@ -157,7 +157,6 @@ class Architecture(abc.ABC):
     columns: Columns
     unwind_index: UnwindIndex | None = None
     landing_pads: LandingPads | None = None
-    has_extended_long_double = False  # with 64 bits of mantissa, of which the first is stored
     toolchain: Toolchain
     threads: ThreadRules
 

@@ -45,8 +45,8 @@ def _stat(arguments: argparse.Namespace) -> int:
 def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, unsaid: Unsaid) -> None:
     refreshes = stream.isatty() and not arguments.json and os.environ.get("TERM") != "dumb"
     screen, due = _Screen(stream), time.monotonic() + _REFRESH
-    for events in summary.trace.batches():
-        summary.add(events)
+    for batch in summary.trace.packed_batches():
+        summary.add(batch)
         if unsaid:
             screen.clear()
             unsaid.say()

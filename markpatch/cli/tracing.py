@@ -45,10 +45,10 @@ def _copy(trace: markpatch.Trace, kind: str, stream: TextIO, unsaid: Unsaid) -> 
     output, hangups = _writer(kind, stream, trace), select.poll()
     with contextlib.suppress(OSError):  # it may have no descriptor
         hangups.register(stream, 0)
-    for events in trace.batches():
+    for batch in trace.packed_batches():
         unsaid.say()
-        if events:
-            output.write(events)
+        if batch:
+            output.write(batch)
         elif hangups.poll(0):
             raise BrokenPipeError
     output.close(trace.dropped)

@@ -5,7 +5,7 @@ from typing import Protocol
 from markpatch.tracing.buffers import FORMAT, Entry
 from markpatch.tracing.events import StackFrame
 from markpatch.tracing.formats import refusal
-from markpatch.tracing.records import Shape, shape_of
+from markpatch.tracing.records import Legend, Shape, shape_of
 from markpatch.tracing.stacks import StackNames
 
 _MOST_TEXT = 8 << 20  # more than honest entries can add up to
@@ -21,20 +21,37 @@ class Entries(Protocol):
         """One more than the highest index."""
 
 
-class Catalog(dict[int, Shape | None]):
-    """Shapes by entry number. Each entry is read once."""
+class Catalog(Legend):
+    """Each entry is read once."""
 
     def __init__(self, entries: Entries, stacks: StackNames) -> None:
         super().__init__()
         self._entries, self.stacks = entries, stacks
         self.formats: list[tuple[int, str, str]] = []  # the number, the name and the text of each that has a shape
+        self._read: dict[int, Entry | None] = {}  # None for one that can have no records
         self._text = 0
         self.names: set[str] = set()
         self.problems: list[str] = []
 
-    def __missing__(self, index: int) -> Shape | None:
+    def look_up(self, entry: int) -> Shape | None:
+        if entry not in self._read:
+            self._read_entry(entry)
+        found = self._read.get(entry)
+        return shape_of(found.marker, found.text) if found else None
+
+    def stack(self, frames: bytes) -> tuple[StackFrame, ...]:
+        return self.stacks.stack(frames)
+
+    def refresh(self) -> None:
+        """Read the entries that no record has led to."""
+        if len(self._read) < (count := self._entries.entry_count()):
+            for index in range(count):
+                if index not in self._read:
+                    self._read_entry(index)
+
+    def _read_entry(self, index: int) -> None:
         if self._text > _MOST_TEXT or (entry := self._entries.entry(index)) is None:
-            return None
+            return
         kind, marker, text = entry
         self._text += len(marker) + len(text)
         self.names.add(marker)
@@ -46,16 +63,4 @@ class Catalog(dict[int, Shape | None]):
             self.problems.append(problem)
         else:
             self.formats.append((index, marker, text))
-        self[index] = shape = None if problem else shape_of(marker, text)
-        return shape
-
-    def stack(self, frames: bytes) -> tuple[StackFrame, ...]:
-        """The names of some packed frames."""
-        return self.stacks.stack(frames)
-
-    def refresh(self) -> None:
-        """Read the entries that no record has led to."""
-        if len(self) < (count := self._entries.entry_count()):
-            for index in range(count):
-                if index not in self:
-                    self.__missing__(index)
+        self._read[index] = None if problem else entry

@@ -6,9 +6,9 @@ from typing import Any
 
 from markpatch.tracing.buffers import Buffers
 from markpatch.tracing.catalog import Catalog
-from markpatch.tracing.ordering import FOR_EVER
 from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
 from markpatch.tracing.recording import PIECE, ROUND, BlockKind, RecordedBlock, notes_block
+from markpatch.tracing.records import FOR_EVER
 
 
 class Drainer:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from markpatch.tracing.text import CutString, renderer
+from markpatch.tracing.text import CutString, text_of
 
 
 class StackFrame(NamedTuple):
@@ -30,7 +30,7 @@ class Event(NamedTuple):
     @property
     def text(self) -> str:
         """What printf would print, with bytes that are not UTF-8 as `\\xNN`."""
-        return renderer(self.format)(self.args)
+        return text_of(self.format, self.args)
 
     @property
     def cut(self) -> tuple[int, ...]:
@@ -49,11 +49,3 @@ class DetailedEvent(Event):
     call: int = 0  # for a function's entry or return: the stack pointer that the call began with
     frames: tuple[StackFrame, ...] = ()
     began_ns: int = 0  # its true time, if the recorder held it back until its span ended
-
-
-def at_time(event: Event, time_ns: int) -> Event:
-    """The same event at another time."""
-    moved = event._replace(time_ns=time_ns)
-    if isinstance(event, DetailedEvent):
-        vars(moved).update(vars(event))
-    return moved

@@ -3,14 +3,14 @@
 import time
 from collections import defaultdict
 
+from markpatch.tracing.batches import Batch
 from markpatch.tracing.buffers import SPILL, Buffers
 from markpatch.tracing.catalog import Catalog
-from markpatch.tracing.events import Event
-from markpatch.tracing.ordering import FOR_EVER, Lane, Order
+from markpatch.tracing.ordering import Lane, Order
 from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
-from markpatch.tracing.records import parse
+from markpatch.tracing.records import FOR_EVER, parse
 
-ROUND_BYTES, LEAST_BYTES = 64 << 10, 4096  # that are parsed at once: of all the rings, and of each
+ROUND_BYTES, LEAST_BYTES = 256 << 10, 4096  # that are parsed at once: of all the rings, and of each
 
 
 class Merger:
@@ -18,12 +18,12 @@ class Merger:
 
     def __init__(self, buffers: Buffers, catalog: Catalog) -> None:
         self._buffers, self._catalog = buffers, catalog
-        self._tenants, self._order = Tenants(buffers), Order()
+        self._tenants, self._order = Tenants(buffers), Order(catalog)
         self._lanes: dict[int, Lane] = defaultdict(Lane)  # by ring
         self.damaged = False
         self.behind = False  # whether there is more to do at once
 
-    def take(self, final: bool = False) -> list[Event]:
+    def take(self, final: bool = False) -> Batch:
         """The next events that nothing can come before. `final` says that no more will be recorded."""
         now = time.monotonic_ns()
         horizon = FOR_EVER if final else now - SETTLING_NS
@@ -47,14 +47,14 @@ class Merger:
 
     def _read(self, ring: int, tenant: Tenant, waiting: int, share: int) -> int:
         """Returns how many bytes it consumed. After damage that is all of them."""
-        events: list[Event] = []
-        size, damaged = 0, waiting > self._buffers.size
+        lane, size, damaged = self._lanes[ring], 0, waiting > self._buffers.size
         for most in (share, SPILL):  # the second is for one long record
             if not size and not damaged:
                 data, to_end = self._buffers.read(ring, min(waiting, most))
-                events, size, damaged = parse(data, to_end, self._catalog, *tenant.owner[:2])
+                latest = time.monotonic_ns() + SETTLING_NS
+                lane.fill(parsed := parse(data, to_end, self._catalog, *tenant.owner[:2], lane.latest, latest))
+                size, damaged = parsed.size, parsed.damaged
         if damaged or not size:
             self.damaged, size = True, waiting
         self._buffers.consume(ring, size)
-        self._lanes[ring].fill(events, time.monotonic_ns() + SETTLING_NS)
         return size

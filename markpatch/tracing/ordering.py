@@ -1,63 +1,43 @@
 """Puts the events of several threads in order of time."""
 
-from bisect import bisect_right
+import ctypes
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from operator import itemgetter
+from dataclasses import dataclass
 
-from markpatch.tracing.events import Event, at_time
-
-FOR_EVER = 2**64 - 1
-
-_time = itemgetter(0)
+from markpatch.native.drain import LaneSpan, address_of, drain, room_for
+from markpatch.tracing.batches import Batch
+from markpatch.tracing.records import Legend, Parsed
 
 
 @dataclass(slots=True)
 class Lane:
     """What has been read of one ring, and is not yet known to be next."""
 
-    held: list[Event] = field(default_factory=list)
+    held: bytes = b""
     latest: int = 0
 
-    def fill(self, events: list[Event], no_later_than: int) -> None:
+    def fill(self, parsed: Parsed) -> None:
         """For one that holds none."""
-        if events:
-            self.held = _in_order(events, self.latest, no_later_than)
-            self.latest = self.held[-1].time_ns
+        self.held, self.latest = parsed.events, parsed.latest
 
 
 class Order:
     """No event that it gives is earlier than the one before."""
 
-    def __init__(self) -> None:
-        self._latest = 0
+    def __init__(self, legend: Legend) -> None:
+        self._legend, self._latest = legend, ctypes.c_uint64()
 
-    def release(self, lanes: Iterable[Lane], horizon: int) -> list[Event]:
+    def release(self, lanes: Iterable[Lane], horizon: int) -> Batch:
         """Take the events up to a time from the lanes."""
-        events: list[Event] = []
-        runs = 0
-        for lane in lanes:
-            if count := bisect_right(lane.held, horizon, key=_time):
-                events += lane.held[:count]
-                del lane.held[:count]
-                runs += 1
-        if runs > 1:
-            events.sort(key=_time)
-        if events:
-            if events[0].time_ns < self._latest:
-                events = _in_order(events, self._latest, FOR_EVER)
-            self._latest = events[-1].time_ns
-        return events
-
-
-def _in_order(events: list[Event], earliest: int, latest: int) -> list[Event]:
-    """The same events in the same order, with any time that is out of line moved into it."""
-    times = list(map(_time, events))
-    if earliest <= times[0] and times[-1] <= latest and times == sorted(times):
-        return events
-    for index, given in enumerate(times):
-        if earliest <= given <= latest:
-            earliest = given
-        else:
-            events[index] = at_time(events[index], earliest if given < earliest else (earliest := latest))
-    return events
+        holding = [lane for lane in lanes if lane.held]
+        if not holding:
+            return Batch(self._legend)
+        starts = [address_of(lane.held) for lane in holding]
+        spans = (LaneSpan * (1 << len(holding).bit_length()))(
+            *(LaneSpan(start, start + len(lane.held)) for start, lane in zip(starts, holding, strict=True))
+        )
+        heap, room = room_for(ctypes.sizeof(spans)), room_for(sum(len(lane.held) for lane in holding))
+        count, size = drain().drain_merge(spans, heap, len(holding), horizon, self._latest, room), 0
+        for lane, start, span in zip(holding, starts, spans, strict=False):
+            lane.held, size = lane.held[span.next - start :], size + span.next - start
+        return Batch(self._legend, ctypes.string_at(room, size), count)

@@ -5,13 +5,14 @@ import functools
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from json.encoder import encode_basestring_ascii as _quote
 from typing import TextIO
 
 from markpatch.names import printable
-from markpatch.tracing.events import Event, StackFrame
-from markpatch.tracing.text import CutString, EventValue, EventValues, renderer
+from markpatch.tracing.batches import Batch
+from markpatch.tracing.events import StackFrame
+from markpatch.tracing.text import CutString, EventValue, EventValues, Lines
 
 SCHEMA = 1
 
@@ -22,7 +23,7 @@ class Writer:
     def __init__(self, stream: TextIO, has_stacks: bool = False) -> None:
         self._stream, self._has_stacks = stream, has_stacks
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write(self, batch: Batch) -> None:
         """Write the events and flush."""
         raise NotImplementedError
 
@@ -38,19 +39,25 @@ class Writer:
 class TextWriter(Writer):
     """A line for each event, and then one for each function on its stack."""
 
-    def write(self, events: Sequence[Event]) -> None:
-        lines = []
-        for time, pid, tid, marker, format, args in events:
-            digits = str(time).zfill(10)
-            line = f"{digits[:-9]}.{digits[-9:]} {pid}/{tid} {marker}: {renderer(format)(args)}"
-            lines.append(line if line.isprintable() else printable(line))
+    def write(self, batch: Batch) -> None:
         if self._has_stacks:
-            lines = [line + _stack_text(event.stack) for line, event in zip(lines, events, strict=True)]
-        text = "\n".join([*lines, ""])
+            lines = (printable(it.line(index)) for it in batch.lines(has_heads=True) for index in range(len(it.ends)))
+            text = "".join(f"{line}{_stack_text(it.stack)}\n" for line, it in zip(lines, batch.events(), strict=True))
+        else:
+            text = "".join(piece for lines in batch.lines(has_heads=True) for piece in _escaped(lines))
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         if not text.isascii() and codecs.lookup(encoding).name != "utf-8":
             text = text.encode(encoding, "backslashreplace").decode(encoding)
         self._send(text)
+
+
+def _escaped(lines: Lines) -> Iterator[str]:
+    done = 0
+    for index in lines.odd:
+        yield lines.data[done : lines.ends[index - 1] if index else 0].decode()
+        yield printable(lines.line(index)) + "\n"
+        done = lines.ends[index]
+    yield lines.data[done:].decode()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,15 +93,15 @@ def _items(args: EventValues) -> str:
 class JsonWriter(Writer):
     """An object on a line for each event."""
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write(self, batch: Batch) -> None:
         start = f'{{"schema":{SCHEMA},"time_ns":'
         lines = []
-        for event in events:
-            time, pid, tid, marker, format, args = event
+        for event, text in zip(batch.events(), batch.texts(), strict=True):
+            time, pid, tid, marker, _, args = event
             cut = f',"cut":[{_items(event.cut)}]' if CutString in map(type, args) else ""
             stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks else ""
             lines.append(
                 f'{start}{time},"pid":{pid},"tid":{tid},"marker":{_quote(marker)},'
-                f'"args":[{_items(args)}],"text":{_quote(renderer(format)(args))}{cut}{stack}}}\n'
+                f'"args":[{_items(args)}],"text":{_quote(text)}{cut}{stack}}}\n'
             )
         self._send("".join(lines))

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from markpatch.tracing.batches import Batch
 from markpatch.tracing.buffers import FORMAT, SPILL, Entry
 from markpatch.tracing.catalog import Catalog
-from markpatch.tracing.events import Event
 from markpatch.tracing.merging import LEAST_BYTES, ROUND_BYTES
-from markpatch.tracing.ordering import FOR_EVER, Lane, Order
+from markpatch.tracing.ordering import Lane, Order
 from markpatch.tracing.recording import PIECE, ROUND, BlockKind, BrokenRecordingError, RecordedBlock, notes_in
 from markpatch.tracing.records import parse
 from markpatch.tracing.stacks import ModuleNames, StackNames
@@ -41,9 +41,9 @@ class Player:
 
     def __init__(self) -> None:
         self._entries: dict[int, Entry] = {}
-        self._catalog = Catalog(self, StackNames())
+        self.catalog = Catalog(self, StackNames())
         self._tracks: dict[_RingUser, _Track] = defaultdict(_Track)
-        self._order = Order()
+        self._order = Order(self.catalog)
         self.names: set[str] = set()  # of the events that were being recorded
         self.dropped = 0
         self.has_lost_pieces = False
@@ -56,7 +56,7 @@ class Player:
         """The same."""
         return max(self._entries, default=-1) + 1
 
-    def play(self, block: RecordedBlock) -> Iterator[list[Event]]:
+    def play(self, block: RecordedBlock) -> Iterator[Batch]:
         """The batches that the block completes. Raises BrokenRecordingError."""
         try:
             if block.kind == BlockKind.NOTES:
@@ -70,7 +70,7 @@ class Player:
         if block.kind == BlockKind.ROUND:
             yield from self.up_to(horizon)
 
-    def up_to(self, horizon: int) -> Iterator[list[Event]]:
+    def up_to(self, horizon: int) -> Iterator[Batch]:
         """The batches of all that it has up to a time."""
         while True:
             share = max(ROUND_BYTES // (len(self._tracks) or 1), LEAST_BYTES)
@@ -94,10 +94,9 @@ class Player:
         at, size, damaged = PIECE.size + track.done, 0, False
         for most in (share, SPILL):  # the second is for one long record
             if not size and not damaged and track.done < starts_before:
-                events, size, damaged = parse(
-                    piece[at : at + most], starts_before - track.done, self._catalog, *writer[1:]
-                )
-                track.lane.fill(events, FOR_EVER)
+                data, before = piece[at : at + most], starts_before - track.done
+                track.lane.fill(parsed := parse(data, before, self.catalog, *writer[1:], track.lane.latest))
+                size, damaged = parsed.size, parsed.damaged
         track.done += size
         if damaged or not size or track.done >= starts_before:
             self.has_lost_pieces |= damaged
@@ -112,7 +111,7 @@ class Player:
             columns = _all_of(int, starts), _all_of(int, ends), _all_of(str, symbols)
             if len({len(column) for column in columns}) > 1:
                 raise ValueError
-            self._catalog.stacks.modules[number] = functools.partial(ModuleNames, _all_of(str, [path])[0], *columns)
+            self.catalog.stacks.modules[number] = functools.partial(ModuleNames, _all_of(str, [path])[0], *columns)
 
 
 def _all_of(kind: type[T], values: Any) -> list[T]:

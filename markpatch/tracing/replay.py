@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.patching.probes.edges import ENTRY, RETURN
-from markpatch.tracing.events import Event
+from markpatch.tracing.batches import Batch
+from markpatch.tracing.buffers import MAX_ENTRIES
 from markpatch.tracing.functions import FunctionSelector
-from markpatch.tracing.ordering import FOR_EVER
 from markpatch.tracing.playing import Player
 from markpatch.tracing.query import Query
 from markpatch.tracing.recording import (
@@ -23,6 +24,7 @@ from markpatch.tracing.recording import (
     notes_in,
     read_blocks,
 )
+from markpatch.tracing.records import FOR_EVER
 from markpatch.tracing.stream import Trace
 
 
@@ -71,7 +73,7 @@ class Played(Trace):
     def _end_early(self) -> None:
         pass
 
-    def _all_batches(self) -> Iterator[list[Event]]:
+    def _all_batches(self) -> Iterator[Batch]:
         try:
             for block in self._blocks:
                 yield from self._player.play(block)
@@ -132,21 +134,23 @@ class Replay(Trace):
         tests = self._tests().values()
         return not tests or any(test(name) for test in tests)
 
-    def _read_batches(self) -> Iterator[Sequence[Event]]:
+    def _read_batches(self) -> Iterator[Batch]:
         try:
-            yield from self._played.batches()
+            yield from self._played.packed_batches()
         except OSError as error:
             raise BadFileError(f"{self._path}: cannot be read: {error.strerror}") from error
 
-    def _all_batches(self) -> Iterator[list[Event]]:
-        deadline = None
-        for events in self._read_batches():
-            if self._query.duration and events:
-                deadline = deadline or events[0].time_ns + self._query.duration * 1e9
-                if events[-1].time_ns > deadline:
-                    self.stop()
-                    events = [event for event in events if event.time_ns <= deadline]
-            yield [event for event in events if self._is_wanted(event.marker)]
+    def _all_batches(self) -> Iterator[Batch]:
+        deadline, unwanted, judged = FOR_EVER, bytearray(MAX_ENTRIES), 0
+        for batch in self._read_batches():
+            if self._query.duration and batch and deadline == FOR_EVER:
+                deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
+            for entry, shape in itertools.islice(batch.legend.shapes.items(), judged, None):
+                unwanted[entry], judged = not self._is_wanted(shape.marker), judged + 1
+            if self._query.duration or self._tests():
+                batch, is_late = batch.sifted(bytes(unwanted), deadline)
+                self._stopping |= is_late
+            yield batch
             if self._stopping:
                 return
         self._check_matched()

@@ -65,7 +65,7 @@ def save(trace: DrainedTrace, file: BinaryIO, between_rounds: Callable[[], None]
     write_header(file)
     blocks = written()
     if trace.query.count:  # only the events themselves show when there are enough
-        deque(Played("the recording", blocks), maxlen=0)
+        deque(Played("the recording", blocks).packed_batches(), maxlen=0)
         trace.stop()
     deque(blocks, maxlen=0)
     write_block(file, RecordedBlock(BlockKind.END, b""))

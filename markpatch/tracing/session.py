@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from markpatch.markers import NO_MARKERS
 from markpatch.targets.process.maps import has_ended
 from markpatch.targets.process.preparations import Preparations
+from markpatch.tracing.batches import Batch
 from markpatch.tracing.buffers import Buffers
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.conditions import MOST_STEPS
 from markpatch.tracing.draining import Drainer
-from markpatch.tracing.events import Event
 from markpatch.tracing.following import Follower
 from markpatch.tracing.merging import Merger
 from markpatch.tracing.playing import Player
@@ -124,7 +124,7 @@ class LiveTrace(Trace):
         self._pause = _SHORTEST_PAUSE if was_busy else min(2 * self._pause, _LONGEST_PAUSE)
         time.sleep(self._pause)
 
-    def _all_batches(self) -> Iterator[list[Event]]:
+    def _all_batches(self) -> Iterator[Batch]:
         merger = Merger(self._buffers, self._catalog)
         while self._final_dropped is None:
             if not self._detached and self._is_over():
@@ -160,7 +160,7 @@ class DrainedTrace(LiveTrace):
             if drainer.fullest < _PRESSING and is_idle():
                 self._rest(drainer.fullest > 0)
 
-    def _all_batches(self) -> Iterator[list[Event]]:
+    def _all_batches(self) -> Iterator[Batch]:
         with contextlib.closing(Spool()) as spool:
             batches = self._played(spool)
             for blocks in self.rounds(is_idle=lambda: not spool and self._is_played):
@@ -172,11 +172,11 @@ class DrainedTrace(LiveTrace):
             while spool or not self._is_played:
                 yield next(batches)
 
-    def _played(self, spool: Spool) -> Iterator[list[Event]]:
+    def _played(self, spool: Spool) -> Iterator[Batch]:
         """Without end: a batch is empty while the spool is."""
         player = Player()
         while True:
             self._is_played = not spool
-            yield from player.play(spool.take()) if spool else [[]]
+            yield from player.play(spool.take()) if spool else [Batch(player.catalog)]
             if player.has_lost_pieces:
                 self._notice(_DAMAGE)

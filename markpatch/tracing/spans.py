@@ -1,7 +1,10 @@
-"""Spans: two events of one thread whose names differ only in a last word. c_src/recorder/spans.c must agree."""
+"""Spans: two events of one thread whose names differ only in a last word.
+
+c_src/recorder/spans.c and c_src/drain/tally.c must agree.
+"""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from markpatch.tracing.events import Event
@@ -29,11 +32,13 @@ class Roles(dict[str, SpanRole | None]):
         super().__init__()
         self._names, self._known = names, set[str]()
 
-    def refresh(self) -> None:
-        """Take in the names that have come since."""
-        if len(names := self._names()) != len(self._known):
-            self._known = set(names)
-            self.clear()
+    def refresh(self) -> bool:
+        """Take in the names that have come since. Returns whether there were any."""
+        if len(names := self._names()) == len(self._known):
+            return False
+        self._known = set(names)
+        self.clear()
+        return True
 
     def __missing__(self, name: str) -> SpanRole | None:
         stem, word = match.groups() if (match := _LAST_WORD.fullmatch(name)) else ("", "")
@@ -48,9 +53,8 @@ class Roles(dict[str, SpanRole | None]):
 class OpenSpans(Generic[T]):
     """Keeps something for each span until it ends. A function's calls are told apart by their stack pointers."""
 
-    def __init__(self, give_up: Callable[[T], None]) -> None:
-        """`give_up` is called for each that is found never to end."""
-        self._give_up, self._count = give_up, 0
+    def __init__(self) -> None:
+        self._count = 0
         self._open: dict[tuple[int, int, str, int], list[T]] = {}
         self.forgotten = 0  # how many were given up only for lack of room
 
@@ -59,7 +63,7 @@ class OpenSpans(Generic[T]):
         call = getattr(event, "call", 0)
         nested = self._open.setdefault((event.pid, event.tid, role.stem, call), [])
         if call and nested:  # an exception or a longjmp has left the earlier call
-            self._give_up(nested.pop())
+            nested.pop()
         else:
             self._count += 1
         nested.append(kept)
@@ -76,17 +80,11 @@ class OpenSpans(Generic[T]):
         self._count -= 1
         return nested.pop()
 
-    def still_open(self) -> Iterator[T]:
-        """What is kept for those."""
-        return (kept for nested in self._open.values() for kept in nested)
-
     def _forget_oldest(self) -> None:
         """A quarter at once, so that this is rare."""
         left = MOST_OPEN // 4
         for key, nested in list(self._open.items()):
             oldest, nested[:] = nested[:left], nested[left:]
-            for kept in oldest:
-                self._give_up(kept)
             if not nested:
                 del self._open[key]
             self._count -= len(oldest)

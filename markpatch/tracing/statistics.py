@@ -1,19 +1,25 @@
 """Counts events and times spans, in bounded memory."""
 
+import ctypes
 import heapq
+import itertools
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from markpatch.native.drain import BITS, PER_OCTAVE, TALLIED, TALLY_ASKS, RoleCodes, RowSums, drain
+from markpatch.tracing.batches import Batch
+from markpatch.tracing.buffers import MAX_ENTRIES
 from markpatch.tracing.events import Event
 from markpatch.tracing.fields import EventField, FieldValue, Subject
-from markpatch.tracing.spans import OpenSpans, Roles
+from markpatch.tracing.records import Legend
+from markpatch.tracing.spans import MOST_OPEN, Roles
 
 MOST_KEYS = 20_000
 
-_BITS = 6  # of a duration that its bucket keeps, so the middle of one is within 1.6% of all that is in it
 _MOST_KEY_TEXT = 16 << 20  # characters
 
 
@@ -55,79 +61,50 @@ class Statistics:
     status: int | None  # as a Trace's
 
 
-@dataclass(slots=True)
-class _Sums:
-    count: int = 0
-    unfinished: int = 0
-    total: int = 0
-    least: int = 2**64
-    most: int = 0
-    buckets: Counter[int] = field(default_factory=Counter)  # by their lowest durations
-
-    def add(self, duration: int) -> None:
-        self.count += 1
-        self.total += duration
-        if duration < self.least:
-            self.least = duration
-        if duration > self.most:
-            self.most = duration
-        spare = duration.bit_length() - _BITS
-        self.buckets[duration >> spare << spare if spare > 0 else duration] += 1
-
-    def percentile(self, percent: int) -> int:
-        """By nearest rank."""
-        left = math.ceil(self.count * percent / 100)
-        for low in sorted(self.buckets):
-            if (left := left - self.buckets[low]) <= 0:
-                break
-        middle = low + (1 << max(low.bit_length() - _BITS, 0)) // 2
-        return min(max(middle, self.least), self.most)
-
-    def histogram(self) -> Iterator[Bucket]:
-        by_bits: Counter[int] = Counter()
-        for low, count in self.buckets.items():
-            by_bits[low.bit_length()] += count
-        for bits in range(min(by_bits), max(by_bits) + 1):
-            yield Bucket(1 << bits >> 1, 1 << bits, by_bits[bits])
-
-
 _RowName = tuple[str, tuple[FieldValue, ...] | None]  # None is the key of a folded row
+_ALONE, _BEGINS, _ENDS = range(3)
+_BY = {"ret": 1, "pid": 2, "tid": 4, "duration": 8, "stack": 16}
 
 
 class Tally:
-    """Takes a trace's events in order."""
+    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks which row a new key has."""
 
     def __init__(self, by: Sequence[EventField], names: Callable[[], set[str]]) -> None:
         self._by, self._roles = by, Roles(names)
-        self._rows: dict[_RowName, _Sums] = {}
-        self._open = OpenSpans[Event](self._count_unfinished)
-        self._key_text = 0
-        self.unbegun = 0  # ends whose beginnings were not seen
+        self._rows: dict[_RowName, RowSums] = {}
+        self._stems: dict[str, int] = {}
+        self._codes = (RoleCodes * MAX_ENTRIES)()
+        self._coded = self._key_text = 0  # how many shapes have their codes
+        self._legend: Legend | None = None
+        self._tally = drain().drain_new_tally()
+        weakref.finalize(self, _free, self._tally, self._rows)
+        state = self._state = self._tally.contents
+        state.by = sum({_BY.get(field.name, 0) for field in by})
+        state.by_arguments = sum({1 << field.argument for field in by if field.argument is not None})
+        state.most_open, state.roles = MOST_OPEN, self._codes
 
-    def add(self, events: Sequence[Event]) -> None:
+    def add(self, batch: Batch) -> None:
         """Count these too."""
-        roles, begin, end = self._roles, self._open.begin, self._open.end
-        roles.refresh()
-        for event in events:
-            role = roles[event.marker]
-            if role is None:
-                self._sums_for(event.marker, event, None).count += 1
-            elif role.begins:
-                begin(event, role, event)
-            elif first := end(event, role):
-                self._sums_for(role.span, first, event).add(max(event.time_ns - first.time_ns, 0))
-            else:
-                self.unbegun += 1
+        if not batch:
+            return
+        self._legend = batch.legend
+        self._learn_roles(batch.legend)
+        self._state.shapes, self._state.next, self._state.left = batch.legend.packed, batch.data, len(batch)
+        self._run(drain().drain_tally)
 
     def finish(self) -> None:
         """Count the spans that are still open as unfinished."""
-        for first in self._open.still_open():
-            self._count_unfinished(first)
+        self._run(drain().drain_finish)
+
+    @property
+    def unbegun(self) -> int:
+        """How many ends there were whose beginnings were not seen."""
+        return int(self._state.unbegun)
 
     @property
     def forgotten(self) -> int:
         """How many open spans there was no room for. They count as unfinished."""
-        return self._open.forgotten
+        return int(self._state.forgotten)
 
     @property
     def folded(self) -> int:
@@ -146,26 +123,74 @@ class Tally:
         )
         return [self._row(name, key, sums) for (name, key), sums in heaviest]
 
-    def _count_unfinished(self, first: Event) -> None:
-        role = self._roles[first.marker]
-        self._sums_for(role.span if role else first.marker, first, None).unfinished += 1
+    def _learn_roles(self, legend: Legend) -> None:
+        if self._roles.refresh():
+            drain().drain_forget_keys(self._tally)
+            self._coded = 0
+        for entry, shape in itertools.islice(legend.shapes.items(), self._coded, None):
+            if role := self._roles[shape.marker]:
+                stem = self._stems.setdefault(role.stem, len(self._stems))
+                self._codes[entry] = RoleCodes(_BEGINS if role.begins else _ENDS, stem)
+        self._coded = len(legend.shapes)
 
-    def _sums_for(self, name: str, first: Event, last: Event | None) -> _Sums:
+    def _run(self, step: Callable[[Any], int]) -> None:
+        while (outcome := step(self._tally)) != TALLIED:
+            if outcome != TALLY_ASKS or drain().drain_answer(self._tally, self._sums_asked_for()) != TALLIED:
+                raise MemoryError
+
+    def _event_at(self, pointer: "ctypes._Pointer[ctypes.c_uint32]") -> Event:
+        assert self._legend
+        return Batch(self._legend, ctypes.string_at(pointer, pointer[0]), 1).events()[0]
+
+    def _sums_asked_for(self) -> RowSums:
         """A key that has a row keeps it, so its figures are exact."""
-        key: tuple[FieldValue, ...] | None = ()
-        if self._by:
-            subject = Subject(name, first, last)
-            key = tuple("nan" if (value := it.read(subject)) != value else value for it in self._by)
-        if (sums := self._rows.get((name, key))) is None:
-            if key and (len(self._rows) >= MOST_KEYS or self._key_text > _MOST_KEY_TEXT):
+        first, last = self._event_at(self._state.first), self._event_at(self._state.last) if self._state.last else None
+        role = self._roles[first.marker]
+        subject = Subject(name := role.span if role else first.marker, first, last)
+        key: tuple[FieldValue, ...] | None
+        key = tuple("nan" if (value := it.read(subject)) != value else value for it in self._by)
+        if key and (name, key) not in self._rows:
+            if len(self._rows) >= MOST_KEYS or self._key_text > _MOST_KEY_TEXT:
                 key = None
             self._key_text += len(str(key)) if key else 0
-            sums = self._rows.setdefault((name, key), _Sums())
-        return sums
+        if (name, key) not in self._rows:
+            self._rows[name, key] = RowSums()
+        return self._rows[name, key]
 
-    def _row(self, name: str, key: tuple[FieldValue, ...] | None, sums: _Sums) -> StatRow:
+    def _row(self, name: str, key: tuple[FieldValue, ...] | None, sums: RowSums) -> StatRow:
         shown = (None,) * len(self._by) if key is None else key
-        if not sums.buckets:
+        if not (buckets := dict(_buckets(sums))):
             return StatRow(name, shown, sums.count, None, None, None, None, None, sums.unfinished, (), key is None)
-        times = sums.total, sums.least, sums.percentile(50), sums.percentile(99), sums.most
-        return StatRow(name, shown, sums.count, *times, sums.unfinished, tuple(sums.histogram()), key is None)
+        times = sums.total, sums.least, _percentile(sums, buckets, 50), _percentile(sums, buckets, 99), sums.most
+        return StatRow(name, shown, sums.count, *times, sums.unfinished, tuple(_histogram(buckets)), key is None)
+
+
+def _free(tally: object, rows: dict[_RowName, RowSums]) -> None:
+    drain().drain_free_tally(tally)
+    for sums in rows.values():
+        drain().drain_free_sums(sums)
+
+
+def _buckets(sums: RowSums) -> Iterator[tuple[int, int]]:
+    """The lowest duration of each that is not empty, in order, and its count."""
+    for octave, counts in enumerate(sums.octaves):
+        for step, count in enumerate(counts[:PER_OCTAVE] if counts else ()):
+            if count:
+                yield (PER_OCTAVE + step) << octave - 1 if octave else step, count
+
+
+def _percentile(sums: RowSums, buckets: dict[int, int], percent: int) -> int:
+    """By nearest rank."""
+    rank = math.ceil(sums.count * percent / 100)
+    reached = zip(buckets, itertools.accumulate(buckets.values()), strict=True)
+    low = next((low for low, so_far in reached if so_far >= rank), max(buckets))
+    middle = low + (1 << max(low.bit_length() - BITS, 0)) // 2
+    return int(min(max(middle, sums.least), sums.most))
+
+
+def _histogram(buckets: dict[int, int]) -> Iterator[Bucket]:
+    by_bits: Counter[int] = Counter()
+    for low, count in buckets.items():
+        by_bits[low.bit_length()] += count
+    for bits in range(min(by_bits), max(by_bits) + 1):
+        yield Bucket(1 << bits >> 1, 1 << bits, by_bits[bits])

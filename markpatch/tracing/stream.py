@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Self
 
+from markpatch.tracing.batches import Batch
 from markpatch.tracing.events import Event
 from markpatch.tracing.selecting import Selection
 from markpatch.tracing.spans import MOST_OPEN
@@ -22,11 +23,12 @@ class Trace(abc.ABC):
         self.pids: list[int] = []
         self.has_stacks = False
         self._selection, self._count, self._stopping = selection, count, False
-        self._batches = self._chosen_batches()
+        self._packed = self._chosen_batches()
+        self._batches = map(Batch.events, self._packed)
         self._events = chain.from_iterable(self._batches)
 
     @abc.abstractmethod
-    def _all_batches(self) -> Iterator[list[Event]]:
+    def _all_batches(self) -> Iterator[Batch]:
         """The events, before --where and --count."""
 
     @abc.abstractmethod
@@ -74,6 +76,10 @@ class Trace(abc.ABC):
         """The same events as they become ready, with an empty batch now and then while there are none."""
         return self._batches
 
+    def packed_batches(self) -> Iterator[Batch]:
+        """The same again, before an object is made for each event. This is for markpatch's own verbs."""
+        return self._packed
+
     def stop(self) -> None:
         """End the iteration after what is recorded by then. A signal handler or another thread may call this."""
         self._stopping = True
@@ -82,14 +88,14 @@ class Trace(abc.ABC):
         if message not in self.notices:
             self.notices.append(message)
 
-    def _chosen_batches(self) -> Iterator[list[Event]]:
+    def _chosen_batches(self) -> Iterator[Batch]:
         left = self._count
         for events in self._all_batches():
             if self._selection and events:
                 events = self._selection.keep(events)
                 if self._selection.forgotten:
                     self._notice(_FORGOTTEN)
-            yield events[:left]
+            yield events if left is None or len(events) <= left else events.sifted(most=left).batch
             if left is not None and (left := left - len(events)) <= 0:
                 self._end_early()
                 return

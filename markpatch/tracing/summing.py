@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from markpatch.tracing.events import Event
+from markpatch.tracing.batches import Batch
 from markpatch.tracing.fields import EventField
 from markpatch.tracing.spans import MOST_OPEN
 from markpatch.tracing.statistics import Statistics, Tally
@@ -16,9 +16,9 @@ class Summary:
         self.trace, self._by, self._top = trace, tuple(field.name for field in by), top
         self._tally = Tally(by, trace.recorded_names)
 
-    def add(self, events: Sequence[Event]) -> None:
+    def add(self, batch: Batch) -> None:
         """Count these too."""
-        self._tally.add(events)
+        self._tally.add(batch)
 
     def so_far(self, most_rows: int | None = None) -> Statistics:
         """A span that is still open is in none of its figures."""

@@ -1,13 +1,14 @@
 """Events as a timeline in Chrome's trace format."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring_ascii as _quote
 from typing import NamedTuple, TextIO
 
+from markpatch.tracing.batches import Batch
 from markpatch.tracing.events import Event
 from markpatch.tracing.output import SCHEMA, Writer, json_value, stack_json
 from markpatch.tracing.spans import Roles, SpanRole
-from markpatch.tracing.text import EventValues, renderer
+from markpatch.tracing.text import EventValues
 
 DEEPEST = 512  # slices open in one thread
 MOST_THREADS = 4096  # whose open slices are remembered
@@ -80,28 +81,26 @@ class TimelineWriter(Writer):
         self._threads: dict[tuple[int, int], _Thread] = {}
         self._started = False
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write(self, batch: Batch) -> None:
         records: list[str] = []
         self._roles.refresh()
-        for event in events:
+        for event, text in zip(batch.events(), batch.texts(), strict=True):
             thread = self._threads.get((event.pid, event.tid)) or self._add(event.pid, event.tid, records)
             thread.time = event.time_ns
             role = self._roles[event.marker] or _role_alone(event.marker)
             slice = _Slice(_quote(role.span), getattr(event, "call", 0)) if role else None
             if role and slice and role.begins:
-                records += thread.begin(slice, self._details(event, ""))
+                records += thread.begin(slice, self._details(event, text, ""))
             elif slice and slice in reversed(thread.slices):
-                records += thread.end(slice, self._details(event, "end_"))  # a viewer merges those of both ends
+                records += thread.end(slice, self._details(event, text, "end_"))  # a viewer merges those of both ends
             else:
-                name = _quote(event.marker)
-                records.append(f'{thread.start},"ph":"i","s":"t","name":{name},"args":{{{self._details(event, "")}}}}}')
+                name, details = _quote(event.marker), self._details(event, text, "")
+                records.append(f'{thread.start},"ph":"i","s":"t","name":{name},"args":{{{details}}}}}')
         self._append("".join(records))
 
-    def _details(self, event: Event, prefix: str) -> str:
+    def _details(self, event: Event, text: str, prefix: str) -> str:
         stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks and not prefix else ""
-        return (
-            f'"{prefix}text":{_quote(renderer(event.format)(event.args))},"{prefix}args":[{_items(event.args)}]{stack}'
-        )
+        return f'"{prefix}text":{_quote(text)},"{prefix}args":[{_items(event.args)}]{stack}'
 
     def close(self, dropped: int) -> None:
         self._append("".join(thread.cut(0, "unfinished") for thread in self._threads.values()))

@@ -26,7 +26,7 @@ from markpatch.tracing import recording
 from markpatch.tracing.events import Event
 from markpatch.tracing.fields import Subject
 from markpatch.tracing.formats import UnrecordableError
-from markpatch.tracing.records import HEADER, parse, shape_of
+from markpatch.tracing.records import HEADER, shape_of
 from markpatch.tracing.where import parse_where
 
 BUILDS = [
@@ -219,11 +219,12 @@ def trace_buffers(_directory):
         }[entry]
         values = values[: len(values) & ~7]
         ring += HEADER.pack(HEADER.size + len(values), entry, len(ring)) + values
-    assert len(parse(ring, len(ring), Shapes(shapes), 1, 1).events) == 24
+    legend = Shapes(shapes)
+    assert len(legend.batch(ring)) == 24
 
     def target(chance):
         data, output = mutate(chance, ring), chance.choice([*WRITERS.values()])(io.StringIO())
-        yield lambda: (output.write(parse(data, len(data), Shapes(shapes), 1, 1).events), output.close(0))
+        yield lambda: (output.write(legend.batch(data)), output.close(0))
 
     return target
 

@@ -5,8 +5,12 @@ import time
 
 import markpatch
 from markpatch.targets.process.modules import Process
+from markpatch.tracing.batches import Batch
+from markpatch.tracing.ordering import Lane, Order
 from markpatch.tracing.output import JsonWriter, TextWriter
+from markpatch.tracing.records import FOR_EVER, HEADER, Legend, parse, shape_of
 from markpatch.tracing.stacks import StackNames
+from markpatch.tracing.text import _word
 from markpatch.tracing.timeline import TimelineWriter
 from support.processes import native
 from support.tools import FIXTURES, build_text, check, need, with_sdt
@@ -105,14 +109,37 @@ def eventually(condition, seconds=30):
 WRITERS = {"text": TextWriter, "json": JsonWriter, "perfetto": TimelineWriter}
 
 
-class Shapes(dict):
+class Shapes(Legend):
     """A legend for `parse`, by entry."""
 
-    def __missing__(self, _entry):
-        return None
+    def __init__(self, shapes):
+        super().__init__()
+        self.given = shapes
+
+    def look_up(self, entry):
+        return self.given.get(entry)
 
     def stack(self, frames):
         return StackNames().stack(frames)
+
+    def batch(self, data, starts_before=1 << 20):
+        """Of the bytes of a ring."""
+        lane = Lane()
+        lane.fill(parse(data, starts_before, self, 1, 1))
+        return Order(self).release([lane], FOR_EVER)
+
+    def batch_of(self, events):
+        """As a trace would give these, but in any order."""
+        packed = []
+        for time_ns, pid, tid, marker, format, args in events:
+            known = (entry for entry, shape in self.given.items() if shape[:2] == (marker, format))
+            entry = next(known, len(self.given))
+            self.given.setdefault(entry, shape_of(marker, format))
+            values = b"".join(map(_word, args)) + b"".join(it for it in args if isinstance(it, bytes))
+            values += bytes(-len(values) % 8)
+            record = HEADER.pack(HEADER.size + len(values), entry, time_ns) + values
+            packed.append(parse(record, 1, self, pid, tid).events)
+        return Batch(self, b"".join(packed), len(packed))
 
 
 def slices(records):

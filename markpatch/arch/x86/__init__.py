@@ -71,7 +71,6 @@ class _ProtectedMode(_X86Mode):
 class _Family(Architecture):
     largest_page = 1 << 12
     relocations = RelocationTypes(relative=8, absolute=1, got=6, plt=7)
-    has_extended_long_double = True
 
 
 class _Wide(_Family):

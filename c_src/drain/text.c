@@ -1,0 +1,279 @@
+/* An event's text: what glibc's printf prints in the C locale, for formats and values that cannot be trusted. */
+#define _GNU_SOURCE
+#include <locale.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "drain.h"
+
+enum { WIDEST = 4096, LONGEST = 65536 };  /* of a width or a precision; of a text */
+enum { LONGEST_FIELD = 2 * WIDEST };      /* of a floating-point number */
+enum { ERROR_NAMES = 256 };
+
+static const char cut_mark[] = "...(cut)";
+
+/* The work on some events. It can go on with an empty `out`. */
+struct rendering {
+    const char *const *error_names; /* by errno */
+    const struct event *next;
+    uint32_t left;      /* events */
+    uint32_t has_heads; /* each text comes after its time, its thread and its name */
+    uint32_t room, written;
+    uint32_t lines, odd_lines;
+    uint32_t *ends; /* of each line, after its newline */
+    uint32_t *odd;  /* the indexes of those that have more than printable ASCII */
+};
+
+/* A conversion, with its stars filled in. */
+struct field {
+    unsigned flags;
+    int width, precision;
+};
+
+/* What does not fit is left out. */
+struct line {
+    char *at, *end;
+};
+
+static inline void put(struct line *line, const void *text, size_t size)
+{
+    size = size < (size_t)(line->end - line->at) ? size : (size_t)(line->end - line->at);
+    memcpy(line->at, text, size);
+    line->at += size;
+}
+
+static inline void repeat(struct line *line, char character, long count)
+{
+    for (; count > 0 && line->at < line->end; count--)
+        *line->at++ = character;
+}
+
+/* Backwards from `end`. Returns their start; zero has none. */
+static inline char *digits_of(char *end, uint64_t value, char letter)
+{
+    const char *digits = letter == 'X' ? "0123456789ABCDEF" : "0123456789abcdef";
+    unsigned bits = (letter | 0x20) == 'x' || letter == 'p' ? 4 : letter == 'o' ? 3 : (letter | 0x20) == 'b';
+
+    for (; value && bits; value >>= bits)
+        *--end = digits[value & ((1u << bits) - 1)];
+    for (; value >= 10; value /= 100) {
+        unsigned pair = (unsigned)(value % 100);
+
+        *--end = (char)('0' + pair % 10);
+        *--end = (char)('0' + pair / 10);
+    }
+    if (value)
+        *--end = (char)('0' + value);
+    return end;
+}
+
+static void put_decimal(struct line *line, uint64_t value, long least, char after)
+{
+    char text[24], *end = text + sizeof text - 1, *start = digits_of(end, value, 'u');
+
+    *end = after;
+    repeat(line, '0', least - (end - start));
+    put(line, start, (size_t)(end + 1 - start));
+}
+
+static void put_padded(struct line *line, const struct field *field, const char *text, size_t size, bool is_cut)
+{
+    long padding = field->width - (long)size - (is_cut ? (long)sizeof cut_mark - 1 : 0);
+
+    repeat(line, ' ', field->flags & PART_LEFT ? 0 : padding);
+    put(line, text, size);
+    put(line, cut_mark, is_cut ? sizeof cut_mark - 1 : 0);
+    repeat(line, ' ', field->flags & PART_LEFT ? padding : 0);
+}
+
+static void put_integer(struct line *line, const struct field *field, char letter, uint64_t value)
+{
+    bool is_signed = letter == 'd' || letter == 'i', is_negative = is_signed && (int64_t)value < 0;
+    bool is_alternate = field->flags & PART_ALTERNATE;
+    char text[64], *end = text + sizeof text, *start = digits_of(end, is_negative ? -value : value, letter), prefix[3];
+    long zeros = (field->precision == NONE ? 1 : field->precision) - (end - start), padding, prefix_size = 0;
+
+    if (is_negative || ((is_signed || letter == 'p') && field->flags & (PART_PLUS | PART_SPACE)))
+        prefix[prefix_size++] = is_negative ? '-' : field->flags & PART_PLUS ? '+' : ' ';
+    if (letter == 'p' || (is_alternate && value && ((letter | 0x20) == 'x' || (letter | 0x20) == 'b'))) {
+        prefix[prefix_size++] = '0';
+        prefix[prefix_size++] = letter == 'p' ? 'x' : letter;
+    }
+    if (zeros <= 0)
+        zeros = is_alternate && letter == 'o';
+    padding = field->width - prefix_size - zeros - (end - start);
+    if (padding > 0 && (field->flags & (PART_ZEROS | PART_LEFT)) == PART_ZEROS && field->precision == NONE)
+        zeros += padding, padding = 0;
+    repeat(line, ' ', field->flags & PART_LEFT ? 0 : padding);
+    for (long index = 0; index < prefix_size; index++)
+        repeat(line, prefix[index], 1);
+    repeat(line, '0', zeros);
+    put(line, start, (size_t)(end - start));
+    repeat(line, ' ', field->flags & PART_LEFT ? padding : 0);
+}
+
+static void put_string(struct line *line, const struct field *field, const char *text, uint64_t value)
+{
+    size_t size = length_of(value), most = field->precision == NONE ? SIZE_MAX : (size_t)field->precision;
+
+    if (value == TRACE_NULL_STRING) {
+        put_padded(line, field, "(null)", most < 6 ? 0 : 6, false);
+        return;
+    }
+    while (field->flags & PART_LONG && most && most < size && (text[most] & 0xc0) == 0x80)
+        most--; /* a wide character is written whole or not at all */
+    put_padded(line, field, text, size < most ? size : most, value & TRACE_CUT_STRING && most > size);
+}
+
+static void put_character(struct line *line, const struct field *field, uint64_t value)
+{
+    bool is_valid = value < 0xd800 || (value >= 0xe000 && value < 0x110000);
+    uint32_t point = !(field->flags & PART_LONG) ? (unsigned char)value : is_valid ? (uint32_t)value : 0xfffd;
+    unsigned extra = field->flags & PART_LONG ? (point >= 0x80) + (point >= 0x800) + (point >= 0x10000) : 0;
+    char text[4] = {(char)(extra ? 0xff80 >> extra | point >> 6 * extra : point)};
+
+    for (unsigned index = 1; index <= extra; index++)
+        text[index] = (char)(0x80 | (point >> 6 * (extra - index) & 0x3f));
+    put_padded(line, field, text, 1 + extra, false);
+}
+
+static void put_error(struct line *line, const struct field *field, const char *const *names, uint64_t code)
+{
+    const char *name = !(field->flags & PART_ALTERNATE) ? strerror((int)code) : code < ERROR_NAMES ? names[code] : NULL;
+
+    if (name)
+        put_padded(line, field, name, strnlen(name, field->precision == NONE ? WIDEST : (size_t)field->precision), false);
+    else
+        put_integer(line, field, 'd', code);
+}
+
+static void put_real(struct line *line, const struct field *field, char letter, double value)
+{
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), before = uselocale(plain);
+    char format[12] = "%", *at = format + 1, text[LONGEST_FIELD];
+    int size;
+
+    for (unsigned bit = 0; bit < 5; bit++)
+        if (field->flags >> bit & 1)
+            *at++ = "-+ #0"[bit];
+    at = stpcpy(at, field->flags & PART_LONG ? "*.*L" : "*.*");
+    *at = letter;
+    size = field->flags & PART_LONG ? snprintf(text, sizeof text, format, field->width, field->precision, (long double)value)
+                                    : snprintf(text, sizeof text, format, field->width, field->precision, value);
+    put(line, text, size < 0 ? 0 : (size_t)size);
+    uselocale(before);
+    if (plain)
+        freelocale(plain);
+}
+
+static char code_of(const struct shape *shape, int32_t index)
+{
+    return (uint32_t)index < shape->arguments ? text_at(shape, shape->codes_at)[index] : '?';
+}
+
+static bool is_integer(char code)
+{
+    return code != '?' && code != 's' && code != 'd';
+}
+
+/* False if it is no integer. */
+static bool take_amount(const struct shape *shape, const struct event *event, int32_t index, int *amount)
+{
+    char code = code_of(shape, index);
+    int64_t value;
+
+    if (!is_integer(code))
+        return false;
+    value = code == 'Q' && event->values[index] > WIDEST ? WIDEST : (int64_t)event->values[index];
+    *amount = value > WIDEST ? WIDEST : value < -WIDEST ? -WIDEST : (int)value;
+    return true;
+}
+
+/* False if a value is missing, or of another type. */
+static bool convert(struct line *line, const struct rendering *job, const struct shape *shape, const struct part *part)
+{
+    const struct event *event = job->next;
+    struct field field = {part->flags, part->width, part->precision};
+    char letter = (char)part->letter, lower = letter | 0x20, code = code_of(shape, part->value);
+    uint64_t value = code == '?' ? 0 : event->values[part->value];
+    double real;
+
+    if ((part->width_value != NONE && !take_amount(shape, event, part->width_value, &field.width)) ||
+        (part->precision_value != NONE && !take_amount(shape, event, part->precision_value, &field.precision)))
+        return false;
+    if (field.width < 0)
+        field.flags |= PART_LEFT, field.width = -field.width;
+    if (field.precision < 0)
+        field.precision = NONE;
+    if (letter == 'n')
+        return true;
+    if (letter == 's') {
+        if (code == 's')
+            put_string(line, &field, string_of(shape, event, (uint32_t)part->value), value);
+        return code == 's';
+    }
+    if (lower == 'a' || (lower >= 'e' && lower <= 'g')) {
+        memcpy(&real, &value, sizeof real);
+        if (code == 'd' || is_integer(code))
+            put_real(line, &field, letter, code == 'd' ? real : code == 'Q' ? (double)value : (double)(int64_t)value);
+        return code == 'd' || is_integer(code);
+    }
+    if (!is_integer(code))
+        return false;
+    if (letter == 'c')
+        put_character(line, &field, value);
+    else if (letter == 'm')
+        put_error(line, &field, job->error_names, value);
+    else if (letter == 'p' && !value)
+        put_padded(line, &field, "(nil)", 5, false);
+    else /* a numbered argument may serve conversions of several sizes and signs */
+        put_integer(line, &field, letter, narrow(value, part->integer_size, letter == 'd' || letter == 'i'));
+    return true;
+}
+
+static void put_head(struct line *line, const struct shape *shape, const struct event *event)
+{
+    put_decimal(line, event->time_ns / 1000000000, 1, '.');
+    put_decimal(line, event->time_ns % 1000000000, 9, ' ');
+    put_decimal(line, event->pid, 1, '/');
+    put_decimal(line, event->tid, 1, ' ');
+    put(line, text_at(shape, shape->name_at), shape->name_size);
+}
+
+static bool is_plain(const char *text, const char *end)
+{
+    unsigned char others = 0;
+
+    for (; text < end; text++)
+        others |= (unsigned char)(*text - ' ') > '~' - ' ';
+    return !others;
+}
+
+/* Writes a line for each event, while `out` has room for one more. */
+DRAIN_PUBLIC void drain_render(struct rendering *job, const struct shape *const *shapes, char *out)
+{
+    for (; job->left; job->left--, job->next = next_event(job->next)) {
+        const struct shape *shape = shapes[entry_of(job->next)];
+        struct line line = {out + job->written, out + job->room - 1};
+        char *start = line.at;
+        bool may_be_cut;
+
+        if (job->written == job->room)
+            return;
+        if (job->has_heads)
+            put_head(&line, shape, job->next);
+        if (!(may_be_cut = line.end - line.at < LONGEST))
+            line.end = line.at + LONGEST;
+        for (const struct part *part = shape->parts; part < shape->parts + shape->part_count; part++) {
+            put(&line, text_at(shape, part->text_at), part->text_size);
+            if (part->letter && !convert(&line, job, shape, part))
+                put(&line, "(?)", 3);
+        }
+        if (may_be_cut && line.at == line.end)
+            return;
+        if (!is_plain(start, line.at))
+            job->odd[job->odd_lines++] = job->lines;
+        *line.at++ = '\n';
+        job->ends[job->lines++] = job->written = (uint32_t)(line.at - out);
+    }
+}
