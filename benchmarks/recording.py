@@ -13,7 +13,7 @@ between them; a run that loses an event does not count. The figure is the mean o
 first hit, and the pages of the ring that are new. It is the median of five runs, taken by turns with the peer's. The
 string has 43 bytes. bpftrace only adds up an argument, with the string as a key. uftrace patches the same function in
 the same file, by `-P`. LTTng has 8 MiB of buffer, and a session daemon in namespaces with no network. The long
-recording fills its ring 19 times, and is the fourth of four processes that each keep a ring, so the tool has prepared
+recording fills its ring 19 times, and is the last of five processes that each keep a ring, so the tool has prepared
 nothing for it. The warm ring is the best batch of a ring of 256 KiB."""
 
 _ROUNDS, _PAUSE, _TURNS = 10_000, 2_000, 5
@@ -61,8 +61,8 @@ def _by_turns(*measures: Callable[[], float]) -> list[Figure]:
 
 
 def _long_recording(program: Path, batches: int) -> float:
-    script = f"for n in 1 2 3; do {program} 1 2 1 4000000 >/dev/null & eval pid$n=$!; done; sleep 0.5; "
-    script += f"{program} 1 {batches} {_ROUNDS} {_PAUSE}; kill $pid1 $pid2 $pid3"
+    script = f"for n in 1 2 3 4; do {program} 1 2 1 4000000 >/dev/null & eval pid$n=$!; done; sleep 0.5; "
+    script += f"{program} 1 {batches} {_ROUNDS} {_PAUSE}; kill $pid1 $pid2 $pid3 $pid4"
     return _recorded("-e", "bench:step", "--", "sh", "-c", script)
 
 

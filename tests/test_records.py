@@ -127,7 +127,6 @@ def test_the_trace_buffers(isa, tmp_path):
         "TRACE_TEXT_SIZE": buffers._TEXT_SIZE,
         "TRACE_SPILL": buffers.SPILL,
         "TRACE_RINGS_AT": buffers._RINGS_AT,
-        "TRACE_WARM": buffers._WARM,
         "RING_FREE": buffers._FREE,
         "RING_OWNED": buffers._OWNED,
         "ENTRY_FORMAT": buffers.FORMAT,

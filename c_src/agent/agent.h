@@ -49,6 +49,7 @@ enum {
     OPERAND_INDEX_UNSIGNED = 64,
     OPERAND_THREAD = 128, /* the address counts from the thread pointer */
     OPERAND_WIDE = 256,   /* a probe gets it as two words */
+    OPERAND_PLAIN = 512,  /* an integer that is only a displacement from a general register, or from none */
 };
 
 /* base + index * scale + displacement is the value, or with OPERAND_MEMORY its address. */
@@ -90,12 +91,12 @@ struct hit {
     uintptr_t call; /* as a distance from the marker */
     markpatch_hook *hook;
     int *error, saved_error;
-    unsigned short unreadable; /* a bit for each operand; the hook then gets a null format */
-    unsigned short cut_texts; /* a bit for each bad string whose precision would cut the text that stands for it */
+    unsigned short unreadable; /* a bit for each operand; a markpatch_hook then gets a null format */
+    unsigned short cut_texts;  /* a bit for each bad string whose precision would cut the text that stands for it */
 };
 
-/* What the agent calls as a markpatch_hook. Only a trace's takes the fourth argument. */
-typedef void agent_hook(struct markpatch_marker *, const char *, __builtin_va_list, const struct hit *);
+/* The hook of a marker in a process's room. It is the resident's, which leaves the vector registers alone as we do. */
+typedef void agent_hook(struct markpatch_marker *, const struct hit *);
 
 /* A call of somebody else's probe. */
 struct call {
@@ -120,6 +121,17 @@ static inline u64 narrowed(u64 value, unsigned size, bool is_signed)
     unsigned spare = 64 - 8 * size;
 
     return is_signed ? (u64)((int64_t)(value << spare) >> spare) : value << spare >> spare;
+}
+
+/* The value of an OPERAND_PLAIN. */
+static inline u64 plain_value(const struct site *site, const struct operand *operand, const unsigned char *saved)
+{
+    u64 value = operand->base == STACK_POINTER ? (uintptr_t)saved + site->stack_pointer : 0;
+
+    if (operand->base >= 0)
+        __builtin_memcpy(&value, saved + operand->base, sizeof value);
+    value += (u64)operand->displacement;
+    return operand->size == sizeof value ? value : narrowed(value, operand->size, operand->flags & OPERAND_SIGNED);
 }
 
 /* A double's magnitude in decimal: 0.DIGITS times ten to the point. The digits are made as they are asked for. */

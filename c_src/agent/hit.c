@@ -55,33 +55,25 @@ static uintptr_t format_for_hook(const struct hit *hit)
     return hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format);
 }
 
-static void call_hook_directly(struct hit *hit)
+static void read_operands(struct hit *hit)
 {
-    typedef void hook_in_words(uintptr_t marker, uintptr_t format, uintptr_t list, const struct hit *hit);
-    u64 room[4];
+    const struct site *site = hit->site;
 
-    ((hook_in_words *)(uintptr_t)hit->hook)(MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), format_for_hook(hit),
-                                            pack_list(hit, room), hit);
+    hit->unreadable = hit->cut_texts = 0;
+    for (unsigned index = 0, count = site->count; index < count; index++) {
+        if (!(site->operands[index].flags & OPERAND_PLAIN)) {
+            hit->unreadable = markpatch_read_operands(hit, hit->saved);
+            return;
+        }
+        hit->values[index] = plain_value(site, &site->operands[index], hit->saved);
+    }
 }
 
-/* Runs the built-in probe if the tool wants it. Returns whether there are other probes to call. */
-int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
+/* For all but a trace's hook in a process's room. */
+static __attribute__((noinline)) int serve_others(struct markpatch_marker *marker, struct hit *hit, bool wants_print)
 {
-    struct markpatch_marker *marker = MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker);
-    int wants_print;
-
-    /* Pairs with the barrier before the store that switched the site on. */
-    __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    hit->hook = markpatch_hook_of(marker);
-    hit->call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
-    hit->site = site;
-    hit->saved = saved;
-    wants_print = markpatch_wants_print(marker, (markpatch_call *)hit->call);
-    if (!wants_print && !hit->call && !hit->hook)
-        return 0;
-    hit->unreadable = markpatch_read_operands(hit, saved);
     if (wants_print)
-        markpatch_print(MARKPATCH_FOLLOW(const char *, marker->name), MARKPATCH_FOLLOW(const char *, site->format),
+        markpatch_print(MARKPATCH_FOLLOW(const char *, marker->name), MARKPATCH_FOLLOW(const char *, hit->site->format),
                         hit->values, hit->unreadable);
     if (hit->unreadable) { /* a probe cannot be told that a value is missing, but a trace counts the hit */
         hit->call = 0;
@@ -90,13 +82,37 @@ int markpatch_begin(const struct site *site, const unsigned char *saved, struct 
     }
     if (!hit->call && !hit->hook)
         return 0;
-    /* In a process's room, a trace's hook is the resident's, which leaves the vector registers alone as we do. */
-    if (!hit->call && !markpatch_file.phase && __atomic_load_n(&marker->traces, __ATOMIC_RELAXED)) {
-        call_hook_directly(hit);
-        return 0;
-    }
     choose_state_saving(hit);
     return 1;
+}
+
+/* Runs the built-in probe and a trace's hook, if those are wanted. Returns whether there are other probes to call. */
+int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
+{
+    struct markpatch_marker *marker = MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker);
+    markpatch_hook *hook;
+    uintptr_t call;
+    bool wants_print;
+
+    /* Pairs with the barrier before the store that switched the site on. */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    hook = markpatch_hook_of(marker);
+    call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
+    wants_print = markpatch_wants_print(marker, (markpatch_call *)call);
+    if (!wants_print && !call && !hook)
+        return 0;
+    hit->site = site;
+    hit->saved = saved;
+    read_operands(hit);
+    if (hook && !markpatch_file.phase && site->format) { /* the resident's call of dlopen has no format */
+        ((agent_hook *)(uintptr_t)hook)(marker, hit);
+        hook = 0;
+        if (!wants_print && !call)
+            return 0;
+    }
+    hit->hook = hook;
+    hit->call = call;
+    return serve_others(marker, hit, wants_print);
 }
 
 static int *errno_address(void)
@@ -136,7 +152,6 @@ static void pass_as_list(struct hit *hit, struct call *call)
     pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), 0);
     pass(call, &filled, format_for_hook(hit), 0);
     pass(call, &filled, pack_list(hit, call->list), 0);
-    pass(call, &filled, (uintptr_t)hit, 0);
 }
 
 /* Sets up the next call for the assembly to make, or returns 0. The vector state has been saved. */

@@ -3,17 +3,23 @@
 
 #define PAGE SYSTEM_SMALLEST_PAGE
 
+enum { KNOWN_PAGES = 16 };
+
 struct reading {
     const struct site *site;
     const unsigned char *saved;
-    uintptr_t good_page; /* the last that was found readable */
+    unsigned found; /* how many pages were readable; the latest are kept */
+    uintptr_t good_pages[KNOWN_PAGES];
 };
 
 static int is_readable(struct reading *reading, uintptr_t address)
 {
-    if (address / PAGE != reading->good_page && !system_can_read(address))
+    for (unsigned index = 0; index < reading->found && index < KNOWN_PAGES; index++)
+        if (reading->good_pages[index] == address / PAGE)
+            return 1;
+    if (!system_can_read(address))
         return 0;
-    reading->good_page = address / PAGE;
+    reading->good_pages[reading->found++ % KNOWN_PAGES] = address / PAGE;
     return 1;
 }
 
@@ -101,7 +107,7 @@ static size_t string_limit(const struct operand *operand, const u64 *values)
 static int is_string(struct reading *reading, uintptr_t address, size_t limit)
 {
     for (uintptr_t at = address; at - address < limit; at++) {
-        if (!is_readable(reading, at))
+        if ((at == address || at % PAGE == 0) && !is_readable(reading, at))
             return 0;
         if (!*(const char *)at)
             break;
@@ -112,9 +118,13 @@ static int is_string(struct reading *reading, uintptr_t address, size_t limit)
 unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved)
 {
     const struct site *site = hit->site;
-    struct reading reading = {site, saved, (uintptr_t)saved / PAGE}; /* the registers were just stored there */
+    struct reading reading;
     unsigned unreadable = 0;
 
+    reading.site = site;
+    reading.saved = saved;
+    reading.good_pages[0] = (uintptr_t)saved / PAGE; /* the registers were just stored there */
+    reading.found = 1;
     for (unsigned index = 0; index < site->count; index++) {
         hit->values[index] = 0;
         unreadable |= (unsigned)!read_operand(&reading, &site->operands[index], &hit->values[index]) << index;

@@ -25,7 +25,6 @@ enum {
     TRACE_TEXT_SIZE = 4 << 20,
     TRACE_SPILL = 128 << 10, /* follows each ring, so that no record has to be split */
     TRACE_RINGS_AT = 6 << 20,
-    TRACE_WARM = 16 << 20, /* how much of the first rings the tool fills in beforehand */
     TRACE_TOOL_DIED = 1 << 30, /* FUTEX_OWNER_DIED */
 };
 enum { RING_FREE, RING_CLAIMED, RING_OWNED };
@@ -87,6 +86,7 @@ struct trace_shared {
     uint32_t entries[TRACE_MAX_ENTRIES]; /* where each one's name starts in `text`, or 0 */
     char text[TRACE_TEXT_SIZE];          /* a kind, then a name and a text that each end with a zero */
     struct trace_ring rings[TRACE_MAX_RINGS];
+    uint32_t hashed[2 * TRACE_MAX_ENTRIES]; /* one more than an entry's index, near the hash of its name; or 0 */
 };
 
 struct trace_record {

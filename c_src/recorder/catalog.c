@@ -4,6 +4,17 @@
  */
 #include "choosing.h"
 
+enum { PLACES = 2 * TRACE_MAX_ENTRIES }; /* in the shared `hashed` */
+
+static uint32_t hash_of(const char *name)
+{
+    uint32_t hash = 0x811c9dc5;
+
+    while (*name)
+        hash = (hash ^ (unsigned char)*name++) * 0x01000193;
+    return hash;
+}
+
 /* With its zero. */
 static size_t size_of(const char *text)
 {
@@ -36,7 +47,7 @@ static void *allocate(struct trace_session *session, size_t size)
 }
 
 /* The start of `amount` more of a shared counter's range, or -1. */
-static int reserve(uint32_t *counter, size_t amount, uint32_t limit)
+static int take_range(uint32_t *counter, size_t amount, uint32_t limit)
 {
     uint32_t used = __atomic_load_n(counter, __ATOMIC_RELAXED);
 
@@ -52,41 +63,36 @@ static int reserve(uint32_t *counter, size_t amount, uint32_t limit)
 int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *name, const char *text)
 {
     size_t name_size = size_of(name), text_size = size_of(text), size = name_size + text_size;
-    uint32_t count = __atomic_load_n(&shared->entry_count, __ATOMIC_RELAXED);
+    uint32_t place = hash_of(name) % PLACES, found, at;
     int index, start;
 
-    for (index = 0; (uint32_t)index < count && index < TRACE_MAX_ENTRIES; index++) {
-        uint32_t at = __atomic_load_n(&shared->entries[index], __ATOMIC_ACQUIRE); /* pairs with the store below */
-
+    for (unsigned tries = 0; tries < PLACES; tries++, place = (place + 1) % PLACES) {
+        if (!(found = __atomic_load_n(&shared->hashed[place], __ATOMIC_RELAXED)))
+            break;
+        index = (int)((found - 1) % TRACE_MAX_ENTRIES);
+        at = __atomic_load_n(&shared->entries[index], __ATOMIC_ACQUIRE); /* pairs with the store below */
         if (at && at < TRACE_TEXT_SIZE && size <= TRACE_TEXT_SIZE - at && shared->text[at - 1] == kind &&
             __builtin_memcmp(shared->text + at, name, name_size) == 0 &&
             __builtin_memcmp(shared->text + at + name_size, text, text_size) == 0)
             return index;
     }
-    if ((start = reserve(&shared->text_used, 1 + size, TRACE_TEXT_SIZE)) < 0 ||
-        (index = reserve(&shared->entry_count, 1, TRACE_MAX_ENTRIES)) < 0)
+    if ((start = take_range(&shared->text_used, 1 + size, TRACE_TEXT_SIZE)) < 0 ||
+        (index = take_range(&shared->entry_count, 1, TRACE_MAX_ENTRIES)) < 0)
         return -1;
     shared->text[start++] = (char)kind;
     __builtin_memcpy(shared->text + start, name, name_size);
     __builtin_memcpy(shared->text + start + name_size, text, text_size);
     /* Pairs with the load above, and with the tool's in Buffers.entry. */
     __atomic_store_n(&shared->entries[index], (uint32_t)start, __ATOMIC_RELEASE);
+    /* If another takes the same place, one of the two may be published again. That does no harm. */
+    __atomic_store_n(&shared->hashed[place], (uint32_t)index + 1, __ATOMIC_RELAXED);
     return index;
-}
-
-static struct trace_plan **bucket_of(struct trace_session *session, const char *name)
-{
-    uintptr_t hash = 0;
-
-    while (*name)
-        hash = 31 * hash + (unsigned char)*name++;
-    return &session->plans[trace_bucket(hash)];
 }
 
 /* A format that cannot be used is published too: the tool says what is wrong with it. */
 const struct trace_plan *markpatch_trace_plan(struct trace_session *session, const char *name, const char *format)
 {
-    struct trace_plan **bucket = bucket_of(session, name), *plan;
+    struct trace_plan **bucket = &session->plans[trace_bucket(hash_of(name))], *plan;
     uint32_t room = markpatch_trace_most_values(format);
     size_t name_size = size_of(name), format_size = size_of(format);
     char *texts;
@@ -104,6 +110,8 @@ const struct trace_plan *markpatch_trace_plan(struct trace_session *session, con
 
         plan->usable = markpatch_trace_parse(format, plan) && entry >= 0;
         plan->entry = (uint32_t)entry;
+        if (plan->usable && !plan->has_strings && !session->is_choosy)
+            plan->plain_size = (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
     }
     plan->name = __builtin_memcpy(texts, name, name_size);
     plan->format = __builtin_memcpy(texts + name_size, format, format_size);
@@ -125,7 +133,7 @@ const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session
         !(use = allocate(session, sizeof *use)))
         return plan;
     *use = (struct trace_use){name, format, plan, __atomic_load_n(bucket, __ATOMIC_RELAXED)};
-    /* Pairs with the load in plan_for, in record.c. */
+    /* Pairs with the load in known_plan. */
     while (!__atomic_compare_exchange_n(bucket, &use->next, use, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED))
         continue;
     return plan;

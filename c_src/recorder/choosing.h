@@ -81,13 +81,17 @@ struct careful {
     bool has_failed;
 };
 
+/* A value as va_arg would give it for a type. */
+static inline uint64_t widened(enum value_type type, uint64_t value)
+{
+    return type == INT32 ? (uint64_t)(int32_t)value : type == UINT32 ? (uint32_t)value : value;
+}
+
 #pragma GCC visibility push(hidden)
 
 /* record.c */
-const struct trace_plan *markpatch_trace_plan_for(struct trace_session *session, const char *name, const char *format);
 void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
                            const struct trace_event *event);
-uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_writer *writer);
 
 /* spans.c. Writes what the tool may want of an event. */
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,

@@ -1,7 +1,7 @@
 /* Maps a trace's buffers: the header at once, and each ring when a thread of this process first claims it. */
 #include "choosing.h"
 
-enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, POPULATE_READ = 22, ADDRESS_SPACE = 9 };
+enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, ADDRESS_SPACE = 9 };
 enum { SMALLEST_SHARE = 64 << 10, LONGEST_HOP = 4 << 20 };
 
 static uint64_t offset_of_ring(uint32_t ring_size, uint32_t index)
@@ -60,7 +60,6 @@ static bool map_ring(struct trace_session *session, uint32_t index)
                                           __ATOMIC_RELAXED, __ATOMIC_RELAXED));
     if (system_failed(start = map_at(session, offset - lead, length)))
         return false;
-    writer->is_cold = offset < TRACE_RINGS_AT + TRACE_WARM;
     writer->mapping = (struct system_span){(uintptr_t)start, length};
     writer->ring = &session->shared->rings[index];
     writer->size = size;
@@ -70,17 +69,7 @@ static bool map_ring(struct trace_session *session, uint32_t index)
 
 bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index)
 {
-    struct trace_writer *writer = &session->writers[index];
-
-    if (!writer->data && !map_ring(session, index))
-        return false;
-    if (writer->is_cold) { /* this spares a page fault in every few dozen hits */
-        size_t length = writer->mapping.size < TRACE_WARM / 2 ? writer->mapping.size : TRACE_WARM / 2;
-
-        SYSTEM_CALL(MADVISE, writer->mapping.start, length, POPULATE_READ);
-        writer->is_cold = false;
-    }
-    return true;
+    return session->writers[index].data || map_ring(session, index);
 }
 
 void markpatch_trace_unmap_handovers(struct trace_writer *writer)

@@ -1,35 +1,9 @@
 /* Copies a hit's arguments into its thread's ring. */
-#include <markpatch/notes.h>
-
 #include "choosing.h"
+#include "quick.h"
 
-#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
-
-enum { CUT = 0x8000 }; /* in a string's size */
-
-static inline const struct trace_plan *plan_for(struct trace_session *session, const char *name, const char *format)
-{
-    /* Pairs with the exchange in markpatch_trace_learn_use. */
-    const struct trace_use *use = __atomic_load_n(&session->uses[trace_bucket((uintptr_t)name)], __ATOMIC_ACQUIRE);
-
-    for (; use; use = use->next)
-        if (__builtin_expect(use->format == format && use->name == name, 1))
-            return use->plan;
-    return markpatch_trace_learn_use(session, name, format);
-}
-
-const struct trace_plan *markpatch_trace_plan_for(struct trace_session *session, const char *name, const char *format)
-{
-    return plan_for(session, name, format);
-}
-
-/* writers.c says why these show that the writer is this thread's. */
-static inline MARKPATCH_UNCHECKED bool is_own(const struct trace_session *session, const struct trace_writer *writer,
-                                              uintptr_t thread_pointer, const uintptr_t *hit)
-{
-    return writer && writer->thread_pointer == thread_pointer && (uintptr_t)hit - writer->stack_low < writer->stack_size &&
-           *writer->tid_word == writer->tid && writer->serial == *session->serial && writer->ring->tid == writer->tid;
-}
+enum { CUT = 0x8000 };         /* in a string's size */
+enum { MAPPED_AT_ONCE = 65536 }; /* by a fault on reading; one on writing maps a single page */
 
 static __attribute__((noinline)) uint64_t errno_value(const struct trace_session *session)
 {
@@ -58,46 +32,20 @@ static inline __attribute__((always_inline)) void fetch(const struct trace_sessi
     }
 }
 
-/* Where the next record goes, or null if it does not fit. */
-static inline struct trace_record *reserve(struct trace_writer *writer, uint32_t size)
+bool markpatch_trace_find_room(struct trace_writer *writer, const char *at, uint32_t size)
 {
-    uint32_t head = writer->ring->head;
+    /* Pairs with the tool's store in Buffers.consume, which follows its copy of the records. */
+    uint32_t head = writer->ring->head, used = head - __atomic_load_n(&writer->ring->tail, __ATOMIC_ACQUIRE);
+    const volatile char *last = at + size - 1;
+    uint32_t mapped = size + (uint32_t)(~(uintptr_t)last % MAPPED_AT_ONCE);
 
-    if (UNLIKELY(head + size - writer->tail > writer->size)) {
-        /* Pairs with the tool's store in Buffers.consume, which follows its copy of the records. */
-        writer->tail = __atomic_load_n(&writer->ring->tail, __ATOMIC_ACQUIRE);
-        if (head + size - writer->tail > writer->size) {
-            writer->ring->dropped++;
-            return NULL;
-        }
+    if (used > writer->size || size > writer->size - used) {
+        writer->ring->dropped++;
+        return false;
     }
-    return (struct trace_record *)(void *)(writer->data + (head & (writer->size - 8)));
-}
-
-static inline uint64_t now(const struct trace_clock *clock, struct trace_anchor *anchor)
-{
-    if (__builtin_expect(clock->window != 0, 1)) {
-        uint64_t gained = machine_ticks() - anchor->ticks;
-
-        if (__builtin_expect(gained < clock->window, 1))
-            return anchor->ns + (gained * clock->scale >> 32);
-    }
-    return markpatch_trace_read_clock(clock, anchor);
-}
-
-uint64_t markpatch_trace_now(const struct trace_session *session, struct trace_writer *writer)
-{
-    return now(&session->clock, &writer->anchor);
-}
-
-static inline void commit(struct trace_writer *writer, struct trace_record *record, uint32_t entry, uint32_t size,
-                          uint64_t time_ns)
-{
-    record->size = size;
-    record->entry = entry;
-    record->time_ns = time_ns;
-    /* Pairs with the tool's load in Buffers.waiting. */
-    __atomic_store_n(&writer->ring->head, writer->ring->head + size, __ATOMIC_RELEASE);
+    (void)*last;
+    writer->limit = head + (mapped < writer->size - used ? mapped : writer->size - used);
+    return true;
 }
 
 /* Whole characters as UTF-8, in at most `limit` bytes. With no `out` it only counts them. */
@@ -203,19 +151,26 @@ void markpatch_trace_write(const struct trace_session *session, struct trace_wri
            event->time_ns ? event->time_ns : now(&session->clock, &writer->anchor));
 }
 
+static void dispatch(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
+                     const uint64_t *values, const struct trace_origin *origin)
+{
+    struct trace_event event = {plan, values, 0, {0, 0}, NULL};
+
+    if (plan->tail)
+        markpatch_trace_follow(session, writer, plan, values, origin);
+    else
+        markpatch_trace_choose(session, writer, &event, origin);
+}
+
 /* For any hit but the plainest. */
 static __attribute__((noinline)) void take_apart(struct trace_session *session, struct trace_writer *writer,
                                                  const struct trace_plan *plan, va_list args,
                                                  const struct trace_origin *origin)
 {
     uint64_t values[TRACE_MAX_VALUES];
-    struct trace_event event = {plan, values, 0, {0, 0}, NULL};
 
     fetch(session, plan, args, values);
-    if (plan->tail)
-        markpatch_trace_follow(session, writer, plan, values, origin);
-    else
-        markpatch_trace_choose(session, writer, &event, origin);
+    dispatch(session, writer, plan, values, origin);
 }
 
 __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *session)
@@ -226,35 +181,54 @@ __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *
         __atomic_fetch_add(&halves[1], 1, __ATOMIC_RELAXED);
 }
 
+/* Null if the hit is dropped. */
+static inline __attribute__((always_inline)) struct trace_writer *
+begin(struct trace_session *session, const struct trace_plan *plan, const uintptr_t *hit)
+{
+    uintptr_t thread_pointer = machine_thread_key(session->has_quick_key);
+    struct trace_writer *writer = own_writer(session, thread_pointer, hit);
+
+    if (UNLIKELY(!writer))
+        writer = markpatch_trace_find_writer(session, thread_pointer, hit);
+    if (UNLIKELY(writer && writer->hit))
+        writer = markpatch_trace_idle_writer(session, writer, hit);
+    if (UNLIKELY(!writer || !plan || !plan->usable)) {
+        markpatch_trace_drop(session);
+        return NULL;
+    }
+    begin_hit(writer, hit);
+    return writer;
+}
+
 void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
                             const struct trace_origin *origin)
 {
     const struct trace_plan *plan = plan_for(session, name, format);
-    uintptr_t thread_pointer = machine_thread_key(session->has_quick_key), hit = (uintptr_t)&hit;
-    struct trace_writer *writer = __atomic_load_n(&session->recent[trace_bucket(thread_pointer)], __ATOMIC_RELAXED);
+    uintptr_t hit = (uintptr_t)&hit;
+    struct trace_writer *writer = begin(session, plan, &hit);
     struct trace_record *record;
-    uint32_t size;
 
-    if (UNLIKELY(!is_own(session, writer, thread_pointer, &hit)))
-        writer = markpatch_trace_find_writer(session, thread_pointer, &hit);
-    if (UNLIKELY(writer && writer->hit))
-        writer = markpatch_trace_idle_writer(session, writer, &hit);
-    if (UNLIKELY(!writer || !plan || !plan->usable)) {
-        markpatch_trace_drop(session);
+    if (UNLIKELY(!writer))
         return;
-    }
-    __atomic_store_n(&writer->hit, &hit, __ATOMIC_RELAXED);
-    /* Makes the tool hold back later events while this thread is preempted with a time in hand. */
-    __atomic_store_n(&writer->ring->busy, 1, __ATOMIC_RELAXED);
-    __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with a signal handler's load of hit, above */
-    size = (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
-    if (plan->has_strings || plan->tail || session->is_choosy) {
+    if (UNLIKELY(!plan->plain_size)) {
         take_apart(session, writer, plan, args, origin);
-    } else if ((record = reserve(writer, size))) {
+    } else if ((record = reserve(writer, plan->plain_size))) {
         fetch(session, plan, args, record->values);
-        commit(writer, record, plan->entry, size, now(&session->clock, &writer->anchor));
+        commit(writer, record, plan->entry, plan->plain_size, now(&session->clock, &writer->anchor));
     }
-    __atomic_store_n(&writer->ring->busy, 0, __ATOMIC_RELEASE); /* pairs with the tool's load in Buffers.is_busy */
-    __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with a signal handler's load of hit, above */
-    __atomic_store_n(&writer->hit, NULL, __ATOMIC_RELAXED);
+    end_hit(writer);
+}
+
+void markpatch_trace_record_values(struct trace_session *session, const char *name, const char *format,
+                                   uint64_t *values, const struct trace_origin *origin, const uintptr_t *hit)
+{
+    const struct trace_plan *plan = plan_for(session, name, format);
+    struct trace_writer *writer = begin(session, plan, hit);
+
+    if (!writer)
+        return;
+    for (uint32_t index = 0; index < plan->count; index++)
+        values[index] = widened(plan->values[index].type, values[index]);
+    dispatch(session, writer, plan, values, origin);
+    end_hit(writer);
 }

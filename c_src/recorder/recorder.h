@@ -9,7 +9,7 @@
 #include "../shared/system.h"
 #include "buffers.h"
 
-enum { TRACE_BUCKETS = 1024, TRACE_POOL_SIZE = 4 << 20 };
+enum { TRACE_BUCKETS = 8192, TRACE_POOL_SIZE = 4 << 20 };
 
 enum value_type { UNKNOWN, INT32, UINT32, INT64, DOUBLE, LONG_DOUBLE, ERRNO, STRING, WIDE_STRING };
 
@@ -29,6 +29,7 @@ struct trace_plan {
     struct trace_plan *next;
     const char *name, *format;
     uint32_t entry, count, room; /* `room` is how many values follow */
+    uint32_t plain_size;         /* of a record, if a hit has only to copy its values; else 0 */
     bool usable, has_strings;
     bool is_function;
     char tail;                  /* a TAIL_ sign, if its hits are no events */
@@ -80,7 +81,7 @@ struct trace_modules {
 struct trace_writer {
     struct trace_ring *ring;
     char *data; /* null until this process has mapped the ring */
-    uint32_t size, tail; /* the tail as last read, to keep off the tool's cache line */
+    uint32_t size, limit; /* the head may go that far with no look at the tail, which is on the tool's cache line */
     uint32_t serial, tid;
     /* What shows, with no system call, that a hit is that thread's. */
     uintptr_t thread_pointer, stack_low, stack_size;
@@ -88,7 +89,6 @@ struct trace_writer {
     const uintptr_t *hit;       /* a word on the stack of the hit that is under way, or null */
     struct trace_writer *inner; /* for a signal handler that interrupts that hit */
     bool is_inner;
-    bool is_cold; /* the tool has filled in its pages, but this process has not touched them */
     struct trace_anchor anchor;
     struct system_span mapping;
     struct trace_scratch *scratch; /* null until --where or --stack needs it */
@@ -129,7 +129,7 @@ enum trace_fault { TRACE_NO_FAULT, TRACE_NOT_BUFFERS, TRACE_OTHER_VERSION, TRACE
 
 static inline unsigned trace_bucket(uintptr_t key)
 {
-    return (uint32_t)(key ^ key >> 20) * 0x9e3779b9u >> 22;
+    return (uint32_t)(key ^ key >> 20) * 0x9e3779b9u >> 19;
 }
 
 #pragma GCC visibility push(hidden)
@@ -137,6 +137,12 @@ static inline unsigned trace_bucket(uintptr_t key)
 /* record.c. `name` and `format` must stay at their addresses until markpatch_trace_forget. `origin` may be null. */
 void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
                             const struct trace_origin *origin);
+/* The same for values that have been read already. It may change them. `hit` is a word on the caller's stack
+ * that holds its own address. */
+void markpatch_trace_record_values(struct trace_session *session, const char *name, const char *format,
+                                   uint64_t *values, const struct trace_origin *origin, const uintptr_t *hit);
+/* Moves the limit past a record that is to start `at`, or counts that as dropped. */
+bool markpatch_trace_find_room(struct trace_writer *writer, const char *at, uint32_t size);
 void markpatch_trace_drop(struct trace_session *session);
 
 /* writers.c. `hit` is a word on the caller's stack. These give null if no ring is free. */

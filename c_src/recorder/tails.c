@@ -4,6 +4,7 @@
  * pointer. After an exception or a longjmp, a return waits in vain; the next call with that stack pointer ends that.
  */
 #include "choosing.h"
+#include "quick.h"
 
 static const char no_result[] = "?%.0s\x1f%p";
 
@@ -47,7 +48,7 @@ static struct handover *take(struct trace_writer *writer)
 static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
                          const uintptr_t *result)
 {
-    const struct trace_plan *plan = markpatch_trace_plan_for(session, handover->name, result ? handover->format : no_result);
+    const struct trace_plan *plan = plan_for(session, handover->name, result ? handover->format : no_result);
     uint64_t values[2] = {0, handover->frame};
     struct trace_event event = {plan, values, 0, {0, 0}, NULL};
 
@@ -56,9 +57,7 @@ static void write_return(struct trace_session *session, struct trace_writer *wri
         return;
     }
     if (result && plan->values[0].type < STRING)
-        values[0] = plan->values[0].type == INT32    ? (uint64_t)(int32_t)*result
-                    : plan->values[0].type == UINT32 ? (uint32_t)*result
-                                                     : *result;
+        values[0] = widened(plan->values[0].type, *result);
     markpatch_trace_choose(session, writer, &event, &handover->origin);
 }
 

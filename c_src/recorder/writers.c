@@ -68,7 +68,7 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     writer->has_forgotten = false;
     if (writer->handovers)
         markpatch_trace_unmap_handovers(writer);
-    writer->tail = ring->head - writer->size; /* as if full, so that the first hit reads it */
+    writer->limit = ring->head;
     ring->pid = (uint32_t)SYSTEM_CALL(GETPID, 0);
     ring->pid_space = markpatch_trace_pid_space(session);
     ring->size = writer->size;

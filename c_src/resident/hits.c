@@ -1,42 +1,30 @@
 /* What a hit does while a trace has its marker. */
+#include "../recorder/quick.h"
 #include "resident.h"
-
-/* Returns whether any trace still listens. With `keep`, the list can be used again. */
-static inline bool record(struct markpatch_marker *marker, const char *format, va_list args, bool keep,
-                          const struct trace_origin *origin)
-{
-    const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
-    unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
-    bool is_heard = false;
-
-    for (unsigned slot = 0; traces; slot++, traces >>= 1) {
-        struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
-        va_list copy;
-
-        if (!session)
-            continue;
-        is_heard = true;
-        if (!format) {
-            markpatch_trace_drop(session);
-        } else if (traces == 1 && !keep) {
-            markpatch_trace_record(session, name, format, args, origin);
-        } else {
-            va_copy(copy, args);
-            markpatch_trace_record(session, name, format, copy, origin);
-            va_end(copy);
-        }
-    }
-    return is_heard;
-}
 
 void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, va_list args)
 {
     /* Pairs with the runtime's store in put_hook. */
     bool is_attached = __atomic_load_n(&marker->attached, __ATOMIC_ACQUIRE);
+    unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
+    const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
     struct trace_origin caller = {(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_dwarf_cfa(),
                                   *(const uintptr_t *)__builtin_frame_address(0), 0, true};
 
-    record(marker, format, args, is_attached, &caller);
+    for (unsigned slot = 0; traces; slot++, traces >>= 1) {
+        struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
+        va_list copy;
+
+        if (session && !format) {
+            markpatch_trace_drop(session);
+        } else if (session && traces == 1 && !is_attached) {
+            markpatch_trace_record(session, name, format, args, &caller);
+        } else if (session) {
+            va_copy(copy, args);
+            markpatch_trace_record(session, name, format, copy, &caller);
+            va_end(copy);
+        }
+    }
     if (is_attached && format)
         (*(markpatch_hook **)marker->hook_data)(marker, format, args);
 }
@@ -59,24 +47,51 @@ static void fall_silent(struct markpatch_marker *marker)
     }
 }
 
-void markpatch_probe_hit(struct markpatch_marker *marker, const char *format, va_list args, const struct hit *hit)
+static __attribute__((noinline)) void record_with_care(struct trace_session *session, const char *name,
+                                                       const struct hit *hit, const uintptr_t *word)
 {
-    struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, hit->site->point),
-                                 (uintptr_t)hit->saved + hit->site->stack_pointer,
+    const struct site *site = hit->site;
+    struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
+    uint64_t values[MOST_OPERANDS];
 
-    if (!record(marker, format, args, false, &point))
+    if (hit->unreadable) {
+        markpatch_trace_drop(session);
+        return;
+    }
+    for (unsigned index = 0; index < site->count; index++) /* part of a cut text would pass for the string */
+        ((volatile uint64_t *)values)[index] = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
+    markpatch_trace_record_values(session, name, MARKPATCH_FOLLOW(const char *, site->format), values, &point, word);
+}
+
+void markpatch_probe_hit(struct markpatch_marker *marker, const struct hit *hit)
+{
+    const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
+    const char *format = MARKPATCH_FOLLOW(const char *, hit->site->format);
+    uintptr_t word = (uintptr_t)&word;
+    bool is_heard = false;
+
+    for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {
+        struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
+
+        if (!session)
+            continue;
+        is_heard = true;
+        if (hit->unreadable | hit->cut_texts || !trace_record_quickly(session, name, format, hit->values, &word))
+            record_with_care(session, name, hit, &word);
+    }
+    if (!is_heard)
         fall_silent(marker);
 }
 
 /* The dynamic linker is about to change its libraries, or has mapped some and run none of their code. */
-void markpatch_libraries_hit(struct markpatch_marker *marker, const char *format, va_list args)
+void markpatch_libraries_hit(struct markpatch_marker *marker, const struct hit *hit)
 {
     /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
     bool is_ours = (uintptr_t)resident() - (uintptr_t)__builtin_frame_address(0) < RESIDENT_STACK_SIZE;
 
-    (void)marker, (void)format, (void)args;
+    (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !is_ours; slot++) {
         struct trace_session *session = live_session(slot);
 
@@ -87,9 +102,9 @@ void markpatch_libraries_hit(struct markpatch_marker *marker, const char *format
     }
 }
 
-void markpatch_exec_hit(struct markpatch_marker *marker, const char *format, va_list args)
+void markpatch_exec_hit(struct markpatch_marker *marker, const struct hit *hit)
 {
-    (void)marker, (void)format, (void)args;
+    (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = live_session(slot);
 
@@ -98,9 +113,9 @@ void markpatch_exec_hit(struct markpatch_marker *marker, const char *format, va_
     }
 }
 
-void markpatch_vfork_hit(struct markpatch_marker *marker, const char *format, va_list args)
+void markpatch_vfork_hit(struct markpatch_marker *marker, const struct hit *hit)
 {
-    (void)marker, (void)format, (void)args;
+    (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = live_session(slot);
 

@@ -69,8 +69,8 @@ static inline struct trace_session *live_session(unsigned slot)
 #pragma GCC visibility push(hidden)
 
 /* hits.c. The tool puts these in markers: the first in a program's own, and the rest in its room's. */
-markpatch_hook markpatch_marker_hit, markpatch_libraries_hit, markpatch_exec_hit, markpatch_vfork_hit;
-agent_hook markpatch_probe_hit;
+markpatch_hook markpatch_marker_hit;
+agent_hook markpatch_probe_hit, markpatch_libraries_hit, markpatch_exec_hit, markpatch_vfork_hit;
 
 /* requests.c. Waits until the tool has dealt with the calling thread, or cannot be expected to. */
 void markpatch_ask_tool(struct trace_session *session, unsigned kind);

@@ -38,6 +38,7 @@ class StubPlaces(NamedTuple):
     description: int  # its struct site
     enter: int  # the agent's markpatch_enter
     resume: int
+    needs_gate: bool = True  # a process's stubs are taken out, and never switched off
 
 
 class Stub(NamedTuple):

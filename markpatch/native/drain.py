@@ -21,6 +21,7 @@ TAKEN, TAKING_UNKNOWN_ENTRY, TAKING_DAMAGED = range(3)
 TALLIED, TALLY_ASKS, TALLY_NO_MEMORY = range(3)
 BITS = 6  # of a duration that its bucket keeps, so the middle of one is within 1.6% of all that is in it
 PER_OCTAVE, OCTAVES = 1 << BITS - 1, 64 - BITS + 2
+_LARGEST_KEPT = 16 << 20
 
 # It names no C library, and so takes its few functions from whichever one Python has.
 _FLAGS = (
@@ -111,6 +112,8 @@ def compile_drain(compiler: Compiler, output: Path) -> None:
 def drain() -> ctypes.CDLL:
     """From the package, or else compiled once and cached. Raises RefusedError."""
     library = _loaded()
+    # glibc then keeps freed memory up to this size (mallopt(3)). Faulting it in again took a third of the tool's time.
+    bytes(_LARGEST_KEPT)
     for name, (result, parameters) in _FUNCTIONS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters

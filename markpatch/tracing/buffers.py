@@ -35,7 +35,8 @@ _PATTERNS_AT, _ENTRIES_AT, _TEXT_SIZE, _RINGS_AT = 4096, 8192, 4 << 20, 6 << 20
 _WISHES_AT = 2816
 _TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
 _STATES_AT = _TEXT_AT + _TEXT_SIZE
-_WARM = 16 << 20  # of the first rings, filled in now so that their hits take no page faults
+# A hit that finds no page takes microseconds. So we fill in the start of the first rings, and keep ahead of busy ones.
+_WARM_RINGS, _AHEAD, _BUSY_FROM = 4, 2 << 20, 32 << 10
 _USUAL_ENTRY = 4096
 _CLOCKSOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _CLOCKSOURCE_AT, _CLOCKSOURCE_SIZE = 36, 32
@@ -82,6 +83,7 @@ class Buffers:
         if not self.pid_space:
             raise MarkpatchError("tracing needs /proc, which is not mounted")
         self._sizes = [self.size] * threads
+        self._filled = [0] * threads  # how many of its bytes have pages
         self._tails = [0] * threads  # the shared copies are for the recorders, and are never read back
         try:
             with contextlib.ExitStack() as undo:
@@ -106,9 +108,20 @@ class Buffers:
         self._warming.start()
 
     def _warm(self) -> None:
-        """This takes long, so it runs while the probes are sought. If memory is short, hits will find that out."""
+        """This takes long, so it runs while the probes are sought."""
+        for ring in range(min(_WARM_RINGS, self.count)):
+            self._fill(ring, _AHEAD)
+
+    def _fill(self, ring: int, end: int) -> None:
+        """If memory is short, hits will find that out."""
+        start, self._filled[ring] = self._start_of(ring) + self._filled[ring], min(end, self._sizes[ring])
+        start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):
-            os.pwrite(self.descriptor, bytes(min(_WARM, self.count * (self.size + SPILL))), _RINGS_AT)
+            size = self._start_of(ring) + self._filled[ring] - start
+            mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
+
+    def _start_of(self, ring: int) -> int:
+        return _RINGS_AT + ring * (self.size + SPILL)
 
     def ask_for(self, steps: Sequence[bytes], stacks: bool) -> None:
         """Fill in the struct trace_wishes, before any process joins."""
@@ -194,8 +207,10 @@ class Buffers:
         """A copy of the oldest bytes, and how far the ring's end is. A record can run past that, but not start."""
         own_size = self._sizes[ring]
         at = self._tails[ring] % own_size
-        start = _RINGS_AT + ring * (self.size + SPILL) + at
-        return os.pread(self.descriptor, min(size, own_size + SPILL - at), start), own_size - at
+        head = at + self.waiting(ring)
+        if head >= _BUSY_FROM and self._filled[ring] < min(head + _AHEAD // 2, own_size):
+            self._fill(ring, head + _AHEAD)
+        return os.pread(self.descriptor, min(size, own_size + SPILL - at), self._start_of(ring) + at), own_size - at
 
     def consume(self, ring: int, size: int) -> None:
         """Give the oldest bytes of a ring back to its thread."""

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.buffers import SPILL, Buffers
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
-from markpatch.tracing.recording import PIECE, ROUND, BlockKind, RecordedBlock, notes_block
+from markpatch.tracing.recording import LARGEST_PIECE, PIECE, ROUND, BlockKind, RecordedBlock, notes_block
 from markpatch.tracing.records import FOR_EVER
 
 
@@ -51,18 +51,18 @@ class Drainer:
             yield RecordedBlock(BlockKind.ROUND, ROUND.pack(self._horizon, dropped % 2**64))
 
     def _pieces(self, ring: int, tenant: Tenant, waiting: int) -> Iterator[RecordedBlock]:
-        """Two if they go round the ring's end. How far the first one's last record runs on is for the reader to see."""
+        """Several if they are many, or go round the ring's end. The reader sees how far a last record runs on."""
         if waiting > self._buffers.size:
             self.damaged = True
             self._buffers.consume(ring, waiting)
             return
-        follows_wrap = False
+        goes_on = False
         while waiting:
-            data, to_end = self._buffers.read(ring, waiting)
-            size = min(waiting, to_end)
+            data, to_end = self._buffers.read(ring, min(waiting, LARGEST_PIECE + SPILL))
+            size = min(waiting, to_end, LARGEST_PIECE)
             self._buffers.consume(ring, size)
-            yield RecordedBlock(BlockKind.PIECE, PIECE.pack(ring, *tenant.owner[:2], size, follows_wrap) + data)
-            waiting, follows_wrap = waiting - size, True
+            yield RecordedBlock(BlockKind.PIECE, PIECE.pack(ring, *tenant.owner[:2], size, goes_on) + data)
+            waiting, goes_on = waiting - size, True
 
     def _new_notes(self) -> dict[str, Any]:
         self._catalog.refresh()

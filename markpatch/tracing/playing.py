@@ -88,9 +88,9 @@ class Player:
 
     def _read(self, writer: _RingUser, track: _Track, share: int) -> None:
         piece = track.pieces[0]
-        *_, starts_before, follows_wrap = PIECE.unpack_from(piece)
+        *_, starts_before, goes_on = PIECE.unpack_from(piece)
         if not track.is_begun:
-            track.done, track.is_begun = track.done if follows_wrap else 0, True
+            track.done, track.is_begun = track.done if goes_on else 0, True
         at, size, damaged = PIECE.size + track.done, 0, False
         for most in (share, SPILL):  # the second is for one long record
             if not size and not damaged and track.done < starts_before:

@@ -7,16 +7,21 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import zstandard
+
 from markpatch.errors import BadFileError
 
 MAGIC, VERSION = b"markpatch record", 1
 HEADER = struct.Struct("<16sI")
-PIECE = struct.Struct("<5I")  # ring, pid, tid; the offset before which its records start; whether it follows a wrap
+# A piece's ring, pid and tid; the offset before which its records start; and whether it goes on from the last.
+PIECE = struct.Struct("<5I")
+LARGEST_PIECE = 1 << 20  # bytes in which its records start
 ROUND = struct.Struct("<QQ")  # the time up to which all events have come, and how many have been dropped
 
 _BLOCK = struct.Struct("<3I")  # kind, size, and the CRC-32 of the contents
 _MOST_AT_ONCE = 16 << 20  # so that a damaged size takes no more memory than the file has
 _LONGEST_NOTES = 256 << 20
+_WORTH_PACKING, _LONGEST_PIECE = 128 << 10, 2 * LARGEST_PIECE
 
 
 class BlockKind(enum.IntEnum):
@@ -26,6 +31,7 @@ class BlockKind(enum.IntEnum):
     PIECE = 2  # a PIECE, and then bytes of a ring
     ROUND = 3
     END = 4
+    PACKED_PIECE = 5  # the same as one frame of Zstandard
 
 
 class RecordedBlock(NamedTuple):
@@ -55,7 +61,9 @@ def write_header(file: BinaryIO) -> None:
 
 
 def write_block(file: BinaryIO, block: RecordedBlock) -> None:
-    """Add to a recording."""
+    """Add to a recording. A large piece is quicker to compress than to write."""
+    if block.kind == BlockKind.PIECE and len(block.contents) >= _WORTH_PACKING:
+        block = RecordedBlock(BlockKind.PACKED_PIECE, zstandard.compress(block.contents, 1))
     file.write(_BLOCK.pack(block.kind, len(block.contents), zlib.crc32(block.contents)))
     file.write(block.contents)
 
@@ -78,18 +86,29 @@ def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
     while len(head := file.read(_BLOCK.size)) == _BLOCK.size:
         kind, size, checksum = _BLOCK.unpack(head)
         contents = b"".join(_read(file, size))
-        if len(contents) < size:
+        is_whole = len(contents) == size
+        if is_whole and zlib.crc32(contents) != checksum:
+            raise BrokenRecordingError("is damaged")
+        if kind == BlockKind.PACKED_PIECE:
+            kind, contents = BlockKind.PIECE, _unpacked(contents)
+        if not is_whole:
             if kind == BlockKind.PIECE and len(contents) > PIECE.size:
                 yield RecordedBlock(kind, contents)
             break
-        if zlib.crc32(contents) != checksum:
-            raise BrokenRecordingError("is damaged")
         if kind == BlockKind.END:
             if file.read(1):
                 raise BrokenRecordingError("has other bytes after its end")
             return
         yield RecordedBlock(kind, contents)
     raise BrokenRecordingError("is truncated")
+
+
+def _unpacked(frame: bytes) -> bytes:
+    """Of one that is cut short, what there is."""
+    try:
+        return zstandard.ZstdDecompressor().stream_reader(frame).read(_LONGEST_PIECE)
+    except zstandard.ZstdError:
+        raise BrokenRecordingError("is damaged") from None
 
 
 def _read(file: BinaryIO, size: int) -> Iterator[bytes]:

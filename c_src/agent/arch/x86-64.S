@@ -6,6 +6,11 @@
 #define UPPER_BANK 0xa0 /* zmm16 to zmm31, and the masks */
 #define NOT_BY_HAND 0x45 /* x87, and the upper parts of ymm0 to ymm15 */
 
+/* Where the site has pushed the flags, from %rbp; and two of them, in their second byte. */
+#define FLAGS 24
+#define DIRECTION 4
+#define OVERFLOW 8
+
 .macro save operation, register, place
     \operation \register, \place(%rsp)
 .endm
@@ -30,7 +35,7 @@
 .endm
 
 /* The site has stepped over the red zone, pushed the flags and %rax, and put its struct site in
- * %rax. Every other register comes back as it was, even from a probe that breaks the ABI.
+ * %rax. The flags and every other register come back as they were, even from a probe that breaks the ABI.
  * markpatch/arch/x86/stubs.py knows the order of the saved registers. */
 function markpatch_enter
     push %rbp
@@ -44,8 +49,10 @@ function markpatch_enter
     below = below + 8
     .cfi_offset %\register, -below
     .endr
+    testb $DIRECTION, FLAGS + 1(%rbp)
+    jz 10f
     cld
-    mov %rax, %rdi
+10: mov %rax, %rdi
     mov %rsp, %rsi
     sub $HIT_SIZE, %rsp
     and $-16, %rsp
@@ -152,7 +159,15 @@ function markpatch_enter
     jmp 9f
 7:  fxrstor64 128(%rsp)
 
-9:  lea -104(%rbp), %rsp
+9:  testb $DIRECTION, FLAGS + 1(%rbp)
+    jz 91f
+    std
+91: movzwl FLAGS(%rbp), %eax
+    rol $8, %ax
+    and $OVERFLOW, %al
+    add $0x80 - OVERFLOW, %al
+    sahf
+    lea -104(%rbp), %rsp
     .irp register, r15, r14, r13, r12, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rbp
     pop %\register
     .cfi_same_value %\register
@@ -186,8 +201,15 @@ end_function markpatch_call_slot
 
 /* markpatch_enter, for a caller in C. */
 function markpatch_enter_from_c
+    pushf
+    .cfi_adjust_cfa_offset 8
+    push %rax
+    .cfi_adjust_cfa_offset 8
     mov %rdi, %rax
-    jmp markpatch_enter
+    call markpatch_enter
+    add $16, %rsp
+    .cfi_adjust_cfa_offset -16
+    ret
 end_function markpatch_enter_from_c
 
 gate

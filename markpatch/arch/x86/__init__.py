@@ -83,7 +83,7 @@ class _Wide(_Family):
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR64,), (_ENDBR64,))
     toolchain = Toolchain(
-        "x86_64-linux-gnu", "x86_64", ("-march=x86-64", "-mgeneral-regs-only", "-fcf-protection=branch")
+        "x86_64-linux-gnu", "x86_64", ("-march=x86-64", "-mprfchw", "-mgeneral-regs-only", "-fcf-protection=branch")
     )
 
     def parse_place(self, text: str) -> Place | None:

@@ -65,16 +65,26 @@ class _X86Stubs(ProbeStubs):
             emit(step_up, below)
         emit(self.encoder.jump(writer.at, places.resume), 0)
         assert writer.at == call_path
-        emit(self.pushes[1], below + word)
-        emit(self._describe(writer.at, places.description), below + 2 * word)
+        self._call(writer, places)
+        writer.pushed(below + word)
+        writer.frame.restored(_RAX)
+        writer.jump(back)
+        return Stub(writer.code, gate, call_path, writer.frame.rules)
+
+    def _call(self, writer: StubWriter, places: StubPlaces) -> None:
+        """With the flags pushed."""
+        word, below = self.isa.word, self.red_zone
+        writer.pushed(below + word)
+        writer.put(self.pushes[1])
+        writer.pushed(below + 2 * word)
+        writer.put(self._describe(writer.at, places.description))
         writer.frame.saved(_RAX, 0)
         call = writer.at
-        emit(self.encoder.call(call, places.enter, self.isa.name), below + 2 * word)
+        writer.pushed(below + 2 * word)
+        writer.put(self.encoder.call(call, places.enter, self.isa.name))
         writer.frame.inside_call(call, writer.at, places.site)
-        emit(self.pops[1], below + 2 * word)
-        emit(self.encoder.jump(writer.at, back), below + word)
-        writer.frame.restored(_RAX)
-        return Stub(writer.code, gate, call_path, writer.frame.rules)
+        writer.pushed(below + 2 * word)
+        writer.put(self.pops[1])
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset - (size + -size % align)
@@ -95,6 +105,23 @@ class _WideStubs(_X86Stubs):
 
     def _describe(self, at: int, description: int) -> bytes:
         return b"\x48\x8d\x05" + struct.pack("<i", description - at - 7)  # lea rax, [rip + ...]
+
+    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+        """With no gate it needs no popf, which takes a quarter of a hit's time: markpatch_enter puts the flags back."""
+        if places.needs_gate:
+            return super().write(writer, places)
+        start = writer.at
+        writer.pushed(0)
+        writer.put("lea rsp, [rsp - 0x80]")
+        writer.pushed(self.red_zone)
+        writer.put("pushfq")
+        self._call(writer, places)
+        writer.pushed(self.red_zone + 8)
+        writer.frame.restored(_RAX)
+        writer.put("lea rsp, [rsp + 0x88]")
+        writer.pushed(0)
+        writer.jump(places.resume)
+        return Stub(writer.code, start, start, writer.frame.rules)
 
 
 class _NarrowStubs(_X86Stubs):

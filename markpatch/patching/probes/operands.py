@@ -13,7 +13,9 @@ from markpatch.patching.probes.naming import UnknownOperandError, Variables
 from markpatch.patching.probes.points import ProbePoint
 
 OPERAND = struct.Struct("<QhhBBHHH4x")
-MEMORY, SIGNED, FLOAT, RELATIVE, STRING, INDEX_SIGNED, INDEX_UNSIGNED, THREAD, WIDE = (1 << bit for bit in range(9))
+MEMORY, SIGNED, FLOAT, RELATIVE, STRING, INDEX_SIGNED, INDEX_UNSIGNED, THREAD, WIDE, PLAIN = (
+    1 << bit for bit in range(10)
+)
 
 _EXTENSIONS = {"sxtw": INDEX_SIGNED, "uxtw": INDEX_UNSIGNED}
 
@@ -38,6 +40,7 @@ def pack_operand(operand: Resolved, use: OperandUse | None, at: int) -> bytes:
         operand, use = NULL, OperandUse()
     displacement = operand.displacement - (at if operand.flags & RELATIVE else 0)
     flags = operand.flags | STRING * use.is_string | FLOAT * use.is_float | WIDE * use.is_wide
+    flags |= PLAIN * (not flags & (MEMORY | FLOAT | STRING) and operand.base < FIRST_VECTOR)
     registers = operand.base, operand.scaled, operand.scale
     limiters = sum(1 << index for index in use.limiters)
     return OPERAND.pack(displacement % (1 << 64), *registers, operand.size, flags, use.limit, limiters)

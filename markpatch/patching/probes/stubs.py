@@ -48,10 +48,10 @@ class PlacedStub(NamedTuple):
 
 
 def write_stubs(
-    detours: Detours, windows: Sequence[Window], room: Room, enter: int, visits: Sequence[Visit]
+    detours: Detours, windows: Sequence[Window], room: Room, enter: int, visits: Sequence[Visit], has_gates: bool
 ) -> tuple[Detoured, list[PlacedStub]]:
     """The trampolines, and a stub for each visit. `enter` is the address of the agent's markpatch_enter."""
-    writer = _VisitWriter(detours, room, enter, visits)
+    writer = _VisitWriter(detours, room, enter, visits, has_gates)
     try:
         return writer.write_trampolines(windows), [writer.write_stub(index) for index in range(len(visits))]
     except CannotEncodeError as why:
@@ -67,7 +67,8 @@ def _turn(point: ProbePoint) -> tuple[bool, int, bool]:
 class _VisitWriter:
     """A trampoline jumps to a stub, and the stub back. So the stubs get their places first."""
 
-    def __init__(self, detours: Detours, room: Room, enter: int, visits: Sequence[Visit]) -> None:
+    def __init__(self, detours: Detours, room: Room, enter: int, visits: Sequence[Visit], has_gates: bool) -> None:
+        self._has_gates = has_gates
         self._detours, self._room, self._enter, self._visits = detours, room, enter, visits
         self._starts: list[int] = []
         self._resumes: dict[int, int] = {}  # by the index of a visit: where its stub goes back to
@@ -78,7 +79,7 @@ class _VisitWriter:
         return STUBS[isa].write(writer, places)
 
     def write_trampolines(self, windows: Sequence[Window]) -> Detoured:
-        size_of = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0)).code))
+        size_of = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0, self._has_gates)).code))
         self._starts = [self._room.add_code(bytes(size_of(visit.planned.point.isa))) for visit in self._visits]
         indexes: dict[Anchor, list[int]] = defaultdict(list)
         for index, visit in sorted(enumerate(self._visits), key=lambda item: _turn(item[1].planned.point)):
@@ -132,7 +133,9 @@ class _VisitWriter:
         for operand, use in zip(planned.operands, planned.format.uses, strict=True):
             description += pack_operand(operand, use, at + len(description))
         room.add_code(description, 8)
-        stub = self._stub(point.isa, start, StubPlaces(point.address, at, self._enter, self._resumes[index]))
+        stub = self._stub(
+            point.isa, start, StubPlaces(point.address, at, self._enter, self._resumes[index], self._has_gates)
+        )
         room.rewrite_code(start, stub.code)
         room.add_frame(FrameRules(start, start + len(stub.code), stub.rules, stubs.isa.architecture.columns.pc))
         room.add_symbol(f"markpatch_probe_{name.replace(':', '_')}", start | stubs.isa.mode_bit, len(stub.code))

@@ -61,7 +61,7 @@ def write_probes(plan: ProbePlan, room: Room, function: int | None) -> Written:
             table.append(_NewRecord(records.SEMAPHORE, 0, 2, control, semaphore, flag, semaphore))
         visits += [Visit(name, control, planned, Anchor(planned.point.address)) for planned in points]
         control += _marker_size(points, elf.word)
-    detoured, placed = write_stubs(plan.detours, plan.windows, room, enter, visits)
+    detoured, placed = write_stubs(plan.detours, plan.windows, room, enter, visits, has_gates=True)
     spelled = functools.cache(lambda text: room.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1))
     for visit, (_, stub) in zip(visits, placed, strict=True):
         control, point, format = visit.control, visit.planned.point, visit.planned.format

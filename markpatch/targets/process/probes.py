@@ -197,7 +197,7 @@ class ModuleProbes:
             for planned in points
         ]
         detours = self._preparations.planner(self._file).detours
-        detoured, _ = write_stubs(detours, placement.windows, room, enter, visits)
+        detoured, _ = write_stubs(detours, placement.windows, room, enter, visits, has_gates=False)
         writes = []
         for step in detoured.steps:
             if isinstance(step, SetBytes):
