@@ -17,6 +17,13 @@ _FUNCTION = """int work_{n}(int id, const char *path)
     return id * 3 + path[0];
 }}
 """
+_PROBED_FUNCTION = """int work_{n}(int id, const char *path)
+{{
+    STAP_PROBE2(bench, step_{n}, id + {n}, path);
+    return id * 3 + path[0];
+}}
+"""
+_KINDS = {"markers": ("markpatch.h", _FUNCTION), "probes": ("sys/sdt.h", _PROBED_FUNCTION)}
 _FILLER = """.globl filler_function_{n}
 .type filler_function_{n}, %function
 filler_function_{n}:
@@ -36,11 +43,13 @@ def _object(name: str, suffix: str, text: str) -> Path:
     return cached(f"{name}.o", text, make)
 
 
-def _markers(count: int) -> list[Path]:
+def _markers(count: int, kind: str = "markers") -> list[Path]:
+    header, function = _KINDS[kind]
+
     def part(first: int) -> Path:
         last = min(first + _PER_FILE, count)
-        text = "#include <markpatch.h>\n" + "".join(_FUNCTION.format(n=n) for n in range(first, last))
-        return _object(f"markers_{first}_{last}", ".c", text)
+        text = f"#include <{header}>\n" + "".join(function.format(n=n) for n in range(first, last))
+        return _object(f"{kind}_{first}_{last}", ".c", text)
 
     with ThreadPoolExecutor(cpu_count()) as pool:
         return list(pool.map(part, range(0, count, _PER_FILE)))
@@ -59,6 +68,11 @@ def _linked(name: str, *objects: Path) -> Path:
 def many_markers(count: int) -> Path:
     """A program that reports its own pauses, with a function and one site for each marker, none of them ever hit."""
     return _linked(f"markers_{count}", *_markers(count))
+
+
+def many_probes(count: int) -> Path:
+    """The same with USDT probes."""
+    return _linked(f"probes_{count}", *_markers(count, "probes"))
 
 
 def many_symbols() -> Path:

@@ -1,13 +1,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.inputs import many_markers
-from benchmarks.report import Row, grows
+from benchmarks.inputs import many_markers, many_probes
+from benchmarks.report import Row, Target, grows
 from benchmarks.tools import MARKPATCH, WORK, CannotRun, attempt, build, cost
 
 TITLE = "Ten times the markers"
 METHOD = """Each marker has one site, in a function of its own, and `enable` switches on all of them. The figures are
-for the whole command, so both include Python's start. The slot markers are all in one function, built at `-O0`."""
+for the whole command, so both include Python's start. The slot markers are all in one function, built at `-O0`.
+`trace` runs the program, which ends at once, with every marker on. The USDT probes are laid out as the markers are."""
 
 _VERBS = {"list": (), "audit": (), "enable": ("step_*", "-o", WORK / "markers.out")}
 
@@ -25,6 +26,12 @@ def rows() -> Iterator[Row]:
     measure = "`enable`, 2,000 slot markers in a function"
     yield Row(measure, many.seconds, "s", "200 markers", few.seconds, grows(10), own=True)
     yield Row(f"{measure}, private memory", many.megabytes, "MB", "200 markers", few.megabytes, grows(10), own=True)
+    few, many = (cost(*MARKPATCH, "trace", "-e", "step_*", "--", many_markers(it), "end") for it in (2_000, 20_000))
+    yield Row("starting `trace` on 20,000 markers", many.seconds, "s", "2,000", few.seconds, grows(10), own=True)
+    probes = cost(*MARKPATCH, "enable", many_probes(20_000), "bench:*", "-o", WORK / "probes.out")
+    measure = "`enable`, 20,000 USDT sites"
+    yield Row(measure, probes.seconds, "s", target=Target("at most", 6, False))
+    yield Row(f"{measure}, private memory", probes.megabytes, "MB", target=Target("at most", 113, False))
 
 
 def _slots(count: int) -> Path:

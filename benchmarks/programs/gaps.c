@@ -1,4 +1,5 @@
-/* Reads the clock for ever. At the start, and after each SIGUSR1, prints its longest gap in milliseconds. */
+/* Reads the clock for ever. At the start, and after each SIGUSR1, prints its longest gap in milliseconds.
+ * With an argument it ends at once. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -38,8 +39,10 @@ static __attribute__((constructor)) void start_sleepers(void)
 }
 #endif
 
-int main(void)
+int main(int count, char **arguments)
 {
+    if (count > 1)
+        return 0;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     prctl(PR_SET_PTRACER, getppid()); /* under Yama, lets in the benchmark's other children */
     signal(SIGUSR1, ask);

@@ -1,5 +1,7 @@
 """DWARF unwinding rules for added code."""
 
+import functools
+
 from markpatch.arch.interface import InstructionSet
 
 _ADDR, _DEREF, _CONSTU, _DUP, _MUL, _NE, _BREG0 = 0x03, 0x06, 0x10, 0x12, 0x1E, 0x2E, 0x70
@@ -11,7 +13,11 @@ def uleb(value: int) -> bytes:
 
 
 def _sleb(value: int) -> bytes:
-    return bytes([value & 0x7F]) if -0x40 <= value < 0x40 else bytes([value & 0x7F | 0x80]) + _sleb(value >> 7)
+    groups = []
+    while not -0x40 <= value < 0x40:
+        groups.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*groups, value & 0x7F])
 
 
 def _value_of(register: int, expression: bytes) -> bytes:
@@ -20,6 +26,12 @@ def _value_of(register: int, expression: bytes) -> bytes:
 
 def _plus(register: int, offset: int) -> bytes:
     return bytes([_BREG0 + register]) + _sleb(offset)
+
+
+@functools.lru_cache(maxsize=256)
+def _stack_rules(column: int, word: int, pushed: int) -> bytes:
+    # Unwinders tell frames apart by their frame address, so this one may not share that of a leaf function.
+    return b"\x12" + uleb(column) + _sleb(1 - pushed // word) + _value_of(column, _plus(column, pushed))
 
 
 class Interruption:
@@ -43,9 +55,7 @@ class Interruption:
     def row(self, address: int, original: int, pushed: int) -> None:
         """From `address` on, it stands for `original`, and the stack pointer is `pushed` bytes below that code's."""
         self._advance(address)
-        # Unwinders tell frames apart by their frame address, so this one may not share that of a leaf function.
-        self.rules += b"\x12" + uleb(self._columns.stack) + _sleb(1 - pushed // self._isa.word)
-        self.rules += _value_of(self._columns.stack, _plus(self._columns.stack, pushed))
+        self.rules += _stack_rules(self._columns.stack, self._isa.word, pushed)
         self.rules += _value_of(self._columns.pc, self._return_address(address, original))
 
     def inside_call(self, address: int, end: int, original: int) -> None:

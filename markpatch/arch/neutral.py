@@ -92,6 +92,12 @@ class Instruction:
     shown: str | None = None
     condition_name: str | None = None  # as Arm writes it; also of a choice between two values, which has no `condition`
 
+    def placed_at(self, address: int) -> "Instruction":
+        """A copy, of one that does the same anywhere. This is several times quicker than dataclasses.replace."""
+        text, effects = (self.code, self.mnemonic, self.operands), (self.sets, self.stores, self.traits)
+        control, arm = (self.transfer, self.target, self.condition), (self.block, self.shown, self.condition_name)
+        return Instruction(self.isa, address, *text, *control, *effects, *arm)
+
     @property
     def end(self) -> int:
         """The address after it."""

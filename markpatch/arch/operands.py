@@ -4,6 +4,7 @@ This is the part that all assemblers share. Loads are generated from the result,
 not understood for certain has no place.
 """
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Sum(NamedTuple):
     modifier: str | None  # what follows the symbol's @
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_operands(text: str, architecture: Architecture) -> tuple[Operand, ...]:
     """The operands in a note's text."""
     return tuple(_operand(word, architecture) for word in re.findall(_WORD, text))

@@ -57,11 +57,20 @@ class _Scan(NamedTuple):
         return {*self.in_order[first:last], *self.branches.targets_in(span)}
 
 
+class _Leads(NamedTuple):
+    """Where one function's own instructions may lead."""
+
+    named: tuple[int, ...]
+    jumps: tuple[tuple[int, Instruction], ...]  # the direct ones, each after its target
+
+
 NO_ENTRANCES = Entrances(frozenset(), frozenset(), {})
 
 
 def _up_to(routine: Routine, limit: int) -> Routine:
     """Without the end of a long neighbour, from where only far branches come back."""
+    if len(routine.ranges) == 1 and routine.ranges[0][1] <= limit:
+        return routine
     ranges = tuple((start, min(end, limit) if start < limit else end) for start, end in routine.ranges)
     return Routine(routine.name, routine.entry, routine.isa, ranges)
 
@@ -76,6 +85,7 @@ class EntranceFinder:
         self._found: dict[Routine, Entrances | UnknownEntrancesError] = {}
         self._anywhere = functools.cache(self._scan)
         self.raw_scan = functools.cache(self._raw_scan)
+        self._leads_of = functools.lru_cache(maxsize=256)(self._leads)  # each function is a neighbour of many
 
     def of(self, routine: Routine) -> Entrances:
         """Raises UnknownEntrancesError. Either answer is kept."""
@@ -91,6 +101,10 @@ class EntranceFinder:
     def has_searched(self, routine: Routine) -> bool:
         """Whether `of` would answer at once."""
         return routine in self._found
+
+    def forget(self) -> None:
+        """Let go of the answers so far."""
+        self._found.clear()
 
     def _of(self, routine: Routine) -> Entrances:
         if not self._program.can_sweep(routine.isa):
@@ -111,12 +125,17 @@ class EntranceFinder:
                 pinned.update(landing_pads(self._elf, frame))
         jumps: dict[int, list[Instruction]] = defaultdict(list)
         for neighbour in neighbours:
-            pinned.update(self._named_in(neighbour))
-            for instruction in self._instructions(neighbour):
-                if isinstance(instruction.target, int) and instruction.transfer is Transfer.JUMP:
-                    jumps[instruction.target].append(instruction)
+            leads = self._leads_of(neighbour)
+            pinned.update(leads.named)
+            for target, jump in leads.jumps:
+                jumps[target].append(jump)
         pinned |= guessed & scan.pinned
         return Entrances(frozenset(pinned | guessed | jumps.keys()), frozenset(pinned), dict(jumps))
+
+    def _leads(self, routine: Routine) -> _Leads:
+        jumps = (it for it in self._instructions(routine) if it.transfer is Transfer.JUMP)
+        direct = tuple((jump.target, jump) for jump in jumps if isinstance(jump.target, int))
+        return _Leads(tuple(self._named_in(routine)), direct)
 
     def _without_symbols(self, routine: Routine) -> Entrances:
         """For a few instructions. No jump near them is known for certain, so none can be pointed elsewhere."""

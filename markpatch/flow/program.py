@@ -38,6 +38,7 @@ class Program:
         self.elf = elf
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
+        self._step_from = functools.lru_cache(maxsize=4096)(self._step)  # neighbours' searches overlap
 
     def instruction(self, isa: IsaName, address: int) -> Instruction | None:
         """None for data, and for what capstone does not know."""
@@ -49,9 +50,9 @@ class Program:
                     self._decoded[isa, instruction.address] = instruction
         return self._decoded[key]
 
-    def forget(self) -> None:
+    def forget(self, most: int = _MOST_CACHED) -> None:
         """Between functions, let go of old instructions, so that memory does not grow with the file."""
-        if len(self._decoded) > _MOST_CACHED:
+        if len(self._decoded) > most:
             self._decoded.clear()
             self._sweeps.clear()
 
@@ -129,11 +130,16 @@ class Program:
         if not self.can_sweep(isa):
             return found
         while start < end:
-            routine = self.routine_at(start, isa) if self.elf.is_code(start) else None
-            found += [routine] if routine else []
-            spans = routine.ranges if routine else ()
-            start = next((stop for begin, stop in spans if begin <= start < stop), start + ISAS[isa].alignment)
+            routine, start = self._step_from(start, isa)
+            if routine:
+                found.append(routine)
         return found
+
+    def _step(self, address: int, isa: IsaName) -> tuple[Routine | None, int]:
+        """The function at an address, and the next address that may be in another."""
+        routine = self.routine_at(address, isa) if self.elf.is_code(address) else None
+        spans = routine.ranges if routine else ()
+        return routine, next((stop for begin, stop in spans if begin <= address < stop), address + ISAS[isa].alignment)
 
     def dead_padding(self, isa: IsaName, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Runs of padding near a range that execution cannot fall into, within functions and after them."""

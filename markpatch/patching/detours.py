@@ -60,7 +60,8 @@ class Taken:
     claimed: set[int] = field(default_factory=set)  # the bytes that they overwrite
     spare: set[int] = field(default_factory=set)  # places among those that have room for another window's long jump
     redirected: list[Instruction] = field(default_factory=list)  # the jumps that must go to a moved instruction's copy
-    _changes: list[_Taking] = field(default_factory=list)
+    _changes: list[_Taking] = field(default_factory=list)  # those that may yet be taken back
+    _attempts: int = 0  # blocks of `all_or_nothing` that are open
 
     def add(self, window: Window) -> None:
         """Note what a window overwrites."""
@@ -74,7 +75,8 @@ class Taken:
             unused = window.start + (encoder.jump_size if window.hop is None else encoder.hop_size)
             spare = range(unused, window.end - encoder.jump_size + 1, encoder.jump_size)
         claim = _Taking(claimed - self.claimed, spare, self.spare & {window.hop})
-        self._changes.append(claim)
+        if self._attempts:
+            self._changes.append(claim)
         self.claimed |= claim.claimed
         self.spare -= claim.used
         self.spare.update(spare)
@@ -83,6 +85,7 @@ class Taken:
     def all_or_nothing(self) -> Iterator[None]:
         """Takes back what the block has added if that raises NoRoomError."""
         changes, redirected = len(self._changes), len(self.redirected)
+        self._attempts += 1
         try:
             yield
         except NoRoomError:
@@ -93,6 +96,8 @@ class Taken:
                 self.spare.difference_update(claim.spare)
                 self.spare |= claim.used
             raise
+        finally:
+            self._attempts -= 1
 
 
 def fixed_sites(markers: Iterable[Marker]) -> set[int]:
@@ -172,6 +177,11 @@ class Detours:
                 if jump.address not in self.taken.claimed and not reaches_far(jump):
                     windows += self.plan_redirecting(jump.address, depth + 1)
         return windows
+
+    def forget(self) -> None:
+        """Let go of what has been decoded and searched. The windows so far stay taken."""
+        self._finder.forget()
+        self.program.forget(0)
 
     def start(self, wanted: Mapping[int, Need], fixed: Iterable[int]) -> None:
         """Forget any windows, and be told of the instructions that will need one."""

@@ -22,7 +22,7 @@ CodeMaker = Callable[[IsaName, int], bytes]  # for an instruction set and an add
 RoomFinder = Callable[[int], CodeRoom]  # for the address of the code that is to move there
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Insertion:
     """What a trampoline runs at one moved instruction."""
 

@@ -1,5 +1,6 @@
 """What a record holds for a printf format. c_src/recorder/format.c must agree with this."""
 
+import functools
 from typing import NamedTuple
 
 from markpatch.printf import FLOAT_LETTERS, INTEGER_LETTERS, Argument, Conversion, conversions
@@ -23,6 +24,7 @@ class UnrecordableError(ValueError):
     """Says why a format's arguments cannot be recorded."""
 
 
+@functools.lru_cache(maxsize=1024)
 def value_codes(text: str) -> str:
     """A `struct` code for each value, or STRING."""
     taken: list[_Reading] = []

@@ -75,14 +75,25 @@ def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
     if line is None:
         return []
     mnemonic = "ud1" if trap and line.mnemonic == "imul" else line.mnemonic
-    instruction = Instruction(decoder.isa.name, address, code[: line.size], mnemonic, line.operands)
-    _X86Lifter(decoder, instruction).run()
+    if "ip" in line.operands or line.operands[:1].isdigit():  # it may count from the program counter, or be a branch
+        instruction = _lifted(decoder, address, code[: line.size], mnemonic, line.operands)
+    else:
+        instruction = _lifted_once(decoder, 0, code[: line.size], mnemonic, line.operands).placed_at(address)
     if code.startswith(b"\xe8\0\0\0\0") and b"\x58" <= code[5:6] <= b"\x5f":
         # `call; pop` gets the program counter, whether or not the stack pointer is known.
         (pop,) = lift(decoder, code[5:], instruction.end)
         pop.sets, instruction.stores = (pop.sets[0], (pop.sets[1][0], instruction.end)), ()
         return [instruction, pop]
     return [instruction]
+
+
+def _lifted(decoder: Decoder, address: int, code: bytes, mnemonic: str, operands: str) -> Instruction:
+    instruction = Instruction(decoder.isa.name, address, code, mnemonic, operands)
+    _X86Lifter(decoder, instruction).run()
+    return instruction
+
+
+_lifted_once = functools.lru_cache(maxsize=4096)(_lifted)  # compilers repeat themselves
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Decides which probes can be patched, and where."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from markpatch.printf import conversions
 from markpatch.progress import tracked
 
 MOST_OPERANDS = 12
+_FORGETTING = 1000  # points after which the code around the earlier ones is dropped, so that memory stays small
 
 
 class PlannedPoint(NamedTuple):
@@ -102,9 +104,12 @@ def _describe(program: Program, resolver: Resolver, name: str, point: ProbePoint
         except UnknownOperandError as why:
             resolved.append(NULL)
             unknown[index] = f"{program.elf.path}: operand {index + 1} of '{name}', {operand.text}, prints as ?: {why}"
-    fitted = fit_format(format, point.operands, program.elf.word, unknown.keys())
-    wanted = {argument.number for conversion in conversions(format) for argument in conversion.arguments}
+    fitted = _fitted(format, tuple(point.operands), program.elf.word, frozenset(unknown))
+    wanted = {argument.number for it in conversions(format) for argument in it.arguments} if unknown else set()
     return PlannedPoint(point, fitted, resolved, [notice for index, notice in unknown.items() if index in wanted])
+
+
+_fitted = functools.lru_cache(maxsize=1024)(fit_format)
 
 
 def _obstacle(program: Program, point: ProbePoint) -> str | None:
@@ -156,7 +161,9 @@ def _place(plan: ProbePlan, fixed: set[int]) -> bool:
     plan.detours.start(needs, fixed - owners.keys())
     plan.windows, is_complete = [], True
     moved: dict[int, Instruction] = {}
-    for address in tracked(sorted(owners), "finding room"):
+    for count, address in enumerate(tracked(sorted(owners), "finding room"), 1):
+        if count % _FORGETTING == 0:
+            plan.detours.forget()
         try:
             if address not in moved:
                 windows = plan.detours.plan_redirecting(address)

@@ -87,10 +87,10 @@ class _VisitWriter:
         names = {visit.anchor.address: visit.name for visit in self._visits}
         insertions = {
             address: Insertion(
-                before=functools.partial(self._to_stubs, indexes[Anchor(address)]),
-                just_before=functools.partial(self._to_stubs, indexes[Anchor(address, is_exit=True)]),
-                after=functools.partial(self._to_stubs, indexes[Anchor(address, is_after=True)]),
-                instead=self._taking(address, indexes[Anchor(address, is_exit=True, if_taken=True)]),
+                before=self._visiting(indexes.get(Anchor(address))),
+                just_before=self._visiting(indexes.get(Anchor(address, is_exit=True))),
+                after=self._visiting(indexes.get(Anchor(address, is_after=True))),
+                instead=self._taking(address, indexes.get(Anchor(address, is_exit=True, if_taken=True), [])),
                 reads_stack=True,
             )
             for address in names
@@ -100,6 +100,9 @@ class _VisitWriter:
             held = [names[moved.address] for moved in window.instructions if moved.address in names]
             subjects.append((window, f"{held[0]}: site" if held else "branch to moved code"))
         return write_trampolines(self._detours, lambda _: self._room, insertions, subjects)
+
+    def _visiting(self, indexes: list[int] | None) -> CodeMaker | None:
+        return functools.partial(self._to_stubs, indexes) if indexes else None
 
     def _to_stubs(self, indexes: list[int], isa: IsaName, at: int) -> bytes:
         code = b""

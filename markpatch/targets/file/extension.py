@@ -56,7 +56,7 @@ class Extension:
             raise RefusedError(f"{elf.path}: is an object file; code can be added only after linking")
         check_nothing_appended(elf)
         self._elf = elf
-        self._frames: list[list[UnwindEntry]] = []  # each FDE with its CIE
+        self._frames: list[FrameRules] = []
         self._entries: list[range] = []
         self._symbols: list[AddedSymbol] = []
         self._table = read_search_table(elf)
@@ -166,7 +166,7 @@ class Extension:
 
     def add_frame(self, frame: FrameRules) -> None:
         """Let unwinders pass through some added code."""
-        self._frames.append(frame_entries(frame, self._elf.word))
+        self._frames.append(frame._replace(stand_ins=()))
 
     def add_entry(self, code: range) -> None:
         """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
@@ -285,9 +285,10 @@ class Extension:
         section = FrameSection(address)
         copies = section.add(self._own_frames or ())
         rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
-        for entries in self._frames:
-            placed = section.add(entries)
-            rows += [(entry.frame.start, placed[entry.address]) for entry in entries if entry.frame]
+        for frame in self._frames:
+            common, own = frame_entries(frame, self._elf.word)
+            placed = section.add([common, own])
+            rows += [(frame.start, placed[own.address])] if own.frame else []
         contents = section.contents()
         yield FRAMES_SECTION if is_copied else OWN_FRAMES_SECTION, contents
         if self._table:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
-from markpatch.elf.unwind import DamagedFramesError, UnwindEntry, read_entries
+from markpatch.elf.unwind import DamagedFramesError, Frame, PcRelative, UnwindEntry, read_entries
 from markpatch.patching.target import FrameRules
 
 _PC_RELATIVE = 0x1B  # and four bytes, signed
@@ -51,7 +51,12 @@ def frame_entries(frame: FrameRules, word: int) -> list[UnwindEntry]:
     data_unit = -word if frame.data_unit is None else frame.data_unit
     cie = entry(bytes(4) + b"\1zR\0" + bytes([frame.code_unit, data_unit & 0x7F, frame.return_column, 1, _PC_RELATIVE]))
     fde = entry(struct.pack("<IiIB", len(cie) + 4, -len(cie) - 8, frame.end - frame.start, 0) + frame.rules)
-    return list(read_entries(cie + fde, frame.start, word))  # as if they lay where the code does
+    at = frame.start + len(cie)  # as if they lay where the code does
+    covered = Frame(frame.start, frame.end, at, None) if frame.end > frame.start else None
+    return [
+        UnwindEntry(frame.start, cie, None, None, [], set()),
+        UnwindEntry(at, fde, frame.start, covered, [PcRelative(8, "<i")], set()),
+    ]
 
 
 def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:
