@@ -85,10 +85,11 @@ def test_a_patched_probe(isa, tmp_path):
     file_fields = agent.FileFacts._fields
     facts = {
         **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
-        **whole(probe_stubs.SITE, "site", "marker format count stack_pointer point"),
+        **whole(probe_stubs.SITE, "site", "marker format count kind stack_pointer point"),
         **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
         **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
-        **{f"OPERAND_{name}": getattr(operands, name) for name in flags},
+        **{f"OPERAND_{name}": getattr(operands, name) for name in (*flags, "WHOLE")},
+        **{name: getattr(operands, name) for name in ("SITE_PLAIN", "SITE_QUICK")},
         **{name: getattr(stubs, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
         "MOST_OPERANDS": planning.MOST_OPERANDS,
         "NO_LIMIT": formats.NO_LIMIT,

@@ -20,6 +20,15 @@
 #define CALL_PROBE 240
 #define CALL_SIZE 288
 
+/* Those of struct site, and of a marker of 64 bits. */
+#define SITE_KIND 9
+#define MARKER_HOOK_DATA 24
+
+/* A site is plain if each operand is an integer, and only a displacement from a general register or from none.
+ * A plain one in a process's room is quick: its marker's hook_data is null, or an agent_shortcut. */
+#define SITE_PLAIN 1
+#define SITE_QUICK 2
+
 /* And those of struct hit. */
 #define HIT_STATE_SIZE 0
 #define HIT_STATE_WAY 4
@@ -49,7 +58,7 @@ enum {
     OPERAND_INDEX_UNSIGNED = 64,
     OPERAND_THREAD = 128, /* the address counts from the thread pointer */
     OPERAND_WIDE = 256,   /* a probe gets it as two words */
-    OPERAND_PLAIN = 512,  /* an integer that is only a displacement from a general register, or from none */
+    OPERAND_WHOLE = 512,  /* it is just the eight bytes of a general register */
 };
 
 /* base + index * scale + displacement is the value, or with OPERAND_MEMORY its address. */
@@ -65,7 +74,7 @@ struct operand {
 
 struct site {
     markpatch_offset marker, format;
-    unsigned short count;
+    unsigned char count, kind;
     unsigned short stack_pointer; /* how far above the saved registers the site's stack pointer was */
     markpatch_offset point;       /* the instruction that it stands for */
     struct operand operands[];
@@ -95,8 +104,11 @@ struct hit {
     unsigned short cut_texts;  /* a bit for each bad string whose precision would cut the text that stands for it */
 };
 
-/* The hook of a marker in a process's room. It is the resident's, which leaves the vector registers alone as we do. */
-typedef void agent_hook(struct markpatch_marker *, const struct hit *);
+/* The hook of a marker in a process's room. It is the resident's, which leaves the vector registers alone as we do.
+ * It gets a hit that has only `site` and `saved`. */
+typedef void agent_hook(struct markpatch_marker *, struct hit *);
+/* Does all that a hit needs, or else nothing, and says which. It needs no aligned stack, and no flag cleared. */
+typedef bool agent_shortcut(const struct site *, const unsigned char *saved, struct markpatch_marker *);
 
 /* A call of somebody else's probe. */
 struct call {
@@ -111,8 +123,7 @@ extern const char markpatch_null_text[], markpatch_bad_text[]; /* what stands fo
 
 void *markpatch_call_slot(const void *slot, const void *got); /* as a PLT entry would, so that lazy binding works */
 void markpatch_save_vectors(u64 low_halves[32], unsigned wanted); /* at least as far as the byte that is wanted */
-/* Fills in the values. Returns a bit for each that could not be read. */
-unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved);
+void markpatch_read_operands(struct hit *hit); /* fills in `values`, `unreadable` and `cut_texts` */
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
 
 /* The low bytes of a value, widened again. */
@@ -123,13 +134,19 @@ static inline u64 narrowed(u64 value, unsigned size, bool is_signed)
     return is_signed ? (u64)((int64_t)(value << spare) >> spare) : value << spare >> spare;
 }
 
-/* The value of an OPERAND_PLAIN. */
+/* The value of an operand of a site that is plain. */
 static inline u64 plain_value(const struct site *site, const struct operand *operand, const unsigned char *saved)
 {
-    u64 value = operand->base == STACK_POINTER ? (uintptr_t)saved + site->stack_pointer : 0;
+    u64 value;
 
+    if (__builtin_expect(operand->flags & OPERAND_WHOLE, 1)) {
+        __builtin_memcpy(&value, saved + operand->base, sizeof value);
+        return value;
+    }
     if (operand->base >= 0)
         __builtin_memcpy(&value, saved + operand->base, sizeof value);
+    else
+        value = operand->base == STACK_POINTER ? (uintptr_t)saved + site->stack_pointer : 0;
     value += (u64)operand->displacement;
     return operand->size == sizeof value ? value : narrowed(value, operand->size, operand->flags & OPERAND_SIGNED);
 }

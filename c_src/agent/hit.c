@@ -6,6 +6,8 @@ _Static_assert(__builtin_offsetof(struct call, floats) == CALL_FLOATS, "");
 _Static_assert(__builtin_offsetof(struct call, probe) == CALL_PROBE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_size) == HIT_STATE_SIZE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_way) == HIT_STATE_WAY, "");
+_Static_assert(__builtin_offsetof(struct site, kind) == SITE_KIND, "");
+_Static_assert(__builtin_offsetof(struct markpatch_marker, hook_data) == MARKER_HOOK_DATA / 8 * sizeof(void *), "");
 _Static_assert(sizeof(struct call) <= CALL_SIZE && sizeof(struct hit) <= HIT_SIZE && sizeof(struct operand) == 24, "");
 
 /* How many of a call's arguments have been put in each place. */
@@ -55,29 +57,28 @@ static uintptr_t format_for_hook(const struct hit *hit)
     return hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format);
 }
 
-static void read_operands(struct hit *hit)
+static __attribute__((noinline)) int serve(struct markpatch_marker *marker, struct hit *hit)
 {
-    const struct site *site = hit->site;
+    markpatch_hook *hook = markpatch_hook_of(marker);
+    uintptr_t call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
+    bool wants_print = markpatch_wants_print(marker, (markpatch_call *)call);
 
-    hit->unreadable = hit->cut_texts = 0;
-    for (unsigned index = 0, count = site->count; index < count; index++) {
-        if (!(site->operands[index].flags & OPERAND_PLAIN)) {
-            hit->unreadable = markpatch_read_operands(hit, hit->saved);
-            return;
-        }
-        hit->values[index] = plain_value(site, &site->operands[index], hit->saved);
+    if (hook && !markpatch_file.phase && hit->site->format) { /* the resident's call of dlopen has no format */
+        ((agent_hook *)(uintptr_t)hook)(marker, hit);
+        hook = 0;
     }
-}
-
-/* For all but a trace's hook in a process's room. */
-static __attribute__((noinline)) int serve_others(struct markpatch_marker *marker, struct hit *hit, bool wants_print)
-{
+    if (!wants_print && !call && !hook)
+        return 0;
+    hit->hook = hook;
+    hit->call = call;
+    markpatch_read_operands(hit);
     if (wants_print)
         markpatch_print(MARKPATCH_FOLLOW(const char *, marker->name), MARKPATCH_FOLLOW(const char *, hit->site->format),
                         hit->values, hit->unreadable);
     if (hit->unreadable) { /* a probe cannot be told that a value is missing, but a trace counts the hit */
         hit->call = 0;
-        if (!__atomic_load_n(&marker->traces, __ATOMIC_RELAXED) || __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED))
+        if (!__atomic_load_n(&marker->traces, __ATOMIC_RELAXED) ||
+            __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED))
             hit->hook = 0; /* it may be a runtime's */
     }
     if (!hit->call && !hit->hook)
@@ -90,29 +91,15 @@ static __attribute__((noinline)) int serve_others(struct markpatch_marker *marke
 int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
 {
     struct markpatch_marker *marker = MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker);
-    markpatch_hook *hook;
-    uintptr_t call;
-    bool wants_print;
+    void *shortcut = site->kind == SITE_QUICK ? __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) : NULL;
 
     /* Pairs with the barrier before the store that switched the site on. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    hook = markpatch_hook_of(marker);
-    call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
-    wants_print = markpatch_wants_print(marker, (markpatch_call *)call);
-    if (!wants_print && !call && !hook)
+    if (shortcut && ((agent_shortcut *)(uintptr_t)shortcut)(site, saved, marker))
         return 0;
     hit->site = site;
     hit->saved = saved;
-    read_operands(hit);
-    if (hook && !markpatch_file.phase && site->format) { /* the resident's call of dlopen has no format */
-        ((agent_hook *)(uintptr_t)hook)(marker, hit);
-        hook = 0;
-        if (!wants_print && !call)
-            return 0;
-    }
-    hit->hook = hook;
-    hit->call = call;
-    return serve_others(marker, hit, wants_print);
+    return serve(marker, hit);
 }
 
 static int *errno_address(void)

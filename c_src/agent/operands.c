@@ -1,4 +1,5 @@
 /* Reads a site's operands. The program itself never reads them, so no address is taken to be good. */
+#include "../shared/text.h"
 #include "agent.h"
 
 #define PAGE SYSTEM_SMALLEST_PAGE
@@ -106,30 +107,21 @@ static size_t string_limit(const struct operand *operand, const u64 *values)
 
 static int is_string(struct reading *reading, uintptr_t address, size_t limit)
 {
-    for (uintptr_t at = address; at - address < limit; at++) {
-        if ((at == address || at % PAGE == 0) && !is_readable(reading, at))
+    for (size_t done = 0, size; done < limit; done += size) {
+        if (!is_readable(reading, address + done))
             return 0;
-        if (!*(const char *)at)
+        size = PAGE - (address + done) % PAGE;
+        size = size < limit - done ? size : limit - done;
+        if (length_up_to((const char *)address + done, size) < size)
             break;
     }
     return 1;
 }
 
-unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved)
+static void check_strings(struct reading *reading, struct hit *hit)
 {
     const struct site *site = hit->site;
-    struct reading reading;
-    unsigned unreadable = 0;
 
-    reading.site = site;
-    reading.saved = saved;
-    reading.good_pages[0] = (uintptr_t)saved / PAGE; /* the registers were just stored there */
-    reading.found = 1;
-    for (unsigned index = 0; index < site->count; index++) {
-        hit->values[index] = 0;
-        unreadable |= (unsigned)!read_operand(&reading, &site->operands[index], &hit->values[index]) << index;
-    }
-    hit->cut_texts = 0;
     for (unsigned index = 0; index < site->count; index++) {
         u64 *value = &hit->values[index];
         size_t limit;
@@ -137,10 +129,31 @@ unsigned markpatch_read_operands(struct hit *hit, const unsigned char *saved)
         if (!(site->operands[index].flags & OPERAND_STRING))
             continue;
         limit = string_limit(&site->operands[index], hit->values);
-        if (!is_string(&reading, (uintptr_t)*value, limit)) {
+        if (!is_string(reading, (uintptr_t)*value, limit)) {
             hit->cut_texts |= (limit < (*value ? sizeof "(bad pointer)" : sizeof "(null)") - 1) << index;
             *value = (uintptr_t)(*value ? markpatch_bad_text : markpatch_null_text);
         }
     }
-    return unreadable;
+}
+
+void markpatch_read_operands(struct hit *hit)
+{
+    const struct site *site = hit->site;
+    struct reading reading;
+
+    hit->unreadable = hit->cut_texts = 0;
+    if (site->kind) {
+        for (unsigned index = 0; index < site->count; index++)
+            hit->values[index] = plain_value(site, &site->operands[index], hit->saved);
+        return;
+    }
+    reading.site = site;
+    reading.saved = hit->saved;
+    reading.good_pages[0] = (uintptr_t)hit->saved / PAGE; /* the registers were just stored there */
+    reading.found = 1;
+    for (unsigned index = 0; index < site->count; index++) {
+        hit->values[index] = 0;
+        hit->unreadable |= !read_operand(&reading, &site->operands[index], &hit->values[index]) << index;
+    }
+    check_strings(&reading, hit);
 }

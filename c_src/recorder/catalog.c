@@ -2,6 +2,7 @@
  *
  * One name can have several formats, so a hit may be the first to meet one, even in a signal handler.
  */
+#include "../shared/text.h"
 #include "choosing.h"
 
 enum { PLACES = 2 * TRACE_MAX_ENTRIES }; /* in the shared `hashed` */
@@ -18,11 +19,7 @@ static uint32_t hash_of(const char *name)
 /* With its zero. */
 static size_t size_of(const char *text)
 {
-    size_t size = 0;
-
-    while (((const volatile char *)text)[size++]) /* volatile, or this would become a call */
-        continue;
-    return size;
+    return length_up_to(text, SIZE_MAX) + 1;
 }
 
 static bool is_same(const char *left, const char *right)
@@ -89,6 +86,14 @@ int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *n
     return index;
 }
 
+static bool may_be_quick(const struct trace_session *session, const struct trace_plan *plan)
+{
+    for (uint32_t index = 0; index < plan->count; index++)
+        if (plan->values[index].type > INT64)
+            return false;
+    return !session->is_choosy && session->clock.window && (session->has_quick_key || !MACHINE_QUICK_KEY);
+}
+
 /* A format that cannot be used is published too: the tool says what is wrong with it. */
 const struct trace_plan *markpatch_trace_plan(struct trace_session *session, const char *name, const char *format)
 {
@@ -110,7 +115,7 @@ const struct trace_plan *markpatch_trace_plan(struct trace_session *session, con
 
         plan->usable = markpatch_trace_parse(format, plan) && entry >= 0;
         plan->entry = (uint32_t)entry;
-        if (plan->usable && !plan->has_strings && !session->is_choosy)
+        if (plan->usable && may_be_quick(session, plan))
             plan->plain_size = (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
     }
     plan->name = __builtin_memcpy(texts, name, name_size);
@@ -123,17 +128,18 @@ const struct trace_plan *markpatch_trace_plan(struct trace_session *session, con
     return plan;
 }
 
-const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session, const char *name, const char *format)
+const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session, struct trace_key key,
+                                                   const char *name, const char *format)
 {
     const struct trace_plan *plan = markpatch_trace_plan(session, name, format);
-    struct trace_use **bucket = &session->uses[trace_bucket((uintptr_t)name)], *use;
+    struct trace_use **bucket = &session->uses[trace_bucket_of(key)], *use;
 
     /* Uses are forgotten but never freed, and must leave room for plans. */
     if (!plan || __atomic_load_n(&session->pool_used, __ATOMIC_RELAXED) > TRACE_POOL_SIZE / 4 * 3 ||
         !(use = allocate(session, sizeof *use)))
         return plan;
-    *use = (struct trace_use){name, format, plan, __atomic_load_n(bucket, __ATOMIC_RELAXED)};
-    /* Pairs with the load in known_plan. */
+    *use = (struct trace_use){key, plan, __atomic_load_n(bucket, __ATOMIC_RELAXED)};
+    /* Pairs with the load in known_use. */
     while (!__atomic_compare_exchange_n(bucket, &use->next, use, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED))
         continue;
     return plan;

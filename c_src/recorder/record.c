@@ -1,18 +1,18 @@
 /* Copies a hit's arguments into its thread's ring. */
+#include "../shared/text.h"
 #include "choosing.h"
 #include "quick.h"
 
 enum { CUT = 0x8000 };         /* in a string's size */
 enum { MAPPED_AT_ONCE = 65536 }; /* by a fault on reading; one on writing maps a single page */
 
-static __attribute__((noinline)) uint64_t errno_value(const struct trace_session *session)
+static uint64_t errno_value(const struct trace_session *session)
 {
     return *session->errno_function ? (uint64_t)(int64_t)*(*session->errno_function)() : 0;
 }
 
 /* This uses up `args`. A string's value is its address. */
-static inline __attribute__((always_inline)) void fetch(const struct trace_session *session,
-                                                        const struct trace_plan *plan, va_list args, uint64_t *values)
+static void fetch(const struct trace_session *session, const struct trace_plan *plan, va_list args, uint64_t *values)
 {
     for (uint32_t index = 0, count = plan->count; index < count; index++) {
         enum value_type type = plan->values[index].type;
@@ -32,7 +32,8 @@ static inline __attribute__((always_inline)) void fetch(const struct trace_sessi
     }
 }
 
-bool markpatch_trace_find_room(struct trace_writer *writer, const char *at, uint32_t size)
+/* Moves the limit past a record that is to start `at`, or counts that as dropped. */
+static bool find_room(struct trace_writer *writer, const char *at, uint32_t size)
 {
     /* Pairs with the tool's store in Buffers.consume, which follows its copy of the records. */
     uint32_t head = writer->ring->head, used = head - __atomic_load_n(&writer->ring->tail, __ATOMIC_ACQUIRE);
@@ -46,6 +47,18 @@ bool markpatch_trace_find_room(struct trace_writer *writer, const char *at, uint
     (void)*last;
     writer->limit = head + (mapped < writer->size - used ? mapped : writer->size - used);
     return true;
+}
+
+/* Where the next record goes, or null if it does not fit. */
+static struct trace_record *reserve(struct trace_writer *writer, uint32_t size)
+{
+    uint32_t head = writer->ring->head;
+    char *at = writer->data + (head & (writer->size - 8));
+
+    if (UNLIKELY(size > writer->limit - head) && !find_room(writer, at, size))
+        return NULL;
+    __builtin_prefetch(at + PREFETCHED, 1);
+    return (struct trace_record *)(void *)at;
 }
 
 /* Whole characters as UTF-8, in at most `limit` bytes. With no `out` it only counts them. */
@@ -66,15 +79,6 @@ static size_t encode_wide(const uint32_t *text, size_t limit, unsigned char *out
         }
         size += 1 + extra;
     }
-    return size;
-}
-
-static size_t length_up_to(const char *text, size_t limit)
-{
-    size_t size = 0;
-
-    while (size < limit && ((const volatile char *)text)[size]) /* volatile, or this would become a call */
-        size++;
     return size;
 }
 
@@ -147,8 +151,10 @@ void markpatch_trace_write(const struct trace_session *session, struct trace_wri
         copy(out, (const unsigned char *)event->frames, frames_size);
         copy(out + frames_size, (const unsigned char *)&event->details, sizeof event->details);
     }
-    commit(writer, record, plan->entry | (details_size ? TRACE_DETAILED : 0), size,
-           event->time_ns ? event->time_ns : now(&session->clock, &writer->anchor));
+    record->size = size;
+    record->entry = plan->entry | (details_size ? TRACE_DETAILED : 0);
+    record->time_ns = event->time_ns ? event->time_ns : trace_now(&session->clock, &writer->anchor);
+    publish(writer->ring, writer->ring->head + size);
 }
 
 static void dispatch(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
@@ -162,17 +168,6 @@ static void dispatch(struct trace_session *session, struct trace_writer *writer,
         markpatch_trace_choose(session, writer, &event, origin);
 }
 
-/* For any hit but the plainest. */
-static __attribute__((noinline)) void take_apart(struct trace_session *session, struct trace_writer *writer,
-                                                 const struct trace_plan *plan, va_list args,
-                                                 const struct trace_origin *origin)
-{
-    uint64_t values[TRACE_MAX_VALUES];
-
-    fetch(session, plan, args, values);
-    dispatch(session, writer, plan, values, origin);
-}
-
 __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *session)
 {
     uint32_t *halves = session->shared->dropped; /* some machines have no atomic of 64 bits in these registers */
@@ -182,53 +177,50 @@ __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *
 }
 
 /* Null if the hit is dropped. */
-static inline __attribute__((always_inline)) struct trace_writer *
-begin(struct trace_session *session, const struct trace_plan *plan, const uintptr_t *hit)
+static struct trace_writer *begin(struct trace_session *session, const struct trace_plan *plan,
+                                  const struct trace_origin *origin, const uintptr_t *hit)
 {
+    uintptr_t sp = origin ? origin->sp : (uintptr_t)hit;
     uintptr_t thread_pointer = machine_thread_key(session->has_quick_key);
-    struct trace_writer *writer = own_writer(session, thread_pointer, hit);
+    struct trace_writer *writer = own_writer(session, thread_pointer, sp);
 
     if (UNLIKELY(!writer))
-        writer = markpatch_trace_find_writer(session, thread_pointer, hit);
+        writer = markpatch_trace_find_writer(session, thread_pointer, sp);
     if (UNLIKELY(writer && writer->hit))
         writer = markpatch_trace_idle_writer(session, writer, hit);
     if (UNLIKELY(!writer || !plan || !plan->usable)) {
         markpatch_trace_drop(session);
         return NULL;
     }
-    begin_hit(writer, hit);
+    begin_hit(writer, writer->ring, hit);
     return writer;
 }
 
 void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
                             const struct trace_origin *origin)
 {
-    const struct trace_plan *plan = plan_for(session, name, format);
+    const struct trace_plan *plan = plan_for(session, (struct trace_key){name, format}, name, format);
     uintptr_t hit = (uintptr_t)&hit;
-    struct trace_writer *writer = begin(session, plan, &hit);
-    struct trace_record *record;
+    struct trace_writer *writer = begin(session, plan, origin, &hit);
+    uint64_t values[TRACE_MAX_VALUES];
 
-    if (UNLIKELY(!writer))
+    if (!writer)
         return;
-    if (UNLIKELY(!plan->plain_size)) {
-        take_apart(session, writer, plan, args, origin);
-    } else if ((record = reserve(writer, plan->plain_size))) {
-        fetch(session, plan, args, record->values);
-        commit(writer, record, plan->entry, plan->plain_size, now(&session->clock, &writer->anchor));
-    }
-    end_hit(writer);
+    fetch(session, plan, args, values);
+    dispatch(session, writer, plan, values, origin);
+    end_hit(writer, writer->ring);
 }
 
-void markpatch_trace_record_values(struct trace_session *session, const char *name, const char *format,
-                                   uint64_t *values, const struct trace_origin *origin, const uintptr_t *hit)
+void markpatch_trace_record_values(struct trace_session *session, const struct trace_plan *plan,
+                                   uint64_t *values, const struct trace_origin *origin)
 {
-    const struct trace_plan *plan = plan_for(session, name, format);
-    struct trace_writer *writer = begin(session, plan, hit);
+    uintptr_t hit = (uintptr_t)&hit;
+    struct trace_writer *writer = begin(session, plan, origin, &hit);
 
     if (!writer)
         return;
     for (uint32_t index = 0; index < plan->count; index++)
         values[index] = widened(plan->values[index].type, values[index]);
     dispatch(session, writer, plan, values, origin);
-    end_hit(writer);
+    end_hit(writer, writer->ring);
 }

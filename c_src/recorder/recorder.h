@@ -29,7 +29,7 @@ struct trace_plan {
     struct trace_plan *next;
     const char *name, *format;
     uint32_t entry, count, room; /* `room` is how many values follow */
-    uint32_t plain_size;         /* of a record, if a hit has only to copy its values; else 0 */
+    uint32_t plain_size;         /* of a record, if a hit may go the short way; else 0 */
     bool usable, has_strings;
     bool is_function;
     char tail;                  /* a TAIL_ sign, if its hits are no events */
@@ -38,9 +38,15 @@ struct trace_plan {
     struct trace_value values[];
 };
 
-/* The plan for a name and a format at these addresses, until another library is loaded. */
+/* What a hit finds its plan by, until another library is loaded: where its name and its format are. A patched probe
+ * has only a place, which is its site. */
+struct trace_key {
+    const void *place;
+    const char *format;
+};
+
 struct trace_use {
-    const char *name, *format;
+    struct trace_key key;
     const struct trace_plan *plan;
     struct trace_use *next;
 };
@@ -132,22 +138,23 @@ static inline unsigned trace_bucket(uintptr_t key)
     return (uint32_t)(key ^ key >> 20) * 0x9e3779b9u >> 19;
 }
 
+static inline unsigned trace_bucket_of(struct trace_key key)
+{
+    return (uintptr_t)key.place / 8 % TRACE_BUCKETS;
+}
+
 #pragma GCC visibility push(hidden)
 
 /* record.c. `name` and `format` must stay at their addresses until markpatch_trace_forget. `origin` may be null. */
 void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
                             const struct trace_origin *origin);
-/* The same for values that have been read already. It may change them. `hit` is a word on the caller's stack
- * that holds its own address. */
-void markpatch_trace_record_values(struct trace_session *session, const char *name, const char *format,
-                                   uint64_t *values, const struct trace_origin *origin, const uintptr_t *hit);
-/* Moves the limit past a record that is to start `at`, or counts that as dropped. */
-bool markpatch_trace_find_room(struct trace_writer *writer, const char *at, uint32_t size);
+/* The same for values that have been read already. It may change them. With no plan the hit is dropped. */
+void markpatch_trace_record_values(struct trace_session *session, const struct trace_plan *plan,
+                                   uint64_t *values, const struct trace_origin *origin);
 void markpatch_trace_drop(struct trace_session *session);
 
 /* writers.c. `hit` is a word on the caller's stack. These give null if no ring is free. */
-struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer,
-                                                 const uintptr_t *hit);
+struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer, uintptr_t sp);
 struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, struct trace_writer *writer,
                                                  const uintptr_t *hit);
 /* The calling thread is about to lend its stack and its thread pointer to a child of vfork. */
@@ -162,7 +169,8 @@ bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index);
 /* catalog.c. These take no lock and make no system call, and return null or -1 when full. */
 int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *name, const char *text);
 const struct trace_plan *markpatch_trace_plan(struct trace_session *session, const char *name, const char *format);
-const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session, const char *name, const char *format);
+const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session, struct trace_key key,
+                                                   const char *name, const char *format);
 /* A new library may lie where a closed one did, with other formats at the same addresses. */
 void markpatch_trace_forget(struct trace_session *session);
 
@@ -175,5 +183,16 @@ void markpatch_trace_calibrate(struct trace_clock *clock, const char *clocksourc
 uint64_t markpatch_trace_read_clock(const struct trace_clock *clock, struct trace_anchor *anchor);
 
 #pragma GCC visibility pop
+
+static inline uint64_t trace_now(const struct trace_clock *clock, struct trace_anchor *anchor)
+{
+    if (clock->window) {
+        uint64_t gained = machine_ticks() - anchor->ticks;
+
+        if (gained < clock->window)
+            return anchor->ns + (gained * clock->scale >> 32);
+    }
+    return markpatch_trace_read_clock(clock, anchor);
+}
 
 #endif

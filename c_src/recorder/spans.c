@@ -5,7 +5,6 @@
  */
 #include "../shared/conversion.h"
 #include "choosing.h"
-#include "quick.h"
 
 enum { BEGIN = 1, START = 2, ENTRY = 4 };
 
@@ -126,7 +125,7 @@ static void begin_span(const struct choice *choice)
         span->state = SPAN_HELD;
         for (uint32_t index = 0; index < event->plan->count; index++)
             ((volatile uint64_t *)span->values)[index] = event->values[index]; /* volatile, or this would become a call */
-        span->began_ns = now(&choice->session->clock, &writer->anchor);
+        span->began_ns = trace_now(&choice->session->clock, &writer->anchor);
     } else {
         span->state = SPAN_WRITTEN;
         write_now(choice);
@@ -138,7 +137,7 @@ static void end_held_span(const struct choice *choice, const struct open_span *s
 {
     struct trace_event first = {span->plan, span->values, span->began_ns, {0, 0}, NULL};
 
-    choice->event->time_ns = now(&choice->session->clock, &choice->writer->anchor);
+    choice->event->time_ns = trace_now(&choice->session->clock, &choice->writer->anchor);
     if (may_pass(choice, &first, choice->event, false)) {
         take_stack(choice);
         write_held(choice, span);

@@ -48,7 +48,8 @@ static struct handover *take(struct trace_writer *writer)
 static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
                          const uintptr_t *result)
 {
-    const struct trace_plan *plan = plan_for(session, handover->name, result ? handover->format : no_result);
+    struct trace_key key = {handover->name, result ? handover->format : no_result};
+    const struct trace_plan *plan = plan_for(session, key, handover->name, key.format);
     uint64_t values[2] = {0, handover->frame};
     struct trace_event event = {plan, values, 0, {0, 0}, NULL};
 

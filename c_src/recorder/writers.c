@@ -46,8 +46,8 @@ static bool take_ring(struct trace_session *session, uint32_t index)
         return false;
     }
     used = __atomic_load_n(&shared->rings_used, __ATOMIC_RELAXED);
-    while (used <= index &&
-           !__atomic_compare_exchange_n(&shared->rings_used, &used, index + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+    while (used <= index && !__atomic_compare_exchange_n(&shared->rings_used, &used, index + 1, true, __ATOMIC_RELAXED,
+                                                         __ATOMIC_RELAXED))
         continue;
     return true;
 }
@@ -156,8 +156,7 @@ static void learn_stack(struct trace_writer *writer, uintptr_t place)
     writer->stack_size = (place < high ? high : place + 1) - writer->stack_low;
 }
 
-struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer,
-                                                 const uintptr_t *hit)
+struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer, uintptr_t sp)
 {
     uint32_t tid = (uint32_t)SYSTEM_CALL(GETTID, 0);
     struct trace_writer *writer = writer_of(session, tid);
@@ -170,7 +169,7 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
         __atomic_store_n(&writer->thread_pointer, thread_pointer, __ATOMIC_RELAXED);
     }
     if (writer->tid_word) {
-        learn_stack(writer, (uintptr_t)hit);
+        learn_stack(writer, sp);
         __atomic_store_n(&session->recent[trace_bucket(thread_pointer)], writer, __ATOMIC_RELAXED);
     }
     return writer;

@@ -2,14 +2,25 @@
 #include "../recorder/quick.h"
 #include "resident.h"
 
-void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, va_list args)
+/* Null unless just one trace has the marker. That may be over. */
+static inline struct trace_session *only_session(struct markpatch_marker *marker)
+{
+    unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
+
+    if (UNLIKELY(!traces || traces & (traces - 1)))
+        return NULL;
+    /* Pairs with the store in markpatch_join. */
+    return __atomic_load_n(&resident()->sessions[__builtin_ctz(traces)], __ATOMIC_ACQUIRE);
+}
+
+static __attribute__((noinline)) void serve_marker(struct markpatch_marker *marker, const char *format, va_list args,
+                                                   uintptr_t pc, uintptr_t sp, uintptr_t fp)
 {
     /* Pairs with the runtime's store in put_hook. */
     bool is_attached = __atomic_load_n(&marker->attached, __ATOMIC_ACQUIRE);
     unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
     const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
-    struct trace_origin caller = {(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_dwarf_cfa(),
-                                  *(const uintptr_t *)__builtin_frame_address(0), 0, true};
+    struct trace_origin caller = {pc, sp, fp, 0, true};
 
     for (unsigned slot = 0; traces; slot++, traces >>= 1) {
         struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
@@ -17,8 +28,6 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
 
         if (session && !format) {
             markpatch_trace_drop(session);
-        } else if (session && traces == 1 && !is_attached) {
-            markpatch_trace_record(session, name, format, args, &caller);
         } else if (session) {
             va_copy(copy, args);
             markpatch_trace_record(session, name, format, copy, &caller);
@@ -27,6 +36,25 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
     }
     if (is_attached && format)
         (*(markpatch_hook **)marker->hook_data)(marker, format, args);
+}
+
+void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, va_list args)
+{
+    struct trace_session *session = only_session(marker);
+    struct trace_key key = {MARKPATCH_FOLLOW(const char *, marker->name), format};
+    uintptr_t word = (uintptr_t)&word;
+    struct quick_record quick;
+
+    if (UNLIKELY(!session || __atomic_load_n(&marker->attached, __ATOMIC_RELAXED) ||
+                 !begin_quickly(session, key, (uintptr_t)__builtin_dwarf_cfa(), &word, &quick))) {
+        serve_marker(marker, format, args, (uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_dwarf_cfa(),
+                     *(const uintptr_t *)__builtin_frame_address(0));
+        return;
+    }
+    /* The tool widens an int itself. */
+    for (const struct trace_value *value = quick.plan->values; quick.values < quick.end; value++)
+        *quick.values++ = value->type == INT64 ? va_arg(args, unsigned long long) : va_arg(args, unsigned);
+    end_quickly(&quick);
 }
 
 /* A tool that was killed cannot take its probes out, so the first hit makes the later ones cheap. */
@@ -47,13 +75,14 @@ static void fall_silent(struct markpatch_marker *marker)
     }
 }
 
-static __attribute__((noinline)) void record_with_care(struct trace_session *session, const char *name,
-                                                       const struct hit *hit, const uintptr_t *word)
+static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
 {
     const struct site *site = hit->site;
     struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
+    const char *format = MARKPATCH_FOLLOW(const char *, site->format);
+    struct trace_key key = {site, NULL};
     uint64_t values[MOST_OPERANDS];
 
     if (hit->unreadable) {
@@ -62,31 +91,47 @@ static __attribute__((noinline)) void record_with_care(struct trace_session *ses
     }
     for (unsigned index = 0; index < site->count; index++) /* part of a cut text would pass for the string */
         ((volatile uint64_t *)values)[index] = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
-    markpatch_trace_record_values(session, name, MARKPATCH_FOLLOW(const char *, site->format), values, &point, word);
+    markpatch_trace_record_values(session, plan_for(session, key, name, format), values, &point);
 }
 
-void markpatch_probe_hit(struct markpatch_marker *marker, const struct hit *hit)
+/* An agent_shortcut. */
+static bool record_quickly(const struct site *site, const unsigned char *saved, struct markpatch_marker *marker)
 {
-    const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
-    const char *format = MARKPATCH_FOLLOW(const char *, hit->site->format);
-    uintptr_t word = (uintptr_t)&word;
+    struct trace_session *session = only_session(marker);
+    uintptr_t word = (uintptr_t)&word, sp = (uintptr_t)saved + site->stack_pointer;
+    struct quick_record quick;
+
+    if (UNLIKELY(!session || marker->wish != MARKPATCH_WISH_OFF || marker->call ||
+                 !begin_quickly(session, (struct trace_key){site, NULL}, sp, &word, &quick)))
+        return false;
+    for (const struct operand *operand = site->operands; quick.values < quick.end; operand++)
+        *quick.values++ = plain_value(site, operand, saved);
+    end_quickly(&quick);
+    return true;
+}
+
+void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
+{
     bool is_heard = false;
 
+    if (!__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED))
+        __atomic_store_n(&marker->hook_data, (void *)(uintptr_t)record_quickly, __ATOMIC_RELAXED);
     for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {
         struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
 
         if (!session)
             continue;
+        if (!is_heard)
+            markpatch_read_operands(hit);
         is_heard = true;
-        if (hit->unreadable | hit->cut_texts || !trace_record_quickly(session, name, format, hit->values, &word))
-            record_with_care(session, name, hit, &word);
+        record_probe(session, MARKPATCH_FOLLOW(const char *, marker->name), hit);
     }
     if (!is_heard)
         fall_silent(marker);
 }
 
 /* The dynamic linker is about to change its libraries, or has mapped some and run none of their code. */
-void markpatch_libraries_hit(struct markpatch_marker *marker, const struct hit *hit)
+void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
     bool is_ours = (uintptr_t)resident() - (uintptr_t)__builtin_frame_address(0) < RESIDENT_STACK_SIZE;
@@ -102,7 +147,7 @@ void markpatch_libraries_hit(struct markpatch_marker *marker, const struct hit *
     }
 }
 
-void markpatch_exec_hit(struct markpatch_marker *marker, const struct hit *hit)
+void markpatch_exec_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
@@ -113,7 +158,7 @@ void markpatch_exec_hit(struct markpatch_marker *marker, const struct hit *hit)
     }
 }
 
-void markpatch_vfork_hit(struct markpatch_marker *marker, const struct hit *hit)
+void markpatch_vfork_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {

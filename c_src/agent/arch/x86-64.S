@@ -34,6 +34,24 @@
     .endr
 .endm
 
+/* Those of arithmetic. popf would take a quarter of a hit's time. */
+.macro restore_flags
+    movzwl FLAGS(%rbp), %eax
+    rol $8, %ax
+    and $OVERFLOW, %al
+    add $0x80 - OVERFLOW, %al
+    sahf
+.endm
+
+.macro pop_and_return registers:vararg
+    .irp register, \registers
+    pop %\register
+    .cfi_same_value %\register
+    .endr
+    .cfi_def_cfa %rsp, 8
+    ret
+.endm
+
 /* The site has stepped over the red zone, pushed the flags and %rax, and put its struct site in
  * %rax. The flags and every other register come back as they were, even from a probe that breaks the ABI.
  * markpatch/arch/x86/stubs.py knows the order of the saved registers. */
@@ -49,7 +67,31 @@ function markpatch_enter
     below = below + 8
     .cfi_offset %\register, -below
     .endr
-    testb $DIRECTION, FLAGS + 1(%rbp)
+
+    /* markpatch_begin tries a site's shortcut too, but this saves a sixth of such a hit's instructions. */
+    cmpb $SITE_QUICK, SITE_KIND(%rax)
+    jne 11f
+    movslq (%rax), %rdx
+    add %rax, %rdx
+    mov MARKER_HOOK_DATA(%rdx), %rcx
+    jrcxz 11f
+    mov %rax, %rbx
+    mov %rax, %rdi
+    mov %rsp, %rsi
+    call *%rcx
+    test %al, %al
+    jz 12f
+    .cfi_remember_state
+    restore_flags
+    .irp register, r15, r14, r13, r12
+    .cfi_same_value %\register
+    .endr
+    lea 32(%rsp), %rsp
+    pop_and_return r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rbp
+    .cfi_restore_state
+12: mov %rbx, %rax
+
+11: testb $DIRECTION, FLAGS + 1(%rbp)
     jz 10f
     cld
 10: mov %rax, %rdi
@@ -162,18 +204,9 @@ function markpatch_enter
 9:  testb $DIRECTION, FLAGS + 1(%rbp)
     jz 91f
     std
-91: movzwl FLAGS(%rbp), %eax
-    rol $8, %ax
-    and $OVERFLOW, %al
-    add $0x80 - OVERFLOW, %al
-    sahf
+91: restore_flags
     lea -104(%rbp), %rsp
-    .irp register, r15, r14, r13, r12, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rbp
-    pop %\register
-    .cfi_same_value %\register
-    .endr
-    .cfi_def_cfa %rsp, 8
-    ret
+    pop_and_return r15, r14, r13, r12, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rbp
 end_function markpatch_enter
 
 function markpatch_save_vectors

@@ -13,9 +13,8 @@ from markpatch.patching.probes.naming import UnknownOperandError, Variables
 from markpatch.patching.probes.points import ProbePoint
 
 OPERAND = struct.Struct("<QhhBBHHH4x")
-MEMORY, SIGNED, FLOAT, RELATIVE, STRING, INDEX_SIGNED, INDEX_UNSIGNED, THREAD, WIDE, PLAIN = (
-    1 << bit for bit in range(10)
-)
+MEMORY, SIGNED, FLOAT, RELATIVE, STRING, INDEX_SIGNED, INDEX_UNSIGNED, THREAD, WIDE, WHOLE = (1 << bit for bit in range(10))
+SITE_PLAIN, SITE_QUICK = 1, 2
 
 _EXTENSIONS = {"sxtw": INDEX_SIGNED, "uxtw": INDEX_UNSIGNED}
 
@@ -40,10 +39,18 @@ def pack_operand(operand: Resolved, use: OperandUse | None, at: int) -> bytes:
         operand, use = NULL, OperandUse()
     displacement = operand.displacement - (at if operand.flags & RELATIVE else 0)
     flags = operand.flags | STRING * use.is_string | FLOAT * use.is_float | WIDE * use.is_wide
-    flags |= PLAIN * (not flags & (MEMORY | FLOAT | STRING) and operand.base < FIRST_VECTOR)
+    is_register = is_plain(operand, use) and operand.base >= 0 and not operand.displacement
+    flags |= WHOLE * (is_register and operand.size == 8)
     registers = operand.base, operand.scaled, operand.scale
     limiters = sum(1 << index for index in use.limiters)
     return OPERAND.pack(displacement % (1 << 64), *registers, operand.size, flags, use.limit, limiters)
+
+
+def is_plain(operand: Resolved, use: OperandUse | None) -> bool:
+    """Whether it is an integer that the general registers give, so that a hit may take the short way."""
+    if use is None:
+        return True
+    return not (operand.flags & (MEMORY | FLOAT) or use.is_float or use.is_string) and operand.base < FIRST_VECTOR
 
 
 class Resolver:

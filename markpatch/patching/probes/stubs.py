@@ -13,13 +13,13 @@ from markpatch.arch.stubs import Stub, StubPlaces, StubWriter
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.patching.detours import Detours, Window
-from markpatch.patching.probes.operands import pack_operand
+from markpatch.patching.probes.operands import SITE_PLAIN, SITE_QUICK, is_plain, pack_operand
 from markpatch.patching.probes.planning import PlannedPoint
 from markpatch.patching.probes.points import ProbePoint
 from markpatch.patching.target import FrameRules, Room
 from markpatch.patching.trampolines import CodeMaker, Detoured, Insertion, write_trampolines
 
-SITE = struct.Struct("<iiHHi")
+SITE = struct.Struct("<iiBBHi")
 
 
 class Anchor(NamedTuple):
@@ -131,8 +131,11 @@ class _VisitWriter:
         stubs = STUBS[point.isa]
         format_at = self._format_address(planned.format.text.encode(errors="surrogateescape"))
         at = room.next_address(8)
-        count = len(planned.operands)
-        description = SITE.pack(control - at, format_at - at - 4, count, stubs.stack_pointer, point.address - at - 12)
+        count, kind = len(planned.operands), 0
+        if all(map(is_plain, planned.operands, planned.format.uses)):
+            kind = SITE_PLAIN if self._has_gates else SITE_QUICK
+        to_marker, to_format, to_point = control - at, format_at - at - 4, point.address - at - 12
+        description = SITE.pack(to_marker, to_format, count, kind, stubs.stack_pointer, to_point)
         for operand, use in zip(planned.operands, planned.format.uses, strict=True):
             description += pack_operand(operand, use, at + len(description))
         room.add_code(description, 8)
