@@ -14,18 +14,18 @@ first hit, and the pages of the ring that are new. It is the median of five runs
 string has 43 bytes. bpftrace only adds up an argument, with the string as a key. uftrace patches the same function in
 the same file, by `-P`. LTTng has 8 MiB of buffer, and a session daemon in namespaces with no network. The long
 recording fills its ring 19 times, and is the last of five processes that each keep a ring, so the tool has prepared
-nothing for it. The warm ring is the best batch of a ring of 256 KiB."""
+nothing for it. The warm ring has 256 KiB, and is filled 50 times."""
 
 _ROUNDS, _PAUSE, _TURNS = 10_000, 2_000, 5
 _RECORDING = WORK / "events.rec"
 
 
-def _recorded(*words: Word, figure: str = "mean") -> float:
+def _recorded(*words: Word) -> float:
     for _ in range(3):
         done = run(*MARKPATCH, "record", "-o", _RECORDING, *words)
         _RECORDING.unlink()
         if "dropped" not in done.stderr:
-            return field(done.stdout, figure)
+            return field(done.stdout, "mean")
     raise CannotRun("markpatch record lost events")
 
 
@@ -82,7 +82,7 @@ def rows() -> Iterator[Row]:
     long, first, warm = _by_turns(
         lambda: _long_recording(probe, 500),
         lambda: _long_recording(probe, 26),
-        lambda: _recorded(*small, figure="best"),
+        lambda: _recorded(*small),
     )
     yield Row("a hit during a long recording", long, "ns", "a warm ring", warm, grows(1.5), own=True)
     yield Row("the same while its ring is first filled", first, "ns", "a warm ring", warm, grows(1.5), own=True)

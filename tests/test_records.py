@@ -115,6 +115,8 @@ def test_the_trace_buffers(isa, tmp_path):
         **offsets("trace_shared", pulse=4 * requests._PULSE, missed=4 * requests._MISSED),
         **offsets("trace_shared", posted=4 * requests._POSTED, requests=4 * requests._REQUESTS),
         **whole(struct.Struct("<5I"), "trace_request", " ".join([*requests.Waiter._fields, "answered"])),
+        **offsets("trace_shared", later_size=4 * buffers._LATER_SIZE),
+        "TRACE_FIRST_RINGS": buffers._FIRST_RINGS,
         "TRACE_MAX_REQUESTS": requests.MOST_REQUESTS,
         "REQUEST_LIBRARIES": requests.LIBRARIES,
         "REQUEST_EXEC": requests.EXEC,

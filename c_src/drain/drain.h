@@ -1,7 +1,7 @@
 /* The drain: the tool's own loops over events, which Python calls once for thousands of them.
  * markpatch/native/drain.py declares these structures again.
  *
- * Only drain_take reads bytes that cannot be trusted. It makes events of them, and the rest reads those unchecked.
+ * Only drain_take and packing.c read bytes that cannot be trusted. The first makes events, which the rest trusts.
  */
 #ifndef MARKPATCH_DRAIN_H
 #define MARKPATCH_DRAIN_H
@@ -55,6 +55,15 @@ static inline const struct event *next_event(const struct event *event)
 static inline uint32_t entry_of(const struct event *event)
 {
     return event->entry & ~TRACE_DETAILED;
+}
+
+/* For the few words of an event, this is quicker than memcpy. */
+static inline void copy_words(void *to, const void *from, size_t size)
+{
+    typedef uint64_t __attribute__((may_alias, aligned(1))) word;
+
+    for (size_t index = 0; index < size / sizeof(word); index++)
+        ((volatile word *)to)[index] = ((const word *)from)[index]; /* volatile, or this would become a call */
 }
 
 /* Of a string, from its value. */

@@ -12,7 +12,7 @@ struct taking {
     uint32_t pid, tid;
     uint32_t taken, written; /* bytes; `out` has room for one and a half times `size` */
     uint32_t entry;          /* the unknown one */
-    uint32_t spare;
+    uint32_t count;          /* of events */
 };
 
 /* What is left of one thread's events. */
@@ -87,10 +87,11 @@ DRAIN_PUBLIC int drain_take(struct taking *job, const struct shape *const *shape
         time_ns = record.time_ns < job->latest ? record.time_ns : job->latest;
         time_ns = time_ns > job->earliest ? time_ns : job->earliest;
         *event = (struct event){record.size + 8, record.entry, time_ns, job->pid, job->tid};
-        memcpy(event->values, data + job->taken + sizeof record, record.size - sizeof record);
+        copy_words(event->values, data + job->taken + sizeof record, record.size - sizeof record);
         if (!tidy(shape, event))
             return TAKING_DAMAGED;
         job->earliest = time_ns;
+        job->count++;
         job->taken += record.size;
         job->written += event->size;
     }
@@ -124,8 +125,9 @@ DRAIN_PUBLIC size_t drain_merge(struct lane *lanes, struct lane **heap, size_t c
     for (size_t index = count / 2; index--;)
         sink(heap, count, index);
     for (; count && heap[0]->next->time_ns <= horizon; merged++) {
-        struct event *event = memcpy(out, heap[0]->next, heap[0]->next->size);
+        struct event *event = (struct event *)(void *)out;
 
+        copy_words(event, heap[0]->next, heap[0]->next->size);
         *latest = event->time_ns = event->time_ns > *latest ? event->time_ns : *latest;
         out += event->size;
         if ((heap[0]->next = next_event(heap[0]->next)) == heap[0]->end)
@@ -145,7 +147,7 @@ DRAIN_PUBLIC size_t drain_sift(struct sieve *sieve, const char *unwanted, const 
         if (event->time_ns > sieve->until_ns) {
             sieve->is_late = true;
         } else if (!unwanted || !unwanted[entry_of(event)]) {
-            memcpy(out + size, event, event->size);
+            copy_words(out + size, event, event->size);
             size += event->size;
             sieve->count++;
         }

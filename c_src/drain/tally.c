@@ -54,6 +54,7 @@ struct tally_state {
 struct tally {
     struct tally_state state;
     struct open_span *open[CHAINS], *oldest, *newest;
+    struct open_span *spare; /* the last that was closed; most calls can take its memory */
     uint32_t open_count;
     struct known_key *keys[CHAINS];
     size_t key_bytes, key_size; /* of all that are known; in words, of the one at hand */
@@ -121,12 +122,21 @@ static struct known_key **chain_of_key(struct tally *tally)
     return &tally->keys[hash >> 48];
 }
 
+static bool is_key(const struct tally *tally, const struct known_key *known)
+{
+    size_t same = 0;
+
+    while (same < known->size && known->words[same] == tally->key[same])
+        same++;
+    return same == known->size && same == tally->key_size;
+}
+
 /* Null if Python has to say. */
 static struct sums *sums_for(struct tally *tally, const struct event *first, const struct event *last)
 {
     spell_key(tally, first, last);
     for (const struct known_key *known = *chain_of_key(tally); known; known = known->next)
-        if (known->size == tally->key_size && !memcmp(known->words, tally->key, 8 * known->size))
+        if (is_key(tally, known))
             return known->sums;
     tally->state.first = first;
     tally->state.last = last;
@@ -181,7 +191,9 @@ static void close_span(struct tally *tally, struct open_span *span)
     *(span->older ? &span->older->newer : &tally->oldest) = span->newer;
     *(span->newer ? &span->newer->older : &tally->newest) = span->older;
     tally->open_count--;
-    free(span);
+    if (tally->spare)
+        free(tally->spare);
+    tally->spare = span;
 }
 
 static int give_up(struct tally *tally, struct open_span *span)
@@ -198,12 +210,14 @@ static int give_up(struct tally *tally, struct open_span *span)
 static int open_span(struct tally *tally, struct open_span **chain, const struct event *event, uint32_t stem,
                      uint64_t call)
 {
-    struct open_span *span = malloc(sizeof *span + event->size);
+    struct open_span *span = tally->spare;
 
-    if (!span)
+    if (span && first_of(span)->size == event->size)
+        tally->spare = NULL;
+    else if (!(span = malloc(sizeof *span + event->size)))
         return TALLY_NO_MEMORY;
     *span = (struct open_span){*chain, chain, tally->newest, NULL, call, stem};
-    memcpy(span->first, event, event->size);
+    copy_words(span->first, event, event->size);
     if (span->next)
         span->next->link = &span->next;
     *(span->older ? &span->older->newer : &tally->oldest) = span;
@@ -216,7 +230,8 @@ static int end_span(struct tally *tally, struct open_span *span, const struct ev
 {
     const struct event *first = first_of(span);
     struct sums *sums = sums_for(tally, first, last);
-    int outcome = sums ? add_duration(sums, last->time_ns > first->time_ns ? last->time_ns - first->time_ns : 0) : TALLY_ASKS;
+    uint64_t duration = last->time_ns > first->time_ns ? last->time_ns - first->time_ns : 0;
+    int outcome = sums ? add_duration(sums, duration) : TALLY_ASKS;
 
     if (outcome == TALLIED)
         close_span(tally, span);
@@ -287,6 +302,7 @@ DRAIN_PUBLIC void drain_free_tally(struct tally *tally)
     while (tally->oldest)
         close_span(tally, tally->oldest);
     drain_forget_keys(tally);
+    free(tally->spare);
     free(tally);
 }
 

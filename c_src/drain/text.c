@@ -140,9 +140,10 @@ static void put_character(struct line *line, const struct field *field, uint64_t
 static void put_error(struct line *line, const struct field *field, const char *const *names, uint64_t code)
 {
     const char *name = !(field->flags & PART_ALTERNATE) ? strerror((int)code) : code < ERROR_NAMES ? names[code] : NULL;
+    size_t most = field->precision == NONE ? WIDEST : (size_t)field->precision;
 
     if (name)
-        put_padded(line, field, name, strnlen(name, field->precision == NONE ? WIDEST : (size_t)field->precision), false);
+        put_padded(line, field, name, strnlen(name, most), false);
     else
         put_integer(line, field, 'd', code);
 }
@@ -158,8 +159,10 @@ static void put_real(struct line *line, const struct field *field, char letter, 
             *at++ = "-+ #0"[bit];
     at = stpcpy(at, field->flags & PART_LONG ? "*.*L" : "*.*");
     *at = letter;
-    size = field->flags & PART_LONG ? snprintf(text, sizeof text, format, field->width, field->precision, (long double)value)
-                                    : snprintf(text, sizeof text, format, field->width, field->precision, value);
+    if (field->flags & PART_LONG)
+        size = snprintf(text, sizeof text, format, field->width, field->precision, (long double)value);
+    else
+        size = snprintf(text, sizeof text, format, field->width, field->precision, value);
     put(line, text, size < 0 ? 0 : (size_t)size);
     uselocale(before);
     if (plain)

@@ -18,6 +18,7 @@ enum {
     TRACE_MAX_VALUES = 64,
     TRACE_MAX_STRING = 1024,
     TRACE_MAX_RINGS = 4096,
+    TRACE_FIRST_RINGS = 4,
     TRACE_MAX_ENTRIES = 1 << 16,
     TRACE_MAX_REQUESTS = 128,
     TRACE_MAX_STEPS = 64,
@@ -73,6 +74,7 @@ struct trace_shared {
     uint32_t rings_freed;
     uint32_t tool_life;   /* a robust futex, in which the kernel sets TRACE_TOOL_DIED */
     char clocksource[32]; /* the kernel's, as sysfs has it */
+    uint32_t later_size;  /* if not 0, the most that a ring after the TRACE_FIRST_RINGS is to use */
     _Alignas(128) uint32_t dropped[2]; /* with no ring to count it in */
     uint32_t rings_used, entry_count, text_used;
     uint32_t serials;         /* given out to processes */

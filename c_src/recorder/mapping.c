@@ -49,11 +49,12 @@ static bool map_ring(struct trace_session *session, uint32_t index)
     uint64_t offset = offset_of_ring(session->ring_size, index);
     size_t lead = (size_t)(offset % SYSTEM_LARGEST_PAGE), length;
     size_t left = __atomic_load_n(&session->budget, __ATOMIC_RELAXED);
-    uint32_t size;
+    uint32_t later_size = session->shared->later_size, size;
+    uint32_t most = later_size && index >= TRACE_FIRST_RINGS ? later_size : session->ring_size;
     long start;
 
     do {
-        for (size = session->ring_size; size > SMALLEST_SHARE && size > left / 8;)
+        for (size = session->ring_size; size > SMALLEST_SHARE && (size > most || size > left / 8);)
             size /= 2;
         length = lead + size + TRACE_SPILL;
     } while (!__atomic_compare_exchange_n(&session->budget, &left, left > length ? left - length : 0, true,
@@ -99,8 +100,8 @@ void markpatch_trace_close(struct trace_session *session)
 
 static void *map(size_t size, int descriptor)
 {
-    long start = SYSTEM_CALL(MMAP, 0, size, SYSTEM_READ_WRITE, descriptor < 0 ? SYSTEM_PRIVATE_ANONYMOUS : SYSTEM_SHARED,
-                             descriptor);
+    int sharing = descriptor < 0 ? SYSTEM_PRIVATE_ANONYMOUS : SYSTEM_SHARED;
+    long start = SYSTEM_CALL(MMAP, 0, size, SYSTEM_READ_WRITE, sharing, descriptor);
 
     if (system_failed(start))
         return NULL;

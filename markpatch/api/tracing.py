@@ -8,7 +8,7 @@ from typing import TypedDict, TypeVar, Unpack
 from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
 from markpatch.targets.process.preparations import Preparations
-from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS
+from markpatch.tracing.buffers import DEFAULT_THREADS
 from markpatch.tracing.fields import EventField, field_named
 from markpatch.tracing.query import Query
 from markpatch.tracing.replay import Replay
@@ -34,7 +34,7 @@ class TraceOptions(TypedDict, total=False):
     input: PathLike | None  # a recording
     children: bool  # adds the descendants that those processes have now
     despite_seccomp: bool
-    buffer_size: int
+    buffer_size: int | None
     threads: int
     cc: str | None
     env: Mapping[str, str] | None
@@ -102,7 +102,7 @@ def _start(kind: type[Live], query: Query, options: TraceOptions) -> Live:
         raise MarkpatchError("give either --pid, or a command after --")
     if not query.selectors and not query.functions:
         raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
-    sizes = options.get("buffer_size", DEFAULT_SIZE), options.get("threads", DEFAULT_THREADS)
+    sizes = options.get("buffer_size"), options.get("threads", DEFAULT_THREADS)
     with contextlib.ExitStack() as undo:
         live = kind(query, *sizes, Preparations(options.get("despite_seccomp", False)))
         undo.callback(live.close)

@@ -16,7 +16,7 @@ from markpatch.api.tracing import TraceOptions
 from markpatch.cli.running import given_environment
 from markpatch.cli.streams import give_up_on
 from markpatch.cli.terminal import add_children, add_despite_seccomp, counted, say, say_all
-from markpatch.tracing.buffers import DEFAULT_SIZE, DEFAULT_THREADS
+from markpatch.tracing.buffers import DEFAULT_THREADS
 from markpatch.tracing.saving import OutputFile
 
 WHAT = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [--where EXPR] [--stack]"
@@ -41,7 +41,12 @@ def add_watching(parser: argparse.ArgumentParser, can_replay: bool = True) -> No
     add("--stack", action="store_true", help="record each event's callers")
     add("--count", type=int, metavar="N", help="stop after this many events")
     add("--duration", type=float, metavar="SECONDS", help="stop after this long")
-    add("--buffer-size", type=_size, default=DEFAULT_SIZE, metavar="BYTES", help="for each thread (default: 8M)")
+    add(
+        "--buffer-size",
+        type=_size,
+        metavar="BYTES",
+        help="for each thread (default: 8M; under stat and record, 64M for the first four)",
+    )
     add("--threads", type=int, default=DEFAULT_THREADS, metavar="N", help="that can record at once (default: 256)")
     add("--cc", metavar="COMPILER", help="what builds the runtime, where ptrace is forbidden (default: $CC, or cc)")
     add("--pid", dest="pids", type=int, action="append", metavar="PID", help="a running process; it can be repeated")

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import sys
 import tempfile
+import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
@@ -22,6 +23,7 @@ TALLIED, TALLY_ASKS, TALLY_NO_MEMORY = range(3)
 BITS = 6  # of a duration that its bucket keeps, so the middle of one is within 1.6% of all that is in it
 PER_OCTAVE, OCTAVES = 1 << BITS - 1, 64 - BITS + 2
 _LARGEST_KEPT = 16 << 20
+_scratch = threading.local()
 
 # It names no C library, and so takes its few functions from whichever one Python has.
 _FLAGS = (
@@ -35,7 +37,7 @@ class RingTaking(ctypes.Structure):
 
     _fields_ = (
         *((name, c_uint64) for name in ("earliest", "latest")),
-        *((name, c_uint32) for name in ("size", "starts_before", "pid", "tid", "taken", "written", "entry", "spare")),
+        *((name, c_uint32) for name in ("size", "starts_before", "pid", "tid", "taken", "written", "entry", "count")),
     )
 
 
@@ -92,6 +94,8 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_merge": (c_size_t, (POINTER(LaneSpan), c_void_p, c_size_t, c_uint64, POINTER(c_uint64), c_void_p)),
     "drain_sift": (c_size_t, (POINTER(Sieve), c_void_p, c_void_p, c_size_t, c_void_p)),
     "drain_render": (None, (POINTER(Rendering), c_void_p, c_void_p)),
+    "drain_pack": (c_size_t, (c_void_p, c_size_t, c_void_p)),
+    "drain_unpack": (c_size_t, (c_void_p, c_size_t, c_size_t, c_void_p)),
     "drain_new_tally": (_TALLY, ()),
     "drain_tally": (c_int, (_TALLY,)),
     "drain_finish": (c_int, (_TALLY,)),
@@ -152,8 +156,11 @@ def _compiled(compiler: Compiler) -> ctypes.CDLL:
 
 
 def room_for(size: int) -> "ctypes.Array[ctypes.c_char]":
-    """At least that many bytes. ctypes makes a class for each length, so there are few lengths."""
-    return ctypes.create_string_buffer(1 << size.bit_length())
+    """At least that many bytes, which are the calling thread's until it next asks. Copy out what is to be kept."""
+    room: ctypes.Array[ctypes.c_char] | None = getattr(_scratch, "room", None)
+    if room is None or len(room) < size:
+        room = _scratch.room = ctypes.create_string_buffer(1 << size.bit_length())
+    return room
 
 
 def address_of(data: bytes) -> int:

@@ -36,12 +36,12 @@ _WISHES_AT = 2816
 _TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
 _STATES_AT = _TEXT_AT + _TEXT_SIZE
 # A hit that finds no page takes microseconds. So we fill in the start of the first rings, and keep ahead of busy ones.
-_WARM_RINGS, _AHEAD, _BUSY_FROM = 4, 2 << 20, 32 << 10
+_FIRST_RINGS, _AHEAD, _BUSY_FROM = 4, 2 << 20, 32 << 10
 _USUAL_ENTRY = 4096
 _CLOCKSOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _CLOCKSOURCE_AT, _CLOCKSOURCE_SIZE = 36, 32
 # These count 32-bit words: in the header, then in a ring's state.
-_CLOSED, _RINGS_FREED, TOOL_LIFE, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 8, 32, 34, 35
+_CLOSED, _RINGS_FREED, TOOL_LIFE, _LATER_SIZE, _LOST, _RINGS_USED, _ENTRY_COUNT = 6, 7, 8, 17, 32, 34, 35
 _TID, _SIZE, _HEAD, _BUSY, _DROPPED, _TAIL, _STATE_WORDS = 2, 4, 16, 17, 18, 32, 64
 _FREE, _OWNED = 0, 2
 _TOOL_DIED = 1 << 30
@@ -70,7 +70,8 @@ class Entry(NamedTuple):
 class Buffers:
     """Sealed, so that neither side can shrink it under the other; sparse, so that unused rings cost nothing."""
 
-    def __init__(self, patterns: Sequence[str], size: int, threads: int) -> None:
+    def __init__(self, patterns: Sequence[str], size: int, threads: int, later_size: int = 0) -> None:
+        """With a `later_size`, only the first few rings have the whole `size`."""
         listed = b"".join(os.fsencode(pattern) + b"\0" for pattern in patterns)
         if len(listed) >= _ENTRIES_AT - _PATTERNS_AT:
             raise MarkpatchError(f"the patterns take {len(listed)} bytes, and the limit is 4095; use wildcards")
@@ -103,14 +104,15 @@ class Buffers:
         self.inode = os.fstat(self.descriptor).st_ino
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self.words = memoryview(self._map).cast("I")
+        self.words[_LATER_SIZE] = later_size
         self._longs = memoryview(self._map).cast("Q")
         self._warming = threading.Thread(target=self._warm, name="markpatch-warming")
         self._warming.start()
 
     def _warm(self) -> None:
         """This takes long, so it runs while the probes are sought."""
-        for ring in range(min(_WARM_RINGS, self.count)):
-            self._fill(ring, _AHEAD)
+        for ring in range(min(_FIRST_RINGS, self.count)):
+            self._fill(ring, _AHEAD if ring else DEFAULT_SIZE)
 
     def _fill(self, ring: int, end: int) -> None:
         """If memory is short, hits will find that out."""

@@ -14,11 +14,12 @@ class Lane:
     """What has been read of one ring, and is not yet known to be next."""
 
     held: bytes = b""
+    count: int = 0  # of the events held; 0 once that is not known
     latest: int = 0
 
     def fill(self, parsed: Parsed) -> None:
         """For one that holds none."""
-        self.held, self.latest = parsed.events, parsed.latest
+        self.held, self.count, self.latest = parsed.events, parsed.event_count, parsed.latest
 
 
 class Order:
@@ -32,12 +33,17 @@ class Order:
         holding = [lane for lane in lanes if lane.held]
         if not holding:
             return Batch(self._legend)
+        if len(holding) == 1 and holding[0].count and holding[0].latest <= horizon:
+            whole = Batch(self._legend, holding[0].held, holding[0].count)
+            if whole.first_time >= self._latest.value:  # so merging would change nothing
+                self._latest.value, holding[0].held = holding[0].latest, b""
+                return whole
         starts = [address_of(lane.held) for lane in holding]
         spans = (LaneSpan * (1 << len(holding).bit_length()))(
             *(LaneSpan(start, start + len(lane.held)) for start, lane in zip(starts, holding, strict=True))
         )
-        heap, room = room_for(ctypes.sizeof(spans)), room_for(sum(len(lane.held) for lane in holding))
+        heap, room = type(spans)(), room_for(sum(len(lane.held) for lane in holding))
         count, size = drain().drain_merge(spans, heap, len(holding), horizon, self._latest, room), 0
         for lane, start, span in zip(holding, starts, spans, strict=False):
-            lane.held, size = lane.held[span.next - start :], size + span.next - start
+            lane.held, lane.count, size = lane.held[span.next - start :], 0, size + span.next - start
         return Batch(self._legend, ctypes.string_at(room, size), count)

@@ -7,9 +7,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-import zstandard
-
 from markpatch.errors import BadFileError
+from markpatch.native.drain import address_of, drain, room_for
 
 MAGIC, VERSION = b"markpatch record", 1
 HEADER = struct.Struct("<16sI")
@@ -21,7 +20,7 @@ ROUND = struct.Struct("<QQ")  # the time up to which all events have come, and h
 _BLOCK = struct.Struct("<3I")  # kind, size, and the CRC-32 of the contents
 _MOST_AT_ONCE = 16 << 20  # so that a damaged size takes no more memory than the file has
 _LONGEST_NOTES = 256 << 20
-_WORTH_PACKING, _LONGEST_PIECE = 128 << 10, 2 * LARGEST_PIECE
+_MOST_WORDS = 2 * LARGEST_PIECE // 8  # of a piece
 
 
 class BlockKind(enum.IntEnum):
@@ -31,7 +30,7 @@ class BlockKind(enum.IntEnum):
     PIECE = 2  # a PIECE, and then bytes of a ring
     ROUND = 3
     END = 4
-    PACKED_PIECE = 5  # the same as one frame of Zstandard
+    PACKED_PIECE = 5  # the same, with the bytes as c_src/drain/packing.c makes them
 
 
 class RecordedBlock(NamedTuple):
@@ -55,15 +54,33 @@ def notes_in(block: RecordedBlock) -> Any:
     return json.loads(zlib.decompressobj().decompress(block.contents, _LONGEST_NOTES))
 
 
+def packed(block: RecordedBlock) -> RecordedBlock:
+    """A piece of whole words shrinks to about a sixth. Any other block stays as it is."""
+    words, odd = divmod(len(block.contents) - PIECE.size, 8)
+    if block.kind != BlockKind.PIECE or odd or not 0 < words <= _MOST_WORDS:
+        return block
+    room = room_for(9 * words)
+    size = drain().drain_pack(address_of(block.contents) + PIECE.size, words, room)
+    return RecordedBlock(BlockKind.PACKED_PIECE, block.contents[: PIECE.size] + memoryview(room)[:size])
+
+
+def unpacked(block: RecordedBlock) -> RecordedBlock:
+    """The reverse. Of a piece that is cut short, what there is."""
+    if block.kind != BlockKind.PACKED_PIECE:
+        return block
+    head, data, room = block.contents[: PIECE.size], block.contents[PIECE.size :], room_for(8 * _MOST_WORDS)
+    words = drain().drain_unpack(data, len(data), _MOST_WORDS, room)
+    return RecordedBlock(BlockKind.PIECE, head + memoryview(room)[: 8 * words])
+
+
 def write_header(file: BinaryIO) -> None:
     """Begin a recording."""
     file.write(HEADER.pack(MAGIC, VERSION))
 
 
 def write_block(file: BinaryIO, block: RecordedBlock) -> None:
-    """Add to a recording. A large piece is quicker to compress than to write."""
-    if block.kind == BlockKind.PIECE and len(block.contents) >= _WORTH_PACKING:
-        block = RecordedBlock(BlockKind.PACKED_PIECE, zstandard.compress(block.contents, 1))
+    """Add to a recording."""
+    block = packed(block)
     file.write(_BLOCK.pack(block.kind, len(block.contents), zlib.crc32(block.contents)))
     file.write(block.contents)
 
@@ -89,8 +106,7 @@ def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
         is_whole = len(contents) == size
         if is_whole and zlib.crc32(contents) != checksum:
             raise BrokenRecordingError("is damaged")
-        if kind == BlockKind.PACKED_PIECE:
-            kind, contents = BlockKind.PIECE, _unpacked(contents)
+        kind, contents = unpacked(RecordedBlock(kind, contents))
         if not is_whole:
             if kind == BlockKind.PIECE and len(contents) > PIECE.size:
                 yield RecordedBlock(kind, contents)
@@ -101,14 +117,6 @@ def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
             return
         yield RecordedBlock(kind, contents)
     raise BrokenRecordingError("is truncated")
-
-
-def _unpacked(frame: bytes) -> bytes:
-    """Of one that is cut short, what there is."""
-    try:
-        return zstandard.ZstdDecompressor().stream_reader(frame).read(_LONGEST_PIECE)
-    except zstandard.ZstdError:
-        raise BrokenRecordingError("is damaged") from None
 
 
 def _read(file: BinaryIO, size: int) -> Iterator[bytes]:

@@ -61,6 +61,7 @@ class Parsed(NamedTuple):
     """What some bytes of a ring hold."""
 
     events: bytes  # each a struct event
+    event_count: int
     latest: int  # the time of the last
     size: int  # of the whole records
     damaged: bool  # what follows them is no record
@@ -85,4 +86,4 @@ def parse(
     outcome = drain().drain_take(job, legend.packed, data, room)
     while outcome == TAKING_UNKNOWN_ENTRY and legend.learn(job.entry):
         outcome = drain().drain_take(job, legend.packed, data, room)
-    return Parsed(ctypes.string_at(room, job.written), job.earliest, job.taken, outcome != TAKEN)
+    return Parsed(ctypes.string_at(room, job.written), job.count, job.earliest, job.taken, outcome != TAKEN)

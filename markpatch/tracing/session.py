@@ -8,7 +8,7 @@ from markpatch.markers import NO_MARKERS
 from markpatch.targets.process.maps import has_ended
 from markpatch.targets.process.preparations import Preparations
 from markpatch.tracing.batches import Batch
-from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.buffers import DEFAULT_SIZE, Buffers
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.conditions import MOST_STEPS
 from markpatch.tracing.draining import Drainer
@@ -26,6 +26,7 @@ from markpatch.tracing.wishes import Wishes
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01
 _YIELDING = 0.05  # seconds for which reading waits for the follower, which has a process waiting
 _DETACHING = 1.5  # seconds; a runtime looks for the tool twice a second
+_TURN = 0.002  # seconds of playing, between two rounds
 _PRESSING = 1 / 8  # of a ring in use, from which the next round does not wait
 _DAMAGE = "the program has overwritten part of the trace buffers; the events there are lost, and not counted"
 
@@ -33,10 +34,13 @@ _DAMAGE = "the program has overwritten part of the trace buffers; the events the
 class LiveTrace(Trace):
     """It reads the rings no faster than its events are taken."""
 
-    def __init__(self, query: Query, buffer_size: int, threads: int, preparations: Preparations) -> None:
+    _FIRST_SIZE = DEFAULT_SIZE  # of the first rings, if no size is asked for
+
+    def __init__(self, query: Query, buffer_size: int | None, threads: int, preparations: Preparations) -> None:
         self.query, self._wishes = query, Wishes(query)
         steps = list(query.condition.steps()) if query.condition else []
-        buffers = self._buffers = Buffers(self._wishes.patterns, buffer_size, threads)
+        size, later_size = (self._FIRST_SIZE, DEFAULT_SIZE) if buffer_size is None else (buffer_size, 0)
+        buffers = self._buffers = Buffers(self._wishes.patterns, size, threads, later_size)
         buffers.ask_for(steps if len(steps) <= MOST_STEPS else [], query.stack)
         self._catalog = Catalog(buffers, self._wishes.stacks)
         super().__init__(self._catalog.problems, query.selection(self.recorded_names), query.count)
@@ -144,6 +148,7 @@ class LiveTrace(Trace):
 class DrainedTrace(LiveTrace):
     """It empties the rings at the speed of a copy. What is not yet taken waits in a spool."""
 
+    _FIRST_SIZE = 64 << 20  # 0.2 s at ten million events a second: a busy machine can hold us up for half that
     _is_played = True  # all that has been taken from the spool
 
     def rounds(self, is_idle: Callable[[], bool] = lambda: True) -> Iterator[Iterator[RecordedBlock]]:
@@ -166,11 +171,19 @@ class DrainedTrace(LiveTrace):
             for blocks in self.rounds(is_idle=lambda: not spool and self._is_played):
                 for block in blocks if self._detached or not spool.is_full else ():
                     spool.put(block)
-                with self._follower.paused(_YIELDING):
-                    events = next(batches)
-                yield events
+                yield from self._for_a_turn(batches, spool)
             while spool or not self._is_played:
                 yield next(batches)
+
+    def _for_a_turn(self, batches: Iterator[Batch], spool: Spool) -> Iterator[Batch]:
+        """At least one, and more while some wait and the rings can."""
+        deadline = time.monotonic() + _TURN
+        while True:
+            with self._follower.paused(_YIELDING):
+                events = next(batches)
+            yield events
+            if (not spool and self._is_played) or time.monotonic() > deadline:
+                return
 
     def _played(self, spool: Spool) -> Iterator[Batch]:
         """Without end: a batch is empty while the spool is."""

@@ -6,9 +6,9 @@ import tempfile
 from collections import deque
 from typing import IO, NamedTuple
 
-from markpatch.tracing.recording import RecordedBlock
+from markpatch.tracing.recording import RecordedBlock, packed, unpacked
 
-_IN_MEMORY, _ON_DISK = 16 << 20, 2 << 30  # bytes
+_UNPACKED, _IN_MEMORY, _ON_DISK = 4 << 20, 32 << 20, 2 << 30  # bytes
 
 
 class _Spilled(NamedTuple):
@@ -18,7 +18,7 @@ class _Spilled(NamedTuple):
 
 
 class Spool:
-    """A queue. What does not fit in memory goes to a temporary file with no name."""
+    """A queue. Once it is long its blocks are packed, and then they go to a temporary file with no name."""
 
     def __init__(self) -> None:
         self._queue: deque[RecordedBlock | _Spilled] = deque()
@@ -36,6 +36,7 @@ class Spool:
 
     def put(self, block: RecordedBlock) -> None:
         """It is kept even if the spool is full."""
+        block = packed(block) if self._in_memory > _UNPACKED else block
         if self._in_memory > _IN_MEMORY and not self.is_full:
             with contextlib.suppress(OSError):
                 self._file = self._file or tempfile.TemporaryFile(prefix="markpatch-")  # noqa: SIM115
@@ -52,13 +53,13 @@ class Spool:
         oldest = self._queue.popleft()
         if isinstance(oldest, RecordedBlock):
             self._in_memory -= len(oldest.contents)
-            return oldest
+            return unpacked(oldest)
         assert self._file
         block = RecordedBlock(oldest.kind, os.pread(self._file.fileno(), oldest.size, oldest.offset))
         self._stored -= 1
         if not self._stored:
             self.close()
-        return block
+        return unpacked(block)
 
     def close(self) -> None:
         """Let go of the file."""

@@ -63,9 +63,10 @@ def packed_shape(name: str, format: str, codes: str, argument_count: int) -> byt
 def rendered(events: bytes, count: int, shapes: "ctypes.Array[ctypes.c_char_p]", has_heads: bool) -> Iterator[Lines]:
     """The text of each; with `has_heads`, after its time, its thread and its name."""
     indexes = ctypes.c_uint32 * (1 << count.bit_length())
-    ends, odd, room = indexes(), indexes(), room_for(_USUAL_LINE * count)
+    ends, odd, size = indexes(), indexes(), _USUAL_LINE * count
     job = Rendering(_ERROR_NAMES, events, count, has_heads, ends=ends, odd=odd)
     while job.left:
+        room = room_for(size)
         job.room, job.written, job.lines, job.odd_lines = len(room), 0, 0, 0
         drain().drain_render(job, shapes, room)
         if job.lines:
@@ -75,7 +76,7 @@ def rendered(events: bytes, count: int, shapes: "ctypes.Array[ctypes.c_char_p]",
                 odd[: job.odd_lines],
             )
         else:
-            room = room_for(4 * len(room))
+            size = 4 * len(room)
 
 
 def text_of(format: str, values: EventValues) -> str:

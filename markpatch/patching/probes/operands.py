@@ -13,7 +13,9 @@ from markpatch.patching.probes.naming import UnknownOperandError, Variables
 from markpatch.patching.probes.points import ProbePoint
 
 OPERAND = struct.Struct("<QhhBBHHH4x")
-MEMORY, SIGNED, FLOAT, RELATIVE, STRING, INDEX_SIGNED, INDEX_UNSIGNED, THREAD, WIDE, WHOLE = (1 << bit for bit in range(10))
+MEMORY, SIGNED, FLOAT, RELATIVE, STRING, INDEX_SIGNED, INDEX_UNSIGNED, THREAD, WIDE, WHOLE = (
+    1 << bit for bit in range(10)
+)
 SITE_PLAIN, SITE_QUICK = 1, 2
 
 _EXTENSIONS = {"sxtw": INDEX_SIGNED, "uxtw": INDEX_UNSIGNED}
