@@ -1,4 +1,4 @@
-"""The stack that a hit takes, and its system calls, are as docs/hits.md says."""
+"""The stack that a hit takes, and its system calls, are as docs/limits.md says."""
 
 import re
 
@@ -7,6 +7,7 @@ from support.tools import (
     ISAS,
     ROOT,
     build_text,
+    capture,
     check,
     compile_agent_with_clang,
     need,
@@ -78,7 +79,7 @@ def measuring(directory, hit, *flags, setup="", isa="x86_64"):
 
 def documented(hit):
     """The bytes of stack that the page allows a kind of hit."""
-    (size,) = re.findall(rf"^\| {re.escape(hit)} \| ([\d.]+) KiB", (ROOT / "docs/hits.md").read_text(), re.MULTILINE)
+    (size,) = re.findall(rf"^\| {re.escape(hit)} \| ([\d.]+) KiB", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
     return float(size) * 1024
 
 
@@ -148,4 +149,15 @@ def test_the_system_calls_of_a_hit(hit, pattern, calls, tmp_path):
     during = (tmp_path / "calls").read_text().split("getppid")[1].splitlines()[1:]
     made = [line.partition("(")[0] for line in during if not line.startswith("rt_sigprocmask(SIG_")]  # swapcontext's
     assert (set(made), made.count("write")) == (calls, 1)
-    assert all(f"`{call}`" in (ROOT / "docs/hits.md").read_text() for call in calls)
+    assert all(f"`{call}`" in (ROOT / "docs/limits.md").read_text() for call in calls)
+
+
+@pytest.mark.parametrize(("second", "checks"), [("pages + 100", 1), ("pages + 4090", 2), ("pages + 8192", 2)])
+def test_strings_cost_one_check_for_each_page(second, checks, tmp_path):
+    need("strace")
+    setup = 'static _Alignas(4096) char all[3 * 4096]; text = strcpy(all + 10, "one"); strcpy(SECOND, "and another")'
+    hit = "const char *pages = text - 10; STAP_PROBE3(app, ev, pages + 10, SECOND, pages + 10)"
+    path = measuring(tmp_path, hit.replace("SECOND", second), setup=setup.replace("SECOND", f"all{second[5:]}"))
+    result = capture("strace", "-o", tmp_path / "calls", switched_on(path, "app:ev=%s %s %s"))
+    assert result.stderr == "app:ev: one and another one\n"
+    assert (tmp_path / "calls").read_text().split("getppid")[1].count("EINVAL") == checks

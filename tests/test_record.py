@@ -150,3 +150,20 @@ def test_a_disk_that_is_full_from_the_start(tmp_path, limit):
     result = capture(*TOOL, "record", "-e", "*", *limit, "-o", "/dev/full", "--", program(tmp_path, COUNTING))
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
     assert "cannot write the recording: No space left on device" in result.stderr
+
+
+def test_only_the_first_rings_are_large(tmp_path):
+    text = """static pthread_barrier_t all;
+    static void *run(void *unused) { hit(1); pthread_barrier_wait(&all); pause(); return unused; }
+    int main(void) {
+        pthread_t thread;
+        pthread_barrier_init(&all, 0, 7);
+        for (int n = 0; n < 6; n++) pthread_create(&thread, 0, run, 0);
+        pthread_barrier_wait(&all);
+        return system("grep markpatch-trace /proc/$PPID/maps >maps");
+    }"""
+    for options, sizes in ((), [6, 8, 8, 64, 64, 64, 64]), (("--buffer-size", "16M"), [6, *6 * [16]]):
+        words = "record", "-e", "app:ev", *options, "-o", "run.rec", "--", program(tmp_path, text)
+        subprocess.run([*TOOL, *words], cwd=tmp_path, check=True)
+        spans = (line.split()[0].split("-") for line in (tmp_path / "maps").read_text().splitlines())
+        assert sorted(int(end, 16) - int(start, 16) >> 20 for start, end in spans) == sizes

@@ -1,5 +1,7 @@
 """Python's view of every record that it shares with C, held against the compiled headers."""
 
+import ctypes
+import platform
 import re
 import struct
 
@@ -12,6 +14,7 @@ from markpatch.arch.code import STUBS
 from markpatch.elf import added
 from markpatch.live import channel, passing, resident
 from markpatch.markers import records
+from markpatch.native import drain
 from markpatch.patching.probes import agent, edges, formats, operands, planning, writing
 from markpatch.patching.probes import stubs as probe_stubs
 from markpatch.targets.process import probes, rooms
@@ -49,7 +52,7 @@ def offsets(record, **fields):
 def assert_compiled(facts, header, isa, directory):
     text = f"#include <{header}>\n#include <link.h>\n#include <stddef.h>\n"
     text += "".join(f'_Static_assert({left} == {right}, "{left}");\n' for left, right in facts.items())
-    assert build_text(directory, text, "-c", "-D_GNU_SOURCE", f"-I{ROOT}/c_src", isa=isa).exists()
+    assert build_text(directory, text, "-c", "-D_GNU_SOURCE=", f"-I{ROOT}/c_src", isa=isa).exists()
 
 
 @each_abi
@@ -198,3 +201,23 @@ def test_a_field_in_the_wrong_place_is_found(tmp_path):
     swapped = whole(records.MODULE, "markpatch_module", "format records_end records phase")
     with pytest.raises(AssertionError, match=r"assertion failed: .offsetof\(struct markpatch_module, records_end"):
         assert_compiled(swapped, "markpatch.h", "x86_64", tmp_path)
+
+
+@each_abi
+def test_the_drains_records(isa, tmp_path):
+    """The ctypes structures are laid out for this machine, so their places are compared there alone."""
+    facts = {
+        **whole(text.EVENT, "event", "size entry time_ns pid tid"),
+        **whole(text._SHAPE, "shape", "count arguments strings codes_at name_at name_size part_count"),
+        **{name: getattr(drain, name) for name in vars(drain) if name.startswith(("TAK", "TALL"))},
+        **{name: getattr(drain, name) for name in ("BITS", "PER_OCTAVE", "OCTAVES")},
+        **{name: getattr(text, name) for name in ("WIDEST", "LONGEST")},
+        "sizeof(struct part)": text._PART.size,
+    }
+    records = {"taking": drain.RingTaking, "lane": drain.LaneSpan, "sieve": drain.Sieve, "role": drain.RoleCodes}
+    records |= {"rendering": drain.Rendering, "sums": drain.RowSums, "tally_state": drain.TallyState}
+    for name, record in records.items() if isa == platform.machine() else ():
+        facts[f"sizeof(struct {name})"] = ctypes.sizeof(record)
+        facts |= offsets(name, **{field: getattr(record, field).offset for field, _ in record._fields_})
+    sources = ">\n#include <".join(f"drain/{path.name}" for path in sorted((ROOT / "c_src/drain").glob("*.c")))
+    assert_compiled(facts, sources, isa, tmp_path)

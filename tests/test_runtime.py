@@ -83,7 +83,7 @@ def survives_stress(path, rounds, **options):
 @each_layout
 @pytest.mark.parametrize("isa", ISAS)
 def test_no_late_call_and_no_lost_hit(program, isa, layout):
-    # With its translated blocks chained, qemu 7.2 sometimes misses a rewritten site (docs/runtime.md).
+    # With its translated blocks chained, qemu 7.2 sometimes misses a rewritten site (docs/testing.md).
     unchained = {**os.environ, "QEMU_LOG": "nochain"}
     survives_stress(program("stress", layout, isa), 200 if launcher(isa) else 10_000, isa=isa, env=unchained)
 
@@ -172,3 +172,9 @@ def test_a_failed_build_writes_nothing(tmp_path, cc, message):
     result = cli("runtime", "-o", tmp_path / "out", "--cc", cc)
     assert result.status == 2 and message in result.err
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64", "arm"])
+def test_no_stale_code_runs_where_the_stress_test_does(isa, tmp_path):
+    path = build(tmp_path / "rewriting", SOURCES / "rewriting.c", "-O1", "-pthread", isa=isa)
+    assert run(path, 1000, isa=isa, env={**os.environ, "QEMU_LOG": "nochain"}).stdout == "0\n"

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from support.processes import Target, open_directory
-from support.tools import FIXTURES, capture, cli, need_root
+from support.tools import FIXTURES, build, capture, cli, launcher, need_root, run
 from support.tracing import code_of, eventually, finish, parsed, program, texts
 
 import markpatch
@@ -130,3 +130,18 @@ def test_under_yama_a_trace_brings_the_runtime_into_its_command_for_load(without
         assert loaded.returncode == 0, loaded.stderr
         eventually(lambda: "log: request 1 is x" in log.read_text())
     assert "markpatch-deputy" not in {thread.name for thread in threading.enumerate()}
+
+
+@pytest.mark.parametrize("isa", ["aarch64", "thumb"])
+def test_a_program_under_an_emulator_is_told_a_way_that_works(isa, tmp_path):
+    server, way = (
+        build(tmp_path / "server", FIXTURES / "live/server.c", isa=isa),
+        "`markpatch enable PROGRAM PATTERN -o",
+    )
+    with Target(*launcher(isa), server, user=None) as target:
+        for words in ["trace", "-e", "req_*", "--duration", "0.1"], ["enable", "req_*"]:
+            assert way in cli(*words, "--pid", target.pid).err
+    traced = capture(sys.executable, "-m", "markpatch", "trace", "-e", "req_*", "--", *launcher(isa), server, input="")
+    assert way in traced.stderr
+    assert cli("enable", server, "req_*", "-o", tmp_path / "copy").status == 0
+    assert run(tmp_path / "copy", isa=isa, input="hi\n").stderr == "req_start: 1 hi\nreq_done: 1 2\n"

@@ -31,6 +31,7 @@ from support.tools import (
 import markpatch
 from markpatch.native.compiler import parse_compiler
 from markpatch.native.runtime import cached_runtime
+from markpatch.resources import c_files
 
 SOURCES = FIXTURES / "usdt"
 each_isa = pytest.mark.parametrize("isa", ISAS)
@@ -190,7 +191,7 @@ def test_the_built_in_probe_prints_what_printf_does(isa, tmp_path):
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 @each_isa
 def test_the_added_c_has_no_warnings(isa, cc, tmp_path):
-    sources = sorted((markpatch.include_dir().parent / "agent").glob("*.c"))
+    sources = c_files("agent", "recorder", "resident")
     flags = "-Wall", "-Wextra", "-Werror", "-O2", "-ffreestanding", "-c", *markpatch.cflags()
     check(*compiler(isa, cc), *flags, *sources, cwd=tmp_path)
     assert len(list(tmp_path.glob("*.o"))) == len(sources)

@@ -26,10 +26,11 @@ struct style {
 
 static void flush(struct line *line)
 {
-    for (long sent = 0, count; sent < line->used; sent += count > 0 ? count : 0)
-        if ((count = markpatch_system_call(MARK__WRITE, 2, (long)(line->buffer + sent), line->used - sent, 0, 0)) <= 0 &&
-            count != SYSTEM_INTERRUPTED)
+    for (long sent = 0, count; sent < line->used; sent += count > 0 ? count : 0) {
+        count = markpatch_system_call(MARK__WRITE, 2, (long)(line->buffer + sent), line->used - sent, 0, 0);
+        if (count <= 0 && count != SYSTEM_INTERRUPTED)
             break;
+    }
     line->used = 0;
 }
 
@@ -164,7 +165,8 @@ static void put_value(struct line *line, const struct style *how, u64 value, lon
 static void put_padded(struct line *line, const struct style *how, u64 value)
 {
     int is_number = how->letter != 's' && how->letter != 'c' && (how->letter != 'p' || value);
-    int zeros = how->zeros && !how->left && (is_float(how->letter) ? is_finite(value) : is_number && how->precision < 0);
+    int zeros = how->zeros && !how->left &&
+                (is_float(how->letter) ? is_finite(value) : is_number && how->precision < 0);
     long padding = how->width + line->total;
 
     line->is_dry = 1;

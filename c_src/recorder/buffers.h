@@ -10,7 +10,7 @@
 #define TRACE_NULL_STRING UINT64_MAX
 #define TRACE_CUT_STRING ((uint64_t)1 << 32) /* added to the length of a string that goes on */
 #define TRACE_DETAILED 0x80000000u          /* added to the entry of a record that ends in a trace_details */
-#define TRACE_FRAME_MARK '\x1f'             /* in the format of a function's event, whose last value is a stack pointer */
+#define TRACE_FRAME_MARK '\x1f'             /* in a function's format, whose last value is a stack pointer */
 
 enum {
     TRACE_VERSION = 1,

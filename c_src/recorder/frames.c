@@ -1,4 +1,4 @@
-/* Reads a module's .eh_frame for how to unwind from one instruction. It follows only the registers that lead to callers. */
+/* Reads a module's .eh_frame for how to unwind from one instruction. It follows only what leads to callers. */
 #include "choosing.h"
 
 enum { MOST_REMEMBERED = 4, PC_RELATIVE = 0x10, INDEX_COUNT_AT = 8, INDEX_ROWS_AT = 12, LONGEST_ENTRY = 1 << 20 };
@@ -88,7 +88,8 @@ static void read_common(struct cursor *cursor, uintptr_t at, struct common *comm
     common->rules = common->has_extras ? variable(cursor, false) : 0;
     common->rules += cursor->at;
     for (unsigned index = 1; index < count; index++) {
-        unsigned encoding = letters[index] == 'R' || letters[index] == 'L' || letters[index] == 'P' ? fixed(cursor, 1) : 0;
+        unsigned encoding =
+            letters[index] == 'R' || letters[index] == 'L' || letters[index] == 'P' ? fixed(cursor, 1) : 0;
 
         if (letters[index] == 'R')
             common->encoding = (unsigned char)encoding;
@@ -190,7 +191,8 @@ static bool place_register(struct machine *machine, unsigned code, uint32_t colu
 
     if (code == OFFSET_EXTENDED || code == OFFSET_SIGNED)
         found =
-            (struct place){PLACE_BY_FRAME, (int32_t)variable(cursor, code == OFFSET_SIGNED) * machine->common->data_unit};
+            (struct place){PLACE_BY_FRAME,
+                           (int32_t)variable(cursor, code == OFFSET_SIGNED) * machine->common->data_unit};
     else if (code == RESTORE_EXTENDED)
         found = place ? *place_of(machine, &machine->first, column) : found;
     else if (code == SAME_VALUE)

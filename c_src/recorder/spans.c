@@ -35,7 +35,8 @@ void markpatch_trace_name_span(struct trace_plan *plan)
             word = at + 1, plan->span = hash;
     }
     for (unsigned index = 0; index < sizeof last_words / sizeof *last_words; index++)
-        if (word != plan->name && at - word < 7 && !__builtin_memcmp(word, last_words[index].word, (size_t)(at - word) + 1))
+        if (word != plan->name && at - word < 7 &&
+            !__builtin_memcmp(word, last_words[index].word, (size_t)(at - word) + 1))
             plan->begins = last_words[index].begins, plan->ends = last_words[index].ends;
     plan->is_function = plan->count && place_in(plan->format, TRACE_FRAME_MARK) >= 0;
 }
@@ -83,7 +84,8 @@ static void write_held(const struct choice *choice, const struct open_span *span
 static void remove_spans(struct trace_writer *writer, uint32_t first, uint32_t count)
 {
     writer->open_spans -= count;
-    for (struct open_span *span = writer->scratch->open + first; span < writer->scratch->open + writer->open_spans; span++)
+    for (struct open_span *span = writer->scratch->open + first; span < writer->scratch->open + writer->open_spans;
+         span++)
         __builtin_memcpy(span, span + count, sizeof *span);
 }
 
@@ -124,7 +126,7 @@ static void begin_span(const struct choice *choice)
     } else if (can_hold(choice) && !may_pass(choice, event, NULL, false)) {
         span->state = SPAN_HELD;
         for (uint32_t index = 0; index < event->plan->count; index++)
-            ((volatile uint64_t *)span->values)[index] = event->values[index]; /* volatile, or this would become a call */
+            ((volatile uint64_t *)span->values)[index] = event->values[index]; /* volatile, or this would be a call */
         span->began_ns = trace_now(&choice->session->clock, &writer->anchor);
     } else {
         span->state = SPAN_WRITTEN;

@@ -90,7 +90,7 @@ unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trac
         const struct trace_module *module = module_at(modules, pc);
         const struct unwind_row *row = module ? row_at(scratch, module, pc) : NULL;
 
-        /* No call comes before the code that a signal handler returns to, and some kernels' tables do not pretend so. */
+        /* No call comes before the code that a signal handler returns to, and not all kernels' tables pretend so. */
         if (!row && module && (row = row_at(scratch, module, from.pc)) && !row->is_signal)
             row = NULL;
         if (is_shown)

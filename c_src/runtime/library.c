@@ -89,7 +89,8 @@ void markpatch_library_load(const char *path, struct control_reply *reply)
         return;
     }
     if (is_mapped(path)) {
-        markpatch_control_fail(reply, "%s is already in the process, so its constructor would not run; load a copy", path);
+        markpatch_control_fail(reply, "%s is already in the process, so its constructor would not run; load a copy",
+                               path);
         return;
     }
     if (!(library = calloc(1, sizeof *library + strlen(path) + 1))) {

@@ -16,7 +16,8 @@ struct forms {
 static bool find_forms(const struct markpatch_record *record, struct forms *forms)
 {
     bool skips = record->kind == MARKPATCH_SKIP;
-    uintptr_t target = skips ? MARKPATCH_FOLLOW(uintptr_t, record->detail) : MARKPATCH_FOLLOW(uintptr_t, record->target);
+    uintptr_t target =
+        skips ? MARKPATCH_FOLLOW(uintptr_t, record->detail) : MARKPATCH_FOLLOW(uintptr_t, record->target);
     struct site_forms site;
 
     if (!machine_site_forms(MARKPATCH_FOLLOW(uintptr_t, record->code), record->width, target, &site))

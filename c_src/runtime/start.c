@@ -32,7 +32,8 @@ __asm__(".pushsection .note.markpatch.gap,\"aR\",%note\n"
         ".popsection\n");
 
 /* Takes the place of the header's weak definition, however old, in a module that has the runtime linked in. */
-MARKPATCH_HIDDEN MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpatch_loaded *module, size_t size, void *found)
+MARKPATCH_HIDDEN MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpatch_loaded *module, size_t size,
+                                                                   void *found)
 {
     (void)size;
     return markpatch_take_listener(module, found);

@@ -17,7 +17,8 @@ MARKPATCH_UNCHECKED bool markpatch_is_text(const struct markpatch_loaded *loaded
     return false;
 }
 
-MARKPATCH_UNCHECKED bool markpatch_is_record(const struct markpatch_loaded *loaded, const struct markpatch_record *record)
+MARKPATCH_UNCHECKED bool markpatch_is_record(const struct markpatch_loaded *loaded,
+                                             const struct markpatch_record *record)
 {
     const struct markpatch_marker *marker = MARKPATCH_FOLLOW(const struct markpatch_marker *, record->marker);
 
@@ -34,14 +35,16 @@ static bool follow_from(const struct markpatch_loaded *loaded, uintptr_t origin,
     uintptr_t shift = origin - table->note;
     uintptr_t start = MARKPATCH_FOLLOW(uintptr_t, note->records) + shift;
     uintptr_t phase = MARKPATCH_FOLLOW(uintptr_t, note->phase) + shift;
-    const struct markpatch_segment *home = markpatch_segment_at(loaded, start, table->length * sizeof *table->records, PF_R);
+    const struct markpatch_segment *home =
+        markpatch_segment_at(loaded, start, table->length * sizeof *table->records, PF_R);
 
     if (!home || (home->flags & (PF_W | PF_X)) == PF_W || start % 4 || phase % 4 ||
         !markpatch_segment_at(loaded, phase, sizeof(int), PF_W))
         return false;
     table->records = (const void *)start;
     table->phase = (int *)phase;
-    return markpatch_is_record(loaded, &table->records[0]) && markpatch_is_record(loaded, &table->records[table->length - 1]);
+    return markpatch_is_record(loaded, &table->records[0]) &&
+           markpatch_is_record(loaded, &table->records[table->length - 1]);
 }
 
 static bool follow(const struct markpatch_loaded *loaded, struct table *table)

@@ -3,7 +3,8 @@
 #ifndef MARKPATCH_CONVERSION_H
 #define MARKPATCH_CONVERSION_H
 
-enum { FLAG_LEFT = 1, FLAG_PLUS = 2, FLAG_SPACE = 4, FLAG_ALTERNATE = 8, FLAG_ZEROS = 16, FLAG_GROUP = 32, FLAG_LOCAL = 64 };
+enum { FLAG_LEFT = 1, FLAG_PLUS = 2, FLAG_SPACE = 4, FLAG_ALTERNATE = 8, FLAG_ZEROS = 16 };
+enum { FLAG_GROUP = 32, FLAG_LOCAL = 64 };
 enum { LARGEST_NUMBER = 999999999 }; /* any larger is read as this */
 
 /* A width or a precision. */

@@ -1,6 +1,8 @@
 """Readers that turn an image into markers, one for each way of describing them."""
 
 import dataclasses
+import os
+import re
 
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.image import Image
@@ -12,6 +14,10 @@ from markpatch.markers.usdt import UsdtNotes, read_usdt
 from markpatch.model import Marker
 
 NO_MARKERS = "it has no markers and no USDT probes"
+EMULATOR = (
+    "it is an emulator, and the program inside it is out of reach; for that program's events, "
+    "run a copy from `markpatch enable PROGRAM PATTERN -o COPY`, which prints them"
+)
 
 
 def find_markers(image: Image, table: MarkerTable | None = None, notes: UsdtNotes | None = None) -> list[Marker]:
@@ -38,10 +44,17 @@ def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
     return joined + list(unpatched.values())
 
 
+def is_emulator(path: str) -> bool:
+    """Whether it is one of qemu's that run a single program, as in qemu-arm-static."""
+    return re.fullmatch(r"qemu-(?!(img|io|nbd|ga|kvm|edid)$)[a-z0-9_]+(-static)?", os.path.basename(path)) is not None
+
+
 def why_no_markers(image: Image) -> str:
     """What to say of an image in which `find_markers` found none. This may read the whole file."""
     if not isinstance(image, ElfFile):
         return NO_MARKERS
+    if is_emulator(image.path):
+        return EMULATOR
     if image.is_debug_file:
         return DEBUG_FILE
     if isinstance(image, ObjectFile) and image.is_for_lto:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.live.resident import Resident, Session
 from markpatch.live.unwinding import unwind_facts
-from markpatch.markers import find_markers
+from markpatch.markers import EMULATOR, find_markers, is_emulator
 from markpatch.markers.runtimes import has_first_runtime
 from markpatch.markers.table import read_table
 from markpatch.model import Marker
@@ -112,6 +112,8 @@ class Attacher:
             self._notice(f"{error}; it is not traced")
         if module.file is None and any(":" in pattern for pattern in self._wishes.patterns):
             self._notice(f"{module.path}: its file cannot be opened any more, so any USDT probes in it are not seen")
+        if module.is_executable and is_emulator(module.path):
+            self._notice(f"{module.path}: {EMULATOR}")
         if module.file and landmarks.has_own_exec(module.file):
             self._notice(f"{module.path}: Go does without the C library's exec; {_LOSSES[landmarks.EXEC]}")
         wishes = functools.cache(functools.partial(self._wishes.of_file, module.path, markers, module.word))

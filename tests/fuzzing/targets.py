@@ -239,6 +239,7 @@ def recordings(directory):
 
     def damaged(chance, block):
         if block.kind != recording.BlockKind.NOTES:
+            block = recording.packed(block) if chance.random() < 0.3 else block
             return block._replace(contents=mutate(chance, block.contents))
         notes = json.dumps(_scramble(chance, recording.notes_in(block), 0.003)).encode()
         return block._replace(contents=zlib.compress(notes, 1))

@@ -1,6 +1,6 @@
 """Debian's kernels, as `tests/packages.sh --kernels` unpacks them: building modules for them, and booting them."""
 
-import importlib.metadata
+import os
 import re
 import shutil
 import sys
@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
-from markpatch.arch import ISAS
-from markpatch.native.agent import BLOCKS, block_for
 from support.tools import FIXTURES, ROOT, TRIPLES, capture, check, lacking, need
 
 BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
+PYTHON = "/usr/bin/python3.11"  # here, and in the arm64 guest
 _INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
@@ -99,40 +98,29 @@ KERNELS = [
 
 
 def install_in_arm64_guest(directory):
-    """Put Debian's Python and the package in the tree that `boot` packs, with the added code for both Arm machines."""
+    """Put Debian's Python, the wheel of `make dist` and a 32-bit libc in the tree that `boot` packs.
+
+    Returns the package's folder.
+    """
+    need(PYTHON, *(f"{triple}-gcc" for triple in TRIPLES.values()))
     tree, fetched = directory / "tree", ROOT / "build/guest-arm64"
     if not (fetched / "fetched").exists():
         lacking("Debian's Python for arm64")
     shutil.copytree(fetched, tree, symlinks=True, ignore=shutil.ignore_patterns("share", "gconv"))
+    for name in "ld-linux-armhf.so.3", "libc.so.6", "libgcc_s.so.1":
+        shutil.copy(f"/usr/{TRIPLES['arm']}/lib/{name}", tree / "lib")
+    (tree / "tmp").mkdir()
+    (tree / "tmp").chmod(0o1777)
+    check(sys.executable, "-m", "build", "-w", "-o", directory, ROOT, env=os.environ | {"MARKPATCH_DIST": "aarch64"})
+    (wheel,) = directory.glob("*.whl")
     site = tree / "usr/lib/python3/dist-packages"
-    wanted = (f"{name}=={importlib.metadata.version(name)}" for name in ("capstone", "pyelftools", "pycxxfilt"))
-    platforms = (f"--platform=manylinux{it}_aarch64" for it in ("2014", "_2_28"))
-    check(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--only-binary=:all:",
-        *platforms,
-        "--python-version=3.11",
-        "--target",
-        site,
-        *wanted,
-    )
-    shutil.copytree(ROOT / "markpatch", site / "markpatch", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copytree(ROOT / "c_src", site / "markpatch/c_src")
-    for architecture in {ISAS[name].architecture for name in ("aarch64", "arm")}:
-        (built := site / "markpatch/built" / architecture.name).mkdir(parents=True)
-        for name in BLOCKS:
-            shutil.copy(block_for(name, architecture, "the guest").path, built / name)
+    platforms = (f"--platform={it}_aarch64" for it in ("linux", "manylinux2014", "manylinux_2_28"))
+    options = "-q", "--no-compile", "--only-binary=:all:", *platforms, "--target", site
+    check(sys.executable, "-m", "pip", "--python", PYTHON, "install", *options, wheel)
+    shutil.copytree(site / "bin", tree / "usr/bin", dirs_exist_ok=True)
     # An emulated Python takes many times longer to compile these than to load them.
-    options = (
-        "-qq",
-        "-j0",
-        "-f",
-        "--invalidation-mode=unchecked-hash",
-        "-x",
-        "/(test|lib2to3|pydoc_data|asyncio|email|xml)/",
+    unused = "/(test|lib2to3|pydoc_data|asyncio|email|xml)/"
+    check(
+        PYTHON, "-m", "compileall", "-qq", "-j0", "--invalidation-mode=unchecked-hash", "-x", unused, tree / "usr/lib"
     )
-    check("/usr/bin/python3.11", "-m", "compileall", *options, tree / "usr/lib")
+    return site / "markpatch"

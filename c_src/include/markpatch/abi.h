@@ -59,7 +59,7 @@ struct markpatch_module {
 struct markpatch_runtime {
     unsigned format;
     markpatch_offset listener; /* a markpatch_listener *, null until the runtime starts */
-    unsigned is_signed;        /* the listener starts a markpatch_signed_listener; the first release's note ends before this */
+    unsigned is_signed;        /* the listener starts a markpatch_signed_listener; release 0.1's note lacks this */
 };
 
 /* The signature finds the listener again after a tool such as patchelf has moved the note. */

@@ -44,7 +44,8 @@ enum { MARKPATCH_PT_LOAD = 1, MARKPATCH_PT_NOTE = 4, MARKPATCH_PF_X = 1, MARKPAT
 
 /* The loaded segment that holds all these bytes and has at least these permissions, or null. */
 MARKPATCH_INLINE const struct markpatch_segment *
-markpatch_segment_at(const struct markpatch_loaded *module, __UINTPTR_TYPE__ address, __SIZE_TYPE__ size, unsigned flags)
+markpatch_segment_at(const struct markpatch_loaded *module, __UINTPTR_TYPE__ address, __SIZE_TYPE__ size,
+                     unsigned flags)
 {
     unsigned index;
 
@@ -135,7 +136,8 @@ MARKPATCH_INLINE MARKPATCH_UNCHECKED int markpatch_is_listener(const struct mark
 {
     const struct markpatch_signed_listener *place = MARKPATCH_CAST(const struct markpatch_signed_listener *, at);
 
-    if (at % sizeof(void *) || !markpatch_segment_at(module, at, is_signed ? sizeof *place : sizeof(void *), MARKPATCH_PF_W))
+    if (at % sizeof(void *) ||
+        !markpatch_segment_at(module, at, is_signed ? sizeof *place : sizeof(void *), MARKPATCH_PF_W))
         return 0;
     return !is_signed ||
            (place->signature[0] == MARKPATCH_SIGNATURE_LOW && place->signature[1] == MARKPATCH_SIGNATURE_HIGH);

@@ -36,7 +36,8 @@ __asm__(MARK__THUNKS);
 extern "C" {
 #endif
 
-MARK__FUNCTION void __markpatch1_serve(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *, struct markpatch_room *);
+MARK__FUNCTION void __markpatch1_serve(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *,
+                                       struct markpatch_room *);
 MARK__FUNCTION void __markpatch1_serve_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
 
 /* Where a double fits a word, it travels in a register of its own kind. So only the order within each kind matters. */

@@ -47,7 +47,8 @@ template <> struct sign<int> { enum { value = -1 }; };
 template <> struct sign<long> { enum { value = -1 }; };
 template <> struct sign<long long> { enum { value = -1 }; };
 template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(nullptr), 0)) type; };
-template <class T> static inline T *pointer_to(T) { return nullptr; } /* for its type: decltype could not take a lambda */
+/* For its type: decltype could not take a lambda. */
+template <class T> static inline T *pointer_to(T) { return nullptr; }
 template <class T> T target(T *);
 }
 }

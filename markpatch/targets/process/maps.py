@@ -112,7 +112,7 @@ def check_seccomp(pid: int) -> None:
     if any(filters(status_of(pid, thread)) > own for thread in threads_of(pid)):
         raise DeniedError(
             f"process {pid}: has a seccomp filter, which may kill it for the system calls that markpatch would have "
-            "it make; give --despite-seccomp if the filter allows those in docs/hits.md"
+            "it make; give --despite-seccomp if the filter allows those in docs/limits.md"
         )
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
-from markpatch.markers import NO_MARKERS
+from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, Import, Marker, Outside, Pointer
 from markpatch.native.agent import AGENT
 from markpatch.patching.functions import find_probe
@@ -97,7 +97,9 @@ class ProcessTarget(Target):
         return self.modules
 
     def why_no_markers(self) -> str:
-        return NO_EXECUTABLE if left_out(self.process, self.modules) else NO_MARKERS
+        if left_out(self.process, self.modules):
+            return NO_EXECUTABLE
+        return EMULATOR if is_emulator(self.modules[0].path) else NO_MARKERS
 
     def find_probe(self, image: Image, name: str) -> Pointer:
         """The image's own function, or the executable's. Another library could be closed under the site."""

@@ -101,7 +101,8 @@
 
 /* A function whose target attribute takes SSE or the x87 away cannot name their registers, and makes plain calls.
  * It shows itself in that gcc inlines nothing into it that has more. */
-extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__)) int markpatch_same(int mark__value)
+extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__)) int
+markpatch_same(int mark__value)
 {
     return mark__value;
 }
