@@ -95,8 +95,8 @@ class Instruction:
     def placed_at(self, address: int) -> "Instruction":
         """A copy, of one that does the same anywhere. This is several times quicker than dataclasses.replace."""
         text, effects = (self.code, self.mnemonic, self.operands), (self.sets, self.stores, self.traits)
-        control, arm = (self.transfer, self.target, self.condition), (self.block, self.shown, self.condition_name)
-        return Instruction(self.isa, address, *text, *control, *effects, *arm)
+        control, rest = (self.transfer, self.target, self.condition), (self.block, self.shown, self.condition_name)
+        return Instruction(self.isa, address, *text, *control, *effects, *rest)
 
     @property
     def end(self) -> int:

@@ -45,7 +45,7 @@ def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
 
 
 def is_emulator(path: str) -> bool:
-    """Whether it is one of qemu's that run a single program, as in qemu-arm-static."""
+    """Whether it is one of qemu's that run a single program, and are named for its machine."""
     return re.fullmatch(r"qemu-(?!(img|io|nbd|ga|kvm|edid)$)[a-z0-9_]+(-static)?", os.path.basename(path)) is not None
 
 

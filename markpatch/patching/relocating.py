@@ -74,7 +74,7 @@ class Pins:
         """Why the instruction with these bounds must stay; None if it need not."""
         elf, linking = self._elf, self._elf.architecture.linking
         if not isinstance(elf, ObjectFile):
-            is_written = any(elf.relocations.at(address) for address in range(start - elf.word + 1, end))
+            is_written = any(map(elf.relocations.at, range(start - elf.word + 1, end)))
             return "the dynamic linker writes to it" if is_written else None
         if table := next((self._tables[address] for address in range(start, end) if address in self._tables), None):
             return f"the table {table} refers to it"

@@ -205,6 +205,10 @@ class Buffers:
         # Pairs with the store of the head in commit.
         return (self.words[_state(ring) + _HEAD] - self._tails[ring]) & _WRAP
 
+    def fullest(self) -> float:
+        """The largest share of a ring that is in use. A large one counts as a usual one."""
+        return max(map(self.waiting, self.owned()), default=0) / min(self.size, DEFAULT_SIZE)
+
     def read(self, ring: int, size: int) -> tuple[bytes, int]:
         """A copy of the oldest bytes, and how far the ring's end is. A record can run past that, but not start."""
         own_size = self._sizes[ring]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from markpatch.tracing.buffers import DEFAULT_SIZE, SPILL, Buffers
+from markpatch.tracing.buffers import SPILL, Buffers
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
 from markpatch.tracing.recording import LARGEST_PIECE, PIECE, ROUND, BlockKind, RecordedBlock, notes_block
@@ -23,13 +23,13 @@ class Drainer:
         self._modules_sent: set[int] = set()
         self._horizon_sent = self._unsettled_until = 0  # rounds are sent until the first has passed the second
         self.damaged = False
-        self.fullest = 0.0  # the largest share of a usual ring that the last round found in use
+        self.fullest = 0.0  # as the last round found the buffers
 
     def round(self, final: bool) -> Iterator[RecordedBlock]:
         """Nothing if nothing has changed. `final` says that no more will be recorded."""
         now, tenants = time.monotonic_ns(), self._tenants.current()
         states = [(self._buffers.is_busy(ring), self._buffers.waiting(ring)) for ring, _ in tenants]
-        self.fullest = max((waiting for _, waiting in states), default=0) / min(self._buffers.size, DEFAULT_SIZE)
+        self.fullest = self._buffers.fullest()
         if notes := self._new_notes():  # whatever the waiting records refer to has been published by now
             yield notes_block(notes)
         is_held_up = False

@@ -182,7 +182,8 @@ class DrainedTrace(LiveTrace):
             with self._follower.paused(_YIELDING):
                 events = next(batches)
             yield events
-            if (not spool and self._is_played) or time.monotonic() > deadline:
+            is_done = not spool and self._is_played
+            if is_done or time.monotonic() > deadline or self._buffers.fullest() >= _PRESSING:
                 return
 
     def _played(self, spool: Spool) -> Iterator[Batch]:
