@@ -1,5 +1,6 @@
 """Correct builds draw no complaint, and the audit's verdicts match what the programs do."""
 
+import dataclasses
 import os
 import re
 
@@ -7,6 +8,12 @@ import pytest
 from support import server
 from support.auditing import complaints, findings
 from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, fixture_build, long_if, matrix, run
+
+from markpatch.checks.shortcut import is_plainly_sound
+from markpatch.elf.opening import open_linked
+from markpatch.flow.knowledge import Knowledge
+from markpatch.flow.program import Program
+from markpatch.markers import find_markers
 
 
 # Where there are slots, all of a static libc is searched for loaders.
@@ -75,3 +82,15 @@ def test_switchable_exactly_when_writing_the_slot_fires_the_probe(isa, way, vari
     blocked = {f.marker for f in found if f.rule in ("slots-missing", "dispatch-folded", "bad-target", "slot-readonly")}
     assert set(server.NAMES) - blocked == fired
     assert [f.message for f in found if f.rule == "undecided"] == []
+
+
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64", "thumb"])
+def test_a_usual_site_is_shown_sound_with_no_analysis_of_its_function(isa, cc, tmp_path):
+    """That is what keeps `audit` and `enable` quick on thousands of markers."""
+    text = '#include <markpatch.h>\nint main(int n, char **words) { MARK(usual, "%d %s", n + 7, *words); return 0; }'
+    elf = open_linked(str(build_text(tmp_path, text, "-O2", isa=isa, cc=cc)))[0]
+    (marker,) = find_markers(elf)
+    knowledge = Knowledge(Program(elf), [marker])
+    assert is_plainly_sound(knowledge, marker)
+    assert not is_plainly_sound(knowledge, dataclasses.replace(marker, controls=(marker.controls[0] + 64,)))

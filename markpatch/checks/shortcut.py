@@ -1,17 +1,17 @@
 """Proves the usual nop site well placed, at a small part of the cost of analysing its function."""
 
-from markpatch.arch.neutral import Transfer
+from markpatch.arch.neutral import Instruction, Load, Transfer
 from markpatch.flow.evaluation import Evaluator
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.values import UNKNOWN, Values, numbers
 from markpatch.model import Branch, Marker, Site
 from markpatch.names import whole_name
 
-_FIRST_STEPS = 12
+_FIRST_STEPS = 20
 
 
 def is_plainly_sound(knowledge: Knowledge, marker: Marker) -> bool:
-    """Whether each site's call path is in its function, and starts by taking its own marker's address."""
+    """Whether each site's call path is in its function, and soon takes or reads its own marker's address."""
     return all(isinstance(site.switch, Branch) and _leads_to_marker(knowledge, marker, site) for site in marker.sites)
 
 
@@ -25,12 +25,25 @@ def _leads_to_marker(knowledge: Knowledge, marker: Marker, site: Site) -> bool:
     state: Values = {}
     for _ in range(_FIRST_STEPS):
         instruction = knowledge.program.instruction(site.isa, address)
-        if instruction is None or instruction.transfer is not Transfer.NEXT:
+        if instruction is None:
             break
+        if (resumed := _past_thunk(knowledge, instruction)) is not None:
+            address = resumed
+            continue
+        if instruction.transfer is not Transfer.NEXT:
+            break
+        values = [evaluator.value_of(it.address, state) for _, it in instruction.sets if isinstance(it, Load)]
         evaluator.step(instruction, state)
-        if any(
-            number in marker.controls for name, _ in instruction.sets for number in numbers(state.get(name, UNKNOWN))
-        ):
+        values += (state.get(name, UNKNOWN) for name, _ in instruction.sets)
+        if any(number in marker.controls for value in values for number in numbers(value)):
             return True
         address = instruction.end
     return False
+
+
+def _past_thunk(knowledge: Knowledge, branch: Instruction) -> int | None:
+    """Where a call path goes on, if this is its branch over the jump to a thunk."""
+    if branch.transfer is not Transfer.JUMP or branch.condition is None:
+        return None
+    jump = knowledge.program.instruction(branch.isa, branch.end)
+    return jump.end if jump and jump.transfer is Transfer.JUMP and branch.target == jump.end else None

@@ -85,6 +85,11 @@ class Evaluator:
     def _widen(self, atoms: Value) -> Value:
         return widen(atoms, self._known.is_address, self._known.slots.__contains__)
 
+    def value_of(self, expression: Expr, state: Values) -> Value:
+        """What it may be in a state, which stays as it is."""
+        self._state, self._facts = state, Facts()
+        return self._evaluate(expression)
+
     def step(self, instruction: Instruction, state: Values) -> Facts:
         """Apply an instruction to `state`, but for what a call does."""
         facts = self._facts = Facts()
