@@ -12,7 +12,7 @@ METHOD = """For text, each tool records four million calls of one function, and 
 as two lines a call, and `uftrace replay` as one, or as two with `--no-merge`, which is what is timed. The figure is the
 best of three, for the whole command. For the rest, one thread makes 10,500 events in each millisecond, for ten seconds,
 with the default buffers. `record` writes to a file, and `stat` times the calls of a function. The figure is
-what reached the output, and a run that lost an event counts as 0."""
+what reached the output, and a run that lost an event counts as 0. That is the rate asked for, not the most."""
 
 _CALLS = 4_000_000
 _MILLISECONDS, _EACH = 10_000, 10_500
