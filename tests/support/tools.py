@@ -53,6 +53,9 @@ def need(*tools):
     for tool in tools:
         if not (shutil.which(tool) or (os.path.isabs(tool) and os.path.exists(tool))):
             lacking(tool)
+        triple, _, program = tool.rpartition("-")
+        if program == "gcc" and triple in TRIPLES.values() and not triple.startswith(platform.machine()):
+            need(f"/usr/{triple}/lib/libc.so")  # a cross compiler only recommends it
 
 
 def isa_name(isa):
