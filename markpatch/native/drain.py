@@ -116,7 +116,7 @@ def compile_drain(compiler: Compiler, output: Path) -> None:
 def drain() -> ctypes.CDLL:
     """From the package, or else compiled once and cached. Raises RefusedError."""
     library = _loaded()
-    # glibc then keeps freed memory up to this size (mallopt(3)). Faulting it in again took a third of the tool's time.
+    # glibc then keeps freed memory up to this size (mallopt(3)). That spares most of the tool's page faults.
     bytes(_LARGEST_KEPT)
     for name, (result, parameters) in _FUNCTIONS.items():
         function = getattr(library, name)

@@ -235,9 +235,9 @@ class Module(Image):
             data = self._blocks[first][address % _BLOCK : address % _BLOCK + size]
         else:
             data = self._process.read(address, size)
-        if len(data) != size and has_ended(self._process.pid):
-            raise BadFileError(f"process {self._process.pid}: it has ended")
         if len(data) != size:
+            if has_ended(self._process.pid):
+                raise BadFileError(f"process {self._process.pid}: it has ended")
             raise BadFileError(f"{self.path}: the memory at {address:#x} of process {self._process.pid} cannot be read")
         return data
 
