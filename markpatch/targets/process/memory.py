@@ -1,6 +1,7 @@
 """Carrying out a plan's steps in a process's memory."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from markpatch.markers import records
 from markpatch.markers.describe import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots
 from markpatch.patching.steps import SetBytes, SetPointer, Step
-from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.maps import DeniedError
+from markpatch.targets.process.modules import MemoryWrite, Module, Process
 from markpatch.targets.process.positions import move_threads
 from markpatch.targets.process.ptrace import Tracee
 
@@ -95,15 +97,16 @@ class Transaction:
             return False
         if self._moves:
             move_threads(self._process, stopped, self._moves)
-        for count, edit in enumerate(self._edits):
-            try:
-                self._process.write(edit.offset, edit.new)
-            except OSError:
-                for written in reversed(self._edits[:count]):
-                    with contextlib.suppress(OSError):
-                        self._process.write(written.offset, written.old)
-                with self._process.writing(edit.subject):
-                    raise
+        pending = deque(MemoryWrite(edit.offset, edit.new) for edit in self._edits)
+        try:
+            self._process.write_all(pending)
+        except (OSError, DeniedError):
+            count = len(self._edits) - len(pending)
+            for written in reversed(self._edits[:count]):
+                with contextlib.suppress(OSError, DeniedError):
+                    self._process.write(written.offset, written.old)
+            with self._process.writing(self._edits[count].subject):
+                raise
         return True
 
     def _holds(self, group: list[Expectation]) -> bool:

@@ -6,6 +6,7 @@ import fcntl
 import functools
 import os
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -30,7 +31,7 @@ from markpatch.targets.process.maps import (
     status_of,
     why_denied,
 )
-from markpatch.targets.process.ptrace import OutOfDateError
+from markpatch.targets.process.ptrace import OutOfDateError, traced_thread, while_tracing
 
 NO_EXECUTABLE = (
     "its executable is left out, as it is not in memory as its file lays it out; "
@@ -40,6 +41,7 @@ NO_EXECUTABLE = (
 _BLOCK = 4096
 _LARGEST_NUMBER = 0xFF  # that a slot holds in place of an address, under clang's -mretpoline
 _LARGEST_READ = 1 << 28
+_AT_RANDOM, _RANDOM_SIZE = 25, 16
 _START_BRK = 44  # among the fields of /proc/PID/stat that follow the name
 
 _MARKED = (records.SECTION, usdt.SECTION)
@@ -51,6 +53,13 @@ class FileVersion(NamedTuple):
     file: tuple[str, int]
     path: str
     changed_ns: int  # 0 if it cannot be seen any more
+
+
+class MemoryWrite(NamedTuple):
+    """Bytes to be written at a run-time address."""
+
+    address: int
+    data: bytes
 
 
 class Process:
@@ -90,8 +99,33 @@ class Process:
 
     def write(self, address: int, data: bytes) -> None:
         """The kernel makes a private copy of a code page, and keeps the instruction cache in step."""
-        if os.pwrite(self._memory, data, address) != len(data):
-            raise OSError(0, "the memory has gone")
+        self.write_all(deque([MemoryWrite(address, data)]))
+
+    def write_all(self, pending: deque[MemoryWrite]) -> None:
+        """Make the writes in order, taking each off the queue once it is made. Raises OSError.
+
+        With CONFIG_PROC_MEM_FORCE_PTRACE, a read-only page can be written through /proc/N/mem only by the
+        thread that traces the very thread N. So a write that fails is tried again in that way.
+        """
+        try:
+            _write_through(self._memory, pending)
+        except OSError:
+            if traced_thread(self.pid):
+                self._write_as_tracer(pending)
+            else:
+                while_tracing(self.pid, lambda: self._write_as_tracer(pending))
+
+    def _write_as_tracer(self, pending: deque[MemoryWrite]) -> None:
+        with open(f"/proc/{traced_thread(self.pid)}/mem", "r+b", buffering=0) as memory:
+            # The thread may have run another program since we read its memory. Each has its own random bytes.
+            seed = self._seed_address
+            if os.pread(memory.fileno(), _RANDOM_SIZE, seed) != self.read(seed, _RANDOM_SIZE):
+                raise OutOfDateError
+            _write_through(memory.fileno(), pending)
+
+    @functools.cached_property
+    def _seed_address(self) -> int:
+        return self.auxiliary_vector().get(_AT_RANDOM, self.mappings[0].start)
 
     @contextlib.contextmanager
     def writing(self, subject: str) -> Iterator[None]:
@@ -173,6 +207,14 @@ class Process:
         """The one that holds a run-time address."""
         position = bisect.bisect(self.mappings, address, key=lambda mapping: mapping.start) - 1
         return self.mappings[position] if position >= 0 and address < self.mappings[position].end else None
+
+
+def _write_through(descriptor: int, pending: deque[MemoryWrite]) -> None:
+    while pending:
+        address, data = pending[0]
+        if os.pwrite(descriptor, data, address) != len(data):
+            raise OSError(0, "the memory has gone")
+        pending.popleft()
 
 
 class Module(Image):

@@ -44,6 +44,16 @@ _libc.ptrace.restype = ctypes.c_long
 T = TypeVar("T")
 
 
+class _TracerState(threading.local):
+    """The threads that the current thread has seized and not yet released."""
+
+    def __init__(self) -> None:
+        self.tracees: list[Tracee] = []
+
+
+_tracer = _TracerState()
+
+
 class BusyError(RefusedError):
     """A thread does not stop. It may later."""
 
@@ -77,6 +87,7 @@ def as_tracer(action: Callable[[], T]) -> T:
     """
     results: list[T] = []
     errors: list[BaseException] = []
+    unreleased: list[Tracee] = []
 
     def work() -> None:
         was_collecting = gc.isenabled()
@@ -86,6 +97,7 @@ def as_tracer(action: Callable[[], T]) -> T:
         except BaseException as error:
             errors.append(error)
         finally:
+            unreleased.extend(_tracer.tracees)
             if was_collecting:
                 gc.enable()
 
@@ -95,7 +107,7 @@ def as_tracer(action: Callable[[], T]) -> T:
     except RuntimeError as error:
         raise RefusedError("no thread can be started to stop the process; memory or threads are short") from error
     tracer.join()
-    while errors and os.path.exists(f"/proc/self/task/{tracer.native_id}"):  # it lets go as it leaves the kernel
+    while unreleased and os.path.exists(f"/proc/self/task/{tracer.native_id}"):  # it lets go as it leaves the kernel
         time.sleep(0.0001)
     if errors:
         raise errors[0]
@@ -121,6 +133,7 @@ class Tracee:
     def seize(self) -> bool:
         """Become its tracer, without stopping it. False if it has gone."""
         if self._request(_SEIZE, None, _OPTIONS) == 0:
+            _tracer.tracees.append(self)
             return True
         if ctypes.get_errno() == errno.ESRCH or is_dead(self.pid, self.thread):
             return False
@@ -137,7 +150,8 @@ class Tracee:
 
     def release(self) -> None:
         """Stop being its tracer. That works only if it is stopped."""
-        self._request(_DETACH, None, self._signal)
+        if self._request(_DETACH, None, self._signal) == 0:
+            _tracer.tracees.remove(self)
 
     def poll(self) -> Stop | None:
         """None while it runs."""
@@ -249,6 +263,34 @@ def wait_for_all(tracees: list[Tracee], patience: float, patience_with_sleep: fl
                     f"process {tracee.pid}: thread {tracee.thread} is in an uninterruptible sleep; try again later"
                 )
         time.sleep(0.00002 if waited < 0.01 else 0.002)
+
+
+def traced_thread(pid: int) -> int | None:
+    """Return a living thread of the process that the current thread traces, if there is one."""
+    return next((it.thread for it in _tracer.tracees if it.pid == pid and it.stop is not Stop.GONE), None)
+
+
+def while_tracing(pid: int, action: Callable[[], T]) -> T:
+    """Run `action` as the tracer of one thread of the process, which is neither stopped nor woken."""
+
+    def work() -> T:
+        # Even an ignored signal wakes a traced thread, and most signals are sent to a process's first thread.
+        for thread in reversed(threads_of(pid)):
+            tracee = Tracee(pid, thread)
+            if not tracee.seize():
+                continue
+            try:
+                return action()
+            except OSError:
+                if "VmSize" in status_of(pid, thread):
+                    raise
+                tracee.stop = Stop.GONE  # it has exited meanwhile, so try the next
+            finally:
+                if tracee.stop is None and tracee.poll():
+                    tracee.release()
+        raise OutOfDateError
+
+    return as_tracer(work)
 
 
 def while_stopped(pid: int, action: Callable[[list[Tracee]], T], patience: float = PATIENCE) -> T:
