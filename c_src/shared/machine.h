@@ -10,6 +10,11 @@
  *   MACHINE_TAKE_FLOAT    as va_arg for a double or a long double, but gives the bits of a double
  *   MACHINE_SP_COLUMN, MACHINE_FP_COLUMN, MACHINE_LINK_COLUMN  DWARF's numbers for those registers
  *   MACHINE_CODE_BITS     those of a return address that are the address
+ * For the resident:
+ *   MACHINE_AUDIT_ARCH    the number by which a seccomp filter knows the machine
+ *   MACHINE_SAVED_NUMBER  where a hit restores the register that selects a system call from
+ *   MACHINE_USER_ID_CALLS  the numbers of setuid, setreuid and setresuid, for ids of either width
+ *   MACHINE_OTHER_ID_CALLS  those of setfsuid, and of the calls that set a group id
  * For the agent:
  *   MACHINE_SAVED_FP, MACHINE_SAVED_LINK  where markpatch_enter saves those
  *   MACHINE_MMAP and so on  the numbers of system calls
@@ -63,6 +68,8 @@ static inline uint64_t nearest_double(unsigned top, uint64_t fraction)
 
 /* Returns the result, or minus an errno. The agent's assembly defines it, and the runtime's system.c. */
 __attribute__((visibility("hidden"))) long markpatch_system_call(long number, long a, long b, long c, long d, long e);
+/* The same, unless the process's seccomp filter is known to forbid the call. See system.h. */
+__attribute__((visibility("hidden"))) long markpatch_guarded_call(long number, long a, long b, long c, long d, long e);
 
 #endif
 

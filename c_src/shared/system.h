@@ -5,7 +5,8 @@
 #include "machine.h"
 
 enum { SYSTEM_READ_WRITE = 3, SYSTEM_SHARED = 1, SYSTEM_PRIVATE_ANONYMOUS = 0x22 };
-enum { SYSTEM_INTERRUPTED = -4, SYSTEM_INVALID = -22 };
+enum { SYSTEM_INTERRUPTED = -4, SYSTEM_TRY_AGAIN = -11, SYSTEM_INVALID = -22 };
+enum { SYSTEM_FORBIDDEN = -4095 }; /* the call was not made, because of a seccomp filter */
 enum { SYSTEM_SMALLEST_PAGE = 4096, SYSTEM_LARGEST_PAGE = 1 << 16 };
 
 struct system_time {
@@ -20,17 +21,36 @@ struct system_span {
 /* Makes the call MACHINE_name with up to five arguments. Gives its result, or minus an errno. */
 #define SYSTEM_CALL(name, ...) SYSTEM__CALL(MACHINE_##name, __VA_ARGS__, 0, 0, 0, 0, 0)
 #define SYSTEM__CALL(number, a, b, c, d, e, ...) \
-    markpatch_system_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e))
+    markpatch_guarded_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e))
+
+/* Only the resident learns of seccomp filters, and it has its own definition. */
+#ifndef SYSTEM_HAS_GUARD
+__attribute__((weak)) long markpatch_guarded_call(long number, long a, long b, long c, long d, long e)
+{
+    return markpatch_system_call(number, a, b, c, d, e);
+}
+#endif
 
 static inline bool system_failed(long result)
 {
     return (unsigned long)result > -4096ul;
 }
 
-/* The kernel reads the mask before it rejects the request, so EINVAL tells of the page and nothing changes. */
+/* The kernel reads the mask before it rejects the request, so EINVAL tells of the page and nothing changes.
+ * Where that call is forbidden, a futex call compares the word, and then wakes and moves no waiter. */
 static inline bool system_can_read(uintptr_t address)
 {
-    return address >= SYSTEM_SMALLEST_PAGE && SYSTEM_CALL(SIGPROCMASK, -1, address & ~7ul, 0, 8) == SYSTEM_INVALID;
+    enum { COMPARE_AND_REQUEUE_PRIVATE = 132 };
+    uintptr_t word = address & ~7ul;
+    long result;
+
+    if (address < SYSTEM_SMALLEST_PAGE)
+        return false;
+    result = SYSTEM_CALL(SIGPROCMASK, -1, word, 0, 8);
+    if (result != SYSTEM_FORBIDDEN)
+        return result == SYSTEM_INVALID;
+    result = SYSTEM_CALL(FUTEX, word, COMPARE_AND_REQUEUE_PRIVATE, 0, 0, word);
+    return result == 0 || result == SYSTEM_TRY_AGAIN;
 }
 
 /* Divides in place by at most 2^31, and returns the remainder. A 32-bit compiler would call its library for that. */
