@@ -45,6 +45,7 @@ if [ "${1:-}" = --kernels ]; then
     ! command -v apt-get >/dev/null || {
         fetch kernel-amd64 amd64 kernel:cloud-amd64 busybox-static && fetch kernel-arm64 arm64 kernel:cloud-arm64 busybox-static &&
             fetch guest-arm64 arm64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python &&
+            fetch guest-amd64 amd64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python &&
             fetch kernel-armhf armhf kernel:armmp busybox-static && fetch kernel-unstable amd64 unstable:cloud-amd64 busybox-static
     } || echo "That failed, so the tests that use them cannot run."
 fi

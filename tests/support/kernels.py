@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
-from support.tools import FIXTURES, ROOT, TRIPLES, capture, check, lacking, need
+from support.tools import FIXTURES, ROOT, TRIPLES, build, capture, check, lacking, need, with_sdt
 
 BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
-PYTHON = "/usr/bin/python3.11"  # here, and in the arm64 guest
+PYTHON = "/usr/bin/python3.11"  # here, and in the guests
+GUEST_SOURCES = FIXTURES / "guest"
 _INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
@@ -72,12 +73,12 @@ class Kernel(NamedTuple):
             (tree / name).mkdir(parents=True, exist_ok=True)
         for file in files:
             shutil.copy(file, tree)
-        shutil.copy(self.root / "bin/busybox", tree / "bin")
+        shutil.copy(next(self.root.glob("**/bin/busybox")), tree / "bin")
         (tree / "job.sh").write_text(script)
         (tree / "init").write_text(_INIT)
         (tree / "init").chmod(0o755)
         check("sh", "-c", "find . | cpio -o -H newc -R 0:0 --quiet >../initrd", cwd=tree)
-        (image,) = self.root.glob("boot/vmlinuz-*")
+        (image,) = *self.root.glob("boot/vmlinuz-*"), *self.root.glob("usr/lib/modules/*/vmlinuz")
         options = "-smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot"
         command = *self.machine.split(), *options.split(), "-kernel", image, "-initrd", directory / "initrd"
         printed = capture(
@@ -95,26 +96,29 @@ KERNELS = [
     Kernel("arm64", "aarch64", "arm64", "qemu-system-aarch64 -M virt -cpu cortex-a72", "ttyAMA0"),
     Kernel("armhf", "arm", "arm", "qemu-system-arm -M virt,highmem=off -cpu cortex-a15", "ttyAMA0"),
 ]
+UNSTABLE = KERNELS[0]._replace(name="unstable")
 
 
-def install_in_arm64_guest(directory):
-    """Put Debian's Python, the wheel of `make dist` and a 32-bit libc in the tree that `boot` packs.
+def install_in_guest(directory, kernel):
+    """Put Debian's Python and the wheel of `make dist` in the tree that `boot` packs, and for arm64 a 32-bit libc.
 
     Returns the package's folder.
     """
     need(PYTHON, *(f"{triple}-gcc" for triple in TRIPLES.values()))
-    tree, fetched = directory / "tree", ROOT / "build/guest-arm64"
+    debian_name = "arm64" if kernel.isa == "aarch64" else "amd64"
+    tree, fetched = directory / "tree", ROOT / "build" / f"guest-{debian_name}"
     if not (fetched / "fetched").exists():
-        lacking("Debian's Python for arm64")
+        lacking(f"Debian's Python for {debian_name}")
     shutil.copytree(fetched, tree, symlinks=True, ignore=shutil.ignore_patterns("share", "gconv"))
-    for name in "ld-linux-armhf.so.3", "libc.so.6", "libgcc_s.so.1":
-        shutil.copy(f"/usr/{TRIPLES['arm']}/lib/{name}", tree / "lib")
+    if kernel.isa == "aarch64":
+        for name in "ld-linux-armhf.so.3", "libc.so.6", "libgcc_s.so.1":
+            shutil.copy(f"/usr/{TRIPLES['arm']}/lib/{name}", tree / "lib")
     (tree / "tmp").mkdir()
     (tree / "tmp").chmod(0o1777)
-    check(sys.executable, "-m", "build", "-w", "-o", directory, ROOT, env=os.environ | {"MARKPATCH_DIST": "aarch64"})
+    check(sys.executable, "-m", "build", "-w", "-o", directory, ROOT, env=os.environ | {"MARKPATCH_DIST": kernel.isa})
     (wheel,) = directory.glob("*.whl")
     site = tree / "usr/lib/python3/dist-packages"
-    platforms = (f"--platform={it}_aarch64" for it in ("linux", "manylinux2014", "manylinux_2_28"))
+    platforms = (f"--platform={it}_{kernel.isa}" for it in ("linux", "manylinux2014", "manylinux_2_28"))
     options = "-q", "--no-compile", "--only-binary=:all:", *platforms, "--target", site
     check(sys.executable, "-m", "pip", "--python", PYTHON, "install", *options, wheel)
     shutil.copytree(site / "bin", tree / "usr/bin", dirs_exist_ok=True)
@@ -124,3 +128,42 @@ def install_in_arm64_guest(directory):
         PYTHON, "-m", "compileall", "-qq", "-j0", "--invalidation-mode=unchecked-hash", "-x", unused, tree / "usr/lib"
     )
     return site / "markpatch"
+
+
+def build_guest_programs(directory, package, isa, names):
+    """Build these in the tree's folder for an instruction set, beside the package's runtime.
+
+    libwork.so has no start files, which in Debian lack the landing pads that it is marked as having.
+    """
+    folder = directory / "tree" / isa
+    folder.mkdir(parents=True)
+    shutil.copy(package / "built" / {"x86_64": "x86-64", "thumb": "arm"}.get(isa, isa) / "libmarkpatch.so", folder)
+    flags = "-O2", "-pthread", *with_sdt(folder), *["-mbranch-protection=standard"] * (isa == "aarch64")
+    library, beside = ("-shared", "-fPIC"), (f"-L{folder}", "-Wl,-rpath,$ORIGIN")
+    programs = {
+        "libwork.so": [GUEST_SOURCES / "work.c", *library, "-nostartfiles"],
+        "inside.so": [GUEST_SOURCES / "inside.c", *library],
+        "dynamic": [GUEST_SOURCES / "asked.c", *beside, "-lwork"],
+        "static": [GUEST_SOURCES / "asked.c", GUEST_SOURCES / "work.c", "-static"],
+        "orphaned": [GUEST_SOURCES / "orphaned.c", *beside, "-lwork"],
+        "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
+        "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
+        "rewriting": [FIXTURES / "runtime/rewriting.c"],
+        "stress-nop": [FIXTURES / "runtime/stress.c", *beside, "-lmarkpatch"],
+        "stress-slot": [FIXTURES / "runtime/stress.c", "-DMARK_SLOTS", *beside, "-lmarkpatch"],
+    }
+    for name in names:
+        build(folder / name, *programs[name], *flags, isa=isa)
+
+
+def run_scenes(kernel, directory, isas, scenes):
+    """Boot, and require that each scene passes for each instruction set. The first line has the CPU's features."""
+    script = f"""export PATH=/usr/bin:/bin
+    grep -m1 -E '^(Features|flags)' /proc/cpuinfo
+    python3.11 /scenes.py '{scenes}' {" ".join(f"/{isa}" for isa in isas)}
+    """
+    output = kernel.boot(directory, script, GUEST_SOURCES / "scenes.py").output
+    print(*output, sep="\n")
+    passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
+    assert passed == [(isa, scene) for isa in isas for scene in scenes.split()]
+    return output
