@@ -168,6 +168,8 @@ class BesidePlanner:
         routine, code, index = self.detours.locate(point.address)
         if code[index].block:
             raise NoRoomError("it is in an IT block")
+        if point.address not in self._nops and point.operands:  # a system call, which cannot move itself
+            return list(self._preceding(code, index, frozenset()))
         if point.address not in self._nops:
             return _from_entry(code[index:])
         if _holds_a_jump(point):

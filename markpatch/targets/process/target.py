@@ -78,6 +78,12 @@ class ProcessTarget(Target):
         self.name = f"process {process.pid}"
         self.process, self.preparations = process, preparations
         self._dry_run, self._stopped, self._patience = dry_run, stopped, patience
+        # Raises DeniedError if the process must not make calls for us. A trace, which knows more, replaces it.
+        self.check_remote_calls: Callable[[], None] = self._check_seccomp
+
+    def _check_seccomp(self) -> None:
+        if not self.preparations.despite_seccomp:
+            check_seccomp(self.process.pid)
 
     @functools.cached_property
     def modules(self) -> list[Module]:
@@ -162,10 +168,14 @@ class ProcessTarget(Target):
 
     def borrow(self, action: Callable[[BorrowedThread], T], loan: Loan | None = None) -> T:
         """Have one of its threads make calls."""
-        if not self.preparations.despite_seccomp:
-            check_seccomp(self.process.pid)
+
+        def checked_action(thread: BorrowedThread) -> T:
+            self.check_remote_calls()  # the thread may have installed a filter just before it stopped
+            return action(thread)
+
+        self.check_remote_calls()
         agent = self.preparations.block(AGENT, self.process.architecture, self.name)
-        return borrow(self.process, agent, action, self._stopped, loan)
+        return borrow(self.process, agent, checked_action, self._stopped, loan)
 
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
         """Run `action` while none of its threads runs."""
