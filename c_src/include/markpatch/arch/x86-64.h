@@ -33,6 +33,19 @@
 #define MACHINE_BIND 49
 #define MACHINE_RECVMSG 47
 #define MACHINE_CLOSE 3
+#define MACHINE_PRCTL 157
+#define MACHINE_SECCOMP 317
+#define MACHINE_MLOCKALL 151
+#define MACHINE_MLOCK2 325
+#define MACHINE_OPENAT 257
+#define MACHINE_READ 0
+#define MACHINE_MEMFD_CREATE 319
+#define MACHINE_SCHED_YIELD 24
+#define MACHINE_RESTART_SYSCALL 219
+#define MACHINE_CAPSET 126
+#define MACHINE_USER_ID_CALLS 105, 113, 117
+#define MACHINE_OTHER_ID_CALLS 122, 106, 114, 119, 123
+#define MACHINE_AUDIT_ARCH 0xc000003e
 
 #define MACHINE_CONTROL_BLOCK 1024
 #define MACHINE_QUICK_KEY 2 /* FSGSBASE */
@@ -46,6 +59,7 @@
 #define MACHINE_LINK_COLUMN UINT32_MAX
 #define MACHINE_CODE_BITS UINTPTR_MAX
 #define MACHINE_SAVED_FP 104
+#define MACHINE_SAVED_NUMBER 120
 #define MACHINE_SAVED_LINK 0 /* there is none */
 
 #ifndef __ASSEMBLER__
@@ -67,7 +81,7 @@ static inline uintptr_t machine_thread_key(bool is_quick)
     if (is_quick)
         __asm__ volatile("rdfsbase %0" : "=r"(base));
     else
-        markpatch_system_call(arch_prctl, get_fs, (long)&base, 0, 0, 0);
+        markpatch_guarded_call(arch_prctl, get_fs, (long)&base, 0, 0, 0);
     return base;
 }
 
