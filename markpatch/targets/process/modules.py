@@ -39,6 +39,7 @@ NO_EXECUTABLE = (
 )
 
 _BLOCK = 4096
+_HEADER_SIZE = 64
 _LARGEST_NUMBER = 0xFF  # that a slot holds in place of an address, under clang's -mretpoline
 _LARGEST_READ = 1 << 28
 _AT_RANDOM, _RANDOM_SIZE = 25, 16
@@ -218,25 +219,34 @@ def _write_through(descriptor: int, pending: deque[MemoryWrite]) -> None:
 
 
 class Module(Image):
-    """Memory is read once and kept, so a module is a snapshot."""
+    """Memory is read once and kept, so a module is a snapshot.
+
+    A library may be closed while we read it. From then on it reads as its file, like one that was just opened, so
+    that a job which has nothing to do with it can go on. Edits that are planned for it fail their check.
+    """
 
     def __init__(self, process: Process, first: MemoryMapping, version: FileVersion) -> None:
         self.path, self.version = first.path, version
         self._process, self._first = process, first
         self._blocks: dict[int, bytes] = {}
-        self._header = headers.read_header(self.path, process.read(first.start, 64))
+        self._extent = range(first.start, first.end)  # until the program headers have been read
+        self._header_bytes = process.read(first.start, _HEADER_SIZE)
+        self._header = headers.read_header(self.path, self._header_bytes)
         self.architecture = self._header.architecture
         self.segments = headers.read_segments(self.path, self._header, self._read_at_offset)
         if not self.loads:
             raise self.corrupt("it has no loadable segment")
         self.bias = first.start - (self.loads[0].address - self.loads[0].offset)
+        self._extent = self.span
 
     def _read_at_offset(self, offset: int, size: int, what: str) -> bytes:
         """Bytes of the file, from wherever they are mapped. patchelf can put the program headers far from the start."""
         for mapping in self._process.mappings:
             is_ours = mapping.file == self._first.file and mapping.start >= self._first.start
             if is_ours and mapping.offset <= offset < mapping.offset + mapping.end - mapping.start:
-                return self._read(mapping.start + offset - mapping.offset, size)
+                data = self._read(mapping.start + offset - mapping.offset, size)
+                if len(data) == size:
+                    return data
         raise BadFileError(f"{self.path}: {what} are not in the memory of process {self._process.pid}")
 
     def is_loaded(self) -> bool:
@@ -270,21 +280,32 @@ class Module(Image):
         return False
 
     def _read(self, address: int, size: int) -> bytes:
+        """Fewer bytes than asked for if they are not mapped, or the module is no longer there."""
         first, last = address // _BLOCK, (address + size - 1) // _BLOCK
-        if first == last:
-            if first not in self._blocks:
-                self._blocks[first] = self._process.read(first * _BLOCK, _BLOCK)
-            data = self._blocks[first][address % _BLOCK : address % _BLOCK + size]
-        else:
-            data = self._process.read(address, size)
-        if len(data) != size:
-            if has_ended(self._process.pid):
-                raise BadFileError(f"process {self._process.pid}: it has ended")
-            raise BadFileError(f"{self.path}: the memory at {address:#x} of process {self._process.pid} cannot be read")
-        return data
+        if first != last:
+            return self._read_now(address, size)
+        if first not in self._blocks:
+            self._blocks[first] = self._read_now(first * _BLOCK, _BLOCK)
+        return self._blocks[first][address % _BLOCK : address % _BLOCK + size]
+
+    def _read_now(self, address: int, size: int) -> bytes:
+        data = self._process.read(address, size)
+        is_replaced = self._process.read(self._first.start, _HEADER_SIZE) != self._header_bytes
+        return b"" if is_replaced and address in self._extent else data
 
     def read(self, address: int, size: int) -> bytes:
-        return self._read(self.bias + address, size)
+        data = self._read(self.bias + address, size)
+        if len(data) == size:
+            return data
+        if has_ended(self._process.pid):
+            raise BadFileError(f"process {self._process.pid}: it has ended")
+        segment = self.segment_at(address)
+        if segment and address + size <= segment.address + segment.size and not self.is_executable and self.file:
+            self._process.check_unchanged()
+            return self.file.read_up_to(address, size).ljust(size, b"\0")
+        raise BadFileError(
+            f"{self.path}: the memory at {self.bias + address:#x} of process {self._process.pid} cannot be read"
+        )
 
     def pointer(self, address: int) -> Pointer:
         """A pointer out of the module is an Outside."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from markpatch.elf.image import Image
-from markpatch.errors import RefusedError
+from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, Import, Marker, Outside, Pointer
 from markpatch.native.agent import AGENT
@@ -43,9 +43,13 @@ def change_process(
     Planning takes far longer than writing, so it is done while the process runs, and checked before the
     writes. Only a process that keeps changing is stopped for all of it.
     """
-    for _ in range(_HOPEFUL_TRIES):
+    for tries_left in reversed(range(_HOPEFUL_TRIES)):
         with Process(pid, not dry_run, preparations.files) as process, contextlib.suppress(OutOfDateError):
-            return job(ProcessTarget(process, preparations, dry_run=dry_run, patience=patience))
+            try:
+                return job(ProcessTarget(process, preparations, dry_run=dry_run, patience=patience))
+            except BadFileError:  # a library looks damaged while the dynamic linker is still mapping it
+                if not tries_left:
+                    raise
     with Process(pid, writable=True, files=preparations.files) as process:
 
         def stopped_job(tracees: list[Tracee]) -> T:
