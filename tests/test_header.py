@@ -27,7 +27,7 @@ PLAIN_HITS = [
     *(f"{name}: {n}" for n in range(3) for name in ("in_inline", "unrolled")),
     "counted: 1",
     "shadowed: ",
-    'escapes: "{a|b}" $1 \\ \tABA\a? \xe9 100%; # @ //',
+    'escapes: "{a|b}" $1 \\ \\tABA\\x07? \xe9 100%; # @ //',
     "types: -9223372036854775808 1.5 x -2 5 end",
     "many: 1 2 3 4 5 6 7 8 9.5 10 11 12",
     *(f"{name}: {name}" for name in ("a", "a_jump", "a_call", "kprobe_a")),

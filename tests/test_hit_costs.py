@@ -135,19 +135,23 @@ def test_the_stack_of_a_recorded_hit(kind, hit, name, stack, tmp_path, capfd):
     assert 0 < used <= documented(kind) + stack * documented("`--where` or `--stack`")
 
 
+PRINTING = {"fcntl", "newfstatat", "ppoll", "ioctl", "write"}  # to a pipe
+
+
 @pytest.mark.parametrize(
     ("hit", "pattern", "calls"),
     [
-        (MARKER, "ev", {"write"}),
-        ("STAP_PROBE1(app, ev, -1L)", "app:ev", {"write"}),
-        (PROBE, WORST, {"arch_prctl", "rt_sigprocmask", "mmap", "write", "munmap"}),
+        (MARKER, "ev", PRINTING),
+        ("STAP_PROBE1(app, ev, -1L)", "app:ev", PRINTING),
+        (PROBE, WORST, PRINTING | {"arch_prctl", "rt_sigprocmask", "mmap", "munmap"}),
     ],
 )
 def test_the_system_calls_of_a_hit(hit, pattern, calls, tmp_path):
     need("strace")
     check("strace", "-o", tmp_path / "calls", switched_on(measuring(tmp_path, hit), pattern))
     during = (tmp_path / "calls").read_text().split("getppid")[1].splitlines()[1:]
-    made = [line.partition("(")[0] for line in during if not line.startswith("rt_sigprocmask(SIG_")]  # swapcontext's
+    # swapcontext sets the signal mask, and so does each write.
+    made = [line.partition("(")[0] for line in during if not line.startswith("rt_sigprocmask(SIG_")]
     assert (set(made), made.count("write")) == (calls, 1)
     assert all(f"`{call}`" in (ROOT / "docs/limits.md").read_text() for call in calls)
 

@@ -2,6 +2,10 @@
 #include "agent.h"
 #include "../shared/conversion.h"
 
+#define MARK__SYSTEM(...) SYSTEM__CALL(__VA_ARGS__, 0)
+#include <markpatch/escape.h>
+#include <markpatch/stderr.h>
+
 enum { WIDEST = 1 << 16 };
 enum { LONG_LINE = 4096 }; /* what a pipe takes whole */
 
@@ -13,6 +17,10 @@ struct line {
     int used, room;
     long total; /* ever put */
     int is_dry; /* only counting */
+    unsigned file_type; /* of standard error; 0 once the line is given up */
+    bool has_begun;     /* a piece of it has been written */
+    unsigned char held_count;
+    char held[MARKPATCH_LONGEST_CHARACTER]; /* bytes that are not yet escaped */
     char small[256];
 };
 
@@ -24,13 +32,34 @@ struct style {
     unsigned size;
 };
 
+_Static_assert(sizeof(unsigned) + sizeof(struct markpatch_stderr) <= 16, "the tool allots 16 bytes");
+
+/* It follows the word that holds how vector registers are saved. */
+static struct markpatch_stderr *stderr_state(void)
+{
+    return (struct markpatch_stderr *)(MARKPATCH_FOLLOW(unsigned *, markpatch_file.state_cache) + 1);
+}
+
+static __attribute__((noinline)) int write_all(struct markpatch_stderr *state, unsigned file_type, const char *text,
+                                               size_t size, int has_begun)
+{
+    return markpatch_write_all(state, file_type, text, size, has_begun);
+}
+
+/* Returns the type of standard error's file, or 0 if no line is to be written now. */
+static __attribute__((noinline)) unsigned begin_line(void)
+{
+    unsigned file_type = markpatch_stderr_type(stderr_state());
+
+    return file_type && markpatch_report_drops(stderr_state(), file_type, write_all) ? file_type : 0;
+}
+
 static void flush(struct line *line)
 {
-    for (long sent = 0, count; sent < line->used; sent += count > 0 ? count : 0) {
-        count = markpatch_system_call(MARK__WRITE, 2, (long)(line->buffer + sent), line->used - sent, 0, 0);
-        if (count <= 0 && count != SYSTEM_INTERRUPTED)
-            break;
-    }
+    if (line->file_type &&
+        !write_all(stderr_state(), line->file_type, line->buffer, (size_t)line->used, line->has_begun))
+        line->file_type = 0;
+    line->has_begun = true;
     line->used = 0;
 }
 
@@ -49,14 +78,34 @@ static void make_room(struct line *line)
     line->room = LONG_LINE;
 }
 
+static void append(struct line *line, char byte)
+{
+    if (line->used == line->room)
+        make_room(line);
+    line->buffer[line->used++] = byte;
+}
+
+/* Escapes the first character of those that are held, and moves it to the line. */
+static void release_character(struct line *line)
+{
+    struct markpatch_shown shown;
+
+    markpatch_escape(line->held, line->held_count, &shown);
+    for (unsigned at = 0; at < shown.mark__size; at++)
+        append(line, shown.mark__bytes[at]);
+    line->held_count -= shown.mark__taken;
+    for (unsigned at = shown.mark__taken; at < sizeof line->held; at++)
+        line->held[at - shown.mark__taken] = line->held[at];
+}
+
 static void repeat(struct line *line, char character, long count)
 {
     for (; count > 0; count--, line->total++) {
         if (line->is_dry)
             continue;
-        if (line->used == line->room)
-            make_room(line);
-        line->buffer[line->used++] = character;
+        line->held[line->held_count++] = character;
+        if (line->held_count == sizeof line->held)
+            release_character(line);
     }
 }
 
@@ -222,8 +271,8 @@ static __attribute__((noinline)) u64 read_style(struct reader *reader, struct st
     return take(reader, conversion.position);
 }
 
-/* Each bit of `unreadable` stands for a value that could not be read. */
-void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable)
+static __attribute__((noinline)) void print_line(unsigned file_type, const char *name, const char *format,
+                                                 const u64 *values, unsigned unreadable)
 {
     struct reader reader = {format, values, 0, 0};
     struct line line;
@@ -231,7 +280,9 @@ void markpatch_print(const char *name, const char *format, const u64 *values, un
 
     line.buffer = line.small;
     line.room = sizeof line.small;
-    line.total = line.used = line.is_dry = 0;
+    line.total = line.used = line.is_dry = line.held_count = 0;
+    line.file_type = file_type;
+    line.has_begun = false;
     put(&line, name, -1);
     put(&line, ": ", -1);
     while (*reader.at) {
@@ -247,8 +298,19 @@ void markpatch_print(const char *name, const char *format, const u64 *values, un
         else
             put_padded(&line, &how, value);
     }
-    repeat(&line, '\n', 1);
+    while (line.held_count)
+        release_character(&line);
+    append(&line, '\n');
     flush(&line);
     if (line.buffer != line.small)
         SYSTEM_CALL(MUNMAP, line.buffer, LONG_LINE);
+}
+
+/* Each bit of `unreadable` stands for a value that could not be read. */
+void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable)
+{
+    unsigned file_type = begin_line();
+
+    if (file_type)
+        print_line(file_type, name, format, values, unreadable);
 }

@@ -8,7 +8,7 @@ NOTE_OWNER = b"markpatch"
 NOTE_MODULE, NOTE_RUNTIME = 1, 2
 NOTE_REACH = 8 << 20
 USE, NOP, SKIP, SLOT, SEMAPHORE = 1, 2, 3, 4, 5
-HAS_INLINE, HAS_USDT, WAS_USDT, NO_PRINT = 1, 2, 4, 8
+HAS_INLINE, HAS_USDT, WAS_USDT, NO_PRINT, CAREFUL_PRINT = 1, 2, 4, 8, 16
 WISH_AS_SITES, WISH_OFF, WISH_ON = 0, 1, 2
 
 MODULE = struct.Struct("<I3i")  # format, records, records_end, phase

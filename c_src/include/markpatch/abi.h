@@ -30,6 +30,8 @@
  * null, and call is the probe's distance from the marker. */
 #define MARKPATCH_WAS_USDT 4
 #define MARKPATCH_NO_PRINT 8 /* it was built with MARK_FREESTANDING, so it has no built-in probe */
+/* Its built-in probe checks descriptor 2 and escapes its text. Earlier releases' probes write whatever is there. */
+#define MARKPATCH_CAREFUL_PRINT 16
 
 /* markpatch_marker.wish: whether the tool wants the marker on. */
 #define MARKPATCH_WISH_AS_SITES 0 /* on if its sites are; the runtime settles this first */

@@ -9,7 +9,8 @@
  *   MARK__JUMP        the mnemonic of a direct branch
  *   MARK__ADDRESS     puts a hidden symbol's address in %0, with no relocation at load time
  *   MARK__ACQUIRE     orders the site before the loads of its call path
- *   MARK__WRITE       the number of that system call
+ *   MARK__WRITE and so on  the numbers of the built-in probe's system calls
+ *   MARK__STAT_MODE   the offset of st_mode in what MARK__FSTATAT fills in
  *   MARK__USDT_PLACE  a USDT operand at an offset from a register
  *   MARK__LARGEST_PAGE  that any of its kernels uses, if not 4096
  * If it can make an unseen call, it includes a second header, NAME-thunks.h, which defines:

@@ -2,7 +2,7 @@
  *
  * A compiler pays for a call on the paths around it too: the function gets a frame, and values move to saved
  * registers. So a call path leaves the format and the arguments in whatever registers they are in, and enters a
- * thunk that preserves every register. The thunk hands __markpatch1_serve the saved registers, and a struct
+ * thunk that preserves every register. The thunk hands __markpatch1_deliver the saved registers, and a struct
  * markpatch_unseen that says which is which.
  */
 #ifndef MARKPATCH_UNSEEN_H
@@ -20,7 +20,7 @@ struct markpatch_unseen {
     unsigned char places[1 + MARKPATCH_MOST_WORDS]; /* the format's and the arguments' registers, from 1; then 0 */
 };
 
-/* What a thunk keeps for a hit, in 80 bytes below the saved registers. It is not __markpatch1_serve's own, so that
+/* What a thunk keeps for a hit, in 80 bytes below the saved registers. It is not __markpatch1_deliver's own, so that
  * that can end in a jump to the hook. */
 struct markpatch_room {
     __UINTPTR_TYPE__ words[MARKPATCH_MOST_WORDS];
@@ -36,9 +36,9 @@ __asm__(MARK__THUNKS);
 extern "C" {
 #endif
 
-MARK__FUNCTION void __markpatch1_serve(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *,
+MARK__FUNCTION void __markpatch1_deliver(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *,
                                        struct markpatch_room *);
-MARK__FUNCTION void __markpatch1_serve_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
+MARK__FUNCTION void __markpatch1_deliver_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
 
 /* Where a double fits a word, it travels in a register of its own kind. So only the order within each kind matters. */
 MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, const __UINTPTR_TYPE__ *words,
@@ -66,7 +66,7 @@ MARKPATCH_INLINE void markpatch_start_list(struct markpatch_room *room)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral"
 /* Does for an unseen call what MARK__SERVE and MARK__FIRE do for a plain one. */
-void __markpatch1_serve_all(struct markpatch_marker *mark__marker, const char *mark__format,
+void __markpatch1_deliver_all(struct markpatch_marker *mark__marker, const char *mark__format,
                             struct markpatch_room *mark__room, unsigned mark__doubles)
 {
     /* Pairs with a loader's barrier between its probe's data and its store of call. */
@@ -81,7 +81,8 @@ void __markpatch1_serve_all(struct markpatch_marker *mark__marker, const char *m
     mark__hook = markpatch_hook_of(mark__marker);
     if (markpatch_wants_print(mark__marker, mark__call)) {
         markpatch_start_list(mark__room);
-        __markpatch1_print(MARKPATCH_FOLLOW(const char *, mark__marker->name), mark__format, mark__room->unread.list);
+        __markpatch1_print_line(MARKPATCH_FOLLOW(const char *, mark__marker->name), mark__format,
+                                mark__room->unread.list);
     }
     if (mark__hook) {
         markpatch_start_list(mark__room);
@@ -91,7 +92,7 @@ void __markpatch1_serve_all(struct markpatch_marker *mark__marker, const char *m
 #pragma GCC diagnostic pop
 
 /* Gathers the arguments, and takes a short way if only the hook wants them. */
-void __markpatch1_serve(const struct markpatch_unseen *mark__site, const __UINTPTR_TYPE__ *mark__saved,
+void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UINTPTR_TYPE__ *mark__saved,
                         struct markpatch_room *mark__room)
 {
     struct markpatch_marker *mark__marker = MARKPATCH_FOLLOW(struct markpatch_marker *, mark__site->marker);
@@ -111,7 +112,7 @@ void __markpatch1_serve(const struct markpatch_unseen *mark__site, const __UINTP
         markpatch_start_list(mark__room);
         mark__hook(mark__marker, mark__format, mark__room->unread.list);
     } else {
-        __markpatch1_serve_all(mark__marker, mark__format, mark__room, mark__site->doubles);
+        __markpatch1_deliver_all(mark__marker, mark__format, mark__room, mark__site->doubles);
     }
 }
 

@@ -17,7 +17,7 @@ from markpatch.patching.target import Room
 
 CONTROL = {4: struct.Struct("<i12xiB3x"), 8: struct.Struct("<q24xiB3x")}  # of a markpatch_marker: call, name, wish
 
-_PHASE, _STATE_CACHE, _MARKERS = 0, 8, 16  # in the room's data
+_PHASE, _STATE_CACHE, _MARKERS = 0, 16, 32  # in the room's data; what print.c remembers follows the state cache
 
 
 class Written(NamedTuple):

@@ -14,7 +14,7 @@
 #define MARK__START_LIST(fields, words) (fields[0] = words, fields[3] = 0) /* no registers are left */
 #define MARK__ENTER_THUNK(marker)                                                                 \
     "adrp x16, " marker "\nldr x16, [x16, :lo12:" marker "]\n"                                    \
-    "adrp x14, 7f\nadd x14, x14, :lo12:7f\nmov x15, x30\nbl __markpatch1_thunk\n8:\n"
+    "adrp x14, 7f\nadd x14, x14, :lo12:7f\nmov x15, x30\nbl __markpatch1_thunk2\n8:\n"
 #define MARK__UNSEEN_CLOBBERS , "x14", "x15", "x16", "x17"
 
 #define MARK__SCRATCH_PAIRS(move)                                                                 \
@@ -29,12 +29,12 @@
  * target attribute, so those registers are saved if the processor has them. Linux answers for it, slowly, and
  * the answer plus one is kept. A call of getauxval could lose the very registers that it is to save. */
 #define MARK__THUNKS                                                                              \
-    ".ifndef __markpatch1_thunk\n"                                                                \
-    ".pushsection .bss.__markpatch1_thunk,\"awG\",%nobits,__markpatch1_thunk,comdat\n"            \
+    ".ifndef __markpatch1_thunk2\n"                                                                \
+    ".pushsection .bss.__markpatch1_thunk2,\"awG\",%nobits,__markpatch1_thunk2,comdat\n"            \
     ".Lmark_has_sve: .zero 1\n.popsection\n"                                                      \
-    ".pushsection .text.__markpatch1_thunk,\"axG\",%progbits,__markpatch1_thunk,comdat\n"         \
-    ".arch_extension sve\n.balign 4\n.weak __markpatch1_thunk\n.hidden __markpatch1_thunk\n"      \
-    ".type __markpatch1_thunk, %function\n__markpatch1_thunk:\n"                                  \
+    ".pushsection .text.__markpatch1_thunk2,\"axG\",%progbits,__markpatch1_thunk2,comdat\n"         \
+    ".arch_extension sve\n.balign 4\n.weak __markpatch1_thunk2\n.hidden __markpatch1_thunk2\n"      \
+    ".type __markpatch1_thunk2, %function\n__markpatch1_thunk2:\n"                                  \
     ".cfi_startproc\n.cfi_return_column 17\n.cfi_register 17, 30\n.cfi_register 30, 15\n"         \
     "hint #34\n" /* bti c */                                                                      \
     "sub sp, sp, 224\n.cfi_def_cfa_offset 224\n" MARK__SCRATCH_PAIRS("stp")                       \
@@ -47,17 +47,17 @@
     "mrs x3, id_aa64pfr0_el1\nubfx x3, x3, 32, 4\nadd w3, w3, 1\nstrb w3, [x2, :lo12:.Lmark_has_sve]\n" \
     "2: mov x2, sp\ncmp w3, 1\nb.ne 3f\n"                                                          \
     "sub sp, sp, 512\n" MARK__THIRTY_TWO("str q\\n, [sp, 16 * \\n]")                              \
-    "bl __markpatch1_serve\n" MARK__THIRTY_TWO("ldr q\\n, [sp, 16 * \\n]") "b 4f\n"               \
+    "bl __markpatch1_deliver\n" MARK__THIRTY_TWO("ldr q\\n, [sp, 16 * \\n]") "b 4f\n"               \
     "3: addvl sp, sp, -32\n" MARK__THIRTY_TWO("str z\\n, [sp, \\n, mul vl]")                      \
     "addvl sp, sp, -3\n" MARK__SIXTEEN("str p\\n, [sp, \\n, mul vl]")                             \
     "rdffr p0.b\nstr p0, [sp, 16, mul vl]\n"                                                      \
-    "bl __markpatch1_serve\n"                                                                     \
+    "bl __markpatch1_deliver\n"                                                                     \
     "ldr p0, [sp, 16, mul vl]\nwrffr p0.b\n" MARK__SIXTEEN("ldr p\\n, [sp, \\n, mul vl]")         \
     "addvl sp, sp, 3\n" MARK__THIRTY_TWO("ldr z\\n, [sp, \\n, mul vl]")                           \
     "4: sub sp, x29, 208\n.cfi_def_cfa sp, 224\n" MARK__SCRATCH_PAIRS("ldp")                      \
     "ldr x30, [sp, 200]\nldp x29, x17, [sp, 208]\n"                                               \
     ".cfi_same_value 29\n.cfi_same_value 30\n.cfi_same_value 17\n"                                \
     "add sp, sp, 224\n.cfi_def_cfa_offset 0\nret x17\n"                                           \
-    ".cfi_endproc\n.size __markpatch1_thunk, . - __markpatch1_thunk\n.popsection\n.endif\n"
+    ".cfi_endproc\n.size __markpatch1_thunk2, . - __markpatch1_thunk2\n.popsection\n.endif\n"
 
 #endif

@@ -12,6 +12,15 @@
 /* Pairs with the barrier that whoever switches a site on puts before that store. */
 #define MARK__ACQUIRE "dmb ishld\n"
 #define MARK__WRITE 64
+#define MARK__FCNTL 25
+#define MARK__FSTATAT 79
+#define MARK__IOCTL 29
+#define MARK__PPOLL 73
+#define MARK__READLINKAT 78
+#define MARK__SIGPENDING 136
+#define MARK__SIGPROCMASK 135
+#define MARK__SIGTIMEDWAIT 137
+#define MARK__STAT_MODE 16
 #define MARK__USDT_PLACE(offset, base) "[" base ", " offset "]"
 #define MARK__LARGEST_PAGE "65536"
 

@@ -27,6 +27,15 @@
 /* Pairs with the barrier that whoever switches a site on puts before that store. */
 #define MARK__ACQUIRE "dmb ish\n"
 #define MARK__WRITE 4
+#define MARK__FCNTL 221
+#define MARK__FSTATAT 327
+#define MARK__IOCTL 54
+#define MARK__PPOLL 336
+#define MARK__READLINKAT 332
+#define MARK__SIGPENDING 176
+#define MARK__SIGPROCMASK 175
+#define MARK__SIGTIMEDWAIT 177
+#define MARK__STAT_MODE 16
 #define MARK__USDT_PLACE(offset, base) "[" base ", #" offset "]"
 
 #ifdef __ARM_EABI__

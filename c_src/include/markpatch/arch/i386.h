@@ -12,6 +12,15 @@
 #define MARK__ADDRESS_REGISTER "=a"
 #define MARK__ENDBR ".byte 0xf3, 0x0f, 0x1e, 0xfb\n"
 #define MARK__WRITE 4
+#define MARK__FCNTL 221
+#define MARK__FSTATAT 300
+#define MARK__IOCTL 54
+#define MARK__PPOLL 309
+#define MARK__READLINKAT 305
+#define MARK__SIGPENDING 176
+#define MARK__SIGPROCMASK 175
+#define MARK__SIGTIMEDWAIT 177
+#define MARK__STAT_MODE 16
 
 #ifdef MARKPATCH_INTERNALS
 

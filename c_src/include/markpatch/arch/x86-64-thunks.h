@@ -35,7 +35,7 @@
     ".cfi_offset %rbp, -144\n.cfi_offset %rip, -136\n"                                            \
     "lea 112(%rsp), %rbp\n.cfi_def_cfa %rbp, 144\n"                                               \
     "mov %r11, %rdi\nmov %rsp, %rsi\n"                                                            \
-    save "lea -80(%rsi), %rdx\ncall __markpatch1_serve\n" restore                                 \
+    save "lea -80(%rsi), %rdx\ncall __markpatch1_deliver\n" restore                                 \
     MARK__EACH_SAVED(0, MARK__SCRATCH, "mov .Lmark_at - 112(%rbp), %\\name")                      \
     "mov 8(%rbp), %r11\n.cfi_register %rip, %r11\n"                                               \
     "leave\n.cfi_def_cfa %rsp, 136\n.cfi_same_value %rbp\n"                                       \
@@ -57,9 +57,9 @@
 
 /* clang saves a live vector register itself, on the call path alone. */
 #define MARK__THUNKS \
-    MARK__THUNK_GROUP("__markpatch1_thunk", \
-                      ".att_syntax\n" MARK__THUNK("__markpatch1_thunk", "sub $80, %rsp\nand $-16, %rsp\n", ""))
-#define MARK__ENTER_THUNK(marker) MARK__AROUND("jmp __markpatch1_thunk\n", marker)
+    MARK__THUNK_GROUP("__markpatch1_thunk2", \
+                      ".att_syntax\n" MARK__THUNK("__markpatch1_thunk2", "sub $80, %rsp\nand $-16, %rsp\n", ""))
+#define MARK__ENTER_THUNK(marker) MARK__AROUND("jmp __markpatch1_thunk2\n", marker)
 #define MARK__UNSEEN_CLOBBERS                                                                     \
     , "r11", MARK__X87, MARK__LOW_XMM, MARK__HIGH_XMM, "xmm16", "xmm17", "xmm18", "xmm19",        \
     "xmm20", "xmm21", "xmm22", "xmm23", "xmm24", "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31", \
@@ -77,27 +77,27 @@
  * registers that it uses first. With more, a hit would be slower than XRay's. */
 #define MARK__EACH_XMM(move) ".irp n, 0, 1, 2, 3, 4, 5\n" move "\n.endr\n"
 #define MARK__SSE_THUNK                                                                           \
-    MARK__THUNK("__markpatch1_thunk_sse",                                                         \
+    MARK__THUNK("__markpatch1_thunk2_sse",                                                         \
                 "sub $80 + 96, %rsp\nand $-16, %rsp\n" MARK__EACH_XMM("movaps %xmm\\n, 16 * \\n(%rsp)"), \
                 MARK__EACH_XMM("movaps 16 * \\n(%rsp), %xmm\\n"))
 
 /* 0xe6 is SSE, AVX and AVX-512, which end 2,688 bytes in. xsave does not fill all of the header, at 512. */
 #define MARK__VECTOR_STATE(move) "mov $0xe6, %eax\nxor %edx, %edx\n" move " (%rsp)\n"
 #define MARK__AVX_THUNK                                                                           \
-    MARK__THUNK("__markpatch1_thunk_avx",                                                         \
+    MARK__THUNK("__markpatch1_thunk2_avx",                                                         \
                 "sub $80 + 2688, %rsp\nand $-64, %rsp\n"                                               \
                 ".irp n, 0, 1, 2, 3, 4, 5, 6, 7\nmovq $0, 512 + 8 * \\n(%rsp)\n.endr\n" MARK__VECTOR_STATE("xsave"), \
                 MARK__VECTOR_STATE("xrstor"))
 
 /* Nothing says whether -masm=intel is on, but "push 1" takes two bytes in that dialect only. It is never run. */
 #define MARK__THUNKS                                                                              \
-    MARK__THUNK_GROUP("__markpatch1_thunk_sse",                                                   \
+    MARK__THUNK_GROUP("__markpatch1_thunk2_sse",                                                   \
                       "2: push 1\n3:\n.set .Lmark_is_intel, 3b - 2b == 2\n.att_syntax\n"          \
                       MARK__SSE_THUNK MARK__AVX_THUNK ".if .Lmark_is_intel\n.intel_syntax noprefix\n.endif\n")
 
 /* %d prints an operand twice in a function that may use AVX, as one with a target attribute does. */
 #define MARK__ENTER_THUNK(marker) \
-    MARK__AROUND(".ifc %0,%d0\njmp __markpatch1_thunk_sse\n.else\njmp __markpatch1_thunk_avx\n.endif\n", marker)
+    MARK__AROUND(".ifc %0,%d0\njmp __markpatch1_thunk2_sse\n.else\njmp __markpatch1_thunk2_avx\n.endif\n", marker)
 
 /* A function whose target attribute takes SSE or the x87 away cannot name their registers, and makes plain calls.
  * It shows itself in that gcc inlines nothing into it that has more. */

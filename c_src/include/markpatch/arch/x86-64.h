@@ -9,6 +9,15 @@
 #define MARK__ADDRESS(symbol) "lea {" symbol "(%%rip), %0|%0, [rip + " symbol "]}\n"
 #define MARK__ENDBR ".byte 0xf3, 0x0f, 0x1e, 0xfa\n"
 #define MARK__WRITE 1
+#define MARK__FCNTL 72
+#define MARK__FSTATAT 262
+#define MARK__IOCTL 16
+#define MARK__PPOLL 271
+#define MARK__READLINKAT 267
+#define MARK__SIGPENDING 127
+#define MARK__SIGPROCMASK 14
+#define MARK__SIGTIMEDWAIT 128
+#define MARK__STAT_MODE 24
 
 /* gcc would need the thunk that saves everything, which is slow, for each function of a file that is built for AVX. */
 #if defined(__SSE2__) && !defined(_SOFT_FLOAT) && !defined(__APX_F__) && (defined(__clang__) || !defined(__AVX__))

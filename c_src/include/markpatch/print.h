@@ -1,0 +1,130 @@
+/* The built-in probe of a marker. Internal.
+ *
+ * It takes no lock, calls no allocator and is no cancellation point, so it cannot add a deadlock. A line is whole
+ * because it is one write. libc is declared under our own names to keep its headers out.
+ */
+#ifndef MARKPATCH_PRINT_H
+#define MARKPATCH_PRINT_H
+
+#include "escape.h"
+
+#pragma GCC system_header /* the conversions in here are not the user's */
+
+extern int *markpatch_errno(void) __asm__("__errno_location");
+extern long markpatch_syscall(long, ...) __asm__("syscall");
+extern void *markpatch_mmap(void *, __SIZE_TYPE__, int, int, int, long) __asm__("mmap");
+extern int markpatch_munmap(void *, __SIZE_TYPE__) __asm__("munmap");
+
+MARKPATCH_INLINE long markpatch_result(long mark__result)
+{
+    return mark__result == -1 ? -*markpatch_errno() : mark__result;
+}
+
+#define MARK__SYSTEM(number, a, b, c, d, e) \
+    markpatch_result(markpatch_syscall(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e)))
+#include "stderr.h"
+
+MARK__SHARED struct markpatch_stderr __markpatch1_stderr = {0, 0, 0};
+
+MARK__FUNCTION void __markpatch1_remember_stderr(void)
+{
+    int mark__saved = *markpatch_errno();
+
+    markpatch_remember_stderr(&__markpatch1_stderr);
+    *markpatch_errno() = mark__saved;
+}
+
+/* The constructor has a group of its own, because the module's group may come from an object of an older release. */
+__asm__(".ifndef __markpatch1_stderr_start\n"
+        ".pushsection .init_array.00100,\"awGR\",%init_array,__markpatch1_stderr_start,comdat\n"
+        ".weak __markpatch1_stderr_start\n.hidden __markpatch1_stderr_start\n.balign " MARK__POINTER_SIZE "\n"
+        "__markpatch1_stderr_start: " MARK__POINTER "__markpatch1_remember_stderr\n.popsection\n.endif\n");
+
+MARK__FUNCTION int __markpatch1_write(struct markpatch_stderr *mark__state, unsigned mark__type, const char *mark__text,
+                                      __SIZE_TYPE__ mark__size, int mark__has_begun)
+{
+    return markpatch_write_all(mark__state, mark__type, mark__text, mark__size, mark__has_begun);
+}
+
+/* Returns the type of standard error's file, or 0 if no line is to be written now. */
+MARK__FUNCTION unsigned __markpatch1_begin_line(void)
+{
+    unsigned mark__type = markpatch_stderr_type(&__markpatch1_stderr);
+
+    return mark__type && markpatch_report_drops(&__markpatch1_stderr, mark__type, __markpatch1_write) ? mark__type : 0;
+}
+
+/* Escapes a text, and returns the new size. With a null `out` it only counts. `out` may overlap the text if it ends
+ * no later. */
+MARK__FUNCTION __SIZE_TYPE__ __markpatch1_escape(char *mark__out, const char *mark__text, __SIZE_TYPE__ mark__left)
+{
+    struct markpatch_shown mark__shown;
+    __SIZE_TYPE__ mark__size = 0;
+
+    for (; mark__left; mark__text += mark__shown.mark__taken, mark__left -= mark__shown.mark__taken) {
+        markpatch_escape(mark__text, mark__left, &mark__shown);
+        if (mark__out)
+            __builtin_memcpy(mark__out + mark__size, mark__shown.mark__bytes, mark__shown.mark__size);
+        mark__size += mark__shown.mark__size;
+    }
+    return mark__size;
+}
+
+/* Builds a line in a buffer, and returns its size. If that is more than `room`, the line is not there, and the size
+ * may be that before escaping. */
+MARKPATCH_INLINE __SIZE_TYPE__ markpatch_format_line(char *mark__line, __SIZE_TYPE__ mark__room, const char *mark__name,
+                                                     const char *mark__format, __builtin_va_list mark__args)
+{
+    __SIZE_TYPE__ mark__prefix = __builtin_strlen(mark__name) + 2, mark__raw, mark__size;
+    __SIZE_TYPE__ mark__start = mark__prefix < mark__room ? mark__prefix : mark__room - 1;
+    int mark__length = __builtin_vsnprintf(mark__line + mark__start, mark__room - mark__start, mark__format, mark__args);
+
+    mark__raw = mark__prefix + (mark__length > 0 ? mark__length : 0);
+    if (mark__raw >= mark__room)
+        return mark__raw + 1;
+    __builtin_memcpy(mark__line, mark__name, mark__prefix - 2);
+    __builtin_memcpy(mark__line + mark__prefix - 2, ": ", 2);
+    mark__size = __markpatch1_escape(MARKPATCH_NULL, mark__line, mark__raw);
+    if (mark__size >= mark__room)
+        return mark__size + 1;
+    if (mark__size != mark__raw) {
+        __builtin_memmove(mark__line + mark__size - mark__raw, mark__line, mark__raw);
+        __markpatch1_escape(mark__line, mark__line + mark__size - mark__raw, mark__raw);
+    }
+    mark__line[mark__size] = '\n';
+    return mark__size + 1;
+}
+
+MARK__FUNCTION __attribute__((__format__(__printf__, 2, 0))) void
+__markpatch1_print_line(const char *mark__name, const char *mark__format, __builtin_va_list mark__args)
+{
+    enum { mark__read_write = 3, mark__private_anonymous = 0x22 };
+    char mark__small[512], *mark__line = mark__small;
+    __SIZE_TYPE__ mark__room = sizeof mark__small, mark__size;
+    int *mark__error = markpatch_errno(), mark__saved = *mark__error;
+    unsigned mark__type = __markpatch1_begin_line();
+
+    while (mark__type) {
+        __builtin_va_list mark__copy;
+
+        __builtin_va_copy(mark__copy, mark__args);
+        *mark__error = mark__saved; /* for %m */
+        mark__size = markpatch_format_line(mark__line, mark__room, mark__name, mark__format, mark__copy);
+        __builtin_va_end(mark__copy);
+        if (mark__size <= mark__room)
+            __markpatch1_write(&__markpatch1_stderr, mark__type, mark__line, mark__size, 0);
+        if (mark__line != mark__small)
+            markpatch_munmap(mark__line, mark__room);
+        if (mark__size <= mark__room)
+            break;
+        mark__room = (mark__size + MARK__PIPE_BUF - 1) / MARK__PIPE_BUF * MARK__PIPE_BUF;
+        mark__line = (char *)markpatch_mmap(MARKPATCH_NULL, mark__room, mark__read_write, mark__private_anonymous, -1, 0);
+        if ((__INTPTR_TYPE__)mark__line == -1) {
+            __atomic_fetch_add(&__markpatch1_stderr.mark__dropped, 1, __ATOMIC_RELAXED);
+            break;
+        }
+    }
+    *mark__error = mark__saved;
+}
+
+#endif
