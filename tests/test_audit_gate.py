@@ -54,10 +54,12 @@ def test_a_baseline_holds_across_rebuilds_and_lets_nothing_new_through(encoding,
         1,
         (0, "", "markpatch: 0 errors, 0 warnings, 0 notes; 1 in the baseline\n"),
     )
-    assert '"suppressions"' in cli("audit", moved, "--baseline", baseline, "--sarif").out
+    assert "It is in the baseline" in cli("audit", moved, "--baseline", baseline, "--sarif").out
     worse = conflicting(tmp_path, more='MARK(rx, "%f", 1.0);')
     status, out, _ = cli("audit", worse, "--baseline", baseline)
     assert (status, out.count("[format-conflict]"), "'%f' here" in out) == (1, 1, True)
+    (sarif_run,) = json.loads(cli("audit", worse, "--baseline", baseline, "--sarif").out)["runs"]
+    assert {len(result["suppressions"]) for result in sarif_run["results"]} == {0, 1}
 
 
 def test_a_baseline_ignores_addresses_in_messages(tmp_path):

@@ -79,6 +79,7 @@ def _result(finding: Finding, locate: _Locate, fingerprint: str) -> dict[str, An
             "markerAndFunction/v1": _hashed(finding.rule, finding.marker, finding.function),
         },
     }
-    if finding.in_baseline:
-        result["suppressions"] = [{"kind": "external", "justification": "It is in the baseline."}]
+    # SARIF 2.1.0, 3.27.23: either every result of a run has this property, or none has.
+    in_baseline = {"kind": "external", "justification": "It is in the baseline."}
+    result["suppressions"] = [in_baseline] if finding.in_baseline else []
     return result
