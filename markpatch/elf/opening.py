@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from markpatch.elf.archives import is_archive, members
+from markpatch.elf.crel import with_expanded_relocations
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import DEBUG_FILE, Contents, ElfFile, map_file
 from markpatch.elf.headers import ET_REL, read_header
@@ -49,7 +50,7 @@ def open_linked(path: str) -> tuple[ElfFile, os.stat_result]:
 
 def _parse(path: str, data: Contents) -> ElfFile:
     if read_header(path, data[:64]).type == ET_REL:
-        return ObjectFile(path, data)
+        return with_expanded_relocations(ObjectFile(path, data))
     elf = ElfFile(path, data)
     attach_debug_file(elf)
     return elf

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from markpatch.elf.headers import PT_DYNAMIC
 from markpatch.elf.image import Image
+from markpatch.errors import RefusedError
 
 DT_NEEDED, DT_PLTRELSZ, DT_PLTGOT, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ = 1, 2, 3, 5, 6, 7, 8
 DT_STRSZ, DT_INIT, DT_FINI, DT_REL, DT_RELSZ, DT_PLTREL, DT_JMPREL = 10, 12, 13, 17, 18, 20, 23
 DT_HASH, DT_RELAENT, DT_RELENT, DT_DEBUG, DT_FLAGS, DT_RELRSZ, DT_RELR = 4, 9, 19, 21, 30, 35, 36
 DT_SONAME, DT_GNU_HASH, DT_VERSYM, DT_FLAGS_1 = 14, 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB
 DT_VERDEF, DT_VERNEED = 0x6FFFFFFC, 0x6FFFFFFE
+DT_RPATH, DT_RUNPATH, DT_AUXILIARY, DT_FILTER = 15, 29, 0x7FFFFFFD, 0x7FFFFFFF
+_DT_CREL = 0x40000026
 _DT_ANDROID_PACKED = (0x6000000F, 0x60000011)
 
 
@@ -95,6 +98,11 @@ class DynamicRelocations:
     def __init__(self, image: Image, tags: dict[int, int]) -> None:
         if any(tag in tags for tag in _DT_ANDROID_PACKED):
             raise image.corrupt("its relocations are packed in Android's format, which is not supported")
+        if _DT_CREL in tags:
+            raise RefusedError(
+                f"{image.path}: its dynamic relocations are compact (DT_CREL), which markpatch cannot read; "
+                "link it without -z crel"
+            )
         self._image = image
         self._tags = tags
         self._packed: set[int] | None = None
