@@ -1,27 +1,108 @@
-"""System calls for which Python has no function, or has none if it was built against an old C library."""
+"""System calls for which Python has no function, or for which a seccomp filter of our own may kill us.
 
+A filter cannot be read without privileges, and systemd's kill by default. So under a filter, each call that is not
+an everyday one is first tried in a child process, and fails here with EPERM if that child died of it.
+"""
+
+import contextlib
 import ctypes
+import errno
+import functools
 import os
+from collections.abc import Callable
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_PTRACE_SEIZE = 0x4206
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def system_call(number: int, *arguments: int) -> int:
-    """Other threads run meanwhile. Raises OSError."""
+    """Make a system call, while other threads run on. Raises OSError."""
+    _require(_survives_call(number))
     return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
 
 
 def create_memory_file(name: str) -> int:
-    """A descriptor for a new file that has no path, and that can be sealed. Raises OSError."""
-    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    """Return a descriptor for a new file that has no path, and that can be sealed. Raises OSError."""
+    create = functools.partial(_libc.memfd_create, name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    _require(_survives(create))
+    return _checked(create())
+
+
+def change_owner(descriptor: int, user: int, group: int) -> None:
+    """Give an open file to another user or group. Raises OSError."""
+    _require(_survives(functools.partial(_libc.fchown, -1, user, group)))
+    os.fchown(descriptor, user, group)
 
 
 def become_subreaper() -> None:
     """Have orphans among our descendants become our children. Raises OSError."""
-    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    _checked(_prctl(_PR_SET_CHILD_SUBREAPER, 1))
+
+
+@functools.cache
+def filter_allows_ptrace() -> bool:
+    """Return whether our seccomp filters, if we have any, let a ptrace call reach the kernel."""
+
+    def error_of_seizing(pid: int) -> int:
+        has_failed = _libc.ptrace(_PTRACE_SEIZE, pid, None, None) != 0
+        return ctypes.get_errno() if has_failed else 0
+
+    # A filter can make up an error, but gives the same one both times.
+    return _holds_under_filter(lambda: error_of_seizing(0) == errno.ESRCH != error_of_seizing(os.getpid()))
+
+
+@functools.cache
+def _survives_call(number: int) -> bool:
+    return _survives(functools.partial(_libc.syscall, *map(ctypes.c_long, (number, 0, 0, 0, 0, 0, 0))))
+
+
+def _survives(call: Callable[[], int]) -> bool:
+    return _holds_under_filter(lambda: call() is not None)
+
+
+def _holds_under_filter(test: Callable[[], bool]) -> bool:
+    """Run a test in a child process, whose death counts as failure. Without a filter, the test is taken to pass."""
+    if not _has_filter():
+        return True
+    # The answer comes through a pipe, as the child's status is lost where SIGCHLD is ignored.
+    reader, writer = os.pipe()
+    with open(reader, "rb", buffering=0) as answer:
+        try:
+            child = os.fork()
+            if child == 0:
+                try:
+                    _prctl(_PR_SET_DUMPABLE, 0)  # SIGSYS would leave a core file.
+                    if test():
+                        os.write(writer, b"!")
+                finally:
+                    os._exit(0)
+        finally:
+            os.close(writer)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+        os.set_blocking(reader, False)  # A child of another thread may hold the pipe open.
+        return answer.read(1) == b"!"
+
+
+def _has_filter() -> bool:
+    try:
+        with open("/proc/thread-self/status", "rb") as status:
+            return b"\nSeccomp:\t2\n" in status.read()
+    except OSError:
+        return True  # Without /proc, only a trial can tell.
+
+
+def _prctl(option: int, value: int) -> int:
+    result: int = _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+    return result
+
+
+def _require(is_allowed: bool) -> None:
+    if not is_allowed:
+        raise PermissionError(errno.EPERM, "markpatch runs under a seccomp filter that forbids the system call")
 
 
 def _checked(result: int) -> int:
