@@ -357,7 +357,8 @@ static void restart_server(void)
     errno = saved;
 }
 
-/* MARKPATCH_CONTROL=startup obeys the rest of the environment, as 1 does, but opens no channel. */
+/* Both "on-demand" and "startup" obey the rest of the environment, as 1 does, but open no channel.
+ * They differ only to the tool, which may open the channel later under the first. */
 void markpatch_control_start(void)
 {
     const char *setting = getenv("MARKPATCH_CONTROL");
@@ -366,10 +367,10 @@ void markpatch_control_start(void)
     if (!setting || getauxval(AT_SECURE))
         return;
     enabled = strcmp(setting, "1") == 0;
-    if (enabled)
+    if (enabled || strcmp(setting, "on-demand") == 0 || strcmp(setting, "startup") == 0) {
         markpatch_trace_startup();
-    if (enabled || strcmp(setting, "startup") == 0)
         markpatch_control_startup();
+    }
     if (enabled) {
         markpatch_control_follow_forks(restart_server);
         start_server();
@@ -377,8 +378,7 @@ void markpatch_control_start(void)
     errno = saved;
 }
 
-/* The tool calls this in a process that was started without the channel, when `load` first asks. */
-__attribute__((visibility("default"))) void __mark_open_channel(void)
+void markpatch_control_open(void)
 {
     if (enabled)
         return;

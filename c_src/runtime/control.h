@@ -47,6 +47,8 @@ void markpatch_library_unload(const char *path, struct control_reply *reply);
 void markpatch_control_startup(void);
 
 void markpatch_control_start(void);
+/* Opens the channel of a process that was started without it. */
+void markpatch_control_open(void);
 /* In a forked child, lets go of the parent's connections. */
 void markpatch_control_forked(void);
 

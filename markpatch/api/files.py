@@ -1,5 +1,6 @@
 """What the verbs that change a file share."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -30,9 +31,13 @@ def change_file(
 ) -> Outcome:
     """Run a job on the file as a target. If that grows, the result is read back before it gets its name."""
     if is_linked(path, map_file(path)[0]):
-        linked = FileTarget(path, destination, libraries)
-        linked.checks.append(functools.partial(_check_extension, linked))
-        return job(linked)
+        if not libraries:
+            return job(_linked_target(path, destination))
+        from markpatch.live.startup_libraries import plan_startup_libraries
+
+        plan = plan_startup_libraries(path, destination, libraries)
+        with plan.installed() if destination else contextlib.nullcontext():
+            return job(_linked_target(path, destination, plan.names))
     if libraries:
         raise RefusedError(f"{path}: only a linked file can load a library; name the library when you link")
     target = ObjectTarget(path, destination, _rewrite)
@@ -42,6 +47,12 @@ def change_file(
         error.args = tuple(_for_users(target, line) for line in error.lines())
         raise
     return dataclasses.replace(outcome, notices=tuple(_for_users(target, notice) for notice in outcome.notices))
+
+
+def _linked_target(path: str, destination: str | None, libraries: Sequence[str] = ()) -> FileTarget:
+    target = FileTarget(path, destination, libraries)
+    target.checks.append(functools.partial(_check_extension, target))
+    return target
 
 
 def _for_users(target: ObjectTarget, message: str) -> str:

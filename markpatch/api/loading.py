@@ -34,15 +34,29 @@ def _connect_to_new_runtime(pid: int, timeout: float, despite_seccomp: bool) -> 
 
     try:
         bring_runtime(pid, despite_seccomp)
-    except DeniedError:
+    except DeniedError as denial:
         if not ask_deputies(pid, despite_seccomp, timeout):
-            raise
+            way_out = f"process {pid}: if it is started with `markpatch run --control`, it is reached without ptrace"
+            raise DeniedError(*denial.lines(), way_out) from None
     return channel.connect(pid, timeout, is_expected=True)
 
 
-def unload(pid: int, library: PathLike, *, timeout: float = 30) -> tuple[str, ...]:
-    """Detach the library's probes, wait until no thread is in one, and close it. Returns any notices."""
-    remark = channel.request(pid, channel.UNLOAD, os.fsencode(os.path.realpath(library)), timeout)
+def unload(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: bool = False) -> tuple[str, ...]:
+    """Detach the library's probes, wait until no thread is in one, and close it. Returns any notices.
+
+    A process that `run --load` has given the library opens its control channel first.
+    """
+    path = os.path.realpath(library)
+    try:
+        connection = channel.connect(pid, timeout)
+    except channel.NoChannelError:
+        if not channel.opens_on_demand(pid):
+            raise
+        if not channel.was_started_with(pid, path):
+            raise RefusedError(f"process {pid}: {path} is not loaded") from None
+        connection = _connect_to_new_runtime(pid, timeout, despite_seccomp)
+    with connection:
+        remark = channel.exchange(connection, pid, channel.UNLOAD, os.fsencode(path))
     return (f"process {pid}: {remark}",) if remark else ()
 
 

@@ -16,7 +16,7 @@ def prepare_run(
     load: Sequence[PathLike] = (),
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
-    control: bool = True,
+    control: bool | None = None,
 ) -> Launch:
     """All that `run` does before it starts the command, for callers that start it themselves."""
     base = os.environ if env is None else env
@@ -30,11 +30,12 @@ def run(
     load: Sequence[PathLike] = (),
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
-    control: bool = True,
+    control: bool | None = None,
 ) -> int:
     """Run a command with the markers that match `enable` on, and the probe libraries in `load` loaded.
 
-    Without `control` the command gets no control channel, and so no thread of ours.
+    The control channel takes a thread in the command. `control=True` opens it at the start, and `False` never.
+    By default it is opened at the start only if there is nothing to enable or load, and otherwise by the first `load`.
     Returns its exit status, or minus the signal that ended it.
     """
     launch = prepare_run(command, enable=enable, load=load, cc=cc, env=env, control=control)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from markpatch.api import PathLike
 from markpatch.api.files import change_file, destination_of
-from markpatch.elf.opening import open_linked
-from markpatch.errors import MarkpatchError, RefusedError
+from markpatch.errors import MarkpatchError
 from markpatch.globs import matching
 from markpatch.model import Outcome
 from markpatch.patching.choosing import parse_selector
@@ -37,11 +36,12 @@ def enable(
 
     USDT probes print their operands with the format of a `PATTERN=FORMAT`, else with `format`, or
     else as numbers. Of those that only a glob matches, any that cannot be patched are left off and
-    named in the notices. `load` are libraries that the file is to load at start.
+    named in the notices. `load` are libraries that the file is to load at start. If one needs the
+    runtime and does not link it, the file also loads a libmarkpatch.so that is written beside that library.
     """
     where = os.fspath(path)
     wanted = _wanted_state(where, inline, probe)
-    libraries = [_library_name(where, library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
+    libraries = [os.fspath(library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
     selectors = list(map(parse_selector, patterns)) if patterns or not libraries else None
     job = functools.partial(switch, request=Request(selectors, wanted, probe, format))
     return change_file(where, destination_of(where, output, in_place, dry_run), job, libraries)
@@ -130,14 +130,3 @@ def _wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:
     if inline and probe is not None:
         raise MarkpatchError(f"{where}: a marker runs either its inline probe or a named one, not both")
     return "inline" if inline else "call"
-
-
-def _library_name(where: str, library: PathLike) -> str:
-    """A file is recorded by its full path. Anything else without a slash is left for the dynamic linker to find."""
-    name = os.fspath(library)
-    if name.startswith(("$ORIGIN", "${ORIGIN}")) or ("/" not in name and not os.path.exists(name) and ".so" in name):
-        return name
-    target, loaded = open_linked(where)[0], open_linked(name)[0]
-    if loaded.architecture is not target.architecture or loaded.is_program:
-        raise RefusedError(f"{name}: is not a shared library for the machine of {where}")
-    return os.path.abspath(name)

@@ -17,7 +17,7 @@ def register(verbs: Verbs) -> None:
         "run",
         help="start a program with markers on and probe libraries loaded",
         epilog="example: markpatch run -e 'req_*' -- ./server",
-        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--no-control] [--cc COMPILER] -- COMMAND...",
+        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--[no-]control] [--cc COMPILER] -- COMMAND...",
     )
     parser.add_argument(
         "-e", dest="patterns", action="append", default=[], metavar="PATTERN", help="print the markers that match"
@@ -26,7 +26,10 @@ def register(verbs: Verbs) -> None:
         "--load", action="append", default=[], metavar="LIB", help="load this probe library before main"
     )
     parser.add_argument(
-        "--no-control", action="store_true", help="start no thread in the program; load and unload then cannot reach it"
+        "--control",
+        action=argparse.BooleanOptionalAction,
+        help="start a thread in the program, through which load, unload and trace reach it without ptrace; or never "
+        "start one (default: only with neither -e nor --load, or once load or unload needs it)",
     )
     parser.add_argument(
         "--cc", metavar="COMPILER", help="what builds the runtime, with any flags (default: $CC, or cc)"
@@ -44,7 +47,7 @@ def _run(arguments: argparse.Namespace) -> int:
         load=arguments.load,
         cc=arguments.cc,
         env=given_environment(),
-        control=not arguments.no_control,
+        control=arguments.control,
     )
     say_all(launch.notices)
     restore_signals(ignored_by_caller())

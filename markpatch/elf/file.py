@@ -158,14 +158,15 @@ class ElfFile(Image):
     @functools.cached_property
     def needed(self) -> list[str]:
         """The libraries that it asks the dynamic linker for."""
-        return self._dynamic_strings(DT_NEEDED)
+        return self.dynamic_strings(DT_NEEDED)
 
     @functools.cached_property
     def soname(self) -> str | None:
         """The name by which other files ask for it."""
-        return next(iter(self._dynamic_strings(DT_SONAME)), None)
+        return next(iter(self.dynamic_strings(DT_SONAME)), None)
 
-    def _dynamic_strings(self, wanted: int) -> list[str]:
+    def dynamic_strings(self, wanted: int) -> list[str]:
+        """Return the text of each entry of the dynamic section that has this tag."""
         strings = self.dynamic.get(DT_STRTAB)
         if strings is None:
             return []

@@ -13,6 +13,7 @@ from markpatch.elf.headers import TextBudget, text_at
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
 GLOBAL = 1 << 4  # in a symbol's info, beside its type
+_STB_WEAK = 2
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
 SIZE_FIELD = {4: 8, 8: 16}
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
@@ -35,6 +36,7 @@ class Symbol(NamedTuple):
     section: int
     position: int  # in its table
     is_hidden: bool = False
+    is_weak: bool = False
 
     @property
     def is_defined(self) -> bool:
@@ -93,9 +95,8 @@ class SymbolTable:
             name, value, size, info, other, section = row
         if self._locate:
             value = self._locate(index, section, value)
-        return Symbol(
-            text_at(self._names, name), value, size, info & 15, info < 16, section, index, other & 3 in (1, 2)
-        )
+        is_hidden, is_weak = other & 3 in (1, 2), info >> 4 == _STB_WEAK
+        return Symbol(text_at(self._names, name), value, size, info & 15, info < 16, section, index, is_hidden, is_weak)
 
     def size_field_offset(self, symbol: Symbol) -> int:
         """Where in the file a symbol's st_size is."""

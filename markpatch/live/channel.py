@@ -40,12 +40,6 @@ def peer_of(connection: socket.socket) -> Peer:
     return Peer(*_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)))
 
 
-def request(pid: int, command: int, body: bytes, timeout: float = 30) -> str:
-    """Have the process carry out one command. Returns its remark, which is usually empty."""
-    with connect(pid, timeout) as connection:
-        return exchange(connection, pid, command, body)
-
-
 def connect(pid: int, timeout: float = 30, is_expected: bool = False) -> socket.socket:
     """A connection that is known to lead to this very process. It serves for one `exchange`.
 
@@ -185,6 +179,17 @@ def has_declined(pid: int) -> bool:
     return not {b"MARKPATCH_CONTROL=startup", b"MARKPATCH_CONTROL=0"}.isdisjoint(_environment(pid) or [])
 
 
+def opens_on_demand(pid: int) -> bool:
+    """Return whether `run` has given a process the runtime, and left its channel closed until it is needed."""
+    return b"MARKPATCH_CONTROL=on-demand" in (_environment(pid) or [])
+
+
+def was_started_with(pid: int, library: str) -> bool:
+    """Return whether `run --load` has asked a process to load the library at this path."""
+    variables = dict(entry.partition(b"=")[::2] for entry in _environment(pid) or [])
+    return os.fsencode(library) in variables.get(b"MARKPATCH_LOAD", b"").split(b"\n")
+
+
 def _no_channel(pid: int, listed: bool) -> RefusedError:
     with contextlib.suppress(OSError):
         if listed and not os.path.samefile(task_directory(pid) / "ns/net", "/proc/self/ns/net"):
@@ -193,6 +198,6 @@ def _no_channel(pid: int, listed: bool) -> RefusedError:
                 f"run markpatch under `nsenter --net --target {pid}`"
             )
     return NoChannelError(
-        f"process {pid}: it has no control channel; start it with `markpatch run -- COMMAND`, without --no-control, "
-        "or link it with -lmarkpatch and set MARKPATCH_CONTROL=1"
+        f"process {pid}: it has no control channel; start it with `markpatch run --control -- COMMAND`, "
+        "without --no-control, or link it with -lmarkpatch and set MARKPATCH_CONTROL=1"
     )

@@ -15,8 +15,8 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
-from markpatch.live.libraries import behind_scripts, needed_libraries
-from markpatch.live.preloading import IN_FILE, load_faults, runtime_for
+from markpatch.live.libraries import LinkMap, behind_scripts
+from markpatch.live.preloading import IN_FILE, runtime_for, why_unloadable
 from markpatch.live.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.selection import select
@@ -25,7 +25,7 @@ from markpatch.targets.process.modules import Process
 
 _OPENERS = {"dlopen", "dlmopen"}
 _STARTERS = {"execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "posix_spawn", "posix_spawnp"}
-_ASAN_LIBRARIES = ("libasan.so", "libclang_rt.asan")
+ASAN_LIBRARIES = ("libasan.so", "libclang_rt.asan")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +57,12 @@ def prepare(
     cc: str | None,
     base: Mapping[str, str],
     enable: bool = True,
-    control: bool = True,
+    control: bool | None = None,
 ) -> Launch:
-    """Everything short of starting the command. The patterns are checked, and with `enable` printed."""
+    """Do everything short of starting the command. The patterns are checked, and with `enable` printed.
+
+    `control` says whether the command gets a control channel, with its thread, from the start or never.
+    """
     for text in (*patterns, *libraries):
         if not text or "\n" in text:
             raise MarkpatchError(f"{text!r}: a pattern or library cannot be empty or hold a newline")
@@ -77,22 +80,34 @@ def prepare(
     markers, notices = check_patterns(program, is_script, probes, patterns, base)
     runtime = runtime_for(program, cc)
     environment = runtime_environment(base, runtime, patterns if enable else (), [probe.path for probe in probes])
-    if not control:
-        environment["MARKPATCH_CONTROL"] = "startup"
-    if any(name.startswith(_ASAN_LIBRARIES) for name in program.needed):
+    environment["MARKPATCH_CONTROL"] = _control_setting(control, bool(patterns or probes), base)
+    if any(name.startswith(ASAN_LIBRARIES) for name in program.needed):
         # The runtime asks for this itself, but a program's own __asan_default_options would take precedence.
         environment["ASAN_OPTIONS"] = ":".join(filter(None, ["verify_asan_link_order=0", base.get("ASAN_OPTIONS")]))
-    _check_musl_loads(program, environment)
+    _check_musl_loads(program, runtime, base)
     if probes and not is_script:
         environment["MARKPATCH_LOAD_REQUIRED"] = "1"
     return Launch(executable, tuple(command), environment, tuple(notices), tuple(markers))
 
 
+def _control_setting(control: bool | None, has_other_job: bool, base: Mapping[str, str]) -> str:
+    """Return the value for MARKPATCH_CONTROL. A thread can break a program, so that gets one only on request.
+
+    A `run` with no patterns and no libraries is such a request, as the channel is all that it could be for.
+    """
+    if control is not None:
+        return "1" if control else "startup"
+    inherited = base.get("MARKPATCH_CONTROL")
+    if inherited == "1" or not has_other_job:
+        return "1"
+    return "startup" if inherited in ("0", "startup") else "on-demand"
+
+
 def runtime_environment(
     base: Mapping[str, str], runtime: str, patterns: Sequence[str] = (), libraries: Sequence[str] = ()
 ) -> dict[str, str]:
-    """`base`, with the runtime preloaded and its channel on. What an outer `run` asked for is kept."""
-    environment = {**base, "MARKPATCH_CONTROL": "1"}
+    """`base`, with the runtime preloaded. What an outer `run` asked for is kept."""
+    environment = dict(base)
     environment.pop(LAUNCHERS_NOTE, None)
     # The user's come first, as a sanitizer's runtime must. A process can have only one runtime of ours.
     preloads = [path for path in re.split("[: ]", base.get("LD_PRELOAD", "")) if not path.endswith("libmarkpatch.so")]
@@ -119,7 +134,8 @@ def check_patterns(
     """Refuses a pattern that can never switch anything on. Returns the matches, and warnings about the doubtful."""
     if not patterns:
         return [], []
-    modules = [program, *needed_libraries(program, base), *probes]
+    link_map = LinkMap(program, base)
+    modules = [program, *link_map.libraries, *probes]
     markers = [marker for module in modules for marker in find_markers(module)]
     why_none = "" if markers else why_no_markers(program)
     notices = []
@@ -130,6 +146,8 @@ def check_patterns(
         except NoSuchMarkerError as error:
             if is_script:
                 notices.append(f"warning: the command is a script, so whether '{pattern}' will match is not known")
+            elif link_map.missing:
+                notices.append(f"warning: {error}; {link_map.missing[0].name}, which was not found, may have one")
             elif source := later_source(program, modules, markers):
                 notices.append(f"warning: {error}; {source}")
             else:
@@ -219,9 +237,9 @@ def later_source(program: ElfFile | None, files: Sequence[ElfFile], markers: Seq
     return None
 
 
-def _check_musl_loads(program: ElfFile, environment: Mapping[str, str]) -> None:
+def _check_musl_loads(program: ElfFile, runtime: str, environment: Mapping[str, str]) -> None:
     """The runtime uses only what glibc and musl share, but a compiler's flags or headers can bring in more."""
-    if "ld-musl" in (program.interpreter or "") and (faults := load_faults(program, environment)):
+    if "ld-musl" in (program.interpreter or "") and (why := why_unloadable(program, runtime, environment)):
         raise RefusedError(
-            f"{program.path}: musl cannot load the runtime ({faults[0]}); name a compiler for musl, as in --cc musl-gcc"
+            f"{program.path}: musl cannot load the runtime ({why}); name a compiler for musl, as in --cc musl-gcc"
         )

@@ -3,7 +3,6 @@
 import functools
 import os
 import shutil
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
+from markpatch.live.libraries import LinkMap
 from markpatch.native.cache import cached
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, parse_compiler, users_compiler
 from markpatch.native.runtime import SHARED, cached_runtime
@@ -86,7 +86,7 @@ def _packaged(program: ElfFile) -> str | None:
     if _NOT_IN_PRELOAD & set(str(runtime)):
         runtime = cached(SHARED, [runtime, runtime.stat().st_mtime_ns], functools.partial(shutil.copyfile, runtime))
     path = _preloadable(runtime)
-    return None if load_faults(program, {"LD_PRELOAD": path}) else path
+    return None if why_unloadable(program, path, os.environ) else path
 
 
 def _preloadable(path: Path) -> str:
@@ -95,21 +95,12 @@ def _preloadable(path: Path) -> str:
     return str(path)
 
 
-def link_without_running(
-    program: ElfFile, environment: Mapping[str, str], linker: str
-) -> "subprocess.CompletedProcess[bytes]":
-    """Have a dynamic linker list the program's libraries. This runs none of the program's code."""
-    command = [linker, "--list", os.path.realpath(program.path)]
-    try:
-        return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    except OSError as error:
-        raise RefusedError(
-            f"{program.path}: this {program.architecture.name} program's dynamic linker, {command[0]}, "
-            f"cannot be run here: {error.strerror}; {IN_FILE}"
-        ) from error
-
-
-def load_faults(program: ElfFile, environment: Mapping[str, str]) -> list[str]:
-    """What the program's dynamic linker has against the runtime that the environment preloads."""
-    said = os.fsdecode(link_without_running(program, environment, program.interpreter or "").stderr).splitlines()
-    return [line for line in said if SHARED in line]
+def why_unloadable(program: ElfFile, runtime: str, environment: Mapping[str, str]) -> str | None:
+    """Say what a runtime needs that the program's C library lacks, or return None."""
+    link_map = LinkMap(program, {"LD_LIBRARY_PATH": environment.get("LD_LIBRARY_PATH", "")})
+    (library,) = link_map.add([os.path.abspath(runtime)])
+    if library is None:  # The program's dynamic linker is of an unknown kind.
+        return None
+    lacking = [missing.name for missing in link_map.missing if missing.needed_by is library]
+    lacking += [*link_map.missing_versions(library), *link_map.undefined_symbols(library)]
+    return f"it needs {lacking[0]}" if lacking else None

@@ -9,7 +9,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.live import channel, launch
 from markpatch.live.launch import Launch
-from markpatch.live.libraries import needed_libraries
+from markpatch.live.libraries import LinkMap
 from markpatch.live.signals import LAUNCHERS_NOTE
 from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.markers.runtimes import has_first_runtime
@@ -18,6 +18,7 @@ from markpatch.patching.probes.formats import UnpatchableError
 from markpatch.targets.process.family import descendants
 from markpatch.targets.process.maps import DeniedError, check_seccomp, status_of
 from markpatch.targets.process.modules import Process, left_out
+from markpatch.targets.process.own_filter import require_ptrace
 from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.ptrace import OutOfDateError
 from markpatch.targets.process.target import ProcessTarget
@@ -45,7 +46,9 @@ class Starter:
     def start(self, command: Sequence[str], cc: str | None, base: Mapping[str, str]) -> "subprocess.Popen[bytes]":
         """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
         executable, program, is_script = launch.find_program(command, base)
-        files = [program, *needed_libraries(program, base)]
+        link_map = LinkMap(program, base)
+        files = [program, *link_map.libraries]
+        is_all_known = not is_script and not link_map.missing
         functions = self._wishes.functions.keys(program, files[1:])
         markers = [marker for file in files for marker in self._preparations.markers(file)]
         needs_colon = any(marker.layout != "usdt" for marker in markers)
@@ -55,16 +58,16 @@ class Starter:
         # The process's files are opened and read anew, so many functions are left until then.
         found += [(file, FileWishes([], keys, {}, [])) for file, keys in functions.items() if len(keys) <= _FEW_PROBES]
         unmatched = self._wishes.unmatched(self._check(found, any(len(it) > _FEW_PROBES for it in functions.values())))
-        if unmatched and not is_script and not launch.later_source(program, files, markers):
+        if unmatched and is_all_known and not launch.later_source(program, files, markers):
             raise self._wishes.complaint(program.path, unmatched[0], "" if markers else why_no_markers(program))
-        for selector in (
-            () if is_script or launch.later_source(program, files, ()) else self._wishes.functions.unmatched()
-        ):
-            raise self._wishes.functions.complaint(program.path, selector)
+        if is_all_known and not launch.later_source(program, files, ()):
+            for selector in self._wishes.functions.unmatched():
+                raise self._wishes.functions.complaint(program.path, selector)
         if any(map(has_first_runtime, files)) and any(wishes.markers for _, wishes in found):
             return self._start_with_runtime(command, cc, base)
         environment = {name: value for name, value in base.items() if name != LAUNCHERS_NOTE}
         try:
+            require_ptrace(program.path)
             return self._follower.start(Launch(executable, tuple(command), environment, ()), self._accept)
         except DeniedError as denial:
             try:
@@ -138,6 +141,7 @@ class Starter:
                     names |= self._check_process(ProcessTarget(process, self._preparations), sources)
                 if pid in roots and not self._preparations.despite_seccomp:
                     check_seccomp(pid)
+                require_ptrace(f"process {pid}")
             except DeniedError as denial:
                 by_channel |= {pid: denial} if pid in roots else {}
             except OutOfDateError:
