@@ -82,7 +82,7 @@ def test_a_repeated_option_gets_a_warning(probed, tmp_path):
     )
     assert "--format takes one value, so 'b=%d' replaces 'a=%d'; PATTERN=FORMAT" in err
     assert "--output takes one value" in err
-    assert "--pid takes one value" in cli("list", "--pid", 1 << 30, "--pid", 1 << 30).err
+    assert "--pid takes one value" in cli("load", "--pid", 1 << 30, "--pid", 1 << 29, "log.so").err
 
 
 @pytest.mark.parametrize("splitter", ["objcopy", "eu-strip"])

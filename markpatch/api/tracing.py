@@ -9,10 +9,12 @@ from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
 from markpatch.targets.process.preparations import Preparations
 from markpatch.tracing.buffers import DEFAULT_THREADS
+from markpatch.tracing.destination import OutputKind, TraceOutput
 from markpatch.tracing.fields import EventField, field_named
+from markpatch.tracing.files_in_use import TraceSources
 from markpatch.tracing.query import Query
 from markpatch.tracing.replay import Replay
-from markpatch.tracing.saving import OutputFile, Recorded, save
+from markpatch.tracing.saving import Recorded, save
 from markpatch.tracing.session import DrainedTrace, LiveTrace
 from markpatch.tracing.statistics import Statistics
 from markpatch.tracing.stream import Trace
@@ -61,8 +63,18 @@ def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **optio
 
 def record(*patterns: str, output: PathLike, **options: Unpack[TraceOptions]) -> Recorded:
     """Write the same events to a file until the trace ends. `trace` and `stat` read that as their `input`."""
-    with OutputFile(os.fspath(output)) as file, start_record(patterns, options) as live:
-        return save(live, file.begin())
+    with open_destination(os.fspath(output), OutputKind.RECORDING, options) as destination:
+        with destination.kept_from_command():
+            live = start_record(patterns, options)
+        with live:
+            return save(live, destination.begin().buffer)
+
+
+def open_destination(path: str | None, kind: OutputKind, options: TraceOptions) -> TraceOutput:
+    """Open the output of a trace, which is standard output if there is no path. Raises WriteError."""
+    recording = options.get("input")
+    sources = TraceSources(_words(options), _pids(options), None if recording is None else os.fspath(recording))
+    return TraceOutput(path, kind, sources)
 
 
 def start_stat(patterns: Sequence[str], by: Sequence[str], top: int | None, options: TraceOptions) -> Summary:
@@ -95,9 +107,18 @@ def _replay_or_start(kind: type[LiveTrace], query: Query, options: TraceOptions)
     return Replay(os.fspath(path), query)
 
 
+def _words(options: TraceOptions) -> list[str]:
+    command = options.get("command")
+    return [command] if isinstance(command, str) else [os.fspath(word) for word in command or ()]
+
+
+def _pids(options: TraceOptions) -> list[int]:
+    pid = options.get("pid")
+    return [pid] if isinstance(pid, int) else list(pid or ())
+
+
 def _start(kind: type[Live], query: Query, options: TraceOptions) -> Live:
-    command, pid, env = options.get("command"), options.get("pid"), options.get("env")
-    pids = [pid] if isinstance(pid, int) else list(pid or ())
+    command, pids, env = options.get("command"), _pids(options), options.get("env")
     if (command is None) == (not pids):
         raise MarkpatchError("give either --pid, or a command after --")
     if not query.selectors and not query.functions:
@@ -109,7 +130,7 @@ def _start(kind: type[Live], query: Query, options: TraceOptions) -> Live:
         if pids:
             live.attach(pids, options.get("children", False))
         else:
-            words = [command] if isinstance(command, str) else [os.fspath(word) for word in command or ()]
+            words = _words(options)
             try:
                 live.start(
                     words, options.get("cc"), os.environ if env is None else env, options.get("adopt_orphans", False)

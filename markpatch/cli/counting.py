@@ -10,6 +10,7 @@ from typing import TextIO
 from markpatch.api.tracing import start_stat
 from markpatch.cli.terminal import Verbs
 from markpatch.cli.watching import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.tracing.destination import OutputKind
 from markpatch.tracing.summing import Summary
 from markpatch.tracing.tables import stat_document, table_lines
 
@@ -37,9 +38,11 @@ def register(verbs: Verbs) -> None:
 
 def _stat(arguments: argparse.Namespace) -> int:
     by = [field.strip() for word in arguments.by for field in word.split(",")]
-    with opened_output(arguments) as begin:
-        summary = start_stat(arguments.patterns, by, arguments.top, options_of(arguments))
-        return watch(summary.trace, begin, functools.partial(_count, summary, arguments))
+    options = options_of(arguments)
+    with opened_output(arguments.output, OutputKind.JSON if arguments.json else OutputKind.TEXT, options) as output:
+        with output.kept_from_command():
+            summary = start_stat(arguments.patterns, by, arguments.top, options)
+        return watch(summary.trace, output, functools.partial(_count, summary, arguments))
 
 
 def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, unsaid: Unsaid) -> None:

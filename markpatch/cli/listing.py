@@ -1,6 +1,7 @@
 """markpatch list"""
 
 import argparse
+import dataclasses
 from collections.abc import Iterator
 
 import markpatch
@@ -28,15 +29,15 @@ def register(verbs: Verbs) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if bool(arguments.files) == (arguments.pid is not None):
+    if bool(arguments.files) == bool(arguments.pids):
         raise markpatch.MarkpatchError("list: give either files or --pid")
     if arguments.files:
         listings = markpatch.list_markers(*arguments.files, origins=arguments.json, libs=arguments.libs)
     else:
-        listings = markpatch.list_process(arguments.pid)
+        listings = [listing for pid in dict.fromkeys(arguments.pids) for listing in _of_process(pid, arguments)]
     marked = [listing for listing in listings if listing.markers]
     for listing in listings:
-        is_named = listing.path in arguments.files or arguments.pid or arguments.libs
+        is_named = listing.path in arguments.files or arguments.pids or arguments.libs
         if listing.markers or is_named:  # most members of an archive have none
             say_all(listing.notices)
     if not marked and not arguments.libs and not any(listing.path in arguments.files for listing in listings):
@@ -49,6 +50,14 @@ def _run(arguments: argparse.Namespace) -> int:
             print("\n" * bool(index) + styled(f"{listing.path}:", "bold"))
         print_table(_HEADING, _rows(listing))
     return 0
+
+
+def _of_process(pid: int, arguments: argparse.Namespace) -> list[markpatch.Listing]:
+    """Among several processes, which may run the same file, each path says whose it is."""
+    listings = markpatch.list_process(pid)
+    if len(set(arguments.pids)) == 1:
+        return listings
+    return [dataclasses.replace(listing, path=f"{listing.path} (process {pid})") for listing in listings]
 
 
 def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:

@@ -3,7 +3,7 @@
 import argparse
 
 import markpatch
-from markpatch.cli.terminal import Verbs, add_despite_seccomp, say, say_all
+from markpatch.cli.terminal import Verbs, add_despite_seccomp, only_one, say, say_all
 
 
 def register(verbs: Verbs) -> None:
@@ -19,20 +19,24 @@ def register(verbs: Verbs) -> None:
         epilog="example: markpatch unload --pid 1234 ./probe.so",
     )
     for parser in (load, unload):
-        parser.add_argument("--pid", type=int, required=True, help="a running process")
+        parser.add_argument(
+            "--pid", dest="pids", type=int, action="append", required=True, metavar="PID", help="a running process"
+        )
         parser.add_argument("library", metavar="LIB")
-    add_despite_seccomp(load)
+        add_despite_seccomp(parser)
     load.set_defaults(run=_load)
     unload.set_defaults(run=_unload)
 
 
 def _load(arguments: argparse.Namespace) -> int:
-    markpatch.load(arguments.pid, arguments.library, despite_seccomp=arguments.despite_seccomp)
-    say(f"process {arguments.pid}: loaded {arguments.library}")
+    pid = only_one("--pid", arguments.pids)
+    markpatch.load(pid, arguments.library, despite_seccomp=arguments.despite_seccomp)
+    say(f"process {pid}: loaded {arguments.library}")
     return 0
 
 
 def _unload(arguments: argparse.Namespace) -> int:
-    notices = markpatch.unload(arguments.pid, arguments.library)
-    say_all(notices or [f"process {arguments.pid}: unloaded {arguments.library}"])
+    pid = only_one("--pid", arguments.pids)
+    notices = markpatch.unload(pid, arguments.library, despite_seccomp=arguments.despite_seccomp)
+    say_all(notices or [f"process {pid}: unloaded {arguments.library}"])
     return 0

@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import sys
 from typing import TextIO
 
-import markpatch
 from markpatch.api.tracing import start_record
 from markpatch.cli.streams import give_up_on
 from markpatch.cli.terminal import Verbs
 from markpatch.cli.watching import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.tracing.destination import OutputKind
 from markpatch.tracing.saving import save
 from markpatch.tracing.session import DrainedTrace
 
@@ -30,8 +29,6 @@ def register(verbs: Verbs) -> None:
 
 
 def _record(arguments: argparse.Namespace) -> int:
-    if arguments.output == "-" and sys.stdout.isatty():
-        raise markpatch.WriteError("a recording is not text; send standard output to a file or a pipe")
     failures: list[OSError] = []
 
     def write(trace: DrainedTrace, stream: TextIO, unsaid: Unsaid) -> None:
@@ -46,7 +43,9 @@ def _record(arguments: argparse.Namespace) -> int:
                 f"{arguments.output}: cannot write the recording: {error.strerror}; it has ended there, and can be read"
             )
 
-    with opened_output(arguments) as begin:
-        trace = start_record(arguments.patterns, options_of(arguments))
-        status = watch(trace, begin, functools.partial(write, trace))
+    options = options_of(arguments)
+    with opened_output(arguments.output, OutputKind.RECORDING, options) as output:
+        with output.kept_from_command():
+            trace = start_record(arguments.patterns, options)
+        status = watch(trace, output, functools.partial(write, trace))
     return _UNWRITTEN if failures else status

@@ -1,11 +1,15 @@
 """markpatch enable, markpatch disable"""
 
 import argparse
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import markpatch
 from markpatch.cli.edits import add_destination, destination, print_edits
 from markpatch.cli.terminal import Verbs, add_children, add_despite_seccomp, add_pid, counted, say, say_all
+
+_REFUSED = 2  # the exit status
 
 
 def register(verbs: Verbs) -> None:
@@ -15,7 +19,9 @@ def register(verbs: Verbs) -> None:
     )
     off = verbs.add_parser("disable", help="switch markers off", epilog="example: markpatch disable --pid 1234 'req_*'")
     for parser in (on, off):
-        parser.usage = "%(prog)s (FILE PATTERN... (-o OUT | --in-place | --dry-run) | --pid PID PATTERN...) [options]"
+        parser.usage = (
+            "%(prog)s (FILE PATTERN... (-o OUT | --in-place | --dry-run) | --pid PID... PATTERN...) [options]"
+        )
         parser.add_argument(
             "words",
             nargs="+",
@@ -38,7 +44,7 @@ def register(verbs: Verbs) -> None:
 
 
 def _is_for_file(arguments: argparse.Namespace) -> bool:
-    if arguments.pid is not None:
+    if arguments.pids:
         if arguments.output or arguments.in_place:
             raise markpatch.MarkpatchError("--pid changes a process's memory, and takes neither -o nor --in-place")
         return False
@@ -56,32 +62,44 @@ def _enable(arguments: argparse.Namespace) -> int:
     if _is_for_file(arguments):
         options |= {"load": arguments.load} | destination(arguments)
         outcome = markpatch.enable(*arguments.words, **options)
-    elif arguments.load:
+        _report(arguments, arguments.words[0], outcome, "on")
+        return 0
+    if arguments.load:
         raise markpatch.MarkpatchError("--load is for files; `markpatch load --pid` loads a library into a process")
-    else:
-        options |= {"children": arguments.children, "despite_seccomp": arguments.despite_seccomp}
-        outcome = markpatch.enable_process(arguments.pid, *arguments.words, **options, dry_run=arguments.dry_run)
-    return _report(arguments, outcome, "on")
+    options |= {"children": arguments.children, "despite_seccomp": arguments.despite_seccomp}
+    return _switch_processes(arguments, functools.partial(markpatch.enable_process, **options), "on")
 
 
 def _disable(arguments: argparse.Namespace) -> int:
     if _is_for_file(arguments):
-        outcome = markpatch.disable(*arguments.words, **destination(arguments))
-    else:
-        outcome = markpatch.disable_process(
-            arguments.pid, *arguments.words, dry_run=arguments.dry_run, children=arguments.children
-        )
-    return _report(arguments, outcome, "off")
+        _report(arguments, arguments.words[0], markpatch.disable(*arguments.words, **destination(arguments)), "off")
+        return 0
+    switch = functools.partial(markpatch.disable_process, children=arguments.children)
+    return _switch_processes(arguments, switch, "off")
 
 
-def _report(arguments: argparse.Namespace, outcome: markpatch.Outcome, state: str) -> int:
-    where = arguments.words[0] if arguments.pid is None else f"process {arguments.pid}"
+def _switch_processes(arguments: argparse.Namespace, switch: Callable[..., markpatch.Outcome], state: str) -> int:
+    """Switch each process in turn. Several are all planned first, so that a wrong id or pattern changes none."""
+    pids = list(dict.fromkeys(arguments.pids))
+    if len(pids) > 1:
+        for pid in pids:
+            switch(pid, *arguments.words, dry_run=True)
+    status = 0
+    for pid in pids:
+        try:
+            _report(arguments, f"process {pid}", switch(pid, *arguments.words, dry_run=arguments.dry_run), state)
+        except markpatch.MarkpatchError as error:
+            say_all(error.lines())
+            status = _REFUSED
+    return status
+
+
+def _report(arguments: argparse.Namespace, where: str, outcome: markpatch.Outcome, state: str) -> None:
     if arguments.dry_run and outcome.edits:
         print_edits(outcome.edits)
     else:
         say(f"{(outcome.edits and arguments.output) or where}: {_summary(outcome, state)}")
     say_all(outcome.notices)
-    return 0
 
 
 def _summary(outcome: markpatch.Outcome, state: str) -> str:

@@ -5,9 +5,10 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from markpatch.cli.streams import give_up_on
+from markpatch.errors import MarkpatchError
 from markpatch.model import Site
 from markpatch.names import printable
 
@@ -16,12 +17,23 @@ if TYPE_CHECKING:
 else:
     Verbs = Any
 
+T = TypeVar("T")
+
 _STYLES = {"bold": "1", "red": "1;31", "green": "32", "magenta": "1;35", "cyan": "36"}
 
 
 def add_pid(parser: argparse.ArgumentParser) -> None:
-    """Add --pid."""
-    parser.add_argument("--pid", type=int, metavar="PID", help="act on this running process, not on a file")
+    """Add --pid, which gives the list `pids`."""
+    text = "act on this running process, not on a file; it can be repeated"
+    parser.add_argument("--pid", dest="pids", type=int, action="append", default=[], metavar="PID", help=text)
+
+
+def only_one(option: str, values: Sequence[T]) -> T:
+    """Return the value of an option that names what to act on, and refuse if it was given several."""
+    if len(set(values)) > 1:
+        given = " and ".join(map(str, dict.fromkeys(values)))
+        raise MarkpatchError(f"{option} takes one value here, and was given {given}; run the command once for each")
+    return values[0]
 
 
 def add_children(parser: argparse.ArgumentParser) -> None:

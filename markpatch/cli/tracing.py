@@ -9,8 +9,11 @@ from typing import TextIO
 import markpatch
 from markpatch.cli.terminal import Verbs
 from markpatch.cli.watching import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.tracing.destination import OutputKind
 from markpatch.tracing.output import JsonWriter, TextWriter, Writer
 from markpatch.tracing.timeline import TimelineWriter
+
+_OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.JSON, "perfetto": OutputKind.TIMELINE}
 
 
 def register(verbs: Verbs) -> None:
@@ -30,9 +33,11 @@ def register(verbs: Verbs) -> None:
 
 
 def _trace(arguments: argparse.Namespace) -> int:
-    with opened_output(arguments) as begin:
-        trace = markpatch.trace(*arguments.patterns, **options_of(arguments))
-        return watch(trace, begin, functools.partial(_copy, trace, arguments.kind))
+    options = options_of(arguments)
+    with opened_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
+        with output.kept_from_command():
+            trace = markpatch.trace(*arguments.patterns, **options)
+        return watch(trace, output, functools.partial(_copy, trace, arguments.kind))
 
 
 def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:

@@ -2,26 +2,28 @@
 
 import argparse
 import contextlib
-import io
-import os
 import re
 import signal
+import string
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
 import markpatch
-from markpatch.api.tracing import TraceOptions
+from markpatch.api.tracing import TraceOptions, open_destination
 from markpatch.cli.running import given_environment
 from markpatch.cli.streams import give_up_on
-from markpatch.cli.terminal import add_children, add_despite_seccomp, counted, say, say_all
+from markpatch.cli.terminal import add_children, add_despite_seccomp, counted, only_one, say, say_all
 from markpatch.tracing.buffers import DEFAULT_THREADS
-from markpatch.tracing.saving import OutputFile
+from markpatch.tracing.destination import OutputKind, TraceOutput
+from markpatch.tracing.where import parse_where
 
 WHAT = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [--where EXPR] [--stack]"
 
 _GRACE = 2  # seconds for a command to act on the Ctrl-C that it got with us
+_SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60}
+_SECONDS_IN |= {"h": 60 * 60, "d": 24 * 60 * 60}
 
 
 def add_watching(parser: argparse.ArgumentParser, can_replay: bool = True) -> None:
@@ -37,10 +39,16 @@ def add_watching(parser: argparse.ArgumentParser, can_replay: bool = True) -> No
         metavar="FUNCTION",
         help="the entries and returns of PATTERN[@MODULE][=FORMAT], where the format reads the arguments",
     )
-    add("--where", metavar="EXPR", help="only what passes a test, such as 'arg0 == 3 and duration > 10ms'")
+    add(
+        "--where",
+        action="append",
+        default=[],
+        metavar="EXPR",
+        help="only what passes a test, such as 'arg0 == 3 and duration > 10ms'; several must all pass",
+    )
     add("--stack", action="store_true", help="record each event's callers")
     add("--count", type=int, metavar="N", help="stop after this many events")
-    add("--duration", type=float, metavar="SECONDS", help="stop after this long")
+    add("--duration", type=_seconds, metavar="TIME", help="stop after this long, such as 500ms, 10s or 2m")
     add(
         "--buffer-size",
         type=_size,
@@ -53,7 +61,7 @@ def add_watching(parser: argparse.ArgumentParser, can_replay: bool = True) -> No
     add_children(parser)
     add_despite_seccomp(parser)
     if can_replay:
-        add("-i", "--input", metavar="RECORDING", help="read what `record` has written; - is standard input")
+        add("-i", "--input", action="append", metavar="RECORDING", help="read what `record` wrote; - is standard input")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
     parser.set_defaults(input=None)
 
@@ -64,18 +72,39 @@ def _size(text: str) -> int:
     return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
 
 
+def _seconds(text: str) -> float:
+    """Read a length of time. A number with no unit is in seconds."""
+    number = text.strip().rstrip(string.ascii_letters + "µμ")
+    unit = text.strip().removeprefix(number).lower() or "s"
+    try:
+        return float(number) * _SECONDS_IN[unit]
+    except (KeyError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a time such as 500ms, 10s or 2m; the units are ns, us, ms, s, m, h and d"
+        ) from None
+
+
+def _all_of(conditions: list[str]) -> str | None:
+    """Join the expressions of several --where. Each is parsed alone first, so that an error points into it."""
+    if len(conditions) < 2:
+        return conditions[0] if conditions else None
+    for condition in conditions:
+        parse_where(condition)
+    return " and ".join(f"({condition})" for condition in conditions)
+
+
 def options_of(arguments: argparse.Namespace) -> TraceOptions:
     """The API's keywords for those."""
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     return TraceOptions(
         functions=arguments.functions,
-        where=arguments.where,
+        where=_all_of(arguments.where),
         stack=arguments.stack,
         count=arguments.count,
         duration=arguments.duration,
         command=command or None,
         pid=arguments.pids,
-        input=arguments.input,
+        input=only_one("--input", arguments.input) if arguments.input else None,
         children=arguments.children,
         despite_seccomp=arguments.despite_seccomp,
         buffer_size=arguments.buffer_size,
@@ -86,18 +115,12 @@ def options_of(arguments: argparse.Namespace) -> TraceOptions:
     )
 
 
-@contextlib.contextmanager
-def opened_output(arguments: argparse.Namespace) -> Iterator[Callable[[], TextIO]]:
-    """Gives what begins it, once nothing can be refused any more."""
-    path, recording = arguments.output, arguments.input
+def opened_output(path: str | None, kind: OutputKind, options: TraceOptions) -> TraceOutput:
+    """Check and open what -o names. No path, like -, is standard output."""
     if path in (None, "-"):
-        sys.stdout.write("")  # fails if it is closed
-        yield lambda: sys.stdout
-        return
-    if recording and os.path.isfile(path) and os.path.isfile(recording) and os.path.samefile(path, recording):
-        raise markpatch.WriteError(f"{path}: is the recording itself; give another output")
-    with OutputFile(path) as file:
-        yield lambda: file.enter_context(io.TextIOWrapper(file.begin(), "utf-8", "backslashreplace"))
+        sys.stdout.write("")  # This fails if it is closed.
+        path = None
+    return open_destination(path, kind, options)
 
 
 class Unsaid:
@@ -116,10 +139,10 @@ class Unsaid:
         say_all(new)
 
 
-def watch(trace: markpatch.Trace, begin: Callable[[], TextIO], job: Callable[[TextIO, Unsaid], None]) -> int:
+def watch(trace: markpatch.Trace, output: TraceOutput, job: Callable[[TextIO, Unsaid], None]) -> int:
     """Run a job that writes out a trace, and return the exit status."""
     with trace, _stopping_on_signals(trace) as signals:
-        stream, unsaid = begin(), Unsaid(trace.notices)
+        stream, unsaid = output.begin(), Unsaid(trace.notices)
         try:
             job(stream, unsaid)
             status = 0

@@ -28,9 +28,9 @@ from markpatch.tracing.records import FOR_EVER
 from markpatch.tracing.stream import Trace
 
 
-def first_block(query: Query) -> RecordedBlock:
-    """What of its query a recording cannot carry out without looking at each event, and so leaves to its readers."""
-    return notes_block({"where": query.where, "count": query.count, "stack": query.stack})
+def first_block(where: str | None, query: Query) -> RecordedBlock:
+    """Return the notes that open a recording: the condition and the count that its readers are to apply."""
+    return notes_block({"where": where, "count": query.count, "stack": query.stack})
 
 
 class Played(Trace):
