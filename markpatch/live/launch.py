@@ -19,7 +19,7 @@ from markpatch.live.libraries import LinkMap, behind_scripts
 from markpatch.live.preloading import IN_FILE, runtime_for, why_unloadable
 from markpatch.live.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.markers import find_markers, why_no_markers
-from markpatch.markers.selection import select
+from markpatch.markers.selection import select, without_c_library_probes
 from markpatch.model import Marker
 from markpatch.targets.process.modules import Process
 
@@ -137,12 +137,12 @@ def check_patterns(
     link_map = LinkMap(program, base)
     modules = [program, *link_map.libraries, *probes]
     markers = [marker for module in modules for marker in find_markers(module)]
-    why_none = "" if markers else why_no_markers(program)
+    why_none = "" if without_c_library_probes(markers) else why_no_markers(program)
     notices = []
     found: list[Marker] = []
     for pattern in patterns:
         try:
-            matched = select(program.path, markers, [pattern], why_none)
+            matched = select(program.path, without_c_library_probes(markers, pattern), [pattern], why_none)
         except NoSuchMarkerError as error:
             if is_script:
                 notices.append(f"warning: the command is a script, so whether '{pattern}' will match is not known")

@@ -7,6 +7,9 @@ from markpatch.errors import NoSuchMarkerError
 from markpatch.globs import matching
 from markpatch.model import Marker
 
+_GLIBC_PROVIDERS = ("libc:", "libm:", "libpthread:", "rtld:")
+_ONLY_GLIBC = "it has only the C library's USDT probes, which match only a pattern with a colon, such as 'libc:*'"
+
 
 def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
     """The markers that match any of the shell patterns. Each pattern must match one."""
@@ -29,6 +32,7 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
     """
     if not patterns:
         return select(where, markers, patterns, why_none)
+    why_none = _ONLY_GLIBC if markers else why_none
     names = {it.name for pattern in patterns for it in select(where, _in_sight(markers, pattern), [pattern], why_none)}
     return [marker for marker in markers if marker.name in names]
 
@@ -38,9 +42,19 @@ def matching_to_switch(markers: Sequence[Marker], pattern: str) -> list[str]:
     return matching({marker.name for marker in _in_sight(markers, pattern)}, pattern)
 
 
+def without_c_library_probes(markers: Sequence[Marker], pattern: str = "*") -> Sequence[Marker]:
+    """Leave out glibc's own USDT probes, unless the pattern has a colon.
+
+    Where glibc is built with them they are in every program, at each mutex and setjmp, so '*' seldom means them.
+    """
+    if ":" in pattern:
+        return markers
+    return [it for it in markers if not (it.is_unpatched_probe and it.name.startswith(_GLIBC_PROVIDERS))]
+
+
 def _in_sight(markers: Sequence[Marker], pattern: str) -> Sequence[Marker]:
     if ":" in pattern or all(marker.layout in ("usdt", "static-key") for marker in markers):
-        return markers
+        return without_c_library_probes(markers, pattern)
     return [marker for marker in markers if not marker.is_unpatched_probe]
 
 

@@ -13,6 +13,7 @@ from markpatch.live.libraries import LinkMap
 from markpatch.live.signals import LAUNCHERS_NOTE
 from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.markers.runtimes import has_first_runtime
+from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
 from markpatch.patching.probes.formats import UnpatchableError
 from markpatch.targets.process.family import descendants
@@ -59,7 +60,8 @@ class Starter:
         found += [(file, FileWishes([], keys, {}, [])) for file, keys in functions.items() if len(keys) <= _FEW_PROBES]
         unmatched = self._wishes.unmatched(self._check(found, any(len(it) > _FEW_PROBES for it in functions.values())))
         if unmatched and is_all_known and not launch.later_source(program, files, markers):
-            raise self._wishes.complaint(program.path, unmatched[0], "" if markers else why_no_markers(program))
+            why_none = "" if without_c_library_probes(markers) else why_no_markers(program)
+            raise self._wishes.complaint(program.path, unmatched[0], why_none)
         if is_all_known and not launch.later_source(program, files, ()):
             for selector in self._wishes.functions.unmatched():
                 raise self._wishes.functions.complaint(program.path, selector)

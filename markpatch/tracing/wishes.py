@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from markpatch.errors import NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
-from markpatch.markers.selection import matching_to_switch, select
+from markpatch.markers.selection import matching_to_switch, select, without_c_library_probes
 from markpatch.model import Marker
 from markpatch.patching.choosing import choose
 from markpatch.patching.probes.edges import RETURN
@@ -88,7 +88,7 @@ class Wishes:
     def complaint(self, where: str, pattern: str, why_none: str) -> NoSuchMarkerError:
         """For a pattern that has matched nothing, with the near names of all that have been seen."""
         try:
-            select(where, list(self._seen.values()), [pattern], why_none)
+            select(where, without_c_library_probes(list(self._seen.values()), pattern), [pattern], why_none)
         except NoSuchMarkerError as error:
             return error
         return NoSuchMarkerError(
