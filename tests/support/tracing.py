@@ -20,7 +20,7 @@ HEADERS = """errno fcntl dlfcn pthread sched setjmp signal spawn stdio stdlib st
 HEAD = "#define _GNU_SOURCE\n" + "".join(f"#include <{name}.h>\n" for name in HEADERS.split())
 HEAD += """
 __attribute__((noinline, unused)) static int hit(int n) { STAP_PROBE1(app, ev, n); return n * n + 7; }
-#define ANSWER(...) for (int n = 0; getchar() != EOF; n++) { __VA_ARGS__; puts("ok"); fflush(stdout); }
+#define ANSWER(...) for (int n = 0; getchar() != EOF; n++) { (void)n; __VA_ARGS__; puts("ok"); fflush(stdout); }
 """
 KINDS = {
     "dynamic": [],
