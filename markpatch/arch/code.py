@@ -8,6 +8,7 @@ import importlib
 from typing import Any
 
 from markpatch.arch import ARCHITECTURES
+from markpatch.arch.call_sites import CallSites
 from markpatch.arch.decoder import Decoder, Disassembled
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction
@@ -26,6 +27,7 @@ def _from_folders(module: str, variable: str) -> dict[IsaName, Any]:
 DECODERS: dict[IsaName, Decoder] = _from_folders("decoder", "DECODERS")
 ENCODERS: dict[IsaName, Encoder] = _from_folders("encoder", "ENCODERS")
 STUBS: dict[IsaName, ProbeStubs] = _from_folders("stubs", "STUBS")
+CALL_SITES: dict[IsaName, CallSites] = _from_folders("call_sites", "CALL_SITES")
 
 
 def syntax_of(isa: IsaName) -> Syntax:

@@ -1,0 +1,29 @@
+"""The system calls of AArch64 code."""
+
+import re
+
+from markpatch.arch import ISAS
+from markpatch.arch.call_sites import CallForm, CallSites, named_numbers
+
+
+def _load_of(number: int) -> bytes:
+    """Match `movz` of a number below 2048 to x8 or w8."""
+    return re.escape((number << 5 | 8).to_bytes(2, "little")) + rb"\x80[\x52\xd2]"
+
+
+CALL_SITES = [
+    CallSites(
+        ISAS["aarch64"],
+        forms=(CallForm(rb"(\x01\0\0\xd4)", "x8"),),
+        arguments=("x0", "x1", "x2", "x3"),
+        load_of=_load_of,
+        passed_number=rb"\xe8\x03\0[\x2a\xaa]|\x08\x7c\x40\x93|.{2}\x80\xb9(?=\x01\0\0\xd4)",  # from x0, or from memory
+        watched=named_numbers(
+            """prctl=167 seccomp=277 mlockall=230 prlimit64=261 capset=91 setuid=146 setreuid=145 setresuid=147
+            setfsuid=151"""
+        ),
+        timed_waits=named_numbers("nanosleep=101 clock_nanosleep=115 restart_syscall=128"),
+        munlock=229,
+        mremap=216,
+    )
+]

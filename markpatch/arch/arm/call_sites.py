@@ -1,0 +1,49 @@
+"""The system calls of Arm and Thumb-2 code."""
+
+import re
+
+from markpatch.arch import ISAS
+from markpatch.arch.call_sites import CallForm, CallSites, named_numbers
+
+# Thumb code may need r7 as its frame pointer. So glibc puts the number in ip, and calls a helper that has the svc.
+_THROUGH_HELPER = rb"(?:\x4f\xf0.\x0c|\x40\xf2.[\x0c\x1c])(?:..){0,32}?(.[\xf0-\xf7].[\xf8-\xff])"
+
+
+def _arm_load_of(number: int) -> bytes:
+    """Match `mov` or `movw` to r7."""
+    return re.escape((0x7000 | number).to_bytes(2, "little")) + rb"[\0\xa0]\xe3"
+
+
+def _thumb_load_of(number: int) -> bytes:
+    """Match `movs` to r7, or `mov.w` or `movw` to r7 or ip."""
+    low, high = number % 256, number // 256 << 4
+    loads = [first + bytes([low, high | register]) for first in (b"\x4f\xf0", b"\x40\xf2") for register in (7, 12)]
+    if not high:
+        loads.append(bytes([low, 0x27]))
+    return b"|".join(map(re.escape, loads))
+
+
+_ARM = CallSites(
+    ISAS["arm"],
+    forms=(CallForm(rb"(\0\0\0\xef)", "r7"),),
+    arguments=("r0", "r1", "r2", "r3"),
+    load_of=_arm_load_of,
+    passed_number=rb"\0\x70\xa0\xe1",  # mov r7, r0
+    watched=named_numbers(
+        """prctl=172 seccomp=383 mlockall=152 prlimit64=369 capset=185 setuid32=213 setreuid32=203 setresuid32=208
+        setfsuid32=215"""
+    ),
+    timed_waits=named_numbers(
+        "restart_syscall=0 nanosleep=162 poll=168 clock_nanosleep=265 clock_nanosleep_time64=407 futex_time64=422"
+    ),
+    munlock=151,
+    mremap=163,
+)
+_THUMB = _ARM._replace(
+    isa=ISAS["thumb"],
+    forms=(CallForm(rb"(\0\xdf)", "r7"), CallForm(_THROUGH_HELPER, "ip")),
+    load_of=_thumb_load_of,
+    passed_number=rb"\x07\x46",  # mov r7, r0
+)
+
+CALL_SITES = [_ARM, _THUMB]

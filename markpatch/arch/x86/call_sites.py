@@ -1,0 +1,46 @@
+"""The system calls of x86-64 and i386 code."""
+
+import re
+
+from markpatch.arch import ISAS
+from markpatch.arch.call_sites import CallForm, CallSites, named_numbers
+
+
+def _load_of(number: int) -> bytes:
+    """Match `mov` of an immediate to any register. A prefix is left out, since the rest decodes alike without it."""
+    return rb"(?:[\xb8-\xbf]|\xc7[\xc0-\xc7])" + re.escape(number.to_bytes(4, "little"))
+
+
+_WIDE = CallSites(
+    ISAS["x86-64"],
+    forms=(CallForm(rb"(\x0f\x05)", "rax"),),
+    arguments=("rdi", "rsi", "rdx", "r10"),
+    load_of=_load_of,
+    # These move the first argument to the accumulator: from its register, from the frame, or from a structure.
+    passed_number=rb"\x89\xf8|\x63\xc7|\x8b\x45[\x80-\xff]|\x8b[\0-\3\6\7](?=\x0f\x05)",
+    watched=named_numbers(
+        """prctl=157 seccomp=317 mlockall=151 prlimit64=302 capset=126 setuid=105 setreuid=113 setresuid=117
+        setfsuid=122"""
+    ),
+    timed_waits=named_numbers("poll=7 nanosleep=35 restart_syscall=219 clock_nanosleep=230"),
+    munlock=150,
+    mremap=25,
+)
+_NARROW = CallSites(
+    ISAS["i386"],
+    forms=(CallForm(rb"(\xcd\x80)", "eax"), CallForm(rb"(\x65\xff\x15\x10\0\0\0)", "eax")),
+    arguments=("ebx", "ecx", "edx", "esi"),
+    load_of=_load_of,
+    passed_number=rb"(?:\x8b\x44\x24.|\x8b\x45\x08)(?=.{0,12}\xcd\x80|\x65\xff\x15)|\x8b[\0-\3\6\7](?=\x65\xff\x15)",
+    watched=named_numbers(
+        """prctl=172 seccomp=354 mlockall=152 prlimit64=340 capset=185 setuid32=213 setreuid32=203 setresuid32=208
+        setfsuid32=215"""
+    ),
+    timed_waits=named_numbers(
+        "restart_syscall=0 nanosleep=162 poll=168 clock_nanosleep=267 clock_nanosleep_time64=407 futex_time64=422"
+    ),
+    munlock=151,
+    mremap=163,
+)
+
+CALL_SITES = [_WIDE, _NARROW]
