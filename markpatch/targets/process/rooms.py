@@ -17,6 +17,7 @@ from markpatch.patching.target import Announcement, FrameRules, Room
 from markpatch.targets.process.maps import DeniedError
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.ptrace import OutOfDateError
+from markpatch.targets.process.unlocked import map_unlocked
 
 MAGIC, FORMAT = b"markpatch room\0\0", 1
 HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
@@ -24,7 +25,6 @@ CODE_OFFSET = 4096
 GRAIN = 1 << 16  # of sizes and addresses, so that they suit any page size
 
 _LINK = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
-_FIXED = 0x10
 _LOWEST = 1 << 16
 _LEFT_FOR_HEAP = 64 << 20
 
@@ -205,10 +205,10 @@ def _headers(process: Process) -> Iterator[int]:
 def map_room(process: Process, room: ProcessRoom, system_call: Callable[..., int]) -> None:
     """No page is ever both writable and executable, or gains execution, which some systems forbid."""
     calls, start = process.architecture.threads.calls, room.span.start
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    result = system_call(calls.mmap, start, len(room.span), mmap.PROT_READ | mmap.PROT_EXEC, flags, -1, 0)
+    result = map_unlocked(process, system_call, room.span, mmap.PROT_READ | mmap.PROT_EXEC, replace=False)
     if result == start:
-        result = system_call(calls.mmap, start, room.data_size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _FIXED, -1, 0)
+        data = range(start, room.start)
+        result = map_unlocked(process, system_call, data, mmap.PROT_READ | mmap.PROT_WRITE, replace=True)
     if result < 0:
         raise DeniedError(f"process {process.pid}: it cannot map memory for markpatch's code: {os.strerror(-result)}")
     if result != start:  # something else has taken the place
