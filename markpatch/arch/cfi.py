@@ -1,10 +1,35 @@
 """DWARF unwinding rules for added code."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from markpatch.arch.interface import InstructionSet
+from markpatch.arch.interface import InstructionSet, SavedAt
 
 _ADDR, _DEREF, _CONSTU, _DUP, _MUL, _NE, _BREG0 = 0x03, 0x06, 0x10, 0x12, 0x1E, 0x2E, 0x70
+
+
+class StandIn(NamedTuple):
+    """The state of the stack from one added instruction on."""
+
+    address: int
+    original: int  # the address of the instruction that it stands for
+    pushed: int  # how many more bytes are on the stack than there
+    saved: tuple[SavedAt, ...] = ()  # the registers among those bytes
+    is_call: bool = False
+
+
+class FrameRules(NamedTuple):
+    """How to unwind from some added code: DWARF call frame instructions, which start from no rules at all."""
+
+    start: int
+    end: int
+    rules: bytes
+    return_column: int
+    code_unit: int = 1  # what the rules' advances count
+    data_unit: int | None = None  # what their offsets count; by default, minus a word
+    stand_ins: Sequence[StandIn] = ()  # what the rules of a trampoline or a stub say, for tables of other kinds
+    is_for_debuggers: bool = False  # the rules need the load address, which a program's own unwinder does not add
 
 
 def uleb(value: int) -> bytes:
@@ -18,6 +43,18 @@ def _sleb(value: int) -> bytes:
         groups.append(value & 0x7F | 0x80)
         value >>= 7
     return bytes([*groups, value & 0x7F])
+
+
+def advance(distance: int) -> bytes:
+    """Return the instruction that starts a new row this many code units after the last."""
+    if not distance:
+        return b""
+    return bytes([0x40 | distance]) if distance < 0x40 else b"\x04" + distance.to_bytes(4, "little")
+
+
+def same_value(register: int) -> bytes:
+    """Return the instruction that says that a register holds its caller's value."""
+    return b"\x08" + uleb(register)
 
 
 def _value_of(register: int, expression: bytes) -> bytes:
@@ -41,40 +78,58 @@ class Interruption:
     is in the column of the program counter.
     """
 
-    def __init__(self, isa: InstructionSet, start: int, is_position_independent: bool) -> None:
+    def __init__(self, isa: InstructionSet, start: int, load_bias: int | None) -> None:
+        """`load_bias` is what loading adds to the file's addresses, or None if that is not known yet."""
         self._isa, self._columns = isa, isa.architecture.columns
-        self._is_position_independent = is_position_independent
-        self._position = start
-        self.rules = b""
+        self._load_bias = load_bias
+        self._start = self._position = start
+        self._rules = b""
+        self._stand_ins: list[StandIn] = []
+        self._saved: tuple[SavedAt, ...] = ()
+        self._is_for_debuggers = False
+
+    def up_to(self, end: int) -> FrameRules:
+        """Return the finished rules, for code that ends at `end`."""
+        frame = FrameRules(self._start, end, self._rules, self._columns.pc)
+        return frame._replace(stand_ins=self._stand_ins, is_for_debuggers=self._is_for_debuggers)
 
     def _advance(self, address: int) -> None:
-        distance, self._position = address - self._position, address
-        if distance:
-            self.rules += bytes([0x40 | distance]) if distance < 0x40 else b"\x04" + distance.to_bytes(4, "little")
+        self._rules += advance(address - self._position)
+        self._position = address
 
-    def row(self, address: int, original: int, pushed: int) -> None:
-        """From `address` on, it stands for `original`, and the stack pointer is `pushed` bytes below that code's."""
+    def row(self, address: int, original: int, pushed: int, return_address_at: int | None = None) -> None:
+        """From `address` on, it stands for `original`, and the stack pointer is `pushed` bytes below that code's.
+
+        If the code has stored `return_address(original)`, `return_address_at` is its place above the stack pointer.
+        """
         self._advance(address)
-        self.rules += _stack_rules(self._columns.stack, self._isa.word, pushed)
-        self.rules += _value_of(self._columns.pc, self._return_address(address, original))
+        self._stand_ins.append(StandIn(address, original, pushed, self._saved))
+        self._rules += _stack_rules(self._columns.stack, self._isa.word, pushed)
+        if return_address_at is None:
+            self._rules += _value_of(self._columns.pc, self._return_address(address, original))
+        else:
+            self._rules += _value_of(self._columns.pc, _plus(self._columns.stack, return_address_at) + bytes([_DEREF]))
 
     def inside_call(self, address: int, end: int, original: int) -> None:
         """For a call from `address` to `end`: an unwinder takes the rules from inside it, and the pc from after it."""
         self._advance(address + 1)
-        self.rules += _value_of(self._columns.pc, self._return_address(end, original))
-
-    def return_address_at(self, offset: int) -> None:
-        """In the latest row, `return_address` of the original place is this far above the stack pointer."""
-        self.rules += _value_of(self._columns.pc, _plus(self._columns.stack, offset) + bytes([_DEREF]))
+        self._stand_ins[-1] = self._stand_ins[-1]._replace(is_call=True)
+        self._rules += _value_of(self._columns.pc, self._return_address(end, original))
 
     def saved(self, register: int, offset: int) -> None:
         """From the latest row on, a register is this far above the stack pointer."""
         expression = _plus(self._columns.stack, offset)
-        self.rules += b"\x10" + uleb(register) + uleb(len(expression)) + expression
+        self._rules += b"\x10" + uleb(register) + uleb(len(expression)) + expression
+        self._set_saved((*self._saved, SavedAt(register, offset)))
 
     def restored(self, register: int) -> None:
         """From the latest row on, a register holds its own value again."""
-        self.rules += b"\x08" + uleb(register)
+        self._rules += same_value(register)
+        self._set_saved(tuple(place for place in self._saved if place.register != register))
+
+    def _set_saved(self, saved: tuple[SavedAt, ...]) -> None:
+        self._saved = saved
+        self._stand_ins[-1] = self._stand_ins[-1]._replace(saved=saved)
 
     def return_address(self, original: int) -> int:
         """An unwinder looks for a caller's rules just before its return address."""
@@ -84,8 +139,9 @@ class Interruption:
         target = self.return_address(original)
         if self._columns.pc_is_readable:
             return _plus(self._columns.pc, target - pc)
-        address = bytes([_ADDR]) + target.to_bytes(self._isa.word, "little")
-        if not self._is_position_independent:
+        address = bytes([_ADDR]) + (target + (self._load_bias or 0)).to_bytes(self._isa.word, "little")
+        if self._load_bias is not None:
             return address
-        # Debuggers add the load address to it. A program's own unwinder does not, and gets 0, which ends its walk.
+        # Debuggers add the load address to it. Any other unwinder that gets here computes 0, which ends its walk.
+        self._is_for_debuggers = True
         return address + bytes([_DUP, _CONSTU]) + uleb(target) + bytes([_NE, _MUL])

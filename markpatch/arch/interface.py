@@ -64,18 +64,61 @@ class IndexRow(NamedTuple):
     handlers: int | None  # its language-specific data, in DWARF's format
 
 
+class IndexRules(NamedTuple):
+    """How a row of that index unwinds its code."""
+
+    instructions: bytes  # one string of them can follow another
+    personality: int | None = None  # the routine that reads its language-specific data
+
+
+class AddedRow(NamedTuple):
+    """A new row for that index."""
+
+    start: int
+    entry: int | None  # the address of what `UnwindIndex.entry` gave; None if the code cannot be unwound
+
+
+class SavedAt(NamedTuple):
+    """A register, by its DWARF number, that has been stored in a frame."""
+
+    register: int
+    offset: int
+
+
 class UnwindIndex(abc.ABC):
     """A table that programs of an architecture unwind by, in place of .eh_frame."""
 
     segment_type: int
+    row_size: int
+    lookup_lag: int  # an unwinder looks up the address this far before the program counter, even after a signal
 
     @abc.abstractmethod
     def rows(self, read: Reader, address: int, size: int) -> Iterator[IndexRow]:
         """The rows of the table at an address."""
 
     @abc.abstractmethod
-    def extended(self, table: bytes, old_address: int, new_address: int, entries: Sequence[range]) -> bytes:
-        """A table for another address. It also covers `entries`, which are copies of the agent's entry code."""
+    def rules_of(self, read: Reader, row: IndexRow) -> IndexRules:
+        """Read the rules of a row that can unwind."""
+
+    @abc.abstractmethod
+    def popping(self, base: int, size: int, saved: Sequence[SavedAt]) -> bytes:
+        """Return instructions that take down a frame of `size` bytes above the register `base`, as `saved` counts."""
+
+    @abc.abstractmethod
+    def before_return(self, mnemonic: str, operands: str) -> bytes | None:
+        """Return instructions for a thread that is about to run this machine instruction, if that is a return."""
+
+    @abc.abstractmethod
+    def past_the_stub(self, base: int) -> bytes | None:
+        """Return instructions that lead from markpatch_enter straight to the site, if its frame counts from `base`."""
+
+    @abc.abstractmethod
+    def entry(self, rules: IndexRules, address: int) -> bytes:
+        """Return the entry for an address. With a personality routine, the language-specific data must follow it."""
+
+    @abc.abstractmethod
+    def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
+        """Return a copy of a table for another address, with more rows at its end."""
 
 
 class StoppedThread(Protocol):

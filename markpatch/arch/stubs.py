@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, NamedTuple
 
 from markpatch.arch.calling import CallingConvention
-from markpatch.arch.cfi import Interruption
+from markpatch.arch.cfi import FrameRules, Interruption
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction
 
@@ -47,25 +47,36 @@ class Stub(NamedTuple):
     code: bytes
     gate: int  # the address of the instruction that switches it, written as on
     call_path: int
-    rules: bytes  # for unwinding, which lead to the original site
+    frames: list[FrameRules]  # for unwinding, which lead to the original site
 
 
 class StubWriter:
     """A stub's code and its unwinding rules, as they grow."""
 
-    def __init__(self, encoder: Encoder, start: int, site: int, is_position_independent: bool) -> None:
-        self._encoder, self._start, self._site = encoder, start, site
+    def __init__(self, encoder: Encoder, start: int, site: int, load_bias: int | None) -> None:
+        self._encoder, self._start, self._site, self._load_bias = encoder, start, site, load_bias
         self.code = b""
-        self.frame = Interruption(encoder.isa, start, is_position_independent)
+        self.frame = Interruption(encoder.isa, start, load_bias)
+        self._earlier_frames: list[FrameRules] = []
 
     @property
     def at(self) -> int:
         """The address of the next instruction."""
         return self._start + len(self.code)
 
-    def pushed(self, size: int) -> None:
+    @property
+    def frames(self) -> list[FrameRules]:
+        """The rules of all the code so far."""
+        return [*self._earlier_frames, self.frame.up_to(self.at)]
+
+    def start_frame(self) -> None:
+        """Give the code from here on an unwind entry of its own, which starts from no rules."""
+        self._earlier_frames = self.frames
+        self.frame = Interruption(self._encoder.isa, self.at, self._load_bias)
+
+    def pushed(self, size: int, return_address_at: int | None = None) -> None:
         """From here on, the stack pointer is this many bytes below the site's."""
-        self.frame.row(self.at, self._site, size)
+        self.frame.row(self.at, self._site, size, return_address_at)
 
     def put(self, code: bytes | str) -> None:
         """Add bytes, or a fixed instruction."""

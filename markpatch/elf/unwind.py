@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
-from markpatch.errors import BadFileError
 
-_OMITTED, _PC_RELATIVE = 0xFF, 0x10
+OMITTED, _PC_RELATIVE = 0xFF, 0x10
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _DEBUG_CIE = 0xFFFFFFFF
 USUAL_TABLE = b"\x01\x1b\x03\x3b"  # version 1, and pairs of 32-bit distances from the table
 _LONGEST_HEAD = 128  # of an entry, before its instructions
-_DAMAGE = (struct.error, IndexError, KeyError, ValueError)
+DAMAGE = (struct.error, IndexError, KeyError, ValueError)  # what a Cursor raises on bad bytes
 
 
 class DamagedFramesError(Exception):
@@ -35,7 +34,9 @@ class Frame(NamedTuple):
     handlers: int | None  # its language-specific data, if that is in DWARF's format
 
 
-class _Cursor:
+class Cursor:
+    """Reads DWARF's encodings of numbers and pointers from some bytes that lie at an address."""
+
     def __init__(self, data: bytes, address: int, word: int) -> None:
         self.data, self.address, self.word, self.at = data, address, word, 0
         self.start_entry(0)
@@ -81,11 +82,11 @@ def eh_frame_address(elf: ElfFile) -> int | None:
         return section.address
     for segment in elf.segments:
         if segment.type == PT_GNU_EH_FRAME and len(header := elf.read_up_to(segment.address, 12)) >= 8:
-            cursor = _Cursor(header, segment.address, elf.word)
+            cursor = Cursor(header, segment.address, elf.word)
             cursor.at = 4
             try:
                 return cursor.encoded(header[1])
-            except _DAMAGE:
+            except DAMAGE:
                 return None
     return None
 
@@ -145,26 +146,26 @@ class FrameSearch:
         return frame if frame and frame.start <= address < frame.end else None
 
     def _read(self, entry: int) -> Frame | None:
-        with contextlib.suppress(*_DAMAGE):
-            cursor = _Cursor(self._elf.read_up_to(entry, _LONGEST_HEAD), entry, self._elf.word)
+        with contextlib.suppress(*DAMAGE):
+            cursor = Cursor(self._elf.read_up_to(entry, _LONGEST_HEAD), entry, self._elf.word)
             cursor.at = 4
             common = entry + 4 - cursor.fixed("<I")
-            head = _Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.word)
+            head = Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.word)
             head.at = 8
-            return _frame(cursor, entry, *_encodings(head))
+            return _frame(cursor, entry, _read_common(head))
         return None
 
 
-def _frame(cursor: _Cursor, entry: int, code_encoding: int, data_encoding: int) -> Frame | None:
-    start, size = cursor.pointer(code_encoding), cursor.encoded(code_encoding & 15)
-    handlers = cursor.pointer(data_encoding) if data_encoding != _OMITTED and cursor.leb() else 0
+def _frame(cursor: Cursor, entry: int, common: "_Common") -> Frame | None:
+    start, size = cursor.pointer(common.code_encoding), cursor.encoded(common.code_encoding & 15)
+    handlers = cursor.pointer(common.data_encoding) if common.data_encoding != OMITTED and cursor.leb() else 0
     return Frame(start, start + size, entry, handlers or None) if size and start else None
 
 
 def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) -> Iterator[UnwindEntry]:
     """The entries of an .eh_frame at an address. Unless `data` is just that section, they end at a terminator."""
-    cursor = _Cursor(data, address, word)
-    encodings: dict[int, tuple[int, int]] = {}
+    cursor = Cursor(data, address, word)
+    commons: dict[int, _Common] = {}
     try:
         while cursor.at < len(data):
             at, length = cursor.at, cursor.fixed("<I")
@@ -176,26 +177,80 @@ def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) ->
             common = frame = None
             if back := cursor.fixed("<I"):
                 common = address + at + 4 - back
-                frame = _frame(cursor, address + at, *encodings[common])
+                frame = _frame(cursor, address + at, commons[common])
             else:
-                encodings[address + at] = _encodings(cursor)
+                commons[address + at] = _read_common(cursor)
             cursor.at = at + 4 + length
             if cursor.at > len(data):
                 raise ValueError("an entry runs past the end")
             yield UnwindEntry(
                 address + at, data[at : cursor.at], common, frame, cursor.relative, cursor.other_encodings
             )
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise DamagedFramesError from error
 
 
-def _encodings(cursor: _Cursor) -> tuple[int, int]:
-    """How a CIE's entries encode their code address, and their handlers' address."""
+class FrameDescription(NamedTuple):
+    """An FDE together with its CIE, taken apart so that its rules can be changed."""
+
+    common: UnwindEntry
+    entry: UnwindEntry
+    head_size: int  # of the FDE, up to its instructions
+    initial_rules: bytes  # the CIE's
+    code_unit: int
+    data_unit: int
+    return_column: int
+
+
+def describe_frame(elf: ElfFile, frame: Frame) -> FrameDescription:
+    """Read the entries behind a frame of .eh_frame. Raises DamagedFramesError."""
+
+    def cursor_at(address: int) -> Cursor:
+        size = 4 + int.from_bytes(elf.read_up_to(address, 4), "little")
+        cursor = Cursor(elf.read_up_to(address, size), address, elf.word)
+        cursor.at = 8
+        return cursor
+
+    try:
+        own = cursor_at(frame.entry)
+        shared = cursor_at(frame.entry + 4 - int.from_bytes(own.data[4:8], "little"))
+        common = _read_common(shared)
+        _frame(own, frame.entry, common)
+        own.at = 8
+        own.encoded(common.code_encoding), own.encoded(common.code_encoding)
+        head_size = own.leb() + own.at if common.has_lengths else own.at
+    except DAMAGE as error:
+        raise DamagedFramesError from error
+    return FrameDescription(
+        UnwindEntry(shared.address, shared.data, None, None, shared.relative, shared.other_encodings),
+        UnwindEntry(own.address, own.data, shared.address, frame, own.relative, own.other_encodings),
+        head_size,
+        shared.data[shared.at :],
+        common.code_unit,
+        common.data_unit,
+        common.return_column,
+    )
+
+
+class _Common(NamedTuple):
+    """What a CIE says of how its FDEs are written."""
+
+    code_encoding: int
+    data_encoding: int  # of the address of their language-specific data
+    has_lengths: bool  # each gives the length of what precedes its instructions
+    code_unit: int
+    data_unit: int
+    return_column: int
+
+
+def _read_common(cursor: Cursor) -> _Common:
+    """Read a CIE from its version up to its instructions."""
     version = cursor.fixed("B")
     augmentation = cursor.data[cursor.at : cursor.data.index(0, cursor.at, cursor.at + 16)]
     cursor.at += len(augmentation) + 1
-    cursor.leb(), cursor.leb(), cursor.fixed("B") if version == 1 else cursor.leb()
-    found = {"R": 0, "L": _OMITTED}
+    code_unit, data_unit = cursor.leb(), cursor.leb(signed=True)
+    return_column = cursor.fixed("B") if version == 1 else cursor.leb()
+    found = {"R": 0, "L": OMITTED}
     for letter in augmentation.decode():
         if letter == "z":
             cursor.leb()
@@ -203,7 +258,7 @@ def _encodings(cursor: _Cursor) -> tuple[int, int]:
             cursor.pointer(cursor.fixed("B"))
         elif letter in found:
             found[letter] = cursor.fixed("B")
-    return found["R"], found["L"]
+    return _Common(found["R"], found["L"], b"z" in augmentation, code_unit, data_unit, return_column)
 
 
 class DebugFrame(NamedTuple):
@@ -220,7 +275,7 @@ class DebugFrame(NamedTuple):
 def debug_frames(elf: ElfFile) -> Iterator[DebugFrame]:
     """The entries of a .debug_frame that a compiler wrote for our own code, and so can be trusted."""
     data = elf.contents_named(".debug_frame")
-    cursor, commons = _Cursor(data, 0, elf.word), {}
+    cursor, commons = Cursor(data, 0, elf.word), {}
     while cursor.at < len(data):
         at = cursor.at
         end = at + 4 + cursor.fixed("<I")
@@ -247,25 +302,3 @@ def index_frames(elf: ElfFile) -> Iterator[Frame]:
             ends += [following.start for following in rows[position + 1 : position + 2]]
             if row.can_unwind:
                 yield Frame(row.start, min(ends), row.address, row.handlers)
-
-
-def landing_pads(elf: ElfFile, frame: Frame) -> set[int]:
-    """Where exceptions resume in a function."""
-    if frame.handlers is None:
-        return set()
-    cursor = _Cursor(elf.read_up_to(frame.handlers, 1 << 20), frame.handlers, elf.word)
-    try:
-        encoding = cursor.fixed("B")
-        base = frame.start if encoding == _OMITTED else cursor.encoded(encoding)
-        if cursor.fixed("B") != _OMITTED:
-            cursor.leb()
-        encoding = cursor.fixed("B")
-        end = cursor.leb() + cursor.at
-        pads = set()
-        while cursor.at < end:
-            *_, pad = (cursor.encoded(encoding) for _ in range(3))
-            cursor.leb()
-            pads |= {elf.code_address(base + pad)} if pad else set()
-    except _DAMAGE:
-        raise BadFileError(f"{elf.path}: the exception table at {frame.handlers:#x} cannot be read") from None
-    return pads

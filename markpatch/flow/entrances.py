@@ -17,10 +17,10 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import DECODERS
 from markpatch.arch.decoder import RawScan
 from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.elf.exception_tables import landing_pads
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.pointers import data_ranges, pointers_between
 from markpatch.elf.references import referred_code
-from markpatch.elf.unwind import landing_pads
 from markpatch.flow.analysis import analyse
 from markpatch.flow.branches import FarBranches
 from markpatch.flow.calls import pc_thunk_register

@@ -4,32 +4,14 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from markpatch.arch.cfi import FrameRules
+from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.functions import find_probe
 from markpatch.patching.probes.points import Probe
 from markpatch.patching.relocating import Code
 from markpatch.patching.steps import Step
-
-
-class StandIn(NamedTuple):
-    """An added instruction, and the state of the stack there."""
-
-    address: int
-    original: int  # the address of the instruction that it stands for
-    pushed: int  # how many more bytes are on the stack than there
-
-
-class FrameRules(NamedTuple):
-    """How to unwind from some added code: DWARF call frame instructions, which start from no rules at all."""
-
-    start: int
-    end: int
-    rules: bytes
-    return_column: int
-    code_unit: int = 1  # what the rules' advances count
-    data_unit: int | None = None  # what their offsets count; by default, minus a word
-    stand_ins: Sequence[StandIn] = ()  # what a trampoline's rules say, for tables of other kinds
 
 
 class Announcement(NamedTuple):
@@ -62,6 +44,14 @@ class CodeRoom(abc.ABC):
     @abc.abstractmethod
     def add_frame(self, frame: FrameRules) -> None:
         """Let unwinders pass through some added code."""
+
+    @abc.abstractmethod
+    def add_relay(self, frame: FrameRules, code: bytes) -> None:
+        """Let unwinders pass through a long jump that lies among the image's own code, for a short one to reach."""
+
+    def load_bias(self, elf: ElfFile) -> int | None:
+        """Return what loading adds to the image's addresses, or None if that is not known yet."""
+        return None if elf.is_position_independent else 0
 
     @abc.abstractmethod
     def add_symbol(self, name: str, pointer: int, size: int) -> None:

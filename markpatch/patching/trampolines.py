@@ -16,7 +16,7 @@ from markpatch.model import IsaName
 from markpatch.patching.detours import Detours, Window
 from markpatch.patching.relocating import call_as_jump, moved_code
 from markpatch.patching.steps import AddedCode, SetBytes, Step, code_text, set_code
-from markpatch.patching.target import CodeRoom, FrameRules, StandIn
+from markpatch.patching.target import CodeRoom
 
 CodeMaker = Callable[[IsaName, int], bytes]  # for an instruction set and an address
 RoomFinder = Callable[[int], CodeRoom]  # for the address of the code that is to move there
@@ -90,6 +90,13 @@ class _Trampolines:
         if window.hop is not None:
             self._onward[window.hop] = ENCODERS[window.isa].jump(window.hop, trampoline.start)
             self.shortcuts[window.hop] = trampoline.start
+            self._describe_relay(window, window.hop)
+
+    def _describe_relay(self, window: Window, hop: int) -> None:
+        room, code = self._room_for(window.start), self._onward[hop]
+        frame = Interruption(ISAS[window.isa], hop, room.load_bias(self._elf))
+        frame.row(hop, window.start, 0)
+        room.add_relay(frame.up_to(hop + len(code)), code)
 
     def entries(self, window: Window) -> Iterator[SetBytes]:
         """The changes to the file's own code that lead to the trampoline."""
@@ -141,7 +148,7 @@ class _Trampolines:
     def _write(self, window: Window, subject: str) -> _Trampoline:
         room = self._room_for(window.start)
         isa, start = window.isa, room.next_address(4)
-        encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, self._elf.is_position_independent)
+        encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, room.load_bias(self._elf))
         is_call = window.instructions[-1].transfer is Transfer.CALL
         needs_stack = len(window.instructions) > 1 or self._insertions.get(window.start, Insertion()).reads_stack
         hide = encoder.hide_return_address() if is_call and needs_stack else b""
@@ -179,8 +186,7 @@ class _Trampolines:
             writer.put(encoder.sign_of_call, call, 0)
             writer.put(encoder.jump(writer.at, window.end - encoder.jump_size), call, 0)
         room.add_code(writer.code, 4)
-        columns = self._elf.architecture.columns
-        room.add_frame(FrameRules(start, writer.at, writer.frame.rules, columns.pc, stand_ins=writer.stand_ins))
+        room.add_frame(writer.frame.up_to(writer.at))
         function = self._elf.symbols.function_at(window.start)
         name = f"{TRAMPOLINE_PREFIX}{function.name if function else hex(window.start)}"
         room.add_symbol(name, start | ISAS[isa].mode_bit, len(writer.code))
@@ -219,12 +225,11 @@ class _Trampolines:
 class _TrampolineWriter:
     """A trampoline's code and its unwinding rules, as they grow."""
 
-    def __init__(self, isa: IsaName, start: int, is_position_independent: bool) -> None:
+    def __init__(self, isa: IsaName, start: int, load_bias: int | None) -> None:
         self._isa = isa
         self._start = start
         self.code = b""
-        self.frame = Interruption(ISAS[isa], start, is_position_independent)
-        self.stand_ins: list[StandIn] = []
+        self.frame = Interruption(ISAS[isa], start, load_bias)
 
     @property
     def at(self) -> int:
@@ -242,7 +247,6 @@ class _TrampolineWriter:
                 self.frame.row(instruction.address, original, pushed)
                 if instruction.transfer is Transfer.CALL:
                     self.frame.inside_call(instruction.address, instruction.end, original)
-                self.stand_ins.append(StandIn(instruction.address, original, pushed))
                 pushed += bytes_pushed(instruction)
                 offset += len(instruction.code)
         self.code += code

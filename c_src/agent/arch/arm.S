@@ -92,6 +92,9 @@ function markpatch_enter
 
 9:  sub sp, r11, #16
     .cfi_def_cfa 13, FRAME
+    ldm sp, {r0, r1} /* a hook may have changed them, and the site pops its own copies */
+    add lr, sp, #FRAME
+    stm lr, {r0, r1}
     ldr r2, [sp, #64]
     msr APSR_nzcvqg, r2
     add lr, sp, #8

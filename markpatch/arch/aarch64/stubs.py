@@ -48,28 +48,28 @@ class _AArch64Stubs(ProbeStubs):
         return SavedRegister({0: _FRAME, _FP: 0, _LR: _FRAME + 8}.get(number, 8 + 8 * number), size)
 
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
-        frame, gate, call_path = writer.frame, writer.at + 4, writer.at + 12
+        gate, call_path = writer.at + 4, writer.at + 12
         writer.pushed(0)
         writer.put("nop")
         writer.jump(call_path)
         writer.jump(places.resume)
         writer.put(f"stp x0, x30, [sp, #-{_PUSHED:#x}]!")
         writer.pushed(_PUSHED)
-        frame.saved(0, 0)
-        frame.saved(_LR, 8)
-        # The program's own unwinder can find the site only in memory: in a leaf function x30 is live.
-        writer.put(ENCODER.address_into(0, writer.at, frame.return_address(places.site)))
+        writer.frame.saved(0, 0)
+        # During the call, rules that hold at any load address can find the site only in memory.
+        writer.put(ENCODER.address_into(0, writer.at, writer.frame.return_address(places.site)))
         writer.put("str x0, [sp, #0x10]")
-        writer.pushed(_PUSHED)
-        frame.return_address_at(0x10)
+        writer.start_frame()
+        writer.pushed(_PUSHED, return_address_at=0x10)
+        writer.frame.saved(0, 0)
+        writer.frame.saved(_LR, 8)
         writer.put(ENCODER.address_into(0, writer.at, places.description))
         writer.put(ENCODER.call(writer.at, places.enter, self.isa.name))
         writer.put(f"ldp x0, x30, [sp], #{_PUSHED:#x}")
+        writer.start_frame()
         writer.pushed(0)
-        frame.restored(0)
-        frame.restored(_LR)
         writer.jump(places.resume)
-        return Stub(writer.code, gate, call_path, frame.rules)
+        return Stub(writer.code, gate, call_path, writer.frames)
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset + max(16, align)

@@ -67,7 +67,7 @@ class _ArmStubs(ProbeStubs):
         for register in _PUSHED_REGISTERS:
             frame.restored(register)
         writer.jump(places.resume)
-        return Stub(writer.code, gate, call_path, frame.rules)
+        return Stub(writer.code, gate, call_path, writer.frames)
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset + max(8, align)

@@ -1,15 +1,20 @@
 """.ARM.exidx, by which Arm programs unwind. A row is two words: where code starts, and how to unwind it."""
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 
-from markpatch.arch.interface import IndexRow, Reader, UnwindIndex
+from markpatch.arch.arm.operands import CORE_NUMBERS
+from markpatch.arch.interface import AddedRow, IndexRow, IndexRules, Reader, SavedAt, UnwindIndex
 
 _ROW = struct.Struct("<II")
 _CANNOT_UNWIND = 1
 _IS_INLINE = 1 << 31  # otherwise the second word is the distance to the instructions
-# Set the stack pointer from r11, then pop r4 to r15: c_src/agent/arch/arm.S keeps the site's registers there.
-_AS_IF_CALLED_BY_THE_SITE = 0x809B8FFF
+_SHORT_FORM, _LONG_FORM = 0x80, 0x81  # the first bytes of the entries that have no personality routine of their own
+_FP, _SP, _PC = 11, 13, 15
+# Instructions. The first two have the number of words in their low bits, and the third that of a register.
+_RAISE, _LOWER, _STACK_FROM, _FINISH, _POP_LOW, _POP_HIGH = 0x00, 0x40, 0x90, 0xB0, 0xB100, 0x8000
+_LONGEST_STEP = 256
 
 
 def _follow(address: int, word: int) -> int:
@@ -27,10 +32,26 @@ def _handlers(read: Reader, table: int) -> int | None:
     return None if len(head) < 8 or head[3] & 0x80 else table + 8 + 4 * head[7]
 
 
+def _instructions(words: bytes) -> bytes:
+    """Each word holds its instructions from its most significant byte down. This converts either way."""
+    return b"".join(words[at : at + 4][::-1] for at in range(0, len(words), 4))
+
+
+def _move_stack(distance: int) -> bytes:
+    steps = (min(left, _LONGEST_STEP) for left in range(abs(distance), 0, -_LONGEST_STEP))
+    return bytes((_RAISE if distance > 0 else _LOWER) | step // 4 - 1 for step in steps)
+
+
+def _pop(register: int) -> bytes:
+    return (_POP_LOW | 1 << register if register < 4 else _POP_HIGH | 1 << register - 4).to_bytes(2, "big")
+
+
 class ExceptionIndex(UnwindIndex):
     """Linkers merge equal neighbours, so one row may span several functions."""
 
     segment_type = 0x70000001
+    row_size = _ROW.size
+    lookup_lag = 2
 
     def rows(self, read: Reader, address: int, size: int) -> Iterator[IndexRow]:
         data = read(address, size)
@@ -40,14 +61,53 @@ class ExceptionIndex(UnwindIndex):
             handlers = _handlers(read, _follow(row + 4, how)) if is_apart else None
             yield IndexRow(_follow(row, code) & ~1, row, how != _CANNOT_UNWIND, handlers)
 
-    def extended(self, table: bytes, old_address: int, new_address: int, entries: Sequence[range]) -> bytes:
+    def rules_of(self, read: Reader, row: IndexRow) -> IndexRules:
+        at = row.address + 4
+        if not (how := int.from_bytes(read(at, 4), "little")) & _IS_INLINE:
+            at = _follow(at, how)
+        data = _instructions(read(at, 8 + 4 * 255))
+        if data[0] == _SHORT_FORM:
+            return IndexRules(data[1:4])
+        if data[0] & _SHORT_FORM:
+            return IndexRules(data[2 : 4 + 4 * data[1]])
+        return IndexRules(data[5 : 8 + 4 * data[4]], _follow(at, int.from_bytes(data[:4], "big")))
+
+    def popping(self, base: int, size: int, saved: Sequence[SavedAt]) -> bytes:
+        instructions, at = b"" if base == _SP else bytes([_STACK_FROM | base]), 0
+        for register, offset in sorted(saved, key=lambda place: place.offset):
+            if register <= _PC:
+                instructions += _move_stack(offset - at) + _pop(register)
+                at = offset + 4
+        return instructions + _move_stack(size - at)
+
+    def before_return(self, mnemonic: str, operands: str) -> bytes | None:
+        if (mnemonic, operands) == ("bx", "lr"):
+            return b""
+        if mnemonic.removesuffix(".w") == "pop" and "pc" in operands:
+            return b"".join(_pop(CORE_NUMBERS.get(name, _PC)) for name in re.findall(r"\w+", operands))
+        return None
+
+    def past_the_stub(self, base: int) -> bytes | None:
+        """c_src/agent/arch/arm.S keeps the site's r4 to r15 where r11 points."""
+        return bytes([_STACK_FROM | _FP]) + (_POP_HIGH | 0xFFF).to_bytes(2, "big") if base == _FP else None
+
+    def entry(self, rules: IndexRules, address: int) -> bytes:
+        if rules.personality is None:
+            head, end = bytes([_LONG_FORM]), bytes(4)  # an empty list of descriptors
+        else:
+            head, end = _distance(address, rules.personality).to_bytes(4, "big"), b""
+        instructions = rules.instructions + bytes([_FINISH]) * (-(len(head) + 1 + len(rules.instructions)) % 4)
+        more_words = (len(head) % 4 + 1 + len(instructions)) // 4 - 1
+        return _instructions(head + bytes([more_words]) + instructions) + end
+
+    def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
         copy = bytearray()
         for code, how in _ROW.iter_unpack(table[: len(table) & ~7]):
             old, new = old_address + len(copy), new_address + len(copy)
             if how != _CANNOT_UNWIND and not how & _IS_INLINE:
                 how = _distance(new + 4, _follow(old + 4, how))
             copy += _ROW.pack(_distance(new, _follow(old, code)), how)
-        for entry in entries:
-            copy += _ROW.pack(_distance(new_address + len(copy), entry.start), _AS_IF_CALLED_BY_THE_SITE)
-            copy += _ROW.pack(_distance(new_address + len(copy), entry.stop), _CANNOT_UNWIND)
+        for start, entry in added:
+            new = new_address + len(copy)
+            copy += _ROW.pack(_distance(new, start), _CANNOT_UNWIND if entry is None else _distance(new + 4, entry))
         return bytes(copy)

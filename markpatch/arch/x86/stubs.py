@@ -69,7 +69,7 @@ class _X86Stubs(ProbeStubs):
         writer.pushed(below + word)
         writer.frame.restored(_RAX)
         writer.jump(back)
-        return Stub(writer.code, gate, call_path, writer.frame.rules)
+        return Stub(writer.code, gate, call_path, writer.frames)
 
     def _call(self, writer: StubWriter, places: StubPlaces) -> None:
         """With the flags pushed."""
@@ -121,7 +121,7 @@ class _WideStubs(_X86Stubs):
         writer.put("lea rsp, [rsp + 0x88]")
         writer.pushed(0)
         writer.jump(places.resume)
-        return Stub(writer.code, start, start, writer.frame.rules)
+        return Stub(writer.code, start, start, writer.frames)
 
 
 class _NarrowStubs(_X86Stubs):

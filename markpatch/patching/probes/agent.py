@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.arch.cfi import FrameRules
 from markpatch.arch.code import STUBS
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_TLS
@@ -11,7 +12,7 @@ from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT
 from markpatch.elf.symbols import STT_FUNC, STT_TLS
 from markpatch.elf.unwind import debug_frames
 from markpatch.native.agent import AGENT, block_for
-from markpatch.patching.target import FrameRules, Room
+from markpatch.patching.target import Room
 
 _PAGE = 4096  # code may count addresses in pages of this size, so the agent keeps its place within one
 
@@ -59,10 +60,24 @@ def find_errno(elf: ElfFile) -> ErrnoPlace:
 
 
 def copy_block(block: ElfFile, room: Room, facts: FileFacts) -> int:
-    """Put the agent or the resident in a room. Returns its address."""
+    """Put the agent or the resident in a room, with its unwind rules and its symbols. Returns its address."""
     base = room.add_code(block.contents_named(".text"), _PAGE)
     room.rewrite_code(base, pack_facts(facts, base))
+    for it in debug_frames(block):
+        room.add_frame(
+            FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
+        )
+    for name, code in block_functions(block, base).items():
+        room.add_symbol(f"markpatch_{name}", code.start, len(code))
     return base
+
+
+def block_functions(block: ElfFile, base: int) -> dict[str, range]:
+    """Return where each function of a block's copy at `base` is, by its name without `markpatch_`."""
+    return {
+        (function.name or "").removeprefix("markpatch_"): range(base + function.start, base + function.end)
+        for function in block.symbols.functions()
+    }
 
 
 def pack_facts(facts: FileFacts, base: int) -> bytes:
@@ -74,16 +89,7 @@ def add_agent(elf: ElfFile, room: Room, phase: int, state_cache: int, errno: Err
     """`phase` and `state_cache` are words in the room's data. Returns the address of markpatch_enter."""
     agent, announcement = block_for(AGENT, elf.architecture, elf.path), room.announcement()
     facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))
-    base = copy_block(agent, room, facts)
-    for it in debug_frames(agent):
-        room.add_frame(
-            FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
-        )
-    functions = {}
-    for function in agent.symbols.functions():
-        name = (function.name or "").removeprefix("markpatch_")
-        functions[name] = range(base + function.start, base + function.end)
-        room.add_symbol(f"markpatch_{name}", base + function.start, function.end - function.start)
+    functions = block_functions(agent, copy_block(agent, room, facts))
     room.add_entry(functions["enter"])
     if announcement:
         room.run_at_load(functions["init"].start, functions["fini"].start)

@@ -7,7 +7,7 @@ pointer that its call began with, as a last value that is not shown.
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from markpatch.arch import ISAS
 from markpatch.arch.calling import ArgumentKind
@@ -91,6 +91,21 @@ class FunctionEdges:
                 points += (_exit_point(function, routine, instruction, format) for instruction in body.exits)
         return Probe(name, points, format)
 
+    def entry_probe(self, name: str, pointer: int, format: str) -> Probe:
+        """Return a probe at the entry of a function that is known to have no loop there. Raises UnpatchableError.
+
+        The format's last conversion is of the stack pointer.
+        """
+        start, isa = self._elf.code_address(pointer), self._elf.architecture.isa_of_pointer(pointer).name
+        instruction = self._program.instruction(isa, start)
+        while instruction and instruction.traits & Trait.LANDING_PAD:
+            instruction = self._program.instruction(isa, instruction.end)
+        if instruction is None:
+            raise UnpatchableError("its first instruction is not known")
+        at, pushed = self._past_short_prologue(instruction, [])
+        point = ProbePoint(at, isa, _arguments(isa, format, pushed), edge=FunctionEdge(name, is_entry=True))
+        return Probe(name, [point], format)
+
     def _functions_for(self, function: str, format: str) -> list[Function]:
         """The target of a tail jump needs no symbol, and goes by its address."""
         if is_unshown(format):
@@ -135,14 +150,14 @@ class FunctionEdges:
             if instruction is None or address not in routine:
                 raise UnpatchableError("it has no instruction that can be moved")
             if not (onward := self._ways_past(instruction)):
-                at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body)
+                at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body.instructions)
                 edge = FunctionEdge(function, is_entry=True, is_unshown=is_unshown(format), loops=loops)
                 yield ProbePoint(at, routine.isa, _arguments(routine.isa, format, pushed), edge=edge)
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
             starts += onward
 
-    def _past_short_prologue(self, first: Instruction, body: Body) -> tuple[int, int]:
+    def _past_short_prologue(self, first: Instruction, body: Sequence[Instruction]) -> tuple[int, int]:
         """Where the entry goes, and how many bytes have been pushed by then.
 
         A call moves only by itself. If too little comes before one to hold a jump, the entry goes at the call.
@@ -150,7 +165,7 @@ class FunctionEdges:
         isa, instruction, pushed = ISAS[first.isa], first, 0
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
             if instruction.transfer is Transfer.CALL:
-                targets = (it.target for it in body.instructions if it.transfer is Transfer.JUMP)
+                targets = (it.target for it in body if it.transfer is Transfer.JUMP)
                 is_entered = any(not isinstance(it, int) or first.address < it <= instruction.address for it in targets)
                 return (first.address, 0) if is_entered else (instruction.address, pushed)
             following, sets = self._program.instruction(first.isa, instruction.end), dict(instruction.sets)

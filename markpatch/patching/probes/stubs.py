@@ -16,7 +16,7 @@ from markpatch.patching.detours import Detours, Window
 from markpatch.patching.probes.operands import SITE_PLAIN, SITE_QUICK, is_plain, pack_operand
 from markpatch.patching.probes.planning import PlannedPoint
 from markpatch.patching.probes.points import ProbePoint
-from markpatch.patching.target import FrameRules, Room
+from markpatch.patching.target import Room
 from markpatch.patching.trampolines import CodeMaker, Detoured, Insertion, write_trampolines
 
 SITE = struct.Struct("<iiBBHi")
@@ -75,7 +75,7 @@ class _VisitWriter:
         self._format_address = functools.cache(lambda text: room.add_code(text + b"\0", 1))
 
     def _stub(self, isa: IsaName, at: int, places: StubPlaces) -> Stub:
-        writer = StubWriter(ENCODERS[isa], at, places.site, self._detours.program.elf.is_position_independent)
+        writer = StubWriter(ENCODERS[isa], at, places.site, self._room.load_bias(self._detours.program.elf))
         return STUBS[isa].write(writer, places)
 
     def write_trampolines(self, windows: Sequence[Window]) -> Detoured:
@@ -143,6 +143,7 @@ class _VisitWriter:
             point.isa, start, StubPlaces(point.address, at, self._enter, self._resumes[index], self._has_gates)
         )
         room.rewrite_code(start, stub.code)
-        room.add_frame(FrameRules(start, start + len(stub.code), stub.rules, stubs.isa.architecture.columns.pc))
+        for frame in stub.frames:
+            room.add_frame(frame)
         room.add_symbol(f"markpatch_probe_{name.replace(':', '_')}", start | stubs.isa.mode_bit, len(stub.code))
         return PlacedStub(start, stub)

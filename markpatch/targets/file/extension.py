@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from markpatch.arch.cfi import FrameRules
 from markpatch.elf import added, headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PF_W, PF_X
@@ -15,7 +16,6 @@ from markpatch.elf.unwind import UnwindEntry
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Edit
-from markpatch.patching.target import FrameRules
 from markpatch.targets.file.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table
 from markpatch.targets.file.front import TABLE_TAGS, moved_contents
 from markpatch.targets.file.header_table import Vacancy, make_vacancy
@@ -35,7 +35,11 @@ from markpatch.targets.file.layout import (
     own_loads,
     round_up,
 )
+from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
 from markpatch.targets.file.symbols import AddedSymbol
+from markpatch.targets.unwind.index import IndexWriter
+from markpatch.targets.unwind.inherited import InheritedFrames
+from markpatch.targets.unwind.relays import with_relays
 
 DATA_SLACK = 16 << 10  # addresses left free below the added segment, for the data of later extensions
 MOST_DATA = 256 << 20  # with the .bss, which comes to be stored in the file
@@ -57,10 +61,12 @@ class Extension:
         check_nothing_appended(elf)
         self._elf = elf
         self._frames: list[FrameRules] = []
+        self._relays: list[FrameRules] = []
         self._entries: list[range] = []
         self._symbols: list[AddedSymbol] = []
         self._table = read_search_table(elf)
         self._rewrites_frames = False
+        self._frame_edits: list[Edit] = []
         self._code = bytearray()
         self._dynamic_tables: list[DynamicTable] = []
         self._top = max(own_loads(elf), key=lambda load: load.end)
@@ -166,13 +172,16 @@ class Extension:
 
     def add_frame(self, frame: FrameRules) -> None:
         """Let unwinders pass through some added code."""
-        self._frames.append(frame._replace(stand_ins=()))
+        needs_stand_ins = frame.is_for_debuggers or self._elf.architecture.unwind_index
+        self._frames.append(frame if needs_stand_ins else frame._replace(stand_ins=()))
+
+    def add_relay(self, frame: FrameRules, code: bytes) -> None:
+        """Let unwinders pass through a long jump that lies among the file's own code."""
+        self._relays.append(frame)
 
     def add_entry(self, code: range) -> None:
         """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
         self._entries.append(code)
-        if self._table is None and self._elf.architecture.unwind_index is None:
-            self.notices.append(f"{self._elf.path}: has no .eh_frame_hdr, so its own backtraces stop at added code")
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         """Name a function in the added code. `pointer` has its mode bit."""
@@ -194,7 +203,7 @@ class Extension:
         for table in self._dynamic_tables:
             layout.replace_table(table)
         layout.add_symbols(self._symbols)
-        return layout.finish()
+        return [*self._frame_edits, *layout.finish()]
 
     def dynamic_entries(self) -> list[tuple[int, int]]:
         """The tags and values of the file's dynamic section, once tables have made way for the program headers."""
@@ -256,41 +265,60 @@ class Extension:
             body += added.NOTE_LINK.pack(last_note, len(owner) + 1, len(contents), kind) + name + contents
             last_note = at
             aligned(4)
-        pieces.append(Piece(".markpatch.rodata", 0, base + ranges_at, len(body) - ranges_at))
-        if index := self._unwind_index(base + len(body)):
-            pieces.append(Piece(INDEX_SECTION, 0, base + len(body), len(index)))
-            body += index
+        index = self._index_rows(base + len(body))
+        body += index.entries if index else b""
+        inherited = InheritedFrames(elf, base + len(body), [it for it in self._frames if it.is_for_debuggers])
+        body += inherited.contents
+        pieces.append(Piece(".markpatch.rodata", 0, base + ranges_at, aligned(4) - ranges_at))
+        if index:
+            at, table = base + len(body), index.after_own(base + len(body))
+            pieces.append(Piece(INDEX_SECTION, 0, at, len(table)))
+            body += table
+            self._frame_edits = move_index_bounds(elf, index.own_table, range(at, at + len(table)))
         if self._frames or self._rewrites_frames:
-            for section, data in self._unwind_tables(base + aligned(8)):
+            for section, data in self._unwind_tables(base + aligned(8), inherited):
                 pieces.append(Piece(section, 0, base + len(body), len(data)))
                 body += data
         self._check_reach(base + len(body))
         body[: added.HEADER.size] = added.HEADER.pack(added.MAGIC, added.FORMAT, last_note, ranges_at, len(ranges))
         return bytes(body), pieces
 
-    def _unwind_index(self, address: int) -> bytes:
-        """A copy of the architecture's own table that also covers the agent, if there is such a table."""
-        elf, index = self._elf, self._elf.architecture.unwind_index
-        for segment in elf.segments:
-            if index and self._entries and segment.type == index.segment_type:
-                table = elf.read_up_to(segment.address, segment.file_size)
-                return index.extended(table, segment.address, address, self._entries)
-        return b""
+    def _index_rows(self, address: int) -> IndexWriter | None:
+        """Describe the added code for the architecture's own table, if the file has such a table."""
+        index = self._elf.architecture.unwind_index
+        if not (index and self._frames and self._elf.segment_of_type(index.segment_type)):
+            return None
+        writer = IndexWriter(self._elf.architecture, self._elf, address)
+        for frame in self._frames:
+            writer.add(frame, skips_stub=any(frame.start in entry for entry in self._entries))
+        return writer
 
-    def _unwind_tables(self, address: int) -> Iterator[tuple[str, bytes]]:
+    def _unwind_tables(self, address: int, inherited: InheritedFrames) -> Iterator[tuple[str, bytes]]:
         """The name and contents of the entries' section, and then of the search table's, if the file has one."""
         is_copied = self._own_frames is not None
         if not is_copied and self._elf.sections:
             self.notices.append(f"{self._elf.path}: its .eh_frame cannot be copied, so debuggers stop at added code")
         section = FrameSection(address)
-        copies = section.add(self._own_frames or ())
+        own_frames, relays_in_gaps = with_relays(self._elf, self._own_frames or [], self._relays)
+        copies = section.add(own_frames)
         rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
-        for frame in self._frames:
+        rows += inherited.rows
+        for frame in [*self._frames, *relays_in_gaps]:
             common, own = frame_entries(frame, self._elf.word)
             placed = section.add([common, own])
-            rows += [(frame.start, placed[own.address])] if own.frame else []
+            if own.frame and frame.start not in inherited.starts:
+                rows.append((frame.start, placed[own.address]))
         contents = section.contents()
         yield FRAMES_SECTION if is_copied else OWN_FRAMES_SECTION, contents
         if self._table:
             table = SearchTable(address if is_copied else self._table.eh_frame, rows)
             yield TABLE_SECTION if is_copied else OWN_TABLE_SECTION, table.pack(address + len(contents))
+        elif not self._elf.architecture.unwind_index:
+            changed = {
+                new.frame.start
+                for old, new in zip(self._own_frames or (), own_frames, strict=True)
+                if new.frame and new is not old
+            }
+            self._frame_edits = lead_into_copy(self._elf, own_frames, copies, changed)
+            if not self._frame_edits and not self._elf.sections:
+                self.notices.append(f"{self._elf.path}: has no .eh_frame_hdr, so its own backtraces stop at added code")

@@ -8,10 +8,10 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from markpatch.arch.cfi import FrameRules
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
-from markpatch.elf.unwind import DamagedFramesError, Frame, PcRelative, UnwindEntry, read_entries
-from markpatch.patching.target import FrameRules
+from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, PcRelative, UnwindEntry, read_entries
 
 _PC_RELATIVE = 0x1B  # and four bytes, signed
 # The version, and the encodings of the .eh_frame pointer, the count and the rows: the form that linkers write.
@@ -57,6 +57,13 @@ def frame_entries(frame: FrameRules, word: int) -> list[UnwindEntry]:
         UnwindEntry(frame.start, cie, None, None, [], set()),
         UnwindEntry(at, fde, frame.start, covered, [PcRelative(8, "<i")], set()),
     ]
+
+
+def with_rules(description: FrameDescription, rules: bytes) -> UnwindEntry:
+    """Return an FDE with other instructions."""
+    body = description.entry.data[4 : description.head_size] + rules
+    body += bytes(-len(body) % 4)
+    return description.entry._replace(data=struct.pack("<I", len(body)) + body)
 
 
 def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:

@@ -3,13 +3,14 @@
 So they are kept, dropped, grouped and freed together with it, and jumps to and from them need no relocation.
 """
 
+from markpatch.arch.cfi import FrameRules
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.elf.objects import Link
 from markpatch.elf.symbols import STT_FUNC, STT_NOTYPE
 from markpatch.errors import RefusedError
 from markpatch.patching.relocating import Code
-from markpatch.patching.target import CodeRoom, FrameRules
+from markpatch.patching.target import CodeRoom
 from markpatch.targets.objects.changes import NewSymbol, ObjectChanges
 from markpatch.targets.objects.unwinding import Unwinding
 
@@ -59,6 +60,9 @@ class ObjectRoom(CodeRoom):
 
     def add_frame(self, frame: FrameRules) -> None:
         self._unwinding.add(frame)
+
+    def add_relay(self, frame: FrameRules, code: bytes) -> None:
+        """Its function's rows hold there, since the linker would reject a row that overlaps them."""
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         elf = self._changes.elf

@@ -9,9 +9,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.arch.cfi import FrameRules
 from markpatch.elf.objects import Link
 from markpatch.elf.references import ORC_PLACES
-from markpatch.patching.target import FrameRules
 from markpatch.targets.file.frames import frame_entries
 from markpatch.targets.objects.changes import ObjectChanges
 
@@ -103,7 +103,7 @@ class Unwinding:
     def _add_orc(self, frame: FrameRules) -> None:
         """The kernel's own table: one section has the places, and another their states. It is sorted at load time."""
         latest = None
-        for address, original, pushed in frame.stand_ins:
+        for address, original, pushed, *_ in frame.stand_ins:
             if row := _row_at(self._orc_rows, original):
                 offset, frame_pointer, flags = _ORC_STATE.unpack(self._orc_state(row))
                 offset += pushed if flags & 15 == _ORC_FROM_STACK_POINTER else 0

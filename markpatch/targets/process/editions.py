@@ -14,6 +14,7 @@ from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Semaphore
 from markpatch.patching.probes.keys import ProbeKey
+from markpatch.targets.process import lookups
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.rooms import ProcessRoom, Record
 
@@ -44,6 +45,7 @@ class Edition(NamedTuple):
     exits: frozenset[int]  # where its trampolines lead back to
     agent: int  # the address of the copy that it calls
     enter: int  # and of its markpatch_enter
+    hooks: dict[str, int]  # and of its functions in lookups.c; an agent that cannot be unwound has none
 
 
 class Listeners(NamedTuple):
@@ -52,9 +54,10 @@ class Listeners(NamedTuple):
     traces: int = 0  # a bit for each
     is_enabled: bool = False
     function: int | None = None  # what `enable` has it call, in place of printing
+    is_lookup: bool = False  # it is hooked for the sake of unwinders
 
     def __bool__(self) -> bool:
-        return bool(self.traces or self.is_enabled)
+        return bool(self.traces or self.is_enabled or self.is_lookup)
 
 
 def owner_of(module: Module) -> list[Any]:
@@ -76,6 +79,7 @@ def record_of(module: Module, edition: Edition) -> Record:
         "module": owner_of(module),
         "agent": edition.agent,
         "enter": edition.enter,
+        "hooks": edition.hooks,
         "probes": [[*key, control.address, control.semaphores] for key, control in edition.controls.items()],
         "writes": [
             [it.subject, it.address, it.old.hex(), it.new.hex(), [*it.moves_in.items()], [*it.moves_out.items()]]
@@ -94,7 +98,9 @@ def _edition_in(record: Record) -> Edition:
         Write(subject, address, bytes.fromhex(old), bytes.fromhex(new), dict(moves_in), dict(moves_out))
         for subject, address, old, new, moves_in, moves_out in record["writes"]
     ]
-    return Edition(controls, writes, frozenset(record["exits"]), record["agent"], record["enter"])
+    return Edition(
+        controls, writes, frozenset(record["exits"]), record["agent"], record["enter"], record.get("hooks", {})
+    )
 
 
 class Editions:
@@ -121,10 +127,14 @@ class Editions:
 
     def listeners(self) -> dict[ProbeKey, Listeners]:
         """With no write in place there are none, whatever the rooms say: the library may have been opened anew."""
+        if not self.to_undo:
+            return {}
         found, word = {}, self._module.word
-        for key, control in self.controls.items() if self.to_undo else ():
+        for key, control in self.controls.items():
             data = self._module.read(control.address, records.marker_field("attached", word))
             traces, wish = (data[records.marker_field(name, word)] for name in ("traces", "wish"))
             distance = int.from_bytes(data[:word], "little", signed=True)
-            found[key] = Listeners(traces, wish == records.WISH_ON, control.address + distance if distance else None)
+            is_lookup = key in lookups.HOOKS and any(data[records.marker_field("hook", word) :][:word])
+            function = control.address + distance if distance else None
+            found[key] = Listeners(traces, wish == records.WISH_ON, function, is_lookup)
         return {key: listeners for key, listeners in found.items() if listeners}

@@ -111,5 +111,5 @@ class Transaction:
 
     def _holds(self, group: list[Expectation]) -> bool:
         start = group[0].run_time_address
-        memory = self._process.read(start, group[-1].run_time_address - start + 64)
+        memory = self._process.read(start, max(address + len(data) for address, data in group) - start)
         return all(memory.startswith(data, address - start) for address, data in group)

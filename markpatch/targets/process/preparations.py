@@ -15,6 +15,7 @@ from markpatch.patching.probes.planning import PlannedPoint
 from markpatch.patching.probes.points import Probe, ProbePoint, probe_of
 from markpatch.targets.process.editions import Edition
 from markpatch.targets.process.landmarks import landmarks
+from markpatch.targets.process.lookups import HOOKS, lookup_functions
 from markpatch.targets.process.modules import FileVersion
 from markpatch.targets.process.rooms import Additions
 
@@ -34,6 +35,7 @@ class Preparations:
         self.files: dict[FileVersion, ElfFile] = {}
         self.editions: dict[Hashable, WrittenEdition] = {}  # by all that they depend on
         self.markers = functools.cache(lambda file: find_markers(file))
+        self.lookups = functools.cache(lambda file: lookup_functions(file))
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}
         self._described: dict[tuple[ElfFile, ProbeKey], list[PlannedPoint] | str] = {}  # or why it cannot be
@@ -64,6 +66,8 @@ class Preparations:
         return described
 
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
+        if key.format and key in HOOKS:
+            return self.planner(file).edges.entry_probe(key.name, self.lookups(file)[key], key.format)
         if key.format and key.function:
             return self.planner(file).edges.probe(key.name, key.format)
         return Probe(key.name, self.points(file)[key.name], key.format)

@@ -1,14 +1,14 @@
 """Plans the patching of probes in one module's memory: from who is to listen, to the steps that bring that about."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Semaphore
 from markpatch.native.agent import AGENT
-from markpatch.patching.probes.agent import FileFacts, copy_block, find_errno, pack_facts
+from markpatch.patching.probes.agent import FileFacts, block_functions, copy_block, find_errno, pack_facts
 from markpatch.patching.probes.beside import Placement
 from markpatch.patching.probes.edges import is_unshown
 from markpatch.patching.probes.formats import UnpatchableError
@@ -22,6 +22,8 @@ from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.steps import SetBytes, Step, code_text
 from markpatch.patching.target import Patch, ProbePatch
 from markpatch.progress import tracked
+from markpatch.targets.file.frames import FrameSection
+from markpatch.targets.process import lookups
 from markpatch.targets.process.editions import (
     Control,
     Edition,
@@ -34,10 +36,12 @@ from markpatch.targets.process.editions import (
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.preparations import Preparations, WrittenEdition
 from markpatch.targets.process.rooms import ProcessRoom
+from markpatch.targets.unwind.relays import overriding_commons
 
 SEMAPHORE_COUNT, SEMAPHORE_ITEM = struct.Struct("<I"), struct.Struct("<iI")  # a struct semaphore_list
 
-_BYTES_FOR_A_POINT = 2048  # more than its stub, trampoline, operands and record take
+_BYTES_FOR_A_POINT = 2048  # more than its stub, trampoline, operands, unwind entries and record take
+_NOT_UNWOUND = "a backtrace that a signal handler takes during a hit may end there"
 
 
 class ModuleProbes:
@@ -51,24 +55,46 @@ class ModuleProbes:
         reserve: Callable[[int, int], ProcessRoom],
     ) -> None:
         """`reserve` gives a room near the module with that much data and code free."""
-        self._module, self._rooms, self._preparations, self._reserve = module, rooms, preparations, reserve
+        self.module, self._rooms, self._preparations, self._reserve = module, rooms, preparations, reserve
         self._editions = Editions(module, rooms)
         self._refusals: dict[str, str] = {}
         self._room: ProcessRoom | None = None
+        self._notices: list[str] = []
         self.listeners = self._editions.listeners()
+        # What comes of the plan, with addresses in the module:
+        self.leads_to_probes = False  # some are left on, besides the lookups
+        self.hooked_lookups: list[int] = []  # their markers
+        self.debugger_hook = 0
+
+    @property
+    def lookups(self) -> list[ProbeKey]:
+        """The probes at the functions through which unwinders find code, if the module has those."""
+        return list(self._preparations.lookups(self.module.file)) if self.module.file else []
+
+    @property
+    def callers_of_functions(self) -> list[range]:
+        """The run-time addresses of the agents, if any probe had them call a function of the program's."""
+        if all(listeners.function is None for listeners in self.listeners.values()):
+            return []
+        size = len(self._preparations.block(AGENT, self.module.architecture, self.module.path).contents_named(".text"))
+        return [range(start := self.module.bias + edition.agent, start + size) for edition in self._editions.all]
 
     def plan(self, wanted: Mapping[ProbeKey, Listeners], hook_for: Callable[[str], int] | None = None) -> ProbePatch:
         """`hook_for` gives the run-time address of the hook for a probe's name. Without it, hooks stay as they are."""
         wanted = {key: listeners for key, listeners in wanted.items() if listeners}
+        if wanted.keys() - lookups.HOOKS.keys():
+            wanted |= dict.fromkeys(self.lookups, Listeners(is_lookup=True))
         described = self._describe(key for key in wanted if key not in self.listeners)
         wanted = {key: listeners for key, listeners in wanted.items() if key in described or key in self.listeners}
         edition = self._edition_for(wanted.keys())
         if lost := [key for key in wanted if key in self.listeners and not (edition and key in edition.controls)]:
             raise RefusedError(
-                f"{self._module.path}: this would take '{lost[0].name}' from whoever has it on; end that first"
+                f"{self.module.path}: this would take '{lost[0].name}' from whoever has it on; end that first"
             )
         wanted = {key: listeners for key, listeners in wanted.items() if edition and key in edition.controls}
         controls = self._editions.controls | (edition.controls if edition else {})
+        self.leads_to_probes = bool(wanted.keys() - lookups.HOOKS.keys())
+        self.hooked_lookups = [controls[key].address for key in lookups.HOOKS if key in wanted]
         writes = edition.writes if edition else []
         by_address = {write.address: write for write in writes}
         undo = self._editions.to_undo if any(by_address.get(it.address) != it for it in self._editions.to_undo) else []
@@ -91,17 +117,20 @@ class ModuleProbes:
             steps += self._errno_facts(edition.agent)
         for key, listeners in wanted.items():
             hook = 0 if not listeners.traces else hook_for(key.name) if hook_for else None
+            if edition and listeners.is_lookup:
+                hook = self.module.bias + edition.hooks[lookups.HOOKS[key]]
+                self.debugger_hook = edition.hooks[lookups.DEBUGGER_HOOK]
             steps += self._fields(key, controls[key], listeners, hook)
             steps += [step for it in controls[key].semaphores for step in semaphores.switch(key.name, it, on=True)]
         moves = {source: to for write in make for source, to in write.moves_in.items()}
         moves |= {source: to for write in undo for source, to in write.moves_out.items()}
         notices = unknown_operands(points for key, points in described.items() if key in wanted)
-        return ProbePatch(Patch(self._module, steps, moves=moves), self._refusals, notices)
+        return ProbePatch(Patch(self.module, steps, moves=moves), self._refusals, notices + self._notices)
 
     @property
     def _file(self) -> ElfFile:
-        assert self._module.file is not None  # or it would have no probes
-        return self._module.file
+        assert self.module.file is not None  # or it would have no probes
+        return self.module.file
 
     def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, list[PlannedPoint]]:
         described, refused = {}, set()
@@ -114,8 +143,11 @@ class ModuleProbes:
         return {key: points for key, points in described.items() if not key.function or key.function not in refused}
 
     def _refuse(self, key: ProbeKey, why: str) -> None:
-        if not is_unshown(key.format):
-            self._refusals.update([key.refusal(self._module.path, why)])
+        if key in lookups.HOOKS:
+            self._notices.append(f"{key.refusal(self.module.path, why)[1]}; {_NOT_UNWOUND}")
+            self._preparations.give_up_on(self._file, key, why)
+        elif not is_unshown(key.format):
+            self._refusals.update([key.refusal(self.module.path, why)])
 
     def _edition_for(self, keys: Iterable[ProbeKey]) -> Edition | None:
         """One that has those of the probes for which there is room."""
@@ -123,8 +155,12 @@ class ModuleProbes:
         if not wanted:
             return None
         exact = [edition for edition in self._editions.all if edition.controls.keys() == wanted]
-        for edition in exact + [edition for edition in self._editions.all if edition.controls.keys() > wanted]:
-            if all(map(self._editions.has, edition.writes)) or (edition in exact and self._can_return_to(edition)):
+        larger = [edition for edition in self._editions.all if edition.controls.keys() > wanted]
+        if wanted <= lookups.HOOKS.keys():  # they stay until every thread has left the rest, so the rest must go
+            larger = []
+        for edition in exact + larger:
+            is_in_place = all(map(self._editions.has, edition.writes))
+            if is_in_place or (edition in exact and edition.hooks and self._can_return_to(edition)):
                 return edition
         described = self._describe(sorted(wanted, key=lambda key: (key.name, key.format or "")))
         planner = self._preparations.planner(self._file)
@@ -155,39 +191,42 @@ class ModuleProbes:
         )
 
     def _is_intact(self, start: int, end: int) -> bool:
-        code = self._module.read(start, end - start)
+        code = self.module.read(start, end - start)
         if original := self._editions.overwritten:
             code = bytes(original.get(address, byte) for address, byte in enumerate(code, start))
         return code == self._file.read(start, end - start)
 
     def _write_edition(self, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement) -> Edition:
-        agent = self._preparations.block(AGENT, self._module.architecture, self._module.path)
+        agent = self._preparations.block(AGENT, self.module.architecture, self.module.path)
         new = [key for key in described if key not in self._editions.controls]
-        sizes = {key: _control_size(self._module.word, len(semaphores_of(described[key]))) for key in new}
+        sizes = {key: _control_size(self.module.word, key, len(semaphores_of(described[key]))) for key in new}
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in described)
         code_size = texts + _BYTES_FOR_A_POINT * sum(map(len, described.values())) + len(agent.contents_named(".text"))
         room = self._room = self._reserve(16 + sum(size + -size % 16 for size in sizes.values()), code_size)
-        question = self._file, frozenset(described), _spans(placement), tuple(self._editions.controls.values())
+        question = self._file, room.bias, frozenset(described), _spans(placement), *self._editions.controls.values()
         known = self._preparations.editions.get((*question, room.free))
         if known is None:
             before = room.free
             edition = self._fill(room, agent, described, placement)
+            room.add_unwind_tables(self._file)
             known = self._preparations.editions[(*question, before)] = WrittenEdition(edition, room.added_since(before))
         else:  # a sibling has had the same, in the same place
             room.add_again(known.additions)
-        room.add_record(record_of(self._module, known.edition))
+        room.add_record(record_of(self.module, known.edition))
         return known.edition
 
     def _fill(
         self, room: ProcessRoom, agent: ElfFile, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement
     ) -> Edition:
         if room.records:
-            earlier = next(it for it in self._editions.all if it.agent + self._module.bias in room.span)
-            base, enter = earlier.agent, earlier.enter
+            earlier = next(it for it in self._editions.all if it.agent + self.module.bias in room.span)
+            base, enter, hooks = earlier.agent, earlier.enter, earlier.hooks
         else:
             room.allot_data(4)
             base = copy_block(agent, room, FileFacts(None, room.data_address))
-            enter = base + next(it.start for it in agent.symbols.functions() if it.name == "markpatch_enter")
+            functions = block_functions(agent, base)
+            enter = functions["enter"].start
+            hooks = {name: functions[name].start for name in (*lookups.HOOKS.values(), lookups.DEBUGGER_HOOK)}
         controls = {
             key: self._editions.controls.get(key) or self._new_control(room, key, described) for key in described
         }
@@ -198,7 +237,7 @@ class ModuleProbes:
         ]
         detours = self._preparations.planner(self._file).detours
         detoured, _ = write_stubs(detours, placement.windows, room, enter, visits, has_gates=False)
-        writes = []
+        writes = list(self._relay_rules(room))
         for step in detoured.steps:
             if isinstance(step, SetBytes):
                 span = range(step.address, step.address + len(step.new))
@@ -207,16 +246,26 @@ class ModuleProbes:
                 writes.append(Write(step.subject, step.address, step.old, step.new, moves_in, moves_out))
         windows = [*placement.windows, *(window.donor for window in placement.windows if window.donor)]
         exits = frozenset(address for window in windows for address in (window.start, window.end))
-        return Edition(controls, writes, exits, base, enter)
+        return Edition(controls, writes, exits, base, enter, hooks)
+
+    def _relay_rules(self, room: ProcessRoom) -> Iterator[Write]:
+        for entry, common in overriding_commons(self._file, room.relays):
+            section, field = FrameSection(room.next_address(4)), entry + 4
+            section.add([common])
+            distance = field - room.add_code(section.contents(), 4)
+            new = distance.to_bytes(4, "little", signed=True)
+            yield Write("unwind entry", field, self._file.read(field, 4), new, {}, {})
 
     def _new_control(
         self, room: ProcessRoom, key: ProbeKey, described: Mapping[ProbeKey, list[PlannedPoint]]
     ) -> Control:
-        addresses, word = semaphores_of(described[key]), self._module.word
-        room.allot_data(_control_size(word, len(addresses)))
+        addresses, word = semaphores_of(described[key]), self.module.word
+        room.allot_data(_control_size(word, key, len(addresses)))
+        if key in lookups.HOOKS:
+            room.write_data(room.data_address + lookups.STATE_OFFSET, lookups.DESCRIPTOR_START)
         at = write_control(room, word, room.data_address, key.name, 0, records.WISH_OFF)
         room.write_data(at, SEMAPHORE_COUNT.pack(len(addresses)))
-        items = range(at + SEMAPHORE_COUNT.size, room.data_address + _control_size(word, len(addresses)), 8)
+        items = [at + SEMAPHORE_COUNT.size + index * SEMAPHORE_ITEM.size for index in range(len(addresses))]
         for item, address in zip(items, addresses, strict=True):
             room.write_data(item, SEMAPHORE_ITEM.pack(address - item, 0))
         flags = (item + SEMAPHORE_ITEM.size // 2 for item in items)
@@ -224,16 +273,16 @@ class ModuleProbes:
 
     def _errno_facts(self, agent: int) -> list[Step]:
         """Tell the agent where errno is, which it keeps around a function of the program's. That takes long to find."""
-        room = next(it for it in rooms_of(self._module, self._rooms) if agent + self._module.bias in it.span)
-        new = pack_facts(FileFacts(None, room.span.start - self._module.bias, *find_errno(self._file)), agent)
+        room = next(it for it in rooms_of(self.module, self._rooms) if agent + self.module.bias in it.span)
+        new = pack_facts(FileFacts(None, room.span.start - self.module.bias, *find_errno(self._file)), agent)
         old = self._read(agent, len(new))
         return [] if old == new else [SetBytes("the place of errno", agent, old, new, "unknown", "known")]
 
     def _read(self, address: int, size: int) -> bytes:
-        return (self._room and self._room.unwritten(address, size)) or self._module.read(address, size)
+        return (self._room and self._room.unwritten(address, size)) or self.module.read(address, size)
 
     def _fields(self, key: ProbeKey, control: Control, listeners: Listeners, hook: int | None) -> list[Step]:
-        word = self._module.word
+        word = self.module.word
         distance = 0 if listeners.function is None else listeners.function - control.address
         values = {
             "call": (distance % (1 << 8 * word)).to_bytes(word, "little"),
@@ -250,13 +299,15 @@ class ModuleProbes:
         return steps
 
     def _step(self, write: Write, old: bytes, new: bytes) -> SetBytes:
-        isa = self._module.isa_at(write.address)
+        isa = self.module.isa_at(write.address)
         return SetBytes(
             write.subject, write.address, old, new, *(code_text(isa, it, write.address) for it in (old, new))
         )
 
 
-def _control_size(word: int, semaphore_count: int) -> int:
+def _control_size(word: int, key: ProbeKey, semaphore_count: int) -> int:
+    if key in lookups.HOOKS:
+        return lookups.CONTROL_SIZE
     return CONTROL[word].size + SEMAPHORE_COUNT.size + semaphore_count * SEMAPHORE_ITEM.size
 
 

@@ -12,8 +12,13 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from markpatch.arch.cfi import FrameRules
+from markpatch.arch.interface import Architecture
+from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
-from markpatch.patching.target import Announcement, FrameRules, Room
+from markpatch.patching.target import Announcement, Room
+from markpatch.targets.file.symbols import AddedSymbol
+from markpatch.targets.process.code_image import CodeDescription, CodeImage, Relay
 from markpatch.targets.process.maps import DeniedError
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.ptrace import OutOfDateError
@@ -22,6 +27,7 @@ from markpatch.targets.process.unlocked import map_unlocked
 MAGIC, FORMAT = b"markpatch room\0\0", 1
 HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
 CODE_OFFSET = 4096
+OVERHEAD = CODE_OFFSET + (32 << 10)  # the header, and more than the unwind tables and symbols of our compiled C take
 GRAIN = 1 << 16  # of sizes and addresses, so that they suit any page size
 
 _LINK = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
@@ -43,12 +49,14 @@ class Additions(NamedTuple):
 
     data: bytes
     code: bytes
+    unwind_entry: int  # the run-time address of what describes that code
 
 
 class ProcessRoom(Room):
     """What is added stays with us until `fill`. Its addresses count from `bias`, as those of its module do."""
 
-    def __init__(self, start: int, data_size: int, code_size: int) -> None:
+    def __init__(self, architecture: Architecture, start: int, data_size: int, code_size: int) -> None:
+        self._architecture = architecture
         self.start, self.data_size, self.code_size = start, data_size, code_size  # `start` is the header's address
         self.bias = 0
         self.is_mapped = False
@@ -56,6 +64,8 @@ class ProcessRoom(Room):
         self._last = self._data_used = 0
         self._code_used = CODE_OFFSET
         self._code, self._data = bytearray(), bytearray()
+        self._undescribed = CodeDescription()
+        self._unwind_entry = 0
 
     @classmethod
     def read(cls, process: Process, start: int) -> "ProcessRoom":
@@ -66,7 +76,7 @@ class ProcessRoom(Room):
                 f"process {process.pid}: markpatch has added code of format {version} to it, and this one reads "
                 f"format {FORMAT}; upgrade markpatch"
             )
-        room, limit = cls(start, data_size, code_size), code_size
+        room, limit = cls(process.architecture, start, data_size, code_size), code_size
         room.is_mapped, room._last = True, at
         try:
             while at:
@@ -91,8 +101,15 @@ class ProcessRoom(Room):
         """Whether `fill` has anything to do."""
         return bool(self._code)
 
+    @property
+    def unwind_entries(self) -> list[int]:
+        """The run-time address of each `struct added_code`. A room from before those were written has none."""
+        return [record["unwind"] for record in self.records if "unwind" in record]
+
     def has_free(self, data_size: int, code_size: int) -> bool:
-        """Whether that much more fits."""
+        """Whether that much more fits. Nothing goes into a room whose agent unwinders cannot pass through."""
+        if self.records and not self.unwind_entries:
+            return False
         data_used, code_used = self._data_used + len(self._data), self._code_used + len(self._code)
         return data_used + data_size <= self.data_size and code_used + code_size <= self.code_size
 
@@ -104,12 +121,13 @@ class ProcessRoom(Room):
     def added_since(self, before: Free) -> Additions:
         """For `add_again`."""
         data, code = (self.unwritten(start, end - start) or b"" for start, end in zip(before, self.free, strict=True))
-        return Additions(data, code)
+        return Additions(data, code, self._unwind_entry)
 
     def add_again(self, additions: Additions) -> None:
         """Add what another room has had."""
         self._data += additions.data
         self.add_code(additions.code, 1)
+        self._unwind_entry = additions.unwind_entry
 
     def allot_data(self, size: int) -> None:
         """Make `data_address` that of some new writable bytes."""
@@ -148,8 +166,17 @@ class ProcessRoom(Room):
         at = address + self.bias - self.start - self._code_used
         self._code[at : at + len(data)] = data
 
+    def add_unwind_tables(self, elf: ElfFile | None) -> None:
+        """Describe the newest code to unwinders. `elf` is what its trampolines stand for, if it has any."""
+        if self._undescribed.frames:
+            image = CodeImage(self._architecture, elf, self._undescribed, self.next_address(8), self.bias)
+            self.add_code(bytes(image.contents), 8)
+            self._undescribed, self._unwind_entry = CodeDescription(), image.entry
+
     def add_record(self, record: Record) -> None:
         """Describe what has been added, for whoever reads the room later. Call it after each addition."""
+        self.add_unwind_tables(None)
+        record = {**record, "unwind": self._unwind_entry}
         text = json.dumps(record, separators=(",", ":")).encode()
         link = _LINK.pack(self._last, len(text), self._data_used + len(self._data))
         self._last = self.add_code(link + text, 4) + self.bias - self.start
@@ -164,16 +191,27 @@ class ProcessRoom(Room):
         self._code_used += len(self._code)
         self._code, self._data = bytearray(), bytearray()
 
-    # Unwinders, debuggers and the runtime learn of code from files, so they are told nothing of a room.
+    def load_bias(self, elf: ElfFile) -> int:
+        return self.bias
 
     def add_frame(self, frame: FrameRules) -> None:
-        pass
+        self._undescribed.frames.append(frame if self._architecture.unwind_index else frame._replace(stand_ins=()))
 
-    def add_entry(self, code: range) -> None:
-        pass
+    def add_relay(self, frame: FrameRules, code: bytes) -> None:
+        self._undescribed.relays.append(Relay(frame, code))
+
+    @property
+    def relays(self) -> list[FrameRules]:
+        """The rules that `add_relay` has been given since the last `add_unwind_tables`."""
+        return [relay.frame for relay in self._undescribed.relays]
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
-        pass
+        self._undescribed.symbols.append(AddedSymbol(name, pointer, size))
+
+    def add_entry(self, code: range) -> None:
+        """A hit may be at a function's entry or return, where only the stub's rules hold, so no stub is skipped."""
+
+    # The runtime learns of markers from files, so it is told nothing of a room.
 
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
         pass

@@ -22,8 +22,9 @@ from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, le
 from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.ptrace import PATIENCE, OutOfDateError, Tracee, while_stopped
-from markpatch.targets.process.rooms import CODE_OFFSET, GRAIN, ProcessRoom, free_address, map_room, read_rooms
+from markpatch.targets.process.rooms import GRAIN, OVERHEAD, ProcessRoom, free_address, map_room, read_rooms
 from markpatch.targets.process.stopping import must_stop
+from markpatch.targets.process.unwinders import Unwinders
 
 _HOPEFUL_TRIES = 3
 _SMALLEST_CODE = 4 * GRAIN  # so that later editions fit too
@@ -82,6 +83,7 @@ class ProcessTarget(Target):
         self.name = f"process {process.pid}"
         self.process, self.preparations = process, preparations
         self._dry_run, self._stopped, self._patience = dry_run, stopped, patience
+        self._unwinders: Unwinders | None = None  # of the probes that have been planned since the last commit
         # Raises DeniedError if the process must not make calls for us. A trace, which knows more, replaces it.
         self.check_remote_calls: Callable[[], None] = self._check_seccomp
 
@@ -134,18 +136,22 @@ class ProcessTarget(Target):
 
     def new_room(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRoom:
         """Choose a place for one. Nothing is mapped yet."""
-        data_size, code_size = (size + -size % GRAIN for size in (data_size, CODE_OFFSET + code_size))
+        data_size, code_size = (size + -size % GRAIN for size in (data_size, OVERHEAD + code_size))
         process, planned = self.process, [room.span for room in self.rooms if not room.is_mapped]
         span, reach = (near.span, process.architecture.threads.reach) if near else (None, 0)
         start = free_address(process, data_size + code_size, span, reach, planned)
         if start is None:
             where = f"within a jump's reach of {near.path}" if near else "left"
             raise RefusedError(f"{self.name}: it has no free addresses {where}; patch the file with `markpatch enable`")
-        self.rooms.append(ProcessRoom(start + data_size, data_size, code_size))
+        self.rooms.append(ProcessRoom(process.architecture, start + data_size, data_size, code_size))
         return self.rooms[-1]
 
     def probes_of(self, module: Module) -> ModuleProbes:
         """What is patched in a module's memory, for planning a change to that."""
+        self._unwinders = self._unwinders or Unwinders(self.process, self.rooms, self._start_plan)
+        return self._unwinders.probes_of(module)
+
+    def _start_plan(self, module: Module) -> ModuleProbes:
         return ModuleProbes(module, self.rooms, self.preparations, functools.partial(self._room_near, module))
 
     def switch_probes(
@@ -204,6 +210,16 @@ class ProcessTarget(Target):
             fill(None)
 
     def commit(self, patches: Sequence[Patch]) -> Committed:
+        """Unwinders know of added code from before the first jump leads there until the last thread has left it."""
+        unwinders, self._unwinders = self._unwinders, None
+        if unwinders is None:  # no probe has been planned
+            return self._commit(patches)
+        committed = self._commit([*unwinders.introductions(), *patches])
+        if not self._dry_run and (removals := unwinders.removals()) and unwinders.await_leaving(self.while_stopped):
+            self._commit(removals)
+        return committed._replace(notices=committed.notices + unwinders.notices)
+
+    def _commit(self, patches: Sequence[Patch]) -> Committed:
         placed: list[tuple[Module, Edit]] = []
         expected: list[Expectation] = []
         hook_words: list[Expectation] = []

@@ -1,0 +1,80 @@
+"""A function's language-specific data: the table that says where an exception from each instruction lands."""
+
+import struct
+from typing import NamedTuple
+
+from markpatch.elf.file import ElfFile
+from markpatch.elf.unwind import DAMAGE, OMITTED, Cursor, Frame
+from markpatch.errors import BadFileError
+
+_PC_RELATIVE_32, _ULEB = 0x1B, 0x01  # encodings of a pointer
+_ALL_CODE = b"\xff\xff\xff\x7f"  # a length, in LEB128, that covers any trampoline
+
+
+class CallSite(NamedTuple):
+    """A range of instructions from which an exception may come."""
+
+    start: int
+    end: int
+    landing_pad: int  # as an offset from the table's base; 0 if the exception only passes through
+    action: int  # one more than an offset among the actions; 0 for a cleanup
+
+
+class CallSiteTable(NamedTuple):
+    """The call sites of one function, and the addresses of what they refer to."""
+
+    base: int  # that the landing pads count from
+    type_encoding: int
+    types: int  # the end of the table of types, unless its encoding is OMITTED
+    actions: int
+    sites: list[CallSite]
+
+    def for_copy_of(self, original: int, address: int, word: int) -> bytes:
+        """Return a table for `address` that treats all of some added code as this one treats one instruction.
+
+        It shares this table's landing pads, actions and types. Offsets to those are unsigned, so they wrap around.
+        """
+
+        def offset(value: int) -> bytes:
+            bits = value % (1 << 8 * word)
+            groups = [bits >> shift & 0x7F for shift in range(0, 8 * word, 7)]
+            return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
+
+        table = struct.pack("<BiB", _PC_RELATIVE_32, self.base - address - 1, self.type_encoding)
+        if self.type_encoding != OMITTED:
+            table += offset(self.types - (address + len(table) + len(offset(0))))
+        site = next((site for site in self.sites if site.start <= original < site.end), None)
+        if site is None:
+            return table + bytes([_ULEB, 0])
+        record = b"\0" + _ALL_CODE + offset(site.landing_pad)
+        table += bytes([_ULEB, len(record) + len(offset(0))]) + record
+        own_actions = address + len(table) + len(offset(0))
+        return table + offset(site.action and site.action + self.actions - own_actions)
+
+
+def read_call_sites(elf: ElfFile, frame: Frame) -> CallSiteTable:
+    """Read the table of a frame that has `handlers`."""
+    assert frame.handlers is not None
+    cursor = Cursor(elf.read_up_to(frame.handlers, 1 << 20), frame.handlers, elf.word)
+    try:
+        encoding = cursor.fixed("B")
+        base = frame.start if encoding == OMITTED else cursor.encoded(encoding)
+        type_encoding = cursor.fixed("B")
+        types = 0 if type_encoding == OMITTED else cursor.leb() + cursor.at + frame.handlers
+        encoding = cursor.fixed("B")
+        end = cursor.leb() + cursor.at
+        sites = []
+        while cursor.at < end:
+            start, size, pad = (cursor.encoded(encoding) for _ in range(3))
+            sites.append(CallSite(frame.start + start, frame.start + start + size, pad, cursor.leb()))
+    except DAMAGE:
+        raise BadFileError(f"{elf.path}: the exception table at {frame.handlers:#x} cannot be read") from None
+    return CallSiteTable(base, type_encoding, types, frame.handlers + end, sites)
+
+
+def landing_pads(elf: ElfFile, frame: Frame) -> set[int]:
+    """Where exceptions resume in a function."""
+    if frame.handlers is None:
+        return set()
+    table = read_call_sites(elf, frame)
+    return {elf.code_address(table.base + site.landing_pad) for site in table.sites if site.landing_pad}

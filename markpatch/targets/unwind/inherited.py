@@ -1,0 +1,90 @@
+"""Unwind entries for trampolines whose usual rules would need the load address.
+
+The usual rules say that the function has called the trampoline, and so hold an address in the function. Where no
+expression can read the program counter, only a debugger can work that address out. A program's own unwinder is given
+these entries instead: each has the function's own rules and handlers, as they are at the instruction that has moved.
+"""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Sequence
+
+from markpatch.arch.cfi import FrameRules, StandIn, advance, uleb
+from markpatch.elf.exception_tables import read_call_sites
+from markpatch.elf.file import ElfFile
+from markpatch.elf.frame_rules import DEF_CFA_OFFSET, FrameInterpreter, frame_instructions
+from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, FrameSearch, UnwindEntry, describe_frame
+from markpatch.targets.file.frames import FrameSection, with_rules
+
+_UNDEFINED = b"\x07"
+
+
+def inherited_rules(description: FrameDescription, stack: int, stand_ins: Sequence[StandIn]) -> bytes:
+    """Return the instructions of an FDE for stand-ins of one instruction. `stack` is the stack pointer's column."""
+    assert description.entry.frame
+    interpreter, rules = FrameInterpreter(description.data_unit), b""
+    for instruction in frame_instructions(description.initial_rules, 0, description.code_unit):
+        interpreter.run(instruction)
+    own_rules = description.entry.data[description.head_size :]
+    for instruction in frame_instructions(own_rules, description.entry.frame.start, description.code_unit):
+        if instruction.address <= stand_ins[0].original:
+            interpreter.run(instruction)
+            rules += instruction.data
+    base, offset, _ = interpreter.state
+    position = stand_ins[0].address
+    for stand_in in stand_ins:
+        rules += advance((stand_in.address - position) // description.code_unit)
+        position = stand_in.address
+        if base == stack and offset + stand_in.pushed >= 0:
+            rules += bytes([DEF_CFA_OFFSET]) + uleb(offset + stand_in.pushed)
+        elif base in (stack, None) and stand_in.pushed:  # the frame cannot be found from here on, so the walk ends
+            rules += _UNDEFINED + uleb(description.return_column)
+    return rules
+
+
+def runs_of(frame: FrameRules) -> list[tuple[range, list[StandIn]]]:
+    """Split some code into the parts that each stand for one instruction."""
+    runs = [list(run) for _, run in itertools.groupby(frame.stand_ins, key=lambda stand_in: stand_in.original)]
+    ends = [run[0].address for run in runs[1:]] + [frame.end]
+    return [(range(run[0].address, end), run) for run, end in zip(runs, ends, strict=True)]
+
+
+class InheritedFrames:
+    """The entries for some frames of a linked file. They lie outside its .eh_frame, where debuggers do not look."""
+
+    def __init__(self, elf: ElfFile, address: int, frames: Sequence[FrameRules]) -> None:
+        self._elf, self._address = elf, address
+        self.contents = bytearray()
+        self.rows: list[tuple[int, int]] = []  # for the search table
+        search = FrameSearch(elf) if frames else None
+        for code, stand_ins in itertools.chain.from_iterable(map(runs_of, frames)):
+            if search and (function := search.at(stand_ins[0].original)):
+                with contextlib.suppress(DamagedFramesError):  # the function itself cannot be unwound either
+                    self._add(code, stand_ins, function)
+        self.starts = {start for start, _ in self.rows}
+
+    def _add(self, code: range, stand_ins: Sequence[StandIn], function: Frame) -> None:
+        elf = self._elf
+        description = describe_frame(elf, function)
+        if description.entry.other_encodings or description.common.other_encodings:
+            raise DamagedFramesError
+        entry = with_rules(description, inherited_rules(description, elf.architecture.columns.stack, stand_ins))
+        handlers = self._address + len(self.contents)
+        if function.handlers is not None:
+            self.contents += read_call_sites(elf, function).for_copy_of(stand_ins[0].original, handlers, elf.word)
+        self.contents += bytes(-(self._address + len(self.contents)) % 8)
+        section = FrameSection(self._address + len(self.contents))
+        placed = section.add([description.common, _covering(entry, code, handlers)])
+        self.contents += section.contents()
+        self.rows.append((code.start, placed[entry.address]))
+
+
+def _covering(entry: UnwindEntry, code: range, handlers: int) -> UnwindEntry:
+    """Return an FDE for other code. Its relative fields are the code's address and, if it has one, the handlers'."""
+    data = bytearray(entry.data)
+    for (offset, layout), target in zip(entry.relative, (code.start, handlers), strict=False):
+        struct.pack_into(layout, data, offset, target - entry.address - offset)
+    offset, layout = entry.relative[0]
+    struct.pack_into(layout, data, offset + struct.calcsize(layout), len(code))
+    return entry._replace(data=bytes(data))

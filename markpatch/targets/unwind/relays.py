@@ -1,0 +1,74 @@
+"""Unwind rules for the long jumps that lie among a file's own code, in padding or in the place of moved instructions.
+
+A signal can arrive at one, and the rules of its surroundings do not hold there: it stands for code somewhere else.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from markpatch.arch.cfi import FrameRules, advance, same_value
+from markpatch.elf.file import ElfFile
+from markpatch.elf.frame_rules import REMEMBER_STATE, RESTORE_STATE, FrameInterpreter, frame_instructions
+from markpatch.elf.headers import PT_GNU_EH_FRAME
+from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, FrameSearch, UnwindEntry, describe_frame
+from markpatch.targets.file.frames import with_rules
+
+_PAST_ANY_FUNCTION = 1 << 30
+
+
+def with_relays(
+    elf: ElfFile, entries: list[UnwindEntry], relays: Sequence[FrameRules]
+) -> tuple[list[UnwindEntry], list[FrameRules]]:
+    """Return a file's entries with rows for the jumps that they cover, and the jumps that no entry covers."""
+    if not relays or elf.architecture.unwind_index:
+        return entries, []
+    changed = {own.entry.address: with_rules(own, rules) for own, rules in _changed_functions(elf, relays)}
+    search = FrameSearch(elf)
+    return [changed.get(entry.address, entry) for entry in entries], [it for it in relays if not search.at(it.start)]
+
+
+def overriding_commons(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[tuple[int, UnwindEntry]]:
+    """Yield the address of each FDE that covers a jump, and a CIE with which it would have the right rules.
+
+    This is for a running program that has registered its own .eh_frame, which its unwinder searches before it asks us.
+    An FDE cannot grow there, but it can be pointed at a CIE that has all of its rules, and that ends past its code.
+    """
+    if not relays or elf.architecture.unwind_index or elf.segment_of_type(PT_GNU_EH_FRAME):
+        return
+    for own, rules in _changed_functions(elf, relays):
+        body = own.common.data[4:] + rules + advance(_PAST_ANY_FUNCTION)
+        body += bytes(-len(body) % 4)
+        yield own.entry.address, own.common._replace(data=len(body).to_bytes(4, "little") + body)
+
+
+def _changed_functions(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[tuple[FrameDescription, bytes]]:
+    search, covered = FrameSearch(elf), defaultdict(list)
+    for relay in sorted(relays):
+        if function := search.at(relay.start):
+            covered[function].append(relay)
+    for function, own_relays in covered.items():
+        with contextlib.suppress(DamagedFramesError):
+            description = describe_frame(elf, function)
+            yield description, _interrupted(elf, description, function, own_relays)
+
+
+def _interrupted(elf: ElfFile, description: FrameDescription, function: Frame, relays: list[FrameRules]) -> bytes:
+    """Return a function's rules, set aside for the length of each jump."""
+    if (description.code_unit, description.data_unit) != (1, -elf.word):
+        raise DamagedFramesError
+    pending = list(frame_instructions(description.entry.data[description.head_size :], function.start, 1))
+    interpreter, rules, position = FrameInterpreter(description.data_unit), b"", function.start
+    for relay in [*relays, None]:
+        while pending and (relay is None or pending[0].address < relay.end):
+            instruction = pending.pop(0)
+            interpreter.run(instruction)
+            address = min(instruction.address, relay.start) if relay else instruction.address
+            rules += advance(address - position) + instruction.data
+            position = address
+        if relay:
+            rules += advance(relay.start - position) + bytes([REMEMBER_STATE])
+            rules += b"".join(map(same_value, interpreter.state.saved)) + relay.rules
+            rules += advance(relay.end - relay.start) + bytes([RESTORE_STATE])
+            position = relay.end
+    return rules
