@@ -7,7 +7,8 @@ from support.tools import ARM_ISAS
 pytestmark = pytest.mark.kernels
 
 SCENES = "switching running_and_loading tracing counting_calls stressing_the_runtime killing_the_tool under_yama"
-PROGRAMS = "libwork.so inside.so dynamic static calls spinner rewriting stress-nop stress-slot"
+SCENES += " blocked_calls"
+PROGRAMS = "libwork.so inside.so dynamic static calls spinner rewriting stress-nop stress-slot blocked"
 
 
 def test_every_verb_that_needs_a_process(tmp_path):

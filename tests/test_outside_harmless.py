@@ -41,7 +41,7 @@ def program(directory, text, *flags, isa="x86_64", **options):
 def stops(monkeypatch):
     """Grows each time that the tool stops a process."""
     stopped, stop_all = [], ptrace._stop_all
-    monkeypatch.setattr(ptrace, "_stop_all", lambda pid, tracees: (stopped.append(pid), stop_all(pid, tracees)))
+    monkeypatch.setattr(ptrace, "_stop_all", lambda pid, *others: (stopped.append(pid), stop_all(pid, *others)))
     return stopped
 
 

@@ -4,6 +4,7 @@ The other half is the gate, at the end of its assembly file in c_src/agent/arch.
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,9 +32,45 @@ class SystemCalls(NamedTuple):
     kcmp: int
 
 
+class EndedCall(NamedTuple):
+    """A system call that a thread had just ended when it stopped."""
+
+    name: str
+    number: int
+    arguments: list[int]  # all six registers, as they were when it began
+    result: int  # or minus an errno
+    is_certain: bool = True  # False if the same registers could have been restored by a signal handler's return
+
+
+class StubExit(NamedTuple):
+    """One way out of a stub that has made a system call."""
+
+    registers: Registers  # the values for the call's number, its arguments and its result
+    pointer: int  # the code pointer at which the thread goes on
+    adds_result: bool = False  # the result register gets the sum of its value and the call's own result
+
+
+class StubExits(NamedTuple):
+    """The way out for each sign of the call's result."""
+
+    positive: StubExit
+    zero: StubExit
+    negative: StubExit
+
+
+def numbers_by_name(text: str) -> dict[str, int]:
+    """Parse words of the form NAME=NUMBER."""
+    return {name: int(number) for name, _, number in (word.partition("=") for word in text.split())}
+
+
 def numbers_in(text: str) -> frozenset[int]:
     """From words of the form NAME=NUMBER."""
-    return frozenset(int(word.partition("=")[2]) for word in text.split())
+    return frozenset(numbers_by_name(text).values())
+
+
+def signed(value: int, bits: int) -> int:
+    """Return a register's value as a two's complement number."""
+    return value - (1 << bits) if value >> bits - 1 else value
 
 
 class ThreadRules(abc.ABC):
@@ -47,12 +84,16 @@ class ThreadRules(abc.ABC):
     fragile_sets: tuple[int, ...] = ()  # other register sets, which a system call may not keep
 
     calls: SystemCalls
-    sleeps: frozenset[int]  # calls that a stop does not disturb; futex is one too
+    sleep_numbers: dict[str, int]  # calls that a stop does not disturb; futex is one too
     input_waits: frozenset[int]  # calls in which a program waits for work, and which a stop may disturb
+    call_numbers: dict[str, int]  # those of ppoll, and of the calls that a stop can cut short
+    forgets_first_argument = False  # the result replaces it, and the kernel shows its copy only during the call
+    restart_yields_to_handlers = False  # after `about_to_call`, a signal handler makes the call fail with EINTR
 
     frame: SignalFrame
     exec_code: tuple[bytes, ...]  # for each mode: a regular expression for how a C library makes the execve call
     clock_symbol: str  # clock_gettime, in the vDSO
+    rseq_signature: bytes  # RSEQ_SIG, which C libraries require just before the abort handler of a restartable sequence
     reach: int  # how far from its module a room may be
 
     landing_size = 0
@@ -64,6 +105,47 @@ class ThreadRules(abc.ABC):
     @abc.abstractmethod
     def to_restore(self, registers: Registers, landing: int) -> list[int]:
         """The words from which the gate, on its own, sends a thread back to where it was stopped."""
+
+    @functools.cached_property
+    def sleeps(self) -> frozenset[int]:
+        """The numbers in `sleep_numbers`."""
+        return frozenset(self.sleep_numbers.values())
+
+    def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
+        """Return the number of the call that a stopped thread will start again, unless a handler runs first."""
+        return registers[self.number] if self.is_before_system_call(registers, read) else None
+
+    @functools.cached_property
+    def fragile_calls(self) -> dict[int, str]:
+        """The names of the calls that a stop can cut short, by their numbers."""
+        return {number: name for name, number in self.call_numbers.items() if name != "ppoll"}
+
+    @abc.abstractmethod
+    def ended_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> EndedCall | None:
+        """Return the call that a thread stopped on its way out of, if that is one of `fragile_calls`.
+
+        With `forgets_first_argument`, the caller has to supply that.
+        """
+
+    @abc.abstractmethod
+    def call_instruction(self, registers: Registers) -> int:
+        """Return the code pointer to the instruction that made that call."""
+
+    def next_instruction(self, registers: Registers) -> int:
+        """Return the code pointer to the instruction that the thread is to run next."""
+        return registers["pc"]
+
+    def about_to_call(self, registers: Registers, pointer: int) -> Registers:
+        """Return the registers with which a thread makes the call that these describe, by the instruction given."""
+        return registers | {"pc": pointer}
+
+    @abc.abstractmethod
+    def call_stub(self, address: int, registers: Registers, exits: StubExits) -> bytes:
+        """Return code that makes a system call and leaves by one of the exits. It uses no stack.
+
+        `registers` are those after the call that it stands in for. It changes only what its exit sets, and what any
+        system call may.
+        """
 
     def placed_gate(self, code: bytes, address: int) -> bytes:
         """The gate's code, made to run at an address."""

@@ -10,6 +10,7 @@ from markpatch.targets.process.maps import BlockedCall, blocked_call, status_of,
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.positions import positions, stack_above
 from markpatch.targets.process.ptrace import Tracee
+from markpatch.targets.process.remainders import is_stop_unseen
 
 _ALLOCATOR = ("malloc", "calloc", "realloc", "free", "memalign", "posix_memalign", "aligned_alloc")
 _FUTEX_COMMAND, _WAIT_BITSET = 0x7F, 9  # conditions, joins and semaphores wait so, and locks do not
@@ -34,7 +35,7 @@ class CalmPlaces:
         return Loan(self._candidates, self._accepts, _REFUSAL)
 
     def _candidates(self) -> list[int]:
-        """Those that wait come first. A thread in any other call is not even stopped."""
+        """Those that wait unaffected by a stop come first. A thread in a call that is no wait is not even stopped."""
         rules, running = self._process.architecture.threads, []
         self._waits = {}
         for thread in threads_of(self._process.pid):
@@ -48,7 +49,8 @@ class CalmPlaces:
                 is_event = call.number == rules.calls.futex and call.arguments[1] & _FUTEX_COMMAND == _WAIT_BITSET
                 if is_event or call.number in rules.sleeps | rules.input_waits:
                     self._waits[thread] = call
-        return [*self._waits, *running]
+        unseen = [thread for thread, call in self._waits.items() if is_stop_unseen(self._process, thread, call)]
+        return list(dict.fromkeys([*unseen, *running, *self._waits]))
 
     def _accepts(self, tracee: Tracee, registers: Registers) -> bool:
         pc, sp = registers["pc"], registers["sp"]

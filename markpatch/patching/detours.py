@@ -193,6 +193,8 @@ class Detours:
         encoder = ENCODERS[routine.isa]
         if address in self.fixed:
             raise NoRoomError("it is a marker's site, which must stay where it is")
+        if pinned := self.pins.reason(address, code[index].end):
+            raise NoRoomError(f"`{code[index].text}` at {address:#x} cannot be moved: {pinned}")
         if _in_exclusive_sequence(code, index):
             raise NoRoomError("it is in an exclusive-access sequence, which added code could make fail for ever")
         entrances, doubt = NO_ENTRANCES, None

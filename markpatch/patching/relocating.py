@@ -1,6 +1,7 @@
 """Moving instructions together with their relocations, which only an object file's have."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from markpatch.arch.code import ENCODERS
@@ -9,6 +10,7 @@ from markpatch.arch.neutral import Instruction
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import Link, ObjectFile
 from markpatch.elf.references import ENTRY_HOOKS, claims
+from markpatch.elf.rseq import SIGNATURE_SIZE, restartable_sequences
 
 
 class Code(NamedTuple):
@@ -70,9 +72,23 @@ class Pins:
         found = claims(elf) if isinstance(elf, ObjectFile) else ()
         self._tables = {address: claim.table for claim in found for address in range(claim.start, claim.end)}
 
+    @functools.cached_property
+    def _restartable(self) -> set[int]:
+        """The bytes of restartable sequences, and of the signatures before their abort handlers.
+
+        The instruction before a sequence counts too. It usually announces the sequence to the kernel, which forgets
+        that if it preempts the thread anywhere but inside.
+        """
+        pinned: set[int] = set()
+        for start, end, abort in restartable_sequences(self._elf):
+            pinned.update(range(start - 1, end), range(abort - SIGNATURE_SIZE, abort))
+        return pinned
+
     def reason(self, start: int, end: int) -> str | None:
         """Why the instruction with these bounds must stay; None if it need not."""
         elf, linking = self._elf, self._elf.architecture.linking
+        if not self._restartable.isdisjoint(range(start, end)):
+            return "it belongs to a restartable sequence, which the kernel knows by its address"
         if not isinstance(elf, ObjectFile):
             is_written = any(map(elf.relocations.at, range(start - elf.word + 1, end)))
             return "the dynamic linker writes to it" if is_written else None

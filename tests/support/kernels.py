@@ -16,6 +16,7 @@ GUEST_SOURCES = FIXTURES / "guest"
 _INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
+mkdir /dev/pts && mount -t devpts pts /dev/pts
 dmesg -c >/dev/null
 echo; echo BEGIN
 sh -e /job.sh 2>&1
@@ -146,6 +147,7 @@ def build_guest_programs(directory, package, isa, names):
         "dynamic": [GUEST_SOURCES / "asked.c", *beside, "-lwork"],
         "static": [GUEST_SOURCES / "asked.c", GUEST_SOURCES / "work.c", "-static"],
         "orphaned": [GUEST_SOURCES / "orphaned.c", *beside, "-lwork"],
+        "blocked": [GUEST_SOURCES / "blocked.c"],
         "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
         "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],

@@ -2,39 +2,42 @@
 
 import errno
 import re
-from typing import NamedTuple
+import struct
+from collections.abc import Callable
 
 from markpatch.arch.interface import StoppedThread
-from markpatch.arch.threads import Registers, SignalFrame, SystemCalls, ThreadRules, numbers_in
+from markpatch.arch.threads import (
+    EndedCall,
+    Registers,
+    SignalFrame,
+    StubExit,
+    StubExits,
+    SystemCalls,
+    ThreadRules,
+    numbers_by_name,
+    numbers_in,
+    signed,
+)
 
 _RAX, _ORIG_RAX, _CS = 80, 120, 136  # in struct user
 _ERESTARTSYS, _ERESTARTNOINTR, _ERESTARTNOHAND, _ERESTART_RESTARTBLOCK = 512, 513, 514, 516
 _CALL_SIZE = 2  # of `syscall` and of `int $0x80`
 
 
-class _Abi(NamedTuple):
-    """How a process makes system calls."""
-
-    bits: int
-    interrupted_by_a_stop: str  # NAME=NUMBER of the calls that then fail with EINTR, having done nothing
-
-
-_ABIS = {  # by code segment
-    0x33: _Abi(
-        64,
-        """read=0 write=1 readv=19 writev=20 sendfile=40 connect=42 accept=43 sendto=44 recvfrom=45 sendmsg=46
-        recvmsg=47 semop=65 rt_sigtimedwait=128 io_getevents=208 semtimedop=220 epoll_wait=232 splice=275
-        epoll_pwait=281 accept4=288 recvmmsg=299 sendmmsg=307 preadv2=327 pwritev2=328 io_uring_enter=426
-        epoll_pwait2=441""",
-    ),
-    0x23: _Abi(
-        32,
-        """read=3 write=4 socketcall=102 ipc=117 readv=145 writev=146 rt_sigtimedwait=177 sendfile=187
-        sendfile64=239 io_getevents=247 epoll_wait=256 splice=313 epoll_pwait=319 recvmmsg=337 sendmmsg=345
-        connect=362 accept4=364 sendto=369 sendmsg=370 recvfrom=371 recvmsg=372 preadv2=378 pwritev2=379
-        recvmmsg_time64=417 semtimedop_time64=420 rt_sigtimedwait_time64=421 io_uring_enter=426 epoll_pwait2=441""",
-    ),
-}
+_WIDE_CALLS = numbers_by_name(
+    """read=0 write=1 readv=19 writev=20 sendfile=40 connect=42 accept=43 sendto=44 recvfrom=45 sendmsg=46 recvmsg=47
+    semop=65 rt_sigtimedwait=128 io_getevents=208 semtimedop=220 epoll_wait=232 ppoll=271 splice=275 epoll_pwait=281
+    accept4=288 recvmmsg=299 sendmmsg=307 getrandom=318 copy_file_range=326 preadv2=327 pwritev2=328
+    io_pgetevents=333 io_uring_enter=426 epoll_pwait2=441"""
+)
+_NARROW_CALLS = numbers_by_name(
+    """read=3 write=4 socketcall=102 ipc=117 readv=145 writev=146 rt_sigtimedwait=177 sendfile=187 sendfile64=239
+    io_getevents=247 epoll_wait=256 ppoll=309 splice=313 epoll_pwait=319 recvmmsg=337 sendmmsg=345 getrandom=355
+    connect=362 accept4=364 sendto=369 sendmsg=370 recvfrom=371 recvmsg=372 copy_file_range=377 preadv2=378
+    pwritev2=379 io_pgetevents=385 io_pgetevents_time64=416 recvmmsg_time64=417 semtimedop_time64=420
+    rt_sigtimedwait_time64=421 io_uring_enter=426 epoll_pwait2=441"""
+)
+_REGISTER_CODES = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", "r8", "r9", "r10")
 
 
 def undo_interruption(thread: StoppedThread) -> None:
@@ -42,13 +45,10 @@ def undo_interruption(thread: StoppedThread) -> None:
 
     With ERESTARTNOHAND in its place they restart too, and still fail if a signal handler runs. For an x86-64 host.
     """
-    abi = _ABIS.get(thread.read(_CS))
-    if abi is None:
+    rules = {0x33: WIDE, 0x23: NARROW}.get(thread.read(_CS))
+    if rules is None or thread.read(_RAX) % rules.span != -errno.EINTR % rules.span:
         return
-    mask = (1 << abi.bits) - 1
-    if thread.read(_RAX) & mask != -errno.EINTR & mask:
-        return
-    if thread.read(_ORIG_RAX) & mask in numbers_in(abi.interrupted_by_a_stop):
+    if thread.read(_ORIG_RAX) % rules.span in rules.fragile_calls:
         thread.write(_RAX, -_ERESTARTNOHAND)
 
 
@@ -57,7 +57,11 @@ class _X86Threads(ThreadRules):
     entered_number = "call"
     clock_symbol = "__vdso_clock_gettime"
     reach = 1 << 30
+    rseq_signature = (0x53053053).to_bytes(4, "little")
+    restart_yields_to_handlers = True
 
+    call_code: bytes  # the instruction that makes a system call
+    word_prefix: bytes  # what makes an instruction work on whole words
     span: int  # of a word
     restart_call: int
     restored: tuple[str, ...]
@@ -74,6 +78,41 @@ class _X86Threads(ThreadRules):
             state["pc"] -= _CALL_SIZE
         return [state[name] for name in ("flags", "sp", *self.restored, "pc")]
 
+    def ended_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> EndedCall | None:
+        number, result = registers["call"], signed(registers["ax"], self.span.bit_length() - 1)
+        if number not in self.fragile_calls or read(registers["pc"] - _CALL_SIZE, _CALL_SIZE) != self.call_code:
+            return None
+        result = -errno.EINTR if result == -_ERESTARTNOHAND else result  # as `undo_interruption` has found it
+        return EndedCall(self.fragile_calls[number], number, [registers[name] for name in self.arguments], result)
+
+    def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
+        return registers["call"] if registers["ax"] == self.span - _ERESTARTNOHAND else None
+
+    def call_instruction(self, registers: Registers) -> int:
+        return registers["pc"] - _CALL_SIZE
+
+    def about_to_call(self, registers: Registers, pointer: int) -> Registers:
+        """The kernel steps back to the instruction, unless it runs a signal handler first."""
+        return registers | {"call": registers["ax"], "ax": -_ERESTARTNOHAND, "pc": pointer + _CALL_SIZE}
+
+    def call_stub(self, address: int, registers: Registers, exits: StubExits) -> bytes:
+        code = self.call_code + self.word_prefix + b"\x85\xc0"  # test ax, ax
+        for jump_past, way_out in (b"\x7e", exits.positive), (b"\x75", exits.zero):  # jle and jne
+            leaving = self._exit_code(address + len(code) + 2, way_out)
+            code += jump_past + bytes([len(leaving)]) + leaving
+        return code + self._exit_code(address + len(code), exits.negative)
+
+    def _exit_code(self, address: int, way_out: StubExit) -> bytes:
+        code, size = b"", self.span.bit_length() // 8
+        for name, value in way_out.registers.items():
+            if name == "ax" and way_out.adds_result:
+                code += self.word_prefix + struct.pack("<Bi", 0x05, value)  # add
+            else:
+                is_extended, number = divmod(_REGISTER_CODES.index(name), 8)
+                code += b"\x49" if is_extended else self.word_prefix
+                code += bytes([0xB8 + number]) + (value % self.span).to_bytes(size, "little")  # mov
+        return code + struct.pack("<BI", 0xE9, (way_out.pointer - address - len(code) - 5) % (1 << 32))  # jmp
+
 
 class _WideThreads(_X86Threads):
     registers = (
@@ -84,10 +123,12 @@ class _WideThreads(_X86Threads):
     restored = ("ax", "cx", "dx", "si", "di", "r8", "r9", "r10", "r11")
     span = 1 << 64
     restart_call = 219
+    call_code, word_prefix = b"\x0f\x05", b"\x48"
+    call_numbers = _WIDE_CALLS
     calls = SystemCalls(
         mmap=9, munmap=11, sigprocmask=14, futex=202, execve=59, execveat=322, set_robust_list=273, kcmp=312
     )
-    sleeps = numbers_in(
+    sleep_numbers = numbers_by_name(
         """poll=7 select=23 pause=34 nanosleep=35 wait4=61 rt_sigsuspend=130 restart_syscall=219 clock_nanosleep=230
         waitid=247 pselect6=270 ppoll=271"""
     )
@@ -108,10 +149,12 @@ class _NarrowThreads(_X86Threads):
     restored = ("ax", *arguments)
     span = 1 << 32
     restart_call = 0
+    call_code, word_prefix = b"\xcd\x80", b""
+    call_numbers = _NARROW_CALLS
     calls = SystemCalls(
         mmap=192, munmap=91, sigprocmask=175, futex=240, execve=11, execveat=358, set_robust_list=311, kcmp=349
     )
-    sleeps = numbers_in(
+    sleep_numbers = numbers_by_name(
         """restart_syscall=0 waitpid=7 pause=29 wait4=114 select=142 nanosleep=162 poll=168 rt_sigsuspend=179
         clock_nanosleep=267 waitid=284 pselect6=308 ppoll=309 clock_nanosleep_time64=407 pselect6_time64=413
         ppoll_time64=414"""

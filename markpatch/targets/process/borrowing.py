@@ -16,11 +16,24 @@ from markpatch.targets.process.gate import Gate
 from markpatch.targets.process.maps import blocked_call, threads_of
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.positions import positions
-from markpatch.targets.process.ptrace import PATIENCE, BusyError, OutOfDateError, Stop, Tracee, as_tracer, while_stopped
+from markpatch.targets.process.ptrace import (
+    NO_OBSERVER,
+    PATIENCE,
+    BusyError,
+    OutOfDateError,
+    Stop,
+    StopObserver,
+    Tracee,
+    as_tracer,
+    release_threads,
+    stop_threads,
+    while_stopped,
+)
+from markpatch.targets.process.remainders import is_stop_unseen
 from markpatch.targets.process.rooms import room_data
 
 _SET_MASK, _EVERY_SIGNAL = 2, 2**64 - 1
-_MOST_CANDIDATES = 16
+_MOST_CONSIDERED, _MOST_CANDIDATES = 64, 16
 
 T = TypeVar("T")
 
@@ -103,10 +116,11 @@ def borrow(
     action: Callable[[BorrowedThread], T],
     stopped: Sequence[Tracee] = (),
     loan: Loan | None = None,
+    observer: StopObserver = NO_OBSERVER,
 ) -> T:
     """Run `action` with one thread, which is one of `stopped` if we hold the process already."""
     gate = Gate(process, agent)
-    _await_earlier_loan(process, gate, stopped)
+    _await_earlier_loan(process, gate, stopped, observer)
     loan = loan or Loan(
         lambda: _least_disturbed(process), lambda _tracee, _registers: True, "it may be in a JIT's code"
     )
@@ -119,13 +133,13 @@ def borrow(
 
     def with_thread(thread: int) -> None:
         tracee = Tracee(process.pid, thread)
+        observer.look_at([thread])
         if tracee.seize():
             try:
-                tracee.interrupt()
-                if tracee.wait() is not Stop.GONE:
+                if stop_threads([tracee], observer):
                     with_tracee(tracee)
             finally:
-                tracee.release()
+                release_threads([tracee], observer)
 
     for tracee in stopped:
         if not results:
@@ -182,8 +196,8 @@ def _stop_at_interrupt(tracee: Tracee) -> None:
 def _settle(process: Process, tracee: Tracee) -> Registers:
     """Stop the thread where its registers say all that there is to know of it."""
     _stop_at_interrupt(tracee)
-    registers = tracee.registers(process.architecture)
-    if not process.architecture.threads.is_before_system_call(registers, process.read):
+    rules, registers = process.architecture.threads, tracee.registers(process.architecture)
+    if not rules.is_before_system_call(registers, process.read) or registers[rules.number] in rules.fragile_calls:
         return registers
     # Once it has begun the call again, its registers show whether that is the same call or restart_syscall.
     tracee.resume(to_system_call=True)
@@ -203,19 +217,21 @@ def _can_leave(process: Process, tracee: Tracee, registers: Registers) -> bool:
 
 
 def _least_disturbed(process: Process) -> list[int]:
-    """Threads that sleep come first, then those that run, and last those in a call that a stop may cut short."""
+    """Threads that sleep come first, then those that run or wait for work, and last those that a stop may cut short."""
     rules = process.architecture.threads
 
     def disturbance(thread: int) -> int:
         call = blocked_call(process.pid, thread)
         if call is None:
             return 1
-        return 0 if call.number in rules.sleeps or call.number == rules.calls.futex else 2
+        if call.number in rules.sleeps or call.number == rules.calls.futex:
+            return 0
+        return 2 if is_stop_unseen(process, thread, call) else 3
 
-    return sorted(threads_of(process.pid)[:_MOST_CANDIDATES], key=disturbance)
+    return sorted(threads_of(process.pid)[:_MOST_CONSIDERED], key=disturbance)[:_MOST_CANDIDATES]
 
 
-def _await_earlier_loan(process: Process, gate: Gate, stopped: Sequence[Tracee]) -> None:
+def _await_earlier_loan(process: Process, gate: Gate, stopped: Sequence[Tracee], observer: StopObserver) -> None:
     """A thread of a markpatch that was killed may be in the gate, or in a function that returns there."""
     code = gate.left_behind()
     if not code:
@@ -230,7 +246,7 @@ def _await_earlier_loan(process: Process, gate: Gate, stopped: Sequence[Tracee])
         return True
 
     deadline = time.monotonic() + PATIENCE / 2
-    while not (clear(stopped) if stopped else while_stopped(process.pid, clear)):
+    while not (clear(stopped) if stopped else while_stopped(process.pid, clear, observer=observer)):
         if stopped or time.monotonic() > deadline:
             raise RefusedError(
                 f"process {process.pid}: a thread has not yet left the code of a markpatch that was killed; "

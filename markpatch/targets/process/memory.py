@@ -9,12 +9,16 @@ from markpatch.markers import records
 from markpatch.markers.describe import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots
 from markpatch.patching.steps import SetBytes, SetPointer, Step
+from markpatch.targets.process import landmarks, lookups
 from markpatch.targets.process.maps import DeniedError
 from markpatch.targets.process.modules import MemoryWrite, Module, Process
+from markpatch.targets.process.parked import ParkedFrames, switches_contexts
 from markpatch.targets.process.positions import move_threads
 from markpatch.targets.process.ptrace import Tracee
+from markpatch.targets.process.sleepers import SleeperWatch
 
 _NEAR = 4096  # expectations closer than this are checked with one read
+_OWN_HOOKS = (landmarks.LIBRARIES, landmarks.EXEC, landmarks.VFORK, *(key.name for key in lookups.HOOKS))
 
 
 class Expectation(NamedTuple):
@@ -73,13 +77,26 @@ def hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
         yield Expectation(module.bias + address, module.read(address, module.word))
 
 
+def _may_be_parked_in(process: Process, edits: Sequence[Edit], moves: Mapping[int, int]) -> bool:
+    """Return whether all the process's memory has to be searched for signal frames that lead into these edits.
+
+    Every trace hooks the first instructions of a few functions of the C library that are seldom called. Those alone
+    are worth that search only in a process that is known to switch contexts.
+    """
+    crowded = [it for it in edits if not moves.keys().isdisjoint(range(it.offset, it.offset + len(it.new)))]
+    if not crowded:
+        return False
+    return not all(edit.subject.startswith(_OWN_HOOKS) for edit in crowded) or switches_contexts(process)
+
+
 class Transaction:
     """Edits, prepared so that the process is stopped, if at all, only for the reads and writes themselves."""
 
     def __init__(
         self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation], moves: Mapping[int, int]
     ) -> None:
-        """`moves` takes threads out of the way of the edits."""
+        """`moves` takes threads, and the signal frames that they may return through, out of the way of the edits."""
+        self._parked = ParkedFrames(process, moves) if _may_be_parked_in(process, edits, moves) else None
         self._process, self._edits, self._moves = process, edits, moves
         self._groups: list[list[Expectation]] = []
         first_edits = {edit.offset: edit.old for edit in reversed(edits)}
@@ -88,26 +105,42 @@ class Transaction:
                 self._groups.append([])
             self._groups[-1].append(Expectation(address, data))
 
-    def commit(self, stopped: Sequence[Tracee] = ()) -> bool:
+    def commit(self, stopped: Sequence[Tracee] = (), watch: SleeperWatch | None = None) -> bool:
         """Write all the edits, unless the memory is not as the plan took it to be.
 
-        Each write is whole and leaves a state that runs correctly, so we may die between any two.
+        Each write is whole and leaves a state that runs correctly, so we may die between any two. `watch` has the
+        threads that were left asleep.
         """
         if not all(map(self._holds, self._groups)):
             return False
         if self._moves:
             move_threads(self._process, stopped, self._moves)
+        if self._parked:
+            self._parked.move()
         pending = deque(MemoryWrite(edit.offset, edit.new) for edit in self._edits)
         try:
+            if watch:
+                self._write_beside_sleepers(pending, watch)
             self._process.write_all(pending)
         except (OSError, DeniedError):
             count = len(self._edits) - len(pending)
             for written in reversed(self._edits[:count]):
                 with contextlib.suppress(OSError, DeniedError):
                     self._process.write(written.offset, written.old)
-            with self._process.writing(self._edits[count].subject):
+            with self._process.writing(self._edits[min(count, len(self._edits) - 1)].subject):
                 raise
         return True
+
+    def _write_beside_sleepers(self, pending: deque[MemoryWrite], watch: SleeperWatch) -> None:
+        """Make writes one by one for as long as any thread is left asleep, looking at those before and after each."""
+        while watch.has_sleepers:
+            if woken := watch.stop_woken():
+                move_threads(self._process, woken, self._moves)
+            elif pending:
+                self._process.write(*pending[0])
+                pending.popleft()
+            else:
+                return
 
     def _holds(self, group: list[Expectation]) -> bool:
         start = group[0].run_time_address

@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from markpatch.arch.threads import Registers
+from markpatch.targets.process.maps import MemoryMapping
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.ptrace import Tracee
 
 _LONGEST_STACK = 64 << 20
 _LONGEST_IN_HEAP = 256 << 10  # of a stack that is not a mapping of its own, so that its end is not known
+_LARGEST_FRAME = 16 << 10  # that the kernel saves for a signal handler
 
 
 class Position(NamedTuple):
@@ -18,6 +21,14 @@ class Position(NamedTuple):
     pc: int
     sp: int
     saved_at: int | None  # where a signal frame has the pc; None for the thread's own register
+
+
+class SavedContext(NamedTuple):
+    """What a signal frame has of the code that was interrupted."""
+
+    pc: int
+    sp: int
+    saved_at: int  # the address of the word that holds the pc
 
 
 def positions(process: Process, tracees: Iterable[Tracee]) -> Iterator[Position]:
@@ -30,7 +41,7 @@ def positions(process: Process, tracees: Iterable[Tracee]) -> Iterator[Position]
         for sp in pointers:  # a handler on its own stack leads to the stack that it has interrupted
             if not any(sp in stack for stack in stacks):
                 stacks.append(stack_above(process, sp))
-                frames = list(_frames(process, tracee, stacks[-1]))
+                frames = [Position(tracee, *frame) for frame in signal_frames(process, stacks[-1])]
                 pointers += [frame.sp for frame in frames]
                 yield from frames
 
@@ -54,16 +65,34 @@ def stack_above(process: Process, sp: int) -> range:
     mapping = process.mapping_at(sp)
     if mapping is None:
         return range(sp, sp + 1)
+    return range(sp, min(mapping.end, sp + (_LONGEST_STACK if is_stack(process, mapping) else _LONGEST_IN_HEAP)))
+
+
+def is_stack(process: Process, mapping: MemoryMapping) -> bool:
+    """Return whether a mapping is one stack, as the first thread's is, and as one with a guard page below it is."""
     below = process.mapping_at(mapping.start - 1)
-    is_stack = mapping.path == "[stack]" or (below is not None and below.permissions.startswith("---"))
-    return range(sp, min(mapping.end, sp + (_LONGEST_STACK if is_stack else _LONGEST_IN_HEAP)))
+    return mapping.path == "[stack]" or (below is not None and below.permissions.startswith("---"))
 
 
-def _frames(process: Process, tracee: Tracee, stack: range) -> Iterator[Position]:
+def has_signal_frame(process: Process, sp: int) -> bool:
+    """Return whether a thread with this stack pointer may be inside a signal handler."""
+    return any(signal_frames(process, stack_above(process, sp)))
+
+
+def has_returned_from_handler(process: Process, registers: Registers) -> bool:
+    """Return whether a signal frame that leads to just these registers is left below the thread's stack pointer."""
+    pc, sp = registers["pc"], registers["sp"]
+    mapping = process.mapping_at(sp)
+    below = range(max(sp - _LARGEST_FRAME, mapping.start if mapping else 0), sp)
+    return any((frame.pc, frame.sp) == (pc, sp) for frame in signal_frames(process, below))
+
+
+def signal_frames(process: Process, stack: range) -> Iterator[SavedContext]:
+    """Yield what looks like a signal frame in some memory, be it in use or not."""
     frame, word = process.architecture.threads.frame, process.architecture.word
     data = process.read(stack.start, len(stack))
     for mark in re.finditer(frame.mark, data, re.DOTALL):
         places = mark.start() + frame.pc, mark.start() + frame.sp
         if min(places) >= 0 and (stack.start + mark.start()) % word == 0:
             pc, sp = (int.from_bytes(data[at : at + word], "little") for at in places)
-            yield Position(tracee, pc, sp, stack.start + places[0])
+            yield SavedContext(pc, sp, stack.start + places[0])

@@ -14,7 +14,7 @@ import signal
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from markpatch.arch import architecture_of_host
@@ -23,6 +23,7 @@ from markpatch.arch.threads import Registers
 from markpatch.elf.relocations import word_code
 from markpatch.errors import RefusedError
 from markpatch.targets.process.maps import is_dead, status_of, threads_of, why_denied
+from markpatch.targets.process.own_filter import require_ptrace
 
 PATIENCE = 5.0  # seconds for a thread to leave an uninterruptible sleep
 
@@ -48,7 +49,7 @@ class _TracerState(threading.local):
     """The threads that the current thread has seized and not yet released."""
 
     def __init__(self) -> None:
-        self.tracees: list[Tracee] = []
+        self.tracees: dict[Tracee, None] = {}  # in the order in which they were seized
 
 
 _tracer = _TracerState()
@@ -120,7 +121,7 @@ class Tracee:
     def __init__(self, pid: int, thread: int) -> None:
         self.pid, self.thread = pid, thread
         self.stop: Stop | None = None
-        self._signal = 0  # what it was about to take
+        self.signal = 0  # what it was about to take
 
     def _request(self, request: int, address: object = None, data: object = None) -> int:
         result: int = _libc.ptrace(request, self.thread, address, data)
@@ -132,8 +133,9 @@ class Tracee:
 
     def seize(self) -> bool:
         """Become its tracer, without stopping it. False if it has gone."""
+        require_ptrace(f"process {self.pid}")
         if self._request(_SEIZE, None, _OPTIONS) == 0:
-            _tracer.tracees.append(self)
+            _tracer.tracees[self] = None
             return True
         if ctypes.get_errno() == errno.ESRCH or is_dead(self.pid, self.thread):
             return False
@@ -145,13 +147,14 @@ class Tracee:
 
     def resume(self, to_system_call: bool = False) -> None:
         """With the signal that it was about to take."""
-        self._request(_SYSCALL if to_system_call else _CONT, None, self._signal)
-        self.stop, self._signal = None, 0
+        self._request(_SYSCALL if to_system_call else _CONT, None, self.signal)
+        self.stop, self.signal = None, 0
 
     def release(self) -> None:
         """Stop being its tracer. That works only if it is stopped."""
-        if self._request(_DETACH, None, self._signal) == 0:
-            _tracer.tracees.remove(self)
+        if self._request(_DETACH, None, self.signal) == 0:
+            _tracer.tracees.pop(self, None)
+            self.stop = None
 
     def poll(self) -> Stop | None:
         """None while it runs."""
@@ -171,7 +174,7 @@ class Tracee:
             self.stop = Stop.SYSTEM_CALL
         else:
             self.stop = Stop.INTERRUPT if event.si_status >> 8 else Stop.SIGNAL
-            self._signal = event.si_status if self.stop is Stop.SIGNAL else 0
+            self.signal = event.si_status if self.stop is Stop.SIGNAL else 0
             if _HOST:
                 _HOST.undo_interruption(self)
         return self.stop
@@ -246,6 +249,52 @@ class Tracee:
         return int(configuration[0])
 
 
+class StopObserver:
+    """Is told of each step by which threads are stopped and released. This one does nothing about them."""
+
+    def look_at(self, threads: Sequence[int]) -> None:
+        """These threads are about to be stopped."""
+
+    def should_interrupt(self, tracee: Tracee) -> bool:
+        """This thread is the very next to be interrupted, unless this returns False."""
+        return True
+
+    def stopped(self, tracee: Tracee) -> None:
+        """This thread has been interrupted and waited for, and its registers have not been used yet."""
+
+    def releasing(self, tracee: Tracee) -> None:
+        """This thread is about to be released."""
+
+
+NO_OBSERVER = StopObserver()
+
+
+def stop_threads(
+    tracees: Sequence[Tracee], observer: StopObserver, patience_with_sleep: float = PATIENCE
+) -> list[Tracee]:
+    """Interrupt threads that have been seized, and return those that have stopped. Raises BusyError."""
+    interrupted = []
+    for tracee in tracees:
+        if observer.should_interrupt(tracee):
+            tracee.interrupt()
+            interrupted.append(tracee)
+    try:
+        wait_for_all(interrupted, PATIENCE, patience_with_sleep)
+    finally:
+        for tracee in interrupted:
+            observer.stopped(tracee)
+    return [tracee for tracee in interrupted if tracee.stop is not Stop.GONE]
+
+
+def release_threads(tracees: Sequence[Tracee], observer: StopObserver) -> None:
+    """Let them go, each as soon as the observer has seen to it, since the rest of a timeout starts only then."""
+    for tracee in tracees:
+        try:
+            observer.releasing(tracee)
+        finally:
+            tracee.release()
+
+
 def wait_for_all(tracees: list[Tracee], patience: float, patience_with_sleep: float) -> None:
     """Until each has stopped or gone. Raises BusyError."""
     started = time.monotonic()
@@ -254,13 +303,16 @@ def wait_for_all(tracees: list[Tracee], patience: float, patience_with_sleep: fl
         if waited < 0.0005:
             os.sched_yield()
             continue
-        for tracee in tracees if waited > 0.002 else ():
-            state = status_of(tracee.pid, tracee.thread).get("State", "X")[0]
-            if state == "Z" and tracee.thread == tracee.pid and tracee.poll() is None:
-                tracee.stop = Stop.GONE  # a first thread's end is not reported while others live
-            elif waited > (patience_with_sleep if state == "D" else patience):
+        if waited > 0.002:
+            states = {tracee: status_of(tracee.pid, tracee.thread).get("State", "X")[0] for tracee in tracees}
+            for tracee, state in states.items():
+                if state == "Z" and tracee.thread == tracee.pid and tracee.poll() is None:
+                    tracee.stop = Stop.GONE  # a first thread's end is not reported while others live
+            # A thread that only waits for a processor is not given up on, as its system call may need mending.
+            if waited > (patience_with_sleep if set(states.values()) == {"D"} else patience):
+                slow = next((tracee for tracee, state in states.items() if state == "D"), tracees[0])
                 raise BusyError(
-                    f"process {tracee.pid}: thread {tracee.thread} is in an uninterruptible sleep; try again later"
+                    f"process {slow.pid}: thread {slow.thread} is in an uninterruptible sleep; try again later"
                 )
         time.sleep(0.00002 if waited < 0.01 else 0.002)
 
@@ -293,17 +345,18 @@ def while_tracing(pid: int, action: Callable[[], T]) -> T:
     return as_tracer(work)
 
 
-def while_stopped(pid: int, action: Callable[[list[Tracee]], T], patience: float = PATIENCE) -> T:
+def while_stopped(
+    pid: int, action: Callable[[list[Tracee]], T], patience: float = PATIENCE, observer: StopObserver = NO_OBSERVER
+) -> T:
     """Run `action` while no thread of the process runs. A thread that is slow to stop does not hold up the rest."""
 
     def work() -> T:
         tracees: list[Tracee] = []
         try:
-            _stop_all(pid, tracees)
-            return action([tracee for tracee in tracees if tracee.stop is not Stop.GONE])
+            _stop_all(pid, tracees, observer)
+            return action([tracee for tracee in tracees if tracee.stop not in (None, Stop.GONE)])
         finally:
-            for tracee in tracees:
-                tracee.release()
+            release_threads(tracees, observer)
 
     deadline = time.monotonic() + patience
     while True:
@@ -315,16 +368,15 @@ def while_stopped(pid: int, action: Callable[[list[Tracee]], T], patience: float
             time.sleep(2 * _BRIEF_SLEEP)
 
 
-def _stop_all(pid: int, tracees: list[Tracee]) -> None:
+def _stop_all(pid: int, tracees: list[Tracee], observer: StopObserver) -> None:
     """A stopped thread starts no other, so when a fresh list has no new thread, all are stopped."""
     seen: set[int] = set()
     while new := [thread for thread in threads_of(pid) if thread not in seen]:
         seen.update(new)
+        observer.look_at(new)
         seized = [tracee for thread in new if (tracee := Tracee(pid, thread)).seize()]
         tracees += seized
-        for tracee in seized:
-            tracee.interrupt()
-        wait_for_all(seized, PATIENCE, _BRIEF_SLEEP)
+        stop_threads(seized, observer, _BRIEF_SLEEP)
     if any(tracee.stop is Stop.EXEC for tracee in tracees):
         raise OutOfDateError
     if all(tracee.stop is Stop.GONE for tracee in tracees):

@@ -16,13 +16,17 @@ from markpatch.patching.probes.points import Probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.targets.process.borrowing import BorrowedThread, Loan, borrow
 from markpatch.targets.process.editions import Listeners, rooms_of
+from markpatch.targets.process.gate import Gate
 from markpatch.targets.process.maps import check_seccomp
 from markpatch.targets.process.memory import Expectation, Transaction, expectations, hooks, memory_edits
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, left_out
+from markpatch.targets.process.parked import has_parked_frame
 from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.ptrace import PATIENCE, OutOfDateError, Tracee, while_stopped
+from markpatch.targets.process.resuming import CallResumer, holds_stubs
 from markpatch.targets.process.rooms import GRAIN, OVERHEAD, ProcessRoom, free_address, map_room, read_rooms
+from markpatch.targets.process.sleepers import SleeperWatch
 from markpatch.targets.process.stopping import must_stop
 from markpatch.targets.process.unwinders import Unwinders
 
@@ -52,13 +56,14 @@ def change_process(
                 if not tries_left:
                     raise
     with Process(pid, writable=True, files=preparations.files) as process:
+        running = ProcessTarget(process, preparations, patience=patience)
 
-        def stopped_job(tracees: list[Tracee]) -> T:
+        def stopped_job(tracees: Sequence[Tracee]) -> T:
             process.read_mappings()
             return job(ProcessTarget(process, preparations, dry_run=dry_run, stopped=tracees))
 
         try:
-            return while_stopped(process.pid, stopped_job, patience)
+            return running.while_all_stopped(stopped_job)
         except OutOfDateError:
             raise RefusedError(
                 f"process {process.pid}: its markers change while it is stopped; does it share its memory?"
@@ -83,6 +88,7 @@ class ProcessTarget(Target):
         self.name = f"process {process.pid}"
         self.process, self.preparations = process, preparations
         self._dry_run, self._stopped, self._patience = dry_run, stopped, patience
+        self._stack_pointers: list[int] = []  # of the threads, when they were last stopped
         self._unwinders: Unwinders | None = None  # of the probes that have been planned since the last commit
         # Raises DeniedError if the process must not make calls for us. A trace, which knows more, replaces it.
         self.check_remote_calls: Callable[[], None] = self._check_seccomp
@@ -98,8 +104,8 @@ class ProcessTarget(Target):
 
     @functools.cached_property
     def rooms(self) -> list[ProcessRoom]:
-        """Those that it has, and those that `fill_rooms` will map."""
-        return read_rooms(self.process)
+        """Those that it has, and those that `fill_rooms` will map. The rooms that finish calls are not among them."""
+        return [room for room in read_rooms(self.process) if not holds_stubs(room)]
 
     def _notices(self) -> list[str]:
         """Only a job that has looked at every module can miss the executable."""
@@ -185,11 +191,51 @@ class ProcessTarget(Target):
 
         self.check_remote_calls()
         agent = self.preparations.block(AGENT, self.process.architecture, self.name)
-        return borrow(self.process, agent, checked_action, self._stopped, loan)
+        return borrow(self.process, agent, checked_action, self._stopped, loan, self._call_resumer())
 
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
-        """Run `action` while none of its threads runs."""
-        return action(self._stopped) if self._stopped else while_stopped(self.process.pid, action, self._patience)
+        """Run `action` while none of its threads runs.
+
+        It is not given those that are left asleep in the program's own code, and is run again if one wakes meanwhile.
+        """
+        if self._stopped:
+            return action(self._stopped)
+        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend, writes=0)
+
+        def until_none_wakes(tracees: list[Tracee]) -> T:
+            result = action(tracees)
+            while woken := watch.stop_woken():
+                tracees += woken
+                result = action(tracees)
+            self._stack_pointers = [tracee.registers(self.process.architecture)["sp"] for tracee in tracees]
+            return result
+
+        return while_stopped(self.process.pid, until_none_wakes, self._patience, watch)
+
+    def has_parked_frame(self, code: range) -> bool:
+        """After `while_stopped`: return whether a signal frame on none of the threads' stacks leads into some code."""
+        return has_parked_frame(self.process, code, self._stack_pointers)
+
+    def while_all_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
+        """Run `action` with every one of its threads, for as long as that takes."""
+        return while_stopped(self.process.pid, action, self._patience, self._call_resumer())
+
+    def _commit_stopped(self, transaction: Transaction, writes: int) -> bool:
+        if self._stopped:
+            return transaction.commit(self._stopped)
+        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend, writes)
+        return while_stopped(
+            self.process.pid, lambda tracees: transaction.commit(tracees, watch), self._patience, watch
+        )
+
+    def _call_resumer(self) -> CallResumer:
+        return CallResumer(self.process, self.check_remote_calls, self._lend)
+
+    def _lend(self, tracee: Tracee, action: Callable[[BorrowedThread], None]) -> None:
+        agent = self.preparations.block(AGENT, self.process.architecture, self.name)
+        if Gate(self.process, agent).left_behind():  # a thread that is running may still be in it
+            raise RefusedError(f"{self.name}: it has the code of a markpatch that was killed")
+        borrow(self.process, agent, action, [tracee])
 
     def fill_rooms(self, then: Callable[[BorrowedThread], None] | None = None, loan: Loan | None = None) -> None:
         """Map the new rooms and write all that was added. `then` can use the same thread, to spare a stop."""
@@ -242,7 +288,7 @@ class ProcessTarget(Target):
             self.fill_rooms()
             transaction = Transaction(self.process, edits, expected, moves or {})
             if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
-                is_written = self.while_stopped(transaction.commit)
+                is_written = self._commit_stopped(transaction, len(edits))
             else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that
                 is_written = transaction.commit() and all(self.process.read(at, len(it)) == it for at, it in hook_words)
             if not is_written:

@@ -1,0 +1,54 @@
+"""Finds a file's restartable sequences: code that the kernel knows by its address, and abandons if it is interrupted.
+
+Each has a `struct rseq_cs` (linux/rseq.h), by convention in the section __rseq_cs. A stripped file may have no
+sections, and the convention is not binding, so the rest of the data is searched for such a structure too.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.elf.file import ElfFile
+from markpatch.elf.pointers import data_ranges
+
+SIGNATURE_SIZE = 4  # the kernel checks the bytes just before an abort handler
+
+_SECTION = "__rseq_cs"
+_SIZE = 32  # and the alignment
+_START, _LENGTH, _ABORT = 8, 16, 24
+# Version 0, a few flags, the start, and a length of less than 64 KiB.
+_DESCRIPTOR = re.compile(rb"\0\0\0\0[\0-\x07]\0\0\0.{8}(?!\0\0)..\0{6}", re.DOTALL)
+
+
+class RestartableSequence(NamedTuple):
+    """The addresses of one critical section."""
+
+    start: int
+    end: int  # just after the instruction that commits
+    abort: int
+
+
+def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
+    """Outside the section, a structure counts only if its abort handler has the signature that C libraries register."""
+    named = [(it.address, it.address + it.size) for it in elf.sections if it.name == _SECTION]
+    found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]
+    signature = elf.architecture.threads.rseq_signature
+    if elf.data.find(signature) < 0:
+        return found
+    for start, end in data_ranges(elf):
+        for sequence in _sequences_in(elf, start, end):
+            if elf.read_up_to(sequence.abort - SIGNATURE_SIZE, SIGNATURE_SIZE) == signature:
+                found.append(sequence)
+    return list(dict.fromkeys(found))
+
+
+def _sequences_in(elf: ElfFile, start: int, end: int) -> Iterator[RestartableSequence]:
+    start += -start % _SIZE
+    data = elf.read_up_to(start, end - start) if start < end else b""
+    for offset in range(0, len(data) - _SIZE + 1, _SIZE):
+        if not _DESCRIPTOR.match(data, offset):
+            continue
+        first, abort = (elf.pointer(start + offset + field) for field in (_START, _ABORT))
+        if isinstance(first, int) and isinstance(abort, int) and elf.is_code(first) and elf.is_code(abort):
+            length = int.from_bytes(data[offset + _LENGTH : offset + _ABORT], "little")
+            yield RestartableSequence(first, first + length, abort)
