@@ -84,6 +84,7 @@ def test_a_probe_shares_static_variables_with_the_callers_of_a_leaf(isa, cc, fla
 LEAVES = {
     "four": 'int leaf(int a, int b, int c, int d) { MARK(m, "%d %d %d %d", a, b, c, d); return a + b + c + d; }',
     "casts": 'int leaf(char *a, int b) { MARK(m, "%p %.*s", (void *)a, (int)b, a); return a[b]; }',
+    "a cast and a percent sign": 'int leaf(char *a, long b) { MARK(m, "%d%% %s", (int)b, a); return a[b]; }',
     "a double": 'double leaf(double a, int b) { MARK(m, "%d", b); return a * a; }',
 }
 
@@ -142,9 +143,10 @@ def test_arguments_are_evaluated_once_for_two_probes(cc, suffix, linking, tmp_pa
     program = build_text(tmp_path, ONCE, "-O2", "-Wno-c2x-extensions", *linking, suffix=suffix, cc=cc)
     markpatch.enable(program, "*", probe="probe", in_place=True)
     lines = ["probe %d", "1", "probe %ld %d", "2 0", "probe %d %.0Lf", "3 0"]
-    if suffix == ".c":
+    if suffix == ".c":  # there a plain call reaches the runtime first
+        lines[4:] = reversed(lines[4:])
         markpatch.enable(program, "inlined", inline=True, in_place=True)
-        lines += ["probe %d", "4"]
+        lines += ["4", "probe %d"]
     result = run(program)
     assert (result.stdout.splitlines(), result.returncode) == (lines, len(lines) // 2)
 
@@ -190,16 +192,18 @@ def test_a_function_may_do_without_sse(cc, suffix, tmp_path):
     assert (result.returncode, result.stderr) == (4, "m: 1 2\nm: 3 4\n")
 
 
-def test_plain_calls_take_any_comma_and_let_an_exception_pass(tmp_path):
-    text = '#include <markpatch.h>\nstruct pair { int a, b; };\nint main(void) { MARK(m, "%p", &(struct pair){1, 2}); }'
-    assert (
-        run(switched_on(build_text(tmp_path, text, "-O2", "-Wno-format", "-DMARK_PLAIN_CALLS"))).stderr[:5] == "m: 0x"
-    )
+def test_plain_calls_let_an_exception_pass(tmp_path):
     text = """#include <markpatch.h>
     extern "C" __attribute__((used)) void probe(const char *, ...) { throw 7; }
     int main() { try { MARK(m, "x"); } catch (int n) { return n; } }"""
     program = build_text(tmp_path, text, "-O2", "-DMARK_PLAIN_CALLS", suffix=".cpp")
     assert run(switched_on(program, probe="probe")).returncode == 7
+
+
+@pytest.mark.parametrize("define", ["-DNOP", "-DMARK_PLAIN_CALLS"])
+def test_an_argument_may_have_any_comma(define, tmp_path):
+    text = '#include <markpatch.h>\nstruct pair { int a, b; };\nint main(void) { MARK(m, "%p", &(struct pair){1, 2}); }'
+    assert run(switched_on(build_text(tmp_path, text, "-O2", "-Wno-format", define))).stderr[:5] == "m: 0x"
 
 
 BACKTRACE = r"""#define _GNU_SOURCE
@@ -239,8 +243,9 @@ int main(int n, char **words) { signal(SIGTRAP, stepped); return !outer(n) || !w
         *(long_if(True, "thumb", "gcc", ld) for ld in ("gold", "lld", "mold")),
     ],
 )
-def test_a_probe_finds_its_callers(isa, cc, ld, tmp_path):
-    flags = "-O2", "-funwind-tables", "-rdynamic", "-DSTEP=0"
+@pytest.mark.parametrize("exceptions", ["-fno-exceptions", "-fexceptions"])
+def test_a_probe_finds_its_callers(isa, cc, ld, exceptions, tmp_path):
+    flags = "-O2", "-funwind-tables", exceptions, "-rdynamic", "-DSTEP=0"
     program = build_text(tmp_path, BACKTRACE, *flags, isa=isa, cc=cc, ld=ld)
     assert "leaf outer main " in run(switched_on(program, probe="probe"), isa=isa).stdout
 

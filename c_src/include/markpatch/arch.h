@@ -13,13 +13,17 @@
  *   MARK__STAT_MODE   the offset of st_mode in what MARK__FSTATAT fills in
  *   MARK__USDT_PLACE  a USDT operand at an offset from a register
  *   MARK__LARGEST_PAGE  that any of its kernels uses, if not 4096
+ *   MARK__TEE         the assembly of __markpatch1_tee: see tee.h
+ *   MARK__PASSES_DOUBLES_ALIKE  0 if a variadic function gets a double in other registers than another function does
  * If it can make an unseen call, it includes a second header, NAME-thunks.h, which defines:
- *   MARK__THUNKS      the assembly that each file carries
+ *   MARK__THUNKS      the assembly that each file carries: the thunks, and __markpatch1_shield, which calls
+ *                     __markpatch1_deliver_all in a frame that a backtrace passes, but no exception
  *   MARK__ENTER_THUNK  calls a thunk with the struct at label 7, and goes on at label 8. It also loads the marker's
  *                     first word, by which the audit of every release knows whose call path this is
  *   MARK__UNSEEN_CLOBBERS  what that changes; or else MARK__UNSEEN_STATEMENT, the whole asm statement
  *   MARK__REGISTER_NAMES  in the order in which they are saved; MARK__REGISTER_ALIASES gives other names a number
  *   MARK__WHOLE_REGISTER  the operand modifier that prints such a name
+ *   MARK__CAN_HIDE    whether the function at hand uses only registers that the thunks save, if not always
  *   MARK__START_LIST  fills in a va_list of words in memory
  * Its second part is for the runtime and the agent alone: c_src/shared/machine.h lists that.
  *
@@ -45,6 +49,9 @@
 
 #ifndef MARK__PAD
 #define MARK__PAD ""
+#endif
+#ifndef MARK__PASSES_DOUBLES_ALIKE
+#define MARK__PASSES_DOUBLES_ALIKE 1
 #endif
 #ifndef MARK__LARGEST_PAGE
 #define MARK__LARGEST_PAGE "4096"

@@ -1,93 +1,121 @@
 /* MARK__CALL_PROBES for C. Internal.
  *
- * The arguments are copied and used within one full expression, so that a temporary in one of them lives long enough.
+ * The preprocessor cannot tell the comma in &(struct pair){1, 2} from one between arguments. So the arguments are only
+ * ever used all together, in places that take a value of any type, and the compiler is left to take them apart.
+ *
+ * A header for each compiler defines:
+ *   MARK__FIND_KIND(n, previous, format, args...)  declares the constant mark__kind##n, the kind of argument n
+ *   MARK__WITH_WORDS(count, statement, format, args...)  if it can, evaluates the arguments into MARK__WORD(1) and
+ *       so on, and runs the statement in the same full expression, so that a temporary lives long enough. It ends in else
  */
 #ifndef MARKPATCH_CALLS_C_H
 #define MARKPATCH_CALLS_C_H
 
-#include "pieces.h"
+#include "tee.h"
 
 #pragma GCC system_header /* the conversions in here are not the user's */
 
-#define MARK__CALL_PROBES(name, has_inline, probe, ...) \
-    MARK__BY_PIECES(MARK__CALL_PLAINLY, MARK__CALL_BY_FORMAT, MARK__CALL_BY_TYPES, \
-                    __VA_ARGS__)(name, has_inline, probe, __VA_ARGS__)
+/* The types that printf's arguments usually have. Each unsigned one follows the signed. */
+enum {
+    MARK__OTHER, MARK__INT, MARK__UNSIGNED, MARK__LONG, MARK__UNSIGNED_LONG, MARK__LONG_LONG, MARK__UNSIGNED_LONG_LONG,
+    MARK__DOUBLE, MARK__STRING, MARK__ANY_POINTER
+};
+#define MARK__VALUE_OF(kind)                                                                         \
+    _Generic((char (*)[(kind) + 1])0, char (*)[MARK__INT + 1]: 0, char (*)[MARK__UNSIGNED + 1]: 0u,  \
+             char (*)[MARK__LONG + 1]: 0l, char (*)[MARK__UNSIGNED_LONG + 1]: 0ul,                   \
+             char (*)[MARK__LONG_LONG + 1]: 0ll, char (*)[MARK__UNSIGNED_LONG_LONG + 1]: 0ull,       \
+             char (*)[MARK__DOUBLE + 1]: 0.0, char (*)[MARK__STRING + 1]: (const char *)0, default: (void *)0)
 
-/* Each piece is an argument, and is copied to a variable of its type. */
-#define MARK__CALL_BY_TYPES(name, has_inline, probe, ...)                                            \
+/* Declares a constant. Inside an enumeration, clang would take a compound literal to be outside any function. */
+#define MARK__CONSTANT(name, ...) typedef char name##_size[(__VA_ARGS__) + 1]; enum { name = sizeof(name##_size) - 1 };
+
+#ifdef __clang__
+#include "arguments_clang.h"
+#else
+#include "arguments_gcc.h"
+#endif
+
+#define MARK__CALL_PROBES_0(name, probe, ...)                                                        \
     {                                                                                                \
-        MARK__EACH(MARK__DECLARE_COPY, __VA_ARGS__)                                                  \
-        MARK__EACH(MARK__ASSIGN_COPY, __VA_ARGS__) ({                                                \
-            MARK__IF_UNSEEN_##has_inline(                                                            \
-                if (MARK__CAN_HIDE MARK__EACH(MARK__AND_FITS, __VA_ARGS__)) {                        \
-                    enum { mark__count = 0 MARK__EACH(MARK__PLUS_ONE, __VA_ARGS__) };                \
-                    MARK__CALL_UNSEEN(name, 0 MARK__EACH(MARK__OR_DOUBLE, __VA_ARGS__),              \
-                                      MARK__FORMAT(__VA_ARGS__) MARK__EACH(MARK__AS_WORD, __VA_ARGS__)) \
-                } else)                                                                              \
-            MARK__CALL_PLAINLY(name, has_inline, probe, \
-                               MARK__FIRST(__VA_ARGS__, ~) MARK__EACH(MARK__AS_COPY, __VA_ARGS__)) \
-        });                                                                                          \
+        MARK__IF_UNSEEN(MARK__IF_FEW(__VA_ARGS__)(MARK__TRY_UNSEEN, name, __VA_ARGS__))              \
+        MARK__WITH_MARKER(name, MARK__SERVE(__VA_ARGS__))                                            \
     }
+#define MARK__CALL_PROBES_1(name, probe, ...) MARK__CALL_INLINE_OR(MARK__SERVE(__VA_ARGS__), name, probe, __VA_ARGS__)
 
-/* ?: promotes an integer, and makes a pointer of an array. */
-#define MARK__DECLARE_COPY(n, value) __typeof__(1 ? (value) : (value)) mark__copy##n;
-#define MARK__ASSIGN_COPY(n, value) mark__copy##n = (value),
-#define MARK__AS_COPY(n, value) , mark__copy##n
-#define MARK__FORMAT(...) (const char *)MARK__FIRST(__VA_ARGS__, ~)
-#define MARK__PLUS_ONE(n, value) +1
+/* Makes one plain call. If a probe and the hook both want the hit, that is a call of the tee. */
+#define MARK__SERVE(...)                                                                             \
+    do {                                                                                             \
+        markpatch_call *mark__call = MARK__LOAD_CALL;                                                \
+        const char *mark__first = MARK__FIRST(__VA_ARGS__, ~);                                       \
+        if (mark__call == mark__marker->idle) {                                                      \
+            MARK__FIRE(mark__marker, __VA_ARGS__);                                                   \
+        } else {                                                                                     \
+            if (MARK__IS_HOOKED)                                                                     \
+                MARK__INSERT_TEE(mark__call, mark__first)                                            \
+            mark__call(mark__first MARK__REST(__VA_ARGS__));                                         \
+        }                                                                                            \
+    } while (0)
 
-#define MARK__IS_DOUBLE(copy) _Generic(copy, float: 1, double: 1, default: 0)
-#define MARK__FITS(copy)                                                                             \
-    (MARK__IS_DOUBLE(copy) ? sizeof(double) == sizeof(void *)                                        \
-                           : sizeof(copy) <= sizeof(void *) && __builtin_classify_type(copy) <= MARK__POINTER_CLASS)
+/* Makes an unseen call if each argument fits a register, and ends in else. A comma in braces makes the count too high,
+ * which only adds a zero. */
+#define MARK__TRY_UNSEEN(name, ...) MARK__TRY_UNSEEN_WITH(MARK__COUNT_PIECES(__VA_ARGS__), name, __VA_ARGS__)
+#define MARK__TRY_UNSEEN_WITH(count, name, ...)                                                      \
+    MARK__QUIETLY(MARK__FIND_KINDS(__VA_ARGS__) MARK__CONSTANT(mark__last, MARK__KIND_OF((__VA_ARGS__)))) \
+    enum {                                                                                           \
+        mark__fit = 1 MARK__UP_TO(count, MARK__AND_FITS, ~),                                         \
+        mark__doubles = 0 MARK__UP_TO(count, MARK__OR_DOUBLE, ~)                                     \
+    };                                                                                               \
+    MARK__WITH_WORDS(count, ({                                                                       \
+        MARK__CALL_UNSEEN(name, mark__doubles,                                                       \
+                          (const char *)MARK__FIRST(__VA_ARGS__, ~) MARK__UP_TO(count, MARK__AND_WORD, ~)) \
+    }), __VA_ARGS__)
+
+#define MARK__FIND_KINDS(...)                                                                        \
+    enum { mark__count = MARK__COUNT_PIECES(__VA_ARGS__), mark__end0 = 0, mark__inside0 = 0 };       \
+    MARK__UP_TO(MARK__COUNT_PIECES(__VA_ARGS__), MARK__FIND_KIND, __VA_ARGS__)
+
+/* The last argument is the value of a comma expression, so its type is known whatever the format says. */
+#define MARK__KIND(n) (n == mark__count ? (int)mark__last : (int)mark__kind##n)
+#define MARK__KIND_OF(value)                                                                         \
+    _Generic(value, float: MARK__DOUBLE, double: MARK__DOUBLE,                                       \
+             default: __builtin_classify_type(value) <= MARK__POINTER_CLASS && sizeof(value) <= sizeof(long) \
+                          ? MARK__LONG : MARK__OTHER)
 #define MARK__POINTER_CLASS 5 /* those below it are integers */
-#define MARK__AND_FITS(n, value) && n <= MARKPATCH_MOST_WORDS && MARK__FITS(mark__copy##n)
-#define MARK__OR_DOUBLE(n, value) | MARK__IS_DOUBLE(mark__copy##n) << (mark__count - n)
-#define MARK__AS_WORD(n, value)                                                                      \
-    , __builtin_choose_expr(MARK__FITS(mark__copy##n),                                               \
-          _Generic(mark__copy##n, float: (double)_Generic(mark__copy##n, float: mark__copy##n, default: 0), \
-                   default: mark__copy##n), 0)
+#define MARK__AND_FITS(n, ...) && MARK__KIND(n) != MARK__OTHER && sizeof MARK__VALUE_OF(MARK__KIND(n)) <= sizeof(void *)
+#define MARK__OR_DOUBLE(n, ...) | (MARK__KIND(n) == MARK__DOUBLE) << (n - 1)
+#define MARK__AND_WORD(n, ...) , MARK__WORD(n)
 
-/* The pieces must stay together, so they fill an array of words. Only the format can tell that this loses nothing:
- * it has to take an integer or a pointer for each piece, and no more. The compiler works that out. */
-#define MARK__CALL_BY_FORMAT(name, has_inline, probe, ...)                                           \
-    {                                                                                                \
-        MARK__IF_UNSEEN_##has_inline(                                                                \
-            const char *mark__at = MARK__FIRST(__VA_ARGS__, ~);                                      \
-            int mark__fits = 1, mark__inside = 0;                                                    \
-            enum { mark__count = 0 MARK__EACH(MARK__PLUS_ONE, __VA_ARGS__) };                        \
-            MARK__EACH(MARK__READ_CONVERSION, __VA_ARGS__)                                           \
-            mark__fits &= mark__count <= MARKPATCH_MOST_WORDS && !mark__at[__builtin_strcspn(mark__at, "%")]; \
-            if (__builtin_constant_p(mark__fits) && mark__fits && MARK__CAN_HIDE) {                  \
-                struct mark__words { __UINTPTR_TYPE__ mark__each[14]; } mark__all;                   \
-                MARK__ALLOW_CONVERSIONS                                                              \
-                mark__all = (struct mark__words){{0, __VA_ARGS__}}, ({                               \
-                    MARK__CALL_UNSEEN(name, 0, MARK__FORMAT(__VA_ARGS__) MARK__EACH(MARK__FROM_ARRAY, __VA_ARGS__)) \
-                });                                                                                  \
-                _Pragma("GCC diagnostic pop")                                                        \
-            } else)                                                                                  \
-        MARK__CALL_PLAINLY(name, has_inline, probe, __VA_ARGS__)                                     \
+/* An inline probe is called through the tee if it takes its arguments just as a variadic function would. */
+#define MARK__SHARE_INLINE(probe, ...)                                                               \
+    MARK__QUIETLY(MARK__CONSTANT(mark__can_share, MARK__HAS_PARAMETERS(probe, const char *, ...)     \
+                                 MARK__IF_FEW(__VA_ARGS__)(MARK__OR_IS_TYPED, probe, __VA_ARGS__)))  \
+    if (mark__can_share) {                                                                           \
+        __auto_type mark__typed = __builtin_choose_expr(mark__can_share, probe, (markpatch_call *)0); \
+        markpatch_call *mark__call = (markpatch_call *)(void *)mark__typed;                          \
+        const char *mark__first = MARK__FIRST(__VA_ARGS__, ~);                                       \
+        MARK__INSERT_TEE(mark__call, mark__first)                                                    \
+        ((__typeof__(mark__typed))(void *)mark__call)(mark__first MARK__REST(__VA_ARGS__));          \
+        break;                                                                                       \
     }
+#define MARK__HAS_PARAMETERS(probe, ...)                                                             \
+    (__builtin_types_compatible_p(__typeof__(probe), void(__VA_ARGS__)) ||                           \
+     __builtin_types_compatible_p(__typeof__(probe), int(__VA_ARGS__)))
 
-/* The array starts with a zero, lest the format be taken for its contents. */
-#define MARK__FROM_ARRAY(n, value) , mark__all.mark__each[2 + mark__count - n]
-
-/* Moves past the next conversion, or the next * inside one. */
-#define MARK__READ_CONVERSION(n, value)                                                              \
-    mark__at += mark__inside ? 0 : __builtin_strcspn(mark__at, "%");                                 \
-    mark__at += __builtin_strspn(mark__at, "%0123456789.+- #'hzt");                                  \
-    mark__at += sizeof(void *) == sizeof(long long) ? __builtin_strspn(mark__at, "lj") : *mark__at == 'l'; \
-    mark__fits &= __builtin_strspn(mark__at, "*diuoxXcsp") != 0;                                     \
-    mark__inside = *mark__at == '*';                                                                 \
-    mark__at += *mark__at != 0;
-
-/* What these would say of the user's own expressions, they say where the format is checked. */
-#define MARK__ALLOW_CONVERSIONS                                \
-    _Pragma("GCC diagnostic push")                             \
-    _Pragma("GCC diagnostic ignored \"-Wint-conversion\"")     \
-    _Pragma("GCC diagnostic ignored \"-Wconversion\"")         \
-    _Pragma("GCC diagnostic ignored \"-Wsign-conversion\"")    \
-    _Pragma("GCC diagnostic ignored \"-Wfloat-conversion\"")   \
-    _Pragma("GCC diagnostic ignored \"-Woverflow\"")
+/* The parameters have the types of the kinds. A last one that is a pointer may have the argument's own type. This is
+ * worked out inside sizeof, as __typeof__ would evaluate a pointer to an array of variable length. */
+#define MARK__OR_IS_TYPED(probe, ...) MARK__OR_IS_TYPED_WITH(MARK__COUNT_PIECES(__VA_ARGS__), probe, __VA_ARGS__)
+#define MARK__OR_IS_TYPED_WITH(count, probe, ...)                                                    \
+    || 2 == sizeof *({                                                                               \
+        MARK__FIND_KINDS(__VA_ARGS__)                                                                \
+        typedef __typeof__((void)0, __VA_ARGS__) mark__own;                                          \
+        MARK__CONSTANT(mark__is_pointer, __builtin_classify_type((__VA_ARGS__)) == MARK__POINTER_CLASS) \
+        (char (*)[1 + (1 MARK__UP_TO(count, MARK__AND_PASSES_ALIKE, ~) &&                            \
+            (MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, 0)) ||      \
+             MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, mark__is_pointer))))])0; \
+    })
+#define MARK__AND_PASSES_ALIKE(n, ...) \
+    && (int)mark__kind##n != MARK__OTHER && ((int)mark__kind##n != MARK__DOUBLE || MARK__PASSES_DOUBLES_ALIKE)
+#define MARK__PARAMETER(n, previous, is_own) \
+    , __typeof__(__builtin_choose_expr(is_own && n == mark__count, *(mark__own *)0, MARK__VALUE_OF(mark__kind##n)))
 
 #endif

@@ -15,8 +15,41 @@ template <class... T>
 static inline __attribute__((__no_instrument_function__)) void
 serve(markpatch_marker *mark__marker, const char *mark__format, T... mark__values)
 {
-    MARK__SERVE(0, ~, mark__format, mark__values...);
+    MARK__SERVE_COPIES(mark__format, mark__values...);
 }
+
+/* Gives a type that is derived from T, where decltype could not take a lambda among the arguments. */
+template <class Pointer> struct target;
+template <class T> struct target<T *> : T {};
+
+#ifdef __cpp_generic_lambdas
+
+/* A copy of NULL or 0 is an integer, which a probe that takes a pointer would reject. */
+template <class... T> struct integers { static constexpr markpatch_checking::bits value = 0; };
+template <class First, class... T> struct integers<First, T...> {
+    static constexpr markpatch_checking::bits value =
+        integers<T...>::value << 1 | (__is_same(First, int) || __is_same(First, long));
+};
+
+/* Runs an inline probe and the hook with the same copies of the arguments. */
+template <bool can_copy> struct sharing {
+    enum { is_possible = true };
+    template <class Fire, class Probe, class... T>
+    static __attribute__((__no_instrument_function__)) void
+    share(Fire mark__fire, markpatch_marker *mark__marker, Probe mark__probe, const char *mark__format, T... mark__values)
+    {
+        mark__probe(mark__values...);
+        mark__fire(mark__marker, mark__format, mark__values...);
+    }
+};
+template <> struct sharing<false> {
+    enum { is_possible = false };
+    template <class... T> static void share(T...) {}
+};
+template <markpatch_checking::bits pointers, class... T>
+static inline sharing<!(pointers & integers<T...>::value)> *sharing_for(const char *, T...) { return nullptr; }
+
+#endif
 
 #ifdef MARK__CALL_UNSEEN
 
@@ -80,22 +113,33 @@ template <class... T> struct words : shape<T...> {
 
 /* Gives the type only: decltype could not take a lambda. */
 template <class... T> static inline words<T...> *words_for(const char *, T...) { return nullptr; }
-template <class Pointer> struct target;
-template <class T> struct target<T *> : T {};
 
 #endif
 
 }
 }
 
-#define MARK__CALL_PROBES(name, has_inline, probe, ...) MARK__CALL_PROBES_##has_inline(name, probe, __VA_ARGS__)
+#define MARK__CALL_PROBES_1(name, probe, ...) \
+    MARK__CALL_INLINE_OR(::markpatch_calls::serve(mark__marker, __VA_ARGS__), name, probe, __VA_ARGS__)
 
-/* An inline probe may be overloaded, or take references, so it gets the arguments as they are written. */
-#define MARK__CALL_PROBES_1(name, probe, ...) MARK__CALL_PLAINLY(name, 1, probe, __VA_ARGS__)
+#ifdef __cpp_generic_lambdas
+#define MARK__SHARE_INLINE(probe, ...)                                                               \
+    auto mark__typed = false ? ::markpatch_calls::sharing_for<MARK__CONVERSIONS("sp", __VA_ARGS__)>(__VA_ARGS__) \
+                             : nullptr;                                                              \
+    typedef ::markpatch_calls::target<decltype(mark__typed)> mark__sharing;                          \
+    if (mark__sharing::is_possible != 0) {                                                           \
+        MARK__QUIETLY(mark__sharing::share(MARK__FIRE, mark__marker, [&](auto &...mark__values) {    \
+            probe(MARK__FIRST(__VA_ARGS__, ~), mark__values...);                                     \
+        }, __VA_ARGS__);)                                                                            \
+        break;                                                                                       \
+    }
+#else
+#define MARK__SHARE_INLINE(probe, ...)
+#endif
 
 #define MARK__CALL_PROBES_0(name, probe, ...)                                                        \
     {                                                                                                \
-        MARK__IF_UNSEEN_0(                                                                           \
+        MARK__IF_UNSEEN(                                                                             \
             auto mark__typed = false ? ::markpatch_calls::words_for(__VA_ARGS__) : nullptr;          \
             typedef ::markpatch_calls::target<decltype(mark__typed)> mark__shape;                    \
             if (mark__shape::fits != 0 && MARK__CAN_HIDE) {                                          \

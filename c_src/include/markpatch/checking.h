@@ -28,21 +28,23 @@ constexpr const char *search(const char *at, unsigned size)
     return !*at || *at == '%' ? at : size == 1 ? at + 1 : search(search(at, size / 2), size / 2);
 }
 
-constexpr bits strings(const char *at, unsigned next);
+constexpr bits arguments_of(const char *letters, const char *at, unsigned next);
 
 /* From inside a conversion, whose argument is `own` unless a * comes first. */
-constexpr bits conversion(const char *at, unsigned own, unsigned next)
+constexpr bits conversion(const char *letters, const char *at, unsigned own, unsigned next)
 {
     return !*at ? 0
-           : *at == '*' && !is_digit(at[1]) ? conversion(at + 1, own + 1, next + 1)
-           : is_among(*at, "0123456789$*.+- #'IhlLqjztZ") ? conversion(at + 1, own, next)
-           : (*at == 's' ? bit(own) : 0) | strings(search(at + 1, 1 << 16), next + !is_among(*at, "%m"));
+           : *at == '*' && !is_digit(at[1]) ? conversion(letters, at + 1, own + 1, next + 1)
+           : is_among(*at, "0123456789$*.+- #'IhlLqjztZ") ? conversion(letters, at + 1, own, next)
+           : (is_among(*at, letters) ? bit(own) : 0) |
+                 arguments_of(letters, search(at + 1, 1 << 16), next + !is_among(*at, "%m"));
 }
 
-/* The arguments of the %s conversions, from a % or the end of a format. */
-constexpr bits strings(const char *at, unsigned next)
+/* The arguments of the conversions that end in one of these letters, from a % or the end of a format. */
+constexpr bits arguments_of(const char *letters, const char *at, unsigned next)
 {
-    return *at != '%' ? 0 : conversion(at + 1, *past_digits(at + 1) == '$' ? number(at + 1, 0) - 1 : next, next);
+    return *at != '%' ? 0
+                      : conversion(letters, at + 1, *past_digits(at + 1) == '$' ? number(at + 1, 0) - 1 : next, next);
 }
 
 template <class... T> struct classes { static constexpr bits value = 0; };
@@ -58,9 +60,9 @@ template <bits for_strings, class... T> void check(const char *, T...)
 }
 }
 
-#define MARK__CHECK_CLASSES(...)                                                                \
-    ::markpatch_checking::check< ::markpatch_checking::strings(                                  \
-        ::markpatch_checking::search("" MARK__FIRST(__VA_ARGS__, ~), 1 << 16), 0)>(__VA_ARGS__);
+#define MARK__CONVERSIONS(letters, ...) \
+    ::markpatch_checking::arguments_of(letters, ::markpatch_checking::search("" MARK__FIRST(__VA_ARGS__, ~), 1 << 16), 0)
+#define MARK__CHECK_CLASSES(...) ::markpatch_checking::check<MARK__CONVERSIONS("s", __VA_ARGS__)>(__VA_ARGS__);
 #else
 #define MARK__CHECK_CLASSES(...)
 #endif

@@ -19,6 +19,23 @@ void __mark_empty_function(const char *mark__format, ...)
     (void)mark__format;
 }
 
+MARK__FUNCTION void __markpatch1_miss(struct markpatch_marker *, ...);
+
+/* Has a trace count a hit whose values it cannot be given. A null format says so, which a runtime would not know. */
+void __markpatch1_miss(struct markpatch_marker *mark__marker, ...)
+{
+    /* Pairs with the release store of hook, which follows hook_data. */
+    markpatch_hook *mark__hook = __atomic_load_n(&mark__marker->hook, __ATOMIC_ACQUIRE);
+    __builtin_va_list mark__none;
+
+    if (mark__hook && __atomic_load_n(&mark__marker->traces, __ATOMIC_RELAXED) &&
+        !__atomic_load_n(&mark__marker->hook_data, __ATOMIC_RELAXED)) {
+        __builtin_va_start(mark__none, mark__marker);
+        mark__hook(mark__marker, MARKPATCH_NULL, mark__none);
+        __builtin_va_end(mark__none);
+    }
+}
+
 #ifdef MARK_FREESTANDING
 #include "freestanding.h"
 #else

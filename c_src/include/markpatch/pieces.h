@@ -1,6 +1,7 @@
 /* Splits a marker's arguments at their commas, in the preprocessor. Internal.
  *
- * A piece is an argument unless that has a comma outside any parentheses, as (char[]){c, 0} has.
+ * A piece is an argument unless that has a comma outside any parentheses, as (char[]){c, 0} has. Only MARK_USDT
+ * takes pieces for arguments. Everything else just counts them.
  */
 #ifndef MARKPATCH_PIECES_H
 #define MARKPATCH_PIECES_H
@@ -34,24 +35,40 @@
 #define MARK__SECOND(...) MARK__SECOND_OF(__VA_ARGS__)
 #define MARK__SECOND_OF(first, second, ...) second
 
-/* `whole` for 13 pieces or more. Else `doubtful` if a piece before the last may be the start of a compound literal,
- * which cannot be told from a cast. Else `split`. */
-#define MARK__BY_PIECES(whole, doubtful, split, ...) \
-    MARK__JUDGE(whole, doubtful, split, __VA_ARGS__, , , , , , , , , , , , , , ~)
-#define MARK__JUDGE(whole, doubtful, split, format, a, b, c, d, e, f, g, h, i, j, k, l, extra, ...)   \
-    MARK__IF_ANY(whole, MARK__IF_ANY(doubtful, split,                                                 \
-        MARK__DOUBT(a, b) MARK__DOUBT(b, c) MARK__DOUBT(c, d) MARK__DOUBT(d, e) MARK__DOUBT(e, f)     \
-        MARK__DOUBT(f, g) MARK__DOUBT(g, h) MARK__DOUBT(h, i) MARK__DOUBT(i, j) MARK__DOUBT(j, k)     \
-        MARK__DOUBT(k, l)), extra)
+/* The arguments after the format, each with a comma before it. */
+#define MARK__REST(...) MARK__AFTER_FORMAT(__VA_ARGS__)
+#define MARK__AFTER_FORMAT(format, ...) __VA_OPT__(,) __VA_ARGS__
 
-/* Of a piece that starts with a group in parentheses, what follows that group and any second one. */
-#define MARK__DOUBT(piece, ...) __VA_OPT__(MARK__SECOND(MARK__FIRST_GROUP piece, MARK__NOTHING, ~)(piece))
-#define MARK__FIRST_GROUP(...) ~, MARK__PAST_FIRST,
-#define MARK__PAST_FIRST(piece) MARK__FROM_SECOND(MARK__NOTHING piece)
-#define MARK__FROM_SECOND(rest) MARK__SECOND(MARK__SECOND_GROUP rest, MARK__SAME, ~)(rest)
-#define MARK__SECOND_GROUP(...) ~, MARK__PAST_SECOND,
-#define MARK__PAST_SECOND(rest) MARK__NOTHING rest
 #define MARK__NOTHING(...)
-#define MARK__SAME(...) __VA_ARGS__
+#define MARK__APPLY(m, ...) m(__VA_ARGS__)
+
+/* MARK__IF_FEW(format, args...)(m, ...) is m(...) if there are at most six pieces, which MARK__COUNT_PIECES counts. */
+#define MARK__IF_FEW(...) MARK__UNLESS_SEVENTH(__VA_ARGS__, , , , , , , , ~)
+#define MARK__UNLESS_SEVENTH(format, a, b, c, d, e, f, seventh, ...) MARK__IF_ANY(MARK__NOTHING, MARK__APPLY_TO_FEW, seventh)
+#define MARK__APPLY_TO_FEW(m, ...) m(__VA_ARGS__) /* not MARK__APPLY, as it is used inside that */
+#define MARK__COUNT_PIECES(...) MARK__EIGHTH(__VA_ARGS__, 6, 5, 4, 3, 2, 1, 0, ~)
+#define MARK__EIGHTH(format, a, b, c, d, e, f, count, ...) count
+
+/* MARK__UP_TO(2, m, ...) is m(1, 0, ...) m(2, 1, ...). */
+#define MARK__UP_TO(count, ...) MARK__JOIN(MARK__UP_TO_, count)(__VA_ARGS__)
+#define MARK__UP_TO_0(m, ...)
+#define MARK__UP_TO_1(m, ...) m(1, 0, __VA_ARGS__)
+#define MARK__UP_TO_2(m, ...) MARK__UP_TO_1(m, __VA_ARGS__) m(2, 1, __VA_ARGS__)
+#define MARK__UP_TO_3(m, ...) MARK__UP_TO_2(m, __VA_ARGS__) m(3, 2, __VA_ARGS__)
+#define MARK__UP_TO_4(m, ...) MARK__UP_TO_3(m, __VA_ARGS__) m(4, 3, __VA_ARGS__)
+#define MARK__UP_TO_5(m, ...) MARK__UP_TO_4(m, __VA_ARGS__) m(5, 4, __VA_ARGS__)
+#define MARK__UP_TO_6(m, ...) MARK__UP_TO_5(m, __VA_ARGS__) m(6, 5, __VA_ARGS__)
+
+/* MARK__UNLESS_MACRO(probe, format, args...)(m, ...) is m(...) unless the probe is a function-like macro.
+ *
+ * The probe is given a format that expands on its second scan. A macro scans it twice while MARK__ASK is still being
+ * expanded, and so cannot expand that again. Otherwise the second scan comes later, and the reply breaks out of the
+ * parentheses. */
+#define MARK__UNLESS_MACRO(...) MARK__READ_REPLY(MARK__ASK(CALL, __VA_ARGS__))
+#define MARK__READ_REPLY(call) MARK__SECOND(call, MARK__NOTHING, ~)
+#define MARK__ASK(step, ...) MARK__ASK_##step(__VA_ARGS__)
+#define MARK__ASK_CALL(probe, format, ...) (probe(MARK__ASK_LATER MARK__NOTHING()() __VA_OPT__(,) __VA_ARGS__))
+#define MARK__ASK_LATER() MARK__ASK(REPLY, ~)
+#define MARK__ASK_REPLY(...) )), MARK__APPLY, ((
 
 #endif

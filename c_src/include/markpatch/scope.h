@@ -43,7 +43,7 @@ void __markpatch1_leave(struct markpatch_marker *const *mark__noted)
 
     if (__builtin_expect(mark__marker != MARKPATCH_NULL, 0)) {
         __asm__ __volatile__(MARK__ACQUIRE : : : "memory"); /* where the audit sees it on every path to the probe */
-        MARK__SERVE(0, ~, "");
+        MARK__SERVE_COPIES("");
     }
 }
 

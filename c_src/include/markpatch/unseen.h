@@ -12,6 +12,15 @@
 
 #define MARKPATCH_MOST_WORDS 6
 
+/* The compiler has made no way for an exception to leave an unseen call, so unwinding from a probe could skip
+ * destructors. A site in a file that is built with exceptions has this bit beside those of its doubles. */
+#define MARKPATCH_MUST_RETURN 128
+#ifdef __EXCEPTIONS
+#define MARK__UNSEEN_FLAGS MARKPATCH_MUST_RETURN
+#else
+#define MARK__UNSEEN_FLAGS 0
+#endif
+
 /* Objects of any release share the weak definitions that read these, so a change needs new names for those. */
 struct markpatch_unseen {
     markpatch_offset resume; /* where the call path goes on */
@@ -39,6 +48,11 @@ extern "C" {
 MARK__FUNCTION void __markpatch1_deliver(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *,
                                        struct markpatch_room *);
 MARK__FUNCTION void __markpatch1_deliver_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
+MARK__FUNCTION void __markpatch1_deliver_shielded(struct markpatch_marker *, const char *, struct markpatch_room *,
+                                                  unsigned);
+__attribute__((__visibility__("hidden"))) void
+__markpatch1_shield(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
+extern int markpatch_set_cancel_state(int, int *) __asm__("pthread_setcancelstate");
 
 /* Where a double fits a word, it travels in a register of its own kind. So only the order within each kind matters. */
 MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, const __UINTPTR_TYPE__ *words,
@@ -65,7 +79,7 @@ MARKPATCH_INLINE void markpatch_start_list(struct markpatch_room *room)
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral"
-/* Does for an unseen call what MARK__SERVE and MARK__FIRE do for a plain one. */
+/* Does for an unseen call what MARK__SERVE_COPIES and MARK__FIRE do for a plain one. */
 void __markpatch1_deliver_all(struct markpatch_marker *mark__marker, const char *mark__format,
                             struct markpatch_room *mark__room, unsigned mark__doubles)
 {
@@ -91,6 +105,18 @@ void __markpatch1_deliver_all(struct markpatch_marker *mark__marker, const char 
 }
 #pragma GCC diagnostic pop
 
+/* A cancellation waits until the probes have returned, and an exception or a pthread_exit ends the program. */
+void __markpatch1_deliver_shielded(struct markpatch_marker *mark__marker, const char *mark__format,
+                                   struct markpatch_room *mark__room, unsigned mark__doubles)
+{
+    enum { mark__disabled = 1 };
+    int mark__state = 0;
+
+    markpatch_set_cancel_state(mark__disabled, &mark__state);
+    __markpatch1_shield(mark__marker, mark__format, mark__room, mark__doubles);
+    markpatch_set_cancel_state(mark__state, &mark__state);
+}
+
 /* Gathers the arguments, and takes a short way if only the hook wants them. */
 void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UINTPTR_TYPE__ *mark__saved,
                         struct markpatch_room *mark__room)
@@ -98,7 +124,7 @@ void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UIN
     struct markpatch_marker *mark__marker = MARKPATCH_FOLLOW(struct markpatch_marker *, mark__site->marker);
     const char *mark__format = MARKPATCH_CAST(const char *, mark__saved[mark__site->places[0] - 1L]);
     markpatch_hook *mark__hook;
-    unsigned mark__at;
+    unsigned mark__at, mark__must_return = mark__site->doubles & MARKPATCH_MUST_RETURN;
 
 #pragma GCC unroll 6
     for (mark__at = 0; mark__at < MARKPATCH_MOST_WORDS; mark__at++) {
@@ -107,10 +133,14 @@ void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UIN
         mark__room->words[mark__at] = mark__saved[mark__site->places[1 + mark__at] - 1L];
     }
     mark__hook = markpatch_hook_of(mark__marker);
+    /* A trace's hook needs no shield, unless it has a runtime's probes to call. */
     if (__builtin_expect(mark__hook && __atomic_load_n(&mark__marker->wish, __ATOMIC_RELAXED) == MARKPATCH_WISH_OFF &&
-                         __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == mark__marker->idle, 1)) {
+                         __atomic_load_n(&mark__marker->call, __ATOMIC_RELAXED) == mark__marker->idle &&
+                         !(mark__must_return && __atomic_load_n(&mark__marker->hook_data, __ATOMIC_RELAXED)), 1)) {
         markpatch_start_list(mark__room);
         mark__hook(mark__marker, mark__format, mark__room->unread.list);
+    } else if (mark__must_return) {
+        __markpatch1_deliver_shielded(mark__marker, mark__format, mark__room, mark__site->doubles - mark__must_return);
     } else {
         __markpatch1_deliver_all(mark__marker, mark__format, mark__room, mark__site->doubles);
     }
@@ -148,7 +178,8 @@ void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UIN
             MARK__ACQUIRE MARK__ENTER_THUNK(MARK__MARKER(name)) MARK__NUMBER_REGISTERS    \
             ".pushsection .rodata.markpatch,\"a?\",%%progbits\n.balign 4\n"               \
             "7: .long 8b - ., " MARK__MARKER(name) " - .\n"                               \
-            ".byte %c1" MARK__PLACE(, ~) MARK__EACH(MARK__PLACE, __VA_ARGS__) ", 0, 0, 0, 0, 0, 0\n.popsection\n", \
+            ".byte %c1 + " MARK__TEXT(MARK__UNSEEN_FLAGS)                                  \
+            MARK__PLACE(, ~) MARK__EACH(MARK__PLACE, __VA_ARGS__) ", 0, 0, 0, 0, 0, 0\n.popsection\n", \
             [word] "r"(MARK__FIRST(__VA_ARGS__, ~)), "n"(doubles) MARK__EACH(MARK__WORD_OPERAND, __VA_ARGS__)) \
     }
 

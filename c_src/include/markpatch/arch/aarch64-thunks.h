@@ -6,6 +6,8 @@
 #ifndef MARKPATCH_ARCH_AARCH64_THUNKS_H
 #define MARKPATCH_ARCH_AARCH64_THUNKS_H
 
+#pragma GCC system_header /* -Winline would speak of the functions that are meant not to be inlined */
+
 #define MARK__REGISTER_NAMES                                                                      \
     "x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11, x12, x13, x18, x19, x20, x21, x22, x23, "  \
     "x24, x25, x26, x27, x28, x30, x29"
@@ -58,6 +60,26 @@
     "ldr x30, [sp, 200]\nldp x29, x17, [sp, 208]\n"                                               \
     ".cfi_same_value 29\n.cfi_same_value 30\n.cfi_same_value 17\n"                                \
     "add sp, sp, 224\n.cfi_def_cfa_offset 0\nret x17\n"                                           \
-    ".cfi_endproc\n.size __markpatch1_thunk2, . - __markpatch1_thunk2\n.popsection\n.endif\n"
+    ".cfi_endproc\n.size __markpatch1_thunk2, . - __markpatch1_thunk2\n.popsection\n.endif\n" MARK__SHIELD
+
+/* The personality routine answers _URC_FATAL_PHASE1_ERROR. */
+#define MARK__SHIELD                                                                              \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_shield",                                                \
+        ".cfi_personality 0x1b, __markpatch1_personality\nstp x29, x30, [sp, -16]!\n"             \
+        ".cfi_def_cfa_offset 16\n.cfi_offset 29, -16\n.cfi_offset 30, -8\nmov x29, sp\n"          \
+        "bl __markpatch1_deliver_all\n"                                                           \
+        "ldp x29, x30, [sp], 16\n.cfi_def_cfa_offset 0\n.cfi_restore 29\n.cfi_restore 30\nret\n") \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_personality", "mov w0, 3\nret\n")
+
+/* Only the compiler could leave streaming mode or save ZA for a call. So a function whose target attribute adds SME
+ * makes plain calls. It shows itself in that no other function has this one inlined into it. */
+#if __clang_major__ >= 17 || __GNUC__ >= 14
+extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__, __target__("+sme"))) int
+markpatch_same_with_sme(int mark__value)
+{
+    return mark__value;
+}
+#define MARK__CAN_HIDE !__builtin_constant_p(markpatch_same_with_sme(1))
+#endif
 
 #endif

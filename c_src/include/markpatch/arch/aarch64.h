@@ -28,6 +28,28 @@
 #define MARK__PAD "hint #36\n" /* bti j */
 #endif
 
+/* A function in a COMDAT group of its own. */
+#define MARK__ASSEMBLY_FUNCTION(name, text)                                                       \
+    ".ifndef " name "\n.pushsection .text." name ",\"axG\",%progbits," name ",comdat\n"           \
+    ".balign 4\n.weak " name "\n.hidden " name "\n.type " name ", %function\n" name ":\n"         \
+    ".cfi_startproc\nhint #34\n" /* bti c */                                                      \
+    text ".cfi_endproc\n.size " name ", . - " name "\n.popsection\n.endif\n"
+
+/* The frame has a frame record, a va_list, q0 to q7 and x0 to x7. */
+#define MARK__TEE                                                                                 \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_tee",                                                   \
+        ".arch_extension fp\nstp x29, x30, [sp, -240]!\n"                                         \
+        ".cfi_def_cfa_offset 240\n.cfi_offset 29, -240\n.cfi_offset 30, -232\nmov x29, sp\n"      \
+        MARK__ARGUMENT_PAIRS("stp")                                                               \
+        "add x2, sp, 240\nadd x0, sp, 176\nstp x2, x2, [sp, 16]\nstr x0, [sp, 32]\n"              \
+        "mov w2, -56\nmov w3, -128\nstp w2, w3, [sp, 40]\n"                                       \
+        "add x1, sp, 16\nbl __markpatch1_feed_hook\nmov x16, x0\n"                                \
+        MARK__ARGUMENT_PAIRS("ldp")                                                               \
+        "ldp x29, x30, [sp], 240\n.cfi_def_cfa_offset 0\n.cfi_restore 29\n.cfi_restore 30\nbr x16\n")
+#define MARK__ARGUMENT_PAIRS(move)                                                                \
+    move " q0, q1, [sp, 48]\n" move " q2, q3, [sp, 80]\n" move " q4, q5, [sp, 112]\n" move " q6, q7, [sp, 144]\n" \
+    move " x0, x1, [sp, 176]\n" move " x2, x3, [sp, 192]\n" move " x4, x5, [sp, 208]\n" move " x6, x7, [sp, 224]\n"
+
 /* Only the compiler could leave streaming mode for a call. */
 #if defined(__ARM_FP) && !defined(__ARM_FEATURE_SME)
 #include "aarch64-thunks.h"

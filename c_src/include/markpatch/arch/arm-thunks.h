@@ -14,18 +14,13 @@
     MARK__ADDRESS_IN("r0", "7f") "bl __markpatch1_thunk2\n8: pop {r0, ip, lr}\n"
 #define MARK__UNSEEN_CLOBBERS
 
-/* The frame has r0 to pc as they were before the site's push, so one unwind instruction restores them all. The
- * index entry is written out, as .fnstart would make a C program need libgcc_s. Assemblers disagree on how to put
- * such an entry in a group, so each object has its own weak copy.
+/* The frame has r0 to pc as they were before the site's push, so one unwind instruction restores them all.
  *
  * Any function may use the vector registers, by a target attribute, so those that the processor has are saved: d0 to
  * d7 for VFP's bit in AT_HWCAP, and d16 to d31 for NEON's or VFPD32's. Numbers stand for vpush and vpop, which the
  * assembler takes only for a processor that has them. */
 #define MARK__THUNKS                                                                              \
-    ".ifndef __markpatch1_thunk2\n"                                                                \
-    ".pushsection .text.__markpatch1_thunk2,\"ax\",%progbits\n"                                    \
-    ".syntax unified\n.balign 4\n.weak __markpatch1_thunk2\n.hidden __markpatch1_thunk2\n"          \
-    ".type __markpatch1_thunk2, %function\n.Lmark_thunk:\n__markpatch1_thunk2:\n"                    \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_thunk2",                                                \
     "sub sp, sp, #16\npush {r0-r11}\nmov r4, r0\n"                                                \
     "add r1, sp, #64\nldm r1!, {r0, r2, r3}\n"                                                    \
     "str r0, [sp]\nstr r2, [sp, #48]\nstr r1, [sp, #52]\nstr r3, [sp, #56]\nstr lr, [sp, #60]\n"  \
@@ -35,11 +30,22 @@
     "cmp r5, #0\nbeq 2f\n.inst 0xed2d0b10\ncmp r6, #0\nbeq 2f\n.inst 0xed6d0b20\n"                \
     "2: mov r0, r4\nsub r1, r7, #16\nsub r2, r1, #80\nbl __markpatch1_deliver\n"                                     \
     "cmp r5, #0\nbeq 4f\ncmp r6, #0\nbeq 3f\n.inst 0xecfd0b20\n3: .inst 0xecbd0b10\n"             \
-    "4: sub r1, r7, #16\nmov sp, r1\nldr lr, [sp, #60]\npop {r0-r11}\nadd sp, sp, #16\nbx lr\n"   \
-    ".size __markpatch1_thunk2, . - __markpatch1_thunk2\n.popsection\n"                             \
-    ".pushsection .ARM.exidx.text.__markpatch1_thunk2,\"ao\",%0x70000001,.Lmark_thunk\n.balign 4\n" \
-    ".reloc ., R_ARM_PREL31, .text.__markpatch1_thunk2\n"                                          \
-    ".long 0, 0x80978fff\n" /* from r7, pop r4 to pc */                                           \
-    ".popsection\n.endif\n"
+    "4: sub r1, r7, #16\nmov sp, r1\nldr lr, [sp, #60]\npop {r0-r11}\nadd sp, sp, #16\nbx lr\n",  \
+    ".long 0x80978fff\n") /* from r7, pop r4 to pc */                                             \
+    MARK__SHIELD
+
+/* Here a backtrace asks the personality routine too, with the state 8. That alone is answered with
+ * _URC_CONTINUE_UNWIND, and all else with _URC_FAILURE. The shield's table entry says to pop r4 and lr. */
+#define MARK__SHIELD                                                                              \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_shield",                                                \
+        "push {r4, lr}\nbl __markpatch1_deliver_all\npop {r4, pc}\n"                              \
+        ".pushsection .ARM.extab.text.__markpatch1_shield,\"a\",%progbits\n.balign 4\n"           \
+        ".reloc ., R_ARM_PREL31, __markpatch1_personality\n.long 0, 0x00a8b0b0, 0\n.popsection\n", \
+        ".reloc ., R_ARM_PREL31, .ARM.extab.text.__markpatch1_shield\n.long 0\n")                 \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_personality",                                           \
+        ".weak __gnu_unwind_frame\npush {r4, lr}\nmov r4, #9\ncmp r0, #8\nbne 2f\n"               \
+        "mov r0, r1\nmov r1, r2\nbl __gnu_unwind_frame\ncmp r0, #0\nbne 2f\nmov r4, #8\n"         \
+        "2: mov r0, r4\npop {r4, pc}\n",                                                          \
+        ".long 0x80a8b0b0\n")
 
 #endif

@@ -38,6 +38,25 @@
 #define MARK__STAT_MODE 16
 #define MARK__USDT_PLACE(offset, base) "[" base ", #" offset "]"
 
+/* A function, and the second word of its entry in the unwind index. The entry is written out, as .fnstart would make
+ * a C program need libgcc_s. Assemblers disagree on how to put such an entry in a group, so each object has its own
+ * weak copy. */
+#define MARK__ASSEMBLY_FUNCTION(name, text, unwinding)                                            \
+    ".ifndef " name "\n.pushsection .text." name ",\"ax\",%progbits\n"                            \
+    ".syntax unified\n.balign 4\n.weak " name "\n.hidden " name "\n.type " name ", %function\n"   \
+    ".L" name ":\n" name ":\n" text ".size " name ", . - " name "\n.popsection\n"                 \
+    ".pushsection .ARM.exidx.text." name ",\"ao\",%0x70000001,.L" name "\n.balign 4\n"            \
+    ".reloc ., R_ARM_PREL31, .text." name "\n.long 0\n" unwinding ".popsection\n.endif\n"
+
+#define MARK__TEE                                                                                 \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_tee",                                                   \
+        "push {r0-r3}\npush {r4, lr}\nadd r0, sp, #8\nadd r1, sp, #12\nbl __markpatch1_feed_hook\n" \
+        "mov ip, r0\npop {r4, lr}\npop {r0-r3}\nbx ip\n",                                         \
+        ".long 0x80a803b0\n") /* pop r4 and lr, and then 16 bytes */
+#ifdef __ARM_PCS_VFP
+#define MARK__PASSES_DOUBLES_ALIKE 0
+#endif
+
 #ifdef __ARM_EABI__
 #include "arm-thunks.h"
 #endif

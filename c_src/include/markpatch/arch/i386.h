@@ -22,6 +22,12 @@
 #define MARK__SIGTIMEDWAIT 177
 #define MARK__STAT_MODE 16
 
+#define MARK__TEE                                                                                 \
+    MARK__ASSEMBLY_GROUP("__markpatch1_tee", MARK__ASSEMBLY_FUNCTION("__markpatch1_tee",          \
+        MARK__ENDBR "sub $12, %esp\n.cfi_def_cfa_offset 16\n"                                     \
+        "lea 16(%esp), %eax\nmov %eax, (%esp)\nlea 20(%esp), %edx\nmov %edx, 4(%esp)\n"           \
+        "call __markpatch1_feed_hook\nadd $12, %esp\n.cfi_def_cfa_offset 4\njmp *%eax\n"))
+
 #ifdef MARKPATCH_INTERNALS
 
 #define MACHINE_MMAP 192

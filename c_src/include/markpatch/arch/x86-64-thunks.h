@@ -6,6 +6,8 @@
 #ifndef MARKPATCH_ARCH_X86_64_THUNKS_H
 #define MARKPATCH_ARCH_X86_64_THUNKS_H
 
+#pragma GCC system_header /* -Winline would speak of the functions that are meant not to be inlined */
+
 #define MARK__SCRATCH "rax, rcx, rdx, rsi, rdi, r8, r9, r10"
 #define MARK__PRESERVED "rbx, r12, r13, r14, r15"
 #define MARK__REGISTER_NAMES MARK__SCRATCH ", " MARK__PRESERVED ", rsp, rbp"
@@ -20,8 +22,7 @@
 
 /* The frame has the registers in the order of their names, then where to resume, and then the red zone. */
 #define MARK__THUNK(name, save, restore)                                                          \
-    ".balign 16\n.weak " name "\n.hidden " name "\n.type " name ", @function\n" name ":\n"        \
-    ".cfi_startproc\n.cfi_def_cfa %rsp, 0\n"                                                      \
+    MARK__ASSEMBLY_FUNCTION(name, ".cfi_def_cfa %rsp, 0\n"                                        \
     /* The return address is %r11 plus the signed word there. */                                  \
     ".cfi_escape 0x16, 16, 12, 0x7b, 0, 0x12, 0x94, 4, 0x08, 32, 0x24, 0x08, 32, 0x26, 0x22\n"    \
     "lea -256(%rsp), %rsp\n.cfi_def_cfa_offset 256\n"                                             \
@@ -40,14 +41,15 @@
     "mov 8(%rbp), %r11\n.cfi_register %rip, %r11\n"                                               \
     "leave\n.cfi_def_cfa %rsp, 136\n.cfi_same_value %rbp\n"                                       \
     "lea 136(%rsp), %rsp\n.cfi_def_cfa_offset 0\n"                                                \
-    ".byte 0x3e\njmp *%r11\n" /* notrack, so label 8 needs no landing pad */                      \
-    ".cfi_endproc\n.size " name ", . - " name "\n"
-#define MARK__EACH_SAVED(start, names, move) \
-    ".set .Lmark_at, " #start "\n.irp name, " names "\n" move "\n.set .Lmark_at, .Lmark_at + 8\n.endr\n"
+    ".byte 0x3e\njmp *%r11\n") /* notrack, so label 8 needs no landing pad */
 
-#define MARK__THUNK_GROUP(name, ...)                                                              \
-    ".ifndef " name "\n.pushsection .text." name ",\"axG\",@progbits," name ",comdat\n"           \
-    __VA_ARGS__ ".popsection\n.endif\n"
+/* The personality routine answers _URC_FATAL_PHASE1_ERROR. */
+#define MARK__SHIELD                                                                              \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_shield",                                                \
+        ".cfi_personality 0x1b, __markpatch1_personality\n"                                       \
+        "push %rbp\n.cfi_def_cfa_offset 16\n.cfi_offset %rbp, -16\nmov %rsp, %rbp\n"              \
+        "call __markpatch1_deliver_all\npop %rbp\n.cfi_def_cfa_offset 8\nret\n")                  \
+    MARK__ASSEMBLY_FUNCTION("__markpatch1_personality", MARK__ENDBR "mov $3, %eax\nret\n")
 
 #define MARK__X87 "st", "st(1)", "st(2)", "st(3)", "st(4)", "st(5)", "st(6)", "st(7)"
 #define MARK__LOW_XMM "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5"
@@ -56,9 +58,9 @@
 #ifdef __clang__
 
 /* clang saves a live vector register itself, on the call path alone. */
-#define MARK__THUNKS \
-    MARK__THUNK_GROUP("__markpatch1_thunk2", \
-                      ".att_syntax\n" MARK__THUNK("__markpatch1_thunk2", "sub $80, %rsp\nand $-16, %rsp\n", ""))
+#define MARK__THUNKS                                                                              \
+    MARK__ASSEMBLY_GROUP("__markpatch1_thunk2", MARK__THUNK("__markpatch1_thunk2", "sub $80, %rsp\nand $-16, %rsp\n", "")) \
+    MARK__ASSEMBLY_GROUP("__markpatch1_shield", MARK__SHIELD)
 #define MARK__ENTER_THUNK(marker) MARK__AROUND("jmp __markpatch1_thunk2\n", marker)
 #define MARK__UNSEEN_CLOBBERS                                                                     \
     , "r11", MARK__X87, MARK__LOW_XMM, MARK__HIGH_XMM, "xmm16", "xmm17", "xmm18", "xmm19",        \
@@ -89,11 +91,9 @@
                 ".irp n, 0, 1, 2, 3, 4, 5, 6, 7\nmovq $0, 512 + 8 * \\n(%rsp)\n.endr\n" MARK__VECTOR_STATE("xsave"), \
                 MARK__VECTOR_STATE("xrstor"))
 
-/* Nothing says whether -masm=intel is on, but "push 1" takes two bytes in that dialect only. It is never run. */
 #define MARK__THUNKS                                                                              \
-    MARK__THUNK_GROUP("__markpatch1_thunk2_sse",                                                   \
-                      "2: push 1\n3:\n.set .Lmark_is_intel, 3b - 2b == 2\n.att_syntax\n"          \
-                      MARK__SSE_THUNK MARK__AVX_THUNK ".if .Lmark_is_intel\n.intel_syntax noprefix\n.endif\n")
+    MARK__ASSEMBLY_GROUP("__markpatch1_thunk2_sse", MARK__SSE_THUNK MARK__AVX_THUNK)              \
+    MARK__ASSEMBLY_GROUP("__markpatch1_shield", MARK__SHIELD)
 
 /* %d prints an operand twice in a function that may use AVX, as one with a target attribute does. */
 #define MARK__ENTER_THUNK(marker) \
@@ -106,7 +106,17 @@ markpatch_same(int mark__value)
 {
     return mark__value;
 }
+#if __GNUC__ >= 14
+/* So does one whose target attribute adds APX's registers. Only into such a function does gcc inline this one. */
+extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__, __target__("apxf"))) int
+markpatch_same_with_apx(int mark__value)
+{
+    return mark__value;
+}
+#define MARK__CAN_HIDE (__builtin_constant_p(markpatch_same(1)) && !__builtin_constant_p(markpatch_same_with_apx(1)))
+#else
 #define MARK__CAN_HIDE __builtin_constant_p(markpatch_same(1))
+#endif
 
 /* Under -fipa-ra, a caller that uses AVX would keep values in the registers that this function seems to leave alone,
  * whose upper halves are not saved. So they are clobbered, on a path that is never taken and leads nowhere. */

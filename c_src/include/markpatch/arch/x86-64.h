@@ -19,6 +19,20 @@
 #define MARK__SIGTIMEDWAIT 128
 #define MARK__STAT_MODE 24
 
+/* The frame has the register save area of a va_list, the va_list, and %rax. */
+#define MARK__TEE                                                                                 \
+    MARK__ASSEMBLY_GROUP("__markpatch1_tee", MARK__ASSEMBLY_FUNCTION("__markpatch1_tee",          \
+        MARK__ENDBR "sub $216, %rsp\n.cfi_def_cfa_offset 224\nmov %rax, 200(%rsp)\n"              \
+        MARK__EACH_ARGUMENT("mov %\\name, .Lmark_at(%rsp)", "movaps %xmm\\n, 48 + 16 * \\n(%rsp)") \
+        "movl $8, 176(%rsp)\nmovl $48, 180(%rsp)\nlea 224(%rsp), %rax\nmov %rax, 184(%rsp)\nmov %rsp, 192(%rsp)\n" \
+        "mov %rsp, %rdi\nlea 176(%rsp), %rsi\ncall __markpatch1_feed_hook\nmov %rax, %r11\n"      \
+        MARK__EACH_ARGUMENT("mov .Lmark_at(%rsp), %\\name", "movaps 48 + 16 * \\n(%rsp), %xmm\\n") \
+        "mov 200(%rsp), %rax\nadd $216, %rsp\n.cfi_def_cfa_offset 8\njmp *%r11\n"))
+#define MARK__EACH_ARGUMENT(integer, vector) \
+    MARK__EACH_SAVED(0, "rdi, rsi, rdx, rcx, r8, r9", integer) ".irp n, 0, 1, 2, 3, 4, 5, 6, 7\n" vector "\n.endr\n"
+#define MARK__EACH_SAVED(start, names, move) \
+    ".set .Lmark_at, " #start "\n.irp name, " names "\n" move "\n.set .Lmark_at, .Lmark_at + 8\n.endr\n"
+
 /* gcc would need the thunk that saves everything, which is slow, for each function of a file that is built for AVX. */
 #if defined(__SSE2__) && !defined(_SOFT_FLOAT) && !defined(__APX_F__) && (defined(__clang__) || !defined(__AVX__))
 #include "x86-64-thunks.h"

@@ -24,6 +24,22 @@
 #define MARK__PAD MARK__ENDBR
 #endif
 
+/* Functions in AT&T syntax, in a COMDAT group of this name. */
+#define MARK__ASSEMBLY_GROUP(name, text)                                                          \
+    ".ifndef " name "\n.pushsection .text." name ",\"axG\",@progbits," name ",comdat\n"           \
+    MARK__IN_ATT_SYNTAX(text) ".popsection\n.endif\n"
+#ifdef __clang__
+#define MARK__IN_ATT_SYNTAX(text) ".att_syntax\n" text
+#else
+/* Nothing says whether -masm=intel is on, but "push 1" takes two bytes in that dialect only. It is never run. */
+#define MARK__IN_ATT_SYNTAX(text)                                                                 \
+    "2: push 1\n3:\n.set .Lmark_is_intel, 3b - 2b == 2\n.att_syntax\n" text                       \
+    ".if .Lmark_is_intel\n.intel_syntax noprefix\n.endif\n"
+#endif
+#define MARK__ASSEMBLY_FUNCTION(name, text)                                                       \
+    ".balign 16\n.weak " name "\n.hidden " name "\n.type " name ", @function\n" name ":\n"        \
+    ".cfi_startproc\n" text ".cfi_endproc\n.size " name ", . - " name "\n"
+
 #ifdef MARKPATCH_INTERNALS
 
 #define MACHINE_CLOCKSOURCE "tsc\n"
