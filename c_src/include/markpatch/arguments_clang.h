@@ -28,6 +28,8 @@ MARK__OVERLOADS(5, const char *, _Bool, _Bool, _Bool, _Bool)
 MARK__OVERLOADS(6, const char *, _Bool, _Bool, _Bool, _Bool, _Bool)
 
 #define MARK__FIND_KIND(n, previous, ...) MARK__CONSTANT(mark__kind##n, sizeof *markpatch_kind##n(__VA_ARGS__) - 1)
+#define MARK__FIND_LAST(...)
+#define MARK__KIND(n) ((int)mark__kind##n)
 
 /* The arguments initialise the second of two structures. If they do not fit, they come after its end instead, where
  * clang leaves their types unchecked. */

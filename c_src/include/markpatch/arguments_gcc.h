@@ -28,6 +28,15 @@
     mark__end##n = mark__letter##n + (mark__kind##n != 0)
 #define MARK__SPAN(format, at, set) (int)__builtin_strspn(&format[at], set)
 
+/* The last argument is the value of a comma expression, so its type is known whatever the format says. A comma in
+ * braces makes the count too high, which only adds a zero. */
+#define MARK__FIND_LAST(...) MARK__CONSTANT(mark__last, MARK__KIND_OF((__VA_ARGS__)))
+#define MARK__KIND(n) (n == mark__count ? (int)mark__last : (int)mark__kind##n)
+#define MARK__KIND_OF(value)                                                                         \
+    _Generic(value, float: MARK__DOUBLE, double: MARK__DOUBLE,                                       \
+             default: __builtin_classify_type(value) <= MARK__POINTER_CLASS && sizeof(value) <= sizeof(long) \
+                          ? MARK__LONG : MARK__OTHER)
+
 #if defined(MARK__CALL_UNSEEN) && __GNUC__ >= 10
 
 /* Only a variadic call takes any argument without an error. So these functions are called as if they were variadic, and

@@ -5,6 +5,7 @@
  *
  * A header for each compiler defines:
  *   MARK__FIND_KIND(n, previous, format, args...)  declares the constant mark__kind##n, the kind of argument n
+ *   MARK__FIND_LAST(format, args...)  declares what else MARK__KIND(n), the kind that counts for argument n, needs
  *   MARK__WITH_WORDS(count, statement, format, args...)  if it can, evaluates the arguments into MARK__WORD(1) and
  *       so on, and runs the statement in the same full expression, so that a temporary lives long enough. It ends in else
  */
@@ -56,11 +57,10 @@ enum {
         }                                                                                            \
     } while (0)
 
-/* Makes an unseen call if each argument fits a register, and ends in else. A comma in braces makes the count too high,
- * which only adds a zero. */
+/* Makes an unseen call if each argument fits a register, and ends in else. */
 #define MARK__TRY_UNSEEN(name, ...) MARK__TRY_UNSEEN_WITH(MARK__COUNT_PIECES(__VA_ARGS__), name, __VA_ARGS__)
 #define MARK__TRY_UNSEEN_WITH(count, name, ...)                                                      \
-    MARK__QUIETLY(MARK__FIND_KINDS(__VA_ARGS__) MARK__CONSTANT(mark__last, MARK__KIND_OF((__VA_ARGS__)))) \
+    MARK__QUIETLY(MARK__FIND_KINDS(__VA_ARGS__) MARK__FIND_LAST(__VA_ARGS__))                       \
     enum {                                                                                           \
         mark__fit = 1 MARK__UP_TO(count, MARK__AND_FITS, ~),                                         \
         mark__doubles = 0 MARK__UP_TO(count, MARK__OR_DOUBLE, ~)                                     \
@@ -74,12 +74,6 @@ enum {
     enum { mark__count = MARK__COUNT_PIECES(__VA_ARGS__), mark__end0 = 0, mark__inside0 = 0 };       \
     MARK__UP_TO(MARK__COUNT_PIECES(__VA_ARGS__), MARK__FIND_KIND, __VA_ARGS__)
 
-/* The last argument is the value of a comma expression, so its type is known whatever the format says. */
-#define MARK__KIND(n) (n == mark__count ? (int)mark__last : (int)mark__kind##n)
-#define MARK__KIND_OF(value)                                                                         \
-    _Generic(value, float: MARK__DOUBLE, double: MARK__DOUBLE,                                       \
-             default: __builtin_classify_type(value) <= MARK__POINTER_CLASS && sizeof(value) <= sizeof(long) \
-                          ? MARK__LONG : MARK__OTHER)
 #define MARK__POINTER_CLASS 5 /* those below it are integers */
 #define MARK__AND_FITS(n, ...) && MARK__KIND(n) != MARK__OTHER && sizeof MARK__VALUE_OF(MARK__KIND(n)) <= sizeof(void *)
 #define MARK__OR_DOUBLE(n, ...) | (MARK__KIND(n) == MARK__DOUBLE) << (n - 1)
@@ -108,7 +102,7 @@ enum {
     || 2 == sizeof *({                                                                               \
         MARK__FIND_KINDS(__VA_ARGS__)                                                                \
         typedef __typeof__((void)0, __VA_ARGS__) mark__own;                                          \
-        MARK__CONSTANT(mark__is_pointer, __builtin_classify_type((__VA_ARGS__)) == MARK__POINTER_CLASS) \
+        MARK__CONSTANT(mark__is_pointer, __builtin_classify_type(*(mark__own *)0) == MARK__POINTER_CLASS) \
         (char (*)[1 + (1 MARK__UP_TO(count, MARK__AND_PASSES_ALIKE, ~) &&                            \
             (MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, 0)) ||      \
              MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, mark__is_pointer))))])0; \
