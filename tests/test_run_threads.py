@@ -4,7 +4,7 @@ import os
 
 import pytest
 from support.processes import Target
-from support.tools import FIXTURES, capture, cli
+from support.tools import FIXTURES, capture, cli, overwrite
 from support.tracing import finish, program, texts
 
 import markpatch
@@ -51,3 +51,29 @@ def test_the_channel_is_opened_when_it_is_needed(kind, tmp_path):
     with Target(path, user=None, env=markpatch.prepare_run([path], enable=["req_*"]).environment) as target:
         markpatch.load(target.pid, library)
         assert sorted(target.ask()[1]) == ["log: request 1 is x", "req_start: 1 x"]
+
+
+def test_a_child_gets_no_thread_for_a_channel_that_load_has_opened(tmp_path):
+    text = """int main(void) {
+        ANSWER(if (n == 1 && fork()) return wait(0), 0; MARK(req_start, "%d %s", getpid(), "x"))
+    }"""
+    library = logger(tmp_path)
+    with Target(program(tmp_path, text), user=None) as target:
+        markpatch.load(target.pid, library)
+        child = int(target.ask()[1][0].split()[2])
+        assert (thread_count(target.pid), thread_count(child)) == (2, 1)
+        assert (markpatch.unload(child, library), target.ask()[1]) == ((), [])
+
+
+def test_a_late_message_stays_out_of_a_data_file(tmp_path):
+    """The site is damaged before the runtime sees it, so that switching it on fails."""
+    plugin = program(tmp_path, 'void work(void) { MARK(late, "x"); }', "-shared", "-fPIC", name="plugin.so")
+    overwrite(plugin, markpatch.enable(plugin, "late", dry_run=True).edits[0].offset, b"\xcc")
+    text = """int main(int count, char **words) {
+        if (count > 2 && (close(2) || creat(words[2], 0600) != 2)) return 1;
+        return !dlopen(words[1], RTLD_NOW);
+    }"""
+    path, data = program(tmp_path, text), tmp_path / "data"
+    environment = markpatch.prepare_run([path], enable=["late"]).environment
+    assert "cannot switch on 'late'" in capture(path, plugin, env=environment).stderr
+    assert (capture(path, plugin, data, env=environment).returncode, data.read_text()) == (0, "")

@@ -8,6 +8,7 @@
 #define _GNU_SOURCE
 #endif
 #include "control.h"
+#include "file_status.h"
 #include "trace.h"
 
 #include <errno.h>
@@ -22,7 +23,6 @@
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
@@ -36,7 +36,7 @@ enum {
 
 struct endpoint {
     int open, descriptor;
-    ino64_t inode;
+    unsigned long long inode;
     dev_t device;
 };
 
@@ -49,6 +49,7 @@ static struct client {
 
 static struct endpoint listener;
 static int enabled, serving;
+static int follows_forks; /* whether each forked child gets a thread, which only the environment asks for */
 static pthread_t server;
 
 static int names_a_file(const struct control_request *request, struct control_reply *reply)
@@ -101,18 +102,18 @@ static int move_high(int descriptor)
 
 static void adopt(struct endpoint *endpoint, int descriptor)
 {
-    struct stat64 status;
+    file_status status;
 
     descriptor = move_high(descriptor);
-    if (fstat64(descriptor, &status) == 0)
+    if (status_of_descriptor(descriptor, &status) == 0)
         *endpoint = (struct endpoint){1, descriptor, status.st_ino, status.st_dev};
 }
 
 static int is_ours(const struct endpoint *endpoint)
 {
-    struct stat64 status;
+    file_status status;
 
-    return endpoint->open && fstat64(endpoint->descriptor, &status) == 0 && status.st_ino == endpoint->inode &&
+    return endpoint->open && status_of_descriptor(endpoint->descriptor, &status) == 0 && status.st_ino == endpoint->inode &&
            status.st_dev == endpoint->device;
 }
 
@@ -348,11 +349,17 @@ static void start_server(void)
         release(&listener);
 }
 
+/* In a forked child this holds if a probe library's constructor has forked. */
+static int is_server_thread(void)
+{
+    return serving && pthread_equal(server, pthread_self());
+}
+
 static void restart_server(void)
 {
     int saved = errno;
 
-    if (!serving || !pthread_equal(server, pthread_self())) /* a probe library's constructor may fork */
+    if (!is_server_thread())
         start_server();
     errno = saved;
 }
@@ -366,7 +373,7 @@ void markpatch_control_start(void)
 
     if (!setting || getauxval(AT_SECURE))
         return;
-    enabled = strcmp(setting, "1") == 0;
+    enabled = follows_forks = strcmp(setting, "1") == 0;
     if (enabled || strcmp(setting, "on-demand") == 0 || strcmp(setting, "startup") == 0) {
         markpatch_trace_startup();
         markpatch_control_startup();
@@ -383,7 +390,6 @@ void markpatch_control_open(void)
     if (enabled)
         return;
     enabled = 1;
-    markpatch_control_follow_forks(restart_server);
     start_server();
 }
 
@@ -398,5 +404,7 @@ void markpatch_control_forked(void)
         client->disconnected = NULL;
         release(&client->socket);
     }
+    if (!follows_forks && !is_server_thread())
+        enabled = serving = 0; /* The tool opens the child's channel if it needs that. */
     errno = saved;
 }

@@ -6,11 +6,11 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "control.h"
+#include "file_status.h"
 
 enum { EXIT_CODE_FIELD = 52 }; /* of /proc/PID/stat, in which the name is the second */
 
@@ -18,10 +18,10 @@ enum { EXIT_CODE_FIELD = 52 }; /* of /proc/PID/stat, in which the name is the se
  * it has threads. */
 static int is_last_thread(void)
 {
-    struct stat64 tasks;
+    file_status tasks;
     char byte;
 
-    return stat64("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + 2 &&
+    return status_of_path("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + 2 &&
            readlink("/proc/self/exe", &byte, 1) < 0 && errno == ENOENT;
 }
 

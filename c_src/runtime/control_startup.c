@@ -7,10 +7,42 @@
 #include "registry.h"
 
 #include <errno.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+static long system_call(long number, long a, long b, long c, long d, long e)
+{
+    long result = syscall(number, a, b, c, d, e);
+
+    return result < 0 ? -errno : result;
+}
+
+#define MARK__SYSTEM(number, a, b, c, d, e) system_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e))
+#include <markpatch/arch.h>
+#include <markpatch/stderr.h>
+
+static struct markpatch_stderr standard_error;
+
+/* Writes a message as the built-in probe writes its lines: a library may be opened long after descriptor 2 has become
+ * one of the program's data files. This can run under the registry's lock, so it must not call the allocator. */
+static __attribute__((format(printf, 1, 2))) void report(const char *format, ...)
+{
+    char line[1024];
+    unsigned type = markpatch_stderr_type(&standard_error);
+    va_list args;
+    size_t size;
+
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    size = strlen(line);
+    line[size++] = '\n';
+    if (type)
+        markpatch_write_all(&standard_error, type, line, size, 0);
+}
 
 /* A copy of a variable's lines, each ended by a zero, with an empty one last. NULL if it is not set. */
 static char *lines_of(const char *variable)
@@ -34,18 +66,6 @@ static int switch_sites_on(const struct module *module, const struct entry *entr
     return result;
 }
 
-/* This runs under the registry's lock, and dprintf would call the program's allocator. */
-static void report_failure(const char *name, int error)
-{
-    char line[512];
-    int size = snprintf(line, sizeof line,
-                        "markpatch: cannot switch on '%.200s': %.200s; where code cannot be written, use MARK_SLOTS\n",
-                        name, strerror(error));
-
-    if (write(STDERR_FILENO, line, (size_t)size) < 0)
-        return; /* there is nowhere else to say it */
-}
-
 /* Leaves the marker as `enable --pid` would, so that `disable --pid` can undo it. */
 static void enable_if_wanted(const char *name, const char *format, struct markpatch_marker *marker, void *patterns)
 {
@@ -62,7 +82,8 @@ static void enable_if_wanted(const char *name, const char *format, struct markpa
             if (module->entries[index].marker == marker)
                 result = switch_sites_on(module, &module->entries[index]);
     if (result < 0)
-        report_failure(name, -result);
+        report("markpatch: cannot switch on '%.200s': %s; where code cannot be written, use MARK_SLOTS", name,
+               strerror(-result));
 }
 
 void markpatch_control_startup(void)
@@ -70,17 +91,18 @@ void markpatch_control_startup(void)
     char *patterns = lines_of("MARKPATCH_ENABLE"), *paths = lines_of("MARKPATCH_LOAD");
     int required = getenv("MARKPATCH_LOAD_REQUIRED") != NULL, error;
 
+    markpatch_remember_stderr(&standard_error);
     /* A library must load into the command itself, but may not suit every program that it starts. */
     unsetenv("MARKPATCH_LOAD_REQUIRED");
     if (patterns && (error = markpatch_watch(enable_if_wanted, patterns)) < 0) /* which keeps the patterns */
-        dprintf(STDERR_FILENO, "markpatch: cannot switch markers on: %s\n", strerror(-error));
+        report("markpatch: cannot switch markers on: %s", strerror(-error));
     for (const char *path = paths; path && *path; path += strlen(path) + 1) {
         struct control_reply reply = {0};
 
         markpatch_library_load(path, &reply);
         if (reply.status == CONTROL_DONE)
             continue;
-        dprintf(STDERR_FILENO, "markpatch: %s: %s\n", program_invocation_name, reply.text);
+        report("markpatch: %s: %s", program_invocation_name, reply.text);
         if (required)
             _exit(2);
     }

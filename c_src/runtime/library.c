@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #endif
 #include "control.h"
+#include "file_status.h"
 #include "internal.h"
 
 #include <dlfcn.h>
@@ -11,7 +12,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 static struct library {
     struct library *next;
@@ -78,13 +78,13 @@ static void pin_dependencies(const struct library *library)
 void markpatch_library_load(const char *path, struct control_reply *reply)
 {
     struct library *library;
-    struct stat64 status;
+    file_status status;
 
     if (*find(path)) {
         markpatch_control_fail(reply, "%s is already loaded; unload it first", path);
         return;
     }
-    if (stat64(path, &status) == 0 && !S_ISREG(status.st_mode)) { /* dlopen would wait on a FIFO */
+    if (status_of_path(path, &status) == 0 && !S_ISREG(status.st_mode)) { /* dlopen would wait on a FIFO */
         markpatch_control_fail(reply, "cannot load %s: it is not a regular file", path);
         return;
     }

@@ -8,6 +8,7 @@ from markpatch.api import PathLike
 from markpatch.errors import RefusedError
 from markpatch.live import channel
 from markpatch.live.launch import open_library
+from markpatch.targets.process.maps import DeniedError, directory_of, read_mappings
 
 
 def load(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: bool = False) -> None:
@@ -30,7 +31,6 @@ def load(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: b
 
 def _connect_to_new_runtime(pid: int, timeout: float, despite_seccomp: bool) -> socket.socket:
     from markpatch.live.deputy import ask_deputies, bring_runtime
-    from markpatch.targets.process.maps import DeniedError
 
     try:
         bring_runtime(pid, despite_seccomp)
@@ -44,20 +44,29 @@ def _connect_to_new_runtime(pid: int, timeout: float, despite_seccomp: bool) -> 
 def unload(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: bool = False) -> tuple[str, ...]:
     """Detach the library's probes, wait until no thread is in one, and close it. Returns any notices.
 
-    A process that `run --load` has given the library opens its control channel first.
+    A process that got the library from `run --load`, or from its parent, opens its control channel first.
     """
     path = os.path.realpath(library)
     try:
         connection = channel.connect(pid, timeout)
     except channel.NoChannelError:
-        if not channel.opens_on_demand(pid):
+        if channel.has_declined(pid):
             raise
-        if not channel.was_started_with(pid, path):
+        if not _has_mapped(pid, path):
             raise RefusedError(f"process {pid}: {path} is not loaded") from None
         connection = _connect_to_new_runtime(pid, timeout, despite_seccomp)
     with connection:
         remark = channel.exchange(connection, pid, channel.UNLOAD, os.fsencode(path))
     return (f"process {pid}: {remark}",) if remark else ()
+
+
+def _has_mapped(pid: int, path: str) -> bool:
+    """Return whether a process may have a file mapped. If we cannot look, the attempt to reach it says why."""
+    try:
+        mappings = read_mappings(directory_of(pid))
+    except OSError:
+        return True
+    return any(mapping.path.removesuffix(" (deleted)").endswith(path) for mapping in mappings)
 
 
 def _check_library(pid: int, path: str, must_exist: bool = False) -> None:

@@ -179,17 +179,6 @@ def has_declined(pid: int) -> bool:
     return not {b"MARKPATCH_CONTROL=startup", b"MARKPATCH_CONTROL=0"}.isdisjoint(_environment(pid) or [])
 
 
-def opens_on_demand(pid: int) -> bool:
-    """Return whether `run` has given a process the runtime, and left its channel closed until it is needed."""
-    return b"MARKPATCH_CONTROL=on-demand" in (_environment(pid) or [])
-
-
-def was_started_with(pid: int, library: str) -> bool:
-    """Return whether `run --load` has asked a process to load the library at this path."""
-    variables = dict(entry.partition(b"=")[::2] for entry in _environment(pid) or [])
-    return os.fsencode(library) in variables.get(b"MARKPATCH_LOAD", b"").split(b"\n")
-
-
 def _no_channel(pid: int, listed: bool) -> RefusedError:
     with contextlib.suppress(OSError):
         if listed and not os.path.samefile(task_directory(pid) / "ns/net", "/proc/self/ns/net"):

@@ -16,7 +16,7 @@ from markpatch.elf.opening import open_linked
 from markpatch.elf.relocations import DT_AUXILIARY, DT_FILTER
 from markpatch.elf.versions import defined_versions, needed_versions
 from markpatch.errors import BadFileError, MarkpatchError, RefusedError
-from markpatch.live.library_search import GlibcSearch, LibrarySearch, Requester, own_linker, search_of
+from markpatch.live.library_search import GlibcSearch, LibrarySearch, MuslSearch, Requester, own_linker, search_of
 
 _MOST_LIBRARIES = 10_000
 
@@ -58,7 +58,10 @@ class LinkMap:
 
     def defines(self, name: str) -> bool:
         """Return whether any of the files exports a symbol."""
-        symbols = (symbol for file in (self.program, *self.libraries) for symbol in file.dynamic_symbols.named(name))
+        # musl's linker binds a name such as fstat64, for code that was built with glibc, to the plain function.
+        names = {name, re.sub("64(_r)?$", r"\1", name)} if isinstance(self.search, MuslSearch) else {name}
+        tables = [file.dynamic_symbols for file in (self.program, *self.libraries)]
+        symbols = (symbol for table in tables for known in names for symbol in table.named(known))
         return any(symbol.is_defined and not symbol.is_local for symbol in symbols)
 
     def undefined_symbols(self, library: ElfFile) -> list[str]:
