@@ -72,6 +72,30 @@ def test_a_file_that_the_command_names_is_kept(verb, word, printer):
     assert_refused_and_kept("data", "is named in the command", verb, "-e", "ev", "-o", "link", "--", printer, word)
 
 
+def test_a_file_that_a_script_names_or_that_is_in_another_directory_is_kept(printer):
+    os.mkdir("jobs")
+    for name in ("data", "settings.conf", "jobs/job.sh"):
+        Path(name).write_text("true")
+    Path("main.sh").write_text(f". ./settings.conf; {printer} <data; echo log")
+    for name in ("data", "settings.conf"):
+        assert_refused_and_kept(name, "is named in main.sh", "trace", "-e", "ev", "-o", name, "--", "sh", "main.sh")
+    words = "trace", "-e", "ev", "-o", "jobs/job.sh", "--", "sh", "-c", "cd jobs && sh job.sh"
+    assert_refused_and_kept("jobs/job.sh", "is named in the command", *words)
+    for _ in range(2):
+        assert cli("trace", "-e", "ev", "-o", "log", "--", "sh", "main.sh").status == 0
+
+
+def test_the_shell_that_names_the_output_can_be_traced():
+    result = shell(f"{TOOL} trace -f 'waitpid@libc' -o out.txt --duration 1ms --pid $$; echo $?")
+    assert result.stdout == "0\n", result.stderr
+
+
+def test_a_descriptor_of_the_callers_gets_the_recording(printer):
+    with open(os.memfd_create("recording"), "rb") as file:
+        markpatch.record("ev", command=[printer], output=f"/dev/fd/{file.fileno()}")
+        assert replayed(f"/dev/fd/{file.fileno()}") == (["0", "1", "2"], [])
+
+
 def test_programs_libraries_and_scripts_are_kept_though_no_argument_names_them(printer, tmp_path):
     build_text(tmp_path, "int plugin;", "-shared", name="plugin.so")
     shutil.copy(printer, "program")
@@ -178,6 +202,6 @@ def test_another_users_file_gets_no_events(printer):
 
 def test_a_named_pipe_is_written_as_it_is(printer):
     os.mkfifo("pipe")
-    with subprocess.Popen(["cat", "pipe"], stdout=subprocess.PIPE) as reader:
+    with subprocess.Popen(["timeout", "60", "cat", "pipe"], stdout=subprocess.PIPE) as reader:
         assert cli("trace", "-e", "ev", "-o", "pipe", "--", printer).status == 0
         assert (reader.stdout.read().count(b"ev: "), mode_of("pipe")) == (3, 0o644)

@@ -91,7 +91,7 @@ class TraceOutput(contextlib.ExitStack):
                 self._check_replaceable(path, existing)
             descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, _PRIVATE)
             self._created = None if existing else os.path.realpath(path)
-            self._emptied = os.path.realpath(path) if os.path.isfile(path) else None
+            self._emptied = path if os.path.isfile(path) else None
         self._stream = self.enter_context(open(descriptor, "w", encoding="utf-8", errors="backslashreplace"))  # noqa: SIM115
         if self._created:
             self._check_replaceable(path, os.fstat(descriptor))
@@ -145,9 +145,10 @@ class TraceOutput(contextlib.ExitStack):
         descriptor = self._stream.fileno()
         status = os.fstat(descriptor)
         is_exposed = self._kind is OutputKind.RECORDING and status.st_mode & _FOR_OTHERS
-        if is_exposed or status.st_uid != os.geteuid():
+        names_descriptor = os.path.realpath(os.path.dirname(path)).startswith("/proc/")
+        if (is_exposed or status.st_uid != os.geteuid()) and not names_descriptor:
             with contextlib.suppress(OSError):  # The directory may be read-only, or the file a mount point.
-                _replace(path, descriptor)
+                _replace(os.path.realpath(path), descriptor)
         with contextlib.suppress(PermissionError):  # Some file systems, such as FAT, have no modes.
             self._make_private()
         os.ftruncate(descriptor, 0)
