@@ -111,7 +111,7 @@ def test_a_minimal_manifest(encoding, function, expected, make, tmp_path):
         (b"", "it is empty"),
         (b'{"schema": 1,', "line 1"),
         (b"\x80\x81\x82\x83", "not UTF-8"),
-        (b"[" * 5000, "too deep"),
+        (b"[" * 500_000, "too deep"),
         (b"[]", "the top level must be an object"),
         (b'{"schema": 2}', "upgrade markpatch"),
         (b'{"schema": 1, "changes": []}', "files must be a list"),

@@ -136,7 +136,7 @@ UNSAFE = {
 def test_load_is_refused_where_dlopen_could_deadlock(where, tmp_path):
     with Target(program(tmp_path, UNSAFE[where], "-fno-builtin"), user=None) as target:
         result = cli("load", "--pid", target.pid, logger(tmp_path))
-        assert (result.status, "`markpatch run`" in result.err) == (2, True)
+        assert (result.status, "`markpatch run`" in result.err) == (2, True), result.err
         assert os.listdir(f"/proc/{target.pid}/task") == [str(target.pid)]
 
 

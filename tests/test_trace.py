@@ -183,8 +183,8 @@ def ask(process, line):
 
 
 def state(pid, name="tick"):
-    (listing,) = markpatch.list_process(pid)
-    return next(marker.state for marker in listing.markers if marker.name == name)
+    (marker,) = (it for listing in markpatch.list_process(pid) for it in listing.markers if it.name == name)
+    return marker.state
 
 
 def await_state(pid, wanted):

@@ -6,7 +6,6 @@ import re
 import subprocess
 from collections import Counter
 
-import pytest
 from support.debian import JDK, PHP, POSTGRES, PYTHON, by_gdb, postgres
 from support.tools import ROOT, check, cli, need
 from support.tracing import code_of, eventually, has_buffers, parsed, program, run_traced, texts
@@ -197,13 +196,15 @@ def test_a_format_that_does_not_fit_is_not_used_and_the_users_own_comes_first(tm
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "shown"), [("ruby", "ruby:gc__mark__begin"), ("true", "neither it nor its libraries")]
-)
-def test_the_libraries_of_a_command_are_listed(name, shown):
-    need(name)
-    result = cli("list", "--libs", name)
-    assert (result.status, shown in result.out + result.err) == (0, True)
+def test_the_libraries_of_a_command_are_listed():
+    need("ruby")
+    result = cli("list", "--libs", "ruby")
+    assert (result.status, "ruby:gc__mark__begin" in result.out) == (0, True)
+
+
+def test_a_program_whose_libraries_have_no_probes(tmp_path):
+    result = cli("list", "--libs", program(tmp_path, "/* musl has none. */ int main(void) {}", kind="musl"))
+    assert (result.status, "neither it nor its libraries" in result.err) == (0, True)
 
 
 def test_listing_libraries_does_not_run_a_files_own_choice_of_linker(tmp_path):

@@ -312,7 +312,8 @@ def test_a_patched_probe_is_switched_by_pid(opened):
         assert target.ask() == ("0", [])
         markpatch.enable_process(target.pid, "app:hit")
         assert target.ask() == ("1", ["app:hit: 2 -2"])
-        assert [m.state for listing in markpatch.list_process(target.pid) for m in listing.markers] == ["call"]
+        found = [marker for listing in markpatch.list_process(target.pid) for marker in listing.markers]
+        assert [marker.state for marker in found if marker.name.startswith("app:")] == ["call"]
         markpatch.disable_process(target.pid, "app:hit")
         assert target.ask() == ("0", [])
 

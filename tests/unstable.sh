@@ -5,8 +5,8 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-packages="binutils ca-certificates clang-19 elfutils g++ gcc gdb git libc6-dev libjemalloc2 lld-19 make musl-tools
-    patchelf pkgconf python3 python3-venv strace systemtap-sdt-dev util-linux"
+packages="binutils ca-certificates clang-19 elfutils g++ gcc gdb git libc6-dev libclang-rt-19-dev libjemalloc2
+    lld-19 llvm-19 make musl-tools patchelf pkgconf python3 python3-venv strace systemtap-sdt-dev util-linux"
 
 # Every mount is made in a namespace of our own, so none outlives this script.
 if [ "${1:-}" != --in-namespace ]; then

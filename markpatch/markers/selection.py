@@ -8,7 +8,7 @@ from markpatch.globs import matching
 from markpatch.model import Marker
 
 _GLIBC_PROVIDERS = ("libc:", "libm:", "libpthread:", "rtld:")
-_ONLY_GLIBC = "it has only the C library's USDT probes, which match only a pattern with a colon, such as 'libc:*'"
+_GLIBC_ADVICE = "the C library's USDT probes match only a pattern with a colon, such as 'libc:*'"
 
 
 def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
@@ -32,7 +32,7 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
     """
     if not patterns:
         return select(where, markers, patterns, why_none)
-    why_none = _ONLY_GLIBC if markers else why_none
+    why_none = "; ".join(filter(None, [why_none, _GLIBC_ADVICE])) if markers else why_none
     names = {it.name for pattern in patterns for it in select(where, _in_sight(markers, pattern), [pattern], why_none)}
     return [marker for marker in markers if marker.name in names]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from markpatch.arch.interface import InstructionSet
 from markpatch.arch.operands import parse_operands
 from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import Section
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import Marker, Site, Usdt
@@ -42,7 +43,7 @@ def read_usdt(loaded: Image) -> UsdtNotes:
     found: dict[str, dict[int, Site]] = defaultdict(dict)
     base = None if isinstance(image, ObjectFile) else image.section_named(_BASE_SECTION)
     for offset, contents in _descriptors(image):
-        if (probe := _parse(image, offset, contents, base.address if base else None)) is None:
+        if (probe := _parse(image, offset, contents, base)) is None:
             notes.unreadable.append(offset)
         elif not (address := image.code_address(probe.address)) or not image.is_code(address):
             notes.discarded.append((probe.name, address))
@@ -77,14 +78,17 @@ def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
             yield (end + 3 & ~3) + _HEADER_SIZE, b""
 
 
-def _parse(elf: ElfFile, offset: int, contents: bytes, base: int | None) -> _ParsedNote | None:
+def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None) -> _ParsedNote | None:
     word = elf.word
     texts = [text.decode(errors="replace") for text in contents[3 * word :].split(b"\0", 3)]
     if len(texts) < 4 or not texts[0] or not texts[1]:
         return None
     address, linked_base, semaphore = (int.from_bytes(contents[n * word :][:word], "little") for n in range(3))
     # A tool that moves sections after linking, as prelink does, leaves the notes as they were.
-    shift = base - linked_base if base is not None and linked_base else 0
+    # Where objects define the base in different ways, the section has a byte for each, and nothing has moved.
+    shift = 0
+    if base and linked_base and not base.address <= linked_base < base.address + base.size:
+        shift = base.address - linked_base
     address, semaphore = (value and (value + shift) % (1 << 8 * word) for value in (address, semaphore))
     is_here = semaphore and elf.import_at(semaphore) is None
     usdt = Usdt(semaphore if is_here else None, parse_operands(texts[2], elf.architecture), offset)

@@ -101,11 +101,10 @@ def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 def _copy_permissions(source: Original, descriptor: int, in_place: bool) -> list[str]:
     notices = []
     owner = source.status.st_uid, source.status.st_gid
-    status = os.fstat(descriptor)
-    if in_place and (status.st_uid, status.st_gid) != owner:
+    if in_place:
         with contextlib.suppress(PermissionError):
             change_owner(descriptor, *owner)
-        status = os.fstat(descriptor)
+    status = os.fstat(descriptor)
     mode = stat.S_IMODE(source.status.st_mode)
     if mode & _SET_ID and (status.st_uid, status.st_gid) != owner:
         mode &= ~_SET_ID  # it would grant our identity, not the owner's
