@@ -10,7 +10,7 @@ from support.tools import ISAS, ROOT, build_text, isa_name
 
 from markpatch.arch import ISAS as ISA_REGISTRY
 from markpatch.arch import stubs
-from markpatch.arch.code import STUBS
+from markpatch.arch.code import CALL_SITES, STUBS
 from markpatch.elf import added
 from markpatch.live import channel, passing, resident
 from markpatch.markers import records
@@ -18,7 +18,7 @@ from markpatch.native import drain
 from markpatch.patching.probes import agent, edges, formats, operands, planning, writing
 from markpatch.patching.probes import stubs as probe_stubs
 from markpatch.targets.process import probes, rooms
-from markpatch.tracing import buffers, conditions, requests, text
+from markpatch.tracing import buffers, conditions, requests, ring_files, rings, seccomp, text
 from markpatch.tracing import formats as trace_formats
 from markpatch.tracing import records as trace_records
 
@@ -104,37 +104,44 @@ def test_a_patched_probe(isa, tmp_path):
 def test_the_trace_buffers(isa, tmp_path):
     facts = {
         **fields_of(buffers._HEADER, "trace_shared", "magic version ring_count ring_size tool tool_pid_space"),
-        **offsets("trace_shared", closed=4 * buffers._CLOSED, rings_freed=4 * buffers._RINGS_FREED),
-        **offsets("trace_shared", dropped=4 * buffers._LOST, rings_used=4 * buffers._RINGS_USED),
+        **offsets("trace_shared", closed=4 * buffers._CLOSED, rings_freed=buffers._LAYOUT.freed_at),
+        **offsets("trace_shared", dropped=4 * buffers._LOST, rings_used=buffers._LAYOUT.used_at),
         **offsets("trace_shared", entry_count=4 * buffers._ENTRY_COUNT, patterns=buffers._PATTERNS_AT),
-        **offsets("trace_shared", entries=buffers._ENTRIES_AT, text=buffers._TEXT_AT, rings=buffers._STATES_AT),
-        **fields_of(struct.Struct("<4I"), "trace_ring", " ".join(["state", *buffers.Owner._fields])),
-        **offsets("trace_ring", head=4 * buffers._HEAD, busy=4 * buffers._BUSY),
-        **offsets("trace_ring", dropped=4 * buffers._DROPPED, tail=4 * buffers._TAIL),
-        "sizeof(struct trace_ring)": 4 * buffers._STATE_WORDS,
+        **offsets("trace_shared", entries=buffers._ENTRIES_AT, text=buffers._TEXT_AT, rings=buffers._LAYOUT.states_at),
+        **fields_of(struct.Struct("<4I"), "trace_ring", " ".join(["state", *rings.Owner._fields])),
+        **offsets("trace_ring", head=4 * rings._HEAD, busy=4 * rings._BUSY),
+        **offsets("trace_ring", dropped=4 * rings._DROPPED, tail=4 * rings._TAIL),
+        "sizeof(struct trace_ring)": 4 * rings._STATE_WORDS,
         **whole(trace_records.HEADER, "trace_record", "size entry time_ns"),
-        **offsets("trace_ring", size=4 * buffers._SIZE, tid=4 * buffers._TID),
+        **offsets("trace_ring", size=4 * rings._SIZE, tid=4 * rings._TID),
         **offsets("trace_shared", tool_life=4 * buffers.TOOL_LIFE, clocksource=buffers._CLOCKSOURCE_AT),
         **offsets("trace_shared", pulse=4 * requests._PULSE, missed=4 * requests._MISSED),
         **offsets("trace_shared", posted=4 * requests._POSTED, requests=4 * requests._REQUESTS),
         **whole(struct.Struct("<5I"), "trace_request", " ".join([*requests.Waiter._fields, "answered"])),
         **offsets("trace_shared", later_size=4 * buffers._LATER_SIZE),
-        "TRACE_FIRST_RINGS": buffers._FIRST_RINGS,
+        "TRACE_FIRST_RINGS": ring_files.FIRST_RINGS,
+        **offsets("trace_shared", notices=4 * buffers._NOTICES),
+        **{f"NOTICE_{notice.name}": notice.value for notice in buffers.Notice},
+        **offsets("trace_ring_file", is_ready=0, rings_used=rings.RING_FILE.used_at),
+        **offsets("trace_ring_file", rings_freed=rings.RING_FILE.freed_at, rings=rings.RING_FILE.states_at),
+        "REQUEST_RING_FILE": requests.RING_FILE,
+        "REQUEST_MAPPINGS": requests.MAPPINGS,
+        "REQUEST_KINDS": requests.KINDS,
         "TRACE_MAX_REQUESTS": requests.MOST_REQUESTS,
         "REQUEST_LIBRARIES": requests.LIBRARIES,
         "REQUEST_EXEC": requests.EXEC,
         "TRACE_TOOL_DIED": buffers._TOOL_DIED,
         "TRACE_CUT_STRING": text.CUT_STRING,
         "TRACE_VERSION": buffers.VERSION,
-        "TRACE_MAX_RINGS": buffers.MAX_THREADS,
+        "TRACE_MAX_RINGS": rings.MAX_THREADS,
         "TRACE_MAX_ENTRIES": buffers.MAX_ENTRIES,
         "TRACE_MAX_STRING": trace_records.MAX_STRING,
         "TRACE_MAX_VALUES": trace_formats.MAX_VALUES,
         "TRACE_TEXT_SIZE": buffers._TEXT_SIZE,
-        "TRACE_SPILL": buffers.SPILL,
-        "TRACE_RINGS_AT": buffers._RINGS_AT,
-        "RING_FREE": buffers._FREE,
-        "RING_OWNED": buffers._OWNED,
+        "TRACE_SPILL": rings.SPILL,
+        "TRACE_RINGS_AT": rings.RINGS_AT,
+        "RING_FREE": rings._FREE,
+        "RING_OWNED": rings._OWNED,
         "ENTRY_FORMAT": buffers.FORMAT,
         "ENTRY_FAILURE": buffers.FAILURE,
         **offsets("trace_shared", wishes=buffers._WISHES_AT),
@@ -174,6 +181,14 @@ def test_the_resident(isa, tmp_path):
         **whole(resident.MODULE, "trace_module", "start end bias number index entries entries_end"),
         "MACHINE_SAVED_FP": STUBS[isa_name(isa)].saved(FRAME_POINTERS[isa]).offset,
         "RESIDENT_CODE_OFFSET": rooms.CODE_OFFSET,
+        **offsets("resident", restrictions=word * resident.restrictions_index(word)),
+        **offsets("resident", is_privileged=word * resident.privileged_index(word)),
+        **offsets("resident", rooms=word * (resident.privileged_index(word) + 1)),
+        **offsets("restrictions", forbidden=0, filter_count=word, address_space=2 * word),
+        **{f"FILTERED_{name.upper()}": index for index, name in enumerate(seccomp.FILTERED)},
+        "FILTERED_COUNT": len(seccomp.FILTERED),
+        "sizeof(struct restrictions)": 2 * word + resident.LIMITS_SIZE,
+        "MOST_ROOMS": resident.MOST_ROOMS,
         "RESIDENT_NO_FILE": resident.NO_FILE,
     }
     assert_compiled(facts, "resident/resident.h", isa, tmp_path)
@@ -186,9 +201,21 @@ def test_the_numbers_of_system_calls(isa, tmp_path):
     spellings = {"mmap": "mmap" if "64" in isa else "mmap2", "sigprocmask": "rt_sigprocmask", "prlimit": "prlimit64"}
     facts = {f"__NR_{spellings.get(name, name)}": number for name, number in threads.calls._asdict().items()}
     header = (ROOT / f"c_src/include/markpatch/arch/{isa_name(isa)}.h").read_text()
-    for name in re.findall(r"MACHINE_([A-Z_]+) \d+$", header.partition("MACHINE_CONTROL_BLOCK")[0], re.MULTILINE):
+    for name in re.findall(r"MACHINE_(\w+) \d+$", header.partition("MACHINE_CONTROL_BLOCK")[0], re.MULTILINE):
         facts[f"MACHINE_{name}"] = f"__NR_{spellings.get(name.lower(), name.lower())}"
-    assert len(facts) >= len(threads.calls) + 16
+    assert len(facts) >= len(threads.calls) + 26
+    sites = CALL_SITES[isa_name(isa)]
+    named = {**sites.watched, **sites.timed_waits, "munlock": sites.munlock, "mremap": sites.mremap}
+    facts |= {f"__NR_{name}": number for name, number in named.items()}
+    widths = ["", "32"] if "64" not in isa else [""]
+    for macro, calls in (
+        ("USER", "setuid setreuid setresuid"),
+        ("OTHER", "setfsuid setgid setregid setresgid setfsgid"),
+    ):
+        numbers = re.search(rf"MACHINE_{macro}_ID_CALLS (.*)", header)[1].split(", ")
+        names = [f"__NR_{call}{width}" for call in calls.split() for width in widths]
+        assert len(set(numbers)) == len(names)
+        facts |= {f"({' || '.join(f'{name} == {number}' for number in numbers)})": 1 for name in names}
     assert_compiled(facts, "shared/machine.h>\n#include <asm/unistd.h", isa, tmp_path)
 
 

@@ -189,6 +189,7 @@ EXECS = {
     "a search of the path": 'setenv("PATH", "/none:/nor:.", 1); execvp("once", words)',
     "a descriptor": 'fexecve(open("once", O_RDONLY), words, environ)',
     "another thread": "pthread_t t; pthread_create(&t, 0, run, words); pause()",
+    "the syscall function": 'syscall(SYS_execve, "once", words, environ)',
     "system": 'system("env ./script")',
     "popen": 'pclose(popen("./once", "r"))',
 }

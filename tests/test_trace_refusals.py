@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+from support.confined import FILTER
 from support.processes import Target, open_directory
 from support.tools import FIXTURES, build, capture, cli, launcher, need_root, run
 from support.tracing import code_of, eventually, finish, parsed, program, texts
@@ -17,16 +18,6 @@ from markpatch.targets.process import maps
 from markpatch.tracing import following
 
 SERVER = 'int main(void) { %s; ANSWER(hit(n); MARK(own, "%%d", n)) }'
-FILTER = """#include <linux/filter.h>
-#include <linux/seccomp.h>
-static void forbid(int call, unsigned action) {
-    struct sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, action), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules});
-}
-"""
 WRAPPER = FILTER + "int main(int count, char **words) { forbid(%s); execvp(words[1], words + 1); }"
 
 

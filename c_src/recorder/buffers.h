@@ -30,7 +30,16 @@ enum {
 };
 enum { RING_FREE, RING_CLAIMED, RING_OWNED };
 enum { ENTRY_FORMAT, ENTRY_FAILURE };
-enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC };
+enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC, REQUEST_RING_FILE, REQUEST_MAPPINGS };
+enum { REQUEST_KINDS = 256 }; /* a request for a ring file adds its descriptor's number times this */
+/* The bits of `notices`: what has happened in some process, and the tool is to tell the user. */
+enum {
+    NOTICE_FILTERED_HIT = 1,    /* a hit was dropped under a seccomp filter */
+    NOTICE_NOT_FOLLOWED = 2,    /* a filter kept a thread from waiting at a dlopen or an exec */
+    NOTICE_NO_RING_FILE = 4,    /* a hit was dropped because its process has given up its ring file */
+    NOTICE_RING_FILE_KEPT = 8,  /* a filter kept a process from giving that up */
+    NOTICE_LIMIT_RAISED = 16,   /* a limit on memory was raised by the size of the trace */
+};
 
 /* Written by one thread, but for `tail`, and the first line when the tool frees it. Positions wrap at 2^32. */
 struct trace_ring {
@@ -82,6 +91,7 @@ struct trace_shared {
     uint32_t stopped_pulse;   /* its value when a thread last gave up waiting */
     uint32_t missed;          /* how many have given up */
     uint32_t tickets, posted; /* taken, and filled in; the tool sleeps on the second */
+    uint32_t notices;
     _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
     struct trace_wishes wishes;
     _Alignas(4096) char patterns[4096]; /* each ended by a zero, with an empty one last */
@@ -89,6 +99,14 @@ struct trace_shared {
     char text[TRACE_TEXT_SIZE];          /* a kind, then a name and a text that each end with a zero */
     struct trace_ring rings[TRACE_MAX_RINGS];
     uint32_t hashed[2 * TRACE_MAX_ENTRIES]; /* one more than an entry's index, near the hash of its name; or 0 */
+};
+
+/* The start of a file that has only rings, at the same offsets as they have after a trace_shared. Processes with
+ * different privileges have different ones. A runtime has none, and uses the rings of the trace_shared. */
+struct trace_ring_file {
+    uint32_t is_ready; /* the tool has given the file its size, and reads it */
+    uint32_t rings_used, rings_freed;
+    _Alignas(256) struct trace_ring rings[];
 };
 
 struct trace_record {
@@ -111,6 +129,12 @@ struct trace_details {
 _Static_assert(sizeof(struct trace_ring) == 256 && sizeof(struct trace_shared) <= TRACE_RINGS_AT, "the layout");
 _Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_SPILL,
                "the longest record fits");
+
+static inline void trace_notice(struct trace_shared *shared, uint32_t notice)
+{
+    if (!(__atomic_load_n(&shared->notices, __ATOMIC_RELAXED) & notice))
+        __atomic_fetch_or(&shared->notices, notice, __ATOMIC_RELAXED);
+}
 
 /* Whether the tool has ended the trace, or has died. */
 static inline bool trace_is_over(const struct trace_shared *shared)

@@ -3,14 +3,13 @@
 
 enum { MONOTONIC = 1, WINDOW_NS = 50000, CALIBRATION_NS = 250000, TRIES = 8 };
 
-static uint64_t monotonic_ns(const struct trace_clock *clock)
+uint64_t markpatch_trace_monotonic_ns(const struct trace_clock *clock)
 {
     struct system_time now = {0, 0};
+    bool is_read = (!clock->read || clock->is_last_resort) && SYSTEM_CALL(CLOCK_GETTIME, MONOTONIC, &now) == 0;
 
-    if (clock->read)
+    if (!is_read && clock->read)
         clock->read(MONOTONIC, &now);
-    else
-        SYSTEM_CALL(CLOCK_GETTIME, MONOTONIC, &now);
     return (uint64_t)now.seconds * 1000000000 + (uint64_t)now.nanoseconds;
 }
 
@@ -19,7 +18,7 @@ static uint64_t read_both(const struct trace_clock *clock, struct trace_anchor *
 {
     uint64_t before = machine_ticks(), taken;
 
-    anchor->ns = monotonic_ns(clock);
+    anchor->ns = markpatch_trace_monotonic_ns(clock);
     taken = machine_ticks() - before;
     anchor->ticks = before + taken / 2;
     return taken;
@@ -63,9 +62,23 @@ void markpatch_trace_calibrate(struct trace_clock *clock, const char *clocksourc
 
 uint64_t markpatch_trace_read_clock(const struct trace_clock *clock, struct trace_anchor *anchor)
 {
+    uint64_t longest = clock->read && !clock->is_last_resort ? clock->window / 256 : clock->window / 32;
+
     if (!clock->window)
-        return monotonic_ns(clock);
-    if (read_both(clock, anchor) > clock->window / 256) /* interrupted, so good for this hit only */
+        return markpatch_trace_monotonic_ns(clock);
+    if (read_both(clock, anchor) > longest) /* interrupted, so good for this hit only */
         anchor->ticks -= clock->window;
     return anchor->ns;
+}
+
+bool markpatch_trace_nap(const struct trace_clock *clock, uint64_t until_ns)
+{
+    enum { WAIT_PRIVATE = 128 };
+    struct system_time nap = {0, WINDOW_NS};
+    uint32_t word = 0;
+
+    if (markpatch_trace_monotonic_ns(clock) >= until_ns)
+        return false;
+    SYSTEM_CALL(FUTEX, &word, WAIT_PRIVATE, 0, &nap);
+    return true;
 }

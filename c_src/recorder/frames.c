@@ -111,7 +111,7 @@ static bool covers(struct cursor *cursor, uintptr_t at, uintptr_t pc, struct ent
     cursor->memory.has_failed |= size > LONGEST_ENTRY;
     if (!size || !back)
         return false;
-    read_common(cursor, at + 4 - back, &entry->common);
+    read_common(cursor, at + 4 - (uintptr_t)(int32_t)back, &entry->common);
     cursor->at = at + 8;
     entry->start = pointer(cursor, entry->common.encoding);
     entry->size = pointer(cursor, entry->common.encoding & 15);

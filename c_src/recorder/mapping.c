@@ -2,7 +2,7 @@
 #include "choosing.h"
 
 enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, ADDRESS_SPACE = 9 };
-enum { SMALLEST_SHARE = 64 << 10, LONGEST_HOP = 4 << 20 };
+enum { SMALLEST_SHARE = 64 << 10, SHORTEST_HOP = 4 << 20, LONGEST_HOP = 1 << 30 };
 
 static uint64_t offset_of_ring(uint32_t ring_size, uint32_t index)
 {
@@ -19,16 +19,19 @@ static size_t budget(void)
 }
 
 /* A mapping of the file from an offset on, with no descriptor. mremap copies a shared mapping and
- * extends it, so this moves a window along the file, in hops that take little address space. */
+ * extends it, so this moves a window along the file, in hops that the address space has room for. */
 static long map_at(const struct trace_session *session, uint64_t offset, size_t size)
 {
-    long window = SYSTEM_CALL(MREMAP, session->shared, 0, SYSTEM_LARGEST_PAGE, MAY_MOVE), grown;
+    /* Without a limit on the address space, the budget is beyond all measure. */
+    bool is_roomy = __atomic_load_n(&session->budget, __ATOMIC_RELAXED) / 1024 > LONGEST_HOP;
+    size_t longest = is_roomy ? LONGEST_HOP : SHORTEST_HOP;
+    long window = SYSTEM_CALL(MREMAP, session->ring_file.start, 0, SYSTEM_LARGEST_PAGE, MAY_MOVE), grown;
 
     if (system_failed(window))
         return window;
     SYSTEM_CALL(MUNLOCK, window, SYSTEM_LARGEST_PAGE); /* after mlockall, each hop would be filled in */
     do {
-        size_t hop = offset < LONGEST_HOP ? (size_t)offset : LONGEST_HOP;
+        size_t hop = offset < longest ? (size_t)offset : longest;
 
         offset -= hop;
         grown = SYSTEM_CALL(MREMAP, window, SYSTEM_LARGEST_PAGE, hop + (offset ? SYSTEM_LARGEST_PAGE : size), MAY_MOVE);
@@ -59,10 +62,12 @@ static bool map_ring(struct trace_session *session, uint32_t index)
         length = lead + size + TRACE_SPILL;
     } while (!__atomic_compare_exchange_n(&session->budget, &left, left > length ? left - length : 0, true,
                                           __ATOMIC_RELAXED, __ATOMIC_RELAXED));
-    if (system_failed(start = map_at(session, offset - lead, length)))
+    if (system_failed(start = map_at(session, offset - lead, length))) {
+        __atomic_fetch_add(&session->budget, left > length ? length : left, __ATOMIC_RELAXED);
         return false;
+    }
     writer->mapping = (struct system_span){(uintptr_t)start, length};
-    writer->ring = &session->shared->rings[index];
+    writer->ring = &session->rings[index];
     writer->size = size;
     __atomic_store_n(&writer->data, (char *)start + lead, __ATOMIC_RELAXED); /* published by the ring's state */
     return true;
@@ -71,6 +76,13 @@ static bool map_ring(struct trace_session *session, uint32_t index)
 bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index)
 {
     return session->writers[index].data || map_ring(session, index);
+}
+
+long markpatch_trace_map_ring_again(const struct trace_session *session, uint32_t index)
+{
+    uint64_t offset = offset_of_ring(session->ring_size, index);
+
+    return map_at(session, offset - offset % SYSTEM_LARGEST_PAGE, session->writers[index].mapping.size);
 }
 
 void markpatch_trace_unmap_handovers(struct trace_writer *writer)
@@ -91,27 +103,38 @@ void markpatch_trace_close(struct trace_session *session)
         if (writer->scratch)
             SYSTEM_CALL(MUNMAP, writer->scratch, sizeof *writer->scratch);
     }
+    if (session->ring_file.size)
+        SYSTEM_CALL(MUNMAP, session->ring_file.start, session->ring_file.size);
     if (session->shared)
         SYSTEM_CALL(MUNMAP, session->shared, TRACE_RINGS_AT);
-    if (session->serial)
-        SYSTEM_CALL(MUNMAP, session->serial, sizeof *session->serial);
+    if (session->process)
+        SYSTEM_CALL(MUNMAP, session->process, sizeof *session->process);
     SYSTEM_CALL(MUNMAP, session, sizeof *session);
 }
 
-static void *map(size_t size, int descriptor)
+/* After mlockall(MCL_FUTURE), a new mapping would be filled in, and be counted against the program's own allowance.
+ * One that grows is as locked as it was, so this maps a single page, unlocks it, and extends it. */
+void *markpatch_trace_map_file(size_t size, int descriptor)
 {
     int sharing = descriptor < 0 ? SYSTEM_PRIVATE_ANONYMOUS : SYSTEM_SHARED;
-    long start = SYSTEM_CALL(MMAP, 0, size, SYSTEM_READ_WRITE, sharing, descriptor);
+    long page = SYSTEM_CALL(MMAP, 0, 1, SYSTEM_READ_WRITE, sharing, descriptor), start;
 
-    if (system_failed(start))
+    if (system_failed(page))
         return NULL;
+    SYSTEM_CALL(MUNLOCK, page, 1);
+    if (system_failed(start = SYSTEM_CALL(MREMAP, page, 1, size, MAY_MOVE))) {
+        SYSTEM_CALL(MUNMAP, page, 1);
+        if (start != SYSTEM_FORBIDDEN ||
+            system_failed(start = SYSTEM_CALL(MMAP, 0, size, SYSTEM_READ_WRITE, sharing, descriptor)))
+            return NULL;
+    }
     SYSTEM_CALL(MADVISE, start, size, DONT_DUMP); /* a core dump would fill in every page */
     return (void *)start;
 }
 
 void *markpatch_trace_map(size_t size)
 {
-    return map(size, -1);
+    return markpatch_trace_map_file(size, -1);
 }
 
 static enum trace_fault read_header(struct trace_session *session)
@@ -134,15 +157,38 @@ static enum trace_fault read_header(struct trace_session *session)
     return TRACE_NO_FAULT;
 }
 
-enum trace_fault markpatch_trace_open(int descriptor, const struct trace_host *host, struct trace_session **opened)
+static enum trace_fault find_rings(struct trace_session *session, int ring_file)
 {
-    struct trace_session *session = map(sizeof *session, -1);
+    size_t size = sizeof(struct trace_ring_file) + session->ring_count * sizeof(struct trace_ring);
+    struct trace_ring_file *file;
+
+    if (ring_file < 0) {
+        session->ring_file = (struct system_span){(uintptr_t)session->shared, 0};
+        session->rings = session->shared->rings;
+        session->rings_used = &session->shared->rings_used;
+        return TRACE_NO_FAULT;
+    }
+    if (!(file = markpatch_trace_map_file(size, ring_file)))
+        return TRACE_NO_ROOM;
+    session->ring_file = (struct system_span){(uintptr_t)file, size};
+    session->rings = file->rings;
+    session->rings_used = &file->rings_used;
+    return TRACE_NO_FAULT;
+}
+
+enum trace_fault markpatch_trace_open(int buffers, int ring_file, const struct trace_host *host,
+                                      struct trace_session **opened)
+{
+    struct trace_session *session = markpatch_trace_map(sizeof *session);
     enum trace_fault fault = TRACE_NO_ROOM;
 
     if (!session)
         return fault;
-    if ((session->serial = map(sizeof *session->serial, -1)) && (session->shared = map(TRACE_RINGS_AT, descriptor)))
+    if ((session->process = markpatch_trace_map(sizeof *session->process)) &&
+        (session->shared = markpatch_trace_map_file(TRACE_RINGS_AT, buffers)))
         fault = read_header(session);
+    if (!fault)
+        fault = find_rings(session, ring_file);
     session->budget = budget();
     /* The first ring shows that rings can be mapped, and is ready should the program tighten its own limits. */
     if (!fault && !map_ring(session, 0))
@@ -151,11 +197,12 @@ enum trace_fault markpatch_trace_open(int descriptor, const struct trace_host *h
         markpatch_trace_close(session);
         return fault;
     }
-    SYSTEM_CALL(MADVISE, session->serial, sizeof *session->serial, WIPE_ON_FORK);
+    SYSTEM_CALL(MADVISE, session->process, sizeof *session->process, WIPE_ON_FORK);
     session->pid_space = (uint32_t)host->pid_space;
     session->has_quick_key = host->capabilities & MACHINE_QUICK_KEY;
     session->clock.read = host->clock;
     markpatch_trace_calibrate(&session->clock, session->shared->clocksource);
+    session->clock.is_last_resort = host->is_clock_opaque; /* not before, as the tool slows our system calls here */
     *opened = session;
     return TRACE_NO_FAULT;
 }

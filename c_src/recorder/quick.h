@@ -37,7 +37,7 @@ static inline MARKPATCH_UNCHECKED struct trace_writer *own_writer(const struct t
 
     if (UNLIKELY(!writer || writer->thread_pointer != thread_pointer ||
                  sp - writer->stack_low >= writer->stack_size || *writer->tid_word != writer->tid ||
-                 writer->serial != *session->serial || writer->ring->tid != writer->tid))
+                 writer->serial != session->process->serial || writer->ring->tid != writer->tid))
         return NULL;
     return writer;
 }

@@ -174,13 +174,15 @@ __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *
 
     if (!__atomic_add_fetch(&halves[0], 1, __ATOMIC_RELAXED))
         __atomic_fetch_add(&halves[1], 1, __ATOMIC_RELAXED);
+    if (session->has_no_ring_file)
+        trace_notice(session->shared, NOTICE_NO_RING_FILE);
+    else if (trace_forbidden(session) & ~FORBIDDEN(OTHERS))
+        trace_notice(session->shared, NOTICE_FILTERED_HIT);
 }
 
-/* Null if the hit is dropped. */
-static struct trace_writer *begin(struct trace_session *session, const struct trace_plan *plan,
-                                  const struct trace_origin *origin, const uintptr_t *hit)
+/* Null if the calling thread can have none. */
+static inline struct trace_writer *writer_for(struct trace_session *session, uintptr_t sp, const uintptr_t *hit)
 {
-    uintptr_t sp = origin ? origin->sp : (uintptr_t)hit;
     uintptr_t thread_pointer = machine_thread_key(session->has_quick_key);
     struct trace_writer *writer = own_writer(session, thread_pointer, sp);
 
@@ -188,12 +190,28 @@ static struct trace_writer *begin(struct trace_session *session, const struct tr
         writer = markpatch_trace_find_writer(session, thread_pointer, sp);
     if (UNLIKELY(writer && writer->hit))
         writer = markpatch_trace_idle_writer(session, writer, hit);
-    if (UNLIKELY(!writer || !plan || !plan->usable)) {
-        markpatch_trace_drop(session);
-        return NULL;
-    }
-    begin_hit(writer, writer->ring, hit);
     return writer;
+}
+
+/* Null if the hit is dropped. */
+static struct trace_writer *begin(struct trace_session *session, const struct trace_plan *plan,
+                                  const struct trace_origin *origin, const uintptr_t *hit)
+{
+    uintptr_t sp = origin ? origin->sp : (uintptr_t)hit;
+    struct trace_writer *writer;
+
+    while (trace_has_clock(session) && !session->has_no_ring_file && (writer = writer_for(session, sp, hit)) && plan &&
+           plan->usable) {
+        begin_hit(writer, writer->ring, hit);
+        /* Pairs with the store in resume_hits. pause_hits sleeps in place of a barrier here. */
+        if (!UNLIKELY(__atomic_load_n(&session->process->is_paused, __ATOMIC_ACQUIRE) || session->has_no_ring_file))
+            return writer;
+        end_hit(writer, writer->ring);
+        if (!markpatch_trace_await_resumption(session))
+            break;
+    }
+    markpatch_trace_drop(session);
+    return NULL;
 }
 
 void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,

@@ -1,5 +1,5 @@
 /* The recorder behind `markpatch trace`. The resident and the runtime both have it, so it uses no
- * library, no static data, no thread-local variable and no floating point. A hit never waits. */
+ * library, no static data, no thread-local variable and no floating point. A hit never waits for the tool. */
 #ifndef MARKPATCH_RECORDER_H
 #define MARKPATCH_RECORDER_H
 
@@ -8,6 +8,7 @@
 #include "../shared/machine.h"
 #include "../shared/system.h"
 #include "buffers.h"
+#include "forbidden.h"
 
 enum { TRACE_BUCKETS = 8192, TRACE_POOL_SIZE = 4 << 20 };
 
@@ -60,6 +61,7 @@ struct trace_clock {
     uint64_t window; /* in ticks; 0 if the counter is not to be used */
     uint64_t scale;  /* nanoseconds in 2^32 ticks */
     trace_clock_function *read; /* null for the system call */
+    bool is_last_resort;        /* `read` is only for when a filter forbids the system call */
 };
 
 /* One moment by both measures. */
@@ -103,10 +105,34 @@ struct trace_writer {
     bool has_forgotten;            /* it once had too many */
 } __attribute__((aligned(64)));
 
+/* What a forked child must not inherit. It lies in a page that the kernel zeroes there. */
+struct trace_process {
+    uint32_t serial;    /* 0 until the first hit, so that a child's threads get rings of their own */
+    uint32_t pid;       /* 0 until it is known */
+    uint32_t is_paused; /* a thread is replacing the ring file, and hits that go the long way wait for that */
+    uint32_t claims;    /* how many threads are claiming a ring */
+    bool has_own_ring_file; /* the file was made for this process, and not for one that it descends from */
+};
+
+/* What tells a thread's ids where a seccomp filter forbids asking the kernel. */
+struct trace_ids {
+    uintptr_t learnt_from; /* the thread pointer of the thread that showed `tid_offset`, or 0 */
+    intptr_t tid_offset;   /* from a thread pointer to the C library's copy of the id */
+    bool holds_for_all;    /* that thread's id was too large for another word to have had it by chance */
+    uintptr_t first_thread; /* the thread pointer of the process's first thread, or 0 */
+    uint32_t first_tid;
+};
+
 /* One trace, as one process sees it. Other processes can write to `shared`, so what bounds a write is copied. */
 struct trace_session {
     struct trace_shared *shared;
-    uint32_t *serial; /* in a page that the kernel zeroes in a child, whose threads so need rings of their own */
+    struct trace_process *process;
+    struct system_span ring_file; /* the start of the file that has the rings; for a runtime, that is `shared` */
+    struct trace_ring *rings;
+    uint32_t *rings_used;
+    bool has_no_ring_file;      /* it has given that up, and has got no other */
+    const uintptr_t *forbidden; /* the bits of forbidden.h; may be null */
+    struct trace_ids ids;
     uint32_t ring_size, ring_count;
     uint32_t pid_space; /* for a process that has lost sight of /proc */
     bool has_quick_key; /* see machine_thread_key */
@@ -129,6 +155,7 @@ struct trace_host {
     trace_clock_function *clock; /* null for the system call */
     unsigned long capabilities;  /* AT_HWCAP2 */
     unsigned long pid_space;
+    unsigned long is_clock_opaque; /* it has no unwind tables, so a thread that is cancelled there skips its cleanup */
 };
 
 enum trace_fault { TRACE_NO_FAULT, TRACE_NOT_BUFFERS, TRACE_OTHER_VERSION, TRACE_NO_ROOM };
@@ -142,6 +169,34 @@ static inline unsigned trace_bucket_of(struct trace_key key)
 {
     return (uintptr_t)key.place / 8 % TRACE_BUCKETS;
 }
+
+static inline uintptr_t trace_forbidden(const struct trace_session *session)
+{
+    return session->forbidden ? __atomic_load_n(session->forbidden, __ATOMIC_RELAXED) : 0;
+}
+
+/* The vDSO makes a system call unless the kernel's clock is the processor's counter. */
+static inline bool trace_has_clock(const struct trace_session *session)
+{
+    uintptr_t forbidden = trace_forbidden(session);
+
+    if (forbidden & FORBIDDEN(COUNTER))
+        return false;
+    return !(forbidden & FORBIDDEN(CLOCK_GETTIME)) || (session->clock.window && session->clock.read);
+}
+
+/* Whether system_can_read tells the truth. If not, it calls everything unreadable. */
+static inline bool trace_can_check_memory(const struct trace_session *session)
+{
+    return ~trace_forbidden(session) & (FORBIDDEN(SIGPROCMASK) | FORBIDDEN(FUTEX));
+}
+
+/* A thread's signal mask, while every signal is blocked. */
+struct saved_signals {
+    uint64_t mask;
+    bool is_saved;
+    unsigned *calls_under_way; /* the resident's */
+};
 
 #pragma GCC visibility push(hidden)
 
@@ -160,9 +215,20 @@ struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, 
 /* The calling thread is about to lend its stack and its thread pointer to a child of vfork. */
 void markpatch_trace_doubt_thread(struct trace_session *session);
 uint32_t markpatch_trace_pid_space(const struct trace_session *session);
+uint32_t markpatch_trace_tid(const struct trace_session *session); /* 0 if it cannot be told */
+/* Does for the calling thread, and for some that are to come, what a seccomp filter is about to forbid. */
+void markpatch_trace_prepare_threads(struct trace_session *session, uintptr_t forbidden);
+/* False if the ring file is still being replaced after a long time. */
+bool markpatch_trace_await_resumption(const struct trace_session *session);
+/* The resident has its own of these two, which keep a new filter from coming between them. */
+void markpatch_block_signals(struct saved_signals *saved);
+void markpatch_restore_signals(const struct saved_signals *saved);
 
-/* mapping.c. The descriptor is not needed afterwards. */
-enum trace_fault markpatch_trace_open(int descriptor, const struct trace_host *host, struct trace_session **opened);
+/* mapping.c. The descriptors are not needed afterwards. With a `ring_file` of -1, the rings are those of `buffers`. */
+enum trace_fault markpatch_trace_open(int buffers, int ring_file, const struct trace_host *host,
+                                      struct trace_session **opened);
+void *markpatch_trace_map_file(size_t size, int descriptor); /* null if that fails */
+long markpatch_trace_map_ring_again(const struct trace_session *session, uint32_t index); /* at another address */
 void markpatch_trace_close(struct trace_session *session); /* no hit may be under way */
 bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index);
 
@@ -181,6 +247,9 @@ uint32_t markpatch_trace_most_values(const char *format);
 /* clock.c */
 void markpatch_trace_calibrate(struct trace_clock *clock, const char *clocksource);
 uint64_t markpatch_trace_read_clock(const struct trace_clock *clock, struct trace_anchor *anchor);
+uint64_t markpatch_trace_monotonic_ns(const struct trace_clock *clock);
+/* Sleeps for a moment, if a filter allows that. False once the time has come. */
+bool markpatch_trace_nap(const struct trace_clock *clock, uint64_t until_ns);
 
 #pragma GCC visibility pop
 

@@ -58,7 +58,9 @@ static void take_stack(const struct choice *choice)
 {
     struct trace_scratch *scratch = choice->writer->scratch;
 
-    if (choice->session->wishes.wants_stacks && choice->origin && choice->session->modules) {
+    if (choice->session->wishes.wants_stacks && !trace_can_check_memory(choice->session)) {
+        trace_notice(choice->session->shared, NOTICE_FILTERED_HIT);
+    } else if (choice->session->wishes.wants_stacks && choice->origin && choice->session->modules) {
         choice->event->details.frame_count = markpatch_trace_unwind(choice->session->modules, scratch, *choice->origin);
         choice->event->frames = scratch->frames;
     }

@@ -3,12 +3,96 @@
  * Only gettid says for certain which thread this is. A later hit is taken to be the same thread's if it
  * has the same thread pointer and stack, and the C library's copy of the id is unchanged: a new thread
  * usually inherits the other two from one that has ended. A thread with no such copy asks at every hit.
+ * Where a seccomp filter forbids gettid, that copy is all that there is to go by.
  */
 #include <markpatch/notes.h>
 
 #include "choosing.h"
 
 enum { SET_MASK = 2, CURRENT_DIRECTORY = -100, SAME_STACK = 16 << 10, MOST_NESTED = 4, MOST_TRIES = 64 };
+enum { SPARE_RINGS = 16, LEAST_UNMISTAKABLE_TID = 256, PATIENCE_NS = 2000000000 };
+enum claim_outcome { CLAIM_WON, CLAIM_LOST, CLAIM_UNMAPPED };
+
+__attribute__((weak)) void markpatch_block_signals(struct saved_signals *saved)
+{
+    uint64_t all = UINT64_MAX;
+
+    saved->is_saved = SYSTEM_CALL(SIGPROCMASK, SET_MASK, &all, &saved->mask, sizeof all) == 0;
+}
+
+__attribute__((weak)) void markpatch_restore_signals(const struct saved_signals *saved)
+{
+    if (saved->is_saved)
+        SYSTEM_CALL(SIGPROCMASK, SET_MASK, &saved->mask, 0, sizeof saved->mask);
+}
+
+/* Where the C library has the id of the thread with this thread pointer, if another thread has shown that. */
+static const uint32_t *known_tid_word(const struct trace_ids *ids, uintptr_t thread_pointer)
+{
+    /* Pairs with the store in learn_ids. */
+    uintptr_t learnt_from = __atomic_load_n(&ids->learnt_from, __ATOMIC_ACQUIRE);
+
+    if (!thread_pointer || !learnt_from || (thread_pointer != learnt_from && !ids->holds_for_all))
+        return NULL;
+    return (const uint32_t *)(thread_pointer + (uintptr_t)ids->tid_offset);
+}
+
+MARKPATCH_UNCHECKED uint32_t markpatch_trace_tid(const struct trace_session *session)
+{
+    long tid = SYSTEM_CALL(GETTID, 0);
+    const uint32_t *word;
+
+    if (!system_failed(tid))
+        return (uint32_t)tid;
+    word = known_tid_word(&session->ids, machine_thread_key(session->has_quick_key));
+    return word ? *word : 0;
+}
+
+/* Returns 0 if it cannot be told. A child that the first thread forks has that thread's pointer, and its id is the
+ * child's own. */
+static uint32_t own_pid(struct trace_session *session, uint32_t tid)
+{
+    const struct trace_ids *ids = &session->ids;
+    long answer = SYSTEM_CALL(GETPID, 0);
+    uint32_t pid = system_failed(answer) ? session->process->pid : (uint32_t)answer;
+
+    if (!pid && ids->first_thread && ids->first_thread == machine_thread_key(session->has_quick_key))
+        pid = tid == ids->first_tid ? 0 : tid; /* a raw clone leaves the parent's id there */
+    if (!session->process->pid)
+        session->process->pid = pid;
+    return pid;
+}
+
+bool markpatch_trace_await_resumption(const struct trace_session *session)
+{
+    uint64_t deadline = markpatch_trace_monotonic_ns(&session->clock) + PATIENCE_NS;
+
+    /* Pairs with the store in resume_hits. */
+    while (__atomic_load_n(&session->process->is_paused, __ATOMIC_ACQUIRE))
+        if (!markpatch_trace_nap(&session->clock, deadline))
+            return false;
+    return true;
+}
+
+/* Keeps the ring file as it is until end_claim. */
+static bool begin_claim(struct trace_session *session)
+{
+    struct trace_process *process = session->process;
+
+    do {
+        /* Both pair with those of pause_hits: it sees this claim, or this sees the pause. */
+        __atomic_fetch_add(&process->claims, 1, __ATOMIC_SEQ_CST);
+        if (!__atomic_load_n(&process->is_paused, __ATOMIC_SEQ_CST))
+            return true;
+        __atomic_fetch_sub(&process->claims, 1, __ATOMIC_RELAXED);
+    } while (markpatch_trace_await_resumption(session));
+    return false;
+}
+
+static void end_claim(struct trace_session *session)
+{
+    __atomic_fetch_sub(&session->process->claims, 1, __ATOMIC_RELEASE); /* pairs with the load in pause_hits */
+}
 
 uint32_t markpatch_trace_pid_space(const struct trace_session *session)
 {
@@ -23,36 +107,35 @@ uint32_t markpatch_trace_pid_space(const struct trace_session *session)
 
 static uint32_t own_serial(struct trace_session *session)
 {
-    uint32_t serial = __atomic_load_n(session->serial, __ATOMIC_RELAXED), fresh;
+    uint32_t *place = &session->process->serial, serial = __atomic_load_n(place, __ATOMIC_RELAXED), fresh;
 
     if (serial)
         return serial;
     fresh = __atomic_add_fetch(&session->shared->serials, 1, __ATOMIC_RELAXED);
-    return __atomic_compare_exchange_n(session->serial, &serial, fresh, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)
-               ? fresh
-               : serial;
+    if (__atomic_compare_exchange_n(place, &serial, fresh, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        return fresh;
+    return serial;
 }
 
-static bool take_ring(struct trace_session *session, uint32_t index)
+static enum claim_outcome take_ring(struct trace_session *session, uint32_t index)
 {
-    struct trace_shared *shared = session->shared;
-    uint32_t *state = &shared->rings[index].state, expected = RING_FREE, used;
+    uint32_t *state = &session->rings[index].state, expected = RING_FREE, used;
 
-    /* Pairs with the tool's store of the state in Buffers.free. */
+    /* Pairs with the tool's store of the state in RingFile.free. */
     if (!__atomic_compare_exchange_n(state, &expected, RING_CLAIMED, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
-        return false;
+        return CLAIM_LOST;
     if (!markpatch_trace_ready_ring(session, index)) {
         __atomic_store_n(state, RING_FREE, __ATOMIC_RELAXED);
-        return false;
+        return CLAIM_UNMAPPED;
     }
-    used = __atomic_load_n(&shared->rings_used, __ATOMIC_RELAXED);
-    while (used <= index && !__atomic_compare_exchange_n(&shared->rings_used, &used, index + 1, true, __ATOMIC_RELAXED,
+    used = __atomic_load_n(session->rings_used, __ATOMIC_RELAXED);
+    while (used <= index && !__atomic_compare_exchange_n(session->rings_used, &used, index + 1, true, __ATOMIC_RELAXED,
                                                          __ATOMIC_RELAXED))
         continue;
-    return true;
+    return CLAIM_WON;
 }
 
-static void own(struct trace_session *session, struct trace_writer *writer, uint32_t tid, bool is_inner)
+static void own(struct trace_session *session, struct trace_writer *writer, uint32_t pid, uint32_t tid, bool is_inner)
 {
     struct trace_ring *ring = writer->ring;
 
@@ -69,11 +152,11 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     if (writer->handovers)
         markpatch_trace_unmap_handovers(writer);
     writer->limit = ring->head;
-    ring->pid = (uint32_t)SYSTEM_CALL(GETPID, 0);
+    ring->pid = pid;
     ring->pid_space = markpatch_trace_pid_space(session);
     ring->size = writer->size;
     __atomic_store_n(&ring->tid, tid, __ATOMIC_RELAXED);
-    __atomic_store_n(&ring->state, RING_OWNED, __ATOMIC_RELEASE); /* pairs with the tool's load in Buffers.owned */
+    __atomic_store_n(&ring->state, RING_OWNED, __ATOMIC_RELEASE); /* pairs with the tool's load in RingFile.owned */
 }
 
 /* A free ring, and for choice one that this process has mapped already. */
@@ -82,7 +165,7 @@ static int free_ring(const struct trace_session *session)
     int found = -1;
 
     for (int index = 0; index < (int)session->ring_count; index++) {
-        if (__atomic_load_n(&session->shared->rings[index].state, __ATOMIC_RELAXED) != RING_FREE)
+        if (__atomic_load_n(&session->rings[index].state, __ATOMIC_RELAXED) != RING_FREE)
             continue;
         if (__atomic_load_n(&session->writers[index].data, __ATOMIC_RELAXED))
             return index;
@@ -94,22 +177,27 @@ static int free_ring(const struct trace_session *session)
 static struct trace_writer *claim(struct trace_session *session, uint32_t tid, bool is_inner)
 {
     struct trace_writer *writer = NULL;
-    uint64_t all = UINT64_MAX, before;
+    enum claim_outcome outcome = CLAIM_LOST;
+    struct saved_signals signals;
+    uint32_t pid;
     int index;
 
-    for (int tries = 0; !writer && tries < MOST_TRIES && (index = free_ring(session)) >= 0; tries++) {
-        /* A handler that jumped out of here would leave the ring claimed for good. */
-        SYSTEM_CALL(SIGPROCMASK, SET_MASK, &all, &before, sizeof all);
-        if (take_ring(session, (uint32_t)index))
-            own(session, writer = &session->writers[index], tid, is_inner);
-        SYSTEM_CALL(SIGPROCMASK, SET_MASK, &before, 0, sizeof before);
+    if (free_ring(session) < 0 || !(pid = own_pid(session, tid)))
+        return NULL;
+    markpatch_block_signals(&signals); /* a handler that jumped out of here would leave the ring claimed for good */
+    if (begin_claim(session)) {
+        for (int tries = 0; outcome == CLAIM_LOST && tries < MOST_TRIES && (index = free_ring(session)) >= 0; tries++)
+            if ((outcome = take_ring(session, (uint32_t)index)) == CLAIM_WON)
+                own(session, writer = &session->writers[index], pid, tid, is_inner);
+        end_claim(session);
     }
+    markpatch_restore_signals(&signals);
     return writer;
 }
 
 static struct trace_writer *writer_of(struct trace_session *session, uint32_t tid)
 {
-    uint32_t serial = own_serial(session), used = __atomic_load_n(&session->shared->rings_used, __ATOMIC_RELAXED);
+    uint32_t serial = own_serial(session), used = __atomic_load_n(session->rings_used, __ATOMIC_RELAXED);
 
     for (uint32_t index = 0; index < used && index < session->ring_count; index++) {
         struct trace_writer *writer = &session->writers[index];
@@ -142,6 +230,22 @@ static MARKPATCH_UNCHECKED const uint32_t *find_tid_word(uintptr_t thread_pointe
     return NULL;
 }
 
+/* The first thread whose id is unmistakable shows where every thread has its id. */
+static void learn_ids(struct trace_ids *ids, const struct trace_writer *writer, uintptr_t thread_pointer)
+{
+    bool is_unmistakable = writer->tid >= LEAST_UNMISTAKABLE_TID;
+
+    if (writer->tid == writer->ring->pid && !ids->first_thread) {
+        ids->first_tid = writer->tid;
+        ids->first_thread = thread_pointer;
+    }
+    if (ids->holds_for_all || (ids->learnt_from && !is_unmistakable))
+        return;
+    ids->tid_offset = (intptr_t)((uintptr_t)writer->tid_word - thread_pointer);
+    ids->holds_for_all = is_unmistakable;
+    __atomic_store_n(&ids->learnt_from, thread_pointer, __ATOMIC_RELEASE); /* pairs with the load in known_tid_word */
+}
+
 /* Takes in a place that is near those seen so far. One that is far off may be on a child's stack next time. */
 static void learn_stack(struct trace_writer *writer, uintptr_t place)
 {
@@ -158,14 +262,17 @@ static void learn_stack(struct trace_writer *writer, uintptr_t place)
 
 struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer, uintptr_t sp)
 {
-    uint32_t tid = (uint32_t)SYSTEM_CALL(GETTID, 0);
-    struct trace_writer *writer = writer_of(session, tid);
+    uint32_t tid = markpatch_trace_tid(session);
+    struct trace_writer *writer;
 
-    if (!writer && !(writer = claim(session, tid, false)))
+    if (!tid || (!(writer = writer_of(session, tid)) && !(writer = claim(session, tid, false))))
         return NULL;
     if (writer->thread_pointer != thread_pointer) {
         writer->stack_size = 0;
-        writer->tid_word = find_tid_word(thread_pointer, tid);
+        if (trace_forbidden(session) & FORBIDDEN(GETTID))
+            writer->tid_word = known_tid_word(&session->ids, thread_pointer);
+        else if ((writer->tid_word = find_tid_word(thread_pointer, tid)))
+            learn_ids(&session->ids, writer, thread_pointer);
         __atomic_store_n(&writer->thread_pointer, thread_pointer, __ATOMIC_RELAXED);
     }
     if (writer->tid_word) {
@@ -177,15 +284,20 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
 
 /* A hit keeps its own address in its word. If a handler has jumped out of it, that is overwritten
  * before long, or a new hit has the very same word. */
-static MARKPATCH_UNCHECKED bool is_under_way(const uintptr_t *earlier, const uintptr_t *hit)
+static MARKPATCH_UNCHECKED bool is_under_way(const struct trace_session *session, const uintptr_t *earlier,
+                                             const uintptr_t *hit)
 {
-    return earlier && earlier != hit && system_can_read((uintptr_t)earlier) && *earlier == (uintptr_t)earlier;
+    if (!earlier || earlier == hit)
+        return false;
+    if (!trace_can_check_memory(session))
+        return true;
+    return system_can_read((uintptr_t)earlier) && *earlier == (uintptr_t)earlier;
 }
 
 struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, struct trace_writer *writer,
                                                  const uintptr_t *hit)
 {
-    for (int depth = 1; writer && is_under_way(writer->hit, hit); depth++) {
+    for (int depth = 1; writer && is_under_way(session, writer->hit, hit); depth++) {
         if (!writer->inner && depth < MOST_NESTED)
             writer->inner = claim(session, writer->tid, true);
         writer = writer->inner;
@@ -195,8 +307,46 @@ struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, 
 
 void markpatch_trace_doubt_thread(struct trace_session *session)
 {
-    struct trace_writer *writer = writer_of(session, (uint32_t)SYSTEM_CALL(GETTID, 0));
+    struct trace_writer *writer = writer_of(session, markpatch_trace_tid(session));
 
     if (writer)
         writer->stack_size = 0;
+}
+
+static void add_scratch(const struct trace_session *session, struct trace_writer *writer)
+{
+    if (session->is_choosy && !writer->scratch)
+        writer->scratch = markpatch_trace_map(sizeof *writer->scratch);
+}
+
+static void map_spare_rings(struct trace_session *session)
+{
+    for (uint32_t index = 0, count = 0; index < session->ring_count && count < SPARE_RINGS; index++) {
+        if (take_ring(session, index) != CLAIM_WON)
+            continue;
+        add_scratch(session, &session->writers[index]);
+        /* Pairs with the exchange in take_ring. */
+        __atomic_store_n(&session->rings[index].state, RING_FREE, __ATOMIC_RELEASE);
+        count++;
+    }
+}
+
+void markpatch_trace_prepare_threads(struct trace_session *session, uintptr_t forbidden)
+{
+    struct trace_writer *writer;
+
+    if (!trace_has_clock(session) || session->has_no_ring_file)
+        return;
+    session->pid_space = markpatch_trace_pid_space(session);
+    writer = markpatch_trace_find_writer(session, machine_thread_key(session->has_quick_key), (uintptr_t)&writer);
+    if (writer) {
+        writer->stack_size = 0; /* this keeps it from the short way, which reads the processor's counter */
+        add_scratch(session, writer);
+    }
+    if (forbidden & FORBIDDEN(COUNTER)) /* then no more will be recorded */
+        return;
+    if (forbidden & (FORBIDDEN(MMAP) | FORBIDDEN(MREMAP)) && begin_claim(session)) {
+        map_spare_rings(session);
+        end_claim(session);
+    }
 }

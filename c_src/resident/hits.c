@@ -75,6 +75,17 @@ static void fall_silent(struct markpatch_marker *marker)
     }
 }
 
+/* Where memory cannot be checked, a good string would be shown as a bad pointer. */
+static bool has_unchecked_string(const struct trace_session *session, const struct site *site)
+{
+    if (trace_can_check_memory(session))
+        return false;
+    for (unsigned index = 0; index < site->count; index++)
+        if (site->operands[index].flags & OPERAND_STRING)
+            return true;
+    return false;
+}
+
 static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
 {
     const struct site *site = hit->site;
@@ -85,7 +96,7 @@ static void record_probe(struct trace_session *session, const char *name, const 
     struct trace_key key = {site, NULL};
     uint64_t values[MOST_OPERANDS];
 
-    if (hit->unreadable) {
+    if (hit->unreadable || has_unchecked_string(session, site)) {
         markpatch_trace_drop(session);
         return;
     }
@@ -114,7 +125,8 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     bool is_heard = false;
 
-    if (!__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED))
+    /* It may still be that of an older release's resident. */
+    if (__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) != (void *)(uintptr_t)record_quickly)
         __atomic_store_n(&marker->hook_data, (void *)(uintptr_t)record_quickly, __ATOMIC_RELAXED);
     for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {
         struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
@@ -142,7 +154,8 @@ void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
 
         if (session) {
             markpatch_trace_forget(session);
-            markpatch_ask_tool(session, REQUEST_LIBRARIES);
+            if (!markpatch_ask_tool(session, REQUEST_LIBRARIES))
+                trace_notice(session->shared, NOTICE_NOT_FOLLOWED);
         }
     }
 }
@@ -153,8 +166,8 @@ void markpatch_exec_hit(struct markpatch_marker *marker, struct hit *hit)
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = live_session(slot);
 
-        if (session)
-            markpatch_ask_tool(session, REQUEST_EXEC);
+        if (session && !markpatch_ask_tool(session, REQUEST_EXEC))
+            trace_notice(session->shared, NOTICE_NOT_FOLLOWED);
     }
 }
 

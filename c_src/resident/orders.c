@@ -14,55 +14,81 @@ struct message { /* the kernel's struct msghdr */
     unsigned flags;
 };
 
-struct passed_file { /* a struct cmsghdr and one descriptor */
+struct passed_files { /* a struct cmsghdr and its descriptors */
     size_t size;
-    int level, type, descriptor;
+    int level, type, descriptors[2];
 };
 
-/* A socket reaches the tool from any namespace and any user. Anybody can send to it, so the file comes
- * with a secret that the tool has written into this process. Returns a descriptor, or a negative number. */
-static long receive_file(struct order *order)
+static void close_files(const int descriptors[2])
+{
+    for (unsigned index = 0; index < 2; index++)
+        if (descriptors[index] >= 0)
+            SYSTEM_CALL(CLOSE, descriptors[index]);
+}
+
+/* A socket reaches the tool from any namespace and any user. Anybody can send to it, so the files come
+ * with a secret that the tool has written into this process. Returns whether exactly `count` have come. */
+static bool receive_files(struct order *order, struct passed_files *passed, unsigned count)
 {
     struct { unsigned short family; char name[sizeof order->socket_name]; } address = {UNIX, ""};
     char secret[sizeof order->secret] = "";
-    struct passed_file passed = {0, 0, 0, -1};
     struct system_span piece = {(uintptr_t)secret, sizeof secret};
-    struct message message = {NULL, 0, &piece, 1, &passed, offsetof(struct passed_file, descriptor) + sizeof(int), 0};
+    struct message message = {NULL, 0, &piece, 1, passed, sizeof *passed, 0};
     long socket = SYSTEM_CALL(SOCKET, UNIX, DATAGRAM | CLOSE_ON_EXEC);
 
     if (socket < 0)
-        return socket;
+        return false;
+    passed->level = passed->type = 0;
+    passed->descriptors[0] = passed->descriptors[1] = -1;
     __builtin_memcpy(address.name, order->socket_name, sizeof address.name);
     if (SYSTEM_CALL(BIND, socket, &address, sizeof address) == 0) {
         *(volatile long *)&order->socket = socket; /* the tool looks at each system call, and sends before the next */
         SYSTEM_CALL(RECVMSG, socket, &message, DONT_WAIT | RECEIVE_CLOSE_ON_EXEC);
     }
     SYSTEM_CALL(CLOSE, socket);
-    if (passed.level != SOCKET_LEVEL || passed.type != RIGHTS)
-        return -1;
-    if (__builtin_memcmp(secret, order->secret, sizeof secret) == 0)
-        return passed.descriptor;
-    SYSTEM_CALL(CLOSE, passed.descriptor);
-    return -1;
+    if (passed->level != SOCKET_LEVEL || passed->type != RIGHTS)
+        return false;
+    if (passed->size == offsetof(struct passed_files, descriptors) + count * sizeof(int) &&
+        __builtin_memcmp(secret, order->secret, sizeof secret) == 0)
+        return true;
+    close_files(passed->descriptors);
+    return false;
 }
 
 long markpatch_join(struct order *order)
 {
     struct trace_session *session;
-    long descriptor = receive_file(order);
+    struct passed_files passed;
     enum trace_fault fault;
 
-    if (descriptor < 0)
+    if (!receive_files(order, &passed, 2))
         return RESIDENT_NO_FILE;
-    fault = markpatch_trace_open((int)descriptor, &order->host, &session);
-    SYSTEM_CALL(CLOSE, descriptor);
-    if (fault)
+    markpatch_widen_limits();
+    fault = markpatch_trace_open(passed.descriptors[0], passed.descriptors[1], &order->host, &session);
+    close_files(passed.descriptors);
+    if (fault) {
+        markpatch_restore_limits();
         return fault;
+    }
+    session->forbidden = &resident()->restrictions.forbidden;
     session->modules = resident_modules();
     session->errno_function = &resident()->errno_function;
-    /* Pairs with the load in live_session. */
+    /* Pairs with the load in session_in. */
     __atomic_store_n(&resident()->sessions[order->slot], session, __ATOMIC_RELEASE);
     return 0;
+}
+
+/* For a process that has dropped its privileges without passing a hook, or could get no ring file there. */
+long markpatch_change_ring_file(struct order *order)
+{
+    struct passed_files passed;
+    bool has_moved;
+
+    if (!receive_files(order, &passed, 1))
+        return RESIDENT_NO_FILE;
+    has_moved = markpatch_move_to_ring_file(session_in((unsigned)order->slot), passed.descriptors[0]);
+    close_files(passed.descriptors);
+    return has_moved ? 0 : RESIDENT_BUSY;
 }
 
 /* The tool has seen every thread outside the resident since it moved these sessions out of their slots. */
@@ -75,6 +101,7 @@ long markpatch_leave(struct order *unused)
         if (session)
             markpatch_trace_close(session);
     }
+    markpatch_restore_limits();
     return 0;
 }
 
@@ -82,12 +109,13 @@ long markpatch_leave(struct order *unused)
 static void *open_passed_library(struct order *order)
 {
     char path[] = "/proc/thread-self/././fd/0000000000", *end = path + sizeof path - 11;
-    long descriptor = receive_file(order);
-    uint64_t rest = (uint64_t)descriptor;
+    struct passed_files passed;
+    uint64_t rest;
     void *library;
 
-    if (descriptor < 0)
+    if (!receive_files(order, &passed, 1))
         return NULL;
+    rest = (uint64_t)passed.descriptors[0];
     for (uint64_t digits = rest; divide(&digits, 10), digits;)
         end++;
     end[1] = '\0';
@@ -95,7 +123,7 @@ static void *open_passed_library(struct order *order)
         *end-- = (char)('0' + divide(&rest, 10));
     while (rest);
     library = order->dlopen(path, NOW_AND_GLOBAL);
-    SYSTEM_CALL(CLOSE, descriptor);
+    close_files(passed.descriptors);
     return library;
 }
 

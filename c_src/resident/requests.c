@@ -1,15 +1,12 @@
 /* Holds a thread while the tool looks at its process. markpatch/tracing/requests.py answers. */
 #include "resident.h"
 
-enum { WAIT = 0, WAKE = 1, MONOTONIC = 1, NAP_NS = 50000000 };
-enum { PATIENCE = 2 }; /* a tool with no pulse for this many ticks of the seconds is taken to be stopped */
+enum { WAIT = 0, WAKE = 1, NAP_NS = 50000000 };
+enum { PATIENCE_NS = 1500000000 }; /* a tool with no pulse for this long is taken to be stopped */
 
-static long seconds(void)
+static uint64_t now(const struct trace_session *session)
 {
-    struct system_time now = {0, 0};
-
-    SYSTEM_CALL(CLOCK_GETTIME, MONOTONIC, &now);
-    return now.seconds;
+    return markpatch_trace_monotonic_ns(&session->clock);
 }
 
 static uint32_t load(const uint32_t *word)
@@ -17,10 +14,10 @@ static uint32_t load(const uint32_t *word)
     return __atomic_load_n(word, __ATOMIC_ACQUIRE); /* pairs with the tool's system calls before its stores */
 }
 
-static uint32_t post(struct trace_session *session, unsigned kind)
+static uint32_t post(struct trace_session *session, unsigned kind, uint32_t tid)
 {
     struct trace_shared *shared = session->shared;
-    uint32_t tid = (uint32_t)SYSTEM_CALL(GETTID, 0), pid_space = markpatch_trace_pid_space(session);
+    uint32_t pid_space = markpatch_trace_pid_space(session);
     uint32_t ticket = __atomic_add_fetch(&shared->tickets, 1, __ATOMIC_RELAXED);
     struct trace_request *request = &shared->requests[ticket % TRACE_MAX_REQUESTS];
 
@@ -34,13 +31,13 @@ static uint32_t post(struct trace_session *session, unsigned kind)
     return ticket;
 }
 
-void markpatch_ask_tool(struct trace_session *session, unsigned kind)
+static void wait_for_tool(struct trace_session *session, unsigned kind, uint32_t tid)
 {
     struct trace_shared *shared = session->shared;
-    uint32_t pulse = load(&shared->pulse), ticket = post(session, kind);
-    long deadline = pulse == load(&shared->stopped_pulse) ? 0 : seconds() + PATIENCE;
+    uint32_t pulse = load(&shared->pulse), ticket = post(session, kind, tid);
+    uint64_t deadline = pulse == load(&shared->stopped_pulse) ? 0 : now(session) + PATIENCE_NS;
 
-    while (!trace_is_over(shared)) {
+    while (!trace_is_over(shared) && is_allowed(FORBIDDEN(FUTEX))) {
         struct trace_request *request = &shared->requests[ticket % TRACE_MAX_REQUESTS];
         struct system_time nap = {0, NAP_NS};
         uint32_t answered = load(&request->answered);
@@ -49,14 +46,26 @@ void markpatch_ask_tool(struct trace_session *session, unsigned kind)
             return;
         if (load(&shared->pulse) != pulse) {
             pulse = load(&shared->pulse);
-            deadline = seconds() + PATIENCE;
-        } else if (seconds() >= deadline) {
+            deadline = now(session) + PATIENCE_NS;
+        } else if (now(session) >= deadline) {
             __atomic_store_n(&shared->stopped_pulse, pulse, __ATOMIC_RELAXED);
             __atomic_fetch_add(&shared->missed, 1, __ATOMIC_RELAXED);
             return;
         }
         SYSTEM_CALL(FUTEX, &request->answered, WAIT, answered, &nap);
         if (load(&request->answered) != ticket && load(&request->ticket) != ticket)
-            ticket = post(session, kind); /* so many are waiting that another has taken the place */
+            ticket = post(session, kind, tid); /* so many are waiting that another has taken the place */
     }
+}
+
+bool markpatch_ask_tool(struct trace_session *session, unsigned kind)
+{
+    bool is_stopped = kind == REQUEST_LIBRARIES || kind == REQUEST_EXEC; /* so its wait goes on as restart_syscall */
+    uintptr_t needed = FORBIDDEN(FUTEX) | (is_stopped ? FORBIDDEN(RESTART_SYSCALL) : 0);
+    uint32_t tid = markpatch_trace_tid(session);
+
+    if (!tid || !is_allowed(needed) || !trace_has_clock(session))
+        return false;
+    wait_for_tool(session, kind, tid);
+    return true;
 }

@@ -86,11 +86,11 @@ static bool is_whole(int descriptor, struct stat *status)
 static enum trace_fault prepare(struct session *session, int descriptor)
 {
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = RECORDERS_BYTE, .l_len = 1};
-    struct trace_host host = {read_clock, getauxval(AT_HWCAP2), 0};
+    struct trace_host host = {read_clock, getauxval(AT_HWCAP2), 0, 0};
     struct stat status;
     enum trace_fault fault = TRACE_NOT_BUFFERS;
 
-    if (!is_whole(descriptor, &status) || (fault = markpatch_trace_open(descriptor, &host, &session->recorder)))
+    if (!is_whole(descriptor, &status) || (fault = markpatch_trace_open(descriptor, -1, &host, &session->recorder)))
         return fault;
     session->descriptor = descriptor;
     session->inode = status.st_ino;

@@ -53,6 +53,14 @@ static inline bool system_can_read(uintptr_t address)
     return result == 0 || result == SYSTEM_TRY_AGAIN;
 }
 
+static inline bool system_can_read_all(uintptr_t address, size_t size)
+{
+    for (size_t done = 0; done < size; done += SYSTEM_SMALLEST_PAGE)
+        if (!system_can_read(address + done))
+            return false;
+    return system_can_read(address + size - 1);
+}
+
 /* Divides in place by at most 2^31, and returns the remainder. A 32-bit compiler would call its library for that. */
 static inline unsigned divide(uint64_t *value, unsigned by)
 {

@@ -25,6 +25,7 @@ class CallSites(NamedTuple):
     timed_waits: Mapping[str, int]  # those that go on as restart_syscall after a stop, apart from futex
     munlock: int
     mremap: int
+    zeroing: bytes = b""  # an instruction that is too short for a jump, and only clears the first argument
 
 
 def named_numbers(text: str) -> dict[str, int]:

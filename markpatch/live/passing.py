@@ -1,9 +1,10 @@
-"""Gives a descriptor to a process whose borrowed thread waits for it in receive_file (c_src/resident/orders.c)."""
+"""Gives descriptors to a process whose borrowed thread waits for them in receive_files (c_src/resident/orders.c)."""
 
 import contextlib
 import os
 import socket
 import struct
+from collections.abc import Sequence
 
 from markpatch.kernel import system_call
 
@@ -13,13 +14,13 @@ _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # on every machine
 
 
 class FilePasser:
-    """For one call. If the descriptor does not arrive, the call says so."""
+    """For one call. If the descriptors do not arrive, the call says so."""
 
-    def __init__(self, pid: int, descriptor: int | None) -> None:
-        self._pid, self._descriptor = pid, descriptor
+    def __init__(self, pid: int, descriptors: Sequence[int]) -> None:
+        self._pid, self._descriptors = pid, descriptors
         self.name = (b"\0markpatch-" + os.urandom(NAME_SIZE).hex().encode())[:NAME_SIZE]
         self.secret = os.urandom(SECRET_SIZE)
-        self.is_done = descriptor is None
+        self.is_done = not descriptors
 
     def send(self, theirs: int) -> None:
         """`theirs` is the socket's number there. In another network namespace, only that socket can see its name."""
@@ -32,7 +33,7 @@ class FilePasser:
 
     def _send_with(self, sender: socket.socket) -> None:
         with sender:
-            passed = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._descriptor)
+            passed = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(self._descriptors)}i", *self._descriptors)
             sender.sendmsg([self.secret], [passed], socket.MSG_DONTWAIT, self.name)
 
     def _copy_of(self, theirs: int) -> int:

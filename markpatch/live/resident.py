@@ -1,12 +1,12 @@
 """The tool's side of the resident: the code that `trace` and `load` map into a process (c_src/resident)."""
 
 import contextlib
-import os
 import struct
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
+from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.errors import RefusedError
 from markpatch.live.passing import NAME_SIZE, SECRET_SIZE, FilePasser
 from markpatch.live.unwinding import MODULE
@@ -27,10 +27,16 @@ NO_FILE = 100  # what markpatch_join returns if it gets no descriptor
 # The words of a struct resident, and then of its struct order. A socket's name, a secret and a path follow.
 SESSIONS, ENDED, ERRNO_FUNCTION, STATE_CACHE, ORDER = 0, SLOTS, 2 * SLOTS, 2 * SLOTS + 1, 2 * SLOTS + 2
 ORDER_WORDS = (
-    *("socket", "host.clock", "host.capabilities", "host.pid_space", "slot"),
+    *("socket", "host.clock", "host.capabilities", "host.pid_space", "host.is_clock_opaque", "slot"),
     *("dlopen", "dlsym", "dlerror", "open_channel", "complaint"),
 )
 LONGEST_PATH = 4095
+MOST_ROOMS = 96
+LIMITS_SIZE = 64  # of the two struct raised_limit
+
+# A room's record has the resident's functions under a key that stands for the layout of its state. All of them begin
+# with the same sessions, so those of an earlier release can still be told to leave.
+_KEY, _EARLIER_KEYS = "resident 2", ("resident",)
 
 _AT_HWCAP2 = 26
 _MOST_LOOKS = 40  # at threads that are in a hit
@@ -45,19 +51,47 @@ class Session(NamedTuple):
     shared: int  # where it has the buffers
 
 
+class Restrictions(NamedTuple):
+    """A struct restrictions: what a process has imposed on itself, and keeps over an exec."""
+
+    forbidden: int = 0  # a bit for each system call that its seccomp filters may forbid
+    filter_count: int = 0  # how many filters those bits cover
+    raised_limits: bytes = bytes(LIMITS_SIZE)
+
+
+def restrictions_index(word: int) -> int:
+    """Return which word of a struct resident its restrictions start at."""
+    end = (ORDER + len(ORDER_WORDS)) * word + NAME_SIZE + SECRET_SIZE + LONGEST_PATH + 1
+    return (end + -end % 64) // word
+
+
+def privileged_index(word: int) -> int:
+    """Return which word is its `is_privileged`. The rooms follow that."""
+    return restrictions_index(word) + 128 // word
+
+
 class Resident:
     """That of one process. Its addresses are run-time addresses."""
 
-    def __init__(self, target: ProcessTarget, room: ProcessRoom) -> None:
+    def __init__(self, target: ProcessTarget, room: ProcessRoom, key: str = _KEY) -> None:
         self._target, self._process, self._room = target, target.process, room
         self._word = target.process.architecture.word
         self._state = room.start - STATE_SIZE
-        self.functions: Mapping[str, int] = room.records[0]["resident"]
+        self.functions: Mapping[str, int] = room.records[0][key]
 
     @classmethod
     def find(cls, target: ProcessTarget) -> Self | None:
         """The one that a markpatch has put there, if any has."""
-        return next((cls(target, it) for it in target.rooms if it.records and "resident" in it.records[0]), None)
+        return next(cls._with_key(target, _KEY), None)
+
+    @classmethod
+    def of_earlier_releases(cls, target: ProcessTarget) -> list[Self]:
+        """Return those that are good only for `sessions` and `leave`."""
+        return [resident for key in _EARLIER_KEYS for resident in cls._with_key(target, key)]
+
+    @classmethod
+    def _with_key(cls, target: ProcessTarget, key: str) -> Iterator[Self]:
+        return (cls(target, room, key) for room in target.rooms if room.records and key in room.records[0])
 
     @classmethod
     def find_or_add(cls, target: ProcessTarget) -> Self:
@@ -70,7 +104,7 @@ class Resident:
         base = copy_block(block, room, FileFacts(None, state_cache))
         named = ((it.name or "", base + it.start) for it in block.symbols.functions())
         functions = {name.removeprefix("markpatch_"): at for name, at in named if name.startswith("markpatch_")}
-        room.add_record({"resident": functions})
+        room.add_record({_KEY: functions})
         return cls(target, room)
 
     def _get(self, index: int) -> int:
@@ -79,8 +113,11 @@ class Resident:
         return int.from_bytes(self._process.read(self._state + index * self._word, self._word), "little")
 
     def _set(self, index: int, value: int) -> None:
+        self._write(index, value.to_bytes(self._word, "little"))
+
+    def _write(self, index: int, data: bytes) -> None:
         with self._process.writing("markpatch's own data"):
-            self._process.write(self._state + index * self._word, value.to_bytes(self._word, "little"))
+            self._process.write(self._state + index * self._word, data)
 
     def sessions(self) -> list[Session]:
         """Those in its slots, be their traces over or not."""
@@ -90,6 +127,31 @@ class Resident:
     def has_ended_sessions(self) -> bool:
         """Whether any that has left its slot is still mapped."""
         return any(self._get(ENDED + slot) for slot in range(SLOTS))
+
+    def restrictions(self, if_new: Restrictions) -> Restrictions:
+        """Return what it knows, or `if_new` while it has never joined a trace."""
+        index = restrictions_index(self._word)
+        if not self._get(privileged_index(self._word) + 1):  # `join` lists the rooms
+            return if_new
+        limits = self._process.read(self._state + (index + 2) * self._word, LIMITS_SIZE)
+        return Restrictions(self._get(index), self._get(index + 1), limits)
+
+    def set_restrictions(self, restrictions: Restrictions) -> None:
+        """Tell it what it could not see for itself."""
+        words = b"".join(value.to_bytes(self._word, "little") for value in restrictions[:2])
+        self._write(restrictions_index(self._word), words + restrictions.raised_limits)
+
+    def list_rooms(self) -> None:
+        """Tell it which memory is ours, and so is not to be locked for the program or counted against its limits."""
+        spans = [room.span for room in self._target.rooms if room.is_mapped][:MOST_ROOMS]
+        words = (value.to_bytes(self._word, "little") for span in spans for value in (span.start, len(span)))
+        self._write(privileged_index(self._word) + 1, b"".join(words))
+
+    def list_mappings(self) -> None:
+        """Give it the start of each line of the process's maps, for an mlockall where it cannot read those itself."""
+        text = "".join(f"{mapping.start:x}-{mapping.end:x} \n" for mapping in self._process.mappings).encode()
+        if len(text) < STACK_SIZE // 2:
+            self._write(-STACK_SIZE // self._word, text + b"\0")
 
     def set_errno_function(self, pointer: int) -> None:
         """Tell it where the C library's __errno_location is."""
@@ -117,13 +179,13 @@ class Resident:
         thread: BorrowedThread,
         function: str,
         words: Mapping[str, int],
-        file: int | None = None,
+        *files: int,
         path: bytes = b"",
     ) -> int:
-        """Have a thread call a function of orders.c, which may ask for a descriptor of ours."""
+        """Have a thread call a function of orders.c, which may ask for descriptors of ours."""
         span, address = 1 << 8 * self._word, self._state + ORDER * self._word
         values = {**dict.fromkeys(ORDER_WORDS, 0), **words, "socket": span - 1}
-        passer = FilePasser(self._process.pid, file)
+        passer = FilePasser(self._process.pid, files)
         data = b"".join(values[name].to_bytes(self._word, "little") for name in ORDER_WORDS)
         data += struct.pack(f"{NAME_SIZE}s{SECRET_SIZE}s", passer.name, passer.secret) + path + b"\0"
         with self._process.writing("markpatch's own data"):
@@ -146,24 +208,33 @@ class Resident:
             raise RefusedError(f"process {self._process.pid}: it has as many traces as it can take; end one of them")
         return min(free)
 
-    def join(self, slot: int, buffers: int) -> None:
-        """Have the process map its new rooms, and the buffers behind a descriptor, which this closes."""
+    def join(
+        self, slot: int, files: Sequence[int], restrictions: Callable[[], Restrictions], is_privileged: bool
+    ) -> None:
+        """Have the process map its new rooms, the trace's shared file and a ring file.
+
+        `files` are descriptors of those two. `restrictions` is called once a thread is held.
+        """
         process, vdso = self._process, self._process.vdso
         clock = function_named(vdso, process.architecture.threads.clock_symbol) if vdso else None
         words = {
             "host.clock": clock + next(it.start for it in process.mappings if it.path == "[vdso]") if clock else 0,
             "host.capabilities": process.auxiliary_vector().get(_AT_HWCAP2, 0),
             "host.pid_space": pid_space_of(process.pid),
+            "host.is_clock_opaque": not (vdso and vdso.segment_of_type(PT_GNU_EH_FRAME)),
             "slot": slot,
         }
 
         def join(thread: BorrowedThread) -> None:
             if self._get(SESSIONS + slot):  # by the last call of a markpatch that was killed
                 raise OutOfDateError
-            result = self.order(thread, "join", words, buffers)
+            self.set_restrictions(restrictions())
+            self._set(privileged_index(self._word), is_privileged)
+            self.list_rooms()
+            result = self.order(thread, "join", words, *files)
             if result == NO_FILE:
                 raise DeniedError(
-                    f"process {process.pid}: it could not be given the trace buffers; it needs two free descriptors "
+                    f"process {process.pid}: it could not be given the trace buffers; it needs three free descriptors "
                     "and a Unix socket; in another network namespace, try markpatch under `nsenter --net`"
                 )
             if result:
@@ -171,10 +242,11 @@ class Resident:
                     f"process {process.pid}: it has no room to map the trace buffers; give a smaller --buffer-size"
                 )
 
-        try:
-            self._target.fill_rooms(join)
-        finally:
-            os.close(buffers)
+        self._target.fill_rooms(join)
+
+    def change_ring_file(self, slot: int, file: int) -> bool:
+        """Have the process move to the ring file behind a descriptor. False if it cannot just now."""
+        return not self._target.borrow(lambda thread: self.order(thread, "change_ring_file", {"slot": slot}, file))
 
     def leave(self, ended: Sequence[Session]) -> None:
         """Unmap these, to which no marker leads any more, and any that were left before.
@@ -182,6 +254,10 @@ class Resident:
         While a thread stays in a hit, or a seccomp filter is in the way, they are left for the next markpatch.
         """
         inside: set[int] | None = None
+        try:
+            self._target.check_remote_calls()
+        except DeniedError:
+            return
 
         def look(tracees: Sequence[Tracee]) -> set[int]:
             for session in ended if inside is None else ():

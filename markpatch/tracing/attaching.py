@@ -1,11 +1,13 @@
 """Brings one process into a trace, keeps it so as its libraries change, and takes it out again."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from markpatch.errors import BadFileError, RefusedError
-from markpatch.live.resident import Resident, Session
+from markpatch.live.resident import Resident, Restrictions, Session
 from markpatch.live.unwinding import unwind_facts
 from markpatch.markers import EMULATOR, find_markers, is_emulator
 from markpatch.markers.runtimes import has_first_runtime
@@ -17,17 +19,32 @@ from markpatch.patching.target import Patch
 from markpatch.printf import conversions
 from markpatch.targets.process import landmarks
 from markpatch.targets.process.editions import Listeners
+from markpatch.targets.process.family import privileges_of
 from markpatch.targets.process.modules import FileVersion, Module
 from markpatch.targets.process.target import ProcessTarget
+from markpatch.tracing import seccomp
 from markpatch.tracing.buffers import Buffers, is_over
+from markpatch.tracing.headroom import check_headroom
 from markpatch.tracing.hooking import MarkerHooks
 from markpatch.tracing.stacks import number_of
 from markpatch.tracing.wishes import FileWishes, Wishes
 
-_HOOKS = {landmarks.LIBRARIES: "libraries_hit", landmarks.EXEC: "exec_hit", landmarks.VFORK: "vfork_hit"}
+_HOOKS = {
+    landmarks.LIBRARIES: "libraries_hit",
+    landmarks.EXEC: "exec_hit",
+    landmarks.VFORK: "vfork_hit",
+    landmarks.USER_CHANGE: "user_change_hit",
+    landmarks.ID_CHANGE: "id_change_hit",
+    landmarks.SYSTEM_CALL: "system_call_hit",
+    landmarks.SYSCALL_FUNCTION: "syscall_function_hit",
+}
+_UNWATCHED = "a seccomp filter or a change of user that is made there is noticed only afterwards"
 _LOSSES = {
     landmarks.LIBRARIES: "the libraries that it opens are traced only once they are noticed",
     landmarks.EXEC: "the programs that it starts are traced only once they are noticed, and brief ones are missed",
+    landmarks.USER_CHANGE: "a change of user is noticed only afterwards",
+    landmarks.SYSTEM_CALL: _UNWATCHED,
+    landmarks.SYSCALL_FUNCTION: _UNWATCHED,
 }
 _TIMED_IN_PART = (
     "has a tail call through a pointer or into another file; a call that takes it is timed only up to there"
@@ -103,11 +120,8 @@ class Attacher:
         keys = []
         try:
             markers = target.preparations.markers(module.file) if module.file else find_markers(module)
-            keys = [
-                ProbeKey(name, None)
-                for name in _HOOKS
-                if module.file and name in target.preparations.points(module.file)
-            ]
+            points = target.preparations.points(module.file) if module.file else {}
+            keys = [ProbeKey(name, None) for name in points if landmarks.kind_of(name)]
         except BadFileError as error:
             self._notice(f"{error}; it is not traced")
         if module.file is None and any(":" in pattern for pattern in self._wishes.patterns):
@@ -119,15 +133,21 @@ class Attacher:
         wishes = functools.cache(functools.partial(self._wishes.of_file, module.path, markers, module.word))
         return _FileSurvey(any(it.layout != "usdt" for it in markers), has_first_runtime(module), keys, wishes)
 
-    def attach(self, target: ProcessTarget) -> Attached:
-        """Whatever is in place already stays as it is."""
+    def attach(self, target: ProcessTarget, inherited: Restrictions | None = None) -> Attached:
+        """Whatever is in place already stays as it is. `inherited` is from before an exec."""
         found = self.wishes_of(target)
+        earlier = Resident.of_earlier_releases(target)
+        if any(len(it.sessions()) > len(_ended_sessions(target, it)) for it in earlier):
+            raise RefusedError(f"{target.name}: an older markpatch is tracing it; end that trace first")
         resident = Resident.find_or_add(target)
-        if _ended_sessions(target, resident) or resident.has_ended_sessions():
+        if any(_ended_sessions(target, it) or it.has_ended_sessions() for it in (*earlier, resident)):
             detach_ended(target)
             target.process.read_mappings()
             found = self.wishes_of(target)
         own = self._slot_in(target, resident)
+        known = functools.partial(resident.restrictions, inherited or Restrictions())
+        calls = seccomp.JOINING_CALLS if own is None else seccomp.PATCHING_CALLS
+        target.check_remote_calls = lambda: seccomp.check_calls(target, known(), calls)
         slot = resident.free_slot() if own is None else own
         attached = Attached(set(), {}, set())
         patches: list[Patch] = []
@@ -138,12 +158,38 @@ class Attacher:
             patches += self._hook_markers(module, wishes, slot, resident, attached)
             patches += self._patch_probes(target, module, wishes, slot, resident, attached)
         if own is None:
-            resident.join(slot, self._buffers.open_for_recorders())
+            self._join(target, resident, slot, known)
         self._tell_of_errno(resident, found)
         if self._wishes.wants_stacks:
             self._tell_of_modules(target, resident)
+        if inherited is None and any(patch.steps for patch in patches):
+            seccomp.check_stop(target, known())
         target.commit(patches)
+        resident.list_rooms()
         return attached
+
+    def _join(self, target: ProcessTarget, resident: Resident, slot: int, known: Callable[[], Restrictions]) -> None:
+        pid = target.process.pid
+        if not any(known().raised_limits):
+            check_headroom(pid)
+        privileges = privileges_of(pid)
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, shared := self._buffers.open_for_recorders())
+            opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
+            resident.join(
+                slot, [shared, rings], lambda: seccomp.with_present_filters(pid, known()), privileges.can_be_dropped
+            )
+
+    def separate(self, target: ProcessTarget) -> bool:
+        """Give a process of this trace a ring file of its own. False if that is to be tried again."""
+        resident = Resident.find(target)
+        if resident is None or (slot := self._slot_in(target, resident)) is None:
+            return True
+        known = functools.partial(resident.restrictions, Restrictions())
+        target.check_remote_calls = lambda: seccomp.check_calls(target, known(), seccomp.JOINING_CALLS)
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, rings := self._buffers.ring_files.open_new())
+            return resident.change_ring_file(slot, rings)
 
     def _landmarks(self, module: Module) -> list[ProbeKey]:
         return self._surveys[module.version].landmarks
@@ -197,9 +243,13 @@ class Attacher:
             patch, refusals, notices = probes.plan(wanted, functools.partial(_hook_for, resident))
         except RefusedError as error:
             patch, refusals, notices = Patch(module, []), {key.function or key.name: str(error) for key in keys}, []
-        for notice in [*notices, *(f"{why}; {_LOSSES[name]}" for name, why in refusals.items() if name in _LOSSES)]:
+        for notice in notices:
             self._notice(notice)
-        attached.refusals.update((name, why) for name, why in refusals.items() if name not in _HOOKS)
+        for name, why in refusals.items():
+            if (kind := landmarks.kind_of(name)) is None:
+                attached.refusals[name] = why
+            elif kind in _LOSSES:
+                self._notice(f"{why}; {_LOSSES[kind]}")
         attached.names.update(key.name for key in wishes.probes if (key.function or key.name) not in refusals)
         attached.landmarks.update(key.name for key in self._landmarks(module) if key.name not in refusals)
         return [patch]
@@ -227,7 +277,7 @@ class Attacher:
 
 
 def _hook_for(resident: Resident, name: str) -> int:
-    return resident.functions[_HOOKS.get(name, "probe_hit")]
+    return resident.functions[_HOOKS.get(landmarks.kind_of(name) or "", "probe_hit")]
 
 
 def _without_markers(target: ProcessTarget, wishes: FileWishes) -> FileWishes:
@@ -245,9 +295,17 @@ def _ended_sessions(target: ProcessTarget, resident: Resident) -> list[Session]:
 
 def detach_ended(target: ProcessTarget) -> None:
     """Take out all that is there for traces that are over, whosever they were."""
-    resident = Resident.find(target)
-    if resident is None:
-        return
+    current, check = Resident.find(target), target.check_remote_calls
+    known = functools.partial(current.restrictions, Restrictions()) if current else Restrictions
+    target.check_remote_calls = lambda: seccomp.check_calls(target, known(), seccomp.LEAVING_CALLS)
+    try:
+        for resident in filter(None, [*Resident.of_earlier_releases(target), current]):
+            _detach_from(target, resident, known())
+    finally:
+        target.check_remote_calls = check
+
+
+def _detach_from(target: ProcessTarget, resident: Resident, known: Restrictions) -> None:
     ended = _ended_sessions(target, resident)
     slots = sum(1 << session.slot for session in ended)
     patches: list[Patch] = []
@@ -260,6 +318,8 @@ def detach_ended(target: ProcessTarget) -> None:
         probes = target.probes_of(module)
         wanted = {key: it._replace(traces=it.traces & ~slots) for key, it in probes.listeners.items()}
         patches.append(probes.plan(wanted).patch)
+    if any(patch.steps for patch in patches):
+        seccomp.check_stop(target, known)
     target.commit(patches)
     if ended or resident.has_ended_sessions():
         resident.leave(ended)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from markpatch.tracing.buffers import FORMAT, Entry
+from markpatch.tracing.buffers import DAMAGED, FORMAT, Entry
 from markpatch.tracing.events import StackFrame
 from markpatch.tracing.formats import refusal
 from markpatch.tracing.records import Legend, Shape, shape_of
@@ -53,6 +53,10 @@ class Catalog(Legend):
         if self._text > _MOST_TEXT or (entry := self._entries.entry(index)) is None:
             return
         kind, marker, text = entry
+        if kind == DAMAGED:  # finding that out may have taken megabytes of reading
+            self._text += _MOST_TEXT // 16
+            self._read[index] = None
+            return
         self._text += len(marker) + len(text)
         self.names.add(marker)
         if kind == FORMAT:

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from markpatch.tracing.buffers import SPILL, Buffers
+from markpatch.tracing.buffers import Buffers
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
 from markpatch.tracing.recording import LARGEST_PIECE, PIECE, ROUND, BlockKind, RecordedBlock, notes_block
 from markpatch.tracing.records import FOR_EVER
+from markpatch.tracing.rings import SPILL, Ring
 
 
 class Drainer:
@@ -28,7 +29,7 @@ class Drainer:
     def round(self, final: bool) -> Iterator[RecordedBlock]:
         """Nothing if nothing has changed. `final` says that no more will be recorded."""
         now, tenants = time.monotonic_ns(), self._tenants.current()
-        states = [(self._buffers.is_busy(ring), self._buffers.waiting(ring)) for ring, _ in tenants]
+        states = [(ring.is_busy(), ring.waiting()) for ring, _ in tenants]
         self.fullest = self._buffers.fullest()
         if notes := self._new_notes():  # whatever the waiting records refer to has been published by now
             yield notes_block(notes)
@@ -50,18 +51,18 @@ class Drainer:
             self._dropped, self._horizon_sent = dropped, self._horizon
             yield RecordedBlock(BlockKind.ROUND, ROUND.pack(self._horizon, dropped % 2**64))
 
-    def _pieces(self, ring: int, tenant: Tenant, waiting: int) -> Iterator[RecordedBlock]:
+    def _pieces(self, ring: Ring, tenant: Tenant, waiting: int) -> Iterator[RecordedBlock]:
         """Several if they are many, or go round the ring's end. The reader sees how far a last record runs on."""
         if waiting > self._buffers.size:
             self.damaged = True
-            self._buffers.consume(ring, waiting)
+            ring.consume(waiting)
             return
         goes_on = False
         while waiting:
-            data, to_end = self._buffers.read(ring, min(waiting, LARGEST_PIECE + SPILL))
+            data, to_end = ring.read(min(waiting, LARGEST_PIECE + SPILL))
             size = min(waiting, to_end, LARGEST_PIECE)
-            self._buffers.consume(ring, size)
-            yield RecordedBlock(BlockKind.PIECE, PIECE.pack(ring, *tenant.owner[:2], size, goes_on) + data)
+            ring.consume(size)
+            yield RecordedBlock(BlockKind.PIECE, PIECE.pack(ring.number, *tenant.owner[:2], size, goes_on) + data)
             waiting, goes_on = waiting - size, True
 
     def _new_notes(self) -> dict[str, Any]:

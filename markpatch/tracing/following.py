@@ -10,29 +10,40 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
 from markpatch.kernel import become_subreaper
 from markpatch.live.deputy import Deputy
 from markpatch.live.executing import Command, PrivilegedError, cross_exec, start_held
 from markpatch.live.launch import Launch
+from markpatch.live.resident import Resident, Restrictions
 from markpatch.targets.process import landmarks
 from markpatch.targets.process.family import (
     all_processes,
     borrows_memory,
     descendants,
+    ids_in,
     program_key,
     reap_children,
     threads_in,
 )
-from markpatch.targets.process.maps import MemoryMapping, directory_of, has_ended, read_mappings, status_of, yama_scope
+from markpatch.targets.process.maps import (
+    MemoryMapping,
+    check_seccomp,
+    directory_of,
+    has_ended,
+    read_mappings,
+    status_of,
+    yama_scope,
+)
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.preparations import Preparations
 from markpatch.targets.process.ptrace import PATIENCE, BusyError, OutOfDateError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
-from markpatch.tracing import requests
+from markpatch.tracing import requests, seccomp
 from markpatch.tracing.attaching import Attached, Attacher, detach_ended
-from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.buffers import Buffers, Notice
 from markpatch.tracing.requests import Requests, Waiter
 from markpatch.tracing.wishes import Wishes
 
@@ -40,6 +51,25 @@ _LOOK_AROUND = 0.1  # seconds between looks at the family, if they take no time
 _SHARE_OF_TIME = 50  # and otherwise this many times as long as one takes
 _LEAVING_ROUNDS = 20
 _MISSED = "markpatch was stopped or too slow, so a process went on without it; some hits may be lost, and not counted"
+_NOTICES = {
+    Notice.FILTERED_HIT: "a process has a seccomp filter that may forbid what some of its hits need, so those are "
+    "counted as dropped, or have no stack",
+    Notice.NOT_FOLLOWED: "a process has a seccomp filter that keeps it from waiting for markpatch, so the libraries "
+    "that it opens and the programs that it starts are not traced",
+    Notice.NO_RING_FILE: "a process has dropped its privileges and could not get trace buffers of its own, so its "
+    "hits are counted as dropped",
+    Notice.RING_FILE_KEPT: "a process has dropped its privileges under a seccomp filter that keeps it from unmapping "
+    "the trace buffers, so it can still read the events of those that it shares them with",
+    Notice.LIMIT_RAISED: "a process has limited its memory; the limit is raised by the size of the trace for now",
+}
+_UNSEEN_FILTER = "it has got a seccomp filter in a way that markpatch does not see, so its hits now make no system call"
+
+
+class _Sighting(NamedTuple):
+    """What a process's status has shown of the ways in which it can confine itself."""
+
+    filter_count: int
+    ids: tuple[str, ...]
 
 
 class Follower:
@@ -59,6 +89,8 @@ class Follower:
         self._deputy: Deputy | None = None
         self._busy_since: dict[int, float] = {}  # by ticket
         self._missed = 0
+        self._has_met_harsh_filter = False  # one under which no new program can join the trace
+        self._sightings: dict[int, _Sighting] = {}  # the last of each process
         self._lock = threading.Lock()
         self._is_leaving = False
         self._thread = threading.Thread(target=self._serve, name="markpatch-follower", daemon=True)
@@ -119,10 +151,10 @@ class Follower:
         """Answer the processes from now on."""
         self._thread.start()
 
-    def _attach_held(self, tracee: Tracee) -> Attached:
+    def _attach_held(self, tracee: Tracee, inherited: Restrictions | None = None) -> Attached:
         with Process(tracee.pid, writable=True, files=self._preparations.files) as process:
             target = ProcessTarget(process, self._preparations, stopped=[tracee])
-            return self._note(tracee.pid, self.attacher.attach(target))
+            return self._note(tracee.pid, self.attacher.attach(target, inherited))
 
     def _note(self, pid: int, attached: Attached) -> Attached:
         self._watches_libraries |= landmarks.LIBRARIES not in attached.landmarks and len(_code_files(pid)) > 1
@@ -158,13 +190,26 @@ class Follower:
                     reap_children(but=self.roots)
                 next_look = time.monotonic() + max(_LOOK_AROUND, _SHARE_OF_TIME * min(time.monotonic() - started, 0.04))
                 self._catch_up(family)
+                self._look_for_changes(family)
+            self._pass_on_notices()
+
+    def _pass_on_notices(self) -> None:
+        for notice in self._buffers.notices():
+            self.notice(_NOTICES[notice])
 
     def _answer(self, waiter: Waiter) -> None:
         is_ours = waiter.pid_space == self._buffers.pid_space
         thread = waiter.tid if is_ours else threads_in(waiter.pid_space).get(waiter.tid, 0)
         pid = int(status_of(thread).get("Tgid", 0))
         if pid and pid != os.getpid() and self._has_joined(thread):  # a process can ask only for itself and its like
-            if waiter.kind == requests.EXEC:
+            if waiter.kind % requests.KINDS == requests.RING_FILE:
+                with contextlib.suppress(OSError):  # the process finds its file not ready, and reports what that costs
+                    self._buffers.ring_files.adopt(thread, waiter.kind // requests.KINDS)
+            elif waiter.kind == requests.MAPPINGS:
+                with self._explaining(pid, "its mlockall may fail"), self._resident_of(thread) as resident:
+                    if resident:
+                        resident.list_mappings()
+            elif waiter.kind == requests.EXEC:
                 self._follow_exec(pid, thread, waiter)
             elif not self._follow_libraries(pid, waiter):
                 return
@@ -174,15 +219,26 @@ class Follower:
         with self._explaining(pid, "the program that it starts is traced only once that can be done"):
             try:
                 let_go_on = functools.partial(self._requests.answer, waiter)
-                cross_exec(pid, thread, let_go_on, self._attach_new_program)
+                attach = functools.partial(self._attach_new_program, self._restrictions_of(thread))
+                cross_exec(pid, thread, let_go_on, attach)
             except PrivilegedError as path:
                 self.left_out.add(pid)
                 self.notice(f"{path}: it is setuid or setgid, or has file capabilities, so it runs untraced")
 
-    def _attach_new_program(self, tracee: Tracee) -> None:
+    @contextlib.contextmanager
+    def _resident_of(self, pid: int) -> Iterator[Resident | None]:
+        with Process(pid, writable=True, files=self._preparations.files) as process:
+            yield Resident.find(ProcessTarget(process, self._preparations))
+
+    def _restrictions_of(self, pid: int) -> Restrictions:
+        with self._resident_of(pid) as resident:
+            return resident.restrictions(Restrictions()) if resident else Restrictions()
+
+    def _attach_new_program(self, inherited: Restrictions, tracee: Tracee) -> None:
         self._programs[tracee.pid] = self._key_of(tracee.pid)
+        self._has_met_harsh_filter |= bool(seccomp.forbidden_among(inherited, seccomp.JOINING_CALLS))
         with self._explaining(tracee.pid):
-            self.report(self._attach_held(tracee))
+            self.report(self._attach_held(tracee, inherited))
 
     def _follow_libraries(self, pid: int, waiter: Waiter) -> bool:
         """False to try again after the others: a thread that does not stop may wait for a child that waits for us."""
@@ -211,10 +267,38 @@ class Follower:
             self._programs[pid] = key
             with self._lock, self._explaining(pid):
                 if not self._has_joined(pid):
+                    if self._has_met_harsh_filter or Notice.NOT_FOLLOWED in self._buffers.notices():
+                        check_seccomp(pid)  # it may have inherited that filter, whatever the user has vouched for
                     self.report(self.attach(pid))
                     self.notice(f"process {pid}: its exec could not be followed, so any hits before now are lost")
                 elif (has_missed or self._watches_libraries) and not borrows_memory(pid):
                     self.report(self.attach(pid))
+
+    def _look_for_changes(self, family: list[int]) -> None:
+        """Catch a seccomp filter or a change of user that has passed no landmark."""
+        before, self._sightings = self._sightings, {}
+        unseen = _Sighting(seccomp.filter_count(status_of(os.getpid())), ())
+        for pid in family:
+            status, last = status_of(pid), before.get(pid, unseen)
+            now = self._sightings[pid] = _Sighting(seccomp.filter_count(status), ids_in(status))
+            if now == last or self._is_leaving or not self._has_joined(pid) or borrows_memory(pid):
+                continue
+            if now.filter_count > last.filter_count:
+                with self._lock, self._explaining(pid, "its seccomp filter may kill it for a hit"):
+                    self._allow_for_filters(pid, status)
+            if not self._buffers.ring_files.suit(_mappings(pid), now.ids):
+                with self._lock, self._explaining(pid, "it gets no trace buffers of its own"):
+                    if not change_process(pid, self.attacher.separate, self._preparations):
+                        self._sightings[pid] = now._replace(ids=())
+
+    def _allow_for_filters(self, pid: int, status: dict[str, str]) -> None:
+        with self._resident_of(pid) as resident:
+            if resident and (known := resident.restrictions(Restrictions())).filter_count < seccomp.filter_count(
+                status
+            ):
+                forbidden = known.forbidden | seccomp.everything_forbidden(status)
+                resident.set_restrictions(known._replace(forbidden=forbidden))
+                self.notice(f"process {pid}: {_UNSEEN_FILTER}")
 
     def _has_joined(self, pid: int) -> bool:
         return any(map(self._buffers.is_mapped_by, _mappings(pid)))
@@ -227,6 +311,7 @@ class Follower:
         self._requests.wake()
         if self._thread.is_alive():
             self._thread.join()
+        self._pass_on_notices()
         done: set[int] = set()
         # A daemon is nobody's descendant, and a child that is forked meanwhile has what its parent had.
         for round in range(_LEAVING_ROUNDS):

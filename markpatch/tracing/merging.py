@@ -4,11 +4,12 @@ import time
 from collections import defaultdict
 
 from markpatch.tracing.batches import Batch
-from markpatch.tracing.buffers import SPILL, Buffers
+from markpatch.tracing.buffers import Buffers
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.ordering import Lane, Order
 from markpatch.tracing.owners import SETTLING_NS, Tenant, Tenants
 from markpatch.tracing.records import FOR_EVER, parse
+from markpatch.tracing.rings import SPILL, Ring
 
 ROUND_BYTES, LEAST_BYTES = 256 << 10, 4096  # that are parsed at once: of all the rings, and of each
 
@@ -19,7 +20,7 @@ class Merger:
     def __init__(self, buffers: Buffers, catalog: Catalog) -> None:
         self._buffers, self._catalog = buffers, catalog
         self._tenants, self._order = Tenants(buffers), Order(catalog)
-        self._lanes: dict[int, Lane] = defaultdict(Lane)  # by ring
+        self._lanes: dict[Ring, Lane] = defaultdict(Lane)
         self.damaged = False
         self.behind = False  # whether there is more to do at once
 
@@ -31,7 +32,7 @@ class Merger:
         share = max(ROUND_BYTES // (len(tenants) or 1), LEAST_BYTES)
         progress = unread = False
         for ring, tenant in tenants:
-            busy, waiting, lane = self._buffers.is_busy(ring), self._buffers.waiting(ring), self._lanes[ring]
+            busy, waiting, lane = ring.is_busy(), ring.waiting(), self._lanes[ring]
             if waiting and not lane.held:
                 waiting -= self._read(ring, tenant, waiting, share)
                 tenant.stuck_since, progress = None, True
@@ -45,16 +46,16 @@ class Merger:
         self.behind = unread and (progress or bool(events))
         return events
 
-    def _read(self, ring: int, tenant: Tenant, waiting: int, share: int) -> int:
+    def _read(self, ring: Ring, tenant: Tenant, waiting: int, share: int) -> int:
         """Returns how many bytes it consumed. After damage that is all of them."""
         lane, size, damaged = self._lanes[ring], 0, waiting > self._buffers.size
         for most in (share, SPILL):  # the second is for one long record
             if not size and not damaged:
-                data, to_end = self._buffers.read(ring, min(waiting, most))
+                data, to_end = ring.read(min(waiting, most))
                 latest = time.monotonic_ns() + SETTLING_NS
                 lane.fill(parsed := parse(data, to_end, self._catalog, *tenant.owner[:2], lane.latest, latest))
                 size, damaged = parsed.size, parsed.damaged
         if damaged or not size:
             self.damaged, size = True, waiting
-        self._buffers.consume(ring, size)
+        ring.consume(size)
         return size

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markpatch.targets.process.family import threads_in
-from markpatch.tracing.buffers import Buffers, Owner
+from markpatch.tracing.buffers import Buffers
+from markpatch.tracing.rings import Owner, Ring
 
 SETTLING_NS = 2_000_000  # far longer than another CPU's store takes to be seen
 _PATIENCE_NS = 1_000_000_000  # for a thread that stays inside a hit, as a stopped one does
 _CENSUS_NS = 250_000_000
+_FILES_NS = 50_000_000
 
 
 class _Census(NamedTuple):
@@ -37,22 +39,26 @@ class Tenants:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        self._by_ring: dict[int, Tenant] = {}
+        self._by_ring: dict[Ring, Tenant] = {}
+        self._files_checked = 0  # when abandoned files were last looked for
         self._censuses: dict[int, _Census] = {}  # by pid namespace
 
-    def current(self) -> list[tuple[int, Tenant]]:
+    def current(self) -> list[tuple[Ring, Tenant]]:
         """Each with its ring."""
+        if (now := time.monotonic_ns()) - self._files_checked > _FILES_NS:
+            self._files_checked = now
+            self._buffers.ring_files.close_abandoned()
         for ring in self._buffers.owned():
             if ring not in self._by_ring:
-                self._by_ring[ring] = Tenant(self._buffers.owner(ring))
+                self._by_ring[ring] = Tenant(ring.owner())
         return list(self._by_ring.items())
 
-    def free_if_left(self, ring: int) -> bool:
+    def free_if_left(self, ring: Ring) -> bool:
         """Whether its thread has gone and it is empty, so that it is free now."""
-        if not self._has_ended(self._by_ring[ring]) or self._buffers.waiting(ring):
+        if not (ring.file.is_abandoned or self._has_ended(self._by_ring[ring])) or ring.waiting():
             return False
         del self._by_ring[ring]
-        self._buffers.free(ring)
+        ring.free()
         return True
 
     def _has_left_its_namespace(self, tenant: Tenant) -> bool:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from markpatch.tracing.batches import Batch
-from markpatch.tracing.buffers import FORMAT, SPILL, Entry
+from markpatch.tracing.buffers import FORMAT, Entry
 from markpatch.tracing.catalog import Catalog
 from markpatch.tracing.merging import LEAST_BYTES, ROUND_BYTES
 from markpatch.tracing.ordering import Lane, Order
 from markpatch.tracing.recording import PIECE, ROUND, BlockKind, BrokenRecordingError, RecordedBlock, notes_in
 from markpatch.tracing.records import parse
+from markpatch.tracing.rings import SPILL
 from markpatch.tracing.stacks import ModuleNames, StackNames
 
 T = TypeVar("T")

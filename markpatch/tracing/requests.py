@@ -10,7 +10,8 @@ from markpatch.errors import MarkpatchError
 from markpatch.kernel import system_call
 from markpatch.tracing.buffers import TOOL_LIFE, Buffers
 
-LIBRARIES, EXEC = 1, 2
+LIBRARIES, EXEC, RING_FILE, MAPPINGS = 1, 2, 3, 4
+KINDS = 256  # a request for a ring file adds its descriptor's number times this
 MOST_REQUESTS = 128
 
 # These count 32-bit words: in the header, then in a request.

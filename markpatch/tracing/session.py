@@ -107,6 +107,8 @@ class LiveTrace(Trace):
         if self._detached:
             return
         self._detached = True
+        if self._buffers.seems_over():
+            self._notice(_DAMAGE)
         self._buffers.stop_recording()
         for connection in self._starter.connections:
             connection.close()

@@ -31,11 +31,11 @@ class Release(NamedTuple):
         return self.directory / "runtime"
 
 
-def unpack_release(directory):
+def unpack_release(directory, commit=COMMIT):
     need("git")
-    if capture("git", "-C", ROOT, "cat-file", "-e", COMMIT).returncode:
-        lacking(f"commit {COMMIT} of the git history")
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", COMMIT, "markpatch", "c_src"])
+    if capture("git", "-C", ROOT, "cat-file", "-e", commit).returncode:
+        lacking(f"commit {commit} of the git history")
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "markpatch", "c_src"])
     subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
     release = Release(directory)
     assert release.tool("config", "--cflags").strip() == f"-I{release.include}"

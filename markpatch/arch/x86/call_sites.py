@@ -25,6 +25,7 @@ _WIDE = CallSites(
     timed_waits=named_numbers("poll=7 nanosleep=35 restart_syscall=219 clock_nanosleep=230"),
     munlock=150,
     mremap=25,
+    zeroing=b"\x31\xff",
 )
 _NARROW = CallSites(
     ISAS["i386"],

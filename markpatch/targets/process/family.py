@@ -1,17 +1,47 @@
-"""How processes are related: by descent, by shared memory, and across pid namespaces."""
+"""How processes are related: by descent, by shared memory, by privileges, and across pid namespaces."""
 
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
 from markpatch.kernel import system_call
-from markpatch.targets.process.maps import status_of, threads_of
+from markpatch.targets.process.maps import directory_of, status_of, threads_of
 
 _KCMP_VM = 1
 _START_TIME, _START_CODE, _START_STACK = 19, 23, 25  # among `stat_fields`
 _HOST = architecture_of_host()
+_CREDENTIALS = ("Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapAmb", "Seccomp", "Seccomp_filters")
+
+
+class Privileges(NamedTuple):
+    """What a process may do, as far as /proc shows that."""
+
+    ids: tuple[str, ...]  # its user ids and its capabilities
+    key: Hashable  # the same for processes that may read each other's events
+    can_be_dropped: bool
+
+
+def ids_in(status: dict[str, str]) -> tuple[str, ...]:
+    """Return the part of a process's status that changes when it drops its privileges."""
+    return tuple(status.get(name, "") for name in ("Uid", "CapPrm"))
+
+
+def privileges_of(pid: int) -> Privileges:
+    """Read its ids, capabilities and security label, and note which files and processes it can see."""
+    directory = directory_of(pid)
+    status = status_of(int(os.path.basename(directory)))
+    key: list[object] = [status.get(name) for name in _CREDENTIALS]
+    for name in ("root", "ns/user", "ns/mnt", "ns/pid", "mem"):  # the last belongs to root if it is not dumpable
+        with contextlib.suppress(OSError):
+            found = os.stat(f"{directory}/{name}")
+            key.append(found.st_uid if name == "mem" else (name, found.st_dev, found.st_ino))
+    with contextlib.suppress(OSError), open(f"{directory}/attr/current", "rb") as label:
+        key.append(label.read())
+    has_several_ids = any(len(set(status.get(name, "").split())) > 1 for name in ("Uid", "Gid"))
+    return Privileges(ids_in(status), tuple(key), has_several_ids or int(status.get("CapPrm", "0"), 16) != 0)
 
 
 def all_processes() -> list[int]:

@@ -6,11 +6,29 @@ from collections.abc import Iterator
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import STT_FUNC
 from markpatch.patching.probes.points import Probe, ProbePoint
+from markpatch.targets.process.system_calls import calls_in_function, watched_calls
 
 # No marker or USDT probe has a space in its name.
 LIBRARIES, EXEC, VFORK = "loading of libraries", "exec call", "vfork call"
+USER_CHANGE, ID_CHANGE = "change of user", "change of effective user or of group"
+SYSTEM_CALL = "system call"  # this starts many names, so that one place that cannot be patched costs no other
+SYSCALL_FUNCTION = "call of syscall"  # and this starts the name of the one in the C library's function
 
-_FUNCTIONS = {LIBRARIES: ["_dl_debug_state"], EXEC: ["execve", "execveat", "fexecve"], VFORK: ["vfork"]}
+_FUNCTIONS = {
+    LIBRARIES: ["_dl_debug_state"],
+    EXEC: ["execve", "execveat", "fexecve"],
+    VFORK: ["vfork"],
+    # In a program with threads, these have every thread make the call. So the hook is at their start.
+    USER_CHANGE: ["setuid", "setreuid", "setresuid"],
+    ID_CHANGE: ["seteuid", "setgid", "setregid", "setresgid"],
+}
+_WRAPPERS = ("prctl", "__prctl_time64", "syscall", "mlockall", "setrlimit64", "prlimit64", "capset", "setfsuid")
+
+
+def kind_of(name: str) -> str | None:
+    """Return which of the constants above a probe's name is a case of, or None if it is no landmark."""
+    kind = name.partition(" at ")[0]
+    return kind if kind in (*_FUNCTIONS, SYSTEM_CALL, SYSCALL_FUNCTION) else None
 
 
 def function_named(file: ElfFile, name: str) -> int | None:
@@ -23,10 +41,27 @@ def function_named(file: ElfFile, name: str) -> int | None:
 
 
 def landmarks(file: ElfFile) -> Iterator[Probe]:
-    """Those that the file has. A library that only stands in front of the C library has none."""
+    """Those that the file has. A library that only stands in front of the C library has none of its functions."""
     is_static = file.is_program and not file.needed and file.interpreter is None
-    if not is_static and not any(function_named(file, name) for name in ("__libc_start_main", "_dl_debug_state")):
-        return
+    is_system = any(function_named(file, name) for name in ("__libc_start_main", "_dl_debug_state"))
+    if is_static or is_system:
+        yield from _functions(file, is_static)
+    if not file.section_named(".go.buildinfo"):  # Go's stacks have no room for a hit
+        yield from _system_calls(file, is_searched=is_static or not is_system)
+
+
+def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Probe]:
+    """A shared C library makes the calls only in its wrappers. Other code may have them anywhere."""
+    found = {point.address: (SYSTEM_CALL, point) for point in watched_calls(file)} if is_searched else {}
+    for name in _WRAPPERS:
+        if pointer := function_named(file, name) or function_named(file, name.removesuffix("64")):
+            kind = SYSCALL_FUNCTION if name == "syscall" else SYSTEM_CALL
+            found |= {point.address: (kind, point) for point in calls_in_function(file, pointer)}
+    for address, (kind, point) in found.items():
+        yield Probe(f"{kind} at {address:#x}", [point])
+
+
+def _functions(file: ElfFile, is_static: bool) -> Iterator[Probe]:
     for name, functions in _FUNCTIONS.items():
         pointers = sorted({pointer for function in functions if (pointer := function_named(file, function))})
         points = [ProbePoint(file.code_address(it), file.architecture.isa_of_pointer(it).name) for it in pointers]

@@ -1,0 +1,34 @@
+"""A process may still hold the resident that an earlier release has mapped into it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support.processes import Target
+from support.release import unpack_release
+from support.tracing import code_of, eventually, finish, has_buffers, program, texts
+
+import markpatch
+
+FIRST_WITH_A_RESIDENT = "25f354f"
+
+
+def test_its_live_trace_is_named_and_what_a_killed_one_leaves_is_cleaned_up(tmp_path):
+    earlier = unpack_release(tmp_path, FIRST_WITH_A_RESIDENT)
+    path = program(tmp_path, 'int main(void) { ANSWER(hit(n); MARK(own, "%d", n)) }')
+    with Target(path, user=None) as target:
+        code = code_of(target.pid)
+        command = [sys.executable, "-m", "markpatch", "trace", "-e", "app:ev", "own", "--pid", str(target.pid)]
+        options = {"cwd": earlier.directory, "env": os.environ | {"PYTHONPATH": str(earlier.directory)}}
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as tool:
+            try:
+                eventually(lambda: code_of(target.pid) != code and has_buffers(target.pid), seconds=120)
+                with pytest.raises(markpatch.RefusedError, match="an older markpatch is tracing it; end that"):
+                    markpatch.trace("app:ev", pid=target.pid)
+            finally:
+                tool.kill()
+        with markpatch.trace("app:ev", "own", pid=target.pid) as trace:
+            target.ask()
+            assert (texts(finish(trace)), trace.notices) == (["1", "1"], [])
+        assert (target.ask()[0], code_of(target.pid) == code, has_buffers(target.pid)) == ("ok", True, False)
