@@ -215,13 +215,16 @@ static int reopen(int wanted, int tool, int tools_descriptor, unsigned long long
     return moved;
 }
 
+/* Since glibc 2.38 the header renames sscanf to a function that neither musl nor an older glibc has. */
+extern int scan_text(const char *text, const char *format, ...) __asm__("sscanf");
+
 void markpatch_trace_startup(void)
 {
     const char *list = getenv("MARKPATCH_TRACE");
     int descriptor, tool, tools_descriptor, length;
     unsigned long long inode;
 
-    for (; list && sscanf(list, "%9d:%9d:%9d:%llu%n", &descriptor, &tool, &tools_descriptor, &inode, &length) == 4;
+    for (; list && scan_text(list, "%9d:%9d:%9d:%llu%n", &descriptor, &tool, &tools_descriptor, &inode, &length) == 4;
          list += length) {
         struct control_reply reply = {0};
 

@@ -270,6 +270,8 @@ class Resident:
 
         for _ in range(_MOST_LOOKS):
             if not (inside := self._target.while_stopped(look)):
+                if self._target.has_parked_frame(self._room.span):  # a coroutine has been put aside in a hit
+                    return
                 with contextlib.suppress(DeniedError):
                     self._target.borrow(lambda thread: self.order(thread, "leave", {}))
                 return
