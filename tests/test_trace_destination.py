@@ -112,7 +112,9 @@ def test_a_new_file_is_refused_only_if_an_argument_looks_like_its_path(printer):
     assert cli("trace", "-e", "ev", "-o", "log", "--", printer, "log").status == 0
 
 
-@pytest.mark.parametrize("words", ["-o data -- {} <data", "-o /dev/stdin -- {} <>data", "-o data -- {} 7<data"])
+@pytest.mark.parametrize(
+    "words", ["-o data -- {} <data", "-o /dev/stdin -- {} <>data", "-o data -- {} 7<data", "-o data -- {} 7<>data"]
+)
 def test_redirected_input_is_kept(words, printer):
     Path("data").write_text("precious")
     result = shell(f"{TOOL} trace -e ev {words.format(printer)}")

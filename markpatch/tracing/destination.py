@@ -83,7 +83,7 @@ class TraceOutput(contextlib.ExitStack):
 
     def _open(self, path: str) -> None:
         existing = os.stat(path) if os.path.exists(path) else None
-        if existing and (given := self._given_descriptor(existing)) is not None:
+        if existing and (given := self._given_descriptor(path, existing)) is not None:
             # It is written as our caller opened it, so that `-o /dev/stdout >>log` appends.
             descriptor = os.dup(given)
         else:
@@ -97,7 +97,7 @@ class TraceOutput(contextlib.ExitStack):
             self._check_replaceable(path, os.fstat(descriptor))
         self._check_sharing(descriptor)
 
-    def _given_descriptor(self, status: os.stat_result) -> int | None:
+    def _given_descriptor(self, path: str, status: os.stat_result) -> int | None:
         """Return a descriptor that we have inherited for writing to a file. Refuse a file that is given as input."""
         is_file, is_pipe = stat.S_ISREG(status.st_mode), stat.S_ISFIFO(status.st_mode)
         writable = []
@@ -106,6 +106,8 @@ class TraceOutput(contextlib.ExitStack):
                 raise self._refusal("is standard input")
             if is_file and not is_writable:
                 raise self._refusal(f"is open as input, on descriptor {descriptor}")
+            if is_file and descriptor > _STDERR and not _names_descriptor(path):
+                raise self._refusal(f"is also open on descriptor {descriptor}, as input or output")
             if is_writable:
                 writable.append(descriptor)
         return writable[0] if writable else None
@@ -145,8 +147,7 @@ class TraceOutput(contextlib.ExitStack):
         descriptor = self._stream.fileno()
         status = os.fstat(descriptor)
         is_exposed = self._kind is OutputKind.RECORDING and status.st_mode & _FOR_OTHERS
-        names_descriptor = os.path.realpath(os.path.dirname(path)).startswith("/proc/")
-        if (is_exposed or status.st_uid != os.geteuid()) and not names_descriptor:
+        if (is_exposed or status.st_uid != os.geteuid()) and not _names_descriptor(path):
             with contextlib.suppress(OSError):  # The directory may be read-only, or the file a mount point.
                 _replace(os.path.realpath(path), descriptor)
         with contextlib.suppress(PermissionError):  # Some file systems, such as FAT, have no modes.
@@ -166,6 +167,11 @@ class TraceOutput(contextlib.ExitStack):
 
     def _refusal(self, why: str) -> WriteError:
         return WriteError(f"{self._name}: {why}; give another output with -o")
+
+
+def _names_descriptor(path: str) -> bool:
+    """Return whether a path is like /dev/fd/3."""
+    return os.path.realpath(os.path.dirname(path)).startswith("/proc/")
 
 
 def _is_inherited(descriptor: int) -> bool:
