@@ -1,10 +1,14 @@
 """A program's own unwinder passes through added code: for backtraces, exceptions and cancellation."""
 
+import itertools
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from support.objects import instructions
 from support.processes import Target, native
 from support.tools import (
     FIXTURES,
@@ -13,6 +17,7 @@ from support.tools import (
     build,
     capture,
     check,
+    compiler,
     exhaustive,
     launcher,
     need,
@@ -22,6 +27,8 @@ from support.tools import (
 from support.tracing import code_of, program, run_traced
 
 import markpatch
+from markpatch.arch.neutral import Transfer
+from markpatch.targets.process.modules import Module
 
 TRIALS = "walking\nthrowing\ncancelling\n"
 OUTCOMES = ["walked, 0 lost", "caught 7 and 7, 1 cleaned", "20 cleaned"]
@@ -91,16 +98,30 @@ def test_a_fault_in_a_moved_instruction_reaches_the_handlers_of_its_function(isa
     assert outcomes(path, isa, "throwing\n") == OUTCOMES[1:2]
 
 
-CALLS = {"x86_64": "call thrower", "i386": "call thrower"}
+CALLS = {
+    "x86_64": "push rdi; push rdi; call thrower; pop rdi; pop rdi",
+    "i386": "sub esp, 16; call thrower; add esp, 16",
+    "aarch64": "str x0, [sp, #-16]!; bl thrower; ldr x0, [sp], #16",
+    **dict.fromkeys(["arm", "thumb"], "push {r0, r1}; bl thrower; pop {r0, r1}"),
+}
 
 
+@pytest.mark.parametrize("kind", ["linked", "object"])
 @pytest.mark.parametrize("isa", ISAS)
-def test_an_exception_from_a_call_in_a_patch_reaches_the_handlers_of_its_function(isa, tmp_path):
-    path = interrupted(tmp_path, isa, "-pie")
-    listing = check(binutil("objdump", isa), "--disassemble=calling", path)
-    (call,) = re.findall(r"^ +([0-9a-f]+):.*<probed_outer>", listing, re.MULTILINE)
-    markpatch.patch(path, [markpatch.Insert(int(call, 16), CALLS.get(isa, "bl thrower"))], in_place=True)
-    assert outcomes(path, isa, "probe\n") == ["caught 9, 1 cleaned"]
+def test_an_exception_from_a_call_in_a_patch_passes_one_function_and_is_caught_in_the_next(isa, kind, tmp_path):
+    """The patch is in the one, and then in the other."""
+    built = interrupted(tmp_path, isa, *(["-c", "-fPIE"] if kind == "object" else ["-pie"]))
+    for function in "calling", "probed_outer":
+        code = {place: it for place, it in instructions(built, function).items() if it and ".cold" not in place}
+        calls = [place for place, it in code.items() if it.transfer is Transfer.CALL]
+        place = calls[isa == "i386" and function == "calling"]  # there the first finds the GOT
+        patched = tmp_path / f"{function}.o"
+        # On 32-bit Arm nothing can pop a patch's own pushes on the way to a handler in the same function.
+        code = "bl thrower" if isa in ("arm", "thumb") and function == "calling" else CALLS[isa]
+        markpatch.patch(built, [markpatch.Insert(place, code)], output=patched)
+        if kind == "object":
+            check(*compiler(isa, cxx=True), patched, "-pthread", *native(isa), "-o", patched := tmp_path / function)
+        assert outcomes(patched, isa, "probe\n") == ["caught 9, 1 cleaned"]
 
 
 # The push and the pop are too short for a long jump, and no neighbour can move with them.
@@ -117,18 +138,22 @@ extern "C" void cramped();
 """
 
 
-@pytest.mark.parametrize("padding", ['""', r'".nops 16\n"'], ids=["in-a-neighbour", "in-padding"])
-@pytest.mark.parametrize("where", ["file", "process"])
-def test_a_signal_at_a_long_jump_that_a_short_one_leads_to(where, padding, tmp_path):
+@pytest.mark.parametrize(
+    ("where", "place"), [*itertools.product(["file", "process"], ["neighbour", "padding"]), ("object", "padding")]
+)
+def test_a_signal_at_a_long_jump_that_a_short_one_leads_to(where, place, tmp_path):
+    padding = r'".nops 16\n"' if place == "padding" else '""'
     text = (FIXTURES / "unwinding/interrupted.cpp").read_text()
     start, end = text.index("OPAQUE void work"), text.index("static uintptr_t pc_of")
     source = tmp_path / "cramped.cpp"
     source.write_text(text[:start] + CRAMPED + text[start:end] + "#undef probed_outer\n" + text[end:])
     flags = "-O2", "-pthread", "-fnon-call-exceptions", f"-DPADDING={padding}", *with_sdt(tmp_path)
-    path = build(tmp_path / "cramped", source, *flags)
-    if where == "file":
+    path = build(tmp_path / "cramped", source, *flags, *(["-c", "-DLINKED_IN=1"] if where == "object" else []))
+    if where != "process":
         edits = markpatch.fence(path, before=["cramped"], in_place=True).edits
         assert any(edit.new.startswith(b"\xeb") for edit in edits)
+        if where == "object":
+            check(*compiler(cxx=True), path, "-pthread", "-o", path := tmp_path / "linked")
         assert outcomes(path, "x86_64", "walking\n") == OUTCOMES[:1]
         return
     with Target(path, user=None) as target, markpatch.trace(functions=["cramped"], pid=target.pid):
@@ -164,6 +189,20 @@ def test_probes_that_are_enabled_in_a_process(isa, tmp_path):
         markpatch.disable_process(target.pid, "app:outer", "app:load", "app:catcher")
         assert answers(target, "probe\n") == ["caught 9, 1 cleaned"]
         markpatch.disable_process(target.pid, "app:leaf")
+        assert code_of(target.pid).items() >= code.items()
+
+
+def test_a_process_whose_c_library_has_been_deleted(tmp_path, monkeypatch):
+    """Only root can open such a file, which the tool is here kept from doing."""
+    library = Path(shutil.copy(check("gcc", "-print-file-name=libc.so.6").strip(), tmp_path))
+    paths = Module._paths
+    monkeypatch.setattr(Module, "_paths", lambda module: (it for it in paths(module) if "map_files" not in it))
+    with Target(interrupted(tmp_path, "x86_64"), user=None, env={"LD_LIBRARY_PATH": tmp_path}) as target:
+        library.unlink()
+        code = code_of(target.pid)
+        with markpatch.trace(functions=["probed_leaf", "probed_load"], pid=target.pid) as trace:
+            assert answers(target) == OUTCOMES
+        assert any("libc.so.6" in notice and "cannot be opened" in notice for notice in trace.notices)
         assert code_of(target.pid).items() >= code.items()
 
 

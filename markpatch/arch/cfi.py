@@ -30,6 +30,7 @@ class FrameRules(NamedTuple):
     data_unit: int | None = None  # what their offsets count; by default, minus a word
     stand_ins: Sequence[StandIn] = ()  # what the rules of a trampoline or a stub say, for tables of other kinds
     is_for_debuggers: bool = False  # the rules need the load address, which a program's own unwinder does not add
+    is_agent_entry: bool = False  # it is markpatch_enter, which keeps all of a site's registers
 
 
 def uleb(value: int) -> bytes:

@@ -110,7 +110,11 @@ class UnwindIndex(abc.ABC):
 
     @abc.abstractmethod
     def past_the_stub(self, base: int) -> bytes | None:
-        """Return instructions that lead from markpatch_enter straight to the site, if its frame counts from `base`."""
+        """Return instructions that lead from markpatch_enter past the stub's pushes, if `base` is its frame's."""
+
+    @abc.abstractmethod
+    def whole_row(self, rules: IndexRules | None) -> bytes | None:
+        """Return a row, less its start, that holds the rules itself, if they fit. With None it cannot be unwound."""
 
     @abc.abstractmethod
     def entry(self, rules: IndexRules, address: int) -> bytes:

@@ -8,6 +8,7 @@ from markpatch.elf.unwind import DAMAGE, OMITTED, Cursor, Frame
 from markpatch.errors import BadFileError
 
 _PC_RELATIVE_32, _ULEB = 0x1B, 0x01  # encodings of a pointer
+BASE_FIELD = 1  # where the tables that we write have the distance to their base
 _ALL_CODE = b"\xff\xff\xff\x7f"  # a length, in LEB128, that covers any trampoline
 
 
@@ -29,6 +30,10 @@ class CallSiteTable(NamedTuple):
     actions: int
     sites: list[CallSite]
 
+    def site_at(self, address: int) -> CallSite | None:
+        """Return the call site that holds an instruction. From any other, an exception ends a C++ program."""
+        return next((site for site in self.sites if site.start <= address < site.end), None)
+
     def for_copy_of(self, original: int, address: int, word: int) -> bytes:
         """Return a table for `address` that treats all of some added code as this one treats one instruction.
 
@@ -40,11 +45,10 @@ class CallSiteTable(NamedTuple):
             groups = [bits >> shift & 0x7F for shift in range(0, 8 * word, 7)]
             return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
-        table = struct.pack("<BiB", _PC_RELATIVE_32, self.base - address - 1, self.type_encoding)
+        table = struct.pack("<BiB", _PC_RELATIVE_32, self.base - address - BASE_FIELD, self.type_encoding)
         if self.type_encoding != OMITTED:
             table += offset(self.types - (address + len(table) + len(offset(0))))
-        site = next((site for site in self.sites if site.start <= original < site.end), None)
-        if site is None:
+        if (site := self.site_at(original)) is None:
             return table + bytes([_ULEB, 0])
         record = b"\0" + _ALL_CODE + offset(site.landing_pad)
         table += bytes([_ULEB, len(record) + len(offset(0))]) + record

@@ -73,10 +73,6 @@ class Room(CodeRoom):
         """Give some of the writable bytes their first values."""
 
     @abc.abstractmethod
-    def add_entry(self, code: range) -> None:
-        """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
-
-    @abc.abstractmethod
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
         """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
 

@@ -4,8 +4,8 @@
     .arm
     .fpu vfpv3 /* which the C beside it is compiled without */
 
-/* The site has pushed r0, r1 and lr, and put its struct site in r0 and its own address, as if it were a
- * call's return address, in r1. Every other register comes back as it was, even from a probe that breaks
+/* The site has pushed r0, r1 and lr, and put its struct site in r0 and in r1 the return address
+ * that unwinding is to go on from. Every other register comes back as it was, even from a probe that breaks
  * the ABI. markpatch/arch/arm/stubs.py and unwind.py know this frame:
  *
  *   0 the site's r0 to r15   64 APSR   68 our return address   72 FPSCR   76 the site's pushes

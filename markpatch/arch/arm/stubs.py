@@ -60,9 +60,14 @@ class _ArmStubs(ProbeStubs):
         for index, register in enumerate(_PUSHED_REGISTERS):
             frame.saved(register, 4 * index)
         writer.put(encoder.address_into(0, writer.at, places.description))
-        writer.put(encoder.address_into(1, writer.at, frame.return_address(places.site)))
+        # Where unwinding goes on from the agent. In a process the site may be a function's entry or return, at which
+        # the function's own row does not hold, so there it is the stub's last jump.
+        pop = encoder.fixed("pop {r0, r1, lr}")
+        last_jump = writer.at + len(encoder.address_into(1, writer.at, writer.at)) + encoder.jump_size + len(pop)
+        onward = frame.return_address(places.site) if places.needs_gate else last_jump | self.isa.mode_bit
+        writer.put(encoder.address_into(1, writer.at, onward))
         writer.put(encoder.call(writer.at, places.enter, "arm"))
-        writer.put("pop {r0, r1, lr}")
+        writer.put(pop)
         writer.pushed(0)
         for register in _PUSHED_REGISTERS:
             frame.restored(register)

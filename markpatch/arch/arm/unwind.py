@@ -15,6 +15,7 @@ _FP, _SP, _PC = 11, 13, 15
 # Instructions. The first two have the number of words in their low bits, and the third that of a register.
 _RAISE, _LOWER, _STACK_FROM, _FINISH, _POP_LOW, _POP_HIGH = 0x00, 0x40, 0x90, 0xB0, 0xB100, 0x8000
 _LONGEST_STEP = 256
+_UP_TO_FINISH = re.compile(rb"(?:[\x80-\x8f\xb1\xb3\xc6-\xc9].|\xb2[\x80-\xff]*.|[^\xb0])*", re.DOTALL)
 
 
 def _follow(address: int, word: int) -> int:
@@ -88,8 +89,16 @@ class ExceptionIndex(UnwindIndex):
         return None
 
     def past_the_stub(self, base: int) -> bytes | None:
-        """c_src/agent/arch/arm.S keeps the site's r4 to r15 where r11 points."""
+        """c_src/agent/arch/arm.S keeps the site's r4 to r14, and the stub's return address, where r11 points."""
         return bytes([_STACK_FROM | _FP]) + (_POP_HIGH | 0xFFF).to_bytes(2, "big") if base == _FP else None
+
+    def whole_row(self, rules: IndexRules | None) -> bytes | None:
+        if rules is None:
+            return _ROW.pack(0, _CANNOT_UNWIND)
+        needed = _UP_TO_FINISH.match(rules.instructions)
+        if rules.personality is not None or needed is None or len(needed[0]) > 3:
+            return None
+        return bytes(4) + _instructions(bytes([_SHORT_FORM]) + needed[0].ljust(3, bytes([_FINISH])))
 
     def entry(self, rules: IndexRules, address: int) -> bytes:
         if rules.personality is None:

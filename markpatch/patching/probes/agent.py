@@ -63,11 +63,11 @@ def copy_block(block: ElfFile, room: Room, facts: FileFacts) -> int:
     """Put the agent or the resident in a room, with its unwind rules and its symbols. Returns its address."""
     base = room.add_code(block.contents_named(".text"), _PAGE)
     room.rewrite_code(base, pack_facts(facts, base))
+    functions = block_functions(block, base)
     for it in debug_frames(block):
-        room.add_frame(
-            FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
-        )
-    for name, code in block_functions(block, base).items():
+        frame = FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
+        room.add_frame(frame._replace(is_agent_entry=frame.start == functions["enter"].start))
+    for name, code in functions.items():
         room.add_symbol(f"markpatch_{name}", code.start, len(code))
     return base
 
@@ -90,7 +90,6 @@ def add_agent(elf: ElfFile, room: Room, phase: int, state_cache: int, errno: Err
     agent, announcement = block_for(AGENT, elf.architecture, elf.path), room.announcement()
     facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))
     functions = block_functions(agent, copy_block(agent, room, facts))
-    room.add_entry(functions["enter"])
     if announcement:
         room.run_at_load(functions["init"].start, functions["fini"].start)
     return functions["enter"].start

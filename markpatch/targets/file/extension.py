@@ -62,7 +62,6 @@ class Extension:
         self._elf = elf
         self._frames: list[FrameRules] = []
         self._relays: list[FrameRules] = []
-        self._entries: list[range] = []
         self._symbols: list[AddedSymbol] = []
         self._table = read_search_table(elf)
         self._rewrites_frames = False
@@ -179,10 +178,6 @@ class Extension:
         """Let unwinders pass through a long jump that lies among the file's own code."""
         self._relays.append(frame)
 
-    def add_entry(self, code: range) -> None:
-        """Say where the agent's markpatch_enter is, which the program's own unwinder should pass through."""
-        self._entries.append(code)
-
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         """Name a function in the added code. `pointer` has its mode bit."""
         self._symbols.append(AddedSymbol(name, pointer, size))
@@ -290,7 +285,7 @@ class Extension:
             return None
         writer = IndexWriter(self._elf.architecture, self._elf, address)
         for frame in self._frames:
-            writer.add(frame, skips_stub=any(frame.start in entry for entry in self._entries))
+            writer.add(frame)
         return writer
 
     def _unwind_tables(self, address: int, inherited: InheritedFrames) -> Iterator[tuple[str, bytes]]:

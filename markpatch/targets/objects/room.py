@@ -62,7 +62,7 @@ class ObjectRoom(CodeRoom):
         self._unwinding.add(frame)
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
-        """Its function's rows hold there, since the linker would reject a row that overlaps them."""
+        self._unwinding.add_relay(frame)
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         elf = self._changes.elf

@@ -13,10 +13,11 @@ from markpatch.patching.probes.formats import UnpatchableError
 from markpatch.patching.probes.keys import ProbeKey
 from markpatch.patching.probes.planning import PlannedPoint
 from markpatch.patching.probes.points import Probe, ProbePoint, probe_of
-from markpatch.targets.process.editions import Edition
+from markpatch.targets.process.editions import Edition, Editions
 from markpatch.targets.process.landmarks import landmarks
 from markpatch.targets.process.lookups import HOOKS, lookup_functions
-from markpatch.targets.process.modules import FileVersion
+from markpatch.targets.process.modules import FileVersion, Module
+from markpatch.targets.process.rebuilt_files import is_c_library, rebuilt_file
 from markpatch.targets.process.rooms import Additions
 
 
@@ -36,6 +37,7 @@ class Preparations:
         self.editions: dict[Hashable, WrittenEdition] = {}  # by all that they depend on
         self.markers = functools.cache(lambda file: find_markers(file))
         self.lookups = functools.cache(lambda file: lookup_functions(file))
+        self._rebuilt: dict[FileVersion, ElfFile] = {}
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}
         self._described: dict[tuple[ElfFile, ProbeKey], list[PlannedPoint] | str] = {}  # or why it cannot be
@@ -46,6 +48,14 @@ class Preparations:
         if (name, architecture) not in self._blocks:
             self._blocks[name, architecture] = block_for(name, architecture, where)
         return self._blocks[name, architecture]
+
+    def file_of(self, module: Module, editions: Editions) -> ElfFile | None:
+        """Return the module's file. That of a C library that cannot be opened any more is rebuilt from memory."""
+        if module.file or not is_c_library(module):
+            return module.file
+        if module.version not in self._rebuilt:
+            self._rebuilt[module.version] = rebuilt_file(module, editions.overwritten)
+        return self._rebuilt[module.version]
 
     def points(self, file: ElfFile) -> Mapping[str, Sequence[ProbePoint]]:
         """Those of each probe that can be patched in memory: the file's USDT probes, and its landmarks."""

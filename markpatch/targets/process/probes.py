@@ -69,7 +69,8 @@ class ModuleProbes:
     @property
     def lookups(self) -> list[ProbeKey]:
         """The probes at the functions through which unwinders find code, if the module has those."""
-        return list(self._preparations.lookups(self.module.file)) if self.module.file else []
+        file = self._preparations.file_of(self.module, self._editions)
+        return list(self._preparations.lookups(file)) if file else []
 
     @property
     def callers_of_functions(self) -> list[range]:
@@ -129,8 +130,9 @@ class ModuleProbes:
 
     @property
     def _file(self) -> ElfFile:
-        assert self.module.file is not None  # or it would have no probes
-        return self.module.file
+        file = self._preparations.file_of(self.module, self._editions)
+        assert file is not None  # or it would have no probes
+        return file
 
     def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, list[PlannedPoint]]:
         described, refused = {}, set()

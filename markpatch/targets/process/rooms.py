@@ -208,9 +208,6 @@ class ProcessRoom(Room):
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         self._undescribed.symbols.append(AddedSymbol(name, pointer, size))
 
-    def add_entry(self, code: range) -> None:
-        """A hit may be at a function's entry or return, where only the stub's rules hold, so no stub is skipped."""
-
     # The runtime learns of markers from files, so it is told nothing of a room.
 
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:

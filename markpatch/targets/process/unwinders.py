@@ -66,8 +66,8 @@ class Unwinders:
         patches = []
         planned = {plan.module.span for plan in self._plans}
         for module in self._process.modules():
-            if module.span not in planned and module.file and lookups.lookup_functions(module.file):
-                plan = self.probes_of(module)
+            if module.span not in planned and (plan := self._start_plan(module)).lookups:
+                self._plans.append(plan)
                 patch, _, notices = plan.plan(plan.listeners | dict.fromkeys(plan.lookups, Listeners(is_lookup=True)))
                 patches.append(patch)
                 self.notices += notices

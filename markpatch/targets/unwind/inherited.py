@@ -17,11 +17,26 @@ from markpatch.elf.frame_rules import DEF_CFA_OFFSET, FrameInterpreter, frame_in
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, FrameSearch, UnwindEntry, describe_frame
 from markpatch.targets.file.frames import FrameSection, with_rules
 
-_UNDEFINED = b"\x07"
+_UNDEFINED, _ARGUMENTS_SIZE = b"\x07", b"\x2e"
 
 
-def inherited_rules(description: FrameDescription, stack: int, stand_ins: Sequence[StandIn]) -> bytes:
-    """Return the instructions of an FDE for stand-ins of one instruction. `stack` is the stack pointer's column."""
+def inherited_entry(
+    description: FrameDescription, stack: int, code: range, stand_ins: Sequence[StandIn]
+) -> UnwindEntry:
+    """Return a function's FDE, changed to cover some stand-ins of one of its instructions.
+
+    Its relative fields, the code's address and then any handlers', are still to be filled in. `stack` is the stack
+    pointer's column. Raises DamagedFramesError.
+    """
+    if description.entry.other_encodings or description.common.other_encodings:
+        raise DamagedFramesError
+    entry = with_rules(description, _inherited_rules(description, stack, stand_ins))
+    data, (offset, layout) = bytearray(entry.data), entry.relative[0]
+    struct.pack_into(layout, data, offset + struct.calcsize(layout), len(code))
+    return entry._replace(data=bytes(data))
+
+
+def _inherited_rules(description: FrameDescription, stack: int, stand_ins: Sequence[StandIn]) -> bytes:
     assert description.entry.frame
     interpreter, rules = FrameInterpreter(description.data_unit), b""
     for instruction in frame_instructions(description.initial_rules, 0, description.code_unit):
@@ -36,6 +51,8 @@ def inherited_rules(description: FrameDescription, stack: int, stand_ins: Sequen
     for stand_in in stand_ins:
         rules += advance((stand_in.address - position) // description.code_unit)
         position = stand_in.address
+        if stand_in.pushed >= 0:  # an unwinder pops this much before it goes to a landing pad
+            rules += _ARGUMENTS_SIZE + uleb(stand_in.pushed)
         if base == stack and offset + stand_in.pushed >= 0:
             rules += bytes([DEF_CFA_OFFSET]) + uleb(offset + stand_in.pushed)
         elif base in (stack, None) and stand_in.pushed:  # the frame cannot be found from here on, so the walk ends
@@ -67,24 +84,15 @@ class InheritedFrames:
     def _add(self, code: range, stand_ins: Sequence[StandIn], function: Frame) -> None:
         elf = self._elf
         description = describe_frame(elf, function)
-        if description.entry.other_encodings or description.common.other_encodings:
-            raise DamagedFramesError
-        entry = with_rules(description, inherited_rules(description, elf.architecture.columns.stack, stand_ins))
+        entry = inherited_entry(description, elf.architecture.columns.stack, code, stand_ins)
         handlers = self._address + len(self.contents)
         if function.handlers is not None:
             self.contents += read_call_sites(elf, function).for_copy_of(stand_ins[0].original, handlers, elf.word)
         self.contents += bytes(-(self._address + len(self.contents)) % 8)
+        data = bytearray(entry.data)
+        for (offset, layout), target in zip(entry.relative, (code.start, handlers), strict=False):
+            struct.pack_into(layout, data, offset, target - entry.address - offset)
         section = FrameSection(self._address + len(self.contents))
-        placed = section.add([description.common, _covering(entry, code, handlers)])
+        placed = section.add([description.common, entry._replace(data=bytes(data))])
         self.contents += section.contents()
         self.rows.append((code.start, placed[entry.address]))
-
-
-def _covering(entry: UnwindEntry, code: range, handlers: int) -> UnwindEntry:
-    """Return an FDE for other code. Its relative fields are the code's address and, if it has one, the handlers'."""
-    data = bytearray(entry.data)
-    for (offset, layout), target in zip(entry.relative, (code.start, handlers), strict=False):
-        struct.pack_into(layout, data, offset, target - entry.address - offset)
-    offset, layout = entry.relative[0]
-    struct.pack_into(layout, data, offset + struct.calcsize(layout), len(code))
-    return entry._replace(data=bytes(data))
