@@ -302,6 +302,8 @@ class FileLayout:
         """Tools find a section by its name or its type, so it loses both. Links to it go to its successor."""
         sections, old = self._sections, self._sections[index]
         name = RETIRED_PREFIX + old.name.removeprefix(RETIRED_PREFIX)
+        if index >= len(self._elf.sections):  # It has just moved, and patchelf 0.18 aborts if two have one name.
+            name += ".moved"
         sections[index] = old._replace(name=name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0)
         sections[:] = [it._replace(link=successor) if it.type and it.link == index else it for it in sections]
 
