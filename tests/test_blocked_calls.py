@@ -3,11 +3,12 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
 from support.processes import Target, native
-from support.tools import FIXTURES, build, build_text, exhaustive
+from support.tools import FIXTURES, build, build_text, capture, exhaustive
 from support.tracing import code_of, eventually, has_buffers, program
 
 import markpatch
@@ -252,3 +253,37 @@ def test_a_process_that_keeps_closing_libraries_is_attached_to_every_time(tmp_pa
             assert target.ask() == ("ok", ["own: x"])
             markpatch.disable_process(target.pid, "own")
         assert not has_buffers(target.pid)
+
+
+def test_a_sleep_goes_on_under_a_filter_that_kills_for_restart_syscall(tmp_path):
+    text = """#include <linux/filter.h>
+    #include <linux/seccomp.h>
+    __attribute__((aligned(4096), used)) void probe(const char *format, ...) {}
+    static void *nap(void *_) { for (;;) usleep(20000); return _; }
+    int main(void) {
+        struct sock_filter code[] = {
+            BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_restart_syscall, 0, 1),
+            BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+        pthread_t thread;
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){4, code});
+        pthread_create(&thread, 0, nap, 0);
+        ANSWER(MARK(own, "%d", n); usleep(50000))
+    }"""
+    with Target(program(tmp_path, text), user=None) as target:
+        markpatch.enable_process(target.pid, "own", probe="probe")
+        markpatch.disable_process(target.pid, "own")
+        assert target.ask() == ("ok", [])
+
+
+def test_a_request_to_end_the_tool_waits_until_the_threads_are_released(tmp_path):
+    script = """import os, signal, sys, time
+from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.target import change_process
+def end_ourselves(_threads):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.1)
+change_process(int(sys.argv[1]), lambda target: target.while_all_stopped(end_ourselves), Preparations())"""
+    with subprocess.Popen([program(tmp_path, WRITER)], stdout=subprocess.PIPE) as writer:
+        eventually(lambda: is_writing(writer.pid))
+        assert capture(sys.executable, "-c", script, writer.pid).returncode == -signal.SIGTERM
+        assert (len(writer.stdout.read()), writer.wait()) == (200000, 20)

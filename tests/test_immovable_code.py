@@ -133,3 +133,12 @@ def test_a_parked_frame_is_moved_out_of_the_way(kind, ballast, tmp_path, monkeyp
         with markpatch.trace(functions=["get"], pid=target.pid):
             assert [target.ask()[0] for _ in range(2)] == ["2 ok", "3 ok"]
         assert ([target.ask()[0] for _ in range(2)], code_of(target.pid) == code) == (["4 ok", "5 ok"], True)
+
+
+def test_a_hit_that_is_parked_can_end_after_the_trace_has(tmp_path):
+    """The recorder faults as it reads the string."""
+    flags = '-DBODY=MARK(own, "%s", at); return 1 + *(volatile char *)at', "-DBALLAST=1"
+    with Target(program(tmp_path, PARKING, *flags), user=None) as target:
+        with markpatch.trace("own", pid=target.pid):
+            assert target.ask()[0] == "2 ok"
+        assert [target.ask()[0] for _ in range(2)] == ["3 ok", "4 ok"]

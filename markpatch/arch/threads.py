@@ -111,6 +111,10 @@ class ThreadRules(abc.ABC):
         """The numbers in `sleep_numbers`."""
         return frozenset(self.sleep_numbers.values())
 
+    def without_restart_syscall(self, registers: Registers) -> Registers | None:
+        """For a thread that would go on by restart_syscall: return registers that repeat its own call, if any can."""
+        return None
+
     def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
         """Return the number of the call that a stopped thread will start again, unless a handler runs first."""
         return registers[self.number] if self.is_before_system_call(registers, read) else None

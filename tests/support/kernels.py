@@ -148,6 +148,7 @@ def build_guest_programs(directory, package, isa, names):
         "static": [GUEST_SOURCES / "asked.c", GUEST_SOURCES / "work.c", "-static"],
         "orphaned": [GUEST_SOURCES / "orphaned.c", *beside, "-lwork"],
         "blocked": [GUEST_SOURCES / "blocked.c"],
+        "interrupted": [GUEST_SOURCES / "interrupted.c"],
         "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
         "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],

@@ -18,7 +18,8 @@ from markpatch.arch.threads import (
 )
 
 _BRANCH_TYPE = 3 << 10  # in pstate: the next instruction must be a landing pad
-_LOAD_X16, _BRANCH, _SVC = 0x58000050, 0x14000000, b"\x01\0\0\xd4"  # the first is `ldr x16, .+8`
+_BRANCH, _SVC = 0x14000000, b"\x01\0\0\xd4"
+_LANDING_PAD, _LOAD_X16 = 0xD503249F, 0x58000070  # `bti j` and `ldr x16, .+12`
 _NT_ARM_SVE = 0x405
 _LOAD_LITERAL, _ADD_X1_TO_X0, _MOVE_X1_TO_X0 = 0x58000000, 0x8B010000, 0xAA0103E0
 _IF_X0_NEGATIVE, _IF_X0_ZERO = 0xB7F80000, 0xB4000000  # `tbnz x0, #63` and `cbz x0`
@@ -54,7 +55,7 @@ class _AArch64Threads(ThreadRules):
     clock_symbol = "__kernel_clock_gettime"
     reach = 120 << 20
     rseq_signature = (0xD428BC00).to_bytes(4, "little")
-    landing_size = 16
+    landing_size = 24
 
     def in_gate(self, registers: Registers) -> Registers:
         return {"pstate": registers["pstate"] & ~_BRANCH_TYPE}
@@ -64,8 +65,10 @@ class _AArch64Threads(ThreadRules):
         return [*(registers[name] for name in names), landing]
 
     def landing(self, address: int, registers: Registers) -> bytes | None:
-        field = signed_field(registers["pc"] - address - 4, 26, 4)
-        return None if field is None else struct.pack("<IIQ", _LOAD_X16, _BRANCH | field, registers["x16"])
+        field = signed_field(registers["pc"] - address - 8, 26, 4)
+        if field is None:
+            return None
+        return struct.pack("<3I4xQ", _LANDING_PAD, _LOAD_X16, _BRANCH | field, registers["x16"])
 
     def is_before_system_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> bool:
         return read(registers["pc"], 4) == _SVC

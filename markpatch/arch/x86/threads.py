@@ -85,6 +85,12 @@ class _X86Threads(ThreadRules):
         result = -errno.EINTR if result == -_ERESTARTNOHAND else result  # as `undo_interruption` has found it
         return EndedCall(self.fragile_calls[number], number, [registers[name] for name in self.arguments], result)
 
+    def without_restart_syscall(self, registers: Registers) -> Registers | None:
+        is_in_call = registers["call"] < self.span // 2 and registers["call"] != self.restart_call
+        if is_in_call and registers["ax"] == self.span - _ERESTART_RESTARTBLOCK:
+            return registers | {"ax": -_ERESTARTNOHAND}
+        return None
+
     def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
         return registers["call"] if registers["ax"] == self.span - _ERESTARTNOHAND else None
 

@@ -181,6 +181,22 @@ def _lend(
             tracee.signal_mask = mask
             tracee.set_registers(process.architecture, registers)
             gate.close()
+            if rules.is_before_system_call(registers, process.read) and tracee.has_signal_to_handle():
+                _begin_call_before_handler(tracee, mask)
+
+
+def _begin_call_before_handler(tracee: Tracee, mask: int) -> None:
+    """Let a signal that has come during the loan interrupt the thread's call, as it would have.
+
+    The kernel has put the thread back before its call. If the handler ran from there, the call would then sleep on.
+    """
+    tracee.signal_mask = _EVERY_SIGNAL
+    try:
+        tracee.resume(to_system_call=True)
+        tracee.wait()
+    finally:
+        tracee.signal_mask = mask
+    _stop_at_interrupt(tracee)
 
 
 def _stop_at_interrupt(tracee: Tracee) -> None:

@@ -35,6 +35,7 @@ _EVENT_EXEC, _NT_PRSTATUS = 4, 1
 _ALL_THREADS = 0x40000000  # __WALL
 _LARGEST_SET, _LARGEST_GENERAL_SET = 16 << 10, 512
 _BRIEF_SLEEP = 0.02  # seconds for which one sleeping thread may keep the others stopped
+_DEFERRED_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP
 _HOST = architecture_of_host()
 
 # A PyDLL keeps Python's lock, which a busy thread would otherwise take for milliseconds while the target is stopped.
@@ -83,8 +84,8 @@ class _Vector(ctypes.Structure):
 def as_tracer(action: Callable[[], T]) -> T:
     """Run `action` on a thread of its own, as all that uses a Tracee must.
 
-    The thread's end releases even a tracee that never stopped, which PTRACE_DETACH cannot, and Ctrl-C does
-    not break in between two of the action's writes.
+    The thread's end releases even a tracee that never stopped, which PTRACE_DETACH cannot. Ctrl-C, Ctrl-Z
+    and the like wait until then, so that they neither break in between two writes nor keep the process stopped.
     """
     results: list[T] = []
     errors: list[BaseException] = []
@@ -103,11 +104,14 @@ def as_tracer(action: Callable[[], T]) -> T:
                 gc.enable()
 
     tracer = threading.Thread(target=work, name="markpatch-ptrace")
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFERRED_SIGNALS)
     try:
         tracer.start()
+        tracer.join()
     except RuntimeError as error:
         raise RefusedError("no thread can be started to stop the process; memory or threads are short") from error
-    tracer.join()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     while unreleased and os.path.exists(f"/proc/self/task/{tracer.native_id}"):  # it lets go as it leaves the kernel
         time.sleep(0.0001)
     if errors:
@@ -241,6 +245,13 @@ class Tracee:
     def signal_mask(self, value: int) -> None:
         mask = ctypes.c_uint64(value)
         self._insist(_SETSIGMASK, 8, ctypes.addressof(mask))
+
+    def has_signal_to_handle(self) -> bool:
+        """Return whether it will run a signal handler as soon as it goes on."""
+        status = status_of(self.pid, self.thread)
+        own, shared, blocked, caught = (int(status.get(it, "0"), 16) for it in ("SigPnd", "ShdPnd", "SigBlk", "SigCgt"))
+        taken = 1 << self.signal >> 1
+        return bool((taken | (own | shared) & ~blocked) & caught)
 
     def rseq_address(self) -> int:
         """That of its struct rseq, or 0."""

@@ -60,7 +60,7 @@ _PLAIN_READS = ("read", "readv", "recv", "recvfrom", "recvmsg", "accept", "accep
 _C_LIBRARY = re.compile(r".*/(libc|libpthread|ld-musl)[-.][^/]*|\[vdso]")
 
 
-class Request(NamedTuple):
+class CallRequest(NamedTuple):
     """A system call to make."""
 
     name: str
@@ -70,14 +70,14 @@ class Request(NamedTuple):
 class Wait(NamedTuple):
     """A wait for a file to be ready, which stands in for the rest of a timeout that is a setting of that file."""
 
-    request: Request
+    request: CallRequest
     result: int  # what the call gives if the time runs out before it has transferred anything
 
 
 class Remainder(NamedTuple):
     """How to finish a call."""
 
-    request: Request | None = None  # None to make the very same call again
+    request: CallRequest | None = None  # None to make the very same call again
     done: int = 0  # what it has transferred already, which is added to the result
     wait: Wait | None = None  # this comes first
 
@@ -146,7 +146,9 @@ class CutCall:
             return self._rest_of_copy()
         if self._name == "getrandom" and self._result < min(self._arguments[1], _LONGEST_TRANSFER):
             address, size, flags = self._arguments[:3]
-            return Remainder(Request(self._name, [address + self._result, size - self._result, flags]), self._result)
+            return Remainder(
+                CallRequest(self._name, [address + self._result, size - self._result, flags]), self._result
+            )
         return self._rest_of_transfer()
 
     def _words(self, address: int, count: int) -> list[int]:
@@ -159,8 +161,8 @@ class CutCall:
     def _descriptor(self, index: int = 0) -> Descriptor:
         return Descriptor(self._process.pid, self._thread, self._arguments[index] & 0xFFFFFFFF)
 
-    def _with(self, changes: dict[int, int]) -> Request:
-        return Request(self._name, [changes.get(index, old) for index, old in enumerate(self._arguments)])
+    def _with(self, changes: dict[int, int]) -> CallRequest:
+        return CallRequest(self._name, [changes.get(index, old) for index, old in enumerate(self._arguments)])
 
     def _time_left(self, timeout: float) -> float:
         return max(timeout - (self._slept or 0), 0)
@@ -211,7 +213,7 @@ class CutCall:
             return None
         events = select.POLLIN if is_read else select.POLLOUT
         watched = self._store(struct.pack("<IHH", self._descriptor(index).number, events, 0))
-        request = Request("ppoll", [watched, 1, self._store_time_left(timeout, self._word), 0, 8])
+        request = CallRequest("ppoll", [watched, 1, self._store_time_left(timeout, self._word), 0, 8])
         return Wait(request, -errno.EINPROGRESS if self._name == "connect" else -errno.EAGAIN)
 
     def _rest_of_ring_wait(self) -> Remainder | None:
@@ -299,12 +301,12 @@ class CutCall:
         rest = _part_of(buffers, done, end)
         vector, number = self._store_words(*(word for buffer in rest for word in buffer)), self._arguments[0]
         if not file.is_socket:
-            request = Request("readv" if is_read else "writev", [number, vector, len(rest)])
+            request = CallRequest("readv" if is_read else "writev", [number, vector, len(rest)])
         else:
             header = self._store_words(0, 0, vector, len(rest), 0, 0, 0)
             # A call that has sent something raises no SIGPIPE, and has made its connection.
             flags = self._flags & ~socket.MSG_FASTOPEN | (socket.MSG_WAITALL if is_read else socket.MSG_NOSIGNAL)
-            request = Request("recvmsg" if is_read else "sendmsg", [number, header, flags])
+            request = CallRequest("recvmsg" if is_read else "sendmsg", [number, header, flags])
         return Remainder(request, done, self._wait_for(0, is_read, file))
 
 

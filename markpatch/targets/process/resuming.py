@@ -7,6 +7,7 @@ puts back the argument registers, and jumps to where the call would have returne
 
 import contextlib
 import errno
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,11 +15,11 @@ from typing import NamedTuple
 from markpatch.arch.threads import EndedCall, Registers, StubExit, StubExits
 from markpatch.errors import RefusedError
 from markpatch.targets.process.borrowing import BorrowedThread
-from markpatch.targets.process.maps import blocked_call, status_of
+from markpatch.targets.process.maps import blocked_call
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace import OutOfDateError, Stop, StopObserver, Tracee
-from markpatch.targets.process.remainders import CutCall, Remainder, Request, is_in_c_library
+from markpatch.targets.process.remainders import CallRequest, CutCall, Remainder, is_in_c_library
 from markpatch.targets.process.rooms import GRAIN, ProcessRoom, free_address, map_room, read_rooms
 from markpatch.targets.process.selects import shorten_timeout, timed_select
 from markpatch.targets.process.sleeps import Sleep, SleepFinder, last_run
@@ -32,7 +33,7 @@ _WATCHING = 0.001  # seconds for which a running thread is watched for its next 
 Lender = Callable[[Tracee, Callable[[BorrowedThread], None]], None]
 
 
-class _Interruption(NamedTuple):
+class _StoppedCall(NamedTuple):
     """A thread that has stopped just after one of the calls that a stop can cut short."""
 
     registers: Registers
@@ -53,7 +54,16 @@ class CallResumer(StopObserver):
         self._sleeps: dict[int, Sleep] = {}  # by thread
         self._room: ProcessRoom | None = None  # the last that was used
         self._selecting_since: dict[Tracee, float] = {}  # when each thread that is in a select was stopped
-        self._interruptions: dict[Tracee, _Interruption] = {}
+        self._interruptions: dict[Tracee, _StoppedCall] = {}
+
+    @functools.cached_property
+    def _is_filtered(self) -> bool:
+        """Whether a seccomp filter may forbid even restart_syscall, by which a sleep goes on after a stop."""
+        try:
+            self._check_calls()
+        except RefusedError:
+            return True
+        return False
 
     def look_at(self, threads: Sequence[int]) -> None:
         finder = SleepFinder(self._process.pid)
@@ -86,6 +96,8 @@ class CallResumer(StopObserver):
             return
         with contextlib.suppress(OutOfDateError):
             registers = tracee.registers(self._process.architecture)
+            if (again := self._rules.without_restart_syscall(registers)) and self._is_filtered:
+                tracee.set_registers(self._process.architecture, again)
             if timed_select(self._process, registers):
                 self._selecting_since[tracee] = time.monotonic()
             call = self._rules.ended_call(registers, self._process.read)
@@ -93,11 +105,11 @@ class CallResumer(StopObserver):
                 return
             if sleep := self._sleep_in(tracee, call, registers):
                 call = call._replace(arguments=[sleep.call.arguments[0], *call.arguments[1:]])
-                self._interruptions[tracee] = _Interruption(registers, call, sleep.began)
+                self._interruptions[tracee] = _StoppedCall(registers, call, sleep.began)
             elif self._rules.forgets_first_argument:
                 return
             elif call.is_certain or not has_returned_from_handler(self._process, registers):
-                self._interruptions[tracee] = _Interruption(registers, call, None)
+                self._interruptions[tracee] = _StoppedCall(registers, call, None)
 
     def _sleep_in(self, tracee: Tracee, call: EndedCall, registers: Registers) -> Sleep | None:
         """Return the sleep that the stop has broken, if it is the one that we saw. The stop counts as one more."""
@@ -124,10 +136,10 @@ class CallResumer(StopObserver):
             # A thread that is elsewhere now is in a signal's handler, or has been left to finish a call of ours.
             if registers["sp"] != interruption.registers["sp"] or registers["pc"] != interruption.registers["pc"]:
                 return
-            if self._rules.restart_yields_to_handlers or not _has_signal_to_handle(tracee):
+            if self._rules.restart_yields_to_handlers or not tracee.has_signal_to_handle():
                 self._resume(tracee, interruption)
 
-    def _resume(self, tracee: Tracee, interruption: _Interruption) -> None:
+    def _resume(self, tracee: Tracee, interruption: _StoppedCall) -> None:
         with contextlib.suppress(RefusedError, OSError):
             for _ in range(_TRIES):
                 # A thread that is running may take the place that was chosen for a room.
@@ -138,7 +150,7 @@ class CallResumer(StopObserver):
         if call.result == -errno.EINTR:
             self._set_registers(tracee, _Resumption(self._process, registers, call, None).plan(Remainder()))
 
-    def _finish_call(self, tracee: Tracee, interruption: _Interruption) -> bool:
+    def _finish_call(self, tracee: Tracee, interruption: _StoppedCall) -> bool:
         """Return False if a room had to be mapped first. That takes time, so the call must be planned again."""
         registers, call, began = interruption
         resumption, self._room = _Resumption(self._process, registers, call, self._room), None
@@ -186,7 +198,7 @@ class _Resumption:
     def plan(self, remainder: Remainder) -> Registers:
         """Return the registers with which the thread is to be released."""
         rules, original, (request, done, wait) = self._rules, self._registers, remainder
-        same = self._loaded(Request(self._call.name, self._call.arguments))
+        same = self._loaded(CallRequest(self._call.name, self._call.arguments))
         loaded = self._loaded(request) if request else same
         instruction = rules.call_instruction(original)
         is_as_good_as_same = loaded[rules.number] == same[rules.number] and is_in_c_library(
@@ -202,7 +214,7 @@ class _Resumption:
             loaded, instruction = self._loaded(wait.request), self._add_stub(exits)
         return rules.about_to_call(original | loaded, instruction)
 
-    def _loaded(self, request: Request) -> Registers:
+    def _loaded(self, request: CallRequest) -> Registers:
         """Return what the registers that carry a system call hold for this one."""
         arguments = [*request.arguments, *self._call.arguments[len(request.arguments) :]]
         number = self._rules.call_numbers[request.name]
@@ -210,7 +222,7 @@ class _Resumption:
 
     def _returning(self, result: int, adds_result: bool = False) -> StubExit:
         """Return the exit to where the original call would have returned, with its registers."""
-        registers = self._loaded(Request(self._call.name, self._call.arguments)) | {self._rules.result: result}
+        registers = self._loaded(CallRequest(self._call.name, self._call.arguments)) | {self._rules.result: result}
         return StubExit(registers, self._rules.next_instruction(self._registers), adds_result)
 
     def _add_stub(self, exits: StubExits) -> int:
@@ -243,11 +255,3 @@ class _Resumption:
 def holds_stubs(room: ProcessRoom) -> bool:
     """Return whether a room is one of those from which calls are finished."""
     return bool(room.records) and _RECORD in room.records[0]
-
-
-def _has_signal_to_handle(tracee: Tracee) -> bool:
-    """Return whether a handler is about to run, which would have cut the call short without us."""
-    status = status_of(tracee.pid, tracee.thread)
-    own, shared, blocked, caught = (int(status.get(name, "0"), 16) for name in ("SigPnd", "ShdPnd", "SigBlk", "SigCgt"))
-    taken = 1 << tracee.signal >> 1
-    return bool((taken | (own | shared) & ~blocked) & caught)

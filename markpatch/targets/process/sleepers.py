@@ -7,7 +7,6 @@ write, and stopped like the others as soon as it has woken.
 import time
 from collections.abc import Callable, Sequence
 
-from markpatch.errors import RefusedError
 from markpatch.targets.process.maps import BlockedCall, blocked_call, threads_of
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.positions import has_signal_frame
@@ -35,20 +34,22 @@ class SleeperWatch(CallResumer):
     def look_at(self, threads: Sequence[int]) -> None:
         pid, finder = self._process.pid, SleepFinder(self._process.pid)
         self._seen.update(threads)
-        try:
-            self._check_calls()
-            is_filtered = False
-        except RefusedError:  # after a stop, even a sleep goes on by restart_syscall, which a filter may forbid
-            is_filtered = True
         for thread in threads:
             self._chosen.pop(thread, None)
             call = blocked_call(pid, thread) if len(self._chosen) < self._most_sleepers else None
-            if call and (is_filtered or not is_stop_unseen(self._process, thread, call)):
+            if call and self._must_not_wake(thread, call):
                 sleep = finder.sleep_of(thread)
                 if sleep and sleep.call == call and time.monotonic() - sleep.began >= _LONG_SLEEP:
                     self._chosen[thread] = call
         self._drop_those_in_our_way()
         super().look_at(threads)
+
+    def _must_not_wake(self, thread: int, call: BlockedCall) -> bool:
+        if self._is_filtered:
+            return True
+        if len(self._seen) == 1 and call.number in self._rules.fragile_calls:
+            return False  # a stub can finish its call, and there is no other thread that could cancel it meanwhile
+        return not is_stop_unseen(self._process, thread, call)
 
     def _drop_those_in_our_way(self) -> None:
         """Whoever stops the process has to see a thread that is inside our own code, or inside a signal handler."""
