@@ -1,7 +1,6 @@
 """Debuggers unwind from every instruction of added code, and have names for it."""
 
 import contextlib
-import os
 import re
 import struct
 import subprocess
@@ -31,6 +30,7 @@ from markpatch.elf.opening import open_linked
 PROGRAM = """#include <stdio.h>
 #include <sys/sdt.h>
 volatile int sink;
+__attribute__((used)) void blocked(const char *, ...) { sink = getchar(); }
 __attribute__((noipa)) int leaf(int n) { STAP_PROBE1(app, leaf, n); sink = n * 1234567; return sink + 3; }
 __attribute__((noipa)) int inner(int n) {
     char text[100];
@@ -138,14 +138,12 @@ def test_gdb_unwinds_from_each_instruction_of_a_fence(isa, mode, tmp_path):
 def test_eu_stack_unwinds_a_probe_that_is_blocked(stripping, tmp_path):
     need("eu-stack")
     path = program(tmp_path, "-rdynamic", *["-s"] * (stripping == "before"))
-    markpatch.enable(path, "app:ev", in_place=True)
+    markpatch.enable(path, "app:ev", probe="blocked", in_place=True)
     if stripping == "after":
         check("strip", path)
-    reading, writing = os.pipe()
-    os.write(writing, bytes(65536))
-    with subprocess.Popen([path], stderr=writing) as process, open(reading), open(writing, "w"):
+    with subprocess.Popen([path], stdin=subprocess.PIPE) as process:
         try:
-            while not Path(f"/proc/{process.pid}/syscall").read_text().startswith("1 0x2 "):
+            while not Path(f"/proc/{process.pid}/syscall").read_text().startswith("0 0x0 "):
                 assert process.poll() is None
             names = re.findall(r"^#\d+ +0x\w+ ?(\S*)", check("eu-stack", "-p", process.pid), re.MULTILINE)
         finally:
