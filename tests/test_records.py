@@ -203,7 +203,7 @@ def test_the_numbers_of_system_calls(isa, tmp_path):
     header = (ROOT / f"c_src/include/markpatch/arch/{isa_name(isa)}.h").read_text()
     for name in re.findall(r"MACHINE_(\w+) \d+$", header.partition("MACHINE_CONTROL_BLOCK")[0], re.MULTILINE):
         facts[f"MACHINE_{name}"] = f"__NR_{spellings.get(name.lower(), name.lower())}"
-    assert len(facts) >= len(threads.calls) + 26
+    assert len(facts) >= len(threads.calls) + 29
     sites = CALL_SITES[isa_name(isa)]
     named = {**sites.watched, **sites.timed_waits, "munlock": sites.munlock, "mremap": sites.mremap}
     facts |= {f"__NR_{name}": number for name, number in named.items()}

@@ -8,7 +8,6 @@
 
 #include "../agent/agent.h"
 #include "../recorder/recorder.h"
-#include "arch/numbers.h"
 
 enum { RESIDENT_STATE_SIZE = 8192, RESIDENT_CODE_OFFSET = 4096 }; /* the room's header comes between them */
 enum { RESIDENT_STACK_SIZE = 248 << 10 }; /* below the state, for the orders; dlopen runs on it */

@@ -22,7 +22,10 @@ _FUNCTIONS = {
     USER_CHANGE: ["setuid", "setreuid", "setresuid"],
     ID_CHANGE: ["seteuid", "setgid", "setregid", "setresgid"],
 }
-_WRAPPERS = ("prctl", "__prctl_time64", "syscall", "mlockall", "setrlimit64", "prlimit64", "capset", "setfsuid")
+_WRAPPERS = (
+    *("prctl", "__prctl_time64", "syscall", "mlockall", "capset", "setfsuid"),
+    *("setrlimit", "setrlimit64", "prlimit", "prlimit64"),
+)
 
 
 def kind_of(name: str) -> str | None:
@@ -54,7 +57,7 @@ def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Probe]:
     """A shared C library makes the calls only in its wrappers. Other code may have them anywhere."""
     found = {point.address: (SYSTEM_CALL, point) for point in watched_calls(file)} if is_searched else {}
     for name in _WRAPPERS:
-        if pointer := function_named(file, name) or function_named(file, name.removesuffix("64")):
+        if pointer := function_named(file, name):
             kind = SYSCALL_FUNCTION if name == "syscall" else SYSTEM_CALL
             found |= {point.address: (kind, point) for point in calls_in_function(file, pointer)}
     for address, (kind, point) in found.items():
