@@ -102,11 +102,19 @@ static bool add_block(void)
     return true;
 }
 
+/* The C library makes the name of a thread's CPU clock from its own copy of the id. So this needs no system call, which
+ * a seccomp filter might kill for, and in a child of vfork it gives the parent's thread. */
+static int own_thread_id(void)
+{
+    clockid_t clock;
+
+    return pthread_getcpuclockid(pthread_self(), &clock) == 0 ? ~clock >> 3 : FOR_EVER;
+}
+
 struct reader *markpatch_claim_reader(void)
 {
     int saved = errno;
-    /* A child of vfork claims for its parent's thread, whose id it does not know. */
-    int owner = getpid() == process ? (int)syscall(SYS_gettid) : FOR_EVER;
+    int owner = own_thread_id();
     struct reader *claimed;
 
     while (!(claimed = claim_free(owner))) {
