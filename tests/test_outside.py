@@ -29,7 +29,8 @@ def directory():
 def states(pid):
     status, out, _ = unprivileged_cli("list", "--json", "--pid", pid)
     assert status == 0
-    return {m["name"]: m["state"] for file in validated("list", out)["files"] for m in file["markers"]}
+    found = [marker for file in validated("list", out)["files"] for marker in file["markers"]]
+    return {marker["name"]: marker["state"] for marker in found if not marker["name"].startswith(("libc:", "rtld:"))}
 
 
 def switch(verb, pid, *arguments):

@@ -125,7 +125,10 @@ def test_a_thread_that_computes_and_allocates_keeps_its_registers_and_its_heap(t
 UNSAFE = {
     "in its own allocator": """void *__libc_malloc(size_t);
         static volatile int is_locked;
-        void *malloc(size_t size) { while (is_locked) usleep(1000); return __libc_malloc(size); }
+        __attribute__((noinline)) void *malloc(size_t size) {
+            while (is_locked) usleep(1000);
+            return __libc_malloc(size);
+        }
         int main(void) { puts("ok"), fflush(stdout); is_locked = 1; return !malloc(1); }""",
     "in a handler": """static void wait_here(int number) { puts("ok"), fflush(stdout); for (;;) pause(); }
         int main(void) { signal(SIGUSR1, wait_here); raise(SIGUSR1); }""",
