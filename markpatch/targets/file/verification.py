@@ -93,7 +93,7 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
         is_loaded_note = before.type == headers.SHT_NOTE and before.flags & headers.SHF_ALLOC
         holds_offsets = before.name == ".note.markpatch"
         if (is_debug or is_loaded_note or has_moved) and not holds_offsets:
-            heirs = [after] if after.size else [it for it in new.sections if it.name in names]
+            heirs = [after] if after.size else [it for it in new.sections if it.name.removesuffix(".moved") in names]
             if old.contents(before) not in map(new.contents, heirs):
                 yield f"section {before.name} has changed"
     for section in new.sections[len(old.sections) :]:
