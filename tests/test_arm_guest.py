@@ -6,9 +6,10 @@ from support.tools import ARM_ISAS
 
 pytestmark = pytest.mark.kernels
 
-SCENES = "switching running_and_loading tracing counting_calls stressing_the_runtime killing_the_tool under_yama"
-SCENES += " blocked_calls loans"
-PROGRAMS = "libwork.so inside.so dynamic static calls spinner rewriting stress-nop stress-slot blocked interrupted"
+SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls loans stressing_the_runtime
+    killing_the_tool under_yama"""
+PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
+    stress-slot"""
 
 
 def test_every_verb_that_needs_a_process(tmp_path):

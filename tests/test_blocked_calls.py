@@ -185,18 +185,23 @@ int main() {
     pthread_t threads[3];
     void *which[] = {ends, pair, 0};
     if (pipe(ends) || socketpair(AF_UNIX, SOCK_STREAM, 0, pair)) return 1;
+    getchar(), puts("ready"), fflush(stdout), getchar();
     for (int n = 0; n < 3; n++) pthread_create(&threads[n], 0, wait_in, which[n]);
-    getchar(), puts("started"), fflush(stdout), getchar();
+    usleep(20000), puts("started"), fflush(stdout), getchar();
     MARK(ended, "x");
     for (pthread_t thread : threads) pthread_cancel(thread), pthread_join(thread, 0);
     printf("%d\\n", unwound);
 }"""
 
 
-def test_blocked_threads_can_be_cancelled_after_a_trace(tmp_path):
+@pytest.mark.parametrize("blocks", ["before the trace", "just before it ends"])
+def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, tmp_path):
     with Target(build_text(tmp_path, CANCELLED, "-O2", "-pthread", suffix=".cpp"), user=None) as target:
-        time.sleep(0.5)
-        come_and_go(target.pid)
+        if blocks == "before the trace":
+            target.ask()
+        with markpatch.trace("ended", pid=target.pid):
+            if blocks == "just before it ends":
+                target.ask()
         assert target.ask()[0] == "3"
 
 

@@ -33,7 +33,7 @@ def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
     named = [(it.address, it.address + it.size) for it in elf.sections if it.name == _SECTION]
     found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]
     signature = elf.architecture.threads.rseq_signature
-    if elf.data.find(signature) < 0:
+    if not any(signature in elf.read_up_to(start, end - start) for start, end in elf.code_ranges):
         return found
     for start, end in data_ranges(elf):
         for sequence in _sequences_in(elf, start, end):

@@ -149,6 +149,12 @@ def build_guest_programs(directory, package, isa, names):
         "orphaned": [GUEST_SOURCES / "orphaned.c", *beside, "-lwork"],
         "blocked": [GUEST_SOURCES / "blocked.c"],
         "interrupted": [GUEST_SOURCES / "interrupted.c"],
+        "unwinding": [
+            FIXTURES / "unwinding/interrupted.cpp",
+            "-fnon-call-exceptions",
+            "-DSAMPLES=300",
+            "-static-libstdc++",
+        ],
         "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
         "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],
@@ -163,7 +169,7 @@ def run_scenes(kernel, directory, isas, scenes):
     """Boot, and require that each scene passes for each instruction set. The first line has the CPU's features."""
     script = f"""export PATH=/usr/bin:/bin
     grep -m1 -E '^(Features|flags)' /proc/cpuinfo
-    python3.11 /scenes.py '{scenes}' {" ".join(f"/{isa}" for isa in isas)}
+    python3.11 /scenes.py '{" ".join(scenes.split())}' {" ".join(f"/{isa}" for isa in isas)}
     """
     output = kernel.boot(directory, script, GUEST_SOURCES / "scenes.py").output
     print(*output, sep="\n")

@@ -14,7 +14,7 @@ from markpatch.targets.process.ptrace import OutOfDateError, Tracee, stop_thread
 from markpatch.targets.process.remainders import is_stop_unseen
 from markpatch.targets.process.resuming import CallResumer, Lender, holds_stubs
 from markpatch.targets.process.rooms import read_rooms
-from markpatch.targets.process.sleeps import SleepFinder
+from markpatch.targets.process.sleeps import Sleep, SleepFinder, last_run
 
 _LONG_SLEEP = 0.2  # seconds. A thread that wakes more often is too likely to wake between a look and a write
 _MOST_LOOKS = 4000  # for one stop; each takes some microseconds, during which the other threads stand still
@@ -33,16 +33,28 @@ class SleeperWatch(CallResumer):
 
     def look_at(self, threads: Sequence[int]) -> None:
         pid, finder = self._process.pid, SleepFinder(self._process.pid)
+        is_first_look = not self._seen  # at any other, some threads may be stopped already
         self._seen.update(threads)
+        sleeps: dict[int, Sleep] = {}
         for thread in threads:
             self._chosen.pop(thread, None)
-            call = blocked_call(pid, thread) if len(self._chosen) < self._most_sleepers else None
-            if call and self._must_not_wake(thread, call):
-                sleep = finder.sleep_of(thread)
-                if sleep and sleep.call == call and time.monotonic() - sleep.began >= _LONG_SLEEP:
-                    self._chosen[thread] = call
+            call = blocked_call(pid, thread) if len(sleeps) + len(self._sleepers) < self._most_sleepers else None
+            if call and self._must_not_wake(thread, call) and (sleep := finder.sleep_of(thread)):
+                sleeps[thread] = sleep
+        if is_first_look:
+            self._await_long_sleeps(sleeps)
+        self._chosen |= {thread: sleep.call for thread, sleep in sleeps.items() if _is_long(sleep)}
         self._drop_those_in_our_way()
         super().look_at(threads)
+
+    def _await_long_sleeps(self, sleeps: dict[int, Sleep]) -> None:
+        """Wait until each sleep has either ended, and is removed, or turned out to be a long one."""
+        pid = self._process.pid
+        while short := [thread for thread, sleep in sleeps.items() if not _is_long(sleep)]:
+            time.sleep(0.002)
+            for thread in short:
+                if (blocked_call(pid, thread), last_run(pid, thread)) != (sleeps[thread].call, sleeps[thread].last_run):
+                    del sleeps[thread]
 
     def _must_not_wake(self, thread: int, call: BlockedCall) -> bool:
         if self._is_filtered:
@@ -87,3 +99,7 @@ class SleeperWatch(CallResumer):
         if not self._seen.issuperset(threads_of(self._process.pid)):
             raise OutOfDateError
         return alive
+
+
+def _is_long(sleep: Sleep) -> bool:
+    return time.monotonic() - sleep.began >= _LONG_SLEEP
