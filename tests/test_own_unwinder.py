@@ -173,8 +173,7 @@ PROCESSES = [
 def test_a_trace_of_functions_probes_and_markers(isa, flags, tmp_path):
     with Target(interrupted(tmp_path, isa, *flags.split()), user=None) as target:
         code = code_of(target.pid)
-        patterns = ["app:*", "own"] if isa == "x86_64" else ["app:*"]
-        with markpatch.trace(*patterns, functions=["probed_leaf", "probed_outer"], pid=target.pid) as trace:
+        with markpatch.trace("app:*", "own", functions=["probed_leaf", "probed_outer"], pid=target.pid) as trace:
             assert answers(target) == OUTCOMES
         assert (trace.notices, code_of(target.pid).items() >= code.items()) == ([], True)
 

@@ -1,9 +1,10 @@
 """Proves the usual nop site well placed, at a small part of the cost of analysing its function."""
 
 from markpatch.arch.neutral import Instruction, Load, Transfer
+from markpatch.flow.calls import pc_thunk_register
 from markpatch.flow.evaluation import Evaluator
 from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.values import UNKNOWN, Values, numbers
+from markpatch.flow.values import UNKNOWN, Values, constant, numbers
 from markpatch.model import Branch, Marker, Site
 from markpatch.names import whole_name
 
@@ -29,6 +30,9 @@ def _leads_to_marker(knowledge: Knowledge, marker: Marker, site: Site) -> bool:
             break
         if (resumed := _past_thunk(knowledge, instruction)) is not None:
             address = resumed
+            continue
+        if register := pc_thunk_register(knowledge.program, instruction):
+            state[register], address = constant(instruction.end), instruction.end
             continue
         if instruction.transfer is not Transfer.NEXT:
             break

@@ -46,6 +46,10 @@ void __markpatch1_miss(struct markpatch_marker *mark__marker, ...)
 }
 #endif
 
+#ifdef MARK__HELPERS
+__asm__(MARK__HELPERS);
+#endif
+
 /* No linker defines the table's bounds for a kernel module, so its note gives an empty range. There the tool
  * finds the table by its section. */
 #ifdef __KERNEL__

@@ -4,11 +4,17 @@
 
 #include "x86.h"
 
-/* call .+5; pop %ecx; jmp *disp32(%ecx). Shadow stacks exempt a call of distance zero. */
-#define MARK__SLOT_JUMP ".byte 0xe8, 0, 0, 0, 0, 0x59\n8: .byte 0xff, 0xa1\n.long 7f - . + 3\n9:\n"
+/* These get the program counter. A call and a pop in the marked function would make its unwind entry wrong. */
+#define MARK__HELPERS MARK__GET_PC("ax") MARK__GET_PC("cx")
+#define MARK__GET_PC(reg)                                                                         \
+    MARK__ASSEMBLY_GROUP("__markpatch1_get_pc_" reg,                                              \
+                         MARK__ASSEMBLY_FUNCTION("__markpatch1_get_pc_" reg, "mov (%esp), %e" reg "\nret\n"))
+
+/* The bytes are jmp *disp32(%ecx). */
+#define MARK__SLOT_JUMP "call __markpatch1_get_pc_cx\n8: .byte 0xff, 0xa1\n.long 7f - . + 2\n9:\n"
 #define MARK__SLOT_SCRATCH "ecx", "cc"
-/* call .+5; pop %eax; add $imm32, %eax */
-#define MARK__ADDRESS(symbol) ".byte 0xe8, 0, 0, 0, 0, 0x58, 0x05\n.long " symbol " - . + 2\n"
+/* The bytes are add $imm32, %eax. */
+#define MARK__ADDRESS(symbol) "call __markpatch1_get_pc_ax\n.byte 0x05\n.long " symbol " - . + 1\n"
 #define MARK__ADDRESS_REGISTER "=a"
 #define MARK__ENDBR ".byte 0xf3, 0x0f, 0x1e, 0xfb\n"
 #define MARK__WRITE 4
