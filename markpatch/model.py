@@ -137,6 +137,7 @@ class Site:
     usdt: Usdt | None = None
     inlined_from: tuple[str, ...] | None = None  # innermost first; None if no DWARF says
     can_print: bool = True  # whether it has the built-in probe, if a table describes it
+    prints_unchecked: bool = False  # whether that is an earlier release's, which writes to any descriptor 2
 
     @property
     def function(self) -> str | None:

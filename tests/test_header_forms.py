@@ -159,6 +159,12 @@ def test_freestanding_and_hosted_objects_link_together(order, tmp_path):
         assert [event.marker for event in trace] == ["hosted", "bare"]
 
 
+def test_a_marked_library_calls_no_helper_of_libgcc(tmp_path):
+    """Those for atomics have no landing pads, and would take BTI from the library."""
+    built = build_text(tmp_path, BARE, "-O2", "-c", isa="aarch64")
+    assert "__aarch64_" not in check(binutil("nm", "aarch64"), built)
+
+
 def test_a_bare_metal_target():
     need("clang-19")
     command = "clang-19", "--target=aarch64-none-elf", "-DMARK_FREESTANDING", *markpatch.cflags(), "-S", "-xc", "-"

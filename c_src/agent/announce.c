@@ -1,5 +1,7 @@
-/* A patched library's constructor and destructor, which tell a runtime of it. */
+/* A patched file's constructor and destructor. They note which file standard error is, and tell a runtime of a
+ * library. */
 #include "agent.h"
+#include "print.h"
 
 static int find_runtime(struct markpatch_loaded *module, __SIZE_TYPE__ size, void *found)
 {
@@ -9,12 +11,15 @@ static int find_runtime(struct markpatch_loaded *module, __SIZE_TYPE__ size, voi
 
 static void announce(int now)
 {
+    if (!markpatch_file.iterate_slot) /* a runtime finds the program by itself */
+        return;
     markpatch_announce(MARKPATCH_FOLLOW(int *, markpatch_file.phase), now,
                        *MARKPATCH_FOLLOW(markpatch_iterator **, markpatch_file.iterate_slot), find_runtime);
 }
 
 void markpatch_init(int count, char **arguments, char **environment)
 {
+    markpatch_note_stderr();
     announce(MARKPATCH_RUNNING);
     if (markpatch_file.next_init)
         MARKPATCH_FOLLOW(void (*)(int, char **, char **), markpatch_file.next_init)(count, arguments, environment);

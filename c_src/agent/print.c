@@ -1,5 +1,6 @@
 /* The built-in probe. The tool has checked the format against the operands. */
 #include "agent.h"
+#include "print.h"
 #include "../shared/conversion.h"
 
 #define MARK__SYSTEM(...) SYSTEM__CALL(__VA_ARGS__, 0)
@@ -38,6 +39,11 @@ _Static_assert(sizeof(unsigned) + sizeof(struct markpatch_stderr) <= 16, "the to
 static struct markpatch_stderr *stderr_state(void)
 {
     return (struct markpatch_stderr *)(MARKPATCH_FOLLOW(unsigned *, markpatch_file.state_cache) + 1);
+}
+
+void markpatch_note_stderr(void)
+{
+    markpatch_remember_stderr(stderr_state());
 }
 
 static __attribute__((noinline)) int write_all(struct markpatch_stderr *state, unsigned file_type, const char *text,

@@ -159,6 +159,7 @@ class _TableReader:
             damage=damage,
             image_address=record.code,
             can_print=not record.flags & records.NO_PRINT,
+            prints_unchecked=not record.flags & (records.NO_PRINT | records.CAREFUL_PRINT),
         )
 
     def _branch(self, record: Record, name: IsaName) -> Branch | None:

@@ -11,10 +11,11 @@ from markpatch.errors import RefusedError
 from markpatch.globs import matching
 from markpatch.markers import find_markers
 from markpatch.markers.convention import is_empty_function
-from markpatch.markers.selection import matching_to_switch
+from markpatch.markers.selection import matching_to_switch, without_c_library_probes
 from markpatch.markers.table import read_table
 from markpatch.model import Marker, Outcome, Pointer
 from markpatch.patching.choosing import Choice, Selector, choose
+from markpatch.patching.printing import StderrProblem, check_printing
 from markpatch.patching.probes.formats import was_patched_with
 from markpatch.patching.probes.points import probe_of
 from markpatch.patching.sites import SitePlanner, Wanted
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     probe: str | None = None  # the name of a function to call
     format: str | None = None  # for the USDT probes whose selector has none
     must_match: bool = True  # whether a selector that matches nothing is an error
+    stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
 
 
 @dataclass
@@ -48,11 +50,13 @@ def switch(target: Target, request: Request) -> Outcome:
     if selectors and not request.must_match:
         selectors = [it for it in selectors if matching_to_switch(everything, it.pattern)] or None
     if selectors is not None:
-        why_none = "" if everything else target.why_no_markers()
+        why_none = "" if without_c_library_probes(everything) else target.why_no_markers()
         choice = choose(target.name, everything, selectors, request.format, why_none)
     work = _Work()
     choice = _without_static_keys(target.name, choice, selectors or (), work)
     check_formats(target.name, choice)
+    if request.wanted == "call" and request.probe is None:
+        work.notices += check_printing(target.name, choice.markers, request.stderr_problem)
     for image, markers in found.items():
         _plan_image(target, image, markers, choice, request, work)
     committed = target.commit(work.patches)

@@ -13,6 +13,8 @@
  *   MARK__STAT_MODE   the offset of st_mode in what MARK__FSTATAT fills in
  *   MARK__USDT_PLACE  a USDT operand at an offset from a register
  *   MARK__LARGEST_PAGE  that any of its kernels uses, if not 4096
+ *   MARK__COMPARE_AND_SWAP  of an unsigned, if the compiler's own would call a library
+ *   MARK__HELPERS     assembly that those need in each file, if any
  *   MARK__TEE         the assembly of __markpatch1_tee: see tee.h
  *   MARK__PASSES_DOUBLES_ALIKE  0 if a variadic function gets a double in other registers than another function does
  * If it can make an unseen call, it includes a second header, NAME-thunks.h, which defines:
@@ -52,6 +54,9 @@
 #endif
 #ifndef MARK__PASSES_DOUBLES_ALIKE
 #define MARK__PASSES_DOUBLES_ALIKE 1
+#endif
+#ifndef MARK__COMPARE_AND_SWAP
+#define MARK__COMPARE_AND_SWAP __sync_bool_compare_and_swap
 #endif
 #ifndef MARK__LARGEST_PAGE
 #define MARK__LARGEST_PAGE "4096"

@@ -120,7 +120,7 @@ __markpatch1_print_line(const char *mark__name, const char *mark__format, __buil
         mark__room = (mark__size + MARK__PIPE_BUF - 1) / MARK__PIPE_BUF * MARK__PIPE_BUF;
         mark__line = (char *)markpatch_mmap(MARKPATCH_NULL, mark__room, mark__read_write, mark__private_anonymous, -1, 0);
         if ((__INTPTR_TYPE__)mark__line == -1) {
-            __atomic_fetch_add(&__markpatch1_stderr.mark__dropped, 1, __ATOMIC_RELAXED);
+            markpatch_count_drops(&__markpatch1_stderr, 1);
             break;
         }
     }

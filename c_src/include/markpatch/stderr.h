@@ -38,6 +38,17 @@ enum { MARK__POLLOUT = 4, MARK__PIPE_BUF = 4096, MARK__AT_EMPTY_PATH = 0x1000 };
 
 enum { MARK__DESCRIPTORS_SEARCHED = 64, MARK__PATIENCE_IN_MILLISECONDS = 1000 };
 
+/* Adds to the count of dropped lines. Of `more`, MARK__IS_CUT is set and not added. */
+MARKPATCH_INLINE void markpatch_count_drops(struct markpatch_stderr *mark__state, unsigned mark__more)
+{
+    unsigned mark__old, mark__new;
+
+    do {
+        mark__old = __atomic_load_n(&mark__state->mark__dropped, __ATOMIC_RELAXED);
+        mark__new = (mark__old + (mark__more & ~MARK__IS_CUT)) | (mark__more & MARK__IS_CUT);
+    } while (!MARK__COMPARE_AND_SWAP(&mark__state->mark__dropped, mark__old, mark__new));
+}
+
 /* Returns whether the descriptor is open. */
 MARKPATCH_INLINE int markpatch_stat(int mark__descriptor, struct markpatch_file_status *mark__status)
 {
@@ -211,10 +222,8 @@ MARKPATCH_INLINE int markpatch_write_all(struct markpatch_stderr *mark__state, u
         mark__size -= mark__count;
         mark__has_begun = 1;
     }
-    if (mark__size && mark__has_begun)
-        __atomic_fetch_or(&mark__state->mark__dropped, MARK__IS_CUT, __ATOMIC_RELAXED);
     if (mark__size)
-        __atomic_fetch_add(&mark__state->mark__dropped, 1, __ATOMIC_RELAXED);
+        markpatch_count_drops(mark__state, mark__has_begun ? MARK__IS_CUT + 1 : 1);
     return !mark__size;
 }
 
@@ -232,11 +241,10 @@ MARKPATCH_INLINE int markpatch_report_drops(struct markpatch_stderr *mark__state
     if (!mark__dropped)
         return 1;
     if (mark__type != MARK__REGULAR && !markpatch_await_room(mark__type, 0)) {
-        __atomic_fetch_add(&mark__state->mark__dropped, 1, __ATOMIC_RELAXED);
+        markpatch_count_drops(mark__state, 1);
         return 0;
     }
-    mark__dropped = __atomic_exchange_n(&mark__state->mark__dropped, 0, __ATOMIC_RELAXED);
-    if (!mark__dropped) /* another thread has reported them */
+    if (!MARK__COMPARE_AND_SWAP(&mark__state->mark__dropped, mark__dropped, 0)) /* a later line reports them */
         return 1;
     *--mark__start = '\n';
     for (mark__rest = mark__dropped & ~MARK__IS_CUT; mark__rest; mark__rest /= 10)
@@ -246,7 +254,7 @@ MARKPATCH_INLINE int markpatch_report_drops(struct markpatch_stderr *mark__state
     mark__start += !(mark__dropped & MARK__IS_CUT);
     if (mark__write(mark__state, mark__type, mark__start, mark__end - mark__start, mark__dropped >= MARK__IS_CUT))
         return 1;
-    __atomic_fetch_add(&mark__state->mark__dropped, mark__dropped & ~MARK__IS_CUT, __ATOMIC_RELAXED);
+    markpatch_count_drops(mark__state, mark__dropped);
     return 0;
 }
 

@@ -65,7 +65,7 @@ def write_probes(plan: ProbePlan, room: Room, function: int | None) -> Written:
     spelled = functools.cache(lambda text: room.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1))
     for visit, (_, stub) in zip(visits, placed, strict=True):
         control, point, format = visit.control, visit.planned.point, visit.planned.format
-        kinds, width = records.HAS_USDT | records.WAS_USDT, STUBS[point.isa].gate_width
+        kinds, width = records.HAS_USDT | records.WAS_USDT | records.CAREFUL_PRINT, STUBS[point.isa].gate_width
         table.append(_NewRecord(records.NOP, kinds, width, control, stub.gate, stub.call_path, point.address))
         table.append(_NewRecord(records.USE, 0, 0, control, stub.call_path, spelled(format.text), spelled("")))
     _write_table(room, table)

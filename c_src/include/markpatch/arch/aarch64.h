@@ -28,6 +28,16 @@
 #define MARK__PAD "hint #36\n" /* bti j */
 #endif
 
+/* A compiler would call libgcc, which may have no landing pads, and so would take BTI from the whole module. */
+#define MARK__COMPARE_AND_SWAP(place, expected, wanted)                                           \
+    __extension__({                                                                               \
+        unsigned mark__seen, mark__failed;                                                        \
+        __asm__ __volatile__("2: ldxr %w0, %2\ncmp %w0, %w3\nb.ne 3f\nstxr %w1, %w4, %2\ncbnz %w1, 2b\n3:\n" \
+                             : "=&r"(mark__seen), "=&r"(mark__failed), "+Q"(*(place))             \
+                             : "r"(expected), "r"(wanted) : "cc");                                \
+        mark__seen == (expected);                                                                 \
+    })
+
 /* A function in a COMDAT group of its own. */
 #define MARK__ASSEMBLY_FUNCTION(name, text)                                                       \
     ".ifndef " name "\n.pushsection .text." name ",\"axG\",%progbits," name ",comdat\n"           \

@@ -1,0 +1,8 @@
+/* What the agent's constructor needs of the built-in probe. */
+#ifndef MARKPATCH_AGENT_PRINT_H
+#define MARKPATCH_AGENT_PRINT_H
+
+/* Notes which file standard error is. Where this is not called, the first hit does so. */
+__attribute__((visibility("hidden"))) void markpatch_note_stderr(void);
+
+#endif
