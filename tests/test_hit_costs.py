@@ -48,7 +48,7 @@ static void hit(void) {
 }
 int main(void) {
     static ucontext_t back, small;
-    unsigned char *lowest = memset(stack, 0xa5, sizeof stack);
+    unsigned char *volatile lowest = memset(stack, 0xa5, sizeof stack);
     SETUP;
     getcontext(&small);
     small.uc_stack = (stack_t){stack, 0, sizeof stack}, small.uc_link = &back;

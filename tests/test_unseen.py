@@ -174,6 +174,7 @@ def test_a_structure_reaches_a_probe_of_the_users_own(cc, tmp_path):
     __attribute__((used)) void probe(const char *format, ...) {
         va_list args;
         va_start(args, format);
+        (void)format;
         seen = va_arg(args, struct big).each[3];
         seen += va_arg(args, __int128);
         va_end(args);

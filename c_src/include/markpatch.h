@@ -49,7 +49,7 @@
 #define MARK(name, ...) MARK__CHECKED_SITE(#name, 0, ~, __VA_ARGS__)
 #define MARK_INLINE(name, probe, ...) MARK__CHECKED_SITE(#name, 1, probe, __VA_ARGS__)
 #define MARK_SCOPE(name, ...) \
-    MARK__CHECKED_SITE(#name "_begin", 0, ~, __VA_ARGS__); MARK__AT_END(#name "_end", __COUNTER__)
+    MARK__CHECKED_SITE(#name "_begin", 0, ~, __VA_ARGS__); MARK__AT_END(#name "_end", MARK__UNIQUE)
 
 #else
 

@@ -158,7 +158,7 @@ MARKPATCH_INLINE MARKPATCH_UNCHECKED markpatch_listener **markpatch_find_listene
     is_signed = markpatch_note_size(contents) >= sizeof *note && note->is_signed;
     if (!is_signed && markpatch_segment_at(module, contents, 1, MARKPATCH_PF_W))
         return MARKPATCH_NULL;
-    at = MARKPATCH_FOLLOW(__UINTPTR_TYPE__, note->listener);
+    at = MARKPATCH_CAST(__UINTPTR_TYPE__, &note->listener) + MARKPATCH_WIDEN(note->listener);
     if (markpatch_is_listener(module, at, is_signed))
         return MARKPATCH_CAST(markpatch_listener **, at);
     at += markpatch_lowest_address(module) - contents;

@@ -39,6 +39,7 @@
 #define MARK__REST(...) MARK__AFTER_FORMAT(__VA_ARGS__)
 #define MARK__AFTER_FORMAT(format, ...) __VA_OPT__(,) __VA_ARGS__
 
+#define MARK__UNIQUE __COUNTER__ /* which draws no warning in a system header */
 #define MARK__NOTHING(...)
 #define MARK__APPLY(m, ...) m(__VA_ARGS__)
 

@@ -78,7 +78,8 @@ template <class T> T target(T *);
 #define MARK__HIT(name, has_inline, probe, ...)                                            \
     {                                                                                      \
         MARK__EACH(MARK__DECLARE_GIVEN, __VA_ARGS__)                                       \
-        MARK__EACH(MARK__EVALUATE, __VA_ARGS__) MARK__HIT_WITH_GIVEN(name, has_inline, probe, __VA_ARGS__); \
+        MARK__QUIETLY(MARK__EACH(MARK__EVALUATE, __VA_ARGS__)                              \
+                      MARK__HIT_WITH_GIVEN(name, has_inline, probe, __VA_ARGS__);)         \
     }
 #define MARK__HIT_WITH_GIVEN(name, has_inline, probe, ...)                                 \
     ({                                                                                     \
