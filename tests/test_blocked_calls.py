@@ -292,3 +292,27 @@ change_process(int(sys.argv[1]), lambda target: target.while_all_stopped(end_our
         eventually(lambda: is_writing(writer.pid))
         assert capture(sys.executable, "-c", script, writer.pid).returncode == -signal.SIGTERM
         assert (len(writer.stdout.read()), writer.wait()) == (200000, 20)
+
+
+def test_no_stub_makes_a_call_that_a_filter_kills_for(tmp_path):
+    """The filter allows all that a trace needs, and the trace knows that, as it has seen the filter installed."""
+    text = """#include <linux/filter.h>
+    #include <linux/seccomp.h>
+    #include <sys/socket.h>
+    int main(void) {
+        struct sock_filter code[] = {
+            BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ppoll, 0, 1),
+            BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+        int pair[2];
+        socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+        setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){2, 0}, sizeof(struct timeval));
+        getchar(), puts("ready"), fflush(stdout), getchar();
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){4, code});
+        hit(1), puts("confined"), fflush(stdout);
+        return recv(pair[0], &(char){0}, 1, 0) != -1 || errno != EAGAIN;
+    }"""
+    with Target(program(tmp_path, text), user=None) as target:
+        with markpatch.trace("app:ev", pid=target.pid):
+            assert target.ask()[0] == "confined"
+            time.sleep(0.1)
+        assert target.process.wait(30) == 0

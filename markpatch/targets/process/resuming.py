@@ -15,7 +15,7 @@ from typing import NamedTuple
 from markpatch.arch.threads import EndedCall, Registers, StubExit, StubExits
 from markpatch.errors import RefusedError
 from markpatch.targets.process.borrowing import BorrowedThread
-from markpatch.targets.process.maps import blocked_call
+from markpatch.targets.process.maps import blocked_call, check_seccomp
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace import OutOfDateError, Stop, StopObserver, Tracee
@@ -159,7 +159,7 @@ class CallResumer(StopObserver):
         resumed = resumption.plan(remainder) if remainder else None
         room, was_mapped = resumption.room, True
         if room:
-            self._check_calls()
+            check_seccomp(self._process.pid)  # no filter has been judged, or vouched for, with a stub's calls in mind
             room.add_record({_RECORD: tracee.thread})
             was_mapped = room.is_mapped
             if not was_mapped:

@@ -4,10 +4,11 @@ Such a thread is in the kernel, so it runs none of the code that is being writte
 write, and stopped like the others as soon as it has woken.
 """
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 
-from markpatch.targets.process.maps import BlockedCall, blocked_call, threads_of
+from markpatch.targets.process.maps import BlockedCall, DeniedError, blocked_call, check_seccomp, threads_of
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.positions import has_signal_frame
 from markpatch.targets.process.ptrace import OutOfDateError, Tracee, stop_threads
@@ -56,10 +57,21 @@ class SleeperWatch(CallResumer):
                 if (blocked_call(pid, thread), last_run(pid, thread)) != (sleeps[thread].call, sleeps[thread].last_run):
                     del sleeps[thread]
 
+    @functools.cached_property
+    def _forbids_stubs(self) -> bool:
+        try:
+            check_seccomp(self._process.pid)
+        except DeniedError:
+            return True
+        return False
+
     def _must_not_wake(self, thread: int, call: BlockedCall) -> bool:
         if self._is_filtered:
             return True
-        if len(self._seen) == 1 and call.number in self._rules.fragile_calls:
+        is_fragile = call.number in self._rules.fragile_calls
+        if is_fragile and self._forbids_stubs:
+            return True
+        if is_fragile and len(self._seen) == 1:
             return False  # a stub can finish its call, and there is no other thread that could cancel it meanwhile
         return not is_stop_unseen(self._process, thread, call)
 
