@@ -163,5 +163,5 @@ gate
     ldp x14, x15, [x16], #16
     ldp x17, x18, [x16], #16
     ldp x30, x16, [x16]
-    ret x16 /* unlike br, it needs no landing pad */
+    br x16 /* a guarded control stack would reject a ret, which no call matches */
 end_gate 22, 8
