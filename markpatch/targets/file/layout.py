@@ -293,6 +293,8 @@ class FileLayout:
             if load == self._load_at(section.address):
                 sections[index], free = moved, moved.offset + moved.size
                 continue
+            if moved.name.startswith(RETIRED_PREFIX):  # patchelf 0.18 aborts if the old header has the same name.
+                moved = moved._replace(name=moved.name + ".moved")
             sections.append(moved)
             self._retire(index, len(sections) - 1)
             at = section.address + free - section.offset
@@ -302,8 +304,6 @@ class FileLayout:
         """Tools find a section by its name or its type, so it loses both. Links to it go to its successor."""
         sections, old = self._sections, self._sections[index]
         name = RETIRED_PREFIX + old.name.removeprefix(RETIRED_PREFIX)
-        if index >= len(self._elf.sections):  # It has just moved, and patchelf 0.18 aborts if two have one name.
-            name += ".moved"
         sections[index] = old._replace(name=name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0)
         sections[:] = [it._replace(link=successor) if it.type and it.link == index else it for it in sections]
 
