@@ -60,8 +60,7 @@ def test_text_is_escaped_as_trace_does(printer):
 @pytest.mark.parametrize("flags", [os.O_WRONLY | os.O_CLOEXEC, os.O_WRONLY, os.O_RDWR, os.O_WRONLY | os.O_APPEND])
 def test_a_data_file_that_got_descriptor_two_stays_empty(printer, flags):
     assert printer.run("opened", "catalog.db", str(flags), "after a hit")[1] == printer.lines("before")
-    if flags & os.O_CLOEXEC or printer.name == "ev":
-        assert printer.run("opened", "catalog.db", str(flags))[1] == ""
+    assert printer.run("opened", "catalog.db", str(flags))[1] == ""
     assert (printer.directory / "catalog.db").read_bytes() == b""
 
 

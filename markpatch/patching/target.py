@@ -17,7 +17,7 @@ from markpatch.patching.steps import Step
 class Announcement(NamedTuple):
     """What added code needs to tell a runtime of its module, as that is loaded and unloaded."""
 
-    iterate_slot: int  # a word that will hold the address of dl_iterate_phdr
+    iterate_slot: int | None  # a word that will hold the address of dl_iterate_phdr; a program needs none
     next_init: int | None  # the module's own functions, which the added ones must call
     next_fini: int | None
 

@@ -17,17 +17,18 @@ class FileRoom(Extension, Room):
         # A library with new markers may be opened after the runtime has looked around, so it has to announce itself.
         self._announces = data_size > 0 and DT_NEEDED in elf.dynamic and elf.interpreter is None
         self._libraries = libraries
-        edits_dynamic = self._announces or bool(libraries)
+        # The built-in probe has to see which file is standard error before the program can close that.
+        self._runs_at_load = data_size > 0 and DT_NEEDED in elf.dynamic
+        edits_dynamic = self._runs_at_load or bool(libraries)
         super().__init__(elf, data_size + (DynamicEditor.data_size(elf) if edits_dynamic else 0))
         self._dynamic = DynamicEditor(elf, self, self.data_address + data_size) if edits_dynamic else None
 
     def announcement(self) -> Announcement | None:
         dynamic = self._dynamic
-        if dynamic is None or not self._announces:
+        if dynamic is None or not self._runs_at_load or not (self._announces or dynamic.runs_init):
             return None
-        return Announcement(
-            dynamic.import_function("dl_iterate_phdr"), dynamic.current(DT_INIT), dynamic.current(DT_FINI)
-        )
+        iterate_slot = dynamic.import_function("dl_iterate_phdr") if self._announces else None
+        return Announcement(iterate_slot, dynamic.current(DT_INIT), dynamic.current(DT_FINI))
 
     def run_at_load(self, init: int, fini: int) -> None:
         assert self._dynamic is not None  # there is an announcement
