@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
 
-.PHONY: demo test test-long test-kernels test-exhaustive lint dist bench fuzz clean
+.PHONY: demo test test-long test-kernels test-exhaustive test-unstable lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -21,6 +21,7 @@ test: $(VENV)/developing
 
 test-long: $(VENV)/developing
 	@sh tests/packages.sh
+	@sh tests/compilers.sh
 	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m long
 
 test-kernels: $(VENV)/developing
@@ -30,6 +31,9 @@ test-kernels: $(VENV)/developing
 test-exhaustive: $(VENV)/developing
 	@sh tests/packages.sh
 	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m exhaustive
+
+test-unstable:
+	sh tests/unstable.sh
 
 lint: $(VENV)/developing
 	$(BIN)/ruff check .
