@@ -1,16 +1,12 @@
 """A process cannot read the events of one that has more privileges, and its own are still traced."""
 
-import fcntl
 import os
-import signal
-import subprocess
-import sys
 
 import pytest
-from support.confined import builder
+from support.confined import builder, start_trace
 from support.processes import NOBODY, Target, open_directory
 from support.tools import exhaustive, need_root
-from support.tracing import eventually, finish, has_buffers, program, run_traced, texts
+from support.tracing import eventually, finish, program, run_traced, texts
 
 import markpatch
 from markpatch.kernel import create_memory_file
@@ -91,12 +87,8 @@ def test_the_buffers_of_a_killed_tool_are_given_up_too(tmp_path):
     need_root("to drop privileges")
     path = program(tmp_path, "int main(void) { ANSWER(hit(n); if (n == 1) setuid(65534)) }")
     with Target(path, user=None) as target:
-        command = [sys.executable, "-m", "markpatch", "trace", "-e", "app:ev", "--pid", str(target.pid)]
-        with subprocess.Popen(command) as tool:
-            eventually(lambda: has_buffers(target.pid))
-            with open(f"/proc/{target.pid}/mem", "rb") as memory:
-                fcntl.flock(memory, fcntl.LOCK_EX)  # the tool holds this until it has attached
-            tool.send_signal(signal.SIGKILL)
+        with start_trace(target.pid, "app:ev") as tool:
+            tool.kill()
         assert [target.ask()[0] for _ in range(2)] == ["ok", "ok"]
         with open(f"/proc/{target.pid}/maps") as maps:
             assert "markpatch-rings" not in maps.read()

@@ -4,7 +4,7 @@ import fcntl
 import time
 
 import pytest
-from support.confined import FILTER, builder
+from support.confined import FILTER, builder, start_trace
 from support.processes import Target
 from support.tools import exhaustive, need_root
 from support.tracing import code_of, eventually, finish, has_buffers, program, run_traced, texts
@@ -134,6 +134,15 @@ def test_leaving_a_process_that_has_confined_itself_puts_its_code_back(sandbox, 
         with pytest.raises(markpatch.RefusedError, match="may forbid"):
             markpatch.trace("app:ev", pid=target.pid, despite_seccomp=True)
         assert target.ask()[0] == "ok"
+
+
+def test_strict_mode_is_safe_after_the_tool_has_been_killed(tmp_path):
+    text = "int main(void) { ANSWER(if (n == 2) prctl(PR_SET_SECCOMP, 1); hit(n)) }"
+    with Target(program(tmp_path, text), user=None) as target:
+        with start_trace(target.pid, "app:ev") as tool:
+            target.ask()
+            tool.kill()
+        assert [target.ask()[0] for _ in range(2)] == ["ok", "ok"]
 
 
 def test_a_sleep_is_not_cut_short_where_restart_syscall_would_kill(sandbox):

@@ -339,10 +339,8 @@ void markpatch_trace_prepare_threads(struct trace_session *session, uintptr_t fo
         return;
     session->pid_space = markpatch_trace_pid_space(session);
     writer = markpatch_trace_find_writer(session, machine_thread_key(session->has_quick_key), (uintptr_t)&writer);
-    if (writer) {
-        writer->stack_size = 0; /* this keeps it from the short way, which reads the processor's counter */
+    if (writer)
         add_scratch(session, writer);
-    }
     if (forbidden & FORBIDDEN(COUNTER)) /* then no more will be recorded */
         return;
     if (forbidden & (FORBIDDEN(MMAP) | FORBIDDEN(MREMAP)) && begin_claim(session)) {

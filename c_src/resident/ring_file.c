@@ -179,16 +179,23 @@ static void replace(struct trace_session *session, struct trace_ring_file *file)
     resume_hits(session);
 }
 
-bool markpatch_move_to_ring_file(struct trace_session *session, int descriptor)
+/* Whether the calling thread has been interrupted in a hit, which would go on to write into the wrong file. */
+static bool is_in_a_hit(const struct trace_session *session)
 {
     uint32_t tid = markpatch_trace_tid(session);
-    struct trace_ring_file *file;
 
-    if (session->process->is_paused || session->process->claims)
-        return false;
     for (const struct trace_writer *writer = session->writers; writer < writers_end(session); writer++)
         if (is_of_this_process(session, writer) && writer->tid == tid && writer->hit)
-            return false;
+            return true;
+    return false;
+}
+
+bool markpatch_move_to_ring_file(struct trace_session *session, int descriptor)
+{
+    struct trace_ring_file *file;
+
+    if (session->process->is_paused || session->process->claims || is_in_a_hit(session))
+        return false;
     if ((file = markpatch_trace_map_file(session->ring_file.size, descriptor)))
         replace(session, file);
     return file;
@@ -196,9 +203,13 @@ bool markpatch_move_to_ring_file(struct trace_session *session, int descriptor)
 
 void markpatch_replace_ring_file(struct trace_session *session, bool must_leave)
 {
-    struct trace_ring_file *file = new_file(session);
+    struct trace_ring_file *file;
     struct saved_signals signals;
 
+    /* A C library has each thread repeat a setuid in a signal handler. The one that began it is in no hit. */
+    if (is_in_a_hit(session))
+        return;
+    file = new_file(session);
     if (!file && !must_leave)
         return;
     if (!file && !is_allowed(FORBIDDEN(MMAP))) {

@@ -11,6 +11,17 @@ struct system_call {
     uintptr_t number, a, b, c, d;
 };
 
+/* The short way reads the processor's counter, even once its trace is over. Only the long way can reopen it. */
+static void end_short_way(void)
+{
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
+        struct trace_session *session = session_in(slot);
+
+        if (session)
+            session->recent[trace_bucket(machine_thread_key(session->has_quick_key))] = NULL;
+    }
+}
+
 /* A sandboxed worker is less privileged than its parent, so it too gets a ring file of its own if it can. */
 static void confine(uintptr_t forbidden, bool in_all_threads)
 {
@@ -23,6 +34,8 @@ static void confine(uintptr_t forbidden, bool in_all_threads)
         markpatch_trace_prepare_threads(session, forbidden);
     }
     markpatch_forbid(forbidden, in_all_threads);
+    if (forbidden & FORBIDDEN(COUNTER))
+        end_short_way();
 }
 
 static void count_filter(void)

@@ -1,9 +1,12 @@
 """Programs that confine themselves."""
 
+import fcntl
 import functools
+import subprocess
+import sys
 
 from support.tools import FIXTURES
-from support.tracing import program
+from support.tracing import eventually, has_buffers, program
 
 # `forbid` adds a seccomp filter with an action for one system call.
 FILTER = """#include <linux/filter.h>
@@ -17,6 +20,16 @@ static void forbid(int call, unsigned action) {
 }
 """
 _KERNEL_HEADERS = "-idirafter", "/usr/include", "-idirafter", "/usr/include/x86_64-linux-gnu"  # musl-gcc has none
+
+
+def start_trace(pid, pattern):
+    """Return the process of a `markpatch trace`, once that has attached."""
+    command = [sys.executable, "-m", "markpatch", "trace", "-e", pattern, "--pid", str(pid)]
+    tool = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    eventually(lambda: has_buffers(pid))
+    with open(f"/proc/{pid}/mem", "rb") as memory:
+        fcntl.flock(memory, fcntl.LOCK_EX)  # the tool holds this until it has attached
+    return tool
 
 
 def builder(name, directory):
