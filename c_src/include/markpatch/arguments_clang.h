@@ -6,7 +6,8 @@
 
 /* markpatch_kindN, which is never defined, gives the kind of argument N by the size of what it points to. Any scalar
  * converts to the _Bool that stands for an earlier argument. enable_if lets a candidate win a tie. */
-#define MARK__OVERLOAD(n, kind, ...) __attribute__((__overloadable__)) char (*markpatch_kind##n(__VA_ARGS__, ...))[kind + 1]
+#define MARK__OVERLOAD(n, kind, ...) \
+    __attribute__((__overloadable__)) char (*markpatch_kind##n(__VA_ARGS__, ...))[kind + 1]
 #define MARK__OVERLOADS(n, ...)                                                                      \
     MARK__OVERLOAD(n, MARK__INT, __VA_ARGS__, int);                                                  \
     MARK__OVERLOAD(n, MARK__UNSIGNED, __VA_ARGS__, unsigned);                                        \
@@ -27,7 +28,7 @@ MARK__OVERLOADS(4, const char *, _Bool, _Bool, _Bool)
 MARK__OVERLOADS(5, const char *, _Bool, _Bool, _Bool, _Bool)
 MARK__OVERLOADS(6, const char *, _Bool, _Bool, _Bool, _Bool, _Bool)
 
-#define MARK__FIND_KIND(n, previous, ...) MARK__CONSTANT(mark__kind##n, sizeof *markpatch_kind##n(__VA_ARGS__) - 1)
+#define MARK__FIND_KIND(n, previous, ...) MARK__CONSTANT(mark__kind##n, (), sizeof *markpatch_kind##n(__VA_ARGS__) - 1)
 #define MARK__FIND_LAST(...)
 #define MARK__KIND(n) ((int)mark__kind##n)
 
@@ -43,7 +44,8 @@ MARK__OVERLOADS(6, const char *, _Bool, _Bool, _Bool, _Bool, _Bool)
         MARK__QUIETLY(mark__all = (struct mark__words[2]){[!mark__fit].mark__end = 0, __VA_ARGS__}[1], statement;) \
     } else
 #define MARK__WORD_FIELD(n, ...) \
-    __typeof__(__builtin_choose_expr(mark__fit && MARK__KIND(n) == MARK__DOUBLE, 0.0, (__UINTPTR_TYPE__)0)) mark__word##n;
+    __typeof__(__builtin_choose_expr(mark__fit && MARK__KIND(n) == MARK__DOUBLE, 0.0, (__UINTPTR_TYPE__)0)) \
+        mark__word##n;
 #define MARK__WORD(n) mark__all.mark__word##n
 
 #endif

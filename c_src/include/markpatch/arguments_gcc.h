@@ -28,9 +28,9 @@
     mark__end##n = mark__letter##n + (mark__kind##n != 0)
 #define MARK__SPAN(format, at, set) (int)__builtin_strspn(&format[at], set)
 
-/* The last argument is the value of a comma expression, so its type is known whatever the format says. A comma in
- * braces makes the count too high, which only adds a zero. */
-#define MARK__FIND_LAST(...) MARK__CONSTANT(mark__last, MARK__KIND_OF((__VA_ARGS__)))
+/* The last argument's type is known whatever the format says. A comma in braces makes the count too high, which only
+ * adds a zero. */
+#define MARK__FIND_LAST(...) MARK__CONSTANT(mark__last, (MARK__DECLARE_LAST(__VA_ARGS__)), MARK__KIND_OF(MARK__LAST))
 #define MARK__KIND(n) (n == mark__count ? (int)mark__last : (int)mark__kind##n)
 #define MARK__KIND_OF(value)                                                                         \
     _Generic(value, float: MARK__DOUBLE, double: MARK__DOUBLE,                                       \

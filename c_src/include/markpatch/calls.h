@@ -54,7 +54,7 @@
     } while (0)
 
 /* An inline probe may be a macro, be overloaded or take references, so it gets the arguments as they are written.
- * Where the hook wants them too and they cannot be shared, the hook misses the hit, and a trace counts it as dropped. */
+ * Where the hook wants them too and they cannot be shared, the hook misses the hit, and a trace counts a drop. */
 #define MARK__SERVE_INLINE(probe, ...)                                                \
     {                                                                                 \
         if (MARK__IS_HOOKED) {                                                        \
@@ -98,7 +98,8 @@ MARK__FUNCTION __attribute__((__const__)) int __markpatch1_ignore(const char *ma
 #else
 #define MARK__IGNORE_WARNINGS _Pragma("GCC diagnostic ignored \"-Wunused-value\"")
 #endif
-#define MARK__QUIETLY(...) _Pragma("GCC diagnostic push") MARK__IGNORE_WARNINGS __VA_ARGS__ _Pragma("GCC diagnostic pop")
+#define MARK__QUIETLY(...) \
+    _Pragma("GCC diagnostic push") MARK__IGNORE_WARNINGS __VA_ARGS__ _Pragma("GCC diagnostic pop")
 
 #define MARK__CALL_PROBES(name, has_inline, probe, ...) MARK__CALL_PROBES_##has_inline(name, probe, __VA_ARGS__)
 

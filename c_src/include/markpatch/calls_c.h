@@ -7,7 +7,8 @@
  *   MARK__FIND_KIND(n, previous, format, args...)  declares the constant mark__kind##n, the kind of argument n
  *   MARK__FIND_LAST(format, args...)  declares what else MARK__KIND(n), the kind that counts for argument n, needs
  *   MARK__WITH_WORDS(count, statement, format, args...)  if it can, evaluates the arguments into MARK__WORD(1) and
- *       so on, and runs the statement in the same full expression, so that a temporary lives long enough. It ends in else
+ *       so on, and runs the statement in the same full expression, so that a temporary lives long enough.
+ *       It ends in else
  */
 #ifndef MARKPATCH_CALLS_C_H
 #define MARKPATCH_CALLS_C_H
@@ -27,8 +28,17 @@ enum {
              char (*)[MARK__LONG_LONG + 1]: 0ll, char (*)[MARK__UNSIGNED_LONG_LONG + 1]: 0ull,       \
              char (*)[MARK__DOUBLE + 1]: 0.0, char (*)[MARK__STRING + 1]: (const char *)0, default: (void *)0)
 
-/* Declares a constant. Inside an enumeration, clang would take a compound literal to be outside any function. */
-#define MARK__CONSTANT(name, ...) typedef char name##_size[(__VA_ARGS__) + 1]; enum { name = sizeof(name##_size) - 1 };
+/* Declares a constant whose value names the arguments, after any declarations that it needs. Those are in a block of
+ * their own, as an argument may define a structure; and inside sizeof, as __typeof__ would evaluate a pointer to an
+ * array of variable length. In an enumeration, clang would take a compound literal to be outside any function. */
+#define MARK__CONSTANT(name, declarations, ...)                                                      \
+    typedef char name##_size[sizeof *({ MARK__SAME declarations (char (*)[(__VA_ARGS__) + 1])0; })]; \
+    enum { name = sizeof(name##_size) - 1 };
+#define MARK__SAME(...) __VA_ARGS__
+
+/* The last argument is the value of a comma expression. This declares mark__own as its type. */
+#define MARK__DECLARE_LAST(...) typedef __typeof__((void)0, __VA_ARGS__) mark__own;
+#define MARK__LAST (*(mark__own *)0)
 
 #ifdef __clang__
 #include "arguments_clang.h"
@@ -75,14 +85,16 @@ enum {
     MARK__UP_TO(MARK__COUNT_PIECES(__VA_ARGS__), MARK__FIND_KIND, __VA_ARGS__)
 
 #define MARK__POINTER_CLASS 5 /* those below it are integers */
-#define MARK__AND_FITS(n, ...) && MARK__KIND(n) != MARK__OTHER && sizeof MARK__VALUE_OF(MARK__KIND(n)) <= sizeof(void *)
+#define MARK__AND_FITS(n, ...) \
+    && MARK__KIND(n) != MARK__OTHER && sizeof MARK__VALUE_OF(MARK__KIND(n)) <= sizeof(void *)
 #define MARK__OR_DOUBLE(n, ...) | (MARK__KIND(n) == MARK__DOUBLE) << (n - 1)
 #define MARK__AND_WORD(n, ...) , MARK__WORD(n)
 
 /* An inline probe is called through the tee if it takes its arguments just as a variadic function would. */
 #define MARK__SHARE_INLINE(probe, ...)                                                               \
-    MARK__QUIETLY(MARK__CONSTANT(mark__can_share, MARK__HAS_PARAMETERS(probe, const char *, ...)     \
-                                 MARK__IF_FEW(__VA_ARGS__)(MARK__OR_IS_TYPED, probe, __VA_ARGS__)))  \
+    MARK__QUIETLY(MARK__CONSTANT(mark__can_share, (MARK__IF_FEW(__VA_ARGS__)(MARK__FIND_TYPES, __VA_ARGS__)), \
+                                 MARK__HAS_PARAMETERS(probe, const char *, ...)                      \
+                                 MARK__IF_FEW(__VA_ARGS__)(MARK__OR_IS_TYPED, probe, MARK__COUNT_PIECES(__VA_ARGS__)))) \
     if (mark__can_share) {                                                                           \
         __auto_type mark__typed = __builtin_choose_expr(mark__can_share, probe, (markpatch_call *)0); \
         markpatch_call *mark__call = (markpatch_call *)(void *)mark__typed;                          \
@@ -95,21 +107,16 @@ enum {
     (__builtin_types_compatible_p(__typeof__(probe), void(__VA_ARGS__)) ||                           \
      __builtin_types_compatible_p(__typeof__(probe), int(__VA_ARGS__)))
 
-/* The parameters have the types of the kinds. A last one that is a pointer may have the argument's own type. This is
- * worked out inside sizeof, as __typeof__ would evaluate a pointer to an array of variable length. */
-#define MARK__OR_IS_TYPED(probe, ...) MARK__OR_IS_TYPED_WITH(MARK__COUNT_PIECES(__VA_ARGS__), probe, __VA_ARGS__)
-#define MARK__OR_IS_TYPED_WITH(count, probe, ...)                                                    \
-    || 2 == sizeof *({                                                                               \
-        MARK__FIND_KINDS(__VA_ARGS__)                                                                \
-        typedef __typeof__((void)0, __VA_ARGS__) mark__own;                                          \
-        MARK__CONSTANT(mark__is_pointer, __builtin_classify_type(*(mark__own *)0) == MARK__POINTER_CLASS) \
-        (char (*)[1 + (1 MARK__UP_TO(count, MARK__AND_PASSES_ALIKE, ~) &&                            \
-            (MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, 0)) ||      \
-             MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, mark__is_pointer))))])0; \
-    })
+/* The parameters have the types of the kinds. A last one that is a pointer may have the argument's own type. */
+#define MARK__FIND_TYPES(...) MARK__FIND_KINDS(__VA_ARGS__) MARK__DECLARE_LAST(__VA_ARGS__)
+#define MARK__OR_IS_TYPED(probe, count)                                                              \
+    || (1 MARK__UP_TO(count, MARK__AND_PASSES_ALIKE, ~) &&                                           \
+        (MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, 0)) ||          \
+         MARK__HAS_PARAMETERS(probe, const char *MARK__UP_TO(count, MARK__PARAMETER, MARK__LAST_IS_POINTER))))
+#define MARK__LAST_IS_POINTER (__builtin_classify_type(MARK__LAST) == MARK__POINTER_CLASS)
 #define MARK__AND_PASSES_ALIKE(n, ...) \
     && (int)mark__kind##n != MARK__OTHER && ((int)mark__kind##n != MARK__DOUBLE || MARK__PASSES_DOUBLES_ALIKE)
 #define MARK__PARAMETER(n, previous, is_own) \
-    , __typeof__(__builtin_choose_expr(is_own && n == mark__count, *(mark__own *)0, MARK__VALUE_OF(mark__kind##n)))
+    , __typeof__(__builtin_choose_expr(is_own && n == mark__count, MARK__LAST, MARK__VALUE_OF(mark__kind##n)))
 
 #endif

@@ -15,7 +15,7 @@ template <class... T>
 static inline __attribute__((__no_instrument_function__)) void
 serve(markpatch_marker *mark__marker, const char *mark__format, T... mark__values)
 {
-    MARK__SERVE_COPIES(mark__format, mark__values...);
+    MARK__SERVE_COPIES(mark__format, static_cast<T &&>(mark__values)...);
 }
 
 /* Gives a type that is derived from T, where decltype could not take a lambda among the arguments. */
@@ -25,10 +25,12 @@ template <class T> struct target<T *> : T {};
 #ifdef __cpp_generic_lambdas
 
 /* A copy of NULL or 0 is an integer, which a probe that takes a pointer would reject. */
+template <class T> struct may_be_null { enum { value = 0 }; };
+template <> struct may_be_null<int> { enum { value = 1 }; };
+template <> struct may_be_null<long> { enum { value = 1 }; };
 template <class... T> struct integers { static constexpr markpatch_checking::bits value = 0; };
 template <class First, class... T> struct integers<First, T...> {
-    static constexpr markpatch_checking::bits value =
-        integers<T...>::value << 1 | (__is_same(First, int) || __is_same(First, long));
+    static constexpr markpatch_checking::bits value = integers<T...>::value << 1 | may_be_null<First>::value;
 };
 
 /* Runs an inline probe and the hook with the same copies of the arguments. */
@@ -36,7 +38,8 @@ template <bool can_copy> struct sharing {
     enum { is_possible = true };
     template <class Fire, class Probe, class... T>
     static __attribute__((__no_instrument_function__)) void
-    share(Fire mark__fire, markpatch_marker *mark__marker, Probe mark__probe, const char *mark__format, T... mark__values)
+    share(Fire mark__fire, markpatch_marker *mark__marker, Probe mark__probe, const char *mark__format,
+          T... mark__values)
     {
         mark__probe(mark__values...);
         mark__fire(mark__marker, mark__format, mark__values...);

@@ -61,7 +61,8 @@ template <bits for_strings, class... T> void check(const char *, T...)
 }
 
 #define MARK__CONVERSIONS(letters, ...) \
-    ::markpatch_checking::arguments_of(letters, ::markpatch_checking::search("" MARK__FIRST(__VA_ARGS__, ~), 1 << 16), 0)
+    ::markpatch_checking::arguments_of(letters, \
+        ::markpatch_checking::search("" MARK__FIRST(__VA_ARGS__, ~), 1 << 16), 0)
 #define MARK__CHECK_CLASSES(...) ::markpatch_checking::check<MARK__CONVERSIONS("s", __VA_ARGS__)>(__VA_ARGS__);
 #else
 #define MARK__CHECK_CLASSES(...)

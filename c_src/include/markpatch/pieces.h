@@ -45,7 +45,8 @@
 
 /* MARK__IF_FEW(format, args...)(m, ...) is m(...) if there are at most six pieces, which MARK__COUNT_PIECES counts. */
 #define MARK__IF_FEW(...) MARK__UNLESS_SEVENTH(__VA_ARGS__, , , , , , , , ~)
-#define MARK__UNLESS_SEVENTH(format, a, b, c, d, e, f, seventh, ...) MARK__IF_ANY(MARK__NOTHING, MARK__APPLY_TO_FEW, seventh)
+#define MARK__UNLESS_SEVENTH(format, a, b, c, d, e, f, seventh, ...) \
+    MARK__IF_ANY(MARK__NOTHING, MARK__APPLY_TO_FEW, seventh)
 #define MARK__APPLY_TO_FEW(m, ...) m(__VA_ARGS__) /* not MARK__APPLY, as it is used inside that */
 #define MARK__COUNT_PIECES(...) MARK__EIGHTH(__VA_ARGS__, 6, 5, 4, 3, 2, 1, 0, ~)
 #define MARK__EIGHTH(format, a, b, c, d, e, f, count, ...) count

@@ -77,7 +77,8 @@ MARKPATCH_INLINE __SIZE_TYPE__ markpatch_format_line(char *mark__line, __SIZE_TY
 {
     __SIZE_TYPE__ mark__prefix = __builtin_strlen(mark__name) + 2, mark__raw, mark__size;
     __SIZE_TYPE__ mark__start = mark__prefix < mark__room ? mark__prefix : mark__room - 1;
-    int mark__length = __builtin_vsnprintf(mark__line + mark__start, mark__room - mark__start, mark__format, mark__args);
+    int mark__length =
+        __builtin_vsnprintf(mark__line + mark__start, mark__room - mark__start, mark__format, mark__args);
 
     mark__raw = mark__prefix + (mark__length > 0 ? mark__length : 0);
     if (mark__raw >= mark__room)
@@ -118,7 +119,8 @@ __markpatch1_print_line(const char *mark__name, const char *mark__format, __buil
         if (mark__size <= mark__room)
             break;
         mark__room = (mark__size + MARK__PIPE_BUF - 1) / MARK__PIPE_BUF * MARK__PIPE_BUF;
-        mark__line = (char *)markpatch_mmap(MARKPATCH_NULL, mark__room, mark__read_write, mark__private_anonymous, -1, 0);
+        mark__line =
+            (char *)markpatch_mmap(MARKPATCH_NULL, mark__room, mark__read_write, mark__private_anonymous, -1, 0);
         if ((__INTPTR_TYPE__)mark__line == -1) {
             markpatch_count_drops(&__markpatch1_stderr, 1);
             break;

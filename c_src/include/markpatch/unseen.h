@@ -46,8 +46,9 @@ extern "C" {
 #endif
 
 MARK__FUNCTION void __markpatch1_deliver(const struct markpatch_unseen *, const __UINTPTR_TYPE__ *,
-                                       struct markpatch_room *);
-MARK__FUNCTION void __markpatch1_deliver_all(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
+                                         struct markpatch_room *);
+MARK__FUNCTION void __markpatch1_deliver_all(struct markpatch_marker *, const char *, struct markpatch_room *,
+                                             unsigned);
 MARK__FUNCTION void __markpatch1_deliver_shielded(struct markpatch_marker *, const char *, struct markpatch_room *,
                                                   unsigned);
 __attribute__((__visibility__("hidden"))) void
@@ -81,7 +82,7 @@ MARKPATCH_INLINE void markpatch_start_list(struct markpatch_room *room)
 #pragma GCC diagnostic ignored "-Wformat-nonliteral"
 /* Does for an unseen call what MARK__SERVE_COPIES and MARK__FIRE do for a plain one. */
 void __markpatch1_deliver_all(struct markpatch_marker *mark__marker, const char *mark__format,
-                            struct markpatch_room *mark__room, unsigned mark__doubles)
+                              struct markpatch_room *mark__room, unsigned mark__doubles)
 {
     /* Pairs with a loader's barrier between its probe's data and its store of call. */
     markpatch_call *mark__call = __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE);
@@ -119,7 +120,7 @@ void __markpatch1_deliver_shielded(struct markpatch_marker *mark__marker, const 
 
 /* Gathers the arguments, and takes a short way if only the hook wants them. */
 void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UINTPTR_TYPE__ *mark__saved,
-                        struct markpatch_room *mark__room)
+                          struct markpatch_room *mark__room)
 {
     struct markpatch_marker *mark__marker = MARKPATCH_FOLLOW(struct markpatch_marker *, mark__site->marker);
     const char *mark__format = MARKPATCH_CAST(const char *, mark__saved[mark__site->places[0] - 1L]);

@@ -59,7 +59,8 @@
 
 /* clang saves a live vector register itself, on the call path alone. */
 #define MARK__THUNKS                                                                              \
-    MARK__ASSEMBLY_GROUP("__markpatch1_thunk2", MARK__THUNK("__markpatch1_thunk2", "sub $80, %rsp\nand $-16, %rsp\n", "")) \
+    MARK__ASSEMBLY_GROUP("__markpatch1_thunk2", \
+                         MARK__THUNK("__markpatch1_thunk2", "sub $80, %rsp\nand $-16, %rsp\n", "")) \
     MARK__ASSEMBLY_GROUP("__markpatch1_shield", MARK__SHIELD)
 #define MARK__ENTER_THUNK(marker) MARK__AROUND("jmp __markpatch1_thunk2\n", marker)
 #define MARK__UNSEEN_CLOBBERS                                                                     \

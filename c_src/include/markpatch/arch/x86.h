@@ -50,7 +50,7 @@
 #define STATE_XSAVE 2
 #define STATE_XSAVEC 3
 #define STATE_IN_USE 4 /* xsavec too, and xgetbv tells which parts are in use */
-#define STATE_MASK 0xe7 /* x87, SSE, AVX and AVX-512: what a C function may change */
+#define STATE_MASK 0x800e7 /* x87, SSE, AVX, AVX-512 and APX: what a C function may change */
 
 #ifndef __ASSEMBLER__
 
@@ -85,22 +85,28 @@ static inline void cpuid(unsigned leaf, unsigned part, unsigned out[4])
 
 static inline unsigned machine_vector_state(void)
 {
+    enum { apx_part = 19 };
     unsigned out[4];
     unsigned size = 576;
-    int has_short_masks;
+    int has_short_masks, has_apx;
 
     cpuid(1, 0, out);
     if (!(out[2] >> 27 & 1))
         return size | (out[3] >> 24 & 1 ? STATE_FXSAVE : STATE_FNSAVE);
-    for (unsigned part = 2; part < 8; part++) {
+    for (unsigned part = 2; part <= apx_part; part++) {
+        if (!(STATE_MASK >> part & 1))
+            continue;
         cpuid(13, part, out);
-        if (STATE_MASK >> part & 1 && out[0] + out[1] > size)
+        if (out[0] + out[1] > size)
             size = (out[0] + out[1] + 63) & ~63u;
     }
+    has_apx = out[0] != 0; /* only xsave saves its registers */
     cpuid(7, 0, out);
     has_short_masks = (out[1] >> 16 & 1) && !(out[1] >> 30 & 1); /* AVX-512 without kmovq */
     cpuid(13, 1, out);
-    return size | ((out[0] & 6) == 6 && !has_short_masks ? STATE_IN_USE : out[0] & 2 ? STATE_XSAVEC : STATE_XSAVE);
+    if ((out[0] & 6) == 6 && !has_short_masks && !has_apx)
+        return size | STATE_IN_USE;
+    return size | (out[0] & 2 ? STATE_XSAVEC : STATE_XSAVE);
 }
 
 #endif
