@@ -19,11 +19,21 @@ class StderrProblem(NamedTuple):
     is_seen_at_hit: bool  # whether today's probe notices this too, and writes nothing
 
 
-def check_printing(where: str, markers: Sequence[Marker], problem: StderrProblem | None) -> list[str]:
-    """Refuse to have these markers print if that would harm the program. Returns notices for the user."""
+def check_printing(
+    where: str, markers: Sequence[Marker], problem: StderrProblem | None, is_confined: bool
+) -> list[str]:
+    """Refuse to have these markers print if that would harm the program. Returns notices for the user.
+
+    `is_confined` says that it has a seccomp filter which may forbid the calls that check descriptor 2.
+    """
     printing = [marker for marker in markers if marker.controls or marker.layout == "usdt"]
     printing = [marker for marker in printing if any(site.can_print for site in marker.sites)]
     careless = [marker for marker in printing if any(site.prints_unchecked for site in marker.sites)]
+    if is_confined and len(careless) < len(printing):
+        raise RefusedError(
+            f"{where}: has a seccomp filter, which may kill it for the system calls of the built-in probe; "
+            "give --despite-seccomp if the filter allows those in docs/limits.md, or name a probe with --probe"
+        )
     at_risk = list(careless)
     if problem and not problem.is_seen_at_hit:
         at_risk += [marker for marker in printing if marker.layout == "usdt"]

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     format: str | None = None  # for the USDT probes whose selector has none
     must_match: bool = True  # whether a selector that matches nothing is an error
     stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
+    is_confined: bool = False  # whether it has a seccomp filter that the user has not vouched for
 
 
 @dataclass
@@ -56,7 +57,7 @@ def switch(target: Target, request: Request) -> Outcome:
     choice = _without_static_keys(target.name, choice, selectors or (), work)
     check_formats(target.name, choice)
     if request.wanted == "call" and request.probe is None:
-        work.notices += check_printing(target.name, choice.markers, request.stderr_problem)
+        work.notices += check_printing(target.name, choice.markers, request.stderr_problem, request.is_confined)
     for image, markers in found.items():
         _plan_image(target, image, markers, choice, request, work)
     committed = target.commit(work.patches)

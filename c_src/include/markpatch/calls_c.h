@@ -94,7 +94,8 @@ enum {
 #define MARK__SHARE_INLINE(probe, ...)                                                               \
     MARK__QUIETLY(MARK__CONSTANT(mark__can_share, (MARK__IF_FEW(__VA_ARGS__)(MARK__FIND_TYPES, __VA_ARGS__)), \
                                  MARK__HAS_PARAMETERS(probe, const char *, ...)                      \
-                                 MARK__IF_FEW(__VA_ARGS__)(MARK__OR_IS_TYPED, probe, MARK__COUNT_PIECES(__VA_ARGS__)))) \
+                                 MARK__IF_FEW(__VA_ARGS__)(MARK__OR_IS_TYPED, probe,              \
+                                                           MARK__COUNT_PIECES(__VA_ARGS__)))) \
     if (mark__can_share) {                                                                           \
         __auto_type mark__typed = __builtin_choose_expr(mark__can_share, probe, (markpatch_call *)0); \
         markpatch_call *mark__call = (markpatch_call *)(void *)mark__typed;                          \
