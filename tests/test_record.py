@@ -160,9 +160,10 @@ def test_only_the_first_rings_are_large(tmp_path):
         pthread_barrier_init(&all, 0, 7);
         for (int n = 0; n < 6; n++) pthread_create(&thread, 0, run, 0);
         pthread_barrier_wait(&all);
-        return system("grep markpatch-trace /proc/$PPID/maps >maps");
+        return system("grep memfd:markpatch- /proc/$PPID/maps >maps");
     }"""
-    for options, sizes in ((), [6, 8, 8, 64, 64, 64, 64]), (("--buffer-size", "16M"), [6, *6 * [16]]):
+    # The sizes are in MiB. The first two are the state of the rings, and the catalog.
+    for options, sizes in ((), [0, 6, 8, 8, 64, 64, 64, 64]), (("--buffer-size", "16M"), [0, 6, *6 * [16]]):
         words = "record", "-e", "app:ev", *options, "-o", "run.rec", "--", program(tmp_path, text)
         subprocess.run([*TOOL, *words], cwd=tmp_path, check=True)
         spans = (line.split()[0].split("-") for line in (tmp_path / "maps").read_text().splitlines())
