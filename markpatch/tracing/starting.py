@@ -16,7 +16,7 @@ from markpatch.markers.runtimes import has_first_runtime
 from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
 from markpatch.patching.probes.formats import UnpatchableError
-from markpatch.targets.process.family import descendants
+from markpatch.targets.process.family import descendants, ids_in
 from markpatch.targets.process.maps import DeniedError, check_seccomp, status_of
 from markpatch.targets.process.modules import Process, left_out
 from markpatch.targets.process.own_filter import require_ptrace
@@ -43,6 +43,7 @@ class Starter:
         self._buffers, self._catalog, self._follower = buffers, catalog, follower
         self._wishes, self._preparations = wishes, preparations
         self.connections: list[socket.socket] = []
+        self._has_unequal_members = False  # the processes to attach to differ in their privileges
 
     def start(self, command: Sequence[str], cc: str | None, base: Mapping[str, str]) -> "subprocess.Popen[bytes]":
         """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
@@ -108,6 +109,8 @@ class Starter:
         roots = list(dict.fromkeys(int(status_of(pid).get("Tgid", pid)) for pid in pids))
         others = descendants(roots)
         by_channel = self._check_processes(roots, others if children else [])
+        members = [*roots, *others] if children else roots
+        self._has_unequal_members = len({ids_in(status) for pid in members if (status := status_of(pid))}) > 1
         for pid in roots:
             try:
                 if pid not in by_channel:
@@ -210,6 +213,12 @@ class Starter:
         except MarkpatchError:
             raise denial from None
         self.connections.append(connection)
+        if self._has_unequal_members:
+            raise RefusedError(
+                *denial.lines(),
+                f"process {pid}: only the runtime could record it, and then processes with other privileges could read "
+                "its events; give each user's processes a trace of their own",
+            )
         given = self._buffers.open_for_recorders()
         try:
             channel.exchange(connection, pid, channel.TRACE, b"", given)
