@@ -29,6 +29,7 @@ from markpatch.targets.process.family import (
     threads_in,
 )
 from markpatch.targets.process.maps import (
+    DeniedError,
     MemoryMapping,
     check_seccomp,
     directory_of,
@@ -281,21 +282,24 @@ class Follower:
         for pid in family:
             status, last = status_of(pid), before.get(pid, unseen)
             now = self._sightings[pid] = _Sighting(seccomp.filter_count(status), ids_in(status))
-            if now == last or self._is_leaving or not self._has_joined(pid) or borrows_memory(pid):
+            if now == last or self._is_leaving:
+                continue
+            mappings = _mappings(pid)
+            if not any(map(self._buffers.is_mapped_by, mappings)) or borrows_memory(pid):
                 continue
             if now.filter_count > last.filter_count:
                 with self._lock, self._explaining(pid, "its seccomp filter may kill it for a hit"):
                     self._allow_for_filters(pid, status)
-            if not self._buffers.ring_files.suit(_mappings(pid), now.ids):
+            if not self._buffers.ring_files.suit(mappings, now.ids):
                 with self._lock, self._explaining(pid, "it gets no trace buffers of its own"):
                     if not change_process(pid, self.attacher.separate, self._preparations):
                         self._sightings[pid] = now._replace(ids=())
 
     def _allow_for_filters(self, pid: int, status: dict[str, str]) -> None:
-        with self._resident_of(pid) as resident:
-            if resident and (known := resident.restrictions(Restrictions())).filter_count < seccomp.filter_count(
-                status
-            ):
+        # We could read its maps a moment ago, so a denial means that it is exiting.
+        with contextlib.suppress(DeniedError), self._resident_of(pid) as resident:
+            known = resident.restrictions(Restrictions()) if resident else Restrictions()
+            if resident and known.filter_count < seccomp.filter_count(status):
                 forbidden = known.forbidden | seccomp.everything_forbidden(status)
                 resident.set_restrictions(known._replace(forbidden=forbidden))
                 self.notice(f"process {pid}: {_UNSEEN_FILTER}")
