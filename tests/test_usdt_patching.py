@@ -164,6 +164,7 @@ def test_the_built_in_probe_prints_what_printf_does(isa, tmp_path):
     #include <string.h>
     #include <unistd.h>
     long markpatch_system_call(long n, long a, long b, long c, long d, long e) { return syscall(n, a, b, c, d, e, 0); }
+    __asm__(".pushsection .data; .balign 4; .globl markpatch_file; markpatch_file: .long 0, 60; .zero 72; .popsection");
     enum kind { WORD, WIDE, REAL };
     static const struct { const char *format; u64 value; enum kind kind; const char *text; } cases[] = {CASES};
     int main(void) {

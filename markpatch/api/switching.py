@@ -15,6 +15,7 @@ from markpatch.patching.switching import Request, switch
 from markpatch.targets.process.family import borrows_memory, descendants
 from markpatch.targets.process.maps import has_ended
 from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.standard_error import has_unknown_filter, stderr_problem
 from markpatch.targets.process.target import ProcessTarget, change_process
 
 
@@ -90,6 +91,9 @@ def _switch_process(request: Request, dry_run: bool, target: ProcessTarget) -> O
         from markpatch.tracing.attaching import detach_ended
 
         detach_ended(target)
+    if request.wanted == "call" and request.probe is None:
+        is_confined = not target.preparations.despite_seccomp and has_unknown_filter(target.process.pid)
+        request = request._replace(stderr_problem=stderr_problem(target.process.pid), is_confined=is_confined)
     return switch(target, request)
 
 
