@@ -136,3 +136,15 @@ def test_a_program_under_an_emulator_is_told_a_way_that_works(isa, tmp_path):
     assert way in traced.stderr
     assert cli("enable", server, "req_*", "-o", tmp_path / "copy").status == 0
     assert run(tmp_path / "copy", isa=isa, input="hi\n").stderr == "req_start: 1 hi\nreq_done: 1 2\n"
+
+
+def test_a_runtime_does_not_record_beside_another_users_process(tmp_path):
+    need_root("to be several users")
+    with open_directory() as directory:
+        path = program(directory, SERVER % "")
+        filtered = program(tmp_path, FILTER + SERVER % "forbid(SYS_chroot, SECCOMP_RET_KILL)")
+        environment = markpatch.prepare_run([filtered]).environment | {"MARKPATCH_CONTROL": "1"}
+        with Target(filtered, user=None, env=environment) as privileged, Target(path) as other:
+            with pytest.raises(markpatch.RefusedError, match="other privileges could read its events"):
+                markpatch.trace("own", pid=[privileged.pid, other.pid])
+            assert (privileged.ask()[0], other.ask()[0]) == ("ok", "ok")
