@@ -56,11 +56,11 @@ def test_rubys_collections_and_exceptions(ordinary):
     result = ordinary.tool("trace", "-e", "ruby:gc__*", "ruby:raise", "--json", "--", *command)
     events = parsed(result.stdout)
     counts = Counter(event["marker"] for event in events)
-    assert (result.returncode, result.stderr.count("\n")) == (0, 1)
+    assert (result.returncode, result.stderr) == (0, "")
     assert (
         counts["ruby:gc__mark__begin"]
         == counts["ruby:gc__mark__end"]
-        == int(re.search(r"count (\d+)", result.stderr)[1])
+        == int(re.search(r"count (\d+)", result.stdout)[1])
     )
     formats = dict.fromkeys(counts, ("", [])) | {"ruby:raise": ("%s %s:%d", ["char *", "char *", "int"])}
     assert lines_of(events) == by_gdb(ordinary.home, formats, *command, **ordinary.options)
@@ -86,7 +86,7 @@ def test_hotspots_collections_and_classes(ordinary):
     result = ordinary.tool("trace", "-e", "hotspot:gc__*", "hotspot:class__loaded", "--json", "--", *command)
     lines = lines_of(parsed(result.stdout))
     collections = [line for line in lines if line.startswith("hotspot:gc")]
-    assert (result.returncode, result.stderr) == (0, "count 3\n")
+    assert (result.returncode, result.stderr, "count 3\n" in result.stdout) == (0, "", True)
     assert collections == 3 * ["hotspot:gc__begin: full=1", "hotspot:gc__end: "]
     assert any(re.fullmatch(r"hotspot:class__loaded: App loader=0x\w+ shared=0", line) for line in lines)
     formats = {"hotspot:gc__begin": ("full=%d", ["int"]), "hotspot:gc__end": ("", [])}

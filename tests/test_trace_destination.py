@@ -157,12 +157,11 @@ def test_a_command_prints_to_standard_error_beside_a_recording(output, printer):
     assert "|" in output or mode_of("run.rec") == 0o600
 
 
-@pytest.mark.parametrize("words", ["trace --json", "trace --perfetto -o /dev/fd/1", "stat --json"])
-def test_a_command_prints_to_standard_error_beside_json(words, printer):
+@pytest.mark.parametrize("words", ["trace --perfetto -o /dev/fd/1", "stat --json"])
+def test_a_command_prints_to_standard_error_beside_a_json_document(words, printer):
     result = shell(f"{TOOL} {words} -e ev -- {printer}")
     assert (result.returncode, result.stderr) == (0, 3 * "hello ")
-    documents = result.stdout.splitlines() if words == "trace --json" else [result.stdout]
-    assert [json.loads(document) for document in documents] and result.stdout.count('"ev"') in (1, 3)
+    assert json.loads(result.stdout) and result.stdout.count('"ev"') in (1, 3)
 
 
 @pytest.mark.parametrize("words", ["record -o - {} 2>&1", "record -o - {} 2>&-", "trace --perfetto {} 2>&1"])

@@ -223,8 +223,8 @@ def test_a_setuid_child_runs_untraced_with_its_privileges(ordinary):
         privileged = shutil.copy(path, directory / "privileged")
         privileged.chmod(0o4711)
         result = ordinary.tool("trace", "-e", "app:ev", "--json", "--", "sh", "-c", f"{privileged}; {path}")
-    assert [line for line in result.stderr.splitlines() if line.isdigit()] == ["0", str(NOBODY)]
-    assert (len(parsed(result.stdout)), result.stderr.count("\n"), "runs untraced" in result.stderr) == (1, 3, True)
+    assert [line for line in result.stdout.splitlines() if line.isdigit()] == ["0", str(NOBODY)]
+    assert (len(parsed(result.stdout)), result.stderr.count("\n"), "runs untraced" in result.stderr) == (1, 1, True)
 
 
 def test_a_wrapper_that_drops_privileges():

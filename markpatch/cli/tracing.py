@@ -13,7 +13,7 @@ from markpatch.tracing.destination import OutputKind
 from markpatch.tracing.output import JsonWriter, TextWriter, Writer
 from markpatch.tracing.timeline import TimelineWriter
 
-_OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.JSON, "perfetto": OutputKind.TIMELINE}
+_OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.TEXT, "perfetto": OutputKind.TIMELINE}
 
 
 def register(verbs: Verbs) -> None:

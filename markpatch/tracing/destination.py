@@ -27,8 +27,8 @@ _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 class OutputKind(enum.Enum):
     """What is written, which decides what else may be written to the same place."""
 
-    TEXT = "trace"  # It is for people, and shares standard output with the command.
-    JSON = "JSON"  # It shares a place only with standard error, if the user sends both there.
+    TEXT = "trace"  # Lines, of text or of JSON, which share standard output with the command.
+    JSON = "JSON"  # One document. It shares a place only with standard error, if the user sends both there.
     TIMELINE = "timeline"  # One foreign byte ruins this, or a recording.
     RECORDING = "recording"
 
