@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from markpatch.api import PathLike
-from markpatch.errors import BadFileError
-from markpatch.live.launch import Launch, prepare
+from markpatch.errors import BadFileError, RefusedError
+from markpatch.live.launch import Launch, find_program, prepare
+from markpatch.live.libraries import LinkMap
 
 
 def prepare_run(
@@ -17,10 +18,26 @@ def prepare_run(
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
     control: bool | None = None,
+    despite_seccomp: bool = False,
 ) -> Launch:
     """All that `run` does before it starts the command, for callers that start it themselves."""
     base = os.environ if env is None else env
-    return prepare(_listed(command), _listed(enable), _listed(load), cc, base, control=control)
+    launch = prepare(_listed(command), _listed(enable), _listed(load), cc, base, control=control)
+    if launch.markers and not despite_seccomp:
+        _refuse_printing_under_a_filter(launch, base)
+    return launch
+
+
+def _refuse_printing_under_a_filter(launch: Launch, environment: Mapping[str, str]) -> None:
+    from markpatch.flow.sandboxing import installs_filter
+
+    _, program, _ = find_program(launch.arguments, environment)
+    for file in [program, *LinkMap(program, environment).libraries]:
+        if installs_filter(file):
+            raise RefusedError(
+                f"{file.path}: installs a seccomp filter, which may kill it for the built-in probe's system calls; "
+                "use `markpatch trace`, or give --despite-seccomp if the filter allows those in docs/limits.md"
+            )
 
 
 def run(
@@ -31,6 +48,7 @@ def run(
     cc: str | None = None,
     env: Mapping[str, str] | None = None,
     control: bool | None = None,
+    despite_seccomp: bool = False,
 ) -> int:
     """Run a command with the markers that match `enable` on, and the probe libraries in `load` loaded.
 
@@ -38,7 +56,9 @@ def run(
     By default it is opened at the start only if there is nothing to enable or load, and otherwise by the first `load`.
     Returns its exit status, or minus the signal that ended it.
     """
-    launch = prepare_run(command, enable=enable, load=load, cc=cc, env=env, control=control)
+    launch = prepare_run(
+        command, enable=enable, load=load, cc=cc, env=env, control=control, despite_seccomp=despite_seccomp
+    )
     for notice in launch.notices:
         warnings.warn(notice.removeprefix("warning: "), stacklevel=2)
     try:

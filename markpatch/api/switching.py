@@ -6,12 +6,16 @@ from collections.abc import Sequence
 
 from markpatch.api import PathLike
 from markpatch.api.files import change_file, destination_of
+from markpatch.elf.file import ElfFile
+from markpatch.elf.objects import ObjectFile
 from markpatch.errors import MarkpatchError
+from markpatch.flow.sandboxing import installs_filter
 from markpatch.globs import matching
 from markpatch.model import Outcome
 from markpatch.patching.choosing import parse_selector
 from markpatch.patching.sites import Wanted
 from markpatch.patching.switching import Request, switch
+from markpatch.patching.target import Target
 from markpatch.targets.process.family import borrows_memory, descendants
 from markpatch.targets.process.maps import has_ended
 from markpatch.targets.process.preparations import Preparations
@@ -29,6 +33,7 @@ def enable(
     probe: str | None = None,
     format: str | None = None,
     load: Sequence[PathLike] = (),
+    despite_seccomp: bool = False,
 ) -> Outcome:
     """Switch on the markers that match, all of them or none.
 
@@ -39,13 +44,28 @@ def enable(
     else as numbers. Of those that only a glob matches, any that cannot be patched are left off and
     named in the notices. `load` are libraries that the file is to load at start. If one needs the
     runtime and does not link it, the file also loads a libmarkpatch.so that is written beside that library.
+
+    A file that installs a seccomp filter is not made to print, unless `despite_seccomp` says that the filter allows it.
     """
     where = os.fspath(path)
     wanted = _wanted_state(where, inline, probe)
     libraries = [os.fspath(library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
     selectors = list(map(parse_selector, patterns)) if patterns or not libraries else None
-    job = functools.partial(switch, request=Request(selectors, wanted, probe, format))
+    job = functools.partial(_enable_file, Request(selectors, wanted, probe, format), despite_seccomp)
     return change_file(where, destination_of(where, output, in_place, dry_run), job, libraries)
+
+
+def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Outcome:
+    if request.wanted == "call" and request.probe is None and not despite_seccomp:
+        request = request._replace(is_confined=_installs_filter(target))
+    return switch(target, request)
+
+
+def _installs_filter(target: Target) -> bool:
+    """An object file is left out, as its calls lead nowhere yet."""
+    files = [image.stored for image in target.images()]
+    linked = [file for file in files if isinstance(file, ElfFile) and not isinstance(file, ObjectFile)]
+    return any(installs_filter(file) for file in linked)
 
 
 def disable(
@@ -92,7 +112,9 @@ def _switch_process(request: Request, dry_run: bool, target: ProcessTarget) -> O
 
         detach_ended(target)
     if request.wanted == "call" and request.probe is None:
-        is_confined = not target.preparations.despite_seccomp and has_unknown_filter(target.process.pid)
+        is_confined = not target.preparations.despite_seccomp and (
+            has_unknown_filter(target.process.pid) or _installs_filter(target)
+        )
         request = request._replace(stderr_problem=stderr_problem(target.process.pid), is_confined=is_confined)
     return switch(target, request)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import markpatch
 from markpatch.api.running import cannot_start
-from markpatch.cli.terminal import Verbs, say_all
+from markpatch.cli.terminal import Verbs, add_despite_seccomp, say_all
 from markpatch.live.signals import ignored_by_caller, restore_signals
 
 
@@ -34,6 +34,7 @@ def register(verbs: Verbs) -> None:
     parser.add_argument(
         "--cc", metavar="COMPILER", help="what builds the runtime, with any flags (default: $CC, or cc)"
     )
+    add_despite_seccomp(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
     parser.set_defaults(run=_run)
 
@@ -48,6 +49,7 @@ def _run(arguments: argparse.Namespace) -> int:
         cc=arguments.cc,
         env=given_environment(),
         control=arguments.control,
+        despite_seccomp=arguments.despite_seccomp,
     )
     say_all(launch.notices)
     restore_signals(ignored_by_caller())

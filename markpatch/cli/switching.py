@@ -59,6 +59,7 @@ def _is_for_file(arguments: argparse.Namespace) -> bool:
 
 def _enable(arguments: argparse.Namespace) -> int:
     options: dict[str, Any] = {"inline": arguments.inline, "probe": arguments.probe, "format": arguments.format}
+    options["despite_seccomp"] = arguments.despite_seccomp
     if _is_for_file(arguments):
         options |= {"load": arguments.load} | destination(arguments)
         outcome = markpatch.enable(*arguments.words, **options)
@@ -66,7 +67,7 @@ def _enable(arguments: argparse.Namespace) -> int:
         return 0
     if arguments.load:
         raise markpatch.MarkpatchError("--load is for files; `markpatch load --pid` loads a library into a process")
-    options |= {"children": arguments.children, "despite_seccomp": arguments.despite_seccomp}
+    options |= {"children": arguments.children}
     return _switch_processes(arguments, functools.partial(markpatch.enable_process, **options), "on")
 
 

@@ -11,12 +11,18 @@ def _load_of(number: int) -> bytes:
     return re.escape((number << 5 | 8).to_bytes(2, "little")) + rb"\x80[\x52\xd2]"
 
 
+def _passing(number: int) -> bytes:
+    """Match `movz` of a number below 2048 to x0 or w0."""
+    return re.escape((number << 5).to_bytes(2, "little")) + rb"\x80[\x52\xd2]"
+
+
 CALL_SITES = [
     CallSites(
         ISAS["aarch64"],
         forms=(CallForm(rb"(\x01\0\0\xd4)", "x8"),),
         arguments=("x0", "x1", "x2", "x3"),
         load_of=_load_of,
+        passing=_passing,
         passed_number=rb"\xe8\x03\0[\x2a\xaa]|\x08\x7c\x40\x93|.{2}\x80\xb9(?=\x01\0\0\xd4)",  # from x0, or from memory
         watched=named_numbers(
             """prctl=167 seccomp=277 mlockall=230 prlimit64=261 capset=91 setuid=146 setreuid=145 setresuid=147

@@ -23,11 +23,23 @@ def _thumb_load_of(number: int) -> bytes:
     return b"|".join(map(re.escape, loads))
 
 
+def _arm_passing(number: int) -> bytes:
+    """Match `mov` or `movw` to r0."""
+    return re.escape(number.to_bytes(2, "little")) + rb"[\0\xa0]\xe3"
+
+
+def _thumb_passing(number: int) -> bytes:
+    """Match `movs` or `movw` to r0."""
+    low, high = number % 256, number // 256 << 4
+    return re.escape(b"\x40\xf2" + bytes([low, high]) if high else bytes([low, 0x20]))
+
+
 _ARM = CallSites(
     ISAS["arm"],
     forms=(CallForm(rb"(\0\0\0\xef)", "r7"),),
     arguments=("r0", "r1", "r2", "r3"),
     load_of=_arm_load_of,
+    passing=_arm_passing,
     passed_number=rb"\0\x70\xa0\xe1",  # mov r7, r0
     watched=named_numbers(
         """prctl=172 seccomp=383 mlockall=152 prlimit64=369 capset=185 setuid32=213 setreuid32=203 setresuid32=208
@@ -43,6 +55,7 @@ _THUMB = _ARM._replace(
     isa=ISAS["thumb"],
     forms=(CallForm(rb"(\0\xdf)", "r7"), CallForm(_THROUGH_HELPER, "ip")),
     load_of=_thumb_load_of,
+    passing=_thumb_passing,
     passed_number=rb"\x07\x46",  # mov r7, r0
 )
 
