@@ -19,6 +19,7 @@ READER = r"""#include <stdio.h>
 #include "shared/conversion.h"
 #include <stdlib.h>
 #include "recorder/recorder.h"
+long markpatch_system_call(long n, long a, long b, long c, long d, long e) { exit(1 | n | a | b | c | d | e); }
 static void amount(struct amount it) {
     printf(it.kind == AMOUNT_NONE ? "\t_" : it.kind == AMOUNT_FIXED ? "\t%u" : "\t*%.0u", it.number);
 }
