@@ -332,7 +332,7 @@ class _Analysis:
         program, target = self._program, it.target
         if not isinstance(target, int) or self._frames[node.frame].depth >= _DEEPEST_CALL:
             return None
-        if program.is_added(target):
+        if program.is_added(target) and not calls.pc_thunk_register(program, it):
             return Routine("", target, it.isa, ((target, target),))
         isa = ISAS[it.isa].other_mode if it.traits & Trait.CHANGES_MODE else it.isa
         if target in self._follow:

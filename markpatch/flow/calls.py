@@ -1,7 +1,7 @@
 """What a call does to the values, when its callee is not followed."""
 
 from markpatch.arch import ISAS
-from markpatch.arch.neutral import SP, Instruction, Load, Transfer
+from markpatch.arch.neutral import SP, Instruction, Load, Trait, Transfer
 from markpatch.flow.knowledge import Knowledge
 from markpatch.flow.program import Program
 from markpatch.flow.values import UNKNOWN, UNKNOWN_ATOM, Atom, Kind, Value, Values, constant, numbers
@@ -54,10 +54,20 @@ def pc_thunk_register(program: Program, call: Instruction) -> str | None:
     """The register that a callee puts its return address in, if that is all it does."""
     is_call = call.transfer is Transfer.CALL and ISAS[call.isa].got_register
     first = program.instruction(call.isa, call.target) if is_call and isinstance(call.target, int) else None
+    first = _past_barrier(program, first) if first else None
     if first is None or len(first.sets) != 1 or first.sets[0][1] != Load(SP, 4):
         return None
     second = program.instruction(call.isa, first.end)
     return first.sets[0][0] if second and second.transfer is Transfer.RETURN else None
+
+
+def _past_barrier(program: Program, first: Instruction) -> Instruction | None:
+    """Return a callee's first instruction, also where `fence` has led the call through a barrier and a jump."""
+    only_orders = program.is_added(first.address) and first.traits & Trait.FULL_BARRIER
+    jump = program.instruction(first.isa, first.end) if only_orders else None
+    if jump and jump.transfer is Transfer.JUMP and jump.condition is None and isinstance(jump.target, int):
+        return program.instruction(first.isa, jump.target)
+    return first
 
 
 def retpoline_register(program: Program, instruction: Instruction) -> str | None:
