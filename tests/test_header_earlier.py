@@ -6,11 +6,9 @@ from support.tools import build_text, cli, with_sdt
 
 # It sets descriptor 2 up as its argument says. Then it answers each line with how many bytes a hit put in "data".
 WAITING = r"""#include <fcntl.h>
-#include <linux/filter.h>
 #include <markpatch.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/sdt.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -20,9 +18,6 @@ int main(int count, char **words) {
     struct stat status = {0};
     int ends[2] = {0, 0};
     if (!strcmp(state, "unread") && !pipe(ends)) dup2(ends[1], 2), close(ends[0]);
-    else if (!strcmp(state, "confined"))
-        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0),
-        prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){1, &(struct sock_filter)BPF_STMT(BPF_RET, 0x7fff0000)});
     else if (strcmp(state, "usual")) close(2);
     if (!strcmp(state, "closing")) open("data", O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     if (!strcmp(state, "data") && write(open("data", O_WRONLY | O_CREAT, 0600), "\1\0\2", 3) != 3) return 1;
@@ -35,6 +30,14 @@ int main(int count, char **words) {
         printf("%ld\n", (long)status.st_size - 3 * !strcmp(state, "data"));
         fflush(stdout);
     }
+}"""
+CONFINING = """#include <linux/filter.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+int main(int count, char **words) {
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){1, &(struct sock_filter)BPF_STMT(BPF_RET, 0x7fff0000)});
+    return count > 1 && execv(words[1], words + 1);
 }"""
 REASONS = {
     "closed": "is closed, and goes to the next file",
@@ -78,7 +81,7 @@ def test_todays_probes_write_nothing_there(programs, state, tmp_path):
 
 
 def test_printing_under_a_seccomp_filter_needs_the_users_word(programs, tmp_path):
-    with Target(programs[1], "confined", user=None, cwd=tmp_path) as target:
+    with Target(build_text(tmp_path, CONFINING), programs[1], "usual", user=None, cwd=tmp_path) as target:
         result = cli("enable", "--pid", target.pid, "ev")
         assert (result.status, "--despite-seccomp" in result.err, target.ask()) == (2, True, ("0", []))
         assert cli("enable", "--pid", target.pid, "ev", "--despite-seccomp").status == 0
