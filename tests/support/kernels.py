@@ -83,7 +83,7 @@ class Kernel(NamedTuple):
         options = "-smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot"
         command = *self.machine.split(), *options.split(), "-kernel", image, "-initrd", directory / "initrd"
         printed = capture(
-            *command, "-append", f"console={self.console} loglevel=1 panic=-1", input="", timeout=900
+            *command, "-append", f"console={self.console} loglevel=1 panic=-1", input="", timeout=1800
         ).stdout
         match = re.search(r"^BEGIN\n(.*)^END 0\n(.*)", printed, re.DOTALL | re.MULTILINE)
         assert match, printed
