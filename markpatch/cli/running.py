@@ -17,7 +17,7 @@ def register(verbs: Verbs) -> None:
         "run",
         help="start a program with markers on and probe libraries loaded",
         epilog="example: markpatch run -e 'req_*' -- ./server",
-        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--[no-]control] [--cc COMPILER] -- COMMAND...",
+        usage="%(prog)s [-e PATTERN]... [--load LIB]... [--[no-]control] [--cc COMPILER] [options] -- COMMAND...",
     )
     parser.add_argument(
         "-e", dest="patterns", action="append", default=[], metavar="PATTERN", help="print the markers that match"

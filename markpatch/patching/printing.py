@@ -24,7 +24,7 @@ def check_printing(
 ) -> list[str]:
     """Refuse to have these markers print if that would harm the program. Returns notices for the user.
 
-    `is_confined` says that it has a seccomp filter which may forbid the calls that check descriptor 2.
+    `is_confined` says that it has or installs a seccomp filter which may forbid the calls that check descriptor 2.
     """
     printing = [marker for marker in markers if marker.controls or marker.layout == "usdt"]
     printing = [marker for marker in printing if any(site.can_print for site in marker.sites)]

@@ -31,7 +31,7 @@ class Request(NamedTuple):
     format: str | None = None  # for the USDT probes whose selector has none
     must_match: bool = True  # whether a selector that matches nothing is an error
     stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
-    is_confined: bool = False  # whether it has a seccomp filter that the user has not vouched for
+    is_confined: bool = False  # whether it has or installs a seccomp filter that the user has not vouched for
 
 
 @dataclass
