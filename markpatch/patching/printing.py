@@ -31,8 +31,8 @@ def check_printing(
     careless = [marker for marker in printing if any(site.prints_unchecked for site in marker.sites)]
     if is_confined and len(careless) < len(printing):
         raise RefusedError(
-            f"{where}: has a seccomp filter, which may kill it for the system calls of the built-in probe; "
-            "give --despite-seccomp if the filter allows those in docs/limits.md, or name a probe with --probe"
+            f"{where}: has or installs a seccomp filter, which may kill it for the built-in probe's system calls; "
+            "use `markpatch trace` or --probe, or give --despite-seccomp if the filter allows those in docs/limits.md"
         )
     at_risk = list(careless)
     if problem and not problem.is_seen_at_hit:
