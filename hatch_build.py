@@ -23,7 +23,7 @@ from markpatch.arch import ARCHITECTURES, architecture_of_host
 from markpatch.arch.interface import Architecture
 from markpatch.elf.headers import read_header
 from markpatch.errors import MarkpatchError
-from markpatch.native.agent import BLOCKS, compile_block
+from markpatch.native.blocks import BLOCKS, compile_block
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.native.drain import DRAIN, compile_drain
 from markpatch.native.runtime import SHARED, compile_shared

@@ -4,7 +4,7 @@ import sys
 import time
 
 import markpatch
-from markpatch.targets.process.ptrace import Tracee
+from markpatch.targets.process.ptrace.tracee import Tracee
 
 since: dict[Tracee, float] = {}
 holds = []

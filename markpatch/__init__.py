@@ -4,29 +4,29 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from markpatch.api.auditing import audit, sarif
-    from markpatch.api.diffing import diff
-    from markpatch.api.documents import diff_document, manifest
-    from markpatch.api.fencing import fence
-    from markpatch.api.listing import list_markers
-    from markpatch.api.loading import load, unload
-    from markpatch.api.patching import patch
-    from markpatch.api.processes import list_process
-    from markpatch.api.running import prepare_run, run
+    from markpatch.api.audit import audit, sarif
+    from markpatch.api.common.documents import diff_document, manifest
+    from markpatch.api.common.processes import list_process
+    from markpatch.api.diff import diff
+    from markpatch.api.enable import disable, disable_process, enable, enable_process
+    from markpatch.api.fence import fence
+    from markpatch.api.list import list_markers
+    from markpatch.api.load import load, unload
+    from markpatch.api.patch import patch
+    from markpatch.api.run import prepare_run, run
     from markpatch.api.runtime import build_runtime
-    from markpatch.api.showing import MarkerView, show
-    from markpatch.api.switching import disable, disable_process, enable, enable_process
-    from markpatch.api.tracing import record, stat, trace
+    from markpatch.api.show import MarkerView, show
+    from markpatch.api.trace import record, stat, trace
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
     from markpatch.model import Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
     from markpatch.resources import cflags, cmake_dir, include_dir, pkgconfig_dir
-    from markpatch.tracing.events import Event, StackFrame
-    from markpatch.tracing.saving import Recorded
-    from markpatch.tracing.statistics import Statistics, StatRow
-    from markpatch.tracing.stream import Trace
-    from markpatch.tracing.tables import stat_document
+    from markpatch.tracing.events.event import Event, StackFrame
+    from markpatch.tracing.recording.writer import Recorded
+    from markpatch.tracing.statistics.tables import stat_document
+    from markpatch.tracing.statistics.tally import Statistics, StatRow
+    from markpatch.tracing.trace import Trace
 
 __version__ = "0.1.0"
 
@@ -86,29 +86,29 @@ __all__ = [
 
 # Each name is imported when it is first used, so that a command pays only for what it does.
 _HOMES = {
-    "api.auditing": "audit sarif",
-    "api.diffing": "diff",
-    "api.documents": "diff_document manifest",
-    "api.fencing": "fence",
-    "api.listing": "list_markers",
-    "api.loading": "load unload",
-    "api.patching": "patch",
-    "api.processes": "list_process",
-    "api.running": "prepare_run run",
+    "api.audit": "audit sarif",
+    "api.diff": "diff",
+    "api.common.documents": "diff_document manifest",
+    "api.fence": "fence",
+    "api.list": "list_markers",
+    "api.load": "load unload",
+    "api.patch": "patch",
+    "api.common.processes": "list_process",
+    "api.run": "prepare_run run",
     "api.runtime": "build_runtime",
-    "api.showing": "MarkerView show",
-    "api.switching": "disable disable_process enable enable_process",
-    "api.tracing": "record stat trace",
+    "api.show": "MarkerView show",
+    "api.enable": "disable disable_process enable enable_process",
+    "api.trace": "record stat trace",
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
     "model": "Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
     "resources": "cflags cmake_dir include_dir pkgconfig_dir",
-    "tracing.events": "Event StackFrame",
-    "tracing.saving": "Recorded",
-    "tracing.statistics": "Statistics StatRow",
-    "tracing.stream": "Trace",
-    "tracing.tables": "stat_document",
+    "tracing.events.event": "Event StackFrame",
+    "tracing.recording.writer": "Recorded",
+    "tracing.statistics.tally": "Statistics StatRow",
+    "tracing.trace": "Trace",
+    "tracing.statistics.tables": "stat_document",
 }
 
 if not TYPE_CHECKING:

@@ -52,10 +52,10 @@ class Conversion(NamedTuple):
         """In the order in which printf takes them."""
         return [part for part in (self.width, self.precision, self.value) if isinstance(part, Argument)]
 
-    def integer_size(self, word: int) -> int:
+    def integer_size(self, pointer_size: int) -> int:
         """How many bytes of its argument an integer conversion prints, where a long has `word` bytes."""
         if self.letter == "p" or self.length in ("l", "z", "Z", "t"):
-            return word
+            return pointer_size
         return {"hh": 1, "h": 2, "": 4}.get(self.length, 8)
 
 

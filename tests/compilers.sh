@@ -1,5 +1,5 @@
 #!/bin/sh
-# Fetches recent releases of gcc and clang from conda-forge into build/compilers, for tests/test_header_compilers.py.
+# Fetches recent releases of gcc and clang from conda-forge into build/compilers, for tests/header/test_header_compilers.py.
 set -eu
 prefix=$(cd "$(dirname "$0")/.." && pwd)/build/compilers
 

@@ -1,4 +1,4 @@
-/* Pairs the events of spans, as markpatch/tracing/spans.py does, and adds up each row of `stat`.
+/* Pairs the events of spans, as markpatch/tracing/events/spans.py does, and adds up each row of `stat`.
  *
  * Python decides which row a span or an event belongs to. This asks it once for each spelling of a key, by returning
  * before it has changed anything, and is then called again.

@@ -1,7 +1,7 @@
 /* The `markpatch` command. It notes which signals its caller ignores, and becomes the Python command beside it.
  *
  * Python ignores SIGPIPE and SIGXFSZ before any script runs, and forgets what they were. A program
- * that markpatch starts must get them as they were given to us: see markpatch/live/signals.py.
+ * that markpatch starts must get them as they were given to us: see markpatch/targets/process/launch/signals.py.
  */
 #define _XOPEN_SOURCE 700
 #include <errno.h>

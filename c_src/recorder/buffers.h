@@ -1,4 +1,4 @@
-/* The file that the tool shares with every traced process (docs/formats.md). markpatch/tracing/buffers.py
+/* The file that the tool shares with every traced process (docs/formats.md). markpatch/tracing/buffers/shared_file.py
  * is the other side. Runtimes of the first release use it too, so fields are only ever added, in spare room. */
 #ifndef MARKPATCH_BUFFERS_H
 #define MARKPATCH_BUFFERS_H

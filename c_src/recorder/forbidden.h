@@ -1,5 +1,5 @@
 /* What a process's seccomp filters may forbid us. The resident keeps a word with a bit for each of these, and
- * markpatch/tracing/seccomp.py reads that. */
+ * markpatch/tracing/control/seccomp.py reads that. */
 #ifndef MARKPATCH_FORBIDDEN_H
 #define MARKPATCH_FORBIDDEN_H
 

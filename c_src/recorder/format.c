@@ -1,4 +1,4 @@
-/* Reads a printf format for the types of its arguments. markpatch/tracing/formats.py must agree with it. */
+/* Reads a printf format for the types of its arguments. markpatch/tracing/events/formats.py must agree with it. */
 #include "../shared/conversion.h"
 #include "recorder.h"
 

@@ -1,7 +1,7 @@
 /* Decides at a hit what is written. --where judges a span as a whole, so each writer remembers its open ones.
  *
  * A first event is written at once, left out, or held back until the last shows its result and its duration.
- * markpatch/tracing/spans.py pairs events in the same way.
+ * markpatch/tracing/events/spans.py pairs events in the same way.
  */
 #include "../shared/conversion.h"
 #include "choosing.h"

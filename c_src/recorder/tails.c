@@ -1,4 +1,4 @@
-/* The returns of functions that have left by a tail jump. markpatch/patching/probes/tails.py places these hits.
+/* The returns of functions that have left by a tail jump. markpatch/probes/tail_calls.py places these hits.
  *
  * The jump hands the return over, and the hit at which its target is left writes it. All of them have the same stack
  * pointer. After an exception or a longjmp, a return waits in vain; the next call with that stack pointer ends that.

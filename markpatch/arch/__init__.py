@@ -20,9 +20,9 @@ ISAS: dict[IsaName, InstructionSet] = {
 }
 
 
-def architecture_of(machine: int, word: int) -> Architecture | None:
+def architecture_of(machine: int, pointer_size: int) -> Architecture | None:
     """The one that an ELF header's machine and word size stand for, if it is supported."""
-    return next((it for it in ARCHITECTURES if (it.machine, it.word) == (machine, word)), None)
+    return next((it for it in ARCHITECTURES if (it.machine, it.pointer_size) == (machine, pointer_size)), None)
 
 
 def architecture_of_host(machine: str | None = None) -> Architecture | None:

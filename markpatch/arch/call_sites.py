@@ -22,7 +22,7 @@ class CallSites(NamedTuple):
     load_of: Callable[[int], bytes]  # gives a regular expression for putting a number in a register
     passing: Callable[[int], bytes]  # and one for making a small number the first argument of a function
     passed_number: bytes  # and this is one for the instruction with which a wrapper takes the number from its caller
-    watched: Mapping[str, int]  # the calls that c_src/resident/watching.c acts on, by the kernel's names
+    watched: Mapping[str, int]  # the calls that c_src/tracing_agent/watching.c acts on, by the kernel's names
     timed_waits: Mapping[str, int]  # those that go on as restart_syscall after a stop, apart from futex
     munlock: int
     mremap: int

@@ -67,9 +67,9 @@ def _plus(register: int, offset: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=256)
-def _stack_rules(column: int, word: int, pushed: int) -> bytes:
+def _stack_rules(column: int, pointer_size: int, pushed: int) -> bytes:
     # Unwinders tell frames apart by their frame address, so this one may not share that of a leaf function.
-    return b"\x12" + uleb(column) + _sleb(1 - pushed // word) + _value_of(column, _plus(column, pushed))
+    return b"\x12" + uleb(column) + _sleb(1 - pushed // pointer_size) + _value_of(column, _plus(column, pushed))
 
 
 class Interruption:
@@ -105,7 +105,7 @@ class Interruption:
         """
         self._advance(address)
         self._stand_ins.append(StandIn(address, original, pushed, self._saved))
-        self._rules += _stack_rules(self._columns.stack, self._isa.word, pushed)
+        self._rules += _stack_rules(self._columns.stack, self._isa.pointer_size, pushed)
         if return_address_at is None:
             self._rules += _value_of(self._columns.pc, self._return_address(address, original))
         else:
@@ -140,7 +140,7 @@ class Interruption:
         target = self.return_address(original)
         if self._columns.pc_is_readable:
             return _plus(self._columns.pc, target - pc)
-        address = bytes([_ADDR]) + (target + (self._load_bias or 0)).to_bytes(self._isa.word, "little")
+        address = bytes([_ADDR]) + (target + (self._load_bias or 0)).to_bytes(self._isa.pointer_size, "little")
         if self._load_bias is not None:
             return address
         # Debuggers add the load address to it. Any other unwinder that gets here computes 0, which ends its walk.

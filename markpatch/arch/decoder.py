@@ -42,7 +42,7 @@ class RawScan(abc.ABC):
     """Finds all that could lead to an instruction, in code that cannot be told from data."""
 
     @abc.abstractmethod
-    def entrances(self, around: range) -> set[int]:
+    def branch_targets(self, around: range) -> set[int]:
         """The addresses in a short range that a branch, a table or a computed address may lead to."""
 
     @abc.abstractmethod
@@ -54,7 +54,7 @@ class RawScan(abc.ABC):
         """Whether the function at an address may form the address of one of its labels, and so any address."""
 
     @abc.abstractmethod
-    def starts_before(self, around: range, entrances: set[int]) -> list[int]:
+    def starts_before(self, around: range, branch_targets: set[int]) -> list[int]:
         """Where the last instructions of a range start, in order, if they run on into one at its end.
 
         Data may end at any of the `entrances`. The first result is sure to be outside any conditional block.

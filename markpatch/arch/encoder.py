@@ -95,7 +95,7 @@ class Encoder(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def move(self, instruction: Instruction, at: int) -> bytes:
+    def relocate(self, instruction: Instruction, at: int) -> bytes:
         """Code for address `at` that does what the instruction, which is not a call, did where it was."""
 
     # A call must leave the return address that it always did. So the place of instructions that end in

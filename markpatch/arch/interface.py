@@ -43,7 +43,7 @@ class Toolchain(NamedTuple):
 
     triple: str  # its cross compiler is TRIPLE-gcc
     host_names: str  # a regular expression for what `uname -m` calls it
-    agent_flags: tuple[str, ...]  # above all, they keep the agent's C out of the vector registers
+    freestanding_flags: tuple[str, ...]  # above all, they keep the agent's C out of the vector registers
     sibling: str | None = None  # the architecture whose compiler can build for this one too, and
     sibling_flag: str = ""  # the flag that makes it do so
 
@@ -163,7 +163,7 @@ class InstructionSet(abc.ABC):
 
     def __init__(self, architecture: "Architecture") -> None:
         self.architecture = architecture
-        self.word = architecture.word
+        self.pointer_size = architecture.pointer_size
 
     @property
     def other_mode(self) -> IsaName:
@@ -193,7 +193,7 @@ class Architecture(abc.ABC):
     name: str  # also of its header and its assembly file
     title: str  # in a sentence
     machine: int
-    word: int
+    pointer_size: int
     largest_page: int  # that any of its kernels uses
     modes: tuple[type[InstructionSet], ...]  # the first is the one that code is in if nothing says otherwise
 

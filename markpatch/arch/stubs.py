@@ -1,13 +1,13 @@
 """What patching a probe needs of an instruction set: a site's own code, and where its operands then are.
 
-The other half of each set's stubs is its assembly file in c_src/agent/arch.
+The other half of each set's stubs is its assembly file in c_src/dispatcher/arch.
 """
 
 import abc
 from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, NamedTuple
 
-from markpatch.arch.calling import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention
 from markpatch.arch.cfi import FrameRules, Interruption
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction

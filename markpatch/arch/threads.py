@@ -1,6 +1,6 @@
 """What markpatch needs of an architecture to work on the stopped threads of a process.
 
-The other half is the gate, at the end of its assembly file in c_src/agent/arch.
+The other half is the gate, at the end of its assembly file in c_src/dispatcher/arch.
 """
 
 import abc

@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 
+from markpatch.analysis.program import Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.checks import placement
 from markpatch.checks.shortcut import is_plainly_sound
 from markpatch.checks.sites import sites_in_code
 from markpatch.checks.targets import bad_targets
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
-from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.program import Program
 from markpatch.model import Marker
 
 
 def check_switchable(elf: ElfFile, everything: Sequence[Marker], chosen: Sequence[Marker], state: str) -> list[str]:
     """Refuse markers whose switch to `state` would do nothing or crash. Returns notices of what is unsure."""
     refusals, notices = {}, {}
-    knowledge = Knowledge(Program(elf), everything)
-    doubtful = [marker for marker in chosen if not is_plainly_sound(knowledge, marker)]
-    for it in sites_in_code(knowledge, doubtful):
+    analysis = ProgramAnalysis(Program(elf), everything)
+    doubtful = [marker for marker in chosen if not is_plainly_sound(analysis, marker)]
+    for it in sites_in_code(analysis, doubtful):
         findings = [finding for target, finding in bad_targets(it) if target == state]
         findings += placement.dispatch_folded(it)
         if state == "call" and not findings:

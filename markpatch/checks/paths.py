@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from markpatch.analysis.graph import Graph, Node
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.flow.graph import Graph, Node
 
 Accesses = Literal["loads", "stores"]
 

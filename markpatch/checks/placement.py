@@ -2,29 +2,29 @@
 
 from collections.abc import Iterator
 
+from markpatch.analysis.graph import Node
+from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.neutral import Trait, Transfer
 from markpatch.checks.findings import Finding, Reporter
 from markpatch.checks.sites import SiteInCode
-from markpatch.flow.graph import Node
-from markpatch.flow.knowledge import Knowledge
 from markpatch.model import Marker, Slots
 
 _LONGEST_WALK = 2000
 
 
-def slot_memory(knowledge: Knowledge, marker: Marker) -> Iterator[Finding]:
+def slot_memory(analysis: ProgramAnalysis, marker: Marker) -> Iterator[Finding]:
     """slot-misaligned and slot-readonly"""
-    report, word = Reporter(knowledge.elf), knowledge.elf.word
+    report, pointer_size = Reporter(analysis.elf), analysis.elf.pointer_size
     places = dict.fromkeys(marker.call_slots, marker.sites[0])
     for site in marker.sites:
         if isinstance(switch := site.switch, Slots):
             places |= dict.fromkeys(switch.by_role().values(), site)
     for address, site in places.items():
-        role = knowledge.slots[address].role
+        role = analysis.slots[address].role
         what = f"the _{role} slot of '{marker.name}', at {address:#x},"
-        if address % word:
-            yield report("slot-misaligned", marker.name, site, f"{what} is not aligned to {word} bytes")
-        if role in ("jump_over", "call") and knowledge.is_read_only(address):
+        if address % pointer_size:
+            yield report("slot-misaligned", marker.name, site, f"{what} is not aligned to {pointer_size} bytes")
+        if role in ("jump_over", "call") and analysis.is_read_only(address):
             yield report("slot-readonly", marker.name, site, f"{what} is read-only at run time")
 
 
@@ -57,7 +57,7 @@ def call_folded(it: SiteInCode) -> Iterator[Finding]:
         return
     graph = it.graph
     # Our header takes its marker's address. A coroutine or a sanitizer may then load through it out of our sight.
-    if any(it.knowledge.slots[control] in graph.formed for control in it.marker.controls):
+    if any(it.analysis.slots[control] in graph.formed for control in it.marker.controls):
         return
     if graph.doubt:
         yield it.report.undecided("dispatch-folded", it.name, it.site, graph.doubt)
@@ -84,7 +84,7 @@ def label_adrift(it: SiteInCode, described: bool) -> Iterator[Finding]:
     """`described` says that the label's name is that of a marker with a table, whose sites have their own."""
     if it.site.switch is None and described:
         yield it.report("label-adrift", it.name, it.site, f"a label of '{it.name}' is at none of its sites")
-    if it.over is None or not it.dispatches or it.site.address not in it.knowledge.labels:
+    if it.over is None or not it.dispatches or it.site.address not in it.analysis.labels:
         return
     path = _walk(it, stop_at_calls=False)
     if not path:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from markpatch.analysis.graph import Node
+from markpatch.analysis.values import Read, contents
 from markpatch.arch import ISAS
 from markpatch.checks.findings import Finding, Repair
 from markpatch.checks.paths import Verdict, look_back
 from markpatch.checks.sites import SiteInCode
-from markpatch.flow.graph import Node
-from markpatch.flow.values import Read, contents
 
 _STALE_DATA = "The probe can run before the data that its loader prepared is visible to it"
 
@@ -36,7 +36,7 @@ def reader_unordered(it: SiteInCode) -> Iterator[Finding]:
 def _is_switch(it: SiteInCode, node: Node) -> bool:
     """Whether this is where a site of the marker learns that it is on."""
     if it.over is None:
-        return it.knowledge.switch_owners.get(node.address) == it.name
+        return it.analysis.switch_owners.get(node.address) == it.name
     return any((load.slot.marker, load.slot.role) == (it.name, "jump_over") for load in it.graph.facts[node].loads)
 
 

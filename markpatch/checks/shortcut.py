@@ -1,37 +1,37 @@
 """Proves the usual nop site well placed, at a small part of the cost of analysing its function."""
 
+from markpatch.analysis.calls import pc_thunk_register
+from markpatch.analysis.evaluation import Evaluator
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import UNKNOWN, Values, constant, numbers
 from markpatch.arch.neutral import Instruction, Load, Transfer
-from markpatch.flow.calls import pc_thunk_register
-from markpatch.flow.evaluation import Evaluator
-from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.values import UNKNOWN, Values, constant, numbers
 from markpatch.model import Branch, Marker, Site
 from markpatch.names import whole_name
 
 _FIRST_STEPS = 20
 
 
-def is_plainly_sound(knowledge: Knowledge, marker: Marker) -> bool:
+def is_plainly_sound(analysis: ProgramAnalysis, marker: Marker) -> bool:
     """Whether each site's call path is in its function, and soon takes or reads its own marker's address."""
-    return all(isinstance(site.switch, Branch) and _leads_to_marker(knowledge, marker, site) for site in marker.sites)
+    return all(isinstance(site.switch, Branch) and _leads_to_marker(analysis, marker, site) for site in marker.sites)
 
 
-def _leads_to_marker(knowledge: Knowledge, marker: Marker, site: Site) -> bool:
-    evaluator, address = Evaluator(knowledge), site.call_path
+def _leads_to_marker(analysis: ProgramAnalysis, marker: Marker, site: Site) -> bool:
+    evaluator, address = Evaluator(analysis), site.call_path
     if address is None:
         return False
-    holder = knowledge.elf.symbols.function_at(address)
+    holder = analysis.elf.symbols.function_at(address)
     if site.symbol and whole_name(site.symbol) != (holder and whole_name(holder.name or "")):
         return False
     state: Values = {}
     for _ in range(_FIRST_STEPS):
-        instruction = knowledge.program.instruction(site.isa, address)
+        instruction = analysis.program.instruction(site.isa, address)
         if instruction is None:
             break
-        if (resumed := _past_thunk(knowledge, instruction)) is not None:
+        if (resumed := _past_thunk(analysis, instruction)) is not None:
             address = resumed
             continue
-        if register := pc_thunk_register(knowledge.program, instruction):
+        if register := pc_thunk_register(analysis.program, instruction):
             state[register], address = constant(instruction.end), instruction.end
             continue
         if instruction.transfer is not Transfer.NEXT:
@@ -45,9 +45,9 @@ def _leads_to_marker(knowledge: Knowledge, marker: Marker, site: Site) -> bool:
     return False
 
 
-def _past_thunk(knowledge: Knowledge, branch: Instruction) -> int | None:
+def _past_thunk(analysis: ProgramAnalysis, branch: Instruction) -> int | None:
     """Where a call path goes on, if this is its branch over the jump to a thunk."""
     if branch.transfer is not Transfer.JUMP or branch.condition is None:
         return None
-    jump = knowledge.program.instruction(branch.isa, branch.end)
+    jump = analysis.program.instruction(branch.isa, branch.end)
     return jump.end if jump and jump.transfer is Transfer.JUMP and branch.target == jump.end else None

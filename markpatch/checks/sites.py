@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from markpatch.analysis.dataflow import analyse
+from markpatch.analysis.graph import Graph, Node
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import Slot
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.checks.findings import Reporter
-from markpatch.flow.analysis import analyse
-from markpatch.flow.graph import Graph, Node
-from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.program import Routine
-from markpatch.flow.values import Slot
 from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Marker, Pointer, Site, Slots, State
 from markpatch.progress import tracked
@@ -24,7 +24,7 @@ _NEAR = 48  # instructions
 class SiteInCode:
     """A site together with the graph of its function."""
 
-    knowledge: Knowledge
+    analysis: ProgramAnalysis
     report: Reporter
     marker: Marker
     site: Site
@@ -39,19 +39,19 @@ class SiteInCode:
     def over(self) -> Slot | None:
         """The slot that the site jumps through, if it has one."""
         switch = self.site.switch
-        return self.knowledge.slots[switch.jump_over] if isinstance(switch, Slots) else None
+        return self.analysis.slots[switch.jump_over] if isinstance(switch, Slots) else None
 
     @functools.cached_property
     def targets(self) -> dict[State, Pointer]:
         """Where the site can lead, by state."""
         if isinstance(self.site.switch, Slots):
-            return slot_targets(self.knowledge.elf, self.site.switch)
+            return slot_targets(self.analysis.elf, self.site.switch)
         return {} if self.site.call_path is None else {"call": self.site.call_path}
 
     @functools.cached_property
     def is_numbered(self) -> bool:
         """Whether the slots hold small numbers for a chain of comparisons, as under clang's -mretpoline."""
-        elf, values = self.knowledge.elf, self.targets.values()
+        elf, values = self.analysis.elf, self.targets.values()
         small = all(isinstance(value, int) and 0 < value < 0x10000 and not elf.is_code(value) for value in values)
         return self.over is not None and small and bool(self.graph.decisions.get(self.over))
 
@@ -69,7 +69,7 @@ class SiteInCode:
     @functools.cached_property
     def probe_slots(self) -> list[Slot]:
         """The marker's probe pointers that this function loads."""
-        slots = (self.knowledge.slots[address] for address in self.marker.call_slots)
+        slots = (self.analysis.slots[address] for address in self.marker.call_slots)
         return [slot for slot in slots if self.graph.loads.get(slot)]
 
     def code(self, nodes: Iterable[Node]) -> list[Instruction]:
@@ -77,24 +77,24 @@ class SiteInCode:
         return [self.graph.instructions[node] for node in nodes]
 
 
-def sites_in_code(knowledge: Knowledge, markers: Iterable[Marker]) -> Iterator[SiteInCode]:
+def sites_in_code(analysis: ProgramAnalysis, markers: Iterable[Marker]) -> Iterator[SiteInCode]:
     """Each function is analysed once, however many sites it has."""
-    program, report = knowledge.program, Reporter(knowledge.elf)
-    by_routine: dict[Routine, list[tuple[Marker, Site]]] = defaultdict(list)
+    program, report = analysis.program, Reporter(analysis.elf)
+    by_routine: dict[Function, list[tuple[Marker, Site]]] = defaultdict(list)
     for marker in markers:
         for site in marker.sites:
             if marker.layout != "usdt" and not site.damage and program.elf.is_code(site.address):
-                routine = program.routine_at(site.address, site.isa)
+                routine = program.function_containing(site.address, site.isa)
                 if routine is None or routine.isa != site.isa:
-                    routine = Routine(None, site.address, site.isa, ())
+                    routine = Function(None, site.address, site.isa, ())
                 by_routine[routine].append((marker, site))
     for routine, members in tracked(by_routine.items(), "reading functions"):
         starts = [site.address for _, site in members]
-        graph = analyse(knowledge, routine, starts)
-        found = [SiteInCode(knowledge, report, marker, site, graph) for marker, site in members]
+        graph = analyse(analysis, routine, starts)
+        found = [SiteInCode(analysis, report, marker, site, graph) for marker, site in members]
         if outlined := {callee for it in found for callee in _outlined(it)}:
-            graph = analyse(knowledge, routine, starts, follow=outlined)
-            found = [SiteInCode(knowledge, report, marker, site, graph) for marker, site in members]
+            graph = analyse(analysis, routine, starts, follow=outlined)
+            found = [SiteInCode(analysis, report, marker, site, graph) for marker, site in members]
         yield from found
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from markpatch.analysis.values import Kind, Read
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Trait
 from markpatch.checks.findings import Finding
 from markpatch.checks.sites import SiteInCode
-from markpatch.flow.values import Kind, Read
 from markpatch.model import Pointer
 
 
@@ -29,7 +29,7 @@ def bad_targets(it: SiteInCode) -> Iterator[tuple[str, Finding]]:
 
 
 def _fault(it: SiteInCode, pointer: Pointer) -> str | None:
-    elf = it.knowledge.elf
+    elf = it.analysis.elf
     if not isinstance(pointer, int) or not elf.is_code(address := elf.code_address(pointer)):
         return "is not in this file's code"
     return (
@@ -41,7 +41,7 @@ def _fault(it: SiteInCode, pointer: Pointer) -> str | None:
 
 
 def _outside(it: SiteInCode, address: int) -> str | None:
-    routine, elf = it.graph.routine, it.knowledge.elf
+    routine, elf = it.graph.routine, it.analysis.elf
     if address in routine:
         return None
     other = elf.symbols.function_at(address)
@@ -54,7 +54,7 @@ def _outside(it: SiteInCode, address: int) -> str | None:
 
 
 def _wrong_mode(it: SiteInCode, pointer: int) -> str | None:
-    elf, mode = it.knowledge.elf, it.site.isa
+    elf, mode = it.analysis.elf, it.site.isa
     architecture = elf.architecture
     if not architecture.mode_mask:
         return None
@@ -71,7 +71,7 @@ def _wrong_mode(it: SiteInCode, pointer: int) -> str | None:
 
 
 def _no_landing_pad(it: SiteInCode, address: int) -> str | None:
-    elf, pads = it.knowledge.elf, it.knowledge.elf.architecture.landing_pads
+    elf, pads = it.analysis.elf, it.analysis.elf.architecture.landing_pads
     if pads is None or not elf.needs_landing_pads or not it.over:
         return None
     for jump in it.code(it.dispatches):
@@ -82,12 +82,12 @@ def _no_landing_pad(it: SiteInCode, address: int) -> str | None:
 
 
 def _mid_instruction(it: SiteInCode, address: int) -> str | None:
-    program, isa = it.knowledge.program, it.site.isa
+    program, isa = it.analysis.program, it.site.isa
     if program.is_data(address):
         return "is data among the code"
     if address % ISAS[isa].alignment:
         return "is inside an instruction"
-    holder = it.graph.routine if address in it.graph.routine else program.routine_at(address, isa)
+    holder = it.graph.routine if address in it.graph.routine else program.function_containing(address, isa)
     spans = [span for span in (holder.ranges if holder else ()) if span[0] <= address < span[1]]
     if not spans or not program.can_sweep(isa) or program.elf.isa_at(address) != isa:
         return None  # only a table's sites get here; their call paths are followed to the probe

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
+from markpatch.analysis.evaluation import Access
+from markpatch.analysis.graph import Graph, Node
+from markpatch.analysis.loaders import find_loaders, slot_names
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import Atom, Kind, dependencies
 from markpatch.arch import ISAS
 from markpatch.checks.findings import Finding, Repair, Reporter
 from markpatch.checks.paths import Earlier, Verdict, look_back
-from markpatch.flow.evaluation import Access
-from markpatch.flow.graph import Graph, Node
-from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.loaders import find_loaders, slot_names
-from markpatch.flow.program import Routine
-from markpatch.flow.values import Atom, Kind, dependencies
 from markpatch.markers.convention import is_empty_function
 from markpatch.model import Import
 
@@ -31,19 +31,19 @@ class _SlotWrite(NamedTuple):
     intent: Intent | None
 
 
-def writer_findings(knowledge: Knowledge, innocent: Collection[Routine]) -> Iterator[Finding]:
+def writer_findings(analysis: ProgramAnalysis, innocent: Collection[Function]) -> Iterator[Finding]:
     """The findings of all code that stores to slots. `innocent` functions are known to have none."""
-    report = Reporter(knowledge.elf)
-    loaders = find_loaders(knowledge, innocent)
+    report = Reporter(analysis.elf)
+    loaders = find_loaders(analysis, innocent)
     judges: dict[str, list[_Judge]] = defaultdict(list)
     for graph in loaders.graphs.values():
-        for marker, nodes in _stores_by_marker(knowledge, graph).items():
+        for marker, nodes in _stores_by_marker(analysis, graph).items():
             judges[marker].append(_Judge(graph, report, marker, nodes))
             yield from judges[marker][-1].findings()
         yield from _doubts(report, graph)
     for marker, group in judges.items():
         yield from _apart(report, marker, group)
-    for name in sorted(set(slot_names(knowledge.elf).values())):
+    for name in sorted(set(slot_names(analysis.elf).values())):
         marker = name.removeprefix("__mark_").removesuffix("_jump_over")
         if not any(store.is_switch for judge in judges.get(marker, ()) for store in judge.each_store()):
             why = f"the file has the string '{name}', but no store through a pointer looked up by it was found"
@@ -74,38 +74,38 @@ def _apart(report: Reporter, marker: str, judges: list["_Judge"]) -> Iterator[Fi
                 return
 
 
-def _stores_by_marker(knowledge: Knowledge, graph: Graph) -> dict[str, dict[Node, set[_SlotWrite]]]:
+def _stores_by_marker(analysis: ProgramAnalysis, graph: Graph) -> dict[str, dict[Node, set[_SlotWrite]]]:
     found: dict[str, dict[Node, set[_SlotWrite]]] = defaultdict(lambda: defaultdict(set))
     for node, facts in graph.facts.items():
         for access in facts.stores:
             if access.slot.role in ("jump_over", "call"):
                 found[access.slot.marker][node].add(
-                    _SlotWrite(access.slot.role == "jump_over", _intent(knowledge, access))
+                    _SlotWrite(access.slot.role == "jump_over", _intent(analysis, access))
                 )
     return found
 
 
-def _intent(knowledge: Knowledge, access: Access) -> Intent | None:
+def _intent(analysis: ProgramAnalysis, access: Access) -> Intent | None:
     """What a store is for, if all that it may store agrees."""
     roles = {read.slot.role for read in dependencies(access.value)}
     intents: set[Intent | None]
     if access.slot.role == "jump_over":
         meanings: dict[str, Intent] = {"jump_call": "install", "jump_inline": "inline", "jump_over": "remove"}
         intents = {meanings[role] for role in roles if role in meanings}
-        intents |= {_target_intent(knowledge, access, atom) for atom in access.value if atom.kind is Kind.NUMBER}
+        intents |= {_target_intent(analysis, access, atom) for atom in access.value if atom.kind is Kind.NUMBER}
     else:
         intents = {"remove"} if "call" in roles else set()
         for atom in access.value:
             if atom.kind in (Kind.NUMBER, Kind.IMPORT) and isinstance(atom.value, int | str):
                 pointer = Import(atom.value) if isinstance(atom.value, str) else atom.value
-                intents.add("remove" if not pointer or is_empty_function(knowledge.elf, pointer) else "install")
+                intents.add("remove" if not pointer or is_empty_function(analysis.elf, pointer) else "install")
     return intents.pop() if len(intents) == 1 else None
 
 
-def _target_intent(knowledge: Knowledge, access: Access, atom: Atom) -> Intent | None:
+def _target_intent(analysis: ProgramAnalysis, access: Access, atom: Atom) -> Intent | None:
     if access.slot.address is None or not isinstance(atom.value, int):
         return None
-    state = knowledge.target_states.get((access.slot.address, knowledge.elf.code_address(atom.value)))
+    state = analysis.target_states.get((access.slot.address, analysis.elf.code_address(atom.value)))
     intents: dict[str | None, Intent] = {"call": "install", "inline": "inline", "off": "remove"}
     return intents.get(state)
 
@@ -201,8 +201,8 @@ class _Judge:
     def _both_at_once(self, node: Node) -> Finding:
         instruction, facts = self._graph.instructions[node], self._graph.facts[node]
         self.paired.add(node.address)
-        word = ISAS[instruction.isa].word
-        if sum(store.size for store in instruction.stores) <= word:
+        pointer_size = ISAS[instruction.isa].pointer_size
+        if sum(store.size for store in instruction.stores) <= pointer_size:
             why = "one instruction stores to either slot, depending on its pointer"
             return self._report.undecided("the order of a loader's stores", self._marker, node.address, why)
         intent = next((store.intent for store in self.stores[node] if store.is_switch), None)

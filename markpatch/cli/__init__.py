@@ -12,29 +12,29 @@ from typing import Any
 
 import markpatch
 from markpatch import progress
-from markpatch.cli.streams import give_up_on, prepare_streams
-from markpatch.cli.terminal import say
+from markpatch.cli.common.streams import give_up_on, prepare_streams
+from markpatch.cli.common.terminal import say
 
 _NO_MEMORY = "out of memory; raise the limit (ulimit -v, or the container's), or give fewer files or patterns"
 _ROOM_TO_WORK = 32 << 20  # bytes; more than the largest library that is loaded late
 _ROOM_TO_REPORT = 3 << 19  # bytes, set aside for saying that memory has run out; Python asks for a MiB at a time
 _MODULES = {
     "config": "config",
-    "list": "listing",
-    "show": "showing",
-    "enable": "switching",
-    "disable": "switching",
-    "audit": "auditing",
-    "diff": "diffing",
-    "fence": "fencing",
-    "patch": "patching",
+    "list": "list",
+    "show": "show",
+    "enable": "enable",
+    "disable": "enable",
+    "audit": "audit",
+    "diff": "diff",
+    "fence": "fence",
+    "patch": "patch",
     "runtime": "runtime",
-    "run": "running",
-    "load": "loading",
-    "unload": "loading",
-    "trace": "tracing",
-    "stat": "counting",
-    "record": "recording",
+    "run": "run",
+    "load": "load",
+    "unload": "load",
+    "trace": "trace",
+    "stat": "stat",
+    "record": "record",
 }
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 import markpatch
-from markpatch.cli.terminal import Verbs
+from markpatch.cli.common.terminal import Verbs
 
 
 def register(verbs: Verbs) -> None:

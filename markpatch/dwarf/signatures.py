@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from markpatch.dwarf.inlining import function_entry
+from markpatch.dwarf.inlines import function_entry
 from markpatch.dwarf.lines import LineTable
 
 _MOST_LINKS = 16

@@ -26,21 +26,21 @@ def with_expanded_relocations(elf: ObjectFile) -> ObjectFile:
     data, table = bytearray(elf.data), bytearray()
     for section in headers.read_sections(elf.path, elf.header, elf.bytes_at):
         stored = _append_expanded(elf, section, data) if section.type == SHT_CREL else section
-        table += headers.SECTION[elf.word].pack(*stored[:-1])
+        table += headers.SECTION[elf.pointer_size].pack(*stored[:-1])
     # The section headers stay last, where LIEF expects them if the file has to grow.
-    data += bytes(-len(data) % elf.word)
-    headers.HEADER[elf.word].pack_into(data, 0, *elf.header._replace(shoff=len(data)))
+    data += bytes(-len(data) % elf.pointer_size)
+    headers.HEADER[elf.pointer_size].pack_into(data, 0, *elf.header._replace(shoff=len(data)))
     return ObjectFile(elf.path, bytes(data + table))
 
 
 def _append_expanded(elf: ObjectFile, section: Section, data: bytearray) -> Section:
     """Append the ordinary table for a CREL section to the file's bytes, and return its header."""
-    has_addends, code = elf.architecture.linking.has_addends, word_code(elf.word)
+    has_addends, code = elf.architecture.linking.has_addends, word_code(elf.pointer_size)
     layout = struct.Struct("<" + code * 2 + (code.lower() if has_addends else ""))
-    data += bytes(-len(data) % elf.word)
+    data += bytes(-len(data) % elf.pointer_size)
     start = len(data)
     for relocation in _decode(elf, section):
-        fields = [relocation.address, join_info(elf.word, relocation.type, relocation.symbol)]
+        fields = [relocation.address, join_info(elf.pointer_size, relocation.type, relocation.symbol)]
         if relocation.addend is None:
             if has_addends:
                 raise _refusal(elf, section, "it has no addends")
@@ -57,7 +57,7 @@ def _append_expanded(elf: ObjectFile, section: Section, data: bytearray) -> Sect
         type=headers.SHT_RELA if has_addends else headers.SHT_REL,
         offset=start,
         size=len(data) - start,
-        align=elf.word,
+        align=elf.pointer_size,
         entry_size=layout.size,
     )
 
@@ -74,7 +74,7 @@ def _decode(elf: ObjectFile, section: Section) -> Iterator[Relocation]:
                 return value - (1 << 7 * place + 7) if is_signed and byte & 0x40 else value
         raise _damage(elf, section)
 
-    head, span = number(is_signed=False), 1 << 8 * elf.word
+    head, span = number(is_signed=False), 1 << 8 * elf.pointer_size
     count, has_addends, shift = head >> 3, head & _HAS_ADDENDS, head & 3
     offset = symbol = kind = addend = 0
     for _ in range(count):
@@ -86,7 +86,7 @@ def _decode(elf: ObjectFile, section: Section) -> Iterator[Relocation]:
             kind = (kind + number(is_signed=True)) % 2**32
         if flags & _NEW_ADDEND:
             addend = (addend + number(is_signed=True) + span // 2) % span - span // 2
-        if elf.word == 4 and kind > 0xFF:
+        if elf.pointer_size == 4 and kind > 0xFF:
             raise _damage(elf, section)
         yield Relocation(offset, kind, symbol, addend if has_addends else None, -1)
 

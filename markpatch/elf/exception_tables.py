@@ -34,15 +34,15 @@ class CallSiteTable(NamedTuple):
         """Return the call site that holds an instruction. From any other, an exception ends a C++ program."""
         return next((site for site in self.sites if site.start <= address < site.end), None)
 
-    def for_copy_of(self, original: int, address: int, word: int) -> bytes:
+    def for_copy_of(self, original: int, address: int, pointer_size: int) -> bytes:
         """Return a table for `address` that treats all of some added code as this one treats one instruction.
 
         It shares this table's landing pads, actions and types. Offsets to those are unsigned, so they wrap around.
         """
 
         def offset(value: int) -> bytes:
-            bits = value % (1 << 8 * word)
-            groups = [bits >> shift & 0x7F for shift in range(0, 8 * word, 7)]
+            bits = value % (1 << 8 * pointer_size)
+            groups = [bits >> shift & 0x7F for shift in range(0, 8 * pointer_size, 7)]
             return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
         table = struct.pack("<BiB", _PC_RELATIVE_32, self.base - address - BASE_FIELD, self.type_encoding)
@@ -59,7 +59,7 @@ class CallSiteTable(NamedTuple):
 def read_call_sites(elf: ElfFile, frame: Frame) -> CallSiteTable:
     """Read the table of a frame that has `handlers`."""
     assert frame.handlers is not None
-    cursor = Cursor(elf.read_up_to(frame.handlers, 1 << 20), frame.handlers, elf.word)
+    cursor = Cursor(elf.read_up_to(frame.handlers, 1 << 20), frame.handlers, elf.pointer_size)
     try:
         encoding = cursor.fixed("B")
         base = frame.start if encoding == OMITTED else cursor.encoded(encoding)

@@ -64,7 +64,7 @@ class ElfFile(Image):
         for segment in self.segments:
             if segment.type == headers.PT_LOAD and segment.file_size:
                 self._check_range(segment.offset, segment.file_size, f"the segment at {segment.address:#x}")
-                if segment.file_size > segment.size or segment.end > 1 << 8 * self.word:
+                if segment.file_size > segment.size or segment.end > 1 << 8 * self.pointer_size:
                     raise self.corrupt(f"the segment at {segment.address:#x} has an impossible size")
         for section in self.sections:
             if section.type not in (0, headers.SHT_NOBITS) and section.size:
@@ -130,7 +130,7 @@ class ElfFile(Image):
         """The word that the file has at an address, before relocation."""
         if not self.holds(address) and self.segment_at(address):
             return 0  # .bss
-        return int.from_bytes(self.read(address, self.word), "little")
+        return int.from_bytes(self.read(address, self.pointer_size), "little")
 
     @property
     def is_position_independent(self) -> bool:
@@ -194,13 +194,13 @@ class ElfFile(Image):
         kinds = self.architecture.relocations
         addend = self.word_at(relocation.address) if relocation.addend is None else relocation.addend
         if relocation.type == kinds.relative:
-            return addend % (1 << 8 * self.word)
+            return addend % (1 << 8 * self.pointer_size)
         if relocation.type not in kinds:
             return Import(f"(relocation type {relocation.type})")
         value = self.symbol_pointer(relocation.symbol)
         if isinstance(value, Import) or relocation.type != kinds.absolute:
             return value
-        return (value + addend) % (1 << 8 * self.word)
+        return (value + addend) % (1 << 8 * self.pointer_size)
 
     def symbol_pointer(self, index: int) -> Pointer:
         symbol = self.dynamic_symbol(index)
@@ -260,7 +260,7 @@ class ElfFile(Image):
         start = tags[DT_SYMTAB]
         starts = [value for tag, value in tags.items() if tag in _TABLE_TAGS] + [at for at, _ in self.added_ranges]
         following = (value for value in starts if value > start)
-        size = min(following, default=start + ENTRY[self.word].size) - start
+        size = min(following, default=start + ENTRY[self.pointer_size].size) - start
         names = self.read(tags[DT_STRTAB], tags[DT_STRSZ])
         return SymbolTable(self.architecture, self.read_up_to(start, size), names, path=self.path)
 
@@ -268,7 +268,7 @@ class ElfFile(Image):
         section = next((section for section in self.sections if section.type == kind), None)
         if section is None:
             return None
-        if section.link >= len(self.sections) or section.entry_size != ENTRY[self.word].size:
+        if section.link >= len(self.sections) or section.entry_size != ENTRY[self.pointer_size].size:
             raise self.corrupt(f"the header of symbol table {section.name} is invalid")
         names = self.contents(self.sections[section.link])
         return SymbolTable(self.architecture, self.contents(section), names, section.offset, locate, self.path)

@@ -121,8 +121,8 @@ def read_header(path: str, start: bytes) -> Header:
 
 def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
     """The program headers."""
-    word = header.architecture.word
-    layout = SEGMENT[word]
+    pointer_size = header.architecture.pointer_size
+    layout = SEGMENT[pointer_size]
     if not header.phnum:
         return []
     if header.phentsize != layout.size:
@@ -130,20 +130,20 @@ def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
     if header.phnum > MOST_SEGMENTS:
         raise BadFileError(f"{path}: has {header.phnum} program headers; the limit is {MOST_SEGMENTS}")
     rows = layout.iter_unpack(read(header.phoff, header.phnum * layout.size, "the program headers"))
-    if word == 8:
+    if pointer_size == 8:
         return [Segment(*row) for row in rows]
     return [Segment._make((row[0], row[6], *row[1:6], row[7])) for row in rows]
 
 
-def pack_segment(segment: Segment, word: int) -> bytes:
+def pack_segment(segment: Segment, pointer_size: int) -> bytes:
     """A program header's bytes."""
-    fields = segment if word == 8 else (segment.type, *segment[2:7], segment.flags, segment.align)
-    return SEGMENT[word].pack(*fields)
+    fields = segment if pointer_size == 8 else (segment.type, *segment[2:7], segment.flags, segment.align)
+    return SEGMENT[pointer_size].pack(*fields)
 
 
 def read_sections(path: str, header: Header, read: FileReader) -> list[Section]:
     """The section headers, with their names; none if the file has none."""
-    layout = SECTION[header.architecture.word]
+    layout = SECTION[header.architecture.pointer_size]
     if not header.shoff:
         return []
     if header.shentsize != layout.size:

@@ -78,9 +78,9 @@ class Image(abc.ABC):
         return address
 
     @property
-    def word(self) -> int:
+    def pointer_size(self) -> int:
         """The size of a pointer."""
-        return self.architecture.word
+        return self.architecture.pointer_size
 
     @functools.cached_property
     def loads(self) -> list[Segment]:
@@ -177,7 +177,7 @@ class Image(abc.ABC):
                 kind, size, features = struct.unpack_from("<III", note.contents, at)
                 if kind == pads.property:
                     return bool(features & 1)
-                at += 8 + -(-size // self.word) * self.word
+                at += 8 + -(-size // self.pointer_size) * self.pointer_size
         return False
 
     def isa_at(self, address: int) -> IsaName:

@@ -29,7 +29,7 @@ _ANCHORS = (STT_SECTION, STT_NOTYPE, STT_OBJECT)  # a function's symbol would ad
 _GOT_SYMBOL = "_GLOBAL_OFFSET_TABLE_"
 
 
-class Link(NamedTuple):
+class ObjectRelocation(NamedTuple):
     """A relocation of an object file, wherever that keeps the addend."""
 
     address: int
@@ -48,7 +48,7 @@ class ObjectFile(ElfFile):
         self.segments = []
         self._placed: list[int] = []  # the section of each loaded segment
         self._end = _FIRST_ADDRESS
-        self._links: dict[int, list[Link]] = {}
+        self._links: dict[int, list[ObjectRelocation]] = {}
         self._linked: dict[int, bytes] = {}
         self._symbol = functools.cache(lambda index: self.symbols[index])
         count = sum(it.size // (it.entry_size or 1) for it in self.sections if it.type == headers.SHT_SYMTAB)
@@ -60,7 +60,9 @@ class ObjectFile(ElfFile):
         for index in (index for index in loaded if not self.sections[index].flags & SHF_EXECINSTR):
             self._place(index)
         flags = SHF_ALLOC | SHF_WRITE
-        self.sections.append(Section(0, headers.SHT_PROGBITS, flags, 0, 0, count * self.word, 0, 0, _PAGE, 0, ".got"))
+        self.sections.append(
+            Section(0, headers.SHT_PROGBITS, flags, 0, 0, count * self.pointer_size, 0, 0, _PAGE, 0, ".got")
+        )
         self._place(self.own_sections)
         self.got = self.sections[-1].address
         self._imports_start = self._end + _PAGE & -_PAGE
@@ -207,15 +209,15 @@ class ObjectFile(ElfFile):
     def relocation_table(self, index: int) -> RelocationTable:
         """That of a relocation section. Its addresses are offsets, in the file for the entries themselves."""
         source = self.sections[index]
-        return RelocationTable(self.contents(source), source.offset, self.word, source.type == headers.SHT_RELA)
+        return RelocationTable(self.contents(source), source.offset, self.pointer_size, source.type == headers.SHT_RELA)
 
-    def links(self, index: int) -> list[Link]:
+    def links(self, index: int) -> list[ObjectRelocation]:
         """The relocations of a section, by address."""
         if index not in self._links:
             self._links[index] = sorted(self._read_links(index), key=lambda link: link.address)
         return self._links[index]
 
-    def _read_links(self, index: int) -> Iterator[Link]:
+    def _read_links(self, index: int) -> Iterator[ObjectRelocation]:
         section, kinds = self.sections[index], self.architecture.linking.kinds
         data, count = self.contents(section) if index in self.relocation_sections else b"", len(self.symbols)
         for source in self.relocation_sections.get(index, ()):
@@ -226,26 +228,26 @@ class ObjectFile(ElfFile):
                 if addend is None:
                     addend = field.read(data[offset : offset + field.size]) if field else 0
                 if type and symbol < count:
-                    yield Link(section.address + offset, type, symbol, addend, entry)
+                    yield ObjectRelocation(section.address + offset, type, symbol, addend, entry)
 
-    def links_in(self, start: int, end: int) -> list[Link]:
+    def links_in(self, start: int, end: int) -> list[ObjectRelocation]:
         """The relocations whose places are in a range, which is within one section."""
         index = self.section_at(end - 1)
         links = [] if index is None else self.links(index)
         first, last = (bisect.bisect_left(links, at, key=lambda link: link.address) for at in (start, end))
         return links[first:last]
 
-    def target_of(self, link: Link) -> int:
+    def target_of(self, link: ObjectRelocation) -> int:
         """The address of a relocation's symbol, with the addend."""
         return self._symbol(link.symbol).value + link.addend
 
-    def filled(self, link: Link, code: bytes) -> bytes:
+    def filled(self, link: ObjectRelocation, code: bytes) -> bytes:
         """The bytes of a relocation's field as the link gives them, from those that are there."""
         linking, symbol = self.architecture.linking, self._symbol(link.symbol)
         kind, target = linking.kinds[link.type], symbol.value
         mode_bit = target & self.architecture.mode_mask if symbol.type == STT_FUNC and symbol.is_defined else None
         if kind.through_got:
-            target = self.got + self.word * self._got_entries.get(link.symbol, 0)
+            target = self.got + self.pointer_size * self._got_entries.get(link.symbol, 0)
         elif kind.formula is Formula.BRANCH and not symbol.is_defined:
             target = self._stubs[link.symbol]
         return linking.fill(link.type, code, target + link.addend, link.address, mode_bit, self.got)
@@ -264,8 +266,10 @@ class ObjectFile(ElfFile):
         return self._linked[index]
 
     def _got_contents(self) -> bytes:
-        values = (self.symbols[symbol].value % (1 << 8 * self.word) for symbol in self._got_entries)
-        return b"".join(value.to_bytes(self.word, "little") for value in values).ljust(self.sections[-1].size, b"\0")
+        values = (self.symbols[symbol].value % (1 << 8 * self.pointer_size) for symbol in self._got_entries)
+        return b"".join(value.to_bytes(self.pointer_size, "little") for value in values).ljust(
+            self.sections[-1].size, b"\0"
+        )
 
     def _link(self, index: int) -> bytes:
         data, kinds = bytearray(self._padded(index)), self.architecture.linking.kinds

@@ -38,7 +38,9 @@ def pointers_between(elf: ElfFile, low: int, high: int) -> Iterator[tuple[int, P
         yield from ((address, word) for address, word in words if low <= word < high)
         return
     for start, end in data_ranges(elf, with_code=True):
-        start += -start % elf.word
-        if (size := (end - start) // elf.word * elf.word) > 0:
-            view = memoryview(elf.read(start, size)).cast(word_code(elf.word))  # type: ignore[call-overload]
-            yield from ((start + index * elf.word, word) for index, word in enumerate(view) if low <= word < high)
+        start += -start % elf.pointer_size
+        if (size := (end - start) // elf.pointer_size * elf.pointer_size) > 0:
+            view = memoryview(elf.read(start, size)).cast(word_code(elf.pointer_size))  # type: ignore[call-overload]
+            yield from (
+                (start + index * elf.pointer_size, word) for index, word in enumerate(view) if low <= word < high
+            )

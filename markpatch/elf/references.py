@@ -6,7 +6,7 @@ from typing import NamedTuple
 from markpatch.arch import ISAS
 from markpatch.arch.linking import Formula
 from markpatch.elf.headers import SHF_ALLOC, SHF_EXECINSTR, Section
-from markpatch.elf.objects import Link, ObjectFile
+from markpatch.elf.objects import ObjectFile, ObjectRelocation
 
 ORC_PLACES = ".orc_unwind_ip"
 ENTRY_HOOKS = ("__mcount_loc", "__patchable_function_entries")  # where a tracer writes its call, as a function starts
@@ -61,7 +61,7 @@ def claims(elf: ObjectFile) -> Iterator[Claim]:
                 yield Claim(start, start + _claimed_size(elf, section, link, len(links)), section.name)
 
 
-def _loaded_links(elf: ObjectFile) -> Iterator[tuple[Section, list[Link]]]:
+def _loaded_links(elf: ObjectFile) -> Iterator[tuple[Section, list[ObjectRelocation]]]:
     kinds = elf.architecture.linking.kinds
     for index, section in enumerate(elf.sections):
         if section.flags & SHF_ALLOC and index in elf.relocation_sections:
@@ -73,14 +73,14 @@ def _starts_function(elf: ObjectFile, address: int) -> bool:
     return function is not None and function.start == address
 
 
-def _claimed_size(elf: ObjectFile, section: Section, link: Link, count: int) -> int:
+def _claimed_size(elf: ObjectFile, section: Section, link: ObjectRelocation, count: int) -> int:
     """1 stands for the one instruction. `count` is that of the table's relocations."""
     if section.name == ".altinstructions":  # two addresses, some flags, and the two sizes
         entry_size = max(2 * section.size // count, 1)
         field = (link.address - section.address) % entry_size
         return _byte_at(elf, link.address - field + entry_size - (1 if field else 2))
     if section.name == ".parainstructions":  # an address, a type, and the size
-        return _byte_at(elf, link.address + elf.word + 1)
+        return _byte_at(elf, link.address + elf.pointer_size + 1)
     if section.name == "__patchable_function_entries":
         return _nops_at(elf, elf.code_address(elf.target_of(link)))
     return 4 if section.name == ".alt.smp.init" else 1

@@ -28,30 +28,30 @@ class Relocation(NamedTuple):
     entry: int  # where the relocation itself is
 
 
-def word_code(word: int) -> str:
+def word_code(pointer_size: int) -> str:
     """The `struct` code of an unsigned word."""
-    return "Q" if word == 8 else "I"
+    return "Q" if pointer_size == 8 else "I"
 
 
-def split_info(word: int, info: int) -> tuple[int, int]:
+def split_info(pointer_size: int, info: int) -> tuple[int, int]:
     """r_info as (type, symbol)."""
-    return (info & 0xFFFFFFFF, info >> 32) if word == 8 else (info & 0xFF, info >> 8)
+    return (info & 0xFFFFFFFF, info >> 32) if pointer_size == 8 else (info & 0xFF, info >> 8)
 
 
-def join_info(word: int, kind: int, symbol: int) -> int:
+def join_info(pointer_size: int, kind: int, symbol: int) -> int:
     """r_info, from a type and a symbol."""
-    return symbol << (32 if word == 8 else 8) | kind
+    return symbol << (32 if pointer_size == 8 else 8) | kind
 
 
 class RelocationTable:
     """A REL or RELA table."""
 
-    def __init__(self, data: bytes, start: int, word: int, has_addends: bool) -> None:
-        code = word_code(word)
+    def __init__(self, data: bytes, start: int, pointer_size: int, has_addends: bool) -> None:
+        code = word_code(pointer_size)
         self._layout = struct.Struct("<" + code * 2 + (code.lower() if has_addends else ""))
         self._data = data[: len(data) - len(data) % self._layout.size]
         self._start = start
-        self._word = word
+        self._pointer_size = pointer_size
         self._index: dict[int, int] | None = None
 
     def __iter__(self) -> Iterator[Relocation]:
@@ -66,21 +66,23 @@ class RelocationTable:
     def at(self, address: int) -> Relocation | None:
         """The relocation of the word at an address."""
         if self._index is None:
-            words = memoryview(self._data).cast(word_code(self._word))  # type: ignore[call-overload]
-            addresses = words[:: self._layout.size // self._word]
+            words = memoryview(self._data).cast(word_code(self._pointer_size))  # type: ignore[call-overload]
+            addresses = words[:: self._layout.size // self._pointer_size]
             self._index = dict(zip(addresses, range(0, len(self._data), self._layout.size), strict=True))
         at = self._index.get(address)
         return None if at is None else self._entry(at)
 
     def _entry(self, at: int) -> Relocation:
         address, info, *addend = self._layout.unpack_from(self._data, at)
-        return Relocation(address, *split_info(self._word, info), addend[0] if addend else None, self._start + at)
+        return Relocation(
+            address, *split_info(self._pointer_size, info), addend[0] if addend else None, self._start + at
+        )
 
 
 def read_dynamic(image: Image) -> list[tuple[int, int]]:
     """The (tag, value) pairs of the dynamic section, up to its terminator."""
     entries = []
-    layout = struct.Struct("<" + word_code(image.word) * 2)
+    layout = struct.Struct("<" + word_code(image.pointer_size) * 2)
     for segment in image.segments:
         if segment.type == PT_DYNAMIC and segment.file_size:
             data = image.read(segment.address, segment.file_size - segment.file_size % layout.size)
@@ -112,7 +114,7 @@ class DynamicRelocations:
             (DT_JMPREL, DT_PLTRELSZ, tags.get(DT_PLTREL) == DT_RELA),
         )
         self._tables = [
-            RelocationTable(image.read(tags[start], tags[size]), tags[start], image.word, has_addends)
+            RelocationTable(image.read(tags[start], tags[size]), tags[start], image.pointer_size, has_addends)
             for start, size, has_addends in listed
             if start in tags and tags.get(size)
         ]
@@ -138,15 +140,15 @@ class DynamicRelocations:
         return self._packed
 
     def _unpack(self) -> Iterator[int]:
-        word, size = self._image.word, self._tags.get(DT_RELRSZ, 0)
-        if DT_RELR not in self._tags or size < word:
+        pointer_size, size = self._image.pointer_size, self._tags.get(DT_RELRSZ, 0)
+        if DT_RELR not in self._tags or size < pointer_size:
             return
-        data = self._image.read(self._tags[DT_RELR], size - size % word)
+        data = self._image.read(self._tags[DT_RELR], size - size % pointer_size)
         address = 0
-        for (entry,) in struct.iter_unpack("<" + word_code(word), data):
+        for (entry,) in struct.iter_unpack("<" + word_code(pointer_size), data):
             if entry & 1:
-                yield from (address + bit * word for bit in range(word * 8 - 1) if entry >> bit + 1 & 1)
-                address += (word * 8 - 1) * word
+                yield from (address + bit * pointer_size for bit in range(pointer_size * 8 - 1) if entry >> bit + 1 & 1)
+                address += (pointer_size * 8 - 1) * pointer_size
             else:
                 yield entry
-                address = entry + word
+                address = entry + pointer_size

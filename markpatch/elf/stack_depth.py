@@ -20,7 +20,9 @@ class StackDepths:
             own = _entry_at(elf, frame.entry)
             common = _entry_at(elf, frame.entry + 4 - int.from_bytes(own[4:8], "little"))
             data = common + own[:4] + (len(common) + 4).to_bytes(4, "little") + own[8:]
-            section = CallFrameInfo(io.BytesIO(data), len(data), 0, DWARFStructs(True, 32, elf.word), for_eh_frame=True)
+            section = CallFrameInfo(
+                io.BytesIO(data), len(data), 0, DWARFStructs(True, 32, elf.pointer_size), for_eh_frame=True
+            )
             (table,) = (it.get_decoded().table for it in section.get_entries() if isinstance(it, FDE))
             for row in table:
                 rule = row["cfa"]

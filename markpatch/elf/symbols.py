@@ -44,7 +44,7 @@ class Symbol(NamedTuple):
         return self.section != 0
 
 
-class Function(NamedTuple):
+class FunctionSymbol(NamedTuple):
     """The code that a function symbol covers."""
 
     name: str | None
@@ -53,10 +53,10 @@ class Function(NamedTuple):
     mode_bit: int
 
 
-def pack_symbol(word: int, name: int, info: int, section: int, value: int, size: int) -> bytes:
+def pack_symbol(pointer_size: int, name: int, info: int, section: int, value: int, size: int) -> bytes:
     """An ElfN_Sym's bytes. `name` is an offset in the table of names."""
-    fields = (name, info, 0, section, value, size) if word == 8 else (name, value, size, info, 0, section)
-    return ENTRY[word].pack(*fields)
+    fields = (name, info, 0, section, value, size) if pointer_size == 8 else (name, value, size, info, 0, section)
+    return ENTRY[pointer_size].pack(*fields)
 
 
 class SymbolTable:
@@ -72,13 +72,13 @@ class SymbolTable:
         path: str = "",
     ) -> None:
         self._architecture = architecture
-        self._layout = ENTRY[architecture.word]
+        self._layout = ENTRY[architecture.pointer_size]
         self._entries = memoryview(entries)[: len(entries) - len(entries) % self._layout.size]
         self._names = names
         self._offset = offset
         self._locate = locate
         self._path = path
-        self._functions: dict[int, Function] = {}
+        self._functions: dict[int, FunctionSymbol] = {}
         self._sorted: dict[int, tuple[list[int], list[int]]] = {}
         self._by_prefix: dict[bytes, list[Symbol]] = {}
 
@@ -89,7 +89,7 @@ class SymbolTable:
         if not 0 <= index < len(self):
             raise IndexError(index)
         row = self._layout.unpack_from(self._entries, index * self._layout.size)
-        if self._architecture.word == 8:
+        if self._architecture.pointer_size == 8:
             name, info, other, section, value, size = row
         else:
             name, value, size, info, other, section = row
@@ -100,7 +100,7 @@ class SymbolTable:
 
     def size_field_offset(self, symbol: Symbol) -> int:
         """Where in the file a symbol's st_size is."""
-        return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._architecture.word]
+        return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._architecture.pointer_size]
 
     def starting_with(self, prefix: bytes) -> list[Symbol]:
         """Those whose names start with these bytes."""
@@ -134,7 +134,7 @@ class SymbolTable:
 
     def in_section(self, index: int) -> Iterator[Symbol]:
         """Those that a section holds."""
-        sections = self._column("H", 6 if self._architecture.word == 8 else 14)
+        sections = self._column("H", 6 if self._architecture.pointer_size == 8 else 14)
         return self._within_budget(compress(count(), map(index.__eq__, sections)))
 
     def of_type(self, type: int) -> Iterator[Symbol]:
@@ -145,7 +145,7 @@ class SymbolTable:
         """A number that the local symbols of one source file share."""
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
 
-    def function_at(self, address: int) -> Function | None:
+    def function_at(self, address: int) -> FunctionSymbol | None:
         """The function that starts last before an address, or an alias of it, if that reaches the address."""
         for block in self._blocks_down_from(address >> _BLOCK_BITS):
             starts, indexes = self._functions_in(block)
@@ -155,7 +155,7 @@ class SymbolTable:
                 return next((function for function in aliases if address < function.end), None)
         return None
 
-    def functions(self) -> Iterator[Function]:
+    def functions(self) -> Iterator[FunctionSymbol]:
         """Every function that has a size, by address; aliases too."""
         indexes = (index for block in self._blocks for index in self._functions_in(block)[1])
         return map(self._as_function, self._within_budget(indexes))
@@ -196,15 +196,15 @@ class SymbolTable:
             budget.spend(len(symbol.name))
             yield symbol
 
-    def _function(self, index: int) -> Function:
+    def _function(self, index: int) -> FunctionSymbol:
         if index not in self._functions:  # so that the sites of one function share its name
             self._functions[index] = self._as_function(self[index])
         return self._functions[index]
 
-    def _as_function(self, symbol: Symbol) -> Function:
+    def _as_function(self, symbol: Symbol) -> FunctionSymbol:
         mode_bit = symbol.value & self._architecture.mode_mask
         start = symbol.value - mode_bit
-        return Function(symbol.name, start, start + symbol.size, mode_bit)
+        return FunctionSymbol(symbol.name, start, start + symbol.size, mode_bit)
 
     def _column(self, code: str, byte: int) -> Sequence[int]:
         """One field of every entry, without unpacking the others."""
@@ -214,13 +214,13 @@ class SymbolTable:
 
     @functools.cached_property
     def _infos(self) -> bytes:
-        return bytes(self._column("B", 4 if self._architecture.word == 8 else 12))
+        return bytes(self._column("B", 4 if self._architecture.pointer_size == 8 else 12))
 
     @functools.cached_property
     def _values(self) -> Sequence[int]:
         if self._locate:
             return [symbol.value for symbol in self._within_budget(range(len(self)))]
-        return self._column("Q", 8) if self._architecture.word == 8 else self._column("I", 4)
+        return self._column("Q", 8) if self._architecture.pointer_size == 8 else self._column("I", 4)
 
     @functools.cached_property
     def _file_indexes(self) -> list[int]:
@@ -247,14 +247,14 @@ class SymbolTable:
         if self._locate or len(self._sorted) >= _FEW_BLOCKS:
             return self._unsorted.get(block, [])
         wanted, values, infos = block << _BLOCK_BITS >> 16 & 0xFF, self._values, self._infos
-        plane = bytes(self._column("B", 10 if self._architecture.word == 8 else 6))
+        plane = bytes(self._column("B", 10 if self._architecture.pointer_size == 8 else 6))
         near = compress(count(), plane.translate(bytes(byte == wanted for byte in range(256))))
         return [index for index in near if values[index] >> _BLOCK_BITS == block and _IS_FUNCTION[infos[index]]]
 
     def _functions_in(self, block: int) -> tuple[list[int], list[int]]:
         """The starts and indexes of those with a size. Among aliases, globals come first."""
         if block not in self._sorted:
-            wide, mask = self._architecture.word == 8, ~self._architecture.mode_mask
+            wide, mask = self._architecture.pointer_size == 8, ~self._architecture.mode_mask
             sizes, sections = (
                 self._column("Q", 16) if wide else self._column("I", 8),
                 self._column("H", 6 if wide else 14),

@@ -37,8 +37,8 @@ class Frame(NamedTuple):
 class Cursor:
     """Reads DWARF's encodings of numbers and pointers from some bytes that lie at an address."""
 
-    def __init__(self, data: bytes, address: int, word: int) -> None:
-        self.data, self.address, self.word, self.at = data, address, word, 0
+    def __init__(self, data: bytes, address: int, pointer_size: int) -> None:
+        self.data, self.address, self.pointer_size, self.at = data, address, pointer_size, 0
         self.start_entry(0)
 
     def start_entry(self, at: int) -> None:
@@ -62,8 +62,10 @@ class Cursor:
 
     def encoded(self, encoding: int) -> int:
         here, form = self.address + self.at, encoding & 15
-        value = self.leb(form == 9) if form in (1, 9) else self.fixed(_FIXED[form or (4 if self.word == 8 else 3)])
-        return (value + here) % (1 << 8 * self.word) if value and encoding & 0x70 == _PC_RELATIVE else value
+        value = (
+            self.leb(form == 9) if form in (1, 9) else self.fixed(_FIXED[form or (4 if self.pointer_size == 8 else 3)])
+        )
+        return (value + here) % (1 << 8 * self.pointer_size) if value and encoding & 0x70 == _PC_RELATIVE else value
 
     def pointer(self, encoding: int) -> int:
         """As `encoded`, for an address. It notes what a copy of the entry would have to change."""
@@ -82,7 +84,7 @@ def eh_frame_address(elf: ElfFile) -> int | None:
         return section.address
     for segment in elf.segments:
         if segment.type == PT_GNU_EH_FRAME and len(header := elf.read_up_to(segment.address, 12)) >= 8:
-            cursor = Cursor(header, segment.address, elf.word)
+            cursor = Cursor(header, segment.address, elf.pointer_size)
             cursor.at = 4
             try:
                 return cursor.encoded(header[1])
@@ -117,7 +119,9 @@ def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
     section = elf.section_named(".eh_frame")
     data = elf.read_up_to(address, section.size if section else 1 << 28)
     with contextlib.suppress(DamagedFramesError):
-        yield from (entry.frame for entry in read_entries(data, address, elf.word, bool(section)) if entry.frame)
+        yield from (
+            entry.frame for entry in read_entries(data, address, elf.pointer_size, bool(section)) if entry.frame
+        )
 
 
 class FrameSearch:
@@ -147,10 +151,10 @@ class FrameSearch:
 
     def _read(self, entry: int) -> Frame | None:
         with contextlib.suppress(*DAMAGE):
-            cursor = Cursor(self._elf.read_up_to(entry, _LONGEST_HEAD), entry, self._elf.word)
+            cursor = Cursor(self._elf.read_up_to(entry, _LONGEST_HEAD), entry, self._elf.pointer_size)
             cursor.at = 4
             common = entry + 4 - cursor.fixed("<I")
-            head = Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.word)
+            head = Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.pointer_size)
             head.at = 8
             return _frame(cursor, entry, _read_common(head))
         return None
@@ -162,9 +166,9 @@ def _frame(cursor: Cursor, entry: int, common: "_Common") -> Frame | None:
     return Frame(start, start + size, entry, handlers or None) if size and start else None
 
 
-def read_entries(data: bytes, address: int, word: int, is_whole: bool = True) -> Iterator[UnwindEntry]:
+def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = True) -> Iterator[UnwindEntry]:
     """The entries of an .eh_frame at an address. Unless `data` is just that section, they end at a terminator."""
-    cursor = Cursor(data, address, word)
+    cursor = Cursor(data, address, pointer_size)
     commons: dict[int, _Common] = {}
     try:
         while cursor.at < len(data):
@@ -207,7 +211,7 @@ def describe_frame(elf: ElfFile, frame: Frame) -> FrameDescription:
 
     def cursor_at(address: int) -> Cursor:
         size = 4 + int.from_bytes(elf.read_up_to(address, 4), "little")
-        cursor = Cursor(elf.read_up_to(address, size), address, elf.word)
+        cursor = Cursor(elf.read_up_to(address, size), address, elf.pointer_size)
         cursor.at = 8
         return cursor
 
@@ -275,7 +279,7 @@ class DebugFrame(NamedTuple):
 def debug_frames(elf: ElfFile) -> Iterator[DebugFrame]:
     """The entries of a .debug_frame that a compiler wrote for our own code, and so can be trusted."""
     data = elf.contents_named(".debug_frame")
-    cursor, commons = Cursor(data, 0, elf.word), {}
+    cursor, commons = Cursor(data, 0, elf.pointer_size), {}
     while cursor.at < len(data):
         at = cursor.at
         end = at + 4 + cursor.fixed("<I")

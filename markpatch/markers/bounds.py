@@ -63,8 +63,8 @@ def _is_record(image: Image, address: int) -> bool:
     """Whether it is of a known kind, and points to a marker that points to a name."""
     kind, _, _, reserved, _, to_marker, *_ = records.RECORD.unpack(image.read(address, records.RECORD.size))
     marker = address + 8 + to_marker
-    name_field = marker + records.marker_field("name", image.word)
-    if not records.USE <= kind <= records.SEMAPHORE or reserved or marker % image.word:
+    name_field = marker + records.marker_field("name", image.pointer_size)
+    if not records.USE <= kind <= records.SEMAPHORE or reserved or marker % image.pointer_size:
         return False
     is_in_data = image.holds(address, 1, PF_W) and not image.holds(address, 1, PF_X)
     if is_in_data or not image.holds(name_field, 4, PF_W):

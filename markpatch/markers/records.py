@@ -15,13 +15,13 @@ MODULE = struct.Struct("<I3i")  # format, records, records_end, phase
 RECORD = struct.Struct("<4BI4i")  # kind, flags, width, reserved, line, marker, code, target, detail
 
 
-def marker_field(name: str, word: int) -> int:
+def marker_field(name: str, pointer_size: int) -> int:
     """The offset of a field of struct markpatch_marker."""
-    pointers = {"call": 0, "idle": word, "hook": 2 * word, "hook_data": 3 * word}
+    pointers = {"call": 0, "idle": pointer_size, "hook": 2 * pointer_size, "hook_data": 3 * pointer_size}
     others = {"name": 0, "wish": 4, "run_inline": 5, "traces": 6, "attached": 7}
-    return pointers[name] if name in pointers else 4 * word + others[name]
+    return pointers[name] if name in pointers else 4 * pointer_size + others[name]
 
 
-def slots_field(name: str, word: int) -> int:
+def slots_field(name: str, pointer_size: int) -> int:
     """The offset of a field of struct markpatch_slots."""
-    return ("jump_over", "jump_call", "jump_inline", "jump_off").index(name) * word
+    return ("jump_over", "jump_call", "jump_inline", "jump_off").index(name) * pointer_size

@@ -51,7 +51,7 @@ def _base(image: Image) -> int:
 
 def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
     """What a slot's symbol keeps; None if the slot has not been switched."""
-    if (version := symbol.size & 3) > _VERSION and symbol.size > image.word:
+    if (version := symbol.size & 3) > _VERSION and symbol.size > image.pointer_size:
         raise BadFileError(
             f"{image.path}: the first value of {symbol.name} is kept in format {version}, and this markpatch reads "
             f"format {_VERSION}; upgrade markpatch"
@@ -60,7 +60,7 @@ def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
         return None
     kind = SavedKind(symbol.size >> 2 & 3)
     value = (symbol.size >> 5) + (_base(image) if kind == SavedKind.ADDRESS else 0)
-    return SavedPointer(kind, value, 0 if symbol.size & 16 else image.word)
+    return SavedPointer(kind, value, 0 if symbol.size & 16 else image.pointer_size)
 
 
 def pack_saved(image: Image, symbol: Symbol, value: int, is_symbol: bool) -> int | None:
@@ -88,7 +88,7 @@ def _packed(image: Image, symbol: Symbol, kind: SavedKind, value: int) -> int | 
     saved = load_saved(image, symbol)
     size = saved.size if saved else symbol.size
     packed = value << 5 | (size == 0) << 4 | kind << 2 | _VERSION
-    return packed if size in (0, image.word) and packed < 1 << 8 * image.word else None
+    return packed if size in (0, image.pointer_size) and packed < 1 << 8 * image.pointer_size else None
 
 
 def _start_of(image: Image, slot: Symbol, origin: int, current: Pointer | None) -> Pointer | None:

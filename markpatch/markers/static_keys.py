@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from markpatch.arch import ISAS
 from markpatch.elf.image import Image
-from markpatch.elf.objects import Link, ObjectFile
+from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.symbols import STT_OBJECT, STT_SECTION, Symbol
 from markpatch.model import Branch, Marker, Site
 from markpatch.names import base_symbol
@@ -27,7 +27,7 @@ def read_static_keys(image: Image) -> list[Marker]:
         if section.name != _SECTION:
             continue
         links = image.links(index)  # of each entry's site, target and key
-        if len(links) * (8 + image.word) != 3 * section.size:
+        if len(links) * (8 + image.pointer_size) != 3 * section.size:
             raise image.corrupt(f"the entries of its {_SECTION} do not have three relocations each")
         for site, target, key in zip(links[::3], links[1::3], links[2::3], strict=True):
             addresses = (image.code_address(image.target_of(link)) for link in (site, target))
@@ -69,7 +69,7 @@ class _KeyNames:
         symbols = (it for it in self._elf.symbols.starting_with(b"") if it.type == STT_OBJECT and it.is_defined)
         return sorted(symbols, key=lambda symbol: symbol.value)
 
-    def of(self, key: Link) -> str:
+    def of(self, key: ObjectRelocation) -> str:
         """That of the variable that the key is, or is part of."""
         symbol, address = self._elf.symbols[key.symbol], self._elf.target_of(key) & ~_FLAGS
         if symbol.type == STT_SECTION:

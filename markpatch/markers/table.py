@@ -81,7 +81,7 @@ class _TableReader:
         table = MarkerTable([], [], [], set())
         found: dict[tuple[str, Layout], dict[int, Record]] = defaultdict(dict)
         semaphores: dict[int, list[Semaphore]] = defaultdict(list)
-        word = self._image.word
+        pointer_size = self._image.pointer_size
         for record in _records(self._image):
             if record.kind == records.USE:
                 self._uses[record.marker, record.line].append(record)
@@ -94,7 +94,7 @@ class _TableReader:
                 continue
             table.places.update((record.code, record.marker))
             if record.kind == records.SLOT:
-                table.places.update(range(record.detail, record.detail + 3 * word, word))
+                table.places.update(range(record.detail, record.detail + 3 * pointer_size, pointer_size))
             if (name := self._name(record.marker)) is None:
                 table.unreadable.append(record)
             elif not self._image.is_code(record.code):
@@ -111,7 +111,7 @@ class _TableReader:
         return table
 
     def _read_name(self, marker: int) -> str | None:
-        field = marker + records.marker_field("name", self._image.word)
+        field = marker + records.marker_field("name", self._image.pointer_size)
         if not self._image.holds(marker, field + 8 - marker, PF_W):
             return None
         try:
@@ -172,11 +172,11 @@ class _TableReader:
         return Branch(at, over, isa.nop, record.detail, None) if over and len(over) == len(isa.nop) else None
 
     def _slots(self, record: Record) -> Slots | None:
-        word = self._image.word
-        if not self._image.holds(record.detail, 4 * word):
+        pointer_size = self._image.pointer_size
+        if not self._image.holds(record.detail, 4 * pointer_size):
             return None
         call, inline, off = (
-            record.detail + records.slots_field(name, word) for name in ("jump_call", "jump_inline", "jump_off")
+            record.detail + records.slots_field(name, pointer_size) for name in ("jump_call", "jump_inline", "jump_off")
         )
         has_inline = record.flags & records.HAS_INLINE
         return Slots(record.detail, call, inline if has_inline else None, self._image.pointer(off))
@@ -196,5 +196,5 @@ class _TableReader:
             return "off", None
         if code != switch.on:
             return None, f"its bytes ({code.hex(' ')}) are neither off nor on"
-        inline = image.read(record.marker + records.marker_field("run_inline", image.word), 1)[0]
+        inline = image.read(record.marker + records.marker_field("run_inline", image.pointer_size), 1)[0]
         return "inline" if inline and record.flags & records.HAS_INLINE else "call", None

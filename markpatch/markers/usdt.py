@@ -79,17 +79,19 @@ def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None) -> _ParsedNote | None:
-    word = elf.word
-    texts = [text.decode(errors="replace") for text in contents[3 * word :].split(b"\0", 3)]
+    pointer_size = elf.pointer_size
+    texts = [text.decode(errors="replace") for text in contents[3 * pointer_size :].split(b"\0", 3)]
     if len(texts) < 4 or not texts[0] or not texts[1]:
         return None
-    address, linked_base, semaphore = (int.from_bytes(contents[n * word :][:word], "little") for n in range(3))
+    address, linked_base, semaphore = (
+        int.from_bytes(contents[n * pointer_size :][:pointer_size], "little") for n in range(3)
+    )
     # A tool that moves sections after linking, as prelink does, leaves the notes as they were.
     # Where objects define the base in different ways, the section has a byte for each, and nothing has moved.
     shift = 0
     if base and linked_base and not base.address <= linked_base < base.address + base.size:
         shift = base.address - linked_base
-    address, semaphore = (value and (value + shift) % (1 << 8 * word) for value in (address, semaphore))
+    address, semaphore = (value and (value + shift) % (1 << 8 * pointer_size) for value in (address, semaphore))
     is_here = semaphore and elf.import_at(semaphore) is None
     usdt = Usdt(semaphore if is_here else None, parse_operands(texts[2], elf.architecture), offset)
     return _ParsedNote(f"{texts[0]}:{texts[1]}", address, usdt)

@@ -6,28 +6,28 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from markpatch.analysis.branch_targets import NO_BRANCH_TARGETS, BranchTargetFinder, UnknownBranchTargetsError
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.code import DECODERS, ENCODERS
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.flow.entrances import NO_ENTRANCES, EntranceFinder, UnknownEntrancesError
-from markpatch.flow.knowledge import Knowledge
-from markpatch.flow.program import Routine
 from markpatch.model import Branch, IsaName, Marker
-from markpatch.patching.locating import Located, NoRoomError, locate
-from markpatch.patching.relocating import Pins, moved_code
+from markpatch.patching.instructions import Located, SiteTooSmallError, locate
+from markpatch.patching.relocations import Pins, moved_code
 
 _MOST_NEIGHBOURS = 6
 _DEEPEST_REDIRECTION = 3  # of jumps that move because their targets do
 _LONGEST_EXCLUSIVE = 32  # instructions
 
 
-class Window(NamedTuple):
+class PatchSite(NamedTuple):
     """Neighbouring instructions that move together."""
 
     instructions: tuple[Instruction, ...]
     hop: int | None  # the padding that holds the long jump, if the window has room only for a short one
-    donor: "Window | None" = None  # instructions that move only to make that padding
+    donor: "PatchSite | None" = None  # instructions that move only to make that padding
 
     @property
     def isa(self) -> IsaName:
@@ -63,7 +63,7 @@ class Taken:
     _changes: list[_Taking] = field(default_factory=list)  # those that may yet be taken back
     _attempts: int = 0  # blocks of `all_or_nothing` that are open
 
-    def add(self, window: Window) -> None:
+    def add(self, window: PatchSite) -> None:
         """Note what a window overwrites."""
         encoder = ENCODERS[window.isa]
         if window.donor:
@@ -88,7 +88,7 @@ class Taken:
         self._attempts += 1
         try:
             yield
-        except NoRoomError:
+        except SiteTooSmallError:
             del self.redirected[redirected:]
             while len(self._changes) > changes:
                 claim = self._changes.pop()
@@ -117,14 +117,14 @@ class Need(NamedTuple):
 class Detours:
     """Chooses the windows of one image, so that none disturbs another."""
 
-    def __init__(self, knowledge: Knowledge, fixed: Iterable[int]) -> None:
+    def __init__(self, analysis: ProgramAnalysis, fixed: Iterable[int]) -> None:
         """`fixed` are instructions that must stay where they are, such as the sites of markers."""
-        self.program = knowledge.program
-        self._elf = knowledge.elf
-        self._finder = EntranceFinder(knowledge)
+        self.program = analysis.program
+        self._elf = analysis.elf
+        self._finder = BranchTargetFinder(analysis)
         self.fixed = set(fixed)
         self.pins = Pins(self._elf)
-        self.new_entrances: set[int] = set()  # where code that is not yet written leads
+        self.new_branch_targets: set[int] = set()  # where code that is not yet written leads
         self.reserved: set[int] = set()  # bytes that later windows will want, and that so are not lent to others
         self.taken = Taken()
         self._wanted: Mapping[int, Need] = {}
@@ -133,46 +133,46 @@ class Detours:
         """The instruction at an address. Raises NoRoomError."""
         return locate(self.program, self._finder, address, self._wanted.get(address, Need()).mode)
 
-    def plan(self, address: int) -> Window:
+    def plan(self, address: int) -> PatchSite:
         """Choose and claim the instructions to move, the fewest that will do. Nothing may branch between them."""
         reasons = []
         for attempt in self._attempts(address, redirecting=False):
-            if isinstance(attempt, Window):
+            if isinstance(attempt, PatchSite):
                 self.taken.add(attempt)
                 return attempt
             reasons.append(attempt)
-        raise NoRoomError(reasons[0] if reasons else "its function is too short for a jump")
+        raise SiteTooSmallError(reasons[0] if reasons else "its function is too short for a jump")
 
-    def plan_redirecting(self, address: int, depth: int = 0) -> list[Window]:
+    def plan_redirecting(self, address: int, depth: int = 0) -> list[PatchSite]:
         """As `plan`, but where there is no other room, the direct jumps that lead into the window go to its copy.
 
         A short jump cannot reach the copy, so it moves too. Those windows come after the first.
         """
         try:
             return [self.plan(address)]
-        except NoRoomError as why:
+        except SiteTooSmallError as why:
             refusal = why
         if depth >= _DEEPEST_REDIRECTION or not self.program.can_sweep(self.program.elf.isa_at(address)):
             raise refusal
         for attempt in self._attempts(address, redirecting=True):
-            if isinstance(attempt, Window):
-                with contextlib.suppress(NoRoomError), self.taken.all_or_nothing():
+            if isinstance(attempt, PatchSite):
+                with contextlib.suppress(SiteTooSmallError), self.taken.all_or_nothing():
                     return self._claim_redirecting(attempt, depth)
         raise refusal
 
-    def _claim_redirecting(self, window: Window, depth: int) -> list[Window]:
+    def _claim_redirecting(self, window: PatchSite, depth: int) -> list[PatchSite]:
         routine = self.locate(window.start).routine
         windows = [window]
         self.taken.add(window)
         for before, entered in itertools.pairwise(window.instructions):
             jumps = self._finder.jumps_to(routine, entered.address)
             if jumps is None or not (jumps or before.falls_through or entered.traits & Trait.PADDING):
-                raise NoRoomError(f"not every way to {entered.address:#x} is known")
+                raise SiteTooSmallError(f"not every way to {entered.address:#x} is known")
             for jump in jumps:
                 if jump.address in self.fixed or self.pins.reason(jump.address, jump.end):
-                    raise NoRoomError(f"a jump that must stay as it is leads to {entered.address:#x}")
+                    raise SiteTooSmallError(f"a jump that must stay as it is leads to {entered.address:#x}")
                 if self._wanted.get(jump.address, Need()).is_replaced:
-                    raise NoRoomError(f"a jump that is being replaced leads to {entered.address:#x}")
+                    raise SiteTooSmallError(f"a jump that is being replaced leads to {entered.address:#x}")
                 self.taken.redirected.append(jump)
                 if jump.address not in self.taken.claimed and not reaches_far(jump):
                     windows += self.plan_redirecting(jump.address, depth + 1)
@@ -187,20 +187,20 @@ class Detours:
         """Forget any windows, and be told of the instructions that will need one."""
         self._wanted, self.fixed, self.taken = wanted, set(fixed), Taken()
 
-    def _attempts(self, address: int, redirecting: bool) -> Iterator[Window | str]:
+    def _attempts(self, address: int, redirecting: bool) -> Iterator[PatchSite | str]:
         """Each window that holds an instruction, best first, or else why it will not do."""
         routine, code, index = self.locate(address)
         encoder = ENCODERS[routine.isa]
         if address in self.fixed:
-            raise NoRoomError("it is a marker's site, which must stay where it is")
+            raise SiteTooSmallError("it is a marker's site, which must stay where it is")
         if pinned := self.pins.reason(address, code[index].end):
-            raise NoRoomError(f"`{code[index].text}` at {address:#x} cannot be moved: {pinned}")
+            raise SiteTooSmallError(f"`{code[index].text}` at {address:#x} cannot be moved: {pinned}")
         if _in_exclusive_sequence(code, index):
-            raise NoRoomError("it is in an exclusive-access sequence, which added code could make fail for ever")
-        entrances, doubt = NO_ENTRANCES, None
+            raise SiteTooSmallError("it is in an exclusive-access sequence, which added code could make fail for ever")
+        branch_targets, doubt = NO_BRANCH_TARGETS, None
         try:
-            entrances = self._finder.of(routine) if DECODERS[routine.isa].nearby else NO_ENTRANCES
-        except UnknownEntrancesError as why:
+            branch_targets = self._finder.of(routine) if DECODERS[routine.isa].nearby else NO_BRANCH_TARGETS
+        except UnknownBranchTargetsError as why:
             doubt = f"it cannot be shown that nothing branches into its neighbours: {why}"
         for size in filter(None, (encoder.jump_size, encoder.hop_size)):
             for first, last in _spans(code, index, size):
@@ -208,33 +208,33 @@ class Detours:
                     yield doubt
                     continue
                 try:
-                    yield self._window(routine, code, first, last, entrances.all, size, redirecting)
-                except NoRoomError as why:
+                    yield self._window(routine, code, first, last, branch_targets.all, size, redirecting)
+                except SiteTooSmallError as why:
                     yield str(why)
 
     def _window(
         self,
-        routine: Routine,
+        routine: Function,
         code: list[Instruction],
         first: int,
         last: int,
-        entrances: frozenset[int],
+        branch_targets: frozenset[int],
         size: int,
         redirecting: bool = False,
-    ) -> Window:
+    ) -> PatchSite:
         encoder, moved = ENCODERS[routine.isa], tuple(code[first : last + 1])
         for before, instruction in itertools.pairwise(moved):
             if before.end != instruction.address:
-                raise NoRoomError(f"data lies at {before.end:#x}")
+                raise SiteTooSmallError(f"data lies at {before.end:#x}")
             if not before.falls_through and not instruction.traits & Trait.PADDING and not redirecting:
-                raise NoRoomError(f"the code at {instruction.address:#x} is entered from elsewhere")
-        entered = entrances.intersection(range(moved[0].address + 1, moved[-1].end))
+                raise SiteTooSmallError(f"the code at {instruction.address:#x} is entered from elsewhere")
+        entered = branch_targets.intersection(range(moved[0].address + 1, moved[-1].end))
         is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and encoder.sign_of_nop
         if redirecting and (moved[-1].transfer is not Transfer.CALL or is_nop_and_call):
             entered -= {instruction.address for instruction in moved}
-        entered |= self.new_entrances.intersection(range(moved[0].address + 1, moved[-1].end))
+        entered |= self.new_branch_targets.intersection(range(moved[0].address + 1, moved[-1].end))
         if entered:
-            raise NoRoomError(f"something may branch to {min(entered):#x}, which would move")
+            raise SiteTooSmallError(f"something may branch to {min(entered):#x}, which would move")
         for position, instruction in enumerate(moved, first):
             try:
                 self._check_free(instruction, moved)
@@ -243,19 +243,21 @@ class Detours:
                 if not self._wanted.get(instruction.address, Need()).is_replaced:
                     self._check_movable(instruction, moved, size)
             except CannotEncodeError as why:
-                raise NoRoomError(f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}") from None
+                raise SiteTooSmallError(
+                    f"`{instruction.text}` at {instruction.address:#x} cannot be moved: {why}"
+                ) from None
         if size >= encoder.jump_size:
-            return Window(moved, None)
-        if (hop := self._padding(routine, moved, entrances)) is not None:
-            return Window(moved, hop)
+            return PatchSite(moved, None)
+        if (hop := self._padding(routine, moved, branch_targets)) is not None:
+            return PatchSite(moved, hop)
         donor = self._donor(routine, moved)
-        return Window(moved, donor.start + encoder.jump_size, donor)
+        return PatchSite(moved, donor.start + encoder.jump_size, donor)
 
-    def _donor(self, routine: Routine, moved: tuple[Instruction, ...]) -> Window:
+    def _donor(self, routine: Function, moved: tuple[Instruction, ...]) -> PatchSite:
         """Nearby instructions with room for their own jump and another: in this function, or else in a neighbour."""
         encoder, start, end = ENCODERS[routine.isa], moved[0].address, moved[-1].end
         reach = encoder.decoder.nearby
-        neighbours = self.program.routines_between(start - reach, start + reach, routine.isa)
+        neighbours = self.program.functions_between(start - reach, start + reach, routine.isa)
         for lender in dict.fromkeys([routine, *neighbours]):
             for code, first, last in self._runs_near(lender, start):
                 is_apart = code[last].end <= start or code[first].address >= end
@@ -263,12 +265,12 @@ class Detours:
                 is_apart &= self.reserved.isdisjoint(range(code[first].address, code[last].end))
                 if not is_apart or any(instruction.address in self._wanted for instruction in code[first : last + 1]):
                     continue
-                with contextlib.suppress(NoRoomError, CannotEncodeError, UnknownEntrancesError):
+                with contextlib.suppress(SiteTooSmallError, CannotEncodeError, UnknownBranchTargetsError):
                     encoder.hop(start, code[first].address + encoder.jump_size)
                     return self._window(lender, code, first, last, self._finder.of(lender).all, 2 * encoder.jump_size)
-        raise NoRoomError("there is no padding nearby to jump through")
+        raise SiteTooSmallError("there is no padding nearby to jump through")
 
-    def _runs_near(self, routine: Routine, address: int) -> Iterator[tuple[list[Instruction], int, int]]:
+    def _runs_near(self, routine: Function, address: int) -> Iterator[tuple[list[Instruction], int, int]]:
         """Runs of a function's instructions that are as long as two jumps, each as indexes into a list."""
         encoder = ENCODERS[routine.isa]
         for span in routine.ranges:
@@ -306,7 +308,7 @@ class Detours:
         elif not instruction.traits & Trait.PADDING:
             moved_code(self._elf, instruction, instruction.address)
 
-    def _padding(self, routine: Routine, moved: tuple[Instruction, ...], entrances: frozenset[int]) -> int | None:
+    def _padding(self, routine: Function, moved: tuple[Instruction, ...], branch_targets: frozenset[int]) -> int | None:
         """Bytes that nothing runs, within a short jump's reach."""
         encoder, start = ENCODERS[routine.isa], moved[0].address
         reach = encoder.decoder.nearby
@@ -319,7 +321,7 @@ class Detours:
             if not self._elf.keeps_distance(start, begin) or self._follows_replaced(routine.isa, begin):
                 continue
             # What follows an entry is live, even if it looks like padding.
-            end = next((at for at in range(begin, end) if at in entrances or self._is_spoken_for(at)), end)
+            end = next((at for at in range(begin, end) if at in branch_targets or self._is_spoken_for(at)), end)
             for at in range(begin, end - encoder.jump_size + 1):
                 span = range(at, at + encoder.jump_size)
                 is_free = self.taken.claimed.isdisjoint(span) and self.reserved.isdisjoint(span)
@@ -340,7 +342,7 @@ class Detours:
         return any(instruction and instruction.end == address for instruction in replaced)
 
     def _is_spoken_for(self, address: int) -> bool:
-        is_named = address in self.fixed or address in self._wanted or address in self.new_entrances
+        is_named = address in self.fixed or address in self._wanted or address in self.new_branch_targets
         return is_named or self.pins.reason(address, address + 1) is not None
 
 

@@ -63,7 +63,7 @@ class SitePlanner:
 
     def _check_relocated(self, marker: Marker) -> None:
         for control in marker.controls:
-            idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
+            idle = self._image.pointer(control + records.marker_field("idle", self._image.pointer_size))
             if marker.layout != "usdt" and not (idle and isinstance(idle, int)):
                 raise RefusedError(f"{self._image.path}: is still being loaded; try again")
 
@@ -89,14 +89,14 @@ class SitePlanner:
 
     def runtime_wants(self, marker: Marker) -> bool:
         """Whether a runtime has probes attached to it, or a trace records it."""
-        hook = records.marker_field("hook", self._image.word)
-        return any(any(self._image.read(control + hook, self._image.word)) for control in marker.controls)
+        hook = records.marker_field("hook", self._image.pointer_size)
+        return any(any(self._image.read(control + hook, self._image.pointer_size)) for control in marker.controls)
 
     def _wish(self, marker: Marker, control: int, wanted: Wanted) -> Iterator[Step]:
         # In a file the sites of the nop layout say it all; a running runtime has to be told.
         implied = marker.layout != "slot" and not self._running
         wish = records.WISH_OFF if wanted == "off" else records.WISH_ON
-        current = self._image.read(control + records.marker_field("wish", self._image.word), 1)[0]
+        current = self._image.read(control + records.marker_field("wish", self._image.pointer_size), 1)[0]
         if self._running and current == records.WISH_AS_SITES and marker.state == wanted:
             return  # it says the same already
         yield from self._field(marker, control, "wish", records.WISH_AS_SITES if implied else wish)
@@ -107,7 +107,7 @@ class SitePlanner:
             if marker.layout == "usdt":
                 yield from self._relative_probe(marker, control, probe)
                 continue
-            idle = self._image.pointer(control + records.marker_field("idle", self._image.word))
+            idle = self._image.pointer(control + records.marker_field("idle", self._image.pointer_size))
             yield SetPointer(subject, control, idle if probe is None else probe)
             yield from self._field(marker, control, "run_inline", wanted == "inline")
         if marker.controls:
@@ -120,8 +120,8 @@ class SitePlanner:
     def _relative_probe(self, marker: Marker, control: int, probe: Pointer | None) -> Iterator[Step]:
         if isinstance(probe, Import):
             raise self._refuse(marker, "a USDT probe can call only a function of its own file")
-        old = self._image.read(control, self._image.word)
-        new = (0 if probe is None else probe - control).to_bytes(self._image.word, "little", signed=True)
+        old = self._image.read(control, self._image.pointer_size)
+        new = (0 if probe is None else probe - control).to_bytes(self._image.pointer_size, "little", signed=True)
         if old != new:
             before, after = (self._describe_relative(control, word) for word in (old, new))
             yield SetBytes(f"{marker.name}: probe", control, old, new, before, after)
@@ -131,7 +131,7 @@ class SitePlanner:
         return describe_pointer(self._image, control + distance) if distance else "built-in"
 
     def _field(self, marker: Marker, control: int, name: str, value: int) -> Iterator[Step]:
-        address = control + records.marker_field(name, self._image.word)
+        address = control + records.marker_field(name, self._image.pointer_size)
         old, meanings = self._image.read(address, 1), _MEANINGS[name]
         if old[0] != value:
             before = meanings.get(old[0], str(old[0]))

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from markpatch.arch.code import disassemble
 from markpatch.elf.image import Image
-from markpatch.elf.objects import Link
+from markpatch.elf.objects import ObjectRelocation
 from markpatch.model import IsaName, Pointer, Site
 
 
@@ -19,7 +19,9 @@ class SetBytes:
     before: str
     after: str
     _: KW_ONLY
-    links: tuple[Link, ...] = ()  # in an object file, the relocations of the new bytes, in place of the old ones'
+    links: tuple[
+        ObjectRelocation, ...
+    ] = ()  # in an object file, the relocations of the new bytes, in place of the old ones'
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +71,7 @@ def code_text(isa: IsaName, code: bytes, address: int) -> str:
 
 
 def set_code(
-    image: Image, subject: str, isa: IsaName, address: int, new: bytes, links: tuple[Link, ...] = ()
+    image: Image, subject: str, isa: IsaName, address: int, new: bytes, links: tuple[ObjectRelocation, ...] = ()
 ) -> SetBytes:
     """The step that replaces the instructions at an address."""
     old = image.read(address, len(new))

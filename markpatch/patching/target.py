@@ -9,9 +9,9 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.functions import find_probe
-from markpatch.patching.probes.points import Probe
-from markpatch.patching.relocating import Code
+from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
+from markpatch.probes.probe import Probe
 
 
 class Announcement(NamedTuple):
@@ -22,7 +22,7 @@ class Announcement(NamedTuple):
     next_fini: int | None
 
 
-class CodeRoom(abc.ABC):
+class CodeSpace(abc.ABC):
     """Space for trampolines, within a jump's reach of an image. Addresses are final once they are given out."""
 
     @abc.abstractmethod
@@ -63,7 +63,7 @@ class CodeRoom(abc.ABC):
         return code.data
 
 
-class Room(CodeRoom):
+class ScratchRegion(CodeSpace):
     """Space for all that a probe needs, data included."""
 
     data_address: int  # of the writable bytes that were asked for
@@ -132,7 +132,7 @@ class Target(abc.ABC):
         return find_probe(image, name)
 
     @abc.abstractmethod
-    def code_room(self, image: Image, near: int) -> CodeRoom:
+    def code_room(self, image: Image, near: int) -> CodeSpace:
         """Room for a trampoline that stands for the code at an address of an image."""
 
     @abc.abstractmethod

@@ -13,13 +13,13 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Trait, Transfer, bytes_pushed
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.model import IsaName
-from markpatch.patching.detours import Detours, Window
-from markpatch.patching.relocating import call_as_jump, moved_code
+from markpatch.patching.detours import Detours, PatchSite
+from markpatch.patching.relocations import call_as_jump, moved_code
 from markpatch.patching.steps import AddedCode, SetBytes, Step, code_text, set_code
-from markpatch.patching.target import CodeRoom
+from markpatch.patching.target import CodeSpace
 
 CodeMaker = Callable[[IsaName, int], bytes]  # for an instruction set and an address
-RoomFinder = Callable[[int], CodeRoom]  # for the address of the code that is to move there
+CodeSpaceFinder = Callable[[int], CodeSpace]  # for the address of the code that is to move there
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,10 @@ class Detoured(NamedTuple):
 
 
 def write_trampolines(
-    detours: Detours, room_for: RoomFinder, insertions: Mapping[int, Insertion], windows: Sequence[tuple[Window, str]]
+    detours: Detours,
+    room_for: CodeSpaceFinder,
+    insertions: Mapping[int, Insertion],
+    windows: Sequence[tuple[PatchSite, str]],
 ) -> Detoured:
     """Put a trampoline for each window in its room. Each step comes under its window's subject.
 
@@ -65,7 +68,7 @@ def write_trampolines(
 
 
 class _Trampolines:
-    def __init__(self, detours: Detours, room_for: RoomFinder, insertions: Mapping[int, Insertion]) -> None:
+    def __init__(self, detours: Detours, room_for: CodeSpaceFinder, insertions: Mapping[int, Insertion]) -> None:
         self._detours = detours
         self._elf = detours.program.elf
         self._room_for = room_for
@@ -74,15 +77,15 @@ class _Trampolines:
         self._onward: dict[int, bytes] = {}  # the long jumps that short ones lead to, by address
         self._moved_bytes: set[int] = set()
         self._redirected_to = {jump.target for jump in detours.taken.redirected}
-        self._entrances: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
+        self._branch_targets: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
         self._bypasses: dict[int, int] = {}  # the same, but past `before`
         self._copies: dict[int, int] = {}  # by moved instruction
         self.shortcuts: dict[int, int] = {}
 
     def copies(self) -> dict[int, int]:
-        return {address: copy for address, copy in self._entrances.items() if address not in self._written}
+        return {address: copy for address, copy in self._branch_targets.items() if address not in self._written}
 
-    def add(self, window: Window, subject: str) -> None:
+    def add(self, window: PatchSite, subject: str) -> None:
         """Put the window's trampoline in the room."""
         if window.donor:
             self.add(window.donor, f"{subject} (room)")
@@ -92,13 +95,13 @@ class _Trampolines:
             self.shortcuts[window.hop] = trampoline.start
             self._describe_relay(window, window.hop)
 
-    def _describe_relay(self, window: Window, hop: int) -> None:
+    def _describe_relay(self, window: PatchSite, hop: int) -> None:
         room, code = self._room_for(window.start), self._onward[hop]
         frame = Interruption(ISAS[window.isa], hop, room.load_bias(self._elf))
         frame.row(hop, window.start, 0)
         room.add_relay(frame.up_to(hop + len(code)), code)
 
-    def entries(self, window: Window) -> Iterator[SetBytes]:
+    def entries(self, window: PatchSite) -> Iterator[SetBytes]:
         """The changes to the file's own code that lead to the trampoline."""
         isa, (subject, _, start, _) = window.isa, self._written[window.start]
         encoder = ENCODERS[isa]
@@ -119,7 +122,7 @@ class _Trampolines:
             yield self._filled(f"{subject} (padding)", isa, window.hop, self._onward[window.hop], end)
         yield self._filled(subject, isa, window.start, entry, window.end)
 
-    def _onward_within(self, window: Window, at: int) -> bytes:
+    def _onward_within(self, window: PatchSite, at: int) -> bytes:
         """What follows the window's own jump from `at` on: the next of other windows' long jumps, after any filler."""
         hop = next((address for address in range(at, window.end) if address in self._onward), None)
         filler = ENCODERS[window.isa].filler
@@ -130,10 +133,10 @@ class _Trampolines:
         for branch in self._detours.taken.redirected:
             assert isinstance(branch.target, int)
             # A jump to a window's start would do as it is. It is redirected only to pass over what was inserted there.
-            places = self._bypasses if branch.target in self._written else self._entrances
+            places = self._bypasses if branch.target in self._written else self._branch_targets
             encoder, target = ENCODERS[branch.isa], places[branch.target]
             if (at := self._copies.get(branch.address)) is not None:
-                code = encoder.move(dataclasses.replace(branch, target=target), at)
+                code = encoder.relocate(dataclasses.replace(branch, target=target), at)
                 self._room_for(branch.address).rewrite_code(at, code)
             else:
                 yield set_code(
@@ -145,14 +148,14 @@ class _Trampolines:
             code = self._room_for(origin).code_at(start, size)
             yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start), origin)
 
-    def _write(self, window: Window, subject: str) -> _Trampoline:
+    def _write(self, window: PatchSite, subject: str) -> _Trampoline:
         room = self._room_for(window.start)
         isa, start = window.isa, room.next_address(4)
         encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, room.load_bias(self._elf))
         is_call = window.instructions[-1].transfer is Transfer.CALL
         needs_stack = len(window.instructions) > 1 or self._insertions.get(window.start, Insertion()).reads_stack
         hide = encoder.hide_return_address() if is_call and needs_stack else b""
-        return_address = ISAS[isa].word if is_call and ISAS[isa].pushes_return_address else 0
+        return_address = ISAS[isa].pointer_size if is_call and ISAS[isa].pushes_return_address else 0
         pushed = 0 if hide else return_address
         writer.put(hide, window.start, return_address)
         bypass = writer.at if self._is_call_entered(window) else None
@@ -160,7 +163,7 @@ class _Trampolines:
             writer.put(encoder.jump_on_sign_of_call(bypass, bypass), window.start, pushed)
         for instruction in window.instructions:
             address, insertion = instruction.address, self._insertions.get(instruction.address, Insertion())
-            self._entrances[address] = writer.at
+            self._branch_targets[address] = writer.at
             if insertion.before:
                 writer.put(insertion.before(isa, writer.at), address, pushed)
             self._bypasses[address] = writer.at
@@ -181,8 +184,8 @@ class _Trampolines:
             writer.put(encoder.jump(writer.at, window.end), window.end, 0)
         if bypass:
             call = window.instructions[-1].address
-            writer.rewrite(bypass, encoder.jump_on_sign_of_call(bypass, self._entrances[call]))
-            self._entrances[call] = writer.at
+            writer.rewrite(bypass, encoder.jump_on_sign_of_call(bypass, self._branch_targets[call]))
+            self._branch_targets[call] = writer.at
             writer.put(encoder.sign_of_call, call, 0)
             writer.put(encoder.jump(writer.at, window.end - encoder.jump_size), call, 0)
         room.add_code(writer.code, 4)
@@ -193,12 +196,12 @@ class _Trampolines:
         self._moved_bytes.update(range(window.start, window.end))
         return _Trampoline(subject, isa, start, len(writer.code))
 
-    def _is_call_entered(self, window: Window) -> bool:
+    def _is_call_entered(self, window: PatchSite) -> bool:
         """Whether it ends in a call that jumps lead to, past the nop before it."""
         last = window.instructions[-1]
         return last.transfer is Transfer.CALL and last.address != window.start and last.address in self._redirected_to
 
-    def _is_left_at_its_end(self, window: Window) -> bool:
+    def _is_left_at_its_end(self, window: PatchSite) -> bool:
         reached = True
         for instruction in window.instructions:
             reached = (reached or instruction.address in self._redirected_to) and instruction.falls_through

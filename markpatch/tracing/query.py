@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from markpatch.errors import MarkpatchError
-from markpatch.patching.choosing import Selector, parse_selector
-from markpatch.tracing.conditions import Condition
-from markpatch.tracing.fields import EventField
-from markpatch.tracing.functions import FunctionSelector, parse_function
-from markpatch.tracing.selecting import Selection
-from markpatch.tracing.where import parse_where
+from markpatch.patching.selectors import Selector, parse_selector
+from markpatch.tracing.control.function_matcher import FunctionSelector, parse_function
+from markpatch.tracing.events.fields import EventField
+from markpatch.tracing.filter.conditions import Condition
+from markpatch.tracing.filter.parser import parse_where
+from markpatch.tracing.filter.selection import Selection
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from markpatch.markers import NO_MARKERS
-from markpatch.targets.process.maps import has_ended
-from markpatch.targets.process.preparations import Preparations
-from markpatch.tracing.batches import Batch
-from markpatch.tracing.buffers import DEFAULT_SIZE, Buffers
-from markpatch.tracing.catalog import Catalog
-from markpatch.tracing.conditions import MOST_STEPS
-from markpatch.tracing.draining import Drainer
-from markpatch.tracing.following import Follower
-from markpatch.tracing.merging import Merger
-from markpatch.tracing.playing import Player
+from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.targets.process.procfs.maps import has_ended
+from markpatch.tracing.buffers.catalog import Catalog
+from markpatch.tracing.buffers.shared_file import DEFAULT_SIZE, Buffers
+from markpatch.tracing.control.backends import Starter
+from markpatch.tracing.control.matcher import ProbeMatcher
+from markpatch.tracing.control.monitor import Follower
+from markpatch.tracing.control.requests import Requests
+from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.merger import Merger
+from markpatch.tracing.filter.conditions import MOST_STEPS
 from markpatch.tracing.query import Query
-from markpatch.tracing.recording import RecordedBlock
-from markpatch.tracing.requests import Requests
-from markpatch.tracing.spool import Spool
-from markpatch.tracing.starting import Starter
-from markpatch.tracing.stream import Trace
-from markpatch.tracing.wishes import Wishes
+from markpatch.tracing.recording.drainer import Drainer
+from markpatch.tracing.recording.file_format import RecordedBlock
+from markpatch.tracing.recording.player import Player
+from markpatch.tracing.recording.spool import Spool
+from markpatch.tracing.trace import Trace
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01
 _YIELDING = 0.05  # seconds for which reading waits for the follower, which has a process waiting
@@ -36,8 +36,8 @@ class LiveTrace(Trace):
 
     _FIRST_SIZE = DEFAULT_SIZE  # of the first rings, if no size is asked for
 
-    def __init__(self, query: Query, buffer_size: int | None, threads: int, preparations: Preparations) -> None:
-        self.query, self._wishes = query, Wishes(query)
+    def __init__(self, query: Query, buffer_size: int | None, threads: int, module_cache: ModuleCache) -> None:
+        self.query, self._wishes = query, ProbeMatcher(query)
         steps = list(query.condition.steps()) if query.condition else []
         size, later_size = (self._FIRST_SIZE, DEFAULT_SIZE) if buffer_size is None else (buffer_size, 0)
         buffers = self._buffers = Buffers(self._wishes.patterns, size, threads, later_size)
@@ -46,8 +46,8 @@ class LiveTrace(Trace):
         super().__init__(self._catalog.problems, query.selection(self.recorded_names), query.count)
         self.has_stacks = query.stack
         self._requests = Requests(buffers)
-        self._follower = Follower(buffers, self._requests, self._wishes, preparations, self.notices)
-        self._starter = Starter(buffers, self._catalog, self._follower, self._wishes, preparations)
+        self._follower = Follower(buffers, self._requests, self._wishes, module_cache, self.notices)
+        self._starter = Starter(buffers, self._catalog, self._follower, self._wishes, module_cache)
         self._began, self._pause = time.monotonic(), _SHORTEST_PAUSE
         self._detached = False
         self._final_dropped: int | None = None

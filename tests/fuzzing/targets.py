@@ -21,13 +21,13 @@ from markpatch.arch.operands import parse_operands
 from markpatch.arch.x86 import X86_64
 from markpatch.elf.opening import open_all
 from markpatch.markers.spelling import literal_value
-from markpatch.patching.probes.formats import UnpatchableError, fit_format
-from markpatch.tracing import recording
-from markpatch.tracing.events import Event
-from markpatch.tracing.fields import Subject
-from markpatch.tracing.formats import UnrecordableError
-from markpatch.tracing.records import HEADER, shape_of
-from markpatch.tracing.where import parse_where
+from markpatch.probes.formats import UnpatchableError, fit_format
+from markpatch.tracing.events.event import Event
+from markpatch.tracing.events.event_types import HEADER, shape_of
+from markpatch.tracing.events.fields import Subject
+from markpatch.tracing.events.formats import UnrecordableError
+from markpatch.tracing.filter.parser import parse_where
+from markpatch.tracing.recording import file_format as recording
 
 BUILDS = [
     "x86_64-gcc-bfd-O2-pie-nop-usdt",
@@ -219,12 +219,12 @@ def trace_buffers(_directory):
         }[entry]
         values = values[: len(values) & ~7]
         ring += HEADER.pack(HEADER.size + len(values), entry, len(ring)) + values
-    legend = Shapes(shapes)
-    assert len(legend.batch(ring)) == 24
+    event_types = Shapes(shapes)
+    assert len(event_types.batch(ring)) == 24
 
     def target(chance):
         data, output = mutate(chance, ring), chance.choice([*WRITERS.values()])(io.StringIO())
-        yield lambda: (output.write(legend.batch(data)), output.close(0))
+        yield lambda: (output.write(event_types.batch(data)), output.close(0))
 
     return target
 

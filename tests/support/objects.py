@@ -1,7 +1,7 @@
 """Object files, and the instructions in them."""
 
+from markpatch.analysis.program import Program
 from markpatch.elf.opening import open_all
-from markpatch.flow.program import Program
 from support.tools import FIXTURES, LINKERS, check, compiler, need
 
 

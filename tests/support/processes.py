@@ -9,12 +9,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import markpatch.api.processes
-import markpatch.api.switching
+import markpatch.api.common.processes
+import markpatch.api.enable
 import markpatch.checks.gate
-import markpatch.cli.switching
-import markpatch.targets.process.memory
-import markpatch.targets.process.ptrace  # noqa: F401 - imported now, as an unprivileged child may not be able to read them
+import markpatch.cli.enable
+import markpatch.targets.process.ptrace.tracee
+import markpatch.targets.process.transaction  # noqa: F401 - imported now, as an unprivileged child may not be able to read them
 from support.tools import FIXTURES, build, cli
 
 NOBODY = 65534 if os.geteuid() == 0 else None

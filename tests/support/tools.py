@@ -14,7 +14,7 @@ import pytest
 
 import markpatch
 from markpatch.cli import main
-from markpatch.native import agent
+from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -72,7 +72,7 @@ def compiler(isa="x86_64", cc="gcc", cxx=False):
     return command + {"arm": ["-marm"], "thumb": ["-mthumb"]}.get(isa, [])
 
 
-def compile_agent_with_clang(isa, monkeypatch):
+def compile_dispatcher_with_clang(isa, monkeypatch):
     program, *flags = compiler(isa, "clang")
     clang = Compiler((program,), (*flags, *LINKER_FLAGS["lld"]))
     monkeypatch.setattr(agent, "compilers_for", lambda _: [clang])

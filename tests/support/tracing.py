@@ -5,13 +5,13 @@ import time
 
 import markpatch
 from markpatch.targets.process.modules import Process
-from markpatch.tracing.batches import Batch
-from markpatch.tracing.ordering import Lane, Order
-from markpatch.tracing.output import JsonWriter, TextWriter
-from markpatch.tracing.records import FOR_EVER, HEADER, Legend, parse, shape_of
-from markpatch.tracing.stacks import StackNames
-from markpatch.tracing.text import _word
-from markpatch.tracing.timeline import TimelineWriter
+from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.event_types import FOR_EVER, HEADER, EventTypes, parse, shape_of
+from markpatch.tracing.events.order import Lane, Order
+from markpatch.tracing.events.stacks import StackNames
+from markpatch.tracing.events.text import _word
+from markpatch.tracing.output.lines import JsonWriter, TextWriter
+from markpatch.tracing.output.timeline import TimelineWriter
 from support.processes import native
 from support.tools import FIXTURES, build_text, check, need, with_sdt
 
@@ -109,7 +109,7 @@ def eventually(condition, seconds=30):
 WRITERS = {"text": TextWriter, "json": JsonWriter, "perfetto": TimelineWriter}
 
 
-class Shapes(Legend):
+class Shapes(EventTypes):
     """A legend for `parse`, by entry."""
 
     def __init__(self, shapes):

@@ -82,7 +82,7 @@ class _AArch64Encoder(Encoder):
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
         return self._branch(0x94000000, source, target, Transfer.CALL)
 
-    def move(self, instruction: Instruction, at: int) -> bytes:
+    def relocate(self, instruction: Instruction, at: int) -> bytes:
         word, target = int.from_bytes(instruction.code, "little"), instruction.target
         if isinstance(target, int):
             if instruction.condition is None:

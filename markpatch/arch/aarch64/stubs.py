@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from markpatch.arch.aarch64.encoder import ENCODER
-from markpatch.arch.calling import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.stubs import (
     FIRST_VECTOR,

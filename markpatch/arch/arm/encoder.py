@@ -96,7 +96,7 @@ class ArmEncoder(Encoder):
         code = self._store(CORE_NUMBERS[value], CORE_NUMBERS[base], offset)
         return self.reading_as(code, f"str {value}, [{base}, #{offset:#x}]")
 
-    def move(self, instruction: Instruction, at: int) -> bytes:
+    def relocate(self, instruction: Instruction, at: int) -> bytes:
         reads_pc = _reads_pc(instruction)
         if instruction.mnemonic != "b" and not reads_pc:
             return self.copy(instruction)
@@ -265,11 +265,11 @@ class _ThumbEncoder(ArmEncoder):
             return b""
         return bytes([CONDITIONS.index(instruction.condition_name) << 4 | 8, 0xBF]) + instruction.code
 
-    def move(self, instruction: Instruction, at: int) -> bytes:
+    def relocate(self, instruction: Instruction, at: int) -> bytes:
         if instruction.condition_name in ("al", "nv"):
             raise CannotEncodeError("its condition has no opposite")
         if instruction.mnemonic not in ("cbz", "cbnz"):
-            return super().move(instruction, at)
+            return super().relocate(instruction, at)
         assert isinstance(instruction.target, int)
         opposite = (int.from_bytes(instruction.code, "little") & 0xFD07 ^ 0x0800 | 1 << 3).to_bytes(2, "little")
         return self.confirmed(opposite, at, Transfer.JUMP, at + 6) + self.jump(at + 2, instruction.target)

@@ -92,7 +92,7 @@ class ThumbScan(RawScan):
         self._blocks = blocks
         self._is_position_independent = is_position_independent
 
-    def entrances(self, around: range) -> set[int]:
+    def branch_targets(self, around: range) -> set[int]:
         found = {address for address in around if address in self._computed_targets}
         for at in range(around.start - SHORT_REACH, around.stop + SHORT_REACH, 2):
             target = _short_branch_target(at, self._number(at, 2))
@@ -110,7 +110,7 @@ class ThumbScan(RawScan):
         first, last = (bisect.bisect(self._even_addresses, (at,)) for at in (start, end))
         return any(start < it.value < end for it in self._even_addresses[first:last])
 
-    def starts_before(self, around: range, entrances: set[int]) -> list[int]:
+    def starts_before(self, around: range, branch_targets: set[int]) -> list[int]:
         """An instruction ends at any halfword that could not start a wide one, whatever came before."""
         at = around.start
         while at < around.stop and _is_wide(self._number(at - 2, 2)):
@@ -120,8 +120,8 @@ class ThumbScan(RawScan):
             starts.append(at)
             if not _is_wide(self._number(at, 2)):
                 at += 2
-            elif at + 2 in entrances or at + 2 == around.stop:  # data that only looks like an instruction
-                return self.starts_before(range(at + 2, around.stop), entrances)
+            elif at + 2 in branch_targets or at + 2 == around.stop:  # data that only looks like an instruction
+                return self.starts_before(range(at + 2, around.stop), branch_targets)
             else:
                 at += 4
         for index in range(4, len(starts)):  # an IT governs at most four instructions

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from markpatch.arch.arm.encoder import ENCODERS, ArmEncoder
 from markpatch.arch.arm.operands import CORE_NUMBERS
-from markpatch.arch.calling import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
     Modifier,

@@ -89,7 +89,7 @@ class ExceptionIndex(UnwindIndex):
         return None
 
     def past_the_stub(self, base: int) -> bytes | None:
-        """c_src/agent/arch/arm.S keeps the site's r4 to r14, and the stub's return address, where r11 points."""
+        """c_src/dispatcher/arch/arm.S keeps the site's r4 to r14, and the stub's return address, where r11 points."""
         return bytes([_STACK_FROM | _FP]) + (_POP_HIGH | 0xFFF).to_bytes(2, "big") if base == _FP else None
 
     def whole_row(self, rules: IndexRules | None) -> bytes | None:

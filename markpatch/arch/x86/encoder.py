@@ -39,7 +39,7 @@ class _X86Encoder(Encoder):
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
         return self._branch(b"\xe8", 4, source, target, Transfer.CALL)
 
-    def move(self, instruction: Instruction, at: int) -> bytes:
+    def relocate(self, instruction: Instruction, at: int) -> bytes:
         target = instruction.target
         if instruction.mnemonic.endswith("call"):
             raise CannotEncodeError("it reads the program counter")
@@ -120,9 +120,11 @@ class _NarrowEncoder(_X86Encoder):
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
         return self._push_address(at, call.end)
 
-    def move(self, instruction: Instruction, at: int) -> bytes:
+    def relocate(self, instruction: Instruction, at: int) -> bytes:
         return (
-            self._push_address(at, instruction.end) if instruction.code == _PUSH_PC else super().move(instruction, at)
+            self._push_address(at, instruction.end)
+            if instruction.code == _PUSH_PC
+            else super().relocate(instruction, at)
         )
 
     def _push_address(self, at: int, address: int) -> bytes:

@@ -114,7 +114,7 @@ class _X86Lifter:
     def __init__(self, decoder: Decoder, instruction: Instruction) -> None:
         self._decoder = decoder
         self._it = instruction
-        self._word = decoder.isa.word
+        self._pointer_size = decoder.isa.pointer_size
         *self._prefixes, self._name = instruction.mnemonic.split()
         self._operands = split_operands(instruction.operands)
 
@@ -122,7 +122,7 @@ class _X86Lifter:
         it, name = self._it, self._name
         if name in _TRAITS:
             it.traits = _TRAITS[name]
-        elif name in ("lea", "mov") and _IDLE.fullmatch(it.operands) and self._word == 4:
+        elif name in ("lea", "mov") and _IDLE.fullmatch(it.operands) and self._pointer_size == 4:
             it.traits = Trait.PADDING
         elif not self._transfer() and not self._stack() and not self._data():
             self._unmodelled()
@@ -137,7 +137,7 @@ class _X86Lifter:
     def _transfer(self) -> bool:
         it, name = self._it, self._name
         if name == "ret":
-            it.transfer, it.sets = Transfer.RETURN, ((SP, add(SP, self._word)),)
+            it.transfer, it.sets = Transfer.RETURN, ((SP, add(SP, self._pointer_size)),)
         elif name in _STOPS:
             it.transfer, it.traits = Transfer.STOP, Trait.PADDING if name == "int3" else Trait.NONE
         elif name == "call" and number(it.operands) == it.end:  # the push of a `call; pop` for the program counter
@@ -152,19 +152,19 @@ class _X86Lifter:
         return True
 
     def _push(self, value: Expr) -> None:
-        top = add(SP, -self._word)
-        self._it.stores, self._it.sets = (Store(top, self._word, value),), ((SP, top),)
+        top = add(SP, -self._pointer_size)
+        self._it.stores, self._it.sets = (Store(top, self._pointer_size, value),), ((SP, top),)
 
     def _stack(self) -> bool:
-        it, name, word = self._it, self._name, self._word
+        it, name, pointer_size = self._it, self._name, self._pointer_size
         if name in ("push", "pushfq", "pushfd"):
             self._push(self._read(0) if self._operands else FLAGS)
         elif name in ("pop", "popfq", "popfd"):
-            it.sets = ((SP, add(SP, word)),)
+            it.sets = ((SP, add(SP, pointer_size)),)
             if self._operands:
-                self._write(0, Load(SP, word))
+                self._write(0, Load(SP, pointer_size))
         elif name == "leave":
-            it.sets = (("rbp", Load("rbp", word)), (SP, add("rbp", word)))
+            it.sets = (("rbp", Load("rbp", pointer_size)), (SP, add("rbp", pointer_size)))
         else:
             return False
         return True
@@ -175,8 +175,8 @@ class _X86Lifter:
             return False
         if (
             name in ("mov", "movabs", "movnti")
-            or (name in ("movq", "vmovq") and self._word == 8)
-            or (name in ("movd", "vmovd") and self._word == 4)
+            or (name in ("movq", "vmovq") and self._pointer_size == 8)
+            or (name in ("movd", "vmovd") and self._pointer_size == 4)
         ):
             self._write(0, self._read(1))
         elif name in ("movzx", "movsx", "movsxd"):
@@ -219,7 +219,7 @@ class _X86Lifter:
 
     def _size(self, index: int) -> int:
         text = self._operands[index]
-        return REGISTERS[text].size if text in REGISTERS else _SIZES.get(text.partition(" ")[0], self._word)
+        return REGISTERS[text].size if text in REGISTERS else _SIZES.get(text.partition(" ")[0], self._pointer_size)
 
     def _address(self, index: int) -> Expr:
         match = _MEMORY.match(self._operands[index])
@@ -246,5 +246,5 @@ class _X86Lifter:
         if "[" in text:
             it.stores += (Store(self._address(index), size, value),)
         elif register := _register(text):
-            whole = value if size >= self._word else extend(value, 32) if size == 4 else mix(register, value)
+            whole = value if size >= self._pointer_size else extend(value, 32) if size == 4 else mix(register, value)
             it.sets += ((register, whole),)

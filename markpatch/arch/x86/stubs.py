@@ -4,7 +4,7 @@ import abc
 import struct
 from typing import ClassVar
 
-from markpatch.arch.calling import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
     STACK_POINTER,
@@ -30,22 +30,22 @@ class _X86Stubs(ProbeStubs):
     pops: tuple[str, str]
 
     def saved(self, register: str) -> SavedRegister | None:
-        word = self.isa.word
-        if register in (f"xmm{n}" for n in range(2 * word)):
+        pointer_size = self.isa.pointer_size
+        if register in (f"xmm{n}" for n in range(2 * pointer_size)):
             return SavedRegister(FIRST_VECTOR + 8 * int(register[3:]), 8)
         if register not in REGISTERS:
             return None
         whole, size = REGISTERS[register]
         if whole == "sp":
             return SavedRegister(STACK_POINTER, size)
-        return SavedRegister(word * self.order.index(whole) + (register in HIGH_BYTES), size)
+        return SavedRegister(pointer_size * self.order.index(whole) + (register in HIGH_BYTES), size)
 
     @abc.abstractmethod
     def _describe(self, at: int, description: int) -> bytes:
         """What tells markpatch_enter, through the accumulator, where the struct site is. The call comes next."""
 
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
-        word, below = self.isa.word, self.red_zone
+        pointer_size, below = self.isa.pointer_size, self.red_zone
 
         def emit(code: bytes | str, pushed: int) -> None:
             """Each instruction has a row of its own, as a row gives the site as a distance from the pc."""
@@ -59,31 +59,31 @@ class _X86Stubs(ProbeStubs):
         emit(self.pushes[0], below)  # the gate changes the flags even when it is off
         gate, back = writer.at, writer.at + self.gate_width
         call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
-        emit(self.encoder.jump(gate, call_path), below + word)
-        emit(self.pops[0], below + word)
+        emit(self.encoder.jump(gate, call_path), below + pointer_size)
+        emit(self.pops[0], below + pointer_size)
         if below:
             emit(step_up, below)
         emit(self.encoder.jump(writer.at, places.resume), 0)
         assert writer.at == call_path
         self._call(writer, places)
-        writer.pushed(below + word)
+        writer.pushed(below + pointer_size)
         writer.frame.restored(_RAX)
         writer.jump(back)
         return Stub(writer.code, gate, call_path, writer.frames)
 
     def _call(self, writer: StubWriter, places: StubPlaces) -> None:
         """With the flags pushed."""
-        word, below = self.isa.word, self.red_zone
-        writer.pushed(below + word)
+        pointer_size, below = self.isa.pointer_size, self.red_zone
+        writer.pushed(below + pointer_size)
         writer.put(self.pushes[1])
-        writer.pushed(below + 2 * word)
+        writer.pushed(below + 2 * pointer_size)
         writer.put(self._describe(writer.at, places.description))
         writer.frame.saved(_RAX, 0)
         call = writer.at
-        writer.pushed(below + 2 * word)
+        writer.pushed(below + 2 * pointer_size)
         writer.put(self.encoder.call(call, places.enter, self.isa.name))
         writer.frame.inside_call(call, writer.at, places.site)
-        writer.pushed(below + 2 * word)
+        writer.pushed(below + 2 * pointer_size)
         writer.put(self.pops[1])
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:

@@ -63,7 +63,7 @@ class _X86Syntax(Syntax):
             before, count = re.subn(r"(?i)\boffset\s+$", "", before)
             if not count:
                 raise CannotEncodeError(f"write `[{target}]` for what is there, or `offset {target}` for its address")
-        elif self.isa.word == 8 and before.rstrip().endswith("[") and after.lstrip().startswith("]"):
+        elif self.isa.pointer_size == 8 and before.rstrip().endswith("[") and after.lstrip().startswith("]"):
             before += "rip + "
         code = self.one(f"{before}{_PLACEHOLDER:#x}{after}", assemble)
         if _FROM_RIP.search(before):

@@ -12,12 +12,12 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.stubs import Stub, StubPlaces, StubWriter
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
-from markpatch.patching.detours import Detours, Window
-from markpatch.patching.probes.operands import SITE_PLAIN, SITE_QUICK, is_plain, pack_operand
-from markpatch.patching.probes.planning import PlannedPoint
-from markpatch.patching.probes.points import ProbePoint
-from markpatch.patching.target import Room
+from markpatch.patching.detours import Detours, PatchSite
+from markpatch.patching.probes.planner import PlannedPoint
+from markpatch.patching.target import ScratchRegion
 from markpatch.patching.trampolines import CodeMaker, Detoured, Insertion, write_trampolines
+from markpatch.probes.operands import SITE_PLAIN, SITE_QUICK, is_plain, pack_operand
+from markpatch.probes.probe import ProbePoint
 
 SITE = struct.Struct("<iiBBHi")
 
@@ -48,7 +48,12 @@ class PlacedStub(NamedTuple):
 
 
 def write_stubs(
-    detours: Detours, windows: Sequence[Window], room: Room, enter: int, visits: Sequence[Visit], has_gates: bool
+    detours: Detours,
+    windows: Sequence[PatchSite],
+    room: ScratchRegion,
+    enter: int,
+    visits: Sequence[Visit],
+    has_gates: bool,
 ) -> tuple[Detoured, list[PlacedStub]]:
     """The trampolines, and a stub for each visit. `enter` is the address of the agent's markpatch_enter."""
     writer = _VisitWriter(detours, room, enter, visits, has_gates)
@@ -67,7 +72,9 @@ def _turn(point: ProbePoint) -> tuple[bool, int, bool]:
 class _VisitWriter:
     """A trampoline jumps to a stub, and the stub back. So the stubs get their places first."""
 
-    def __init__(self, detours: Detours, room: Room, enter: int, visits: Sequence[Visit], has_gates: bool) -> None:
+    def __init__(
+        self, detours: Detours, room: ScratchRegion, enter: int, visits: Sequence[Visit], has_gates: bool
+    ) -> None:
         self._has_gates = has_gates
         self._detours, self._room, self._enter, self._visits = detours, room, enter, visits
         self._starts: list[int] = []
@@ -78,7 +85,7 @@ class _VisitWriter:
         writer = StubWriter(ENCODERS[isa], at, places.site, self._room.load_bias(self._detours.program.elf))
         return STUBS[isa].write(writer, places)
 
-    def write_trampolines(self, windows: Sequence[Window]) -> Detoured:
+    def write_trampolines(self, windows: Sequence[PatchSite]) -> Detoured:
         size_of = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0, self._has_gates)).code))
         self._starts = [self._room.add_code(bytes(size_of(visit.planned.point.isa))) for visit in self._visits]
         indexes: dict[Anchor, list[int]] = defaultdict(list)
@@ -117,11 +124,11 @@ class _VisitWriter:
         def code(isa: IsaName, at: int) -> bytes:
             encoder, jump = ENCODERS[isa], self._detours.program.instruction(isa, address)
             assert jump is not None and isinstance(jump.target, int)
-            taken = at + len(encoder.move(dataclasses.replace(jump, target=at), at)) + encoder.jump_size
+            taken = at + len(encoder.relocate(dataclasses.replace(jump, target=at), at)) + encoder.jump_size
             visits = self._to_stubs(indexes, isa, taken)
             visits += encoder.jump(taken + len(visits), jump.target)
             past = encoder.jump(taken - encoder.jump_size, taken + len(visits))
-            return encoder.move(dataclasses.replace(jump, target=taken), at) + past + visits
+            return encoder.relocate(dataclasses.replace(jump, target=taken), at) + past + visits
 
         return code if indexes else None
 

@@ -32,7 +32,7 @@ class DynamicEditor:
     @staticmethod
     def data_size(elf: ElfFile) -> int:
         """The writable bytes to reserve in the Extension. They need no alignment."""
-        return elf.word * (1 + MOST_IMPORTS + 2 * (len(dt.read_dynamic(elf)) + 1 + SPARE_ENTRIES))
+        return elf.pointer_size * (1 + MOST_IMPORTS + 2 * (len(dt.read_dynamic(elf)) + 1 + SPARE_ENTRIES))
 
     def __init__(self, elf: ElfFile, extension: Extension, data_address: int) -> None:
         tags = elf.dynamic
@@ -45,13 +45,13 @@ class DynamicEditor:
         extension.write_data(data_address, bytes(self.data_size(elf)))
         self._elf = elf
         self._extension = extension
-        self._words = round_up(data_address, elf.word)
+        self._words = round_up(data_address, elf.pointer_size)
         self._segment = next(segment for segment in elf.segments if segment.type == headers.PT_DYNAMIC)
-        self._layout = struct.Struct("<" + dt.word_code(elf.word) * 2)
+        self._layout = struct.Struct("<" + dt.word_code(elf.pointer_size) * 2)
         self._original = extension.dynamic_entries()
         self._entries = list(self._original)
         self._strings = elf.read(tags[dt.DT_STRTAB], tags[dt.DT_STRSZ])
-        self._has_addends = dt.DT_RELA in tags or (dt.DT_REL not in tags and elf.word == 8)
+        self._has_addends = dt.DT_RELA in tags or (dt.DT_REL not in tags and elf.pointer_size == 8)
         self._imports: dict[str, int] = {}
         self._symbols: list[tuple[bytes, int]] = []  # added entries, with their version indexes
         self._relocations = b""  # added entries
@@ -97,7 +97,7 @@ class DynamicEditor:
             return word
         if len(self._imports) == MOST_IMPORTS:
             raise RefusedError(f"{self._elf.path}: cannot import {name}; the limit is {MOST_IMPORTS} functions at once")
-        word = self._imports[name] = self._words + len(self._imports) * self._elf.word
+        word = self._imports[name] = self._words + len(self._imports) * self._elf.pointer_size
         self._bind(word, name, STT_FUNC)
         return word
 
@@ -147,14 +147,14 @@ class DynamicEditor:
         same = [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
         if same and dt.DT_VERSYM in elf.dynamic:
             version = int.from_bytes(elf.read(elf.dynamic[dt.DT_VERSYM] + 2 * same[0].position, 2), "little")
-        rest = (_WEAK | kind, 0, 0, 0, 0) if elf.word == 8 else (0, 0, _WEAK | kind, 0, 0)
+        rest = (_WEAK | kind, 0, 0, 0, 0) if elf.pointer_size == 8 else (0, 0, _WEAK | kind, 0, 0)
         self._relocate(address, elf.architecture.relocations.got, len(elf.dynamic_symbols) + len(self._symbols), 0)
-        self._symbols.append((ENTRY[elf.word].pack(self._string(os.fsencode(name) + b"\0"), *rest), version))
+        self._symbols.append((ENTRY[elf.pointer_size].pack(self._string(os.fsencode(name) + b"\0"), *rest), version))
 
     def _relocate(self, address: int, kind: int, symbol: int, addend: int) -> None:
-        self._relocations += self._layout.pack(address, dt.join_info(self._elf.word, kind, symbol))
+        self._relocations += self._layout.pack(address, dt.join_info(self._elf.pointer_size, kind, symbol))
         if self._has_addends:
-            self._relocations += addend.to_bytes(self._elf.word, "little")
+            self._relocations += addend.to_bytes(self._elf.pointer_size, "little")
 
     def _finish(self) -> list[Edit]:
         elf, segment, size = self._elf, self._segment, self._layout.size
@@ -174,7 +174,7 @@ class DynamicEditor:
         room = (len(self._original) + 1 + SPARE_ENTRIES) * size
         if len(new) > room:
             raise RefusedError(f"{elf.path}: at most {SPARE_ENTRIES} dynamic entries can be added at once")
-        self._extension.replace_dynamic(self._words + MOST_IMPORTS * elf.word, new.ljust(room, b"\0"))
+        self._extension.replace_dynamic(self._words + MOST_IMPORTS * elf.pointer_size, new.ljust(room, b"\0"))
         return []
 
     def _keep_old_section_true(self) -> None:
@@ -183,7 +183,7 @@ class DynamicEditor:
         if not elf.holds(self._segment.address, self._segment.file_size, headers.PF_W):
             return
         for index, (tag, value) in enumerate(self._original):
-            address = self._segment.address + index * self._layout.size + elf.word
+            address = self._segment.address + index * self._layout.size + elf.pointer_size
             if tag == dt.DT_DEBUG:
                 self._bind(address, "_r_debug", STT_OBJECT)
             elif tag in _REBASED and value and elf.is_position_independent and self._uses_glibc:
@@ -198,7 +198,7 @@ class DynamicEditor:
         if not self._symbols and len(self._strings) == known:
             return
         entries = b"".join(entry for entry, _ in self._symbols)
-        self._copy(dt.DT_SYMTAB, headers.SHT_DYNSYM, count * ENTRY[elf.word].size, entries)
+        self._copy(dt.DT_SYMTAB, headers.SHT_DYNSYM, count * ENTRY[elf.pointer_size].size, entries)
         self._copy(dt.DT_STRTAB, headers.SHT_STRTAB, known, self._strings[known:])
         self._set(dt.DT_STRSZ, len(self._strings))
         if dt.DT_VERSYM in elf.dynamic:
@@ -220,4 +220,4 @@ class DynamicEditor:
             kept -= plt_size  # some linkers count the PLT's relocations in both tables
         self._copy(start, headers.SHT_RELA if self._has_addends else headers.SHT_REL, kept, self._relocations)
         self._set(size, kept + len(self._relocations))
-        self._set(entry_size, self._elf.word * (3 if self._has_addends else 2))
+        self._set(entry_size, self._elf.pointer_size * (3 if self._has_addends else 2))

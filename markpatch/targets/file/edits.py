@@ -34,10 +34,10 @@ def _moved_note(elf: ElfFile, step: MoveNote) -> Edit:
     """A note's address may be shifted against the site's, so it moves by the same distance."""
     site = step.site
     assert site.usdt is not None
-    old = elf.bytes_at(site.usdt.note_offset, elf.word)
-    new = (int.from_bytes(old, "little") + step.address - site.address) % (1 << 8 * elf.word)
+    old = elf.bytes_at(site.usdt.note_offset, elf.pointer_size)
+    new = (int.from_bytes(old, "little") + step.address - site.address) % (1 << 8 * elf.pointer_size)
     texts = f"{site.address:#x}", f"{step.address:#x}"
-    return Edit(step.subject, None, site.usdt.note_offset, old, new.to_bytes(elf.word, "little"), *texts)
+    return Edit(step.subject, None, site.usdt.note_offset, old, new.to_bytes(elf.pointer_size, "little"), *texts)
 
 
 def size_edit(elf: ElfFile, step: SetPointer, symbol: Symbol, size: int) -> Edit:
@@ -45,7 +45,7 @@ def size_edit(elf: ElfFile, step: SetPointer, symbol: Symbol, size: int) -> Edit
     first = first_pointer(elf, step.address)
     kept = "" if first is None else f"keeps {describe_pointer(elf, first)}"
     sizes = symbol.size, size
-    old, new = (value.to_bytes(elf.word, "little") for value in sizes)
+    old, new = (value.to_bytes(elf.pointer_size, "little") for value in sizes)
     before, after = (kept if load_saved(elf, symbol._replace(size=value)) else "nothing kept" for value in sizes)
     offset = elf.symbols.size_field_offset(symbol)
     return Edit(f"{step.subject} (its symbol's size)", None, offset, old, new, before, after)
@@ -89,7 +89,7 @@ class _PointerEditor:
         elf, step = self._elf, self._step
         if isinstance(step.value, Import):
             raise self._no_imports(step.value)
-        if not elf.holds(step.address, elf.word):
+        if not elf.holds(step.address, elf.pointer_size):
             raise self._refuse("it starts as zero, so the file has no bytes for it")
         # A plain number, as clang's -mretpoline puts in slots, needs no relocation.
         if elf.is_position_independent and self._is_address() != elf.is_relocated(step.address):
@@ -115,16 +115,18 @@ class _PointerEditor:
         return relocation.type == self._kinds.absolute or (saved is not None and saved.kind == SavedKind.SYMBOL)
 
     def _relocated(self, relocation: Relocation, kind: int, symbol: int, addend: int) -> Iterator[Edit]:
-        word, subject = self._elf.word, self._step.subject
-        yield self._word(f"{subject} (relocation)", relocation.entry + word, join_info(word, kind, symbol))
+        pointer_size, subject = self._elf.pointer_size, self._step.subject
+        yield self._word(
+            f"{subject} (relocation)", relocation.entry + pointer_size, join_info(pointer_size, kind, symbol)
+        )
         if relocation.addend is None:
             yield self._word(subject, relocation.address, addend)
         else:
-            yield self._word(f"{subject} (relocation addend)", relocation.entry + 2 * word, addend)
+            yield self._word(f"{subject} (relocation addend)", relocation.entry + 2 * pointer_size, addend)
 
     def _word(self, subject: str, address: int, value: int) -> Edit:
         elf = self._elf
-        old, new = elf.read(address, elf.word), value.to_bytes(elf.word, "little")
+        old, new = elf.read(address, elf.pointer_size), value.to_bytes(elf.pointer_size, "little")
         before, after = (describe_pointer(elf, pointer) for pointer in (self._before, self._step.value))
         return Edit(subject, address, elf.offset_of(address), old, new, before, after)
 

@@ -16,7 +16,6 @@ from markpatch.elf.unwind import UnwindEntry
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Edit
-from markpatch.targets.file.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table
 from markpatch.targets.file.front import TABLE_TAGS, moved_contents
 from markpatch.targets.file.header_table import Vacancy, make_vacancy
 from markpatch.targets.file.layout import (
@@ -37,6 +36,7 @@ from markpatch.targets.file.layout import (
 )
 from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
 from markpatch.targets.file.symbols import AddedSymbol
+from markpatch.targets.unwind.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table
 from markpatch.targets.unwind.index import IndexWriter
 from markpatch.targets.unwind.inherited import InheritedFrames
 from markpatch.targets.unwind.relays import with_relays
@@ -121,7 +121,7 @@ class Extension:
             )
 
     def _check_reach(self, end: int) -> None:
-        if end - min(load.address for load in self._elf.loads) >= _REACH or end >= 1 << 8 * self._elf.word:
+        if end - min(load.address for load in self._elf.loads) >= _REACH or end >= 1 << 8 * self._elf.pointer_size:
             raise RefusedError(f"{self._elf.path}: added code would be at {end:#x}, too far from the file's own")
 
     def write_data(self, address: int, data: bytes) -> None:
@@ -155,7 +155,7 @@ class Extension:
     def grow_table(self, type: int, earlier: int | None, kept: int, more: bytes) -> int:
         """Replace a read-only table of the dynamic linker's by its first `kept` bytes and more. Returns the address."""
         data = (self._elf.read(earlier, kept) if earlier is not None and kept else b"") + more
-        address = self.add_code(data, self._elf.word)
+        address = self.add_code(data, self._elf.pointer_size)
         self._dynamic_tables.append(DynamicTable(type, address, len(data), earlier, kept))
         return address
 
@@ -212,8 +212,8 @@ class Extension:
         if any(edit.address == start for edit in others):
             return
         for index, (_, value) in enumerate(self.dynamic_entries()):
-            address = start + (2 * index + 1) * elf.word
-            old, new = elf.read(address, elf.word), value.to_bytes(elf.word, "little")
+            address = start + (2 * index + 1) * elf.pointer_size
+            old, new = elf.read(address, elf.pointer_size), value.to_bytes(elf.pointer_size, "little")
             if old != new:
                 yield Edit("dynamic section", address, elf.offset_of(address), old, new, "as it was", "moved")
 
@@ -299,7 +299,7 @@ class Extension:
         rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
         rows += inherited.rows
         for frame in [*self._frames, *relays_in_gaps]:
-            common, own = frame_entries(frame, self._elf.word)
+            common, own = frame_entries(frame, self._elf.pointer_size)
             placed = section.add([common, own])
             if own.frame and frame.start not in inherited.starts:
                 rows.append((frame.start, placed[own.address]))

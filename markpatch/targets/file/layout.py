@@ -215,7 +215,7 @@ class FileLayout:
 
     def _replace_section(self, table: DynamicTable, offset: int, flags: int) -> None:
         """The new section takes its name and its type from the old."""
-        sections, word = self._sections, self._elf.word
+        sections, pointer_size = self._sections, self._elf.pointer_size
         name, linked, entry_sizes = DYNAMIC_TABLES[table.type]
         loaded = [(index, section) for index, section in enumerate(sections) if section.flags & headers.SHF_ALLOC]
         link, info = next((index for index, section in loaded if section.type == linked), 0), 0
@@ -226,7 +226,17 @@ class FileLayout:
                 self._retire(index, len(sections))
         place = table.address, offset, table.size
         sections.append(
-            Section(0, table.type, headers.SHF_ALLOC | flags, *place, link, info, word, entry_sizes[word], name)
+            Section(
+                0,
+                table.type,
+                headers.SHF_ALLOC | flags,
+                *place,
+                link,
+                info,
+                pointer_size,
+                entry_sizes[pointer_size],
+                name,
+            )
         )
 
     def add_symbols(self, symbols: Sequence[AddedSymbol]) -> None:
@@ -238,12 +248,12 @@ class FileLayout:
         if index is None:
             dynamic = self._index_of(headers.SHT_DYNSYM, elf.sections)
             table = table_for_stripped(elf, SymbolSections(b"", b"", 0) if dynamic is None else self._symbols(dynamic))
-            index, size = len(sections), ENTRY[elf.word].size
-            sections.append(Section(0, headers.SHT_SYMTAB, 0, 0, 0, 0, index + 1, 2, elf.word, size, ".symtab"))
+            index, size = len(sections), ENTRY[elf.pointer_size].size
+            sections.append(Section(0, headers.SHT_SYMTAB, 0, 0, 0, 0, index + 1, 2, elf.pointer_size, size, ".symtab"))
             sections.append(Section(0, headers.SHT_STRTAB, 0, 0, 0, 0, 0, 0, 1, 0, ".strtab"))
         else:
             table = self._symbols(index)
-        table = with_symbols(table, symbols, sections, elf.word)
+        table = with_symbols(table, symbols, sections, elf.pointer_size)
         self._replaced |= {index: table.entries, sections[index].link: table.names}
 
     def _index_of(self, kind: int, sections: Sequence[Section] | None = None) -> int | None:
@@ -336,7 +346,7 @@ class FileLayout:
             return elf.header
         many = len(sections) >= headers.SHN_LORESERVE
         sections[0] = sections[0]._replace(size=len(sections) if many else 0)
-        table = b"".join(headers.SECTION[elf.word].pack(*section[:-1]) for section in sections)
+        table = b"".join(headers.SECTION[elf.pointer_size].pack(*section[:-1]) for section in sections)
         return elf.header._replace(shoff=self._append(table, 8), shnum=0 if many else len(sections))
 
     def finish(self) -> list[Edit]:
@@ -346,8 +356,10 @@ class FileLayout:
         self._name_sections()
         self._move_unloaded()
         self._unlink_symbol_table()
-        header = headers.HEADER[elf.word].pack(*self._write_section_headers()._replace(phnum=len(self._segments)))
-        table = b"".join(headers.pack_segment(segment, elf.word) for segment in self._segments)
+        header = headers.HEADER[elf.pointer_size].pack(
+            *self._write_section_headers()._replace(phnum=len(self._segments))
+        )
+        table = b"".join(headers.pack_segment(segment, elf.pointer_size) for segment in self._segments)
         table += self._vacancy.shifted
         rest = bytes(self._new).ljust(len(self._old), b"\0")
         parts = ("ELF header", 0, header), ("program headers", elf.header.phoff, table), ("file end", self._cut, rest)

@@ -53,12 +53,20 @@ def move_index_bounds(elf: ElfFile, old: range, new: range) -> list[Edit]:
     got = elf.section_named(".got")
     if got is None or elf.needed:
         return []
-    words = range(got.address, got.address + got.size, elf.word)
+    words = range(got.address, got.address + got.size, elf.pointer_size)
     starts, ends = ([at for at in words if elf.word_at(at) == bound] for bound in (old.start, old.stop))
     if len(starts) != 1 or len(ends) != 1:  # it has no unwinder, or another symbol has the same address
         return []
     return [
-        Edit("unwind index", at, elf.offset_of(at), elf.read(at, elf.word), bound.to_bytes(elf.word, "little"), "", "")
+        Edit(
+            "unwind index",
+            at,
+            elf.offset_of(at),
+            elf.read(at, elf.pointer_size),
+            bound.to_bytes(elf.pointer_size, "little"),
+            "",
+            "",
+        )
         for at, bound in ((starts[0], new.start), (ends[0], new.stop))
     ]
 

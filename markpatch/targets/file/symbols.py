@@ -28,20 +28,20 @@ class SymbolSections(NamedTuple):
 
 def table_for_stripped(elf: ElfFile, dynamic: SymbolSections) -> SymbolSections:
     """A tool that finds a .symtab may look no further, so this has the dynamic symbols too."""
-    size, names = ENTRY[elf.word].size, dynamic.names or b"\0"
-    mark = pack_symbol(elf.word, len(names), STT_FILE, _SHN_ABS, 0, 0)
+    size, names = ENTRY[elf.pointer_size].size, dynamic.names or b"\0"
+    mark = pack_symbol(elf.pointer_size, len(names), STT_FILE, _SHN_ABS, 0, 0)
     entries = bytes(size) + mark + dynamic.entries[dynamic.local_count * size :]
     return SymbolSections(entries, names + STRIPPED_MARK.encode() + b"\0", 2)
 
 
 def with_symbols(
-    table: SymbolSections, symbols: Sequence[AddedSymbol], sections: Sequence[Section], word: int
+    table: SymbolSections, symbols: Sequence[AddedSymbol], sections: Sequence[Section], pointer_size: int
 ) -> SymbolSections:
     """They are global, as those can go at the end, where they change no symbol's index."""
     entries, names = bytearray(table.entries), bytearray(table.names)
     code = [(index, section) for index, section in enumerate(sections) if section.flags & SHF_EXECINSTR]
     for symbol in symbols:
         home = next(index for index, it in reversed(code) if it.address <= symbol.pointer < it.address + it.size)
-        entries += pack_symbol(word, len(names), GLOBAL | STT_FUNC, home, symbol.pointer, symbol.size)
+        entries += pack_symbol(pointer_size, len(names), GLOBAL | STT_FUNC, home, symbol.pointer, symbol.size)
         names += symbol.name.encode() + b"\0"
     return SymbolSections(bytes(entries), bytes(names), table.local_count)

@@ -9,14 +9,14 @@ from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
-from markpatch.patching.probes.planning import plan_probes
-from markpatch.patching.probes.points import Probe
-from markpatch.patching.probes.writing import data_size, write_probes
+from markpatch.patching.probes.marker_table import data_size, write_probes
+from markpatch.patching.probes.planner import plan_probes
 from markpatch.patching.steps import AddedCode, MoveNote
-from markpatch.patching.target import CodeRoom, Committed, Patch, ProbePatch, Room, Target
+from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
+from markpatch.probes.probe import Probe
+from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.edits import file_edits
 from markpatch.targets.file.output import Original, write_copy
-from markpatch.targets.file.room import FileRoom
 
 
 class FileTarget(Target):
@@ -32,7 +32,7 @@ class FileTarget(Target):
         self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
         self._destination = destination
         self._libraries = [library for library in dict.fromkeys(libraries) if library not in self.elf.needed]
-        self._room: FileRoom | None = None
+        self._room: AddedSegment | None = None
 
     @property
     def is_extended(self) -> bool:
@@ -45,13 +45,13 @@ class FileTarget(Target):
     def why_no_markers(self) -> str:
         return why_no_markers(self.elf)
 
-    def code_room(self, image: Image, near: int) -> CodeRoom:
+    def code_room(self, image: Image, near: int) -> CodeSpace:
         """The room follows the file's last segment. If a jump cannot reach it, that jump is refused."""
         return self._room or self.reserve()
 
-    def reserve(self, data_size: int = 0) -> Room:
+    def reserve(self, data_size: int = 0) -> ScratchRegion:
         """The room, with this many writable bytes. Ask only once."""
-        self._room = FileRoom(self.elf, data_size, self._libraries)
+        self._room = AddedSegment(self.elf, data_size, self._libraries)
         return self._room
 
     def switch_probes(

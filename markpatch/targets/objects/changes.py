@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from markpatch.elf.objects import Link, ObjectFile
+from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.errors import RefusedError
 
 
@@ -26,7 +26,7 @@ class ObjectChanges:
     elf: ObjectFile
     contents: dict[int, bytearray] = field(default_factory=dict)  # of the sections that change, as they are stored
     dropped: set[int | None] = field(default_factory=set)  # relocations, by their offsets in the file
-    links: dict[int, list[Link]] = field(default_factory=lambda: defaultdict(list))  # the new relocations
+    links: dict[int, list[ObjectRelocation]] = field(default_factory=lambda: defaultdict(list))  # the new relocations
     symbols: list[NewSymbol] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # new undefined symbols, whose indexes follow the last
 
@@ -42,13 +42,13 @@ class ObjectChanges:
             self.contents[index] = bytearray(self.elf.contents(self.elf.sections[index]))
         return self.contents[index]
 
-    def append(self, index: int, data: bytes, links: Iterable[Link] = ()) -> None:
+    def append(self, index: int, data: bytes, links: Iterable[ObjectRelocation] = ()) -> None:
         """Add to the end of a section. The addresses of `links` count from the start of `data`."""
         start = self.elf.sections[index].address + len(self.section(index))
         self.section(index).extend(data)
         self.relocate(index, [link._replace(address=start + link.address) for link in links])
 
-    def relocate(self, index: int, links: Iterable[Link]) -> None:
+    def relocate(self, index: int, links: Iterable[ObjectRelocation]) -> None:
         """Add relocations for bytes that are in their section already, and put in each field what a linker expects."""
         data, linking = self.section(index), self.elf.architecture.linking
         for link in links:

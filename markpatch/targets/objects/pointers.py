@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from markpatch.elf.objects import Link, ObjectFile
+from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.relocations import join_info
 from markpatch.elf.symbols import STT_FUNC, Symbol
 from markpatch.errors import RefusedError
@@ -19,11 +19,11 @@ def pointer_edits(changes: ObjectChanges, step: SetPointer, probes: Mapping[int,
     elf = changes.elf
     if elf.pointer(step.address) == step.value:
         return
-    if not elf.holds(step.address, elf.word):
+    if not elf.holds(step.address, elf.pointer_size):
         raise _refusal(elf, step, "it starts as zero, so the file has no bytes for it")
     if step.remember:
         yield _remember(elf, step)
-    old = next(iter(elf.links_in(step.address, step.address + elf.word)), None)
+    old = next(iter(elf.links_in(step.address, step.address + elf.pointer_size)), None)
     new = _link_for(changes, step, old, probes)
     if old is None and new is None:  # a plain number, as clang's -mretpoline puts in slots
         assert isinstance(step.value, int)
@@ -31,9 +31,11 @@ def pointer_edits(changes: ObjectChanges, step: SetPointer, probes: Mapping[int,
     elif old is None or new is None or old.entry is None or old.type != new.type:
         raise _refusal(elf, step, "it and its new value are not both addresses")
     else:
-        yield _word(elf, step, " (relocation)", old.entry + elf.word, join_info(elf.word, new.type, new.symbol))
+        yield _word(
+            elf, step, " (relocation)", old.entry + elf.pointer_size, join_info(elf.pointer_size, new.type, new.symbol)
+        )
         if elf.architecture.linking.has_addends:
-            yield _word(elf, step, " (relocation addend)", old.entry + 2 * elf.word, new.addend)
+            yield _word(elf, step, " (relocation addend)", old.entry + 2 * elf.pointer_size, new.addend)
         else:
             yield _word(elf, step, "", elf.offset_of(step.address), new.addend)
 
@@ -43,7 +45,10 @@ def _refusal(elf: ObjectFile, step: SetPointer, why: str) -> RefusedError:
 
 
 def _word(elf: ObjectFile, step: SetPointer, part: str, offset: int, value: int) -> Edit:
-    old, new = elf.bytes_at(offset, elf.word), (value % (1 << 8 * elf.word)).to_bytes(elf.word, "little")
+    old, new = (
+        elf.bytes_at(offset, elf.pointer_size),
+        (value % (1 << 8 * elf.pointer_size)).to_bytes(elf.pointer_size, "little"),
+    )
     before, after = (describe_pointer(elf, pointer) for pointer in (elf.pointer(step.address), step.value))
     return Edit(step.subject + part, elf.public_address(step.address), offset, old, new, before, after)
 
@@ -60,12 +65,14 @@ def _remember(elf: ObjectFile, step: SetPointer) -> Edit:
     return size_edit(elf, step, symbol, size)
 
 
-def _link_for(changes: ObjectChanges, step: SetPointer, old: Link | None, probes: Mapping[int, Symbol]) -> Link | None:
+def _link_for(
+    changes: ObjectChanges, step: SetPointer, old: ObjectRelocation | None, probes: Mapping[int, Symbol]
+) -> ObjectRelocation | None:
     """The relocation that gives the new value; None if that is a plain number."""
     elf, value = changes.elf, step.value
     absolute = elf.architecture.relocations.absolute
     if isinstance(value, Import):
-        return Link(step.address, absolute, changes.imported(value.name), 0)
+        return ObjectRelocation(step.address, absolute, changes.imported(value.name), 0)
     if elf.segment_at(value) is None:
         return None
     symbol = probes.get(value) or _empty_function_at(elf, value)
@@ -74,7 +81,7 @@ def _link_for(changes: ObjectChanges, step: SetPointer, old: Link | None, probes
     symbol = symbol or _symbol_of_source(elf, step) or elf.anchor(value)
     if symbol is None:
         raise _refusal(elf, step, f"no symbol leads to {value:#x}")
-    return Link(step.address, absolute, symbol.position, value - symbol.value)
+    return ObjectRelocation(step.address, absolute, symbol.position, value - symbol.value)
 
 
 def _empty_function_at(elf: ObjectFile, address: int) -> Symbol | None:
@@ -88,5 +95,5 @@ def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:
 
 def _symbol_of_source(elf: ObjectFile, step: SetPointer) -> Symbol | None:
     """That of the slot from which the value is copied."""
-    links = [] if step.like is None else elf.links_in(step.like, step.like + elf.word)
+    links = [] if step.like is None else elf.links_in(step.like, step.like + elf.pointer_size)
     return next((elf.symbols[link.symbol] for link in links if elf.target_of(link) == step.value), None)

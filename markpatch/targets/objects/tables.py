@@ -76,13 +76,13 @@ class _TableWriter:
                 self._write_table(source, [row for row in rows if row.entry not in changes.dropped])
 
     def _write_table(self, index: int, rows: list[Relocation]) -> None:
-        word, header = self._elf.word, self._sections[index].header
+        pointer_size, header = self._elf.pointer_size, self._sections[index].header
         if header.type != (headers.SHT_RELA if self._has_addends else headers.SHT_REL):
             raise self._refuse(f"{header.name} is not of the type that this architecture's relocations have")
-        layout = struct.Struct("<" + word_code(word) * 2 + word_code(word).lower() * self._has_addends)
+        layout = struct.Struct("<" + word_code(pointer_size) * 2 + word_code(pointer_size).lower() * self._has_addends)
         entries = []
         for row in rows:
-            fields = row.address, join_info(word, row.type, self._renumbered(row.symbol)), row.addend
+            fields = row.address, join_info(pointer_size, row.type, self._renumbered(row.symbol)), row.addend
             try:
                 entries.append(layout.pack(*fields[: 2 + self._has_addends]))
             except struct.error:
@@ -91,12 +91,12 @@ class _TableWriter:
 
     def _add_table(self, target: int) -> int:
         """A relocation section for one that had none. Returns its index."""
-        index, word, owner = len(self._sections), self._elf.word, self._sections[target].header
+        index, pointer_size, owner = len(self._sections), self._elf.pointer_size, self._sections[target].header
         type, prefix = (headers.SHT_RELA, ".rela") if self._has_addends else (headers.SHT_REL, ".rel")
         name = prefix + headers.text_at(self._sections[self._elf.header.shstrndx].contents, owner.name_offset)
         name_offset = self._append(self._elf.header.shstrndx, name.encode() + b"\0")
-        flags, size = headers.SHF_INFO_LINK | owner.flags & headers.SHF_GROUP, word * (2 + self._has_addends)
-        header = Section(name_offset, type, flags, 0, 0, 0, self._symbols, target, word, size, name)
+        flags, size = headers.SHF_INFO_LINK | owner.flags & headers.SHF_GROUP, pointer_size * (2 + self._has_addends)
+        header = Section(name_offset, type, flags, 0, 0, 0, self._symbols, target, pointer_size, size, name)
         self._sections.append(NewSection(header, b""))
         for number, (other, contents) in enumerate(self._sections):
             if other.type == headers.SHT_GROUP and target in memoryview(contents[4 : len(contents) & ~3]).cast("I"):
@@ -104,7 +104,7 @@ class _TableWriter:
         return index
 
     def write_symbols(self) -> None:
-        changes, word = self._changes, self._elf.word
+        changes, pointer_size = self._changes, self._elf.pointer_size
         header, old = self._sections[self._symbols]
         if not changes.symbols and not changes.imports:
             return
@@ -114,9 +114,14 @@ class _TableWriter:
         def name_of(name: str) -> int:
             return self._append(header.link, name.encode() + b"\0")
 
-        added = [pack_symbol(word, name_of(it.name), it.type, it.section, it.offset, it.size) for it in changes.symbols]
-        imports = [pack_symbol(word, name_of(name), GLOBAL, headers.SHN_UNDEF, 0, 0) for name in changes.imports]
-        split = self._first_global * ENTRY[word].size
+        added = [
+            pack_symbol(pointer_size, name_of(it.name), it.type, it.section, it.offset, it.size)
+            for it in changes.symbols
+        ]
+        imports = [
+            pack_symbol(pointer_size, name_of(name), GLOBAL, headers.SHN_UNDEF, 0, 0) for name in changes.imports
+        ]
+        split = self._first_global * ENTRY[pointer_size].size
         contents = b"".join([old[:split], *added, old[split:], *imports])
         self._sections[self._symbols] = NewSection(header._replace(info=self._first_global + len(added)), contents)
         for index, section in enumerate(self._sections):

@@ -14,10 +14,10 @@ from markpatch.errors import RefusedError
 from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
 from markpatch.patching.functions import find_probe
-from markpatch.patching.probes.points import Probe
-from markpatch.patching.target import CodeRoom, Committed, Patch, ProbePatch, Target
+from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, Target
+from markpatch.probes.probe import Probe
 from markpatch.targets.file.output import Original, write_copy
-from markpatch.targets.objects.editing import ObjectEditor, Rewriter
+from markpatch.targets.objects.editor import ObjectEditor, Rewriter
 
 
 class ObjectTarget(Target):
@@ -60,7 +60,7 @@ class ObjectTarget(Target):
         self._editors[image].probes |= {symbol.value: symbol for symbol in own if symbol.value == pointer}
         return pointer
 
-    def code_room(self, image: Image, near: int) -> CodeRoom:
+    def code_room(self, image: Image, near: int) -> CodeSpace:
         return self._editors[image].room(near)
 
     def switch_probes(

@@ -21,8 +21,8 @@ from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import records, usdt
 from markpatch.model import Import, Outside, Pointer
-from markpatch.targets.process.family import stat_fields
-from markpatch.targets.process.maps import (
+from markpatch.targets.process.procfs.family import stat_fields
+from markpatch.targets.process.procfs.maps import (
     DeniedError,
     MemoryMapping,
     directory_of,
@@ -31,7 +31,7 @@ from markpatch.targets.process.maps import (
     status_of,
     why_denied,
 )
-from markpatch.targets.process.ptrace import OutOfDateError, traced_thread, while_tracing
+from markpatch.targets.process.ptrace.tracee import OutOfDateError, traced_thread, while_tracing
 
 NO_EXECUTABLE = (
     "its executable is left out, as it is not in memory as its file lays it out; "
@@ -195,7 +195,7 @@ class Process:
         """What the kernel told its program at the start."""
         try:
             with open(f"{self.directory}/auxv", "rb") as file:
-                return dict(struct.iter_unpack("<" + 2 * word_code(self.architecture.word), file.read()))
+                return dict(struct.iter_unpack("<" + 2 * word_code(self.architecture.pointer_size), file.read()))
         except OSError:
             raise OutOfDateError from None
 
@@ -309,16 +309,16 @@ class Module(Image):
 
     def pointer(self, address: int) -> Pointer:
         """A pointer out of the module is an Outside."""
-        value = int.from_bytes(self.read(address, self.word), "little")
+        value = int.from_bytes(self.read(address, self.pointer_size), "little")
         if value > _LARGEST_NUMBER and self.segment_at(value - self.bias):
             return value - self.bias
         if (seed := self.seed_of(address)) is not None:
-            return int.from_bytes(self.read(seed, self.word), "little")
+            return int.from_bytes(self.read(seed, self.pointer_size), "little")
         return value if value <= _LARGEST_NUMBER else Outside.at(value)
 
     def seed_of(self, address: int) -> int | None:
         """For a pointer into the module that is not relocated yet: the word that the bias will be added to."""
-        value, file = int.from_bytes(self.read(address, self.word), "little"), self.file
+        value, file = int.from_bytes(self.read(address, self.pointer_size), "little"), self.file
         if not self.bias or file is None or self.segment_at(value - self.bias) or not file.is_relocated(address):
             return None
         relocation = file.relocations.at(address)
@@ -326,7 +326,7 @@ class Module(Image):
             return None
         if relocation is None or relocation.addend is None:
             return address if self.segment_at(value) else None
-        return relocation.entry + 2 * self.word if value == file.word_at(address) else None
+        return relocation.entry + 2 * self.pointer_size if value == file.word_at(address) else None
 
     @property
     def span(self) -> range:

@@ -7,35 +7,35 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Semaphore
-from markpatch.native.agent import AGENT
-from markpatch.patching.probes.agent import FileFacts, block_functions, copy_block, find_errno, pack_facts
-from markpatch.patching.probes.beside import Placement
-from markpatch.patching.probes.edges import is_unshown
-from markpatch.patching.probes.formats import UnpatchableError
-from markpatch.patching.probes.keys import ProbeKey
-from markpatch.patching.probes.planning import PlannedPoint, unknown_operands
+from markpatch.native.blocks import DISPATCHER
+from markpatch.patching.live_detours import Obstacles
+from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block, find_errno, pack_facts
+from markpatch.patching.probes.live_planner import Placement
+from markpatch.patching.probes.marker_table import CONTROL, semaphores_of, write_control
+from markpatch.patching.probes.planner import PlannedPoint, unknown_operands
 from markpatch.patching.probes.stubs import Visit, write_stubs
-from markpatch.patching.probes.tails import handed_over
-from markpatch.patching.probes.writing import CONTROL, semaphores_of, write_control
-from markpatch.patching.running import Obstacles
 from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.steps import SetBytes, Step, code_text
 from markpatch.patching.target import Patch, ProbePatch
+from markpatch.probes.formats import UnpatchableError
+from markpatch.probes.functions import is_unshown
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.tail_calls import handed_over
 from markpatch.progress import tracked
-from markpatch.targets.file.frames import FrameSection
-from markpatch.targets.process import lookups
-from markpatch.targets.process.editions import (
+from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
+from markpatch.targets.process.modules import Module
+from markpatch.targets.process.patch_sets import (
     Control,
-    Edition,
-    Editions,
     Listeners,
+    PatchSet,
+    PatchSets,
     Write,
     record_of,
     rooms_of,
 )
-from markpatch.targets.process.modules import Module
-from markpatch.targets.process.preparations import Preparations, WrittenEdition
-from markpatch.targets.process.rooms import ProcessRoom
+from markpatch.targets.process.scratch_regions import ProcessRegion
+from markpatch.targets.process.unwinding import lookups
+from markpatch.targets.unwind.frames import FrameSection
 from markpatch.targets.unwind.relays import overriding_commons
 
 SEMAPHORE_COUNT, SEMAPHORE_ITEM = struct.Struct("<I"), struct.Struct("<iI")  # a struct semaphore_list
@@ -50,17 +50,17 @@ class ModuleProbes:
     def __init__(
         self,
         module: Module,
-        rooms: Sequence[ProcessRoom],
-        preparations: Preparations,
-        reserve: Callable[[int, int], ProcessRoom],
+        rooms: Sequence[ProcessRegion],
+        module_cache: ModuleCache,
+        reserve: Callable[[int, int], ProcessRegion],
     ) -> None:
         """`reserve` gives a room near the module with that much data and code free."""
-        self.module, self._rooms, self._preparations, self._reserve = module, rooms, preparations, reserve
-        self._editions = Editions(module, rooms)
+        self.module, self._rooms, self._module_cache, self._reserve = module, rooms, module_cache, reserve
+        self._patch_sets = PatchSets(module, rooms)
         self._refusals: dict[str, str] = {}
-        self._room: ProcessRoom | None = None
+        self._room: ProcessRegion | None = None
         self._notices: list[str] = []
-        self.listeners = self._editions.listeners()
+        self.listeners = self._patch_sets.listeners()
         # What comes of the plan, with addresses in the module:
         self.leads_to_probes = False  # some are left on, besides the lookups
         self.hooked_lookups: list[int] = []  # their markers
@@ -69,16 +69,18 @@ class ModuleProbes:
     @property
     def lookups(self) -> list[ProbeKey]:
         """The probes at the functions through which unwinders find code, if the module has those."""
-        file = self._preparations.file_of(self.module, self._editions)
-        return list(self._preparations.lookups(file)) if file else []
+        file = self._module_cache.file_of(self.module, self._patch_sets)
+        return list(self._module_cache.lookups(file)) if file else []
 
     @property
     def callers_of_functions(self) -> list[range]:
         """The run-time addresses of the agents, if any probe had them call a function of the program's."""
         if all(listeners.function is None for listeners in self.listeners.values()):
             return []
-        size = len(self._preparations.block(AGENT, self.module.architecture, self.module.path).contents_named(".text"))
-        return [range(start := self.module.bias + edition.agent, start + size) for edition in self._editions.all]
+        size = len(
+            self._module_cache.block(DISPATCHER, self.module.architecture, self.module.path).contents_named(".text")
+        )
+        return [range(start := self.module.bias + patch_set.agent, start + size) for patch_set in self._patch_sets.all]
 
     def plan(self, wanted: Mapping[ProbeKey, Listeners], hook_for: Callable[[str], int] | None = None) -> ProbePatch:
         """`hook_for` gives the run-time address of the hook for a probe's name. Without it, hooks stay as they are."""
@@ -87,26 +89,28 @@ class ModuleProbes:
             wanted |= dict.fromkeys(self.lookups, Listeners(is_lookup=True))
         described = self._describe(key for key in wanted if key not in self.listeners)
         wanted = {key: listeners for key, listeners in wanted.items() if key in described or key in self.listeners}
-        edition = self._edition_for(wanted.keys())
-        if lost := [key for key in wanted if key in self.listeners and not (edition and key in edition.controls)]:
+        patch_set = self._patch_set_for(wanted.keys())
+        if lost := [key for key in wanted if key in self.listeners and not (patch_set and key in patch_set.controls)]:
             raise RefusedError(
                 f"{self.module.path}: this would take '{lost[0].name}' from whoever has it on; end that first"
             )
-        wanted = {key: listeners for key, listeners in wanted.items() if edition and key in edition.controls}
-        controls = self._editions.controls | (edition.controls if edition else {})
+        wanted = {key: listeners for key, listeners in wanted.items() if patch_set and key in patch_set.controls}
+        controls = self._patch_sets.controls | (patch_set.controls if patch_set else {})
         self.leads_to_probes = bool(wanted.keys() - lookups.HOOKS.keys())
         self.hooked_lookups = [controls[key].address for key in lookups.HOOKS if key in wanted]
-        writes = edition.writes if edition else []
+        writes = patch_set.writes if patch_set else []
         by_address = {write.address: write for write in writes}
-        undo = self._editions.to_undo if any(by_address.get(it.address) != it for it in self._editions.to_undo) else []
-        make = [write for write in writes if undo or not self._editions.has(write)]
+        undo = (
+            self._patch_sets.to_undo if any(by_address.get(it.address) != it for it in self._patch_sets.to_undo) else []
+        )
+        make = [write for write in writes if undo or not self._patch_sets.has(write)]
 
         # A semaphore is raised only while its code is patched. So with no code patched, none is ours to lower.
         semaphores = Semaphores(self._read, is_running=True)
         steps: list[Step] = []
         for key, control in controls.items():
-            for semaphore in control.semaphores if undo or key not in wanted or not self._editions.to_undo else ():
-                if self._editions.to_undo:
+            for semaphore in control.semaphores if undo or key not in wanted or not self._patch_sets.to_undo else ():
+                if self._patch_sets.to_undo:
                     steps += semaphores.switch(key.name, semaphore, on=False)
                 else:
                     steps += semaphores.note(key.name, semaphore, 0)
@@ -114,13 +118,13 @@ class ModuleProbes:
                 steps += self._fields(key, control, Listeners(), 0)
         steps += [self._step(write, write.new, write.old) for write in undo]
         steps += [self._step(write, write.old, write.new) for write in make]
-        if edition and any(listeners.function is not None for listeners in wanted.values()):
-            steps += self._errno_facts(edition.agent)
+        if patch_set and any(listeners.function is not None for listeners in wanted.values()):
+            steps += self._errno_facts(patch_set.agent)
         for key, listeners in wanted.items():
             hook = 0 if not listeners.traces else hook_for(key.name) if hook_for else None
-            if edition and listeners.is_lookup:
-                hook = self.module.bias + edition.hooks[lookups.HOOKS[key]]
-                self.debugger_hook = edition.hooks[lookups.DEBUGGER_HOOK]
+            if patch_set and listeners.is_lookup:
+                hook = self.module.bias + patch_set.hooks[lookups.HOOKS[key]]
+                self.debugger_hook = patch_set.hooks[lookups.DEBUGGER_HOOK]
             steps += self._fields(key, controls[key], listeners, hook)
             steps += [step for it in controls[key].semaphores for step in semaphores.switch(key.name, it, on=True)]
         moves = {source: to for write in make for source, to in write.moves_in.items()}
@@ -130,7 +134,7 @@ class ModuleProbes:
 
     @property
     def _file(self) -> ElfFile:
-        file = self._preparations.file_of(self.module, self._editions)
+        file = self._module_cache.file_of(self.module, self._patch_sets)
         assert file is not None  # or it would have no probes
         return file
 
@@ -138,7 +142,7 @@ class ModuleProbes:
         described, refused = {}, set()
         for key in tracked(list(keys), "reading functions"):
             try:
-                described[key] = self._preparations.describe(self._file, key)
+                described[key] = self._module_cache.describe(self._file, key)
             except UnpatchableError as why:
                 self._refuse(key, str(why))
                 refused.add(key.function)
@@ -147,25 +151,25 @@ class ModuleProbes:
     def _refuse(self, key: ProbeKey, why: str) -> None:
         if key in lookups.HOOKS:
             self._notices.append(f"{key.refusal(self.module.path, why)[1]}; {_NOT_UNWOUND}")
-            self._preparations.give_up_on(self._file, key, why)
+            self._module_cache.give_up_on(self._file, key, why)
         elif not is_unshown(key.format):
             self._refusals.update([key.refusal(self.module.path, why)])
 
-    def _edition_for(self, keys: Iterable[ProbeKey]) -> Edition | None:
+    def _patch_set_for(self, keys: Iterable[ProbeKey]) -> PatchSet | None:
         """One that has those of the probes for which there is room."""
         wanted = set(keys)
         if not wanted:
             return None
-        exact = [edition for edition in self._editions.all if edition.controls.keys() == wanted]
-        larger = [edition for edition in self._editions.all if edition.controls.keys() > wanted]
+        exact = [patch_set for patch_set in self._patch_sets.all if patch_set.controls.keys() == wanted]
+        larger = [patch_set for patch_set in self._patch_sets.all if patch_set.controls.keys() > wanted]
         if wanted <= lookups.HOOKS.keys():  # they stay until every thread has left the rest, so the rest must go
             larger = []
-        for edition in exact + larger:
-            is_in_place = all(map(self._editions.has, edition.writes))
-            if is_in_place or (edition in exact and edition.hooks and self._can_return_to(edition)):
-                return edition
+        for patch_set in exact + larger:
+            is_in_place = all(map(self._patch_sets.has, patch_set.writes))
+            if is_in_place or (patch_set in exact and patch_set.hooks and self._can_return_to(patch_set)):
+                return patch_set
         described = self._describe(sorted(wanted, key=lambda key: (key.name, key.format or "")))
-        planner = self._preparations.planner(self._file)
+        planner = self._module_cache.planner(self._file)
         obstacles = Obstacles(self._exits(), self._is_intact)
         placement = planner.place((planned.point for points in described.values() for planned in points), obstacles)
         crowded = {point.edge.function: why for point, why in placement.refusals.items() if point.edge}
@@ -175,53 +179,55 @@ class ModuleProbes:
                 self._refuse(key, why)
                 wanted.discard(key)
                 if key.function:
-                    self._preparations.give_up_on(self._file, key, why)
+                    self._module_cache.give_up_on(self._file, key, why)
         kept = {key: points for key, points in described.items() if key in wanted}
         # A function that is refused has left no window behind. A probe may have, at its other points.
         if not kept or not all(key.function for key in described.keys() - kept.keys()):
-            return self._edition_for(kept)
-        return self._write_edition(kept, placement)
+            return self._patch_set_for(kept)
+        return self._write_patch_set(kept, placement)
 
     def _exits(self) -> frozenset[int]:
-        return frozenset().union(*(edition.exits for edition in self._editions.all))
+        return frozenset().union(*(patch_set.exits for patch_set in self._patch_sets.all))
 
-    def _can_return_to(self, edition: Edition) -> bool:
+    def _can_return_to(self, patch_set: PatchSet) -> bool:
         exits = self._exits()
         return all(
             exits.isdisjoint(write.moves_in) and self._is_intact(write.address, write.address + len(write.old))
-            for write in edition.writes
+            for write in patch_set.writes
         )
 
     def _is_intact(self, start: int, end: int) -> bool:
         code = self.module.read(start, end - start)
-        if original := self._editions.overwritten:
+        if original := self._patch_sets.overwritten:
             code = bytes(original.get(address, byte) for address, byte in enumerate(code, start))
         return code == self._file.read(start, end - start)
 
-    def _write_edition(self, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement) -> Edition:
-        agent = self._preparations.block(AGENT, self.module.architecture, self.module.path)
-        new = [key for key in described if key not in self._editions.controls]
-        sizes = {key: _control_size(self.module.word, key, len(semaphores_of(described[key]))) for key in new}
+    def _write_patch_set(self, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement) -> PatchSet:
+        agent = self._module_cache.block(DISPATCHER, self.module.architecture, self.module.path)
+        new = [key for key in described if key not in self._patch_sets.controls]
+        sizes = {key: _control_size(self.module.pointer_size, key, len(semaphores_of(described[key]))) for key in new}
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in described)
         code_size = texts + _BYTES_FOR_A_POINT * sum(map(len, described.values())) + len(agent.contents_named(".text"))
         room = self._room = self._reserve(16 + sum(size + -size % 16 for size in sizes.values()), code_size)
-        question = self._file, room.bias, frozenset(described), _spans(placement), *self._editions.controls.values()
-        known = self._preparations.editions.get((*question, room.free))
+        question = self._file, room.bias, frozenset(described), _spans(placement), *self._patch_sets.controls.values()
+        known = self._module_cache.patch_sets.get((*question, room.free))
         if known is None:
             before = room.free
-            edition = self._fill(room, agent, described, placement)
+            patch_set = self._fill(room, agent, described, placement)
             room.add_unwind_tables(self._file)
-            known = self._preparations.editions[(*question, before)] = WrittenEdition(edition, room.added_since(before))
+            known = self._module_cache.patch_sets[(*question, before)] = WrittenPatchSet(
+                patch_set, room.added_since(before)
+            )
         else:  # a sibling has had the same, in the same place
             room.add_again(known.additions)
-        room.add_record(record_of(self.module, known.edition))
-        return known.edition
+        room.add_record(record_of(self.module, known.patch_set))
+        return known.patch_set
 
     def _fill(
-        self, room: ProcessRoom, agent: ElfFile, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement
-    ) -> Edition:
+        self, room: ProcessRegion, agent: ElfFile, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement
+    ) -> PatchSet:
         if room.records:
-            earlier = next(it for it in self._editions.all if it.agent + self.module.bias in room.span)
+            earlier = next(it for it in self._patch_sets.all if it.agent + self.module.bias in room.span)
             base, enter, hooks = earlier.agent, earlier.enter, earlier.hooks
         else:
             room.allot_data(4)
@@ -230,14 +236,14 @@ class ModuleProbes:
             enter = functions["enter"].start
             hooks = {name: functions[name].start for name in (*lookups.HOOKS.values(), lookups.DEBUGGER_HOOK)}
         controls = {
-            key: self._editions.controls.get(key) or self._new_control(room, key, described) for key in described
+            key: self._patch_sets.controls.get(key) or self._new_control(room, key, described) for key in described
         }
         visits = [
             Visit(key.name, controls[key].address, planned, placement.anchors[planned.point])
             for key, points in handed_over(described).items()
             for planned in points
         ]
-        detours = self._preparations.planner(self._file).detours
+        detours = self._module_cache.planner(self._file).detours
         detoured, _ = write_stubs(detours, placement.windows, room, enter, visits, has_gates=False)
         writes = list(self._relay_rules(room))
         for step in detoured.steps:
@@ -248,9 +254,9 @@ class ModuleProbes:
                 writes.append(Write(step.subject, step.address, step.old, step.new, moves_in, moves_out))
         windows = [*placement.windows, *(window.donor for window in placement.windows if window.donor)]
         exits = frozenset(address for window in windows for address in (window.start, window.end))
-        return Edition(controls, writes, exits, base, enter, hooks)
+        return PatchSet(controls, writes, exits, base, enter, hooks)
 
-    def _relay_rules(self, room: ProcessRoom) -> Iterator[Write]:
+    def _relay_rules(self, room: ProcessRegion) -> Iterator[Write]:
         for entry, common in overriding_commons(self._file, room.relays):
             section, field = FrameSection(room.next_address(4)), entry + 4
             section.add([common])
@@ -259,13 +265,13 @@ class ModuleProbes:
             yield Write("unwind entry", field, self._file.read(field, 4), new, {}, {})
 
     def _new_control(
-        self, room: ProcessRoom, key: ProbeKey, described: Mapping[ProbeKey, list[PlannedPoint]]
+        self, room: ProcessRegion, key: ProbeKey, described: Mapping[ProbeKey, list[PlannedPoint]]
     ) -> Control:
-        addresses, word = semaphores_of(described[key]), self.module.word
-        room.allot_data(_control_size(word, key, len(addresses)))
+        addresses, pointer_size = semaphores_of(described[key]), self.module.pointer_size
+        room.allot_data(_control_size(pointer_size, key, len(addresses)))
         if key in lookups.HOOKS:
             room.write_data(room.data_address + lookups.STATE_OFFSET, lookups.DESCRIPTOR_START)
-        at = write_control(room, word, room.data_address, key.name, 0, records.WISH_OFF)
+        at = write_control(room, pointer_size, room.data_address, key.name, 0, records.WISH_OFF)
         room.write_data(at, SEMAPHORE_COUNT.pack(len(addresses)))
         items = [at + SEMAPHORE_COUNT.size + index * SEMAPHORE_ITEM.size for index in range(len(addresses))]
         for item, address in zip(items, addresses, strict=True):
@@ -284,17 +290,17 @@ class ModuleProbes:
         return (self._room and self._room.unwritten(address, size)) or self.module.read(address, size)
 
     def _fields(self, key: ProbeKey, control: Control, listeners: Listeners, hook: int | None) -> list[Step]:
-        word = self.module.word
+        pointer_size = self.module.pointer_size
         distance = 0 if listeners.function is None else listeners.function - control.address
         values = {
-            "call": (distance % (1 << 8 * word)).to_bytes(word, "little"),
+            "call": (distance % (1 << 8 * pointer_size)).to_bytes(pointer_size, "little"),
             "wish": bytes([records.WISH_ON if listeners.is_enabled else records.WISH_OFF]),
             "traces": bytes([listeners.traces]),
-            "hook": b"" if hook is None else hook.to_bytes(word, "little"),
+            "hook": b"" if hook is None else hook.to_bytes(pointer_size, "little"),
         }
         steps: list[Step] = []
         for name, new in values.items():
-            address = control.address + records.marker_field(name, word)
+            address = control.address + records.marker_field(name, pointer_size)
             if new and (old := self._read(address, len(new))) != new:
                 before, after = (hex(int.from_bytes(value, "little")) for value in (old, new))
                 steps.append(SetBytes(f"{key.name}: {name}", address, old, new, before, after))
@@ -307,10 +313,10 @@ class ModuleProbes:
         )
 
 
-def _control_size(word: int, key: ProbeKey, semaphore_count: int) -> int:
+def _control_size(pointer_size: int, key: ProbeKey, semaphore_count: int) -> int:
     if key in lookups.HOOKS:
         return lookups.CONTROL_SIZE
-    return CONTROL[word].size + SEMAPHORE_COUNT.size + semaphore_count * SEMAPHORE_ITEM.size
+    return CONTROL[pointer_size].size + SEMAPHORE_COUNT.size + semaphore_count * SEMAPHORE_ITEM.size
 
 
 def _spans(placement: Placement) -> tuple[tuple[int, int, int | None], ...]:

@@ -37,7 +37,7 @@ def rebuilt_file(module: Module, overwritten: Mapping[int, int]) -> ElfFile:
         words = [word for entry in read_dynamic(module) for word in entry]
         # glibc has added the load bias to some of the addresses there.
         words[1::2] = [it - module.bias if module.segment_at(it - module.bias) else it for it in words[1::2]]
-        put(dynamic.address, struct.pack(f"<{len(words)}{word_code(module.word)}", *words))
+        put(dynamic.address, struct.pack(f"<{len(words)}{word_code(module.pointer_size)}", *words))
     header = headers.read_header(module.path, bytes(data[:64]))._replace(shoff=0, shnum=0, shstrndx=0)
-    headers.HEADER[module.word].pack_into(data, 0, *header)
+    headers.HEADER[module.pointer_size].pack_into(data, 0, *header)
     return ElfFile(module.path, bytes(data))

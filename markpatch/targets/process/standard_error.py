@@ -7,8 +7,8 @@ import select
 import stat
 from pathlib import Path
 
-from markpatch.patching.printing import StderrProblem
-from markpatch.targets.process.maps import DeniedError, check_seccomp, directory_of
+from markpatch.patching.builtin_probe import StderrProblem
+from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, directory_of
 
 _SAMPLE_SIZE = 4096
 

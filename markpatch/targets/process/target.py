@@ -9,26 +9,26 @@ from markpatch.elf.image import Image
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, Import, Marker, Outside, Pointer
-from markpatch.native.agent import AGENT
+from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.functions import find_probe
-from markpatch.patching.probes.keys import ProbeKey
-from markpatch.patching.probes.points import Probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
-from markpatch.targets.process.borrowing import BorrowedThread, Loan, borrow
-from markpatch.targets.process.editions import Listeners, rooms_of
-from markpatch.targets.process.gate import Gate
-from markpatch.targets.process.maps import check_seccomp
-from markpatch.targets.process.memory import Expectation, Transaction, expectations, hooks, memory_edits
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.probe import Probe
+from markpatch.targets.process.blocked_calls.resumer import CallResumer, holds_stubs
+from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
+from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, left_out
-from markpatch.targets.process.parked import has_parked_frame
-from markpatch.targets.process.preparations import Preparations
+from markpatch.targets.process.patch_sets import Listeners, rooms_of
 from markpatch.targets.process.probes import ModuleProbes
-from markpatch.targets.process.ptrace import PATIENCE, OutOfDateError, Tracee, while_stopped
-from markpatch.targets.process.resuming import CallResumer, holds_stubs
-from markpatch.targets.process.rooms import GRAIN, OVERHEAD, ProcessRoom, free_address, map_room, read_rooms
-from markpatch.targets.process.sleepers import SleeperWatch
-from markpatch.targets.process.stopping import must_stop
-from markpatch.targets.process.unwinders import Unwinders
+from markpatch.targets.process.procfs.maps import check_seccomp
+from markpatch.targets.process.ptrace.parked_frames import has_parked_frame
+from markpatch.targets.process.ptrace.remote_call_stub import RemoteCallStub
+from markpatch.targets.process.ptrace.remote_calls import RemoteCalls, RemoteThread, borrow
+from markpatch.targets.process.ptrace.stop_policy import must_stop
+from markpatch.targets.process.ptrace.tracee import PATIENCE, OutOfDateError, Tracee, while_stopped
+from markpatch.targets.process.scratch_regions import GRAIN, OVERHEAD, ProcessRegion, free_address, map_room, read_rooms
+from markpatch.targets.process.transaction import Expectation, Transaction, expectations, hooks, memory_edits
+from markpatch.targets.process.unwinding.unwinders import Unwinders
 
 _HOPEFUL_TRIES = 3
 _SMALLEST_CODE = 4 * GRAIN  # so that later editions fit too
@@ -39,7 +39,7 @@ T = TypeVar("T")
 def change_process(
     pid: int,
     job: Callable[["ProcessTarget"], T],
-    preparations: Preparations,
+    module_cache: ModuleCache,
     dry_run: bool = False,
     patience: float = PATIENCE,
 ) -> T:
@@ -49,18 +49,18 @@ def change_process(
     writes. Only a process that keeps changing is stopped for all of it.
     """
     for tries_left in reversed(range(_HOPEFUL_TRIES)):
-        with Process(pid, not dry_run, preparations.files) as process, contextlib.suppress(OutOfDateError):
+        with Process(pid, not dry_run, module_cache.files) as process, contextlib.suppress(OutOfDateError):
             try:
-                return job(ProcessTarget(process, preparations, dry_run=dry_run, patience=patience))
+                return job(ProcessTarget(process, module_cache, dry_run=dry_run, patience=patience))
             except BadFileError:  # a library looks damaged while the dynamic linker is still mapping it
                 if not tries_left:
                     raise
-    with Process(pid, writable=True, files=preparations.files) as process:
-        running = ProcessTarget(process, preparations, patience=patience)
+    with Process(pid, writable=True, files=module_cache.files) as process:
+        running = ProcessTarget(process, module_cache, patience=patience)
 
         def stopped_job(tracees: Sequence[Tracee]) -> T:
             process.read_mappings()
-            return job(ProcessTarget(process, preparations, dry_run=dry_run, stopped=tracees))
+            return job(ProcessTarget(process, module_cache, dry_run=dry_run, stopped=tracees))
 
         try:
             return running.while_all_stopped(stopped_job)
@@ -78,7 +78,7 @@ class ProcessTarget(Target):
     def __init__(
         self,
         process: Process,
-        preparations: Preparations,
+        module_cache: ModuleCache,
         *,
         dry_run: bool = False,
         stopped: Sequence[Tracee] = (),
@@ -86,7 +86,7 @@ class ProcessTarget(Target):
     ) -> None:
         """`stopped` are all its threads, if we hold them."""
         self.name = f"process {process.pid}"
-        self.process, self.preparations = process, preparations
+        self.process, self.module_cache = process, module_cache
         self._dry_run, self._stopped, self._patience = dry_run, stopped, patience
         self._stack_pointers: list[int] = []  # of the threads, when they were last stopped
         self._unwinders: Unwinders | None = None  # of the probes that have been planned since the last commit
@@ -94,7 +94,7 @@ class ProcessTarget(Target):
         self.check_remote_calls: Callable[[], None] = self._check_seccomp
 
     def _check_seccomp(self) -> None:
-        if not self.preparations.despite_seccomp:
+        if not self.module_cache.despite_seccomp:
             check_seccomp(self.process.pid)
 
     @functools.cached_property
@@ -103,7 +103,7 @@ class ProcessTarget(Target):
         return self.process.modules()
 
     @functools.cached_property
-    def rooms(self) -> list[ProcessRoom]:
+    def rooms(self) -> list[ProcessRegion]:
         """Those that it has, and those that `fill_rooms` will map. The rooms that finish calls are not among them."""
         return [room for room in read_rooms(self.process) if not holds_stubs(room)]
 
@@ -129,18 +129,18 @@ class ProcessTarget(Target):
             return Outside.at(executable.bias + theirs)
         raise RefusedError(f"{image.path}: neither it nor the executable defines '{name}'")
 
-    def code_room(self, image: Image, near: int) -> ProcessRoom:
+    def code_room(self, image: Image, near: int) -> ProcessRegion:
         """It is within reach of all of the image."""
         assert isinstance(image, Module)
         return self._room_near(image, 0, _SMALLEST_CODE)
 
-    def _room_near(self, module: Module, data_size: int, code_size: int) -> ProcessRoom:
+    def _room_near(self, module: Module, data_size: int, code_size: int) -> ProcessRegion:
         room = next((room for room in rooms_of(module, self.rooms) if room.has_free(data_size, code_size)), None)
         room = room or self.new_room(data_size, max(code_size, _SMALLEST_CODE), module)
         room.bias = module.bias
         return room
 
-    def new_room(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRoom:
+    def new_room(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRegion:
         """Choose a place for one. Nothing is mapped yet."""
         data_size, code_size = (size + -size % GRAIN for size in (data_size, OVERHEAD + code_size))
         process, planned = self.process, [room.span for room in self.rooms if not room.is_mapped]
@@ -149,7 +149,7 @@ class ProcessTarget(Target):
         if start is None:
             where = f"within a jump's reach of {near.path}" if near else "left"
             raise RefusedError(f"{self.name}: it has no free addresses {where}; patch the file with `markpatch enable`")
-        self.rooms.append(ProcessRoom(process.architecture, start + data_size, data_size, code_size))
+        self.rooms.append(ProcessRegion(process.architecture, start + data_size, data_size, code_size))
         return self.rooms[-1]
 
     def probes_of(self, module: Module) -> ModuleProbes:
@@ -158,7 +158,7 @@ class ProcessTarget(Target):
         return self._unwinders.probes_of(module)
 
     def _start_plan(self, module: Module) -> ModuleProbes:
-        return ModuleProbes(module, self.rooms, self.preparations, functools.partial(self._room_near, module))
+        return ModuleProbes(module, self.rooms, self.module_cache, functools.partial(self._room_near, module))
 
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
@@ -182,15 +182,15 @@ class ProcessTarget(Target):
         changed = [key.name for key in wanted if wanted[key] != patched.listeners.get(key, Listeners())]
         return ProbePatch(patch._replace(names=names, changed=sorted(set(changed) & set(names))), refusals, notices)
 
-    def borrow(self, action: Callable[[BorrowedThread], T], loan: Loan | None = None) -> T:
+    def borrow(self, action: Callable[[RemoteThread], T], loan: RemoteCalls | None = None) -> T:
         """Have one of its threads make calls."""
 
-        def checked_action(thread: BorrowedThread) -> T:
+        def checked_action(thread: RemoteThread) -> T:
             self.check_remote_calls()  # the thread may have installed a filter just before it stopped
             return action(thread)
 
         self.check_remote_calls()
-        agent = self.preparations.block(AGENT, self.process.architecture, self.name)
+        agent = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
         return borrow(self.process, agent, checked_action, self._stopped, loan, self._call_resumer())
 
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
@@ -231,17 +231,17 @@ class ProcessTarget(Target):
     def _call_resumer(self) -> CallResumer:
         return CallResumer(self.process, self.check_remote_calls, self._lend)
 
-    def _lend(self, tracee: Tracee, action: Callable[[BorrowedThread], None]) -> None:
-        agent = self.preparations.block(AGENT, self.process.architecture, self.name)
-        if Gate(self.process, agent).left_behind():  # a thread that is running may still be in it
+    def _lend(self, tracee: Tracee, action: Callable[[RemoteThread], None]) -> None:
+        agent = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
+        if RemoteCallStub(self.process, agent).left_behind():  # a thread that is running may still be in it
             raise RefusedError(f"{self.name}: it has the code of a markpatch that was killed")
         borrow(self.process, agent, action, [tracee])
 
-    def fill_rooms(self, then: Callable[[BorrowedThread], None] | None = None, loan: Loan | None = None) -> None:
+    def fill_rooms(self, then: Callable[[RemoteThread], None] | None = None, loan: RemoteCalls | None = None) -> None:
         """Map the new rooms and write all that was added. `then` can use the same thread, to spare a stop."""
         pending = [room for room in self.rooms if room.has_additions]
 
-        def fill(thread: BorrowedThread | None) -> None:
+        def fill(thread: RemoteThread | None) -> None:
             for room in pending:
                 if thread and not room.is_mapped:
                     map_room(self.process, room, thread.system_call)

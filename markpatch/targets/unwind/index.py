@@ -34,7 +34,7 @@ class IndexEntry(NamedTuple):
         """Return its bytes for an address, with its language-specific data."""
         data = index.entry(self.rules, address)
         if elf and self.function:
-            data += _call_sites(elf, self.function).for_copy_of(self.original, address + len(data), elf.word)
+            data += _call_sites(elf, self.function).for_copy_of(self.original, address + len(data), elf.pointer_size)
         return data + bytes(-len(data) % 4)
 
 
@@ -95,7 +95,7 @@ class IndexWriter:
     def __init__(self, architecture: Architecture, elf: ElfFile | None, address: int) -> None:
         """`entries` are for `address`. `elf` is what the trampolines stand for, if there are any."""
         assert architecture.unwind_index
-        self._index, self._word = architecture.unwind_index, architecture.word
+        self._index, self._pointer_size = architecture.unwind_index, architecture.pointer_size
         self._elf, self._address = elf, address
         own = elf.segment_of_type(self._index.segment_type) if elf else None
         self.own_table = range(own.address, own.address + own.file_size) if own else range(0)
@@ -136,7 +136,7 @@ class IndexWriter:
 
     def _translated(self, frame: FrameRules) -> Iterator[tuple[int, bytes]]:
         """Yield the start of each row of some DWARF rules, and instructions that do the same."""
-        interpreter = FrameInterpreter(frame.data_unit or -self._word)
+        interpreter = FrameInterpreter(frame.data_unit or -self._pointer_size)
         instructions = frame_instructions(frame.rules, frame.start, frame.code_unit)
         for address, row in itertools.groupby(instructions, key=lambda instruction: instruction.address):
             for instruction in row:

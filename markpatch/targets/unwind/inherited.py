@@ -15,7 +15,7 @@ from markpatch.elf.exception_tables import read_call_sites
 from markpatch.elf.file import ElfFile
 from markpatch.elf.frame_rules import DEF_CFA_OFFSET, FrameInterpreter, frame_instructions
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, FrameSearch, UnwindEntry, describe_frame
-from markpatch.targets.file.frames import FrameSection, with_rules
+from markpatch.targets.unwind.frames import FrameSection, with_rules
 
 _UNDEFINED, _ARGUMENTS_SIZE = b"\x07", b"\x2e"
 
@@ -87,7 +87,9 @@ class InheritedFrames:
         entry = inherited_entry(description, elf.architecture.columns.stack, code, stand_ins)
         handlers = self._address + len(self.contents)
         if function.handlers is not None:
-            self.contents += read_call_sites(elf, function).for_copy_of(stand_ins[0].original, handlers, elf.word)
+            self.contents += read_call_sites(elf, function).for_copy_of(
+                stand_ins[0].original, handlers, elf.pointer_size
+            )
         self.contents += bytes(-(self._address + len(self.contents)) % 8)
         data = bytearray(entry.data)
         for (offset, layout), target in zip(entry.relative, (code.start, handlers), strict=False):

@@ -12,7 +12,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.frame_rules import REMEMBER_STATE, RESTORE_STATE, FrameInterpreter, frame_instructions
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, FrameSearch, UnwindEntry, describe_frame
-from markpatch.targets.file.frames import with_rules
+from markpatch.targets.unwind.frames import with_rules
 
 _PAST_ANY_FUNCTION = 1 << 30
 
@@ -55,7 +55,7 @@ def _changed_functions(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[t
 
 def _interrupted(elf: ElfFile, description: FrameDescription, function: Frame, relays: list[FrameRules]) -> bytes:
     """Return a function's rules, set aside for the length of each jump."""
-    if (description.code_unit, description.data_unit) != (1, -elf.word):
+    if (description.code_unit, description.data_unit) != (1, -elf.pointer_size):
         raise DamagedFramesError
     pending = list(frame_instructions(description.entry.data[description.head_size :], function.start, 1))
     interpreter, rules, position = FrameInterpreter(description.data_unit), b"", function.start

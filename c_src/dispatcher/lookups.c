@@ -1,0 +1,156 @@
+/* Makes the code that has been added to a process known to the unwinders in it.
+ *
+ * Every unwinder asks the C library which module holds an address, through _dl_find_object or dl_iterate_phdr. These
+ * hooks run at the entries of those two. For an address in added code they give the answer themselves, and change
+ * the arguments so that the function only returns success. For any other they do nothing.
+ * markpatch/targets/process/unwinding/unwinders.py puts them in place, and code_image.py there writes what they read.
+ */
+#include "dispatcher.h"
+
+enum { STATE_OFFSET = 64 };      /* of a struct lookup_state, from its marker */
+enum { NEAR_ON_STACK = 1024 };   /* an unwinder's data for its callback lies this close to its stack pointer, */
+enum { WORDS_TO_ADDRESS = 3 };   /* and has the address that it seeks among this many first words */
+
+/* A long jump that lies among a module's own code for as long as its first four bytes are there. */
+struct relay {
+    uintptr_t looked_up, address, first_bytes;
+};
+
+/* The public start of glibc's struct link_map, which a caller of _dl_find_object may read. */
+struct module_link {
+    uintptr_t bias;
+    const char *name;
+    uintptr_t dynamic, next, previous;
+};
+
+/* One addition to a room. It starts as a struct jit_code_entry of gdb's JIT interface. */
+struct added_code {
+    const struct added_code *next;
+    uintptr_t for_debuggers[5];
+    uintptr_t start, end;
+    uintptr_t headers, header_count; /* program headers, as of a module that is loaded with no bias */
+    uintptr_t table, row_count;      /* the rows are counted only where the table is not an .eh_frame_hdr */
+    const struct relay *relays;      /* in order of address */
+    uintptr_t relay_count;
+    struct module_link link;
+};
+
+/* It starts as gdb's struct jit_descriptor. */
+struct lookup_state {
+    uint32_t version, action;
+    const struct added_code *changed, *first;
+    _Alignas(8) unsigned char discarded[160]; /* takes the answer to the question that we ask in place of the real one */
+};
+
+/* The start of glibc's struct dl_find_object. */
+struct found_object {
+    unsigned long long flags;
+    uintptr_t start, end;
+    const struct module_link *link;
+    uintptr_t table, row_count;
+};
+
+/* A struct dl_phdr_info. A callback is told of the first four fields alone, so that libgcc caches nothing. */
+struct module_info {
+    uintptr_t bias;
+    const char *name;
+    uintptr_t headers;
+    uint16_t header_count;
+    unsigned long long loads, unloads;
+    uintptr_t thread_module, thread_data;
+};
+
+typedef int module_callback(struct module_info *, size_t, void *);
+
+static struct lookup_state *state_of(struct markpatch_marker *marker)
+{
+    return (struct lookup_state *)((uintptr_t)marker + STATE_OFFSET);
+}
+
+/* Where an argument of the hooked function is, to be read or changed. */
+static uintptr_t *argument(const struct hit *hit, unsigned index)
+{
+    const struct operand *operand = &hit->site->operands[index];
+    uintptr_t offset = operand->base == STACK_POINTER ? hit->site->stack_pointer : (uintptr_t)operand->base;
+
+    return (uintptr_t *)((uintptr_t)hit->saved + offset + (uintptr_t)operand->displacement);
+}
+
+static bool has_relay_at(const struct added_code *code, uintptr_t address)
+{
+    typedef uint32_t __attribute__((may_alias, aligned(1))) unaligned;
+    uintptr_t low = 0, high = code->relay_count;
+
+    while (low < high) {
+        const struct relay *middle = &code->relays[low + (high - low) / 2];
+
+        if (middle->looked_up == address)
+            return *(const unaligned *)middle->address == middle->first_bytes;
+        if (middle->looked_up < address)
+            low = (uintptr_t)(middle - code->relays) + 1;
+        else
+            high = (uintptr_t)(middle - code->relays);
+    }
+    return false;
+}
+
+/* Null if the address is not in added code. The tool links in new entries while every thread is stopped. */
+static const struct added_code *code_at(struct markpatch_marker *marker, uintptr_t address)
+{
+    const struct added_code *code = state_of(marker)->first;
+
+    while (code && address - code->start >= code->end - code->start && !has_relay_at(code, address))
+        code = code->next;
+    return code;
+}
+
+/* At the entry of _dl_find_object(address, result). */
+void markpatch_find_object_hook(struct markpatch_marker *marker, struct hit *hit)
+{
+    uintptr_t *address = argument(hit, 0), *result = argument(hit, 1);
+    const struct added_code *code = code_at(marker, *address);
+
+    if (!code)
+        return;
+    *(struct found_object *)*result =
+        (struct found_object){0, code->start, code->end, &code->link, code->table, code->row_count};
+    *address = MARKPATCH_FOLLOW(uintptr_t, hit->site->point);
+    *result = (uintptr_t)state_of(marker)->discarded;
+}
+
+static int return_data(struct module_info *info, size_t size, void *data)
+{
+    (void)info, (void)size;
+    return (int)(uintptr_t)data;
+}
+
+/* At the entry of dl_iterate_phdr(callback, data). Only a callback that seeks an address in added code is shown that
+ * code, so a program that lists its libraries sees no more than it did. */
+void markpatch_iterate_hook(struct markpatch_marker *marker, struct hit *hit)
+{
+    uintptr_t *callback = argument(hit, 0), *data = argument(hit, 1);
+    uintptr_t stack_pointer = (uintptr_t)hit->saved + hit->site->stack_pointer;
+
+    if (*data - stack_pointer >= NEAR_ON_STACK || *data % sizeof(uintptr_t))
+        return;
+    for (unsigned index = 0; index < WORDS_TO_ADDRESS; index++) {
+        const struct added_code *code = code_at(marker, ((const uintptr_t *)*data)[index]);
+        struct module_info info;
+        int result;
+
+        if (!code)
+            continue;
+        info = (struct module_info){0, code->link.name, code->headers, (uint16_t)code->header_count, 0, 0, 0, 0};
+        result = ((module_callback *)*callback)(&info, offsetof(struct module_info, loads), (void *)*data);
+        if (result) {
+            *callback = (uintptr_t)return_data;
+            *data = (uintptr_t)result;
+        }
+        return;
+    }
+}
+
+/* gdb wants a function of its JIT interface to put a breakpoint on. Nothing calls it, as gdb attaches after us. */
+void markpatch_debugger_hook(void)
+{
+}

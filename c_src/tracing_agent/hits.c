@@ -1,0 +1,183 @@
+/* What a hit does while a trace has its marker. */
+#include "../recorder/quick.h"
+#include "tracing_agent.h"
+
+/* Null unless just one trace has the marker. That may be over. */
+static inline struct trace_session *only_session(struct markpatch_marker *marker)
+{
+    unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
+
+    if (UNLIKELY(!traces || traces & (traces - 1)))
+        return NULL;
+    /* Pairs with the store in markpatch_join. */
+    return __atomic_load_n(&resident()->sessions[__builtin_ctz(traces)], __ATOMIC_ACQUIRE);
+}
+
+static __attribute__((noinline)) void serve_marker(struct markpatch_marker *marker, const char *format, va_list args,
+                                                   uintptr_t pc, uintptr_t sp, uintptr_t fp)
+{
+    /* Pairs with the runtime's store in put_hook. */
+    bool is_attached = __atomic_load_n(&marker->attached, __ATOMIC_ACQUIRE);
+    unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
+    const char *name = MARKPATCH_FOLLOW(const char *, marker->name);
+    struct trace_origin caller = {pc, sp, fp, 0, true};
+
+    for (unsigned slot = 0; traces; slot++, traces >>= 1) {
+        struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
+        va_list copy;
+
+        if (session && !format) {
+            markpatch_trace_drop(session);
+        } else if (session) {
+            va_copy(copy, args);
+            markpatch_trace_record(session, name, format, copy, &caller);
+            va_end(copy);
+        }
+    }
+    if (is_attached && format)
+        (*(markpatch_hook **)marker->hook_data)(marker, format, args);
+}
+
+void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, va_list args)
+{
+    struct trace_session *session = only_session(marker);
+    struct trace_key key = {MARKPATCH_FOLLOW(const char *, marker->name), format};
+    uintptr_t word = (uintptr_t)&word;
+    struct quick_record quick;
+
+    if (UNLIKELY(!session || __atomic_load_n(&marker->attached, __ATOMIC_RELAXED) ||
+                 !begin_quickly(session, key, (uintptr_t)__builtin_dwarf_cfa(), &word, &quick))) {
+        serve_marker(marker, format, args, (uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_dwarf_cfa(),
+                     *(const uintptr_t *)__builtin_frame_address(0));
+        return;
+    }
+    /* The tool widens an int itself. */
+    for (const struct trace_value *value = quick.plan->values; quick.values < quick.end; value++)
+        *quick.values++ = value->type == INT64 ? va_arg(args, unsigned long long) : va_arg(args, unsigned);
+    end_quickly(&quick);
+}
+
+/* A tool that was killed cannot take its probes out, so the first hit makes the later ones cheap. */
+static void fall_silent(struct markpatch_marker *marker)
+{
+    struct semaphore_list *list = (struct semaphore_list *)(marker + 1);
+
+    __atomic_store_n(&marker->hook, NULL, __ATOMIC_RELAXED);
+    if (__atomic_load_n(&marker->wish, __ATOMIC_RELAXED) == MARKPATCH_WISH_ON)
+        return;
+    for (unsigned index = 0; index < list->count; index++) {
+        unsigned char raised = 1;
+
+        /* Whoever changes the byte changes the count. Pairs with the tool's stop of the process. */
+        if (__atomic_compare_exchange_n((unsigned char *)&list->items[index].is_raised, &raised, 0, false,
+                                        __ATOMIC_SEQ_CST, __ATOMIC_RELAXED))
+            __atomic_fetch_sub(MARKPATCH_FOLLOW(short *, list->items[index].semaphore), 1, __ATOMIC_SEQ_CST);
+    }
+}
+
+/* Where memory cannot be checked, a good string would be shown as a bad pointer. */
+static bool has_unchecked_string(const struct trace_session *session, const struct site *site)
+{
+    if (trace_can_check_memory(session))
+        return false;
+    for (unsigned index = 0; index < site->count; index++)
+        if (site->operands[index].flags & OPERAND_STRING)
+            return true;
+    return false;
+}
+
+static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
+{
+    const struct site *site = hit->site;
+    struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
+                                 *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
+                                 *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
+    const char *format = MARKPATCH_FOLLOW(const char *, site->format);
+    struct trace_key key = {site, NULL};
+    uint64_t values[MOST_OPERANDS];
+
+    if (hit->unreadable || has_unchecked_string(session, site)) {
+        markpatch_trace_drop(session);
+        return;
+    }
+    for (unsigned index = 0; index < site->count; index++) /* part of a cut text would pass for the string */
+        ((volatile uint64_t *)values)[index] = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
+    markpatch_trace_record_values(session, plan_for(session, key, name, format), values, &point);
+}
+
+/* An agent_shortcut. */
+static bool record_quickly(const struct site *site, const unsigned char *saved, struct markpatch_marker *marker)
+{
+    struct trace_session *session = only_session(marker);
+    uintptr_t word = (uintptr_t)&word, sp = (uintptr_t)saved + site->stack_pointer;
+    struct quick_record quick;
+
+    if (UNLIKELY(!session || marker->wish != MARKPATCH_WISH_OFF || marker->call ||
+                 !begin_quickly(session, (struct trace_key){site, NULL}, sp, &word, &quick)))
+        return false;
+    for (const struct operand *operand = site->operands; quick.values < quick.end; operand++)
+        *quick.values++ = plain_value(site, operand, saved);
+    end_quickly(&quick);
+    return true;
+}
+
+void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
+{
+    bool is_heard = false;
+
+    /* It may still be that of an older release's resident. */
+    if (__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) != (void *)(uintptr_t)record_quickly)
+        __atomic_store_n(&marker->hook_data, (void *)(uintptr_t)record_quickly, __ATOMIC_RELAXED);
+    for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {
+        struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
+
+        if (!session)
+            continue;
+        if (!is_heard)
+            markpatch_read_operands(hit);
+        is_heard = true;
+        record_probe(session, MARKPATCH_FOLLOW(const char *, marker->name), hit);
+    }
+    if (!is_heard)
+        fall_silent(marker);
+}
+
+/* The dynamic linker is about to change its libraries, or has mapped some and run none of their code. */
+void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
+{
+    /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
+    bool is_ours = (uintptr_t)resident() - (uintptr_t)__builtin_frame_address(0) < RESIDENT_STACK_SIZE;
+
+    (void)marker, (void)hit;
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !is_ours; slot++) {
+        struct trace_session *session = live_session(slot);
+
+        if (session) {
+            markpatch_trace_forget(session);
+            if (!markpatch_ask_tool(session, REQUEST_LIBRARIES))
+                trace_notice(session->shared, NOTICE_NOT_FOLLOWED);
+        }
+    }
+}
+
+void markpatch_exec_hit(struct markpatch_marker *marker, struct hit *hit)
+{
+    (void)marker, (void)hit;
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
+        struct trace_session *session = live_session(slot);
+
+        if (session && !markpatch_ask_tool(session, REQUEST_EXEC))
+            trace_notice(session->shared, NOTICE_NOT_FOLLOWED);
+    }
+}
+
+void markpatch_vfork_hit(struct markpatch_marker *marker, struct hit *hit)
+{
+    (void)marker, (void)hit;
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
+        struct trace_session *session = live_session(slot);
+
+        if (session)
+            markpatch_trace_doubt_thread(session);
+    }
+}

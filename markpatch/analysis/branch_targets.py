@@ -1,0 +1,305 @@
+"""Where control may arrive other than from the instruction before.
+
+Bytes may be moved only if none of them but the first is such a place. So this errs toward too
+many: it scans raw bytes for anything that could be a branch, a pointer or a jump table.
+"""
+
+import bisect
+import functools
+import itertools
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.analysis.calls import pc_thunk_register
+from markpatch.analysis.dataflow import analyse
+from markpatch.analysis.far_branches import FarBranches
+from markpatch.analysis.jump_tables import MOST_ENTRIES, table_targets
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
+from markpatch.arch.code import DECODERS
+from markpatch.arch.decoder import RawScan
+from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.elf.exception_tables import landing_pads
+from markpatch.elf.objects import ObjectFile
+from markpatch.elf.pointers import data_ranges, pointers_between
+from markpatch.elf.references import referred_code
+from markpatch.model import IsaName
+
+_OFFSET = struct.Struct("<i")
+_NUMBER = re.compile(r"(- )?(0x[0-9a-f]+)")
+
+
+class UnknownBranchTargetsError(Exception):
+    """It cannot be shown where a function's code is entered. The message says why."""
+
+
+class BranchTargets(NamedTuple):
+    """The places in and near a function where control may arrive."""
+
+    all: frozenset[int]
+    pinned: frozenset[int]  # those that something other than a direct jump may lead to
+    near_jumps: dict[int, list[Instruction]]  # by target: the direct jumps in and near the function
+
+
+class _Scan(NamedTuple):
+    """What the raw bytes of the whole file may lead to."""
+
+    pinned: set[int]  # by pointers, symbols and tables
+    in_order: list[int]  # the same
+    branches: FarBranches
+
+    def targets_in(self, span: range) -> set[int]:
+        first, last = (bisect.bisect_left(self.in_order, address) for address in (span.start, span.stop))
+        return {*self.in_order[first:last], *self.branches.targets_in(span)}
+
+
+class _Leads(NamedTuple):
+    """Where one function's own instructions may lead."""
+
+    named: tuple[int, ...]
+    jumps: tuple[tuple[int, Instruction], ...]  # the direct ones, each after its target
+
+
+NO_BRANCH_TARGETS = BranchTargets(frozenset(), frozenset(), {})
+
+
+def _up_to(routine: Function, limit: int) -> Function:
+    """Without the end of a long neighbour, from where only far branches come back."""
+    if len(routine.ranges) == 1 and routine.ranges[0][1] <= limit:
+        return routine
+    ranges = tuple((start, min(end, limit) if start < limit else end) for start, end in routine.ranges)
+    return Function(routine.name, routine.entry, routine.isa, ranges)
+
+
+class BranchTargetFinder:
+    """Finds the entrances of one file's functions."""
+
+    def __init__(self, analysis: ProgramAnalysis) -> None:
+        self._known = analysis
+        self._elf = analysis.elf
+        self._program = analysis.program
+        self._found: dict[Function, BranchTargets | UnknownBranchTargetsError] = {}
+        self._anywhere = functools.cache(self._scan)
+        self.raw_scan = functools.cache(self._raw_scan)
+        self._leads_of = functools.lru_cache(maxsize=256)(self._leads)  # each function is a neighbour of many
+
+    def of(self, routine: Function) -> BranchTargets:
+        """Raises UnknownEntrancesError. Either answer is kept."""
+        if routine not in self._found:
+            try:
+                self._found[routine] = self._of(routine)
+            except UnknownBranchTargetsError as why:
+                self._found[routine] = why
+        if isinstance(found := self._found[routine], UnknownBranchTargetsError):
+            raise found
+        return found
+
+    def has_searched(self, routine: Function) -> bool:
+        """Whether `of` would answer at once."""
+        return routine in self._found
+
+    def forget(self) -> None:
+        """Let go of the answers so far."""
+        self._found.clear()
+
+    def _of(self, routine: Function) -> BranchTargets:
+        if not self._program.can_sweep(routine.isa):
+            return self._without_symbols(routine)
+        reach = DECODERS[routine.isa].nearby
+        scan = self._anywhere(routine.isa)
+        pinned = set(self._computed(routine))
+        guessed: set[int] = set()
+        neighbours: set[Function] = set()
+        for start, end in routine.ranges:
+            targets = scan.targets_in(range(start - reach, end + reach + 1))
+            # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
+            swept = self._program.sweep(routine.isa, start, end)
+            guessed.update(guess for guess in targets if guess in swept or not start <= guess < end)
+            for neighbour in self._program.functions_between(start - 2 * reach, end + 2 * reach, routine.isa):
+                neighbours.add(neighbour if neighbour == routine else _up_to(neighbour, end + 2 * reach))
+            if frame := self._program.frame_at(start):
+                pinned.update(landing_pads(self._elf, frame))
+        jumps: dict[int, list[Instruction]] = defaultdict(list)
+        for neighbour in neighbours:
+            leads = self._leads_of(neighbour)
+            pinned.update(leads.named)
+            for target, jump in leads.jumps:
+                jumps[target].append(jump)
+        pinned |= guessed & scan.pinned
+        return BranchTargets(frozenset(pinned | guessed | jumps.keys()), frozenset(pinned), dict(jumps))
+
+    def _leads(self, routine: Function) -> _Leads:
+        jumps = (it for it in self._instructions(routine) if it.transfer is Transfer.JUMP)
+        direct = tuple((jump.target, jump) for jump in jumps if isinstance(jump.target, int))
+        return _Leads(tuple(self._named_in(routine)), direct)
+
+    def _without_symbols(self, routine: Function) -> BranchTargets:
+        """For a few instructions. No jump near them is known for certain, so none can be pointed elsewhere."""
+        ((start, end),) = routine.ranges
+        raw = self.raw_scan(routine.isa)
+        if raw is None or raw.takes_label(routine.entry):
+            raise UnknownBranchTargetsError("its function may jump to an address that it computes from a label")
+        found = frozenset(self.guessed(routine.isa, range(start, end)) | {start})
+        return BranchTargets(found, found, {})
+
+    def guessed(self, isa: IsaName, around: range) -> set[int]:
+        """The addresses in a short range that raw bytes anywhere in the file may lead to."""
+        found, raw = self._anywhere(isa).targets_in(around), self.raw_scan(isa)
+        for frame in filter(None, {self._program.frame_at(address) for address in around}):
+            found |= {frame.start, *landing_pads(self._elf, frame)}
+        return {address for address in found if address in around} | (raw.branch_targets(around) if raw else set())
+
+    def jumps_to(self, routine: Function, target: int) -> list[Instruction] | None:
+        """Every direct jump to an instruction of the function; None if anything else may lead there."""
+        branch_targets = self.of(routine)
+        if target in branch_targets.pinned:
+            return None
+        jumps = {jump.end: jump for jump in branch_targets.near_jumps.get(target, ())}
+        for end in self._anywhere(routine.isa).branches.ends_of(target):
+            if end in jumps:
+                continue
+            holder = self._instruction_over(routine.isa, end - 1)
+            if holder is None:
+                return None
+            if holder.end == end:  # otherwise the bytes only look like a branch
+                if (holder.transfer, holder.target) != (Transfer.JUMP, target):
+                    return None
+                jumps[end] = holder
+        return [jumps[end] for end in sorted(jumps)]
+
+    def _instruction_over(self, isa: IsaName, address: int) -> Instruction | None:
+        """The instruction that a byte is part of, if its function can be decoded that far."""
+        routine = self._program.function_containing(address, isa)
+        code = self._instructions(routine) if routine else ()
+        return next((instruction for instruction in code if instruction.address <= address < instruction.end), None)
+
+    def _instructions(self, routine: Function) -> Iterator[Instruction]:
+        for start, end in routine.ranges:
+            yield from filter(None, self._program.sweep(routine.isa, start, end).values())
+
+    def _named_in(self, routine: Function) -> Iterator[int]:
+        """Call targets, and constants that may be the addresses of labels."""
+        got = self._known.got if ISAS[routine.isa].got_register else None
+        yield from (start for start, _ in routine.ranges)
+        for instruction in self._instructions(routine):
+            if isinstance(instruction.target, int):
+                if instruction.transfer is not Transfer.JUMP:
+                    yield instruction.target
+            elif "0x" in instruction.operands:
+                for sign, digits in _NUMBER.findall(instruction.operands):
+                    if not self._elf.is_position_independent:
+                        yield int(digits, 16)
+                    if got:
+                        yield got + int(digits, 16) * (-1 if sign else 1)
+            if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
+                yield label
+
+    def _computed(self, routine: Function) -> Iterator[int]:
+        """The targets of indirect jumps that the scans would not find."""
+        for start, end in routine.ranges:
+            for address, instruction in self._program.sweep(routine.isa, start, end).items():
+                if instruction is None:
+                    raise UnknownBranchTargetsError(f"the instruction at {address:#x} cannot be decoded")
+        code = list(self._instructions(routine))
+        if not any(i.transfer is Transfer.JUMP and not isinstance(i.target, int) for i in code):
+            return
+        # Code can compute a target only from a table or a whole pointer, or from the address of one of its own labels.
+        scans_find_tables = DECODERS[routine.isa].scans_find_tables
+        if scans_find_tables and not any(self._takes_label(routine, instruction) for instruction in code):
+            return
+        try:
+            yield from self._analysed(routine)
+        except UnknownBranchTargetsError:
+            raw = self.raw_scan(routine.isa)
+            if raw is None or any(raw.takes_label(start) for start, _ in routine.ranges):
+                raise
+            for start, end in routine.ranges:
+                yield from raw.branch_targets(range(start, end))
+
+    def _analysed(self, routine: Function) -> Iterator[int]:
+        graph = analyse(self._known, routine)
+        if graph.doubt:
+            raise UnknownBranchTargetsError(graph.doubt)
+        for node in graph.unresolved:
+            if not graph.facts[node].leaves_frame:
+                raise UnknownBranchTargetsError(f"the targets of the jump at {node.address:#x} are unknown")
+        for table in graph.tables:
+            yield from table_targets(self._program, routine, table, None)
+        for node, instruction in graph.instructions.items():
+            if instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int):
+                yield from (
+                    successor.address
+                    for successor in graph.successors[node]
+                    if successor.address != instruction.end or instruction.condition is None
+                )
+
+    def _takes_label(self, routine: Function, instruction: Instruction) -> bool:
+        if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
+            return label in routine
+        if ISAS[routine.isa].got_register and self._counts_from_label(routine, instruction):
+            return True
+        constants = (
+            int(digits, 16) for _, digits in _NUMBER.findall(instruction.operands) if instruction.target is None
+        )
+        return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
+
+    def _counts_from_label(self, routine: Function, instruction: Instruction) -> bool:
+        """Whether it takes a label as its distance from the GOT, or the program counter for anything but the GOT."""
+        got, program = self._known.got, self._program
+        if instruction.mnemonic in ("lea", "add") and got:
+            numbers = _NUMBER.findall(instruction.operands)
+            labels = (got + int(digits, 16) * (-1 if sign else 1) for sign, digits in numbers)
+            return any(label in routine and label != routine.entry for label in labels)
+        pc = instruction.end
+        if (register := pc_thunk_register(program, instruction)) is None:
+            register = next((name for name, value in instruction.sets if value == instruction.address), None)
+            pc = instruction.address
+        following = program.instruction(routine.isa, instruction.end)
+        if register is None or following is None:
+            return False
+        return got is None or dict(following.sets).get(register) != Op("add", (register, got - pc & 0xFFFFFFFF))
+
+    def _raw_scan(self, isa: IsaName) -> RawScan | None:
+        return DECODERS[isa].raw_scan(self._program.blocks, self._elf.is_position_independent)
+
+    def _scan(self, isa: IsaName) -> _Scan:
+        elf = self._elf
+        low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
+        found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
+        found.update(map(elf.code_address, elf.symbols.addresses()))
+        found.update(target for targets in self._known.switches.values() for target in targets)
+        found.update(referred_code(elf) if isinstance(elf, ObjectFile) else [elf.code_address(elf.header.entry)])
+        found.update(self._offset_tables(isa))
+        if ISAS[isa].got_register and (got := self._known.got):
+            for start, end in data_ranges(elf):
+                data = elf.read(start, end - start)[-start % 4 :]
+                found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))
+        in_order = sorted(at for at in found if low <= at < high)
+        return _Scan(found, in_order, FarBranches(DECODERS[isa], self._program.blocks))
+
+    def _offset_tables(self, isa: IsaName) -> Iterator[int]:
+        """Whatever may be a table of offsets is read as one, up to the next such place."""
+        elf = self._elf
+        bases = sorted(set().union(*map(DECODERS[isa].table_bases, self._program.blocks)))
+        low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
+        for segment in elf.loads:
+            end = segment.address + segment.file_size
+            own = bases[bisect.bisect_left(bases, segment.address) : bisect.bisect_left(bases, end)]
+            data, shift = elf.data, segment.offset - segment.address
+            if isinstance(elf, ObjectFile):  # what it stores is not yet relocated
+                data, shift = elf.read_up_to(segment.address, segment.file_size * bool(own)), -segment.address
+            # Most are strings. The top byte of a first entry that leads into the code is one of a few.
+            tops = {top & 0xFF for top in range((low - end) >> 24, ((high - segment.address) >> 24) + 1)} | {0, 0xFF}
+            pairs = itertools.pairwise([*own, end])
+            for base, limit in [pair for pair in pairs if pair[0] + 3 < end and data[pair[0] + shift + 3] in tops]:
+                for at in range(base, min(limit, base + 4 * MOST_ENTRIES, end - 3), 4):
+                    target = base + _OFFSET.unpack_from(data, at + shift)[0]
+                    if target in (base, base - 1):
+                        continue  # the upper half of an entry, in the large code model
+                    if not low <= target < high:
+                        break
+                    yield target

@@ -1,0 +1,82 @@
+"""What a call does to the values, when its callee is not followed."""
+
+from markpatch.analysis.program import Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import UNKNOWN, UNKNOWN_ATOM, Atom, Kind, Value, Values, constant, numbers
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import SP, Instruction, Load, Trait, Transfer
+from markpatch.model import IsaName
+
+
+def arguments(isa: IsaName, state: Values) -> list[Value]:
+    """What a callee may take as its arguments, in order."""
+    places: list[str | int] = list(ISAS[isa].argument_registers)
+    if count := ISAS[isa].stack_arguments:
+        tops = numbers(state.get(SP, UNKNOWN), Kind.STACK)[:1]
+        places[:0] = [top + ISAS[isa].pointer_size * index for top in tops for index in range(count)]
+    return [state[place] for place in places if place in state]
+
+
+def looked_up(analysis: ProgramAnalysis, isa: IsaName, state: Values) -> Atom | None:
+    """Any call that is given a slot's name is taken to return that slot's address."""
+    found = (analysis.looked_up(number) for value in arguments(isa, state) for number in numbers(value))
+    return next(filter(None, found), None)
+
+
+def apply_call(analysis: ProgramAnalysis, instruction: Instruction, state: Values, result: Atom | None) -> None:
+    """Forget what a callee may change. `result` is what it is known to return."""
+    isa, target = ISAS[instruction.isa], instruction.target
+    if register := pc_thunk_register(analysis.program, instruction):
+        state[register] = constant(instruction.end)
+        return
+    # A compiler that has seen the callee may keep values in the registers that it leaves alone.
+    is_local = isinstance(target, int) and analysis.elf.symbols.function_at(target) is not None
+    for place, value in list(state.items()):
+        if isinstance(place, str) and place not in isa.preserved_registers:
+            kept = [atom for atom in value if _may_survive(analysis, atom)] if is_local else []
+            state[place] = frozenset([*kept, UNKNOWN_ATOM])
+            if not kept:
+                del state[place]
+        elif result and isinstance(place, int) and any(analysis.looked_up(n) == result for n in numbers(value)):
+            del state[place]  # a used-up argument, which the next call must not seem to get
+    state.pop(isa.result_register, None)
+    if result:
+        state[isa.result_register] = frozenset([result])
+
+
+def _may_survive(analysis: ProgramAnalysis, atom: Atom) -> bool:
+    if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
+        return analysis.is_address(atom.value) and not analysis.looked_up(atom.value)
+    return atom.kind is Kind.NAMED_SLOT
+
+
+def pc_thunk_register(program: Program, call: Instruction) -> str | None:
+    """The register that a callee puts its return address in, if that is all it does."""
+    is_call = call.transfer is Transfer.CALL and ISAS[call.isa].got_register
+    first = program.instruction(call.isa, call.target) if is_call and isinstance(call.target, int) else None
+    first = _past_barrier(program, first) if first else None
+    if first is None or len(first.sets) != 1 or first.sets[0][1] != Load(SP, 4):
+        return None
+    second = program.instruction(call.isa, first.end)
+    return first.sets[0][0] if second and second.transfer is Transfer.RETURN else None
+
+
+def _past_barrier(program: Program, first: Instruction) -> Instruction | None:
+    """Return a callee's first instruction, also where `fence` has led the call through a barrier and a jump."""
+    only_orders = program.is_added(first.address) and first.traits & Trait.FULL_BARRIER
+    jump = program.instruction(first.isa, first.end) if only_orders else None
+    if jump and jump.transfer is Transfer.JUMP and jump.condition is None and isinstance(jump.target, int):
+        return program.instruction(first.isa, jump.target)
+    return first
+
+
+def retpoline_register(program: Program, instruction: Instruction) -> str | None:
+    """The register that a direct transfer to a retpoline thunk really goes through."""
+    if not isinstance(instruction.target, int):
+        return None
+    if imported := program.elf.import_at(instruction.target):
+        return ISAS[instruction.isa].thunk_register(imported)
+    function = program.elf.symbols.function_at(instruction.target)
+    if function is None or function.start != instruction.target:
+        return None
+    return ISAS[instruction.isa].thunk_register(function.name or "")

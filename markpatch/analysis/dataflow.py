@@ -1,0 +1,352 @@
+"""Builds a function's graph and its values together, as each is needed to find the other."""
+
+import dataclasses
+import heapq
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from markpatch.analysis import calls, conditions
+from markpatch.analysis.evaluation import Evaluator, Facts
+from markpatch.analysis.graph import NO_EDGE, Edge, Graph, Node
+from markpatch.analysis.jump_tables import table_targets
+from markpatch.analysis.no_return import Endings
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import UNKNOWN, Atom, JumpTable, Kind, Read, Values, contents, numbers
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
+
+_LONGEST_TAIL = 48  # instructions that are copied for each way into an indirect jump
+_DEEPEST_CALL = 4
+_MOST_PLACES = 48  # registers and stack slots, past which those that only some paths set are forgotten
+_SMALL_CALLEE = 160  # bytes
+_LEAST_STEPS, _STEPS_PER_BYTE = 20_000, 6  # the budget, which keeps the time linear in the code's size
+_COMPUTED = (Kind.INDEXED, Kind.ENTRY)
+_ENTRY_STACK = frozenset([Atom(Kind.STACK, 0)])
+
+
+class _Activation(NamedTuple):
+    routine: Function
+    resume: int | None  # where its caller goes on
+    caller: int
+    depth: int
+
+
+def analyse(
+    analysis: ProgramAnalysis,
+    routine: Function,
+    starts: Iterable[int] = (),
+    *,
+    follow: Collection[int] = (),
+    follow_helpers: bool = False,
+) -> Graph:
+    """`starts` are instructions that must be covered even if no path to them is found.
+
+    The callees at `follow` become part of the graph. With `follow_helpers`, so do those that
+    are small or are handed a slot.
+    """
+    analysis.program.forget()
+    return _Analysis(analysis, routine, follow, follow_helpers).run(starts)
+
+
+class _Analysis:
+    def __init__(self, analysis: ProgramAnalysis, routine: Function, follow: Collection[int], helpers: bool) -> None:
+        self._known = analysis
+        self._program = analysis.program
+        self._evaluator = Evaluator(analysis)
+        self._endings = Endings(analysis)
+        self._follow, self._follows_helpers = follow, helpers
+        self._graph = Graph(routine)
+        self._frames = [_Activation(routine, None, 0, 0)]
+        targets = (target for targets in analysis.slot_targets.values() for target in targets)
+        self._has_sites = any(target in routine for target in targets) if helpers else bool(analysis.slot_targets)
+        self._frame_numbers: dict[_Activation, int] = {}
+        self._states: dict[Node, Values] = {}  # on entry to each block
+        self._block_of: dict[Node, Node] = {}
+        self._queue: list[Node] = []
+        self._queued: set[Node] = set()
+        self._at_open_jumps: dict[Node, Values] = {}
+        self._after_calls: Values | None = None
+        self._tails: dict[int, bool] = {}
+        self._covered: set[int] = set()
+        self._literals: set[int] = set()
+        self._budget = _LEAST_STEPS + _STEPS_PER_BYTE * sum(end - start for start, end in routine.ranges)
+
+    def run(self, starts: Iterable[int]) -> Graph:
+        routine = self._graph.routine
+        state: Values = {SP: _ENTRY_STACK}
+        if not routine.ranges:  # it starts mid-function, so a frame pointer may be in use
+            for index, register in enumerate(ISAS[routine.isa].frame_registers, 1):
+                state[register] = frozenset([Atom(Kind.STACK, index << 24)])
+        self._begin(routine.entry, state)
+        for address in self._orphans():
+            self._adopt(address)
+        for address in starts:
+            if address not in self._covered:
+                self._adopt(address)
+        return self._graph
+
+    def _begin(self, address: int, state: Values) -> None:
+        self._graph.entries.append(Node(address, 0))
+        self._enter(self._graph.entries[-1], state)
+        self._settle()
+
+    def _orphans(self) -> Iterator[int]:
+        """Code that no known path reaches: exception handlers, and cases of a table that was not understood."""
+        routine, program = self._graph.routine, self._program
+        if not program.can_sweep(routine.isa):
+            return
+        for start, end in routine.ranges:
+            for address, instruction in program.sweep(routine.isa, start, end).items():
+                if instruction is None:
+                    self._graph.undecoded.add(address)
+                elif address not in self._covered and not instruction.traits & Trait.PADDING:
+                    yield address
+
+    def _adopt(self, address: int) -> None:
+        if not self._at_open_jumps:  # an unwinder restores the registers that calls preserve
+            state = dict(self._after_calls or {})
+            if len(state.get(SP, ())) != 1 or not numbers(state[SP], Kind.STACK):
+                state[SP] = frozenset()  # nothing, so that it adds no doubt where this code rejoins the rest
+            self._begin(address, state)
+            return
+        for jump, state in list(self._at_open_jumps.items()):
+            self._graph.successors[jump].add(Node(address, 0))
+            self._enter(Node(address, 0), state)
+        self._settle()
+
+    def _enter(self, node: Node, state: Values) -> None:
+        known = self._states.get(node)
+        if known is None:
+            self._states[node] = dict(state)
+            if node in self._block_of:  # it splits a block, whose first half must now flow into it
+                self._schedule(self._block_of[node])
+        elif not self._merge(known, state):
+            return
+        self._schedule(node)
+
+    def _merge(self, known: Values, state: Values) -> bool:
+        changed = False
+        for guarded in conditions.guarded_places(state):
+            known.setdefault(guarded, conditions.value_in(known, guarded))
+        for place in known.keys() | state.keys():
+            old, given = known.get(place, UNKNOWN), state.get(place) or conditions.value_in(state, place)
+            if old is given:
+                continue
+            # A stack slot that only some paths have written is usually dead. There can be one for every marker.
+            is_partial = isinstance(place, int) and (place not in known or place not in state)
+            has_room = len(known) - (place in known) < _MOST_PLACES
+            new = self._evaluator.join(old, given) if has_room or not is_partial else UNKNOWN
+            if new != old:
+                known[place], changed = new, True
+                if new == UNKNOWN and not conditions.is_guarded(place):
+                    del known[place]
+        return changed
+
+    def _schedule(self, node: Node) -> None:
+        if node not in self._queued:
+            self._queued.add(node)
+            heapq.heappush(self._queue, node)
+
+    def _settle(self) -> None:
+        while self._queue and self._budget > 0:
+            node = heapq.heappop(self._queue)
+            self._queued.remove(node)
+            self._run_block(node)
+        self._graph.gave_up = bool(self._queue)
+
+    def _run_block(self, first: Node) -> None:
+        graph, node, state = self._graph, first, dict(self._states[first])
+        while instruction := self._instruction(node):
+            self._budget -= 1
+            self._block_of[node] = first
+            graph.instructions[node] = instruction
+            if not node.frame:
+                self._covered.add(node.address)
+            facts = graph.facts[node] = self._evaluator.step(instruction, state)
+            if facts.constants_read and ISAS[instruction.isa].has_data_in_code:
+                for address, size in facts.constants_read:
+                    self._literals.update(range(address, address + size, 2))
+            ways = self._successors(node, instruction, facts, state)
+            graph.successors[node].update(successor for successor, _ in ways)
+            if len(ways) == 1 and ways[0][0].address == instruction.end:
+                following, state = ways[0]
+                if following not in self._states and self._block_of.get(following, first) == first:
+                    node = following
+                    continue
+            for successor, passed in ways:
+                self._enter(successor, passed)
+            return
+
+    def _instruction(self, node: Node) -> Instruction | None:
+        instruction = self._peek(node.frame, node.address)
+        if instruction is None and not self._program.is_data(node.address):
+            self._graph.undecoded.add(node.address)
+        return instruction
+
+    def _is_inside(self, frame: int, address: int) -> bool:
+        routine, program = self._frames[frame].routine, self._program
+        if address in routine or program.is_added(address):
+            return True
+        if not program.elf.is_code(address) or program.is_added(routine.entry):
+            return False
+        # With no symbols, only the start of a known function is surely not part of this one.
+        other = program.elf.symbols.function_at(address)
+        return other is None and (routine.name is None or not program.elf.has_symbol_table)
+
+    def _node(self, source: Node, address: int, frame: int | None = None) -> Node:
+        frame = source.frame if frame is None else frame
+        if not self._has_sites or not self._is_tail(frame, address):
+            return Node(address, frame)
+        if source.way != NO_EDGE and _runs_on(self._graph.instructions[source]):
+            return Node(address, frame, source.way)
+        return Node(address, frame, Edge(source.address, address))
+
+    def _is_tail(self, frame: int, start: int) -> bool:
+        """Whether the code here runs straight into an indirect jump."""
+        if start not in self._tails:
+            passed: list[int] = []
+            address, found = start, False
+            while len(passed) < _LONGEST_TAIL and (instruction := self._peek(frame, address)):
+                passed.append(address)
+                if not _runs_on(instruction):
+                    found = instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int)
+                    self._tails |= dict.fromkeys(passed, found)
+                    break
+                address = instruction.target if isinstance(instruction.target, int) else instruction.end
+            self._tails[start] = found
+        return self._tails[start]
+
+    def _peek(self, frame: int, address: int) -> Instruction | None:
+        instruction = self._program.instruction(self._frames[frame].routine.isa, address)
+        if instruction and (register := calls.retpoline_register(self._program, instruction)):
+            return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
+        return instruction
+
+    def _successors(self, node: Node, it: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
+        if it.address in self._known.switches:
+            return [
+                (self._node(node, a), state) for a in self._known.switches[it.address] if self._program.elf.is_code(a)
+            ]
+        ways: list[tuple[Node, Values]] = []
+        if it.transfer is Transfer.NEXT:
+            return self._onward(node, it.end, state)
+        if it.condition is not None:
+            otherwise = conditions.OPPOSITE.get(it.condition_name or "")
+            ways = self._onward(node, it.end, dict(conditions.assuming(state, otherwise)))
+            state = conditions.assuming(state, it.condition_name)
+        if it.transfer is Transfer.CALL:
+            ways += self._call(node, it, facts, state, it.end)
+        elif it.transfer is Transfer.RETURN:
+            ways += self._return(node, state)
+        elif it.transfer is Transfer.JUMP:
+            ways += self._jump(node, it, facts, state)
+        return ways
+
+    def _onward(self, node: Node, address: int, state: Values, frame: int | None = None) -> list[tuple[Node, Values]]:
+        """A call that never returns may be followed by another function, or by constants."""
+        routine = self._frames[node.frame if frame is None else frame].routine
+        if (routine.ranges and address not in routine and address - 1 in routine) or address in self._literals:
+            return []
+        return [(self._node(node, address, frame), state)] if self._program.elf.is_code(address) else []
+
+    def _return(self, node: Node, state: Values) -> list[tuple[Node, Values]]:
+        frame = self._frames[node.frame]
+        return [] if frame.resume is None else self._onward(node, frame.resume, state, frame.caller)
+
+    def _jump(self, node: Node, it: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
+        if isinstance(it.target, int):
+            if self._is_inside(node.frame, it.target) and not self._is_tail_call(node, it, it.target, state):
+                return [(self._node(node, it.target), state)]
+            return self._call(node, it, facts, dict(state), None)
+        targets = {target for atom in facts.target for target in self._targets(node, it, atom, state)}
+        # A table's size is a guess, so it may have more targets than were found.
+        is_open = not targets or any(isinstance(atom.value, JumpTable) for atom in facts.target)
+        if is_open and not node.frame and not contents(facts.target):
+            self._at_open_jumps[node] = dict(state)
+        facts.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(atom.kind in _COMPUTED for atom in facts.target)
+        if not targets:
+            self._graph.unresolved.add(node)
+            return self._call(node, it, facts, dict(state), None)
+        self._graph.unresolved.discard(node)
+        return [(self._node(node, target), state) for target in sorted(targets) if self._is_inside(node.frame, target)]
+
+    def _is_tail_call(self, node: Node, it: Instruction, target: int, state: Values) -> bool:
+        """Without symbols: a plain jump to the start of other code, with the stack as it was found."""
+        routine = self._frames[node.frame].routine
+        if target in routine or self._program.is_added(target) or it.condition is not None:
+            return False
+        frame = self._program.frame_at(target)
+        starts_other = frame.start == target if frame else bool(routine.ranges)
+        return starts_other and state.get(SP) == _ENTRY_STACK
+
+    def _targets(self, node: Node, it: Instruction, atom: Atom, state: Values) -> Iterable[int]:
+        value, routine = atom.value, self._frames[node.frame].routine
+        bounds = numbers(state.get(BOUND, UNKNOWN))
+        if isinstance(value, Read):
+            return self._known.slot_targets.get(value.slot.address or -1, ())
+        if isinstance(value, JumpTable):
+            self._graph.tables.add(value)
+            return table_targets(self._program, routine, value, max(bounds) + 1 if bounds else None)
+        if atom.kind is Kind.INDEXED and isinstance(value, int) and ISAS[it.isa].has_branch_rows and bounds:
+            return [
+                address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in routine
+            ]
+        if atom.kind is Kind.NUMBER and isinstance(value, int) and self._program.elf.code_address(value) in routine:
+            return [self._program.elf.code_address(value)]
+        return ()
+
+    def _call(
+        self, node: Node, it: Instruction, facts: Facts, state: Values, resume: int | None
+    ) -> list[tuple[Node, Values]]:
+        """A call, or with nowhere to resume, a tail call."""
+        facts.looks_up = calls.looked_up(self._known, it.isa, state)
+        if not facts.looks_up and (callee := self._callee(node, it, state)):
+            caller = self._frames[node.frame]
+            frame = _Activation(callee, resume, node.frame, caller.depth + 1)
+            if resume is None:
+                frame = frame._replace(resume=caller.resume, caller=caller.caller)
+            elif ISAS[it.isa].pushes_return_address:
+                pushed = numbers(state.get(SP, UNKNOWN), Kind.STACK)
+                state[SP] = frozenset(Atom(Kind.STACK, top - ISAS[it.isa].pointer_size) for top in pushed) or UNKNOWN
+            if frame not in self._frame_numbers:
+                self._frame_numbers[frame] = len(self._frames)
+                self._frames.append(frame)
+            return [(Node(callee.entry, self._frame_numbers[frame]), state)]
+        handed = (self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
+        facts.hands_slot = any(slot and slot.role == "jump_over" for slot in handed)
+        facts.opaque = not calls.pc_thunk_register(self._program, it)
+        conditions.forget(state)
+        calls.apply_call(self._known, it, state, facts.looks_up)
+        if resume is None:
+            if ISAS[it.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
+                state[SP] = frozenset(Atom(Kind.STACK, top + ISAS[it.isa].pointer_size) for top in tops)
+            return self._return(node, state)
+        if facts.opaque and not node.frame:
+            if self._after_calls is None:
+                self._after_calls = dict(state)
+            self._merge(self._after_calls, state)
+        return [] if self._endings.never_returns(it) else self._onward(node, resume, state)
+
+    def _callee(self, node: Node, it: Instruction, state: Values) -> Function | None:
+        program, target = self._program, it.target
+        if not isinstance(target, int) or self._frames[node.frame].depth >= _DEEPEST_CALL:
+            return None
+        if program.is_added(target) and not calls.pc_thunk_register(program, it):
+            return Function("", target, it.isa, ((target, target),))
+        isa = ISAS[it.isa].other_mode if it.traits & Trait.CHANGES_MODE else it.isa
+        if target in self._follow:
+            return program.function_containing(target, isa) or Function(None, target, isa, ())
+        callee = program.function_containing(target, isa) if self._follows_helpers else None
+        if callee is None or callee.entry != target or calls.pc_thunk_register(program, it):
+            return None
+        is_small = sum(end - start for start, end in callee.ranges) <= _SMALL_CALLEE
+        handed = any(self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
+        return callee if is_small or handed else None
+
+
+def _runs_on(instruction: Instruction) -> bool:
+    """Whether it has one successor, known beforehand."""
+    if instruction.transfer is Transfer.JUMP:
+        return instruction.condition is None and isinstance(instruction.target, int)
+    return instruction.transfer is Transfer.NEXT

@@ -1,0 +1,101 @@
+"""An object file's code and addresses in words: offsets in sections, and names for what relocations point at."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from markpatch.arch.code import disassemble, lift
+from markpatch.arch.decoder import Disassembled
+from markpatch.arch.linking import Formula
+from markpatch.arch.neutral import number
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import SHF_STRINGS
+from markpatch.elf.objects import ObjectFile, ObjectRelocation
+from markpatch.elf.symbols import STT_FUNC, STT_NOTYPE, STT_OBJECT, STT_SECTION
+from markpatch.model import IsaName
+
+_LARGE_NUMBER = re.compile(r"\b0x[0-9a-f]{8}\b")
+_LAST_NUMBER = re.compile(r"#?-?\w+$")
+_LONGEST_STRING = 40
+
+
+def with_places(elf: ElfFile, message: str) -> str:
+    """A message with each made-up address of an object file written as `SECTION+OFFSET`, or as an import's name."""
+    if not isinstance(elf, ObjectFile):
+        return message
+    return _LARGE_NUMBER.sub(lambda match: _place(elf, int(match[0], 16)) or match[0], message)
+
+
+def _place(elf: ObjectFile, address: int) -> str | None:
+    index = elf.section_at(address)
+    if index is None:
+        return elf.import_at(address)
+    return f"{elf.sections[index].name}+{elf.public_address(address):#x}"
+
+
+def stored_text(
+    elf: ObjectFile, isa: IsaName, code: bytes, start: int, offset: int, links: Sequence[ObjectRelocation]
+) -> str:
+    """Instructions as the file stores them, on one line. They are at the address `start`, and `offset` in a section."""
+    texts = []
+    for line in disassemble(isa, code, offset):
+        address = start + line.address - offset
+        own = [link for link in links if address <= link.address < address + line.size]
+        names = [link_name(elf, link, address + line.size) for link in own]
+        texts.append(_with_names(isa, line, code[line.address - offset :][: line.size], names))
+    return "; ".join(texts)
+
+
+def instruction_text(elf: ObjectFile, isa: IsaName, address: int, size: int) -> str:
+    """The same for some of the file's own."""
+    links = elf.links_in(address, address + size)
+    return stored_text(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), links)
+
+
+def _with_names(isa: IsaName, line: Disassembled, code: bytes, names: list[str]) -> str:
+    """A branch has the name for its operand. Any other instruction is followed by it."""
+    # Until it is relocated, a call may lead to the next instruction, and then does not lift as one.
+    is_call = line.mnemonic == "call" and number(line.operands) is not None
+    if len(names) == 1 and (is_call or any(isinstance(it.target, int) for it in lift(isa, code, line.address))):
+        return _LAST_NUMBER.sub(lambda _: names[0], str(line))
+    return " ".join([str(line), *(f"<{name}>" for name in names)])
+
+
+def link_name(elf: ObjectFile, link: ObjectRelocation, instruction_end: int | None) -> str:
+    """What a relocation points at, such as `puts`, `table+0x8` or a string. It is in an instruction, or in data."""
+    linking, symbol = elf.architecture.linking, elf.symbols[link.symbol]
+    kind, offset = linking.kinds.get(link.type), link.addend
+    is_relative = kind is None or kind.formula in (Formula.RELATIVE, Formula.BRANCH)
+    if kind and is_relative and instruction_end is not None:
+        offset += instruction_end - link.address if linking.counts_from_end else -kind.bias
+    name = symbol.name or elf.sections[elf.section_at(symbol.value) or 0].name
+    if kind is None or (is_relative and instruction_end is None):  # the addend may hold another distance too
+        return name
+    if kind.through_got:
+        return f"{name}@GOT"
+    if symbol.is_local:
+        address = symbol.value + offset
+        if (text := _string_at(elf, address)) is not None:
+            return text
+        if symbol.type in (STT_SECTION, STT_NOTYPE) and (holder := _holder(elf, symbol.section, address)):
+            name, offset = holder
+    return f"{name}{offset:+#x}" if offset else name
+
+
+def _string_at(elf: ObjectFile, address: int) -> str | None:
+    section = elf.sections[elf.section_at(address) or 0]
+    if not section.flags & SHF_STRINGS or section.entry_size != 1:
+        return None
+    text = elf.read_up_to(address, _LONGEST_STRING + 1).partition(b"\0")[0]
+    quoted = json.dumps(text[:_LONGEST_STRING].decode(errors="replace"), ensure_ascii=False)
+    return quoted + "..." * (len(text) > _LONGEST_STRING)
+
+
+def _holder(elf: ObjectFile, section: int, address: int) -> tuple[str, int] | None:
+    """The function or variable that an address is in, and its offset there."""
+    for symbol in sorted(elf.symbols.in_section(section), key=lambda symbol: -symbol.value):
+        start = elf.code_address(symbol.value) if symbol.type == STT_FUNC else symbol.value
+        is_named = symbol.type in (STT_FUNC, STT_OBJECT) or symbol.name.startswith("__mark_")
+        if is_named and start <= address < start + max(symbol.size, 1):
+            return symbol.name, address - start
+    return None

@@ -1,0 +1,301 @@
+"""What one instruction does to the values."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markpatch.analysis import conditions
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import (
+    LOST,
+    UNKNOWN,
+    UNKNOWN_ATOM,
+    Atom,
+    JumpTable,
+    Kind,
+    Read,
+    Slot,
+    Value,
+    Values,
+    constant,
+    dependencies,
+    numbers,
+    unknown,
+    widen,
+)
+from markpatch.arch.neutral import BOUND, FLAGS, SP, Expr, Instruction, Load, Op, Store
+
+FOLD: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "shl": lambda value, bits: value << bits % 64,
+    "or": operator.or_,
+    "and": operator.and_,
+    "xor": operator.xor,
+}
+
+
+class Access(NamedTuple):
+    """A load from a slot, or a store to one."""
+
+    slot: Slot
+    value: Value
+    after: frozenset[Read]  # the loads that its address depends on, on every path
+    is_certain: bool = True  # whether the address of a load is that of some slot, on every path
+
+
+@dataclass(slots=True)
+class Facts:
+    """What an instruction was found to do."""
+
+    loads: list[Access] = field(default_factory=list)
+    stores: list[Access] = field(default_factory=list)
+    forms: list[Slot] = field(default_factory=list)  # the slots whose address it may put in a register
+    target: Value = UNKNOWN  # of an indirect transfer
+    decided_by: frozenset[Read] = frozenset()  # the loads that its condition or target depends on
+    stack_reads: list[int] = field(default_factory=list)
+    stack_writes: list[int] = field(default_factory=list)
+    constants_read: list[tuple[int, int]] = field(default_factory=list)  # (address, size)
+    writes_memory: bool = False  # other than the stack
+    computes: bool = False  # on data that has nothing to do with a slot
+    escapes: list[Slot] = field(default_factory=list)  # _jump_over slots whose address it stores we know not where
+    is_blind: bool = False  # it stores through a pointer that may be to any of many slots
+    looks_up: Atom | None = None
+    hands_slot: bool = False  # it may pass the address of a _jump_over slot to a callee
+    leaves_frame: bool = False  # it jumps with the stack as the function found it, as a tail call does
+    opaque: bool = False  # it calls code that was not followed
+
+
+class Evaluator:
+    """Runs instructions on sets of values."""
+
+    def __init__(self, analysis: ProgramAnalysis) -> None:
+        self._known = analysis
+        self._pointer_size = analysis.elf.pointer_size
+        self._mask = (1 << 8 * self._pointer_size) - 1
+        self._state: Values = {}
+        self._facts = Facts()
+        self._at = 0
+
+    def join(self, left: Value, right: Value) -> Value:
+        """What a place holds where two paths meet."""
+        return left if left is right or left == right else self._widen(left | right)
+
+    def _widen(self, atoms: Value) -> Value:
+        return widen(atoms, self._known.is_address, self._known.slots.__contains__)
+
+    def value_of(self, expression: Expr, state: Values) -> Value:
+        """What it may be in a state, which stays as it is."""
+        self._state, self._facts = state, Facts()
+        return self._evaluate(expression)
+
+    def step(self, instruction: Instruction, state: Values) -> Facts:
+        """Apply an instruction to `state`, but for what a call does."""
+        facts = self._facts = Facts()
+        condition, maybe = instruction.condition_name, instruction.condition is not None
+        self._state = state
+        self._at = instruction.address
+        if instruction.condition is not None:
+            facts.decided_by = dependencies(self._evaluate(instruction.condition))
+            self._state = conditions.assuming(state, condition)
+        if instruction.target is not None and not isinstance(instruction.target, int):
+            facts.target = self._evaluate(instruction.target)
+            facts.decided_by |= dependencies(facts.target)
+        results = [(name, expression, self._evaluate(expression)) for name, expression in instruction.sets]
+        stores = [(store, self._evaluate(store.address), self._evaluate(store.value)) for store in instruction.stores]
+        self._state = state
+        for store, address, value in stores:
+            self._store(store, address, value, maybe)
+        for name, expression, value in results:
+            facts.computes |= name not in (FLAGS, BOUND, SP) and _is_computed(expression, value)
+            facts.forms += filter(None, map(self._known.slot_of, value))
+            self._set_register(instruction, name, expression, value)
+        if any(name == FLAGS for name, _ in instruction.sets):
+            conditions.forget(state)
+        return facts
+
+    def _set_register(self, instruction: Instruction, name: str, expression: Expr, value: Value) -> None:
+        state, condition, maybe = self._state, instruction.condition_name, instruction.condition is not None
+        outcomes = None
+        if condition in conditions.OPPOSITE and maybe:
+            outcomes = value, conditions.value_in(state, f"{name}?{conditions.OPPOSITE[condition]}")
+        elif condition in conditions.OPPOSITE and isinstance(expression, Op) and expression.name == "either":
+            outcomes = self._evaluate(expression.arguments[0]), self._evaluate(expression.arguments[1])
+        if outcomes and condition:
+            self._assign(name, self.join(*outcomes), False)
+            conditions.note_write(state, name, condition, *outcomes)
+        else:
+            self._assign(name, value, maybe)
+            conditions.forget(state, name)
+
+    def _assign(self, place: str | int, value: Value, maybe: bool) -> None:
+        if maybe:
+            value = self.join(value, self._state.get(place, UNKNOWN))
+        if value == UNKNOWN:
+            self._state.pop(place, None)
+        else:
+            self._state[place] = value
+
+    def _evaluate(self, expression: Expr) -> Value:
+        if isinstance(expression, str):
+            return self._state.get(expression, UNKNOWN)
+        if isinstance(expression, int):
+            return constant(expression & self._mask)
+        if isinstance(expression, Load):
+            return self._load(expression)
+        return self._operate(expression)
+
+    def _operate(self, op: Op) -> Value:
+        values = [self._evaluate(argument) for argument in op.arguments]
+        if op.name == "mix":
+            return unknown(dependencies(atom for value in values for atom in value))
+        if op.name == "either":
+            return self.join(*values)
+        if op.name == "extend":
+            bits, signed = (numbers(value)[0] for value in values[1:])
+            return self._widen(frozenset(self._extend(atom, bits, bool(signed)) for atom in values[0]))
+        if op.name in ("xor", "sub") and isinstance(op.arguments[0], str) and op.arguments[0] == op.arguments[1]:
+            return self._zero(values[0])
+        if op.name == "and" and op.arguments[1] == 0:
+            return self._zero(values[0])
+        return self._widen(frozenset(self._combine(op.name, a, b) for a in values[0] for b in values[1]))
+
+    @staticmethod
+    def _zero(source: Value) -> Value:
+        """Zero, yet dependent on its source: the way to make an address dependency."""
+        return frozenset([Atom(Kind.NUMBER, 0, _shared([atom.depends for atom in source]))])
+
+    def _extend(self, atom: Atom, bits: int, signed: bool) -> Atom:
+        if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
+            low = atom.value & (1 << bits) - 1
+            return atom._replace(value=(low - (low >> bits - 1 << bits) * signed) & self._mask)
+        if isinstance(table := atom.value, JumpTable):
+            return atom._replace(value=table._replace(signed=signed)) if table.size * 8 == bits and signed else atom
+        return Atom(Kind.UNKNOWN, None, atom.depends)
+
+    def _combine(self, name: str, left: Atom, right: Atom) -> Atom:
+        depends = left.depends | right.depends
+        if name == "add" and left.kind is Kind.NUMBER:
+            left, right = right, left
+        if right.kind is not Kind.NUMBER or not isinstance(amount := right.value, int):
+            indexed = name == "add" and not depends and [a for a in (left, right) if a.kind is Kind.INDEXED]
+            return indexed[0] if indexed else Atom(Kind.UNKNOWN, None, depends)
+        value = left.value
+        if left.kind is Kind.NUMBER and isinstance(value, int):
+            return Atom(Kind.NUMBER, FOLD[name](value, amount) & self._mask, depends)
+        if amount == 0 and name != "and":
+            return left._replace(depends=depends)
+        signed = amount - (amount >> 8 * self._pointer_size - 1 << 8 * self._pointer_size)
+        if left.kind is Kind.STACK and isinstance(value, int) and name in ("add", "sub", "and"):
+            return Atom(Kind.STACK, FOLD[name](value, signed), depends)
+        if left.kind is Kind.INDEXED and isinstance(value, int) and name in ("add", "sub"):
+            return Atom(Kind.INDEXED, FOLD[name](value, amount) & self._mask)
+        if isinstance(value, Read) and (name, amount) == ("or", 1):
+            return left._replace(kind=Kind.CONTENT_WITH_MODE_BIT)
+        if isinstance(value, JumpTable) and name == "add":
+            return left._replace(value=value._replace(origin=value.origin + amount))
+        if isinstance(value, JumpTable) and name == "shl" and not value.origin and value.shift + amount < 4:
+            return left._replace(value=value._replace(shift=value.shift + amount))
+        if isinstance(value, JumpTable) and (name, amount) == ("or", 1):
+            return left
+        if name == "add" and not depends and self._known.is_address(amount):
+            return Atom(Kind.INDEXED, amount)
+        return Atom(Kind.UNKNOWN, None, depends)
+
+    def _load(self, load: Load) -> Value:
+        address = self._evaluate(load.address)
+        found = frozenset(atom for place in address for atom in self._fetch(place, load, address))
+        return self._widen(found)
+
+    def _fetch(self, place: Atom, load: Load, address: Value) -> Iterator[Atom]:
+        known, pointer_size, where = self._known, self._pointer_size, place.value
+        if slots := list(self._slots_under(place, load.size)):
+            reads = frozenset(Read(slot, self._at) for _, slot in slots)
+            is_certain = all(any(self._slots_under(other, load.size)) for other in address)
+            self._facts.loads += [
+                Access(slot, UNKNOWN, self._always_after(address, slot), is_certain) for _, slot in slots
+            ]
+            yield (
+                Atom(Kind.CONTENT, Read(slots[0][1], self._at), reads)
+                if load.size == pointer_size
+                else Atom(Kind.UNKNOWN, None, reads)
+            )
+        elif not isinstance(where, int):
+            yield UNKNOWN_ATOM
+        elif place.kind is Kind.STACK:
+            self._facts.stack_reads.append(where)
+            words = [self._state.get(at, UNKNOWN) for at in range(where, where + load.size, pointer_size)]
+            yield from (
+                words[0] if load.size == pointer_size else unknown(dependencies(a for value in words for a in value))
+            )
+        elif place.kind is Kind.INDEXED:
+            is_table = load.size <= pointer_size and known.is_read_only(where)
+            yield Atom(Kind.ENTRY, JumpTable(where, load.size, load.signed)) if is_table else UNKNOWN_ATOM
+        else:
+            yield from self._global(where, load)
+
+    def _global(self, address: int, load: Load) -> Iterator[Atom]:
+        known = self._known
+        atom, fixed = known.initial(address, load.size, load.signed)
+        if atom and isinstance(atom.value, str):
+            atom = known.named(atom.value) or atom
+        self._facts.constants_read.append((address, load.size))
+        if atom and fixed:
+            yield atom
+            return
+        stored = {
+            a for at in range(address, address + load.size, self._pointer_size) for a in known.variables.get(at, ())
+        }
+        if load.size != self._pointer_size:
+            yield from unknown(dependencies(stored))
+            return
+        yield from stored or UNKNOWN
+        # A variable that starts as a pointer to a slot, or to a slot's name, is taken to stay one.
+        if atom and (known.concerns_slot(atom) or (isinstance(atom.value, int) and known.looked_up(atom.value))):
+            yield atom
+
+    def _slots_under(self, place: Atom, size: int) -> Iterator[tuple[int, Slot]]:
+        if isinstance(place.value, Slot):
+            yield 0, place.value
+        elif place.kind is Kind.NUMBER and isinstance(place.value, int):
+            for offset in range(0, size, self._pointer_size):
+                if slot := self._known.slots.get(place.value + offset):
+                    yield offset, slot
+
+    def _always_after(self, address: Value, slot: Slot) -> frozenset[Read]:
+        return _shared([place.depends for place in address if self._known.slot_of(place) == slot])
+
+    def _store(self, store: Store, address: Value, value: Value, maybe: bool) -> None:
+        facts, known, pointer_size = self._facts, self._known, self._pointer_size
+        facts.computes |= _is_computed(store.value, value)
+        facts.is_blind |= LOST in address
+        value = value if store.size == pointer_size else unknown(dependencies(value))
+        for place in address:
+            where = place.value
+            if place.kind is Kind.STACK and isinstance(where, int):
+                facts.stack_writes.append(where)
+                for at in {where - where % pointer_size, *range(where, where + store.size, pointer_size)}:
+                    self._assign(at, value if at >= where else UNKNOWN, maybe or len(address) > 1)
+                continue
+            facts.writes_memory = not numbers(address, Kind.STACK)
+            if slots := list(self._slots_under(place, store.size)):
+                facts.stores += [Access(slot, value, place.depends) for _, slot in slots]
+            elif place.kind is Kind.NUMBER and isinstance(where, int):
+                for at in range(where, where + store.size, pointer_size):
+                    if kept := {atom for atom in value if known.concerns_slot(atom)}:
+                        known.variables[at] |= kept
+            else:
+                facts.escapes += [slot for atom in value if (slot := known.slot_of(atom)) and slot.role == "jump_over"]
+
+
+def _shared(ways: list[frozenset[Read]]) -> frozenset[Read]:
+    return frozenset.intersection(*ways) if ways else frozenset()
+
+
+def _is_computed(expression: Expr, value: Value) -> bool:
+    """Whether this is arithmetic on the program's data, not a move, a constant or an address."""
+    while isinstance(expression, Op) and expression.name == "extend":
+        expression = expression.arguments[0]
+    is_move = not isinstance(expression, Op) or (expression.name == "mix" and len(expression.arguments) < 2)
+    return not is_move and all(atom.kind in (Kind.UNKNOWN, Kind.MANY) and not atom.depends for atom in value)

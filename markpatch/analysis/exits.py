@@ -1,0 +1,112 @@
+"""The instructions by which a function is left: its returns, and its tail jumps."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.analysis.dataflow import analyse
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.elf.stack_depth import StackDepths
+
+_THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
+
+
+class UnknownExitsError(Exception):
+    """It cannot be shown how a function is left. The message says why."""
+
+
+class Body(NamedTuple):
+    """A function's code, with that of the parts that have no symbol."""
+
+    instructions: list[Instruction]
+    exits: list[Instruction]
+
+
+def body_of(analysis: ProgramAnalysis, routine: Function) -> Body:
+    """Raises UnknownExitsError."""
+    return _ExitFinder(analysis, routine).find()
+
+
+class _ExitFinder:
+    def __init__(self, analysis: ProgramAnalysis, routine: Function) -> None:
+        self._known, self._program, self._routine = analysis, analysis.program, routine
+        self._depths = functools.cache(functools.partial(StackDepths, analysis.elf))
+        isa = ISAS[routine.isa]
+        self._entry_depth = isa.pointer_size if isa.pushes_return_address else 0
+
+    def find(self) -> Body:
+        code = [it for span in self._routine.ranges for it in self._sweep(span)]
+        for instruction in code:  # which grows
+            if part := self._part_entered_by(instruction):
+                self._routine = self._routine._replace(ranges=(*self._routine.ranges, part))
+                code += self._sweep(part)
+        exits = [it for it in code if it.transfer is Transfer.RETURN or self._jumps_out(it)]
+        return Body(code, [*exits, *self._indirect_tail_jumps(code)])
+
+    def _sweep(self, span: tuple[int, int]) -> Iterator[Instruction]:
+        for address, instruction in self._program.sweep(self._routine.isa, *span).items():
+            if instruction is None:
+                raise UnknownExitsError(f"the instruction at {address:#x} cannot be decoded")
+            yield instruction
+
+    def _jumps_out(self, jump: Instruction) -> bool:
+        if jump.transfer is not Transfer.JUMP or not isinstance(jump.target, int) or jump.target in self._routine:
+            return False
+        function = self._known.elf.symbols.function_at(jump.target)
+        if self._program.is_added(jump.target):
+            raise UnknownExitsError("markpatch has added code to it in its file")
+        is_label = jump.target == jump.end  # what the compiler knows to be unreachable may lie past the end
+        return not (function and (function.name or "").startswith(_THUNKS)) and not (is_label and self._has_frame(jump))
+
+    def _has_frame(self, instruction: Instruction) -> bool:
+        """False if that is not known."""
+        frame = self._program.frame_at(instruction.address)
+        return bool(frame) and self._depths(frame).at(instruction.address) not in (None, self._entry_depth)
+
+    def _part_entered_by(self, jump: Instruction) -> tuple[int, int] | None:
+        """A cold part with no symbol is entered with a frame on the stack, or jumps back, or is never left."""
+        if not self._jumps_out(jump):
+            return None
+        assert isinstance(jump.target, int)
+        frame, is_named = self._program.frame_at(jump.target), self._known.elf.symbols.function_at(jump.target)
+        if frame is None or is_named or frame.start in self._routine or self._known.elf.architecture.unwind_index:
+            return None
+        if self._has_frame(jump):
+            return frame.start, frame.end
+        if jump.condition is None:
+            return None
+        code = list(filter(None, self._program.sweep(self._routine.isa, frame.start, frame.end).values()))
+        targets = [it.target for it in code if it.transfer in (Transfer.JUMP, Transfer.RETURN)]
+        jumps_back = any(target in self._routine and target != self._routine.entry for target in targets)
+        is_never_left = all(isinstance(it, int) and frame.start <= it < frame.end for it in targets)
+        return (frame.start, frame.end) if jumps_back or is_never_left else None
+
+    def _indirect_tail_jumps(self, code: list[Instruction]) -> list[Instruction]:
+        """The analysis takes long, so it is only for the jumps that may be either these or a switch."""
+        doubtful = [
+            jump
+            for before, jump in zip([None, *code], code, strict=False)
+            if jump.transfer is Transfer.JUMP and not isinstance(jump.target, int)
+            if not _adds_to_target(before, jump) and not self._has_frame(jump)
+        ]
+        if not doubtful:
+            return []
+        graph = analyse(self._known, self._routine)
+        if graph.doubt:
+            raise UnknownExitsError(f"it has an indirect jump at {doubtful[0].address:#x}, and {graph.doubt}")
+
+        def stays(jump: Instruction) -> bool:
+            nodes = [node for node in graph.nodes_at.get(jump.address, []) if node not in graph.unresolved]
+            targets = (successor.address for node in nodes for successor in graph.successors[node])
+            return any(it in self._routine and (it != jump.end or jump.condition is None) for it in targets)
+
+        return [jump for jump in doubtful if not stays(jump)]
+
+
+def _adds_to_target(before: Instruction | None, jump: Instruction) -> bool:
+    """A switch adds its table's entry to a base. Nothing computes a function's address so."""
+    value = dict(before.sets).get(jump.target) if before and isinstance(jump.target, str) else None
+    return isinstance(value, Op) and value.name == "add" and not any(isinstance(it, int) for it in value.arguments)

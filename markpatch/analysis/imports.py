@@ -1,0 +1,49 @@
+"""The entries of a linked file's PLT, through which it calls the functions of other files."""
+
+from collections.abc import Iterator
+
+from markpatch.analysis.evaluation import Evaluator
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import Values, constant
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import Trait, Transfer
+from markpatch.model import IsaName
+
+_LONGEST_STUB = 6  # instructions
+
+
+def import_behind(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str | None:
+    """The name of the function that the entry at an address leads to."""
+    elf, evaluator = analysis.elf, Evaluator(analysis)
+    got_register = ISAS[isa].got_register
+    state: Values = {got_register: constant(analysis.got)} if got_register and analysis.got else {}
+    for _ in range(_LONGEST_STUB):
+        instruction = analysis.program.instruction(isa, address)
+        if instruction is None:
+            return None
+        for slot, _ in evaluator.step(instruction, state).constants_read:
+            if (relocation := elf.relocations.at(slot)) and relocation.symbol:
+                return elf.dynamic_symbol(relocation.symbol).name
+        if instruction.transfer is not Transfer.NEXT:
+            return None
+        address = instruction.end
+    return None
+
+
+def entry_for(analysis: ProgramAnalysis, name: str) -> int | None:
+    """The address of the entry for a function, which is in the architecture's first instruction set."""
+    isa = analysis.elf.architecture.instruction_sets[0].name
+    return next((at for at in _entries(analysis, isa) if import_behind(analysis, isa, at) == name), None)
+
+
+def _entries(analysis: ProgramAnalysis, isa: IsaName) -> Iterator[int]:
+    """Whatever follows a jump, but for padding and for data, which decodes as conditional instructions at best."""
+    for section in analysis.elf.sections:
+        address, is_between = section.address, True
+        while section.name.startswith(".plt") and address < section.address + section.size:
+            instruction = analysis.program.instruction(isa, address)
+            if instruction and instruction.condition is None and not instruction.traits & Trait.PADDING:
+                if is_between:
+                    yield address
+                is_between = not instruction.falls_through
+            address = instruction.end if instruction else address + ISAS[isa].alignment

@@ -1,0 +1,38 @@
+"""The targets of jump tables."""
+
+from collections.abc import Iterator
+
+from markpatch.analysis.program import Function, Program
+from markpatch.analysis.values import JumpTable
+from markpatch.arch import ISAS
+
+MOST_ENTRIES = 1 << 16
+
+
+def table_targets(program: Program, routine: Function, table: JumpTable, count: int | None) -> Iterator[int]:
+    """The first `count` entries' targets, stopping at one that leaves the function.
+
+    With no count this gives at least the true targets, and often some that belong to the next table.
+    """
+    elf = program.elf
+    mask = (1 << 8 * elf.pointer_size) - 1
+    end = mask  # a table among the code ends where its first target begins
+    for index in range(min(count or MOST_ENTRIES, MOST_ENTRIES)):
+        at = table.base + index * table.size
+        if at >= end or not elf.holds(at, table.size):
+            return
+        entry = int.from_bytes(elf.read(at, table.size), "little", signed=table.signed)
+        if table.size == elf.pointer_size and isinstance(pointer := elf.pointer(at), int):
+            entry = pointer
+        target = elf.code_address((entry << table.shift) + table.origin & mask)
+        if target % ISAS[routine.isa].alignment or not elf.is_code(target):
+            return
+        if target not in routine and not (count or _may_be_part(program, routine, target)):
+            return
+        end = min(end, target) if target > table.base else end
+        yield target
+
+
+def _may_be_part(program: Program, routine: Function, target: int) -> bool:
+    """With no symbols, a function's cold part cannot be told from another function."""
+    return routine.name is None or not program.elf.has_symbol_table

@@ -1,0 +1,107 @@
+"""Finds the code that stores to slots, anywhere in a file."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from markpatch.analysis.dataflow import analyse
+from markpatch.analysis.graph import Graph
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.skim import formed_addresses
+from markpatch.arch.code import DECODERS
+from markpatch.arch.decoder import Block
+from markpatch.elf.file import ElfFile
+from markpatch.elf.pointers import data_ranges, pointers_between
+from markpatch.elf.symbols import STT_OBJECT
+from markpatch.progress import tracked
+
+_NAME = re.compile(rb"__mark_[\w$%\x80-\xff]{1,400}_jump_over(?=\0)")
+_OTHER_NAME = re.compile(rb"__mark_[\w$\x80-\xff]{1,400}_call(?=\0)")
+_MOST_ROUNDS = 5
+
+
+@dataclass
+class Loaders:
+    """What the search for loaders has found."""
+
+    graphs: dict[Function, Graph] = field(default_factory=dict)  # of the functions that do something with a slot
+    formed: dict[Function, set[int] | None] = field(default_factory=dict)  # of those that were skimmed
+    strays: set[int] = field(default_factory=set)  # code that may name a slot, but is in no known function
+
+
+def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, str]:
+    """The strings that a loader could look a _jump_over slot up by."""
+    return {
+        start + match.start(): match[0].decode(errors="replace")
+        for start, end in data_ranges(elf)
+        for match in pattern.finditer(elf.read(start, end - start))
+    }
+
+
+def touches_slots(graph: Graph) -> bool:
+    """Whether a function does anything with a slot but load it."""
+    return any(f.stores or f.escapes or f.is_blind or f.looks_up or f.hands_slot for f in graph.facts.values())
+
+
+def find_loaders(analysis: ProgramAnalysis, innocent: Collection[Function]) -> Loaders:
+    """`innocent` functions are known to use no slot's address for anything but their own sites."""
+    elf, loaders = analysis.elf, Loaders()
+    jumped = {slot.marker for slot in analysis.slots.values() if slot.role == "jump_over"}
+    wanted = {address for address, slot in analysis.slots.items() if slot.marker in jumped}
+    wanted |= slot_names(elf).keys() | slot_names(elf, _OTHER_NAME).keys()
+    routines = set(_mentioning(analysis, wanted, loaders, set(innocent)))
+    routines |= set(_mentioning(analysis, _holders(analysis, wanted), loaders))
+    seen: dict[int, int] = {}
+    for _ in range(_MOST_ROUNDS):  # a pointer that one function keeps in a global leads to the functions that use it
+        for routine in sorted(routines, key=lambda routine: routine.entry):
+            graph = analyse(analysis, routine, follow_helpers=True)
+            if touches_slots(graph):
+                loaders.graphs[routine] = graph
+        changed = {address for address, atoms in analysis.variables.items() if seen.get(address) != len(atoms)}
+        seen = {address: len(atoms) for address, atoms in analysis.variables.items()}
+        if not changed:
+            break
+        # A variable may be a field of a structure whose address is in the GOT.
+        objects = (symbol for symbol in elf.symbols.starting_with(b"") if symbol.type == STT_OBJECT)
+        starts = {s.value for s in objects if any(0 <= address - s.value < s.size for address in changed)}
+        routines = set(_mentioning(analysis, changed | _holders(analysis, changed | starts, got_only=True), loaders))
+    return loaders
+
+
+def _holders(analysis: ProgramAnalysis, addresses: set[int], got_only: bool = False) -> set[int]:
+    """The variables and GOT entries that point at these addresses, or at another module's slots."""
+    found = set()
+    for where, value in pointers_between(analysis.elf, min(addresses, default=0), max(addresses, default=0) + 1):
+        named = None if isinstance(value, int) or got_only else analysis.named(value.name)
+        matches = value in addresses or (named and analysis.slot_of(named))
+        if matches and not analysis.elf.is_code(where) and (analysis.in_got(where) or not got_only):
+            found.add(where)
+    return found
+
+
+def _mentioning(
+    analysis: ProgramAnalysis, addresses: set[int], loaders: Loaders, skip: Collection[Function] = ()
+) -> Iterator[Function]:
+    if not addresses:
+        return
+    elf, program = analysis.elf, analysis.program
+    origins = [] if elf.is_position_independent else [0]
+    origins += [analysis.got] if analysis.got and elf.architecture.has_got_offsets else []
+    routine = None
+    for start, end in elf.code_ranges:
+        if program.is_added(start):
+            continue
+        block = Block(start, elf.read_up_to(start, end - start))
+        places = sorted(DECODERS[elf.isa_at(start)].mentions(block, addresses, origins))
+        for at in tracked(places, "looking for loaders"):
+            if routine is None or at not in routine:
+                routine = program.function_containing(at)
+                if routine and (routine.name or program.can_sweep(routine.isa)):
+                    if routine not in skip and routine not in loaders.formed:
+                        loaders.formed[routine] = formed_addresses(analysis, routine)
+                    formed = loaders.formed.get(routine, set())
+                    if formed is None or formed & addresses:
+                        yield routine
+                else:
+                    loaders.strays.add(at)

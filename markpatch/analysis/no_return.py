@@ -1,0 +1,86 @@
+"""Which calls never return. Compilers put unrelated code after those, which must not seem to be reached from them."""
+
+import re
+
+from markpatch.analysis.imports import import_behind
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.elf.objects import ObjectFile
+from markpatch.model import IsaName
+
+_NAMES = re.compile(
+    r"""abort | _?exit | _Exit | quick_exit | (pthread|thrd)_exit | v?errx? | _?(sig)?longjmp | __longjmp_chk
+    | __assert(_perror)?_fail | __(stack_chk|chk|fortify)_fail(_local)? | _Unwind_Resume
+    | __cxa_(throw | rethrow | end_cleanup | bad_cast | bad_typeid | call_unexpected | throw_bad_array_new_length)
+    | _ZSt9terminatev | _ZSt\d+__throw_\w+ | _ZSt21__glibcxx_assert_fail\w+
+    | __asan_report_(exp_)?(load|store)(\d+|_n) | __msan_warning\w*_noreturn
+    | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)""",
+    re.VERBOSE,
+)
+# Only as a module's imports: a program's own function of such a name may return.
+_KERNEL_NAMES = ("panic", "fortify_panic", "do_exit", "kthread_exit", "__module_put_and_kthread_exit")
+_DEEPEST = 4  # of calls within calls
+
+
+class Endings:
+    """Judges callees by their names and their code, each once."""
+
+    def __init__(self, analysis: ProgramAnalysis) -> None:
+        self._known = analysis
+        self._program = analysis.program
+        self._verdicts = analysis.never_returning
+
+    def never_returns(self, call: Instruction, depth: int = 0) -> bool:
+        """Whether the target of a direct call or jump surely does not come back."""
+        target = call.target
+        if not isinstance(target, int) or depth > _DEEPEST:
+            return False
+        elf = self._program.elf
+        if not elf.is_code(target):
+            name, is_module = elf.import_at(target) or "", isinstance(elf, ObjectFile) and elf.is_kernel_module
+            return bool(_NAMES.fullmatch(name)) or (is_module and name in _KERNEL_NAMES)
+        if target not in self._verdicts:
+            self._verdicts[target] = False  # for a function that calls itself
+            isa = ISAS[call.isa].other_mode if call.traits & Trait.CHANGES_MODE else call.isa
+            self._verdicts[target] = self._judge(isa, target, depth)
+        return self._verdicts[target]
+
+    def _judge(self, isa: IsaName, address: int, depth: int) -> bool:
+        routine = self._program.function_containing(address, isa)
+        name = routine.name if routine and routine.entry == address else None
+        if _NAMES.fullmatch(name or import_behind(self._known, isa, address) or ""):
+            return True
+        if routine is None or routine.entry != address or not self._program.can_sweep(isa):
+            return False
+        return not self._may_return(routine, depth)
+
+    def _may_return(self, routine: Function, depth: int) -> bool:
+        """Whether any path from its entry comes to a return, or to code that cannot be followed."""
+        waiting, seen = [routine.entry], set()
+        while waiting:
+            if (address := waiting.pop()) in seen:
+                continue
+            seen.add(address)
+            if targets := self._known.switches.get(address) or self._known.slot_sites.get(address):
+                waiting += targets
+                continue
+            instruction = self._program.instruction(routine.isa, address)
+            if instruction is None or instruction.transfer is Transfer.RETURN:
+                return True
+            goes_on = instruction.falls_through
+            if instruction.transfer is Transfer.JUMP and instruction.target in routine:
+                assert isinstance(instruction.target, int)
+                waiting.append(instruction.target)
+            elif instruction.transfer is Transfer.JUMP and not self.never_returns(instruction, depth + 1):
+                return True
+            elif instruction.transfer is Transfer.CALL and instruction.condition is None:
+                # A function that ends in a call was compiled in the knowledge that it does not return.
+                is_last = instruction.end not in routine or self._program.is_data(instruction.end)
+                goes_on = not is_last and not self.never_returns(instruction, depth + 1)
+            if goes_on and instruction.end not in routine:
+                return True
+            if goes_on:
+                waiting.append(instruction.end)
+        return False

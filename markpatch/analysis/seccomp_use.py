@@ -1,0 +1,75 @@
+"""Tells from a linked file's code whether it installs a seccomp filter."""
+
+import re
+from collections.abc import Iterator
+
+from markpatch.analysis.imports import import_behind
+from markpatch.analysis.program import Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch.call_sites import CallSites
+from markpatch.arch.code import CALL_SITES
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.elf.file import ElfFile
+
+_PR_SET_SECCOMP = 22
+_LIBRARY_FUNCTIONS = ("seccomp_load", "minijail_enter")
+_MOST_INSTRUCTIONS = 48  # from loading a call's first argument to the call; the filter may be built in between
+_WRAPPER_SIZE = 128  # bytes of prctl, in which it loads the number of its system call
+
+
+def installs_filter(elf: ElfFile) -> bool:
+    """Return whether it uses a library for that, or calls prctl(PR_SET_SECCOMP) or the system call seccomp."""
+    if elf.imports(*_LIBRARY_FUNCTIONS):
+        return True
+    if elf.needed and not elf.imports("prctl", "__prctl_time64", "syscall"):
+        return False
+    analysis = ProgramAnalysis(Program(elf))
+    for isa in elf.architecture.instruction_sets:
+        sites = CALL_SITES[isa.name]
+        seccomp = sites.watched["seccomp"]
+        if any(_is_prctl(analysis, sites, it) for it in _calls_after(analysis, sites, sites.passing(_PR_SET_SECCOMP))):
+            return True
+        for call in _calls_after(analysis, sites, sites.passing(seccomp) + b"|" + sites.load_of(seccomp)):
+            if call.traits & Trait.SYSTEM_CALL or _callee(analysis, call) in ("syscall", None):
+                return True
+    return False
+
+
+def _calls_after(analysis: ProgramAnalysis, sites: CallSites, pattern: bytes) -> Iterator[Instruction]:
+    """Yield the call, tail jump or system call that each match of a pattern runs into."""
+    for block in analysis.program.blocks:
+        for match in re.finditer(pattern, block.code, re.DOTALL):
+            address = block.start + match.start()
+            for _ in range(_MOST_INSTRUCTIONS):
+                instruction = analysis.program.instruction(sites.isa.name, address)
+                if instruction is None:
+                    break
+                leaves = instruction.transfer is not Transfer.NEXT or instruction.traits & Trait.SYSTEM_CALL
+                if leaves and instruction.condition is None:
+                    yield instruction
+                    break
+                address = instruction.end
+
+
+def _callee(analysis: ProgramAnalysis, call: Instruction) -> str | None:
+    """Return the name of the function that a call leads to. It is None only for one of a stripped static program."""
+    elf, target = analysis.elf, call.target
+    if call.transfer not in (Transfer.CALL, Transfer.JUMP):
+        return ""
+    if not isinstance(target, int):  # as with -fno-plt
+        return import_behind(analysis, call.isa, call.address) or ""
+    names = (import_behind(analysis, isa.name, target) for isa in elf.architecture.instruction_sets)
+    function = elf.symbols.function_at(target)
+    is_unnamed = call.transfer is Transfer.CALL and not elf.needed and function is None
+    return next(filter(None, names), None) or (function.name if function else None if is_unnamed else "")
+
+
+def _is_prctl(analysis: ProgramAnalysis, sites: CallSites, call: Instruction) -> bool:
+    name = _callee(analysis, call)
+    if name is None and isinstance(call.target, int):
+        code = analysis.elf.read_up_to(call.target, _WRAPPER_SIZE)
+        return any(
+            re.search(CALL_SITES[isa.name].load_of(sites.watched["prctl"]), code, re.DOTALL)
+            for isa in analysis.elf.architecture.instruction_sets
+        )
+    return "prctl" in (name or "")

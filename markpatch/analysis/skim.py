@@ -1,0 +1,100 @@
+"""A quick look at a function, to say whether it is worth analysing."""
+
+from collections.abc import Iterator
+
+from markpatch.analysis.calls import pc_thunk_register
+from markpatch.analysis.evaluation import FOLD
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import Expr, Instruction, Load, Op, Transfer
+
+_REMEMBERED = 4  # constants for each register or stack slot
+
+
+def formed_addresses(analysis: ProgramAnalysis, routine: Function) -> set[int] | None:
+    """The addresses that a function may form; None if it cannot be read.
+
+    It reads the code once, in order, carrying constants forward along branches and past jumps.
+    """
+    skim = _Skim(analysis, routine)
+    for span in sorted(routine.ranges, key=lambda span: span[0] != routine.entry):
+        for instruction in analysis.program.sweep(routine.isa, *span).values():
+            if instruction is None:
+                return None
+            skim.arrive(instruction)
+            if register := pc_thunk_register(analysis.program, instruction):
+                skim.remember(register, [instruction.end], keep=False)
+            for expression in [
+                instruction.target,
+                *(part for s in instruction.stores for part in (s.address, s.value)),
+            ]:
+                if expression:
+                    skim.values(expression)
+            for register, values in [(register, skim.values(expression)) for register, expression in instruction.sets]:
+                skim.remember(register, values, instruction.condition is not None)
+            for store in instruction.stores:
+                skim.remember(_place(store.address), skim.values(store.value), keep=True)
+    return skim.formed
+
+
+def _place(address: Expr) -> str:
+    """A name for a stack slot. All other memory shares one."""
+    base, offset = address.arguments[:2] if isinstance(address, Op) and address.name == "add" else (address, 0)
+    return f"{base}+{offset}" if isinstance(base, str) and isinstance(offset, int) else ""
+
+
+class _Skim:
+    def __init__(self, analysis: ProgramAnalysis, routine: Function) -> None:
+        self._elf = analysis.elf
+        self._mask = (1 << 8 * self._elf.pointer_size) - 1
+        self._got = analysis.got if ISAS[routine.isa].got_register else None
+        self._got_is_spilled = False
+        self._places: dict[str, list[int]] = {}
+        self._ahead: dict[int, list[dict[str, list[int]]]] = {}
+        self._lasting: dict[str, list[int]] = {}
+        self._after_jump = False
+        self.formed: set[int] = set()
+
+    def arrive(self, instruction: Instruction) -> None:
+        for earlier in self._ahead.pop(instruction.address, ()):
+            for place, values in earlier.items():
+                self.remember(place, values, keep=True)
+        if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
+            self._ahead.setdefault(instruction.target, []).append(dict(self._places))
+        if self._after_jump:  # it may be a table's target, or a handler: entered with what an earlier place had
+            for place, values in self._lasting.items():
+                self.remember(place, values, keep=True)
+        self._after_jump = instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and instruction.condition is None
+        if instruction.transfer is not Transfer.NEXT and not isinstance(instruction.target, int):
+            self._lasting |= self._places
+
+    def remember(self, place: str, values: list[int], keep: bool) -> None:
+        earlier = self._places.pop(place, [])
+        self._got_is_spilled |= place.startswith("sp+") and self._got in values
+        if kept := values + earlier if keep else values:
+            self._places[place] = list(dict.fromkeys(kept))[:_REMEMBERED]
+
+    def values(self, expression: Expr) -> list[int]:
+        if isinstance(expression, str):
+            return self._places.get(expression, [])
+        found = [value & self._mask for value in self._compute(expression)]
+        self.formed.update(found)
+        return found
+
+    def _compute(self, expression: int | Op | Load) -> Iterator[int]:
+        if isinstance(expression, int):
+            yield expression
+        elif isinstance(expression, Load):
+            yield from self._places.get(_place(expression.address), ())  # spilled
+            if self._got and self._got_is_spilled and _place(expression.address).startswith("sp+"):
+                yield self._got  # such code pushes arguments, so a spill's offset keeps changing
+            for address in self.values(expression.address):
+                if self._elf.is_code(address, 4):  # a literal
+                    yield int.from_bytes(self._elf.read(address, 4), "little", signed=True)
+        else:
+            first, second = ([*map(self.values, expression.arguments)] + [[]] * 2)[:2]
+            if expression.name in FOLD:
+                yield from (FOLD[expression.name](a, b) for a in first for b in second)
+            elif expression.name != "mix":
+                yield from first + second * (expression.name == "either")

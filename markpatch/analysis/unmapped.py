@@ -1,0 +1,80 @@
+"""Instructions in a stripped file, where nothing marks the mode of its code or the data among it.
+
+An instruction is certain if a probe's note points at it, or if it is reached from the start of a
+function that the file exports. So is one that a certain instruction runs on into. One before a
+certain instruction is certain if nothing else can lead to that, which is for the entrances to show.
+"""
+
+from markpatch.analysis.branch_targets import BranchTargetFinder
+from markpatch.analysis.program import Program
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import Instruction, Load, Op, Transfer
+from markpatch.elf.symbols import FunctionSymbol
+from markpatch.model import IsaName
+
+_LOOK_BACK = 128  # bytes
+_MOST_FOLLOWING = 8  # instructions
+
+
+def reached_instruction(program: Program, address: int) -> Instruction | None:
+    """The one at an address, if direct branches lead there from the start of its function's symbol."""
+    function = program.elf.symbols.function_at(address)
+    if function is None:
+        return None
+    literals: set[int] = set()
+    while True:  # a call that never returns can run on into constants, which a later round knows of
+        reached = _reached(program, function, literals)
+        found = {at for instruction in reached.values() for at in _literal_bytes(instruction)}
+        if found <= literals:
+            return reached.get(address)
+        literals |= found
+
+
+def _reached(program: Program, function: FunctionSymbol, literals: set[int]) -> dict[int, Instruction]:
+    isa, waiting = program.elf.isa_at(function.start), [function.start]
+    reached: dict[int, Instruction] = {}
+    while waiting:
+        address = waiting.pop()
+        if address in reached or address in literals or not function.start <= address < function.end:
+            continue
+        if (instruction := program.instruction(isa, address)) is None:
+            continue
+        reached[address] = instruction
+        if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
+            waiting.append(instruction.target)
+        if instruction.falls_through:
+            waiting.append(instruction.end)
+    return reached
+
+
+def _literal_bytes(instruction: Instruction) -> list[int]:
+    values = [value for _, value in instruction.sets]
+    values += [part for value in values if isinstance(value, Op) for part in value.arguments]
+    loads = [value for value in values if isinstance(value, Load)]
+    return [at for it in loads if isinstance(it.address, int) for at in range(it.address, it.address + it.size)]
+
+
+def surroundings(program: Program, finder: BranchTargetFinder, isa: IsaName, address: int) -> list[Instruction]:
+    """A certain instruction with those just before and after it, in order. Empty if it cannot be decoded."""
+    code, raw = _preceding(program, finder, isa, address), finder.raw_scan(isa)
+    for _ in range(_MOST_FOLLOWING):
+        instruction = program.instruction(isa, address) if program.elf.is_code(address) else None
+        if instruction is None:
+            break
+        code.append(instruction)
+        if not instruction.falls_through or instruction.transfer is Transfer.CALL:
+            break
+        address = instruction.end
+        if raw and raw.may_be_constant(address):  # as after __builtin_unreachable()
+            break
+    return code
+
+
+def _preceding(program: Program, finder: BranchTargetFinder, isa: IsaName, address: int) -> list[Instruction]:
+    around = range(address - _LOOK_BACK, address, ISAS[isa].alignment)
+    raw = finder.raw_scan(isa)
+    code: list[Instruction] = []
+    for start in raw.starts_before(around, finder.guessed(isa, around)) if raw else around:
+        instruction = program.instruction(isa, start) if program.elf.is_code(start) else None
+        code = [*code, instruction] if instruction else []
+    return code

@@ -1,0 +1,1 @@
+"""What several verbs of the public API share."""

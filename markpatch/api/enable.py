@@ -1,0 +1,158 @@
+"""enable and disable, in a file or a running process"""
+
+import functools
+import os
+from collections.abc import Sequence
+
+from markpatch.analysis.seccomp_use import installs_filter
+from markpatch.api import PathLike
+from markpatch.api.common.files import change_file, destination_of
+from markpatch.elf.file import ElfFile
+from markpatch.elf.objects import ObjectFile
+from markpatch.errors import MarkpatchError
+from markpatch.globs import matching
+from markpatch.model import Outcome
+from markpatch.patching.selectors import parse_selector
+from markpatch.patching.sites import Wanted
+from markpatch.patching.switch import Request, switch
+from markpatch.patching.target import Target
+from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.targets.process.procfs.family import borrows_memory, descendants
+from markpatch.targets.process.procfs.maps import has_ended
+from markpatch.targets.process.standard_error import has_unknown_filter, stderr_problem
+from markpatch.targets.process.target import ProcessTarget, change_process
+
+
+def enable(
+    path: PathLike,
+    *patterns: str,
+    output: PathLike | None = None,
+    in_place: bool = False,
+    dry_run: bool = False,
+    inline: bool = False,
+    probe: str | None = None,
+    format: str | None = None,
+    load: Sequence[PathLike] = (),
+    despite_seccomp: bool = False,
+) -> Outcome:
+    """Switch on the markers that match, all of them or none.
+
+    Give one of `output`, `in_place` and `dry_run`. The markers call the built-in probe, unless
+    `inline` chooses the one compiled into each site, or `probe` names a function of the file.
+
+    USDT probes print their operands with the format of a `PATTERN=FORMAT`, else with `format`, or
+    else as numbers. Of those that only a glob matches, any that cannot be patched are left off and
+    named in the notices. `load` are libraries that the file is to load at start. If one needs the
+    runtime and does not link it, the file also loads a libmarkpatch.so that is written beside that library.
+
+    A file that installs a seccomp filter is not made to print, unless `despite_seccomp` says that the filter allows it.
+    """
+    where = os.fspath(path)
+    wanted = _wanted_state(where, inline, probe)
+    libraries = [os.fspath(library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
+    selectors = list(map(parse_selector, patterns)) if patterns or not libraries else None
+    job = functools.partial(_enable_file, Request(selectors, wanted, probe, format), despite_seccomp)
+    return change_file(where, destination_of(where, output, in_place, dry_run), job, libraries)
+
+
+def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Outcome:
+    if request.wanted == "call" and request.probe is None and not despite_seccomp:
+        request = request._replace(is_confined=_installs_filter(target))
+    return switch(target, request)
+
+
+def _installs_filter(target: Target) -> bool:
+    """An object file is left out, as its calls lead nowhere yet."""
+    files = [image.stored for image in target.images()]
+    linked = [file for file in files if isinstance(file, ElfFile) and not isinstance(file, ObjectFile)]
+    return any(installs_filter(file) for file in linked)
+
+
+def disable(
+    path: PathLike,
+    *patterns: str,
+    output: PathLike | None = None,
+    in_place: bool = False,
+    dry_run: bool = False,
+) -> Outcome:
+    """Switch off the markers that match, undoing every edit that `enable` made for them."""
+    where, job = os.fspath(path), functools.partial(switch, request=Request(list(map(parse_selector, patterns)), "off"))
+    return change_file(where, destination_of(where, output, in_place, dry_run), job)
+
+
+def enable_process(
+    pid: int,
+    *patterns: str,
+    inline: bool = False,
+    probe: str | None = None,
+    dry_run: bool = False,
+    format: str | None = None,
+    children: bool = False,
+    despite_seccomp: bool = False,
+) -> Outcome:
+    """Switch on the markers and USDT probes that match in a running process, all of them or none.
+
+    Its files do not change. With `children` its descendants are switched too, each in its turn; one
+    that cannot be is named in the notices.
+    """
+    wanted = _wanted_state(f"process {pid}", inline, probe)
+    request = Request(list(map(parse_selector, patterns)), wanted, probe, format)
+    return _switch_family(pid, request, dry_run, children, ModuleCache(despite_seccomp))
+
+
+def disable_process(pid: int, *patterns: str, dry_run: bool = False, children: bool = False) -> Outcome:
+    """Switch them off. A marker that a trace records, or that has probes attached through the runtime, stays on."""
+    return _switch_family(pid, Request(list(map(parse_selector, patterns)), "off"), dry_run, children, ModuleCache())
+
+
+def _switch_process(request: Request, dry_run: bool, target: ProcessTarget) -> Outcome:
+    """What a killed trace has left would otherwise keep its markers on."""
+    if target.rooms and not dry_run:
+        from markpatch.tracing.control.attach import detach_ended
+
+        detach_ended(target)
+    if request.wanted == "call" and request.probe is None:
+        is_confined = not target.module_cache.despite_seccomp and (
+            has_unknown_filter(target.process.pid) or _installs_filter(target)
+        )
+        request = request._replace(stderr_problem=stderr_problem(target.process.pid), is_confined=is_confined)
+    return switch(target, request)
+
+
+def _switch_family(pid: int, request: Request, dry_run: bool, children: bool, module_cache: ModuleCache) -> Outcome:
+    def switch_one(member: int, is_strict: bool) -> Outcome:
+        job = functools.partial(_switch_process, request._replace(must_match=is_strict), dry_run)
+        return change_process(member, job, module_cache, dry_run)
+
+    if not children:
+        return switch_one(pid, is_strict=True)
+    outcomes, notices, seen = [switch_one(pid, is_strict=False)], [], {pid}
+    # A process that has been switched passes that on, so only those that it forked before are left.
+    while new := [member for member in descendants([pid]) if member not in seen and not borrows_memory(member)]:
+        seen.update(new)
+        count = len(outcomes)
+        for member in new:
+            try:
+                outcomes.append(switch_one(member, is_strict=False))
+            except MarkpatchError as error:
+                notices += error.lines() if not has_ended(member) else []
+        if not any(outcome.edits for outcome in outcomes[count:]) or dry_run:
+            break
+    names = {name for outcome in outcomes for name in outcome.markers}
+    for selector in request.selectors or ():
+        if not matching(names, selector.pattern):
+            if not names:
+                return switch_one(pid, is_strict=True)  # for its message
+            notices.append(f"process {pid}: no marker in it or its descendants matches '{selector.pattern}'")
+    return Outcome(
+        markers=tuple(sorted(names)),
+        edits=tuple(edit for outcome in outcomes for edit in outcome.edits),
+        notices=tuple(dict.fromkeys([*(notice for outcome in outcomes for notice in outcome.notices), *notices])),
+        changed=tuple(sorted({name for outcome in outcomes for name in outcome.changed})),
+    )
+
+
+def _wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:
+    if inline and probe is not None:
+        raise MarkpatchError(f"{where}: a marker runs either its inline probe or a named one, not both")
+    return "inline" if inline else "call"

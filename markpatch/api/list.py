@@ -1,0 +1,56 @@
+"""list"""
+
+import dataclasses
+import os
+
+from markpatch.api import PathLike
+from markpatch.api.common.sources import published, with_sources
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
+from markpatch.elf.opening import open_all
+from markpatch.markers import find_markers, why_no_markers
+from markpatch.markers.origins import defined_functions
+from markpatch.markers.table import read_table
+from markpatch.markers.usdt import read_usdt
+from markpatch.model import Listing
+from markpatch.progress import tracked
+
+
+def list_markers(*paths: PathLike, origins: bool = True, libs: bool = False) -> list[Listing]:
+    """The markers of executables, libraries and object files. An archive gives a Listing for each member.
+
+    `origins=False` saves the time of finding `Site.inlined_from` and `Listing.functions`. With `libs`, a path
+    may be a command's name, and each library that it needs and that has markers gives a Listing too.
+    """
+    if libs:
+        return [listing for path in paths for listing in _with_libraries(os.fspath(path), origins)]
+    return [listing_of(image, origins) for path in tracked(paths, "listing") for image in open_all(os.fspath(path))]
+
+
+def _with_libraries(name: str, origins: bool) -> list[Listing]:
+    from markpatch.targets.process.launch.libraries import program_and_libraries
+
+    own, *others = (listing_of(file, origins) for file in program_and_libraries(name))
+    marked = [listing for listing in others if listing.markers]
+    if own.markers:
+        return [own, *marked]
+    return marked or [
+        dataclasses.replace(own, notices=(f"{own.path}: neither it nor its libraries have markers or USDT probes",))
+    ]
+
+
+def listing_of(image: Image, origins: bool = True) -> Listing:
+    """The same for one file or loaded module."""
+    table, notes = read_table(image), read_usdt(image)
+    found = with_sources(image, find_markers(image, table, notes), origins)
+    markers = tuple(published(image, marker) for marker in found)
+    notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
+    if isinstance(file := image.stored, ElfFile) and file.symbol_file is file.dwarf_file is file:
+        notices += (f"{image.path}: its debug file is not used: {why}" for why in file.passed_over)
+    if table.unreadable:
+        notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")
+    if notes.unreadable:
+        notices.append(f"{image.path}: {len(notes.unreadable)} damaged USDT notes are left out")
+    if not origins or not markers:
+        return Listing(image.path, markers, tuple(notices))
+    return Listing(image.path, markers, tuple(notices), defined_functions(image, markers))

@@ -1,0 +1,85 @@
+"""Runs the rules over a file."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from markpatch.analysis.loaders import touches_slots
+from markpatch.analysis.program import Function, Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
+from markpatch.checks import placement
+from markpatch.checks.declared import declared_findings
+from markpatch.checks.findings import Finding, Reporter
+from markpatch.checks.readers import reader_unordered
+from markpatch.checks.shortcut import is_plainly_sound
+from markpatch.checks.sites import sites_in_code
+from markpatch.checks.targets import bad_targets
+from markpatch.checks.writers import writer_findings
+from markpatch.elf.file import DEBUG_FILE, ElfFile
+from markpatch.elf.objects import ObjectFile
+from markpatch.markers import find_markers, why_no_markers
+from markpatch.markers.table import read_table
+from markpatch.markers.usdt import read_usdt
+from markpatch.model import Marker
+
+
+def audit_file(elf: ElfFile) -> list[Finding]:
+    """The findings of every rule, in order. Source lines are only those that the table gives."""
+    if elf.is_debug_file:
+        return [Reporter(elf).undecided("the file", None, None, DEBUG_FILE)]
+    table, notes = read_table(elf), read_usdt(elf)
+    markers = find_markers(elf, table, notes)
+    findings = list(declared_findings(elf, table, notes, markers))
+    coded = [marker for marker in markers if marker.layout not in ("usdt", "static-key")]
+    keys = [marker for marker in markers if marker.layout == "static-key"]
+    if isinstance(elf, ObjectFile) and elf.is_for_lto and not markers:
+        findings.append(Reporter(elf).undecided("the file", None, None, why_no_markers(elf)))
+    if coded or _may_be_loader(elf):
+        findings += _code_findings(ProgramAnalysis(Program(elf), coded + keys), coded)
+    return _with_notes_counted(sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message)))
+
+
+def _with_notes_counted(findings: Sequence[Finding]) -> list[Finding]:
+    """Notes that say the same of one marker are given once."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        groups[(finding.rule, finding.marker, finding.message) if finding.severity == "note" else finding].append(
+            finding
+        )
+    return [dataclasses.replace(group[0], count=len(group)) for group in groups.values()]
+
+
+def _may_be_loader(elf: ElfFile) -> bool:
+    return elf.data.find(b"_jump_over\0") >= 0
+
+
+def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iterator[Finding]:
+    elf = analysis.elf
+    described = {marker.name for marker in markers if marker.controls}
+    for marker in markers:
+        yield from placement.slot_memory(analysis, marker)
+        for site in marker.sites:
+            if site.switch and not site.damage and not elf.is_code(site.address):
+                yield Reporter(elf).undecided(
+                    "what the code does", marker.name, site, "no label or slot points at code"
+                )
+    innocent: dict[Function, bool] = {}
+    judged = set()
+    keeps_order = ISAS[elf.isa_at(0)].keeps_order  # else the call path's barriers have to be followed too
+    doubtful = [marker for marker in markers if not (keeps_order and is_plainly_sound(analysis, marker))]
+    for it in sites_in_code(analysis, doubtful):
+        routine = it.graph.routine
+        if routine not in innocent:
+            innocent[routine] = not touches_slots(it.graph)
+        if (routine, it.name) not in judged:
+            judged.add((routine, it.name))
+            yield from reader_unordered(it)
+        targets = [finding for _, finding in bad_targets(it)]
+        yield from targets
+        yield from placement.dispatch_folded(it)
+        yield from placement.call_folded(it) if not targets else ()
+        yield from placement.dispatch_hoisted(it)
+        yield from placement.label_adrift(it, it.name in described)
+    if analysis.slot_targets or _may_be_loader(elf):
+        yield from writer_findings(analysis, [routine for routine, clear in innocent.items() if clear])

@@ -1,0 +1,80 @@
+"""markpatch list"""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+
+import markpatch
+from markpatch.cli.common.terminal import Verbs, add_pid, location, print_json, print_table, quoted, say_all, styled
+from markpatch.markers import NO_MARKERS
+from markpatch.model import size_text
+
+_HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
+
+
+def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
+    parser = verbs.add_parser(
+        "list",
+        help="list the markers of files or of a process",
+        epilog="example: markpatch list --libs /usr/bin/python3.11",
+    )
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="an executable, library, object file, archive or module"
+    )
+    add_pid(parser)
+    parser.add_argument("--libs", action="store_true", help="also the libraries that each needs; FILE may be a command")
+    parser.add_argument("--json", action="store_true", help="print a JSON manifest")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if bool(arguments.files) == bool(arguments.pids):
+        raise markpatch.MarkpatchError("list: give either files or --pid")
+    if arguments.files:
+        listings = markpatch.list_markers(*arguments.files, origins=arguments.json, libs=arguments.libs)
+    else:
+        listings = [listing for pid in dict.fromkeys(arguments.pids) for listing in _of_process(pid, arguments)]
+    marked = [listing for listing in listings if listing.markers]
+    for listing in listings:
+        is_named = listing.path in arguments.files or arguments.pids or arguments.libs
+        if listing.markers or is_named:  # most members of an archive have none
+            say_all(listing.notices)
+    if not marked and not arguments.libs and not any(listing.path in arguments.files for listing in listings):
+        say_all(f"{path}: {NO_MARKERS}" for path in arguments.files)
+    if arguments.json:
+        print_json(markpatch.manifest(listings))
+        return 0
+    for index, listing in enumerate(marked):
+        if [listing.path] != arguments.files:
+            print("\n" * bool(index) + styled(f"{listing.path}:", "bold"))
+        print_table(_HEADING, _rows(listing))
+    return 0
+
+
+def _of_process(pid: int, arguments: argparse.Namespace) -> list[markpatch.Listing]:
+    """Among several processes, which may run the same file, each path says whose it is."""
+    listings = markpatch.list_process(pid)
+    if len(set(arguments.pids)) == 1:
+        return listings
+    return [dataclasses.replace(listing, path=f"{listing.path} (process {pid})") for listing in listings]
+
+
+def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:
+    for marker in listing.markers:
+        for site in marker.sites:
+            state = site.state or "damaged"
+            place = (site.function or "-", location(site), f"{site.address:#x}")
+            yield marker.name, marker.layout, state, _format(marker, site), *place
+
+
+def _format(marker: markpatch.Marker, site: markpatch.Site) -> str:
+    """A USDT probe has the sizes of its operands, unless its note is gone, and a format once it is patched."""
+    parts = []
+    if site.usdt:
+        parts.append("(" + ", ".join(size_text(it.size, it.signed, it.is_float) for it in site.usdt.operands) + ")")
+    if marker.is_patched_probe:
+        parts.append("patched:")
+    if not marker.is_unpatched_probe:
+        parts.append(quoted(site.format))
+    return " ".join(parts)

@@ -1,0 +1,72 @@
+"""markpatch patch"""
+
+import argparse
+from typing import Any
+
+import markpatch
+from markpatch.cli.common.edits import add_destination, destination, print_edits
+from markpatch.cli.common.terminal import Verbs, counted, say, say_all
+
+_ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM or --insert ASM"
+
+
+class _InOrder(argparse.Action):
+    """Keeps the options of all the patches in one list, as their order says which belong together."""
+
+    def __call__(
+        self, _: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, option: str | None = None
+    ) -> None:
+        namespace.options = [*namespace.options, (self.dest, value)]
+
+
+def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
+    parser = verbs.add_parser(
+        "patch",
+        help="put your own assembly in a file",
+        usage="%(prog)s FILE (--at PLACE [--expect HEX] (--replace ASM | --insert ASM))... "
+        "(-o OUT | --in-place | --dry-run)",
+        epilog="example: markpatch patch server --at limit --replace 'mov eax, 100' -o server.new",
+    )
+    parser.add_argument("file", metavar="FILE", help="an executable, library, object file, archive or kernel module")
+    for option, value, text in (
+        ("--at", "PLACE", "an instruction: its address, SYMBOL or SYMBOL+OFFSET"),
+        ("--expect", "HEX", "change nothing unless these bytes are there"),
+        ("--replace", "ASM", "run this in its place; `;` goes between instructions"),
+        ("--insert", "ASM", "run this before it"),
+    ):
+        parser.add_argument(option, metavar=value, help=text, action=_InOrder)
+    add_destination(parser)
+    parser.set_defaults(run=_run, options=[])
+
+
+def _patches(options: list[tuple[str, str]]) -> list[markpatch.Replace | markpatch.Insert]:
+    groups: list[dict[str, str]] = []
+    for name, value in options:
+        if name == "at":
+            groups.append({})
+        if not groups or name in groups[-1]:
+            raise markpatch.MarkpatchError(f"--{name} {value!r} has no --at of its own; {_ORDER}")
+        groups[-1][name] = value
+    patches = []
+    for group in groups:
+        if ("replace" in group) == ("insert" in group):
+            raise markpatch.MarkpatchError(f"--at {group['at']} needs just one of --replace and --insert; {_ORDER}")
+        kind, asm = (markpatch.Replace, group["replace"]) if "replace" in group else (markpatch.Insert, group["insert"])
+        patches.append(kind(group["at"], asm, group.get("expect")))
+    if not patches:
+        raise markpatch.MarkpatchError(f"no patch was given; {_ORDER}")
+    return patches
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    patches = _patches(arguments.options)
+    outcome = markpatch.patch(arguments.file, patches, **destination(arguments))
+    if not outcome.edits:
+        say(f"{arguments.file}: has that code already")
+    elif arguments.dry_run:
+        print_edits(outcome.edits)
+    else:
+        say(f"{arguments.output or arguments.file}: patched in {counted(len(patches), 'place')}")
+    say_all(outcome.notices)
+    return 0

@@ -1,0 +1,61 @@
+"""markpatch show"""
+
+import argparse
+from collections.abc import Iterable
+
+import markpatch
+from markpatch.api.show import SiteView, SlotView
+from markpatch.cli.common.terminal import Verbs, counted, location, quoted, styled
+from markpatch.model import Usdt, size_text
+
+
+def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
+    parser = verbs.add_parser(
+        "show", help="show a marker's slots and code", epilog="example: markpatch show server req_start"
+    )
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("patterns", nargs="+", metavar="PATTERN", help="a marker's name, or a shell pattern")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    for index, view in enumerate(markpatch.show(arguments.file, *arguments.patterns)):
+        marker = view.marker
+        facts = f"{marker.layout} layout, {marker.state or 'damaged'}, {counted(len(marker.sites), 'site')}"
+        print("\n" * bool(index) + styled(marker.name, "bold"), styled(f"in {view.path}: {facts}"))
+        if marker.format is not None:
+            print(styled(f"  {'format':<12} {quoted(marker.format)}"))
+        _print_slots(view.probes)
+        for site in view.sites:
+            _print_site(site)
+    return 0
+
+
+def _print_slots(slots: Iterable[SlotView]) -> None:
+    for slot in slots:
+        print(styled(f"  {slot.role:<12} {slot.address:#x} -> {slot.value}"))
+
+
+def _print_usdt(usdt: Usdt) -> None:
+    if usdt.semaphore is not None:
+        print(f"  {'semaphore':<12} {usdt.semaphore:#x}")
+    for index, operand in enumerate(usdt.operands):
+        size = "" if operand.size is None else size_text(operand.size, operand.signed, operand.is_float) + "@"
+        print(styled(f"  {f'arg{index}':<12} {size}{operand.text}{'' if operand.place else '  (form not understood)'}"))
+
+
+def _print_site(view: SiteView) -> None:
+    site = view.site
+    print("\n" + styled(f"  site {site.address:#x} ({site.isa}) in {site.function or '?'} at {location(site)}"))
+    if site.damage:
+        print(styled(f"  damaged: {site.damage}", "red"))
+    if site.usdt:
+        _print_usdt(site.usdt)
+    _print_slots(view.slots)
+    for index, run_of_lines in enumerate(view.code):
+        if index:
+            print("    ...")
+        for line in run_of_lines:
+            text = f"    {line.address:>8x}  {line.code.hex(' '):<21} {line.text}"
+            print(f"{text:<76} " + styled(f"<- {line.note}", "cyan") if line.note else text)

@@ -1,0 +1,84 @@
+"""markpatch stat"""
+
+import argparse
+import functools
+import json
+import os
+import time
+from typing import TextIO
+
+from markpatch.api.trace import start_stat
+from markpatch.cli.common.terminal import Verbs
+from markpatch.cli.common.trace_options import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.tracing.output.destination import OutputKind
+from markpatch.tracing.statistics.summary import Summary
+from markpatch.tracing.statistics.tables import stat_document, table_lines
+
+_REFRESH = 1.0  # seconds
+
+
+def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
+    parser = verbs.add_parser(
+        "stat",
+        help="count events, and time spans and functions",
+        usage=f"%(prog)s {WHAT} [--by FIELD]... [--top N] [--hist] [--json] [-o OUT] [options] "
+        "(--pid PID... | -i RECORDING | -- COMMAND...)",
+        epilog="example: markpatch stat -e 'postgresql:query__*' --by arg0 --top 10 --pid 1234 --children",
+    )
+    add = parser.add_argument
+    add("--by", action="append", default=[], metavar="FIELD", help="a row for each value of arg0, ret, tid, stack...")
+    add("--top", type=int, metavar="N", help="only the rows with the most time, or else the most events")
+    add("--hist", action="store_true", help="a histogram of each row's durations")
+    add("--json", action="store_true", help="one JSON document, at the end")
+    add("-o", "--output", metavar="OUT", help="write to this file; - is standard output, the default")
+    add_watching(parser)
+    parser.set_defaults(run=_stat)
+
+
+def _stat(arguments: argparse.Namespace) -> int:
+    by = [field.strip() for word in arguments.by for field in word.split(",")]
+    options = options_of(arguments)
+    with opened_output(arguments.output, OutputKind.JSON if arguments.json else OutputKind.TEXT, options) as output:
+        with output.kept_from_command():
+            summary = start_stat(arguments.patterns, by, arguments.top, options)
+        return watch(summary.trace, output, functools.partial(_count, summary, arguments))
+
+
+def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, unsaid: Unsaid) -> None:
+    refreshes = stream.isatty() and not arguments.json and os.environ.get("TERM") != "dumb"
+    screen, due = _Screen(stream), time.monotonic() + _REFRESH
+    for batch in summary.trace.packed_batches():
+        summary.add(batch)
+        if unsaid:
+            screen.clear()
+            unsaid.say()
+        if refreshes and time.monotonic() >= due:
+            columns, rows = os.get_terminal_size(stream.fileno())
+            rows, columns = max((rows or 24) - 2, 1), (columns or 80) - 1
+            lines = list(table_lines(summary.so_far(max(rows - 2, 1)), arguments.hist))
+            screen.show([line[:columns] for line in lines[:rows]])
+            due = time.monotonic() + _REFRESH
+    screen.clear()
+    statistics = summary.finish()
+    if arguments.json:
+        print(json.dumps(stat_document(statistics, arguments.hist), indent=2), file=stream, flush=True)
+    else:
+        print(*table_lines(statistics, arguments.hist), sep="\n", file=stream, flush=True)
+
+
+class _Screen:
+    """Lines at the bottom of a terminal, which the next ones replace."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._height = stream, 0
+
+    def show(self, lines: list[str]) -> None:
+        self.clear()
+        print(*lines, sep="\n", file=self._stream, flush=True)
+        self._height = len(lines)
+
+    def clear(self) -> None:
+        if self._height:
+            print(f"\r\x1b[{self._height}A\x1b[J", end="", file=self._stream, flush=True)
+        self._height = 0

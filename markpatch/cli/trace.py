@@ -1,0 +1,59 @@
+"""markpatch trace"""
+
+import argparse
+import contextlib
+import functools
+import select
+from typing import TextIO
+
+import markpatch
+from markpatch.cli.common.terminal import Verbs
+from markpatch.cli.common.trace_options import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.tracing.output.destination import OutputKind
+from markpatch.tracing.output.lines import JsonWriter, TextWriter, Writer
+from markpatch.tracing.output.timeline import TimelineWriter
+
+_OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.TEXT, "perfetto": OutputKind.TIMELINE}
+
+
+def register(verbs: Verbs) -> None:
+    """Add this module's verbs to the command line."""
+    parser = verbs.add_parser(
+        "trace",
+        help="show a program's markers, USDT probes and functions as they are hit",
+        usage=f"%(prog)s {WHAT} [--json | --perfetto] [-o OUT] [options] (--pid PID... | -i RECORDING | -- COMMAND...)",
+        epilog="example: markpatch trace -f 'parse_*' --where 'duration > 10ms' --stack -- ./app",
+    )
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--json", dest="kind", action="store_const", const="json", help="one JSON object a line")
+    kinds.add_argument("--perfetto", dest="kind", action="store_const", const="perfetto", help="Chrome trace JSON")
+    parser.add_argument("-o", "--output", metavar="OUT", help="write to this file; - is standard output, the default")
+    add_watching(parser)
+    parser.set_defaults(run=_trace, kind="text")
+
+
+def _trace(arguments: argparse.Namespace) -> int:
+    options = options_of(arguments)
+    with opened_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
+        with output.kept_from_command():
+            trace = markpatch.trace(*arguments.patterns, **options)
+        return watch(trace, output, functools.partial(_copy, trace, arguments.kind))
+
+
+def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
+    if kind == "perfetto":
+        return TimelineWriter(stream, trace.has_stacks, trace.recorded_names)
+    return (JsonWriter if kind == "json" else TextWriter)(stream, trace.has_stacks)
+
+
+def _copy(trace: markpatch.Trace, kind: str, stream: TextIO, unsaid: Unsaid) -> None:
+    output, hangups = _writer(kind, stream, trace), select.poll()
+    with contextlib.suppress(OSError):  # it may have no descriptor
+        hangups.register(stream, 0)
+    for batch in trace.packed_batches():
+        unsaid.say()
+        if batch:
+            output.write(batch)
+        elif hangups.poll(0):
+            raise BrokenPipeError
+    output.close(trace.dropped)

@@ -1,1 +1,0 @@
-"""Running processes: starting them with the runtime, talking to it, and switching their markers from outside."""

@@ -1,0 +1,63 @@
+"""Our freestanding C, linked as blocks that run at any address: the agent, and the resident that has it too."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from markpatch.arch.interface import Architecture
+from markpatch.elf.file import ElfFile
+from markpatch.errors import RefusedError, WriteError
+from markpatch.native.cache import UnsafeCacheError, cached, identity
+from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
+from markpatch.resources import c_files, c_source_dir, include_dir, packaged_file
+
+DISPATCHER, TRACING_AGENT = "dispatcher", "tracing_agent"
+# The folders of c_src from which each block is compiled.
+BLOCKS = {DISPATCHER: ("dispatcher",), TRACING_AGENT: ("dispatcher", "recorder", "tracing_agent")}
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIE", "-ffreestanding", "-fbuiltin", "-fno-strict-aliasing"),
+    *("-fvisibility=hidden", "-fno-stack-protector", "-fno-jump-tables", "-U_FORTIFY_SOURCE"),
+    *("-g", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"),  # so that every architecture gives a .debug_frame
+    *("-nostdlib", "-static", "-Wl,--build-id=none,--entry=0"),
+)
+
+
+def compile_block(name: str, architecture: Architecture, compiler: Compiler, output: Path) -> None:
+    """Raises CompilerError, also if the compiler builds for another architecture."""
+    sources = c_source_dir() / "dispatcher"
+    inputs = [*c_files(*BLOCKS[name]), sources / "arch" / f"{architecture.name}.S"]
+    flags = [*compiler.flags, *_FLAGS, *architecture.toolchain.freestanding_flags, f"-I{include_dir()}"]
+    run_tool(f"the {name}", *compiler.program, *flags, "-T", sources / "link.ld", *inputs, "-o", output)
+    if _opened(output).architecture is not architecture:
+        raise CompilerError(f"`{compiler}` does not build for {architecture.name}")
+
+
+def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
+    """From the package, or else compiled once and cached. `where` is the file that needs it, for messages."""
+    if packaged := packaged_file(architecture.name, name):
+        return _opened(packaged)
+    why = [
+        f"this installation has no added code for {architecture.name}, and there is no C compiler for it; "
+        f"install {architecture.toolchain.triple}-gcc, or clang and lld"
+    ]
+    for compiler in compilers_for(architecture):
+        try:
+            return _compiled(name, architecture, compiler)
+        except CompilerError as error:
+            why = error.lines()
+    raise RefusedError(f"{where}: {why[0]}", *why[1:])
+
+
+def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
+    build = functools.partial(compile_block, name, architecture, compiler)
+    try:
+        return _opened(cached(name, [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)], build))
+    except (UnsafeCacheError, WriteError):  # patching a file must not depend on having a home directory
+        with tempfile.TemporaryDirectory(prefix="markpatch-") as directory:
+            build(Path(directory, name))
+            return _opened(Path(directory, name))
+
+
+def _opened(path: Path) -> ElfFile:
+    return ElfFile(str(path), path.read_bytes())

@@ -1,0 +1,1 @@
+"""What can be put at a patch site, other than a probe."""

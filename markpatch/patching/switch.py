@@ -1,0 +1,171 @@
+"""`enable` and `disable`, for any target."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markpatch.checks.gate import check_switchable
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
+from markpatch.errors import RefusedError
+from markpatch.globs import matching
+from markpatch.markers import find_markers
+from markpatch.markers.convention import is_empty_function
+from markpatch.markers.selection import matching_to_switch, without_c_library_probes
+from markpatch.markers.table import read_table
+from markpatch.model import Marker, Outcome, Pointer
+from markpatch.patching.builtin_probe import StderrProblem, check_printing
+from markpatch.patching.selectors import Choice, Selector, choose
+from markpatch.patching.sites import SitePlanner, Wanted
+from markpatch.patching.target import Patch, Target
+from markpatch.probes.formats import was_patched_with
+from markpatch.probes.probe import probe_of
+
+
+class Request(NamedTuple):
+    """What to switch, and to what."""
+
+    selectors: Sequence[Selector] | None  # None chooses nothing, where an empty list is a mistake
+    wanted: Wanted
+    probe: str | None = None  # the name of a function to call
+    format: str | None = None  # for the USDT probes whose selector has none
+    must_match: bool = True  # whether a selector that matches nothing is an error
+    stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
+    is_confined: bool = False  # whether it has or installs a seccomp filter that the user has not vouched for
+
+
+@dataclass
+class _Work:
+    """What has been planned so far."""
+
+    patches: list[Patch] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def switch(target: Target, request: Request) -> Outcome:
+    """Switch the chosen markers of all a target's images, or raise and change nothing."""
+    found = {image: _markers_of(target, image) for image in target.images()}
+    everything = [marker for markers in found.values() for marker in markers]
+    choice = Choice([], {}, set())
+    selectors = request.selectors
+    if selectors and not request.must_match:
+        selectors = [it for it in selectors if matching_to_switch(everything, it.pattern)] or None
+    if selectors is not None:
+        why_none = "" if without_c_library_probes(everything) else target.why_no_markers()
+        choice = choose(target.name, everything, selectors, request.format, why_none)
+    work = _Work()
+    choice = _without_static_keys(target.name, choice, selectors or (), work)
+    check_formats(target.name, choice)
+    if request.wanted == "call" and request.probe is None:
+        work.notices += check_printing(target.name, choice.markers, request.stderr_problem, request.is_confined)
+    for image, markers in found.items():
+        _plan_image(target, image, markers, choice, request, work)
+    committed = target.commit(work.patches)
+    return Outcome(
+        markers=tuple(sorted({name for patch in work.patches for name in patch.names})),
+        edits=tuple(committed.edits),
+        notices=tuple(work.notices + committed.notices),
+        changed=tuple(sorted(committed.changed)),
+        libraries=tuple(committed.libraries),
+    )
+
+
+def _markers_of(target: Target, image: Image) -> list[Marker]:
+    """One damaged library does not keep the rest of a process from being switched."""
+    table = read_table(image)
+    if table.unreadable and not target.is_running:
+        raise image.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
+    return find_markers(image, table)
+
+
+def _without_static_keys(where: str, choice: Choice, selectors: Sequence[Selector], work: _Work) -> Choice:
+    """A pattern may match some beside other markers, but not those alone."""
+    keys = {marker.name for marker in choice.markers if marker.layout == "static-key"}
+    if not keys:
+        return choice
+    others = [marker for marker in choice.markers if marker.layout != "static-key"]
+    for selector in selectors:
+        if not matching({marker.name for marker in others}, selector.pattern):
+            raise RefusedError(
+                f"{where}: '{selector.pattern}' matches only static keys, which are the kernel's to switch; "
+                "a tracepoint is switched in /sys/kernel/tracing/events once the module is loaded"
+            )
+    work.notices.append(f"{where}: static keys are the kernel's to switch, so {len(keys)} that match are left alone")
+    return choice._replace(markers=others)
+
+
+def check_formats(where: str, choice: Choice) -> None:
+    """Refuse a format for a marker that has one already."""
+    for marker in choice.markers:
+        if (format := choice.formats.get(marker.name)) is None:
+            continue
+        if marker.layout != "usdt":
+            raise RefusedError(f"{where}: '{marker.name}' has a format of its own; --format and = are for USDT probes")
+        if marker.is_patched_probe and not all(was_patched_with(site, format) for site in marker.sites):
+            raise RefusedError(
+                f"{where}: '{marker.name}' was patched with the format {marker.format!r}; start from the original file"
+            )
+
+
+def _plan_image(
+    target: Target, image: Image, markers: Sequence[Marker], choice: Choice, request: Request, work: _Work
+) -> None:
+    names = {marker.name for marker in choice.markers}
+    chosen = [marker for marker in markers if marker.name in names and marker.layout != "static-key"]
+    if not chosen:
+        return
+    function = None if request.probe is None else target.find_probe(image, request.probe)
+    bare = [marker for marker in chosen if marker.is_unpatched_probe and request.wanted != "inline"]
+    ready = [marker for marker in chosen if not marker.is_unpatched_probe or request.wanted == "inline"]
+    _switch_sites(image, ready, request.wanted, function, target.is_running, work)
+    if request.wanted != "off":
+        work.notices += _check_placement(image, markers, ready, request.wanted)
+    if not bare:
+        return
+    probes = [probe_of(marker, choice.formats.get(marker.name)) for marker in bare]
+    patch, refusals, notices = target.switch_probes(image, markers, probes, request.wanted == "call", function)
+    if refusals.keys() & choice.named or refusals.keys() == names:
+        raise RefusedError(*refusals.values())
+    work.patches.append(patch)
+    work.notices += [*refusals.values(), *notices]
+
+
+def _switch_sites(
+    image: Image, markers: Sequence[Marker], wanted: Wanted, function: Pointer | None, is_running: bool, work: _Work
+) -> None:
+    planner = SitePlanner(image, running=is_running)
+    for marker in markers:
+        work.patches.append(Patch(image, planner.plan(marker, wanted, function), [marker.name], marker))
+        if wanted == "off" and planner.runtime_wants(marker):
+            work.notices.append(
+                f"{image.path}: '{marker.name}' stays on for the probes that the runtime has attached, or a trace"
+            )
+    if wanted == "call":
+        work.notices += _idle_notices(image, markers, function)
+
+
+def _idle_notices(image: Image, markers: Sequence[Marker], function: Pointer | None) -> Iterator[str]:
+    """Notices for markers that are on but have no probe to call."""
+    for marker in markers:
+        if marker.controls:
+            if function is None and not all(site.can_print for site in marker.sites):
+                yield f"{image.path}: '{marker.name}' is freestanding and has no built-in probe; name one with --probe"
+            continue
+        pointers = {image.pointer(slot) for slot in marker.call_slots} if function is None else {function}
+        if all(is_empty_function(image, pointer) for pointer in pointers):
+            yield (
+                f"{image.path}: '{marker.name}' is on but still calls the empty function, "
+                "so nothing will be seen; name a probe with --probe"
+            )
+
+
+def _check_placement(image: Image, markers: Sequence[Marker], chosen: Sequence[Marker], wanted: Wanted) -> list[str]:
+    """Audit the file's code around the sites. In a process, only other people's macros are worth the wait."""
+    file = image.stored
+    suspects = [marker for marker in chosen if marker.layout != "usdt" and (file is image or not marker.controls)]
+    if not suspects or not isinstance(file, ElfFile):
+        return []
+    if file is not image:
+        names, markers = {marker.name for marker in suspects}, find_markers(file)
+        suspects = [marker for marker in markers if marker.name in names]
+    return check_switchable(file, markers, suspects, wanted)

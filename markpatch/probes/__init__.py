@@ -1,0 +1,1 @@
+"""Describes what can be traced. Markers, USDT notes and functions are the sources of a probe."""

@@ -1,0 +1,40 @@
+"""The formats that ship for well-known USDT probes.
+
+Each takes all of its probe's operands. A `%d` there stands for an integer of the size and sign that the notes give.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from markpatch.model import Operand
+from markpatch.printf import conversions
+from markpatch.probes.formats import UnpatchableError, covering_conversion, fit_format
+
+
+@functools.cache
+def known_formats() -> dict[str, str]:
+    """By the name of the probe."""
+    formats: dict[str, str] = json.loads(Path(__file__).with_suffix(".json").read_text())["formats"]
+    return formats
+
+
+def known_format(name: str, sites: Sequence[Sequence[Operand]], pointer_size: int) -> str | None:
+    """The probe's format, if one ships. Raises UnpatchableError unless it fits the operands of every site."""
+    text = known_formats().get(name)
+    if text is None:
+        return None
+    found = list(conversions(text))
+    count = 1 + max(argument.number for conversion in found for argument in conversion.arguments)
+    if any(len(operands) != count for operands in sites):
+        raise UnpatchableError(f"it takes {count} values")
+    for conversion in reversed([it for it in found if it.letter == "d"]):
+        column = [operands[conversion.value.number] for operands in sites]
+        if any(operand.is_float for operand in column):
+            raise UnpatchableError(f"it takes an integer as value {conversion.value.number + 1}")
+        ending = (covering_conversion(column, pointer_size) or "%lld").removeprefix("%")
+        text = text[: conversion.end - 1] + ending + text[conversion.end :]
+    for operands in sites:
+        fit_format(text, operands, pointer_size)
+    return text

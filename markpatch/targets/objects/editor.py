@@ -1,0 +1,126 @@
+"""Carries out steps on one object file."""
+
+from collections.abc import Callable, Iterator
+
+from markpatch.analysis.descriptions import instruction_text, stored_text
+from markpatch.elf.headers import SHF_GROUP
+from markpatch.elf.objects import ObjectFile, ObjectRelocation
+from markpatch.elf.symbols import Symbol
+from markpatch.errors import RefusedError
+from markpatch.model import Edit
+from markpatch.patching.steps import AddedCode, SetBytes, SetPointer, SetSite, Step
+from markpatch.patching.target import CodeSpace
+from markpatch.targets.objects.changes import ObjectChanges
+from markpatch.targets.objects.code_space import ObjectCodeSpace, keep_padding
+from markpatch.targets.objects.pointers import pointer_edits
+
+Rewriter = Callable[[ObjectChanges, bytes], bytes]  # from the file with its single words changed, to the result
+
+
+class ObjectEditor:
+    """Its edits give offsets in this object, and addresses as users know them."""
+
+    def __init__(self, elf: ObjectFile) -> None:
+        self.elf = elf
+        self.probes: dict[int, Symbol] = {}  # the functions that the user has named, by address
+        self.notices: list[str] = []
+        self.is_changed = False
+        self._changes = ObjectChanges(elf)
+        self._words: list[Edit] = []
+        self._rooms: dict[int, ObjectCodeSpace] = {}
+
+    def room(self, near: int) -> CodeSpace:
+        """That of the section which has an address."""
+        index = self._section_of(near)
+        if index not in self._rooms:
+            self._rooms[index] = ObjectCodeSpace(self._changes, index)
+        return self._rooms[index]
+
+    def apply(self, step: Step) -> list[Edit]:
+        """The edits that a step has made."""
+        if isinstance(step, AddedCode):
+            edits = [self._added(step)]
+        elif isinstance(step, SetPointer):
+            edits = [edit for edit in pointer_edits(self._changes, step, self.probes) if edit.old != edit.new]
+            self._words += edits
+        else:
+            assert isinstance(step, SetBytes)  # no probe is patched here, so no note moves
+            edits = list(self._set_code(step) if self.elf.is_code(step.address) else self._set_data(step))
+        if edits and self.elf.is_for_lto:
+            raise RefusedError(
+                f"{self.elf.path}: is an LTO object, whose code a linker may make again without the change; "
+                "build it without -flto, or change the linked file"
+            )
+        self.is_changed |= bool(edits)
+        return edits
+
+    def result(self, rewrite: Rewriter) -> bytes:
+        """The changed file."""
+        data = bytearray(self.elf.data)
+        for edit in self._words:
+            data[edit.offset : edit.offset + len(edit.new)] = edit.new
+        if self._changes.needs_rewriting:
+            return rewrite(self._changes, bytes(data))
+        for index, contents in self._changes.contents.items():
+            start = self.elf.sections[index].offset
+            data[start : start + len(contents)] = contents
+        return bytes(data)
+
+    def _section_of(self, address: int) -> int:
+        index = self.elf.section_at(address)
+        assert index is not None  # the step was planned from its bytes
+        return index
+
+    def _set_data(self, step: SetBytes) -> Iterator[Edit]:
+        address, offset = self.elf.public_address(step.address), self.elf.offset_of(step.address, len(step.old))
+        self._words.append(Edit(step.subject, address, offset, step.old, step.new, step.before, step.after))
+        yield self._words[-1]
+
+    def _set_code(self, step: SetBytes) -> Iterator[Edit]:
+        elf, changes, index = self.elf, self._changes, self._section_of(step.address)
+        start, size, isa = elf.public_address(step.address), len(step.new), elf.isa_at(step.address)
+        old, old_links = elf.read_stored(step.address, size), elf.links_in(step.address, step.address + size)
+        if start + size > elf.sections[index].size:
+            keep_padding(changes, index)
+        data = changes.section(index)
+        if isinstance(step, SetSite) and old_links and self._keeps_fields(step, old_links):
+            links = old_links
+            data[start : start + size] = bytes(a ^ b ^ c for a, b, c in zip(old, step.old, step.new, strict=True))
+        else:
+            links = self._site_links(step) if isinstance(step, SetSite) else list(step.links)
+            data[start : start + size] = step.new
+            changes.dropped.update(link.entry for link in old_links)
+            changes.relocate(index, links)
+        self._note_group(index, step.address)
+        new = bytes(data[start : start + size])
+        texts = instruction_text(elf, isa, step.address, size), stored_text(elf, isa, new, step.address, start, links)
+        yield Edit(step.subject, start, elf.offset_of(step.address), old, new, *texts)
+
+    def _keeps_fields(self, step: SetSite, links: list[ObjectRelocation]) -> bool:
+        """Whether both forms of a site have the same bytes where a linker writes."""
+        start = min(link.address for link in links) - step.address
+        return step.old[start:] == step.new[start:]
+
+    def _site_links(self, step: SetSite) -> list[ObjectRelocation]:
+        elf, linking = self.elf, self.elf.architecture.linking
+        if step.target is None or elf.keeps_distance(step.address, step.target):
+            return []
+        symbol = elf.anchor(step.target)
+        if symbol is None:
+            raise RefusedError(f"{elf.path}: {step.subject} cannot be set: no symbol leads to {step.target:#x}")
+        type, offset = linking.branch_field(elf.isa_at(step.address), step.new)
+        addend = step.target - symbol.value + linking.kinds[type].bias
+        return [ObjectRelocation(step.address + offset, type, symbol.position, addend)]
+
+    def _note_group(self, index: int, address: int) -> None:
+        function = self.elf.symbols.function_at(address)
+        name = function.name if function else self.elf.sections[index].name
+        notice = f"{self.elf.path}: other files may have {name} too, and the linker keeps one copy; change them all"
+        if self.elf.sections[index].flags & SHF_GROUP and notice not in self.notices:
+            self.notices.append(notice)
+
+    def _added(self, step: AddedCode) -> Edit:
+        elf, index = self.elf, self._section_of(step.origin)
+        offset, links = step.address - elf.sections[index].address, self._changes.links[index]
+        text = stored_text(elf, elf.isa_at(step.origin), step.code, step.address, offset, links)
+        return Edit(step.subject, offset, -1, b"", step.code, "", text)

@@ -1,0 +1,69 @@
+"""Writes an object file whose sections change their sizes. LIEF lays it out again.
+
+LIEF 1.0 does that well, but what it writes into the tables is not what it read. It sends a relocation to the wrong
+symbol where local names repeat, exchanges relocations that share an offset, leaves a symbol table's count of locals
+as it was, misaligns a table that it has rebuilt, and overwrites gcc's .init_array and notes. Adding a section raises
+IndexError. So it is asked only to make room, and each section then gets its bytes from `tables`.
+"""
+
+import lief
+
+from markpatch.elf import headers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.objects import ObjectFile
+from markpatch.errors import RefusedError
+from markpatch.targets.objects.changes import ObjectChanges
+from markpatch.targets.objects.tables import NewSection, new_sections
+from markpatch.targets.objects.verification import check_rewritten
+
+_STEP = 64  # sections grow by multiples of this, which keeps those after them aligned
+
+
+def rewrite(changes: ObjectChanges, data: bytes) -> bytes:
+    """The file with all its changes. `data` has those of single words already."""
+    elf = ObjectFile(changes.elf.path, data)
+    sections = new_sections(changes, elf)
+    result = _filled(ElfFile(elf.path, _with_room(elf, sections)), elf.header, sections)
+    check_rewritten(changes, data, result)
+    return result
+
+
+def _with_room(elf: ObjectFile, sections: list[NewSection]) -> bytes:
+    growths = {index: len(sections[index].contents) - elf.sections[index].size for index in range(elf.own_sections)}
+    growths = {index: growth for index, growth in growths.items() if growth > 0}
+    if not growths:
+        return bytes(elf.data)
+    lief.logging.disable()
+    reading = lief.ELF.ParserConfig()
+    reading.parse_relocations = reading.parse_symtab_symbols = reading.parse_notes = False
+    binary = lief.ELF.parse(bytes(elf.data), reading)
+    if binary is None or len(binary.sections) != elf.own_sections:
+        raise RefusedError(f"{elf.path}: cannot be rewritten: LIEF cannot read it")
+    for index, growth in growths.items():
+        binary.extend(binary.sections[index], growth + -growth % _STEP)
+    writing = lief.ELF.Builder.config_t()
+    writing.static_symtab = writing.symtab = writing.rela = writing.notes = False
+    return binary.write_to_bytes(writing)
+
+
+def _filled(roomy: ElfFile, header: headers.Header, sections: list[NewSection]) -> bytes:
+    """New sections go at the end, and so must the section headers, of which there are more then."""
+    data, pointer_size, table = bytearray(roomy.data), roomy.pointer_size, bytearray()
+    for index, (section, contents) in enumerate(sections):
+        if index < len(roomy.sections):
+            offset = roomy.sections[index].offset
+        else:
+            data += bytes(-len(data) % pointer_size)
+            offset = len(data)
+        data[offset : offset + len(contents)] = contents
+        size = section.size if section.type in (0, headers.SHT_NOBITS) else len(contents)
+        table += headers.SECTION[pointer_size].pack(*section._replace(offset=offset, size=size)[:-1])
+    start = roomy.header.shoff
+    if len(sections) > len(roomy.sections) or start % pointer_size:
+        data += bytes(-len(data) % pointer_size)
+        start = len(data)
+    data[start : start + len(table)] = table
+    data[: headers.HEADER[pointer_size].size] = headers.HEADER[pointer_size].pack(
+        *header._replace(shoff=start, shnum=len(sections))
+    )
+    return bytes(data)

@@ -1,0 +1,1 @@
+"""Maps the tracing agent into a process, and gives it orders."""

@@ -1,0 +1,1 @@
+"""Hides a ptrace stop from the system calls that it interrupts."""

@@ -1,0 +1,323 @@
+"""Works out what is left to do of a system call that a ptrace stop has cut short.
+
+The kernel restarts most calls by itself. Those here fail with EINTR and forget how long they have waited, or
+return the part of a transfer that they have done (see signal(7), and docs/live.md).
+"""
+
+import errno
+import math
+import os
+import re
+import select
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from markpatch.arch.threads import EndedCall
+from markpatch.elf.relocations import word_code
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.procfs.descriptors import Descriptor, FileKind, OpenFile
+from markpatch.targets.process.procfs.maps import BlockedCall
+
+_LONGEST_TRANSFER = 0x7FFFF000  # the kernel cuts any longer one to this
+_MOST_BUFFERS = 1024
+_ERESTARTSYS = 512
+_MSG_WAITFORONE = 0x10000
+_IO_EVENT_SIZE = 32
+_RING_GETEVENTS, _RING_EXT_ARG, _RING_ABS_TIMER, _RING_EXT_ARG_REG = 1, 8, 32, 64
+_RING_ARGUMENT = struct.Struct("<16sQ")  # a struct io_uring_getevents_arg, which ends in a pointer to its timeout
+_IPC_SEMTIMEDOP = 4
+
+# For each call that has a timeout: which argument that is.
+_MILLISECONDS = {"epoll_wait": 3, "epoll_pwait": 3}
+_TIMESPECS = {"rt_sigtimedwait": 2, "semtimedop": 3, "io_getevents": 4, "io_pgetevents": 4, "ipc": 5}
+_TIMESPECS_64 = {"epoll_pwait2": 3} | {f"{name}_time64": index for name, index in _TIMESPECS.items()}
+
+_READS = {"read", "readv", "preadv2", "recv", "recvfrom", "recvmsg", "recvmmsg", "recvmmsg_time64", "accept", "accept4"}
+_WRITES = {"write", "writev", "pwritev2", "send", "sendto", "sendmsg", "sendmmsg", "sendfile", "sendfile64", "connect"}
+# For each call that takes MSG_ flags: which argument they are.
+_FLAGS = {"recvmsg": 2, "sendmsg": 2} | dict.fromkeys(
+    ["send", "sendto", "sendmmsg", "recv", "recvfrom", "recvmmsg", "recvmmsg_time64"], 3
+)
+# By the first argument of socketcall: the call that it stands for, and how many arguments that has.
+_SOCKET_CALLS = {
+    3: ("connect", 3),
+    5: ("accept", 3),
+    9: ("send", 4),
+    10: ("recv", 4),
+    11: ("sendto", 6),
+    12: ("recvfrom", 6),
+    16: ("sendmsg", 3),
+    17: ("recvmsg", 3),
+    18: ("accept4", 4),
+    19: ("recvmmsg", 5),
+    20: ("sendmmsg", 4),
+}
+_RESUMED_IN_PLACE = ("epoll_", "rt_sigtimedwait", "sem", "ipc")
+_PLAIN_READS = ("read", "readv", "recv", "recvfrom", "recvmsg", "accept", "accept4")
+# Here every system call is made by a function of its own, whose callers expect nothing of the argument registers.
+_C_LIBRARY = re.compile(r".*/(libc|libpthread|ld-musl)[-.][^/]*|\[vdso]")
+
+
+class CallRequest(NamedTuple):
+    """A system call to make."""
+
+    name: str
+    arguments: Sequence[int]
+
+
+class Wait(NamedTuple):
+    """A wait for a file to be ready, which stands in for the rest of a timeout that is a setting of that file."""
+
+    request: CallRequest
+    result: int  # what the call gives if the time runs out before it has transferred anything
+
+
+class Remainder(NamedTuple):
+    """How to finish a call."""
+
+    request: CallRequest | None = None  # None to make the very same call again
+    done: int = 0  # what it has transferred already, which is added to the result
+    wait: Wait | None = None  # this comes first
+
+
+class _Buffer(NamedTuple):
+    address: int
+    size: int
+
+
+def is_in_c_library(process: Process, pc: int) -> bool:
+    """Return whether a system call at this address is sure not to need its argument registers afterwards."""
+    mapping = process.mapping_at(pc)
+    return mapping is not None and _C_LIBRARY.fullmatch(mapping.path) is not None
+
+
+def is_stop_unseen(process: Process, thread: int, call: BlockedCall) -> bool:
+    """Return whether a sleeping thread is sure to be back in the same call, at the same instruction, after a stop."""
+    rules = process.architecture.threads
+    name = rules.fragile_calls.get(call.number, "")
+    if name.startswith(_RESUMED_IN_PLACE):
+        return is_in_c_library(process, call.pc)
+    if name not in _PLAIN_READS:
+        return call.number in rules.sleeps or call.number == rules.calls.futex
+    file = Descriptor(process.pid, thread, call.arguments[0] & 0xFFFFFFFF).describe()
+    waits_for_all = _message_flags(name, call.arguments) & socket.MSG_WAITALL
+    is_known = file.is_socket or file.kind in (FileKind.PIPE, FileKind.TERMINAL)
+    return is_known and file.least_read == 1 and not file.read_timeout and not waits_for_all
+
+
+def _message_flags(name: str, arguments: Sequence[int]) -> int:
+    """Return a call's MSG_ flags, or 0 if it takes none."""
+    return arguments[_FLAGS[name]] if name in _FLAGS else 0
+
+
+class CutCall:
+    """A call that a thread has just ended, which may be only because we stopped it."""
+
+    def __init__(
+        self, process: Process, thread: int, call: EndedCall, slept: float | None, store: Callable[[bytes], int]
+    ) -> None:
+        """`slept` is the time in seconds that it has waited, or None if it was not seen asleep.
+
+        `store` puts bytes into the process's writable memory, and returns their address.
+        """
+        self._process, self._thread, self._slept, self._store = process, thread, slept, store
+        self._pointer_size = process.architecture.pointer_size
+        self._name, self._arguments, self._result = call.name, list(call.arguments), call.result
+        if call.name == "socketcall" and call.arguments[0] in _SOCKET_CALLS:
+            self._name, count = _SOCKET_CALLS[call.arguments[0]]
+            self._arguments = self._words(call.arguments[1], count) + [0] * (6 - count)
+        self._flags = _message_flags(self._name, self._arguments)
+
+    def remainder(self) -> Remainder | None:
+        """Return None if the call has ended as it would have anyway."""
+        if self._name == "io_uring_enter":
+            return self._rest_of_ring_wait()
+        if self._result == -errno.EINTR:
+            return self._rest_of_wait()
+        if self._result <= 0 or self._flags & socket.MSG_DONTWAIT:
+            return None
+        if "getevents" in self._name:
+            return self._rest_of_events()
+        if "mmsg" in self._name:
+            return self._rest_of_messages()
+        if self._name in ("sendfile", "sendfile64", "splice", "copy_file_range"):
+            return self._rest_of_copy()
+        if self._name == "getrandom" and self._result < min(self._arguments[1], _LONGEST_TRANSFER):
+            address, size, flags = self._arguments[:3]
+            return Remainder(
+                CallRequest(self._name, [address + self._result, size - self._result, flags]), self._result
+            )
+        return self._rest_of_transfer()
+
+    def _words(self, address: int, count: int) -> list[int]:
+        data = self._process.read(address, count * self._pointer_size).ljust(count * self._pointer_size, b"\0")
+        return list(struct.unpack(f"<{count}{word_code(self._pointer_size)}", data))
+
+    def _store_words(self, *words: int) -> int:
+        return self._store(struct.pack(f"<{len(words)}{word_code(self._pointer_size)}", *words))
+
+    def _descriptor(self, index: int = 0) -> Descriptor:
+        return Descriptor(self._process.pid, self._thread, self._arguments[index] & 0xFFFFFFFF)
+
+    def _with(self, changes: dict[int, int]) -> CallRequest:
+        return CallRequest(self._name, [changes.get(index, old) for index, old in enumerate(self._arguments)])
+
+    def _time_left(self, timeout: float) -> float:
+        return max(timeout - (self._slept or 0), 0)
+
+    def _store_time_left(self, timeout: float, field_size: int) -> int:
+        fields = divmod(math.ceil(self._time_left(timeout) * 1e9), 10**9)
+        return self._store(struct.pack(f"<2{word_code(field_size)}", *fields))
+
+    def _shortened_timespec(self, address: int, field_size: int) -> int:
+        """Return the address of a timespec for the time that is left of the one at `address`."""
+        data = self._process.read(address, 2 * field_size)
+        if not self._slept or len(data) != 2 * field_size:
+            return address
+        seconds, nanoseconds = struct.unpack(f"<2{word_code(field_size)}", data)
+        if seconds >= 1 << 30:  # it stands for no timeout
+            return address
+        return self._store_time_left(seconds + (nanoseconds & 0xFFFFFFFF) / 1e9, field_size)
+
+    def _shortened_timeout(self) -> dict[int, int]:
+        """Return the changes to the arguments that leave the call only the rest of its timeout."""
+        name = self._name
+        if name in _MILLISECONDS:
+            timeout = self._arguments[_MILLISECONDS[name]] & 0xFFFFFFFF
+            return {} if timeout >> 31 else {_MILLISECONDS[name]: math.ceil(self._time_left(timeout / 1000) * 1000)}
+        index = _TIMESPECS.get(name, _TIMESPECS_64.get(name))
+        if index is None or (name == "ipc" and self._arguments[0] & 0xFFFF != _IPC_SEMTIMEDOP):
+            return {}
+        return {
+            index: self._shortened_timespec(self._arguments[index], 8 if name in _TIMESPECS_64 else self._pointer_size)
+        }
+
+    def _rest_of_wait(self) -> Remainder:
+        if not self._slept:
+            return Remainder()
+        if changes := self._shortened_timeout():
+            request = self._with(changes)
+            return Remainder(None if request.arguments == self._arguments else request)
+        if self._name == "splice":
+            return Remainder(wait=self._wait_for(0, is_read=True) or self._wait_for(2, is_read=False))
+        if self._name in _READS | _WRITES:
+            return Remainder(wait=self._wait_for(0, is_read=self._name in _READS))
+        return Remainder()
+
+    def _wait_for(self, index: int, is_read: bool, file: OpenFile | None = None) -> Wait | None:
+        """Return the wait for the descriptor that is an argument, if its file has a timeout."""
+        file = file or self._descriptor(index).describe()
+        timeout = file.read_timeout if is_read else file.write_timeout
+        # Nothing can be polled for a place in a Unix listener's queue.
+        if not timeout or not self._slept or (self._name == "connect" and file.is_local):
+            return None
+        events = select.POLLIN if is_read else select.POLLOUT
+        watched = self._store(struct.pack("<IHH", self._descriptor(index).number, events, 0))
+        request = CallRequest("ppoll", [watched, 1, self._store_time_left(timeout, self._pointer_size), 0, 8])
+        return Wait(request, -errno.EINPROGRESS if self._name == "connect" else -errno.EAGAIN)
+
+    def _rest_of_ring_wait(self) -> Remainder | None:
+        """This call reports how many requests it has submitted, however its wait for their results has ended."""
+        flags, argument = self._arguments[3:5]
+        if not flags & _RING_GETEVENTS or (self._result < 0 and self._result != -errno.EINTR):
+            return None
+        if self._slept is None:
+            return Remainder() if self._result < 0 else None
+        changes = {1: 0}
+        if flags & (_RING_EXT_ARG | _RING_ABS_TIMER | _RING_EXT_ARG_REG) == _RING_EXT_ARG:
+            data = self._process.read(argument, _RING_ARGUMENT.size).ljust(_RING_ARGUMENT.size, b"\0")
+            others, timeout = _RING_ARGUMENT.unpack(data)
+            changes[4] = self._store(_RING_ARGUMENT.pack(others, self._shortened_timespec(timeout, 8)))
+        request = self._with(changes)
+        return Remainder(None if request.arguments == self._arguments else request, max(self._result, 0))
+
+    def _rest_of_events(self) -> Remainder | None:
+        (least, most, events), done = self._arguments[1:4], self._result
+        if done >= least or (self._slept is None and self._arguments[4]):  # or its time has run out
+            return None
+        changes = {1: least - done, 2: most - done, 3: events + done * _IO_EVENT_SIZE}
+        return Remainder(self._with(changes | self._shortened_timeout()), done)
+
+    def _rest_of_messages(self) -> Remainder | None:
+        (vector, count), done, is_read = self._arguments[1:3], self._result, self._name in _READS
+        if done >= min(count, _MOST_BUFFERS) or self._flags & _MSG_WAITFORONE:
+            return None
+        file = self._descriptor().describe()
+        if file.kind is not FileKind.MESSAGE_SOCKET:
+            return None
+        # Some kernels keep recvmmsg's interruption as the socket's error, and the next call would fail with that.
+        if is_read and self._descriptor().take_socket_error() not in (0, _ERESTARTSYS, errno.EINTR):
+            return None
+        has_timeout = (file.read_timeout or self._arguments[4]) if is_read else file.write_timeout
+        if has_timeout and self._slept is None:  # its time may have run out
+            return None
+        request = self._with({1: vector + done * 8 * self._pointer_size, 2: count - done})
+        return Remainder(request, done, self._wait_for(0, is_read, file))
+
+    def _rest_of_copy(self) -> Remainder | None:
+        """The kernel has advanced the offsets. A copy into a pipe ends once that is full, stop or no stop."""
+        output, size = (0, 3) if self._name.startswith("sendfile") else (2, 4)
+        left = min(self._arguments[size], _LONGEST_TRANSFER) - self._result
+        if left <= 0 or (file := self._descriptor(output).describe()).kind in (FileKind.PIPE, FileKind.OTHER):
+            return None
+        changes = {size: left}
+        if self._name == "splice":  # once it has copied anything, it does not wait for its pipe to be filled again
+            changes[5] = self._arguments[5] | os.SPLICE_F_NONBLOCK
+        return Remainder(self._with(changes), self._result, self._wait_for(output, is_read=False, file=file))
+
+    def _buffers(self) -> list[_Buffer]:
+        """Return what the call transfers to or from; nothing if it is not a call that we can finish."""
+        name, (address, count) = self._name, self._arguments[1:3]
+        if name in ("read", "write", "recv", "recvfrom", "send", "sendto"):
+            return [_Buffer(address, count)]
+        if name in ("recvmsg", "sendmsg"):
+            _, _, address, count, control = self._words(address, 5)
+            if name == "recvmsg" and control:  # the kernel has overwritten the size of that, and more may come for it
+                return []
+        elif name not in ("readv", "writev") and not (name in ("preadv2", "pwritev2") and not self._arguments[5]):
+            return []
+        words = self._words(address, 2 * min(count, _MOST_BUFFERS))
+        return list(map(_Buffer, words[::2], words[1::2]))
+
+    def _least_transferred(self, file: OpenFile, size: int) -> int:
+        """Return how many of `size` bytes the call transfers if nothing interrupts it."""
+        if self._name in _WRITES:
+            return size if file.kind in (FileKind.PIPE, FileKind.STREAM_SOCKET, FileKind.TERMINAL) else 0
+        if file.kind is FileKind.ENDLESS or (file.kind is FileKind.STREAM_SOCKET and self._flags & socket.MSG_WAITALL):
+            return size
+        return min(size, file.least_read) if file.kind in (FileKind.STREAM_SOCKET, FileKind.TERMINAL) else 0
+
+    def _rest_of_transfer(self) -> Remainder | None:
+        buffers, done, is_read = self._buffers(), self._result, self._name in _READS
+        size = min(sum(buffer.size for buffer in buffers), _LONGEST_TRANSFER)
+        if done >= size or self._flags & (socket.MSG_OOB | socket.MSG_ERRQUEUE):
+            return None
+        file = self._descriptor().describe()
+        end = self._least_transferred(file, size)
+        if done >= end or (self._slept is None and (file.read_timeout if is_read else file.write_timeout)):
+            return None  # it has enough, or its time may have run out
+        if self._flags & socket.MSG_PEEK:
+            return Remainder()
+        rest = _part_of(buffers, done, end)
+        vector, number = self._store_words(*(word for buffer in rest for word in buffer)), self._arguments[0]
+        if not file.is_socket:
+            request = CallRequest("readv" if is_read else "writev", [number, vector, len(rest)])
+        else:
+            header = self._store_words(0, 0, vector, len(rest), 0, 0, 0)
+            # A call that has sent something raises no SIGPIPE, and has made its connection.
+            flags = self._flags & ~socket.MSG_FASTOPEN | (socket.MSG_WAITALL if is_read else socket.MSG_NOSIGNAL)
+            request = CallRequest("recvmsg" if is_read else "sendmsg", [number, header, flags])
+        return Remainder(request, done, self._wait_for(0, is_read, file))
+
+
+def _part_of(buffers: Sequence[_Buffer], start: int, end: int) -> list[_Buffer]:
+    """Return the buffers that hold the bytes from `start` to `end` of a transfer."""
+    part, offset = [], 0
+    for address, size in buffers:
+        first, last = max(start - offset, 0), min(end - offset, size)
+        if first < last:
+            part.append(_Buffer(address + first, last - first))
+        offset += size
+    return part

@@ -1,0 +1,257 @@
+"""Makes a stop invisible to the system calls that it cuts short (docs/live.md).
+
+A thread is set up to make the rest of its call as it is released. Where the call only needs a shorter timeout, it is
+made from the C library's own instruction. Otherwise it is made from a stub, which then adds what was done before,
+puts back the argument registers, and jumps to where the call would have returned. Nothing depends on us after that.
+"""
+
+import contextlib
+import errno
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from markpatch.arch.threads import EndedCall, Registers, StubExit, StubExits
+from markpatch.errors import RefusedError
+from markpatch.targets.process.blocked_calls.remainders import CallRequest, CutCall, Remainder, is_in_c_library
+from markpatch.targets.process.blocked_calls.selects import shorten_timeout, timed_select
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.procfs.maps import blocked_call, check_seccomp
+from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run
+from markpatch.targets.process.ptrace.positions import has_returned_from_handler
+from markpatch.targets.process.ptrace.remote_calls import RemoteThread
+from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee
+from markpatch.targets.process.scratch_regions import GRAIN, ProcessRegion, free_address, map_room, read_rooms
+
+_RECORD = "resumed_call"
+_MOST_DATA, _MOST_CODE = 17 << 10, 1 << 10  # for one call, which may have 1024 buffers
+
+_TRIES = 4
+_WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
+
+Lender = Callable[[Tracee, Callable[[RemoteThread], None]], None]
+
+
+class _StoppedCall(NamedTuple):
+    """A thread that has stopped just after one of the calls that a stop can cut short."""
+
+    registers: Registers
+    call: EndedCall
+    began: float | None  # by time.monotonic(), if it was seen asleep in the call
+
+
+class CallResumer(StopObserver):
+    """Watches the stops of one process's threads."""
+
+    def __init__(self, process: Process, check_calls: Callable[[], None], lend: Lender) -> None:
+        """`check_calls` raises if the process may be killed for calls that are not its own.
+
+        `lend` runs an action with a stopped thread as the borrowed one.
+        """
+        self._process, self._check_calls, self._lend = process, check_calls, lend
+        self._rules = process.architecture.threads
+        self._sleeps: dict[int, Sleep] = {}  # by thread
+        self._room: ProcessRegion | None = None  # the last that was used
+        self._selecting_since: dict[Tracee, float] = {}  # when each thread that is in a select was stopped
+        self._interruptions: dict[Tracee, _StoppedCall] = {}
+
+    @functools.cached_property
+    def _is_filtered(self) -> bool:
+        """Whether a seccomp filter may forbid even restart_syscall, by which a sleep goes on after a stop."""
+        try:
+            self._check_calls()
+        except RefusedError:
+            return True
+        return False
+
+    def look_at(self, threads: Sequence[int]) -> None:
+        finder = SleepFinder(self._process.pid)
+        for thread in threads:
+            self._sleeps.pop(thread, None)
+            call = blocked_call(self._process.pid, thread)
+            if call and call.number in self._rules.fragile_calls and (sleep := finder.sleep_of(thread)):
+                self._sleeps[thread] = sleep
+
+    def should_interrupt(self, tracee: Tracee) -> bool:
+        sleep = self._sleeps.get(tracee.thread)
+        if sleep and last_run(tracee.pid, tracee.thread) != sleep.last_run:
+            del self._sleeps[tracee.thread]
+        if self._rules.forgets_first_argument and tracee.thread not in self._sleeps:
+            self._watch_for_call(tracee)
+        return True
+
+    def _watch_for_call(self, tracee: Tracee) -> None:
+        """A call can be finished only if it was seen, so a thread that often sleeps is interrupted while it does."""
+        deadline = time.monotonic() + _WATCHING
+        while True:
+            before, call = last_run(tracee.pid, tracee.thread), blocked_call(tracee.pid, tracee.thread)
+            if call:
+                self._sleeps[tracee.thread] = Sleep(call, before, time.monotonic())
+            if call or time.monotonic() > deadline:
+                return
+
+    def stopped(self, tracee: Tracee) -> None:
+        if tracee.stop not in (Stop.INTERRUPT, Stop.SIGNAL):
+            return
+        with contextlib.suppress(OutOfDateError):
+            registers = tracee.registers(self._process.architecture)
+            if (again := self._rules.without_restart_syscall(registers)) and self._is_filtered:
+                tracee.set_registers(self._process.architecture, again)
+            if timed_select(self._process, registers):
+                self._selecting_since[tracee] = time.monotonic()
+            call = self._rules.ended_call(registers, self._process.read)
+            if call is None:
+                return
+            if sleep := self._sleep_in(tracee, call, registers):
+                call = call._replace(arguments=[sleep.call.arguments[0], *call.arguments[1:]])
+                self._interruptions[tracee] = _StoppedCall(registers, call, sleep.began)
+            elif self._rules.forgets_first_argument:
+                return
+            elif call.is_certain or not has_returned_from_handler(self._process, registers):
+                self._interruptions[tracee] = _StoppedCall(registers, call, None)
+
+    def _sleep_in(self, tracee: Tracee, call: EndedCall, registers: Registers) -> Sleep | None:
+        """Return the sleep that the stop has broken, if it is the one that we saw. The stop counts as one more."""
+        sleep = self._sleeps.pop(tracee.thread, None)
+        if sleep is None or (sleep.call.number, sleep.call.sp) != (call.number, registers["sp"]):
+            return None
+        if sleep.call.arguments[1:3] != call.arguments[1:3]:
+            return None
+        if sleep.last_run and (now := last_run(tracee.pid, tracee.thread)) and now.sleeps > sleep.last_run.sleeps + 1:
+            return None
+        return sleep
+
+    def releasing(self, tracee: Tracee) -> None:
+        if since := self._selecting_since.pop(tracee, None):
+            with contextlib.suppress(OutOfDateError, OSError):
+                registers = tracee.registers(self._process.architecture)
+                if name := timed_select(self._process, registers):
+                    shorten_timeout(self._process, registers, name, time.monotonic() - since)
+        interruption = self._interruptions.pop(tracee, None)
+        if interruption is None or tracee.stop not in (Stop.INTERRUPT, Stop.SIGNAL):
+            return
+        with contextlib.suppress(OutOfDateError):
+            registers = tracee.registers(self._process.architecture)
+            # A thread that is elsewhere now is in a signal's handler, or has been left to finish a call of ours.
+            if registers["sp"] != interruption.registers["sp"] or registers["pc"] != interruption.registers["pc"]:
+                return
+            if self._rules.restart_yields_to_handlers or not tracee.has_signal_to_handle():
+                self._resume(tracee, interruption)
+
+    def _resume(self, tracee: Tracee, interruption: _StoppedCall) -> None:
+        with contextlib.suppress(RefusedError, OSError):
+            for _ in range(_TRIES):
+                # A thread that is running may take the place that was chosen for a room.
+                with contextlib.suppress(OutOfDateError):
+                    if self._finish_call(tracee, interruption):
+                        return
+        registers, call, _ = interruption
+        if call.result == -errno.EINTR:
+            self._set_registers(tracee, _Resumption(self._process, registers, call, None).plan(Remainder()))
+
+    def _finish_call(self, tracee: Tracee, interruption: _StoppedCall) -> bool:
+        """Return False if a room had to be mapped first. That takes time, so the call must be planned again."""
+        registers, call, began = interruption
+        resumption, self._room = _Resumption(self._process, registers, call, self._room), None
+        slept = None if began is None else time.monotonic() - began
+        remainder = CutCall(self._process, tracee.thread, call, slept, resumption.store).remainder()
+        resumed = resumption.plan(remainder) if remainder else None
+        room, was_mapped = resumption.room, True
+        if room:
+            check_seccomp(self._process.pid)  # no filter has been judged, or vouched for, with a stub's calls in mind
+            room.add_record({_RECORD: tracee.thread})
+            was_mapped = room.is_mapped
+            if not was_mapped:
+                self._lend(tracee, lambda thread: map_room(self._process, room, thread.system_call))
+            room.fill(self._process)
+        self._room = room or resumption.earlier_room
+        if resumed and was_mapped:
+            self._set_registers(tracee, resumed)
+        return was_mapped
+
+    def _set_registers(self, tracee: Tracee, registers: Registers) -> None:
+        """Borrowing the thread may have let it enter a signal's handler, which ends its call for good."""
+        if tracee.registers(self._process.architecture)["sp"] == registers["sp"]:
+            tracee.set_registers(self._process.architecture, registers)
+
+
+class _Resumption:
+    """Plans the registers, the data and the stubs with which one thread finishes one call."""
+
+    def __init__(
+        self, process: Process, registers: Registers, call: EndedCall, earlier_room: ProcessRegion | None
+    ) -> None:
+        """`earlier_room` is tried first, which spares reading all the process's rooms."""
+        self.earlier_room = earlier_room
+        self._process, self._rules = process, process.architecture.threads
+        self._registers, self._call = registers, call
+        self.room: ProcessRegion | None = None  # chosen once something has to go there
+
+    def store(self, data: bytes) -> int:
+        """Add writable data to the room, and return its address."""
+        room = self._room()
+        room.allot_data(len(data))
+        room.write_data(room.data_address, data)
+        return room.data_address
+
+    def plan(self, remainder: Remainder) -> Registers:
+        """Return the registers with which the thread is to be released."""
+        rules, original, (request, done, wait) = self._rules, self._registers, remainder
+        same = self._loaded(CallRequest(self._call.name, self._call.arguments))
+        loaded = self._loaded(request) if request else same
+        instruction = rules.call_instruction(original)
+        is_as_good_as_same = loaded[rules.number] == same[rules.number] and is_in_c_library(
+            self._process, original["pc"]
+        )
+        if request and (done or not is_as_good_as_same):
+            returned = self._returning(done, adds_result=True)
+            failed = self._returning(done) if done else returned
+            instruction = self._add_stub(StubExits(returned, returned, failed))
+        if wait:
+            failed = self._returning(done, adds_result=not done)
+            exits = StubExits(StubExit(loaded, instruction), self._returning(done or wait.result), failed)
+            loaded, instruction = self._loaded(wait.request), self._add_stub(exits)
+        return rules.about_to_call(original | loaded, instruction)
+
+    def _loaded(self, request: CallRequest) -> Registers:
+        """Return what the registers that carry a system call hold for this one."""
+        arguments = [*request.arguments, *self._call.arguments[len(request.arguments) :]]
+        number = self._rules.call_numbers[request.name]
+        return {self._rules.number: number, **dict(zip(self._rules.arguments, arguments, strict=True))}
+
+    def _returning(self, result: int, adds_result: bool = False) -> StubExit:
+        """Return the exit to where the original call would have returned, with its registers."""
+        registers = self._loaded(CallRequest(self._call.name, self._call.arguments)) | {self._rules.result: result}
+        return StubExit(registers, self._rules.next_instruction(self._registers), adds_result)
+
+    def _add_stub(self, exits: StubExits) -> int:
+        room = self._room()
+        return room.add_code(self._rules.call_stub(room.next_address(), self._registers, exits))
+
+    def _room(self) -> ProcessRegion:
+        """Return one that is within a jump's reach of the call."""
+        self.room = self.room or self._find_room()
+        return self.room
+
+    def _suits(self, room: ProcessRegion) -> bool:
+        pc = self._registers["pc"]
+        is_near = max(room.span.stop, pc) - min(room.span.start, pc) <= self._rules.reach
+        return holds_stubs(room) and is_near and room.has_free(_MOST_DATA, _MOST_CODE)
+
+    def _find_room(self) -> ProcessRegion:
+        if self.earlier_room and self._suits(self.earlier_room):
+            return self.earlier_room
+        process, pc, reach = self._process, self._registers["pc"], self._rules.reach
+        process.read_mappings()
+        if room := next(filter(self._suits, read_rooms(process)), None):
+            return room
+        start = free_address(process, 2 * GRAIN, range(pc, pc + 1), reach, [])
+        if start is None:
+            raise RefusedError(f"process {process.pid}: it has no free addresses within a jump's reach of {pc:#x}")
+        return ProcessRegion(process.architecture, start + GRAIN, GRAIN, GRAIN)
+
+
+def holds_stubs(room: ProcessRegion) -> bool:
+    """Return whether a room is one of those from which calls are finished."""
+    return bool(room.records) and _RECORD in room.records[0]

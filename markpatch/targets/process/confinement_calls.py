@@ -1,0 +1,112 @@
+"""Finds the system call instructions with which a file's code may confine its process or drop its privileges."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+from markpatch.arch.call_sites import CallForm, CallSites
+from markpatch.arch.code import CALL_SITES, disassemble, lift
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.elf.file import ElfFile
+from markpatch.model import Immediate, IsaName, Operand, Register
+from markpatch.probes.probe import ProbePoint
+
+_LOOK_BACK = 160  # bytes before the instruction, in which its number must be loaded
+_LONGEST_CALL = 8  # bytes of the instruction, which a pattern may look ahead to
+
+
+def calls_in_function(file: ElfFile, pointer: int) -> list[ProbePoint]:
+    """Return a point for each system call of a small wrapper, such as the C library's prctl."""
+    function = file.symbols.function_at(file.code_address(pointer))
+    if function is None:
+        return []
+    sites = CALL_SITES[file.architecture.isa_of_pointer(pointer).name]
+    code = file.read_up_to(function.start, function.end - function.start)
+    points = []
+    for form, at in _matches(sites, code, function.start):
+        before = at - len(sites.zeroing)
+        # Moving a short instruction, as setrlimit has here, takes a search of the whole file for branches to it.
+        if sites.zeroing and code[before:at] == sites.zeroing and _leads_to(sites.isa.name, code, 0, before):
+            point = _point(sites, form, function.start + before)
+            number, first, *others = point.operands
+            points.append(point._replace(operands=(number, dataclasses.replace(first, place=Immediate(0)), *others)))
+        elif _leads_to(sites.isa.name, code, 0, at):
+            points.append(_point(sites, form, function.start + at))
+    return points
+
+
+def watched_calls(file: ElfFile) -> Iterator[ProbePoint]:
+    """Yield a point for each instruction that may make a call which the resident watches.
+
+    That is one which closely follows a load of such a call's number, or a wrapper's load of its caller's number.
+    """
+    for start, end in file.code_ranges:
+        code = file.read_up_to(start, end - start)
+        for isa in file.architecture.instruction_sets:
+            sites = CALL_SITES[isa.name]
+            for form, at in _matches(sites, code, start):
+                is_ours = any(low <= start + at < high for low, high in file.added_ranges)
+                if not is_ours and _may_be_watched(sites, code, at):
+                    yield _point(sites, form, start + at)
+
+
+def _matches(sites: CallSites, code: bytes, address: int) -> Iterable[tuple[CallForm, int]]:
+    """Yield the offset of all that looks like a system call. Most of it is part of some other instruction."""
+    for form in sites.forms:
+        for match in re.finditer(form.pattern, code, re.DOTALL):
+            if (address + match.start(1)) % sites.isa.alignment == 0:
+                yield form, match.start(1)
+
+
+@functools.cache
+def _watched_loads(isa: IsaName) -> bytes:
+    sites = CALL_SITES[isa]
+    return b"|".join(map(sites.load_of, sites.watched.values()))
+
+
+def _may_be_watched(sites: CallSites, code: bytes, at: int) -> bool:
+    isa = sites.isa.name
+    if any(_run_between(isa, code, start, at) for start in _starts(sites, _watched_loads(isa), code, at)):
+        return True
+    passings = _starts(sites, sites.passed_number, code, at)
+    return any(_keeps_number(_run_between(isa, code, start, at)) for start in passings)
+
+
+def _starts(sites: CallSites, pattern: bytes, code: bytes, before: int) -> list[int]:
+    """Return where a pattern matches closely before an offset, nearest first."""
+    matches = re.compile(pattern, re.DOTALL).finditer(code, max(before - _LOOK_BACK, 0), before + _LONGEST_CALL)
+    starts = [match.start() for match in matches if match.start() < before]
+    return [start for start in reversed(starts) if (before - start) % sites.isa.alignment == 0]
+
+
+def _leads_to(isa: IsaName, code: bytes, start: int, end: int) -> bool:
+    """Whether the instructions from one offset end exactly at another."""
+    return start + sum(line.size for line in disassemble(isa, code[start:end], start)) == end
+
+
+def _run_between(isa: IsaName, code: bytes, start: int, end: int) -> list[Instruction]:
+    """Return the instructions from one offset to another, or none unless each can run on into the next."""
+    if not _leads_to(isa, code, start, end):  # which is far quicker to find out
+        return []
+    run: list[Instruction] = []
+    while (at := run[-1].end if run else start) < end:
+        lifted = lift(isa, code[at:end], at)
+        if not lifted or not lifted[-1].falls_through:
+            return []
+        run += lifted
+    return run
+
+
+def _keeps_number(run: list[Instruction]) -> bool:
+    """Whether the register that the first instruction sets is still the same after the last."""
+    if not run or any(instruction.transfer is Transfer.CALL for instruction in run):
+        return False
+    return dict(run[0].sets).keys().isdisjoint(name for later in run[1:] for name, _ in later.sets)
+
+
+def _point(sites: CallSites, form: CallForm, address: int) -> ProbePoint:
+    """Its operands are a struct system_call of c_src/tracing_agent/watching.c."""
+    registers = form.number, *sites.arguments
+    operands = tuple(Operand(name, sites.isa.pointer_size, False, False, Register(name)) for name in registers)
+    return ProbePoint(address, sites.isa.name, operands)

@@ -1,0 +1,1 @@
+"""Prepares a command to be started, and finds the libraries that it will load."""

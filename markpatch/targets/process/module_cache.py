@@ -1,0 +1,93 @@
+"""What is learnt of files while patching one process, and holds for the next."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from markpatch.arch.interface import Architecture
+from markpatch.elf.file import ElfFile
+from markpatch.markers import find_markers
+from markpatch.native.blocks import block_for
+from markpatch.patching.probes.live_planner import LivePlanner
+from markpatch.patching.probes.planner import PlannedPoint
+from markpatch.probes.formats import UnpatchableError
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.probe import Probe, ProbePoint, probe_of
+from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
+from markpatch.targets.process.modules import FileVersion, Module
+from markpatch.targets.process.patch_sets import PatchSet, PatchSets
+from markpatch.targets.process.rebuilt_files import is_c_library, rebuilt_file
+from markpatch.targets.process.scratch_regions import Additions
+from markpatch.targets.process.unwinding.lookups import HOOKS, lookup_functions
+
+
+class WrittenPatchSet(NamedTuple):
+    """An edition, and the bytes that it adds to its room."""
+
+    patch_set: PatchSet
+    additions: Additions
+
+
+class ModuleCache:
+    """The open files, their analyses and our compiled code, for one job on any number of processes."""
+
+    def __init__(self, despite_seccomp: bool = False) -> None:
+        self.despite_seccomp = despite_seccomp
+        self.files: dict[FileVersion, ElfFile] = {}
+        self.patch_sets: dict[Hashable, WrittenPatchSet] = {}  # by all that they depend on
+        self.markers = functools.cache(lambda file: find_markers(file))
+        self.lookups = functools.cache(lambda file: lookup_functions(file))
+        self._rebuilt: dict[FileVersion, ElfFile] = {}
+        self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
+        self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}
+        self._described: dict[tuple[ElfFile, ProbeKey], list[PlannedPoint] | str] = {}  # or why it cannot be
+        self._planners: dict[ElfFile, LivePlanner] = {}
+
+    def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
+        """The agent or the resident. `where` is what needs it, for messages."""
+        if (name, architecture) not in self._blocks:
+            self._blocks[name, architecture] = block_for(name, architecture, where)
+        return self._blocks[name, architecture]
+
+    def file_of(self, module: Module, patch_sets: PatchSets) -> ElfFile | None:
+        """Return the module's file. That of a C library that cannot be opened any more is rebuilt from memory."""
+        if module.file or not is_c_library(module):
+            return module.file
+        if module.version not in self._rebuilt:
+            self._rebuilt[module.version] = rebuilt_file(module, patch_sets.overwritten)
+        return self._rebuilt[module.version]
+
+    def points(self, file: ElfFile) -> Mapping[str, Sequence[ProbePoint]]:
+        """Those of each probe that can be patched in memory: the file's USDT probes, and its landmarks."""
+        if file not in self._points:
+            probes = (probe_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
+            self._points[file] = {probe.name: probe.points for probe in (*probes, *lifecycle_hooks(file))}
+        return self._points[file]
+
+    def describe(self, file: ElfFile, key: ProbeKey) -> list[PlannedPoint]:
+        """Raises UnpatchableError."""
+        if (file, key) not in self._described:
+            try:
+                self._described[file, key] = self.planner(file).describe(self._probe(file, key))
+            except UnpatchableError as why:
+                self._described[file, key] = str(why)
+        if isinstance(described := self._described[file, key], str):
+            raise UnpatchableError(described)
+        return described
+
+    def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
+        if key.format and key in HOOKS:
+            return self.planner(file).edges.entry_probe(key.name, self.lookups(file)[key], key.format)
+        if key.format and key.function:
+            return self.planner(file).edges.probe(key.name, key.format)
+        return Probe(key.name, self.points(file)[key.name], key.format)
+
+    def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
+        """Have `describe` refuse it from now on, so that no room is sought for it again."""
+        self._described[file, key] = why
+
+    def planner(self, file: ElfFile) -> LivePlanner:
+        """The file's own."""
+        if file not in self._planners:
+            self._planners[file] = LivePlanner(file, self.markers(file))
+        return self._planners[file]

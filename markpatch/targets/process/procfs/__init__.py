@@ -1,0 +1,1 @@
+"""Reads what /proc says of a process, without stopping it."""

@@ -1,0 +1,113 @@
+"""How processes are related: by descent, by shared memory, by privileges, and across pid namespaces."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from typing import NamedTuple
+
+from markpatch.arch import architecture_of_host
+from markpatch.kernel import system_call
+from markpatch.targets.process.procfs.maps import directory_of, status_of, threads_of
+
+_KCMP_VM = 1
+_START_TIME, _START_CODE, _START_STACK = 19, 23, 25  # among `stat_fields`
+_HOST = architecture_of_host()
+_CREDENTIALS = ("Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapAmb", "Seccomp", "Seccomp_filters")
+
+
+class Privileges(NamedTuple):
+    """What a process may do, as far as /proc shows that."""
+
+    ids: tuple[str, ...]  # its user ids and its capabilities
+    key: Hashable  # the same for processes that may read each other's events
+    can_be_dropped: bool
+
+
+def ids_in(status: dict[str, str]) -> tuple[str, ...]:
+    """Return the part of a process's status that changes when it drops its privileges."""
+    return tuple(status.get(name, "") for name in ("Uid", "CapPrm"))
+
+
+def privileges_of(pid: int) -> Privileges:
+    """Read its ids, capabilities and security label, and note which files and processes it can see."""
+    directory = directory_of(pid)
+    status = status_of(int(os.path.basename(directory)))
+    key: list[object] = [status.get(name) for name in _CREDENTIALS]
+    for name in ("root", "ns/user", "ns/mnt", "ns/pid", "mem"):  # the last belongs to root if it is not dumpable
+        with contextlib.suppress(OSError):
+            found = os.stat(f"{directory}/{name}")
+            key.append(found.st_uid if name == "mem" else (name, found.st_dev, found.st_ino))
+    with contextlib.suppress(OSError), open(f"{directory}/attr/current", "rb") as label:
+        key.append(label.read())
+    has_several_ids = any(len(set(status.get(name, "").split())) > 1 for name in ("Uid", "Gid"))
+    return Privileges(ids_in(status), tuple(key), has_several_ids or int(status.get("CapPrm", "0"), 16) != 0)
+
+
+def all_processes() -> list[int]:
+    """Those that /proc shows."""
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def stat_fields(pid: int) -> list[str]:
+    """Those of /proc/PID/stat that follow the name, so that the state is first. Empty if it has gone."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            return file.read().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def program_key(pid: int) -> tuple[str, ...]:
+    """What changes when it runs another program: where its code and its stack start. Empty if it has gone."""
+    fields = stat_fields(pid)
+    return (fields[_START_TIME], *fields[_START_CODE : _START_STACK + 1]) if fields else ()
+
+
+def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int]:
+    """The living ones, parents first. We ourselves are left out, and so are `without` and their descendants."""
+    children = defaultdict(list)
+    for pid in all_processes():
+        fields = stat_fields(pid)
+        if fields and pid != os.getpid() and pid not in without and (fields[0] != "Z" or len(threads_of(pid)) > 1):
+            children[int(fields[1])].append(pid)
+    family = list(dict.fromkeys(roots))
+    given = set(family)
+    for parent in family:
+        family += [child for child in children[parent] if child not in given]
+    return family[len(given) :]
+
+
+def reap_children(but: Collection[int]) -> None:
+    """Collect those of ours that have ended, as init would have."""
+    for pid in all_processes():
+        if pid not in but and stat_fields(pid)[:2] == ["Z", str(os.getpid())]:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+
+
+def borrows_memory(pid: int) -> bool:
+    """Whether it runs in its parent's memory, as a child of vfork does until its exec."""
+    fields = stat_fields(pid)
+    with contextlib.suppress(OSError):
+        return bool(
+            _HOST and fields and system_call(_HOST.threads.calls.kcmp, pid, int(fields[1]), _KCMP_VM, 0, 0) == 0
+        )
+    return False
+
+
+def pid_space_of(pid: int) -> int:
+    """The inode of its pid namespace, or 0 if we may not know."""
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino & 0xFFFFFFFF
+    return 0
+
+
+def threads_in(pid_space: int) -> dict[int, int]:
+    """Our ids for the threads of another namespace, by their own."""
+    found = {}
+    for pid in all_processes():
+        for thread in threads_of(pid) if pid_space_of(pid) == pid_space else ():
+            if ids := status_of(pid, thread).get("NSpid"):
+                found[int(ids.split()[-1])] = thread
+    return found

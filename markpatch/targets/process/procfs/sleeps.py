@@ -1,0 +1,83 @@
+"""Finds out from /proc which system call a thread sleeps in, and since when, without waking it."""
+
+import contextlib
+import os
+import re
+import time
+from typing import NamedTuple
+
+from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call
+
+_STATE, _PROCESSOR = 0, 36  # among the fields of /proc/PID/stat that follow the name
+_SCHEDULER_FIELDS = re.compile(rb"se\.exec_start *: *([\d.]+).*?nr_voluntary_switches *: *(\d+)", re.DOTALL)
+
+
+class LastRun(NamedTuple):
+    """When a thread was last on a processor. This changes whenever the thread runs."""
+
+    scheduler_time: float  # in seconds, by the scheduler's clock of that processor
+    sleeps: int  # how often it has gone to sleep
+
+
+class Sleep(NamedTuple):
+    """A thread's sleep in a system call."""
+
+    call: BlockedCall
+    last_run: LastRun | None  # None if the kernel does not tell
+    began: float  # by time.monotonic(); it may have begun earlier, but not later
+
+
+def last_run(pid: int, thread: int) -> LastRun | None:
+    """Return None if the thread has gone, or if a kernel before 6.15 was built without CONFIG_SCHED_DEBUG."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/sched", "rb", buffering=0) as file:
+        if match := _SCHEDULER_FIELDS.search(file.read(4096)):
+            return LastRun(float(match[1]) / 1000, int(match[2]))
+    return None
+
+
+class SleepFinder:
+    """Looks at the threads of one process at one moment."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._clock_offsets: dict[int, float | None] = {}  # by processor
+
+    def sleep_of(self, thread: int) -> Sleep | None:
+        """Return None unless the thread is asleep in a system call."""
+        before, call = last_run(self._pid, thread), blocked_call(self._pid, thread)
+        try:
+            with open(f"/proc/{self._pid}/task/{thread}/stat", errors="replace") as file:
+                fields = file.read().rpartition(")")[2].split()
+        except OSError:
+            return None
+        if call is None or not fields or fields[_STATE] != "S" or last_run(self._pid, thread) != before:
+            return None
+        processor, now = int(fields[_PROCESSOR]), time.monotonic()
+        if processor not in self._clock_offsets:
+            self._clock_offsets[processor] = _clock_offset(processor)
+        offset = self._clock_offsets[processor]
+        if offset is None or before is None or not before.scheduler_time:  # it is zero just after a migration
+            return Sleep(call, before, now)
+        return Sleep(call, before, min(before.scheduler_time + offset, now))
+
+
+def _clock_offset(processor: int) -> float | None:
+    """Return what must be added to a processor's scheduler clock to give time.monotonic().
+
+    That clock stands still while a hypervisor takes the processor away, so each processor has its own offset, which
+    only grows. A time in the past therefore comes out too late rather than too early.
+    """
+    allowed = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, [processor])
+    except OSError:
+        return None
+    try:
+        time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID)  # this brings our own se.exec_start up to date
+        with open("/proc/thread-self/sched", "rb", buffering=0) as file:
+            match = _SCHEDULER_FIELDS.search(file.read(4096))
+        return time.monotonic() - float(match[1]) / 1000 if match else None
+    except OSError:
+        return None
+    finally:
+        os.sched_setaffinity(0, allowed)

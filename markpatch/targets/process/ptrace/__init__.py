@@ -1,0 +1,1 @@
+"""Stops the threads of a process, and makes remote calls in them."""

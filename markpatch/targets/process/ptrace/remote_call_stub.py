@@ -1,0 +1,102 @@
+"""Places the few instructions through which a thread makes a remote call (c_src/dispatcher/arch/head.h).
+
+Nothing can be mapped before there is a gate. So it lies in the unused bytes at the end of a page of code, for as
+long as it is needed. A markpatch that was killed leaves it there, and the next one takes it away.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markpatch.arch.threads import Registers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import PF_X
+from markpatch.elf.relocations import word_code
+from markpatch.errors import RefusedError
+from markpatch.targets.process.modules import Process
+
+HEAD = struct.Struct("<8s4H")  # the magic, and the offsets of call, system_call, tail and mask
+_MAGIC = b"mkp gate"
+
+
+class Spare(NamedTuple):
+    """Bytes that can be executed, and that nothing uses."""
+
+    start: int
+    original: bytes
+
+
+class RemoteCallStub:
+    """One use of the gate. Its attributes are run-time addresses."""
+
+    def __init__(self, process: Process, agent: ElfFile) -> None:
+        self._process, self._rules = process, process.architecture.threads
+        self._code = agent.contents_named(".gate")
+        self._landing_size = self._rules.landing_size and len(_MAGIC) + self._rules.landing_size
+        self._home = next(self._spares(len(self._code), behind=self._landing_size), None)
+        if self._home is None:
+            raise RefusedError(
+                f"process {process.pid}: none of its code has {len(self._code)} spare bytes after it, and it has no "
+                "vDSO; patch its file with `markpatch enable`"
+            )
+        self.start = self._home.start
+        self.call, self.system_call, self.tail, mask = (self.start + at for at in HEAD.unpack_from(self._code)[1:])
+        self.every_signal, self._mask_offset = mask + 8, mask - self.start
+        self._landings = list(self._spares(self._landing_size, behind=0)) if self._landing_size else []
+
+    def left_behind(self) -> list[range]:
+        """Where a markpatch that was killed has left its code. A thread may still be there."""
+        return [range(spare.start, spare.start + len(spare.original)) for spare in self._in_use()]
+
+    def open(self, registers: Registers, signal_mask: int) -> bool:
+        """Write the gate for a thread. False if there is no way back to where that is."""
+        landing = 0
+        for spare in self._landings:
+            if code := self._rules.landing(spare.start + len(_MAGIC), registers):
+                self._process.write(spare.start, _MAGIC + code)
+                landing = spare.start + len(_MAGIC)
+                break
+        if self._landing_size and not landing:
+            return False
+        words = self._rules.to_restore(registers, landing)
+        code = self._rules.placed_gate(self._code[: self._mask_offset], self.start)
+        saved = struct.pack(
+            f"<Qq{len(words)}{word_code(self._process.architecture.pointer_size)}", signal_mask, -1, *words
+        )
+        assert len(code) + len(saved) == len(self._code)
+        self._process.write(self.start, code + saved)
+        return True
+
+    def close(self) -> None:
+        """Put back the bytes that were there."""
+        for spare in reversed(self._in_use()):
+            self._process.write(spare.start, spare.original)
+
+    def _in_use(self) -> list[Spare]:
+        spares = filter(None, [self._home, *self._landings])
+        return [spare for spare in spares if self._process.read(spare.start, len(_MAGIC)) == _MAGIC]
+
+    def _spares(self, size: int, behind: int) -> Iterator[Spare]:
+        """In the vDSO, and then in each module: `size` bytes that end `behind` bytes before a mapping does."""
+        process = self._process
+        for mapping in process.mappings:
+            start = mapping.end - behind - size
+            if mapping.path == "[vdso]" and process.vdso and mapping.start + _used_size(process.vdso) <= start:
+                yield Spare(start, bytes(size))
+        for module in process.modules():
+            for segment in module.loads:
+                end = module.bias + segment.address + segment.size
+                last = process.mapping_at(end - 1)
+                if not segment.flags & PF_X or last is None or "x" not in last.permissions:
+                    continue
+                start = last.end - behind - size
+                is_shared = any(end <= module.bias + other.address < last.end for other in module.loads)
+                if end <= start < end + module.architecture.largest_page and not is_shared:
+                    offset = last.offset + start - last.start
+                    stored = module.file.data[offset : offset + size] if module.file else b""
+                    yield Spare(start, bytes(stored).ljust(size, b"\0"))
+
+
+def _used_size(vdso: ElfFile) -> int:
+    """Without a gate that was left behind. Its last section header ends in zeros."""
+    return len(bytes(vdso.data).partition(_MAGIC)[0].rstrip(b"\0")) + 32

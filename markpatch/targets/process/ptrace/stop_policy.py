@@ -1,0 +1,54 @@
+"""Whether a switch can be made in a process whose threads keep running (docs/live.md)."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from markpatch.elf.file import ElfFile
+from markpatch.markers.runtimes import has_runtime
+from markpatch.model import Edit
+from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.procfs.maps import tracer_of
+
+
+def must_stop(process: Process, modules: Sequence[Module], edits: Iterable[tuple[Module, Edit]]) -> bool:
+    """`edits` come with the module that each is in. A debugger takes the stopping way, which refuses."""
+    edited = set()
+    for module, edit in edits:
+        if not _is_one_store(module, edit):
+            return True
+        edited.add(module)
+    if any(map(has_runtime, modules)) or tracer_of(process.pid):
+        return True
+    # Between our check and our write, a library could be closed and other memory take its place.
+    return not edited <= _linked_at_start(modules) and any(map(_may_close_libraries, modules))
+
+
+def _is_one_store(module: Module, edit: Edit) -> bool:
+    """Whether no thread can see the edit half made, though the kernel copies it with memcpy.
+
+    That holds for one byte, and with some kernels for an instruction.
+    """
+    if sum(old != new for old, new in zip(edit.old, edit.new, strict=True)) <= 1:
+        return True
+    return module.architecture.is_written_whole(edit.offset, len(edit.new))
+
+
+def _may_close_libraries(module: Module) -> bool:
+    return module.file is None or module.file.imports("dlclose")
+
+
+def _linked_at_start(modules: Sequence[Module]) -> set[Module]:
+    """The executable and the libraries that it needs, as far as their names show that for certain."""
+    linked = [module for module in modules if module.is_executable]
+    for module in linked:
+        if module.file is None:
+            continue
+        for name in module.file.needed:
+            namesakes = [other for other in modules if other.file and _answers_to(other.file, name)]
+            if len(namesakes) == 1 and namesakes[0] not in linked:
+                linked += namesakes
+    return set(linked)
+
+
+def _answers_to(library: ElfFile, name: str) -> bool:
+    return name == library.soname or Path(name).name == Path(library.path).name

@@ -1,0 +1,84 @@
+"""Brings the runtime and its control channel into a process that was started without them."""
+
+import os
+from typing import BinaryIO
+
+from markpatch.errors import RefusedError
+from markpatch.kernel import create_memory_file
+from markpatch.markers.runtimes import has_runtime
+from markpatch.targets.process.agent.tracing_agent import LONGEST_PATH, TracingAgent
+from markpatch.targets.process.lifecycle_hooks import function_named
+from markpatch.targets.process.modules import Module
+from markpatch.targets.process.ptrace.remote_calls import RemoteThread
+from markpatch.targets.process.ptrace.safe_points import SafePoints
+from markpatch.targets.process.runtime.preload import runtime_to_open
+from markpatch.targets.process.target import ProcessTarget
+
+_WAY_OUT = "start it with `markpatch run -- COMMAND`"
+
+
+def open_channel(target: ProcessTarget) -> None:
+    """A runtime that the process has already opens its channel. Otherwise one is loaded."""
+    libc = next((module for module in target.modules if _function(module, "__errno_location")), None)
+    words = _entry_points(target)
+    if libc is None or not (words.get("open_channel") or {"dlopen", "dlsym", "dlerror"} <= words.keys()):
+        raise RefusedError(
+            f"{target.name}: it has no control channel, and no dlopen that markpatch can find, as it is static, or "
+            f"its C library is old or has been replaced on disk; {_WAY_OUT}, or link it with libmarkpatch.a and set "
+            "MARKPATCH_CONTROL=1"
+        )
+    is_musl = libc.file is not None and function_named(libc.file, "gnu_get_libc_version") is None
+    runtime = None if "open_channel" in words else runtime_to_open(target.process.architecture, is_musl, target.name)
+    resident = TracingAgent.find_or_add(target)
+
+    def load(thread: RemoteThread) -> None:
+        resident.set_errno_function(_function(libc, "__errno_location"))
+        path = os.fsencode(runtime or "")
+        if (
+            len(path) <= LONGEST_PATH
+            and _sees(target, runtime)
+            and not resident.order(thread, "load_runtime", words, path=path)
+        ):
+            return
+        # It is another user's, or has another root. So it gets the file itself.
+        with open(runtime or os.devnull, "rb") as file, _readable_copy(file.read()) as copy:
+            if resident.order(thread, "load_runtime", words, copy.fileno()):
+                complaint = target.process.read(resident.order_word("complaint"), 512).partition(b"\0")[0]
+                why = os.fsdecode(complaint) or "the file could not be passed to it"
+                raise RefusedError(f"{target.name}: it cannot load the runtime: {why}; {_WAY_OUT}")
+
+    target.fill_rooms(load, SafePoints(target.process, target.modules, libc).loan())
+
+
+def _function(module: Module, name: str) -> int:
+    """Its run-time address, or 0."""
+    pointer = function_named(module.file, name) if module.file else None
+    return module.bias + pointer if pointer else 0
+
+
+def _entry_points(target: ProcessTarget) -> dict[str, int]:
+    """By their names in a struct order."""
+    if runtimes := [module for module in target.modules if has_runtime(module)]:
+        if opener := _function(runtimes[0], "__mark_open_channel"):
+            return {"open_channel": opener}
+        raise RefusedError(
+            f"{target.name}: it has no control channel, and the runtime in {runtimes[0].path} cannot open one now, "
+            "as it is old or stripped; start it with MARKPATCH_CONTROL=1"
+        )
+    for module in target.modules:
+        if not module.is_executable and _function(module, "dlopen") and _function(module, "dlinfo"):
+            return {name: at for name in ("dlopen", "dlsym", "dlerror") if (at := _function(module, name))}
+    return {}
+
+
+def _sees(target: ProcessTarget, path: str | None) -> bool:
+    try:
+        return path is None or os.path.samefile(path, f"{target.process.directory}/root{path}")
+    except OSError:
+        return False
+
+
+def _readable_copy(contents: bytes) -> BinaryIO:
+    copy = open(create_memory_file("libmarkpatch.so"), "wb", buffering=0)  # noqa: SIM115 - the caller closes it
+    copy.write(contents)
+    return copy

@@ -1,0 +1,162 @@
+"""Carrying out a plan's steps in a process's memory."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from markpatch.markers import records
+from markpatch.markers.describe import describe_pointer
+from markpatch.model import Branch, Edit, Marker, Slots
+from markpatch.patching.steps import SetBytes, SetPointer, Step
+from markpatch.targets.process import lifecycle_hooks
+from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
+from markpatch.targets.process.modules import MemoryWrite, Module, Process
+from markpatch.targets.process.procfs.maps import DeniedError
+from markpatch.targets.process.ptrace.parked_frames import ParkedFrames, switches_contexts
+from markpatch.targets.process.ptrace.positions import move_threads
+from markpatch.targets.process.ptrace.tracee import Tracee
+from markpatch.targets.process.unwinding import lookups
+
+_NEAR = 4096  # expectations closer than this are checked with one read
+_OWN_HOOKS = (
+    lifecycle_hooks.LIBRARIES,
+    lifecycle_hooks.EXEC,
+    lifecycle_hooks.VFORK,
+    *(key.name for key in lookups.HOOKS),
+)
+
+
+class Expectation(NamedTuple):
+    """What a plan took some memory to hold."""
+
+    run_time_address: int
+    data: bytes
+
+
+def memory_edits(module: Module, steps: Iterable[Step]) -> Iterator[Edit]:
+    """The writes that carry out the steps. Each `offset` is a run-time address."""
+    for step in steps:
+        at = module.bias + step.address
+        if isinstance(step, SetBytes):
+            yield Edit(step.subject, step.address, at, step.old, step.new, step.before, step.after)
+        elif isinstance(step, SetPointer):
+            old, value = module.pointer(step.address), module.run_time_value(step.value)
+            if (seed := module.seed_of(step.address)) is not None and isinstance(step.value, int):
+                at, value = module.bias + seed, step.value
+            # A probe pointer whose first value is another module's symbol stays as it is: its sites are off by now.
+            if old != step.value and value is not None:
+                before, after = (describe_pointer(module, pointer) for pointer in (old, step.value))
+                new = value.to_bytes(module.pointer_size, "little")
+                yield Edit(
+                    step.subject,
+                    step.address,
+                    at,
+                    module.read(at - module.bias, module.pointer_size),
+                    new,
+                    before,
+                    after,
+                )
+                yield from _restored_seed(module, step) if seed is None else ()
+
+
+def _restored_seed(module: Module, step: SetPointer) -> Iterator[Edit]:
+    """A slot that was switched before it was relocated has left its mark on the relocation."""
+    relocation = module.file.relocations.at(step.address) if module.file and module.bias else None
+    if module.file and relocation and relocation.addend is not None:
+        seed = relocation.entry + 2 * module.pointer_size
+        old, new = module.read(seed, module.pointer_size), module.file.read(seed, module.pointer_size)
+        if old != new:
+            yield Edit(f"{step.subject}'s relocation", seed, module.bias + seed, old, new, "switched", "as in the file")
+
+
+def expectations(module: Module, marker: Marker) -> Iterator[Expectation]:
+    """All that a plan for a marker depends on, which a runtime may change before the process is stopped."""
+    size = records.marker_field("attached", module.pointer_size) + 1
+    spans = [(control, size) for control in marker.controls] + [
+        (slot, module.pointer_size) for slot in marker.call_slots
+    ]
+    for site in marker.sites:
+        if isinstance(site.switch, Branch):
+            spans.append((site.switch.address, len(site.switch.off)))
+        elif isinstance(site.switch, Slots):
+            spans.append((site.switch.jump_over, module.pointer_size))
+    return (Expectation(module.bias + address, module.read(address, size)) for address, size in spans)
+
+
+def hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
+    """The words in which a runtime says that it has probes on a marker."""
+    for control in marker.controls:
+        address = control + records.marker_field("hook", module.pointer_size)
+        yield Expectation(module.bias + address, module.read(address, module.pointer_size))
+
+
+def _may_be_parked_in(process: Process, edits: Sequence[Edit], moves: Mapping[int, int]) -> bool:
+    """Return whether all the process's memory has to be searched for signal frames that lead into these edits.
+
+    Every trace hooks the first instructions of a few functions of the C library that are seldom called. Those alone
+    are worth that search only in a process that is known to switch contexts.
+    """
+    crowded = [it for it in edits if not moves.keys().isdisjoint(range(it.offset, it.offset + len(it.new)))]
+    if not crowded:
+        return False
+    return not all(edit.subject.startswith(_OWN_HOOKS) for edit in crowded) or switches_contexts(process)
+
+
+class Transaction:
+    """Edits, prepared so that the process is stopped, if at all, only for the reads and writes themselves."""
+
+    def __init__(
+        self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation], moves: Mapping[int, int]
+    ) -> None:
+        """`moves` takes threads, and the signal frames that they may return through, out of the way of the edits."""
+        self._parked = ParkedFrames(process, moves) if _may_be_parked_in(process, edits, moves) else None
+        self._process, self._edits, self._moves = process, edits, moves
+        self._groups: list[list[Expectation]] = []
+        first_edits = {edit.offset: edit.old for edit in reversed(edits)}
+        for address, data in sorted({*expected, *first_edits.items()}):
+            if not self._groups or address - self._groups[-1][-1].run_time_address > _NEAR:
+                self._groups.append([])
+            self._groups[-1].append(Expectation(address, data))
+
+    def commit(self, stopped: Sequence[Tracee] = (), watch: SleeperWatch | None = None) -> bool:
+        """Write all the edits, unless the memory is not as the plan took it to be.
+
+        Each write is whole and leaves a state that runs correctly, so we may die between any two. `watch` has the
+        threads that were left asleep.
+        """
+        if not all(map(self._holds, self._groups)):
+            return False
+        if self._moves:
+            move_threads(self._process, stopped, self._moves)
+        if self._parked:
+            self._parked.move()
+        pending = deque(MemoryWrite(edit.offset, edit.new) for edit in self._edits)
+        try:
+            if watch:
+                self._write_beside_sleepers(pending, watch)
+            self._process.write_all(pending)
+        except (OSError, DeniedError):
+            count = len(self._edits) - len(pending)
+            for written in reversed(self._edits[:count]):
+                with contextlib.suppress(OSError, DeniedError):
+                    self._process.write(written.offset, written.old)
+            with self._process.writing(self._edits[min(count, len(self._edits) - 1)].subject):
+                raise
+        return True
+
+    def _write_beside_sleepers(self, pending: deque[MemoryWrite], watch: SleeperWatch) -> None:
+        """Make writes one by one for as long as any thread is left asleep, looking at those before and after each."""
+        while watch.has_sleepers:
+            if woken := watch.stop_woken():
+                move_threads(self._process, woken, self._moves)
+            elif pending:
+                self._process.write(*pending[0])
+                pending.popleft()
+            else:
+                return
+
+    def _holds(self, group: list[Expectation]) -> bool:
+        start = group[0].run_time_address
+        memory = self._process.read(start, max(address + len(data) for address, data in group) - start)
+        return all(memory.startswith(data, address - start) for address, data in group)

@@ -1,0 +1,1 @@
+"""Tells a process's unwinders and debuggers about the code that markpatch adds."""

@@ -1,0 +1,178 @@
+"""Describes code that is added to a process as a small ELF file in memory, for unwinders and debuggers to read.
+
+The file has the unwind tables and the symbols, but not the code. It is followed by the `struct added_code` of
+c_src/dispatcher/lookups.c, which is one entry of the process's list of such files.
+"""
+
+import struct
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markpatch.arch.cfi import FrameRules
+from markpatch.arch.code import STUBS
+from markpatch.arch.interface import Architecture
+from markpatch.elf import headers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import Header, Section, Segment
+from markpatch.elf.relocations import word_code
+from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, pack_symbol
+from markpatch.targets.file.symbols import AddedSymbol
+from markpatch.targets.unwind.frames import FrameSection, SearchTable, frame_entries
+from markpatch.targets.unwind.index import IndexWriter
+
+_MODULE_NAME = b"[markpatch]\0"
+_SECTION_NAMES = b"\0.text\0.eh_frame\0.symtab\0.strtab\0"
+_TEXT, _STRINGS = 1, 4  # the indexes of two sections
+_SEGMENT_COUNT = 2
+
+
+class Relay(NamedTuple):
+    """A long jump that lies among a module's own code."""
+
+    frame: FrameRules
+    code: bytes
+
+
+@dataclass
+class CodeDescription:
+    """What unwinders and debuggers are still to be told of a room's code. Addresses count from its module's bias."""
+
+    frames: list[FrameRules] = field(default_factory=list)
+    relays: list[Relay] = field(default_factory=list)
+    symbols: list[AddedSymbol] = field(default_factory=list)
+
+
+class _Part(NamedTuple):
+    """Some bytes of the file, once they have their place."""
+
+    address: int
+    size: int
+
+
+class CodeImage:
+    """The file for one description. `contents` are for `address`, which must be a multiple of 8."""
+
+    def __init__(
+        self, architecture: Architecture, elf: ElfFile | None, described: CodeDescription, address: int, bias: int
+    ) -> None:
+        """`elf` is the file that the trampolines stand for, if there are any."""
+        self._architecture, self._pointer_size, self._address, self._bias = (
+            architecture,
+            architecture.pointer_size,
+            address,
+            bias,
+        )
+        self._code = range(min(frame.start for frame in described.frames), address)
+        self._lag = architecture.unwind_index.lookup_lag if architecture.unwind_index else 0
+        self._relays = sorted(described.relays)
+        self.contents = bytearray()
+        self._add(
+            bytes(headers.HEADER[self._pointer_size].size + _SEGMENT_COUNT * headers.SEGMENT[self._pointer_size].size)
+        )
+        frames = [*described.frames, *(relay.frame for relay in self._relays)]
+        eh_frame, table = self._add_dwarf_tables(frames)
+        if architecture.unwind_index:
+            table = self._add_index(elf, frames)
+        sections = self._add_sections(eh_frame, described.symbols)
+        self._write_headers(table, sections)
+        self.entry = self._add_entry(table) + bias  # the run-time address of the struct added_code
+
+    def _next_address(self) -> int:
+        return self._address + len(self.contents)
+
+    def _add(self, data: bytes | bytearray) -> _Part:
+        part = _Part(self._next_address(), len(data))
+        self.contents += data + bytes(-len(data) % 8)
+        return part
+
+    def _add_dwarf_tables(self, frames: list[FrameRules]) -> tuple[_Part, _Part]:
+        section, rows = FrameSection(self._next_address()), []
+        for frame in frames:
+            common, own = frame_entries(frame, self._pointer_size)
+            rows.append((frame.start, section.add([common, own])[own.address]))
+        eh_frame = self._add(section.contents())
+        return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
+
+    def _add_index(self, elf: ElfFile | None, frames: list[FrameRules]) -> _Part:
+        writer = IndexWriter(self._architecture, elf, self._next_address())
+        for frame in frames:
+            writer.add(frame)
+        self._add(writer.entries)
+        return self._add(writer.alone(self._next_address()))
+
+    def _add_sections(self, eh_frame: _Part, symbols: list[AddedSymbol]) -> list[Section]:
+        pointer_size, names = self._pointer_size, bytearray(_SECTION_NAMES)
+        entries = bytearray(ENTRY[pointer_size].size)
+        for name, pointer, size in symbols:
+            entries += pack_symbol(pointer_size, len(names), GLOBAL | STT_FUNC, _TEXT, pointer + self._bias, size)
+            names += name.encode(errors="surrogateescape") + b"\0"
+
+        def section(name: bytes, type: int, flags: int, part: _Part) -> Section:
+            address, offset = part.address + self._bias if flags else 0, max(part.address - self._address, 0)
+            return Section(_SECTION_NAMES.index(name), type, flags, address, offset, part.size, 0, 0, 1, 0)
+
+        code, symbol_table = _Part(self._code.start, len(self._code)), self._add(entries)
+        return [
+            Section(0, 0, 0, 0, 0, 0, 0, 0, 0, 0),
+            section(b".text", headers.SHT_NOBITS, headers.SHF_ALLOC | headers.SHF_EXECINSTR, code),
+            section(b".eh_frame", headers.SHT_PROGBITS, headers.SHF_ALLOC, eh_frame),
+            section(b".symtab", headers.SHT_SYMTAB, 0, symbol_table)._replace(
+                link=_STRINGS, info=1, entry_size=ENTRY[pointer_size].size
+            ),
+            section(b".strtab", headers.SHT_STRTAB, 0, self._add(names)),
+        ]
+
+    def _write_headers(self, table: _Part, sections: list[Section]) -> None:
+        """An unwinder takes the table only for an address in the loaded segment, so that spans the relays too."""
+        pointer_size, index = self._pointer_size, self._architecture.unwind_index
+        section_headers = self._add(b"".join(headers.SECTION[pointer_size].pack(*section[:-1]) for section in sections))
+        start = min([self._code.start, *(relay.frame.start for relay in self._relays)]) - self._lag + self._bias
+        end = max([self._next_address(), *(relay.frame.end for relay in self._relays)]) + self._bias
+        at, offset = table.address + self._bias, table.address - self._address
+        table_type = index.segment_type if index else headers.PT_GNU_EH_FRAME
+        segments = [
+            Segment(headers.PT_LOAD, headers.PF_R | headers.PF_X, 0, start, start, 0, end - start, 1),
+            Segment(table_type, headers.PF_R, offset, at, at, table.size, table.size, 4),
+        ]
+        header = Header(
+            ident=b"\x7fELF" + bytes([pointer_size // 4, 1, 1]),
+            type=headers.ET_EXEC,
+            machine=self._architecture.machine,
+            version=1,
+            entry=0,
+            phoff=headers.HEADER[pointer_size].size,
+            shoff=section_headers.address - self._address,
+            flags=0,
+            ehsize=headers.HEADER[pointer_size].size,
+            phentsize=headers.SEGMENT[pointer_size].size,
+            phnum=len(segments),
+            shentsize=headers.SECTION[pointer_size].size,
+            shnum=len(sections),
+            shstrndx=_STRINGS,
+        )
+        start_of_file = headers.HEADER[pointer_size].pack(*header) + b"".join(
+            headers.pack_segment(it, pointer_size) for it in segments
+        )
+        self.contents[: len(start_of_file)] = start_of_file
+
+    def _add_entry(self, table: _Part) -> int:
+        bias, index, file_size = self._bias, self._architecture.unwind_index, len(self.contents)
+        name = self._add(_MODULE_NAME)
+        relays = self._add(b"".join(map(self._pack_relay, self._relays)))
+        # gdb reads the size as 64 bits, at the first place after three pointers where the ABI could put them.
+        is_padded = STUBS[self._architecture.instruction_sets[0].name].convention.aligns_pairs
+        size = (0, file_size, 0) if is_padded else (file_size, 0, 0)
+        entry = self._pack(0, 0, self._address + bias, *size)
+        entry += self._pack(self._code.start - self._lag + bias, self._code.stop + bias)
+        entry += self._pack(self._address + bias + headers.HEADER[self._pointer_size].size, _SEGMENT_COUNT)
+        entry += self._pack(table.address + bias, table.size // index.row_size if index else 0)
+        entry += self._pack(relays.address + bias, len(self._relays))
+        entry += self._pack(0, name.address + bias, 0, 0, 0)
+        return self._add(entry).address
+
+    def _pack_relay(self, relay: Relay) -> bytes:
+        address = relay.frame.start + self._bias
+        return self._pack(address - self._lag, address, int.from_bytes(relay.code[:4], "little"))
+
+    def _pack(self, *words: int) -> bytes:
+        return struct.pack(f"<{len(words)}{word_code(self._pointer_size)}", *words)

@@ -1,0 +1,131 @@
+"""Keeps a process's unwinders and debuggers able to pass through the code that has been added to it.
+
+Each addition to a room has an entry that describes it (code_image.py). Before any jump leads into added code, the
+entries are linked in a list, the C library's lookups are hooked to read that, and gdb is shown where it starts.
+Once no jump leads there and no thread is left there, the hooks are taken out again.
+"""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+from markpatch.elf.relocations import word_code
+from markpatch.patching.steps import SetBytes
+from markpatch.patching.target import Patch
+from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.patch_sets import Listeners, rooms_of
+from markpatch.targets.process.probes import ModuleProbes
+from markpatch.targets.process.ptrace.positions import positions, stack_above
+from markpatch.targets.process.ptrace.tracee import Tracee
+from markpatch.targets.process.scratch_regions import ProcessRegion
+from markpatch.targets.process.unwinding import lookups
+from markpatch.targets.process.unwinding.debugger_symbols import JitInterface, symbol_steps
+
+_MOST_LOOKS = 40  # at threads that are in added code
+
+StoppedAction = Callable[[Sequence[Tracee]], set[int]]
+
+
+class Unwinders:
+    """For one commit to one process."""
+
+    def __init__(
+        self, process: Process, rooms: Sequence[ProcessRegion], probes_of: Callable[[Module], ModuleProbes]
+    ) -> None:
+        """`probes_of` starts a plan for a module."""
+        self._process, self._rooms, self._start_plan = process, rooms, probes_of
+        self._plans: list[ModuleProbes] = []
+        self.notices: list[str] = []
+
+    def probes_of(self, module: Module) -> ModuleProbes:
+        """Start the one plan for a module, and take note of what comes of it."""
+        self._plans.append(self._start_plan(module))
+        return self._plans[-1]
+
+    def introductions(self) -> list[Patch]:
+        """Return the patches that must come before those that have been planned, if those lead into added code."""
+        if not any(plan.leads_to_probes for plan in self._plans):
+            return []
+        hooks = [] if any(plan.lookups for plan in self._plans) else self._hook_the_c_library()
+        hooked = [plan for plan in self._plans if plan.hooked_lookups]
+        if not hooked:
+            return hooks
+        module = hooked[0].module
+        heads = [
+            plan.module.bias + lookups.first_entry_of(control, module.pointer_size)
+            for plan in hooked
+            for control in plan.hooked_lookups
+        ]
+        descriptor = module.bias + hooked[0].hooked_lookups[0] + lookups.STATE_OFFSET
+        interface = JitInterface(module.bias + hooked[0].debugger_hook, descriptor)
+        return [_patch_at(module, [*self._links(heads), *symbol_steps(self._process, interface)]), *hooks]
+
+    def _hook_the_c_library(self) -> list[Patch]:
+        """Its own plan, if it has one, has hooked it already."""
+        patches = []
+        planned = {plan.module.span for plan in self._plans}
+        for module in self._process.modules():
+            if module.span not in planned and (plan := self._start_plan(module)).lookups:
+                self._plans.append(plan)
+                patch, _, notices = plan.plan(plan.listeners | dict.fromkeys(plan.lookups, Listeners(is_lookup=True)))
+                patches.append(patch)
+                self.notices += notices
+        return patches
+
+    def _links(self, heads: list[int]) -> list[SetBytes]:
+        """Entries are linked in order of address, from the last, so a thread that is on the list loses none of them."""
+        entries = sorted({entry for room in self._rooms for entry in room.unwind_entries}, reverse=True)
+        links = [(entry, following) for following, entry in itertools.pairwise([0, *entries])]
+        links += [(head, entries[-1]) for head in heads]
+        pointer_size, steps = self._process.architecture.pointer_size, []
+        for address, entry in links:
+            unwritten = (room.unwritten(address - room.bias, pointer_size) for room in self._rooms)
+            old = next(filter(None, unwritten), None) or self._process.read(address, pointer_size)
+            if old != (new := entry.to_bytes(pointer_size, "little")):
+                steps.append(SetBytes("list of added code", address, old, new, old[::-1].hex(), new[::-1].hex()))
+        return steps
+
+    def removals(self) -> list[Patch]:
+        """After the commit: return the patches that take the hooks out, if no probe is left in any module."""
+        if not self._plans or any(plan.leads_to_probes for plan in self._plans):
+            return []
+        self._process.read_mappings()
+        plans = [self._start_plan(module) for module in self._process.modules() if rooms_of(module, self._rooms)]
+        if any(key not in lookups.HOOKS for plan in plans for key in plan.listeners):
+            return []
+        patches = [plan.plan({}).patch for plan in plans if plan.listeners]
+        return [_patch_at(plans[0].module, symbol_steps(self._process, None)), *patches] if patches else []
+
+    def await_leaving(self, while_stopped: Callable[[StoppedAction], set[int]]) -> bool:
+        """Return whether each thread has been seen outside the added code. If not, the hooks are left for later."""
+        inside: set[int] | None = None
+
+        def look(tracees: Sequence[Tracee]) -> set[int]:
+            doubtful = [tracee for tracee in tracees if inside is None or tracee.thread in inside]
+            return {tracee.thread for tracee in doubtful if self._is_inside(tracee)}
+
+        for _ in range(_MOST_LOOKS):
+            if not (inside := while_stopped(look)):
+                return True
+            time.sleep(0.001)
+        return False
+
+    def _is_inside(self, tracee: Tracee) -> bool:
+        """Whether a stopped thread is in added code, or in a function of the program's that was called from there."""
+        code = [range(room.start, room.span.stop) for room in self._rooms]
+        places = list(positions(self._process, [tracee]))
+        if any(place.pc in span for place in places for span in code):
+            return True
+        callers = [span for plan in self._plans for span in plan.callers_of_functions]
+        if not callers:
+            return False
+        pointer_size = self._process.architecture.pointer_size
+        stack = stack_above(self._process, places[0].sp - places[0].sp % pointer_size)
+        words = memoryview(self._process.read(stack.start, len(stack))).cast(word_code(pointer_size))  # type: ignore[call-overload]
+        return any(value in span for value in set(words) for span in callers)
+
+
+def _patch_at(module: Module, steps: list[SetBytes]) -> Patch:
+    """Return steps that have run-time addresses as a patch of some module, for which every thread is stopped."""
+    return Patch(module, [dataclasses.replace(step, address=step.address - module.bias) for step in steps], moves={})

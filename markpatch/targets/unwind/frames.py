@@ -1,0 +1,111 @@
+"""Unwind entries for added code, and the search table through which unwinders find them.
+
+A program's own unwinder takes the table from PT_GNU_EH_FRAME, but debuggers read the one section
+named .eh_frame. So that section is copied, with the added entries at its end.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from markpatch.arch.cfi import FrameRules
+from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import PT_GNU_EH_FRAME
+from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, PcRelative, UnwindEntry, read_entries
+
+_PC_RELATIVE = 0x1B  # and four bytes, signed
+# The version, and the encodings of the .eh_frame pointer, the count and the rows: the form that linkers write.
+_TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
+
+
+class SearchTable(NamedTuple):
+    """An .eh_frame_hdr."""
+
+    eh_frame: int
+    rows: list[tuple[int, int]]  # the addresses of a function and of its FDE
+
+    def pack(self, address: int) -> bytes:
+        """Its bytes for an address."""
+        head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
+        return head + b"".join(struct.pack("<ii", code - address, fde - address) for code, fde in sorted(self.rows))
+
+
+def read_search_table(elf: ElfFile) -> SearchTable | None:
+    """None if the file has none in the form that linkers write."""
+    for segment in elf.segments:
+        at = segment.address
+        if segment.type == PT_GNU_EH_FRAME and segment.size >= 12 and elf.read_up_to(at, 4) == _TABLE_START:
+            eh_frame, count = struct.unpack("<iI", elf.read(at + 4, 8))
+            rows = struct.iter_unpack("<ii", elf.read(at, 12 + 8 * count)[12:])
+            return SearchTable(at + 4 + eh_frame, [(at + code, at + fde) for code, fde in rows])
+    return None
+
+
+def frame_entries(frame: FrameRules, pointer_size: int) -> list[UnwindEntry]:
+    """A CIE and its one FDE."""
+
+    def entry(body: bytes) -> bytes:
+        body += bytes(-(4 + len(body)) % 4)
+        return struct.pack("<I", len(body)) + body
+
+    data_unit = -pointer_size if frame.data_unit is None else frame.data_unit
+    cie = entry(bytes(4) + b"\1zR\0" + bytes([frame.code_unit, data_unit & 0x7F, frame.return_column, 1, _PC_RELATIVE]))
+    fde = entry(struct.pack("<IiIB", len(cie) + 4, -len(cie) - 8, frame.end - frame.start, 0) + frame.rules)
+    at = frame.start + len(cie)  # as if they lay where the code does
+    covered = Frame(frame.start, frame.end, at, None) if frame.end > frame.start else None
+    return [
+        UnwindEntry(frame.start, cie, None, None, [], set()),
+        UnwindEntry(at, fde, frame.start, covered, [PcRelative(8, "<i")], set()),
+    ]
+
+
+def with_rules(description: FrameDescription, rules: bytes) -> UnwindEntry:
+    """Return an FDE with other instructions."""
+    body = description.entry.data[4 : description.head_size] + rules
+    body += bytes(-len(body) % 4)
+    return description.entry._replace(data=struct.pack("<I", len(body)) + body)
+
+
+def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:
+    """The entries of the file's .eh_frame section; None if a copy of them might not mean the same."""
+    section = elf.section_named(".eh_frame")
+    if section is None:
+        return None if read_search_table(elf) or not elf.sections else []
+    try:
+        entries = list(read_entries(elf.contents(section), section.address, elf.pointer_size))
+    except DamagedFramesError:
+        return None
+    # An absolute address can stay as it is, unless the dynamic linker has to relocate it.
+    others = {encoding for entry in entries for encoding in entry.other_encodings}
+    is_movable = all(not encoding & 0x70 and not elf.is_position_independent for encoding in others)
+    return entries if is_movable else None
+
+
+class FrameSection:
+    """An .eh_frame that is being written at an address."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._data = bytearray()
+        self._commons: dict[bytes, int] = {}  # where each CIE that holds no relative address is
+
+    def add(self, entries: Iterable[UnwindEntry]) -> dict[int, int]:
+        """Copy entries that come with their CIEs. Returns the new address of each, by its old one."""
+        placed: dict[int, int] = {}
+        for entry in entries:
+            address, data = self._address + len(self._data), bytearray(entry.data)
+            if entry.common is not None:
+                struct.pack_into("<I", data, 4, address + 4 - placed[entry.common])
+            elif not entry.relative and (earlier := self._commons.setdefault(entry.data, address)) != address:
+                placed[entry.address] = earlier
+                continue
+            for offset, layout in entry.relative:
+                (distance,) = struct.unpack_from(layout, data, offset)
+                struct.pack_into(layout, data, offset, distance + entry.address - address)
+            placed[entry.address] = address
+            self._data += data
+        return placed
+
+    def contents(self) -> bytes:
+        """Its bytes so far, with a terminator."""
+        return bytes(self._data) + bytes(4)

@@ -1,0 +1,1 @@
+"""The memory that the tool shares with traced processes."""

@@ -1,0 +1,125 @@
+"""Keeps the ring files of one trace: one for each set of privileges, and one for each process that has dropped some."""
+
+import contextlib
+import itertools
+import os
+import resource
+import threading
+from collections.abc import Iterable
+
+from markpatch.errors import RefusedError
+from markpatch.kernel import create_memory_file
+from markpatch.targets.process.procfs.family import Privileges
+from markpatch.targets.process.procfs.maps import MemoryMapping
+from markpatch.tracing.buffers.rings import AHEAD, FILE_NAME, Ring, RingFile
+
+FIRST_RINGS = 4
+
+_WARM_SIZE = 8 << 20  # of the very first ring
+_SPARE_DESCRIPTORS = 128  # for all else that the tool opens
+
+
+class RingFiles:
+    """One thread reads the rings and closes the files. Another may add files meanwhile."""
+
+    def __init__(self, size: int, count: int) -> None:
+        """Raises OSError."""
+        self._size, self._count = size, count
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        self._files: list[RingFile] = []  # replaced, and never changed, so that the reader needs no lock
+        self._by_privileges: dict[Privileges, RingFile] = {}
+        self._dropped_in_closed = 0
+        self._first = self._add(create_memory_file(FILE_NAME))
+        rings = [self._first.ring(index) for index in range(min(FIRST_RINGS, count))]
+        self._warming = threading.Thread(target=_warm, args=[rings], name="markpatch-warming")
+        self._warming.start()
+
+    def _add(self, descriptor: int) -> RingFile:
+        """Take over the descriptor of an empty memory file. Raises OSError."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, descriptor)
+            # Python keeps a second descriptor for each mapping.
+            most = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS) // 2
+            if len(self._files) > max(most, 1):
+                raise OSError("markpatch has too few descriptors left; raise `ulimit -n`")
+            file = RingFile(descriptor, next(self._numbers), self._size, self._count)
+            undo.pop_all()
+        self._files = [*self._files, file]
+        return file
+
+    def open_for(self, privileges: Privileges) -> int:
+        """Return a descriptor, to give away and close, of the file that processes with these privileges share."""
+        self._warming.join()
+        with self._lock:
+            try:
+                if privileges not in self._by_privileges:
+                    is_first = not self._by_privileges
+                    file = self._first if is_first else self._add(create_memory_file(FILE_NAME))
+                    self._by_privileges[privileges] = file
+                return self._by_privileges[privileges].open_for_recorder()
+            except OSError as error:
+                raise RefusedError(f"cannot make more trace buffers: {error.strerror or error}") from error
+
+    def open_new(self) -> int:
+        """Return a descriptor, to give away and close, of a file that no process has yet. Raises OSError."""
+        with self._lock:
+            return self._add(create_memory_file(FILE_NAME)).open_for_recorder()
+
+    def suit(self, mappings: Iterable[MemoryMapping], ids: tuple[str, ...]) -> bool:
+        """Whether a process with these mappings has a ring file, and that was not made for other ids than its own."""
+        inodes = {mapping.inode for mapping in mappings if mapping.path.startswith(f"/memfd:{FILE_NAME}")}
+        foreign = (file for privileges, file in self._by_privileges.copy().items() if privileges.ids != ids)
+        return any(it.inode in inodes for it in self._files) and not any(it.inode in inodes for it in foreign)
+
+    def adopt(self, thread: int, descriptor: int) -> None:
+        """Read from now on the file that a thread has made for itself (c_src/tracing_agent/ring_file.c).
+
+        Any traced process can name any descriptor of any other. So nothing but an empty memory file with our name is
+        opened. Raises OSError.
+        """
+        handle = os.open(f"/proc/{thread}/fd/{descriptor}", os.O_PATH)
+        try:
+            path, status = f"/proc/self/fd/{handle}", os.fstat(handle)
+            is_memory_file = status.st_dev == os.fstat(self._first.descriptor).st_dev
+            if is_memory_file and not status.st_size and os.readlink(path) == f"/memfd:{FILE_NAME} (deleted)":
+                with self._lock:
+                    self._add(os.open(path, os.O_RDWR | os.O_NONBLOCK)).words[0] = 1  # its is_ready
+        finally:
+            os.close(handle)
+
+    def used(self) -> list[Ring]:
+        """Return the rings that have ever been claimed."""
+        return [ring for file in self._files for ring in file.used()]
+
+    def dropped(self) -> int:
+        """Return how many hits have found their ring full."""
+        with self._lock:
+            return self._dropped_in_closed + sum(ring.dropped() for ring in self.used())
+
+    def close_abandoned(self) -> None:
+        """Mark the files that no process has any more, and close those whose rings have all been freed since."""
+        with self._lock:
+            for file in self._files:
+                if file is self._first or not (file.is_abandoned or not file.is_in_use()):
+                    continue
+                file.is_abandoned = True
+                self._by_privileges = {key: kept for key, kept in self._by_privileges.items() if kept is not file}
+                if not any(ring.is_owned() for ring in file.used()):
+                    self._dropped_in_closed += sum(ring.dropped() for ring in file.used())
+                    self._files = [kept for kept in self._files if kept is not file]
+                    file.close()
+
+    def close(self) -> None:
+        """Let go of them all."""
+        self._warming.join()
+        for file in self._files:
+            if file.is_in_use():
+                file.discard_events()
+            file.close()
+
+
+def _warm(rings: list[Ring]) -> None:
+    """This takes long, so it runs while the probes are sought."""
+    for ring in rings:
+        ring.fill(_WARM_SIZE if ring is rings[0] else AHEAD)

@@ -1,0 +1,1 @@
+"""Attaches to processes, follows them through dlopen, fork and exec, and detaches."""

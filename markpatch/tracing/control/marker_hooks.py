@@ -1,0 +1,83 @@
+"""Makes a marker that has sites call the resident, or stop, without disturbing whoever else has it on.
+
+Its `traces` byte is set first and cleared last, so whatever a killed markpatch has left half done is found.
+"""
+
+import dataclasses
+
+from markpatch.markers import records
+from markpatch.model import Marker
+from markpatch.patching.sites import SitePlanner
+from markpatch.patching.steps import SetBytes, Step
+from markpatch.patching.target import Patch
+from markpatch.targets.process.modules import Module
+
+_BYTES = ("wish", "traces", "attached")  # the other fields are words
+
+
+class MarkerHooks:
+    """Plans for one module."""
+
+    def __init__(self, module: Module) -> None:
+        self._module, self._sites = module, SitePlanner(module, running=True)
+
+    def is_added(self, marker: Marker, slot: int) -> bool:
+        """Whether `add` has been carried out. The marker may be the file's."""
+        return all(self._get(control, "traces") >> slot & 1 for control in marker.controls)
+
+    def add(self, marker: Marker, slot: int, hook: int) -> Patch:
+        """`hook` is the run-time address of markpatch_marker_hit. Raises RefusedError."""
+        self._sites.check(marker, "call")
+        steps: list[Step] = []
+        for control in marker.controls:
+            steps += self._set(marker, control, "traces", self._get(control, "traces") | 1 << slot)
+            if self._get(control, "wish") == records.WISH_AS_SITES:  # they are about to be on for our sake
+                steps += self._set(
+                    marker, control, "wish", records.WISH_OFF if marker.state == "off" else records.WISH_ON
+                )
+            steps += self._set(marker, control, "hook", hook)
+        off = tuple(site for site in marker.sites if site.state == "off")
+        steps += self._sites.sites(dataclasses.replace(marker, sites=off), "call")
+        return Patch(self._module, steps, planned_from=marker, moves={})
+
+    def remove(self, marker: Marker, slots: int) -> Patch:
+        """`slots` has a bit for each trace that has ended."""
+        traced = {control: self._get(control, "traces") for control in marker.controls}
+        steps: list[Step] = []
+        if any(traced.values()) and not any(traces & ~slots for traces in traced.values()):
+            if not any(map(self._is_wanted_by_others, marker.controls)):
+                whole = tuple(site for site in marker.sites if not site.damage)
+                steps += self._sites.sites(dataclasses.replace(marker, sites=whole), "off")
+            for control in marker.controls:
+                steps += self._set(marker, control, "hook", self._runtimes_hook(control))
+        for control, traces in traced.items():
+            steps += self._set(marker, control, "traces", traces & ~slots)
+        return Patch(self._module, steps, planned_from=marker if steps else None, moves={})
+
+    def _is_wanted_by_others(self, control: int) -> bool:
+        is_enabled = self._get(control, "wish") == records.WISH_ON
+        return (
+            is_enabled
+            or self._get(control, "call") != self._get(control, "idle")
+            or bool(self._get(control, "attached"))
+        )
+
+    def _runtimes_hook(self, control: int) -> int:
+        if not self._get(control, "attached"):
+            return 0
+        module = self._module
+        return int.from_bytes(module.read(self._get(control, "hook_data") - module.bias, module.pointer_size), "little")
+
+    def _read(self, control: int, name: str) -> bytes:
+        pointer_size = self._module.pointer_size
+        return self._module.read(
+            control + records.marker_field(name, pointer_size), 1 if name in _BYTES else pointer_size
+        )
+
+    def _get(self, control: int, name: str) -> int:
+        return int.from_bytes(self._read(control, name), "little")
+
+    def _set(self, marker: Marker, control: int, name: str, value: int) -> list[Step]:
+        old, address = self._read(control, name), control + records.marker_field(name, self._module.pointer_size)
+        new = value.to_bytes(len(old), "little")
+        return [] if old == new else [SetBytes(f"{marker.name}: {name}", address, old, new, old.hex(), new.hex())]

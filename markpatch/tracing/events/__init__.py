@@ -1,0 +1,1 @@
+"""Events: their types, their order, their text, and the spans that they form."""

@@ -1,0 +1,51 @@
+"""One hit of a marker."""
+
+from typing import NamedTuple
+
+from markpatch.tracing.events.text import CutString, text_of
+
+
+class StackFrame(NamedTuple):
+    """One function on a hit's stack."""
+
+    address: int  # as it was linked, and inside the call; in code that has no file, as it is in the process
+    function: str | None
+    module: str | None  # the path of its file
+
+
+class Event(NamedTuple):
+    """`args` has an item for each value that the format consumes, `*` included, in argument order.
+
+    Integers are narrowed and signed as their conversion says. A string is bytes (UTF-8 for `%ls`), or None for a
+    null pointer. `%p` and `%c` are integers, and so is the errno of `%m`, which follows any numbered arguments.
+    """
+
+    time_ns: int
+    pid: int
+    tid: int
+    marker: str
+    format: str
+    args: tuple[int | float | bytes | None, ...]
+
+    @property
+    def text(self) -> str:
+        """What printf would print, with bytes that are not UTF-8 as `\\xNN`."""
+        return text_of(self.format, self.args)
+
+    @property
+    def cut(self) -> tuple[int, ...]:
+        """The indexes of the strings in `args` that were too long to record whole."""
+        return tuple(index for index, value in enumerate(self.args) if isinstance(value, CutString))
+
+    @property
+    def stack(self) -> tuple[StackFrame, ...]:
+        """The function that had the hit, and then its callers. Empty unless the trace asked for it."""
+        return getattr(self, "frames", ())
+
+
+class DetailedEvent(Event):
+    """An Event is a tuple of six, which users take apart. What only some events have is beside that."""
+
+    call: int = 0  # for a function's entry or return: the stack pointer that the call began with
+    frames: tuple[StackFrame, ...] = ()
+    began_ns: int = 0  # its true time, if the recorder held it back until its span ended

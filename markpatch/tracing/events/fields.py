@@ -1,0 +1,57 @@
+"""The fields that --where tests and --by groups by."""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from markpatch.errors import MarkpatchError
+from markpatch.tracing.events.event import Event
+from markpatch.tracing.events.formats import MAX_VALUES
+
+_ARGUMENT = re.compile(r"arg(0|[1-9][0-9]?)")
+
+FieldValue = int | float | str | tuple[str, ...] | None  # None if the subject has no such thing
+
+
+class Subject(NamedTuple):
+    """A span, or an event that is in none."""
+
+    name: str
+    first: Event
+    last: Event | None = None  # None also for a span that has not ended
+
+
+def _argument(event: Event | None, index: int) -> FieldValue:
+    value = event.args[index] if event and index < len(event.args) else None
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+_READERS: dict[str, Callable[[Subject], FieldValue]] = {
+    "ret": lambda it: _argument(it.last, 0),
+    "pid": lambda it: it.first.pid,
+    "tid": lambda it: it.first.tid,
+    "name": lambda it: it.name,
+    "duration": lambda it: it.last.time_ns - it.first.time_ns if it.last else None,
+    "stack": lambda it: tuple(frame.function or hex(frame.address) for frame in it.first.stack),
+}
+
+
+class EventField(NamedTuple):
+    """One of them."""
+
+    name: str
+    argument: int | None  # the N of argN
+    read: Callable[[Subject], FieldValue]
+
+
+def field_named(name: str) -> EventField:
+    """Raises MarkpatchError."""
+    if name in _READERS:
+        return EventField(name, None, _READERS[name])
+    if (match := _ARGUMENT.fullmatch(name)) and (index := int(match[1])) < MAX_VALUES:
+        return EventField(name, index, lambda it: _argument(it.first, index))
+    near = "".join(f" (did you mean '{it}'?)" for it in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))
+    raise MarkpatchError(
+        f"there is no field {name!r}{near}; the fields are arg0, arg1 and so on, {', '.join(_READERS)}"
+    )

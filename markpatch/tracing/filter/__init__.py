@@ -1,0 +1,1 @@
+"""Parses and applies the expression of `--where`."""

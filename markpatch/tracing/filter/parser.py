@@ -1,0 +1,123 @@
+"""Parses the expression of --where."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import NamedTuple
+
+from markpatch.errors import MarkpatchError
+from markpatch.names import printable
+from markpatch.tracing.events.fields import EventField, field_named
+from markpatch.tracing.filter.conditions import COMPARISONS, Combination, Condition, FieldTest
+
+_TOKEN = re.compile(
+    r"""\s*(?:(?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?P<sign>[<>=!]=|[()<>~])|(?P<word>[^\s()<>=!~"'&|]+)|(?P<other>\S))""",
+    re.DOTALL,
+)
+_NUMBER = re.compile(
+    r"(?P<hex>[-+]?0x[0-9a-f]{1,32})|(?P<decimal>[-+]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:e[-+]?\d\d?)?)(?P<unit>[a-zµμ]*)",
+    re.IGNORECASE | re.ASCII,
+)
+_UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9}
+_INSTEAD = {"=": "==", "&": "and", "|": "or", "!": "not"}
+_NUMERIC, _TEXTUAL = ("pid", "tid", "duration"), ("name", "stack")
+_DEEPEST = 50
+
+
+class _Token(NamedTuple):
+    kind: str  # the name of a group of _TOKEN, or "end"
+    text: str
+    start: int
+
+
+def parse_where(text: str) -> Condition:
+    """Raises MarkpatchError, with a line that points at the place."""
+    return _ConditionParser(text).whole()
+
+
+class _ConditionParser:
+    def __init__(self, text: str) -> None:
+        self._text, self._depth = text, 0
+        found = ((it.lastgroup or "", it) for it in _TOKEN.finditer(text))
+        self._tokens = [_Token(kind, it[kind], it.start(kind)) for kind, it in found]
+        self._tokens.append(_Token("end", "", len(text.rstrip())))
+        self._tokens.reverse()
+
+    def whole(self) -> Condition:
+        condition = self._either()
+        if (token := self._tokens[-1]).kind != "end":
+            raise self._unexpected(token, "`and`, `or` or the end")
+        return condition
+
+    def _takes(self, text: str) -> bool:
+        if is_next := self._tokens[-1].text.lower() == text:
+            self._tokens.pop()
+        return is_next
+
+    def _either(self) -> Condition:
+        return self._joined("or", lambda: self._joined("and", self._one))
+
+    def _joined(self, word: str, part: Callable[[], Condition]) -> Condition:
+        parts = [part()]
+        while self._takes(word):
+            parts.append(part())
+        return Combination(word, tuple(parts)) if len(parts) > 1 else parts[0]
+
+    def _one(self) -> Condition:
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            raise self._error(self._tokens[-1], f"this is nested more than {_DEEPEST} deep")
+        if self._takes("not"):
+            condition: Condition = Combination("not", (self._one(),))
+        elif self._takes("("):
+            condition = self._either()
+            if not self._takes(")"):
+                raise self._unexpected(self._tokens[-1], "`)`")
+        else:
+            condition = self._test()
+        self._depth -= 1
+        return condition
+
+    def _test(self) -> FieldTest:
+        if (name := self._tokens.pop()).kind != "word":
+            raise self._unexpected(name, "a field, such as arg0 or duration")
+        try:
+            field = field_named(name.text)
+        except MarkpatchError as error:
+            raise self._error(name, str(error)) from None
+        if (sign := self._tokens.pop()).text not in (*COMPARISONS, "~"):
+            raise self._unexpected(sign, "one of == != < <= > >= ~")
+        if (value := self._tokens.pop()).kind not in ("word", "text") or value.text.lower() in ("and", "or", "not"):
+            raise self._unexpected(value, "a number or a quoted text")
+        return FieldTest(field, sign.text, self._value(field, sign.text, value))
+
+    def _value(self, field: EventField, sign: str, token: _Token) -> int | float | str:
+        """A word needs no quotes where only text makes sense."""
+        is_text = sign == "~" or field.name in _TEXTUAL
+        if token.kind == "word" and is_text:
+            return token.text
+        if token.kind == "text" and (is_text or field.name not in _NUMERIC):
+            return re.sub(r"""\\(["'\\])""", r"\1", token.text[1:-1])
+        if not (number := _NUMBER.fullmatch(token.text)):
+            raise self._error(token, f"{field.name} is a number" if field.name in _NUMERIC else "text needs quotes")
+        if number["hex"]:
+            return int(number["hex"], 16)
+        unit = number["unit"].lower()
+        if not unit and field.name == "duration" and self._tokens[-1].text.lower() in _UNITS:
+            unit = self._tokens.pop().text.lower()
+        if unit and unit not in _UNITS:
+            raise self._error(token, "the units are ns, us, ms and s")
+        amount = Decimal(number["decimal"]) * _UNITS.get(unit, 1)
+        return int(amount) if amount == amount.to_integral_value() else float(amount)
+
+    def _unexpected(self, token: _Token, wanted: str) -> MarkpatchError:
+        if token.text in ("'", '"'):
+            return self._error(token, "this quote is not closed")
+        advice = f"; write `{_INSTEAD[token.text]}`" if token.text in _INSTEAD else ""
+        return self._error(token, f"expected {wanted}{advice}")
+
+    def _error(self, token: _Token, why: str) -> MarkpatchError:
+        pointer = " " * len(printable(self._text[: token.start])) + "^"
+        return MarkpatchError(
+            f"--where, at column {token.start + 1}: {why}", f"  {printable(self._text)}", f"  {pointer}"
+        )

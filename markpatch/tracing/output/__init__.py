@@ -1,0 +1,1 @@
+"""Writes events as text, JSON Lines or a timeline."""

@@ -1,0 +1,107 @@
+"""Events as lines of text, or as JSON Lines."""
+
+import codecs
+import functools
+import json
+import math
+import os
+from collections.abc import Iterator
+from json.encoder import encode_basestring_ascii as _quote
+from typing import TextIO
+
+from markpatch.names import printable
+from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.event import StackFrame
+from markpatch.tracing.events.text import CutString, EventValue, EventValues, Lines
+
+SCHEMA = 1
+
+
+class Writer:
+    """Takes events in time order. The stream stays the caller's to close."""
+
+    def __init__(self, stream: TextIO, has_stacks: bool = False) -> None:
+        self._stream, self._has_stacks = stream, has_stacks
+
+    def write(self, batch: Batch) -> None:
+        """Write the events and flush."""
+        raise NotImplementedError
+
+    def close(self, dropped: int) -> None:
+        """Finish the output. Only a timeline has a place for the number of events that were lost."""
+        self._stream.flush()
+
+    def _send(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()
+
+
+class TextWriter(Writer):
+    """A line for each event, and then one for each function on its stack."""
+
+    def write(self, batch: Batch) -> None:
+        if self._has_stacks:
+            lines = (printable(it.line(index)) for it in batch.lines(has_heads=True) for index in range(len(it.ends)))
+            text = "".join(f"{line}{_stack_text(it.stack)}\n" for line, it in zip(lines, batch.events(), strict=True))
+        else:
+            text = "".join(piece for lines in batch.lines(has_heads=True) for piece in _escaped(lines))
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        if not text.isascii() and codecs.lookup(encoding).name != "utf-8":
+            text = text.encode(encoding, "backslashreplace").decode(encoding)
+        self._send(text)
+
+
+def _escaped(lines: Lines) -> Iterator[str]:
+    done = 0
+    for index in lines.odd:
+        yield lines.data[done : lines.ends[index - 1] if index else 0].decode()
+        yield printable(lines.line(index)) + "\n"
+        done = lines.ends[index]
+    yield lines.data[done:].decode()
+
+
+@functools.lru_cache(maxsize=1024)
+def _stack_text(stack: tuple[StackFrame, ...]) -> str:
+    places = (f"{os.path.basename(it.module)}+{it.address:#x}" if it.module else hex(it.address) for it in stack)
+    return "".join(
+        "\n" + printable(f"    {it.function or '?'} ({place})") for it, place in zip(stack, places, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def stack_json(stack: tuple[StackFrame, ...]) -> str:
+    """A JSON array."""
+    return json.dumps([frame._asdict() for frame in stack], separators=(",", ":"))
+
+
+def json_value(value: EventValue) -> str:
+    """One argument, as JSON."""
+    if isinstance(value, bytes):
+        return _quote(value.decode(errors="backslashreplace"))
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'"{value}"'
+    return "null" if value is None else repr(value)
+
+
+def _items(args: EventValues) -> str:
+    items = []
+    for value in args:
+        items.append(f"{value}" if type(value) is int else json_value(value))
+    return ",".join(items)
+
+
+class JsonWriter(Writer):
+    """An object on a line for each event."""
+
+    def write(self, batch: Batch) -> None:
+        start = f'{{"schema":{SCHEMA},"time_ns":'
+        lines = []
+        for event, text in zip(batch.events(), batch.texts(), strict=True):
+            time, pid, tid, marker, _, args = event
+            cut = f',"cut":[{_items(event.cut)}]' if CutString in map(type, args) else ""
+            stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks else ""
+            lines.append(
+                f'{start}{time},"pid":{pid},"tid":{tid},"marker":{_quote(marker)},'
+                f'"args":[{_items(args)}],"text":{_quote(text)}{cut}{stack}}}\n'
+            )
+        self._send("".join(lines))

@@ -1,0 +1,172 @@
+"""A recording, read as if it were a trace."""
+
+import contextlib
+import functools
+import itertools
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+
+from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
+from markpatch.globs import matcher
+from markpatch.markers.selection import near_names
+from markpatch.probes.functions import ENTRY, RETURN
+from markpatch.tracing.buffers.shared_file import MAX_ENTRIES
+from markpatch.tracing.control.function_matcher import FunctionSelector
+from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.query import Query
+from markpatch.tracing.recording.file_format import (
+    BrokenRecordingError,
+    RecordedBlock,
+    check_header,
+    notes_block,
+    notes_in,
+    read_blocks,
+)
+from markpatch.tracing.recording.player import Player
+from markpatch.tracing.trace import Trace
+
+
+def first_block(where: str | None, query: Query) -> RecordedBlock:
+    """Return the notes that open a recording: the condition and the count that its readers are to apply."""
+    return notes_block({"where": where, "count": query.count, "stack": query.stack})
+
+
+class Played(Trace):
+    """All that the query of a recording asked for."""
+
+    def __init__(self, name: str, blocks: Iterator[RecordedBlock]) -> None:
+        """Raises BadFileError."""
+        self._name, self._blocks, self._player = name, blocks, Player()
+        try:
+            notes = notes_in(next(blocks))
+            query = Query.of(
+                (), (), notes["where"], notes["stack"] is True, notes["count"] and int(notes["count"]), None
+            )
+        except BrokenRecordingError as why:
+            raise BadFileError(f"{name}: {why} before its first event") from None
+        except (
+            StopIteration,
+            MarkpatchError,
+            zlib.error,
+            ValueError,
+            TypeError,
+            KeyError,
+            OverflowError,
+            RecursionError,
+        ):
+            raise BadFileError(f"{name}: is damaged before its first event") from None
+        super().__init__([], query.selection(self.recorded_names), query.count)
+        self.has_stacks = query.stack
+
+    def recorded_names(self) -> set[str]:
+        return self._player.names
+
+    @property
+    def dropped(self) -> int:
+        return self._player.dropped
+
+    def close(self) -> None:
+        pass
+
+    def _end_early(self) -> None:
+        pass
+
+    def _all_batches(self) -> Iterator[Batch]:
+        try:
+            for block in self._blocks:
+                yield from self._player.play(block)
+        except BrokenRecordingError as why:
+            self._notice(f"{self._name}: {why}; these are the events before that")
+        yield from self._player.up_to(FOR_EVER)
+        if self._player.has_lost_pieces:
+            self._notice(f"{self._name}: some of its events are damaged; they are lost, and not counted")
+
+
+class Replay(Trace):
+    """The events of a file that a second query asks for. With no patterns and no functions, that is all of them."""
+
+    def __init__(self, path: str, query: Query) -> None:
+        """`-` is standard input. Raises BadFileError."""
+        has_formats = any(it.format is not None for it in query.selectors)
+        if has_formats or any(it.word != it.pattern for it in query.functions):
+            raise MarkpatchError("a recording's formats and modules were chosen as it was made; give patterns alone")
+        super().__init__([], query.selection(self.recorded_names), query.count)
+        self._path, self._query = path, query
+        with contextlib.ExitStack() as undo:
+            try:
+                file = sys.stdin.buffer if path == "-" else undo.enter_context(open(path, "rb"))
+                check_header(path, file)
+                self._played = Played(path, read_blocks(file))
+            except OSError as error:
+                raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
+            if query.stack and not self._played.has_stacks:
+                raise BadFileError(f"{path}: has no stacks; record with --stack")
+            self._closing = undo.pop_all()
+        self.notices, self.has_stacks = self._played.notices, self._played.has_stacks
+        self._is_wanted = functools.cache(self._matches)
+        self._names: set[str] = set()
+        self._names_counted = 0
+
+    def recorded_names(self) -> set[str]:
+        if len(recorded := self._played.recorded_names()) != self._names_counted:
+            self._names, self._names_counted = set(filter(self._is_wanted, recorded)), len(recorded)
+        return self._names
+
+    @property
+    def dropped(self) -> int:
+        return self._played.dropped
+
+    def close(self) -> None:
+        self.stop()
+        self._closing.close()
+
+    def _end_early(self) -> None:
+        pass
+
+    def _tests(self) -> dict[str, Callable[[str], bool]]:
+        """By the word that gave it."""
+        tests = {selector.pattern: matcher(selector.pattern) for selector in self._query.selectors}
+        return tests | {f"-f {it.word}": functools.partial(_is_edge_of, it) for it in self._query.functions}
+
+    def _matches(self, name: str) -> bool:
+        tests = self._tests().values()
+        return not tests or any(test(name) for test in tests)
+
+    def _read_batches(self) -> Iterator[Batch]:
+        try:
+            yield from self._played.packed_batches()
+        except OSError as error:
+            raise BadFileError(f"{self._path}: cannot be read: {error.strerror}") from error
+
+    def _all_batches(self) -> Iterator[Batch]:
+        deadline, unwanted, judged = FOR_EVER, bytearray(MAX_ENTRIES), 0
+        for batch in self._read_batches():
+            if self._query.duration and batch and deadline == FOR_EVER:
+                deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
+            for entry, shape in itertools.islice(batch.event_types.shapes.items(), judged, None):
+                unwanted[entry], judged = not self._is_wanted(shape.marker), judged + 1
+            if self._query.duration or self._tests():
+                batch, is_late = batch.sifted(bytes(unwanted), deadline)
+                self._stopping |= is_late
+            yield batch
+            if self._stopping:
+                return
+        self._check_matched()
+
+    def _check_matched(self) -> None:
+        """A library that was opened late may bring a name, so only the end shows this."""
+        recorded, tests = self._played.recorded_names(), self._tests()
+        unmatched = [word for word, test in tests.items() if not any(map(test, recorded))]
+        complaints = [
+            f"{self._path}: nothing that it recorded matches '{word}'{near_names(word.removeprefix('-f '), recorded)}"
+            for word in unmatched
+        ]
+        if unmatched and len(unmatched) == len(tests):
+            raise NoSuchMarkerError(*self.notices, *complaints)
+        self.notices += complaints
+
+
+def _is_edge_of(selector: FunctionSelector, name: str) -> bool:
+    return name.endswith((ENTRY, RETURN)) and selector.takes_name(name.rpartition(":")[0])

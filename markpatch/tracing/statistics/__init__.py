@@ -1,0 +1,1 @@
+"""Counts events and times spans, for `stat`."""

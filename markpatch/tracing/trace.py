@@ -1,0 +1,101 @@
+"""What a live trace and the replay of a recording have in common."""
+
+import abc
+import subprocess
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Self
+
+from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.event import Event
+from markpatch.tracing.events.spans import MOST_OPEN
+from markpatch.tracing.filter.selection import Selection
+
+_FORGOTTEN = f"more than {MOST_OPEN} spans were open at once, so --where has left out the ends of the oldest"
+
+
+class Trace(abc.ABC):
+    """Iterates over events in time order. Leaving its `with` block detaches; a command then runs on."""
+
+    def __init__(self, notices: list[str], selection: Selection | None, count: int | None) -> None:
+        self.notices = notices  # grows as the trace goes on
+        self.process: subprocess.Popen[bytes] | None = None
+        self.pids: list[int] = []
+        self.has_stacks = False
+        self._selection, self._count, self._stopping = selection, count, False
+        self._packed = self._chosen_batches()
+        self._batches = map(Batch.events, self._packed)
+        self._events = chain.from_iterable(self._batches)
+
+    @abc.abstractmethod
+    def _all_batches(self) -> Iterator[Batch]:
+        """The events, before --where and --count."""
+
+    @abc.abstractmethod
+    def _end_early(self) -> None:
+        """No more events are wanted."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """End the trace. It may be called again."""
+
+    @abc.abstractmethod
+    def recorded_names(self) -> set[str]:
+        """Those of the events that it may give, so far."""
+
+    @property
+    def markers(self) -> set[str]:
+        """The names that have matched so far."""
+        return set(self.recorded_names())
+
+    @property
+    @abc.abstractmethod
+    def dropped(self) -> int:
+        """How many hits could not be recorded."""
+
+    @property
+    def pid(self) -> int:
+        """That of the command, or the first that was given."""
+        return self.pids[0] if self.pids else 0
+
+    @property
+    def status(self) -> int | None:
+        """The command's exit status, or minus its signal. None while it runs, or if there is no command."""
+        return self.process.poll() if self.process else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Event]:
+        return self._events
+
+    def batches(self) -> Iterator[Sequence[Event]]:
+        """The same events as they become ready, with an empty batch now and then while there are none."""
+        return self._batches
+
+    def packed_batches(self) -> Iterator[Batch]:
+        """The same again, before an object is made for each event. This is for markpatch's own verbs."""
+        return self._packed
+
+    def stop(self) -> None:
+        """End the iteration after what is recorded by then. A signal handler or another thread may call this."""
+        self._stopping = True
+
+    def _notice(self, message: str) -> None:
+        if message not in self.notices:
+            self.notices.append(message)
+
+    def _chosen_batches(self) -> Iterator[Batch]:
+        left = self._count
+        for events in self._all_batches():
+            if self._selection and events:
+                events = self._selection.keep(events)
+                if self._selection.forgotten:
+                    self._notice(_FORGOTTEN)
+            yield events if left is None or len(events) <= left else events.sifted(most=left).batch
+            if left is not None and (left := left - len(events)) <= 0:
+                self._end_early()
+                return

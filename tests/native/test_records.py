@@ -1,0 +1,261 @@
+"""Python's view of every record that it shares with C, held against the compiled headers."""
+
+import ctypes
+import platform
+import re
+import struct
+
+import pytest
+from support.tools import ISAS, ROOT, build_text, isa_name
+
+from markpatch.arch import ISAS as ISA_REGISTRY
+from markpatch.arch import stubs
+from markpatch.arch.code import CALL_SITES, STUBS
+from markpatch.elf import added
+from markpatch.markers import records
+from markpatch.native import drain
+from markpatch.patching.probes import dispatcher as agent
+from markpatch.patching.probes import marker_table as writing
+from markpatch.patching.probes import planner as planning
+from markpatch.patching.probes import stubs as probe_stubs
+from markpatch.probes import formats, operands
+from markpatch.probes import functions as edges
+from markpatch.targets.process import probes
+from markpatch.targets.process import scratch_regions as rooms
+from markpatch.targets.process.agent import file_passer as passing
+from markpatch.targets.process.agent import tracing_agent as resident
+from markpatch.targets.process.runtime import channel
+from markpatch.tracing.buffers import ring_files, rings
+from markpatch.tracing.buffers import shared_file as buffers
+from markpatch.tracing.control import requests, seccomp
+from markpatch.tracing.events import event_types as trace_records
+from markpatch.tracing.events import formats as trace_formats
+from markpatch.tracing.events import text
+from markpatch.tracing.filter import conditions
+
+each_abi = pytest.mark.parametrize("isa", ISAS[:4])
+
+
+def fields_of(layout, record, names):
+    """Where a struct.Struct puts each of the named fields, and how wide it is."""
+    places, offset = [], 0
+    for count, code in re.findall(r"(\d*)([a-zA-Z])", layout.format):
+        for item in [count + code] if code in "sx" else [code] * int(count or 1):
+            size = struct.calcsize(f"<{item}")
+            if code != "x":
+                places.append((offset, size))
+            offset += size
+    facts = {}
+    for name, (offset, size) in zip(names.split(), places, strict=True):
+        facts[f"offsetof(struct {record}, {name})"] = offset
+        facts[f"sizeof ((struct {record} *)0)->{name}"] = size
+    return facts
+
+
+def whole(layout, record, names):
+    return {f"sizeof(struct {record})": layout.size, **fields_of(layout, record, names)}
+
+
+def offsets(record, **fields):
+    return {f"offsetof(struct {record}, {name})": offset for name, offset in fields.items()}
+
+
+def assert_compiled(facts, header, isa, directory):
+    text = f"#include <{header}>\n#include <link.h>\n#include <stddef.h>\n"
+    text += "".join(f'_Static_assert({left} == {right}, "{left}");\n' for left, right in facts.items())
+    assert build_text(directory, text, "-c", "-D_GNU_SOURCE=", f"-I{ROOT}/c_src", isa=isa).exists()
+
+
+@each_abi
+def test_the_marker_table(isa, tmp_path):
+    word = 8 if "64" in isa else 4
+    facts = {
+        **whole(records.RECORD, "markpatch_record", "kind flags width reserved line marker code target detail"),
+        **whole(records.MODULE, "markpatch_module", "format records records_end phase"),
+        **whole(added.HEADER, "markpatch_added", "magic format last_note ranges range_count"),
+        "MARKPATCH_ADDED_FORMAT": added.FORMAT,
+    }
+    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline", "traces", "attached"):
+        facts[f"offsetof(struct markpatch_marker, {name})"] = records.marker_field(name, word)
+    for name in ("jump_over", "jump_call", "jump_inline", "jump_off"):
+        facts[f"offsetof(struct markpatch_slots, {name})"] = records.slots_field(name, word)
+    facts |= {f"MARKPATCH_{name}": value for name, value in vars(records).items() if isinstance(value, int)}
+    assert_compiled(facts, "markpatch.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_headers_own_copies_of_the_loaders_records(isa, tmp_path):
+    facts = {
+        "sizeof(struct markpatch_segment)": "sizeof(ElfW(Phdr))",
+        **offsets("markpatch_segment", size="offsetof(ElfW(Phdr), p_memsz)", address="offsetof(ElfW(Phdr), p_vaddr)"),
+        **offsets("markpatch_loaded", segment_count="offsetof(struct dl_phdr_info, dlpi_phnum)"),
+    }
+    assert_compiled(facts, "markpatch.h", isa, tmp_path)
+
+
+@each_abi
+def test_a_patched_probe(isa, tmp_path):
+    flags = "MEMORY", "SIGNED", "FLOAT", "RELATIVE", "STRING", "INDEX_SIGNED", "INDEX_UNSIGNED", "THREAD", "WIDE"
+    file_fields = agent.FileFacts._fields
+    facts = {
+        **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
+        **whole(probe_stubs.SITE, "site", "marker format count kind stack_pointer point"),
+        **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
+        **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
+        **{f"OPERAND_{name}": getattr(operands, name) for name in (*flags, "WHOLE")},
+        **{name: getattr(operands, name) for name in ("SITE_PLAIN", "SITE_QUICK")},
+        **{name: getattr(stubs, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
+        "MOST_OPERANDS": planning.MOST_OPERANDS,
+        "NO_LIMIT": formats.NO_LIMIT,
+    }
+    assert_compiled(facts, "dispatcher/dispatcher.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_trace_buffers(isa, tmp_path):
+    facts = {
+        **fields_of(buffers._HEADER, "trace_shared", "magic version ring_count ring_size tool tool_pid_space"),
+        **offsets("trace_shared", closed=4 * buffers._CLOSED, rings_freed=buffers._LAYOUT.freed_at),
+        **offsets("trace_shared", dropped=4 * buffers._LOST, rings_used=buffers._LAYOUT.used_at),
+        **offsets("trace_shared", entry_count=4 * buffers._ENTRY_COUNT, patterns=buffers._PATTERNS_AT),
+        **offsets("trace_shared", entries=buffers._ENTRIES_AT, text=buffers._TEXT_AT, rings=buffers._LAYOUT.states_at),
+        **fields_of(struct.Struct("<4I"), "trace_ring", " ".join(["state", *rings.Owner._fields])),
+        **offsets("trace_ring", head=4 * rings._HEAD, busy=4 * rings._BUSY),
+        **offsets("trace_ring", dropped=4 * rings._DROPPED, tail=4 * rings._TAIL),
+        "sizeof(struct trace_ring)": 4 * rings._STATE_WORDS,
+        **whole(trace_records.HEADER, "trace_record", "size entry time_ns"),
+        **offsets("trace_ring", size=4 * rings._SIZE, tid=4 * rings._TID),
+        **offsets("trace_shared", tool_life=4 * buffers.TOOL_LIFE, clocksource=buffers._CLOCKSOURCE_AT),
+        **offsets("trace_shared", pulse=4 * requests._PULSE, missed=4 * requests._MISSED),
+        **offsets("trace_shared", posted=4 * requests._POSTED, requests=4 * requests._REQUESTS),
+        **whole(struct.Struct("<5I"), "trace_request", " ".join([*requests.Waiter._fields, "answered"])),
+        **offsets("trace_shared", later_size=4 * buffers._LATER_SIZE),
+        "TRACE_FIRST_RINGS": ring_files.FIRST_RINGS,
+        **offsets("trace_shared", notices=4 * buffers._NOTICES),
+        **{f"NOTICE_{notice.name}": notice.value for notice in buffers.Notice},
+        **offsets("trace_ring_file", is_ready=0, rings_used=rings.RING_FILE.used_at),
+        **offsets("trace_ring_file", rings_freed=rings.RING_FILE.freed_at, rings=rings.RING_FILE.states_at),
+        "REQUEST_RING_FILE": requests.RING_FILE,
+        "REQUEST_MAPPINGS": requests.MAPPINGS,
+        "REQUEST_KINDS": requests.KINDS,
+        "TRACE_MAX_REQUESTS": requests.MOST_REQUESTS,
+        "REQUEST_LIBRARIES": requests.LIBRARIES,
+        "REQUEST_EXEC": requests.EXEC,
+        "TRACE_TOOL_DIED": buffers._TOOL_DIED,
+        "TRACE_CUT_STRING": text.CUT_STRING,
+        "TRACE_VERSION": buffers.VERSION,
+        "TRACE_MAX_RINGS": rings.MAX_THREADS,
+        "TRACE_MAX_ENTRIES": buffers.MAX_ENTRIES,
+        "TRACE_MAX_STRING": trace_records.MAX_STRING,
+        "TRACE_MAX_VALUES": trace_formats.MAX_VALUES,
+        "TRACE_TEXT_SIZE": buffers._TEXT_SIZE,
+        "TRACE_SPILL": rings.SPILL,
+        "TRACE_RINGS_AT": rings.RINGS_AT,
+        "RING_FREE": rings._FREE,
+        "RING_OWNED": rings._OWNED,
+        "ENTRY_FORMAT": buffers.FORMAT,
+        "ENTRY_FAILURE": buffers.FAILURE,
+        **offsets("trace_shared", wishes=buffers._WISHES_AT),
+        **whole(conditions.STEP, "trace_step", "kind field argument passes is_negative number"),
+        **{name: value for name, value in vars(conditions).items() if name.startswith(("STEP_", "FIELD_", "IF_"))},
+        **whole(trace_records.FRAME, "trace_frame", "module address"),
+        **whole(trace_records.DETAILS, "trace_details", "began_ns frame_count"),
+        "TRACE_MAX_STEPS": conditions.MOST_STEPS,
+        "TRACE_MAX_FRAMES": trace_records.MOST_FRAMES,
+        "TRACE_DETAILED": trace_records.DETAILED,
+        "TRACE_FRAME_MARK": ord(edges.FRAME_MARK),
+    }
+    assert_compiled(facts, "recorder/buffers.h", isa, tmp_path)
+
+
+FRAME_POINTERS = {"x86_64": "rbp", "i386": "ebp", "aarch64": "x29", "arm": "fp", "thumb": "fp"}
+
+
+@each_abi
+def test_the_resident(isa, tmp_path):
+    word = 8 if "64" in isa else 4
+    texts = word * len(resident.ORDER_WORDS)
+    facts = {
+        **offsets("resident", sessions=word * resident.SESSIONS, ended=word * resident.ENDED),
+        **offsets("resident", errno_function=word * resident.ERRNO_FUNCTION, state_cache=word * resident.STATE_CACHE),
+        **offsets("resident", order=word * resident.ORDER),
+        **offsets("order", **{name: word * index for index, name in enumerate(resident.ORDER_WORDS)}),
+        **offsets("order", socket_name=texts, secret=texts + passing.NAME_SIZE),
+        **offsets("order", path=texts + passing.NAME_SIZE + passing.SECRET_SIZE),
+        **offsets("trace_session", shared=0),
+        **offsets("semaphore_list", **{"items[1]": probes.SEMAPHORE_COUNT.size + probes.SEMAPHORE_ITEM.size}),
+        "sizeof ((struct order *)0)->path": resident.LONGEST_PATH + 1,
+        "TRACE_MAX_SESSIONS": resident.SLOTS,
+        "RESIDENT_STATE_SIZE": resident.STATE_SIZE,
+        "RESIDENT_STACK_SIZE": resident.STACK_SIZE,
+        "RESIDENT_MODULES_SIZE": resident.MODULES_SIZE,
+        **whole(resident.MODULE, "trace_module", "start end bias number index entries entries_end"),
+        "MACHINE_SAVED_FP": STUBS[isa_name(isa)].saved(FRAME_POINTERS[isa]).offset,
+        "RESIDENT_CODE_OFFSET": rooms.CODE_OFFSET,
+        **offsets("resident", restrictions=word * resident.restrictions_index(word)),
+        **offsets("resident", is_privileged=word * resident.privileged_index(word)),
+        **offsets("resident", rooms=word * (resident.privileged_index(word) + 1)),
+        **offsets("restrictions", forbidden=0, filter_count=word, address_space=2 * word),
+        **{f"FILTERED_{name.upper()}": index for index, name in enumerate(seccomp.FILTERED)},
+        "FILTERED_COUNT": len(seccomp.FILTERED),
+        "sizeof(struct restrictions)": 2 * word + resident.LIMITS_SIZE,
+        "MOST_ROOMS": resident.MOST_ROOMS,
+        "RESIDENT_NO_FILE": resident.NO_FILE,
+    }
+    assert_compiled(facts, "tracing_agent/tracing_agent.h", isa, tmp_path)
+
+
+@each_abi
+def test_the_numbers_of_system_calls(isa, tmp_path):
+    """Against the kernel's own headers: those that Python has, and those of the C."""
+    threads = ISA_REGISTRY[isa_name(isa)].architecture.threads
+    spellings = {"mmap": "mmap" if "64" in isa else "mmap2", "sigprocmask": "rt_sigprocmask", "prlimit": "prlimit64"}
+    facts = {f"__NR_{spellings.get(name, name)}": number for name, number in threads.calls._asdict().items()}
+    header = (ROOT / f"c_src/include/markpatch/arch/{isa_name(isa)}.h").read_text()
+    for name in re.findall(r"MACHINE_(\w+) \d+$", header.partition("MACHINE_CONTROL_BLOCK")[0], re.MULTILINE):
+        facts[f"MACHINE_{name}"] = f"__NR_{spellings.get(name.lower(), name.lower())}"
+    assert len(facts) >= len(threads.calls) + 29
+    sites = CALL_SITES[isa_name(isa)]
+    named = {**sites.watched, **sites.timed_waits, "munlock": sites.munlock, "mremap": sites.mremap}
+    facts |= {f"__NR_{name}": number for name, number in named.items()}
+    widths = ["", "32"] if "64" not in isa else [""]
+    for macro, calls in (
+        ("USER", "setuid setreuid setresuid"),
+        ("OTHER", "setfsuid setgid setregid setresgid setfsgid"),
+    ):
+        numbers = re.search(rf"MACHINE_{macro}_ID_CALLS (.*)", header)[1].split(", ")
+        names = [f"__NR_{call}{width}" for call in calls.split() for width in widths]
+        assert len(set(numbers)) == len(names)
+        facts |= {f"({' || '.join(f'{name} == {number}' for number in numbers)})": 1 for name in names}
+    assert_compiled(facts, "shared/machine.h>\n#include <asm/unistd.h", isa, tmp_path)
+
+
+def test_the_control_messages(tmp_path):
+    facts = {f"CONTROL_{name}": getattr(channel, name) for name in ("VERSION", "LOAD", "UNLOAD", "TRACE", "MAX_BODY")}
+    assert_compiled({**facts, "CONTROL_HEADER": channel._HEADER.size}, "runtime/control.h", "x86_64", tmp_path)
+
+
+def test_a_field_in_the_wrong_place_is_found(tmp_path):
+    swapped = whole(records.MODULE, "markpatch_module", "format records_end records phase")
+    with pytest.raises(AssertionError, match=r"assertion failed: .offsetof\(struct markpatch_module, records_end"):
+        assert_compiled(swapped, "markpatch.h", "x86_64", tmp_path)
+
+
+@each_abi
+def test_the_drains_records(isa, tmp_path):
+    """The ctypes structures are laid out for this machine, so their places are compared there alone."""
+    facts = {
+        **whole(text.EVENT, "event", "size entry time_ns pid tid"),
+        **whole(text._SHAPE, "shape", "count arguments strings codes_at name_at name_size part_count"),
+        **{name: getattr(drain, name) for name in vars(drain) if name.startswith(("TAK", "TALL"))},
+        **{name: getattr(drain, name) for name in ("BITS", "PER_OCTAVE", "OCTAVES")},
+        **{name: getattr(text, name) for name in ("WIDEST", "LONGEST")},
+        "sizeof(struct part)": text._PART.size,
+    }
+    records = {"taking": drain.RingTaking, "lane": drain.LaneSpan, "sieve": drain.Sieve, "role": drain.RoleCodes}
+    records |= {"rendering": drain.Rendering, "sums": drain.RowSums, "tally_state": drain.TallyState}
+    for name, record in records.items() if isa == platform.machine() else ():
+        facts[f"sizeof(struct {name})"] = ctypes.sizeof(record)
+        facts |= offsets(name, **{field: getattr(record, field).offset for field, _ in record._fields_})
+    sources = ">\n#include <".join(f"drain/{path.name}" for path in sorted((ROOT / "c_src/drain").glob("*.c")))
+    assert_compiled(facts, sources, isa, tmp_path)

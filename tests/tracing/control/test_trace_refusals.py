@@ -1,0 +1,150 @@
+"""Where ptrace is forbidden or unwise, `trace` uses the control channel, or names a way out that works."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+from support.confined import FILTER
+from support.processes import Target, open_directory
+from support.tools import FIXTURES, build, capture, cli, launcher, need_root, run
+from support.tracing import code_of, eventually, finish, parsed, program, texts
+
+import markpatch
+from markpatch.targets.process.procfs import maps
+from markpatch.tracing.control import monitor as following
+
+SERVER = 'int main(void) { %s; ANSWER(hit(n); MARK(own, "%%d", n)) }'
+WRAPPER = FILTER + "int main(int count, char **words) { forbid(%s); execvp(words[1], words + 1); }"
+
+
+@pytest.fixture
+def without_ptrace(tmp_path):
+    """The command line of a `trace` whose every ptrace call fails."""
+    wrapper = program(tmp_path, WRAPPER % "SYS_ptrace, SECCOMP_RET_ERRNO | EPERM", name="wrapper")
+    return wrapper, sys.executable, "-m", "markpatch", "trace"
+
+
+def test_without_ptrace_a_command_is_recorded_by_the_runtime(without_ptrace, tmp_path):
+    path = program(tmp_path, SERVER % "")
+    result = capture(*without_ptrace, "-e", "own", "--json", "--", "sh", "-c", f"echo | {path}; echo | {path}")
+    assert (result.returncode, [event["text"] for event in parsed(result.stdout)]) == (0, ["0", "0"])
+    assert "so the runtime records it" in result.stderr
+    result = capture(*without_ptrace, "-e", "app:ev", "--", path, input="\n")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "cannot be traced" in result.stderr
+    assert "use `markpatch enable` on its file" in result.stderr
+
+
+def test_without_ptrace_a_process_with_the_channel_is_recorded_and_restores_itself(without_ptrace, tmp_path):
+    path = program(tmp_path, SERVER % "")
+
+    def state():
+        return next(it.state for it in markpatch.list_process(target.pid)[0].markers if it.name == "own")
+
+    with Target(path, user=None, env=markpatch.prepare_run([path]).environment) as target:
+        command = [*without_ptrace, "-e", "own", "--pid", str(target.pid)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as tool:
+            eventually(lambda: state() == "call")
+            target.ask()
+            assert tool.stdout.readline().endswith(" own: 1\n")
+            tool.kill()
+        eventually(lambda: state() == "off")
+
+
+def test_a_seccomp_filter_is_refused_unless_the_user_insists(tmp_path):
+    text = FILTER + SERVER % "forbid(SYS_chroot, SECCOMP_RET_KILL)"
+    with Target(program(tmp_path, text), user=None) as target:
+        code = code_of(target.pid)
+        for words in (["trace", "-e", "app:ev"], ["enable", "app:ev"]):
+            result = cli(*words, "--pid", target.pid)
+            assert (result.status, "--despite-seccomp" in result.err, code_of(target.pid) == code) == (2, True, True)
+        with markpatch.trace("app:ev", pid=target.pid, despite_seccomp=True) as trace:
+            target.ask()
+            assert texts(finish(trace)) == ["1"]
+
+
+def test_a_program_that_is_started_under_a_new_filter_runs_untraced(tmp_path):
+    wrapper = program(tmp_path, WRAPPER % "SYS_socket, SECCOMP_RET_KILL", name="wrapper")
+    result = cli("trace", "-e", "app:ev", "--", wrapper, program(tmp_path, "int main(void) { return hit(0); }"))
+    assert (result.status, result.out, "has a seccomp filter" in result.err) == (7, "", True)
+
+
+@pytest.mark.parametrize(
+    ("user", "setup", "way_out"),
+    [(1234, "", "as that user or as root"), (65534, "prctl(PR_SET_DUMPABLE, 0)", "not dumpable.*as root")],
+)
+def test_each_refusal_names_a_way_out_that_works(user, setup, way_out, ordinary):
+    need_root("to be several users")
+    with open_directory() as directory, Target(program(directory, SERVER % setup), user=user) as target:
+        result = ordinary.tool("trace", "-e", "app:ev", "--pid", target.pid)
+        assert (result.returncode, bool(re.search(way_out, result.stderr))) == (2, True), result.stderr
+        with markpatch.trace("app:ev", pid=target.pid) as trace:
+            target.ask()
+            assert texts(finish(trace)) == ["1"]
+
+
+def test_yama_is_named_with_the_ways_past_it(tmp_path, monkeypatch):
+    with Target(program(tmp_path, SERVER % ""), user=None) as target:
+        monkeypatch.setattr(maps, "yama_scope", lambda: 1)
+        monkeypatch.setattr(maps, "_owner", lambda _: 1000)
+        monkeypatch.setattr(maps, "status_of", lambda *_: {"Uid": "1000 1000 1000"})
+        monkeypatch.setattr(os, "geteuid", lambda: 1000)
+        assert "ptrace_scope is 1); start it with `markpatch trace -- COMMAND`" in str(maps.why_denied(target.pid))
+
+
+def test_under_yama_a_trace_brings_the_runtime_into_its_command_for_load(without_ptrace, tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "yama_scope", lambda: 1)
+    library = program(tmp_path, (FIXTURES / "live/log.c").read_text(), "-shared", "-fPIC", name="log.so")
+    text = 'int main(void) { for (;;) { MARK(req_start, "%d %s", 1, "x"); usleep(10000); } }'
+    dynamic, static = program(tmp_path, text), program(tmp_path, text, kind="static", name="static")
+    log = tmp_path / "log"
+
+    def load(pid):
+        return capture(*without_ptrace[:-1], "load", "--pid", pid, library)
+
+    with contextlib.ExitStack() as stack:
+        traces = []
+        for path in (static, dynamic):
+            traces.append(
+                stack.enter_context(markpatch.trace("req_*", command=["sh", "-c", f"exec {path} >{log} 2>&1"]))
+            )
+            stack.callback(traces[-1].process.kill)
+            next(iter(traces[-1]))
+        stranger = stack.enter_context(Target(program(tmp_path, SERVER % "", name="stranger"), user=None))
+        refused, loaded, denied = map(load, (traces[0].pid, traces[1].pid, stranger.pid))
+        assert (refused.returncode, refused.stderr.count("process "), "is static" in refused.stderr) == (2, 1, True)
+        assert (denied.returncode, "cannot be traced" in denied.stderr) == (2, True)
+        assert loaded.returncode == 0, loaded.stderr
+        eventually(lambda: "log: request 1 is x" in log.read_text())
+    assert "markpatch-deputy" not in {thread.name for thread in threading.enumerate()}
+
+
+@pytest.mark.parametrize("isa", ["aarch64", "thumb"])
+def test_a_program_under_an_emulator_is_told_a_way_that_works(isa, tmp_path):
+    server, way = (
+        build(tmp_path / "server", FIXTURES / "live/server.c", isa=isa),
+        "`markpatch enable PROGRAM PATTERN -o",
+    )
+    with Target(*launcher(isa), server, user=None) as target:
+        for words in ["trace", "-e", "req_*", "--duration", "0.1"], ["enable", "req_*"]:
+            assert way in cli(*words, "--pid", target.pid).err
+    traced = capture(sys.executable, "-m", "markpatch", "trace", "-e", "req_*", "--", *launcher(isa), server, input="")
+    assert way in traced.stderr
+    assert cli("enable", server, "req_*", "-o", tmp_path / "copy").status == 0
+    assert run(tmp_path / "copy", isa=isa, input="hi\n").stderr == "req_start: 1 hi\nreq_done: 1 2\n"
+
+
+def test_a_runtime_does_not_record_beside_another_users_process(tmp_path):
+    need_root("to be several users")
+    with open_directory() as directory:
+        path = program(directory, SERVER % "")
+        filtered = program(tmp_path, FILTER + SERVER % "forbid(SYS_chroot, SECCOMP_RET_KILL)")
+        environment = markpatch.prepare_run([filtered]).environment | {"MARKPATCH_CONTROL": "1"}
+        with Target(filtered, user=None, env=environment) as privileged, Target(path) as other:
+            with pytest.raises(markpatch.RefusedError, match="other privileges could read its events"):
+                markpatch.trace("own", pid=[privileged.pid, other.pid])
+            assert (privileged.ask()[0], other.ask()[0]) == ("ok", "ok")

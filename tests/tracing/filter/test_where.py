@@ -1,0 +1,106 @@
+"""--where: its grammar, its meaning, and that plain numbers are tested at the hit."""
+
+import pytest
+from support.tracing import program, run_traced, texts
+
+import markpatch
+from markpatch.tracing.events.event import Event
+from markpatch.tracing.events.fields import Subject
+from markpatch.tracing.filter.parser import parse_where
+
+SPAN = Subject(
+    "db:query",
+    Event(1000, 7, 8, "", "", (b"select 'x'", -3, 2**64 - 1, 0.5, None)),
+    Event(2_501_000, 7, 8, "", "", (0,)),
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("arg1 == -3 and arg2 == 0xffffffffffffffff and arg3 < .75 and ret != 1", True),
+        ("duration>2ms and duration <= 2.5 ms and duration < 1s and duration >= 2500us and duration != 1ns", True),
+        ("""arg0 == "select 'x'" and arg0 == 'select \\'x\\'' and arg0 ~ sel* and name ~ 'db:*'""", True),
+        ("pid == 7 or pid == 8 and tid == 0", True),
+        ("(pid == 7 or pid == 8) and tid == 0", False),
+        ("NOT pid == 7 OR not not tid == 8", True),
+        ("name == db:query", True),
+        ("arg4 == 0", None),
+        ("not arg9 == 0", None),
+        ("arg0 > 5", None),
+        ("arg9 == 0 or pid == 7", True),
+        ("arg9 == 0 and pid == 0", False),
+    ],
+)
+def test_meaning(text, verdict):
+    assert parse_where(text).verdict(SPAN) is verdict
+
+
+@pytest.mark.parametrize(
+    ("before", "rest", "why"),
+    [
+        ("", "", "expected a field"),
+        ("arg0 ", "= 1", "write `==`"),
+        ("arg0 == 1 ", "&& tid == 2", "write `and`"),
+        ("arg0 == 1 and ", "durtion > 1", "did you mean 'duration'"),
+        ("duration > ", "10m", "the units are"),
+        ("tid == ", "'x'", "tid is a number"),
+        ("arg0 == ", "select", "text needs quotes"),
+        ("arg0 ~ ", "'select", "not closed"),
+        ("(arg0 == 1", "", "expected `)`"),
+        ("arg0 ==", "", "expected a number"),
+        ("", "__import__('os').system('true')", "there is no field"),
+        ("(" * 50, "(" * 5000, "nested more than"),
+    ],
+)
+def test_an_error_points_at_its_place(before, rest, why):
+    with pytest.raises(markpatch.MarkpatchError) as raised:
+        parse_where(before + rest)
+    first, _, pointer = raised.value.lines()
+    assert (why in first, pointer) == (True, " " * (2 + len(before)) + "^")
+
+
+FLOOD = """__attribute__((noipa)) long work(long n) { if (n == 1234) usleep(300000); return -n; }
+__attribute__((noipa)) long deep(long n) { long sum = n ? deep(n - 1) + 1 : 0; __asm__ volatile(""); return sum; }
+int main(void) {
+    for (long n = 0; n < 100000; n++) {
+        MARK(job_begin, "%ld %lu", n, -1UL - n);
+        MARK(tick, "%d %s", (int)-n, n == 77 ? "this" : "other");
+        long result = work(n);
+        MARK(job_end, "%ld", result);
+    }
+    deep(1000);
+}"""
+
+
+@pytest.fixture(scope="module")
+def flood(tmp_path_factory):
+    return program(tmp_path_factory.mktemp("flood"), FLOOD)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "function", "where", "expected"),
+    [
+        ("tick", "", "arg0 == -77 or arg0 < -99998", ["-77 this", "-99999 other"]),
+        ("tick", "", "arg0 > -3 and not arg0 == 0 and arg1 ~ 'o*'", ["-1 other", "-2 other"]),
+        ("tick", "", "tid == 1 or pid < 0 or arg5 == 0 or duration > 0", []),
+        ("job_*", "", "arg1 > 0xfffffffffffffffe", [f"0 {2**64 - 1}", "0"]),
+        ("job_*", "", "ret == -5", [f"5 {2**64 - 6}", "-5"]),
+        ("job_end", "", "arg0 == -5", ["-5"]),
+        ("", "work", "arg0 == 7 or ret == -9", ["7", "-7", "9", "-9"]),
+        ("", "work=%ld", "duration > 290ms", ["1234", "-1234"]),
+    ],
+)
+def test_an_unwanted_event_takes_no_buffer(patterns, function, where, expected, flood):
+    events, trace = run_traced(patterns, flood, functions=function.split(), where=where, buffer_size=512)
+    assert (texts(events), trace.dropped) == (expected, 0)
+    if "duration > 2" in where:
+        assert events[1].time_ns - events[0].time_ns >= 300e6
+
+
+def test_the_hit_and_the_tool_agree_on_a_deep_recursion(flood, tmp_path):
+    markpatch.record(functions=["deep=%ld"], command=[flood], output=tmp_path / "all")
+    for where in "ret == 3 or ret == 900", "arg0 >= 998 or arg0 == 2", "not ret < 1000":
+        with markpatch.trace(input=tmp_path / "all", where=where) as afterwards:
+            expected = texts(afterwards)
+        assert texts(run_traced("", flood, functions=["deep=%ld"], where=where)[0]) == expected != []

@@ -1,0 +1,54 @@
+"""The packing of a ring's bytes, in recordings and in the spool."""
+
+import random
+import struct
+
+import pytest
+
+from markpatch.tracing.recording import spool
+from markpatch.tracing.recording.file_format import PIECE, BlockKind, RecordedBlock, packed, unpacked
+
+
+def piece(data):
+    return RecordedBlock(BlockKind.PIECE, PIECE.pack(1, 2, 3, len(data), 0) + data)
+
+
+def records(count):
+    """Of two kinds by turns, a few dozen nanoseconds apart."""
+    kinds = (lambda n: struct.pack("<IIQqq", 32, 0, 2**40 + 37 * n, n, -1), lambda n: struct.pack("<IIQ", 16, 5, 2**40))
+    return b"".join(kinds[n % 2](n) for n in range(count))
+
+
+@pytest.mark.parametrize("start", [0, 8, 24])
+def test_records_shrink_even_if_the_piece_starts_inside_one(start):
+    block = piece(records(10_000)[start:])
+    assert (unpacked(packed(block)), len(packed(block).contents) < len(block.contents) / 6) == (block, True)
+
+
+def test_any_bytes_come_back_whole():
+    chance = random.Random(0)
+    for size in [*range(70), 4096, 1 << 20]:
+        for data in chance.randbytes(size), bytes(chance.choice([0, 0, 0, 16, 24]) for _ in range(size)):
+            assert unpacked(packed(piece(data))) == piece(data)
+
+
+def test_a_piece_that_is_cut_short_gives_its_start():
+    whole = piece(records(50))
+    kind, contents = packed(whole)
+    starts = [unpacked(RecordedBlock(kind, contents[:size])).contents for size in range(len(contents) + 1)]
+    assert all(map(whole.contents.startswith, starts)) and len(set(starts)) > 80
+
+
+def test_nonsense_unpacks_to_a_bounded_size():
+    chance = random.Random(0)
+    for data in bytes(4 << 20), *(chance.randbytes(chance.randrange(200)) for _ in range(2000)):
+        assert len(unpacked(RecordedBlock(BlockKind.PACKED_PIECE, data)).contents) <= PIECE.size + (2 << 20)
+
+
+def test_the_spool_keeps_its_order_as_it_packs_and_spills(monkeypatch):
+    monkeypatch.setattr(spool, "_UNPACKED", 5_000)
+    monkeypatch.setattr(spool, "_IN_MEMORY", 10_000)
+    blocks, queue = [piece(records(count)) for count in range(100, 200)], spool.Spool()
+    for block in blocks:
+        queue.put(block)
+    assert ([queue.take() for _ in blocks], bool(queue)) == (blocks, False)
