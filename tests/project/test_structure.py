@@ -59,7 +59,7 @@ def test_only_the_verbs_import_late():
     for path in MODULES:
         functions = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef))
         if any(isinstance(node, ast.Import | ast.ImportFrom) for function in functions for node in ast.walk(function)):
-            late.add(path.parent.name)
+            late.add(path.relative_to(PACKAGE).parts[0])
     assert late <= {"api", "cli"}
 
 

@@ -39,7 +39,7 @@ class _AArch64(Architecture):
     name = "aarch64"
     title = "AArch64"
     machine = 183
-    word = 8
+    pointer_size = 8
     largest_page = 1 << 16
     modes = (_A64,)
     threads = threads.THREADS

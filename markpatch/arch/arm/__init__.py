@@ -61,7 +61,7 @@ class _Arm(Architecture):
     name = "arm"
     title = "32-bit Arm"
     machine = 40
-    word = 4
+    pointer_size = 4
     largest_page = 1 << 16
     modes = (_A32, _Thumb)
     threads = threads.THREADS

@@ -76,7 +76,7 @@ class _Family(Architecture):
 class _Wide(_Family):
     name = title = "x86-64"
     machine = 62
-    word = 8
+    pointer_size = 8
     modes = (_LongMode,)
     threads = threads.WIDE
     linking = linking.WIDE
@@ -96,7 +96,7 @@ class _Wide(_Family):
 class _Narrow(_Family):
     name = title = "i386"
     machine = 3
-    word = 4
+    pointer_size = 4
     modes = (_ProtectedMode,)
     threads = threads.NARROW
     linking = linking.NARROW
