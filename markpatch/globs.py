@@ -1,4 +1,4 @@
-"""Patterns over marker names (docs/switching.md). c_src/runtime/glob.c must agree with this.
+"""Patterns over marker names (docs/command-line.md). c_src/runtime/glob.c must agree with this.
 
 fnmatch is not used, as Python's and C's differ, on `[^a]` and on classes such as `[[:digit:]]`.
 """

@@ -1,4 +1,4 @@
-/* Patterns over marker names (docs/switching.md). markpatch/globs.py must agree with this.
+/* Patterns over marker names (docs/command-line.md). markpatch/globs.py must agree with this.
  *
  * fnmatch is not used, as what it matches depends on the program's locale and on its libc.
  */
