@@ -1,0 +1,1 @@
+"""Programs for developing markpatch. They are not installed."""
