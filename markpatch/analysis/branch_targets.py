@@ -23,10 +23,10 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import DECODERS
 from markpatch.arch.decoder import RawScan
 from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.elf.code_references import referred_code
 from markpatch.elf.exception_tables import landing_pads
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.pointers import data_ranges, pointers_between
-from markpatch.elf.references import referred_code
 from markpatch.model import IsaName
 
 _OFFSET = struct.Struct("<i")

@@ -2,7 +2,7 @@
 
 import re
 
-from markpatch.analysis.imports import import_behind
+from markpatch.analysis.plt import import_behind
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS

@@ -12,7 +12,7 @@ from markpatch.elf.headers import PF_W, PT_GNU_RELRO
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.relocations import DT_PLTGOT
 from markpatch.markers.convention import split_slot_name
-from markpatch.markers.saved import EMPTY_FUNCTION
+from markpatch.markers.saved_slots import EMPTY_FUNCTION
 from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Import, Marker, Slots
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from markpatch.analysis.imports import import_behind
+from markpatch.analysis.plt import import_behind
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.call_sites import CallSites

@@ -72,7 +72,7 @@ def _stack_rules(column: int, pointer_size: int, pushed: int) -> bytes:
     return b"\x12" + uleb(column) + _sleb(1 - pushed // pointer_size) + _value_of(column, _plus(column, pushed))
 
 
-class Interruption:
+class UnwindRuleWriter:
     """Rules that make added code look as if the file's own code had called it, from the place that it stands for.
 
     An unwinder then goes on with that function's own rules, whatever kind they are. The return address

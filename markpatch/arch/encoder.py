@@ -23,7 +23,7 @@ class Encoder(abc.ABC):
     """Writes the code of one instruction set. Whatever it computes, it decodes again."""
 
     jump_size: int
-    hop_size: int | None = None  # of a shorter jump, that reaches only nearby padding
+    short_jump_size: int | None = None  # of a shorter jump, that reaches only nearby padding
     filler: bytes  # for bytes that nothing runs
     barriers: ClassVar[dict[Barrier, str]]
     keystone_settings: tuple[str, str]  # the names of its constants for this set
@@ -38,7 +38,7 @@ class Encoder(abc.ABC):
         """An instruction that keystone has assembled ahead of time."""
         return bytes.fromhex(self.table[text])
 
-    def varied(self, template: str, bits: int, text: str) -> bytes:
+    def with_operand_bits(self, template: str, bits: int, text: str) -> bytes:
         """The instruction `text`, which is a fixed one with some bits of its operands flipped."""
         return self.reading_as(flipped(self.fixed(template), bits), text)
 
@@ -66,11 +66,11 @@ class Encoder(abc.ABC):
         """The cheapest instruction that orders those accesses."""
         return self.fixed(self.barriers[kind])
 
-    def strengthened(self, instruction: Instruction) -> bytes | None:
+    def with_ordering(self, instruction: Instruction) -> bytes | None:
         """The acquiring form of a load, or the releasing form of a store, if it has one of the same size."""
         return None
 
-    def half(self, instruction: Instruction, index: int) -> bytes:
+    def split_store(self, instruction: Instruction, index: int) -> bytes:
         """One of the two stores that an instruction makes of a pair of registers."""
         raise CannotEncodeError(f"`{instruction.text}` cannot be split into two stores")
 
@@ -78,11 +78,11 @@ class Encoder(abc.ABC):
     def jump(self, source: int, target: int) -> bytes:
         """A direct jump of `jump_size` bytes that changes no register or flag."""
 
-    def hop(self, source: int, target: int) -> bytes:
-        """The same in `hop_size` bytes."""
+    def short_jump(self, source: int, target: int) -> bytes:
+        """The same in `short_jump_size` bytes."""
         raise CannotEncodeError("there is no short jump")
 
-    def aim(self, branch: Instruction, target: int) -> bytes:
+    def retarget(self, branch: Instruction, target: int) -> bytes:
         """A direct jump with another target, in the same place and of the same size."""
         raise CannotEncodeError("it has no form of that size that reaches far")
 
@@ -102,7 +102,7 @@ class Encoder(abc.ABC):
     # one is taken by a call to their copy, and the copy ends in a jump.
 
     @abc.abstractmethod
-    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
+    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         """Raises CannotEncodeError unless such instructions can move together."""
 
     @abc.abstractmethod
@@ -124,10 +124,10 @@ class Encoder(abc.ABC):
     # Where jumps lead both to a nop and to the call after it, both ways come to the copy through the one
     # call that takes their place. Each first leaves a sign in a flag, which no callee takes as input.
 
-    sign_of_nop: bytes | None = None  # fits in the place of the shortest nop
-    sign_of_call: bytes
+    flag_for_nop: bytes | None = None  # fits in the place of the shortest nop
+    flag_for_call: bytes
 
-    def jump_on_sign_of_call(self, source: int, target: int) -> bytes:
+    def jump_on_call_flag(self, source: int, target: int) -> bytes:
         """A jump that is taken if the way led straight to the call."""
         raise CannotEncodeError("there is no flag to spare")
 

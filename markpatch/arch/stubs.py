@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, NamedTuple
 
 from markpatch.arch.calling_convention import CallingConvention
-from markpatch.arch.cfi import FrameRules, Interruption
+from markpatch.arch.cfi import FrameRules, UnwindRuleWriter
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction
 
@@ -38,7 +38,7 @@ class StubPlaces(NamedTuple):
     description: int  # its struct site
     enter: int  # the agent's markpatch_enter
     resume: int
-    needs_gate: bool = True  # a process's stubs are taken out, and never switched off
+    needs_switch: bool = True  # a process's stubs are taken out, and never switched off
 
 
 class Stub(NamedTuple):
@@ -56,7 +56,7 @@ class StubWriter:
     def __init__(self, encoder: Encoder, start: int, site: int, load_bias: int | None) -> None:
         self._encoder, self._start, self._site, self._load_bias = encoder, start, site, load_bias
         self.code = b""
-        self.frame = Interruption(encoder.isa, start, load_bias)
+        self.frame = UnwindRuleWriter(encoder.isa, start, load_bias)
         self._earlier_frames: list[FrameRules] = []
 
     @property
@@ -72,7 +72,7 @@ class StubWriter:
     def start_frame(self) -> None:
         """Give the code from here on an unwind entry of its own, which starts from no rules."""
         self._earlier_frames = self.frames
-        self.frame = Interruption(self._encoder.isa, self.at, self._load_bias)
+        self.frame = UnwindRuleWriter(self._encoder.isa, self.at, self._load_bias)
 
     def pushed(self, size: int, return_address_at: int | None = None) -> None:
         """From here on, the stack pointer is this many bytes below the site's."""
@@ -91,7 +91,7 @@ class ProbeStubs(abc.ABC):
     """Writes the stubs of one instruction set."""
 
     stack_pointer: int  # how far above the saved registers the site's stack pointer was
-    gate_width: int
+    switch_width: int
     convention: CallingConvention
     modifiers: ClassVar[dict[str, Modifier]]  # by their names in lower case; "" is a bare symbol
     pc_register: str | None = None  # a base that only says that the address is a symbol's

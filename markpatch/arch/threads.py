@@ -99,7 +99,7 @@ class ThreadRules(abc.ABC):
     landing_size = 0
 
     @abc.abstractmethod
-    def in_gate(self, registers: Registers) -> Registers:
+    def for_remote_call(self, registers: Registers) -> Registers:
         """The changes, apart from the pc, with which a thread can run the gate."""
 
     @abc.abstractmethod
@@ -151,7 +151,7 @@ class ThreadRules(abc.ABC):
         system call may.
         """
 
-    def placed_gate(self, code: bytes, address: int) -> bytes:
+    def place_remote_call_stub(self, code: bytes, address: int) -> bytes:
         """The gate's code, made to run at an address."""
         return code
 

@@ -9,13 +9,13 @@ from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.checks import placement
+from markpatch.checks.bad_targets import bad_targets
 from markpatch.checks.declared import declared_findings
+from markpatch.checks.fast_path import is_obviously_sound
 from markpatch.checks.findings import Finding, Reporter
-from markpatch.checks.readers import reader_unordered
-from markpatch.checks.shortcut import is_plainly_sound
+from markpatch.checks.load_order import reader_unordered
 from markpatch.checks.sites import sites_in_code
-from markpatch.checks.targets import bad_targets
-from markpatch.checks.writers import writer_findings
+from markpatch.checks.store_order import writer_findings
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.markers import find_markers, why_no_markers
@@ -67,7 +67,7 @@ def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iter
     innocent: dict[Function, bool] = {}
     judged = set()
     keeps_order = ISAS[elf.isa_at(0)].keeps_order  # else the call path's barriers have to be followed too
-    doubtful = [marker for marker in markers if not (keeps_order and is_plainly_sound(analysis, marker))]
+    doubtful = [marker for marker in markers if not (keeps_order and is_obviously_sound(analysis, marker))]
     for it in sites_in_code(analysis, doubtful):
         routine = it.graph.routine
         if routine not in innocent:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.checks import placement
-from markpatch.checks.shortcut import is_plainly_sound
+from markpatch.checks.bad_targets import bad_targets
+from markpatch.checks.fast_path import is_obviously_sound
 from markpatch.checks.sites import sites_in_code
-from markpatch.checks.targets import bad_targets
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.model import Marker
@@ -17,7 +17,7 @@ def check_switchable(elf: ElfFile, everything: Sequence[Marker], chosen: Sequenc
     """Refuse markers whose switch to `state` would do nothing or crash. Returns notices of what is unsure."""
     refusals, notices = {}, {}
     analysis = ProgramAnalysis(Program(elf), everything)
-    doubtful = [marker for marker in chosen if not is_plainly_sound(analysis, marker)]
+    doubtful = [marker for marker in chosen if not is_obviously_sound(analysis, marker)]
     for it in sites_in_code(analysis, doubtful):
         findings = [finding for target, finding in bad_targets(it) if target == state]
         findings += placement.dispatch_folded(it)

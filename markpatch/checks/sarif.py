@@ -15,7 +15,7 @@ from typing import Any
 
 from markpatch.checks.baseline import identity_of
 from markpatch.checks.findings import RULES, Finding
-from markpatch.checks.repository import in_repository
+from markpatch.checks.source_paths import in_repository
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 

@@ -94,7 +94,7 @@ def _decode(elf: ObjectFile, section: Section) -> Iterator[Relocation]:
 def _store_addend(elf: ObjectFile, table: Section, relocation: Relocation, data: bytearray) -> None:
     """Put an addend into the field that it applies to, where this architecture's ordinary relocations keep it."""
     kinds, addend = elf.architecture.linking.kinds, relocation.addend or 0
-    if not 0 < table.info < elf.own_sections:
+    if not 0 < table.info < elf.section_count:
         raise _damage(elf, table)
     target = elf.sections[table.info]
     if target.flags & headers.SHF_COMPRESSED:

@@ -44,7 +44,7 @@ class ObjectFile(ElfFile):
 
     def __init__(self, path: str, data: Contents) -> None:
         super().__init__(path, data)
-        self.own_sections = len(self.sections)  # how many the file has; the GOT's follows them
+        self.section_count = len(self.sections)  # how many the file has; the GOT's follows them
         self.segments = []
         self._placed: list[int] = []  # the section of each loaded segment
         self._end = _FIRST_ADDRESS
@@ -63,7 +63,7 @@ class ObjectFile(ElfFile):
         self.sections.append(
             Section(0, headers.SHT_PROGBITS, flags, 0, 0, count * self.pointer_size, 0, 0, _PAGE, 0, ".got")
         )
-        self._place(self.own_sections)
+        self._place(self.section_count)
         self.got = self.sections[-1].address
         self._imports_start = self._end + _PAGE & -_PAGE
         self._starts = [segment.address for segment in self.segments]
@@ -262,7 +262,7 @@ class ObjectFile(ElfFile):
     def linked_contents(self, index: int) -> bytes:
         """A section's bytes and its padding, with every relocation of a known type applied."""
         if index not in self._linked:
-            self._linked[index] = self._got_contents() if index == self.own_sections else self._link(index)
+            self._linked[index] = self._got_contents() if index == self.section_count else self._link(index)
         return self._linked[index]
 
     def _got_contents(self) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
-from markpatch.markers.saved import EMPTY_FUNCTION, first_pointer
+from markpatch.markers.saved_slots import EMPTY_FUNCTION, first_pointer
 from markpatch.markers.slots import slot_state
 from markpatch.model import Import, Marker, Pointer, Site, Slots
 from markpatch.names import base_symbol, whole_name

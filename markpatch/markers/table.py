@@ -11,9 +11,9 @@ from markpatch.elf.headers import PF_W, TextBudget
 from markpatch.elf.image import Image
 from markpatch.errors import BadFileError
 from markpatch.markers import records
-from markpatch.markers.bounds import table_bounds
 from markpatch.markers.slots import slot_state
-from markpatch.markers.spelling import literal_value
+from markpatch.markers.string_literals import literal_value
+from markpatch.markers.table_bounds import table_bounds
 from markpatch.model import Branch, IsaName, Layout, Marker, Semaphore, Site, Slots, State
 
 MOST_RECORDS = 2_000_000

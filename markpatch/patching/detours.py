@@ -71,8 +71,8 @@ class Taken:
         claimed, spare = set(range(window.start, window.end)), range(0)
         if window.hop is not None:
             claimed.update(range(window.hop, window.hop + encoder.jump_size))
-        if encoder.hop_size and window.instructions[-1].transfer is not Transfer.CALL:
-            unused = window.start + (encoder.jump_size if window.hop is None else encoder.hop_size)
+        if encoder.short_jump_size and window.instructions[-1].transfer is not Transfer.CALL:
+            unused = window.start + (encoder.jump_size if window.hop is None else encoder.short_jump_size)
             spare = range(unused, window.end - encoder.jump_size + 1, encoder.jump_size)
         claim = _Taking(claimed - self.claimed, spare, self.spare & {window.hop})
         if self._attempts:
@@ -202,7 +202,7 @@ class Detours:
             branch_targets = self._finder.of(routine) if DECODERS[routine.isa].nearby else NO_BRANCH_TARGETS
         except UnknownBranchTargetsError as why:
             doubt = f"it cannot be shown that nothing branches into its neighbours: {why}"
-        for size in filter(None, (encoder.jump_size, encoder.hop_size)):
+        for size in filter(None, (encoder.jump_size, encoder.short_jump_size)):
             for first, last in _spans(code, index, size):
                 if doubt and (first != last or size != encoder.jump_size):
                     yield doubt
@@ -229,7 +229,7 @@ class Detours:
             if not before.falls_through and not instruction.traits & Trait.PADDING and not redirecting:
                 raise SiteTooSmallError(f"the code at {instruction.address:#x} is entered from elsewhere")
         entered = branch_targets.intersection(range(moved[0].address + 1, moved[-1].end))
-        is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and encoder.sign_of_nop
+        is_nop_and_call = len(moved) == 2 and moved[0].traits & Trait.PADDING and encoder.flag_for_nop
         if redirecting and (moved[-1].transfer is not Transfer.CALL or is_nop_and_call):
             entered -= {instruction.address for instruction in moved}
         entered |= self.new_branch_targets.intersection(range(moved[0].address + 1, moved[-1].end))
@@ -266,7 +266,7 @@ class Detours:
                 if not is_apart or any(instruction.address in self._wanted for instruction in code[first : last + 1]):
                     continue
                 with contextlib.suppress(SiteTooSmallError, CannotEncodeError, UnknownBranchTargetsError):
-                    encoder.hop(start, code[first].address + encoder.jump_size)
+                    encoder.short_jump(start, code[first].address + encoder.jump_size)
                     return self._window(lender, code, first, last, self._finder.of(lender).all, 2 * encoder.jump_size)
         raise SiteTooSmallError("there is no padding nearby to jump through")
 
@@ -304,7 +304,7 @@ class Detours:
                 raise CannotEncodeError("moving it would change its return address")
             if any(self._wanted.get(it.address, Need()).reads_link for it in moved):
                 raise CannotEncodeError("the call to its copy would change an operand of the probe")
-            encoder.check_call_window(moved, self._elf.needs_landing_pads)
+            encoder.check_movable_call(moved, self._elf.needs_landing_pads)
         elif not instruction.traits & Trait.PADDING:
             moved_code(self._elf, instruction, instruction.address)
 
@@ -315,7 +315,7 @@ class Detours:
         for at in range(start - reach, start + reach):
             if at in self.taken.spare and self._elf.keeps_distance(start, at):
                 with contextlib.suppress(CannotEncodeError):
-                    encoder.hop(start, at)
+                    encoder.short_jump(start, at)
                     return at
         for begin, end in self.program.dead_padding(routine.isa, start - reach, start + reach):
             if not self._elf.keeps_distance(start, begin) or self._follows_replaced(routine.isa, begin):
@@ -329,7 +329,7 @@ class Detours:
                     if at != begin and at - 1 not in self.taken.claimed:
                         continue  # so that what is left still decodes as whole instructions
                     try:
-                        encoder.hop(start, at)
+                        encoder.short_jump(start, at)
                     except CannotEncodeError:
                         continue
                     return at
@@ -349,7 +349,7 @@ class Detours:
 def reaches_far(jump: Instruction) -> bool:
     """Whether it can be pointed at a room without moving."""
     try:
-        ENCODERS[jump.isa].aim(jump, jump.address)
+        ENCODERS[jump.isa].retarget(jump, jump.address)
     except CannotEncodeError:
         return False
     return True

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from markpatch.analysis.branch_targets import BranchTargetFinder
 from markpatch.analysis.program import Function, Program
-from markpatch.analysis.unmapped import reached_instruction, surroundings
+from markpatch.analysis.stripped_code import instructions_around, reached_instruction
 from markpatch.arch.code import DECODERS
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.model import IsaName
@@ -62,7 +62,7 @@ def _without_symbols(program: Program, finder: BranchTargetFinder, address: int,
         if reached is None:
             raise SiteTooSmallError(_UNCERTAIN)
         mode = reached.isa
-    code = surroundings(program, finder, mode, address)
+    code = instructions_around(program, finder, mode, address)
     addresses = [instruction.address for instruction in code]
     if address not in addresses:
         raise SiteTooSmallError(f"the instruction at {address:#x} cannot be decoded")

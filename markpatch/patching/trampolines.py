@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
-from markpatch.arch.cfi import Interruption
+from markpatch.arch.cfi import UnwindRuleWriter
 from markpatch.arch.code import ENCODERS, lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
@@ -97,7 +97,7 @@ class _Trampolines:
 
     def _describe_relay(self, window: PatchSite, hop: int) -> None:
         room, code = self._room_for(window.start), self._onward[hop]
-        frame = Interruption(ISAS[window.isa], hop, room.load_bias(self._elf))
+        frame = UnwindRuleWriter(ISAS[window.isa], hop, room.load_bias(self._elf))
         frame.row(hop, window.start, 0)
         room.add_relay(frame.up_to(hop + len(code)), code)
 
@@ -109,12 +109,16 @@ class _Trampolines:
             yield from self.entries(window.donor)
         if window.instructions[-1].transfer is Transfer.CALL:
             source = window.end - encoder.jump_size
-            sign = encoder.sign_of_nop or b"" if self._is_call_entered(window) else b""
+            sign = encoder.flag_for_nop or b"" if self._is_call_entered(window) else b""
             nops = ISAS[isa].nop * ((source - window.start - len(sign)) // len(ISAS[isa].nop))
             self.shortcuts |= dict.fromkeys(range(window.start + 1, source + 1), window.start)
             entry = nops + sign + encoder.call(source, start, window.isa)
         else:
-            entry = encoder.jump(window.start, start) if window.hop is None else encoder.hop(window.start, window.hop)
+            entry = (
+                encoder.jump(window.start, start)
+                if window.hop is None
+                else encoder.short_jump(window.start, window.hop)
+            )
         while onward := self._onward_within(window, window.start + len(entry)):
             entry += onward
         if window.hop is not None and window.hop not in self._moved_bytes:
@@ -140,7 +144,7 @@ class _Trampolines:
                 self._room_for(branch.address).rewrite_code(at, code)
             else:
                 yield set_code(
-                    self._elf, "branch to moved code", branch.isa, branch.address, encoder.aim(branch, target)
+                    self._elf, "branch to moved code", branch.isa, branch.address, encoder.retarget(branch, target)
                 )
 
     def added_code(self) -> Iterator[AddedCode]:
@@ -160,7 +164,7 @@ class _Trampolines:
         writer.put(hide, window.start, return_address)
         bypass = writer.at if self._is_call_entered(window) else None
         if bypass:
-            writer.put(encoder.jump_on_sign_of_call(bypass, bypass), window.start, pushed)
+            writer.put(encoder.jump_on_call_flag(bypass, bypass), window.start, pushed)
         for instruction in window.instructions:
             address, insertion = instruction.address, self._insertions.get(instruction.address, Insertion())
             self._branch_targets[address] = writer.at
@@ -184,9 +188,9 @@ class _Trampolines:
             writer.put(encoder.jump(writer.at, window.end), window.end, 0)
         if bypass:
             call = window.instructions[-1].address
-            writer.rewrite(bypass, encoder.jump_on_sign_of_call(bypass, self._branch_targets[call]))
+            writer.rewrite(bypass, encoder.jump_on_call_flag(bypass, self._branch_targets[call]))
             self._branch_targets[call] = writer.at
-            writer.put(encoder.sign_of_call, call, 0)
+            writer.put(encoder.flag_for_call, call, 0)
             writer.put(encoder.jump(writer.at, window.end - encoder.jump_size), call, 0)
         room.add_code(writer.code, 4)
         room.add_frame(writer.frame.up_to(writer.at))
@@ -232,7 +236,7 @@ class _TrampolineWriter:
         self._isa = isa
         self._start = start
         self.code = b""
-        self.frame = Interruption(ISAS[isa], start, load_bias)
+        self.frame = UnwindRuleWriter(ISAS[isa], start, load_bias)
 
     @property
     def at(self) -> int:

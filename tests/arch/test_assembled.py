@@ -25,7 +25,7 @@ def test_the_table_is_current(isa, assemble):
 
 def test_bytes_that_mean_something_else_are_refused():
     with pytest.raises(CannotEncodeError, match="does not decode as it was meant"):
-        ENCODERS["aarch64"].varied("br x0", 1 << 5, "br x2")
+        ENCODERS["aarch64"].with_operand_bits("br x0", 1 << 5, "br x2")
 
 
 def instruction(assemble, isa, text):
@@ -43,7 +43,7 @@ def instruction(assemble, isa, text):
 def test_the_halves_of_a_pair_store_what_it_did(isa, name, pairs, bases, offsets, assemble):
     for pair, base, offset in itertools.product(pairs, bases, offsets):
         whole = instruction(assemble, isa, f"{name} {pair}, [{base}, #{offset:#x}]")
-        halves = [lift(isa, ENCODERS[isa].half(whole, index), 0)[0] for index in (0, 1)]
+        halves = [lift(isa, ENCODERS[isa].split_store(whole, index), 0)[0] for index in (0, 1)]
         assert [(half.stores[0].size, half.stores[0].value) for half in halves] == [
             (store.size, store.value) for store in whole.stores
         ]
@@ -53,7 +53,7 @@ def test_the_halves_of_a_pair_store_what_it_did(isa, name, pairs, bases, offsets
 def test_every_register_can_be_loaded_with_acquire(assemble):
     for value, base in zip([f"x{n}" for n in range(31)], [*(f"x{n}" for n in range(30, 0, -1)), "sp"], strict=True):
         plain = instruction(assemble, "aarch64", f"ldr {value}, [{base}]")
-        assert ENCODERS["aarch64"].strengthened(plain) == assemble("aarch64", f"ldar {value}, [{base}]")
+        assert ENCODERS["aarch64"].with_ordering(plain) == assemble("aarch64", f"ldar {value}, [{base}]")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, fix
 
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.checks.shortcut import is_plainly_sound
+from markpatch.checks.fast_path import is_obviously_sound
 from markpatch.elf.opening import open_linked
 from markpatch.markers import find_markers
 
@@ -92,5 +92,5 @@ def test_a_usual_site_is_shown_sound_with_no_analysis_of_its_function(isa, cc, t
     elf = open_linked(str(build_text(tmp_path, text, "-O2", isa=isa, cc=cc)))[0]
     (marker,) = find_markers(elf)
     analysis = ProgramAnalysis(Program(elf), [marker])
-    assert is_plainly_sound(analysis, marker)
-    assert not is_plainly_sound(analysis, dataclasses.replace(marker, controls=(marker.controls[0] + 64,)))
+    assert is_obviously_sound(analysis, marker)
+    assert not is_obviously_sound(analysis, dataclasses.replace(marker, controls=(marker.controls[0] + 64,)))

@@ -9,7 +9,7 @@ from support.tools import build, markers, overwrite, run, switched_on
 
 import markpatch
 from markpatch.elf.opening import open_linked
-from markpatch.markers.saved import slot_symbol
+from markpatch.markers.saved_slots import slot_symbol
 
 MANIFEST_1 = """{"schema": 1, "files": [{"path": "old", "markers": [{"name": "old", "layout": "nop", "state": "off",
 "format": "a\\tb",

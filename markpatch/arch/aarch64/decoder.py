@@ -6,8 +6,8 @@ import capstone
 
 from markpatch.arch.aarch64 import AARCH64
 from markpatch.arch.aarch64.lift import lift
+from markpatch.arch.address_search import ANCHOR_REACH, FIELD_REACH, Near, fields_leading_near, words
 from markpatch.arch.decoder import Block, Decoder
-from markpatch.arch.mentions import ANCHOR_REACH, FIELD_REACH, Near, fields_leading_near, words
 from markpatch.arch.neutral import Instruction
 
 

@@ -34,7 +34,7 @@ class _AArch64Encoder(Encoder):
         if self.decoder.lift(page, at + shift)[0].sets != ((f"x{register}", target + shift - low),):
             raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
         fields = low << 10 | register << 5 | register
-        return page + self.varied("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")
+        return page + self.with_operand_bits("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")
 
     def _nearest_address(self, register: int, at: int, target: int) -> bytes:
         """An `adr` if that reaches, as it needs no relocation in an object file."""
@@ -55,22 +55,24 @@ class _AArch64Encoder(Encoder):
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
         return self._nearest_address(_LINK, at, call.end)
 
-    def strengthened(self, instruction: Instruction) -> bytes | None:
+    def with_ordering(self, instruction: Instruction) -> bytes | None:
         match = _PLAIN_ACCESS.fullmatch(instruction.text)
         if match is None:
             return None
         name, word = "ldar" if match[1] == "ldr" else "stlr", int.from_bytes(instruction.code, "little")
-        return self.varied(f"{name} x0, [x0]", word & (_VALUE | _BASE), f"{name} {match[2]}")
+        return self.with_operand_bits(f"{name} x0, [x0]", word & (_VALUE | _BASE), f"{name} {match[2]}")
 
-    def half(self, instruction: Instruction, index: int) -> bytes:
+    def split_store(self, instruction: Instruction, index: int) -> bytes:
         match = _PAIR.fullmatch(instruction.text)
         if match is None:
-            return super().half(instruction, index)
+            return super().split_store(instruction, index)
         word, size, register = int.from_bytes(instruction.code, "little"), instruction.stores[0].size, match[1 + index]
         offset = int(match[4] or "0", 0) + index * size
         name, field = ("stur", (offset & 0x1FF) << 12) if offset < 0 else ("str", offset // size << 10)
         fields = field | word & _BASE | word >> 10 * index & _VALUE
-        return self.varied(f"{name} {register[0]}0, [x0]", fields, f"{name} {register}, [{match[3]}, #{offset:#x}]")
+        return self.with_operand_bits(
+            f"{name} {register[0]}0, [x0]", fields, f"{name} {register}, [{match[3]}, #{offset:#x}]"
+        )
 
     def _branch(self, opcode: int, source: int, target: int, transfer: Transfer) -> bytes:
         field = in_range(signed_field(target - source, 26, 4), source, target)
@@ -100,9 +102,11 @@ class _AArch64Encoder(Encoder):
         code, name, own = self._nearest_address(word & _VALUE, at, address), instruction.mnemonic, word & _VALUE
         if not is_literal:
             return code
-        return code + self.varied(f"{name} {register[0]}0, [x0]", own << 5 | own, f"{name} {register}, [x{own}]")
+        return code + self.with_operand_bits(
+            f"{name} {register[0]}0, [x0]", own << 5 | own, f"{name} {register}, [x{own}]"
+        )
 
-    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
+    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         (call,) = window
         if call.mnemonic not in ("bl", "blr") or call.operands == "x30":
             raise CannotEncodeError("moving it would change its return address")
@@ -112,7 +116,7 @@ class _AArch64Encoder(Encoder):
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         if isinstance(call.target, int):
             return self.jump(at, call.target)
-        return self.varied("br x0", int.from_bytes(call.code, "little") & _BASE, f"br {call.operands}")
+        return self.with_operand_bits("br x0", int.from_bytes(call.code, "little") & _BASE, f"br {call.operands}")
 
 
 ENCODER = _AArch64Encoder(DECODER)

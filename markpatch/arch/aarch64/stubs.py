@@ -26,7 +26,7 @@ _SCALABLE = re.compile(r"\b[zp]\d+\b")
 
 class _AArch64Stubs(ProbeStubs):
     stack_pointer = _FRAME + _PUSHED
-    gate_width = 4
+    switch_width = 4
     convention = CallingConvention(8, "sp", "x0", tuple(f"x{n}" for n in range(8)), tuple(f"d{n}" for n in range(8)))
     modifiers: ClassVar = {
         "lo12": Modifier("file", 0xFFF),

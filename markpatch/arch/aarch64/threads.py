@@ -57,7 +57,7 @@ class _AArch64Threads(ThreadRules):
     rseq_signature = (0xD428BC00).to_bytes(4, "little")
     landing_size = 24
 
-    def in_gate(self, registers: Registers) -> Registers:
+    def for_remote_call(self, registers: Registers) -> Registers:
         return {"pstate": registers["pstate"] & ~_BRANCH_TYPE}
 
     def to_restore(self, registers: Registers, landing: int) -> list[int]:

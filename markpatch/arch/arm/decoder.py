@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import capstone
 
+from markpatch.arch.address_search import ANCHOR_REACH, FIELD_REACH, Near, fields_leading_near, words
 from markpatch.arch.arm import ARM
 from markpatch.arch.arm.lift import lift
 from markpatch.arch.arm.scan import SHORT_REACH, ThumbScan, wide_branches
 from markpatch.arch.decoder import Block, Decoder, Disassembled, FarBranch, RawScan
-from markpatch.arch.mentions import ANCHOR_REACH, FIELD_REACH, Near, fields_leading_near, words
 from markpatch.arch.neutral import Instruction
 
 

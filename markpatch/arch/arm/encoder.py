@@ -85,13 +85,13 @@ class ArmEncoder(Encoder):
         distance, code = target - (at + 8 + self.pc_bias) & 0xFFFFFFFF, b""
         for name, half in (("movw", distance & 0xFFFF), ("movt", distance >> 16)):
             text = f"{name} {_NAMES[register]}, #{half:#x}"
-            code += self.varied(f"{name} r0, #0", self._half_fields(register, half), text)
+            code += self.with_operand_bits(f"{name} r0, #0", self._half_fields(register, half), text)
         return code + self._add_pc(register)
 
-    def half(self, instruction: Instruction, index: int) -> bytes:
+    def split_store(self, instruction: Instruction, index: int) -> bytes:
         match = _PAIR.fullmatch(instruction.text)
         if match is None or match[3] == "pc":
-            return super().half(instruction, index)
+            return super().split_store(instruction, index)
         value, base, offset = match[1 + index], match[3], int(match[4] or "0", 0) + 4 * index
         code = self._store(CORE_NUMBERS[value], CORE_NUMBERS[base], offset)
         return self.reading_as(code, f"str {value}, [{base}, #{offset:#x}]")
@@ -118,7 +118,7 @@ class ArmEncoder(Encoder):
         rebased = self._rebased(instruction, spare)
         return push + self.address_into(spare, at + len(push), rebased.address) + rebased.code + pop
 
-    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
+    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         *others, call = window
         plain = all(i.transfer is Transfer.NEXT and not i.block for i in others)
         if call.condition is not None or not plain or any(re.search(r"\blr\b", i.operands) for i in window):
@@ -154,14 +154,15 @@ class _A32Encoder(ArmEncoder):
 
     def _add_pc(self, register: int) -> bytes:
         name = _NAMES[register]
-        return self.varied("add r0, r0, pc", register << 16 | register << 12, f"add {name}, {name}, pc")
+        return self.with_operand_bits("add r0, r0, pc", register << 16 | register << 12, f"add {name}, {name}, pc")
 
     def _store(self, value: int, base: int, offset: int) -> bytes:
         return flipped(self.fixed("str r0, [r0]"), (offset < 0) << 23 | base << 16 | value << 12 | abs(offset))
 
     def _stack_spare(self, spare: int) -> tuple[bytes, bytes]:
         push, pop = (
-            self.varied(f"{name} sp!, {{r0}}", 1 ^ 1 << spare, f"{name} sp!, {{r{spare}}}") for name in ("stmdb", "ldm")
+            self.with_operand_bits(f"{name} sp!, {{r0}}", 1 ^ 1 << spare, f"{name} sp!, {{r{spare}}}")
+            for name in ("stmdb", "ldm")
         )
         return push, pop
 
@@ -176,7 +177,7 @@ class _A32Encoder(ArmEncoder):
         raise CannotEncodeError(f"`{text}` cannot be encoded")
 
     def _branch_to(self, register: int) -> bytes:
-        return self.varied("bx r0", register, f"bx {_NAMES[register]}")
+        return self.with_operand_bits("bx r0", register, f"bx {_NAMES[register]}")
 
 
 class _ThumbEncoder(ArmEncoder):
@@ -184,7 +185,7 @@ class _ThumbEncoder(ArmEncoder):
 
     filler = decoder.THUMB.isa.nop
     keystone_settings = "KS_ARCH_ARM", "KS_MODE_THUMB"
-    hop_size = 2
+    short_jump_size = 2
     pc_bias = 4
 
     def _wide(self, opcode: int, source: int, origin: int, target: int, transfer: Transfer) -> bytes:
@@ -202,16 +203,16 @@ class _ThumbEncoder(ArmEncoder):
             return self._wide(0xD000, source, source + 4, target, Transfer.CALL)
         return self._wide(0xC000, source, source + 4 & ~3, target, Transfer.CALL)
 
-    def hop(self, source: int, target: int) -> bytes:
+    def short_jump(self, source: int, target: int) -> bytes:
         code = self.isa.branch(source, target)
         if code is None:
             raise CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
         return self.confirmed(code, source, Transfer.JUMP, target)
 
-    def aim(self, branch: Instruction, target: int) -> bytes:
+    def retarget(self, branch: Instruction, target: int) -> bytes:
         """A conditional b.w reaches only 1 MiB, which added code may be beyond."""
         if branch.mnemonic != "b" or len(branch.code) != 4 or branch.condition is not None:
-            return super().aim(branch, target)
+            return super().retarget(branch, target)
         return self.jump(branch.address, target)
 
     def _unless(self, condition: str, size: int) -> bytes:
@@ -222,7 +223,7 @@ class _ThumbEncoder(ArmEncoder):
         return second << 16 | (half >> 11 & 1) << 10 | half >> 12
 
     def _add_pc(self, register: int) -> bytes:
-        return self.varied("add r0, pc", _destination(register), f"add {_NAMES[register]}, pc")
+        return self.with_operand_bits("add r0, pc", _destination(register), f"add {_NAMES[register]}, pc")
 
     def _store(self, value: int, base: int, offset: int) -> bytes:
         if offset < 0:
@@ -230,7 +231,9 @@ class _ThumbEncoder(ArmEncoder):
         return flipped(self.fixed("str.w r0, [r0]"), value << 28 | offset << 16 | base)
 
     def _stack_spare(self, spare: int) -> tuple[bytes, bytes]:
-        push, pop = (self.varied(f"{name} {{r0}}", 1 ^ 1 << spare, f"{name} {{r{spare}}}") for name in ("push", "pop"))
+        push, pop = (
+            self.with_operand_bits(f"{name} {{r0}}", 1 ^ 1 << spare, f"{name} {{r{spare}}}") for name in ("push", "pop")
+        )
         return push, pop
 
     def _rebased(self, instruction: Instruction, spare: int) -> _Rebased:
@@ -238,7 +241,9 @@ class _ThumbEncoder(ArmEncoder):
         first = instruction.operands.partition(",")[0]
         offset = number(instruction.operands.rstrip("]").rpartition(", ")[2]) or 0
         if name in ("adr", "addw", "subw"):
-            move = self.varied("mov r0, r0", spare << 3 | _destination(CORE_NUMBERS[first]), f"mov {first}, r{spare}")
+            move = self.with_operand_bits(
+                "mov r0, r0", spare << 3 | _destination(CORE_NUMBERS[first]), f"mov {first}, r{spare}"
+            )
             return _Rebased(move, (old_pc & ~3) + (-offset if name == "subw" else offset))
         if "[pc" not in instruction.operands:  # add, cmp or mov
             other = flipped(code, (_PC_NUMBER ^ spare) << 3)
@@ -249,13 +254,13 @@ class _ThumbEncoder(ArmEncoder):
         # From another base, the other loads have less reach backward. So the spare takes the whole address.
         text = f"{name} {instruction.operands.partition('[')[0]}[r{spare}]"
         if len(code) == 2:
-            load = self.varied("ldr r0, [r0]", spare << 3 | CORE_NUMBERS[first], text)
+            load = self.with_operand_bits("ldr r0, [r0]", spare << 3 | CORE_NUMBERS[first], text)
         else:
             load = self.reading_as(bytes([code[0] & 0x70 | 0x80 | spare, code[1], 0, code[3] & 0xF0]), text)
         return _Rebased(load, (old_pc & ~3) + offset)
 
     def _branch_to(self, register: int) -> bytes:
-        return self.varied("bx r0", register << 3, f"bx {_NAMES[register]}")
+        return self.with_operand_bits("bx r0", register << 3, f"bx {_NAMES[register]}")
 
     def copy(self, instruction: Instruction) -> bytes:
         """An IT block is taken apart: each of its instructions gets an IT of its own."""

@@ -36,7 +36,7 @@ class _ArmStubs(ProbeStubs):
 
     def __init__(self, encoder: ArmEncoder) -> None:
         super().__init__(encoder)
-        self.gate_width = len(self.isa.nop)
+        self.switch_width = len(self.isa.nop)
 
     def saved(self, register: str) -> SavedRegister | None:
         """All sixteen are saved in order, so a pair can be read as one."""
@@ -52,7 +52,7 @@ class _ArmStubs(ProbeStubs):
         frame, encoder = writer.frame, self.encoder
         writer.pushed(0)
         writer.put("nop")
-        gate, call_path = writer.at, writer.at + self.gate_width + encoder.jump_size
+        gate, call_path = writer.at, writer.at + self.switch_width + encoder.jump_size
         writer.put(self.isa.branch(gate, call_path) or b"")
         writer.jump(places.resume)
         writer.put("push {r0, r1, lr}")
@@ -64,7 +64,7 @@ class _ArmStubs(ProbeStubs):
         # the function's own row does not hold, so there it is the stub's last jump.
         pop = encoder.fixed("pop {r0, r1, lr}")
         last_jump = writer.at + len(encoder.address_into(1, writer.at, writer.at)) + encoder.jump_size + len(pop)
-        onward = frame.return_address(places.site) if places.needs_gate else last_jump | self.isa.mode_bit
+        onward = frame.return_address(places.site) if places.needs_switch else last_jump | self.isa.mode_bit
         writer.put(encoder.address_into(1, writer.at, onward))
         writer.put(encoder.call(writer.at, places.enter, "arm"))
         writer.put(pop)

@@ -55,7 +55,7 @@ class _ArmThreads(ThreadRules):
     reach = 15 << 20  # that of a Thumb branch
     rseq_signature = (0xE7F5DEF3).to_bytes(4, "little")
 
-    def in_gate(self, registers: Registers) -> Registers:
+    def for_remote_call(self, registers: Registers) -> Registers:
         return {"cpsr": registers["cpsr"] & ~_THUMB}
 
     def to_restore(self, registers: Registers, landing: int) -> list[int]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import capstone
 
+from markpatch.arch.address_search import FIELD_REACH, Near, fields_leading_near
 from markpatch.arch.decoder import Block, Decoder, FarBranch
-from markpatch.arch.mentions import FIELD_REACH, Near, fields_leading_near
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.x86 import I386, X86_64
 from markpatch.arch.x86.lift import lift

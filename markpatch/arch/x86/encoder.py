@@ -21,9 +21,9 @@ class _X86Encoder(Encoder):
     """The return address of a call to a copy is dropped and made again, as no red zone may be there to keep it."""
 
     jump_size = 5
-    hop_size = 2
+    short_jump_size = 2
     filler = b"\xcc"
-    sign_of_nop, sign_of_call = b"\xf9", b"\xf8"  # stc, clc
+    flag_for_nop, flag_for_call = b"\xf9", b"\xf8"  # stc, clc
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
 
     def _branch(self, opcode: bytes, size: int, source: int, target: int, transfer: Transfer = Transfer.JUMP) -> bytes:
@@ -33,7 +33,7 @@ class _X86Encoder(Encoder):
     def jump(self, source: int, target: int) -> bytes:
         return self._branch(b"\xe9", 4, source, target)
 
-    def hop(self, source: int, target: int) -> bytes:
+    def short_jump(self, source: int, target: int) -> bytes:
         return self._branch(b"\xeb", 1, source, target)
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
@@ -67,7 +67,7 @@ class _X86Encoder(Encoder):
                 return candidate
         raise CannotEncodeError("its displacement cannot be found")
 
-    def check_call_window(self, window: Sequence[Instruction], checks_pads: bool) -> None:
+    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
         *others, call = window
         leaves_stack = all(
             i.transfer is Transfer.NEXT and "sp" not in i.operands and SP not in dict(i.sets) for i in others
@@ -80,17 +80,17 @@ class _X86Encoder(Encoder):
         if isinstance(call.target, int):
             return self.jump(at, call.target)
         form = _INDIRECT_CALL.match(call.code)
-        assert form is not None  # check_call_window saw to it
+        assert form is not None  # check_movable_call saw to it
         code = bytearray(call.code)
         code[form.end() - 1] ^= 0x30  # the opcode's extension, from 2 to 4
         return self._rebased(self.decoder.lift(bytes(code), call.address)[0], at)
 
-    def jump_on_sign_of_call(self, source: int, target: int) -> bytes:
+    def jump_on_call_flag(self, source: int, target: int) -> bytes:
         return self._branch(b"\x0f\x83", 4, source, target)  # jnc
 
-    def aim(self, branch: Instruction, target: int) -> bytes:
+    def retarget(self, branch: Instruction, target: int) -> bytes:
         if not _LONG_JUMP.fullmatch(branch.code):
-            return super().aim(branch, target)
+            return super().retarget(branch, target)
         return self._branch(branch.code[:-4], 4, branch.address, target)
 
 

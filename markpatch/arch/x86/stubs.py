@@ -23,7 +23,7 @@ _RAX = 0  # as DWARF numbers it
 
 
 class _X86Stubs(ProbeStubs):
-    gate_width = 5
+    switch_width = 5
     order: tuple[str, ...]  # of the words that the stub and markpatch_enter save, from the lowest
     red_zone: int
     pushes: tuple[str, str]  # of the flags, and of the accumulator
@@ -57,7 +57,7 @@ class _X86Stubs(ProbeStubs):
         if below:
             emit(step_down, 0)
         emit(self.pushes[0], below)  # the gate changes the flags even when it is off
-        gate, back = writer.at, writer.at + self.gate_width
+        gate, back = writer.at, writer.at + self.switch_width
         call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
         emit(self.encoder.jump(gate, call_path), below + pointer_size)
         emit(self.pops[0], below + pointer_size)
@@ -108,7 +108,7 @@ class _WideStubs(_X86Stubs):
 
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
         """With no gate it needs no popf, which takes a quarter of a hit's time: markpatch_enter puts the flags back."""
-        if places.needs_gate:
+        if places.needs_switch:
             return super().write(writer, places)
         start = writer.at
         writer.pushed(0)

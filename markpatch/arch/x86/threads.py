@@ -66,7 +66,7 @@ class _X86Threads(ThreadRules):
     restart_call: int
     restored: tuple[str, ...]
 
-    def in_gate(self, registers: Registers) -> Registers:
+    def for_remote_call(self, registers: Registers) -> Registers:
         return {"call": self.span - 1}  # none, so that the kernel restarts none
 
     def to_restore(self, registers: Registers, landing: int) -> list[int]:
@@ -172,7 +172,7 @@ class _NarrowThreads(_X86Threads):
     frame = SignalFrame(rb"[\x23\x73]\0\0\0.{8}[\x2b\x7b]\0\0\0", pc=-4, sp=8)  # from cs to ss
     exec_code = (rb"\xb8\x0b\0\0\0(?=.{0,12}(?:\xcd\x80|\x65\xff\x15\x10\0\0\0))",)
 
-    def placed_gate(self, code: bytes, address: int) -> bytes:
+    def place_remote_call_stub(self, code: bytes, address: int) -> bytes:
         """i386.S marks each operand that is a place in the gate."""
 
         def placed(operand: re.Match[bytes]) -> bytes:

@@ -64,9 +64,9 @@ class FencePlan:
         encoder, merged = ENCODERS[isa], self._program.instruction(isa, repair.first)
         assert merged is not None  # the audit decoded it
         return (
-            encoder.half(merged, repair.leading_half)
+            encoder.split_store(merged, repair.leading_half)
             + encoder.barrier("stores")
-            + encoder.half(merged, 1 - repair.leading_half)
+            + encoder.split_store(merged, 1 - repair.leading_half)
         )
 
     def _strengthen(self, isa: IsaName, address: int) -> bool:
@@ -75,7 +75,7 @@ class FencePlan:
             return False  # a relocation may yet give it an offset, which the stronger form has no room for
         if self._detours.pins.reason(instruction.address, instruction.end):
             return False
-        code = ENCODERS[isa].strengthened(instruction)
+        code = ENCODERS[isa].with_ordering(instruction)
         if code:
             self._in_place[address] = set_code(self._elf, "barrier", isa, address, code)
         return code is not None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from markpatch.analysis.imports import entry_for
+from markpatch.analysis.plt import entry_for
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.elf.objects import ObjectFile

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
 from markpatch.markers import records
-from markpatch.markers.spelling import spelling_of
+from markpatch.markers.string_literals import spelling_of
 from markpatch.patching.probes.dispatcher import add_dispatcher, find_errno
 from markpatch.patching.probes.planner import PlannedPoint, ProbePlan
 from markpatch.patching.probes.stubs import Anchor, Visit, write_stubs
@@ -65,7 +65,7 @@ def write_probes(plan: ProbePlan, room: ScratchRegion, function: int | None) -> 
     spelled = functools.cache(lambda text: room.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1))
     for visit, (_, stub) in zip(visits, placed, strict=True):
         control, point, format = visit.control, visit.planned.point, visit.planned.format
-        kinds, width = records.HAS_USDT | records.WAS_USDT | records.CAREFUL_PRINT, STUBS[point.isa].gate_width
+        kinds, width = records.HAS_USDT | records.WAS_USDT | records.CAREFUL_PRINT, STUBS[point.isa].switch_width
         table.append(_NewRecord(records.NOP, kinds, width, control, stub.gate, stub.call_path, point.address))
         table.append(_NewRecord(records.USE, 0, 0, control, stub.call_path, spelled(format.text), spelled("")))
     _write_table(room, table)

@@ -16,7 +16,6 @@ from markpatch.elf.unwind import UnwindEntry
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Edit
-from markpatch.targets.file.front import TABLE_TAGS, moved_contents
 from markpatch.targets.file.header_table import Vacancy, make_vacancy
 from markpatch.targets.file.layout import (
     FRAMES_SECTION,
@@ -34,6 +33,7 @@ from markpatch.targets.file.layout import (
     own_loads,
     round_up,
 )
+from markpatch.targets.file.movable_sections import TABLE_TAGS, moved_contents
 from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
 from markpatch.targets.file.symbols import AddedSymbol
 from markpatch.targets.unwind.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table

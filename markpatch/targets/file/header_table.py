@@ -13,7 +13,15 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_PROPERTY, PT_INTERP, PT_NOTE, PT_NULL, Segment
 from markpatch.elf.image import NT_GNU_PROPERTY, Note
 from markpatch.errors import RefusedError
-from markpatch.targets.file.front import Front, Occupant, Role, has_build_id, moved_bytes, notes_in, read_front
+from markpatch.targets.file.movable_sections import (
+    Front,
+    Occupant,
+    Role,
+    has_build_id,
+    moved_bytes,
+    notes_in,
+    read_front,
+)
 
 _ALIGNMENT = 8  # what has moved has the same remainder by this as before
 

@@ -12,7 +12,6 @@ from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.headers import PF_W, PF_X
 from markpatch.elf.unwind import dwarf_frames
 from markpatch.errors import BadFileError, RefusedError
-from markpatch.targets.file.front import TABLE_TAGS
 from markpatch.targets.file.layout import (
     DYNAMIC_TABLES,
     FRAMES_SECTION,
@@ -21,6 +20,7 @@ from markpatch.targets.file.layout import (
     own_loads,
     round_up,
 )
+from markpatch.targets.file.movable_sections import TABLE_TAGS
 from markpatch.targets.unwind.frames import read_search_table
 
 

@@ -29,7 +29,7 @@ def rewrite(changes: ObjectChanges, data: bytes) -> bytes:
 
 
 def _with_room(elf: ObjectFile, sections: list[NewSection]) -> bytes:
-    growths = {index: len(sections[index].contents) - elf.sections[index].size for index in range(elf.own_sections)}
+    growths = {index: len(sections[index].contents) - elf.sections[index].size for index in range(elf.section_count)}
     growths = {index: growth for index, growth in growths.items() if growth > 0}
     if not growths:
         return bytes(elf.data)
@@ -37,7 +37,7 @@ def _with_room(elf: ObjectFile, sections: list[NewSection]) -> bytes:
     reading = lief.ELF.ParserConfig()
     reading.parse_relocations = reading.parse_symtab_symbols = reading.parse_notes = False
     binary = lief.ELF.parse(bytes(elf.data), reading)
-    if binary is None or len(binary.sections) != elf.own_sections:
+    if binary is None or len(binary.sections) != elf.section_count:
         raise RefusedError(f"{elf.path}: cannot be rewritten: LIEF cannot read it")
     for index, growth in growths.items():
         binary.extend(binary.sections[index], growth + -growth % _STEP)

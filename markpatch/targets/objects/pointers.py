@@ -7,7 +7,7 @@ from markpatch.elf.relocations import join_info
 from markpatch.elf.symbols import STT_FUNC, Symbol
 from markpatch.errors import RefusedError
 from markpatch.markers.describe import describe_pointer
-from markpatch.markers.saved import EMPTY_FUNCTION, first_pointer, load_saved, pack_unlinked, slot_symbol
+from markpatch.markers.saved_slots import EMPTY_FUNCTION, first_pointer, load_saved, pack_unlinked, slot_symbol
 from markpatch.model import Edit, Import
 from markpatch.patching.steps import SetPointer
 from markpatch.targets.file.edits import size_edit

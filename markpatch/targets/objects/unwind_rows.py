@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, StandIn
 from markpatch.arch.linking import Field, Formula, RelocationKind
+from markpatch.elf.code_references import ORC_PLACES
 from markpatch.elf.exception_tables import BASE_FIELD, read_call_sites
 from markpatch.elf.objects import ObjectRelocation
-from markpatch.elf.references import ORC_PLACES
 from markpatch.elf.unwind import DamagedFramesError, FrameSearch, describe_frame
 from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.unwind.frames import frame_entries

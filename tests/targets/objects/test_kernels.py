@@ -11,8 +11,8 @@ from support.objects import instructions
 from support.tools import cli, markers, overwrite
 
 import markpatch
+from markpatch.elf.code_references import claims
 from markpatch.elf.opening import open_all
-from markpatch.elf.references import claims
 
 pytestmark = pytest.mark.kernels
 PASS = "echo {} >/sys/module/site/parameters/bytes\n".format

@@ -59,7 +59,7 @@ class RemoteCallStub:
         if self._landing_size and not landing:
             return False
         words = self._rules.to_restore(registers, landing)
-        code = self._rules.placed_gate(self._code[: self._mask_offset], self.start)
+        code = self._rules.place_remote_call_stub(self._code[: self._mask_offset], self.start)
         saved = struct.pack(
             f"<Qq{len(words)}{word_code(self._process.architecture.pointer_size)}", signal_mask, -1, *words
         )

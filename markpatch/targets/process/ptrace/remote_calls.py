@@ -69,7 +69,9 @@ class RemoteThread:
         return True
 
     def _enter(self, pc: int, number: int, arguments: Sequence[int], stack: int | None = None) -> None:
-        registers = self._original | self._rules.in_gate(self._original) | {"pc": pc, self._rules.number: number}
+        registers = (
+            self._original | self._rules.for_remote_call(self._original) | {"pc": pc, self._rules.number: number}
+        )
         registers |= dict(zip(self._rules.arguments, arguments, strict=False))
         self._tracee.set_registers(self._architecture, registers | ({} if stack is None else {"sp": stack}))
 

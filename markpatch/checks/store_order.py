@@ -12,7 +12,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import Atom, Kind, dependencies
 from markpatch.arch import ISAS
 from markpatch.checks.findings import Finding, Repair, Reporter
-from markpatch.checks.paths import Earlier, Verdict, look_back
+from markpatch.checks.memory_order import Earlier, Verdict, look_back
 from markpatch.markers.convention import is_empty_function
 from markpatch.model import Import
 

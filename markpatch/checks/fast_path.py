@@ -11,7 +11,7 @@ from markpatch.names import whole_name
 _FIRST_STEPS = 20
 
 
-def is_plainly_sound(analysis: ProgramAnalysis, marker: Marker) -> bool:
+def is_obviously_sound(analysis: ProgramAnalysis, marker: Marker) -> bool:
     """Whether each site's call path is in its function, and soon takes or reads its own marker's address."""
     return all(isinstance(site.switch, Branch) and _leads_to_marker(analysis, marker, site) for site in marker.sites)
 

@@ -6,7 +6,7 @@ from markpatch.analysis.graph import Node
 from markpatch.analysis.values import Read, contents
 from markpatch.arch import ISAS
 from markpatch.checks.findings import Finding, Repair
-from markpatch.checks.paths import Verdict, look_back
+from markpatch.checks.memory_order import Verdict, look_back
 from markpatch.checks.sites import SiteInCode
 
 _STALE_DATA = "The probe can run before the data that its loader prepared is visible to it"

@@ -54,7 +54,7 @@ def _literal_bytes(instruction: Instruction) -> list[int]:
     return [at for it in loads if isinstance(it.address, int) for at in range(it.address, it.address + it.size)]
 
 
-def surroundings(program: Program, finder: BranchTargetFinder, isa: IsaName, address: int) -> list[Instruction]:
+def instructions_around(program: Program, finder: BranchTargetFinder, isa: IsaName, address: int) -> list[Instruction]:
     """A certain instruction with those just before and after it, in order. Empty if it cannot be decoded."""
     code, raw = _preceding(program, finder, isa, address), finder.raw_scan(isa)
     for _ in range(_MOST_FOLLOWING):
