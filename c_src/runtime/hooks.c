@@ -53,7 +53,7 @@ static int put_hook(const struct module *module, const struct entry *entry, stru
     if (__atomic_load_n(&marker->attached, __ATOMIC_RELAXED))
         return current->hook == markpatch_hit ? 0 : -EBUSY;
     if (hook && !__atomic_load_n(&marker->traces, __ATOMIC_SEQ_CST) && __atomic_load_n(&marker->hook, __ATOMIC_SEQ_CST))
-        return -EBUSY; /* a runtime of the first release has it */
+        return -EBUSY; /* the hook is neither ours nor a trace's */
     settle_wish(module, entry);
     channel->hook = markpatch_hit;
     __atomic_store_n(&marker->hook_data, channel, __ATOMIC_RELAXED);

@@ -1,9 +1,12 @@
-"""Whether an image has a copy of the runtime in it."""
+"""Finds a copy of the runtime (libmarkpatch) in an executable or library, by the note that it carries."""
+
+from collections.abc import Iterable
 
 from markpatch.elf.image import Image
+from markpatch.errors import RefusedError
 from markpatch.markers import records
 
-_FIRST_NOTE_SIZE = 8
+_NOTE_SIZE = 12  # of a struct markpatch_runtime; release 0.1 wrote a shorter one
 
 
 def _note_sizes(image: Image) -> list[int]:
@@ -12,10 +15,25 @@ def _note_sizes(image: Image) -> list[int]:
 
 
 def has_runtime(image: Image) -> bool:
-    """Of any release."""
+    """Return whether the image contains the runtime of any release."""
     return bool(_note_sizes(image))
 
 
-def has_first_runtime(image: Image) -> bool:
-    """That of the first release, which cannot share a marker's hook with the resident."""
-    return _FIRST_NOTE_SIZE in _note_sizes(image)
+def why_runtime_is_outdated(image: Image) -> str | None:
+    """Return the refusal to trace markers beside this image, if it contains the runtime of release 0.1.
+
+    That runtime cannot share a marker with a trace, so the program's own `mark_attach` would fail.
+    """
+    if all(size >= _NOTE_SIZE for size in _note_sizes(image)):
+        return None
+    return (
+        f"{image.path}: it has the runtime of markpatch 0.1, beside which markers cannot be traced; build a new one "
+        "with `markpatch runtime`, and link or start the program with that"
+    )
+
+
+def refuse_outdated_runtime(images: Iterable[Image]) -> None:
+    """Raise RefusedError if any of the images contains the runtime of release 0.1."""
+    for image in images:
+        if why := why_runtime_is_outdated(image):
+            raise RefusedError(why)

@@ -115,7 +115,7 @@ def test_a_patched_probe(isa, tmp_path):
 def test_the_trace_buffers(isa, tmp_path):
     facts = {
         **fields_of(buffers._HEADER, "trace_shared", "magic version ring_count ring_size tool tool_pid_space"),
-        **offsets("trace_shared", closed=4 * buffers._CLOSED, rings_freed=buffers._LAYOUT.freed_at),
+        **offsets("trace_shared", closed=4 * buffers._CLOSED),
         **offsets("trace_shared", dropped=4 * buffers._LOST, rings_used=buffers._LAYOUT.used_at),
         **offsets("trace_shared", entry_count=4 * buffers._ENTRY_COUNT, patterns=buffers._PATTERNS_AT),
         **offsets("trace_shared", entries=buffers._ENTRIES_AT, text=buffers._TEXT_AT, rings=buffers._LAYOUT.states_at),
@@ -134,7 +134,7 @@ def test_the_trace_buffers(isa, tmp_path):
         **offsets("trace_shared", notices=4 * buffers._NOTICES),
         **{f"NOTICE_{notice.name}": notice.value for notice in buffers.Notice},
         **offsets("trace_ring_file", is_ready=0, rings_used=rings.RING_FILE.used_at),
-        **offsets("trace_ring_file", rings_freed=rings.RING_FILE.freed_at, rings=rings.RING_FILE.states_at),
+        **offsets("trace_ring_file", rings=rings.RING_FILE.states_at),
         "REQUEST_RING_FILE": requests.RING_FILE,
         "REQUEST_MAPPINGS": requests.MAPPINGS,
         "REQUEST_KINDS": requests.KINDS,

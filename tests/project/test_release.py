@@ -7,7 +7,9 @@ import sys
 
 import pytest
 from support import server as expected
+from support import tracing
 from support.auditing import complaints, rules
+from support.confined import FILTER
 from support.loaders import OUTPUT, loader_program
 from support.processes import Target
 from support.tools import FIXTURES, ISAS, build, build_text, capture, markers, run, switched_on
@@ -17,6 +19,10 @@ import markpatch
 LAYOUTS = {"nop": "-DNOP", "slot": "-DMARK_SLOTS"}
 SOURCES = FIXTURES / "server.c", FIXTURES / "store.c"
 TOOL = sys.executable, "-m", "markpatch"
+WITHOUT_PTRACE = (
+    FILTER
+    + "int main(int count, char **words) { forbid(SYS_ptrace, SECCOMP_RET_ERRNO | EPERM); execv(words[1], words + 1); }"
+)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 PLUGIN = '#include <markpatch.h>\nvoid work(void) { MARK(hit, "%d", 2); }'
@@ -87,15 +93,34 @@ def test_either_runtime_attaches_to_the_other_headers_markers(release, released,
     assert (result.returncode, result.stdout) == (0, "1 site: 12")
 
 
-def test_a_process_with_its_runtime_is_switched_and_traced(release, tmp_path):
+def test_a_process_with_its_runtime_is_switched(release, tmp_path):
     program = build(tmp_path / "server", FIXTURES / "live/server.c", include=release.include)
     environment = os.environ | {"LD_PRELOAD": str(release.runtime / "libmarkpatch.so"), "MARKPATCH_CONTROL": "1"}
     with Target(program, user=None, env=environment) as target:
         markpatch.enable_process(target.pid, "req_done")
         assert target.ask()[1] == ["req_done: 2 0"]
-        with markpatch.trace("req_done", pid=target.pid, count=1) as trace:
-            target.ask()
-            assert [event.args for event in trace] == [(3, 0)]
+
+
+@pytest.mark.parametrize("has_ptrace", [True, False])
+def test_tracing_markers_beside_its_runtime_is_refused_with_the_way_out(release, has_ptrace, tmp_path):
+    linking = "-Wl,--no-as-needed", f"-L{release.runtime}", "-lmarkpatch", f"-Wl,-rpath={release.runtime}"
+    program = build(tmp_path / "server", FIXTURES / "live/server.c", *linking, include=release.include)
+    tool = TOOL if has_ptrace else (tracing.program(tmp_path, WITHOUT_PTRACE, name="wrapper"), *TOOL)
+    with Target(program, user=None, env=os.environ | {"MARKPATCH_CONTROL": "1"}) as target:
+        code = tracing.code_of(target.pid)
+        for subject in ("--pid", target.pid), ("--", program):
+            result = capture(*tool, "trace", "-e", "req_done", *subject, input="")
+            assert (result.returncode, result.stdout) == (2, "")
+            assert "runtime of markpatch 0.1" in result.stderr
+            assert "`markpatch runtime`" in result.stderr
+        assert (tracing.code_of(target.pid) == code, tracing.has_buffers(target.pid)) == (True, False)
+    markpatch.build_runtime(tmp_path / "new")
+    with (
+        Target(program, user=None, env=os.environ | {"LD_PRELOAD": str(tmp_path / "new/libmarkpatch.so")}) as target,
+        markpatch.trace("req_done", pid=target.pid, count=1) as trace,
+    ):
+        target.ask()
+        assert [event.args for event in trace] == [(2, 0)]
 
 
 @pytest.mark.parametrize("isa", ["x86_64", "aarch64"])

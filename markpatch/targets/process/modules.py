@@ -373,6 +373,17 @@ class Module(Image):
         return self.file.symbol_pointer(index) if self.file else None
 
 
+def mapped_files(pid: int) -> list[ElfFile]:
+    """Return those of a process's executable and libraries that can be opened by name. This needs no ptrace."""
+    files = []
+    with contextlib.suppress(RefusedError, OSError):
+        directory = directory_of(pid)
+        for path in {it.path for it in read_mappings(directory) if it.inode and "x" in it.permissions}:
+            with contextlib.suppress(BadFileError):
+                files.append(ElfFile(path, map_file(f"{directory}/root{path}")[0]))
+    return files
+
+
 def left_out(process: Process, modules: Sequence[Module]) -> list[str]:
     """A notice, if the executable is not among the modules."""
     return [] if modules and modules[0].is_executable else [f"process {process.pid}: {NO_EXECUTABLE}"]

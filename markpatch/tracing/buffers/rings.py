@@ -40,11 +40,10 @@ class RingLayout(NamedTuple):
     """Where a file keeps the state of its rings, in bytes from its start."""
 
     used_at: int  # the count of rings that have ever been claimed
-    freed_at: int  # a word that changes when one is freed, which a runtime of the first release waits for
     states_at: int
 
 
-RING_FILE = RingLayout(used_at=4, freed_at=8, states_at=256)  # a struct trace_ring_file
+RING_FILE = RingLayout(used_at=4, states_at=256)  # a struct trace_ring_file
 
 
 class RingFile:
@@ -159,11 +158,9 @@ class Ring:
 
     def free(self) -> None:
         """Let another thread claim it. Its positions and its count of drops carry on under the next owner."""
-        freed = self.file.layout.freed_at // 4
         self._words[self._state + _TID] = self._words[self._state + _SIZE] = 0
         os.sched_yield()  # a barrier
         self._words[self._state] = _FREE  # pairs with the exchange in take_ring
-        self._words[freed] = (self._words[freed] + 1) & _WRAP
 
     def dropped(self) -> int:
         """Return how many hits have found it full."""

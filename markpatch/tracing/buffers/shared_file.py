@@ -30,11 +30,11 @@ FORMAT, FAILURE, DAMAGED = 0, 1, 2  # no recorder publishes the last
 _NAME = "markpatch-trace"
 _HEADER = struct.Struct("<4s5I")
 _LOCK = struct.Struct("hhqqi4x")
-_TOOL_BYTE, _RECORDERS_BYTE = 0, 1  # a runtime of the first release tells from the first that we live
+_RECORDERS_BYTE = 1  # every descriptor that a recorder gets has a read lock on this byte
 _PATTERNS_AT, _ENTRIES_AT, _TEXT_SIZE = 4096, 8192, 4 << 20
 _WISHES_AT = 2816
 _TEXT_AT = _ENTRIES_AT + 4 * MAX_ENTRIES
-_LAYOUT = RingLayout(used_at=136, freed_at=28, states_at=_TEXT_AT + _TEXT_SIZE)
+_LAYOUT = RingLayout(used_at=136, states_at=_TEXT_AT + _TEXT_SIZE)
 _USUAL_ENTRY = 4096
 _CLOCKSOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _CLOCKSOURCE_AT, _CLOCKSOURCE_SIZE = 36, 32
@@ -83,7 +83,6 @@ class Buffers:
             with contextlib.ExitStack() as undo:
                 self.descriptor = create_memory_file(_NAME)
                 undo.callback(os.close, self.descriptor)
-                _lock(self.descriptor, _F_OFD_SETLK, fcntl.F_WRLCK, _TOOL_BYTE)
                 self._file = RingFile(self.descriptor, 0, self.size, threads, _LAYOUT)
                 self.ring_files = RingFiles(self.size, threads)
                 undo.pop_all()

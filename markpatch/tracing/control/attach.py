@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import EMULATOR, find_markers, is_emulator
-from markpatch.markers.runtimes import has_first_runtime
+from markpatch.markers.runtimes import why_runtime_is_outdated
 from markpatch.markers.table import read_table
 from markpatch.model import Marker
 from markpatch.patching.target import Patch
@@ -57,7 +57,7 @@ class _FileSurvey(NamedTuple):
     """What a file has, for any process that loads it."""
 
     has_markers: bool  # of markpatch.h
-    has_first_runtime: bool
+    runtime_refusal: str | None  # why no marker can be traced in a process that has this file
     lifecycle_hooks: list[ProbeKey]
     wishes: Callable[[bool], FileMatches]  # given `needs_colon`
 
@@ -102,8 +102,9 @@ class Attacher:
         for module, keys in functions.items():
             wishes = self._surveys[module.version].wishes(needs_colon)
             found[module] = wishes._replace(probes=[*wishes.probes, *keys])
-        if any(survey.has_first_runtime for survey in surveys):
-            return {module: _without_markers(target, wishes) for module, wishes in found.items()}
+        for survey in surveys:
+            if survey.runtime_refusal and any(matches.markers for matches in found.values()):
+                raise RefusedError(survey.runtime_refusal)
         return found
 
     def _functions_of(self, modules: list[Module]) -> dict[Module, list[ProbeKey]]:
@@ -133,7 +134,7 @@ class Attacher:
         if module.file and lifecycle_hooks.has_own_exec(module.file):
             self._notice(f"{module.path}: Go does without the C library's exec; {_LOSSES[lifecycle_hooks.EXEC]}")
         wishes = functools.cache(functools.partial(self._wishes.of_file, module.path, markers, module.pointer_size))
-        return _FileSurvey(any(it.layout != "usdt" for it in markers), has_first_runtime(module), keys, wishes)
+        return _FileSurvey(any(it.layout != "usdt" for it in markers), why_runtime_is_outdated(module), keys, wishes)
 
     def attach(self, target: ProcessTarget, inherited: Restrictions | None = None) -> Attached:
         """Whatever is in place already stays as it is. `inherited` is from before an exec."""
@@ -282,15 +283,6 @@ class Attacher:
 
 def _hook_for(resident: TracingAgent, name: str) -> int:
     return resident.functions[_HOOKS.get(lifecycle_hooks.kind_of(name) or "", "probe_hit")]
-
-
-def _without_markers(target: ProcessTarget, wishes: FileMatches) -> FileMatches:
-    """Such a runtime cannot attach to a marker that a trace has hooked."""
-    why = (
-        f"{target.name}: it has the runtime of markpatch 0.1, so its markers can be traced only through the control "
-        "channel; start it with MARKPATCH_CONTROL=1, or give it a newer runtime"
-    )
-    return wishes._replace(markers=[], refusals=wishes.refusals | {marker.name: why for marker in wishes.markers})
 
 
 def _ended_sessions(target: ProcessTarget, resident: TracingAgent) -> list[Session]:

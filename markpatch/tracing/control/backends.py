@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers import NO_MARKERS, why_no_markers
-from markpatch.markers.runtimes import has_first_runtime
+from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
 from markpatch.probes.formats import UnpatchableError
@@ -17,7 +17,7 @@ from markpatch.targets.process.launch.command import Launch
 from markpatch.targets.process.launch.libraries import LinkMap
 from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.modules import Process, left_out
+from markpatch.targets.process.modules import Process, left_out, mapped_files
 from markpatch.targets.process.procfs.family import descendants, ids_in
 from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, status_of
 from markpatch.targets.process.ptrace.own_filter import require_ptrace
@@ -68,14 +68,15 @@ class Starter:
         if is_all_known and not launch.later_source(program, files, ()):
             for selector in self._wishes.functions.unmatched():
                 raise self._wishes.functions.complaint(program.path, selector)
-        if any(map(has_first_runtime, files)) and any(wishes.markers for _, wishes in found):
-            return self._start_with_runtime(command, cc, base)
+        if any(matches.markers for _, matches in found):
+            refuse_outdated_runtime(files)
         environment = {name: value for name, value in base.items() if name != LAUNCHERS_NOTE}
         try:
             require_ptrace(program.path)
             return self._follower.start(Launch(executable, tuple(command), environment, ()), self._accept)
         except DeniedError as denial:
             try:
+                refuse_outdated_runtime(files)
                 process = self._start_with_runtime(command, cc, base)
             except MarkpatchError as error:
                 raise type(error)(*denial.lines(), *error.lines()) from None
@@ -168,8 +169,6 @@ class Starter:
 
     def _check_process(self, target: ProcessTarget, sources: list[str | None]) -> set[str]:
         found = self._follower.attacher.wishes_of(target)
-        if any(wishes.refusals for wishes in found.values()) and any(map(has_first_runtime, target.modules)):
-            raise DeniedError(*dict.fromkeys(why for wishes in found.values() for why in wishes.refusals.values()))
         names = self._check((module.file, wishes) for module, wishes in found.items())
         if self._wishes.unmatched(names) or self._wishes.functions.unmatched():
             for notice in left_out(target.process, target.modules):
@@ -210,6 +209,7 @@ class Starter:
     def _attach_by_channel(self, pid: int, denial: DeniedError) -> None:
         """To all of the markers or none."""
         self._refuse_runtime(f"process {pid}", *denial.lines())
+        refuse_outdated_runtime(mapped_files(pid))
         try:
             connection = channel.connect(pid)
         except MarkpatchError:

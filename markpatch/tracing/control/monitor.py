@@ -38,7 +38,6 @@ from markpatch.targets.process.procfs.maps import (
     status_of,
     yama_scope,
 )
-from markpatch.targets.process.ptrace.deputy import Deputy
 from markpatch.targets.process.ptrace.exec_hold import Command, PrivilegedError, cross_exec, start_held
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, OutOfDateError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
@@ -87,7 +86,6 @@ class Follower:
         self._programs: dict[int, tuple[str, ...]] = {}  # what each process was running when it was last seen
         self._watches_libraries = False  # as some process cannot tell us of new ones
         self._adopts_orphans = False
-        self._deputy: Deputy | None = None
         self._busy_since: dict[int, float] = {}  # by ticket
         self._missed = 0
         self._has_met_harsh_filter = False  # one under which no new program can join the trace
@@ -139,8 +137,6 @@ class Follower:
         """Run a command that records from its first instruction. It never runs if this, or `check`, raises."""
         command = start_held(launch, lambda tracee: check(self._attach_held(tracee)))
         self.roots.append(command.pid)
-        if yama_scope() == 1:
-            self._deputy = Deputy(self._has_joined)
         return command
 
     def report(self, attached: Attached) -> None:
@@ -311,8 +307,6 @@ class Follower:
 
     def leave(self) -> None:
         """Put every process back as it was. The buffers must be closed to hits already."""
-        if self._deputy:
-            self._deputy.close()
         self._is_leaving = True
         self._requests.wake()
         if self._thread.is_alive():

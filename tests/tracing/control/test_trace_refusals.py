@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 
 import pytest
 from support.confined import FILTER
@@ -15,7 +14,6 @@ from support.tracing import code_of, eventually, finish, parsed, program, texts
 
 import markpatch
 from markpatch.targets.process.procfs import maps
-from markpatch.tracing.control import monitor as following
 
 SERVER = 'int main(void) { %s; ANSWER(hit(n); MARK(own, "%%d", n)) }'
 WRAPPER = FILTER + "int main(int count, char **words) { forbid(%s); execvp(words[1], words + 1); }"
@@ -96,31 +94,30 @@ def test_yama_is_named_with_the_ways_past_it(tmp_path, monkeypatch):
         assert "ptrace_scope is 1); start it with `markpatch trace -- COMMAND`" in str(maps.why_denied(target.pid))
 
 
-def test_under_yama_a_trace_brings_the_runtime_into_its_command_for_load(without_ptrace, tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "yama_scope", lambda: 1)
+def test_without_ptrace_load_refuses_a_traced_command_and_names_a_way_out_that_works(without_ptrace, tmp_path):
     library = program(tmp_path, (FIXTURES / "live/log.c").read_text(), "-shared", "-fPIC", name="log.so")
-    text = 'int main(void) { for (;;) { MARK(req_start, "%d %s", 1, "x"); usleep(10000); } }'
-    dynamic, static = program(tmp_path, text), program(tmp_path, text, kind="static", name="static")
+    path = program(tmp_path, 'int main(void) { for (;;) { MARK(req_start, "%d %s", 1, "x"); usleep(10000); } }')
     log = tmp_path / "log"
 
-    def load(pid):
-        return capture(*without_ptrace[:-1], "load", "--pid", pid, library)
+    @contextlib.contextmanager
+    def traced(environment):
+        with markpatch.trace("req_*", command=["sh", "-c", f"exec {path} >{log} 2>&1"], env=environment) as trace:
+            try:
+                next(iter(trace))
+                yield trace.pid
+            finally:
+                trace.process.kill()
 
-    with contextlib.ExitStack() as stack:
-        traces = []
-        for path in (static, dynamic):
-            traces.append(
-                stack.enter_context(markpatch.trace("req_*", command=["sh", "-c", f"exec {path} >{log} 2>&1"]))
-            )
-            stack.callback(traces[-1].process.kill)
-            next(iter(traces[-1]))
-        stranger = stack.enter_context(Target(program(tmp_path, SERVER % "", name="stranger"), user=None))
-        refused, loaded, denied = map(load, (traces[0].pid, traces[1].pid, stranger.pid))
-        assert (refused.returncode, refused.stderr.count("process "), "is static" in refused.stderr) == (2, 1, True)
-        assert (denied.returncode, "cannot be traced" in denied.stderr) == (2, True)
+    with traced(os.environ) as pid:
+        code = code_of(pid)
+        refused = capture(*without_ptrace[:-1], "load", "--pid", pid, library)
+        assert (refused.returncode, "cannot be traced" in refused.stderr) == (2, True)
+        assert "`markpatch run --control`" in refused.stderr
+        assert (code_of(pid) == code, os.listdir(f"/proc/{pid}/task")) == (True, [str(pid)])
+    with traced(markpatch.prepare_run([path], control=True).environment) as pid:
+        loaded = capture(*without_ptrace[:-1], "load", "--pid", pid, library)
         assert loaded.returncode == 0, loaded.stderr
         eventually(lambda: "log: request 1 is x" in log.read_text())
-    assert "markpatch-deputy" not in {thread.name for thread in threading.enumerate()}
 
 
 @pytest.mark.parametrize("isa", ["aarch64", "thumb"])
