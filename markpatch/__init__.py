@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from markpatch.api.audit import audit, sarif
     from markpatch.api.common.documents import diff_document, manifest
-    from markpatch.api.common.processes import list_process
     from markpatch.api.diff import diff
-    from markpatch.api.enable import disable, disable_process, enable, enable_process
+    from markpatch.api.disable import disable, disable_process
+    from markpatch.api.enable import enable, enable_process
     from markpatch.api.fence import fence
-    from markpatch.api.list import list_markers
-    from markpatch.api.load import load, unload
+    from markpatch.api.list import list_markers, list_process
+    from markpatch.api.load import load
     from markpatch.api.patch import patch
+    from markpatch.api.record import record
     from markpatch.api.run import prepare_run, run
     from markpatch.api.runtime import build_runtime
     from markpatch.api.show import MarkerView, show
-    from markpatch.api.trace import record, stat, trace
+    from markpatch.api.stat import stat
+    from markpatch.api.trace import trace
+    from markpatch.api.unload import unload
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
@@ -87,18 +90,21 @@ __all__ = [
 # Each name is imported when it is first used, so that a command pays only for what it does.
 _HOMES = {
     "api.audit": "audit sarif",
-    "api.diff": "diff",
     "api.common.documents": "diff_document manifest",
+    "api.diff": "diff",
+    "api.disable": "disable disable_process",
+    "api.enable": "enable enable_process",
     "api.fence": "fence",
-    "api.list": "list_markers",
-    "api.load": "load unload",
+    "api.list": "list_markers list_process",
+    "api.load": "load",
     "api.patch": "patch",
-    "api.common.processes": "list_process",
+    "api.record": "record",
     "api.run": "prepare_run run",
     "api.runtime": "build_runtime",
     "api.show": "MarkerView show",
-    "api.enable": "disable disable_process enable enable_process",
-    "api.trace": "record stat trace",
+    "api.stat": "stat",
+    "api.trace": "trace",
+    "api.unload": "unload",
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",

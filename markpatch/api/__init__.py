@@ -1,4 +1,4 @@
-"""One module for each job of the public API. `markpatch` exports their functions."""
+"""The Python API. Each verb has a module of its name, whose functions return data. `markpatch` exports them."""
 
 import os
 

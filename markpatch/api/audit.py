@@ -1,4 +1,4 @@
-"""audit"""
+"""`audit` checks the placement and the memory barriers of markers."""
 
 import dataclasses
 import os
@@ -29,20 +29,21 @@ from markpatch.progress import tracked
 def audit(
     *paths: PathLike, ignore: Iterable[str] = (), require: Iterable[str] = (), baseline: PathLike | None = None
 ) -> list[Finding]:
-    """The findings of each file in turn, but for the rules in `ignore`.
+    """Return the findings of each file in turn, except for the rules in `ignore`.
 
     Each pattern of `require` must match a marker of one of the files. Findings that `baseline`, a saved
     `audit --json`, has too are marked as `in_baseline`.
     """
     ignored, patterns = ([given] if isinstance(given, str) else list(given) for given in (ignore, require))
-    for rule in sorted(ignored - RULES.keys()):
-        raise MarkpatchError(f"there is no rule '{rule}'; the rules are {', '.join(RULES)}")
+    if unknown := ignored - RULES.keys():
+        raise MarkpatchError(f"there is no rule '{min(unknown)}'; the rules are {', '.join(RULES)}")
     known = set() if baseline is None else _baseline(os.fspath(baseline))
     findings: list[Finding] = []
     names: set[str] = set()
     for elf in (elf for path in tracked(paths, "auditing") for elf in open_all(os.fspath(path))):
         findings += (_published(elf, finding) for finding in _with_lines(elf, audit_file(elf)))
-        names.update(marker.name for marker in (find_markers(elf) if patterns else ()))
+        if patterns:
+            names.update(marker.name for marker in find_markers(elf))
     findings += markers_missing(os.fspath(paths[0]) if paths else "", names, patterns)
     kept = (finding for finding in findings if finding.rule not in ignored)
     return [dataclasses.replace(finding, in_baseline=identity_of(finding) in known) for finding in kept]
@@ -53,7 +54,7 @@ def _baseline(path: str) -> set[Identity]:
 
 
 def _with_lines(elf: ElfFile, findings: list[Finding]) -> Iterator[Finding]:
-    """With the source lines that no table gave, from debug information."""
+    """Yield the findings, with a source line from debug information wherever the marker table gave none."""
     lines = line_table(elf) if any(finding.file is None for finding in findings) else None
     for finding in findings:
         found = lines.find(finding.address) if lines and finding.file is None and finding.address is not None else None
@@ -61,7 +62,7 @@ def _with_lines(elf: ElfFile, findings: list[Finding]) -> Iterator[Finding]:
 
 
 def _published(elf: ElfFile, finding: Finding) -> Finding:
-    """In an object file, with offsets in sections for its addresses."""
+    """Return a finding with the addresses that users see, which in an object file are offsets in sections."""
     if not isinstance(elf, ObjectFile):
         return finding
     address = None if finding.address is None else elf.public_address(finding.address)
@@ -71,6 +72,7 @@ def _published(elf: ElfFile, finding: Finding) -> Finding:
 
 
 def _stored_evidence(elf: ObjectFile, line: Evidence) -> Evidence:
+    """Return a line of evidence as an object file stores it: at an offset, and naming its relocations' symbols."""
     isa, text = elf.isa_at(line.address), with_places(elf, line.text)
     for instruction in lift(isa, elf.read_up_to(line.address, LOOKAHEAD), line.address)[:1]:
         if elf.links_in(instruction.address, instruction.end):
@@ -79,9 +81,9 @@ def _stored_evidence(elf: ObjectFile, line: Evidence) -> Evidence:
 
 
 def sarif(findings: Iterable[Finding], *, source_root: PathLike | None = None) -> dict[str, Any]:
-    """What `markpatch audit --sarif` prints: SARIF 2.1.0, with paths from the top of the repository.
+    """Return what `markpatch audit --sarif` prints: SARIF 2.1.0, with paths from the top of the repository.
 
-    That is `source_root`, or else the git work tree that a source file is in, or else the current directory.
+    The top is `source_root`, or else the git work tree that a source file is in, or else the current directory.
     """
     root = None if source_root is None else Path(source_root)
     if root and not root.is_dir():

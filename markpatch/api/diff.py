@@ -1,4 +1,4 @@
-"""diff"""
+"""`diff` compares the markers of two releases."""
 
 import dataclasses
 import os
@@ -21,7 +21,7 @@ _BINARIES = (b"\x7fELF", b"!<ar", b"!<th", b"BC\xc0\xde")
 
 
 def diff(old: PathLike, new: PathLike, *, allow: Iterable[str] = ()) -> list[Change]:
-    """How the markers changed, by name. Each side is a binary, or a manifest saved from `list --json`.
+    """Return how the markers changed, by name. Each side is a binary, or a manifest saved from `list --json`.
 
     The changes of markers that match a pattern of `allow` are marked as `allowed`.
     """
@@ -36,6 +36,7 @@ def _is_binary(start: bytes) -> bool:
 
 
 def _release(path: str) -> Release:
+    """Read one side of the comparison, from a manifest or from a binary."""
     data = read_saved(path, _is_binary)
     if data is not None:
         document = parse_saved(path, data, "neither an ELF file nor a JSON manifest from `list --json`")

@@ -1,4 +1,4 @@
-"""enable and disable, in a file or a running process"""
+"""`enable` switches markers on, in a file or in a running process."""
 
 import functools
 import os
@@ -7,20 +7,18 @@ from collections.abc import Sequence
 from markpatch.analysis.seccomp_use import installs_filter
 from markpatch.api import PathLike
 from markpatch.api.common.files import change_file, destination_of
+from markpatch.api.common.process_switches import switch_family
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import MarkpatchError
-from markpatch.globs import matching
 from markpatch.model import Outcome
 from markpatch.patching.selectors import parse_selector
 from markpatch.patching.sites import Wanted
 from markpatch.patching.switch import Request, switch
 from markpatch.patching.target import Target
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.procfs.family import borrows_memory, descendants
-from markpatch.targets.process.procfs.maps import has_ended
 from markpatch.targets.process.standard_error import has_unknown_filter, stderr_problem
-from markpatch.targets.process.target import ProcessTarget, change_process
+from markpatch.targets.process.target import ProcessTarget
 
 
 def enable(
@@ -62,22 +60,10 @@ def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Out
 
 
 def _installs_filter(target: Target) -> bool:
-    """An object file is left out, as its calls lead nowhere yet."""
+    """Return whether the target's code installs a seccomp filter. An object file's calls lead nowhere yet."""
     files = [image.stored for image in target.images()]
     linked = [file for file in files if isinstance(file, ElfFile) and not isinstance(file, ObjectFile)]
     return any(installs_filter(file) for file in linked)
-
-
-def disable(
-    path: PathLike,
-    *patterns: str,
-    output: PathLike | None = None,
-    in_place: bool = False,
-    dry_run: bool = False,
-) -> Outcome:
-    """Switch off the markers that match, undoing every edit that `enable` made for them."""
-    where, job = os.fspath(path), functools.partial(switch, request=Request(list(map(parse_selector, patterns)), "off"))
-    return change_file(where, destination_of(where, output, in_place, dry_run), job)
 
 
 def enable_process(
@@ -97,59 +83,19 @@ def enable_process(
     """
     wanted = _wanted_state(f"process {pid}", inline, probe)
     request = Request(list(map(parse_selector, patterns)), wanted, probe, format)
-    return _switch_family(pid, request, dry_run, children, ModuleCache(despite_seccomp))
+    return switch_family(
+        pid, request, _enable_in_process, ModuleCache(despite_seccomp), dry_run=dry_run, children=children
+    )
 
 
-def disable_process(pid: int, *patterns: str, dry_run: bool = False, children: bool = False) -> Outcome:
-    """Switch them off. A marker that a trace records, or that has probes attached through the runtime, stays on."""
-    return _switch_family(pid, Request(list(map(parse_selector, patterns)), "off"), dry_run, children, ModuleCache())
-
-
-def _switch_process(request: Request, dry_run: bool, target: ProcessTarget) -> Outcome:
-    """What a killed trace has left would otherwise keep its markers on."""
-    if target.rooms and not dry_run:
-        from markpatch.tracing.control.attach import detach_ended
-
-        detach_ended(target)
+def _enable_in_process(target: ProcessTarget, request: Request) -> Outcome:
+    """Switch markers on in one process. For the built-in probe, first find out whether it could print safely."""
     if request.wanted == "call" and request.probe is None:
         is_confined = not target.module_cache.despite_seccomp and (
             has_unknown_filter(target.process.pid) or _installs_filter(target)
         )
         request = request._replace(stderr_problem=stderr_problem(target.process.pid), is_confined=is_confined)
     return switch(target, request)
-
-
-def _switch_family(pid: int, request: Request, dry_run: bool, children: bool, module_cache: ModuleCache) -> Outcome:
-    def switch_one(member: int, is_strict: bool) -> Outcome:
-        job = functools.partial(_switch_process, request._replace(must_match=is_strict), dry_run)
-        return change_process(member, job, module_cache, dry_run)
-
-    if not children:
-        return switch_one(pid, is_strict=True)
-    outcomes, notices, seen = [switch_one(pid, is_strict=False)], [], {pid}
-    # A process that has been switched passes that on, so only those that it forked before are left.
-    while new := [member for member in descendants([pid]) if member not in seen and not borrows_memory(member)]:
-        seen.update(new)
-        count = len(outcomes)
-        for member in new:
-            try:
-                outcomes.append(switch_one(member, is_strict=False))
-            except MarkpatchError as error:
-                notices += error.lines() if not has_ended(member) else []
-        if not any(outcome.edits for outcome in outcomes[count:]) or dry_run:
-            break
-    names = {name for outcome in outcomes for name in outcome.markers}
-    for selector in request.selectors or ():
-        if not matching(names, selector.pattern):
-            if not names:
-                return switch_one(pid, is_strict=True)  # for its message
-            notices.append(f"process {pid}: no marker in it or its descendants matches '{selector.pattern}'")
-    return Outcome(
-        markers=tuple(sorted(names)),
-        edits=tuple(edit for outcome in outcomes for edit in outcome.edits),
-        notices=tuple(dict.fromkeys([*(notice for outcome in outcomes for notice in outcome.notices), *notices])),
-        changed=tuple(sorted({name for outcome in outcomes for name in outcome.changed})),
-    )
 
 
 def _wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:

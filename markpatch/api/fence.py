@@ -1,4 +1,4 @@
-"""fence"""
+"""`fence` inserts memory barriers into a file."""
 
 import functools
 import os
@@ -49,6 +49,7 @@ def _add_full_barriers(places: Sequence[int | str], target: StoredTarget) -> Out
 
 
 def _repair(target: StoredTarget) -> Outcome:
+    """Insert a barrier for each ordering fault that the audit finds. Refuses if any has no repair."""
     findings = {elf: audit_file(elf) for elf in target.images()}
     everything = [finding for own in findings.values() for finding in own]
     faults = _unordered(everything)
@@ -75,6 +76,7 @@ def _unordered(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _check_repaired(name: str, temporary: str) -> None:
+    """Audit the written file before it gets its name, and refuse it if an ordering fault is left."""
     for _, elf in parse_all(name, unpacked(name, map_file(temporary)[0])):
         if left := _unordered(audit_file(elf)):
             raise RefusedError(

@@ -1,7 +1,11 @@
-"""list"""
+"""`list` gives the markers of files or of a running process.
+
+The code for processes is imported only where it is needed, so that listing a file starts quickly.
+"""
 
 import dataclasses
 import os
+from typing import TYPE_CHECKING
 
 from markpatch.api import PathLike
 from markpatch.api.common.sources import published, with_sources
@@ -15,22 +19,56 @@ from markpatch.markers.usdt import read_usdt
 from markpatch.model import Listing
 from markpatch.progress import tracked
 
+if TYPE_CHECKING:
+    from markpatch.targets.process.patch_sets import PatchSets
+
 
 def list_markers(*paths: PathLike, origins: bool = True, libs: bool = False) -> list[Listing]:
-    """The markers of executables, libraries and object files. An archive gives a Listing for each member.
+    """Return the markers of executables, libraries and object files. An archive gives a Listing for each member.
 
     `origins=False` saves the time of finding `Site.inlined_from` and `Listing.functions`. With `libs`, a path
     may be a command's name, and each library that it needs and that has markers gives a Listing too.
     """
     if libs:
         return [listing for path in paths for listing in _with_libraries(os.fspath(path), origins)]
-    return [listing_of(image, origins) for path in tracked(paths, "listing") for image in open_all(os.fspath(path))]
+    return [_listing_of(image, origins) for path in tracked(paths, "listing") for image in open_all(os.fspath(path))]
+
+
+def list_process(pid: int) -> list[Listing]:
+    """Return the markers of a process's executable, and of each library that has any, as they are now."""
+    from markpatch.targets.process.modules import Process, left_out
+    from markpatch.targets.process.patch_sets import PatchSets
+    from markpatch.targets.process.scratch_regions import read_rooms
+
+    with Process(pid) as process:
+        modules = process.modules()
+        regions = read_rooms(process)
+        listings = [
+            _with_patched_probes(_listing_of(module, origins=False), PatchSets(module, regions)) for module in modules
+        ]
+        notices = left_out(process, modules)
+    marked = [listing for listing in listings if listing.markers]
+    first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
+    return [dataclasses.replace(first, notices=(*notices, *first.notices)), *others]
+
+
+def _with_patched_probes(listing: Listing, patch_sets: "PatchSets") -> Listing:
+    """Show the USDT probes that are patched in memory as on, though their notes and nops are as they were."""
+    formats = {key.name: key.format for key in patch_sets.listeners()}
+    markers = []
+    for marker in listing.markers:
+        if marker.is_unpatched_probe and marker.name in formats:
+            sites = (dataclasses.replace(site, state="call", format=formats[marker.name]) for site in marker.sites)
+            marker = dataclasses.replace(marker, sites=tuple(sites))
+        markers.append(marker)
+    return dataclasses.replace(listing, markers=tuple(markers))
 
 
 def _with_libraries(name: str, origins: bool) -> list[Listing]:
+    """List a program and those of its libraries that have markers."""
     from markpatch.targets.process.launch.libraries import program_and_libraries
 
-    own, *others = (listing_of(file, origins) for file in program_and_libraries(name))
+    own, *others = (_listing_of(file, origins) for file in program_and_libraries(name))
     marked = [listing for listing in others if listing.markers]
     if own.markers:
         return [own, *marked]
@@ -39,8 +77,8 @@ def _with_libraries(name: str, origins: bool) -> list[Listing]:
     ]
 
 
-def listing_of(image: Image, origins: bool = True) -> Listing:
-    """The same for one file or loaded module."""
+def _listing_of(image: Image, origins: bool = True) -> Listing:
+    """Return the markers of one file or loaded module, with notices of what could not be read."""
     table, notes = read_table(image), read_usdt(image)
     found = with_sources(image, find_markers(image, table, notes), origins)
     markers = tuple(published(image, marker) for marker in found)

@@ -1,4 +1,4 @@
-"""patch"""
+"""`patch` puts the user's assembly in a file."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""run"""
+"""`run` starts a program with markers on and probe libraries loaded."""
 
 import os
 import warnings
@@ -20,7 +20,7 @@ def prepare_run(
     control: bool | None = None,
     despite_seccomp: bool = False,
 ) -> Launch:
-    """All that `run` does before it starts the command, for callers that start it themselves."""
+    """Do all that `run` does before it starts the command, for callers that start it themselves."""
     base = os.environ if env is None else env
     launch = prepare(_listed(command), _listed(enable), _listed(load), cc, base, control=control)
     if launch.markers and not despite_seccomp:
@@ -29,6 +29,7 @@ def prepare_run(
 
 
 def _refuse_printing_under_a_filter(launch: Launch, environment: Mapping[str, str]) -> None:
+    """Refuse a program that installs a seccomp filter, which could kill it when the built-in probe prints."""
     from markpatch.analysis.seccomp_use import installs_filter
 
     _, program, _ = find_program(launch.arguments, environment)
@@ -74,7 +75,7 @@ def run(
 
 
 def cannot_start(launch: Launch, error: OSError) -> BadFileError:
-    """The error for a command that the kernel would not run."""
+    """Return the error for a command that the kernel would not run."""
     return BadFileError(f"{launch.executable}: cannot be run: {error.strerror}")
 
 

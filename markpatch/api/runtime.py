@@ -1,4 +1,4 @@
-"""Builds the runtime library with the user's compiler."""
+"""`runtime` builds libmarkpatch with the user's compiler."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ Libs.private: -pthread -ldl
 
 
 def build_runtime(directory: str | os.PathLike[str], cc: str | None = None) -> Path:
-    """Put libmarkpatch.so, libmarkpatch.a, markpatch.pc and include/ in a directory. Returns the first.
+    """Put libmarkpatch.so, libmarkpatch.a, markpatch.pc and include/ in a directory. Returns the .so's path.
 
     `cc` is a compiler with any flags; the default is $CC, or else cc.
     """
@@ -49,9 +49,9 @@ def _build(compiler: Compiler, scratch: Path) -> Path:
 
 
 def _install(built: Path, target: Path) -> None:
-    """Files are renamed into place, so a program that has the old library mapped is unharmed."""
+    """Install the built files by renaming, so that a program that has the old library mapped is unharmed."""
     names = [path.relative_to(built) for path in sorted(built.rglob("*")) if path.is_file()]
-    names.sort(key=lambda name: name.name == SHARED)  # last: where it exists, the rest does
+    names.sort(key=lambda name: name.name == SHARED)  # The .so comes last, so where it exists the rest does too.
     for name in names:
         if (target / name).is_dir():
             raise WriteError(f"{target / name}: cannot write the runtime: a directory is in the way")

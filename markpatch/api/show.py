@@ -1,4 +1,4 @@
-"""show"""
+"""`show` gives the slots and the annotated code of markers."""
 
 import os
 from collections import defaultdict
@@ -22,7 +22,7 @@ _SITE_LINES, _PATH_LINES = 6, 16
 
 @dataclass(frozen=True, slots=True)
 class SlotView:
-    """A pointer of a marker, and what it holds in words."""
+    """A pointer of a marker, with a description of what it points to."""
 
     role: str
     address: int
@@ -45,7 +45,7 @@ class SiteView:
 
     site: Site
     slots: tuple[SlotView, ...]
-    code: tuple[tuple[CodeLine, ...], ...]  # runs of instructions: the site, then the paths it leads to
+    code: tuple[tuple[CodeLine, ...], ...]  # These are runs of instructions: the site, then the paths from it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class MarkerView:
 
 
 def show(path: PathLike, *patterns: str) -> list[MarkerView]:
-    """The slots and the annotated code of the markers that match."""
+    """Return the slots and the annotated code of the markers that match."""
     where = os.fspath(path)
     found = {image: find_markers(image) for image in open_all(where)}
     everything = [marker for markers in found.values() for marker in markers]
@@ -108,6 +108,7 @@ def _site_view(image: Image, site: Site) -> SiteView:
 def _code(
     image: Image, isa: IsaName, address: int, count: int, notes: dict[int, list[str]], shown: set[int]
 ) -> Iterator[CodeLine]:
+    """Yield up to `count` lines from an address, and add them to `shown`. It stops at a line that is there already."""
     function = image.symbols.function_at(address)
     while count > 0 and address not in shown and (function is None or address < function.end):
         is_data = image.symbols.mapping_at(address) == "d"

@@ -1,4 +1,4 @@
-"""The command line. Each verb's module parses its arguments, calls the API and prints."""
+"""The command line. Each verb has a module of its name, which parses its arguments, calls the API and prints."""
 
 import argparse
 import errno
@@ -16,30 +16,18 @@ from markpatch.cli.common.streams import give_up_on, prepare_streams
 from markpatch.cli.common.terminal import say
 
 _NO_MEMORY = "out of memory; raise the limit (ulimit -v, or the container's), or give fewer files or patterns"
-_ROOM_TO_WORK = 32 << 20  # bytes; more than the largest library that is loaded late
-_ROOM_TO_REPORT = 3 << 19  # bytes, set aside for saying that memory has run out; Python asks for a MiB at a time
-_MODULES = {
-    "config": "config",
-    "list": "list",
-    "show": "show",
-    "enable": "enable",
-    "disable": "enable",
-    "audit": "audit",
-    "diff": "diff",
-    "fence": "fence",
-    "patch": "patch",
-    "runtime": "runtime",
-    "run": "run",
-    "load": "load",
-    "unload": "load",
-    "trace": "trace",
-    "stat": "stat",
-    "record": "record",
-}
+_MEMORY_TO_WORK = 32 << 20  # This many bytes are more than the largest library that is imported late.
+_MEMORY_TO_REPORT = 3 << 19  # These bytes are set aside to report a lack of memory. Python asks for a MiB at a time.
+
+# The verbs, in the order of --help. Each is a module of this package with a function `register`.
+_VERBS = (
+    *("config", "list", "show", "enable", "disable", "audit", "diff", "fence", "patch"),
+    *("runtime", "run", "load", "unload", "trace", "stat", "record"),
+)
 
 
 class _StoreOne(argparse.Action):
-    """Stores an argument, as argparse does by default, and says so if that drops an earlier one."""
+    """Stores an argument, as argparse does by default, and warns if that replaces an earlier one."""
 
     _is_given = False
 
@@ -54,16 +42,20 @@ class _StoreOne(argparse.Action):
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that keeps each example on one line, and warns of a repeated option."""
+
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter)  # so an example is one line
+        super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.register("action", None, _StoreOne)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line. Only the module of the given verb is imported, which keeps start-up short."""
     parser = _Parser(prog="markpatch", description="Find, check and switch the markers in ELF binaries.")
     parser.add_argument("--version", action="version", version=f"markpatch {markpatch.__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in [_MODULES[argv[0]]] if argv and argv[0] in _MODULES else dict.fromkeys(_MODULES.values()):
+    needed = argv[:1] if argv and argv[0] in _VERBS else _VERBS
+    for name in needed:
         importlib.import_module(f"markpatch.cli.{name}").register(verbs)
     arguments, rest = parser.parse_known_args(argv)
     # argparse gives a list of operands only those that come before the next option.
@@ -75,43 +67,47 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _leave(number: int, _frame: FrameType | None) -> None:
-    sys.exit(128 + number)  # unwinds, so that temporary files go
+def _exit_on_signal(number: int, _frame: FrameType | None) -> None:
+    """Exit by an exception, so that temporary files are removed on the way out."""
+    sys.exit(128 + number)
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    """A generator that is closed for lack of memory may lack it too. That is said once, by `main`."""
+    """Hide a MemoryError from the clean-up of a generator, since `main` reports the lack of memory once."""
     if event.exc_type is not MemoryError:
         sys.__unraisablehook__(event)
 
 
 def _silence_libraries() -> None:
-    """hashlib logs a traceback for each hash that it has no memory to load. `main` says what matters, once."""
+    """Turn logging off, since hashlib logs a traceback for each hash that it has no memory to load."""
     import logging
 
     logging.disable()
 
 
 def _run(argv: Sequence[str]) -> int:
-    gc.set_threshold(100_000)  # tables of many small objects, with no cycles, make frequent collection costly
+    gc.set_threshold(100_000)  # Our tables hold many small objects and no cycles, so frequent collection is wasted.
     sys.unraisablehook = _report_unraisable
-    if "list" not in argv[:1]:  # which loads no library that logs, and starts 10 ms sooner without this
+    if "list" not in argv[:1]:  # `list` imports no library that logs, and starts 10 ms sooner without this.
         _silence_libraries()
     arguments = _parse(argv)
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _leave)
+            signal.signal(number, _exit_on_signal)
     status: int = arguments.run(arguments)
     return status
 
 
 def _lacks_memory(error: Exception) -> bool:
-    """Python's compiler, and libraries as they load, report that in many ways. So the test is whether any is left."""
+    """Return whether an error comes from a lack of memory.
+
+    Python's compiler, and libraries as they load, report that in many ways. So this also tests whether any is left.
+    """
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return True
     try:
-        bytes(_ROOM_TO_WORK)
+        bytes(_MEMORY_TO_WORK)
     except MemoryError:
         return True
     return False
@@ -121,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb, and return the exit status."""
     prepare_streams()
     try:
-        reserve = bytes(_ROOM_TO_REPORT)
+        reserve = bytes(_MEMORY_TO_REPORT)
         try:
             return _run(sys.argv[1:] if argv is None else argv)
         finally:
@@ -133,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         if _lacks_memory(error):
-            messages = [_NO_MEMORY]  # said below, once the traceback has let go of what took the memory
+            messages = [_NO_MEMORY]  # It is printed below, once the traceback has released the memory.
         elif isinstance(error, OSError):
             give_up_on(sys.stdout)
             if isinstance(error, BrokenPipeError):

@@ -1,16 +1,17 @@
-"""markpatch audit"""
+"""`markpatch audit` checks the markers' placement and memory barriers."""
 
 import argparse
 from collections import Counter
 
 import markpatch
-from markpatch.cli.common.terminal import Verbs, counted, print_json, say, styled
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.terminal import counted, print_json, say, styled
 
 _STYLES = {"error": "red", "warning": "magenta", "note": "cyan"}
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `audit` to the command line."""
     parser = verbs.add_parser(
         "audit",
         help="check the markers' placement and memory barriers",
@@ -45,8 +46,7 @@ def _run(arguments: argparse.Namespace) -> int:
     elif arguments.sarif:
         print_json(markpatch.sarif(findings, source_root=arguments.source_root))
     else:
-        # Every marker without MARK_USDT has the one note, so it says nothing of a build.
-        shown = [it for it in findings if arguments.notes or not (it.in_baseline or it.rule == "label-unbound")]
+        shown = [finding for finding in findings if arguments.notes or not _is_hidden(finding)]
         _print_text(shown)
         counts = Counter(finding.severity for finding in shown)
         known = sum(finding.in_baseline and finding.rule != "label-unbound" for finding in findings)
@@ -55,8 +55,13 @@ def _run(arguments: argparse.Namespace) -> int:
     return int(any(finding.fails(arguments.strict) for finding in findings))
 
 
+def _is_hidden(finding: markpatch.Finding) -> bool:
+    """Return whether a finding is printed only with --notes. Every marker without MARK_USDT has label-unbound."""
+    return finding.in_baseline or finding.rule == "label-unbound"
+
+
 def _print_text(findings: list[markpatch.Finding]) -> None:
-    # This note is spelled out once for each file.
+    """Print the findings. The note label-unbound is printed only once for each file."""
     unbound = Counter(finding.path for finding in findings if finding.rule == "label-unbound")
     for finding in findings:
         if finding.rule != "label-unbound":

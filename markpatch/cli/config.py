@@ -1,13 +1,13 @@
-"""markpatch config"""
+"""`markpatch config` prints what a build needs to find markpatch.h."""
 
 import argparse
 
 import markpatch
-from markpatch.cli.common.terminal import Verbs
+from markpatch.cli.common.options import Verbs
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `config` to the command line."""
     parser = verbs.add_parser(
         "config", help="print what a build needs to find markpatch.h", epilog="example: markpatch config --cflags"
     )

@@ -1,14 +1,15 @@
-"""markpatch diff"""
+"""`markpatch diff` compares the markers of two releases."""
 
 import argparse
 
 import markpatch
-from markpatch.cli.common.terminal import Verbs, counted, print_json, say, styled
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.terminal import counted, print_json, say, styled
 from markpatch.globs import matching
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `diff` to the command line."""
     parser = verbs.add_parser(
         "diff", help="compare the markers of two releases", epilog="example: markpatch diff markers.json server"
     )

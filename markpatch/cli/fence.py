@@ -1,14 +1,15 @@
-"""markpatch fence"""
+"""`markpatch fence` inserts missing memory barriers."""
 
 import argparse
 
 import markpatch
 from markpatch.cli.common.edits import add_destination, destination, print_edits
-from markpatch.cli.common.terminal import Verbs, counted, say, say_all
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.terminal import counted, say, say_all
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `fence` to the command line."""
     parser = verbs.add_parser(
         "fence",
         help="insert the memory barriers that the audit finds missing",

@@ -1,11 +1,12 @@
-"""markpatch list"""
+"""`markpatch list` lists the markers of files or of processes."""
 
 import argparse
 import dataclasses
 from collections.abc import Iterator
 
 import markpatch
-from markpatch.cli.common.terminal import Verbs, add_pid, location, print_json, print_table, quoted, say_all, styled
+from markpatch.cli.common.options import Verbs, add_pid
+from markpatch.cli.common.terminal import location, print_json, print_table, quoted, say_all, styled
 from markpatch.markers import NO_MARKERS
 from markpatch.model import size_text
 
@@ -13,7 +14,7 @@ _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRES
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `list` to the command line."""
     parser = verbs.add_parser(
         "list",
         help="list the markers of files or of a process",
@@ -34,11 +35,11 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.files:
         listings = markpatch.list_markers(*arguments.files, origins=arguments.json, libs=arguments.libs)
     else:
-        listings = [listing for pid in dict.fromkeys(arguments.pids) for listing in _of_process(pid, arguments)]
+        listings = [listing for pid in dict.fromkeys(arguments.pids) for listing in _list_process(pid, arguments)]
     marked = [listing for listing in listings if listing.markers]
     for listing in listings:
         is_named = listing.path in arguments.files or arguments.pids or arguments.libs
-        if listing.markers or is_named:  # most members of an archive have none
+        if listing.markers or is_named:  # Most members of an archive have no markers.
             say_all(listing.notices)
     if not marked and not arguments.libs and not any(listing.path in arguments.files for listing in listings):
         say_all(f"{path}: {NO_MARKERS}" for path in arguments.files)
@@ -52,8 +53,8 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _of_process(pid: int, arguments: argparse.Namespace) -> list[markpatch.Listing]:
-    """Among several processes, which may run the same file, each path says whose it is."""
+def _list_process(pid: int, arguments: argparse.Namespace) -> list[markpatch.Listing]:
+    """List one process. Several may run the same file, so then each path gets its process's id."""
     listings = markpatch.list_process(pid)
     if len(set(arguments.pids)) == 1:
         return listings
@@ -69,10 +70,11 @@ def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:
 
 
 def _format(marker: markpatch.Marker, site: markpatch.Site) -> str:
-    """A USDT probe has the sizes of its operands, unless its note is gone, and a format once it is patched."""
+    """Return the FORMAT cell. A USDT probe shows the sizes of its operands, and a format once it is patched."""
     parts = []
     if site.usdt:
-        parts.append("(" + ", ".join(size_text(it.size, it.signed, it.is_float) for it in site.usdt.operands) + ")")
+        sizes = [size_text(operand.size, operand.signed, operand.is_float) for operand in site.usdt.operands]
+        parts.append(f"({', '.join(sizes)})")
     if marker.is_patched_probe:
         parts.append("patched:")
     if not marker.is_unpatched_probe:

@@ -1,11 +1,12 @@
-"""markpatch patch"""
+"""`markpatch patch` puts the user's assembly in a file."""
 
 import argparse
 from typing import Any
 
 import markpatch
 from markpatch.cli.common.edits import add_destination, destination, print_edits
-from markpatch.cli.common.terminal import Verbs, counted, say, say_all
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.terminal import counted, say, say_all
 
 _ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM or --insert ASM"
 
@@ -20,7 +21,7 @@ class _InOrder(argparse.Action):
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `patch` to the command line."""
     parser = verbs.add_parser(
         "patch",
         help="put your own assembly in a file",
@@ -41,6 +42,7 @@ def register(verbs: Verbs) -> None:
 
 
 def _patches(options: list[tuple[str, str]]) -> list[markpatch.Replace | markpatch.Insert]:
+    """Group the options into patches. Each --at begins a new one."""
     groups: list[dict[str, str]] = []
     for name, value in options:
         if name == "at":

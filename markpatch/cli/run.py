@@ -1,18 +1,18 @@
-"""markpatch run"""
+"""`markpatch run` starts a program with markers on and probe libraries loaded."""
 
 import argparse
-import contextlib
 import os
-from pathlib import Path
 
 import markpatch
 from markpatch.api.run import cannot_start
-from markpatch.cli.common.terminal import Verbs, add_despite_seccomp, say_all
+from markpatch.cli.common.environment import given_environment
+from markpatch.cli.common.options import Verbs, add_despite_seccomp, command_of
+from markpatch.cli.common.terminal import say_all
 from markpatch.targets.process.launch.signals import ignored_by_caller, restore_signals
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `run` to the command line."""
     parser = verbs.add_parser(
         "run",
         help="start a program with markers on and probe libraries loaded",
@@ -40,10 +40,9 @@ def register(verbs: Verbs) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """Becomes the command, which so has our pid, and its signals and status need no passing on."""
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    """Replace this process with the command. It keeps our pid, so its signals and status need no forwarding."""
     launch = markpatch.prepare_run(
-        command,
+        command_of(arguments),
         enable=arguments.patterns,
         load=arguments.load,
         cc=arguments.cc,
@@ -57,14 +56,3 @@ def _run(arguments: argparse.Namespace) -> int:
         os.execve(launch.executable, launch.arguments, launch.environment)
     except OSError as error:
         raise cannot_start(launch, error) from error
-
-
-def given_environment() -> dict[str, str]:
-    """Our environment, without the LC_CTYPE that Python sets for itself in the C locale."""
-    environment = dict(os.environ)
-    with contextlib.suppress(OSError):
-        given = dict(entry.partition(b"=")[::2] for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
-        environment.pop("LC_CTYPE", None)
-        if b"LC_CTYPE" in given:
-            environment["LC_CTYPE"] = os.fsdecode(given[b"LC_CTYPE"])
-    return environment

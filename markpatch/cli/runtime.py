@@ -1,13 +1,13 @@
-"""markpatch runtime"""
+"""`markpatch runtime` builds libmarkpatch."""
 
 import argparse
 
 import markpatch
-from markpatch.cli.common.terminal import Verbs
+from markpatch.cli.common.options import Verbs
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `runtime` to the command line."""
     parser = verbs.add_parser(
         "runtime",
         help="build libmarkpatch, which attaches probes in a running program",

@@ -1,16 +1,17 @@
-"""markpatch show"""
+"""`markpatch show` prints a marker's slots and code."""
 
 import argparse
 from collections.abc import Iterable
 
 import markpatch
 from markpatch.api.show import SiteView, SlotView
-from markpatch.cli.common.terminal import Verbs, counted, location, quoted, styled
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.terminal import counted, location, quoted, styled
 from markpatch.model import Usdt, size_text
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `show` to the command line."""
     parser = verbs.add_parser(
         "show", help="show a marker's slots and code", epilog="example: markpatch show server req_start"
     )

@@ -1,4 +1,4 @@
-"""markpatch stat"""
+"""`markpatch stat` counts events, and times spans and functions."""
 
 import argparse
 import functools
@@ -7,22 +7,23 @@ import os
 import time
 from typing import TextIO
 
-from markpatch.api.trace import start_stat
-from markpatch.cli.common.terminal import Verbs
-from markpatch.cli.common.trace_options import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.api.stat import start_stat
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
+from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.statistics.summary import Summary
 from markpatch.tracing.statistics.tables import stat_document, table_lines
 
-_REFRESH = 1.0  # seconds
+_REFRESH_SECONDS = 1.0
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `stat` to the command line."""
     parser = verbs.add_parser(
         "stat",
         help="count events, and time spans and functions",
-        usage=f"%(prog)s {WHAT} [--by FIELD]... [--top N] [--hist] [--json] [-o OUT] [options] "
+        usage=f"%(prog)s {QUERY_USAGE} [--by FIELD]... [--top N] [--hist] [--json] [-o OUT] [options] "
         "(--pid PID... | -i RECORDING | -- COMMAND...)",
         epilog="example: markpatch stat -e 'postgresql:query__*' --by arg0 --top 10 --pid 1234 --children",
     )
@@ -32,33 +33,34 @@ def register(verbs: Verbs) -> None:
     add("--hist", action="store_true", help="a histogram of each row's durations")
     add("--json", action="store_true", help="one JSON document, at the end")
     add("-o", "--output", metavar="OUT", help="write to this file; - is standard output, the default")
-    add_watching(parser)
-    parser.set_defaults(run=_stat)
+    add_trace_options(parser)
+    parser.set_defaults(run=_run)
 
 
-def _stat(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     by = [field.strip() for word in arguments.by for field in word.split(",")]
     options = options_of(arguments)
-    with opened_output(arguments.output, OutputKind.JSON if arguments.json else OutputKind.TEXT, options) as output:
+    with open_output(arguments.output, OutputKind.JSON if arguments.json else OutputKind.TEXT, options) as output:
         with output.kept_from_command():
             summary = start_stat(arguments.patterns, by, arguments.top, options)
-        return watch(summary.trace, output, functools.partial(_count, summary, arguments))
+        return run_to_end(summary.trace, output, functools.partial(_count, summary, arguments))
 
 
-def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, unsaid: Unsaid) -> None:
+def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, notices: NoticePrinter) -> None:
+    """Count events until the trace ends, and print the result. A terminal also shows the table as it grows."""
     refreshes = stream.isatty() and not arguments.json and os.environ.get("TERM") != "dumb"
-    screen, due = _Screen(stream), time.monotonic() + _REFRESH
+    screen, due = _Screen(stream), time.monotonic() + _REFRESH_SECONDS
     for batch in summary.trace.packed_batches():
         summary.add(batch)
-        if unsaid:
+        if notices.has_new():
             screen.clear()
-            unsaid.say()
+            notices.print_new()
         if refreshes and time.monotonic() >= due:
             columns, rows = os.get_terminal_size(stream.fileno())
             rows, columns = max((rows or 24) - 2, 1), (columns or 80) - 1
             lines = list(table_lines(summary.so_far(max(rows - 2, 1)), arguments.hist))
             screen.show([line[:columns] for line in lines[:rows]])
-            due = time.monotonic() + _REFRESH
+            due = time.monotonic() + _REFRESH_SECONDS
     screen.clear()
     statistics = summary.finish()
     if arguments.json:
@@ -68,7 +70,7 @@ def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, unsa
 
 
 class _Screen:
-    """Lines at the bottom of a terminal, which the next ones replace."""
+    """Shows lines at the bottom of a terminal, and replaces them at each refresh."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._height = stream, 0

@@ -1,4 +1,4 @@
-"""markpatch trace"""
+"""`markpatch trace` prints events as they happen."""
 
 import argparse
 import contextlib
@@ -7,8 +7,9 @@ import select
 from typing import TextIO
 
 import markpatch
-from markpatch.cli.common.terminal import Verbs
-from markpatch.cli.common.trace_options import WHAT, Unsaid, add_watching, opened_output, options_of, watch
+from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
+from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.output.lines import JsonWriter, TextWriter, Writer
 from markpatch.tracing.output.timeline import TimelineWriter
@@ -17,27 +18,28 @@ _OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.TEXT, "perfetto": O
 
 
 def register(verbs: Verbs) -> None:
-    """Add this module's verbs to the command line."""
+    """Add `trace` to the command line."""
     parser = verbs.add_parser(
         "trace",
         help="show a program's markers, USDT probes and functions as they are hit",
-        usage=f"%(prog)s {WHAT} [--json | --perfetto] [-o OUT] [options] (--pid PID... | -i RECORDING | -- COMMAND...)",
+        usage=f"%(prog)s {QUERY_USAGE} [--json | --perfetto] [-o OUT] [options] "
+        "(--pid PID... | -i RECORDING | -- COMMAND...)",
         epilog="example: markpatch trace -f 'parse_*' --where 'duration > 10ms' --stack -- ./app",
     )
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--json", dest="kind", action="store_const", const="json", help="one JSON object a line")
     kinds.add_argument("--perfetto", dest="kind", action="store_const", const="perfetto", help="Chrome trace JSON")
     parser.add_argument("-o", "--output", metavar="OUT", help="write to this file; - is standard output, the default")
-    add_watching(parser)
-    parser.set_defaults(run=_trace, kind="text")
+    add_trace_options(parser)
+    parser.set_defaults(run=_run, kind="text")
 
 
-def _trace(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     options = options_of(arguments)
-    with opened_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
+    with open_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
         with output.kept_from_command():
             trace = markpatch.trace(*arguments.patterns, **options)
-        return watch(trace, output, functools.partial(_copy, trace, arguments.kind))
+        return run_to_end(trace, output, functools.partial(_write_events, trace, arguments.kind))
 
 
 def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
@@ -46,12 +48,13 @@ def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
     return (JsonWriter if kind == "json" else TextWriter)(stream, trace.has_stacks)
 
 
-def _copy(trace: markpatch.Trace, kind: str, stream: TextIO, unsaid: Unsaid) -> None:
+def _write_events(trace: markpatch.Trace, kind: str, stream: TextIO, notices: NoticePrinter) -> None:
+    """Write each event as it comes. While there is none, check that the reader of the output is still there."""
     output, hangups = _writer(kind, stream, trace), select.poll()
-    with contextlib.suppress(OSError):  # it may have no descriptor
+    with contextlib.suppress(OSError):  # The stream may have no descriptor.
         hangups.register(stream, 0)
     for batch in trace.packed_batches():
-        unsaid.say()
+        notices.print_new()
         if batch:
             output.write(batch)
         elif hangups.poll(0):

@@ -13,7 +13,7 @@ from support.tools import FIXTURES, build, capture, check, cli, long_if, need
 from support.tracing import code_of, finish, program, rows_of, run_traced, slices, texts
 
 import markpatch
-from markpatch.api.trace import start_stat
+from markpatch.api.stat import start_stat
 from markpatch.elf.opening import open_linked
 from markpatch.probes.functions import functions_by_name
 

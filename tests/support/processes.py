@@ -9,9 +9,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import markpatch.api.common.processes
+import markpatch.api.disable
 import markpatch.api.enable
+import markpatch.api.list
 import markpatch.checks.gate
+import markpatch.cli.disable
 import markpatch.cli.enable
 import markpatch.targets.process.ptrace.tracee
 import markpatch.targets.process.transaction  # noqa: F401 - imported now, as an unprivileged child may not be able to read them

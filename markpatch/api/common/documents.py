@@ -1,4 +1,4 @@
-"""Results as JSON documents. markpatch/schemas describes them."""
+"""Turns results into the JSON documents that markpatch/schemas describes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,12 +10,12 @@ Document = dict[str, Any]
 
 
 def manifest(listings: Iterable[Listing]) -> Document:
-    """What `markpatch list --json` prints."""
+    """Return what `markpatch list --json` prints."""
     return {"schema": SCHEMA, "files": [_file(listing) for listing in listings]}
 
 
 def diff_document(changes: Iterable[Change]) -> Document:
-    """What `markpatch diff --json` prints."""
+    """Return what `markpatch diff --json` prints."""
     return {"schema": SCHEMA, "changes": [_change(change) for change in changes]}
 
 

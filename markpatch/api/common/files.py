@@ -20,7 +20,7 @@ StoredTarget = FileTarget | ObjectTarget
 
 
 def destination_of(path: str, output: PathLike | None, in_place: bool, dry_run: bool) -> str | None:
-    """Where the result goes; None for a dry run."""
+    """Return the path to which the result is written, or None for a dry run."""
     if (output is not None) + in_place + dry_run != 1:
         raise MarkpatchError(f"{path}: give exactly one of an output, in_place and dry_run")
     return None if dry_run else os.fspath(path if output is None else output)
@@ -29,7 +29,7 @@ def destination_of(path: str, output: PathLike | None, in_place: bool, dry_run: 
 def change_file(
     path: str, destination: str | None, job: Callable[[StoredTarget], Outcome], libraries: Sequence[str] = ()
 ) -> Outcome:
-    """Run a job on the file as a target. If that grows, the result is read back before it gets its name."""
+    """Run a job on the file as a target. A file that grows is read back before it gets its name."""
     if is_linked(path, map_file(path)[0]):
         if not libraries:
             return job(_linked_target(path, destination))
@@ -56,20 +56,20 @@ def _linked_target(path: str, destination: str | None, libraries: Sequence[str] 
 
 
 def _for_users(target: ObjectTarget, message: str) -> str:
-    """A message starts with the path of the object whose made-up addresses it has."""
+    """Replace the made-up addresses in a message about an object file with places. It starts with the file's path."""
     elf = next((elf for elf in target.images() if message.startswith(f"{elf.path}:")), None)
     return message if elf is None else f"{elf.path}{with_places(elf, message.removeprefix(elf.path))}"
 
 
 def _check_extension(target: FileTarget, temporary: str) -> None:
-    if target.is_extended:  # only then is pyelftools worth importing
+    if target.is_extended:  # Only then is pyelftools worth importing.
         from markpatch.targets.file.verification import check_extended
 
         check_extended(target.elf, temporary)
 
 
 def _rewrite(changes: ObjectChanges, data: bytes) -> bytes:
-    """LIEF takes longer to import than most jobs take."""
+    """Lay out an object file that grows. LIEF is imported only here, as that takes longer than most jobs."""
     try:
         from markpatch.targets.objects.layout import rewrite
     except ImportError as error:

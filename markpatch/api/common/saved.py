@@ -1,4 +1,4 @@
-"""Reading the JSON documents that users save: manifests and baselines."""
+"""Reads the JSON documents that users save: manifests and baselines."""
 
 import json
 import os
@@ -7,11 +7,11 @@ from collections.abc import Callable
 from markpatch.errors import BadFileError
 
 _LARGEST = 1 << 28
-_START = 8  # bytes that tell a binary file
+_START = 8  # This many bytes tell a binary file from a document.
 
 
 def read_saved(path: str, is_binary: Callable[[bytes], bool] = lambda _: False) -> bytes | None:
-    """None for a file that starts like a binary one. A document may come through a pipe, as from `git show`."""
+    """Return a document's bytes, or None if it starts like a binary. It may come through a pipe, as from `git show`."""
     try:
         # A FIFO that nobody writes to must not block us.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -26,9 +26,9 @@ def read_saved(path: str, is_binary: Callable[[bytes], bool] = lambda _: False) 
 
 
 def parse_saved(path: str, data: bytes, is_not: str) -> object:
-    """`is_not` says what the file fails to be."""
+    """Parse a JSON document. `is_not` is the error's text for any other file, such as "not a baseline"."""
     try:
-        return json.loads(data)  # which detects UTF-8, UTF-16 and UTF-32, with or without a BOM
+        return json.loads(data)  # This detects UTF-8, UTF-16 and UTF-32, with or without a BOM.
     except json.JSONDecodeError as error:
         why = f"{error.msg}: line {error.lineno}, column {error.colno}" if data.strip() else "it is empty"
     except UnicodeDecodeError:

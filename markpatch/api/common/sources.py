@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def line_table(image: Image) -> "LineTable | None":
-    """That of a file with debug information. Nothing is decoded until it is asked."""
+    """Return a file's table of source lines, or None without debug information. It is decoded only on demand."""
     elf = image.stored
     if not isinstance(elf, ElfFile) or not elf.dwarf_file.has_debug_information:
         return None
@@ -28,17 +28,18 @@ def line_table(image: Image) -> "LineTable | None":
 
 
 def _with_debug_sections_linked(elf: ObjectFile) -> bytes:
+    """Return an object file's bytes with the relocations of its debug sections applied, or none if they cannot be."""
     data = bytearray(elf.data)
     for index, section in enumerate(elf.sections):
         if section.name.startswith(".debug") and section.type == SHT_PROGBITS and not section.flags & SHF_ALLOC:
-            if section.flags & SHF_COMPRESSED:  # its relocations are for what it unpacks to
+            if section.flags & SHF_COMPRESSED:  # Its relocations apply to the decompressed bytes.
                 return b""
             data[section.offset : section.offset + section.size] = elf.linked_contents(index)
     return bytes(data)
 
 
 def published(image: Image, marker: Marker) -> Marker:
-    """With the addresses that users are given: in an object file, offsets in sections."""
+    """Return a marker with the addresses that users see, which in an object file are offsets in sections."""
     if not isinstance(image, ObjectFile):
         return marker
     sites = []

@@ -19,7 +19,7 @@ def add_destination(parser: argparse.ArgumentParser, required: bool = True) -> N
 
 
 def destination(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those options, as the API's keyword arguments."""
+    """Return -o, --in-place and --dry-run as the API's keyword arguments."""
     return {"output": arguments.output, "in_place": arguments.in_place, "dry_run": arguments.dry_run}
 
 

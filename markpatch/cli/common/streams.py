@@ -1,4 +1,4 @@
-"""Standard streams that are closed or broken."""
+"""Copes with standard streams that are closed or broken."""
 
 import errno
 import io
@@ -14,7 +14,7 @@ class _Closed(io.TextIOBase):
 
 
 def prepare_streams() -> None:
-    """The descriptors are left as they are, for a command that we start."""
+    """Make sys.stdout and sys.stderr safe to print to. Their descriptors stay as they are, for the command."""
     if sys.stdout is None:
         sys.stdout = _Closed()
     elif isinstance(sys.stdout, io.TextIOWrapper):
@@ -24,7 +24,7 @@ def prepare_streams() -> None:
 
 
 def give_up_on(stream: object) -> None:
-    """Lose what a stream could not write, or the flush at exit would fail again."""
+    """Send the rest of a failed stream to /dev/null, so that the flush at exit does not fail again."""
     if isinstance(stream, io.TextIOWrapper):
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, stream.fileno())

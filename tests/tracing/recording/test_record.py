@@ -12,7 +12,7 @@ from support.tools import capture, cli
 from support.tracing import eventually, finish, program, rows_of, texts
 
 import markpatch
-from markpatch.api.trace import start_record
+from markpatch.api.record import start_record
 from markpatch.tracing.recording.writer import save
 
 TOOL = sys.executable, "-m", "markpatch"

@@ -8,7 +8,7 @@ from support.tools import cli, exhaustive
 from support.tracing import finish, program, texts
 
 import markpatch
-from markpatch.api.trace import start_record
+from markpatch.api.record import start_record
 from markpatch.tracing.recording.file_format import BlockKind, check_header, notes_in, read_blocks
 from markpatch.tracing.recording.writer import save
 

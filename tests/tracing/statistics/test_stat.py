@@ -14,7 +14,7 @@ from support.tools import cli
 from support.tracing import Shapes, program
 
 import markpatch
-from markpatch.api.trace import start_stat
+from markpatch.api.stat import start_stat
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.recording import spool

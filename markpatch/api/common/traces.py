@@ -1,0 +1,99 @@
+"""What `trace`, `stat` and `record` share: their options, and how those become a trace."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypedDict, TypeVar
+
+from markpatch.api import PathLike
+from markpatch.errors import BadFileError, MarkpatchError
+from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.tracing.buffers.shared_file import DEFAULT_THREADS
+from markpatch.tracing.events.fields import EventField
+from markpatch.tracing.output.destination import OutputKind, TraceOutput
+from markpatch.tracing.output.files_in_use import TraceSources
+from markpatch.tracing.query import Query
+from markpatch.tracing.recording.replay import Replay
+from markpatch.tracing.session import LiveTrace
+from markpatch.tracing.trace import Trace
+
+Live = TypeVar("Live", bound=LiveTrace)
+
+
+class TraceOptions(TypedDict, total=False):
+    """The keywords that `trace`, `stat` and `record` share."""
+
+    functions: Sequence[str]  # Each is `PATTERN[@MODULE][=FORMAT]`.
+    where: str | None
+    stack: bool
+    count: int | None
+    duration: float | None  # It is in seconds.
+    command: Sequence[PathLike] | None
+    pid: int | Sequence[int] | None
+    input: PathLike | None  # This is a recording to read in place of a live trace.
+    children: bool  # This adds the descendants that the processes have now.
+    despite_seccomp: bool
+    buffer_size: int | None
+    threads: int
+    cc: str | None
+    env: Mapping[str, str] | None
+    adopt_orphans: bool  # Under Yama this keeps a command's daemons traceable. It reaps every child of the caller.
+
+
+def open_destination(path: str | None, kind: OutputKind, options: TraceOptions) -> TraceOutput:
+    """Open the output of a trace, which is standard output if there is no path. Raises WriteError."""
+    recording = options.get("input")
+    sources = TraceSources(_command(options), _pids(options), None if recording is None else os.fspath(recording))
+    return TraceOutput(path, kind, sources)
+
+
+def query_of(patterns: Sequence[str], options: TraceOptions, by: Sequence[EventField] = ()) -> Query:
+    """Parse and check the options that say which events are wanted. `by` are the fields of `stat --by`."""
+    if unknown := options.keys() - TraceOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    functions, where, stack = options.get("functions", ()), options.get("where"), options.get("stack", False)
+    return Query.of(patterns, functions, where, stack, options.get("count"), options.get("duration"), by)
+
+
+def replay_or_start(kind: type[LiveTrace], query: Query, options: TraceOptions) -> Trace:
+    """Open the recording that the options name, or else start a live trace of the given class."""
+    if (path := options.get("input")) is None:
+        return start_live(kind, query, options)
+    if options.get("command") is not None or options.get("pid") or options.get("children"):
+        raise MarkpatchError("a recording takes the place of --pid and of a command; give one of them")
+    return Replay(os.fspath(path), query)
+
+
+def _command(options: TraceOptions) -> list[str]:
+    command = options.get("command")
+    return [command] if isinstance(command, str) else [os.fspath(word) for word in command or ()]
+
+
+def _pids(options: TraceOptions) -> list[int]:
+    pid = options.get("pid")
+    return [pid] if isinstance(pid, int) else list(pid or ())
+
+
+def start_live(kind: type[Live], query: Query, options: TraceOptions) -> Live:
+    """Start a live trace of the command or the processes that the options name."""
+    command, pids, env = options.get("command"), _pids(options), options.get("env")
+    if (command is None) == (not pids):
+        raise MarkpatchError("give either --pid, or a command after --")
+    if not query.selectors and not query.functions:
+        raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
+    sizes = options.get("buffer_size"), options.get("threads", DEFAULT_THREADS)
+    with contextlib.ExitStack() as undo:
+        live = kind(query, *sizes, ModuleCache(options.get("despite_seccomp", False)))
+        undo.callback(live.close)
+        if pids:
+            live.attach(pids, options.get("children", False))
+        else:
+            words = _command(options)
+            try:
+                live.start(
+                    words, options.get("cc"), os.environ if env is None else env, options.get("adopt_orphans", False)
+                )
+            except OSError as error:
+                raise BadFileError(f"{words[0]}: cannot be run: {error.strerror}") from error
+        undo.pop_all()
+    return live

@@ -1,0 +1,28 @@
+"""`stat` counts events, and times spans and functions."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from markpatch.api.common.traces import TraceOptions, query_of, replay_or_start
+from markpatch.errors import MarkpatchError
+from markpatch.tracing.events.fields import field_named
+from markpatch.tracing.session import DrainedTrace
+from markpatch.tracing.statistics.summary import Summary
+from markpatch.tracing.statistics.tally import Statistics
+
+
+def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **options: Unpack[TraceOptions]) -> Statistics:
+    """Count the events that `trace` would give, and time their spans. `by` names fields, such as arg0."""
+    summary = start_stat(patterns, by, top, options)
+    with summary.trace:
+        for batch in summary.trace.packed_batches():
+            summary.add(batch)
+    return summary.finish()
+
+
+def start_stat(patterns: Sequence[str], by: Sequence[str], top: int | None, options: TraceOptions) -> Summary:
+    """Start the trace for `stat`, and return its empty summary. This lets a caller show the figures as they grow."""
+    fields = list(map(field_named, [by] if isinstance(by, str) else by))
+    if top is not None and top < 1:
+        raise MarkpatchError(f"the number of rows must be at least 1, not {top}")
+    return Summary(replay_or_start(DrainedTrace, query_of(patterns, options, fields), options), fields, top)
