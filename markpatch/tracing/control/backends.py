@@ -14,7 +14,7 @@ from markpatch.model import Marker
 from markpatch.probes.formats import UnpatchableError
 from markpatch.targets.process.launch import command as launch
 from markpatch.targets.process.launch.command import Launch
-from markpatch.targets.process.launch.libraries import LinkMap
+from markpatch.targets.process.launch.libraries import LinkMap, refuse_missing_library
 from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process, left_out, mapped_files
@@ -73,6 +73,7 @@ class Starter:
         environment = {name: value for name, value in base.items() if name != LAUNCHERS_NOTE}
         try:
             require_ptrace(program.path)
+            refuse_missing_library(link_map, environment)
             return self._follower.start(Launch(executable, tuple(command), environment, ()), self._accept)
         except DeniedError as denial:
             try:

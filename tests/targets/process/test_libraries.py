@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 
 import pytest
 from support.tools import ARM_ISAS, TRIPLES, build_text, capture, check, cli, need
@@ -90,6 +91,26 @@ def test_a_missing_library_is_named(tmp_path):
     path = build_text(tmp_path, MAIN, "-Wl,--no-as-needed", str(library(tmp_path / "lib", "libinner.so")))
     result = cli("list", "--libs", path)
     assert (result.status, "needs libinner.so, which cannot be found" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("verb", [["run"], ["run", "-e", "inner"], ["trace", "-e", "inner"]])
+def test_a_command_that_lacks_a_library_is_refused(verb, tmp_path):
+    path = build_text(tmp_path, MAIN, "-Wl,--no-as-needed", str(library(tmp_path / "lib", "libinner.so")))
+    result = capture(sys.executable, "-m", "markpatch", *verb, "--", path)
+    assert (result.returncode, "needs libinner.so, which cannot be found" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("verb", ["run", "trace"])
+def test_a_library_that_only_the_dynamic_linker_finds_is_no_reason_to_refuse(verb, tmp_path):
+    inner = library(tmp_path / "lib", "libinner.so")
+    text = f"""#include <string.h>
+    unsigned la_version(unsigned version) {{ return version; }}
+    char *la_objsearch(char *name) {{ return strcmp(name, "libinner.so") ? name : "{inner}"; }}"""
+    finder = library(tmp_path, "libfinder.so", text=text)
+    main = "void marked(void); int main(void) { marked(); return 7; }"
+    path = build_text(tmp_path, main, "-Wl,--no-as-needed", str(inner), f"-Wl,--audit={finder}")
+    assert LinkMap(open_linked(str(path))[0], {}).missing
+    assert capture(sys.executable, "-m", "markpatch", verb, "-e", "inner", "--", path).returncode == 7
 
 
 @pytest.mark.parametrize("way", ["--audit={}", "--depaudit={}", "LD_AUDIT"])

@@ -18,7 +18,7 @@ from markpatch.globs import matching
 from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.selection import select, without_c_library_probes
 from markpatch.model import Marker
-from markpatch.targets.process.launch.libraries import LinkMap, behind_scripts
+from markpatch.targets.process.launch.libraries import LinkMap, behind_scripts, refuse_missing_library
 from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.runtime.preload import IN_FILE, runtime_for, why_unloadable
@@ -85,6 +85,7 @@ def prepare(
         # The runtime asks for this itself, but a program's own __asan_default_options would take precedence.
         environment["ASAN_OPTIONS"] = ":".join(filter(None, ["verify_asan_link_order=0", base.get("ASAN_OPTIONS")]))
     _check_musl_loads(program, runtime, base)
+    refuse_missing_library(LinkMap(program, environment), environment)
     if probes and not is_script:
         environment["MARKPATCH_LOAD_REQUIRED"] = "1"
     return Launch(executable, tuple(command), environment, tuple(notices), tuple(markers))

@@ -1,12 +1,14 @@
 """The libraries that a program loads at start, found by reading files alone.
 
 Asking the dynamic linker, as ldd does, would run code that the program names: the linker itself, and audit libraries.
+So it is asked only about a program that the user wants started, before that is refused for a missing library.
 """
 
 import contextlib
 import os
 import re
 import shutil
+import subprocess
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -129,6 +131,26 @@ class LinkMap:
                 self._waiting.append((Requester(library, os.path.dirname(os.path.abspath(path))), *chain))
                 return library
         return None
+
+
+def refuse_missing_library(link_map: LinkMap, environment: Mapping[str, str]) -> None:
+    """Refuse a command that would not start because a library is missing.
+
+    Our search only imitates the dynamic linker's, and an audit library can change that. So the linker must confirm it.
+    """
+    program = link_map.program
+    if not link_map.missing or link_map.search is None or program.interpreter is None:
+        return
+    command = [program.interpreter, "--list", os.path.realpath(program.path)]
+    try:
+        listing = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError:  # The attempt to start the program reports this.
+        return
+    for name, needed_by in link_map.missing:
+        if listing.returncode and os.fsencode(name) in listing.stderr:
+            raise BadFileError(
+                f"{needed_by.path}: needs {name}, which cannot be found; install it, or set LD_LIBRARY_PATH"
+            )
 
 
 def behind_scripts(path: str, root: str = "") -> str:
