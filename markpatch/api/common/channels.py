@@ -8,12 +8,13 @@ from markpatch.targets.process.runtime import channel
 
 def connect_to_new_runtime(pid: int, timeout: float, despite_seccomp: bool) -> socket.socket:
     """Have a process open its control channel, loading the runtime into it if need be, and connect to that."""
-    from markpatch.targets.process.ptrace.deputy import ask_deputies, bring_runtime
+    from markpatch.targets.process.module_cache import ModuleCache
+    from markpatch.targets.process.runtime.injection import open_channel
+    from markpatch.targets.process.target import change_process
 
     try:
-        bring_runtime(pid, despite_seccomp)
+        change_process(pid, open_channel, ModuleCache(despite_seccomp))
     except DeniedError as denial:
-        if not ask_deputies(pid, despite_seccomp, timeout):
-            way_out = f"process {pid}: if it is started with `markpatch run --control`, it is reached without ptrace"
-            raise DeniedError(*denial.lines(), way_out) from None
+        way_out = f"process {pid}: if it is started with `markpatch run --control`, it is reached without ptrace"
+        raise DeniedError(*denial.lines(), way_out) from None
     return channel.connect(pid, timeout, is_expected=True)
