@@ -1,3 +1,5 @@
+"""Times the first event from a running PostgreSQL, beside bpftrace."""
+
 import contextlib
 import os
 import pwd

@@ -1,3 +1,5 @@
+"""Measures how many events a second the tool reads, counts and writes out."""
+
 import json
 import time
 from collections.abc import Iterator

@@ -1,3 +1,5 @@
+"""Times `enable` on a large file, beside LIEF."""
+
 import sys
 from collections.abc import Iterator
 

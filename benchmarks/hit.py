@@ -1,3 +1,5 @@
+"""Times a hit on a marker that has a C probe attached, beside XRay and bpftrace."""
+
 from collections.abc import Iterator
 from pathlib import Path
 

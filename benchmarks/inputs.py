@@ -71,7 +71,7 @@ def many_markers(count: int) -> Path:
 
 
 def many_probes(count: int) -> Path:
-    """The same with USDT probes."""
+    """A program like that of `many_markers`, with USDT probes for markers."""
     return _linked(f"probes_{count}", *_markers(count, "probes"))
 
 

@@ -1,3 +1,5 @@
+"""Times `list` on a program with many symbols, beside readelf."""
+
 from collections.abc import Iterator
 
 from benchmarks.inputs import SYMBOLS, many_symbols

@@ -1,3 +1,5 @@
+"""Counts the instructions that a site adds to a loop while it is off, beside sys/sdt.h and LTTng."""
+
 import re
 from collections.abc import Iterator
 

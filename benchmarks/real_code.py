@@ -1,3 +1,5 @@
+"""Counts the instructions that off sites add to two real interpreters, beside sys/sdt.h."""
+
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,7 +75,11 @@ _INTERPRETERS = (
     _Interpreter(
         "Lua",
         "librust-lua52-sys-dev",
-        [it for it in sorted(Path("/usr/share/cargo/registry").glob("lua52-sys-*/lua/src/*.c")) if it.stem != "luac"],
+        [
+            source
+            for source in sorted(Path("/usr/share/cargo/registry").glob("lua52-sys-*/lua/src/*.c"))
+            if source.stem != "luac"
+        ],
         _LUA_SITES,
         ("makeseed(L);",),
         arguments=(PROGRAMS / "script.lua",),

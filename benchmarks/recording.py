@@ -1,3 +1,5 @@
+"""Times the recording of one event, beside bpftrace, uftrace and LTTng."""
+
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -55,7 +57,7 @@ def _by_turns(*measures: Callable[[], float]) -> list[Figure]:
     turns = [[attempt(measure) for measure in measures] for _ in range(_TURNS)]
     figures: list[Figure] = []
     for column in zip(*turns, strict=True):
-        found = [it for it in column if not isinstance(it, CannotRun)]
+        found = [result for result in column if not isinstance(result, CannotRun)]
         figures.append(statistics.median(found) if found else column[0])
     return figures
 

@@ -1,3 +1,5 @@
+"""Measures how time and memory grow when there are ten times the markers."""
+
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +28,9 @@ def rows() -> Iterator[Row]:
     measure = "`enable`, 2,000 slot markers in a function"
     yield Row(measure, many.seconds, "s", "200 markers", few.seconds, grows(10), own=True)
     yield Row(f"{measure}, private memory", many.megabytes, "MB", "200 markers", few.megabytes, grows(10), own=True)
-    few, many = (cost(*MARKPATCH, "trace", "-e", "step_*", "--", many_markers(it), "end") for it in (2_000, 20_000))
+    few, many = (
+        cost(*MARKPATCH, "trace", "-e", "step_*", "--", many_markers(count), "end") for count in (2_000, 20_000)
+    )
     yield Row("starting `trace` on 20,000 markers", many.seconds, "s", "2,000", few.seconds, grows(10), own=True)
     probes = cost(*MARKPATCH, "enable", many_probes(20_000), "bench:*", "-o", WORK / "probes.out")
     measure = "`enable`, 20,000 USDT sites"

@@ -1,3 +1,5 @@
+"""Measures how long attaching pauses a process, beside gdb."""
+
 import os
 import signal
 import statistics

@@ -1,3 +1,5 @@
+"""Times a hit on a USDT site that `enable` has patched, beside bpftrace."""
+
 from collections.abc import Iterator
 
 from benchmarks.loops import bpftrace, loop, probed, runtime
