@@ -1,9 +1,17 @@
 import os
+import re
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
+# The tests start markpatch hundreds of times. Without bytecode, each start would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 pytest.register_assert_rewrite("support")
 
+from support.build_cache import CACHE  # noqa: E402
 from support.lief_check import assert_lief_agrees  # noqa: E402
 from support.ordinary import ordinary_user  # noqa: E402
 from support.processes import open_directory  # noqa: E402
@@ -18,12 +26,19 @@ def release(tmp_path_factory):
     return unpack_release(tmp_path_factory.mktemp("release"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    """Keeps compiled code in one place for all the workers, and out of the user's own cache."""
+@pytest.fixture
+def tmp_path(request, tmp_path_factory):
+    """A new directory for the test. Every test's has a path of the same length, so that they can share builds."""
     base = tmp_path_factory.getbasetemp()
+    width = max(64 - len(str(base)), 0)
+    return Path(tempfile.mkdtemp(prefix=re.sub(r"\W", "_", request.node.name).ljust(width, "_")[:width], dir=base))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache():
+    """Keep markpatch's own compiled C in the build cache, and out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+        patch.setenv("XDG_CACHE_HOME", str(CACHE))
         patch.delenv("CC", raising=False)
         yield
 

@@ -2,7 +2,7 @@
 
 from markpatch.analysis.program import Program
 from markpatch.elf.opening import open_all
-from support.tools import FIXTURES, LINKERS, check, compiler, need
+from support.tools import FIXTURES, LINKERS, check, compiler, need, run_compiler
 
 
 class MatrixBuild:
@@ -18,7 +18,7 @@ class MatrixBuild:
     def compile(self, directory):
         """The server's object and the store's."""
         for name in ("server", "store"):
-            check(*self._command, "-c", f"{name}.c", "-o", directory / f"{name}.o", cwd=FIXTURES)
+            run_compiler(*self._command, "-c", f"{name}.c", "-o", directory / f"{name}.o", cwd=FIXTURES)
         return [directory / "server.o", directory / "store.o"]
 
     def link(self, objects, directory):
@@ -26,10 +26,10 @@ class MatrixBuild:
         directory.mkdir(exist_ok=True)
         program, library = directory / "server", directory / "libstore.so"
         if self.mode != "shared" or len(objects) == 1:
-            check(*self._command, *self._linking, *objects, "-o", program)
+            run_compiler(*self._command, *self._linking, *objects, "-o", program)
             return [program]
-        check(*self._command, "-shared", objects[1], "-o", library)
-        check(*self._command, *self._linking, objects[0], library, "-o", program)
+        run_compiler(*self._command, "-shared", objects[1], "-o", library)
+        run_compiler(*self._command, *self._linking, objects[0], library, "-o", program)
         return [program, library]
 
 

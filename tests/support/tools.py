@@ -16,8 +16,8 @@ import markpatch
 from markpatch.cli import main
 from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler
+from support.build_cache import ROOT, cached_build
 
-ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "fixtures"
 ISAS = ["x86_64", "i386", "aarch64", "arm", "thumb"]
 ARM_ISAS = ISAS[2:]
@@ -95,6 +95,11 @@ def check(*command, **options):
     return result.stdout
 
 
+def run_compiler(*command, cwd=None):
+    """Run a compiler command that has `-o` and must succeed, unless the build cache has its output."""
+    cached_build(command, cwd, lambda: check(*command, cwd=cwd))
+
+
 def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None):
     """Compile with warnings as errors. A Path is a source file, and a str a flag. `include` holds another header."""
     cxx = any(isinstance(argument, Path) and argument.suffix == ".cpp" for argument in arguments)
@@ -102,7 +107,7 @@ def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None):
         need(LINKERS[ld])
     includes = f"-I{include or markpatch.include_dir()}", f"-I{FIXTURES}"
     command = [*compiler(isa, cc, cxx), *STRICT, *includes, *LINKER_FLAGS.get(ld, [])]
-    check(*command, *arguments, "-o", output)
+    run_compiler(*command, *arguments, "-o", output)
     return output
 
 

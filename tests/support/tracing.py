@@ -13,7 +13,7 @@ from markpatch.tracing.events.text import _word
 from markpatch.tracing.output.lines import JsonWriter, TextWriter
 from markpatch.tracing.output.timeline import TimelineWriter
 from support.processes import native
-from support.tools import FIXTURES, build_text, check, need, with_sdt
+from support.tools import FIXTURES, build_text, need, run_compiler, with_sdt
 
 HEADERS = """errno fcntl dlfcn pthread sched setjmp signal spawn stdio stdlib string time unistd markpatch sys/mman
     sys/prctl sys/resource sys/sdt sys/stat sys/syscall sys/wait"""
@@ -51,7 +51,7 @@ def program(directory, text, *flags, kind="dynamic", name="program"):
         return build_text(directory, text, *flags, name=name, isa="i386" if kind == "i386" else "x86_64")
     need("musl-gcc")
     (directory / f"{name}.c").write_text(text)
-    check("musl-gcc", *markpatch.cflags(), directory / f"{name}.c", *flags, "-o", directory / name)
+    run_compiler("musl-gcc", *markpatch.cflags(), directory / f"{name}.c", *flags, "-o", directory / name)
     return directory / name
 
 
