@@ -20,6 +20,7 @@ PACKAGE = ROOT / "markpatch/layouts"
 HEADERS = {
     "abi": ["include/markpatch/abi.h"],
     "control": ["runtime/control.h"],
+    "probe": ["shared/probe.h"],
     "dispatcher": ["dispatcher/dispatcher.h"],
     "buffers": ["recorder/buffers.h"],
     "recorder": ["recorder/recorder.h", "recorder/forbidden.h"],

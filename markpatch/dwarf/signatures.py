@@ -1,6 +1,6 @@
-"""The types of a function's result and parameters, from DWARF, as printf's conversions."""
+"""Reads the types of a function's result and parameters from DWARF."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from markpatch.dwarf.inlines import function_entry
 from markpatch.dwarf.lines import LineTable
@@ -9,38 +9,45 @@ _MOST_LINKS = 16
 _POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")
 _FLOAT, _SIGNED = 4, (5, 6)  # DW_ATE_float; DW_ATE_signed and DW_ATE_signed_char
 _SIGNS_OF_TYPES = {"DW_AT_type", "DW_AT_prototyped", "DW_AT_abstract_origin", "DW_AT_specification"}
-_LENGTHS = {1: "hh", 2: "h", 4: "", 8: "ll"}
+
+
+class ScalarType(NamedTuple):
+    """An integer, a pointer or a double."""
+
+    kind: Literal["signed", "unsigned", "pointer", "double"]
+    size: int
 
 
 class Signature(NamedTuple):
-    """None stands for void, and for a type that is no integer, pointer or double."""
+    """A function's types. None stands for void, and for a type that is no integer, pointer or double."""
 
-    result: str | None
-    parameters: list[str | None]
+    result: ScalarType | None
+    parameters: list[ScalarType | None]
 
 
 def signature_at(lines: LineTable, address: int) -> Signature | None:
-    """That of the function that starts there. Damaged or unfamiliar debug information gives None."""
+    """Return the signature of the function that starts at an address. Damaged or unfamiliar DWARF gives None."""
     try:
         if (function := function_entry(lines, address)) is None:
             return None
         if not function.attributes.keys() & _SIGNS_OF_TYPES:  # as with -g1, or in assembly
             return None
         parameters = (it for it in function.iter_children() if it.tag == "DW_TAG_formal_parameter")
-        return Signature(_conversion(function), list(map(_conversion, parameters)))
+        return Signature(_scalar_type(function), list(map(_scalar_type, parameters)))
     except Exception:
         return None
 
 
-def _conversion(entry: Any) -> str | None:
+def _scalar_type(entry: Any) -> ScalarType | None:
+    """Follow a DWARF entry through typedefs and qualifiers to its type."""
     for _ in range(_MOST_LINKS):
         if entry.tag in _POINTERS:
-            return "%p"
+            return ScalarType("pointer", entry.cu["address_size"])
         if "DW_AT_encoding" in entry.attributes:
             encoding, size = (entry.attributes[name].value for name in ("DW_AT_encoding", "DW_AT_byte_size"))
-            if encoding == _FLOAT or size not in _LENGTHS:
-                return "%g" if size == 8 else None
-            return f"%{_LENGTHS[size]}{'d' if encoding in _SIGNED else 'u'}"
+            if encoding == _FLOAT:
+                return ScalarType("double", size) if size == 8 else None
+            return ScalarType("signed" if encoding in _SIGNED else "unsigned", size) if size in (1, 2, 4, 8) else None
         links = ("DW_AT_type", "DW_AT_abstract_origin", "DW_AT_specification")
         if (link := next((name for name in links if name in entry.attributes), None)) is None:
             return None

@@ -18,8 +18,7 @@ from markpatch.patching.builtin_probe import StderrProblem, check_printing
 from markpatch.patching.selectors import Choice, Selector, choose
 from markpatch.patching.sites import SitePlanner, Wanted
 from markpatch.patching.target import Patch, Target
-from markpatch.probes.formats import was_patched_with
-from markpatch.probes.probe import probe_of
+from markpatch.probes.usdt import declaration_of, was_patched_with
 
 
 class Request(NamedTuple):
@@ -122,7 +121,7 @@ def _plan_image(
         work.notices += _check_placement(image, markers, ready, request.wanted)
     if not bare:
         return
-    probes = [probe_of(marker, choice.formats.get(marker.name)) for marker in bare]
+    probes = [declaration_of(marker, choice.formats.get(marker.name)) for marker in bare]
     patch, refusals, notices = target.switch_probes(image, markers, probes, request.wanted == "call", function)
     if refusals.keys() & choice.named or refusals.keys() == names:
         raise RefusedError(*refusals.values())

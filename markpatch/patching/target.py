@@ -11,7 +11,7 @@ from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.functions import find_probe
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
-from markpatch.probes.probe import Probe
+from markpatch.probes.usdt import Declaration
 
 
 class Announcement(NamedTuple):
@@ -137,7 +137,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def switch_probes(
-        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
         """Plan to switch probes that only notes describe. `markers` are all of the image's."""
 

@@ -1,13 +1,14 @@
-"""A function as two probes: NAME:entry, and NAME:return at each return and tail jump.
+"""Functions as a source of probes: NAME:entry at the start, and NAME:return at each return and tail jump.
 
-No return address is touched, so exceptions, longjmp and shadow stacks work as before. Instead each event has the stack
-pointer that its call began with, as a last value that is not shown.
+No return address is touched, so exceptions, longjmp and shadow stacks work as before. Instead, the last field of both
+probes is the frame, which is the stack pointer that the call began with. An entry and a return are paired by that.
 """
 
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.program import Function
@@ -19,26 +20,24 @@ from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, byte
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_GNU_IFUNC, FunctionSymbol
-from markpatch.model import Immediate, IsaName, Operand, Place, Register
+from markpatch.model import IsaName, Operand, Place, Register
 from markpatch.names import traced_name, whole_name
-from markpatch.patching.probes.planner import MOST_OPERANDS
-from markpatch.printf import FLOAT_LETTERS, conversions
-from markpatch.probes.formats import UnpatchableError
-from markpatch.probes.probe import FunctionEdge, Probe, ProbePoint
+from markpatch.probes.fields import FRAME, MOST_FIELDS, RESULT, UNKNOWN, Field, FieldType, TypeKind, argument_name
+from markpatch.probes.formats import TypedFormat, fit_format, read_format
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.locations import Locator
+from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, ProbePoint, UnpatchableError
 
-ENTRY, RETURN = ":entry", ":return"
-FRAME_MARK = "\x1f"  # in a format, before the conversion of the stack pointer
-NO_RESULT = "?%.0s"  # which a trace records as null
-
-# A format that starts with one of these gives no event. c_src/recorder/tails.c says what it does.
-HANDING_OVER, ARRIVING, LEAVING, GOING_ON = (FRAME_MARK + sign for sign in ">+-=")
+ENTRY, RETURN = ":entry", ":return"  # the endings of the two probes' names
+MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
+UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 
 _NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|__\w+\.get_pc_thunk\.")
 _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
 
 def functions_by_name(elf: ElfFile) -> dict[str, list[FunctionSymbol]]:
-    """Those that the symbols give a size, without their cold parts. An alias is there under each of its names."""
+    """Return the functions whose symbols have a size, without their cold parts. An alias is there under each name."""
     attach_debug_file(elf)
     found: dict[str, list[FunctionSymbol]] = defaultdict(list)
     for function in elf.symbols.functions():
@@ -48,119 +47,149 @@ def functions_by_name(elf: ElfFile) -> dict[str, list[FunctionSymbol]]:
     return dict(found)
 
 
-def with_frame(format: str) -> str:
-    """The format of a function's probe, from the one that is shown."""
-    arguments = [argument for conversion in conversions(format) for argument in conversion.arguments]
-    if any(argument.is_numbered for argument in arguments):
-        return f"{format}{FRAME_MARK}%{max(argument.number for argument in arguments) + 2}$p"
-    return f"{format}{FRAME_MARK}%p"
+class _Point(NamedTuple):
+    """An entry or exit point whose values have not been located yet."""
+
+    address: int
+    isa: IsaName
+    boundary: FunctionBoundary
+    values: TypedFormat  # the arguments, or the result
+    operands: tuple[Operand, ...]  # where the calling convention puts each of those
+    frame_offset: int  # from the stack pointer at this point to the frame
 
 
-def is_unshown(format: str | None) -> bool:
-    """Whether it is that of a probe which only serves to follow a tail call."""
-    return (format or "").startswith((ARRIVING, LEAVING))
+class FunctionProbes:
+    """Describes the entry and return probes of one file's functions."""
 
-
-class FunctionEdges:
-    """Finds those of one file's functions."""
-
-    def __init__(self, analysis: ProgramAnalysis, nops: set[int]) -> None:
-        """`nops` are those of USDT probes, which stay where they are."""
-        self._known, self._elf, self._program, self._nops = analysis, analysis.elf, analysis.program, nops
+    def __init__(self, analysis: ProgramAnalysis, locator: Locator, usdt_nops: set[int]) -> None:
+        """`usdt_nops` are the addresses of the file's USDT probes, which must stay where they are."""
+        self._analysis, self._elf, self._program = analysis, analysis.elf, analysis.program
+        self._locator, self._usdt_nops = locator, usdt_nops
         self._body = functools.lru_cache(maxsize=64)(functools.partial(body_of, analysis))
 
     @functools.cached_property
-    def functions(self) -> dict[str, list[FunctionSymbol]]:
-        """By the name that their events have."""
+    def _functions(self) -> dict[str, list[FunctionSymbol]]:
         return functions_by_name(self._elf)
 
-    def probe(self, name: str, format: str) -> Probe:
-        """`format` is from `with_frame`. Raises UnpatchableError."""
-        function = name.rpartition(":")[0]
-        points: list[ProbePoint] = []
-        for routine in dict.fromkeys(map(self._routine_of, self._functions_for(function, format))):
+    def probe(self, key: ProbeKey) -> Probe:
+        """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
+        assert key.function
+        boundary = FunctionBoundary(key.function, is_tail_target=key.kind.is_tail_target)
+        points: list[_Point] = []
+        for function in dict.fromkeys(map(self._traceable_function, self._symbols_at(key.place))):
             try:
-                body = self._body(routine)
+                body = self._body(function)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
-            if is_unshown(format) and any(_calls_inside(routine, it) for it in body.instructions):
+            if key.kind.is_tail_target and any(_calls_inside(function, it) for it in body.instructions):
                 raise UnpatchableError("its return may be a jump, as a retpoline's is")
-            if name.endswith(ENTRY):
-                points += self._entries(function, routine, body, format)
+            values = self._values_of(key)
+            if key.kind in (ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY):
+                points += self._entry_points(function, body, boundary, values)
             else:
-                points += (_exit_point(function, routine, instruction, format) for instruction in body.exits)
-        return Probe(name, points, format)
+                points += (_exit_point(function, instruction, boundary, values) for instruction in body.exits)
+        return self._located(key, points)
 
-    def entry_probe(self, name: str, pointer: int, format: str) -> Probe:
-        """Return a probe at the entry of a function that is known to have no loop there. Raises UnpatchableError.
-
-        The format's last conversion is of the stack pointer.
-        """
+    def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
+        """Return a hook at the entry of a function that is known to have no loop there. Raises UnpatchableError."""
         start, isa = self._elf.code_address(pointer), self._elf.architecture.isa_of_pointer(pointer).name
         instruction = self._program.instruction(isa, start)
         while instruction and instruction.traits & Trait.LANDING_PAD:
             instruction = self._program.instruction(isa, instruction.end)
         if instruction is None:
             raise UnpatchableError("its first instruction is not known")
-        at, pushed = self._past_short_prologue(instruction, [])
-        point = ProbePoint(at, isa, _arguments(isa, format, pushed), edge=FunctionEdge(name, is_entry=True))
-        return Probe(name, [point], format)
+        address, pushed = self._past_short_prologue(instruction, [])
+        boundary, arguments = FunctionBoundary(key.name, is_entry=True), self._values_of(key)
+        operands = _argument_operands(isa, arguments.types, pushed)
+        return self._located(key, [_Point(address, isa, boundary, arguments, operands, pushed)])
 
-    def _functions_for(self, function: str, format: str) -> list[FunctionSymbol]:
-        """The target of a tail jump needs no symbol, and goes by its address."""
-        if is_unshown(format):
-            return [self._function_at(int(function, 16))]
-        if function not in self.functions:
+    def _values_of(self, key: ProbeKey) -> TypedFormat:
+        """Return the format and the types of the arguments or the result that a key asks for."""
+        if key.types is not None:
+            return TypedFormat(key.format or "", key.types)
+        if (values := _read_format(key.format or "", self._elf.pointer_size, MOST_ARGUMENTS)) is None:
+            raise UnpatchableError(f"a function's format can take at most {MOST_ARGUMENTS} arguments")
+        return values
+
+    def _located(self, key: ProbeKey, points: Sequence[_Point]) -> Probe:
+        """Return the probe, with a field for each value and one for the frame at every point."""
+        located, notices = [], list[str]()
+        for address, isa, boundary, values, operands, frame_offset in points:
+            if why := self._locator.obstacle(address, isa):
+                raise UnpatchableError(f"at {address:#x}, {why}")
+            pointer_size = self._elf.pointer_size
+            frame = _operand(Register(STUBS[isa].convention.stack, frame_offset), pointer_size)
+            locations, unknown = self._locator.locate_all(key.name, address, isa, (*operands, frame))
+            if unknown:
+                notices += [notice for index, notice in unknown.items() if values.types[index] != UNKNOWN]
+                values = fit_format(values.text, operands, pointer_size, unknown)
+            fields = []
+            for index, value_type in enumerate(values.types):
+                name = argument_name(index) if boundary.is_entry else RESULT
+                fields.append(Field(name, value_type, None if value_type == UNKNOWN else locations[index]))
+            fields.append(Field(FRAME, FieldType(TypeKind.POINTER, pointer_size), locations[len(operands)]))
+            located.append(ProbePoint(address, isa, tuple(fields), values.text, boundary=boundary))
+        return Probe(key.kind, key.name, tuple(located), tuple(dict.fromkeys(notices)))
+
+    def _symbols_at(self, place: str | int | None) -> list[FunctionSymbol]:
+        """Return the functions of a name, or the one at an address. The target of a tail jump needs no symbol."""
+        if isinstance(place, int):
+            if any(it.name.startswith(".plt") and 0 <= place - it.address < it.size for it in self._elf.sections):
+                raise UnpatchableError("it may lead to another file")
+            symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, 0)
+            return [symbol._replace(start=place)]
+        if place is None or place not in self._functions:
             raise UnpatchableError("the symbol by which another trace knows it is not found")
-        return self.functions[function]
+        return self._functions[place]
 
-    def _function_at(self, start: int) -> FunctionSymbol:
-        if any(it.name.startswith(".plt") and 0 <= start - it.address < it.size for it in self._elf.sections):
-            raise UnpatchableError("it may lead to another file")
-        function = self._elf.symbols.function_at(start) or FunctionSymbol(None, start, start, 0)
-        return function._replace(start=start)
-
-    def _routine_of(self, function: FunctionSymbol) -> Function:
+    def _traceable_function(self, symbol: FunctionSymbol) -> Function:
+        """Return the code that a symbol names, or raise UnpatchableError if that must not be traced."""
         elf = self._elf
-        isa = elf.architecture.isa_of_pointer(function.mode_bit).name
-        routine = self._program.function_containing(function.start) if elf.is_code(function.start) else None
+        isa = elf.architecture.isa_of_pointer(symbol.mode_bit).name
+        function = self._program.function_containing(symbol.start) if elf.is_code(symbol.start) else None
         if elf.section_named(".go.buildinfo"):
             raise UnpatchableError("Go's stacks have no room for a hit")
         if not self._program.can_sweep(isa):
             raise UnpatchableError("without the file's own symbols, its code cannot be told from its data")
-        if routine is None or routine.entry != function.start or routine.isa != isa:
+        if function is None or function.entry != symbol.start or function.isa != isa:
             raise UnpatchableError("its symbol is not at the start of a function")
-        if function.start in self._resolvers:
+        if symbol.start in self._ifunc_resolvers:
             raise UnpatchableError("it only chooses one of several versions as the program starts; trace those")
-        if _SIGNAL_RETURNS.fullmatch(function.name or ""):
+        if _SIGNAL_RETURNS.fullmatch(symbol.name or ""):
             raise UnpatchableError("unwinders know it by its very instructions")
-        return routine
+        return function
 
     @functools.cached_property
-    def _resolvers(self) -> set[int]:
+    def _ifunc_resolvers(self) -> set[int]:
         return {self._elf.code_address(it.value) for it in self._elf.symbols.of_type(STT_GNU_IFUNC)}
 
-    def _entries(self, function: str, routine: Function, body: Body, format: str) -> Iterator[ProbePoint]:
-        """What must stay at a function's start changes no argument. So the point is on each way on from there."""
-        starts = [routine.entry]
-        for address in starts:  # which grows
-            instruction = self._program.instruction(routine.isa, address)
+    def _entry_points(
+        self, function: Function, body: Body, boundary: FunctionBoundary, arguments: TypedFormat
+    ) -> Iterator[_Point]:
+        """Yield a point at the first movable instruction on each path from a function's start.
+
+        The instructions that must stay, such as a landing pad, change no argument.
+        """
+        starts = [function.entry]
+        for address in starts:  # the list grows as it is walked
+            instruction = self._program.instruction(function.isa, address)
             jumps = (it for it in body.instructions if it.target == address and it.transfer is Transfer.JUMP)
             loops = tuple(it.address for it in jumps if it.address not in starts)
-            if instruction is None or address not in routine:
+            if instruction is None or address not in function:
                 raise UnpatchableError("it has no instruction that can be moved")
-            if not (onward := self._ways_past(instruction)):
+            if not (onward := self._successors_if_fixed(instruction)):
                 at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body.instructions)
-                edge = FunctionEdge(function, is_entry=True, is_unshown=is_unshown(format), loops=loops)
-                yield ProbePoint(at, routine.isa, _arguments(routine.isa, format, pushed), edge=edge)
+                operands = _argument_operands(function.isa, arguments.types, pushed)
+                entry = boundary._replace(is_entry=True, loops=loops)
+                yield _Point(at, function.isa, entry, arguments, operands, pushed)
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
             starts += onward
 
     def _past_short_prologue(self, first: Instruction, body: Sequence[Instruction]) -> tuple[int, int]:
-        """Where the entry goes, and how many bytes have been pushed by then.
+        """Return the address for an entry point, and how many bytes have been pushed by then.
 
-        A call moves only by itself. If too little comes before one to hold a jump, the entry goes at the call.
+        A call can only be displaced by itself. If too little comes before one to hold a jump, the point is at the call.
         """
         isa, instruction, pushed = ISAS[first.isa], first, 0
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
@@ -177,17 +206,20 @@ class FunctionEdges:
             instruction, pushed = following, pushed + bytes_pushed(instruction)
         return first.address, 0
 
-    def _ways_past(self, instruction: Instruction) -> tuple[int, ...]:
-        """Nothing for an instruction that can be moved."""
-        if instruction.traits & Trait.LANDING_PAD or instruction.address in self._nops:
+    def _successors_if_fixed(self, instruction: Instruction) -> tuple[int, ...]:
+        """Return where control goes after an instruction that must stay in place, or nothing if it can be moved."""
+        if instruction.traits & Trait.LANDING_PAD or instruction.address in self._usdt_nops:
             return (instruction.end,)
-        return self._known.switches.get(instruction.address, ())
+        return self._analysis.switches.get(instruction.address, ())
 
 
-def _calls_inside(routine: Function, instruction: Instruction) -> bool:
-    return (
-        instruction.transfer is Transfer.CALL and instruction.target in routine and instruction.target != routine.entry
-    )
+_read_format = functools.lru_cache(maxsize=1024)(read_format)
+
+
+def _calls_inside(function: Function, instruction: Instruction) -> bool:
+    """Return whether an instruction calls into the middle of its own function."""
+    target = instruction.target
+    return instruction.transfer is Transfer.CALL and target in function and target != function.entry
 
 
 def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
@@ -195,53 +227,30 @@ def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
 
 
 @functools.cache
-def _arguments(isa: IsaName, format: str, pushed: int) -> tuple[Operand, ...]:
-    """One that a format with numbered arguments skips is taken to be an integer of one word."""
+def _argument_operands(isa: IsaName, types: tuple[FieldType, ...], pushed: int) -> tuple[Operand, ...]:
+    """Return where a function finds arguments of these types. One of unknown type is taken to be like a pointer."""
     convention = STUBS[isa].convention
-    kinds: dict[int, ArgumentKind] = {}
-    for conversion in conversions(format):
-        *stars, value = conversion.arguments
-        is_float = conversion.letter in FLOAT_LETTERS
-        size = (
-            8
-            if is_float
-            else convention.pointer_size
-            if conversion.letter == "s"
-            else conversion.integer_size(convention.pointer_size)
-        )
-        kinds |= {star.number: ArgumentKind(4) for star in stars} | {value.number: ArgumentKind(size, is_float)}
-    if max(kinds) >= MOST_OPERANDS:
-        raise UnpatchableError(f"a function's format can take at most {MOST_OPERANDS - 1} arguments")
-    in_order = [kinds.get(number, ArgumentKind(convention.pointer_size)) for number in range(max(kinds))]
-    given = (_operand(place, *kind) for place, kind in zip(convention.places(in_order, pushed), in_order, strict=True))
-    return *given, _operand(Register(convention.stack, pushed), convention.pointer_size)
+    kinds = [ArgumentKind(it.size or convention.pointer_size, it.kind == TypeKind.DOUBLE) for it in types]
+    return tuple(_operand(place, *kind) for place, kind in zip(convention.places(kinds, pushed), kinds, strict=True))
 
 
-def _exit_point(function: str, routine: Function, instruction: Instruction, format: str) -> ProbePoint:
-    stubs, is_conditional = STUBS[instruction.isa], instruction.condition is not None
-    convention = stubs.convention
-    if is_conditional and not isinstance(instruction.target, int):
-        raise UnpatchableError(f"it returns only on a condition at {instruction.address:#x}")
-    frame = _operand(Register(convention.stack, _still_to_pop(instruction)), convention.pointer_size)
-    edge = FunctionEdge(function, is_unshown=is_unshown(format), if_taken=is_conditional)
-    if instruction.transfer is not Transfer.RETURN:
-        target = instruction.target if isinstance(instruction.target, int) else None
-        edge = edge._replace(home=routine.entry, leads_to=target)
-    if instruction.transfer is Transfer.RETURN and not format.startswith(NO_RESULT):
-        result = _operand(
-            Register(convention.result),
-            min(next(conversions(format)).integer_size(convention.pointer_size), convention.pointer_size),
-        )
-        return ProbePoint(instruction.address, instruction.isa, (result, frame), edge=edge)
-    unknown = _operand(Immediate(0), convention.pointer_size)
-    format = with_frame(LEAVING + NO_RESULT if is_unshown(format) else NO_RESULT)
-    return ProbePoint(instruction.address, instruction.isa, (unknown, frame), format=format, edge=edge)
+def _exit_point(function: Function, exit: Instruction, boundary: FunctionBoundary, result: TypedFormat) -> _Point:
+    """Return the point at a return or a tail jump. At a jump, the result is not known yet."""
+    convention, is_conditional = STUBS[exit.isa].convention, exit.condition is not None
+    target = exit.target if isinstance(exit.target, int) else None
+    if is_conditional and target is None:
+        raise UnpatchableError(f"it returns only on a condition at {exit.address:#x}")
+    boundary = boundary._replace(if_taken=is_conditional)
+    if exit.transfer is not Transfer.RETURN:
+        boundary, result = boundary._replace(jumps_from=function.entry, jumps_to=target), UNKNOWN_RESULT
+    operand = _operand(Register(convention.result), result.types[0].size or convention.pointer_size)
+    return _Point(exit.address, exit.isa, boundary, result, (operand,), _still_to_pop(exit))
 
 
-def _still_to_pop(instruction: Instruction) -> int:
-    """Where no call pushes a return address, one instruction may both take the frame down and return."""
-    if SP not in dict(instruction.sets) or ISAS[instruction.isa].pushes_return_address:
+def _still_to_pop(exit: Instruction) -> int:
+    """Return how many bytes of its own an exit takes off the stack, as `pop {r4, pc}` does on Arm."""
+    if SP not in dict(exit.sets) or ISAS[exit.isa].pushes_return_address:
         return 0
-    if not bytes_pushed(instruction):
-        raise UnpatchableError(f"where its return at {instruction.address:#x} leaves the stack is not known")
-    return -bytes_pushed(instruction)
+    if not bytes_pushed(exit):
+        raise UnpatchableError(f"where its return at {exit.address:#x} leaves the stack is not known")
+    return -bytes_pushed(exit)

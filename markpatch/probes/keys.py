@@ -1,24 +1,49 @@
-"""What a probe is known by in a process."""
+"""The key by which a probe is asked for, and by which a process's scratch regions remember it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from markpatch.patching.probes.planner import refusal_of
-from markpatch.probes.functions import FRAME_MARK
+from markpatch.probes.fields import FieldType, TypeKind
+from markpatch.probes.probe import ProbeKind, refusal_of
 
 
 class ProbeKey(NamedTuple):
-    """Two traces may give one probe different formats."""
+    """Holds all that a source needs to describe a probe in a file.
 
+    Two traces may ask for one name with different formats or types, and then get two probes.
+    """
+
+    kind: ProbeKind
     name: str
-    format: str | None
+    format: str | None = None  # None shows a USDT probe's operands as numbers
+    place: str | int | None = None  # a function's name, or a tail target's address; other kinds are found by `name`
+    types: tuple[FieldType, ...] | None = None  # of a function's arguments or result; None if the format is to say
 
     @property
     def function(self) -> str | None:
-        """The one whose entry or return it is, if it is that."""
-        return self.name.rpartition(":")[0] if FRAME_MARK in (self.format or "") else None
+        """The function whose entry or return this is, as messages name it; None for other probes."""
+        return hex(self.place) if isinstance(self.place, int) else self.place
 
     def refusal(self, path: str, why: str) -> tuple[str, str]:
-        """The name under which it is refused, and the message. A function's two probes have one."""
+        """Return the name under which the probe is refused, and the message. A function's two probes share a name."""
         if self.function:
             return self.function, f"{path}: cannot trace the function '{self.function}': {why}"
         return self.name, refusal_of(path, self.name, why)
+
+    def stored(self) -> list[Any]:
+        """Return the key as JSON data, for a scratch region's record."""
+        types = self.types and [[kind, size, limit, sorted(limiters)] for kind, size, limit, limiters in self.types]
+        return [self.name, self.format, self.kind, self.place, types]
+
+    @classmethod
+    def from_stored(cls, stored: list[Any]) -> Self:
+        """Read what `stored` gave. Raises TypeError or ValueError if it is damaged.
+
+        A scratch region of version 1 has only a name and a format. That is all of a USDT probe's key. Its other probes
+        belong to traces that have ended, and are only ever taken out, for which any distinct key will do.
+        """
+        if len(stored) == 2:
+            return cls(ProbeKind.USDT, *stored)
+        name, format, kind, place, types = stored
+        if types is not None:
+            types = tuple(FieldType(TypeKind(it), size, limit, frozenset(others)) for it, size, limit, others in types)
+        return cls(ProbeKind(kind), name, format, place, types)

@@ -1,6 +1,6 @@
 """The formats that ship for well-known USDT probes.
 
-Each takes all of its probe's operands. A `%d` there stands for an integer of the size and sign that the notes give.
+Each format takes all of its probe's operands. A `%d` stands for an integer of the notes' size and sign.
 """
 
 import functools
@@ -10,18 +10,19 @@ from pathlib import Path
 
 from markpatch.model import Operand
 from markpatch.printf import conversions
-from markpatch.probes.formats import UnpatchableError, covering_conversion, fit_format
+from markpatch.probes.formats import covering_conversion, fit_format
+from markpatch.probes.probe import UnpatchableError
 
 
 @functools.cache
 def known_formats() -> dict[str, str]:
-    """By the name of the probe."""
+    """Return the shipped formats by the name of their probe."""
     formats: dict[str, str] = json.loads(Path(__file__).with_suffix(".json").read_text())["formats"]
     return formats
 
 
 def known_format(name: str, sites: Sequence[Sequence[Operand]], pointer_size: int) -> str | None:
-    """The probe's format, if one ships. Raises UnpatchableError unless it fits the operands of every site."""
+    """Return the probe's format, if one ships. Raises UnpatchableError unless it fits the operands of every site."""
     text = known_formats().get(name)
     if text is None:
         return None

@@ -1,48 +1,90 @@
-"""What is to be patched, wherever it was learnt from."""
+"""The record that describes a probe, whichever source it comes from."""
 
-from collections.abc import Sequence
+import enum
 from typing import NamedTuple
 
-from markpatch.model import IsaName, Marker, Operand
+from markpatch.arch.code import STUBS
+from markpatch.layouts import probe as layout
+from markpatch.model import IsaName
+from markpatch.probes.fields import Field
 
 
-class FunctionEdge(NamedTuple):
-    """What makes a point a way into a function, or out of it. Its stub runs at that very instruction."""
+class UnpatchableError(Exception):
+    """A probe cannot be switched on. The message says why."""
 
-    function: str  # whose points are patched together or not at all
+
+class ProbeKind(enum.IntEnum):
+    """What a probe observes. c_src/shared/probe.h describes each."""
+
+    MARKER = layout.PROBE_MARKER
+    USDT = layout.PROBE_USDT
+    HOOK = layout.PROBE_HOOK
+    FUNCTION_ENTRY = layout.PROBE_FUNCTION_ENTRY
+    FUNCTION_RETURN = layout.PROBE_FUNCTION_RETURN
+    TAIL_TARGET_ENTRY = layout.PROBE_TAIL_TARGET_ENTRY
+    TAIL_TARGET_RETURN = layout.PROBE_TAIL_TARGET_RETURN
+
+    @property
+    def is_function(self) -> bool:
+        """Whether its events are the entries or the returns of a function."""
+        return self in (ProbeKind.FUNCTION_ENTRY, ProbeKind.FUNCTION_RETURN)
+
+    @property
+    def is_tail_target(self) -> bool:
+        """Whether it only serves to follow a tail call, and so gives no events."""
+        return self in (ProbeKind.TAIL_TARGET_ENTRY, ProbeKind.TAIL_TARGET_RETURN)
+
+
+class FunctionBoundary(NamedTuple):
+    """Marks a point as an entry or an exit of a function. The stub of such a point runs at that very instruction."""
+
+    function: str  # all the points of one function are patched, or none is
     is_entry: bool = False
-    is_unshown: bool = False  # it only serves to follow a tail call, and so gets what room is left
+    is_tail_target: bool = False  # it only serves to follow a tail call, so other points choose their patch sites first
     if_taken: bool = False  # it is a conditional jump, and counts only when it jumps
-    loops: tuple[int, ...] = ()  # the function's own jumps to it, which are no calls
-    home: int = 0  # for a tail jump: where the function that it leaves starts
-    leads_to: int | None = None  # and where it goes, if that is fixed
+    loops: tuple[int, ...] = ()  # the function's own jumps to its entry, which are not calls
+    jumps_from: int | None = None  # for a tail jump, the start of the function that it leaves
+    jumps_to: int | None = None  # for a tail jump, its target, if that is fixed
 
 
 class ProbePoint(NamedTuple):
-    """An instruction, before which some values are to be reported. It need not be a nop."""
+    """An instruction before which a probe fires, and the fields that it reports there.
+
+    The points of one probe can differ in their fields, since the compiler chooses anew for each copy of the code.
+    """
 
     address: int
     isa: IsaName
-    operands: Sequence[Operand] = ()
-    semaphore: int | None = None  # a count that must be raised for the program to come this way
-    damage: str | None = None  # why its description is not to be trusted
-    format: str | None = None  # in place of its probe's
-    edge: FunctionEdge | None = None
+    fields: tuple[Field, ...]
+    format: str  # a printf format that displays the fields
+    semaphore: int | None = None  # the address of a count that must be raised for the program to come this way
+    boundary: FunctionBoundary | None = None
+    is_followed_jump: bool = False  # it is a tail jump whose target is patched too; see tail_calls.py
+
+    @property
+    def reads_link_register(self) -> bool:
+        """Whether a field needs the register in which a call leaves its return address."""
+        stubs = STUBS[self.isa]
+        if stubs.link_register is None or (link := stubs.saved(stubs.link_register)) is None:
+            return False
+        locations = [field.location for field in self.fields if field.location]
+        return any(link.offset in (location.base, location.scaled) for location in locations)
 
 
 class Probe(NamedTuple):
-    """A name and its points, which are patched together or not at all."""
+    """Something to observe in one file. Its place is its points, which are patched together or not at all."""
 
-    name: str
-    points: Sequence[ProbePoint]
-    format: str | None = None  # None prints the operands as numbers
+    kind: ProbeKind
+    name: str  # its events have this name
+    points: tuple[ProbePoint, ...]
+    notices: tuple[str, ...] = ()  # for each field that was asked for and cannot be read, the reason
+
+    @property
+    def semaphores(self) -> list[int]:
+        """The addresses of its points' semaphores, each once."""
+        return sorted({point.semaphore for point in self.points if point.semaphore})
 
 
-def probe_of(marker: Marker, format: str | None) -> Probe:
-    """The probe that a marker's USDT notes describe."""
-    points = [
-        ProbePoint(site.address, site.isa, site.usdt.operands, site.usdt.semaphore, site.damage)
-        for site in marker.sites
-        if site.usdt
-    ]
-    return Probe(marker.name, points, format)
+def refusal_of(path: str, name: str, why: str) -> str:
+    """Return the message for a probe that is left out."""
+    return f"{path}: cannot switch '{name}': {why}"

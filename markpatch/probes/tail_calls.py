@@ -1,97 +1,92 @@
 """Follows tail calls, so that a function's time runs until its caller goes on.
 
-The target of such a jump gets two probes that give no events. The jump then hands the function's return over to
-the recorder, which writes it when the target is left. A jump whose target is unknown, or cannot be patched, stays
-the return itself.
+The target of a tail jump gets two probes that give no events. At the jump, the recorder puts the function's return
+aside, and it writes that when the target returns (c_src/recorder/tails.c). If a jump's target is unknown or cannot be
+patched, the jump itself counts as the return.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from markpatch.patching.probes.planner import PlannedPoint
-from markpatch.probes.formats import UnpatchableError
-from markpatch.probes.functions import (
-    ARRIVING,
-    ENTRY,
-    GOING_ON,
-    HANDING_OVER,
-    LEAVING,
-    RETURN,
-    is_unshown,
-    with_frame,
-)
+from markpatch.probes.fields import RESULT, Field
+from markpatch.probes.functions import ENTRY, RETURN
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import FunctionEdge
+from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, ProbePoint, UnpatchableError
 from markpatch.progress import tracked
 
-Describer = Callable[[ProbeKey], Sequence[PlannedPoint]]  # raises UnpatchableError
+Describer = Callable[[ProbeKey], Probe]  # raises UnpatchableError
 
 
-def followers(keys: Sequence[ProbeKey], describe: Describer) -> list[ProbeKey]:
-    """The probes of all that some functions can reach by tail jumps."""
-    returns = [key for key in keys if key.function and key.name.endswith(RETURN)]
+def tail_target_keys(keys: Sequence[ProbeKey], describe: Describer) -> list[ProbeKey]:
+    """Return the probes of all the code that some functions can reach by tail jumps."""
+    returns = [key for key in keys if key.kind == ProbeKind.FUNCTION_RETURN]
     targets = [target for key in tracked(returns, "reading functions") for target in _targets(_points(key, describe))]
-    found: dict[int, tuple[ProbeKey, ...]] = {}
-    for target in targets:  # which grows
+    found: dict[int, tuple[ProbeKey, ProbeKey]] = {}
+    for target in targets:  # the list grows as it is walked
         if target not in found:
-            found[target] = _keys_at(target)
-            targets += _targets(_points(_leaving(target), describe))
+            found[target] = _entry_key(target), _return_key(target)
+            targets += _targets(_points(_return_key(target), describe))
     return [key for pair in found.values() for key in pair]
 
 
 def ends_at_a_jump(key: ProbeKey, describe: Describer) -> bool:
-    """Whether a call of this key's function, or one that it leads to, may be lost sight of."""
-    edges, seen = list(_jumps(_points(key, describe))), set[int]()
-    for edge in edges:  # which grows
-        if edge.leads_to is None or not (points := _points(_leaving(edge.leads_to), describe)):
+    """Return whether a call of this key's function can come to a tail jump that cannot be followed."""
+    jumps, seen = list(_jumps(_points(key, describe))), set[int]()
+    for jump in jumps:  # the list grows as it is walked
+        if jump.jumps_to is None or not (points := _points(_return_key(jump.jumps_to), describe)):
             return True
-        if edge.leads_to not in seen:
-            seen.add(edge.leads_to)
-            edges += _jumps(points)
+        if jump.jumps_to not in seen:
+            seen.add(jump.jumps_to)
+            jumps += _jumps(points)
     return False
 
 
-def handed_over(described: Mapping[ProbeKey, list[PlannedPoint]]) -> dict[ProbeKey, list[PlannedPoint]]:
-    """The same, with another format at each tail jump whose target is among them."""
+def followed(key: ProbeKey, point: ProbePoint, patched: Mapping[ProbeKey, Probe]) -> ProbePoint:
+    """Return a probe's point as it is to be patched, given all the probes that are patched with it.
 
-    def changed(key: ProbeKey, planned: PlannedPoint) -> PlannedPoint:
-        edge = planned.point.edge
-        if edge is None or edge.leads_to is None or _leaving(edge.leads_to) not in described:
-            return planned
-        if is_unshown(key.format):
-            return planned._replace(format=planned.format._replace(text=f"{GOING_ON}%p%p"))
-        # Calls in a circle share one stack pointer, by which they could not be told apart.
-        if _reaches(edge.leads_to, edge.home, described):
-            return planned
-        return planned._replace(format=planned.format._replace(text=f"{HANDING_OVER}{key.format}"))
+    A tail jump to one of those is marked as followed. It then has the type and the format of the function's result,
+    which the recorder needs once the target has returned.
+    """
+    jump = point.boundary
+    if jump is None or jump.jumps_to is None or _return_key(jump.jumps_to) not in patched:
+        return point
+    if key.kind.is_tail_target:
+        return point._replace(is_followed_jump=True)
+    # Calls in a circle share one stack pointer, by which they could not be told apart.
+    if jump.jumps_from in _reachable(jump.jumps_to, patched):
+        return point
+    assert key.types and key.format
+    fields = Field(RESULT, key.types[0]), point.fields[-1]
+    return point._replace(fields=fields, format=key.format, is_followed_jump=True)
 
-    return {key: [changed(key, planned) for planned in points] for key, points in described.items()}
 
-
-def _reaches(start: int, goal: int, described: Mapping[ProbeKey, list[PlannedPoint]]) -> bool:
+def _reachable(start: int, patched: Mapping[ProbeKey, Probe]) -> list[int]:
+    """Return a tail target's address, and those of all that it can reach by further tail jumps."""
     reached = [start]
-    for address in reached:  # which grows
-        reached += (it for it in set(_targets(described.get(_leaving(address), ()))) if it not in reached)
-    return goal in reached
+    for address in reached:  # the list grows as it is walked
+        if probe := patched.get(_return_key(address)):
+            reached += [target for target in set(_targets(probe.points)) if target not in reached]
+    return reached
 
 
-def _leaving(address: int) -> ProbeKey:
-    return ProbeKey(f"{address:#x}{RETURN}", with_frame(f"{LEAVING}%lu"))
+def _entry_key(address: int) -> ProbeKey:
+    return ProbeKey(ProbeKind.TAIL_TARGET_ENTRY, f"{address:#x}{ENTRY}", "", address)
 
 
-def _keys_at(address: int) -> tuple[ProbeKey, ProbeKey]:
-    return ProbeKey(f"{address:#x}{ENTRY}", with_frame(ARRIVING)), _leaving(address)
+def _return_key(address: int) -> ProbeKey:
+    """Return the key of a tail target's return, which reports the whole result register."""
+    return ProbeKey(ProbeKind.TAIL_TARGET_RETURN, f"{address:#x}{RETURN}", "%lu", address)
 
 
-def _points(key: ProbeKey, describe: Describer) -> Sequence[PlannedPoint]:
+def _points(key: ProbeKey, describe: Describer) -> Sequence[ProbePoint]:
     try:
-        return describe(key)
+        return describe(key).points
     except UnpatchableError:
         return ()
 
 
-def _jumps(points: Iterable[PlannedPoint]) -> Iterator[FunctionEdge]:
-    return (it.point.edge for it in points if it.point.edge and it.point.edge.home)
+def _jumps(points: Iterable[ProbePoint]) -> Iterator[FunctionBoundary]:
+    return (point.boundary for point in points if point.boundary and point.boundary.jumps_from is not None)
 
 
-def _targets(points: Iterable[PlannedPoint]) -> Iterator[int]:
-    return (edge.leads_to for edge in _jumps(points) if edge.leads_to is not None)
+def _targets(points: Iterable[ProbePoint]) -> Iterator[int]:
+    return (jump.jumps_to for jump in _jumps(points) if jump.jumps_to is not None)

@@ -1,4 +1,4 @@
-"""Which variable a symbol in an operand means.
+"""Finds the variable that a symbol in an operand means.
 
 A note has only the name, as the compiler wrote it. Several files of a program can each have a
 static of that name, and stripping leaves only an exported one, which may be another variable.
@@ -12,7 +12,7 @@ from markpatch.elf.headers import SHT_SYMTAB
 from markpatch.elf.symbols import STT_FILE, STT_FUNC, STT_OBJECT, STT_TLS, Symbol
 
 _PAGE = 4096
-_FIRST_SYMBOLS = 2000  # in which the start-up code's own statics are
+_FIRST_SYMBOLS = 2000  # the start-up code's own statics are among this many
 
 
 class UnknownOperandError(Exception):
@@ -23,12 +23,12 @@ class Variables:
     """The variables of one file, by the names that its notes give them."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
-        self._known = analysis
+        self._analysis = analysis
         self._elf = analysis.elf
         self._formed = functools.cache(functools.partial(formed_addresses, analysis))
 
     def named(self, name: str, site: int, is_thread_local: bool) -> Symbol:
-        """The symbol that a name surely means in the operands of the site at an address."""
+        """Return the symbol that a name surely means at a site's address, or raise UnknownOperandError."""
         symbols = self._elf.symbols
         namesakes = symbols.named(name) + symbols.starting_with(name.encode(errors="replace") + b"@")
         by_value = {it.value: it for it in namesakes if it.is_defined and (it.type == STT_TLS) == is_thread_local}
@@ -62,7 +62,7 @@ class Variables:
         return False
 
     def _in_same_source(self, candidates: list[Symbol], site: int) -> list[Symbol]:
-        """The statics from the source file of the site's function, if that is static too."""
+        """Return the statics from the source file of the site's function, if that is static too."""
         symbols = self._elf.symbols
         function = symbols.function_at(site)
         if function is None or not function.name or not self._keeps_statics:
@@ -72,14 +72,14 @@ class Variables:
         return [it for it in candidates if _is_static(it) and {symbols.source_file_index(it)} == sources]
 
     def _used_at(self, candidates: list[Symbol], site: int) -> list[Symbol]:
-        """Those that the site's own function refers to. In one source file, a name means one variable."""
-        routine = self._known.program.function_containing(site)
-        formed = (self._formed(routine) if routine else None) or set()
+        """Return the candidates that the site's function refers to. In one source file, a name means one variable."""
+        function = self._analysis.program.function_containing(site)
+        formed = (self._formed(function) if function else None) or set()
         # The start of a page may be only a step toward another address.
         exact = [address for address in formed if address % _PAGE]
         return [it for it in candidates if any(0 <= address - it.value < max(it.size, 1) for address in exact)]
 
 
 def _is_static(symbol: Symbol) -> bool:
-    """A linker also makes hidden globals local."""
+    """Return whether a symbol was declared static. A linker also makes hidden globals local."""
     return symbol.is_local and not symbol.is_hidden

@@ -21,7 +21,8 @@ from markpatch.arch.operands import parse_operands
 from markpatch.arch.x86 import X86_64
 from markpatch.elf.opening import open_all
 from markpatch.markers.string_literals import literal_value
-from markpatch.probes.formats import UnpatchableError, fit_format
+from markpatch.probes.formats import fit_format
+from markpatch.probes.probe import UnpatchableError
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.event_types import HEADER, shape_of
 from markpatch.tracing.events.fields import Subject

@@ -18,7 +18,7 @@ from markpatch.patching.instructions import locate
 from markpatch.patching.probes.marker_table import data_size, write_probes
 from markpatch.patching.probes.planner import plan_probes
 from markpatch.patching.target import Patch
-from markpatch.probes.probe import Probe, ProbePoint
+from markpatch.probes.usdt import Declaration, DeclaredSite
 
 NOTE = '#include "usdt/note.h"\n#include <stdio.h>\n'
 
@@ -53,7 +53,11 @@ def test_a_functions_entry_becomes_a_marker(isa, tmp_path):
     program = build_text(tmp_path, text, "-O2", isa=isa)
     entry = min(instructions(program, "work").values(), key=lambda instruction: instruction.address)
     operands = parse_operands(f"-4@{FIRST_ARGUMENT[isa]}", open_linked(str(program))[0].architecture)
-    patch(program, [Probe("work:entry", [ProbePoint(entry.address, entry.isa, operands)], "n=%d")], tmp_path / "on")
+    patch(
+        program,
+        [Declaration("work:entry", [DeclaredSite(entry.address, entry.isa, operands)], "n=%d")],
+        tmp_path / "on",
+    )
     result = run(tmp_path / "on", isa=isa)
     assert (result.stdout, result.stderr) == ("1234745", "work:entry: n=-3\nwork:entry: n=4\n")
     assert markers(tmp_path / "on")["work:entry"].sites[0].address == entry.address
@@ -69,7 +73,7 @@ def test_points_at_random_instructions(isa, strip, cc, flags, tmp_path):
     code = [it for it in instructions(program, ("work_", "main")).values() if not it.block]
     for _ in range(3):
         sample = chance.sample(code, len(code) // 12)
-        probes = [Probe(f"p:{it.address}", [ProbePoint(it.address, it.isa)]) for it in sample]
+        probes = [Declaration(f"p:{it.address}", [DeclaredSite(it.address, it.isa)]) for it in sample]
         patched = patch(stripped(program, isa) if strip else program, probes, tmp_path / "on")
         markpatch.disable(tmp_path / "on", "*", in_place=True)  # the moved code still runs, and far sooner
         result = run(tmp_path / "on", isa=isa, timeout=30)

@@ -22,11 +22,10 @@ from markpatch.model import Marker
 from markpatch.patching.detours import Need, PatchSite, Taken, fixed_sites
 from markpatch.patching.instructions import SiteTooSmallError
 from markpatch.patching.live_detours import Obstacles, RunningDetours
-from markpatch.patching.probes.planner import PlannedPoint, describe_probe, need_of
+from markpatch.patching.probes.planner import need_of
 from markpatch.patching.probes.stubs import Anchor
-from markpatch.probes.functions import FunctionEdges
-from markpatch.probes.operands import Resolver
-from markpatch.probes.probe import Probe, ProbePoint
+from markpatch.probes.probe import ProbePoint
+from markpatch.probes.sources import ProbeSources
 from markpatch.progress import tracked
 
 _MOST_FROM_ENTRY = 8
@@ -59,15 +58,10 @@ class LivePlanner:
     def __init__(self, elf: ElfFile, markers: Sequence[Marker]) -> None:
         self._analysis = ProgramAnalysis(Program(elf), markers)
         self._fixed = fixed_sites(markers)
-        self._nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
+        self.sources = ProbeSources(self._analysis, markers)
+        self._nops = self.sources.usdt_nops
         self.detours = RunningDetours(self._analysis, self._fixed)
-        self.edges = FunctionEdges(self._analysis, self._nops)
         self._known: dict[tuple[frozenset[ProbePoint], frozenset[int]], _Answer] = {}  # by points and exits
-        self._resolver = Resolver(self._analysis)
-
-    def describe(self, probe: Probe) -> list[PlannedPoint]:
-        """Raises UnpatchableError."""
-        return describe_probe(self._analysis.program, self._resolver, probe)
 
     def place(self, points: Iterable[ProbePoint], obstacles: Obstacles) -> Placement:
         """`detours` then describes the result."""
@@ -86,14 +80,14 @@ class LivePlanner:
         needs = {point.address: need_of(point) for point in points}
         self.detours.obstacles = obstacles
         # Where a jump is no longer than the nop, neighbours never move, and so nothing is known of their entrances.
-        self.detours.start(needs, self._fixed - {it.address for it in points if _holds_a_jump(it) and not it.edge})
-        self.detours.reserved = {at for point in points if point.edge for at in _bytes_wanted(point)}
+        self.detours.start(needs, self._fixed - {it.address for it in points if _holds_a_jump(it) and not it.boundary})
+        self.detours.reserved = {at for point in points if point.boundary for at in _bytes_wanted(point)}
         placement = Placement([], {}, {})
         choices: dict[ProbePoint, list[_Candidate]] = {}
         functions: dict[str, list[ProbePoint]] = defaultdict(list)
         for point in points:
-            if point.edge:
-                functions[point.edge.function].append(point)
+            if point.boundary:
+                functions[point.boundary.function].append(point)
                 continue
             try:
                 choices[point] = self._candidates(point)
@@ -106,7 +100,9 @@ class LivePlanner:
         moved: set[int] = set()
         for point, candidates in choices.items():
             self._place_at_one(point, candidates, moved, placement)
-        shown_first = sorted(functions.values(), key=lambda its: any(it.edge and it.edge.is_unshown for it in its))
+        shown_first = sorted(
+            functions.values(), key=lambda its: any(it.boundary and it.boundary.is_tail_target for it in its)
+        )
         for edges in tracked(shown_first, "finding room"):
             self._place_function(edges, moved, placement)
         return placement
@@ -150,11 +146,13 @@ class LivePlanner:
         placement.refusals[points[0]] = reasons[0]
 
     def _edge_windows(self, point: ProbePoint, moved: set[int], so_far: list[PatchSite]) -> list[PatchSite]:
-        assert point.edge
+        assert point.boundary
         program, address, windows = self.detours.program, point.address, []
         instruction = program.instruction(point.isa, address)
-        loops = [jump for at in point.edge.loops if (jump := program.instruction(point.isa, at))]
-        loops = [jump for jump in loops if not point.edge.is_unshown or jump not in self.detours.taken.redirected]
+        loops = [jump for at in point.boundary.loops if (jump := program.instruction(point.isa, at))]
+        loops = [
+            jump for jump in loops if not point.boundary.is_tail_target or jump not in self.detours.taken.redirected
+        ]
         try:
             if loops and instruction and instruction.transfer is Transfer.CALL:
                 raise SiteTooSmallError("a loop begins there, with a call")
@@ -168,7 +166,7 @@ class LivePlanner:
         routine, code, index = self.detours.locate(point.address)
         if code[index].block:
             raise SiteTooSmallError("it is in an IT block")
-        if point.address not in self._nops and point.operands:  # a system call, which cannot move itself
+        if point.address not in self._nops and point.fields:  # a system call, which cannot move itself
             return list(self._preceding(code, index, frozenset()))
         if point.address not in self._nops:
             return _from_entry(code[index:])
@@ -201,13 +199,13 @@ class LivePlanner:
 def _bytes_wanted(point: ProbePoint) -> range:
     """An entry's window most likely starts with it, and an exit's ends with it."""
     size = ENCODERS[point.isa].jump_size
-    start = point.address if point.edge and point.edge.is_entry else point.address + 1 - size
+    start = point.address if point.boundary and point.boundary.is_entry else point.address + 1 - size
     return range(start, start + size)
 
 
 def _anchor_of_edge(point: ProbePoint) -> Anchor:
-    assert point.edge
-    return Anchor(point.address, is_exit=not point.edge.is_entry, if_taken=point.edge.if_taken)
+    assert point.boundary
+    return Anchor(point.address, is_exit=not point.boundary.is_entry, if_taken=point.boundary.if_taken)
 
 
 def _moved_by(windows: Iterable[PatchSite]) -> Iterator[int]:

@@ -10,10 +10,11 @@ from markpatch.arch.code import STUBS
 from markpatch.markers import records
 from markpatch.markers.string_literals import spelling_of
 from markpatch.patching.probes.dispatcher import add_dispatcher, find_errno
-from markpatch.patching.probes.planner import PlannedPoint, ProbePlan
+from markpatch.patching.probes.planner import ProbePlan
 from markpatch.patching.probes.stubs import Anchor, Visit, write_stubs
 from markpatch.patching.steps import SetBytes, Step
 from markpatch.patching.target import ScratchRegion
+from markpatch.probes.probe import Probe
 
 CONTROL = {4: struct.Struct("<i12xiB3x"), 8: struct.Struct("<q24xiB3x")}  # of a markpatch_marker: call, name, wish
 
@@ -42,7 +43,7 @@ class _NewRecord(NamedTuple):
 
 def data_size(plan: ProbePlan) -> int:
     """The writable bytes that `write_probes` needs."""
-    return _MARKERS + sum(_marker_size(points, plan.elf.pointer_size) for points in plan.probes.values()) + 15 & ~15
+    return _MARKERS + sum(_marker_size(probe, plan.elf.pointer_size) for probe in plan.probes.values()) + 15 & ~15
 
 
 def write_probes(plan: ProbePlan, room: ScratchRegion, function: int | None) -> Written:
@@ -54,22 +55,22 @@ def write_probes(plan: ProbePlan, room: ScratchRegion, function: int | None) -> 
     enter = add_dispatcher(elf, room, data + _PHASE, data + _STATE_CACHE, errno)
     table: list[_NewRecord] = []
     visits, control = [], data + _MARKERS
-    for name, points in plan.probes.items():
+    for name, probe in plan.probes.items():
         flags = write_control(room, elf.pointer_size, control, name, 0 if function is None else function - control)
-        room.write_data(flags, b"\1" * len(semaphores_of(points)))
-        for flag, semaphore in enumerate(semaphores_of(points), flags):
+        room.write_data(flags, b"\1" * len(probe.semaphores))
+        for flag, semaphore in enumerate(probe.semaphores, flags):
             table.append(_NewRecord(records.SEMAPHORE, 0, 2, control, semaphore, flag, semaphore))
-        visits += [Visit(name, control, planned, Anchor(planned.point.address)) for planned in points]
-        control += _marker_size(points, elf.pointer_size)
+        visits += [Visit(probe, point, control, Anchor(point.address)) for point in probe.points]
+        control += _marker_size(probe, elf.pointer_size)
     detoured, placed = write_stubs(plan.detours, plan.windows, room, enter, visits, has_gates=True)
     spelled = functools.cache(lambda text: room.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1))
     for visit, (_, stub) in zip(visits, placed, strict=True):
-        control, point, format = visit.control, visit.planned.point, visit.planned.format
+        control, point = visit.control, visit.point
         kinds, width = records.HAS_USDT | records.WAS_USDT | records.CAREFUL_PRINT, STUBS[point.isa].switch_width
         table.append(_NewRecord(records.NOP, kinds, width, control, stub.gate, stub.call_path, point.address))
-        table.append(_NewRecord(records.USE, 0, 0, control, stub.call_path, spelled(format.text), spelled("")))
+        table.append(_NewRecord(records.USE, 0, 0, control, stub.call_path, spelled(point.format), spelled("")))
     _write_table(room, table)
-    stubs = {visit.planned.point.address: start for visit, (start, _) in zip(visits, placed, strict=True)}
+    stubs = {visit.point.address: start for visit, (start, _) in zip(visits, placed, strict=True)}
     return Written([*detoured.steps, *_raise_semaphores(plan)], stubs, notices)
 
 
@@ -82,20 +83,15 @@ def write_control(
     return address + CONTROL[pointer_size].size
 
 
-def semaphores_of(points: list[PlannedPoint]) -> list[int]:
-    """Their addresses, each once."""
-    return sorted({planned.point.semaphore for planned in points if planned.point.semaphore})
-
-
-def _marker_size(points: list[PlannedPoint], pointer_size: int) -> int:
+def _marker_size(probe: Probe, pointer_size: int) -> int:
     """A struct markpatch_marker, and a byte for each semaphore that says whether we have raised it."""
-    return CONTROL[pointer_size].size + len(semaphores_of(points)) + 7 & ~7
+    return CONTROL[pointer_size].size + len(probe.semaphores) + 7 & ~7
 
 
 def _raise_semaphores(plan: ProbePlan) -> Iterator[Step]:
     users: dict[int, list[str]] = defaultdict(list)
-    for name, points in plan.probes.items():
-        for semaphore in semaphores_of(points):
+    for name, probe in plan.probes.items():
+        for semaphore in probe.semaphores:
             users[semaphore].append(name)
     for address, names in users.items():
         old = plan.elf.read(address, 2)

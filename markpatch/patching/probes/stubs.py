@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,13 +12,10 @@ from markpatch.arch.stubs import Stub, StubPlaces, StubWriter
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.patching.detours import Detours, PatchSite
-from markpatch.patching.probes.planner import PlannedPoint
+from markpatch.patching.probes.site_descriptors import SiteWriter
 from markpatch.patching.target import ScratchRegion
 from markpatch.patching.trampolines import CodeMaker, Detoured, Insertion, write_trampolines
-from markpatch.probes.operands import SITE_PLAIN, SITE_QUICK, is_plain, pack_operand
-from markpatch.probes.probe import ProbePoint
-
-SITE = struct.Struct("<iiBBHi")
+from markpatch.probes.probe import Probe, ProbePoint
 
 
 class Anchor(NamedTuple):
@@ -34,9 +30,9 @@ class Anchor(NamedTuple):
 class Visit(NamedTuple):
     """One point of one probe."""
 
-    name: str
+    probe: Probe
+    point: ProbePoint
     control: int  # the address of its struct markpatch_marker
-    planned: PlannedPoint
     anchor: Anchor
 
 
@@ -66,7 +62,7 @@ def write_stubs(
 
 def _turn(point: ProbePoint) -> tuple[bool, int, bool]:
     """Of the stubs at one anchor, a function's entry comes first. It returns before those that have jumped to it."""
-    return point.edge is None, point.address, point.edge is not None and point.edge.is_unshown
+    return point.boundary is None, point.address, point.boundary is not None and point.boundary.is_tail_target
 
 
 class _VisitWriter:
@@ -79,7 +75,7 @@ class _VisitWriter:
         self._detours, self._room, self._enter, self._visits = detours, room, enter, visits
         self._starts: list[int] = []
         self._resumes: dict[int, int] = {}  # by the index of a visit: where its stub goes back to
-        self._format_address = functools.cache(lambda text: room.add_code(text + b"\0", 1))
+        self._sites = SiteWriter(room, is_in_process=not has_gates)
 
     def _stub(self, isa: IsaName, at: int, places: StubPlaces) -> Stub:
         writer = StubWriter(ENCODERS[isa], at, places.site, self._room.load_bias(self._detours.program.elf))
@@ -87,11 +83,11 @@ class _VisitWriter:
 
     def write_trampolines(self, windows: Sequence[PatchSite]) -> Detoured:
         size_of = functools.cache(lambda isa: len(self._stub(isa, 0, StubPlaces(0, 0, 0, 0, self._has_gates)).code))
-        self._starts = [self._room.add_code(bytes(size_of(visit.planned.point.isa))) for visit in self._visits]
+        self._starts = [self._room.add_code(bytes(size_of(visit.point.isa))) for visit in self._visits]
         indexes: dict[Anchor, list[int]] = defaultdict(list)
-        for index, visit in sorted(enumerate(self._visits), key=lambda item: _turn(item[1].planned.point)):
+        for index, visit in sorted(enumerate(self._visits), key=lambda item: _turn(item[1].point)):
             indexes[visit.anchor].append(index)
-        names = {visit.anchor.address: visit.name for visit in self._visits}
+        names = {visit.anchor.address: visit.probe.name for visit in self._visits}
         insertions = {
             address: Insertion(
                 before=self._visiting(indexes.get(Anchor(address))),
@@ -133,24 +129,14 @@ class _VisitWriter:
         return code if indexes else None
 
     def write_stub(self, index: int) -> PlacedStub:
-        name, control, planned, _ = self._visits[index]
-        room, point, start = self._room, planned.point, self._starts[index]
-        stubs = STUBS[point.isa]
-        format_at = self._format_address(planned.format.text.encode(errors="surrogateescape"))
-        at = room.next_address(8)
-        count, kind = len(planned.operands), 0
-        if all(map(is_plain, planned.operands, planned.format.uses)):
-            kind = SITE_PLAIN if self._has_gates else SITE_QUICK
-        to_marker, to_format, to_point = control - at, format_at - at - 4, point.address - at - 12
-        description = SITE.pack(to_marker, to_format, count, kind, stubs.stack_pointer, to_point)
-        for operand, use in zip(planned.operands, planned.format.uses, strict=True):
-            description += pack_operand(operand, use, at + len(description))
-        room.add_code(description, 8)
+        probe, point, control, _ = self._visits[index]
+        room, start, stubs = self._room, self._starts[index], STUBS[point.isa]
+        at = self._sites.write(probe.kind, point, control)
         stub = self._stub(
             point.isa, start, StubPlaces(point.address, at, self._enter, self._resumes[index], self._has_gates)
         )
         room.rewrite_code(start, stub.code)
         for frame in stub.frames:
             room.add_frame(frame)
-        room.add_symbol(f"markpatch_probe_{name.replace(':', '_')}", start | stubs.isa.mode_bit, len(stub.code))
+        room.add_symbol(f"markpatch_probe_{probe.name.replace(':', '_')}", start | stubs.isa.mode_bit, len(stub.code))
         return PlacedStub(start, stub)

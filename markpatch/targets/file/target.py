@@ -13,7 +13,7 @@ from markpatch.patching.probes.marker_table import data_size, write_probes
 from markpatch.patching.probes.planner import plan_probes
 from markpatch.patching.steps import AddedCode, MoveNote
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
-from markpatch.probes.probe import Probe
+from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.edits import file_edits
 from markpatch.targets.file.output import Original, write_copy
@@ -55,7 +55,7 @@ class FileTarget(Target):
         return self._room
 
     def switch_probes(
-        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
         """They become markers that are on. Until then they are off already."""
         if not on:

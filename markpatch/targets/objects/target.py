@@ -15,7 +15,7 @@ from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
 from markpatch.patching.functions import find_probe
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, Target
-from markpatch.probes.probe import Probe
+from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.output import Original, write_copy
 from markpatch.targets.objects.editor import ObjectEditor, Rewriter
 
@@ -64,7 +64,7 @@ class ObjectTarget(Target):
         return self._editors[image].room(near)
 
     def switch_probes(
-        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
         """They are off, and stay so."""
         if not on:

@@ -10,13 +10,13 @@ from markpatch.arch.code import CALL_SITES, disassemble, lift
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.model import Immediate, IsaName, Operand, Register
-from markpatch.probes.probe import ProbePoint
+from markpatch.probes.usdt import DeclaredSite
 
 _LOOK_BACK = 160  # bytes before the instruction, in which its number must be loaded
 _LONGEST_CALL = 8  # bytes of the instruction, which a pattern may look ahead to
 
 
-def calls_in_function(file: ElfFile, pointer: int) -> list[ProbePoint]:
+def calls_in_function(file: ElfFile, pointer: int) -> list[DeclaredSite]:
     """Return a point for each system call of a small wrapper, such as the C library's prctl."""
     function = file.symbols.function_at(file.code_address(pointer))
     if function is None:
@@ -36,7 +36,7 @@ def calls_in_function(file: ElfFile, pointer: int) -> list[ProbePoint]:
     return points
 
 
-def watched_calls(file: ElfFile) -> Iterator[ProbePoint]:
+def watched_calls(file: ElfFile) -> Iterator[DeclaredSite]:
     """Yield a point for each instruction that may make a call which the resident watches.
 
     That is one which closely follows a load of such a call's number, or a wrapper's load of its caller's number.
@@ -105,8 +105,8 @@ def _keeps_number(run: list[Instruction]) -> bool:
     return dict(run[0].sets).keys().isdisjoint(name for later in run[1:] for name, _ in later.sets)
 
 
-def _point(sites: CallSites, form: CallForm, address: int) -> ProbePoint:
+def _point(sites: CallSites, form: CallForm, address: int) -> DeclaredSite:
     """Its operands are a struct system_call of c_src/tracing_agent/watching.c."""
     registers = form.number, *sites.arguments
     operands = tuple(Operand(name, sites.isa.pointer_size, False, False, Register(name)) for name in registers)
-    return ProbePoint(address, sites.isa.name, operands)
+    return DeclaredSite(address, sites.isa.name, operands)

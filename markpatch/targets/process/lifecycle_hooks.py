@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import STT_FUNC
-from markpatch.probes.probe import Probe, ProbePoint
+from markpatch.probes.probe import ProbeKind
+from markpatch.probes.usdt import Declaration, DeclaredSite
 from markpatch.targets.process.confinement_calls import calls_in_function, watched_calls
 
 # No marker or USDT probe has a space in its name.
@@ -43,7 +44,7 @@ def function_named(file: ElfFile, name: str) -> int | None:
     return functions[0].value if len(functions) == 1 else None
 
 
-def lifecycle_hooks(file: ElfFile) -> Iterator[Probe]:
+def lifecycle_hooks(file: ElfFile) -> Iterator[Declaration]:
     """Those that the file has. A library that only stands in front of the C library has none of its functions."""
     is_static = file.is_program and not file.needed and file.interpreter is None
     is_system = any(function_named(file, name) for name in ("__libc_start_main", "_dl_debug_state"))
@@ -53,7 +54,7 @@ def lifecycle_hooks(file: ElfFile) -> Iterator[Probe]:
         yield from _system_calls(file, is_searched=is_static or not is_system)
 
 
-def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Probe]:
+def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Declaration]:
     """A shared C library makes the calls only in its wrappers. Other code may have them anywhere."""
     found = {point.address: (SYSTEM_CALL, point) for point in watched_calls(file)} if is_searched else {}
     for name in _WRAPPERS:
@@ -61,17 +62,17 @@ def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Probe]:
             kind = SYSCALL_FUNCTION if name == "syscall" else SYSTEM_CALL
             found |= {point.address: (kind, point) for point in calls_in_function(file, pointer)}
     for address, (kind, point) in found.items():
-        yield Probe(f"{kind} at {address:#x}", [point])
+        yield Declaration(f"{kind} at {address:#x}", [point], kind=ProbeKind.HOOK)
 
 
-def _functions(file: ElfFile, is_static: bool) -> Iterator[Probe]:
+def _functions(file: ElfFile, is_static: bool) -> Iterator[Declaration]:
     for name, functions in _FUNCTIONS.items():
         pointers = sorted({pointer for function in functions if (pointer := function_named(file, function))})
-        points = [ProbePoint(file.code_address(it), file.architecture.isa_of_pointer(it).name) for it in pointers]
+        points = [DeclaredSite(file.code_address(it), file.architecture.isa_of_pointer(it).name) for it in pointers]
         if name == EXEC and not points and is_static:
             points = list(_exec_instructions(file))
         if points:
-            yield Probe(name, points)
+            yield Declaration(name, points, kind=ProbeKind.HOOK)
 
 
 def has_own_exec(file: ElfFile) -> bool:
@@ -79,10 +80,10 @@ def has_own_exec(file: ElfFile) -> bool:
     return bool(file.section_named(".go.buildinfo") and re.search(rb"syscall\.(forkExec|Exec)\0", file.data))
 
 
-def _exec_instructions(file: ElfFile) -> Iterator[ProbePoint]:
+def _exec_instructions(file: ElfFile) -> Iterator[DeclaredSite]:
     """In a stripped program. Bytes that only look like them are refused when room is sought."""
     for isa, pattern in zip(file.architecture.instruction_sets, file.architecture.threads.exec_code, strict=True):
         for start, end in file.code_ranges:
             for match in re.finditer(pattern, file.read_up_to(start, end - start), re.DOTALL):
                 if (start + match.start()) % isa.alignment == 0:
-                    yield ProbePoint(start + match.start(), isa.name)
+                    yield DeclaredSite(start + match.start(), isa.name)

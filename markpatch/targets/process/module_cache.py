@@ -1,7 +1,7 @@
 """What is learnt of files while patching one process, and holds for the next."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
@@ -9,10 +9,9 @@ from markpatch.elf.file import ElfFile
 from markpatch.markers import find_markers
 from markpatch.native.blocks import block_for
 from markpatch.patching.probes.live_planner import LivePlanner
-from markpatch.patching.probes.planner import PlannedPoint
-from markpatch.probes.formats import UnpatchableError
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import Probe, ProbePoint, probe_of
+from markpatch.probes.probe import Probe, UnpatchableError
+from markpatch.probes.usdt import Declaration, declaration_of
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
 from markpatch.targets.process.modules import FileVersion, Module
 from markpatch.targets.process.patch_sets import PatchSet, PatchSets
@@ -39,8 +38,8 @@ class ModuleCache:
         self.lookups = functools.cache(lambda file: lookup_functions(file))
         self._rebuilt: dict[FileVersion, ElfFile] = {}
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
-        self._points: dict[ElfFile, dict[str, Sequence[ProbePoint]]] = {}
-        self._described: dict[tuple[ElfFile, ProbeKey], list[PlannedPoint] | str] = {}  # or why it cannot be
+        self._points: dict[ElfFile, dict[str, Declaration]] = {}
+        self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # or why it cannot be
         self._planners: dict[ElfFile, LivePlanner] = {}
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
@@ -57,18 +56,18 @@ class ModuleCache:
             self._rebuilt[module.version] = rebuilt_file(module, patch_sets.overwritten)
         return self._rebuilt[module.version]
 
-    def points(self, file: ElfFile) -> Mapping[str, Sequence[ProbePoint]]:
+    def points(self, file: ElfFile) -> Mapping[str, Declaration]:
         """Those of each probe that can be patched in memory: the file's USDT probes, and its landmarks."""
         if file not in self._points:
-            probes = (probe_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
-            self._points[file] = {probe.name: probe.points for probe in (*probes, *lifecycle_hooks(file))}
+            probes = (declaration_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
+            self._points[file] = {probe.name: probe for probe in (*probes, *lifecycle_hooks(file))}
         return self._points[file]
 
-    def describe(self, file: ElfFile, key: ProbeKey) -> list[PlannedPoint]:
+    def describe(self, file: ElfFile, key: ProbeKey) -> Probe:
         """Raises UnpatchableError."""
         if (file, key) not in self._described:
             try:
-                self._described[file, key] = self.planner(file).describe(self._probe(file, key))
+                self._described[file, key] = self._probe(file, key)
             except UnpatchableError as why:
                 self._described[file, key] = str(why)
         if isinstance(described := self._described[file, key], str):
@@ -76,11 +75,12 @@ class ModuleCache:
         return described
 
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
-        if key.format and key in HOOKS:
-            return self.planner(file).edges.entry_probe(key.name, self.lookups(file)[key], key.format)
-        if key.format and key.function:
-            return self.planner(file).edges.probe(key.name, key.format)
-        return Probe(key.name, self.points(file)[key.name], key.format)
+        sources = self.planner(file).sources
+        if key in HOOKS:
+            return sources.hook_at_entry(key, self.lookups(file)[key])
+        if key.function:
+            return sources.function(key)
+        return sources.declared(self.points(file)[key.name]._replace(format=key.format))
 
     def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
         """Have `describe` refuse it from now on, so that no room is sought for it again."""

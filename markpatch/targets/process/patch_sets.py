@@ -80,7 +80,7 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
         "agent": patch_set.agent,
         "enter": patch_set.enter,
         "hooks": patch_set.hooks,
-        "probes": [[*key, control.address, control.semaphores] for key, control in patch_set.controls.items()],
+        "probes": [[*key.stored(), control.address, control.semaphores] for key, control in patch_set.controls.items()],
         "writes": [
             [it.subject, it.address, it.old.hex(), it.new.hex(), [*it.moves_in.items()], [*it.moves_out.items()]]
             for it in patch_set.writes
@@ -91,8 +91,8 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
 
 def _patch_set_in(record: Record) -> PatchSet:
     controls = {
-        ProbeKey(name, format): Control(address, tuple(Semaphore(*pair) for pair in semaphores))
-        for name, format, address, semaphores in record["probes"]
+        ProbeKey.from_stored(key): Control(address, tuple(Semaphore(*pair) for pair in semaphores))
+        for *key, address, semaphores in record["probes"]
     }
     writes = [
         Write(subject, address, bytes.fromhex(old), bytes.fromhex(new), dict(moves_in), dict(moves_out))

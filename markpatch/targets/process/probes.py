@@ -11,16 +11,14 @@ from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.live_detours import Obstacles
 from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block, find_errno, pack_facts
 from markpatch.patching.probes.live_planner import Placement
-from markpatch.patching.probes.marker_table import CONTROL, semaphores_of, write_control
-from markpatch.patching.probes.planner import PlannedPoint, unknown_operands
+from markpatch.patching.probes.marker_table import CONTROL, write_control
 from markpatch.patching.probes.stubs import Visit, write_stubs
 from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.steps import SetBytes, Step, code_text
 from markpatch.patching.target import Patch, ProbePatch
-from markpatch.probes.formats import UnpatchableError
-from markpatch.probes.functions import is_unshown
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.tail_calls import handed_over
+from markpatch.probes.probe import Probe, UnpatchableError
+from markpatch.probes.tail_calls import followed
 from markpatch.progress import tracked
 from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
 from markpatch.targets.process.modules import Module
@@ -129,7 +127,7 @@ class ModuleProbes:
             steps += [step for it in controls[key].semaphores for step in semaphores.switch(key.name, it, on=True)]
         moves = {source: to for write in make for source, to in write.moves_in.items()}
         moves |= {source: to for write in undo for source, to in write.moves_out.items()}
-        notices = unknown_operands(points for key, points in described.items() if key in wanted)
+        notices = list(dict.fromkeys(it for key, probe in described.items() if key in wanted for it in probe.notices))
         return ProbePatch(Patch(self.module, steps, moves=moves), self._refusals, notices + self._notices)
 
     @property
@@ -138,7 +136,7 @@ class ModuleProbes:
         assert file is not None  # or it would have no probes
         return file
 
-    def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, list[PlannedPoint]]:
+    def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, Probe]:
         described, refused = {}, set()
         for key in tracked(list(keys), "reading functions"):
             try:
@@ -146,13 +144,13 @@ class ModuleProbes:
             except UnpatchableError as why:
                 self._refuse(key, str(why))
                 refused.add(key.function)
-        return {key: points for key, points in described.items() if not key.function or key.function not in refused}
+        return {key: probe for key, probe in described.items() if not key.function or key.function not in refused}
 
     def _refuse(self, key: ProbeKey, why: str) -> None:
         if key in lookups.HOOKS:
             self._notices.append(f"{key.refusal(self.module.path, why)[1]}; {_NOT_UNWOUND}")
             self._module_cache.give_up_on(self._file, key, why)
-        elif not is_unshown(key.format):
+        elif not key.kind.is_tail_target:
             self._refusals.update([key.refusal(self.module.path, why)])
 
     def _patch_set_for(self, keys: Iterable[ProbeKey]) -> PatchSet | None:
@@ -171,16 +169,16 @@ class ModuleProbes:
         described = self._describe(sorted(wanted, key=lambda key: (key.name, key.format or "")))
         planner = self._module_cache.planner(self._file)
         obstacles = Obstacles(self._exits(), self._is_intact)
-        placement = planner.place((planned.point for points in described.values() for planned in points), obstacles)
-        crowded = {point.edge.function: why for point, why in placement.refusals.items() if point.edge}
-        for key, points in described.items():
-            reasons = (placement.refusals.get(planned.point) for planned in points)
+        placement = planner.place((point for probe in described.values() for point in probe.points), obstacles)
+        crowded = {point.boundary.function: why for point, why in placement.refusals.items() if point.boundary}
+        for key, probe in described.items():
+            reasons = (placement.refusals.get(point) for point in probe.points)
             if why := crowded.get(key.function or "") or next(filter(None, reasons), None):
                 self._refuse(key, why)
                 wanted.discard(key)
                 if key.function:
                     self._module_cache.give_up_on(self._file, key, why)
-        kept = {key: points for key, points in described.items() if key in wanted}
+        kept = {key: probe for key, probe in described.items() if key in wanted}
         # A function that is refused has left no window behind. A probe may have, at its other points.
         if not kept or not all(key.function for key in described.keys() - kept.keys()):
             return self._patch_set_for(kept)
@@ -202,12 +200,16 @@ class ModuleProbes:
             code = bytes(original.get(address, byte) for address, byte in enumerate(code, start))
         return code == self._file.read(start, end - start)
 
-    def _write_patch_set(self, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement) -> PatchSet:
+    def _write_patch_set(self, described: dict[ProbeKey, Probe], placement: Placement) -> PatchSet:
         agent = self._module_cache.block(DISPATCHER, self.module.architecture, self.module.path)
         new = [key for key in described if key not in self._patch_sets.controls]
-        sizes = {key: _control_size(self.module.pointer_size, key, len(semaphores_of(described[key]))) for key in new}
+        sizes = {key: _control_size(self.module.pointer_size, key, len(described[key].semaphores)) for key in new}
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in described)
-        code_size = texts + _BYTES_FOR_A_POINT * sum(map(len, described.values())) + len(agent.contents_named(".text"))
+        code_size = (
+            texts
+            + _BYTES_FOR_A_POINT * sum(len(probe.points) for probe in described.values())
+            + len(agent.contents_named(".text"))
+        )
         room = self._room = self._reserve(16 + sum(size + -size % 16 for size in sizes.values()), code_size)
         question = self._file, room.bias, frozenset(described), _spans(placement), *self._patch_sets.controls.values()
         known = self._module_cache.patch_sets.get((*question, room.free))
@@ -224,7 +226,7 @@ class ModuleProbes:
         return known.patch_set
 
     def _fill(
-        self, room: ProcessRegion, agent: ElfFile, described: dict[ProbeKey, list[PlannedPoint]], placement: Placement
+        self, room: ProcessRegion, agent: ElfFile, described: dict[ProbeKey, Probe], placement: Placement
     ) -> PatchSet:
         if room.records:
             earlier = next(it for it in self._patch_sets.all if it.agent + self.module.bias in room.span)
@@ -239,9 +241,9 @@ class ModuleProbes:
             key: self._patch_sets.controls.get(key) or self._new_control(room, key, described) for key in described
         }
         visits = [
-            Visit(key.name, controls[key].address, planned, placement.anchors[planned.point])
-            for key, points in handed_over(described).items()
-            for planned in points
+            Visit(probe, followed(key, point, described), controls[key].address, placement.anchors[point])
+            for key, probe in described.items()
+            for point in probe.points
         ]
         detours = self._module_cache.planner(self._file).detours
         detoured, _ = write_stubs(detours, placement.windows, room, enter, visits, has_gates=False)
@@ -264,10 +266,8 @@ class ModuleProbes:
             new = distance.to_bytes(4, "little", signed=True)
             yield Write("unwind entry", field, self._file.read(field, 4), new, {}, {})
 
-    def _new_control(
-        self, room: ProcessRegion, key: ProbeKey, described: Mapping[ProbeKey, list[PlannedPoint]]
-    ) -> Control:
-        addresses, pointer_size = semaphores_of(described[key]), self.module.pointer_size
+    def _new_control(self, room: ProcessRegion, key: ProbeKey, described: Mapping[ProbeKey, Probe]) -> Control:
+        addresses, pointer_size = described[key].semaphores, self.module.pointer_size
         room.allot_data(_control_size(pointer_size, key, len(addresses)))
         if key in lookups.HOOKS:
             room.write_data(room.data_address + lookups.STATE_OFFSET, lookups.DESCRIPTOR_START)

@@ -13,7 +13,7 @@ from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.functions import find_probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import Probe
+from markpatch.probes.usdt import Declaration
 from markpatch.targets.process.blocked_calls.resumer import CallResumer, holds_stubs
 from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
 from markpatch.targets.process.module_cache import ModuleCache
@@ -161,7 +161,7 @@ class ProcessTarget(Target):
         return ModuleProbes(module, self.rooms, self.module_cache, functools.partial(self._room_near, module))
 
     def switch_probes(
-        self, image: Image, markers: Sequence[Marker], probes: Sequence[Probe], on: bool, function: Pointer | None
+        self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
         """A probe that is given no format keeps the one that it is on with."""
         assert isinstance(image, Module)
@@ -172,7 +172,7 @@ class ProcessTarget(Target):
         enabled = {key.name: key for key, listeners in patched.listeners.items() if listeners.is_enabled}
         wanted = dict(patched.listeners)
         for probe in probes:
-            key = ProbeKey(probe.name, probe.format)
+            key = ProbeKey(probe.kind, probe.name, probe.format)
             if old := enabled.get(probe.name):
                 key, wanted[old] = old if probe.format is None else key, Listeners(wanted[old].traces)
             if on:

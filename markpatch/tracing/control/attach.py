@@ -14,7 +14,8 @@ from markpatch.model import Marker
 from markpatch.patching.target import Patch
 from markpatch.printf import conversions
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.tail_calls import ends_at_a_jump, followers
+from markpatch.probes.probe import ProbeKind
+from markpatch.probes.tail_calls import ends_at_a_jump, tail_target_keys
 from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.agent.module_tables import unwind_facts
 from markpatch.targets.process.agent.tracing_agent import Restrictions, Session, TracingAgent
@@ -124,7 +125,7 @@ class Attacher:
         try:
             markers = target.module_cache.markers(module.file) if module.file else find_markers(module)
             points = target.module_cache.points(module.file) if module.file else {}
-            keys = [ProbeKey(name, None) for name in points if lifecycle_hooks.kind_of(name)]
+            keys = [ProbeKey(ProbeKind.HOOK, name) for name in points if lifecycle_hooks.kind_of(name)]
         except BadFileError as error:
             self._notice(f"{error}; it is not traced")
         if module.file is None and any(":" in pattern for pattern in self._wishes.patterns):
@@ -235,7 +236,7 @@ class Attacher:
         if not keys or module.file is None:
             return []
         describe = functools.partial(target.module_cache.describe, module.file)
-        keys += followers(keys, describe)
+        keys += tail_target_keys(keys, describe)
         for key in wishes.probes:
             if self._wishes.times(key) and ends_at_a_jump(key, describe):
                 self._notice(f"'{key.function}' {_TIMED_IN_PART}")

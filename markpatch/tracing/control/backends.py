@@ -11,7 +11,7 @@ from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
-from markpatch.probes.formats import UnpatchableError
+from markpatch.probes.probe import UnpatchableError
 from markpatch.targets.process.launch import command as launch
 from markpatch.targets.process.launch.command import Launch
 from markpatch.targets.process.launch.libraries import LinkMap, refuse_missing_library

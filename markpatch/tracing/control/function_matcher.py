@@ -1,4 +1,4 @@
-"""What the words of -f ask of the files of a process."""
+"""Matches the arguments of -f against the functions of a process's files, and gives the keys of their probes."""
 
 import functools
 import os
@@ -6,37 +6,36 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from markpatch.dwarf.lines import LineTable
-from markpatch.dwarf.signatures import Signature, signature_at
+from markpatch.dwarf.signatures import signature_at
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import FunctionSymbol
 from markpatch.errors import MarkpatchError, NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
-from markpatch.patching.probes.planner import MOST_OPERANDS
-from markpatch.probes.functions import ENTRY, FRAME_MARK, NO_RESULT, RETURN, functions_by_name, with_frame
+from markpatch.probes.functions import MOST_ARGUMENTS, functions_by_name
 from markpatch.probes.keys import ProbeKey
+from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
 from markpatch.tracing.events.stacks import plainness
 
 _MOST_TYPED = 100  # functions of one file whose types are looked up; pyelftools takes long over each unit
-_WORD = "%ld"
 
 
 class FunctionSelector(NamedTuple):
-    """`PATTERN[@MODULE][=FORMAT]`."""
+    """One argument of -f: `PATTERN[@MODULE][=FORMAT]`."""
 
-    word: str
+    word: str  # the whole argument, as it was typed
     pattern: str
     module: str | None
     format: str | None
 
     def takes_name(self, name: str) -> bool:
-        """A C++ function also matches without its parameters."""
+        """Return whether the pattern matches a function's name. A C++ name also matches without its parameters."""
         matches = matcher(self.pattern)
         return matches(name) or ("(" in name and matches(bare_name(name)))
 
     def takes_file(self, path: str) -> bool:
-        """By its path, its name, or that without a version: libc is libc.so.6."""
+        """Return whether the module matches a file's path, its name, or that without a version, as libc does."""
         name = os.path.basename(path)
         return any(
             map(matcher(self.module or "*"), (path, name, name.partition(".so")[0], name.partition(".so")[0] + ".so"))
@@ -44,27 +43,27 @@ class FunctionSelector(NamedTuple):
 
 
 def parse_function(word: str) -> FunctionSelector:
-    """Raises MarkpatchError."""
+    """Parse one argument of -f. Raises MarkpatchError."""
     place, has_format, format = word.partition("=")
     pattern, has_module, module = place.partition("@")
-    if not pattern or (has_module and not module) or "\0" in word or FRAME_MARK in word:
+    if not pattern or (has_module and not module) or "\0" in word:
         raise MarkpatchError(f"{word!r} is not PATTERN[@MODULE][=FORMAT], such as 'parse_*' or 'open@libc=%s %x'")
     return FunctionSelector(word, pattern, module or None, format if has_format else None)
 
 
 class FunctionChooser:
-    """For one trace, and any number of processes."""
+    """Chooses the functions of one trace, in any number of processes."""
 
     def __init__(self, selectors: Sequence[FunctionSelector], argument_count: int) -> None:
-        """A function with no format of its own gets that many arguments."""
-        self.selectors, self._argument_count = selectors, min(argument_count, MOST_OPERANDS - 1)
+        """A function that has no format of its own reports `argument_count` arguments."""
+        self.selectors, self._argument_count = selectors, min(argument_count, MOST_ARGUMENTS)
         self._matched: set[FunctionSelector] = set()
         self._functions: dict[ElfFile, dict[str, list[FunctionSymbol]]] = {}
         self._names = functools.cache(self._find_names)
         self._keys = functools.cache(self._find_keys)
 
     def keys(self, executable: ElfFile | None, libraries: Sequence[ElfFile]) -> dict[ElfFile, list[ProbeKey]]:
-        """The probes to patch in those of a process's files that have any."""
+        """Return the probes to patch, for those of a process's files that have any."""
         chosen: dict[ElfFile, list[FunctionSelector]] = {}
         for selector in self.selectors:
             files = [executable] if executable and self._names(executable, selector) else []
@@ -76,11 +75,11 @@ class FunctionChooser:
         return {file: self._keys(file, tuple(selectors)) for file, selectors in chosen.items()}
 
     def unmatched(self) -> list[FunctionSelector]:
-        """Those that have matched nothing so far."""
+        """Return the selectors that have matched nothing so far."""
         return [selector for selector in dict.fromkeys(self.selectors) if selector not in self._matched]
 
     def complaint(self, where: str, selector: FunctionSelector) -> NoSuchMarkerError:
-        """For one of those, with near names."""
+        """Return the error for a selector that has matched nothing, with names that are near its pattern."""
         files = [file for file in self._functions if selector.takes_file(file.path)]
         if not files:
             return NoSuchMarkerError(f"{where}: it has no file that matches '{selector.module}'")
@@ -102,14 +101,17 @@ class FunctionChooser:
         matches = matcher(selector.pattern)
 
         def has_symbol(functions: list[FunctionSymbol]) -> bool:
-            """A wildcard would find too much in mangled names."""
+            """Match symbols too. A wildcard would find too much in mangled names, unless it starts like one."""
             symbols = [it.name or "" for it in functions]
             return any(map(matches, symbols)) if selector.pattern.startswith("_Z") else selector.pattern in symbols
 
         return [name for name, its in self._functions[file].items() if selector.takes_name(name) or has_symbol(its)]
 
     def _find_keys(self, file: ElfFile, selectors: tuple[FunctionSelector, ...]) -> list[ProbeKey]:
-        """The format of a function's own name comes before that of a glob. Of aliases, one is traced."""
+        """Return the keys of the functions that match in a file. Of several aliases, one is traced.
+
+        A format that is given with a function's own name wins over one that is given with a glob.
+        """
         formats: dict[str, str | None] = {}
         for selector in sorted(selectors, key=lambda it: any(sign in it.pattern for sign in "*?[")):
             for name in self._names(file, selector):
@@ -122,20 +124,9 @@ class FunctionChooser:
                 starts |= own
                 signatures = [signature_at(lines, start) if lines else None for start in own]
                 signature = signatures[0] if all(it == signatures[0] for it in signatures) else None
-                arguments = self._arguments(signature) if (given := formats[name]) is None else given
-                keys.append(ProbeKey(name + ENTRY, with_frame(arguments)))
-                keys.append(ProbeKey(name + RETURN, with_frame(_result(signature, file.pointer_size))))
+                if (format := formats[name]) is None:
+                    keys.append(entry_key(name, signature, self._argument_count, file.pointer_size))
+                else:
+                    keys.append(entry_key_with_format(name, format))
+                keys.append(return_key(name, signature, file.pointer_size))
         return keys
-
-    def _arguments(self, signature: Signature | None) -> str:
-        known = signature.parameters if signature and None not in signature.parameters else []
-        return " ".join(it or _WORD for it in [*known, *[_WORD] * self._argument_count][: self._argument_count])
-
-
-def _result(signature: Signature | None, pointer_size: int) -> str:
-    if signature is None:
-        return _WORD
-    is_in_a_register = (
-        signature.result and signature.result != "%g" and (pointer_size == 8 or "ll" not in signature.result)
-    )
-    return signature.result if signature.result and is_in_a_register else NO_RESULT

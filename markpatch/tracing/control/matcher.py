@@ -9,10 +9,9 @@ from markpatch.markers.selection import matching_to_switch, select, without_c_li
 from markpatch.model import Marker
 from markpatch.patching.selectors import choose
 from markpatch.patching.switch import check_formats
-from markpatch.probes.formats import UnpatchableError
-from markpatch.probes.functions import RETURN
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.known_formats import known_format
+from markpatch.probes.probe import ProbeKind, UnpatchableError
 from markpatch.tracing.control.function_matcher import FunctionChooser
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.query import Query
@@ -63,7 +62,7 @@ class ProbeMatcher:
             elif marker.is_unpatched_probe:
                 format = choice.formats.get(marker.name)
                 format = _shipped_format(path, marker, pointer_size, wishes.notices) if format is None else format
-                wishes.probes.append(ProbeKey(marker.name, format))
+                wishes.probes.append(ProbeKey(ProbeKind.USDT, marker.name, format))
             else:
                 wishes.refusals[marker.name] = (
                     f"{path}: '{marker.name}' is known only by its 2006 symbols, which a trace cannot use; "
@@ -74,7 +73,7 @@ class ProbeMatcher:
     def times(self, key: ProbeKey) -> bool:
         """Whether it is the return of a function that was named in full, and that only its duration would show."""
         is_named = any(selector.pattern == key.function for selector in self.functions.selectors)
-        return self._tests_duration and is_named and key.name.endswith(RETURN)
+        return self._tests_duration and is_named and key.kind == ProbeKind.FUNCTION_RETURN
 
     def is_fatal(self, refusals: dict[str, str], has_others: bool) -> bool:
         """As for `enable`: a name that was given in full must work, and so must at least one match."""

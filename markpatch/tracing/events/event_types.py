@@ -6,12 +6,13 @@ import struct
 from typing import NamedTuple
 
 from markpatch.native.drain import TAKEN, TAKING_UNKNOWN_ENTRY, RingTaking, drain, room_for
-from markpatch.probes.functions import ENTRY, FRAME_MARK, RETURN
+from markpatch.probes.functions import ENTRY, RETURN
 from markpatch.tracing.buffers.shared_file import MAX_ENTRIES
 from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.formats import STRING, value_codes
 from markpatch.tracing.events.text import EVENT, packed_shape
 
+FRAME_MARK = "\x1f"
 MAX_STRING = 1024
 HEADER = struct.Struct("<IIQ")  # the record's size, its entry in the catalog, and the time
 DETAILED = 1 << 31  # added to the entry of a record that ends in some frames and DETAILS

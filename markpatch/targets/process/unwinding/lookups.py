@@ -4,10 +4,12 @@ import struct
 
 from markpatch.elf.file import ElfFile
 from markpatch.probes.keys import ProbeKey
+from markpatch.probes.probe import ProbeKind
 from markpatch.targets.process.lifecycle_hooks import function_named
 
 # A probe's two operands are the function's arguments. No marker or USDT probe has a space in its name.
-FIND_OBJECT, ITERATE = ProbeKey("call of _dl_find_object", "%p%p%p"), ProbeKey("call of dl_iterate_phdr", "%p%p%p")
+FIND_OBJECT = ProbeKey(ProbeKind.HOOK, "call of _dl_find_object", "%p%p")
+ITERATE = ProbeKey(ProbeKind.HOOK, "call of dl_iterate_phdr", "%p%p")
 HOOKS = {FIND_OBJECT: "find_object_hook", ITERATE: "iterate_hook"}  # in c_src/dispatcher/lookups.c
 DEBUGGER_HOOK = "debugger_hook"
 

@@ -1,0 +1,35 @@
+/* The kinds of probe and the types of their fields. The dispatcher reads them in a site, the recorder publishes them in
+ * its catalog, and markpatch/probes has the same records in Python. */
+#ifndef MARKPATCH_PROBE_H
+#define MARKPATCH_PROBE_H
+
+enum probe_kind {
+    PROBE_MARKER, /* a MARK that was compiled into the program */
+    PROBE_USDT,
+    PROBE_HOOK, /* markpatch's own, in a function such as execve; it gives no events */
+    /* The last field of each of these four is the frame: the stack pointer that the call began with. */
+    PROBE_FUNCTION_ENTRY,
+    PROBE_FUNCTION_RETURN,
+    /* These two are in a function that a traced one jumps to. They give no events of their own. */
+    PROBE_TAIL_TARGET_ENTRY,
+    PROBE_TAIL_TARGET_RETURN,
+};
+
+enum type_kind {
+    TYPE_UNKNOWN, /* the value cannot be known, and is recorded as a null string */
+    TYPE_SIGNED,
+    TYPE_UNSIGNED,
+    TYPE_POINTER,
+    TYPE_ERRNO, /* the thread's errno at the hit, which a marker does not pass */
+    TYPE_DOUBLE,
+    TYPE_LONG_DOUBLE, /* it is recorded as a double */
+    TYPE_STRING,
+    TYPE_WIDE_STRING, /* it is recorded as UTF-8 */
+};
+
+/* The type of a field. A number is passed and recorded in 64 bits, of which the low `size` bytes count. */
+struct field_type {
+    unsigned char kind, size;
+};
+
+#endif

@@ -1,0 +1,134 @@
+"""Turns an operand, as a note or a calling convention gives it, into the location that the dispatcher reads."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch.code import STUBS
+from markpatch.arch.neutral import Instruction
+from markpatch.arch.stubs import Modifier, ProbeStubs
+from markpatch.elf.headers import PT_TLS
+from markpatch.layouts import dispatcher
+from markpatch.model import Immediate, IsaName, Memory, Operand, Register
+from markpatch.probes.fields import Location
+from markpatch.probes.variables import UnknownOperandError, Variables
+
+_INDEX_EXTENSIONS = {"sxtw": dispatcher.OPERAND_INDEX_SIGNED, "uxtw": dispatcher.OPERAND_INDEX_UNSIGNED}
+
+
+class Located(NamedTuple):
+    """The operands of one point, by index. Each is in one of the two tables."""
+
+    locations: dict[int, Location]
+    unknown: dict[int, str]  # a notice that says why the operand cannot be read
+
+
+class Locator:
+    """Locates the operands of one file."""
+
+    def __init__(self, analysis: ProgramAnalysis) -> None:
+        self.elf, self._analysis = analysis.elf, analysis
+        self._variables = Variables(analysis)
+
+    def obstacle(self, address: int, isa: IsaName) -> str | None:
+        """Return why a stub cannot save and restore the machine's state at an address, or None if it can."""
+        stubs = STUBS[isa]
+        return stubs.file_refusal(self.elf.contents_named) or stubs.function_refusal(self._function_code(address, isa))
+
+    def _function_code(self, address: int, isa: IsaName) -> Iterator[Instruction]:
+        program = self._analysis.program
+        if function := program.function_containing(address):
+            for span in function.ranges:
+                yield from filter(None, program.sweep(isa, *span).values())
+
+    def locate_all(self, probe_name: str, address: int, isa: IsaName, operands: Sequence[Operand]) -> Located:
+        """Locate the operands of a probe's point, as far as they can be read for certain."""
+        located = Located({}, {})
+        for index, operand in enumerate(operands):
+            try:
+                located.locations[index] = self._locate(operand, address, STUBS[isa])
+            except UnknownOperandError as why:
+                located.unknown[index] = (
+                    f"{self.elf.path}: operand {index + 1} of '{probe_name}', {operand.text}, prints as ?: {why}"
+                )
+        return located
+
+    def _locate(self, operand: Operand, address: int, stubs: ProbeStubs) -> Location:
+        place, size = operand.place, operand.size
+        if size is None:
+            raise UnknownOperandError("its size is not given")
+        if size not in ((4, 8) if operand.is_float else (1, 2, 4, 8)):
+            raise UnknownOperandError(f"it is {size} bytes wide")
+        if place is None:
+            raise UnknownOperandError("its form is not understood")
+        flags = dispatcher.OPERAND_SIGNED if operand.signed and not operand.is_float else 0
+        if isinstance(place, Register):
+            return Location(size, self._register(stubs, place.name, size), displacement=place.displacement, flags=flags)
+        if isinstance(place, Immediate):
+            return Location(size, displacement=place.value, flags=flags)
+        if place.segment not in (None, stubs.thread_segment):
+            raise UnknownOperandError(f"where %{place.segment} points is not known")
+        displacement, is_address = self._displacement(place, address, stubs)
+        flags |= dispatcher.OPERAND_MEMORY | _INDEX_EXTENSIONS.get(place.extension or "", 0)
+        if is_address:
+            flags |= dispatcher.OPERAND_RELATIVE
+        if place.segment:
+            flags |= dispatcher.OPERAND_THREAD
+        base = self._register(stubs, None if place.base == stubs.pc_register else place.base, self.elf.pointer_size)
+        index = self._register(stubs, place.index, 4 if place.extension else self.elf.pointer_size)
+        return Location(size, base, index, place.scale, displacement, flags)
+
+    def _register(self, stubs: ProbeStubs, name: str | None, size: int) -> int:
+        """Return where the stub saves a register, of which `size` bytes are needed."""
+        if name is None:
+            return dispatcher.NO_REGISTER
+        saved = stubs.saved(name)
+        if saved is None or saved.size < size:
+            raise UnknownOperandError(f"{size} bytes of {name} cannot be read")
+        is_pair = size > self.elf.pointer_size and saved.offset < dispatcher.FIRST_VECTOR
+        if is_pair and not stubs.knows_pairs(self.elf.contents_named):
+            raise UnknownOperandError(f"which register goes with {name} is not known")
+        return saved.offset
+
+    def _displacement(self, place: Memory, address: int, stubs: ProbeStubs) -> tuple[int, bool]:
+        """Return the displacement of an operand in memory, and whether that is an address in the file."""
+        if place.symbol is None:
+            return place.displacement, False
+        modifier = stubs.modifiers.get((place.modifier or "").lower())
+        is_thread_local = modifier is not None and modifier.origin in ("thread", "block")
+        if modifier is None or (place.segment and not is_thread_local):
+            raise UnknownOperandError("it is not at an address in the file")
+        value = self._variables.named(place.symbol, address, is_thread_local).value
+        if is_thread_local:
+            value = self._thread_offset(value, place, modifier, address, stubs)
+        elif modifier.origin == "got":
+            if self._analysis.got is None:
+                raise UnknownOperandError("where the GOT starts is not known")
+            value -= self._analysis.got
+        value += place.displacement
+        if modifier.mask is not None:
+            return value & modifier.mask, False
+        is_fixed = place.index is None and place.base in (None, stubs.pc_register)
+        if is_fixed and modifier.origin == "file" and self.elf.segment_at(value) is None:
+            raise UnknownOperandError("it is not at an address in the file")
+        return value, modifier.origin == "file"
+
+    def _thread_offset(self, offset: int, place: Memory, modifier: Modifier, address: int, stubs: ProbeStubs) -> int:
+        """Return what the linker put in the code for a thread-local variable at this offset in its block."""
+        elf, is_from_thread = self.elf, modifier.origin == "thread"
+        block = elf.segment_of_type(PT_TLS)
+        if block is None or (is_from_thread and not elf.is_program):
+            raise UnknownOperandError("its place among the thread's variables is not known")
+        if not is_from_thread and not elf.is_program:
+            return offset
+        if not is_from_thread and (place.segment or not self._has_relaxed_block_lookup(address, stubs)):
+            raise UnknownOperandError("the linker may have changed how the code finds it")
+        return stubs.thread_offset(offset, block.size, block.align or 1)
+
+    def _has_relaxed_block_lookup(self, address: int, stubs: ProbeStubs) -> bool:
+        """Return whether the linker has replaced a function's call for its module's block, and so the offsets too."""
+        function = self._analysis.program.function_containing(address)
+        if function is None:
+            return False
+        parts = [self.elf.read_up_to(start, end - start) for start, end in function.ranges]
+        return any(lookup in code for code in parts for lookup in stubs.relaxed_block_lookups)

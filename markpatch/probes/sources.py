@@ -1,0 +1,33 @@
+"""Gathers the sources of the probes that have to be patched into a file."""
+
+from collections.abc import Sequence
+
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.model import Marker
+from markpatch.probes.functions import FunctionProbes
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.locations import Locator
+from markpatch.probes.probe import Probe
+from markpatch.probes.usdt import Declaration, declared_probe
+
+
+class ProbeSources:
+    """Describes the probes of one file. Each method raises UnpatchableError for a probe that cannot be had."""
+
+    def __init__(self, analysis: ProgramAnalysis, markers: Sequence[Marker]) -> None:
+        """`markers` are all that the file has."""
+        self.usdt_nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
+        self._locator = Locator(analysis)
+        self._functions = FunctionProbes(analysis, self._locator, self.usdt_nops)
+
+    def declared(self, declaration: Declaration) -> Probe:
+        """Return a USDT probe, or a hook that is declared like one."""
+        return declared_probe(self._locator, declaration)
+
+    def function(self, key: ProbeKey) -> Probe:
+        """Return the entry or the return probe of a function or of a tail target."""
+        return self._functions.probe(key)
+
+    def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
+        """Return a hook that gets the arguments of the function at a pointer."""
+        return self._functions.hook_at_entry(key, pointer)

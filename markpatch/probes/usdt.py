@@ -1,0 +1,91 @@
+"""USDT notes as a source of probes. markpatch declares its own hooks in the same form."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markpatch.arch import ISAS
+from markpatch.elf.headers import PF_W
+from markpatch.model import IsaName, Marker, Operand, Site
+from markpatch.printf import conversions
+from markpatch.probes.fields import MOST_FIELDS, UNKNOWN, Field, argument_name
+from markpatch.probes.formats import default_formats, fit_format
+from markpatch.probes.locations import Locator
+from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError
+
+_fit_format = functools.lru_cache(maxsize=1024)(fit_format)
+
+
+class DeclaredSite(NamedTuple):
+    """An instruction and its operands, as a USDT note gives them. The instruction need not be a nop."""
+
+    address: int
+    isa: IsaName
+    operands: Sequence[Operand] = ()
+    semaphore: int | None = None
+    damage: str | None = None  # why the note is not to be trusted
+
+
+class Declaration(NamedTuple):
+    """What a file declares of a probe, and the format that the user wants for it. Nothing is checked yet."""
+
+    name: str
+    sites: Sequence[DeclaredSite]
+    format: str | None = None  # None shows the operands as numbers
+    kind: ProbeKind = ProbeKind.USDT
+
+
+def declaration_of(marker: Marker, format: str | None) -> Declaration:
+    """Return what a marker's USDT notes declare."""
+    sites = [
+        DeclaredSite(site.address, site.isa, site.usdt.operands, site.usdt.semaphore, site.damage)
+        for site in marker.sites
+        if site.usdt
+    ]
+    return Declaration(marker.name, sites, format)
+
+
+def declared_probe(locator: Locator, declaration: Declaration) -> Probe:
+    """Return the probe with a field for each operand that its format takes. Raises UnpatchableError."""
+    name, sites, pointer_size = declaration.name, declaration.sites, locator.elf.pointer_size
+    if declaration.format is None:
+        formats = default_formats([site.operands for site in sites], pointer_size)
+    else:
+        formats = [declaration.format] * len(sites)
+    points, notices = [], []
+    for site, format in zip(sites, formats, strict=True):
+        if why := _obstacle(locator, site):
+            raise UnpatchableError(f"at {site.address:#x}, {why}")
+        locations, unknown = locator.locate_all(name, site.address, site.isa, site.operands)
+        text, types = _fit_format(format, tuple(site.operands), pointer_size, frozenset(unknown))
+        fields = tuple(
+            Field(argument_name(index), it, None if it == UNKNOWN else locations[index])
+            for index, it in enumerate(types)
+        )
+        points.append(ProbePoint(site.address, site.isa, fields, text, site.semaphore))
+        if unknown:
+            wanted = {argument.number for conversion in conversions(format) for argument in conversion.arguments}
+            notices += [notice for index, notice in unknown.items() if index in wanted]
+    return Probe(declaration.kind, name, tuple(points), tuple(dict.fromkeys(notices)))
+
+
+def _obstacle(locator: Locator, site: DeclaredSite) -> str | None:
+    """Return why a site cannot be a probe point, or None if it can."""
+    if site.damage:
+        return site.damage
+    if len(site.operands) > MOST_FIELDS:
+        return f"it has more than {MOST_FIELDS} operands"
+    if site.semaphore and not locator.elf.holds(site.semaphore, 2, PF_W):
+        return "its semaphore is not in the file's writable data"
+    return locator.obstacle(site.address, site.isa)
+
+
+def was_patched_with(site: Site, text: str) -> bool:
+    """Return whether a patched site has this format, but for what `fit_format` did about its unknown operands."""
+    if site.format == text or site.format is None or site.usdt is None:
+        return site.format == text
+    hidden = {it.value.number for it in conversions(site.format) if (it.precision, it.letter) == (0, "s")}
+    try:
+        return fit_format(text, site.usdt.operands, ISAS[site.isa].pointer_size, hidden).text == site.format
+    except UnpatchableError:
+        return False
