@@ -7,34 +7,37 @@
 
 #include "tracing_agent.h"
 
-struct filter_instruction { /* the kernel's struct sock_filter */
+/* The kernel's struct sock_filter. */
+struct filter_instruction {
     uint16_t code;
     unsigned char if_true, if_false;
     uint32_t constant;
 };
 
-struct filter_program { /* its struct sock_fprog */
+/* The kernel's struct sock_fprog. */
+struct filter_program {
     unsigned short length;
     const struct filter_instruction *instructions;
 };
 
 enum { MOST_INSTRUCTIONS = 4096, MEMORY_WORDS = 16, NUMBER_AT = 0, ARCHITECTURE_AT = 4 };
-enum { ACTION_BITS = 16, ACTION_ALLOW = 0x7fff, ACTION_LOG = 0x7ffc }; /* the high half of a result */
+enum { ACTION_BITS = 16, ACTION_ALLOW = 0x7fff, ACTION_LOG = 0x7ffc }; /* The action is a result's high half. */
 
 /* The parts of an instruction's code, as in linux/bpf_common.h. */
 enum { CLASS = 0x07, OPERATION = 0xf0, FROM_X = 0x08 };
 enum { CLASS_ARITHMETIC = 4, CLASS_JUMP = 5 };
 enum { ADD = 0x00, SUBTRACT = 0x10, MULTIPLY = 0x20, OR = 0x40, AND = 0x50, LEFT = 0x60, RIGHT = 0x70, XOR = 0xa0 };
 enum { ALWAYS = 0x00, IF_SAME = 0x10, IF_ABOVE = 0x20, IF_NOT_BELOW = 0x30, IF_ANY_BIT = 0x40 };
-/* Whole codes. */
+/* The codes of the other instructions that a seccomp filter may have. */
 enum { LOAD_CONSTANT = 0x00, LOAD_DATA = 0x20, LOAD_MEMORY = 0x60, LOAD_X_CONSTANT = 0x01, LOAD_X_MEMORY = 0x61 };
 enum { STORE = 0x02, STORE_X = 0x03, RETURN_CONSTANT = 0x06, RETURN_A = 0x16, A_TO_X = 0x07, X_TO_A = 0x80 | A_TO_X };
 
+/* The registers and the scratch memory of classic BPF. */
 struct filter_machine {
     uint32_t a, x, memory[MEMORY_WORDS];
 };
 
-/* False for an operation that this does not know. */
+/* Applies an arithmetic operation to the accumulator. Returns false for one that this does not know. */
 static bool calculate(uint32_t *a, unsigned operation, uint32_t operand)
 {
     switch (operation) {
@@ -50,6 +53,7 @@ static bool calculate(uint32_t *a, unsigned operation, uint32_t operand)
     }
 }
 
+/* Returns how many instructions a jump skips. An unknown kind of jump leaves the program. */
 static uint32_t jump_distance(struct filter_instruction jump, uint32_t a, uint32_t operand)
 {
     switch (jump.code & OPERATION) {
@@ -62,7 +66,7 @@ static uint32_t jump_distance(struct filter_instruction jump, uint32_t a, uint32
     }
 }
 
-/* False for a load of what is not given, such as an argument. */
+/* Carries out a load, a store or a move. Returns false for a load of what is not given, such as an argument. */
 static bool move(struct filter_machine *machine, struct filter_instruction instruction, uint32_t number)
 {
     uint32_t constant = instruction.constant, *word = &machine->memory[constant % MEMORY_WORDS];
@@ -83,9 +87,10 @@ static bool move(struct filter_machine *machine, struct filter_instruction instr
     }
 }
 
+/* Returns whether a filter allows a system call, whatever its arguments are. */
 static MARKPATCH_UNCHECKED bool allows(struct filter_program program, uint32_t number)
 {
-    struct filter_machine machine; /* the kernel rejects a program that reads memory before it writes it */
+    struct filter_machine machine; /* The kernel rejects a program that reads memory before it writes it. */
 
     machine.a = machine.x = 0;
     for (uint64_t at = 0; at < program.length; at++) {
@@ -111,10 +116,10 @@ MARKPATCH_UNCHECKED bool markpatch_judge_filter(uintptr_t address, uintptr_t *fo
 {
     struct filter_program program;
 
-    if (address < SYSTEM_SMALLEST_PAGE) /* libseccomp passes a null pointer to learn which flags the kernel knows */
+    if (address < SYSTEM_SMALLEST_PAGE) /* libseccomp passes a null pointer to learn which flags the kernel knows. */
         return false;
     *forbidden = FORBIDDEN_ALL_CALLS;
-    if (!is_allowed(FORBIDDEN(SIGPROCMASK)) && !is_allowed(FORBIDDEN(FUTEX))) /* then it cannot be read safely */
+    if (!is_allowed(FORBIDDEN(SIGPROCMASK)) && !is_allowed(FORBIDDEN(FUTEX))) /* The filter cannot be read safely. */
         return true;
     if (!system_can_read_all(address, sizeof program))
         return false;
@@ -126,7 +131,7 @@ MARKPATCH_UNCHECKED bool markpatch_judge_filter(uintptr_t address, uintptr_t *fo
     if (allows(program, MACHINE_##name)) \
         *forbidden &= ~FORBIDDEN(name);
     EACH_FILTERED_CALL(CLEAR_IF_ALLOWED)
-    if (*forbidden & FORBIDDEN(MUNMAP)) /* mapping a ring would leave its way there mapped */
+    if (*forbidden & FORBIDDEN(MUNMAP)) /* Mapping a ring with mremap makes a larger mapping, which munmap trims. */
         *forbidden |= FORBIDDEN(MREMAP);
     return true;
 }

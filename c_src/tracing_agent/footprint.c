@@ -1,11 +1,11 @@
-/* Tells which of a process's memory is ours: the rooms, and what its traces have mapped. */
+/* Tells which of a process's memory is ours: the scratch regions, and what its traces have mapped. */
 #include "../recorder/choosing.h"
 #include "tracing_agent.h"
 
 /* What one pass over our mappings finds. */
 struct survey {
     uintptr_t above;
-    struct system_span lowest; /* of those that end above that */
+    struct system_span lowest; /* This is the lowest mapping that ends beyond `above`. */
     size_t total;
 };
 
@@ -36,8 +36,8 @@ static void add_session(struct survey *survey, const struct trace_session *sessi
 
 static void add_all(struct survey *survey)
 {
-    for (unsigned index = 0; index < MOST_ROOMS; index++)
-        add(survey, (const void *)resident()->rooms[index].start, resident()->rooms[index].size);
+    for (unsigned index = 0; index < MOST_REGIONS; index++)
+        add(survey, (const void *)agent()->regions[index].start, agent()->regions[index].size);
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         const struct trace_session *session = session_in(slot);
 

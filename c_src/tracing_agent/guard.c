@@ -1,4 +1,4 @@
-/* Keeps the resident from making a system call that the process's seccomp filters forbid.
+/* Keeps the tracing agent from making a system call that the process's seccomp filters forbid.
  *
  * A filter belongs to one thread and its descendants, but what it forbids is withheld from the whole process.
  */
@@ -7,6 +7,7 @@
 
 enum { SET_MASK = 2, WAIT_PRIVATE = 128, NAP_NS = 100000, MOST_NAPS = 10000, SPINS_FOR_A_NAP = 100000 };
 
+/* Returns the bit of forbidden.h for a system call's number. */
 static uintptr_t bit_of(long number)
 {
 #define RETURN_IF_IT_IS(name) \
@@ -20,12 +21,12 @@ static uintptr_t bit_of(long number)
 static unsigned *begin_call(long number)
 {
     unsigned index = trace_bucket((uintptr_t)__builtin_frame_address(0) >> 16) % CALL_COUNTERS;
-    unsigned *count = &resident()->calls_under_way[index].count;
+    unsigned *count = &agent()->calls_under_way[index].count;
     uintptr_t forbidden;
 
-    /* Both pair with those of markpatch_forbid: it sees this call, or this sees the new filter. */
+    /* Both operations pair with those of markpatch_forbid: either that sees this call, or this the new filter. */
     __atomic_fetch_add(count, 1, __ATOMIC_SEQ_CST);
-    forbidden = __atomic_load_n(&resident()->restrictions.forbidden, __ATOMIC_SEQ_CST);
+    forbidden = __atomic_load_n(&agent()->restrictions.forbidden, __ATOMIC_SEQ_CST);
     if (!forbidden || !(forbidden & bit_of(number)))
         return count;
     __atomic_fetch_sub(count, 1, __ATOMIC_RELAXED);
@@ -34,7 +35,7 @@ static unsigned *begin_call(long number)
 
 static void end_call(unsigned *count)
 {
-    __atomic_fetch_sub(count, 1, __ATOMIC_RELEASE); /* pairs with the load in markpatch_forbid */
+    __atomic_fetch_sub(count, 1, __ATOMIC_RELEASE); /* Pairs with the load in markpatch_forbid. */
 }
 
 long markpatch_guarded_call(long number, long a, long b, long c, long d, long e)
@@ -49,7 +50,7 @@ long markpatch_guarded_call(long number, long a, long b, long c, long d, long e)
     return result;
 }
 
-/* The two calls count as one, or a thread could be left with its signals blocked. */
+/* Blocking and restoring count as one call, so that a new filter cannot leave a thread with its signals blocked. */
 void markpatch_block_signals(struct saved_signals *saved)
 {
     uint64_t all = UINT64_MAX;
@@ -67,7 +68,7 @@ void markpatch_restore_signals(const struct saved_signals *saved)
         end_call(saved->calls_under_way);
 }
 
-/* The new filter is not in force yet, so this goes by what was forbidden before. */
+/* Waits briefly. The new filter is not in force yet, so `forbidden` is what was forbidden before it. */
 static void nap(uintptr_t forbidden)
 {
     struct system_time time = {0, NAP_NS};
@@ -81,15 +82,15 @@ static void nap(uintptr_t forbidden)
         continue;
 }
 
-/* The wait has a bound, as a count stays up for good if its thread was cancelled, or was lost in a fork. */
+/* The wait here is bounded, since a counter stays up for good if its thread was cancelled or lost in a fork. */
 void markpatch_forbid(uintptr_t forbidden, bool in_all_threads)
 {
-    uintptr_t before = __atomic_fetch_or(&resident()->restrictions.forbidden, forbidden, __ATOMIC_SEQ_CST);
+    uintptr_t before = __atomic_fetch_or(&agent()->restrictions.forbidden, forbidden, __ATOMIC_SEQ_CST);
     unsigned naps = 0;
 
     if (!in_all_threads)
         return;
     for (unsigned index = 0; index < CALL_COUNTERS; index++)
-        while (__atomic_load_n(&resident()->calls_under_way[index].count, __ATOMIC_SEQ_CST) && naps++ < MOST_NAPS)
+        while (__atomic_load_n(&agent()->calls_under_way[index].count, __ATOMIC_SEQ_CST) && naps++ < MOST_NAPS)
             nap(before);
 }

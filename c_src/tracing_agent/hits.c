@@ -10,7 +10,7 @@ static inline struct trace_session *only_session(struct markpatch_marker *marker
     if (UNLIKELY(!traces || traces & (traces - 1)))
         return NULL;
     /* Pairs with the store in markpatch_join. */
-    return __atomic_load_n(&resident()->sessions[__builtin_ctz(traces)], __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&agent()->sessions[__builtin_ctz(traces)], __ATOMIC_ACQUIRE);
 }
 
 static __attribute__((noinline)) void serve_marker(struct markpatch_marker *marker, const char *format, va_list args,
@@ -125,7 +125,7 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     bool is_heard = false;
 
-    /* It may still be that of an older release's resident. */
+    /* It may still be that of an older release's tracing agent. */
     if (__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) != (void *)(uintptr_t)record_quickly)
         __atomic_store_n(&marker->hook_data, (void *)(uintptr_t)record_quickly, __ATOMIC_RELAXED);
     for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {
@@ -146,7 +146,7 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
-    bool is_ours = (uintptr_t)resident() - (uintptr_t)__builtin_frame_address(0) < RESIDENT_STACK_SIZE;
+    bool is_ours = (uintptr_t)agent() - (uintptr_t)__builtin_frame_address(0) < AGENT_STACK_SIZE;
 
     (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !is_ours; slot++) {

@@ -7,11 +7,11 @@
 
 #include "tracing_agent.h"
 
-enum { SHARE_FOR_RINGS = 8 }; /* rings keep to one part in this many of the address space, as in mapping.c */
+enum { SHARE_FOR_RINGS = 8 }; /* Rings take at most an eighth of the address space, as in the recorder's mapping.c. */
 
 static struct raised_limit *record_of(int resource)
 {
-    struct restrictions *restrictions = &resident()->restrictions;
+    struct restrictions *restrictions = &agent()->restrictions;
 
     return resource == LIMIT_DATA ? &restrictions->data : &restrictions->address_space;
 }
@@ -21,6 +21,7 @@ static uint64_t least(uint64_t left, uint64_t right)
     return left < right ? left : right;
 }
 
+/* Adds to a limit, and saturates at infinity. */
 static uint64_t plus(uint64_t limit, uint64_t extra)
 {
     return limit + least(extra, UINT64_MAX - limit);
@@ -31,7 +32,8 @@ static bool is_same(const struct resource_limit *left, const struct resource_lim
     return left->soft == right->soft && left->hard == right->hard;
 }
 
-/* Only a privileged process can raise its hard limit, so the second try keeps to the present one. */
+/* Sets a limit to the wanted one plus `extra`, and records both. Only a privileged process can raise its hard limit, so
+ * the second try keeps to the present one. */
 static bool set_raised(int resource, const struct resource_limit *wanted, uint64_t extra, uint64_t present_hard,
                        struct resource_limit *old)
 {
@@ -49,7 +51,7 @@ static bool set_raised(int resource, const struct resource_limit *wanted, uint64
     return true;
 }
 
-/* A value that the program has read back and sets again has been raised already. */
+/* Returns the value that the program means. One that it has read back and sets again has been raised already. */
 static uint64_t as_meant(const struct raised_limit *raised, uint64_t value)
 {
     if (value && value == raised->given.hard)
@@ -85,6 +87,7 @@ MARKPATCH_UNCHECKED bool markpatch_set_limit(int resource, const struct resource
     return true;
 }
 
+/* Raises one of the present limits by `extra`, counted from the value that the program wanted. */
 static void widen(int resource, uint64_t extra)
 {
     const struct raised_limit *raised = record_of(resource);
@@ -94,7 +97,7 @@ static void widen(int resource, uint64_t extra)
         return;
     wanted.soft = is_same(&present, &raised->given) ? raised->wanted.soft : present.soft;
     wanted.hard = is_same(&present, &raised->given) ? raised->wanted.hard : present.hard;
-    if (resource == LIMIT_ADDRESS_SPACE) /* the rings' share is one of the raised limit, so a little more is added */
+    if (resource == LIMIT_ADDRESS_SPACE) /* The rings get a share of the raised limit, so a little more is added. */
         extra += plus(wanted.soft, extra) / SHARE_FOR_RINGS * 5 / 4;
     set_raised(resource, &wanted, extra, present.hard, NULL);
 }
@@ -107,6 +110,7 @@ void markpatch_widen_limits(void)
     widen(LIMIT_DATA, private_size);
 }
 
+/* Puts one limit back, unless somebody else has changed it since it was raised. */
 static void restore(int resource)
 {
     struct raised_limit *raised = record_of(resource);

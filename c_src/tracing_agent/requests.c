@@ -2,7 +2,7 @@
 #include "tracing_agent.h"
 
 enum { WAIT = 0, WAKE = 1, NAP_NS = 50000000 };
-enum { PATIENCE_NS = 1500000000 }; /* a tool with no pulse for this long is taken to be stopped */
+enum { PATIENCE_NS = 1500000000 }; /* A tool with no pulse for this long is taken to be stopped. */
 
 static uint64_t now(const struct trace_session *session)
 {
@@ -11,9 +11,10 @@ static uint64_t now(const struct trace_session *session)
 
 static uint32_t load(const uint32_t *word)
 {
-    return __atomic_load_n(word, __ATOMIC_ACQUIRE); /* pairs with the tool's system calls before its stores */
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE); /* Pairs with the tool's system calls before its stores. */
 }
 
+/* Publishes a request, wakes the tool, and returns the request's ticket. */
 static uint32_t post(struct trace_session *session, unsigned kind, uint32_t tid)
 {
     struct trace_shared *shared = session->shared;
@@ -24,13 +25,14 @@ static uint32_t post(struct trace_session *session, unsigned kind, uint32_t tid)
     request->kind = kind;
     request->tid = tid;
     request->pid_space = pid_space;
-    /* Both pair with the tool's loads in Requests.waiting. */
+    /* Both operations pair with the tool's loads in RequestQueue.waiting. */
     __atomic_store_n(&request->ticket, ticket, __ATOMIC_RELEASE);
     __atomic_fetch_add(&shared->posted, 1, __ATOMIC_RELEASE);
     SYSTEM_CALL(FUTEX, &shared->posted, WAKE, 1);
     return ticket;
 }
 
+/* Posts a request and sleeps until it is answered, the trace ends, or the tool's pulse stops. */
 static void wait_for_tool(struct trace_session *session, unsigned kind, uint32_t tid)
 {
     struct trace_shared *shared = session->shared;
@@ -54,13 +56,14 @@ static void wait_for_tool(struct trace_session *session, unsigned kind, uint32_t
         }
         SYSTEM_CALL(FUTEX, &request->answered, WAIT, answered, &nap);
         if (load(&request->answered) != ticket && load(&request->ticket) != ticket)
-            ticket = post(session, kind, tid); /* so many are waiting that another has taken the place */
+            ticket = post(session, kind, tid); /* So many threads are waiting that another has taken the place. */
     }
 }
 
 bool markpatch_ask_tool(struct trace_session *session, unsigned kind)
 {
-    bool is_stopped = kind == REQUEST_LIBRARIES || kind == REQUEST_EXEC; /* so its wait goes on as restart_syscall */
+    /* The tool stops the thread for these two, after which its wait goes on as restart_syscall. */
+    bool is_stopped = kind == REQUEST_LIBRARIES || kind == REQUEST_EXEC;
     uintptr_t needed = FORBIDDEN(FUTEX) | (is_stopped ? FORBIDDEN(RESTART_SYSCALL) : 0);
     uint32_t tid = markpatch_trace_tid(session);
 

@@ -7,15 +7,16 @@
 #include "tracing_agent.h"
 
 enum { CLOSE_ON_EXEC_AND_SEALABLE = 3, SHARED_LOCK = 1, MOVE_TO_ADDRESS = 3, SHARED_ANONYMOUS_FIXED = 0x31 };
-enum { SETTLING_NS = 100000 }; /* more than a writer's reading of the clock lasts, or a store takes to be seen */
+enum { SETTLING_NS = 100000 }; /* This is longer than a reading of the clock lasts, or a store takes to be seen. */
 enum { PATIENCE_NS = 1000000000 };
 
 #define CALLS_FOR_A_NEW_FILE                                                                             \
     (FORBIDDEN(MEMFD_CREATE) | FORBIDDEN(FLOCK) | FORBIDDEN(READ) | FORBIDDEN(CLOSE) | FORBIDDEN(MMAP) | \
      FORBIDDEN(MREMAP))
 
-/* The start of a new file, or null. Any process of the trace could forge the tool's answer, so the file itself must
- * show that it is ready. The lock lasts as long as any mapping, and tells the tool that the file is in use. */
+/* Makes a new ring file and returns its mapping, or null. Any process of the trace could forge the tool's answer, so
+ * the file itself must show that it is ready.
+ * The lock lasts as long as any mapping, and tells the tool that the file is in use. */
 static struct trace_ring_file *new_file(struct trace_session *session)
 {
     struct trace_ring_file *file = NULL;
@@ -44,6 +45,7 @@ static bool is_of_another_thread(const struct trace_session *session, const stru
     return is_of_this_process(session, writer) && writer->tid != tid;
 }
 
+/* Waits for SETTLING_NS. */
 static void settle(const struct trace_clock *clock)
 {
     uint64_t until = markpatch_trace_monotonic_ns(clock) + SETTLING_NS;
@@ -52,6 +54,7 @@ static void settle(const struct trace_clock *clock)
         continue;
 }
 
+/* Waits until each other thread of this process has been seen outside a hit, or until the deadline. */
 static void await_other_threads(const struct trace_session *session, uint32_t tid, uint64_t deadline)
 {
     bool has_settled = false;
@@ -67,8 +70,8 @@ static void await_other_threads(const struct trace_session *session, uint32_t ti
     }
 }
 
-/* Returns once no thread writes to a ring. The short way does not look at `is_paused`, but it needs a fresh reading
- * of the clock, and only the long way takes one. So the first round waits for the last readings, and the second for
+/* Returns once no thread writes to a ring. The fast path does not look at `is_paused`, but it needs a fresh reading
+ * of the clock, and only the slow path takes one. So the first round waits for the last readings, and the second for
  * the last hits that could use them. */
 static void pause_hits(struct trace_session *session)
 {
@@ -80,7 +83,7 @@ static void pause_hits(struct trace_session *session)
     while (__atomic_exchange_n(&process->is_paused, 1, __ATOMIC_SEQ_CST) && trace_has_clock(session) &&
            markpatch_trace_await_resumption(session))
         continue;
-    if (!trace_has_clock(session)) /* then nothing is being recorded */
+    if (!trace_has_clock(session)) /* Without a clock, nothing is being recorded. */
         return;
     deadline = markpatch_trace_monotonic_ns(&session->clock) + PATIENCE_NS;
     while (__atomic_load_n(&process->claims, __ATOMIC_SEQ_CST) && markpatch_trace_nap(&session->clock, deadline))
@@ -106,7 +109,7 @@ static bool move_over(long mapping, struct system_span old)
     return false;
 }
 
-/* The addresses stay mapped, as a thread may be about to use them. */
+/* Replaces a mapping with zeroed memory. The addresses stay mapped, as a thread may be about to use them. */
 static bool blank(struct system_span span)
 {
     return !system_failed(SYSTEM_CALL(MMAP, span.start, span.size, SYSTEM_READ_WRITE, SHARED_ANONYMOUS_FIXED, -1));
@@ -123,7 +126,7 @@ static bool unmap_ring(struct trace_session *session, struct trace_writer *write
     return true;
 }
 
-/* Each thread keeps its writer, with the spans that are open, and gets the ring of the same number. */
+/* Moves the process to a new file. Each thread keeps its writer, with its open spans, and the number of its ring. */
 static bool move_to(struct trace_session *session, struct trace_ring_file *file)
 {
     for (uint32_t index = 0; index < session->ring_count; index++) {
@@ -136,7 +139,8 @@ static bool move_to(struct trace_session *session, struct trace_ring_file *file)
         ring->tid = writer->tid;
         ring->pid_space = writer->ring->pid_space;
         ring->size = writer->size;
-        __atomic_store_n(&ring->state, RING_OWNED, __ATOMIC_RELEASE); /* pairs with the tool's load in RingFile.owned */
+        /* Pairs with the tool's load of the ring's state. */
+        __atomic_store_n(&ring->state, RING_OWNED, __ATOMIC_RELEASE);
         __atomic_store_n(&file->rings_used, index + 1, __ATOMIC_RELAXED);
     }
     if (!move_over((long)file, session->ring_file))
@@ -154,6 +158,7 @@ static bool move_to(struct trace_session *session, struct trace_ring_file *file)
     return true;
 }
 
+/* Gives up every mapping of the ring file. The process's hits are counted as dropped from then on. */
 static void go_without(struct trace_session *session)
 {
     bool has_left = blank(session->ring_file);
@@ -161,14 +166,15 @@ static void go_without(struct trace_session *session)
     for (struct trace_writer *writer = session->writers; writer < writers_end(session); writer++) {
         if (!writer->data)
             continue;
-        writer->anchor.ticks -= session->clock.window; /* this ends the short way for the calling thread too */
+        writer->anchor.ticks -= session->clock.window; /* This ends the fast path for the calling thread too. */
         has_left &= (is_of_this_process(session, writer) && blank(writer->mapping)) || unmap_ring(session, writer);
     }
     if (!has_left)
         trace_notice(session->shared, NOTICE_RING_FILE_KEPT);
 }
 
-/* With a null file the process goes without. No signal handler may run meanwhile: its hit would wait for us. */
+/* Moves the process to a file, or with null leaves it without one. No signal handler may run meanwhile, since its hit
+ * would wait for us. */
 static void replace(struct trace_session *session, struct trace_ring_file *file)
 {
     pause_hits(session);
@@ -179,7 +185,7 @@ static void replace(struct trace_session *session, struct trace_ring_file *file)
     resume_hits(session);
 }
 
-/* Whether the calling thread has been interrupted in a hit, which would go on to write into the wrong file. */
+/* Returns whether the calling thread was interrupted in a hit, which would go on to write into the wrong file. */
 static bool is_in_a_hit(const struct trace_session *session)
 {
     uint32_t tid = markpatch_trace_tid(session);

@@ -1,36 +1,44 @@
-/* The resident: the code that `trace` and `load` map into a running process, once. It is the agent, the
- * recorder and these files, linked as one block. markpatch/targets/process/agent/tracing_agent.py is the tool's side.
+/* The tracing agent is the code that `trace` and `load` map into a running process, once. It consists of the probe
+ * dispatcher, the recorder and the files of this folder, linked as one block. markpatch (here "the tool") drives it
+ * from markpatch/targets/process/agent/tracing_agent.py.
  *
- * Its state lies just below its code. Every field is a word, so that the tool can write it for any machine.
+ * Its memory, from low addresses to high, is: the table of modules, the stack for remote calls, the struct
+ * tracing_agent, the header of the scratch region, and the code.
  */
-#ifndef MARKPATCH_RESIDENT_H
-#define MARKPATCH_RESIDENT_H
+#ifndef MARKPATCH_TRACING_AGENT_H
+#define MARKPATCH_TRACING_AGENT_H
 
 #include "../dispatcher/dispatcher.h"
 #include "../recorder/recorder.h"
 
-enum { RESIDENT_STATE_SIZE = 8192, RESIDENT_CODE_OFFSET = 4096 }; /* the room's header comes between them */
-enum { RESIDENT_STACK_SIZE = 248 << 10 }; /* below the state, for the orders; dlopen runs on it */
-enum { RESIDENT_MODULES_SIZE = 256 << 10 }; /* below that, for unwinding */
-enum { RESIDENT_NO_FILE = 100, RESIDENT_NOT_LOADED, RESIDENT_BUSY }; /* results, besides an enum trace_fault */
+enum {
+    AGENT_MODULES_SIZE = 256 << 10, /* The table of modules is for unwinding stacks. */
+    AGENT_STACK_SIZE = 248 << 10,   /* This is large because dlopen runs on it. */
+    AGENT_STATE_SIZE = 8192,
+    AGENT_CODE_OFFSET = 4096, /* The code starts this far into its scratch region. */
+};
 
-/* What the tool asks of one call. */
-struct order {
-    long socket; /* the descriptor that waits for the tool's file, once it does; else -1 */
+/* A remote call returns 0, one of these, or an enum trace_fault. */
+enum { AGENT_NO_FILE = 100, AGENT_NOT_LOADED, AGENT_BUSY };
+
+/* The arguments of a remote call, which the tool fills in, and the results that it reads back. */
+struct remote_call {
+    long socket; /* The call sets this to the socket on which it waits for descriptors. Until then it is -1. */
     struct trace_host host;
     unsigned long slot;
     void *(*dlopen)(const char *, int);
     void *(*dlsym)(void *, const char *);
     char *(*dlerror)(void);
     void (*open_channel)(void);
-    const char *complaint;
+    const char *error_text; /* The call sets this to what dlerror said. */
     char socket_name[32], secret[16];
     char path[4096];
 };
 
-enum { MOST_ROOMS = 96, CALL_COUNTERS = 16 };
-enum { LIMIT_DATA = 2, LIMIT_LOCKED = 8, LIMIT_ADDRESS_SPACE = 9 }; /* the kernel's RLIMIT_ numbers */
+enum { MOST_REGIONS = 96, CALL_COUNTERS = 16 };
+enum { LIMIT_DATA = 2, LIMIT_LOCKED = 8, LIMIT_ADDRESS_SPACE = 9 }; /* These are the kernel's RLIMIT_ numbers. */
 
+/* The kernel's struct rlimit64. */
 struct resource_limit {
     uint64_t soft, hard;
 };
@@ -40,73 +48,79 @@ struct raised_limit {
     struct resource_limit wanted, given;
 };
 
-/* What the kernel keeps over an exec, and so the tool hands on to the new program's resident. */
+/* The restrictions that a process has put on itself. The kernel keeps them over an exec, so the tool hands this on to
+ * the new program's agent. */
 struct restrictions {
-    uintptr_t forbidden;    /* the bits of forbidden.h */
-    uintptr_t filter_count; /* a thread with more seccomp filters has one that `forbidden` does not cover */
+    uintptr_t forbidden;    /* This has a bit of forbidden.h for each system call that the filters may forbid. */
+    uintptr_t filter_count; /* A thread with more seccomp filters has one that `forbidden` does not cover. */
     struct raised_limit address_space, data;
 };
 
-struct resident {
-    struct trace_session *sessions[TRACE_MAX_SESSIONS]; /* a marker's `traces` has a bit for each */
-    struct trace_session *ended[TRACE_MAX_SESSIONS];    /* a hit may still be under way in these */
+/* All of the agent's writable state. A session is this process's part in one trace. */
+struct tracing_agent {
+    struct trace_session *sessions[TRACE_MAX_SESSIONS]; /* A marker's `traces` has a bit for each slot. */
+    struct trace_session *ended[TRACE_MAX_SESSIONS];    /* A hit may still be under way in these. */
     trace_errno_function *errno_function;
-    uintptr_t state_cache; /* the agent's */
-    struct order order;
+    uintptr_t state_cache; /* This belongs to the probe dispatcher. */
+    struct remote_call call;
     _Alignas(64) struct restrictions restrictions;
-    _Alignas(64) uintptr_t is_privileged; /* the tool's: whether the process has privileges that it could drop */
-    struct system_span rooms[MOST_ROOMS]; /* the tool's: all that it has mapped, and then empty ones */
+    _Alignas(64) uintptr_t is_privileged; /* The tool sets this if the process has privileges that it could drop. */
+    struct system_span regions[MOST_REGIONS]; /* The tool lists its scratch regions here. The rest are empty. */
     struct {
         _Alignas(64) unsigned count;
-    } calls_under_way[CALL_COUNTERS]; /* of ours that have passed the guard; threads spread over the counters */
+    } calls_under_way[CALL_COUNTERS]; /* These count our system calls in progress. Threads share them out. */
 };
 
-/* Follows the marker of a probe that was patched in memory. */
+/* The USDT semaphores of a probe that was patched in memory. This list follows the probe's marker. */
 struct semaphore_list {
     unsigned count;
     struct {
         markpatch_offset semaphore;
-        unsigned is_raised; /* in its first byte */
+        unsigned is_raised; /* Only its first byte is used. */
     } items[];
 };
 
-_Static_assert(sizeof(struct resident) <= RESIDENT_STATE_SIZE, "the state fits");
+_Static_assert(sizeof(struct tracing_agent) <= AGENT_STATE_SIZE, "the state fits");
 
-static inline struct resident *resident(void)
+/* Returns the agent's state, which is found relative to its code. */
+static inline struct tracing_agent *agent(void)
 {
-    return (struct resident *)((uintptr_t)&markpatch_file - RESIDENT_CODE_OFFSET - RESIDENT_STATE_SIZE);
+    return (struct tracing_agent *)((uintptr_t)&markpatch_file - AGENT_CODE_OFFSET - AGENT_STATE_SIZE);
 }
 
-/* Where the tool lists the mappings of a process that cannot read /proc, as text that ends with a zero. That is the
- * far end of the orders' stack. */
-static inline char *resident_mappings(void)
+/* Returns where the tool lists the mappings of a process that cannot read /proc, as text that ends with a zero. That
+ * is the far end of the stack for remote calls. */
+static inline char *agent_mappings(void)
 {
-    return (char *)resident() - RESIDENT_STACK_SIZE;
+    return (char *)agent() - AGENT_STACK_SIZE;
 }
 
-static inline const struct trace_modules *resident_modules(void)
+/* Returns the table of modules that the tool fills in for unwinding. */
+static inline const struct trace_modules *agent_modules(void)
 {
-    return (const struct trace_modules *)((uintptr_t)resident() - RESIDENT_STACK_SIZE - RESIDENT_MODULES_SIZE);
+    return (const struct trace_modules *)((uintptr_t)agent() - AGENT_STACK_SIZE - AGENT_MODULES_SIZE);
 }
 
-/* The session in a slot, be its trace over or not. */
+/* Returns the session in a slot, even if its trace has ended, or null. */
 static inline struct trace_session *session_in(unsigned slot)
 {
-    return __atomic_load_n(&resident()->sessions[slot], __ATOMIC_ACQUIRE); /* pairs with the store in markpatch_join */
+    /* Pairs with the store in markpatch_join. */
+    return __atomic_load_n(&agent()->sessions[slot], __ATOMIC_ACQUIRE);
 }
 
+/* Returns the end of a session's array of writers. */
 static inline const struct trace_writer *writers_end(const struct trace_session *session)
 {
     return session->writers + session->ring_count;
 }
 
-/* Whether the process's seccomp filters allow all of these bits of forbidden.h. */
+/* Returns whether the process's seccomp filters allow all of these bits of forbidden.h. */
 static inline bool is_allowed(uintptr_t calls)
 {
-    return !(__atomic_load_n(&resident()->restrictions.forbidden, __ATOMIC_RELAXED) & calls);
+    return !(__atomic_load_n(&agent()->restrictions.forbidden, __ATOMIC_RELAXED) & calls);
 }
 
-/* The session in a slot, unless its trace has ended. */
+/* Returns the session in a slot, or null if there is none or its trace has ended. */
 static inline struct trace_session *live_session(unsigned slot)
 {
     struct trace_session *session = session_in(slot);
@@ -116,48 +130,55 @@ static inline struct trace_session *live_session(unsigned slot)
 
 #pragma GCC visibility push(hidden)
 
-/* hits.c. The tool puts these in markers: the first in a program's own, and the rest in its room's. */
+/* hits.c. The tool makes these the hooks of markers. The first is for a program's own markers, and the rest are for
+ * those in scratch regions. */
 markpatch_hook markpatch_marker_hit;
 agent_hook markpatch_probe_hit, markpatch_libraries_hit, markpatch_exec_hit, markpatch_vfork_hit;
 
-/* watching.c. The first two run just before a system call instruction, and the others as a function begins. */
+/* confinement.c. The first two run just before a system call instruction, and the others as a function begins. */
 agent_hook markpatch_system_call_hit, markpatch_syscall_function_hit;
 agent_hook markpatch_user_change_hit, markpatch_id_change_hit;
 
-/* requests.c. Waits until the tool has dealt with the calling thread, or cannot be expected to. It is false, and
- * does not ask, if a seccomp filter is in the way. */
+/* requests.c. Waits until the tool has dealt with the calling thread, or cannot be expected to. It returns false,
+ * without asking, if a seccomp filter is in the way. */
 bool markpatch_ask_tool(struct trace_session *session, unsigned kind);
 
-/* filters.c. The bits of forbidden.h for a struct sock_fprog. False if the kernel is sure to reject it. */
+/* filters.c. Finds the bits of forbidden.h for the struct sock_fprog at an address. Returns false if the kernel is sure
+ * to reject that filter. */
 bool markpatch_judge_filter(uintptr_t address, uintptr_t *forbidden);
 
-/* guard.c. None of these is used from now on. With `in_all_threads`, this waits for those that are under way. */
+/* guard.c. Stops the agent from making these system calls. With `in_all_threads`, it waits for those in progress. */
 void markpatch_forbid(uintptr_t forbidden, bool in_all_threads);
 
 /* ring_file.c. Moves the process to a ring file that no other has. If it can get none, it keeps the old one, or with
  * `must_leave` goes without. */
 void markpatch_replace_ring_file(struct trace_session *session, bool must_leave);
-/* Moves it to a file that the tool has passed. False, with nothing changed, if the calling thread may be in a hit. */
+/* Moves the process to a ring file that the tool has passed. Returns false, with nothing changed, if the calling thread
+ * may be in a hit. */
 bool markpatch_move_to_ring_file(struct trace_session *session, int descriptor);
 
-/* footprint.c. The lowest of our mappings that ends above an address; an empty one if there is none. */
+/* footprint.c. Returns the lowest of our mappings that ends above an address, or an empty span if there is none. */
 struct system_span markpatch_next_own_mapping(uintptr_t above);
+/* Returns the size of all our mappings together. */
 size_t markpatch_own_size(void);
 
-/* locking.c. Does what mlockall would, but to none of our mappings. False if it has left that to the kernel. */
+/* memory_locks.c. Does what mlockall would, but not to our mappings. Returns false if it leaves that to the kernel. */
 bool markpatch_lock_program(int flags);
 
-/* limits.c. The first sets a limit with room for the trace, and is false if it has left that to the kernel. */
+/* limits.c. Sets a memory limit, raised by the size of the trace. Returns false if it leaves that to the kernel. */
 bool markpatch_set_limit(int resource, const struct resource_limit *asked, struct resource_limit *old);
-void markpatch_widen_limits(void); /* before a session is opened */
+/* Raises the present memory limits, before a session is opened. */
+void markpatch_widen_limits(void);
+/* Puts the limits back, if the last session has left. */
 void markpatch_restore_limits(void);
 
-/* orders.c. The tool has a stopped thread call these, with every signal blocked. */
-long markpatch_join(struct order *order);
-long markpatch_change_ring_file(struct order *order);
-long markpatch_leave(struct order *order);
-long markpatch_load_runtime(struct order *order);
+/* remote_calls.c. The tool has a stopped thread call these, with every signal blocked. */
+long markpatch_join(struct remote_call *call);
+long markpatch_change_ring_file(struct remote_call *call);
+long markpatch_leave(struct remote_call *call);
+long markpatch_load_runtime(struct remote_call *call);
 
+/* Runs a hit of a site, as its stub would. It is in the dispatcher's assembly. */
 void markpatch_enter_from_c(const struct site *site);
 
 #pragma GCC visibility pop

@@ -10,22 +10,22 @@ import ctypes
 from markpatch.layouts import StructField
 from markpatch.layouts.recorder import TraceHostStruct32, TraceHostStruct64
 
-RESIDENT_STATE_SIZE = 8192
-RESIDENT_CODE_OFFSET = 4096
-RESIDENT_STACK_SIZE = 0x3E000
-RESIDENT_MODULES_SIZE = 0x40000
-RESIDENT_NO_FILE = 100
-RESIDENT_NOT_LOADED = 101
-RESIDENT_BUSY = 102
-MOST_ROOMS = 96
+AGENT_MODULES_SIZE = 0x40000
+AGENT_STACK_SIZE = 0x3E000
+AGENT_STATE_SIZE = 8192
+AGENT_CODE_OFFSET = 4096
+AGENT_NO_FILE = 100
+AGENT_NOT_LOADED = 101
+AGENT_BUSY = 102
+MOST_REGIONS = 96
 CALL_COUNTERS = 16
 LIMIT_DATA = 2
 LIMIT_LOCKED = 8
 LIMIT_ADDRESS_SPACE = 9
 
 
-class OrderStruct32(ctypes.Structure):
-    """struct order, of 4188 bytes."""
+class RemoteCallStruct32(ctypes.Structure):
+    """struct remote_call, of 4188 bytes."""
 
     socket: StructField[int]
     host: StructField[TraceHostStruct32]
@@ -34,7 +34,7 @@ class OrderStruct32(ctypes.Structure):
     dlsym: StructField[int]
     dlerror: StructField[int]
     open_channel: StructField[int]
-    complaint: StructField[int]
+    error_text: StructField[int]
     socket_name: StructField[ctypes.Array[ctypes.c_uint8]]
     secret: StructField[ctypes.Array[ctypes.c_uint8]]
     path: StructField[ctypes.Array[ctypes.c_uint8]]
@@ -46,15 +46,15 @@ class OrderStruct32(ctypes.Structure):
         ("dlsym", ctypes.c_uint32),
         ("dlerror", ctypes.c_uint32),
         ("open_channel", ctypes.c_uint32),
-        ("complaint", ctypes.c_uint32),
+        ("error_text", ctypes.c_uint32),
         ("socket_name", ctypes.c_uint8 * 32),
         ("secret", ctypes.c_uint8 * 16),
         ("path", ctypes.c_uint8 * 4096),
     )
 
 
-class OrderStruct64(ctypes.Structure):
-    """struct order, of 4232 bytes."""
+class RemoteCallStruct64(ctypes.Structure):
+    """struct remote_call, of 4232 bytes."""
 
     socket: StructField[int]
     host: StructField[TraceHostStruct64]
@@ -63,7 +63,7 @@ class OrderStruct64(ctypes.Structure):
     dlsym: StructField[int]
     dlerror: StructField[int]
     open_channel: StructField[int]
-    complaint: StructField[int]
+    error_text: StructField[int]
     socket_name: StructField[ctypes.Array[ctypes.c_uint8]]
     secret: StructField[ctypes.Array[ctypes.c_uint8]]
     path: StructField[ctypes.Array[ctypes.c_uint8]]
@@ -75,14 +75,17 @@ class OrderStruct64(ctypes.Structure):
         ("dlsym", ctypes.c_uint64),
         ("dlerror", ctypes.c_uint64),
         ("open_channel", ctypes.c_uint64),
-        ("complaint", ctypes.c_uint64),
+        ("error_text", ctypes.c_uint64),
         ("socket_name", ctypes.c_uint8 * 32),
         ("secret", ctypes.c_uint8 * 16),
         ("path", ctypes.c_uint8 * 4096),
     )
 
 
-ORDER_STRUCTS: dict[int, type[OrderStruct32 | OrderStruct64]] = {4: OrderStruct32, 8: OrderStruct64}
+REMOTE_CALL_STRUCTS: dict[int, type[RemoteCallStruct32 | RemoteCallStruct64]] = {
+    4: RemoteCallStruct32,
+    8: RemoteCallStruct64,
+}
 
 
 class ResourceLimitStruct(ctypes.Structure):
@@ -154,8 +157,8 @@ class SystemSpanStruct32(ctypes.Structure):
     )
 
 
-class ResidentCallsUnderWayStruct(ctypes.Structure):
-    """struct resident_calls_under_way, of 64 bytes."""
+class TracingAgentCallsUnderWayStruct(ctypes.Structure):
+    """struct tracing_agent_calls_under_way, of 64 bytes."""
 
     count: StructField[int]
     _fields_ = (
@@ -164,31 +167,31 @@ class ResidentCallsUnderWayStruct(ctypes.Structure):
     )
 
 
-class ResidentStruct32(ctypes.Structure):
-    """struct resident, of 6272 bytes."""
+class TracingAgentStruct32(ctypes.Structure):
+    """struct tracing_agent, of 6272 bytes."""
 
     sessions: StructField[ctypes.Array[ctypes.c_uint32]]
     ended: StructField[ctypes.Array[ctypes.c_uint32]]
     errno_function: StructField[int]
     state_cache: StructField[int]
-    order: StructField[OrderStruct32]
+    call: StructField[RemoteCallStruct32]
     restrictions: StructField[RestrictionsStruct32]
     is_privileged: StructField[int]
-    rooms: StructField[ctypes.Array[SystemSpanStruct32]]
-    calls_under_way: StructField[ctypes.Array[ResidentCallsUnderWayStruct]]
+    regions: StructField[ctypes.Array[SystemSpanStruct32]]
+    calls_under_way: StructField[ctypes.Array[TracingAgentCallsUnderWayStruct]]
     _fields_ = (
         ("sessions", ctypes.c_uint32 * 8),
         ("ended", ctypes.c_uint32 * 8),
         ("errno_function", ctypes.c_uint32),
         ("state_cache", ctypes.c_uint32),
-        ("order", OrderStruct32),
+        ("call", RemoteCallStruct32),
         ("_padding_4260", ctypes.c_uint8 * 28),
         ("restrictions", RestrictionsStruct32),
         ("_padding_4360", ctypes.c_uint8 * 56),
         ("is_privileged", ctypes.c_uint32),
-        ("rooms", SystemSpanStruct32 * 96),
+        ("regions", SystemSpanStruct32 * 96),
         ("_padding_5188", ctypes.c_uint8 * 60),
-        ("calls_under_way", ResidentCallsUnderWayStruct * 16),
+        ("calls_under_way", TracingAgentCallsUnderWayStruct * 16),
     )
 
 
@@ -203,35 +206,38 @@ class SystemSpanStruct64(ctypes.Structure):
     )
 
 
-class ResidentStruct64(ctypes.Structure):
-    """struct resident, of 7168 bytes."""
+class TracingAgentStruct64(ctypes.Structure):
+    """struct tracing_agent, of 7168 bytes."""
 
     sessions: StructField[ctypes.Array[ctypes.c_uint64]]
     ended: StructField[ctypes.Array[ctypes.c_uint64]]
     errno_function: StructField[int]
     state_cache: StructField[int]
-    order: StructField[OrderStruct64]
+    call: StructField[RemoteCallStruct64]
     restrictions: StructField[RestrictionsStruct64]
     is_privileged: StructField[int]
-    rooms: StructField[ctypes.Array[SystemSpanStruct64]]
-    calls_under_way: StructField[ctypes.Array[ResidentCallsUnderWayStruct]]
+    regions: StructField[ctypes.Array[SystemSpanStruct64]]
+    calls_under_way: StructField[ctypes.Array[TracingAgentCallsUnderWayStruct]]
     _fields_ = (
         ("sessions", ctypes.c_uint64 * 8),
         ("ended", ctypes.c_uint64 * 8),
         ("errno_function", ctypes.c_uint64),
         ("state_cache", ctypes.c_uint64),
-        ("order", OrderStruct64),
+        ("call", RemoteCallStruct64),
         ("_padding_4376", ctypes.c_uint8 * 40),
         ("restrictions", RestrictionsStruct64),
         ("_padding_4496", ctypes.c_uint8 * 48),
         ("is_privileged", ctypes.c_uint64),
-        ("rooms", SystemSpanStruct64 * 96),
+        ("regions", SystemSpanStruct64 * 96),
         ("_padding_6088", ctypes.c_uint8 * 56),
-        ("calls_under_way", ResidentCallsUnderWayStruct * 16),
+        ("calls_under_way", TracingAgentCallsUnderWayStruct * 16),
     )
 
 
-RESIDENT_STRUCTS: dict[int, type[ResidentStruct32 | ResidentStruct64]] = {4: ResidentStruct32, 8: ResidentStruct64}
+TRACING_AGENT_STRUCTS: dict[int, type[TracingAgentStruct32 | TracingAgentStruct64]] = {
+    4: TracingAgentStruct32,
+    8: TracingAgentStruct64,
+}
 
 
 class SemaphoreListItemsStruct(ctypes.Structure):

@@ -22,12 +22,9 @@ from markpatch.probes import formats, operands
 from markpatch.probes import functions as edges
 from markpatch.targets.process import probes
 from markpatch.targets.process import scratch_regions as rooms
-from markpatch.targets.process.agent import file_passer as passing
-from markpatch.targets.process.agent import tracing_agent as resident
 from markpatch.targets.process.runtime import channel
 from markpatch.tracing.buffers import ring_files, rings
 from markpatch.tracing.buffers import shared_file as buffers
-from markpatch.tracing.control import requests, seccomp
 from markpatch.tracing.events import event_types as trace_records
 from markpatch.tracing.events import formats as trace_formats
 from markpatch.tracing.events import text
@@ -126,21 +123,12 @@ def test_the_trace_buffers(isa, tmp_path):
         **whole(trace_records.HEADER, "trace_record", "size entry time_ns"),
         **offsets("trace_ring", size=4 * rings._SIZE, tid=4 * rings._TID),
         **offsets("trace_shared", tool_life=4 * buffers.TOOL_LIFE, clocksource=buffers._CLOCKSOURCE_AT),
-        **offsets("trace_shared", pulse=4 * requests._PULSE, missed=4 * requests._MISSED),
-        **offsets("trace_shared", posted=4 * requests._POSTED, requests=4 * requests._REQUESTS),
-        **whole(struct.Struct("<5I"), "trace_request", " ".join([*requests.Waiter._fields, "answered"])),
         **offsets("trace_shared", later_size=4 * buffers._LATER_SIZE),
         "TRACE_FIRST_RINGS": ring_files.FIRST_RINGS,
         **offsets("trace_shared", notices=4 * buffers._NOTICES),
         **{f"NOTICE_{notice.name}": notice.value for notice in buffers.Notice},
         **offsets("trace_ring_file", is_ready=0, rings_used=rings.RING_FILE.used_at),
         **offsets("trace_ring_file", rings=rings.RING_FILE.states_at),
-        "REQUEST_RING_FILE": requests.RING_FILE,
-        "REQUEST_MAPPINGS": requests.MAPPINGS,
-        "REQUEST_KINDS": requests.KINDS,
-        "TRACE_MAX_REQUESTS": requests.MOST_REQUESTS,
-        "REQUEST_LIBRARIES": requests.LIBRARIES,
-        "REQUEST_EXEC": requests.EXEC,
         "TRACE_TOOL_DIED": buffers._TOOL_DIED,
         "TRACE_CUT_STRING": text.CUT_STRING,
         "TRACE_VERSION": buffers.VERSION,
@@ -172,35 +160,12 @@ FRAME_POINTERS = {"x86_64": "rbp", "i386": "ebp", "aarch64": "x29", "arm": "fp",
 
 
 @each_abi
-def test_the_resident(isa, tmp_path):
-    word = 8 if "64" in isa else 4
-    texts = word * len(resident.ORDER_WORDS)
+def test_the_tracing_agent(isa, tmp_path):
     facts = {
-        **offsets("resident", sessions=word * resident.SESSIONS, ended=word * resident.ENDED),
-        **offsets("resident", errno_function=word * resident.ERRNO_FUNCTION, state_cache=word * resident.STATE_CACHE),
-        **offsets("resident", order=word * resident.ORDER),
-        **offsets("order", **{name: word * index for index, name in enumerate(resident.ORDER_WORDS)}),
-        **offsets("order", socket_name=texts, secret=texts + passing.NAME_SIZE),
-        **offsets("order", path=texts + passing.NAME_SIZE + passing.SECRET_SIZE),
         **offsets("trace_session", shared=0),
         **offsets("semaphore_list", **{"items[1]": probes.SEMAPHORE_COUNT.size + probes.SEMAPHORE_ITEM.size}),
-        "sizeof ((struct order *)0)->path": resident.LONGEST_PATH + 1,
-        "TRACE_MAX_SESSIONS": resident.SLOTS,
-        "RESIDENT_STATE_SIZE": resident.STATE_SIZE,
-        "RESIDENT_STACK_SIZE": resident.STACK_SIZE,
-        "RESIDENT_MODULES_SIZE": resident.MODULES_SIZE,
-        **whole(resident.MODULE, "trace_module", "start end bias number index entries entries_end"),
         "MACHINE_SAVED_FP": STUBS[isa_name(isa)].saved(FRAME_POINTERS[isa]).offset,
-        "RESIDENT_CODE_OFFSET": rooms.CODE_OFFSET,
-        **offsets("resident", restrictions=word * resident.restrictions_index(word)),
-        **offsets("resident", is_privileged=word * resident.privileged_index(word)),
-        **offsets("resident", rooms=word * (resident.privileged_index(word) + 1)),
-        **offsets("restrictions", forbidden=0, filter_count=word, address_space=2 * word),
-        **{f"FILTERED_{name.upper()}": index for index, name in enumerate(seccomp.FILTERED)},
-        "FILTERED_COUNT": len(seccomp.FILTERED),
-        "sizeof(struct restrictions)": 2 * word + resident.LIMITS_SIZE,
-        "MOST_ROOMS": resident.MOST_ROOMS,
-        "RESIDENT_NO_FILE": resident.NO_FILE,
+        "AGENT_CODE_OFFSET": rooms.CODE_OFFSET,
     }
     assert_compiled(facts, "tracing_agent/tracing_agent.h", isa, tmp_path)
 

@@ -17,8 +17,9 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbeKind
 from markpatch.probes.tail_calls import ends_at_a_jump, tail_target_keys
 from markpatch.targets.process import lifecycle_hooks
-from markpatch.targets.process.agent.module_tables import unwind_facts
-from markpatch.targets.process.agent.tracing_agent import Restrictions, Session, TracingAgent
+from markpatch.targets.process.agent.module_tables import unwind_tables
+from markpatch.targets.process.agent.state import AgentSession, Restrictions
+from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.modules import FileVersion, Module
 from markpatch.targets.process.patch_sets import Listeners
 from markpatch.targets.process.procfs.family import privileges_of
@@ -141,74 +142,72 @@ class Attacher:
         """Whatever is in place already stays as it is. `inherited` is from before an exec."""
         found = self.wishes_of(target)
         earlier = TracingAgent.of_earlier_releases(target)
-        if any(len(it.sessions()) > len(_ended_sessions(target, it)) for it in earlier):
+        if any(len(it.state.sessions()) > len(_ended_sessions(target, it)) for it in earlier):
             raise RefusedError(f"{target.name}: an older markpatch is tracing it; end that trace first")
-        resident = TracingAgent.find_or_add(target)
-        if any(_ended_sessions(target, it) or it.has_ended_sessions() for it in (*earlier, resident)):
+        agent = TracingAgent.find_or_add(target)
+        if any(_ended_sessions(target, it) or it.state.has_retired_sessions() for it in (*earlier, agent)):
             detach_ended(target)
             target.process.read_mappings()
             found = self.wishes_of(target)
-        own = self._slot_in(target, resident)
-        known = functools.partial(resident.restrictions, inherited or Restrictions())
+        own = self._slot_in(target, agent)
+        known = functools.partial(_restrictions, agent, inherited)
         calls = seccomp.JOINING_CALLS if own is None else seccomp.PATCHING_CALLS
         target.check_remote_calls = lambda: seccomp.check_calls(target, known(), calls)
-        slot = resident.free_slot() if own is None else own
+        slot = agent.free_slot() if own is None else own
         attached = Attached(set(), {}, set())
         patches: list[Patch] = []
         for module, wishes in found.items():
             attached.refusals.update(wishes.refusals)
             for notice in wishes.notices:
                 self._notice(notice)
-            patches += self._hook_markers(module, wishes, slot, resident, attached)
-            patches += self._patch_probes(target, module, wishes, slot, resident, attached)
+            patches += self._hook_markers(module, wishes, slot, agent, attached)
+            patches += self._patch_probes(target, module, wishes, slot, agent, attached)
         if own is None:
-            self._join(target, resident, slot, known)
-        self._tell_of_errno(resident, found)
+            self._join(target, agent, slot, known)
+        self._tell_of_errno(agent, found)
         if self._wishes.wants_stacks:
-            self._tell_of_modules(target, resident)
+            self._tell_of_modules(target, agent)
         if inherited is None and any(patch.steps for patch in patches):
             seccomp.check_stop(target, known())
         target.commit(patches)
-        resident.list_rooms()
+        agent.state.set_regions(target.rooms)
         return attached
 
-    def _join(
-        self, target: ProcessTarget, resident: TracingAgent, slot: int, known: Callable[[], Restrictions]
-    ) -> None:
+    def _join(self, target: ProcessTarget, agent: TracingAgent, slot: int, known: Callable[[], Restrictions]) -> None:
         pid = target.process.pid
-        if not any(known().raised_limits):
+        if not any(known().address_space_limit + known().data_limit):
             check_headroom(pid)
         privileges = privileges_of(pid)
         with contextlib.ExitStack() as opened:
             opened.callback(os.close, shared := self._buffers.open_for_recorders())
             opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
-            resident.join(
+            agent.join(
                 slot, [shared, rings], lambda: seccomp.with_present_filters(pid, known()), privileges.can_be_dropped
             )
 
     def separate(self, target: ProcessTarget) -> bool:
         """Give a process of this trace a ring file of its own. False if that is to be tried again."""
-        resident = TracingAgent.find(target)
-        if resident is None or (slot := self._slot_in(target, resident)) is None:
+        agent = TracingAgent.find(target)
+        if agent is None or (slot := self._slot_in(target, agent)) is None:
             return True
-        known = functools.partial(resident.restrictions, Restrictions())
+        known = functools.partial(_restrictions, agent)
         target.check_remote_calls = lambda: seccomp.check_calls(target, known(), seccomp.JOINING_CALLS)
         with contextlib.ExitStack() as opened:
             opened.callback(os.close, rings := self._buffers.ring_files.open_new())
-            return resident.change_ring_file(slot, rings)
+            return agent.change_ring_file(slot, rings)
 
     def _lifecycle_hooks(self, module: Module) -> list[ProbeKey]:
         return self._surveys[module.version].lifecycle_hooks
 
-    def _slot_in(self, target: ProcessTarget, resident: TracingAgent) -> int | None:
-        for session in resident.sessions():
+    def _slot_in(self, target: ProcessTarget, agent: TracingAgent) -> int | None:
+        for session in agent.state.sessions():
             mapping = target.process.mapping_at(session.shared)
             if mapping and self._buffers.is_mapped_by(mapping):
                 return session.slot
         return None
 
     def _hook_markers(
-        self, module: Module, wishes: FileMatches, slot: int, resident: TracingAgent, attached: Attached
+        self, module: Module, wishes: FileMatches, slot: int, agent: TracingAgent, attached: Attached
     ) -> list[Patch]:
         names, hooks, patches = {marker.name for marker in wishes.markers}, MarkerHooks(module), []
         if all(hooks.is_added(marker, slot) for marker in wishes.markers):  # which is far quicker than the table
@@ -217,7 +216,7 @@ class Attacher:
         for marker in read_table(module).markers:
             try:
                 if marker.name in names:
-                    patches.append(hooks.add(marker, slot, resident.functions["marker_hit"]))
+                    patches.append(hooks.add(marker, slot, agent.functions["marker_hit"]))
                     attached.names.add(marker.name)
             except RefusedError as error:
                 attached.refusals[marker.name] = str(error)
@@ -229,7 +228,7 @@ class Attacher:
         module: Module,
         wishes: FileMatches,
         slot: int,
-        resident: TracingAgent,
+        agent: TracingAgent,
         attached: Attached,
     ) -> list[Patch]:
         keys = [*wishes.probes, *self._lifecycle_hooks(module)]
@@ -246,7 +245,7 @@ class Attacher:
             listeners = wanted.get(key, Listeners())
             wanted[key] = listeners._replace(traces=listeners.traces | 1 << slot)
         try:
-            patch, refusals, notices = probes.plan(wanted, functools.partial(_hook_for, resident))
+            patch, refusals, notices = probes.plan(wanted, functools.partial(_hook_for, agent))
         except RefusedError as error:
             patch, refusals, notices = Patch(module, []), {key.function or key.name: str(error) for key in keys}, []
         for notice in notices:
@@ -260,13 +259,13 @@ class Attacher:
         attached.lifecycle_hooks.update(key.name for key in self._lifecycle_hooks(module) if key.name not in refusals)
         return [patch]
 
-    def _tell_of_modules(self, target: ProcessTarget, resident: TracingAgent) -> None:
+    def _tell_of_modules(self, target: ProcessTarget, agent: TracingAgent) -> None:
         modules = [*target.modules, *target.process.kernel_modules()]
         for module in modules:
             self._wishes.stacks.add(module)
-        resident.add_modules(unwind_facts(module, number_of(module)) for module in modules)
+        agent.state.add_modules(unwind_tables(module, number_of(module)) for module in modules)
 
-    def _tell_of_errno(self, resident: TracingAgent, found: dict[Module, FileMatches]) -> None:
+    def _tell_of_errno(self, agent: TracingAgent, found: dict[Module, FileMatches]) -> None:
         """Only %m needs it. The C library is among the modules, for its landmarks."""
         formats = (site.format or "" for wishes in found.values() for it in wishes.markers for site in it.sites)
         if not any(
@@ -275,35 +274,39 @@ class Attacher:
             return
         for module in found:
             if module.file and (function := lifecycle_hooks.function_named(module.file, "__errno_location")):
-                resident.set_errno_function(module.bias + function)
+                agent.state.set_errno_function(module.bias + function)
                 return
         for module in found:
             if module.is_executable and module.file and module.file.interpreter is None:
                 self._notice(f"{module.path}: it is static and stripped, so errno is not found, and %m shows 0")
 
 
-def _hook_for(resident: TracingAgent, name: str) -> int:
-    return resident.functions[_HOOKS.get(lifecycle_hooks.kind_of(name) or "", "probe_hit")]
+def _restrictions(agent: TracingAgent | None, inherited: Restrictions | None = None) -> Restrictions:
+    return (agent and agent.state.restrictions()) or inherited or Restrictions()
 
 
-def _ended_sessions(target: ProcessTarget, resident: TracingAgent) -> list[Session]:
-    return [session for session in resident.sessions() if is_over(target.process.read, session.shared)]
+def _hook_for(agent: TracingAgent, name: str) -> int:
+    return agent.functions[_HOOKS.get(lifecycle_hooks.kind_of(name) or "", "probe_hit")]
+
+
+def _ended_sessions(target: ProcessTarget, agent: TracingAgent) -> list[AgentSession]:
+    return [session for session in agent.state.sessions() if is_over(target.process.read, session.shared)]
 
 
 def detach_ended(target: ProcessTarget) -> None:
     """Take out all that is there for traces that are over, whosever they were."""
     current, check = TracingAgent.find(target), target.check_remote_calls
-    known = functools.partial(current.restrictions, Restrictions()) if current else Restrictions
+    known = functools.partial(_restrictions, current)
     target.check_remote_calls = lambda: seccomp.check_calls(target, known(), seccomp.LEAVING_CALLS)
     try:
-        for resident in filter(None, [*TracingAgent.of_earlier_releases(target), current]):
-            _detach_from(target, resident, known())
+        for agent in filter(None, [*TracingAgent.of_earlier_releases(target), current]):
+            _detach_from(target, agent, known())
     finally:
         target.check_remote_calls = check
 
 
-def _detach_from(target: ProcessTarget, resident: TracingAgent, known: Restrictions) -> None:
-    ended = _ended_sessions(target, resident)
+def _detach_from(target: ProcessTarget, agent: TracingAgent, known: Restrictions) -> None:
+    ended = _ended_sessions(target, agent)
     slots = sum(1 << session.slot for session in ended)
     patches: list[Patch] = []
     for module in target.process.modules() if ended else ():
@@ -318,5 +321,5 @@ def _detach_from(target: ProcessTarget, resident: TracingAgent, known: Restricti
     if any(patch.steps for patch in patches):
         seccomp.check_stop(target, known)
     target.commit(patches)
-    if ended or resident.has_ended_sessions():
-        resident.leave(ended)
+    if ended or agent.state.has_retired_sessions():
+        agent.leave(ended)

@@ -1,6 +1,6 @@
 """Refuses a process whose hard limits on memory leave too little beside a trace.
 
-Where it can, the resident raises those limits by the size of the trace (c_src/tracing_agent/limits.c).
+Where it can, the tracing agent raises those limits by the size of the trace (c_src/tracing_agent/limits.c).
 """
 
 import resource
@@ -10,15 +10,17 @@ from markpatch.errors import RefusedError
 from markpatch.targets.process.procfs.maps import directory_of, status_of
 
 _CAP_SYS_RESOURCE = 24
-_MOST_SHARE = 4  # a trace may take one part in this many of what a process has left
-_NAME_WIDTH = 26  # in /proc/PID/limits
+_MOST_SHARE = 4  # A trace may take at most a quarter of what a process has left.
+_NAME_WIDTH = 26  # The first column of /proc/PID/limits is this wide.
 
 
 class _MemoryLimit(NamedTuple):
+    """A resource limit against which the mappings of a trace count."""
+
     resource: int
-    usage: str  # the line of /proc/PID/status that counts against it
-    taken: int  # about what a trace adds to that, in bytes, without its rings
-    option: str  # of the shell's ulimit
+    usage: str  # This line of /proc/PID/status shows how much of it is used.
+    taken: int  # A trace adds about this many bytes, apart from its rings.
+    option: str  # This is its option of the shell's ulimit.
 
 
 _LIMITS = (
@@ -35,7 +37,7 @@ def check_headroom(pid: int) -> None:
     with open(f"{directory_of(pid)}/limits") as file:
         lines = file.readlines()[1:]
     for limit in _LIMITS:
-        if not lines or limit.usage not in status:  # it has ended
+        if not lines or limit.usage not in status:  # The process has ended.
             return
         soft, hard = lines[limit.resource][_NAME_WIDTH:].split()[:2]
         if hard == "unlimited" or int(hard) - int(soft) >= 2 * limit.taken:

@@ -14,8 +14,16 @@ from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
 from markpatch.kernel import become_subreaper
+from markpatch.layouts.buffers import (
+    REQUEST_EXEC,
+    REQUEST_KINDS,
+    REQUEST_MAPPINGS,
+    REQUEST_RING_FILE,
+    TraceRequestStruct,
+)
 from markpatch.targets.process import lifecycle_hooks
-from markpatch.targets.process.agent.tracing_agent import Restrictions, TracingAgent
+from markpatch.targets.process.agent.state import Restrictions
+from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.launch.command import Launch
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process
@@ -42,10 +50,10 @@ from markpatch.targets.process.ptrace.exec_hold import Command, PrivilegedError,
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, OutOfDateError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
 from markpatch.tracing.buffers.shared_file import Buffers, Notice
-from markpatch.tracing.control import requests, seccomp
+from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.attach import Attached, Attacher, detach_ended
 from markpatch.tracing.control.matcher import ProbeMatcher
-from markpatch.tracing.control.requests import Requests, Waiter
+from markpatch.tracing.control.requests import Requests
 
 _LOOK_AROUND = 0.1  # seconds between looks at the family, if they take no time
 _SHARE_OF_TIME = 50  # and otherwise this many times as long as one takes
@@ -76,7 +84,12 @@ class Follower:
     """Its methods may be called from one thread, beside its own."""
 
     def __init__(
-        self, buffers: Buffers, asking: Requests, wishes: ProbeMatcher, module_cache: ModuleCache, notices: list[str]
+        self,
+        buffers: Buffers,
+        asking: Requests,
+        wishes: ProbeMatcher,
+        module_cache: ModuleCache,
+        notices: list[str],
     ) -> None:
         self._buffers, self._requests, self._wishes = buffers, asking, wishes
         self._module_cache, self._notices, self._said = module_cache, notices, set[str]()
@@ -196,25 +209,25 @@ class Follower:
         for notice in self._buffers.notices():
             self.notice(_NOTICES[notice])
 
-    def _answer(self, waiter: Waiter) -> None:
+    def _answer(self, waiter: TraceRequestStruct) -> None:
         is_ours = waiter.pid_space == self._buffers.pid_space
         thread = waiter.tid if is_ours else threads_in(waiter.pid_space).get(waiter.tid, 0)
         pid = int(status_of(thread).get("Tgid", 0))
         if pid and pid != os.getpid() and self._has_joined(thread):  # a process can ask only for itself and its like
-            if waiter.kind % requests.KINDS == requests.RING_FILE:
+            if waiter.kind % REQUEST_KINDS == REQUEST_RING_FILE:
                 with contextlib.suppress(OSError):  # the process finds its file not ready, and reports what that costs
-                    self._buffers.ring_files.adopt(thread, waiter.kind // requests.KINDS)
-            elif waiter.kind == requests.MAPPINGS:
-                with self._explaining(pid, "its mlockall may fail"), self._resident_of(thread) as resident:
-                    if resident:
-                        resident.list_mappings()
-            elif waiter.kind == requests.EXEC:
+                    self._buffers.ring_files.adopt(thread, waiter.kind // REQUEST_KINDS)
+            elif waiter.kind == REQUEST_MAPPINGS:
+                with self._explaining(pid, "its mlockall may fail"), self._agent_of(thread) as agent:
+                    if agent:
+                        agent.state.set_mappings(_mappings(thread))
+            elif waiter.kind == REQUEST_EXEC:
                 self._follow_exec(pid, thread, waiter)
             elif not self._follow_libraries(pid, waiter):
                 return
         self._requests.answer(waiter)
 
-    def _follow_exec(self, pid: int, thread: int, waiter: Waiter) -> None:
+    def _follow_exec(self, pid: int, thread: int, waiter: TraceRequestStruct) -> None:
         with self._explaining(pid, "the program that it starts is traced only once that can be done"):
             try:
                 let_go_on = functools.partial(self._requests.answer, waiter)
@@ -225,13 +238,13 @@ class Follower:
                 self.notice(f"{path}: it is setuid or setgid, or has file capabilities, so it runs untraced")
 
     @contextlib.contextmanager
-    def _resident_of(self, pid: int) -> Iterator[TracingAgent | None]:
+    def _agent_of(self, pid: int) -> Iterator[TracingAgent | None]:
         with Process(pid, writable=True, files=self._module_cache.files) as process:
             yield TracingAgent.find(ProcessTarget(process, self._module_cache))
 
     def _restrictions_of(self, pid: int) -> Restrictions:
-        with self._resident_of(pid) as resident:
-            return resident.restrictions(Restrictions()) if resident else Restrictions()
+        with self._agent_of(pid) as agent:
+            return (agent and agent.state.restrictions()) or Restrictions()
 
     def _attach_new_program(self, inherited: Restrictions, tracee: Tracee) -> None:
         self._programs[tracee.pid] = self._key_of(tracee.pid)
@@ -239,7 +252,7 @@ class Follower:
         with self._explaining(tracee.pid):
             self.report(self._attach_held(tracee, inherited))
 
-    def _follow_libraries(self, pid: int, waiter: Waiter) -> bool:
+    def _follow_libraries(self, pid: int, waiter: TraceRequestStruct) -> bool:
         """False to try again after the others: a thread that does not stop may wait for a child that waits for us."""
         with self._explaining(pid, "its new libraries are not traced"):
             try:
@@ -295,11 +308,11 @@ class Follower:
 
     def _allow_for_filters(self, pid: int, status: dict[str, str]) -> None:
         # We could read its maps a moment ago, so a denial means that it is exiting.
-        with contextlib.suppress(DeniedError), self._resident_of(pid) as resident:
-            known = resident.restrictions(Restrictions()) if resident else Restrictions()
-            if resident and known.filter_count < seccomp.filter_count(status):
+        with contextlib.suppress(DeniedError), self._agent_of(pid) as agent:
+            known = (agent and agent.state.restrictions()) or Restrictions()
+            if agent and known.filter_count < seccomp.filter_count(status):
                 forbidden = known.forbidden | seccomp.everything_forbidden(status)
-                resident.set_restrictions(known._replace(forbidden=forbidden))
+                agent.state.set_restrictions(known._replace(forbidden=forbidden))
                 self.notice(f"process {pid}: {_UNSEEN_FILTER}")
 
     def _has_joined(self, pid: int) -> bool:

@@ -1,103 +1,115 @@
-"""The tool's side of c_src/tracing_agent/requests.c: threads that wait for us, and our signs of life."""
+"""The queue of threads that wait for markpatch at a lifecycle hook. c_src/tracing_agent/requests.c fills it."""
 
 import contextlib
 import ctypes
+import os
 import threading
-from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
 from markpatch.errors import MarkpatchError
 from markpatch.kernel import system_call
-from markpatch.tracing.buffers.shared_file import TOOL_LIFE, Buffers
+from markpatch.layouts.buffers import TRACE_MAX_REQUESTS, TraceRequestStruct, TraceSharedStruct
+from markpatch.tracing.buffers.shared_file import Buffers
 
-LIBRARIES, EXEC, RING_FILE, MAPPINGS = 1, 2, 3, 4
-KINDS = 256  # a request for a ring file adds its descriptor's number times this
-MOST_REQUESTS = 128
-
-# These count 32-bit words: in the header, then in a request.
-_PULSE, _MISSED, _POSTED, _REQUESTS = 38, 40, 42, 64
-_ANSWERED, _REQUEST_WORDS = 4, 5
-_WAIT, _WAKE = 0, 1
-_BEAT = 0.1  # seconds
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
+_PULSE_SECONDS = 0.1
 
 
-class Waiter(NamedTuple):
-    """A struct trace_request. The process may have written anything."""
+class _RobustList(ctypes.Structure):
+    """The kernel's struct robust_list_head, followed by the one entry of its list."""
 
-    ticket: int
-    kind: int
-    tid: int
-    pid_space: int
+    _fields_ = (
+        ("first", ctypes.c_size_t),
+        ("futex_offset", ctypes.c_size_t),
+        ("pending", ctypes.c_size_t),
+        ("entry", ctypes.c_size_t),
+    )
 
 
 class Requests:
-    """While this is open, a thread of ours keeps the pulse. However that ends, the kernel marks the buffers."""
+    """Gives the requests of traced threads, and lets those threads go on.
+
+    So that none waits for ever, a thread of ours changes the shared `pulse` while markpatch runs. It also holds the
+    robust futex `tool_life`, which the kernel marks when markpatch dies.
+    """
 
     def __init__(self, buffers: Buffers) -> None:
         host = architecture_of_host()
         if host is None:
             raise MarkpatchError("tracing does not work on this kind of machine")
-        self._buffers, self._words, self._calls = buffers, buffers.words, host.threads.calls
-        self._words[_PULSE] = 1
-        self._closing, started = threading.Event(), threading.Event()
-        # A struct robust_list_head, and its one entry. The kernel reads them after the thread's last instruction.
-        self._robust_list = (ctypes.c_size_t * 4)()
-        self._heart = threading.Thread(target=self._beat, args=[started], name="markpatch-pulse", daemon=True)
-        self._heart.start()
+        self._calls = host.threads.calls
+        self._buffers = buffers
+        self._shared = TraceSharedStruct.from_address(buffers.address)
+        self._shared.pulse = 1
+        self._robust_list = _RobustList()  # The kernel reads this after the thread's last instruction.
+        self._closing = threading.Event()
+        started = threading.Event()
+        self._thread = threading.Thread(target=self._keep_pulse, args=[started], name="markpatch-pulse", daemon=True)
+        self._thread.start()
         started.wait()
 
-    def _beat(self, started: threading.Event) -> None:
-        head, word = ctypes.addressof(self._robust_list), ctypes.sizeof(ctypes.c_size_t)
-        entry = head + 3 * word
-        self._robust_list[:] = [entry, self._buffers.address + 4 * TOOL_LIFE - entry, 0, head]
-        self._words[TOOL_LIFE] = threading.get_native_id()
-        with contextlib.suppress(OSError):
-            system_call(self._calls.set_robust_list, head, 3 * word)
-        started.set()
-        while not self._closing.wait(_BEAT):
-            self._words[_PULSE] = self._words[_PULSE] % 2**31 + 1
-        self._robust_list[0] = head  # the buffers may be unmapped before the thread has quite gone
-
     def close(self) -> None:
-        """Call this before closing the buffers."""
+        """Stop the pulse. Call this before the buffers are closed, and use the queue no more."""
         self._closing.set()
-        self._heart.join()
+        self._thread.join()
 
     @property
     def missed(self) -> int:
         """How many threads have given up waiting."""
-        return self._words[_MISSED]
+        return self._shared.missed
 
-    def waiting(self, timeout: float) -> list[Waiter]:
-        """Those that have no answer yet, oldest first. If there are none, this sleeps until one comes."""
-        posted = self._words[_POSTED]
+    def waiting(self, timeout: float) -> list[TraceRequestStruct]:
+        """Return copies of the unanswered requests, oldest first. If there are none, sleep until one comes.
+
+        A traced process may have written anything into them.
+        """
+        posted = self._shared.posted
         if not self._unanswered():
             seconds, fraction = divmod(timeout, 1)
-            nap = (ctypes.c_long * 2)(int(seconds), int(fraction * 1e9))
-            self._futex(_POSTED, _WAIT, posted, ctypes.addressof(nap))
-        return sorted(self._unanswered())
+            timespec = (ctypes.c_long * 2)(int(seconds), int(fraction * 1e9))
+            self._futex(TraceSharedStruct.posted.offset, _FUTEX_WAIT, posted, ctypes.addressof(timespec))
+        return sorted(self._unanswered(), key=lambda request: request.ticket)
 
     def wake(self) -> None:
         """End the sleep in `waiting`."""
-        self._words[_POSTED] ^= 1 << 31
-        self._futex(_POSTED, _WAKE, 1)
+        self._shared.posted ^= 1 << 31
+        self._futex(TraceSharedStruct.posted.offset, _FUTEX_WAKE, 1)
 
-    def answer(self, waiter: Waiter) -> None:
-        """Let it go on."""
-        at = _REQUESTS + waiter.ticket % MOST_REQUESTS * _REQUEST_WORDS + _ANSWERED
-        self._words[at] = waiter.ticket
-        self._futex(at, _WAKE, MOST_REQUESTS)
+    def answer(self, request: TraceRequestStruct) -> None:
+        """Let the thread that made a request go on."""
+        place = request.ticket % TRACE_MAX_REQUESTS
+        self._shared.requests[place].answered = request.ticket
+        self._futex(_offset_of(place) + TraceRequestStruct.answered.offset, _FUTEX_WAKE, TRACE_MAX_REQUESTS)
 
-    def _unanswered(self) -> list[Waiter]:
-        words = self._words[_REQUESTS : _REQUESTS + MOST_REQUESTS * _REQUEST_WORDS]
-        pairs = enumerate(zip(words[::_REQUEST_WORDS], words[_ANSWERED::_REQUEST_WORDS], strict=True))
-        places = [
-            place for place, (ticket, answered) in pairs if answered != ticket and ticket % MOST_REQUESTS == place
-        ]
-        return [
-            Waiter(*self._buffers.words_at(_REQUESTS + place * _REQUEST_WORDS, len(Waiter._fields))) for place in places
-        ]
+    def _unanswered(self) -> list[TraceRequestStruct]:
+        requests = []
+        for place, request in enumerate(self._shared.requests):
+            ticket = request.ticket
+            if request.answered != ticket and ticket % TRACE_MAX_REQUESTS == place:
+                # Copying through a system call orders the loads of the other fields after that of the ticket.
+                data = os.pread(self._buffers.descriptor, ctypes.sizeof(TraceRequestStruct), _offset_of(place))
+                requests.append(TraceRequestStruct.from_buffer_copy(data))
+        return requests
 
-    def _futex(self, word: int, operation: int, value: int, timeout: int = 0) -> None:
-        with contextlib.suppress(OSError):  # the word has changed, or the time is up
-            system_call(self._calls.futex, self._buffers.address + 4 * word, operation, value, timeout)
+    def _keep_pulse(self, started: threading.Event) -> None:
+        robust_list = self._robust_list
+        head = ctypes.addressof(robust_list)
+        robust_list.first = head + _RobustList.entry.offset
+        robust_list.futex_offset = self._buffers.address + TraceSharedStruct.tool_life.offset - robust_list.first
+        robust_list.entry = head
+        self._shared.tool_life = threading.get_native_id()
+        with contextlib.suppress(OSError):
+            system_call(self._calls.set_robust_list, head, _RobustList.entry.offset)
+        started.set()
+        while not self._closing.wait(_PULSE_SECONDS):
+            self._shared.pulse = self._shared.pulse % 2**31 + 1
+        robust_list.first = head  # This empties the list, as the buffers may be unmapped before the thread has gone.
+
+    def _futex(self, offset: int, operation: int, value: int, timeout: int = 0) -> None:
+        with contextlib.suppress(OSError):  # The value has changed, or the time is up.
+            system_call(self._calls.futex, self._buffers.address + offset, operation, value, timeout)
+
+
+def _offset_of(place: int) -> int:
+    """Return where a place of the queue is in the shared file."""
+    return TraceSharedStruct.requests.offset + place * ctypes.sizeof(TraceRequestStruct)

@@ -9,7 +9,8 @@ import time
 from collections.abc import Collection
 
 from markpatch.arch.code import CALL_SITES
-from markpatch.targets.process.agent.tracing_agent import Restrictions
+from markpatch.layouts import recorder
+from markpatch.targets.process.agent.state import Restrictions
 from markpatch.targets.process.procfs.maps import (
     DeniedError,
     blocked_call,
@@ -20,12 +21,7 @@ from markpatch.targets.process.procfs.maps import (
 )
 from markpatch.targets.process.target import ProcessTarget
 
-# In the order of the bits of c_src/recorder/forbidden.h.
-FILTERED = (
-    *("sigprocmask", "futex", "gettid", "getpid", "readlinkat", "clock_gettime", "mmap", "munmap", "mremap"),
-    *("munlock", "madvise", "prlimit", "socket", "bind", "recvmsg", "close", "restart_syscall"),
-    *("memfd_create", "flock", "read", "openat", "mlock2", "mlockall", "sched_yield", "others", "counter"),
-)
+# These are the calls that a process makes for us at each stage, by their names in c_src/recorder/forbidden.h.
 LEAVING_CALLS = ("sigprocmask", "munmap", "restart_syscall")
 PATCHING_CALLS = (*LEAVING_CALLS, "mmap", "munlock", "mremap")
 JOINING_CALLS = (*PATCHING_CALLS, "madvise", "socket", "bind", "recvmsg", "close", "clock_gettime", "counter")
@@ -34,7 +30,14 @@ JOINING_CALLS = (*PATCHING_CALLS, "madvise", "socket", "bind", "recvmsg", "close
 _OPTIONAL_CALLS = ("memfd_create", "flock", "openat", "read", "mlock2", "mlockall", "sched_yield")
 
 _STRICT_MODE = "1"
-_LOOKS, _BETWEEN_LOOKS = 50, 0.002
+_MOST_LOOKS = 50
+_SECONDS_BETWEEN_LOOKS = 0.002
+
+
+def _bit_of(call: str) -> int:
+    """Return the bit of `Restrictions.forbidden` that stands for a call."""
+    index: int = getattr(recorder, f"FILTERED_{call.upper()}")
+    return 1 << index
 
 
 def filter_count(status: dict[str, str]) -> int:
@@ -43,27 +46,31 @@ def filter_count(status: dict[str, str]) -> int:
 
 
 def most_filters(pid: int) -> int:
-    """Return the count of the thread that has the most."""
+    """Return the largest number of filters that any thread of a process has."""
     return max((filter_count(status_of(pid, thread)) for thread in threads_of(pid)), default=0)
 
 
 def everything_forbidden(status: dict[str, str]) -> int:
     """Return the bits that stand for a filter which nobody has judged."""
-    calls = (1 << FILTERED.index("counter")) - 1
-    return 2 * calls + 1 if status.get("Seccomp") == _STRICT_MODE else calls
+    if status.get("Seccomp") == _STRICT_MODE:
+        return recorder.FORBIDDEN_ALL_CALLS | _bit_of("counter")
+    return recorder.FORBIDDEN_ALL_CALLS
 
 
 def with_present_filters(pid: int, known: Restrictions) -> Restrictions:
-    """Count in the filters of a process that joins a trace. They are ours too, or judged, or vouched for."""
+    """Return the restrictions of a process that joins a trace, with its present filters counted as known.
+
+    Each of those filters is markpatch's own too, or has been judged by an agent, or the user has vouched for it.
+    """
     count = most_filters(pid)
     is_vouched_for = count > max(known.filter_count, filter_count(status_of(os.getpid())))
-    withheld = sum(1 << FILTERED.index(name) for name in _OPTIONAL_CALLS) if is_vouched_for else 0
+    withheld = sum(map(_bit_of, _OPTIONAL_CALLS)) if is_vouched_for else 0
     return known._replace(forbidden=known.forbidden | withheld, filter_count=count)
 
 
 def forbidden_among(known: Restrictions, calls: Collection[str]) -> list[str]:
     """Return those of the calls that a filter is known to forbid, or to allow only with some arguments."""
-    return [name for name in calls if known.forbidden >> FILTERED.index(name) & 1]
+    return [name for name in calls if known.forbidden & _bit_of(name)]
 
 
 def check_calls(target: ProcessTarget, known: Restrictions, calls: Collection[str]) -> None:
@@ -85,14 +92,15 @@ def check_stop(target: ProcessTarget, known: Restrictions) -> None:
     try:
         check_calls(target, known, ["restart_syscall"])
     except DeniedError:
-        for _ in range(_LOOKS):
+        for _ in range(_MOST_LOOKS):
             if all(_can_be_stopped(target, thread) for thread in threads_of(target.process.pid)):
                 return
-            time.sleep(_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
         raise
 
 
 def _can_be_stopped(target: ProcessTarget, thread: int) -> bool:
+    """Return whether a thread is sure not to go on with restart_syscall under a filter after a stop."""
     pid, architecture = target.process.pid, target.process.architecture
     status = status_of(pid, thread)
     if is_dead(pid, thread) or status.get("Seccomp") == _STRICT_MODE or not filter_count(status):
@@ -101,5 +109,5 @@ def _can_be_stopped(target: ProcessTarget, thread: int) -> bool:
     if call is None:
         return False
     if call.number == architecture.threads.calls.futex:
-        return call.arguments[3] == 0  # it has no timeout
+        return call.arguments[3] == 0  # The wait has no timeout.
     return call.number not in CALL_SITES[architecture.instruction_sets[0].name].timed_waits.values()

@@ -1,1 +1,1 @@
-"""Maps the tracing agent into a process, and gives it orders."""
+"""Maps the tracing agent into a process, and drives it with remote calls."""

@@ -1,4 +1,4 @@
-"""Gives descriptors to a process that waits for them in receive_files (c_src/tracing_agent/orders.c)."""
+"""Gives descriptors to a process that waits for them in receive_files (c_src/tracing_agent/remote_calls.c)."""
 
 import contextlib
 import os
@@ -7,23 +7,28 @@ import struct
 from collections.abc import Sequence
 
 from markpatch.kernel import system_call
+from markpatch.layouts.tracing_agent import RemoteCallStruct64
 
-NAME_SIZE, SECRET_SIZE = 32, 16
+_NAME_SIZE = RemoteCallStruct64.socket_name.size
+_SECRET_SIZE = RemoteCallStruct64.secret.size
 
-_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # on every machine
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # These numbers are the same on every architecture.
 
 
 class FilePasser:
-    """For one call. If the descriptors do not arrive, the call says so."""
+    """Sends descriptors for one remote call. It reports no failure, since the call's result shows any."""
 
     def __init__(self, pid: int, descriptors: Sequence[int]) -> None:
         self._pid, self._descriptors = pid, descriptors
-        self.name = (b"\0markpatch-" + os.urandom(NAME_SIZE).hex().encode())[:NAME_SIZE]
-        self.secret = os.urandom(SECRET_SIZE)
+        self.name = (b"\0markpatch-" + os.urandom(_NAME_SIZE).hex().encode())[:_NAME_SIZE]
+        self.secret = os.urandom(_SECRET_SIZE)
         self.is_done = not descriptors
 
     def send(self, theirs: int) -> None:
-        """`theirs` is the socket's number there. In another network namespace, only that socket can see its name."""
+        """Send the descriptors to the process's socket, whose number there is `theirs`.
+
+        In another network namespace only that socket can see its own name, so there a copy of it does the sending.
+        """
         self.is_done = True
         with contextlib.suppress(OSError):
             try:

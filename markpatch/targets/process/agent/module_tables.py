@@ -1,16 +1,13 @@
-"""What the resident is told of a module, so that it can unwind through that."""
-
-import struct
+"""Describes a module to the tracing agent, so that it can unwind stacks through that module's code."""
 
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.elf.unwind import USUAL_TABLE
+from markpatch.layouts.recorder import TraceModuleStruct
 from markpatch.targets.process.modules import Module
 
-MODULE = struct.Struct("<7Q")  # a struct trace_module
 
-
-def unwind_facts(module: Module, number: int) -> bytes:
-    """A static program has no search table, so there it gets the bounds of the entries."""
+def unwind_tables(module: Module, number: int) -> TraceModuleStruct:
+    """Return where a module's unwind tables are. A static program has no index, so it gets the bounds of .eh_frame."""
     index = entries = entries_end = 0
     table = module.segment_of_type(PT_GNU_EH_FRAME)
     if (
@@ -22,5 +19,4 @@ def unwind_facts(module: Module, number: int) -> bytes:
     elif section := module.file and module.file.section_named(".eh_frame"):
         entries = module.bias + section.address
         entries_end = entries + section.size
-    words = module.span.start, module.span.stop, module.bias, number, index, entries, entries_end
-    return MODULE.pack(*(word % 2**64 for word in words))
+    return TraceModuleStruct(module.span.start, module.span.stop, module.bias, number, index, entries, entries_end)

@@ -1,17 +1,25 @@
-"""The tool's side of the resident: the code that `trace` and `load` map into a process (c_src/tracing_agent)."""
+"""Drives the tracing agent, which is the code that `trace` and `load` map into a process (c_src/tracing_agent)."""
 
 import contextlib
-import struct
+import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self
 
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.errors import RefusedError
+from markpatch.layouts.buffers import TRACE_MAX_SESSIONS
+from markpatch.layouts.tracing_agent import (
+    AGENT_MODULES_SIZE,
+    AGENT_NO_FILE,
+    AGENT_STACK_SIZE,
+    AGENT_STATE_SIZE,
+    RemoteCallStruct64,
+)
 from markpatch.native.blocks import TRACING_AGENT
 from markpatch.patching.probes.dispatcher import FileFacts, copy_block
-from markpatch.targets.process.agent.file_passer import NAME_SIZE, SECRET_SIZE, FilePasser
-from markpatch.targets.process.agent.module_tables import MODULE
+from markpatch.targets.process.agent.file_passer import FilePasser
+from markpatch.targets.process.agent.state import AgentSession, AgentState, RemoteCall, Restrictions
 from markpatch.targets.process.lifecycle_hooks import function_named
 from markpatch.targets.process.procfs.family import pid_space_of
 from markpatch.targets.process.procfs.maps import DeniedError
@@ -21,194 +29,64 @@ from markpatch.targets.process.ptrace.tracee import OutOfDateError, Tracee
 from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.target import ProcessTarget
 
-SLOTS = 8
-STATE_SIZE, STACK_SIZE, MODULES_SIZE = 8192, 248 << 10, 256 << 10
-NO_FILE = 100  # what markpatch_join returns if it gets no descriptor
-# The words of a struct resident, and then of its struct order. A socket's name, a secret and a path follow.
-SESSIONS, ENDED, ERRNO_FUNCTION, STATE_CACHE, ORDER = 0, SLOTS, 2 * SLOTS, 2 * SLOTS + 1, 2 * SLOTS + 2
-ORDER_WORDS = (
-    *("socket", "host.clock", "host.capabilities", "host.pid_space", "host.is_clock_opaque", "slot"),
-    *("dlopen", "dlsym", "dlerror", "open_channel", "complaint"),
-)
-LONGEST_PATH = 4095
-MOST_ROOMS = 96
-LIMITS_SIZE = 64  # of the two struct raised_limit
+LONGEST_PATH = RemoteCallStruct64.path.size - 1
 
-# A room's record has the resident's functions under a key that stands for the layout of its state. All of them begin
-# with the same sessions, so those of an earlier release can still be told to leave.
-_KEY, _EARLIER_KEYS = "resident 2", ("resident",)
+# The first record of the agent's scratch region lists its functions, under a key that stands for the layout of its
+# state. Every layout begins with the same sessions, so the agent of an earlier release can still be told to leave.
+_RECORD_KEY = "resident 3"
+_EARLIER_RECORD_KEYS = ("resident", "resident 2")
 
 _AT_HWCAP2 = 26
-_MOST_LOOKS = 40  # at threads that are in a hit
-_VDSO_FRAME = 512
-
-
-class Session(NamedTuple):
-    """A trace that a process has joined."""
-
-    slot: int
-    address: int
-    shared: int  # where it has the buffers
-
-
-class Restrictions(NamedTuple):
-    """A struct restrictions: what a process has imposed on itself, and keeps over an exec."""
-
-    forbidden: int = 0  # a bit for each system call that its seccomp filters may forbid
-    filter_count: int = 0  # how many filters those bits cover
-    raised_limits: bytes = bytes(LIMITS_SIZE)
-
-
-def restrictions_index(pointer_size: int) -> int:
-    """Return which word of a struct resident its restrictions start at."""
-    end = (ORDER + len(ORDER_WORDS)) * pointer_size + NAME_SIZE + SECRET_SIZE + LONGEST_PATH + 1
-    return (end + -end % 64) // pointer_size
-
-
-def privileged_index(pointer_size: int) -> int:
-    """Return which word is its `is_privileged`. The rooms follow that."""
-    return restrictions_index(pointer_size) + 128 // pointer_size
+_MOST_WAITS_FOR_HITS = 40
+_ERRNO_FUNCTION_SIZE = 64  # __errno_location has fewer bytes of code than this.
+_VDSO_FRAME_SIZE = 512  # The vDSO's clock uses fewer bytes of stack than this.
+_LONGEST_ERROR = 512
 
 
 class TracingAgent:
-    """That of one process. Its addresses are run-time addresses."""
+    """The tracing agent of one process. `functions` has the run-time address of each, without its `markpatch_`."""
 
-    def __init__(self, target: ProcessTarget, room: ProcessRegion, key: str = _KEY) -> None:
-        self._target, self._process, self._room = target, target.process, room
-        self._pointer_size = target.process.architecture.pointer_size
-        self._state = room.start - STATE_SIZE
-        self.functions: Mapping[str, int] = room.records[0][key]
+    def __init__(self, target: ProcessTarget, region: ProcessRegion, key: str = _RECORD_KEY) -> None:
+        self._target = target
+        self._process = target.process
+        self._region = region
+        self.state = AgentState(target.process, region)
+        self.functions: Mapping[str, int] = region.records[0][key]
 
     @classmethod
     def find(cls, target: ProcessTarget) -> Self | None:
-        """The one that a markpatch has put there, if any has."""
-        return next(cls._with_key(target, _KEY), None)
+        """Return the agent that this release of markpatch has put into the process, if there is one."""
+        return next(cls._with_key(target, _RECORD_KEY), None)
 
     @classmethod
     def of_earlier_releases(cls, target: ProcessTarget) -> list[Self]:
-        """Return those that are good only for `sessions` and `leave`."""
-        return [resident for key in _EARLIER_KEYS for resident in cls._with_key(target, key)]
+        """Return the agents of earlier releases. Only their sessions can be read, and only `leave` can be called."""
+        return [agent for key in _EARLIER_RECORD_KEYS for agent in cls._with_key(target, key)]
 
     @classmethod
     def _with_key(cls, target: ProcessTarget, key: str) -> Iterator[Self]:
-        return (cls(target, room, key) for room in target.rooms if room.records and key in room.records[0])
+        return (cls(target, region, key) for region in target.rooms if region.records and key in region.records[0])
 
     @classmethod
     def find_or_add(cls, target: ProcessTarget) -> Self:
-        """A new one is in the process once the target has filled its rooms."""
+        """Return the process's agent. A new one is only planned, until the target fills its scratch regions."""
         if found := cls.find(target):
             return found
         block = target.module_cache.block(TRACING_AGENT, target.process.architecture, target.name)
-        room = target.new_room(MODULES_SIZE + STACK_SIZE + STATE_SIZE, len(block.contents_named(".text")) + STATE_SIZE)
-        state_cache = room.start - STATE_SIZE + STATE_CACHE * target.process.architecture.pointer_size
-        base = copy_block(block, room, FileFacts(None, state_cache))
-        named = ((it.name or "", base + it.start) for it in block.symbols.functions())
-        functions = {name.removeprefix("markpatch_"): at for name, at in named if name.startswith("markpatch_")}
-        room.add_record({_KEY: functions})
-        return cls(target, room)
-
-    def _get(self, index: int) -> int:
-        if not self._room.is_mapped:  # something else may have come to be there
-            return 0
-        return int.from_bytes(
-            self._process.read(self._state + index * self._pointer_size, self._pointer_size), "little"
-        )
-
-    def _set(self, index: int, value: int) -> None:
-        self._write(index, value.to_bytes(self._pointer_size, "little"))
-
-    def _write(self, index: int, data: bytes) -> None:
-        with self._process.writing("markpatch's own data"):
-            self._process.write(self._state + index * self._pointer_size, data)
-
-    def sessions(self) -> list[Session]:
-        """Those in its slots, be their traces over or not."""
-        taken = [(slot, address) for slot in range(SLOTS) if (address := self._get(SESSIONS + slot))]
-        return [
-            Session(slot, at, int.from_bytes(self._process.read(at, self._pointer_size), "little"))
-            for slot, at in taken
-        ]
-
-    def has_ended_sessions(self) -> bool:
-        """Whether any that has left its slot is still mapped."""
-        return any(self._get(ENDED + slot) for slot in range(SLOTS))
-
-    def restrictions(self, if_new: Restrictions) -> Restrictions:
-        """Return what it knows, or `if_new` while it has never joined a trace."""
-        index = restrictions_index(self._pointer_size)
-        if not self._get(privileged_index(self._pointer_size) + 1):  # `join` lists the rooms
-            return if_new
-        limits = self._process.read(self._state + (index + 2) * self._pointer_size, LIMITS_SIZE)
-        return Restrictions(self._get(index), self._get(index + 1), limits)
-
-    def set_restrictions(self, restrictions: Restrictions) -> None:
-        """Tell it what it could not see for itself."""
-        words = b"".join(value.to_bytes(self._pointer_size, "little") for value in restrictions[:2])
-        self._write(restrictions_index(self._pointer_size), words + restrictions.raised_limits)
-
-    def list_rooms(self) -> None:
-        """Tell it which memory is ours, and so is not to be locked for the program or counted against its limits."""
-        spans = [room.span for room in self._target.rooms if room.is_mapped][:MOST_ROOMS]
-        words = (value.to_bytes(self._pointer_size, "little") for span in spans for value in (span.start, len(span)))
-        self._write(privileged_index(self._pointer_size) + 1, b"".join(words))
-
-    def list_mappings(self) -> None:
-        """Give it the start of each line of the process's maps, for an mlockall where it cannot read those itself."""
-        text = "".join(f"{mapping.start:x}-{mapping.end:x} \n" for mapping in self._process.mappings).encode()
-        if len(text) < STACK_SIZE // 2:
-            self._write(-STACK_SIZE // self._pointer_size, text + b"\0")
-
-    def set_errno_function(self, pointer: int) -> None:
-        """Tell it where the C library's __errno_location is."""
-        if self._get(ERRNO_FUNCTION) != pointer:
-            self._set(ERRNO_FUNCTION, pointer)
-
-    def add_modules(self, modules: Iterable[bytes]) -> None:
-        """Add to its struct trace_modules. A hit may be reading that, so nothing in it changes but the count, last."""
-        table, size = self._state - STACK_SIZE - MODULES_SIZE, MODULE.size
-        most = (MODULES_SIZE - 8) // size
-        count = min(int.from_bytes(self._process.read(table, 4), "little"), most)
-        known = list(MODULE.iter_unpack(self._process.read(table + 8, count * size)))
-
-        def is_in_force(module: tuple[int, ...]) -> bool:
-            overlapping = (it for it in reversed(known) if it[0] < module[1] and module[0] < it[1])
-            return next(overlapping, None) == module
-
-        new = [module for module in modules if not is_in_force(MODULE.unpack(module))][: most - count]
-        with self._process.writing("markpatch's own data"):
-            self._process.write(table + 8 + count * size, b"".join(new))
-            self._process.write(table, (count + len(new)).to_bytes(4, "little"))
-
-    def order(
-        self,
-        thread: RemoteThread,
-        function: str,
-        words: Mapping[str, int],
-        *files: int,
-        path: bytes = b"",
-    ) -> int:
-        """Have a thread call a function of orders.c, which may ask for descriptors of ours."""
-        span, address = 1 << 8 * self._pointer_size, self._state + ORDER * self._pointer_size
-        values = {**dict.fromkeys(ORDER_WORDS, 0), **words, "socket": span - 1}
-        passer = FilePasser(self._process.pid, files)
-        data = b"".join(values[name].to_bytes(self._pointer_size, "little") for name in ORDER_WORDS)
-        data += struct.pack(f"{NAME_SIZE}s{SECRET_SIZE}s", passer.name, passer.secret) + path + b"\0"
-        with self._process.writing("markpatch's own data"):
-            self._process.write(address, data)
-
-        def pass_file() -> None:
-            if not passer.is_done and (socket := self.order_word("socket")) != span - 1:
-                passer.send(socket)
-
-        return thread.call(self.functions[function], address, self._state, pass_file)
-
-    def order_word(self, name: str) -> int:
-        """What a field of the order holds now."""
-        return self._get(ORDER + ORDER_WORDS.index(name))
+        data_size = AGENT_MODULES_SIZE + AGENT_STACK_SIZE + AGENT_STATE_SIZE
+        region = target.new_room(data_size, len(block.contents_named(".text")) + AGENT_STATE_SIZE)
+        base = copy_block(block, region, FileFacts(None, AgentState(target.process, region).state_cache_address))
+        functions = {
+            function.name.removeprefix("markpatch_"): base + function.start
+            for function in block.symbols.functions()
+            if function.name and function.name.startswith("markpatch_")
+        }
+        region.add_record({_RECORD_KEY: functions})
+        return cls(target, region)
 
     def free_slot(self) -> int:
-        """One for `join`."""
-        free = set(range(SLOTS)) - {session.slot for session in self.sessions()}
+        """Return a slot for `join`, or refuse if every one has a session."""
+        free = set(range(TRACE_MAX_SESSIONS)) - {session.slot for session in self.state.sessions()}
         if not free:
             raise RefusedError(f"process {self._process.pid}: it has as many traces as it can take; end one of them")
         return min(free)
@@ -216,83 +94,123 @@ class TracingAgent:
     def join(
         self, slot: int, files: Sequence[int], restrictions: Callable[[], Restrictions], is_privileged: bool
     ) -> None:
-        """Have the process map its new rooms, the trace's shared file and a ring file.
+        """Have the process map its new scratch regions, the trace's shared file and a ring file.
 
-        `files` are descriptors of those two. `restrictions` is called once a thread is held.
+        `files` are descriptors of the last two. `restrictions` is called once a thread is held.
         """
-        process, vdso = self._process, self._process.vdso
-        clock = function_named(vdso, process.architecture.threads.clock_symbol) if vdso else None
-        words = {
-            "host.clock": clock + next(it.start for it in process.mappings if it.path == "[vdso]") if clock else 0,
-            "host.capabilities": process.auxiliary_vector().get(_AT_HWCAP2, 0),
-            "host.pid_space": pid_space_of(process.pid),
-            "host.is_clock_opaque": not (vdso and vdso.segment_of_type(PT_GNU_EH_FRAME)),
-            "slot": slot,
-        }
+        call = self._joining_call(slot)
 
         def join(thread: RemoteThread) -> None:
-            if self._get(SESSIONS + slot):  # by the last call of a markpatch that was killed
+            # A markpatch that was killed may have left a remote call behind, which has taken the slot since.
+            if any(session.slot == slot for session in self.state.sessions()):
                 raise OutOfDateError
-            self.set_restrictions(restrictions())
-            self._set(privileged_index(self._pointer_size), is_privileged)
-            self.list_rooms()
-            result = self.order(thread, "join", words, *files)
-            if result == NO_FILE:
+            self.state.set_restrictions(restrictions())
+            self.state.set_privileged(is_privileged)
+            self.state.set_regions(self._target.rooms)
+            result = self._call(thread, "join", call, files)
+            if result == AGENT_NO_FILE:
                 raise DeniedError(
-                    f"process {process.pid}: it could not be given the trace buffers; it needs three free descriptors "
+                    f"{self._target.name}: it could not be given the trace buffers; it needs three free descriptors "
                     "and a Unix socket; in another network namespace, try markpatch under `nsenter --net`"
                 )
             if result:
                 raise RefusedError(
-                    f"process {process.pid}: it has no room to map the trace buffers; give a smaller --buffer-size"
+                    f"{self._target.name}: it has no room to map the trace buffers; give a smaller --buffer-size"
                 )
 
         self._target.fill_rooms(join)
 
-    def change_ring_file(self, slot: int, file: int) -> bool:
-        """Have the process move to the ring file behind a descriptor. False if it cannot just now."""
-        return not self._target.borrow(lambda thread: self.order(thread, "change_ring_file", {"slot": slot}, file))
+    def _joining_call(self, slot: int) -> RemoteCall:
+        """Return the arguments of markpatch_join, which include what a C library would tell the recorder."""
+        process, vdso = self._process, self._process.vdso
+        call = self.state.new_call()
+        call.slot = slot
+        if vdso and (clock := function_named(vdso, process.architecture.threads.clock_symbol)):
+            call.host.clock = clock + next(mapping.start for mapping in process.mappings if mapping.path == "[vdso]")
+        call.host.capabilities = process.auxiliary_vector().get(_AT_HWCAP2, 0)
+        call.host.pid_space = pid_space_of(process.pid)
+        call.host.is_clock_opaque = not (vdso and vdso.segment_of_type(PT_GNU_EH_FRAME))
+        return call
 
-    def leave(self, ended: Sequence[Session]) -> None:
-        """Unmap these, to which no marker leads any more, and any that were left before.
+    def change_ring_file(self, slot: int, file: int) -> bool:
+        """Have the process move to the ring file behind a descriptor. Return False if it cannot do so just now."""
+        call = self.state.new_call()
+        call.slot = slot
+        return not self._target.borrow(lambda thread: self._call(thread, "change_ring_file", call, [file]))
+
+    def load_runtime(
+        self, thread: RemoteThread, entry_points: Mapping[str, int], path: bytes = b"", files: Sequence[int] = ()
+    ) -> str | None:
+        """Have a thread load the runtime, from a path or a descriptor, and open the control channel.
+
+        `entry_points` are addresses, by their names in a struct remote_call. Returns None, or else why it failed.
+        """
+        call = self.state.new_call()
+        for name, address in entry_points.items():
+            setattr(call, name, address)
+        call.path[: len(path)] = list(path)
+        if not self._call(thread, "load_runtime", call, files):
+            return None
+        error = self._process.read(self.state.call().error_text, _LONGEST_ERROR).partition(b"\0")[0]
+        return os.fsdecode(error) or "the file could not be passed to it"
+
+    def leave(self, ended: Sequence[AgentSession]) -> None:
+        """Unmap these sessions, to which no marker leads any more, and any that were retired before.
 
         While a thread stays in a hit, or a seccomp filter is in the way, they are left for the next markpatch.
         """
-        inside: set[int] | None = None
         try:
             self._target.check_remote_calls()
         except DeniedError:
             return
+        if self._retire(ended) and not self._target.has_parked_frame(self._region.span):
+            with contextlib.suppress(DeniedError):
+                self._target.borrow(lambda thread: self._call(thread, "leave", self.state.new_call()))
 
-        def look(tracees: Sequence[Tracee]) -> set[int]:
-            for session in ended if inside is None else ():
-                places = [self._get(ENDED + place) for place in range(SLOTS)]
-                if session.address not in places:  # with no free place, one that a thread never left is given up
-                    self._set(ENDED + (places.index(0) if 0 in places else session.slot), session.address)
-                self._set(SESSIONS + session.slot, 0)
-            doubtful = [tracee for tracee in tracees if inside is None or tracee.thread in inside]
-            return {it.tracee.thread for it in positions(self._process, doubtful) if self._is_inside(it)}
+    def _retire(self, sessions: Sequence[AgentSession]) -> bool:
+        """Take sessions out of their slots. Return whether every thread has been seen outside a hit since then."""
+        in_hits: set[int] | None = None
 
-        for _ in range(_MOST_LOOKS):
-            if not (inside := self._target.while_stopped(look)):
-                if self._target.has_parked_frame(self._room.span):  # a coroutine has been put aside in a hit
-                    return
-                with contextlib.suppress(DeniedError):
-                    self._target.borrow(lambda thread: self.order(thread, "leave", {}))
-                return
+        def threads_in_hits(tracees: Sequence[Tracee]) -> set[int]:
+            if in_hits is None:
+                for session in sessions:
+                    self.state.retire(session)
+            doubtful = [tracee for tracee in tracees if in_hits is None or tracee.thread in in_hits]
+            return {place.tracee.thread for place in positions(self._process, doubtful) if self._is_in_hit(place)}
+
+        for _ in range(_MOST_WAITS_FOR_HITS):
+            in_hits = self._target.while_stopped(threads_in_hits)
+            if not in_hits:
+                return True
             time.sleep(0.001)
+        return False
 
-    def _is_inside(self, position: Position) -> bool:
-        """The only other code that a hit runs is the vDSO's clock, and the C library's __errno_location."""
-        if position.pc in self._room.span or position.sp in self._room.span:
+    def _is_in_hit(self, position: Position) -> bool:
+        """Return whether a thread is in the agent, or in the vDSO's clock or __errno_location on its behalf."""
+        region = self._region
+        if position.pc in region.span or position.sp in region.span:
             return True
         mapping = self._process.mapping_at(position.pc)
-        if not (mapping and mapping.path == "[vdso]") and not 0 <= position.pc - (self._get(ERRNO_FUNCTION) & ~1) < 64:
+        is_in_vdso = mapping is not None and mapping.path == "[vdso]"
+        is_in_errno_function = 0 <= position.pc - (self.state.errno_function() & ~1) < _ERRNO_FUNCTION_SIZE
+        if not is_in_vdso and not is_in_errno_function:
             return False
-        stack = self._process.read(position.sp & -self._pointer_size, _VDSO_FRAME)
-        words = [
-            int.from_bytes(stack[at : at + self._pointer_size], "little")
-            for at in range(0, len(stack), self._pointer_size)
-        ]
-        words += position.tracee.registers(self._process.architecture).values()
-        return any(self._room.start <= word < self._room.span.stop for word in words)
+        # The agent called that function if a return address into it is near the top of the stack, or in a register.
+        size = self._process.architecture.pointer_size
+        stack = self._process.read(position.sp & -size, _VDSO_FRAME_SIZE)
+        values = [int.from_bytes(stack[offset : offset + size], "little") for offset in range(0, len(stack), size)]
+        values += position.tracee.registers(self._process.architecture).values()
+        return any(region.start <= value < region.span.stop for value in values)
+
+    def _call(self, thread: RemoteThread, function: str, call: RemoteCall, files: Sequence[int] = ()) -> int:
+        """Have a thread call a function of remote_calls.c, and send it descriptors once it asks for them."""
+        passer = FilePasser(self._process.pid, files)
+        call.socket_name[:] = list(passer.name)
+        call.secret[:] = list(passer.secret)
+        self.state.set_call(call)
+
+        def pass_files() -> None:
+            if not passer.is_done and (socket := self.state.call().socket) != -1:
+                passer.send(socket)
+
+        return thread.call(self.functions[function], self.state.call_address, self.state.address, pass_files)

@@ -20,31 +20,27 @@ _WAY_OUT = "start it with `markpatch run -- COMMAND`"
 def open_channel(target: ProcessTarget) -> None:
     """A runtime that the process has already opens its channel. Otherwise one is loaded."""
     libc = next((module for module in target.modules if _function(module, "__errno_location")), None)
-    words = _entry_points(target)
-    if libc is None or not (words.get("open_channel") or {"dlopen", "dlsym", "dlerror"} <= words.keys()):
+    addresses = _entry_points(target)
+    if libc is None or not (addresses.get("open_channel") or {"dlopen", "dlsym", "dlerror"} <= addresses.keys()):
         raise RefusedError(
             f"{target.name}: it has no control channel, and no dlopen that markpatch can find, as it is static, or "
             f"its C library is old or has been replaced on disk; {_WAY_OUT}, or link it with libmarkpatch.a and set "
             "MARKPATCH_CONTROL=1"
         )
     is_musl = libc.file is not None and function_named(libc.file, "gnu_get_libc_version") is None
-    runtime = None if "open_channel" in words else runtime_to_open(target.process.architecture, is_musl, target.name)
-    resident = TracingAgent.find_or_add(target)
+    runtime = (
+        None if "open_channel" in addresses else runtime_to_open(target.process.architecture, is_musl, target.name)
+    )
+    agent = TracingAgent.find_or_add(target)
 
     def load(thread: RemoteThread) -> None:
-        resident.set_errno_function(_function(libc, "__errno_location"))
+        agent.state.set_errno_function(_function(libc, "__errno_location"))
         path = os.fsencode(runtime or "")
-        if (
-            len(path) <= LONGEST_PATH
-            and _sees(target, runtime)
-            and not resident.order(thread, "load_runtime", words, path=path)
-        ):
+        if len(path) <= LONGEST_PATH and _sees(target, runtime) and agent.load_runtime(thread, addresses, path) is None:
             return
         # It is another user's, or has another root. So it gets the file itself.
         with open(runtime or os.devnull, "rb") as file, _readable_copy(file.read()) as copy:
-            if resident.order(thread, "load_runtime", words, copy.fileno()):
-                complaint = target.process.read(resident.order_word("complaint"), 512).partition(b"\0")[0]
-                why = os.fsdecode(complaint) or "the file could not be passed to it"
+            if why := agent.load_runtime(thread, addresses, files=[copy.fileno()]):
                 raise RefusedError(f"{target.name}: it cannot load the runtime: {why}; {_WAY_OUT}")
 
     target.fill_rooms(load, SafePoints(target.process, target.modules, libc).loan())
@@ -57,7 +53,7 @@ def _function(module: Module, name: str) -> int:
 
 
 def _entry_points(target: ProcessTarget) -> dict[str, int]:
-    """By their names in a struct order."""
+    """By their names in a struct remote_call."""
     if runtimes := [module for module in target.modules if has_runtime(module)]:
         if opener := _function(runtimes[0], "__mark_open_channel"):
             return {"open_channel": opener}

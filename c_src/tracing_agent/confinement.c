@@ -11,8 +11,9 @@ struct system_call {
     uintptr_t number, a, b, c, d;
 };
 
-/* The short way reads the processor's counter, even once its trace is over. Only the long way can reopen it. */
-static void end_short_way(void)
+/* Sends the calling thread's next hit to the slow path. The fast path reads the processor's counter, even once its
+ * trace is over, and only the slow path can turn it on again. */
+static void end_fast_path(void)
 {
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = session_in(slot);
@@ -22,7 +23,8 @@ static void end_short_way(void)
     }
 }
 
-/* A sandboxed worker is less privileged than its parent, so it too gets a ring file of its own if it can. */
+/* Prepares for a filter that forbids these calls. A sandboxed worker is less privileged than its parent, so it gets a
+ * ring file of its own if it can. */
 static void confine(uintptr_t forbidden, bool in_all_threads)
 {
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
@@ -35,12 +37,12 @@ static void confine(uintptr_t forbidden, bool in_all_threads)
     }
     markpatch_forbid(forbidden, in_all_threads);
     if (forbidden & FORBIDDEN(COUNTER))
-        end_short_way();
+        end_fast_path();
 }
 
 static void count_filter(void)
 {
-    __atomic_fetch_add(&resident()->restrictions.filter_count, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&agent()->restrictions.filter_count, 1, __ATOMIC_RELAXED);
 }
 
 static void before_strict_mode(void)
@@ -67,11 +69,11 @@ static void before_prctl(const struct system_call *call)
         before_filter(call->c, false);
     else if ((int)call->a == PR_SET_TSC && (int)call->b == PR_TSC_SIGSEGV)
         confine(FORBIDDEN(COUNTER), false);
-    else if ((int)call->a == PR_SET_SYSCALL_USER_DISPATCH && call->b != DISPATCH_OFF) /* our calls would raise SIGSYS */
+    else if ((int)call->a == PR_SET_SYSCALL_USER_DISPATCH && call->b != DISPATCH_OFF) /* Our calls would get SIGSYS. */
         confine(FORBIDDEN_ALL_CALLS, false);
 }
 
-/* libseccomp asks for strict mode with a flag, which fails, to learn whether the kernel has this call. */
+/* Strict mode with a flag fails, and is ignored here. libseccomp asks for it to learn whether this call exists. */
 static void before_seccomp(const struct system_call *call)
 {
     if ((unsigned)call->a == SECCOMP_STRICT && !(unsigned)call->b && !call->c)
@@ -80,11 +82,11 @@ static void before_seccomp(const struct system_call *call)
         before_filter(call->c, call->b & SECCOMP_ALL_THREADS);
 }
 
-/* Servers change their effective ids back and forth for each request, so only a process's first such change
- * replaces the ring file. A change that `may_be_final` always does. */
+/* Gives the process a ring file of its own. Servers change their effective ids back and forth for each request, so only
+ * the first such change does that. A change that `may_be_final` always does. */
 static void before_dropping_privileges(bool may_be_final)
 {
-    if (!resident()->is_privileged)
+    if (!agent()->is_privileged)
         return;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = session_in(slot);
@@ -102,7 +104,7 @@ static bool is_among(uintptr_t number, const unsigned short *numbers, size_t siz
     return false;
 }
 
-/* Returns whether the call has been carried out here. */
+/* Prepares for a system call of the program's. Returns whether the call has been carried out here in its place. */
 static bool before_system_call(const struct system_call *call)
 {
     static const unsigned short final_calls[] = {MACHINE_USER_ID_CALLS, MACHINE_CAPSET};
@@ -119,14 +121,14 @@ static bool before_system_call(const struct system_call *call)
     else if (call->number == MACHINE_SECCOMP)
         before_seccomp(call);
     else if (is_among(call->number, final_calls, sizeof final_calls))
-        before_dropping_privileges((int)call->a != -1); /* which leaves the real id as it is */
+        before_dropping_privileges((int)call->a != -1); /* An id of -1 leaves the real id as it is. */
     else if (is_among(call->number, other_calls, sizeof other_calls))
         before_dropping_privileges(false);
     return false;
 }
 
-/* The word from which the register with the call's number is restored. Where a machine has its accumulator first
- * among the saved registers, that is only a copy. */
+/* Returns the word from which the register with the call's number is restored. Where a machine has its accumulator
+ * first among the saved registers, that is only a copy. */
 static uintptr_t *saved_number(const struct hit *hit)
 {
     int offset = hit->site->operands[0].base;
@@ -143,7 +145,7 @@ void markpatch_system_call_hit(struct markpatch_marker *marker, struct hit *hit)
     markpatch_read_operands(hit);
     call = (struct system_call){(unsigned)values[0], (uintptr_t)values[1], (uintptr_t)values[2], (uintptr_t)values[3],
                                 (uintptr_t)values[4]};
-    if (before_system_call(&call)) /* the instruction still runs, so it gets a call that only returns 0 */
+    if (before_system_call(&call)) /* The instruction still runs, so it gets a call that only returns 0. */
         *saved_number(hit) = MACHINE_SCHED_YIELD;
 }
 

@@ -12,20 +12,21 @@ enum { CURRENT_DIRECTORY = -100, READ_AND_CLOSE_ON_EXEC = 02000000, LOCKED_AND_U
 #define CALLS_FOR_LOCKING \
     (FORBIDDEN(MLOCK2) | FORBIDDEN(MLOCKALL) | FORBIDDEN(PRLIMIT) | FORBIDDEN(MMAP) | FORBIDDEN(MUNMAP))
 
+/* Reads a list of mappings, a byte at a time. */
 struct maps_reader {
     long descriptor, used, filled;
-    const char *text; /* from the tool, if there is no descriptor */
+    const char *text; /* This is the tool's list, which is read if there is no descriptor. */
     char bytes[256];
 };
 
-/* One pass over the program's own mappings. */
+/* One pass over the program's own mappings, which adds up their sizes and may lock them. */
 struct pass {
     bool locks;
     int range_flags;
     size_t total;
 };
 
-/* Returns -1 at the end of the file. */
+/* Returns the next byte of the list, or -1 at its end. */
 static int next_byte(struct maps_reader *reader)
 {
     if (reader->descriptor < 0)
@@ -38,7 +39,7 @@ static int next_byte(struct maps_reader *reader)
     return reader->used < reader->filled ? (unsigned char)reader->bytes[reader->used++] : -1;
 }
 
-/* This takes the byte after the digits too. */
+/* Reads a hexadecimal number, and the byte after it. */
 static uintptr_t next_address(struct maps_reader *reader)
 {
     uintptr_t address = 0;
@@ -48,7 +49,8 @@ static uintptr_t next_address(struct maps_reader *reader)
     return address;
 }
 
-/* Like mlockall, this passes over a mapping that cannot be locked or filled in. */
+/* Counts a range, and locks it if the pass does that. Like mlockall, this passes over
+ * a mapping that cannot be locked or filled in. */
 static void take_range(struct pass *pass, uintptr_t start, uintptr_t end)
 {
     pass->total += end - start;
@@ -56,7 +58,7 @@ static void take_range(struct pass *pass, uintptr_t start, uintptr_t end)
         SYSTEM_CALL(MLOCK2, start, end - start, pass->range_flags);
 }
 
-/* The kernel may have joined one of our mappings to one of the program's. */
+/* Takes the parts of a mapping that are not ours. The kernel may have merged one of ours with one of the program's. */
 static void take_mapping(struct pass *pass, uintptr_t start, uintptr_t end)
 {
     while (start < end) {
@@ -72,9 +74,10 @@ static void take_mapping(struct pass *pass, uintptr_t start, uintptr_t end)
     }
 }
 
+/* Asks each trace's tool in turn for the list of mappings. The text is empty if none answers. */
 static const char *mappings_from_tool(void)
 {
-    char *text = resident_mappings();
+    char *text = agent_mappings();
 
     *text = '\0';
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !*(volatile char *)text; slot++) {
@@ -86,6 +89,7 @@ static const char *mappings_from_tool(void)
     return text;
 }
 
+/* Makes one pass over all the mappings. Returns false if they could not be listed. */
 static bool take_mappings(struct pass *pass)
 {
     struct maps_reader reader;
@@ -97,7 +101,7 @@ static bool take_mappings(struct pass *pass)
         reader.descriptor = SYSTEM_CALL(OPENAT, CURRENT_DIRECTORY, "/proc/thread-self/maps", READ_AND_CLOSE_ON_EXEC);
     reader.text = reader.descriptor < 0 ? mappings_from_tool() : NULL;
     while (start = next_address(&reader), (end = next_address(&reader))) {
-        if (sizeof end == 4 || (intptr_t)end > 0) /* above that is only a page of the kernel's */
+        if (sizeof end == 4 || (intptr_t)end > 0) /* The upper half has only the kernel's vsyscall page. */
             take_mapping(pass, start, end);
         for (int byte = 0; byte >= 0 && byte != '\n';)
             byte = next_byte(&reader);
@@ -107,7 +111,8 @@ static bool take_mappings(struct pass *pass)
     return pass->total;
 }
 
-/* Beyond its limit, only a privileged process gets a locked mapping. One that cannot be accessed takes no memory. */
+/* Returns whether the process may lock this much. Beyond its limit only a privileged one may, which a trial mapping
+ * finds out. That mapping cannot be accessed, and so takes no memory. */
 static bool may_lock(size_t size)
 {
     struct resource_limit limit = {0, 0};
