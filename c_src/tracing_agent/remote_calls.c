@@ -157,7 +157,7 @@ static void load_and_open(struct markpatch_marker *unused, const char *format, v
 long markpatch_load_runtime(struct remote_call *call)
 {
     struct markpatch_marker marker = {.wish = MARKPATCH_WISH_OFF};
-    struct site site = {0, 0, 0, 0, 0, 0};
+    struct site site = {0};
 
     marker.hook = load_and_open; /* In the initializer, this could become data with a relocation. */
     site.marker = (markpatch_offset)((uintptr_t)&marker - (uintptr_t)&site.marker);

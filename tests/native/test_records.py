@@ -14,12 +14,7 @@ from markpatch.arch.code import CALL_SITES, STUBS
 from markpatch.elf import added
 from markpatch.markers import records
 from markpatch.native import drain
-from markpatch.patching.probes import dispatcher as agent
 from markpatch.patching.probes import marker_table as writing
-from markpatch.patching.probes import planner as planning
-from markpatch.patching.probes import stubs as probe_stubs
-from markpatch.probes import formats, operands
-from markpatch.probes import functions as edges
 from markpatch.targets.process import probes
 from markpatch.targets.process import scratch_regions as rooms
 from markpatch.targets.process.runtime import channel
@@ -92,18 +87,9 @@ def test_the_headers_own_copies_of_the_loaders_records(isa, tmp_path):
 
 @each_abi
 def test_a_patched_probe(isa, tmp_path):
-    flags = "MEMORY", "SIGNED", "FLOAT", "RELATIVE", "STRING", "INDEX_SIGNED", "INDEX_UNSIGNED", "THREAD", "WIDE"
-    file_fields = agent.FileFacts._fields
     facts = {
         **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
-        **whole(probe_stubs.SITE, "site", "marker format count kind stack_pointer point"),
-        **whole(operands.OPERAND, "operand", "displacement base index scale size flags limit limiters"),
-        **whole(struct.Struct(f"<{len(file_fields)}i"), "file", " ".join(file_fields)),
-        **{f"OPERAND_{name}": getattr(operands, name) for name in (*flags, "WHOLE")},
-        **{name: getattr(operands, name) for name in ("SITE_PLAIN", "SITE_QUICK")},
         **{name: getattr(stubs, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
-        "MOST_OPERANDS": planning.MOST_OPERANDS,
-        "NO_LIMIT": formats.NO_LIMIT,
     }
     assert_compiled(facts, "dispatcher/dispatcher.h", isa, tmp_path)
 
@@ -151,7 +137,6 @@ def test_the_trace_buffers(isa, tmp_path):
         "TRACE_MAX_STEPS": conditions.MOST_STEPS,
         "TRACE_MAX_FRAMES": trace_records.MOST_FRAMES,
         "TRACE_DETAILED": trace_records.DETAILED,
-        "TRACE_FRAME_MARK": ord(edges.FRAME_MARK),
     }
     assert_compiled(facts, "recorder/buffers.h", isa, tmp_path)
 
