@@ -25,7 +25,7 @@ test-long: $(VENV)/developing
 	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m long
 
 test-kernels: $(VENV)/developing
-	@sh tests/packages.sh --kernels
+	@sh tests/packages.sh --exhaustive
 	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m kernels
 
 test-exhaustive: $(VENV)/developing

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs the Debian packages named, or else those that the tests use; with --kernels, those of the kernel tests.
+# Installs the Debian packages named, or else those that `make test` uses. With --exhaustive it adds the emulators,
+# kernels and compilers of `make test-exhaustive`.
 # Where it may not, it prints the command; the tests that need them are then skipped, except in CI, where that fails.
 set -eu
 
@@ -39,38 +40,53 @@ fetch() (
     for package in ./*.deb; do dpkg -x "$package" . || exit 1; done
     rm -rf lists ./*.bin ./*.deb && echo "$packages" >fetched
 )
-python="python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g"
-if [ "${1:-}" = --kernels ]; then
-    set -- cpio gcc gcc-aarch64-linux-gnu gcc-arm-linux-gnueabihf linux-kbuild-6.1 make qemu-system-arm qemu-system-x86
-    ! command -v apt-get >/dev/null || {
-        fetch kernel-amd64 amd64 kernel:cloud-amd64 busybox-static && fetch kernel-arm64 arm64 kernel:cloud-arm64 busybox-static &&
-            fetch guest-arm64 arm64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python &&
-            fetch guest-amd64 amd64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python &&
-            fetch kernel-armhf armhf kernel:armmp busybox-static && fetch kernel-unstable amd64 unstable:cloud-amd64 busybox-static
-    } || echo "That failed, so the tests that use them cannot run."
-fi
+
+install_missing() {
+    missing=
+    for package in "$@"; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing="$missing $package"
+    done
+    [ -n "$missing" ] || return 0
+
+    install="apt-get install -y --no-install-recommends$missing"
+    if ! command -v apt-get >/dev/null; then
+        echo "This is not Debian. The full tests need its equivalents of:$missing"
+    elif [ "$(id -u)" = 0 ] || sudo -n true 2>/dev/null; then
+        echo "Installing Debian packages:$missing"
+        [ "$(id -u)" = 0 ] && as_root= || as_root="sudo -n"
+        $as_root sh -c "apt-get update -qq && DEBIAN_FRONTEND=noninteractive $install -qq >/dev/null" && return 0
+        echo "That failed. To try again, run: sudo apt-get update && sudo $install"
+    else
+        echo "Some tests need packages that this user may not install. Run: sudo apt-get update && sudo $install"
+    fi
+    echo "Going on with the tests that this machine can run."
+    [ -z "${CI:-}" ]
+}
+
+start_fetch() {
+    command -v apt-get >/dev/null || return 0
+    fetch "$@" || echo "Downloading into build/$1 failed, so the tests that use it cannot run." &
+}
+
+case "${1:-}" in
+"") install_missing $wanted ;;
+--exhaustive) install_missing $wanted cpio linux-kbuild-6.1 qemu-system-arm qemu-system-x86 ;;
+*) install_missing "$@"; exit ;;
+esac
+
 # Debian's own Python and libstdc++ have USDT probes, and the cross compilers' libraries do not.
-if [ $# = 0 ] && command -v apt-get >/dev/null; then
-    { fetch arm64 arm64 libstdc++6 && fetch armhf armhf libstdc++6 $python && fetch i386 i386 libstdc++6 $python; } ||
-        echo "That failed, so the tests that use them cannot run."
-fi
+python="python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g"
+start_fetch arm64 arm64 libstdc++6
+start_fetch armhf armhf libstdc++6 $python
+start_fetch i386 i386 libstdc++6 $python
 
-missing=
-for package in ${*:-$wanted}; do
-    [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing="$missing $package"
-done
-[ -n "$missing" ] || exit 0
-
-install="apt-get install -y --no-install-recommends$missing"
-if ! command -v apt-get >/dev/null; then
-    echo "This is not Debian. The full tests need its equivalents of:$missing"
-elif [ "$(id -u)" = 0 ] || sudo -n true 2>/dev/null; then
-    echo "Installing Debian packages:$missing"
-    [ "$(id -u)" = 0 ] && as_root= || as_root="sudo -n"
-    $as_root sh -c "apt-get update -qq && DEBIAN_FRONTEND=noninteractive $install -qq >/dev/null" && exit 0
-    echo "That failed. To try again, run: sudo apt-get update && sudo $install"
-else
-    echo "Some tests need packages that this user may not install. Run: sudo apt-get update && sudo $install"
+if [ "${1:-}" = --exhaustive ]; then
+    start_fetch kernel-amd64 amd64 kernel:cloud-amd64 busybox-static
+    start_fetch kernel-arm64 arm64 kernel:cloud-arm64 busybox-static
+    start_fetch kernel-armhf armhf kernel:armmp busybox-static
+    start_fetch kernel-unstable amd64 unstable:cloud-amd64 busybox-static
+    start_fetch guest-arm64 arm64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python
+    start_fetch guest-amd64 amd64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python
+    sh tests/compilers.sh
 fi
-echo "Going on with the tests that this machine can run."
-[ -z "${CI:-}" ]
+wait

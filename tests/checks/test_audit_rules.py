@@ -2,7 +2,7 @@
 
 import pytest
 from support import server as expected
-from support.assembly import assembled_site
+from support.assembly import FAULTS, assembled_site
 from support.auditing import findings, rules
 from support.tools import ISAS, binutil, build_text, check, cli, fixture_build, markers, overwrite, run, switched_on
 
@@ -24,31 +24,6 @@ def test_the_assembled_site_is_clean_and_works(isa, tmp_path):
     program = assembled_site(tmp_path, isa)
     assert rules(program) == []
     assert run(switched_on(program, probe="probe"), isa=isa).stdout == "hit\n"
-
-
-FAULTS = {
-    "folded": ("dispatch-folded", {"dispatch": "GOTO .Lpast"}),
-    "loaded, then dropped": ("dispatch-folded", {"dispatch": "LOAD __mark_m_jump_over; GOTO .Lpast"}),
-    "probe folded": ("dispatch-folded", {"calling": "CALL __mark_empty_function"}),
-    "hoisted": (
-        "dispatch-hoisted",
-        {
-            "before": "COUNT; LOAD __mark_m_jump_over; .Lloop:",
-            "dispatch": "JUMP",
-            "after": "REPEAT .Lloop",
-            "calling": "ORDER; LOAD __mark_m_call; ORDER; INVOKE; LOAD __mark_m_jump_over",
-        },
-    ),
-    "call after the label": ("label-adrift", {"between": "CALL elsewhere"}),
-    "store after the label": ("label-adrift", {"between": "STORE counter"}),
-    "label after the jump": ("label-adrift", {"label": "", "after": "__mark_kprobe_m:"}),
-    "misaligned": ("slot-misaligned", {"section": ".byte 0"}),
-    "read-only": ("slot-readonly", {"section": ".section .rodata; .balign 8"}),
-    "relro": ("slot-readonly", {"section": '.section .data.rel.ro, "aw"; .balign 8'}),
-    "other function": ("bad-target", {"to_call": "elsewhere"}),
-    "data": ("bad-target", {"to_call": "counter"}),
-    "inside an instruction": ("bad-target", {"after": ".Lwide: ; LONG", "to_call": ".Lwide + 2"}),
-}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

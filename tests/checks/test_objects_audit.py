@@ -3,12 +3,11 @@
 import re
 
 import pytest
-from support.assembly import assembled_site
+from support.assembly import FAULTS, assembled_site
 from support.auditing import findings, rules
 from support.loaders import OUTPUT, SOURCES
 from support.objects import instructions
 from support.tools import ARM_ISAS, FIXTURES, ISAS, build, build_text, check, cli, long_if, markers, run
-from test_audit_rules import FAULTS
 
 import markpatch
 

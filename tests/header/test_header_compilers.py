@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 from support.auditing import complaints
+from support.header import UNWINDING, check_once
 from support.tools import FIXTURES, ROOT, STRICT, check, need, run, switched_on, with_sdt
-from test_header_once import UNWINDING, check_once
 
 import markpatch
 from markpatch.arch import architecture_of_host

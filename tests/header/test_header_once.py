@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from support.auditing import rules
+from support.header import UNWINDING, check_once
 from support.tools import FIXTURES, ISAS, build_text, exhaustive, run, switched_on
 
 import markpatch
@@ -35,13 +36,6 @@ OTHERS = [
 ]
 
 
-def check_once(program, isa="x86_64"):
-    markpatch.enable(program, "m", "scope_begin", probe="probe", in_place=True)
-    markpatch.enable(program, "inlined", inline=True, in_place=True)
-    result = run(program, isa=isa)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")
-
-
 @pytest.mark.parametrize(("isa", "cc", "suffix", "flags"), [*USUAL, *(exhaustive(*way) for way in OTHERS)])
 def test_a_probe_and_a_hook_share_one_evaluation(isa, cc, suffix, flags, tmp_path):
     program = build_text(tmp_path, ONCE, "-pedantic", "-Wno-vla", *flags.split(), suffix=suffix, isa=isa, cc=cc)
@@ -57,48 +51,6 @@ def test_a_trace_counts_a_hit_that_only_an_inline_macro_can_have(tmp_path):
     with markpatch.trace("m", command=[switched_on(build_text(tmp_path, text, "-O2"), inline=True)]) as trace:
         assert [event.args for event in trace] == [(2,)]
     assert (trace.dropped, trace.status) == (1, 4)
-
-
-# The first argument says what the probe does. The marked function is a leaf, so its caller expects no exception.
-UNWINDING = r"""#include <markpatch.h>
-#include <pthread.h>
-#include <stdio.h>
-#include <unistd.h>
-static char action;
-static void clean(int *) { puts("cleaned"); }
-#ifdef __cplusplus
-struct Guard { ~Guard() { clean(0); } };
-#define GUARD Guard guard
-extern "C"
-#else
-#define GUARD __attribute__((cleanup(clean))) int guard
-#endif
-__attribute__((used)) void probe(const char *, ...) {
-    if (action == 'c') pthread_cancel(pthread_self()), pthread_testcancel();
-    if (action == 'e') pthread_exit(0);
-#ifdef __cplusplus
-    if (action == 't') throw 1;
-    try { throw 2; } catch (int) {}
-#endif
-}
-static __attribute__((noinline)) int leaf(int n) { MARK(m, "%d", n); return n + 1; }
-static __attribute__((noinline)) void guarded(int n) { GUARD; if (leaf(n)) pthread_testcancel(); }
-static void *work(void *) {
-#ifdef __cplusplus
-    try { guarded(action); } catch (int) {}
-#else
-    guarded(action);
-#endif
-    return 0;
-}
-int main(int, char **words) {
-    pthread_t thread;
-    void *result;
-    action = *words[1];
-    pthread_create(&thread, 0, work, 0);
-    pthread_join(thread, &result);
-    return result == PTHREAD_CANCELED;
-}"""
 
 
 @pytest.mark.parametrize(

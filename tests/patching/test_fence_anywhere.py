@@ -3,22 +3,14 @@
 import random
 
 import pytest
+from support.objects import instructions_by_address
 from support.tools import FIXTURES, ISAS, build, build_text, cli, fixture_build, markers, run
 
 import markpatch
-from markpatch.analysis.program import Program
-from markpatch.elf.opening import open_linked
 from markpatch.patching.payloads.fences import FencePlan
 from markpatch.targets.file.target import FileTarget
 
 SAMPLE = 300
-
-
-def instructions(path, prefix):
-    program = Program(open_linked(str(path))[0])
-    functions = (function for function in program.elf.symbols.functions() if function.name.startswith(prefix))
-    sweeps = (program.sweep(program.elf.isa_at(f.start), f.start, f.end) for f in functions)
-    return {address: instruction for sweep in sweeps for address, instruction in sweep.items()}
 
 
 def accepts(target, addresses):
@@ -40,7 +32,7 @@ def test_random_instructions(isa, cc, flags, tmp_path):
     program = build(tmp_path / "workload", FIXTURES / "workload.c", *flags.split(), isa=isa, cc=cc)
     expected = run(program, isa=isa).stdout
     target = FileTarget(str(program), None)
-    everything = sorted(instructions(program, ("work_", "main")))
+    everything = sorted(instructions_by_address(program, ("work_", "main")))
     sample = sorted(random.Random(2006).sample(everything, min(SAMPLE, len(everything))))
     accepted = [address for address in sample if accepts(target, [address])]
     print(f"{isa} {cc}: {len(sample) - len(accepted)} of {len(sample)} refused")
@@ -64,7 +56,7 @@ def test_an_exception_passes_a_fenced_call(isa, tmp_path):
     extern "C" __attribute__((noinline)) void middle(int n) { Noisy noisy; thrower(n); }
     int main(int n, char **) { try { middle(n); } catch (int) { std::puts("caught"); } }"""
     program = build_text(tmp_path, text, "-O2", suffix=".cpp", isa=isa)
-    calls = [a for a, i in instructions(program, "middle").items() if i.mnemonic in ("call", "bl", "blx")]
+    calls = [a for a, i in instructions_by_address(program, "middle").items() if i.mnemonic in ("call", "bl", "blx")]
     markpatch.fence(program, before=calls, in_place=True)
     assert run(program, isa=isa).stdout == "unwound\ncaught\n"
 
@@ -77,7 +69,7 @@ def test_a_fault_in_a_moved_instruction_can_be_unwound(tmp_path):
     }
     int main(int, char **v) { std::signal(SIGSEGV, [](int) { throw 1; }); std::printf("%d", reader((int *)v[1])); }"""
     program = build_text(tmp_path, text, "-O2", "-fnon-call-exceptions", suffix=".cpp")
-    load = next(a for a, i in instructions(program, "reader").items() if "[rdi]" in i.operands)
+    load = next(a for a, i in instructions_by_address(program, "reader").items() if "[rdi]" in i.operands)
     markpatch.fence(program, before=load, in_place=True)
     assert run(program).stdout == "7"
 
@@ -88,7 +80,7 @@ def test_a_fenced_file_can_be_fenced_and_switched(isa, tmp_path):
     site = markers(program)["boot"].sites[0].address
     assert "marker's site" in cli("fence", program, "--before", hex(site), "--dry-run").err
     for function in ("handle", "store_fetch"):
-        code = instructions(program, function)
+        code = instructions_by_address(program, function)
         entry = min(address for address, i in code.items() if i.mnemonic in ("call", "bl", "blx") and len(i.code) > 3)
         assert cli("fence", program, "--before", hex(entry), "--in-place").status == 0
     assert markpatch.fence(program, before=entry, dry_run=True).edits == ()

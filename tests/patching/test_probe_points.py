@@ -4,8 +4,8 @@ import random
 import shutil
 
 import pytest
+from support.objects import instructions_by_address
 from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, cli, markers, run
-from test_fence_anywhere import instructions
 
 import markpatch
 from markpatch.analysis.branch_targets import BranchTargetFinder
@@ -51,7 +51,7 @@ def test_a_functions_entry_becomes_a_marker(isa, tmp_path):
     __attribute__((noipa)) int work(int n) { return n * 1234567 + 89; }
     int main(void) { printf("%d", work(-3) + work(4)); }"""
     program = build_text(tmp_path, text, "-O2", isa=isa)
-    entry = min(instructions(program, "work").values(), key=lambda instruction: instruction.address)
+    entry = min(instructions_by_address(program, "work").values(), key=lambda instruction: instruction.address)
     operands = parse_operands(f"-4@{FIRST_ARGUMENT[isa]}", open_linked(str(program))[0].architecture)
     patch(
         program,
@@ -70,7 +70,7 @@ def test_a_functions_entry_becomes_a_marker(isa, tmp_path):
 def test_points_at_random_instructions(isa, strip, cc, flags, tmp_path):
     program = build(tmp_path / "workload", FIXTURES / "workload.c", *flags.split(), isa=isa, cc=cc)
     expected, chance = run(program, isa=isa).stdout, random.Random(12)
-    code = [it for it in instructions(program, ("work_", "main")).values() if not it.block]
+    code = [it for it in instructions_by_address(program, ("work_", "main")).values() if not it.block]
     for _ in range(3):
         sample = chance.sample(code, len(code) // 12)
         probes = [Declaration(f"p:{it.address}", [DeclaredSite(it.address, it.isa)]) for it in sample]
@@ -84,7 +84,7 @@ def test_points_at_random_instructions(isa, strip, cc, flags, tmp_path):
 def test_what_is_taken_for_certain_in_stripped_thumb_code_is_what_the_symbols_say(tmp_path):
     """A static program has libc's code, with its tables and its assembly."""
     program = build(tmp_path / "workload", FIXTURES / "workload.c", "-O2", "-static", isa="thumb")
-    truth = {at: it for at, it in instructions(program, "").items() if it}
+    truth = {at: it for at, it in instructions_by_address(program, "").items() if it}
     blind = Program(open_linked(str(stripped(program, "thumb")))[0])
     finder = BranchTargetFinder(ProgramAnalysis(blind))
     jumps = [it for it in truth.values() if it.mnemonic in ("b", "cbz", "cbnz") and it.isa == "thumb"]
@@ -146,10 +146,10 @@ def test_an_entered_neighbour_in_a_stripped_thumb_file_does_not_move(way, tmp_pa
 def test_a_stripped_file_is_fenced_where_an_export_gives_the_mode(isa, tmp_path):
     program = build(tmp_path / "workload", FIXTURES / "workload.c", "-O2", "-rdynamic", isa=isa)
     blind, expected = stripped(program, isa), run(program, isa=isa).stdout
-    exported = [at for at, it in instructions(program, "main").items() if not it.block][4::24]
+    exported = [at for at, it in instructions_by_address(program, "main").items() if not it.block][4::24]
     accepted = [at for at in exported if cli("fence", blind, "--before", at, "--dry-run").status == 0]
     assert len(accepted) > 0.7 * len(exported) > 1
     markpatch.fence(blind, before=accepted, in_place=True)
     assert run(blind, isa=isa).stdout == expected
-    status, _, err = cli("fence", blind, "--before", min(instructions(program, "work_")), "--dry-run")
+    status, _, err = cli("fence", blind, "--before", min(instructions_by_address(program, "work_")), "--dry-run")
     assert (status, "not certain" in err) == (2, True)

@@ -120,3 +120,29 @@ def assembled_site(directory, isa, *flags, **changes):
     (directory / "driver.c").write_text(DRIVER)
     sources = directory / "site.s", directory / "driver.c"
     return build(directory / "program", *sources, "-O1", "-no-pie", "-fno-pie", *flags, isa=isa)
+
+
+# For each fault: the rule that finds it, and the changes to `assembled_site` that cause it.
+FAULTS = {
+    "folded": ("dispatch-folded", {"dispatch": "GOTO .Lpast"}),
+    "loaded, then dropped": ("dispatch-folded", {"dispatch": "LOAD __mark_m_jump_over; GOTO .Lpast"}),
+    "probe folded": ("dispatch-folded", {"calling": "CALL __mark_empty_function"}),
+    "hoisted": (
+        "dispatch-hoisted",
+        {
+            "before": "COUNT; LOAD __mark_m_jump_over; .Lloop:",
+            "dispatch": "JUMP",
+            "after": "REPEAT .Lloop",
+            "calling": "ORDER; LOAD __mark_m_call; ORDER; INVOKE; LOAD __mark_m_jump_over",
+        },
+    ),
+    "call after the label": ("label-adrift", {"between": "CALL elsewhere"}),
+    "store after the label": ("label-adrift", {"between": "STORE counter"}),
+    "label after the jump": ("label-adrift", {"label": "", "after": "__mark_kprobe_m:"}),
+    "misaligned": ("slot-misaligned", {"section": ".byte 0"}),
+    "read-only": ("slot-readonly", {"section": ".section .rodata; .balign 8"}),
+    "relro": ("slot-readonly", {"section": '.section .data.rel.ro, "aw"; .balign 8'}),
+    "other function": ("bad-target", {"to_call": "elsewhere"}),
+    "data": ("bad-target", {"to_call": "counter"}),
+    "inside an instruction": ("bad-target", {"after": ".Lwide: ; LONG", "to_call": ".Lwide + 2"}),
+}

@@ -1,4 +1,4 @@
-"""Debian's kernels, as `tests/packages.sh --kernels` unpacks them: building modules for them, and booting them."""
+"""Debian's kernels, as `tests/packages.sh --exhaustive` unpacks them: building modules for them, and booting them."""
 
 import os
 import re

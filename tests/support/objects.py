@@ -1,7 +1,7 @@
 """Object files, and the instructions in them."""
 
 from markpatch.analysis.program import Program
-from markpatch.elf.opening import open_all
+from markpatch.elf.opening import open_all, open_linked
 from support.tools import FIXTURES, LINKERS, check, compiler, need, run_compiler
 
 
@@ -42,3 +42,11 @@ def instructions(path, *prefixes):
             swept = program.sweep(elf.isa_at(function.start), function.start, function.end)
             found |= {f"{function.name}+{address - function.start:#x}": it for address, it in swept.items()}
     return found
+
+
+def instructions_by_address(path, prefix):
+    """Return the instructions of a linked file's functions whose names start with `prefix`."""
+    program = Program(open_linked(str(path))[0])
+    functions = (function for function in program.elf.symbols.functions() if function.name.startswith(prefix))
+    sweeps = (program.sweep(program.elf.isa_at(f.start), f.start, f.end) for f in functions)
+    return {address: instruction for sweep in sweeps for address, instruction in sweep.items()}

@@ -4,8 +4,8 @@ import shutil
 import struct
 
 import pytest
+from support.extension import MODES, load, strip, write
 from support.tools import build_text, capture, check, need, run
-from test_extension import MODES, load, strip, write
 
 from markpatch.elf.relocations import DT_FINI, DT_INIT, DT_NEEDED
 from markpatch.errors import RefusedError

@@ -5,8 +5,8 @@ import subprocess
 
 import lief
 import pytest
+from support.extension import BUILDS, CALLER, MODES, extend, load, strip
 from support.tools import build_text, capture, check, cli, need, run, with_sdt
-from test_extension import BUILDS, CALLER, MODES, extend, load, strip
 
 import markpatch
 from markpatch.elf.headers import PT_NOTE
