@@ -1,3 +1,4 @@
+/* Prints its arguments, with a scope and a marker. The projects in this directory all build this program. */
 #include <markpatch.h>
 #include <stdio.h>
 

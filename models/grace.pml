@@ -1,23 +1,29 @@
-/* Publishing a probe and waiting for its readers, as in c_src/runtime/{attach,hit,grace}.c.
+/* A SPIN model of how the runtime attaches a probe, detaches it, and waits for the threads that are in it. The code
+ * is in c_src/runtime/{attach,hit,grace}.c.
  *
- * A reader's stores to its state go through a store buffer, so its load of the list can overtake
- * them. The writer's stores are in order, as they are release stores in C.
+ * A reader is a thread that hits the marker. Its state is a counter that is odd during a hit. Its stores to that
+ * counter go through a store buffer, so its load of the probe list can overtake them. The writer attaches and
+ * detaches. Its stores stay in order, because they are release stores in C.
  *
- *   -DFALLBACK       readers fence, and the writer has no membarrier
- *   -DNO_WAIT        must fail: the writer frees without waiting
+ * These options select a variant:
+ *   -DFALLBACK       must hold: readers use a barrier, and the writer has no membarrier
+ *   -DNO_WAIT        must fail: the writer frees the probe without waiting
  *   -DNO_BARRIER     must fail: neither side has its barrier
- *   -DEARLY_PUBLISH  must fail: the link is published before its data
- *   -DNESTED_EXIT    must fail: leaving a nested hit ends the outer one
+ *   -DEARLY_PUBLISH  must fail: the writer links the probe before its data is ready
+ *   -DNESTED_EXIT    must fail: leaving a nested hit also ends the outer hit
  */
 #define READERS 2
 #define HITS 2
 #define ROUNDS 2
 
+/* Whether the probe is in the list, whether its data is valid, and whether mark_attach has returned with no detach
+ * begun. */
 bool linked, alive, attached;
-byte window;          /* counts attaches */
-byte state[READERS];  /* as the writer sees it */
-byte latest[READERS]; /* as the reader does; later values than state's are still buffered */
+byte window;          /* the number of attaches so far */
+byte state[READERS];  /* each reader's counter, as the writer sees it */
+byte latest[READERS]; /* the counter as its reader sees it; the difference is still in the store buffer */
 
+/* Empties a reader's store buffer, as a barrier does. */
 inline drain(who) { state[who] = latest[who] }
 
 active [READERS] proctype reader()

@@ -1,4 +1,4 @@
-# find_package(markpatch) gives the target markpatch::markpatch, which is the header, and
+# find_package(markpatch) defines the header-only target markpatch::markpatch, and the function
 #
 #   markpatch_audit(TARGET [OPTION...])
 #

@@ -1,4 +1,4 @@
-# Every release keeps what the earlier ones had, so any version up to this one is satisfied.
+# Every release is compatible with the earlier ones, so this satisfies a request for any version up to its own.
 set(PACKAGE_VERSION 0.1.0)
 if(NOT PACKAGE_FIND_VERSION VERSION_GREATER PACKAGE_VERSION)
   set(PACKAGE_VERSION_COMPATIBLE TRUE)

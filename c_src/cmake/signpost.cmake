@@ -1,5 +1,5 @@
 # Installed as PREFIX/share/cmake/markpatch/markpatchConfig.cmake, where CMake looks if PREFIX/bin is on the PATH.
-# Only the command knows where Python has put the package itself.
+# It asks the markpatch command where Python installed the real markpatchConfig.cmake, and includes that file.
 get_filename_component(_markpatch_bin "${CMAKE_CURRENT_LIST_DIR}/../../../bin" ABSOLUTE)
 find_program(MARKPATCH_EXECUTABLE markpatch HINTS "${_markpatch_bin}"
              DOC "The markpatch command" NO_CMAKE_FIND_ROOT_PATH)

@@ -1,16 +1,16 @@
-/* markpatch: markers that are jumped over until they are switched on.
+/* markpatch: tracepoints, called markers, that cost almost nothing until they are switched on.
  *
- *   MARK(name, "format", args...);                 off, or calls a probe
- *   MARK_INLINE(name, probe, "format", args...);   or also runs probe("format", args...)
- *   MARK_SCOPE(name, "format", args...);           name_begin here, and name_end on leaving the block
+ *   MARK(name, "format", args...);                 calls a probe when it is on
+ *   MARK_INLINE(name, probe, "format", args...);   like MARK, but can also run probe("format", args...)
+ *   MARK_SCOPE(name, "format", args...);           hits name_begin here, and name_end on leaving the block
  *
  * The name is an identifier and the format a string literal. The arguments are evaluated
- * only while the marker is on. There is nothing to link. Define before including:
+ * only while the marker is on. There is nothing to link. These options go before the #include:
  *
  *   MARK_SLOTS         sites jump through a pointer, for systems that forbid writing to code
  *   MARK_USDT          each site is also the USDT probe mark:NAME
- *   MARK_FREESTANDING  no C library and no built-in probe; implied in the Linux kernel
- *   MARK_PLAIN_CALLS   probes are reached by calls that the compiler sees
+ *   MARK_FREESTANDING  markers need no C library and have no built-in probe; implied in the Linux kernel
+ *   MARK_PLAIN_CALLS   markers make ordinary calls, so that a probe can throw
  *   MARK_DISABLE       markers compile to nothing; formats are still checked
  *
  * SPDX-License-Identifier: MIT

@@ -1,11 +1,11 @@
-/* Reads one conversion of a printf format, with no library. markpatch/printf.py has the same grammar, and
- * tests/data/conversions.tsv holds the two together. */
+/* Parses one conversion of a printf format, with no library. markpatch/printf.py has the same grammar, and the tests
+ * check both against tests/data/conversions.tsv. */
 #ifndef MARKPATCH_CONVERSION_H
 #define MARKPATCH_CONVERSION_H
 
 enum { FLAG_LEFT = 1, FLAG_PLUS = 2, FLAG_SPACE = 4, FLAG_ALTERNATE = 8, FLAG_ZEROS = 16 };
 enum { FLAG_GROUP = 32, FLAG_LOCAL = 64 };
-enum { LARGEST_NUMBER = 999999999 }; /* any larger is read as this */
+enum { LARGEST_NUMBER = 999999999 }; /* any larger number is read as this */
 
 /* A width or a precision. */
 struct amount {
@@ -13,6 +13,7 @@ struct amount {
     unsigned number; /* for a star, the N of `*N$`, or 0 */
 };
 
+/* One conversion, such as %2$-8.3ld. */
 struct conversion {
     unsigned position; /* the N of `%N$`, or 0 */
     unsigned flags;
@@ -21,7 +22,7 @@ struct conversion {
     char letter; /* 0 if the format ends first */
 };
 
-/* Where a character is in a text, or -1. */
+/* Returns the index of a character in a text, or -1. */
 static inline int place_in(const char *text, char character)
 {
     for (int place = 0; text[place]; place++)
@@ -30,6 +31,7 @@ static inline int place_in(const char *text, char character)
     return -1;
 }
 
+/* Reads decimal digits, and advances *at past them. */
 static inline unsigned read_number(const char **at)
 {
     unsigned number = 0;
@@ -39,6 +41,7 @@ static inline unsigned read_number(const char **at)
     return number;
 }
 
+/* Reads an argument number such as `2$`. If there is none, returns 0 and leaves *at unchanged. */
 static inline unsigned read_position(const char **at)
 {
     const char *end = *at;
@@ -50,6 +53,7 @@ static inline unsigned read_position(const char **at)
     return position;
 }
 
+/* Reads a width or a precision: digits, `*` or `*N$`. */
 static inline struct amount read_amount(const char **at)
 {
     if (**at != '*')
@@ -58,7 +62,7 @@ static inline struct amount read_amount(const char **at)
     return (struct amount){AMOUNT_STAR, read_position(at)};
 }
 
-/* `at` is just after a %. Returns where the conversion ends. */
+/* Parses the conversion at `at`, which is just after a %. Returns the address after the conversion. */
 static inline const char *read_conversion(const char *at, struct conversion *conversion)
 {
     int flag;
@@ -80,7 +84,7 @@ static inline const char *read_conversion(const char *at, struct conversion *con
     return *at ? at + 1 : at;
 }
 
-/* How many bytes of its argument an integer conversion prints. */
+/* Returns how many bytes of its argument an integer conversion prints. */
 static inline unsigned integer_size(const struct conversion *conversion)
 {
     char length = conversion->length;

@@ -1,4 +1,4 @@
-/* Linux, for code that has no C library. These constants are the same on every supported machine. */
+/* Linux system calls, for code that has no C library. The constants are the same on every supported architecture. */
 #ifndef MARKPATCH_SYSTEM_H
 #define MARKPATCH_SYSTEM_H
 
@@ -9,21 +9,23 @@ enum { SYSTEM_INTERRUPTED = -4, SYSTEM_TRY_AGAIN = -11, SYSTEM_INVALID = -22 };
 enum { SYSTEM_FORBIDDEN = -4095 }; /* the call was not made, because of a seccomp filter */
 enum { SYSTEM_SMALLEST_PAGE = 4096, SYSTEM_LARGEST_PAGE = 1 << 16 };
 
+/* The kernel's struct timespec. */
 struct system_time {
     long seconds, nanoseconds;
 };
 
+/* A range of addresses. */
 struct system_span {
     uintptr_t start;
     size_t size;
 };
 
-/* Makes the call MACHINE_name with up to five arguments. Gives its result, or minus an errno. */
+/* Makes the system call MACHINE_name with up to five arguments, and gives its result or -errno. */
 #define SYSTEM_CALL(name, ...) SYSTEM__CALL(MACHINE_##name, __VA_ARGS__, 0, 0, 0, 0, 0)
 #define SYSTEM__CALL(number, a, b, c, d, e, ...) \
     markpatch_guarded_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e))
 
-/* Only the resident learns of seccomp filters, and it has its own definition. */
+/* The default allows every call. Only the tracing agent knows about seccomp filters, and it defines its own guard. */
 #ifndef SYSTEM_HAS_GUARD
 __attribute__((weak)) long markpatch_guarded_call(long number, long a, long b, long c, long d, long e)
 {
@@ -31,13 +33,18 @@ __attribute__((weak)) long markpatch_guarded_call(long number, long a, long b, l
 }
 #endif
 
+/* Returns whether a system call's result is an error. */
 static inline bool system_failed(long result)
 {
     return (unsigned long)result > -4096ul;
 }
 
-/* The kernel reads the mask before it rejects the request, so EINVAL tells of the page and nothing changes.
- * Where that call is forbidden, a futex call compares the word, and then wakes and moves no waiter. */
+/* Returns whether an address is readable, without risking a fault.
+ *
+ * It passes the address to rt_sigprocmask with an invalid request. The kernel reads the mask before it rejects the
+ * request, so EINVAL means that the page is readable, and nothing changes. If seccomp forbids that call, it uses a
+ * futex call that compares the word and wakes no waiter.
+ */
 static inline bool system_can_read(uintptr_t address)
 {
     enum { COMPARE_AND_REQUEUE_PRIVATE = 132 };
@@ -53,6 +60,7 @@ static inline bool system_can_read(uintptr_t address)
     return result == 0 || result == SYSTEM_TRY_AGAIN;
 }
 
+/* Returns whether every page of a range is readable. */
 static inline bool system_can_read_all(uintptr_t address, size_t size)
 {
     for (size_t done = 0; done < size; done += SYSTEM_SMALLEST_PAGE)
@@ -61,7 +69,8 @@ static inline bool system_can_read_all(uintptr_t address, size_t size)
     return system_can_read(address + size - 1);
 }
 
-/* Divides in place by at most 2^31, and returns the remainder. A 32-bit compiler would call its library for that. */
+/* Divides *value in place by at most 2^31, and returns the remainder. On a 32-bit target, the compiler's own 64-bit
+ * division would call a library. */
 static inline unsigned divide(uint64_t *value, unsigned by)
 {
     unsigned rest = 0;

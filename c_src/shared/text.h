@@ -1,4 +1,4 @@
-/* strnlen, for code that has no library. */
+/* A replacement for strnlen, for code that has no C library. */
 #ifndef MARKPATCH_TEXT_H
 #define MARKPATCH_TEXT_H
 
@@ -6,11 +6,12 @@
 
 #include <markpatch/notes.h>
 
-/* It reads whole words, which may go past the zero, but never past the limit or into another page. */
+/* Returns the length of a text, up to `limit`. It reads whole words, so it may read past the terminating zero, but
+ * never past the limit or into another page. */
 static inline MARKPATCH_UNCHECKED size_t length_up_to(const char *text, size_t limit)
 {
     typedef uintptr_t __attribute__((may_alias)) word;
-    const volatile char *bytes = text; /* volatile, or this would become a call */
+    const volatile char *bytes = text; /* without volatile, the compiler would call a library */
     const word ones = (word)-1 / 0xff;
     size_t size = 0;
 

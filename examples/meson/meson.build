@@ -1,5 +1,5 @@
 # PKG_CONFIG_PATH=$(markpatch config --pkgconfig-dir) meson setup build && meson test -C build
-# Or put a clone in subprojects/markpatch.
+# To find the header without pkg-config, put a clone of markpatch in subprojects/markpatch.
 project('app', 'c')
 
 app = executable('app', '../main.c', dependencies: dependency('markpatch-header', fallback: 'markpatch'))

@@ -1,48 +1,55 @@
-/* What a marked binary holds, as read by the tool and the runtime (docs/formats.md).
+/* The data in a marked binary, which the tool and the runtime read (docs/formats.md).
  *
- * These layouts are stored in users' binaries. A change needs a new MARKPATCH_FORMAT,
- * and new "markpatch1" names so that objects of both versions can be linked together.
+ * These layouts are stored in users' binaries. A change needs a new MARKPATCH_FORMAT, and new "markpatch1" names so
+ * that objects of both versions can be linked together.
  *
- * A markpatch_offset is the distance from the field itself to what it names, so a
- * table needs no relocation at load time.
+ * The headers in this directory use these terms:
+ *   module     an executable or a shared library
+ *   site       one copy of a marker's switch in the code
+ *   call path  the code that runs when a site is on: it evaluates the arguments and calls the probes
+ *   hook       the function through which the runtime or a trace receives a marker's hits
+ *   listener   the runtime's function that a module calls when it is loaded or unloaded
+ *   the tool   the markpatch command or Python package, which works on a module from outside
  */
 #ifndef MARKPATCH_ABI_H
 #define MARKPATCH_ABI_H
 
 #define MARKPATCH_FORMAT 1
 
+/* The owner and the types of markpatch's ELF notes. */
 #define MARKPATCH_NOTE_OWNER "markpatch"
-#define MARKPATCH_NOTE_MODULE 1  /* struct markpatch_module */
-#define MARKPATCH_NOTE_RUNTIME 2 /* struct markpatch_runtime */
+#define MARKPATCH_NOTE_MODULE 1  /* holds a struct markpatch_module */
+#define MARKPATCH_NOTE_RUNTIME 2 /* holds a struct markpatch_runtime */
 
-/* markpatch_record.kind */
-#define MARKPATCH_USE 1  /* one MARK in the source */
-#define MARKPATCH_NOP 2  /* off: does nothing. On: branches to target */
-#define MARKPATCH_SKIP 3 /* off: branches to detail, over a branch to target. On: a nop */
-#define MARKPATCH_SLOT 4 /* jumps through the markpatch_slots at detail */
-/* Not a site: the USDT semaphore at code, raised by one while the byte at target is set. */
+/* The values of markpatch_record.kind. */
+#define MARKPATCH_USE 1  /* describes one MARK in the source */
+#define MARKPATCH_NOP 2  /* a site that does nothing when off, and branches to target when on */
+#define MARKPATCH_SKIP 3 /* a site that branches to detail when off, over a branch to target; a nop when on */
+#define MARKPATCH_SLOT 4 /* a site that jumps through the markpatch_slots at detail */
+/* Describes the USDT semaphore at code. The byte at target is set while markpatch has raised it by one. */
 #define MARKPATCH_SEMAPHORE 5
 
-/* markpatch_record.flags */
+/* The bits of markpatch_record.flags. */
 #define MARKPATCH_HAS_INLINE 1
 #define MARKPATCH_HAS_USDT 2
-/* The tool made this site of the USDT probe at detail. Its marker has no relocations: idle is
- * null, and call is the probe's distance from the marker. */
+/* The tool made this site by patching the USDT probe at detail. The site's marker has no relocations, so its idle is
+ * null, and its call is the probe's distance from the marker. */
 #define MARKPATCH_WAS_USDT 4
-#define MARKPATCH_NO_PRINT 8 /* it was built with MARK_FREESTANDING, so it has no built-in probe */
-/* Its built-in probe checks descriptor 2 and escapes its text. Earlier releases' probes write whatever is there. */
+#define MARKPATCH_NO_PRINT 8 /* the marker was built with MARK_FREESTANDING, so it has no built-in probe */
+/* The marker's built-in probe checks descriptor 2 and escapes its text. Earlier releases' probes do neither. */
 #define MARKPATCH_CAREFUL_PRINT 16
 
-/* markpatch_marker.wish: whether the tool wants the marker on. */
-#define MARKPATCH_WISH_AS_SITES 0 /* on if its sites are; the runtime settles this first */
+/* The values of markpatch_marker.wish, which says whether the tool wants the marker on. */
+#define MARKPATCH_WISH_AS_SITES 0 /* as the sites are now; the runtime picks OFF or ON before it switches them */
 #define MARKPATCH_WISH_OFF 1
 #define MARKPATCH_WISH_ON 2
 
-/* The word at markpatch_module.phase */
-#define MARKPATCH_MAPPED 0 /* perhaps not yet relocated */
+/* The values of the int that markpatch_module.phase points to. */
+#define MARKPATCH_MAPPED 0 /* the module's constructor has not run, and it may not be relocated yet */
 #define MARKPATCH_RUNNING 1
 #define MARKPATCH_FINISHED 2
 
+/* The distance from the field itself to its target. A table of such offsets needs no relocation at load time. */
 typedef int markpatch_offset;
 
 struct markpatch_marker;
@@ -50,21 +57,22 @@ typedef void markpatch_call(const char *, ...);
 typedef void markpatch_hook(struct markpatch_marker *, const char *, __builtin_va_list);
 typedef void markpatch_listener(int *);
 
-/* One for each executable or library. */
+/* The contents of a module's note, which locate its marker table. Each module has one. */
 struct markpatch_module {
     unsigned format;
     markpatch_offset records, records_end;
     markpatch_offset phase;
 };
 
-/* Lets a module that does not link the runtime find it. */
+/* The contents of the runtime's note, through which a module finds the runtime without linking it. */
 struct markpatch_runtime {
     unsigned format;
-    markpatch_offset listener; /* a markpatch_listener *, null until the runtime starts */
-    unsigned is_signed;        /* the listener starts a markpatch_signed_listener; release 0.1's note lacks this */
+    markpatch_offset listener; /* leads to a markpatch_listener *, which is null until the runtime starts */
+    unsigned is_signed;        /* that pointer is in a markpatch_signed_listener; release 0.1 lacks this field */
 };
 
-/* The signature finds the listener again after a tool such as patchelf has moved the note. */
+/* A signature follows the listener, so that modules can search for it after a tool such as patchelf has moved the
+ * note. */
 #define MARKPATCH_SIGNATURE_LOW 0x6c706b6du
 #define MARKPATCH_SIGNATURE_HIGH 0x9e3779b9u
 struct markpatch_signed_listener {
@@ -72,25 +80,26 @@ struct markpatch_signed_listener {
     unsigned signature[2];
 };
 
-/* Linkers put notes at the start of a module, and patchelf can add at most 4 MiB before that. So a
- * note was linked within this many bytes of its module's lowest address, wherever it is now. */
+/* How far from its module's lowest address a note can have been linked, wherever it is now. Linkers put notes at the
+ * start of a module, and patchelf can add at most 4 MiB before them. */
 #define MARKPATCH_NOTE_REACH (8u << 20)
 
-/* Starts the read-and-execute segment that the tool adds to a linked file (docs/segments.md).
- * Positions count from this header, and 0 is none. */
+/* The header of the read-and-execute segment that the tool adds to a linked file (docs/segments.md). A position is
+ * an offset from this header, and 0 means none. */
 #define MARKPATCH_ADDED_MAGIC "markpatch added"
 #define MARKPATCH_ADDED_FORMAT 1
 struct markpatch_added {
     char magic[16];
     unsigned format;
-    unsigned last_note;           /* a word with the previous such position, then one ELF note */
+    unsigned last_note;           /* the position of a word with the previous such position, then one ELF note */
     unsigned ranges, range_count; /* pairs of positions: the start and end of added code */
 };
 
+/* One entry of a module's marker table. It describes a site, a use or a semaphore, depending on its kind. */
 struct markpatch_record {
     unsigned char kind;
     unsigned char flags;
-    unsigned char width; /* of the instruction that switches; it tells modes apart */
+    unsigned char width; /* the size of the instruction that is switched, which tells Arm from Thumb */
     unsigned char reserved;
     unsigned line;
     markpatch_offset marker;
@@ -99,22 +108,22 @@ struct markpatch_record {
     markpatch_offset detail; /* see the kinds; for a use, the file name as spelled in C */
 };
 
-/* One for each name and layout in a module. Writable. */
+/* A marker's writable state. A module has one for each name and layout. */
 struct markpatch_marker {
-    markpatch_call *call; /* the tool's or a loader's probe; equal to idle if none */
-    /* The empty function. Code compares with this, not with the function's name, which
-     * clang for some targets resolves to each file's own copy of a weak definition. */
+    markpatch_call *call; /* the probe that the tool or a loader chose; equal to idle if there is none */
+    /* Points to the empty function. Code compares call with this field, because clang for some targets resolves the
+     * function's name to each file's own copy of the weak definition. */
     markpatch_call *idle;
-    markpatch_hook *hook; /* the runtime's, or a trace's, which then calls the runtime's */
-    void *hook_data;      /* the runtime's; it starts with the runtime's hook */
+    markpatch_hook *hook; /* the runtime's hook, or a trace's hook, which then calls the runtime's */
+    void *hook_data;      /* the runtime's data for this marker, which starts with the runtime's hook */
     markpatch_offset name;
-    unsigned char wish;       /* the tool's */
-    unsigned char run_inline; /* the tool's: it wants the inline probe, not the built-in one */
-    unsigned char traces;     /* the tool's: a bit for each trace that records it */
-    unsigned char attached;   /* the runtime's: it wants the hits. The first release's does not say */
+    unsigned char wish;       /* set by the tool: a MARKPATCH_WISH_* value */
+    unsigned char run_inline; /* set by the tool: run the inline probe, not the built-in one */
+    unsigned char traces;     /* set by the tool: a bit for each trace that records the marker */
+    unsigned char attached;   /* set by the runtime while it wants the hits; release 0.1 never sets it */
 };
 
-/* One for each site in the slot layout. Only jump_over is ever written. */
+/* The pointers of one site in the slot layout. Only jump_over is ever written. */
 struct markpatch_slots {
     void *jump_over;
     void *jump_call;
@@ -122,6 +131,7 @@ struct markpatch_slots {
     void *jump_off; /* what jump_over holds when the site is off */
 };
 
+/* Converts a markpatch_offset field to a pointer of the given type. */
 #define MARKPATCH_FOLLOW(type, field) \
     MARKPATCH_CAST(type, MARKPATCH_CAST(__UINTPTR_TYPE__, &(field)) + MARKPATCH_WIDEN(field))
 

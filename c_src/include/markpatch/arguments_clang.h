@@ -1,11 +1,13 @@
-/* How clang takes a marker's arguments apart in C: overloaded functions tell their types. See calls_c.h. Internal. */
+/* Separates a marker's arguments in C under clang, where overloaded functions reveal their types. See calls_c.h.
+ * Internal. */
 #ifndef MARKPATCH_ARGUMENTS_CLANG_H
 #define MARKPATCH_ARGUMENTS_CLANG_H
 
 #pragma GCC system_header /* the conversions in here are not the user's */
 
-/* markpatch_kindN, which is never defined, gives the kind of argument N by the size of what it points to. Any scalar
- * converts to the _Bool that stands for an earlier argument. enable_if lets a candidate win a tie. */
+/* Declares overloads of markpatch_kindN, which is never defined. The size of the array that it returns a pointer to
+ * encodes the kind of argument N. Earlier arguments are declared _Bool, to which any scalar converts. enable_if
+ * breaks ties between overloads. */
 #define MARK__OVERLOAD(n, kind, ...) \
     __attribute__((__overloadable__)) char (*markpatch_kind##n(__VA_ARGS__, ...))[kind + 1]
 #define MARK__OVERLOADS(n, ...)                                                                      \
@@ -32,8 +34,8 @@ MARK__OVERLOADS(6, const char *, _Bool, _Bool, _Bool, _Bool, _Bool)
 #define MARK__FIND_LAST(...)
 #define MARK__KIND(n) ((int)mark__kind##n)
 
-/* The arguments initialise the second of two structures. If they do not fit, they come after its end instead, where
- * clang leaves their types unchecked. */
+/* The arguments initialise the second of two structures. If they do not fit in registers, the initialiser puts them
+ * past the end of that structure, where clang does not check their types. */
 #define MARK__WITH_WORDS(count, statement, ...)                                                      \
     if (mark__fit && MARK__CAN_HIDE) {                                                               \
         struct mark__words {                                                                         \

@@ -1,11 +1,11 @@
-/* How gcc takes a marker's arguments apart in C: the format tells their types. See calls_c.h. Internal. */
+/* Separates a marker's arguments in C under gcc, where the format reveals their types. See calls_c.h. Internal. */
 #ifndef MARKPATCH_ARGUMENTS_GCC_H
 #define MARKPATCH_ARGUMENTS_GCC_H
 
 #pragma GCC system_header /* the conversions in here are not the user's */
 
-/* Reads the next conversion of the format, or the next * inside one. It passes over one run of %% before that. gcc
- * works these functions of a string literal out as it parses. */
+/* Finds the kind of argument n from the format's next conversion, or from the next * inside a conversion. It first
+ * skips one run of %%. gcc evaluates these string functions of a literal while it parses. */
 #define MARK__FIND_KIND(n, previous, ...) enum { MARK__READ_CONVERSION(n, previous, MARK__FIRST(__VA_ARGS__, ~)) };
 #define MARK__READ_CONVERSION(n, previous, format)                                                   \
     mark__run##n = mark__end##previous + __builtin_strcspn(&format[mark__end##previous], "%"),       \
@@ -28,8 +28,8 @@
     mark__end##n = mark__letter##n + (mark__kind##n != 0)
 #define MARK__SPAN(format, at, set) (int)__builtin_strspn(&format[at], set)
 
-/* The last argument's type is known whatever the format says. A comma in braces makes the count too high, which only
- * adds a zero. */
+/* Finds the kind of the last argument from its type, whatever the format says. A comma in braces makes the count too
+ * high, but that only adds a zero argument. */
 #define MARK__FIND_LAST(...) MARK__CONSTANT(mark__last, (MARK__DECLARE_LAST(__VA_ARGS__)), MARK__KIND_OF(MARK__LAST))
 #define MARK__KIND(n) (n == mark__count ? (int)mark__last : (int)mark__kind##n)
 #define MARK__KIND_OF(value)                                                                         \
@@ -39,9 +39,10 @@
 
 #if defined(MARK__CALL_UNSEEN) && __GNUC__ >= 10
 
-/* Only a variadic call takes any argument without an error. So these functions are called as if they were variadic, and
- * never for real: as gcc inlines such a call, it converts an integer or a pointer to the parameter's type, gives the
- * bits of a value that has the parameter's size or is a structure, and gives zero for any other. */
+/* Only a variadic call accepts any argument without an error. So the functions below are called as if they were
+ * variadic, and are always inlined. While inlining such a call, gcc converts an integer or a pointer to the
+ * parameter's type. It passes the bits of a structure, or of a value that has the parameter's size, and passes zero
+ * for anything else. */
 #define MARK__ONLY_INLINED extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__))
 #define MARK__AS_VARIADIC(type, function) (1 ? (type (*)(const char *, ...))(void (*)(void))function : 0)
 
@@ -56,7 +57,7 @@ markpatch_gather(const char *mark__format, __UINTPTR_TYPE__ mark__1, __UINTPTR_T
     return (struct markpatch_words){mark__1, mark__2, mark__3, mark__4, mark__5, mark__6};
 }
 
-/* No scalar has this size, so such a parameter is zero unless it is given a structure. */
+/* No scalar has the size of this structure, so a parameter of this type is zero unless its argument is a structure. */
 struct markpatch_odd {
     unsigned mark__a, mark__b, mark__c, mark__d, mark__e;
 };
@@ -70,8 +71,9 @@ markpatch_structure_bits(const char *mark__format, struct markpatch_odd mark__1,
            MARK__ANY_BITS(mark__5);
 }
 
-/* A format may call a structure a number. To find that out without evaluating anything, the arguments are used in a
- * branch that gcc is late to find dead: the result is a constant before then only if it is zero in that branch too. */
+/* A wrong format can describe a structure as a number. To detect that without evaluating anything, this passes the
+ * arguments to markpatch_structure_bits in a branch that gcc removes only late. Until then, mark__bits is a constant
+ * only if it is also zero in that branch. */
 #define MARK__WITH_WORDS(count, statement, ...)                                                      \
     unsigned mark__bits = 0;                                                                         \
     if (mark__fit && count > 1 && MARK__FALSE_AT_LAST)                                               \
@@ -82,7 +84,8 @@ markpatch_structure_bits(const char *mark__format, struct markpatch_odd mark__1,
         mark__all = MARK__AS_VARIADIC(struct markpatch_words, markpatch_gather)(__VA_ARGS__, 0, 0, 0, 0, 0, 0), \
         statement;                                                                                   \
     } else
-/* gcc learns this number only as it generates code, when it has settled every __builtin_constant_p. */
+/* A condition that is always false, but that gcc evaluates only during code generation, after it has resolved every
+ * __builtin_constant_p. */
 #define MARK__FALSE_AT_LAST (__builtin_dwarf_sp_column() == ~0u)
 #define MARK__WORD(n) mark__all.mark__word##n
 

@@ -1,8 +1,10 @@
-/* A call path's way to the probes. Internal.
+/* The code with which a call path calls its probes. Internal.
  *
- * MARK__CALL_PROBES(name, has_inline, probe, format, args...) makes an unseen call where it can, and else plain ones.
- * Either way it evaluates the arguments once. Each language has a header of its own for that, which also defines:
- *   MARK__SHARE_INLINE(probe, format, args...)  gives one evaluation to an inline probe and to the hook, if it can
+ * MARK__CALL_PROBES(name, has_inline, probe, format, args...) makes an unseen call (see unseen.h) where it can, and
+ * plain calls otherwise. Either way, it evaluates the arguments once. calls_c.h and calls_cxx.h implement it for
+ * each language, and also define:
+ *   MARK__SHARE_INLINE(probe, format, args...)  evaluates the arguments once for both an inline probe and the hook,
+ *                                               if that is possible
  */
 #ifndef MARKPATCH_CALLS_H
 #define MARKPATCH_CALLS_H
@@ -12,7 +14,7 @@
 #pragma GCC system_header /* the conversions in here are not the user's */
 
 #if defined(__has_feature)
-#if __has_feature(memory_sanitizer) /* it would take what the thunk saves to be uninitialised */
+#if __has_feature(memory_sanitizer) /* MemorySanitizer would treat the thunk's saved registers as uninitialised */
 #undef MARK__THUNKS
 #endif
 #endif
@@ -24,6 +26,7 @@
 #define MARK__IF_UNSEEN(...)
 #endif
 
+/* Loads the address of the named marker into mark__marker, after the barrier that orders the site. */
 #define MARK__FIND_MARKER(name)                                                       \
     __asm__ __volatile__(MARK__ACQUIRE MARK__ADDRESS(MARK__MARKER(name))              \
                          : MARK__ADDRESS_REGISTER(mark__marker) : : "memory")
@@ -33,7 +36,7 @@
     {                                                                                 \
         struct markpatch_marker *mark__marker;                                        \
         MARK__FIND_MARKER(name);                                                      \
-        /* Always true. The odds make the compiler pay for the calls on this path only. */ \
+        /* Always true. The low odds keep the cost of the calls on this path. */ \
         if (__builtin_expect_with_probability(mark__marker != MARKPATCH_NULL, 1, 0.0)) \
             __VA_ARGS__;                                                              \
     }
@@ -42,8 +45,9 @@
 #define MARK__LOAD_CALL __atomic_load_n(&mark__marker->call, __ATOMIC_ACQUIRE)
 #define MARK__IS_HOOKED (__atomic_load_n(&mark__marker->hook, __ATOMIC_RELAXED) != MARKPATCH_NULL)
 
-/* Makes plain calls with values that may be named twice. A probe with the signature (format, ...) is called from
- * here, as only the site can pass its arguments on. Everything else goes through MARK__FIRE, as a va_list. */
+/* Makes plain calls with arguments that are safe to evaluate twice. It calls a probe with the signature (format,
+ * ...) directly, because only the site can pass variadic arguments on. The built-in probe and the hook get a va_list
+ * from MARK__FIRE. */
 #define MARK__SERVE_COPIES(...)                                                       \
     do {                                                                              \
         markpatch_call *mark__call = MARK__LOAD_CALL;                                 \
@@ -53,8 +57,9 @@
             MARK__FIRE(mark__marker, __VA_ARGS__);                                    \
     } while (0)
 
-/* An inline probe may be a macro, be overloaded or take references, so it gets the arguments as they are written.
- * Where the hook wants them too and they cannot be shared, the hook misses the hit, and a trace counts a drop. */
+/* Runs an inline probe. The probe may be a macro, be overloaded or take references, so it gets the arguments as they
+ * are written. If the hook also wants the arguments and they cannot be shared, the hook misses the hit and a trace
+ * counts it as dropped. */
 #define MARK__SERVE_INLINE(probe, ...)                                                \
     {                                                                                 \
         if (MARK__IS_HOOKED) {                                                        \
@@ -68,7 +73,8 @@
         probe(__VA_ARGS__);                                                           \
     }
 
-/* Chooses between the inline probe and `others`. MARK__SHARE_INLINE leaves by a break once both have had the hit. */
+/* Runs either the inline probe or the statement `others`. MARK__SHARE_INLINE breaks out of the loop once both the
+ * probe and the hook have had the hit. */
 #define MARK__CALL_INLINE_OR(others, name, probe, ...)                                \
     MARK__WITH_MARKER(name, do {                                                      \
         if (MARK__WANTS_INLINE(mark__marker))                                         \
@@ -77,21 +83,22 @@
             others;                                                                   \
     } while (0))
 
+/* A function with no side effects, through which MARK__HAS_NO_SIDE_EFFECTS names the arguments. */
 MARK__FUNCTION __attribute__((__const__)) int __markpatch1_ignore(const char *mark__format, ...)
 {
     return !mark__format;
 }
 
-/* __builtin_constant_p is false of whatever has a side effect, and then evaluates nothing. Each compiler has its own
- * way to make a constant of a call when it does not optimise. */
+/* Tests the arguments for side effects. __builtin_constant_p is false for an expression that has any, and does not
+ * evaluate it. Without optimisation, each compiler needs a different trick to turn the call into a constant. */
 #ifdef __clang__
 #define MARK__HAS_NO_SIDE_EFFECTS(...) __builtin_constant_p(((void)__markpatch1_ignore(__VA_ARGS__), 1))
 #else
 #define MARK__HAS_NO_SIDE_EFFECTS(...) __builtin_constant_p(__markpatch1_ignore(__VA_ARGS__) * 0)
 #endif
 
-/* MARK__QUIETLY is for code that only looks the arguments over. What a compiler has to say of the user's own
- * expressions, it says where the format is checked. */
+/* MARK__QUIETLY silences warnings in code that only inspects the arguments. The user still gets the warnings for
+ * their own expressions, from the format check. */
 #ifdef __clang__
 #define MARK__IGNORE_WARNINGS \
     _Pragma("clang diagnostic ignored \"-Weverything\"") _Pragma("clang diagnostic ignored \"-Wint-conversion\"")

@@ -1,4 +1,4 @@
-/* MARK__CALL_PROBES for C++. Internal.
+/* Implements MARK__CALL_PROBES for C++. Internal.
  *
  * The arguments are copied and used within one full expression, so that a temporary in one of them lives long enough.
  */
@@ -10,7 +10,7 @@
 extern "C++" {
 namespace markpatch_calls {
 
-/* Plain calls, with the arguments evaluated once. It is static, as each module has its own MARK__FIRE. */
+/* Makes plain calls, with the arguments evaluated once. It is static because each module has its own MARK__FIRE. */
 template <class... T>
 static inline __attribute__((__no_instrument_function__)) void
 serve(markpatch_marker *mark__marker, const char *mark__format, T... mark__values)
@@ -18,13 +18,15 @@ serve(markpatch_marker *mark__marker, const char *mark__format, T... mark__value
     MARK__SERVE_COPIES(mark__format, static_cast<T &&>(mark__values)...);
 }
 
-/* Gives a type that is derived from T, where decltype could not take a lambda among the arguments. */
+/* target<T *> derives from T. The macros use it on a variable's type, because decltype cannot take the arguments
+ * themselves if one is a lambda. */
 template <class Pointer> struct target;
 template <class T> struct target<T *> : T {};
 
 #ifdef __cpp_generic_lambdas
 
-/* A copy of NULL or 0 is an integer, which a probe that takes a pointer would reject. */
+/* integers<T...> has a bit for each argument that could be NULL or 0. A copy of such an argument is an integer,
+ * which a probe that takes a pointer would reject. */
 template <class T> struct may_be_null { enum { value = 0 }; };
 template <> struct may_be_null<int> { enum { value = 1 }; };
 template <> struct may_be_null<long> { enum { value = 1 }; };
@@ -58,7 +60,7 @@ static inline sharing<!(pointers & integers<T...>::value)> *sharing_for(const ch
 
 #define MARK__TINY __attribute__((__no_instrument_function__, __visibility__("hidden")))
 
-/* kind<T>::bits is the word that holds an argument, if it fits one. */
+/* Says whether an argument of type T fits a register. If it does, bits() converts it to the register's value. */
 template <class T, bool = __is_enum(T)> struct kind {
     enum { fits = false, is_double = false };
     static MARK__TINY __UINTPTR_TYPE__ bits(const T &) { return 0; }
@@ -93,13 +95,14 @@ template <> struct kind<unsigned long long> : integer<unsigned long long> {};
 template <> struct kind<float> : floating {};
 template <> struct kind<double> : floating {};
 
+/* The register value of one argument. */
 struct word {
     __UINTPTR_TYPE__ bits;
     word() = default;
     template <class T> MARK__TINY word(T mark__value) : bits(kind<T>::bits(mark__value)) {}
 };
 
-/* The format, and arguments of these types. */
+/* Describes a list of argument types: how many there are, whether all fit registers, and which are doubles. */
 template <class... T> struct shape {
     enum { fits = true, doubles = 0, count = 0 };
 };
@@ -110,11 +113,12 @@ template <class First, class... T> struct shape<First, T...> {
         doubles = fits ? shape<T...>::doubles << 1 | kind<First>::is_double : 0,
     };
 };
+/* Adds a type that holds the register values of the format and the arguments. */
 template <class... T> struct words : shape<T...> {
     struct type { word each[1 + sizeof...(T)]; };
 };
 
-/* Gives the type only: decltype could not take a lambda. */
+/* Used only for its return type, because decltype cannot take a lambda. */
 template <class... T> static inline words<T...> *words_for(const char *, T...) { return nullptr; }
 
 #endif
@@ -148,7 +152,7 @@ template <class... T> static inline words<T...> *words_for(const char *, T...) {
             if (mark__shape::fits != 0 && MARK__CAN_HIDE) {                                          \
                 typename mark__shape::type mark__all = {};                                           \
                 mark__all = {{__VA_ARGS__}}, ({                                                      \
-                    /* clang's inliner counts every operand. */                                      \
+                    /* Use few operands if possible: clang's inliner counts each. */                 \
                     if (mark__shape::count <= 2)                                                     \
                         MARK__CALL_UNSEEN(name, +mark__shape::doubles, MARK__WORD(0), MARK__WORD(1), MARK__WORD(2)) \
                     else                                                                             \
@@ -159,7 +163,7 @@ template <class... T> static inline words<T...> *words_for(const char *, T...) {
         MARK__WITH_MARKER(name, ::markpatch_calls::serve(mark__marker, __VA_ARGS__))                 \
     }
 
-/* An argument that the marker does not have is given as the format, and so takes no register. */
+/* The value of argument n. An argument that the marker lacks repeats the format, so it takes no extra register. */
 #define MARK__WORD(n) mark__all.each[n <= mark__shape::count ? n : 0].bits
 
 #endif

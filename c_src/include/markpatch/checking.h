@@ -6,7 +6,7 @@
 
 #if defined(__GNUC__) && defined(__cplusplus) && __cplusplus >= 201103L
 
-/* gcc only warns of a class for %s, and then passes something that is no pointer to text. */
+/* Makes a class that is passed for %s an error. gcc only warns, and then passes something that is not a string. */
 extern "C++" {
 namespace markpatch_checking {
 
@@ -21,8 +21,8 @@ constexpr unsigned number(const char *at, unsigned sum)
     return is_digit(*at) ? number(at + 1, sum * 10 + static_cast<unsigned>(*at - '0')) : sum;
 }
 
-/* The next % or the end, if that is within `size` bytes, and else the place after those. Halving keeps the
- * recursion shallow. */
+/* Returns the next % or the end of the string, if that is within `size` bytes. Otherwise returns at + size.
+ * Searching by halves keeps the recursion shallow. */
 constexpr const char *search(const char *at, unsigned size)
 {
     return !*at || *at == '%' ? at : size == 1 ? at + 1 : search(search(at, size / 2), size / 2);
@@ -30,7 +30,7 @@ constexpr const char *search(const char *at, unsigned size)
 
 constexpr bits arguments_of(const char *letters, const char *at, unsigned next);
 
-/* From inside a conversion, whose argument is `own` unless a * comes first. */
+/* Continues arguments_of from inside a conversion. The conversion's argument is `own`, unless a * comes first. */
 constexpr bits conversion(const char *letters, const char *at, unsigned own, unsigned next)
 {
     return !*at ? 0
@@ -40,13 +40,14 @@ constexpr bits conversion(const char *letters, const char *at, unsigned own, uns
                  arguments_of(letters, search(at + 1, 1 << 16), next + !is_among(*at, "%m"));
 }
 
-/* The arguments of the conversions that end in one of these letters, from a % or the end of a format. */
+/* Returns a bit for each argument whose conversion ends in one of `letters`. `at` is a % or the end of the format. */
 constexpr bits arguments_of(const char *letters, const char *at, unsigned next)
 {
     return *at != '%' ? 0
                       : conversion(letters, at + 1, *past_digits(at + 1) == '$' ? number(at + 1, 0) - 1 : next, next);
 }
 
+/* classes<T...> has a bit for each argument that is a class or a union. */
 template <class... T> struct classes { static constexpr bits value = 0; };
 template <class First, class... T> struct classes<First, T...> {
     static constexpr bits value = classes<T...>::value << 1 | (__is_class(First) || __is_union(First));
@@ -68,7 +69,8 @@ template <bits for_strings, class... T> void check(const char *, T...)
 #define MARK__CHECK_CLASSES(...)
 #endif
 
-/* The space keeps an empty format from drawing a warning, and rejects one that is no literal. */
+/* Has the compiler check the format. The leading space avoids a warning for an empty format, and makes a format that
+ * is not a literal an error. */
 #ifdef __GNUC__
 #define MARK__CHECK_FORMAT(...) if (0) { __builtin_printf(" " __VA_ARGS__); MARK__CHECK_CLASSES(__VA_ARGS__) }
 #else

@@ -1,4 +1,4 @@
-/* Escapes the text of a hit as `markpatch trace` does, so that it is one line and cannot steer a terminal. Internal. */
+/* Escapes a hit's text as `markpatch trace` does, so that it is one line and cannot control a terminal. Internal. */
 #ifndef MARKPATCH_ESCAPE_H
 #define MARKPATCH_ESCAPE_H
 
@@ -8,7 +8,7 @@
 
 enum { MARKPATCH_LONGEST_CHARACTER = 4, MARKPATCH_LONGEST_ESCAPE = 10 };
 
-/* Whether a code point is none of Unicode's controls, format characters, odd spaces or private characters. */
+/* Returns false for Unicode's control characters, format characters, unusual spaces and private-use characters. */
 MARKPATCH_INLINE int markpatch_is_printable(unsigned mark__point)
 {
     static const unsigned mark__hidden[][2] = {
@@ -48,13 +48,13 @@ MARKPATCH_INLINE unsigned markpatch_decode(const char *mark__text, __SIZE_TYPE__
     return mark__size;
 }
 
-/* How one character is shown. */
+/* The printed form of one character. */
 struct markpatch_shown {
-    unsigned char mark__taken, mark__size; /* in bytes: of the text, and of what stands for it */
+    unsigned char mark__taken, mark__size; /* the character's size in the text, and in printed form */
     char mark__bytes[MARKPATCH_LONGEST_ESCAPE];
 };
 
-/* Works out how to show the first character of a text that is not empty. */
+/* Computes the printed form of the first character of a text, which must not be empty. */
 MARKPATCH_INLINE void markpatch_escape(const char *mark__text, __SIZE_TYPE__ mark__left,
                                        struct markpatch_shown *mark__shown)
 {

@@ -1,7 +1,7 @@
-/* What a module has in place of hosted.h under MARK_FREESTANDING. Internal.
+/* Replaces hosted.h under MARK_FREESTANDING. Internal.
  *
- * Its function and its group have names of their own, so that a linker never takes them for another
- * object's hosted ones.
+ * The function and the COMDAT group have different names from the hosted ones, so that a linker never substitutes
+ * them for those of a hosted object.
  */
 #ifndef MARKPATCH_FREESTANDING_H
 #define MARKPATCH_FREESTANDING_H
@@ -14,8 +14,8 @@
 MARK__FUNCTION void __markpatch1_fire_bare(struct markpatch_marker *, const char *, ...);
 extern int __markpatch1_phase;
 
-/* Nothing would tell a runtime that the module is being unloaded, so it must never take the module on. If a hosted
- * object is linked in too, that one's constructor changes this. */
+/* A freestanding module has no destructor to report its unloading, so it starts as finished and the runtime ignores
+ * it. If a hosted object is linked in too, that object's constructor changes the phase. */
 MARK__SHARED int __markpatch1_phase = MARKPATCH_FINISHED;
 
 /* Hands a hit to a trace, if there is one. */

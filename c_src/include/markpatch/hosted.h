@@ -1,8 +1,8 @@
-/* What a module has only where there is a C library: the built-in probe, and a constructor that tells a
- * runtime, if there is one, of the module. Internal.
+/* The parts of a module that need a C library: the built-in probe, and the constructor and destructor that report
+ * the module to the runtime. Internal.
  *
- * A linker takes a weak definition from the first object that has it, which may be of an older release. So a function
- * that has to behave differently gets a new name.
+ * A linker takes a weak definition from the first object that has it, and that object may come from an older
+ * release. So a function whose behaviour changes must get a new name.
  */
 #ifndef MARKPATCH_HOSTED_H
 #define MARKPATCH_HOSTED_H
@@ -14,7 +14,8 @@
 #define MARK__BUILD_FLAGS MARKPATCH_CAREFUL_PRINT
 #define MARK__MODULE "__markpatch1_module"
 
-/* Priority 100 runs before the program's own constructors, and after its destructors. */
+/* Registers the constructor and the destructor. Priority 100 runs them before the program's own constructors, and
+ * after its destructors. */
 #define MARK__MODULE_PARTS                                                    \
     MARK__MODULE_SECTION(".init_array.00100", "aw", "init_array")             \
     ".balign " MARK__POINTER_SIZE "\n" MARK__POINTER "__markpatch1_start\n"   \
@@ -32,7 +33,7 @@ extern int __markpatch1_phase;
 
 MARK__SHARED int __markpatch1_phase = MARKPATCH_MAPPED;
 
-/* Hands a hit to the built-in probe if the tool wants that, and to the runtime's probes. */
+/* Passes a hit to the built-in probe if the tool wants that, and to the hook if there is one. */
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral"
 #pragma GCC diagnostic ignored "-Wmissing-format-attribute"
@@ -54,6 +55,7 @@ void __markpatch1_dispatch(struct markpatch_marker *mark__marker, const char *ma
 }
 #pragma GCC diagnostic pop
 
+/* The callback for dl_iterate_phdr, which stops at the first module that contains a started runtime. */
 int __markpatch1_find_runtime(struct markpatch_loaded *mark__module, __SIZE_TYPE__ mark__size, void *mark__found)
 {
     (void)mark__size;

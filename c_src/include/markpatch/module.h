@@ -1,6 +1,7 @@
-/* What each marked executable or library carries once: the empty probe, and the note that locates its table. Internal.
+/* Defines what each marked executable or library has once: the empty probe, and the note that locates its marker
+ * table. Internal.
  *
- * The definitions are weak and hidden, not static, because a C inline function may not refer to a static one.
+ * The definitions are weak and hidden rather than static, because a C inline function may not refer to a static one.
  */
 #ifndef MARKPATCH_MODULE_H
 #define MARKPATCH_MODULE_H
@@ -21,7 +22,8 @@ void __mark_empty_function(const char *mark__format, ...)
 
 MARK__FUNCTION void __markpatch1_miss(struct markpatch_marker *, ...);
 
-/* Has a trace count a hit whose values it cannot be given. A null format says so, which a runtime would not know. */
+/* Tells a trace to count a hit as dropped, by calling the hook with a null format. A runtime's hook does not
+ * understand a null format, so this does nothing if a runtime has hooked the marker. */
 void __markpatch1_miss(struct markpatch_marker *mark__marker, ...)
 {
     /* Pairs with the release store of hook, which follows hook_data. */
@@ -50,8 +52,8 @@ void __markpatch1_miss(struct markpatch_marker *mark__marker, ...)
 __asm__(MARK__HELPERS);
 #endif
 
-/* No linker defines the table's bounds for a kernel module, so its note gives an empty range. There the tool
- * finds the table by its section. */
+/* The note's offsets to the start and end of the marker table. No linker defines those symbols for a kernel module,
+ * so there the range is empty and the tool finds the table by its section. */
 #ifdef __KERNEL__
 #define MARK__TABLE_BOUNDS ".long 4, 0\n"
 #else
@@ -62,8 +64,8 @@ __asm__(MARK__HELPERS);
     ".long __stop_markpatch1 - .\n"
 #endif
 
-/* One COMDAT group for the module. Its empty piece of the table makes the linker define
- * the table's bounds even with no marker. */
+/* Opens a section in the module's one COMDAT group. The group has an empty piece of the marker table, which makes
+ * the linker define the table's bounds even if there is no marker. */
 #define MARK__MODULE_SECTION(name, flags, type) \
     ".pushsection " name ",\"" flags "GR\",%" type "," MARK__MODULE ",comdat\n"
 

@@ -1,7 +1,7 @@
 /* Finds markpatch's ELF notes in the loaded modules. Internal.
  *
- * <link.h> is not used: it hides dl_iterate_phdr unless _GNU_SOURCE comes before every
- * include, and a header of ours must not decide that for the program.
+ * This avoids <link.h>, which hides dl_iterate_phdr unless _GNU_SOURCE comes before every
+ * include. markpatch.h must not make that choice for the program.
  */
 #ifndef MARKPATCH_NOTES_H
 #define MARKPATCH_NOTES_H
@@ -36,13 +36,13 @@ typedef int markpatch_visitor(struct markpatch_loaded *, __SIZE_TYPE__, void *);
 typedef int markpatch_iterator(markpatch_visitor *, void *);
 extern int markpatch_each_loaded(markpatch_visitor *, void *) __asm__("dl_iterate_phdr");
 
-/* Searching a module's data passes over the gaps that sanitizers put between variables. */
+/* Turns sanitizers off for a function that searches a module's data, since it reads the gaps between variables. */
 #define MARKPATCH_UNCHECKED __attribute__((__no_sanitize_address__, __no_sanitize_thread__))
 #define MARKPATCH_INLINE static __inline__ __attribute__((__always_inline__, __no_instrument_function__))
 
 enum { MARKPATCH_PT_LOAD = 1, MARKPATCH_PT_NOTE = 4, MARKPATCH_PF_X = 1, MARKPATCH_PF_W = 2, MARKPATCH_PF_R = 4 };
 
-/* The loaded segment that holds all these bytes and has at least these permissions, or null. */
+/* Returns the loaded segment that holds all these bytes and has at least these permissions, or null. */
 MARKPATCH_INLINE const struct markpatch_segment *
 markpatch_segment_at(const struct markpatch_loaded *module, __UINTPTR_TYPE__ address, __SIZE_TYPE__ size,
                      unsigned flags)
@@ -60,7 +60,7 @@ markpatch_segment_at(const struct markpatch_loaded *module, __UINTPTR_TYPE__ add
     return MARKPATCH_NULL;
 }
 
-/* Where to start looking for the address that a note was linked at. */
+/* Returns the module's lowest address, where the search for a moved note's original address starts. */
 MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_lowest_address(const struct markpatch_loaded *module)
 {
     unsigned index;
@@ -71,13 +71,14 @@ MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_lowest_address(const struct markpatc
     return 0;
 }
 
-/* How many bytes of contents a note has. */
+/* Returns the size of a note's contents, given their address. */
 MARKPATCH_INLINE unsigned markpatch_note_size(__UINTPTR_TYPE__ contents)
 {
     return MARKPATCH_CAST(const struct markpatch_note *, contents - sizeof(struct markpatch_note))->size;
 }
 
-/* The contents of the note at this address if it is wanted, ends by `end` and comes before best; else best. */
+/* Considers the note at `at`. Returns the address of its contents if it is markpatch's note of this type, ends by
+ * `end`, and lies after `after` and before `best`. Otherwise returns `best`. */
 MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_better_note(__UINTPTR_TYPE__ at, __UINTPTR_TYPE__ end, unsigned type,
                                                         __UINTPTR_TYPE__ after, __UINTPTR_TYPE__ best)
 {
@@ -93,7 +94,8 @@ MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_better_note(__UINTPTR_TYPE__ at, __U
     return best;
 }
 
-/* The contents of the module's next note of this type and format, or 0. Start with after = 0. */
+/* Returns the address of the contents of the module's next note of this type, or 0. Start with after = 0. It
+ * searches the PT_NOTE segments, and the list of notes in a segment that the tool added. */
 MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_next_note(const struct markpatch_loaded *module, unsigned type,
                                                       __UINTPTR_TYPE__ after)
 {
@@ -131,6 +133,8 @@ MARKPATCH_INLINE __UINTPTR_TYPE__ markpatch_next_note(const struct markpatch_loa
     return best;
 }
 
+/* Returns whether `at` can be the runtime's listener pointer: aligned, writable, and with the signature if it has
+ * one. */
 MARKPATCH_INLINE MARKPATCH_UNCHECKED int markpatch_is_listener(const struct markpatch_loaded *module,
                                                                __UINTPTR_TYPE__ at, int is_signed)
 {
@@ -143,10 +147,12 @@ MARKPATCH_INLINE MARKPATCH_UNCHECKED int markpatch_is_listener(const struct mark
            (place->signature[0] == MARKPATCH_SIGNATURE_LOW && place->signature[1] == MARKPATCH_SIGNATURE_HIGH);
 }
 
-/* Where the module's copy of the runtime keeps its listener, or null. The caller is MARKPATCH_UNCHECKED.
+/* Returns where the module's copy of the runtime keeps its listener, or null. The caller must be
+ * MARKPATCH_UNCHECKED.
  *
- * A note's offsets count from where it was linked, and patchelf moves notes to a writable segment. So a
- * signed listener is searched for, and an unsigned one is believed only if its note has stayed. */
+ * A note's offsets count from where it was linked, but patchelf moves notes to a writable segment. If the listener
+ * has a signature, this searches for it. If it has none, this trusts the note only if the note has not moved.
+ */
 MARKPATCH_INLINE MARKPATCH_UNCHECKED markpatch_listener **markpatch_find_listener(const struct markpatch_loaded *module)
 {
     __UINTPTR_TYPE__ contents = markpatch_next_note(module, MARKPATCH_NOTE_RUNTIME, 0), at, tried;

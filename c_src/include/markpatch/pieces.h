@@ -1,7 +1,7 @@
-/* Splits a marker's arguments at their commas, in the preprocessor. Internal.
+/* Preprocessor helpers that split a marker's arguments at their commas. Internal.
  *
- * A piece is an argument unless that has a comma outside any parentheses, as (char[]){c, 0} has. Only MARK_USDT
- * takes pieces for arguments. Everything else just counts them.
+ * Each resulting piece is one argument, unless the argument has a comma outside parentheses, as (char[]){c, 0} does.
+ * Only MARK_USDT treats pieces as arguments. All other code only counts them.
  */
 #ifndef MARKPATCH_PIECES_H
 #define MARKPATCH_PIECES_H
@@ -30,16 +30,16 @@
 #define MARK__EACH_11(gap, m, f, a, ...) m(11, a) gap MARK__EACH_10(gap, m, f, __VA_ARGS__)
 #define MARK__EACH_12(gap, m, f, a, ...) m(12, a) gap MARK__EACH_11(gap, m, f, __VA_ARGS__)
 
-/* `yes` if any tokens follow `no`. */
+/* Expands to `yes` if any tokens follow the argument `no`, and otherwise to `no`. */
 #define MARK__IF_ANY(yes, no, ...) MARK__SECOND(__VA_OPT__(~, yes,) ~, no, ~)
 #define MARK__SECOND(...) MARK__SECOND_OF(__VA_ARGS__)
 #define MARK__SECOND_OF(first, second, ...) second
 
-/* The arguments after the format, each with a comma before it. */
+/* Expands to the arguments after the format, each with a comma before it. */
 #define MARK__REST(...) MARK__AFTER_FORMAT(__VA_ARGS__)
 #define MARK__AFTER_FORMAT(format, ...) __VA_OPT__(,) __VA_ARGS__
 
-#define MARK__UNIQUE __COUNTER__ /* which draws no warning in a system header */
+#define MARK__UNIQUE __COUNTER__ /* in a system header, __COUNTER__ causes no warning */
 #define MARK__NOTHING(...)
 #define MARK__APPLY(m, ...) m(__VA_ARGS__)
 
@@ -47,7 +47,7 @@
 #define MARK__IF_FEW(...) MARK__UNLESS_SEVENTH(__VA_ARGS__, , , , , , , , ~)
 #define MARK__UNLESS_SEVENTH(format, a, b, c, d, e, f, seventh, ...) \
     MARK__IF_ANY(MARK__NOTHING, MARK__APPLY_TO_FEW, seventh)
-#define MARK__APPLY_TO_FEW(m, ...) m(__VA_ARGS__) /* not MARK__APPLY, as it is used inside that */
+#define MARK__APPLY_TO_FEW(m, ...) m(__VA_ARGS__) /* MARK__APPLY cannot be used inside itself */
 #define MARK__COUNT_PIECES(...) MARK__EIGHTH(__VA_ARGS__, 6, 5, 4, 3, 2, 1, 0, ~)
 #define MARK__EIGHTH(format, a, b, c, d, e, f, count, ...) count
 
@@ -63,9 +63,10 @@
 
 /* MARK__UNLESS_MACRO(probe, format, args...)(m, ...) is m(...) unless the probe is a function-like macro.
  *
- * The probe is given a format that expands on its second scan. A macro scans it twice while MARK__ASK is still being
- * expanded, and so cannot expand that again. Otherwise the second scan comes later, and the reply breaks out of the
- * parentheses. */
+ * The test passes the probe a format that expands to MARK__ASK only on its second scan. If the probe is a macro,
+ * that scan happens while MARK__ASK is still being expanded, so it cannot expand again. Otherwise the scan happens
+ * later, and MARK__ASK_REPLY breaks out of the parentheses to select MARK__APPLY.
+ */
 #define MARK__UNLESS_MACRO(...) MARK__READ_REPLY(MARK__ASK(CALL, __VA_ARGS__))
 #define MARK__READ_REPLY(call) MARK__SECOND(call, MARK__NOTHING, ~)
 #define MARK__ASK(step, ...) MARK__ASK_##step(__VA_ARGS__)

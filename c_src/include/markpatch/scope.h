@@ -1,11 +1,11 @@
-/* The end of a MARK_SCOPE: a marker that is hit on every way out of a block. Internal.
+/* Implements the end of a MARK_SCOPE: a marker that is hit at every exit from a block. Internal.
  *
- * A site's name is part of its assembly, so the site has to be in a function that is written out for each scope.
+ * A site's name is part of its assembly, so each scope needs its own cleanup function to hold the site.
  */
 #ifndef MARKPATCH_SCOPE_H
 #define MARKPATCH_SCOPE_H
 
-#define MARK__AT_END(name, number) MARK__AT_END_AS(name, number) /* which gets the counter's value */
+#define MARK__AT_END(name, number) MARK__AT_END_AS(name, number) /* expands the counter first */
 #define MARK__VANISHING __attribute__((__always_inline__, __no_instrument_function__))
 
 #if defined(__cplusplus)
@@ -34,15 +34,15 @@
 
 #else
 
-/* clang's C has no function inside another. So the end's site is at the start of the block, and only notes
- * that the marker is on; one function, for every scope, then hits it. */
+/* clang's C has no nested functions. So the end marker's site is at the start of the block, and only records whether
+ * the marker is on. At the exit, this one function makes the hit for every scope. */
 MARK__SHARED MARK__VANISHING void __markpatch1_leave(struct markpatch_marker *const *);
 void __markpatch1_leave(struct markpatch_marker *const *mark__noted)
 {
     struct markpatch_marker *mark__marker = *mark__noted;
 
     if (__builtin_expect(mark__marker != MARKPATCH_NULL, 0)) {
-        __asm__ __volatile__(MARK__ACQUIRE : : : "memory"); /* where the audit sees it on every path to the probe */
+        __asm__ __volatile__(MARK__ACQUIRE : : : "memory"); /* here the audit sees it on every path to the probe */
         MARK__SERVE_COPIES("");
     }
 }

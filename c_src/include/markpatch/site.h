@@ -1,17 +1,16 @@
-/* The two layouts: a site, its table records and its call path. Internal.
+/* Expands a marker into a site, its table records and its call path, in the nop or the slot layout. Internal.
  *
- * Sites are asm goto statements that define everything they refer to under numbered
- * labels, so the compiler may copy them freely. They take no symbol operands, which
- * are not portable to every compiler on 32-bit targets.
+ * A site is an asm goto statement that defines everything it refers to under numbered labels, so the compiler can
+ * copy it freely. It takes no symbol operands, because those are not portable to every compiler on 32-bit targets.
  */
 #ifndef MARKPATCH_SITE_H
 #define MARKPATCH_SITE_H
 
-/* The first copy in a file gets the plain symbol, and later ones a numbered suffix. */
+/* Defines a label. The first copy in a file gets the plain symbol, and later copies get a numbered suffix. */
 #define MARK__LABEL(symbol) ".ifndef " symbol "\n" symbol ":\n.else\n" symbol ".%=:\n.endif\n"
 
-/* R keeps the record under --gc-sections; ? puts it in its function's COMDAT group, if any.
- * `percent` is how the kind of asm statement at hand writes that sign. */
+/* Emits a struct markpatch_record. The section flag R keeps it under --gc-sections, and ? puts it in its function's
+ * COMDAT group, if any. `percent` is "%%" in an extended asm statement and "%" in a basic one. */
 #define MARK__RECORD(percent, kind, flags, width, name, code, target, detail)        \
     ".pushsection markpatch1,\"aR?\"," percent "progbits\n.balign 4\n"               \
     ".byte " MARK__TEXT(kind) ", " flags " + " MARK__TEXT(MARK__USDT_FLAG + MARK__BUILD_FLAGS) ", " width ", 0\n" \
@@ -21,7 +20,7 @@
 #ifdef MARK_SLOTS
 
 #define MARK__MARKER(name) "__markpatch1_slot." name
-/* A loader that writes only the slots must reach its own probe, not the built-in one. */
+/* The wish starts as off, so that a loader that writes only the slots gets its own probe and not the built-in one. */
 #define MARK__FIRST_WISH MARKPATCH_WISH_OFF
 #define MARK__CALL_SYMBOL(name) ".ifndef __mark_" name "_call\n__mark_" name "_call:\n.endif\n"
 
@@ -31,8 +30,8 @@
 #define MARK__INLINE_SLOT_0(name) MARK__POINTER "0\n"
 #define MARK__INLINE_SLOT_1(name) MARK__SLOT("__mark_" name "_jump_inline", "4b")
 
-/* The jump and its landing pads are ours, not a computed goto, so the compiler can neither
- * fold the jump, nor hoist its load, nor share it between markers. */
+/* The jump and its landing pads are in assembly, not a computed goto. So the compiler cannot fold the jump, hoist
+ * its load, or share it between markers. */
 #define MARK__ASM_GOTO(name, has_inline)                                              \
     __asm__ __inline goto(                                                          \
         MARK__LABEL("__mark_kprobe_" name) "21:\n" MARK__SLOT_JUMP                     \
@@ -68,17 +67,19 @@
 #endif
 #define MARK__IF_INLINE_TARGET_0(...)
 
+/* The values of mark__way, which says how control reached the call path. */
 #define MARK__BY_CALL 1
 #define MARK__BY_INLINE 2
 #define MARK__BY_TRACER 3
 
 #if defined(__cplusplus) && defined(__clang__) && (__clang_major__ < 17 || defined(__cpp_impl_coroutine))
-/* clang allows no asm goto in a coroutine. Before version 17 it also thinks that one can reach the labels of
- * every other in its function, and so rejects a destructor between two. Each gets a function of its own. */
+/* clang allows no asm goto in a coroutine. Before version 17, it also assumes that an asm goto can reach the labels
+ * of every other one in the function, so it rejects a destructor between two. Each site therefore gets its own
+ * function. */
 #if __clang_major__ < 17
 #define MARK__ALWAYS_INLINED __attribute__((__always_inline__))
 #define MARK__INLINED_HERE
-#else /* said at the call, it is no error in a function with a target attribute */
+#else /* at the call, the attribute is also allowed in a function that has a target attribute */
 #define MARK__ALWAYS_INLINED
 #define MARK__INLINED_HERE [[_Clang::__always_inline__]]
 #endif
@@ -109,10 +110,13 @@
 #define MARK__COLD __attribute__((__cold__))
 #endif
 
-/* The use record and, once for each name, the markpatch_marker. This is a basic asm, where
- * the % and braces of a format mean nothing. gcc takes it to clobber memory, so it sits on
- * the call path. Quoting twice stores the C spelling, whatever escapes the assembler knows.
- * The strings are not mergeable: GNU ld misreads a PC-relative REL reference to a merged one. */
+/* Emits the use record and, once for each name, the struct markpatch_marker.
+ *
+ * This is a basic asm statement, so the % and braces of a format have no special meaning. gcc assumes that a basic
+ * asm clobbers memory, so it goes on the call path. Quoting the format twice stores its C spelling, whichever
+ * escapes the assembler knows. The strings are not mergeable, because GNU ld misreads a PC-relative REL reference to
+ * a merged string.
+ */
 #define MARK__DESCRIBE(name, format)                                                  \
     __asm__ __inline(                                                               \
         "21:\n.pushsection .rodata.markpatch,\"a?\",%progbits\n"                       \
@@ -140,6 +144,7 @@
 #define MARK__HIT MARK__CALL_PROBES
 #endif
 
+/* One site and its call path. The site jumps to mark__on, and with MARK_USDT a raised semaphore also leads in. */
 #define MARK__SITE(name, has_inline, probe, ...)                                      \
     __extension__({                                                                   \
         __label__ MARK__LABELS(has_inline);                                           \
@@ -156,7 +161,7 @@
         (void)0;                                                                      \
     })
 
-/* While a constexpr function is being evaluated by the compiler, its markers are off. */
+/* Keeps markers off while the compiler evaluates a constexpr function. */
 #if defined(__cplusplus) && __cplusplus > 201703L
 #define MARK__AT_RUN_TIME if (!__builtin_is_constant_evaluated())
 #else

@@ -1,7 +1,8 @@
-/* The tee gives one call's arguments to both the hook and a probe, whatever their types. Internal.
+/* The tee passes one call's arguments to both the hook and a probe, whatever their types. Internal.
  *
- * It is called in place of the probe, with a struct markpatch_tee in place of the format. Its assembly saves the
- * argument registers, lets the hook read them as a va_list, restores them, and jumps to the probe.
+ * The call path calls the tee instead of the probe, and passes a struct markpatch_tee instead of the format. The
+ * tee's assembly saves the argument registers, lets the hook read them as a va_list, restores them, and jumps to the
+ * probe.
  */
 #ifndef MARKPATCH_TEE_H
 #define MARKPATCH_TEE_H
@@ -40,9 +41,11 @@ MARK__FUNCTION markpatch_call *__markpatch1_feed_hook(const void **mark__first, 
     return mark__call;
 }
 
-/* Changes the variables that hold a probe and its format to the tee and its structure. Each site has a static one,
- * which every thread fills in alike: a local one would give the marked function a stack protector. The line's number
- * keeps the compiler from merging two. */
+/* Redirects a call through the tee: sets `call` to the tee, and `first`, the format, to the tee's structure.
+ *
+ * Each site has a static structure, because a local one would give the marked function a stack protector. Every
+ * thread fills it with the same values. The line number keeps the compiler from merging the structures of two sites.
+ */
 #define MARK__INSERT_TEE(call, first)                                                                \
     {                                                                                                \
         struct markpatch_tee *mark__tee;                                                             \

@@ -1,9 +1,9 @@
-/* The call that the compiler does not see. Internal.
+/* The unseen call: a call from a site to its probes that is hidden from the compiler. Internal.
  *
- * A compiler pays for a call on the paths around it too: the function gets a frame, and values move to saved
- * registers. So a call path leaves the format and the arguments in whatever registers they are in, and enters a
- * thunk that preserves every register. The thunk hands __markpatch1_deliver the saved registers, and a struct
- * markpatch_unseen that says which is which.
+ * An ordinary call also slows the paths around it, because the function needs a frame and values move to
+ * callee-saved registers. So the call path leaves the format and the arguments in whichever registers they are in,
+ * and enters a thunk that preserves every register. The thunk passes __markpatch1_deliver the saved registers, and a
+ * struct markpatch_unseen that says which register holds which argument.
  */
 #ifndef MARKPATCH_UNSEEN_H
 #define MARKPATCH_UNSEEN_H
@@ -12,8 +12,8 @@
 
 #define MARKPATCH_MOST_WORDS 6
 
-/* The compiler has made no way for an exception to leave an unseen call, so unwinding from a probe could skip
- * destructors. A site in a file that is built with exceptions has this bit beside those of its doubles. */
+/* A flag in markpatch_unseen.doubles, set if the file is built with exceptions. The compiler emits no cleanup for an
+ * unseen call, so unwinding out of a probe could skip destructors. */
 #define MARKPATCH_MUST_RETURN 128
 #ifdef __EXCEPTIONS
 #define MARK__UNSEEN_FLAGS MARKPATCH_MUST_RETURN
@@ -21,16 +21,17 @@
 #define MARK__UNSEEN_FLAGS 0
 #endif
 
-/* Objects of any release share the weak definitions that read these, so a change needs new names for those. */
+/* Describes one unseen call. Objects from all releases share the weak functions that read this structure, so if it
+ * changes, those functions need new names. */
 struct markpatch_unseen {
-    markpatch_offset resume; /* where the call path goes on */
+    markpatch_offset resume; /* where the call path resumes */
     markpatch_offset marker;
-    unsigned char doubles;                          /* a bit for each argument that is one */
-    unsigned char places[1 + MARKPATCH_MOST_WORDS]; /* the format's and the arguments' registers, from 1; then 0 */
+    unsigned char doubles;                          /* a bit for each argument that is a double */
+    unsigned char places[1 + MARKPATCH_MOST_WORDS]; /* registers of the format and arguments, from 1; 0 ends */
 };
 
-/* What a thunk keeps for a hit, in 80 bytes below the saved registers. It is not __markpatch1_deliver's own, so that
- * that can end in a jump to the hook. */
+/* Scratch space for one hit, which the thunk reserves in 80 bytes below the saved registers. It is not in the frame
+ * of __markpatch1_deliver, so that function can end in a tail call of the hook. */
 struct markpatch_room {
     __UINTPTR_TYPE__ words[MARKPATCH_MOST_WORDS];
     union {
@@ -55,7 +56,8 @@ __attribute__((__visibility__("hidden"))) void
 __markpatch1_shield(struct markpatch_marker *, const char *, struct markpatch_room *, unsigned);
 extern int markpatch_set_cancel_state(int, int *) __asm__("pthread_setcancelstate");
 
-/* Where a double fits a word, it travels in a register of its own kind. So only the order within each kind matters. */
+/* Calls a probe with arguments that include doubles. On 64-bit machines, integers and doubles are passed in separate
+ * sets of registers, so only the order within each set matters. */
 MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, const __UINTPTR_TYPE__ *words,
                                      unsigned doubles)
 {
@@ -73,6 +75,7 @@ MARKPATCH_INLINE void markpatch_pass(markpatch_call *call, const char *format, c
          mark__d[0], mark__d[1], mark__d[2], mark__d[3], mark__d[4], mark__d[5]);
 }
 
+/* Makes room->unread.list a va_list of the gathered arguments. */
 MARKPATCH_INLINE void markpatch_start_list(struct markpatch_room *room)
 {
     MARK__START_LIST(room->unread.fields, MARKPATCH_CAST(__UINTPTR_TYPE__, room->words));
@@ -80,7 +83,8 @@ MARKPATCH_INLINE void markpatch_start_list(struct markpatch_room *room)
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral"
-/* Does for an unseen call what MARK__SERVE_COPIES and MARK__FIRE do for a plain one. */
+/* Passes a hit to the chosen probe or the built-in one, and to the hook, as MARK__SERVE_COPIES does for a plain
+ * call. */
 void __markpatch1_deliver_all(struct markpatch_marker *mark__marker, const char *mark__format,
                               struct markpatch_room *mark__room, unsigned mark__doubles)
 {
@@ -106,7 +110,8 @@ void __markpatch1_deliver_all(struct markpatch_marker *mark__marker, const char 
 }
 #pragma GCC diagnostic pop
 
-/* A cancellation waits until the probes have returned, and an exception or a pthread_exit ends the program. */
+/* Delivers a hit so that nothing can unwind out of it. A cancellation waits until the probes have returned, and an
+ * exception or a pthread_exit ends the program. */
 void __markpatch1_deliver_shielded(struct markpatch_marker *mark__marker, const char *mark__format,
                                    struct markpatch_room *mark__room, unsigned mark__doubles)
 {
@@ -118,7 +123,7 @@ void __markpatch1_deliver_shielded(struct markpatch_marker *mark__marker, const 
     markpatch_set_cancel_state(mark__state, &mark__state);
 }
 
-/* Gathers the arguments, and takes a short way if only the hook wants them. */
+/* Gathers the arguments from the saved registers and delivers the hit, by a fast path if only the hook wants it. */
 void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UINTPTR_TYPE__ *mark__saved,
                           struct markpatch_room *mark__room)
 {
@@ -151,7 +156,8 @@ void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UIN
 }
 #endif
 
-/* A register's place is the value of a symbol that is named after it. */
+/* Defines an assembler symbol .Lmark_NAME for each register. Its value is the register's number among the saved
+ * ones. */
 #define MARK__NUMBER_REGISTERS                                                            \
     ".ifndef .Lmark_count\n.set .Lmark_count, 0\n.irp name, " MARK__REGISTER_NAMES "\n"   \
     ".set .Lmark_count, .Lmark_count + 1\n.set .Lmark_\\name, .Lmark_count\n.endr\n"      \
@@ -159,8 +165,9 @@ void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UIN
 #define MARK__PLACE(n, value) ", .Lmark_%" MARK__WHOLE_REGISTER "[word" #n "]"
 #define MARK__WORD_OPERAND(n, value) , [word##n] "r"(value)
 
-/* gcc tells a function's callers which static variables it leaves alone, and takes no asm to touch any. So it is shown
- * an unknown call until it has settled that; only afterwards does it find the condition to be false. */
+/* Makes gcc assume that a hit can change static variables. gcc works out which static variables a function leaves
+ * alone, and assumes that an asm statement touches none. So this shows it an unknown call, which it removes only
+ * after that analysis. */
 #ifdef __clang__
 #define MARK__SEEM_TO_CALL
 #else
@@ -185,7 +192,7 @@ void __markpatch1_deliver(const struct markpatch_unseen *mark__site, const __UIN
     }
 
 #ifndef MARK__CAN_HIDE
-#define MARK__CAN_HIDE 1 /* in the function at hand */
+#define MARK__CAN_HIDE 1 /* true in every function */
 #endif
 
 #ifndef MARK__UNSEEN_STATEMENT

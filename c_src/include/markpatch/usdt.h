@@ -1,8 +1,8 @@
-/* MARK_USDT: makes each site the USDT probe mark:NAME as well. Internal.
+/* Implements MARK_USDT, which makes each site the USDT probe mark:NAME as well. Internal.
  *
- * The probe lies on the call path, behind a semaphore that a tracer raises, so arguments
- * are still not evaluated while nobody listens. They are copied to the stack first: a
- * memory operand can describe a 64-bit value on a 32-bit machine, and a register cannot.
+ * The USDT probe is on the call path, behind a semaphore that a tracer raises, so the arguments are still not
+ * evaluated while nobody listens. They are copied to the stack first, because on a 32-bit machine only a memory
+ * operand can describe a 64-bit value.
  */
 #ifndef MARKPATCH_USDT_H
 #define MARKPATCH_USDT_H
@@ -47,7 +47,7 @@ template <> struct sign<int> { enum { value = -1 }; };
 template <> struct sign<long> { enum { value = -1 }; };
 template <> struct sign<long long> { enum { value = -1 }; };
 template <class T> struct promoted { typedef decltype(promote(*static_cast<T *>(nullptr), 0)) type; };
-/* For its type: decltype could not take a lambda. */
+/* Used only for its return type, because decltype cannot take a lambda. */
 template <class T> static inline T *pointer_to(T) { return nullptr; }
 template <class T> T target(T *);
 }
@@ -74,7 +74,8 @@ template <class T> T target(T *);
 #define MARK__OPERAND_TEXT(n, value) "%c[size" #n "]@" MARK__USDT_PLACE("%c[at" #n "]", "%[block]")
 #define MARK__PASS(n, value) , mark__given##n
 
-/* One full expression, so that a temporary in an argument lives until the probes have run. */
+/* Evaluates the arguments and makes the hit in one full expression, so that temporaries live until the probes have
+ * run. */
 #define MARK__HIT(name, has_inline, probe, ...)                                            \
     {                                                                                      \
         MARK__EACH(MARK__DECLARE_GIVEN, __VA_ARGS__)                                       \

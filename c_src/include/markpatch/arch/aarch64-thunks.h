@@ -1,12 +1,13 @@
 /* The unseen call on AArch64. Internal.
  *
- * The site puts its struct markpatch_unseen in x14, and keeps its link register in x15. The thunk puts that back
- * before it returns, so the function's unwind entry is right at every instruction. A veneer may use x16 and x17.
+ * The site puts its struct markpatch_unseen in x14, and copies its link register to x15. The thunk restores the link
+ * register before it returns, so the function's unwind entry is right at every instruction. A linker's veneer may
+ * use x16 and x17.
  */
 #ifndef MARKPATCH_ARCH_AARCH64_THUNKS_H
 #define MARKPATCH_ARCH_AARCH64_THUNKS_H
 
-#pragma GCC system_header /* -Winline would speak of the functions that are meant not to be inlined */
+#pragma GCC system_header /* silences -Winline for the functions that are meant not to be inlined */
 
 #define MARK__REGISTER_NAMES                                                                      \
     "x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11, x12, x13, x18, x19, x20, x21, x22, x23, "  \
@@ -27,9 +28,12 @@
 #define MARK__THIRTY_TWO(move) \
     MARK__SIXTEEN(move) ".irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31\n" move "\n.endr\n"
 
-/* The frame has the registers in the order of their names, and then where to resume. Any function may use SVE, by a
- * target attribute, so those registers are saved if the processor has them. Linux answers for it, slowly, and
- * the answer plus one is kept. A call of getauxval could lose the very registers that it is to save. */
+/* The thunk's frame holds the registers in the order of MARK__REGISTER_NAMES, and then the resume address.
+ *
+ * Any function can use SVE through a target attribute, so the thunk saves the SVE registers if the processor has
+ * them. It finds that out from an ID register, which Linux emulates slowly, and caches the answer plus one. It
+ * cannot call getauxval, which could clobber the very registers that it has to save.
+ */
 #define MARK__THUNKS                                                                              \
     ".ifndef __markpatch1_thunk2\n"                                                                \
     ".pushsection .bss.__markpatch1_thunk2,\"awG\",%nobits,__markpatch1_thunk2,comdat\n"            \
@@ -62,7 +66,7 @@
     "add sp, sp, 224\n.cfi_def_cfa_offset 0\nret x17\n"                                           \
     ".cfi_endproc\n.size __markpatch1_thunk2, . - __markpatch1_thunk2\n.popsection\n.endif\n" MARK__SHIELD
 
-/* The personality routine answers _URC_FATAL_PHASE1_ERROR. */
+/* The shield's personality routine returns _URC_FATAL_PHASE1_ERROR, which stops any exception. */
 #define MARK__SHIELD                                                                              \
     MARK__ASSEMBLY_FUNCTION("__markpatch1_shield",                                                \
         ".cfi_personality 0x1b, __markpatch1_personality\nstp x29, x30, [sp, -16]!\n"             \
@@ -71,8 +75,8 @@
         "ldp x29, x30, [sp], 16\n.cfi_def_cfa_offset 0\n.cfi_restore 29\n.cfi_restore 30\nret\n") \
     MARK__ASSEMBLY_FUNCTION("__markpatch1_personality", "mov w0, 3\nret\n")
 
-/* Only the compiler could leave streaming mode or save ZA for a call. So a function whose target attribute adds SME
- * makes plain calls. It shows itself in that no other function has this one inlined into it. */
+/* Only the compiler can leave streaming mode or save ZA for a call, so a function whose target attribute adds SME
+ * makes plain calls. MARK__CAN_HIDE detects such a function because this one is inlined into no other kind. */
 #if __clang_major__ >= 17 || __GNUC__ >= 14
 extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__, __target__("+sme"))) int
 markpatch_same_with_sme(int mark__value)

@@ -1,4 +1,4 @@
-/* AArch64. Internal. */
+/* The definitions for AArch64. arch.h describes them. Internal. */
 #ifndef MARKPATCH_ARCH_AARCH64_H
 #define MARKPATCH_ARCH_AARCH64_H
 
@@ -9,7 +9,7 @@
 #define MARK__SLOT_SCRATCH "x16"
 #define MARK__JUMP "b"
 #define MARK__ADDRESS(symbol) "adrp %0, " symbol "\nadd %0, %0, :lo12:" symbol "\n"
-/* Pairs with the barrier that whoever switches a site on puts before that store. */
+/* Pairs with the barrier that comes before the store that switches a site on. */
 #define MARK__ACQUIRE "dmb ishld\n"
 #define MARK__WRITE 64
 #define MARK__FCNTL 25
@@ -28,7 +28,8 @@
 #define MARK__PAD "hint #36\n" /* bti j */
 #endif
 
-/* A compiler would call libgcc, which may have no landing pads, and so would take BTI from the whole module. */
+/* The compiler's builtin would call libgcc. That may lack landing pads, which would turn BTI off for the whole
+ * module. */
 #define MARK__COMPARE_AND_SWAP(place, expected, wanted)                                           \
     __extension__({                                                                               \
         unsigned mark__seen, mark__failed;                                                        \
@@ -38,14 +39,14 @@
         mark__seen == (expected);                                                                 \
     })
 
-/* A function in a COMDAT group of its own. */
+/* Emits a function in its own COMDAT group. */
 #define MARK__ASSEMBLY_FUNCTION(name, text)                                                       \
     ".ifndef " name "\n.pushsection .text." name ",\"axG\",%progbits," name ",comdat\n"           \
     ".balign 4\n.weak " name "\n.hidden " name "\n.type " name ", %function\n" name ":\n"         \
     ".cfi_startproc\nhint #34\n" /* bti c */                                                      \
     text ".cfi_endproc\n.size " name ", . - " name "\n.popsection\n.endif\n"
 
-/* The frame has a frame record, a va_list, q0 to q7 and x0 to x7. */
+/* The tee's frame holds a frame record, a va_list, q0 to q7, and x0 to x7. */
 #define MARK__TEE                                                                                 \
     MARK__ASSEMBLY_FUNCTION("__markpatch1_tee",                                                   \
         ".arch_extension fp\nstp x29, x30, [sp, -240]!\n"                                         \
@@ -60,7 +61,7 @@
     move " q0, q1, [sp, 48]\n" move " q2, q3, [sp, 80]\n" move " q4, q5, [sp, 112]\n" move " q6, q7, [sp, 144]\n" \
     move " x0, x1, [sp, 176]\n" move " x2, x3, [sp, 192]\n" move " x4, x5, [sp, 208]\n" move " x6, x7, [sp, 224]\n"
 
-/* Only the compiler could leave streaming mode for a call. */
+/* A file built for SME makes plain calls, because only the compiler can leave streaming mode for a call. */
 #if defined(__ARM_FP) && !defined(__ARM_FEATURE_SME)
 #include "aarch64-thunks.h"
 #endif
@@ -111,12 +112,12 @@
 #define MACHINE_SP_COLUMN 31
 #define MACHINE_FP_COLUMN 29
 #define MACHINE_LINK_COLUMN 30
-#define MACHINE_CODE_BITS 0xffffffffffff /* without a signature */
+#define MACHINE_CODE_BITS 0xffffffffffff /* drops a pointer authentication code */
 #define MACHINE_SAVED_FP 0
 #define MACHINE_SAVED_NUMBER 72
 #define MACHINE_SAVED_LINK 280
 
-/* BTI */
+/* How to tell that code is guarded by BTI, and the mprotect flag that keeps it guarded. */
 #define MACHINE_GUARD_PROPERTY 0xc0000000
 #define MACHINE_GUARD_HWCAP2 (1 << 17)
 #define MACHINE_GUARD_PROTECTION 0x10
@@ -137,7 +138,7 @@ static inline bool machine_site_forms(uintptr_t code, unsigned width, uintptr_t 
     return width == 4 && code % 4 == 0;
 }
 
-/* Every processor has the same registers. */
+/* Every AArch64 processor has the same vector registers, apart from SVE. */
 static inline unsigned machine_vector_state(void)
 {
     return 512;
@@ -162,11 +163,13 @@ static inline uintptr_t machine_thread_key(bool is_quick)
     return machine_thread_pointer();
 }
 
+/* The layout of a va_list. */
 struct __attribute__((may_alias)) argument_list {
     const unsigned char *in_memory, *integers_end, *floats_end;
     int integers_left, floats_left; /* negative while some are in registers */
 };
 
+/* Takes the next double or long double from a va_list, and returns the bits of a double. */
 static inline uint64_t take_float(struct argument_list *list, bool is_long)
 {
     const unsigned char *at = list->floats_end + list->floats_left;

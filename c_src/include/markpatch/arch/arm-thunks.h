@@ -1,6 +1,6 @@
 /* The unseen call on Arm and Thumb-2. All of it assembles in either mode. Internal.
  *
- * The site pushes r0, which then holds its struct markpatch_unseen; ip, which a veneer may use; and lr.
+ * The site pushes r0, ip and lr. It then puts its struct markpatch_unseen in r0, and a linker's veneer may use ip.
  */
 #ifndef MARKPATCH_ARCH_ARM_THUNKS_H
 #define MARKPATCH_ARCH_ARM_THUNKS_H
@@ -14,11 +14,12 @@
     MARK__ADDRESS_IN("r0", "7f") "bl __markpatch1_thunk2\n8: pop {r0, ip, lr}\n"
 #define MARK__UNSEEN_CLOBBERS
 
-/* The frame has r0 to pc as they were before the site's push, so one unwind instruction restores them all.
+/* The thunk's frame holds r0 to pc as they were before the site's push, so one unwind instruction restores them all.
  *
- * Any function may use the vector registers, by a target attribute, so those that the processor has are saved: d0 to
- * d7 for VFP's bit in AT_HWCAP, and d16 to d31 for NEON's or VFPD32's. Numbers stand for vpush and vpop, which the
- * assembler takes only for a processor that has them. */
+ * Any function can use the vector registers through a target attribute, so the thunk saves those that the processor
+ * has. It saves d0 to d7 if AT_HWCAP has the VFP bit, and d16 to d31 if it has NEON or VFPD32. vpush and vpop are
+ * written as numbers, because the assembler accepts them only for a processor that has them.
+ */
 #define MARK__THUNKS                                                                              \
     MARK__ASSEMBLY_FUNCTION("__markpatch1_thunk2",                                                \
     "sub sp, sp, #16\npush {r0-r11}\nmov r4, r0\n"                                                \
@@ -34,8 +35,8 @@
     ".long 0x80978fff\n") /* from r7, pop r4 to pc */                                             \
     MARK__SHIELD
 
-/* Here a backtrace asks the personality routine too, with the state 8. That alone is answered with
- * _URC_CONTINUE_UNWIND, and all else with _URC_FAILURE. The shield's table entry says to pop r4 and lr. */
+/* On Arm, a backtrace also calls the personality routine, with the state 8. The shield's routine returns
+ * _URC_CONTINUE_UNWIND for that state, and _URC_FAILURE for all others. The shield's table entry pops r4 and lr. */
 #define MARK__SHIELD                                                                              \
     MARK__ASSEMBLY_FUNCTION("__markpatch1_shield",                                                \
         "push {r4, lr}\nbl __markpatch1_deliver_all\npop {r4, pc}\n"                              \

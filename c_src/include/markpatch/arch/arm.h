@@ -1,9 +1,9 @@
-/* Arm and Thumb-2. Internal. */
+/* The definitions for Arm and Thumb-2. arch.h describes them. Internal. */
 #ifndef MARKPATCH_ARCH_ARM_H
 #define MARKPATCH_ARCH_ARM_H
 
-/* A target attribute can put a function in the other mode without changing __thumb__,
- * so all of this assembles in both, and the record's width tells which it was. */
+/* A target attribute can put a function in the other mode without changing __thumb__. So all of this assembles in
+ * both modes, and the record's width tells which mode a site is in. */
 #ifdef __thumb__
 /* Only the 16-bit nop and b may replace each other in running code, and that b reaches
  * 2 KiB. So the site steps over a long branch, and is switched on by becoming a nop. */
@@ -24,7 +24,7 @@
 #define MARK__JUMP "b"
 #define MARK__ADDRESS_IN(reg, symbol) MARK__ADD_PC(reg) "b 63f\n" MARK__LITERAL(symbol) "63:\n"
 #define MARK__ADDRESS(symbol) MARK__ADDRESS_IN("%0", symbol)
-/* Pairs with the barrier that whoever switches a site on puts before that store. */
+/* Pairs with the barrier that comes before the store that switches a site on. */
 #define MARK__ACQUIRE "dmb ish\n"
 #define MARK__WRITE 4
 #define MARK__FCNTL 221
@@ -38,9 +38,9 @@
 #define MARK__STAT_MODE 16
 #define MARK__USDT_PLACE(offset, base) "[" base ", #" offset "]"
 
-/* A function, and the second word of its entry in the unwind index. The entry is written out, as .fnstart would make
- * a C program need libgcc_s. Assemblers disagree on how to put such an entry in a group, so each object has its own
- * weak copy. */
+/* Emits a function and its entry in the unwind index, whose second word is `unwinding`. The entry is written by
+ * hand, because .fnstart would make a C program need libgcc_s. Assemblers disagree on how to put such an entry in a
+ * COMDAT group, so each object has its own weak copy. */
 #define MARK__ASSEMBLY_FUNCTION(name, text, unwinding)                                            \
     ".ifndef " name "\n.pushsection .text." name ",\"ax\",%progbits\n"                            \
     ".syntax unified\n.balign 4\n.weak " name "\n.hidden " name "\n.type " name ", %function\n"   \
@@ -136,7 +136,8 @@ static inline bool machine_site_forms(uintptr_t code, unsigned width, uintptr_t 
     return width == 2 || (width == 4 && code % 4 == 0);
 }
 
-/* No instruction tells a program which registers it has. If /proc does not either, it is taken to have all. */
+/* No instruction tells a program which vector registers it has, so this reads /proc/self/auxv. If that fails, it
+ * assumes that the processor has them all. */
 static inline unsigned machine_vector_state(void)
 {
     enum { call_read = 3, call_open = 5, call_close = 6, close_on_exec = 02000000, hwcap = 16, size = 256 };

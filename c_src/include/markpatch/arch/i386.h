@@ -1,10 +1,11 @@
-/* i386. Internal. */
+/* The definitions for i386. arch.h describes them. Internal. */
 #ifndef MARKPATCH_ARCH_I386_H
 #define MARKPATCH_ARCH_I386_H
 
 #include "x86.h"
 
-/* These get the program counter. A call and a pop in the marked function would make its unwind entry wrong. */
+/* Helper functions that get the program counter. A call and a pop in the marked function itself would make its
+ * unwind entry wrong. */
 #define MARK__HELPERS MARK__GET_PC("ax") MARK__GET_PC("cx")
 #define MARK__GET_PC(reg)                                                                         \
     MARK__ASSEMBLY_GROUP("__markpatch1_get_pc_" reg,                                              \
@@ -83,7 +84,7 @@
 #define MACHINE_CODE_BITS UINTPTR_MAX
 #define MACHINE_SAVED_FP 24
 #define MACHINE_SAVED_NUMBER 32
-#define MACHINE_SAVED_LINK 0 /* there is none */
+#define MACHINE_SAVED_LINK 0 /* there is no link register */
 
 #ifndef __ASSEMBLER__
 
@@ -109,6 +110,7 @@ static inline uintptr_t machine_thread_key(bool is_quick)
     return machine_has_thread_pointer() ? machine_thread_pointer() : 0;
 }
 
+/* A long double as it is passed on the stack. */
 struct extended {
     unsigned char bytes[12];
 };

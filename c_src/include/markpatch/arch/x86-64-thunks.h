@@ -1,12 +1,12 @@
 /* The unseen call on x86-64. Internal.
  *
- * A call instruction would overwrite the red zone, and stepping over that at the site would make the function's
+ * A call instruction would overwrite the red zone, and moving the stack pointer past it would make the function's
  * unwind entry wrong. So the site jumps, with its struct markpatch_unseen in %r11, and the thunk jumps back.
  */
 #ifndef MARKPATCH_ARCH_X86_64_THUNKS_H
 #define MARKPATCH_ARCH_X86_64_THUNKS_H
 
-#pragma GCC system_header /* -Winline would speak of the functions that are meant not to be inlined */
+#pragma GCC system_header /* silences -Winline for the functions that are meant not to be inlined */
 
 #define MARK__SCRATCH "rax, rcx, rdx, rsi, rdi, r8, r9, r10"
 #define MARK__PRESERVED "rbx, r12, r13, r14, r15"
@@ -15,19 +15,19 @@
 #define MARK__WHOLE_REGISTER "V"
 #define MARK__START_LIST(fields, words) (fields[0] = 48 | 176ul << 32, fields[1] = words) /* no registers are left */
 
-/* The branch that is never taken shows any reader of the code that it goes on at label 8. */
+/* Jumps to a thunk. The jz is never taken, but shows tools that analyse the code that execution resumes at label 8. */
 #define MARK__AROUND(jump, marker)                                                                \
     "lea {7f(%%rip), %%r11|r11, [rip + 7f]}\ntest {%%r11, %%r11|r11, r11}\njz 8f\n" jump          \
     "8: mov {" marker "(%%rip), %%r11|r11, [rip + " marker "]}\n"
 
-/* The frame has the registers in the order of their names, then where to resume, and then the red zone. */
+/* A thunk's frame holds the registers in the order of MARK__REGISTER_NAMES, the resume address, and the red zone. */
 #define MARK__THUNK(name, save, restore)                                                          \
     MARK__ASSEMBLY_FUNCTION(name, ".cfi_def_cfa %rsp, 0\n"                                        \
     /* The return address is %r11 plus the signed word there. */                                  \
     ".cfi_escape 0x16, 16, 12, 0x7b, 0, 0x12, 0x94, 4, 0x08, 32, 0x24, 0x08, 32, 0x26, 0x22\n"    \
     "lea -256(%rsp), %rsp\n.cfi_def_cfa_offset 256\n"                                             \
     MARK__EACH_SAVED(0, MARK__SCRATCH, "mov %\\name, .Lmark_at(%rsp)")                            \
-    /* A hit's time goes to its stores. The others are wanted only as arguments, whose places then have bit 3. */ \
+    /* Stores are costly, so save the other registers only if one holds an argument: its number has bit 3. */ \
     "movabs $0x0808080808080800, %rax\ntest %rax, 8(%r11)\njz 4f\n"                               \
     MARK__EACH_SAVED(64, MARK__PRESERVED, "mov %\\name, .Lmark_at(%rsp)")                         \
     "lea 256(%rsp), %rax\nmov %rax, 104(%rsp)\n"                                                  \
@@ -43,7 +43,7 @@
     "lea 136(%rsp), %rsp\n.cfi_def_cfa_offset 0\n"                                                \
     ".byte 0x3e\njmp *%r11\n") /* notrack, so label 8 needs no landing pad */
 
-/* The personality routine answers _URC_FATAL_PHASE1_ERROR. */
+/* The shield's personality routine returns _URC_FATAL_PHASE1_ERROR, which stops any exception. */
 #define MARK__SHIELD                                                                              \
     MARK__ASSEMBLY_FUNCTION("__markpatch1_shield",                                                \
         ".cfi_personality 0x1b, __markpatch1_personality\n"                                       \
@@ -76,15 +76,16 @@
 
 #else
 
-/* gcc would keep a value out of a clobbered register on every path, so the thunk saves the six vector
- * registers that it uses first. With more, a hit would be slower than XRay's. */
+/* gcc would keep values out of a clobbered register on every path. So the thunk saves the six vector registers that
+ * gcc uses first, and only the others are clobbered. Saving more would make a hit slower than XRay's. */
 #define MARK__EACH_XMM(move) ".irp n, 0, 1, 2, 3, 4, 5\n" move "\n.endr\n"
 #define MARK__SSE_THUNK                                                                           \
     MARK__THUNK("__markpatch1_thunk2_sse",                                                         \
                 "sub $80 + 96, %rsp\nand $-16, %rsp\n" MARK__EACH_XMM("movaps %xmm\\n, 16 * \\n(%rsp)"), \
                 MARK__EACH_XMM("movaps 16 * \\n(%rsp), %xmm\\n"))
 
-/* 0xe6 is SSE, AVX and AVX-512, which end 2,688 bytes in. xsave does not fill all of the header, at 512. */
+/* The mask 0xe6 selects SSE, AVX and AVX-512, whose state ends at byte 2,688. xsave does not fill all of the header
+ * at byte 512, so the thunk clears it first. */
 #define MARK__VECTOR_STATE(move) "mov $0xe6, %eax\nxor %edx, %edx\n" move " (%rsp)\n"
 #define MARK__AVX_THUNK                                                                           \
     MARK__THUNK("__markpatch1_thunk2_avx",                                                         \
@@ -96,19 +97,19 @@
     MARK__ASSEMBLY_GROUP("__markpatch1_thunk2_sse", MARK__SSE_THUNK MARK__AVX_THUNK)              \
     MARK__ASSEMBLY_GROUP("__markpatch1_shield", MARK__SHIELD)
 
-/* %d prints an operand twice in a function that may use AVX, as one with a target attribute does. */
+/* Chooses the thunk. %d prints an operand twice only in a function that may use AVX, as by a target attribute. */
 #define MARK__ENTER_THUNK(marker) \
     MARK__AROUND(".ifc %0,%d0\njmp __markpatch1_thunk2_sse\n.else\njmp __markpatch1_thunk2_avx\n.endif\n", marker)
 
-/* A function whose target attribute takes SSE or the x87 away cannot name their registers, and makes plain calls.
- * It shows itself in that gcc inlines nothing into it that has more. */
+/* A function whose target attribute removes SSE or the x87 cannot name their registers, so it makes plain calls.
+ * MARK__CAN_HIDE detects such a function because gcc will not inline this one into it. */
 extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__)) int
 markpatch_same(int mark__value)
 {
     return mark__value;
 }
 #if __GNUC__ >= 14
-/* So does one whose target attribute adds APX's registers. Only into such a function does gcc inline this one. */
+/* A function whose target attribute adds APX makes plain calls too. gcc inlines this one only into such a function. */
 extern __inline __attribute__((__gnu_inline__, __const__, __no_instrument_function__, __target__("apxf"))) int
 markpatch_same_with_apx(int mark__value)
 {
@@ -119,8 +120,9 @@ markpatch_same_with_apx(int mark__value)
 #define MARK__CAN_HIDE __builtin_constant_p(markpatch_same(1))
 #endif
 
-/* Under -fipa-ra, a caller that uses AVX would keep values in the registers that this function seems to leave alone,
- * whose upper halves are not saved. So they are clobbered, on a path that is never taken and leads nowhere. */
+/* Under -fipa-ra, a caller that uses AVX would keep values in registers that the marked function seems to preserve,
+ * although the thunk does not save their upper halves. So this clobbers those registers on a dead-end path that is
+ * never taken. */
 #define MARK__UNSEEN_STATEMENT(text, ...)                                                         \
     {                                                                                             \
         __label__ mark__nowhere;                                                                  \

@@ -1,4 +1,4 @@
-/* x86-64. Internal. */
+/* The definitions for x86-64. arch.h describes them. Internal. */
 #ifndef MARKPATCH_ARCH_X86_64_H
 #define MARKPATCH_ARCH_X86_64_H
 
@@ -19,7 +19,7 @@
 #define MARK__SIGTIMEDWAIT 128
 #define MARK__STAT_MODE 24
 
-/* The frame has the register save area of a va_list, the va_list, and %rax. */
+/* The tee's frame holds the register save area of a va_list, the va_list itself, and %rax. */
 #define MARK__TEE                                                                                 \
     MARK__ASSEMBLY_GROUP("__markpatch1_tee", MARK__ASSEMBLY_FUNCTION("__markpatch1_tee",          \
         MARK__ENDBR "sub $216, %rsp\n.cfi_def_cfa_offset 224\nmov %rax, 200(%rsp)\n"              \
@@ -33,7 +33,8 @@
 #define MARK__EACH_SAVED(start, names, move) \
     ".set .Lmark_at, " #start "\n.irp name, " names "\n" move "\n.set .Lmark_at, .Lmark_at + 8\n.endr\n"
 
-/* gcc would need the thunk that saves everything, which is slow, for each function of a file that is built for AVX. */
+/* With gcc, a file built for AVX makes plain calls, because every function would need the slow thunk that saves all
+ * the vector state. */
 #if defined(__SSE2__) && !defined(_SOFT_FLOAT) && !defined(__APX_F__) && (defined(__clang__) || !defined(__AVX__))
 #include "x86-64-thunks.h"
 #endif
@@ -86,7 +87,7 @@
 #define MACHINE_CODE_BITS UINTPTR_MAX
 #define MACHINE_SAVED_FP 104
 #define MACHINE_SAVED_NUMBER 120
-#define MACHINE_SAVED_LINK 0 /* there is none */
+#define MACHINE_SAVED_LINK 0 /* there is no link register */
 
 #ifndef __ASSEMBLER__
 
@@ -98,7 +99,7 @@ static inline uintptr_t machine_thread_pointer(void)
     return pointer;
 }
 
-/* %fs:0 faults in a thread whose base is 0. */
+/* This reads the segment base itself, because %fs:0 faults in a thread whose base is 0. */
 static inline uintptr_t machine_thread_key(bool is_quick)
 {
     enum { arch_prctl = 158, get_fs = 0x1003 };
@@ -116,11 +117,13 @@ static inline bool machine_has_thread_pointer(void)
     return machine_thread_key(false) != 0;
 }
 
+/* The layout of a va_list. */
 struct __attribute__((may_alias)) argument_list {
     unsigned integers_used, floats_used;
     const unsigned char *in_memory, *in_registers;
 };
 
+/* Takes the next double or long double from a va_list, and returns the bits of a double. */
 static inline uint64_t take_float(struct argument_list *list, bool is_long)
 {
     const unsigned char *at = list->in_memory;

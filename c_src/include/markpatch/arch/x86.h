@@ -1,4 +1,4 @@
-/* What x86-64 and i386 share. Internal. */
+/* The definitions that x86-64 and i386 share. arch.h describes them. Internal. */
 #ifndef MARKPATCH_ARCH_X86_H
 #define MARKPATCH_ARCH_X86_H
 
@@ -6,14 +6,14 @@
  * written as bytes or in both dialects so that -masm=intel works. */
 #define MARK__TEST_OR_JUMP "21: .byte 0xa9\n.long %l[mark__on] - . - 4\n2:\n"
 #ifdef __KERNEL__
-/* An alternative that is never chosen shows objtool the way to the call path, which so gets its unwind entries. */
+/* This alternative is never chosen. It shows objtool a jump to the call path, so that the path gets unwind entries. */
 #include <asm/alternative.h>
 #include <asm/cpufeatures.h>
 #define MARK__NOP_SITE ALTERNATIVE(MARK__TEST_OR_JUMP, "jmp %l[mark__on]", ALT_NOT(X86_FEATURE_ALWAYS))
 #else
 #define MARK__NOP_SITE MARK__TEST_OR_JUMP
 #endif
-/* A note has the AT&T form of a register in either dialect. */
+/* A USDT note needs the AT&T form of a register in either dialect. */
 #define MARK__USDT_PLACE(offset, base) offset "({" base "|%%" base "})"
 #define MARK__NOP_KIND MARKPATCH_NOP
 #define MARK__NOP_DETAIL "0"
@@ -24,14 +24,14 @@
 #define MARK__PAD MARK__ENDBR
 #endif
 
-/* Functions in AT&T syntax, in a COMDAT group of this name. */
+/* Emits functions that are written in AT&T syntax, in a COMDAT group of this name. */
 #define MARK__ASSEMBLY_GROUP(name, text)                                                          \
     ".ifndef " name "\n.pushsection .text." name ",\"axG\",@progbits," name ",comdat\n"           \
     MARK__IN_ATT_SYNTAX(text) ".popsection\n.endif\n"
 #ifdef __clang__
 #define MARK__IN_ATT_SYNTAX(text) ".att_syntax\n" text
 #else
-/* Nothing says whether -masm=intel is on, but "push 1" takes two bytes in that dialect only. It is never run. */
+/* No macro reveals -masm=intel, but "push 1" takes two bytes only in that dialect. The push is never executed. */
 #define MARK__IN_ATT_SYNTAX(text)                                                                 \
     "2: push 1\n3:\n.set .Lmark_is_intel, 3b - 2b == 2\n.att_syntax\n" text                       \
     ".if .Lmark_is_intel\n.intel_syntax noprefix\n.endif\n"
@@ -44,7 +44,7 @@
 
 #define MACHINE_CLOCKSOURCE "tsc\n"
 
-/* How the vector state is saved. */
+/* The ways in which the probe dispatcher can save the vector state. */
 #define STATE_FNSAVE 0
 #define STATE_FXSAVE 1
 #define STATE_XSAVE 2
@@ -70,6 +70,7 @@ static inline bool machine_site_forms(uintptr_t code, unsigned width, uintptr_t 
     return code + 5 + (uintptr_t)distance == target;
 }
 
+/* Returns the bits of the double that is nearest to an 80-bit x87 number. */
 static inline uint64_t double_of_extended(const unsigned char *bytes)
 {
     uint64_t mantissa;
