@@ -17,7 +17,8 @@ from markpatch.patching.sites import Wanted
 from markpatch.patching.switch import Request, switch
 from markpatch.patching.target import Target
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.standard_error import has_unknown_filter, stderr_problem
+from markpatch.targets.process.procfs.maps import has_unknown_filter
+from markpatch.targets.process.standard_error import stderr_problem
 from markpatch.targets.process.target import ProcessTarget
 
 

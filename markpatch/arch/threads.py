@@ -58,6 +58,14 @@ class StubExits(NamedTuple):
     negative: StubExit
 
 
+class Barrier(NamedTuple):
+    """Code that keeps a thread from going on after its system call: a jump to itself, or a one-byte trap."""
+
+    address: int
+    code: bytes
+    traps: bool = False  # it raises SIGTRAP
+
+
 def numbers_by_name(text: str) -> dict[str, int]:
     """Parse words of the form NAME=NUMBER."""
     return {name: int(number) for name, _, number in (word.partition("=") for word in text.split())}
@@ -85,6 +93,7 @@ class ThreadRules(abc.ABC):
 
     calls: SystemCalls
     sleep_numbers: dict[str, int]  # calls that a stop does not disturb; futex is one too
+    restarted_numbers: dict[str, int]  # other calls that the kernel starts again after a stop, unchanged
     input_waits: frozenset[int]  # calls in which a program waits for work, and which a stop may disturb
     call_numbers: dict[str, int]  # those of ppoll, and of the calls that a stop can cut short
     forgets_first_argument = False  # the result replaces it, and the kernel shows its copy only during the call
@@ -110,6 +119,15 @@ class ThreadRules(abc.ABC):
     def sleeps(self) -> frozenset[int]:
         """The numbers in `sleep_numbers`."""
         return frozenset(self.sleep_numbers.values())
+
+    @functools.cached_property
+    def restarted_calls(self) -> frozenset[int]:
+        """The numbers in `restarted_numbers`."""
+        return frozenset(self.restarted_numbers.values())
+
+    @abc.abstractmethod
+    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
+        """Return the barrier for a thread that sleeps in a system call, and will return from that to `pc`."""
 
     def without_restart_syscall(self, registers: Registers) -> Registers | None:
         """For a thread that would go on by restart_syscall: return registers that repeat its own call, if any can."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from markpatch.arch.interface import signed_field
 from markpatch.arch.threads import (
+    Barrier,
     EndedCall,
     Registers,
     SignalFrame,
@@ -39,6 +40,10 @@ class _AArch64Threads(ThreadRules):
     )
     sleep_numbers = numbers_by_name(
         "pselect6=72 ppoll=73 waitid=95 nanosleep=101 clock_nanosleep=115 restart_syscall=128 sigsuspend=133 wait4=260"
+    )
+    restarted_numbers = numbers_by_name(
+        """fcntl=25 flock=32 openat=56 syslog=116 mq_timedsend=182 mq_timedreceive=183 msgrcv=188 msgsnd=189
+        openat2=437 futex_waitv=449"""
     )
     input_waits = numbers_in(
         """epoll_pwait=22 read=63 readv=65 rt_sigtimedwait=137 accept=202 recvfrom=207 recvmsg=212 accept4=242
@@ -79,6 +84,9 @@ class _AArch64Threads(ThreadRules):
             return None
         arguments = [registers[name] for name in self.arguments]
         return EndedCall(self.fragile_calls[number], number, arguments, signed(registers["x0"], 64), is_certain=False)
+
+    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
+        return Barrier(pc, _BRANCH.to_bytes(4, "little"))
 
     def call_instruction(self, registers: Registers) -> int:
         return registers["pc"] - 4

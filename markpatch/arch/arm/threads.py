@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable
 
 from markpatch.arch.threads import (
+    Barrier,
     EndedCall,
     Registers,
     SignalFrame,
@@ -18,6 +19,7 @@ from markpatch.arch.threads import (
 _THUMB, _IT_STATE = 1 << 5, 0x0600FC00  # in the CPSR
 _CORE = tuple(f"r{n}" for n in range(13))
 _SVC, _THUMB_SVC = b"\0\0\0\xef", b"\0\xdf"
+_SPIN, _THUMB_SPIN = b"\xfe\xff\xff\xea", b"\xfe\xe7"  # `b .`
 _COMPARE_R0_WITH_ZERO, _IF_LESS, _IF_EQUAL = 0xE3500000, 0xBA000000, 0x0A000000
 _ADD_R2_TO_R0, _MOVE_R2_TO_R0 = 0xE0800002, 0xE1A00002
 _LOAD_FLAGS = 0xE28F700C, 0xE8B70006, 0xE128F001  # adr r7, values; ldm r7!, {r1, r2}; msr APSR_nzcvq, r1
@@ -37,6 +39,11 @@ class _ArmThreads(ThreadRules):
         """restart_syscall=0 pause=29 wait4=114 select=142 nanosleep=162 poll=168 rt_sigsuspend=179
         clock_nanosleep=265 waitid=280 pselect6=335 ppoll=336 clock_nanosleep_time64=407 pselect6_time64=413
         ppoll_time64=414"""
+    )
+    restarted_numbers = numbers_by_name(
+        """open=5 creat=8 fcntl=55 syslog=103 flock=143 fcntl64=221 mq_timedsend=276 mq_timedreceive=277 msgsnd=301
+        msgrcv=302 openat=322 mq_timedsend_time64=418 mq_timedreceive_time64=419 futex_time64=422
+        openat2=437 futex_waitv=449"""
     )
     input_waits = numbers_in(
         """read=3 readv=145 rt_sigtimedwait=177 epoll_wait=252 accept=285 recv=291 recvfrom=292 recvmsg=297
@@ -77,6 +84,14 @@ class _ArmThreads(ThreadRules):
             return None
         arguments = [registers[name] for name in ("first_r0", *self.arguments[1:])]
         return EndedCall(self.fragile_calls[number], number, arguments, signed(registers["r0"], 32), is_certain=False)
+
+    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
+        """A Thumb barrier takes in the other half of its aligned word, since the kernel writes only a word at once."""
+        if read(pc - len(_THUMB_SVC), len(_THUMB_SVC)) != _THUMB_SVC:
+            return Barrier(pc, _SPIN)
+        if pc % 4:
+            return Barrier(pc - 2, _THUMB_SVC + _THUMB_SPIN)
+        return Barrier(pc, _THUMB_SPIN + read(pc + 2, 2))
 
     def call_instruction(self, registers: Registers) -> int:
         return self.next_instruction(registers) - len(_call_code(registers))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from markpatch.arch.interface import StoppedThread
 from markpatch.arch.threads import (
+    Barrier,
     EndedCall,
     Registers,
     SignalFrame,
@@ -94,6 +95,10 @@ class _X86Threads(ThreadRules):
     def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
         return registers["call"] if registers["ax"] == self.span - _ERESTARTNOHAND else None
 
+    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
+        """A jump to itself has two bytes, which the kernel may not write at once. So this is `int3`."""
+        return Barrier(pc, b"\xcc", traps=True)
+
     def call_instruction(self, registers: Registers) -> int:
         return registers["pc"] - _CALL_SIZE
 
@@ -138,6 +143,10 @@ class _WideThreads(_X86Threads):
         """poll=7 select=23 pause=34 nanosleep=35 wait4=61 rt_sigsuspend=130 restart_syscall=219 clock_nanosleep=230
         waitid=247 pselect6=270 ppoll=271"""
     )
+    restarted_numbers = numbers_by_name(
+        """open=2 msgsnd=69 msgrcv=70 fcntl=72 flock=73 creat=85 syslog=103 mq_timedsend=242 mq_timedreceive=243
+        openat=257 openat2=437 futex_waitv=449"""
+    )
     input_waits = numbers_in(
         """read=0 readv=19 accept=43 recvfrom=45 recvmsg=47 rt_sigtimedwait=128 epoll_wait=232 epoll_pwait=281
         accept4=288 io_uring_enter=426 epoll_pwait2=441"""
@@ -164,6 +173,11 @@ class _NarrowThreads(_X86Threads):
         """restart_syscall=0 waitpid=7 pause=29 wait4=114 select=142 nanosleep=162 poll=168 rt_sigsuspend=179
         clock_nanosleep=267 waitid=284 pselect6=308 ppoll=309 clock_nanosleep_time64=407 pselect6_time64=413
         ppoll_time64=414"""
+    )
+    restarted_numbers = numbers_by_name(
+        """open=5 creat=8 fcntl=55 syslog=103 flock=143 fcntl64=221 mq_timedsend=279 mq_timedreceive=280 openat=295
+        msgsnd=400 msgrcv=401 mq_timedsend_time64=418 mq_timedreceive_time64=419 futex_time64=422
+        openat2=437 futex_waitv=449"""
     )
     input_waits = numbers_in(
         """read=3 socketcall=102 readv=145 rt_sigtimedwait=177 epoll_wait=256 epoll_pwait=319 accept4=364 recvfrom=371

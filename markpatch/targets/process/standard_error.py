@@ -8,7 +8,7 @@ import stat
 from pathlib import Path
 
 from markpatch.patching.builtin_probe import StderrProblem
-from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, directory_of
+from markpatch.targets.process.procfs.maps import directory_of
 
 _SAMPLE_SIZE = 4096
 
@@ -22,15 +22,6 @@ def stderr_problem(pid: int) -> StderrProblem | None:
         return StderrProblem("is closed, and goes to the next file that it opens", is_seen_at_hit=False)
     except OSError:
         return None
-
-
-def has_unknown_filter(pid: int) -> bool:
-    """Return whether the process has a seccomp filter that we do not have, and so cannot tell to be harmless."""
-    try:
-        check_seccomp(pid)
-    except DeniedError:
-        return True
-    return False
 
 
 def _problem_of(process: Path) -> StderrProblem | None:

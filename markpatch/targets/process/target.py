@@ -200,7 +200,7 @@ class ProcessTarget(Target):
         """
         if self._stopped:
             return action(self._stopped)
-        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend, writes=0)
+        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend)
 
         def until_none_wakes(tracees: list[Tracee]) -> T:
             result = action(tracees)
@@ -220,10 +220,10 @@ class ProcessTarget(Target):
         """Run `action` with every one of its threads, for as long as that takes."""
         return while_stopped(self.process.pid, action, self._patience, self._call_resumer())
 
-    def _commit_stopped(self, transaction: Transaction, writes: int) -> bool:
+    def _commit_stopped(self, transaction: Transaction) -> bool:
         if self._stopped:
             return transaction.commit(self._stopped)
-        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend, writes)
+        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend, transaction.written)
         return while_stopped(
             self.process.pid, lambda tracees: transaction.commit(tracees, watch), self._patience, watch
         )
@@ -288,7 +288,7 @@ class ProcessTarget(Target):
             self.fill_rooms()
             transaction = Transaction(self.process, edits, expected, moves or {})
             if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
-                is_written = self._commit_stopped(transaction, len(edits))
+                is_written = self._commit_stopped(transaction)
             else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that
                 is_written = transaction.commit() and all(self.process.read(at, len(it)) == it for at, it in hook_words)
             if not is_written:

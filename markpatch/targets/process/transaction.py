@@ -131,10 +131,25 @@ class Transaction:
             move_threads(self._process, stopped, self._moves)
         if self._parked:
             self._parked.move()
+        if watch is None or not watch.has_sleepers:
+            self._write()
+            return True
+        with watch.barriers() as woken:
+            if not all(map(self._holds, self._groups)):  # a thread that has woken may have changed something
+                return False
+            move_threads(self._process, woken, self._moves)
+            self._write()
+        return True
+
+    @property
+    def written(self) -> list[range]:
+        """The run-time addresses of the edits."""
+        return [range(edit.offset, edit.offset + len(edit.new)) for edit in self._edits]
+
+    def _write(self) -> None:
+        """Make all the edits, or else undo those that were made and raise."""
         pending = deque(MemoryWrite(edit.offset, edit.new) for edit in self._edits)
         try:
-            if watch:
-                self._write_beside_sleepers(pending, watch)
             self._process.write_all(pending)
         except (OSError, DeniedError):
             count = len(self._edits) - len(pending)
@@ -143,18 +158,6 @@ class Transaction:
                     self._process.write(written.offset, written.old)
             with self._process.writing(self._edits[min(count, len(self._edits) - 1)].subject):
                 raise
-        return True
-
-    def _write_beside_sleepers(self, pending: deque[MemoryWrite], watch: SleeperWatch) -> None:
-        """Make writes one by one for as long as any thread is left asleep, looking at those before and after each."""
-        while watch.has_sleepers:
-            if woken := watch.stop_woken():
-                move_threads(self._process, woken, self._moves)
-            elif pending:
-                self._process.write(*pending[0])
-                pending.popleft()
-            else:
-                return
 
     def _holds(self, group: list[Expectation]) -> bool:
         start = group[0].run_time_address

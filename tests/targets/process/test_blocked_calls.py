@@ -1,6 +1,5 @@
 """A system call ends as it would have, though its thread is stopped or borrowed meanwhile."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -14,8 +13,7 @@ from support.tracing import code_of, eventually, has_buffers, program
 import markpatch
 from markpatch.targets.process.blocked_calls import sleepers
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.procfs.family import descendants
-from markpatch.targets.process.procfs.maps import blocked_call, threads_of
+from markpatch.targets.process.procfs.maps import blocked_call
 from markpatch.targets.process.target import change_process
 
 TIMEOUT_MS = 5000
@@ -41,8 +39,8 @@ def come_and_go(pid, pattern="ended", **options):
 
 @pytest.fixture
 def no_sleepers(monkeypatch):
-    """Has every thread stopped, as those are that have slept only briefly."""
-    monkeypatch.setattr(sleepers, "_MOST_LOOKS", 0)
+    """Has every thread stopped, as those are that no barrier can hold."""
+    monkeypatch.setattr(sleepers.SleeperWatch, "_stays_asleep", lambda *_: False)
 
 
 @pytest.mark.parametrize(
@@ -205,41 +203,6 @@ def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, tmp_path):
         assert target.ask()[0] == "3"
 
 
-def test_a_sleeper_that_wakes_during_the_writes_is_stopped(tmp_path, monkeypatch):
-    text = """static int pair[2];
-    static volatile int sum;
-    static void *wait_then_spin(void *_) {
-        recv(pair[0], &(short){0}, 2, MSG_WAITALL);
-        for (;;) sum = hit(3), usleep(10);
-        return _;
-    }
-    static void wake(int number) { write(pair[1], "xx", 2); }
-    int main(void) {
-        pthread_t thread;
-        socketpair(AF_UNIX, SOCK_STREAM, 0, pair), pthread_create(&thread, 0, wait_then_spin, 0);
-        if (fork() == 0) return signal(SIGUSR1, wake), prctl(PR_SET_PDEATHSIG, SIGKILL), pause(), pause();
-        ANSWER(printf("%d ", sum))
-    }"""
-    stopped, stop_woken = [], sleepers.SleeperWatch.stop_woken
-
-    def wake_first(watch):
-        if not stopped:
-            os.kill(child, signal.SIGUSR1)
-            eventually(lambda: blocked_call(target.pid, sleeper) != call)
-        stopped.extend(woken := stop_woken(watch))
-        return woken
-
-    with Target(program(tmp_path, "#include <sys/socket.h>\n" + text), user=None) as target:
-        (sleeper,), (child,) = set(threads_of(target.pid)) - {target.pid}, descendants([target.pid])
-        time.sleep(0.5)
-        call = blocked_call(target.pid, sleeper)
-        monkeypatch.setattr(sleepers.SleeperWatch, "stop_woken", wake_first)
-        with markpatch.trace("app:ev", pid=target.pid) as trace:
-            assert next(iter(trace)).args == (3,)
-        assert [tracee.thread for tracee in stopped] == [sleeper]
-        eventually(lambda: target.ask()[0] == "16 ok")
-
-
 def test_a_process_that_keeps_closing_libraries_is_attached_to_every_time(tmp_path):
     text = """static void *churn(void *_) {
         const char *names[] = {"libm.so.6", "libresolv.so.2", "libutil.so.1"};
@@ -282,12 +245,12 @@ def test_a_sleep_goes_on_under_a_filter_that_kills_for_restart_syscall(tmp_path)
 
 def test_a_request_to_end_the_tool_waits_until_the_threads_are_released(tmp_path):
     script = """import os, signal, sys, time
-from markpatch.targets.process.module_cache import Preparations
+from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.target import change_process
 def end_ourselves(_threads):
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(0.1)
-change_process(int(sys.argv[1]), lambda target: target.while_all_stopped(end_ourselves), Preparations())"""
+change_process(int(sys.argv[1]), lambda target: target.while_all_stopped(end_ourselves), ModuleCache())"""
     with subprocess.Popen([program(tmp_path, WRITER)], stdout=subprocess.PIPE) as writer:
         eventually(lambda: is_writing(writer.pid))
         assert capture(sys.executable, "-c", script, writer.pid).returncode == -signal.SIGTERM

@@ -7,7 +7,6 @@ return the part of a transfer that they have done (see signal(7), and docs/live.
 import errno
 import math
 import os
-import re
 import select
 import socket
 import struct
@@ -16,55 +15,29 @@ from typing import NamedTuple
 
 from markpatch.arch.threads import EndedCall
 from markpatch.elf.relocations import word_code
+from markpatch.targets.process.blocked_calls.call_arguments import (
+    COPIES,
+    MILLISECOND_TIMEOUTS,
+    MSG_WAITFORONE,
+    READS,
+    RING_ABS_TIMER,
+    RING_EXT_ARG,
+    RING_EXT_ARG_REG,
+    RING_GETEVENTS,
+    WRITES,
+    CallRequest,
+    decode_call,
+    read_words,
+)
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.descriptors import Descriptor, FileKind, OpenFile
-from markpatch.targets.process.procfs.maps import BlockedCall
 
 _LONGEST_TRANSFER = 0x7FFFF000  # the kernel cuts any longer one to this
 _MOST_BUFFERS = 1024
 _ERESTARTSYS = 512
-_MSG_WAITFORONE = 0x10000
 _IO_EVENT_SIZE = 32
-_RING_GETEVENTS, _RING_EXT_ARG, _RING_ABS_TIMER, _RING_EXT_ARG_REG = 1, 8, 32, 64
+_UNFINISHED_OUTPUTS = FileKind.PIPE, FileKind.EVENTS, FileKind.OTHER  # a copy to one of these may end short by itself
 _RING_ARGUMENT = struct.Struct("<16sQ")  # a struct io_uring_getevents_arg, which ends in a pointer to its timeout
-_IPC_SEMTIMEDOP = 4
-
-# For each call that has a timeout: which argument that is.
-_MILLISECONDS = {"epoll_wait": 3, "epoll_pwait": 3}
-_TIMESPECS = {"rt_sigtimedwait": 2, "semtimedop": 3, "io_getevents": 4, "io_pgetevents": 4, "ipc": 5}
-_TIMESPECS_64 = {"epoll_pwait2": 3} | {f"{name}_time64": index for name, index in _TIMESPECS.items()}
-
-_READS = {"read", "readv", "preadv2", "recv", "recvfrom", "recvmsg", "recvmmsg", "recvmmsg_time64", "accept", "accept4"}
-_WRITES = {"write", "writev", "pwritev2", "send", "sendto", "sendmsg", "sendmmsg", "sendfile", "sendfile64", "connect"}
-# For each call that takes MSG_ flags: which argument they are.
-_FLAGS = {"recvmsg": 2, "sendmsg": 2} | dict.fromkeys(
-    ["send", "sendto", "sendmmsg", "recv", "recvfrom", "recvmmsg", "recvmmsg_time64"], 3
-)
-# By the first argument of socketcall: the call that it stands for, and how many arguments that has.
-_SOCKET_CALLS = {
-    3: ("connect", 3),
-    5: ("accept", 3),
-    9: ("send", 4),
-    10: ("recv", 4),
-    11: ("sendto", 6),
-    12: ("recvfrom", 6),
-    16: ("sendmsg", 3),
-    17: ("recvmsg", 3),
-    18: ("accept4", 4),
-    19: ("recvmmsg", 5),
-    20: ("sendmmsg", 4),
-}
-_RESUMED_IN_PLACE = ("epoll_", "rt_sigtimedwait", "sem", "ipc")
-_PLAIN_READS = ("read", "readv", "recv", "recvfrom", "recvmsg", "accept", "accept4")
-# Here every system call is made by a function of its own, whose callers expect nothing of the argument registers.
-_C_LIBRARY = re.compile(r".*/(libc|libpthread|ld-musl)[-.][^/]*|\[vdso]")
-
-
-class CallRequest(NamedTuple):
-    """A system call to make."""
-
-    name: str
-    arguments: Sequence[int]
 
 
 class Wait(NamedTuple):
@@ -87,31 +60,6 @@ class _Buffer(NamedTuple):
     size: int
 
 
-def is_in_c_library(process: Process, pc: int) -> bool:
-    """Return whether a system call at this address is sure not to need its argument registers afterwards."""
-    mapping = process.mapping_at(pc)
-    return mapping is not None and _C_LIBRARY.fullmatch(mapping.path) is not None
-
-
-def is_stop_unseen(process: Process, thread: int, call: BlockedCall) -> bool:
-    """Return whether a sleeping thread is sure to be back in the same call, at the same instruction, after a stop."""
-    rules = process.architecture.threads
-    name = rules.fragile_calls.get(call.number, "")
-    if name.startswith(_RESUMED_IN_PLACE):
-        return is_in_c_library(process, call.pc)
-    if name not in _PLAIN_READS:
-        return call.number in rules.sleeps or call.number == rules.calls.futex
-    file = Descriptor(process.pid, thread, call.arguments[0] & 0xFFFFFFFF).describe()
-    waits_for_all = _message_flags(name, call.arguments) & socket.MSG_WAITALL
-    is_known = file.is_socket or file.kind in (FileKind.PIPE, FileKind.TERMINAL)
-    return is_known and file.least_read == 1 and not file.read_timeout and not waits_for_all
-
-
-def _message_flags(name: str, arguments: Sequence[int]) -> int:
-    """Return a call's MSG_ flags, or 0 if it takes none."""
-    return arguments[_FLAGS[name]] if name in _FLAGS else 0
-
-
 class CutCall:
     """A call that a thread has just ended, which may be only because we stopped it."""
 
@@ -124,14 +72,12 @@ class CutCall:
         """
         self._process, self._thread, self._slept, self._store = process, thread, slept, store
         self._pointer_size = process.architecture.pointer_size
-        self._name, self._arguments, self._result = call.name, list(call.arguments), call.result
-        if call.name == "socketcall" and call.arguments[0] in _SOCKET_CALLS:
-            self._name, count = _SOCKET_CALLS[call.arguments[0]]
-            self._arguments = self._words(call.arguments[1], count) + [0] * (6 - count)
-        self._flags = _message_flags(self._name, self._arguments)
+        self._request, self._result = decode_call(process, call.name, call.arguments), call.result
+        self._name, self._arguments = self._request
+        self._flags = self._request.message_flags
 
     def remainder(self) -> Remainder | None:
-        """Return None if the call has ended as it would have anyway."""
+        """Return what is left to do, or None if the call has ended as it would have anyway."""
         if self._name == "io_uring_enter":
             return self._rest_of_ring_wait()
         if self._result == -errno.EINTR:
@@ -142,7 +88,7 @@ class CutCall:
             return self._rest_of_events()
         if "mmsg" in self._name:
             return self._rest_of_messages()
-        if self._name in ("sendfile", "sendfile64", "splice", "copy_file_range"):
+        if self._name in COPIES:
             return self._rest_of_copy()
         if self._name == "getrandom" and self._result < min(self._arguments[1], _LONGEST_TRANSFER):
             address, size, flags = self._arguments[:3]
@@ -150,10 +96,6 @@ class CutCall:
                 CallRequest(self._name, [address + self._result, size - self._result, flags]), self._result
             )
         return self._rest_of_transfer()
-
-    def _words(self, address: int, count: int) -> list[int]:
-        data = self._process.read(address, count * self._pointer_size).ljust(count * self._pointer_size, b"\0")
-        return list(struct.unpack(f"<{count}{word_code(self._pointer_size)}", data))
 
     def _store_words(self, *words: int) -> int:
         return self._store(struct.pack(f"<{len(words)}{word_code(self._pointer_size)}", *words))
@@ -183,16 +125,13 @@ class CutCall:
 
     def _shortened_timeout(self) -> dict[int, int]:
         """Return the changes to the arguments that leave the call only the rest of its timeout."""
-        name = self._name
-        if name in _MILLISECONDS:
-            timeout = self._arguments[_MILLISECONDS[name]] & 0xFFFFFFFF
-            return {} if timeout >> 31 else {_MILLISECONDS[name]: math.ceil(self._time_left(timeout / 1000) * 1000)}
-        index = _TIMESPECS.get(name, _TIMESPECS_64.get(name))
-        if index is None or (name == "ipc" and self._arguments[0] & 0xFFFF != _IPC_SEMTIMEDOP):
-            return {}
-        return {
-            index: self._shortened_timespec(self._arguments[index], 8 if name in _TIMESPECS_64 else self._pointer_size)
-        }
+        if position := MILLISECOND_TIMEOUTS.get(self._name):
+            timeout = self._arguments[position] & 0xFFFFFFFF
+            return {} if timeout >> 31 else {position: math.ceil(self._time_left(timeout / 1000) * 1000)}
+        if timespec := self._request.timespec_argument(self._pointer_size):
+            position, field_size = timespec
+            return {position: self._shortened_timespec(self._arguments[position], field_size)}
+        return {}
 
     def _rest_of_wait(self) -> Remainder:
         if not self._slept:
@@ -202,8 +141,8 @@ class CutCall:
             return Remainder(None if request.arguments == self._arguments else request)
         if self._name == "splice":
             return Remainder(wait=self._wait_for(0, is_read=True) or self._wait_for(2, is_read=False))
-        if self._name in _READS | _WRITES:
-            return Remainder(wait=self._wait_for(0, is_read=self._name in _READS))
+        if self._name in READS | WRITES:
+            return Remainder(wait=self._wait_for(0, is_read=self._name in READS))
         return Remainder()
 
     def _wait_for(self, index: int, is_read: bool, file: OpenFile | None = None) -> Wait | None:
@@ -219,14 +158,14 @@ class CutCall:
         return Wait(request, -errno.EINPROGRESS if self._name == "connect" else -errno.EAGAIN)
 
     def _rest_of_ring_wait(self) -> Remainder | None:
-        """This call reports how many requests it has submitted, however its wait for their results has ended."""
+        """Finish an io_uring_enter, which reports what it has submitted however its wait for the results has ended."""
         flags, argument = self._arguments[3:5]
-        if not flags & _RING_GETEVENTS or (self._result < 0 and self._result != -errno.EINTR):
+        if not flags & RING_GETEVENTS or (self._result < 0 and self._result != -errno.EINTR):
             return None
         if self._slept is None:
             return Remainder() if self._result < 0 else None
         changes = {1: 0}
-        if flags & (_RING_EXT_ARG | _RING_ABS_TIMER | _RING_EXT_ARG_REG) == _RING_EXT_ARG:
+        if flags & (RING_EXT_ARG | RING_ABS_TIMER | RING_EXT_ARG_REG) == RING_EXT_ARG:
             data = self._process.read(argument, _RING_ARGUMENT.size).ljust(_RING_ARGUMENT.size, b"\0")
             others, timeout = _RING_ARGUMENT.unpack(data)
             changes[4] = self._store(_RING_ARGUMENT.pack(others, self._shortened_timespec(timeout, 8)))
@@ -241,8 +180,8 @@ class CutCall:
         return Remainder(self._with(changes | self._shortened_timeout()), done)
 
     def _rest_of_messages(self) -> Remainder | None:
-        (vector, count), done, is_read = self._arguments[1:3], self._result, self._name in _READS
-        if done >= min(count, _MOST_BUFFERS) or self._flags & _MSG_WAITFORONE:
+        (vector, count), done, is_read = self._arguments[1:3], self._result, self._name in READS
+        if done >= min(count, _MOST_BUFFERS) or self._flags & MSG_WAITFORONE:
             return None
         file = self._descriptor().describe()
         if file.kind is not FileKind.MESSAGE_SOCKET:
@@ -257,10 +196,10 @@ class CutCall:
         return Remainder(request, done, self._wait_for(0, is_read, file))
 
     def _rest_of_copy(self) -> Remainder | None:
-        """The kernel has advanced the offsets. A copy into a pipe ends once that is full, stop or no stop."""
+        """Finish a copy, whose offsets the kernel has advanced. A copy into a pipe ends anyway once that is full."""
         output, size = (0, 3) if self._name.startswith("sendfile") else (2, 4)
         left = min(self._arguments[size], _LONGEST_TRANSFER) - self._result
-        if left <= 0 or (file := self._descriptor(output).describe()).kind in (FileKind.PIPE, FileKind.OTHER):
+        if left <= 0 or (file := self._descriptor(output).describe()).kind in _UNFINISHED_OUTPUTS:
             return None
         changes = {size: left}
         if self._name == "splice":  # once it has copied anything, it does not wait for its pipe to be filled again
@@ -273,24 +212,24 @@ class CutCall:
         if name in ("read", "write", "recv", "recvfrom", "send", "sendto"):
             return [_Buffer(address, count)]
         if name in ("recvmsg", "sendmsg"):
-            _, _, address, count, control = self._words(address, 5)
+            _, _, address, count, control = read_words(self._process, address, 5)
             if name == "recvmsg" and control:  # the kernel has overwritten the size of that, and more may come for it
                 return []
         elif name not in ("readv", "writev") and not (name in ("preadv2", "pwritev2") and not self._arguments[5]):
             return []
-        words = self._words(address, 2 * min(count, _MOST_BUFFERS))
+        words = read_words(self._process, address, 2 * min(count, _MOST_BUFFERS))
         return list(map(_Buffer, words[::2], words[1::2]))
 
     def _least_transferred(self, file: OpenFile, size: int) -> int:
         """Return how many of `size` bytes the call transfers if nothing interrupts it."""
-        if self._name in _WRITES:
+        if self._name in WRITES:
             return size if file.kind in (FileKind.PIPE, FileKind.STREAM_SOCKET, FileKind.TERMINAL) else 0
         if file.kind is FileKind.ENDLESS or (file.kind is FileKind.STREAM_SOCKET and self._flags & socket.MSG_WAITALL):
             return size
         return min(size, file.least_read) if file.kind in (FileKind.STREAM_SOCKET, FileKind.TERMINAL) else 0
 
     def _rest_of_transfer(self) -> Remainder | None:
-        buffers, done, is_read = self._buffers(), self._result, self._name in _READS
+        buffers, done, is_read = self._buffers(), self._result, self._name in READS
         size = min(sum(buffer.size for buffer in buffers), _LONGEST_TRANSFER)
         if done >= size or self._flags & (socket.MSG_OOB | socket.MSG_ERRQUEUE):
             return None

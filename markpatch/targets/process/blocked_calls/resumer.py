@@ -14,14 +14,22 @@ from typing import NamedTuple
 
 from markpatch.arch.threads import EndedCall, Registers, StubExit, StubExits
 from markpatch.errors import RefusedError
-from markpatch.targets.process.blocked_calls.remainders import CallRequest, CutCall, Remainder, is_in_c_library
+from markpatch.targets.process.blocked_calls.call_arguments import CallRequest, is_in_c_library
+from markpatch.targets.process.blocked_calls.remainders import CutCall, Remainder
 from markpatch.targets.process.blocked_calls.selects import shorten_timeout, timed_select
+from markpatch.targets.process.blocked_calls.stop_effects import StopEffect, needs_restart_syscall, stop_effect
 from markpatch.targets.process.modules import Process
-from markpatch.targets.process.procfs.maps import blocked_call, check_seccomp
+from markpatch.targets.process.procfs.maps import (
+    BlockedCall,
+    blocked_call,
+    check_seccomp,
+    has_unknown_filter,
+    status_of,
+)
 from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run
 from markpatch.targets.process.ptrace.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread
-from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee
+from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee, UnsafeStopError
 from markpatch.targets.process.scratch_regions import GRAIN, ProcessRegion, free_address, map_room, read_rooms
 
 _RECORD = "resumed_call"
@@ -29,8 +37,10 @@ _MOST_DATA, _MOST_CODE = 17 << 10, 1 << 10  # for one call, which may have 1024 
 
 _TRIES = 4
 _WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
+_YOUNG_SLEEP = 0.01  # seconds; a timeout that has run for less may start again
 
-Lender = Callable[[Tracee, Callable[[RemoteThread], None]], None]
+# Runs an action in which a stopped thread makes remote calls.
+RemoteCaller = Callable[[Tracee, Callable[[RemoteThread], None]], None]
 
 
 class _StoppedCall(NamedTuple):
@@ -41,17 +51,22 @@ class _StoppedCall(NamedTuple):
     began: float | None  # by time.monotonic(), if it was seen asleep in the call
 
 
+class _Prediction(NamedTuple):
+    """What a stop would do to one call."""
+
+    call: BlockedCall
+    effect: StopEffect
+
+
 class CallResumer(StopObserver):
-    """Watches the stops of one process's threads."""
+    """Finishes the calls that stops cut short in one process, and refuses to stop a thread where it could not."""
 
-    def __init__(self, process: Process, check_calls: Callable[[], None], lend: Lender) -> None:
-        """`check_calls` raises if the process may be killed for calls that are not its own.
-
-        `lend` runs an action with a stopped thread as the borrowed one.
-        """
-        self._process, self._check_calls, self._lend = process, check_calls, lend
+    def __init__(self, process: Process, check_calls: Callable[[], None], call_with: RemoteCaller) -> None:
+        """`check_calls` raises if the process may be killed for calls that are not its own."""
+        self._process, self._check_calls, self._call_with = process, check_calls, call_with
         self._rules = process.architecture.threads
         self._sleeps: dict[int, Sleep] = {}  # by thread
+        self._effects: dict[int, _Prediction] = {}  # by thread
         self._room: ProcessRegion | None = None  # the last that was used
         self._selecting_since: dict[Tracee, float] = {}  # when each thread that is in a select was stopped
         self._interruptions: dict[Tracee, _StoppedCall] = {}
@@ -65,24 +80,71 @@ class CallResumer(StopObserver):
             return True
         return False
 
+    @functools.cached_property
+    def _allows_stubs(self) -> bool:
+        """Whether stubs may be used. No seccomp filter has been judged, or vouched for, with their calls in mind."""
+        return not has_unknown_filter(self._process.pid)
+
     def look_at(self, threads: Sequence[int]) -> None:
-        finder = SleepFinder(self._process.pid)
         for thread in threads:
             self._sleeps.pop(thread, None)
-            call = blocked_call(self._process.pid, thread)
-            if call and call.number in self._rules.fragile_calls and (sleep := finder.sleep_of(thread)):
+            if call := blocked_call(self._process.pid, thread):
+                self._may_wake(thread, call)  # this refuses early, and does the slow part before any thread stops
+        finder = SleepFinder(self._process.pid)
+        for thread in threads:
+            known = self._effects.get(thread)
+            if known and known.call.number in self._rules.fragile_calls and (sleep := finder.sleep_of(thread)):
                 self._sleeps[thread] = sleep
 
     def should_interrupt(self, tracee: Tracee) -> bool:
         sleep = self._sleeps.get(tracee.thread)
         if sleep and last_run(tracee.pid, tracee.thread) != sleep.last_run:
             del self._sleeps[tracee.thread]
-        if self._rules.forgets_first_argument and tracee.thread not in self._sleeps:
+        if tracee.thread not in self._sleeps and (self._rules.forgets_first_argument or not self._allows_stubs):
             self._watch_for_call(tracee)
-        return True
+        call = blocked_call(tracee.pid, tracee.thread)
+        return call is None or self._may_wake(tracee.thread, call)
+
+    def _may_wake(self, thread: int, call: BlockedCall) -> bool:
+        """Return whether to wake a blocked thread or leave it asleep. Raises UnsafeStopError if neither will do."""
+        pid, effect = self._process.pid, self._effect_on(thread, call)
+        # Only an interruptible sleep is broken by a stop.
+        if effect is StopEffect.NONE or not status_of(pid, thread).get("State", "").startswith("S"):
+            return True
+        if self._stays_asleep(thread, call, effect.is_repairable):
+            return False
+        if effect.is_repairable:
+            return True
+        if effect is StopEffect.RESTARTS_TIMEOUT:
+            sleep = SleepFinder(pid).sleep_of(thread)
+            if sleep is None or time.monotonic() - sleep.began < _YOUNG_SLEEP:
+                return True
+        name = self._rules.fragile_calls.get(call.number, f"number {call.number}")
+        harm = "start its timeout again" if effect is StopEffect.RESTARTS_TIMEOUT else "cut it short"
+        raise UnsafeStopError(
+            f"process {pid}: thread {thread} is blocked in a system call ({name}), and a stop could {harm}; "
+            "try again once the call has returned, or start the program with `markpatch trace` or `markpatch run`"
+        )
+
+    def _stays_asleep(self, thread: int, call: BlockedCall, is_repairable: bool) -> bool:
+        """Return whether to leave a thread asleep whose call a stop would disturb. Only a subclass can."""
+        return False
+
+    def _effect_on(self, thread: int, call: BlockedCall) -> StopEffect:
+        known = self._effects.get(thread)
+        if known is None or known.call != call:
+            effect = stop_effect(self._process, thread, call, self._allows_stubs)
+            if needs_restart_syscall(self._process, call) and self._is_filtered and not self._is_ours(call):
+                effect = StopEffect.CUTS_SHORT
+            known = self._effects[thread] = _Prediction(call, effect)
+        return known.effect
+
+    def _is_ours(self, call: BlockedCall) -> bool:
+        """Return whether our own code has made a call. Its waits may start again."""
+        return any(call.pc in region.span for region in read_rooms(self._process))
 
     def _watch_for_call(self, tracee: Tracee) -> None:
-        """A call can be finished only if it was seen, so a thread that often sleeps is interrupted while it does."""
+        """Wait briefly for a running thread to sleep, so that we know which call, if any, the stop interrupts."""
         deadline = time.monotonic() + _WATCHING
         while True:
             before, call = last_run(tracee.pid, tracee.thread), blocked_call(tracee.pid, tracee.thread)
@@ -159,11 +221,11 @@ class CallResumer(StopObserver):
         resumed = resumption.plan(remainder) if remainder else None
         room, was_mapped = resumption.room, True
         if room:
-            check_seccomp(self._process.pid)  # no filter has been judged, or vouched for, with a stub's calls in mind
+            check_seccomp(self._process.pid)
             room.add_record({_RECORD: tracee.thread})
             was_mapped = room.is_mapped
             if not was_mapped:
-                self._lend(tracee, lambda thread: map_room(self._process, room, thread.system_call))
+                self._call_with(tracee, lambda thread: map_room(self._process, room, thread.system_call))
             room.fill(self._process)
         self._room = room or resumption.earlier_room
         if resumed and was_mapped:
@@ -171,7 +233,7 @@ class CallResumer(StopObserver):
         return was_mapped
 
     def _set_registers(self, tracee: Tracee, registers: Registers) -> None:
-        """Borrowing the thread may have let it enter a signal's handler, which ends its call for good."""
+        """Set a thread up to go on, unless a remote call has let it enter a signal handler, which ends its call."""
         if tracee.registers(self._process.architecture)["sp"] == registers["sp"]:
             tracee.set_registers(self._process.architecture, registers)
 

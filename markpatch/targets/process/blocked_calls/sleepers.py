@@ -1,94 +1,136 @@
 """Leaves a thread asleep while the rest of its process is stopped, where waking it would show (docs/live.md).
 
-Such a thread is in the kernel, so it runs none of the code that is being written. It is looked at again before each
-write, and stopped like the others as soon as it has woken.
+Such a thread is in the kernel, and we are its tracer, so a signal stops it before any handler runs. Its only way back
+into the program is the instruction after its system call. While memory is being written, that instruction is replaced
+by a barrier, so the thread cannot run code that is half written.
 """
 
+import contextlib
 import functools
+import os
+import signal
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from markpatch.targets.process.blocked_calls.remainders import is_stop_unseen
-from markpatch.targets.process.blocked_calls.resumer import CallResumer, Lender, holds_stubs
-from markpatch.targets.process.modules import Process
-from markpatch.targets.process.procfs.maps import BlockedCall, DeniedError, blocked_call, check_seccomp, threads_of
-from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run
-from markpatch.targets.process.ptrace.positions import has_signal_frame
-from markpatch.targets.process.ptrace.tracee import OutOfDateError, Tracee, stop_threads
+from markpatch.arch.threads import Barrier
+from markpatch.targets.process.blocked_calls.resumer import CallResumer, RemoteCaller, holds_stubs
+from markpatch.targets.process.modules import MemoryWrite, Process
+from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of, threads_of
+from markpatch.targets.process.ptrace.positions import saved_contexts
+from markpatch.targets.process.ptrace.tracee import BusyError, OutOfDateError, Stop, Tracee, stop_threads
 from markpatch.targets.process.scratch_regions import read_rooms
 
-_LONG_SLEEP = 0.2  # seconds. A thread that wakes more often is too likely to wake between a look and a write
-_MOST_LOOKS = 4000  # for one stop; each takes some microseconds, during which the other threads stand still
+_LONGEST_CALL = 4  # bytes in an instruction that makes a system call
+_SETTLING = 0.005  # seconds for which a thread that has woken may run on, to reach a barrier or sleep again
+_MOST_ROUNDS = 8  # of placing barriers, for threads that keep going to sleep somewhere else
+_SIGTRAP_BIT = 1 << signal.SIGTRAP - 1
+_CALLS_WITH_OWN_MASK = ("rt_sigtimedwait", "epoll_pwait", "io_pgetevents", "io_uring_enter")
+
+
+class _Sleeper(NamedTuple):
+    """How one thread is left asleep."""
+
+    call: BlockedCall
+    barrier: Barrier | None = None  # None if nothing is to be written during the stop
+    blocks_sigtrap: bool = False
 
 
 class SleeperWatch(CallResumer):
-    """Chooses the threads that stay asleep during one stop, and keeps an eye on them."""
+    """Chooses the threads that stay asleep during one stop, and keeps them from running while memory is written."""
 
-    def __init__(self, process: Process, check_calls: Callable[[], None], lend: Lender, writes: int) -> None:
-        """`writes` is how many will be made while the process is stopped."""
-        super().__init__(process, check_calls, lend)
-        self._most_sleepers = _MOST_LOOKS // (writes + 1)
+    def __init__(
+        self, process: Process, check_calls: Callable[[], None], call_with: RemoteCaller, written: Sequence[range] = ()
+    ) -> None:
+        """`written` has the run-time addresses that will be written while the process is stopped."""
+        super().__init__(process, check_calls, call_with)
+        self._written = written
         self._seen: set[int] = set()
-        self._chosen: dict[int, BlockedCall] = {}  # by thread
-        self._sleepers: dict[Tracee, BlockedCall] = {}
+        self._plans: dict[int, _Sleeper] = {}  # the latest for each thread, be it still asleep or not
+        self._sleepers: dict[Tracee, _Sleeper] = {}
+        self._trap_ends: set[int] = set()  # the program counters with which a thread can stop after a barrier's trap
 
     def look_at(self, threads: Sequence[int]) -> None:
-        pid, finder = self._process.pid, SleepFinder(self._process.pid)
-        is_first_look = not self._seen  # at any other, some threads may be stopped already
         self._seen.update(threads)
-        sleeps: dict[int, Sleep] = {}
-        for thread in threads:
-            self._chosen.pop(thread, None)
-            call = blocked_call(pid, thread) if len(sleeps) + len(self._sleepers) < self._most_sleepers else None
-            if call and self._must_not_wake(thread, call) and (sleep := finder.sleep_of(thread)):
-                sleeps[thread] = sleep
-        if is_first_look:
-            self._await_long_sleeps(sleeps)
-        self._chosen |= {thread: sleep.call for thread, sleep in sleeps.items() if _is_long(sleep)}
-        self._drop_those_in_our_way()
         super().look_at(threads)
 
-    def _await_long_sleeps(self, sleeps: dict[int, Sleep]) -> None:
-        """Wait until each sleep has either ended, and is removed, or turned out to be a long one."""
-        pid = self._process.pid
-        while short := [thread for thread, sleep in sleeps.items() if not _is_long(sleep)]:
-            time.sleep(0.002)
-            for thread in short:
-                if (blocked_call(pid, thread), last_run(pid, thread)) != (sleeps[thread].call, sleeps[thread].last_run):
-                    del sleeps[thread]
+    def _stays_asleep(self, thread: int, call: BlockedCall, is_repairable: bool) -> bool:
+        # A stub cannot be unwound, so it is avoided where another thread could cancel this one there.
+        if is_repairable and len(self._seen) == 1:
+            return False
+        if thread in self._plans and self._plans[thread].call == call:
+            return True
+        if self._is_in_our_way(call):
+            return False
+        plan = self._plan_barrier(thread, call) if self._written else _Sleeper(call)
+        if plan:
+            self._plans[thread] = plan
+        return plan is not None
 
     @functools.cached_property
-    def _forbids_stubs(self) -> bool:
-        try:
-            check_seccomp(self._process.pid)
-        except DeniedError:
-            return True
-        return False
+    def _added_code(self) -> list[range]:
+        return [region.span for region in read_rooms(self._process) if not holds_stubs(region)]
 
-    def _must_not_wake(self, thread: int, call: BlockedCall) -> bool:
-        if self._is_filtered:
-            return True
-        is_fragile = call.number in self._rules.fragile_calls
-        if is_fragile and self._forbids_stubs:
-            return True
-        if is_fragile and len(self._seen) == 1:
-            return False  # a stub can finish its call, and there is no other thread that could cancel it meanwhile
-        return not is_stop_unseen(self._process, thread, call)
+    def _is_in_our_way(self, call: BlockedCall) -> bool:
+        """Return whether a thread will go on in our own code, or in code that is to be written. It has to be seen."""
+        places = [call.pc, call.sp, *(frame.pc for frame in saved_contexts(self._process, call.sp))]
+        return any(place in span for span in (*self._added_code, *self._written) for place in places)
 
-    def _drop_those_in_our_way(self) -> None:
-        """Whoever stops the process has to see a thread that is inside our own code, or inside a signal handler."""
-        if not self._chosen:
-            return
-        ours = [room.span for room in read_rooms(self._process) if not holds_stubs(room)]
-        for thread, call in list(self._chosen.items()):
-            if any(call.pc in span or call.sp in span for span in ours) or has_signal_frame(self._process, call.sp):
-                del self._chosen[thread]
+    def _plan_barrier(self, thread: int, call: BlockedCall) -> _Sleeper | None:
+        """Return None if no barrier can follow this call without leaving a trace."""
+        process = self._process
+        barrier, mapping = self._rules.barrier(call.pc, process.read), process.mapping_at(call.pc)
+        if mapping is None or not mapping.permissions.endswith("p"):
+            return None
+        end = barrier.address + len(barrier.code)
+        if any(span.start < end and call.pc - _LONGEST_CALL < span.stop for span in self._written):
+            return None
+        if len(barrier.code) > 1 and not process.architecture.is_written_whole(barrier.address, len(barrier.code)):
+            return None
+        if not barrier.traps:
+            return _Sleeper(call, barrier)
+        # For a trap whose signal is ignored or blocked, the kernel unblocks the signal and forgets its action.
+        status = status_of(process.pid, thread)
+        is_ignored, is_caught, is_blocked = (
+            bool(int(status.get(name, "0"), 16) & _SIGTRAP_BIT) for name in ("SigIgn", "SigCgt", "SigBlk")
+        )
+        if is_ignored or (is_caught and (is_blocked or self._hides_signal_mask(call))):
+            return None
+        return _Sleeper(call, barrier, is_blocked)
+
+    def _hides_signal_mask(self, call: BlockedCall) -> bool:
+        """Return whether a call may have replaced the thread's signal mask for as long as it waits."""
+        name = self._rules.fragile_calls.get(call.number, "")
+        return name.startswith(_CALLS_WITH_OWN_MASK) and not (name.startswith("epoll") and call.arguments[4] == 0)
 
     def should_interrupt(self, tracee: Tracee) -> bool:
-        if call := self._chosen.pop(tracee.thread, None):
-            self._sleepers[tracee] = call
-            return False
-        return super().should_interrupt(tracee)
+        if super().should_interrupt(tracee):
+            return True
+        self._sleepers[tracee] = self._plans[tracee.thread]
+        return False
+
+    def stopped(self, tracee: Tracee) -> None:
+        if self._trap_ends and tracee.thread in self._plans and tracee.stop in (Stop.INTERRUPT, Stop.SIGNAL):
+            with contextlib.suppress(OutOfDateError):
+                self._undo_trap(tracee)
+        super().stopped(tracee)
+
+    def _undo_trap(self, tracee: Tracee) -> None:
+        """If a thread has run into a barrier's trap, take its SIGTRAP away and put it back before the barrier."""
+        architecture = self._process.architecture
+        registers = tracee.registers(architecture)
+        if registers["pc"] not in self._trap_ends:
+            return
+        while tracee.stop is Stop.INTERRUPT and tracee.pending_signals() & _SIGTRAP_BIT:
+            tracee.resume()
+            tracee.wait()
+        if tracee.signal != signal.SIGTRAP:
+            return
+        tracee.signal = 0
+        tracee.set_registers(architecture, registers | {"pc": registers["pc"] - 1})
+        if self._plans[tracee.thread].blocks_sigtrap:
+            tracee.signal_mask |= _SIGTRAP_BIT
 
     def releasing(self, tracee: Tracee) -> None:
         if self._sleepers.pop(tracee, None) and tracee.poll():  # a signal has stopped it
@@ -100,18 +142,59 @@ class SleeperWatch(CallResumer):
         """Whether any thread is still left asleep."""
         return bool(self._sleepers)
 
+    @contextlib.contextmanager
+    def barriers(self) -> Iterator[list[Tracee]]:
+        """Keep the sleepers from running any of the program's code during the block.
+
+        This gives the threads that had woken before their barriers were in place, and that are now stopped.
+        """
+        originals: dict[int, bytes] = {}
+        try:
+            yield self._place_barriers(originals)
+        finally:
+            if originals:
+                with contextlib.suppress(OSError):  # only the process's end can make this fail
+                    self._process.write_all(deque(map(MemoryWrite, originals, originals.values())))
+                self._stop_awake()
+
+    def _place_barriers(self, originals: dict[int, bytes]) -> list[Tracee]:
+        """Return once each sleeper has been seen asleep behind a barrier. `originals` gets the replaced bytes."""
+        woken: list[Tracee] = []
+        for _ in range(_MOST_ROUNDS):
+            barriers = {sleeper.barrier for sleeper in self._sleepers.values() if sleeper.barrier}
+            missing = [barrier for barrier in barriers if barrier.address not in originals]
+            if not missing:
+                return woken
+            for barrier in missing:
+                originals[barrier.address] = self._process.read(barrier.address, len(barrier.code))
+                if barrier.traps:
+                    self._trap_ends.add(barrier.address + 1)
+                with self._process.writing("its code"):
+                    self._process.write(barrier.address, barrier.code)
+            woken += self.stop_woken()
+        raise BusyError(f"process {self._process.pid}: its threads keep entering calls that a stop would cut short")
+
     def stop_woken(self) -> list[Tracee]:
         """Stop the sleepers that have left their calls, and return those that are still alive."""
-        woken = [it for it, call in self._sleepers.items() if blocked_call(it.pid, it.thread) != call]
-        if not woken:
+        if not self._sleepers:
             return []
-        for tracee in woken:
-            del self._sleepers[tracee]
-        alive = stop_threads(woken, self)
+        woken = self._stop_awake()
         if not self._seen.issuperset(threads_of(self._process.pid)):
             raise OutOfDateError
-        return alive
+        return woken
 
+    def _stop_awake(self) -> list[Tracee]:
+        """Stop the sleepers that are awake. Each first gets a moment to finish a transfer that it has begun."""
+        deadline = time.monotonic() + _SETTLING
+        awake = [tracee for tracee in self._sleepers if not self._is_asleep(tracee)]
+        while time.monotonic() < deadline and not all(tracee.poll() for tracee in awake):
+            os.sched_yield()
+            awake = [tracee for tracee in awake if not self._is_asleep(tracee)]
+        for tracee in awake:
+            del self._sleepers[tracee]
+        return stop_threads(awake, self)
 
-def _is_long(sleep: Sleep) -> bool:
-    return time.monotonic() - sleep.began >= _LONG_SLEEP
+    def _is_asleep(self, tracee: Tracee) -> bool:
+        """Return whether a sleeper is in a system call at the place where it was left."""
+        call, known = blocked_call(tracee.pid, tracee.thread), self._sleepers[tracee].call
+        return call is not None and (call.pc, call.sp) == (known.pc, known.sp)

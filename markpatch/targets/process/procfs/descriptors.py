@@ -1,4 +1,4 @@
-"""What kind of file a stopped thread's descriptor leads to, and how a transfer through it blocks."""
+"""Finds out what kind of file a thread's descriptor leads to, and how a transfer through it blocks."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,9 @@ from markpatch.kernel import system_call
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # on every machine
 _PIDFD_THREAD = os.O_EXCL
 _ENDLESS_DEVICES = {os.makedev(1, minor) for minor in (5, 7, 8, 9)}  # zero, full, random and urandom
+_EVENT_DEVICES = {os.makedev(1, 11), os.makedev(10, 200), os.makedev(10, 229)}  # kmsg, net/tun and fuse
+_INPUT_MAJOR = 13
+_EVENT_FILES = re.compile(r"anon_inode:\[?(eventfd|signalfd|timerfd|userfaultfd|inotify|fanotify)]?")
 _PTY_MASTER = os.makedev(5, 2)
 _LOCAL_MODES, _CONTROL_CHARACTERS = 3, 6  # in the list that tcgetattr returns
 
@@ -31,6 +34,7 @@ class FileKind(enum.Enum):
     STREAM_SOCKET = enum.auto()
     MESSAGE_SOCKET = enum.auto()
     TERMINAL = enum.auto()
+    EVENTS = enum.auto()  # a file such as an eventfd, whose calls transfer nothing until they can return
     ENDLESS = enum.auto()  # a device that never blocks, and whose reads only a signal cuts short
     OTHER = enum.auto()  # anything else, and whatever is in non-blocking mode or cannot be examined
 
@@ -61,6 +65,8 @@ class Descriptor(NamedTuple):
         """Look at the file without changing it."""
         with contextlib.suppress(OSError, termios.error):
             status = os.stat(f"/proc/{self.thread}/fd/{self.number}")
+            if self._is_event_file(status):
+                return OpenFile(FileKind.EVENTS)
             if stat.S_ISREG(status.st_mode):
                 return OpenFile(FileKind.REGULAR)
             if stat.S_ISCHR(status.st_mode) and status.st_rdev in _ENDLESS_DEVICES:
@@ -83,6 +89,11 @@ class Descriptor(NamedTuple):
             return _socket_option(copy, socket.SO_ERROR, "i")[0]
         return 0
 
+    def _is_event_file(self, status: os.stat_result) -> bool:
+        if stat.S_ISCHR(status.st_mode):
+            return status.st_rdev in _EVENT_DEVICES or os.major(status.st_rdev) == _INPUT_MAJOR
+        return _EVENT_FILES.fullmatch(os.readlink(f"/proc/{self.thread}/fd/{self.number}")) is not None
+
     def _is_non_blocking(self) -> bool:
         with open(f"/proc/{self.thread}/fdinfo/{self.number}") as file:
             flags = re.search(r"flags:\s*(\d+)", file.read())
@@ -90,6 +101,7 @@ class Descriptor(NamedTuple):
 
     @contextlib.contextmanager
     def _copy(self) -> Iterator[int]:
+        """Give a descriptor of our own for the same open file."""
         with contextlib.ExitStack() as stack:
             try:
                 owner = system_call(_PIDFD_OPEN, self.thread, _PIDFD_THREAD)
@@ -102,7 +114,7 @@ class Descriptor(NamedTuple):
 
 
 def _socket_option(descriptor: int, name: int, layout: str) -> tuple[int, ...]:
-    """A Python socket is avoided, because it may put the file that we share into non-blocking mode."""
+    """Call getsockopt. A Python socket is avoided, as it may put the file that we share into non-blocking mode."""
     value = ctypes.create_string_buffer(struct.calcsize(layout))
     if _libc.getsockopt(descriptor, socket.SOL_SOCKET, name, value, ctypes.byref(ctypes.c_uint(len(value)))):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -122,8 +134,9 @@ def _describe_socket(descriptor: int) -> OpenFile:
 
 
 def _describe_terminal(descriptor: int, device: int) -> OpenFile:
-    """Raises termios.error for any other device. The settings that a pty's master shows are those of its slave."""
+    """Describe a terminal, and raise termios.error for any other device."""
     settings = termios.tcgetattr(descriptor)
+    # The settings that a pty's master shows are those of its slave.
     if device == _PTY_MASTER or settings[_LOCAL_MODES] & termios.ICANON:
         return OpenFile(FileKind.TERMINAL)
     characters = settings[_CONTROL_CHARACTERS]

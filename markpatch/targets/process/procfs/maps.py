@@ -116,6 +116,15 @@ def check_seccomp(pid: int) -> None:
         )
 
 
+def has_unknown_filter(pid: int) -> bool:
+    """Return whether a process has a seccomp filter that we do not have, and so cannot tell to be harmless."""
+    try:
+        check_seccomp(pid)
+    except DeniedError:
+        return True
+    return False
+
+
 def why_denied(pid: int) -> RefusedError:
     """The reason that the kernel keeps us from tracing a process, and the way out."""
     statuses = [status for thread in threads_of(pid) if (status := status_of(pid, thread))]

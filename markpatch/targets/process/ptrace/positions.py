@@ -36,14 +36,19 @@ def positions(process: Process, tracees: Iterable[Tracee]) -> Iterator[Position]
     for tracee in tracees:
         registers = tracee.registers(process.architecture)
         yield Position(tracee, registers["pc"], registers["sp"], None)
-        stacks: list[range] = []
-        pointers = [registers["sp"]]
-        for sp in pointers:  # a handler on its own stack leads to the stack that it has interrupted
-            if not any(sp in stack for stack in stacks):
-                stacks.append(stack_above(process, sp))
-                frames = [Position(tracee, *frame) for frame in signal_frames(process, stacks[-1])]
-                pointers += [frame.sp for frame in frames]
-                yield from frames
+        yield from (Position(tracee, *frame) for frame in saved_contexts(process, registers["sp"]))
+
+
+def saved_contexts(process: Process, stack_pointer: int) -> Iterator[SavedContext]:
+    """Yield the signal frames through which a thread with this stack pointer may return."""
+    stacks: list[range] = []
+    pointers = [stack_pointer]
+    for sp in pointers:  # a handler on its own stack leads to the stack that it has interrupted
+        if not any(sp in stack for stack in stacks):
+            stacks.append(stack_above(process, sp))
+            frames = list(signal_frames(process, stacks[-1]))
+            pointers += [frame.sp for frame in frames]
+            yield from frames
 
 
 def move_threads(process: Process, tracees: Iterable[Tracee], moves: Mapping[int, int]) -> int:
@@ -72,11 +77,6 @@ def is_stack(process: Process, mapping: MemoryMapping) -> bool:
     """Return whether a mapping is one stack, as the first thread's is, and as one with a guard page below it is."""
     below = process.mapping_at(mapping.start - 1)
     return mapping.path == "[stack]" or (below is not None and below.permissions.startswith("---"))
-
-
-def has_signal_frame(process: Process, sp: int) -> bool:
-    """Return whether a thread with this stack pointer may be inside a signal handler."""
-    return any(signal_frames(process, stack_above(process, sp)))
 
 
 def has_returned_from_handler(process: Process, registers: Registers) -> bool:

@@ -4,6 +4,7 @@ At every moment its registers lead into the gate, so it finds its own way back i
 put its state back ourselves, so that the kernel can restart or fail a call that it was in, exactly as it would have.
 """
 
+import functools
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from markpatch.arch.threads import Registers
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
-from markpatch.targets.process.blocked_calls.remainders import is_stop_unseen
+from markpatch.targets.process.blocked_calls.stop_effects import stop_effect
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import blocked_call, threads_of
 from markpatch.targets.process.ptrace.positions import positions
@@ -25,6 +26,7 @@ from markpatch.targets.process.ptrace.tracee import (
     Stop,
     StopObserver,
     Tracee,
+    UnsafeStopError,
     as_tracer,
     release_threads,
     stop_threads,
@@ -146,16 +148,20 @@ def borrow(
     for tracee in stopped:
         if not results:
             with_tracee(tracee)
+    refusal = BusyError(f"process {process.pid}: no thread is in a place to make a remote call; {loan.refusal}")
     deadline = time.monotonic() + PATIENCE / 2
     while not results and not stopped and time.monotonic() < deadline:
         process.check_unchanged()
         for thread in loan.threads():
-            as_tracer(lambda: with_thread(thread))  # noqa: B023 - it is called at once
+            try:
+                as_tracer(functools.partial(with_thread, thread))
+            except UnsafeStopError as error:
+                refusal = error
             if results:
                 return results[0]
         time.sleep(0.002)
     if not results:
-        raise BusyError(f"process {process.pid}: no thread is at a place where it can be borrowed; {loan.refusal}")
+        raise refusal
     return results[0]
 
 
@@ -244,7 +250,7 @@ def _least_disturbed(process: Process) -> list[int]:
             return 1
         if call.number in rules.sleeps or call.number == rules.calls.futex:
             return 0
-        return 2 if is_stop_unseen(process, thread, call) else 3
+        return 1 + stop_effect(process, thread, call)
 
     return sorted(threads_of(process.pid)[:_MOST_CONSIDERED], key=disturbance)[:_MOST_CANDIDATES]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from markpatch.arch.threads import Registers
 from markpatch.elf.relocations import word_code
-from markpatch.targets.process.blocked_calls.remainders import is_stop_unseen
+from markpatch.targets.process.blocked_calls.stop_effects import StopEffect, stop_effect
 from markpatch.targets.process.lifecycle_hooks import function_named
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of, threads_of
@@ -49,7 +49,8 @@ class SafePoints:
                 is_event = call.number == rules.calls.futex and call.arguments[1] & _FUTEX_COMMAND == _WAIT_BITSET
                 if is_event or call.number in rules.sleeps | rules.input_waits:
                     self._waits[thread] = call
-        unseen = [thread for thread, call in self._waits.items() if is_stop_unseen(self._process, thread, call)]
+        effects = {thread: stop_effect(self._process, thread, call) for thread, call in self._waits.items()}
+        unseen = [thread for thread, effect in effects.items() if effect is StopEffect.NONE]
         return list(dict.fromkeys([*unseen, *running, *self._waits]))
 
     def _accepts(self, tracee: Tracee, registers: Registers) -> bool:

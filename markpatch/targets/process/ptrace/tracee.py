@@ -60,6 +60,10 @@ class BusyError(RefusedError):
     """A thread does not stop. It may later."""
 
 
+class UnsafeStopError(BusyError):
+    """A thread is in a system call that a stop would harm. It may leave that call later."""
+
+
 class OutOfDateError(RefusedError):
     """The process has changed what a plan depends on. Planning again usually helps."""
 
@@ -250,6 +254,10 @@ class Tracee:
         mask = ctypes.c_uint64(value)
         self._insist(_SETSIGMASK, 8, ctypes.addressof(mask))
 
+    def pending_signals(self) -> int:
+        """Return the set of the signals that wait for this very thread, with a bit for each."""
+        return int(status_of(self.pid, self.thread).get("SigPnd", "0"), 16)
+
     def has_signal_to_handle(self) -> bool:
         """Return whether it will run a signal handler as soon as it goes on."""
         status = status_of(self.pid, self.thread)
@@ -289,16 +297,22 @@ def stop_threads(
 ) -> list[Tracee]:
     """Interrupt threads that have been seized, and return those that have stopped. Raises BusyError."""
     interrupted = []
-    for tracee in tracees:
-        if observer.should_interrupt(tracee):
-            tracee.interrupt()
-            interrupted.append(tracee)
     try:
-        wait_for_all(interrupted, PATIENCE, patience_with_sleep)
-    finally:
-        for tracee in interrupted:
-            observer.stopped(tracee)
+        for tracee in tracees:
+            if observer.should_interrupt(tracee):
+                tracee.interrupt()
+                interrupted.append(tracee)
+    finally:  # even if the observer has refused a thread, those before it have been interrupted
+        _await_stops(interrupted, observer, patience_with_sleep)
     return [tracee for tracee in interrupted if tracee.stop is not Stop.GONE]
+
+
+def _await_stops(tracees: list[Tracee], observer: StopObserver, patience_with_sleep: float) -> None:
+    try:
+        wait_for_all(tracees, PATIENCE, patience_with_sleep)
+    finally:
+        for tracee in tracees:
+            observer.stopped(tracee)
 
 
 def release_threads(tracees: Sequence[Tracee], observer: StopObserver) -> None:

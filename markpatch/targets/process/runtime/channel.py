@@ -14,7 +14,6 @@ from markpatch.errors import MarkpatchError, RefusedError
 
 VERSION = 1
 LOAD, UNLOAD, TRACE = 1, 2, 3
-OPEN = 4  # to a deputy, not to a runtime
 MAX_BODY = 4096
 
 _MAGIC = b"mkpc"
@@ -83,17 +82,6 @@ def exchange(connection: socket.socket, pid: int, command: int, body: bytes, des
     except OSError as error:
         raise MarkpatchError(f"process {pid}: its control channel failed: {error.strerror}") from error
     return _read_reply(pid, answer)
-
-
-def receive(connection: socket.socket, command: int) -> bytes:
-    """At the other end of `exchange`: the body of the request, or nothing if it is not this command."""
-    message, header = connection.recv(_HEADER.size + MAX_BODY), _HEADER.pack(_MAGIC, VERSION, command)
-    return message[len(header) :] if message.startswith(header) else b""
-
-
-def reply(connection: socket.socket, text: str, has_failed: bool = False) -> None:
-    """Answer that request."""
-    connection.send(_HEADER.pack(_MAGIC, VERSION, has_failed) + os.fsencode(text)[:MAX_BODY], socket.MSG_NOSIGNAL)
 
 
 def task_directory(pid: int) -> Path:
