@@ -23,7 +23,7 @@ from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.procfs.maps import check_seccomp
 from markpatch.targets.process.ptrace.parked_frames import has_parked_frame
 from markpatch.targets.process.ptrace.remote_call_stub import RemoteCallStub
-from markpatch.targets.process.ptrace.remote_calls import RemoteCalls, RemoteThread, borrow
+from markpatch.targets.process.ptrace.remote_calls import RemoteThread, ThreadChoice, call_remotely
 from markpatch.targets.process.ptrace.stop_policy import must_stop
 from markpatch.targets.process.ptrace.tracee import PATIENCE, OutOfDateError, Tracee, while_stopped
 from markpatch.targets.process.scratch_regions import GRAIN, OVERHEAD, ProcessRegion, free_address, map_room, read_rooms
@@ -182,8 +182,8 @@ class ProcessTarget(Target):
         changed = [key.name for key in wanted if wanted[key] != patched.listeners.get(key, Listeners())]
         return ProbePatch(patch._replace(names=names, changed=sorted(set(changed) & set(names))), refusals, notices)
 
-    def borrow(self, action: Callable[[RemoteThread], T], loan: RemoteCalls | None = None) -> T:
-        """Have one of its threads make calls."""
+    def call_remotely(self, action: Callable[[RemoteThread], T], choice: ThreadChoice | None = None) -> T:
+        """Run `action` with one of the process's threads, which makes calls for it."""
 
         def checked_action(thread: RemoteThread) -> T:
             self.check_remote_calls()  # the thread may have installed a filter just before it stopped
@@ -191,7 +191,7 @@ class ProcessTarget(Target):
 
         self.check_remote_calls()
         agent = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
-        return borrow(self.process, agent, checked_action, self._stopped, loan, self._call_resumer())
+        return call_remotely(self.process, agent, checked_action, self._stopped, choice, self._call_resumer())
 
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
         """Run `action` while none of its threads runs.
@@ -200,7 +200,7 @@ class ProcessTarget(Target):
         """
         if self._stopped:
             return action(self._stopped)
-        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend)
+        watch = SleeperWatch(self.process, self.check_remote_calls, self._call_with)
 
         def until_none_wakes(tracees: list[Tracee]) -> T:
             result = action(tracees)
@@ -223,21 +223,23 @@ class ProcessTarget(Target):
     def _commit_stopped(self, transaction: Transaction) -> bool:
         if self._stopped:
             return transaction.commit(self._stopped)
-        watch = SleeperWatch(self.process, self.check_remote_calls, self._lend, transaction.written)
+        watch = SleeperWatch(self.process, self.check_remote_calls, self._call_with, transaction.written)
         return while_stopped(
             self.process.pid, lambda tracees: transaction.commit(tracees, watch), self._patience, watch
         )
 
     def _call_resumer(self) -> CallResumer:
-        return CallResumer(self.process, self.check_remote_calls, self._lend)
+        return CallResumer(self.process, self.check_remote_calls, self._call_with)
 
-    def _lend(self, tracee: Tracee, action: Callable[[RemoteThread], None]) -> None:
+    def _call_with(self, tracee: Tracee, action: Callable[[RemoteThread], None]) -> None:
         agent = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
         if RemoteCallStub(self.process, agent).left_behind():  # a thread that is running may still be in it
             raise RefusedError(f"{self.name}: it has the code of a markpatch that was killed")
-        borrow(self.process, agent, action, [tracee])
+        call_remotely(self.process, agent, action, [tracee])
 
-    def fill_rooms(self, then: Callable[[RemoteThread], None] | None = None, loan: RemoteCalls | None = None) -> None:
+    def fill_rooms(
+        self, then: Callable[[RemoteThread], None] | None = None, choice: ThreadChoice | None = None
+    ) -> None:
         """Map the new rooms and write all that was added. `then` can use the same thread, to spare a stop."""
         pending = [room for room in self.rooms if room.has_additions]
 
@@ -251,7 +253,7 @@ class ProcessTarget(Target):
                 then(thread)
 
         if then or not all(room.is_mapped for room in pending):
-            self.borrow(fill, loan)
+            self.call_remotely(fill, choice)
         else:
             fill(None)
 

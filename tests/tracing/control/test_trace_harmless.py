@@ -16,7 +16,7 @@ from support.tracing import address_space, code_of, eventually, finish, has_buff
 import markpatch
 from markpatch.targets.process import transaction as memory
 from markpatch.targets.process.procfs.maps import blocked_call, status_of
-from markpatch.targets.process.ptrace import remote_calls as borrowing
+from markpatch.targets.process.ptrace import remote_calls
 
 ALL = "app:*", "own"
 TOOL = sys.executable, "-m", "markpatch", "trace"
@@ -117,7 +117,7 @@ def test_a_borrowed_thread_sleeps_no_longer_and_no_shorter(kind, is_abandoned, t
         code = code_of(target.pid)
         with monkeypatch.context() as patch:
             if is_abandoned:
-                patch.setattr(borrowing.RemoteThread, "bring_to_rest", lambda _: False)
+                patch.setattr(remote_calls.RemoteThread, "bring_to_rest", lambda _: False)
             print("s", end="", file=target.process.stdin, flush=True)
             time.sleep(0.5)
             attach(target.pid, "app:ev").close()
@@ -129,9 +129,9 @@ def test_a_borrowed_thread_sleeps_no_longer_and_no_shorter(kind, is_abandoned, t
 @pytest.mark.parametrize("kind", ["dynamic", "i386"])
 def test_a_signal_during_a_loan_interrupts_the_call_that_it_would_have(kind, tmp_path, monkeypatch):
     with Target(program(tmp_path, BLOCKED, kind=kind), user=None) as target:
-        call = borrowing.RemoteThread.call
+        call = remote_calls.RemoteThread.call
         monkeypatch.setattr(
-            borrowing.RemoteThread, "call", lambda *words: (os.kill(target.pid, signal.SIGUSR1), call(*words))[1]
+            remote_calls.RemoteThread, "call", lambda *words: (os.kill(target.pid, signal.SIGUSR1), call(*words))[1]
         )
         print("r", end="", file=target.process.stdin, flush=True)
         time.sleep(0.1)
@@ -254,13 +254,13 @@ def test_a_probe_whose_code_another_tool_has_changed_is_named_and_left(tmp_path)
         assert not has_buffers(target.pid)
 
 
-def test_the_thread_that_is_borrowed_is_one_that_sleeps(tmp_path, monkeypatch):
+def test_the_thread_that_makes_remote_calls_is_one_that_sleeps(tmp_path, monkeypatch):
     text = """static void *nap(void *_) { pause(); return _; }
     int main(void) { pthread_t t; pthread_create(&t, 0, nap, 0); ANSWER(hit(n)) }"""
-    lent, lend = [], borrowing._lend
-    monkeypatch.setattr(borrowing, "_lend", lambda *words: (lent.append(words[2].thread), lend(*words))[1])
+    callers, run = [], remote_calls._run_in_stub
+    monkeypatch.setattr(remote_calls, "_run_in_stub", lambda *words: (callers.append(words[2].thread), run(*words))[1])
     with Target(program(tmp_path, text), user=None) as target:
         (sleeper,) = {int(it) for it in os.listdir(f"/proc/{target.pid}/task")} - {target.pid}
         eventually(lambda: blocked_call(target.pid, sleeper))
         with attach(target.pid, "app:ev"):
-            assert lent[0] == sleeper
+            assert callers[0] == sleeper

@@ -136,7 +136,7 @@ class TracingAgent:
         """Have the process move to the ring file behind a descriptor. Return False if it cannot do so just now."""
         call = self.state.new_call()
         call.slot = slot
-        return not self._target.borrow(lambda thread: self._call(thread, "change_ring_file", call, [file]))
+        return not self._target.call_remotely(lambda thread: self._call(thread, "change_ring_file", call, [file]))
 
     def load_runtime(
         self, thread: RemoteThread, entry_points: Mapping[str, int], path: bytes = b"", files: Sequence[int] = ()
@@ -165,7 +165,7 @@ class TracingAgent:
             return
         if self._retire(ended) and not self._target.has_parked_frame(self._region.span):
             with contextlib.suppress(DeniedError):
-                self._target.borrow(lambda thread: self._call(thread, "leave", self.state.new_call()))
+                self._target.call_remotely(lambda thread: self._call(thread, "leave", self.state.new_call()))
 
     def _retire(self, sessions: Sequence[AgentSession]) -> bool:
         """Take sessions out of their slots. Return whether every thread has been seen outside a hit since then."""

@@ -1,6 +1,6 @@
 """Places the few instructions through which a thread makes a remote call (c_src/dispatcher/arch/head.h).
 
-Nothing can be mapped before there is a gate. So it lies in the unused bytes at the end of a page of code, for as
+Nothing can be mapped before there is a stub. So it lies in the unused bytes at the end of a page of code, for as
 long as it is needed. A markpatch that was killed leaves it there, and the next one takes it away.
 """
 
@@ -19,7 +19,7 @@ HEAD = struct.Struct("<8s4H")  # the magic, and the offsets of call, system_call
 _MAGIC = b"mkp gate"
 
 
-class Spare(NamedTuple):
+class SpareBytes(NamedTuple):
     """Bytes that can be executed, and that nothing uses."""
 
     start: int
@@ -27,11 +27,12 @@ class Spare(NamedTuple):
 
 
 class RemoteCallStub:
-    """One use of the gate. Its attributes are run-time addresses."""
+    """The place of the stub in one process. Its public attributes are run-time addresses."""
 
-    def __init__(self, process: Process, agent: ElfFile) -> None:
+    def __init__(self, process: Process, dispatcher: ElfFile) -> None:
         self._process, self._rules = process, process.architecture.threads
-        self._code = agent.contents_named(".gate")
+        self._code = dispatcher.contents_named(".gate")
+        # On AArch64, the last jump back is made from a few more bytes, which must be within its reach.
         self._landing_size = self._rules.landing_size and len(_MAGIC) + self._rules.landing_size
         self._home = next(self._spares(len(self._code), behind=self._landing_size), None)
         if self._home is None:
@@ -45,11 +46,11 @@ class RemoteCallStub:
         self._landings = list(self._spares(self._landing_size, behind=0)) if self._landing_size else []
 
     def left_behind(self) -> list[range]:
-        """Where a markpatch that was killed has left its code. A thread may still be there."""
+        """Return where a markpatch that was killed has left its stub. A thread may still be there."""
         return [range(spare.start, spare.start + len(spare.original)) for spare in self._in_use()]
 
-    def open(self, registers: Registers, signal_mask: int) -> bool:
-        """Write the gate for a thread. False if there is no way back to where that is."""
+    def install(self, registers: Registers, signal_mask: int) -> bool:
+        """Write the stub, with the state to which it returns a thread. Returns False if it cannot reach that place."""
         landing = 0
         for spare in self._landings:
             if code := self._rules.landing(spare.start + len(_MAGIC), registers):
@@ -67,22 +68,22 @@ class RemoteCallStub:
         self._process.write(self.start, code + saved)
         return True
 
-    def close(self) -> None:
-        """Put back the bytes that were there."""
+    def remove(self) -> None:
+        """Put back the bytes that the stub has replaced."""
         for spare in reversed(self._in_use()):
             self._process.write(spare.start, spare.original)
 
-    def _in_use(self) -> list[Spare]:
+    def _in_use(self) -> list[SpareBytes]:
         spares = filter(None, [self._home, *self._landings])
         return [spare for spare in spares if self._process.read(spare.start, len(_MAGIC)) == _MAGIC]
 
-    def _spares(self, size: int, behind: int) -> Iterator[Spare]:
-        """In the vDSO, and then in each module: `size` bytes that end `behind` bytes before a mapping does."""
+    def _spares(self, size: int, behind: int) -> Iterator[SpareBytes]:
+        """Yield `size` unused bytes that end `behind` bytes before a code mapping does, from the vDSO first."""
         process = self._process
         for mapping in process.mappings:
             start = mapping.end - behind - size
             if mapping.path == "[vdso]" and process.vdso and mapping.start + _used_size(process.vdso) <= start:
-                yield Spare(start, bytes(size))
+                yield SpareBytes(start, bytes(size))
         for module in process.modules():
             for segment in module.loads:
                 end = module.bias + segment.address + segment.size
@@ -94,9 +95,9 @@ class RemoteCallStub:
                 if end <= start < end + module.architecture.largest_page and not is_shared:
                     offset = last.offset + start - last.start
                     stored = module.file.data[offset : offset + size] if module.file else b""
-                    yield Spare(start, bytes(stored).ljust(size, b"\0"))
+                    yield SpareBytes(start, bytes(stored).ljust(size, b"\0"))
 
 
 def _used_size(vdso: ElfFile) -> int:
-    """Without a gate that was left behind. Its last section header ends in zeros."""
+    """Return how much of the vDSO is its own, without any abandoned stub. Its last section header ends in zeros."""
     return len(bytes(vdso.data).partition(_MAGIC)[0].rstrip(b"\0")) + 32

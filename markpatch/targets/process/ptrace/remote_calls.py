@@ -1,7 +1,8 @@
 """Has one thread of a process make calls for us, and then go on as if nothing had happened.
 
-At every moment its registers lead into the gate, so it finds its own way back if we die. While we live we
-put its state back ourselves, so that the kernel can restart or fail a call that it was in, exactly as it would have.
+At every moment the thread's registers lead into the remote-call stub, so it finds its own way back if we die. While
+we live we put its state back ourselves, so that the kernel can restart or fail a call that it was in, exactly as it
+would have.
 """
 
 import functools
@@ -41,44 +42,53 @@ T = TypeVar("T")
 
 
 class RemoteThread:
-    """A thread that is stopped at the gate, with every signal blocked."""
+    """A thread that is stopped in the remote-call stub, with every signal blocked, and that makes calls for us."""
 
-    def __init__(self, process: Process, tracee: Tracee, gate: RemoteCallStub, registers: Registers) -> None:
+    def __init__(self, process: Process, tracee: Tracee, stub: RemoteCallStub, registers: Registers) -> None:
         self._architecture, self._rules = process.architecture, process.architecture.threads
-        self._tracee, self._gate, self._original = tracee, gate, registers
-        self._is_at_gate = True
+        self._tracee, self._stub, self._original = tracee, stub, registers
+        self._is_between_calls = True
 
     def system_call(self, number: int, *arguments: int) -> int:
-        """Its result, or minus an errno."""
-        self._enter(self._gate.system_call, number, arguments)
+        """Make a system call, and return its result or minus an errno."""
+        self._enter(self._stub.system_call, number, arguments)
         return self._signed(self._run_to_tail(None)[self._rules.result])
 
     def call(self, function: int, argument: int, stack: int, on_system_call: Callable[[], None] | None = None) -> int:
-        """The result of a function that leaves the vector registers alone. `stack` is the top of the one to use."""
-        self._enter(self._gate.call, function, [argument], stack)
+        """Call a function that leaves the vector registers alone, and return its result.
+
+        `stack` is the top of the stack to use. `on_system_call` runs whenever the function begins a system call.
+        """
+        self._enter(self._stub.call, function, [argument], stack)
         return self._signed(self._run_to_tail(on_system_call)[self._rules.arguments[4]])
 
     def park(self) -> None:
-        """Give it registers from which it would get home, whatever its signal mask is."""
-        self._enter(self._gate.system_call, self._rules.calls.sigprocmask, [_SET_MASK, self._gate.every_signal, 0, 8])
+        """Give the thread registers from which it would return to its own work, whatever its signal mask is."""
+        self._enter(self._stub.system_call, self._rules.calls.sigprocmask, [_SET_MASK, self._stub.every_signal, 0, 8])
 
     def bring_to_rest(self) -> bool:
-        """Take it out of its last system call, where some registers cannot be set. False if it is still at work."""
-        if not self._is_at_gate:
+        """Take the thread out of its last system call, where some registers cannot be set.
+
+        Returns False if it is still busy with a call of ours.
+        """
+        if not self._is_between_calls:
             return False
         self.park()
         _stop_at_interrupt(self._tracee)
         return True
 
     def _enter(self, pc: int, number: int, arguments: Sequence[int], stack: int | None = None) -> None:
-        registers = (
-            self._original | self._rules.for_remote_call(self._original) | {"pc": pc, self._rules.number: number}
-        )
+        """Set the registers with which the thread enters the stub."""
+        registers = self._original | self._rules.for_remote_call(self._original)
+        registers |= {"pc": pc, self._rules.number: number}
         registers |= dict(zip(self._rules.arguments, arguments, strict=False))
-        self._tracee.set_registers(self._architecture, registers | ({} if stack is None else {"sp": stack}))
+        if stack is not None:
+            registers["sp"] = stack
+        self._tracee.set_registers(self._architecture, registers)
 
     def _run_to_tail(self, on_system_call: Callable[[], None] | None) -> Registers:
-        self._is_at_gate, is_inside = False, False
+        """Run the thread until it has made the stub's last system call, and return its registers there."""
+        self._is_between_calls, is_inside = False, False
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             self._tracee.resume(to_system_call=True)
@@ -93,8 +103,8 @@ class RemoteThread:
             is_inside = not is_inside
             if is_inside and on_system_call:
                 on_system_call()
-            if not is_inside and (registers := self._tracee.registers(self._architecture))["pc"] == self._gate.tail:
-                self._is_at_gate = True
+            if not is_inside and (registers := self._tracee.registers(self._architecture))["pc"] == self._stub.tail:
+                self._is_between_calls = True
                 return registers
         raise RefusedError(
             f"process {self._tracee.pid}: thread {self._tracee.thread} has not finished a call that markpatch gave it; "
@@ -102,82 +112,83 @@ class RemoteThread:
         )
 
     def _signed(self, value: int) -> int:
+        """Return a result as the C library reads it: the top 4095 values are negative."""
         span = 1 << 8 * self._architecture.pointer_size
         return value - span if value > span - 4096 else value
 
 
-class RemoteCalls(NamedTuple):
-    """Which thread will do."""
+class ThreadChoice(NamedTuple):
+    """Says which threads may make a remote call."""
 
-    threads: Callable[[], Sequence[int]]  # in the order to try them
-    accepts: Callable[[Tracee, Registers], bool]
-    refusal: str  # if none does
+    candidates: Callable[[], Sequence[int]]  # gives their ids, in the order to try them
+    accepts: Callable[[Tracee, Registers], bool]  # judges a candidate once it has stopped
+    refusal: str  # ends the error message if no thread is accepted
 
 
-def borrow(
+def call_remotely(
     process: Process,
-    agent: ElfFile,
+    dispatcher: ElfFile,
     action: Callable[[RemoteThread], T],
     stopped: Sequence[Tracee] = (),
-    loan: RemoteCalls | None = None,
+    choice: ThreadChoice | None = None,
     observer: StopObserver = NO_OBSERVER,
 ) -> T:
-    """Run `action` with one thread, which is one of `stopped` if we hold the process already."""
-    gate = RemoteCallStub(process, agent)
-    _await_earlier_loan(process, gate, stopped, observer)
-    loan = loan or RemoteCalls(
-        lambda: _least_disturbed(process), lambda _tracee, _registers: True, "it may be in a JIT's code"
-    )
-    results: list[T] = []
+    """Stop one thread, run `action` with it, and let it go on. Raises BusyError if no thread will do.
 
-    def with_tracee(tracee: Tracee) -> None:
+    If we hold the process already, the thread is one of `stopped`. `dispatcher` is the file that has the stub's code.
+    """
+    stub = RemoteCallStub(process, dispatcher)
+    _clear_abandoned_stub(process, stub, stopped, observer)
+    choice = choice or ThreadChoice(lambda: _least_disturbed(process), lambda *_: True, "it may be in a JIT's code")
+    results: list[T] = []  # it stays empty until a thread has been accepted
+
+    def try_stopped(tracee: Tracee) -> None:
         registers = _settle(process, tracee)
-        if _can_leave(process, tracee, registers) and loan.accepts(tracee, registers):
-            results.extend(_lend(process, gate, tracee, registers, action))
+        if _can_be_diverted(process, tracee, registers) and choice.accepts(tracee, registers):
+            results.extend(_run_in_stub(process, stub, tracee, registers, action))
 
-    def with_thread(thread: int) -> None:
+    def try_running(thread: int) -> None:
         tracee = Tracee(process.pid, thread)
         observer.look_at([thread])
         if tracee.seize():
             try:
                 if stop_threads([tracee], observer):
-                    with_tracee(tracee)
+                    try_stopped(tracee)
             finally:
                 release_threads([tracee], observer)
 
     for tracee in stopped:
-        if not results:
-            with_tracee(tracee)
-    refusal = BusyError(f"process {process.pid}: no thread is in a place to make a remote call; {loan.refusal}")
+        try_stopped(tracee)
+        if results:
+            return results[0]
+    refusal = BusyError(f"process {process.pid}: no thread is in a place to make a remote call; {choice.refusal}")
     deadline = time.monotonic() + PATIENCE / 2
-    while not results and not stopped and time.monotonic() < deadline:
+    while not stopped and time.monotonic() < deadline:
         process.check_unchanged()
-        for thread in loan.threads():
+        for thread in choice.candidates():
             try:
-                as_tracer(functools.partial(with_thread, thread))
+                as_tracer(functools.partial(try_running, thread))
             except UnsafeStopError as error:
                 refusal = error
             if results:
                 return results[0]
         time.sleep(0.002)
-    if not results:
-        raise refusal
-    return results[0]
+    raise refusal
 
 
-def _lend(
-    process: Process, gate: RemoteCallStub, tracee: Tracee, registers: Registers, action: Callable[[RemoteThread], T]
+def _run_in_stub(
+    process: Process, stub: RemoteCallStub, tracee: Tracee, registers: Registers, action: Callable[[RemoteThread], T]
 ) -> list[T]:
-    """The action's result, or none if the gate could not lead back to this thread's place."""
+    """Return the action's result in a list, which is empty if the stub could not lead back to this thread's place."""
     mask, rules = tracee.signal_mask, process.architecture.threads
     fragile = {kind: data for kind in rules.fragile_sets if (data := tracee.register_set(kind))}
     with process.writing("markpatch's own code"):
-        if not gate.open(registers, mask):
+        if not stub.install(registers, mask):
             return []
-    if tracee.peek(gate.call) != process.read(gate.call, 4):  # a child of vfork has left the memory that we opened
-        gate.close()
+    if tracee.peek(stub.call) != process.read(stub.call, 4):  # a child of vfork has left the memory that we opened
+        stub.remove()
         raise OutOfDateError
-    thread = RemoteThread(process, tracee, gate, registers)
+    thread = RemoteThread(process, tracee, stub, registers)
     thread.park()
     tracee.signal_mask = _EVERY_SIGNAL
     try:
@@ -188,13 +199,13 @@ def _lend(
                 tracee.set_register_set(kind, data)
             tracee.signal_mask = mask
             tracee.set_registers(process.architecture, registers)
-            gate.close()
+            stub.remove()
             if rules.is_before_system_call(registers, process.read) and tracee.has_signal_to_handle():
                 _begin_call_before_handler(tracee, mask)
 
 
 def _begin_call_before_handler(tracee: Tracee, mask: int) -> None:
-    """Let a signal that has come during the loan interrupt the thread's call, as it would have.
+    """Let a signal that has come during the remote calls interrupt the thread's own call, as it would have.
 
     The kernel has put the thread back before its call. If the handler ran from there, the call would then sleep on.
     """
@@ -208,7 +219,10 @@ def _begin_call_before_handler(tracee: Tracee, mask: int) -> None:
 
 
 def _stop_at_interrupt(tracee: Tracee) -> None:
-    """From any stop. The thread runs none of its own code, though the kernel may set it up to run a handler."""
+    """Bring a thread from any kind of stop to an interrupt stop.
+
+    It runs none of its own code on the way, though the kernel may set it up to run a signal handler.
+    """
     while tracee.stop is not Stop.INTERRUPT:
         if tracee.stop is Stop.GONE:
             raise OutOfDateError
@@ -218,7 +232,7 @@ def _stop_at_interrupt(tracee: Tracee) -> None:
 
 
 def _settle(process: Process, tracee: Tracee) -> Registers:
-    """Stop the thread where its registers say all that there is to know of it."""
+    """Stop the thread where its registers hold all of its state, and return them."""
     _stop_at_interrupt(tracee)
     rules, registers = process.architecture.threads, tracee.registers(process.architecture)
     if not rules.is_before_system_call(registers, process.read) or registers[rules.number] in rules.fragile_calls:
@@ -230,8 +244,11 @@ def _settle(process: Process, tracee: Tracee) -> Registers:
     return tracee.registers(process.architecture)
 
 
-def _can_leave(process: Process, tracee: Tracee, registers: Registers) -> bool:
-    """The kernel abandons a restartable sequence that is interrupted, but only if it finds the thread there."""
+def _can_be_diverted(process: Process, tracee: Tracee, registers: Registers) -> bool:
+    """Return whether a thread can be taken from its place, and later be put back there.
+
+    The kernel abandons a restartable sequence that is interrupted, but only if it finds the thread inside it.
+    """
     if rseq := tracee.rseq_address():
         sequence = process.read(int.from_bytes(process.read(rseq + 8, 8), "little"), 24)
         start, size = struct.unpack("<8xQQ", sequence) if len(sequence) == 24 else (0, 0)
@@ -241,7 +258,7 @@ def _can_leave(process: Process, tracee: Tracee, registers: Registers) -> bool:
 
 
 def _least_disturbed(process: Process) -> list[int]:
-    """Threads that sleep come first, then those that run or wait for work, and last those that a stop may cut short."""
+    """Return some threads: first those that only sleep, then those that run, then the rest by a stop's effect."""
     rules = process.architecture.threads
 
     def disturbance(thread: int) -> int:
@@ -255,11 +272,11 @@ def _least_disturbed(process: Process) -> list[int]:
     return sorted(threads_of(process.pid)[:_MOST_CONSIDERED], key=disturbance)[:_MOST_CANDIDATES]
 
 
-def _await_earlier_loan(
-    process: Process, gate: RemoteCallStub, stopped: Sequence[Tracee], observer: StopObserver
+def _clear_abandoned_stub(
+    process: Process, stub: RemoteCallStub, stopped: Sequence[Tracee], observer: StopObserver
 ) -> None:
-    """A thread of a markpatch that was killed may be in the gate, or in a function that returns there."""
-    code = gate.left_behind()
+    """Remove the stub of a markpatch that was killed, once no thread is in it or in a function that returns there."""
+    code = stub.left_behind()
     if not code:
         return
     stacks = room_data(process)
@@ -268,7 +285,7 @@ def _await_earlier_loan(
         for position in positions(process, tracees):
             if any(position.pc in span for span in code) or any(position.sp in span for span in stacks):
                 return False
-        gate.close()
+        stub.remove()
         return True
 
     deadline = time.monotonic() + PATIENCE / 2

@@ -1,4 +1,4 @@
-"""Finds a thread that is surely in neither the allocator nor the dynamic linker, and so can call dlopen."""
+"""Finds a thread at a safe point: surely in neither the allocator nor the dynamic linker, so it can call dlopen."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from markpatch.targets.process.lifecycle_hooks import function_named
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of, threads_of
 from markpatch.targets.process.ptrace.positions import positions, stack_above
-from markpatch.targets.process.ptrace.remote_calls import RemoteCalls
+from markpatch.targets.process.ptrace.remote_calls import ThreadChoice
 from markpatch.targets.process.ptrace.tracee import Tracee
 
 _ALLOCATOR = ("malloc", "calloc", "realloc", "free", "memalign", "posix_memalign", "aligned_alloc")
@@ -22,7 +22,7 @@ _REFUSAL = (
 
 
 class SafePoints:
-    """Judges the threads of one process."""
+    """Judges which threads of one process are at a safe point."""
 
     def __init__(self, process: Process, modules: Sequence[Module], libc: Module) -> None:
         self._process, self._modules, self._libc = process, modules, libc
@@ -30,19 +30,17 @@ class SafePoints:
         self._loaders = [it for it in modules if it.file and function_named(it.file, "_dl_debug_state")]
         self._allocators = [it for it in modules if it is not libc and it.file and function_named(it.file, "malloc")]
 
-    def loan(self) -> RemoteCalls:
-        """For `borrow`."""
-        return RemoteCalls(self._candidates, self._accepts, _REFUSAL)
+    def choice(self) -> ThreadChoice:
+        """Return the rule by which `call_remotely` takes only a thread that is at a safe point."""
+        return ThreadChoice(self._candidates, self._accepts, _REFUSAL)
 
     def _candidates(self) -> list[int]:
-        """Those that wait unaffected by a stop come first. A thread in a call that is no wait is not even stopped."""
+        """Return the threads that run or wait for work. Those whose wait a stop does not affect come first."""
         rules, running = self._process.architecture.threads, []
         self._waits = {}
         for thread in threads_of(self._process.pid):
-            call, state = (
-                blocked_call(self._process.pid, thread),
-                status_of(self._process.pid, thread).get("State", "X"),
-            )
+            call = blocked_call(self._process.pid, thread)
+            state = status_of(self._process.pid, thread).get("State", "X")
             if state[0] == "R":
                 running.append(thread)
             elif call and state[0] == "S":
@@ -67,14 +65,17 @@ class SafePoints:
         return not is_in_handler and not self._may_be_in_allocator(sp)
 
     def _is_consistent(self, loader: Module) -> bool:
-        """Whether the r_state of its struct r_debug is RT_CONSISTENT."""
+        """Return whether a dynamic linker is not changing its libraries: its r_debug.r_state is RT_CONSISTENT."""
         symbols = loader.symbols.named("_r_debug")
         return not any(
             any(self._process.read(loader.bias + it.value + 3 * loader.pointer_size, 4)) for it in symbols if it.value
         )
 
     def _may_be_in_allocator(self, sp: int) -> bool:
-        """The C library's never waits or calls out, but one that replaces it may. Old return addresses count."""
+        """Return whether a stack has a return address, even a stale one, into an allocator other than the C library's.
+
+        The C library's allocator never waits or calls out, but one that replaces it may.
+        """
         spans = [
             range(module.bias + symbol.value + 2, module.bias + symbol.value + symbol.size)
             for module in self._allocators

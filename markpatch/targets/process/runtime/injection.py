@@ -18,7 +18,7 @@ _WAY_OUT = "start it with `markpatch run -- COMMAND`"
 
 
 def open_channel(target: ProcessTarget) -> None:
-    """A runtime that the process has already opens its channel. Otherwise one is loaded."""
+    """Have the runtime in a process open its control channel. If the process has no runtime, load one first."""
     libc = next((module for module in target.modules if _function(module, "__errno_location")), None)
     addresses = _entry_points(target)
     if libc is None or not (addresses.get("open_channel") or {"dlopen", "dlsym", "dlerror"} <= addresses.keys()):
@@ -38,16 +38,16 @@ def open_channel(target: ProcessTarget) -> None:
         path = os.fsencode(runtime or "")
         if len(path) <= LONGEST_PATH and _sees(target, runtime) and agent.load_runtime(thread, addresses, path) is None:
             return
-        # It is another user's, or has another root. So it gets the file itself.
+        # The process is another user's, or has another root directory. So it is passed the file itself.
         with open(runtime or os.devnull, "rb") as file, _readable_copy(file.read()) as copy:
             if why := agent.load_runtime(thread, addresses, files=[copy.fileno()]):
                 raise RefusedError(f"{target.name}: it cannot load the runtime: {why}; {_WAY_OUT}")
 
-    target.fill_rooms(load, SafePoints(target.process, target.modules, libc).loan())
+    target.fill_rooms(load, SafePoints(target.process, target.modules, libc).choice())
 
 
 def _function(module: Module, name: str) -> int:
-    """Its run-time address, or 0."""
+    """Return the run-time address of a module's function, or 0 if it has none of that name."""
     pointer = function_named(module.file, name) if module.file else None
     return module.bias + pointer if pointer else 0
 
@@ -68,6 +68,7 @@ def _entry_points(target: ProcessTarget) -> dict[str, int]:
 
 
 def _sees(target: ProcessTarget, path: str | None) -> bool:
+    """Return whether a path names the same file in the process as it does here."""
     try:
         return path is None or os.path.samefile(path, f"{target.process.directory}/root{path}")
     except OSError:
