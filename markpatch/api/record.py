@@ -9,7 +9,7 @@ from markpatch.api.common.traces import TraceOptions, open_destination, query_of
 from markpatch.errors import MarkpatchError
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.recording.writer import Recorded, save
-from markpatch.tracing.session import DrainedTrace
+from markpatch.tracing.session import LiveTrace
 
 
 def record(*patterns: str, output: PathLike, **options: Unpack[TraceOptions]) -> Recorded:
@@ -21,8 +21,8 @@ def record(*patterns: str, output: PathLike, **options: Unpack[TraceOptions]) ->
             return save(live, destination.begin().buffer)
 
 
-def start_record(patterns: Sequence[str], options: TraceOptions) -> DrainedTrace:
+def start_record(patterns: Sequence[str], options: TraceOptions) -> LiveTrace:
     """Start the trace for `record`. The caller saves its events."""
     if options.get("input") is not None:
         raise MarkpatchError("a recording is made from --pid, or a command after --")
-    return start_live(DrainedTrace, query_of(patterns, options), options)
+    return start_live(query_of(patterns, options), options, spooled=True)

@@ -6,7 +6,6 @@ from typing import Unpack
 from markpatch.api.common.traces import TraceOptions, query_of, replay_or_start
 from markpatch.errors import MarkpatchError
 from markpatch.tracing.events.fields import field_named
-from markpatch.tracing.session import DrainedTrace
 from markpatch.tracing.statistics.summary import Summary
 from markpatch.tracing.statistics.tally import Statistics
 
@@ -25,4 +24,4 @@ def start_stat(patterns: Sequence[str], by: Sequence[str], top: int | None, opti
     fields = list(map(field_named, [by] if isinstance(by, str) else by))
     if top is not None and top < 1:
         raise MarkpatchError(f"the number of rows must be at least 1, not {top}")
-    return Summary(replay_or_start(DrainedTrace, query_of(patterns, options, fields), options), fields, top)
+    return Summary(replay_or_start(query_of(patterns, options, fields), options, spooled=True), fields, top)

@@ -3,7 +3,6 @@
 from typing import Unpack
 
 from markpatch.api.common.traces import TraceOptions, query_of, replay_or_start
-from markpatch.tracing.session import LiveTrace
 from markpatch.tracing.trace import Trace
 
 
@@ -13,4 +12,4 @@ def trace(*patterns: str, **options: Unpack[TraceOptions]) -> Trace:
     A pattern may be `PATTERN=FORMAT`. Recording has begun when this returns. Use the result in a `with` statement,
     and iterate over it.
     """
-    return replay_or_start(LiveTrace, query_of(patterns, options), options)
+    return replay_or_start(query_of(patterns, options), options, spooled=False)

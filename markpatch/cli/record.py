@@ -11,7 +11,7 @@ from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, o
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.recording.writer import save
-from markpatch.tracing.session import DrainedTrace
+from markpatch.tracing.session import LiveTrace
 
 _WRITE_ERROR_STATUS = 2  # This is the exit status for any file that cannot be written.
 
@@ -32,7 +32,7 @@ def register(verbs: Verbs) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     failures: list[OSError] = []
 
-    def write(trace: DrainedTrace, stream: TextIO, notices: NoticePrinter) -> None:
+    def write(trace: LiveTrace, stream: TextIO, notices: NoticePrinter) -> None:
         try:
             save(trace, stream.buffer, notices.print_new)
         except BrokenPipeError:

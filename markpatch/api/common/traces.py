@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
@@ -16,8 +16,6 @@ from markpatch.tracing.query import Query
 from markpatch.tracing.recording.replay import Replay
 from markpatch.tracing.session import LiveTrace
 from markpatch.tracing.trace import Trace
-
-Live = TypeVar("Live", bound=LiveTrace)
 
 
 class TraceOptions(TypedDict, total=False):
@@ -55,10 +53,10 @@ def query_of(patterns: Sequence[str], options: TraceOptions, by: Sequence[EventF
     return Query.of(patterns, functions, where, stack, options.get("count"), options.get("duration"), by)
 
 
-def replay_or_start(kind: type[LiveTrace], query: Query, options: TraceOptions) -> Trace:
-    """Open the recording that the options name, or else start a live trace of the given class."""
+def replay_or_start(query: Query, options: TraceOptions, spooled: bool) -> Trace:
+    """Open the recording that the options name, or else start a live trace."""
     if (path := options.get("input")) is None:
-        return start_live(kind, query, options)
+        return start_live(query, options, spooled)
     if options.get("command") is not None or options.get("pid") or options.get("children"):
         raise MarkpatchError("a recording takes the place of --pid and of a command; give one of them")
     return Replay(os.fspath(path), query)
@@ -74,7 +72,7 @@ def _pids(options: TraceOptions) -> list[int]:
     return [pid] if isinstance(pid, int) else list(pid or ())
 
 
-def start_live(kind: type[Live], query: Query, options: TraceOptions) -> Live:
+def start_live(query: Query, options: TraceOptions, spooled: bool) -> LiveTrace:
     """Start a live trace of the command or the processes that the options name."""
     command, pids, env = options.get("command"), _pids(options), options.get("env")
     if (command is None) == (not pids):
@@ -83,7 +81,7 @@ def start_live(kind: type[Live], query: Query, options: TraceOptions) -> Live:
         raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
     sizes = options.get("buffer_size"), options.get("threads", DEFAULT_THREADS)
     with contextlib.ExitStack() as undo:
-        live = kind(query, *sizes, ModuleCache(options.get("despite_seccomp", False)))
+        live = LiveTrace(query, *sizes, ModuleCache(options.get("despite_seccomp", False)), spooled)
         undo.callback(live.close)
         if pids:
             live.attach(pids, options.get("children", False))

@@ -9,31 +9,30 @@ from collections.abc import Iterable
 
 from markpatch.errors import RefusedError
 from markpatch.kernel import create_memory_file
+from markpatch.layouts.buffers import TRACE_FIRST_RINGS, TraceRingFileStruct
 from markpatch.targets.process.procfs.family import Privileges
 from markpatch.targets.process.procfs.maps import MemoryMapping
-from markpatch.tracing.buffers.rings import AHEAD, FILE_NAME, Ring, RingFile
+from markpatch.tracing.buffers.rings import ALLOCATED_AHEAD, FILE_NAME, Ring, RingFile
 
-FIRST_RINGS = 4
-
-_WARM_SIZE = 8 << 20  # of the very first ring
+_FIRST_RING_ALLOCATION = 8 << 20  # bytes that are allocated at the start, of the very first ring
 _SPARE_DESCRIPTORS = 128  # for all else that the tool opens
 
 
 class RingFiles:
-    """One thread reads the rings and closes the files. Another may add files meanwhile."""
+    """The ring files of a trace. One thread reads the rings and closes the files, while another may add files."""
 
     def __init__(self, size: int, count: int) -> None:
-        """Raises OSError."""
+        """Make the first file, for `count` rings of `size` bytes. Raises OSError."""
         self._size, self._count = size, count
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
-        self._files: list[RingFile] = []  # replaced, and never changed, so that the reader needs no lock
+        self._files: list[RingFile] = []  # It is replaced and never changed, so that the reader needs no lock.
         self._by_privileges: dict[Privileges, RingFile] = {}
         self._dropped_in_closed = 0
         self._first = self._add(create_memory_file(FILE_NAME))
-        rings = [self._first.ring(index) for index in range(min(FIRST_RINGS, count))]
-        self._warming = threading.Thread(target=_warm, args=[rings], name="markpatch-warming")
-        self._warming.start()
+        rings = [self._first.ring(index) for index in range(min(TRACE_FIRST_RINGS, count))]
+        self._allocating = threading.Thread(target=_allocate_first_pages, args=[rings], name="markpatch-allocating")
+        self._allocating.start()
 
     def _add(self, descriptor: int) -> RingFile:
         """Take over the descriptor of an empty memory file. Raises OSError."""
@@ -50,7 +49,7 @@ class RingFiles:
 
     def open_for(self, privileges: Privileges) -> int:
         """Return a descriptor, to give away and close, of the file that processes with these privileges share."""
-        self._warming.join()
+        self._allocating.join()
         with self._lock:
             try:
                 if privileges not in self._by_privileges:
@@ -70,7 +69,8 @@ class RingFiles:
         """Whether a process with these mappings has a ring file, and that was not made for other ids than its own."""
         inodes = {mapping.inode for mapping in mappings if mapping.path.startswith(f"/memfd:{FILE_NAME}")}
         foreign = (file for privileges, file in self._by_privileges.copy().items() if privileges.ids != ids)
-        return any(it.inode in inodes for it in self._files) and not any(it.inode in inodes for it in foreign)
+        has_one = any(file.inode in inodes for file in self._files)
+        return has_one and not any(file.inode in inodes for file in foreign)
 
     def adopt(self, thread: int, descriptor: int) -> None:
         """Read from now on the file that a thread has made for itself (c_src/tracing_agent/ring_file.c).
@@ -84,7 +84,8 @@ class RingFiles:
             is_memory_file = status.st_dev == os.fstat(self._first.descriptor).st_dev
             if is_memory_file and not status.st_size and os.readlink(path) == f"/memfd:{FILE_NAME} (deleted)":
                 with self._lock:
-                    self._add(os.open(path, os.O_RDWR | os.O_NONBLOCK)).words[0] = 1  # its is_ready
+                    file = self._add(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+                    file.words[TraceRingFileStruct.is_ready.offset // 4] = 1
         finally:
             os.close(handle)
 
@@ -111,15 +112,15 @@ class RingFiles:
                     file.close()
 
     def close(self) -> None:
-        """Let go of them all."""
-        self._warming.join()
+        """Close all the files, and free the pages of those that some process still has."""
+        self._allocating.join()
         for file in self._files:
             if file.is_in_use():
                 file.discard_events()
             file.close()
 
 
-def _warm(rings: list[Ring]) -> None:
-    """This takes long, so it runs while the probes are sought."""
+def _allocate_first_pages(rings: list[Ring]) -> None:
+    """Allocate the start of the first rings. This takes long, so it runs while the probes are sought."""
     for ring in rings:
-        ring.fill(_WARM_SIZE if ring is rings[0] else AHEAD)
+        ring.allocate(_FIRST_RING_ALLOCATION if ring is rings[0] else ALLOCATED_AHEAD)

@@ -2,64 +2,79 @@
 
 A process can reach all of any file that it maps. So processes with different privileges have different files.
 
-Counters are loaded and stored as single aligned words. Python has no barriers, so what a counter
-publishes is read by a system call that depends on its value, which no CPU can start early.
+Counters are loaded and stored as single aligned words. Python has no memory barriers, so the data that a counter
+publishes is read by a system call that depends on the counter's value, which no CPU can start early.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
 import struct
 from typing import NamedTuple
 
-MIN_SIZE, MAX_THREADS = 64, 4096
-SPILL = 128 << 10
-RINGS_AT = 6 << 20
+from markpatch.layouts.buffers import (
+    RING_FREE,
+    RING_OWNED,
+    TRACE_MAX_RINGS,
+    TRACE_RINGS_AT,
+    TRACE_SPILL,
+    TraceRingFileStruct,
+    TraceRingStruct,
+    TraceSharedStruct,
+)
+
+MIN_SIZE = 64  # bytes of a ring
 FILE_NAME = "markpatch-rings"
 
-# A hit that finds no page takes microseconds. So we fill in the start of the first rings, and keep ahead of busy ones.
-AHEAD, _BUSY_FROM = 2 << 20, 32 << 10
-# These count the 32-bit words of a ring's state.
-_TID, _SIZE, _HEAD, _BUSY, _DROPPED, _TAIL, _STATE_WORDS = 2, 4, 16, 17, 18, 32, 64
-_FREE, _OWNED = 0, 2
-_WRAP = 2**32 - 1
-# Linux's own numbers. A Python that was built against an old libc, as conda-forge's is, does not name them.
+# A hit that touches a new page takes microseconds. So once a ring has held _BUSY_BYTES, the tool allocates its pages
+# this far ahead of its thread.
+ALLOCATED_AHEAD = 2 << 20
+_BUSY_BYTES = 32 << 10
+
+# The index of each field among the 32-bit words of a struct trace_ring.
+_STATE = TraceRingStruct.state.offset // 4
+_TID = TraceRingStruct.tid.offset // 4
+_SIZE = TraceRingStruct.size.offset // 4
+_HEAD = TraceRingStruct.head.offset // 4
+_BUSY = TraceRingStruct.busy.offset // 4
+_TAIL = TraceRingStruct.tail.offset // 4
+
+_WRAP = 2**32 - 1  # Positions in a ring are counted modulo 2^32.
+# These are Linux's own numbers. A Python that was built against an old libc, as conda-forge's is, does not name them.
 _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 
+_FileHeader = type[TraceRingFileStruct | TraceSharedStruct]
 
-class Owner(NamedTuple):
-    """The thread that writes a ring."""
+
+class ThreadIds(NamedTuple):
+    """The ids of a thread, as its own pid namespace numbers it."""
 
     pid: int
     tid: int
-    pid_space: int
-
-
-class RingLayout(NamedTuple):
-    """Where a file keeps the state of its rings, in bytes from its start."""
-
-    used_at: int  # the count of rings that have ever been claimed
-    states_at: int
-
-
-RING_FILE = RingLayout(used_at=4, states_at=256)  # a struct trace_ring_file
+    pid_space: int  # the inode of that namespace, or 0 if it is not known
 
 
 class RingFile:
-    """Sealed, so that neither side can shrink it under the other; sparse, so that unused rings cost nothing."""
+    """A memory file with rings.
 
-    def __init__(self, descriptor: int, number: int, size: int, count: int, layout: RingLayout = RING_FILE) -> None:
-        """Give an empty memory file its size, and own its descriptor from then on. Raises OSError."""
-        self.descriptor, self.number, self.size, self.layout = descriptor, number, size, layout
-        os.ftruncate(descriptor, RINGS_AT + count * (size + SPILL))
+    It is sealed, so that neither side can shrink it under the other, and sparse, so that unused rings cost nothing.
+    """
+
+    def __init__(
+        self, descriptor: int, number: int, size: int, count: int, header: _FileHeader = TraceRingFileStruct
+    ) -> None:
+        """Size an empty memory file for `count` rings of `size` bytes, and own its descriptor. Raises OSError."""
+        self.descriptor, self.number, self.size, self.header = descriptor, number, size, header
+        os.ftruncate(descriptor, TRACE_RINGS_AT + count * (size + TRACE_SPILL))
         fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
-        if os.fstat(descriptor).st_size < RINGS_AT:  # its maker has shrunk it meanwhile, and we would get a SIGBUS
+        if os.fstat(descriptor).st_size < TRACE_RINGS_AT:  # Its maker has shrunk it, and we would get a SIGBUS.
             raise OSError("the file has changed its size")
-        self.memory = mmap.mmap(descriptor, RINGS_AT)
+        self.memory = mmap.mmap(descriptor, TRACE_RINGS_AT)
         self.words, self.longs = memoryview(self.memory).cast("I"), memoryview(self.memory).cast("Q")
         self.inode = os.fstat(descriptor).st_ino
-        self.is_abandoned = False  # no process has it any more
+        self.is_abandoned = False  # No process has it any more.
         self._count = count
         self._rings: list[Ring] = []
 
@@ -71,7 +86,8 @@ class RingFile:
 
     def used(self) -> list["Ring"]:
         """Return the rings that have ever been claimed."""
-        return [self.ring(index) for index in range(min(self.words[self.layout.used_at // 4], self._count))]
+        count = min(self.words[self.header.rings_used.offset // 4], self._count)
+        return [self.ring(index) for index in range(count)]
 
     def words_at(self, index: int, count: int) -> tuple[int, ...]:
         """Read words that another process has published, after the word that has published them."""
@@ -84,7 +100,7 @@ class RingFile:
         return opened
 
     def is_in_use(self) -> bool:
-        """Whether any process still holds such a lock."""
+        """Whether any process still has a descriptor from `open_for_recorder`, or a mapping made from one."""
         try:
             fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -95,10 +111,10 @@ class RingFile:
     def discard_events(self) -> None:
         """Free the pages of the rings, for the sake of processes that keep the file and write no more."""
         with contextlib.suppress(OSError), mmap.mmap(self.descriptor, 0) as whole:
-            whole.madvise(mmap.MADV_REMOVE, RINGS_AT)
+            whole.madvise(mmap.MADV_REMOVE, TRACE_RINGS_AT)
 
     def close(self) -> None:
-        """Let go of the file. Recorders may still have it."""
+        """Unmap and close the file. Traced processes may still have it."""
         self.words.release()
         self.longs.release()
         self.memory.close()
@@ -106,62 +122,74 @@ class RingFile:
 
 
 class Ring:
-    """One thread's buffer of events."""
+    """One thread's buffer of records. The thread moves its head, and the tool its tail."""
 
     def __init__(self, file: RingFile, index: int) -> None:
         self.file, self._words = file, file.words
-        self.number = (file.number * MAX_THREADS + index) & _WRAP  # by which a recording knows it
-        self._state = file.layout.states_at // 4 + index * _STATE_WORDS
-        self._start = RINGS_AT + index * (file.size + SPILL)
+        self.number = (file.number * TRACE_MAX_RINGS + index) & _WRAP  # by which a recording knows it
+        self._state_at = file.header.rings.offset + index * ctypes.sizeof(TraceRingStruct)
+        self._first_word = self._state_at // 4
+        self._data_at = TRACE_RINGS_AT + index * (file.size + TRACE_SPILL)
         self._size = file.size  # of the part that its thread uses
-        self._filled = 0  # how many of its bytes have pages
-        self._tail = 0  # the shared copy is for the recorder, and is never read back
+        self._allocated = 0  # how many of its bytes have pages
+        self._seen_head = 0  # the head as `claim_new_bytes` last found it
+        self._tail = 0  # The shared copy is for the recorder, and is never read back.
 
-    def fill(self, end: int) -> None:
-        """Allocate its pages up to an offset. If memory is short, hits will find that out."""
-        start, self._filled = self._start + self._filled, min(end, self._size)
+    def allocate(self, end: int) -> None:
+        """Allocate the ring's pages up to an offset. If memory is short, hits will find that out."""
+        start, self._allocated = self._data_at + self._allocated, min(end, self._size)
         start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):
-            size = self._start + self._filled - start
+            size = self._data_at + self._allocated - start
             mmap.mmap(self.file.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
 
     def is_owned(self) -> bool:
-        """Whether a thread has claimed it."""
-        return self._words[self._state] == _OWNED  # pairs with the store of the state in own, in writers.c
+        """Whether a thread has claimed the ring."""
+        return self._words[self._first_word + _STATE] == RING_OWNED  # Pairs with the store in own, in writers.c.
 
-    def owner(self) -> Owner:
-        """Return the thread that has claimed it. Ask before reading, as the thread may use only a part of it."""
-        *ids, size = self.file.words_at(self._state + 1, 4)
-        self._size = size if MIN_SIZE <= size <= self.file.size else self.file.size
-        return Owner(*ids)
+    def owner(self) -> ThreadIds:
+        """Return the thread that has claimed the ring. Ask before reading, as the thread may use only a part of it."""
+        data = os.pread(self.file.descriptor, ctypes.sizeof(TraceRingStruct), self._state_at)
+        state = TraceRingStruct.from_buffer_copy(data)
+        self._size = state.size if MIN_SIZE <= state.size <= self.file.size else self.file.size
+        return ThreadIds(state.pid, state.tid, state.pid_space)
 
     def is_busy(self) -> bool:
-        """Whether its thread is in the middle of a record."""
-        return self._words[self._state + _BUSY] != 0  # pairs with the store in end_hit
+        """Whether the thread is in the middle of a record."""
+        return self._words[self._first_word + _BUSY] != 0  # Pairs with the store in end_hit.
 
     def waiting(self) -> int:
-        """Return how many bytes are recorded and not consumed. More than the ring holds means damage."""
-        return (self._words[self._state + _HEAD] - self._tail) & _WRAP  # pairs with the store in publish
+        """Return how many bytes are recorded and not yet consumed. More than the ring holds means damage."""
+        return (self._words[self._first_word + _HEAD] - self._tail) & _WRAP
 
-    def read(self, size: int) -> tuple[bytes, int]:
-        """Return a copy of the oldest bytes, and how far the ring's end is. No record starts past that."""
-        at = self._tail % self._size
-        head = at + self.waiting()
-        if head >= _BUSY_FROM and self._filled < min(head + AHEAD // 2, self._size):
-            self.fill(head + AHEAD)
-        return os.pread(self.file.descriptor, min(size, self._size + SPILL - at), self._start + at), self._size - at
+    def claim_new_bytes(self) -> int:
+        """Return how many bytes have been recorded since the previous call. The caller is to consume those."""
+        previous, self._seen_head = self._seen_head, self._words[self._first_word + _HEAD]  # Pairs with publish.
+        return (self._seen_head - previous) & _WRAP
+
+    def bytes_before_end(self) -> int:
+        """Return how far the tail is from the ring's end. A record that starts there runs on into spare space."""
+        return self._size - self._tail % self._size
+
+    def read(self, size: int) -> bytes:
+        """Return a copy of the oldest bytes, and keep the pages ahead of a busy thread allocated."""
+        tail_at = self._tail % self._size
+        head_at = tail_at + self.waiting()
+        if head_at >= _BUSY_BYTES and self._allocated < min(head_at + ALLOCATED_AHEAD // 2, self._size):
+            self.allocate(head_at + ALLOCATED_AHEAD)
+        return os.pread(self.file.descriptor, size, self._data_at + tail_at)
 
     def consume(self, size: int) -> None:
-        """Give the oldest bytes back to its thread."""
-        # Pairs with the load of the tail in find_room.
-        self._words[self._state + _TAIL] = self._tail = (self._tail + size) & _WRAP
+        """Give the oldest bytes back to the thread."""
+        # Pairs with the recorder's load of the tail, in record.c.
+        self._words[self._first_word + _TAIL] = self._tail = (self._tail + size) & _WRAP
 
     def free(self) -> None:
-        """Let another thread claim it. Its positions and its count of drops carry on under the next owner."""
-        self._words[self._state + _TID] = self._words[self._state + _SIZE] = 0
-        os.sched_yield()  # a barrier
-        self._words[self._state] = _FREE  # pairs with the exchange in take_ring
+        """Let another thread claim the ring. Its positions and its count of drops carry on under the next owner."""
+        self._words[self._first_word + _TID] = self._words[self._first_word + _SIZE] = 0
+        os.sched_yield()  # This system call serves as a memory barrier.
+        self._words[self._first_word + _STATE] = RING_FREE  # Pairs with the exchange in take_ring.
 
     def dropped(self) -> int:
-        """Return how many hits have found it full."""
-        return self.file.longs[(self._state + _DROPPED) // 2]
+        """Return how many hits have found the ring full."""
+        return self.file.longs[(self._state_at + TraceRingStruct.dropped.offset) // 8]

@@ -1,23 +1,37 @@
-"""What --where means. A test of a field that a subject lacks is neither true nor false, and nor is its opposite."""
+"""The parsed condition of --where, which the tool evaluates and the recorder gets as a list of steps.
+
+Its logic has three values. A test of a field that a subject lacks is neither true nor false, and nor is its opposite.
+"""
 
 import operator
-import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from markpatch.globs import matcher
+from markpatch.layouts.buffers import (
+    FIELD_ARGUMENT,
+    FIELD_DURATION,
+    FIELD_PID,
+    FIELD_RESULT,
+    FIELD_TID,
+    IF_EQUAL,
+    IF_GREATER,
+    IF_LESS,
+    STEP_AND,
+    STEP_NOT,
+    STEP_OR,
+    STEP_TEST,
+    STEP_UNTESTABLE,
+    TraceStepStruct,
+)
 from markpatch.tracing.events.fields import EventField, Subject
-
-STEP = struct.Struct("<4BIQ")  # a struct trace_step
-MOST_STEPS = 64
-STEP_TEST, STEP_UNTESTABLE, STEP_NOT, STEP_AND, STEP_OR = range(5)
-FIELD_ARGUMENT, FIELD_RESULT, FIELD_DURATION, FIELD_PID, FIELD_TID = range(5)
-IF_LESS, IF_EQUAL, IF_GREATER = 1, 2, 4
 
 
 class _Comparison(NamedTuple):
+    """A comparison operator, for Python and for the recorder."""
+
     holds: Callable[[Any, Any], bool]
-    passes: int
+    passes: int  # the outcomes for which it holds, as IF_ bits
 
 
 COMPARISONS = {
@@ -28,18 +42,18 @@ COMPARISONS = {
     ">": _Comparison(operator.gt, IF_GREATER),
     ">=": _Comparison(operator.ge, IF_GREATER | IF_EQUAL),
 }
-_AT_THE_HIT = {"ret": FIELD_RESULT, "duration": FIELD_DURATION, "pid": FIELD_PID, "tid": FIELD_TID}
+_FIELDS_AT_THE_HIT = {"ret": FIELD_RESULT, "duration": FIELD_DURATION, "pid": FIELD_PID, "tid": FIELD_TID}
 
 
 class FieldTest(NamedTuple):
-    """A comparison, or with `~` a glob. On a stack it holds if it does for any function."""
+    """Compares a field with a value, or with `~` matches it with a glob. A stack passes if any function on it does."""
 
     field: EventField
     sign: str
     value: int | float | str
 
     def verdict(self, subject: Subject) -> bool | None:
-        """None also for a number that is compared with text."""
+        """Return whether the test holds, or None if the field is missing or a number is compared with text."""
         found = self.field.read(subject)
         if isinstance(found, tuple):
             return (all if self.sign == "!=" else any)(map(self._holds, found))
@@ -53,45 +67,53 @@ class FieldTest(NamedTuple):
         return COMPARISONS[self.sign].holds(found, self.value)
 
     def tests(self) -> Iterator["FieldTest"]:
-        """Itself."""
+        """Yield this test, which is the only one that it consists of."""
         yield self
 
-    def steps(self) -> Iterator[bytes]:
-        """For the recorder."""
-        field = _AT_THE_HIT.get(self.field.name) if self.field.argument is None else FIELD_ARGUMENT
+    def steps(self) -> Iterator[TraceStepStruct]:
+        """Yield the recorder's step for this test. A hit can only compare whole numbers."""
+        field = _FIELDS_AT_THE_HIT.get(self.field.name) if self.field.argument is None else FIELD_ARGUMENT
         if field is None or self.sign == "~" or not isinstance(self.value, int) or not -(2**63) <= self.value < 2**64:
-            yield STEP.pack(STEP_UNTESTABLE, 0, 0, 0, 0, 0)
+            yield TraceStepStruct(kind=STEP_UNTESTABLE)
         else:
-            passes = COMPARISONS[self.sign].passes
-            yield STEP.pack(STEP_TEST, field, self.field.argument or 0, passes, self.value < 0, self.value % 2**64)
+            yield TraceStepStruct(
+                kind=STEP_TEST,
+                field=field,
+                argument=self.field.argument or 0,
+                passes=COMPARISONS[self.sign].passes,
+                is_negative=self.value < 0,
+                number=self.value % 2**64,
+            )
 
 
 class Combination(NamedTuple):
-    """`not` of one condition, or `and` or `or` of several."""
+    """The `not` of one condition, or the `and` or `or` of several."""
 
     word: str
     parts: tuple["Condition", ...]
 
     def verdict(self, subject: Subject) -> bool | None:
-        """None if that depends on a test that has none."""
+        """Return whether the condition holds, or None if that depends on a test that has no verdict."""
         verdicts = [part.verdict(subject) for part in self.parts]
         if self.word == "not":
             return None if verdicts[0] is None else not verdicts[0]
-        deciding = self.word == "or"
-        return deciding if deciding in verdicts else None if None in verdicts else not deciding
+        deciding = self.word == "or"  # One true part decides an `or`, and one false part an `and`.
+        if deciding in verdicts:
+            return deciding
+        return None if None in verdicts else not deciding
 
     def tests(self) -> Iterator[FieldTest]:
-        """All that are in it."""
+        """Yield all the tests in the condition."""
         for part in self.parts:
             yield from part.tests()
 
-    def steps(self) -> Iterator[bytes]:
-        """For the recorder, in postfix order."""
+    def steps(self) -> Iterator[TraceStepStruct]:
+        """Yield the recorder's steps, in postfix order."""
         kind = {"not": STEP_NOT, "and": STEP_AND, "or": STEP_OR}[self.word]
         for index, part in enumerate(self.parts):
             yield from part.steps()
             if index or kind == STEP_NOT:
-                yield STEP.pack(kind, 0, 0, 0, 0, 0)
+                yield TraceStepStruct(kind=kind)
 
 
 Condition = FieldTest | Combination

@@ -1,14 +1,14 @@
 """Turns the events that have passed --where back into the blocks of a recording (docs/formats.md)."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import DETAILED, DETAILS, FRAME, HEADER, EventType
+from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer
 from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING
-from markpatch.tracing.recording.file_format import LARGEST_PIECE, PIECE, ROUND, BlockKind, RecordedBlock, notes_block
+from markpatch.tracing.recording.file_format import RecordedBlock, piece_block, round_block
 
 # A reader gives a late event its true time as it applies a condition, so the file needs one. It is not the user's,
 # which may quote the very text that was to be left out.
@@ -16,7 +16,7 @@ ALWAYS_TRUE = "pid >= 0"
 
 
 class _Selected(NamedTuple):
-    """A struct event, with the fields of its header."""
+    """An event that has passed: the fields of its struct event, and all its bytes."""
 
     size: int
     entry: int
@@ -29,18 +29,11 @@ class _Selected(NamedTuple):
 class EventEncoder:
     """Encodes the batches of one trace, so that a replay gives the same events in the same order."""
 
-    def __init__(self, names: Callable[[], set[str]]) -> None:
-        """`names` gives those of the events that are being recorded."""
-        self._names = names
-        self._names_sent: set[str] = set()
-        self._modules_sent: set[int] = set()
-        self._formats_sent = self._dropped_sent = self._latest_ns = 0
+    def __init__(self) -> None:
+        self._dropped_sent = self._latest_ns = 0
 
     def blocks(self, batch: Batch, dropped: int) -> Iterator[RecordedBlock]:
-        """Yield the notes that are new, the events of a batch, and a round that lets a reader release them."""
-        assert isinstance(batch.event_types, Catalog)
-        if notes := self._new_notes(batch.event_types):
-            yield notes_block(notes)
+        """Yield the events of a batch, and a round that lets a reader release them."""
         records: dict[tuple[int, int], bytearray] = {}
         events = [_Selected._make((*EVENT.unpack_from(packed), packed)) for packed in batch.each_packed()]
         for event, following in itertools.zip_longest(events, events[1:]):
@@ -55,7 +48,7 @@ class EventEncoder:
             yield _piece(*thread, own)
         if events or dropped != self._dropped_sent:
             self._dropped_sent = dropped
-            yield RecordedBlock(BlockKind.ROUND, ROUND.pack(self._latest_ns, dropped % 2**64))
+            yield round_block(self._latest_ns, dropped)
 
     def _place_in_time(self, event: _Selected, following: _Selected | None) -> int:
         """Return the time by which a reader is to sort an event.
@@ -68,29 +61,17 @@ class EventEncoder:
             self._latest_ns = max(self._latest_ns, following.time_ns)
         return self._latest_ns
 
-    def _new_notes(self, catalog: Catalog) -> dict[str, Any]:
-        notes: dict[str, Any] = {}
-        if formats := catalog.formats[self._formats_sent :]:
-            notes["formats"], self._formats_sent = formats, len(catalog.formats)
-        if len(self._names()) != len(self._names_sent):
-            notes["names"] = sorted(self._names() - self._names_sent)
-            self._names_sent.update(notes["names"])
-        if numbers := catalog.stacks.modules.keys() - self._modules_sent:
-            notes["modules"] = [(number, *catalog.stacks.modules[number]()) for number in numbers]
-            self._modules_sent |= numbers
-        return notes
-
 
 def _piece(pid: int, tid: int, records: bytearray) -> RecordedBlock:
-    return RecordedBlock(BlockKind.PIECE, PIECE.pack(0, pid, tid, len(records), False) + records)
+    return piece_block(Producer(0, pid, tid), Piece(bytes(records), len(records), continues=False))
 
 
-def _record(event: _Selected, shape: EventType, time_ns: int) -> bytes:
+def _record(event: _Selected, event_type: EventType, time_ns: int) -> bytes:
     """Return a ring's record for an event. Its padding is cleared, as in a ring that holds bytes of older events."""
-    end = shape.values.size
-    if shape.strings:
-        values = shape.values.unpack_from(event.packed)
-        end += sum(values[index] & ~CUT_STRING for index in shape.strings if values[index] != NULL_STRING)
+    end = event_type.values.size
+    if event_type.strings:
+        values = event_type.values.unpack_from(event.packed)
+        end += sum(values[index] & ~CUT_STRING for index in event_type.strings if values[index] != NULL_STRING)
     body, entry = event.packed[EVENT.size : end] + bytes(-end % 8), event.entry
     if entry & DETAILED or time_ns != event.time_ns:
         details_at = event.size - DETAILS.size

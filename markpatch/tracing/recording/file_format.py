@@ -9,16 +9,16 @@ from typing import Any, BinaryIO, NamedTuple
 
 from markpatch.errors import BadFileError
 from markpatch.native.drain import address_of, drain, room_for
+from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer
 
 MAGIC, VERSION = b"markpatch record", 1
 HEADER = struct.Struct("<16sI")
-# A piece's ring, pid and tid; the offset before which its records start; and whether it goes on from the last.
+# The start of a piece's block: the ring, pid and tid of its Producer, and then the `size` and `continues` of the Piece.
 PIECE = struct.Struct("<5I")
-LARGEST_PIECE = 1 << 20  # bytes in which its records start
 ROUND = struct.Struct("<QQ")  # the time up to which all events have come, and how many have been dropped
 
 _BLOCK = struct.Struct("<3I")  # kind, size, and the CRC-32 of the contents
-_MOST_AT_ONCE = 16 << 20  # so that a damaged size takes no more memory than the file has
+_MOST_AT_ONCE = 16 << 20  # bytes that are read at once, so that a damaged size takes no more memory than the file has
 _LONGEST_NOTES = 256 << 20
 _MOST_WORDS = 2 * LARGEST_PIECE // 8  # of a piece
 
@@ -30,11 +30,11 @@ class BlockKind(enum.IntEnum):
     PIECE = 2  # a PIECE, and then bytes of a ring
     ROUND = 3
     END = 4
-    PACKED_PIECE = 5  # the same, with the bytes as c_src/drain/packing.c makes them
+    PACKED_PIECE = 5  # a PIECE, and then the bytes as c_src/drain/packing.c packs them
 
 
 class RecordedBlock(NamedTuple):
-    """A reader passes over a kind that it does not know."""
+    """One block of a recording. A reader passes over a kind that it does not know."""
 
     kind: int
     contents: bytes
@@ -45,48 +45,70 @@ class BrokenRecordingError(Exception):
 
 
 def notes_block(notes: dict[str, Any]) -> RecordedBlock:
-    """The block that holds these."""
+    """Return the block that holds some notes."""
     return RecordedBlock(BlockKind.NOTES, zlib.compress(json.dumps(notes, separators=(",", ":")).encode(), 1))
 
 
 def notes_in(block: RecordedBlock) -> Any:
-    """Raises zlib.error, ValueError or RecursionError."""
+    """Return the notes that a block holds. Raises zlib.error, ValueError or RecursionError."""
     return json.loads(zlib.decompressobj().decompress(block.contents, _LONGEST_NOTES))
 
 
+def piece_block(producer: Producer, piece: Piece) -> RecordedBlock:
+    """Return the block that holds a piece of a ring."""
+    return RecordedBlock(BlockKind.PIECE, PIECE.pack(*producer, piece.size, piece.continues) + piece.data)
+
+
+def producer_of(block: RecordedBlock) -> Producer:
+    """Return the thread that wrote the piece in a block. Raises struct.error."""
+    ring, pid, tid, _size, _continues = PIECE.unpack_from(block.contents)
+    return Producer(ring, pid, tid)
+
+
+def piece_in(block: RecordedBlock) -> Piece:
+    """Return the piece that a block holds, without copying it. Raises struct.error."""
+    *_producer, size, continues = PIECE.unpack_from(block.contents)
+    return Piece(memoryview(block.contents)[PIECE.size :], size, bool(continues))
+
+
+def round_block(horizon_ns: int, dropped: int) -> RecordedBlock:
+    """Return the block that ends a round."""
+    return RecordedBlock(BlockKind.ROUND, ROUND.pack(horizon_ns, dropped % 2**64))
+
+
 def packed(block: RecordedBlock) -> RecordedBlock:
-    """A piece of whole words shrinks to about a sixth. Any other block stays as it is."""
+    """Pack a piece of whole words, which shrinks it to about a sixth. Return any other block as it is."""
     words, odd = divmod(len(block.contents) - PIECE.size, 8)
     if block.kind != BlockKind.PIECE or odd or not 0 < words <= _MOST_WORDS:
         return block
-    room = room_for(9 * words)
-    size = drain().drain_pack(address_of(block.contents) + PIECE.size, words, room)
-    return RecordedBlock(BlockKind.PACKED_PIECE, block.contents[: PIECE.size] + memoryview(room)[:size])
+    space = room_for(9 * words)
+    size = drain().drain_pack(address_of(block.contents) + PIECE.size, words, space)
+    return RecordedBlock(BlockKind.PACKED_PIECE, block.contents[: PIECE.size] + memoryview(space)[:size])
 
 
 def unpacked(block: RecordedBlock) -> RecordedBlock:
-    """The reverse. Of a piece that is cut short, what there is."""
+    """Unpack a packed piece, as far as it goes if it is cut short. Return any other block as it is."""
     if block.kind != BlockKind.PACKED_PIECE:
         return block
-    head, data, room = block.contents[: PIECE.size], block.contents[PIECE.size :], room_for(8 * _MOST_WORDS)
-    words = drain().drain_unpack(data, len(data), _MOST_WORDS, room)
-    return RecordedBlock(BlockKind.PIECE, head + memoryview(room)[: 8 * words])
+    head, data, space = block.contents[: PIECE.size], block.contents[PIECE.size :], room_for(8 * _MOST_WORDS)
+    words = drain().drain_unpack(data, len(data), _MOST_WORDS, space)
+    return RecordedBlock(BlockKind.PIECE, head + memoryview(space)[: 8 * words])
 
 
 def write_header(file: BinaryIO) -> None:
-    """Begin a recording."""
+    """Write the header that begins a recording."""
     file.write(HEADER.pack(MAGIC, VERSION))
 
 
 def write_block(file: BinaryIO, block: RecordedBlock) -> None:
-    """Add to a recording."""
+    """Append a block to a recording, packed if it is a piece."""
     block = packed(block)
     file.write(_BLOCK.pack(block.kind, len(block.contents), zlib.crc32(block.contents)))
     file.write(block.contents)
 
 
 def check_header(path: str, file: BinaryIO) -> None:
-    """Read it, or raise BadFileError."""
+    """Read the header of a recording. Raises BadFileError unless it is one that can be read."""
     header = file.read(HEADER.size)
     if len(header) < HEADER.size and MAGIC.startswith(header[: len(MAGIC)]):
         raise BadFileError(f"{path}: is {'cut short inside its header' if header else 'empty'}, so it holds no events")
@@ -99,7 +121,10 @@ def check_header(path: str, file: BinaryIO) -> None:
 
 
 def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
-    """Those after the header. Raises BrokenRecordingError, after what there is of a last piece that is cut short."""
+    """Yield the blocks after the header, unpacked.
+
+    Raises BrokenRecordingError, after yielding what there is of a last piece that is cut short.
+    """
     while len(head := file.read(_BLOCK.size)) == _BLOCK.size:
         kind, size, checksum = _BLOCK.unpack(head)
         contents = b"".join(_read(file, size))

@@ -1,4 +1,4 @@
-"""A recording, read as if it were a trace."""
+"""Reads a recording as if it were a live trace, for `trace -i` and `stat -i`."""
 
 import contextlib
 import functools
@@ -9,36 +9,31 @@ from collections.abc import Callable, Iterator
 
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
 from markpatch.globs import matcher
+from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
 from markpatch.markers.selection import near_names
 from markpatch.probes.functions import ENTRY, RETURN
-from markpatch.tracing.buffers.shared_file import MAX_ENTRIES
 from markpatch.tracing.control.function_matcher import FunctionSelector
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.events.reader import EventReader
 from markpatch.tracing.query import Query
 from markpatch.tracing.recording.file_format import (
     BrokenRecordingError,
     RecordedBlock,
     check_header,
-    notes_block,
     notes_in,
     read_blocks,
 )
-from markpatch.tracing.recording.player import Player
+from markpatch.tracing.recording.source import RecordingSource
 from markpatch.tracing.trace import Trace
 
 
-def first_block(where: str | None, query: Query) -> RecordedBlock:
-    """Return the notes that open a recording: the condition and the count that its readers are to apply."""
-    return notes_block({"where": where, "count": query.count, "stack": query.stack})
-
-
-class Played(Trace):
-    """All that the query of a recording asked for."""
+class _WholeRecording(Trace):
+    """The events of a recording, under the condition and the count that `record` was given."""
 
     def __init__(self, name: str, blocks: Iterator[RecordedBlock]) -> None:
-        """Raises BadFileError."""
-        self._name, self._blocks, self._player = name, blocks, Player()
+        """Read the opening notes. Raises BadFileError."""
+        self._name, self._source = name, RecordingSource(blocks)
         try:
             notes = notes_in(next(blocks))
             query = Query.of(
@@ -61,11 +56,11 @@ class Played(Trace):
         self.has_stacks = query.stack
 
     def recorded_names(self) -> set[str]:
-        return self._player.names
+        return self._source.traced_names
 
     @property
     def dropped(self) -> int:
-        return self._player.dropped
+        return self._source.dropped
 
     def close(self) -> None:
         pass
@@ -74,23 +69,22 @@ class Played(Trace):
         pass
 
     def _all_batches(self) -> Iterator[Batch]:
-        try:
-            for block in self._blocks:
-                yield from self._player.play(block)
-        except BrokenRecordingError as why:
-            self._notice(f"{self._name}: {why}; these are the events before that")
-        yield from self._player.up_to(FOR_EVER)
-        if self._player.has_lost_pieces:
+        reader = EventReader(self._source.catalog)
+        for round in self._source.rounds():
+            if why := self._source.why_broken:
+                self._notice(f"{self._name}: {why}; these are the events before that")
+            yield from reader.read(round)
+        if reader.has_found_damage:
             self._notice(f"{self._name}: some of its events are damaged; they are lost, and not counted")
 
 
 class Replay(Trace):
-    """The events of a file that a second query asks for. With no patterns and no functions, that is all of them."""
+    """The events of a recording that a query asks for. With no patterns and no functions, that is all of them."""
 
     def __init__(self, path: str, query: Query) -> None:
-        """`-` is standard input. Raises BadFileError."""
-        has_formats = any(it.format is not None for it in query.selectors)
-        if has_formats or any(it.word != it.pattern for it in query.functions):
+        """Open a recording; `-` is standard input. Raises BadFileError."""
+        has_formats = any(selector.format is not None for selector in query.selectors)
+        if has_formats or any(selector.word != selector.pattern for selector in query.functions):
             raise MarkpatchError("a recording's formats and modules were chosen as it was made; give patterns alone")
         super().__init__([], query.selection(self.recorded_names), query.count)
         self._path, self._query = path, query
@@ -98,25 +92,25 @@ class Replay(Trace):
             try:
                 file = sys.stdin.buffer if path == "-" else undo.enter_context(open(path, "rb"))
                 check_header(path, file)
-                self._played = Played(path, read_blocks(file))
+                self._whole = _WholeRecording(path, read_blocks(file))
             except OSError as error:
                 raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
-            if query.stack and not self._played.has_stacks:
+            if query.stack and not self._whole.has_stacks:
                 raise BadFileError(f"{path}: has no stacks; record with --stack")
             self._closing = undo.pop_all()
-        self.notices, self.has_stacks = self._played.notices, self._played.has_stacks
+        self.notices, self.has_stacks = self._whole.notices, self._whole.has_stacks
         self._is_wanted = functools.cache(self._matches)
         self._names: set[str] = set()
         self._names_counted = 0
 
     def recorded_names(self) -> set[str]:
-        if len(recorded := self._played.recorded_names()) != self._names_counted:
+        if len(recorded := self._whole.recorded_names()) != self._names_counted:
             self._names, self._names_counted = set(filter(self._is_wanted, recorded)), len(recorded)
         return self._names
 
     @property
     def dropped(self) -> int:
-        return self._played.dropped
+        return self._whole.dropped
 
     def close(self) -> None:
         self.stop()
@@ -126,9 +120,12 @@ class Replay(Trace):
         pass
 
     def _tests(self) -> dict[str, Callable[[str], bool]]:
-        """By the word that gave it."""
+        """Return a test of event names for each pattern and function of the query, by the words that gave it."""
         tests = {selector.pattern: matcher(selector.pattern) for selector in self._query.selectors}
-        return tests | {f"-f {it.word}": functools.partial(_is_edge_of, it) for it in self._query.functions}
+        return tests | {
+            f"-f {selector.word}": functools.partial(_is_entry_or_return_of, selector)
+            for selector in self._query.functions
+        }
 
     def _matches(self, name: str) -> bool:
         tests = self._tests().values()
@@ -136,17 +133,17 @@ class Replay(Trace):
 
     def _read_batches(self) -> Iterator[Batch]:
         try:
-            yield from self._played.packed_batches()
+            yield from self._whole.packed_batches()
         except OSError as error:
             raise BadFileError(f"{self._path}: cannot be read: {error.strerror}") from error
 
     def _all_batches(self) -> Iterator[Batch]:
-        deadline, unwanted, judged = FOR_EVER, bytearray(MAX_ENTRIES), 0
+        deadline, unwanted, judged = FOR_EVER, bytearray(TRACE_MAX_ENTRIES), 0
         for batch in self._read_batches():
             if self._query.duration and batch and deadline == FOR_EVER:
                 deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
-            for entry, shape in itertools.islice(batch.event_types.shapes.items(), judged, None):
-                unwanted[entry], judged = not self._is_wanted(shape.marker), judged + 1
+            for entry, event_type in itertools.islice(batch.event_types.shapes.items(), judged, None):
+                unwanted[entry], judged = not self._is_wanted(event_type.marker), judged + 1
             if self._query.duration or self._tests():
                 batch, is_late = batch.sifted(bytes(unwanted), deadline)
                 self._stopping |= is_late
@@ -156,8 +153,8 @@ class Replay(Trace):
         self._check_matched()
 
     def _check_matched(self) -> None:
-        """A library that was opened late may bring a name, so only the end shows this."""
-        recorded, tests = self._played.recorded_names(), self._tests()
+        """Report patterns that matched nothing. Only the end shows that, as a late library may bring a name."""
+        recorded, tests = self._whole.recorded_names(), self._tests()
         unmatched = [word for word, test in tests.items() if not any(map(test, recorded))]
         complaints = [
             f"{self._path}: nothing that it recorded matches '{word}'{near_names(word.removeprefix('-f '), recorded)}"
@@ -168,5 +165,5 @@ class Replay(Trace):
         self.notices += complaints
 
 
-def _is_edge_of(selector: FunctionSelector, name: str) -> bool:
+def _is_entry_or_return_of(selector: FunctionSelector, name: str) -> bool:
     return name.endswith((ENTRY, RETURN)) and selector.takes_name(name.rpartition(":")[0])

@@ -1,68 +1,94 @@
-"""Blocks that wait to be played, so that a burst of events need not wait for Python."""
+"""Holds the records that the reader has not got to yet, so that a burst of events need not wait in the rings."""
 
 import contextlib
 import os
 import tempfile
 from collections import deque
+from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from markpatch.tracing.recording.file_format import RecordedBlock, packed, unpacked
+from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
+from markpatch.tracing.recording.file_format import RecordedBlock, packed, piece_block, piece_in, unpacked
 
-_UNPACKED, _IN_MEMORY, _ON_DISK = 4 << 20, 32 << 20, 2 << 30  # bytes
+# The spool packs new pieces once it holds the first number of bytes, writes them to a file from the second, and is
+# full when that file reaches the third.
+_UNPACKED, _IN_MEMORY, _ON_DISK = 4 << 20, 32 << 20, 2 << 30
 
 
-class _Spilled(NamedTuple):
+class _BlockOnDisk(NamedTuple):
+    """Where the contents of a block are in the temporary file."""
+
     kind: int
     offset: int
     size: int
 
 
+_StoredPiece = Piece | RecordedBlock | _BlockOnDisk
+
+
 class Spool:
-    """A queue. Once it is long its blocks are packed, and then they go to a temporary file with no name."""
+    """Keeps pieces in memory at first, then packed, and then in a temporary file that has no name."""
 
     def __init__(self) -> None:
-        self._queue: deque[RecordedBlock | _Spilled] = deque()
         self._file: IO[bytes] | None = None
-        self._in_memory = self._end = self._stored = 0
-        self._has_failed = False
-
-    def __bool__(self) -> bool:
-        return bool(self._queue)
+        self._bytes_in_memory = self._file_size = self._blocks_on_disk = 0
+        self._has_write_failed = False
 
     @property
     def is_full(self) -> bool:
-        """Whether to leave events in the rings for now."""
-        return self._in_memory > _IN_MEMORY and (self._has_failed or self._end > _ON_DISK)
+        """Whether records should be left in the rings for now."""
+        return self._bytes_in_memory > _IN_MEMORY and (self._has_write_failed or self._file_size > _ON_DISK)
 
-    def put(self, block: RecordedBlock) -> None:
-        """It is kept even if the spool is full."""
-        block = packed(block) if self._in_memory > _UNPACKED else block
-        if self._in_memory > _IN_MEMORY and not self.is_full:
-            with contextlib.suppress(OSError):
-                self._file = self._file or tempfile.TemporaryFile(prefix="markpatch-")  # noqa: SIM115
-                if os.pwrite(self._file.fileno(), block.contents, self._end) == len(block.contents):
-                    self._queue.append(_Spilled(block.kind, self._end, len(block.contents)))
-                    self._end, self._stored = self._end + len(block.contents), self._stored + 1
-                    return
-            self._has_failed = True
-        self._queue.append(block)
-        self._in_memory += len(block.contents)
-
-    def take(self) -> RecordedBlock:
-        """The oldest."""
-        oldest = self._queue.popleft()
-        if isinstance(oldest, RecordedBlock):
-            self._in_memory -= len(oldest.contents)
-            return unpacked(oldest)
-        assert self._file
-        block = RecordedBlock(oldest.kind, os.pread(self._file.fileno(), oldest.size, oldest.offset))
-        self._stored -= 1
-        if not self._stored:
-            self.close()
-        return unpacked(block)
+    def store(self, round: Round) -> Round:
+        """Take all the pieces of a round now, even if the spool is full. Return a round that gets them from here."""
+        records = []
+        for producer, pieces in round.records:
+            stored = [self._put(producer, piece) for piece in pieces]
+            records.append(NewRecords(producer, self._take_each(deque(stored))))
+        return Round(records, round.horizon_ns)
 
     def close(self) -> None:
-        """Let go of the file."""
+        """Release the temporary file."""
         if self._file:
             self._file.close()
-        self._file, self._end, self._has_failed = None, 0, False
+        self._file, self._file_size, self._has_write_failed = None, 0, False
+
+    def _put(self, producer: Producer, piece: Piece) -> _StoredPiece:
+        if self._bytes_in_memory <= _UNPACKED:
+            self._bytes_in_memory += len(piece.data)
+            return piece
+        block = packed(piece_block(producer, piece))
+        if self._bytes_in_memory > _IN_MEMORY and not self.is_full and (on_disk := self._write(block)):
+            return on_disk
+        self._bytes_in_memory += len(block.contents)
+        return block
+
+    def _write(self, block: RecordedBlock) -> _BlockOnDisk | None:
+        """Append a block to the temporary file. Return None if that fails, as on a full disk."""
+        place = _BlockOnDisk(block.kind, self._file_size, len(block.contents))
+        with contextlib.suppress(OSError):
+            self._file = self._file or tempfile.TemporaryFile(prefix="markpatch-")  # noqa: SIM115
+            if os.pwrite(self._file.fileno(), block.contents, place.offset) == place.size:
+                self._file_size += place.size
+                self._blocks_on_disk += 1
+                return place
+        self._has_write_failed = True
+        return None
+
+    def _take_each(self, stored: deque[_StoredPiece]) -> Iterator[Piece]:
+        while stored:
+            yield self._take(stored.popleft())
+
+    def _take(self, stored: _StoredPiece) -> Piece:
+        if isinstance(stored, Piece):
+            self._bytes_in_memory -= len(stored.data)
+            return stored
+        if isinstance(stored, RecordedBlock):
+            self._bytes_in_memory -= len(stored.contents)
+            return piece_in(unpacked(stored))
+        assert self._file
+        block = RecordedBlock(stored.kind, os.pread(self._file.fileno(), stored.size, stored.offset))
+        self._blocks_on_disk -= 1
+        if not self._blocks_on_disk:
+            self.close()
+        return piece_in(unpacked(block))

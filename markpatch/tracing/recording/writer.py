@@ -1,60 +1,97 @@
-"""Writes what a trace gives to a file."""
+"""Writes a live trace to a file, for `record`."""
 
-import itertools
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
+from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.events.reader import EventReader
+from markpatch.tracing.events.rounds import NewRecords, Round
 from markpatch.tracing.recording.encoder import ALWAYS_TRUE, EventEncoder
-from markpatch.tracing.recording.file_format import BlockKind, RecordedBlock, write_block, write_header
-from markpatch.tracing.recording.replay import Played, first_block
-from markpatch.tracing.session import DrainedTrace
+from markpatch.tracing.recording.file_format import (
+    BlockKind,
+    RecordedBlock,
+    piece_block,
+    round_block,
+    write_block,
+    write_header,
+)
+from markpatch.tracing.recording.notes import NotesEncoder, opening_notes
+from markpatch.tracing.session import LiveTrace
 
 
 class Recorded(NamedTuple):
-    """What `record` has done."""
+    """The outcome of `record`."""
 
-    dropped: int
+    dropped: int  # hits that could not be recorded
     notices: list[str]
-    status: int | None  # as a Trace's
+    status: int | None  # the command's exit status, as in Trace.status
 
 
-def save(trace: DrainedTrace, file: BinaryIO, between_rounds: Callable[[], None] = lambda: None) -> Recorded:
-    """Write its recording until it ends. This raises OSError if the file is full, and what that has can be read."""
+def save(trace: LiveTrace, file: BinaryIO, between_rounds: Callable[[], None] = lambda: None) -> Recorded:
+    """Write a trace to a file until it ends. Raises OSError if the disk is full; the file so far can still be read."""
     write_header(file)
-    if trace.query.condition:
-        _save_selected(trace, file, between_rounds)
-    else:
-        _save_rings(trace, file, between_rounds)
+    write_block(file, opening_notes(ALWAYS_TRUE if trace.query.condition else None, trace.query))
+    notes = NotesEncoder(trace.catalog, trace.recorded_names)
+    for blocks in _selected_events(trace) if trace.query.condition else _whole_rings(trace):
+        for block in chain(notes.new_blocks(), blocks):
+            write_block(file, block)
+        file.flush()
+        between_rounds()
     write_block(file, RecordedBlock(BlockKind.END, b""))
     file.flush()
     return Recorded(trace.dropped, trace.notices, trace.status)
 
 
-def _save_rings(trace: DrainedTrace, file: BinaryIO, between_rounds: Callable[[], None]) -> None:
-    """Copy all that the rings hold, without looking at each event."""
-
-    def written() -> Iterator[RecordedBlock]:
-        for blocks in itertools.chain([[first_block(None, trace.query)]], trace.rounds()):
-            for block in blocks:
-                write_block(file, block)
-                yield block
-            file.flush()
-            between_rounds()
-
-    blocks = written()
-    if trace.query.count:  # only the events themselves show when there are enough
-        deque(Played("the recording", blocks).packed_batches(), maxlen=0)
-        trace.stop()
-    deque(blocks, maxlen=0)
-
-
-def _save_selected(trace: DrainedTrace, file: BinaryIO, between_rounds: Callable[[], None]) -> None:
-    """Write only the events that pass --where. The rings also hold those that no hit could decide."""
-    write_block(file, first_block(ALWAYS_TRUE, trace.query))
-    encoder = EventEncoder(trace.recorded_names)
+def _selected_events(trace: LiveTrace) -> Iterator[Iterator[RecordedBlock]]:
+    """Yield the blocks of each batch that has passed --where. The rings also hold events that no hit could decide."""
+    encoder = EventEncoder()
     for batch in trace.packed_batches():
-        for block in encoder.blocks(batch, trace.dropped):
-            write_block(file, block)
-        file.flush()
-        between_rounds()
+        yield encoder.blocks(batch, trace.dropped)
+
+
+def _whole_rings(trace: LiveTrace) -> Iterator[Iterator[RecordedBlock]]:
+    """Yield the blocks of each round. They are copies of the rings, whose events are read only to serve --count."""
+    encoder, rounds = _RoundEncoder(), trace.rounds()
+    if trace.query.count:
+        rounds = _stopping_after(trace.query.count, trace, rounds)
+    for round in rounds:
+        yield encoder.blocks(round, trace.dropped)
+
+
+def _stopping_after(count: int, trace: LiveTrace, rounds: Iterator[Round]) -> Iterator[Round]:
+    """Pass on all the rounds of a trace, and stop the trace once they have held enough events."""
+    reader = EventReader(trace.catalog)
+    for round in rounds:
+        if count <= 0:
+            yield round
+            continue
+        pieces = {producer: list(own) for producer, own in round.records}
+        for_file, for_reader = (
+            Round([NewRecords(producer, iter(own)) for producer, own in pieces.items()], round.horizon_ns)
+            for _ in range(2)
+        )
+        yield for_file
+        count -= sum(map(len, reader.read(for_reader)))
+        if count <= 0:
+            trace.stop()
+
+
+class _RoundEncoder:
+    """Turns rounds into blocks. It leaves out rounds that say nothing new, so that an idle recording does not grow."""
+
+    def __init__(self) -> None:
+        self._written_horizon_ns = self._written_dropped = 0
+        self._latest_records_ns = 0  # No event in the file is later than this.
+
+    def blocks(self, round: Round, dropped: int) -> Iterator[RecordedBlock]:
+        """Yield the pieces of a round, and then the block that ends it."""
+        for producer, pieces in round.records:
+            for piece in pieces:
+                yield piece_block(producer, piece)
+            self._latest_records_ns = time.monotonic_ns()
+        has_events_to_release = self._written_horizon_ns < self._latest_records_ns
+        if has_events_to_release or dropped != self._written_dropped or round.horizon_ns == FOR_EVER:
+            self._written_horizon_ns, self._written_dropped = round.horizon_ns, dropped
+            yield round_block(round.horizon_ns, dropped)

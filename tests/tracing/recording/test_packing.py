@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
 from markpatch.tracing.recording import spool
 from markpatch.tracing.recording.file_format import PIECE, BlockKind, RecordedBlock, packed, unpacked
 
@@ -48,7 +49,7 @@ def test_nonsense_unpacks_to_a_bounded_size():
 def test_the_spool_keeps_its_order_as_it_packs_and_spills(monkeypatch):
     monkeypatch.setattr(spool, "_UNPACKED", 5_000)
     monkeypatch.setattr(spool, "_IN_MEMORY", 10_000)
-    blocks, queue = [piece(records(count)) for count in range(100, 200)], spool.Spool()
-    for block in blocks:
-        queue.put(block)
-    assert ([queue.take() for _ in blocks], bool(queue)) == (blocks, False)
+    pieces, queue = [Piece(records(count), count, True) for count in range(100, 200)], spool.Spool()
+    (stored,) = queue.store(Round([NewRecords(Producer(1, 2, 3), iter(pieces))], 0)).records
+    assert queue._file
+    assert (list(stored.pieces), queue._file, queue._bytes_in_memory) == (pieces, None, 0)

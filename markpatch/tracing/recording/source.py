@@ -1,0 +1,91 @@
+"""A recording, as a source of rounds. Its blocks may hold any bytes at all."""
+
+import functools
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from markpatch.tracing.buffers.catalog import Catalog
+from markpatch.tracing.buffers.shared_file import FORMAT, Entry
+from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.events.rounds import NewRecords, Round
+from markpatch.tracing.events.stacks import ModuleNames, StackNames
+from markpatch.tracing.recording.file_format import (
+    ROUND,
+    BlockKind,
+    BrokenRecordingError,
+    RecordedBlock,
+    notes_in,
+    piece_in,
+    producer_of,
+)
+
+T = TypeVar("T")
+
+
+class RecordingSource:
+    """Groups the pieces of a recording into rounds, and fills a catalog from its notes."""
+
+    def __init__(self, blocks: Iterable[RecordedBlock]) -> None:
+        """`blocks` are those that follow the opening notes."""
+        self._blocks = blocks
+        self._entries: dict[int, Entry] = {}
+        self.catalog = Catalog(self, StackNames())
+        self.traced_names: set[str] = set()
+        self.dropped = 0  # how many hits the trace had dropped by the latest round
+        self.why_broken: str | None = None  # why the rest of the file cannot be read, as in "is truncated"
+
+    def rounds(self) -> Iterator[Round]:
+        """Yield each round. The last has all that is left, and no horizon, even if the file is broken."""
+        records: list[NewRecords] = []
+        try:
+            for block in self._blocks:
+                if (horizon_ns := self._take_block(block, records)) is not None:
+                    yield Round(records, horizon_ns)
+                    records = []
+        except BrokenRecordingError as why:
+            self.why_broken = str(why)
+        yield Round(records, FOR_EVER)
+
+    def entry(self, index: int) -> Entry | None:
+        """Return the catalog entry with this index, or None if the notes so far have none."""
+        return self._entries.get(index)
+
+    def entry_count(self) -> int:
+        """Return one more than the highest catalog index seen so far."""
+        return max(self._entries, default=-1) + 1
+
+    def _take_block(self, block: RecordedBlock, records: list[NewRecords]) -> int | None:
+        """Add a piece to `records`, or learn some notes. Return the horizon if the block ends a round."""
+        horizon_ns = None
+        try:
+            if block.kind == BlockKind.NOTES:
+                self._learn(notes_in(block))
+            elif block.kind == BlockKind.PIECE:
+                records.append(NewRecords(producer_of(block), iter([piece_in(block)])))
+            elif block.kind == BlockKind.ROUND:
+                horizon_ns, self.dropped = ROUND.unpack(block.contents)
+        except (struct.error, zlib.error, ValueError, TypeError, AttributeError, RecursionError):
+            raise BrokenRecordingError("is damaged") from None
+        return horizon_ns
+
+    def _learn(self, notes: Any) -> None:
+        """Take in the event types, names and modules of a block of notes."""
+        for index, name, text in notes.get("formats", ()):
+            self._entries.setdefault(_all_of(int, [index])[0], Entry(FORMAT, *_all_of(str, [name, text])))
+        self.traced_names.update(_all_of(str, notes.get("names", ())))
+        for number, path, starts, ends, symbols in notes.get("modules", ()):
+            columns = _all_of(int, starts), _all_of(int, ends), _all_of(str, symbols)
+            if len({len(column) for column in columns}) > 1:
+                raise ValueError
+            self.catalog.stacks.modules[number] = functools.partial(ModuleNames, _all_of(str, [path])[0], *columns)
+
+
+def _all_of(kind: type[T], values: Any) -> list[T]:
+    """Return the values as a list. Raise TypeError if one has another type, or ValueError if no bytes give its text."""
+    if not all(type(value) is kind for value in values):
+        raise TypeError
+    if kind is str:
+        "".join(values).encode(errors="surrogateescape")
+    return list(values)
