@@ -1,11 +1,11 @@
-"""Every failure that markpatch expects is a MarkpatchError, raised before anything is changed."""
+"""The exceptions that markpatch raises. Every expected failure is a MarkpatchError, raised before any change."""
 
 
 class MarkpatchError(Exception):
     """The job could not be done. The message names the thing, the cause and the way out."""
 
     def lines(self) -> list[str]:
-        """One message for each of the causes, of which there may be several."""
+        """Return one message for each cause of the failure. There may be several."""
         return [str(argument) for argument in self.args]
 
     def __str__(self) -> str:

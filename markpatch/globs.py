@@ -1,6 +1,6 @@
-"""Patterns over marker names (docs/command-line.md). c_src/runtime/glob.c must agree with this.
+"""Shell-style patterns over marker names (docs/switching.md). c_src/runtime/glob.c must agree with this module.
 
-fnmatch is not used, as Python's and C's differ, on `[^a]` and on classes such as `[[:digit:]]`.
+fnmatch is not used because Python's and C's differ on `[^a]` and on classes such as `[[:digit:]]`.
 """
 
 import functools
@@ -25,19 +25,20 @@ _MEMBER = re.compile(rf"(?P<named>{'|'.join(map(re.escape, _CLASSES))})|(?P<low>
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
-    """The names that the pattern matches. Any name matches itself."""
+    """Return the names that a pattern matches. A name always matches itself, even if it has special characters."""
     return list(filter(matcher(pattern), names))
 
 
 @functools.lru_cache(maxsize=256)
 def matcher(pattern: str) -> Callable[[str], bool]:
-    """The test of one name."""
+    """Compile a pattern into a function that tests one name."""
     expression = re.compile(_translate(pattern), re.DOTALL)
     return lambda name: name == pattern or expression.fullmatch(name) is not None
 
 
 def _translate(pattern: str) -> str:
-    runs, at = [""], 0  # what lies between the stars
+    """Translate a pattern into a regular expression."""
+    runs, at = [""], 0  # the expressions for the parts between the stars
     while at < len(pattern):
         character, at = pattern[at], at + 1
         if character == "*":
@@ -54,10 +55,13 @@ def _translate(pattern: str) -> str:
 
 
 def _read_set(pattern: str, at: int) -> tuple[str, int] | None:
-    """The expression for the set whose `[` ends at `at`, and where that set ends; None if it has no `]`."""
+    """Translate the `[...]` set whose members start at index `at`.
+
+    Returns its regular expression and the index after its `]`, or None if it has no `]`.
+    """
     negated = pattern[at : at + 1] in ("!", "^")
     at += negated
-    members = r"\x00"  # which no name has, and which keeps a set of reversed ranges from being empty
+    members = r"\x00"  # No name has a NUL. It keeps the set from being empty if every range is reversed.
     while member := _MEMBER.match(pattern, at):
         low, high = member["low"], member["high"] or member["low"]
         if member["named"]:

@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def system_call(number: int, *arguments: int) -> int:
-    """Make a system call, while other threads run on. Raises OSError."""
+    """Make a system call by its number, without blocking other Python threads. Raises OSError."""
     _require(_survives_call(number))
     return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
 
@@ -32,7 +32,7 @@ def create_memory_file(name: str) -> int:
 
 
 def change_owner(descriptor: int, user: int, group: int) -> None:
-    """Give an open file to another user or group. Raises OSError."""
+    """Change the owner and the group of an open file. Raises OSError."""
     _require(_survives(functools.partial(_libc.fchown, -1, user, group)))
     os.fchown(descriptor, user, group)
 
@@ -56,10 +56,12 @@ def filter_allows_ptrace() -> bool:
 
 @functools.cache
 def _survives_call(number: int) -> bool:
+    """Return whether our seccomp filter lets us survive the system call with this number."""
     return _survives(functools.partial(_libc.syscall, *map(ctypes.c_long, (number, 0, 0, 0, 0, 0, 0))))
 
 
 def _survives(call: Callable[[], int]) -> bool:
+    """Return whether a child process survives making a call."""
     return _holds_under_filter(lambda: call() is not None)
 
 
@@ -88,6 +90,7 @@ def _holds_under_filter(test: Callable[[], bool]) -> bool:
 
 
 def _has_filter() -> bool:
+    """Return whether this thread runs under a seccomp filter."""
     try:
         with open("/proc/thread-self/status", "rb") as status:
             return b"\nSeccomp:\t2\n" in status.read()
@@ -101,11 +104,13 @@ def _prctl(option: int, value: int) -> int:
 
 
 def _require(is_allowed: bool) -> None:
+    """Raise PermissionError for a call that the filter forbids."""
     if not is_allowed:
         raise PermissionError(errno.EPERM, "markpatch runs under a seccomp filter that forbids the system call")
 
 
 def _checked(result: int) -> int:
+    """Return the result of a libc call, or raise OSError from errno if the result is negative."""
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -12,20 +12,20 @@ State = Literal["off", "call", "inline", "mixed"]
 
 @dataclass(frozen=True, slots=True)
 class Import:
-    """What a pointer holds when the dynamic linker takes it from another module."""
+    """The value of a pointer that the dynamic linker resolves to another module's symbol."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Outside(Import):
-    """What a pointer in a running process holds when it leads out of its own module."""
+    """The value of a pointer, in a running process, that points outside its own module."""
 
     run_time_address: int
 
     @classmethod
     def at(cls, run_time_address: int) -> "Outside":
-        """One that is named after its address."""
+        """Return a pointer that is named by its address in hexadecimal."""
         return cls(hex(run_time_address), run_time_address)
 
 
@@ -37,15 +37,15 @@ class Branch:
     """A site that is switched by rewriting one instruction."""
 
     address: int
-    off: bytes
-    on: bytes | None  # None if the instruction cannot reach its target
+    off: bytes  # the instruction's bytes while the marker is off
+    on: bytes | None  # its bytes while the marker is on; None if a branch cannot reach the target
     off_target: int | None  # where each form branches to; None if it falls through
     on_target: int | None
 
 
 @dataclass(frozen=True, slots=True)
 class Slots:
-    """A site that is switched by rewriting a pointer. These are the slots' addresses."""
+    """A site that is switched by rewriting a pointer, or slot. The first three fields are the slots' addresses."""
 
     jump_over: int
     jump_call: int | None
@@ -53,29 +53,29 @@ class Slots:
     off_value: Pointer | None  # what jump_over holds when off; None if that is lost
 
     def by_role(self) -> dict[str, int]:
-        """The address of each slot that the site has."""
+        """Return the address of each slot that the site has, by the slot's role."""
         roles = {"jump_over": self.jump_over, "jump_call": self.jump_call, "jump_inline": self.jump_inline}
         return {role: address for role, address in roles.items() if address is not None}
 
 
 @dataclass(frozen=True, slots=True)
 class Register:
-    """On 32-bit machines an 8-byte value is in a pair of registers, of which this is the first."""
+    """An operand that is in a register. On 32-bit machines an 8-byte value is in a pair, and this is the first."""
 
     name: str  # as the note writes it, without any %
-    displacement: int = 0  # added to its value; no note has one
+    displacement: int = 0  # added to the register's value; always 0 in a USDT note
 
 
 @dataclass(frozen=True, slots=True)
 class Immediate:
-    """A constant."""
+    """An operand that is a constant."""
 
     value: int
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """The value at base + index * scale + displacement + symbol, in a segment if one is named."""
+    """An operand in memory, at base + index * scale + displacement + symbol, in a segment if one is named."""
 
     base: str | None = None  # with the program counter, the address is just symbol + displacement
     index: str | None = None
@@ -102,7 +102,7 @@ class Operand:
 
 
 def size_text(size: int | None, signed: bool | None, is_float: bool | None) -> str:
-    """An argument's size as a note writes it: -4, 8, 8f. A float's sign says nothing, and is left out."""
+    """Format an argument's size as a USDT note does: -4, 8 or 8f. A float's sign means nothing and is left out."""
     if size is None:
         return "?"
     return f"{size}f" if is_float else f"-{size}" if signed else str(size)
@@ -113,8 +113,8 @@ class Usdt:
     """What a sys/sdt.h note says of a site."""
 
     semaphore: int | None  # in an object file, a section offset
-    operands: tuple[Operand, ...]
-    note_offset: int  # in the file, of the note's contents: its three addresses come first
+    operands: tuple[Operand, ...]  # the probe's arguments
+    note_offset: int  # the file offset of the note's contents, which start with three addresses
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,32 +124,32 @@ class Site:
     address: int
     isa: IsaName
     state: State | None  # None if the site is damaged
-    symbol: str | None = None  # the function that holds it, as the linker names it
+    symbol: str | None = None  # the function that holds the site, as the linker names it
     file: str | None = None
     line: int | None = None
     format: str | None = None
     switch: Branch | Slots | None = None
-    call_path: int | None = None
-    has_inline: bool = False
-    has_operands: bool = False
-    damage: str | None = None
-    image_address: int | None = None  # of what is switched; in an object file, a made-up address
+    call_path: int | None = None  # the address of the code that runs when the site is on
+    has_inline: bool = False  # whether the site also has an inline path
+    has_operands: bool = False  # whether a USDT note says where its arguments are
+    damage: str | None = None  # what is wrong, if the site is damaged
+    image_address: int | None = None  # the address of the code that is switched; in an object file, a made-up address
     usdt: Usdt | None = None
-    inlined_from: tuple[str, ...] | None = None  # innermost first; None if no DWARF says
-    can_print: bool = True  # whether it has the built-in probe, if a table describes it
-    prints_unchecked: bool = False  # whether that is an earlier release's, which writes to any descriptor 2
+    inlined_from: tuple[str, ...] | None = None  # the inlined functions, innermost first; None without DWARF
+    can_print: bool = True  # whether the site has the built-in probe, if a table describes it
+    prints_unchecked: bool = False  # whether that probe is an earlier release's, which writes to any descriptor 2
 
     @property
     def function(self) -> str | None:
-        """The function that holds it: demangled, and without suffixes such as .isra.0."""
+        """The name of the function that holds the site, demangled and without suffixes such as .isra.0."""
         return function_name(self.symbol)
 
 
 class Semaphore(NamedTuple):
-    """A patched probe's count of those who listen."""
+    """The semaphore of a patched USDT probe: a counter of listeners, which the program tests."""
 
     address: int
-    flag: int  # the address of the byte that says whether we have raised it
+    flag: int  # the address of the byte that says whether markpatch has raised the counter
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,29 +159,30 @@ class Marker:
     name: str
     layout: Layout
     sites: tuple[Site, ...]
-    call_slots: tuple[int, ...] = ()  # where its probe pointers are
-    controls: tuple[int, ...] = ()  # where its struct markpatch_marker is; none if symbols or notes alone describe it
-    semaphores: tuple[Semaphore, ...] = ()  # of a patched probe
+    call_slots: tuple[int, ...] = ()  # the addresses of its probe pointers
+    # the addresses of its struct markpatch_marker; empty if only symbols or notes describe the marker
+    controls: tuple[int, ...] = ()
+    semaphores: tuple[Semaphore, ...] = ()  # only a patched USDT probe has these
 
     @property
     def is_patched_probe(self) -> bool:
-        """Whether it is a USDT probe that `enable` has given a site and a table record, be it on or off now."""
+        """Whether this is a USDT probe that `enable` has given a site and a table record, even if it is off now."""
         return self.layout == "usdt" and bool(self.controls)
 
     @property
     def is_unpatched_probe(self) -> bool:
-        """Whether it is a USDT probe that only its note describes."""
+        """Whether this is a USDT probe that only its note describes."""
         return self.layout == "usdt" and not self.controls
 
     @property
     def state(self) -> State | None:
-        """That of its sites, or "mixed" if they differ."""
+        """The state that all of the marker's sites are in, or "mixed" if they differ."""
         states = {site.state for site in self.sites}
         return states.pop() if len(states) == 1 else "mixed"
 
     @property
     def format(self) -> str | None:
-        """That of the first site that has one."""
+        """The printf format of the first site that has one."""
         return next((site.format for site in self.sites if site.format is not None), None)
 
 
@@ -215,7 +216,7 @@ class Change:
 
     @property
     def breaking(self) -> bool:
-        """Whether a user of the old release's markers may be affected."""
+        """Whether the change may affect a user of the old release's markers."""
         return self.change != "added"
 
 
@@ -236,11 +237,11 @@ class Edit:
 class Outcome:
     """What a switch did, or in a dry run would do."""
 
-    markers: tuple[str, ...]  # all that are now as asked, whether or not they were before
+    markers: tuple[str, ...]  # the markers that are now in the requested state, even if they were before
     edits: tuple[Edit, ...]
     notices: tuple[str, ...] = ()
-    changed: tuple[str, ...] = ()  # those of `markers` that were not
-    libraries: tuple[str, ...] = ()  # those that a file now loads at start, and did not before
+    changed: tuple[str, ...] = ()  # those of `markers` whose state has changed
+    libraries: tuple[str, ...] = ()  # the libraries that the file now loads at start, and did not before
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Symbol names as a programmer would write them."""
+"""Turns symbol names into the names that a programmer would write."""
 
 import functools
 import re
@@ -16,18 +16,18 @@ _INNERMOST = re.compile(r"<[^<>]*>|(?<=decltype)\s?\([^()]*\)")
 
 
 def base_symbol(symbol: str) -> str:
-    """The symbol without what compilers add to copies and parts: .isra.0, .cold, .lto_priv.1."""
+    """Return a symbol without the suffix that compilers add to copies and parts: .isra.0, .cold, .lto_priv.1."""
     return _CLONE_SUFFIX.sub("", symbol)
 
 
 def whole_name(symbol: str) -> str:
-    """The function that the compiler split a part such as f.cold from. A copy such as f.isra.0 is a whole."""
+    """Return the name of the function that a part such as f.cold was split from. A copy, f.isra.0, stays as it is."""
     return _PART_SUFFIX.sub("", symbol) if "." in symbol else symbol
 
 
 @functools.lru_cache(maxsize=4096)
 def function_name(symbol: str | None) -> str | None:
-    """The function that a symbol belongs to, demangled."""
+    """Return the demangled name of the function that a symbol belongs to."""
     if symbol is None:
         return None
     name = base_symbol(symbol)
@@ -40,16 +40,20 @@ def function_name(symbol: str | None) -> str | None:
 
 
 def traced_name(symbol: str) -> str:
-    """As `function_name`, but a piece such as f.part.0 keeps that suffix: f calls it, and so it is not a call of f."""
+    """Return the name that a trace shows for a function's symbol.
+
+    This is `function_name`, except that a piece such as f.part.0 keeps its suffix: f calls the piece, so a call of the
+    piece is not a call of f.
+    """
     piece = _PIECE_SUFFIX.search(symbol)
     return f"{function_name(symbol)}{piece[0] if piece else ''}"
 
 
 @functools.lru_cache(maxsize=4096)
 def bare_name(function: str) -> str:
-    """A demangled name with its scopes, but no return type, template arguments or parameters.
+    """Reduce a demangled name to its scopes and its own name, with no return type, template arguments or parameters.
 
-    So overloads and instances of a template share one, and a lambda has that of the function around it.
+    So overloads and instances of a template share one bare name, and a lambda has that of the function around it.
     """
     name = _DECORATION.sub("", function[:_LONGEST_MANGLED_NAME])
     operator = _OPERATOR.search(name)
@@ -65,7 +69,7 @@ def bare_name(function: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a binary, with whatever could steer a terminal written as an escape."""
+    """Escape the characters that could control a terminal, in text that comes from a binary."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

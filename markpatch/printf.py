@@ -1,4 +1,4 @@
-"""The grammar of printf formats. c_src/shared/conversion.h has the same, and a table of cases holds them together."""
+"""Parses printf formats. c_src/shared/conversion.h does the same in C, and both are tested on one table of cases."""
 
 import itertools
 import re
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 INTEGER_LETTERS = frozenset("diuoxXbB")
 FLOAT_LETTERS = frozenset("eEfFgGaA")
-LARGEST_NUMBER = 999_999_999  # any larger is read as this
+LARGEST_NUMBER = 999_999_999  # a larger width, precision or position is read as this
 
 _LETTERS = INTEGER_LETTERS | FLOAT_LETTERS | frozenset("cCsSpmn")
 _POSITION = r"0*[1-9]\d*\$"
@@ -19,14 +19,14 @@ _CONVERSION = re.compile(
 
 
 class Argument(NamedTuple):
-    """One that a conversion takes. In a format that numbers some, the others come after those."""
+    """An argument that a conversion takes. If a format numbers some arguments, the others come after those."""
 
     number: int  # from 0
     is_numbered: bool  # as in %2$d
 
 
 class Conversion(NamedTuple):
-    """All that follows one %."""
+    """One conversion of a format, such as `%-8ld`."""
 
     text: str
     start: int  # in the format
@@ -35,32 +35,32 @@ class Conversion(NamedTuple):
     precision: int | Argument | None
     length: str
     letter: str  # empty if the format ends first
-    value: Argument  # %m has one too, for errno. An unknown letter takes none, and has -1
+    value: Argument  # %m takes one too, for errno. An unknown letter takes none, and has the number -1.
 
     @property
     def end(self) -> int:
-        """Where it ends in the format."""
+        """The index in the format just after this conversion."""
         return self.start + len(self.text)
 
     @property
     def is_known(self) -> bool:
-        """Whether glibc has such a letter."""
+        """Whether glibc knows the conversion's letter."""
         return self.letter in _LETTERS
 
     @property
     def arguments(self) -> list[Argument]:
-        """In the order in which printf takes them."""
+        """The arguments for the width, the precision and the value, in the order in which printf takes them."""
         return [part for part in (self.width, self.precision, self.value) if isinstance(part, Argument)]
 
     def integer_size(self, pointer_size: int) -> int:
-        """How many bytes of its argument an integer conversion prints, where a long has `word` bytes."""
+        """Return how many bytes of its argument an integer conversion prints, if a long has `pointer_size` bytes."""
         if self.letter == "p" or self.length in ("l", "z", "Z", "t"):
             return pointer_size
         return {"hh": 1, "h": 2, "": 4}.get(self.length, 8)
 
 
 def conversions(text: str) -> Iterator[Conversion]:
-    """All but `%%`."""
+    """Yield every conversion of a format, other than `%%`."""
     matches = [match for match in _CONVERSION.finditer(text) if match[0] != "%%"]
     parts = (match[name] or "" for match in matches for name in ("position", "width", "precision"))
     unnumbered = itertools.count(max((_number(part) for part in parts if part.endswith("$")), default=0))
@@ -81,4 +81,5 @@ def conversions(text: str) -> Iterator[Conversion]:
 
 
 def _number(digits: str) -> int:
+    """Parse a width, a precision or a position, and cap it at LARGEST_NUMBER."""
     return min(int(digits.strip("*$").lstrip("0")[:10] or 0), LARGEST_NUMBER)

@@ -1,4 +1,4 @@
-"""Progress of long work. It is silent unless the command line has given it a terminal."""
+"""Shows the progress of long work. Nothing is shown unless the command line has called `show_on`."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 QUIET_SECONDS = 0.5  # work that is done by then shows nothing
 _INTERVAL = 0.1
-_terminal: list[TextIO] = []
+_terminal: list[TextIO] = []  # the stream to show progress on, or empty
 
 
 def show_on(stream: TextIO) -> None:
@@ -17,7 +17,7 @@ def show_on(stream: TextIO) -> None:
 
 
 def tracked(items: Collection[T], doing: str) -> Iterator[T]:
-    """The same items, with a count on the terminal once they have taken a while."""
+    """Yield the items. If that takes a while, show a count on the terminal after the label `doing`."""
     due, shown = time.monotonic() + QUIET_SECONDS, False
     try:
         for done, item in enumerate(items):

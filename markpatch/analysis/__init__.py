@@ -1,1 +1,1 @@
-"""What code does: its functions, their control flow, and the values in registers and on the stack."""
+"""Static analysis of machine code: functions, control flow, and the values in registers and on the stack."""

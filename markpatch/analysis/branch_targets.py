@@ -1,6 +1,6 @@
-"""Where control may arrive other than from the instruction before.
+"""Finds branch targets: the addresses at which control may arrive other than from the instruction before.
 
-Bytes may be moved only if none of them but the first is such a place. So this errs toward too
+Instructions may be displaced by a jump only if none but the first is a branch target. So the search errs toward too
 many: it scans raw bytes for anything that could be a branch, a pointer or a jump table.
 """
 
@@ -34,41 +34,42 @@ _NUMBER = re.compile(r"(- )?(0x[0-9a-f]+)")
 
 
 class UnknownBranchTargetsError(Exception):
-    """It cannot be shown where a function's code is entered. The message says why."""
+    """The branch targets in a function cannot be determined. The message says why."""
 
 
 class BranchTargets(NamedTuple):
-    """The places in and near a function where control may arrive."""
+    """The addresses in and near a function at which control may arrive."""
 
     all: frozenset[int]
-    pinned: frozenset[int]  # those that something other than a direct jump may lead to
+    pinned: frozenset[int]  # the targets that something other than a direct jump may lead to
     near_jumps: dict[int, list[Instruction]]  # by target: the direct jumps in and near the function
 
 
-class _Scan(NamedTuple):
-    """What the raw bytes of the whole file may lead to."""
+class _FileScan(NamedTuple):
+    """The addresses that the raw bytes of the whole file may lead to."""
 
-    pinned: set[int]  # by pointers, symbols and tables
-    in_order: list[int]  # the same
+    pinned: set[int]  # the targets of pointers, symbols and tables
+    in_order: list[int]  # `pinned`, sorted and limited to the code
     branches: FarBranches
 
     def targets_in(self, span: range) -> set[int]:
+        """Return the possible targets within a range."""
         first, last = (bisect.bisect_left(self.in_order, address) for address in (span.start, span.stop))
         return {*self.in_order[first:last], *self.branches.targets_in(span)}
 
 
-class _Leads(NamedTuple):
-    """Where one function's own instructions may lead."""
+class _OutgoingTargets(NamedTuple):
+    """The addresses that one function's own instructions may lead to."""
 
-    named: tuple[int, ...]
-    jumps: tuple[tuple[int, Instruction], ...]  # the direct ones, each after its target
+    named: tuple[int, ...]  # call targets, and constants that may be labels
+    jumps: tuple[tuple[int, Instruction], ...]  # (target, jump) for each direct jump
 
 
 NO_BRANCH_TARGETS = BranchTargets(frozenset(), frozenset(), {})
 
 
 def _up_to(routine: Function, limit: int) -> Function:
-    """Without the end of a long neighbour, from where only far branches come back."""
+    """Cut a neighbouring function off at `limit`. Only far branches can come back from beyond that."""
     if len(routine.ranges) == 1 and routine.ranges[0][1] <= limit:
         return routine
     ranges = tuple((start, min(end, limit) if start < limit else end) for start, end in routine.ranges)
@@ -76,22 +77,24 @@ def _up_to(routine: Function, limit: int) -> Function:
 
 
 class BranchTargetFinder:
-    """Finds the entrances of one file's functions."""
+    """Finds the branch targets in the functions of one file, and caches them."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self._known = analysis
         self._elf = analysis.elf
         self._program = analysis.program
         self._found: dict[Function, BranchTargets | UnknownBranchTargetsError] = {}
-        self._anywhere = functools.cache(self._scan)
+        self._file_scan = functools.cache(self._scan_file)
         self.raw_scan = functools.cache(self._raw_scan)
-        self._leads_of = functools.lru_cache(maxsize=256)(self._leads)  # each function is a neighbour of many
+        self._cached_outgoing_targets = functools.lru_cache(maxsize=256)(
+            self._outgoing_targets
+        )  # each function is a neighbour of many
 
     def of(self, routine: Function) -> BranchTargets:
-        """Raises UnknownEntrancesError. Either answer is kept."""
+        """Return the branch targets of a function, or raise UnknownBranchTargetsError. Either outcome is cached."""
         if routine not in self._found:
             try:
-                self._found[routine] = self._of(routine)
+                self._found[routine] = self._search(routine)
             except UnknownBranchTargetsError as why:
                 self._found[routine] = why
         if isinstance(found := self._found[routine], UnknownBranchTargetsError):
@@ -99,19 +102,20 @@ class BranchTargetFinder:
         return found
 
     def has_searched(self, routine: Function) -> bool:
-        """Whether `of` would answer at once."""
+        """Return whether the outcome for a function is cached, so that `of` would answer at once."""
         return routine in self._found
 
     def forget(self) -> None:
-        """Let go of the answers so far."""
+        """Drop the cached outcomes."""
         self._found.clear()
 
-    def _of(self, routine: Function) -> BranchTargets:
+    def _search(self, routine: Function) -> BranchTargets:
+        """Combine the scan of the whole file with the decoded instructions of a function and its neighbours."""
         if not self._program.can_sweep(routine.isa):
             return self._without_symbols(routine)
         reach = DECODERS[routine.isa].nearby
-        scan = self._anywhere(routine.isa)
-        pinned = set(self._computed(routine))
+        scan = self._file_scan(routine.isa)
+        pinned = set(self._indirect_targets(routine))
         guessed: set[int] = set()
         neighbours: set[Function] = set()
         for start, end in routine.ranges:
@@ -125,20 +129,23 @@ class BranchTargetFinder:
                 pinned.update(landing_pads(self._elf, frame))
         jumps: dict[int, list[Instruction]] = defaultdict(list)
         for neighbour in neighbours:
-            leads = self._leads_of(neighbour)
-            pinned.update(leads.named)
-            for target, jump in leads.jumps:
+            outgoing = self._cached_outgoing_targets(neighbour)
+            pinned.update(outgoing.named)
+            for target, jump in outgoing.jumps:
                 jumps[target].append(jump)
         pinned |= guessed & scan.pinned
         return BranchTargets(frozenset(pinned | guessed | jumps.keys()), frozenset(pinned), dict(jumps))
 
-    def _leads(self, routine: Function) -> _Leads:
+    def _outgoing_targets(self, routine: Function) -> _OutgoingTargets:
         jumps = (it for it in self._instructions(routine) if it.transfer is Transfer.JUMP)
         direct = tuple((jump.target, jump) for jump in jumps if isinstance(jump.target, int))
-        return _Leads(tuple(self._named_in(routine)), direct)
+        return _OutgoingTargets(tuple(self._named_in(routine)), direct)
 
     def _without_symbols(self, routine: Function) -> BranchTargets:
-        """For a few instructions. No jump near them is known for certain, so none can be pointed elsewhere."""
+        """Find the targets among a few instructions, where code cannot be told from data.
+
+        No jump near them is known for certain, so every target is pinned.
+        """
         ((start, end),) = routine.ranges
         raw = self.raw_scan(routine.isa)
         if raw is None or raw.takes_label(routine.entry):
@@ -147,19 +154,19 @@ class BranchTargetFinder:
         return BranchTargets(found, found, {})
 
     def guessed(self, isa: IsaName, around: range) -> set[int]:
-        """The addresses in a short range that raw bytes anywhere in the file may lead to."""
-        found, raw = self._anywhere(isa).targets_in(around), self.raw_scan(isa)
+        """Return the addresses in a short range that raw bytes anywhere in the file may lead to."""
+        found, raw = self._file_scan(isa).targets_in(around), self.raw_scan(isa)
         for frame in filter(None, {self._program.frame_at(address) for address in around}):
             found |= {frame.start, *landing_pads(self._elf, frame)}
         return {address for address in found if address in around} | (raw.branch_targets(around) if raw else set())
 
     def jumps_to(self, routine: Function, target: int) -> list[Instruction] | None:
-        """Every direct jump to an instruction of the function; None if anything else may lead there."""
+        """Return every direct jump to an instruction of a function, or None if anything else may lead there."""
         branch_targets = self.of(routine)
         if target in branch_targets.pinned:
             return None
         jumps = {jump.end: jump for jump in branch_targets.near_jumps.get(target, ())}
-        for end in self._anywhere(routine.isa).branches.ends_of(target):
+        for end in self._file_scan(routine.isa).branches.ends_of(target):
             if end in jumps:
                 continue
             holder = self._instruction_over(routine.isa, end - 1)
@@ -172,7 +179,7 @@ class BranchTargetFinder:
         return [jumps[end] for end in sorted(jumps)]
 
     def _instruction_over(self, isa: IsaName, address: int) -> Instruction | None:
-        """The instruction that a byte is part of, if its function can be decoded that far."""
+        """Return the instruction that the byte at an address is part of, if its function can be decoded that far."""
         routine = self._program.function_containing(address, isa)
         code = self._instructions(routine) if routine else ()
         return next((instruction for instruction in code if instruction.address <= address < instruction.end), None)
@@ -182,7 +189,7 @@ class BranchTargetFinder:
             yield from filter(None, self._program.sweep(routine.isa, start, end).values())
 
     def _named_in(self, routine: Function) -> Iterator[int]:
-        """Call targets, and constants that may be the addresses of labels."""
+        """Yield the starts of a function's parts, its call targets, and its constants that may be labels."""
         got = self._known.got if ISAS[routine.isa].got_register else None
         yield from (start for start, _ in routine.ranges)
         for instruction in self._instructions(routine):
@@ -198,8 +205,8 @@ class BranchTargetFinder:
             if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
                 yield label
 
-    def _computed(self, routine: Function) -> Iterator[int]:
-        """The targets of indirect jumps that the scans would not find."""
+    def _indirect_targets(self, routine: Function) -> Iterator[int]:
+        """Yield the targets of a function's indirect jumps that the raw scans would not find."""
         for start, end in routine.ranges:
             for address, instruction in self._program.sweep(routine.isa, start, end).items():
                 if instruction is None:
@@ -212,7 +219,7 @@ class BranchTargetFinder:
         if scans_find_tables and not any(self._takes_label(routine, instruction) for instruction in code):
             return
         try:
-            yield from self._analysed(routine)
+            yield from self._targets_from_dataflow(routine)
         except UnknownBranchTargetsError:
             raw = self.raw_scan(routine.isa)
             if raw is None or any(raw.takes_label(start) for start, _ in routine.ranges):
@@ -220,7 +227,8 @@ class BranchTargetFinder:
             for start, end in routine.ranges:
                 yield from raw.branch_targets(range(start, end))
 
-    def _analysed(self, routine: Function) -> Iterator[int]:
+    def _targets_from_dataflow(self, routine: Function) -> Iterator[int]:
+        """Yield the targets of indirect jumps by data-flow analysis, or raise UnknownBranchTargetsError."""
         graph = analyse(self._known, routine)
         if graph.doubt:
             raise UnknownBranchTargetsError(graph.doubt)
@@ -238,6 +246,7 @@ class BranchTargetFinder:
                 )
 
     def _takes_label(self, routine: Function, instruction: Instruction) -> bool:
+        """Return whether an instruction may take the address of a label in its own function."""
         if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
             return label in routine
         if ISAS[routine.isa].got_register and self._counts_from_label(routine, instruction):
@@ -248,7 +257,7 @@ class BranchTargetFinder:
         return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
 
     def _counts_from_label(self, routine: Function, instruction: Instruction) -> bool:
-        """Whether it takes a label as its distance from the GOT, or the program counter for anything but the GOT."""
+        """Return whether i386 code takes a label's offset from the GOT, or reads the pc other than to find the GOT."""
         got, program = self._known.got, self._program
         if instruction.mnemonic in ("lea", "add") and got:
             numbers = _NUMBER.findall(instruction.operands)
@@ -266,7 +275,8 @@ class BranchTargetFinder:
     def _raw_scan(self, isa: IsaName) -> RawScan | None:
         return DECODERS[isa].raw_scan(self._program.blocks, self._elf.is_position_independent)
 
-    def _scan(self, isa: IsaName) -> _Scan:
+    def _scan_file(self, isa: IsaName) -> _FileScan:
+        """Collect what the file's pointers, symbols, marker sites and tables may lead to."""
         elf = self._elf
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
         found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
@@ -279,10 +289,13 @@ class BranchTargetFinder:
                 data = elf.read(start, end - start)[-start % 4 :]
                 found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))
         in_order = sorted(at for at in found if low <= at < high)
-        return _Scan(found, in_order, FarBranches(DECODERS[isa], self._program.blocks))
+        return _FileScan(found, in_order, FarBranches(DECODERS[isa], self._program.blocks))
 
     def _offset_tables(self, isa: IsaName) -> Iterator[int]:
-        """Whatever may be a table of offsets is read as one, up to the next such place."""
+        """Yield the targets of everything that may be a table of 32-bit offsets.
+
+        A table ends where the next may start.
+        """
         elf = self._elf
         bases = sorted(set().union(*map(DECODERS[isa].table_bases, self._program.blocks)))
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]

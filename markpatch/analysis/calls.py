@@ -1,4 +1,4 @@
-"""What a call does to the values, when its callee is not followed."""
+"""Models the effect of a call on registers and the stack, when the analysis does not follow the callee."""
 
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -9,7 +9,7 @@ from markpatch.model import IsaName
 
 
 def arguments(isa: IsaName, state: Values) -> list[Value]:
-    """What a callee may take as its arguments, in order."""
+    """Return the known values that a callee may take as its arguments, in order."""
     places: list[str | int] = list(ISAS[isa].argument_registers)
     if count := ISAS[isa].stack_arguments:
         tops = numbers(state.get(SP, UNKNOWN), Kind.STACK)[:1]
@@ -18,13 +18,13 @@ def arguments(isa: IsaName, state: Values) -> list[Value]:
 
 
 def looked_up(analysis: ProgramAnalysis, isa: IsaName, state: Values) -> Atom | None:
-    """Any call that is given a slot's name is taken to return that slot's address."""
+    """Return the slot address that a call returns, if it is given a slot's name. Any such call counts as a dlsym."""
     found = (analysis.looked_up(number) for value in arguments(isa, state) for number in numbers(value))
     return next(filter(None, found), None)
 
 
 def apply_call(analysis: ProgramAnalysis, instruction: Instruction, state: Values, result: Atom | None) -> None:
-    """Forget what a callee may change. `result` is what it is known to return."""
+    """Update `state` for a call, by forgetting what the callee may change. `result` is what it is known to return."""
     isa, target = ISAS[instruction.isa], instruction.target
     if register := pc_thunk_register(analysis.program, instruction):
         state[register] = constant(instruction.end)
@@ -45,13 +45,14 @@ def apply_call(analysis: ProgramAnalysis, instruction: Instruction, state: Value
 
 
 def _may_survive(analysis: ProgramAnalysis, atom: Atom) -> bool:
+    """Return whether a value is worth keeping in a register that a local callee may leave alone."""
     if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
         return analysis.is_address(atom.value) and not analysis.looked_up(atom.value)
     return atom.kind is Kind.NAMED_SLOT
 
 
 def pc_thunk_register(program: Program, call: Instruction) -> str | None:
-    """The register that a callee puts its return address in, if that is all it does."""
+    """If a call is to a thunk such as __x86.get_pc_thunk.bx, return the register that gets the return address."""
     is_call = call.transfer is Transfer.CALL and ISAS[call.isa].got_register
     first = program.instruction(call.isa, call.target) if is_call and isinstance(call.target, int) else None
     first = _past_barrier(program, first) if first else None
@@ -71,7 +72,7 @@ def _past_barrier(program: Program, first: Instruction) -> Instruction | None:
 
 
 def retpoline_register(program: Program, instruction: Instruction) -> str | None:
-    """The register that a direct transfer to a retpoline thunk really goes through."""
+    """If a direct call or jump is to a retpoline thunk, return the register that holds its real target."""
     if not isinstance(instruction.target, int):
         return None
     if imported := program.elf.import_at(instruction.target):

@@ -1,7 +1,8 @@
-"""What a register holds under each outcome of the condition flags.
+"""Tracks what a register holds under each outcome of the condition flags.
 
-After `movne r4, r1`, r4 has one value if `ne` holds and another if not. Until the flags change,
-the state keeps both beside their union, so that a later `beq` or `ldrne` sees only its own.
+After `movne r4, r1`, r4 has one value if `ne` holds and another if not. Until the flags change, the state keeps both as
+guarded values, under the keys "r4?ne" and "r4?eq", besides their union under "r4". So a later `beq` or `ldrne` sees
+only the value for its own condition.
 """
 
 from markpatch.analysis.values import UNKNOWN, Value, Values
@@ -9,28 +10,28 @@ from markpatch.analysis.values import UNKNOWN, Value, Values
 _PAIRS = (("eq", "ne"), ("hs", "lo"), ("mi", "pl"), ("vs", "vc"), ("hi", "ls"), ("ge", "lt"), ("gt", "le"))
 OPPOSITE = {one: other for pair in _PAIRS for one, other in (pair, pair[::-1])}
 
-_ANY = "?"  # a key that is in every state that has guarded values, whose own keys are like "r4?ne"
+_ANY = "?"  # This key is in every state that has guarded values, so that other states need no search.
 
 
 def is_guarded(place: str | int) -> bool:
-    """Whether a key stands for a register under one condition."""
+    """Return whether a key of a state stands for a register under one condition."""
     return isinstance(place, str) and "?" in place
 
 
 def guarded_places(state: Values) -> list[str]:
-    """All such keys of a state."""
+    """Return the keys of a state's guarded values."""
     return [place for place in state if isinstance(place, str) and "?" in place] if _ANY in state else []
 
 
 def value_in(state: Values, place: str | int) -> Value:
-    """What a state says of a place. Where it has no guarded value, that is the register's only one."""
+    """Return the value under a key. A guarded key that the state lacks gives the register's plain value."""
     if place in state or not is_guarded(place):
         return state.get(place, UNKNOWN)
     return state.get(str(place).partition("?")[0], UNKNOWN)
 
 
 def assuming(state: Values, condition: str | None) -> Values:
-    """The state where a condition holds; the same object if that tells nothing."""
+    """Return the state on the assumption that a condition holds. If that tells nothing, it is the same object."""
     if condition not in OPPOSITE or _ANY not in state:
         return state
     narrowed = dict(state)
@@ -43,13 +44,13 @@ def assuming(state: Values, condition: str | None) -> Values:
 
 
 def note_write(state: Values, register: str, condition: str, if_true: Value, if_false: Value) -> None:
-    """A register has been written with a value that depends on a condition."""
+    """Record that a register now holds `if_true` where a condition holds, and `if_false` where it does not."""
     forget(state, register)
     state |= {_ANY: UNKNOWN, f"{register}?{condition}": if_true, f"{register}?{OPPOSITE[condition]}": if_false}
 
 
 def forget(state: Values, register: str | None = None) -> None:
-    """A register has changed; or with None, the flags have."""
+    """Drop the guarded values of a register that has changed, or of all registers if the flags have."""
     for place in guarded_places(state):
         if register is None or place.partition("?")[0] == register:
             del state[place]

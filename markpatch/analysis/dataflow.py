@@ -1,4 +1,7 @@
-"""Builds a function's graph and its values together, as each is needed to find the other."""
+"""Data-flow analysis of one function, by abstract interpretation with a worklist.
+
+The control-flow graph and the values are built together, since the targets of indirect jumps depend on the values.
+"""
 
 import dataclasses
 import heapq
@@ -26,9 +29,11 @@ _ENTRY_STACK = frozenset([Atom(Kind.STACK, 0)])
 
 
 class _Activation(NamedTuple):
+    """A function on the modelled call stack: the one that is analysed, or a callee that is followed."""
+
     routine: Function
-    resume: int | None  # where its caller goes on
-    caller: int
+    resume: int | None  # the return address in the caller
+    caller: int  # the caller's index among the activations
     depth: int
 
 
@@ -40,59 +45,64 @@ def analyse(
     follow: Collection[int] = (),
     follow_helpers: bool = False,
 ) -> Graph:
-    """`starts` are instructions that must be covered even if no path to them is found.
+    """Analyse a function, and return its control-flow graph with the effects of each instruction.
 
-    The callees at `follow` become part of the graph. With `follow_helpers`, so do those that
-    are small or are handed a slot.
+    `starts` are instructions that must be covered even if no path to them is found. The callees whose addresses are in
+    `follow` become part of the graph. With `follow_helpers`, so do callees that are small or are passed a slot's
+    address.
     """
     analysis.program.forget()
-    return _Analysis(analysis, routine, follow, follow_helpers).run(starts)
+    return _DataflowSolver(analysis, routine, follow, follow_helpers).run(starts)
 
 
-class _Analysis:
+class _DataflowSolver:
+    """Propagates values through the basic blocks of one function until nothing changes."""
+
     def __init__(self, analysis: ProgramAnalysis, routine: Function, follow: Collection[int], helpers: bool) -> None:
         self._known = analysis
         self._program = analysis.program
         self._evaluator = Evaluator(analysis)
-        self._endings = Endings(analysis)
+        self._no_return = Endings(analysis)
         self._follow, self._follows_helpers = follow, helpers
         self._graph = Graph(routine)
         self._frames = [_Activation(routine, None, 0, 0)]
         targets = (target for targets in analysis.slot_targets.values() for target in targets)
         self._has_sites = any(target in routine for target in targets) if helpers else bool(analysis.slot_targets)
         self._frame_numbers: dict[_Activation, int] = {}
-        self._states: dict[Node, Values] = {}  # on entry to each block
+        self._states: dict[Node, Values] = {}  # the values on entry to each block
         self._block_of: dict[Node, Node] = {}
         self._queue: list[Node] = []
         self._queued: set[Node] = set()
-        self._at_open_jumps: dict[Node, Values] = {}
-        self._after_calls: Values | None = None
+        self._at_open_jumps: dict[Node, Values] = {}  # the values at indirect jumps that may have unknown targets
+        self._after_calls: Values | None = None  # the union of the values after every call, for exception handlers
         self._tails: dict[int, bool] = {}
         self._covered: set[int] = set()
         self._literals: set[int] = set()
         self._budget = _LEAST_STEPS + _STEPS_PER_BYTE * sum(end - start for start, end in routine.ranges)
 
     def run(self, starts: Iterable[int]) -> Graph:
+        """Analyse from the entry, then from any code that was not reached, and return the graph."""
         routine = self._graph.routine
         state: Values = {SP: _ENTRY_STACK}
         if not routine.ranges:  # it starts mid-function, so a frame pointer may be in use
             for index, register in enumerate(ISAS[routine.isa].frame_registers, 1):
                 state[register] = frozenset([Atom(Kind.STACK, index << 24)])
         self._begin(routine.entry, state)
-        for address in self._orphans():
-            self._adopt(address)
+        for address in self._unreached_code():
+            self._add_unreached(address)
         for address in starts:
             if address not in self._covered:
-                self._adopt(address)
+                self._add_unreached(address)
         return self._graph
 
     def _begin(self, address: int, state: Values) -> None:
+        """Add an entry point to the graph, and analyse from it."""
         self._graph.entries.append(Node(address, 0))
         self._enter(self._graph.entries[-1], state)
-        self._settle()
+        self._run_to_fixed_point()
 
-    def _orphans(self) -> Iterator[int]:
-        """Code that no known path reaches: exception handlers, and cases of a table that was not understood."""
+    def _unreached_code(self) -> Iterator[int]:
+        """Yield the code that no known path reaches: exception handlers, and cases of a table that was not understood."""
         routine, program = self._graph.routine, self._program
         if not program.can_sweep(routine.isa):
             return
@@ -103,7 +113,8 @@ class _Analysis:
                 elif address not in self._covered and not instruction.traits & Trait.PADDING:
                     yield address
 
-    def _adopt(self, address: int) -> None:
+    def _add_unreached(self, address: int) -> None:
+        """Analyse unreached code as a target of the unresolved jumps, or if there are none, as an exception handler."""
         if not self._at_open_jumps:  # an unwinder restores the registers that calls preserve
             state = dict(self._after_calls or {})
             if len(state.get(SP, ())) != 1 or not numbers(state[SP], Kind.STACK):
@@ -113,9 +124,10 @@ class _Analysis:
         for jump, state in list(self._at_open_jumps.items()):
             self._graph.successors[jump].add(Node(address, 0))
             self._enter(Node(address, 0), state)
-        self._settle()
+        self._run_to_fixed_point()
 
     def _enter(self, node: Node, state: Values) -> None:
+        """Let a state flow into a block, and queue the block if that changes its values."""
         known = self._states.get(node)
         if known is None:
             self._states[node] = dict(state)
@@ -126,6 +138,7 @@ class _Analysis:
         self._schedule(node)
 
     def _merge(self, known: Values, state: Values) -> bool:
+        """Join `state` into `known`, and return whether that changed anything."""
         changed = False
         for guarded in conditions.guarded_places(state):
             known.setdefault(guarded, conditions.value_in(known, guarded))
@@ -135,8 +148,8 @@ class _Analysis:
                 continue
             # A stack slot that only some paths have written is usually dead. There can be one for every marker.
             is_partial = isinstance(place, int) and (place not in known or place not in state)
-            has_room = len(known) - (place in known) < _MOST_PLACES
-            new = self._evaluator.join(old, given) if has_room or not is_partial else UNKNOWN
+            is_under_limit = len(known) - (place in known) < _MOST_PLACES
+            new = self._evaluator.join(old, given) if is_under_limit or not is_partial else UNKNOWN
             if new != old:
                 known[place], changed = new, True
                 if new == UNKNOWN and not conditions.is_guarded(place):
@@ -148,7 +161,8 @@ class _Analysis:
             self._queued.add(node)
             heapq.heappush(self._queue, node)
 
-    def _settle(self) -> None:
+    def _run_to_fixed_point(self) -> None:
+        """Run the queued blocks until none is left, or the budget is used up."""
         while self._queue and self._budget > 0:
             node = heapq.heappop(self._queue)
             self._queued.remove(node)
@@ -156,6 +170,7 @@ class _Analysis:
         self._graph.gave_up = bool(self._queue)
 
     def _run_block(self, first: Node) -> None:
+        """Evaluate the instructions of one block, and pass the resulting state to its successors."""
         graph, node, state = self._graph, first, dict(self._states[first])
         while instruction := self._instruction(node):
             self._budget -= 1
@@ -167,14 +182,14 @@ class _Analysis:
             if facts.constants_read and ISAS[instruction.isa].has_data_in_code:
                 for address, size in facts.constants_read:
                     self._literals.update(range(address, address + size, 2))
-            ways = self._successors(node, instruction, facts, state)
-            graph.successors[node].update(successor for successor, _ in ways)
-            if len(ways) == 1 and ways[0][0].address == instruction.end:
-                following, state = ways[0]
+            edges = self._successors(node, instruction, facts, state)
+            graph.successors[node].update(successor for successor, _ in edges)
+            if len(edges) == 1 and edges[0][0].address == instruction.end:
+                following, state = edges[0]
                 if following not in self._states and self._block_of.get(following, first) == first:
                     node = following
                     continue
-            for successor, passed in ways:
+            for successor, passed in edges:
                 self._enter(successor, passed)
             return
 
@@ -185,6 +200,7 @@ class _Analysis:
         return instruction
 
     def _is_inside(self, frame: int, address: int) -> bool:
+        """Return whether an address may belong to the function of an activation."""
         routine, program = self._frames[frame].routine, self._program
         if address in routine or program.is_added(address):
             return True
@@ -195,21 +211,22 @@ class _Analysis:
         return other is None and (routine.name is None or not program.elf.has_symbol_table)
 
     def _node(self, source: Node, address: int, frame: int | None = None) -> Node:
+        """Return the node for a step from `source` to an address. See `Node` for when an address has several."""
         frame = source.frame if frame is None else frame
         if not self._has_sites or not self._is_tail(frame, address):
             return Node(address, frame)
-        if source.way != NO_EDGE and _runs_on(self._graph.instructions[source]):
+        if source.way != NO_EDGE and _has_one_successor(self._graph.instructions[source]):
             return Node(address, frame, source.way)
         return Node(address, frame, Edge(source.address, address))
 
     def _is_tail(self, frame: int, start: int) -> bool:
-        """Whether the code here runs straight into an indirect jump."""
+        """Return whether the code at `start` runs straight into an indirect jump."""
         if start not in self._tails:
             passed: list[int] = []
             address, found = start, False
             while len(passed) < _LONGEST_TAIL and (instruction := self._peek(frame, address)):
                 passed.append(address)
-                if not _runs_on(instruction):
+                if not _has_one_successor(instruction):
                     found = instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int)
                     self._tails |= dict.fromkeys(passed, found)
                     break
@@ -218,33 +235,47 @@ class _Analysis:
         return self._tails[start]
 
     def _peek(self, frame: int, address: int) -> Instruction | None:
+        """Decode an instruction.
+
+        A branch to a retpoline thunk is turned into the indirect branch that it stands for.
+        """
         instruction = self._program.instruction(self._frames[frame].routine.isa, address)
         if instruction and (register := calls.retpoline_register(self._program, instruction)):
             return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
         return instruction
 
-    def _successors(self, node: Node, it: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
-        if it.address in self._known.switches:
+    def _successors(
+        self, node: Node, instruction: Instruction, facts: Facts, state: Values
+    ) -> list[tuple[Node, Values]]:
+        """Return each node that can follow an instruction, with the state that flows to it."""
+        if instruction.address in self._known.switches:
             return [
-                (self._node(node, a), state) for a in self._known.switches[it.address] if self._program.elf.is_code(a)
+                (self._node(node, a), state)
+                for a in self._known.switches[instruction.address]
+                if self._program.elf.is_code(a)
             ]
-        ways: list[tuple[Node, Values]] = []
-        if it.transfer is Transfer.NEXT:
-            return self._onward(node, it.end, state)
-        if it.condition is not None:
-            otherwise = conditions.OPPOSITE.get(it.condition_name or "")
-            ways = self._onward(node, it.end, dict(conditions.assuming(state, otherwise)))
-            state = conditions.assuming(state, it.condition_name)
-        if it.transfer is Transfer.CALL:
-            ways += self._call(node, it, facts, state, it.end)
-        elif it.transfer is Transfer.RETURN:
-            ways += self._return(node, state)
-        elif it.transfer is Transfer.JUMP:
-            ways += self._jump(node, it, facts, state)
-        return ways
+        edges: list[tuple[Node, Values]] = []
+        if instruction.transfer is Transfer.NEXT:
+            return self._fall_through(node, instruction.end, state)
+        if instruction.condition is not None:
+            otherwise = conditions.OPPOSITE.get(instruction.condition_name or "")
+            edges = self._fall_through(node, instruction.end, dict(conditions.assuming(state, otherwise)))
+            state = conditions.assuming(state, instruction.condition_name)
+        if instruction.transfer is Transfer.CALL:
+            edges += self._call(node, instruction, facts, state, instruction.end)
+        elif instruction.transfer is Transfer.RETURN:
+            edges += self._return(node, state)
+        elif instruction.transfer is Transfer.JUMP:
+            edges += self._jump(node, instruction, facts, state)
+        return edges
 
-    def _onward(self, node: Node, address: int, state: Values, frame: int | None = None) -> list[tuple[Node, Values]]:
-        """A call that never returns may be followed by another function, or by constants."""
+    def _fall_through(
+        self, node: Node, address: int, state: Values, frame: int | None = None
+    ) -> list[tuple[Node, Values]]:
+        """Return the edge to the next instruction, unless that is past the function's end or is a constant.
+
+        Either can follow a call that never returns.
+        """
         routine = self._frames[node.frame if frame is None else frame].routine
         if (routine.ranges and address not in routine and address - 1 in routine) or address in self._literals:
             return []
@@ -252,14 +283,17 @@ class _Analysis:
 
     def _return(self, node: Node, state: Values) -> list[tuple[Node, Values]]:
         frame = self._frames[node.frame]
-        return [] if frame.resume is None else self._onward(node, frame.resume, state, frame.caller)
+        return [] if frame.resume is None else self._fall_through(node, frame.resume, state, frame.caller)
 
-    def _jump(self, node: Node, it: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
-        if isinstance(it.target, int):
-            if self._is_inside(node.frame, it.target) and not self._is_tail_call(node, it, it.target, state):
-                return [(self._node(node, it.target), state)]
-            return self._call(node, it, facts, dict(state), None)
-        targets = {target for atom in facts.target for target in self._targets(node, it, atom, state)}
+    def _jump(self, node: Node, instruction: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
+        """Return the edges of a direct or an indirect jump. One that leaves the function is a tail call."""
+        if isinstance(instruction.target, int):
+            if self._is_inside(node.frame, instruction.target) and not self._is_tail_call(
+                node, instruction, instruction.target, state
+            ):
+                return [(self._node(node, instruction.target), state)]
+            return self._call(node, instruction, facts, dict(state), None)
+        targets = {target for atom in facts.target for target in self._targets(node, instruction, atom, state)}
         # A table's size is a guess, so it may have more targets than were found.
         is_open = not targets or any(isinstance(atom.value, JumpTable) for atom in facts.target)
         if is_open and not node.frame and not contents(facts.target):
@@ -267,20 +301,25 @@ class _Analysis:
         facts.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(atom.kind in _COMPUTED for atom in facts.target)
         if not targets:
             self._graph.unresolved.add(node)
-            return self._call(node, it, facts, dict(state), None)
+            return self._call(node, instruction, facts, dict(state), None)
         self._graph.unresolved.discard(node)
         return [(self._node(node, target), state) for target in sorted(targets) if self._is_inside(node.frame, target)]
 
-    def _is_tail_call(self, node: Node, it: Instruction, target: int, state: Values) -> bool:
-        """Without symbols: a plain jump to the start of other code, with the stack as it was found."""
+    def _is_tail_call(self, node: Node, instruction: Instruction, target: int, state: Values) -> bool:
+        """Return whether a jump in code without symbols is a tail call.
+
+        It is if it is unconditional, leads to the start of other code, and has the stack as it was at the function's
+        entry.
+        """
         routine = self._frames[node.frame].routine
-        if target in routine or self._program.is_added(target) or it.condition is not None:
+        if target in routine or self._program.is_added(target) or instruction.condition is not None:
             return False
         frame = self._program.frame_at(target)
         starts_other = frame.start == target if frame else bool(routine.ranges)
         return starts_other and state.get(SP) == _ENTRY_STACK
 
-    def _targets(self, node: Node, it: Instruction, atom: Atom, state: Values) -> Iterable[int]:
+    def _targets(self, node: Node, instruction: Instruction, atom: Atom, state: Values) -> Iterable[int]:
+        """Return the addresses that an indirect jump can reach with one possible value of its target."""
         value, routine = atom.value, self._frames[node.frame].routine
         bounds = numbers(state.get(BOUND, UNKNOWN))
         if isinstance(value, Read):
@@ -288,7 +327,7 @@ class _Analysis:
         if isinstance(value, JumpTable):
             self._graph.tables.add(value)
             return table_targets(self._program, routine, value, max(bounds) + 1 if bounds else None)
-        if atom.kind is Kind.INDEXED and isinstance(value, int) and ISAS[it.isa].has_branch_rows and bounds:
+        if atom.kind is Kind.INDEXED and isinstance(value, int) and ISAS[instruction.isa].has_branch_rows and bounds:
             return [
                 address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in routine
             ]
@@ -297,56 +336,63 @@ class _Analysis:
         return ()
 
     def _call(
-        self, node: Node, it: Instruction, facts: Facts, state: Values, resume: int | None
+        self, node: Node, instruction: Instruction, facts: Facts, state: Values, resume: int | None
     ) -> list[tuple[Node, Values]]:
-        """A call, or with nowhere to resume, a tail call."""
-        facts.looks_up = calls.looked_up(self._known, it.isa, state)
-        if not facts.looks_up and (callee := self._callee(node, it, state)):
+        """Return the edges of a call, into the callee if that is followed. With no `resume` it is a tail call."""
+        facts.looks_up = calls.looked_up(self._known, instruction.isa, state)
+        if not facts.looks_up and (callee := self._callee(node, instruction, state)):
             caller = self._frames[node.frame]
             frame = _Activation(callee, resume, node.frame, caller.depth + 1)
             if resume is None:
                 frame = frame._replace(resume=caller.resume, caller=caller.caller)
-            elif ISAS[it.isa].pushes_return_address:
+            elif ISAS[instruction.isa].pushes_return_address:
                 pushed = numbers(state.get(SP, UNKNOWN), Kind.STACK)
-                state[SP] = frozenset(Atom(Kind.STACK, top - ISAS[it.isa].pointer_size) for top in pushed) or UNKNOWN
+                state[SP] = (
+                    frozenset(Atom(Kind.STACK, top - ISAS[instruction.isa].pointer_size) for top in pushed) or UNKNOWN
+                )
             if frame not in self._frame_numbers:
                 self._frame_numbers[frame] = len(self._frames)
                 self._frames.append(frame)
             return [(Node(callee.entry, self._frame_numbers[frame]), state)]
-        handed = (self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
-        facts.hands_slot = any(slot and slot.role == "jump_over" for slot in handed)
-        facts.opaque = not calls.pc_thunk_register(self._program, it)
+        passed_slots = (
+            self._known.slot_of(atom) for value in calls.arguments(instruction.isa, state) for atom in value
+        )
+        facts.hands_slot = any(slot and slot.role == "jump_over" for slot in passed_slots)
+        facts.opaque = not calls.pc_thunk_register(self._program, instruction)
         conditions.forget(state)
-        calls.apply_call(self._known, it, state, facts.looks_up)
+        calls.apply_call(self._known, instruction, state, facts.looks_up)
         if resume is None:
-            if ISAS[it.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
-                state[SP] = frozenset(Atom(Kind.STACK, top + ISAS[it.isa].pointer_size) for top in tops)
+            if ISAS[instruction.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
+                state[SP] = frozenset(Atom(Kind.STACK, top + ISAS[instruction.isa].pointer_size) for top in tops)
             return self._return(node, state)
         if facts.opaque and not node.frame:
             if self._after_calls is None:
                 self._after_calls = dict(state)
             self._merge(self._after_calls, state)
-        return [] if self._endings.never_returns(it) else self._onward(node, resume, state)
+        return [] if self._no_return.never_returns(instruction) else self._fall_through(node, resume, state)
 
-    def _callee(self, node: Node, it: Instruction, state: Values) -> Function | None:
-        program, target = self._program, it.target
+    def _callee(self, node: Node, instruction: Instruction, state: Values) -> Function | None:
+        """Return the function that a call leads to, if the analysis is to follow it."""
+        program, target = self._program, instruction.target
         if not isinstance(target, int) or self._frames[node.frame].depth >= _DEEPEST_CALL:
             return None
-        if program.is_added(target) and not calls.pc_thunk_register(program, it):
-            return Function("", target, it.isa, ((target, target),))
-        isa = ISAS[it.isa].other_mode if it.traits & Trait.CHANGES_MODE else it.isa
+        if program.is_added(target) and not calls.pc_thunk_register(program, instruction):
+            return Function("", target, instruction.isa, ((target, target),))
+        isa = ISAS[instruction.isa].other_mode if instruction.traits & Trait.CHANGES_MODE else instruction.isa
         if target in self._follow:
             return program.function_containing(target, isa) or Function(None, target, isa, ())
         callee = program.function_containing(target, isa) if self._follows_helpers else None
-        if callee is None or callee.entry != target or calls.pc_thunk_register(program, it):
+        if callee is None or callee.entry != target or calls.pc_thunk_register(program, instruction):
             return None
         is_small = sum(end - start for start, end in callee.ranges) <= _SMALL_CALLEE
-        handed = any(self._known.slot_of(atom) for value in calls.arguments(it.isa, state) for atom in value)
-        return callee if is_small or handed else None
+        passed_slots = any(
+            self._known.slot_of(atom) for value in calls.arguments(instruction.isa, state) for atom in value
+        )
+        return callee if is_small or passed_slots else None
 
 
-def _runs_on(instruction: Instruction) -> bool:
-    """Whether it has one successor, known beforehand."""
+def _has_one_successor(instruction: Instruction) -> bool:
+    """Return whether an instruction has exactly one successor, which is known without any values."""
     if instruction.transfer is Transfer.JUMP:
         return instruction.condition is None and isinstance(instruction.target, int)
     return instruction.transfer is Transfer.NEXT

@@ -1,4 +1,4 @@
-"""An object file's code and addresses in words: offsets in sections, and names for what relocations point at."""
+"""Formats an object file's code and addresses for users, with section offsets and the names of relocation targets."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _LONGEST_STRING = 40
 
 
 def with_places(elf: ElfFile, message: str) -> str:
-    """A message with each made-up address of an object file written as `SECTION+OFFSET`, or as an import's name."""
+    """Rewrite each made-up address of an object file in a message as `SECTION+OFFSET`, or as an import's name."""
     if not isinstance(elf, ObjectFile):
         return message
     return _LARGE_NUMBER.sub(lambda match: _place(elf, int(match[0], 16)) or match[0], message)
@@ -36,24 +36,27 @@ def _place(elf: ObjectFile, address: int) -> str | None:
 def stored_text(
     elf: ObjectFile, isa: IsaName, code: bytes, start: int, offset: int, links: Sequence[ObjectRelocation]
 ) -> str:
-    """Instructions as the file stores them, on one line. They are at the address `start`, and `offset` in a section."""
+    """Disassemble unrelocated code onto one line, naming the targets of its relocations.
+
+    The code is at the made-up address `start`, which is `offset` in its section.
+    """
     texts = []
     for line in disassemble(isa, code, offset):
         address = start + line.address - offset
-        own = [link for link in links if address <= link.address < address + line.size]
-        names = [link_name(elf, link, address + line.size) for link in own]
+        own = [relocation for relocation in links if address <= relocation.address < address + line.size]
+        names = [link_name(elf, relocation, address + line.size) for relocation in own]
         texts.append(_with_names(isa, line, code[line.address - offset :][: line.size], names))
     return "; ".join(texts)
 
 
 def instruction_text(elf: ObjectFile, isa: IsaName, address: int, size: int) -> str:
-    """The same for some of the file's own."""
+    """Disassemble `size` bytes of the file's own code onto one line, naming the targets of its relocations."""
     links = elf.links_in(address, address + size)
     return stored_text(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), links)
 
 
 def _with_names(isa: IsaName, line: Disassembled, code: bytes, names: list[str]) -> str:
-    """A branch has the name for its operand. Any other instruction is followed by it."""
+    """Format an instruction with its relocation targets: as the operand of a branch, or else in <> after it."""
     # Until it is relocated, a call may lead to the next instruction, and then does not lift as one.
     is_call = line.mnemonic == "call" and number(line.operands) is not None
     if len(names) == 1 and (is_call or any(isinstance(it.target, int) for it in lift(isa, code, line.address))):
@@ -61,13 +64,16 @@ def _with_names(isa: IsaName, line: Disassembled, code: bytes, names: list[str])
     return " ".join([str(line), *(f"<{name}>" for name in names)])
 
 
-def link_name(elf: ObjectFile, link: ObjectRelocation, instruction_end: int | None) -> str:
-    """What a relocation points at, such as `puts`, `table+0x8` or a string. It is in an instruction, or in data."""
-    linking, symbol = elf.architecture.linking, elf.symbols[link.symbol]
-    kind, offset = linking.kinds.get(link.type), link.addend
+def link_name(elf: ObjectFile, relocation: ObjectRelocation, instruction_end: int | None) -> str:
+    """Describe a relocation's target, such as `puts`, `table+0x8` or a quoted string.
+
+    `instruction_end` is the end of the instruction that holds the relocation, or None if it is in data.
+    """
+    linking, symbol = elf.architecture.linking, elf.symbols[relocation.symbol]
+    kind, offset = linking.kinds.get(relocation.type), relocation.addend
     is_relative = kind is None or kind.formula in (Formula.RELATIVE, Formula.BRANCH)
     if kind and is_relative and instruction_end is not None:
-        offset += instruction_end - link.address if linking.counts_from_end else -kind.bias
+        offset += instruction_end - relocation.address if linking.counts_from_end else -kind.bias
     name = symbol.name or elf.sections[elf.section_at(symbol.value) or 0].name
     if kind is None or (is_relative and instruction_end is None):  # the addend may hold another distance too
         return name
@@ -77,12 +83,13 @@ def link_name(elf: ObjectFile, link: ObjectRelocation, instruction_end: int | No
         address = symbol.value + offset
         if (text := _string_at(elf, address)) is not None:
             return text
-        if symbol.type in (STT_SECTION, STT_NOTYPE) and (holder := _holder(elf, symbol.section, address)):
+        if symbol.type in (STT_SECTION, STT_NOTYPE) and (holder := _symbol_holding(elf, symbol.section, address)):
             name, offset = holder
     return f"{name}{offset:+#x}" if offset else name
 
 
 def _string_at(elf: ObjectFile, address: int) -> str | None:
+    """Return the quoted text at an address, if that is in a section of string constants."""
     section = elf.sections[elf.section_at(address) or 0]
     if not section.flags & SHF_STRINGS or section.entry_size != 1:
         return None
@@ -91,8 +98,8 @@ def _string_at(elf: ObjectFile, address: int) -> str | None:
     return quoted + "..." * (len(text) > _LONGEST_STRING)
 
 
-def _holder(elf: ObjectFile, section: int, address: int) -> tuple[str, int] | None:
-    """The function or variable that an address is in, and its offset there."""
+def _symbol_holding(elf: ObjectFile, section: int, address: int) -> tuple[str, int] | None:
+    """Return the name of the function or variable that holds an address, and the offset in it."""
     for symbol in sorted(elf.symbols.in_section(section), key=lambda symbol: -symbol.value):
         start = elf.code_address(symbol.value) if symbol.type == STT_FUNC else symbol.value
         is_named = symbol.type in (STT_FUNC, STT_OBJECT) or symbol.name.startswith("__mark_")

@@ -1,4 +1,4 @@
-"""What one instruction does to the values."""
+"""Evaluates one instruction on abstract values, and records its effects on marker slots and memory."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -47,28 +47,29 @@ class Access(NamedTuple):
 
 @dataclass(slots=True)
 class Facts:
-    """What an instruction was found to do."""
+    """The effects that one instruction was found to have."""
 
     loads: list[Access] = field(default_factory=list)
     stores: list[Access] = field(default_factory=list)
     forms: list[Slot] = field(default_factory=list)  # the slots whose address it may put in a register
-    target: Value = UNKNOWN  # of an indirect transfer
+    target: Value = UNKNOWN  # the target of an indirect jump or call
     decided_by: frozenset[Read] = frozenset()  # the loads that its condition or target depends on
     stack_reads: list[int] = field(default_factory=list)
     stack_writes: list[int] = field(default_factory=list)
     constants_read: list[tuple[int, int]] = field(default_factory=list)  # (address, size)
-    writes_memory: bool = False  # other than the stack
-    computes: bool = False  # on data that has nothing to do with a slot
-    escapes: list[Slot] = field(default_factory=list)  # _jump_over slots whose address it stores we know not where
+    writes_memory: bool = False  # whether it stores to memory other than the stack
+    computes: bool = False  # whether it does arithmetic on data that has nothing to do with a slot
+    # the _jump_over slots whose address it stores to an unknown place
+    escapes: list[Slot] = field(default_factory=list)
     is_blind: bool = False  # it stores through a pointer that may be to any of many slots
-    looks_up: Atom | None = None
+    looks_up: Atom | None = None  # the slot address that a call returns, if it is given the slot's name
     hands_slot: bool = False  # it may pass the address of a _jump_over slot to a callee
     leaves_frame: bool = False  # it jumps with the stack as the function found it, as a tail call does
     opaque: bool = False  # it calls code that was not followed
 
 
 class Evaluator:
-    """Runs instructions on sets of values."""
+    """Runs instructions on a state, in which each register and stack slot has a set of possible values."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self._known = analysis
@@ -79,21 +80,21 @@ class Evaluator:
         self._at = 0
 
     def join(self, left: Value, right: Value) -> Value:
-        """What a place holds where two paths meet."""
+        """Return the value that a register or stack slot holds where two paths meet."""
         return left if left is right or left == right else self._widen(left | right)
 
     def _widen(self, atoms: Value) -> Value:
         return widen(atoms, self._known.is_address, self._known.slots.__contains__)
 
     def value_of(self, expression: Expr, state: Values) -> Value:
-        """What it may be in a state, which stays as it is."""
+        """Evaluate an expression in a state, without changing the state."""
         self._state, self._facts = state, Facts()
         return self._evaluate(expression)
 
     def step(self, instruction: Instruction, state: Values) -> Facts:
-        """Apply an instruction to `state`, but for what a call does."""
+        """Apply an instruction to `state`, and return its effects. What a callee does is left to `calls`."""
         facts = self._facts = Facts()
-        condition, maybe = instruction.condition_name, instruction.condition is not None
+        condition, is_conditional = instruction.condition_name, instruction.condition is not None
         self._state = state
         self._at = instruction.address
         if instruction.condition is not None:
@@ -106,7 +107,7 @@ class Evaluator:
         stores = [(store, self._evaluate(store.address), self._evaluate(store.value)) for store in instruction.stores]
         self._state = state
         for store, address, value in stores:
-            self._store(store, address, value, maybe)
+            self._store(store, address, value, is_conditional)
         for name, expression, value in results:
             facts.computes |= name not in (FLAGS, BOUND, SP) and _is_computed(expression, value)
             facts.forms += filter(None, map(self._known.slot_of, value))
@@ -116,9 +117,10 @@ class Evaluator:
         return facts
 
     def _set_register(self, instruction: Instruction, name: str, expression: Expr, value: Value) -> None:
-        state, condition, maybe = self._state, instruction.condition_name, instruction.condition is not None
+        """Assign a register. Under a condition, also keep its value for each outcome."""
+        state, condition, is_conditional = self._state, instruction.condition_name, instruction.condition is not None
         outcomes = None
-        if condition in conditions.OPPOSITE and maybe:
+        if condition in conditions.OPPOSITE and is_conditional:
             outcomes = value, conditions.value_in(state, f"{name}?{conditions.OPPOSITE[condition]}")
         elif condition in conditions.OPPOSITE and isinstance(expression, Op) and expression.name == "either":
             outcomes = self._evaluate(expression.arguments[0]), self._evaluate(expression.arguments[1])
@@ -126,11 +128,12 @@ class Evaluator:
             self._assign(name, self.join(*outcomes), False)
             conditions.note_write(state, name, condition, *outcomes)
         else:
-            self._assign(name, value, maybe)
+            self._assign(name, value, is_conditional)
             conditions.forget(state, name)
 
-    def _assign(self, place: str | int, value: Value, maybe: bool) -> None:
-        if maybe:
+    def _assign(self, place: str | int, value: Value, is_conditional: bool) -> None:
+        """Assign a register or a stack slot. A conditional assignment keeps the old value as a possibility."""
+        if is_conditional:
             value = self.join(value, self._state.get(place, UNKNOWN))
         if value == UNKNOWN:
             self._state.pop(place, None)
@@ -147,6 +150,7 @@ class Evaluator:
         return self._operate(expression)
 
     def _operate(self, op: Op) -> Value:
+        """Evaluate an arithmetic operation on every combination of its operands' possible values."""
         values = [self._evaluate(argument) for argument in op.arguments]
         if op.name == "mix":
             return unknown(dependencies(atom for value in values for atom in value))
@@ -163,8 +167,8 @@ class Evaluator:
 
     @staticmethod
     def _zero(source: Value) -> Value:
-        """Zero, yet dependent on its source: the way to make an address dependency."""
-        return frozenset([Atom(Kind.NUMBER, 0, _shared([atom.depends for atom in source]))])
+        """Return a zero that still depends on its source, as `eor x, y, y` makes for an address dependency."""
+        return frozenset([Atom(Kind.NUMBER, 0, _common_reads([atom.depends for atom in source]))])
 
     def _extend(self, atom: Atom, bits: int, signed: bool) -> Atom:
         if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
@@ -175,6 +179,7 @@ class Evaluator:
         return Atom(Kind.UNKNOWN, None, atom.depends)
 
     def _combine(self, name: str, left: Atom, right: Atom) -> Atom:
+        """Apply a binary operation to one possible value of each operand."""
         depends = left.depends | right.depends
         if name == "add" and left.kind is Kind.NUMBER:
             left, right = right, left
@@ -205,10 +210,11 @@ class Evaluator:
 
     def _load(self, load: Load) -> Value:
         address = self._evaluate(load.address)
-        found = frozenset(atom for place in address for atom in self._fetch(place, load, address))
+        found = frozenset(atom for place in address for atom in self._load_from(place, load, address))
         return self._widen(found)
 
-    def _fetch(self, place: Atom, load: Load, address: Value) -> Iterator[Atom]:
+    def _load_from(self, place: Atom, load: Load, address: Value) -> Iterator[Atom]:
+        """Yield what a load may give from `place`, which is one of the possible values of its address."""
         known, pointer_size, where = self._known, self._pointer_size, place.value
         if slots := list(self._slots_under(place, load.size)):
             reads = frozenset(Read(slot, self._at) for _, slot in slots)
@@ -233,9 +239,10 @@ class Evaluator:
             is_table = load.size <= pointer_size and known.is_read_only(where)
             yield Atom(Kind.ENTRY, JumpTable(where, load.size, load.signed)) if is_table else UNKNOWN_ATOM
         else:
-            yield from self._global(where, load)
+            yield from self._load_global(where, load)
 
-    def _global(self, address: int, load: Load) -> Iterator[Atom]:
+    def _load_global(self, address: int, load: Load) -> Iterator[Atom]:
+        """Yield what a load from a fixed address may give: the file's constant, or what code was seen to store."""
         known = self._known
         atom, fixed = known.initial(address, load.size, load.signed)
         if atom and isinstance(atom.value, str):
@@ -256,6 +263,7 @@ class Evaluator:
             yield atom
 
     def _slots_under(self, place: Atom, size: int) -> Iterator[tuple[int, Slot]]:
+        """Yield (offset, slot) for each marker slot that an access of `size` bytes touches."""
         if isinstance(place.value, Slot):
             yield 0, place.value
         elif place.kind is Kind.NUMBER and isinstance(place.value, int):
@@ -264,9 +272,11 @@ class Evaluator:
                     yield offset, slot
 
     def _always_after(self, address: Value, slot: Slot) -> frozenset[Read]:
-        return _shared([place.depends for place in address if self._known.slot_of(place) == slot])
+        """Return the loads that an address depends on along every path on which it points to a slot."""
+        return _common_reads([place.depends for place in address if self._known.slot_of(place) == slot])
 
-    def _store(self, store: Store, address: Value, value: Value, maybe: bool) -> None:
+    def _store(self, store: Store, address: Value, value: Value, is_conditional: bool) -> None:
+        """Apply a store to the stack, or record its effect on slots and global variables."""
         facts, known, pointer_size = self._facts, self._known, self._pointer_size
         facts.computes |= _is_computed(store.value, value)
         facts.is_blind |= LOST in address
@@ -276,7 +286,7 @@ class Evaluator:
             if place.kind is Kind.STACK and isinstance(where, int):
                 facts.stack_writes.append(where)
                 for at in {where - where % pointer_size, *range(where, where + store.size, pointer_size)}:
-                    self._assign(at, value if at >= where else UNKNOWN, maybe or len(address) > 1)
+                    self._assign(at, value if at >= where else UNKNOWN, is_conditional or len(address) > 1)
                 continue
             facts.writes_memory = not numbers(address, Kind.STACK)
             if slots := list(self._slots_under(place, store.size)):
@@ -289,12 +299,12 @@ class Evaluator:
                 facts.escapes += [slot for atom in value if (slot := known.slot_of(atom)) and slot.role == "jump_over"]
 
 
-def _shared(ways: list[frozenset[Read]]) -> frozenset[Read]:
+def _common_reads(ways: list[frozenset[Read]]) -> frozenset[Read]:
     return frozenset.intersection(*ways) if ways else frozenset()
 
 
 def _is_computed(expression: Expr, value: Value) -> bool:
-    """Whether this is arithmetic on the program's data, not a move, a constant or an address."""
+    """Return whether an expression is arithmetic on the program's data, not a move, a constant or an address."""
     while isinstance(expression, Op) and expression.name == "extend":
         expression = expression.arguments[0]
     is_move = not isinstance(expression, Op) or (expression.name == "mix" and len(expression.arguments) < 2)

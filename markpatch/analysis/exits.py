@@ -1,4 +1,4 @@
-"""The instructions by which a function is left: its returns, and its tail jumps."""
+"""Finds the exit points of a function: its returns and its tail jumps."""
 
 import functools
 from collections.abc import Iterator
@@ -15,22 +15,24 @@ _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, wh
 
 
 class UnknownExitsError(Exception):
-    """It cannot be shown how a function is left. The message says why."""
+    """The exit points of a function cannot be determined. The message says why."""
 
 
 class Body(NamedTuple):
-    """A function's code, with that of the parts that have no symbol."""
+    """A function's instructions, including its cold parts that have no symbol, and the exits among them."""
 
     instructions: list[Instruction]
     exits: list[Instruction]
 
 
 def body_of(analysis: ProgramAnalysis, routine: Function) -> Body:
-    """Raises UnknownExitsError."""
+    """Decode a function and find its exit points. Raises UnknownExitsError."""
     return _ExitFinder(analysis, routine).find()
 
 
 class _ExitFinder:
+    """Finds the parts and the exit points of one function."""
+
     def __init__(self, analysis: ProgramAnalysis, routine: Function) -> None:
         self._known, self._program, self._routine = analysis, analysis.program, routine
         self._depths = functools.cache(functools.partial(StackDepths, analysis.elf))
@@ -38,8 +40,9 @@ class _ExitFinder:
         self._entry_depth = isa.pointer_size if isa.pushes_return_address else 0
 
     def find(self) -> Body:
+        """Decode the function and each cold part that it jumps to, and pick out the exits."""
         code = [it for span in self._routine.ranges for it in self._sweep(span)]
-        for instruction in code:  # which grows
+        for instruction in code:  # The list grows as parts are found.
             if part := self._part_entered_by(instruction):
                 self._routine = self._routine._replace(ranges=(*self._routine.ranges, part))
                 code += self._sweep(part)
@@ -53,21 +56,26 @@ class _ExitFinder:
             yield instruction
 
     def _jumps_out(self, jump: Instruction) -> bool:
+        """Return whether an instruction is a direct jump that leaves the function."""
         if jump.transfer is not Transfer.JUMP or not isinstance(jump.target, int) or jump.target in self._routine:
             return False
-        function = self._known.elf.symbols.function_at(jump.target)
+        symbol = self._known.elf.symbols.function_at(jump.target)
         if self._program.is_added(jump.target):
             raise UnknownExitsError("markpatch has added code to it in its file")
         is_label = jump.target == jump.end  # what the compiler knows to be unreachable may lie past the end
-        return not (function and (function.name or "").startswith(_THUNKS)) and not (is_label and self._has_frame(jump))
+        return not (symbol and (symbol.name or "").startswith(_THUNKS)) and not (is_label and self._has_frame(jump))
 
     def _has_frame(self, instruction: Instruction) -> bool:
-        """False if that is not known."""
+        """Return whether the function is known to have a frame on the stack at an instruction."""
         frame = self._program.frame_at(instruction.address)
         return bool(frame) and self._depths(frame).at(instruction.address) not in (None, self._entry_depth)
 
     def _part_entered_by(self, jump: Instruction) -> tuple[int, int] | None:
-        """A cold part with no symbol is entered with a frame on the stack, or jumps back, or is never left."""
+        """Return the range of the cold part without a symbol that a jump enters, if it enters one.
+
+        Unlike a tail-called function, such a part is entered with a frame on the stack, or jumps back, or is never
+        left.
+        """
         if not self._jumps_out(jump):
             return None
         assert isinstance(jump.target, int)
@@ -79,13 +87,16 @@ class _ExitFinder:
         if jump.condition is None:
             return None
         code = list(filter(None, self._program.sweep(self._routine.isa, frame.start, frame.end).values()))
-        targets = [it.target for it in code if it.transfer in (Transfer.JUMP, Transfer.RETURN)]
+        targets = [branch.target for branch in code if branch.transfer in (Transfer.JUMP, Transfer.RETURN)]
         jumps_back = any(target in self._routine and target != self._routine.entry for target in targets)
-        is_never_left = all(isinstance(it, int) and frame.start <= it < frame.end for it in targets)
+        is_never_left = all(isinstance(target, int) and frame.start <= target < frame.end for target in targets)
         return (frame.start, frame.end) if jumps_back or is_never_left else None
 
     def _indirect_tail_jumps(self, code: list[Instruction]) -> list[Instruction]:
-        """The analysis takes long, so it is only for the jumps that may be either these or a switch."""
+        """Return the indirect jumps that leave the function.
+
+        The data-flow analysis is slow, so it runs only if a jump could be either a tail call or a switch.
+        """
         doubtful = [
             jump
             for before, jump in zip([None, *code], code, strict=False)
@@ -107,6 +118,6 @@ class _ExitFinder:
 
 
 def _adds_to_target(before: Instruction | None, jump: Instruction) -> bool:
-    """A switch adds its table's entry to a base. Nothing computes a function's address so."""
+    """Return whether a jump's target is a sum of two variables, as in a switch. No function's address is."""
     value = dict(before.sets).get(jump.target) if before and isinstance(jump.target, str) else None
     return isinstance(value, Op) and value.name == "add" and not any(isinstance(it, int) for it in value.arguments)

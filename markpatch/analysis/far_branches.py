@@ -1,4 +1,4 @@
-"""The bytes anywhere in a file that may be long branches, by where they would lead."""
+"""Indexes, by target, all the bytes in a file that could be long direct branches."""
 
 import bisect
 from collections import defaultdict
@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from markpatch.arch.decoder import Block, Decoder, FarBranch
 
-_STRETCH = 1 << 14
+_STRETCH = 1 << 14  # the size of the ranges of targets that are searched for at a time
 _MOST_SEARCHES = 16  # after these, one look at every branch is quicker
 
 
 class FarBranches:
-    """A few probes need only a few stretches of targets, and so need not wait for all."""
+    """Finds the long branches into a range. It searches lazily, since a few probes need only a few ranges."""
 
     def __init__(self, decoder: Decoder, blocks: list[Block]) -> None:
         self._decoder, self._blocks = decoder, blocks
@@ -20,7 +20,7 @@ class FarBranches:
         self._searched: set[int] | None = set()  # None once all are known
 
     def targets_in(self, span: range) -> list[int]:
-        """In order."""
+        """Return the possible branch targets within a range, in order."""
         for stretch in range(span.start // _STRETCH, (span.stop - 1) // _STRETCH + 1):
             self._search(stretch)
         return self._targets[
@@ -28,11 +28,12 @@ class FarBranches:
         ]
 
     def ends_of(self, target: int) -> list[int]:
-        """Where the bytes end that may lead to an address."""
+        """Return the end address of each possible branch to a target."""
         self._search(target // _STRETCH)
         return self._ends.get(target, [])
 
     def _search(self, stretch: int) -> None:
+        """Index the branches into one stretch of addresses, or all branches if that is quicker."""
         if self._searched is None or stretch in self._searched:
             return
         span = range(stretch * _STRETCH, (stretch + 1) * _STRETCH)

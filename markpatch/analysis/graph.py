@@ -30,11 +30,11 @@ class Node(NamedTuple):
 
     address: int
     frame: int  # 0, or which followed call it is in
-    way: Edge = NO_EDGE  # the one that led into such code
+    way: Edge = NO_EDGE  # the edge that led into such code
 
 
 class Graph:
-    """What the analysis of one function has found."""
+    """The control-flow graph of one function, with the effects of each instruction. `dataflow.analyse` builds it."""
 
     def __init__(self, routine: Function) -> None:
         self.routine = routine
@@ -49,7 +49,7 @@ class Graph:
 
     @functools.cached_property
     def predecessors(self) -> dict[Node, list[Node]]:
-        """The reverse of `successors`."""
+        """The nodes from which control can come to each node."""
         found: dict[Node, list[Node]] = defaultdict(list)
         for node, successors in self.successors.items():
             for successor in successors:
@@ -58,7 +58,7 @@ class Graph:
 
     @functools.cached_property
     def nodes_at(self) -> dict[int, list[Node]]:
-        """The nodes of each address."""
+        """The nodes of the instruction at each address."""
         found: dict[int, list[Node]] = defaultdict(list)
         for node in sorted(self.instructions):
             found[node.address].append(node)
@@ -92,7 +92,10 @@ class Graph:
         return found
 
     def reach(self, start: Node, stop: Callable[[Node], bool], backward: bool = False) -> Iterator[Node]:
-        """The nodes one or more steps from `start`, nearest first, going no further than those that `stop`."""
+        """Yield the nodes that can be reached from `start`, nearest first.
+
+        The walk ends at nodes for which `stop` holds.
+        """
         edges = self.predecessors if backward else self.successors
         seen: set[Node] = set()
         queue = [start]
@@ -106,7 +109,7 @@ class Graph:
 
     @property
     def doubt(self) -> str | None:
-        """Why the graph may lack some of the function's code."""
+        """The reason why the graph may lack some of the function's code, or None if it is complete."""
         if self.undecoded:
             return f"the instruction at {min(self.undecoded):#x} cannot be decoded"
         return "the function is too large to analyse" if self.gave_up else None

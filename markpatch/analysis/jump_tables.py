@@ -1,4 +1,4 @@
-"""The targets of jump tables."""
+"""Reads the targets of jump tables."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ MOST_ENTRIES = 1 << 16
 
 
 def table_targets(program: Program, routine: Function, table: JumpTable, count: int | None) -> Iterator[int]:
-    """The first `count` entries' targets, stopping at one that leaves the function.
+    """Yield the targets of a table's first `count` entries, stopping at one that cannot be a target.
 
     With no count this gives at least the true targets, and often some that belong to the next table.
     """
@@ -34,5 +34,5 @@ def table_targets(program: Program, routine: Function, table: JumpTable, count: 
 
 
 def _may_be_part(program: Program, routine: Function, target: int) -> bool:
-    """With no symbols, a function's cold part cannot be told from another function."""
+    """Return whether a target outside a function may be in its cold part, which only symbols could rule out."""
     return routine.name is None or not program.elf.has_symbol_table

@@ -1,4 +1,4 @@
-"""Finds the code that stores to slots, anywhere in a file."""
+"""Finds loaders: the functions, anywhere in a file, that switch markers by storing to their slots."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -25,13 +25,14 @@ _MOST_ROUNDS = 5
 class Loaders:
     """What the search for loaders has found."""
 
-    graphs: dict[Function, Graph] = field(default_factory=dict)  # of the functions that do something with a slot
-    formed: dict[Function, set[int] | None] = field(default_factory=dict)  # of those that were skimmed
+    graphs: dict[Function, Graph] = field(default_factory=dict)  # the functions that do something with a slot
+    # the addresses that each scanned function may form
+    formed: dict[Function, set[int] | None] = field(default_factory=dict)
     strays: set[int] = field(default_factory=set)  # code that may name a slot, but is in no known function
 
 
 def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, str]:
-    """The strings that a loader could look a _jump_over slot up by."""
+    """Return, by address, the strings with which a loader could look up a _jump_over slot."""
     return {
         start + match.start(): match[0].decode(errors="replace")
         for start, end in data_ranges(elf)
@@ -40,12 +41,15 @@ def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, st
 
 
 def touches_slots(graph: Graph) -> bool:
-    """Whether a function does anything with a slot but load it."""
+    """Return whether a function does anything with a slot but load it."""
     return any(f.stores or f.escapes or f.is_blind or f.looks_up or f.hands_slot for f in graph.facts.values())
 
 
 def find_loaders(analysis: ProgramAnalysis, innocent: Collection[Function]) -> Loaders:
-    """`innocent` functions are known to use no slot's address for anything but their own sites."""
+    """Find and analyse the functions that may store to a slot.
+
+    `innocent` functions are known to use slot addresses only for their own sites, and are skipped.
+    """
     elf, loaders = analysis.elf, Loaders()
     jumped = {slot.marker for slot in analysis.slots.values() if slot.role == "jump_over"}
     wanted = {address for address, slot in analysis.slots.items() if slot.marker in jumped}
@@ -70,7 +74,7 @@ def find_loaders(analysis: ProgramAnalysis, innocent: Collection[Function]) -> L
 
 
 def _holders(analysis: ProgramAnalysis, addresses: set[int], got_only: bool = False) -> set[int]:
-    """The variables and GOT entries that point at these addresses, or at another module's slots."""
+    """Return the variables and GOT entries that point at these addresses, or at another module's slots."""
     found = set()
     for where, value in pointers_between(analysis.elf, min(addresses, default=0), max(addresses, default=0) + 1):
         named = None if isinstance(value, int) or got_only else analysis.named(value.name)
@@ -83,6 +87,7 @@ def _holders(analysis: ProgramAnalysis, addresses: set[int], got_only: bool = Fa
 def _mentioning(
     analysis: ProgramAnalysis, addresses: set[int], loaders: Loaders, skip: Collection[Function] = ()
 ) -> Iterator[Function]:
+    """Yield the functions that may form any of these addresses, and record in `loaders` what was scanned."""
     if not addresses:
         return
     elf, program = analysis.elf, analysis.program

@@ -1,4 +1,7 @@
-"""Which calls never return. Compilers put unrelated code after those, which must not seem to be reached from them."""
+"""Decides which calls never return.
+
+Compilers put unrelated code after such a call, and the analysis must not treat that code as reached from it.
+"""
 
 import re
 
@@ -25,7 +28,7 @@ _DEEPEST = 4  # of calls within calls
 
 
 class Endings:
-    """Judges callees by their names and their code, each once."""
+    """Decides from a callee's name or its code whether it can return. Each callee is judged once."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self._known = analysis
@@ -33,7 +36,7 @@ class Endings:
         self._verdicts = analysis.never_returning
 
     def never_returns(self, call: Instruction, depth: int = 0) -> bool:
-        """Whether the target of a direct call or jump surely does not come back."""
+        """Return whether the target of a direct call or jump is certain not to return."""
         target = call.target
         if not isinstance(target, int) or depth > _DEEPEST:
             return False
@@ -48,6 +51,7 @@ class Endings:
         return self._verdicts[target]
 
     def _judge(self, isa: IsaName, address: int, depth: int) -> bool:
+        """Return whether the function at an address never returns."""
         routine = self._program.function_containing(address, isa)
         name = routine.name if routine and routine.entry == address else None
         if _NAMES.fullmatch(name or import_behind(self._known, isa, address) or ""):
@@ -57,7 +61,7 @@ class Endings:
         return not self._may_return(routine, depth)
 
     def _may_return(self, routine: Function, depth: int) -> bool:
-        """Whether any path from its entry comes to a return, or to code that cannot be followed."""
+        """Return whether any path from a function's entry comes to a return, or to code that cannot be followed."""
         waiting, seen = [routine.entry], set()
         while waiting:
             if (address := waiting.pop()) in seen:

@@ -1,4 +1,4 @@
-"""The entries of a linked file's PLT, through which it calls the functions of other files."""
+"""Reads the entries of a linked file's PLT, through which it calls the functions of other files."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _LONGEST_STUB = 6  # instructions
 
 
 def import_behind(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str | None:
-    """The name of the function that the entry at an address leads to."""
+    """Return the name of the imported function that the PLT entry at an address leads to, if any."""
     elf, evaluator = analysis.elf, Evaluator(analysis)
     got_register = ISAS[isa].got_register
     state: Values = {got_register: constant(analysis.got)} if got_register and analysis.got else {}
@@ -31,13 +31,16 @@ def import_behind(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str 
 
 
 def entry_for(analysis: ProgramAnalysis, name: str) -> int | None:
-    """The address of the entry for a function, which is in the architecture's first instruction set."""
+    """Return the address of the PLT entry for a function. The entry is in the architecture's default mode."""
     isa = analysis.elf.architecture.instruction_sets[0].name
     return next((at for at in _entries(analysis, isa) if import_behind(analysis, isa, at) == name), None)
 
 
 def _entries(analysis: ProgramAnalysis, isa: IsaName) -> Iterator[int]:
-    """Whatever follows a jump, but for padding and for data, which decodes as conditional instructions at best."""
+    """Yield each address at which a PLT entry may start, which is whatever follows a jump.
+
+    Padding is skipped, and so is data, which at best decodes as conditional instructions.
+    """
     for section in analysis.elf.sections:
         address, is_between = section.address, True
         while section.name.startswith(".plt") and address < section.address + section.size:

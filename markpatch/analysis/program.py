@@ -1,4 +1,4 @@
-"""A file's code, as functions and instructions."""
+"""Decodes a file's code into functions and instructions."""
 
 import bisect
 import functools
@@ -20,28 +20,30 @@ _MOST_CACHED = 200_000
 
 
 class Function(NamedTuple):
-    """A function with the parts that the compiler split from it."""
+    """A function, including the parts, such as f.cold, that the compiler split from it."""
 
     name: str | None
     entry: int
     isa: IsaName
-    ranges: tuple[tuple[int, int], ...]  # none if its bounds are unknown
+    ranges: tuple[tuple[int, int], ...]  # the (start, end) of each part; empty if the bounds are unknown
 
     def __contains__(self, address: object) -> bool:
         return isinstance(address, int) and any(start <= address < end for start, end in self.ranges)
 
 
 class Program:
-    """Decodes a file's instructions as they are asked for, and keeps them."""
+    """The code of one file. It decodes instructions on demand, and caches them."""
 
     def __init__(self, elf: ElfFile) -> None:
         self.elf = elf
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
-        self._step_from = functools.lru_cache(maxsize=4096)(self._step)  # neighbours' searches overlap
+        self._cached_next_function = functools.lru_cache(maxsize=4096)(
+            self._next_function
+        )  # neighbours' searches overlap
 
     def instruction(self, isa: IsaName, address: int) -> Instruction | None:
-        """None for data, and for what capstone does not know."""
+        """Return the instruction at an address, or None if that is data or capstone cannot decode it."""
         key = isa, address
         if key not in self._decoded:
             self._decoded[key] = None
@@ -51,23 +53,23 @@ class Program:
         return self._decoded[key]
 
     def forget(self, most: int = _MOST_CACHED) -> None:
-        """Between functions, let go of old instructions, so that memory does not grow with the file."""
+        """Drop the cached instructions if there are more than `most`, so that memory does not grow with the file."""
         if len(self._decoded) > most:
             self._decoded.clear()
             self._sweeps.clear()
 
     def is_data(self, address: int) -> bool:
-        """Whether mapping symbols say that constants are here."""
+        """Return whether Arm mapping symbols say that an address holds data."""
         return self.elf.symbols.mapping_at(address) == "d" and not self.is_added(address)
 
     def is_added(self, address: int) -> bool:
-        """Whether markpatch added this code. It counts as part of whichever function jumps to it."""
+        """Return whether markpatch added the code at an address. It counts as part of any function that jumps to it."""
         position = bisect.bisect(self._added, address, key=lambda span: span.start) - 1
         return position >= 0 and address in self._added[position]
 
     @functools.cached_property
     def _added(self) -> list[range]:
-        """In order. What was added to an object file has only its symbol to tell it by, before the link and after."""
+        """The ranges of added code, in order. Code that was added to an object file is known only by its symbols."""
         segment = [range(start, end) for start, end in self.elf.added_ranges]
         symbols = self.elf.symbols.starting_with(TRAMPOLINE_PREFIX.encode())
         starts = ((self.elf.code_address(symbol.value), symbol.size) for symbol in symbols if symbol.is_local)
@@ -75,11 +77,14 @@ class Program:
         return sorted(segment + others, key=lambda span: span.start)
 
     def can_sweep(self, isa: IsaName) -> bool:
-        """Whether code can be told from data without running it."""
+        """Return whether code can be told from data without running it."""
         return not ISAS[isa].has_data_in_code or bool(self.elf.symbols.mappings)
 
     def sweep(self, isa: IsaName, start: int, end: int) -> dict[int, Instruction | None]:
-        """A range's instructions by address, in order. It ends with a None if one cannot be decoded."""
+        """Decode a range linearly, and return its instructions by address.
+
+        A last value of None marks undecodable bytes.
+        """
         if (isa, start, end) not in self._sweeps:
             found: dict[int, Instruction | None] = {}
             address = start
@@ -109,7 +114,7 @@ class Program:
         return sorted(index_frames(self.elf), key=lambda frame: frame.start)
 
     def frame_at(self, address: int) -> Frame | None:
-        """The unwind entry, of any kind, that covers an address."""
+        """Return the unwind entry, of any kind, that covers an address."""
         frames = self._index_frames
         position = bisect.bisect(frames, address, key=lambda frame: frame.start) - 1
         indexed = frames[position] if position >= 0 and address < frames[position].end else None
@@ -117,67 +122,75 @@ class Program:
         return max(found, key=lambda frame: frame.start, default=None)
 
     def function_containing(self, address: int, isa: IsaName | None = None) -> Function | None:
-        """From symbols, else from unwind tables. `isa` is the mode of code that no symbol covers."""
-        if function := self.elf.symbols.function_at(address):
-            return self._routine_of(function)
+        """Return the function that holds an address, from symbols or else from unwind tables.
+
+        `isa` is the instruction set to assume for code that no symbol covers.
+        """
+        if symbol := self.elf.symbols.function_at(address):
+            return self._with_parts(symbol)
         if frame := self.frame_at(address):
             return Function(None, frame.start, isa or self.elf.isa_at(address), ((frame.start, frame.end),))
         return None
 
     def functions_between(self, start: int, end: int, isa: IsaName) -> list[Function]:
-        """The functions that overlap a range, if their code can be swept."""
+        """Return the functions that overlap a range, if their code can be swept."""
         found: list[Function] = []
         if not self.can_sweep(isa):
             return found
         while start < end:
-            routine, start = self._step_from(start, isa)
+            routine, start = self._cached_next_function(start, isa)
             if routine:
                 found.append(routine)
         return found
 
-    def _step(self, address: int, isa: IsaName) -> tuple[Function | None, int]:
-        """The function at an address, and the next address that may be in another."""
+    def _next_function(self, address: int, isa: IsaName) -> tuple[Function | None, int]:
+        """Return the function at an address, and the next address that may be in another."""
         routine = self.function_containing(address, isa) if self.elf.is_code(address) else None
         spans = routine.ranges if routine else ()
         return routine, next((stop for begin, stop in spans if begin <= address < stop), address + ISAS[isa].alignment)
 
     def dead_padding(self, isa: IsaName, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """Runs of padding near a range that execution cannot fall into, within functions and after them."""
+        """Yield the (start, end) of the padding after each unconditional jump or return that ends in a range.
+
+        Execution cannot fall into that padding, which may be empty.
+        """
         for routine in self.functions_between(start, end, isa):
             for span in routine.ranges:
                 for instruction in self.sweep(isa, *span).values():
-                    stops = (
-                        instruction
-                        and instruction.condition is None
-                        and instruction.transfer in (Transfer.JUMP, Transfer.RETURN)
-                    )
-                    if instruction and stops and start <= (stop := instruction.end) < end:
+                    if instruction is None or instruction.condition is not None:
+                        continue
+                    if instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and start <= instruction.end < end:
+                        stop = instruction.end
                         while filler := self._filler_at(routine, stop):
                             stop = filler.end
                         yield instruction.end, stop
 
     def _filler_at(self, routine: Function, address: int) -> Instruction | None:
-        """Padding of a function, or behind it. The next function may well begin with a nop, and that one runs."""
+        """Return the padding instruction at an address in or after a function, if there is one.
+
+        A nop that begins the next function is not padding, since it runs.
+        """
         if not self.elf.is_code(address) or self.function_containing(address, routine.isa) not in (None, routine):
             return None
         instruction = self.instruction(routine.isa, address)
         is_entry = address == routine.entry
         return instruction if instruction and instruction.traits & Trait.PADDING and not is_entry else None
 
-    def _routine_of(self, function: FunctionSymbol) -> Function:
-        name = whole_name(function.name or "")
-        parts = self._split.get(name, [function])
+    def _with_parts(self, symbol: FunctionSymbol) -> Function:
+        """Return the whole function that a symbol belongs to, with all of its parts."""
+        name = whole_name(symbol.name or "")
+        parts = self._split_functions.get(name, [symbol])
         wholes = [part for part in parts if part.name == name]
         if len(wholes) > 1:  # static functions of one name: a part belongs to the one that jumps to it
-            wholes = [whole for whole in wholes if whole == function or self._jumps(whole, function)][:1]
+            wholes = [whole for whole in wholes if whole == symbol or self._jumps(whole, symbol)][:1]
             parts = wholes + [part for part in parts if part.name != name and wholes and self._jumps(wholes[0], part)]
-        if not wholes or function not in parts:
-            wholes = parts = [function]
+        if not wholes or symbol not in parts:
+            wholes = parts = [symbol]
         ranges = tuple((part.start, part.end) for part in parts)
         return Function(wholes[0].name, wholes[0].start, self.elf.isa_at(wholes[0].start), ranges)
 
     def _jumps(self, whole: FunctionSymbol, part: FunctionSymbol) -> bool:
-        """Whether either branches into the other."""
+        """Return whether a function branches into a part, or the part into the function."""
         return part.name != whole.name and any(
             isinstance(target, int) and into.start <= target < into.end
             for source, into in ((whole, part), (part, whole))
@@ -189,8 +202,8 @@ class Program:
         return (instruction.target for instruction in instructions if instruction)
 
     @functools.cached_property
-    def _split(self) -> dict[str, list[FunctionSymbol]]:
-        """The functions that have parts, with those parts."""
+    def _split_functions(self) -> dict[str, list[FunctionSymbol]]:
+        """The symbols of each function that has been split into parts, by the function's name."""
         symbols = self.elf.symbols
         split = {whole_name(part.name) for text in (b".cold", b".__part") for part in symbols.containing(text)}
         if not split:

@@ -1,4 +1,4 @@
-"""What is known of a program before its code is read: its slots, its sites and its constants."""
+"""What the analysis knows of a whole program: its marker slots, its sites and its constants."""
 
 import functools
 import re
@@ -21,12 +21,12 @@ _SYMBOL = re.compile(rb"__mark_[\w$\x80-\xff]+(?=\0)")
 
 
 class ProgramAnalysis:
-    """One for each file that is analysed. It also keeps what one function's analysis learns for the next."""
+    """The facts that the analyses of one file's functions share, including what each learns for the next."""
 
     def __init__(self, program: Program, markers: Iterable[Marker] = ()) -> None:
         self.program = program
         self.elf = program.elf
-        self.slots: dict[int, Slot] = {}
+        self.slots: dict[int, Slot] = {}  # by address
         self.slot_targets: dict[int, set[int]] = defaultdict(set)  # where a jump through a slot may go
         self.switches: dict[int, tuple[int, ...]] = {}  # where a nop site may go, off or on
         self.slot_sites: dict[int, set[int]] = {}  # where a site of our own slot layout may go
@@ -34,7 +34,7 @@ class ProgramAnalysis:
         self.target_states: dict[tuple[int, int], str] = {}  # the state that a (_jump_over, target) stands for
         self.variables: dict[int, set[Atom]] = defaultdict(set)  # what code stores in globals, if it concerns a slot
         self.never_returning: dict[int, bool] = {}  # what has been found of each callee so far
-        self.names: set[str] = set()
+        self.names: set[str] = set()  # of all markers
         for marker in markers:
             self._learn(marker)
         if isinstance(self.elf, ObjectFile):  # its code may take the address of another file's slot directly
@@ -43,6 +43,7 @@ class ProgramAnalysis:
                     self.slots[symbol.value] = slot
 
     def _learn(self, marker: Marker) -> None:
+        """Record one marker's slots, and where its sites can lead."""
         self.names.add(marker.name)
         self.slots |= {address: Slot(marker.name, "call", address) for address in marker.call_slots}
         for switch in {site.switch for site in marker.sites}:
@@ -66,14 +67,16 @@ class ProgramAnalysis:
         return {self.elf.code_address(symbol.value) for symbol in self.elf.symbols.starting_with(b"__mark_kprobe_")}
 
     def is_address(self, number: int) -> bool:
-        """Whether a constant may be an address in the file."""
+        """Return whether a constant may be an address in the file."""
         if number < _SMALLEST_ADDRESS:
             return False
         return self.elf.segment_at(number) is not None or number == self.got or self.elf.import_at(number) is not None
 
     @functools.cached_property
     def got(self) -> int | None:
-        """The address that position-independent 32-bit code counts from.
+        """The GOT address that position-independent 32-bit code counts from.
+
+        The code is searched before the symbols, since mold's code can count from another address than the symbol gives.
 
         The code itself is asked first, as mold's can count from another address than its symbol gives.
         """
@@ -89,17 +92,17 @@ class ProgramAnalysis:
         return named[0] if named else self.elf.dynamic.get(DT_PLTGOT)
 
     def slot_of(self, atom: Atom) -> Slot | None:
-        """The slot that an atom is the address of."""
+        """Return the slot whose address a value is, if any."""
         if isinstance(atom.value, Slot):
             return atom.value
         return self.slots.get(atom.value) if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None
 
     def concerns_slot(self, atom: Atom) -> bool:
-        """Whether an atom is a slot's address, comes from a slot, or is the empty function."""
+        """Return whether a value is a slot's address, comes from a slot, or is the empty probe function."""
         return bool(atom.depends) or self.slot_of(atom) is not None or atom.value == EMPTY_FUNCTION
 
     def is_read_only(self, address: int) -> bool:
-        """At run time, so RELRO counts."""
+        """Return whether an address is read-only at run time, which includes RELRO."""
         segment = self.elf.segment_at(address)
         if segment is None:
             return False
@@ -108,7 +111,7 @@ class ProgramAnalysis:
         )
 
     def initial(self, address: int, size: int, signed: bool) -> tuple[Atom | None, bool]:
-        """What the file has at an address, and whether it stays so."""
+        """Return the value that the file has at an address, if any, and whether that value can never change."""
         elf = self.elf
         if not elf.holds(address, size) or size > elf.pointer_size:
             return None, False
@@ -120,7 +123,7 @@ class ProgramAnalysis:
         return Atom(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else Atom(Kind.NUMBER, pointer), fixed
 
     def in_got(self, address: int) -> bool:
-        """Whether a word is an entry of the GOT."""
+        """Return whether an address is in an entry of the GOT."""
         if (got := self._got_range) and got[0] <= address < got[1]:
             return True
         relocation = self.elf.relocations.at(address)
@@ -132,7 +135,7 @@ class ProgramAnalysis:
         return (section.address, section.address + section.size) if section else None
 
     def named(self, name: str) -> Atom | None:
-        """The address of a symbol of the convention that another module defines, or that is looked up."""
+        """Return the address, as an abstract value, of a slot or the empty function that is known only by its symbol."""
         if name == EMPTY_FUNCTION:
             return Atom(Kind.IMPORT, name)
         if (parts := split_slot_name(name)) is None:
@@ -143,6 +146,6 @@ class ProgramAnalysis:
         return Atom(Kind.NAMED_SLOT, Slot(marker, role, None))
 
     def looked_up(self, address: int) -> Atom | None:
-        """What a look-up returns when it is given the string at an address."""
+        """Return what dlsym would give for the string at an address, if that names a symbol of the 2006 convention."""
         match = _SYMBOL.match(self.elf.read_up_to(address, 512)) if self.is_address(address) else None
         return self.named(match[0].decode(errors="replace")) if match else None

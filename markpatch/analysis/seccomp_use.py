@@ -18,7 +18,7 @@ _WRAPPER_SIZE = 128  # bytes of prctl, in which it loads the number of its syste
 
 
 def installs_filter(elf: ElfFile) -> bool:
-    """Return whether it uses a library for that, or calls prctl(PR_SET_SECCOMP) or the system call seccomp."""
+    """Return whether a file calls libseccomp or minijail, prctl(PR_SET_SECCOMP), or the seccomp system call."""
     if elf.imports(*_LIBRARY_FUNCTIONS):
         return True
     if elf.needed and not elf.imports("prctl", "__prctl_time64", "syscall"):
@@ -27,7 +27,9 @@ def installs_filter(elf: ElfFile) -> bool:
     for isa in elf.architecture.instruction_sets:
         sites = CALL_SITES[isa.name]
         seccomp = sites.watched["seccomp"]
-        if any(_is_prctl(analysis, sites, it) for it in _calls_after(analysis, sites, sites.passing(_PR_SET_SECCOMP))):
+        if any(
+            _is_prctl(analysis, sites, call) for call in _calls_after(analysis, sites, sites.passing(_PR_SET_SECCOMP))
+        ):
             return True
         for call in _calls_after(analysis, sites, sites.passing(seccomp) + b"|" + sites.load_of(seccomp)):
             if call.traits & Trait.SYSTEM_CALL or _callee(analysis, call) in ("syscall", None):
@@ -52,7 +54,11 @@ def _calls_after(analysis: ProgramAnalysis, sites: CallSites, pattern: bytes) ->
 
 
 def _callee(analysis: ProgramAnalysis, call: Instruction) -> str | None:
-    """Return the name of the function that a call leads to. It is None only for one of a stripped static program."""
+    """Return the name of the function that a call leads to.
+
+    The result is None for an unnamed function of a static program, which could be any, and "" for any other unknown
+    target.
+    """
     elf, target = analysis.elf, call.target
     if call.transfer not in (Transfer.CALL, Transfer.JUMP):
         return ""
@@ -60,11 +66,15 @@ def _callee(analysis: ProgramAnalysis, call: Instruction) -> str | None:
         return import_behind(analysis, call.isa, call.address) or ""
     names = (import_behind(analysis, isa.name, target) for isa in elf.architecture.instruction_sets)
     function = elf.symbols.function_at(target)
-    is_unnamed = call.transfer is Transfer.CALL and not elf.needed and function is None
-    return next(filter(None, names), None) or (function.name if function else None if is_unnamed else "")
+    if name := next(filter(None, names), None):
+        return name
+    if function:
+        return function.name
+    return None if call.transfer is Transfer.CALL and not elf.needed else ""
 
 
 def _is_prctl(analysis: ProgramAnalysis, sites: CallSites, call: Instruction) -> bool:
+    """Return whether a call is to prctl, judging by the callee's name or else by the system call that it makes."""
     name = _callee(analysis, call)
     if name is None and isinstance(call.target, int):
         code = analysis.elf.read_up_to(call.target, _WRAPPER_SIZE)

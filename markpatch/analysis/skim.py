@@ -1,4 +1,4 @@
-"""A quick look at a function, to say whether it is worth analysing."""
+"""A quick scan of the constants that a function forms, to decide whether it is worth a full analysis."""
 
 from collections.abc import Iterator
 
@@ -13,69 +13,76 @@ _REMEMBERED = 4  # constants for each register or stack slot
 
 
 def formed_addresses(analysis: ProgramAnalysis, routine: Function) -> set[int] | None:
-    """The addresses that a function may form; None if it cannot be read.
+    """Return the addresses that a function may form, or None if it cannot be decoded.
 
     It reads the code once, in order, carrying constants forward along branches and past jumps.
     """
-    skim = _Skim(analysis, routine)
+    tracker = _ConstantTracker(analysis, routine)
     for span in sorted(routine.ranges, key=lambda span: span[0] != routine.entry):
         for instruction in analysis.program.sweep(routine.isa, *span).values():
             if instruction is None:
                 return None
-            skim.arrive(instruction)
+            tracker.arrive(instruction)
             if register := pc_thunk_register(analysis.program, instruction):
-                skim.remember(register, [instruction.end], keep=False)
-            for expression in [
-                instruction.target,
-                *(part for s in instruction.stores for part in (s.address, s.value)),
-            ]:
-                if expression:
-                    skim.values(expression)
-            for register, values in [(register, skim.values(expression)) for register, expression in instruction.sets]:
-                skim.remember(register, values, instruction.condition is not None)
+                tracker.remember(register, [instruction.end], keep=False)
+            if instruction.target:
+                tracker.values(instruction.target)
             for store in instruction.stores:
-                skim.remember(_place(store.address), skim.values(store.value), keep=True)
-    return skim.formed
+                for expression in (store.address, store.value):
+                    if expression:
+                        tracker.values(expression)
+            # Every result is computed before any register is assigned.
+            results = [(register, tracker.values(expression)) for register, expression in instruction.sets]
+            for register, values in results:
+                tracker.remember(register, values, instruction.condition is not None)
+            for store in instruction.stores:
+                tracker.remember(_stack_slot_name(store.address), tracker.values(store.value), keep=True)
+    return tracker.formed
 
 
-def _place(address: Expr) -> str:
-    """A name for a stack slot. All other memory shares one."""
+def _stack_slot_name(address: Expr) -> str:
+    """Return a name for the stack slot at an address expression. All other memory shares the empty name."""
     base, offset = address.arguments[:2] if isinstance(address, Op) and address.name == "add" else (address, 0)
     return f"{base}+{offset}" if isinstance(base, str) and isinstance(offset, int) else ""
 
 
-class _Skim:
+class _ConstantTracker:
+    """Keeps a few possible constants for each register and stack slot, and collects in `formed` all that it sees."""
+
     def __init__(self, analysis: ProgramAnalysis, routine: Function) -> None:
         self._elf = analysis.elf
         self._mask = (1 << 8 * self._elf.pointer_size) - 1
         self._got = analysis.got if ISAS[routine.isa].got_register else None
         self._got_is_spilled = False
         self._places: dict[str, list[int]] = {}
-        self._ahead: dict[int, list[dict[str, list[int]]]] = {}
-        self._lasting: dict[str, list[int]] = {}
+        self._at_jump_targets: dict[int, list[dict[str, list[int]]]] = {}
+        self._at_indirect_branches: dict[str, list[int]] = {}
         self._after_jump = False
         self.formed: set[int] = set()
 
     def arrive(self, instruction: Instruction) -> None:
-        for earlier in self._ahead.pop(instruction.address, ()):
+        """Take in the constants that jumps bring to an instruction, and save the current ones if it is a branch."""
+        for earlier in self._at_jump_targets.pop(instruction.address, ()):
             for place, values in earlier.items():
                 self.remember(place, values, keep=True)
         if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
-            self._ahead.setdefault(instruction.target, []).append(dict(self._places))
+            self._at_jump_targets.setdefault(instruction.target, []).append(dict(self._places))
         if self._after_jump:  # it may be a table's target, or a handler: entered with what an earlier place had
-            for place, values in self._lasting.items():
+            for place, values in self._at_indirect_branches.items():
                 self.remember(place, values, keep=True)
         self._after_jump = instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and instruction.condition is None
         if instruction.transfer is not Transfer.NEXT and not isinstance(instruction.target, int):
-            self._lasting |= self._places
+            self._at_indirect_branches |= self._places
 
     def remember(self, place: str, values: list[int], keep: bool) -> None:
+        """Assign constants to a register or stack slot. With `keep`, its earlier ones stay possible."""
         earlier = self._places.pop(place, [])
         self._got_is_spilled |= place.startswith("sp+") and self._got in values
         if kept := values + earlier if keep else values:
             self._places[place] = list(dict.fromkeys(kept))[:_REMEMBERED]
 
     def values(self, expression: Expr) -> list[int]:
+        """Return the constants that an expression may have, and add them to `formed`."""
         if isinstance(expression, str):
             return self._places.get(expression, [])
         found = [value & self._mask for value in self._compute(expression)]
@@ -86,8 +93,8 @@ class _Skim:
         if isinstance(expression, int):
             yield expression
         elif isinstance(expression, Load):
-            yield from self._places.get(_place(expression.address), ())  # spilled
-            if self._got and self._got_is_spilled and _place(expression.address).startswith("sp+"):
+            yield from self._places.get(_stack_slot_name(expression.address), ())  # spilled
+            if self._got and self._got_is_spilled and _stack_slot_name(expression.address).startswith("sp+"):
                 yield self._got  # such code pushes arguments, so a spill's offset keeps changing
             for address in self.values(expression.address):
                 if self._elf.is_code(address, 4):  # a literal

@@ -1,8 +1,8 @@
-"""Instructions in a stripped file, where nothing marks the mode of its code or the data among it.
+"""Decodes instructions in a stripped Arm file, where nothing marks the mode of the code or the data within it.
 
-An instruction is certain if a probe's note points at it, or if it is reached from the start of a
-function that the file exports. So is one that a certain instruction runs on into. One before a
-certain instruction is certain if nothing else can lead to that, which is for the entrances to show.
+An instruction is certain if a probe's note points at it, or if it is reached from the start of an exported function. So
+is one that a certain instruction falls through to. The one before a certain instruction is certain if nothing else can
+lead to the latter, which `branch_targets` has to show.
 """
 
 from markpatch.analysis.branch_targets import BranchTargetFinder
@@ -17,7 +17,7 @@ _MOST_FOLLOWING = 8  # instructions
 
 
 def reached_instruction(program: Program, address: int) -> Instruction | None:
-    """The one at an address, if direct branches lead there from the start of its function's symbol."""
+    """Return the instruction at an address, if direct branches lead there from the start of its function's symbol."""
     function = program.elf.symbols.function_at(address)
     if function is None:
         return None
@@ -31,6 +31,7 @@ def reached_instruction(program: Program, address: int) -> Instruction | None:
 
 
 def _reached(program: Program, function: FunctionSymbol, literals: set[int]) -> dict[int, Instruction]:
+    """Return the instructions that direct branches reach from a function's start, without entering `literals`."""
     isa, waiting = program.elf.isa_at(function.start), [function.start]
     reached: dict[int, Instruction] = {}
     while waiting:
@@ -48,14 +49,17 @@ def _reached(program: Program, function: FunctionSymbol, literals: set[int]) -> 
 
 
 def _literal_bytes(instruction: Instruction) -> list[int]:
+    """Return the address of each byte of constant data that an instruction loads."""
     values = [value for _, value in instruction.sets]
     values += [part for value in values if isinstance(value, Op) for part in value.arguments]
     loads = [value for value in values if isinstance(value, Load)]
-    return [at for it in loads if isinstance(it.address, int) for at in range(it.address, it.address + it.size)]
+    return [
+        at for load in loads if isinstance(load.address, int) for at in range(load.address, load.address + load.size)
+    ]
 
 
 def instructions_around(program: Program, finder: BranchTargetFinder, isa: IsaName, address: int) -> list[Instruction]:
-    """A certain instruction with those just before and after it, in order. Empty if it cannot be decoded."""
+    """Return a certain instruction with those just before and after it, in order, as far as they can be decoded."""
     code, raw = _preceding(program, finder, isa, address), finder.raw_scan(isa)
     for _ in range(_MOST_FOLLOWING):
         instruction = program.instruction(isa, address) if program.elf.is_code(address) else None
@@ -71,6 +75,7 @@ def instructions_around(program: Program, finder: BranchTargetFinder, isa: IsaNa
 
 
 def _preceding(program: Program, finder: BranchTargetFinder, isa: IsaName, address: int) -> list[Instruction]:
+    """Return the instructions that run straight into an address."""
     around = range(address - _LOOK_BACK, address, ISAS[isa].alignment)
     raw = finder.raw_scan(isa)
     code: list[Instruction] = []

@@ -1,4 +1,7 @@
-"""What a register or stack slot may hold: a set of atoms, one for each way it can have got there."""
+"""The abstract values of the data-flow analysis.
+
+A register or stack slot holds a `Value`: a set of possible values, one for each way in which it can have been set.
+"""
 
 import enum
 from collections.abc import Callable, Iterable
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 
 class Slot(NamedTuple):
-    """A pointer of the 2006 convention. One that a loader looks up by name has no address."""
+    """A pointer through which a marker jumps or calls. One that a loader looks up by name has no address."""
 
     marker: str
     role: str  # jump_over, jump_call, jump_inline, jump_off or call
@@ -17,7 +20,7 @@ class Read(NamedTuple):
     """A load from a slot."""
 
     slot: Slot
-    at: int  # the instruction
+    at: int  # the address of the instruction
 
 
 class JumpTable(NamedTuple):
@@ -31,7 +34,7 @@ class JumpTable(NamedTuple):
 
 
 class Kind(enum.IntEnum):
-    """What an atom's value is."""
+    """The kinds of possible value. Each comment says what the `value` field then holds."""
 
     NUMBER = enum.auto()  # an int; addresses are link-time ones
     STACK = enum.auto()  # an int: the offset from the stack pointer at the function's entry
@@ -39,7 +42,7 @@ class Kind(enum.IntEnum):
     ENTRY = enum.auto()  # a JumpTable
     NAMED_SLOT = enum.auto()  # the address of a Slot that was looked up by name
     CONTENT = enum.auto()  # what a Read gave
-    CONTENT_WITH_MODE_BIT = enum.auto()  # the same with bit 0 set
+    CONTENT_WITH_MODE_BIT = enum.auto()  # a CONTENT with bit 0 set
     IMPORT = enum.auto()  # a str: another module's symbol
     UNKNOWN = enum.auto()
     MANY = enum.auto()  # unknown, and so varied that constants are no longer kept
@@ -47,7 +50,7 @@ class Kind(enum.IntEnum):
 
 
 class Atom(NamedTuple):
-    """One value that a place may hold."""
+    """One value that a register or stack slot may hold."""
 
     kind: Kind
     value: int | str | Slot | Read | JumpTable | None = None
@@ -67,32 +70,32 @@ _COUNTED = (Kind.NUMBER, Kind.STACK, Kind.INDEXED, Kind.ENTRY, Kind.IMPORT)
 
 
 def constant(number: int) -> Value:
-    """A value that is known."""
+    """Return the value that is exactly one number."""
     return frozenset([Atom(Kind.NUMBER, number)])
 
 
 def dependencies(value: Iterable[Atom]) -> frozenset[Read]:
-    """The loads of slots that any of these atoms was computed from."""
+    """Return the loads of slots that any of these possible values was computed from."""
     return frozenset().union(*(atom.depends for atom in value))
 
 
 def unknown(depends: frozenset[Read]) -> Value:
-    """A value of which only its dependencies are known."""
+    """Return a value of which nothing is known but the loads that it depends on."""
     return frozenset([Atom(Kind.UNKNOWN, None, depends)]) if depends else UNKNOWN
 
 
 def numbers(value: Value, kind: Kind = Kind.NUMBER) -> list[int]:
-    """The integers of the atoms of one kind."""
+    """Return the integers among a value's possibilities of one kind."""
     return [atom.value for atom in value if atom.kind is kind and isinstance(atom.value, int)]
 
 
 def contents(value: Value) -> list[Read]:
-    """The loads whose result this may be, unchanged but for a mode bit."""
+    """Return the loads of slots whose result a value may be, unchanged except for a mode bit."""
     return [atom.value for atom in value if isinstance(atom.value, Read)]
 
 
 def widen(atoms: Value, is_address: Callable[[int], bool], is_slot: Callable[[int], bool]) -> Value:
-    """Bound a set that is growing, so that loops settle. What concerns a slot is dropped last."""
+    """Bound a growing set of possible values, so that loops converge. Those that concern a slot are dropped last."""
     if len(atoms) <= 1:
         return atoms
     if LOST in atoms or len(atoms) > _MOST_SLOTS:

@@ -1,1 +1,1 @@
-"""Source lines and inlining, read with pyelftools."""
+"""Reads source lines, inlining and function signatures from DWARF, with pyelftools."""

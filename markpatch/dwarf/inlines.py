@@ -1,4 +1,4 @@
-"""Which functions were inlined at an address, from DWARF. Only the units asked about are decoded."""
+"""Finds from DWARF which functions were inlined at an address. Only the units asked about are decoded."""
 
 import functools
 from collections.abc import Iterator
@@ -10,24 +10,29 @@ from markpatch.names import bare_name, function_name
 _FUNCTIONS = ("DW_TAG_subprogram", "DW_TAG_inlined_subroutine")
 _TYPES = ("DW_TAG_class_type", "DW_TAG_structure_type", "DW_TAG_union_type")
 _SCOPES = (*_FUNCTIONS, *_TYPES, "DW_TAG_namespace", "DW_TAG_lexical_block")
-_MOST_LINKS = 16
+_MOST_REFERENCES = 16
 
 
 class _Span(NamedTuple):
+    """One address range of a function, or of an inlined copy of one."""
+
     start: int
     end: int
-    entry: Any  # of the function
+    entry: Any  # the function's DIE
 
 
 class InlineTable:
-    """As with LineTable, damaged or unfamiliar debug information gives no answer, and no error."""
+    """Looks up inlined functions by address. Damaged or unfamiliar DWARF gives no answer and no error."""
 
     def __init__(self, lines: LineTable) -> None:
         self._lines = lines
         self._spans: dict[int, list[_Span]] = {}
 
     def find(self, address: int) -> tuple[str, ...] | None:
-        """Innermost first. Empty if the code is the enclosing function's own; None if that is not known."""
+        """Return the names of the functions that were inlined at an address, innermost first.
+
+        The result is empty if the code is the enclosing function's own, and None if that is not known.
+        """
         if (unit := self._lines.unit_at(address)) is None:
             return None
         try:
@@ -42,7 +47,10 @@ class InlineTable:
 
 
 def function_entry(lines: LineTable, address: int) -> Any:
-    """That of the function whose own code is at an address, or None. Damage raises whatever pyelftools does."""
+    """Return the DIE of the function, not inlined, that holds an address, or None.
+
+    On damaged DWARF this raises whatever pyelftools does.
+    """
     unit = lines.unit_at(address)
     spans = _outer_spans(unit) if unit else []
     return next((entry for start, end, entry in spans if start <= address < end), None)
@@ -54,7 +62,7 @@ def _outer_spans(unit: Any) -> list[_Span]:
 
 
 def _spans(scope: Any) -> Iterator[_Span]:
-    """Outer functions come before those inlined into them."""
+    """Yield the ranges of the functions in a scope. A function comes before those inlined into it."""
     for entry in scope.iter_children():
         if entry.tag in _FUNCTIONS:
             ranges = list(address_ranges(entry))
@@ -66,14 +74,16 @@ def _spans(scope: Any) -> Iterator[_Span]:
 
 
 def _name(entry: Any) -> str:
-    """Spelled as bare_name would spell the function's symbol."""
-    for _ in range(_MOST_LINKS):
+    """Return the name of a function's DIE, spelled as `bare_name` would spell the function's symbol."""
+    for _ in range(_MOST_REFERENCES):
         if linkage := entry.attributes.get("DW_AT_linkage_name"):
             return bare_name(function_name(linkage.value.decode(errors="replace")) or "")
-        link = next((key for key in ("DW_AT_abstract_origin", "DW_AT_specification") if key in entry.attributes), None)
-        if link is None:
+        reference = next(
+            (key for key in ("DW_AT_abstract_origin", "DW_AT_specification") if key in entry.attributes), None
+        )
+        if reference is None:
             break
-        entry = entry.get_DIE_from_attribute(link)
+        entry = entry.get_DIE_from_attribute(reference)
     parts = [_own_name(entry)]
     while (entry := entry.get_parent()) is not None:
         if entry.tag in _FUNCTIONS:  # a lambda or a local class counts as part of its function

@@ -1,4 +1,4 @@
-"""Source lines from DWARF. Only the units that are asked about are decoded."""
+"""Finds source lines from DWARF. Only the compilation units that are asked about are decoded."""
 
 import bisect
 import contextlib
@@ -13,13 +13,15 @@ from elftools.elf.elffile import ELFFile
 
 
 class SourceLine(NamedTuple):
-    """Where code was written."""
+    """A line of a source file."""
 
     file: str
     line: int
 
 
 class _Row(NamedTuple):
+    """The range of code that one row of a line table covers."""
+
     start: int
     end: int
     source: SourceLine
@@ -34,9 +36,9 @@ class _Unit(NamedTuple):
 
 
 class LineTable:
-    """Damaged or unfamiliar debug information gives no line; it never stops the job.
+    """Looks up source lines by address. Damaged or unfamiliar DWARF gives no line and no error.
 
-    pyelftools has no one exception for bad input, hence the broad handlers.
+    pyelftools has no single exception for bad input, so the handlers here catch everything.
     """
 
     def __init__(self, data: bytes | mmap.mmap) -> None:
@@ -44,7 +46,7 @@ class LineTable:
         self._rows: dict[int, list[_Row]] = {}
 
     def unit_at(self, address: int) -> Any:
-        """The compilation unit that an address belongs to, or None."""
+        """Return the compilation unit that an address belongs to, or None."""
         with contextlib.suppress(Exception):  # the index is far quicker, where there is one
             if (offset := self._index.cu_offset_at_addr(address)) is not None:
                 return self._dwarf.get_CU_at(offset)
@@ -52,7 +54,7 @@ class LineTable:
         return self._units[position].unit if position >= 0 and address < self._units[position].end else None
 
     def find(self, address: int) -> SourceLine | None:
-        """The line of the code at an address, if that is known."""
+        """Return the source line of the code at an address, if it is known."""
         if (unit := self.unit_at(address)) is None:
             return None
         rows = self._rows_of(unit)
@@ -100,7 +102,7 @@ def _low_pc(entry: Any) -> int:
 
 
 def address_ranges(owner: Any) -> Iterator[tuple[int, int]]:
-    """The code that a unit's or a function's entry covers."""
+    """Yield the (start, end) ranges of code that the DIE of a unit or a function covers."""
     unit, attributes = owner.cu, owner.attributes
     if "DW_AT_ranges" in attributes:
         base = _low_pc(unit.get_top_DIE())
@@ -117,6 +119,7 @@ def address_ranges(owner: Any) -> Iterator[tuple[int, int]]:
 
 
 def _rows(unit: Any) -> Iterator[_Row]:
+    """Run a unit's line program, and yield its rows."""
     program = unit.dwarfinfo.line_program_for_CU(unit)
     first = 0 if program["version"] >= 5 else 1  # the number of the first file and directory
     names = {}

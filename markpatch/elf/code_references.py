@@ -1,4 +1,4 @@
-"""What the other sections of an object file say about its code: the kernel's tables above all."""
+"""Finds the code that other sections of an object file refer to, above all the Linux kernel's tables."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,8 +25,8 @@ _TABLES = {
 }
 
 
-class Claim(NamedTuple):
-    """Code that a table needs to find just where it is."""
+class PinnedCode(NamedTuple):
+    """A range of code that must not move, because a table refers to it by its address."""
 
     start: int
     end: int
@@ -34,38 +34,42 @@ class Claim(NamedTuple):
 
 
 def referred_code(elf: ObjectFile) -> Iterator[int]:
-    """The places in its code to which a relocation leads, so that control may arrive there."""
+    """Yield each code address that a relocation refers to, and where control may therefore arrive."""
     linking = elf.architecture.linking
-    for section, links in _loaded_links(elf):
+    for section, links in _loaded_relocations(elf):
         if section.name.startswith(_DESCRIPTIONS + linking.unwind_sections):
             continue
-        for link in links:
-            kind = linking.kinds[link.type]
+        for relocation in links:
+            kind = linking.kinds[relocation.type]
             if section.flags & SHF_EXECINSTR:
                 counts_from_end = kind.formula is Formula.RELATIVE and linking.counts_from_end
-                yield elf.code_address(elf.target_of(link) + (kind.field.size if counts_from_end else -kind.bias))
+                yield elf.code_address(elf.target_of(relocation) + (kind.field.size if counts_from_end else -kind.bias))
             # A jump table's distances count from its start. Those are found from the code that uses it.
             elif not kind.is_distance or not section.name.startswith(_ORDINARY):
-                yield elf.code_address(elf.target_of(link))
+                yield elf.code_address(elf.target_of(relocation))
 
 
-def claims(elf: ObjectFile) -> Iterator[Claim]:
-    """Every table's. One that markpatch does not know claims whatever it names inside a function."""
+def claims(elf: ObjectFile) -> Iterator[PinnedCode]:
+    """Yield the code that the file's tables pin in place.
+
+    A table that markpatch does not know pins every address that it names, other than the start of a function.
+    """
     harmless = _ORDINARY + _DESCRIPTIONS + elf.architecture.linking.unwind_sections
-    for section, links in _loaded_links(elf):
+    for section, links in _loaded_relocations(elf):
         if section.flags & SHF_EXECINSTR or section.name.startswith(harmless):
             continue
-        for link in links[:: _TABLES.get(section.name, 1)]:
-            start = elf.code_address(elf.target_of(link))
+        for relocation in links[:: _TABLES.get(section.name, 1)]:
+            start = elf.code_address(elf.target_of(relocation))
             if elf.is_code(start) and (section.name in _TABLES or not _starts_function(elf, start)):
-                yield Claim(start, start + _claimed_size(elf, section, link, len(links)), section.name)
+                yield PinnedCode(start, start + _claimed_size(elf, section, relocation, len(links)), section.name)
 
 
-def _loaded_links(elf: ObjectFile) -> Iterator[tuple[Section, list[ObjectRelocation]]]:
+def _loaded_relocations(elf: ObjectFile) -> Iterator[tuple[Section, list[ObjectRelocation]]]:
+    """Yield each loaded section that has relocations, with those of its relocations whose types are known."""
     kinds = elf.architecture.linking.kinds
     for index, section in enumerate(elf.sections):
         if section.flags & SHF_ALLOC and index in elf.relocation_sections:
-            yield section, [link for link in elf.links(index) if link.type in kinds]
+            yield section, [relocation for relocation in elf.links(index) if relocation.type in kinds]
 
 
 def _starts_function(elf: ObjectFile, address: int) -> bool:
@@ -73,16 +77,19 @@ def _starts_function(elf: ObjectFile, address: int) -> bool:
     return function is not None and function.start == address
 
 
-def _claimed_size(elf: ObjectFile, section: Section, link: ObjectRelocation, count: int) -> int:
-    """1 stands for the one instruction. `count` is that of the table's relocations."""
+def _claimed_size(elf: ObjectFile, section: Section, relocation: ObjectRelocation, count: int) -> int:
+    """Return how many bytes of code a table entry pins, where 1 stands for a single instruction.
+
+    `count` is the number of relocations in the table.
+    """
     if section.name == ".altinstructions":  # two addresses, some flags, and the two sizes
         entry_size = max(2 * section.size // count, 1)
-        field = (link.address - section.address) % entry_size
-        return _byte_at(elf, link.address - field + entry_size - (1 if field else 2))
+        field = (relocation.address - section.address) % entry_size
+        return _byte_at(elf, relocation.address - field + entry_size - (1 if field else 2))
     if section.name == ".parainstructions":  # an address, a type, and the size
-        return _byte_at(elf, link.address + elf.pointer_size + 1)
+        return _byte_at(elf, relocation.address + elf.pointer_size + 1)
     if section.name == "__patchable_function_entries":
-        return _nops_at(elf, elf.code_address(elf.target_of(link)))
+        return _nops_at(elf, elf.code_address(elf.target_of(relocation)))
     return 4 if section.name == ".alt.smp.init" else 1
 
 
@@ -91,7 +98,7 @@ def _byte_at(elf: ObjectFile, address: int) -> int:
 
 
 def _nops_at(elf: ObjectFile, address: int) -> int:
-    """The size of a run of them, and at least 1."""
+    """Return the size of the run of nops at an address, or 1 if there is none."""
     nop, size = ISAS[elf.isa_at(address)].nop, 0
     while elf.read_up_to(address + size, len(nop)) == nop:
         size += len(nop)

@@ -1,6 +1,7 @@
-"""Reads clang's compact relocations (CREL), by turning them into the ordinary tables that mean the same.
+"""Reads clang's compact relocations (CREL) by converting them to ordinary REL or RELA tables.
 
-All else then sees an ordinary object file, and one that is changed is written as such, which every linker takes.
+The rest of markpatch then sees an ordinary object file. If the file is changed, it is written with the ordinary tables,
+which every linker accepts.
 """
 
 import struct
@@ -63,7 +64,10 @@ def _append_expanded(elf: ObjectFile, section: Section, data: bytearray) -> Sect
 
 
 def _decode(elf: ObjectFile, section: Section) -> Iterator[Relocation]:
-    """Each entry holds only what differs from the one before, as LEB128 numbers that wrap around."""
+    """Yield the relocations of a CREL section.
+
+    Each entry holds only its differences from the one before, as LEB128 numbers that wrap around.
+    """
     stream = iter(elf.contents(section))
 
     def number(is_signed: bool) -> int:

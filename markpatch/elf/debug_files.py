@@ -1,4 +1,4 @@
-"""Finding the separate debug file of a stripped program or library, as gdb does: by build ID, or by its link."""
+"""Finds the separate debug file of a stripped program or library as gdb does, by build ID or .gnu_debuglink."""
 
 import os
 import zlib
@@ -13,12 +13,12 @@ _NT_GNU_BUILD_ID = 3
 
 
 def attach_debug_file(elf: ElfFile) -> None:
-    """Give a linked file that lacks symbols or debug information the file that has those, if there is one."""
+    """Find the separate debug file of a linked file that lacks symbols or DWARF, and make the file use it."""
     has_one = elf.symbol_file is not elf or elf.dwarf_file is not elf
     if has_one or elf.is_debug_file or (elf.has_own_symbol_table and elf.has_debug_information):
         return
-    link = elf.contents_named(".gnu_debuglink")
-    for path in _places(elf, os.fsdecode(link.partition(b"\0")[0])):
+    debuglink = elf.contents_named(".gnu_debuglink")
+    for path in _candidate_paths(elf, os.fsdecode(debuglink.partition(b"\0")[0])):
         if not os.path.isfile(path) or os.path.realpath(path) == os.path.realpath(elf.path):
             continue
         try:
@@ -26,7 +26,7 @@ def attach_debug_file(elf: ElfFile) -> None:
         except BadFileError as error:
             elf.passed_over.append(str(error))
             continue
-        if _belongs(elf, other, link):
+        if _is_debug_file_of(elf, other, debuglink):
             elf.use_debug_file(other)
             return
         elf.passed_over.append(f"{path}: is from another build")
@@ -37,8 +37,11 @@ def _build_id(elf: ElfFile) -> str | None:
     return next((it.contents.hex() for it in notes if (it.owner, it.type) == (b"GNU", _NT_GNU_BUILD_ID)), None)
 
 
-def _places(elf: ElfFile, linked_name: str) -> Iterator[Path]:
-    folders = [Path(it) for it in (*os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep), _SYSTEM_FOLDER) if it]
+def _candidate_paths(elf: ElfFile, linked_name: str) -> Iterator[Path]:
+    """Yield the paths at which the debug file may be, in the order in which to try them."""
+    folders = [
+        Path(folder) for folder in (*os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep), _SYSTEM_FOLDER) if folder
+    ]
     if build_id := _build_id(elf):
         yield from (folder / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug" for folder in folders)
     if name := os.path.basename(linked_name):
@@ -47,10 +50,14 @@ def _places(elf: ElfFile, linked_name: str) -> Iterator[Path]:
         yield from (place for folder in folders for place in (folder / home.relative_to("/") / name, folder / name))
 
 
-def _belongs(elf: ElfFile, other: ElfFile, link: bytes) -> bool:
-    """A link ends in the checksum of all of the file, which takes longer to compare than a build ID."""
+def _is_debug_file_of(elf: ElfFile, other: ElfFile, debuglink: bytes) -> bool:
+    """Return whether `other` is the debug file of `elf`.
+
+    Build IDs are compared if both have one. That is quicker than the checksum of the whole file, which ends the
+    debuglink.
+    """
     if other.architecture is not elf.architecture:
         return False
     if (own := _build_id(elf)) and (theirs := _build_id(other)):
         return own == theirs
-    return len(link) > 4 and zlib.crc32(other.data) == int.from_bytes(link[-4:], "little")
+    return len(debuglink) > 4 and zlib.crc32(other.data) == int.from_bytes(debuglink[-4:], "little")

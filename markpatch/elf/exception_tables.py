@@ -1,4 +1,4 @@
-"""A function's language-specific data: the table that says where an exception from each instruction lands."""
+"""Reads and writes a function's LSDA: the table that says where an exception from each instruction lands."""
 
 import struct
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from markpatch.elf.unwind import DAMAGE, OMITTED, Cursor, Frame
 from markpatch.errors import BadFileError
 
 _PC_RELATIVE_32, _ULEB = 0x1B, 0x01  # encodings of a pointer
-BASE_FIELD = 1  # where the tables that we write have the distance to their base
+BASE_FIELD = 1  # the offset, in the tables that we write, of the distance to the landing pads' base
 _ALL_CODE = b"\xff\xff\xff\x7f"  # a length, in LEB128, that covers any trampoline
 
 
@@ -24,20 +24,21 @@ class CallSite(NamedTuple):
 class CallSiteTable(NamedTuple):
     """The call sites of one function, and the addresses of what they refer to."""
 
-    base: int  # that the landing pads count from
+    base: int  # the address that the landing pads count from
     type_encoding: int
     types: int  # the end of the table of types, unless its encoding is OMITTED
     actions: int
     sites: list[CallSite]
 
     def site_at(self, address: int) -> CallSite | None:
-        """Return the call site that holds an instruction. From any other, an exception ends a C++ program."""
+        """Return the call site that holds an address, or None. An exception from outside all sites ends the program."""
         return next((site for site in self.sites if site.start <= address < site.end), None)
 
     def for_copy_of(self, original: int, address: int, pointer_size: int) -> bytes:
-        """Return a table for `address` that treats all of some added code as this one treats one instruction.
+        """Build a table, to be stored at `address`, for added code that replaces the instruction at `original`.
 
-        It shares this table's landing pads, actions and types. Offsets to those are unsigned, so they wrap around.
+        An exception from anywhere in the added code is handled as one from that instruction. The new table shares this
+        table's landing pads, actions and types. Offsets to those are unsigned, so they wrap around.
         """
 
         def offset(value: int) -> bytes:
@@ -57,7 +58,7 @@ class CallSiteTable(NamedTuple):
 
 
 def read_call_sites(elf: ElfFile, frame: Frame) -> CallSiteTable:
-    """Read the table of a frame that has `handlers`."""
+    """Read the call-site table of a frame, which must have `handlers`."""
     assert frame.handlers is not None
     cursor = Cursor(elf.read_up_to(frame.handlers, 1 << 20), frame.handlers, elf.pointer_size)
     try:
@@ -77,7 +78,7 @@ def read_call_sites(elf: ElfFile, frame: Frame) -> CallSiteTable:
 
 
 def landing_pads(elf: ElfFile, frame: Frame) -> set[int]:
-    """Where exceptions resume in a function."""
+    """Return the addresses at which exceptions resume in a function."""
     if frame.handlers is None:
         return set()
     table = read_call_sites(elf, frame)

@@ -1,4 +1,4 @@
-"""An ELF file on disk."""
+"""Reads an executable or a shared library from its file."""
 
 import functools
 import mmap
@@ -32,7 +32,7 @@ _DF_1_PIE = 0x8000000
 
 
 def map_file(path: str) -> tuple[Contents, os.stat_result]:
-    """A regular file's bytes, without reading them yet."""
+    """Map a regular file into memory, and return its bytes and its status. Raises BadFileError."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
         try:
@@ -48,13 +48,13 @@ def map_file(path: str) -> tuple[Contents, os.stat_result]:
 
 
 class ElfFile(Image):
-    """An executable or a shared library."""
+    """An executable or a shared library on disk. Its headers are checked at once, and the rest is read on demand."""
 
     def __init__(self, path: str, data: Contents) -> None:
         self.path = path
         self.data = data
-        self.symbol_file = self.dwarf_file = self  # unless a separate debug file stands in
-        self.passed_over: list[str] = []  # the debug files that were found and are of no use, each with the reason
+        self.symbol_file = self.dwarf_file = self  # the files that supply symbols and DWARF; see `use_debug_file`
+        self.passed_over: list[str] = []  # one message for each debug file that was found but is of no use
         self.header = headers.read_header(path, data[:64])
         self.architecture = self.header.architecture
         self.segments = headers.read_segments(path, self.header, self.bytes_at)
@@ -74,7 +74,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def is_debug_file(self) -> bool:
-        """Whether it has only the symbols and debug data of a program, as from `objcopy --only-keep-debug`."""
+        """Whether the file has only a program's symbols and debug data, as from `objcopy --only-keep-debug`."""
         code = [section for section in self.sections if section.flags & headers.SHF_EXECINSTR and section.size]
         return bool(code) and all(section.type == headers.SHT_NOBITS for section in code)
 
@@ -86,25 +86,25 @@ class ElfFile(Image):
             )
 
     def bytes_at(self, offset: int, size: int, what: str = "a table") -> bytes:
-        """Exactly these bytes of the file. `what` names them in the error."""
+        """Return `size` bytes at a file offset, or raise BadFileError. `what` names them in the error."""
         self._check_range(offset, size, what)
         return self.data[offset : offset + size]
 
     def contents(self, section: Section) -> bytes:
-        """A section's bytes; none if the file stores none."""
+        """Return a section's bytes, which are empty if the file stores none."""
         return b"" if section.type == headers.SHT_NOBITS else self.bytes_at(section.offset, section.size)
 
     def section_named(self, name: str) -> Section | None:
-        """The first of this name."""
+        """Return the first section with this name, if there is one."""
         return next((section for section in self.sections if section.name == name), None)
 
     def contents_named(self, name: str) -> bytes:
-        """Those of the first section of this name; empty if there is none."""
+        """Return the bytes of the first section with this name, which are empty if there is no such section."""
         section = self.section_named(name)
         return self.contents(section) if section else b""
 
     def offset_of(self, address: int, size: int = 1) -> int:
-        """The file offset of bytes that the file must supply."""
+        """Return the file offset of `size` bytes at an address. Raises BadFileError unless the file holds them all."""
         segment = self.segment_at(address)
         if segment is None or address + size > segment.address + segment.file_size:
             raise self.corrupt(f"it refers to {size} bytes at {address:#x}, which it does not hold")
@@ -115,36 +115,36 @@ class ElfFile(Image):
         return self.data[offset : offset + size]
 
     def read_stored(self, address: int, size: int) -> bytes:
-        """As many of these bytes as there are, before any relocation is applied."""
+        """Return up to `size` bytes at an address as the file stores them, before any relocation is applied."""
         return self.read_up_to(address, size)
 
     def import_at(self, address: int) -> str | None:
-        """In an object file, the name of the symbol from another file that an address stands for."""
+        """Return the name of the undefined symbol that an object file's address stands for. A linked file has none."""
         return None
 
     def keeps_distance(self, first: int, second: int) -> bool:
-        """Whether two addresses are as far apart at run time. An object file's sections are not."""
+        """Return whether two addresses stay the same distance apart at run time. Object files' sections do not."""
         return True
 
     def word_at(self, address: int) -> int:
-        """The word that the file has at an address, before relocation."""
+        """Return the pointer-sized value that the file stores at an address, before relocation."""
         if not self.holds(address) and self.segment_at(address):
             return 0  # .bss
         return int.from_bytes(self.read(address, self.pointer_size), "little")
 
     @property
     def is_position_independent(self) -> bool:
-        """Whether it is a library or a PIE."""
+        """Whether the file can be loaded at any address, as a library or a PIE can."""
         return self.header.type == headers.ET_DYN
 
     @property
     def is_program(self) -> bool:
-        """As opposed to a shared library."""
+        """Whether the file is an executable, not a shared library."""
         return not self.is_position_independent or bool(self.dynamic.get(DT_FLAGS_1, 0) & _DF_1_PIE)
 
     @property
     def interpreter(self) -> str | None:
-        """The dynamic linker that the kernel starts for it."""
+        """The path of the dynamic linker that the kernel starts for this file, if any."""
         for segment in self.segments:
             if segment.type == headers.PT_INTERP:
                 return os.fsdecode(self.bytes_at(segment.offset, segment.file_size).partition(b"\0")[0])
@@ -157,12 +157,12 @@ class ElfFile(Image):
 
     @functools.cached_property
     def needed(self) -> list[str]:
-        """The libraries that it asks the dynamic linker for."""
+        """The names of the libraries that the file asks the dynamic linker for (DT_NEEDED)."""
         return self.dynamic_strings(DT_NEEDED)
 
     @functools.cached_property
     def soname(self) -> str | None:
-        """The name by which other files ask for it."""
+        """The name by which other files ask for this one (DT_SONAME)."""
         return next(iter(self.dynamic_strings(DT_SONAME)), None)
 
     def dynamic_strings(self, wanted: int) -> list[str]:
@@ -173,16 +173,16 @@ class ElfFile(Image):
         return [os.fsdecode(self.string(strings + value)) for tag, value in read_dynamic(self) if tag == wanted]
 
     def imports(self, *names: str) -> bool:
-        """Whether it takes any of these symbols from another file."""
+        """Return whether the file takes any of these symbols from another file."""
         return any(not symbol.is_defined for name in names for symbol in self.dynamic_symbols.named(name))
 
     @functools.cached_property
     def relocations(self) -> DynamicRelocations:
-        """Those that are applied as it is loaded."""
+        """The relocations that are applied when the file is loaded."""
         return DynamicRelocations(self, self.dynamic)
 
     def is_relocated(self, address: int) -> bool:
-        """Whether loading changes the word at an address."""
+        """Return whether loading changes the word at an address."""
         return self.relocations.at(address) is not None or address in self.relocations.packed()
 
     def pointer(self, address: int) -> Pointer:
@@ -190,7 +190,7 @@ class ElfFile(Image):
         return self.word_at(address) if relocation is None else self.resolve(relocation)
 
     def resolve(self, relocation: Relocation) -> Pointer:
-        """What a relocation makes its word point to."""
+        """Return the pointer that a dynamic relocation stores."""
         kinds = self.architecture.relocations
         addend = self.word_at(relocation.address) if relocation.addend is None else relocation.addend
         if relocation.type == kinds.relative:
@@ -210,33 +210,33 @@ class ElfFile(Image):
         return self.pointer(address)
 
     def dynamic_symbol(self, index: int) -> Symbol:
-        """One by its index, or BadFileError."""
+        """Return the dynamic symbol with this index, or raise BadFileError."""
         try:
             return self.dynamic_symbols[index]
         except IndexError:
             raise self.corrupt(f"it refers to dynamic symbol {index}, which does not exist") from None
 
     def use_debug_file(self, other: "ElfFile") -> None:
-        """Take from a separate debug file what this one lacks."""
+        """Take symbols and DWARF from a separate debug file, where this file lacks them."""
         vars(self).pop("symbols", None)
         self.symbol_file = self if self.has_own_symbol_table else other
         self.dwarf_file = self if self.has_debug_information else other
 
     @property
     def has_debug_information(self) -> bool:
-        """Whether it has DWARF of its own."""
+        """Whether the file itself has DWARF."""
         return any(section.name in (".debug_info", ".zdebug_info") for section in self.sections)
 
     @functools.cached_property
     def has_own_symbol_table(self) -> bool:
-        """Whether it has the table that the linker made, as opposed to being stripped."""
+        """Whether the file has the .symtab that the linker made. One that markpatch added does not count."""
         if not any(section.type == headers.SHT_SYMTAB for section in self.sections):
             return False
         return len(self.own_symbols) < 2 or self.own_symbols[1].name != STRIPPED_MARK
 
     @property
     def has_symbol_table(self) -> bool:
-        """Whether `symbols` is that table, be it this file's or a separate debug file's."""
+        """Whether `symbols` is the linker's full table, from this file or from a separate debug file."""
         return self.symbol_file.has_own_symbol_table
 
     @functools.cached_property
@@ -245,12 +245,12 @@ class ElfFile(Image):
 
     @functools.cached_property
     def own_symbols(self) -> SymbolTable:
-        """As `symbols`, but never from another file."""
+        """This file's .symtab, or else its dynamic symbols. A debug file is never used."""
         return self._symbol_section(headers.SHT_SYMTAB) or self.dynamic_symbols
 
     @functools.cached_property
     def dynamic_symbols(self) -> SymbolTable:
-        """From their section, or else through the dynamic section."""
+        """The dynamic symbol table, found by its section or else through the dynamic section."""
         if table := self._symbol_section(headers.SHT_DYNSYM):
             return table
         tags = self.dynamic
@@ -265,6 +265,7 @@ class ElfFile(Image):
         return SymbolTable(self.architecture, self.read_up_to(start, size), names, path=self.path)
 
     def _symbol_section(self, kind: int, locate: Locator | None = None) -> SymbolTable | None:
+        """Return the symbol table in the first section of a type, if there is such a section."""
         section = next((section for section in self.sections if section.type == kind), None)
         if section is None:
             return None
@@ -274,7 +275,7 @@ class ElfFile(Image):
         return SymbolTable(self.architecture, self.contents(section), names, section.offset, locate, self.path)
 
     def section_notes(self, name: str) -> Iterator[Note]:
-        """The notes in the sections of this name, with their file offsets."""
+        """Yield the notes in the sections with this name. Their positions are file offsets."""
         for section in self.sections:
             if section.name == name:
                 yield from parse_notes(self.contents(section), section.offset)
@@ -287,7 +288,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def code_ranges(self) -> list[tuple[int, int]]:
-        """The start and the end of each executable section, or without sections of each such segment."""
+        """The (start, end) of each executable section, or of each executable segment if there are no sections."""
         if not self.sections:
             return [(s.address, s.address + s.file_size) for s in self.loads if s.flags & headers.PF_X]
         return sorted(
@@ -298,7 +299,7 @@ class ElfFile(Image):
 
     @functools.cached_property
     def added_ranges(self) -> list[tuple[int, int]]:
-        """The code that markpatch has added."""
+        """The (start, end) of each range of code that markpatch has added."""
         header = self.added_header
         if header is None or not header.range_count:
             return []

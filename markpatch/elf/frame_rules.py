@@ -1,6 +1,6 @@
-"""Reads DWARF call frame instructions, so that they can be copied, cut or said in another form.
+"""Parses and interprets DWARF call frame instructions, so that they can be copied, cut or translated.
 
-pyelftools interprets them too, but it keeps no instruction's bytes, and it reads a whole section at a time.
+pyelftools interprets them too, but it drops each instruction's bytes, and it reads a whole section at a time.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ _ADVANCE, _OFFSET, _RESTORE = 0x40, 0x80, 0xC0  # their first operand is in thei
 _ADVANCES = (_ADVANCE, 0x02, 0x03, 0x04)
 _SAVES = (_OFFSET, 0x05, 0x11)  # of a register at an offset from the frame address
 _OTHER_REGISTER_RULES = (_RESTORE, 0x06, 0x07, 0x08, 0x09, 0x10, 0x14, 0x15, 0x16, 0x2F)
-# u and s are unsigned and signed LEB128, e is an expression, and the other letters are struct's.
+# The operands of each opcode: u and s are unsigned and signed LEB128, e is an expression, and the other letters are
+# those of `struct`.
 _OPERANDS = {
     **dict.fromkeys([_NOP, _ADVANCE, _RESTORE, REMEMBER_STATE, RESTORE_STATE, 0x2D], ""),
     **dict.fromkeys([_OFFSET, 0x06, 0x07, 0x08, _DEF_CFA_REGISTER, DEF_CFA_OFFSET, 0x2E], "u"),
@@ -40,14 +41,17 @@ _OPERANDS = {
 class FrameInstruction(NamedTuple):
     """One call frame instruction that changes a rule."""
 
-    address: int  # of the code from which it holds
+    address: int  # the address of the code from which the rule holds
     opcode: int
     operands: list[int]
     data: bytes
 
 
 def frame_instructions(rules: bytes, start: int, code_unit: int) -> Iterator[FrameInstruction]:
-    """Yield the instructions of some rules for the code at `start`, without the advances. Raises DamagedFramesError."""
+    """Parse the call frame instructions for the code at `start`, leaving out nops and advances.
+
+    Raises DamagedFramesError.
+    """
     cursor, address = Cursor(rules, 0, 0), start
     try:
         while cursor.at < len(rules):
@@ -63,6 +67,7 @@ def frame_instructions(rules: bytes, start: int, code_unit: int) -> Iterator[Fra
 
 
 def _operand(cursor: Cursor, letter: str) -> int:
+    """Read one operand. An expression is skipped, and gives its size."""
     if letter in "us":
         return cursor.leb(signed=letter == "s")
     if letter != "e":
@@ -73,15 +78,15 @@ def _operand(cursor: Cursor, letter: str) -> int:
 
 
 class FrameState(NamedTuple):
-    """What the instructions so far say of a frame."""
+    """The unwind rules that hold at one address."""
 
-    register: int | None  # that the frame address counts from; None if an expression gives it
+    register: int | None  # the register that the frame address (CFA) counts from; None if an expression gives it
     offset: int  # of the frame address from that register
     saved: dict[int, int | None]  # by register: its offset from the frame address, or None for any other rule
 
 
 class FrameInterpreter:
-    """Follows call frame instructions, one at a time."""
+    """Runs call frame instructions one at a time, and keeps the resulting rules in `state`."""
 
     def __init__(self, data_unit: int) -> None:
         self.state = FrameState(None, 0, {})
@@ -89,7 +94,7 @@ class FrameInterpreter:
         self._remembered: list[FrameState] = []
 
     def run(self, instruction: FrameInstruction) -> None:
-        """Change `state` as one instruction does."""
+        """Apply one instruction to `state`."""
         state, opcode, operands = self.state, instruction.opcode, instruction.operands
         if opcode == REMEMBER_STATE:
             self._remembered.append(state)

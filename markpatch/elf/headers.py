@@ -1,4 +1,4 @@
-"""The ELF header and the two header tables, checked as they are read."""
+"""Reads and checks the ELF header, the program headers and the section headers."""
 
 import struct
 from collections.abc import Callable
@@ -31,7 +31,7 @@ _OTHER_MACHINES = {8: "MIPS", 20: "PowerPC", 21: "PowerPC64", 22: "s390", 243: "
 
 
 class Header(NamedTuple):
-    """An ElfN_Ehdr."""
+    """The ELF header (ElfN_Ehdr)."""
 
     ident: bytes
     type: int
@@ -50,14 +50,14 @@ class Header(NamedTuple):
 
     @property
     def architecture(self) -> Architecture:
-        """`read_header` has seen to it that there is one."""
+        """The file's architecture. `read_header` has checked that it is supported."""
         architecture = architecture_of(self.machine, 4 * self.ident[4])
         assert architecture is not None
         return architecture
 
 
 class Segment(NamedTuple):
-    """An ElfN_Phdr."""
+    """A program header (ElfN_Phdr)."""
 
     type: int
     flags: int
@@ -70,11 +70,12 @@ class Segment(NamedTuple):
 
     @property
     def end(self) -> int:
+        """The address after the segment's last byte in memory."""
         return self.address + self.size
 
 
 class Section(NamedTuple):
-    """An ElfN_Shdr, and its name."""
+    """A section header (ElfN_Shdr), with the section's name."""
 
     name_offset: int
     type: int
@@ -89,27 +90,28 @@ class Section(NamedTuple):
     name: str = ""
 
 
+# The layouts of the three kinds of header, by pointer size.
 HEADER = {4: struct.Struct("<16sHHIIIIIHHHHHH"), 8: struct.Struct("<16sHHIQQQIHHHHHH")}
 SEGMENT = {4: struct.Struct("<8I"), 8: struct.Struct("<IIQQQQQQ")}
 SECTION = {4: struct.Struct("<10I"), 8: struct.Struct("<IIQQQQIIQQ")}
 
 
 def read_header(path: str, start: bytes) -> Header:
-    """Parse the first 64 bytes of a file, or as many as it has."""
+    """Parse and check the ELF header, given the file's first 64 bytes or as many as it has."""
     if start[:4] != b"\x7fELF":
         bitcode = start[:4] == b"BC\xc0\xde"
         hint = "; it is LLVM bitcode, which has no code until it is linked" if bitcode else ""
         raise BadFileError(f"{path}: not an ELF file{hint}")
-    word = {b"\1": 4, b"\2": 8}.get(start[4:5], 0)
-    if len(start) < HEADER[word or 4].size:
+    pointer_size = {b"\1": 4, b"\2": 8}.get(start[4:5], 0)
+    if len(start) < HEADER[pointer_size or 4].size:
         raise BadFileError(f"{path}: truncated: the file ends inside its ELF header")
     if start[5] == 2:
         raise BadFileError(f"{path}: a big-endian file; only little-endian ones are supported")
-    if not word or start[5] != 1:
+    if not pointer_size or start[5] != 1:
         raise BadFileError(f"{path}: corrupt: its ELF class or byte order is invalid")
-    header = Header(*HEADER[word].unpack_from(start))
-    if architecture_of(header.machine, word) is None:
-        name = _OTHER_MACHINES.get(header.machine, f"number {header.machine}, {word * 8}-bit")
+    header = Header(*HEADER[pointer_size].unpack_from(start))
+    if architecture_of(header.machine, pointer_size) is None:
+        name = _OTHER_MACHINES.get(header.machine, f"number {header.machine}, {pointer_size * 8}-bit")
         *others, last = (architecture.title for architecture in ARCHITECTURES)
         raise BadFileError(
             f"{path}: built for an unsupported machine ({name}); {', '.join(others)} and {last} are supported"
@@ -120,7 +122,7 @@ def read_header(path: str, start: bytes) -> Header:
 
 
 def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
-    """The program headers."""
+    """Read the program headers."""
     pointer_size = header.architecture.pointer_size
     layout = SEGMENT[pointer_size]
     if not header.phnum:
@@ -136,13 +138,13 @@ def read_segments(path: str, header: Header, read: FileReader) -> list[Segment]:
 
 
 def pack_segment(segment: Segment, pointer_size: int) -> bytes:
-    """A program header's bytes."""
+    """Return the bytes of a program header."""
     fields = segment if pointer_size == 8 else (segment.type, *segment[2:7], segment.flags, segment.align)
     return SEGMENT[pointer_size].pack(*fields)
 
 
 def read_sections(path: str, header: Header, read: FileReader) -> list[Section]:
-    """The section headers, with their names; none if the file has none."""
+    """Read the section headers, with their names. The list is empty if the file has none."""
     layout = SECTION[header.architecture.pointer_size]
     if not header.shoff:
         return []
@@ -163,20 +165,20 @@ def read_sections(path: str, header: Header, read: FileReader) -> list[Section]:
 
 
 def text_at(table: bytes, offset: int, longest: int = LONGEST_STRING) -> str:
-    """The NUL-terminated string at an offset, cut at `longest` bytes."""
+    """Return the NUL-terminated string at an offset, cut at `longest` bytes."""
     end = table.find(b"\0", offset, offset + longest)
     return table[offset : end if end >= 0 else offset + longest].decode(errors="replace")
 
 
 class TextBudget:
-    """Bounds the text that is decoded from a table, whose entries could all name one long string."""
+    """Limits the text that is decoded from a table. In a hostile file, every entry could name one long string."""
 
     def __init__(self, path: str, what: str, stored: int) -> None:
         self._left = 16 * stored + (1 << 20)
         self._error = f"{path}: corrupt: {what} are over the limit of 16 times the bytes that hold them"
 
     def spend(self, size: int) -> None:
-        """Raises BadFileError once the budget is used up."""
+        """Count `size` more bytes of text, and raise BadFileError once the budget is used up."""
         self._left -= size
         if self._left < 0:
             raise BadFileError(self._error)

@@ -1,4 +1,4 @@
-"""A program's memory at its link-time addresses, whether it comes from a file or a process."""
+"""`Image`: a program's memory at its link-time addresses, whether it is read from a file or from a process."""
 
 import abc
 import functools
@@ -22,14 +22,14 @@ class Note(NamedTuple):
     owner: bytes
     type: int
     contents: bytes
-    position: int  # of the contents, counted as the `start` given to parse_notes is
+    position: int  # where the contents are: an address or a file offset, like the `start` given to `parse_notes`
 
 
 def parse_notes(data: bytes, start: int) -> Iterator[Note]:
-    """The notes in a block. One that runs past the end is the last, and is cut short.
+    """Yield the notes in some bytes that lie at `start`. A note that runs past the end is cut short.
 
-    The block's alignment is not consulted: mold puts 4-aligned notes in an 8-aligned segment,
-    and the notes that are 8-aligned need no padding.
+    The block's alignment is not consulted: mold puts 4-aligned notes in an 8-aligned segment, and the notes that are
+    8-aligned need no padding.
     """
     at = 0
     while at + 12 <= len(data):
@@ -41,7 +41,7 @@ def parse_notes(data: bytes, start: int) -> Iterator[Note]:
 
 
 class Image(abc.ABC):
-    """What a reader of markers needs to know of a program."""
+    """An executable or a library, read by link-time address. Subclasses read it from a file or from a process."""
 
     path: str
     architecture: Architecture
@@ -49,11 +49,11 @@ class Image(abc.ABC):
 
     @abc.abstractmethod
     def read(self, address: int, size: int) -> bytes:
-        """Exactly `size` bytes, or BadFileError."""
+        """Return exactly `size` bytes at an address, or raise BadFileError."""
 
     @abc.abstractmethod
     def pointer(self, address: int) -> Pointer:
-        """What the word at an address points to once the program is loaded."""
+        """Return the value of the pointer at an address, as it is once the program is loaded."""
 
     @property
     @abc.abstractmethod
@@ -62,24 +62,24 @@ class Image(abc.ABC):
 
     @abc.abstractmethod
     def stored_pointer(self, address: int) -> Pointer | None:
-        """What the file, as opposed to the running program, has there; None if unknown."""
+        """Return the pointer that the file has at an address, whatever a running program has; None if unknown."""
 
     @abc.abstractmethod
     def symbol_pointer(self, index: int) -> Pointer | None:
-        """What a relocation against this dynamic symbol gives; None if unknown."""
+        """Return the pointer that a relocation against a dynamic symbol gives; None if unknown."""
 
     @property
     def stored(self) -> "Image | None":
-        """The file, which also has what is not loaded; None if a process's file is gone."""
+        """The image's file, which also has the parts that are not loaded; None if a process's file is gone."""
         return self
 
     def public_address(self, address: int) -> int:
-        """The address as other tools would show it."""
+        """Return an address as other tools show it. In an object file that is an offset in a section."""
         return address
 
     @property
     def pointer_size(self) -> int:
-        """The size of a pointer."""
+        """The size of a pointer, in bytes."""
         return self.architecture.pointer_size
 
     @functools.cached_property
@@ -88,18 +88,18 @@ class Image(abc.ABC):
         return [segment for segment in self.segments if segment.type == PT_LOAD]
 
     def segment_of_type(self, type: int) -> Segment | None:
-        """The first program header of this type."""
+        """Return the first program header of this type."""
         return next((segment for segment in self.segments if segment.type == type), None)
 
     def segment_at(self, address: int) -> Segment | None:
-        """The loaded segment that an address is in."""
+        """Return the loaded segment that an address is in."""
         for segment in self.loads:
             if 0 <= address - segment.address < segment.size:
                 return segment
         return None
 
     def holds(self, address: int, size: int = 1, flags: int = 0) -> bool:
-        """Whether the file supplies all these bytes, in a segment with these permissions."""
+        """Return whether the file supplies `size` bytes at an address, in a segment with these permission flags."""
         segment = self.segment_at(address)
         return (
             segment is not None
@@ -108,17 +108,17 @@ class Image(abc.ABC):
         )
 
     def is_code(self, address: int, size: int = 1) -> bool:
-        """Whether these bytes can be instructions."""
+        """Return whether `size` bytes at an address can be instructions."""
         return self.holds(address, size, PF_X)
 
     def read_up_to(self, address: int, size: int) -> bytes:
-        """As many of these bytes as their segment has."""
+        """Return `size` bytes at an address, or fewer if their segment ends first."""
         segment = self.segment_at(address)
         available = segment.address + segment.file_size - address if segment else 0
         return self.read(address, min(size, available)) if available > 0 else b""
 
     def string(self, address: int) -> bytes:
-        """The bytes up to the next zero, or BadFileError."""
+        """Return the NUL-terminated string at an address, or raise BadFileError."""
         for size in (128, LONGEST_STRING):
             text, terminator, _ = self.read_up_to(address, size).partition(b"\0")
             if terminator:
@@ -126,7 +126,7 @@ class Image(abc.ABC):
         raise self.corrupt(f"there is no string of at most {LONGEST_STRING} bytes at {address:#x}")
 
     def loaded_notes(self) -> Iterator[Note]:
-        """The notes that are in memory at run time, with their addresses."""
+        """Yield the notes that are in memory at run time. Their positions are addresses."""
         for segment in self.segments:
             if segment.type == PT_NOTE and self.holds(segment.address, segment.file_size):
                 data = self.read(segment.address, segment.file_size)
@@ -135,7 +135,7 @@ class Image(abc.ABC):
 
     @functools.cached_property
     def added_header(self) -> added.Added | None:
-        """The header of the segment that markpatch has added, if it has."""
+        """The header of the segment that markpatch has added, or None if there is no such segment."""
         for segment in self.loads:
             if segment.flags != PF_R | PF_X or not segment.offset or segment.file_size < added.HEADER.size:
                 continue
@@ -151,7 +151,10 @@ class Image(abc.ABC):
         return None
 
     def _added_notes(self) -> Iterator[Note]:
-        """Newest first. Each note ends before the one that links to it, so the walk ends."""
+        """Yield the notes in the added segment, newest first.
+
+        They form a linked list. Each note must end before the one that links to it, so the walk always ends.
+        """
         if self.added_header is None:
             return
         segment = self.added_header.segment
@@ -167,7 +170,7 @@ class Image(abc.ABC):
 
     @functools.cached_property
     def needs_landing_pads(self) -> bool:
-        """Whether the file is marked to have its indirect branches checked."""
+        """Whether the file is marked to have its indirect branches checked, by IBT or BTI."""
         pads = self.architecture.landing_pads
         if pads is None:
             return False
@@ -181,7 +184,7 @@ class Image(abc.ABC):
         return False
 
     def isa_at(self, address: int) -> IsaName:
-        """The instruction set that symbols give for an address, or else the architecture's first."""
+        """Return the instruction set at an address according to the symbols, or else the architecture's default."""
         architecture = self.architecture
         if not architecture.mode_mask:
             return architecture.instruction_sets[0].name
@@ -191,9 +194,9 @@ class Image(abc.ABC):
         return architecture.isa_of_pointer(function.mode_bit if function else 0).name
 
     def code_address(self, pointer: int) -> int:
-        """A code pointer without its mode bit."""
+        """Return a code pointer without its mode bit, which is Thumb's bit 0."""
         return pointer & ~self.architecture.mode_mask
 
     def corrupt(self, why: str) -> BadFileError:
-        """The error to raise for a damaged image."""
+        """Return the error to raise for a damaged image."""
         return BadFileError(f"{self.path}: corrupt: {why}")

@@ -1,7 +1,7 @@
-"""Object files and kernel modules, linked in memory so that they can be read like any other file.
+"""Reads object files and kernel modules, by linking them in memory so that they look like any other file.
 
-Each section gets a made-up address, and so does each symbol that the file takes from elsewhere.
-Users never see those: `public_address` gives the offset in the section instead.
+Each section gets a made-up address, and so does each undefined symbol. Users never see those addresses:
+`public_address` gives the offset in the section instead.
 """
 
 import bisect
@@ -30,25 +30,29 @@ _GOT_SYMBOL = "_GLOBAL_OFFSET_TABLE_"
 
 
 class ObjectRelocation(NamedTuple):
-    """A relocation of an object file, wherever that keeps the addend."""
+    """A relocation of an object file, with its addend, whether that is stored in the relocation or in the code."""
 
     address: int
     type: int
-    symbol: int  # its index
+    symbol: int  # the symbol's index
     addend: int
-    entry: int | None = None  # the relocation's own offset in the file, unless it is new
+    entry: int | None = None  # the file offset of the relocation itself; None for a new one
 
 
 class ObjectFile(ElfFile):
-    """The code comes first, then the stubs, the data, a GOT, and a page for each imported symbol."""
+    """An object file, laid out at made-up addresses and with its relocations applied.
+
+    The layout is: the code, a stub for each symbol that may be called, the data, a GOT, and a page for each undefined
+    symbol.
+    """
 
     def __init__(self, path: str, data: Contents) -> None:
         super().__init__(path, data)
-        self.section_count = len(self.sections)  # how many the file has; the GOT's follows them
+        self.section_count = len(self.sections)  # how many the file stores; the made-up GOT section follows them
         self.segments = []
-        self._placed: list[int] = []  # the section of each loaded segment
+        self._loaded_sections: list[int] = []  # the section of each loaded segment
         self._end = _FIRST_ADDRESS
-        self._links: dict[int, list[ObjectRelocation]] = {}
+        self._relocations: dict[int, list[ObjectRelocation]] = {}
         self._linked: dict[int, bytes] = {}
         self._symbol = functools.cache(lambda index: self.symbols[index])
         count = sum(it.size // (it.entry_size or 1) for it in self.sections if it.type == headers.SHT_SYMTAB)
@@ -70,6 +74,7 @@ class ObjectFile(ElfFile):
         self.segments += self._index_segments()
 
     def _place(self, index: int) -> None:
+        """Give a section the next free address, and a segment of its own."""
         section = self.sections[index]
         address = self._end + -self._end % min(max(section.align, 16), _PAGE)
         size = section.size + (_PADDING if section.flags & SHF_EXECINSTR and section.size else 0)
@@ -78,19 +83,25 @@ class ObjectFile(ElfFile):
         file_size = 0 if section.type == headers.SHT_NOBITS else size
         self.sections[index] = section._replace(address=address)
         self.segments.append(Segment(headers.PT_LOAD, flags, section.offset, address, 0, file_size, size, 1))
-        self._placed.append(index)
+        self._loaded_sections.append(index)
         self._end = address + size + 16 & -16
 
     def _stays_writable(self, section: Section) -> bool:
-        """To the kernel, the flag of `retain` means that a section is read-only once its module has started."""
+        """Return whether a section is writable while the program runs.
+
+        To the kernel, the flag of `retain` means that a section is read-only once its module has started.
+        """
         if section.flags & headers.SHF_GNU_RETAIN and self.is_kernel_module:
             return False
         return bool(section.flags & SHF_WRITE) and not section.name.startswith(_READ_ONLY_ONCE_LINKED)
 
     def _index_segments(self) -> list[Segment]:
-        """The architecture's own unwind index has sections of the same type as its segment."""
+        """Return a program header for each section of the architecture's own unwind index.
+
+        Such a section has the same type number as its program header.
+        """
         index = self.architecture.unwind_index
-        pairs = zip(self._placed, self.segments, strict=True)
+        pairs = zip(self._loaded_sections, self.segments, strict=True)
         return [
             segment._replace(type=index.segment_type)
             for number, segment in pairs
@@ -99,18 +110,18 @@ class ObjectFile(ElfFile):
 
     @functools.cached_property
     def is_kernel_module(self) -> bool:
-        """Whether the kernel, not a linker, is to load it."""
+        """Whether the file is a kernel module, which the kernel loads without a linker."""
         return self.section_named(".gnu.linkonce.this_module") is not None
 
     @functools.cached_property
     def is_for_lto(self) -> bool:
-        """Whether it has a compiler's own form of the program, from which a linker can make the code again."""
+        """Whether the file holds a compiler's intermediate code, from which a linker can generate the code again."""
         return any(section.name.startswith((".gnu.lto_", ".llvm.lto")) for section in self.sections)
 
     def section_at(self, address: int) -> int | None:
-        """The index of the section that an address is in, or in whose padding."""
+        """Return the index of the section that holds an address. The padding after a section counts as part of it."""
         position = bisect.bisect(self._starts, address) - 1
-        return self._placed[position] if position >= 0 and address < self.segments[position].end else None
+        return self._loaded_sections[position] if position >= 0 and address < self.segments[position].end else None
 
     def segment_at(self, address: int) -> Segment | None:
         position = bisect.bisect(self._starts, address) - 1
@@ -135,7 +146,7 @@ class ObjectFile(ElfFile):
         self.offset_of(address, size)
         position = bisect.bisect(self._starts, address) - 1
         start = address - self._starts[position]
-        return self.linked_contents(self._placed[position])[start : start + size]
+        return self.linked_contents(self._loaded_sections[position])[start : start + size]
 
     def read_stored(self, address: int, size: int) -> bytes:
         index = self.section_at(address)
@@ -156,7 +167,7 @@ class ObjectFile(ElfFile):
         return self.symbols[self._imported[rank]].name if not rest and 0 <= rank < len(self._imported) else None
 
     def loaded_notes(self) -> Iterator[Note]:
-        for index in self._placed:
+        for index in self._loaded_sections:
             section = self.sections[index]
             if section.type == headers.SHT_NOTE:
                 yield from parse_notes(self.linked_contents(index), section.address)
@@ -172,15 +183,17 @@ class ObjectFile(ElfFile):
 
     @functools.cached_property
     def _imported(self) -> list[int]:
-        """The indexes of the symbols to which only a linker can give a place, in order."""
+        """The sorted indexes of the undefined and common symbols, to which only a linker can give an address."""
         sections = headers.SHN_UNDEF, headers.SHN_COMMON
         return sorted(it.position for index in sections for it in self.own_symbols.in_section(index) if it.position)
 
     @functools.cached_property
     def _large_indexes(self) -> bytes:
+        """The contents of SHT_SYMTAB_SHNDX: the section numbers that are too large for a symbol's own field."""
         return b"".join(self.contents(s) for s in self.sections if s.type == headers.SHT_SYMTAB_SHNDX)
 
     def _locate(self, index: int, section: int, value: int) -> int:
+        """Return the made-up address of a symbol, from its index, its section number and its stored value."""
         if index and section in (headers.SHN_UNDEF, headers.SHN_COMMON):
             if self.own_symbols[index].name == _GOT_SYMBOL:
                 return self.got
@@ -192,14 +205,14 @@ class ObjectFile(ElfFile):
         return value + self.sections[section].address if section < len(self.sections) else value
 
     def anchor(self, address: int) -> Symbol | None:
-        """A symbol through which a relocation can name an address: its section's, or else a label or a variable."""
+        """Return a local symbol from which a relocation can reach an address: the section's, a label or a variable."""
         symbols = self.symbols.in_section(self.section_at(address) or -1)
         usable = [it for it in symbols if it.is_local and it.type in _ANCHORS and not it.name.startswith("$")]
         return max(usable, key=lambda symbol: symbol.type == STT_SECTION, default=None)
 
     @functools.cached_property
     def relocation_sections(self) -> dict[int, list[int]]:
-        """The indexes of those that each section has."""
+        """The indexes of the relocation sections, by the index of the section that they apply to."""
         found: dict[int, list[int]] = defaultdict(list)
         for index, section in enumerate(self.sections):
             if section.type in (headers.SHT_REL, headers.SHT_RELA):
@@ -207,17 +220,17 @@ class ObjectFile(ElfFile):
         return dict(found)
 
     def relocation_table(self, index: int) -> RelocationTable:
-        """That of a relocation section. Its addresses are offsets, in the file for the entries themselves."""
+        """Return the table in a relocation section. Its addresses are offsets in the section that it applies to."""
         source = self.sections[index]
         return RelocationTable(self.contents(source), source.offset, self.pointer_size, source.type == headers.SHT_RELA)
 
     def links(self, index: int) -> list[ObjectRelocation]:
-        """The relocations of a section, by address."""
-        if index not in self._links:
-            self._links[index] = sorted(self._read_links(index), key=lambda link: link.address)
-        return self._links[index]
+        """Return the relocations that apply to a section, sorted by address."""
+        if index not in self._relocations:
+            self._relocations[index] = sorted(self._read_relocations(index), key=lambda relocation: relocation.address)
+        return self._relocations[index]
 
-    def _read_links(self, index: int) -> Iterator[ObjectRelocation]:
+    def _read_relocations(self, index: int) -> Iterator[ObjectRelocation]:
         section, kinds = self.sections[index], self.architecture.linking.kinds
         data, count = self.contents(section) if index in self.relocation_sections else b"", len(self.symbols)
         for source in self.relocation_sections.get(index, ()):
@@ -231,38 +244,45 @@ class ObjectFile(ElfFile):
                     yield ObjectRelocation(section.address + offset, type, symbol, addend, entry)
 
     def links_in(self, start: int, end: int) -> list[ObjectRelocation]:
-        """The relocations whose places are in a range, which is within one section."""
+        """Return the relocations that apply to a range of addresses, which must lie within one section."""
         index = self.section_at(end - 1)
         links = [] if index is None else self.links(index)
-        first, last = (bisect.bisect_left(links, at, key=lambda link: link.address) for at in (start, end))
+        first, last = (bisect.bisect_left(links, at, key=lambda relocation: relocation.address) for at in (start, end))
         return links[first:last]
 
-    def target_of(self, link: ObjectRelocation) -> int:
-        """The address of a relocation's symbol, with the addend."""
-        return self._symbol(link.symbol).value + link.addend
+    def target_of(self, relocation: ObjectRelocation) -> int:
+        """Return the address of a relocation's symbol plus the addend."""
+        return self._symbol(relocation.symbol).value + relocation.addend
 
-    def filled(self, link: ObjectRelocation, code: bytes) -> bytes:
-        """The bytes of a relocation's field as the link gives them, from those that are there."""
-        linking, symbol = self.architecture.linking, self._symbol(link.symbol)
-        kind, target = linking.kinds[link.type], symbol.value
+    def filled(self, relocation: ObjectRelocation, code: bytes) -> bytes:
+        """Apply a relocation to `code`, the stored bytes of its field, and return the result."""
+        linking, symbol = self.architecture.linking, self._symbol(relocation.symbol)
+        kind, target = linking.kinds[relocation.type], symbol.value
         mode_bit = target & self.architecture.mode_mask if symbol.type == STT_FUNC and symbol.is_defined else None
         if kind.through_got:
-            target = self.got + self.pointer_size * self._got_entries.get(link.symbol, 0)
+            target = self.got + self.pointer_size * self._got_entries.get(relocation.symbol, 0)
         elif kind.formula is Formula.BRANCH and not symbol.is_defined:
-            target = self._stubs[link.symbol]
-        return linking.fill(link.type, code, target + link.addend, link.address, mode_bit, self.got)
+            target = self._stubs[relocation.symbol]
+        return linking.fill(relocation.type, code, target + relocation.addend, relocation.address, mode_bit, self.got)
 
     @functools.cached_property
     def _got_entries(self) -> dict[int, int]:
-        """The number of the entry for each symbol that needs one."""
+        """The number of the GOT entry of each symbol that needs one, by the symbol's index."""
         types = {type for type, kind in self.architecture.linking.kinds.items() if kind.through_got}
-        symbols = (link.symbol for index in self._placed for link in self.links(index) if link.type in types)
+        symbols = (
+            relocation.symbol
+            for index in self._loaded_sections
+            for relocation in self.links(index)
+            if relocation.type in types
+        )
         return {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
 
     def linked_contents(self, index: int) -> bytes:
-        """A section's bytes and its padding, with every relocation of a known type applied."""
+        """Return a section's bytes and its padding, with every relocation of a known type applied."""
         if index not in self._linked:
-            self._linked[index] = self._got_contents() if index == self.section_count else self._link(index)
+            self._linked[index] = (
+                self._got_contents() if index == self.section_count else self._apply_relocations(index)
+            )
         return self._linked[index]
 
     def _got_contents(self) -> bytes:
@@ -271,16 +291,17 @@ class ObjectFile(ElfFile):
             self.sections[-1].size, b"\0"
         )
 
-    def _link(self, index: int) -> bytes:
+    def _apply_relocations(self, index: int) -> bytes:
         data, kinds = bytearray(self._padded(index)), self.architecture.linking.kinds
-        for link in self.links(index):
-            if link.type in kinds:
-                start = link.address - self.sections[index].address
-                end = start + kinds[link.type].field.size
-                data[start:end] = self.filled(link, bytes(data[start:end]))
+        for relocation in self.links(index):
+            if relocation.type in kinds:
+                start = relocation.address - self.sections[index].address
+                end = start + kinds[relocation.type].field.size
+                data[start:end] = self.filled(relocation, bytes(data[start:end]))
         return bytes(data)
 
     def _padded(self, index: int) -> bytes:
+        """Return a section's stored bytes, followed by nops if the section holds code."""
         section = self.sections[index]
         if not section.flags & SHF_EXECINSTR or not self.is_code(section.address):
             return self.contents(section)

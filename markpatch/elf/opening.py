@@ -1,4 +1,4 @@
-"""From a path to the ELF files in it: one, or an archive's members."""
+"""Opens a path as ELF files: a linked file, an object file, or the members of an archive."""
 
 import os
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ _CODE_FILES = (b"\x7fELF", b"BC\xc0\xde")  # archives may hold other files as we
 
 
 def open_all(path: str) -> Iterator[ElfFile]:
-    """The file itself, or each ELF member of an archive. Either may be compressed."""
+    """Yield the ELF file at a path, or each ELF member if it is an archive. The file may be compressed."""
     return (elf for _, elf in parse_all(path, unpacked(path, map_file(path)[0])))
 
 
 def parse_all(path: str, data: Contents) -> Iterator[tuple[int, ElfFile]]:
-    """The ELF files in some bytes that are not compressed, each with its offset."""
+    """Yield (offset, file) for each ELF file in some uncompressed bytes."""
     if not is_archive(data):
         yield 0, _parse(path, data)
         return
@@ -31,12 +31,12 @@ def parse_all(path: str, data: Contents) -> Iterator[tuple[int, ElfFile]]:
 
 
 def is_linked(path: str, data: Contents) -> bool:
-    """Whether a file is an executable or a shared library, just as it is stored."""
+    """Return whether some bytes are an uncompressed executable or shared library."""
     return not is_archive(data) and not compression_of(data) and read_header(path, data[:64]).type != ET_REL
 
 
 def open_linked(path: str) -> tuple[ElfFile, os.stat_result]:
-    """An executable or shared library, for the jobs that need final addresses."""
+    """Open an executable or a shared library, and refuse any other file. Returns the file and its status."""
     data, status = map_file(path)
     if compression_of(data):
         raise RefusedError(f"{path}: is compressed; decompress it first")
@@ -49,6 +49,7 @@ def open_linked(path: str) -> tuple[ElfFile, os.stat_result]:
 
 
 def _parse(path: str, data: Contents) -> ElfFile:
+    """Parse one ELF file as the class that suits its type."""
     if read_header(path, data[:64]).type == ET_REL:
         return with_expanded_relocations(ObjectFile(path, data))
     elf = ElfFile(path, data)

@@ -1,4 +1,4 @@
-"""What may be wrapped around an ELF file: compression, and a kernel module's signature."""
+"""Handles what may be wrapped around an ELF file: compression, and a kernel module's signature."""
 
 import gzip
 import importlib
@@ -21,7 +21,7 @@ _PLAIN_SUFFIXES = (".ko", ".o", ".a")
 
 
 class Compression(NamedTuple):
-    """A way in which kernel modules are compressed."""
+    """A compression format that kernel modules use."""
 
     name: str
     suffix: str
@@ -31,12 +31,12 @@ class Compression(NamedTuple):
 
 
 def _xz_for_kernels(data: bytes) -> bytes:
-    """The kernel's own decompressor knows no check but CRC32, and its build uses this dictionary."""
+    """Compress with xz as the kernel's build does. The kernel's decompressor knows no checksum but CRC32."""
     return lzma.compress(data, check=lzma.CHECK_CRC32, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20}])
 
 
 def _zstandard() -> ModuleType:
-    """Importing it takes 15 ms, which is a tenth of what `list` takes."""
+    """Import zstandard on first use. The import takes 15 ms, which is a tenth of what `list` takes."""
     return importlib.import_module("zstandard")
 
 
@@ -56,19 +56,19 @@ _COMPRESSIONS = (
 
 
 def compression_of(data: Contents) -> Compression | None:
-    """The one that some bytes start like, if any."""
+    """Return the compression format whose magic number starts some bytes, if any."""
     return next((it for it in _COMPRESSIONS if data[: len(it.magic)] == it.magic), None)
 
 
 def compression_for(path: str, default: Compression | None) -> Compression | None:
-    """The one that a file of this name should have. `default` is for a name that does not say."""
+    """Return the compression format that a file name calls for, or `default` if the name does not say."""
     if path.endswith(_PLAIN_SUFFIXES):
         return None
     return next((it for it in _COMPRESSIONS if path.endswith(it.suffix)), default)
 
 
 def unpacked(path: str, data: Contents) -> Contents:
-    """A file's bytes without any compression."""
+    """Return a file's bytes, decompressed if they are compressed. Raises BadFileError."""
     compression = compression_of(data)
     if compression is None:
         return data
@@ -76,8 +76,12 @@ def unpacked(path: str, data: Contents) -> Contents:
     try:
         for start in range(0, len(data), _PIECE):
             piece = data[start : start + _PIECE]
-            while piece := piece.lstrip(b"\0") if stream.eof else piece:  # streams may follow each other
-                stream = compression.decompressor() if stream.eof else stream
+            while piece:
+                if stream.eof:  # Another stream may follow, after padding.
+                    piece = piece.lstrip(b"\0")
+                    if not piece:
+                        break
+                    stream = compression.decompressor()
                 whole += stream.decompress(piece)
                 piece = stream.unused_data
             if len(whole) > MOST_UNPACKED:
@@ -90,7 +94,7 @@ def unpacked(path: str, data: Contents) -> Contents:
 
 
 def signature_size(data: Contents) -> int:
-    """How many of the last bytes are a kernel module's signature."""
+    """Return the size of the kernel module signature at the end of some bytes, or 0 if there is none."""
     if data[-len(_SIGNATURE_MARK) :] != _SIGNATURE_MARK or len(data) < _SIGNATURE_END.size:
         return 0
     size: int = _SIGNATURE_END.unpack(data[-_SIGNATURE_END.size :])[0]

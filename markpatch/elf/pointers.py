@@ -1,4 +1,4 @@
-"""Every word of a file that may be a pointer."""
+"""Finds every value in a file that may be a pointer."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,14 @@ from markpatch.elf.headers import SHF_ALLOC, SHT_PROGBITS
 from markpatch.elf.relocations import word_code
 from markpatch.model import Pointer
 
-_ARRAYS = (14, 15, 16)  # of constructors and destructors
+_ARRAYS = (14, 15, 16)  # the section types of the arrays of constructors and destructors
 
 
 def data_ranges(elf: ElfFile, with_code: bool = False) -> list[tuple[int, int]]:
-    """The program's own loaded bytes, without the dynamic linker's tables where sections tell them apart."""
+    """Return the (start, end) ranges of the program's own loaded data, and also of its code if `with_code`.
+
+    The dynamic linker's tables are left out, unless the file has no sections to tell them by.
+    """
     if not elf.sections:
         return [(segment.address, segment.address + segment.file_size) for segment in elf.loads]
     return [
@@ -25,7 +28,7 @@ def data_ranges(elf: ElfFile, with_code: bool = False) -> list[tuple[int, int]]:
 
 
 def pointers_between(elf: ElfFile, low: int, high: int) -> Iterator[tuple[int, Pointer]]:
-    """(where, what) for the pointers into a range, and those to other modules.
+    """Yield (address, value) for each pointer into the range from `low` to `high`, or to another module.
 
     In a file with a fixed address, any aligned word that looks like a pointer counts as one.
     """

@@ -1,4 +1,4 @@
-"""The dynamic section and the relocations that it lists."""
+"""Reads the dynamic section and the relocation tables that it lists."""
 
 import struct
 from collections.abc import Iterator
@@ -25,26 +25,26 @@ class Relocation(NamedTuple):
     type: int
     symbol: int
     addend: int | None  # None for REL, where the word itself holds it
-    entry: int  # where the relocation itself is
+    entry: int  # the address or file offset of the relocation itself
 
 
 def word_code(pointer_size: int) -> str:
-    """The `struct` code of an unsigned word."""
+    """Return the `struct` format code of an unsigned integer of a pointer's size."""
     return "Q" if pointer_size == 8 else "I"
 
 
 def split_info(pointer_size: int, info: int) -> tuple[int, int]:
-    """r_info as (type, symbol)."""
+    """Split a relocation's r_info into (type, symbol index)."""
     return (info & 0xFFFFFFFF, info >> 32) if pointer_size == 8 else (info & 0xFF, info >> 8)
 
 
 def join_info(pointer_size: int, kind: int, symbol: int) -> int:
-    """r_info, from a type and a symbol."""
+    """Build a relocation's r_info from a type and a symbol index."""
     return symbol << (32 if pointer_size == 8 else 8) | kind
 
 
 class RelocationTable:
-    """A REL or RELA table."""
+    """A REL or RELA table, whose entries are unpacked on demand."""
 
     def __init__(self, data: bytes, start: int, pointer_size: int, has_addends: bool) -> None:
         code = word_code(pointer_size)
@@ -58,13 +58,16 @@ class RelocationTable:
         return (self._entry(at) for at in range(0, len(self._data), self._layout.size))
 
     def except_beyond(self, relative: int, limit: int) -> Iterator[Relocation]:
-        """All but those of the relative type whose addend is at least `limit`, which in a large file are most."""
+        """Yield the relocations, except those of the type `relative` whose addend is at least `limit`.
+
+        In a large file that leaves out most of them, without unpacking them into objects.
+        """
         for index, (_, info, *addend) in enumerate(self._layout.iter_unpack(self._data)):
             if info != relative or not addend or addend[0] < limit:
                 yield self._entry(index * self._layout.size)
 
     def at(self, address: int) -> Relocation | None:
-        """The relocation of the word at an address."""
+        """Return the relocation of the word at an address."""
         if self._index is None:
             words = memoryview(self._data).cast(word_code(self._pointer_size))  # type: ignore[call-overload]
             addresses = words[:: self._layout.size // self._pointer_size]
@@ -80,7 +83,7 @@ class RelocationTable:
 
 
 def read_dynamic(image: Image) -> list[tuple[int, int]]:
-    """The (tag, value) pairs of the dynamic section, up to its terminator."""
+    """Return the (tag, value) pairs of the dynamic section, up to its terminator."""
     entries = []
     layout = struct.Struct("<" + word_code(image.pointer_size) * 2)
     for segment in image.segments:
@@ -95,7 +98,7 @@ def read_dynamic(image: Image) -> list[tuple[int, int]]:
 
 
 class DynamicRelocations:
-    """What the dynamic linker, or a static PIE's start-up code, will do to the image."""
+    """The relocations that the dynamic linker, or a static PIE's start-up code, applies to an image."""
 
     def __init__(self, image: Image, tags: dict[int, int]) -> None:
         if any(tag in tags for tag in _DT_ANDROID_PACKED):
@@ -123,23 +126,24 @@ class DynamicRelocations:
         return (relocation for table in self._tables for relocation in table)
 
     def except_beyond(self, relative: int, limit: int) -> Iterator[Relocation]:
-        """See RelocationTable."""
+        """Yield the relocations, except those of the type `relative` whose addend is at least `limit`."""
         return (relocation for table in self._tables for relocation in table.except_beyond(relative, limit))
 
     def at(self, address: int) -> Relocation | None:
-        """The relocation of the word at an address, from any of the tables."""
+        """Return the relocation of the word at an address, from any of the tables."""
         for table in self._tables:
             if (relocation := table.at(address)) and relocation.type:
                 return relocation
         return None
 
     def packed(self) -> set[int]:
-        """The addresses in the RELR table. Their words hold link-time addresses."""
+        """Return the addresses in the RELR table. The words at those addresses hold link-time addresses."""
         if self._packed is None:
             self._packed = set(self._unpack())
         return self._packed
 
     def _unpack(self) -> Iterator[int]:
+        """Decode the RELR table, in which an even entry is an address and an odd one a bitmap of the next words."""
         pointer_size, size = self._image.pointer_size, self._tags.get(DT_RELRSZ, 0)
         if DT_RELR not in self._tags or size < pointer_size:
             return

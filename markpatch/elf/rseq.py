@@ -29,7 +29,10 @@ class RestartableSequence(NamedTuple):
 
 
 def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
-    """Outside the section, a structure counts only if its abort handler has the signature that C libraries register."""
+    """Return the critical sections of a file.
+
+    Outside __rseq_cs, a structure counts only if its abort handler has the signature that C libraries register.
+    """
     named = [(it.address, it.address + it.size) for it in elf.sections if it.name == _SECTION]
     found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]
     signature = elf.architecture.threads.rseq_signature
@@ -43,6 +46,7 @@ def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
 
 
 def _sequences_in(elf: ElfFile, start: int, end: int) -> Iterator[RestartableSequence]:
+    """Yield every aligned structure in a range that looks like a struct rseq_cs."""
     start += -start % _SIZE
     data = elf.read_up_to(start, end - start) if start < end else b""
     for offset in range(0, len(data) - _SIZE + 1, _SIZE):

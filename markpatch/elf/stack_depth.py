@@ -1,4 +1,4 @@
-"""What .eh_frame says of a function's stack at an instruction."""
+"""Reads from .eh_frame how deep a function's stack is at each instruction."""
 
 import io
 
@@ -12,7 +12,10 @@ _LONGEST_ENTRY = 1 << 20
 
 
 class StackDepths:
-    """Those of one unwind entry. pyelftools would decode the whole section, so it is given a section of one."""
+    """The stack depths within one unwind entry.
+
+    pyelftools would decode the whole section, so it is given a section that has only this entry and its CIE.
+    """
 
     def __init__(self, elf: ElfFile, frame: Frame) -> None:
         self._rows: list[tuple[int, int | None]] = []
@@ -32,9 +35,13 @@ class StackDepths:
             self._rows = []
 
     def at(self, address: int) -> int | None:
-        """From the stack pointer up to the caller's; -1 if another register holds the frame; None if not known."""
+        """Return the distance from the stack pointer up to the caller's stack pointer, at an instruction.
+
+        The result is -1 if the frame is found through another register, and None if it is not known.
+        """
         return next((depth for start, depth in reversed(self._rows) if start <= address), None)
 
 
 def _entry_at(elf: ElfFile, address: int) -> bytes:
+    """Return the bytes of the CIE or FDE at an address, with its length field."""
     return elf.read(address, 4 + min(int.from_bytes(elf.read(address, 4), "little"), _LONGEST_ENTRY))

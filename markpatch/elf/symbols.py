@@ -1,4 +1,4 @@
-"""Symbol tables. Entries become objects only when they are asked for."""
+"""Reads symbol tables. An entry becomes a Python object only when it is asked for."""
 
 import bisect
 import functools
@@ -12,21 +12,21 @@ from markpatch.arch.interface import Architecture
 from markpatch.elf.headers import TextBudget, text_at
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
-GLOBAL = 1 << 4  # in a symbol's info, beside its type
+GLOBAL = 1 << 4  # the binding STB_GLOBAL, as it is stored in st_info
 _STB_WEAK = 2
-ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}
-SIZE_FIELD = {4: 8, 8: 16}
+ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}  # the layout of a symbol, by pointer size
+SIZE_FIELD = {4: 8, 8: 16}  # the offset of st_size in a symbol, by pointer size
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
 _IS_FUNCTION = bytes(info & 15 in (STT_FUNC, STT_GNU_IFUNC) for info in range(256))
-_BLOCK_BITS = 14
+_BLOCK_BITS = 14  # Functions are sorted lazily, in blocks of 16 KiB of addresses.
 _FEW_BLOCKS = 4
 
-# (index, section, value) to an address: an object file's values count from their sections.
+# Gives a symbol's address from (index, section, value). An object file's values count from their sections.
 Locator = Callable[[int, int, int], int]
 
 
 class Symbol(NamedTuple):
-    """An ElfN_Sym, and its name."""
+    """A symbol (ElfN_Sym), with its name."""
 
     name: str
     value: int  # with its mode bit
@@ -34,13 +34,13 @@ class Symbol(NamedTuple):
     type: int
     is_local: bool
     section: int
-    position: int  # in its table
+    position: int  # its index in the table
     is_hidden: bool = False
     is_weak: bool = False
 
     @property
     def is_defined(self) -> bool:
-        """Whether this file has it, as opposed to importing it."""
+        """Whether this file defines the symbol, as opposed to importing it."""
         return self.section != 0
 
 
@@ -54,13 +54,13 @@ class FunctionSymbol(NamedTuple):
 
 
 def pack_symbol(pointer_size: int, name: int, info: int, section: int, value: int, size: int) -> bytes:
-    """An ElfN_Sym's bytes. `name` is an offset in the table of names."""
+    """Return the bytes of a symbol. `name` is an offset in the string table."""
     fields = (name, info, 0, section, value, size) if pointer_size == 8 else (name, value, size, info, 0, section)
     return ENTRY[pointer_size].pack(*fields)
 
 
 class SymbolTable:
-    """A table that can be searched by name and by address without unpacking all of it."""
+    """A symbol table that can be searched by name and by address without unpacking all of it."""
 
     def __init__(
         self,
@@ -99,17 +99,20 @@ class SymbolTable:
         return Symbol(text_at(self._names, name), value, size, info & 15, info < 16, section, index, is_hidden, is_weak)
 
     def size_field_offset(self, symbol: Symbol) -> int:
-        """Where in the file a symbol's st_size is."""
+        """Return the file offset of a symbol's st_size field."""
         return self._offset + symbol.position * self._layout.size + SIZE_FIELD[self._architecture.pointer_size]
 
     def starting_with(self, prefix: bytes) -> list[Symbol]:
-        """Those whose names start with these bytes."""
+        """Return the symbols whose names start with a prefix."""
         if prefix not in self._by_prefix:
             self._by_prefix[prefix] = list(self._within_budget(self._indexes_of(prefix)))
         return self._by_prefix[prefix]
 
     def _indexes_of(self, prefix: bytes) -> Iterable[int]:
-        """The names are searched first, so that no Python code runs for each symbol."""
+        """Return the indexes of the symbols whose names start with a prefix.
+
+        The string table is searched first, so that no Python code runs for each symbol.
+        """
         if not prefix:
             return range(len(self))
         offsets, at = set(), -1
@@ -118,7 +121,7 @@ class SymbolTable:
         return self._indexes_named_at(offsets)
 
     def containing(self, text: bytes) -> Iterator[Symbol]:
-        """Those whose names have these bytes anywhere."""
+        """Yield the symbols whose names contain some bytes."""
         offsets: set[int] = set()
         at = -1
         while (at := self._names.find(text, earlier := at + 1)) >= 0:
@@ -126,27 +129,28 @@ class SymbolTable:
         return self._within_budget(self._indexes_named_at(offsets))
 
     def _indexes_named_at(self, offsets: set[int]) -> Iterable[int]:
+        """Return the indexes of the symbols whose names start at any of these offsets in the string table."""
         return compress(count(), map(offsets.__contains__, self._column("I", 0))) if offsets else ()
 
     def named(self, name: str) -> list[Symbol]:
-        """Those of exactly this name."""
+        """Return the symbols with exactly this name."""
         return self.starting_with(name.encode(errors="replace") + b"\0")
 
     def in_section(self, index: int) -> Iterator[Symbol]:
-        """Those that a section holds."""
+        """Yield the symbols that are defined in the section with this index."""
         sections = self._column("H", 6 if self._architecture.pointer_size == 8 else 14)
         return self._within_budget(compress(count(), map(index.__eq__, sections)))
 
     def of_type(self, type: int) -> Iterator[Symbol]:
-        """Those that are, for one, STT_GNU_IFUNC."""
+        """Yield the symbols of one type, such as STT_GNU_IFUNC."""
         return self._within_budget(index for index, info in enumerate(self._infos) if info & 15 == type)
 
     def source_file_index(self, symbol: Symbol) -> int:
-        """A number that the local symbols of one source file share."""
+        """Return a number that the local symbols of one source file share, or -1 for a global symbol."""
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
 
     def function_at(self, address: int) -> FunctionSymbol | None:
-        """The function that starts last before an address, or an alias of it, if that reaches the address."""
+        """Return the function that holds an address. Only the nearest start at or before the address is tried."""
         for block in self._blocks_down_from(address >> _BLOCK_BITS):
             starts, indexes = self._functions_in(block)
             if (position := bisect.bisect(starts, address)) > 0:
@@ -156,17 +160,17 @@ class SymbolTable:
         return None
 
     def functions(self) -> Iterator[FunctionSymbol]:
-        """Every function that has a size, by address; aliases too."""
+        """Yield every function that has a size, in order of address, including aliases."""
         indexes = (index for block in self._blocks for index in self._functions_in(block)[1])
         return map(self._as_function, self._within_budget(indexes))
 
     def addresses(self) -> list[int]:
-        """The value of every symbol but the mapping symbols, whatever its kind."""
+        """Return the value of every symbol other than the mapping symbols."""
         mappings = {symbol.position for symbol in self.starting_with(b"$")}
         return [value for index, value in enumerate(self._values) if index not in mappings]
 
     def mapping_at(self, address: int) -> str | None:
-        """The letter of the mapping symbol, such as $d for data, that holds at an address."""
+        """Return the letter of the Arm mapping symbol in force at an address, such as "d" for data."""
         position = bisect.bisect(self.mappings, (address, "z")) - 1
         return self.mappings[position][1] if position >= 0 else None
 
@@ -191,6 +195,7 @@ class SymbolTable:
         return {symbol.section for symbol in self.starting_with(b"$") if symbol.name[1:2] != "d"}
 
     def _within_budget(self, indexes: Iterable[int]) -> Iterator[Symbol]:
+        """Yield the symbols at some indexes, and raise BadFileError if their names are implausibly long in total."""
         budget = TextBudget(self._path, "its symbols' names", len(self._names) + len(self._entries))
         for symbol in map(self.__getitem__, indexes):
             budget.spend(len(symbol.name))
@@ -207,7 +212,7 @@ class SymbolTable:
         return FunctionSymbol(symbol.name, start, start + symbol.size, mode_bit)
 
     def _column(self, code: str, byte: int) -> Sequence[int]:
-        """One field of every entry, without unpacking the others."""
+        """Return one field of every entry, given its `struct` code and its offset, without unpacking the others."""
         width = struct.calcsize(code)
         view: Sequence[int] = self._entries.cast(code)  # type: ignore[call-overload]
         return view[byte // width :: self._layout.size // width]
@@ -228,7 +233,10 @@ class SymbolTable:
 
     @functools.cached_property
     def _unsorted(self) -> dict[int, list[int]]:
-        """The functions by block of addresses. Sorting them all would take longer than the rest of `list`."""
+        """The indexes of the functions, by block of addresses.
+
+        Sorting all would take longer than the rest of `list`.
+        """
         groups: dict[int, list[int]] = defaultdict(list)
         for index, value in compress(enumerate(self._values), self._infos.translate(_IS_FUNCTION)):
             groups[value >> _BLOCK_BITS].append(index)
@@ -239,11 +247,16 @@ class SymbolTable:
         return sorted(self._unsorted)
 
     def _blocks_down_from(self, top: int) -> Iterator[int]:
+        """Yield a block's number, and then those of the lower blocks that have functions, downward."""
         yield top
         yield from (self._blocks[at] for at in reversed(range(bisect.bisect_left(self._blocks, top))))
 
     def _members(self, block: int) -> list[int]:
-        """The first few blocks are picked out by one byte of their addresses, which is quicker than grouping all."""
+        """Return the indexes of the functions that start in a block.
+
+        For the first few blocks they are picked out by one byte of their addresses, which is quicker than grouping all
+        functions.
+        """
         if self._locate or len(self._sorted) >= _FEW_BLOCKS:
             return self._unsorted.get(block, [])
         wanted, values, infos = block << _BLOCK_BITS >> 16 & 0xFF, self._values, self._infos
@@ -252,7 +265,10 @@ class SymbolTable:
         return [index for index in near if values[index] >> _BLOCK_BITS == block and _IS_FUNCTION[infos[index]]]
 
     def _functions_in(self, block: int) -> tuple[list[int], list[int]]:
-        """The starts and indexes of those with a size. Among aliases, globals come first."""
+        """Return the sorted starts, and the indexes, of a block's functions that have a size.
+
+        Among aliases, the global symbols come first.
+        """
         if block not in self._sorted:
             wide, mask = self._architecture.pointer_size == 8, ~self._architecture.mode_mask
             sizes, sections = (

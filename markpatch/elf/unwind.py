@@ -1,7 +1,7 @@
-"""Unwind tables: where functions are, and where exceptions land.
+"""Reads unwind tables, to learn where functions are and where their exception tables are.
 
-pyelftools interprets every entry's instructions as it reads .eh_frame; only the entries'
-bounds are needed here, and reading just those is about a hundred times faster.
+pyelftools interprets every entry's instructions as it reads .eh_frame; only the entries' bounds are needed here, and
+reading just those is about a hundred times faster.
 """
 
 import bisect
@@ -31,7 +31,7 @@ class Frame(NamedTuple):
     start: int
     end: int
     entry: int  # the address of its FDE or index entry
-    handlers: int | None  # its language-specific data, if that is in DWARF's format
+    handlers: int | None  # the address of its language-specific data (LSDA), if that is in DWARF's format
 
 
 class Cursor:
@@ -42,16 +42,19 @@ class Cursor:
         self.start_entry(0)
 
     def start_entry(self, at: int) -> None:
+        """Begin a CIE or an FDE at offset `at`, and forget the pointers that were noted for the last one."""
         self._entry = at
         self.relative: list[PcRelative] = []
         self.other_encodings: set[int] = set()
 
     def fixed(self, layout: str) -> int:
+        """Read a number of fixed size, given its `struct` format."""
         value: int = struct.unpack_from(layout, self.data, self.at)[0]
         self.at += struct.calcsize(layout)
         return value
 
     def leb(self, signed: bool = False) -> int:
+        """Read a LEB128 number."""
         value = 0
         for bits in range(0, 70, 7):
             byte = self.fixed("B")
@@ -61,6 +64,7 @@ class Cursor:
         raise ValueError("a number does not end")
 
     def encoded(self, encoding: int) -> int:
+        """Read a value in one of the DW_EH_PE encodings."""
         here, form = self.address + self.at, encoding & 15
         value = (
             self.leb(form == 9) if form in (1, 9) else self.fixed(_FIXED[form or (4 if self.pointer_size == 8 else 3)])
@@ -68,7 +72,7 @@ class Cursor:
         return (value + here) % (1 << 8 * self.pointer_size) if value and encoding & 0x70 == _PC_RELATIVE else value
 
     def pointer(self, encoding: int) -> int:
-        """As `encoded`, for an address. It notes what a copy of the entry would have to change."""
+        """Read an encoded address, and note the field, since a copy of the entry may have to adjust it."""
         offset, form = self.at - self._entry, encoding & 15
         value = self.encoded(encoding)
         if value and encoding & 0x70 == _PC_RELATIVE and form in (11, 12):
@@ -79,7 +83,7 @@ class Cursor:
 
 
 def eh_frame_address(elf: ElfFile) -> int | None:
-    """From its section, or else from the search table."""
+    """Return the address of .eh_frame, from its section header or else from .eh_frame_hdr."""
     if section := elf.section_named(".eh_frame"):
         return section.address
     for segment in elf.segments:
@@ -108,11 +112,11 @@ class UnwindEntry(NamedTuple):
     common: int | None  # the address of an FDE's CIE
     frame: Frame | None  # None for a CIE, and for an FDE whose code the linker dropped
     relative: list[PcRelative]
-    other_encodings: set[int]  # of the addresses that it holds in other ways
+    other_encodings: set[int]  # the encodings of the addresses that it holds in other ways
 
 
 def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
-    """The entries of .eh_frame, up to the first that is damaged."""
+    """Yield the frames that .eh_frame describes, up to the first entry that is damaged."""
     address = eh_frame_address(elf)
     if address is None:
         return
@@ -125,7 +129,7 @@ def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
 
 
 class FrameSearch:
-    """Finds the entry of .eh_frame for an address, through the search table if there is a usual one."""
+    """Finds the .eh_frame entry for an address, through .eh_frame_hdr if that has the usual form."""
 
     def __init__(self, elf: ElfFile) -> None:
         self._elf, self._frames = elf, dict[int, Frame | None]()
@@ -142,7 +146,7 @@ class FrameSearch:
             self._frames = dict(enumerate(frames))
 
     def at(self, address: int) -> Frame | None:
-        """None if no entry covers it, or that is damaged."""
+        """Return the frame that covers an address, or None if no entry does or the entry is damaged."""
         position = bisect.bisect(self._starts, address - self._origin) - 1
         if position >= 0 and position not in self._frames:
             self._frames[position] = self._read(self._origin + self._entries[position])
@@ -156,20 +160,24 @@ class FrameSearch:
             common = entry + 4 - cursor.fixed("<I")
             head = Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.pointer_size)
             head.at = 8
-            return _frame(cursor, entry, _read_common(head))
+            return _read_frame(cursor, entry, _read_cie(head))
         return None
 
 
-def _frame(cursor: Cursor, entry: int, common: "_Common") -> Frame | None:
+def _read_frame(cursor: Cursor, entry: int, common: "_CieInfo") -> Frame | None:
+    """Read an FDE from its code address on. Returns None if the linker has dropped its code."""
     start, size = cursor.pointer(common.code_encoding), cursor.encoded(common.code_encoding & 15)
     handlers = cursor.pointer(common.data_encoding) if common.data_encoding != OMITTED and cursor.leb() else 0
     return Frame(start, start + size, entry, handlers or None) if size and start else None
 
 
 def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = True) -> Iterator[UnwindEntry]:
-    """The entries of an .eh_frame at an address. Unless `data` is just that section, they end at a terminator."""
+    """Yield the entries of an .eh_frame that lies at an address. Raises DamagedFramesError.
+
+    `is_whole` says that `data` is exactly the section. Otherwise the entries end at the first terminator.
+    """
     cursor = Cursor(data, address, pointer_size)
-    commons: dict[int, _Common] = {}
+    commons: dict[int, _CieInfo] = {}
     try:
         while cursor.at < len(data):
             at, length = cursor.at, cursor.fixed("<I")
@@ -181,9 +189,9 @@ def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = 
             common = frame = None
             if back := cursor.fixed("<I"):
                 common = address + at + 4 - back
-                frame = _frame(cursor, address + at, commons[common])
+                frame = _read_frame(cursor, address + at, commons[common])
             else:
-                commons[address + at] = _read_common(cursor)
+                commons[address + at] = _read_cie(cursor)
             cursor.at = at + 4 + length
             if cursor.at > len(data):
                 raise ValueError("an entry runs past the end")
@@ -197,17 +205,17 @@ def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = 
 class FrameDescription(NamedTuple):
     """An FDE together with its CIE, taken apart so that its rules can be changed."""
 
-    common: UnwindEntry
-    entry: UnwindEntry
+    common: UnwindEntry  # the CIE
+    entry: UnwindEntry  # the FDE
     head_size: int  # of the FDE, up to its instructions
-    initial_rules: bytes  # the CIE's
+    initial_rules: bytes  # the CIE's instructions
     code_unit: int
     data_unit: int
     return_column: int
 
 
 def describe_frame(elf: ElfFile, frame: Frame) -> FrameDescription:
-    """Read the entries behind a frame of .eh_frame. Raises DamagedFramesError."""
+    """Read the FDE and the CIE of a frame. Raises DamagedFramesError."""
 
     def cursor_at(address: int) -> Cursor:
         size = 4 + int.from_bytes(elf.read_up_to(address, 4), "little")
@@ -218,8 +226,8 @@ def describe_frame(elf: ElfFile, frame: Frame) -> FrameDescription:
     try:
         own = cursor_at(frame.entry)
         shared = cursor_at(frame.entry + 4 - int.from_bytes(own.data[4:8], "little"))
-        common = _read_common(shared)
-        _frame(own, frame.entry, common)
+        common = _read_cie(shared)
+        _read_frame(own, frame.entry, common)
         own.at = 8
         own.encoded(common.code_encoding), own.encoded(common.code_encoding)
         head_size = own.leb() + own.at if common.has_lengths else own.at
@@ -236,18 +244,18 @@ def describe_frame(elf: ElfFile, frame: Frame) -> FrameDescription:
     )
 
 
-class _Common(NamedTuple):
+class _CieInfo(NamedTuple):
     """What a CIE says of how its FDEs are written."""
 
     code_encoding: int
     data_encoding: int  # of the address of their language-specific data
-    has_lengths: bool  # each gives the length of what precedes its instructions
+    has_lengths: bool  # whether each FDE gives the length of its augmentation data
     code_unit: int
     data_unit: int
     return_column: int
 
 
-def _read_common(cursor: Cursor) -> _Common:
+def _read_cie(cursor: Cursor) -> _CieInfo:
     """Read a CIE from its version up to its instructions."""
     version = cursor.fixed("B")
     augmentation = cursor.data[cursor.at : cursor.data.index(0, cursor.at, cursor.at + 16)]
@@ -262,7 +270,7 @@ def _read_common(cursor: Cursor) -> _Common:
             cursor.pointer(cursor.fixed("B"))
         elif letter in found:
             found[letter] = cursor.fixed("B")
-    return _Common(found["R"], found["L"], b"z" in augmentation, code_unit, data_unit, return_column)
+    return _CieInfo(found["R"], found["L"], b"z" in augmentation, code_unit, data_unit, return_column)
 
 
 class DebugFrame(NamedTuple):
@@ -277,7 +285,7 @@ class DebugFrame(NamedTuple):
 
 
 def debug_frames(elf: ElfFile) -> Iterator[DebugFrame]:
-    """The entries of a .debug_frame that a compiler wrote for our own code, and so can be trusted."""
+    """Yield the entries of .debug_frame. Nothing is checked, so this is only for markpatch's own compiled C."""
     data = elf.contents_named(".debug_frame")
     cursor, commons = Cursor(data, 0, elf.pointer_size), {}
     while cursor.at < len(data):
@@ -294,7 +302,7 @@ def debug_frames(elf: ElfFile) -> Iterator[DebugFrame]:
 
 
 def index_frames(elf: ElfFile) -> Iterator[Frame]:
-    """The entries of the architecture's own index, if it has one. One may span several functions."""
+    """Yield the frames in the architecture's own unwind index, if it has one. A frame may span several functions."""
     index = elf.architecture.unwind_index
     for segment in elf.segments:
         if index is None or segment.type != index.segment_type:

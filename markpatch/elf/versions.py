@@ -1,4 +1,4 @@
-"""The symbol versions that a linked file defines, and those that it needs of its libraries."""
+"""Reads the symbol versions that a linked file defines, and those that it needs from its libraries."""
 
 import os
 import struct

@@ -1,4 +1,4 @@
-"""Readers that turn an image into markers, one for each way of describing them."""
+"""Finds the markers in an image. There is a reader for each of our table, USDT notes, symbols and static keys."""
 
 import dataclasses
 import os
@@ -21,7 +21,10 @@ EMULATOR = (
 
 
 def find_markers(image: Image, table: MarkerTable | None = None, notes: UsdtNotes | None = None) -> list[Marker]:
-    """Every marker, by name. Source lines are only those that the table gives."""
+    """Return every marker of an image, sorted by name. Source lines come only from the table, not from DWARF.
+
+    A caller that has already read the table or the notes can pass them in.
+    """
     table = table or read_table(image)
     markers = _with_notes(table.markers, (notes or read_usdt(image)).markers) + read_convention(image, table.places)
     markers += read_static_keys(image)
@@ -29,7 +32,10 @@ def find_markers(image: Image, table: MarkerTable | None = None, notes: UsdtNote
 
 
 def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
-    """A patched probe is in both a table and a note, whose nop comes just before the table's site."""
+    """Merge the table's markers with the USDT probes.
+
+    A patched probe is in both, and its note's nop comes just before the table's site.
+    """
     unpatched = {probe.name: probe for probe in probes}
     joined = []
     for marker in described:
@@ -45,12 +51,12 @@ def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
 
 
 def is_emulator(path: str) -> bool:
-    """Whether it is one of qemu's that run a single program, and are named for its machine."""
+    """Return whether a path names one of qemu's user-mode emulators, such as qemu-aarch64."""
     return re.fullmatch(r"qemu-(?!(img|io|nbd|ga|kvm|edid)$)[a-z0-9_]+(-static)?", os.path.basename(path)) is not None
 
 
 def why_no_markers(image: Image) -> str:
-    """What to say of an image in which `find_markers` found none. This may read the whole file."""
+    """Explain why `find_markers` found nothing in an image. This may read the whole file."""
     if not isinstance(image, ElfFile):
         return NO_MARKERS
     if is_emulator(image.path):

@@ -1,4 +1,4 @@
-"""Markers known only by their symbols, in the convention of Linux Markers 0.4."""
+"""Reads the markers that only symbols describe, in the 2006 convention of Linux Markers 0.4."""
 
 import dataclasses
 import re
@@ -29,13 +29,13 @@ class MarkerSymbols:
 
 
 def split_slot_name(name: str) -> tuple[str, str] | None:
-    """(marker, role) for a slot's symbol. `a_jump_call` is taken to be `a`'s."""
+    """Split a slot's symbol name into (marker, role). `a_jump_call` is taken to belong to `a`, not to `a_jump`."""
     match = _SLOT.fullmatch(name)
     return (match[1], match[2]) if match else None
 
 
 def is_empty_function(image: Image, pointer: Pointer) -> bool:
-    """Whether a probe pointer holds the convention's function that does nothing."""
+    """Return whether a probe pointer holds the convention's function that does nothing."""
     if isinstance(pointer, Import):
         return pointer.name == EMPTY_FUNCTION
     symbols = image.symbols.starting_with(EMPTY_FUNCTION.encode())
@@ -43,7 +43,7 @@ def is_empty_function(image: Image, pointer: Pointer) -> bool:
 
 
 def read_symbols(image: Image, described: Collection[int] = ()) -> dict[str, MarkerSymbols]:
-    """The convention's symbols by marker name, but for those at the `described` addresses."""
+    """Return the convention's symbols by marker name, leaving out those at the `described` addresses."""
     groups: dict[str, MarkerSymbols] = defaultdict(MarkerSymbols)
     ambiguous = []
     for symbol in image.symbols.starting_with(b"__mark_"):
@@ -69,6 +69,7 @@ def read_symbols(image: Image, described: Collection[int] = ()) -> dict[str, Mar
 
 
 def _holds_function(image: Image, symbol: Symbol) -> bool:
+    """Return whether a slot points at the start of a function, as a probe pointer does."""
     value = image.pointer(symbol.value)
     if not isinstance(value, int):
         return True
@@ -77,73 +78,76 @@ def _holds_function(image: Image, symbol: Symbol) -> bool:
 
 
 def read_convention(image: Image, described: Collection[int]) -> list[Marker]:
-    """The markers that symbols describe, but for the `described` addresses, which a table has."""
+    """Return the markers that symbols describe, leaving out the `described` addresses, which a table covers."""
     markers: list[Marker] = []
     if isinstance(image, ElfFile) and image.is_debug_file:
         return markers
     for name, symbols in read_symbols(image, described).items():
-        if sites := _Pairing(image, symbols).sites():
+        if sites := _SiteBuilder(image, symbols).sites():
             call_slots = tuple(sorted({symbol.value for symbol in symbols.call}))
             markers.append(Marker(name, "slot" if symbols.jump_over else "label", sites, call_slots))
     return markers
 
 
-class _Pairing:
-    """Sorts out which slots and labels belong together when a name is defined more than once."""
+class _SiteBuilder:
+    """Builds one marker's sites, matching slots with labels where its name is defined more than once."""
 
     def __init__(self, image: Image, symbols: MarkerSymbols) -> None:
         self._image = image
         self._symbols = symbols
         self._by_function = all(self._function_of(image.pointer(over.value)) for over in symbols.jump_over)
-        self._calls = self._by_home(symbols.jump_call)
-        self._inlines = self._by_home(symbols.jump_inline)
+        self._calls = self._by_definition(symbols.jump_call)
+        self._inlines = self._by_definition(symbols.jump_inline)
 
     def sites(self) -> tuple[Site, ...]:
+        """Return the marker's sites, sorted by address."""
         symbols = self._symbols
-        overs = self._by_home(symbols.jump_over)
+        overs = self._by_definition(symbols.jump_over)
         labels: dict[object, list[Symbol]] = defaultdict(list)
         for label in symbols.label:
-            labels[self._home(label, label.value)].append(label)
+            labels[self._definition_key(label, label.value)].append(label)
         if len(symbols.jump_over) == 1:  # no choice to make, even if the label has strayed
-            (home,) = overs
-            self._calls = self._calls if len(symbols.jump_call) != 1 else {home: symbols.jump_call}
-            self._inlines = self._inlines if len(symbols.jump_inline) != 1 else {home: symbols.jump_inline}
-            labels = labels if home in labels else {home: symbols.label}
+            (key,) = overs
+            self._calls = self._calls if len(symbols.jump_call) != 1 else {key: symbols.jump_call}
+            self._inlines = self._inlines if len(symbols.jump_inline) != 1 else {key: symbols.jump_inline}
+            labels = labels if key in labels else {key: symbols.label}
         sites = []
-        for home, group in overs.items():
-            places = [label.value for label in labels.pop(home, [])]
-            for over, own in zip(group, _share(places, len(group)), strict=True):
-                slots = self._slots(home, over, group)
+        for key, group in overs.items():
+            places = [label.value for label in labels.pop(key, [])]
+            for over, own in zip(group, _share_labels(places, len(group)), strict=True):
+                slots = self._slots(key, over, group)
                 sites += [self._site(place, slots) for place in own or [self._place_of(slots)]]
-        strays = [label.value for group in labels.values() for label in group]
+        lone_labels = [label.value for group in labels.values() for label in group]
         # With no label, the slots that are left are all there is to point at.
         remains = symbols.jump_call + symbols.jump_inline
-        if not sites and not strays and remains:
-            strays = [self._place_of(Slots(remains[0].value, None, None, None))]
-        return tuple(sorted(sites + [self._site(place, None) for place in strays], key=lambda site: site.address))
+        if not sites and not lone_labels and remains:
+            lone_labels = [self._place_of(Slots(remains[0].value, None, None, None))]
+        return tuple(sorted(sites + [self._site(place, None) for place in lone_labels], key=lambda site: site.address))
 
-    def _by_home(self, slots: Iterable[Symbol]) -> dict[object, list[Symbol]]:
-        homes: dict[object, list[Symbol]] = defaultdict(list)
+    def _by_definition(self, slots: Iterable[Symbol]) -> dict[object, list[Symbol]]:
+        groups: dict[object, list[Symbol]] = defaultdict(list)
         for symbol in sorted(slots, key=lambda symbol: symbol.value):
-            homes[self._home(symbol, self._image.pointer(symbol.value))].append(symbol)
-        return homes
+            groups[self._definition_key(symbol, self._image.pointer(symbol.value))].append(symbol)
+        return groups
 
     def _function_of(self, code: Pointer) -> str | None:
         function = self._image.symbols.function_at(self._image.code_address(code)) if isinstance(code, int) else None
         return whole_name(function.name) if function and function.name else None
 
-    def _home(self, symbol: Symbol, code: Pointer) -> object:
-        """What the symbols of one definition share: their file, and their function if slots reveal it."""
+    def _definition_key(self, symbol: Symbol, code: Pointer) -> object:
+        """Return a key that the symbols of one definition share: their source file, and their function if known."""
         return self._image.symbols.source_file_index(symbol), self._by_function and self._function_of(code)
 
-    def _slots(self, home: object, over: Symbol, peers: list[Symbol]) -> Slots:
-        call, inline = (_partner(over, peers, found.get(home, [])) for found in (self._calls, self._inlines))
+    def _slots(self, key: object, over: Symbol, peers: list[Symbol]) -> Slots:
+        """Return the slots of the site whose jump_over symbol is `over`."""
+        call, inline = (_matching_slot(over, peers, found.get(key, [])) for found in (self._calls, self._inlines))
         image = self._image
         stored = first_pointer(image, over.value)
         is_on = any(slot is not None and image.stored_pointer(slot) == stored for slot in (call, inline))
         return Slots(over.value, call, inline, None if is_on else stored)
 
     def _place_of(self, slots: Slots) -> int:
+        """Return an address for a site that has no label: the code that its slot leads to, or else the slot."""
         for value in (slots.off_value, self._image.pointer(slots.jump_over)):
             if isinstance(value, int) and self._image.is_code(self._image.code_address(value)):
                 return self._image.code_address(value)
@@ -167,15 +171,18 @@ class _Pairing:
         )
 
 
-def _share(places: list[int], count: int) -> list[list[int]]:
-    """Deal a function's labels out to its `count` definitions of one name."""
+def _share_labels(places: list[int], count: int) -> list[list[int]]:
+    """Divide a function's labels among its `count` definitions of one name. If they do not match up, none gets any."""
     if count == 1:
         return [places]
     return [[place] for place in sorted(places)] if len(places) == count else [[] for _ in range(count)]
 
 
-def _partner(over: Symbol, peers: list[Symbol], candidates: list[Symbol]) -> int | None:
-    """The slot that goes with a jump_over. A wrong one would jump to another site's code, so no guess is made."""
+def _matching_slot(over: Symbol, peers: list[Symbol], candidates: list[Symbol]) -> int | None:
+    """Return the address of the slot that goes with a jump_over, or None if that is ambiguous.
+
+    A wrong slot would jump to another site's code, so no guess is made.
+    """
     if len(peers) > 1 or len(candidates) > 1:
         suffix = over.name.partition(".")[2]
         candidates = [symbol for symbol in candidates if symbol.name.partition(".")[2] == suffix]

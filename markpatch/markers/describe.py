@@ -1,11 +1,11 @@
-"""Pointers in words."""
+"""Formats pointers for messages."""
 
 from markpatch.elf.image import Image
 from markpatch.model import Import, Pointer
 
 
 def describe_pointer(image: Image, pointer: Pointer) -> str:
-    """Such as `0x1139 <main+0x10>`."""
+    """Return a pointer as text, such as `0x1139 <main+0x10>`."""
     if isinstance(pointer, Import):
         return f"<{pointer.name}>"
     address = image.code_address(pointer)

@@ -1,8 +1,8 @@
-"""Where a file in the 2006 convention remembers what a slot held before it was switched.
+"""Saves and recovers the original value of a slot, in a file of the 2006 convention.
 
-The convention keeps no copy of a slot's first value, and a patched file may not grow. So the
-value goes in the st_size of the slot's own symbol, which is not loaded and is otherwise 0 or
-the size of a pointer. docs/formats.md gives the encoding.
+The convention keeps no copy of a slot's first value, and a patched file may not grow. So the value goes in the st_size
+of the slot's own symbol, which is not loaded and is otherwise 0 or the size of a pointer. docs/formats.md gives the
+encoding.
 """
 
 import enum
@@ -21,7 +21,7 @@ _VERSION = 1
 
 
 class SavedKind(enum.IntEnum):
-    """What a saved value is."""
+    """The ways in which a saved value is encoded."""
 
     NUMBER = 0  # such as the 1, 2, 3 of clang's -mretpoline
     ADDRESS = 1  # counted from the lowest loaded address
@@ -30,7 +30,7 @@ class SavedKind(enum.IntEnum):
 
 
 class _Origin(enum.IntEnum):
-    """The low two bits of an UNLINKED value. The next is the sign of a distance, and the rest its size."""
+    """What an UNLINKED value counts from, in its low two bits. The next bit is a distance's sign, the rest its size."""
 
     CURRENT = 0  # what the slot holds in the file
     FUNCTION = 1  # the start of the function that the slot leads into, if that has a part in another section
@@ -38,19 +38,19 @@ class _Origin(enum.IntEnum):
 
 
 class SavedPointer(NamedTuple):
-    """A slot's first value, as its symbol keeps it."""
+    """A slot's original value, as it is saved in its symbol's size."""
 
     kind: SavedKind
     value: int
     size: int  # the symbol's true size
 
 
-def _base(image: Image) -> int:
+def _lowest_address(image: Image) -> int:
     return min((segment.address for segment in image.loads), default=0)
 
 
 def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
-    """What a slot's symbol keeps; None if the slot has not been switched."""
+    """Decode the value that is saved in a slot's symbol, or return None if the slot has not been switched."""
     if (version := symbol.size & 3) > _VERSION and symbol.size > image.pointer_size:
         raise BadFileError(
             f"{image.path}: the first value of {symbol.name} is kept in format {version}, and this markpatch reads "
@@ -59,19 +59,22 @@ def load_saved(image: Image, symbol: Symbol) -> SavedPointer | None:
     if version != _VERSION:
         return None
     kind = SavedKind(symbol.size >> 2 & 3)
-    value = (symbol.size >> 5) + (_base(image) if kind == SavedKind.ADDRESS else 0)
+    value = (symbol.size >> 5) + (_lowest_address(image) if kind == SavedKind.ADDRESS else 0)
     return SavedPointer(kind, value, 0 if symbol.size & 16 else image.pointer_size)
 
 
 def pack_saved(image: Image, symbol: Symbol, value: int, is_symbol: bool) -> int | None:
-    """The st_size that remembers a value; None if it cannot be done."""
-    kind = SavedKind.SYMBOL if is_symbol else SavedKind.ADDRESS if value >= _base(image) else SavedKind.NUMBER
-    value -= _base(image) if kind == SavedKind.ADDRESS else 0
+    """Return the st_size that saves an address, a number or a symbol's index, or None if it does not fit."""
+    kind = SavedKind.SYMBOL if is_symbol else SavedKind.ADDRESS if value >= _lowest_address(image) else SavedKind.NUMBER
+    value -= _lowest_address(image) if kind == SavedKind.ADDRESS else 0
     return _packed(image, symbol, kind, value)
 
 
 def pack_unlinked(elf: ObjectFile, symbol: Symbol, first: Pointer, current: Pointer) -> int | None:
-    """The same in an object file, for a slot that is going to hold `current`."""
+    """Return the st_size that saves `first` for a slot of an object file, or None if that cannot be done.
+
+    The slot is about to hold `current`.
+    """
     if isinstance(first, int) and elf.segment_at(first) is None:
         return _packed(elf, symbol, SavedKind.NUMBER, first)
     for origin in reversed(_Origin):
@@ -85,6 +88,7 @@ def pack_unlinked(elf: ObjectFile, symbol: Symbol, first: Pointer, current: Poin
 
 
 def _packed(image: Image, symbol: Symbol, kind: SavedKind, value: int) -> int | None:
+    """Encode a saved value as an st_size, or return None if it does not fit."""
     saved = load_saved(image, symbol)
     size = saved.size if saved else symbol.size
     packed = value << 5 | (size == 0) << 4 | kind << 2 | _VERSION
@@ -92,7 +96,7 @@ def _packed(image: Image, symbol: Symbol, kind: SavedKind, value: int) -> int | 
 
 
 def _start_of(image: Image, slot: Symbol, origin: int, current: Pointer | None) -> Pointer | None:
-    """What an UNLINKED value counts from."""
+    """Return the pointer that an UNLINKED value counts from."""
     if origin == _Origin.CURRENT:
         return current
     if origin == _Origin.EMPTY:
@@ -104,20 +108,23 @@ def _start_of(image: Image, slot: Symbol, origin: int, current: Pointer | None) 
 
 
 def _function_named(image: Image, name: str, slot: Symbol) -> Pointer | None:
-    """The one that the slot's source file means by a name."""
+    """Return the function that a name refers to in the slot's source file."""
     symbols, source = image.symbols.named(name), image.symbols.source_file_index(slot)
     own = [it for it in symbols if it.is_local and image.symbols.source_file_index(it) == source]
     shared = [it for it in symbols if not it.is_local or it.is_hidden or len(symbols) == 1]
-    for symbol in own or shared:
-        return symbol.value if symbol.is_defined else Import(name) if isinstance(image, ObjectFile) else None
-    return None
+    symbol = next(iter(own or shared), None)
+    if symbol is None:
+        return None
+    if symbol.is_defined:
+        return symbol.value
+    return Import(name) if isinstance(image, ObjectFile) else None
 
 
 _slot_symbols: weakref.WeakKeyDictionary[Image, dict[int, Symbol]] = weakref.WeakKeyDictionary()
 
 
 def slot_symbol(image: Image, address: int) -> Symbol | None:
-    """The symbol whose size remembers for the slot at an address."""
+    """Return the symbol of the slot at an address, whose size may hold a saved value."""
     if image not in _slot_symbols:
         symbols = image.symbols.starting_with(b"__mark_")
         _slot_symbols[image] = {symbol.value: symbol for symbol in symbols if symbol.is_defined}
@@ -125,7 +132,7 @@ def slot_symbol(image: Image, address: int) -> Symbol | None:
 
 
 def first_pointer(image: Image, address: int) -> Pointer | None:
-    """What a slot held when the file was linked."""
+    """Return the value that a slot had when the file was linked, or None if that is lost."""
     symbol = slot_symbol(image, address)
     saved = load_saved(image, symbol) if symbol else None
     if symbol is None or saved is None:

@@ -1,4 +1,4 @@
-"""Choosing markers by shell patterns."""
+"""Selects markers by shell-style patterns."""
 
 import difflib
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ _GLIBC_ADVICE = "the C library's USDT probes match only a pattern with a colon, 
 
 
 def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
-    """The markers that match any of the shell patterns. Each pattern must match one."""
+    """Return the markers that match any of the patterns. Raises NoSuchMarkerError if a pattern matches none.
+
+    `where` names the file or process in that error, and `why_none` explains the case that it has no markers at all.
+    """
     names = {marker.name for marker in markers}
     chosen = set()
     if not patterns:
@@ -26,20 +29,22 @@ def select(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_n
 
 
 def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[str], why_none: str) -> list[Marker]:
-    """As `select`, but in a file with markers of its own, USDT probes match only patterns that have a colon.
+    """Select markers like `select`, but in a file with markers of its own, match USDT probes only by a colon.
 
     Such probes are MARK_USDT's twins of those markers, or came with a library that was linked in.
     """
     if not patterns:
         return select(where, markers, patterns, why_none)
     why_none = "; ".join(filter(None, [why_none, _GLIBC_ADVICE])) if markers else why_none
-    names = {it.name for pattern in patterns for it in select(where, _in_sight(markers, pattern), [pattern], why_none)}
+    names: set[str] = set()
+    for pattern in patterns:
+        names.update(marker.name for marker in select(where, _eligible(markers, pattern), [pattern], why_none))
     return [marker for marker in markers if marker.name in names]
 
 
 def matching_to_switch(markers: Sequence[Marker], pattern: str) -> list[str]:
-    """The names that `select_to_switch` gives for one pattern, or none."""
-    return matching({marker.name for marker in _in_sight(markers, pattern)}, pattern)
+    """Return the names that `select_to_switch` gives for one pattern, but with no error if there are none."""
+    return matching({marker.name for marker in _eligible(markers, pattern)}, pattern)
 
 
 def without_c_library_probes(markers: Sequence[Marker], pattern: str = "*") -> Sequence[Marker]:
@@ -49,16 +54,20 @@ def without_c_library_probes(markers: Sequence[Marker], pattern: str = "*") -> S
     """
     if ":" in pattern:
         return markers
-    return [it for it in markers if not (it.is_unpatched_probe and it.name.startswith(_GLIBC_PROVIDERS))]
+    return [
+        marker for marker in markers if not (marker.is_unpatched_probe and marker.name.startswith(_GLIBC_PROVIDERS))
+    ]
 
 
-def _in_sight(markers: Sequence[Marker], pattern: str) -> Sequence[Marker]:
+def _eligible(markers: Sequence[Marker], pattern: str) -> Sequence[Marker]:
+    """Return the markers that a pattern may switch."""
     if ":" in pattern or all(marker.layout in ("usdt", "static-key") for marker in markers):
         return without_c_library_probes(markers, pattern)
     return [marker for marker in markers if not marker.is_unpatched_probe]
 
 
 def _advice(pattern: str, names: set[str], why_none: str) -> str:
+    """Return the end of the error message for a pattern that matches nothing."""
     if "=" in pattern:
         return "; a format can follow a pattern only for `enable` and `trace`"
     if not names:
@@ -67,7 +76,7 @@ def _advice(pattern: str, names: set[str], why_none: str) -> str:
 
 
 def near_names(pattern: str, names: set[str]) -> str:
-    """For the end of a message. Empty if there are none."""
+    """Return " (did you mean ...?)" with the names that resemble a pattern, or "" if none does."""
     bare = pattern.strip("*?")
     near = difflib.get_close_matches(bare, sorted(names)) or sorted(name for name in names if bare in name)[:3]
     return " (did you mean " + " or ".join(f"'{name}'" for name in near) + "?)" if near else ""

@@ -1,4 +1,4 @@
-"""The kernel's own jump-over sites, from the __jump_table of a module or another object file."""
+"""Reads the Linux kernel's static keys as markers, from the __jump_table of a module or another object file."""
 
 import bisect
 import functools
@@ -19,7 +19,7 @@ _SERIAL_NUMBER = re.compile(r"^(__UNIQUE_ID_\w*?)_?\d+$")  # which changes from 
 
 
 def read_static_keys(image: Image) -> list[Marker]:
-    """A marker for each key, with a site for each entry."""
+    """Return a marker for each static key, with a site for each of the key's entries in the table."""
     if not isinstance(image, ObjectFile):
         return []
     names, found = _KeyNames(image), defaultdict(list)
@@ -30,7 +30,7 @@ def read_static_keys(image: Image) -> list[Marker]:
         if len(links) * (8 + image.pointer_size) != 3 * section.size:
             raise image.corrupt(f"the entries of its {_SECTION} do not have three relocations each")
         for site, target, key in zip(links[::3], links[1::3], links[2::3], strict=True):
-            addresses = (image.code_address(image.target_of(link)) for link in (site, target))
+            addresses = (image.code_address(image.target_of(relocation)) for relocation in (site, target))
             found[names.of(key)].append(_site(image, *addresses))
     return [
         Marker(name, "static-key", tuple(sorted(sites, key=lambda site: site.address))) for name, sites in found.items()
@@ -38,9 +38,10 @@ def read_static_keys(image: Image) -> list[Marker]:
 
 
 def _site(elf: ObjectFile, address: int, target: int) -> Site:
+    """Build the site for one entry of the table, and read its state from its bytes."""
     isa = ISAS[elf.isa_at(address)]
     forms = isa.key_forms(address, target) if elf.is_code(address) else []
-    form = next((it for it in forms if elf.read_up_to(address, len(it.nop)) in it), None)
+    form = next((form for form in forms if elf.read_up_to(address, len(form.nop)) in form), None)
     function = elf.symbols.function_at(address)
     damage = None
     if form is None:
@@ -61,6 +62,8 @@ def _site(elf: ObjectFile, address: int, target: int) -> Site:
 
 
 class _KeyNames:
+    """Names static keys after the variables that hold them."""
+
     def __init__(self, elf: ObjectFile) -> None:
         self._elf = elf
 
@@ -70,7 +73,7 @@ class _KeyNames:
         return sorted(symbols, key=lambda symbol: symbol.value)
 
     def of(self, key: ObjectRelocation) -> str:
-        """That of the variable that the key is, or is part of."""
+        """Return the name of the variable that a key is or is part of, or else SECTION+OFFSET."""
         symbol, address = self._elf.symbols[key.symbol], self._elf.target_of(key) & ~_FLAGS
         if symbol.type == STT_SECTION:
             position = bisect.bisect(self._variables, address, key=lambda variable: variable.value) - 1

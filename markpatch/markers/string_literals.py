@@ -1,4 +1,4 @@
-"""The value of C string literals, from their spelling in the source."""
+"""Converts between C string literals, as they are spelled in source code, and their values."""
 
 import re
 
@@ -13,7 +13,7 @@ _NAMED = dict(zip(b"abfnrtveE", b"\a\b\f\n\r\t\v\x1b\x1b", strict=True))
 
 
 def literal_value(spelling: bytes) -> str:
-    """What printf would see of adjacent literals such as `"%" "l" "u\\n"`."""
+    """Return the string that printf would get from adjacent literals, such as `"%" "l" "u"`."""
     pieces = []
     for match in _LITERAL.finditer(spelling):
         if match["raw"] is None and match["plain"] is None:
@@ -31,5 +31,5 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 
 
 def spelling_of(text: bytes) -> bytes:
-    """A literal whose value is `text`."""
+    """Return a C string literal whose value is `text`."""
     return b'"' + re.sub(rb'["\\]', rb"\\\g<0>", text) + b'"'

@@ -1,4 +1,4 @@
-"""Markers that markpatch.h describes in its table."""
+"""Reads the markers that markpatch.h describes in its table."""
 
 import bisect
 import functools
@@ -20,7 +20,7 @@ MOST_RECORDS = 2_000_000
 
 
 class Record(NamedTuple):
-    """A struct markpatch_record with its offsets followed."""
+    """A struct markpatch_record, with its relative offsets turned into addresses."""
 
     address: int
     kind: int
@@ -34,20 +34,21 @@ class Record(NamedTuple):
 
 
 class MarkerTable(NamedTuple):
-    """All that an image's tables say."""
+    """The contents of an image's marker tables."""
 
     markers: list[Marker]
-    discarded: list[tuple[str, Record]]  # of sites whose code the linker dropped, by marker name
-    unreadable: list[Record]  # too damaged to say whose they are
+    discarded: list[tuple[str, Record]]  # (marker name, record) for the sites whose code the linker dropped
+    unreadable: list[Record]  # the records that are too damaged to name their marker
     places: set[int]  # the addresses of all that the records name: sites, slots and probe pointers
 
 
 def read_table(image: Image) -> MarkerTable:
-    """Read every table of an image."""
+    """Read every marker table of an image."""
     return _TableReader(image).read()
 
 
 def _records(image: Image) -> Iterator[Record]:
+    """Yield the records of every table, after checking the table's bounds."""
     count = 0
     for start, end in table_bounds(image):
         if start == end:
@@ -70,6 +71,8 @@ def _layout(record: Record) -> Layout:
 
 
 class _TableReader:
+    """Groups the records of an image into markers and sites."""
+
     def __init__(self, image: Image) -> None:
         self._image = image
         self._uses: dict[tuple[int, int], list[Record]] = defaultdict(list)
@@ -78,6 +81,7 @@ class _TableReader:
         self._text = functools.cache(self._read_text)
 
     def read(self) -> MarkerTable:
+        """Read all the records, and return the markers that they describe."""
         table = MarkerTable([], [], [], set())
         found: dict[tuple[str, Layout], dict[int, Record]] = defaultdict(dict)
         semaphores: dict[int, list[Semaphore]] = defaultdict(list)
@@ -106,11 +110,12 @@ class _TableReader:
         for (name, layout), by_address in found.items():
             controls = tuple(sorted({record.marker for record in by_address.values()}))
             sites = tuple(self._site(by_address[address]) for address in sorted(by_address))
-            raised = tuple(it for control in controls for it in semaphores.get(control, ()))
+            raised = tuple(semaphore for control in controls for semaphore in semaphores.get(control, ()))
             table.markers.append(Marker(name, layout, sites, controls, controls, raised))
         return table
 
     def _read_name(self, marker: int) -> str | None:
+        """Return the name in the struct markpatch_marker at an address, or None if it cannot be read."""
         field = marker + records.marker_field("name", self._image.pointer_size)
         if not self._image.holds(marker, field + 8 - marker, PF_W):
             return None
@@ -122,6 +127,7 @@ class _TableReader:
         return name.decode(errors="replace") or None
 
     def _read_text(self, address: int) -> str | None:
+        """Return the value of the string literal that is spelled at an address, or None if it cannot be read."""
         try:
             spelling = self._image.string(address)
         except BadFileError:
@@ -130,7 +136,10 @@ class _TableReader:
         return literal_value(spelling)
 
     def _use_of(self, site: Record) -> Record | None:
-        """Uses of one name on lines of the same number are told apart by whose call path they are on."""
+        """Return the USE record that gives a site's format and file.
+
+        Several uses of one name on lines of the same number are told apart by the call path that they are on.
+        """
         uses = self._uses.get((site.marker, site.line))
         if not uses:
             return None
@@ -163,6 +172,7 @@ class _TableReader:
         )
 
     def _branch(self, record: Record, name: IsaName) -> Branch | None:
+        """Return the off and on forms of a site that is one instruction, or None if its record is invalid."""
         isa, at = ISAS[name], record.code
         if at % isa.alignment:
             return None
@@ -172,6 +182,7 @@ class _TableReader:
         return Branch(at, over, isa.nop, record.detail, None) if over and len(over) == len(isa.nop) else None
 
     def _slots(self, record: Record) -> Slots | None:
+        """Return the slots of a site that jumps through a pointer, or None if its record is invalid."""
         pointer_size = self._image.pointer_size
         if not self._image.holds(record.detail, 4 * pointer_size):
             return None
@@ -182,7 +193,7 @@ class _TableReader:
         return Slots(record.detail, call, inline if has_inline else None, self._image.pointer(off))
 
     def _state(self, record: Record, switch: Branch | Slots | None) -> tuple[State | None, str | None]:
-        """The state, or else what is wrong."""
+        """Return (state, None) for a sound site, and (None, what is wrong) for a damaged one."""
         image = self._image
         if switch is None:
             return None, f"its table record at {record.address:#x} is invalid"

@@ -1,7 +1,7 @@
-"""Where an image's marker tables are. c_src/runtime/tables.c does the same.
+"""Finds an image's marker tables. c_src/runtime/tables.c does the same in C.
 
-A note's offsets count from where it was linked, and tools such as patchelf move notes. So a note
-is followed only if a table is where it points. If none is, the table is searched for.
+A note's offsets count from where it was linked, and tools such as patchelf move notes. So a note is followed only if a
+table is where it points. If none is, the table is searched for.
 """
 
 import re
@@ -26,7 +26,10 @@ class Bounds(NamedTuple):
 
 
 def table_bounds(image: Image) -> list[Bounds]:
-    """Each table once. One that cannot be found is given where its note points, for the reader to judge."""
+    """Return the bounds of each marker table.
+
+    For a table that cannot be found, the bounds that its note gives are returned, for the caller to check.
+    """
     notes = [n for n in image.loaded_notes() if (n.owner, n.type) == (records.NOTE_OWNER, records.NOTE_MODULE)]
     claimed = {_claimed_by(image, note): note for note in notes}
     if claimed and isinstance(image, ObjectFile):  # the pieces are not yet gathered
@@ -39,6 +42,7 @@ def table_bounds(image: Image) -> list[Bounds]:
 
 
 def _claimed_by(image: Image, note: Note) -> Bounds:
+    """Return the bounds that a module's note gives for its table."""
     version = int.from_bytes(note.contents[:4], "little")
     if version != records.FORMAT:
         raise BadFileError(
@@ -52,7 +56,7 @@ def _claimed_by(image: Image, note: Note) -> Bounds:
 
 
 def _is_table(image: Image, bounds: Bounds) -> bool:
-    """Whether it starts and ends with a record."""
+    """Return whether a range starts and ends with a plausible record."""
     size = bounds.end - bounds.start
     if size <= 0 or size % records.RECORD.size or bounds.start % 4 or not image.holds(bounds.start, size):
         return False
@@ -60,7 +64,7 @@ def _is_table(image: Image, bounds: Bounds) -> bool:
 
 
 def _is_record(image: Image, address: int) -> bool:
-    """Whether it is of a known kind, and points to a marker that points to a name."""
+    """Return whether the bytes at an address are a record of a known kind, whose marker has a name."""
     kind, _, _, reserved, _, to_marker, *_ = records.RECORD.unpack(image.read(address, records.RECORD.size))
     marker = address + 8 + to_marker
     name_field = marker + records.marker_field("name", image.pointer_size)
@@ -74,7 +78,7 @@ def _is_record(image: Image, address: int) -> bool:
 
 
 def _search(image: Image, claimed: Bounds, note: Note) -> Iterator[Bounds]:
-    """The tables that the note would lead to from somewhere near the start of the image."""
+    """Yield the tables that a moved note could have pointed to from somewhere near the start of the image."""
     low = min(load.address for load in image.loads) + claimed.start - note.position
     for load in image.loads:
         start = max(low, load.address)

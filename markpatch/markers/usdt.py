@@ -1,4 +1,4 @@
-"""Probes that sys/sdt.h describes in notes, in anybody's binary."""
+"""Reads USDT probes from the notes that sys/sdt.h puts in any binary."""
 
 import re
 from collections import defaultdict
@@ -22,21 +22,23 @@ _LONGEST_NOP = 15
 
 
 class UsdtNotes(NamedTuple):
-    """All that a file's USDT notes say."""
+    """The contents of a file's USDT notes."""
 
     markers: list[Marker]
-    discarded: list[tuple[str, int]]  # (name, address) of those that point at no code
-    unreadable: list[int]  # the file offsets of those too damaged to have a name
+    discarded: list[tuple[str, int]]  # (name, address) of the notes that point at no code
+    unreadable: list[int]  # the file offsets of the notes that are too damaged to have a name
 
 
 class _ParsedNote(NamedTuple):
+    """One USDT note, whose name is PROVIDER:PROBE."""
+
     name: str
     address: int  # with any mode bit; 0 if the linker discarded the code
     usdt: Usdt
 
 
 def read_usdt(loaded: Image) -> UsdtNotes:
-    """The probes of an image's file, as markers."""
+    """Read the USDT probes of an image's file, as markers."""
     notes, image = UsdtNotes([], [], []), loaded.stored
     if not isinstance(image, ElfFile) or image.is_debug_file:  # the notes are not loaded
         return notes
@@ -55,7 +57,7 @@ def read_usdt(loaded: Image) -> UsdtNotes:
 
 
 def _descriptors(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
-    """The file offset and contents of each note."""
+    """Yield the file offset and the contents of each note. The contents of a damaged note are empty."""
     if isinstance(elf, ObjectFile):
         notes = elf.section_notes(SECTION)
         yield from ((n.position, n.contents if (n.owner, n.type) == (_OWNER, _TYPE) else b"") for n in notes)
@@ -66,7 +68,10 @@ def _descriptors(elf: ElfFile) -> Iterator[tuple[int, bytes]]:
 
 
 def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """UsdtNotes are found by their headers, not by following sizes, so a wrong size costs one note at most."""
+    """Yield the offset and the contents of each note in a section.
+
+    Notes are found by their headers, not by following their sizes, so a wrong size loses at most one note.
+    """
     headers = list(_HEADER.finditer(data))
     starts = [header.start() for header in headers] + [len(data)]
     if any(data[: starts[0]]):
@@ -79,6 +84,7 @@ def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None) -> _ParsedNote | None:
+    """Parse the contents of a note, or return None if they are damaged."""
     pointer_size = elf.pointer_size
     texts = [text.decode(errors="replace") for text in contents[3 * pointer_size :].split(b"\0", 3)]
     if len(texts) < 4 or not texts[0] or not texts[1]:
@@ -115,7 +121,10 @@ def _site(image: Image, probe: _ParsedNote) -> Site:
 
 
 def _isa(image: Image, pointer: int) -> InstructionSet:
-    """Where no symbol gives the mode, the nop does: that of one mode never begins like another's."""
+    """Return the instruction set of a probe's site.
+
+    Where no symbol gives the mode, the nop does: one mode's nop never begins like another's.
+    """
     architecture = image.architecture
     aligned = [isa for isa in architecture.instruction_sets if pointer % isa.alignment == 0]
     if len(aligned) < 2:

@@ -1,1 +1,1 @@
-"""Our compiled C: the agent and the runtime, from the package or else from a compiler."""
+"""Builds and finds markpatch's compiled C, which comes from the package or else from a compiler."""

@@ -1,4 +1,4 @@
-"""Our freestanding C, linked as blocks that run at any address: the agent, and the resident that has it too."""
+"""Builds our freestanding C as blocks that run at any address: the probe dispatcher, and the tracing agent."""
 
 import functools
 import tempfile
@@ -24,7 +24,7 @@ _FLAGS = (
 
 
 def compile_block(name: str, architecture: Architecture, compiler: Compiler, output: Path) -> None:
-    """Raises CompilerError, also if the compiler builds for another architecture."""
+    """Compile and link one block. Raises CompilerError, also if the compiler builds for another architecture."""
     sources = c_source_dir() / "dispatcher"
     inputs = [*c_files(*BLOCKS[name]), sources / "arch" / f"{architecture.name}.S"]
     flags = [*compiler.flags, *_FLAGS, *architecture.toolchain.freestanding_flags, f"-I{include_dir()}"]
@@ -34,7 +34,10 @@ def compile_block(name: str, architecture: Architecture, compiler: Compiler, out
 
 
 def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
-    """From the package, or else compiled once and cached. `where` is the file that needs it, for messages."""
+    """Return a block from the package, or else compile it once and cache it.
+
+    `where` names the file that needs the block, for error messages.
+    """
     if packaged := packaged_file(architecture.name, name):
         return _opened(packaged)
     why = [
@@ -50,6 +53,7 @@ def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
 
 
 def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
+    """Return a block from the cache. If the cache cannot be used, build the block in a temporary directory."""
     build = functools.partial(compile_block, name, architecture, compiler)
     try:
         return _opened(cached(name, [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)], build))

@@ -1,4 +1,4 @@
-"""Compiled code, kept where only the user can change it: what is here runs inside their programs."""
+"""The cache of compiled code. Only the user may be able to change it, since that code runs inside their programs."""
 
 import fcntl
 import hashlib
@@ -21,9 +21,9 @@ class UnsafeCacheError(RefusedError):
 
 
 def cached(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
-    """The file of this name, which `build` writes at the path that it is given if it is not there yet.
+    """Return the path of a cached file. If it is missing, `build` is first called with a path to write it to.
 
-    The `repr` of `recipe` says all that the file depends on, apart from our C sources.
+    The `repr` of `recipe` must cover all that the file depends on, apart from our C sources.
     """
     key = hashlib.sha256(repr([name, recipe, _source_digests()]).encode()).hexdigest()[:24]
     try:
@@ -46,7 +46,7 @@ def cached(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
 
 
 def identity(compiler: Compiler) -> list[object]:
-    """What changes when a compiler is replaced, for a recipe. In `ccache gcc`, both count."""
+    """Return values, for a recipe, that change when a compiler is replaced. In `ccache gcc`, both programs count."""
     parts: list[object] = [compiler]
     for program in filter(None, map(shutil.which, compiler.program)):
         status = os.stat(program)
@@ -61,6 +61,7 @@ def _source_digests() -> list[tuple[str, bytes]]:
 
 
 def _private_directory() -> Path:
+    """Create the cache's directory if need be and return it. Raises UnsafeCacheError if others could change it."""
     base = os.environ.get("XDG_CACHE_HOME", "")
     parent = Path(os.path.realpath(base if os.path.isabs(base) else os.path.expanduser("~/.cache")))
     root = parent / "markpatch"

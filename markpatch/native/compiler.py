@@ -1,4 +1,4 @@
-"""Choosing and running a C compiler."""
+"""Chooses and runs a C compiler."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from markpatch.errors import RefusedError
 
 
 class CompilerError(RefusedError):
-    """A compiler cannot be run, or has failed. The first line says which, and any others are its own."""
+    """A compiler cannot be run, or has failed. The first line says which, and any others are the compiler's output."""
 
 
 class Compiler(NamedTuple):
@@ -27,12 +27,12 @@ class Compiler(NamedTuple):
 
     @property
     def is_installed(self) -> bool:
-        """Whether its first word is a program."""
+        """Whether the command's first word names a program that exists."""
         return bool(self.program and shutil.which(self.program[0]))
 
 
 def parse_compiler(text: str, source: str = "--cc or $CC") -> Compiler:
-    """`source` is where the user gave it."""
+    """Parse a compiler command. `source` says where the user gave it, for error messages."""
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -44,13 +44,13 @@ def parse_compiler(text: str, source: str = "--cc or $CC") -> Compiler:
 
 
 def users_compiler() -> Compiler | None:
-    """The one in $CC, with its flags."""
+    """Return the compiler in $CC with its flags, if that is set."""
     text = os.environ.get("CC", "").strip()
     return parse_compiler(text, "$CC") if text else None
 
 
 def compilers_for(architecture: Architecture) -> list[Compiler]:
-    """The installed ones that may build for an architecture, best first.
+    """Return the installed compilers that may build for an architecture, best first.
 
     $CC comes without its flags, which are for the user's own builds: -march would tie our code to one processor.
     """

@@ -1,4 +1,4 @@
-"""The runtime library, c_src/runtime."""
+"""Builds the runtime library, libmarkpatch, from c_src/runtime."""
 
 import functools
 import tempfile
@@ -14,12 +14,13 @@ _JOB = "the runtime"
 # The compiler's own flags come after the defaults and before what the runtime cannot do without.
 _DEFAULTS = ("-std=c11", "-O2", "-g", "-U_FORTIFY_SOURCE")  # musl lacks the fortified functions
 _REQUIRED = ("-fPIC", "-fvisibility=hidden", "-fno-lto", "-pthread")
-# Never unloaded, as markers point into it; bound at once, so that a first hit stays out of the loader.
+# The library is never unloaded, since markers point into it. It is bound at once, so that a first hit stays out of the
+# dynamic linker.
 _LINKING = f"-Wl,-soname,{SHARED},-z,nodelete,-z,now"
 
 
 def compile_objects(compiler: Compiler, directory: Path) -> list[Path]:
-    """One in the directory for each source file."""
+    """Compile each source file of the runtime into `directory`, and return the object files."""
     command = [*compiler.program, *_DEFAULTS, f"-I{include_dir()}", *compiler.flags, *_REQUIRED]
     objects = {source: directory / f"{source.stem}.o" for source in c_files("runtime", "recorder")}
     for source, output in objects.items():
@@ -28,12 +29,16 @@ def compile_objects(compiler: Compiler, directory: Path) -> list[Path]:
 
 
 def link_shared(compiler: Compiler, objects: list[Path], output: Path) -> None:
-    """Write libmarkpatch.so."""
+    """Link the object files into libmarkpatch.so."""
     run_tool(_JOB, *compiler.program, *compiler.flags, "-shared", "-pthread", _LINKING, *objects, "-ldl", "-o", output)
 
 
 def link_static(compiler: Compiler, objects: list[Path], output: Path) -> None:
-    """Write libmarkpatch.a. It has one member, or a link would leave out the constructor, which nothing names."""
+    """Link the object files into libmarkpatch.a.
+
+    The archive has a single member. Otherwise a program's link would leave out the constructor, which nothing refers
+    to.
+    """
     whole = objects[0].with_name("libmarkpatch.o")
     plain = [flag for flag in compiler.flags if not flag.startswith(("-fsanitize", "--coverage"))]
     run_tool(_JOB, *compiler.program, *plain, "-r", "-nostdlib", *objects, "-o", whole)
@@ -42,12 +47,12 @@ def link_static(compiler: Compiler, objects: list[Path], output: Path) -> None:
 
 
 def compile_shared(compiler: Compiler, output: Path) -> None:
-    """Write libmarkpatch.so from the sources."""
+    """Build libmarkpatch.so from the sources."""
     with tempfile.TemporaryDirectory(prefix="markpatch-") as scratch:
         link_shared(compiler, compile_objects(compiler, Path(scratch)), output)
 
 
 def cached_runtime(compiler: Compiler) -> Path:
-    """libmarkpatch.so for these sources and this compiler, built now if need be."""
+    """Return the path of libmarkpatch.so for these sources and this compiler, and build it if need be."""
     recipe = [_DEFAULTS, _REQUIRED, _LINKING, identity(compiler)]
     return cached(SHARED, recipe, functools.partial(compile_shared, compiler))

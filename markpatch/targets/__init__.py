@@ -1,1 +1,1 @@
-"""What patching can change. Each is a markpatch.patching.target.Target."""
+"""The things that can be patched: linked files, object files and processes."""
