@@ -1,7 +1,7 @@
-"""The registry of architectures. All that markpatch knows of one is in its folder (docs/architecture.md).
+"""The registry of architectures. All that markpatch knows of each is in its own folder (docs/architecture.md).
 
-This module gives what `list` needs, and imports no disassembler. `markpatch.arch.code` gives the
-decoders, encoders and stubs of the same architectures.
+This module gives what `list` needs, and imports no disassembler. `markpatch.arch.code` gives the decoders, encoders and
+stubs of the same architectures.
 """
 
 import os
@@ -21,11 +21,12 @@ ISAS: dict[IsaName, InstructionSet] = {
 
 
 def architecture_of(machine: int, pointer_size: int) -> Architecture | None:
-    """The one that an ELF header's machine and word size stand for, if it is supported."""
-    return next((it for it in ARCHITECTURES if (it.machine, it.pointer_size) == (machine, pointer_size)), None)
+    """Return the architecture for an ELF machine number and a pointer size, if it is supported."""
+    matches = (arch for arch in ARCHITECTURES if (arch.machine, arch.pointer_size) == (machine, pointer_size))
+    return next(matches, None)
 
 
 def architecture_of_host(machine: str | None = None) -> Architecture | None:
-    """The one that `uname -m` gives this name, if it is supported. The default is the running kernel's."""
+    """Return the architecture for a name from `uname -m`, if it is supported. The default is the running kernel's."""
     name = machine or os.uname().machine
-    return next((it for it in ARCHITECTURES if re.fullmatch(it.toolchain.host_names, name)), None)
+    return next((arch for arch in ARCHITECTURES if re.fullmatch(arch.toolchain.host_names, name)), None)

@@ -1,4 +1,4 @@
-"""What the decoders' searches for addresses in undecoded code share."""
+"""Helpers for searching undecoded code for the places that may form an address."""
 
 import bisect
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ ANCHOR_REACH = 4200  # how far a section anchor may be from a variable, or a lit
 
 
 class Near:
-    """The addresses from a little before to a little after any of some given ones."""
+    """The set of addresses that lie from `before` bytes below to `after` bytes above any of some given ones."""
 
     def __init__(self, addresses: Iterable[int], before: int, after: int) -> None:
         self._sorted = sorted(addresses)
@@ -23,12 +23,15 @@ class Near:
 
 
 def words(code: bytes, phase: int) -> Iterable[int]:
-    """The signed 32-bit words from byte `phase` on."""
+    """Return some bytes as signed 32-bit words, from the offset `phase` on."""
     return memoryview(code)[phase : phase + (len(code) - phase) // 4 * 4].cast("i") if len(code) >= phase + 4 else ()
 
 
 def fields_leading_near(block: Block, phases: Iterable[int], near: Near, origin: int | None) -> Iterator[int]:
-    """Where a 32-bit field leads near, counted from `origin`, or with None, from the field's end."""
+    """Yield the address of each 32-bit field whose value, added to `origin`, is in `near`.
+
+    With no origin, a field counts from its own end. `phases` are the byte offsets, modulo 4, at which fields may start.
+    """
     start, code = block
     low, high = near.low, near.high
     for phase in phases:

@@ -1,11 +1,11 @@
-"""Assembling with keystone, trusting nothing that capstone does not read back.
+"""Assembles text with keystone, and trusts only what capstone decodes back.
 
-keystone cannot be installed on Arm or musl hosts, so only `patch` needs it. The encoders take their fixed
-instructions from each folder's assembled.json. To add one there, give it an empty value and run
-`python -m markpatch.arch.assembler`.
+keystone cannot be installed on Arm or musl hosts, so only `patch` needs it. The encoders take their fixed instructions
+from each folder's assembled.json. To add one there, give it an empty value and run `python -m
+markpatch.arch.assembler`.
 
-keystone reports no error when it wraps a far target, and it mis-encodes some instructions that are
-relative to the program counter. So it is never given an address: whatever holds one is filled in afterwards.
+keystone reports no error when it wraps a far target, and it mis-encodes some instructions that are relative to the
+program counter. So it is never given an address: whatever holds one is filled in afterwards.
 """
 
 import contextlib
@@ -28,13 +28,13 @@ _NO_KEYSTONE = (
 
 
 class Assembler:
-    """keystone, in a process of its own."""
+    """A connection to keystone, which runs in a process of its own."""
 
     def __init__(self, worker: "subprocess.Popen[str]") -> None:
         self._worker = worker
 
     def assemble(self, isa: IsaName, text: str) -> bytes:
-        """What keystone makes of some text at address 0, unchecked. That may be nothing."""
+        """Assemble some text at address 0, and return keystone's bytes unchecked. They may be empty."""
         worker = self._worker
         assert worker.stdin and worker.stdout and worker.stderr
         if worker.returncode is not None:
@@ -49,13 +49,13 @@ class Assembler:
         return bytes.fromhex(code)
 
     def fixed(self, isa: IsaName, text: str) -> bytes:
-        """One instruction that does not depend on its address, spelled as capstone spells it."""
+        """Assemble one instruction that does not depend on its address. It must be spelled as capstone spells it."""
         return ENCODERS[isa].reading_as(self.assemble(isa, text), text)
 
 
 @contextlib.contextmanager
 def start_assembler() -> Iterator[Assembler]:
-    """Raises RefusedError on a host without keystone."""
+    """Start keystone's process for the length of a `with` block. Raises RefusedError on a host without keystone."""
     if importlib.util.find_spec("keystone") is None:
         raise RefusedError(_NO_KEYSTONE)
     command, pipe = [sys.executable, "-P", str(Path(__file__).with_name("keystone_worker.py"))], subprocess.PIPE
@@ -67,7 +67,7 @@ def start_assembler() -> Iterator[Assembler]:
 
 
 def rewrite_tables() -> None:
-    """Assemble every instruction in the tables again."""
+    """Assemble every instruction in the assembled.json files again, and rewrite those files."""
     with start_assembler() as assembler:
         for path in {encoder.table_path for encoder in ENCODERS.values()}:
             tables = json.loads(path.read_text())

@@ -1,4 +1,4 @@
-"""How an instruction set's code makes system calls, so that a trace can find those that it must see coming."""
+"""Describes how an instruction set's code makes system calls, so that a trace can find the ones it must watch."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -7,23 +7,25 @@ from markpatch.arch.interface import InstructionSet
 
 
 class CallForm(NamedTuple):
-    """One way to enter the kernel."""
+    """One instruction sequence that enters the kernel."""
 
     pattern: bytes  # a regular expression, whose first group is the instruction
     number: str  # the register that selects the call
 
 
 class CallSites(NamedTuple):
-    """Those of one instruction set."""
+    """The byte patterns, registers and numbers of the system calls of one instruction set."""
 
     isa: InstructionSet
     forms: tuple[CallForm, ...]
-    arguments: tuple[str, ...]  # the registers of the first four
+    arguments: tuple[str, ...]  # the registers of the first four arguments
     load_of: Callable[[int], bytes]  # gives a regular expression for putting a number in a register
-    passing: Callable[[int], bytes]  # and one for making a small number the first argument of a function
-    passed_number: bytes  # and this is one for the instruction with which a wrapper takes the number from its caller
+    # gives a regular expression for passing a small number as a function's first argument
+    passing: Callable[[int], bytes]
+    # a regular expression for the instruction with which a wrapper takes the number from its caller
+    passed_number: bytes
     watched: Mapping[str, int]  # the calls that c_src/tracing_agent/watching.c acts on, by the kernel's names
-    timed_waits: Mapping[str, int]  # those that go on as restart_syscall after a stop, apart from futex
+    timed_waits: Mapping[str, int]  # the calls that continue as restart_syscall after a stop, other than futex
     munlock: int
     mremap: int
     zeroing: bytes = b""  # an instruction that is too short for a jump, and only clears the first argument

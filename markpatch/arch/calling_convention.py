@@ -1,4 +1,4 @@
-"""Where a function finds its arguments, and leaves its result."""
+"""Describes where a function finds its arguments and leaves its result."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,28 +7,28 @@ from markpatch.model import Memory, Place, Register
 
 
 class ArgumentKind(NamedTuple):
-    """What decides where an argument goes."""
+    """The properties of an argument's type that decide where it is passed."""
 
     size: int
     is_float: bool = False
 
 
 class CallingConvention(NamedTuple):
-    """That of functions with a prototype, for arguments that are integers, pointers or doubles.
+    """The convention for functions with a prototype, whose arguments are integers, pointers or doubles.
 
     Registers have the names that a USDT note would give them.
     """
 
     pointer_size: int
-    stack: str
+    stack: str  # the stack pointer
     result: str
-    integers: tuple[str, ...] = ()
+    integers: tuple[str, ...] = ()  # the registers for integer and pointer arguments, in order
     floats: tuple[str, ...] = ()
-    first_on_stack: int = 0  # from the stack pointer at the function's entry
+    first_on_stack: int = 0  # the offset of the first stack argument from the stack pointer at the function's entry
     aligns_pairs: bool = False  # a value of two words starts at an even register, or an even word of the stack
 
     def places(self, kinds: Iterable[ArgumentKind], pushed: int) -> Iterator[Place]:
-        """At the entry of a function that takes these, once it has pushed so many bytes."""
+        """Yield the location of each argument at a function's entry, after the function has pushed `pushed` bytes."""
         integers = floats = stacked = 0
         for size, is_float in kinds:
             words = -(-size // self.pointer_size)

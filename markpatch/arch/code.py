@@ -1,7 +1,7 @@
-"""The decoder, the encoder, the stubs and the syntax of every instruction set in the registry.
+"""The registry of each instruction set's decoder, encoder, stubs and syntax.
 
-They are apart from the rest of the registry because importing capstone takes a quarter as long
-as all of `list` on a large file.
+This is separate from `markpatch.arch` because importing capstone takes a quarter as long as all of `list` on a large
+file.
 """
 
 import importlib
@@ -18,7 +18,7 @@ from markpatch.model import IsaName
 
 
 def _from_folders(module: str, variable: str) -> dict[IsaName, Any]:
-    """What a module of each architecture's folder lists in a variable, by instruction set."""
+    """Collect, by instruction set, the objects that one module of each architecture's folder lists in a variable."""
     folders = dict.fromkeys(type(architecture).__module__ for architecture in ARCHITECTURES)
     lists = (getattr(importlib.import_module(f"{folder}.{module}"), variable) for folder in folders)
     return {item.isa.name: item for items in lists for item in items}
@@ -31,23 +31,26 @@ CALL_SITES: dict[IsaName, CallSites] = _from_folders("call_sites", "CALL_SITES")
 
 
 def syntax_of(isa: IsaName) -> Syntax:
-    """Only `patch` pays for importing these."""
+    """Return the assembly syntax of an instruction set. It is imported on demand, since only `patch` needs it."""
     syntax: Syntax = _from_folders("syntax", "SYNTAXES")[isa]
     return syntax
 
 
 def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:
-    """The instruction at the start of `code`, and any that it governs, in the neutral form; none if it is unknown."""
+    """Decode the instruction at the start of `code`, with the rest of its IT block if it opens one.
+
+    The list is empty if the instruction is unknown.
+    """
     return DECODERS[isa].lift(code, address)
 
 
 def disassemble(isa: IsaName, code: bytes, address: int) -> list[Disassembled]:
-    """The instructions as text, up to the first that is unknown."""
+    """Disassemble some code, up to the first instruction that is unknown."""
     return DECODERS[isa].disassemble(code, address)
 
 
 def confirm_site(isa: IsaName, code: bytes, address: int, target: int | None) -> Disassembled | None:
-    """Decode a site's bytes; None unless they are one branch to `target`, or with no target, idle."""
+    """Decode a site's bytes, or return None unless they are one branch to `target`, or with no target one nop."""
     decoder = DECODERS[isa]
     lines = decoder.disassemble(code, address)
     if len(lines) != 1 or lines[0].size != len(code):

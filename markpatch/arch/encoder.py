@@ -1,4 +1,4 @@
-"""What markpatch needs of an instruction set to write jumps and barriers, and to move code."""
+"""The interface through which markpatch writes jumps and barriers, and relocates instructions."""
 
 import abc
 import inspect
@@ -20,13 +20,13 @@ class CannotEncodeError(Exception):
 
 
 class Encoder(abc.ABC):
-    """Writes the code of one instruction set. Whatever it computes, it decodes again."""
+    """Writes the code of one instruction set. Every encoding that it computes is decoded again as a check."""
 
     jump_size: int
-    short_jump_size: int | None = None  # of a shorter jump, that reaches only nearby padding
-    filler: bytes  # for bytes that nothing runs
+    short_jump_size: int | None = None  # the size of a shorter jump, which reaches only nearby padding
+    filler: bytes  # fills bytes that are never executed
     barriers: ClassVar[dict[Barrier, str]]
-    keystone_settings: tuple[str, str]  # the names of its constants for this set
+    keystone_settings: tuple[str, str]  # the names of keystone's architecture and mode constants
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
@@ -35,122 +35,124 @@ class Encoder(abc.ABC):
         self.table: dict[str, str] = json.loads(self.table_path.read_text())[self.isa.name]
 
     def fixed(self, text: str) -> bytes:
-        """An instruction that keystone has assembled ahead of time."""
+        """Return the bytes of an instruction that keystone has assembled ahead of time, into assembled.json."""
         return bytes.fromhex(self.table[text])
 
     def with_operand_bits(self, template: str, bits: int, text: str) -> bytes:
-        """The instruction `text`, which is a fixed one with some bits of its operands flipped."""
+        """Return the instruction `text`, made by flipping some operand bits of the fixed instruction `template`."""
         return self.reading_as(flipped(self.fixed(template), bits), text)
 
     def reads_as(self, code: bytes, text: str) -> bool:
-        """Whether capstone decodes the bytes as just this instruction."""
-        return [(line.size, _plain(str(line))) for line in self.decoder.disassemble(code, 0)] == [
-            (len(code), _plain(text))
-        ]
+        """Return whether capstone decodes some bytes as exactly the instruction `text`."""
+        decoded = [(line.size, _plain(str(line))) for line in self.decoder.disassemble(code, 0)]
+        return decoded == [(len(code), _plain(text))]
 
     def reading_as(self, code: bytes, text: str) -> bytes:
-        """The same bytes, once they have been confirmed to be this instruction."""
+        """Return `code` if it decodes as the instruction `text`, and else raise CannotEncodeError."""
         if not self.reads_as(code, text):
             raise CannotEncodeError(f"`{text}` does not decode as it was meant")
         return code
 
     def confirmed(self, code: bytes, at: int, transfer: Transfer, target: int) -> bytes:
-        """The same bytes, once they have been confirmed to be this branch."""
+        """Return `code` if it decodes at `at` as a jump or call to `target`, and else raise CannotEncodeError."""
         shift = shift_above_zero(at, target)
-        found = [(it.code, it.transfer, it.target) for it in self.decoder.lift(code, at + shift)[:1]]
+        found = [(branch.code, branch.transfer, branch.target) for branch in self.decoder.lift(code, at + shift)[:1]]
         if found != [(code, transfer, target + shift)]:
             raise CannotEncodeError(f"a branch from {at:#x} to {target:#x} does not decode as it was meant")
         return code
 
     def barrier(self, kind: Barrier) -> bytes:
-        """The cheapest instruction that orders those accesses."""
+        """Return the cheapest instruction that orders one kind of access."""
         return self.fixed(self.barriers[kind])
 
     def with_ordering(self, instruction: Instruction) -> bytes | None:
-        """The acquiring form of a load, or the releasing form of a store, if it has one of the same size."""
+        """Return the acquire form of a load, or the release form of a store, if there is one of the same size."""
         return None
 
     def split_store(self, instruction: Instruction, index: int) -> bytes:
-        """One of the two stores that an instruction makes of a pair of registers."""
+        """Return store number `index` of the two that an instruction makes of a pair of registers."""
         raise CannotEncodeError(f"`{instruction.text}` cannot be split into two stores")
 
     @abc.abstractmethod
     def jump(self, source: int, target: int) -> bytes:
-        """A direct jump of `jump_size` bytes that changes no register or flag."""
+        """Return a direct jump of `jump_size` bytes that changes no register or flag."""
 
     def short_jump(self, source: int, target: int) -> bytes:
-        """The same in `short_jump_size` bytes."""
+        """Return a direct jump of `short_jump_size` bytes that changes no register or flag."""
         raise CannotEncodeError("there is no short jump")
 
     def retarget(self, branch: Instruction, target: int) -> bytes:
-        """A direct jump with another target, in the same place and of the same size."""
+        """Return a direct jump of the same address, size and condition as `branch`, but with another target."""
         raise CannotEncodeError("it has no form of that size that reaches far")
 
     def copy(self, instruction: Instruction) -> bytes:
-        """The instruction as it is, after whatever it needs to keep its condition elsewhere."""
+        """Return an instruction's bytes, preceded by whatever it needs to keep its condition at another address."""
         return instruction.code
 
     def page_dependent(self, code: bytes, at: int) -> list[int]:
-        """The addresses of those of some instructions that depend on their place within a page."""
+        """Return the addresses of the instructions in some code that depend on their offset within a page."""
         return []
 
     @abc.abstractmethod
     def relocate(self, instruction: Instruction, at: int) -> bytes:
-        """Code for address `at` that does what the instruction, which is not a call, did where it was."""
+        """Return code for address `at` that does what an instruction did where it was. It must not be a call."""
 
-    # A call must leave the return address that it always did. So the place of instructions that end in
-    # one is taken by a call to their copy, and the copy ends in a jump.
+    # A displaced call must still leave its original return address. So displaced instructions that end in a call are
+    # replaced by a call to their copy, and the copy ends in a jump.
 
     @abc.abstractmethod
-    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
-        """Raises CannotEncodeError unless such instructions can move together."""
+    def check_movable_call(self, displaced: Sequence[Instruction], checks_pads: bool) -> None:
+        """Raise CannotEncodeError unless some instructions that end in a call can be displaced together."""
 
     @abc.abstractmethod
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
-        """A direct call of `jump_size` bytes, to code in the set `mode`."""
+        """Return a direct call of `jump_size` bytes, to code in the instruction set `mode`."""
 
     @abc.abstractmethod
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
-        """A jump to where the call led."""
+        """Return a jump, for address `at`, to the target of a call."""
 
     def hide_return_address(self) -> bytes:
-        """What keeps the call to the copy from disturbing what runs before the moved call."""
+        """Return code that undoes the call to the copy, so that the instructions before the call run as they did."""
         return b""
 
     @abc.abstractmethod
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
-        """What makes the return address again, just before the jump, if it was hidden or may have been lost."""
+        """Return code that sets up a displaced call's original return address, to run just before the jump."""
 
-    # Where jumps lead both to a nop and to the call after it, both ways come to the copy through the one
-    # call that takes their place. Each first leaves a sign in a flag, which no callee takes as input.
+    # Where jumps lead both to a nop and to the call after it, both paths reach the copy through the one call that
+    # replaces them. Each path first sets a processor flag its own way. No callee takes that flag as input.
 
     flag_for_nop: bytes | None = None  # fits in the place of the shortest nop
     flag_for_call: bytes
 
     def jump_on_call_flag(self, source: int, target: int) -> bytes:
-        """A jump that is taken if the way led straight to the call."""
+        """Return a jump that is taken if the flag shows that control came straight to the call."""
         raise CannotEncodeError("there is no flag to spare")
 
 
 def shift_above_zero(*addresses: int) -> int:
-    """Whole pages to add to them before decoding. In a process, a room can lie below its module's address 0."""
+    """Return the whole pages to add to some addresses so that none is negative, which capstone needs.
+
+    In a process, a scratch region can lie below its module's address 0.
+    """
     return -(min(0, *addresses) & -0x1000)
 
 
 def in_range(field: int | None, source: int, target: int) -> int:
-    """A branch's field, from `signed_field`."""
+    """Return a branch's field from `signed_field`, or raise CannotEncodeError if the target was out of range."""
     if field is None:
         raise CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
     return field
 
 
 def flipped(code: bytes, bits: int) -> bytes:
-    """An instruction with these bits flipped. The first byte has the lowest."""
+    """Return an instruction with some bits flipped. The bits are numbered as in a little-endian integer."""
     return (int.from_bytes(code, "little") ^ bits).to_bytes(len(code), "little")
 
 
 def _plain(text: str) -> list[str | int]:
-    """Without the differences of spelling: instruction width, number base, a zero offset."""
+    """Split an instruction into tokens, ignoring differences of spelling: width, number base, a zero offset."""
     text = re.sub(r", #-?(0x)?0\]", "]", text.replace(".w ", " "))
     words = re.findall(r"[][!-]|[\w.]+", text)
     return [int(word, 0) if re.fullmatch(r"0x[0-9a-f]+|[1-9]?\d+", word) else word for word in words]

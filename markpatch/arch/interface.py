@@ -1,4 +1,4 @@
-"""What the rest of markpatch may know of an architecture without decoding its code."""
+"""The interface to an architecture and its instruction sets, for all that needs no disassembler."""
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ Reader = Callable[[int, int], bytes]  # from an address and a size to as many of
 
 
 class RelocationTypes(NamedTuple):
-    """Those that fill a word with an address."""
+    """The types of the dynamic relocations that store an address."""
 
     relative: int
     absolute: int
@@ -26,7 +26,7 @@ class Columns(NamedTuple):
     stack: int
     pc: int
     return_address: int
-    pc_is_readable: bool  # by an expression, in every unwinder
+    pc_is_readable: bool  # whether every unwinder lets a DWARF expression read the program counter
 
 
 class LandingPads(NamedTuple):
@@ -39,13 +39,13 @@ class LandingPads(NamedTuple):
 
 
 class Toolchain(NamedTuple):
-    """How C is compiled for an architecture."""
+    """The compiler names and flags with which C is built for an architecture."""
 
     triple: str  # its cross compiler is TRIPLE-gcc
     host_names: str  # a regular expression for what `uname -m` calls it
-    freestanding_flags: tuple[str, ...]  # above all, they keep the agent's C out of the vector registers
-    sibling: str | None = None  # the architecture whose compiler can build for this one too, and
-    sibling_flag: str = ""  # the flag that makes it do so
+    freestanding_flags: tuple[str, ...]  # above all, they keep the probe dispatcher's C out of the vector registers
+    sibling: str | None = None  # the architecture whose compiler can also build for this one
+    sibling_flag: str = ""  # the flag that makes that compiler do so
 
 
 class KeyForm(NamedTuple):
@@ -65,14 +65,14 @@ class IndexRow(NamedTuple):
 
 
 class IndexRules(NamedTuple):
-    """How a row of that index unwinds its code."""
+    """The rules by which a row of an unwind index unwinds its code."""
 
-    instructions: bytes  # one string of them can follow another
-    personality: int | None = None  # the routine that reads its language-specific data
+    instructions: bytes  # unwind instructions, which can be concatenated
+    personality: int | None = None  # the address of the personality routine, which reads the language-specific data
 
 
 class AddedRow(NamedTuple):
-    """A new row for that index."""
+    """A new row for an unwind index."""
 
     start: int
     entry: int | None  # the address of what `UnwindIndex.entry` gave; None if the code cannot be unwound
@@ -86,7 +86,7 @@ class SavedAt(NamedTuple):
 
 
 class UnwindIndex(abc.ABC):
-    """A table that programs of an architecture unwind by, in place of .eh_frame."""
+    """The format of a table, such as .ARM.exidx, by which programs unwind in place of .eh_frame."""
 
     segment_type: int
     row_size: int
@@ -94,7 +94,7 @@ class UnwindIndex(abc.ABC):
 
     @abc.abstractmethod
     def rows(self, read: Reader, address: int, size: int) -> Iterator[IndexRow]:
-        """The rows of the table at an address."""
+        """Yield the rows of the table at an address."""
 
     @abc.abstractmethod
     def rules_of(self, read: Reader, row: IndexRow) -> IndexRules:
@@ -102,23 +102,32 @@ class UnwindIndex(abc.ABC):
 
     @abc.abstractmethod
     def popping(self, base: int, size: int, saved: Sequence[SavedAt]) -> bytes:
-        """Return instructions that take down a frame of `size` bytes above the register `base`, as `saved` counts."""
+        """Return unwind instructions that pop a frame of `size` bytes above the register `base`.
+
+        `saved` gives the registers to restore, by their offsets from `base`.
+        """
 
     @abc.abstractmethod
     def before_return(self, mnemonic: str, operands: str) -> bytes | None:
-        """Return instructions for a thread that is about to run this machine instruction, if that is a return."""
+        """Return unwind instructions for a thread that is about to run a machine instruction, if that is a return."""
 
     @abc.abstractmethod
     def past_the_stub(self, base: int) -> bytes | None:
-        """Return instructions that lead from markpatch_enter past the stub's pushes, if `base` is its frame's."""
+        """Return unwind instructions from markpatch_enter past the stub's pushes, if `base` is its frame register."""
 
     @abc.abstractmethod
     def whole_row(self, rules: IndexRules | None) -> bytes | None:
-        """Return a row, less its start, that holds the rules itself, if they fit. With None it cannot be unwound."""
+        """Return a row that holds its rules inline, with its start left zero, or None if the rules do not fit.
+
+        With no rules, the row says that its code cannot be unwound.
+        """
 
     @abc.abstractmethod
     def entry(self, rules: IndexRules, address: int) -> bytes:
-        """Return the entry for an address. With a personality routine, the language-specific data must follow it."""
+        """Return an entry to be stored at an address.
+
+        If it has a personality routine, that routine's data must follow.
+        """
 
     @abc.abstractmethod
     def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
@@ -129,14 +138,14 @@ class StoppedThread(Protocol):
     """The registers of a thread that ptrace has stopped, by their offsets in the host's struct user."""
 
     def read(self, offset: int) -> int:
-        """One register, as a signed number."""
+        """Return the register at an offset, as a signed number."""
 
     def write(self, offset: int, value: int) -> None:
-        """Change one register."""
+        """Set the register at an offset."""
 
 
 class InstructionSet(abc.ABC):
-    """One way of encoding code. An architecture may have several modes, each of which is a set."""
+    """One encoding of instructions. An architecture may have several, such as Arm and Thumb-2."""
 
     name: IsaName
     alignment: int  # of an instruction
@@ -149,7 +158,7 @@ class InstructionSet(abc.ABC):
     mapping_letter: str | None = None  # of the symbols, such as $x, that mark where its code starts
     has_data_in_code = False  # whether compilers put constants among its instructions
 
-    # The calling convention, in the register names of the neutral form.
+    # The calling convention, with registers named as in `Instruction`.
     argument_registers: tuple[str, ...]
     stack_arguments = 0  # how many words of the stack are taken for arguments, before those registers
     preserved_registers: frozenset[str]
@@ -167,34 +176,34 @@ class InstructionSet(abc.ABC):
 
     @property
     def other_mode(self) -> IsaName:
-        """The set that a direct branch which changes modes arrives in."""
+        """The instruction set that a mode-changing direct branch, such as blx, arrives in."""
         return next((isa.name for isa in self.architecture.instruction_sets if isa is not self), self.name)
 
     @abc.abstractmethod
     def branch(self, source: int, target: int) -> bytes | None:
-        """The direct branch that may replace a site in running code; None if out of range."""
+        """Return the direct branch that may replace a site in running code, or None if the target is out of range."""
 
     def idle(self, source: int, target: int) -> bytes:
-        """What a site that can branch to `target` holds while it is off."""
+        """Return the bytes that a site which can branch to `target` holds while it is off."""
         return self.nop
 
     def key_forms(self, source: int, target: int) -> list[KeyForm]:
-        """What the site of one of the kernel's static keys may hold."""
+        """Return the pairs of instructions that the site of a kernel static key may hold."""
         return [KeyForm(self.nop, self.branch(source, target))]
 
     def thunk_register(self, function: str) -> str | None:
-        """The register that a function of this name jumps through, if it only stands for an indirect branch."""
+        """If a function's name is that of a retpoline thunk, return the register that it jumps through."""
         return None
 
 
 class Architecture(abc.ABC):
-    """One ELF machine."""
+    """One ELF machine type, with all that markpatch knows of it."""
 
-    name: str  # also of its header and its assembly file
-    title: str  # in a sentence
+    name: str  # also the name of its header and its assembly file
+    title: str  # its name in messages
     machine: int
     pointer_size: int
-    largest_page: int  # that any of its kernels uses
+    largest_page: int  # the largest page size that any of its kernels uses
     modes: tuple[type[InstructionSet], ...]  # the first is the one that code is in if nothing says otherwise
 
     relocations: RelocationTypes
@@ -209,31 +218,35 @@ class Architecture(abc.ABC):
 
     def __init__(self) -> None:
         self.instruction_sets = tuple(mode(self) for mode in self.modes)
-        self.mode_mask = max(isa.mode_bit for isa in self.instruction_sets)  # of the bits of a code pointer
+        # the bits of a code pointer that choose the instruction set
+        self.mode_mask = max(isa.mode_bit for isa in self.instruction_sets)
         self.mappings = {isa.mapping_letter: isa.name for isa in self.instruction_sets if isa.mapping_letter}
 
     def isa_of_pointer(self, pointer: int) -> InstructionSet:
-        """The set that a call through this pointer arrives in."""
+        """Return the instruction set that a call through a pointer arrives in."""
         return next(isa for isa in self.instruction_sets if isa.mode_bit == pointer & self.mode_mask)
 
     def isa_of_width(self, width: int) -> InstructionSet:
-        """The set of a site whose record gives this instruction width."""
+        """Return the instruction set of a site whose table record gives this instruction width."""
         return next((isa for isa in self.instruction_sets if len(isa.nop) == width), self.instruction_sets[0])
 
     @abc.abstractmethod
     def parse_place(self, text: str) -> Place | None:
-        """Where a USDT operand in the assembler's syntax is; None unless the form is understood for certain."""
+        """Parse the location of a USDT operand, or return None unless its form is understood for certain."""
 
     def is_written_whole(self, address: int, size: int) -> bool:
-        """Whether no thread can see a write of several bytes through /proc/PID/mem half made."""
+        """Return whether a write of several bytes through /proc/PID/mem is atomic for other threads."""
         return False
 
     def undo_interruption(self, thread: StoppedThread) -> None:  # noqa: B027 - most have nothing to do
-        """On a host of this architecture: have a system call restart that a stop has made fail with EINTR."""
+        """Make a system call restart, if a ptrace stop made it fail with EINTR.
+
+        The host must be of this architecture.
+        """
 
 
 def signed_field(distance: int, bits: int, scale: int) -> int | None:
-    """A distance as a two's complement field that counts units of `scale`, if it fits."""
+    """Encode a distance as a two's complement field of `bits` bits in units of `scale`, or None if it does not fit."""
     units, remainder = divmod(distance, scale)
     if remainder or not -(1 << bits - 1) <= units < 1 << bits - 1:
         return None

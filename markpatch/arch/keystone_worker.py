@@ -1,7 +1,7 @@
-"""A script that runs keystone, which ends its process on some bad input, and loops for ever on other.
+"""A script that runs keystone in a process of its own, since some bad input makes keystone exit or loop for ever.
 
-Each line that it reads is a JSON list: the names of keystone's two constants for an instruction set, and some text.
-It answers with a JSON list of the bytes in hexadecimal, and of an error or null.
+Each line that it reads is a JSON list: the names of keystone's two constants for an instruction set, and some text. It
+answers with a JSON list of the bytes in hexadecimal, and of an error or null.
 """
 
 import json

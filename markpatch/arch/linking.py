@@ -1,4 +1,4 @@
-"""What a linker does for each type of relocation in an object file."""
+"""Describes what a linker does for each type of relocation in an object file."""
 
 import abc
 import enum
@@ -12,7 +12,7 @@ _PAGE = 0x1000
 
 
 class Bits(NamedTuple):
-    """A run of a number's bits, and its place in an instruction whose first byte has the lowest bits."""
+    """A run of bits of a number, and its position in an instruction that is read as a little-endian integer."""
 
     low: int  # in the number
     width: int
@@ -21,25 +21,25 @@ class Bits(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """Where an instruction or a word of data holds a number."""
+    """The bits in which an instruction or a word of data holds a number."""
 
     size: int  # the bytes that it is spread over
     parts: tuple[Bits, ...]
 
     @classmethod
     def whole(cls, size: int) -> "Field":
-        """A number that has some bytes to itself."""
+        """Return the field that takes up `size` whole bytes."""
         return cls(size, (Bits(0, 8 * size, 0),))
 
     def read(self, code: bytes) -> int:
-        """The number, as a signed one."""
+        """Return the signed number that the field holds in some code."""
         word = int.from_bytes(code[: self.size], "little")
         number = sum((word >> part.position & (1 << part.width) - 1) << part.low for part in self.parts)
         sign = 1 << max(part.low + part.width for part in self.parts) - 1
         return (number ^ sign) - sign
 
     def write(self, code: bytes, number: int) -> bytes:
-        """The field's bytes with as much of a number as it has room for."""
+        """Return the field's bytes with a number stored in them. Bits that do not fit are dropped."""
         word = int.from_bytes(code[: self.size], "little")
         for part in self.parts:
             mask = (1 << part.width) - 1
@@ -52,9 +52,9 @@ class Formula(enum.Enum):
 
     ABSOLUTE = enum.auto()
     RELATIVE = enum.auto()  # the distance from the field
-    BRANCH = enum.auto()  # the same, but it may lead to a linker's stub
+    BRANCH = enum.auto()  # like RELATIVE, but it may lead to a linker's stub
     PAGES = enum.auto()  # the distance between the two pages
-    FROM_GOT = enum.auto()
+    FROM_GOT = enum.auto()  # the distance from the GOT
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class RelocationKind:
         return self.formula is Formula.ABSOLUTE and (self.cut_at is None or 1 << self.cut_at > _PAGE)
 
     def number(self, target: int, place: int, got: int = 0) -> int:
-        """What the field at `place` is to hold. `target` includes the addend."""
+        """Return the number that a field at the address `place` is to hold. `target` includes the addend."""
         if self.formula is Formula.PAGES:
             return (target & -_PAGE) - (place & -_PAGE)
         origins = {Formula.ABSOLUTE: 0, Formula.FROM_GOT: got}
@@ -88,7 +88,7 @@ class RelocationKind:
         return number if self.cut_at is None else number % (1 << self.cut_at)
 
     def fits(self, number: int) -> bool:
-        """Whether nothing of a number is lost in the field."""
+        """Return whether the field can hold a number without loss."""
         lost = self.field.read(self.field.write(bytes(self.field.size), number)) - number
         return not (lost if self.cut_at is None else lost % (1 << self.cut_at))
 
@@ -103,18 +103,18 @@ class BranchField(NamedTuple):
 class Linking(abc.ABC):
     """The relocations of one architecture's object files."""
 
-    has_addends: bool  # in the relocations; otherwise the fields hold them
+    has_addends: bool  # whether addends are in the relocations (RELA), as opposed to in the fields (REL)
     kinds: Mapping[int, RelocationKind]
-    thread_local: Collection[int] = ()  # those of the other types that concern one instruction alone
+    thread_local: Collection[int] = ()  # the thread-local types, not in `kinds`, that concern only one instruction
     sequence_tail = 0  # a linker may rewrite instructions that start this many bytes after any other type's place
     counts_from_end = False  # whether an operand's distance counts from the end of its instruction
     unwind_sections: tuple[str, ...] = ()  # how the names of the architecture's own unwind tables start
 
     @abc.abstractmethod
     def branch_field(self, isa: IsaName, code: bytes) -> BranchField:
-        """For the bytes of one direct jump or call."""
+        """Return the relocation type and the offset of the target field, given the bytes of a direct jump or call."""
 
     def fill(self, type: int, code: bytes, target: int, place: int, mode_bit: int | None, got: int = 0) -> bytes:
-        """The bytes of a field, from those that are there. `mode_bit` is given if the target is a function."""
+        """Apply a relocation to the bytes of its field. `mode_bit` is given if the target is a function."""
         kind = self.kinds[type]
         return kind.field.write(code, kind.number(target, place, got))

@@ -1,4 +1,7 @@
-"""One form for the instructions of every set. Nothing above `arch` sees a disassembler's view."""
+"""The neutral form: an intermediate representation of the instructions of every instruction set.
+
+Each decoder lifts capstone's output to `Instruction`, so no code outside `arch` has to parse operands.
+"""
 
 import enum
 from dataclasses import dataclass
@@ -9,7 +12,11 @@ from markpatch.model import IsaName
 
 @dataclass(slots=True)
 class Op:
-    """`mix` is any function of its arguments that is not modelled; `extend` takes (value, bits, signed)."""
+    """An operation on expressions.
+
+    `extend` takes (value, bits, signed), `either` is one of its two arguments, and `mix` is any function of its
+    arguments that is not modelled.
+    """
 
     name: Literal["add", "sub", "shl", "or", "and", "xor", "extend", "either", "mix"]
     arguments: tuple["Expr", ...]
@@ -52,7 +59,7 @@ class Transfer(enum.Enum):
 
 
 class Trait(enum.IntFlag):
-    """What else an instruction does that matters to the checks or to moving it."""
+    """The properties of an instruction, other than its data flow, that matter to the checks or to relocating it."""
 
     NONE = 0
     ORDERS_LOADS = enum.auto()  # a barrier between earlier and later loads, as other cores see them
@@ -85,68 +92,73 @@ class Instruction:
     transfer: Transfer = Transfer.NEXT
     target: Expr | None = None  # an int if the transfer is direct
     condition: Expr | None = None  # what decides whether it has any effect
-    sets: tuple[tuple[str, Expr], ...] = ()  # all evaluated before any is assigned
+    sets: tuple[tuple[str, Expr], ...] = ()  # (register, value) pairs, which are all evaluated before any is assigned
     stores: tuple[Store, ...] = ()
     traits: Trait = Trait.NONE
-    block: tuple[int, int] | None = None  # the Thumb IT block that it opens or is in
-    shown: str | None = None
+    block: tuple[int, int] | None = None  # the (start, end) of the Thumb IT block that it opens or is in
+    shown: str | None = None  # its text, where that differs from the mnemonic and the operands
     condition_name: str | None = None  # as Arm writes it; also of a choice between two values, which has no `condition`
 
     def placed_at(self, address: int) -> "Instruction":
-        """A copy, of one that does the same anywhere. This is several times quicker than dataclasses.replace."""
+        """Return a copy at another address, of an instruction that does not depend on its address.
+
+        This is several times quicker than dataclasses.replace.
+        """
         text, effects = (self.code, self.mnemonic, self.operands), (self.sets, self.stores, self.traits)
         control, rest = (self.transfer, self.target, self.condition), (self.block, self.shown, self.condition_name)
         return Instruction(self.isa, address, *text, *control, *effects, *rest)
 
     @property
     def end(self) -> int:
-        """The address after it."""
+        """The address after the instruction."""
         return self.address + len(self.code)
 
     @property
     def falls_through(self) -> bool:
-        """Whether the next instruction may run after it."""
+        """Whether the next instruction may run after this one."""
         return self.transfer in (Transfer.NEXT, Transfer.CALL) or self.condition is not None
 
     @property
     def text(self) -> str:
-        """As `show` prints it."""
+        """The instruction as `show` prints it."""
         return self.shown or f"{self.mnemonic} {self.operands}".rstrip()
 
 
 def add(left: Expr, right: Expr) -> Expr:
-    """A sum, folded if it can be."""
+    """Return the expression for a sum, with constants folded."""
     if isinstance(left, int) and isinstance(right, int):
         return left + right
     return left if right == 0 else right if left == 0 else Op("add", (left, right))
 
 
 def shift(value: Expr, bits: int) -> Expr:
-    """A shift to the left."""
+    """Return the expression for a shift to the left."""
     return Op("shl", (value, bits)) if bits else value
 
 
 def extend(value: Expr, bits: int, signed: bool = False) -> Expr:
-    """The low bits of a value, widened again."""
+    """Return the expression for the low bits of a value, extended with zeros or with its sign."""
     return Op("extend", (value, bits, int(signed)))
 
 
 def mix(*arguments: Expr) -> Expr:
-    """A value that depends on these in some way."""
+    """Return an expression that depends on its arguments in a way that is not modelled."""
     return Op("mix", arguments)
 
 
 def bytes_pushed(instruction: Instruction) -> int:
-    """By how much it lowers the stack pointer; 0 if that is not a constant."""
+    """Return by how much an instruction lowers the stack pointer, or 0 if that is not a constant."""
     value = dict(instruction.sets).get(SP)
     if not isinstance(value, Op) or value.name not in ("add", "sub") or value.arguments[0] != SP:
         return 0
     amount = value.arguments[1]
-    return 0 if not isinstance(amount, int) else amount if value.name == "sub" else -amount
+    if not isinstance(amount, int):
+        return 0
+    return amount if value.name == "sub" else -amount
 
 
 def split_operands(text: str) -> list[str]:
-    """Split at the commas that are outside brackets and braces."""
+    """Split an instruction's operands at the commas that are outside brackets and braces."""
     parts: list[str] = []
     depth = 0
     for piece in filter(None, text.split(", ")):
@@ -159,7 +171,7 @@ def split_operands(text: str) -> list[str]:
 
 
 def number(text: str) -> int | None:
-    """The value of an operand that is a constant."""
+    """Parse an operand as a constant, or return None if it is not one."""
     try:
         return int(text.removeprefix("#"), 0)
     except ValueError:
@@ -167,7 +179,7 @@ def number(text: str) -> int | None:
 
 
 def barrier_traits(option: str) -> Trait:
-    """What an Arm dmb or dsb orders for other cores. The non-shareable domain is this core alone."""
+    """Return what an Arm dmb or dsb with this option orders for other cores. A non-shareable one orders nothing."""
     if option.removesuffix("st").removesuffix("ld") not in ("", "sy", "ish", "osh"):
         return Trait.NONE
     return {"st": Trait.ORDERS_STORES, "ld": Trait.ORDERS_LOADS}.get(option[-2:], Trait.FULL_BARRIER)

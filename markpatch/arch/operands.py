@@ -1,7 +1,7 @@
-"""The arguments of a USDT note: SIZE@EXPR, where EXPR is in the assembler's syntax.
+"""Parses the arguments of a USDT note: SIZE@EXPR, where EXPR is in the assembler's syntax.
 
-This is the part that all assemblers share. Loads are generated from the result, so a form that is
-not understood for certain has no place.
+This is the part that all assemblers share. Loads are generated from the result, so an operand whose form is not
+understood for certain gets no location.
 """
 
 import functools
@@ -29,7 +29,7 @@ class Sum(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse_operands(text: str, architecture: Architecture) -> tuple[Operand, ...]:
-    """The operands in a note's text."""
+    """Parse the argument string of a note into operands."""
     return tuple(_operand(word, architecture) for word in re.findall(_WORD, text))
 
 
@@ -41,13 +41,13 @@ def _operand(word: str, architecture: Architecture) -> Operand:
 
 
 def parse_immediate(text: str, prefix: str) -> Immediate | None:
-    """A number after `prefix`, which is a regular expression."""
+    """Parse a number that follows `prefix`, which is a regular expression. Returns None for any other text."""
     match = re.fullmatch(rf"{prefix}(-?{NUMBER})", text)
     return Immediate(int(match[1], 0)) if match else None
 
 
 def parse_sum(text: str) -> Sum | None:
-    """Such as `40+table` or `table@GOTOFF-8`."""
+    """Parse a sum such as `40+table` or `table@GOTOFF-8`. Returns None for any other text."""
     if text.startswith("(") and text.endswith(")"):
         text = text[1:-1]
     displacement, symbol, modifier, at = 0, None, None, 0
@@ -64,6 +64,6 @@ def parse_sum(text: str) -> Sum | None:
 
 
 def indexed_memory(match: re.Match[str], extension: str | None = None) -> Memory:
-    """From a match with the groups base, index, shift and displacement."""
+    """Build a memory operand from a match with the groups base, index, shift and displacement."""
     scale = 1 << int(match["shift"] or 0)
     return Memory(match["base"], match["index"], scale, extension, int(match["displacement"] or "0", 0))

@@ -1,6 +1,6 @@
-"""What patching a probe needs of an instruction set: a site's own code, and where its operands then are.
+"""The interface through which markpatch writes a probe's stub: the code that calls the probe dispatcher.
 
-The other half of each set's stubs is its assembly file in c_src/dispatcher/arch.
+The dispatcher's own entry, which saves the registers, is in the assembly files of c_src/dispatcher/arch.
 """
 
 import abc
@@ -18,16 +18,17 @@ SectionReader = Callable[[str], bytes]  # the contents of a file's section, by n
 
 
 class SavedRegister(NamedTuple):
-    """Where the agent finds a register."""
+    """The place where the probe dispatcher finds a register's saved value."""
 
-    offset: int  # among the saved registers; or one of the constants above; or FIRST_VECTOR and one among the vectors
+    # an offset among the saved registers, NO_REGISTER, STACK_POINTER, or FIRST_VECTOR plus an offset among the vectors
+    offset: int
     size: int  # how many bytes can be read there
 
 
 class Modifier(NamedTuple):
-    """What the linker makes of a symbol in an operand."""
+    """The meaning of a symbol's modifier in an operand, such as @tpoff: what the value counts from."""
 
-    origin: Literal["file", "got", "thread", "block"]  # the block is the module's own, of thread-local variables
+    origin: Literal["file", "got", "thread", "block"]  # "block" is the module's own block of thread-local variables
     mask: int | None = None  # of the bits that are kept
 
 
@@ -35,23 +36,23 @@ class StubPlaces(NamedTuple):
     """The addresses that a stub refers to."""
 
     site: int
-    description: int  # its struct site
-    enter: int  # the agent's markpatch_enter
-    resume: int
-    needs_switch: bool = True  # a process's stubs are taken out, and never switched off
+    description: int  # the address of its struct site
+    enter: int  # the dispatcher's markpatch_enter
+    resume: int  # where the program continues
+    needs_switch: bool = True  # False in a process, whose stubs are removed and never switched off
 
 
 class Stub(NamedTuple):
-    """A site's own code. It starts with a nop, at which the operands are as they were at the site."""
+    """The added code of one probe site. At its first instruction, the operands are as they were at the site."""
 
     code: bytes
-    gate: int  # the address of the instruction that switches it, written as on
+    gate: int  # the address of the instruction that switches the stub, which is written as on
     call_path: int
-    frames: list[FrameRules]  # for unwinding, which lead to the original site
+    frames: list[FrameRules]  # unwind rules, which lead to the original site
 
 
 class StubWriter:
-    """A stub's code and its unwinding rules, as they grow."""
+    """Collects a stub's code and its unwind rules."""
 
     def __init__(self, encoder: Encoder, start: int, site: int, load_bias: int | None) -> None:
         self._encoder, self._start, self._site, self._load_bias = encoder, start, site, load_bias
@@ -66,7 +67,7 @@ class StubWriter:
 
     @property
     def frames(self) -> list[FrameRules]:
-        """The rules of all the code so far."""
+        """The unwind rules of all the code so far."""
         return [*self._earlier_frames, self.frame.up_to(self.at)]
 
     def start_frame(self) -> None:
@@ -75,15 +76,15 @@ class StubWriter:
         self.frame = UnwindRuleWriter(self._encoder.isa, self.at, self._load_bias)
 
     def pushed(self, size: int, return_address_at: int | None = None) -> None:
-        """From here on, the stack pointer is this many bytes below the site's."""
+        """Record that, from here on, the stack pointer is `size` bytes below the site's."""
         self.frame.row(self.at, self._site, size, return_address_at)
 
     def put(self, code: bytes | str) -> None:
-        """Add bytes, or a fixed instruction."""
+        """Append some bytes, or the fixed instruction with this text."""
         self.code += self._encoder.fixed(code) if isinstance(code, str) else code
 
     def jump(self, target: int) -> None:
-        """Add a jump."""
+        """Append a jump to an address."""
         self.put(self._encoder.jump(self.at, target))
 
 
@@ -91,12 +92,12 @@ class ProbeStubs(abc.ABC):
     """Writes the stubs of one instruction set."""
 
     stack_pointer: int  # how far above the saved registers the site's stack pointer was
-    switch_width: int
+    switch_width: int  # the size of the instruction that switches a stub
     convention: CallingConvention
     modifiers: ClassVar[dict[str, Modifier]]  # by their names in lower case; "" is a bare symbol
     pc_register: str | None = None  # a base that only says that the address is a symbol's
-    thread_segment: str | None = None
-    link_register: str | None = None  # which a call writes, if a site's neighbour may be one
+    thread_segment: str | None = None  # the segment register of thread-local variables
+    link_register: str | None = None  # the register that a call writes, if a call may be displaced along with a site
     relaxed_block_lookups: tuple[bytes, ...] = ()  # what linkers put in place of a call for a module's block
 
     def __init__(self, encoder: Encoder) -> None:
@@ -105,24 +106,30 @@ class ProbeStubs(abc.ABC):
 
     @abc.abstractmethod
     def saved(self, register: str) -> SavedRegister | None:
-        """None for a register that is not saved."""
+        """Return where the dispatcher finds a register, or None if the register is not saved."""
 
     @abc.abstractmethod
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
-        """Its size does not depend on the addresses."""
+        """Write the stub for one site. Its size does not depend on the addresses."""
 
     @abc.abstractmethod
     def thread_offset(self, offset: int, size: int, align: int) -> int:
-        """From an executable's thread-local variable's offset in its block, to that from the thread pointer."""
+        """Convert the offset of an executable's thread-local variable in its block to one from the thread pointer.
+
+        `size` and `align` are those of the block.
+        """
 
     def knows_pairs(self, section: SectionReader) -> bool:
-        """Whether a value of two words that starts in a register surely goes on where `saved` has the next."""
+        """Return whether a two-word value that starts in a register is sure to continue in the next saved one."""
         return True
 
     def file_refusal(self, section: SectionReader) -> str | None:
-        """Why the agent cannot run wherever a file can, if it cannot."""
+        """Return the reason why the dispatcher cannot run on every processor that a file can, if there is one."""
         return None
 
     def function_refusal(self, function: Iterable[Instruction]) -> str | None:
-        """Why the agent would harm a function, if it would. Its instructions are decoded only if they are read."""
+        """Return the reason why the dispatcher would harm a function, if there is one.
+
+        The function's instructions are decoded only if they are iterated over.
+        """
         return None

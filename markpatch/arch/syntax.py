@@ -1,4 +1,4 @@
-"""What markpatch needs of an instruction set to assemble what a user writes."""
+"""The interface through which markpatch assembles the statements that a user writes for `patch`."""
 
 import abc
 import functools
@@ -21,30 +21,30 @@ _DUMMY_TARGET = 8
 
 
 class Reference(NamedTuple):
-    """A field that is to lead somewhere."""
+    """A field of an assembled instruction that is to be filled with an address later."""
 
     target: str | int  # as the user wrote it, or a distance from where the instruction would be if nothing moved
-    type: int  # of the relocation that would fill it
+    type: int  # the type of the relocation that would fill it
     offset: int  # in the fragment
-    bias: int = 0  # what that relocation's addend has besides
+    bias: int = 0  # a constant to add to that relocation's addend
 
 
 class Fragment(NamedTuple):
-    """An instruction, after whatever gives it its condition; or bytes that the user spelled out."""
+    """One assembled instruction, with any prefix that makes it conditional, or the bytes of a .byte directive."""
 
     code: bytes
     reference: Reference | None = None
-    is_placed: bool = False  # it is meant to read the program counter wherever it runs
+    is_placed: bool = False  # whether it is meant to read the program counter wherever it runs
 
 
 class Syntax(abc.ABC):
-    """Turns one statement into fragments. It finds the symbols in it, as keystone must not see those."""
+    """Assembles statements into fragments. It takes the symbols out first, since keystone must not see them."""
 
     branches: str  # a regular expression for what comes before the target of a direct branch
-    comment = "//"  # a regular expression for what starts one
+    comment = "//"  # a regular expression for what starts a comment
     constant_prefix = ""
     spelled: Mapping[str, str] = {}  # the bytes of common instructions that keystone lacks
-    other_registers: frozenset[str] = frozenset()  # than those that capstone names
+    other_registers: frozenset[str] = frozenset()  # register names besides those that capstone has
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
@@ -57,11 +57,11 @@ class Syntax(abc.ABC):
         return frozenset(itertools.takewhile(bool, names)) | self.other_registers
 
     def is_register(self, name: str | None) -> bool:
-        """A symbol of such a name cannot be used."""
+        """Return whether a name is a register's, in which case it cannot be used as a symbol."""
         return name is not None and name.lower() in self._registers
 
     def translate(self, statement: str, assemble: Assemble) -> list[Fragment]:
-        """Raises CannotEncodeError."""
+        """Assemble one statement. Raises CannotEncodeError."""
         if statement.lower() in self.spelled:
             return [Fragment(bytes.fromhex(self.spelled[statement.lower()]))]
         if statement.startswith("."):
@@ -76,10 +76,10 @@ class Syntax(abc.ABC):
 
     @abc.abstractmethod
     def with_operands(self, statement: str, assemble: Assemble) -> list[Fragment]:
-        """For any statement but a direct branch."""
+        """Assemble any statement other than a direct branch."""
 
     def one(self, text: str, assemble: Assemble) -> bytes:
-        """An instruction that names no symbol, once capstone has read it back whole."""
+        """Assemble one instruction that names no symbol, and check that capstone decodes all of the result."""
         code = assemble(text)
         lines = self.decoder.disassemble(code, 0)
         if not code or sum(line.size for line in lines) != len(code) or not self.is_one(code, len(lines)):
@@ -88,10 +88,11 @@ class Syntax(abc.ABC):
         return code
 
     def is_one(self, code: bytes, count: int) -> bool:
-        """Whether some bytes that decode as so many instructions are what one statement should give."""
+        """Return whether some bytes that decode as `count` instructions are what one statement should give."""
         return count == 1
 
     def _spelled_out(self, statement: str) -> bytes:
+        """Return the bytes of a .byte directive, which must be whole instructions."""
         directive, _, operands = statement.partition(" ")
         if directive != ".byte":
             raise CannotEncodeError("the only directive is .byte")
@@ -105,7 +106,10 @@ class Syntax(abc.ABC):
 
 
 def _check_numbers(text: str, code: bytes, assemble: Assemble) -> None:
-    """keystone cuts a number that is too large. Then moving its highest bit further up changes nothing."""
+    """Raise CannotEncodeError if keystone has silently truncated a number in an instruction.
+
+    If it has, then moving the number's highest bit further up gives the same bytes.
+    """
     for match in _LITERAL.finditer(text):
         number = int(match[0], 0)
         if number < 0x100:

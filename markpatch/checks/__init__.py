@@ -1,1 +1,1 @@
-"""Checks that markers are placed and ordered correctly. A rule is a small function that yields findings."""
+"""The rules of `audit`, which check that markers are placed and ordered correctly. A rule yields findings."""

@@ -1,4 +1,4 @@
-"""Runs the rules over a file."""
+"""Runs all the rules of the audit over one file."""
 
 import dataclasses
 from collections import defaultdict
@@ -25,36 +25,37 @@ from markpatch.model import Marker
 
 
 def audit_file(elf: ElfFile) -> list[Finding]:
-    """The findings of every rule, in order. Source lines are only those that the table gives."""
+    """Return the findings of every rule, sorted. Source lines come only from the marker table, not from DWARF."""
     if elf.is_debug_file:
         return [Reporter(elf).undecided("the file", None, None, DEBUG_FILE)]
     table, notes = read_table(elf), read_usdt(elf)
     markers = find_markers(elf, table, notes)
     findings = list(declared_findings(elf, table, notes, markers))
-    coded = [marker for marker in markers if marker.layout not in ("usdt", "static-key")]
+    code_markers = [marker for marker in markers if marker.layout not in ("usdt", "static-key")]
     keys = [marker for marker in markers if marker.layout == "static-key"]
     if isinstance(elf, ObjectFile) and elf.is_for_lto and not markers:
         findings.append(Reporter(elf).undecided("the file", None, None, why_no_markers(elf)))
-    if coded or _may_be_loader(elf):
-        findings += _code_findings(ProgramAnalysis(Program(elf), coded + keys), coded)
+    if code_markers or _may_be_loader(elf):
+        findings += _code_findings(ProgramAnalysis(Program(elf), code_markers + keys), code_markers)
     return _with_notes_counted(sorted(set(findings), key=lambda f: (f.marker or "", f.address or 0, f.rule, f.message)))
 
 
 def _with_notes_counted(findings: Sequence[Finding]) -> list[Finding]:
-    """Notes that say the same of one marker are given once."""
+    """Merge the notes that say the same of one marker into one note with a count."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for finding in findings:
-        groups[(finding.rule, finding.marker, finding.message) if finding.severity == "note" else finding].append(
-            finding
-        )
+        key = (finding.rule, finding.marker, finding.message) if finding.severity == "note" else finding
+        groups[key].append(finding)
     return [dataclasses.replace(group[0], count=len(group)) for group in groups.values()]
 
 
 def _may_be_loader(elf: ElfFile) -> bool:
+    """Return whether a file names a _jump_over slot, and so may have code that switches markers."""
     return elf.data.find(b"_jump_over\0") >= 0
 
 
 def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iterator[Finding]:
+    """Yield the findings of the rules that analyse code."""
     elf = analysis.elf
     described = {marker.name for marker in markers if marker.controls}
     for marker in markers:
@@ -68,18 +69,19 @@ def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iter
     judged = set()
     keeps_order = ISAS[elf.isa_at(0)].keeps_order  # else the call path's barriers have to be followed too
     doubtful = [marker for marker in markers if not (keeps_order and is_obviously_sound(analysis, marker))]
-    for it in sites_in_code(analysis, doubtful):
-        routine = it.graph.routine
+    for context in sites_in_code(analysis, doubtful):
+        routine = context.graph.routine
         if routine not in innocent:
-            innocent[routine] = not touches_slots(it.graph)
-        if (routine, it.name) not in judged:
-            judged.add((routine, it.name))
-            yield from reader_unordered(it)
-        targets = [finding for _, finding in bad_targets(it)]
+            innocent[routine] = not touches_slots(context.graph)
+        if (routine, context.name) not in judged:
+            judged.add((routine, context.name))
+            yield from reader_unordered(context)
+        targets = [finding for _, finding in bad_targets(context)]
         yield from targets
-        yield from placement.dispatch_folded(it)
-        yield from placement.call_folded(it) if not targets else ()
-        yield from placement.dispatch_hoisted(it)
-        yield from placement.label_adrift(it, it.name in described)
+        yield from placement.dispatch_folded(context)
+        if not targets:
+            yield from placement.call_folded(context)
+        yield from placement.dispatch_hoisted(context)
+        yield from placement.label_adrift(context, context.name in described)
     if analysis.slot_targets or _may_be_loader(elf):
         yield from writer_findings(analysis, [routine for routine, clear in innocent.items() if clear])

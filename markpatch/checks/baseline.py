@@ -1,4 +1,4 @@
-"""Findings that a team knows of already, from a saved `audit --json`."""
+"""Reads a baseline: the findings that a team already knows of, saved from `audit --json`."""
 
 import re
 from typing import NamedTuple
@@ -11,21 +11,21 @@ _PLACE = re.compile(r"(?:\S*\+)?\b0x[0-9a-f]+|\S+:\d+\b")  # an address, in a se
 
 
 class Identity(NamedTuple):
-    """What stays the same of a finding when its file is built again, wherever its code and its source have moved."""
+    """The parts of a finding that stay the same when its file is rebuilt, even if its code or its source has moved."""
 
     rule: str
     marker: str | None
     function: str | None
-    message: str  # without its places
+    message: str  # without addresses and source lines
 
 
 def identity_of(finding: Finding) -> Identity:
-    """Findings of one identity are one to a baseline, however many copies the compiler makes."""
+    """Return a finding's identity. A baseline treats findings of one identity as one, however many copies exist."""
     return Identity(finding.rule, finding.marker, finding.function, _PLACE.sub("", finding.message))
 
 
 def read_baseline(path: str, document: object) -> set[Identity]:
-    """Raises BadFileError."""
+    """Return the identities of the findings in a parsed baseline. Raises BadFileError."""
     if not isinstance(document, dict) or not isinstance(rows := document.get("findings"), list):
         raise BadFileError(f"{path}: not a baseline from `audit --json`: it has no list of findings")
     if document.get("schema") != _SCHEMA:

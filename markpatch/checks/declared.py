@@ -1,4 +1,4 @@
-"""The placement rules that symbols and tables decide, with no need to follow the code."""
+"""The rules that can be decided from symbols, notes and the marker table, without analysing code."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from markpatch.model import Marker, Site, Slots
 def declared_findings(
     elf: ElfFile, table: MarkerTable, notes: UsdtNotes, markers: Sequence[Marker]
 ) -> Iterator[Finding]:
-    """The findings of every rule in this module."""
+    """Yield the findings of this module's rules for one file, other than marker-missing."""
     report = Reporter(elf)
     described = {marker.name for marker in table.markers}
     probed = {site.address for marker in markers if marker.layout == "usdt" for site in marker.sites}
@@ -24,11 +24,8 @@ def declared_findings(
         yield from site_corrupt(elf, report, marker)
         if marker.layout == "static-key":  # it has no probe, and the kernel sets its state as it loads the module
             continue
-        if (
-            not marker.controls
-            and marker.layout != "usdt"
-            and (marker.layout, marker.name in described) != ("label", True)
-        ):
+        is_label_of_table_marker = marker.layout == "label" and marker.name in described
+        if not marker.controls and marker.layout != "usdt" and not is_label_of_table_marker:
             yield from slots_missing(report, marker)
         yield from left_enabled(report, marker)
         yield from label_unbound(report, marker, probed)
@@ -37,7 +34,7 @@ def declared_findings(
 
 
 def markers_missing(path: str, names: set[str], patterns: Sequence[str]) -> Iterator[Finding]:
-    """One finding for each pattern that matches none of the names."""
+    """Report each required pattern that matches none of the names."""
     rule = RULES["marker-missing"]
     for pattern in dict.fromkeys(patterns):
         if not matching(names, pattern):
@@ -58,7 +55,7 @@ def markers_missing(path: str, names: set[str], patterns: Sequence[str]) -> Iter
 
 
 def slots_missing(report: Reporter, marker: Marker) -> Iterator[Finding]:
-    """Sites of the 2006 convention that lack a pointer they need."""
+    """Report the sites of the 2006 convention that lack a slot that they need."""
     for site in marker.sites:
         if not isinstance(site.switch, Slots):
             lacks = ["_jump_over"] if marker.call_slots else ["slots"]
@@ -71,7 +68,7 @@ def slots_missing(report: Reporter, marker: Marker) -> Iterator[Finding]:
 
 
 def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Finding]:
-    """Sites whose bytes or slots are in no known state."""
+    """Report the sites whose bytes or slots are in no known state."""
     for site in marker.sites:
         if site.damage:
             at = site.image_address or site.address
@@ -82,7 +79,7 @@ def site_corrupt(elf: ElfFile, report: Reporter, marker: Marker) -> Iterator[Fin
 
 
 def lost_records(report: Reporter, table: MarkerTable, notes: UsdtNotes) -> Iterator[Finding]:
-    """Records and notes that lead to no site."""
+    """Report the table records and USDT notes that lead to no site."""
     for name, address in [(name, record.code) for name, record in table.discarded] + notes.discarded:
         yield report(
             "site-corrupt",
@@ -102,19 +99,21 @@ def lost_records(report: Reporter, table: MarkerTable, notes: UsdtNotes) -> Iter
 
 
 def left_enabled(report: Reporter, marker: Marker) -> Iterator[Finding]:
-    """One finding if the marker is on in the file."""
-    for site in [site for site in marker.sites if site.state in ("call", "inline")][:1]:
+    """Report a marker that is switched on in the file, once."""
+    site = next((site for site in marker.sites if site.state in ("call", "inline")), None)
+    if site:
         yield report("left-enabled", marker.name, site, f"'{marker.name}' is switched on in the file ({marker.state})")
 
 
 def label_unbound(report: Reporter, marker: Marker, probed: set[int]) -> Iterator[Finding]:
-    """One finding if a site's values are described nowhere."""
-    for site in [site for site in marker.sites if not site.has_operands and site.address not in probed][:1]:
+    """Report a marker that has a site with no description of its values, once. `probed` are the USDT sites."""
+    site = next((site for site in marker.sites if not site.has_operands and site.address not in probed), None)
+    if site:
         yield report("label-unbound", marker.name, site, f"nothing ties the values of '{marker.name}' to its label")
 
 
 def format_conflict(report: Reporter, markers: Sequence[Marker]) -> Iterator[Finding]:
-    """Uses of one name with different formats."""
+    """Report the sites that use one marker name with different formats."""
     uses: dict[str, dict[str, Site]] = defaultdict(dict)
     for marker in markers:
         for site in marker.sites:

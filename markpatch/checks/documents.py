@@ -1,4 +1,4 @@
-"""Findings as JSON."""
+"""Formats findings as JSON."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from markpatch.checks.findings import Finding
 
 
 def audit_document(findings: Iterable[Finding]) -> dict[str, Any]:
-    """What `markpatch audit --json` prints."""
+    """Return the document that `markpatch audit --json` prints."""
     rows = [dataclasses.asdict(finding) for finding in findings]
     for row in rows:
         del row["repair"]

@@ -1,4 +1,4 @@
-"""Proves the usual nop site well placed, at a small part of the cost of analysing its function."""
+"""A quick check that a usual nop site is well placed, which saves analysing its whole function."""
 
 from markpatch.analysis.calls import pc_thunk_register
 from markpatch.analysis.evaluation import Evaluator
@@ -12,11 +12,12 @@ _FIRST_STEPS = 20
 
 
 def is_obviously_sound(analysis: ProgramAnalysis, marker: Marker) -> bool:
-    """Whether each site's call path is in its function, and soon takes or reads its own marker's address."""
+    """Return whether each site's call path is in its function, and soon takes or reads its own marker's address."""
     return all(isinstance(site.switch, Branch) and _leads_to_marker(analysis, marker, site) for site in marker.sites)
 
 
 def _leads_to_marker(analysis: ProgramAnalysis, marker: Marker, site: Site) -> bool:
+    """Return whether the first few instructions of a site's call path use the address of the marker."""
     evaluator, address = Evaluator(analysis), site.call_path
     if address is None:
         return False
@@ -36,7 +37,8 @@ def _leads_to_marker(analysis: ProgramAnalysis, marker: Marker, site: Site) -> b
             continue
         if instruction.transfer is not Transfer.NEXT:
             break
-        values = [evaluator.value_of(it.address, state) for _, it in instruction.sets if isinstance(it, Load)]
+        loads = [value for _, value in instruction.sets if isinstance(value, Load)]
+        values = [evaluator.value_of(load.address, state) for load in loads]
         evaluator.step(instruction, state)
         values += (state.get(name, UNKNOWN) for name, _ in instruction.sets)
         if any(number in marker.controls for value in values for number in numbers(value)):
@@ -46,7 +48,7 @@ def _leads_to_marker(analysis: ProgramAnalysis, marker: Marker, site: Site) -> b
 
 
 def _past_thunk(analysis: ProgramAnalysis, branch: Instruction) -> int | None:
-    """Where a call path goes on, if this is its branch over the jump to a thunk."""
+    """Return where a call path continues, if an instruction is its conditional branch over the jump to a thunk."""
     if branch.transfer is not Transfer.JUMP or branch.condition is None:
         return None
     jump = analysis.program.instruction(branch.isa, branch.end)

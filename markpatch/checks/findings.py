@@ -1,4 +1,4 @@
-"""The rules, and what a finding says."""
+"""The table of audit rules, and the findings that they report."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Severity = Literal["error", "warning", "note"]
 
 
 class Rule(NamedTuple):
-    """What a rule's findings say, unless one says otherwise."""
+    """A rule's default severity and texts. A finding may override them."""
 
     severity: Severity
     summary: str
@@ -124,13 +124,13 @@ RULES = {
 
 
 class Repair(NamedTuple):
-    """Two accesses that a barrier between them would order."""
+    """Two memory accesses that `fence` can order by putting a barrier between them."""
 
     accesses: Literal["loads", "stores"]
-    first: int
+    first: int  # the addresses of the two instructions
     second: int
     isa: IsaName
-    after_first: bool  # the barrier's place: just after the first, or just before the second
+    after_first: bool  # whether the barrier goes just after the first, or else just before the second
     leading_half: int = 0  # where both are one instruction, which of its two stores must come first
 
 
@@ -144,7 +144,7 @@ class Evidence:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One thing that the audit has to say of a file."""
+    """One error, warning or note that the audit reports for a file."""
 
     rule: str
     severity: Severity
@@ -158,17 +158,17 @@ class Finding:
     instructions: tuple[Evidence, ...]
     consequence: str
     fix: str
-    repair: Repair | None = None  # if `fence` may be able to mend it
-    count: int = 1  # of equal notes, of which this is the first
+    repair: Repair | None = None  # set if `fence` may be able to fix it
+    count: int = 1  # the number of equal notes that this one stands for
     in_baseline: bool = False
 
     def fails(self, strict: bool = False) -> bool:
-        """Whether it makes the audit fail. With `strict`, so does a check that could not be made."""
+        """Return whether the finding fails the audit. With `strict`, so does a check that could not be made."""
         return not self.in_baseline and (self.severity != "note" or (strict and self.rule == "undecided"))
 
 
 class Reporter:
-    """Makes the findings of one file."""
+    """Creates the findings for one file."""
 
     def __init__(self, image: Image) -> None:
         self._image = image
@@ -186,6 +186,7 @@ class Reporter:
         fix: str | None = None,
         repair: Repair | None = None,
     ) -> Finding:
+        """Return a finding of a rule, at a site or an address. The keyword arguments override the rule's defaults."""
         image, standard = self._image, RULES[rule]
         address = where.address if isinstance(where, Site) else where
         source = (where.file, where.line) if isinstance(where, Site) and where.file else None
@@ -209,5 +210,5 @@ class Reporter:
         )
 
     def undecided(self, check: str, marker: str | None, where: Site | int | None, why: str) -> Finding:
-        """A note that a check could not be made."""
+        """Return a note that a check could not be made, and why."""
         return self("undecided", marker, where, f"{check} could not be checked: {why}")

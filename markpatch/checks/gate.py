@@ -1,4 +1,4 @@
-"""The part of the audit that `enable` runs first."""
+"""The part of the audit that `enable` runs before it switches a marker."""
 
 from collections.abc import Sequence
 
@@ -14,22 +14,25 @@ from markpatch.model import Marker
 
 
 def check_switchable(elf: ElfFile, everything: Sequence[Marker], chosen: Sequence[Marker], state: str) -> list[str]:
-    """Refuse markers whose switch to `state` would do nothing or crash. Returns notices of what is unsure."""
+    """Raise RefusedError if switching the chosen markers to `state` would do nothing or would crash.
+
+    `everything` is all of the file's markers. Returns notices about the checks that could not be decided.
+    """
     refusals, notices = {}, {}
     analysis = ProgramAnalysis(Program(elf), everything)
     doubtful = [marker for marker in chosen if not is_obviously_sound(analysis, marker)]
-    for it in sites_in_code(analysis, doubtful):
-        findings = [finding for target, finding in bad_targets(it) if target == state]
-        findings += placement.dispatch_folded(it)
+    for context in sites_in_code(analysis, doubtful):
+        findings = [finding for target, finding in bad_targets(context) if target == state]
+        findings += placement.dispatch_folded(context)
         if state == "call" and not findings:
-            findings += placement.call_folded(it)
+            findings += placement.call_folded(context)
         for finding in findings:
             if finding.severity == "error":
-                refusals[it.name] = (
-                    f"{elf.path}: cannot switch '{it.name}': {finding.message} [{finding.rule}]; {finding.fix}"
+                refusals[context.name] = (
+                    f"{elf.path}: cannot switch '{context.name}': {finding.message} [{finding.rule}]; {finding.fix}"
                 )
             else:
-                notices[it.name] = f"{elf.path}: '{it.name}': {finding.message}"
+                notices[context.name] = f"{elf.path}: '{context.name}': {finding.message}"
     if refusals:
         raise RefusedError(*refusals.values())
     return list(notices.values())

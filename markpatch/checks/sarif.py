@@ -1,7 +1,7 @@
-"""Findings as SARIF 2.1.0, in the form that GitHub's code scanning needs.
+"""Formats findings as SARIF 2.1.0, in the form that GitHub's code scanning needs.
 
-That wants a path inside the repository and a region for every result, and follows a result from one run to the next
-by its primaryLocationLineHash alone.
+GitHub wants a path inside the repository and a region for every result. It matches results between runs by
+primaryLocationLineHash alone.
 """
 
 import functools
@@ -19,11 +19,11 @@ from markpatch.checks.source_paths import in_repository
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
-_Locate = Callable[[str, str], dict[str, str]]  # from a file's name and its binary's to an artifactLocation
+_Locate = Callable[[str, str], dict[str, str]]  # gives an artifactLocation from a file's name and its binary's path
 
 
 def sarif_document(findings: Iterable[Finding], version: str, root: Path | None) -> dict[str, Any]:
-    """`version` is markpatch's, and `root` the top of the repository if the user has named that."""
+    """Return the SARIF log of some findings. `version` is markpatch's, and `root` the repository's top, if given."""
     rules = [
         {
             "id": name,
@@ -34,7 +34,9 @@ def sarif_document(findings: Iterable[Finding], version: str, root: Path | None)
         }
         for name, rule in RULES.items()
     ]
-    locate, seen, results = functools.cache(functools.partial(_artifact, root)), Counter[str](), []
+    locate = functools.cache(functools.partial(_artifact, root))
+    seen = Counter[str]()
+    results = []
     for finding in findings:
         identity = _hashed(*identity_of(finding))[:16]
         seen[identity] += 1
@@ -48,6 +50,7 @@ def _hashed(*parts: str | None) -> str:
 
 
 def _artifact(root: Path | None, name: str, binary: str) -> dict[str, str]:
+    """Return the SARIF artifactLocation of a file, relative to the repository if it is found there."""
     if found := in_repository(name, binary, root):
         return {"uri": urllib.parse.quote(os.fsencode(found)), "uriBaseId": "%SRCROOT%"}
     is_absolute = os.path.isabs(name)
@@ -55,6 +58,7 @@ def _artifact(root: Path | None, name: str, binary: str) -> dict[str, str]:
 
 
 def _result(finding: Finding, locate: _Locate, fingerprint: str) -> dict[str, Any]:
+    """Return the SARIF result for one finding."""
     binary: dict[str, Any] = {"artifactLocation": locate(finding.path, finding.path), "region": {"startLine": 1}}
     if finding.address is not None:
         binary["address"] = {"absoluteAddress": finding.address}

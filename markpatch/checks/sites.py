@@ -1,4 +1,4 @@
-"""A site together with its function's graph: what the rules that read code are given."""
+"""Pairs each site with the control-flow graph of its function, as input for the rules that analyse code."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ _NEAR = 48  # instructions
 
 @dataclass
 class SiteInCode:
-    """A site together with the graph of its function."""
+    """A marker's site, with the control-flow graph of its function."""
 
     analysis: ProgramAnalysis
     report: Reporter
@@ -32,18 +32,18 @@ class SiteInCode:
 
     @property
     def name(self) -> str:
-        """The marker's."""
+        """The marker's name."""
         return self.marker.name
 
     @functools.cached_property
     def over(self) -> Slot | None:
-        """The slot that the site jumps through, if it has one."""
+        """The _jump_over slot that the site jumps through, if it has one."""
         switch = self.site.switch
         return self.analysis.slots[switch.jump_over] if isinstance(switch, Slots) else None
 
     @functools.cached_property
     def targets(self) -> dict[State, Pointer]:
-        """Where the site can lead, by state."""
+        """The address that the site leads to in each state."""
         if isinstance(self.site.switch, Slots):
             return slot_targets(self.analysis.elf, self.site.switch)
         return {} if self.site.call_path is None else {"call": self.site.call_path}
@@ -57,7 +57,7 @@ class SiteInCode:
 
     @functools.cached_property
     def dispatches(self) -> list[Node]:
-        """The instructions at which the marker's paths part."""
+        """The jumps at which the site's off and on paths part."""
         graph = self.graph
         if isinstance(self.site.switch, Branch):
             return graph.nodes_at.get(self.site.switch.address, [])
@@ -73,12 +73,12 @@ class SiteInCode:
         return [slot for slot in slots if self.graph.loads.get(slot)]
 
     def code(self, nodes: Iterable[Node]) -> list[Instruction]:
-        """The instructions of some nodes."""
+        """Return the instructions of some nodes."""
         return [self.graph.instructions[node] for node in nodes]
 
 
 def sites_in_code(analysis: ProgramAnalysis, markers: Iterable[Marker]) -> Iterator[SiteInCode]:
-    """Each function is analysed once, however many sites it has."""
+    """Yield each sound site of some markers with its graph. A function is analysed once for all of its sites."""
     program, report = analysis.program, Reporter(analysis.elf)
     by_routine: dict[Function, list[tuple[Marker, Site]]] = defaultdict(list)
     for marker in markers:
@@ -92,19 +92,19 @@ def sites_in_code(analysis: ProgramAnalysis, markers: Iterable[Marker]) -> Itera
         starts = [site.address for _, site in members]
         graph = analyse(analysis, routine, starts)
         found = [SiteInCode(analysis, report, marker, site, graph) for marker, site in members]
-        if outlined := {callee for it in found for callee in _outlined(it)}:
+        if outlined := {callee for context in found for callee in _outlined(context)}:
             graph = analyse(analysis, routine, starts, follow=outlined)
             found = [SiteInCode(analysis, report, marker, site, graph) for marker, site in members]
         yield from found
 
 
-def _outlined(it: SiteInCode) -> Iterator[int]:
-    """The functions that the compiler may have made of a table marker's call path."""
-    if not it.marker.controls:
+def _outlined(context: SiteInCode) -> Iterator[int]:
+    """Yield the functions into which the compiler may have outlined a table marker's call path."""
+    if not context.marker.controls:
         return
-    graph = it.graph
-    for start in graph.nodes_at.get(it.site.call_path or 0, []):
+    graph = context.graph
+    for start in graph.nodes_at.get(context.site.call_path or 0, []):
         near = [start, *itertools.islice(graph.reach(start, lambda node: graph.facts[node].opaque), _NEAR)]
-        if not any(access.slot.marker == it.name for node in near for access in graph.facts[node].loads):
+        if not any(access.slot.marker == context.name for node in near for access in graph.facts[node].loads):
             targets = (graph.instructions[node].target for node in near if graph.facts[node].opaque)
             yield from (target for target in targets if isinstance(target, int))

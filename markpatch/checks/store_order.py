@@ -1,4 +1,7 @@
-"""install-unordered, remove-unordered and restore-saved"""
+"""The rules on the order of a loader's stores: install-unordered, remove-unordered and restore-saved.
+
+To install a probe, a loader must store to _call and then to _jump_over. To remove one, it must do the reverse.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -27,31 +30,34 @@ _SOURCE_FIX = "store through volatile pointers, {} first, then {} with a release
 
 
 class _SlotWrite(NamedTuple):
-    is_switch: bool  # to _jump_over, not to _call
+    """A store to one of a marker's two slots, and what it is for."""
+
+    is_switch: bool  # whether it is to _jump_over, as opposed to _call
     intent: Intent | None
 
 
 def writer_findings(analysis: ProgramAnalysis, innocent: Collection[Function]) -> Iterator[Finding]:
-    """The findings of all code that stores to slots. `innocent` functions are known to have none."""
+    """Yield the findings for all code that stores to slots. `innocent` functions are known to have no such store."""
     report = Reporter(analysis.elf)
     loaders = find_loaders(analysis, innocent)
-    judges: dict[str, list[_Judge]] = defaultdict(list)
+    checkers: dict[str, list[_StoreChecker]] = defaultdict(list)
     for graph in loaders.graphs.values():
         for marker, nodes in _stores_by_marker(analysis, graph).items():
-            judges[marker].append(_Judge(graph, report, marker, nodes))
-            yield from judges[marker][-1].findings()
-        yield from _doubts(report, graph)
-    for marker, group in judges.items():
-        yield from _apart(report, marker, group)
+            checkers[marker].append(_StoreChecker(graph, report, marker, nodes))
+            yield from checkers[marker][-1].findings()
+        yield from _undecided_stores(report, graph)
+    for marker, group in checkers.items():
+        yield from _stores_in_different_functions(report, marker, group)
     for name in sorted(set(slot_names(analysis.elf).values())):
         marker = name.removeprefix("__mark_").removesuffix("_jump_over")
-        if not any(store.is_switch for judge in judges.get(marker, ()) for store in judge.each_store()):
+        if not any(store.is_switch for checker in checkers.get(marker, ()) for store in checker.each_store()):
             why = f"the file has the string '{name}', but no store through a pointer looked up by it was found"
             why += "; an unstripped file has the function bounds that this needs" if loaders.strays else ""
             yield report.undecided("the order of a loader's stores", None if "%" in marker else marker, None, why)
 
 
-def _doubts(report: Reporter, graph: Graph) -> Iterator[Finding]:
+def _undecided_stores(report: Reporter, graph: Graph) -> Iterator[Finding]:
+    """Yield a note for each thing in a function that could hide a store to a slot."""
     check = "the order of a loader's stores"
     if graph.doubt:
         yield report.undecided(check, None, graph.routine.entry, graph.doubt)
@@ -62,19 +68,20 @@ def _doubts(report: Reporter, graph: Graph) -> Iterator[Finding]:
             yield report.undecided(check, slot.marker, node.address, "the slot's address is stored out of sight")
 
 
-def _apart(report: Reporter, marker: str, judges: list["_Judge"]) -> Iterator[Finding]:
-    """Stores that no one function was seen to make together."""
-    paired = {address for judge in judges for address in judge.paired}
-    lone = [(judge, node) for judge in judges for node in judge.stores if node.address not in paired]
-    if len({store.is_switch for judge, node in lone for store in judge.stores[node]}) == 2:
-        for judge, node in lone:
-            if judge.is_exposed(node):
+def _stores_in_different_functions(report: Reporter, marker: str, checkers: list["_StoreChecker"]) -> Iterator[Finding]:
+    """Yield a note if both slots have stores that no single function was seen to make as a pair."""
+    paired = {address for checker in checkers for address in checker.paired}
+    lone = [(checker, node) for checker in checkers for node in checker.stores if node.address not in paired]
+    if len({store.is_switch for checker, node in lone for store in checker.stores[node]}) == 2:
+        for checker, node in lone:
+            if checker.is_exposed(node):
                 why = "the stores to _call and _jump_over are in different functions"
                 yield report.undecided("the order of a loader's stores", marker, node.address, why)
                 return
 
 
 def _stores_by_marker(analysis: ProgramAnalysis, graph: Graph) -> dict[str, dict[Node, set[_SlotWrite]]]:
+    """Return a function's stores to _jump_over and _call slots, by marker and by node."""
     found: dict[str, dict[Node, set[_SlotWrite]]] = defaultdict(lambda: defaultdict(set))
     for node, facts in graph.facts.items():
         for access in facts.stores:
@@ -86,7 +93,7 @@ def _stores_by_marker(analysis: ProgramAnalysis, graph: Graph) -> dict[str, dict
 
 
 def _intent(analysis: ProgramAnalysis, access: Access) -> Intent | None:
-    """What a store is for, if all that it may store agrees."""
+    """Return what a store is for, if all the values that it may store agree on that."""
     roles = {read.slot.role for read in dependencies(access.value)}
     intents: set[Intent | None]
     if access.slot.role == "jump_over":
@@ -103,6 +110,7 @@ def _intent(analysis: ProgramAnalysis, access: Access) -> Intent | None:
 
 
 def _target_intent(analysis: ProgramAnalysis, access: Access, atom: Atom) -> Intent | None:
+    """Return what it means to store a constant address in a _jump_over slot."""
     if access.slot.address is None or not isinstance(atom.value, int):
         return None
     state = analysis.target_states.get((access.slot.address, analysis.elf.code_address(atom.value)))
@@ -111,7 +119,7 @@ def _target_intent(analysis: ProgramAnalysis, access: Access, atom: Atom) -> Int
 
 
 def _joint_intent(first: _SlotWrite, second: _SlotWrite) -> Intent | None:
-    """What a store to each slot, in this order, does together; None if they are not one operation."""
+    """Return what a store to each slot, in this order, does together; None if they are not one operation."""
     switch, probe = (first, second) if first.is_switch else (second, first)
     if switch.intent == "remove" and first.is_switch:
         return "remove"  # whatever replaces the probe
@@ -122,24 +130,26 @@ def _joint_intent(first: _SlotWrite, second: _SlotWrite) -> Intent | None:
     return switch.intent or probe.intent or ("remove" if first.is_switch else "install")
 
 
-class _Judge:
-    """The stores of one function to the slots of one marker."""
+class _StoreChecker:
+    """Checks the order of one function's stores to the slots of one marker."""
 
     def __init__(self, graph: Graph, report: Reporter, marker: str, stores: dict[Node, set[_SlotWrite]]) -> None:
         self._graph, self._report, self._marker = graph, report, marker
         self.stores = stores
-        self.paired: set[int] = set()
+        self.paired: set[int] = set()  # the addresses of the stores that were found to be part of a pair
 
     def each_store(self) -> Iterator[_SlotWrite]:
         return (store for stores in self.stores.values() for store in stores)
 
     def is_exposed(self, node: Node) -> bool:
+        """Return whether a store can be reached from the function's entry with no barrier, on a weakly ordered CPU."""
         instruction = self._graph.instructions[node]
         return not ISAS[instruction.isa].keeps_order and bool(
             look_back(self._graph, node, "stores", lambda _: False).from_entry
         )
 
     def findings(self) -> Iterator[Finding]:
+        """Yield the findings for every store."""
         for node, stores in sorted(self.stores.items()):
             yield from self._restore_saved(node)
             if len({store.is_switch for store in stores}) == 2:
@@ -150,7 +160,7 @@ class _Judge:
                     yield from self._judge_pair(first, node, store, verdict)
 
     def _earlier(self, node: Node, store: _SlotWrite) -> Earlier:
-        """The stores to the other slot that come just before. Those for the marker's other sites are passed over."""
+        """Find the stores to the other slot that come just before a store. Those for other sites are passed over."""
 
         def is_first(other: Node) -> bool:
             return any(earlier.is_switch != store.is_switch for earlier in self.stores.get(other, ()))
@@ -161,6 +171,7 @@ class _Judge:
         return look_back(self._graph, node, "stores", is_first, is_end)
 
     def _judge_pair(self, first: Node, second: Node, store: _SlotWrite, verdict: Verdict) -> Iterator[Finding]:
+        """Report two stores of one operation that are swapped, or that have no barrier between them."""
         if len({earlier.is_switch for earlier in self.stores[first]}) == 2:
             return
         for earlier in self.stores[first]:
@@ -188,7 +199,7 @@ class _Judge:
                 yield self._report(f"{intent}-unordered", self._marker, second.address, message, code, repair=repair)
 
     def _ends_an_operation(self, node: Node, store: _SlotWrite) -> bool:
-        """Whether this store has had its partner already, so that what follows begins something new."""
+        """Return whether a store completes an earlier pair, so that the next store begins a new operation."""
         earlier = self._earlier(node, store)
         partners = [
             other for first in earlier.verdicts for other in self.stores[first] if other.is_switch != store.is_switch
@@ -199,6 +210,7 @@ class _Judge:
         return bool(partners) and in_order and earlier.from_entry is None
 
     def _both_at_once(self, node: Node) -> Finding:
+        """Report one instruction that stores to both slots."""
         instruction, facts = self._graph.instructions[node], self._graph.facts[node]
         self.paired.add(node.address)
         pointer_size = ISAS[instruction.isa].pointer_size
@@ -225,6 +237,7 @@ class _Judge:
         )
 
     def _restore_saved(self, node: Node) -> Iterator[Finding]:
+        """Report a store that puts back a _jump_over value that the loader had saved."""
         for access in self._graph.facts[node].stores:
             saved = [read for read in dependencies(access.value) if read.slot[:2] == access.slot[:2]]
             if access.slot[:2] == (self._marker, "jump_over") and saved:

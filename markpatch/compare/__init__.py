@@ -1,4 +1,4 @@
-"""Decides what changed between the markers of two releases."""
+"""Compares the markers of two releases, for `diff`."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from markpatch.model import Change
 
 
 def compare(old: Release, new: Release) -> Iterator[Change]:
-    """The changes, by marker name. One marker can be both retyped and moved."""
+    """Yield the changes, in order of marker name. One marker can be both retyped and moved."""
     for name in sorted(old.markers.keys() | new.markers.keys()):
         if name not in new.markers:
             yield Change(name, "removed", _functions(old.markers[name]), ())
@@ -22,9 +22,9 @@ def compare(old: Release, new: Release) -> Iterator[Change]:
                 yield Change(name, "moved", *move)
 
 
-def _functions(uses: list[SiteFacts]) -> tuple[str, ...]:
-    return tuple(sorted({use.written_in for use in uses if use.written_in}))
+def _functions(sites: list[SiteFacts]) -> tuple[str, ...]:
+    return tuple(sorted({site.written_in for site in sites if site.written_in}))
 
 
-def _types(uses: list[SiteFacts]) -> set[str]:
-    return {use.type for use in uses if use.type is not None}
+def _types(sites: list[SiteFacts]) -> set[str]:
+    return {site.type for site in sites if site.type is not None}

@@ -1,4 +1,4 @@
-"""One side of a comparison, read from a manifest. A binary is listed first, so both get one verdict."""
+"""Reads one side of a comparison from a manifest. A binary is listed first, so it compares like its manifest."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer",
 
 @dataclass(frozen=True, slots=True)
 class SiteFacts:
-    """What matters of a site. None means not known."""
+    """The properties of a site that a comparison looks at. None means unknown."""
 
     function: str | None
     inlined_from: tuple[str, ...] | None
@@ -31,14 +31,14 @@ class SiteFacts:
 
 @dataclass
 class Release:
-    """The markers of all its files, by name."""
+    """The markers of all the files of a release, by name, and the functions that those files define."""
 
     markers: dict[str, list[SiteFacts]] = field(default_factory=dict)
     symbols: dict[str, bool] | None = field(default_factory=dict)  # whether each function is local; None if unknown
 
     @functools.cached_property
     def functions(self) -> dict[str, bool] | None:
-        """By bare name, whether a compiler may drop the function once it has inlined every call."""
+        """Whether a compiler may drop each function once it has inlined every call, by bare name."""
         if self.symbols is None:
             return None
         return {
@@ -48,8 +48,8 @@ class Release:
 
 
 def read_release(path: str, document: object, schema: int) -> Release:
-    """Keys that are not needed are not checked, as later releases may add some."""
-    top = _Object(path, "", document)
+    """Read a parsed manifest. Keys that are not needed are not checked, since later releases may add some."""
+    top = _JsonObject(path, "", document)
     if (found := top.required("schema", int)) != schema:
         advice = "; upgrade markpatch" if found > schema else ""
         raise BadFileError(f"{path}: the manifest has schema {found}, and this markpatch reads schema {schema}{advice}")
@@ -57,10 +57,10 @@ def read_release(path: str, document: object, schema: int) -> Release:
     for file in top.objects("files"):
         markers = file.objects("markers")
         for marker in markers:
-            uses = release.markers.setdefault(marker.required("name", str), [])
-            uses += [_use(marker, site) for site in marker.objects("sites")]
+            sites = release.markers.setdefault(marker.required("name", str), [])
+            sites += [_read_site(marker, site) for site in marker.objects("sites")]
             if not marker.required("sites", list):
-                uses.append(SiteFacts(None, None, None, None, _format(marker)))
+                sites.append(SiteFacts(None, None, None, None, _format(marker)))
         if (functions := file.child("functions")) and release.symbols is not None:
             release.symbols |= dict.fromkeys(functions.strings("local") or (), True)
             release.symbols |= dict.fromkeys(functions.strings("global") or (), False)
@@ -69,7 +69,7 @@ def read_release(path: str, document: object, schema: int) -> Release:
     return release
 
 
-def _use(marker: "_Object", site: "_Object") -> SiteFacts:
+def _read_site(marker: "_JsonObject", site: "_JsonObject") -> SiteFacts:
     function = site.optional("function", str)
     if function and (function.startswith("_Z") or "(" not in function):  # another tool may have left it raw
         function = function_name(base_symbol(function))
@@ -79,12 +79,13 @@ def _use(marker: "_Object", site: "_Object") -> SiteFacts:
     )
 
 
-def _format(holder: "_Object") -> str | None:
+def _format(holder: "_JsonObject") -> str | None:
     text = holder.optional("format", str)
     return None if text is None else json.dumps(text, ensure_ascii=False)
 
 
-def _sizes(site: "_Object") -> str | None:
+def _sizes(site: "_JsonObject") -> str | None:
+    """Return a USDT site's argument sizes as text, such as "(-4, 8)"."""
     if site.optional("arguments", list) is None:
         return None
     sizes = (
@@ -94,8 +95,8 @@ def _sizes(site: "_Object") -> str | None:
     return f"({', '.join(sizes)})"
 
 
-class _Object:
-    """A JSON object that can say where in the manifest a wrong value is."""
+class _JsonObject:
+    """A JSON object with checked access to its keys. An error says where in the manifest the wrong value is."""
 
     def __init__(self, path: str, where: str, value: object) -> None:
         self._path = path
@@ -113,12 +114,12 @@ class _Object:
     def optional(self, key: str, kind: type[_T]) -> _T | None:
         return None if self._keys.get(key) is None else self.required(key, kind)
 
-    def child(self, key: str) -> "_Object | None":
-        return None if self._keys.get(key) is None else _Object(self._path, f"{self._where}{key}.", self._keys[key])
+    def child(self, key: str) -> "_JsonObject | None":
+        return None if self._keys.get(key) is None else _JsonObject(self._path, f"{self._where}{key}.", self._keys[key])
 
-    def objects(self, key: str) -> list["_Object"]:
+    def objects(self, key: str) -> list["_JsonObject"]:
         items = enumerate(self.required(key, list))
-        return [_Object(self._path, f"{self._where}{key}[{index}].", item) for index, item in items]
+        return [_JsonObject(self._path, f"{self._where}{key}[{index}].", item) for index, item in items]
 
     def strings(self, key: str) -> tuple[str, ...] | None:
         if (items := self.optional(key, list)) is None:

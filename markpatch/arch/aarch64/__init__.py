@@ -1,4 +1,4 @@
-"""AArch64."""
+"""The AArch64 architecture and its instruction set."""
 
 import functools
 from pathlib import Path
@@ -17,6 +17,7 @@ from markpatch.model import Place
 
 
 def _hints(*numbers: int) -> tuple[bytes, ...]:
+    """Return the HINT instructions with these numbers, which include nop and bti."""
     return tuple((0xD503201F | number << 5).to_bytes(4, "little") for number in numbers)
 
 
@@ -64,9 +65,10 @@ class _AArch64(Architecture):
 
 
 def kernel_copies_whole(address: int, size: int) -> bool:
-    """Arm kernels copy an aligned instruction whole, unless they use the copy instructions of FEAT_MOPS.
+    """Return whether an Arm kernel copies a write through /proc/PID/mem atomically.
 
-    Debuggers set breakpoints in running code that way.
+    It does so for an aligned instruction, unless it uses the copy instructions of FEAT_MOPS. Debuggers rely on that to
+    set breakpoints in running code.
     """
     return size == 4 and address % 4 == 0 and not _has_copy_instructions()
 

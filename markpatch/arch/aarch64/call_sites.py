@@ -1,4 +1,4 @@
-"""The system calls of AArch64 code."""
+"""The byte patterns and numbers of AArch64 system calls."""
 
 import re
 

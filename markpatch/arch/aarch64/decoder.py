@@ -1,4 +1,4 @@
-"""Reading AArch64 code."""
+"""Decodes and scans AArch64 code."""
 
 from collections.abc import Iterable, Iterator
 
@@ -23,7 +23,7 @@ class _AArch64Decoder(Decoder):
 
 
 def _pages(block: Block, near: Near) -> Iterator[int]:
-    """Each adr and adrp that leads near."""
+    """Yield the address of each adr and adrp whose result is in `near`."""
     for index, word in enumerate(words(block.code, 0)):
         if word & 0x1F000000 == 0x10000000:
             at = block.start + 4 * index

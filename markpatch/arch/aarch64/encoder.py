@@ -1,4 +1,4 @@
-"""Writing and moving AArch64 instructions."""
+"""Writes and relocates AArch64 instructions."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class _AArch64Encoder(Encoder):
     keystone_settings = "KS_ARCH_ARM64", "KS_MODE_LITTLE_ENDIAN"
 
     def address_into(self, register: int, at: int, target: int) -> bytes:
-        """`adrp` and `add`: 8 bytes."""
+        """Return an `adrp` and an `add`, 8 bytes for address `at`, that put `target` in a register."""
         pages, low = in_range(signed_field((target >> 12) - (at >> 12), 21, 1), at, target), target & 0xFFF
         page = _word(0x90000000 | (pages & 3) << 29 | pages >> 2 << 5 | register)
         shift = shift_above_zero(at, target)
@@ -37,14 +37,15 @@ class _AArch64Encoder(Encoder):
         return page + self.with_operand_bits("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")
 
     def _nearest_address(self, register: int, at: int, target: int) -> bytes:
-        """An `adr` if that reaches, as it needs no relocation in an object file."""
+        """Return code that puts `target` in a register.
+
+        An `adr` is preferred, as an object needs no relocation for it.
+        """
         distance = signed_field(target - at, 21, 1)
         if distance is None:
             return self.address_into(register, at, target)
-        code, shift = (
-            _word(0x10000000 | (distance & 3) << 29 | distance >> 2 << 5 | register),
-            shift_above_zero(at, target),
-        )
+        code = _word(0x10000000 | (distance & 3) << 29 | distance >> 2 << 5 | register)
+        shift = shift_above_zero(at, target)
         if self.decoder.lift(code, at + shift)[0].sets != ((f"x{register}", target + shift),):
             raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
         return code

@@ -1,4 +1,4 @@
-"""The relocations of AArch64 object files."""
+"""The relocation types of AArch64 object files."""
 
 from markpatch.arch.linking import Bits, BranchField, Field, Formula, Linking, RelocationKind
 from markpatch.model import IsaName

@@ -1,4 +1,4 @@
-"""USDT operands in AArch64's syntax."""
+"""Parses USDT operands in AArch64's syntax."""
 
 import re
 
@@ -16,7 +16,7 @@ _MEMORY = (
 
 
 def parse_place(text: str) -> Place | None:
-    """Such as `x0`, `[sp, 64]` or `[x21, #:lo12:table]`."""
+    """Parse an operand such as `x0`, `[sp, 64]` or `[x21, #:lo12:table]`. Returns None if it is not understood."""
     if re.fullmatch(_REGISTER, text):
         return Register(text)
     if not (match := re.fullmatch(_MEMORY, text)):

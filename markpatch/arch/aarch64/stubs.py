@@ -1,4 +1,4 @@
-"""Stubs for probes on AArch64."""
+"""Writes the stubs of probes on AArch64."""
 
 import re
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from markpatch.arch.stubs import (
     StubWriter,
 )
 
-_FRAME, _PUSHED = 272, 32
+_FRAME, _PUSHED = 272, 32  # the bytes that markpatch_enter pushes, and those that the stub pushes
 _FP, _LR = 29, 30
 _SCALABLE = re.compile(r"\b[zp]\d+\b")
 

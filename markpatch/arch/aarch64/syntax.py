@@ -1,4 +1,4 @@
-"""A user's AArch64 assembly."""
+"""Assembles a user's AArch64 statements."""
 
 import re
 
@@ -36,6 +36,7 @@ class _AArch64Syntax(Syntax):
 
 
 def _low_bits_type(code: bytes) -> int:
+    """Return the type of the :lo12: relocation that suits an instruction."""
     word = int.from_bytes(code, "little")
     if word & 0x7FC00000 == 0x11000000:
         return linking.ADD_LOW

@@ -1,4 +1,4 @@
-"""32-bit Arm, in its two modes."""
+"""The 32-bit Arm architecture and its two instruction sets, Arm and Thumb-2."""
 
 from markpatch.arch.aarch64 import kernel_copies_whole
 from markpatch.arch.arm import linking, operands, threads
@@ -48,12 +48,12 @@ class _Thumb(_ArmMode):
     mapping_letter = "t"
 
     def branch(self, source: int, target: int) -> bytes | None:
-        """The 16-bit form: the architecture does not let b.w replace code that is running."""
+        """Return the 16-bit branch. The architecture does not let b.w replace code that is running."""
         field = signed_field(target - source - 4, 11, 2)
         return None if field is None else (0xE000 | field).to_bytes(2, "little")
 
     def key_forms(self, source: int, target: int) -> list[KeyForm]:
-        """The kernel uses nop.w and b.w."""
+        """Return nop.w and b.w, which the kernel uses."""
         return [KeyForm(b"\xaf\xf3\0\x80", linking.wide_jump(source, target))]
 
 

@@ -1,4 +1,4 @@
-"""The system calls of Arm and Thumb-2 code."""
+"""The byte patterns and numbers of Arm and Thumb-2 system calls."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Reading Arm and Thumb-2 code."""
+"""Decodes and scans Arm and Thumb-2 code."""
 
 from collections.abc import Iterable, Iterator
 
@@ -35,7 +35,7 @@ class _ThumbDecoder(_ArmDecoder):
     nearby = SHORT_REACH
 
     def disassemble(self, code: bytes, address: int) -> list[Disassembled]:
-        """An engine remembers an open IT block, so each use has its own."""
+        """Disassemble with a new engine each time, since an engine remembers an open IT block."""
         return [Disassembled(*row) for row in self.new_engine().disasm_lite(code, address)] if code else []
 
     def far_branches(self, block: Block) -> Iterator[FarBranch]:
@@ -46,7 +46,7 @@ class _ThumbDecoder(_ArmDecoder):
 
 
 def _high_halves(block: Block, halves: set[int]) -> Iterator[int]:
-    """Each movt of one of these values, in either mode."""
+    """Yield the address of each movt, in either mode, that loads one of these values."""
     for phase in (0, 2):
         for index, word in enumerate(words(block.code, phase)):
             arm = word >> 4 & 0xF000 | word & 0xFFF if word & 0x0FF00000 == 0x03400000 else None

@@ -1,4 +1,4 @@
-"""Writing and moving Arm and Thumb-2 instructions."""
+"""Writes and relocates Arm and Thumb-2 instructions."""
 
 import abc
 import itertools
@@ -29,6 +29,7 @@ class _Rebased(NamedTuple):
 
 
 def _reads_pc(instruction: Instruction) -> bool:
+    """Return whether an instruction uses the value of the program counter, other than as a direct branch."""
     name, operands = instruction.mnemonic, instruction.operands
     if name in ("adr", "tbb", "tbh") or (name == "add" and operands.startswith("pc")):
         return True
@@ -38,50 +39,51 @@ def _reads_pc(instruction: Instruction) -> bool:
 
 
 def _with_spare(instruction: Instruction, spare: int) -> str:
+    """Return an instruction's text with a spare register in place of pc."""
     return f"{instruction.mnemonic} {_PC.sub(f'r{spare}', instruction.operands)}"
 
 
 class ArmEncoder(Encoder):
-    """What the two modes share."""
+    """The parts of the encoder that Arm and Thumb-2 share."""
 
     jump_size = 4
     # ARMv7 has no barrier for loads alone.
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "dmb ish", "stores": "dmb ishst", "full": "dmb ish"}
-    pc_bias: int
+    pc_bias: int  # how far ahead of an instruction the pc reads
 
     @abc.abstractmethod
     def _unless(self, condition: str, size: int) -> bytes:
-        """A branch over the next `size` bytes, taken when the condition fails."""
+        """Return a branch over the next `size` bytes, which is taken if a condition fails."""
 
     @abc.abstractmethod
     def _half_fields(self, register: int, half: int) -> int:
-        """The operands of a movw or a movt."""
+        """Return the operand bits of a movw or a movt of a 16-bit value to a register."""
 
     @abc.abstractmethod
     def _add_pc(self, register: int) -> bytes:
-        """It changes no flag."""
+        """Return an instruction that adds the pc to a register, and changes no flag."""
 
     @abc.abstractmethod
     def _store(self, value: int, base: int, offset: int) -> bytes:
-        """Not yet confirmed."""
+        """Return a `str` of the register `value` to [base, #offset]. The caller checks the encoding."""
 
     @abc.abstractmethod
     def _stack_spare(self, spare: int) -> tuple[bytes, bytes]:
-        """Its push and its pop."""
+        """Return a push and a pop of the spare register."""
 
     @abc.abstractmethod
     def _rebased(self, instruction: Instruction, spare: int) -> _Rebased:
-        """For one that reads the program counter."""
+        """Rewrite an instruction that reads the pc so that it reads the spare register instead."""
 
     @abc.abstractmethod
     def _branch_to(self, register: int) -> bytes:
-        """A bx."""
+        """Return a `bx` to a register."""
 
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
         return self.address_into(_LINK, at, call.end | self.isa.mode_bit)
 
     def address_into(self, register: int, at: int, target: int) -> bytes:
-        """movw, movt and an add of the program counter."""
+        """Return a movw, a movt and an add of the pc, for address `at`, that put `target` in a register."""
         distance, code = target - (at + 8 + self.pc_bias) & 0xFFFFFFFF, b""
         for name, half in (("movw", distance & 0xFFFF), ("movt", distance >> 16)):
             text = f"{name} {_NAMES[register]}, #{half:#x}"
@@ -109,7 +111,7 @@ class ArmEncoder(Encoder):
         return (self._unless(condition, len(body)) if condition else b"") + body
 
     def _with_old_pc(self, instruction: Instruction, at: int) -> bytes:
-        """Borrow a register to hold what the program counter was."""
+        """Relocate an instruction that reads the pc, by saving a spare register and loading the old pc into that."""
         operands = instruction.operands
         if "sp" in operands or "{" in operands or "!" in operands:
             raise CannotEncodeError("it reads both the program counter and the stack pointer")
@@ -167,7 +169,7 @@ class _A32Encoder(ArmEncoder):
         return push, pop
 
     def _rebased(self, instruction: Instruction, spare: int) -> _Rebased:
-        """A register can be in any of four fields. The decoder tells which of those that hold 15 are registers."""
+        """Replace pc by the spare register. It can be in any of four fields, so each choice is tried on the decoder."""
         always = instruction.code[:3] + bytes([max(instruction.code[3], instruction.code[3] & 15 | 0xE0)])
         word, text = int.from_bytes(always, "little"), _with_spare(instruction, spare)
         choices = ((0, (_PC_NUMBER ^ spare) << low) for low in (0, 8, 12, 16) if word >> low & 15 == _PC_NUMBER)
@@ -181,7 +183,7 @@ class _A32Encoder(ArmEncoder):
 
 
 class _ThumbEncoder(ArmEncoder):
-    """In the bits of a wide instruction, the first halfword is the lower."""
+    """Writes Thumb-2 code. Where a wide instruction is taken as a number, its first halfword is the lower."""
 
     filler = decoder.THUMB.isa.nop
     keystone_settings = "KS_ARCH_ARM", "KS_MODE_THUMB"
@@ -189,6 +191,7 @@ class _ThumbEncoder(ArmEncoder):
     pc_bias = 4
 
     def _wide(self, opcode: int, source: int, origin: int, target: int, transfer: Transfer) -> bytes:
+        """Return a 32-bit b.w, bl or blx at `source`, whose distance counts from `origin`."""
         field = in_range(signed_field(target - origin, 24, 2), source, target)
         sign = field >> 23
         j1, j2 = (~(field >> bit) & 1 ^ sign for bit in (22, 21))
@@ -210,7 +213,7 @@ class _ThumbEncoder(ArmEncoder):
         return self.confirmed(code, source, Transfer.JUMP, target)
 
     def retarget(self, branch: Instruction, target: int) -> bytes:
-        """A conditional b.w reaches only 1 MiB, which added code may be beyond."""
+        """Retarget an unconditional b.w. A conditional one reaches only 1 MiB, and added code may be further away."""
         if branch.mnemonic != "b" or len(branch.code) != 4 or branch.condition is not None:
             return super().retarget(branch, target)
         return self.jump(branch.address, target)
@@ -263,7 +266,7 @@ class _ThumbEncoder(ArmEncoder):
         return self.with_operand_bits("bx r0", register << 3, f"bx {_NAMES[register]}")
 
     def copy(self, instruction: Instruction) -> bytes:
-        """An IT block is taken apart: each of its instructions gets an IT of its own."""
+        """Copy an instruction. An IT block is taken apart: each of its instructions gets an IT of its own."""
         if instruction.block is None:
             return instruction.code
         if instruction.condition_name is None:
@@ -281,7 +284,7 @@ class _ThumbEncoder(ArmEncoder):
 
 
 def _destination(register: int) -> int:
-    """Its field in a 16-bit Thumb add or mov."""
+    """Return the bits that name a destination register in a 16-bit Thumb add or mov."""
     return register >> 3 << 7 | register & 7
 
 

@@ -1,7 +1,7 @@
-"""Arm and Thumb-2 instructions in the neutral form.
+"""Lifts Arm and Thumb-2 instructions from capstone's text to the neutral form, `Instruction`.
 
-Each instruction is decoded without its condition, so that mnemonics need no unpicking, and
-capstone never sees an IT instruction, whose state it would carry into unrelated code.
+Each instruction is decoded without its condition, so that mnemonics need no unpicking, and capstone never sees an IT
+instruction, whose state it would carry into unrelated code.
 """
 
 import re
@@ -59,19 +59,20 @@ _SIZES = {"b": 1, "h": 2, "d": 4, "": 4}
 
 
 def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
-    """One instruction, or an IT instruction and its block."""
+    """Decode one instruction, or an IT instruction and its block. The list is empty if any is unknown."""
     if decoder.isa.name == "thumb":
         is_it = len(code) >= 2 and code[1] == 0xBF and code[0] & 15
-        return _it_block(decoder, code, address) if is_it else _one(decoder, code[:4], code[:4], address, None)
+        return _it_block(decoder, code, address) if is_it else _lift_one(decoder, code[:4], code[:4], address, None)
     if len(code) < 4:
         return []
     condition = code[3] >> 4
     if condition >= 14:
-        return _one(decoder, code[:4], code[:4], address, None)
-    return _one(decoder, code[:4], code[:3] + bytes([code[3] & 15 | 0xE0]), address, CONDITIONS[condition])
+        return _lift_one(decoder, code[:4], code[:4], address, None)
+    return _lift_one(decoder, code[:4], code[:3] + bytes([code[3] & 15 | 0xE0]), address, CONDITIONS[condition])
 
 
 def _it_block(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
+    """Decode an IT instruction and the up to four instructions that it makes conditional."""
     first, mask = divmod(code[0], 16)
     count = 5 - (mask & -mask).bit_length()
     conditions = [first] + [first & 14 | mask >> 3 - index & 1 for index in range(count - 1)]
@@ -81,7 +82,7 @@ def _it_block(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
         rest = code[block[-1].end - address :][:4]
         if len(rest) < 2 or (rest[1] == 0xBF and rest[0] & 15):
             return []
-        if not (inner := _one(decoder, rest, rest, block[-1].end, CONDITIONS[condition])):
+        if not (inner := _lift_one(decoder, rest, rest, block[-1].end, CONDITIONS[condition])):
             return []
         block += inner
     for instruction in block:
@@ -89,7 +90,10 @@ def _it_block(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
     return block
 
 
-def _one(decoder: Decoder, code: bytes, unconditional: bytes, address: int, condition: str | None) -> list[Instruction]:
+def _lift_one(
+    decoder: Decoder, code: bytes, unconditional: bytes, address: int, condition: str | None
+) -> list[Instruction]:
+    """Decode one instruction, given its bytes both as they are and with the condition removed."""
     line = decoder.disassemble_one(unconditional, address)
     if line is None:
         return []
@@ -106,13 +110,15 @@ def _one(decoder: Decoder, code: bytes, unconditional: bytes, address: int, cond
 
 
 def _vector_names(text: str) -> list[str]:
-    """Vector registers overlap, so each is known by the quadword that it lies in."""
+    """Return the vector registers in an operand. They overlap, so each is named by the quadword that holds it."""
     return [f"q{int(n) // {'s': 4, 'd': 2, 'q': 1}[kind]}" for kind, n in _VECTOR.findall(text)]
 
 
 class _ArmLifter:
+    """Fills in the effects of one instruction from its mnemonic and operands."""
+
     def __init__(self, instruction: Instruction) -> None:
-        self._it = instruction
+        self._instruction = instruction
         self._name = instruction.mnemonic
         self._operands = split_operands(instruction.operands)
         self._thumb = instruction.isa == "thumb"
@@ -123,6 +129,7 @@ class _ArmLifter:
             self._data()
 
     def _read(self, text: str, modifier: str = "") -> Expr:
+        """Return the value of a source operand, with any shift that follows it."""
         if text.startswith("-") and text[1:] in _CORE:
             return Op("sub", (0, self._read(text[1:], modifier)))
         constant = self._pc if text == "pc" else number(text)
@@ -132,52 +139,60 @@ class _ArmLifter:
         return value if not modifier else shift(value, bits) if kind == "lsl" and bits is not None else mix(value)
 
     def _write(self, text: str, value: Expr, *, loaded: bool = False) -> None:
-        it = self._it
+        """Record a write to a destination operand. A write to pc is a jump or a return."""
+        instruction = self._instruction
         if text == "pc":
-            it.transfer, it.target = Transfer.RETURN if value == "lr" else Transfer.JUMP, value
-            it.traits |= Trait.CHANGES_MODE if loaded or not self._thumb else Trait.NONE
+            instruction.transfer, instruction.target = Transfer.RETURN if value == "lr" else Transfer.JUMP, value
+            instruction.traits |= Trait.CHANGES_MODE if loaded or not self._thumb else Trait.NONE
         elif text in _CORE:
-            it.sets += ((_CORE[text], value),)
+            instruction.sets += ((_CORE[text], value),)
         elif text.lower().startswith("apsr"):
-            it.sets += ((FLAGS, value),)
+            instruction.sets += ((FLAGS, value),)
         else:
-            it.sets += tuple((name, mix(name, value)) for name in _vector_names(text))
+            instruction.sets += tuple((name, mix(name, value)) for name in _vector_names(text))
 
     def _transfer(self) -> bool:
-        it, name, operands = self._it, self._name, self._operands
+        """Fill in a branch, a return or a trap. Returns False for any other instruction."""
+        instruction, name, operands = self._instruction, self._name, self._operands
         if name in ("udf", "bkpt", "trap"):
-            it.transfer = Transfer.STOP
+            instruction.transfer = Transfer.STOP
         elif name in ("b", "bl", "blx", "bx", "cbz", "cbnz"):
-            it.target = self._read(operands[-1])
-            it.transfer = Transfer.CALL if "l" in name else Transfer.RETURN if it.target == "lr" else Transfer.JUMP
-            it.traits = Trait.CHANGES_MODE if "x" in name else Trait.NONE
-            it.condition = self._read(operands[0]) if name[0] == "c" else it.condition
+            instruction.target = self._read(operands[-1])
+            instruction.transfer = (
+                Transfer.CALL if "l" in name else Transfer.RETURN if instruction.target == "lr" else Transfer.JUMP
+            )
+            instruction.traits = Trait.CHANGES_MODE if "x" in name else Trait.NONE
+            instruction.condition = self._read(operands[0]) if name[0] == "c" else instruction.condition
         elif name in ("tbb", "tbh"):
             base, *index = operands[0].strip("[]").split(", ")
             entry = Load(add(self._read(base), self._read(*index)), _SIZES[name[2]])
-            it.transfer, it.target = Transfer.JUMP, add(self._pc, shift(entry, 1))
+            instruction.transfer, instruction.target = Transfer.JUMP, add(self._pc, shift(entry, 1))
         else:
             return False
         return True
 
     def _system(self) -> bool:
-        it, name = self._it, self._name
+        """Fill in a barrier, a system call or a hint. Returns False for any other instruction."""
+        instruction, name = self._instruction, self._name
         if name in ("dmb", "dsb"):
-            it.traits = barrier_traits(it.operands)
-        elif name == "mcr" and re.fullmatch(r"p15, #0, \w+, c7, c10, #[45]", it.operands):  # ARMv6's barriers
-            it.traits = Trait.FULL_BARRIER
+            instruction.traits = barrier_traits(instruction.operands)
+        elif name == "mcr" and re.fullmatch(r"p15, #0, \w+, c7, c10, #[45]", instruction.operands):  # ARMv6's barriers
+            instruction.traits = Trait.FULL_BARRIER
         elif name == "svc":
-            it.traits, it.sets = Trait.SYSTEM_CALL, (("r0", mix()),)
+            instruction.traits, instruction.sets = Trait.SYSTEM_CALL, (("r0", mix()),)
         elif name in ("isb", "nop", "clrex"):
-            it.traits = {"isb": Trait.SYNCHRONISES, "nop": Trait.PADDING, "clrex": Trait.CLOSES_EXCLUSIVE}[name]
-        elif name == "mov" and it.operands in ("r8, r8", "r0, r0"):
-            it.traits = Trait.PADDING
+            instruction.traits = {"isb": Trait.SYNCHRONISES, "nop": Trait.PADDING, "clrex": Trait.CLOSES_EXCLUSIVE}[
+                name
+            ]
+        elif name == "mov" and instruction.operands in ("r8, r8", "r0, r0"):
+            instruction.traits = Trait.PADDING
         else:
             return name in _NO_RESULT
         return True
 
     def _multiple(self) -> bool:
-        it, name, operands = self._it, self._name, self._operands
+        """Fill in a push, a pop, or a load or store of a register list. Returns False for any other instruction."""
+        instruction, name, operands = self._instruction, self._name, self._operands
         if name.removeprefix("v") in ("push", "pop"):
             name, operands = "stmdb" if name.endswith("push") else "ldm", ["sp!", *operands]
         match = _MULTIPLE.fullmatch(name)
@@ -192,18 +207,19 @@ class _ArmLifter:
             self._write(operands[0][:-1], add(base, total if mode[0] == "i" else -total))
         for index, register in enumerate(registers):
             self._access(match[1] == "ldm", register, add(base, start + index * size), size, False)
-        if it.transfer == Transfer.JUMP and base in (SP, "r11"):
-            it.transfer = Transfer.RETURN
+        if instruction.transfer == Transfer.JUMP and base in (SP, "r11"):
+            instruction.transfer = Transfer.RETURN
         return True
 
     def _access(self, loads: bool, register: str, address: Expr, size: int, signed: bool) -> None:
         if loads:
             self._write(register, Load(address, size, signed), loaded=True)
         else:
-            self._it.stores += (Store(address, size, self._read(register)),)
+            self._instruction.stores += (Store(address, size, self._read(register)),)
 
     def _memory(self) -> bool:
-        it, operands = self._it, self._operands
+        """Fill in a load or a store. Returns False for any other instruction."""
+        instruction, operands = self._instruction, self._operands
         at = next((index for index, text in enumerate(operands) if text.startswith("[")), None)
         if at is None:
             return False
@@ -218,15 +234,15 @@ class _ArmLifter:
         registers = operands[:at]
         if match := _ACCESS.fullmatch(self._name):
             loads, size = match[1][0] == "l", _SIZES[match[4]]
-            it.traits = {"lda": Trait.ACQUIRE, "stl": Trait.RELEASE}.get(match[1], Trait.NONE)
+            instruction.traits = {"lda": Trait.ACQUIRE, "stl": Trait.RELEASE}.get(match[1], Trait.NONE)
             if match[2]:
-                it.traits |= Trait.OPENS_EXCLUSIVE if loads else Trait.CLOSES_EXCLUSIVE
+                instruction.traits |= Trait.OPENS_EXCLUSIVE if loads else Trait.CLOSES_EXCLUSIVE
                 if not loads:
                     self._write(registers.pop(0), mix())
             for index, register in enumerate(registers):
                 self._access(loads, register, add(address, index * size), size, bool(match[3]))
-            if it.transfer == Transfer.JUMP and base == "sp" and at + 1 < len(operands):
-                it.transfer = Transfer.RETURN
+            if instruction.transfer == Transfer.JUMP and base == "sp" and at + 1 < len(operands):
+                instruction.transfer = Transfer.RETURN
         elif registers:  # vldr, vst1 and the like
             kinds = [kind for kind, _ in _VECTOR.findall(registers[0])]
             size = 4 if "]" in registers[0] or kinds == ["s"] else 8 * max(len(kinds), 1)
@@ -234,14 +250,15 @@ class _ArmLifter:
         return True
 
     def _data(self) -> None:
-        it, name, operands = self._it, self._name, self._operands
+        """Fill in a data-processing instruction."""
+        instruction, name, operands = self._instruction, self._name, self._operands
         if len(operands) < 2:
             return
         plain = name[:-1] if name in _FLAG_SETTERS else name
         if name in ("cmp", "cmn", "tst", "teq"):
             other = self._read(*operands[1:3])
-            it.sets = ((FLAGS, mix(self._read(operands[0]), other)),)
-            it.sets += ((BOUND, other),) if name == "cmp" and isinstance(other, int) else ()
+            instruction.sets = ((FLAGS, mix(self._read(operands[0]), other)),)
+            instruction.sets += ((BOUND, other),) if name == "cmp" and isinstance(other, int) else ()
             return
         value: Expr = mix(*map(self._read, operands if len(operands) == 2 else operands[1:]))
         if plain in ("mov", "movw") and len(operands) == 2:
@@ -261,10 +278,10 @@ class _ArmLifter:
         if plain in _TWO_RESULTS or (name == "vmov" and len(operands) > 2 and operands[0] in _CORE):
             self._write(operands[1], value)
         if name in _FLAG_SETTERS:
-            it.sets += ((FLAGS, mix(value)),)
+            instruction.sets += ((FLAGS, mix(value)),)
 
     def _operand(self, texts: list[str]) -> Expr:
-        """A second operand: a shifted register, a constant, or a byte and its rotation."""
+        """Return the value of a second operand: a shifted register, a constant, or a byte and its rotation."""
         byte, rotation = number(texts[0]), number(texts[-1])
         if len(texts) == 2 and byte is not None and rotation is not None:
             return (byte >> rotation | byte << 32 - rotation) & 0xFFFFFFFF

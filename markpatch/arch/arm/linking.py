@@ -1,4 +1,7 @@
-"""The relocations of Arm object files. In the bits of a wide Thumb instruction, the first halfword is the lower."""
+"""The relocation types of Arm object files.
+
+Where a wide Thumb instruction is taken as a number, its first halfword is the lower.
+"""
 
 from markpatch.arch.linking import Bits, BranchField, Field, Formula, Linking, RelocationKind
 from markpatch.model import IsaName
@@ -11,7 +14,7 @@ _THUMB_STAYS = 1 << 28  # tells bl from blx
 
 
 class _LongThumbBranch(Field):
-    """Two of its bits are stored inverted in a branch that leads forward."""
+    """The distance field of bl and b.w. Two of its bits are stored inverted in a branch that leads forward."""
 
     def read(self, code: bytes) -> int:
         return self._inverted(super().read(code))
@@ -24,7 +27,7 @@ class _LongThumbBranch(Field):
 
 
 class _ForwardBranch(Field):
-    """It has no sign."""
+    """The distance field of cbz and cbnz, which has no sign."""
 
     def read(self, code: bytes) -> int:
         return super().read(code) % (1 << 7)
@@ -39,7 +42,7 @@ _THUMB_HALF = Field(4, (Bits(0, 8, 16), Bits(8, 3, 28), Bits(11, 1, 10), Bits(12
 
 
 def wide_jump(source: int, target: int) -> bytes:
-    """A Thumb b.w."""
+    """Return a Thumb b.w from `source` to `target`."""
     return _LONG.write(b"\0\xf0\0\x90", target - source - 4)
 
 
@@ -48,6 +51,7 @@ def _thumb_branch(field: Field) -> RelocationKind:
 
 
 def _halves(first: int, field: Field) -> dict[int, RelocationKind]:
+    """Return the four relocation types of movw and movt, numbered from `first`."""
     return {
         first: RelocationKind(field, Formula.ABSOLUTE, cut_at=16),
         first + 1: RelocationKind(field, Formula.ABSOLUTE, shift=16, cut_at=16),
@@ -95,7 +99,7 @@ class _ArmLinking(Linking):
         return BranchField(_THUMB_JUMP if code[3] & 0x10 else _THUMB_CONDITIONAL, 0)
 
     def fill(self, type: int, code: bytes, target: int, place: int, mode_bit: int | None, got: int = 0) -> bytes:
-        """A call of a function becomes bl or blx, whichever arrives in the function's mode."""
+        """Apply a relocation. A call of a function becomes bl or blx, whichever arrives in the function's mode."""
         if self.kinds[type].formula is Formula.BRANCH:
             target &= ~1
         if type == _CALL and mode_bit is not None:

@@ -1,4 +1,4 @@
-"""Arm's registers, and USDT operands in its syntax."""
+"""Names Arm's registers, and parses USDT operands in Arm's syntax."""
 
 import re
 
@@ -19,7 +19,7 @@ _MEMORY = (
 
 
 def parse_place(text: str) -> Place | None:
-    """Such as `fp`, `#1` or `[r2, r1, lsl #1]`."""
+    """Parse an operand such as `fp`, `#1` or `[r2, r1, lsl #1]`. Returns None if it is not understood."""
     if re.fullmatch(_REGISTER, text):
         return Register(text)
     match = re.fullmatch(_MEMORY, text)

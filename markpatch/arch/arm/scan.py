@@ -1,4 +1,4 @@
-"""What could lead to a Thumb instruction, judged from bytes that may as well be data.
+"""Finds what could lead to a Thumb instruction, from raw bytes that may just as well be data.
 
 Every halfword is tried as the start of an instruction, so the results err toward too many.
 """
@@ -36,24 +36,24 @@ class _Loaded(NamedTuple):
     value: int
 
 
-class _Halves(NamedTuple):
-    """What may be an instruction. A short one has only the first."""
+class _Candidate(NamedTuple):
+    """Two halfwords that may be an instruction. A 16-bit instruction is only the first."""
 
     at: int
     first: int
     second: int
 
 
-def _candidates(pattern: bytes, block: Block) -> Iterator[_Halves]:
-    """The matches at even addresses."""
+def _candidates(pattern: bytes, block: Block) -> Iterator[_Candidate]:
+    """Yield the matches of a pattern at even addresses."""
     for match in re.finditer(b"(?=" + pattern + b")", block.code, re.DOTALL):
         if (block.start + match.start()) % 2 == 0:
             first, second = struct.unpack("<HH", block.code[match.start() : match.start() + 4].ljust(4, b"\0"))
-            yield _Halves(block.start + match.start(), first, second)
+            yield _Candidate(block.start + match.start(), first, second)
 
 
 def wide_branches(block: Block) -> Iterator[FarBranch]:
-    """All that could be b.w, bl or blx."""
+    """Yield everything in a block that could be a b.w, a bl or a blx."""
     for at, first, second in _candidates(_WIDE_BRANCH, block):
         sign, j1, j2 = first >> 10 & 1, second >> 13 & 1, second >> 11 & 1
         if second & 0x1000:
@@ -64,6 +64,7 @@ def wide_branches(block: Block) -> Iterator[FarBranch]:
 
 
 def _short_branch_target(at: int, half: int) -> int | None:
+    """Return the target of a halfword at an address, if it is a 16-bit branch."""
     if half & 0xF800 == 0xE000:
         return at + 4 + 2 * ((half & 0x3FF) - (half & 0x400))
     if 0xD000 <= half < 0xDE00:
@@ -82,11 +83,15 @@ def _is_it(half: int) -> bool:
 
 
 def _split_immediate(first: int, second: int) -> int:
+    """Return the 12-bit immediate that a wide instruction spreads over its two halfwords."""
     return (first & 0x400) << 1 | second >> 4 & 0x700 | second & 0xFF
 
 
 class ThumbScan(RawScan):
-    """Long branches and pointers in data are left to the scan that every instruction set gets."""
+    """Finds short branches, jump tables and computed addresses in Thumb code.
+
+    Long branches and pointers in data are left to the scan that every instruction set gets.
+    """
 
     def __init__(self, blocks: list[Block], is_position_independent: bool) -> None:
         self._blocks = blocks
@@ -95,7 +100,7 @@ class ThumbScan(RawScan):
     def branch_targets(self, around: range) -> set[int]:
         found = {address for address in around if address in self._computed_targets}
         for at in range(around.start - SHORT_REACH, around.stop + SHORT_REACH, 2):
-            target = _short_branch_target(at, self._number(at, 2))
+            target = _short_branch_target(at, self._read(at, 2))
             if target is not None and target in around:
                 found.add(target)
         return found
@@ -104,54 +109,64 @@ class ThumbScan(RawScan):
         return address in self._constant_addresses
 
     def takes_label(self, address: int) -> bool:
-        """A pointer to a Thumb function is odd, so an even address in the function that forms it is a label's."""
+        """Return whether the function at an address may form the address of one of its own labels.
+
+        A pointer to a Thumb function is odd, so an even address in the function that forms it is a label's.
+        """
         position = bisect.bisect(self._function_starts, address)
         start, end = self._function_starts[position - 1 : position + 1]
         first, last = (bisect.bisect(self._even_addresses, (at,)) for at in (start, end))
-        return any(start < it.value < end for it in self._even_addresses[first:last])
+        return any(start < constant.value < end for constant in self._even_addresses[first:last])
 
     def starts_before(self, around: range, branch_targets: set[int]) -> list[int]:
-        """An instruction ends at any halfword that could not start a wide one, whatever came before."""
+        """Return the start addresses of the last instructions in a range.
+
+        Decoding can begin after any halfword that could not start a wide instruction, whatever came before.
+        """
         at = around.start
-        while at < around.stop and _is_wide(self._number(at - 2, 2)):
+        while at < around.stop and _is_wide(self._read(at - 2, 2)):
             at += 2
         starts = []
         while at < around.stop:
             starts.append(at)
-            if not _is_wide(self._number(at, 2)):
+            if not _is_wide(self._read(at, 2)):
                 at += 2
             elif at + 2 in branch_targets or at + 2 == around.stop:  # data that only looks like an instruction
                 return self.starts_before(range(at + 2, around.stop), branch_targets)
             else:
                 at += 4
         for index in range(4, len(starts)):  # an IT governs at most four instructions
-            if not any(_is_it(self._number(start, 2)) for start in starts[index - 4 : index]):
+            if not any(_is_it(self._read(start, 2)) for start in starts[index - 4 : index]):
                 return starts[index:]
         return []
 
-    def _number(self, address: int, size: int) -> int:
-        """0 outside the code."""
+    def _read(self, address: int, size: int) -> int:
+        """Read an unsigned number from the code, or return 0 if the address is outside it."""
         for start, code in self._blocks:
             if start <= address <= start + len(code) - size:
                 return int.from_bytes(code[address - start : address - start + size], "little")
         return 0
 
-    def _all(self, pattern: bytes) -> Iterator[_Halves]:
+    def _all(self, pattern: bytes) -> Iterator[_Candidate]:
         return (found for block in self._blocks for found in _candidates(pattern, block))
 
     @functools.cached_property
     def _function_starts(self) -> list[int]:
-        """Code that is called and saves lr, and the bounds of the blocks. Leaving one out only joins two functions."""
+        """The sorted addresses of code that is called and saves lr, and the bounds of the blocks.
+
+        A function that is missed is merely joined to the one before it.
+        """
         called = {branch.target for block in self._blocks for branch in wide_branches(block) if self._is_call(branch)}
         bounds = [bound for start, code in self._blocks for bound in (start, start + len(code))]
         return sorted([*bounds, *(at for at, _, _ in self._all(_PUSH_LR) if at in called)])
 
     def _is_call(self, branch: FarBranch) -> bool:
-        return self._number(branch.end - 2, 2) & 0xD000 == 0xD000
+        return self._read(branch.end - 2, 2) & 0xD000 == 0xD000
 
     @functools.cached_property
     def _computed_targets(self) -> set[int]:
-        targets = {it.value & ~1 for it in self._formed(is_generous=True)}
+        """Every address that a table branch or a computed address may lead to."""
+        targets = {constant.value & ~1 for constant in self._formed_addresses(is_generous=True)}
         for at, _, second in self._all(_TABLE_BRANCH):
             targets.update(self._short_rows(at + 4, 2 if second & 0x10 else 1))
         for address in self._adr_targets():
@@ -160,19 +175,19 @@ class ThumbScan(RawScan):
         return targets
 
     def _short_rows(self, table: int, size: int) -> Iterator[int]:
-        """The targets of a tbb or a tbh. Its table ends where the first of them begins."""
+        """Yield the targets of a tbb or a tbh. Its table ends where the first of them begins."""
         at, end = table, table + size * _MOST_ROWS
         while at < end:
-            target = table + 2 * self._number(at, size)
+            target = table + 2 * self._read(at, size)
             if target > at:  # not the padding after the last row
                 end = min(end, target)
                 yield target
             at += size
 
     def _word_rows(self, table: int) -> Iterator[int]:
-        """The targets of a table of odd offsets from itself, as gcc writes for a long switch."""
+        """Yield the targets of a table of odd offsets from itself, as gcc writes for a long switch."""
         for at in range(table, table + 4 * _MOST_ROWS, 4):
-            target = table + self._number(at, 4) & 0xFFFFFFFF
+            target = table + self._read(at, 4) & 0xFFFFFFFF
             if not target & 1 or not any(start <= target < start + len(code) for start, code in self._blocks):
                 return
             yield target & ~1
@@ -186,34 +201,35 @@ class ThumbScan(RawScan):
 
     @functools.cached_property
     def _even_addresses(self) -> list[_Loaded]:
-        return sorted(it for it in self._formed(is_generous=False) if not it.value & 1)
+        return sorted(constant for constant in self._formed_addresses(is_generous=False) if not constant.value & 1)
 
     @functools.cached_property
     def _constants(self) -> dict[int, list[_Loaded]]:
-        """By register, in order."""
+        """The constants that may be loaded into each register, in order of address."""
         by_register: dict[int, list[_Loaded]] = defaultdict(list)
-        literals = (load._replace(value=self._number(load.value, 4)) for load in self._literal_loads)
+        literals = (load._replace(value=self._read(load.value, 4)) for load in self._literal_loads)
         for constant in sorted([*literals, *self._moved_halves()]):
             by_register[constant.register].append(constant)
         return by_register
 
-    def _formed(self, is_generous: bool) -> Iterator[_Loaded]:
-        """The addresses that code may form: a constant plus the pc, or in a fixed-address file one as it is.
+    def _formed_addresses(self, is_generous: bool) -> Iterator[_Loaded]:
+        """Yield the addresses that code may form: a constant plus the pc, or in a fixed-address file a constant alone.
 
-        An add goes with the last constant of its register, or if `is_generous` with any near it.
+        An add of the pc is paired with the last constant of its register, or if `is_generous` with every one near it.
         """
         if not self._is_position_independent:
             yield from (constant for own in self._constants.values() for constant in own)
         for at, first, _ in self._all(_ADD_PC):
             own = self._constants[first & 7 | first >> 4 & 8]
             low, here, high = (bisect.bisect(own, (at + step,)) for step in (-_PAIR_REACH, 0, _PAIR_REACH))
-            for constant in own[low:high] if is_generous else own[max(here - 1, low) : here]:
+            candidates = own[low:high] if is_generous else own[max(here - 1, low) : here]
+            for constant in candidates:
                 if constant.value:
                     yield constant._replace(at=at, value=constant.value + at + 4 & 0xFFFFFFFF)
 
     @functools.cached_property
     def _literal_loads(self) -> list[_Loaded]:
-        """Each with the address that it loads from."""
+        """Everything that could be an ldr from the pc, each with the address that it loads from as its value."""
         loads = []
         for at, first, second in self._all(_LITERAL_LOAD):
             if _is_wide(first):
@@ -231,7 +247,7 @@ class ThumbScan(RawScan):
         return found
 
     def _moved_halves(self) -> Iterator[_Loaded]:
-        """Each movt, with the last few movw of its register."""
+        """Yield the constant that each movt makes with each of the last few movw of its register."""
         lows: dict[int, list[_Loaded]] = defaultdict(list)
         for at, first, second in self._all(_MOVE_HALF):
             register, half = second >> 8 & 15, (first & 15) << 12 | _split_immediate(first, second)

@@ -1,4 +1,4 @@
-"""Stubs for probes on Arm and Thumb-2. A stub is in its site's mode, and the agent in Arm mode."""
+"""Writes the stubs of probes on Arm and Thumb-2. A stub is in its site's mode, and the dispatcher in Arm mode."""
 
 import re
 from typing import ClassVar
@@ -17,7 +17,7 @@ from markpatch.arch.stubs import (
     StubWriter,
 )
 
-_FRAME, _PUSHED = 76, 12
+_FRAME, _PUSHED = 76, 12  # the bytes that markpatch_enter pushes, and those that the stub pushes
 _IP, _LR = 12, 14
 _PUSHED_REGISTERS = (0, 1, _LR)
 # In .ARM.attributes, Tag_CPU_arch comes first but for the conformance and the processor's names.
@@ -39,7 +39,7 @@ class _ArmStubs(ProbeStubs):
         self.switch_width = len(self.isa.nop)
 
     def saved(self, register: str) -> SavedRegister | None:
-        """All sixteen are saved in order, so a pair can be read as one."""
+        """Return where a register is saved. The core registers are saved in order, so a pair can be read as one."""
         if register in CORE_NUMBERS:
             number = CORE_NUMBERS[register]
             return SavedRegister(4 * number, 8 if number < _IP else 4)
@@ -60,8 +60,8 @@ class _ArmStubs(ProbeStubs):
         for index, register in enumerate(_PUSHED_REGISTERS):
             frame.saved(register, 4 * index)
         writer.put(encoder.address_into(0, writer.at, places.description))
-        # Where unwinding goes on from the agent. In a process the site may be a function's entry or return, at which
-        # the function's own row does not hold, so there it is the stub's last jump.
+        # r1 tells unwinders where to continue from the dispatcher. In a process the site may be a function's entry or
+        # return, at which the function's own row does not hold, so there it is the stub's last jump.
         pop = encoder.fixed("pop {r0, r1, lr}")
         last_jump = writer.at + len(encoder.address_into(1, writer.at, writer.at)) + encoder.jump_size + len(pop)
         onward = frame.return_address(places.site) if places.needs_switch else last_jump | self.isa.mode_bit

@@ -1,4 +1,4 @@
-"""A user's Arm and Thumb-2 assembly."""
+"""Assembles a user's Arm and Thumb-2 statements."""
 
 import re
 
@@ -28,7 +28,7 @@ class _ArmSyntax(Syntax):
         self._encoder = encoder
 
     def translate(self, statement: str, assemble: Assemble) -> list[Fragment]:
-        """An IT only repeats what the next statements say."""
+        """Assemble one statement. An IT gives nothing, since the statements after it repeat its conditions."""
         return [] if _IT.fullmatch(statement) else super().translate(statement, assemble)
 
     def with_operands(self, statement: str, assemble: Assemble) -> list[Fragment]:
@@ -45,7 +45,7 @@ class _ArmSyntax(Syntax):
         return [Fragment(self.one(statement, assemble))]
 
     def _address_of(self, register: str, target: str) -> list[Fragment]:
-        """movw, movt and an add of the program counter, which reach anywhere and need no constant among the code."""
+        """Return a movw, a movt and an add of the pc, which reach any address and need no constant among the code."""
         if register not in CORE_NUMBERS or register == "sp":
             raise CannotEncodeError(f"{register} cannot take an address")
         code, first = self._encoder.address_into(CORE_NUMBERS[register], 0, 0), MOVE_WIDE[self.isa.name] + 2
@@ -55,7 +55,7 @@ class _ArmSyntax(Syntax):
 
 
 class _ThumbSyntax(_ArmSyntax):
-    """Each conditional instruction gets an IT of its own."""
+    """Assembles Thumb-2, where each conditional instruction gets an IT of its own."""
 
     def one(self, text: str, assemble: Assemble) -> bytes:
         match = _CONDITIONAL.match(text)

@@ -1,4 +1,7 @@
-""".ARM.exidx, by which Arm programs unwind. A row is two words: where code starts, and how to unwind it."""
+"""Reads and writes .ARM.exidx, by which Arm programs unwind.
+
+A row is two words: where some code starts, and how to unwind it.
+"""
 
 import re
 import struct
@@ -19,22 +22,26 @@ _UP_TO_FINISH = re.compile(rb"(?:[\x80-\x8f\xb1\xb3\xc6-\xc9].|\xb2[\x80-\xff]*.
 
 
 def _follow(address: int, word: int) -> int:
-    """Where the 31-bit distance in the word at an address leads."""
+    """Return the address that a prel31 word at an address points to."""
     return address + (word & 0x3FFFFFFF) - (word & 0x40000000)
 
 
 def _distance(address: int, target: int) -> int:
+    """Return the prel31 word for `address` that points to `target`."""
     return target - address & 0x7FFFFFFF
 
 
 def _handlers(read: Reader, table: int) -> int | None:
-    """A personality routine's data follows its address and the unwinding instructions."""
+    """Return the address of an entry's language-specific data, if it has any.
+
+    That data follows the personality routine's address and the unwind instructions.
+    """
     head = read(table, 8)
     return None if len(head) < 8 or head[3] & 0x80 else table + 8 + 4 * head[7]
 
 
 def _instructions(words: bytes) -> bytes:
-    """Each word holds its instructions from its most significant byte down. This converts either way."""
+    """Convert between unwind instructions and the words that hold them, most significant byte first."""
     return b"".join(words[at : at + 4][::-1] for at in range(0, len(words), 4))
 
 
@@ -48,7 +55,7 @@ def _pop(register: int) -> bytes:
 
 
 class ExceptionIndex(UnwindIndex):
-    """Linkers merge equal neighbours, so one row may span several functions."""
+    """The format of .ARM.exidx. Linkers merge equal neighbouring rows, so one row may span several functions."""
 
     segment_type = 0x70000001
     row_size = _ROW.size
@@ -89,7 +96,7 @@ class ExceptionIndex(UnwindIndex):
         return None
 
     def past_the_stub(self, base: int) -> bytes | None:
-        """c_src/dispatcher/arch/arm.S keeps the site's r4 to r14, and the stub's return address, where r11 points."""
+        """Pop the site's r4 to r14 and the stub's return address, which c_src/dispatcher/arch/arm.S keeps at r11."""
         return bytes([_STACK_FROM | _FP]) + (_POP_HIGH | 0xFFF).to_bytes(2, "big") if base == _FP else None
 
     def whole_row(self, rules: IndexRules | None) -> bytes | None:

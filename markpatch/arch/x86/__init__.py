@@ -1,4 +1,4 @@
-"""x86-64 and i386."""
+"""The x86-64 and i386 architectures and their instruction sets."""
 
 import re
 
@@ -38,7 +38,7 @@ class _X86Mode(InstructionSet):
         return None if field is None else b"\xe9" + field.to_bytes(4, "little")
 
     def idle(self, source: int, target: int) -> bytes:
-        """`test $rel32, %eax`: the branch with another first byte."""
+        """Return `test $rel32, %eax`, which differs from the site's branch only in its first byte."""
         return b"\xa9" + ((target - source - 5) & 0xFFFFFFFF).to_bytes(4, "little")
 
     def key_forms(self, source: int, target: int) -> list[KeyForm]:
@@ -68,12 +68,12 @@ class _ProtectedMode(_X86Mode):
     got_register = "rbx"
 
 
-class _Family(Architecture):
+class _X86(Architecture):
     largest_page = 1 << 12
     relocations = RelocationTypes(relative=8, absolute=1, got=6, plt=7)
 
 
-class _Wide(_Family):
+class _Amd64(_X86):
     name = title = "x86-64"
     machine = 62
     pointer_size = 8
@@ -93,7 +93,7 @@ class _Wide(_Family):
         threads.undo_interruption(thread)
 
 
-class _Narrow(_Family):
+class _I386(_X86):
     name = title = "i386"
     machine = 3
     pointer_size = 4
@@ -115,4 +115,4 @@ class _Narrow(_Family):
         return operands.parse_place(text, operands.NARROW)
 
 
-X86_64, I386 = _Wide(), _Narrow()
+X86_64, I386 = _Amd64(), _I386()

@@ -1,4 +1,4 @@
-"""The system calls of x86-64 and i386 code."""
+"""The byte patterns and numbers of x86-64 and i386 system calls."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Reading x86 code."""
+"""Decodes and scans x86 code."""
 
 import itertools
 import operator
@@ -25,19 +25,20 @@ _LEA_FROM_RIP = re.compile(rb"\x8d(?<=[\x48\x4c].)[\x05\x0d\x15\x1d\x25\x2d\x35\
 
 
 def relative_operand(instruction: Instruction) -> int | None:
-    """The address that a RIP-relative operand names."""
+    """Return the address that a RIP-relative operand names."""
     match = RIP_RELATIVE.search(instruction.operands)
     return None if match is None else instruction.end + int((match[1] or "") + (match[2] or "0"), 0)
 
 
 def _ending_in_distance(pattern: re.Pattern[bytes], block: Block) -> Iterator[FarBranch]:
+    """Yield a far branch for each match of an opcode pattern, whose group is the 32-bit distance that follows."""
     for match in pattern.finditer(block.code):
         end = block.start + match.end() + 4
         yield FarBranch(end, end + int.from_bytes(match[1], "little", signed=True))
 
 
 def _ends_with_upper_half(block: Block, upper: int, ends: range) -> Iterator[FarBranch]:
-    """The long branches that end in a range, and whose distance has these upper 16 bits."""
+    """Yield the long branches that end in a range, and whose distance has these upper 16 bits."""
     code, needle = block.code, (upper & 0xFFFF).to_bytes(2, "little")
     at, stop = max(ends.start - block.start - 2, 3), min(ends.stop - block.start, len(code))
     if upper in _WITHIN_64K:  # such bytes are everywhere
@@ -67,11 +68,14 @@ class _X86Decoder(Decoder):
         return relative_operand(instruction) if instruction.mnemonic == "lea" else None
 
     def far_branches(self, block: Block) -> Iterator[FarBranch]:
-        """Labels whose address a `lea` takes are included."""
+        """Yield everything that could be a long branch, or a `lea` that takes a label's address."""
         return _ending_in_distance(_FAR, block)
 
     def far_branches_into(self, block: Block, targets: range) -> Iterator[FarBranch]:
-        """In each stretch of code, the upper half of such a branch's distance is known, and can be searched for."""
+        """Yield the far branches into a range, by searching for the upper 16 bits of their distances.
+
+        For each 64 KiB of code, those bits are known beforehand.
+        """
         lowest, highest = targets.start - block.start - len(block.code), targets.stop - block.start
         for upper in range(lowest >> 16, (highest >> 16) + 1):
             ends = range(targets.start - (upper + 1 << 16), targets.stop - (upper << 16))
@@ -80,7 +84,7 @@ class _X86Decoder(Decoder):
 
 class _WideDecoder(_X86Decoder):
     def table_bases(self, block: Block) -> Iterator[int]:
-        """A large file has tens of thousands, so there is no loop in Python."""
+        """Yield the target of every RIP-relative `lea`. A large file has tens of thousands, so no Python loop runs."""
         pieces = _LEA_FROM_RIP.split(block.code)  # by turns: what lies between two, and a distance
         sizes = map(operator.add, map(len, pieces[::2]), itertools.repeat(len(b"\x8d\x05")))
         ends = itertools.islice(itertools.accumulate(sizes, initial=block.start + 4), 1, None)

@@ -1,4 +1,4 @@
-"""Writing and moving x86 instructions."""
+"""Writes and relocates x86 instructions."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ _LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTA
 
 
 class _X86Encoder(Encoder):
-    """The return address of a call to a copy is dropped and made again, as no red zone may be there to keep it."""
+    """The parts of the encoder that x86-64 and i386 share.
+
+    The return address of a call to a copy is dropped and made again later, as there may be no red zone to keep it in.
+    """
 
     jump_size = 5
     short_jump_size = 2
@@ -27,6 +30,7 @@ class _X86Encoder(Encoder):
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
 
     def _branch(self, opcode: bytes, size: int, source: int, target: int, transfer: Transfer = Transfer.JUMP) -> bytes:
+        """Return a branch that consists of an opcode and a distance of `size` bytes."""
         field = in_range(signed_field(target - source - len(opcode) - size, 8 * size, 1), source, target)
         return self.confirmed(opcode + field.to_bytes(size, "little"), source, transfer, target)
 
@@ -52,6 +56,7 @@ class _X86Encoder(Encoder):
         raise CannotEncodeError("it has no long form")
 
     def _rebased(self, instruction: Instruction, at: int) -> bytes:
+        """Return an instruction for address `at`, with any RIP-relative displacement adjusted."""
         code, operand = instruction.code, relative_operand(instruction)
         if operand is None:
             if "eip" in instruction.operands:
@@ -67,8 +72,8 @@ class _X86Encoder(Encoder):
                 return candidate
         raise CannotEncodeError("its displacement cannot be found")
 
-    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
-        *others, call = window
+    def check_movable_call(self, displaced: Sequence[Instruction], checks_pads: bool) -> None:
+        *others, call = displaced
         leaves_stack = all(
             i.transfer is Transfer.NEXT and "sp" not in i.operands and SP not in dict(i.sets) for i in others
         )
@@ -95,6 +100,7 @@ class _X86Encoder(Encoder):
 
 
 def _shape(instruction: Instruction) -> tuple[int, str]:
+    """Return an instruction's size and text without its RIP-relative operand, for comparison."""
     return len(instruction.code), RIP_RELATIVE.sub("", instruction.text)
 
 
@@ -105,10 +111,10 @@ class _WideEncoder(_X86Encoder):
         return self.fixed("lea rsp, [rsp + 8]")
 
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
-        room = self.fixed("push rax") * 2
+        pushes = self.fixed("push rax") * 2
         (template,) = self.decoder.lift(self.fixed("lea rax, [rip]"), call.end - len(self.fixed("lea rax, [rip]")))
-        address = self._rebased(template, at + len(room))
-        return room + address + self.fixed("mov qword ptr [rsp + 8], rax") + self.fixed("pop rax")
+        address = self._rebased(template, at + len(pushes))
+        return pushes + address + self.fixed("mov qword ptr [rsp + 8], rax") + self.fixed("pop rax")
 
 
 class _NarrowEncoder(_X86Encoder):
@@ -121,14 +127,12 @@ class _NarrowEncoder(_X86Encoder):
         return self._push_address(at, call.end)
 
     def relocate(self, instruction: Instruction, at: int) -> bytes:
-        return (
-            self._push_address(at, instruction.end)
-            if instruction.code == _PUSH_PC
-            else super().relocate(instruction, at)
-        )
+        if instruction.code == _PUSH_PC:
+            return self._push_address(at, instruction.end)
+        return super().relocate(instruction, at)
 
     def _push_address(self, at: int, address: int) -> bytes:
-        """It changes no register or flag."""
+        """Return position-independent code for `at` that pushes an address, and changes no other register or flag."""
         distance = address - at - len(_PUSH_PC)
         text = f"lea eax, [eax {'-' if distance < 0 else '+'} {abs(distance):#x}]".replace(" + 0x0]", "]")
         adjust = self.with_number("lea eax, [eax + 0x10000000]", distance, text)
@@ -136,7 +140,7 @@ class _NarrowEncoder(_X86Encoder):
         return b"".join([_PUSH_PC, *map(self.fixed, before), adjust, *map(self.fixed, after)])
 
     def with_number(self, template: str, number: int, text: str) -> bytes:
-        """The instruction `text`, which is a fixed one with another number in its last four bytes."""
+        """Return the instruction `text`, made from the fixed `template` by putting a number in its last four bytes."""
         return self.reading_as(self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little"), text)
 
 

@@ -1,4 +1,4 @@
-"""x86 instructions in the neutral form."""
+"""Lifts x86 instructions from capstone's text to the neutral form, `Instruction`."""
 
 import functools
 import re
@@ -68,7 +68,7 @@ _TRAITS = {
 
 
 def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:
-    """As `Decoder.lift`."""
+    """Decode the instruction at the start of `code`, or both of a `call; pop`. The list is empty if it is unknown."""
     # capstone leaves out the operands of ud0 and ud1; imul has the same ones.
     trap = _UD1.match(code) if b"\x0f" in code[:5] else None
     line = decoder.disassemble_one(trap[1] + b"\xaf" + code[trap.end() :] if trap else code, address)
@@ -98,12 +98,14 @@ _lifted_once = functools.lru_cache(maxsize=4096)(_lifted)  # compilers repeat th
 
 @functools.cache
 def _detailed_engine(decoder: Decoder) -> Any:
+    """Return a capstone engine that reports the registers that an instruction writes, which is slower."""
     engine = decoder.new_engine()
     engine.detail = True
     return engine
 
 
 def _register(name: str) -> str | None:
+    """Return the neutral name of a register, or None for any other operand."""
     if name in REGISTERS:
         return REGISTERS[name].whole
     vector = _VECTOR.match(name)
@@ -111,66 +113,73 @@ def _register(name: str) -> str | None:
 
 
 class _X86Lifter:
+    """Fills in the effects of one instruction from its mnemonic and operands."""
+
     def __init__(self, decoder: Decoder, instruction: Instruction) -> None:
         self._decoder = decoder
-        self._it = instruction
+        self._instruction = instruction
         self._pointer_size = decoder.isa.pointer_size
         *self._prefixes, self._name = instruction.mnemonic.split()
         self._operands = split_operands(instruction.operands)
 
     def run(self) -> None:
-        it, name = self._it, self._name
+        instruction, name = self._instruction, self._name
         if name in _TRAITS:
-            it.traits = _TRAITS[name]
-        elif name in ("lea", "mov") and _IDLE.fullmatch(it.operands) and self._pointer_size == 4:
-            it.traits = Trait.PADDING
+            instruction.traits = _TRAITS[name]
+        elif name in ("lea", "mov") and _IDLE.fullmatch(instruction.operands) and self._pointer_size == 4:
+            instruction.traits = Trait.PADDING
         elif not self._transfer() and not self._stack() and not self._data():
             self._unmodelled()
-        if "lock" in self._prefixes or (name == "xchg" and it.stores):
-            it.traits |= Trait.FULL_BARRIER
-        if it.stores and name.removeprefix("v").startswith(("movnt", "maskmov", "movdir")):
-            it.traits |= Trait.NON_TEMPORAL
+        if "lock" in self._prefixes or (name == "xchg" and instruction.stores):
+            instruction.traits |= Trait.FULL_BARRIER
+        if instruction.stores and name.removeprefix("v").startswith(("movnt", "maskmov", "movdir")):
+            instruction.traits |= Trait.NON_TEMPORAL
         if name in ("syscall", "sysenter", "int"):
-            it.traits |= Trait.SYSTEM_CALL
-            it.sets = (("rax", mix()), ("rcx", mix()), ("r11", mix()))
+            instruction.traits |= Trait.SYSTEM_CALL
+            instruction.sets = (("rax", mix()), ("rcx", mix()), ("r11", mix()))
 
     def _transfer(self) -> bool:
-        it, name = self._it, self._name
+        """Fill in a branch, a return or a trap. Returns False for any other instruction."""
+        instruction, name = self._instruction, self._name
         if name == "ret":
-            it.transfer, it.sets = Transfer.RETURN, ((SP, add(SP, self._pointer_size)),)
+            instruction.transfer, instruction.sets = Transfer.RETURN, ((SP, add(SP, self._pointer_size)),)
         elif name in _STOPS:
-            it.transfer, it.traits = Transfer.STOP, Trait.PADDING if name == "int3" else Trait.NONE
-        elif name == "call" and number(it.operands) == it.end:  # the push of a `call; pop` for the program counter
-            self._push(it.end)
+            instruction.transfer, instruction.traits = Transfer.STOP, Trait.PADDING if name == "int3" else Trait.NONE
+        elif (
+            name == "call" and number(instruction.operands) == instruction.end
+        ):  # the push of a `call; pop` for the program counter
+            self._push(instruction.end)
         elif name == "call" or name.startswith(("j", "loop")) or name == "xbegin":
-            it.transfer, it.target = Transfer.CALL if name == "call" else Transfer.JUMP, self._read(0)
-            it.condition = None if name in ("call", "jmp") else FLAGS
-            it.sets = (("rcx", mix("rcx")),) if name.startswith("loop") else ()
-            it.traits = Trait.UNTRACKED if "notrack" in self._prefixes else Trait.NONE
+            instruction.transfer, instruction.target = Transfer.CALL if name == "call" else Transfer.JUMP, self._read(0)
+            instruction.condition = None if name in ("call", "jmp") else FLAGS
+            instruction.sets = (("rcx", mix("rcx")),) if name.startswith("loop") else ()
+            instruction.traits = Trait.UNTRACKED if "notrack" in self._prefixes else Trait.NONE
         else:
             return False
         return True
 
     def _push(self, value: Expr) -> None:
         top = add(SP, -self._pointer_size)
-        self._it.stores, self._it.sets = (Store(top, self._pointer_size, value),), ((SP, top),)
+        self._instruction.stores, self._instruction.sets = (Store(top, self._pointer_size, value),), ((SP, top),)
 
     def _stack(self) -> bool:
-        it, name, pointer_size = self._it, self._name, self._pointer_size
+        """Fill in a push, a pop or a leave. Returns False for any other instruction."""
+        instruction, name, pointer_size = self._instruction, self._name, self._pointer_size
         if name in ("push", "pushfq", "pushfd"):
             self._push(self._read(0) if self._operands else FLAGS)
         elif name in ("pop", "popfq", "popfd"):
-            it.sets = ((SP, add(SP, pointer_size)),)
+            instruction.sets = ((SP, add(SP, pointer_size)),)
             if self._operands:
                 self._write(0, Load(SP, pointer_size))
         elif name == "leave":
-            it.sets = (("rbp", Load("rbp", pointer_size)), (SP, add("rbp", pointer_size)))
+            instruction.sets = (("rbp", Load("rbp", pointer_size)), (SP, add("rbp", pointer_size)))
         else:
             return False
         return True
 
     def _data(self) -> bool:
-        it, name = self._it, self._name
+        """Fill in a common two-operand move or arithmetic instruction. Returns False for any other instruction."""
+        instruction, name = self._instruction, self._name
         if len(self._operands) != 2:
             return False
         if (
@@ -186,53 +195,65 @@ class _X86Lifter:
         elif name in _ARITHMETIC or (name == "shl" and number(self._operands[1]) is not None):
             result = Op(_ARITHMETIC.get(name, "shl"), (self._read(0), self._read(1)))
             self._write(0, result)
-            it.sets += ((FLAGS, mix(result)),)
+            instruction.sets += ((FLAGS, mix(result)),)
         elif name in ("cmp", "test"):
             bound = number(self._operands[1]) if name == "cmp" else None
-            it.sets = ((FLAGS, mix(self._read(0), self._read(1))), *([] if bound is None else [(BOUND, bound)]))
+            instruction.sets = (
+                (FLAGS, mix(self._read(0), self._read(1))),
+                *([] if bound is None else [(BOUND, bound)]),
+            )
         elif name == "xchg":
             self._write(0, self._read(1))
             self._write(1, self._read(0))
         elif name.startswith("cmov"):
             self._write(0, self._read(1))
-            it.condition = FLAGS
+            instruction.condition = FLAGS
         else:
             return False
         return True
 
     def _unmodelled(self) -> None:
-        it = self._it
+        """Fill in any other instruction: all that it writes depends, in some way, on its operands."""
+        instruction = self._instruction
         if self._name == "cdqe":
-            it.sets = (("rax", extend("rax", 32, True)),)
+            instruction.sets = (("rax", extend("rax", 32, True)),)
             return
-        detail = next(_detailed_engine(self._decoder).disasm(it.code, it.address), None)
+        detail = next(_detailed_engine(self._decoder).disasm(instruction.code, instruction.address), None)
         written = [detail.reg_name(register) for register in detail.regs_access()[1]] if detail else list(REGISTERS)
         replaces = self._name.removeprefix("v").startswith(("mov", "set", "cvt"))
         result = mix(*(self._read(index) for index in range(replaces, len(self._operands))))
         names = {FLAGS if name.endswith("flags") else _register(name) for name in written}
-        it.sets = tuple((name, result) for name in names if name)
+        instruction.sets = tuple((name, result) for name in names if name)
         if self._operands and not self._name.startswith(_READS_ONLY) and not self._name.endswith(("comiss", "comisd")):
             if "[" in self._operands[0] and not self._name.startswith(("cmps", "scas", "imul")) and self._name != "bt":
                 self._write(0, result if self._name != "cmpxchg" else self._read(1))
             elif (first := _register(self._operands[0])) and first not in names and self._name != "bt":
-                it.sets += ((first, result),)  # capstone's lists of written registers have holes
+                instruction.sets += ((first, result),)  # capstone's lists of written registers have holes
 
     def _size(self, index: int) -> int:
         text = self._operands[index]
         return REGISTERS[text].size if text in REGISTERS else _SIZES.get(text.partition(" ")[0], self._pointer_size)
 
     def _address(self, index: int) -> Expr:
+        """Return the address in the memory operand with this index."""
         match = _MEMORY.match(self._operands[index])
         if match is None or match[2] in ("fs", "gs"):
             return mix()
         address: Expr = 0
         for term in match[3].replace(" - ", " + -").split(" + "):
             name, _, scale = term.partition("*")
-            value = self._it.end if name == "rip" else 0 if name in ("riz", "eiz") else _register(name) or number(name)
+            value = (
+                self._instruction.end
+                if name == "rip"
+                else 0
+                if name in ("riz", "eiz")
+                else _register(name) or number(name)
+            )
             address = add(address, shift(mix() if value is None else value, int(scale or 1).bit_length() - 1))
         return address
 
     def _read(self, index: int) -> Expr:
+        """Return the value of the operand with this index."""
         text = self._operands[index]
         if "[" in text:
             return Load(self._address(index), self._size(index))
@@ -242,9 +263,10 @@ class _X86Lifter:
         return mix() if value is None else value
 
     def _write(self, index: int, value: Expr) -> None:
-        it, text, size = self._it, self._operands[index], self._size(index)
+        """Record a write to the operand with this index."""
+        instruction, text, size = self._instruction, self._operands[index], self._size(index)
         if "[" in text:
-            it.stores += (Store(self._address(index), size, value),)
+            instruction.stores += (Store(self._address(index), size, value),)
         elif register := _register(text):
             whole = value if size >= self._pointer_size else extend(value, 32) if size == 4 else mix(register, value)
-            it.sets += ((register, whole),)
+            instruction.sets += ((register, whole),)

@@ -1,4 +1,4 @@
-"""The relocations of x86 object files."""
+"""The relocation types of x86 object files."""
 
 from markpatch.arch.linking import BranchField, Field, Formula, Linking, RelocationKind
 from markpatch.model import IsaName

@@ -1,4 +1,4 @@
-"""x86's registers, and USDT operands in AT&T syntax."""
+"""Names x86's registers, and parses USDT operands in AT&T syntax."""
 
 import re
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from markpatch.model import Memory, Place, Register
 
 
 class RegisterPart(NamedTuple):
-    """What a register's name stands for."""
+    """The full register that a name such as `eax` is part of, and the size of that part."""
 
     whole: str  # as the neutral form calls it
     size: int
@@ -30,7 +30,7 @@ HIGH_BYTES = ("ah", "bh", "ch", "dh")
 
 
 class RegisterRoles(NamedTuple):
-    """Regular expressions for the registers that one word size allows in each role."""
+    """Regular expressions for the registers that x86-64 or i386 allows in each role of an operand."""
 
     values: str
     bases: str
@@ -51,7 +51,7 @@ _MEMORY = (
 
 
 def parse_place(text: str, roles: RegisterRoles) -> Place | None:
-    """Such as `%eax`, `$-1` or `40+table(%rip)`."""
+    """Parse an operand such as `%eax`, `$-1` or `40+table(%rip)`. Returns None if it is not understood."""
     if re.fullmatch(f"%(?:{roles.values})", text):
         return Register(text[1:])
     if text.startswith("$"):

@@ -1,4 +1,4 @@
-"""Stubs for probes on x86-64 and i386."""
+"""Writes the stubs of probes on x86-64 and i386."""
 
 import abc
 import struct
@@ -24,7 +24,7 @@ _RAX = 0  # as DWARF numbers it
 
 class _X86Stubs(ProbeStubs):
     switch_width = 5
-    order: tuple[str, ...]  # of the words that the stub and markpatch_enter save, from the lowest
+    order: tuple[str, ...]  # the registers that the stub and markpatch_enter save, from the lowest address
     red_zone: int
     pushes: tuple[str, str]  # of the flags, and of the accumulator
     pops: tuple[str, str]
@@ -41,14 +41,17 @@ class _X86Stubs(ProbeStubs):
         return SavedRegister(pointer_size * self.order.index(whole) + (register in HIGH_BYTES), size)
 
     @abc.abstractmethod
-    def _describe(self, at: int, description: int) -> bytes:
-        """What tells markpatch_enter, through the accumulator, where the struct site is. The call comes next."""
+    def _load_description(self, at: int, description: int) -> bytes:
+        """Return code that tells markpatch_enter, through the accumulator, where the struct site is.
+
+        The call follows.
+        """
 
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
         pointer_size, below = self.isa.pointer_size, self.red_zone
 
         def emit(code: bytes | str, pushed: int) -> None:
-            """Each instruction has a row of its own, as a row gives the site as a distance from the pc."""
+            """Append an instruction with its own unwind row, since a row gives the site as a distance from the pc."""
             writer.pushed(pushed)
             writer.put(code)
 
@@ -56,7 +59,7 @@ class _X86Stubs(ProbeStubs):
         emit("nop", 0)
         if below:
             emit(step_down, 0)
-        emit(self.pushes[0], below)  # the gate changes the flags even when it is off
+        emit(self.pushes[0], below)  # The switch changes the flags even when it is off.
         gate, back = writer.at, writer.at + self.switch_width
         call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
         emit(self.encoder.jump(gate, call_path), below + pointer_size)
@@ -72,12 +75,12 @@ class _X86Stubs(ProbeStubs):
         return Stub(writer.code, gate, call_path, writer.frames)
 
     def _call(self, writer: StubWriter, places: StubPlaces) -> None:
-        """With the flags pushed."""
+        """Append the call of markpatch_enter. The flags must already have been pushed."""
         pointer_size, below = self.isa.pointer_size, self.red_zone
         writer.pushed(below + pointer_size)
         writer.put(self.pushes[1])
         writer.pushed(below + 2 * pointer_size)
-        writer.put(self._describe(writer.at, places.description))
+        writer.put(self._load_description(writer.at, places.description))
         writer.frame.saved(_RAX, 0)
         call = writer.at
         writer.pushed(below + 2 * pointer_size)
@@ -103,11 +106,14 @@ class _WideStubs(_X86Stubs):
     thread_segment = "fs"
     relaxed_block_lookups = (bytes.fromhex("666666 64488b0425 00000000"),)  # a padded `mov %fs:0, %rax`
 
-    def _describe(self, at: int, description: int) -> bytes:
+    def _load_description(self, at: int, description: int) -> bytes:
         return b"\x48\x8d\x05" + struct.pack("<i", description - at - 7)  # lea rax, [rip + ...]
 
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
-        """With no gate it needs no popf, which takes a quarter of a hit's time: markpatch_enter puts the flags back."""
+        """Write a stub. One with no switch skips popf, which takes a quarter of a hit's time.
+
+        markpatch_enter restores the flags itself.
+        """
         if places.needs_switch:
             return super().write(writer, places)
         start = writer.at
@@ -147,11 +153,11 @@ class _NarrowStubs(_X86Stubs):
         return saved._replace(size=8) if saved and starts_pair else saved
 
     def knows_pairs(self, section: SectionReader) -> bool:
-        """clang may take any two, and a note names only the first."""
+        """Return False for a file from clang, which may pair any two registers. A note names only the first."""
         return b"clang" not in section(".comment")
 
-    def _describe(self, at: int, description: int) -> bytes:
-        """Its distance from the call's return address."""
+    def _load_description(self, at: int, description: int) -> bytes:
+        """Return code that loads the struct site's distance from the call's return address."""
         distance = description - at - 10 & 0xFFFFFFFF
         return encoder.NARROW.with_number("mov eax, 0x10000000", distance, f"mov eax, {distance:#x}")
 

@@ -1,4 +1,4 @@
-"""A user's x86 assembly, in Intel's syntax."""
+"""Assembles a user's x86 statements, in Intel's syntax."""
 
 import re
 
@@ -52,11 +52,9 @@ class _X86Syntax(Syntax):
         return word.string[word.end() :].lstrip().startswith("]") or not _KEYWORD.fullmatch(word["name"])
 
     def _with_symbol(self, statement: str, word: re.Match[str], assemble: Assemble) -> Fragment:
-        before, after, target = (
-            statement[: word.start()],
-            statement[word.end() :],
-            word["name"] + (word["offset"] or ""),
-        )
+        """Assemble a statement with a placeholder for its one symbol, and note the field that is to refer to it."""
+        before, after = statement[: word.start()], statement[word.end() :]
+        target = word["name"] + (word["offset"] or "")
         if before.rstrip().endswith(("-", "*")) or after.lstrip().startswith("*"):
             raise CannotEncodeError(f"the address of '{word['name']}' can only be added")
         if before.count("[") == before.count("]"):
@@ -76,7 +74,7 @@ class _X86Syntax(Syntax):
 
 
 def _head_size(statement: str) -> int:
-    """That of its prefixes and its mnemonic."""
+    """Return the length of a statement's prefixes and mnemonic."""
     match = _HEAD.match(statement)
     return match.end() if match else 0
 
@@ -89,7 +87,7 @@ def _placeholder_in(code: bytes) -> int:
 
 
 def _distance(code: bytes, target: str | int) -> Reference:
-    """It counts from the end of the instruction."""
+    """Return the reference for a RIP-relative placeholder, which counts from the end of the instruction."""
     offset = _placeholder_in(code)
     return Reference(target, DISTANCE, offset, offset - len(code))
 

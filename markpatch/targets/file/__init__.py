@@ -1,1 +1,1 @@
-"""A linked file as a target: its edits, its added segment, and writing the result safely."""
+"""Patches a linked file: computes its edits, adds a segment, and writes the result safely."""

@@ -1,4 +1,4 @@
-"""An extension together with the changes to the dynamic section that go with it."""
+"""The scratch region of a linked file: an added segment, with the changes to the dynamic section that it needs."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from markpatch.targets.file.extension import Extension
 
 
 class AddedSegment(Extension, ScratchRegion):
-    """All that one run adds to a file."""
+    """Everything that one run adds to a file: code, data, libraries to load, and code to run at load time."""
 
     def __init__(self, elf: ElfFile, data_size: int, libraries: Sequence[str]) -> None:
         # A library with new markers may be opened after the runtime has looked around, so it has to announce itself.
@@ -36,7 +36,7 @@ class AddedSegment(Extension, ScratchRegion):
         self._dynamic.chain(DT_FINI, fini)
 
     def dynamic_edits(self) -> list[Edit]:
-        """Finish the dynamic section. The result is for `edits`."""
+        """Finish the dynamic section, and return the edits that are to be passed to `edits`."""
         if self._dynamic is None:
             return []
         for library in self._libraries:

@@ -1,4 +1,4 @@
-"""Changing what the dynamic linker does for a file that is being extended (docs/segments.md).
+"""Edits the dynamic section of a file that is being extended (docs/segments.md).
 
 A table that must grow is copied to the added bytes, and the old one stays where it is.
 """
@@ -27,11 +27,11 @@ _REBASED = (
 
 
 class DynamicEditor:
-    """What one run changes in the dynamic section and in the tables that it lists."""
+    """Collects one run's changes to the dynamic section and to the tables that it lists."""
 
     @staticmethod
     def data_size(elf: ElfFile) -> int:
-        """The writable bytes to reserve in the Extension. They need no alignment."""
+        """Return how many writable bytes to reserve for the editor in the Extension. They need no alignment."""
         return elf.pointer_size * (1 + MOST_IMPORTS + 2 * (len(dt.read_dynamic(elf)) + 1 + SPARE_ENTRIES))
 
     def __init__(self, elf: ElfFile, extension: Extension, data_address: int) -> None:
@@ -45,7 +45,7 @@ class DynamicEditor:
         extension.write_data(data_address, bytes(self.data_size(elf)))
         self._elf = elf
         self._extension = extension
-        self._words = round_up(data_address, elf.pointer_size)
+        self._import_slots = round_up(data_address, elf.pointer_size)
         self._segment = next(segment for segment in elf.segments if segment.type == headers.PT_DYNAMIC)
         self._layout = struct.Struct("<" + dt.word_code(elf.pointer_size) * 2)
         self._original = extension.dynamic_entries()
@@ -58,7 +58,7 @@ class DynamicEditor:
         self._edits: list[Edit] | None = None
 
     def current(self, tag: int) -> int | None:
-        """The value of a tag, with the changes so far."""
+        """Return the value of a tag with the changes so far, or None if there is no such entry."""
         return dict(self._entries).get(tag)
 
     def add_needed(self, library: str) -> None:
@@ -85,24 +85,24 @@ class DynamicEditor:
 
     @property
     def runs_init(self) -> bool:
-        """Whether DT_INIT has an effect. Start-up code from an old glibc calls _init directly."""
+        """Whether DT_INIT has any effect. Start-up code from an old glibc calls _init directly."""
         starts = self._elf.imports("__libc_start_main")
         return not (starts and self._uses_glibc) or b"GLIBC_2.34\0" in self._strings
 
     def import_function(self, name: str) -> int:
-        """The address of a word that relocation fills with a function's address, or with 0 if there is none."""
+        """Return the address of a pointer that the dynamic linker sets to a function, or to 0 if there is none."""
         self._check_open()
         self._encoded(name, "function")
-        if word := self._imports.get(name) or self._bound_word(name):
-            return word
+        if slot := self._imports.get(name) or self._existing_got_entry(name):
+            return slot
         if len(self._imports) == MOST_IMPORTS:
             raise RefusedError(f"{self._elf.path}: cannot import {name}; the limit is {MOST_IMPORTS} functions at once")
-        word = self._imports[name] = self._words + len(self._imports) * self._elf.pointer_size
-        self._bind(word, name, STT_FUNC)
-        return word
+        slot = self._imports[name] = self._import_slots + len(self._imports) * self._elf.pointer_size
+        self._bind(slot, name, STT_FUNC)
+        return slot
 
     def edits(self) -> list[Edit]:
-        """Put the tables that have grown in the extension. The result is for Extension.edits."""
+        """Put the tables that have grown in the extension, and return the edits to pass to `Extension.edits`."""
         if self._edits is None:
             self._edits = self._finish()
         return self._edits
@@ -121,6 +121,7 @@ class DynamicEditor:
         return os.fsencode(name) + b"\0"
 
     def _string(self, name: bytes) -> int:
+        """Return the offset of a name in the dynamic string table, and add it if it is missing."""
         if name not in self._strings:
             self._strings += name
         return self._strings.index(name)
@@ -130,19 +131,21 @@ class DynamicEditor:
             self._entries.append((tag, value))
         self._entries = [(other, value if other == tag else old) for other, old in self._entries]
 
-    def _bound_word(self, name: str) -> int | None:
-        """A GOT word of the file's own that is not bound lazily."""
+    def _existing_got_entry(self, name: str) -> int | None:
+        """Return the address of the file's own GOT entry for a function, if it has one that is not bound lazily."""
         elf, kinds = self._elf, self._elf.architecture.relocations
         indexes = {symbol.position for symbol in elf.dynamic_symbols.named(name)}
         if not indexes:
             return None
         flags, more_flags = elf.dynamic.get(dt.DT_FLAGS, 0), elf.dynamic.get(dt.DT_FLAGS_1, 0)
         eager = (kinds.got, kinds.plt) if flags & _DF_BIND_NOW or more_flags & _DF_1_NOW else (kinds.got,)
-        found = (it.address for it in elf.relocations if it.symbol in indexes and it.type in eager and not it.addend)
-        return next(found, None)
+        for relocation in elf.relocations:
+            if relocation.symbol in indexes and relocation.type in eager and not relocation.addend:
+                return relocation.address
+        return None
 
     def _bind(self, address: int, name: str, kind: int) -> None:
-        """Fill a word from a new weak symbol, of the version that the file asks for elsewhere, if it does."""
+        """Have the pointer at an address set from a new weak symbol, of any version that the file already asks for."""
         elf, version = self._elf, _UNVERSIONED
         same = [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
         if same and dt.DT_VERSYM in elf.dynamic:
@@ -157,6 +160,7 @@ class DynamicEditor:
             self._relocations += addend.to_bytes(self._elf.pointer_size, "little")
 
     def _finish(self) -> list[Edit]:
+        """Rewrite the dynamic section in place if the new entries fit, and else put a copy in the added data."""
         elf, segment, size = self._elf, self._segment, self._layout.size
         if self._entries == self._original and not self._relocations:
             return []
@@ -164,21 +168,26 @@ class DynamicEditor:
         missing = sum(self.current(tag) is None for tag in table_tags) if self._relocations else 0
         fits = (len(self._entries) + missing + 1) * size <= segment.file_size
         if not fits:
-            self._keep_old_section_true()
+            self._relocate_old_section()
         self._copy_symbols()
         self._copy_relocations()
         new = b"".join(self._layout.pack(*entry) for entry in self._entries) + bytes(size)
         if fits:
             offset, old = elf.offset_of(segment.address, len(new)), elf.read(segment.address, len(new))
             return [Edit("dynamic section", segment.address, offset, old, new, "as it was", "extended")]
-        room = (len(self._original) + 1 + SPARE_ENTRIES) * size
-        if len(new) > room:
+        capacity = (len(self._original) + 1 + SPARE_ENTRIES) * size
+        if len(new) > capacity:
             raise RefusedError(f"{elf.path}: at most {SPARE_ENTRIES} dynamic entries can be added at once")
-        self._extension.replace_dynamic(self._words + MOST_IMPORTS * elf.pointer_size, new.ljust(room, b"\0"))
+        self._extension.replace_dynamic(
+            self._import_slots + MOST_IMPORTS * elf.pointer_size, new.ljust(capacity, b"\0")
+        )
         return []
 
-    def _keep_old_section_true(self) -> None:
-        """Code may read it through _DYNAMIC, so relocations make the changes that the loader no longer will."""
+    def _relocate_old_section(self) -> None:
+        """Add relocations that update the old dynamic section as the dynamic linker used to.
+
+        Code may still read that section through _DYNAMIC.
+        """
         elf = self._elf
         if not elf.holds(self._segment.address, self._segment.file_size, headers.PF_W):
             return
@@ -190,10 +199,14 @@ class DynamicEditor:
                 self._relocate(address, elf.architecture.relocations.relative, 0, value)
 
     def _copy(self, tag: int, kind: int, kept: int, more: bytes) -> None:
+        """Copy the table that a tag points to, with its first `kept` bytes and then `more`."""
         self._set(tag, self._extension.grow_table(kind, self._elf.dynamic.get(tag), kept, more))
 
     def _copy_symbols(self) -> None:
-        """The strings follow the symbols, since nothing else marks their end in a file without sections."""
+        """Copy the symbol, string and version tables with their new entries.
+
+        The strings follow the symbols, since nothing else marks the symbols' end in a file without sections.
+        """
         elf, count, known = self._elf, len(self._elf.dynamic_symbols), self._elf.dynamic[dt.DT_STRSZ]
         if not self._symbols and len(self._strings) == known:
             return
@@ -212,6 +225,7 @@ class DynamicEditor:
         return dt.DT_REL, dt.DT_RELSZ, dt.DT_RELENT
 
     def _copy_relocations(self) -> None:
+        """Copy the relocation table with its new entries."""
         if not self._relocations:
             return
         tags, (start, size, entry_size) = self._elf.dynamic, self._relocation_tags

@@ -1,7 +1,7 @@
-"""The edits of a file that carry out a plan's steps.
+"""Turns the steps of a plan into edits of a linked file.
 
-A pointer's value is not always in the pointer: RELA keeps it in the relocation's addend, and
-a symbolic relocation names it.
+A pointer's value is not always stored in the pointer: a RELA relocation keeps it in its addend, and a symbolic
+relocation names it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,10 @@ from markpatch.patching.steps import MoveNote, SetBytes, SetPointer, Step
 
 
 def file_edits(elf: ElfFile, steps: Iterable[Step]) -> list[Edit]:
-    """Those that change anything. Added code is its room's to write."""
+    """Return the edits that carry out some steps, without those that change nothing.
+
+    Added code is not among them: the added segment writes that.
+    """
     edits = []
     for step in steps:
         if isinstance(step, SetBytes):
@@ -31,7 +34,10 @@ def file_edits(elf: ElfFile, steps: Iterable[Step]) -> list[Edit]:
 
 
 def _moved_note(elf: ElfFile, step: MoveNote) -> Edit:
-    """A note's address may be shifted against the site's, so it moves by the same distance."""
+    """Return the edit that points a USDT note at its site's new address.
+
+    A note's address may be offset from the site's, so it is moved by the same distance.
+    """
     site = step.site
     assert site.usdt is not None
     old = elf.bytes_at(site.usdt.note_offset, elf.pointer_size)
@@ -41,7 +47,7 @@ def _moved_note(elf: ElfFile, step: MoveNote) -> Edit:
 
 
 def size_edit(elf: ElfFile, step: SetPointer, symbol: Symbol, size: int) -> Edit:
-    """The edit that makes a slot's symbol keep its first value, or with its true size, forget that."""
+    """Return the edit that sets the size of a slot's symbol, to save the slot's original value or to drop it."""
     first = first_pointer(elf, step.address)
     kept = "" if first is None else f"keeps {describe_pointer(elf, first)}"
     sizes = symbol.size, size
@@ -52,6 +58,8 @@ def size_edit(elf: ElfFile, step: SetPointer, symbol: Symbol, size: int) -> Edit
 
 
 class _PointerEditor:
+    """Works out the edits that give one pointer a new value, in its bytes or in its relocation."""
+
     def __init__(self, elf: ElfFile, step: SetPointer) -> None:
         self._elf = elf
         self._step = step
@@ -60,6 +68,7 @@ class _PointerEditor:
         self._before = elf.pointer(step.address)
 
     def edits(self) -> Iterator[Edit]:
+        """Yield the edits, or raise RefusedError if the pointer cannot be set."""
         step, relocation = self._step, self._relocation
         symbol = None
         if step.remember:
@@ -67,7 +76,7 @@ class _PointerEditor:
             if edit:
                 yield edit
         if relocation is None:
-            yield self._plain()
+            yield self._unrelocated_edit()
         elif relocation.type not in (self._kinds.relative, self._kinds.absolute):
             raise self._refuse(f"its relocation has the unsupported type {relocation.type}")
         elif symbol is not None or isinstance(step.value, Import):
@@ -85,7 +94,8 @@ class _PointerEditor:
             "choose a probe that this file defines"
         )
 
-    def _plain(self) -> Edit:
+    def _unrelocated_edit(self) -> Edit:
+        """Return the edit of a pointer that has no REL or RELA relocation."""
         elf, step = self._elf, self._step
         if isinstance(step.value, Import):
             raise self._no_imports(step.value)
@@ -94,13 +104,14 @@ class _PointerEditor:
         # A plain number, as clang's -mretpoline puts in slots, needs no relocation.
         if elf.is_position_independent and self._is_address() != elf.is_relocated(step.address):
             raise self._refuse("it and its new value are not both relocated with the load address")
-        return self._word(step.subject, step.address, step.value)
+        return self._pointer_edit(step.subject, step.address, step.value)
 
     def _is_address(self) -> bool:
         like = self._step.like
         return like is None or self._elf.is_relocated(like)
 
     def _import(self, relocation: Relocation) -> int:
+        """Return the index of the dynamic symbol for a new value that another file defines."""
         value = self._step.value
         assert isinstance(value, Import)
         # The dynamic linker applies the leading RELATIVE entries without looking at their type.
@@ -115,23 +126,24 @@ class _PointerEditor:
         return relocation.type == self._kinds.absolute or (saved is not None and saved.kind == SavedKind.SYMBOL)
 
     def _relocated(self, relocation: Relocation, kind: int, symbol: int, addend: int) -> Iterator[Edit]:
+        """Yield the edits that give the pointer's relocation another type, symbol and addend."""
         pointer_size, subject = self._elf.pointer_size, self._step.subject
-        yield self._word(
+        yield self._pointer_edit(
             f"{subject} (relocation)", relocation.entry + pointer_size, join_info(pointer_size, kind, symbol)
         )
         if relocation.addend is None:
-            yield self._word(subject, relocation.address, addend)
+            yield self._pointer_edit(subject, relocation.address, addend)
         else:
-            yield self._word(f"{subject} (relocation addend)", relocation.entry + 2 * pointer_size, addend)
+            yield self._pointer_edit(f"{subject} (relocation addend)", relocation.entry + 2 * pointer_size, addend)
 
-    def _word(self, subject: str, address: int, value: int) -> Edit:
+    def _pointer_edit(self, subject: str, address: int, value: int) -> Edit:
         elf = self._elf
         old, new = elf.read(address, elf.pointer_size), value.to_bytes(elf.pointer_size, "little")
         before, after = (describe_pointer(elf, pointer) for pointer in (self._before, self._step.value))
         return Edit(subject, address, elf.offset_of(address), old, new, before, after)
 
     def _remember(self) -> tuple[Edit | None, int | None]:
-        """The edit that saves or forgets the first value, and the dynamic symbol to go back to."""
+        """Return the edit that saves or drops the original value, and any dynamic symbol that is to be restored."""
         elf, step, relocation = self._elf, self._step, self._relocation
         symbol = slot_symbol(elf, step.address)
         if symbol is None or not elf.has_own_symbol_table:
@@ -146,6 +158,7 @@ class _PointerEditor:
         return None, None
 
     def _packed(self, relocation: Relocation | None) -> int:
+        """Return the symbol size that saves the pointer's present value."""
         elf = self._elf
         symbol = slot_symbol(elf, self._step.address)
         first: Pointer = self._before

@@ -1,6 +1,6 @@
-"""Adding code and data to a linked file, without changing any address in it (docs/segments.md).
+"""Adds code and data to a linked file, without changing any address in it (docs/segments.md).
 
-This is done by hand because LIEF moves the code of most files, and breaks some: that page has the figures.
+LIEF is not used because it moves the code of most files and breaks some. That page has the figures.
 """
 
 import functools
@@ -47,13 +47,15 @@ _REACH = 1 << 31  # of the 32-bit offsets in notes and unwind tables
 
 
 class _NewNote(NamedTuple):
+    """A note to add, whose contents depend on where it is put."""
+
     owner: bytes
     type: int
     contents: Callable[[int], bytes]  # from their address
 
 
 class Extension:
-    """What one run adds to a file. Addresses are final as soon as they are given out."""
+    """The code and data that one run adds to a file. An address is final as soon as it is given out."""
 
     def __init__(self, elf: ElfFile, data_size: int = 0) -> None:
         if elf.header.type == headers.ET_REL:
@@ -74,7 +76,7 @@ class Extension:
         empty = (it.address for it in elf.sections if it.flags & headers.SHF_WRITE and not it.size)
         self.data_address = round_up(max([self._top.end, *protected, *empty]), 16)
         if earlier := elf.added_header:
-            self._vacancy = Vacancy([segment for segment in elf.segments if segment != earlier.segment])
+            self._header_space = Vacancy([segment for segment in elf.segments if segment != earlier.segment])
             self._base, self._start = earlier.segment.address, round_up(self._end_of_kept(earlier.segment), 16)
             if self._top.end > self._base:
                 raise RefusedError(
@@ -83,15 +85,15 @@ class Extension:
                 )
         else:
             self._base = round_up(self.data_address + data_size + DATA_SLACK, elf.architecture.largest_page)
-            self._vacancy = make_vacancy(elf, self._base + added.HEADER.size)
-            self._start = round_up(self._base + added.HEADER.size + len(self._vacancy.evicted), 16)
-        self.notices = list(self._vacancy.notices)
+            self._header_space = make_vacancy(elf, self._base + added.HEADER.size)
+            self._start = round_up(self._base + added.HEADER.size + len(self._header_space.evicted), 16)
+        self.notices = list(self._header_space.notices)
         self._notes = [
             _NewNote(note.owner, note.type, functools.partial(moved_contents, elf, note))
-            for note in self._vacancy.unlisted
+            for note in self._header_space.unlisted
         ]
         if data_size:
-            self._check_room(data_size)
+            self._check_data_fits(data_size)
         self._check_reach(self._start)
         self._data = bytearray(data_size)
 
@@ -100,12 +102,16 @@ class Extension:
         return own_entries(self._elf)
 
     def _end_of_kept(self, segment: headers.Segment) -> int:
-        """An earlier copy of the unwind entries ends the added segment. It is written again, after the new code."""
+        """Return the end of the part of an earlier added segment that stays as it is.
+
+        A copy of the unwind entries at its end is dropped, and written again after the new code.
+        """
         copy = self._elf.section_named(FRAMES_SECTION)
         self._rewrites_frames = bool(copy and segment.address < copy.address < segment.end and self._own_frames)
         return copy.address if copy and self._rewrites_frames else segment.end
 
-    def _check_room(self, size: int) -> None:
+    def _check_data_fits(self, size: int) -> None:
+        """Raise RefusedError unless `size` bytes of data can be added to the file's last segment."""
         path, top = self._elf.path, self._top
         if top.flags & (PF_W | PF_X) != PF_W or (top.file_size and top.offset + top.file_size != loaded_end(self._elf)):
             raise RefusedError(f"{path}: its last segment is not one of writable data, so data cannot be added")
@@ -121,18 +127,19 @@ class Extension:
             )
 
     def _check_reach(self, end: int) -> None:
+        """Raise RefusedError if added code that ends at `end` would be out of reach of 32-bit offsets."""
         if end - min(load.address for load in self._elf.loads) >= _REACH or end >= 1 << 8 * self._elf.pointer_size:
             raise RefusedError(f"{self._elf.path}: added code would be at {end:#x}, too far from the file's own")
 
     def write_data(self, address: int, data: bytes) -> None:
-        """Give some of the reserved data its first values."""
+        """Set the initial contents of some of the reserved data."""
         at = address - self.data_address
         if not 0 <= at <= len(self._data) - len(data):
             raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the reserved data")
         self._data[at : at + len(data)] = data
 
     def next_address(self, align: int = 16) -> int:
-        """Where add_code will put its next bytes."""
+        """Return the address at which `add_code` would put its next bytes."""
         return round_up(self._start + len(self._code), align)
 
     def add_code(self, data: bytes, align: int = 16) -> int:
@@ -142,7 +149,7 @@ class Extension:
         return address
 
     def code_at(self, address: int, size: int) -> bytes:
-        """Bytes that were given to add_code."""
+        """Return bytes that were given to `add_code`."""
         return bytes(self._code[address - self._start : address - self._start + size])
 
     def rewrite_code(self, address: int, data: bytes) -> None:
@@ -153,7 +160,10 @@ class Extension:
         self._code[at : at + len(data)] = data
 
     def grow_table(self, type: int, earlier: int | None, kept: int, more: bytes) -> int:
-        """Replace a read-only table of the dynamic linker's by its first `kept` bytes and more. Returns the address."""
+        """Copy a read-only table of the dynamic linker's, with its first `kept` bytes and then `more`.
+
+        `earlier` is the address of the table that is replaced. Returns the address of the copy.
+        """
         data = (self._elf.read(earlier, kept) if earlier is not None and kept else b"") + more
         address = self.add_code(data, self._elf.pointer_size)
         self._dynamic_tables.append(DynamicTable(type, address, len(data), earlier, kept))
@@ -166,16 +176,19 @@ class Extension:
         self._dynamic_tables.append(DynamicTable(headers.SHT_DYNAMIC, address, len(data), earlier, 0))
 
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
-        """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
+        """Add a markpatch note, whose contents are computed from their address.
+
+        They must start with the format number, which markpatch_next_note reads.
+        """
         self._notes.append(_NewNote(records.NOTE_OWNER, type, contents))
 
     def add_frame(self, frame: FrameRules) -> None:
-        """Let unwinders pass through some added code."""
+        """Add the unwind rules for some added code."""
         needs_stand_ins = frame.is_for_debuggers or self._elf.architecture.unwind_index
         self._frames.append(frame if needs_stand_ins else frame._replace(stand_ins=()))
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
-        """Let unwinders pass through a long jump that lies among the file's own code."""
+        """Add the unwind rules for a relay: a long jump that is placed among the file's own code."""
         self._relays.append(frame)
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
@@ -183,15 +196,15 @@ class Extension:
         self._symbols.append(AddedSymbol(name, pointer, size))
 
     def edits(self, others: Iterable[Edit] = ()) -> list[Edit]:
-        """The changes to the file, including `others`.
+        """Return all the edits of the file, including `others`.
 
-        Earlier added code and whatever is not loaded move in the file, so edits of those must come
-        through `others`. Edits of the file's own segments may also be applied separately, except
-        those of a table that has grown, which are repeated in its copy.
+        Earlier added code and whatever is not loaded move in the file, so edits of those must come through `others`.
+        Edits of the file's own segments may also be applied separately, except those of a table that has grown, which
+        are repeated in its copy.
         """
         others = list(others)
         self._repeat_in_copies(others)
-        layout = FileLayout(self._elf, self._vacancy, [*others, *self._follow_moved_tables(others)])
+        layout = FileLayout(self._elf, self._header_space, [*others, *self._follow_moved_tables(others)])
         if self._data:
             layout.add_data(Growth(self._top, self.data_address, bytes(self._data)), self._dynamic_tables)
         layout.add_segment(self._base, *self._contents(layout.earlier_contents()))
@@ -201,12 +214,14 @@ class Extension:
         return [*self._frame_edits, *layout.finish()]
 
     def dynamic_entries(self) -> list[tuple[int, int]]:
-        """The tags and values of the file's dynamic section, once tables have made way for the program headers."""
+        """Return the (tag, value) pairs of the dynamic section, with the new addresses of any tables that moved."""
         tags = TABLE_TAGS.values()
-        return [(tag, self._vacancy.moved(value) if tag in tags else value) for tag, value in read_dynamic(self._elf)]
+        return [
+            (tag, self._header_space.moved(value) if tag in tags else value) for tag, value in read_dynamic(self._elf)
+        ]
 
     def _follow_moved_tables(self, others: list[Edit]) -> Iterator[Edit]:
-        """Edits of the dynamic section, unless one of the others writes it whole."""
+        """Yield the edits that point the dynamic section at moved tables, unless one of `others` rewrites it whole."""
         elf = self._elf
         start = next((segment.address for segment in elf.segments if segment.type == headers.PT_DYNAMIC), 0)
         if any(edit.address == start for edit in others):
@@ -218,6 +233,7 @@ class Extension:
                 yield Edit("dynamic section", address, elf.offset_of(address), old, new, "as it was", "moved")
 
     def _repeat_in_copies(self, edits: list[Edit]) -> None:
+        """Apply the edits of any table that has grown to its copy as well."""
         for table in self._dynamic_tables:
             if table.earlier is not None and table.kept:
                 start = self._elf.offset_of(table.earlier)
@@ -226,7 +242,7 @@ class Extension:
                         self.rewrite_code(table.address + edit.offset - start, edit.new)
 
     def _code_ranges(self) -> list[tuple[int, int]]:
-        """The added code, without the tables among it and the padding before them."""
+        """Return the ranges of added code, without the tables among it and the padding before those."""
         tables = self._dynamic_tables
         ends = {table.address + table.size for table in tables}
         parts = around(self._start, self.next_address(1), tables)
@@ -237,9 +253,9 @@ class Extension:
         ]
 
     def _contents(self, earlier: bytes) -> tuple[bytes, list[Piece]]:
-        """The whole added segment, and the sections that are new in it."""
+        """Return the bytes of the whole added segment, and the sections that are new in it."""
         elf, base = self._elf, self._base
-        start = earlier or bytes(added.HEADER.size) + self._vacancy.evicted
+        start = earlier or bytes(added.HEADER.size) + self._header_space.evicted
         body = bytearray(start[: self._start - base].ljust(self._start - base, b"\0") + self._code)
 
         def aligned(align: int) -> int:
@@ -279,7 +295,7 @@ class Extension:
         return bytes(body), pieces
 
     def _index_rows(self, address: int) -> IndexWriter | None:
-        """Describe the added code for the architecture's own table, if the file has such a table."""
+        """Describe the added code for the architecture's own unwind index, if the file has one."""
         index = self._elf.architecture.unwind_index
         if not (index and self._frames and self._elf.segment_of_type(index.segment_type)):
             return None
@@ -289,7 +305,7 @@ class Extension:
         return writer
 
     def _unwind_tables(self, address: int, inherited: InheritedFrames) -> Iterator[tuple[str, bytes]]:
-        """The name and contents of the entries' section, and then of the search table's, if the file has one."""
+        """Yield the name and the contents of the new .eh_frame, and then of the new .eh_frame_hdr if there is one."""
         is_copied = self._own_frames is not None
         if not is_copied and self._elf.sections:
             self.notices.append(f"{self._elf.path}: its .eh_frame cannot be copied, so debuggers stop at added code")
@@ -309,11 +325,8 @@ class Extension:
             table = SearchTable(address if is_copied else self._table.eh_frame, rows)
             yield TABLE_SECTION if is_copied else OWN_TABLE_SECTION, table.pack(address + len(contents))
         elif not self._elf.architecture.unwind_index:
-            changed = {
-                new.frame.start
-                for old, new in zip(self._own_frames or (), own_frames, strict=True)
-                if new.frame and new is not old
-            }
+            pairs = zip(self._own_frames or (), own_frames, strict=True)
+            changed = {new.frame.start for old, new in pairs if new.frame and new is not old}
             self._frame_edits = lead_into_copy(self._elf, own_frames, copies, changed)
             if not self._frame_edits and not self._elf.sections:
                 self.notices.append(f"{self._elf.path}: has no .eh_frame_hdr, so its own backtraces stop at added code")

@@ -1,8 +1,8 @@
-"""Making room in the program header table for the added segment (docs/segments.md).
+"""Makes space in the program header table for the added segment's entry (docs/segments.md).
 
-The table grows where it is. It cannot move: qemu 7.2 and Linux before 5.18 take its address from
-its file offset, which strip changes, and a core dump holds only a file's first page. For that last
-reason the notes stay behind the table if they can, and what else is in the way goes to the added segment.
+The table grows where it is. It cannot move: qemu 7.2 and Linux before 5.18 take its address from its file offset, which
+strip changes, and a core dump holds only a file's first page. For that last reason the notes stay behind the table if
+they can, and what else is in the way goes to the added segment.
 """
 
 from collections.abc import Sequence
@@ -23,33 +23,36 @@ from markpatch.targets.file.movable_sections import (
     read_front,
 )
 
-_ALIGNMENT = 8  # what has moved has the same remainder by this as before
+_ALIGNMENT = 8  # A section that moves keeps its address modulo this.
 
 
 class Move(NamedTuple):
-    """Where an occupant goes."""
+    """The new address of a movable section."""
 
     occupant: Occupant
     address: int
 
 
 class Vacancy(NamedTuple):
-    """A file's front, once its table has room for one more entry."""
+    """A way to fit one more program header into a file, and what has to move for it."""
 
     segments: list[Segment]  # the other entries. Those in the added segment have no offset yet
     moves: Sequence[Move] = ()
     shifted: bytes = b""  # the new bytes from the end of the grown table on
-    evicted: bytes = b""  # those for the added segment
-    unlisted: Sequence[Note] = ()  # those that no PT_NOTE covers any more
+    evicted: bytes = b""  # the bytes that move to the added segment
+    unlisted: Sequence[Note] = ()  # the notes that no PT_NOTE covers any more
     notices: Sequence[str] = ()
 
     def moved(self, address: int) -> int:
-        """Where what started at an address now does."""
+        """Return the new address of a section, which is the old one unless it has moved."""
         return next((move.address for move in self.moves if move.occupant.address == address), address)
 
 
-def make_vacancy(elf: ElfFile, refuge: int) -> Vacancy:
-    """The way that loses least. What must leave the front goes to the address `refuge`."""
+def make_vacancy(elf: ElfFile, spill_address: int) -> Vacancy:
+    """Find the least harmful way to add a program header, or raise RefusedError.
+
+    Sections that must leave the first page go to `spill_address`, in the added segment.
+    """
     segments = list(elf.segments)
     if unused := [segment for segment in segments if segment.type == PT_NULL]:
         segments.remove(unused[0])
@@ -57,25 +60,25 @@ def make_vacancy(elf: ElfFile, refuge: int) -> Vacancy:
     notes = [segment for segment in segments if segment.type == PT_NOTE]
     plain_notes = [segment for segment in notes if not has_build_id(_notes_of(elf, segment))]
     vacancy = (
-        _grown(elf, Role.LOADER_DATA, refuge)
-        or _grown(elf, Role.NOTE, refuge)
-        or _without(elf, plain_notes)
-        or _grown(elf, Role.BUILD_ID, refuge)
-        or _without(elf, notes)
+        _by_growing(elf, Role.LOADER_DATA, spill_address)
+        or _by_growing(elf, Role.NOTE, spill_address)
+        or _by_dropping_note(elf, plain_notes)
+        or _by_growing(elf, Role.BUILD_ID, spill_address)
+        or _by_dropping_note(elf, notes)
     )
     if vacancy is None:
         raise RefusedError(
             f"{elf.path}: has no room for a program header for added code; link it with -Wl,--build-id to give it some"
         )
-    return vacancy._replace(notices=_notices(elf, vacancy, refuge))
+    return vacancy._replace(notices=_notices(elf, vacancy, spill_address))
 
 
 def _notes_of(elf: ElfFile, segment: Segment) -> list[Note]:
     return [note for note in notes_in(elf, segment.address, segment.file_size) if note.owner]
 
 
-def _without(elf: ElfFile, candidates: list[Segment]) -> Vacancy | None:
-    """Give up one of these PT_NOTE entries."""
+def _by_dropping_note(elf: ElfFile, candidates: list[Segment]) -> Vacancy | None:
+    """Make space by giving up the last of some PT_NOTE entries, if there are any."""
     if not candidates:
         return None
     segments = list(elf.segments)
@@ -83,8 +86,11 @@ def _without(elf: ElfFile, candidates: list[Segment]) -> Vacancy | None:
     return Vacancy(segments, unlisted=_notes_of(elf, candidates[-1]))
 
 
-def _grown(elf: ElfFile, last_to_leave: Role, refuge: int) -> Vacancy | None:
-    """Displace as few occupants as will do. Those of later roles than `last_to_leave` move up together."""
+def _by_growing(elf: ElfFile, last_to_leave: Role, spill_address: int) -> Vacancy | None:
+    """Make space by growing the table over as few sections as possible, or return None if that cannot be done.
+
+    Sections with a role up to `last_to_leave` go to the added segment. The others shift up together.
+    """
     header = elf.header
     load = next((it for it in elf.loads if it.offset <= header.phoff < it.offset + it.file_size), None)
     if load is None or header.phnum >= headers.MOST_SEGMENTS:
@@ -99,18 +105,20 @@ def _grown(elf: ElfFile, last_to_leave: Role, refuge: int) -> Vacancy | None:
         distance = -(-(new_end - staying[0].address) // _ALIGNMENT) * _ALIGNMENT if staying else 0
         if (staying[-1].end + distance if staying else new_end) <= limit:
             moves = [Move(occupant, occupant.address + distance) for occupant in staying]
-            leaving = _placed([occupant for occupant in displaced if occupant not in staying], refuge)
+            leaving = _placed([occupant for occupant in displaced if occupant not in staying], spill_address)
             shifted = _laid_out(elf, moves, new_end).ljust(displaced[-1].end - new_end if displaced else 0, b"\0")
             segments, unlisted = _segments_after(elf, moves, leaving)
-            return Vacancy(segments, moves + leaving, shifted, _laid_out(elf, leaving, refuge), unlisted)
+            return Vacancy(segments, moves + leaving, shifted, _laid_out(elf, leaving, spill_address), unlisted)
     return None
 
 
 def _limit(front: Front, count: int) -> int:
+    """Return the first address that stays in use if `count` sections are displaced."""
     return front.occupants[count].address if count < len(front.occupants) else front.limit
 
 
 def _placed(occupants: list[Occupant], address: int) -> list[Move]:
+    """Place sections one after another from an address on."""
     moves = []
     for occupant in occupants:
         address += (occupant.address - address) % _ALIGNMENT
@@ -120,6 +128,7 @@ def _placed(occupants: list[Occupant], address: int) -> list[Move]:
 
 
 def _laid_out(elf: ElfFile, moves: list[Move], start: int) -> bytes:
+    """Return the bytes of moved sections, as they lie from `start` on."""
     data = b""
     for move in moves:
         data = data.ljust(move.address - start, b"\0") + moved_bytes(elf, move.occupant, move.address)
@@ -127,12 +136,14 @@ def _laid_out(elf: ElfFile, moves: list[Move], start: int) -> bytes:
 
 
 def _segments_after(elf: ElfFile, staying: list[Move], leaving: list[Move]) -> tuple[list[Segment], list[Note]]:
-    """The entries, and the notes that they no longer cover. An entry whose notes are parted keeps those that stay."""
+    """Return the program headers after some moves, and the notes that they no longer cover.
+
+    If only some of an entry's notes leave the first page, the entry keeps those that stay.
+    """
     segments, unlisted = [], []
     for segment in elf.segments:
-        stays, leaves = (
-            [m for m in ms if segment.address <= m.occupant.address < segment.end] for ms in (staying, leaving)
-        )
+        stays = [move for move in staying if segment.address <= move.occupant.address < segment.end]
+        leaves = [move for move in leaving if segment.address <= move.occupant.address < segment.end]
         if segment.type == headers.PT_PHDR:
             size = segment.size + elf.header.phentsize
             segment = segment._replace(file_size=size, size=size)
@@ -142,14 +153,16 @@ def _segments_after(elf: ElfFile, staying: list[Move], leaving: list[Move]) -> t
             segment = segment._replace(offset=offset, address=start, physical=start, file_size=size, size=size)
             if stays and leaves:
                 segment = segment._replace(align=4)
-                unlisted += [note for it in leaves for note in notes_in(elf, it.occupant.address, it.occupant.size)]
+                for move in leaves:
+                    unlisted += notes_in(elf, move.occupant.address, move.occupant.size)
         segments.append(segment)
     return segments, [note for note in unlisted if note.owner]
 
 
-def _notices(elf: ElfFile, vacancy: Vacancy, refuge: int) -> list[str]:
+def _notices(elf: ElfFile, vacancy: Vacancy, spill_address: int) -> list[str]:
+    """Return notices about what the file loses by the moves."""
     notices, pads = [], elf.architecture.landing_pads
-    has_left = any(move.occupant.role is Role.BUILD_ID and move.address >= refuge for move in vacancy.moves)
+    has_left = any(move.occupant.role is Role.BUILD_ID and move.address >= spill_address for move in vacancy.moves)
     if has_left or has_build_id(vacancy.unlisted):
         notices.append(
             f"{elf.path}: its first page has no room left for its build ID, so a core dump will not show that"

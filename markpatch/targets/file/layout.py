@@ -1,7 +1,7 @@
-"""Where added bytes go in the file, and the headers that describe them.
+"""Lays out the added bytes in a linked file, and writes the headers that describe them.
 
-They follow the last loaded byte, and what is not loaded moves up. At the end of the file they
-would break qemu 7.2, which takes the lowest (address - offset) of any segment for the image's base.
+They follow the last loaded byte, and what is not loaded moves up. At the end of the file they would break qemu 7.2,
+which takes the lowest (address - offset) of any segment for the image's base.
 """
 
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,7 @@ DYNAMIC_TABLES = {
 
 
 class Piece(NamedTuple):
-    """A section to be. GNU strip drops the bytes that no section covers."""
+    """A section header to create over some added bytes. GNU strip drops the bytes that no section covers."""
 
     name: str
     flags: int
@@ -45,12 +45,12 @@ class Piece(NamedTuple):
 
 
 class DynamicTable(NamedTuple):
-    """A table of the dynamic linker's that takes over from an earlier one."""
+    """A table of the dynamic linker's that replaces an earlier one."""
 
     type: int  # of its section
     address: int
     size: int
-    earlier: int | None
+    earlier: int | None  # the address of the table that it replaces
     kept: int  # how many of its first bytes are those of the earlier one
 
 
@@ -63,7 +63,7 @@ class Growth(NamedTuple):
 
 
 def around(start: int, end: int, tables: Iterable[DynamicTable]) -> list[tuple[int, int]]:
-    """The parts of a range that none of the tables takes."""
+    """Return the parts of a range that none of the tables occupies."""
     parts = []
     for table in sorted(tables, key=lambda table: table.address):
         if start <= table.address < end:
@@ -73,22 +73,25 @@ def around(start: int, end: int, tables: Iterable[DynamicTable]) -> list[tuple[i
 
 
 def round_up(value: int, align: int) -> int:
-    """To a multiple of `align`."""
+    """Round a value up to a multiple of `align`."""
     return value + -value % align
 
 
 def own_loads(elf: ElfFile) -> list[Segment]:
-    """The segments that the linker made."""
+    """Return the PT_LOAD segments that the linker made, without markpatch's."""
     return [load for load in elf.loads if not elf.added_header or load != elf.added_header.segment]
 
 
 def loaded_end(elf: ElfFile) -> int:
-    """The file offset from which bytes move."""
+    """Return the file offset after the last byte that the linker's segments load. All that follows may move."""
     return max((load.offset + load.file_size for load in own_loads(elf) if load.file_size), default=0)
 
 
 def check_nothing_appended(elf: ElfFile) -> None:
-    """A program may find appended data from its file's end or by its offset, and adding code breaks one of those."""
+    """Raise RefusedError if a file has data appended to it.
+
+    A program may find such data from the file's end or by its offset, and adding code breaks one of the two.
+    """
     header = elf.header
     ends = [header.phoff + header.phnum * header.phentsize, header.shoff + len(elf.sections) * header.shentsize]
     ends += [segment.offset + segment.file_size for segment in elf.segments]
@@ -102,22 +105,22 @@ def check_nothing_appended(elf: ElfFile) -> None:
 
 
 class FileLayout:
-    """The file from loaded_end() on, as it is rebuilt."""
+    """Rebuilds a file from `loaded_end` on, together with its program and section headers."""
 
     def __init__(self, elf: ElfFile, vacancy: Vacancy, others: Iterable[Edit]) -> None:
         self._elf = elf
         self._vacancy = vacancy
         self._segments = list(vacancy.segments)
         self._sections = list(elf.sections)
-        self._cut = loaded_end(elf)
-        if elf.header.phoff + elf.header.phnum * elf.header.phentsize > self._cut:
+        self._loaded_end = loaded_end(elf)
+        if elf.header.phoff + elf.header.phnum * elf.header.phentsize > self._loaded_end:
             raise RefusedError(f"{elf.path}: its program headers are not loaded, so code cannot be added")
-        self._old = bytearray(elf.data[self._cut :])
+        self._old = bytearray(elf.data[self._loaded_end :])
         self._new = bytearray()
         self._edits: list[Edit] = []
         self._replaced: dict[int, bytes] = {}  # the new contents of sections that are not loaded, by index
         for edit in others:
-            at = edit.offset - self._cut
+            at = edit.offset - self._loaded_end
             if at + len(edit.new) <= 0:
                 self._edits.append(edit)
             elif at >= 0 and len(edit.old) == len(edit.new) and self._old[at : at + len(edit.old)] == edit.old:
@@ -126,20 +129,22 @@ class FileLayout:
                 raise RefusedError(f"{elf.path}: the bytes at offset {edit.offset:#x} are not those expected")
 
     def earlier_contents(self) -> bytes:
-        """What the added segment holds already."""
+        """Return the contents of the file's added segment, if an earlier run made one."""
         if self._elf.added_header is None:
             return b""
         segment = self._elf.added_header.segment
-        if segment.offset < self._cut:
+        if segment.offset < self._loaded_end:
             raise RefusedError(f"{self._elf.path}: another tool has put a segment after markpatch's")
-        return bytes(self._old[segment.offset - self._cut :][: segment.file_size])
+        return bytes(self._old[segment.offset - self._loaded_end :][: segment.file_size])
 
     def _append(self, data: bytes | bytearray, align: int = 1, remainder: int = 0) -> int:
-        self._new += bytes((remainder - self._cut - len(self._new)) % align)
+        """Append bytes at an offset that is `remainder` modulo `align`, and return that offset."""
+        self._new += bytes((remainder - self._loaded_end - len(self._new)) % align)
         self._new += data
-        return self._cut + len(self._new) - len(data)
+        return self._loaded_end + len(self._new) - len(data)
 
-    def _cover(self, piece: Piece, segment: Segment) -> None:
+    def _add_section(self, piece: Piece, segment: Segment) -> None:
+        """Add a section header for part of a segment. A new copy of an unwind table takes the name of the old one."""
         offset = segment.offset + piece.address - segment.address
         flags, align = headers.SHF_ALLOC | piece.flags, 4 if piece.address % 4 == 0 else 1
         new = Section(0, headers.SHT_PROGBITS, flags, piece.address, offset, piece.size, 0, 0, align, 0, piece.name)
@@ -155,7 +160,7 @@ class FileLayout:
         self._sections.append(new)
 
     def add_data(self, growth: Growth, tables: Iterable[DynamicTable]) -> None:
-        """Store the segment's .bss, and the data after it."""
+        """Extend a writable segment with added data. Its .bss then has to be stored in the file."""
         old = growth.segment
         added = bytes(growth.address - old.address - old.file_size) + growth.data
         if old.file_size:
@@ -172,10 +177,10 @@ class FileLayout:
                 kind = headers.SHT_PROGBITS if is_bss else section.type
                 self._sections[index] = section._replace(type=kind, offset=offset + section.address - old.address)
         for start, end in around(growth.address, growth.address + len(growth.data), tables):
-            self._cover(Piece(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
+            self._add_section(Piece(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
     def add_segment(self, address: int, contents: bytes, pieces: list[Piece]) -> None:
-        """Add the segment of code, with a section over each piece."""
+        """Add the executable segment, with a section header for each piece."""
         page, size = self._elf.architecture.largest_page, len(contents)
         offset = self._append(contents, page, address)
         new = Segment(headers.PT_LOAD, headers.PF_R | headers.PF_X, offset, address, address, size, size, page)
@@ -185,7 +190,7 @@ class FileLayout:
             if section.flags & headers.SHF_ALLOC and address <= section.address < new.end:
                 self._sections[index] = section._replace(offset=offset + section.address - address)
         for piece in pieces:
-            self._cover(piece, new)
+            self._add_section(piece, new)
         own_index = self._elf.architecture.unwind_index
         types = dict.fromkeys([TABLE_SECTION, OWN_TABLE_SECTION], headers.PT_GNU_EH_FRAME)
         types |= {INDEX_SECTION: own_index.segment_type} if own_index else {}
@@ -214,7 +219,7 @@ class FileLayout:
             self._replace_section(table, offset, headers.SHF_WRITE if load.flags & headers.PF_W else 0)
 
     def _replace_section(self, table: DynamicTable, offset: int, flags: int) -> None:
-        """The new section takes its name and its type from the old."""
+        """Add a section for a copied table, which takes its name and its type from the old section."""
         sections, pointer_size = self._sections, self._elf.pointer_size
         name, linked, entry_sizes = DYNAMIC_TABLES[table.type]
         loaded = [(index, section) for index, section in enumerate(sections) if section.flags & headers.SHF_ALLOC]
@@ -240,7 +245,10 @@ class FileLayout:
         )
 
     def add_symbols(self, symbols: Sequence[AddedSymbol]) -> None:
-        """Call this last. A file with no section headers, or too many for a symbol to name, gets none."""
+        """Add symbols for the added code. This must come after all sections are added.
+
+        A file gets none if it has no section headers, or too many for a symbol to name.
+        """
         elf, sections = self._elf, self._sections
         if not symbols or not 0 < len(sections) < headers.SHN_LORESERVE - 2:
             return
@@ -264,13 +272,13 @@ class FileLayout:
         return SymbolSections(self._contents(index), self._contents(section.link), section.info)
 
     def _contents(self, index: int) -> bytes:
-        """Those of one of the file's own sections, with the changes so far."""
+        """Return the contents of one of the file's own sections, with the changes so far."""
         if index in self._replaced:
             return self._replaced[index]
         section = self._elf.sections[index]
-        if section.offset >= self._cut:
+        if section.offset >= self._loaded_end:
             size = 0 if section.type == headers.SHT_NOBITS else section.size
-            return bytes(self._old[section.offset - self._cut : section.offset - self._cut + size])
+            return bytes(self._old[section.offset - self._loaded_end : section.offset - self._loaded_end + size])
         data = bytearray(self._elf.contents(section))
         for edit in self._edits:
             if 0 <= (at := edit.offset - section.offset) <= len(data) - len(edit.new):
@@ -278,8 +286,11 @@ class FileLayout:
         return bytes(data)
 
     def _move_unloaded(self) -> None:
+        """Put the sections that are not loaded after the added bytes."""
         for index, section in enumerate(self._sections):
-            is_in_the_way = section.type and not section.flags & headers.SHF_ALLOC and section.offset >= self._cut
+            is_in_the_way = (
+                section.type and not section.flags & headers.SHF_ALLOC and section.offset >= self._loaded_end
+            )
             if is_in_the_way or index in self._replaced:
                 data = self._contents(index)
                 size = section.size if section.type == headers.SHT_NOBITS else len(data)
@@ -287,10 +298,10 @@ class FileLayout:
                 self._sections[index] = section._replace(offset=offset, size=size)
 
     def _follow_moves(self) -> None:
-        """Point the sections at what has made way for the program header table.
+        """Update the headers of the sections that moved out of the way of the program header table.
 
-        patchelf takes the first sections to be in order of address, and overwrites any that it so misses.
-        So one that leaves the front gets a new header at the end, and its old one stays there, empty.
+        patchelf takes the first sections to be in order of address, and overwrites any that it misses that way. So a
+        section that leaves the first page gets a new header at the end, and its old header stays in place, empty.
         """
         sections, header = self._sections, self._elf.header
         free = header.phoff + len(self._segments) * header.phentsize  # the offset after what is in place so far
@@ -311,14 +322,20 @@ class FileLayout:
             sections[index] = sections[index]._replace(address=at, offset=free, size=0, align=1)
 
     def _retire(self, index: int, successor: int) -> None:
-        """Tools find a section by its name or its type, so it loses both. Links to it go to its successor."""
+        """Hide a section that has been replaced, and point links to it at its successor.
+
+        Tools find a section by its name or its type, so it loses both.
+        """
         sections, old = self._sections, self._sections[index]
         name = RETIRED_PREFIX + old.name.removeprefix(RETIRED_PREFIX)
         sections[index] = old._replace(name=name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0)
         sections[:] = [it._replace(link=successor) if it.type and it.link == index else it for it in sections]
 
     def _unlink_symbol_table(self) -> None:
-        """GNU ld links a static file's .rela.plt to .symtab, which it does not use; llvm-strip rejects that."""
+        """Clear the links from loaded relocation sections to .symtab.
+
+        GNU ld links a static file's .rela.plt to .symtab, which it does not use; llvm-strip rejects that.
+        """
         tables = {index for index, section in enumerate(self._sections) if section.type == headers.SHT_SYMTAB}
         for index, section in enumerate(self._sections):
             is_relocations = section.type in (headers.SHT_REL, headers.SHT_RELA)
@@ -326,6 +343,7 @@ class FileLayout:
                 self._sections[index] = section._replace(link=0)
 
     def _name_sections(self) -> None:
+        """Add the names of new and renamed sections to the table of section names."""
         elf, sections = self._elf, self._sections
         if not sections:
             return
@@ -341,6 +359,7 @@ class FileLayout:
         self._replaced[names_index] = names
 
     def _write_section_headers(self) -> headers.Header:
+        """Append the section header table, and return an ELF header that points to it."""
         elf, sections = self._elf, self._sections
         if not sections:
             return elf.header
@@ -350,7 +369,7 @@ class FileLayout:
         return elf.header._replace(shoff=self._append(table, 8), shnum=0 if many else len(sections))
 
     def finish(self) -> list[Edit]:
-        """All the edits of the file, those that were given at the start included."""
+        """Return all the edits of the file, including those that were given to the constructor."""
         elf = self._elf
         self._follow_moves()
         self._name_sections()
@@ -362,7 +381,11 @@ class FileLayout:
         table = b"".join(headers.pack_segment(segment, elf.pointer_size) for segment in self._segments)
         table += self._vacancy.shifted
         rest = bytes(self._new).ljust(len(self._old), b"\0")
-        parts = ("ELF header", 0, header), ("program headers", elf.header.phoff, table), ("file end", self._cut, rest)
+        parts = (
+            ("ELF header", 0, header),
+            ("program headers", elf.header.phoff, table),
+            ("file end", self._loaded_end, rest),
+        )
         return self._edits + [
             Edit(subject, None, offset, elf.data[offset : offset + len(new)], new, "as it was", "extended")
             for subject, offset, new in parts

@@ -1,4 +1,4 @@
-"""What lies just after the program header table, and can move out of its way."""
+"""Finds the sections just after the program header table that can move out of its way when it grows."""
 
 import enum
 import struct
@@ -31,7 +31,7 @@ _OFFSET_COUNTS = {records.NOTE_MODULE: 3, records.NOTE_RUNTIME: 1}
 
 
 class Role(enum.IntEnum):
-    """In the order in which they give up their place."""
+    """The kinds of movable section, in the order in which they give up their place on the first page."""
 
     LOADER_DATA = enum.auto()  # the dynamic linker's name, or one of its tables
     NOTE = enum.auto()
@@ -39,7 +39,7 @@ class Role(enum.IntEnum):
 
 
 class Occupant(NamedTuple):
-    """A section, or in a file without those the interpreter's name or one note."""
+    """A section that can move. In a file without section headers it is the interpreter's name, or one note."""
 
     address: int
     size: int
@@ -52,20 +52,20 @@ class Occupant(NamedTuple):
 
 
 class Front(NamedTuple):
-    """The room from the end of the table on."""
+    """The run of movable sections that follows the program header table."""
 
     occupants: list[Occupant]  # in order
     limit: int  # the first address that cannot be used
 
 
 def read_front(elf: ElfFile, start: int, end: int) -> Front:
-    """`start` is the end of the table, and `end` that of its segment's bytes."""
+    """Find the movable sections from `start`, the end of the table, up to `end`, the end of its segment's bytes."""
     if not elf.sections:
         return _from_segments(elf, start)
     occupants: list[Occupant] = []
-    loaded = [(index, it) for index, it in enumerate(elf.sections) if it.flags & headers.SHF_ALLOC and it.size]
+    loaded = [(index, section) for index, section in enumerate(elf.sections) if section.flags & headers.SHF_ALLOC]
     for index, section in sorted(loaded, key=lambda pair: pair[1].address):
-        if section.address + section.size <= start or section.address >= end:
+        if not section.size or section.address + section.size <= start or section.address >= end:
             continue
         if section.address < start or (role := _role(elf, index, section)) is None:
             return Front(occupants, section.address)
@@ -74,12 +74,12 @@ def read_front(elf: ElfFile, start: int, end: int) -> Front:
 
 
 def notes_in(elf: ElfFile, address: int, size: int) -> list[Note]:
-    """The notes in some loaded bytes."""
+    """Return the notes in `size` loaded bytes at an address."""
     return list(parse_notes(elf.read_up_to(address, size), address))
 
 
 def has_build_id(notes: Sequence[Note]) -> bool:
-    """Whether one of these notes is the GNU build ID."""
+    """Return whether one of these notes is the GNU build ID."""
     return any((note.owner, note.type) == _BUILD_ID for note in notes)
 
 
@@ -90,6 +90,7 @@ def _note_role(notes: list[Note]) -> Role | None:
 
 
 def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
+    """Return the kind of a section that can move, or None if it cannot."""
     if section.type in TABLE_TAGS:
         return Role.LOADER_DATA if elf.dynamic.get(TABLE_TAGS[section.type]) == section.address else None
     is_note = section.type == headers.SHT_NOTE
@@ -103,7 +104,10 @@ def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
 
 
 def _from_segments(elf: ElfFile, start: int) -> Front:
-    """Nothing is known of the bytes between them, so only padding is taken to be free."""
+    """Find what can move in a file without section headers, from its program headers.
+
+    Nothing is known of the bytes between those, so only padding is taken to be free.
+    """
     found: dict[int, tuple[int, Role | None]] = {}
     for segment in elf.segments:
         if segment.type == headers.PT_INTERP:
@@ -121,7 +125,7 @@ def _from_segments(elf: ElfFile, start: int) -> Front:
 
 
 def moved_bytes(elf: ElfFile, occupant: Occupant, address: int) -> bytes:
-    """An occupant's bytes as they must be at another address."""
+    """Return the bytes of a movable section, adjusted for another address."""
     data = bytearray(elf.read(occupant.address, occupant.size))
     if occupant.role is not Role.LOADER_DATA:
         for note in notes_in(elf, occupant.address, occupant.size):
@@ -131,7 +135,7 @@ def moved_bytes(elf: ElfFile, occupant: Occupant, address: int) -> bytes:
 
 
 def moved_contents(elf: ElfFile, note: Note, address: int) -> bytes:
-    """A note's contents as they must be at another address."""
+    """Return the contents of a note, adjusted for another address. Only markpatch's notes hold relative offsets."""
     count = _OFFSET_COUNTS.get(note.type) if note.owner == records.NOTE_OWNER else None
     if count is None:
         return note.contents

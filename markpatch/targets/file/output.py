@@ -1,4 +1,4 @@
-"""Writing a changed copy of a file: all of it, or nothing."""
+"""Writes a changed copy of a file atomically."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 @dataclass(frozen=True)
 class Original:
-    """A file as it was when it was read."""
+    """A file's bytes and status at the time when it was read."""
 
     path: str
     data: Contents
@@ -32,10 +32,9 @@ def write_copy(
     destination: str,
     check: Callable[[str], None] | None = None,
 ) -> list[str]:
-    """Write `source` with `edits` to a temporary file, let `check` judge it, and rename it.
+    """Write `source` with `edits` to a temporary file, let `check` test it, and rename it to `destination`.
 
-    Renaming leaves a running program its old file. An edit with no old bytes appends.
-    Returns notices for the user.
+    Renaming leaves a running program its old file. An edit with no old bytes appends. Returns notices for the user.
     """
     final = os.path.realpath(destination)
     try:
@@ -67,6 +66,7 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _existing(destination: str, final: str) -> os.stat_result | None:
+    """Return the status of the file that is about to be replaced, or None if there is none."""
     try:
         status = os.stat(final)
     except FileNotFoundError:
@@ -80,6 +80,7 @@ def _existing(destination: str, final: str) -> os.stat_result | None:
 
 @contextlib.contextmanager
 def _temporary(final: str) -> Iterator[tuple[int, str]]:
+    """Create a temporary file next to `final`, and remove it if the block raises."""
     descriptor, path = tempfile.mkstemp(prefix=".markpatch-", dir=os.path.dirname(final))
     try:
         yield descriptor, path
@@ -99,6 +100,7 @@ def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def _copy_permissions(source: Original, descriptor: int, in_place: bool) -> list[str]:
+    """Give the copy the original's mode, and in place its owner and attributes too. Returns notices."""
     notices = []
     owner = source.status.st_uid, source.status.st_gid
     if in_place:
@@ -114,7 +116,7 @@ def _copy_permissions(source: Original, descriptor: int, in_place: bool) -> list
 
 
 def _copy_attributes(path: str, descriptor: int) -> list[str]:
-    """Capabilities, ACLs and security labels."""
+    """Copy the extended attributes: capabilities, ACLs and security labels. Returns notices of any that fail."""
     try:
         names = os.listxattr(path) if hasattr(os, "listxattr") else []
     except OSError:

@@ -1,4 +1,4 @@
-"""Symbols for added code, so that debuggers and profilers can name it."""
+"""Writes symbols for added code, so that debuggers and profilers can name it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class AddedSymbol(NamedTuple):
 
 
 class SymbolSections(NamedTuple):
-    """The contents of a .symtab and of its strings."""
+    """The contents of a symbol table and of its string table."""
 
     entries: bytes
     names: bytes
@@ -27,7 +27,10 @@ class SymbolSections(NamedTuple):
 
 
 def table_for_stripped(elf: ElfFile, dynamic: SymbolSections) -> SymbolSections:
-    """A tool that finds a .symtab may look no further, so this has the dynamic symbols too."""
+    """Return a new .symtab for a stripped file.
+
+    A tool that finds a .symtab may look no further, so the table has the dynamic symbols too.
+    """
     size, names = ENTRY[elf.pointer_size].size, dynamic.names or b"\0"
     mark = pack_symbol(elf.pointer_size, len(names), STT_FILE, _SHN_ABS, 0, 0)
     entries = bytes(size) + mark + dynamic.entries[dynamic.local_count * size :]
@@ -37,11 +40,11 @@ def table_for_stripped(elf: ElfFile, dynamic: SymbolSections) -> SymbolSections:
 def with_symbols(
     table: SymbolSections, symbols: Sequence[AddedSymbol], sections: Sequence[Section], pointer_size: int
 ) -> SymbolSections:
-    """They are global, as those can go at the end, where they change no symbol's index."""
+    """Return a symbol table with more symbols. They are global, so they go at the end and change no index."""
     entries, names = bytearray(table.entries), bytearray(table.names)
     code = [(index, section) for index, section in enumerate(sections) if section.flags & SHF_EXECINSTR]
     for symbol in symbols:
-        home = next(index for index, it in reversed(code) if it.address <= symbol.pointer < it.address + it.size)
+        home = next(index for index, section in reversed(code) if 0 <= symbol.pointer - section.address < section.size)
         entries += pack_symbol(pointer_size, len(names), GLOBAL | STT_FUNC, home, symbol.pointer, symbol.size)
         names += symbol.name.encode() + b"\0"
     return SymbolSections(bytes(entries), bytes(names), table.local_count)

@@ -1,4 +1,4 @@
-"""Reads an extended file back, before it is given its name."""
+"""Reads an extended file back and checks it, before it is renamed into place."""
 
 import itertools
 import struct
@@ -42,6 +42,7 @@ def check_extended(original: ElfFile, path: str) -> None:
 
 
 def _segment_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
+    """Yield a description of each thing that is wrong with the new file's program headers."""
     if new.added_header is None:
         yield "it has no added segment"
         return
@@ -77,6 +78,7 @@ def _segment_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
 
 
 def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
+    """Yield a description of each section, note or unwind entry that the new file has lost or changed."""
     if len(new.sections) < len(old.sections):
         yield "a section was lost"
     for before, after in zip(old.sections[1:], new.sections[1:], strict=False):
@@ -93,8 +95,10 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
         is_loaded_note = before.type == headers.SHT_NOTE and before.flags & headers.SHF_ALLOC
         holds_offsets = before.name == ".note.markpatch"
         if (is_debug or is_loaded_note or has_moved) and not holds_offsets:
-            heirs = [after] if after.size else [it for it in new.sections if it.name.removesuffix(".moved") in names]
-            if old.contents(before) not in map(new.contents, heirs):
+            successors = (
+                [after] if after.size else [it for it in new.sections if it.name.removesuffix(".moved") in names]
+            )
+            if old.contents(before) not in map(new.contents, successors):
                 yield f"section {before.name} has changed"
     for section in new.sections[len(old.sections) :]:
         if section.flags & headers.SHF_ALLOC and new.offset_of(section.address, section.size) != section.offset:
@@ -107,6 +111,7 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
     old_table, new_table = read_search_table(old), read_search_table(new)
     if old_table and not (new_table and dict(old_table.rows).keys() <= dict(new_table.rows).keys()):
         yield "an unwind entry was lost"
-    before_copying, after_copying = ({frame._replace(entry=0) for frame in dwarf_frames(it)} for it in (old, new))
+    before_copying = {frame._replace(entry=0) for frame in dwarf_frames(old)}
+    after_copying = {frame._replace(entry=0) for frame in dwarf_frames(new)}
     if not before_copying <= after_copying:
         yield "an unwind entry has changed"

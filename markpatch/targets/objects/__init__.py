@@ -1,1 +1,1 @@
-"""Object files, archives of them, and kernel modules (docs/objects.md)."""
+"""Patches object files, archives of them, and kernel modules (docs/objects.md)."""

@@ -1,6 +1,7 @@
-"""Trampolines go at the end of the section whose code they stand for.
+"""Adds trampolines to an object file, at the end of the section that holds the patched code.
 
-So they are kept, dropped, grouped and freed together with it, and jumps to and from them need no relocation.
+So a linker or the kernel keeps, drops, groups and frees them together with that code, and jumps to and from them need
+no relocation.
 """
 
 from markpatch.arch.cfi import FrameRules
@@ -14,20 +15,23 @@ from markpatch.patching.target import CodeSpace
 from markpatch.targets.objects.changes import NewSymbol, ObjectChanges
 from markpatch.targets.objects.unwind_rows import Unwinding
 
-_RUNS_ON = (".init", ".fini")  # each file has a piece of one function
+_CONCATENATED = (".init", ".fini")  # Each file holds one piece of a single function in these.
 
 
 def keep_padding(changes: ObjectChanges, index: int) -> None:
     """Make the nops that follow a section of code part of it, so that they can be overwritten or followed."""
     elf, section = changes.elf, changes.elf.sections[index]
-    if section.name in _RUNS_ON:
+    if section.name in _CONCATENATED:
         raise RefusedError(f"{elf.path}: its section {section.name} runs on into another file's, so it cannot grow")
     if len(changes.section(index)) == section.size:
         changes.section(index).extend(elf.linked_contents(index)[section.size :])
 
 
 class ObjectCodeSpace(CodeSpace):
-    """Its addresses go on from the section's, whatever other section has those."""
+    """The space for added code at the end of one section.
+
+    Its addresses continue from the section's, even where another section has the same made-up addresses.
+    """
 
     def __init__(self, changes: ObjectChanges, index: int) -> None:
         keep_padding(changes, index)
@@ -35,10 +39,10 @@ class ObjectCodeSpace(CodeSpace):
         self._base = changes.elf.sections[index].address
         self._data = changes.section(index)
         self._unwinding = Unwinding(changes, index)
-        self._waiting: list[ObjectRelocation] = []  # the relocations of the code that is being put together
+        self._pending_relocations: list[ObjectRelocation] = []  # the relocations of the code that is being put together
 
     def take(self, code: Code) -> bytes:
-        self._waiting += code.links
+        self._pending_relocations += code.links
         return code.data
 
     def next_address(self, align: int = 16) -> int:
@@ -48,8 +52,8 @@ class ObjectCodeSpace(CodeSpace):
     def add_code(self, data: bytes, align: int = 16) -> int:
         address = self.next_address(align)
         self._data += bytes(address - self.next_address(1)) + data
-        self._changes.relocate(self._index, self._waiting)
-        self._waiting = []
+        self._changes.relocate(self._index, self._pending_relocations)
+        self._pending_relocations = []
         return address
 
     def code_at(self, address: int, size: int) -> bytes:
@@ -67,7 +71,7 @@ class ObjectCodeSpace(CodeSpace):
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         elf = self._changes.elf
         isa, start = elf.architecture.isa_of_pointer(pointer), elf.code_address(pointer)
-        relocated = {link.address for link in self._changes.links[self._index]}
+        relocated = {relocation.address for relocation in self._changes.links[self._index]}
         if set(ENCODERS[isa.name].page_dependent(self.code_at(start, size), start)) - relocated:
             raise CannotEncodeError(f"the section {elf.sections[self._index].name} is too large; patch the linked file")
         if letter := isa.mapping_letter:

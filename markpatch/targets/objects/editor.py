@@ -1,4 +1,4 @@
-"""Carries out steps on one object file."""
+"""Applies the steps of a plan to one object file."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,11 +14,11 @@ from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.objects.code_space import ObjectCodeSpace, keep_padding
 from markpatch.targets.objects.pointers import pointer_edits
 
-Rewriter = Callable[[ObjectChanges, bytes], bytes]  # from the file with its single words changed, to the result
+Rewriter = Callable[[ObjectChanges, bytes], bytes]  # writes the result, given the file with its data edits applied
 
 
 class ObjectEditor:
-    """Its edits give offsets in this object, and addresses as users know them."""
+    """Edits one object file. Its edits give offsets in that file, and addresses as offsets in sections."""
 
     def __init__(self, elf: ObjectFile) -> None:
         self.elf = elf
@@ -26,23 +26,23 @@ class ObjectEditor:
         self.notices: list[str] = []
         self.is_changed = False
         self._changes = ObjectChanges(elf)
-        self._words: list[Edit] = []
-        self._rooms: dict[int, ObjectCodeSpace] = {}
+        self._data_edits: list[Edit] = []
+        self._code_spaces: dict[int, ObjectCodeSpace] = {}
 
     def room(self, near: int) -> CodeSpace:
-        """That of the section which has an address."""
+        """Return the space for added code in the section that holds an address."""
         index = self._section_of(near)
-        if index not in self._rooms:
-            self._rooms[index] = ObjectCodeSpace(self._changes, index)
-        return self._rooms[index]
+        if index not in self._code_spaces:
+            self._code_spaces[index] = ObjectCodeSpace(self._changes, index)
+        return self._code_spaces[index]
 
     def apply(self, step: Step) -> list[Edit]:
-        """The edits that a step has made."""
+        """Apply one step, and return the edits that it has made."""
         if isinstance(step, AddedCode):
             edits = [self._added(step)]
         elif isinstance(step, SetPointer):
             edits = [edit for edit in pointer_edits(self._changes, step, self.probes) if edit.old != edit.new]
-            self._words += edits
+            self._data_edits += edits
         else:
             assert isinstance(step, SetBytes)  # no probe is patched here, so no note moves
             edits = list(self._set_code(step) if self.elf.is_code(step.address) else self._set_data(step))
@@ -55,9 +55,9 @@ class ObjectEditor:
         return edits
 
     def result(self, rewrite: Rewriter) -> bytes:
-        """The changed file."""
+        """Return the bytes of the changed file. `rewrite` is called only if the file must be laid out again."""
         data = bytearray(self.elf.data)
-        for edit in self._words:
+        for edit in self._data_edits:
             data[edit.offset : edit.offset + len(edit.new)] = edit.new
         if self._changes.needs_rewriting:
             return rewrite(self._changes, bytes(data))
@@ -73,23 +73,24 @@ class ObjectEditor:
 
     def _set_data(self, step: SetBytes) -> Iterator[Edit]:
         address, offset = self.elf.public_address(step.address), self.elf.offset_of(step.address, len(step.old))
-        self._words.append(Edit(step.subject, address, offset, step.old, step.new, step.before, step.after))
-        yield self._words[-1]
+        self._data_edits.append(Edit(step.subject, address, offset, step.old, step.new, step.before, step.after))
+        yield self._data_edits[-1]
 
     def _set_code(self, step: SetBytes) -> Iterator[Edit]:
+        """Replace instructions, together with the relocations that apply to them."""
         elf, changes, index = self.elf, self._changes, self._section_of(step.address)
         start, size, isa = elf.public_address(step.address), len(step.new), elf.isa_at(step.address)
-        old, old_links = elf.read_stored(step.address, size), elf.links_in(step.address, step.address + size)
+        old, old_relocations = elf.read_stored(step.address, size), elf.links_in(step.address, step.address + size)
         if start + size > elf.sections[index].size:
             keep_padding(changes, index)
         data = changes.section(index)
-        if isinstance(step, SetSite) and old_links and self._keeps_fields(step, old_links):
-            links = old_links
+        if isinstance(step, SetSite) and old_relocations and self._keeps_fields(step, old_relocations):
+            links = old_relocations
             data[start : start + size] = bytes(a ^ b ^ c for a, b, c in zip(old, step.old, step.new, strict=True))
         else:
-            links = self._site_links(step) if isinstance(step, SetSite) else list(step.links)
+            links = self._site_relocations(step) if isinstance(step, SetSite) else list(step.links)
             data[start : start + size] = step.new
-            changes.dropped.update(link.entry for link in old_links)
+            changes.dropped.update(relocation.entry for relocation in old_relocations)
             changes.relocate(index, links)
         self._note_group(index, step.address)
         new = bytes(data[start : start + size])
@@ -97,11 +98,12 @@ class ObjectEditor:
         yield Edit(step.subject, start, elf.offset_of(step.address), old, new, *texts)
 
     def _keeps_fields(self, step: SetSite, links: list[ObjectRelocation]) -> bool:
-        """Whether both forms of a site have the same bytes where a linker writes."""
-        start = min(link.address for link in links) - step.address
+        """Return whether the old and the new form of a site have the same bytes wherever a linker writes."""
+        start = min(relocation.address for relocation in links) - step.address
         return step.old[start:] == step.new[start:]
 
-    def _site_links(self, step: SetSite) -> list[ObjectRelocation]:
+    def _site_relocations(self, step: SetSite) -> list[ObjectRelocation]:
+        """Return the relocation that a site's branch needs if its target is in another section."""
         elf, linking = self.elf, self.elf.architecture.linking
         if step.target is None or elf.keeps_distance(step.address, step.target):
             return []
@@ -113,6 +115,7 @@ class ObjectEditor:
         return [ObjectRelocation(step.address + offset, type, symbol.position, addend)]
 
     def _note_group(self, index: int, address: int) -> None:
+        """Add a notice if changed code is in a COMDAT group, of which a linker may keep another file's copy."""
         function = self.elf.symbols.function_at(address)
         name = function.name if function else self.elf.sections[index].name
         notice = f"{self.elf.path}: other files may have {name} too, and the linker keeps one copy; change them all"

@@ -1,4 +1,4 @@
-"""The edits that make a word of an object file point elsewhere. A pointer is a relocation there."""
+"""Works out the edits that set a pointer in an object file, where a pointer is a relocation."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,11 @@ from markpatch.targets.objects.changes import ObjectChanges
 
 
 def pointer_edits(changes: ObjectChanges, step: SetPointer, probes: Mapping[int, Symbol]) -> Iterator[Edit]:
-    """`probes` are the functions that the user has named, by address: an alias may not mean the same once linked."""
+    """Yield the edits that give a pointer a new value.
+
+    `probes` are the symbols that the user has named, by address. An alias may not mean the same function once the file
+    is linked.
+    """
     elf = changes.elf
     if elf.pointer(step.address) == step.value:
         return
@@ -24,27 +28,27 @@ def pointer_edits(changes: ObjectChanges, step: SetPointer, probes: Mapping[int,
     if step.remember:
         yield _remember(elf, step)
     old = next(iter(elf.links_in(step.address, step.address + elf.pointer_size)), None)
-    new = _link_for(changes, step, old, probes)
+    new = _relocation_for(changes, step, old, probes)
     if old is None and new is None:  # a plain number, as clang's -mretpoline puts in slots
         assert isinstance(step.value, int)
-        yield _word(elf, step, "", elf.offset_of(step.address), step.value)
+        yield _pointer_edit(elf, step, "", elf.offset_of(step.address), step.value)
     elif old is None or new is None or old.entry is None or old.type != new.type:
         raise _refusal(elf, step, "it and its new value are not both addresses")
     else:
-        yield _word(
+        yield _pointer_edit(
             elf, step, " (relocation)", old.entry + elf.pointer_size, join_info(elf.pointer_size, new.type, new.symbol)
         )
         if elf.architecture.linking.has_addends:
-            yield _word(elf, step, " (relocation addend)", old.entry + 2 * elf.pointer_size, new.addend)
+            yield _pointer_edit(elf, step, " (relocation addend)", old.entry + 2 * elf.pointer_size, new.addend)
         else:
-            yield _word(elf, step, "", elf.offset_of(step.address), new.addend)
+            yield _pointer_edit(elf, step, "", elf.offset_of(step.address), new.addend)
 
 
 def _refusal(elf: ObjectFile, step: SetPointer, why: str) -> RefusedError:
     return RefusedError(f"{elf.path}: {step.subject} at {step.address:#x} cannot be set: {why}")
 
 
-def _word(elf: ObjectFile, step: SetPointer, part: str, offset: int, value: int) -> Edit:
+def _pointer_edit(elf: ObjectFile, step: SetPointer, part: str, offset: int, value: int) -> Edit:
     old, new = (
         elf.bytes_at(offset, elf.pointer_size),
         (value % (1 << 8 * elf.pointer_size)).to_bytes(elf.pointer_size, "little"),
@@ -54,6 +58,7 @@ def _word(elf: ObjectFile, step: SetPointer, part: str, offset: int, value: int)
 
 
 def _remember(elf: ObjectFile, step: SetPointer) -> Edit:
+    """Return the edit that saves the slot's original value in its symbol's size, or drops it once it is restored."""
     symbol, first = slot_symbol(elf, step.address), first_pointer(elf, step.address)
     size = None
     if symbol and (saved := load_saved(elf, symbol)) and step.value == first:
@@ -65,10 +70,10 @@ def _remember(elf: ObjectFile, step: SetPointer) -> Edit:
     return size_edit(elf, step, symbol, size)
 
 
-def _link_for(
+def _relocation_for(
     changes: ObjectChanges, step: SetPointer, old: ObjectRelocation | None, probes: Mapping[int, Symbol]
 ) -> ObjectRelocation | None:
-    """The relocation that gives the new value; None if that is a plain number."""
+    """Return the relocation that gives the new value, or None if that value is a plain number."""
     elf, value = changes.elf, step.value
     absolute = elf.architecture.relocations.absolute
     if isinstance(value, Import):
@@ -85,15 +90,21 @@ def _link_for(
 
 
 def _empty_function_at(elf: ObjectFile, address: int) -> Symbol | None:
-    """It is usually weak, so only its name is sure to lead to the copy that the linker keeps."""
+    """Return the global symbol of the empty probe function, if that is at an address.
+
+    The symbol is usually weak, so only its name is sure to lead to the copy that the linker keeps.
+    """
     return next((it for it in elf.symbols.named(EMPTY_FUNCTION) if it.value == address and not it.is_local), None)
 
 
 def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:
+    """Return whether a relocation can reach an address as an offset from a symbol."""
     return symbol.is_local and symbol.type != STT_FUNC and elf.keeps_distance(symbol.value, address)
 
 
 def _symbol_of_source(elf: ObjectFile, step: SetPointer) -> Symbol | None:
-    """That of the slot from which the value is copied."""
+    """Return the symbol that is used by the slot from which the new value is copied."""
     links = [] if step.like is None else elf.links_in(step.like, step.like + elf.pointer_size)
-    return next((elf.symbols[link.symbol] for link in links if elf.target_of(link) == step.value), None)
+    return next(
+        (elf.symbols[relocation.symbol] for relocation in links if elf.target_of(relocation) == step.value), None
+    )

@@ -1,6 +1,7 @@
-"""The sections of an object file once its changes are made, with its relocations and symbols written again.
+"""Rewrites the relocation and symbol tables of a changed object file.
 
-Local symbols must come before the others. So a new one changes the index of every global, wherever that is stored.
+Local symbols must come before the others. So a new one changes the index of every global symbol, wherever that is
+stored.
 """
 
 import bisect
@@ -24,14 +25,14 @@ _SHT_LLVM_CALL_GRAPH = 0x6FFF4C09  # it names its symbols by relocations
 
 
 class NewSection(NamedTuple):
-    """A header, whose offset and size are not yet set, and the contents."""
+    """A section's new contents, with a header whose offset and size are not yet set."""
 
     header: Section
     contents: bytes
 
 
 def new_sections(changes: ObjectChanges, elf: ObjectFile) -> list[NewSection]:
-    """All of them. `elf` is the file with its single words changed already."""
+    """Return every section of the changed file. `elf` is the file with its data edits already applied."""
     stored = headers.read_sections(elf.path, elf.header, elf.bytes_at)
     sections = [NewSection(it, elf.contents(it) if it.type else b"") for it in stored]
     for index, contents in changes.contents.items():
@@ -43,6 +44,8 @@ def new_sections(changes: ObjectChanges, elf: ObjectFile) -> list[NewSection]:
 
 
 class _TableWriter:
+    """Updates, in a list of sections, the relocation tables, the symbol table and all that refers to symbols."""
+
     def __init__(self, changes: ObjectChanges, elf: ObjectFile, sections: list[NewSection]) -> None:
         self._changes, self._elf, self._sections = changes, elf, sections
         self._symbols = next((n for n, it in enumerate(sections) if it.header.type == headers.SHT_SYMTAB), 0)
@@ -55,15 +58,17 @@ class _TableWriter:
         return RefusedError(f"{self._elf.path}: cannot be rewritten: {why}; change the linked file")
 
     def _renumbered(self, symbol: int) -> int:
+        """Return the new index of a symbol, after the new local symbols have been inserted."""
         return symbol + len(self._changes.symbols) * (symbol >= self._first_global)
 
     def _append(self, index: int, data: bytes) -> int:
-        """Returns the offset of the new bytes."""
+        """Append bytes to a section, and return their offset in it."""
         old = self._sections[index]
         self._sections[index] = old._replace(contents=old.contents + data)
         return len(old.contents)
 
     def write_relocations(self) -> None:
+        """Rewrite every relocation table with the new entries, without the dropped ones, and with new symbol indexes."""
         elf, changes = self._elf, self._changes
         for target in sorted(elf.relocation_sections.keys() | {index for index, new in changes.links.items() if new}):
             sources = elf.relocation_sections.get(target, [])
@@ -90,7 +95,7 @@ class _TableWriter:
         self._sections[index] = NewSection(header, b"".join(entries))
 
     def _add_table(self, target: int) -> int:
-        """A relocation section for one that had none. Returns its index."""
+        """Add a relocation section for a section that had none, and return its index."""
         index, pointer_size, owner = len(self._sections), self._elf.pointer_size, self._sections[target].header
         type, prefix = (headers.SHT_RELA, ".rela") if self._has_addends else (headers.SHT_REL, ".rel")
         name = prefix + headers.text_at(self._sections[self._elf.header.shstrndx].contents, owner.name_offset)
@@ -104,6 +109,7 @@ class _TableWriter:
         return index
 
     def write_symbols(self) -> None:
+        """Add the new local and undefined symbols, and update the sections that hold symbol indexes."""
         changes, pointer_size = self._changes, self._elf.pointer_size
         header, old = self._sections[self._symbols]
         if not changes.symbols and not changes.imports:
@@ -129,6 +135,7 @@ class _TableWriter:
                 self._sections[index] = self._with_new_numbers(section)
 
     def _with_new_numbers(self, section: NewSection) -> NewSection:
+        """Return a section that refers to the symbol table, with its symbol indexes updated."""
         header = section.header
         if header.type == headers.SHT_GROUP:
             return section._replace(header=header._replace(info=self._renumbered(header.info)))
@@ -141,6 +148,6 @@ class _TableWriter:
 
 
 def significant_symbols(contents: bytes) -> list[int]:
-    """The indexes in an LLVM address-significance table."""
+    """Return the symbol indexes in an LLVM address-significance table."""
     stream = io.BytesIO(contents)
     return [ULEB128("index").parse_stream(stream) for byte in contents if byte < 0x80]

@@ -1,6 +1,6 @@
-"""Rows for a trampoline in each unwind table that covers the code it stands for.
+"""Adds rows for trampolines to an object file's unwind tables: .eh_frame, Arm's index, and the kernel's ORC.
 
-Each new row takes its relocation from the row that it follows, as the trampoline is in the same section.
+A new row copies its relocation from an existing row for the same section of code.
 """
 
 import bisect
@@ -30,30 +30,33 @@ _DISTANCE = RelocationKind(Field.whole(4), Formula.RELATIVE)
 
 
 class _TableRow(NamedTuple):
-    """A table's reference to the code from which something holds."""
+    """A row of an unwind table, known by its relocation, which points at the code where the row starts."""
 
     start: int
     section: int  # the table's
-    link: ObjectRelocation
+    relocation: ObjectRelocation
 
-    def link_to(self, offset: int, address: int) -> ObjectRelocation:
-        """The same relocation at an offset in a new row, for other code of the same section."""
-        return ObjectRelocation(offset, self.link.type, self.link.symbol, self.link.addend + address - self.start)
+    def relocation_to(self, offset: int, address: int) -> ObjectRelocation:
+        """Return a copy of the row's relocation, at an offset in a new row, for another address in the same section."""
+        return ObjectRelocation(
+            offset, self.relocation.type, self.relocation.symbol, self.relocation.addend + address - self.start
+        )
 
 
 def _row_at(rows: list[_TableRow], address: int) -> _TableRow | None:
+    """Return the last of some sorted rows that starts at or before an address."""
     position = bisect.bisect(rows, address, key=lambda row: row.start) - 1
     return rows[position] if position >= 0 else None
 
 
 class Unwinding:
-    """For one section of code. A table that says nothing of that says nothing of its trampolines either."""
+    """Adds unwind rows for the trampolines of one section, to those tables that already cover the section."""
 
     def __init__(self, changes: ObjectChanges, code: int) -> None:
         self._changes, self._elf, self._code = changes, changes.elf, code
 
     def add(self, frame: FrameRules) -> None:
-        """Let each table cover some added code."""
+        """Add rows for some added code to each table."""
         if frame.stand_ins:
             self._add_orc(frame)
             self._add_index_rows(frame)
@@ -65,25 +68,30 @@ class Unwinding:
             self._add_entry(frame)
 
     def add_relay(self, frame: FrameRules) -> None:
-        """Cover a long jump that lies between two functions. Inside one, a linker would reject a second entry."""
+        """Add an FDE for a long jump that lies between two functions.
+
+        Inside one, a linker would reject a second FDE.
+        """
         if self._fde_rows and self._elf.architecture.columns.pc_is_readable and not self._frames.at(frame.start):
             self._add_entry(frame)
 
     def _add_entry(self, frame: FrameRules) -> None:
+        """Append a CIE and an FDE with a frame's own rules to .eh_frame."""
         row = self._fde_rows[0]
         common, entry = (it.data for it in frame_entries(frame, self._elf.pointer_size))
-        self._changes.append(row.section, common + entry, [row.link_to(len(common) + _CODE_FIELD, frame.start)])
+        self._changes.append(row.section, common + entry, [row.relocation_to(len(common) + _CODE_FIELD, frame.start)])
 
     def _named(self, name: str) -> list[int]:
         return [index for index, section in enumerate(self._elf.sections) if section.name == name]
 
     def _rows_of(self, tables: list[int]) -> Iterator[_TableRow]:
+        """Yield the rows of some tables that point into this section of code."""
         elf, kinds = self._elf, self._elf.architecture.linking.kinds
         for table in tables:
-            for link in elf.links(table):
-                start, kind = elf.code_address(elf.target_of(link)), kinds.get(link.type)
+            for relocation in elf.links(table):
+                start, kind = elf.code_address(elf.target_of(relocation)), kinds.get(relocation.type)
                 if kind and kind.is_distance and kind.field.size == 4 and elf.section_at(start) == self._code:
-                    yield _TableRow(start, table, link)
+                    yield _TableRow(start, table, relocation)
 
     @functools.cached_property
     def _fde_rows(self) -> list[_TableRow]:
@@ -94,7 +102,7 @@ class Unwinding:
         elf, index = self._elf, self._elf.architecture.unwind_index
         wanted = index.segment_type if index else None, self._code
         rows = self._rows_of([number for number, it in enumerate(elf.sections) if (it.type, it.link) == wanted])
-        return sorted(row for row in rows if elf.public_address(row.link.address) % _INDEX_ROW == 0)
+        return sorted(row for row in rows if elf.public_address(row.relocation.address) % _INDEX_ROW == 0)
 
     @functools.cached_property
     def _frames(self) -> FrameSearch:
@@ -103,30 +111,35 @@ class Unwinding:
     def _end_of(self, section: int) -> int:
         return self._elf.sections[section].address + len(self._changes.section(section))
 
-    def _moved(self, link: ObjectRelocation, offset: int, target: int) -> ObjectRelocation:
-        """Return a relocation at an offset in new bytes, for another place in the section that `link` leads to."""
-        return ObjectRelocation(offset, link.type, link.symbol, link.addend + target - self._elf.target_of(link))
+    def _moved(self, relocation: ObjectRelocation, offset: int, target: int) -> ObjectRelocation:
+        """Return a copy of a relocation, at an offset in new bytes, for another target in the same section."""
+        return ObjectRelocation(
+            offset, relocation.type, relocation.symbol, relocation.addend + target - self._elf.target_of(relocation)
+        )
 
-    def _base_link(self, row: _TableRow, handlers: bytes, offset: int, address: int) -> ObjectRelocation:
+    def _base_relocation(self, row: _TableRow, handlers: bytes, offset: int, address: int) -> ObjectRelocation:
         """Return the relocation for the base of a table of call sites, at `offset` in some bytes for `address`."""
         field = offset + BASE_FIELD
         base = address + field + int.from_bytes(handlers[field : field + 4], "little", signed=True)
         kinds = self._elf.architecture.linking.kinds
-        return row.link_to(field, base)._replace(type=next(type for type, it in kinds.items() if it == _DISTANCE))
+        return row.relocation_to(field, base)._replace(type=next(type for type, it in kinds.items() if it == _DISTANCE))
 
     def _add_inherited_entry(self, code: range, stand_ins: list[StandIn]) -> None:
-        """The new FDE shares the function's CIE, and its table of call sites follows the function's."""
+        """Append an FDE that repeats the patched function's rules.
+
+        It shares the function's CIE, and its call-site table goes in the same section as the function's.
+        """
         elf, row, original = self._elf, self._fde_rows[0], stand_ins[0].original
         function = self._frames.at(original)
         if function is None or elf.section_at(function.entry) != row.section:
             return
         description = describe_frame(elf, function)
         entry = inherited_entry(description, elf.architecture.columns.stack, code, stand_ins)
-        links = [row.link_to(_CODE_FIELD, code.start)]
+        links = [row.relocation_to(_CODE_FIELD, code.start)]
         if function.handlers is not None and (section := elf.section_at(function.handlers)) is not None:
             at, field = self._end_of(section), entry.relative[1].offset
             table = read_call_sites(elf, function).for_copy_of(original, at, elf.pointer_size)
-            self._changes.append(section, table, [self._base_link(row, table, 0, at)])
+            self._changes.append(section, table, [self._base_relocation(row, table, 0, at)])
             links += [
                 self._moved(it, field, at) for it in elf.links_in(entry.address + field, entry.address + field + 1)
             ]
@@ -139,13 +152,16 @@ class Unwinding:
         return InheritedRows(self._elf, range(table.address, table.address + table.size))
 
     def _add_index_rows(self, frame: FrameRules) -> None:
-        """A row holds up to the next, so without its own the trampoline would unwind as the last function."""
+        """Append rows to the architecture's unwind index.
+
+        A row holds up to the next, so without rows of its own the trampoline would unwind as the last function.
+        """
         index, own_code = self._elf.architecture.unwind_index, self._elf.sections[self._code]
         if index is None or not self._index_rows:
             return
         for stand_in, entry in self._inherited_rows.entries(frame):
             row = _row_at(self._index_rows, stand_in.original) or self._index_rows[0]
-            links = [row.link_to(0, max(stand_in.address - index.lookup_lag, own_code.address + own_code.size))]
+            links = [row.relocation_to(0, max(stand_in.address - index.lookup_lag, own_code.address + own_code.size))]
             data = index.whole_row(entry.rules if entry else None)
             if entry and data is None and (to_entry := self._add_index_entry(row, entry)):
                 data, links = bytes(_INDEX_ROW), [*links, to_entry]
@@ -155,22 +171,25 @@ class Unwinding:
         """Add an entry after the function's own, if it has one, and return a row's relocation for it."""
         elf, index = self._elf, self._elf.architecture.unwind_index
         if entry.function:
-            row = next(it for it in self._index_rows if it.link.address == entry.function.address)
-        for link in elf.links_in(row.link.address + 4, row.link.address + _INDEX_ROW):
-            if index and (section := elf.section_at(own := elf.target_of(link))) is not None:
+            row = next(it for it in self._index_rows if it.relocation.address == entry.function.address)
+        for relocation in elf.links_in(row.relocation.address + 4, row.relocation.address + _INDEX_ROW):
+            if index and (section := elf.section_at(own := elf.target_of(relocation))) is not None:
                 self._changes.append(section, bytes(-self._end_of(section) % 4))
                 at = self._end_of(section)
                 data, links = entry.pack(elf, index, at), []
                 if entry.function:
                     links = [it._replace(address=0, entry=None) for it in elf.links_in(own, own + 4)]
-                    links.append(self._base_link(row, data, len(index.entry(entry.rules, at)), at))
+                    links.append(self._base_relocation(row, data, len(index.entry(entry.rules, at)), at))
                 self._changes.append(section, data, links)
-                return self._moved(link, 4, at)
+                return self._moved(relocation, 4, at)
         return None
 
     @functools.cached_property
     def _orc_rows(self) -> list[_TableRow]:
-        """Where a function starts at the end of another, the row that ends that one has no state, and comes first."""
+        """The ORC rows for this section, sorted.
+
+        Where one function ends and the next starts, the row that ends the first has an empty state and comes first.
+        """
         rows = self._rows_of(self._named(ORC_PLACES)[:1]) if self._named(_ORC_STATES) else ()
         return sorted(rows, key=lambda row: (row.start, self._orc_state(row)))
 
@@ -179,11 +198,14 @@ class Unwinding:
         return self._elf.contents_named(_ORC_STATES)
 
     def _orc_state(self, row: _TableRow) -> bytes:
-        start = self._elf.public_address(row.link.address) // 4 * _ORC_STATE.size
+        start = self._elf.public_address(row.relocation.address) // 4 * _ORC_STATE.size
         return self._orc_states[start : start + _ORC_STATE.size].ljust(_ORC_STATE.size, b"\0")
 
     def _add_orc(self, frame: FrameRules) -> None:
-        """The kernel's own table: one section has the places, and another their states. It is sorted at load time."""
+        """Append rows to the kernel's ORC tables: one section has the addresses, and another their states.
+
+        The kernel sorts them when it loads the module.
+        """
         latest = None
         for address, original, pushed, *_ in frame.stand_ins:
             if row := _row_at(self._orc_rows, original):
@@ -199,5 +221,5 @@ class Unwinding:
 
     def _add_orc_row(self, address: int, state: bytes) -> None:
         row = self._orc_rows[0]
-        self._changes.append(row.section, bytes(4), [row.link_to(0, address)])
+        self._changes.append(row.section, bytes(4), [row.relocation_to(0, address)])
         self._changes.append(self._named(_ORC_STATES)[0], state)

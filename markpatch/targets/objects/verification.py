@@ -1,4 +1,4 @@
-"""Reads a rewritten object file back with pyelftools, and checks that all else in it means what it did."""
+"""Reads a rewritten object file back with pyelftools, and checks that only the intended changes were made."""
 
 import io
 import itertools
@@ -20,6 +20,8 @@ _WORDS = 8  # no table needs more alignment in the file
 
 
 class _SymbolMeaning(NamedTuple):
+    """A symbol, in a form that does not depend on its index or on the string table."""
+
     name: str
     section: int | str
     value: int
@@ -28,6 +30,8 @@ class _SymbolMeaning(NamedTuple):
 
 
 class _RelocationMeaning(NamedTuple):
+    """A relocation, with its symbol spelled out so that it does not depend on symbol indexes."""
+
     offset: int
     type: int
     symbol: _SymbolMeaning
@@ -67,6 +71,7 @@ def check_rewritten(changes: ObjectChanges, before: bytes, after: bytes) -> None
 
 
 def _layout_faults(new: _ParsedFile) -> Iterator[str]:
+    """Yield a description of each misaligned or overlapping part of the new file."""
     header = new.elf.header
     spans = [(0, header["e_ehsize"]), (header["e_shoff"], len(new.sections) * header["e_shentsize"])]
     for section in new.sections:
@@ -80,6 +85,7 @@ def _layout_faults(new: _ParsedFile) -> Iterator[str]:
 
 
 def _symbol_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -> Iterator[str]:
+    """Yield a description of each way in which the new symbols differ from the intended ones."""
     local_count, first_global = old.table["sh_info"], new.table["sh_info"]
     added, end = new.symbols[local_count:first_global], len(new.symbols) - len(changes.imports)
     if new.symbols[:local_count] + new.symbols[first_global:end] != old.symbols:
@@ -91,6 +97,7 @@ def _symbol_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -
 
 
 def _section_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -> Iterator[str]:
+    """Yield a description of each way in which sections and relocations differ from the intended ones."""
     if len(new.sections) < len(old.sections):
         yield "a section was lost"
     for index, (before, after) in enumerate(zip(old.sections, new.sections, strict=False)):
@@ -107,7 +114,7 @@ def _section_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) 
 
 
 def _means_the_same(changes: ObjectChanges, index: int, old: _ParsedFile, new: _ParsedFile) -> bool:
-    """Symbols and relocations are compared elsewhere."""
+    """Return whether a section has its intended contents. Symbols and relocations are compared elsewhere."""
     before, after = old.sections[index], new.sections[index]
     stored, written, kind = old.contents(before), new.contents(after), before["sh_type"]
     if kind == "SHT_GROUP":
@@ -125,7 +132,7 @@ def _means_the_same(changes: ObjectChanges, index: int, old: _ParsedFile, new: _
 
 
 def _relocations(file: _ParsedFile, dropped: set[int | None]) -> dict[int, list[_RelocationMeaning]]:
-    """In order, by the section that they apply to."""
+    """Return a file's relocations in order, without the dropped ones, by the section that they apply to."""
     found: dict[int, list[_RelocationMeaning]] = {}
     for section in file.sections:
         if section["sh_type"] not in _RELOCATIONS:
@@ -142,12 +149,14 @@ def _relocations(file: _ParsedFile, dropped: set[int | None]) -> dict[int, list[
 def _relocations_meant(
     changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile
 ) -> dict[int, list[_RelocationMeaning]]:
-    """Those that stay, and then the new ones."""
+    """Return the relocations that the new file should have: those that stay, and then the new ones."""
     old.symbols += new.symbols[len(new.symbols) - len(changes.imports) :]  # a pointer may name one of these already
     meant, elf = _relocations(old, changes.dropped), changes.elf
     for target, links in changes.links.items():
-        for link in links:
-            addend = link.addend if elf.architecture.linking.has_addends else None
-            offset = link.address - elf.sections[target].address
-            meant.setdefault(target, []).append(_RelocationMeaning(offset, link.type, old.symbols[link.symbol], addend))
+        for relocation in links:
+            addend = relocation.addend if elf.architecture.linking.has_addends else None
+            offset = relocation.address - elf.sections[target].address
+            meant.setdefault(target, []).append(
+                _RelocationMeaning(offset, relocation.type, old.symbols[relocation.symbol], addend)
+            )
     return meant

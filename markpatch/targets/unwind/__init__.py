@@ -1,1 +1,1 @@
-"""Unwind tables for added code, in the forms that files, object files and processes have in common."""
+"""Writes unwind tables for added code, in the forms that files, object files and processes share."""

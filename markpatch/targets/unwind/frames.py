@@ -1,7 +1,7 @@
-"""Unwind entries for added code, and the search table through which unwinders find them.
+"""Writes .eh_frame entries for added code, and the search table through which unwinders find them.
 
-A program's own unwinder takes the table from PT_GNU_EH_FRAME, but debuggers read the one section
-named .eh_frame. So that section is copied, with the added entries at its end.
+A program's own unwinder takes the table from PT_GNU_EH_FRAME, but debuggers read the one section named .eh_frame. So
+that section is copied, with the added entries at its end.
 """
 
 import struct
@@ -19,19 +19,19 @@ _TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
 
 
 class SearchTable(NamedTuple):
-    """An .eh_frame_hdr."""
+    """The contents of an .eh_frame_hdr: a sorted table from functions to their FDEs."""
 
     eh_frame: int
     rows: list[tuple[int, int]]  # the addresses of a function and of its FDE
 
     def pack(self, address: int) -> bytes:
-        """Its bytes for an address."""
+        """Return the table's bytes, to be stored at an address."""
         head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
         return head + b"".join(struct.pack("<ii", code - address, fde - address) for code, fde in sorted(self.rows))
 
 
 def read_search_table(elf: ElfFile) -> SearchTable | None:
-    """None if the file has none in the form that linkers write."""
+    """Read a file's .eh_frame_hdr, or return None if it has none in the form that linkers write."""
     for segment in elf.segments:
         at = segment.address
         if segment.type == PT_GNU_EH_FRAME and segment.size >= 12 and elf.read_up_to(at, 4) == _TABLE_START:
@@ -42,7 +42,7 @@ def read_search_table(elf: ElfFile) -> SearchTable | None:
 
 
 def frame_entries(frame: FrameRules, pointer_size: int) -> list[UnwindEntry]:
-    """A CIE and its one FDE."""
+    """Return a CIE and an FDE that hold the rules for some added code."""
 
     def entry(body: bytes) -> bytes:
         body += bytes(-(4 + len(body)) % 4)
@@ -67,7 +67,7 @@ def with_rules(description: FrameDescription, rules: bytes) -> UnwindEntry:
 
 
 def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:
-    """The entries of the file's .eh_frame section; None if a copy of them might not mean the same."""
+    """Return the entries of a file's .eh_frame section, or None if a copy of them might not mean the same."""
     section = elf.section_named(".eh_frame")
     if section is None:
         return None if read_search_table(elf) or not elf.sections else []
@@ -82,7 +82,7 @@ def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:
 
 
 class FrameSection:
-    """An .eh_frame that is being written at an address."""
+    """Builds an .eh_frame at an address, from copies of existing entries."""
 
     def __init__(self, address: int) -> None:
         self._address = address
@@ -90,7 +90,7 @@ class FrameSection:
         self._commons: dict[bytes, int] = {}  # where each CIE that holds no relative address is
 
     def add(self, entries: Iterable[UnwindEntry]) -> dict[int, int]:
-        """Copy entries that come with their CIEs. Returns the new address of each, by its old one."""
+        """Append copies of entries, each FDE after its CIE. Returns the new address of each, by its old one."""
         placed: dict[int, int] = {}
         for entry in entries:
             address, data = self._address + len(self._data), bytearray(entry.data)
@@ -107,5 +107,5 @@ class FrameSection:
         return placed
 
     def contents(self) -> bytes:
-        """Its bytes so far, with a terminator."""
+        """Return the section's bytes so far, with a terminator."""
         return bytes(self._data) + bytes(4)

@@ -1,7 +1,7 @@
-"""Rows for added code in an architecture's own unwind index, by which its programs unwind in place of .eh_frame.
+"""Writes rows for added code in an architecture's own unwind index, such as .ARM.exidx.
 
-Such rows can only pop the stack. So a trampoline's row pops what the trampoline has pushed, and then does what the row
-of the function that it stands for does, handlers included. The rows of our compiled C come from its DWARF rules.
+Such rows can only pop the stack. So a trampoline's row pops what the trampoline has pushed, and then does what the
+patched function's row does, handlers included. The rows for our compiled C are translated from its DWARF rules.
 """
 
 import bisect
@@ -24,14 +24,14 @@ def _call_sites(elf: ElfFile, row: IndexRow) -> CallSiteTable:
 
 
 class IndexEntry(NamedTuple):
-    """All that an entry says."""
+    """An entry of the unwind index: its rules, and where its exception handlers come from."""
 
     rules: IndexRules
-    function: IndexRow | None = None  # whose handlers apply, if the rules have a personality routine
-    original: int = 0  # the instruction for which they apply
+    function: IndexRow | None = None  # the row whose handlers apply, if the rules have a personality routine
+    original: int = 0  # the address of the instruction whose handlers apply
 
     def pack(self, elf: ElfFile | None, index: UnwindIndex, address: int) -> bytes:
-        """Return its bytes for an address, with its language-specific data."""
+        """Return the entry's bytes, to be stored at an address, followed by its language-specific data."""
         data = index.entry(self.rules, address)
         if elf and self.function:
             data += _call_sites(elf, self.function).for_copy_of(self.original, address + len(data), elf.pointer_size)
@@ -39,7 +39,7 @@ class IndexEntry(NamedTuple):
 
 
 class InheritedRows:
-    """Works out the entries of trampolines and stubs from one of a file's own tables."""
+    """Derives the entries for trampolines and stubs from the rows of a file's own unwind index."""
 
     def __init__(self, elf: ElfFile, table: range) -> None:
         assert elf.architecture.unwind_index
@@ -48,7 +48,7 @@ class InheritedRows:
         self._function_at = elf.symbols.function_at
 
     def entries(self, frame: FrameRules) -> Iterator[tuple[StandIn, IndexEntry | None]]:
-        """Yield each stand-in from which another entry holds, with None if it cannot be unwound."""
+        """Yield each point of some added code at which the entry changes, with None where it cannot be unwound."""
         latest: list[IndexEntry | None] = []
         for before, stand_in in itertools.pairwise([frame.stand_ins[0], *frame.stand_ins]):
             # The row that a return address finds is that of the instruction after the call.
@@ -58,6 +58,7 @@ class InheritedRows:
             latest = [entry]
 
     def _standing_for(self, original: int, stand_in: StandIn) -> IndexEntry | None:
+        """Return the entry for added code that stands for the instruction at `original`, if it can be unwound."""
         position = bisect.bisect(self._rows, original, key=lambda row: row.start) - 1
         if position < 0 or not (row := self._rows[position]).can_unwind:
             return None
@@ -74,7 +75,10 @@ class InheritedRows:
         return IndexEntry(rules, row, original)
 
     def _outside_the_body(self, address: int) -> bytes | None:
-        """Return instructions for a function's entry or exit, where its own row does not hold but hits take place."""
+        """Return unwind instructions for a function's entry or exit point, or None for any other address.
+
+        The function's own row does not hold at those points, but probes are hit there.
+        """
         if self._starts_function(address):
             return b""
         for instruction in lift(self._elf.isa_at(address), self._elf.read_up_to(address, 4), address)[:1]:
@@ -90,10 +94,10 @@ class InheritedRows:
 
 
 class IndexWriter:
-    """Gathers the rows for code that is added to a linked file or a process, and the entries that they point at."""
+    """Collects the index rows for code that is added to a linked file or a process, and the entries they point at."""
 
     def __init__(self, architecture: Architecture, elf: ElfFile | None, address: int) -> None:
-        """`entries` are for `address`. `elf` is what the trampolines stand for, if there are any."""
+        """Start entries that are to be stored at `address`. `elf` is the patched file, if there are trampolines."""
         assert architecture.unwind_index
         self._index, self._pointer_size = architecture.unwind_index, architecture.pointer_size
         self._elf, self._address = elf, address
@@ -105,7 +109,7 @@ class IndexWriter:
         self._rows: dict[int, int | None] = {}  # the address of an entry, by the start of its code
 
     def add(self, frame: FrameRules) -> None:
-        """Cover some code."""
+        """Add the rows for some added code."""
         lag = self._index.lookup_lag
         if frame.stand_ins and self._inherited:
             for stand_in, entry in self._inherited.entries(frame):
@@ -116,11 +120,11 @@ class IndexWriter:
         self._rows.setdefault(frame.end - lag, None)
 
     def alone(self, address: int) -> bytes:
-        """Return a table of the added rows, for an address."""
+        """Return a table of only the added rows, to be stored at an address."""
         return self._index.extended(b"", 0, address, self._sorted_rows())
 
     def after_own(self, address: int) -> bytes:
-        """Return a copy of the file's table with the added rows, for an address."""
+        """Return a copy of the file's table followed by the added rows, to be stored at an address."""
         assert self._elf
         table = self._elf.read_up_to(self.own_table.start, len(self.own_table))
         return self._index.extended(table, self.own_table.start, address, self._sorted_rows())
@@ -129,6 +133,7 @@ class IndexWriter:
         return [AddedRow(start, self._rows[start]) for start in sorted(self._rows)]
 
     def _place(self, entry: IndexEntry) -> int:
+        """Return the address of an entry, and append it unless an equal one exists."""
         if entry not in self._placed:
             self._placed[entry] = self._address + len(self.entries)
             self.entries += entry.pack(self._elf, self._index, self._placed[entry])

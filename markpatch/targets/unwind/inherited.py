@@ -1,8 +1,8 @@
-"""Unwind entries for trampolines whose usual rules would need the load address.
+"""Writes unwind entries for trampolines whose usual rules would need the load address.
 
-The usual rules say that the function has called the trampoline, and so hold an address in the function. Where no
-expression can read the program counter, only a debugger can work that address out. A program's own unwinder is given
-these entries instead: each has the function's own rules and handlers, as they are at the instruction that has moved.
+The usual rules say that the function has called the trampoline, and so hold an address in the function. Where no DWARF
+expression can read the program counter, only a debugger can work that address out. A program's own unwinder gets these
+entries instead: each repeats the function's own rules and handlers, as they are at the displaced instruction.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _UNDEFINED, _ARGUMENTS_SIZE = b"\x07", b"\x2e"
 def inherited_entry(
     description: FrameDescription, stack: int, code: range, stand_ins: Sequence[StandIn]
 ) -> UnwindEntry:
-    """Return a function's FDE, changed to cover some stand-ins of one of its instructions.
+    """Return a function's FDE, changed to cover the added code that stands for one of its instructions.
 
     Its relative fields, the code's address and then any handlers', are still to be filled in. `stack` is the stack
     pointer's column. Raises DamagedFramesError.
@@ -37,6 +37,7 @@ def inherited_entry(
 
 
 def _inherited_rules(description: FrameDescription, stack: int, stand_ins: Sequence[StandIn]) -> bytes:
+    """Return a function's rules as they are at one instruction, followed by rows for what the added code pushes."""
     assert description.entry.frame
     interpreter, rules = FrameInterpreter(description.data_unit), b""
     for instruction in frame_instructions(description.initial_rules, 0, description.code_unit):
@@ -61,14 +62,14 @@ def _inherited_rules(description: FrameDescription, stack: int, stand_ins: Seque
 
 
 def runs_of(frame: FrameRules) -> list[tuple[range, list[StandIn]]]:
-    """Split some code into the parts that each stand for one instruction."""
+    """Split added code into the ranges that each stand for one original instruction."""
     runs = [list(run) for _, run in itertools.groupby(frame.stand_ins, key=lambda stand_in: stand_in.original)]
     ends = [run[0].address for run in runs[1:]] + [frame.end]
     return [(range(run[0].address, end), run) for run, end in zip(runs, ends, strict=True)]
 
 
 class InheritedFrames:
-    """The entries for some frames of a linked file. They lie outside its .eh_frame, where debuggers do not look."""
+    """The inherited entries for a linked file. They lie outside its .eh_frame, so that debuggers do not use them."""
 
     def __init__(self, elf: ElfFile, address: int, frames: Sequence[FrameRules]) -> None:
         self._elf, self._address = elf, address
@@ -82,6 +83,7 @@ class InheritedFrames:
         self.starts = {start for start, _ in self.rows}
 
     def _add(self, code: range, stand_ins: Sequence[StandIn], function: Frame) -> None:
+        """Append the call-site table, the CIE and the FDE for one range of added code."""
         elf = self._elf
         description = describe_frame(elf, function)
         entry = inherited_entry(description, elf.architecture.columns.stack, code, stand_ins)

@@ -1,6 +1,7 @@
-"""Unwind rules for the long jumps that lie among a file's own code, in padding or in the place of moved instructions.
+"""Writes unwind rules for relays: long jumps that are placed among a file's own code, for a short jump to reach.
 
-A signal can arrive at one, and the rules of its surroundings do not hold there: it stands for code somewhere else.
+A relay lies in padding or in the place of displaced instructions. A signal can arrive at it, and the rules of the code
+around it do not hold there, since it stands for code somewhere else.
 """
 
 import contextlib
@@ -20,12 +21,13 @@ _PAST_ANY_FUNCTION = 1 << 30
 def with_relays(
     elf: ElfFile, entries: list[UnwindEntry], relays: Sequence[FrameRules]
 ) -> tuple[list[UnwindEntry], list[FrameRules]]:
-    """Return a file's entries with rows for the jumps that they cover, and the jumps that no entry covers."""
+    """Return a file's entries with rows added for the relays that they cover, and the relays that none covers."""
     if not relays or elf.architecture.unwind_index:
         return entries, []
     changed = {own.entry.address: with_rules(own, rules) for own, rules in _changed_functions(elf, relays)}
     search = FrameSearch(elf)
-    return [changed.get(entry.address, entry) for entry in entries], [it for it in relays if not search.at(it.start)]
+    uncovered = [relay for relay in relays if not search.at(relay.start)]
+    return [changed.get(entry.address, entry) for entry in entries], uncovered
 
 
 def overriding_commons(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[tuple[int, UnwindEntry]]:
@@ -43,6 +45,7 @@ def overriding_commons(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[t
 
 
 def _changed_functions(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[tuple[FrameDescription, bytes]]:
+    """Yield each function whose FDE covers a relay, with the rules that it should have."""
     search, covered = FrameSearch(elf), defaultdict(list)
     for relay in sorted(relays):
         if function := search.at(relay.start):
@@ -54,7 +57,7 @@ def _changed_functions(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[t
 
 
 def _interrupted(elf: ElfFile, description: FrameDescription, function: Frame, relays: list[FrameRules]) -> bytes:
-    """Return a function's rules, set aside for the length of each jump."""
+    """Return a function's rules with each relay's own rules in force for the length of that relay."""
     if (description.code_unit, description.data_unit) != (1, -elf.pointer_size):
         raise DamagedFramesError
     pending = list(frame_instructions(description.entry.data[description.head_size :], function.start, 1))
