@@ -68,19 +68,19 @@ class _OutgoingTargets(NamedTuple):
 NO_BRANCH_TARGETS = BranchTargets(frozenset(), frozenset(), {})
 
 
-def _up_to(routine: Function, limit: int) -> Function:
+def _up_to(function: Function, limit: int) -> Function:
     """Cut a neighbouring function off at `limit`. Only far branches can come back from beyond that."""
-    if len(routine.ranges) == 1 and routine.ranges[0][1] <= limit:
-        return routine
-    ranges = tuple((start, min(end, limit) if start < limit else end) for start, end in routine.ranges)
-    return Function(routine.name, routine.entry, routine.isa, ranges)
+    if len(function.ranges) == 1 and function.ranges[0][1] <= limit:
+        return function
+    ranges = tuple((start, min(end, limit) if start < limit else end) for start, end in function.ranges)
+    return Function(function.name, function.entry, function.isa, ranges)
 
 
 class BranchTargetFinder:
     """Finds the branch targets in the functions of one file, and caches them."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
-        self._known = analysis
+        self._analysis = analysis
         self._elf = analysis.elf
         self._program = analysis.program
         self._found: dict[Function, BranchTargets | UnknownBranchTargetsError] = {}
@@ -90,41 +90,41 @@ class BranchTargetFinder:
             self._outgoing_targets
         )  # each function is a neighbour of many
 
-    def of(self, routine: Function) -> BranchTargets:
+    def of(self, function: Function) -> BranchTargets:
         """Return the branch targets of a function, or raise UnknownBranchTargetsError. Either outcome is cached."""
-        if routine not in self._found:
+        if function not in self._found:
             try:
-                self._found[routine] = self._search(routine)
+                self._found[function] = self._search(function)
             except UnknownBranchTargetsError as why:
-                self._found[routine] = why
-        if isinstance(found := self._found[routine], UnknownBranchTargetsError):
+                self._found[function] = why
+        if isinstance(found := self._found[function], UnknownBranchTargetsError):
             raise found
         return found
 
-    def has_searched(self, routine: Function) -> bool:
+    def has_searched(self, function: Function) -> bool:
         """Return whether the outcome for a function is cached, so that `of` would answer at once."""
-        return routine in self._found
+        return function in self._found
 
     def forget(self) -> None:
         """Drop the cached outcomes."""
         self._found.clear()
 
-    def _search(self, routine: Function) -> BranchTargets:
+    def _search(self, function: Function) -> BranchTargets:
         """Combine the scan of the whole file with the decoded instructions of a function and its neighbours."""
-        if not self._program.can_sweep(routine.isa):
-            return self._without_symbols(routine)
-        reach = DECODERS[routine.isa].nearby
-        scan = self._file_scan(routine.isa)
-        pinned = set(self._indirect_targets(routine))
+        if not self._program.can_sweep(function.isa):
+            return self._without_symbols(function)
+        reach = DECODERS[function.isa].nearby
+        scan = self._file_scan(function.isa)
+        pinned = set(self._indirect_targets(function))
         guessed: set[int] = set()
         neighbours: set[Function] = set()
-        for start, end in routine.ranges:
+        for start, end in function.ranges:
             targets = scan.targets_in(range(start - reach, end + reach + 1))
             # Only a direct branch, which the sweeps find, goes into the middle of an instruction.
-            swept = self._program.sweep(routine.isa, start, end)
+            swept = self._program.sweep(function.isa, start, end)
             guessed.update(guess for guess in targets if guess in swept or not start <= guess < end)
-            for neighbour in self._program.functions_between(start - 2 * reach, end + 2 * reach, routine.isa):
-                neighbours.add(neighbour if neighbour == routine else _up_to(neighbour, end + 2 * reach))
+            for neighbour in self._program.functions_between(start - 2 * reach, end + 2 * reach, function.isa):
+                neighbours.add(neighbour if neighbour == function else _up_to(neighbour, end + 2 * reach))
             if frame := self._program.frame_at(start):
                 pinned.update(landing_pads(self._elf, frame))
         jumps: dict[int, list[Instruction]] = defaultdict(list)
@@ -136,21 +136,21 @@ class BranchTargetFinder:
         pinned |= guessed & scan.pinned
         return BranchTargets(frozenset(pinned | guessed | jumps.keys()), frozenset(pinned), dict(jumps))
 
-    def _outgoing_targets(self, routine: Function) -> _OutgoingTargets:
-        jumps = (it for it in self._instructions(routine) if it.transfer is Transfer.JUMP)
+    def _outgoing_targets(self, function: Function) -> _OutgoingTargets:
+        jumps = (branch for branch in self._instructions(function) if branch.transfer is Transfer.JUMP)
         direct = tuple((jump.target, jump) for jump in jumps if isinstance(jump.target, int))
-        return _OutgoingTargets(tuple(self._named_in(routine)), direct)
+        return _OutgoingTargets(tuple(self._named_in(function)), direct)
 
-    def _without_symbols(self, routine: Function) -> BranchTargets:
+    def _without_symbols(self, function: Function) -> BranchTargets:
         """Find the targets among a few instructions, where code cannot be told from data.
 
         No jump near them is known for certain, so every target is pinned.
         """
-        ((start, end),) = routine.ranges
-        raw = self.raw_scan(routine.isa)
-        if raw is None or raw.takes_label(routine.entry):
+        ((start, end),) = function.ranges
+        raw = self.raw_scan(function.isa)
+        if raw is None or raw.takes_label(function.entry):
             raise UnknownBranchTargetsError("its function may jump to an address that it computes from a label")
-        found = frozenset(self.guessed(routine.isa, range(start, end)) | {start})
+        found = frozenset(self.guessed(function.isa, range(start, end)) | {start})
         return BranchTargets(found, found, {})
 
     def guessed(self, isa: IsaName, around: range) -> set[int]:
@@ -160,16 +160,16 @@ class BranchTargetFinder:
             found |= {frame.start, *landing_pads(self._elf, frame)}
         return {address for address in found if address in around} | (raw.branch_targets(around) if raw else set())
 
-    def jumps_to(self, routine: Function, target: int) -> list[Instruction] | None:
+    def jumps_to(self, function: Function, target: int) -> list[Instruction] | None:
         """Return every direct jump to an instruction of a function, or None if anything else may lead there."""
-        branch_targets = self.of(routine)
+        branch_targets = self.of(function)
         if target in branch_targets.pinned:
             return None
         jumps = {jump.end: jump for jump in branch_targets.near_jumps.get(target, ())}
-        for end in self._file_scan(routine.isa).branches.ends_of(target):
+        for end in self._file_scan(function.isa).branches.ends_of(target):
             if end in jumps:
                 continue
-            holder = self._instruction_over(routine.isa, end - 1)
+            holder = self._instruction_over(function.isa, end - 1)
             if holder is None:
                 return None
             if holder.end == end:  # otherwise the bytes only look like a branch
@@ -180,19 +180,19 @@ class BranchTargetFinder:
 
     def _instruction_over(self, isa: IsaName, address: int) -> Instruction | None:
         """Return the instruction that the byte at an address is part of, if its function can be decoded that far."""
-        routine = self._program.function_containing(address, isa)
-        code = self._instructions(routine) if routine else ()
+        function = self._program.function_containing(address, isa)
+        code = self._instructions(function) if function else ()
         return next((instruction for instruction in code if instruction.address <= address < instruction.end), None)
 
-    def _instructions(self, routine: Function) -> Iterator[Instruction]:
-        for start, end in routine.ranges:
-            yield from filter(None, self._program.sweep(routine.isa, start, end).values())
+    def _instructions(self, function: Function) -> Iterator[Instruction]:
+        for start, end in function.ranges:
+            yield from filter(None, self._program.sweep(function.isa, start, end).values())
 
-    def _named_in(self, routine: Function) -> Iterator[int]:
+    def _named_in(self, function: Function) -> Iterator[int]:
         """Yield the starts of a function's parts, its call targets, and its constants that may be labels."""
-        got = self._known.got if ISAS[routine.isa].got_register else None
-        yield from (start for start, _ in routine.ranges)
-        for instruction in self._instructions(routine):
+        got = self._analysis.got if ISAS[function.isa].got_register else None
+        yield from (start for start, _ in function.ranges)
+        for instruction in self._instructions(function):
             if isinstance(instruction.target, int):
                 if instruction.transfer is not Transfer.JUMP:
                     yield instruction.target
@@ -202,41 +202,41 @@ class BranchTargetFinder:
                         yield int(digits, 16)
                     if got:
                         yield got + int(digits, 16) * (-1 if sign else 1)
-            if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
+            if (label := DECODERS[function.isa].formed_address(instruction)) is not None:
                 yield label
 
-    def _indirect_targets(self, routine: Function) -> Iterator[int]:
+    def _indirect_targets(self, function: Function) -> Iterator[int]:
         """Yield the targets of a function's indirect jumps that the raw scans would not find."""
-        for start, end in routine.ranges:
-            for address, instruction in self._program.sweep(routine.isa, start, end).items():
+        for start, end in function.ranges:
+            for address, instruction in self._program.sweep(function.isa, start, end).items():
                 if instruction is None:
                     raise UnknownBranchTargetsError(f"the instruction at {address:#x} cannot be decoded")
-        code = list(self._instructions(routine))
+        code = list(self._instructions(function))
         if not any(i.transfer is Transfer.JUMP and not isinstance(i.target, int) for i in code):
             return
         # Code can compute a target only from a table or a whole pointer, or from the address of one of its own labels.
-        scans_find_tables = DECODERS[routine.isa].scans_find_tables
-        if scans_find_tables and not any(self._takes_label(routine, instruction) for instruction in code):
+        scans_find_tables = DECODERS[function.isa].scans_find_tables
+        if scans_find_tables and not any(self._takes_label(function, instruction) for instruction in code):
             return
         try:
-            yield from self._targets_from_dataflow(routine)
+            yield from self._targets_from_dataflow(function)
         except UnknownBranchTargetsError:
-            raw = self.raw_scan(routine.isa)
-            if raw is None or any(raw.takes_label(start) for start, _ in routine.ranges):
+            raw = self.raw_scan(function.isa)
+            if raw is None or any(raw.takes_label(start) for start, _ in function.ranges):
                 raise
-            for start, end in routine.ranges:
+            for start, end in function.ranges:
                 yield from raw.branch_targets(range(start, end))
 
-    def _targets_from_dataflow(self, routine: Function) -> Iterator[int]:
+    def _targets_from_dataflow(self, function: Function) -> Iterator[int]:
         """Yield the targets of indirect jumps by data-flow analysis, or raise UnknownBranchTargetsError."""
-        graph = analyse(self._known, routine)
-        if graph.doubt:
-            raise UnknownBranchTargetsError(graph.doubt)
+        graph = analyse(self._analysis, function)
+        if graph.why_incomplete:
+            raise UnknownBranchTargetsError(graph.why_incomplete)
         for node in graph.unresolved:
-            if not graph.facts[node].leaves_frame:
+            if not graph.effects[node].leaves_frame:
                 raise UnknownBranchTargetsError(f"the targets of the jump at {node.address:#x} are unknown")
         for table in graph.tables:
-            yield from table_targets(self._program, routine, table, None)
+            yield from table_targets(self._program, function, table, None)
         for node, instruction in graph.instructions.items():
             if instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int):
                 yield from (
@@ -245,29 +245,29 @@ class BranchTargetFinder:
                     if successor.address != instruction.end or instruction.condition is None
                 )
 
-    def _takes_label(self, routine: Function, instruction: Instruction) -> bool:
+    def _takes_label(self, function: Function, instruction: Instruction) -> bool:
         """Return whether an instruction may take the address of a label in its own function."""
-        if (label := DECODERS[routine.isa].formed_address(instruction)) is not None:
-            return label in routine
-        if ISAS[routine.isa].got_register and self._counts_from_label(routine, instruction):
+        if (label := DECODERS[function.isa].formed_address(instruction)) is not None:
+            return label in function
+        if ISAS[function.isa].got_register and self._counts_from_label(function, instruction):
             return True
         constants = (
             int(digits, 16) for _, digits in _NUMBER.findall(instruction.operands) if instruction.target is None
         )
-        return not self._elf.is_position_independent and any(c in routine and c != routine.entry for c in constants)
+        return not self._elf.is_position_independent and any(c in function and c != function.entry for c in constants)
 
-    def _counts_from_label(self, routine: Function, instruction: Instruction) -> bool:
+    def _counts_from_label(self, function: Function, instruction: Instruction) -> bool:
         """Return whether i386 code takes a label's offset from the GOT, or reads the pc other than to find the GOT."""
-        got, program = self._known.got, self._program
+        got, program = self._analysis.got, self._program
         if instruction.mnemonic in ("lea", "add") and got:
             numbers = _NUMBER.findall(instruction.operands)
             labels = (got + int(digits, 16) * (-1 if sign else 1) for sign, digits in numbers)
-            return any(label in routine and label != routine.entry for label in labels)
+            return any(label in function and label != function.entry for label in labels)
         pc = instruction.end
         if (register := pc_thunk_register(program, instruction)) is None:
             register = next((name for name, value in instruction.sets if value == instruction.address), None)
             pc = instruction.address
-        following = program.instruction(routine.isa, instruction.end)
+        following = program.instruction(function.isa, instruction.end)
         if register is None or following is None:
             return False
         return got is None or dict(following.sets).get(register) != Op("add", (register, got - pc & 0xFFFFFFFF))
@@ -281,10 +281,10 @@ class BranchTargetFinder:
         low, high = elf.code_ranges[0][0], elf.code_ranges[-1][1]
         found = {elf.code_address(value) for _, value in pointers_between(elf, low, high) if isinstance(value, int)}
         found.update(map(elf.code_address, elf.symbols.addresses()))
-        found.update(target for targets in self._known.switches.values() for target in targets)
+        found.update(target for targets in self._analysis.switches.values() for target in targets)
         found.update(referred_code(elf) if isinstance(elf, ObjectFile) else [elf.code_address(elf.header.entry)])
         found.update(self._offset_tables(isa))
-        if ISAS[isa].got_register and (got := self._known.got):
+        if ISAS[isa].got_register and (got := self._analysis.got):
             for start, end in data_ranges(elf):
                 data = elf.read(start, end - start)[-start % 4 :]
                 found.update(got + offset for (offset,) in struct.iter_unpack("<i", data[: len(data) & ~3]))

@@ -2,7 +2,7 @@
 
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.values import UNKNOWN, UNKNOWN_ATOM, Atom, Kind, Value, Values, constant, numbers
+from markpatch.analysis.values import UNKNOWN, UNKNOWN_VALUE, Kind, PossibleValue, Value, Values, constant, numbers
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Load, Trait, Transfer
 from markpatch.model import IsaName
@@ -17,13 +17,15 @@ def arguments(isa: IsaName, state: Values) -> list[Value]:
     return [state[place] for place in places if place in state]
 
 
-def looked_up(analysis: ProgramAnalysis, isa: IsaName, state: Values) -> Atom | None:
+def looked_up(analysis: ProgramAnalysis, isa: IsaName, state: Values) -> PossibleValue | None:
     """Return the slot address that a call returns, if it is given a slot's name. Any such call counts as a dlsym."""
     found = (analysis.looked_up(number) for value in arguments(isa, state) for number in numbers(value))
     return next(filter(None, found), None)
 
 
-def apply_call(analysis: ProgramAnalysis, instruction: Instruction, state: Values, result: Atom | None) -> None:
+def apply_call(
+    analysis: ProgramAnalysis, instruction: Instruction, state: Values, result: PossibleValue | None
+) -> None:
     """Update `state` for a call, by forgetting what the callee may change. `result` is what it is known to return."""
     isa, target = ISAS[instruction.isa], instruction.target
     if register := pc_thunk_register(analysis.program, instruction):
@@ -33,8 +35,8 @@ def apply_call(analysis: ProgramAnalysis, instruction: Instruction, state: Value
     is_local = isinstance(target, int) and analysis.elf.symbols.function_at(target) is not None
     for place, value in list(state.items()):
         if isinstance(place, str) and place not in isa.preserved_registers:
-            kept = [atom for atom in value if _may_survive(analysis, atom)] if is_local else []
-            state[place] = frozenset([*kept, UNKNOWN_ATOM])
+            kept = [candidate for candidate in value if _may_survive(analysis, candidate)] if is_local else []
+            state[place] = frozenset([*kept, UNKNOWN_VALUE])
             if not kept:
                 del state[place]
         elif result and isinstance(place, int) and any(analysis.looked_up(n) == result for n in numbers(value)):
@@ -44,11 +46,11 @@ def apply_call(analysis: ProgramAnalysis, instruction: Instruction, state: Value
         state[isa.result_register] = frozenset([result])
 
 
-def _may_survive(analysis: ProgramAnalysis, atom: Atom) -> bool:
+def _may_survive(analysis: ProgramAnalysis, candidate: PossibleValue) -> bool:
     """Return whether a value is worth keeping in a register that a local callee may leave alone."""
-    if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
-        return analysis.is_address(atom.value) and not analysis.looked_up(atom.value)
-    return atom.kind is Kind.NAMED_SLOT
+    if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int):
+        return analysis.is_address(candidate.value) and not analysis.looked_up(candidate.value)
+    return candidate.kind is Kind.NAMED_SLOT
 
 
 def pc_thunk_register(program: Program, call: Instruction) -> str | None:

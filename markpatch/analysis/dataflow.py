@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from markpatch.analysis import calls, conditions
-from markpatch.analysis.evaluation import Evaluator, Facts
+from markpatch.analysis.evaluation import Effects, Evaluator
 from markpatch.analysis.graph import NO_EDGE, Edge, Graph, Node
 from markpatch.analysis.jump_tables import table_targets
-from markpatch.analysis.no_return import Endings
+from markpatch.analysis.no_return import NoReturnAnalysis
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.values import UNKNOWN, Atom, JumpTable, Kind, Read, Values, contents, numbers
+from markpatch.analysis.values import UNKNOWN, JumpTable, Kind, PossibleValue, Read, Values, contents, numbers
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
 
@@ -25,13 +25,13 @@ _MOST_PLACES = 48  # registers and stack slots, past which those that only some 
 _SMALL_CALLEE = 160  # bytes
 _LEAST_STEPS, _STEPS_PER_BYTE = 20_000, 6  # the budget, which keeps the time linear in the code's size
 _COMPUTED = (Kind.INDEXED, Kind.ENTRY)
-_ENTRY_STACK = frozenset([Atom(Kind.STACK, 0)])
+_ENTRY_STACK = frozenset([PossibleValue(Kind.STACK, 0)])
 
 
 class _Activation(NamedTuple):
     """A function on the modelled call stack: the one that is analysed, or a callee that is followed."""
 
-    routine: Function
+    function: Function
     resume: int | None  # the return address in the caller
     caller: int  # the caller's index among the activations
     depth: int
@@ -39,7 +39,7 @@ class _Activation(NamedTuple):
 
 def analyse(
     analysis: ProgramAnalysis,
-    routine: Function,
+    function: Function,
     starts: Iterable[int] = (),
     *,
     follow: Collection[int] = (),
@@ -52,22 +52,22 @@ def analyse(
     address.
     """
     analysis.program.forget()
-    return _DataflowSolver(analysis, routine, follow, follow_helpers).run(starts)
+    return _DataflowSolver(analysis, function, follow, follow_helpers).run(starts)
 
 
 class _DataflowSolver:
     """Propagates values through the basic blocks of one function until nothing changes."""
 
-    def __init__(self, analysis: ProgramAnalysis, routine: Function, follow: Collection[int], helpers: bool) -> None:
-        self._known = analysis
+    def __init__(self, analysis: ProgramAnalysis, function: Function, follow: Collection[int], helpers: bool) -> None:
+        self._analysis = analysis
         self._program = analysis.program
         self._evaluator = Evaluator(analysis)
-        self._no_return = Endings(analysis)
+        self._no_return = NoReturnAnalysis(analysis)
         self._follow, self._follows_helpers = follow, helpers
-        self._graph = Graph(routine)
-        self._frames = [_Activation(routine, None, 0, 0)]
+        self._graph = Graph(function)
+        self._frames = [_Activation(function, None, 0, 0)]
         targets = (target for targets in analysis.slot_targets.values() for target in targets)
-        self._has_sites = any(target in routine for target in targets) if helpers else bool(analysis.slot_targets)
+        self._has_sites = any(target in function for target in targets) if helpers else bool(analysis.slot_targets)
         self._frame_numbers: dict[_Activation, int] = {}
         self._states: dict[Node, Values] = {}  # the values on entry to each block
         self._block_of: dict[Node, Node] = {}
@@ -78,16 +78,16 @@ class _DataflowSolver:
         self._tails: dict[int, bool] = {}
         self._covered: set[int] = set()
         self._literals: set[int] = set()
-        self._budget = _LEAST_STEPS + _STEPS_PER_BYTE * sum(end - start for start, end in routine.ranges)
+        self._budget = _LEAST_STEPS + _STEPS_PER_BYTE * sum(end - start for start, end in function.ranges)
 
     def run(self, starts: Iterable[int]) -> Graph:
         """Analyse from the entry, then from any code that was not reached, and return the graph."""
-        routine = self._graph.routine
+        function = self._graph.function
         state: Values = {SP: _ENTRY_STACK}
-        if not routine.ranges:  # it starts mid-function, so a frame pointer may be in use
-            for index, register in enumerate(ISAS[routine.isa].frame_registers, 1):
-                state[register] = frozenset([Atom(Kind.STACK, index << 24)])
-        self._begin(routine.entry, state)
+        if not function.ranges:  # it starts mid-function, so a frame pointer may be in use
+            for index, register in enumerate(ISAS[function.isa].frame_registers, 1):
+                state[register] = frozenset([PossibleValue(Kind.STACK, index << 24)])
+        self._begin(function.entry, state)
         for address in self._unreached_code():
             self._add_unreached(address)
         for address in starts:
@@ -103,11 +103,11 @@ class _DataflowSolver:
 
     def _unreached_code(self) -> Iterator[int]:
         """Yield the code that no known path reaches: exception handlers, and cases of a table that was not understood."""
-        routine, program = self._graph.routine, self._program
-        if not program.can_sweep(routine.isa):
+        function, program = self._graph.function, self._program
+        if not program.can_sweep(function.isa):
             return
-        for start, end in routine.ranges:
-            for address, instruction in program.sweep(routine.isa, start, end).items():
+        for start, end in function.ranges:
+            for address, instruction in program.sweep(function.isa, start, end).items():
                 if instruction is None:
                     self._graph.undecoded.add(address)
                 elif address not in self._covered and not instruction.traits & Trait.PADDING:
@@ -178,11 +178,11 @@ class _DataflowSolver:
             graph.instructions[node] = instruction
             if not node.frame:
                 self._covered.add(node.address)
-            facts = graph.facts[node] = self._evaluator.step(instruction, state)
-            if facts.constants_read and ISAS[instruction.isa].has_data_in_code:
-                for address, size in facts.constants_read:
+            effects = graph.effects[node] = self._evaluator.step(instruction, state)
+            if effects.constants_read and ISAS[instruction.isa].has_data_in_code:
+                for address, size in effects.constants_read:
                     self._literals.update(range(address, address + size, 2))
-            edges = self._successors(node, instruction, facts, state)
+            edges = self._successors(node, instruction, effects, state)
             graph.successors[node].update(successor for successor, _ in edges)
             if len(edges) == 1 and edges[0][0].address == instruction.end:
                 following, state = edges[0]
@@ -201,22 +201,22 @@ class _DataflowSolver:
 
     def _is_inside(self, frame: int, address: int) -> bool:
         """Return whether an address may belong to the function of an activation."""
-        routine, program = self._frames[frame].routine, self._program
-        if address in routine or program.is_added(address):
+        function, program = self._frames[frame].function, self._program
+        if address in function or program.is_added(address):
             return True
-        if not program.elf.is_code(address) or program.is_added(routine.entry):
+        if not program.elf.is_code(address) or program.is_added(function.entry):
             return False
         # With no symbols, only the start of a known function is surely not part of this one.
         other = program.elf.symbols.function_at(address)
-        return other is None and (routine.name is None or not program.elf.has_symbol_table)
+        return other is None and (function.name is None or not program.elf.has_symbol_table)
 
     def _node(self, source: Node, address: int, frame: int | None = None) -> Node:
         """Return the node for a step from `source` to an address. See `Node` for when an address has several."""
         frame = source.frame if frame is None else frame
         if not self._has_sites or not self._is_tail(frame, address):
             return Node(address, frame)
-        if source.way != NO_EDGE and _has_one_successor(self._graph.instructions[source]):
-            return Node(address, frame, source.way)
+        if source.via != NO_EDGE and _has_one_successor(self._graph.instructions[source]):
+            return Node(address, frame, source.via)
         return Node(address, frame, Edge(source.address, address))
 
     def _is_tail(self, frame: int, start: int) -> bool:
@@ -239,19 +239,19 @@ class _DataflowSolver:
 
         A branch to a retpoline thunk is turned into the indirect branch that it stands for.
         """
-        instruction = self._program.instruction(self._frames[frame].routine.isa, address)
+        instruction = self._program.instruction(self._frames[frame].function.isa, address)
         if instruction and (register := calls.retpoline_register(self._program, instruction)):
             return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
         return instruction
 
     def _successors(
-        self, node: Node, instruction: Instruction, facts: Facts, state: Values
+        self, node: Node, instruction: Instruction, effects: Effects, state: Values
     ) -> list[tuple[Node, Values]]:
         """Return each node that can follow an instruction, with the state that flows to it."""
-        if instruction.address in self._known.switches:
+        if instruction.address in self._analysis.switches:
             return [
                 (self._node(node, a), state)
-                for a in self._known.switches[instruction.address]
+                for a in self._analysis.switches[instruction.address]
                 if self._program.elf.is_code(a)
             ]
         edges: list[tuple[Node, Values]] = []
@@ -262,11 +262,11 @@ class _DataflowSolver:
             edges = self._fall_through(node, instruction.end, dict(conditions.assuming(state, otherwise)))
             state = conditions.assuming(state, instruction.condition_name)
         if instruction.transfer is Transfer.CALL:
-            edges += self._call(node, instruction, facts, state, instruction.end)
+            edges += self._call(node, instruction, effects, state, instruction.end)
         elif instruction.transfer is Transfer.RETURN:
             edges += self._return(node, state)
         elif instruction.transfer is Transfer.JUMP:
-            edges += self._jump(node, instruction, facts, state)
+            edges += self._jump(node, instruction, effects, state)
         return edges
 
     def _fall_through(
@@ -276,8 +276,8 @@ class _DataflowSolver:
 
         Either can follow a call that never returns.
         """
-        routine = self._frames[node.frame if frame is None else frame].routine
-        if (routine.ranges and address not in routine and address - 1 in routine) or address in self._literals:
+        function = self._frames[node.frame if frame is None else frame].function
+        if (function.ranges and address not in function and address - 1 in function) or address in self._literals:
             return []
         return [(self._node(node, address, frame), state)] if self._program.elf.is_code(address) else []
 
@@ -285,23 +285,27 @@ class _DataflowSolver:
         frame = self._frames[node.frame]
         return [] if frame.resume is None else self._fall_through(node, frame.resume, state, frame.caller)
 
-    def _jump(self, node: Node, instruction: Instruction, facts: Facts, state: Values) -> list[tuple[Node, Values]]:
+    def _jump(self, node: Node, instruction: Instruction, effects: Effects, state: Values) -> list[tuple[Node, Values]]:
         """Return the edges of a direct or an indirect jump. One that leaves the function is a tail call."""
         if isinstance(instruction.target, int):
             if self._is_inside(node.frame, instruction.target) and not self._is_tail_call(
                 node, instruction, instruction.target, state
             ):
                 return [(self._node(node, instruction.target), state)]
-            return self._call(node, instruction, facts, dict(state), None)
-        targets = {target for atom in facts.target for target in self._targets(node, instruction, atom, state)}
+            return self._call(node, instruction, effects, dict(state), None)
+        targets = {
+            target for candidate in effects.target for target in self._targets(node, instruction, candidate, state)
+        }
         # A table's size is a guess, so it may have more targets than were found.
-        is_open = not targets or any(isinstance(atom.value, JumpTable) for atom in facts.target)
-        if is_open and not node.frame and not contents(facts.target):
+        is_open = not targets or any(isinstance(candidate.value, JumpTable) for candidate in effects.target)
+        if is_open and not node.frame and not contents(effects.target):
             self._at_open_jumps[node] = dict(state)
-        facts.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(atom.kind in _COMPUTED for atom in facts.target)
+        effects.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(
+            candidate.kind in _COMPUTED for candidate in effects.target
+        )
         if not targets:
             self._graph.unresolved.add(node)
-            return self._call(node, instruction, facts, dict(state), None)
+            return self._call(node, instruction, effects, dict(state), None)
         self._graph.unresolved.discard(node)
         return [(self._node(node, target), state) for target in sorted(targets) if self._is_inside(node.frame, target)]
 
@@ -311,36 +315,45 @@ class _DataflowSolver:
         It is if it is unconditional, leads to the start of other code, and has the stack as it was at the function's
         entry.
         """
-        routine = self._frames[node.frame].routine
-        if target in routine or self._program.is_added(target) or instruction.condition is not None:
+        function = self._frames[node.frame].function
+        if target in function or self._program.is_added(target) or instruction.condition is not None:
             return False
         frame = self._program.frame_at(target)
-        starts_other = frame.start == target if frame else bool(routine.ranges)
+        starts_other = frame.start == target if frame else bool(function.ranges)
         return starts_other and state.get(SP) == _ENTRY_STACK
 
-    def _targets(self, node: Node, instruction: Instruction, atom: Atom, state: Values) -> Iterable[int]:
+    def _targets(self, node: Node, instruction: Instruction, candidate: PossibleValue, state: Values) -> Iterable[int]:
         """Return the addresses that an indirect jump can reach with one possible value of its target."""
-        value, routine = atom.value, self._frames[node.frame].routine
+        value, function = candidate.value, self._frames[node.frame].function
         bounds = numbers(state.get(BOUND, UNKNOWN))
         if isinstance(value, Read):
-            return self._known.slot_targets.get(value.slot.address or -1, ())
+            return self._analysis.slot_targets.get(value.slot.address or -1, ())
         if isinstance(value, JumpTable):
             self._graph.tables.add(value)
-            return table_targets(self._program, routine, value, max(bounds) + 1 if bounds else None)
-        if atom.kind is Kind.INDEXED and isinstance(value, int) and ISAS[instruction.isa].has_branch_rows and bounds:
+            return table_targets(self._program, function, value, max(bounds) + 1 if bounds else None)
+        if (
+            candidate.kind is Kind.INDEXED
+            and isinstance(value, int)
+            and ISAS[instruction.isa].has_branch_rows
+            and bounds
+        ):
             return [
-                address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in routine
+                address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in function
             ]
-        if atom.kind is Kind.NUMBER and isinstance(value, int) and self._program.elf.code_address(value) in routine:
+        if (
+            candidate.kind is Kind.NUMBER
+            and isinstance(value, int)
+            and self._program.elf.code_address(value) in function
+        ):
             return [self._program.elf.code_address(value)]
         return ()
 
     def _call(
-        self, node: Node, instruction: Instruction, facts: Facts, state: Values, resume: int | None
+        self, node: Node, instruction: Instruction, effects: Effects, state: Values, resume: int | None
     ) -> list[tuple[Node, Values]]:
         """Return the edges of a call, into the callee if that is followed. With no `resume` it is a tail call."""
-        facts.looks_up = calls.looked_up(self._known, instruction.isa, state)
-        if not facts.looks_up and (callee := self._callee(node, instruction, state)):
+        effects.looks_up = calls.looked_up(self._analysis, instruction.isa, state)
+        if not effects.looks_up and (callee := self._callee(node, instruction, state)):
             caller = self._frames[node.frame]
             frame = _Activation(callee, resume, node.frame, caller.depth + 1)
             if resume is None:
@@ -348,24 +361,29 @@ class _DataflowSolver:
             elif ISAS[instruction.isa].pushes_return_address:
                 pushed = numbers(state.get(SP, UNKNOWN), Kind.STACK)
                 state[SP] = (
-                    frozenset(Atom(Kind.STACK, top - ISAS[instruction.isa].pointer_size) for top in pushed) or UNKNOWN
+                    frozenset(PossibleValue(Kind.STACK, top - ISAS[instruction.isa].pointer_size) for top in pushed)
+                    or UNKNOWN
                 )
             if frame not in self._frame_numbers:
                 self._frame_numbers[frame] = len(self._frames)
                 self._frames.append(frame)
             return [(Node(callee.entry, self._frame_numbers[frame]), state)]
         passed_slots = (
-            self._known.slot_of(atom) for value in calls.arguments(instruction.isa, state) for atom in value
+            self._analysis.slot_of(candidate)
+            for value in calls.arguments(instruction.isa, state)
+            for candidate in value
         )
-        facts.hands_slot = any(slot and slot.role == "jump_over" for slot in passed_slots)
-        facts.opaque = not calls.pc_thunk_register(self._program, instruction)
+        effects.hands_slot = any(slot and slot.role == "jump_over" for slot in passed_slots)
+        effects.opaque = not calls.pc_thunk_register(self._program, instruction)
         conditions.forget(state)
-        calls.apply_call(self._known, instruction, state, facts.looks_up)
+        calls.apply_call(self._analysis, instruction, state, effects.looks_up)
         if resume is None:
             if ISAS[instruction.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
-                state[SP] = frozenset(Atom(Kind.STACK, top + ISAS[instruction.isa].pointer_size) for top in tops)
+                state[SP] = frozenset(
+                    PossibleValue(Kind.STACK, top + ISAS[instruction.isa].pointer_size) for top in tops
+                )
             return self._return(node, state)
-        if facts.opaque and not node.frame:
+        if effects.opaque and not node.frame:
             if self._after_calls is None:
                 self._after_calls = dict(state)
             self._merge(self._after_calls, state)
@@ -386,7 +404,9 @@ class _DataflowSolver:
             return None
         is_small = sum(end - start for start, end in callee.ranges) <= _SMALL_CALLEE
         passed_slots = any(
-            self._known.slot_of(atom) for value in calls.arguments(instruction.isa, state) for atom in value
+            self._analysis.slot_of(candidate)
+            for value in calls.arguments(instruction.isa, state)
+            for candidate in value
         )
         return callee if is_small or passed_slots else None
 

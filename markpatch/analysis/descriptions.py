@@ -34,7 +34,7 @@ def _place(elf: ObjectFile, address: int) -> str | None:
 
 
 def stored_text(
-    elf: ObjectFile, isa: IsaName, code: bytes, start: int, offset: int, links: Sequence[ObjectRelocation]
+    elf: ObjectFile, isa: IsaName, code: bytes, start: int, offset: int, relocations: Sequence[ObjectRelocation]
 ) -> str:
     """Disassemble unrelocated code onto one line, naming the targets of its relocations.
 
@@ -43,7 +43,7 @@ def stored_text(
     texts = []
     for line in disassemble(isa, code, offset):
         address = start + line.address - offset
-        own = [relocation for relocation in links if address <= relocation.address < address + line.size]
+        own = [relocation for relocation in relocations if address <= relocation.address < address + line.size]
         names = [link_name(elf, relocation, address + line.size) for relocation in own]
         texts.append(_with_names(isa, line, code[line.address - offset :][: line.size], names))
     return "; ".join(texts)
@@ -51,15 +51,15 @@ def stored_text(
 
 def instruction_text(elf: ObjectFile, isa: IsaName, address: int, size: int) -> str:
     """Disassemble `size` bytes of the file's own code onto one line, naming the targets of its relocations."""
-    links = elf.links_in(address, address + size)
-    return stored_text(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), links)
+    relocations = elf.links_in(address, address + size)
+    return stored_text(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), relocations)
 
 
 def _with_names(isa: IsaName, line: Disassembled, code: bytes, names: list[str]) -> str:
     """Format an instruction with its relocation targets: as the operand of a branch, or else in <> after it."""
     # Until it is relocated, a call may lead to the next instruction, and then does not lift as one.
     is_call = line.mnemonic == "call" and number(line.operands) is not None
-    if len(names) == 1 and (is_call or any(isinstance(it.target, int) for it in lift(isa, code, line.address))):
+    if len(names) == 1 and (is_call or any(isinstance(lifted.target, int) for lifted in lift(isa, code, line.address))):
         return _LAST_NUMBER.sub(lambda _: names[0], str(line))
     return " ".join([str(line), *(f"<{name}>" for name in names)])
 

@@ -10,10 +10,10 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import (
     LOST,
     UNKNOWN,
-    UNKNOWN_ATOM,
-    Atom,
+    UNKNOWN_VALUE,
     JumpTable,
     Kind,
+    PossibleValue,
     Read,
     Slot,
     Value,
@@ -46,7 +46,7 @@ class Access(NamedTuple):
 
 
 @dataclass(slots=True)
-class Facts:
+class Effects:
     """The effects that one instruction was found to have."""
 
     loads: list[Access] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Facts:
     # the _jump_over slots whose address it stores to an unknown place
     escapes: list[Slot] = field(default_factory=list)
     is_blind: bool = False  # it stores through a pointer that may be to any of many slots
-    looks_up: Atom | None = None  # the slot address that a call returns, if it is given the slot's name
+    looks_up: PossibleValue | None = None  # the slot address that a call returns, if it is given the slot's name
     hands_slot: bool = False  # it may pass the address of a _jump_over slot to a callee
     leaves_frame: bool = False  # it jumps with the stack as the function found it, as a tail call does
     opaque: bool = False  # it calls code that was not followed
@@ -72,49 +72,49 @@ class Evaluator:
     """Runs instructions on a state, in which each register and stack slot has a set of possible values."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
-        self._known = analysis
+        self._analysis = analysis
         self._pointer_size = analysis.elf.pointer_size
         self._mask = (1 << 8 * self._pointer_size) - 1
         self._state: Values = {}
-        self._facts = Facts()
+        self._effects = Effects()
         self._at = 0
 
     def join(self, left: Value, right: Value) -> Value:
         """Return the value that a register or stack slot holds where two paths meet."""
         return left if left is right or left == right else self._widen(left | right)
 
-    def _widen(self, atoms: Value) -> Value:
-        return widen(atoms, self._known.is_address, self._known.slots.__contains__)
+    def _widen(self, candidates: Value) -> Value:
+        return widen(candidates, self._analysis.is_address, self._analysis.slots.__contains__)
 
     def value_of(self, expression: Expr, state: Values) -> Value:
         """Evaluate an expression in a state, without changing the state."""
-        self._state, self._facts = state, Facts()
+        self._state, self._effects = state, Effects()
         return self._evaluate(expression)
 
-    def step(self, instruction: Instruction, state: Values) -> Facts:
+    def step(self, instruction: Instruction, state: Values) -> Effects:
         """Apply an instruction to `state`, and return its effects. What a callee does is left to `calls`."""
-        facts = self._facts = Facts()
+        effects = self._effects = Effects()
         condition, is_conditional = instruction.condition_name, instruction.condition is not None
         self._state = state
         self._at = instruction.address
         if instruction.condition is not None:
-            facts.decided_by = dependencies(self._evaluate(instruction.condition))
+            effects.decided_by = dependencies(self._evaluate(instruction.condition))
             self._state = conditions.assuming(state, condition)
         if instruction.target is not None and not isinstance(instruction.target, int):
-            facts.target = self._evaluate(instruction.target)
-            facts.decided_by |= dependencies(facts.target)
+            effects.target = self._evaluate(instruction.target)
+            effects.decided_by |= dependencies(effects.target)
         results = [(name, expression, self._evaluate(expression)) for name, expression in instruction.sets]
         stores = [(store, self._evaluate(store.address), self._evaluate(store.value)) for store in instruction.stores]
         self._state = state
         for store, address, value in stores:
             self._store(store, address, value, is_conditional)
         for name, expression, value in results:
-            facts.computes |= name not in (FLAGS, BOUND, SP) and _is_computed(expression, value)
-            facts.forms += filter(None, map(self._known.slot_of, value))
+            effects.computes |= name not in (FLAGS, BOUND, SP) and _is_computed(expression, value)
+            effects.forms += filter(None, map(self._analysis.slot_of, value))
             self._set_register(instruction, name, expression, value)
         if any(name == FLAGS for name, _ in instruction.sets):
             conditions.forget(state)
-        return facts
+        return effects
 
     def _set_register(self, instruction: Instruction, name: str, expression: Expr, value: Value) -> None:
         """Assign a register. Under a condition, also keep its value for each outcome."""
@@ -153,12 +153,12 @@ class Evaluator:
         """Evaluate an arithmetic operation on every combination of its operands' possible values."""
         values = [self._evaluate(argument) for argument in op.arguments]
         if op.name == "mix":
-            return unknown(dependencies(atom for value in values for atom in value))
+            return unknown(dependencies(candidate for value in values for candidate in value))
         if op.name == "either":
             return self.join(*values)
         if op.name == "extend":
             bits, signed = (numbers(value)[0] for value in values[1:])
-            return self._widen(frozenset(self._extend(atom, bits, bool(signed)) for atom in values[0]))
+            return self._widen(frozenset(self._extend(candidate, bits, bool(signed)) for candidate in values[0]))
         if op.name in ("xor", "sub") and isinstance(op.arguments[0], str) and op.arguments[0] == op.arguments[1]:
             return self._zero(values[0])
         if op.name == "and" and op.arguments[1] == 0:
@@ -168,34 +168,38 @@ class Evaluator:
     @staticmethod
     def _zero(source: Value) -> Value:
         """Return a zero that still depends on its source, as `eor x, y, y` makes for an address dependency."""
-        return frozenset([Atom(Kind.NUMBER, 0, _common_reads([atom.depends for atom in source]))])
+        return frozenset([PossibleValue(Kind.NUMBER, 0, _common_reads([candidate.depends for candidate in source]))])
 
-    def _extend(self, atom: Atom, bits: int, signed: bool) -> Atom:
-        if atom.kind is Kind.NUMBER and isinstance(atom.value, int):
-            low = atom.value & (1 << bits) - 1
-            return atom._replace(value=(low - (low >> bits - 1 << bits) * signed) & self._mask)
-        if isinstance(table := atom.value, JumpTable):
-            return atom._replace(value=table._replace(signed=signed)) if table.size * 8 == bits and signed else atom
-        return Atom(Kind.UNKNOWN, None, atom.depends)
+    def _extend(self, candidate: PossibleValue, bits: int, signed: bool) -> PossibleValue:
+        if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int):
+            low = candidate.value & (1 << bits) - 1
+            return candidate._replace(value=(low - (low >> bits - 1 << bits) * signed) & self._mask)
+        if isinstance(table := candidate.value, JumpTable):
+            return (
+                candidate._replace(value=table._replace(signed=signed))
+                if table.size * 8 == bits and signed
+                else candidate
+            )
+        return PossibleValue(Kind.UNKNOWN, None, candidate.depends)
 
-    def _combine(self, name: str, left: Atom, right: Atom) -> Atom:
+    def _combine(self, name: str, left: PossibleValue, right: PossibleValue) -> PossibleValue:
         """Apply a binary operation to one possible value of each operand."""
         depends = left.depends | right.depends
         if name == "add" and left.kind is Kind.NUMBER:
             left, right = right, left
         if right.kind is not Kind.NUMBER or not isinstance(amount := right.value, int):
             indexed = name == "add" and not depends and [a for a in (left, right) if a.kind is Kind.INDEXED]
-            return indexed[0] if indexed else Atom(Kind.UNKNOWN, None, depends)
+            return indexed[0] if indexed else PossibleValue(Kind.UNKNOWN, None, depends)
         value = left.value
         if left.kind is Kind.NUMBER and isinstance(value, int):
-            return Atom(Kind.NUMBER, FOLD[name](value, amount) & self._mask, depends)
+            return PossibleValue(Kind.NUMBER, FOLD[name](value, amount) & self._mask, depends)
         if amount == 0 and name != "and":
             return left._replace(depends=depends)
         signed = amount - (amount >> 8 * self._pointer_size - 1 << 8 * self._pointer_size)
         if left.kind is Kind.STACK and isinstance(value, int) and name in ("add", "sub", "and"):
-            return Atom(Kind.STACK, FOLD[name](value, signed), depends)
+            return PossibleValue(Kind.STACK, FOLD[name](value, signed), depends)
         if left.kind is Kind.INDEXED and isinstance(value, int) and name in ("add", "sub"):
-            return Atom(Kind.INDEXED, FOLD[name](value, amount) & self._mask)
+            return PossibleValue(Kind.INDEXED, FOLD[name](value, amount) & self._mask)
         if isinstance(value, Read) and (name, amount) == ("or", 1):
             return left._replace(kind=Kind.CONTENT_WITH_MODE_BIT)
         if isinstance(value, JumpTable) and name == "add":
@@ -204,99 +208,104 @@ class Evaluator:
             return left._replace(value=value._replace(shift=value.shift + amount))
         if isinstance(value, JumpTable) and (name, amount) == ("or", 1):
             return left
-        if name == "add" and not depends and self._known.is_address(amount):
-            return Atom(Kind.INDEXED, amount)
-        return Atom(Kind.UNKNOWN, None, depends)
+        if name == "add" and not depends and self._analysis.is_address(amount):
+            return PossibleValue(Kind.INDEXED, amount)
+        return PossibleValue(Kind.UNKNOWN, None, depends)
 
     def _load(self, load: Load) -> Value:
         address = self._evaluate(load.address)
-        found = frozenset(atom for place in address for atom in self._load_from(place, load, address))
+        found = frozenset(candidate for place in address for candidate in self._load_from(place, load, address))
         return self._widen(found)
 
-    def _load_from(self, place: Atom, load: Load, address: Value) -> Iterator[Atom]:
+    def _load_from(self, place: PossibleValue, load: Load, address: Value) -> Iterator[PossibleValue]:
         """Yield what a load may give from `place`, which is one of the possible values of its address."""
-        known, pointer_size, where = self._known, self._pointer_size, place.value
+        analysis, pointer_size, where = self._analysis, self._pointer_size, place.value
         if slots := list(self._slots_under(place, load.size)):
             reads = frozenset(Read(slot, self._at) for _, slot in slots)
             is_certain = all(any(self._slots_under(other, load.size)) for other in address)
-            self._facts.loads += [
+            self._effects.loads += [
                 Access(slot, UNKNOWN, self._always_after(address, slot), is_certain) for _, slot in slots
             ]
             yield (
-                Atom(Kind.CONTENT, Read(slots[0][1], self._at), reads)
+                PossibleValue(Kind.CONTENT, Read(slots[0][1], self._at), reads)
                 if load.size == pointer_size
-                else Atom(Kind.UNKNOWN, None, reads)
+                else PossibleValue(Kind.UNKNOWN, None, reads)
             )
         elif not isinstance(where, int):
-            yield UNKNOWN_ATOM
+            yield UNKNOWN_VALUE
         elif place.kind is Kind.STACK:
-            self._facts.stack_reads.append(where)
+            self._effects.stack_reads.append(where)
             words = [self._state.get(at, UNKNOWN) for at in range(where, where + load.size, pointer_size)]
             yield from (
                 words[0] if load.size == pointer_size else unknown(dependencies(a for value in words for a in value))
             )
         elif place.kind is Kind.INDEXED:
-            is_table = load.size <= pointer_size and known.is_read_only(where)
-            yield Atom(Kind.ENTRY, JumpTable(where, load.size, load.signed)) if is_table else UNKNOWN_ATOM
+            is_table = load.size <= pointer_size and analysis.is_read_only(where)
+            yield PossibleValue(Kind.ENTRY, JumpTable(where, load.size, load.signed)) if is_table else UNKNOWN_VALUE
         else:
             yield from self._load_global(where, load)
 
-    def _load_global(self, address: int, load: Load) -> Iterator[Atom]:
+    def _load_global(self, address: int, load: Load) -> Iterator[PossibleValue]:
         """Yield what a load from a fixed address may give: the file's constant, or what code was seen to store."""
-        known = self._known
-        atom, fixed = known.initial(address, load.size, load.signed)
-        if atom and isinstance(atom.value, str):
-            atom = known.named(atom.value) or atom
-        self._facts.constants_read.append((address, load.size))
-        if atom and fixed:
-            yield atom
+        analysis = self._analysis
+        candidate, fixed = analysis.initial(address, load.size, load.signed)
+        if candidate and isinstance(candidate.value, str):
+            candidate = analysis.named(candidate.value) or candidate
+        self._effects.constants_read.append((address, load.size))
+        if candidate and fixed:
+            yield candidate
             return
         stored = {
-            a for at in range(address, address + load.size, self._pointer_size) for a in known.variables.get(at, ())
+            a for at in range(address, address + load.size, self._pointer_size) for a in analysis.variables.get(at, ())
         }
         if load.size != self._pointer_size:
             yield from unknown(dependencies(stored))
             return
         yield from stored or UNKNOWN
         # A variable that starts as a pointer to a slot, or to a slot's name, is taken to stay one.
-        if atom and (known.concerns_slot(atom) or (isinstance(atom.value, int) and known.looked_up(atom.value))):
-            yield atom
+        if candidate and (
+            analysis.concerns_slot(candidate)
+            or (isinstance(candidate.value, int) and analysis.looked_up(candidate.value))
+        ):
+            yield candidate
 
-    def _slots_under(self, place: Atom, size: int) -> Iterator[tuple[int, Slot]]:
+    def _slots_under(self, place: PossibleValue, size: int) -> Iterator[tuple[int, Slot]]:
         """Yield (offset, slot) for each marker slot that an access of `size` bytes touches."""
         if isinstance(place.value, Slot):
             yield 0, place.value
         elif place.kind is Kind.NUMBER and isinstance(place.value, int):
             for offset in range(0, size, self._pointer_size):
-                if slot := self._known.slots.get(place.value + offset):
+                if slot := self._analysis.slots.get(place.value + offset):
                     yield offset, slot
 
     def _always_after(self, address: Value, slot: Slot) -> frozenset[Read]:
         """Return the loads that an address depends on along every path on which it points to a slot."""
-        return _common_reads([place.depends for place in address if self._known.slot_of(place) == slot])
+        return _common_reads([place.depends for place in address if self._analysis.slot_of(place) == slot])
 
     def _store(self, store: Store, address: Value, value: Value, is_conditional: bool) -> None:
         """Apply a store to the stack, or record its effect on slots and global variables."""
-        facts, known, pointer_size = self._facts, self._known, self._pointer_size
-        facts.computes |= _is_computed(store.value, value)
-        facts.is_blind |= LOST in address
+        effects, analysis, pointer_size = self._effects, self._analysis, self._pointer_size
+        effects.computes |= _is_computed(store.value, value)
+        effects.is_blind |= LOST in address
         value = value if store.size == pointer_size else unknown(dependencies(value))
         for place in address:
             where = place.value
             if place.kind is Kind.STACK and isinstance(where, int):
-                facts.stack_writes.append(where)
+                effects.stack_writes.append(where)
                 for at in {where - where % pointer_size, *range(where, where + store.size, pointer_size)}:
                     self._assign(at, value if at >= where else UNKNOWN, is_conditional or len(address) > 1)
                 continue
-            facts.writes_memory = not numbers(address, Kind.STACK)
+            effects.writes_memory = not numbers(address, Kind.STACK)
             if slots := list(self._slots_under(place, store.size)):
-                facts.stores += [Access(slot, value, place.depends) for _, slot in slots]
+                effects.stores += [Access(slot, value, place.depends) for _, slot in slots]
             elif place.kind is Kind.NUMBER and isinstance(where, int):
                 for at in range(where, where + store.size, pointer_size):
-                    if kept := {atom for atom in value if known.concerns_slot(atom)}:
-                        known.variables[at] |= kept
+                    if kept := {candidate for candidate in value if analysis.concerns_slot(candidate)}:
+                        analysis.variables[at] |= kept
             else:
-                facts.escapes += [slot for atom in value if (slot := known.slot_of(atom)) and slot.role == "jump_over"]
+                effects.escapes += [
+                    slot for candidate in value if (slot := analysis.slot_of(candidate)) and slot.role == "jump_over"
+                ]
 
 
 def _common_reads(ways: list[frozenset[Read]]) -> frozenset[Read]:
@@ -308,4 +317,6 @@ def _is_computed(expression: Expr, value: Value) -> bool:
     while isinstance(expression, Op) and expression.name == "extend":
         expression = expression.arguments[0]
     is_move = not isinstance(expression, Op) or (expression.name == "mix" and len(expression.arguments) < 2)
-    return not is_move and all(atom.kind in (Kind.UNKNOWN, Kind.MANY) and not atom.depends for atom in value)
+    return not is_move and all(
+        candidate.kind in (Kind.UNKNOWN, Kind.MANY) and not candidate.depends for candidate in value
+    )

@@ -25,41 +25,45 @@ class Body(NamedTuple):
     exits: list[Instruction]
 
 
-def body_of(analysis: ProgramAnalysis, routine: Function) -> Body:
+def body_of(analysis: ProgramAnalysis, function: Function) -> Body:
     """Decode a function and find its exit points. Raises UnknownExitsError."""
-    return _ExitFinder(analysis, routine).find()
+    return _ExitFinder(analysis, function).find()
 
 
 class _ExitFinder:
     """Finds the parts and the exit points of one function."""
 
-    def __init__(self, analysis: ProgramAnalysis, routine: Function) -> None:
-        self._known, self._program, self._routine = analysis, analysis.program, routine
+    def __init__(self, analysis: ProgramAnalysis, function: Function) -> None:
+        self._analysis, self._program, self._function = analysis, analysis.program, function
         self._depths = functools.cache(functools.partial(StackDepths, analysis.elf))
-        isa = ISAS[routine.isa]
+        isa = ISAS[function.isa]
         self._entry_depth = isa.pointer_size if isa.pushes_return_address else 0
 
     def find(self) -> Body:
         """Decode the function and each cold part that it jumps to, and pick out the exits."""
-        code = [it for span in self._routine.ranges for it in self._sweep(span)]
+        code = [instruction for span in self._function.ranges for instruction in self._sweep(span)]
         for instruction in code:  # The list grows as parts are found.
             if part := self._part_entered_by(instruction):
-                self._routine = self._routine._replace(ranges=(*self._routine.ranges, part))
+                self._function = self._function._replace(ranges=(*self._function.ranges, part))
                 code += self._sweep(part)
-        exits = [it for it in code if it.transfer is Transfer.RETURN or self._jumps_out(it)]
+        exits = [
+            instruction
+            for instruction in code
+            if instruction.transfer is Transfer.RETURN or self._jumps_out(instruction)
+        ]
         return Body(code, [*exits, *self._indirect_tail_jumps(code)])
 
     def _sweep(self, span: tuple[int, int]) -> Iterator[Instruction]:
-        for address, instruction in self._program.sweep(self._routine.isa, *span).items():
+        for address, instruction in self._program.sweep(self._function.isa, *span).items():
             if instruction is None:
                 raise UnknownExitsError(f"the instruction at {address:#x} cannot be decoded")
             yield instruction
 
     def _jumps_out(self, jump: Instruction) -> bool:
         """Return whether an instruction is a direct jump that leaves the function."""
-        if jump.transfer is not Transfer.JUMP or not isinstance(jump.target, int) or jump.target in self._routine:
+        if jump.transfer is not Transfer.JUMP or not isinstance(jump.target, int) or jump.target in self._function:
             return False
-        symbol = self._known.elf.symbols.function_at(jump.target)
+        symbol = self._analysis.elf.symbols.function_at(jump.target)
         if self._program.is_added(jump.target):
             raise UnknownExitsError("markpatch has added code to it in its file")
         is_label = jump.target == jump.end  # what the compiler knows to be unreachable may lie past the end
@@ -79,16 +83,16 @@ class _ExitFinder:
         if not self._jumps_out(jump):
             return None
         assert isinstance(jump.target, int)
-        frame, is_named = self._program.frame_at(jump.target), self._known.elf.symbols.function_at(jump.target)
-        if frame is None or is_named or frame.start in self._routine or self._known.elf.architecture.unwind_index:
+        frame, is_named = self._program.frame_at(jump.target), self._analysis.elf.symbols.function_at(jump.target)
+        if frame is None or is_named or frame.start in self._function or self._analysis.elf.architecture.unwind_index:
             return None
         if self._has_frame(jump):
             return frame.start, frame.end
         if jump.condition is None:
             return None
-        code = list(filter(None, self._program.sweep(self._routine.isa, frame.start, frame.end).values()))
+        code = list(filter(None, self._program.sweep(self._function.isa, frame.start, frame.end).values()))
         targets = [branch.target for branch in code if branch.transfer in (Transfer.JUMP, Transfer.RETURN)]
-        jumps_back = any(target in self._routine and target != self._routine.entry for target in targets)
+        jumps_back = any(target in self._function and target != self._function.entry for target in targets)
         is_never_left = all(isinstance(target, int) and frame.start <= target < frame.end for target in targets)
         return (frame.start, frame.end) if jumps_back or is_never_left else None
 
@@ -105,14 +109,16 @@ class _ExitFinder:
         ]
         if not doubtful:
             return []
-        graph = analyse(self._known, self._routine)
-        if graph.doubt:
-            raise UnknownExitsError(f"it has an indirect jump at {doubtful[0].address:#x}, and {graph.doubt}")
+        graph = analyse(self._analysis, self._function)
+        if graph.why_incomplete:
+            raise UnknownExitsError(f"it has an indirect jump at {doubtful[0].address:#x}, and {graph.why_incomplete}")
 
         def stays(jump: Instruction) -> bool:
             nodes = [node for node in graph.nodes_at.get(jump.address, []) if node not in graph.unresolved]
             targets = (successor.address for node in nodes for successor in graph.successors[node])
-            return any(it in self._routine and (it != jump.end or jump.condition is None) for it in targets)
+            return any(
+                target in self._function and (target != jump.end or jump.condition is None) for target in targets
+            )
 
         return [jump for jump in doubtful if not stays(jump)]
 
@@ -120,4 +126,8 @@ class _ExitFinder:
 def _adds_to_target(before: Instruction | None, jump: Instruction) -> bool:
     """Return whether a jump's target is a sum of two variables, as in a switch. No function's address is."""
     value = dict(before.sets).get(jump.target) if before and isinstance(jump.target, str) else None
-    return isinstance(value, Op) and value.name == "add" and not any(isinstance(it, int) for it in value.arguments)
+    return (
+        isinstance(value, Op)
+        and value.name == "add"
+        and not any(isinstance(argument, int) for argument in value.arguments)
+    )

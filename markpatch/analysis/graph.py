@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from markpatch.analysis.evaluation import Facts
+from markpatch.analysis.evaluation import Effects
 from markpatch.analysis.program import Function
 from markpatch.analysis.values import JumpTable, Slot, contents
 from markpatch.arch.neutral import Instruction
@@ -30,17 +30,17 @@ class Node(NamedTuple):
 
     address: int
     frame: int  # 0, or which followed call it is in
-    way: Edge = NO_EDGE  # the edge that led into such code
+    via: Edge = NO_EDGE  # the edge that led into such code
 
 
 class Graph:
     """The control-flow graph of one function, with the effects of each instruction. `dataflow.analyse` builds it."""
 
-    def __init__(self, routine: Function) -> None:
-        self.routine = routine
+    def __init__(self, function: Function) -> None:
+        self.function = function
         self.entries: list[Node] = []
         self.instructions: dict[Node, Instruction] = {}
-        self.facts: dict[Node, Facts] = {}
+        self.effects: dict[Node, Effects] = {}
         self.successors: dict[Node, set[Node]] = defaultdict(set)
         self.undecoded: set[int] = set()  # reached, but unknown to the disassembler
         self.unresolved: set[Node] = set()  # indirect jumps whose targets are unknown
@@ -67,27 +67,27 @@ class Graph:
     @functools.cached_property
     def loads(self) -> dict[Slot, list[Node]]:
         """The instructions that load each slot."""
-        return self._by_slot(lambda facts: (access.slot for access in facts.loads))
+        return self._by_slot(lambda effects: (access.slot for access in effects.loads))
 
     @functools.cached_property
     def formed(self) -> dict[Slot, list[Node]]:
         """The instructions that put each slot's address in a register."""
-        return self._by_slot(lambda facts: facts.forms)
+        return self._by_slot(lambda effects: effects.forms)
 
     @functools.cached_property
     def transfers(self) -> dict[Slot, list[Node]]:
         """The jumps and calls that take their target from each slot."""
-        return self._by_slot(lambda facts: (read.slot for read in contents(facts.target)))
+        return self._by_slot(lambda effects: (read.slot for read in contents(effects.target)))
 
     @functools.cached_property
     def decisions(self) -> dict[Slot, list[Node]]:
         """The instructions whose condition or target depends on each slot in any way."""
-        return self._by_slot(lambda facts: (read.slot for read in facts.decided_by))
+        return self._by_slot(lambda effects: (read.slot for read in effects.decided_by))
 
-    def _by_slot(self, slots_of: Callable[[Facts], Iterable[Slot]]) -> dict[Slot, list[Node]]:
+    def _by_slot(self, slots_of: Callable[[Effects], Iterable[Slot]]) -> dict[Slot, list[Node]]:
         found: dict[Slot, list[Node]] = defaultdict(list)
-        for node in sorted(self.facts):
-            for slot in set(slots_of(self.facts[node])):
+        for node in sorted(self.effects):
+            for slot in set(slots_of(self.effects[node])):
                 found[slot].append(node)
         return found
 
@@ -108,7 +108,7 @@ class Graph:
                         queue.append(neighbour)
 
     @property
-    def doubt(self) -> str | None:
+    def why_incomplete(self) -> str | None:
         """The reason why the graph may lack some of the function's code, or None if it is complete."""
         if self.undecoded:
             return f"the instruction at {min(self.undecoded):#x} cannot be decoded"

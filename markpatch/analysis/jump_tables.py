@@ -9,7 +9,7 @@ from markpatch.arch import ISAS
 MOST_ENTRIES = 1 << 16
 
 
-def table_targets(program: Program, routine: Function, table: JumpTable, count: int | None) -> Iterator[int]:
+def table_targets(program: Program, function: Function, table: JumpTable, count: int | None) -> Iterator[int]:
     """Yield the targets of a table's first `count` entries, stopping at one that cannot be a target.
 
     With no count this gives at least the true targets, and often some that belong to the next table.
@@ -25,14 +25,14 @@ def table_targets(program: Program, routine: Function, table: JumpTable, count: 
         if table.size == elf.pointer_size and isinstance(pointer := elf.pointer(at), int):
             entry = pointer
         target = elf.code_address((entry << table.shift) + table.origin & mask)
-        if target % ISAS[routine.isa].alignment or not elf.is_code(target):
+        if target % ISAS[function.isa].alignment or not elf.is_code(target):
             return
-        if target not in routine and not (count or _may_be_part(program, routine, target)):
+        if target not in function and not (count or _may_be_part(program, function, target)):
             return
         end = min(end, target) if target > table.base else end
         yield target
 
 
-def _may_be_part(program: Program, routine: Function, target: int) -> bool:
+def _may_be_part(program: Program, function: Function, target: int) -> bool:
     """Return whether a target outside a function may be in its cold part, which only symbols could rule out."""
-    return routine.name is None or not program.elf.has_symbol_table
+    return function.name is None or not program.elf.has_symbol_table

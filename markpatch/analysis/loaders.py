@@ -42,7 +42,7 @@ def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, st
 
 def touches_slots(graph: Graph) -> bool:
     """Return whether a function does anything with a slot but load it."""
-    return any(f.stores or f.escapes or f.is_blind or f.looks_up or f.hands_slot for f in graph.facts.values())
+    return any(f.stores or f.escapes or f.is_blind or f.looks_up or f.hands_slot for f in graph.effects.values())
 
 
 def find_loaders(analysis: ProgramAnalysis, innocent: Collection[Function]) -> Loaders:
@@ -54,22 +54,24 @@ def find_loaders(analysis: ProgramAnalysis, innocent: Collection[Function]) -> L
     jumped = {slot.marker for slot in analysis.slots.values() if slot.role == "jump_over"}
     wanted = {address for address, slot in analysis.slots.items() if slot.marker in jumped}
     wanted |= slot_names(elf).keys() | slot_names(elf, _OTHER_NAME).keys()
-    routines = set(_mentioning(analysis, wanted, loaders, set(innocent)))
-    routines |= set(_mentioning(analysis, _holders(analysis, wanted), loaders))
+    functions = set(_mentioning(analysis, wanted, loaders, set(innocent)))
+    functions |= set(_mentioning(analysis, _holders(analysis, wanted), loaders))
     seen: dict[int, int] = {}
     for _ in range(_MOST_ROUNDS):  # a pointer that one function keeps in a global leads to the functions that use it
-        for routine in sorted(routines, key=lambda routine: routine.entry):
-            graph = analyse(analysis, routine, follow_helpers=True)
+        for function in sorted(functions, key=lambda function: function.entry):
+            graph = analyse(analysis, function, follow_helpers=True)
             if touches_slots(graph):
-                loaders.graphs[routine] = graph
-        changed = {address for address, atoms in analysis.variables.items() if seen.get(address) != len(atoms)}
-        seen = {address: len(atoms) for address, atoms in analysis.variables.items()}
+                loaders.graphs[function] = graph
+        changed = {
+            address for address, candidates in analysis.variables.items() if seen.get(address) != len(candidates)
+        }
+        seen = {address: len(candidates) for address, candidates in analysis.variables.items()}
         if not changed:
             break
         # A variable may be a field of a structure whose address is in the GOT.
         objects = (symbol for symbol in elf.symbols.starting_with(b"") if symbol.type == STT_OBJECT)
         starts = {s.value for s in objects if any(0 <= address - s.value < s.size for address in changed)}
-        routines = set(_mentioning(analysis, changed | _holders(analysis, changed | starts, got_only=True), loaders))
+        functions = set(_mentioning(analysis, changed | _holders(analysis, changed | starts, got_only=True), loaders))
     return loaders
 
 
@@ -93,20 +95,20 @@ def _mentioning(
     elf, program = analysis.elf, analysis.program
     origins = [] if elf.is_position_independent else [0]
     origins += [analysis.got] if analysis.got and elf.architecture.has_got_offsets else []
-    routine = None
+    function = None
     for start, end in elf.code_ranges:
         if program.is_added(start):
             continue
         block = Block(start, elf.read_up_to(start, end - start))
         places = sorted(DECODERS[elf.isa_at(start)].mentions(block, addresses, origins))
         for at in tracked(places, "looking for loaders"):
-            if routine is None or at not in routine:
-                routine = program.function_containing(at)
-                if routine and (routine.name or program.can_sweep(routine.isa)):
-                    if routine not in skip and routine not in loaders.formed:
-                        loaders.formed[routine] = formed_addresses(analysis, routine)
-                    formed = loaders.formed.get(routine, set())
+            if function is None or at not in function:
+                function = program.function_containing(at)
+                if function and (function.name or program.can_sweep(function.isa)):
+                    if function not in skip and function not in loaders.formed:
+                        loaders.formed[function] = formed_addresses(analysis, function)
+                    formed = loaders.formed.get(function, set())
                     if formed is None or formed & addresses:
-                        yield routine
+                        yield function
                 else:
                     loaders.strays.add(at)

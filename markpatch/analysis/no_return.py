@@ -27,11 +27,11 @@ _KERNEL_NAMES = ("panic", "fortify_panic", "do_exit", "kthread_exit", "__module_
 _DEEPEST = 4  # of calls within calls
 
 
-class Endings:
+class NoReturnAnalysis:
     """Decides from a callee's name or its code whether it can return. Each callee is judged once."""
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
-        self._known = analysis
+        self._analysis = analysis
         self._program = analysis.program
         self._verdicts = analysis.never_returning
 
@@ -52,38 +52,38 @@ class Endings:
 
     def _judge(self, isa: IsaName, address: int, depth: int) -> bool:
         """Return whether the function at an address never returns."""
-        routine = self._program.function_containing(address, isa)
-        name = routine.name if routine and routine.entry == address else None
-        if _NAMES.fullmatch(name or import_behind(self._known, isa, address) or ""):
+        function = self._program.function_containing(address, isa)
+        name = function.name if function and function.entry == address else None
+        if _NAMES.fullmatch(name or import_behind(self._analysis, isa, address) or ""):
             return True
-        if routine is None or routine.entry != address or not self._program.can_sweep(isa):
+        if function is None or function.entry != address or not self._program.can_sweep(isa):
             return False
-        return not self._may_return(routine, depth)
+        return not self._may_return(function, depth)
 
-    def _may_return(self, routine: Function, depth: int) -> bool:
+    def _may_return(self, function: Function, depth: int) -> bool:
         """Return whether any path from a function's entry comes to a return, or to code that cannot be followed."""
-        waiting, seen = [routine.entry], set()
+        waiting, seen = [function.entry], set()
         while waiting:
             if (address := waiting.pop()) in seen:
                 continue
             seen.add(address)
-            if targets := self._known.switches.get(address) or self._known.slot_sites.get(address):
+            if targets := self._analysis.switches.get(address) or self._analysis.slot_sites.get(address):
                 waiting += targets
                 continue
-            instruction = self._program.instruction(routine.isa, address)
+            instruction = self._program.instruction(function.isa, address)
             if instruction is None or instruction.transfer is Transfer.RETURN:
                 return True
             goes_on = instruction.falls_through
-            if instruction.transfer is Transfer.JUMP and instruction.target in routine:
+            if instruction.transfer is Transfer.JUMP and instruction.target in function:
                 assert isinstance(instruction.target, int)
                 waiting.append(instruction.target)
             elif instruction.transfer is Transfer.JUMP and not self.never_returns(instruction, depth + 1):
                 return True
             elif instruction.transfer is Transfer.CALL and instruction.condition is None:
                 # A function that ends in a call was compiled in the knowledge that it does not return.
-                is_last = instruction.end not in routine or self._program.is_data(instruction.end)
+                is_last = instruction.end not in function or self._program.is_data(instruction.end)
                 goes_on = not is_last and not self.never_returns(instruction, depth + 1)
-            if goes_on and instruction.end not in routine:
+            if goes_on and instruction.end not in function:
                 return True
             if goes_on:
                 waiting.append(instruction.end)

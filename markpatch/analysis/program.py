@@ -138,42 +138,42 @@ class Program:
         if not self.can_sweep(isa):
             return found
         while start < end:
-            routine, start = self._cached_next_function(start, isa)
-            if routine:
-                found.append(routine)
+            function, start = self._cached_next_function(start, isa)
+            if function:
+                found.append(function)
         return found
 
     def _next_function(self, address: int, isa: IsaName) -> tuple[Function | None, int]:
         """Return the function at an address, and the next address that may be in another."""
-        routine = self.function_containing(address, isa) if self.elf.is_code(address) else None
-        spans = routine.ranges if routine else ()
-        return routine, next((stop for begin, stop in spans if begin <= address < stop), address + ISAS[isa].alignment)
+        function = self.function_containing(address, isa) if self.elf.is_code(address) else None
+        spans = function.ranges if function else ()
+        return function, next((stop for begin, stop in spans if begin <= address < stop), address + ISAS[isa].alignment)
 
     def dead_padding(self, isa: IsaName, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Yield the (start, end) of the padding after each unconditional jump or return that ends in a range.
 
         Execution cannot fall into that padding, which may be empty.
         """
-        for routine in self.functions_between(start, end, isa):
-            for span in routine.ranges:
+        for function in self.functions_between(start, end, isa):
+            for span in function.ranges:
                 for instruction in self.sweep(isa, *span).values():
                     if instruction is None or instruction.condition is not None:
                         continue
                     if instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and start <= instruction.end < end:
                         stop = instruction.end
-                        while filler := self._filler_at(routine, stop):
+                        while filler := self._filler_at(function, stop):
                             stop = filler.end
                         yield instruction.end, stop
 
-    def _filler_at(self, routine: Function, address: int) -> Instruction | None:
+    def _filler_at(self, function: Function, address: int) -> Instruction | None:
         """Return the padding instruction at an address in or after a function, if there is one.
 
         A nop that begins the next function is not padding, since it runs.
         """
-        if not self.elf.is_code(address) or self.function_containing(address, routine.isa) not in (None, routine):
+        if not self.elf.is_code(address) or self.function_containing(address, function.isa) not in (None, function):
             return None
-        instruction = self.instruction(routine.isa, address)
-        is_entry = address == routine.entry
+        instruction = self.instruction(function.isa, address)
+        is_entry = address == function.entry
         return instruction if instruction and instruction.traits & Trait.PADDING and not is_entry else None
 
     def _with_parts(self, symbol: FunctionSymbol) -> Function:

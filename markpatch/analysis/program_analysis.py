@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from markpatch.analysis.program import Program
-from markpatch.analysis.values import Atom, Kind, Slot
+from markpatch.analysis.values import Kind, PossibleValue, Slot
 from markpatch.arch.code import DECODERS
 from markpatch.elf.headers import PF_W, PT_GNU_RELRO
 from markpatch.elf.objects import ObjectFile
@@ -32,14 +32,20 @@ class ProgramAnalysis:
         self.slot_sites: dict[int, set[int]] = {}  # where a site of our own slot layout may go
         self.switch_owners: dict[int, str] = {}  # the marker of each nop site
         self.target_states: dict[tuple[int, int], str] = {}  # the state that a (_jump_over, target) stands for
-        self.variables: dict[int, set[Atom]] = defaultdict(set)  # what code stores in globals, if it concerns a slot
+        self.variables: dict[int, set[PossibleValue]] = defaultdict(
+            set
+        )  # what code stores in globals, if it concerns a slot
         self.never_returning: dict[int, bool] = {}  # what has been found of each callee so far
         self.names: set[str] = set()  # of all markers
         for marker in markers:
             self._learn(marker)
         if isinstance(self.elf, ObjectFile):  # its code may take the address of another file's slot directly
             for symbol in self.elf.symbols.starting_with(b"__mark_"):
-                if not symbol.is_defined and (atom := self.named(symbol.name)) and (slot := self.slot_of(atom)):
+                if (
+                    not symbol.is_defined
+                    and (candidate := self.named(symbol.name))
+                    and (slot := self.slot_of(candidate))
+                ):
                     self.slots[symbol.value] = slot
 
     def _learn(self, marker: Marker) -> None:
@@ -91,15 +97,19 @@ class ProgramAnalysis:
         named = [symbol.value for symbol in self.elf.symbols.named("_GLOBAL_OFFSET_TABLE_") if symbol.is_defined]
         return named[0] if named else self.elf.dynamic.get(DT_PLTGOT)
 
-    def slot_of(self, atom: Atom) -> Slot | None:
+    def slot_of(self, candidate: PossibleValue) -> Slot | None:
         """Return the slot whose address a value is, if any."""
-        if isinstance(atom.value, Slot):
-            return atom.value
-        return self.slots.get(atom.value) if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None
+        if isinstance(candidate.value, Slot):
+            return candidate.value
+        return (
+            self.slots.get(candidate.value)
+            if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int)
+            else None
+        )
 
-    def concerns_slot(self, atom: Atom) -> bool:
+    def concerns_slot(self, candidate: PossibleValue) -> bool:
         """Return whether a value is a slot's address, comes from a slot, or is the empty probe function."""
-        return bool(atom.depends) or self.slot_of(atom) is not None or atom.value == EMPTY_FUNCTION
+        return bool(candidate.depends) or self.slot_of(candidate) is not None or candidate.value == EMPTY_FUNCTION
 
     def is_read_only(self, address: int) -> bool:
         """Return whether an address is read-only at run time, which includes RELRO."""
@@ -110,7 +120,7 @@ class ProgramAnalysis:
             relro.type == PT_GNU_RELRO and relro.address <= address < relro.end for relro in self.elf.segments
         )
 
-    def initial(self, address: int, size: int, signed: bool) -> tuple[Atom | None, bool]:
+    def initial(self, address: int, size: int, signed: bool) -> tuple[PossibleValue | None, bool]:
         """Return the value that the file has at an address, if any, and whether that value can never change."""
         elf = self.elf
         if not elf.holds(address, size) or size > elf.pointer_size:
@@ -118,9 +128,11 @@ class ProgramAnalysis:
         fixed = self.is_read_only(address) or self.in_got(address)
         if size < elf.pointer_size:
             value = int.from_bytes(elf.read(address, size), "little", signed=signed)
-            return Atom(Kind.NUMBER, value % (1 << 8 * elf.pointer_size)), fixed
+            return PossibleValue(Kind.NUMBER, value % (1 << 8 * elf.pointer_size)), fixed
         pointer = elf.pointer(address)
-        return Atom(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else Atom(Kind.NUMBER, pointer), fixed
+        return PossibleValue(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else PossibleValue(
+            Kind.NUMBER, pointer
+        ), fixed
 
     def in_got(self, address: int) -> bool:
         """Return whether an address is in an entry of the GOT."""
@@ -134,18 +146,18 @@ class ProgramAnalysis:
         section = self.elf.section_named(".got")
         return (section.address, section.address + section.size) if section else None
 
-    def named(self, name: str) -> Atom | None:
+    def named(self, name: str) -> PossibleValue | None:
         """Return the address, as an abstract value, of a slot or the empty function that is known only by its symbol."""
         if name == EMPTY_FUNCTION:
-            return Atom(Kind.IMPORT, name)
+            return PossibleValue(Kind.IMPORT, name)
         if (parts := split_slot_name(name)) is None:
             return None
         marker, role = parts
         if role == "jump_call" and f"{marker}_jump" in self.names and marker not in self.names:
             marker, role = f"{marker}_jump", "call"
-        return Atom(Kind.NAMED_SLOT, Slot(marker, role, None))
+        return PossibleValue(Kind.NAMED_SLOT, Slot(marker, role, None))
 
-    def looked_up(self, address: int) -> Atom | None:
+    def looked_up(self, address: int) -> PossibleValue | None:
         """Return what dlsym would give for the string at an address, if that names a symbol of the 2006 convention."""
         match = _SYMBOL.match(self.elf.read_up_to(address, 512)) if self.is_address(address) else None
         return self.named(match[0].decode(errors="replace")) if match else None

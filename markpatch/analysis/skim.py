@@ -12,14 +12,14 @@ from markpatch.arch.neutral import Expr, Instruction, Load, Op, Transfer
 _REMEMBERED = 4  # constants for each register or stack slot
 
 
-def formed_addresses(analysis: ProgramAnalysis, routine: Function) -> set[int] | None:
+def formed_addresses(analysis: ProgramAnalysis, function: Function) -> set[int] | None:
     """Return the addresses that a function may form, or None if it cannot be decoded.
 
     It reads the code once, in order, carrying constants forward along branches and past jumps.
     """
-    tracker = _ConstantTracker(analysis, routine)
-    for span in sorted(routine.ranges, key=lambda span: span[0] != routine.entry):
-        for instruction in analysis.program.sweep(routine.isa, *span).values():
+    tracker = _ConstantTracker(analysis, function)
+    for span in sorted(function.ranges, key=lambda span: span[0] != function.entry):
+        for instruction in analysis.program.sweep(function.isa, *span).values():
             if instruction is None:
                 return None
             tracker.arrive(instruction)
@@ -49,10 +49,10 @@ def _stack_slot_name(address: Expr) -> str:
 class _ConstantTracker:
     """Keeps a few possible constants for each register and stack slot, and collects in `formed` all that it sees."""
 
-    def __init__(self, analysis: ProgramAnalysis, routine: Function) -> None:
+    def __init__(self, analysis: ProgramAnalysis, function: Function) -> None:
         self._elf = analysis.elf
         self._mask = (1 << 8 * self._elf.pointer_size) - 1
-        self._got = analysis.got if ISAS[routine.isa].got_register else None
+        self._got = analysis.got if ISAS[function.isa].got_register else None
         self._got_is_spilled = False
         self._places: dict[str, list[int]] = {}
         self._at_jump_targets: dict[int, list[dict[str, list[int]]]] = {}

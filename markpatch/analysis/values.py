@@ -49,7 +49,7 @@ class Kind(enum.IntEnum):
     LOST = enum.auto()  # one of so many slots, or their contents, that they are no longer kept either
 
 
-class Atom(NamedTuple):
+class PossibleValue(NamedTuple):
     """One value that a register or stack slot may hold."""
 
     kind: Kind
@@ -57,12 +57,12 @@ class Atom(NamedTuple):
     depends: frozenset[Read] = frozenset()  # the loads that it was computed from
 
 
-Value = frozenset[Atom]
+Value = frozenset[PossibleValue]
 Values = dict[str | int, Value]  # by register name or stack offset; what is absent is unknown
 
-UNKNOWN_ATOM = Atom(Kind.UNKNOWN)
-UNKNOWN: Value = frozenset([UNKNOWN_ATOM])
-LOST = Atom(Kind.LOST)
+UNKNOWN_VALUE = PossibleValue(Kind.UNKNOWN)
+UNKNOWN: Value = frozenset([UNKNOWN_VALUE])
+LOST = PossibleValue(Kind.LOST)
 _MOST_CONSTANTS = 4
 _MOST_SLOTS = 24
 _MOST_DEPENDENCIES = 16
@@ -71,47 +71,47 @@ _COUNTED = (Kind.NUMBER, Kind.STACK, Kind.INDEXED, Kind.ENTRY, Kind.IMPORT)
 
 def constant(number: int) -> Value:
     """Return the value that is exactly one number."""
-    return frozenset([Atom(Kind.NUMBER, number)])
+    return frozenset([PossibleValue(Kind.NUMBER, number)])
 
 
-def dependencies(value: Iterable[Atom]) -> frozenset[Read]:
+def dependencies(value: Iterable[PossibleValue]) -> frozenset[Read]:
     """Return the loads of slots that any of these possible values was computed from."""
-    return frozenset().union(*(atom.depends for atom in value))
+    return frozenset().union(*(candidate.depends for candidate in value))
 
 
 def unknown(depends: frozenset[Read]) -> Value:
     """Return a value of which nothing is known but the loads that it depends on."""
-    return frozenset([Atom(Kind.UNKNOWN, None, depends)]) if depends else UNKNOWN
+    return frozenset([PossibleValue(Kind.UNKNOWN, None, depends)]) if depends else UNKNOWN
 
 
 def numbers(value: Value, kind: Kind = Kind.NUMBER) -> list[int]:
     """Return the integers among a value's possibilities of one kind."""
-    return [atom.value for atom in value if atom.kind is kind and isinstance(atom.value, int)]
+    return [candidate.value for candidate in value if candidate.kind is kind and isinstance(candidate.value, int)]
 
 
 def contents(value: Value) -> list[Read]:
     """Return the loads of slots whose result a value may be, unchanged except for a mode bit."""
-    return [atom.value for atom in value if isinstance(atom.value, Read)]
+    return [candidate.value for candidate in value if isinstance(candidate.value, Read)]
 
 
-def widen(atoms: Value, is_address: Callable[[int], bool], is_slot: Callable[[int], bool]) -> Value:
+def widen(candidates: Value, is_address: Callable[[int], bool], is_slot: Callable[[int], bool]) -> Value:
     """Bound a growing set of possible values, so that loops converge. Those that concern a slot are dropped last."""
-    if len(atoms) <= 1:
-        return atoms
-    if LOST in atoms or len(atoms) > _MOST_SLOTS:
+    if len(candidates) <= 1:
+        return candidates
+    if LOST in candidates or len(candidates) > _MOST_SLOTS:
         return frozenset([LOST])
     kept, counted, vague = [], [], []
-    for atom in atoms:
-        number = atom.value if atom.kind is Kind.NUMBER and isinstance(atom.value, int) else None
-        if atom.kind in (Kind.UNKNOWN, Kind.MANY) or (number is not None and not is_address(number)):
-            vague.append(atom)
-        elif atom.kind in _COUNTED and not (number is not None and is_slot(number)):
-            counted.append(atom)
+    for candidate in candidates:
+        number = candidate.value if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int) else None
+        if candidate.kind in (Kind.UNKNOWN, Kind.MANY) or (number is not None and not is_address(number)):
+            vague.append(candidate)
+        elif candidate.kind in _COUNTED and not (number is not None and is_slot(number)):
+            counted.append(candidate)
         else:
-            kept.append(atom)
-    many = len(counted) > _MOST_CONSTANTS or any(atom.kind is Kind.MANY for atom in vague)
+            kept.append(candidate)
+    many = len(counted) > _MOST_CONSTANTS or any(candidate.kind is Kind.MANY for candidate in vague)
     vague, kept = (vague + counted, kept) if many else (vague, kept + counted)
     if vague:
         depends = frozenset(sorted(dependencies(vague), key=lambda read: read.at)[:_MOST_DEPENDENCIES])
-        kept.append(Atom(Kind.MANY if many else Kind.UNKNOWN, None, depends))
+        kept.append(PossibleValue(Kind.MANY if many else Kind.UNKNOWN, None, depends))
     return frozenset(kept)

@@ -70,11 +70,11 @@ def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iter
     keeps_order = ISAS[elf.isa_at(0)].keeps_order  # else the call path's barriers have to be followed too
     doubtful = [marker for marker in markers if not (keeps_order and is_obviously_sound(analysis, marker))]
     for context in sites_in_code(analysis, doubtful):
-        routine = context.graph.routine
-        if routine not in innocent:
-            innocent[routine] = not touches_slots(context.graph)
-        if (routine, context.name) not in judged:
-            judged.add((routine, context.name))
+        function = context.graph.function
+        if function not in innocent:
+            innocent[function] = not touches_slots(context.graph)
+        if (function, context.name) not in judged:
+            judged.add((function, context.name))
             yield from reader_unordered(context)
         targets = [finding for _, finding in bad_targets(context)]
         yield from targets
@@ -84,4 +84,4 @@ def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iter
         yield from placement.dispatch_hoisted(context)
         yield from placement.label_adrift(context, context.name in described)
     if analysis.slot_targets or _may_be_loader(elf):
-        yield from writer_findings(analysis, [routine for routine, clear in innocent.items() if clear])
+        yield from writer_findings(analysis, [function for function, clear in innocent.items() if clear])

@@ -48,11 +48,11 @@ def _fault(context: SiteInCode, pointer: Pointer) -> str | None:
 
 def _outside(context: SiteInCode, address: int) -> str | None:
     """Describe the fault if a target is outside the site's function."""
-    routine, elf = context.graph.routine, context.analysis.elf
-    if address in routine:
+    function, elf = context.graph.function, context.analysis.elf
+    if address in function:
         return None
     other = elf.symbols.function_at(address)
-    if routine.name and (other or elf.has_symbol_table):
+    if function.name and (other or elf.has_symbol_table):
         return "is outside the function" + (f", in {other.name}" if other else "")
     # A cold part has no name in a stripped file. A table's call path proves itself by loading the marker's probe.
     if not context.marker.controls:
@@ -72,7 +72,7 @@ def _wrong_mode(context: SiteInCode, pointer: int) -> str | None:
         if jump.traits & Trait.CHANGES_MODE and context.over:
             ways = [
                 a
-                for a in context.graph.facts[node].target
+                for a in context.graph.effects[node].target
                 if isinstance(a.value, Read) and a.value.slot == context.over
             ]
             pointers = {pointer | (way.kind is Kind.CONTENT_WITH_MODE_BIT) for way in ways}
@@ -101,7 +101,7 @@ def _mid_instruction(context: SiteInCode, address: int) -> str | None:
         return "is data among the code"
     if address % ISAS[isa].alignment:
         return "is inside an instruction"
-    holder = context.graph.routine if address in context.graph.routine else program.function_containing(address, isa)
+    holder = context.graph.function if address in context.graph.function else program.function_containing(address, isa)
     spans = [span for span in (holder.ranges if holder else ()) if span[0] <= address < span[1]]
     if not spans or not program.can_sweep(isa) or program.elf.isa_at(address) != isa:
         return None  # only a table's sites get here; their call paths are followed to the probe

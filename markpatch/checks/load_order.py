@@ -19,8 +19,8 @@ def reader_unordered(context: SiteInCode) -> Iterator[Finding]:
     graph = context.graph
     for slot in context.probe_slots:
         calls = graph.transfers.get(slot, [])
-        called = {read.at for call in calls for read in contents(graph.facts[call].target) if read.slot == slot}
-        certain = {load for load in graph.loads[slot] if any(access.is_certain for access in graph.facts[load].loads)}
+        called = {read.at for call in calls for read in contents(graph.effects[call].target) if read.slot == slot}
+        certain = {load for load in graph.loads[slot] if any(access.is_certain for access in graph.effects[load].loads)}
         loads = [load for load in graph.loads[slot] if load.address in called or load in certain]
         findings = [(load, finding) for load in loads for finding in _after_the_switch(context, load)]
         findings += [pair for call in calls for pair in _before_the_probe(context, call, set(loads))]
@@ -38,7 +38,7 @@ def _is_switch(context: SiteInCode, node: Node) -> bool:
     if context.over is None:
         return context.analysis.switch_owners.get(node.address) == context.name
     return any(
-        (load.slot.marker, load.slot.role) == (context.name, "jump_over") for load in context.graph.facts[node].loads
+        (load.slot.marker, load.slot.role) == (context.name, "jump_over") for load in context.graph.effects[node].loads
     )
 
 
@@ -50,14 +50,14 @@ def _reads(context: SiteInCode, reads: frozenset[Read], role: str) -> bool:
 def _after_the_switch(context: SiteInCode, load: Node) -> Iterator[Finding]:
     """Report a load of _call that is not ordered after the load of _jump_over."""
     graph = context.graph
-    if any(_reads(context, access.after, "jump_over") for access in graph.facts[load].loads):
+    if any(_reads(context, access.after, "jump_over") for access in graph.effects[load].loads):
         return  # an address dependency
     earlier = look_back(
         graph,
         load,
         "loads",
         lambda node: _is_switch(context, node),
-        depends=lambda node: _reads(context, graph.facts[node].decided_by, "jump_over"),
+        depends=lambda node: _reads(context, graph.effects[node].decided_by, "jump_over"),
     )
     for first, verdict in earlier.verdicts.items():
         if verdict is Verdict.UNSURE:
@@ -82,9 +82,9 @@ def _before_the_probe(context: SiteInCode, call: Node, loads: set[Node]) -> Iter
         call,
         "loads",
         lambda node: node in loads or _is_switch(context, node),
-        depends=lambda node: _reads(context, graph.facts[node].decided_by, "call"),
+        depends=lambda node: _reads(context, graph.effects[node].decided_by, "call"),
     )
-    sources = {read.at for read in contents(graph.facts[call].target)}
+    sources = {read.at for read in contents(graph.effects[call].target)}
     for first, verdict in earlier.verdicts.items():
         code = context.code([first, call])
         if first not in loads and verdict is Verdict.UNSURE and loads & earlier.verdicts.keys():

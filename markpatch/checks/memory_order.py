@@ -66,7 +66,7 @@ def look_back(
                 ordered = seen is _Passed.BARRIER or _is_ordered_without_barrier(instruction, later, accesses)
                 earlier.verdicts[before] = max(earlier.verdicts.get(before, Verdict.ORDERED), _verdict(ordered, unsure))
             elif not is_end(before):
-                hidden = graph.facts[before].opaque or bool(instruction.traits & Trait.SYSTEM_CALL)
+                hidden = graph.effects[before].opaque or bool(instruction.traits & Trait.SYSTEM_CALL)
                 step = before, _after_passing(instruction, seen, accesses, depends(before)), unsure or hidden
                 if step not in visited:
                     visited.add(step)

@@ -36,11 +36,11 @@ def dispatch_folded(context: SiteInCode) -> Iterator[Finding]:
     near = _walk(context, stop_at_calls=True)
     unknown_jumps = [node for node in [*near[-1:], *graph.decisions.get(context.over, [])] if node in graph.unresolved]
     if (
-        graph.doubt
-        or not graph.routine.ranges
+        graph.why_incomplete
+        or not graph.function.ranges
         or (unknown_jumps and not _is_tail_call_of_probe(context, unknown_jumps[0]))
     ):
-        why = graph.doubt or "the function's bounds are unknown"
+        why = graph.why_incomplete or "the function's bounds are unknown"
         why = f"the target of the jump at {unknown_jumps[0].address:#x} is unknown" if unknown_jumps else why
         yield context.report.undecided("dispatch-folded", context.name, context.site, why)
         return
@@ -57,7 +57,7 @@ def dispatch_folded(context: SiteInCode) -> Iterator[Finding]:
 
 def _is_tail_call_of_probe(context: SiteInCode, node: Node) -> bool:
     """Return whether an unresolved jump depends on a slot other than _jump_over, as a tail call of the probe does."""
-    return any(read.slot.role != "jump_over" for read in context.graph.facts[node].decided_by)
+    return any(read.slot.role != "jump_over" for read in context.graph.effects[node].decided_by)
 
 
 def call_folded(context: SiteInCode) -> Iterator[Finding]:
@@ -68,8 +68,8 @@ def call_folded(context: SiteInCode) -> Iterator[Finding]:
     # Our header takes its marker's address. A coroutine or a sanitizer may then load through it out of our sight.
     if any(context.analysis.slots[control] in graph.formed for control in context.marker.controls):
         return
-    if graph.doubt:
-        yield context.report.undecided("dispatch-folded", context.name, context.site, graph.doubt)
+    if graph.why_incomplete:
+        yield context.report.undecided("dispatch-folded", context.name, context.site, graph.why_incomplete)
     elif context.marker.controls:
         yield context.report(
             "bad-target", context.name, context.site, f"the call path of '{context.name}' does not lead to its probe"
@@ -109,11 +109,13 @@ def label_adrift(context: SiteInCode, described: bool) -> Iterator[Finding]:
     path = _walk(context, stop_at_calls=False)
     if not path:
         yield context.report.undecided(
-            "label-adrift", context.name, context.site, context.graph.doubt or "the label is not at code"
+            "label-adrift", context.name, context.site, context.graph.why_incomplete or "the label is not at code"
         )
     elif path[-1] not in context.dispatches:
         if context.graph.undecoded and context.graph.instructions[path[-1]].end in context.graph.undecoded:
-            yield context.report.undecided("label-adrift", context.name, context.site, context.graph.doubt or "")
+            yield context.report.undecided(
+                "label-adrift", context.name, context.site, context.graph.why_incomplete or ""
+            )
         else:
             message = f"the label of '{context.name}' does not lead straight to its jump"
             yield context.report(
@@ -122,7 +124,7 @@ def label_adrift(context: SiteInCode, described: bool) -> Iterator[Finding]:
     elif work := _side_effects(context, path[:-1]):
         message = f"other work lies between the label of '{context.name}' and its jump"
         yield context.report("label-adrift", context.name, context.site, message, context.code([*work[:6], path[-1]]))
-    elif sums := [node for node in path[:-1] if context.graph.facts[node].computes]:
+    elif sums := [node for node in path[:-1] if context.graph.effects[node].computes]:
         message = f"arithmetic on registers lies between the label of '{context.name}' and its jump"
         consequence = "A debugger or uprobe at the label may see a value before it is updated"
         code = context.code([*sums[:6], path[-1]])
@@ -138,7 +140,7 @@ def _walk(context: SiteInCode, stop_at_calls: bool) -> list[Node]:
     while path and path[-1] not in context.dispatches and len(path) < _LONGEST_WALK:
         instruction, successors = graph.instructions[path[-1]], graph.successors[path[-1]]
         indirect = instruction.transfer is Transfer.JUMP and not isinstance(instruction.target, int)
-        if len(successors) != 1 or indirect or (stop_at_calls and graph.facts[path[-1]].opaque):
+        if len(successors) != 1 or indirect or (stop_at_calls and graph.effects[path[-1]].opaque):
             break
         (following,) = successors
         if following not in graph.instructions:
@@ -151,15 +153,15 @@ def _side_effects(context: SiteInCode, path: list[Node]) -> list[Node]:
     """Return the nodes of a path that the program can observe: calls, stores, and updates of stack variables."""
     work, read, computed = [], set(), False
     for node in path:
-        facts = context.graph.facts[node]
-        read.update(facts.stack_reads)
-        computed |= facts.computes
+        effects = context.graph.effects[node]
+        read.update(effects.stack_reads)
+        computed |= effects.computes
         is_system_call = context.graph.instructions[node].traits & Trait.SYSTEM_CALL
         if (
-            facts.opaque
-            or facts.writes_memory
+            effects.opaque
+            or effects.writes_memory
             or is_system_call
-            or (computed and read.intersection(facts.stack_writes))
+            or (computed and read.intersection(effects.stack_writes))
         ):
             work.append(node)
     return work

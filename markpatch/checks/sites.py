@@ -80,20 +80,20 @@ class SiteInCode:
 def sites_in_code(analysis: ProgramAnalysis, markers: Iterable[Marker]) -> Iterator[SiteInCode]:
     """Yield each sound site of some markers with its graph. A function is analysed once for all of its sites."""
     program, report = analysis.program, Reporter(analysis.elf)
-    by_routine: dict[Function, list[tuple[Marker, Site]]] = defaultdict(list)
+    by_function: dict[Function, list[tuple[Marker, Site]]] = defaultdict(list)
     for marker in markers:
         for site in marker.sites:
             if marker.layout != "usdt" and not site.damage and program.elf.is_code(site.address):
-                routine = program.function_containing(site.address, site.isa)
-                if routine is None or routine.isa != site.isa:
-                    routine = Function(None, site.address, site.isa, ())
-                by_routine[routine].append((marker, site))
-    for routine, members in tracked(by_routine.items(), "reading functions"):
+                function = program.function_containing(site.address, site.isa)
+                if function is None or function.isa != site.isa:
+                    function = Function(None, site.address, site.isa, ())
+                by_function[function].append((marker, site))
+    for function, members in tracked(by_function.items(), "reading functions"):
         starts = [site.address for _, site in members]
-        graph = analyse(analysis, routine, starts)
+        graph = analyse(analysis, function, starts)
         found = [SiteInCode(analysis, report, marker, site, graph) for marker, site in members]
         if outlined := {callee for context in found for callee in _outlined(context)}:
-            graph = analyse(analysis, routine, starts, follow=outlined)
+            graph = analyse(analysis, function, starts, follow=outlined)
             found = [SiteInCode(analysis, report, marker, site, graph) for marker, site in members]
         yield from found
 
@@ -104,7 +104,7 @@ def _outlined(context: SiteInCode) -> Iterator[int]:
         return
     graph = context.graph
     for start in graph.nodes_at.get(context.site.call_path or 0, []):
-        near = [start, *itertools.islice(graph.reach(start, lambda node: graph.facts[node].opaque), _NEAR)]
-        if not any(access.slot.marker == context.name for node in near for access in graph.facts[node].loads):
-            targets = (graph.instructions[node].target for node in near if graph.facts[node].opaque)
+        near = [start, *itertools.islice(graph.reach(start, lambda node: graph.effects[node].opaque), _NEAR)]
+        if not any(access.slot.marker == context.name for node in near for access in graph.effects[node].loads):
+            targets = (graph.instructions[node].target for node in near if graph.effects[node].opaque)
             yield from (target for target in targets if isinstance(target, int))

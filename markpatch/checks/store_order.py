@@ -12,7 +12,7 @@ from markpatch.analysis.graph import Graph, Node
 from markpatch.analysis.loaders import find_loaders, slot_names
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.values import Atom, Kind, dependencies
+from markpatch.analysis.values import Kind, PossibleValue, dependencies
 from markpatch.arch import ISAS
 from markpatch.checks.findings import Finding, Repair, Reporter
 from markpatch.checks.memory_order import Earlier, Verdict, look_back
@@ -59,12 +59,12 @@ def writer_findings(analysis: ProgramAnalysis, innocent: Collection[Function]) -
 def _undecided_stores(report: Reporter, graph: Graph) -> Iterator[Finding]:
     """Yield a note for each thing in a function that could hide a store to a slot."""
     check = "the order of a loader's stores"
-    if graph.doubt:
-        yield report.undecided(check, None, graph.routine.entry, graph.doubt)
-    for node, facts in graph.facts.items():
-        if facts.is_blind:
+    if graph.why_incomplete:
+        yield report.undecided(check, None, graph.function.entry, graph.why_incomplete)
+    for node, effects in graph.effects.items():
+        if effects.is_blind:
             yield report.undecided(check, None, node.address, "a pointer may be to any of many slots")
-        for slot in facts.escapes:
+        for slot in effects.escapes:
             yield report.undecided(check, slot.marker, node.address, "the slot's address is stored out of sight")
 
 
@@ -83,8 +83,8 @@ def _stores_in_different_functions(report: Reporter, marker: str, checkers: list
 def _stores_by_marker(analysis: ProgramAnalysis, graph: Graph) -> dict[str, dict[Node, set[_SlotWrite]]]:
     """Return a function's stores to _jump_over and _call slots, by marker and by node."""
     found: dict[str, dict[Node, set[_SlotWrite]]] = defaultdict(lambda: defaultdict(set))
-    for node, facts in graph.facts.items():
-        for access in facts.stores:
+    for node, effects in graph.effects.items():
+        for access in effects.stores:
             if access.slot.role in ("jump_over", "call"):
                 found[access.slot.marker][node].add(
                     _SlotWrite(access.slot.role == "jump_over", _intent(analysis, access))
@@ -99,21 +99,23 @@ def _intent(analysis: ProgramAnalysis, access: Access) -> Intent | None:
     if access.slot.role == "jump_over":
         meanings: dict[str, Intent] = {"jump_call": "install", "jump_inline": "inline", "jump_over": "remove"}
         intents = {meanings[role] for role in roles if role in meanings}
-        intents |= {_target_intent(analysis, access, atom) for atom in access.value if atom.kind is Kind.NUMBER}
+        intents |= {
+            _target_intent(analysis, access, candidate) for candidate in access.value if candidate.kind is Kind.NUMBER
+        }
     else:
         intents = {"remove"} if "call" in roles else set()
-        for atom in access.value:
-            if atom.kind in (Kind.NUMBER, Kind.IMPORT) and isinstance(atom.value, int | str):
-                pointer = Import(atom.value) if isinstance(atom.value, str) else atom.value
+        for candidate in access.value:
+            if candidate.kind in (Kind.NUMBER, Kind.IMPORT) and isinstance(candidate.value, int | str):
+                pointer = Import(candidate.value) if isinstance(candidate.value, str) else candidate.value
                 intents.add("remove" if not pointer or is_empty_function(analysis.elf, pointer) else "install")
     return intents.pop() if len(intents) == 1 else None
 
 
-def _target_intent(analysis: ProgramAnalysis, access: Access, atom: Atom) -> Intent | None:
+def _target_intent(analysis: ProgramAnalysis, access: Access, candidate: PossibleValue) -> Intent | None:
     """Return what it means to store a constant address in a _jump_over slot."""
-    if access.slot.address is None or not isinstance(atom.value, int):
+    if access.slot.address is None or not isinstance(candidate.value, int):
         return None
-    state = analysis.target_states.get((access.slot.address, analysis.elf.code_address(atom.value)))
+    state = analysis.target_states.get((access.slot.address, analysis.elf.code_address(candidate.value)))
     intents: dict[str | None, Intent] = {"call": "install", "inline": "inline", "off": "remove"}
     return intents.get(state)
 
@@ -211,7 +213,7 @@ class _StoreChecker:
 
     def _both_at_once(self, node: Node) -> Finding:
         """Report one instruction that stores to both slots."""
-        instruction, facts = self._graph.instructions[node], self._graph.facts[node]
+        instruction, effects = self._graph.instructions[node], self._graph.effects[node]
         self.paired.add(node.address)
         pointer_size = ISAS[instruction.isa].pointer_size
         if sum(store.size for store in instruction.stores) <= pointer_size:
@@ -219,7 +221,7 @@ class _StoreChecker:
             return self._report.undecided("the order of a loader's stores", self._marker, node.address, why)
         intent = next((store.intent for store in self.stores[node] if store.is_switch), None)
         if intent is None:
-            sources = {read.slot.role for access in facts.stores for read in dependencies(access.value)}
+            sources = {read.slot.role for access in effects.stores for read in dependencies(access.value)}
             intent = "remove" if "jump_over" in sources and "jump_call" not in sources else "install"
         intent = "remove" if intent == "remove" else "install"
         one, two = _ORDER[intent]
@@ -227,7 +229,7 @@ class _StoreChecker:
             f"the stores to _call and _jump_over of '{self._marker}' are merged into one instruction, "
             f"whose halves another CPU can see in either order, {_HARM[intent]}"
         )
-        roles = [f"_{access.slot.role}" for access in facts.stores]
+        roles = [f"_{access.slot.role}" for access in effects.stores]
         repair = None
         if len(instruction.stores) == 2 and sorted(roles) == sorted((one, two)):  # a pair of registers
             repair = Repair("stores", node.address, node.address, instruction.isa, False, roles.index(one))
@@ -238,7 +240,7 @@ class _StoreChecker:
 
     def _restore_saved(self, node: Node) -> Iterator[Finding]:
         """Report a store that puts back a _jump_over value that the loader had saved."""
-        for access in self._graph.facts[node].stores:
+        for access in self._graph.effects[node].stores:
             saved = [read for read in dependencies(access.value) if read.slot[:2] == access.slot[:2]]
             if access.slot[:2] == (self._marker, "jump_over") and saved:
                 message = f"the loader puts back the _jump_over of '{self._marker}' that it saved at {saved[0].at:#x}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from markpatch.compare.moves import find_move
-from markpatch.compare.release import Release, SiteFacts
+from markpatch.compare.release import Release, SiteSummary
 from markpatch.model import Change
 
 
@@ -22,9 +22,9 @@ def compare(old: Release, new: Release) -> Iterator[Change]:
                 yield Change(name, "moved", *move)
 
 
-def _functions(sites: list[SiteFacts]) -> tuple[str, ...]:
+def _functions(sites: list[SiteSummary]) -> tuple[str, ...]:
     return tuple(sorted({site.written_in for site in sites if site.written_in}))
 
 
-def _types(sites: list[SiteFacts]) -> set[str]:
+def _types(sites: list[SiteSummary]) -> set[str]:
     return {site.type for site in sites if site.type is not None}

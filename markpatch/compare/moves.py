@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from markpatch.compare.release import Release, SiteFacts
+from markpatch.compare.release import Release, SiteSummary
 from markpatch.names import bare_name
 
 _Line = tuple[str, int]
@@ -14,8 +14,8 @@ class _Side(NamedTuple):
     """One marker's sites in one of the two releases."""
 
     release: Release
-    sites: list[SiteFacts]
-    unmatched: list[SiteFacts]  # the sites in functions where the other release has none
+    sites: list[SiteSummary]
+    unmatched: list[SiteSummary]  # the sites in functions where the other release has none
 
 
 def find_move(name: str, old: Release, new: Release) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
@@ -34,30 +34,30 @@ def find_move(name: str, old: Release, new: Release) -> tuple[tuple[str, ...], t
     return _function_names(before.unmatched), _function_names(after.unmatched)
 
 
-def _function_names(sites: Iterable[SiteFacts]) -> tuple[str, ...]:
+def _function_names(sites: Iterable[SiteSummary]) -> tuple[str, ...]:
     return tuple(sorted({site.written_in for site in sites if site.written_in}))
 
 
-def _source_functions(sites: Iterable[SiteFacts]) -> set[str]:
+def _source_functions(sites: Iterable[SiteSummary]) -> set[str]:
     """Return the bare names of the functions in whose source some sites are written."""
     return {bare_name(site.written_in) for site in sites if site.written_in}
 
 
-def _enclosing(sites: Iterable[SiteFacts]) -> set[str]:
+def _enclosing(sites: Iterable[SiteSummary]) -> set[str]:
     """Return the functions that hold some sites, and all that were inlined on the way to them."""
     return {bare_name(name) for site in sites for name in (site.function, *(site.inlined_from or ())) if name}
 
 
-def _files(sites: Iterable[SiteFacts]) -> set[str]:
+def _files(sites: Iterable[SiteSummary]) -> set[str]:
     """Return the names of some sites' source files, without directories, which depend on where the build ran."""
     return {posixpath.basename(site.file) for site in sites if site.file}
 
 
-def _lines(sites: Iterable[SiteFacts]) -> set[_Line]:
+def _lines(sites: Iterable[SiteSummary]) -> set[_Line]:
     return {(posixpath.basename(site.file), site.line) for site in sites if site.file and site.line}
 
 
-def _unmatched_sites(sites: list[SiteFacts], others: list[SiteFacts], is_exact: bool) -> list[SiteFacts]:
+def _unmatched_sites(sites: list[SiteSummary], others: list[SiteSummary], is_exact: bool) -> list[SiteSummary]:
     """Return the sites in functions where `others` has none. `is_exact` says that all inlining is known."""
     theirs = _source_functions(others) if is_exact else _enclosing(others)
     if is_exact:

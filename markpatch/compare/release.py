@@ -14,7 +14,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer",
 
 
 @dataclass(frozen=True, slots=True)
-class SiteFacts:
+class SiteSummary:
     """The properties of a site that a comparison looks at. None means unknown."""
 
     function: str | None
@@ -33,7 +33,7 @@ class SiteFacts:
 class Release:
     """The markers of all the files of a release, by name, and the functions that those files define."""
 
-    markers: dict[str, list[SiteFacts]] = field(default_factory=dict)
+    markers: dict[str, list[SiteSummary]] = field(default_factory=dict)
     symbols: dict[str, bool] | None = field(default_factory=dict)  # whether each function is local; None if unknown
 
     @functools.cached_property
@@ -60,7 +60,7 @@ def read_release(path: str, document: object, schema: int) -> Release:
             sites = release.markers.setdefault(marker.required("name", str), [])
             sites += [_read_site(marker, site) for site in marker.objects("sites")]
             if not marker.required("sites", list):
-                sites.append(SiteFacts(None, None, None, None, _format(marker)))
+                sites.append(SiteSummary(None, None, None, None, _format(marker)))
         if (functions := file.child("functions")) and release.symbols is not None:
             release.symbols |= dict.fromkeys(functions.strings("local") or (), True)
             release.symbols |= dict.fromkeys(functions.strings("global") or (), False)
@@ -69,12 +69,12 @@ def read_release(path: str, document: object, schema: int) -> Release:
     return release
 
 
-def _read_site(marker: "_JsonObject", site: "_JsonObject") -> SiteFacts:
+def _read_site(marker: "_JsonObject", site: "_JsonObject") -> SiteSummary:
     function = site.optional("function", str)
     if function and (function.startswith("_Z") or "(" not in function):  # another tool may have left it raw
         function = function_name(base_symbol(function))
     type_ = _format(site) or _format(marker) or _sizes(site)
-    return SiteFacts(
+    return SiteSummary(
         function, site.strings("inlined_from"), site.optional("file", str), site.optional("line", int), type_
     )
 

@@ -36,10 +36,10 @@ class PinnedCode(NamedTuple):
 def referred_code(elf: ObjectFile) -> Iterator[int]:
     """Yield each code address that a relocation refers to, and where control may therefore arrive."""
     linking = elf.architecture.linking
-    for section, links in _loaded_relocations(elf):
+    for section, relocations in _loaded_relocations(elf):
         if section.name.startswith(_DESCRIPTIONS + linking.unwind_sections):
             continue
-        for relocation in links:
+        for relocation in relocations:
             kind = linking.kinds[relocation.type]
             if section.flags & SHF_EXECINSTR:
                 counts_from_end = kind.formula is Formula.RELATIVE and linking.counts_from_end
@@ -55,13 +55,13 @@ def claims(elf: ObjectFile) -> Iterator[PinnedCode]:
     A table that markpatch does not know pins every address that it names, other than the start of a function.
     """
     harmless = _ORDINARY + _DESCRIPTIONS + elf.architecture.linking.unwind_sections
-    for section, links in _loaded_relocations(elf):
+    for section, relocations in _loaded_relocations(elf):
         if section.flags & SHF_EXECINSTR or section.name.startswith(harmless):
             continue
-        for relocation in links[:: _TABLES.get(section.name, 1)]:
+        for relocation in relocations[:: _TABLES.get(section.name, 1)]:
             start = elf.code_address(elf.target_of(relocation))
             if elf.is_code(start) and (section.name in _TABLES or not _starts_function(elf, start)):
-                yield PinnedCode(start, start + _claimed_size(elf, section, relocation, len(links)), section.name)
+                yield PinnedCode(start, start + _claimed_size(elf, section, relocation, len(relocations)), section.name)
 
 
 def _loaded_relocations(elf: ObjectFile) -> Iterator[tuple[Section, list[ObjectRelocation]]]:
@@ -69,7 +69,7 @@ def _loaded_relocations(elf: ObjectFile) -> Iterator[tuple[Section, list[ObjectR
     kinds = elf.architecture.linking.kinds
     for index, section in enumerate(elf.sections):
         if section.flags & SHF_ALLOC and index in elf.relocation_sections:
-            yield section, [relocation for relocation in elf.links(index) if relocation.type in kinds]
+            yield section, [relocation for relocation in elf.relocations_of(index) if relocation.type in kinds]
 
 
 def _starts_function(elf: ObjectFile, address: int) -> bool:

@@ -34,7 +34,7 @@ def attach_debug_file(elf: ElfFile) -> None:
 
 def _build_id(elf: ElfFile) -> str | None:
     notes = (*elf.section_notes(".note.gnu.build-id"), *elf.loaded_notes())
-    return next((it.contents.hex() for it in notes if (it.owner, it.type) == (b"GNU", _NT_GNU_BUILD_ID)), None)
+    return next((note.contents.hex() for note in notes if (note.owner, note.type) == (b"GNU", _NT_GNU_BUILD_ID)), None)
 
 
 def _candidate_paths(elf: ElfFile, linked_name: str) -> Iterator[Path]:

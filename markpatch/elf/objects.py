@@ -55,7 +55,9 @@ class ObjectFile(ElfFile):
         self._relocations: dict[int, list[ObjectRelocation]] = {}
         self._linked: dict[int, bytes] = {}
         self._symbol = functools.cache(lambda index: self.symbols[index])
-        count = sum(it.size // (it.entry_size or 1) for it in self.sections if it.type == headers.SHT_SYMTAB)
+        count = sum(
+            section.size // (section.entry_size or 1) for section in self.sections if section.type == headers.SHT_SYMTAB
+        )
         loaded = [index for index, section in enumerate(self.sections) if section.flags & SHF_ALLOC]
         for index in (index for index in loaded if self.sections[index].flags & SHF_EXECINSTR):
             self._place(index)
@@ -133,7 +135,9 @@ class ObjectFile(ElfFile):
     @functools.cached_property
     def code_ranges(self) -> list[tuple[int, int]]:
         """The start and the end of each section of code, with its padding."""
-        return [(it.address, it.address + it.file_size) for it in self.loads if it.flags & PF_X and it.file_size]
+        return [
+            (load.address, load.address + load.file_size) for load in self.loads if load.flags & PF_X and load.file_size
+        ]
 
     def keeps_distance(self, first: int, second: int) -> bool:
         return self.section_at(first) == self.section_at(second)
@@ -185,7 +189,9 @@ class ObjectFile(ElfFile):
     def _imported(self) -> list[int]:
         """The sorted indexes of the undefined and common symbols, to which only a linker can give an address."""
         sections = headers.SHN_UNDEF, headers.SHN_COMMON
-        return sorted(it.position for index in sections for it in self.own_symbols.in_section(index) if it.position)
+        return sorted(
+            symbol.position for index in sections for symbol in self.own_symbols.in_section(index) if symbol.position
+        )
 
     @functools.cached_property
     def _large_indexes(self) -> bytes:
@@ -207,7 +213,11 @@ class ObjectFile(ElfFile):
     def anchor(self, address: int) -> Symbol | None:
         """Return a local symbol from which a relocation can reach an address: the section's, a label or a variable."""
         symbols = self.symbols.in_section(self.section_at(address) or -1)
-        usable = [it for it in symbols if it.is_local and it.type in _ANCHORS and not it.name.startswith("$")]
+        usable = [
+            symbol
+            for symbol in symbols
+            if symbol.is_local and symbol.type in _ANCHORS and not symbol.name.startswith("$")
+        ]
         return max(usable, key=lambda symbol: symbol.type == STT_SECTION, default=None)
 
     @functools.cached_property
@@ -224,7 +234,7 @@ class ObjectFile(ElfFile):
         source = self.sections[index]
         return RelocationTable(self.contents(source), source.offset, self.pointer_size, source.type == headers.SHT_RELA)
 
-    def links(self, index: int) -> list[ObjectRelocation]:
+    def relocations_of(self, index: int) -> list[ObjectRelocation]:
         """Return the relocations that apply to a section, sorted by address."""
         if index not in self._relocations:
             self._relocations[index] = sorted(self._read_relocations(index), key=lambda relocation: relocation.address)
@@ -246,9 +256,11 @@ class ObjectFile(ElfFile):
     def links_in(self, start: int, end: int) -> list[ObjectRelocation]:
         """Return the relocations that apply to a range of addresses, which must lie within one section."""
         index = self.section_at(end - 1)
-        links = [] if index is None else self.links(index)
-        first, last = (bisect.bisect_left(links, at, key=lambda relocation: relocation.address) for at in (start, end))
-        return links[first:last]
+        relocations = [] if index is None else self.relocations_of(index)
+        first, last = (
+            bisect.bisect_left(relocations, at, key=lambda relocation: relocation.address) for at in (start, end)
+        )
+        return relocations[first:last]
 
     def target_of(self, relocation: ObjectRelocation) -> int:
         """Return the address of a relocation's symbol plus the addend."""
@@ -272,7 +284,7 @@ class ObjectFile(ElfFile):
         symbols = (
             relocation.symbol
             for index in self._loaded_sections
-            for relocation in self.links(index)
+            for relocation in self.relocations_of(index)
             if relocation.type in types
         )
         return {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
@@ -293,7 +305,7 @@ class ObjectFile(ElfFile):
 
     def _apply_relocations(self, index: int) -> bytes:
         data, kinds = bytearray(self._padded(index)), self.architecture.linking.kinds
-        for relocation in self.links(index):
+        for relocation in self.relocations_of(index):
             if relocation.type in kinds:
                 start = relocation.address - self.sections[index].address
                 end = start + kinds[relocation.type].field.size

@@ -57,14 +57,14 @@ _COMPRESSIONS = (
 
 def compression_of(data: Contents) -> Compression | None:
     """Return the compression format whose magic number starts some bytes, if any."""
-    return next((it for it in _COMPRESSIONS if data[: len(it.magic)] == it.magic), None)
+    return next((known for known in _COMPRESSIONS if data[: len(known.magic)] == known.magic), None)
 
 
 def compression_for(path: str, default: Compression | None) -> Compression | None:
     """Return the compression format that a file name calls for, or `default` if the name does not say."""
     if path.endswith(_PLAIN_SUFFIXES):
         return None
-    return next((it for it in _COMPRESSIONS if path.endswith(it.suffix)), default)
+    return next((known for known in _COMPRESSIONS if path.endswith(known.suffix)), default)
 
 
 def unpacked(path: str, data: Contents) -> Contents:

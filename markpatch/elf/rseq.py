@@ -33,7 +33,7 @@ def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
 
     Outside __rseq_cs, a structure counts only if its abort handler has the signature that C libraries register.
     """
-    named = [(it.address, it.address + it.size) for it in elf.sections if it.name == _SECTION]
+    named = [(section.address, section.address + section.size) for section in elf.sections if section.name == _SECTION]
     found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]
     signature = elf.architecture.threads.rseq_signature
     if not any(signature in elf.read_up_to(start, end - start) for start, end in elf.code_ranges):

@@ -26,7 +26,7 @@ class StackDepths:
             section = CallFrameInfo(
                 io.BytesIO(data), len(data), 0, DWARFStructs(True, 32, elf.pointer_size), for_eh_frame=True
             )
-            (table,) = (it.get_decoded().table for it in section.get_entries() if isinstance(it, FDE))
+            (table,) = (entry.get_decoded().table for entry in section.get_entries() if isinstance(entry, FDE))
             for row in table:
                 rule = row["cfa"]
                 depth = rule.offset if rule.expr is None and rule.reg == elf.architecture.columns.stack else -1

@@ -1,27 +1,49 @@
-"""Python's view of c_src/include/markpatch/abi.h. A test holds the two together."""
+"""The records of a marker table, as the readers and writers of tables use them.
 
+Everything here comes from c_src/include/markpatch/abi.h, through the generated `markpatch.layouts.abi`.
+"""
+
+import ctypes
 import struct
 
-FORMAT = 1
-SECTION = "markpatch1"
-NOTE_OWNER = b"markpatch"
-NOTE_MODULE, NOTE_RUNTIME = 1, 2
-NOTE_REACH = 8 << 20
-USE, NOP, SKIP, SLOT, SEMAPHORE = 1, 2, 3, 4, 5
-HAS_INLINE, HAS_USDT, WAS_USDT, NO_PRINT, CAREFUL_PRINT = 1, 2, 4, 8, 16
-WISH_AS_SITES, WISH_OFF, WISH_ON = 0, 1, 2
+from markpatch.layouts import abi
 
-MODULE = struct.Struct("<I3i")  # format, records, records_end, phase
-RECORD = struct.Struct("<4BI4i")  # kind, flags, width, reserved, line, marker, code, target, detail
+FORMAT = abi.MARKPATCH_FORMAT
+SECTION = f"markpatch{FORMAT}"
+NOTE_OWNER = abi.MARKPATCH_NOTE_OWNER
+NOTE_MODULE, NOTE_RUNTIME = abi.MARKPATCH_NOTE_MODULE, abi.MARKPATCH_NOTE_RUNTIME
+NOTE_REACH = abi.MARKPATCH_NOTE_REACH
+
+# The kinds of record.
+USE, NOP, SKIP = abi.MARKPATCH_USE, abi.MARKPATCH_NOP, abi.MARKPATCH_SKIP
+SLOT, SEMAPHORE = abi.MARKPATCH_SLOT, abi.MARKPATCH_SEMAPHORE
+
+# The flags of a record.
+HAS_INLINE, HAS_USDT, WAS_USDT = abi.MARKPATCH_HAS_INLINE, abi.MARKPATCH_HAS_USDT, abi.MARKPATCH_WAS_USDT
+NO_PRINT, CAREFUL_PRINT = abi.MARKPATCH_NO_PRINT, abi.MARKPATCH_CAREFUL_PRINT
+
+# The values of a marker's `wish` field, which holds the state that the user has asked for.
+WISH_AS_SITES, WISH_OFF, WISH_ON = abi.MARKPATCH_WISH_AS_SITES, abi.MARKPATCH_WISH_OFF, abi.MARKPATCH_WISH_ON
+
+
+def _as_struct(structure: type[ctypes.Structure]) -> struct.Struct:
+    """Return the `struct` layout of a structure of integers, which unpacks a large table faster than ctypes."""
+    layout = struct.Struct("<" + "".join(field[1]._type_ for field in structure._fields_))  # type: ignore[union-attr]
+    assert layout.size == ctypes.sizeof(structure)  # It has no padding.
+    return layout
+
+
+MODULE = _as_struct(abi.MarkpatchModuleStruct)
+RECORD = _as_struct(abi.MarkpatchRecordStruct)
 
 
 def marker_field(name: str, pointer_size: int) -> int:
-    """The offset of a field of struct markpatch_marker."""
-    pointers = {"call": 0, "idle": pointer_size, "hook": 2 * pointer_size, "hook_data": 3 * pointer_size}
-    others = {"name": 0, "wish": 4, "run_inline": 5, "traces": 6, "attached": 7}
-    return pointers[name] if name in pointers else 4 * pointer_size + others[name]
+    """Return the offset of a field of struct markpatch_marker."""
+    offset: int = getattr(abi.MARKPATCH_MARKER_STRUCTS[pointer_size], name).offset
+    return offset
 
 
 def slots_field(name: str, pointer_size: int) -> int:
-    """The offset of a field of struct markpatch_slots."""
-    return ("jump_over", "jump_call", "jump_inline", "jump_off").index(name) * pointer_size
+    """Return the offset of a field of struct markpatch_slots."""
+    offset: int = getattr(abi.MARKPATCH_SLOTS_STRUCTS[pointer_size], name).offset
+    return offset

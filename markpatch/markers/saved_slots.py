@@ -110,8 +110,8 @@ def _start_of(image: Image, slot: Symbol, origin: int, current: Pointer | None) 
 def _function_named(image: Image, name: str, slot: Symbol) -> Pointer | None:
     """Return the function that a name refers to in the slot's source file."""
     symbols, source = image.symbols.named(name), image.symbols.source_file_index(slot)
-    own = [it for it in symbols if it.is_local and image.symbols.source_file_index(it) == source]
-    shared = [it for it in symbols if not it.is_local or it.is_hidden or len(symbols) == 1]
+    own = [symbol for symbol in symbols if symbol.is_local and image.symbols.source_file_index(symbol) == source]
+    shared = [symbol for symbol in symbols if not symbol.is_local or symbol.is_hidden or len(symbols) == 1]
     symbol = next(iter(own or shared), None)
     if symbol is None:
         return None

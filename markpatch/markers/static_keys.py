@@ -26,10 +26,10 @@ def read_static_keys(image: Image) -> list[Marker]:
     for index, section in enumerate(image.sections):
         if section.name != _SECTION:
             continue
-        links = image.links(index)  # of each entry's site, target and key
-        if len(links) * (8 + image.pointer_size) != 3 * section.size:
+        relocations = image.relocations_of(index)  # of each entry's site, target and key
+        if len(relocations) * (8 + image.pointer_size) != 3 * section.size:
             raise image.corrupt(f"the entries of its {_SECTION} do not have three relocations each")
-        for site, target, key in zip(links[::3], links[1::3], links[2::3], strict=True):
+        for site, target, key in zip(relocations[::3], relocations[1::3], relocations[2::3], strict=True):
             addresses = (image.code_address(image.target_of(relocation)) for relocation in (site, target))
             found[names.of(key)].append(_site(image, *addresses))
     return [
@@ -69,7 +69,9 @@ class _KeyNames:
 
     @functools.cached_property
     def _variables(self) -> list[Symbol]:
-        symbols = (it for it in self._elf.symbols.starting_with(b"") if it.type == STT_OBJECT and it.is_defined)
+        symbols = (
+            symbol for symbol in self._elf.symbols.starting_with(b"") if symbol.type == STT_OBJECT and symbol.is_defined
+        )
         return sorted(symbols, key=lambda symbol: symbol.value)
 
     def of(self, key: ObjectRelocation) -> str:

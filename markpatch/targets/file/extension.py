@@ -16,17 +16,17 @@ from markpatch.elf.unwind import UnwindEntry
 from markpatch.errors import RefusedError
 from markpatch.markers import records
 from markpatch.model import Edit
-from markpatch.targets.file.header_table import Vacancy, make_vacancy
+from markpatch.targets.file.header_table import HeaderSpace, make_header_space
 from markpatch.targets.file.layout import (
     FRAMES_SECTION,
     INDEX_SECTION,
     OWN_FRAMES_SECTION,
     OWN_TABLE_SECTION,
     TABLE_SECTION,
+    AddedData,
+    AddedSection,
     DynamicTable,
     FileLayout,
-    Growth,
-    Piece,
     around,
     check_nothing_appended,
     loaded_end,
@@ -73,10 +73,10 @@ class Extension:
         self._top = max(own_loads(elf), key=lambda load: load.end)
         protected = (segment.end for segment in elf.segments if segment.type == headers.PT_GNU_RELRO)
         # lld leaves an empty .data and .bss past the last segment.
-        empty = (it.address for it in elf.sections if it.flags & headers.SHF_WRITE and not it.size)
+        empty = (section.address for section in elf.sections if section.flags & headers.SHF_WRITE and not section.size)
         self.data_address = round_up(max([self._top.end, *protected, *empty]), 16)
         if earlier := elf.added_header:
-            self._header_space = Vacancy([segment for segment in elf.segments if segment != earlier.segment])
+            self._header_space = HeaderSpace([segment for segment in elf.segments if segment != earlier.segment])
             self._base, self._start = earlier.segment.address, round_up(self._end_of_kept(earlier.segment), 16)
             if self._top.end > self._base:
                 raise RefusedError(
@@ -85,7 +85,7 @@ class Extension:
                 )
         else:
             self._base = round_up(self.data_address + data_size + DATA_SLACK, elf.architecture.largest_page)
-            self._header_space = make_vacancy(elf, self._base + added.HEADER.size)
+            self._header_space = make_header_space(elf, self._base + added.HEADER.size)
             self._start = round_up(self._base + added.HEADER.size + len(self._header_space.evicted), 16)
         self.notices = list(self._header_space.notices)
         self._notes = [
@@ -206,7 +206,7 @@ class Extension:
         self._repeat_in_copies(others)
         layout = FileLayout(self._elf, self._header_space, [*others, *self._follow_moved_tables(others)])
         if self._data:
-            layout.add_data(Growth(self._top, self.data_address, bytes(self._data)), self._dynamic_tables)
+            layout.add_data(AddedData(self._top, self.data_address, bytes(self._data)), self._dynamic_tables)
         layout.add_segment(self._base, *self._contents(layout.earlier_contents()))
         for table in self._dynamic_tables:
             layout.replace_table(table)
@@ -252,7 +252,7 @@ class Extension:
             if start not in ends or any(self._code[start - self._start : end - self._start])
         ]
 
-    def _contents(self, earlier: bytes) -> tuple[bytes, list[Piece]]:
+    def _contents(self, earlier: bytes) -> tuple[bytes, list[AddedSection]]:
         """Return the bytes of the whole added segment, and the sections that are new in it."""
         elf, base = self._elf, self._base
         start = earlier or bytes(added.HEADER.size) + self._header_space.evicted
@@ -262,9 +262,9 @@ class Extension:
             body.extend(bytes(-len(body) % align))
             return len(body)
 
-        pieces = [] if earlier else [Piece(".markpatch.header", 0, base, added.HEADER.size)]
+        pieces = [] if earlier else [AddedSection(".markpatch.header", 0, base, added.HEADER.size)]
         code = self._code_ranges()
-        pieces += [Piece(".markpatch.text", headers.SHF_EXECINSTR, start, end - start) for start, end in code]
+        pieces += [AddedSection(".markpatch.text", headers.SHF_EXECINSTR, start, end - start) for start, end in code]
         ranges = elf.added_ranges + code
         ranges_at = aligned(8)
         body += b"".join(added.RANGE.pack(start - base, end - base) for start, end in ranges)
@@ -278,17 +278,17 @@ class Extension:
             aligned(4)
         index = self._index_rows(base + len(body))
         body += index.entries if index else b""
-        inherited = InheritedFrames(elf, base + len(body), [it for it in self._frames if it.is_for_debuggers])
+        inherited = InheritedFrames(elf, base + len(body), [frame for frame in self._frames if frame.is_for_debuggers])
         body += inherited.contents
-        pieces.append(Piece(".markpatch.rodata", 0, base + ranges_at, aligned(4) - ranges_at))
+        pieces.append(AddedSection(".markpatch.rodata", 0, base + ranges_at, aligned(4) - ranges_at))
         if index:
             at, table = base + len(body), index.after_own(base + len(body))
-            pieces.append(Piece(INDEX_SECTION, 0, at, len(table)))
+            pieces.append(AddedSection(INDEX_SECTION, 0, at, len(table)))
             body += table
             self._frame_edits = move_index_bounds(elf, index.own_table, range(at, at + len(table)))
         if self._frames or self._rewrites_frames:
             for section, data in self._unwind_tables(base + aligned(8), inherited):
-                pieces.append(Piece(section, 0, base + len(body), len(data)))
+                pieces.append(AddedSection(section, 0, base + len(body), len(data)))
                 body += data
         self._check_reach(base + len(body))
         body[: added.HEADER.size] = added.HEADER.pack(added.MAGIC, added.FORMAT, last_note, ranges_at, len(ranges))

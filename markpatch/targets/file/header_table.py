@@ -14,13 +14,13 @@ from markpatch.elf.headers import PT_GNU_PROPERTY, PT_INTERP, PT_NOTE, PT_NULL, 
 from markpatch.elf.image import NT_GNU_PROPERTY, Note
 from markpatch.errors import RefusedError
 from markpatch.targets.file.movable_sections import (
-    Front,
-    Occupant,
-    Role,
+    MovableRun,
+    MovableSection,
+    SectionRole,
+    find_movable_sections,
     has_build_id,
     moved_bytes,
     notes_in,
-    read_front,
 )
 
 _ALIGNMENT = 8  # A section that moves keeps its address modulo this.
@@ -29,11 +29,11 @@ _ALIGNMENT = 8  # A section that moves keeps its address modulo this.
 class Move(NamedTuple):
     """The new address of a movable section."""
 
-    occupant: Occupant
+    movable: MovableSection
     address: int
 
 
-class Vacancy(NamedTuple):
+class HeaderSpace(NamedTuple):
     """A way to fit one more program header into a file, and what has to move for it."""
 
     segments: list[Segment]  # the other entries. Those in the added segment have no offset yet
@@ -45,10 +45,10 @@ class Vacancy(NamedTuple):
 
     def moved(self, address: int) -> int:
         """Return the new address of a section, which is the old one unless it has moved."""
-        return next((move.address for move in self.moves if move.occupant.address == address), address)
+        return next((move.address for move in self.moves if move.movable.address == address), address)
 
 
-def make_vacancy(elf: ElfFile, spill_address: int) -> Vacancy:
+def make_header_space(elf: ElfFile, spill_address: int) -> HeaderSpace:
     """Find the least harmful way to add a program header, or raise RefusedError.
 
     Sections that must leave the first page go to `spill_address`, in the added segment.
@@ -56,74 +56,78 @@ def make_vacancy(elf: ElfFile, spill_address: int) -> Vacancy:
     segments = list(elf.segments)
     if unused := [segment for segment in segments if segment.type == PT_NULL]:
         segments.remove(unused[0])
-        return Vacancy(segments)
+        return HeaderSpace(segments)
     notes = [segment for segment in segments if segment.type == PT_NOTE]
     plain_notes = [segment for segment in notes if not has_build_id(_notes_of(elf, segment))]
-    vacancy = (
-        _by_growing(elf, Role.LOADER_DATA, spill_address)
-        or _by_growing(elf, Role.NOTE, spill_address)
+    space = (
+        _by_growing(elf, SectionRole.LOADER_DATA, spill_address)
+        or _by_growing(elf, SectionRole.NOTE, spill_address)
         or _by_dropping_note(elf, plain_notes)
-        or _by_growing(elf, Role.BUILD_ID, spill_address)
+        or _by_growing(elf, SectionRole.BUILD_ID, spill_address)
         or _by_dropping_note(elf, notes)
     )
-    if vacancy is None:
+    if space is None:
         raise RefusedError(
             f"{elf.path}: has no room for a program header for added code; link it with -Wl,--build-id to give it some"
         )
-    return vacancy._replace(notices=_notices(elf, vacancy, spill_address))
+    return space._replace(notices=_notices(elf, space, spill_address))
 
 
 def _notes_of(elf: ElfFile, segment: Segment) -> list[Note]:
     return [note for note in notes_in(elf, segment.address, segment.file_size) if note.owner]
 
 
-def _by_dropping_note(elf: ElfFile, candidates: list[Segment]) -> Vacancy | None:
+def _by_dropping_note(elf: ElfFile, candidates: list[Segment]) -> HeaderSpace | None:
     """Make space by giving up the last of some PT_NOTE entries, if there are any."""
     if not candidates:
         return None
     segments = list(elf.segments)
     segments.remove(candidates[-1])
-    return Vacancy(segments, unlisted=_notes_of(elf, candidates[-1]))
+    return HeaderSpace(segments, unlisted=_notes_of(elf, candidates[-1]))
 
 
-def _by_growing(elf: ElfFile, last_to_leave: Role, spill_address: int) -> Vacancy | None:
+def _by_growing(elf: ElfFile, last_to_leave: SectionRole, spill_address: int) -> HeaderSpace | None:
     """Make space by growing the table over as few sections as possible, or return None if that cannot be done.
 
     Sections with a role up to `last_to_leave` go to the added segment. The others shift up together.
     """
     header = elf.header
-    load = next((it for it in elf.loads if it.offset <= header.phoff < it.offset + it.file_size), None)
+    load = next(
+        (segment for segment in elf.loads if segment.offset <= header.phoff < segment.offset + segment.file_size), None
+    )
     if load is None or header.phnum >= headers.MOST_SEGMENTS:
         return None
     old_end = load.address + header.phoff - load.offset + header.phnum * header.phentsize
-    front, new_end = read_front(elf, old_end, load.address + load.file_size), old_end + header.phentsize
-    for count in range(len(front.occupants) + 1):
-        displaced, limit = front.occupants[:count], _limit(front, count)
-        if displaced and any(it.type == PT_NOTE and it.address < limit < it.end for it in elf.segments):
+    run, new_end = find_movable_sections(elf, old_end, load.address + load.file_size), old_end + header.phentsize
+    for count in range(len(run.movables) + 1):
+        displaced, limit = run.movables[:count], _limit(run, count)
+        if displaced and any(
+            segment.type == PT_NOTE and segment.address < limit < segment.end for segment in elf.segments
+        ):
             continue  # the notes of one entry must stay together
-        staying = [occupant for occupant in displaced if occupant.role > last_to_leave]
+        staying = [movable for movable in displaced if movable.role > last_to_leave]
         distance = -(-(new_end - staying[0].address) // _ALIGNMENT) * _ALIGNMENT if staying else 0
         if (staying[-1].end + distance if staying else new_end) <= limit:
-            moves = [Move(occupant, occupant.address + distance) for occupant in staying]
-            leaving = _placed([occupant for occupant in displaced if occupant not in staying], spill_address)
+            moves = [Move(movable, movable.address + distance) for movable in staying]
+            leaving = _placed([movable for movable in displaced if movable not in staying], spill_address)
             shifted = _laid_out(elf, moves, new_end).ljust(displaced[-1].end - new_end if displaced else 0, b"\0")
             segments, unlisted = _segments_after(elf, moves, leaving)
-            return Vacancy(segments, moves + leaving, shifted, _laid_out(elf, leaving, spill_address), unlisted)
+            return HeaderSpace(segments, moves + leaving, shifted, _laid_out(elf, leaving, spill_address), unlisted)
     return None
 
 
-def _limit(front: Front, count: int) -> int:
+def _limit(run: MovableRun, count: int) -> int:
     """Return the first address that stays in use if `count` sections are displaced."""
-    return front.occupants[count].address if count < len(front.occupants) else front.limit
+    return run.movables[count].address if count < len(run.movables) else run.limit
 
 
-def _placed(occupants: list[Occupant], address: int) -> list[Move]:
+def _placed(movables: list[MovableSection], address: int) -> list[Move]:
     """Place sections one after another from an address on."""
     moves = []
-    for occupant in occupants:
-        address += (occupant.address - address) % _ALIGNMENT
-        moves.append(Move(occupant, address))
-        address += occupant.size
+    for movable in movables:
+        address += (movable.address - address) % _ALIGNMENT
+        moves.append(Move(movable, address))
+        address += movable.size
     return moves
 
 
@@ -131,7 +135,7 @@ def _laid_out(elf: ElfFile, moves: list[Move], start: int) -> bytes:
     """Return the bytes of moved sections, as they lie from `start` on."""
     data = b""
     for move in moves:
-        data = data.ljust(move.address - start, b"\0") + moved_bytes(elf, move.occupant, move.address)
+        data = data.ljust(move.address - start, b"\0") + moved_bytes(elf, move.movable, move.address)
     return data
 
 
@@ -142,31 +146,31 @@ def _segments_after(elf: ElfFile, staying: list[Move], leaving: list[Move]) -> t
     """
     segments, unlisted = [], []
     for segment in elf.segments:
-        stays = [move for move in staying if segment.address <= move.occupant.address < segment.end]
-        leaves = [move for move in leaving if segment.address <= move.occupant.address < segment.end]
+        stays = [move for move in staying if segment.address <= move.movable.address < segment.end]
+        leaves = [move for move in leaving if segment.address <= move.movable.address < segment.end]
         if segment.type == headers.PT_PHDR:
             size = segment.size + elf.header.phentsize
             segment = segment._replace(file_size=size, size=size)
         elif segment.type in (PT_INTERP, PT_NOTE, PT_GNU_PROPERTY) and (own := stays or leaves):
-            start, size = own[0].address, own[-1].address + own[-1].occupant.size - own[0].address
+            start, size = own[0].address, own[-1].address + own[-1].movable.size - own[0].address
             offset = segment.offset + start - segment.address if stays else 0
             segment = segment._replace(offset=offset, address=start, physical=start, file_size=size, size=size)
             if stays and leaves:
                 segment = segment._replace(align=4)
                 for move in leaves:
-                    unlisted += notes_in(elf, move.occupant.address, move.occupant.size)
+                    unlisted += notes_in(elf, move.movable.address, move.movable.size)
         segments.append(segment)
     return segments, [note for note in unlisted if note.owner]
 
 
-def _notices(elf: ElfFile, vacancy: Vacancy, spill_address: int) -> list[str]:
+def _notices(elf: ElfFile, space: HeaderSpace, spill_address: int) -> list[str]:
     """Return notices about what the file loses by the moves."""
     notices, pads = [], elf.architecture.landing_pads
-    has_left = any(move.occupant.role is Role.BUILD_ID and move.address >= spill_address for move in vacancy.moves)
-    if has_left or has_build_id(vacancy.unlisted):
+    has_left = any(move.movable.role is SectionRole.BUILD_ID and move.address >= spill_address for move in space.moves)
+    if has_left or has_build_id(space.unlisted):
         notices.append(
             f"{elf.path}: its first page has no room left for its build ID, so a core dump will not show that"
         )
-    if pads and elf.needs_landing_pads and any(note.type == NT_GNU_PROPERTY for note in vacancy.unlisted):
+    if pads and elf.needs_landing_pads and any(note.type == NT_GNU_PROPERTY for note in space.unlisted):
         notices.append(f"{elf.path}: a loader that reads the {pads.name} marking from PT_NOTE alone may not turn it on")
     return notices

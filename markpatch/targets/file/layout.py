@@ -13,7 +13,7 @@ from markpatch.elf.headers import Section, Segment
 from markpatch.elf.symbols import ENTRY
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
-from markpatch.targets.file.header_table import Vacancy
+from markpatch.targets.file.header_table import HeaderSpace
 from markpatch.targets.file.symbols import AddedSymbol, SymbolSections, table_for_stripped, with_symbols
 
 DATA_SECTION = ".markpatch.data"
@@ -35,7 +35,7 @@ DYNAMIC_TABLES = {
 }
 
 
-class Piece(NamedTuple):
+class AddedSection(NamedTuple):
     """A section header to create over some added bytes. GNU strip drops the bytes that no section covers."""
 
     name: str
@@ -54,7 +54,7 @@ class DynamicTable(NamedTuple):
     kept: int  # how many of its first bytes are those of the earlier one
 
 
-class Growth(NamedTuple):
+class AddedData(NamedTuple):
     """Data that goes after the .bss of a writable segment."""
 
     segment: Segment
@@ -95,7 +95,7 @@ def check_nothing_appended(elf: ElfFile) -> None:
     header = elf.header
     ends = [header.phoff + header.phnum * header.phentsize, header.shoff + len(elf.sections) * header.shentsize]
     ends += [segment.offset + segment.file_size for segment in elf.segments]
-    ends += [it.offset + it.size for it in elf.sections if it.type not in (0, headers.SHT_NOBITS)]
+    ends += [section.offset + section.size for section in elf.sections if section.type not in (0, headers.SHT_NOBITS)]
     appended = elf.data[max(ends) :]
     if appended.strip(b"\0"):
         raise RefusedError(
@@ -107,10 +107,10 @@ def check_nothing_appended(elf: ElfFile) -> None:
 class FileLayout:
     """Rebuilds a file from `loaded_end` on, together with its program and section headers."""
 
-    def __init__(self, elf: ElfFile, vacancy: Vacancy, others: Iterable[Edit]) -> None:
+    def __init__(self, elf: ElfFile, space: HeaderSpace, others: Iterable[Edit]) -> None:
         self._elf = elf
-        self._vacancy = vacancy
-        self._segments = list(vacancy.segments)
+        self._header_space = space
+        self._segments = list(space.segments)
         self._sections = list(elf.sections)
         self._loaded_end = loaded_end(elf)
         if elf.header.phoff + elf.header.phnum * elf.header.phentsize > self._loaded_end:
@@ -143,7 +143,7 @@ class FileLayout:
         self._new += data
         return self._loaded_end + len(self._new) - len(data)
 
-    def _add_section(self, piece: Piece, segment: Segment) -> None:
+    def _add_section(self, piece: AddedSection, segment: Segment) -> None:
         """Add a section header for part of a segment. A new copy of an unwind table takes the name of the old one."""
         offset = segment.offset + piece.address - segment.address
         flags, align = headers.SHF_ALLOC | piece.flags, 4 if piece.address % 4 == 0 else 1
@@ -159,7 +159,7 @@ class FileLayout:
             self._sections[index] = old._replace(name=RETIRED_PREFIX + old.name, type=headers.SHT_PROGBITS)
         self._sections.append(new)
 
-    def add_data(self, growth: Growth, tables: Iterable[DynamicTable]) -> None:
+    def add_data(self, growth: AddedData, tables: Iterable[DynamicTable]) -> None:
         """Extend a writable segment with added data. Its .bss then has to be stored in the file."""
         old = growth.segment
         added = bytes(growth.address - old.address - old.file_size) + growth.data
@@ -177,9 +177,9 @@ class FileLayout:
                 kind = headers.SHT_PROGBITS if is_bss else section.type
                 self._sections[index] = section._replace(type=kind, offset=offset + section.address - old.address)
         for start, end in around(growth.address, growth.address + len(growth.data), tables):
-            self._add_section(Piece(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
+            self._add_section(AddedSection(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
-    def add_segment(self, address: int, contents: bytes, pieces: list[Piece]) -> None:
+    def add_segment(self, address: int, contents: bytes, pieces: list[AddedSection]) -> None:
         """Add the executable segment, with a section header for each piece."""
         page, size = self._elf.architecture.largest_page, len(contents)
         offset = self._append(contents, page, address)
@@ -203,7 +203,11 @@ class FileLayout:
                 self._segments[index] = segment._replace(offset=offset + segment.address - address)
 
     def _load_at(self, address: int) -> Segment:
-        return next(it for it in self._segments if it.type == headers.PT_LOAD and it.address <= address < it.end)
+        return next(
+            segment
+            for segment in self._segments
+            if segment.type == headers.PT_LOAD and segment.address <= address < segment.end
+        )
 
     def replace_table(self, table: DynamicTable) -> None:
         """Point the headers at a table in the added bytes."""
@@ -265,7 +269,7 @@ class FileLayout:
         self._replaced |= {index: table.entries, sections[index].link: table.names}
 
     def _index_of(self, kind: int, sections: Sequence[Section] | None = None) -> int | None:
-        return next((index for index, it in enumerate(sections or self._sections) if it.type == kind), None)
+        return next((index for index, section in enumerate(sections or self._sections) if section.type == kind), None)
 
     def _symbols(self, index: int) -> SymbolSections:
         section = self._elf.sections[index]
@@ -306,7 +310,7 @@ class FileLayout:
         sections, header = self._sections, self._elf.header
         free = header.phoff + len(self._segments) * header.phentsize  # the offset after what is in place so far
         for index, section in list(enumerate(sections)):
-            address = self._vacancy.moved(section.address)
+            address = self._header_space.moved(section.address)
             if not section.flags & headers.SHF_ALLOC or not section.size or address == section.address:
                 continue
             load = self._load_at(address)
@@ -329,7 +333,9 @@ class FileLayout:
         sections, old = self._sections, self._sections[index]
         name = RETIRED_PREFIX + old.name.removeprefix(RETIRED_PREFIX)
         sections[index] = old._replace(name=name, type=headers.SHT_PROGBITS, link=0, info=0, entry_size=0)
-        sections[:] = [it._replace(link=successor) if it.type and it.link == index else it for it in sections]
+        sections[:] = [
+            other._replace(link=successor) if other.type and other.link == index else other for other in sections
+        ]
 
     def _unlink_symbol_table(self) -> None:
         """Clear the links from loaded relocation sections to .symtab.
@@ -379,7 +385,7 @@ class FileLayout:
             *self._write_section_headers()._replace(phnum=len(self._segments))
         )
         table = b"".join(headers.pack_segment(segment, elf.pointer_size) for segment in self._segments)
-        table += self._vacancy.shifted
+        table += self._header_space.shifted
         rest = bytes(self._new).ljust(len(self._old), b"\0")
         parts = (
             ("ELF header", 0, header),

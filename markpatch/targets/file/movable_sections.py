@@ -30,7 +30,7 @@ _UNUSED_SYMBOLS = ("__abi_tag", "__markpatch1_", "$", ".L")
 _OFFSET_COUNTS = {records.NOTE_MODULE: 3, records.NOTE_RUNTIME: 1}
 
 
-class Role(enum.IntEnum):
+class SectionRole(enum.IntEnum):
     """The kinds of movable section, in the order in which they give up their place on the first page."""
 
     LOADER_DATA = enum.auto()  # the dynamic linker's name, or one of its tables
@@ -38,12 +38,12 @@ class Role(enum.IntEnum):
     BUILD_ID = enum.auto()
 
 
-class Occupant(NamedTuple):
+class MovableSection(NamedTuple):
     """A section that can move. In a file without section headers it is the interpreter's name, or one note."""
 
     address: int
     size: int
-    role: Role
+    role: SectionRole
 
     @property
     def end(self) -> int:
@@ -51,26 +51,26 @@ class Occupant(NamedTuple):
         return self.address + self.size
 
 
-class Front(NamedTuple):
+class MovableRun(NamedTuple):
     """The run of movable sections that follows the program header table."""
 
-    occupants: list[Occupant]  # in order
+    movables: list[MovableSection]  # in order
     limit: int  # the first address that cannot be used
 
 
-def read_front(elf: ElfFile, start: int, end: int) -> Front:
+def find_movable_sections(elf: ElfFile, start: int, end: int) -> MovableRun:
     """Find the movable sections from `start`, the end of the table, up to `end`, the end of its segment's bytes."""
     if not elf.sections:
         return _from_segments(elf, start)
-    occupants: list[Occupant] = []
+    movables: list[MovableSection] = []
     loaded = [(index, section) for index, section in enumerate(elf.sections) if section.flags & headers.SHF_ALLOC]
     for index, section in sorted(loaded, key=lambda pair: pair[1].address):
         if not section.size or section.address + section.size <= start or section.address >= end:
             continue
         if section.address < start or (role := _role(elf, index, section)) is None:
-            return Front(occupants, section.address)
-        occupants.append(Occupant(section.address, section.size, role))
-    return Front(occupants, end)
+            return MovableRun(movables, section.address)
+        movables.append(MovableSection(section.address, section.size, role))
+    return MovableRun(movables, end)
 
 
 def notes_in(elf: ElfFile, address: int, size: int) -> list[Note]:
@@ -83,16 +83,16 @@ def has_build_id(notes: Sequence[Note]) -> bool:
     return any((note.owner, note.type) == _BUILD_ID for note in notes)
 
 
-def _note_role(notes: list[Note]) -> Role | None:
+def _note_role(notes: list[Note]) -> SectionRole | None:
     if any(note.owner not in _KNOWN_OWNERS for note in notes):
         return None
-    return Role.BUILD_ID if has_build_id(notes) else Role.NOTE
+    return SectionRole.BUILD_ID if has_build_id(notes) else SectionRole.NOTE
 
 
-def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
+def _role(elf: ElfFile, index: int, section: Section) -> SectionRole | None:
     """Return the kind of a section that can move, or None if it cannot."""
     if section.type in TABLE_TAGS:
-        return Role.LOADER_DATA if elf.dynamic.get(TABLE_TAGS[section.type]) == section.address else None
+        return SectionRole.LOADER_DATA if elf.dynamic.get(TABLE_TAGS[section.type]) == section.address else None
     is_note = section.type == headers.SHT_NOTE
     if not is_note and section.name != ".interp":
         return None
@@ -100,36 +100,36 @@ def _role(elf: ElfFile, index: int, section: Section) -> Role | None:
         is_inside = symbol.type != STT_SECTION and 0 <= symbol.value - section.address <= section.size
         if is_inside and not symbol.name.startswith(_UNUSED_SYMBOLS):
             return None  # code may refer to it
-    return _note_role(notes_in(elf, section.address, section.size)) if is_note else Role.LOADER_DATA
+    return _note_role(notes_in(elf, section.address, section.size)) if is_note else SectionRole.LOADER_DATA
 
 
-def _from_segments(elf: ElfFile, start: int) -> Front:
+def _from_segments(elf: ElfFile, start: int) -> MovableRun:
     """Find what can move in a file without section headers, from its program headers.
 
     Nothing is known of the bytes between those, so only padding is taken to be free.
     """
-    found: dict[int, tuple[int, Role | None]] = {}
+    found: dict[int, tuple[int, SectionRole | None]] = {}
     for segment in elf.segments:
         if segment.type == headers.PT_INTERP:
-            found[segment.address] = segment.file_size, Role.LOADER_DATA
+            found[segment.address] = segment.file_size, SectionRole.LOADER_DATA
         elif segment.type == headers.PT_NOTE:
             at = segment.address
             for note in notes_in(elf, segment.address, segment.file_size):
                 end = note.position + len(note.contents) + 3 & ~3
                 found[at], at = (end - at, _note_role([note])), end
-    front = Front([], start)
+    run = MovableRun([], start)
     for address, (size, role) in sorted(found.items()):
-        if role is not None and 0 <= address - front.limit < 8:
-            front = Front([*front.occupants, Occupant(address, size, role)], address + size)
-    return front
+        if role is not None and 0 <= address - run.limit < 8:
+            run = MovableRun([*run.movables, MovableSection(address, size, role)], address + size)
+    return run
 
 
-def moved_bytes(elf: ElfFile, occupant: Occupant, address: int) -> bytes:
+def moved_bytes(elf: ElfFile, movable: MovableSection, address: int) -> bytes:
     """Return the bytes of a movable section, adjusted for another address."""
-    data = bytearray(elf.read(occupant.address, occupant.size))
-    if occupant.role is not Role.LOADER_DATA:
-        for note in notes_in(elf, occupant.address, occupant.size):
-            at = note.position - occupant.address
+    data = bytearray(elf.read(movable.address, movable.size))
+    if movable.role is not SectionRole.LOADER_DATA:
+        for note in notes_in(elf, movable.address, movable.size):
+            at = note.position - movable.address
             data[at : at + len(note.contents)] = moved_contents(elf, note, address + at)
     return bytes(data)
 

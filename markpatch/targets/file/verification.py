@@ -96,7 +96,9 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
         holds_offsets = before.name == ".note.markpatch"
         if (is_debug or is_loaded_note or has_moved) and not holds_offsets:
             successors = (
-                [after] if after.size else [it for it in new.sections if it.name.removesuffix(".moved") in names]
+                [after]
+                if after.size
+                else [section for section in new.sections if section.name.removesuffix(".moved") in names]
             )
             if old.contents(before) not in map(new.contents, successors):
                 yield f"section {before.name} has changed"

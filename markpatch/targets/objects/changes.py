@@ -30,7 +30,9 @@ class ObjectChanges:
     # the new, unrelocated contents of each section that changes
     contents: dict[int, bytearray] = field(default_factory=dict)
     dropped: set[int | None] = field(default_factory=set)  # the relocations to remove, by their file offsets
-    links: dict[int, list[ObjectRelocation]] = field(default_factory=lambda: defaultdict(list))  # the new relocations
+    relocations: dict[int, list[ObjectRelocation]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # the new relocations
     symbols: list[NewSymbol] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # new undefined symbols, whose indexes follow the last
 
@@ -38,7 +40,7 @@ class ObjectChanges:
     def needs_rewriting(self) -> bool:
         """Whether the file must be laid out again, because a section changes its size or a table its entries."""
         grows = any(len(data) != self.elf.sections[index].size for index, data in self.contents.items())
-        return grows or any([self.dropped, any(self.links.values()), self.symbols, self.imports])
+        return grows or any([self.dropped, any(self.relocations.values()), self.symbols, self.imports])
 
     def section(self, index: int) -> bytearray:
         """Return a section's new contents so far, which the caller may change in place."""
@@ -46,17 +48,17 @@ class ObjectChanges:
             self.contents[index] = bytearray(self.elf.contents(self.elf.sections[index]))
         return self.contents[index]
 
-    def append(self, index: int, data: bytes, links: Iterable[ObjectRelocation] = ()) -> None:
+    def append(self, index: int, data: bytes, relocations: Iterable[ObjectRelocation] = ()) -> None:
         """Append bytes to a section. The addresses of their relocations count from the start of `data`."""
         start = self.elf.sections[index].address + len(self.section(index))
         self.section(index).extend(data)
-        self.relocate(index, [relocation._replace(address=start + relocation.address) for relocation in links])
+        self.relocate(index, [relocation._replace(address=start + relocation.address) for relocation in relocations])
 
-    def relocate(self, index: int, links: Iterable[ObjectRelocation]) -> None:
+    def relocate(self, index: int, relocations: Iterable[ObjectRelocation]) -> None:
         """Add relocations for bytes that are already in their section, and store in each field what a linker expects."""
         data, linking = self.section(index), self.elf.architecture.linking
-        for relocation in links:
-            self.links[index].append(relocation)
+        for relocation in relocations:
+            self.relocations[index].append(relocation)
             if relocation.type in linking.kinds:
                 bits, start = (
                     linking.kinds[relocation.type].field,

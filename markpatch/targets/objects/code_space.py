@@ -13,7 +13,7 @@ from markpatch.errors import RefusedError
 from markpatch.patching.relocations import Code
 from markpatch.patching.target import CodeSpace
 from markpatch.targets.objects.changes import NewSymbol, ObjectChanges
-from markpatch.targets.objects.unwind_rows import Unwinding
+from markpatch.targets.objects.unwind_rows import UnwindRows
 
 _CONCATENATED = (".init", ".fini")  # Each file holds one piece of a single function in these.
 
@@ -38,7 +38,7 @@ class ObjectCodeSpace(CodeSpace):
         self._changes, self._index = changes, index
         self._base = changes.elf.sections[index].address
         self._data = changes.section(index)
-        self._unwinding = Unwinding(changes, index)
+        self._unwind_rows = UnwindRows(changes, index)
         self._pending_relocations: list[ObjectRelocation] = []  # the relocations of the code that is being put together
 
     def take(self, code: Code) -> bytes:
@@ -63,15 +63,15 @@ class ObjectCodeSpace(CodeSpace):
         self._data[address - self._base : address - self._base + len(data)] = data
 
     def add_frame(self, frame: FrameRules) -> None:
-        self._unwinding.add(frame)
+        self._unwind_rows.add(frame)
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
-        self._unwinding.add_relay(frame)
+        self._unwind_rows.add_relay(frame)
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         elf = self._changes.elf
         isa, start = elf.architecture.isa_of_pointer(pointer), elf.code_address(pointer)
-        relocated = {relocation.address for relocation in self._changes.links[self._index]}
+        relocated = {relocation.address for relocation in self._changes.relocations[self._index]}
         if set(ENCODERS[isa.name].page_dependent(self.code_at(start, size), start)) - relocated:
             raise CannotEncodeError(f"the section {elf.sections[self._index].name} is too large; patch the linked file")
         if letter := isa.mapping_letter:

@@ -85,21 +85,24 @@ class ObjectEditor:
             keep_padding(changes, index)
         data = changes.section(index)
         if isinstance(step, SetSite) and old_relocations and self._keeps_fields(step, old_relocations):
-            links = old_relocations
+            relocations = old_relocations
             data[start : start + size] = bytes(a ^ b ^ c for a, b, c in zip(old, step.old, step.new, strict=True))
         else:
-            links = self._site_relocations(step) if isinstance(step, SetSite) else list(step.links)
+            relocations = self._site_relocations(step) if isinstance(step, SetSite) else list(step.links)
             data[start : start + size] = step.new
             changes.dropped.update(relocation.entry for relocation in old_relocations)
-            changes.relocate(index, links)
+            changes.relocate(index, relocations)
         self._note_group(index, step.address)
         new = bytes(data[start : start + size])
-        texts = instruction_text(elf, isa, step.address, size), stored_text(elf, isa, new, step.address, start, links)
+        texts = (
+            instruction_text(elf, isa, step.address, size),
+            stored_text(elf, isa, new, step.address, start, relocations),
+        )
         yield Edit(step.subject, start, elf.offset_of(step.address), old, new, *texts)
 
-    def _keeps_fields(self, step: SetSite, links: list[ObjectRelocation]) -> bool:
+    def _keeps_fields(self, step: SetSite, relocations: list[ObjectRelocation]) -> bool:
         """Return whether the old and the new form of a site have the same bytes wherever a linker writes."""
-        start = min(relocation.address for relocation in links) - step.address
+        start = min(relocation.address for relocation in relocations) - step.address
         return step.old[start:] == step.new[start:]
 
     def _site_relocations(self, step: SetSite) -> list[ObjectRelocation]:
@@ -124,6 +127,6 @@ class ObjectEditor:
 
     def _added(self, step: AddedCode) -> Edit:
         elf, index = self.elf, self._section_of(step.origin)
-        offset, links = step.address - elf.sections[index].address, self._changes.links[index]
-        text = stored_text(elf, elf.isa_at(step.origin), step.code, step.address, offset, links)
+        offset, relocations = step.address - elf.sections[index].address, self._changes.relocations[index]
+        text = stored_text(elf, elf.isa_at(step.origin), step.code, step.address, offset, relocations)
         return Edit(step.subject, offset, -1, b"", step.code, "", text)

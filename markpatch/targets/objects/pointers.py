@@ -94,7 +94,10 @@ def _empty_function_at(elf: ObjectFile, address: int) -> Symbol | None:
 
     The symbol is usually weak, so only its name is sure to lead to the copy that the linker keeps.
     """
-    return next((it for it in elf.symbols.named(EMPTY_FUNCTION) if it.value == address and not it.is_local), None)
+    return next(
+        (symbol for symbol in elf.symbols.named(EMPTY_FUNCTION) if symbol.value == address and not symbol.is_local),
+        None,
+    )
 
 
 def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:
@@ -104,7 +107,7 @@ def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:
 
 def _symbol_of_source(elf: ObjectFile, step: SetPointer) -> Symbol | None:
     """Return the symbol that is used by the slot from which the new value is copied."""
-    links = [] if step.like is None else elf.links_in(step.like, step.like + elf.pointer_size)
+    relocations = [] if step.like is None else elf.links_in(step.like, step.like + elf.pointer_size)
     return next(
-        (elf.symbols[relocation.symbol] for relocation in links if elf.target_of(relocation) == step.value), None
+        (elf.symbols[relocation.symbol] for relocation in relocations if elf.target_of(relocation) == step.value), None
     )

@@ -34,7 +34,7 @@ class NewSection(NamedTuple):
 def new_sections(changes: ObjectChanges, elf: ObjectFile) -> list[NewSection]:
     """Return every section of the changed file. `elf` is the file with its data edits already applied."""
     stored = headers.read_sections(elf.path, elf.header, elf.bytes_at)
-    sections = [NewSection(it, elf.contents(it) if it.type else b"") for it in stored]
+    sections = [NewSection(section, elf.contents(section) if section.type else b"") for section in stored]
     for index, contents in changes.contents.items():
         sections[index] = sections[index]._replace(contents=bytes(contents))
     writer = _TableWriter(changes, elf, sections)
@@ -48,10 +48,10 @@ class _TableWriter:
 
     def __init__(self, changes: ObjectChanges, elf: ObjectFile, sections: list[NewSection]) -> None:
         self._changes, self._elf, self._sections = changes, elf, sections
-        self._symbols = next((n for n, it in enumerate(sections) if it.header.type == headers.SHT_SYMTAB), 0)
+        self._symbols = next((n for n, section in enumerate(sections) if section.header.type == headers.SHT_SYMTAB), 0)
         self._first_global = sections[self._symbols].header.info
         self._has_addends = elf.architecture.linking.has_addends
-        if not self._symbols or len(sections) + len(changes.links) >= headers.SHN_LORESERVE:
+        if not self._symbols or len(sections) + len(changes.relocations) >= headers.SHN_LORESERVE:
             raise self._refuse("it has no symbol table" if not self._symbols else "it has too many sections")
 
     def _refuse(self, why: str) -> RefusedError:
@@ -70,13 +70,22 @@ class _TableWriter:
     def write_relocations(self) -> None:
         """Rewrite every relocation table with the new entries, without the dropped ones, and with new symbol indexes."""
         elf, changes = self._elf, self._changes
-        for target in sorted(elf.relocation_sections.keys() | {index for index, new in changes.links.items() if new}):
+        for target in sorted(
+            elf.relocation_sections.keys() | {index for index, new in changes.relocations.items() if new}
+        ):
             sources = elf.relocation_sections.get(target, [])
             tables = {source: list(elf.relocation_table(source)) for source in sources} or {self._add_table(target): []}
             rows = next(iter(tables.values()))
-            for link in changes.links.get(target, ()):
-                offset, addend = link.address - elf.sections[target].address, link.addend if self._has_addends else None
-                bisect.insort(rows, Relocation(offset, link.type, link.symbol, addend, -1), key=lambda row: row.address)
+            for relocation in changes.relocations.get(target, ()):
+                offset, addend = (
+                    relocation.address - elf.sections[target].address,
+                    relocation.addend if self._has_addends else None,
+                )
+                bisect.insort(
+                    rows,
+                    Relocation(offset, relocation.type, relocation.symbol, addend, -1),
+                    key=lambda row: row.address,
+                )
             for source, rows in tables.items():
                 self._write_table(source, [row for row in rows if row.entry not in changes.dropped])
 
@@ -121,8 +130,8 @@ class _TableWriter:
             return self._append(header.link, name.encode() + b"\0")
 
         added = [
-            pack_symbol(pointer_size, name_of(it.name), it.type, it.section, it.offset, it.size)
-            for it in changes.symbols
+            pack_symbol(pointer_size, name_of(symbol.name), symbol.type, symbol.section, symbol.offset, symbol.size)
+            for symbol in changes.symbols
         ]
         imports = [
             pack_symbol(pointer_size, name_of(name), GLOBAL, headers.SHN_UNDEF, 0, 0) for name in changes.imports

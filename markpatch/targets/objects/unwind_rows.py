@@ -49,7 +49,7 @@ def _row_at(rows: list[_TableRow], address: int) -> _TableRow | None:
     return rows[position] if position >= 0 else None
 
 
-class Unwinding:
+class UnwindRows:
     """Adds unwind rows for the trampolines of one section, to those tables that already cover the section."""
 
     def __init__(self, changes: ObjectChanges, code: int) -> None:
@@ -78,7 +78,7 @@ class Unwinding:
     def _add_entry(self, frame: FrameRules) -> None:
         """Append a CIE and an FDE with a frame's own rules to .eh_frame."""
         row = self._fde_rows[0]
-        common, entry = (it.data for it in frame_entries(frame, self._elf.pointer_size))
+        common, entry = (part.data for part in frame_entries(frame, self._elf.pointer_size))
         self._changes.append(row.section, common + entry, [row.relocation_to(len(common) + _CODE_FIELD, frame.start)])
 
     def _named(self, name: str) -> list[int]:
@@ -88,7 +88,7 @@ class Unwinding:
         """Yield the rows of some tables that point into this section of code."""
         elf, kinds = self._elf, self._elf.architecture.linking.kinds
         for table in tables:
-            for relocation in elf.links(table):
+            for relocation in elf.relocations_of(table):
                 start, kind = elf.code_address(elf.target_of(relocation)), kinds.get(relocation.type)
                 if kind and kind.is_distance and kind.field.size == 4 and elf.section_at(start) == self._code:
                     yield _TableRow(start, table, relocation)
@@ -101,7 +101,9 @@ class Unwinding:
     def _index_rows(self) -> list[_TableRow]:
         elf, index = self._elf, self._elf.architecture.unwind_index
         wanted = index.segment_type if index else None, self._code
-        rows = self._rows_of([number for number, it in enumerate(elf.sections) if (it.type, it.link) == wanted])
+        rows = self._rows_of(
+            [number for number, section in enumerate(elf.sections) if (section.type, section.link) == wanted]
+        )
         return sorted(row for row in rows if elf.public_address(row.relocation.address) % _INDEX_ROW == 0)
 
     @functools.cached_property
@@ -122,7 +124,9 @@ class Unwinding:
         field = offset + BASE_FIELD
         base = address + field + int.from_bytes(handlers[field : field + 4], "little", signed=True)
         kinds = self._elf.architecture.linking.kinds
-        return row.relocation_to(field, base)._replace(type=next(type for type, it in kinds.items() if it == _DISTANCE))
+        return row.relocation_to(field, base)._replace(
+            type=next(type for type, kind in kinds.items() if kind == _DISTANCE)
+        )
 
     def _add_inherited_entry(self, code: range, stand_ins: list[StandIn]) -> None:
         """Append an FDE that repeats the patched function's rules.
@@ -135,16 +139,16 @@ class Unwinding:
             return
         description = describe_frame(elf, function)
         entry = inherited_entry(description, elf.architecture.columns.stack, code, stand_ins)
-        links = [row.relocation_to(_CODE_FIELD, code.start)]
+        relocations = [row.relocation_to(_CODE_FIELD, code.start)]
         if function.handlers is not None and (section := elf.section_at(function.handlers)) is not None:
             at, field = self._end_of(section), entry.relative[1].offset
             table = read_call_sites(elf, function).for_copy_of(original, at, elf.pointer_size)
             self._changes.append(section, table, [self._base_relocation(row, table, 0, at)])
-            links += [
-                self._moved(it, field, at) for it in elf.links_in(entry.address + field, entry.address + field + 1)
+            relocations += [
+                self._moved(old, field, at) for old in elf.links_in(entry.address + field, entry.address + field + 1)
             ]
         to_common = (self._end_of(row.section) + 4 - description.common.address).to_bytes(4, "little")
-        self._changes.append(row.section, entry.data[:4] + to_common + entry.data[8:], links)
+        self._changes.append(row.section, entry.data[:4] + to_common + entry.data[8:], relocations)
 
     @functools.cached_property
     def _inherited_rows(self) -> InheritedRows:
@@ -161,26 +165,28 @@ class Unwinding:
             return
         for stand_in, entry in self._inherited_rows.entries(frame):
             row = _row_at(self._index_rows, stand_in.original) or self._index_rows[0]
-            links = [row.relocation_to(0, max(stand_in.address - index.lookup_lag, own_code.address + own_code.size))]
+            relocations = [
+                row.relocation_to(0, max(stand_in.address - index.lookup_lag, own_code.address + own_code.size))
+            ]
             data = index.whole_row(entry.rules if entry else None)
             if entry and data is None and (to_entry := self._add_index_entry(row, entry)):
-                data, links = bytes(_INDEX_ROW), [*links, to_entry]
-            self._changes.append(row.section, data or index.whole_row(None) or b"", links)
+                data, relocations = bytes(_INDEX_ROW), [*relocations, to_entry]
+            self._changes.append(row.section, data or index.whole_row(None) or b"", relocations)
 
     def _add_index_entry(self, row: _TableRow, entry: IndexEntry) -> ObjectRelocation | None:
         """Add an entry after the function's own, if it has one, and return a row's relocation for it."""
         elf, index = self._elf, self._elf.architecture.unwind_index
         if entry.function:
-            row = next(it for it in self._index_rows if it.relocation.address == entry.function.address)
+            row = next(other for other in self._index_rows if other.relocation.address == entry.function.address)
         for relocation in elf.links_in(row.relocation.address + 4, row.relocation.address + _INDEX_ROW):
             if index and (section := elf.section_at(own := elf.target_of(relocation))) is not None:
                 self._changes.append(section, bytes(-self._end_of(section) % 4))
                 at = self._end_of(section)
-                data, links = entry.pack(elf, index, at), []
+                data, relocations = entry.pack(elf, index, at), []
                 if entry.function:
-                    links = [it._replace(address=0, entry=None) for it in elf.links_in(own, own + 4)]
-                    links.append(self._base_relocation(row, data, len(index.entry(entry.rules, at)), at))
-                self._changes.append(section, data, links)
+                    relocations = [old._replace(address=0, entry=None) for old in elf.links_in(own, own + 4)]
+                    relocations.append(self._base_relocation(row, data, len(index.entry(entry.rules, at)), at))
+                self._changes.append(section, data, relocations)
                 return self._moved(relocation, 4, at)
         return None
 

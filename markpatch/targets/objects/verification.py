@@ -90,9 +90,13 @@ def _symbol_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -
     added, end = new.symbols[local_count:first_global], len(new.symbols) - len(changes.imports)
     if new.symbols[:local_count] + new.symbols[first_global:end] != old.symbols:
         yield "a symbol has changed"
-    if [it[:4] for it in added] != [it[:4] for it in changes.symbols] or any(it.kind[0] != "STB_LOCAL" for it in added):
+    if [symbol[:4] for symbol in added] != [symbol[:4] for symbol in changes.symbols] or any(
+        symbol.kind[0] != "STB_LOCAL" for symbol in added
+    ):
         yield "a new symbol is not as it was meant"
-    if [(it.name, it.section) for it in new.symbols[end:]] != [(name, "SHN_UNDEF") for name in changes.imports]:
+    if [(symbol.name, symbol.section) for symbol in new.symbols[end:]] != [
+        (name, "SHN_UNDEF") for name in changes.imports
+    ]:
         yield "a new import is not as it was meant"
 
 
@@ -107,8 +111,8 @@ def _section_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) 
             yield f"section {before.name} has changed"
     meant, found = _relocations_meant(changes, old, new), _relocations(new, set())
     for target in meant.keys() | found.keys():
-        added = meant.get(target, [])[len(meant.get(target, [])) - len(changes.links.get(target, ())) :]
-        kept, written = ([it for it in table.get(target, []) if it not in added] for table in (meant, found))
+        added = meant.get(target, [])[len(meant.get(target, [])) - len(changes.relocations.get(target, ())) :]
+        kept, written = ([row for row in table.get(target, []) if row not in added] for table in (meant, found))
         if kept != written or Counter(meant.get(target, [])) != Counter(found.get(target, [])):
             yield f"a relocation of section {new.sections[target].name} has changed"
 
@@ -152,8 +156,8 @@ def _relocations_meant(
     """Return the relocations that the new file should have: those that stay, and then the new ones."""
     old.symbols += new.symbols[len(new.symbols) - len(changes.imports) :]  # a pointer may name one of these already
     meant, elf = _relocations(old, changes.dropped), changes.elf
-    for target, links in changes.links.items():
-        for relocation in links:
+    for target, relocations in changes.relocations.items():
+        for relocation in relocations:
             addend = relocation.addend if elf.architecture.linking.has_addends else None
             offset = relocation.address - elf.sections[target].address
             meant.setdefault(target, []).append(
