@@ -102,7 +102,7 @@ class _DataflowSolver:
         self._run_to_fixed_point()
 
     def _unreached_code(self) -> Iterator[int]:
-        """Yield the code that no known path reaches: exception handlers, and cases of a table that was not understood."""
+        """Yield the code that no known path reaches: exception handlers, and cases of an unknown table."""
         function, program = self._graph.function, self._program
         if not program.can_sweep(function.isa):
             return
@@ -300,9 +300,8 @@ class _DataflowSolver:
         is_open = not targets or any(isinstance(candidate.value, JumpTable) for candidate in effects.target)
         if is_open and not node.frame and not contents(effects.target):
             self._at_open_jumps[node] = dict(state)
-        effects.leaves_frame = state.get(SP) == _ENTRY_STACK and not any(
-            candidate.kind in _COMPUTED for candidate in effects.target
-        )
+        is_computed = any(candidate.kind in _COMPUTED for candidate in effects.target)
+        effects.leaves_frame = state.get(SP) == _ENTRY_STACK and not is_computed
         if not targets:
             self._graph.unresolved.add(node)
             return self._call(node, instruction, effects, dict(state), None)
@@ -331,22 +330,13 @@ class _DataflowSolver:
         if isinstance(value, JumpTable):
             self._graph.tables.add(value)
             return table_targets(self._program, function, value, max(bounds) + 1 if bounds else None)
-        if (
-            candidate.kind is Kind.INDEXED
-            and isinstance(value, int)
-            and ISAS[instruction.isa].has_branch_rows
-            and bounds
-        ):
-            return [
-                address for address in range(value, value + 4 * min(max(bounds), 4096) + 4, 4) if address in function
-            ]
-        if (
-            candidate.kind is Kind.NUMBER
-            and isinstance(value, int)
-            and self._program.elf.code_address(value) in function
-        ):
-            return [self._program.elf.code_address(value)]
-        return ()
+        if not isinstance(value, int):
+            return ()
+        if candidate.kind is Kind.INDEXED and ISAS[instruction.isa].has_branch_rows and bounds:
+            rows = range(value, value + 4 * min(max(bounds), 4096) + 4, 4)
+            return [address for address in rows if address in function]
+        address = self._program.elf.code_address(value)
+        return [address] if candidate.kind is Kind.NUMBER and address in function else ()
 
     def _call(
         self, node: Node, instruction: Instruction, effects: Effects, state: Values, resume: int | None

@@ -175,11 +175,9 @@ class Evaluator:
             low = candidate.value & (1 << bits) - 1
             return candidate._replace(value=(low - (low >> bits - 1 << bits) * signed) & self._mask)
         if isinstance(table := candidate.value, JumpTable):
-            return (
-                candidate._replace(value=table._replace(signed=signed))
-                if table.size * 8 == bits and signed
-                else candidate
-            )
+            if table.size * 8 == bits and signed:
+                return candidate._replace(value=table._replace(signed=True))
+            return candidate
         return PossibleValue(Kind.UNKNOWN, None, candidate.depends)
 
     def _combine(self, name: str, left: PossibleValue, right: PossibleValue) -> PossibleValue:
@@ -226,19 +224,19 @@ class Evaluator:
             self._effects.loads += [
                 Access(slot, UNKNOWN, self._always_after(address, slot), is_certain) for _, slot in slots
             ]
-            yield (
-                PossibleValue(Kind.CONTENT, Read(slots[0][1], self._at), reads)
-                if load.size == pointer_size
-                else PossibleValue(Kind.UNKNOWN, None, reads)
-            )
+            if load.size == pointer_size:
+                yield PossibleValue(Kind.CONTENT, Read(slots[0][1], self._at), reads)
+            else:
+                yield PossibleValue(Kind.UNKNOWN, None, reads)
         elif not isinstance(where, int):
             yield UNKNOWN_VALUE
         elif place.kind is Kind.STACK:
             self._effects.stack_reads.append(where)
-            words = [self._state.get(at, UNKNOWN) for at in range(where, where + load.size, pointer_size)]
-            yield from (
-                words[0] if load.size == pointer_size else unknown(dependencies(a for value in words for a in value))
-            )
+            if load.size == pointer_size:
+                yield from self._state.get(where, UNKNOWN)
+            else:
+                words = [self._state.get(at, UNKNOWN) for at in range(where, where + load.size, pointer_size)]
+                yield from unknown(dependencies(candidate for word in words for candidate in word))
         elif place.kind is Kind.INDEXED:
             is_table = load.size <= pointer_size and analysis.is_read_only(where)
             yield PossibleValue(Kind.ENTRY, JumpTable(where, load.size, load.signed)) if is_table else UNKNOWN_VALUE
@@ -303,9 +301,8 @@ class Evaluator:
                     if kept := {candidate for candidate in value if analysis.concerns_slot(candidate)}:
                         analysis.variables[at] |= kept
             else:
-                effects.escapes += [
-                    slot for candidate in value if (slot := analysis.slot_of(candidate)) and slot.role == "jump_over"
-                ]
+                stored_slots = filter(None, map(analysis.slot_of, value))
+                effects.escapes += [slot for slot in stored_slots if slot.role == "jump_over"]
 
 
 def _common_reads(ways: list[frozenset[Read]]) -> frozenset[Read]:
@@ -317,6 +314,6 @@ def _is_computed(expression: Expr, value: Value) -> bool:
     while isinstance(expression, Op) and expression.name == "extend":
         expression = expression.arguments[0]
     is_move = not isinstance(expression, Op) or (expression.name == "mix" and len(expression.arguments) < 2)
-    return not is_move and all(
-        candidate.kind in (Kind.UNKNOWN, Kind.MANY) and not candidate.depends for candidate in value
-    )
+    if is_move:
+        return False
+    return all(candidate.kind in (Kind.UNKNOWN, Kind.MANY) and not candidate.depends for candidate in value)

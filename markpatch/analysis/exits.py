@@ -46,11 +46,7 @@ class _ExitFinder:
             if part := self._part_entered_by(instruction):
                 self._function = self._function._replace(ranges=(*self._function.ranges, part))
                 code += self._sweep(part)
-        exits = [
-            instruction
-            for instruction in code
-            if instruction.transfer is Transfer.RETURN or self._jumps_out(instruction)
-        ]
+        exits = [branch for branch in code if branch.transfer is Transfer.RETURN or self._jumps_out(branch)]
         return Body(code, [*exits, *self._indirect_tail_jumps(code)])
 
     def _sweep(self, span: tuple[int, int]) -> Iterator[Instruction]:
@@ -101,12 +97,11 @@ class _ExitFinder:
 
         The data-flow analysis is slow, so it runs only if a jump could be either a tail call or a switch.
         """
-        doubtful = [
-            jump
-            for before, jump in zip([None, *code], code, strict=False)
-            if jump.transfer is Transfer.JUMP and not isinstance(jump.target, int)
-            if not _adds_to_target(before, jump) and not self._has_frame(jump)
-        ]
+        doubtful = []
+        for before, jump in zip([None, *code], code, strict=False):
+            is_indirect = jump.transfer is Transfer.JUMP and not isinstance(jump.target, int)
+            if is_indirect and not _adds_to_target(before, jump) and not self._has_frame(jump):
+                doubtful.append(jump)
         if not doubtful:
             return []
         graph = analyse(self._analysis, self._function)
@@ -126,8 +121,6 @@ class _ExitFinder:
 def _adds_to_target(before: Instruction | None, jump: Instruction) -> bool:
     """Return whether a jump's target is a sum of two variables, as in a switch. No function's address is."""
     value = dict(before.sets).get(jump.target) if before and isinstance(jump.target, str) else None
-    return (
-        isinstance(value, Op)
-        and value.name == "add"
-        and not any(isinstance(argument, int) for argument in value.arguments)
-    )
+    if not isinstance(value, Op) or value.name != "add":
+        return False
+    return not any(isinstance(argument, int) for argument in value.arguments)

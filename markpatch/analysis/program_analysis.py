@@ -32,20 +32,16 @@ class ProgramAnalysis:
         self.slot_sites: dict[int, set[int]] = {}  # where a site of our own slot layout may go
         self.switch_owners: dict[int, str] = {}  # the marker of each nop site
         self.target_states: dict[tuple[int, int], str] = {}  # the state that a (_jump_over, target) stands for
-        self.variables: dict[int, set[PossibleValue]] = defaultdict(
-            set
-        )  # what code stores in globals, if it concerns a slot
+        # What code stores in each global variable, if it concerns a slot.
+        self.variables: dict[int, set[PossibleValue]] = defaultdict(set)
         self.never_returning: dict[int, bool] = {}  # what has been found of each callee so far
         self.names: set[str] = set()  # of all markers
         for marker in markers:
             self._learn(marker)
         if isinstance(self.elf, ObjectFile):  # its code may take the address of another file's slot directly
             for symbol in self.elf.symbols.starting_with(b"__mark_"):
-                if (
-                    not symbol.is_defined
-                    and (candidate := self.named(symbol.name))
-                    and (slot := self.slot_of(candidate))
-                ):
+                address = None if symbol.is_defined else self.named(symbol.name)
+                if address and (slot := self.slot_of(address)):
                     self.slots[symbol.value] = slot
 
     def _learn(self, marker: Marker) -> None:
@@ -101,11 +97,9 @@ class ProgramAnalysis:
         """Return the slot whose address a value is, if any."""
         if isinstance(candidate.value, Slot):
             return candidate.value
-        return (
-            self.slots.get(candidate.value)
-            if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int)
-            else None
-        )
+        if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int):
+            return self.slots.get(candidate.value)
+        return None
 
     def concerns_slot(self, candidate: PossibleValue) -> bool:
         """Return whether a value is a slot's address, comes from a slot, or is the empty probe function."""
@@ -130,9 +124,9 @@ class ProgramAnalysis:
             value = int.from_bytes(elf.read(address, size), "little", signed=signed)
             return PossibleValue(Kind.NUMBER, value % (1 << 8 * elf.pointer_size)), fixed
         pointer = elf.pointer(address)
-        return PossibleValue(Kind.IMPORT, pointer.name) if isinstance(pointer, Import) else PossibleValue(
-            Kind.NUMBER, pointer
-        ), fixed
+        if isinstance(pointer, Import):
+            return PossibleValue(Kind.IMPORT, pointer.name), fixed
+        return PossibleValue(Kind.NUMBER, pointer), fixed
 
     def in_got(self, address: int) -> bool:
         """Return whether an address is in an entry of the GOT."""
@@ -147,7 +141,7 @@ class ProgramAnalysis:
         return (section.address, section.address + section.size) if section else None
 
     def named(self, name: str) -> PossibleValue | None:
-        """Return the address, as an abstract value, of a slot or the empty function that is known only by its symbol."""
+        """Return the abstract address of a slot, or of the empty function, that is known only by its name."""
         if name == EMPTY_FUNCTION:
             return PossibleValue(Kind.IMPORT, name)
         if (parts := split_slot_name(name)) is None:

@@ -11,6 +11,7 @@ from markpatch.elf import added
 from markpatch.elf.headers import LONGEST_STRING, PF_R, PF_X, PT_LOAD, PT_NOTE, Segment
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError
+from markpatch.layouts.abi import MarkpatchAddedStruct
 from markpatch.model import IsaName, Pointer
 
 NT_GNU_PROPERTY = 5
@@ -134,20 +135,20 @@ class Image(abc.ABC):
         yield from reversed(list(self._added_notes()))
 
     @functools.cached_property
-    def added_header(self) -> added.Added | None:
+    def added_header(self) -> added.AddedHeader | None:
         """The header of the segment that markpatch has added, or None if there is no such segment."""
         for segment in self.loads:
-            if segment.flags != PF_R | PF_X or not segment.offset or segment.file_size < added.HEADER.size:
+            if segment.flags != PF_R | PF_X or not segment.offset or segment.file_size < added.HEADER_SIZE:
                 continue
-            magic, version, *fields = added.HEADER.unpack(self.read(segment.address, added.HEADER.size))
-            if magic != added.MAGIC:
+            header = MarkpatchAddedStruct.from_buffer_copy(self.read(segment.address, added.HEADER_SIZE))
+            if bytes(header.magic) != added.MAGIC:
                 continue
-            if version != added.FORMAT:
+            if header.format != added.FORMAT:
                 raise BadFileError(
-                    f"{self.path}: its added segment has format {version}, and this markpatch reads "
+                    f"{self.path}: its added segment has format {header.format}, and this markpatch reads "
                     f"format {added.FORMAT}; upgrade markpatch"
                 )
-            return added.Added(segment, *fields)
+            return added.AddedHeader(segment, header.last_note, header.ranges, header.range_count)
         return None
 
     def _added_notes(self) -> Iterator[Note]:

@@ -55,16 +55,17 @@ class ObjectFile(ElfFile):
         self._relocations: dict[int, list[ObjectRelocation]] = {}
         self._linked: dict[int, bytes] = {}
         self._symbol = functools.cache(lambda index: self.symbols[index])
-        count = sum(
-            section.size // (section.entry_size or 1) for section in self.sections if section.type == headers.SHT_SYMTAB
-        )
+        symbol_tables = [section for section in self.sections if section.type == headers.SHT_SYMTAB]
+        count = sum(table.size // (table.entry_size or 1) for table in symbol_tables)
         loaded = [index for index, section in enumerate(self.sections) if section.flags & SHF_ALLOC]
-        for index in (index for index in loaded if self.sections[index].flags & SHF_EXECINSTR):
-            self._place(index)
+        for index in loaded:
+            if self.sections[index].flags & SHF_EXECINSTR:
+                self._place(index)
         self._stubs = range(self._end, self._end + count * _STUB, _STUB)
         self._end = self._stubs.stop
-        for index in (index for index in loaded if not self.sections[index].flags & SHF_EXECINSTR):
-            self._place(index)
+        for index in loaded:
+            if not self.sections[index].flags & SHF_EXECINSTR:
+                self._place(index)
         flags = SHF_ALLOC | SHF_WRITE
         self.sections.append(
             Section(0, headers.SHT_PROGBITS, flags, 0, 0, count * self.pointer_size, 0, 0, _PAGE, 0, ".got")
@@ -257,9 +258,8 @@ class ObjectFile(ElfFile):
         """Return the relocations that apply to a range of addresses, which must lie within one section."""
         index = self.section_at(end - 1)
         relocations = [] if index is None else self.relocations_of(index)
-        first, last = (
-            bisect.bisect_left(relocations, at, key=lambda relocation: relocation.address) for at in (start, end)
-        )
+        first = bisect.bisect_left(relocations, start, key=lambda relocation: relocation.address)
+        last = bisect.bisect_left(relocations, end, key=lambda relocation: relocation.address)
         return relocations[first:last]
 
     def target_of(self, relocation: ObjectRelocation) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 
-OMITTED, _PC_RELATIVE = 0xFF, 0x10
+OMITTED, _PC_RELATIVE, _ULEB, _SLEB = 0xFF, 0x10, 1, 9  # DW_EH_PE encodings
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _DEBUG_CIE = 0xFFFFFFFF
 USUAL_TABLE = b"\x01\x1b\x03\x3b"  # version 1, and pairs of 32-bit distances from the table
@@ -66,9 +66,10 @@ class Cursor:
     def encoded(self, encoding: int) -> int:
         """Read a value in one of the DW_EH_PE encodings."""
         here, form = self.address + self.at, encoding & 15
-        value = (
-            self.leb(form == 9) if form in (1, 9) else self.fixed(_FIXED[form or (4 if self.pointer_size == 8 else 3)])
-        )
+        if form in (_ULEB, _SLEB):
+            value = self.leb(signed=form == _SLEB)
+        else:  # The form 0 has the size of a pointer.
+            value = self.fixed(_FIXED[form or (4 if self.pointer_size == 8 else 3)])
         return (value + here) % (1 << 8 * self.pointer_size) if value and encoding & 0x70 == _PC_RELATIVE else value
 
     def pointer(self, encoding: int) -> int:

@@ -85,8 +85,8 @@ class Extension:
                 )
         else:
             self._base = round_up(self.data_address + data_size + DATA_SLACK, elf.architecture.largest_page)
-            self._header_space = make_header_space(elf, self._base + added.HEADER.size)
-            self._start = round_up(self._base + added.HEADER.size + len(self._header_space.evicted), 16)
+            self._header_space = make_header_space(elf, self._base + added.HEADER_SIZE)
+            self._start = round_up(self._base + added.HEADER_SIZE + len(self._header_space.evicted), 16)
         self.notices = list(self._header_space.notices)
         self._notes = [
             _NewNote(note.owner, note.type, functools.partial(moved_contents, elf, note))
@@ -255,14 +255,14 @@ class Extension:
     def _contents(self, earlier: bytes) -> tuple[bytes, list[AddedSection]]:
         """Return the bytes of the whole added segment, and the sections that are new in it."""
         elf, base = self._elf, self._base
-        start = earlier or bytes(added.HEADER.size) + self._header_space.evicted
+        start = earlier or bytes(added.HEADER_SIZE) + self._header_space.evicted
         body = bytearray(start[: self._start - base].ljust(self._start - base, b"\0") + self._code)
 
         def aligned(align: int) -> int:
             body.extend(bytes(-len(body) % align))
             return len(body)
 
-        pieces = [] if earlier else [AddedSection(".markpatch.header", 0, base, added.HEADER.size)]
+        pieces = [] if earlier else [AddedSection(".markpatch.header", 0, base, added.HEADER_SIZE)]
         code = self._code_ranges()
         pieces += [AddedSection(".markpatch.text", headers.SHF_EXECINSTR, start, end - start) for start, end in code]
         ranges = elf.added_ranges + code
@@ -291,7 +291,7 @@ class Extension:
                 pieces.append(AddedSection(section, 0, base + len(body), len(data)))
                 body += data
         self._check_reach(base + len(body))
-        body[: added.HEADER.size] = added.HEADER.pack(added.MAGIC, added.FORMAT, last_note, ranges_at, len(ranges))
+        body[: added.HEADER_SIZE] = added.pack_header(last_note, ranges_at, len(ranges))
         return bytes(body), pieces
 
     def _index_rows(self, address: int) -> IndexWriter | None:

@@ -203,11 +203,8 @@ class FileLayout:
                 self._segments[index] = segment._replace(offset=offset + segment.address - address)
 
     def _load_at(self, address: int) -> Segment:
-        return next(
-            segment
-            for segment in self._segments
-            if segment.type == headers.PT_LOAD and segment.address <= address < segment.end
-        )
+        loads = (segment for segment in self._segments if segment.type == headers.PT_LOAD)
+        return next(load for load in loads if load.address <= address < load.end)
 
     def replace_table(self, table: DynamicTable) -> None:
         """Point the headers at a table in the added bytes."""

@@ -30,9 +30,8 @@ class ObjectChanges:
     # the new, unrelocated contents of each section that changes
     contents: dict[int, bytearray] = field(default_factory=dict)
     dropped: set[int | None] = field(default_factory=set)  # the relocations to remove, by their file offsets
-    relocations: dict[int, list[ObjectRelocation]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # the new relocations
+    # The new relocations, by the section that they apply to.
+    relocations: dict[int, list[ObjectRelocation]] = field(default_factory=lambda: defaultdict(list))
     symbols: list[NewSymbol] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # new undefined symbols, whose indexes follow the last
 
@@ -55,7 +54,7 @@ class ObjectChanges:
         self.relocate(index, [relocation._replace(address=start + relocation.address) for relocation in relocations])
 
     def relocate(self, index: int, relocations: Iterable[ObjectRelocation]) -> None:
-        """Add relocations for bytes that are already in their section, and store in each field what a linker expects."""
+        """Add relocations for bytes that are already in their section, and set each field as a linker expects."""
         data, linking = self.section(index), self.elf.architecture.linking
         for relocation in relocations:
             self.relocations[index].append(relocation)

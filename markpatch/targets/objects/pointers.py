@@ -94,10 +94,8 @@ def _empty_function_at(elf: ObjectFile, address: int) -> Symbol | None:
 
     The symbol is usually weak, so only its name is sure to lead to the copy that the linker keeps.
     """
-    return next(
-        (symbol for symbol in elf.symbols.named(EMPTY_FUNCTION) if symbol.value == address and not symbol.is_local),
-        None,
-    )
+    symbols = elf.symbols.named(EMPTY_FUNCTION)
+    return next((symbol for symbol in symbols if symbol.value == address and not symbol.is_local), None)
 
 
 def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:

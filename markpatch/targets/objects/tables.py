@@ -68,24 +68,18 @@ class _TableWriter:
         return len(old.contents)
 
     def write_relocations(self) -> None:
-        """Rewrite every relocation table with the new entries, without the dropped ones, and with new symbol indexes."""
+        """Rewrite every relocation table with the new entries and symbol indexes, and without the dropped entries."""
         elf, changes = self._elf, self._changes
-        for target in sorted(
-            elf.relocation_sections.keys() | {index for index, new in changes.relocations.items() if new}
-        ):
+        with_new_entries = {index for index, new in changes.relocations.items() if new}
+        for target in sorted(elf.relocation_sections.keys() | with_new_entries):
             sources = elf.relocation_sections.get(target, [])
             tables = {source: list(elf.relocation_table(source)) for source in sources} or {self._add_table(target): []}
             rows = next(iter(tables.values()))
             for relocation in changes.relocations.get(target, ()):
-                offset, addend = (
-                    relocation.address - elf.sections[target].address,
-                    relocation.addend if self._has_addends else None,
-                )
-                bisect.insort(
-                    rows,
-                    Relocation(offset, relocation.type, relocation.symbol, addend, -1),
-                    key=lambda row: row.address,
-                )
+                offset = relocation.address - elf.sections[target].address
+                addend = relocation.addend if self._has_addends else None
+                new_row = Relocation(offset, relocation.type, relocation.symbol, addend, -1)
+                bisect.insort(rows, new_row, key=lambda row: row.address)
             for source, rows in tables.items():
                 self._write_table(source, [row for row in rows if row.entry not in changes.dropped])
 

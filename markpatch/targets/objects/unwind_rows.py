@@ -124,9 +124,8 @@ class UnwindRows:
         field = offset + BASE_FIELD
         base = address + field + int.from_bytes(handlers[field : field + 4], "little", signed=True)
         kinds = self._elf.architecture.linking.kinds
-        return row.relocation_to(field, base)._replace(
-            type=next(type for type, kind in kinds.items() if kind == _DISTANCE)
-        )
+        distance_type = next(type for type, kind in kinds.items() if kind == _DISTANCE)
+        return row.relocation_to(field, base)._replace(type=distance_type)
 
     def _add_inherited_entry(self, code: range, stand_ins: list[StandIn]) -> None:
         """Append an FDE that repeats the patched function's rules.
@@ -196,7 +195,9 @@ class UnwindRows:
 
         Where one function ends and the next starts, the row that ends the first has an empty state and comes first.
         """
-        rows = self._rows_of(self._named(ORC_PLACES)[:1]) if self._named(_ORC_STATES) else ()
+        if not self._named(_ORC_STATES):
+            return []
+        rows = self._rows_of(self._named(ORC_PLACES)[:1])
         return sorted(rows, key=lambda row: (row.start, self._orc_state(row)))
 
     @functools.cached_property

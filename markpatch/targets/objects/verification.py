@@ -90,13 +90,11 @@ def _symbol_faults(changes: ObjectChanges, old: _ParsedFile, new: _ParsedFile) -
     added, end = new.symbols[local_count:first_global], len(new.symbols) - len(changes.imports)
     if new.symbols[:local_count] + new.symbols[first_global:end] != old.symbols:
         yield "a symbol has changed"
-    if [symbol[:4] for symbol in added] != [symbol[:4] for symbol in changes.symbols] or any(
-        symbol.kind[0] != "STB_LOCAL" for symbol in added
-    ):
+    are_local = all(symbol.kind[0] == "STB_LOCAL" for symbol in added)
+    if not are_local or [symbol[:4] for symbol in added] != [symbol[:4] for symbol in changes.symbols]:
         yield "a new symbol is not as it was meant"
-    if [(symbol.name, symbol.section) for symbol in new.symbols[end:]] != [
-        (name, "SHN_UNDEF") for name in changes.imports
-    ]:
+    imports = [(symbol.name, symbol.section) for symbol in new.symbols[end:]]
+    if imports != [(name, "SHN_UNDEF") for name in changes.imports]:
         yield "a new import is not as it was meant"
 
 

@@ -81,12 +81,14 @@ class InheritedRows:
         """
         if self._starts_function(address):
             return b""
-        for instruction in lift(self._elf.isa_at(address), self._elf.read_up_to(address, 4), address)[:1]:
-            if instruction.transfer is Transfer.JUMP and isinstance(target := instruction.target, int):
-                is_tail_call = self._starts_function(target) and self._function_at(target) != self._function_at(address)
-                return b"" if is_tail_call and instruction.condition is None else None
-            return self._index.before_return(instruction.mnemonic, instruction.operands)
-        return None
+        decoded = lift(self._elf.isa_at(address), self._elf.read_up_to(address, 4), address)
+        if not decoded:
+            return None
+        instruction = decoded[0]
+        if instruction.transfer is Transfer.JUMP and isinstance(target := instruction.target, int):
+            is_tail_call = self._starts_function(target) and self._function_at(target) != self._function_at(address)
+            return b"" if is_tail_call and instruction.condition is None else None
+        return self._index.before_return(instruction.mnemonic, instruction.operands)
 
     def _starts_function(self, address: int) -> bool:
         function = self._function_at(address)
