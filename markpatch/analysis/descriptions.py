@@ -44,7 +44,7 @@ def stored_text(
     for line in disassemble(isa, code, offset):
         address = start + line.address - offset
         own = [relocation for relocation in relocations if address <= relocation.address < address + line.size]
-        names = [link_name(elf, relocation, address + line.size) for relocation in own]
+        names = [relocation_text(elf, relocation, address + line.size) for relocation in own]
         texts.append(_with_names(isa, line, code[line.address - offset :][: line.size], names))
     return "; ".join(texts)
 
@@ -64,7 +64,7 @@ def _with_names(isa: IsaName, line: Disassembled, code: bytes, names: list[str])
     return " ".join([str(line), *(f"<{name}>" for name in names)])
 
 
-def link_name(elf: ObjectFile, relocation: ObjectRelocation, instruction_end: int | None) -> str:
+def relocation_text(elf: ObjectFile, relocation: ObjectRelocation, instruction_end: int | None) -> str:
     """Describe a relocation's target, such as `puts`, `table+0x8` or a quoted string.
 
     `instruction_end` is the end of the instruction that holds the relocation, or None if it is in data.

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from markpatch.analysis.constant_scan import formed_addresses
 from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.graph import Graph
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.skim import formed_addresses
 from markpatch.arch.code import DECODERS
 from markpatch.arch.decoder import Block
 from markpatch.elf.file import ElfFile

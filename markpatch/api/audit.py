@@ -15,9 +15,9 @@ from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.checks.audit import audit_file
 from markpatch.checks.baseline import Identity, identity_of, read_baseline
-from markpatch.checks.declared import markers_missing
 from markpatch.checks.findings import RULES, Evidence, Finding
 from markpatch.checks.sarif import sarif_document
+from markpatch.checks.table_rules import markers_missing
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all

@@ -13,7 +13,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
 from markpatch.markers import find_markers, why_no_markers
-from markpatch.markers.origins import defined_functions
+from markpatch.markers.defined_functions import defined_functions
 from markpatch.markers.table import read_table
 from markpatch.markers.usdt import read_usdt
 from markpatch.model import Listing
@@ -84,7 +84,7 @@ def _listing_of(image: Image, origins: bool = True) -> Listing:
     markers = tuple(published(image, marker) for marker in found)
     notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
     if isinstance(file := image.stored, ElfFile) and file.symbol_file is file.dwarf_file is file:
-        notices += (f"{image.path}: its debug file is not used: {why}" for why in file.passed_over)
+        notices += (f"{image.path}: its debug file is not used: {why}" for why in file.rejected_debug_files)
     if table.unreadable:
         notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")
     if notes.unreadable:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from markpatch.analysis.descriptions import instruction_text, link_name
+from markpatch.analysis.descriptions import instruction_text, relocation_text
 from markpatch.api import PathLike
 from markpatch.api.common.sources import published, with_sources
 from markpatch.arch.code import disassemble
@@ -119,7 +119,9 @@ def _code(
         text = str(lines[0]) if lines else "(data)"
         if isinstance(image, ObjectFile):
             code = image.read_stored(address, len(code))
-            names = (f" <{link_name(image, link, None)}>" for link in image.links_in(address, address + len(code)))
+            names = (
+                f" <{relocation_text(image, link, None)}>" for link in image.links_in(address, address + len(code))
+            )
             text = instruction_text(image, isa, address, len(code)) if lines else text + "".join(names)
         yield CodeLine(image.public_address(address), code, text, ", ".join(notes.get(address, ())) or None)
         shown.add(address)

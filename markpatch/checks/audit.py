@@ -10,12 +10,12 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.checks import placement
 from markpatch.checks.bad_targets import bad_targets
-from markpatch.checks.declared import declared_findings
 from markpatch.checks.fast_path import is_obviously_sound
 from markpatch.checks.findings import Finding, Reporter
 from markpatch.checks.load_order import reader_unordered
 from markpatch.checks.sites import sites_in_code
 from markpatch.checks.store_order import writer_findings
+from markpatch.checks.table_rules import declared_findings
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.markers import find_markers, why_no_markers

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from markpatch.dwarf.inlines import function_entry
 from markpatch.dwarf.lines import LineTable
 
-_MOST_LINKS = 16
+_MOST_REFERENCES = 16
 _POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")
 _FLOAT, _SIGNED = 4, (5, 6)  # DW_ATE_float; DW_ATE_signed and DW_ATE_signed_char
 _SIGNS_OF_TYPES = {"DW_AT_type", "DW_AT_prototyped", "DW_AT_abstract_origin", "DW_AT_specification"}
@@ -19,14 +19,14 @@ class ScalarType(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A function's types. None stands for void, and for a type that is no integer, pointer or double."""
+    """A function's types, as printf conversions. None stands for void, and for a type that cannot be printed."""
 
     result: ScalarType | None
     parameters: list[ScalarType | None]
 
 
 def signature_at(lines: LineTable, address: int) -> Signature | None:
-    """Return the signature of the function that starts at an address. Damaged or unfamiliar DWARF gives None."""
+    """Return the signature of the function at an address, or None if DWARF is missing, damaged or unfamiliar."""
     try:
         if (function := function_entry(lines, address)) is None:
             return None
@@ -39,8 +39,8 @@ def signature_at(lines: LineTable, address: int) -> Signature | None:
 
 
 def _scalar_type(entry: Any) -> ScalarType | None:
-    """Follow a DWARF entry through typedefs and qualifiers to its type."""
-    for _ in range(_MOST_LINKS):
+    """Return the printf conversion for a DIE's type, if that is an integer, a pointer or a double."""
+    for _ in range(_MOST_REFERENCES):
         if entry.tag in _POINTERS:
             return ScalarType("pointer", entry.cu["address_size"])
         if "DW_AT_encoding" in entry.attributes:
@@ -48,8 +48,8 @@ def _scalar_type(entry: Any) -> ScalarType | None:
             if encoding == _FLOAT:
                 return ScalarType("double", size) if size == 8 else None
             return ScalarType("signed" if encoding in _SIGNED else "unsigned", size) if size in (1, 2, 4, 8) else None
-        links = ("DW_AT_type", "DW_AT_abstract_origin", "DW_AT_specification")
-        if (link := next((name for name in links if name in entry.attributes), None)) is None:
+        references = ("DW_AT_type", "DW_AT_abstract_origin", "DW_AT_specification")
+        if (reference := next((name for name in references if name in entry.attributes), None)) is None:
             return None
-        entry = entry.get_DIE_from_attribute(link)
+        entry = entry.get_DIE_from_attribute(reference)
     return None

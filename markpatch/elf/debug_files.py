@@ -24,12 +24,12 @@ def attach_debug_file(elf: ElfFile) -> None:
         try:
             other = ElfFile(str(path), map_file(str(path))[0])
         except BadFileError as error:
-            elf.passed_over.append(str(error))
+            elf.rejected_debug_files.append(str(error))
             continue
         if _is_debug_file_of(elf, other, debuglink):
             elf.use_debug_file(other)
             return
-        elf.passed_over.append(f"{path}: is from another build")
+        elf.rejected_debug_files.append(f"{path}: is from another build")
 
 
 def _build_id(elf: ElfFile) -> str | None:

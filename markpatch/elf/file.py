@@ -54,7 +54,7 @@ class ElfFile(Image):
         self.path = path
         self.data = data
         self.symbol_file = self.dwarf_file = self  # the files that supply symbols and DWARF; see `use_debug_file`
-        self.passed_over: list[str] = []  # one message for each debug file that was found but is of no use
+        self.rejected_debug_files: list[str] = []  # one message for each debug file that was found but is of no use
         self.header = headers.read_header(path, data[:64])
         self.architecture = self.header.architecture
         self.segments = headers.read_segments(path, self.header, self.bytes_at)

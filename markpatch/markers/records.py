@@ -28,7 +28,8 @@ WISH_AS_SITES, WISH_OFF, WISH_ON = abi.MARKPATCH_WISH_AS_SITES, abi.MARKPATCH_WI
 
 def _as_struct(structure: type[ctypes.Structure]) -> struct.Struct:
     """Return the `struct` layout of a structure of integers, which unpacks a large table faster than ctypes."""
-    layout = struct.Struct("<" + "".join(str(field[1]._type_) for field in structure._fields_))
+    codes = [str(field[1]._type_) for field in structure._fields_]  # type: ignore[union-attr]
+    layout = struct.Struct("<" + "".join(codes))
     assert layout.size == ctypes.sizeof(structure)  # It has no padding.
     return layout
 

@@ -6,8 +6,8 @@ static of that name, and stripping leaves only an exported one, which may be ano
 
 import functools
 
+from markpatch.analysis.constant_scan import formed_addresses
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.skim import formed_addresses
 from markpatch.elf.headers import SHT_SYMTAB
 from markpatch.elf.symbols import STT_FILE, STT_FUNC, STT_OBJECT, STT_TLS, Symbol
 

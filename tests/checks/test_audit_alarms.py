@@ -132,8 +132,10 @@ def test_work_and_memory_grow_linearly_with_the_slots_of_a_function(isa, level, 
         return sum(merged)
 
     # Each block keeps a state, and the time goes into merging them, so their sizes measure both.
-    merged, enter = [], analysis._Analysis._enter
+    merged, enter = [], analysis._DataflowSolver._enter
     monkeypatch.setattr(
-        analysis._Analysis, "_enter", lambda self, node, state: (merged.append(len(state)), enter(self, node, state))
+        analysis._DataflowSolver,
+        "_enter",
+        lambda self, node, state: (merged.append(len(state)), enter(self, node, state)),
     )
     assert cost(160) < 2.5 * cost(80)

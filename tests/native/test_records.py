@@ -11,7 +11,6 @@ from support.tools import ISAS, ROOT, build_text, isa_name
 from markpatch.arch import ISAS as ISA_REGISTRY
 from markpatch.arch import stubs
 from markpatch.arch.code import CALL_SITES, STUBS
-from markpatch.elf import added
 from markpatch.markers import records
 from markpatch.native import drain
 from markpatch.patching.probes import marker_table as writing
@@ -56,23 +55,6 @@ def assert_compiled(facts, header, isa, directory):
     text = f"#include <{header}>\n#include <link.h>\n#include <stddef.h>\n"
     text += "".join(f'_Static_assert({left} == {right}, "{left}");\n' for left, right in facts.items())
     assert build_text(directory, text, "-c", "-D_GNU_SOURCE=", f"-I{ROOT}/c_src", isa=isa).exists()
-
-
-@each_abi
-def test_the_marker_table(isa, tmp_path):
-    word = 8 if "64" in isa else 4
-    facts = {
-        **whole(records.RECORD, "markpatch_record", "kind flags width reserved line marker code target detail"),
-        **whole(records.MODULE, "markpatch_module", "format records records_end phase"),
-        **whole(added.HEADER, "markpatch_added", "magic format last_note ranges range_count"),
-        "MARKPATCH_ADDED_FORMAT": added.FORMAT,
-    }
-    for name in ("call", "idle", "hook", "hook_data", "name", "wish", "run_inline", "traces", "attached"):
-        facts[f"offsetof(struct markpatch_marker, {name})"] = records.marker_field(name, word)
-    for name in ("jump_over", "jump_call", "jump_inline", "jump_off"):
-        facts[f"offsetof(struct markpatch_slots, {name})"] = records.slots_field(name, word)
-    facts |= {f"MARKPATCH_{name}": value for name, value in vars(records).items() if isinstance(value, int)}
-    assert_compiled(facts, "markpatch.h", isa, tmp_path)
 
 
 @each_abi

@@ -224,14 +224,14 @@ def spoil_group(elf, data):
     ],
 )
 def test_a_rewritten_file_that_differs_otherwise_is_not_written(spoil, fault, store, monkeypatch):
-    honest = rewriting._filled
+    honest = rewriting._with_contents
 
     def spoiled(*arguments):
         data = bytearray(honest(*arguments))
         spoil(ElfFile("result", bytes(data)), data)
         return bytes(data)
 
-    monkeypatch.setattr(rewriting, "_filled", spoiled)
+    monkeypatch.setattr(rewriting, "_with_contents", spoiled)
     assert f"was not written: {fault} has changed" in refusal(store, "fence", "--before", "store_fetch")
 
 
