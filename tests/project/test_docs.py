@@ -102,7 +102,7 @@ def test_every_rule_and_verb_is_documented():
 
 
 def test_each_verbs_help_has_an_example_that_parses():
-    for verb in command_line._MODULES:
+    for verb in command_line._VERBS:
         example = cli(verb, "--help").out.partition("example:")[2]
         program, *words = shlex.split(example)
         assert (program, words[0], callable(command_line._parse(words).run)) == ("markpatch", verb, True)

@@ -1,7 +1,8 @@
 /* The built-in probe of a marker. Internal.
  *
- * It takes no lock, calls no allocator and is no cancellation point, so it cannot add a deadlock. A line is whole
- * because it is one write. libc is declared under our own names to keep its headers out.
+ * It takes no lock, calls no allocator and is not a cancellation point, so it cannot cause a deadlock. Each line is
+ * one write, so lines do not mix. The C library's functions are declared under markpatch's own names, to avoid
+ * including its headers.
  */
 #ifndef MARKPATCH_PRINT_H
 #define MARKPATCH_PRINT_H
@@ -15,6 +16,7 @@ extern long markpatch_syscall(long, ...) __asm__("syscall");
 extern void *markpatch_mmap(void *, __SIZE_TYPE__, int, int, int, long) __asm__("mmap");
 extern int markpatch_munmap(void *, __SIZE_TYPE__) __asm__("munmap");
 
+/* Converts the result of syscall() to the kernel's convention, in which a failure is -errno. */
 MARKPATCH_INLINE long markpatch_result(long mark__result)
 {
     return mark__result == -1 ? -*markpatch_errno() : mark__result;
@@ -34,7 +36,8 @@ MARK__FUNCTION void __markpatch1_remember_stderr(void)
     *markpatch_errno() = mark__saved;
 }
 
-/* The constructor has a group of its own, because the module's group may come from an object of an older release. */
+/* Registers that function as a constructor. It has its own COMDAT group, because the module's group may come from an
+ * object of an older release. */
 __asm__(".ifndef __markpatch1_stderr_start\n"
         ".pushsection .init_array.00100,\"awGR\",%init_array,__markpatch1_stderr_start,comdat\n"
         ".weak __markpatch1_stderr_start\n.hidden __markpatch1_stderr_start\n.balign " MARK__POINTER_SIZE "\n"
@@ -46,7 +49,7 @@ MARK__FUNCTION int __markpatch1_write(struct markpatch_stderr *mark__state, unsi
     return markpatch_write_all(mark__state, mark__type, mark__text, mark__size, mark__has_begun);
 }
 
-/* Returns the type of standard error's file, or 0 if no line is to be written now. */
+/* Prepares to print a line. Returns the file type of standard error, or 0 if the line must not be written. */
 MARK__FUNCTION unsigned __markpatch1_begin_line(void)
 {
     unsigned mark__type = markpatch_stderr_type(&__markpatch1_stderr);
@@ -54,8 +57,8 @@ MARK__FUNCTION unsigned __markpatch1_begin_line(void)
     return mark__type && markpatch_report_drops(&__markpatch1_stderr, mark__type, __markpatch1_write) ? mark__type : 0;
 }
 
-/* Escapes a text, and returns the new size. With a null `out` it only counts. `out` may overlap the text if it ends
- * no later. */
+/* Escapes a text into `out`, and returns the escaped size. If `out` is null, it only counts. `out` may overlap the
+ * text, if the escaped text ends no later than the original. */
 MARK__FUNCTION __SIZE_TYPE__ __markpatch1_escape(char *mark__out, const char *mark__text, __SIZE_TYPE__ mark__left)
 {
     struct markpatch_shown mark__shown;
@@ -70,8 +73,8 @@ MARK__FUNCTION __SIZE_TYPE__ __markpatch1_escape(char *mark__out, const char *ma
     return mark__size;
 }
 
-/* Builds a line in a buffer, and returns its size. If that is more than `room`, the line is not there, and the size
- * may be that before escaping. */
+/* Builds a line in a buffer of `room` bytes, and returns its size. A larger result means that the line did not fit,
+ * and may be the size before escaping. */
 MARKPATCH_INLINE __SIZE_TYPE__ markpatch_format_line(char *mark__line, __SIZE_TYPE__ mark__room, const char *mark__name,
                                                      const char *mark__format, __builtin_va_list mark__args)
 {
@@ -96,6 +99,7 @@ MARKPATCH_INLINE __SIZE_TYPE__ markpatch_format_line(char *mark__line, __SIZE_TY
     return mark__size + 1;
 }
 
+/* Prints "NAME: text" on standard error, and preserves errno. A line that is too long for the stack uses mmap. */
 MARK__FUNCTION __attribute__((__format__(__printf__, 2, 0))) void
 __markpatch1_print_line(const char *mark__name, const char *mark__format, __builtin_va_list mark__args)
 {

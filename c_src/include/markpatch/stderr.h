@@ -1,10 +1,10 @@
-/* Writes the built-in probe's lines to standard error without harm to the program. Internal.
+/* Writes the built-in probe's lines to standard error without harming the program. Internal.
  *
- * The program did not ask for these writes. So descriptor 2 may be one of its data files by now, a signal that a write
- * raises would kill it, and nothing may ever empty a pipe.
+ * The program did not ask for these writes, which creates three dangers. Descriptor 2 may be one of its data files
+ * by now, a signal that a write raises would kill it, and a full pipe may block forever.
  *
- * The header's probe and the agent's both use this. Each first defines MARK__SYSTEM(number, a, b, c, d, e), which makes
- * a system call and gives its result, or minus an errno.
+ * print.h and the probe dispatcher both use this. Each first defines MARK__SYSTEM(number, a, b, c, d, e), which
+ * makes a system call and gives its result or -errno.
  */
 #ifndef MARKPATCH_STDERR_H
 #define MARKPATCH_STDERR_H
@@ -13,17 +13,17 @@
 
 #pragma GCC system_header /* the conversions in here are not the user's */
 
-/* What a module remembers of standard error. It starts as zeros. */
+/* What a module remembers about standard error. It starts as all zeros. */
 struct markpatch_stderr {
-    unsigned mark__first;   /* the identity of the file that it was at first */
-    unsigned mark__latest;  /* that of the last other file that was found to stand in for it */
+    unsigned mark__first;   /* the identity of the file that standard error was at first */
+    unsigned mark__latest;  /* the identity of the last other file that was accepted as standard error */
     unsigned mark__dropped; /* how many lines were not written since the last one that was */
 };
 
-/* This bit of the count of dropped lines says that the output ends in the middle of one. */
+/* This bit in the count of dropped lines means that the output ends in the middle of a line. */
 #define MARK__IS_CUT 0x80000000u
 
-/* What an open descriptor leads to. */
+/* The file that an open descriptor refers to. */
 struct markpatch_file_status {
     unsigned mark__identity; /* a hash of the device and the inode, which is above MARK__NO_FILE */
     unsigned mark__type;     /* the S_IFMT bits of the mode */
@@ -38,7 +38,7 @@ enum { MARK__POLLOUT = 4, MARK__PIPE_BUF = 4096, MARK__AT_EMPTY_PATH = 0x1000 };
 
 enum { MARK__DESCRIPTORS_SEARCHED = 64, MARK__PATIENCE_IN_MILLISECONDS = 1000 };
 
-/* Adds to the count of dropped lines. Of `more`, MARK__IS_CUT is set and not added. */
+/* Adds `more` to the count of dropped lines. If `more` has the bit MARK__IS_CUT, that bit is set rather than added. */
 MARKPATCH_INLINE void markpatch_count_drops(struct markpatch_stderr *mark__state, unsigned mark__more)
 {
     unsigned mark__old, mark__new;
@@ -49,7 +49,7 @@ MARKPATCH_INLINE void markpatch_count_drops(struct markpatch_stderr *mark__state
     } while (!MARK__COMPARE_AND_SWAP(&mark__state->mark__dropped, mark__old, mark__new));
 }
 
-/* Returns whether the descriptor is open. */
+/* Fills in the status of a descriptor's file, and returns whether the descriptor is open. */
 MARKPATCH_INLINE int markpatch_stat(int mark__descriptor, struct markpatch_file_status *mark__status)
 {
     unsigned mark__words[36] __attribute__((__aligned__(8))) = {0}; /* the kernel's struct stat */
@@ -64,7 +64,7 @@ MARKPATCH_INLINE int markpatch_stat(int mark__descriptor, struct markpatch_file_
     return 1;
 }
 
-/* Notes which file standard error is. The sooner after the program's start, the surer that is. */
+/* Records which file standard error is. The earlier this runs, the less likely it is to record a data file. */
 MARKPATCH_INLINE void markpatch_remember_stderr(struct markpatch_stderr *mark__state)
 {
     struct markpatch_file_status mark__status = {MARK__NO_FILE, 0};
@@ -73,7 +73,7 @@ MARKPATCH_INLINE void markpatch_remember_stderr(struct markpatch_stderr *mark__s
     __atomic_store_n(&mark__state->mark__first, mark__status.mark__identity, __ATOMIC_RELAXED);
 }
 
-/* Whether another of the first `count` descriptors is open in the same way on the same file as descriptor 2. */
+/* Returns whether another of the first `count` descriptors has the same file and open flags as descriptor 2. */
 MARKPATCH_INLINE int markpatch_has_duplicate(unsigned mark__identity, int mark__count)
 {
     long mark__flags = MARK__SYSTEM(MARK__FCNTL, 2, MARK__F_GETFL, 0, 0, 0);
@@ -88,7 +88,7 @@ MARKPATCH_INLINE int markpatch_has_duplicate(unsigned mark__identity, int mark__
     return 0;
 }
 
-/* Whether descriptor 2's file is under /var/log, or has a name with a word such as "log" or "err" in it. */
+/* Returns whether descriptor 2's file is under /var/log, or has a word such as "log" or "err" in its name. */
 MARKPATCH_INLINE int markpatch_is_named_as_log(void)
 {
     static const char mark__words[][8] = {"log", "logs", "logfile", "err", "error", "errors", "stderr"};
@@ -121,15 +121,16 @@ MARKPATCH_INLINE int markpatch_is_named_as_log(void)
     return 0;
 }
 
-/* Returns the type of descriptor 2's file if that is standard error, and else 0.
+/* Returns the file type of descriptor 2 if that is standard error, and otherwise 0.
  *
  * Linux does not record whether a descriptor came from dup2 or from open. So a file other than the first counts only
- * with a sign that the program chose it: a duplicate is still open, or it is named as a log. */
+ * if there is evidence that the program chose it: a duplicate is still open, or it is named like a log.
+ */
 MARKPATCH_INLINE unsigned markpatch_stderr_type(struct markpatch_stderr *mark__state)
 {
     struct markpatch_file_status mark__now;
 
-    /* No standard error is closed on exec, and dup2 clears that flag. */
+    /* A real standard error is never close-on-exec, because dup2 clears that flag. */
     if (MARK__SYSTEM(MARK__FCNTL, 2, MARK__F_GETFD, 0, 0, 0) || !markpatch_stat(2, &mark__now))
         return 0;
     /* A socket that is standard input too is a client's connection, as under inetd. */
@@ -147,8 +148,8 @@ MARKPATCH_INLINE unsigned markpatch_stderr_type(struct markpatch_stderr *mark__s
     return mark__now.mark__type;
 }
 
-/* Whether a pipe is at most half full. The rest is left for the program's own output, and for other threads that
- * found room at the same moment. */
+/* Returns whether the pipe is at most half full. The other half is left for the program's own output, and for other
+ * threads that found space at the same moment. */
 MARKPATCH_INLINE int markpatch_pipe_has_room(void)
 {
     int mark__unread = 0;
@@ -157,7 +158,7 @@ MARKPATCH_INLINE int markpatch_pipe_has_room(void)
     return !mark__unread || mark__unread <= MARK__SYSTEM(MARK__FCNTL, 2, MARK__F_GETPIPE_SZ, 0, 0, 0) / 2;
 }
 
-/* Waits up to so many milliseconds until a write would neither block nor fail. Returns whether that is so. */
+/* Waits up to `patience` milliseconds until a write would neither block nor fail. Returns whether that happened. */
 MARKPATCH_INLINE int markpatch_await_room(unsigned mark__type, int mark__patience)
 {
     for (;; mark__patience--) {
@@ -176,8 +177,8 @@ MARKPATCH_INLINE int markpatch_await_room(unsigned mark__type, int mark__patienc
     }
 }
 
-/* Makes one write with the signals blocked that it may raise, and takes back the one that it did raise. If the
- * program has that signal pending already, the two have merged, and it stays. */
+/* Makes one write with the signals that it may raise blocked, and then consumes any signal that it did raise. If the
+ * program already had that signal pending, the two have merged, so the signal stays. */
 MARKPATCH_INLINE long markpatch_write_quietly(const char *mark__text, __SIZE_TYPE__ mark__size)
 {
     enum { mark__block = 0, mark__set = 2 };
@@ -197,8 +198,8 @@ MARKPATCH_INLINE long markpatch_write_quietly(const char *mark__text, __SIZE_TYP
     return mark__count;
 }
 
-/* Writes all of a text, or else counts its line as dropped and returns 0. Once a line has been dropped, no write
- * waits until the reader has caught up. `has_begun` says that the text continues a line. */
+/* Writes all of a text, or counts its line as dropped and returns 0. After a drop, writes do not wait again until
+ * the reader has caught up. `has_begun` means that the text continues a line. */
 MARKPATCH_INLINE int markpatch_write_all(struct markpatch_stderr *mark__state, unsigned mark__type,
                                          const char *mark__text, __SIZE_TYPE__ mark__size, int mark__has_begun)
 {
@@ -229,7 +230,7 @@ MARKPATCH_INLINE int markpatch_write_all(struct markpatch_stderr *mark__state, u
 
 typedef int markpatch_writer(struct markpatch_stderr *, unsigned, const char *, __SIZE_TYPE__, int);
 
-/* Comes before each line, and says how many were dropped before it. Returns 0 if this one is to be dropped too.
+/* Prints how many lines were dropped, if any. Call it before each line. Returns 0 if that line must be dropped too.
  * `write` is the caller's one copy of markpatch_write_all. */
 MARKPATCH_INLINE int markpatch_report_drops(struct markpatch_stderr *mark__state, unsigned mark__type,
                                             markpatch_writer *mark__write)
