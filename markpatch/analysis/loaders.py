@@ -28,7 +28,7 @@ class Loaders:
     graphs: dict[Function, Graph] = field(default_factory=dict)  # the functions that do something with a slot
     # the addresses that each scanned function may form
     formed: dict[Function, set[int] | None] = field(default_factory=dict)
-    strays: set[int] = field(default_factory=set)  # code that may name a slot, but is in no known function
+    outside_functions: set[int] = field(default_factory=set)  # code that may name a slot, but is in no known function
 
 
 def slot_names(elf: ElfFile, pattern: re.Pattern[bytes] = _NAME) -> dict[int, str]:
@@ -111,4 +111,4 @@ def _mentioning(
                     if formed is None or formed & addresses:
                         yield function
                 else:
-                    loaders.strays.add(at)
+                    loaders.outside_functions.add(at)

@@ -79,7 +79,8 @@ def _preceding(program: Program, finder: BranchTargetFinder, isa: IsaName, addre
     around = range(address - _LOOK_BACK, address, ISAS[isa].alignment)
     raw = finder.raw_scan(isa)
     code: list[Instruction] = []
-    for start in raw.starts_before(around, finder.guessed(isa, around)) if raw else around:
+    starts = raw.starts_before(around, finder.guessed(isa, around)) if raw else around
+    for start in starts:
         instruction = program.instruction(isa, start) if program.elf.is_code(start) else None
         code = [*code, instruction] if instruction else []
     return code

@@ -1,6 +1,6 @@
-"""What markpatch needs of an architecture to work on the stopped threads of a process.
+"""The interface to an architecture's registers and system calls, for working on threads that ptrace has stopped.
 
-The other half is the gate, at the end of its assembly file in c_src/dispatcher/arch.
+The remote-call stub that such threads run is at the end of the assembly file in c_src/dispatcher/arch.
 """
 
 import abc
@@ -12,15 +12,15 @@ Registers = dict[str, int]  # by the names in `ThreadRules.registers`; unsigned
 
 
 class SignalFrame(NamedTuple):
-    """How to find, on a stack, what the kernel saved there before it ran a signal handler."""
+    """A pattern that finds, on a stack, the registers that the kernel saved before it ran a signal handler."""
 
     mark: bytes  # a regular expression for a part that is the same in every frame
-    pc: int  # distances from the start of that
+    pc: int  # the offsets of the saved pc and sp from the start of the mark
     sp: int
 
 
 class SystemCalls(NamedTuple):
-    """The numbers of those that markpatch makes, or looks out for."""
+    """The numbers of the system calls that markpatch makes or looks out for."""
 
     mmap: int
     munmap: int
@@ -43,7 +43,7 @@ class EndedCall(NamedTuple):
 
 
 class StubExit(NamedTuple):
-    """One way out of a stub that has made a system call."""
+    """One way for a thread to leave a stub that has made a system call."""
 
     registers: Registers  # the values for the call's number, its arguments and its result
     pointer: int  # the code pointer at which the thread goes on
@@ -51,7 +51,7 @@ class StubExit(NamedTuple):
 
 
 class StubExits(NamedTuple):
-    """The way out for each sign of the call's result."""
+    """The exit that a stub takes for each sign of its system call's result."""
 
     positive: StubExit
     zero: StubExit
@@ -72,7 +72,7 @@ def numbers_by_name(text: str) -> dict[str, int]:
 
 
 def numbers_in(text: str) -> frozenset[int]:
-    """From words of the form NAME=NUMBER."""
+    """Return the numbers in words of the form NAME=NUMBER."""
     return frozenset(numbers_by_name(text).values())
 
 
@@ -89,35 +89,36 @@ class ThreadRules(abc.ABC):
     arguments: tuple[str, ...]
     result: str
     entered_number: str  # where ptrace shows the number of a call that has begun
-    fragile_sets: tuple[int, ...] = ()  # other register sets, which a system call may not keep
+    # the register sets, besides the general one, that a system call may not preserve
+    fragile_sets: tuple[int, ...] = ()
 
     calls: SystemCalls
     sleep_numbers: dict[str, int]  # calls that a stop does not disturb; futex is one too
     restarted_numbers: dict[str, int]  # other calls that the kernel starts again after a stop, unchanged
     input_waits: frozenset[int]  # calls in which a program waits for work, and which a stop may disturb
-    call_numbers: dict[str, int]  # those of ppoll, and of the calls that a stop can cut short
-    forgets_first_argument = False  # the result replaces it, and the kernel shows its copy only during the call
+    call_numbers: dict[str, int]  # the numbers of ppoll and of the calls that a stop can cut short
+    forgets_first_argument = False  # whether the result replaces it, and the kernel shows its copy only during the call
     restart_yields_to_handlers = False  # after `about_to_call`, a signal handler makes the call fail with EINTR
 
     frame: SignalFrame
     exec_code: tuple[bytes, ...]  # for each mode: a regular expression for how a C library makes the execve call
     clock_symbol: str  # clock_gettime, in the vDSO
     rseq_signature: bytes  # RSEQ_SIG, which C libraries require just before the abort handler of a restartable sequence
-    reach: int  # how far from its module a room may be
+    reach: int  # how far from its module a scratch region may be
 
-    landing_size = 0
+    landing_size = 0  # the size of the code that `landing` returns
 
     @abc.abstractmethod
     def for_remote_call(self, registers: Registers) -> Registers:
-        """The changes, apart from the pc, with which a thread can run the gate."""
+        """Return the register changes, apart from the pc, that let a thread run the remote-call stub."""
 
     @abc.abstractmethod
     def to_restore(self, registers: Registers, landing: int) -> list[int]:
-        """The words from which the gate, on its own, sends a thread back to where it was stopped."""
+        """Return the words from which the remote-call stub, unaided, sends a thread back to where it was stopped."""
 
     @functools.cached_property
     def sleeps(self) -> frozenset[int]:
-        """The numbers in `sleep_numbers`."""
+        """The numbers of the system calls that a stop does not disturb."""
         return frozenset(self.sleep_numbers.values())
 
     @functools.cached_property
@@ -130,7 +131,7 @@ class ThreadRules(abc.ABC):
         """Return the barrier for a thread that sleeps in a system call, and will return from that to `pc`."""
 
     def without_restart_syscall(self, registers: Registers) -> Registers | None:
-        """For a thread that would go on by restart_syscall: return registers that repeat its own call, if any can."""
+        """If a thread would continue by restart_syscall, return registers that repeat its own call, where any can."""
         return None
 
     def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
@@ -151,14 +152,14 @@ class ThreadRules(abc.ABC):
 
     @abc.abstractmethod
     def call_instruction(self, registers: Registers) -> int:
-        """Return the code pointer to the instruction that made that call."""
+        """Return the code pointer to the instruction that made the system call which a thread has just ended."""
 
     def next_instruction(self, registers: Registers) -> int:
         """Return the code pointer to the instruction that the thread is to run next."""
         return registers["pc"]
 
     def about_to_call(self, registers: Registers, pointer: int) -> Registers:
-        """Return the registers with which a thread makes the call that these describe, by the instruction given."""
+        """Return registers that make a thread run the system call they describe, by the instruction at `pointer`."""
         return registers | {"pc": pointer}
 
     @abc.abstractmethod
@@ -170,17 +171,20 @@ class ThreadRules(abc.ABC):
         """
 
     def place_remote_call_stub(self, code: bytes, address: int) -> bytes:
-        """The gate's code, made to run at an address."""
+        """Return the remote-call stub's code, adjusted to run at an address."""
         return code
 
     def landing(self, address: int, registers: Registers) -> bytes | None:
-        """Code of `landing_size` bytes that finishes that; None if the thread's place is too far from `address`."""
+        """Return the `landing_size` bytes of code, for `address`, that finish sending a thread back from the stub.
+
+        The result is None if the thread's own code is too far from that address.
+        """
         return b""
 
     def can_resume(self, registers: Registers) -> bool:
-        """Whether the gate can restore this state."""
+        """Return whether the remote-call stub can restore a thread with these registers."""
         return True
 
     def is_before_system_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> bool:
-        """Whether the kernel may have put the thread back before a call, and keeps to itself how that is to go on."""
+        """Return whether the kernel may have rewound a thread to a system call, without showing how it will restart."""
         return False

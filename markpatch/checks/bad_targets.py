@@ -102,7 +102,8 @@ def _mid_instruction(context: SiteInCode, address: int) -> str | None:
     if address % ISAS[isa].alignment:
         return "is inside an instruction"
     holder = context.graph.function if address in context.graph.function else program.function_containing(address, isa)
-    spans = [span for span in (holder.ranges if holder else ()) if span[0] <= address < span[1]]
+    ranges = holder.ranges if holder else ()
+    spans = [(start, end) for start, end in ranges if start <= address < end]
     if not spans or not program.can_sweep(isa) or program.elf.isa_at(address) != isa:
         return None  # only a table's sites get here; their call paths are followed to the probe
     instructions = program.sweep(isa, *spans[0])

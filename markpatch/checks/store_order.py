@@ -52,7 +52,7 @@ def writer_findings(analysis: ProgramAnalysis, innocent: Collection[Function]) -
         marker = name.removeprefix("__mark_").removesuffix("_jump_over")
         if not any(store.is_switch for checker in checkers.get(marker, ()) for store in checker.each_store()):
             why = f"the file has the string '{name}', but no store through a pointer looked up by it was found"
-            why += "; an unstripped file has the function bounds that this needs" if loaders.strays else ""
+            why += "; an unstripped file has the function bounds that this needs" if loaders.outside_functions else ""
             yield report.undecided("the order of a loader's stores", None if "%" in marker else marker, None, why)
 
 
@@ -141,6 +141,7 @@ class _StoreChecker:
         self.paired: set[int] = set()  # the addresses of the stores that were found to be part of a pair
 
     def each_store(self) -> Iterator[_SlotWrite]:
+        """Yield every store, whatever node makes it."""
         return (store for stores in self.stores.values() for store in stores)
 
     def is_exposed(self, node: Node) -> bool:

@@ -109,19 +109,24 @@ class _JsonObject:
         return value
 
     def required(self, key: str, kind: type[_T]) -> _T:
+        """Return the value of a key, which must exist and have this type."""
         return self._checked(self._where + key, self._keys.get(key), kind)
 
     def optional(self, key: str, kind: type[_T]) -> _T | None:
+        """Return the value of a key, which must have this type, or None if it is absent or null."""
         return None if self._keys.get(key) is None else self.required(key, kind)
 
     def child(self, key: str) -> "_JsonObject | None":
+        """Return the object under a key, or None if it is absent or null."""
         return None if self._keys.get(key) is None else _JsonObject(self._path, f"{self._where}{key}.", self._keys[key])
 
     def objects(self, key: str) -> list["_JsonObject"]:
+        """Return the objects in the list under a key."""
         items = enumerate(self.required(key, list))
         return [_JsonObject(self._path, f"{self._where}{key}[{index}].", item) for index, item in items]
 
     def strings(self, key: str) -> tuple[str, ...] | None:
+        """Return the strings in the list under a key, or None if it is absent or null."""
         if (items := self.optional(key, list)) is None:
             return None
         return tuple(self._checked(f"{self._where}{key}[{index}]", item, str) for index, item in enumerate(items))

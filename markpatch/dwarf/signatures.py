@@ -32,7 +32,7 @@ def signature_at(lines: LineTable, address: int) -> Signature | None:
             return None
         if not function.attributes.keys() & _SIGNS_OF_TYPES:  # as with -g1, or in assembly
             return None
-        parameters = (it for it in function.iter_children() if it.tag == "DW_TAG_formal_parameter")
+        parameters = (child for child in function.iter_children() if child.tag == "DW_TAG_formal_parameter")
         return Signature(_scalar_type(function), list(map(_scalar_type, parameters)))
     except Exception:
         return None

@@ -22,6 +22,8 @@ def _hints(*numbers: int) -> tuple[bytes, ...]:
 
 
 class _A64(InstructionSet):
+    """The A64 instruction set, which is the only one of AArch64."""
+
     name = "aarch64"
     alignment = 4
     nop = _hints(0)[0]
@@ -37,6 +39,8 @@ class _A64(InstructionSet):
 
 
 class _AArch64(Architecture):
+    """The 64-bit Arm architecture."""
+
     name = "aarch64"
     title = "AArch64"
     machine = 183

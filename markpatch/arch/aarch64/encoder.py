@@ -21,6 +21,8 @@ def _word(value: int) -> bytes:
 
 
 class _AArch64Encoder(Encoder):
+    """The encoder for A64 code."""
+
     jump_size = 4
     filler = _word(0)
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "dmb ishld", "stores": "dmb ishst", "full": "dmb ish"}
@@ -107,8 +109,8 @@ class _AArch64Encoder(Encoder):
             f"{name} {register[0]}0, [x0]", own << 5 | own, f"{name} {register}, [x{own}]"
         )
 
-    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
-        (call,) = window
+    def check_movable_call(self, displaced: Sequence[Instruction], checks_pads: bool) -> None:
+        (call,) = displaced
         if call.mnemonic not in ("bl", "blr") or call.operands == "x30":
             raise CannotEncodeError("moving it would change its return address")
         if call.mnemonic == "blr" and checks_pads and call.operands not in ("x16", "x17"):

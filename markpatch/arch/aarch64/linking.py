@@ -20,6 +20,8 @@ def _low_bits(scale: int, through_got: bool = False) -> RelocationKind:
 
 
 class _AArch64Linking(Linking):
+    """The R_AARCH64 relocation types, by number."""
+
     has_addends = True
     kinds = (
         {

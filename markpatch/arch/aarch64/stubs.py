@@ -25,6 +25,8 @@ _SCALABLE = re.compile(r"\b[zp]\d+\b")
 
 
 class _AArch64Stubs(ProbeStubs):
+    """The AArch64 stub, which pushes x0 and lr and calls the dispatcher with its struct site in x0."""
+
     stack_pointer = _FRAME + _PUSHED
     switch_width = 4
     convention = CallingConvention(8, "sp", "x0", tuple(f"x{n}" for n in range(8)), tuple(f"d{n}" for n in range(8)))
@@ -48,7 +50,7 @@ class _AArch64Stubs(ProbeStubs):
         return SavedRegister({0: _FRAME, _FP: 0, _LR: _FRAME + 8}.get(number, 8 + 8 * number), size)
 
     def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
-        gate, call_path = writer.at + 4, writer.at + 12
+        switch, call_path = writer.at + 4, writer.at + 12
         writer.pushed(0)
         writer.put("nop")
         writer.jump(call_path)
@@ -69,7 +71,7 @@ class _AArch64Stubs(ProbeStubs):
         writer.start_frame()
         writer.pushed(0)
         writer.jump(places.resume)
-        return Stub(writer.code, gate, call_path, writer.frames)
+        return Stub(writer.code, switch, call_path, writer.frames)
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset + max(16, align)

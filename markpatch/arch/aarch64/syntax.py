@@ -14,6 +14,8 @@ _HINTS = {"bti": 32, "bti c": 34, "bti j": 36, "bti jc": 38, "paciasp": 25, "aut
 
 
 class _AArch64Syntax(Syntax):
+    """The syntax of A64 assembly."""
+
     branches = r"(?:bl?|b\.?[a-z]{2})\s|cbn?z\s+\w+\s*,|tbn?z\s+\w+\s*,\s*#?\w+\s*,"
     constant_prefix = "#"
     spelled = {name: (0xD503201F | n << 5).to_bytes(4, "little").hex() for name, n in _HINTS.items()}  # noqa: RUF012

@@ -1,4 +1,4 @@
-"""Threads that ptrace has stopped."""
+"""The registers, system calls and signal frames of AArch64 threads that ptrace has stopped."""
 
 import struct
 from collections.abc import Callable
@@ -29,6 +29,8 @@ _EXIT = struct.Struct("<9I7Q")  # the instructions, and then the values that the
 
 
 class _AArch64Threads(ThreadRules):
+    """The Linux ABI for AArch64 threads."""
+
     registers = (*(f"x{n}" for n in range(31)), "sp", "pc", "pstate")
     number = entered_number = "x8"
     arguments = tuple(f"x{n}" for n in range(6))
@@ -100,11 +102,13 @@ class _AArch64Threads(ThreadRules):
 
 
 def _exit_code(address: int, way_out: StubExit) -> bytes:
+    """Return code for an address that loads the registers of one exit, and branches to its pointer."""
+
     def load(register: int, position: int, value_index: int) -> int:
         return _LOAD_LITERAL | 9 + 2 * value_index - position << 5 | register
 
     distance = signed_field(way_out.pointer - address - 32, 26, 4)
-    assert distance is not None  # the stub's room is within reach
+    assert distance is not None  # The stub's scratch region is within reach.
     code = [load(1, 0, 0), _ADD_X1_TO_X0 if way_out.adds_result else _MOVE_X1_TO_X0]
     code += [load(register, 2 + index, 1 + index) for index, register in enumerate(_RELOADED)]
     values = (way_out.registers[f"x{register}"] % (1 << 64) for register in (0, *_RELOADED))

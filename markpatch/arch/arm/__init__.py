@@ -16,6 +16,8 @@ from markpatch.model import Place
 
 
 class _ArmMode(InstructionSet):
+    """What the two instruction sets of 32-bit Arm share, above all the calling convention."""
+
     has_data_in_code = True
     argument_registers = ("r0", "r1", "r2", "r3")
     preserved_registers = frozenset(["sp", *(f"r{n}" for n in range(4, 12)), *(f"q{n}" for n in range(4, 8))])
@@ -24,6 +26,8 @@ class _ArmMode(InstructionSet):
 
 
 class _A32(_ArmMode):
+    """The Arm instruction set, whose instructions all have four bytes."""
+
     name = "arm"
     alignment = 4
     nop = (0xE320F000).to_bytes(4, "little")
@@ -40,6 +44,8 @@ class _A32(_ArmMode):
 
 
 class _Thumb(_ArmMode):
+    """The Thumb-2 instruction set, whose instructions have two or four bytes."""
+
     name = "thumb"
     alignment = 2
     nop = (0xBF00).to_bytes(2, "little")
@@ -58,6 +64,8 @@ class _Thumb(_ArmMode):
 
 
 class _Arm(Architecture):
+    """The 32-bit Arm architecture, with the hard-float ABI."""
+
     name = "arm"
     title = "32-bit Arm"
     machine = 40

@@ -13,6 +13,8 @@ from markpatch.arch.neutral import Instruction
 
 
 class _ArmDecoder(Decoder):
+    """The decoder for Arm-mode code, on which the one for Thumb-2 builds."""
+
     def lift(self, code: bytes, address: int) -> list[Instruction]:
         return lift(self, code, address)
 
@@ -32,6 +34,8 @@ class _ArmDecoder(Decoder):
 
 
 class _ThumbDecoder(_ArmDecoder):
+    """The decoder for Thumb-2 code."""
+
     nearby = SHORT_REACH
 
     def disassemble(self, code: bytes, address: int) -> list[Disassembled]:

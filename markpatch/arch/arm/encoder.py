@@ -120,10 +120,10 @@ class ArmEncoder(Encoder):
         rebased = self._rebased(instruction, spare)
         return push + self.address_into(spare, at + len(push), rebased.address) + rebased.code + pop
 
-    def check_movable_call(self, window: Sequence[Instruction], checks_pads: bool) -> None:
-        *others, call = window
+    def check_movable_call(self, displaced: Sequence[Instruction], checks_pads: bool) -> None:
+        *others, call = displaced
         plain = all(i.transfer is Transfer.NEXT and not i.block for i in others)
-        if call.condition is not None or not plain or any(re.search(r"\blr\b", i.operands) for i in window):
+        if call.condition is not None or not plain or any(re.search(r"\blr\b", i.operands) for i in displaced):
             raise CannotEncodeError("moving it would change its return address")
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
@@ -135,6 +135,8 @@ class ArmEncoder(Encoder):
 
 
 class _A32Encoder(ArmEncoder):
+    """The encoder for Arm-mode code."""
+
     filler = decoder.A32.isa.nop
     keystone_settings = "KS_ARCH_ARM", "KS_MODE_ARM"
     pc_bias = 8

@@ -125,6 +125,7 @@ class _ArmLifter:
         self._pc = instruction.address + (4 if self._thumb else 8)
 
     def run(self) -> None:
+        """Fill in the instruction's effects."""
         if not (self._transfer() or self._system() or self._multiple() or self._memory()):
             self._data()
 

@@ -61,6 +61,8 @@ def _halves(first: int, field: Field) -> dict[int, RelocationKind]:
 
 
 class _ArmLinking(Linking):
+    """The R_ARM relocation types, by number."""
+
     has_addends = False
     unwind_sections = (".ARM.exidx", ".ARM.extab")
     kinds = (

@@ -26,6 +26,8 @@ _ARMV7 = 10
 
 
 class _ArmStubs(ProbeStubs):
+    """The stub for either mode, which pushes r0, r1 and lr and calls the dispatcher with its struct site in r0."""
+
     encoder: ArmEncoder
     stack_pointer = _FRAME + _PUSHED
     modifiers: ClassVar[dict[str, Modifier]] = {}
@@ -52,8 +54,8 @@ class _ArmStubs(ProbeStubs):
         frame, encoder = writer.frame, self.encoder
         writer.pushed(0)
         writer.put("nop")
-        gate, call_path = writer.at, writer.at + self.switch_width + encoder.jump_size
-        writer.put(self.isa.branch(gate, call_path) or b"")
+        switch, call_path = writer.at, writer.at + self.switch_width + encoder.jump_size
+        writer.put(self.isa.branch(switch, call_path) or b"")
         writer.jump(places.resume)
         writer.put("push {r0, r1, lr}")
         writer.pushed(_PUSHED)
@@ -72,7 +74,7 @@ class _ArmStubs(ProbeStubs):
         for register in _PUSHED_REGISTERS:
             frame.restored(register)
         writer.jump(places.resume)
-        return Stub(writer.code, gate, call_path, writer.frames)
+        return Stub(writer.code, switch, call_path, writer.frames)
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset + max(8, align)

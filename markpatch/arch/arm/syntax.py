@@ -18,6 +18,8 @@ _CONDITIONAL = re.compile(rf"\w+?({_CONDITION})\b", re.IGNORECASE)
 
 
 class _ArmSyntax(Syntax):
+    """The syntax of Arm-mode assembly, on which that of Thumb-2 builds."""
+
     branches = rf"(?:b|bl|blx)(?:{_CONDITION})?(?:\.[wn])?\s|cbn?z\s+\w+\s*,"
     comment = r"//|@(?!plt\b)"
     constant_prefix = "#"

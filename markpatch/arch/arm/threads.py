@@ -1,4 +1,7 @@
-"""Threads that ptrace has stopped. The gate is in Arm mode."""
+"""The registers, system calls and signal frames of Arm threads that ptrace has stopped.
+
+The remote-call stub runs in Arm mode.
+"""
 
 import struct
 from collections.abc import Callable
@@ -28,6 +31,8 @@ _EXIT = struct.Struct("<5I9I")  # the instructions, and then the values that the
 
 
 class _ArmThreads(ThreadRules):
+    """The Linux EABI for 32-bit Arm threads, in either mode."""
+
     registers = (*_CORE, "sp", "lr", "pc", "cpsr", "first_r0")
     number = entered_number = "r7"
     arguments = _CORE[:6]
@@ -69,7 +74,7 @@ class _ArmThreads(ThreadRules):
         return [*(registers[name] for name in ("cpsr", "sp", "lr", *_CORE)), self.next_instruction(registers)]
 
     def can_resume(self, registers: Registers) -> bool:
-        """No instruction leads into an IT block."""
+        """Return whether a thread is outside an IT block, since no branch can lead into one."""
         return not registers["cpsr"] & _IT_STATE
 
     def is_before_system_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> bool:
@@ -86,7 +91,10 @@ class _ArmThreads(ThreadRules):
         return EndedCall(self.fragile_calls[number], number, arguments, signed(registers["r0"], 32), is_certain=False)
 
     def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
-        """A Thumb barrier takes in the other half of its aligned word, since the kernel writes only a word at once."""
+        """Return a branch to itself, to be written at `pc`.
+
+        In Thumb code it takes in the other half of its aligned word, since the kernel writes only a word at once.
+        """
         if read(pc - len(_THUMB_SVC), len(_THUMB_SVC)) != _THUMB_SVC:
             return Barrier(pc, _SPIN)
         if pc % 4:
@@ -113,6 +121,7 @@ class _ArmThreads(ThreadRules):
 
 
 def _call_code(registers: Registers) -> bytes:
+    """Return the svc instruction of the mode that a thread is in."""
     return _THUMB_SVC if registers["cpsr"] & _THUMB else _SVC
 
 

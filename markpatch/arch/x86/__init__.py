@@ -24,6 +24,8 @@ _ENDBR64, _ENDBR32 = b"\xf3\x0f\x1e\xfa", b"\xf3\x0f\x1e\xfb"
 
 
 class _X86Mode(InstructionSet):
+    """What the instruction sets of x86-64 and i386 share."""
+
     alignment = 1
     nop = b"\x90"
     idle_mnemonics = ("test", "nop")
@@ -52,6 +54,8 @@ class _X86Mode(InstructionSet):
 
 
 class _LongMode(_X86Mode):
+    """The 64-bit instruction set, with the System V calling convention."""
+
     name = "x86-64"
     other_nops = _LONG_NOP
     argument_registers = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
@@ -59,6 +63,8 @@ class _LongMode(_X86Mode):
 
 
 class _ProtectedMode(_X86Mode):
+    """The 32-bit instruction set, with the System V calling convention."""
+
     name = "i386"
     # Also a `mov` or a `lea` of %esi to itself.
     other_nops = _LONG_NOP + rb"|\x89\xf6|\x2e?\x8d(?:\x76|\x74\x26|\xb6\0\0\0|\xb4\x26\0\0\0)\0"
@@ -69,17 +75,21 @@ class _ProtectedMode(_X86Mode):
 
 
 class _X86(Architecture):
+    """What the x86-64 and i386 architectures share."""
+
     largest_page = 1 << 12
     relocations = RelocationTypes(relative=8, absolute=1, got=6, plt=7)
 
 
 class _Amd64(_X86):
+    """The x86-64 architecture."""
+
     name = title = "x86-64"
     machine = 62
     pointer_size = 8
     modes = (_LongMode,)
-    threads = threads.WIDE
-    linking = linking.WIDE
+    threads = threads.BITS_64
+    linking = linking.BITS_64
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR64,), (_ENDBR64,))
     toolchain = Toolchain(
@@ -87,19 +97,21 @@ class _Amd64(_X86):
     )
 
     def parse_place(self, text: str) -> Place | None:
-        return operands.parse_place(text, operands.WIDE)
+        return operands.parse_place(text, operands.BITS_64)
 
     def undo_interruption(self, thread: StoppedThread) -> None:
         threads.undo_interruption(thread)
 
 
 class _I386(_X86):
+    """The 32-bit x86 architecture."""
+
     name = title = "i386"
     machine = 3
     pointer_size = 4
     modes = (_ProtectedMode,)
-    threads = threads.NARROW
-    linking = linking.NARROW
+    threads = threads.BITS_32
+    linking = linking.BITS_32
     has_got_offsets = True
     columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR32,), (_ENDBR32,))
@@ -112,7 +124,7 @@ class _I386(_X86):
     )
 
     def parse_place(self, text: str) -> Place | None:
-        return operands.parse_place(text, operands.NARROW)
+        return operands.parse_place(text, operands.BITS_32)
 
 
 X86_64, I386 = _Amd64(), _I386()

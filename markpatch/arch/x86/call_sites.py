@@ -22,7 +22,7 @@ def _passing_on_stack(number: int) -> bytes:
     return short + rb"(?:\x68|\xc7\x04\x24)" + re.escape(number.to_bytes(4, "little"))
 
 
-_WIDE = CallSites(
+_AMD64 = CallSites(
     ISAS["x86-64"],
     forms=(CallForm(rb"(\x0f\x05)", "rax"),),
     arguments=("rdi", "rsi", "rdx", "r10"),
@@ -39,7 +39,7 @@ _WIDE = CallSites(
     mremap=25,
     zeroing=b"\x31\xff",
 )
-_NARROW = CallSites(
+_I386 = CallSites(
     ISAS["i386"],
     forms=(CallForm(rb"(\xcd\x80)", "eax"), CallForm(rb"(\x65\xff\x15\x10\0\0\0)", "eax")),
     arguments=("ebx", "ecx", "edx", "esi"),
@@ -57,4 +57,4 @@ _NARROW = CallSites(
     mremap=163,
 )
 
-CALL_SITES = [_WIDE, _NARROW]
+CALL_SITES = [_AMD64, _I386]

@@ -53,6 +53,8 @@ def _ends_with_upper_half(block: Block, upper: int, ends: range) -> Iterator[Far
 
 
 class _X86Decoder(Decoder):
+    """The parts of the decoder that x86-64 and i386 share."""
+
     nearby = 130
     scans_find_tables = True
 
@@ -82,7 +84,9 @@ class _X86Decoder(Decoder):
             yield from (branch for branch in _ends_with_upper_half(block, upper, ends) if branch.target in targets)
 
 
-class _WideDecoder(_X86Decoder):
+class _Amd64Decoder(_X86Decoder):
+    """The decoder for x86-64 code."""
+
     def table_bases(self, block: Block) -> Iterator[int]:
         """Yield the target of every RIP-relative `lea`. A large file has tens of thousands, so no Python loop runs."""
         pieces = _LEA_FROM_RIP.split(block.code)  # by turns: what lies between two, and a distance
@@ -91,12 +95,14 @@ class _WideDecoder(_X86Decoder):
         return map(operator.add, ends, memoryview(b"".join(pieces[1::2])).cast("i"))
 
 
-class _NarrowDecoder(_X86Decoder):
+class _I386Decoder(_X86Decoder):
+    """The decoder for i386 code."""
+
     def got_guesses(self, block: Block) -> Iterator[int]:
         for match in _ADD_TO_PC.finditer(block.code):
             yield block.start + match.start() + 5 + int.from_bytes(match[1], "little") & 0xFFFFFFFF
 
 
-WIDE = _WideDecoder(X86_64.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-NARROW = _NarrowDecoder(I386.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_32)
-DECODERS = [WIDE, NARROW]
+BITS_64 = _Amd64Decoder(X86_64.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+BITS_32 = _I386Decoder(I386.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_32)
+DECODERS = [BITS_64, BITS_32]

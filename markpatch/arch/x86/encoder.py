@@ -104,7 +104,9 @@ def _shape(instruction: Instruction) -> tuple[int, str]:
     return len(instruction.code), RIP_RELATIVE.sub("", instruction.text)
 
 
-class _WideEncoder(_X86Encoder):
+class _Amd64Encoder(_X86Encoder):
+    """The encoder for x86-64 code."""
+
     keystone_settings = "KS_ARCH_X86", "KS_MODE_64"
 
     def hide_return_address(self) -> bytes:
@@ -117,7 +119,9 @@ class _WideEncoder(_X86Encoder):
         return pushes + address + self.fixed("mov qword ptr [rsp + 8], rax") + self.fixed("pop rax")
 
 
-class _NarrowEncoder(_X86Encoder):
+class _I386Encoder(_X86Encoder):
+    """The encoder for i386 code."""
+
     keystone_settings = "KS_ARCH_X86", "KS_MODE_32"
 
     def hide_return_address(self) -> bytes:
@@ -144,5 +148,5 @@ class _NarrowEncoder(_X86Encoder):
         return self.reading_as(self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little"), text)
 
 
-WIDE, NARROW = _WideEncoder(decoder.WIDE), _NarrowEncoder(decoder.NARROW)
-ENCODERS = [WIDE, NARROW]
+BITS_64, BITS_32 = _Amd64Encoder(decoder.BITS_64), _I386Encoder(decoder.BITS_32)
+ENCODERS = [BITS_64, BITS_32]

@@ -123,6 +123,7 @@ class _X86Lifter:
         self._operands = split_operands(instruction.operands)
 
     def run(self) -> None:
+        """Fill in the instruction's effects."""
         instruction, name = self._instruction, self._name
         if name in _TRAITS:
             instruction.traits = _TRAITS[name]

@@ -12,6 +12,8 @@ _GOT_OFFSET = RelocationKind(_WORD, Formula.FROM_GOT, through_got=True)
 
 
 class _X86Linking(Linking):
+    """What the relocations of x86-64 and i386 share."""
+
     sequence_tail = 9  # the call of __tls_get_addr, and a nop after it
     counts_from_end = True
     short_branch: int
@@ -21,7 +23,9 @@ class _X86Linking(Linking):
         return BranchField(BRANCH, len(code) - 4) if len(code) > 4 else BranchField(self.short_branch, len(code) - 1)
 
 
-class _WideLinking(_X86Linking):
+class _Amd64Linking(_X86Linking):
+    """The R_X86_64 relocation types, by number."""
+
     has_addends = True
     short_branch, address_operand = 15, 11
     kinds = _SHARED | {
@@ -43,7 +47,9 @@ class _WideLinking(_X86Linking):
     thread_local = (21, 22, 23)  # DTPOFF32, GOTTPOFF, TPOFF32
 
 
-class _NarrowLinking(_X86Linking):
+class _I386Linking(_X86Linking):
+    """The R_386 relocation types, by number."""
+
     has_addends = False
     short_branch, address_operand = 23, 1
     kinds = _SHARED | {
@@ -58,4 +64,4 @@ class _NarrowLinking(_X86Linking):
     thread_local = (15, 16, 17, 32)  # TLS_IE, TLS_GOTIE, TLS_LE, TLS_LDO_32
 
 
-WIDE, NARROW = _WideLinking(), _NarrowLinking()
+BITS_64, BITS_32 = _Amd64Linking(), _I386Linking()

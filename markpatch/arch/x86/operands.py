@@ -37,12 +37,12 @@ class RegisterRoles(NamedTuple):
     indexes: str
 
 
-_NARROW_ADDRESS = r"e(?:[abcd]x|[sd]i|[sb]p)"
-_NARROW_VALUE = rf"{_NARROW_ADDRESS}|[abcd][xlh]|[sd]i|[sb]p|xmm[0-7]|st(?:\([0-7]\))?"
-_WIDE_ADDRESS = rf"{_NARROW_ADDRESS}|r(?:[abcd]x|[sd]i|[sb]p)|r(?:[89]|1[0-5])d?"
-_WIDE_VALUE = rf"{_WIDE_ADDRESS}|{_NARROW_VALUE}|[sd]il|[sb]pl|r(?:[89]|1[0-5])[wb]|xmm(?:[12]?[0-9]|3[01])"
-NARROW = RegisterRoles(_NARROW_VALUE, _NARROW_ADDRESS, rf"(?!esp){_NARROW_ADDRESS}")
-WIDE = RegisterRoles(_WIDE_VALUE, f"rip|{_WIDE_ADDRESS}", rf"(?![er]sp)(?:{_WIDE_ADDRESS})")
+_I386_ADDRESS = r"e(?:[abcd]x|[sd]i|[sb]p)"
+_I386_VALUE = rf"{_I386_ADDRESS}|[abcd][xlh]|[sd]i|[sb]p|xmm[0-7]|st(?:\([0-7]\))?"
+_AMD64_ADDRESS = rf"{_I386_ADDRESS}|r(?:[abcd]x|[sd]i|[sb]p)|r(?:[89]|1[0-5])d?"
+_AMD64_VALUE = rf"{_AMD64_ADDRESS}|{_I386_VALUE}|[sd]il|[sb]pl|r(?:[89]|1[0-5])[wb]|xmm(?:[12]?[0-9]|3[01])"
+BITS_32 = RegisterRoles(_I386_VALUE, _I386_ADDRESS, rf"(?!esp){_I386_ADDRESS}")
+BITS_64 = RegisterRoles(_AMD64_VALUE, f"rip|{_AMD64_ADDRESS}", rf"(?![er]sp)(?:{_AMD64_ADDRESS})")
 
 _MEMORY = (
     r"(?:%(?P<segment>[fg]s):)?(?P<offset>.*?)"

@@ -23,6 +23,8 @@ _RAX = 0  # as DWARF numbers it
 
 
 class _X86Stubs(ProbeStubs):
+    """The x86 stub, which pushes the flags and the accumulator and calls the dispatcher."""
+
     switch_width = 5
     order: tuple[str, ...]  # the registers that the stub and markpatch_enter save, from the lowest address
     red_zone: int
@@ -60,9 +62,9 @@ class _X86Stubs(ProbeStubs):
         if below:
             emit(step_down, 0)
         emit(self.pushes[0], below)  # The switch changes the flags even when it is off.
-        gate, back = writer.at, writer.at + self.switch_width
+        switch, back = writer.at, writer.at + self.switch_width
         call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
-        emit(self.encoder.jump(gate, call_path), below + pointer_size)
+        emit(self.encoder.jump(switch, call_path), below + pointer_size)
         emit(self.pops[0], below + pointer_size)
         if below:
             emit(step_up, below)
@@ -72,7 +74,7 @@ class _X86Stubs(ProbeStubs):
         writer.pushed(below + pointer_size)
         writer.frame.restored(_RAX)
         writer.jump(back)
-        return Stub(writer.code, gate, call_path, writer.frames)
+        return Stub(writer.code, switch, call_path, writer.frames)
 
     def _call(self, writer: StubWriter, places: StubPlaces) -> None:
         """Append the call of markpatch_enter. The flags must already have been pushed."""
@@ -93,7 +95,9 @@ class _X86Stubs(ProbeStubs):
         return offset - (size + -size % align)
 
 
-class _WideStubs(_X86Stubs):
+class _Amd64Stubs(_X86Stubs):
+    """The x86-64 stub, which first steps over the red zone."""
+
     order = (*(f"r{n}" for n in range(15, 7, -1)), "rdi", "rsi", "rdx", "rcx", "rbx", "rbp", "return", "rax", "flags")
     convention = CallingConvention(
         8, "rsp", "rax", ("rdi", "rsi", "rdx", "rcx", "r8", "r9"), tuple(f"xmm{n}" for n in range(8)), first_on_stack=8
@@ -130,7 +134,9 @@ class _WideStubs(_X86Stubs):
         return Stub(writer.code, start, start, writer.frames)
 
 
-class _NarrowStubs(_X86Stubs):
+class _I386Stubs(_X86Stubs):
+    """The i386 stub."""
+
     # gcc takes two neighbours of this order for a value of 8 bytes.
     order = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "return", "the stub's rax", "flags")
     convention = CallingConvention(4, "esp", "eax", first_on_stack=4)
@@ -159,7 +165,7 @@ class _NarrowStubs(_X86Stubs):
     def _load_description(self, at: int, description: int) -> bytes:
         """Return code that loads the struct site's distance from the call's return address."""
         distance = description - at - 10 & 0xFFFFFFFF
-        return encoder.NARROW.with_number("mov eax, 0x10000000", distance, f"mov eax, {distance:#x}")
+        return encoder.BITS_32.with_number("mov eax, 0x10000000", distance, f"mov eax, {distance:#x}")
 
 
-STUBS = [_WideStubs(encoder.WIDE), _NarrowStubs(encoder.NARROW)]
+STUBS = [_Amd64Stubs(encoder.BITS_64), _I386Stubs(encoder.BITS_32)]

@@ -19,6 +19,8 @@ _ABSOLUTE, _FROM_GOT = 1, 9
 
 
 class _X86Syntax(Syntax):
+    """The parts of Intel's assembly syntax that x86-64 and i386 share."""
+
     branches = r"(?:j[a-z]+|call|loop\w*)\s"
     comment = "//|#"
     spelled = {"endbr64": "f30f1efa", "endbr32": "f30f1efb"}  # noqa: RUF012 - it is only read
@@ -92,12 +94,16 @@ def _distance(code: bytes, target: str | int) -> Reference:
     return Reference(target, DISTANCE, offset, offset - len(code))
 
 
-class _WideSyntax(_X86Syntax):
-    address_operand = linking.WIDE.address_operand
+class _Amd64Syntax(_X86Syntax):
+    """The syntax of x86-64 assembly."""
+
+    address_operand = linking.BITS_64.address_operand
 
 
-class _NarrowSyntax(_X86Syntax):
-    address_operand = linking.NARROW.address_operand
+class _I386Syntax(_X86Syntax):
+    """The syntax of i386 assembly."""
+
+    address_operand = linking.BITS_32.address_operand
 
 
-SYNTAXES = [_WideSyntax(decoder.WIDE), _NarrowSyntax(decoder.NARROW)]
+SYNTAXES = [_Amd64Syntax(decoder.BITS_64), _I386Syntax(decoder.BITS_32)]

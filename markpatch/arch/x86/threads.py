@@ -1,4 +1,4 @@
-"""Threads that ptrace has stopped."""
+"""The registers, system calls and signal frames of x86 threads that ptrace has stopped."""
 
 import errno
 import re
@@ -25,13 +25,13 @@ _ERESTARTSYS, _ERESTARTNOINTR, _ERESTARTNOHAND, _ERESTART_RESTARTBLOCK = 512, 51
 _CALL_SIZE = 2  # of `syscall` and of `int $0x80`
 
 
-_WIDE_CALLS = numbers_by_name(
+_AMD64_CALLS = numbers_by_name(
     """read=0 write=1 readv=19 writev=20 sendfile=40 connect=42 accept=43 sendto=44 recvfrom=45 sendmsg=46 recvmsg=47
     semop=65 rt_sigtimedwait=128 io_getevents=208 semtimedop=220 epoll_wait=232 ppoll=271 splice=275 epoll_pwait=281
     accept4=288 recvmmsg=299 sendmmsg=307 getrandom=318 copy_file_range=326 preadv2=327 pwritev2=328
     io_pgetevents=333 io_uring_enter=426 epoll_pwait2=441"""
 )
-_NARROW_CALLS = numbers_by_name(
+_I386_CALLS = numbers_by_name(
     """read=3 write=4 socketcall=102 ipc=117 readv=145 writev=146 rt_sigtimedwait=177 sendfile=187 sendfile64=239
     io_getevents=247 epoll_wait=256 ppoll=309 splice=313 epoll_pwait=319 recvmmsg=337 sendmmsg=345 getrandom=355
     connect=362 accept4=364 sendto=369 sendmsg=370 recvfrom=371 recvmsg=372 copy_file_range=377 preadv2=378
@@ -42,11 +42,12 @@ _REGISTER_CODES = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", "r8", "r9", "
 
 
 def undo_interruption(thread: StoppedThread) -> None:
-    """Most system calls restart by themselves after a stop; epoll_wait and a few others fail with EINTR.
+    """Make a system call restart, if a ptrace stop has made it fail with EINTR. This is for an x86-64 host.
 
-    With ERESTARTNOHAND in its place they restart too, and still fail if a signal handler runs. For an x86-64 host.
+    Most calls restart by themselves after a stop, but epoll_wait and a few others do not. With ERESTARTNOHAND as their
+    result they restart too, and still fail if a signal handler runs.
     """
-    rules = {0x33: WIDE, 0x23: NARROW}.get(thread.read(_CS))
+    rules = {0x33: BITS_64, 0x23: BITS_32}.get(thread.read(_CS))
     if rules is None or thread.read(_RAX) % rules.span != -errno.EINTR % rules.span:
         return
     if thread.read(_ORIG_RAX) % rules.span in rules.fragile_calls:
@@ -54,6 +55,8 @@ def undo_interruption(thread: StoppedThread) -> None:
 
 
 class _X86Threads(ThreadRules):
+    """The parts of the Linux ABI that x86-64 and i386 threads share."""
+
     number = result = "ax"
     entered_number = "call"
     clock_symbol = "__vdso_clock_gettime"
@@ -63,15 +66,15 @@ class _X86Threads(ThreadRules):
 
     call_code: bytes  # the instruction that makes a system call
     word_prefix: bytes  # what makes an instruction work on whole words
-    span: int  # of a word
+    span: int  # 2 to the power of a register's width
     restart_call: int
-    restored: tuple[str, ...]
+    restored: tuple[str, ...]  # the registers that the remote-call stub restores
 
     def for_remote_call(self, registers: Registers) -> Registers:
         return {"call": self.span - 1}  # none, so that the kernel restarts none
 
     def to_restore(self, registers: Registers, landing: int) -> list[int]:
-        """An interrupted call starts again, as the kernel would have it."""
+        """Return the words to restore. An interrupted system call starts again, as the kernel would have it."""
         state, error = dict(registers), self.span - registers["ax"]
         is_in_call = registers["call"] < self.span // 2
         if is_in_call and error in (_ERESTARTSYS, _ERESTARTNOINTR, _ERESTARTNOHAND, _ERESTART_RESTARTBLOCK):
@@ -96,14 +99,14 @@ class _X86Threads(ThreadRules):
         return registers["call"] if registers["ax"] == self.span - _ERESTARTNOHAND else None
 
     def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
-        """A jump to itself has two bytes, which the kernel may not write at once. So this is `int3`."""
+        """Return an `int3`. A jump to itself has two bytes, which the kernel may not write at once."""
         return Barrier(pc, b"\xcc", traps=True)
 
     def call_instruction(self, registers: Registers) -> int:
         return registers["pc"] - _CALL_SIZE
 
     def about_to_call(self, registers: Registers, pointer: int) -> Registers:
-        """The kernel steps back to the instruction, unless it runs a signal handler first."""
+        """Return registers that make the kernel step back and restart the call, unless a signal handler runs first."""
         return registers | {"call": registers["ax"], "ax": -_ERESTARTNOHAND, "pc": pointer + _CALL_SIZE}
 
     def call_stub(self, address: int, registers: Registers, exits: StubExits) -> bytes:
@@ -114,6 +117,7 @@ class _X86Threads(ThreadRules):
         return code + self._exit_code(address + len(code), exits.negative)
 
     def _exit_code(self, address: int, way_out: StubExit) -> bytes:
+        """Return code for an address that loads the registers of one exit, and jumps to its pointer."""
         code, size = b"", self.span.bit_length() // 8
         for name, value in way_out.registers.items():
             if name == "ax" and way_out.adds_result:
@@ -125,7 +129,9 @@ class _X86Threads(ThreadRules):
         return code + struct.pack("<BI", 0xE9, (way_out.pointer - address - len(code) - 5) % (1 << 32))  # jmp
 
 
-class _WideThreads(_X86Threads):
+class _Amd64Threads(_X86Threads):
+    """The Linux ABI for x86-64 threads."""
+
     registers = (
         *("r15", "r14", "r13", "r12", "bp", "bx", "r11", "r10", "r9", "r8", "ax", "cx", "dx", "si", "di"),
         *("call", "pc", "cs", "flags", "sp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs"),
@@ -135,7 +141,7 @@ class _WideThreads(_X86Threads):
     span = 1 << 64
     restart_call = 219
     call_code, word_prefix = b"\x0f\x05", b"\x48"
-    call_numbers = _WIDE_CALLS
+    call_numbers = _AMD64_CALLS
     calls = SystemCalls(
         mmap=9, munmap=11, sigprocmask=14, futex=202, execve=59, execveat=322, set_robust_list=273, kcmp=312
     )
@@ -155,7 +161,9 @@ class _WideThreads(_X86Threads):
     exec_code = (rb"\xb8\x3b\0\0\0\x0f\x05",)
 
 
-class _NarrowThreads(_X86Threads):
+class _I386Threads(_X86Threads):
+    """The Linux ABI for i386 threads."""
+
     registers = (
         *("bx", "cx", "dx", "si", "di", "bp", "ax", "ds", "es", "fs", "gs"),
         *("call", "pc", "cs", "flags", "sp", "ss"),
@@ -165,7 +173,7 @@ class _NarrowThreads(_X86Threads):
     span = 1 << 32
     restart_call = 0
     call_code, word_prefix = b"\xcd\x80", b""
-    call_numbers = _NARROW_CALLS
+    call_numbers = _I386_CALLS
     calls = SystemCalls(
         mmap=192, munmap=91, sigprocmask=175, futex=240, execve=11, execveat=358, set_robust_list=311, kcmp=349
     )
@@ -187,7 +195,7 @@ class _NarrowThreads(_X86Threads):
     exec_code = (rb"\xb8\x0b\0\0\0(?=.{0,12}(?:\xcd\x80|\x65\xff\x15\x10\0\0\0))",)
 
     def place_remote_call_stub(self, code: bytes, address: int) -> bytes:
-        """i386.S marks each operand that is a place in the gate."""
+        """Fill in the stub's absolute addresses, each of which i386.S marks with the bytes "mk"."""
 
         def placed(operand: re.Match[bytes]) -> bytes:
             return (address + int.from_bytes(operand[1], "little")).to_bytes(4, "little")
@@ -195,4 +203,4 @@ class _NarrowThreads(_X86Threads):
         return re.sub(rb"(.[\0\1])mk", placed, code, flags=re.DOTALL)
 
 
-WIDE, NARROW = _WideThreads(), _NarrowThreads()
+BITS_64, BITS_32 = _Amd64Threads(), _I386Threads()

@@ -24,6 +24,7 @@ class AddedSegment(Extension, ScratchRegion):
         self._dynamic = DynamicEditor(elf, self, self.data_address + data_size) if edits_dynamic else None
 
     def announcement(self) -> Announcement | None:
+        """Return what the added load-time code needs to know, or None if no such code can or need run."""
         dynamic = self._dynamic
         if dynamic is None or not self._runs_at_load or not (self._announces or dynamic.runs_init):
             return None
@@ -31,6 +32,7 @@ class AddedSegment(Extension, ScratchRegion):
         return Announcement(iterate_slot, dynamic.current(DT_INIT), dynamic.current(DT_FINI))
 
     def run_at_load(self, init: int, fini: int) -> None:
+        """Make two added functions the file's DT_INIT and DT_FINI."""
         assert self._dynamic is not None  # there is an announcement
         self._dynamic.chain(DT_INIT, init)
         self._dynamic.chain(DT_FINI, fini)

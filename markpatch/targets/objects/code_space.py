@@ -42,6 +42,7 @@ class ObjectCodeSpace(CodeSpace):
         self._pending_relocations: list[ObjectRelocation] = []  # the relocations of the code that is being put together
 
     def take(self, code: Code) -> bytes:
+        """Return the bytes of some code, and keep its relocations for the next `add_code`."""
         self._pending_relocations += code.links
         return code.data
 

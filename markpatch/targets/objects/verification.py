@@ -49,6 +49,7 @@ class _ParsedFile:
         self.symbols = [_meaning_of(symbol) for symbol in self.table.iter_symbols()]
 
     def contents(self, section: Any) -> bytes:
+        """Return the bytes that the file stores for a section."""
         size = 0 if section["sh_type"] in ("SHT_NOBITS", "SHT_NULL") else section["sh_size"]
         return self.data[section["sh_offset"] :][:size]
 
