@@ -15,7 +15,7 @@ from markpatch.elf.packing import unpacked
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import Outcome
-from markpatch.patching.payloads.fences import FencePlan
+from markpatch.patching.payloads.fences import Fences
 from markpatch.patching.places import find_place
 from markpatch.patching.target import Patch
 
@@ -38,11 +38,11 @@ def fence(
 
 
 def _add_full_barriers(places: Sequence[int | str], target: StoredTarget) -> Outcome:
-    plans: dict[ElfFile, FencePlan] = {}
+    plans: dict[ElfFile, Fences] = {}
     for place in places:
         elf, address = find_place(target.name, target.images(), place)
         if elf not in plans:
-            plans[elf] = FencePlan(elf, find_markers(elf))
+            plans[elf] = Fences(elf, find_markers(elf))
         plans[elf].full_barrier(address)
     committed = target.commit([Patch(elf, plan.steps(target)) for elf, plan in plans.items()])
     return Outcome((), tuple(committed.edits), tuple(committed.notices))
@@ -60,7 +60,7 @@ def _repair(target: StoredTarget) -> Outcome:
     patches = []
     for elf, own in findings.items():
         if repairs := [fault.repair for fault in _unordered(own) if fault.repair]:
-            plan = FencePlan(elf, find_markers(elf))
+            plan = Fences(elf, find_markers(elf))
             plan.repair(repairs)
             patches.append(Patch(elf, plan.steps(target)))
     if faults:

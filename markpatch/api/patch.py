@@ -11,7 +11,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import Insert, Outcome, Replace
-from markpatch.patching.payloads.rewrites import RewritePlan
+from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import find_place
 from markpatch.patching.target import Patch
 from markpatch.progress import tracked
@@ -36,14 +36,14 @@ def patch(
 
 
 def _apply(patches: Sequence[Replace | Insert], target: StoredTarget) -> Outcome:
-    plans: dict[ElfFile, RewritePlan] = {}
+    plans: dict[ElfFile, Rewrites] = {}
     refusals: list[str] = []
     with start_assembler() as assembler:
         for wanted in tracked(patches, "assembling"):
             try:
                 elf, address = find_place(target.name, target.images(), wanted.place)
                 if elf not in plans:
-                    plans[elf] = RewritePlan(elf, find_markers(elf), assembler)
+                    plans[elf] = Rewrites(elf, find_markers(elf), assembler)
                 plans[elf].add(address, wanted)
             except RefusedError as error:
                 refusals += error.lines()

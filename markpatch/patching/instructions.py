@@ -1,13 +1,16 @@
-"""Finding an instruction that is to be patched, and its neighbours."""
+"""What patching knows of one image's code: where its instructions are, what leads to them, and which must stay."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from markpatch.analysis.branch_targets import BranchTargetFinder
+from markpatch.analysis.branch_targets import BranchTargetFinder, UnknownBranchTargetsError
 from markpatch.analysis.program import Function, Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.stripped_code import instructions_around, reached_instruction
 from markpatch.arch.code import DECODERS
 from markpatch.arch.neutral import Instruction, Trait
-from markpatch.model import IsaName
+from markpatch.elf.file import ElfFile
+from markpatch.model import Branch, IsaName, Marker
 from markpatch.patching.relocations import Pins
 
 _UNCERTAIN = (
@@ -15,77 +18,109 @@ _UNCERTAIN = (
 )
 
 
-class SiteTooSmallError(Exception):
-    """Code cannot be inserted at an instruction safely. The message says why."""
+class CannotPatchError(Exception):
+    """Code cannot safely be put at an instruction. The message says why, and the caller adds where."""
 
 
 class Located(NamedTuple):
-    """An instruction among others."""
+    """An instruction together with its neighbours."""
 
-    routine: Function
+    function: Function
     code: list[Instruction]  # its part of the function, or in a stripped file as much of that as is certain
-    position: int  # in `code`
+    position: int  # the instruction's index in `code`
 
 
-def locate(program: Program, finder: BranchTargetFinder, address: int, known_mode: IsaName | None) -> Located:
-    """`known_mode` is for an address that is sure to be an instruction's. Raises NoRoomError."""
-    elf = program.elf
-    if program.is_added(address):
-        raise SiteTooSmallError("it is in code that markpatch has added")
-    if elf.is_code(address) and not program.can_sweep(elf.isa_at(address)):
-        return _without_symbols(program, finder, address, known_mode)
-    routine = program.function_containing(address) if elf.is_code(address) else None
-    if routine is None:
-        raise SiteTooSmallError("it is in no function that symbols or unwind tables describe")
-    start, end = next(span for span in routine.ranges if span[0] <= address < span[1])
-    swept = program.sweep(routine.isa, start, end)
-    if swept.get(address) is None:
-        last = next(reversed(swept), address)
-        stuck = last <= address and swept.get(last) is None and not program.is_data(address)
-        raise SiteTooSmallError(
-            f"the instruction at {last:#x} cannot be decoded" if stuck else "no instruction starts there"
-        )
-    if elf.isa_at(address) != routine.isa:
-        raise SiteTooSmallError("its function has code in two modes")
-    code = [instruction for instruction in swept.values() if instruction]
-    while not code[-1].falls_through or code[-1].traits & Trait.PADDING:  # the padding after it can be used too
-        following = program.instruction(routine.isa, code[-1].end) if elf.is_code(code[-1].end) else None
-        if following is None or not following.traits & Trait.PADDING or program.function_containing(following.address):
-            break
-        code.append(following)
-    return Located(routine, code, list(swept).index(address))
+class CodeMap:
+    """The analysis of one file for the planner. What it has learnt is kept for any number of plans."""
 
+    def __init__(self, elf: ElfFile, markers: Sequence[Marker]) -> None:
+        """`markers` must be all that the file has, since no patch may move their sites."""
+        self.elf, self.program = elf, Program(elf)
+        self.analysis = ProgramAnalysis(self.program, markers)
+        self.branch_finder = BranchTargetFinder(self.analysis)
+        self.pins = Pins(elf)
+        sites = (site for marker in markers for site in marker.sites)
+        self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
+        self.usdt_nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
 
-def _without_symbols(program: Program, finder: BranchTargetFinder, address: int, mode: IsaName | None) -> Located:
-    if mode is None:
-        reached = reached_instruction(program, address)
-        if reached is None:
-            raise SiteTooSmallError(_UNCERTAIN)
-        mode = reached.isa
-    code = instructions_around(program, finder, mode, address)
-    addresses = [instruction.address for instruction in code]
-    if address not in addresses:
-        raise SiteTooSmallError(f"the instruction at {address:#x} cannot be decoded")
-    function = program.elf.symbols.function_at(address)
-    if function and function.end == code[-1].end and not code[-1].falls_through:
-        filler = program.instruction(mode, function.end) if program.elf.is_code(function.end) else None
-        code += (
-            [filler] if filler and filler.traits & Trait.PADDING and filler.end % program.elf.pointer_size == 0 else []
-        )
-    # What lies before the last entrance may be data. It is kept in `code`, where it can only lead to a refusal.
-    branch_targets = finder.guessed(mode, range(code[0].address, address + 1)) if DECODERS[mode].nearby else set()
-    routine = Function(None, address, mode, ((max([code[0].address, *branch_targets]), code[-1].end),))
-    return Located(routine, code, addresses.index(address))
+    def forget(self) -> None:
+        """Free the memory of all that has been decoded and searched."""
+        self.branch_finder.forget()
+        self.program.forget(0)
 
+    def branch_targets_of(self, function: Function) -> frozenset[int]:
+        """Return every address in a function that may be branched to. Raises CannotPatchError if that is unknown."""
+        try:
+            return self.branch_finder.of(function).all
+        except UnknownBranchTargetsError as why:
+            raise CannotPatchError(f"it cannot be shown that nothing branches into its neighbours: {why}") from None
 
-def past_the_start(pins: Pins, code: list[Instruction], position: int) -> int:
-    """Where to insert what is to run before an instruction.
+    def locate(self, address: int, isa: IsaName | None = None) -> Located:
+        """Find the instruction at an address. Give `isa` only if one is sure to start there.
 
-    An indirect branch must land on its pad, and the kernel must find its tracer's hook. Neither touches the program's
-    data, so the place after them is as good.
-    """
-    while position + 1 < len(code):
-        if not code[position].traits & Trait.LANDING_PAD and not pins.is_entry_hook(code[position].address):
-            break
-        position += 1
-    return position
+        Raises CannotPatchError.
+        """
+        elf, program = self.elf, self.program
+        if program.is_added(address):
+            raise CannotPatchError("it is in code that markpatch has added")
+        if elf.is_code(address) and not program.can_sweep(elf.isa_at(address)):
+            return self._locate_without_symbols(address, isa)
+        function = program.function_containing(address) if elf.is_code(address) else None
+        if function is None:
+            raise CannotPatchError("it is in no function that symbols or unwind tables describe")
+        start, end = next(span for span in function.ranges if span[0] <= address < span[1])
+        swept = program.sweep(function.isa, start, end)
+        if swept.get(address) is None:
+            last = next(reversed(swept), address)
+            if last <= address and swept.get(last) is None and not program.is_data(address):
+                raise CannotPatchError(f"the instruction at {last:#x} cannot be decoded")
+            raise CannotPatchError("no instruction starts there")
+        if elf.isa_at(address) != function.isa:
+            raise CannotPatchError("its function has code in two modes")
+        code = [instruction for instruction in swept.values() if instruction]
+        while padding := self._padding_after(code[-1]):
+            code.append(padding)
+        return Located(function, code, list(swept).index(address))
+
+    def _padding_after(self, last: Instruction) -> Instruction | None:
+        """Return the padding that follows the end of a function, which a patch site can use too."""
+        if (last.falls_through and not last.traits & Trait.PADDING) or not self.elf.is_code(last.end):
+            return None
+        following = self.program.instruction(last.isa, last.end)
+        if following and following.traits & Trait.PADDING and not self.program.function_containing(last.end):
+            return following
+        return None
+
+    def _locate_without_symbols(self, address: int, isa: IsaName | None) -> Located:
+        """Find an instruction in a file whose code cannot be told from its data by a linear sweep."""
+        elf, program = self.elf, self.program
+        if isa is None:
+            reached = reached_instruction(program, address)
+            if reached is None:
+                raise CannotPatchError(_UNCERTAIN)
+            isa = reached.isa
+        code = instructions_around(program, self.branch_finder, isa, address)
+        addresses = [instruction.address for instruction in code]
+        if address not in addresses:
+            raise CannotPatchError(f"the instruction at {address:#x} cannot be decoded")
+        symbol = elf.symbols.function_at(address)
+        if symbol and symbol.end == code[-1].end and not code[-1].falls_through and elf.is_code(symbol.end):
+            filler = program.instruction(isa, symbol.end)
+            if filler and filler.traits & Trait.PADDING and filler.end % elf.pointer_size == 0:
+                code.append(filler)
+        # What lies before the last branch target may be data. It stays in `code`, where it can only cause a refusal.
+        start = code[0].address
+        if DECODERS[isa].nearby:
+            start = max([start, *self.branch_finder.guessed(isa, range(start, address + 1))])
+        return Located(Function(None, address, isa, ((start, code[-1].end),)), code, addresses.index(address))
+
+    def first_insertable(self, located: Located) -> Instruction:
+        """Return the instruction before which to insert code that is meant to run before a given one.
+
+        An indirect branch must land on its landing pad, and the kernel must find its tracer's entry hook. Neither
+        touches the program's data, so the place after them is as good.
+        """
+        for instruction in located.code[located.position :]:
+            if not instruction.traits & Trait.LANDING_PAD and not self.pins.is_entry_hook(instruction.address):
+                return instruction
+        return located.code[-1]

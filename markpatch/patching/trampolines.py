@@ -1,8 +1,8 @@
-"""Writing the windows' trampolines, and the jumps that lead to them."""
+"""Applies a plan: writes a trampoline for each patch site, and returns the steps that make the program use them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
@@ -10,254 +10,313 @@ from markpatch.arch.cfi import UnwindRuleWriter
 from markpatch.arch.code import ENCODERS, lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.neutral import Trait, Transfer, bytes_pushed
+from markpatch.arch.neutral import Instruction, Trait, Transfer, bytes_pushed
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.model import IsaName
-from markpatch.patching.detours import Detours, PatchSite
+from markpatch.patching.claims import PatchSite
+from markpatch.patching.insertions import CodeContext, Insertion, Payload, Position
+from markpatch.patching.planner import Plan
 from markpatch.patching.relocations import call_as_jump, moved_code
 from markpatch.patching.steps import AddedCode, SetBytes, Step, code_text, set_code
 from markpatch.patching.target import CodeSpace
 
-CodeMaker = Callable[[IsaName, int], bytes]  # for an instruction set and an address
-CodeSpaceFinder = Callable[[int], CodeSpace]  # for the address of the code that is to move there
+CodeSpaceFinder = Callable[[int], CodeSpace]  # gives space for the trampoline of the patch site at an address
+
+_REDIRECTED = "branch to moved code"
 
 
-@dataclass(frozen=True, slots=True)
-class Insertion:
-    """What a trampoline runs at one moved instruction."""
+class AppliedPlan(NamedTuple):
+    """The steps of a plan, in an order that is safe in running code, and what a caller needs to know of them."""
 
-    before: CodeMaker | None = None
-    after: CodeMaker | None = None
-    instead: CodeMaker | None = None
-    just_before: CodeMaker | None = None  # also for the jumps that are pointed past `before`
-    reads_stack: bool = False  # so the stack pointer must be as it was in the function
-    may_call: bool = False  # so a return address cannot wait in a register
+    steps: list[Step]
+    resumes: dict[Payload, int]  # where the trampoline goes on after each payload's code
+    moves_in: dict[int, int]  # for a thread that is inside a patch site as it is written: where it can go on
+    moves_out: dict[int, int]  # for a thread that is inside the new bytes as they are undone: where it can go on
+
+
+def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int] | None = None) -> AppliedPlan:
+    """Add a plan's trampolines to a target's code space, and return the steps for the target to commit.
+
+    `bodies` has the address of each payload's part outside the trampolines, such as a probe's stub, which the caller
+    has added already. No space is asked for if every payload fits in place. Raises CannotEncodeError.
+    """
+    steps: list[Step] = []
+    for insertion, code in plan.in_place.items():
+        address, isa = insertion.point.address, insertion.point.isa or plan.code_map.elf.isa_at(insertion.point.address)
+        steps.append(set_code(plan.code_map.elf, insertion.subject, isa, address, code.data, code.links))
+    trampolines = _Trampolines(plan, find_space, bodies or {})
+    sites = [trampolines.without_replaced(site) for site in plan.claims.sites]
+    for site in sites:
+        trampolines.add(site, trampolines.subject_of(site))
+    for site in sites:
+        steps += trampolines.jumps_from(site)
+    steps += trampolines.redirect_jumps()
+    steps += trampolines.added_code()
+    return AppliedPlan(steps, trampolines.resumes, trampolines.moves_in(), trampolines.moves_out)
 
 
 class _Trampoline(NamedTuple):
+    """A trampoline that is in its code space."""
+
     subject: str
     isa: IsaName
     start: int
     size: int
 
 
-class Detoured(NamedTuple):
-    """The steps that lead to some trampolines, and where a thread that is in their way can go on instead."""
+class _CodeBuffer:
+    """The code and the unwind rules of a trampoline that is being written."""
 
-    steps: list[Step]
-    copies: dict[int, int]  # for each moved instruction but a window's first
-    shortcuts: dict[int, int]  # for each new instruction but a window's first
-
-
-def write_trampolines(
-    detours: Detours,
-    room_for: CodeSpaceFinder,
-    insertions: Mapping[int, Insertion],
-    windows: Sequence[tuple[PatchSite, str]],
-) -> Detoured:
-    """Put a trampoline for each window in its room. Each step comes under its window's subject.
-
-    `insertions` are by the address of a moved instruction. Raises CannotEncodeError.
-    """
-    trampolines = _Trampolines(detours, room_for, insertions)
-    for window, subject in windows:
-        trampolines.add(window, subject)
-    steps: list[Step] = [step for window, _ in windows for step in trampolines.entries(window)]
-    steps += trampolines.redirect()
-    return Detoured([*steps, *trampolines.added_code()], trampolines.copies(), trampolines.shortcuts)
-
-
-class _Trampolines:
-    def __init__(self, detours: Detours, room_for: CodeSpaceFinder, insertions: Mapping[int, Insertion]) -> None:
-        self._detours = detours
-        self._elf = detours.program.elf
-        self._room_for = room_for
-        self._insertions = insertions
-        self._written: dict[int, _Trampoline] = {}  # by the start of the window
-        self._onward: dict[int, bytes] = {}  # the long jumps that short ones lead to, by address
-        self._moved_bytes: set[int] = set()
-        self._redirected_to = {jump.target for jump in detours.taken.redirected}
-        self._branch_targets: dict[int, int] = {}  # by moved instruction: its copy, or what was inserted before that
-        self._bypasses: dict[int, int] = {}  # the same, but past `before`
-        self._copies: dict[int, int] = {}  # by moved instruction
-        self.shortcuts: dict[int, int] = {}
-
-    def copies(self) -> dict[int, int]:
-        return {address: copy for address, copy in self._branch_targets.items() if address not in self._written}
-
-    def add(self, window: PatchSite, subject: str) -> None:
-        """Put the window's trampoline in the room."""
-        if window.donor:
-            self.add(window.donor, f"{subject} (room)")
-        trampoline = self._written[window.start] = self._write(window, subject)
-        if window.hop is not None:
-            self._onward[window.hop] = ENCODERS[window.isa].jump(window.hop, trampoline.start)
-            self.shortcuts[window.hop] = trampoline.start
-            self._describe_relay(window, window.hop)
-
-    def _describe_relay(self, window: PatchSite, hop: int) -> None:
-        room, code = self._room_for(window.start), self._onward[hop]
-        frame = UnwindRuleWriter(ISAS[window.isa], hop, room.load_bias(self._elf))
-        frame.row(hop, window.start, 0)
-        room.add_relay(frame.up_to(hop + len(code)), code)
-
-    def entries(self, window: PatchSite) -> Iterator[SetBytes]:
-        """The changes to the file's own code that lead to the trampoline."""
-        isa, (subject, _, start, _) = window.isa, self._written[window.start]
-        encoder = ENCODERS[isa]
-        if window.donor:
-            yield from self.entries(window.donor)
-        if window.instructions[-1].transfer is Transfer.CALL:
-            source = window.end - encoder.jump_size
-            sign = encoder.flag_for_nop or b"" if self._is_call_entered(window) else b""
-            nops = ISAS[isa].nop * ((source - window.start - len(sign)) // len(ISAS[isa].nop))
-            self.shortcuts |= dict.fromkeys(range(window.start + 1, source + 1), window.start)
-            entry = nops + sign + encoder.call(source, start, window.isa)
-        else:
-            entry = (
-                encoder.jump(window.start, start)
-                if window.hop is None
-                else encoder.short_jump(window.start, window.hop)
-            )
-        while onward := self._onward_within(window, window.start + len(entry)):
-            entry += onward
-        if window.hop is not None and window.hop not in self._moved_bytes:
-            end = self._padding_end(isa, window.hop)
-            yield self._filled(f"{subject} (padding)", isa, window.hop, self._onward[window.hop], end)
-        yield self._filled(subject, isa, window.start, entry, window.end)
-
-    def _onward_within(self, window: PatchSite, at: int) -> bytes:
-        """What follows the window's own jump from `at` on: the next of other windows' long jumps, after any filler."""
-        hop = next((address for address in range(at, window.end) if address in self._onward), None)
-        filler = ENCODERS[window.isa].filler
-        return b"" if hop is None else filler * ((hop - at) // len(filler)) + self._onward[hop]
-
-    def redirect(self) -> Iterator[SetBytes]:
-        """Point the branches that led into a window at the copy. Gives the steps of those that have not moved."""
-        for branch in self._detours.taken.redirected:
-            assert isinstance(branch.target, int)
-            # A jump to a window's start would do as it is. It is redirected only to pass over what was inserted there.
-            places = self._bypasses if branch.target in self._written else self._branch_targets
-            encoder, target = ENCODERS[branch.isa], places[branch.target]
-            if (at := self._copies.get(branch.address)) is not None:
-                code = encoder.relocate(dataclasses.replace(branch, target=target), at)
-                self._room_for(branch.address).rewrite_code(at, code)
-            else:
-                yield set_code(
-                    self._elf, "branch to moved code", branch.isa, branch.address, encoder.retarget(branch, target)
-                )
-
-    def added_code(self) -> Iterator[AddedCode]:
-        for origin, (subject, isa, start, size) in self._written.items():
-            code = self._room_for(origin).code_at(start, size)
-            yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start), origin)
-
-    def _write(self, window: PatchSite, subject: str) -> _Trampoline:
-        room = self._room_for(window.start)
-        isa, start = window.isa, room.next_address(4)
-        encoder, writer = ENCODERS[isa], _TrampolineWriter(isa, start, room.load_bias(self._elf))
-        is_call = window.instructions[-1].transfer is Transfer.CALL
-        needs_stack = len(window.instructions) > 1 or self._insertions.get(window.start, Insertion()).reads_stack
-        hide = encoder.hide_return_address() if is_call and needs_stack else b""
-        return_address = ISAS[isa].pointer_size if is_call and ISAS[isa].pushes_return_address else 0
-        pushed = 0 if hide else return_address
-        writer.put(hide, window.start, return_address)
-        bypass = writer.at if self._is_call_entered(window) else None
-        if bypass:
-            writer.put(encoder.jump_on_call_flag(bypass, bypass), window.start, pushed)
-        for instruction in window.instructions:
-            address, insertion = instruction.address, self._insertions.get(instruction.address, Insertion())
-            self._branch_targets[address] = writer.at
-            if insertion.before:
-                writer.put(insertion.before(isa, writer.at), address, pushed)
-            self._bypasses[address] = writer.at
-            if insertion.just_before:
-                writer.put(insertion.just_before(isa, writer.at), address, pushed)
-            self._copies[address] = writer.at
-            if instruction.transfer is Transfer.CALL:
-                if hide or any(self._insertions.get(it.address, Insertion()).may_call for it in window.instructions):
-                    writer.put(encoder.restore_return_address(instruction, writer.at), address, pushed)
-                writer.put(room.take(call_as_jump(self._elf, instruction, writer.at)), address, return_address)
-            elif insertion.instead:
-                writer.put(insertion.instead(isa, writer.at), address, pushed)
-            elif not instruction.traits & Trait.PADDING:
-                writer.put(room.take(moved_code(self._elf, instruction, writer.at)), address, pushed)
-            if insertion.after and instruction.transfer is not Transfer.CALL:
-                writer.put(insertion.after(isa, writer.at), instruction.end, pushed)
-        if not is_call and self._is_left_at_its_end(window):
-            writer.put(encoder.jump(writer.at, window.end), window.end, 0)
-        if bypass:
-            call = window.instructions[-1].address
-            writer.rewrite(bypass, encoder.jump_on_call_flag(bypass, self._branch_targets[call]))
-            self._branch_targets[call] = writer.at
-            writer.put(encoder.flag_for_call, call, 0)
-            writer.put(encoder.jump(writer.at, window.end - encoder.jump_size), call, 0)
-        room.add_code(writer.code, 4)
-        room.add_frame(writer.frame.up_to(writer.at))
-        function = self._elf.symbols.function_at(window.start)
-        name = f"{TRAMPOLINE_PREFIX}{function.name if function else hex(window.start)}"
-        room.add_symbol(name, start | ISAS[isa].mode_bit, len(writer.code))
-        self._moved_bytes.update(range(window.start, window.end))
-        return _Trampoline(subject, isa, start, len(writer.code))
-
-    def _is_call_entered(self, window: PatchSite) -> bool:
-        """Whether it ends in a call that jumps lead to, past the nop before it."""
-        last = window.instructions[-1]
-        return last.transfer is Transfer.CALL and last.address != window.start and last.address in self._redirected_to
-
-    def _is_left_at_its_end(self, window: PatchSite) -> bool:
-        reached = True
-        for instruction in window.instructions:
-            reached = (reached or instruction.address in self._redirected_to) and instruction.falls_through
-        return reached
-
-    def _padding_end(self, isa: IsaName, at: int) -> int:
-        """The end of the padding instruction that a jump at `at` ends in, unless another jump follows it."""
-        program, encoder = self._detours.program, ENCODERS[isa]
-        jump_end = at + encoder.jump_size
-        if jump_end in self._detours.taken.claimed:
-            return jump_end
-        # `at` can be inside an instruction, behind another jump. So decode from where the padding begins.
-        runs = program.dead_padding(isa, at - 2 * encoder.decoder.nearby, jump_end)
-        end = next(begin for begin, stop in runs if begin <= at < stop)
-        while end < jump_end and (instruction := program.instruction(isa, end)):
-            end = instruction.end
-        return end
-
-    def _filled(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> SetBytes:
-        filler = ENCODERS[isa].filler
-        return set_code(self._elf, subject, isa, address, code + filler * ((end - address - len(code)) // len(filler)))
-
-
-class _TrampolineWriter:
-    """A trampoline's code and its unwinding rules, as they grow."""
-
-    def __init__(self, isa: IsaName, start: int, load_bias: int | None) -> None:
-        self._isa = isa
-        self._start = start
+    def __init__(self, isa: IsaName, space: CodeSpace, load_bias: int | None) -> None:
+        self.isa, self.space, self.start = isa, space, space.next_address(4)
         self.code = b""
-        self.frame = UnwindRuleWriter(ISAS[isa], start, load_bias)
+        self.unwind_rules = UnwindRuleWriter(ISAS[isa], self.start, load_bias)
 
     @property
-    def at(self) -> int:
+    def end(self) -> int:
         """The address of the next instruction."""
-        return self._start + len(self.code)
+        return self.start + len(self.code)
 
-    def put(self, code: bytes, original: int, pushed: int) -> None:
+    def append(self, code: bytes, original: int, pushed: int) -> None:
         """Add instructions that stand for the one at `original`, with `pushed` more bytes on the stack than there."""
         offset = 0
         while offset < len(code):
-            decoded = lift(self._isa, code[offset : offset + LOOKAHEAD], self.at + offset)
+            decoded = lift(self.isa, code[offset : offset + LOOKAHEAD], self.end + offset)
             if not decoded:
                 raise CannotEncodeError(f"the code for {original:#x} does not decode as it was meant")
             for instruction in decoded:
-                self.frame.row(instruction.address, original, pushed)
+                self.unwind_rules.row(instruction.address, original, pushed)
                 if instruction.transfer is Transfer.CALL:
-                    self.frame.inside_call(instruction.address, instruction.end, original)
+                    self.unwind_rules.inside_call(instruction.address, instruction.end, original)
                 pushed += bytes_pushed(instruction)
                 offset += len(instruction.code)
         self.code += code
 
     def rewrite(self, address: int, code: bytes) -> None:
-        offset = address - self._start
+        """Overwrite an instruction with one of the same size."""
+        offset = address - self.start
         self.code = self.code[:offset] + code + self.code[offset + len(code) :]
+
+
+class _Trampolines:
+    """Writes the trampolines of one plan, and remembers where everything in them is."""
+
+    def __init__(self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int]) -> None:
+        self._program, self._elf, self._claims = plan.code_map.program, plan.code_map.elf, plan.claims
+        self._find_space, self._bodies = find_space, bodies
+        self._insertions: dict[int, list[tuple[Position, Insertion]]] = defaultdict(list)  # by instruction
+        for insertion, anchor in plan.anchors.items():
+            self._insertions[anchor.address].append((anchor.position, insertion))
+        self._redirected_to = {jump.target for jump in plan.claims.redirected}
+        self._written: dict[int, _Trampoline] = {}  # by the start of the site
+        self._relays: dict[int, bytes] = {}  # the code of each, by its address
+        self._displaced_bytes: set[int] = set()
+        # Three places in a trampoline, each by the address of the displaced instruction:
+        self._ways_in: dict[int, int] = {}  # before all of its payloads
+        self._bypasses: dict[int, int] = {}  # after the payloads that come BEFORE it
+        self._copies: dict[int, int] = {}  # the copy of the instruction itself
+        self.resumes: dict[Payload, int] = {}
+        self.moves_out: dict[int, int] = {}
+
+    def _payloads(self, address: int, position: Position | None = None) -> list[Payload]:
+        """Return the payloads at an instruction: those at one position, or all of them."""
+        found = self._insertions.get(address, ())
+        return [insertion.payload for own, insertion in found if position in (None, own)]
+
+    def moves_in(self) -> dict[int, int]:
+        """Return where each displaced instruction but a site's first is entered in its trampoline."""
+        return {address: way_in for address, way_in in self._ways_in.items() if address not in self._written}
+
+    def without_replaced(self, site: PatchSite) -> PatchSite:
+        """Blank out a site's replaced instructions. Whatever one did, its replacement may go on to the next."""
+        instructions = (
+            Instruction(old.isa, old.address, old.code, "", "")
+            if self._payloads(old.address, Position.INSTEAD)
+            else old
+            for old in site.instructions
+        )
+        return site._replace(instructions=tuple(instructions))
+
+    def subject_of(self, site: PatchSite) -> str:
+        """Name a site for the user, after the first payload that it runs."""
+        for instruction in site.instructions:
+            if insertions := self._insertions.get(instruction.address):
+                return insertions[0][1].subject
+        return _REDIRECTED
+
+    def add(self, site: PatchSite, subject: str) -> None:
+        """Add the trampolines of a site and of its donor to the code space."""
+        if site.donor:
+            self.add(site.donor, f"{subject} (donor)")
+        space = self._find_space(site.start)
+        buffer = _CodeBuffer(site.isa, space, space.load_bias(self._elf))
+        self._write_site(buffer, site)
+        space.add_code(buffer.code, 4)
+        space.add_frame(buffer.unwind_rules.up_to(buffer.end))
+        function = self._elf.symbols.function_at(site.start)
+        name = f"{TRAMPOLINE_PREFIX}{function.name if function else hex(site.start)}"
+        space.add_symbol(name, buffer.start | ISAS[site.isa].mode_bit, len(buffer.code))
+        self._displaced_bytes.update(range(site.start, site.end))
+        self._written[site.start] = _Trampoline(subject, site.isa, buffer.start, len(buffer.code))
+        if site.relay is not None:
+            code = self._relays[site.relay] = ENCODERS[site.isa].jump(site.relay, buffer.start)
+            self.moves_out[site.relay] = buffer.start
+            rules = UnwindRuleWriter(ISAS[site.isa], site.relay, space.load_bias(self._elf))
+            rules.row(site.relay, site.start, 0)
+            space.add_relay(rules.up_to(site.relay + len(code)), code)
+
+    def _write_site(self, buffer: _CodeBuffer, site: PatchSite) -> None:
+        """Write the displaced instructions with their payloads, and then the jump back."""
+        if site.instructions[-1].transfer is Transfer.CALL:
+            self._write_call_site(buffer, site)
+            return
+        for instruction in site.instructions:
+            self._write_instruction(buffer, instruction, pushed=0)
+        if self._is_left_at_its_end(site):
+            buffer.append(ENCODERS[site.isa].jump(buffer.end, site.end), site.end, 0)
+
+    def _write_call_site(self, buffer: _CodeBuffer, site: PatchSite) -> None:
+        """Write a site that ends in a call, which must leave the return address that it always did.
+
+        So the site becomes a call of the trampoline, and the trampoline ends in a jump to the callee.
+        """
+        encoder, isa, call = ENCODERS[site.isa], ISAS[site.isa], site.instructions[-1]
+        payloads = [payload for instruction in site.instructions for payload in self._payloads(instruction.address)]
+        needs_stack = len(site.instructions) > 1 or any(payload.reads_stack for payload in payloads)
+        hiding = encoder.hide_return_address() if needs_stack else b""
+        return_address_size = isa.pointer_size if isa.pushes_return_address else 0
+        pushed = 0 if hiding else return_address_size
+        buffer.append(hiding, site.start, return_address_size)
+        flag_test = buffer.end if self._is_call_entered(site) else None
+        if flag_test is not None:
+            buffer.append(encoder.jump_on_call_flag(flag_test, flag_test), site.start, pushed)
+        for instruction in site.instructions[:-1]:
+            self._write_instruction(buffer, instruction, pushed)
+        self._write_payloads_before(buffer, call.address, pushed)
+        if hiding or any(payload.may_call for payload in payloads):
+            buffer.append(encoder.restore_return_address(call, buffer.end), call.address, pushed)
+        buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, return_address_size)
+        if flag_test is not None:
+            # A jump to the call comes here, sets the flag, and enters the trampoline through the site's own call.
+            buffer.rewrite(flag_test, encoder.jump_on_call_flag(flag_test, self._ways_in[call.address]))
+            self._ways_in[call.address] = buffer.end
+            buffer.append(encoder.flag_for_call, call.address, 0)
+            buffer.append(encoder.jump(buffer.end, site.end - encoder.jump_size), call.address, 0)
+
+    def _write_instruction(self, buffer: _CodeBuffer, instruction: Instruction, pushed: int) -> None:
+        """Write the copy of a displaced instruction that is no call, with all of its payloads."""
+        address = instruction.address
+        self._write_payloads_before(buffer, address, pushed)
+        if self._payloads(address, Position.INSTEAD):
+            buffer.append(self._payload_code(buffer, address, Position.INSTEAD, buffer.end), address, pushed)
+        elif self._payloads(address, Position.IF_TAKEN):
+            buffer.append(self._jump_through_payloads(buffer, instruction), address, pushed)
+        elif not instruction.traits & Trait.PADDING:
+            buffer.append(buffer.space.take(moved_code(self._elf, instruction, buffer.end)), address, pushed)
+        buffer.append(self._payload_code(buffer, address, Position.AFTER, buffer.end), instruction.end, pushed)
+
+    def _write_payloads_before(self, buffer: _CodeBuffer, address: int, pushed: int) -> None:
+        self._ways_in[address] = buffer.end
+        buffer.append(self._payload_code(buffer, address, Position.BEFORE, buffer.end), address, pushed)
+        self._bypasses[address] = buffer.end
+        buffer.append(self._payload_code(buffer, address, Position.JUST_BEFORE, buffer.end), address, pushed)
+        self._copies[address] = buffer.end
+
+    def _payload_code(self, buffer: _CodeBuffer, address: int, position: Position, at: int) -> bytes:
+        """Return the code of the payloads at one position of an instruction, as it is to be placed at `at`."""
+        code = b""
+        for payload in self._payloads(address, position):
+            context = CodeContext(buffer.isa, at + len(code), self._bodies.get(payload))
+            code += buffer.space.take(payload.code(context))
+            self.resumes[payload] = at + len(code)
+        return code
+
+    def _jump_through_payloads(self, buffer: _CodeBuffer, jump: Instruction) -> bytes:
+        """Return the copy of a conditional jump that runs its IF_TAKEN payloads on the way to its target."""
+        assert isinstance(jump.target, int)
+        encoder, at = ENCODERS[jump.isa], buffer.end
+        taken = at + len(encoder.relocate(dataclasses.replace(jump, target=at), at)) + encoder.jump_size
+        if_taken = self._payload_code(buffer, jump.address, Position.IF_TAKEN, taken)
+        if_taken += encoder.jump(taken + len(if_taken), jump.target)
+        if_not_taken = encoder.jump(taken - encoder.jump_size, taken + len(if_taken))
+        return encoder.relocate(dataclasses.replace(jump, target=taken), at) + if_not_taken + if_taken
+
+    def _is_call_entered(self, site: PatchSite) -> bool:
+        """Return whether a site ends in a call that jumps lead to, past the nop before it."""
+        last = site.instructions[-1]
+        return last.transfer is Transfer.CALL and last.address != site.start and last.address in self._redirected_to
+
+    def _is_left_at_its_end(self, site: PatchSite) -> bool:
+        """Return whether control can run past a site's last instruction."""
+        is_reached = True
+        for instruction in site.instructions:
+            is_reached = (is_reached or instruction.address in self._redirected_to) and instruction.falls_through
+        return is_reached
+
+    def jumps_from(self, site: PatchSite) -> Iterator[SetBytes]:
+        """Yield the steps that lead from a site to its trampoline. The donor and the relay come first."""
+        if site.donor:
+            yield from self.jumps_from(site.donor)
+        subject = self._written[site.start].subject
+        code = self._jump_or_call(site)
+        while relay := self._next_relay_in(site, site.start + len(code)):
+            code += relay
+        if site.relay is not None and site.relay not in self._displaced_bytes:
+            end = self._padding_end(site.isa, site.relay)
+            yield self._filled(f"{subject} (padding)", site.isa, site.relay, self._relays[site.relay], end)
+        yield self._filled(subject, site.isa, site.start, code, site.end)
+
+    def _jump_or_call(self, site: PatchSite) -> bytes:
+        """Return the code with which a patched site starts."""
+        encoder, trampoline = ENCODERS[site.isa], self._written[site.start].start
+        if site.instructions[-1].transfer is Transfer.CALL:
+            nop, call = ISAS[site.isa].nop, site.end - encoder.jump_size
+            flag = (encoder.flag_for_nop or b"") if self._is_call_entered(site) else b""
+            self.moves_out |= dict.fromkeys(range(site.start + 1, call + 1), site.start)
+            return nop * ((call - site.start - len(flag)) // len(nop)) + flag + encoder.call(call, trampoline, site.isa)
+        if site.relay is not None:
+            return encoder.short_jump(site.start, site.relay)
+        return encoder.jump(site.start, trampoline)
+
+    def _next_relay_in(self, site: PatchSite, at: int) -> bytes:
+        """Return the next relay that another site has in this one from `at` on, after any filler. It may be empty."""
+        relay = next((address for address in range(at, site.end) if address in self._relays), None)
+        filler = ENCODERS[site.isa].filler
+        return b"" if relay is None else filler * ((relay - at) // len(filler)) + self._relays[relay]
+
+    def _padding_end(self, isa: IsaName, relay: int) -> int:
+        """Return the end of the padding instruction that a relay ends in, unless another relay follows at once."""
+        encoder = ENCODERS[isa]
+        relay_end = relay + encoder.jump_size
+        if relay_end in self._claims.overwritten:
+            return relay_end
+        # The relay can start inside an instruction, behind another relay. So decode from where the padding begins.
+        runs = self._program.dead_padding(isa, relay - 2 * encoder.decoder.nearby, relay_end)
+        end = next(begin for begin, stop in runs if begin <= relay < stop)
+        while end < relay_end and (instruction := self._program.instruction(isa, end)):
+            end = instruction.end
+        return end
+
+    def _filled(self, subject: str, isa: IsaName, address: int, code: bytes, end: int) -> SetBytes:
+        """Return the step that writes some code, followed by filler up to `end`."""
+        filler = ENCODERS[isa].filler
+        return set_code(self._elf, subject, isa, address, code + filler * ((end - address - len(code)) // len(filler)))
+
+    def redirect_jumps(self) -> Iterator[SetBytes]:
+        """Point the redirected jumps at the trampolines. Yields a step for each that is not in a trampoline itself."""
+        for jump in self._claims.redirected:
+            assert isinstance(jump.target, int)
+            # A jump to the start of a site would work as it is. It is redirected only so that it skips the payloads.
+            places = self._bypasses if jump.target in self._written else self._ways_in
+            encoder, target = ENCODERS[jump.isa], places[jump.target]
+            if (copy := self._copies.get(jump.address)) is not None:
+                code = encoder.relocate(dataclasses.replace(jump, target=target), copy)
+                self._find_space(jump.address).rewrite_code(copy, code)
+            else:
+                yield set_code(self._elf, _REDIRECTED, jump.isa, jump.address, encoder.retarget(jump, target))
+
+    def added_code(self) -> Iterator[AddedCode]:
+        """Yield a step that shows each finished trampoline."""
+        for origin, (subject, isa, start, size) in self._written.items():
+            code = self._find_space(origin).code_at(start, size)
+            yield AddedCode(f"{subject} (added code)", start, code, code_text(isa, code, start), origin)

@@ -7,7 +7,7 @@ from support.objects import instructions_by_address
 from support.tools import FIXTURES, ISAS, build, build_text, cli, fixture_build, markers, run
 
 import markpatch
-from markpatch.patching.payloads.fences import FencePlan
+from markpatch.patching.payloads.fences import Fences
 from markpatch.targets.file.target import FileTarget
 
 SAMPLE = 300
@@ -15,7 +15,7 @@ SAMPLE = 300
 
 def accepts(target, addresses):
     try:
-        plan = FencePlan(target.elf, [])
+        plan = Fences(target.elf, [])
         for address in addresses:
             plan.full_barrier(address)
         plan.steps(target)

@@ -10,7 +10,7 @@ from support.tools import FIXTURES, ISAS, build, run
 import markpatch
 from markpatch.arch.assembler import start_assembler
 from markpatch.elf.opening import open_all
-from markpatch.patching.payloads.rewrites import RewritePlan
+from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import find_place
 
 pytestmark = pytest.mark.long
@@ -29,7 +29,7 @@ def apply_in_batches(path, patches, code, output, expected, finish):
         try:
             markpatch.patch(path, batch, output=output)
         except markpatch.RefusedError as error:
-            assert all("no room for a jump" in line for line in error.lines())
+            assert all("the patch site is too small" in line for line in error.lines())
             rest = [it for it in batch if f"cannot patch {it.place}:" not in str(error)]
             refused += len(batch) - len(rest)
             batches += [rest] if rest else []
@@ -67,7 +67,7 @@ def test_what_show_prints_can_be_assembled(isa, cc, ld, flags, tmp_path):
     plain = [place for place, it in code.items() if not re.search(r"^(it|tb[bh]|call)|pc|rip", it.text)]
     patches, unknown = [], []
     with start_assembler() as assembler:
-        plan = RewritePlan(elf, [], assembler)
+        plan = Rewrites(elf, [], assembler)
         for place in random.Random(2006).sample(sorted(plain), SAMPLE):
             patch = markpatch.Replace(place, f"nop; nop; {code[place].text}")
             try:

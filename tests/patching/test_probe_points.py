@@ -8,29 +8,24 @@ from support.objects import instructions_by_address
 from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, cli, markers, run
 
 import markpatch
-from markpatch.analysis.branch_targets import BranchTargetFinder
-from markpatch.analysis.program import Program
-from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.api.common.files import change_file
 from markpatch.arch.operands import parse_operands
 from markpatch.elf.opening import open_linked
-from markpatch.patching.instructions import locate
-from markpatch.patching.probes.marker_table import data_size, write_probes
-from markpatch.patching.probes.planner import plan_probes
-from markpatch.patching.target import Patch
+from markpatch.patching.instructions import CodeMap
+from markpatch.patching.probes.marker_table import add_probes
 from markpatch.probes.usdt import Declaration, DeclaredSite
 
 NOTE = '#include "usdt/note.h"\n#include <stdio.h>\n'
 
 
 def patch(path, probes, output):
-    """Returns the names of those that had room."""
+    """Returns the names of those that could be patched."""
     planned = set()
 
     def job(target):
-        plan = plan_probes(target.elf, [], probes)
-        planned.update(plan.probes)
-        target.commit([Patch(target.elf, write_probes(plan, target.reserve(data_size(plan)), None).steps)])
+        patch = add_probes(target.elf, [], probes, None, target.reserve).patch
+        planned.update(patch.names)
+        target.commit([patch])
 
     change_file(str(path), str(output), job)
     return planned
@@ -85,16 +80,15 @@ def test_what_is_taken_for_certain_in_stripped_thumb_code_is_what_the_symbols_sa
     """A static program has libc's code, with its tables and its assembly."""
     program = build(tmp_path / "workload", FIXTURES / "workload.c", "-O2", "-static", isa="thumb")
     truth = {at: it for at, it in instructions_by_address(program, "").items() if it}
-    blind = Program(open_linked(str(stripped(program, "thumb")))[0])
-    finder = BranchTargetFinder(ProgramAnalysis(blind))
+    blind = CodeMap(open_linked(str(stripped(program, "thumb")))[0], [])
     jumps = [it for it in truth.values() if it.mnemonic in ("b", "cbz", "cbnz") and it.isa == "thumb"]
     chance, neighbours = random.Random(3), 0
     for jump in chance.sample(jumps, 300):
-        assert finder.guessed("thumb", range(jump.target, jump.target + 2)) == {jump.target}
+        assert blind.branch_finder.guessed("thumb", range(jump.target, jump.target + 2)) == {jump.target}
         if jump.block or jump.target not in truth:
             continue
-        routine, code, _ = locate(blind, finder, jump.address, "thumb")
-        certain = [it for it in code if it.address in routine and (it.address in truth or it.mnemonic != "nop")]
+        function, code, _ = blind.locate(jump.address, "thumb")
+        certain = [it for it in code if it.address in function and (it.address in truth or it.mnemonic != "nop")]
         assert [(it.code, it.text) for it in certain] == [
             (truth[it.address].code, truth[it.address].text) for it in certain
         ]
@@ -122,7 +116,7 @@ ENTERED = {
 
 @pytest.mark.parametrize("way", ENTERED)
 def test_an_entered_neighbour_in_a_stripped_thumb_file_does_not_move(way, tmp_path):
-    """The site either finds room further on, or is refused."""
+    """The site either extends further on, or is refused."""
     text = f"""{NOTE}__attribute__((noipa)) int hemmed(int n) {{
         register int way __asm__("r0") = n;
         __asm__ volatile("movs r2, #0; {ENTERED[way]}; 1: " NOTE("m", "0", "")
@@ -136,7 +130,7 @@ def test_an_entered_neighbour_in_a_stripped_thumb_file_does_not_move(way, tmp_pa
     if way == "a label's distance":
         assert (status, "computes from a label" in err) == (2, True)
     elif way == "adr":  # it could as well be a constant's address, so nothing from there on is certain
-        assert (status, "no room for a jump" in err) == (2, True)
+        assert (status, "the patch site is too small" in err) == (2, True)
     else:
         result = run(program, isa="thumb")
         assert (status, result.stdout, result.stderr) == (0, "8 8", "app:m: \n")

@@ -249,7 +249,7 @@ def test_a_site_whose_neighbour_is_entered_is_refused_with_its_marker(entry, tmp
     }}
     int main(int n, char **v) {{ __asm__ volatile(ROOM NOTE("m", "0", "") ROOM : :); hemmed(n); return !v; }}"""
     status, _, err = cli("enable", build_text(tmp_path, text, "-O2"), "app:m", "--dry-run")
-    assert (status, "no room for a jump" in err) == (2, True)
+    assert (status, "the patch site is too small" in err) == (2, True)
 
 
 def test_a_landing_pad_is_not_moved(tmp_path):

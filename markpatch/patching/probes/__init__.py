@@ -1,1 +1,1 @@
-"""Turns probe points into ordinary markers, with a site, a table and a call path in added code."""
+"""What a patched probe needs in a scratch region: the probe dispatcher, stubs, descriptors and marker records."""

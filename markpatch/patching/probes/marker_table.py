@@ -1,36 +1,35 @@
-"""Writes a plan's probes into a room, switched on, with a table that makes them ordinary markers."""
+"""Patches USDT probes into a linked file, switched on, with a marker table that makes them ordinary markers."""
 
+import ctypes
 import functools
-import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
-from markpatch.markers import records
+from markpatch.elf.file import ElfFile
+from markpatch.layouts import abi
 from markpatch.markers.string_literals import spelling_of
+from markpatch.model import Marker
+from markpatch.patching.instructions import CodeMap
+from markpatch.patching.payloads.probes import ProbePlan, plan_probes
 from markpatch.patching.probes.dispatcher import add_dispatcher, find_errno
-from markpatch.patching.probes.planner import ProbePlan
-from markpatch.patching.probes.stubs import Anchor, Visit, write_stubs
-from markpatch.patching.steps import SetBytes, Step
-from markpatch.patching.target import ScratchRegion
-from markpatch.probes.probe import Probe
+from markpatch.patching.probes.marker_structs import marker_size, write_marker
+from markpatch.patching.probes.stubs import PlacedStub, apply_probes
+from markpatch.patching.steps import MoveNote, SetBytes, Step
+from markpatch.patching.target import Patch, ProbePatch, ScratchRegion
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.probe import Probe, UnpatchableError, refusal_of
+from markpatch.probes.sources import ProbeSources
+from markpatch.probes.usdt import Declaration
 
-CONTROL = {4: struct.Struct("<i12xiB3x"), 8: struct.Struct("<q24xiB3x")}  # of a markpatch_marker: call, name, wish
-
-_PHASE, _STATE_CACHE, _MARKERS = 0, 16, 32  # in the room's data; what print.c remembers follows the state cache
-
-
-class Written(NamedTuple):
-    """What remains to be done once the room is filled."""
-
-    steps: list[Step]
-    stubs: dict[int, int]  # by point: the nop at which its operands now are
-    notices: list[str]
+# Offsets in the added data: the module's phase, the dispatcher's state, and the first struct markpatch_marker.
+_PHASE, _DISPATCHER_STATE, _MARKERS = 0, 16, 32
+_SEMAPHORE_SIZE = 2
 
 
 class _NewRecord(NamedTuple):
-    """A struct markpatch_record, with addresses for its offsets."""
+    """A struct markpatch_record, with addresses in place of its distances."""
 
     kind: int
     flags: int
@@ -41,74 +40,135 @@ class _NewRecord(NamedTuple):
     detail: int
 
 
-def data_size(plan: ProbePlan) -> int:
-    """The writable bytes that `write_probes` needs."""
-    return _MARKERS + sum(_marker_size(probe, plan.elf.pointer_size) for probe in plan.probes.values()) + 15 & ~15
+def add_probes(
+    elf: ElfFile,
+    markers: Sequence[Marker],
+    declarations: Sequence[Declaration],
+    function: int | None,
+    reserve: Callable[[int], ScratchRegion],
+) -> ProbePatch:
+    """Return the patch that switches on as many of some USDT probes as can be patched.
 
-
-def write_probes(plan: ProbePlan, room: ScratchRegion, function: int | None) -> Written:
-    """The probes call `function`, or with None they print."""
-    elf, data, errno = plan.elf, room.data_address, find_errno(plan.elf)
-    notices = []
+    `markers` are all that the file has. The probes call `function`, or print if that is None. `reserve` adds a segment
+    with so many writable bytes, and is not called if every probe is refused.
+    """
+    code_map = CodeMap(elf, markers)
+    probes, reasons = _describe(ProbeSources(code_map.analysis, markers), declarations)
+    planned = plan_probes(code_map, probes)
+    reasons |= {key.name: why for key, why in planned.refusals.items()}
+    refusals = {name: refusal_of(elf.path, name, why) for name, why in reasons.items()}
+    if not planned.probes:
+        return ProbePatch(Patch(elf, []), refusals, [])
+    notices = list(dict.fromkeys(notice for probe in planned.probes.values() for notice in probe.notices))
+    data_size = _MARKERS + sum(_data_size(probe, elf.pointer_size) for probe in planned.probes.values())
+    region, errno = reserve(data_size + -data_size % 16), find_errno(elf)
     if function is not None and not any(errno):
         notices.append(f"{elf.path}: never uses errno, so it cannot be kept around the probe")
-    enter = add_dispatcher(elf, room, data + _PHASE, data + _STATE_CACHE, errno)
-    table: list[_NewRecord] = []
-    visits, control = [], data + _MARKERS
-    for name, probe in plan.probes.items():
-        flags = write_control(room, elf.pointer_size, control, name, 0 if function is None else function - control)
-        room.write_data(flags, b"\1" * len(probe.semaphores))
+    enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE, errno)
+    addresses, table = _write_markers(planned, region, function)
+    applied, stubs = apply_probes(planned, region, enter, addresses, is_running=False)
+    _write_table(region, [*table, *_site_records(region, stubs, addresses)])
+    steps = [*applied.steps, *_raise_semaphores(elf, planned.probes.values()), *_move_notes(markers, stubs)]
+    return ProbePatch(Patch(elf, steps, [key.name for key in planned.probes]), refusals, notices)
+
+
+def _describe(
+    sources: ProbeSources, declarations: Sequence[Declaration]
+) -> tuple[dict[ProbeKey, Probe], dict[str, str]]:
+    """Return the probes that are worth planning, and by name the reason for each of the others."""
+    probes, reasons = {}, {}
+    taken: set[int] = set()  # a site's note can move to only one stub, so the first probe at an address keeps it
+    for declaration in declarations:
+        try:
+            probe = sources.declared(declaration)
+        except UnpatchableError as why:
+            reasons[declaration.name] = str(why)
+            continue
+        addresses = {point.address for point in probe.points}
+        if shared := addresses & taken:
+            reasons[probe.name] = f"it shares the site at {min(shared):#x} with another probe"
+        else:
+            taken |= addresses
+            probes[ProbeKey(probe.kind, probe.name, declaration.format)] = probe
+    return probes, reasons
+
+
+def _data_size(probe: Probe, pointer_size: int) -> int:
+    """Return the size of a probe's marker, and of a byte for each semaphore that says whether we have raised it."""
+    size = marker_size(pointer_size) + len(probe.semaphores)
+    return size + -size % 8
+
+
+def _write_markers(
+    planned: ProbePlan, region: ScratchRegion, function: int | None
+) -> tuple[dict[ProbeKey, int], list[_NewRecord]]:
+    """Write each probe's data. Returns the addresses of the markers, and the table's records for the semaphores."""
+    pointer_size, address = planned.plan.code_map.elf.pointer_size, region.data_address + _MARKERS
+    addresses, records = {}, []
+    for key, probe in planned.probes.items():
+        addresses[key], flags = address, address + marker_size(pointer_size)
+        write_marker(region, pointer_size, address, probe.name, wish=abi.MARKPATCH_WISH_AS_SITES, function=function)
+        region.write_data(flags, b"\1" * len(probe.semaphores))
         for flag, semaphore in enumerate(probe.semaphores, flags):
-            table.append(_NewRecord(records.SEMAPHORE, 0, 2, control, semaphore, flag, semaphore))
-        visits += [Visit(probe, point, control, Anchor(point.address)) for point in probe.points]
-        control += _marker_size(probe, elf.pointer_size)
-    detoured, placed = write_stubs(plan.detours, plan.windows, room, enter, visits, has_gates=True)
-    spelled = functools.cache(lambda text: room.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1))
-    for visit, (_, stub) in zip(visits, placed, strict=True):
-        control, point = visit.control, visit.point
-        kinds, width = records.HAS_USDT | records.WAS_USDT | records.CAREFUL_PRINT, STUBS[point.isa].switch_width
-        table.append(_NewRecord(records.NOP, kinds, width, control, stub.gate, stub.call_path, point.address))
-        table.append(_NewRecord(records.USE, 0, 0, control, stub.call_path, spelled(point.format), spelled("")))
-    _write_table(room, table)
-    stubs = {visit.point.address: start for visit, (start, _) in zip(visits, placed, strict=True)}
-    return Written([*detoured.steps, *_raise_semaphores(plan)], stubs, notices)
+            records.append(_NewRecord(abi.MARKPATCH_SEMAPHORE, 0, _SEMAPHORE_SIZE, address, semaphore, flag, semaphore))
+        address += _data_size(probe, pointer_size)
+    return addresses, records
 
 
-def write_control(
-    room: ScratchRegion, pointer_size: int, address: int, name: str, call: int, wish: int = records.WISH_AS_SITES
-) -> int:
-    """Write a struct markpatch_marker, and return where it ends. With no relocations, `call` is a distance or 0."""
-    to_name = room.add_code(name.encode() + b"\0", 1) - address - records.marker_field("name", pointer_size)
-    room.write_data(address, CONTROL[pointer_size].pack(call, to_name, wish))
-    return address + CONTROL[pointer_size].size
+def _site_records(region: ScratchRegion, stubs: list[PlacedStub], markers: dict[ProbeKey, int]) -> Iterator[_NewRecord]:
+    """Yield the records that make each stub a marker's site, and add the formats that those refer to."""
+
+    @functools.cache
+    def literal(text: str) -> int:
+        return region.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1)
+
+    flags = abi.MARKPATCH_HAS_USDT | abi.MARKPATCH_WAS_USDT | abi.MARKPATCH_CAREFUL_PRINT
+    for key, point, _, stub in stubs:
+        marker, width = markers[key], STUBS[point.isa].switch_width
+        yield _NewRecord(abi.MARKPATCH_NOP, flags, width, marker, stub.gate, stub.call_path, point.address)
+        yield _NewRecord(abi.MARKPATCH_USE, 0, 0, marker, stub.call_path, literal(point.format), literal(""))
 
 
-def _marker_size(probe: Probe, pointer_size: int) -> int:
-    """A struct markpatch_marker, and a byte for each semaphore that says whether we have raised it."""
-    return CONTROL[pointer_size].size + len(probe.semaphores) + 7 & ~7
+def _write_table(region: ScratchRegion, records: list[_NewRecord]) -> None:
+    """Add the marker table, and the note that leads to it."""
+    start, table = region.next_address(4), bytearray()
+    for record in records:
+        addresses = {name: getattr(record, name) for name in ("marker", "code", "target", "detail")}
+        distances = _distances(abi.MarkpatchRecordStruct, start + len(table), addresses)
+        table += bytes(abi.MarkpatchRecordStruct(kind=record.kind, flags=record.flags, width=record.width, **distances))
+    region.add_code(bytes(table), 4)
+    places = {"records": start, "records_end": start + len(table), "phase": region.data_address + _PHASE}
+
+    def note(address: int) -> bytes:
+        distances = _distances(abi.MarkpatchModuleStruct, address, places)
+        return bytes(abi.MarkpatchModuleStruct(format=abi.MARKPATCH_FORMAT, **distances))
+
+    region.add_note(abi.MARKPATCH_NOTE_MODULE, note)
 
 
-def _raise_semaphores(plan: ProbePlan) -> Iterator[Step]:
+def _distances(layout: type[ctypes.Structure], start: int, addresses: dict[str, int]) -> dict[str, int]:
+    """Turn addresses into distances from the fields that are to hold them, for a structure that lies at `start`."""
+    return {name: address - (start + getattr(layout, name).offset) for name, address in addresses.items()}
+
+
+def _raise_semaphores(elf: ElfFile, probes: Iterable[Probe]) -> Iterator[Step]:
+    """Yield the steps that raise each semaphore by the number of probes that use it."""
     users: dict[int, list[str]] = defaultdict(list)
-    for name, probe in plan.probes.items():
+    for probe in probes:
         for semaphore in probe.semaphores:
-            users[semaphore].append(name)
+            users[semaphore].append(probe.name)
     for address, names in users.items():
-        old = plan.elf.read(address, 2)
+        old = elf.read(address, _SEMAPHORE_SIZE)
         before = int.from_bytes(old, "little")
-        after = before + len(names) & 0xFFFF
-        yield SetBytes(f"{names[0]}: semaphore", address, old, after.to_bytes(2, "little"), str(before), str(after))
+        after = (before + len(names)) & 0xFFFF
+        new = after.to_bytes(_SEMAPHORE_SIZE, "little")
+        yield SetBytes(f"{names[0]}: semaphore", address, old, new, str(before), str(after))
 
 
-def _write_table(room: ScratchRegion, new_records: list[_NewRecord]) -> None:
-    start, table = room.next_address(4), bytearray()
-    for record in new_records:
-        places = record.marker, record.code, record.target, record.detail
-        fields = (place - (start + len(table) + 8 + 4 * index) for index, place in enumerate(places))
-        table += records.RECORD.pack(record.kind, record.flags, record.width, 0, 0, *fields)
-    room.add_code(bytes(table), 4)
-    end, phase = start + len(table), room.data_address + _PHASE
-    room.add_note(
-        records.NOTE_MODULE,
-        lambda at: records.MODULE.pack(records.FORMAT, start - at - 4, end - at - 8, phase - at - 12),
-    )
+def _move_notes(markers: Sequence[Marker], stubs: list[PlacedStub]) -> Iterator[Step]:
+    """Yield the steps that point each patched probe's note at its stub, which starts with a nop for other tracers."""
+    starts = {(placed.key.name, placed.point.address): placed.start for placed in stubs}
+    for marker in markers:
+        for site in marker.sites:
+            if marker.is_unpatched_probe and (marker.name, site.address) in starts:
+                yield MoveNote(f"{marker.name}: note", site, starts[marker.name, site.address])

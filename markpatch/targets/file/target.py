@@ -9,9 +9,8 @@ from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
-from markpatch.patching.probes.marker_table import data_size, write_probes
-from markpatch.patching.probes.planner import plan_probes
-from markpatch.patching.steps import AddedCode, MoveNote
+from markpatch.patching.probes.marker_table import add_probes
+from markpatch.patching.steps import AddedCode
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.added_segment import AddedSegment
@@ -64,18 +63,7 @@ class FileTarget(Target):
             raise RefusedError(
                 f"{self.name}: '{function.name}' is defined in another file; a USDT probe cannot call it"
             )
-        plan = plan_probes(self.elf, markers, probes)
-        if not plan.probes:
-            return ProbePatch(Patch(image, []), plan.refusals, [])
-        written = write_probes(plan, self.reserve(data_size(plan)), function)
-        notes = [
-            MoveNote(f"{marker.name}: note", site, written.stubs[site.address])
-            for marker in markers
-            if marker.is_unpatched_probe and marker.name in plan.probes
-            for site in marker.sites
-        ]
-        patch = Patch(image, [*written.steps, *notes], list(plan.probes))
-        return ProbePatch(patch, plan.refusals, plan.notices + written.notices)
+        return add_probes(self.elf, markers, probes, function, self.reserve)
 
     def commit(self, patches: Sequence[Patch]) -> Committed:
         edits: list[Edit] = []

@@ -1,4 +1,4 @@
-"""What is learnt of files while patching one process, and holds for the next."""
+"""What is learnt of files while one process is patched, and is kept for the next process."""
 
 import functools
 from collections.abc import Hashable, Mapping
@@ -8,9 +8,12 @@ from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
 from markpatch.markers import find_markers
 from markpatch.native.blocks import block_for
-from markpatch.patching.probes.live_planner import LivePlanner
+from markpatch.patching.instructions import CodeMap
+from markpatch.patching.payloads.probes import ProbePlan, plan_probes
+from markpatch.patching.site_finder import RunningCode
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe, UnpatchableError
+from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration, declaration_of
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
 from markpatch.targets.process.modules import FileVersion, Module
@@ -21,7 +24,7 @@ from markpatch.targets.process.unwinding.lookups import HOOKS, lookup_functions
 
 
 class WrittenPatchSet(NamedTuple):
-    """An edition, and the bytes that it adds to its room."""
+    """A patch set, and the bytes that it adds to its scratch region."""
 
     patch_set: PatchSet
     additions: Additions
@@ -39,11 +42,13 @@ class ModuleCache:
         self._rebuilt: dict[FileVersion, ElfFile] = {}
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Declaration]] = {}
-        self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # or why it cannot be
-        self._planners: dict[ElfFile, LivePlanner] = {}
+        self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # the probe, or why it is refused
+        self._code_maps = functools.cache(lambda file: CodeMap(file, self.markers(file)))
+        self._sources = functools.cache(lambda file: ProbeSources(self._code_maps(file).analysis, self.markers(file)))
+        self._plans: dict[Hashable, ProbePlan] = {}  # by all that they depend on
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
-        """The agent or the resident. `where` is what needs it, for messages."""
+        """Return the compiled probe dispatcher or tracing agent. `where` names what needs it, for messages."""
         if (name, architecture) not in self._blocks:
             self._blocks[name, architecture] = block_for(name, architecture, where)
         return self._blocks[name, architecture]
@@ -57,14 +62,14 @@ class ModuleCache:
         return self._rebuilt[module.version]
 
     def points(self, file: ElfFile) -> Mapping[str, Declaration]:
-        """Those of each probe that can be patched in memory: the file's USDT probes, and its landmarks."""
+        """Return the file's USDT probes and lifecycle hooks, by name."""
         if file not in self._points:
             probes = (declaration_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
             self._points[file] = {probe.name: probe for probe in (*probes, *lifecycle_hooks(file))}
         return self._points[file]
 
     def describe(self, file: ElfFile, key: ProbeKey) -> Probe:
-        """Raises UnpatchableError."""
+        """Return the probe that a key stands for in a file. Raises UnpatchableError."""
         if (file, key) not in self._described:
             try:
                 self._described[file, key] = self._probe(file, key)
@@ -75,7 +80,7 @@ class ModuleCache:
         return described
 
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
-        sources = self.planner(file).sources
+        sources = self._sources(file)
         if key in HOOKS:
             return sources.hook_at_entry(key, self.lookups(file)[key])
         if key.function:
@@ -83,11 +88,15 @@ class ModuleCache:
         return sources.declared(self.points(file)[key.name]._replace(format=key.format))
 
     def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
-        """Have `describe` refuse it from now on, so that no room is sought for it again."""
+        """Have `describe` refuse a probe from now on, so that no patch site is sought for it again."""
         self._described[file, key] = why
 
-    def planner(self, file: ElfFile) -> LivePlanner:
-        """The file's own."""
-        if file not in self._planners:
-            self._planners[file] = LivePlanner(file, self.markers(file))
-        return self._planners[file]
+    def plan(self, file: ElfFile, probes: Mapping[ProbeKey, Probe], running: RunningCode) -> ProbePlan:
+        """Plan some probes for a process, or return the plan that was made for another and holds in this one too."""
+        inputs = file, frozenset(probes), running.resume_points
+        if (known := self._plans.get(inputs)) and known.plan.holds_in(running):
+            return known
+        planned = plan_probes(self._code_maps(file), probes, running)
+        if planned.plan.holds_in(running):  # or else another tracer's changes to this process have shaped it
+            self._plans[inputs] = planned
+        return planned

@@ -1,17 +1,18 @@
-"""What has been patched into one module's memory, as its rooms record it.
+"""What has been patched into one module's memory, as its scratch regions record it.
 
-An edition is the trampolines and stubs for one set of probes, and the writes that lead to them. At most one
-is in place, and memory alone says which: so nothing is lost with a markpatch that is killed, and a forked child
-has all that its parent had. Another set of probes takes another edition, and the old one stays for reuse.
+A patch set is the trampolines and stubs for one set of probes, and the writes that lead to them. At most one is in
+place, and memory alone says which. So nothing is lost if markpatch is killed, and a forked child has all that its
+parent had. Another set of probes takes another patch set, and the old one stays in its region for reuse.
 """
 
+import ctypes
 import functools
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from markpatch.errors import RefusedError
-from markpatch.markers import records
+from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_ON
 from markpatch.model import Semaphore
 from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.modules import Module
@@ -20,14 +21,14 @@ from markpatch.targets.process.unwinding import lookups
 
 
 class Control(NamedTuple):
-    """A probe's struct markpatch_marker, which all the editions share."""
+    """What switches one probe: its struct markpatch_marker and its semaphores. All patch sets share it."""
 
     address: int
     semaphores: tuple[Semaphore, ...]
 
 
 class Write(NamedTuple):
-    """One change to the module's code, and where the threads in its way go as it is made and undone."""
+    """One change to the module's code, and where the threads in its way go as it is made and as it is undone."""
 
     subject: str
     address: int
@@ -37,59 +38,66 @@ class Write(NamedTuple):
     moves_out: dict[int, int]
 
 
+class DispatcherCopy(NamedTuple):
+    """The addresses in a scratch region's copy of the probe dispatcher."""
+
+    start: int
+    enter: int  # its markpatch_enter
+    hooks: dict[str, int]  # its functions in lookups.c, by name; an old copy that cannot be unwound has none
+
+
 class PatchSet(NamedTuple):
-    """Its writes are in an order in which each leaves code that runs."""
+    """The patches for one set of probes."""
 
     controls: dict[ProbeKey, Control]
-    writes: list[Write]
-    exits: frozenset[int]  # where its trampolines lead back to
-    agent: int  # the address of the copy that it calls
-    enter: int  # and of its markpatch_enter
-    hooks: dict[str, int]  # and of its functions in lookups.c; an agent that cannot be unwound has none
+    writes: list[Write]  # in an order in which each leaves code that runs
+    resume_points: frozenset[int]  # where its trampolines lead back to
+    dispatcher: DispatcherCopy
 
 
 class Listeners(NamedTuple):
-    """Who wants a probe's hits."""
+    """Who wants a probe's hits. It is false if nobody does."""
 
-    traces: int = 0  # a bit for each
+    traces: int = 0  # a bit for each trace
     is_enabled: bool = False
-    function: int | None = None  # what `enable` has it call, in place of printing
+    function: int | None = None  # what `enable` has the probe call, in place of printing
     is_lookup: bool = False  # it is hooked for the sake of unwinders
 
     def __bool__(self) -> bool:
         return bool(self.traces or self.is_enabled or self.is_lookup)
 
 
-def owner_of(module: Module) -> list[Any]:
-    """What a room's records name their module by. Its first bytes have its build ID."""
+def _identity_of(module: Module) -> list[Any]:
+    """Return what a region's records know their module by. The checksum covers its build ID."""
     first = module.loads[0]
     return [*module.version.file, module.bias, zlib.crc32(module.read(first.address, min(first.file_size, 1024)))]
 
 
-def rooms_of(module: Module, rooms: Iterable[ProcessRegion]) -> list[ProcessRegion]:
-    """Those that serve it."""
-    near = [room for room in rooms if room.records and "module" in room.records[0]]
-    owner = owner_of(module) if near else None
-    return [room for room in near if room.records[0]["module"] == owner]
+def rooms_of(module: Module, regions: Iterable[ProcessRegion]) -> list[ProcessRegion]:
+    """Return those of some scratch regions that hold a module's patch sets."""
+    patched = [region for region in regions if region.records and "module" in region.records[0]]
+    identity = _identity_of(module) if patched else None
+    return [region for region in patched if region.records[0]["module"] == identity]
 
 
 def record_of(module: Module, patch_set: PatchSet) -> Record:
-    """The form in which a room keeps it."""
+    """Return the form in which a scratch region stores a patch set (docs/formats.md)."""
     return {
-        "module": owner_of(module),
-        "agent": patch_set.agent,
-        "enter": patch_set.enter,
-        "hooks": patch_set.hooks,
+        "module": _identity_of(module),
+        "agent": patch_set.dispatcher.start,
+        "enter": patch_set.dispatcher.enter,
+        "hooks": patch_set.dispatcher.hooks,
         "probes": [[*key.stored(), control.address, control.semaphores] for key, control in patch_set.controls.items()],
         "writes": [
-            [it.subject, it.address, it.old.hex(), it.new.hex(), [*it.moves_in.items()], [*it.moves_out.items()]]
-            for it in patch_set.writes
+            [subject, address, old.hex(), new.hex(), list(moves_in.items()), list(moves_out.items())]
+            for subject, address, old, new, moves_in, moves_out in patch_set.writes
         ],
-        "exits": sorted(patch_set.exits),
+        "exits": sorted(patch_set.resume_points),
     }
 
 
 def _patch_set_in(record: Record) -> PatchSet:
+    """Read what `record_of` gave. Raises KeyError, TypeError or ValueError if it is damaged."""
     controls = {
         ProbeKey.from_stored(key): Control(address, tuple(Semaphore(*pair) for pair in semaphores))
         for *key, address, semaphores in record["probes"]
@@ -98,43 +106,55 @@ def _patch_set_in(record: Record) -> PatchSet:
         Write(subject, address, bytes.fromhex(old), bytes.fromhex(new), dict(moves_in), dict(moves_out))
         for subject, address, old, new, moves_in, moves_out in record["writes"]
     ]
-    return PatchSet(
-        controls, writes, frozenset(record["exits"]), record["agent"], record["enter"], record.get("hooks", {})
-    )
+    dispatcher = DispatcherCopy(record["agent"], record["enter"], record.get("hooks", {}))
+    return PatchSet(controls, writes, frozenset(record["exits"]), dispatcher)
 
 
 class PatchSets:
-    """All that one module has, and what of that is in place."""
+    """All the patch sets that one module has, and which of their writes are in its memory."""
 
-    def __init__(self, module: Module, rooms: Iterable[ProcessRegion]) -> None:
+    def __init__(self, module: Module, regions: Iterable[ProcessRegion]) -> None:
         self._module = module
         try:
-            self.all = [_patch_set_in(record) for room in rooms_of(module, rooms) for record in room.records]
+            self.all = [_patch_set_in(record) for region in rooms_of(module, regions) for record in region.records]
         except (KeyError, TypeError, ValueError):
             raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None
         self.controls = {key: control for patch_set in self.all for key, control in patch_set.controls.items()}
         present = (write for patch_set in self.all for write in reversed(patch_set.writes) if self.has(write))
-        self.to_undo = list({write.address: write for write in present}.values())
+        self.to_undo = list({write.address: write for write in present}.values())  # in a safe order
 
     @functools.cached_property
     def overwritten(self) -> dict[int, int]:
-        """By address, each byte that undoing would put back."""
+        """Each byte that undoing the writes would put back, by its address."""
         return {at: byte for write in self.to_undo for at, byte in enumerate(write.old, write.address)}
 
+    @functools.cached_property
+    def resume_points(self) -> frozenset[int]:
+        """Where the trampolines of any patch set lead back to. A thread may be in one long after it was taken out."""
+        return frozenset().union(*(patch_set.resume_points for patch_set in self.all))
+
     def has(self, write: Write) -> bool:
-        """Whether it is in the module's memory."""
+        """Return whether a write is in the module's memory."""
         return self._module.read(write.address, len(write.new)) == write.new
 
+    def is_in_place(self, patch_set: PatchSet) -> bool:
+        """Return whether all of a patch set's writes are in the module's memory."""
+        return all(map(self.has, patch_set.writes))
+
     def listeners(self) -> dict[ProbeKey, Listeners]:
-        """With no write in place there are none, whatever the rooms say: the library may have been opened anew."""
+        """Return who listens to each probe that is on.
+
+        With no write in place none is on, whatever its marker says: the library may have been closed and opened again.
+        """
         if not self.to_undo:
             return {}
         found, pointer_size = {}, self._module.pointer_size
+        layout = MARKPATCH_MARKER_STRUCTS[pointer_size]
         for key, control in self.controls.items():
-            data = self._module.read(control.address, records.marker_field("attached", pointer_size))
-            traces, wish = (data[records.marker_field(name, pointer_size)] for name in ("traces", "wish"))
-            distance = int.from_bytes(data[:pointer_size], "little", signed=True)
-            is_lookup = key in lookups.HOOKS and any(data[records.marker_field("hook", pointer_size) :][:pointer_size])
+            marker = layout.from_buffer_copy(self._module.read(control.address, ctypes.sizeof(layout)))
+            distance = int.from_bytes(marker.call.to_bytes(pointer_size, "little"), "little", signed=True)
             function = control.address + distance if distance else None
-            found[key] = Listeners(traces, wish == records.WISH_ON, function, is_lookup)
-        return {key: listeners for key, listeners in found.items() if listeners}
+            is_lookup = key in lookups.HOOKS and marker.hook != 0
+            if listeners := Listeners(marker.traces, marker.wish == MARKPATCH_WISH_ON, function, is_lookup):
+                found[key] = listeners
+        return found

@@ -1,0 +1,88 @@
+"""What the planner is asked for: a payload (what to put there) and a patch point (where to put it).
+
+A new kind of patch is a new subclass of `Payload`. The planner and the trampolines need no change for it.
+"""
+
+import abc
+import enum
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from markpatch.model import IsaName
+from markpatch.patching.relocations import Code
+
+
+class Position(enum.Enum):
+    """When a payload runs, relative to an instruction."""
+
+    BEFORE = enum.auto()  # jumps to the instruction can be made to skip the payload
+    JUST_BEFORE = enum.auto()  # after the payloads that come BEFORE, and on every way to the instruction
+    INSTEAD = enum.auto()
+    IF_TAKEN = enum.auto()  # the instruction is a conditional jump, and the payload runs on the way to its target
+    AFTER = enum.auto()
+
+
+class Leeway(enum.Enum):
+    """Which other instruction may carry a payload in running code. In a file, the point's own always does."""
+
+    NONE = enum.auto()
+    USDT_NOP = enum.auto()  # a neighbour of the nop, which other tracers may be using
+    SYSTEM_CALL = enum.auto()  # the instruction before the system call, which cannot move itself
+    FUNCTION_START = enum.auto()  # any of the function's first few instructions
+
+
+class PatchPoint(NamedTuple):
+    """Where a payload is to run."""
+
+    address: int
+    position: Position = Position.BEFORE
+    isa: IsaName | None = None  # given only if an instruction is sure to start at the address
+    leeway: Leeway = Leeway.NONE
+    skipped_by: tuple[int, ...] = ()  # jumps to the address that must not run the payload; for running code only
+
+
+class CodeContext(NamedTuple):
+    """What a payload has to know in order to write its code into a trampoline."""
+
+    isa: IsaName
+    address: int  # where the code goes
+    body: int | None  # where the rest of the payload is, if it has a part outside the trampoline
+
+
+class Payload(abc.ABC):
+    """What to run at a patch point. The attributes tell the planner what the code needs of its surroundings.
+
+    Plans tell payloads apart by identity, so each insertion needs an object of its own.
+    """
+
+    reads_stack = False  # the stack pointer must be as it was in the function
+    reads_link = False  # the link register must be as it was in the function
+    may_call = False  # a return address cannot wait in a register meanwhile
+    fits_in_it_block = True  # it may be put at an instruction that has its condition from a Thumb IT block
+    allows_redirection = True  # in a file, jumps may be pointed at the trampoline to make the patch site large enough
+    branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches
+
+    @abc.abstractmethod
+    def code(self, context: CodeContext) -> Code:
+        """Return the code that goes into the trampoline. Raises CannotEncodeError."""
+
+    def in_place(self) -> Code | None:
+        """Return code of just the size of the instruction that it replaces, or None if it needs a trampoline."""
+        return None
+
+
+class Group(NamedTuple):
+    """Identifies insertions that are accepted or refused together, such as all the points of one probe."""
+
+    name: Hashable
+    is_function: bool = False  # they are one function's entry and exits, which compete for the same few bytes
+    is_optional: bool = False  # a function that only gets the bytes which the other functions have left
+
+
+class Insertion(NamedTuple):
+    """One payload at one patch point. Those at the same instruction and position run in the order given."""
+
+    point: PatchPoint
+    payload: Payload
+    group: Group
+    subject: str  # what the user is shown for the edits that it causes

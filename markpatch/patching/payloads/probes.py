@@ -1,0 +1,79 @@
+"""Probes as payloads: at each point of a probe, a jump to the stub that calls the probe dispatcher."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from markpatch.arch.code import ENCODERS
+from markpatch.patching.insertions import CodeContext, Group, Insertion, Leeway, PatchPoint, Payload, Position
+from markpatch.patching.instructions import CodeMap
+from markpatch.patching.planner import Plan, plan_what_fits
+from markpatch.patching.relocations import Code
+from markpatch.patching.site_finder import RunningCode
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.probe import Probe, ProbePoint
+
+
+class StubJump(Payload):
+    """Jumps to the stub of one probe point, which is the payload's body. The stub jumps back to just after it."""
+
+    reads_stack = True
+    fits_in_it_block = False
+
+    def __init__(self, key: ProbeKey, point: ProbePoint) -> None:
+        self.key, self.point = key, point
+        self.reads_link = point.reads_link_register
+
+    def code(self, context: CodeContext) -> Code:
+        assert context.body is not None
+        return Code(ENCODERS[context.isa].jump(context.address, context.body))
+
+
+class ProbePlan(NamedTuple):
+    """A plan for some probes of one image. Each probe is either in `probes` or in `refusals`."""
+
+    plan: Plan
+    probes: dict[ProbeKey, Probe]
+    jumps: list[StubJump]  # one for each point of those probes, in their order
+    refusals: dict[ProbeKey, str]  # the reason for each probe that is left out
+
+
+def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: RunningCode | None = None) -> ProbePlan:
+    """Plan as many of some probes as can be patched. A function's entry and return are kept or left out together."""
+    groups = {key: _group_of(key, probe) for key, probe in probes.items()}
+    jumps = [StubJump(key, point) for key, probe in probes.items() for point in probe.points]
+    insertions = [
+        Insertion(_patch_point(jump.point, code_map), jump, groups[jump.key], f"{jump.key.name}: site")
+        for jump in sorted(jumps, key=_running_order)
+    ]
+    plan = plan_what_fits(code_map, insertions, running)
+    refusals = {
+        key: f"the patch site is too small at {refusal.insertion.point.address:#x}: {refusal.reason}"
+        for key, group in groups.items()
+        if (refusal := plan.refusals.get(group))
+    }
+    kept = {key: probe for key, probe in probes.items() if key not in refusals}
+    return ProbePlan(plan, kept, [jump for jump in jumps if jump.key in kept], refusals)
+
+
+def _group_of(key: ProbeKey, probe: Probe) -> Group:
+    if key.function:
+        return Group(key.function, is_function=True, is_optional=key.kind.is_tail_target)
+    return Group(key, is_function=any(point.boundary for point in probe.points))
+
+
+def _running_order(jump: StubJump) -> tuple[bool, int, bool]:
+    """Order the stubs at one instruction: a function's own come first, and before those that follow a tail call."""
+    return jump.point.boundary is None, jump.point.address, jump.key.kind.is_tail_target
+
+
+def _patch_point(point: ProbePoint, code_map: CodeMap) -> PatchPoint:
+    """Say where a probe point's stub must run, and how far from its instruction that may be."""
+    if boundary := point.boundary:
+        if boundary.is_entry:
+            return PatchPoint(point.address, Position.BEFORE, point.isa, skipped_by=boundary.loops)
+        return PatchPoint(point.address, Position.IF_TAKEN if boundary.if_taken else Position.JUST_BEFORE, point.isa)
+    if point.address in code_map.usdt_nops:
+        leeway = Leeway.USDT_NOP
+    else:  # a lifecycle hook, which has fields only at a system call
+        leeway = Leeway.SYSTEM_CALL if point.fields else Leeway.FUNCTION_START
+    return PatchPoint(point.address, Position.BEFORE, point.isa, leeway)

@@ -1,0 +1,218 @@
+"""The planner: decides which instructions are displaced so that payloads can run at their patch points.
+
+It serves every payload and every target. A plan has no address of added code in it, so it is made before any space is
+reserved, and one plan can serve many processes. `trampolines.apply_plan` turns it into code and steps.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from markpatch.arch.code import ENCODERS
+from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.patching.anchors import Anchor, anchors_for, displaces_nop
+from markpatch.patching.claims import Claims
+from markpatch.patching.insertions import Group, Insertion, Position
+from markpatch.patching.instructions import CannotPatchError, CodeMap
+from markpatch.patching.relocations import Code
+from markpatch.patching.site_finder import Need, RunningCode, SiteFinder
+from markpatch.patching.tactics import displace, redirect_past_payloads, tactics_for
+from markpatch.progress import tracked
+
+_PROGRESS = "choosing patch sites"
+_FORGET_EVERY = 1000  # insertions after which a file's decoded code is dropped, so that memory stays small
+_NO_WAY_AROUND = "other code leads to both sides of it"
+
+
+class Refusal(NamedTuple):
+    """Why a group was left out: the first of its insertions that could not be placed, and the reason."""
+
+    insertion: Insertion
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The patch sites for some insertions into one image, and where each payload goes."""
+
+    code_map: CodeMap
+    claims: Claims
+    anchors: dict[Insertion, Anchor]  # the payloads that run in trampolines, in the order in which they were given
+    in_place: dict[Insertion, Code]  # the payloads that simply overwrite their instruction
+    refusals: dict[Group, Refusal]
+    relied_on: list[range]  # the spans of running code that must be as in the file for the plan to hold
+
+    def holds_in(self, running: RunningCode) -> bool:
+        """Return whether all the code that the planner has looked at is as in the file, in some process."""
+        return all(running.is_intact(span.start, span.stop) for span in self.relied_on)
+
+    @property
+    def resume_points(self) -> frozenset[int]:
+        """The addresses at which a thread may come back from the plan's trampolines."""
+        sites = [*self.claims.sites, *(site.donor for site in self.claims.sites if site.donor)]
+        return frozenset(address for site in sites for address in (site.start, site.end))
+
+
+def plan_all(code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None = None) -> Plan:
+    """Plan some insertions, for a caller that gives up on any refusal. A plan with refusals must not be applied."""
+    return _Planner(code_map, insertions, running).plan()
+
+
+def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None = None) -> Plan:
+    """Plan some insertions, and leave out each group that cannot be placed as a whole."""
+    refusals: dict[Group, Refusal] = {}
+    relied_on: list[range] = []
+    while True:
+        plan = plan_all(code_map, insertions, running)
+        refusals |= plan.refusals
+        relied_on += plan.relied_on
+        # A refused function has given its sites back. Any other group may have left some, so the rest start again.
+        if all(group.is_function for group in plan.refusals):
+            return Plan(code_map, plan.claims, plan.anchors, plan.in_place, refusals, relied_on)
+        insertions = [insertion for insertion in insertions if insertion.group not in refusals]
+
+
+class _Planner:
+    """One pass over the insertions: single points by address, and then function by function."""
+
+    def __init__(self, code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None) -> None:
+        self._code_map, self._insertions, self._is_running = code_map, insertions, running is not None
+        self._finder = SiteFinder(code_map, running)
+        self._claims = self._finder.claims
+        self._anchors: dict[Insertion, Anchor] = {}
+        self._bypassed: set[int] = set()  # the entered anchors whose jumps have been redirected
+        self._refusals: dict[Group, Refusal] = {}
+
+    def plan(self) -> Plan:
+        fitting: dict[Insertion, Code] = {}
+        singles: list[Insertion] = []
+        functions: dict[Group, list[Insertion]] = defaultdict(list)
+        for insertion in sorted(self._insertions, key=lambda insertion: insertion.point.address):
+            self._announce(insertion)
+            if insertion.point.position is Position.INSTEAD and (code := insertion.payload.in_place()):
+                fitting[insertion] = code
+            elif insertion.group.is_function:
+                functions[insertion.group].append(insertion)
+            else:
+                singles.append(insertion)
+        self._place_singles(singles)
+        for group in tracked(sorted(functions, key=lambda group: group.is_optional), _PROGRESS):
+            self._place_function(functions[group])
+        for insertion in list(fitting):
+            if insertion.point.address in self._claims.displaced:  # so its payload goes along into the trampoline
+                self._anchors[insertion] = Anchor(insertion.point.address, Position.INSTEAD)
+                del fitting[insertion]
+        anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
+        return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, self._finder.relied_on)
+
+    def _announce(self, insertion: Insertion) -> None:
+        """Tell the finder of an insertion before any site is chosen, so that no other site gets in its way."""
+        finder, point = self._finder, insertion.point
+        self._note_need(point.address, insertion)
+        finder.new_branch_targets |= insertion.payload.branch_targets
+        if displaces_nop(point, self._is_running):
+            finder.fixed.discard(point.address)
+        if insertion.group.is_function and point.isa:
+            # An entry's site most likely starts with its instruction, and an exit's ends with it.
+            size = ENCODERS[point.isa].jump_size
+            start = point.address if point.position is Position.BEFORE else point.address + 1 - size
+            finder.reserved.update(range(start, start + size))
+
+    def _note_need(self, address: int, insertion: Insertion) -> None:
+        need = self._finder.need_at(address)
+        self._finder.needs[address] = Need(
+            isa=need.isa or insertion.point.isa,
+            reads_link=need.reads_link or insertion.payload.reads_link,
+            is_replaced=need.is_replaced or insertion.point.position is Position.INSTEAD,
+        )
+
+    def _refuse(self, insertion: Insertion, reason: str) -> None:
+        self._refusals.setdefault(insertion.group, Refusal(insertion, reason))
+
+    def _place_singles(self, insertions: list[Insertion]) -> None:
+        """Place insertions one by one, each at the first of its possible anchors that can be displaced."""
+        choices: dict[Insertion, list[Anchor]] = {}
+        for insertion in insertions:
+            try:
+                choices[insertion] = anchors_for(self._finder, insertion.point)
+            except CannotPatchError as why:
+                self._refuse(insertion, str(why))
+                continue
+            for anchor in choices[insertion]:
+                self._note_need(anchor.address, insertion)
+        for count, (insertion, anchors) in enumerate(tracked(choices.items(), _PROGRESS), 1):
+            if count % _FORGET_EVERY == 0 and not self._is_running:
+                self._code_map.forget()
+            reasons = []
+            for anchor in anchors:
+                try:
+                    self._place(insertion, anchor)
+                except CannotPatchError as why:
+                    reasons.append(str(why))
+                else:
+                    self._anchors[insertion] = anchor
+                    break
+            else:
+                self._refuse(insertion, reasons[0] if reasons else _NO_WAY_AROUND)
+
+    def _place_function(self, insertions: list[Insertion]) -> None:
+        """Place all of a function's insertions, or none.
+
+        In a short function the entry's site may take bytes that a return needs. In the opposite order, the return's
+        site can hold both.
+        """
+        refusals = []
+        for order in (insertions, insertions[::-1]):
+            anchors = {}
+            try:
+                with self._claims.all_or_nothing():
+                    for insertion in order:
+                        anchors[insertion] = Anchor(insertion.point.address, insertion.point.position)
+                        self._place(insertion, anchors[insertion])
+            except CannotPatchError as why:
+                refusals.append(Refusal(insertion, str(why)))
+            else:
+                self._anchors |= anchors
+                return
+        self._refuse(*refusals[0])
+
+    def _place(self, insertion: Insertion, anchor: Anchor) -> None:
+        """Claim the sites that it takes to run a payload at an anchor. Raises CannotPatchError."""
+        finder, tactics = self._finder, tactics_for(insertion, self._is_running)
+        if anchor.is_entered and anchor.address not in self._bypassed:
+            jumps = self._jumps_to(anchor.address)
+            with self._claims.all_or_nothing():
+                displace(finder, anchor.address, tactics)
+                redirect_past_payloads(finder, jumps)
+            self._bypassed.add(anchor.address)
+        else:
+            loops = self._loops_to_redirect(insertion)
+            if anchor.address not in self._claims.displaced:
+                displace(finder, anchor.address, tactics)
+            redirect_past_payloads(finder, loops)
+        instruction = self._claims.displaced[anchor.address]
+        if instruction.block and instruction.condition_name and not insertion.payload.fits_in_it_block:
+            raise CannotPatchError("it is in an IT block")
+
+    def _jumps_to(self, address: int) -> list[Instruction]:
+        """Return all the jumps to an instruction. Raises CannotPatchError unless each of them can be redirected."""
+        function, code, index = self._finder.locate(address)
+        jumps = self._code_map.branch_finder.jumps_to(function, address)
+        if jumps is None or code[index].transfer is Transfer.CALL:
+            raise CannotPatchError(_NO_WAY_AROUND)
+        if any(jump.address in self._finder.fixed for jump in jumps):
+            raise CannotPatchError(_NO_WAY_AROUND)
+        return jumps
+
+    def _loops_to_redirect(self, insertion: Insertion) -> list[Instruction]:
+        """Return the jumps that must skip a payload and that no other insertion has had redirected."""
+        program, point = self._code_map.program, insertion.point
+        if not point.skipped_by or point.isa is None:
+            return []
+        jumps = (program.instruction(point.isa, address) for address in point.skipped_by)
+        loops = [jump for jump in jumps if jump and jump not in self._claims.redirected]
+        instruction = program.instruction(point.isa, point.address)
+        if loops and instruction and instruction.transfer is Transfer.CALL:
+            raise CannotPatchError("a loop begins there, with a call")
+        return loops

@@ -1,0 +1,289 @@
+"""Lists the patch sites that are safe for an instruction: which neighbours can be displaced together with it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from markpatch.analysis.program import Function
+from markpatch.arch.code import DECODERS, ENCODERS
+from markpatch.arch.decoder import LOOKAHEAD
+from markpatch.arch.encoder import CannotEncodeError
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.model import IsaName
+from markpatch.patching.claims import Claims, PatchSite
+from markpatch.patching.instructions import CannotPatchError, CodeMap, Located
+from markpatch.patching.relocations import moved_code
+
+_MOST_NEIGHBOURS = 6
+_LONGEST_EXCLUSIVE = 32  # the instructions that an exclusive-access sequence is taken to have at most
+_PAGE = 4096  # the kernel may finish a write to a process up to the end of a page, and no further
+_LONGEST_RELAY = 20  # the bytes of padding that a relay and its filler can take up
+
+
+class RunningCode(NamedTuple):
+    """What a plan must allow for in a process, beyond what the module's file shows."""
+
+    resume_points: frozenset[int]  # where earlier trampolines lead back to; a thread may still be in one of those
+    is_intact: Callable[[int, int], bool]  # whether no other tracer has changed the bytes from a start to an end
+
+
+class Need(NamedTuple):
+    """What the payloads at one instruction ask of the patch site that displaces it."""
+
+    isa: IsaName | None = None  # given only if an instruction is sure to start at the address
+    reads_link: bool = False  # a payload reads the register that a call writes
+    is_replaced: bool = False  # the instruction is not going to run, so it need not be one that can move
+
+
+_NO_NEED = Need()
+
+
+class SiteFinder:
+    """Knows the rules that every patch site obeys. One finder serves one plan, whose sites never disturb each other."""
+
+    def __init__(self, code_map: CodeMap, running: RunningCode | None) -> None:
+        self.code_map, self.running = code_map, running
+        self._program, self._elf, self._pins = code_map.program, code_map.elf, code_map.pins
+        self.claims = Claims()
+        self.relied_on: list[range] = []  # the spans of running code that were checked for other tracers' changes
+        # The planner fills these in before it asks for the first site:
+        self.needs: dict[int, Need] = {}  # by the address of each instruction that may get a payload
+        self.fixed = set(code_map.marker_sites)  # instructions that must stay where they are
+        self.new_branch_targets: set[int] = set()  # where the payloads branch to
+        self.reserved: set[int] = set()  # bytes that later sites will want, and that so get no relay
+
+    def need_at(self, address: int) -> Need:
+        """Return what the payloads at an instruction need, which is nothing if it has none."""
+        return self.needs.get(address, _NO_NEED)
+
+    def locate(self, address: int) -> Located:
+        """Find the instruction at an address. Raises CannotPatchError."""
+        return self.code_map.locate(address, self.need_at(address).isa)
+
+    def candidates(self, address: int, redirecting: bool = False) -> Iterator[PatchSite | str]:
+        """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.
+
+        With `redirecting`, jumps may lead into the site: the caller is going to point them at the trampoline.
+        Raises CannotPatchError if the instruction itself must stay where it is.
+        """
+        function, code, index = self.locate(address)
+        encoder = ENCODERS[function.isa]
+        if address in self.fixed:
+            raise CannotPatchError("it is a marker's site, which must stay where it is")
+        if pinned := self._pins.reason(address, code[index].end):
+            raise CannotPatchError(f"`{code[index].text}` at {address:#x} cannot be moved: {pinned}")
+        if _in_exclusive_sequence(code, index):
+            raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
+        targets, doubt = frozenset[int](), None
+        if DECODERS[function.isa].nearby:  # or else every instruction holds a jump, and no neighbour is displaced
+            try:
+                targets = self.code_map.branch_targets_of(function)
+            except CannotPatchError as why:
+                doubt = str(why)
+        for jump_size in filter(None, (encoder.jump_size, encoder.short_jump_size)):
+            for run in _runs_around(code, index, jump_size):
+                if doubt and (len(run) > 1 or jump_size != encoder.jump_size):
+                    yield doubt
+                    continue
+                try:
+                    yield self.site(function, code, run, targets, jump_size, redirecting=redirecting)
+                except CannotPatchError as why:
+                    yield str(why)
+
+    def site(
+        self,
+        function: Function,
+        code: list[Instruction],
+        run: range,
+        targets: frozenset[int],
+        jump_size: int,
+        *,
+        redirecting: bool = False,
+    ) -> PatchSite:
+        """Return the site whose jump displaces `code[run.start : run.stop]`, or raise CannotPatchError.
+
+        `targets` are the function's branch targets. If the jump is a short one, this also finds its relay.
+        """
+        encoder, displaced = ENCODERS[function.isa], tuple(code[run.start : run.stop])
+        if self.running:
+            self._check_threads_can_leave(self.running, displaced)
+            self.check_writable(displaced[0].address, displaced[-1].end)
+        self._check_single_way_in(displaced, targets, redirecting)
+        for position, instruction in zip(run, displaced, strict=True):
+            try:
+                self._check_free(instruction, displaced)
+                if _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE:
+                    raise CannotEncodeError("it is part of an exclusive-access sequence")
+                if not self.need_at(instruction.address).is_replaced:
+                    self._check_movable(instruction, displaced, jump_size)
+            except CannotEncodeError as why:
+                where = f"`{instruction.text}` at {instruction.address:#x}"
+                raise CannotPatchError(f"{where} cannot be moved: {why}") from None
+        if jump_size >= encoder.jump_size:
+            return PatchSite(displaced)
+        if (relay := self._relay_in_unused_bytes(displaced, targets)) is not None:
+            self.check_writable(relay, relay + encoder.jump_size, _LONGEST_RELAY)
+            return PatchSite(displaced, relay)
+        donor = self._donor(function, displaced)
+        return PatchSite(displaced, donor.start + encoder.jump_size, donor)
+
+    def check_writable(self, start: int, end: int, longest: int = 0) -> None:
+        """In running code, raise CannotPatchError unless one write can change these bytes, and they are the file's.
+
+        `longest` is the size that the write may have, if that is more than the bytes themselves.
+        """
+        if self.running is None:
+            return
+        if start // _PAGE != (max(end, start + longest) - 1) // _PAGE:
+            raise CannotPatchError(f"the code at {start:#x} lies across two pages")
+        self.relied_on.append(range(start, end))
+        if not self.running.is_intact(start, end):
+            raise CannotPatchError(f"the code at {start:#x} is not as in the file; is another tracer using it?")
+
+    def _check_threads_can_leave(self, running: RunningCode, displaced: tuple[Instruction, ...]) -> None:
+        """Refuse instructions between which a thread could go on later without our being able to move it."""
+        start, end = displaced[0].address, displaced[-1].end
+        has_call = any(instruction.transfer is Transfer.CALL for instruction in displaced)
+        if any(instruction.block for instruction in displaced) or (has_call and len(displaced) > 1):
+            raise CannotPatchError(f"a thread could not be moved out of the code at {start:#x}")
+        if inside := running.resume_points.intersection(range(start + 1, end)):
+            raise CannotPatchError(f"the code of an earlier trace leads to {min(inside):#x}")
+
+    def _check_single_way_in(
+        self, displaced: tuple[Instruction, ...], targets: frozenset[int], redirecting: bool
+    ) -> None:
+        """Refuse instructions that control can enter other than at the first, unless that will be redirected."""
+        first, last = displaced[0], displaced[-1]
+        for before, instruction in itertools.pairwise(displaced):
+            if before.end != instruction.address:
+                raise CannotPatchError(f"data lies at {before.end:#x}")
+            if not before.falls_through and not instruction.traits & Trait.PADDING and not redirecting:
+                raise CannotPatchError(f"the code at {instruction.address:#x} is entered from elsewhere")
+        inside = range(first.address + 1, last.end)
+        entered = targets.intersection(inside)
+        is_nop_and_call = len(displaced) == 2 and first.traits & Trait.PADDING and ENCODERS[first.isa].flag_for_nop
+        if redirecting and (last.transfer is not Transfer.CALL or is_nop_and_call):
+            entered -= {instruction.address for instruction in displaced}
+        entered |= self.new_branch_targets.intersection(inside)
+        if entered:
+            raise CannotPatchError(f"something may branch to {min(entered):#x}, which would move")
+
+    def _check_free(self, instruction: Instruction, displaced: tuple[Instruction, ...]) -> None:
+        """Raise CannotEncodeError unless an instruction's bytes may be overwritten."""
+        if instruction.address in self.fixed:
+            raise CannotEncodeError("it is a marker's site")
+        if not self.claims.overwritten.isdisjoint(range(instruction.address, instruction.end)):
+            raise CannotEncodeError("it is already patched")
+        block = instruction.block
+        if block and not displaced[0].address <= block[0] < block[1] <= displaced[-1].end:
+            raise CannotEncodeError("it is part of an IT block")
+        if why := self._pins.reason(instruction.address, instruction.end):
+            raise CannotEncodeError(why)
+
+    def _check_movable(self, instruction: Instruction, displaced: tuple[Instruction, ...], jump_size: int) -> None:
+        """Raise CannotEncodeError unless an instruction keeps its meaning in a trampoline."""
+        encoder = ENCODERS[instruction.isa]
+        if instruction.traits & Trait.LANDING_PAD:
+            raise CannotEncodeError("it is a landing pad")
+        is_filler = instruction.traits & Trait.PADDING and instruction is not displaced[0]
+        if instruction.traits & Trait.SYSTEM_CALL or (instruction.transfer is Transfer.STOP and not is_filler):
+            raise CannotEncodeError("the kernel reports or relies on its address")
+        if instruction.transfer is Transfer.CALL:
+            if instruction is not displaced[-1] or jump_size != encoder.jump_size:
+                raise CannotEncodeError("moving it would change its return address")
+            if any(self.need_at(other.address).reads_link for other in displaced):
+                raise CannotEncodeError("the call to its copy would change an operand of the probe")
+            encoder.check_movable_call(displaced, self._elf.needs_landing_pads)
+        elif not instruction.traits & Trait.PADDING:
+            moved_code(self._elf, instruction, instruction.address)
+
+    def _relay_in_unused_bytes(self, displaced: tuple[Instruction, ...], targets: frozenset[int]) -> int | None:
+        """Find a place for a relay within a short jump's reach: in the rest of another site, or in padding."""
+        isa, start = displaced[0].isa, displaced[0].address
+        jump_size, reach = ENCODERS[isa].jump_size, DECODERS[isa].nearby
+        for at in range(start - reach, start + reach):
+            if at in self.claims.relay_slots and self._elf.keeps_distance(start, at) and _is_near(isa, start, at):
+                return at
+        for begin, end in self._program.dead_padding(isa, start - reach, start + reach):
+            if not self._elf.keeps_distance(start, begin) or self._follows_replaced(isa, begin):
+                continue
+            # What follows a branch target is live, even if it looks like padding.
+            end = next((at for at in range(begin, end) if at in targets or self._is_in_use(at)), end)
+            for at in range(begin, end - jump_size + 1):
+                span = range(at, at + jump_size)
+                is_free = self.claims.overwritten.isdisjoint(span) and self.reserved.isdisjoint(span)
+                is_apart = span.stop <= start or at >= displaced[-1].end
+                # A relay starts the padding or follows another, so that the rest still decodes as whole instructions.
+                is_packed = at == begin or at - 1 in self.claims.overwritten
+                if is_free and is_apart and is_packed and _is_near(isa, start, at):
+                    return at
+        return None
+
+    def _follows_replaced(self, isa: IsaName, address: int) -> bool:
+        """Return whether a replaced instruction ends here. What replaces a jump or a return may run on into padding."""
+        starts = (at for at in range(address - LOOKAHEAD, address) if self.need_at(at).is_replaced)
+        replaced = (self._program.instruction(isa, at) for at in starts)
+        return any(instruction and instruction.end == address for instruction in replaced)
+
+    def _is_in_use(self, address: int) -> bool:
+        """Return whether a marker, a payload, the linker or the kernel refers to a byte that looks like padding."""
+        is_named = address in self.fixed or address in self.needs or address in self.new_branch_targets
+        return is_named or self._pins.reason(address, address + 1) is not None
+
+    def _donor(self, function: Function, displaced: tuple[Instruction, ...]) -> PatchSite:
+        """Find nearby instructions that are as long as their own jump and a relay, in this function or a neighbour."""
+        isa, start, end = function.isa, displaced[0].address, displaced[-1].end
+        jump_size, reach = ENCODERS[isa].jump_size, DECODERS[isa].nearby
+        neighbours = self._program.functions_between(start - reach, start + reach, isa)
+        for owner in dict.fromkeys([function, *neighbours]):
+            for code, run in self._long_runs_near(owner, start):
+                span = range(code[run[0]].address, code[run[-1]].end)
+                is_apart = span.stop <= start or span.start >= end
+                is_wanted = not self.reserved.isdisjoint(span) or any(code[at].address in self.needs for at in run)
+                if not is_apart or is_wanted or not self._elf.keeps_distance(start, span.start):
+                    continue
+                if _is_near(isa, start, span.start + jump_size):
+                    with contextlib.suppress(CannotPatchError):
+                        return self.site(owner, code, run, self.code_map.branch_targets_of(owner), 2 * jump_size)
+        raise CannotPatchError("there is no padding nearby to jump through")
+
+    def _long_runs_near(self, function: Function, address: int) -> Iterator[tuple[list[Instruction], range]]:
+        """Yield a function's runs of instructions that are as long as two jumps, each as a list and indexes into it."""
+        jump_size, reach = ENCODERS[function.isa].jump_size, DECODERS[function.isa].nearby
+        for span in function.ranges:
+            code = list(filter(None, self._program.sweep(function.isa, *span).values()))
+            for index, instruction in enumerate(code):
+                is_near = abs(instruction.address - address) <= reach + jump_size
+                if is_near and (run := next(_runs_around(code, index, 2 * jump_size), None)):
+                    yield code, run
+
+
+def _is_near(isa: IsaName, source: int, target: int) -> bool:
+    """Return whether a short jump reaches from one address to another."""
+    try:
+        ENCODERS[isa].short_jump(source, target)
+    except CannotEncodeError:
+        return False
+    return True
+
+
+def _runs_around(code: list[Instruction], index: int, size: int) -> Iterator[range]:
+    """Yield the indexes of the shortest runs of at least `size` bytes that hold `code[index]`, later runs first.
+
+    No run ends inside an IT block.
+    """
+    for first in range(index, max(index - _MOST_NEIGHBOURS, -1), -1):
+        for last in range(index, min(index + _MOST_NEIGHBOURS + 1, len(code))):
+            block = code[last].block
+            if code[last].end - code[first].address >= size and (block is None or block[1] == code[last].end):
+                yield range(first, last + 1)
+                break
+
+
+def _in_exclusive_sequence(code: list[Instruction], index: int) -> bool:
+    """Return whether an instruction comes after an exclusive load, and no later than the store that goes with it."""
+    for instruction in reversed(code[max(index - _LONGEST_EXCLUSIVE, 0) : index]):
+        if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):
+            return bool(instruction.traits & Trait.OPENS_EXCLUSIVE)
+    return bool(code[index].traits & Trait.CLOSES_EXCLUSIVE)

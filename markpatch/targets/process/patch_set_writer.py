@@ -1,0 +1,129 @@
+"""Applies a plan for probes to a process: adds a new patch set to a scratch region."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+
+from markpatch.elf.file import ElfFile
+from markpatch.layouts.abi import MARKPATCH_WISH_OFF
+from markpatch.layouts.tracing_agent import SemaphoreListItemsStruct, SemaphoreListStruct
+from markpatch.model import Semaphore
+from markpatch.native.blocks import DISPATCHER
+from markpatch.patching.payloads.probes import ProbePlan
+from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block
+from markpatch.patching.probes.marker_structs import marker_size, write_marker
+from markpatch.patching.probes.stubs import apply_probes
+from markpatch.patching.steps import SetBytes
+from markpatch.patching.trampolines import AppliedPlan
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.probe import Probe
+from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
+from markpatch.targets.process.modules import Module
+from markpatch.targets.process.patch_sets import Control, DispatcherCopy, PatchSet, PatchSets, Write, record_of
+from markpatch.targets.process.scratch_regions import ProcessRegion
+from markpatch.targets.process.unwinding import lookups
+from markpatch.targets.unwind.frames import FrameSection
+from markpatch.targets.unwind.relays import overriding_commons
+
+RegionReserver = Callable[[int, int], ProcessRegion]  # gives a region near a module with so much data and code free
+
+_CODE_FOR_A_POINT = 2048  # more bytes than its stub, trampoline, descriptor, unwind entries and record take
+_LIST_SIZE, _ITEM_SIZE = ctypes.sizeof(SemaphoreListStruct), ctypes.sizeof(SemaphoreListItemsStruct)
+
+
+class PatchSetWriter:
+    """Writes one patch set for one module. Nothing reaches the process until the region is filled."""
+
+    def __init__(
+        self, module: Module, earlier: PatchSets, cache: ModuleCache, planned: ProbePlan, reserve: RegionReserver
+    ) -> None:
+        self._module, self._earlier, self._cache, self._planned = module, earlier, cache, planned
+        self._file = planned.plan.code_map.elf
+        self._dispatcher = cache.block(DISPATCHER, module.architecture, module.path)
+        self.region = reserve(self._data_size(), self._code_size())
+
+    def _data_size(self) -> int:
+        new = {key: probe for key, probe in self._planned.probes.items() if key not in self._earlier.controls}
+        sizes = (self._control_size(key, probe) for key, probe in new.items())
+        return 16 + sum(size + -size % 16 for size in sizes)
+
+    def _code_size(self) -> int:
+        texts = sum(4 * (len(key.name) + len(key.format or "")) for key in self._planned.probes)
+        return texts + _CODE_FOR_A_POINT * len(self._planned.jumps) + len(self._dispatcher.contents_named(".text"))
+
+    def _control_size(self, key: ProbeKey, probe: Probe) -> int:
+        if key in lookups.HOOKS:
+            return lookups.CONTROL_SIZE
+        return marker_size(self._module.pointer_size) + _LIST_SIZE + len(probe.semaphores) * _ITEM_SIZE
+
+    def write(self) -> PatchSet:
+        """Add the patch set and its record. The bytes are copied if another process got the same at the same place."""
+        region, before = self.region, self.region.free
+        sites = tuple((site.start, site.end, site.relay) for site in self._planned.plan.claims.sites)
+        controls = tuple(self._earlier.controls.values())
+        inputs = self._file, region.bias, before, frozenset(self._planned.probes), sites, controls
+        if written := self._cache.patch_sets.get(inputs):
+            region.add_again(written.additions)
+        else:
+            patch_set = self._write_anew()
+            region.add_unwind_tables(self._file)
+            written = self._cache.patch_sets[inputs] = WrittenPatchSet(patch_set, region.added_since(before))
+        region.add_record(record_of(self._module, written.patch_set))
+        return written.patch_set
+
+    def _write_anew(self) -> PatchSet:
+        dispatcher = self._dispatcher_in_region() or self._add_dispatcher(self._dispatcher)
+        controls = {
+            key: self._earlier.controls.get(key) or self._add_control(key, probe)
+            for key, probe in self._planned.probes.items()
+        }
+        markers = {key: control.address for key, control in controls.items()}
+        applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
+        writes = [*self._relay_unwind_rules(), *_writes_of(applied)]
+        return PatchSet(controls, writes, self._planned.plan.resume_points, dispatcher)
+
+    def _dispatcher_in_region(self) -> DispatcherCopy | None:
+        """Return the dispatcher that an earlier patch set has put into the same region."""
+        copies = (patch_set.dispatcher for patch_set in self._earlier.all)
+        return next((copy for copy in copies if self._module.bias + copy.start in self.region.span), None)
+
+    def _add_dispatcher(self, block: ElfFile) -> DispatcherCopy:
+        self.region.allot_data(4)
+        start = copy_block(block, self.region, FileFacts(None, self.region.data_address))
+        functions = block_functions(block, start)
+        hooks = {name: functions[name].start for name in (*lookups.HOOKS.values(), lookups.DEBUGGER_HOOK)}
+        return DispatcherCopy(start, functions["enter"].start, hooks)
+
+    def _add_control(self, key: ProbeKey, probe: Probe) -> Control:
+        """Add a probe's struct markpatch_marker, switched off, and the struct semaphore_list that follows it."""
+        region, pointer_size = self.region, self._module.pointer_size
+        region.allot_data(self._control_size(key, probe))
+        marker = region.data_address
+        if key in lookups.HOOKS:
+            region.write_data(marker + lookups.STATE_OFFSET, lookups.DESCRIPTOR_START)
+        write_marker(region, pointer_size, marker, key.name, wish=MARKPATCH_WISH_OFF)
+        semaphore_list, semaphores = marker + marker_size(pointer_size), []
+        region.write_data(semaphore_list, bytes(SemaphoreListStruct(count=len(probe.semaphores))))
+        for index, address in enumerate(probe.semaphores):
+            item = semaphore_list + _LIST_SIZE + index * _ITEM_SIZE
+            region.write_data(item, bytes(SemaphoreListItemsStruct(semaphore=address - item)))
+            semaphores.append(Semaphore(address, item + SemaphoreListItemsStruct.is_raised.offset))
+        return Control(marker, tuple(semaphores))
+
+    def _relay_unwind_rules(self) -> Iterator[Write]:
+        """Yield the writes that give the module's unwind entries rules for the relays that lie in their code."""
+        for entry, common in overriding_commons(self._file, self.region.relays):
+            section, cie_pointer = FrameSection(self.region.next_address(4)), entry + 4
+            section.add([common])
+            distance = cie_pointer - self.region.add_code(section.contents(), 4)
+            new = distance.to_bytes(4, "little", signed=True)
+            yield Write("unwind entry", cie_pointer, self._file.read(cie_pointer, 4), new, {}, {})
+
+
+def _writes_of(applied: AppliedPlan) -> Iterator[Write]:
+    """Yield each change to the module's code, with the moves of the threads that are in its way."""
+    for step in applied.steps:
+        if isinstance(step, SetBytes):
+            span = range(step.address, step.address + len(step.new))
+            moves_in = {at: applied.moves_in[at] for at in span if at in applied.moves_in}
+            moves_out = {at: applied.moves_out[at] for at in span if at in applied.moves_out}
+            yield Write(step.subject, step.address, step.old, step.new, moves_in, moves_out)
