@@ -1,4 +1,4 @@
-"""What a trace is asked for, wherever its events come from."""
+"""What the user asks of a trace, whether its events come from processes or from a recording."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,14 +16,14 @@ from markpatch.tracing.filter.selection import Selection
 
 @dataclass(frozen=True)
 class Query:
-    """The command line's WHAT."""
+    """The parsed options that say which events are wanted."""
 
-    selectors: list[Selector]
-    functions: list[FunctionSelector]
+    selectors: list[Selector]  # These come from -e.
+    functions: list[FunctionSelector]  # These come from -f.
     where: str | None
-    condition: Condition | None
+    condition: Condition | None  # This is `where`, parsed.
     stack: bool
-    argument_count: int  # how many arguments its fields read
+    argument_count: int  # --where and --by read this many of a function's arguments.
     count: int | None
     duration: float | None
 
@@ -38,7 +38,7 @@ class Query:
         duration: float | None,
         by: Sequence[EventField] = (),
     ) -> Self:
-        """Raises MarkpatchError."""
+        """Parse and check the options. `by` are the fields of `stat --by`. Raises MarkpatchError."""
         selectors = list(map(parse_selector, patterns))
         if not all(selector.pattern for selector in selectors) or any("\0" in pattern for pattern in patterns):
             raise MarkpatchError("a pattern cannot be empty or hold a zero byte")
@@ -53,6 +53,21 @@ class Query:
         stack = stack or any(field.name == "stack" for field in fields)
         return cls(selectors, chosen, where, condition, stack, argument_count, count, duration)
 
+    @property
+    def patterns(self) -> list[str]:
+        """The patterns of -e, without their formats."""
+        return [selector.pattern for selector in self.selectors]
+
+    @property
+    def needs_agent(self) -> bool:
+        """Whether it asks for what only the tracing agent can record, and the runtime cannot."""
+        return bool(self.functions) or self.stack
+
+    @property
+    def tests_duration(self) -> bool:
+        """Whether --where tests a duration."""
+        return self.condition is not None and any(test.field.name == "duration" for test in self.condition.tests())
+
     def selection(self, names: Callable[[], set[str]]) -> Selection | None:
-        """What applies its condition. `names` gives those of the events that are being recorded."""
+        """Return the filter for --where, or None. `names` returns the names of the events that are being recorded."""
         return Selection(self.condition, names) if self.condition else None

@@ -1,86 +1,122 @@
-"""One live trace, from attaching to the last event."""
+"""One live trace, from attaching to the last event. tracing/control has the parts that it puts together."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from markpatch.layouts.buffers import TRACE_MAX_STEPS
-from markpatch.markers import NO_MARKERS
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.procfs.maps import has_ended
+from markpatch.targets.process.procfs.family import descendants
+from markpatch.targets.process.procfs.maps import DeniedError, has_ended, status_of
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.ring_source import RingSource
 from markpatch.tracing.buffers.shared_file import DEFAULT_SIZE, Buffers
-from markpatch.tracing.control.backends import Starter
+from markpatch.tracing.control.attach import PtraceBackend
+from markpatch.tracing.control.channel_backend import ChannelBackend
+from markpatch.tracing.control.detach import detach_all
+from markpatch.tracing.control.family import TracedFamily
 from markpatch.tracing.control.matcher import ProbeMatcher
-from markpatch.tracing.control.monitor import Follower
-from markpatch.tracing.control.requests import Requests
+from markpatch.tracing.control.monitor import Monitor
+from markpatch.tracing.control.notices import Notices
+from markpatch.tracing.control.preflight import Preflight
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.live_reader import LiveReader
 from markpatch.tracing.events.rounds import Round
+from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.query import Query
 from markpatch.tracing.trace import Trace
 
-_SHORTEST_PAUSE = 0.001
-_YIELDING = 0.05  # seconds for which reading waits for the follower, which has a process waiting
-_DETACHING = 1.5  # seconds; a runtime looks for the tool twice a second
-# The size of the first rings of a spooled trace. It lasts 0.2 s at ten million events a second, and a busy machine can
-# hold the tool up for half that.
+_SECONDS_FOR_MONITOR = 0.05  # Reading waits this long for a busy monitor, which has a process waiting.
+_SECONDS_FOR_RUNTIMES = 1.5  # A runtime gets this long to leave. It looks for the tool twice a second.
+# The first rings of a spooled trace have this size. It lasts 0.2 s at ten million events a second, and a busy machine
+# can hold the tool up for half that.
 _SPOOLED_RING_SIZE = 64 << 20
 _DAMAGE = "the program has overwritten part of the trace buffers; the events there are lost, and not counted"
 
 
 class LiveTrace(Trace):
-    """Traces a command or running processes."""
+    """Traces a command or running processes. Call `start_command` or `start_processes` once, and then iterate."""
 
     def __init__(
         self, query: Query, buffer_size: int | None, threads: int, module_cache: ModuleCache, spooled: bool = False
     ) -> None:
         """A `spooled` trace empties the rings even while nobody takes its events, as `stat` and `record` need."""
-        self.query, self._wishes = query, ProbeMatcher(query)
-        steps = list(query.condition.steps()) if query.condition else []
-        first_size = _SPOOLED_RING_SIZE if spooled else DEFAULT_SIZE
-        size, later_size = (first_size, DEFAULT_SIZE) if buffer_size is None else (buffer_size, 0)
-        buffers = self._buffers = Buffers(self._wishes.patterns, size, threads, later_size)
-        buffers.ask_for(steps if len(steps) <= TRACE_MAX_STEPS else [], query.stack)
-        self.catalog = Catalog(buffers, self._wishes.stacks)
+        buffers = _new_buffers(query, buffer_size, threads, spooled)
+        stack_names = StackNames()
+        self.query = query
+        self.catalog = Catalog(buffers, stack_names)
         super().__init__(self.catalog.problems, query.selection(self.recorded_names), query.count)
         self.has_stacks = query.stack
-        self._requests = Requests(buffers)
-        self._follower = Follower(buffers, self._requests, self._wishes, module_cache, self.notices)
-        self._starter = Starter(buffers, self.catalog, self._follower, self._wishes, module_cache)
-        self._rings, self._spooled = RingSource(buffers), spooled
+        self._buffers = buffers
+        self._rings = RingSource(buffers)
+        self._spooled = spooled
+        self._module_cache = module_cache
+
+        notices = self._notices = Notices(self.notices)
+        self._family = TracedFamily(buffers)
+        self._matcher = ProbeMatcher(query, module_cache, notices)
+        self._preflight = Preflight(self._matcher, module_cache, notices)
+        self._ptrace = PtraceBackend(query, buffers, self._matcher, self._family, stack_names, module_cache, notices)
+        self._channel = ChannelBackend(query, buffers, self.catalog, notices)
+        self._monitor = Monitor(self._ptrace, self._family, buffers, module_cache, notices)
+
         self._began = time.monotonic()
         self._detached = False
-        self._final_dropped: int | None = None
+        self._final_dropped: int | None = None  # This is set once the trace is closed.
         self._names: set[str] = set()
-        self._names_counted = 0, 0
+        self._name_counts = 0, 0  # These are the sizes of the two sets that `_names` was made from.
 
-    def start(
+    def start_command(
         self, command: Sequence[str], cc: str | None, environment: Mapping[str, str], adopt_orphans: bool
     ) -> None:
-        """Run a command that records from its start."""
+        """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
         if adopt_orphans:
-            self._follower.adopt_orphans()
-        self.process = self._starter.start(command, cc, environment)
+            self._family.adopt_orphans()
+        checked = self._preflight.check_command(command, environment)
+        try:
+            self.process = self._ptrace.start_command(checked)
+        except DeniedError as denial:
+            self.process = self._channel.start_command(checked, cc, denial)
         self._begin([self.process.pid])
 
-    def attach(self, pids: Sequence[int], children: bool) -> None:
-        """Have running processes record."""
-        self._begin(self._starter.attach(pids, children))
+    def start_processes(self, pids: Sequence[int], children: bool) -> None:
+        """Have running processes record, and with `children` the descendants that they have now."""
+        roots = list(dict.fromkeys(int(status_of(pid).get("Tgid", pid)) for pid in pids))  # An id may be a thread's.
+        existing = descendants(roots)
+        included = existing if children else []
+        denials = self._preflight.check_processes(roots, included)
+        for pid in roots:
+            if pid not in denials:
+                try:
+                    self._ptrace.attach(pid, is_root=True)
+                except DeniedError as denial:
+                    denials[pid] = denial
+        if denials:
+            self._channel.connect_all(denials, [*roots, *included], children)
+        if children:
+            self._ptrace.add_descendants()
+        elif existing:
+            self._family.left_out.update(existing)
+            count = f"{len(existing)} existing descendant{'s are' if len(existing) > 1 else ' is'}"
+            self._notices.add(f"process {', '.join(map(str, roots))}: {count} left out; --children adds them")
+        self._begin(roots)
 
     def _begin(self, pids: list[int]) -> None:
-        self.pids, self._began = pids, time.monotonic()
-        if self._follower.roots:
-            self._follower.serve()
+        self.pids = pids
+        self._began = time.monotonic()
+        if self._family.roots:
+            self._monitor.start()
 
     @property
     def markers(self) -> set[str]:
-        return self.recorded_names() | self._wishes.refused
+        return self.recorded_names() | self._ptrace.refused_names
 
     def recorded_names(self) -> set[str]:
-        if (counts := (len(self.catalog.names), len(self._wishes.recorded))) != self._names_counted:
-            self._names, self._names_counted = self.catalog.names | self._wishes.recorded, counts
+        counts = len(self.catalog.names), len(self._ptrace.recorded_names)
+        if counts != self._name_counts:
+            self._names = self.catalog.names | self._ptrace.recorded_names
+            self._name_counts = counts
         return self._names
 
     @property
@@ -93,40 +129,41 @@ class LiveTrace(Trace):
                 self._end_early()
             finally:
                 self._final_dropped = self._buffers.dropped()
-                self._requests.close()
+                self._monitor.close()
                 self._buffers.close()
 
     def _is_over(self) -> bool:
-        if self._stopping or time.monotonic() - self._began >= (self.query.duration or float("inf")):
+        """Return whether the trace has been stopped, its time is up, or no process is left to record."""
+        if self._stopping or time.monotonic() - self._began >= (self.query.duration or math.inf):
             return True
-        is_running = self.status is None if self.process else not all(map(has_ended, self._follower.roots))
+        is_running = self.status is None if self.process else not all(map(has_ended, self._family.roots))
         if is_running:
             return False
-        with self._follower.paused(0) as is_idle:  # in the middle of an exec, a process has no buffers
+        with self._monitor.paused(0) as is_idle:  # A process that it is taking through an exec has no buffers yet.
             return is_idle and not self._buffers.has_recorders()
 
     def _end_early(self) -> None:
+        """Stop the recording and detach from every process. What has been recorded can still be read."""
         if self._detached:
             return
         self._detached = True
         if self._buffers.seems_over():
             self._notice(_DAMAGE)
         self._buffers.stop_recording()
-        for connection in self._starter.connections:
-            connection.close()
-        self._follower.leave()
-        deadline = time.monotonic() + (_DETACHING if self.pids != self._follower.roots else 0)
-        while self._buffers.has_recorders() and time.monotonic() < deadline:
-            time.sleep(_SHORTEST_PAUSE)
+        self._channel.close()
+        self._monitor.stop()
+        detach_all(self._family, self._buffers, self._module_cache, self._notices)
+        if self.pids != self._family.roots:  # The others are recorded by their runtimes.
+            deadline = time.monotonic() + _SECONDS_FOR_RUNTIMES
+            while self._buffers.has_recorders() and time.monotonic() < deadline:
+                time.sleep(0.001)
         self.catalog.refresh()
         if self.pids:
-            self._name_unmatched(f"process {self.pid}")
+            self._report_unmatched(f"process {self.pid}")
 
-    def _name_unmatched(self, where: str) -> None:
-        for pattern in self._wishes.unmatched(self.markers):
-            self.notices.append(f"'{pattern}' never matched: {self._wishes.complaint(where, pattern, NO_MARKERS)}")
-        for selector in self._wishes.functions.unmatched():
-            self.notices.append(f"'{selector.word}' never matched: {self._wishes.functions.complaint(where, selector)}")
+    def _report_unmatched(self, where: str) -> None:
+        for errors in (self._matcher.pattern_errors(where, self.markers), self._matcher.function_errors(where)):
+            self._notices.add_all(f"'{pattern}' never matched: {error}" for pattern, error in errors.items())
 
     def _detach_if_over(self) -> bool:
         """Stop recording if the trace has come to its end. Return whether recording has stopped."""
@@ -138,7 +175,7 @@ class LiveTrace(Trace):
         with contextlib.closing(LiveReader(self._rings, self.catalog, self._spooled)) as reader:
             while self._final_dropped is None and not reader.is_finished:
                 reader.poll(self._detach_if_over)
-                with self._follower.paused(_YIELDING):
+                with self._monitor.paused(_SECONDS_FOR_MONITOR):
                     batch = reader.next_batch()
                 if reader.has_found_damage:
                     self._notice(_DAMAGE)
@@ -155,3 +192,14 @@ class LiveTrace(Trace):
             if is_final:
                 return
             self._rings.rest()
+
+
+def _new_buffers(query: Query, size: int | None, threads: int, spooled: bool) -> Buffers:
+    """Make a trace's shared file, with the configuration that recorders read from it."""
+    if size is None:
+        buffers = Buffers(query.patterns, _SPOOLED_RING_SIZE if spooled else DEFAULT_SIZE, threads, DEFAULT_SIZE)
+    else:
+        buffers = Buffers(query.patterns, size, threads)
+    steps = list(query.condition.steps()) if query.condition else []
+    buffers.ask_for(steps if len(steps) <= TRACE_MAX_STEPS else [], query.stack)  # The tool applies --where too.
+    return buffers

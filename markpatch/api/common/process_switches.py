@@ -65,6 +65,6 @@ def switch_family(
 def _remove_ended_traces(target: ProcessTarget) -> None:
     """Take out what a killed trace has left in the process, which would otherwise keep its markers on."""
     if target.rooms:
-        from markpatch.tracing.control.attach import detach_ended
+        from markpatch.tracing.control.detach import detach_ended
 
         detach_ended(target)

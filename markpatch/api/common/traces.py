@@ -79,18 +79,16 @@ def start_live(query: Query, options: TraceOptions, spooled: bool) -> LiveTrace:
         raise MarkpatchError("give either --pid, or a command after --")
     if not query.selectors and not query.functions:
         raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
-    sizes = options.get("buffer_size"), options.get("threads", DEFAULT_THREADS)
+    module_cache = ModuleCache(options.get("despite_seccomp", False))
+    live = LiveTrace(query, options.get("buffer_size"), options.get("threads", DEFAULT_THREADS), module_cache, spooled)
     with contextlib.ExitStack() as undo:
-        live = LiveTrace(query, *sizes, ModuleCache(options.get("despite_seccomp", False)), spooled)
         undo.callback(live.close)
         if pids:
-            live.attach(pids, options.get("children", False))
+            live.start_processes(pids, options.get("children", False))
         else:
-            words = _command(options)
+            words, environment = _command(options), os.environ if env is None else env
             try:
-                live.start(
-                    words, options.get("cc"), os.environ if env is None else env, options.get("adopt_orphans", False)
-                )
+                live.start_command(words, options.get("cc"), environment, options.get("adopt_orphans", False))
             except OSError as error:
                 raise BadFileError(f"{words[0]}: cannot be run: {error.strerror}") from error
         undo.pop_all()

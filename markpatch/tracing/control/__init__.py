@@ -1,1 +1,9 @@
-"""Attaches to processes, follows them through dlopen, fork and exec, and detaches."""
+"""Brings processes into a live trace, follows them, and takes them out again. tracing/session.py drives it.
+
+preflight.py        refuses a trace that cannot work, before anything has changed.
+attach.py           is the ptrace backend. `PtraceBackend.attach` is where a process is attached to.
+matcher.py          finds the markers, USDT probes and functions that `attach` is to switch on.
+channel_backend.py  has the runtime record instead, where ptrace is forbidden.
+monitor.py          calls `attach` again after a dlopen or an exec, from a thread of its own.
+detach.py           puts every process back as it was.
+"""

@@ -1,16 +1,13 @@
-"""Brings one process into a trace, keeps it so as its libraries change, and takes it out again."""
+"""The ptrace backend: maps the tracing agent into a process, and patches the probes that match."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from markpatch.errors import BadFileError, RefusedError
-from markpatch.markers import EMULATOR, find_markers, is_emulator
-from markpatch.markers.runtimes import why_runtime_is_outdated
+from markpatch.errors import RefusedError
 from markpatch.markers.table import read_table
-from markpatch.model import Marker
 from markpatch.patching.target import Patch
 from markpatch.printf import conversions
 from markpatch.probes.keys import ProbeKey
@@ -18,20 +15,33 @@ from markpatch.probes.probe import ProbeKind
 from markpatch.probes.tail_calls import ends_at_a_jump, tail_target_keys
 from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.agent.module_tables import unwind_tables
-from markpatch.targets.process.agent.state import AgentSession, Restrictions
+from markpatch.targets.process.agent.state import Restrictions
 from markpatch.targets.process.agent.tracing_agent import TracingAgent
-from markpatch.targets.process.modules import FileVersion, Module
+from markpatch.targets.process.launch.command import Launch
+from markpatch.targets.process.launch.libraries import refuse_missing_library
+from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE
+from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.patch_sets import Listeners
-from markpatch.targets.process.procfs.family import privileges_of
-from markpatch.targets.process.target import ProcessTarget
-from markpatch.tracing.buffers.shared_file import Buffers, is_over
+from markpatch.targets.process.procfs.family import borrows_memory, privileges_of
+from markpatch.targets.process.ptrace.exec_hold import Command, start_held
+from markpatch.targets.process.ptrace.own_filter import require_ptrace
+from markpatch.targets.process.ptrace.tracee import PATIENCE, Tracee
+from markpatch.targets.process.target import ProcessTarget, change_process
+from markpatch.tracing.buffers.shared_file import Buffers
 from markpatch.tracing.control import seccomp
+from markpatch.tracing.control.detach import detach_ended, ended_sessions
+from markpatch.tracing.control.family import TracedFamily
 from markpatch.tracing.control.marker_hooks import MarkerHooks
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.memory_limits import check_headroom
-from markpatch.tracing.events.stacks import number_of
+from markpatch.tracing.control.notices import Notices
+from markpatch.tracing.control.preflight import CheckedCommand
+from markpatch.tracing.events.stacks import StackNames, number_of
+from markpatch.tracing.query import Query
 
-_HOOKS = {
+# This is the agent's function for each kind of lifecycle hook. Every other probe calls "probe_hit".
+_HOOK_FUNCTIONS = {
     lifecycle_hooks.LIBRARIES: "libraries_hit",
     lifecycle_hooks.EXEC: "exec_hit",
     lifecycle_hooks.VFORK: "vfork_hit",
@@ -41,6 +51,7 @@ _HOOKS = {
     lifecycle_hooks.SYSCALL_FUNCTION: "syscall_function_hit",
 }
 _UNWATCHED = "a seccomp filter or a change of user that is made there is noticed only afterwards"
+# This is what the user loses if a kind of lifecycle hook cannot be patched.
 _LOSSES = {
     lifecycle_hooks.LIBRARIES: "the libraries that it opens are traced only once they are noticed",
     lifecycle_hooks.EXEC: (
@@ -55,222 +66,198 @@ _TIMED_IN_PART = (
 )
 
 
-class _FileSurvey(NamedTuple):
-    """What a file has, for any process that loads it."""
+@dataclasses.dataclass
+class _Attachment:
+    """One attempt to attach to a process: what it works with, and what it has switched on so far."""
 
-    has_markers: bool  # of markpatch.h
-    runtime_refusal: str | None  # why no marker can be traced in a process that has this file
-    lifecycle_hooks: list[ProbeKey]
-    wishes: Callable[[bool], FileMatches]  # given `needs_colon`
-
-    @property
-    def matters(self) -> bool:
-        return bool(self.lifecycle_hooks) or any(self.wishes(False))
-
-
-class Attached(NamedTuple):
-    """The result for one process."""
-
-    names: set[str]  # those that it records
-    refusals: dict[str, str]  # by name
-    lifecycle_hooks: set[str]  # those at which it will tell us
+    target: ProcessTarget
+    agent: TracingAgent
+    slot: int  # This is the trace's place among the agent's sessions, and its bit in a marker's `traces`.
+    names: set[str] = dataclasses.field(default_factory=set)  # The process will record these.
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # These match, and cannot be recorded.
+    lifecycle_hooks: set[str] = dataclasses.field(default_factory=set)  # These have been patched.
 
 
-class Attacher:
-    """For one trace, and any number of processes."""
+class PtraceBackend:
+    """Brings any number of processes into one trace."""
 
-    def __init__(self, buffers: Buffers, wishes: ProbeMatcher, notice: Callable[[str], None]) -> None:
-        self._buffers, self._wishes, self._notice = buffers, wishes, notice
-        self._surveys: dict[FileVersion, _FileSurvey] = {}
+    def __init__(
+        self,
+        query: Query,
+        buffers: Buffers,
+        matcher: ProbeMatcher,
+        family: TracedFamily,
+        stack_names: StackNames,
+        module_cache: ModuleCache,
+        notices: Notices,
+    ) -> None:
+        self._query = query
+        self._buffers = buffers
+        self._matcher = matcher
+        self._family = family
+        self._stack_names = stack_names
+        self._module_cache = module_cache
+        self._notices = notices
+        self.recorded_names: set[str] = set()  # These have been switched on in some process.
+        self.refused_names: set[str] = set()  # These have matched in some process, and could not be.
 
-    def wishes_of(self, target: ProcessTarget) -> dict[Module, FileMatches]:
-        """For each module that matters to the trace. This only reads."""
-        versions: list[FileVersion] = []
+    def attach(
+        self,
+        pid: int,
+        *,
+        is_root: bool = False,
+        held: Tracee | None = None,
+        inherited: Restrictions | None = None,
+        patience: float = PATIENCE,
+    ) -> None:
+        """Have a process record all that matches in it. What is in place stays, so this may follow each dlopen.
 
-        def may_matter(version: FileVersion) -> bool:
-            versions.append(version)
-            return self._wishes.needs_resident or version not in self._surveys or self._surveys[version].matters
+        It raises if the process cannot be traced at all. A probe that cannot be switched on is only a notice, except
+        that in a root one that the user has named in full must work. `held` is the process's only thread, if we hold
+        that at an exec, and `inherited` are its restrictions from before the exec.
+        """
+        if held is None:
+            attachment = change_process(pid, self._install, self._module_cache, patience=patience)
+        else:
+            with Process(pid, writable=True, files=self._module_cache.files) as process:
+                attachment = self._install(ProcessTarget(process, self._module_cache, stopped=[held]), inherited)
+        self._family.note_attached(pid, reports_libraries=lifecycle_hooks.LIBRARIES in attachment.lifecycle_hooks)
+        self.recorded_names |= attachment.names
+        self.refused_names.update(attachment.refusals)
+        if is_root:
+            self._matcher.check_refusals(attachment.refusals, has_others=bool(attachment.names))
+            self._family.roots.append(pid)
+        self._notices.add_all(attachment.refusals.values())
 
-        modules = [it for it in target.process.modules(may_matter) if it.architecture is target.process.architecture]
-        functions = self._functions_of(modules)  # first, as this may bring a debug file's symbols
-        for module in modules:
-            if module.version not in self._surveys:
-                self._surveys[module.version] = self._survey(target, module)
-        surveys = [self._surveys[version] for version in versions if version in self._surveys]
-        needs_colon = any(survey.has_markers for survey in surveys)
-        found = {
-            it: self._surveys[it.version].wishes(needs_colon) for it in modules if self._surveys[it.version].matters
-        }
-        for module, keys in functions.items():
-            wishes = self._surveys[module.version].wishes(needs_colon)
-            found[module] = wishes._replace(probes=[*wishes.probes, *keys])
-        for survey in surveys:
-            if survey.runtime_refusal and any(matches.markers for matches in found.values()):
-                raise RefusedError(survey.runtime_refusal)
-        return found
+    def start_command(self, command: CheckedCommand) -> Command:
+        """Start a command, and attach before its first instruction. If that fails, the command never runs."""
+        require_ptrace(command.link_map.program.path)
+        environment = {name: value for name, value in command.environment.items() if name != LAUNCHERS_NOTE}
+        refuse_missing_library(command.link_map, environment)
+        launch = Launch(command.executable, tuple(command.arguments), environment, ())
+        return start_held(launch, lambda tracee: self.attach(tracee.pid, is_root=True, held=tracee))
 
-    def _functions_of(self, modules: list[Module]) -> dict[Module, list[ProbeKey]]:
-        if not self._wishes.functions.selectors:
-            return {}
-        for module in modules:
-            if module.file is None:
-                self._notice(f"{module.path}: its file cannot be opened any more, so its functions are not seen")
-        executable = next((module.file for module in modules if module.is_executable), None)
-        libraries = [module.file for module in modules if module.file and not module.is_executable]
-        keys = self._wishes.functions.keys(executable, libraries)
-        return {module: keys[module.file] for module in modules if module.file in keys}
+    def add_descendants(self) -> None:
+        """Attach to the descendants of the roots. This ends, since an attached process passes that on as it forks."""
+        family, tried = self._family, set[int]()
+        while new := [pid for pid in family.descendants() if pid not in tried and not family.is_known(pid)]:
+            tried.update(new)
+            had_all_joined = all(map(family.has_joined, new))
+            for pid in new:
+                with self._notices.on_failure(pid, "it is not traced"):
+                    if not borrows_memory(pid):
+                        self.attach(pid)
+            if had_all_joined:
+                return
 
-    def _survey(self, target: ProcessTarget, module: Module) -> _FileSurvey:
-        markers: list[Marker] = []
-        keys = []
-        try:
-            markers = target.module_cache.markers(module.file) if module.file else find_markers(module)
-            points = target.module_cache.points(module.file) if module.file else {}
-            keys = [ProbeKey(ProbeKind.HOOK, name) for name in points if lifecycle_hooks.kind_of(name)]
-        except BadFileError as error:
-            self._notice(f"{error}; it is not traced")
-        if module.file is None and any(":" in pattern for pattern in self._wishes.patterns):
-            self._notice(f"{module.path}: its file cannot be opened any more, so any USDT probes in it are not seen")
-        if module.is_executable and is_emulator(module.path):
-            self._notice(f"{module.path}: {EMULATOR}")
-        if module.file and lifecycle_hooks.has_own_exec(module.file):
-            self._notice(f"{module.path}: Go does without the C library's exec; {_LOSSES[lifecycle_hooks.EXEC]}")
-        wishes = functools.cache(functools.partial(self._wishes.of_file, module.path, markers, module.pointer_size))
-        return _FileSurvey(any(it.layout != "usdt" for it in markers), why_runtime_is_outdated(module), keys, wishes)
-
-    def attach(self, target: ProcessTarget, inherited: Restrictions | None = None) -> Attached:
-        """Whatever is in place already stays as it is. `inherited` is from before an exec."""
-        found = self.wishes_of(target)
-        earlier = TracingAgent.of_earlier_releases(target)
-        if any(len(it.state.sessions()) > len(_ended_sessions(target, it)) for it in earlier):
-            raise RefusedError(f"{target.name}: an older markpatch is tracing it; end that trace first")
-        agent = TracingAgent.find_or_add(target)
-        if any(_ended_sessions(target, it) or it.state.has_retired_sessions() for it in (*earlier, agent)):
-            detach_ended(target)
-            target.process.read_mappings()
-            found = self.wishes_of(target)
-        own = self._slot_in(target, agent)
-        known = functools.partial(_restrictions, agent, inherited)
-        calls = seccomp.JOINING_CALLS if own is None else seccomp.PATCHING_CALLS
-        target.check_remote_calls = lambda: seccomp.check_calls(target, known(), calls)
-        slot = agent.free_slot() if own is None else own
-        attached = Attached(set(), {}, set())
-        patches: list[Patch] = []
-        for module, wishes in found.items():
-            attached.refusals.update(wishes.refusals)
-            for notice in wishes.notices:
-                self._notice(notice)
-            patches += self._hook_markers(module, wishes, slot, agent, attached)
-            patches += self._patch_probes(target, module, wishes, slot, agent, attached)
-        if own is None:
-            self._join(target, agent, slot, known)
-        self._tell_of_errno(agent, found)
-        if self._wishes.wants_stacks:
-            self._tell_of_modules(target, agent)
-        if inherited is None and any(patch.steps for patch in patches):
-            seccomp.check_stop(target, known())
-        target.commit(patches)
-        agent.state.set_regions(target.rooms)
-        return attached
-
-    def _join(self, target: ProcessTarget, agent: TracingAgent, slot: int, known: Callable[[], Restrictions]) -> None:
-        pid = target.process.pid
-        if not any(known().address_space_limit + known().data_limit):
-            check_headroom(pid)
-        privileges = privileges_of(pid)
-        with contextlib.ExitStack() as opened:
-            opened.callback(os.close, shared := self._buffers.open_for_recorders())
-            opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
-            agent.join(
-                slot, [shared, rings], lambda: seccomp.with_present_filters(pid, known()), privileges.can_be_dropped
-            )
-
-    def separate(self, target: ProcessTarget) -> bool:
-        """Give a process of this trace a ring file of its own. False if that is to be tried again."""
+    def separate_ring_file(self, target: ProcessTarget) -> bool:
+        """Give a process of this trace a ring file of its own. Return False if that is to be tried again."""
         agent = TracingAgent.find(target)
         if agent is None or (slot := self._slot_in(target, agent)) is None:
             return True
-        known = functools.partial(_restrictions, agent)
-        target.check_remote_calls = lambda: seccomp.check_calls(target, known(), seccomp.JOINING_CALLS)
+        seccomp.guard_remote_calls(target, agent, seccomp.JOINING_CALLS)
         with contextlib.ExitStack() as opened:
             opened.callback(os.close, rings := self._buffers.ring_files.open_new())
             return agent.change_ring_file(slot, rings)
 
-    def _lifecycle_hooks(self, module: Module) -> list[ProbeKey]:
-        return self._surveys[module.version].lifecycle_hooks
+    def _install(self, target: ProcessTarget, inherited: Restrictions | None = None) -> _Attachment:
+        """Match, plan, have the process join the trace, and commit. `change_process` may run this more than once."""
+        found = self._matcher.match_process(target.process)
+        agent = TracingAgent.find_or_add(target)
+        if _remove_ended_traces(target, agent):
+            found = self._matcher.match_process(target.process)
+        joined_slot = self._slot_in(target, agent)
+        calls = seccomp.JOINING_CALLS if joined_slot is None else seccomp.PATCHING_CALLS
+        seccomp.guard_remote_calls(target, agent, calls, inherited)
+
+        attachment = _Attachment(target, agent, agent.free_slot() if joined_slot is None else joined_slot)
+        patches: list[Patch] = []
+        for module, matches in found.items():
+            attachment.refusals.update(matches.refusals)
+            self._notices.add_all(matches.notices)
+            patches += _plan_markers(attachment, module, matches)
+            patches += self._plan_probes(attachment, module, matches)
+
+        if joined_slot is None:
+            self._join(attachment, inherited)
+        self._supply_errno(agent, found)
+        if self._query.stack:
+            self._supply_unwind_tables(target, agent)
+        if inherited is None and any(patch.steps for patch in patches):
+            seccomp.check_stop(target, seccomp.restrictions_of(agent))
+        target.commit(patches)
+        agent.state.set_regions(target.rooms)
+        return attachment
 
     def _slot_in(self, target: ProcessTarget, agent: TracingAgent) -> int | None:
+        """Return the slot of this trace in a process's agent, or None if the process has not joined it."""
         for session in agent.state.sessions():
             mapping = target.process.mapping_at(session.shared)
             if mapping and self._buffers.is_mapped_by(mapping):
                 return session.slot
         return None
 
-    def _hook_markers(
-        self, module: Module, wishes: FileMatches, slot: int, agent: TracingAgent, attached: Attached
-    ) -> list[Patch]:
-        names, hooks, patches = {marker.name for marker in wishes.markers}, MarkerHooks(module), []
-        if all(hooks.is_added(marker, slot) for marker in wishes.markers):  # which is far quicker than the table
-            attached.names.update(names)
-            return []
-        for marker in read_table(module).markers:
-            try:
-                if marker.name in names:
-                    patches.append(hooks.add(marker, slot, agent.functions["marker_hit"]))
-                    attached.names.add(marker.name)
-            except RefusedError as error:
-                attached.refusals[marker.name] = str(error)
-        return patches
-
-    def _patch_probes(
-        self,
-        target: ProcessTarget,
-        module: Module,
-        wishes: FileMatches,
-        slot: int,
-        agent: TracingAgent,
-        attached: Attached,
-    ) -> list[Patch]:
-        keys = [*wishes.probes, *self._lifecycle_hooks(module)]
+    def _plan_probes(self, attachment: _Attachment, module: Module, matches: FileMatches) -> list[Patch]:
+        """Have the planner place a module's USDT probes, functions and lifecycle hooks, beside those that it has."""
+        keys = [*matches.probes, *matches.lifecycle_hooks]
         if not keys or module.file is None:
             return []
-        describe = functools.partial(target.module_cache.describe, module.file)
+        describe = functools.partial(self._module_cache.describe, module.file)
         keys += tail_target_keys(keys, describe)
-        for key in wishes.probes:
-            if self._wishes.times(key) and ends_at_a_jump(key, describe):
-                self._notice(f"'{key.function}' {_TIMED_IN_PART}")
-        probes = target.probes_of(module)
+        for key in matches.probes:
+            if self._is_timed_by_name(key) and ends_at_a_jump(key, describe):
+                self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
+        probes = attachment.target.probes_of(module)
         wanted = dict(probes.listeners)
         for key in keys:
             listeners = wanted.get(key, Listeners())
-            wanted[key] = listeners._replace(traces=listeners.traces | 1 << slot)
+            wanted[key] = listeners._replace(traces=listeners.traces | 1 << attachment.slot)
         try:
-            patch, refusals, notices = probes.plan(wanted, functools.partial(_hook_for, agent))
+            patch, refusals, notices = probes.plan(wanted, functools.partial(_agent_function, attachment.agent))
         except RefusedError as error:
             patch, refusals, notices = Patch(module, []), {key.function or key.name: str(error) for key in keys}, []
-        for notice in notices:
-            self._notice(notice)
+        self._notices.add_all(notices)
         for name, why in refusals.items():
             if (kind := lifecycle_hooks.kind_of(name)) is None:
-                attached.refusals[name] = why
+                attachment.refusals[name] = why
             elif kind in _LOSSES:
-                self._notice(f"{why}; {_LOSSES[kind]}")
-        attached.names.update(key.name for key in wishes.probes if (key.function or key.name) not in refusals)
-        attached.lifecycle_hooks.update(key.name for key in self._lifecycle_hooks(module) if key.name not in refusals)
+                self._notices.add(f"{why}; {_LOSSES[kind]}")
+        attachment.names.update(key.name for key in matches.probes if (key.function or key.name) not in refusals)
+        attachment.lifecycle_hooks.update(key.name for key in matches.lifecycle_hooks if key.name not in refusals)
         return [patch]
 
-    def _tell_of_modules(self, target: ProcessTarget, agent: TracingAgent) -> None:
+    def _is_timed_by_name(self, key: ProbeKey) -> bool:
+        """Return whether a probe is the return of a function that was named in full, and --where tests durations."""
+        if key.kind != ProbeKind.FUNCTION_RETURN or not self._query.tests_duration:
+            return False
+        return any(selector.pattern == key.function for selector in self._query.functions)
+
+    def _join(self, attachment: _Attachment, inherited: Restrictions | None) -> None:
+        """Have the process map the agent, the trace's shared file, and the ring file that suits its privileges."""
+        pid, agent = attachment.target.process.pid, attachment.agent
+        known = seccomp.restrictions_of(agent, inherited)
+        if not any(known.address_space_limit + known.data_limit):  # A raised limit has space for the trace already.
+            check_headroom(pid)
+        privileges = privileges_of(pid)
+
+        def restrictions() -> Restrictions:
+            return seccomp.with_present_filters(pid, seccomp.restrictions_of(agent, inherited))
+
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, shared := self._buffers.open_for_recorders())
+            opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
+            agent.join(attachment.slot, [shared, rings], restrictions, privileges.can_be_dropped)
+
+    def _supply_unwind_tables(self, target: ProcessTarget, agent: TracingAgent) -> None:
+        """Tell the agent how to unwind through each module, and keep the modules to name the frames with."""
         modules = [*target.modules, *target.process.kernel_modules()]
         for module in modules:
-            self._wishes.stacks.add(module)
+            self._stack_names.add(module)
         agent.state.add_modules(unwind_tables(module, number_of(module)) for module in modules)
 
-    def _tell_of_errno(self, agent: TracingAgent, found: dict[Module, FileMatches]) -> None:
-        """Only %m needs it. The C library is among the modules, for its landmarks."""
-        formats = (site.format or "" for wishes in found.values() for it in wishes.markers for site in it.sites)
-        if not any(
-            conversion.letter == "m" for format in formats if "m" in format for conversion in conversions(format)
-        ):
+    def _supply_errno(self, agent: TracingAgent, found: Mapping[Module, FileMatches]) -> None:
+        """Tell the agent where errno is, if a marker's format has %m. The C library is in `found` for its hooks."""
+        if not any(map(_prints_errno, found.values())):
             return
         for module in found:
             if module.file and (function := lifecycle_hooks.function_named(module.file, "__errno_location")):
@@ -278,48 +265,45 @@ class Attacher:
                 return
         for module in found:
             if module.is_executable and module.file and module.file.interpreter is None:
-                self._notice(f"{module.path}: it is static and stripped, so errno is not found, and %m shows 0")
+                self._notices.add(f"{module.path}: it is static and stripped, so errno is not found, and %m shows 0")
 
 
-def _restrictions(agent: TracingAgent | None, inherited: Restrictions | None = None) -> Restrictions:
-    return (agent and agent.state.restrictions()) or inherited or Restrictions()
+def _remove_ended_traces(target: ProcessTarget, agent: TracingAgent) -> bool:
+    """Take out what killed traces have left in a process, and return whether there was any."""
+    earlier = TracingAgent.of_earlier_releases(target)
+    if any(len(old.state.sessions()) > len(ended_sessions(target, old)) for old in earlier):
+        raise RefusedError(f"{target.name}: an older markpatch is tracing it; end that trace first")
+    if not any(ended_sessions(target, each) or each.state.has_retired_sessions() for each in (*earlier, agent)):
+        return False
+    detach_ended(target)
+    target.process.read_mappings()
+    return True
 
 
-def _hook_for(agent: TracingAgent, name: str) -> int:
-    return agent.functions[_HOOKS.get(lifecycle_hooks.kind_of(name) or "", "probe_hit")]
-
-
-def _ended_sessions(target: ProcessTarget, agent: TracingAgent) -> list[AgentSession]:
-    return [session for session in agent.state.sessions() if is_over(target.process.read, session.shared)]
-
-
-def detach_ended(target: ProcessTarget) -> None:
-    """Take out all that is there for traces that are over, whosever they were."""
-    current, check = TracingAgent.find(target), target.check_remote_calls
-    known = functools.partial(_restrictions, current)
-    target.check_remote_calls = lambda: seccomp.check_calls(target, known(), seccomp.LEAVING_CALLS)
-    try:
-        for agent in filter(None, [*TracingAgent.of_earlier_releases(target), current]):
-            _detach_from(target, agent, known())
-    finally:
-        target.check_remote_calls = check
-
-
-def _detach_from(target: ProcessTarget, agent: TracingAgent, known: Restrictions) -> None:
-    ended = _ended_sessions(target, agent)
-    slots = sum(1 << session.slot for session in ended)
-    patches: list[Patch] = []
-    for module in target.process.modules() if ended else ():
+def _plan_markers(attachment: _Attachment, module: Module, matches: FileMatches) -> list[Patch]:
+    """Plan the switching of a module's own markers, which have sites and so need no trampolines."""
+    names = {marker.name for marker in matches.markers}
+    hooks = MarkerHooks(module)
+    if all(hooks.is_added(marker, attachment.slot) for marker in matches.markers):  # This spares reading the table.
+        attachment.names.update(names)
+        return []
+    patches = []
+    for marker in read_table(module).markers:
+        if marker.name not in names:
+            continue
         try:
-            hooks = MarkerHooks(module)
-            patches += [hooks.remove(marker, slots) for marker in read_table(module).markers]
-        except BadFileError:
-            continue  # then it was never hooked
-        probes = target.probes_of(module)
-        wanted = {key: it._replace(traces=it.traces & ~slots) for key, it in probes.listeners.items()}
-        patches.append(probes.plan(wanted).patch)
-    if any(patch.steps for patch in patches):
-        seccomp.check_stop(target, known)
-    target.commit(patches)
-    if ended or agent.state.has_retired_sessions():
-        agent.leave(ended)
+            patches.append(hooks.add(marker, attachment.slot, attachment.agent.functions["marker_hit"]))
+            attachment.names.add(marker.name)
+        except RefusedError as error:
+            attachment.refusals[marker.name] = str(error)
+    return patches
+
+
+def _agent_function(agent: TracingAgent, probe_name: str) -> int:
+    """Return the address of the agent's function that a probe is to call."""
+    return agent.functions[_HOOK_FUNCTIONS.get(lifecycle_hooks.kind_of(probe_name) or "", "probe_hit")]
+
+
+def _prints_errno(matches: FileMatches) -> bool:
+    formats = (site.format or "" for marker in matches.markers for site in marker.sites)
+    return any(conversion.letter == "m" for format in formats if "m" in format for conversion in conversions(format))

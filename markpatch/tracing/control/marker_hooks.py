@@ -1,4 +1,4 @@
-"""Makes a marker that has sites call the resident, or stop, without disturbing whoever else has it on.
+"""Makes a marker that has sites call the tracing agent, or stop, without disturbing whoever else has it on.
 
 Its `traces` byte is set first and cleared last, so whatever a killed markpatch has left half done is found.
 """
@@ -12,26 +12,26 @@ from markpatch.patching.steps import SetBytes, Step
 from markpatch.patching.target import Patch
 from markpatch.targets.process.modules import Module
 
-_BYTES = ("wish", "traces", "attached")  # the other fields are words
+_BYTES = ("wish", "traces", "attached")  # The marker's other fields are pointers.
 
 
 class MarkerHooks:
-    """Plans for one module."""
+    """Plans the hooking and unhooking of one module's markers. A `control` is the address of a marker's struct."""
 
     def __init__(self, module: Module) -> None:
         self._module, self._sites = module, SitePlanner(module, running=True)
 
     def is_added(self, marker: Marker, slot: int) -> bool:
-        """Whether `add` has been carried out. The marker may be the file's."""
+        """Return whether `add` has been carried out. The marker may have been read from the file, not from memory."""
         return all(self._get(control, "traces") >> slot & 1 for control in marker.controls)
 
     def add(self, marker: Marker, slot: int, hook: int) -> Patch:
-        """`hook` is the run-time address of markpatch_marker_hit. Raises RefusedError."""
+        """Plan switching a marker on for the trace in a slot, or raise RefusedError. `hook` is markpatch_marker_hit."""
         self._sites.check(marker, "call")
         steps: list[Step] = []
         for control in marker.controls:
             steps += self._set(marker, control, "traces", self._get(control, "traces") | 1 << slot)
-            if self._get(control, "wish") == records.WISH_AS_SITES:  # they are about to be on for our sake
+            if self._get(control, "wish") == records.WISH_AS_SITES:  # Keep the state that the sites have now.
                 steps += self._set(
                     marker, control, "wish", records.WISH_OFF if marker.state == "off" else records.WISH_ON
                 )
@@ -41,7 +41,7 @@ class MarkerHooks:
         return Patch(self._module, steps, planned_from=marker, moves={})
 
     def remove(self, marker: Marker, slots: int) -> Patch:
-        """`slots` has a bit for each trace that has ended."""
+        """Plan taking the traces with a bit in `slots` off a marker, and switching it off if nobody else wants it."""
         traced = {control: self._get(control, "traces") for control in marker.controls}
         steps: list[Step] = []
         if any(traced.values()) and not any(traces & ~slots for traces in traced.values()):
@@ -55,6 +55,7 @@ class MarkerHooks:
         return Patch(self._module, steps, planned_from=marker if steps else None, moves={})
 
     def _is_wanted_by_others(self, control: int) -> bool:
+        """Return whether `enable`, or a probe that the program has attached, keeps the marker on."""
         is_enabled = self._get(control, "wish") == records.WISH_ON
         return (
             is_enabled
@@ -63,6 +64,7 @@ class MarkerHooks:
         )
 
     def _runtimes_hook(self, control: int) -> int:
+        """Return the hook that the marker has without a trace: the runtime's if a probe is attached, or else 0."""
         if not self._get(control, "attached"):
             return 0
         module = self._module

@@ -1,10 +1,15 @@
-"""What the user's patterns ask of each file that a trace comes across, and which of them have matched."""
+"""Finds the markers, USDT probes and functions that a trace's patterns match, in files and in processes."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from markpatch.errors import NoSuchMarkerError, RefusedError
+from markpatch.elf.file import ElfFile
+from markpatch.errors import BadFileError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
+from markpatch.markers import EMULATOR, NO_MARKERS, find_markers, is_emulator
+from markpatch.markers.runtimes import why_runtime_is_outdated
 from markpatch.markers.selection import matching_to_switch, select, without_c_library_probes
 from markpatch.model import Marker
 from markpatch.patching.selectors import choose
@@ -12,90 +17,210 @@ from markpatch.patching.switch import check_formats
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.known_formats import known_format
 from markpatch.probes.probe import ProbeKind, UnpatchableError
+from markpatch.targets.process import lifecycle_hooks
+from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.tracing.control.function_matcher import FunctionChooser
-from markpatch.tracing.events.stacks import StackNames
+from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.query import Query
 
+_GO_EXEC = (
+    "Go does without the C library's exec; the programs that it starts are traced only once they are noticed, and "
+    "brief ones are missed"
+)
 
-class FileMatches(NamedTuple):
-    """What is to be recorded in one file."""
 
-    markers: list[Marker]  # those with sites, which have formats of their own
-    probes: list[ProbeKey]  # those to patch in memory
-    refusals: dict[str, str]  # by name, for those that match and cannot be recorded
-    notices: list[str]
+@dataclasses.dataclass(frozen=True)
+class FileMatches:
+    """What a trace is to switch on in one file."""
+
+    markers: Sequence[Marker] = ()  # These have sites and formats of their own.
+    probes: Sequence[ProbeKey] = ()  # These USDT probes and functions are to be patched in memory.
+    lifecycle_hooks: Sequence[ProbeKey] = ()  # These are patched too, so that the process can be followed.
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # This says why a match cannot be recorded.
+    notices: Sequence[str] = ()
+
+
+class _FileSurvey(NamedTuple):
+    """What a file has. It is found once, and holds for every process that loads the file."""
+
+    has_own_markers: bool  # These are markers of markpatch.h, as opposed to USDT probes.
+    runtime_refusal: str | None  # This says why no marker can be traced in a process that has this file.
+    matches: Callable[[bool], FileMatches]  # Its argument is the `needs_colon` of `_match_markers`.
+
+    @property
+    def is_relevant(self) -> bool:
+        """Whether the trace has anything to do or to say in this file, apart from its functions."""
+        matches = self.matches(False)
+        return bool(matches.markers or matches.probes or matches.lifecycle_hooks or matches.refusals)
 
 
 class ProbeMatcher:
-    """The patterns and functions of one trace."""
+    """Matches the patterns of one trace, -e and -f alike, against any number of files. It only reads."""
 
-    def __init__(self, query: Query) -> None:
-        self.selectors = query.selectors
-        self.patterns = [selector.pattern for selector in query.selectors]
-        self.functions = FunctionChooser(query.functions, query.argument_count)
-        self.wants_stacks, self.stacks = query.stack, StackNames()
-        self.needs_resident = bool(query.functions) or query.stack  # the runtime cannot stand in for it
-        self.recorded, self.refused = set[str](), set[str]()  # the names that have matched so far
-        tests = query.condition.tests() if query.condition else ()
-        self._tests_duration = any(test.field.name == "duration" for test in tests)
-        self._seen: dict[str, Marker] = {}
+    def __init__(self, query: Query, module_cache: ModuleCache, notices: Notices) -> None:
+        self._query = query
+        self._module_cache = module_cache
+        self._notices = notices
+        self._functions = FunctionChooser(query.functions, query.argument_count)
+        self._surveys: dict[FileVersion, _FileSurvey] = {}
+        self._seen_markers: dict[str, Marker] = {}  # An error suggests near names from among these.
 
-    def of_file(self, path: str, markers: Sequence[Marker], pointer_size: int, needs_colon: bool) -> FileMatches:
-        """With `needs_colon`, as in a program with markers of its own, only such patterns match USDT probes."""
-        self._seen |= {marker.name: marker for marker in markers}
-        wishes = FileMatches([], [], {}, [])
-        own = [marker for marker in markers if not marker.is_unpatched_probe]
-        selectors = [it for it in self.selectors if matching_to_switch(markers, it.pattern)]
-        in_sight = {it.pattern: markers if ":" in it.pattern or not needs_colon else own for it in selectors}
-        names = {name for pattern, some in in_sight.items() for name in matching_to_switch(some, pattern)}
-        if not names:
-            return wishes
+    def match_process(self, process: Process) -> dict[Module, FileMatches]:
+        """Return the matches and the lifecycle hooks of each module of a process that has any."""
+        versions: list[FileVersion] = []
+
+        def is_worth_opening(version: FileVersion) -> bool:
+            versions.append(version)
+            return self._query.needs_agent or version not in self._surveys or self._surveys[version].is_relevant
+
+        modules = [
+            module for module in process.modules(is_worth_opening) if module.architecture is process.architecture
+        ]
+        functions = self._match_functions(modules)  # This comes first, as it may bring in a debug file's symbols.
+        for module in modules:
+            if module.version not in self._surveys:
+                self._surveys[module.version] = self._survey(module)
+        surveys = [self._surveys[version] for version in versions if version in self._surveys]
+        needs_colon = any(survey.has_own_markers for survey in surveys)
+        found = {}
+        for module in modules:
+            survey = self._surveys[module.version]
+            if survey.is_relevant or module in functions:
+                matches = survey.matches(needs_colon)
+                found[module] = dataclasses.replace(matches, probes=[*matches.probes, *functions.get(module, ())])
+        for survey in surveys:
+            if survey.runtime_refusal and any(matches.markers for matches in found.values()):
+                raise RefusedError(survey.runtime_refusal)
+        return found
+
+    def match_files(self, program: ElfFile, libraries: Sequence[ElfFile]) -> dict[ElfFile, FileMatches]:
+        """Return the matches in each file of a program that has not been started yet."""
+        functions = self._functions.keys(program, libraries)
+        markers = {file: self._module_cache.markers(file) for file in (program, *libraries)}
+        needs_colon = any(map(_has_own_markers, markers.values()))
+        found = {}
+        for file in markers:
+            matches = self._match_markers(file.path, markers[file], file.pointer_size, needs_colon)
+            found[file] = dataclasses.replace(matches, probes=[*matches.probes, *functions.get(file, ())])
+        return found
+
+    def check_refusals(self, refusals: dict[str, str], has_others: bool) -> None:
+        """Raise RefusedError unless every name that was given in full works, and at least one match does."""
+        named = {*self._query.patterns, *(selector.pattern for selector in self._query.functions)}
+        if refusals.keys() & named or (refusals and not has_others):
+            raise RefusedError(*dict.fromkeys(refusals.values()))
+
+    def has_unmatched(self, names: Collection[str]) -> bool:
+        """Return whether some -e matches none of the names, or some -f has matched no function so far."""
+        return bool(self._unmatched_patterns(names) or self._functions.unmatched())
+
+    def pattern_errors(
+        self, where: str, names: Collection[str], why_none: str = NO_MARKERS
+    ) -> dict[str, NoSuchMarkerError]:
+        """Return an error for each -e that matches none of the names. `why_none` explains a file with no markers."""
+        return {pattern: self._error_for(where, pattern, why_none) for pattern in self._unmatched_patterns(names)}
+
+    def function_errors(self, where: str) -> dict[str, NoSuchMarkerError]:
+        """Return an error for each -f that has matched no function so far."""
+        return {selector.word: self._functions.complaint(where, selector) for selector in self._functions.unmatched()}
+
+    def _unmatched_patterns(self, names: Collection[str]) -> list[str]:
+        return [pattern for pattern in dict.fromkeys(self._query.patterns) if not matching(names, pattern)]
+
+    def _error_for(self, where: str, pattern: str, why_none: str) -> NoSuchMarkerError:
         try:
-            choice = choose(path, markers, selectors, None, "")
-            check_formats(path, choice)
-        except RefusedError as error:
-            wishes.refusals.update(dict.fromkeys(names, str(error)))
-            return wishes
-        for marker in (it for it in choice.markers if it.name in names):
-            if marker.controls:
-                wishes.markers.append(marker)
-            elif marker.is_unpatched_probe:
-                format = choice.formats.get(marker.name)
-                format = _shipped_format(path, marker, pointer_size, wishes.notices) if format is None else format
-                wishes.probes.append(ProbeKey(ProbeKind.USDT, marker.name, format))
-            else:
-                wishes.refusals[marker.name] = (
-                    f"{path}: '{marker.name}' is known only by its 2006 symbols, which a trace cannot use; "
-                    "use `markpatch enable` on its file, or build with markpatch.h"
-                )
-        return wishes
-
-    def times(self, key: ProbeKey) -> bool:
-        """Whether it is the return of a function that was named in full, and that only its duration would show."""
-        is_named = any(selector.pattern == key.function for selector in self.functions.selectors)
-        return self._tests_duration and is_named and key.kind == ProbeKind.FUNCTION_RETURN
-
-    def is_fatal(self, refusals: dict[str, str], has_others: bool) -> bool:
-        """As for `enable`: a name that was given in full must work, and so must at least one match."""
-        named = {*self.patterns, *(selector.pattern for selector in self.functions.selectors)}
-        return bool(refusals.keys() & named) or (bool(refusals) and not has_others)
-
-    def unmatched(self, names: set[str]) -> list[str]:
-        """The patterns that match none of these."""
-        return [pattern for pattern in dict.fromkeys(self.patterns) if not matching(names, pattern)]
-
-    def complaint(self, where: str, pattern: str, why_none: str) -> NoSuchMarkerError:
-        """For a pattern that has matched nothing, with the near names of all that have been seen."""
-        try:
-            select(where, without_c_library_probes(list(self._seen.values()), pattern), [pattern], why_none)
+            select(where, without_c_library_probes(list(self._seen_markers.values()), pattern), [pattern], why_none)
         except NoSuchMarkerError as error:
             return error
         return NoSuchMarkerError(
             f"{where}: no marker matches '{pattern}'; beside markers, a USDT probe needs a pattern with a colon"
         )
 
+    def _match_functions(self, modules: Sequence[Module]) -> dict[Module, list[ProbeKey]]:
+        """Return the entry and return probes that -f asks for, in those modules that have any."""
+        if not self._query.functions:
+            return {}
+        for module in modules:
+            if module.file is None:
+                self._notices.add(f"{module.path}: its file cannot be opened any more, so its functions are not seen")
+        executable = next((module.file for module in modules if module.is_executable), None)
+        libraries = [module.file for module in modules if module.file and not module.is_executable]
+        keys = self._functions.keys(executable, libraries)
+        return {module: keys[module.file] for module in modules if module.file in keys}
+
+    def _survey(self, module: Module) -> _FileSurvey:
+        """Read a module's markers and lifecycle hooks, and tell the user of what cannot be seen in it."""
+        markers: list[Marker] = []
+        hooks: list[ProbeKey] = []
+        try:
+            markers = self._module_cache.markers(module.file) if module.file else find_markers(module)
+            if module.file:
+                names = self._module_cache.points(module.file)
+                hooks = [ProbeKey(ProbeKind.HOOK, name) for name in names if lifecycle_hooks.kind_of(name)]
+        except BadFileError as error:
+            self._notices.add(f"{error}; it is not traced")
+        path, pointer_size = module.path, module.pointer_size
+        if module.file is None and any(":" in pattern for pattern in self._query.patterns):
+            self._notices.add(f"{path}: its file cannot be opened any more, so any USDT probes in it are not seen")
+        if module.is_executable and is_emulator(path):
+            self._notices.add(f"{path}: {EMULATOR}")
+        if module.file and lifecycle_hooks.has_own_exec(module.file):
+            self._notices.add(f"{path}: {_GO_EXEC}")
+
+        @functools.cache
+        def matches(needs_colon: bool) -> FileMatches:
+            found = self._match_markers(path, markers, pointer_size, needs_colon)
+            return dataclasses.replace(found, lifecycle_hooks=hooks)
+
+        return _FileSurvey(_has_own_markers(markers), why_runtime_is_outdated(module), matches)
+
+    def _match_markers(self, path: str, markers: Sequence[Marker], pointer_size: int, needs_colon: bool) -> FileMatches:
+        """Match -e against one file's markers and USDT probes.
+
+        With `needs_colon`, which holds in a program with markers of its own, only a pattern with a colon matches a
+        USDT probe.
+        """
+        self._seen_markers |= {marker.name: marker for marker in markers}
+        own = [marker for marker in markers if not marker.is_unpatched_probe]
+        selectors = [selector for selector in self._query.selectors if matching_to_switch(markers, selector.pattern)]
+        names: set[str] = set()
+        for selector in selectors:
+            candidates = markers if ":" in selector.pattern or not needs_colon else own
+            names.update(matching_to_switch(candidates, selector.pattern))
+        if not names:
+            return FileMatches()
+        try:
+            choice = choose(path, markers, selectors, None, "")
+            check_formats(path, choice)
+        except RefusedError as error:
+            return FileMatches(refusals=dict.fromkeys(names, str(error)))
+        matched, probes, refusals = [], [], {}
+        notices: list[str] = []
+        for marker in choice.markers:
+            if marker.name not in names:
+                continue
+            if marker.controls:
+                matched.append(marker)
+            elif marker.is_unpatched_probe:
+                format = choice.formats.get(marker.name)
+                if format is None:
+                    format = _shipped_format(path, marker, pointer_size, notices)
+                probes.append(ProbeKey(ProbeKind.USDT, marker.name, format))
+            else:
+                refusals[marker.name] = (
+                    f"{path}: '{marker.name}' is known only by its 2006 symbols, which a trace cannot use; "
+                    "use `markpatch enable` on its file, or build with markpatch.h"
+                )
+        return FileMatches(matched, probes, refusals=refusals, notices=notices)
+
+
+def _has_own_markers(markers: Sequence[Marker]) -> bool:
+    return any(marker.layout != "usdt" for marker in markers)
+
 
 def _shipped_format(path: str, marker: Marker, pointer_size: int, notices: list[str]) -> str | None:
+    """Return the format that markpatch ships for a well-known USDT probe, if it has one that fits."""
     try:
         return known_format(marker.name, [site.usdt.operands for site in marker.sites if site.usdt], pointer_size)
     except UnpatchableError as why:

@@ -26,7 +26,7 @@ class _RobustList(ctypes.Structure):
     )
 
 
-class Requests:
+class RequestQueue:
     """Gives the requests of traced threads, and lets those threads go on.
 
     So that none waits for ever, a thread of ours changes the shared `pulse` while markpatch runs. It also holds the

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from markpatch.arch.code import CALL_SITES
 from markpatch.layouts import recorder
 from markpatch.targets.process.agent.state import Restrictions
+from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.procfs.maps import (
     DeniedError,
     blocked_call,
@@ -73,7 +74,20 @@ def forbidden_among(known: Restrictions, calls: Collection[str]) -> list[str]:
     return [name for name in calls if known.forbidden & _bit_of(name)]
 
 
-def check_calls(target: ProcessTarget, known: Restrictions, calls: Collection[str]) -> None:
+def restrictions_of(agent: TracingAgent | None, inherited: Restrictions | None = None) -> Restrictions:
+    """Return the restrictions that a process's agent knows of. A new agent has those from before an exec, or none."""
+    known = agent.state.restrictions() if agent else None
+    return known or inherited or Restrictions()
+
+
+def guard_remote_calls(
+    target: ProcessTarget, agent: TracingAgent | None, calls: Collection[str], inherited: Restrictions | None = None
+) -> None:
+    """Have the target refuse each remote call from now on, unless the process's filters then allow these calls."""
+    target.check_remote_calls = lambda: _check_calls(target, restrictions_of(agent, inherited), calls)
+
+
+def _check_calls(target: ProcessTarget, known: Restrictions, calls: Collection[str]) -> None:
     """Raise DeniedError unless the process can make all of these calls for us."""
     pid = target.process.pid
     if forbidden := forbidden_among(known, calls):
@@ -90,7 +104,7 @@ def check_stop(target: ProcessTarget, known: Restrictions) -> None:
     must be seen in some other call. Strict mode allows no such wait.
     """
     try:
-        check_calls(target, known, ["restart_syscall"])
+        _check_calls(target, known, ["restart_syscall"])
     except DeniedError:
         for _ in range(_MOST_LOOKS):
             if all(_can_be_stopped(target, thread) for thread in threads_of(target.process.pid)):
