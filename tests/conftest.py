@@ -16,14 +16,16 @@ from support.lief_check import assert_lief_agrees  # noqa: E402
 from support.ordinary import ordinary_user  # noqa: E402
 from support.processes import open_directory  # noqa: E402
 from support.release import unpack_release  # noqa: E402
-from support.tools import fixture_build  # noqa: E402
+from support.tools import fixture_build, run_tool_with_cache  # noqa: E402
 
+from markpatch.native import blocks, runtime  # noqa: E402
 from markpatch.targets.file import verification  # noqa: E402
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return unpack_release(tmp_path_factory.mktemp("release"))
+def release():
+    """The first release of markpatch."""
+    return unpack_release()
 
 
 @pytest.fixture
@@ -40,6 +42,8 @@ def _own_cache():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(CACHE))
         patch.delenv("CC", raising=False)
+        patch.setattr(runtime, "run_tool", run_tool_with_cache)
+        patch.setattr(blocks, "run_tool", run_tool_with_cache)
         yield
 
 

@@ -54,8 +54,8 @@ int main(void) {
 
 
 @pytest.fixture(scope="module")
-def second(tmp_path_factory):
-    return unpack_release(tmp_path_factory.mktemp("second"), "25f354f")
+def second():
+    return unpack_release("25f354f")
 
 
 def keeps(old, new):

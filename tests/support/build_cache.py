@@ -8,6 +8,7 @@ information, or as a library's location. So the key holds only the length of tha
 the cache has the path replaced.
 """
 
+import fcntl
 import hashlib
 import os
 import re
@@ -20,7 +21,7 @@ CACHE = (ROOT / "build").resolve() / "test-cache"
 
 _TEMPORARY_DIRECTORY = re.compile(
     re.escape(os.path.realpath(tempfile.gettempdir()))
-    + r"/(?:markpatch-test-\w+|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
+    + r"/(?:markpatch-[\w-]+|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
 )
 _INCLUDE = re.compile(rb'(?:#\s*include|\.include|\.incbin)\s*\\?["<]([^">\\\n]+)')
 _SOURCE_SUFFIXES = {".c", ".cpp", ".h", ".S", ".s"}
@@ -53,6 +54,19 @@ def cached_build(command, directory, build):
         file.write(_replace(output.read_bytes(), placeholders))
     shutil.copymode(output, file.name)
     os.rename(file.name, entry)
+
+
+def cached_directory(name, fill):
+    """Return the cache's directory of this name. On first use, `fill` is given an empty directory to put it in."""
+    directory = CACHE / name
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not directory.exists():
+            unfinished = Path(tempfile.mkdtemp(dir=CACHE))
+            fill(unfinished)
+            unfinished.rename(directory)
+    return directory
 
 
 def _replace(data, replacements):

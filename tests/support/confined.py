@@ -19,6 +19,9 @@ static void forbid(int call, unsigned action) {
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules});
 }
 """
+# A system call that lies across two pages cannot be hooked. This keeps a static libc's code at the same offsets in its
+# pages, whatever the size of the fixture.
+_END_AT_A_PAGE = '__asm__(".pushsection .text, 1; .balign 4096; .popsection");\n'
 _KERNEL_HEADERS = "-idirafter", "/usr/include", "-idirafter", "/usr/include/x86_64-linux-gnu"  # musl-gcc has none
 
 
@@ -37,7 +40,7 @@ def builder(name, directory):
 
     @functools.cache
     def build(kind="dynamic", *flags):
-        text = (FIXTURES / f"tracing/{name}.c").read_text()
+        text = (FIXTURES / f"tracing/{name}.c").read_text() + _END_AT_A_PAGE
         headers = _KERNEL_HEADERS if "musl" in kind else ()
         quiet = ["-Wl,--no-warnings"] if "static" in kind else []  # about dlopen
         return program(directory, text, *headers, *quiet, *flags, kind=kind, name="".join([name, "-", kind, *flags]))

@@ -1,5 +1,6 @@
 """The command line, run by a user with no privileges. Root's Python and checkout may be closed to that user."""
 
+import compileall
 import importlib
 import os
 import shutil
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from support.processes import NOBODY
+from support.processes import NOBODY, NOBODYS_CACHE
 from support.tools import ROOT, capture, need
 
 
@@ -29,10 +30,12 @@ def ordinary_user(directory):
     home = directory / "home"
     home.mkdir()
     environment = {"PATH": "/usr/bin:/bin", "HOME": str(home), "LANG": "C.UTF-8"}
+    environment["XDG_CACHE_HOME"] = NOBODYS_CACHE if NOBODY else os.environ["XDG_CACHE_HOME"]
     if not NOBODY:
         return Ordinary([sys.executable, "-m", "markpatch"], {"env": environment, "cwd": home}, home)
     need("/usr/bin/python3.11")
     os.chown(home, NOBODY, NOBODY)
+    compileall.compile_dir(ROOT / "markpatch", quiet=2)  # the user cannot write bytecode beside the copy
     packages = [Path(importlib.import_module(name).__file__).parent for name in ("capstone", "elftools", "pycxxfilt")]
     for folder in [ROOT / "markpatch", ROOT / "c_src", *packages]:
         shutil.copytree(folder, directory / "site" / folder.name)

@@ -20,6 +20,8 @@ import markpatch.targets.process.transaction  # noqa: F401 - imported now, as an
 from support.tools import FIXTURES, build, cli
 
 NOBODY = 65534 if os.geteuid() == 0 else None
+# The unprivileged user cannot write to the checkout. markpatch creates this cache, and checks that it is safe.
+NOBODYS_CACHE = f"{tempfile.gettempdir()}/markpatch-cache-of-nobody"
 
 
 @contextlib.contextmanager
@@ -85,6 +87,7 @@ def fork_unprivileged(action):
             os.setresgid(NOBODY, NOBODY, NOBODY)
             os.setresuid(NOBODY, NOBODY, NOBODY)
             ctypes.CDLL(None).prctl(4, 1)  # dumpable, as after an exec
+            os.environ["XDG_CACHE_HOME"] = NOBODYS_CACHE
         os.write(writer, json.dumps(action()).encode())
     finally:
         os._exit(0)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from support.build_cache import cached_directory
 from support.tools import ROOT, capture, check, lacking, need
 
 COMMIT = "a5ea142"
@@ -26,17 +27,19 @@ class Release(NamedTuple):
     @property
     def runtime(self):
         """The directory of its runtime for this machine."""
-        if not (self.directory / "runtime").exists():
-            self.tool("runtime", "-o", self.directory / "runtime")
-        return self.directory / "runtime"
+        return cached_directory(f"{self.directory.name}-runtime", lambda folder: self.tool("runtime", "-o", folder))
 
 
-def unpack_release(directory, commit=COMMIT):
+def unpack_release(commit=COMMIT):
+    """Return a release, which is unpacked into the build cache on first use. Tests must not change its files."""
     need("git")
     if capture("git", "-C", ROOT, "cat-file", "-e", commit).returncode:
         lacking(f"commit {commit} of the git history")
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "markpatch", "c_src"])
-    subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
-    release = Release(directory)
+
+    def unpack(directory):
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "markpatch", "c_src"])
+        subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
+
+    release = Release(cached_directory(f"release-{commit}", unpack))
     assert release.tool("config", "--cflags").strip() == f"-I{release.include}"
     return release

@@ -15,7 +15,7 @@ import pytest
 import markpatch
 from markpatch.cli import main
 from markpatch.native import blocks as agent
-from markpatch.native.compiler import Compiler
+from markpatch.native.compiler import Compiler, run_tool
 from support.build_cache import ROOT, cached_build
 
 FIXTURES = ROOT / "fixtures"
@@ -98,6 +98,15 @@ def check(*command, **options):
 def run_compiler(*command, cwd=None):
     """Run a compiler command that has `-o` and must succeed, unless the build cache has its output."""
     cached_build(command, cwd, lambda: check(*command, cwd=cwd))
+
+
+def run_tool_with_cache(job, *command):
+    """Stand in for markpatch's `run_tool`, so that the system's compilers build its C once for each set of flags."""
+    is_system_tool = (shutil.which(command[0]) or "").startswith("/usr/bin/")
+    if not (is_system_tool and "-o" in command):
+        return run_tool(job, *command)
+    cached_build(command, None, lambda: run_tool(job, *command))
+    return ""
 
 
 def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None):

@@ -15,7 +15,7 @@ FIRST_WITH_A_RESIDENT = "25f354f"
 
 
 def test_its_live_trace_is_named_and_what_a_killed_one_leaves_is_cleaned_up(tmp_path):
-    earlier = unpack_release(tmp_path, FIRST_WITH_A_RESIDENT)
+    earlier = unpack_release(FIRST_WITH_A_RESIDENT)
     path = program(tmp_path, 'int main(void) { ANSWER(hit(n); MARK(own, "%d", n)) }')
     with Target(path, user=None) as target:
         code = code_of(target.pid)
