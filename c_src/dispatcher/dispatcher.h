@@ -1,14 +1,15 @@
-/* The agent: the code that a patched probe calls. The tool copies it into the program, so it has no
- * relocations and no writable data, and uses no library.
+/* The probe dispatcher: the code that the stub of a patched probe calls. The tool copies it into the program, so it
+ * has no relocations and no writable data, and uses no library.
  *
- * It is compiled for general registers only. So the built-in probe changes no vector state and no
- * errno, and those are saved only around somebody else's probe. markpatch/patching/probes writes
- * these structures; none outlives the patched file's own copy of this code.
+ * It is compiled for general registers only. So the built-in probe changes no vector state and no errno, and those are
+ * saved only around somebody else's probe function. A hit that only prints may take 1.5 KiB of the program's stack,
+ * and no more.
  *
- * A hit that only prints may take 1.5 KiB of the program's stack, and no more.
+ * markpatch/patching/probes writes these structures, always together with the copy of this code that reads them. In a
+ * process the tracing agent reads sites too, so a change to them takes a new version of the scratch regions.
  */
-#ifndef MARKPATCH_AGENT_H
-#define MARKPATCH_AGENT_H
+#ifndef MARKPATCH_DISPATCHER_H
+#define MARKPATCH_DISPATCHER_H
 
 #include "../shared/machine.h"
 
@@ -20,16 +21,17 @@
 #define CALL_PROBE 240
 #define CALL_SIZE 288
 
-/* Those of struct site, and of a marker of 64 bits. */
-#define SITE_KIND 9
+/* Where it finds a site's `access`, and the `hook_data` of a marker of 64 bits. */
+#define SITE_ACCESS 9
 #define MARKER_HOOK_DATA 24
 
-/* A site is plain if each operand is an integer, and only a displacement from a general register or from none.
- * A plain one in a process's room is quick: its marker's hook_data is null, or an agent_shortcut. */
+/* The values of `access`, besides 0. A site is plain if each operand is an integer, and only a displacement from a
+ * general register or from none. A plain site in a process's scratch region is quick: its marker's hook_data is null,
+ * or an agent_shortcut. */
 #define SITE_PLAIN 1
 #define SITE_QUICK 2
 
-/* And those of struct hit. */
+/* Where the assembly finds the fields of struct hit. */
 #define HIT_STATE_SIZE 0
 #define HIT_STATE_WAY 4
 #define HIT_SIZE 160
@@ -38,6 +40,7 @@
 
 #include <markpatch/duties.h>
 
+#include "../shared/probe.h"
 #include "../shared/system.h"
 
 #pragma GCC visibility push(hidden) /* so that nothing is reached through a GOT */
@@ -51,36 +54,40 @@ enum { NO_LIMIT = 0xffff };
 enum {
     OPERAND_MEMORY = 1,
     OPERAND_SIGNED = 2,
-    OPERAND_FLOAT = 4,
-    OPERAND_RELATIVE = 8, /* the displacement counts from this structure */
-    OPERAND_STRING = 16,
-    OPERAND_INDEX_SIGNED = 32, /* the index is 32 bits */
-    OPERAND_INDEX_UNSIGNED = 64,
-    OPERAND_THREAD = 128, /* the address counts from the thread pointer */
-    OPERAND_WIDE = 256,   /* a probe gets it as two words */
-    OPERAND_WHOLE = 512,  /* it is just the eight bytes of a general register */
+    OPERAND_RELATIVE = 4,     /* the displacement counts from this structure */
+    OPERAND_INDEX_SIGNED = 8, /* the index is 32 bits */
+    OPERAND_INDEX_UNSIGNED = 16,
+    OPERAND_THREAD = 32, /* the address counts from the thread pointer */
+    OPERAND_WHOLE = 64,  /* it is just the eight bytes of a general register */
 };
 
-/* base + index * scale + displacement is the value, or with OPERAND_MEMORY its address. */
+/* The location and the type of one field. base + index * scale + displacement is the value, or with OPERAND_MEMORY
+ * its address. `size` bytes of it are read, and widened to the type. */
 struct operand {
     _Alignas(8) int64_t displacement;
     short base, index;
     unsigned char scale, size;
     unsigned short flags;
-    /* Of a string, no more bytes are read than the larger of these: a fixed precision, and the
-     * operands that are its precisions, which each have a bit here. */
+    /* Of a string, no more bytes are read than the largest of `limit` and the values of the operands that have a bit
+     * in `limiters`. */
     unsigned short limit, limiters;
+    struct field_type type;
 };
 
+/* Describes one point of a patched probe. Its stub passes this to markpatch_enter. */
 struct site {
-    markpatch_offset marker, format;
-    unsigned char count, kind;
+    markpatch_offset marker; /* the probe's name and its listeners */
+    markpatch_offset format; /* displays the fields */
+    unsigned char count, access;
     unsigned short stack_pointer; /* how far above the saved registers the site's stack pointer was */
-    markpatch_offset point;       /* the instruction that it stands for */
+    markpatch_offset point;       /* the instruction before which the probe fires */
+    markpatch_offset field_names; /* one string, with a newline between two names */
+    unsigned char kind;           /* a probe_kind */
+    bool is_followed_jump;        /* the point is a tail jump whose target is patched too */
     struct operand operands[];
 };
 
-/* Offsets of 0 mean that the file has no such thing. */
+/* What the dispatcher knows of the file that it is in. An offset of 0 means that the file has no such thing. */
 struct file {
     markpatch_offset phase;
     markpatch_offset state_cache;           /* a writable unsigned */
@@ -92,6 +99,7 @@ struct file {
     markpatch_offset next_init, next_fini;
 };
 
+/* The state of one hit. It lies on the program's stack. */
 struct hit {
     unsigned state_size, state_way;
     _Alignas(8) u64 values[MOST_OPERANDS]; /* widened as for printf; a float is the bits of a double */
@@ -104,13 +112,14 @@ struct hit {
     unsigned short cut_texts;  /* a bit for each bad string whose precision would cut the text that stands for it */
 };
 
-/* The hook of a marker in a process's room. It is the resident's, which leaves the vector registers alone as we do.
- * It gets a hit that has only `site` and `saved`. */
+/* The hook of a marker in a process's scratch region. It is a function of the tracing agent, which leaves the vector
+ * registers alone as the dispatcher does. It gets a hit that has only `site` and `saved`. */
 typedef void agent_hook(struct markpatch_marker *, struct hit *);
-/* Does all that a hit needs, or else nothing, and says which. It needs no aligned stack, and no flag cleared. */
+/* The tracing agent's fast path. It does all that a hit needs and returns true, or does nothing and returns false.
+ * It needs no aligned stack, and no flag cleared. */
 typedef bool agent_shortcut(const struct site *, const unsigned char *saved, struct markpatch_marker *);
 
-/* A call of somebody else's probe. */
+/* A call of somebody else's probe function, which the assembly is to make. */
 struct call {
     uintptr_t stack[8 * (MOST_OPERANDS + 2) / sizeof(uintptr_t)]; /* its arguments, where the ABI puts them */
     u64 integers[8], floats[8];
@@ -126,15 +135,7 @@ void markpatch_save_vectors(u64 low_halves[32], unsigned wanted); /* at least as
 void markpatch_read_operands(struct hit *hit); /* fills in `values`, `unreadable` and `cut_texts` */
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
 
-/* The low bytes of a value, widened again. */
-static inline u64 narrowed(u64 value, unsigned size, bool is_signed)
-{
-    unsigned spare = 64 - 8 * size;
-
-    return is_signed ? (u64)((int64_t)(value << spare) >> spare) : value << spare >> spare;
-}
-
-/* The value of an operand of a site that is plain. */
+/* Returns the value of an operand of a site that is plain. */
 static inline u64 plain_value(const struct site *site, const struct operand *operand, const unsigned char *saved)
 {
     u64 value;

@@ -6,15 +6,18 @@ _Static_assert(__builtin_offsetof(struct call, floats) == CALL_FLOATS, "");
 _Static_assert(__builtin_offsetof(struct call, probe) == CALL_PROBE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_size) == HIT_STATE_SIZE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_way) == HIT_STATE_WAY, "");
-_Static_assert(__builtin_offsetof(struct site, kind) == SITE_KIND, "");
+_Static_assert(__builtin_offsetof(struct site, access) == SITE_ACCESS, "");
 _Static_assert(__builtin_offsetof(struct markpatch_marker, hook_data) == MARKER_HOOK_DATA / 8 * sizeof(void *), "");
 _Static_assert(sizeof(struct call) <= CALL_SIZE && sizeof(struct hit) <= HIT_SIZE && sizeof(struct operand) == 24, "");
+
+#define POINTER_TYPE ((struct field_type){TYPE_POINTER, sizeof(void *)})
 
 /* How many of a call's arguments have been put in each place. */
 struct filled {
     unsigned integers, floats, words;
 };
 
+/* Notes how the assembly is to save the vector registers, which the processor is asked only once. */
 static void choose_state_saving(struct hit *hit)
 {
     unsigned *cache = MARKPATCH_FOLLOW(unsigned *, markpatch_file.state_cache);
@@ -27,9 +30,9 @@ static void choose_state_saving(struct hit *hit)
 }
 
 /* Puts an argument after the first `used` words in memory. Returns how many are used then. */
-static unsigned put_in_memory(uintptr_t *words, unsigned used, u64 value, unsigned flags)
+static unsigned put_in_memory(uintptr_t *words, unsigned used, u64 value, struct field_type type)
 {
-    if (flags & OPERAND_WIDE) {
+    if (type.size > sizeof(uintptr_t)) {
         used += -used % MACHINE_WIDE_ALIGNMENT;
         words[used++] = (uintptr_t)value;
         value >>= 32;
@@ -38,8 +41,8 @@ static unsigned put_in_memory(uintptr_t *words, unsigned used, u64 value, unsign
     return used + 1;
 }
 
-/* Gives what stands for a va_list. This uses up the values: they are packed in place, as arguments in memory. */
-static uintptr_t pack_list(struct hit *hit, u64 room[4])
+/* Returns a va_list of the values. This uses them up: they are packed in place, as arguments in memory. */
+static uintptr_t pack_list(struct hit *hit, u64 storage[4])
 {
     unsigned used = 0;
 
@@ -47,9 +50,9 @@ static uintptr_t pack_list(struct hit *hit, u64 room[4])
         /* A trace would record part of a cut text as if it were the string. */
         u64 value = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
 
-        used = put_in_memory((uintptr_t *)hit->values, used, value, hit->site->operands[index].flags);
+        used = put_in_memory((uintptr_t *)hit->values, used, value, hit->site->operands[index].type);
     }
-    return machine_va_list(room, hit->values);
+    return machine_va_list(storage, hit->values);
 }
 
 static uintptr_t format_for_hook(const struct hit *hit)
@@ -57,13 +60,14 @@ static uintptr_t format_for_hook(const struct hit *hit)
     return hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format);
 }
 
+/* The slow path of markpatch_begin. */
 static __attribute__((noinline)) int serve(struct markpatch_marker *marker, struct hit *hit)
 {
     markpatch_hook *hook = markpatch_hook_of(marker);
     uintptr_t call = (uintptr_t)__atomic_load_n(&marker->call, __ATOMIC_RELAXED);
     bool wants_print = markpatch_wants_print(marker, (markpatch_call *)call);
 
-    if (hook && !markpatch_file.phase && hit->site->format) { /* the resident's call of dlopen has no format */
+    if (hook && !markpatch_file.phase && hit->site->format) { /* the tracing agent's call of dlopen has no format */
         ((agent_hook *)(uintptr_t)hook)(marker, hit);
         hook = 0;
     }
@@ -91,7 +95,7 @@ static __attribute__((noinline)) int serve(struct markpatch_marker *marker, stru
 int markpatch_begin(const struct site *site, const unsigned char *saved, struct hit *hit)
 {
     struct markpatch_marker *marker = MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker);
-    void *shortcut = site->kind == SITE_QUICK ? __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) : NULL;
+    void *shortcut = site->access == SITE_QUICK ? __atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) : NULL;
 
     /* Pairs with the barrier before the store that switched the site on. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
@@ -113,32 +117,33 @@ static int *errno_address(void)
     return file->errno_offset ? (int *)(machine_thread_pointer() + (uintptr_t)file->errno_offset) : 0;
 }
 
-static void pass(struct call *call, struct filled *filled, u64 value, unsigned flags)
+/* Adds an argument to a call, in the register or the stack word that the ABI gives it. */
+static void pass(struct call *call, struct filled *filled, u64 value, struct field_type type)
 {
-    if (flags & OPERAND_FLOAT && filled->floats != MACHINE_FLOAT_ARGUMENTS)
+    if (type.kind == TYPE_DOUBLE && filled->floats != MACHINE_FLOAT_ARGUMENTS)
         call->floats[filled->floats++] = value;
-    else if (!(flags & OPERAND_FLOAT) && filled->integers != MACHINE_INTEGER_ARGUMENTS)
+    else if (type.kind != TYPE_DOUBLE && filled->integers != MACHINE_INTEGER_ARGUMENTS)
         call->integers[filled->integers++] = value;
     else
-        filled->words = put_in_memory(call->stack, filled->words, value, flags);
+        filled->words = put_in_memory(call->stack, filled->words, value, type);
 }
 
 static void pass_as_variadic(const struct hit *hit, struct call *call)
 {
     struct filled filled = {0, 0, 0};
 
-    pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->format), 0);
+    pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->format), POINTER_TYPE);
     for (unsigned index = 0; index < hit->site->count; index++)
-        pass(call, &filled, hit->values[index], hit->site->operands[index].flags);
+        pass(call, &filled, hit->values[index], hit->site->operands[index].type);
 }
 
 static void pass_as_list(struct hit *hit, struct call *call)
 {
     struct filled filled = {0, 0, 0};
 
-    pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), 0);
-    pass(call, &filled, format_for_hook(hit), 0);
-    pass(call, &filled, pack_list(hit, call->list), 0);
+    pass(call, &filled, MARKPATCH_FOLLOW(uintptr_t, hit->site->marker), POINTER_TYPE);
+    pass(call, &filled, format_for_hook(hit), POINTER_TYPE);
+    pass(call, &filled, pack_list(hit, call->list), POINTER_TYPE);
 }
 
 /* Sets up the next call for the assembly to make, or returns 0. The vector state has been saved. */

@@ -23,7 +23,7 @@ struct module_link {
     uintptr_t dynamic, next, previous;
 };
 
-/* One addition to a room. It starts as a struct jit_code_entry of gdb's JIT interface. */
+/* One addition to a scratch region. It starts as a struct jit_code_entry of gdb's JIT interface. */
 struct added_code {
     const struct added_code *next;
     uintptr_t for_debuggers[5];
@@ -67,7 +67,7 @@ static struct lookup_state *state_of(struct markpatch_marker *marker)
     return (struct lookup_state *)((uintptr_t)marker + STATE_OFFSET);
 }
 
-/* Where an argument of the hooked function is, to be read or changed. */
+/* Returns where an argument of the hooked function is, to be read or changed. */
 static uintptr_t *argument(const struct hit *hit, unsigned index)
 {
     const struct operand *operand = &hit->site->operands[index];
@@ -94,7 +94,7 @@ static bool has_relay_at(const struct added_code *code, uintptr_t address)
     return false;
 }
 
-/* Null if the address is not in added code. The tool links in new entries while every thread is stopped. */
+/* Returns the added code at an address, or null. The tool links in new entries while every thread is stopped. */
 static const struct added_code *code_at(struct markpatch_marker *marker, uintptr_t address)
 {
     const struct added_code *code = state_of(marker)->first;

@@ -56,6 +56,7 @@ static u64 register_value(const struct reading *reading, int place)
     return little_endian(reading->saved + place, 8);
 }
 
+/* Widens the bits of a float to those of a double, with no floating-point instruction. */
 static u64 double_of_float(u64 bits)
 {
     u64 sign = bits >> 31 << 63, fraction = bits & 0x7fffff;
@@ -71,6 +72,7 @@ static u64 double_of_float(u64 bits)
     return sign | (u64)(exponent - 127 + 1023) << 52 | (fraction & 0x7fffff) << 29;
 }
 
+/* Returns 0 if the operand is in memory that cannot be read. */
 static int read_operand(struct reading *reading, const struct operand *operand, u64 *value)
 {
     u64 index = register_value(reading, operand->index), result;
@@ -90,11 +92,11 @@ static int read_operand(struct reading *reading, const struct operand *operand, 
         result = little_endian((const unsigned char *)address, operand->size);
     }
     result = narrowed(result, operand->size, flags & OPERAND_SIGNED);
-    *value = flags & OPERAND_FLOAT && operand->size == 4 ? double_of_float(result) : result;
+    *value = operand->type.kind == TYPE_DOUBLE && operand->size == 4 ? double_of_float(result) : result;
     return 1;
 }
 
-/* The most bytes of a string that printf would read. It takes a negative precision for none. */
+/* Returns the most bytes of a string that printf would read. It takes a negative precision for none. */
 static size_t string_limit(const struct operand *operand, const u64 *values)
 {
     size_t limit = operand->limit == NO_LIMIT ? SIZE_MAX : operand->limit;
@@ -118,6 +120,7 @@ static int is_string(struct reading *reading, uintptr_t address, size_t limit)
     return 1;
 }
 
+/* Replaces each string that cannot be read with a text that says so. */
 static void check_strings(struct reading *reading, struct hit *hit)
 {
     const struct site *site = hit->site;
@@ -126,7 +129,7 @@ static void check_strings(struct reading *reading, struct hit *hit)
         u64 *value = &hit->values[index];
         size_t limit;
 
-        if (!(site->operands[index].flags & OPERAND_STRING))
+        if (site->operands[index].type.kind != TYPE_STRING)
             continue;
         limit = string_limit(&site->operands[index], hit->values);
         if (!is_string(reading, (uintptr_t)*value, limit)) {
@@ -142,7 +145,7 @@ void markpatch_read_operands(struct hit *hit)
     struct reading reading;
 
     hit->unreadable = hit->cut_texts = 0;
-    if (site->kind) {
+    if (site->access) {
         for (unsigned index = 0; index < site->count; index++)
             hit->values[index] = plain_value(site, &site->operands[index], hit->saved);
         return;

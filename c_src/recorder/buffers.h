@@ -1,16 +1,18 @@
-/* The file that the tool shares with every traced process (docs/formats.md). markpatch/tracing/buffers/shared_file.py
- * is the other side. Runtimes of the first release use it too, so fields are only ever added, in spare room. */
+/* The file that the tool shares with every traced process (docs/formats.md). markpatch/tracing/buffers is the other
+ * side. Programs that were linked with an earlier release's runtime use it too, so fields are only ever added, in spare
+ * space, and kinds of catalog entry are never taken away. */
 #ifndef MARKPATCH_BUFFERS_H
 #define MARKPATCH_BUFFERS_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "../shared/probe.h"
+
 #define TRACE_MAGIC "mkpt"
 #define TRACE_NULL_STRING UINT64_MAX
 #define TRACE_CUT_STRING ((uint64_t)1 << 32) /* added to the length of a string that goes on */
 #define TRACE_DETAILED 0x80000000u          /* added to the entry of a record that ends in a trace_details */
-#define TRACE_FRAME_MARK '\x1f'             /* in a function's format, whose last value is a stack pointer */
 
 enum {
     TRACE_VERSION = 1,
@@ -29,7 +31,17 @@ enum {
     TRACE_TOOL_DIED = 1 << 30, /* FUTEX_OWNER_DIED */
 };
 enum { RING_FREE, RING_CLAIMED, RING_OWNED };
-enum { ENTRY_FORMAT, ENTRY_FAILURE };
+/* A catalog entry is one of these as a byte, and then a probe's name with a zero. What follows depends on the kind. */
+enum {
+    /* A marker's format with a zero. A recorder publishes this if it cannot tell the types from the format. The
+     * runtimes of earlier releases publish every marker so. */
+    ENTRY_FORMAT,
+    /* Why a marker could not be switched on, with a zero. */
+    ENTRY_FAILURE,
+    /* A format with a zero, the fields' names with a zero, and a struct trace_event_type. The names have a newline
+     * between two. If there are none, the fields are known by position. */
+    ENTRY_EVENT_TYPE,
+};
 enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC, REQUEST_RING_FILE, REQUEST_MAPPINGS };
 enum { REQUEST_KINDS = 256 }; /* a request for a ring file adds its descriptor's number times this */
 /* The bits of `notices`: what has happened in some process, and the tool is to tell the user. */
@@ -41,7 +53,8 @@ enum {
     NOTICE_LIMIT_RAISED = 16,   /* a limit on memory was raised by the size of the trace */
 };
 
-/* Written by one thread, but for `tail`, and the first line when the tool frees it. Positions wrap at 2^32. */
+/* The state of one ring. Only its thread writes to it, except that the tool moves `tail`, and writes the first cache
+ * line as it frees the ring. Positions wrap at 2^32. */
 struct trace_ring {
     _Alignas(128) uint32_t state;
     uint32_t pid, tid;
@@ -95,8 +108,8 @@ struct trace_shared {
     _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
     struct trace_wishes wishes;
     _Alignas(4096) char patterns[4096]; /* each ended by a zero, with an empty one last */
-    uint32_t entries[TRACE_MAX_ENTRIES]; /* where each one's name starts in `text`, or 0 */
-    char text[TRACE_TEXT_SIZE];          /* a kind, then a name and a text that each end with a zero */
+    uint32_t entries[TRACE_MAX_ENTRIES]; /* where each entry's name starts in `text`, or 0 */
+    char text[TRACE_TEXT_SIZE];          /* the catalog entries */
     struct trace_ring rings[TRACE_MAX_RINGS];
     uint32_t hashed[2 * TRACE_MAX_ENTRIES]; /* one more than an entry's index, near the hash of its name; or 0 */
 };
@@ -109,6 +122,14 @@ struct trace_ring_file {
     _Alignas(256) struct trace_ring rings[];
 };
 
+/* The end of an ENTRY_EVENT_TYPE. Each record of that entry has a value for each field. */
+struct trace_event_type {
+    unsigned char kind; /* a probe_kind */
+    unsigned char count;
+    struct field_type fields[];
+};
+
+/* One event in a ring. */
 struct trace_record {
     uint32_t size, entry;
     uint64_t time_ns;
@@ -120,7 +141,7 @@ struct trace_frame {
     uint64_t address; /* as it was linked */
 };
 
-/* The frames come just before this. */
+/* The end of a record whose entry has TRACE_DETAILED. Its frames come just before this. */
 struct trace_details {
     uint64_t began_ns; /* the true time of a span's first event, if that was held back until its last; else 0 */
     uint64_t frame_count;

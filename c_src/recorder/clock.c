@@ -13,7 +13,7 @@ uint64_t markpatch_trace_monotonic_ns(const struct trace_clock *clock)
     return (uint64_t)now.seconds * 1000000000 + (uint64_t)now.nanoseconds;
 }
 
-/* Returns how many ticks the reading took, which bounds its error. */
+/* Reads the clock and the counter together. Returns how many ticks the reading took, which bounds its error. */
 static uint64_t read_both(const struct trace_clock *clock, struct trace_anchor *anchor)
 {
     uint64_t before = machine_ticks(), taken;

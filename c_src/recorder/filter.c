@@ -1,7 +1,7 @@
 /* Runs --where at a hit. The tool runs it again on what is recorded, so a doubt lets an event through. */
-#include "choosing.h"
+#include "event.h"
 
-/* A test of something that the subject lacks may be neither. */
+/* What a test can come to. A test of a value that the subject lacks has neither bit. */
 enum { MAY_BE_TRUE = 1, MAY_BE_FALSE = 2, MAY_BE_EITHER = 3 };
 
 static unsigned compare(const struct trace_step *step, uint64_t value, bool is_negative)
@@ -16,14 +16,16 @@ static unsigned compare(const struct trace_step *step, uint64_t value, bool is_n
 static unsigned test_value(const struct trace_step *step, const struct trace_event *event, unsigned index)
 {
     const struct trace_plan *plan = event->plan;
-    unsigned reading;
+    struct field_type type;
+    uint64_t value;
 
-    if (index + plan->is_function >= plan->count)
+    if (index + plan->is_function >= plan->count) /* a function's last field is its frame */
         return 0;
-    reading = plan->values[index].reading;
-    if (reading != AS_SIGNED && reading != AS_UNSIGNED)
+    type = plan->fields[index].type;
+    if (!type_is_integer(type))
         return MAY_BE_EITHER;
-    return compare(step, event->values[index], reading == AS_SIGNED && (int64_t)event->values[index] < 0);
+    value = narrowed(event->values[index], type.size, type.kind == TYPE_SIGNED);
+    return compare(step, value, type.kind == TYPE_SIGNED && (int64_t)value < 0);
 }
 
 static unsigned test(const struct trace_step *step, const struct trace_subject *subject)
@@ -39,7 +41,7 @@ static unsigned test(const struct trace_step *step, const struct trace_subject *
     return compare(step, subject->last->time_ns - subject->first->time_ns, false);
 }
 
-/* Of two outcomes: `both` is possible if it is for each, and the other if it is for either. */
+/* Combines the outcomes of `and` or `or`. The outcome `both` needs both sides to allow it, and the other only one. */
 static unsigned combine(unsigned left, unsigned right, unsigned both)
 {
     return (left & right & both) | ((left | right) & ~both);

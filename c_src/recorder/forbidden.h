@@ -1,5 +1,5 @@
-/* What a process's seccomp filters may forbid us. The resident keeps a word with a bit for each of these, and
- * markpatch/tracing/control/seccomp.py reads that. */
+/* What a process's seccomp filters may forbid markpatch's code to do. The tracing agent keeps a word with a bit for
+ * each of these, and the tool reads that word. */
 #ifndef MARKPATCH_FORBIDDEN_H
 #define MARKPATCH_FORBIDDEN_H
 

@@ -1,5 +1,5 @@
 /* Reads a module's .eh_frame for how to unwind from one instruction. It follows only what leads to callers. */
-#include "choosing.h"
+#include "event.h"
 
 enum { MOST_REMEMBERED = 4, PC_RELATIVE = 0x10, INDEX_COUNT_AT = 8, INDEX_ROWS_AT = 12, LONGEST_ENTRY = 1 << 20 };
 
@@ -26,7 +26,7 @@ struct common {
     uintptr_t rules, end;
 };
 
-/* An FDE. */
+/* An FDE: the rules of one function. */
 struct entry {
     struct common common;
     uintptr_t start, size; /* of its code */
@@ -99,7 +99,7 @@ static void read_common(struct cursor *cursor, uintptr_t at, struct common *comm
     }
 }
 
-/* Whether it is an FDE that covers an instruction. Either way it gives its end. */
+/* Reads the entry at an address, and returns whether it is an FDE that covers `pc`. Its end is filled in either way. */
 static bool covers(struct cursor *cursor, uintptr_t at, uintptr_t pc, struct entry *entry)
 {
     uint32_t size, back;
@@ -154,8 +154,8 @@ static struct place from_register(uint32_t column, int32_t offset)
     return (struct place){column == MACHINE_FP_COLUMN ? PLACE_BY_FP : PLACE_LOST, offset};
 }
 
-/* Only a register and an offset, and perhaps then the word there: that is all that signal frames
- * and realigned stacks use. */
+/* Reads a DWARF expression that is a register plus an offset, perhaps dereferenced. Signal frames and realigned stacks
+ * use no other form. */
 static struct place expression(struct cursor *cursor, bool *is_indirect)
 {
     uint32_t size = variable(cursor, false);
@@ -170,7 +170,7 @@ static struct place expression(struct cursor *cursor, bool *is_indirect)
     return place;
 }
 
-/* Null for a register that is not followed. */
+/* Returns a register's place in a row, or null for a register that is not followed. */
 static struct place *place_of(const struct machine *machine, struct unwind_row *row, uint32_t column)
 {
     if (column == MACHINE_SP_COLUMN)
@@ -182,7 +182,7 @@ static struct place *place_of(const struct machine *machine, struct unwind_row *
     return column == machine->common->return_column ? &row->saved[AT_RETURN] : NULL;
 }
 
-/* Carries out an instruction that says where a register is. False for any other. */
+/* Carries out an instruction that says where a register is. Returns false for any other instruction. */
 static bool place_register(struct machine *machine, unsigned code, uint32_t column)
 {
     struct cursor *cursor = machine->cursor;
@@ -228,7 +228,7 @@ static void place_frame(struct machine *machine, unsigned code)
         row->frame.offset = (int32_t)variable(cursor, true) * machine->common->data_unit;
 }
 
-/* False for an instruction that is not known. */
+/* Carries out one call frame instruction. Returns false for one that is not known. */
 static bool carry_out(struct machine *machine, unsigned code)
 {
     struct cursor *cursor = machine->cursor;

@@ -1,5 +1,5 @@
 /* Maps a trace's buffers: the header at once, and each ring when a thread of this process first claims it. */
-#include "choosing.h"
+#include "event.h"
 
 enum { MAY_MOVE = 1, DONT_DUMP = 16, WIPE_ON_FORK = 18, ADDRESS_SPACE = 9 };
 enum { SMALLEST_SHARE = 64 << 10, SHORTEST_HOP = 4 << 20, LONGEST_HOP = 1 << 30 };
@@ -9,7 +9,7 @@ static uint64_t offset_of_ring(uint32_t ring_size, uint32_t index)
     return TRACE_RINGS_AT + (uint64_t)index * (ring_size + TRACE_SPILL);
 }
 
-/* An eighth of what the process may have. */
+/* Returns how much address space the rings may take: an eighth of what the process may have. */
 static size_t budget(void)
 {
     uint64_t limits[2] = {UINT64_MAX, UINT64_MAX}, most = sizeof(void *) == 4 ? 1u << 31 : UINT64_MAX;
@@ -18,13 +18,13 @@ static size_t budget(void)
     return (size_t)((limits[0] < most ? limits[0] : most) / 8);
 }
 
-/* A mapping of the file from an offset on, with no descriptor. mremap copies a shared mapping and
- * extends it, so this moves a window along the file, in hops that the address space has room for. */
+/* Maps the ring file from an offset on, with no descriptor. mremap can copy a shared mapping and extend it, so this
+ * slides a small mapping along the file, in hops that fit in the address space. */
 static long map_at(const struct trace_session *session, uint64_t offset, size_t size)
 {
-    /* Without a limit on the address space, the budget is beyond all measure. */
-    bool is_roomy = __atomic_load_n(&session->budget, __ATOMIC_RELAXED) / 1024 > LONGEST_HOP;
-    size_t longest = is_roomy ? LONGEST_HOP : SHORTEST_HOP;
+    /* Without a limit on the address space, the budget is far larger than any hop. */
+    bool is_unlimited = __atomic_load_n(&session->budget, __ATOMIC_RELAXED) / 1024 > LONGEST_HOP;
+    size_t longest = is_unlimited ? LONGEST_HOP : SHORTEST_HOP;
     long window = SYSTEM_CALL(MREMAP, session->ring_file.start, 0, SYSTEM_LARGEST_PAGE, MAY_MOVE), grown;
 
     if (system_failed(window))
@@ -45,7 +45,7 @@ static long map_at(const struct trace_session *session, uint64_t offset, size_t 
     return window;
 }
 
-/* Where address space is short, later threads get smaller rings, not none. */
+/* Maps one ring. Where address space is short, later threads get smaller rings rather than none. */
 static bool map_ring(struct trace_session *session, uint32_t index)
 {
     struct trace_writer *writer = &session->writers[index];

@@ -1,4 +1,4 @@
-/* The short way for a hit, and the steps that it shares with the long way in record.c. */
+/* The fast path of a hit, and the steps that it shares with the slow path in record.c. */
 #ifndef MARKPATCH_QUICK_H
 #define MARKPATCH_QUICK_H
 
@@ -10,26 +10,22 @@
 
 enum { PREFETCHED = 1024 }; /* bytes ahead; the tool's processor has read those lines, and must give them up */
 
-/* Null if it has not been met. */
-static inline const struct trace_use *known_use(const struct trace_session *session, struct trace_key key)
-{
-    /* Pairs with the exchange in markpatch_trace_learn_use. */
-    const struct trace_use *use = __atomic_load_n(&session->uses[trace_bucket_of(key)], __ATOMIC_ACQUIRE);
+/* Reads the next argument, which is an integer. Only the low `type.size` bytes of the result count. */
+#define TAKE_INTEGER(args, type) ((type).size == 8 ? va_arg(args, unsigned long long) : va_arg(args, unsigned))
 
-    while (use && UNLIKELY(use->key.place != key.place || use->key.format != key.format))
-        use = use->next;
-    return use;
+/* Returns null if no hit has had this key since the last library was loaded. */
+static inline const struct trace_cached_plan *find_cached(const struct trace_session *session, struct trace_key key)
+{
+    /* Pairs with the exchange in markpatch_trace_cache_plan. */
+    const struct trace_cached_plan *cached =
+        __atomic_load_n(&session->cached_plans[trace_bucket_of(key)], __ATOMIC_ACQUIRE);
+
+    while (cached && UNLIKELY(cached->key.place != key.place || cached->key.format != key.format))
+        cached = cached->next;
+    return cached;
 }
 
-static inline const struct trace_plan *plan_for(struct trace_session *session, struct trace_key key, const char *name,
-                                                const char *format)
-{
-    const struct trace_use *use = known_use(session, key);
-
-    return use ? use->plan : markpatch_trace_learn_use(session, key, name, format);
-}
-
-/* Null unless it is plain at a glance. writers.c says why these tests show that it is this thread's. */
+/* Returns the calling thread's writer if a few loads prove it to be that, or else null. writers.c has the reasoning. */
 static inline MARKPATCH_UNCHECKED struct trace_writer *own_writer(const struct trace_session *session,
                                                                   uintptr_t thread_pointer, uintptr_t sp)
 {
@@ -52,14 +48,14 @@ static inline void begin_hit(struct trace_writer *writer, struct trace_ring *rin
 
 static inline void end_hit(struct trace_writer *writer, struct trace_ring *ring)
 {
-    __atomic_store_n(&ring->busy, 0, __ATOMIC_RELEASE); /* pairs with the tool's load in Buffers.is_busy */
+    __atomic_store_n(&ring->busy, 0, __ATOMIC_RELEASE); /* pairs with the tool's load of `busy` */
     __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with a signal handler's load of hit */
     __atomic_store_n(&writer->hit, NULL, __ATOMIC_RELAXED);
 }
 
 static inline void publish(struct trace_ring *ring, uint32_t head)
 {
-    __atomic_store_n(&ring->head, head, __ATOMIC_RELEASE); /* pairs with the tool's load in Buffers.waiting */
+    __atomic_store_n(&ring->head, head, __ATOMIC_RELEASE); /* pairs with the tool's load of the head */
 }
 
 /* A record that has all but its values. */
@@ -68,25 +64,26 @@ struct quick_record {
     struct trace_ring *ring;
     const struct trace_plan *plan;
     uint64_t *values, *end;
-    uint32_t head; /* once it is whole */
+    uint32_t head; /* the ring's, once the record is whole */
 };
 
-/* For a hit of integers that finds everything ready. For any other it is false, and has changed nothing.
- * `sp` is that of its struct trace_origin.
- * It calls no function, so its caller saves few registers. It does not ask whether the trace is over: the clock
- * runs out every 50 microseconds, and the next hit then goes the long way. */
+/* Begins the record of a hit of integers, if everything is ready for it. Otherwise this changes nothing and returns
+ * false. `sp` is the stack pointer at the hit.
+ *
+ * It calls no function, so its caller saves few registers. It does not ask whether the trace is over: the clock runs
+ * out every 50 microseconds, and the next hit then takes the slow path. */
 static inline __attribute__((always_inline)) bool begin_quickly(struct trace_session *session, struct trace_key key,
                                                                 uintptr_t sp, const uintptr_t *hit,
                                                                 struct quick_record *quick)
 {
-    const struct trace_use *use = known_use(session, key);
+    const struct trace_cached_plan *cached = find_cached(session, key);
     struct trace_writer *writer;
     struct trace_ring *ring;
     struct trace_record *record;
     uint32_t head, size;
     uint64_t gained;
 
-    if (UNLIKELY(!use || !(size = use->plan->plain_size)))
+    if (UNLIKELY(!cached || !(size = cached->plan->plain_size)))
         return false;
     writer = own_writer(session, machine_thread_key(true), sp);
     if (UNLIKELY(!writer || writer->hit))
@@ -102,8 +99,8 @@ static inline __attribute__((always_inline)) bool begin_quickly(struct trace_ses
     __builtin_prefetch((char *)record + PREFETCHED, 1);
     record->time_ns = writer->anchor.ns + (gained * session->clock.scale >> 32);
     record->size = size;
-    record->entry = use->plan->entry;
-    *quick = (struct quick_record){writer, ring, use->plan, record->values, NULL, head + size};
+    record->entry = cached->plan->entry;
+    *quick = (struct quick_record){writer, ring, cached->plan, record->values, NULL, head + size};
     quick->end = (uint64_t *)(void *)((char *)record + size);
     return true;
 }

@@ -1,55 +1,86 @@
-/* The recorder behind `markpatch trace`. The resident and the runtime both have it, so it uses no
- * library, no static data, no thread-local variable and no floating point. A hit never waits for the tool. */
+/* The recorder behind `markpatch trace`, which writes each hit into a ring that the tool reads.
+ *
+ * The tracing agent and the runtime both contain it, so it uses no library, no static data, no thread-local variable
+ * and no floating point. A hit never waits for the tool.
+ *
+ * Each file calls only those below it in this list, which tests/tracing/test_recorder_layers.py reads:
+ *
+ *   record.c      takes a hit, and finds the thread's writer
+ *   tails.c       follows tail calls
+ *   plans.c       keeps the plan of each probe: its kind, its typed fields and its catalog entry
+ *   format.c      reads a compiled marker's format into typed fields
+ *   catalog.c     publishes catalog entries to the tool
+ *   spans.c       decides whether an event is written now, later or never
+ *   filter.c      evaluates --where
+ *   unwind.c      walks the stack for --stack
+ *   frames.c      reads .eh_frame
+ *   peek.c        reads memory that may not be mapped
+ *   ring_write.c  writes a record into a ring
+ *   writers.c     gives each thread a ring
+ *   mapping.c     maps the buffers and the rings
+ *   clock.c       tells the time
+ */
 #ifndef MARKPATCH_RECORDER_H
 #define MARKPATCH_RECORDER_H
 
 #include <stdarg.h>
 
 #include "../shared/machine.h"
+#include "../shared/probe.h"
 #include "../shared/system.h"
+#include "../shared/text.h"
 #include "buffers.h"
 #include "forbidden.h"
 
 enum { TRACE_BUCKETS = 8192, TRACE_POOL_SIZE = 4 << 20 };
+enum { TRACE_NO_LIMIT = TRACE_MAX_STRING + 1 }; /* one byte more than is recorded shows that a string goes on */
 
-enum value_type { UNKNOWN, INT32, UINT32, INT64, DOUBLE, LONG_DOUBLE, ERRNO, STRING, WIDE_STRING };
-
-enum value_reading { UNREAD, AS_SIGNED, AS_UNSIGNED, AS_OTHER }; /* whether a hit can test it */
-
-/* After a TRACE_FRAME_MARK, one of these starts the format of a hit that follows a tail call. */
-enum { TAIL_HANDING_OVER = '>', TAIL_ARRIVING = '+', TAIL_LEAVING = '-', TAIL_GOING_ON = '=' };
-
-struct trace_value {
-    unsigned char type, reading;
-    uint16_t limit; /* a string's largest fixed precision, and at most TRACE_MAX_STRING + 1 */
-    uint64_t stars; /* a bit for each value that is a precision of that string */
+/* One value of a probe. Of a string, no more bytes are read than the largest of its limit and its limiters' values. */
+struct trace_field {
+    struct field_type type;
+    uint16_t limit;    /* at most TRACE_NO_LIMIT */
+    uint64_t limiters; /* a bit for the index of each such field */
 };
 
-/* How to fetch the arguments of one marker's format. */
+/* A probe, as the recorder is told of it at its first hit. */
+struct trace_probe {
+    unsigned char kind;    /* a probe_kind */
+    bool is_followed_jump; /* the hit is at a tail jump whose target is patched too */
+    unsigned count;
+    const struct trace_field *fields;
+    const char *name;
+    const char *field_names; /* with a newline between two; empty if they are known only by position */
+    const char *format;      /* for display */
+};
+
+/* How the hits of one probe are recorded. It has its own copy of all that the struct trace_probe said. */
 struct trace_plan {
     struct trace_plan *next;
-    const char *name, *format;
-    uint32_t entry, count, room; /* `room` is how many values follow */
-    uint32_t plain_size;         /* of a record, if a hit may go the short way; else 0 */
-    bool usable, has_strings;
-    bool is_function;
-    char tail;                  /* a TAIL_ sign, if its hits are no events */
+    const char *name, *format, *field_names;
+    uint32_t entry;      /* in the catalog */
+    uint32_t count;      /* of fields */
+    uint32_t plain_size; /* of a record, if a hit may take the fast path; else 0 */
+    unsigned char kind;
+    bool usable; /* if not, its hits are counted as dropped */
+    bool has_strings, is_followed_jump;
+    bool is_function;           /* it is a function's entry or return, so its last field is the frame */
+    bool follows_tail_call;     /* its hits go to tails.c, and are not events themselves */
     unsigned char begins, ends; /* a bit for each kind of span that its name's last word can begin, or end */
     uint32_t span;              /* a hash of the rest of its name */
-    struct trace_value values[];
+    struct trace_field fields[];
 };
 
-/* What a hit finds its plan by, until another library is loaded: where its name and its format are. A patched probe
- * has only a place, which is its site. */
+/* What a hit finds its plan by, until another library is loaded. A marker has the addresses of its name and its
+ * format, and a patched probe only that of its site. */
 struct trace_key {
     const void *place;
     const char *format;
 };
 
-struct trace_use {
+struct trace_cached_plan {
     struct trace_key key;
     const struct trace_plan *plan;
-    struct trace_use *next;
+    struct trace_cached_plan *next;
 };
 
 typedef int *trace_errno_function(void);
@@ -64,7 +95,7 @@ struct trace_clock {
     bool is_last_resort;        /* `read` is only for when a filter forbids the system call */
 };
 
-/* One moment by both measures. */
+/* One moment, by the processor's counter and by the clock. */
 struct trace_anchor {
     uint64_t ticks, ns;
 };
@@ -75,7 +106,7 @@ struct trace_origin {
     bool is_caller; /* pc is a return address, in a function of the header's that is not to be shown */
 };
 
-/* The code that a process has, as the tool writes it. A later one hides an earlier one at the same addresses. */
+/* The modules of a process, as the tool lists them. A later module hides an earlier one at the same addresses. */
 struct trace_modules {
     uint64_t count;
     struct trace_module {
@@ -91,7 +122,7 @@ struct trace_writer {
     char *data; /* null until this process has mapped the ring */
     uint32_t size, limit; /* the head may go that far with no look at the tail, which is on the tool's cache line */
     uint32_t serial, tid;
-    /* What shows, with no system call, that a hit is that thread's. */
+    /* These show, with no system call, that a hit is that thread's. */
     uintptr_t thread_pointer, stack_low, stack_size;
     const uint32_t *tid_word;
     const uintptr_t *hit;       /* a word on the stack of the hit that is under way, or null */
@@ -109,7 +140,7 @@ struct trace_writer {
 struct trace_process {
     uint32_t serial;    /* 0 until the first hit, so that a child's threads get rings of their own */
     uint32_t pid;       /* 0 until it is known */
-    uint32_t is_paused; /* a thread is replacing the ring file, and hits that go the long way wait for that */
+    uint32_t is_paused; /* a thread is replacing the ring file, and hits on the slow path wait for that */
     uint32_t claims;    /* how many threads are claiming a ring */
     bool has_own_ring_file; /* the file was made for this process, and not for one that it descends from */
 };
@@ -143,9 +174,9 @@ struct trace_session {
     struct trace_wishes wishes;
     const struct trace_modules *modules; /* may be null */
     size_t pool_used;
-    struct trace_writer *recent[TRACE_BUCKETS]; /* by thread pointer */
-    struct trace_use *uses[TRACE_BUCKETS];      /* by address */
-    struct trace_plan *plans[TRACE_BUCKETS];    /* by name */
+    struct trace_writer *recent[TRACE_BUCKETS];            /* by thread pointer */
+    struct trace_cached_plan *cached_plans[TRACE_BUCKETS]; /* by key */
+    struct trace_plan *plans[TRACE_BUCKETS];               /* by name */
     struct trace_writer writers[TRACE_MAX_RINGS];
     _Alignas(16) char pool[TRACE_POOL_SIZE]; /* memory that a hit can take */
 };
@@ -165,6 +196,26 @@ static inline unsigned trace_bucket(uintptr_t key)
     return (uint32_t)(key ^ key >> 20) * 0x9e3779b9u >> 19;
 }
 
+static inline uint32_t trace_hash(const char *name)
+{
+    uint32_t hash = 0x811c9dc5;
+
+    while (*name)
+        hash = (hash ^ (unsigned char)*name++) * 0x01000193;
+    return hash;
+}
+
+/* Returns the size of a string with its zero. */
+static inline size_t trace_text_size(const char *text)
+{
+    return length_up_to(text, SIZE_MAX) + 1;
+}
+
+static inline uint16_t trace_string_limit(uint32_t limit)
+{
+    return (uint16_t)(limit < TRACE_NO_LIMIT ? limit : TRACE_NO_LIMIT);
+}
+
 static inline unsigned trace_bucket_of(struct trace_key key)
 {
     return (uintptr_t)key.place / 8 % TRACE_BUCKETS;
@@ -175,7 +226,7 @@ static inline uintptr_t trace_forbidden(const struct trace_session *session)
     return session->forbidden ? __atomic_load_n(session->forbidden, __ATOMIC_RELAXED) : 0;
 }
 
-/* The vDSO makes a system call unless the kernel's clock is the processor's counter. */
+/* Whether the time can be read. The vDSO makes a system call unless the kernel's clock is the counter. */
 static inline bool trace_has_clock(const struct trace_session *session)
 {
     uintptr_t forbidden = trace_forbidden(session);
@@ -195,60 +246,94 @@ static inline bool trace_can_check_memory(const struct trace_session *session)
 struct saved_signals {
     uint64_t mask;
     bool is_saved;
-    unsigned *calls_under_way; /* the resident's */
+    unsigned *calls_under_way; /* the tracing agent's count */
 };
 
 #pragma GCC visibility push(hidden)
 
-/* record.c. `name` and `format` must stay at their addresses until markpatch_trace_forget. `origin` may be null. */
+/* record.c */
+
+/* Records a hit of a compiled marker. `name` and `format` must stay at their addresses until markpatch_trace_forget.
+ * `origin` may be null. */
 void markpatch_trace_record(struct trace_session *session, const char *name, const char *format, va_list args,
                             const struct trace_origin *origin);
-/* The same for values that have been read already. It may change them. With no plan the hit is dropped. */
+/* Records a hit of a patched probe, whose values have been read already. With a null plan the hit is dropped. */
 void markpatch_trace_record_values(struct trace_session *session, const struct trace_plan *plan,
-                                   uint64_t *values, const struct trace_origin *origin);
+                                   const uint64_t *values, const struct trace_origin *origin);
+
+/* plans.c. These take no lock and make no system call. They return null once the session's pool is used up. */
+
+const struct trace_plan *markpatch_trace_marker_plan(struct trace_session *session, const char *name,
+                                                     const char *format);
+const struct trace_plan *markpatch_trace_probe_plan(struct trace_session *session, const struct trace_probe *probe);
+/* Lets later hits find a plan by a key, if there is space for that. Returns the plan, which may be null. */
+const struct trace_plan *markpatch_trace_cache_plan(struct trace_session *session, struct trace_key key,
+                                                    const struct trace_plan *plan);
+/* Empties the cache of keys. A new library may lie where a closed one did, with other probes at the same addresses. */
+void markpatch_trace_forget(struct trace_session *session);
+
+/* format.c */
+
+/* Fills in zeroed fields from a marker's format. Returns how many it has, or -1 if their types cannot be known. */
+int markpatch_trace_read_format(const char *format, struct trace_field *fields, unsigned capacity);
+/* Returns a capacity that is enough for any format that can be recorded. */
+unsigned markpatch_trace_most_fields(const char *format);
+
+/* catalog.c */
+
+/* Returns the number of the entry with this kind, name and body, or -1 if the catalog is full. */
+int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *name, const char *body,
+                            size_t body_size);
+
+/* ring_write.c */
+
+/* Counts a hit that is lost before it has a ring. */
 void markpatch_trace_drop(struct trace_session *session);
 
-/* writers.c. `hit` is a word on the caller's stack. These give null if no ring is free. */
+/* writers.c */
+
+/* Returns the calling thread's writer, and claims a ring for it if need be. Returns null if no ring is free. */
 struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer, uintptr_t sp);
+/* Returns a writer of this thread on which no hit is under way, or null. `hit` is a word on the caller's stack. */
 struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, struct trace_writer *writer,
                                                  const uintptr_t *hit);
-/* The calling thread is about to lend its stack and its thread pointer to a child of vfork. */
+/* Makes the calling thread's next hit ask for its id, as a child of vfork will share its stack and thread pointer. */
 void markpatch_trace_doubt_thread(struct trace_session *session);
+/* Returns the inode of the process's pid namespace. */
 uint32_t markpatch_trace_pid_space(const struct trace_session *session);
-uint32_t markpatch_trace_tid(const struct trace_session *session); /* 0 if it cannot be told */
+/* Returns the calling thread's id, or 0 if that cannot be told. */
+uint32_t markpatch_trace_tid(const struct trace_session *session);
 /* Does for the calling thread, and for some that are to come, what a seccomp filter is about to forbid. */
 void markpatch_trace_prepare_threads(struct trace_session *session, uintptr_t forbidden);
-/* False if the ring file is still being replaced after a long time. */
+/* Waits while the ring file is being replaced. Returns false if that takes too long. */
 bool markpatch_trace_await_resumption(const struct trace_session *session);
-/* The resident has its own of these two, which keep a new filter from coming between them. */
+/* The tracing agent overrides these two, to keep a new seccomp filter from coming between them. */
 void markpatch_block_signals(struct saved_signals *saved);
 void markpatch_restore_signals(const struct saved_signals *saved);
 
-/* mapping.c. The descriptors are not needed afterwards. With a `ring_file` of -1, the rings are those of `buffers`. */
+/* mapping.c */
+
+/* Maps a trace's buffers. The descriptors are not needed afterwards. With a `ring_file` of -1, the rings are those of
+ * `buffers`. */
 enum trace_fault markpatch_trace_open(int buffers, int ring_file, const struct trace_host *host,
                                       struct trace_session **opened);
-void *markpatch_trace_map_file(size_t size, int descriptor); /* null if that fails */
-long markpatch_trace_map_ring_again(const struct trace_session *session, uint32_t index); /* at another address */
-void markpatch_trace_close(struct trace_session *session); /* no hit may be under way */
+/* Unmaps all that a session has. No hit may be under way. */
+void markpatch_trace_close(struct trace_session *session);
+/* Maps the start of a file, or returns null. */
+void *markpatch_trace_map_file(size_t size, int descriptor);
+/* Maps a ring unless it is mapped already. Returns false if that fails. */
 bool markpatch_trace_ready_ring(struct trace_session *session, uint32_t index);
-
-/* catalog.c. These take no lock and make no system call, and return null or -1 when full. */
-int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *name, const char *text);
-const struct trace_plan *markpatch_trace_plan(struct trace_session *session, const char *name, const char *format);
-const struct trace_plan *markpatch_trace_learn_use(struct trace_session *session, struct trace_key key,
-                                                   const char *name, const char *format);
-/* A new library may lie where a closed one did, with other formats at the same addresses. */
-void markpatch_trace_forget(struct trace_session *session);
-
-/* format.c. Fills in a plan that is zeroed but for its room; false if the types of the arguments cannot be known. */
-bool markpatch_trace_parse(const char *format, struct trace_plan *plan);
-uint32_t markpatch_trace_most_values(const char *format);
+/* Maps a ring a second time, and returns the system call's result. */
+long markpatch_trace_map_ring_again(const struct trace_session *session, uint32_t index);
 
 /* clock.c */
+
+/* Measures the processor's counter against the clock, if the kernel's clocksource is that counter. */
 void markpatch_trace_calibrate(struct trace_clock *clock, const char *clocksource);
+/* Returns the time, and makes it the anchor from which the thread's next hits count. */
 uint64_t markpatch_trace_read_clock(const struct trace_clock *clock, struct trace_anchor *anchor);
 uint64_t markpatch_trace_monotonic_ns(const struct trace_clock *clock);
-/* Sleeps for a moment, if a filter allows that. False once the time has come. */
+/* Sleeps for a moment, if the seccomp filters allow that. Returns false once the time has come. */
 bool markpatch_trace_nap(const struct trace_clock *clock, uint64_t until_ns);
 
 #pragma GCC visibility pop

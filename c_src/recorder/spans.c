@@ -3,8 +3,7 @@
  * A first event is written at once, left out, or held back until the last shows its result and its duration.
  * markpatch/tracing/events/spans.py pairs events in the same way.
  */
-#include "../shared/conversion.h"
-#include "choosing.h"
+#include "event.h"
 
 enum { BEGIN = 1, START = 2, ENTRY = 4 };
 
@@ -38,7 +37,6 @@ void markpatch_trace_name_span(struct trace_plan *plan)
         if (word != plan->name && at - word < 7 &&
             !__builtin_memcmp(word, last_words[index].word, (size_t)(at - word) + 1))
             plan->begins = last_words[index].begins, plan->ends = last_words[index].ends;
-    plan->is_function = plan->count && place_in(plan->format, TRACE_FRAME_MARK) >= 0;
 }
 
 static uint64_t frame_of(const struct trace_event *event)

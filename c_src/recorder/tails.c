@@ -1,19 +1,20 @@
-/* The returns of functions that have left by a tail jump. markpatch/probes/tail_calls.py places these hits.
+/* Writes the returns of functions that have left by a tail jump. markpatch/probes/tail_calls.py places these probes.
  *
- * The jump hands the return over, and the hit at which its target is left writes it. All of them have the same stack
- * pointer. After an exception or a longjmp, a return waits in vain; the next call with that stack pointer ends that.
+ * The hit at the jump puts the function's return aside, as a handover. The hit at which the jump's target returns
+ * writes it. All of these hits have the same frame, which is the stack pointer that the call began with. After an
+ * exception or a longjmp a handover waits in vain, and the next call with that frame discards it.
  */
-#include "choosing.h"
+#include "event.h"
 #include "quick.h"
 
-static const char no_result[] = "?%.0s\x1f%p";
+static const char unknown_result_format[] = "?%.0s";
 
 static struct handover **chain_of(struct handovers *all, uintptr_t frame)
 {
     return &all->chains[trace_bucket(frame)];
 }
 
-/* The link to the next one with this stack pointer, the latest first; or to the chain's end. */
+/* Returns the link to the next handover with this frame, the latest first; or the link that ends the chain. */
 static struct handover **next_at(struct handover **link, uintptr_t frame)
 {
     while (*link && (*link)->frame != frame)
@@ -30,7 +31,7 @@ static void release(struct handovers *all, struct handover **link)
     all->free = handover;
 }
 
-/* Null if there is no room. */
+/* Returns an unused handover, or null if there is none. */
 static struct handover *take(struct trace_writer *writer)
 {
     struct handovers *all = writer->handovers;
@@ -44,32 +45,43 @@ static struct handover *take(struct trace_writer *writer)
     return handover;
 }
 
-/* `result` is null if it is not known. */
-static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
-                         const uintptr_t *result)
+/* Returns the plan of the same function's return for when its result is not known, or null. */
+static const struct trace_plan *without_result(struct trace_session *session, const struct trace_plan *plan)
 {
-    struct trace_key key = {handover->name, result ? handover->format : no_result};
-    const struct trace_plan *plan = plan_for(session, key, handover->name, key.format);
-    uint64_t values[2] = {0, handover->frame};
-    struct trace_event event = {plan, values, 0, {0, 0}, NULL};
+    struct trace_key key = {plan, unknown_result_format};
+    const struct trace_cached_plan *cached = find_cached(session, key);
+    struct trace_field fields[2] = {{.type = {TYPE_UNKNOWN, 0}}, plan->fields[1]};
+    struct trace_probe probe = {.kind = PROBE_FUNCTION_RETURN, .name = plan->name, .format = unknown_result_format,
+                                .field_names = plan->field_names, .count = 2, .fields = fields};
 
-    if (!plan || !plan->usable || plan->count != 2) {
-        markpatch_trace_drop(session);
-        return;
-    }
-    if (result && plan->values[0].type < STRING)
-        values[0] = widened(plan->values[0].type, *result);
-    markpatch_trace_choose(session, writer, &event, &handover->origin);
+    if (cached)
+        return cached->plan;
+    return markpatch_trace_cache_plan(session, key, markpatch_trace_probe_plan(session, &probe));
 }
 
-/* Those that wait at a stack pointer expect one more function to begin there. */
-static void go_on(struct handovers *all, uintptr_t frame)
+/* `result` is null if it is not known. */
+static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
+                         const uint64_t *result)
+{
+    const struct trace_plan *plan = result ? handover->plan : without_result(session, handover->plan);
+    uint64_t values[2] = {result ? *result : 0, handover->frame};
+    struct trace_event event = {plan, values, 0, {0, 0}, NULL};
+
+    if (plan && plan->usable)
+        markpatch_trace_choose(session, writer, &event, &handover->origin);
+    else
+        markpatch_trace_drop(session);
+}
+
+/* A tail target makes a tail jump of its own, so the handovers at its frame expect one more function to begin. */
+static void jump_on(struct handovers *all, uintptr_t frame)
 {
     for (struct handover **link = chain_of(all, frame); *(link = next_at(link, frame)); link = &(*link)->next)
         (*link)->is_expecting = true;
 }
 
-static void arrive(struct handovers *all, uintptr_t frame)
+/* A tail target begins. A handover that does not expect this is from a call that never returned. */
+static void enter_target(struct handovers *all, uintptr_t frame)
 {
     for (struct handover **link = chain_of(all, frame); *(link = next_at(link, frame));) {
         if ((*link)->is_expecting) {
@@ -81,7 +93,9 @@ static void arrive(struct handovers *all, uintptr_t frame)
     }
 }
 
-static void leave(struct trace_session *session, struct trace_writer *writer, uintptr_t frame, const uintptr_t *result)
+/* A tail target returns, and so does every function that has jumped to it. */
+static void leave_target(struct trace_session *session, struct trace_writer *writer, uintptr_t frame,
+                         const uint64_t *result)
 {
     for (struct handover **link = chain_of(writer->handovers, frame); *(link = next_at(link, frame));) {
         write_return(session, writer, *link, result);
@@ -89,6 +103,7 @@ static void leave(struct trace_session *session, struct trace_writer *writer, ui
     }
 }
 
+/* A traced function makes a tail jump. If its return cannot be put aside, the jump counts as the return. */
 static void hand_over(struct trace_session *session, struct trace_writer *writer, const struct handover *given)
 {
     struct handover *handover = take(writer), **chain;
@@ -106,31 +121,16 @@ static void hand_over(struct trace_session *session, struct trace_writer *writer
 void markpatch_trace_follow(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
                             const uint64_t *values, const struct trace_origin *origin)
 {
-    uintptr_t result = (uintptr_t)values[0], frame = (uintptr_t)values[plan->count - 1];
-    const char *rest = plan->format + 2;
+    uintptr_t frame = (uintptr_t)values[plan->count - 1];
 
-    if (plan->tail == TAIL_HANDING_OVER && origin)
-        hand_over(session, writer, &(struct handover){NULL, frame, plan->name, rest, *origin, true});
+    if (plan->kind == PROBE_FUNCTION_RETURN)
+        hand_over(session, writer, &(struct handover){NULL, frame, plan, *origin, true});
     else if (!writer->handovers)
         return;
-    else if (plan->tail == TAIL_GOING_ON)
-        go_on(writer->handovers, frame);
-    else if (plan->tail == TAIL_ARRIVING)
-        arrive(writer->handovers, frame);
+    else if (plan->kind == PROBE_TAIL_TARGET_ENTRY)
+        enter_target(writer->handovers, frame);
+    else if (plan->is_followed_jump)
+        jump_on(writer->handovers, frame);
     else
-        leave(session, writer, frame, *rest == *no_result ? NULL : &result);
-}
-
-bool markpatch_trace_plan_tail(struct trace_plan *plan, const char *format)
-{
-    char tail = format[0] == TRACE_FRAME_MARK ? format[1] : 0;
-
-    if (tail != TAIL_HANDING_OVER && tail != TAIL_ARRIVING && tail != TAIL_LEAVING && tail != TAIL_GOING_ON)
-        return false;
-    plan->tail = tail;
-    plan->count = tail == TAIL_ARRIVING ? 1 : 2;
-    plan->usable = plan->count <= plan->room;
-    for (uint32_t index = 0; plan->usable && index < plan->count; index++)
-        plan->values[index].type = sizeof(uintptr_t) == 8 ? INT64 : UINT32;
-    return true;
+        leave_target(session, writer, frame, plan->fields[0].type.kind == TYPE_UNKNOWN ? NULL : &values[0]);
 }

@@ -1,26 +1,5 @@
-/* Walks a hit's stack by the modules' unwind tables. Every page is asked about before it is read. */
-#include <markpatch/notes.h>
-
-#include "choosing.h"
-
-MARKPATCH_UNCHECKED uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigned size)
-{
-    uint64_t value = 0;
-
-    while (size--) {
-        uintptr_t at = address + size, page = at / SYSTEM_SMALLEST_PAGE;
-
-        if (page != memory->good_pages[page % 2] || !page) {
-            if (memory->has_failed || !system_can_read(at)) {
-                memory->has_failed = true;
-                return 0;
-            }
-            memory->good_pages[page % 2] = page;
-        }
-        value = value << 8 | *(const volatile unsigned char *)at;
-    }
-    return value;
-}
+/* Walks a hit's stack by the modules' unwind tables. */
+#include "event.h"
 
 static const struct trace_module *module_at(const struct trace_modules *modules, uintptr_t pc)
 {
@@ -31,7 +10,7 @@ static const struct trace_module *module_at(const struct trace_modules *modules,
     return NULL;
 }
 
-/* Null if the tables do not say. */
+/* Returns how to unwind from an instruction, or null if the tables do not say. */
 static const struct unwind_row *row_at(struct trace_scratch *scratch, const struct trace_module *module, uintptr_t pc)
 {
     struct known_row *known = &scratch->rows[trace_bucket(pc) % KNOWN_ROWS];
@@ -43,7 +22,7 @@ static const struct unwind_row *row_at(struct trace_scratch *scratch, const stru
         if (!markpatch_trace_find_row(module, pc, &known->row))
             known->row.frame.base = PLACE_LOST;
         known->at.address = address;
-        __atomic_signal_fence(__ATOMIC_SEQ_CST); /* the same */
+        __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with that load too */
         known->at.module = module->number;
     }
     return known->row.frame.base == PLACE_LOST ? NULL : &known->row;
@@ -54,7 +33,7 @@ static uintptr_t address_of(struct place place, const struct trace_origin *at, u
     return (place.base == PLACE_BY_SP ? at->sp : place.base == PLACE_BY_FP ? at->fp : frame) + (uintptr_t)place.offset;
 }
 
-/* Makes `at` the caller's registers. */
+/* Changes `at` to the caller's registers. Returns false where the stack ends. */
 static bool step_out(struct careful *stack, const struct unwind_row *row, struct trace_origin *at)
 {
     uintptr_t frame = address_of(row->frame, at, 0), values[FOLLOWED] = {0, at->fp, at->link, 0};

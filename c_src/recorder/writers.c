@@ -1,4 +1,4 @@
-/* Finds the calling thread's ring when record.c cannot tell it at a glance.
+/* Finds the calling thread's ring when the quick test in quick.h fails.
  *
  * Only gettid says for certain which thread this is. A later hit is taken to be the same thread's if it
  * has the same thread pointer and stack, and the C library's copy of the id is unchanged: a new thread
@@ -7,7 +7,7 @@
  */
 #include <markpatch/notes.h>
 
-#include "choosing.h"
+#include "event.h"
 
 enum { SET_MASK = 2, CURRENT_DIRECTORY = -100, SAME_STACK = 16 << 10, MOST_NESTED = 4, MOST_TRIES = 64 };
 enum { SPARE_RINGS = 16, LEAST_UNMISTAKABLE_TID = 256, PATIENCE_NS = 2000000000 };
@@ -26,7 +26,7 @@ __attribute__((weak)) void markpatch_restore_signals(const struct saved_signals 
         SYSTEM_CALL(SIGPROCMASK, SET_MASK, &saved->mask, 0, sizeof saved->mask);
 }
 
-/* Where the C library has the id of the thread with this thread pointer, if another thread has shown that. */
+/* Returns where the C library keeps the id of the thread with this thread pointer, if some thread has shown that. */
 static const uint32_t *known_tid_word(const struct trace_ids *ids, uintptr_t thread_pointer)
 {
     /* Pairs with the store in learn_ids. */
@@ -48,8 +48,8 @@ MARKPATCH_UNCHECKED uint32_t markpatch_trace_tid(const struct trace_session *ses
     return word ? *word : 0;
 }
 
-/* Returns 0 if it cannot be told. A child that the first thread forks has that thread's pointer, and its id is the
- * child's own. */
+/* Returns the process's id, or 0 if that cannot be told. Without getpid it is the id of the first thread, or in a
+ * forked child that of the thread which has the first thread's pointer. */
 static uint32_t own_pid(struct trace_session *session, uint32_t tid)
 {
     const struct trace_ids *ids = &session->ids;
@@ -121,7 +121,7 @@ static enum claim_outcome take_ring(struct trace_session *session, uint32_t inde
 {
     uint32_t *state = &session->rings[index].state, expected = RING_FREE, used;
 
-    /* Pairs with the tool's store of the state in RingFile.free. */
+    /* Pairs with the tool's store of the state as it frees the ring. */
     if (!__atomic_compare_exchange_n(state, &expected, RING_CLAIMED, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
         return CLAIM_LOST;
     if (!markpatch_trace_ready_ring(session, index)) {
@@ -156,10 +156,10 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     ring->pid_space = markpatch_trace_pid_space(session);
     ring->size = writer->size;
     __atomic_store_n(&ring->tid, tid, __ATOMIC_RELAXED);
-    __atomic_store_n(&ring->state, RING_OWNED, __ATOMIC_RELEASE); /* pairs with the tool's load in RingFile.owned */
+    __atomic_store_n(&ring->state, RING_OWNED, __ATOMIC_RELEASE); /* pairs with the tool's load of the state */
 }
 
-/* A free ring, and for choice one that this process has mapped already. */
+/* Returns the index of a free ring, or -1. One that this process has mapped already is preferred. */
 static int free_ring(const struct trace_session *session)
 {
     int found = -1;
@@ -211,7 +211,7 @@ static struct trace_writer *writer_of(struct trace_session *session, uint32_t ti
     return NULL;
 }
 
-/* Where the thread's control block has its id, or null. The search starts at the thread pointer. */
+/* Returns where the thread's control block has its id, or null. The search starts at the thread pointer. */
 static MARKPATCH_UNCHECKED const uint32_t *find_tid_word(uintptr_t thread_pointer, uint32_t tid)
 {
     const int step = MACHINE_CONTROL_BLOCK < 0 ? -1 : 1;
@@ -246,7 +246,8 @@ static void learn_ids(struct trace_ids *ids, const struct trace_writer *writer, 
     __atomic_store_n(&ids->learnt_from, thread_pointer, __ATOMIC_RELEASE); /* pairs with the load in known_tid_word */
 }
 
-/* Takes in a place that is near those seen so far. One that is far off may be on a child's stack next time. */
+/* Widens the thread's known stack to an address that is near it. A distant address starts the range anew, since what
+ * lies between may be a child's stack. */
 static void learn_stack(struct trace_writer *writer, uintptr_t place)
 {
     uintptr_t low = writer->stack_low, high = low + writer->stack_size;
@@ -256,7 +257,7 @@ static void learn_stack(struct trace_writer *writer, uintptr_t place)
     writer->stack_size = 0;
     __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with the loads of a signal handler's hit */
     writer->stack_low = place < low ? place : low;
-    __atomic_signal_fence(__ATOMIC_SEQ_CST); /* the same */
+    __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with those loads too */
     writer->stack_size = (place < high ? high : place + 1) - writer->stack_low;
 }
 
@@ -282,8 +283,8 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
     return writer;
 }
 
-/* A hit keeps its own address in its word. If a handler has jumped out of it, that is overwritten
- * before long, or a new hit has the very same word. */
+/* Whether an earlier hit of this thread is still running. A hit keeps a word on its stack that holds its own address.
+ * If a signal handler has jumped out of the hit, that word is overwritten before long, or a new hit has the same one. */
 static MARKPATCH_UNCHECKED bool is_under_way(const struct trace_session *session, const uintptr_t *earlier,
                                              const uintptr_t *hit)
 {

@@ -56,10 +56,13 @@ static void attach_if_wanted(const char *name, const char *format, struct markpa
     if (!markpatch_matches_any(session->patterns, name))
         return;
     markpatch_trace_forget(session->recorder);
-    markpatch_trace_plan(session->recorder, name, format); /* so that the tool knows of it before any hit */
+    markpatch_trace_marker_plan(session->recorder, name, format); /* so that the tool knows of it before any hit */
     result = mark_attach(name, NULL, record, session->recorder);
-    if (result < 0 && result != -EEXIST)
-        markpatch_trace_publish(session->recorder->shared, ENTRY_FAILURE, name, strerror(-result));
+    if (result < 0 && result != -EEXIST) {
+        const char *why = strerror(-result);
+
+        markpatch_trace_publish(session->recorder->shared, ENTRY_FAILURE, name, why, strlen(why) + 1);
+    }
 }
 
 static int *errno_address(void)

@@ -3,6 +3,9 @@
 #ifndef MARKPATCH_PROBE_H
 #define MARKPATCH_PROBE_H
 
+#include <stdbool.h>
+#include <stdint.h>
+
 enum probe_kind {
     PROBE_MARKER, /* a MARK that was compiled into the program */
     PROBE_USDT,
@@ -31,5 +34,28 @@ enum type_kind {
 struct field_type {
     unsigned char kind, size;
 };
+
+static inline bool probe_is_tail_target(unsigned kind)
+{
+    return kind == PROBE_TAIL_TARGET_ENTRY || kind == PROBE_TAIL_TARGET_RETURN;
+}
+
+static inline bool type_is_integer(struct field_type type)
+{
+    return type.kind == TYPE_SIGNED || type.kind == TYPE_UNSIGNED || type.kind == TYPE_POINTER;
+}
+
+static inline bool type_is_string(struct field_type type)
+{
+    return type.kind == TYPE_STRING || type.kind == TYPE_WIDE_STRING;
+}
+
+/* Returns the low `size` bytes of a value, widened again. */
+static inline uint64_t narrowed(uint64_t value, unsigned size, bool is_signed)
+{
+    unsigned spare = 64 - 8 * size;
+
+    return is_signed ? (uint64_t)((int64_t)(value << spare) >> spare) : value << spare >> spare;
+}
 
 #endif

@@ -1,5 +1,5 @@
 /* Tells which of a process's memory is ours: the scratch regions, and what its traces have mapped. */
-#include "../recorder/choosing.h"
+#include "../recorder/event.h"
 #include "tracing_agent.h"
 
 /* What one pass over our mappings finds. */

@@ -2,7 +2,7 @@
 #include "../recorder/quick.h"
 #include "tracing_agent.h"
 
-/* Null unless just one trace has the marker. That may be over. */
+/* Returns the session of the one trace that has the marker, or null if there are none or several. It may be over. */
 static inline struct trace_session *only_session(struct markpatch_marker *marker)
 {
     unsigned traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED);
@@ -13,6 +13,7 @@ static inline struct trace_session *only_session(struct markpatch_marker *marker
     return __atomic_load_n(&agent()->sessions[__builtin_ctz(traces)], __ATOMIC_ACQUIRE);
 }
 
+/* The slow path of a compiled marker: each trace gets the hit, and then the runtime's probes do. */
 static __attribute__((noinline)) void serve_marker(struct markpatch_marker *marker, const char *format, va_list args,
                                                    uintptr_t pc, uintptr_t sp, uintptr_t fp)
 {
@@ -51,9 +52,8 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
                      *(const uintptr_t *)__builtin_frame_address(0));
         return;
     }
-    /* The tool widens an int itself. */
-    for (const struct trace_value *value = quick.plan->values; quick.values < quick.end; value++)
-        *quick.values++ = value->type == INT64 ? va_arg(args, unsigned long long) : va_arg(args, unsigned);
+    for (const struct trace_field *field = quick.plan->fields; quick.values < quick.end; field++)
+        *quick.values++ = TAKE_INTEGER(args, field->type);
     end_quickly(&quick);
 }
 
@@ -81,9 +81,32 @@ static bool has_unchecked_string(const struct trace_session *session, const stru
     if (trace_can_check_memory(session))
         return false;
     for (unsigned index = 0; index < site->count; index++)
-        if (site->operands[index].flags & OPERAND_STRING)
+        if (site->operands[index].type.kind == TYPE_STRING)
             return true;
     return false;
+}
+
+/* Tells the recorder what a site says of its probe. This is done at the site's first hit. */
+static __attribute__((noinline)) const struct trace_plan *plan_of_site(struct trace_session *session, const char *name,
+                                                                       const struct site *site)
+{
+    struct trace_field fields[MOST_OPERANDS];
+    struct trace_probe probe = {
+        .kind = site->kind,
+        .is_followed_jump = site->is_followed_jump,
+        .count = site->count,
+        .fields = fields,
+        .name = name,
+        .field_names = MARKPATCH_FOLLOW(const char *, site->field_names),
+        .format = MARKPATCH_FOLLOW(const char *, site->format),
+    };
+
+    for (unsigned index = 0; index < site->count; index++) {
+        const struct operand *operand = &site->operands[index];
+
+        fields[index] = (struct trace_field){operand->type, trace_string_limit(operand->limit), operand->limiters};
+    }
+    return markpatch_trace_probe_plan(session, &probe);
 }
 
 static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
@@ -92,8 +115,9 @@ static void record_probe(struct trace_session *session, const char *name, const 
     struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
-    const char *format = MARKPATCH_FOLLOW(const char *, site->format);
     struct trace_key key = {site, NULL};
+    const struct trace_cached_plan *cached = find_cached(session, key);
+    const struct trace_plan *plan;
     uint64_t values[MOST_OPERANDS];
 
     if (hit->unreadable || has_unchecked_string(session, site)) {
@@ -102,10 +126,11 @@ static void record_probe(struct trace_session *session, const char *name, const 
     }
     for (unsigned index = 0; index < site->count; index++) /* part of a cut text would pass for the string */
         ((volatile uint64_t *)values)[index] = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
-    markpatch_trace_record_values(session, plan_for(session, key, name, format), values, &point);
+    plan = cached ? cached->plan : markpatch_trace_cache_plan(session, key, plan_of_site(session, name, site));
+    markpatch_trace_record_values(session, plan, values, &point);
 }
 
-/* An agent_shortcut. */
+/* The fast path of a patched probe, which the dispatcher calls as an agent_shortcut. */
 static bool record_quickly(const struct site *site, const unsigned char *saved, struct markpatch_marker *marker)
 {
     struct trace_session *session = only_session(marker);
@@ -125,7 +150,7 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     bool is_heard = false;
 
-    /* It may still be that of an older release's tracing agent. */
+    /* The shortcut may be unset, or still be that of an older release's tracing agent. */
     if (__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) != (void *)(uintptr_t)record_quickly)
         __atomic_store_n(&marker->hook_data, (void *)(uintptr_t)record_quickly, __ATOMIC_RELAXED);
     for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {

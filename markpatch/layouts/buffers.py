@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 
 from markpatch.layouts import StructField
+from markpatch.layouts.probe import FieldTypeStruct
 
 TRACE_MAGIC = b"mkpt"
 TRACE_VERSION = 1
@@ -29,6 +30,7 @@ RING_CLAIMED = 1
 RING_OWNED = 2
 ENTRY_FORMAT = 0
 ENTRY_FAILURE = 1
+ENTRY_EVENT_TYPE = 2
 REQUEST_LIBRARIES = 1
 REQUEST_EXEC = 2
 REQUEST_RING_FILE = 3
@@ -55,7 +57,6 @@ IF_GREATER = 4
 TRACE_NULL_STRING = 0xFFFFFFFFFFFFFFFF
 TRACE_CUT_STRING = 0x100000000
 TRACE_DETAILED = 0x80000000
-TRACE_FRAME_MARK = 31
 
 
 class TraceRingStruct(ctypes.Structure):
@@ -216,6 +217,19 @@ class TraceRingFileStruct(ctypes.Structure):
         ("rings_freed", ctypes.c_uint32),
         ("_padding_12", ctypes.c_uint8 * 244),
         ("rings", TraceRingStruct * 0),
+    )
+
+
+class TraceEventTypeStruct(ctypes.Structure):
+    """struct trace_event_type, of 2 bytes."""
+
+    kind: StructField[int]
+    count: StructField[int]
+    fields: StructField[ctypes.Array[FieldTypeStruct]]
+    _fields_ = (
+        ("kind", ctypes.c_uint8),
+        ("count", ctypes.c_uint8),
+        ("fields", FieldTypeStruct * 0),
     )
 
 

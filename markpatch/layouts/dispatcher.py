@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 
 from markpatch.layouts import StructField
+from markpatch.layouts.probe import FieldTypeStruct
 
 NO_REGISTER = -32768
 STACK_POINTER = -32767
@@ -15,20 +16,17 @@ FIRST_VECTOR = 16384
 NO_LIMIT = 65535
 OPERAND_MEMORY = 1
 OPERAND_SIGNED = 2
-OPERAND_FLOAT = 4
-OPERAND_RELATIVE = 8
-OPERAND_STRING = 16
-OPERAND_INDEX_SIGNED = 32
-OPERAND_INDEX_UNSIGNED = 64
-OPERAND_THREAD = 128
-OPERAND_WIDE = 256
-OPERAND_WHOLE = 512
+OPERAND_RELATIVE = 4
+OPERAND_INDEX_SIGNED = 8
+OPERAND_INDEX_UNSIGNED = 16
+OPERAND_THREAD = 32
+OPERAND_WHOLE = 64
 MOST_OPERANDS = 12
 CALL_INTEGERS = 112
 CALL_FLOATS = 176
 CALL_PROBE = 240
 CALL_SIZE = 288
-SITE_KIND = 9
+SITE_ACCESS = 9
 MARKER_HOOK_DATA = 24
 SITE_PLAIN = 1
 SITE_QUICK = 2
@@ -48,6 +46,7 @@ class OperandStruct(ctypes.Structure):
     flags: StructField[int]
     limit: StructField[int]
     limiters: StructField[int]
+    type: StructField[FieldTypeStruct]
     _fields_ = (
         ("displacement", ctypes.c_int64),
         ("base", ctypes.c_int16),
@@ -57,27 +56,35 @@ class OperandStruct(ctypes.Structure):
         ("flags", ctypes.c_uint16),
         ("limit", ctypes.c_uint16),
         ("limiters", ctypes.c_uint16),
-        ("_padding_20", ctypes.c_uint8 * 4),
+        ("type", FieldTypeStruct),
+        ("_padding_22", ctypes.c_uint8 * 2),
     )
 
 
 class SiteStruct(ctypes.Structure):
-    """struct site, of 16 bytes."""
+    """struct site, of 24 bytes."""
 
     marker: StructField[int]
     format: StructField[int]
     count: StructField[int]
-    kind: StructField[int]
+    access: StructField[int]
     stack_pointer: StructField[int]
     point: StructField[int]
+    field_names: StructField[int]
+    kind: StructField[int]
+    is_followed_jump: StructField[int]
     operands: StructField[ctypes.Array[OperandStruct]]
     _fields_ = (
         ("marker", ctypes.c_int32),
         ("format", ctypes.c_int32),
         ("count", ctypes.c_uint8),
-        ("kind", ctypes.c_uint8),
+        ("access", ctypes.c_uint8),
         ("stack_pointer", ctypes.c_uint16),
         ("point", ctypes.c_int32),
+        ("field_names", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("is_followed_jump", ctypes.c_uint8),
+        ("_padding_22", ctypes.c_uint8 * 2),
         ("operands", OperandStruct * 0),
     )
 

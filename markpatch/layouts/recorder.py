@@ -38,28 +38,62 @@ FILTERED_COUNTER = 25
 FILTERED_COUNT = 26
 TRACE_BUCKETS = 8192
 TRACE_POOL_SIZE = 0x400000
-UNKNOWN = 0
-INT32 = 1
-UINT32 = 2
-INT64 = 3
-DOUBLE = 4
-LONG_DOUBLE = 5
-ERRNO = 6
-STRING = 7
-WIDE_STRING = 8
-UNREAD = 0
-AS_SIGNED = 1
-AS_UNSIGNED = 2
-AS_OTHER = 3
-TAIL_HANDING_OVER = 62
-TAIL_ARRIVING = 43
-TAIL_LEAVING = 45
-TAIL_GOING_ON = 61
+TRACE_NO_LIMIT = 1025
 TRACE_NO_FAULT = 0
 TRACE_NOT_BUFFERS = 1
 TRACE_OTHER_VERSION = 2
 TRACE_NO_ROOM = 3
 FORBIDDEN_ALL_CALLS = 0x1FFFFFF
+
+
+class TraceProbeStruct32(ctypes.Structure):
+    """struct trace_probe, of 24 bytes."""
+
+    kind: StructField[int]
+    is_followed_jump: StructField[int]
+    count: StructField[int]
+    fields: StructField[int]
+    name: StructField[int]
+    field_names: StructField[int]
+    format: StructField[int]
+    _fields_ = (
+        ("kind", ctypes.c_uint8),
+        ("is_followed_jump", ctypes.c_uint8),
+        ("_padding_2", ctypes.c_uint8 * 2),
+        ("count", ctypes.c_uint32),
+        ("fields", ctypes.c_uint32),
+        ("name", ctypes.c_uint32),
+        ("field_names", ctypes.c_uint32),
+        ("format", ctypes.c_uint32),
+    )
+
+
+class TraceProbeStruct64(ctypes.Structure):
+    """struct trace_probe, of 40 bytes."""
+
+    kind: StructField[int]
+    is_followed_jump: StructField[int]
+    count: StructField[int]
+    fields: StructField[int]
+    name: StructField[int]
+    field_names: StructField[int]
+    format: StructField[int]
+    _fields_ = (
+        ("kind", ctypes.c_uint8),
+        ("is_followed_jump", ctypes.c_uint8),
+        ("_padding_2", ctypes.c_uint8 * 2),
+        ("count", ctypes.c_uint32),
+        ("fields", ctypes.c_uint64),
+        ("name", ctypes.c_uint64),
+        ("field_names", ctypes.c_uint64),
+        ("format", ctypes.c_uint64),
+    )
+
+
+TRACE_PROBE_STRUCTS: dict[int, type[TraceProbeStruct32 | TraceProbeStruct64]] = {
+    4: TraceProbeStruct32,
+    8: TraceProbeStruct64,
+}
 
 
 class TraceKeyStruct32(ctypes.Structure):
@@ -87,8 +121,8 @@ class TraceKeyStruct64(ctypes.Structure):
 TRACE_KEY_STRUCTS: dict[int, type[TraceKeyStruct32 | TraceKeyStruct64]] = {4: TraceKeyStruct32, 8: TraceKeyStruct64}
 
 
-class TraceUseStruct32(ctypes.Structure):
-    """struct trace_use, of 16 bytes."""
+class TraceCachedPlanStruct32(ctypes.Structure):
+    """struct trace_cached_plan, of 16 bytes."""
 
     key: StructField[TraceKeyStruct32]
     plan: StructField[int]
@@ -100,8 +134,8 @@ class TraceUseStruct32(ctypes.Structure):
     )
 
 
-class TraceUseStruct64(ctypes.Structure):
-    """struct trace_use, of 32 bytes."""
+class TraceCachedPlanStruct64(ctypes.Structure):
+    """struct trace_cached_plan, of 32 bytes."""
 
     key: StructField[TraceKeyStruct64]
     plan: StructField[int]
@@ -113,7 +147,10 @@ class TraceUseStruct64(ctypes.Structure):
     )
 
 
-TRACE_USE_STRUCTS: dict[int, type[TraceUseStruct32 | TraceUseStruct64]] = {4: TraceUseStruct32, 8: TraceUseStruct64}
+TRACE_CACHED_PLAN_STRUCTS: dict[int, type[TraceCachedPlanStruct32 | TraceCachedPlanStruct64]] = {
+    4: TraceCachedPlanStruct32,
+    8: TraceCachedPlanStruct64,
+}
 
 
 class TraceClockStruct32(ctypes.Structure):
@@ -365,7 +402,7 @@ SAVED_SIGNALS_STRUCTS: dict[int, type[SavedSignalsStruct32 | SavedSignalsStruct6
     4: SavedSignalsStruct32,
     8: SavedSignalsStruct64,
 }
-# struct trace_value is left out: it depends on the architecture.
+# struct trace_field is left out: it depends on the architecture.
 # struct trace_plan is left out: it depends on the architecture.
 # struct trace_writer is left out: it depends on the architecture.
 # struct trace_session is left out: it depends on the architecture.

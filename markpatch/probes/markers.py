@@ -11,6 +11,8 @@ from markpatch.printf import conversions
 from markpatch.probes.fields import INT, Field, FieldType, TypeKind, argument_name
 from markpatch.probes.formats import common_type, type_of
 
+RECORDED_POINTER_SIZE = 8  # a record holds a `long` or a pointer widened to this, whatever the machine
+
 _ERRNO = FieldType(TypeKind.ERRNO, 4)
 
 
@@ -42,6 +44,15 @@ def marker_fields(format: str, pointer_size: int) -> tuple[Field, ...]:
     if len(types) > TRACE_MAX_VALUES:
         raise UnrecordableError(f"it has more than {TRACE_MAX_VALUES} arguments")
     return tuple(Field(argument_name(index), it) for index, it in enumerate(types))
+
+
+def marker_refusal(name: str, format: str) -> str | None:
+    """Return why a marker with this format cannot be traced, or None if it can."""
+    try:
+        marker_fields(format, RECORDED_POINTER_SIZE)
+    except UnrecordableError as error:
+        return f"'{name}' cannot be traced: in its format, {error}; change the format, or leave the marker out"
+    return None
 
 
 def _by_number(uses: list[tuple[int, FieldType]]) -> list[FieldType]:

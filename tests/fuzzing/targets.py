@@ -22,11 +22,11 @@ from markpatch.arch.x86 import X86_64
 from markpatch.elf.opening import open_all
 from markpatch.markers.string_literals import literal_value
 from markpatch.probes.formats import fit_format
+from markpatch.probes.markers import UnrecordableError
 from markpatch.probes.probe import UnpatchableError
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.event_types import HEADER, shape_of
+from markpatch.tracing.events.event_types import HEADER, EventType
 from markpatch.tracing.events.fields import Subject
-from markpatch.tracing.events.formats import UnrecordableError
 from markpatch.tracing.filter.parser import parse_where
 from markpatch.tracing.recording import file_format as recording
 
@@ -173,7 +173,7 @@ def formats(_directory):
 
     def render(text):
         with contextlib.suppress(UnrecordableError):
-            shape = shape_of("m", text)
+            shape = EventType.of_marker("m", text)
             values = shape.values.unpack(b"\x7f" * shape.values.size)
             return Event(
                 0, 0, 0, "m", text, tuple(b"x" if n in shape.strings else v for n, v in enumerate(values))
@@ -210,7 +210,11 @@ def manifests(directory):
 
 def trace_buffers(_directory):
     """From the bytes of a ring to each kind of output."""
-    shapes = {1: shape_of("a_begin", "%d %*.*f %p"), 2: shape_of("a_end", "%.*s %c %ls"), 3: shape_of("b", "%1$a")}
+    shapes = {
+        1: EventType.of_marker("a_begin", "%d %*.*f %p"),
+        2: EventType.of_marker("a_end", "%.*s %c %ls"),
+        3: EventType.of_marker("b", "%1$a"),
+    }
     ring = b""
     for entry in [1, 1, 2, 3, 2, 1] * 4:
         values = {

@@ -7,13 +7,11 @@ from support.tools import ROOT, build_text, check
 
 from markpatch.markers import records
 from markpatch.printf import Argument, conversions
-from markpatch.tracing.events.formats import UnrecordableError, value_codes
+from markpatch.probes.markers import UnrecordableError, marker_fields
 
 LINES = (ROOT / "tests/data/conversions.tsv").read_text().splitlines()
 CASES = [line.split("\t") for line in LINES if not line.startswith("#")]
 FLAGS = "-+ #0'I"
-TYPES = dict.fromkeys("bhi", "int32") | dict.fromkeys("BHI", "uint32") | dict.fromkeys("qQ", "int64")
-TYPES |= {"d": "double", "s": "string"}
 
 READER = r"""#include <stdio.h>
 #include "shared/conversion.h"
@@ -24,11 +22,13 @@ static void amount(struct amount it) {
     printf(it.kind == AMOUNT_NONE ? "\t_" : it.kind == AMOUNT_FIXED ? "\t%u" : "\t*%.0u", it.number);
 }
 int main(int count, char **formats) {
-    static const char *types[] = {"", "int32", "uint32", "int64", "double", "double", "int32", "string", "string"};
+    static const char *kinds[] = {"", "signed", "unsigned", "pointer", "errno", "double", "long_double", "string",
+                                  "wide_string"};
     for (int at = 1; at < count; at++) {
         struct conversion it;
-        struct trace_plan *plan = calloc(1, sizeof *plan + TRACE_MAX_VALUES * sizeof *plan->values);
-        plan->room = markpatch_trace_most_values(formats[at]);
+        unsigned capacity = markpatch_trace_most_fields(formats[at]);
+        struct trace_field *fields = calloc(capacity, sizeof *fields);
+        int taken = markpatch_trace_read_format(formats[at], fields, capacity);
         if (*read_conversion(formats[at] + 1, &it)) return 1;
         printf(it.position ? "%s\t%u\t" : "%s\t_\t", formats[at], it.position);
         for (int flag = 0; flag < 7; flag++) if (it.flags >> flag & 1) putchar("-+ #0'I"[flag]);
@@ -36,10 +36,11 @@ int main(int count, char **formats) {
         amount(it.width), amount(it.precision);
         printf(it.length == 'H' ? "\thh" : it.length == 'q' ? "\tll" : "\t%c", it.length ? it.length : '_');
         printf("\t%c\t", it.letter ? it.letter : '_');
-        if (!markpatch_trace_parse(formats[at], plan)) printf("refused");
-        else for (unsigned n = 0; n < plan->count; n++) printf("%s%s", n ? " " : "", types[plan->values[n].type]);
+        if (taken < 0) printf("refused");
+        for (int n = 0; n < taken; n++)
+            printf("%s%s%d", n ? " " : "", kinds[fields[n].type.kind], 8 * fields[n].type.size);
         puts("");
-        free(plan);
+        free(fields);
     }
 }"""
 
@@ -60,7 +61,7 @@ def spelled(amount):
 def test_python_reads_the_table(case):
     (it,) = conversions(case[0])
     try:
-        types = " ".join(TYPES[code] for code in value_codes(case[0]))
+        types = " ".join(f"{field.type.kind.name.lower()}{8 * field.type.size}" for field in marker_fields(case[0], 8))
     except UnrecordableError:
         types = "refused"
     flags = "".join(flag for flag in FLAGS if flag in it.flags)

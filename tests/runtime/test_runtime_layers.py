@@ -2,9 +2,8 @@
 
 import re
 
-from support.tools import ROOT, check, compiler
-
-import markpatch
+from support.layers import upward_uses
+from support.tools import ROOT
 
 RUNTIME = ROOT / "c_src/runtime"
 
@@ -14,23 +13,6 @@ def documented_order():
     section = (ROOT / "docs/architecture.md").read_text().partition("## The runtime's layers")[2].partition("\n## ")[0]
     rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")]
     return re.findall(r"`(\w+)`", " ".join(rows))
-
-
-def upward_uses(sources, order, directory):
-    """Each (user, symbol, definer) where the definer does not come after the user."""
-    definers, uses = {}, []
-    for source in sorted(sources):
-        compiled = directory / f"{source.stem}.o"
-        check(*compiler(), "-c", *markpatch.cflags(), source, "-o", compiled)
-        for line in check("nm", "--extern-only", "--portability", compiled).splitlines():
-            symbol, kind = line.split()[:2]
-            if kind in "Uwv":
-                uses.append((source.stem, symbol))
-            else:
-                definers[symbol] = source.stem
-    inner = [(user, symbol, definers[symbol]) for user, symbol in uses if symbol in definers]
-    assert inner
-    return [(user, symbol, definer) for user, symbol, definer in inner if order.index(definer) < order.index(user)]
 
 
 def test_every_file_has_one_place():

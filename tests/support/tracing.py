@@ -6,7 +6,7 @@ import time
 import markpatch
 from markpatch.targets.process.modules import Process
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event_types import FOR_EVER, HEADER, EventTypes, parse, shape_of
+from markpatch.tracing.events.event_types import FOR_EVER, HEADER, EventType, EventTypes, parse
 from markpatch.tracing.events.order import Lane, Order
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.events.text import _word
@@ -132,9 +132,9 @@ class Shapes(EventTypes):
         """As a trace would give these, but in any order."""
         packed = []
         for time_ns, pid, tid, marker, format, args in events:
-            known = (entry for entry, shape in self.given.items() if shape[:2] == (marker, format))
+            known = (entry for entry, shape in self.given.items() if (shape.name, shape.format) == (marker, format))
             entry = next(known, len(self.given))
-            self.given.setdefault(entry, shape_of(marker, format))
+            self.given.setdefault(entry, EventType.of_marker(marker, format))
             values = b"".join(map(_word, args)) + b"".join(it for it in args if isinstance(it, bytes))
             values += bytes(-len(values) % 8)
             record = HEADER.pack(HEADER.size + len(values), entry, time_ns) + values

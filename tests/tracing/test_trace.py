@@ -17,8 +17,8 @@ from support.tools import build, build_text, cli, lacking
 from support.tracing import Shapes
 
 import markpatch
-from markpatch.tracing.events.event_types import shape_of
-from markpatch.tracing.events.formats import refusal
+from markpatch.probes.markers import marker_refusal
+from markpatch.tracing.events.event_types import EventType
 
 PROGRAM = r"""
 #define _GNU_SOURCE
@@ -384,11 +384,11 @@ def test_refusals_change_nothing(program, service, tmp_path):
 
 @pytest.mark.parametrize("text", ["%n", "%y", "%", "%2$d", "%1$d %d", "%1$d %1$s", "%hs", "%d" * 65])
 def test_formats_with_unknown_types_are_refused(text):
-    assert "cannot be traced" in refusal("name", text)
+    assert "cannot be traced" in marker_refusal("name", text)
 
 
 def test_the_parser_takes_any_bytes():
-    shapes = Shapes(dict(enumerate(shape_of("name", text) for text in ["", "%d %f", "%s %hhu"])))
+    shapes = Shapes(dict(enumerate(EventType.of_marker("name", text) for text in ["", "%d %f", "%s %hhu"])))
     good = struct.pack("<IIQqd", 32, 1, 5, -1, 0.5) * 3 + struct.pack("<IIQQQ8s", 40, 2, 6, 2, 257, b"ab")
     assert [event.args for event in shapes.batch(good).events()] == 3 * [(-1, 0.5)] + [(b"ab", 1)]
     chance = random.Random(7)

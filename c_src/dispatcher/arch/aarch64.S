@@ -136,7 +136,7 @@ end_function markpatch_enter_from_c
 
 /* No register is free for the last jump, and a direct one may not reach. So x16 leads to a few instructions
  * that the tool has put near the thread's place. They load the true x16, and jump. */
-gate
+remote_call_stub
     blr x8
     mov x4, x0
     mov x8, #MACHINE_GETPID
@@ -164,4 +164,4 @@ gate
     ldp x17, x18, [x16], #16
     ldp x30, x16, [x16]
     br x16 /* a guarded control stack would reject a ret, which no call matches */
-end_gate 22, 8
+end_remote_call_stub 22, 8

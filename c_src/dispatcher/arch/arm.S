@@ -144,7 +144,7 @@ function markpatch_enter_from_c
     b markpatch_enter
 end_function markpatch_enter_from_c
 
-gate
+remote_call_stub
     blx r7
     mov r4, r0
     mov r7, #MACHINE_GETPID
@@ -163,4 +163,4 @@ gate
     svc #0
     ldr lr, [ip], #4
     ldm ip, {r0-r12, pc}
-end_gate 17, 4
+end_remote_call_stub 17, 4

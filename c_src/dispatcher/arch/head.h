@@ -24,22 +24,22 @@ markpatch_file:
     .size \name, . - \name
 .endm
 
-/* The gate, which the tool copies into a process to have a stopped thread make a call for it. The thread
- * enters at .Lcall with a function in the register of a system call's number, or at .Lsystem_call.
+/* The remote-call stub, which the tool copies into a process to have a stopped thread make a call for it. The
+ * thread enters at .Lcall with a function in the register of a system call's number, or at .Lsystem_call.
  *
  * The tool takes it back at .Ltail. If the tool has died, the thread goes on: it puts back its signal
  * mask and its registers, from .Lmask and .Lsaved, and returns to where it was. None of this uses the
  * thread's stack. markpatch/arch/NAME/threads.py has the order of the registers. */
-.macro gate
+.macro remote_call_stub
     .section .gate, ""
     .balign 8
-.Lgate:
+.Lstub:
     .ascii "mkp gate"
-    .short .Lcall - .Lgate, .Lsystem_call - .Lgate, .Ltail - .Lgate, .Lmask - .Lgate
+    .short .Lcall - .Lstub, .Lsystem_call - .Lstub, .Ltail - .Lstub, .Lmask - .Lstub
 .Lcall:
 .endm
 
-.macro end_gate words, word
+.macro end_remote_call_stub words, word
     .balign 8
 .Lmask:
     .quad 0

@@ -156,10 +156,10 @@ function markpatch_enter_from_c
     jmp markpatch_enter
 end_function markpatch_enter_from_c
 
-/* Only a call gives the gate its own address, and that would use the stack. So the tool adds the address to
- * each operand of the form `.Lsaved - .Lgate + MARKED`. */
+/* Only a call gives the stub its own address, and that would use the stack. So the tool adds the address to
+ * each operand of the form `.Lsaved - .Lstub + MARKED`. */
 #define MARKED 0x6b6d0000
-gate
+remote_call_stub
     cld
     sub $12, %esp
     push %ebx
@@ -169,19 +169,19 @@ gate
 .Lsystem_call:
     int $0x80
 .Ltail:
-    mov $.Lsaved - .Lgate + MARKED, %esp
+    mov $.Lsaved - .Lstub + MARKED, %esp
     popf
     pop %esp
     mov $2, %ebx /* SIG_SETMASK; nothing from here on changes the flags */
-    mov $.Lmask - .Lgate + MARKED, %ecx
+    mov $.Lmask - .Lstub + MARKED, %ecx
     mov $0, %edx
     mov $8, %esi
     mov $MACHINE_SIGPROCMASK, %eax
     int $0x80
     .set at, 8
     .irp register, eax, ebx, ecx, edx, esi, edi, ebp
-    mov .Lsaved - .Lgate + MARKED + at, %\register
+    mov .Lsaved - .Lstub + MARKED + at, %\register
     .set at, at + 4
     .endr
-    jmp *.Lsaved - .Lgate + MARKED + at
-end_gate 10, 4
+    jmp *.Lsaved - .Lstub + MARKED + at
+end_remote_call_stub 10, 4

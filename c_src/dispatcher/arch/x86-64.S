@@ -69,7 +69,7 @@ function markpatch_enter
     .endr
 
     /* markpatch_begin tries a site's shortcut too, but this saves a sixth of such a hit's instructions. */
-    cmpb $SITE_QUICK, SITE_KIND(%rax)
+    cmpb $SITE_QUICK, SITE_ACCESS(%rax)
     jne 11f
     movslq (%rax), %rdx
     add %rax, %rdx
@@ -245,7 +245,7 @@ function markpatch_enter_from_c
     ret
 end_function markpatch_enter_from_c
 
-gate
+remote_call_stub
     cld
     call *%rax
     mov %rax, %r8
@@ -268,4 +268,4 @@ gate
     .set at, at + 8
     .endr
     notrack jmp *.Lsaved + at(%rip)
-end_gate 12, 8
+end_remote_call_stub 12, 8

@@ -1,7 +1,5 @@
-"""Puts the agent, c_src/dispatcher as compiled for the image, in a room."""
+"""Copies the probe dispatcher, which is c_src/dispatcher as compiled for the image, into a scratch region."""
 
-import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules
@@ -11,10 +9,11 @@ from markpatch.elf.headers import PT_TLS
 from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT
 from markpatch.elf.symbols import STT_FUNC, STT_TLS
 from markpatch.elf.unwind import debug_frames
+from markpatch.layouts.dispatcher import FileStruct
 from markpatch.native.blocks import DISPATCHER, block_for
 from markpatch.patching.target import ScratchRegion
 
-_PAGE = 4096  # code may count addresses in pages of this size, so the agent keeps its place within one
+_PAGE = 4096  # code may count addresses in pages of this size, so a block keeps its place within one
 
 
 class ErrnoPlace(NamedTuple):
@@ -27,7 +26,7 @@ class ErrnoPlace(NamedTuple):
 
 
 class FileFacts(NamedTuple):
-    """A struct file, with addresses for its offsets. None is what the file does not have."""
+    """A struct file, with addresses for its offsets. None stands for what the file does not have."""
 
     phase: int | None
     state_cache: int
@@ -41,7 +40,7 @@ class FileFacts(NamedTuple):
 
 
 def find_errno(elf: ElfFile) -> ErrnoPlace:
-    """So that the agent can keep it around a probe."""
+    """Find how a file reaches errno, so that the dispatcher can save and restore it around a probe function."""
     for symbol in elf.symbols.named("__errno_location"):
         if symbol.is_defined and symbol.type == STT_FUNC:
             return ErrnoPlace(function=symbol.value)
@@ -59,16 +58,16 @@ def find_errno(elf: ElfFile) -> ErrnoPlace:
     return ErrnoPlace()
 
 
-def copy_block(block: ElfFile, room: ScratchRegion, facts: FileFacts) -> int:
-    """Put the agent or the resident in a room, with its unwind rules and its symbols. Returns its address."""
-    base = room.add_code(block.contents_named(".text"), _PAGE)
-    room.rewrite_code(base, pack_facts(facts, base))
+def copy_block(block: ElfFile, region: ScratchRegion, facts: FileFacts) -> int:
+    """Add the dispatcher or the tracing agent to a region, with its unwind rules and symbols. Return its address."""
+    base = region.add_code(block.contents_named(".text"), _PAGE)
+    region.rewrite_code(base, pack_facts(facts, base))
     functions = block_functions(block, base)
     for it in debug_frames(block):
         frame = FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
-        room.add_frame(frame._replace(is_agent_entry=frame.start == functions["enter"].start))
+        region.add_frame(frame._replace(is_agent_entry=frame.start == functions["enter"].start))
     for name, code in functions.items():
-        room.add_symbol(f"markpatch_{name}", code.start, len(code))
+        region.add_symbol(f"markpatch_{name}", code.start, len(code))
     return base
 
 
@@ -81,23 +80,22 @@ def block_functions(block: ElfFile, base: int) -> dict[str, range]:
 
 
 def pack_facts(facts: FileFacts, base: int) -> bytes:
-    """The struct file, with which the block at `base` starts."""
-    return struct.pack(f"<{len(facts)}i", *_offsets(facts, base))
+    """Return the struct file with which the block at `base` starts."""
+    packed = FileStruct(errno_offset=facts.errno_offset)
+    for name, address in facts._asdict().items():
+        if address is not None and name != "errno_offset":
+            setattr(packed, name, address - base - getattr(FileStruct, name).offset)
+    return bytes(packed)
 
 
-def add_dispatcher(elf: ElfFile, room: ScratchRegion, phase: int, state_cache: int, errno: ErrnoPlace) -> int:
-    """`phase` and `state_cache` are words in the room's data. Returns the address of markpatch_enter."""
-    agent, announcement = block_for(DISPATCHER, elf.architecture, elf.path), room.announcement()
+def add_dispatcher(elf: ElfFile, region: ScratchRegion, phase: int, state_cache: int, errno: ErrnoPlace) -> int:
+    """Add the dispatcher to a file, and return the address of its markpatch_enter.
+
+    `phase` and `state_cache` are the addresses of two words in the region's data.
+    """
+    block, announcement = block_for(DISPATCHER, elf.architecture, elf.path), region.announcement()
     facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))
-    functions = block_functions(agent, copy_block(agent, room, facts))
+    functions = block_functions(block, copy_block(block, region, facts))
     if announcement:
-        room.run_at_load(functions["init"].start, functions["fini"].start)
+        region.run_at_load(functions["init"].start, functions["fini"].start)
     return functions["enter"].start
-
-
-def _offsets(facts: FileFacts, base: int) -> Iterator[int]:
-    for index, (name, value) in enumerate(facts._asdict().items()):
-        if value is None or name == "errno_offset":
-            yield value or 0
-        else:
-            yield value - base - 4 * index

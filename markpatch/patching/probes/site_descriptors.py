@@ -7,7 +7,7 @@ from markpatch.arch.code import STUBS
 from markpatch.layouts import dispatcher
 from markpatch.layouts.dispatcher import OperandStruct, SiteStruct
 from markpatch.patching.target import ScratchRegion
-from markpatch.probes.fields import UNKNOWN, Field, Location, TypeKind
+from markpatch.probes.fields import Field, Location
 from markpatch.probes.probe import ProbeKind, ProbePoint
 
 _ZERO = Location(size=8)  # for a field that has no location; printf takes it for a null string
@@ -22,36 +22,23 @@ class SiteWriter:
 
     def write(self, kind: ProbeKind, point: ProbePoint, control: int) -> int:
         """Add a point's descriptor, and return its address. `control` is the probe's struct markpatch_marker."""
-        format_at = self._add_text(_recorder_format(kind, point))
+        format_at = self._add_text(point.format)
+        names_at = self._add_text("\n".join(field.name for field in point.fields))
         at = self._region.next_address(8)
-        site = SiteStruct(count=len(point.fields), stack_pointer=STUBS[point.isa].stack_pointer)
+        site = SiteStruct(kind=kind, is_followed_jump=point.is_followed_jump, count=len(point.fields))
         site.marker = control - at - SiteStruct.marker.offset
         site.format = format_at - at - SiteStruct.format.offset
+        site.field_names = names_at - at - SiteStruct.field_names.offset
         site.point = point.address - at - SiteStruct.point.offset
+        site.stack_pointer = STUBS[point.isa].stack_pointer
         if all(map(_is_plain, point.fields)):
-            site.kind = dispatcher.SITE_QUICK if self._is_in_process else dispatcher.SITE_PLAIN
+            site.access = dispatcher.SITE_QUICK if self._is_in_process else dispatcher.SITE_PLAIN
         first, size = at + ctypes.sizeof(SiteStruct), ctypes.sizeof(OperandStruct)
-        pointer_size = STUBS[point.isa].isa.pointer_size
-        operands = [_operand(field, first + index * size, pointer_size) for index, field in enumerate(point.fields)]
+        operands = [_operand(field, first + index * size) for index, field in enumerate(point.fields)]
         return self._region.add_code(b"".join(map(bytes, [site, *operands])), 8)
 
 
-def _recorder_format(kind: ProbeKind, point: ProbePoint) -> str:
-    """Return the format from which the recorder learns a function probe's kind and types."""
-    if not point.boundary:
-        return point.format
-    if kind == ProbeKind.TAIL_TARGET_ENTRY:
-        return "\x1f+\x1f%p"
-    text = f"{point.format}\x1f%p"
-    if "%1$" in point.format or any(f"%{number}$" in point.format for number in range(len(point.fields))):
-        skipped = "".join(f"%{number}$.0s" for number, it in enumerate(point.fields, 1) if it.type == UNKNOWN)
-        text = f"{point.format}\x1f%{len(point.fields)}$p{skipped}"
-    if kind == ProbeKind.TAIL_TARGET_RETURN:
-        return "\x1f=%p%p" if point.is_followed_jump else f"\x1f-{text}"
-    return f"\x1f>{text}" if point.is_followed_jump else text
-
-
-def _operand(field: Field, at: int, pointer_size: int) -> OperandStruct:
+def _operand(field: Field, at: int) -> OperandStruct:
     """Return the struct operand of a field, for the address at which it will be."""
     location = field.location or _ZERO
     operand = OperandStruct(base=location.base, index=location.scaled, scale=location.scale, size=location.size)
@@ -59,9 +46,7 @@ def _operand(field: Field, at: int, pointer_size: int) -> OperandStruct:
     operand.flags = location.flags
     if _is_plain(field) and location.base >= 0 and not location.displacement and location.size == 8:
         operand.flags |= dispatcher.OPERAND_WHOLE
-    operand.flags |= dispatcher.OPERAND_STRING * (field.type.kind == TypeKind.STRING)
-    operand.flags |= dispatcher.OPERAND_FLOAT * (field.type.kind == TypeKind.DOUBLE)
-    operand.flags |= dispatcher.OPERAND_WIDE * (field.type.size > pointer_size)
+    operand.type.kind, operand.type.size = field.type.kind, field.type.size
     operand.limit = field.type.limit
     operand.limiters = sum(1 << index for index in field.type.limiters)
     return operand

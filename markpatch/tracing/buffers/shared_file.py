@@ -12,7 +12,6 @@ import os
 import resource
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
 from markpatch.kernel import create_memory_file
@@ -20,14 +19,13 @@ from markpatch.layouts import buffers as layout
 from markpatch.layouts.buffers import TraceSharedStruct, TraceStepStruct
 from markpatch.targets.process.procfs.family import pid_space_of
 from markpatch.targets.process.procfs.maps import MemoryMapping
+from markpatch.tracing.buffers.catalog_entries import DAMAGED, Entry, decode_entry
 from markpatch.tracing.buffers.ring_files import RingFiles
 from markpatch.tracing.buffers.rings import MIN_SIZE, Ring, RingFile
 
 DEFAULT_SIZE, MAX_SIZE = 8 << 20, 1 << 30  # bytes of a ring
 DEFAULT_THREADS = 256
 MAX_ENTRIES = layout.TRACE_MAX_ENTRIES
-FORMAT, FAILURE = layout.ENTRY_FORMAT, layout.ENTRY_FAILURE
-DAMAGED = 2  # the kind that the tool gives to a catalog entry that has no end
 
 _NAME = "markpatch-trace"
 _USUAL_ENTRY_SIZE = 4096  # bytes that are read of a catalog entry at first
@@ -54,14 +52,6 @@ class Notice(enum.IntFlag):
     NO_RING_FILE = layout.NOTICE_NO_RING_FILE
     RING_FILE_KEPT = layout.NOTICE_RING_FILE_KEPT
     LIMIT_RAISED = layout.NOTICE_LIMIT_RAISED
-
-
-class Entry(NamedTuple):
-    """An entry of the catalog: the format of a marker, or why the marker could not be switched on."""
-
-    kind: int
-    marker: str
-    text: str
 
 
 class Buffers:
@@ -167,9 +157,9 @@ class Buffers:
             return None
         for size in (_USUAL_ENTRY_SIZE, layout.TRACE_TEXT_SIZE - at + 1):
             data = os.pread(self.descriptor, size, TraceSharedStruct.text.offset + at - 1)
-            if len(parts := data[1:].split(b"\0", 2)) == 3:
-                return Entry(data[0], *(part.decode(errors="surrogateescape") for part in parts[:2]))
-        return Entry(DAMAGED, "", "")
+            if entry := decode_entry(data):
+                return entry
+        return DAMAGED
 
     def owned(self) -> list[Ring]:
         """Return the rings that threads have claimed, in all the files."""

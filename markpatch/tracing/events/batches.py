@@ -28,18 +28,18 @@ class Batch:
 
     def events(self) -> list[Event]:
         """New objects for them all."""
-        events, data, shapes, at = [], self.data, self.event_types.shapes, 0
+        events, data, event_types, at = [], self.data, self.event_types.by_entry, 0
         for _ in range(self._count):
             size, entry, time_ns, pid, tid = EVENT.unpack_from(data, at)
-            marker, format, _codes, values, strings, is_function = shapes[entry & ~DETAILED]
+            _kind, name, format, _fields, _codes, values, strings, is_function = event_types[entry & ~DETAILED]
             args = values.unpack_from(data, at)
             if strings:
                 args = _with_strings(args, strings, data, at + values.size)
             if is_function:
-                event = _new(DetailedEvent, (time_ns, pid, tid, marker, format, args[:-1]))
+                event = _new(DetailedEvent, (time_ns, pid, tid, name, format, args[:-1]))
                 event.call = args[-1]
             else:
-                event = _new(DetailedEvent if entry & DETAILED else Event, (time_ns, pid, tid, marker, format, args))
+                event = _new(DetailedEvent if entry & DETAILED else Event, (time_ns, pid, tid, name, format, args))
             at += size
             if entry & DETAILED:
                 self._add_details(event, at - DETAILS.size)

@@ -1,4 +1,4 @@
-"""One hit of a marker."""
+"""An event: one hit of a probe, as the API gives it."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ class StackFrame(NamedTuple):
 
 
 class Event(NamedTuple):
-    """`args` has an item for each value that the format consumes, `*` included, in argument order.
+    """One hit of a marker, a USDT probe or a function.
+
+    `args` has an item for each value that the format consumes, `*` included, in argument order.
 
     Integers are narrowed and signed as their conversion says. A string is bytes (UTF-8 for `%ls`), or None for a
     null pointer. `%p` and `%c` are integers, and so is the errno of `%m`, which follows any numbered arguments.
@@ -44,7 +46,7 @@ class Event(NamedTuple):
 
 
 class DetailedEvent(Event):
-    """An Event is a tuple of six, which users take apart. What only some events have is beside that."""
+    """An event with attributes that only some events have. They are outside the tuple, which users unpack as six."""
 
     call: int = 0  # for a function's entry or return: the stack pointer that the call began with
     frames: tuple[StackFrame, ...] = ()

@@ -1,61 +1,103 @@
-"""Turns the bytes of a ring into packed events. It does no I/O, and takes any bytes at all."""
+"""Event types, which say what the records in a ring hold, and the parsing of those records into packed events.
+
+This does no I/O, and takes any bytes at all.
+"""
 
 import abc
 import ctypes
+import functools
 import struct
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
+from markpatch.layouts import buffers as layout
 from markpatch.native.drain import TAKEN, TAKING_UNKNOWN_ENTRY, RingTaking, drain, room_for
-from markpatch.probes.functions import ENTRY, RETURN
-from markpatch.tracing.buffers.shared_file import MAX_ENTRIES
+from markpatch.probes.fields import Field, FieldType, TypeKind
+from markpatch.probes.markers import RECORDED_POINTER_SIZE, marker_fields
+from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.events.event import StackFrame
-from markpatch.tracing.events.formats import STRING, value_codes
 from markpatch.tracing.events.text import EVENT, packed_shape
 
-FRAME_MARK = "\x1f"
-MAX_STRING = 1024
+MAX_STRING = layout.TRACE_MAX_STRING
 HEADER = struct.Struct("<IIQ")  # the record's size, its entry in the catalog, and the time
 DETAILED = 1 << 31  # added to the entry of a record that ends in some frames and DETAILS
 FRAME, DETAILS = struct.Struct("<QQ"), struct.Struct("<QQ")  # a module and an address; the true time, and a count
 MOST_FRAMES = 64
 FOR_EVER = 2**64 - 1
 
+_SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
+
 
 class EventType(NamedTuple):
-    """The events of one marker and format."""
+    """What all the events of one probe have in common. Make one with `of` or `of_marker`."""
 
-    marker: str
-    format: str
-    codes: str  # as `value_codes` gives them
-    values: struct.Struct  # skips the EVENT
-    strings: tuple[int, ...]  # which values are the lengths of strings
-    is_function: bool = False  # so its last value is no argument
+    kind: ProbeKind
+    name: str
+    format: str  # displays the fields
+    fields: tuple[Field, ...]  # in the order of a record's values
+    # The rest follows from the above, and is kept because it is needed for every event.
+    codes: str  # for each field, a letter of the `struct` module, or "s" for a string
+    values: struct.Struct  # unpacks the values from a packed event; that of a string is its length
+    strings: tuple[int, ...]  # the indexes of the fields that are recorded as strings
+    is_function: bool  # then its last field is the frame, which is not among an event's `args`
+
+    @classmethod
+    def of(cls, kind: ProbeKind, name: str, format: str, fields: Sequence[Field]) -> Self:
+        """Return the type of a probe's events. Raises ValueError if no record can hold such fields."""
+        if len(fields) > layout.TRACE_MAX_VALUES:
+            raise ValueError("too many fields")
+        if kind.is_function and not (fields and fields[-1].type.is_integer):
+            raise ValueError("a function's event has no frame")
+        codes = "".join(_code_of(field.type) for field in fields)
+        strings = tuple(index for index, code in enumerate(codes) if code == "s")
+        return cls(kind, name, format, tuple(fields), codes, _values_struct(codes), strings, kind.is_function)
+
+    @classmethod
+    def of_marker(cls, name: str, format: str) -> Self:
+        """Return the type of a marker's events, where only its format is known. Raises UnrecordableError."""
+        return cls.of(ProbeKind.MARKER, name, format, marker_fields(format, RECORDED_POINTER_SIZE))
+
+
+def _code_of(field_type: FieldType) -> str:
+    if field_type.kind in (TypeKind.STRING, TypeKind.WIDE_STRING, TypeKind.UNKNOWN):
+        return "s"
+    if field_type.kind in (TypeKind.DOUBLE, TypeKind.LONG_DOUBLE):
+        return "d"
+    if field_type.size not in _SIGNED_CODES:
+        raise ValueError(f"an integer of {field_type.size} bytes")
+    code = _SIGNED_CODES[field_type.size]
+    return code if field_type.kind in (TypeKind.SIGNED, TypeKind.ERRNO) else code.upper()
+
+
+@functools.lru_cache(maxsize=1024)
+def _values_struct(codes: str) -> struct.Struct:
+    values = "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes.replace("s", "Q"))
+    return struct.Struct(f"<{EVENT.size}x{values}")
 
 
 class EventTypes(abc.ABC):
-    """What the numbers in records stand for."""
+    """Tells what the entry number and the stack frames in a record stand for."""
 
     def __init__(self) -> None:
         drain()  # so that a trace which could not be read is refused before it starts
-        self.shapes: dict[int, EventType] = {}  # by entry, those that some record has had, in that order
-        self.packed = (ctypes.c_char_p * MAX_ENTRIES)()  # the same for the drain
+        self.by_entry: dict[int, EventType] = {}  # those that some record has had, in that order
+        self.packed = (ctypes.c_char_p * layout.TRACE_MAX_ENTRIES)()  # each of those as the C drain reads it
 
     @abc.abstractmethod
     def look_up(self, entry: int) -> EventType | None:
-        """None if it has none."""
+        """Return the event type with this entry number, or None if there is none."""
 
     @abc.abstractmethod
     def stack(self, frames: bytes) -> tuple[StackFrame, ...]:
-        """The names of some packed FRAMEs."""
+        """Return the named frames for some packed struct trace_frame."""
 
     def learn(self, entry: int) -> bool:
-        """Add one to `shapes`, if there is such an entry."""
-        if shape := self.look_up(entry):
-            self.shapes[entry] = shape
-            self.packed[entry] = packed_shape(
-                shape.marker, shape.format, shape.codes, len(shape.codes) - shape.is_function
-            )
-        return shape is not None
+        """Add an entry's event type to `by_entry` and `packed`. Return False if there is no such entry."""
+        if event_type := self.look_up(entry):
+            self.by_entry[entry] = event_type
+            argument_count = len(event_type.fields) - event_type.is_function
+            self.packed[entry] = packed_shape(event_type.name, event_type.format, event_type.codes, argument_count)
+        return event_type is not None
 
 
 class Parsed(NamedTuple):
@@ -68,17 +110,6 @@ class Parsed(NamedTuple):
     damaged: bool  # what follows them is no record
 
 
-def shape_of(marker: str, text: str) -> EventType:
-    """Raises UnrecordableError if the format can have no records."""
-    codes = value_codes(text)
-    fields = "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes.replace(STRING, "Q"))
-    strings = tuple(index for index, code in enumerate(codes) if code == STRING)
-    shown, mark, _ = text.rpartition(FRAME_MARK)
-    is_function = bool(mark) and marker.endswith((ENTRY, RETURN)) and codes.endswith("Q")
-    values = struct.Struct(f"<{EVENT.size}x{fields}")
-    return EventType(marker, shown if is_function else text, codes, values, strings, is_function)
-
-
 def parse(
     data: bytes,
     starts_before: int,
@@ -88,7 +119,7 @@ def parse(
     earliest: int = 0,
     latest: int = FOR_EVER,
 ) -> Parsed:
-    """The whole records that start before an offset. A time that is out of order, or out of those bounds, is moved."""
+    """Pack the whole records that start before an offset. A time that is out of order or out of bounds is moved."""
     job, room = RingTaking(earliest, latest, len(data), starts_before, pid, tid), room_for(len(data) * 3 // 2)
     outcome = drain().drain_take(job, event_types.packed, data, room)
     while outcome == TAKING_UNKNOWN_ENTRY and event_types.learn(job.entry):

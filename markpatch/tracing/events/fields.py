@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
+from markpatch.layouts.buffers import TRACE_MAX_VALUES
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.formats import MAX_VALUES
 
 _ARGUMENT = re.compile(r"arg(0|[1-9][0-9]?)")
 
@@ -15,7 +15,7 @@ FieldValue = int | float | str | tuple[str, ...] | None  # None if the subject h
 
 
 class Subject(NamedTuple):
-    """A span, or an event that is in none."""
+    """What a field is read from: a span, or an event that is in none."""
 
     name: str
     first: Event
@@ -38,7 +38,7 @@ _READERS: dict[str, Callable[[Subject], FieldValue]] = {
 
 
 class EventField(NamedTuple):
-    """One of them."""
+    """A field by its name, and how to read it from a subject."""
 
     name: str
     argument: int | None  # the N of argN
@@ -46,10 +46,10 @@ class EventField(NamedTuple):
 
 
 def field_named(name: str) -> EventField:
-    """Raises MarkpatchError."""
+    """Return the field with this name. Raises MarkpatchError."""
     if name in _READERS:
         return EventField(name, None, _READERS[name])
-    if (match := _ARGUMENT.fullmatch(name)) and (index := int(match[1])) < MAX_VALUES:
+    if (match := _ARGUMENT.fullmatch(name)) and (index := int(match[1])) < TRACE_MAX_VALUES:
         return EventField(name, index, lambda it: _argument(it.first, index))
     near = "".join(f" (did you mean '{it}'?)" for it in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))
     raise MarkpatchError(

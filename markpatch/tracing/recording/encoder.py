@@ -40,7 +40,7 @@ class EventEncoder:
             thread = event.pid, event.tid
             own = records.setdefault(thread, bytearray())
             own += _record(
-                event, batch.event_types.shapes[event.entry & ~DETAILED], self._place_in_time(event, following)
+                event, batch.event_types.by_entry[event.entry & ~DETAILED], self._place_in_time(event, following)
             )
             if len(own) > LARGEST_PIECE // 2:
                 yield _piece(*thread, records.pop(thread))

@@ -11,7 +11,7 @@ from markpatch.errors import BadFileError
 from markpatch.native.drain import address_of, drain, room_for
 from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer
 
-MAGIC, VERSION = b"markpatch record", 1
+MAGIC, VERSION = b"markpatch record", 2
 HEADER = struct.Struct("<16sI")
 # The start of a piece's block: the ring, pid and tid of its Producer, and then the `size` and `continues` of the Piece.
 PIECE = struct.Struct("<5I")
@@ -107,17 +107,18 @@ def write_block(file: BinaryIO, block: RecordedBlock) -> None:
     file.write(block.contents)
 
 
-def check_header(path: str, file: BinaryIO) -> None:
-    """Read the header of a recording. Raises BadFileError unless it is one that can be read."""
+def check_header(path: str, file: BinaryIO) -> int:
+    """Read the header of a recording, and return its version. Raises BadFileError unless that can be read."""
     header = file.read(HEADER.size)
     if len(header) < HEADER.size and MAGIC.startswith(header[: len(MAGIC)]):
         raise BadFileError(f"{path}: is {'cut short inside its header' if header else 'empty'}, so it holds no events")
     if not header.startswith(MAGIC):
         raise BadFileError(f"{path}: is not a recording; `markpatch record` makes one")
-    if (version := HEADER.unpack(header)[1]) != VERSION:
+    if not 1 <= (version := HEADER.unpack(header)[1]) <= VERSION:
         raise BadFileError(
             f"{path}: is a recording of format {version}, and this reads format {VERSION}; upgrade markpatch"
         )
+    return int(version)
 
 
 def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:

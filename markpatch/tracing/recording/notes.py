@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from markpatch.tracing.buffers.catalog import Catalog
+from markpatch.tracing.events.event_types import EventType
 from markpatch.tracing.query import Query
 from markpatch.tracing.recording.file_format import RecordedBlock, notes_block
 
@@ -18,7 +19,7 @@ class NotesEncoder:
 
     def __init__(self, catalog: Catalog, traced_names: Callable[[], set[str]]) -> None:
         self._catalog, self._traced_names = catalog, traced_names
-        self._noted_formats = 0
+        self._noted_types = 0
         self._noted_names: set[str] = set()
         self._noted_modules: set[int] = set()
 
@@ -26,9 +27,9 @@ class NotesEncoder:
         """Yield a block with what is new, if anything is. It covers every record that was in a ring before the call."""
         self._catalog.refresh()
         notes: dict[str, Any] = {}
-        if formats := self._catalog.formats[self._noted_formats :]:
-            notes["formats"] = formats
-            self._noted_formats += len(formats)
+        if event_types := self._catalog.published[self._noted_types :]:
+            notes["event_types"] = [_noted(entry, event_type) for entry, event_type in event_types]
+            self._noted_types += len(event_types)
         if len(names := self._traced_names()) != len(self._noted_names):
             notes["names"] = sorted(names - self._noted_names)
             self._noted_names.update(notes["names"])
@@ -38,3 +39,9 @@ class NotesEncoder:
             self._noted_modules |= numbers
         if notes:
             yield notes_block(notes)
+
+
+def _noted(entry: int, event_type: EventType) -> list[Any]:
+    """Return an event type as the notes have it. Kinds go by their names, so the file does not depend on C's enums."""
+    fields = [[field.name, field.type.kind.name.lower(), field.type.size] for field in event_type.fields]
+    return [entry, event_type.kind.name.lower(), event_type.name, event_type.format, fields]

@@ -31,9 +31,9 @@ from markpatch.tracing.trace import Trace
 class _WholeRecording(Trace):
     """The events of a recording, under the condition and the count that `record` was given."""
 
-    def __init__(self, name: str, blocks: Iterator[RecordedBlock]) -> None:
+    def __init__(self, name: str, version: int, blocks: Iterator[RecordedBlock]) -> None:
         """Read the opening notes. Raises BadFileError."""
-        self._name, self._source = name, RecordingSource(blocks)
+        self._name, self._source = name, RecordingSource(version, blocks)
         try:
             notes = notes_in(next(blocks))
             query = Query.of(
@@ -91,8 +91,8 @@ class Replay(Trace):
         with contextlib.ExitStack() as undo:
             try:
                 file = sys.stdin.buffer if path == "-" else undo.enter_context(open(path, "rb"))
-                check_header(path, file)
-                self._whole = _WholeRecording(path, read_blocks(file))
+                version = check_header(path, file)
+                self._whole = _WholeRecording(path, version, read_blocks(file))
             except OSError as error:
                 raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
             if query.stack and not self._whole.has_stacks:
@@ -142,8 +142,8 @@ class Replay(Trace):
         for batch in self._read_batches():
             if self._query.duration and batch and deadline == FOR_EVER:
                 deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
-            for entry, event_type in itertools.islice(batch.event_types.shapes.items(), judged, None):
-                unwanted[entry], judged = not self._is_wanted(event_type.marker), judged + 1
+            for entry, event_type in itertools.islice(batch.event_types.by_entry.items(), judged, None):
+                unwanted[entry], judged = not self._is_wanted(event_type.name), judged + 1
             if self._query.duration or self._tests():
                 batch, is_late = batch.sifted(bytes(unwanted), deadline)
                 self._stopping |= is_late

@@ -6,11 +6,14 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from markpatch.probes.fields import Field, FieldType, TypeKind
+from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.buffers.catalog import Catalog
-from markpatch.tracing.buffers.shared_file import FORMAT, Entry
-from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.buffers.catalog_entries import Entry
+from markpatch.tracing.events.event_types import FOR_EVER, EventType
 from markpatch.tracing.events.rounds import NewRecords, Round
 from markpatch.tracing.events.stacks import ModuleNames, StackNames
+from markpatch.tracing.recording import version1
 from markpatch.tracing.recording.file_format import (
     ROUND,
     BlockKind,
@@ -27,9 +30,9 @@ T = TypeVar("T")
 class RecordingSource:
     """Groups the pieces of a recording into rounds, and fills a catalog from its notes."""
 
-    def __init__(self, blocks: Iterable[RecordedBlock]) -> None:
+    def __init__(self, version: int, blocks: Iterable[RecordedBlock]) -> None:
         """`blocks` are those that follow the opening notes."""
-        self._blocks = blocks
+        self._version, self._blocks = version, blocks
         self._entries: dict[int, Entry] = {}
         self.catalog = Catalog(self, StackNames())
         self.traced_names: set[str] = set()
@@ -66,20 +69,35 @@ class RecordingSource:
                 records.append(NewRecords(producer_of(block), iter([piece_in(block)])))
             elif block.kind == BlockKind.ROUND:
                 horizon_ns, self.dropped = ROUND.unpack(block.contents)
-        except (struct.error, zlib.error, ValueError, TypeError, AttributeError, RecursionError):
+        except (struct.error, zlib.error, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise BrokenRecordingError("is damaged") from None
         return horizon_ns
 
     def _learn(self, notes: Any) -> None:
         """Take in the event types, names and modules of a block of notes."""
-        for index, name, text in notes.get("formats", ()):
-            self._entries.setdefault(_all_of(int, [index])[0], Entry(FORMAT, *_all_of(str, [name, text])))
+        for index, event_type in self._event_types_in(notes):
+            self._entries.setdefault(_all_of(int, [index])[0], Entry.of(event_type))
         self.traced_names.update(_all_of(str, notes.get("names", ())))
         for number, path, starts, ends, symbols in notes.get("modules", ()):
             columns = _all_of(int, starts), _all_of(int, ends), _all_of(str, symbols)
             if len({len(column) for column in columns}) > 1:
                 raise ValueError
             self.catalog.stacks.modules[number] = functools.partial(ModuleNames, _all_of(str, [path])[0], *columns)
+
+    def _event_types_in(self, notes: Any) -> Iterator[tuple[Any, EventType]]:
+        """Yield each event type of some notes, with what they give as its entry number."""
+        if self._version == 1:
+            for index, name, format in notes.get("formats", ()):
+                yield index, version1.event_type_of(*_all_of(str, [name, format]))
+            return
+        for index, kind, name, format, noted_fields in notes.get("event_types", ()):
+            name, format = _all_of(str, [name, format])
+            fields = [_field(*noted) for noted in noted_fields]
+            yield index, EventType.of(ProbeKind[kind.upper()], name, format, fields)
+
+
+def _field(name: Any, kind: Any, size: Any) -> Field:
+    return Field(_all_of(str, [name])[0], FieldType(TypeKind[kind.upper()], _all_of(int, [size])[0]))
 
 
 def _all_of(kind: type[T], values: Any) -> list[T]:

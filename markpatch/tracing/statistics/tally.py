@@ -127,11 +127,11 @@ class Tally:
         if self._roles.refresh():
             drain().drain_forget_keys(self._tally)
             self._coded = 0
-        for entry, shape in itertools.islice(event_types.shapes.items(), self._coded, None):
-            if role := self._roles[shape.marker]:
+        for entry, shape in itertools.islice(event_types.by_entry.items(), self._coded, None):
+            if role := self._roles[shape.name]:
                 stem = self._stems.setdefault(role.stem, len(self._stems))
                 self._codes[entry] = RoleCodes(_BEGINS if role.begins else _ENDS, stem)
-        self._coded = len(event_types.shapes)
+        self._coded = len(event_types.by_entry)
 
     def _run(self, step: Callable[[Any], int]) -> None:
         while (outcome := step(self._tally)) != TALLIED:

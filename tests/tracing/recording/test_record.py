@@ -117,7 +117,7 @@ def test_a_truncated_recording_gives_what_it_holds(recording, tmp_path):
         (lambda data: data[:10], 2, "cut short inside its header"),
         (lambda data: data[:30], 2, "is truncated before its first event"),
         (lambda data: b"12.5 1/1 tick: \n" * 9, 2, "is not a recording"),
-        (lambda data: data[:16] + struct.pack("<I", 2) + data[20:], 2, "format 2, and this reads format 1; upgrade"),
+        (lambda data: data[:16] + struct.pack("<I", 3) + data[20:], 2, "format 3, and this reads format 2; upgrade"),
         (lambda data: data[:5000] + b"\xff" * 8 + data[5008:], 0, "is damaged"),
         (lambda data: data + data, 0, "has other bytes after its end"),
     ],

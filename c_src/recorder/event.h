@@ -1,6 +1,6 @@
-/* --where, --stack and tail calls at a hit: what record.c, spans.c, tails.c, filter.c, unwind.c and frames.c share. */
-#ifndef MARKPATCH_CHOOSING_H
-#define MARKPATCH_CHOOSING_H
+/* An event on its way into a ring, and the state that --where, --stack and tail calls keep for a thread. */
+#ifndef MARKPATCH_EVENT_H
+#define MARKPATCH_EVENT_H
 
 #include "recorder.h"
 
@@ -41,7 +41,7 @@ struct unwind_row {
     struct place saved[FOLLOWED];
 };
 
-/* One writer's memory for all of this. */
+/* One writer's memory for --where and --stack. */
 struct trace_scratch {
     struct open_span open[MOST_OPEN_SPANS];
     struct trace_frame frames[TRACE_MAX_FRAMES];
@@ -55,12 +55,12 @@ struct trace_scratch {
 struct handover {
     struct handover *next;
     uintptr_t frame;
-    const char *name, *format;
-    struct trace_origin origin; /* the jump's, whose callers are still there when it is written */
-    bool is_expecting;          /* the jump's target has not begun yet */
+    const struct trace_plan *plan; /* of the function's return, with the type of its result */
+    struct trace_origin origin;    /* the jump's, whose callers are still there when it is written */
+    bool is_expecting;             /* the jump's target has not begun yet */
 };
 
-/* Those of one writer. */
+/* The handovers of one writer, chained by the hash of their frames. */
 struct handovers {
     struct handover *chains[TRACE_BUCKETS], *free;
     uint32_t used;
@@ -75,48 +75,44 @@ struct trace_subject {
     uint32_t pid, tid;
 };
 
-/* Reads memory that may not be there. */
+/* What peek.c knows of some memory that may not be mapped. */
 struct careful {
     uintptr_t good_pages[2];
     bool has_failed;
 };
 
-/* A value as va_arg would give it for a type. */
-static inline uint64_t widened(enum value_type type, uint64_t value)
-{
-    return type == INT32 ? (uint64_t)(int32_t)value : type == UINT32 ? (uint32_t)value : value;
-}
-
 #pragma GCC visibility push(hidden)
 
-/* record.c */
-void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
-                           const struct trace_event *event);
+/* tails.c. Takes a hit of a plan that follows a tail call. */
+void markpatch_trace_follow(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
+                            const uint64_t *values, const struct trace_origin *origin);
 
 /* spans.c. Writes what the tool may want of an event. */
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
                             const struct trace_origin *origin);
+/* spans.c. Notes in a plan which spans its events can begin and end. */
 void markpatch_trace_name_span(struct trace_plan *plan);
 
-/* tails.c. The first is false for the format of an event. */
-bool markpatch_trace_plan_tail(struct trace_plan *plan, const char *format);
-void markpatch_trace_follow(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
-                            const uint64_t *values, const struct trace_origin *origin);
-
-/* mapping.c. Zeroed memory, or null. */
-void *markpatch_trace_map(size_t size);
-void markpatch_trace_unmap_handovers(struct trace_writer *writer);
-
-/* filter.c */
+/* filter.c. Returns false only if the subject is sure to fail --where. */
 bool markpatch_trace_may_pass(const struct trace_wishes *wishes, const struct trace_subject *subject);
 
 /* unwind.c. Fills in the scratch's frames, and returns how many. */
 unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch,
                                 struct trace_origin from);
-uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigned size); /* 0 once it has failed */
 
-/* frames.c */
+/* frames.c. Finds how to unwind from an instruction. Returns false if the module's tables do not say. */
 bool markpatch_trace_find_row(const struct trace_module *module, uintptr_t pc, struct unwind_row *row);
+
+/* peek.c. Reads a little-endian number. Once a read has failed, this gives 0 for every page that is not known yet. */
+uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigned size);
+
+/* ring_write.c. Writes an event, or counts it as dropped if the ring is full. */
+void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
+                           const struct trace_event *event);
+
+/* mapping.c. Returns zeroed memory, or null. */
+void *markpatch_trace_map(size_t size);
+void markpatch_trace_unmap_handovers(struct trace_writer *writer);
 
 #pragma GCC visibility pop
 
