@@ -1,4 +1,7 @@
-/* Attachments, and the lists of probes that hits walk. */
+/* Attaches and detaches probes, and keeps the lists of them that hits walk.
+ *
+ * An attachment is one call of mark_attach. It has a link in the list of each marker that it matches.
+ */
 #include <errno.h>
 #include <string.h>
 
@@ -8,7 +11,7 @@
 struct attachment {
     struct attachment *next;
     char *name;
-    char *format; /* null takes any */
+    char *format; /* null accepts any format */
     mark_probe *probe;
     void *data;
     struct link *links;
@@ -16,7 +19,7 @@ struct attachment {
 
 static struct attachment *attachments; /* oldest first */
 static struct attachment *retired;     /* unlinked, and to be freed after the next grace period */
-static struct channel *channels;
+static struct probe_list *lists;
 
 #define EACH_ENTRY(module, entry) \
     for (const struct entry *entry = module->entries; entry < module->entries + module->entry_count; entry++)
@@ -26,6 +29,7 @@ static bool same_text(const char *one, const char *other)
     return one && other ? strcmp(one, other) == 0 : one == other;
 }
 
+/* Returns the marker's format, or null if its uses do not agree on one. */
 static const char *sole_format(const struct entry *entry)
 {
     return entry->formats_differ ? NULL : entry->format;
@@ -36,36 +40,38 @@ static bool accepts(const struct attachment *attachment, const struct entry *ent
     return !attachment->format || same_text(attachment->format, sole_format(entry));
 }
 
-static struct channel *channel_for(const struct entry *entry)
+/* Returns the list for a marker's name and format, which is made on first use. Returns null if memory is short. */
+static struct probe_list *list_for(const struct entry *entry)
 {
     const char *format = sole_format(entry);
-    struct channel *channel;
+    struct probe_list *list;
 
-    for (channel = channels; channel; channel = channel->next)
-        if (same_text(channel->name, entry->name) && same_text(channel->format, format))
-            return channel;
-    if (!(channel = markpatch_allocate(sizeof *channel)))
+    for (list = lists; list; list = list->next)
+        if (same_text(list->name, entry->name) && same_text(list->format, format))
+            return list;
+    if (!(list = markpatch_allocate(sizeof *list)))
         return NULL;
-    if (!(channel->name = markpatch_copy_text(entry->name)) ||
-        (format && !(channel->format = markpatch_copy_text(format)))) {
-        markpatch_release(channel->name);
-        markpatch_release(channel);
+    if (!(list->name = markpatch_copy_text(entry->name)) ||
+        (format && !(list->format = markpatch_copy_text(format)))) {
+        markpatch_release(list->name);
+        markpatch_release(list);
         return NULL;
     }
-    channel->next = channels;
-    return channels = channel;
+    list->next = lists;
+    return lists = list;
 }
 
-static int add_link(struct attachment *attachment, struct channel *channel)
+/* Appends an attachment's probe to a list, unless it is there already. Returns 0 or -errno. */
+static int add_link(struct attachment *attachment, struct probe_list *list)
 {
-    struct link *link, **end = &channel->first;
+    struct link *link, **end = &list->first;
 
     for (link = attachment->links; link; link = link->sibling)
-        if (link->channel == channel)
+        if (link->list == list)
             return 0;
     if (!(link = markpatch_allocate(sizeof *link)))
         return -ENOMEM;
-    *link = (struct link){NULL, attachment->probe, attachment->data, channel, attachment->links};
+    *link = (struct link){NULL, attachment->probe, attachment->data, list, attachment->links};
     attachment->links = link;
     while (*end)
         end = &(*end)->next;
@@ -74,10 +80,10 @@ static int add_link(struct attachment *attachment, struct channel *channel)
     return 0;
 }
 
-/* The link keeps its `next`, for hits that are on it now. */
+/* Takes a link out of its list. The link keeps its `next`, for hits that are on it now. */
 static void remove_link(struct link *link)
 {
-    struct link **at = &link->channel->first;
+    struct link **at = &link->list->first;
 
     while (*at != link)
         at = &(*at)->next;
@@ -85,13 +91,14 @@ static void remove_link(struct link *link)
     __atomic_store_n(at, link->next, __ATOMIC_SEQ_CST);
 }
 
+/* Unhooks the markers of this name that have no probe left. */
 static void unhook_unused(const char *name)
 {
     for (const struct module *module = markpatch_modules; module; module = module->next)
         EACH_ENTRY(module, entry) {
-            const struct channel *channel = __atomic_load_n(&entry->marker->hook_data, __ATOMIC_RELAXED);
+            const struct probe_list *list = __atomic_load_n(&entry->marker->hook_data, __ATOMIC_RELAXED);
 
-            if (channel && !channel->first && same_text(entry->name, name))
+            if (list && !list->first && same_text(entry->name, name))
                 markpatch_unhook_entry(module, entry);
         }
 }
@@ -110,6 +117,7 @@ static void free_attachments(struct attachment *attachment)
     }
 }
 
+/* Takes an attachment's probes out of their lists. Its memory is freed after the next grace period. */
 static void retire(struct attachment *attachment)
 {
     for (struct link *link = attachment->links; link; link = link->sibling)
@@ -119,7 +127,7 @@ static void retire(struct attachment *attachment)
     retired = attachment;
 }
 
-/* Called with the lock held once. */
+/* Releases the lock, which must be held just once, waits for a grace period, and frees the retired attachments. */
 static int unlock_and_wait(void)
 {
     struct attachment *finished = retired;
@@ -135,12 +143,13 @@ static int unlock_and_wait(void)
 
 static int hook(const struct module *module, const struct entry *entry)
 {
-    struct channel *channel = channel_for(entry);
+    struct probe_list *list = list_for(entry);
 
-    return channel ? markpatch_hook_entry(module, entry, channel) : -ENOMEM;
+    return list ? markpatch_hook_entry(module, entry, list) : -ENOMEM;
 }
 
-/* Every site is switched before any link is added, so a refusal never calls the probe. */
+/* Attaches to the markers that are loaded now, and returns the number of their sites or -errno. Every site is switched
+ * before any link is added, so a refusal never calls the probe. */
 static int connect_loaded(struct attachment *attachment)
 {
     enum { CHECK, HOOK, LINK };
@@ -156,7 +165,7 @@ static int connect_loaded(struct attachment *attachment)
                 if (step == CHECK)
                     result = accepts(attachment, entry) ? 0 : -EINVAL;
                 else
-                    result = step == HOOK ? hook(module, entry) : add_link(attachment, channel_for(entry));
+                    result = step == HOOK ? hook(module, entry) : add_link(attachment, list_for(entry));
                 if (result < 0)
                     return result;
                 sites += result;
@@ -169,13 +178,13 @@ void markpatch_attach_waiting(const struct module *module)
     for (struct attachment *attachment = attachments; attachment; attachment = attachment->next)
         EACH_ENTRY(module, entry)
             if (same_text(entry->name, attachment->name) && accepts(attachment, entry) &&
-                (hook(module, entry) < 0 || add_link(attachment, channel_for(entry)) < 0))
+                (hook(module, entry) < 0 || add_link(attachment, list_for(entry)) < 0))
                 unhook_unused(entry->name);
     if (attachments)
         markpatch_sync_threads();
 }
 
-/* Where the attachment is in the list, or else the list's end. */
+/* Returns the pointer that leads to an attachment, or else the null pointer that ends the list. */
 static struct attachment **find(const char *name, mark_probe *probe, void *data)
 {
     struct attachment **at = &attachments;
@@ -210,6 +219,7 @@ static int attach(const char *name, const char *format, mark_probe *probe, void 
     return result;
 }
 
+/* Returns whether this thread can wait for a grace period without waiting for itself. */
 static bool may_wait(void)
 {
     return !markpatch_in_probe() && !markpatch_holds_lock();
@@ -255,7 +265,7 @@ int markpatch_detach(const char *name, mark_probe *probe, void *data)
     return unlock_and_wait();
 }
 
-/* It waits even if nothing matched: another thread may have just detached the same probes. */
+/* This waits even if nothing matched, since another thread may have just detached the same probes. */
 int markpatch_detach_matching(int (*matches)(mark_probe *probe, void *data, void *context), void *context)
 {
     int count = 0, error;

@@ -8,7 +8,7 @@
 #include "../shared/machine.h"
 #include "registry.h"
 
-/* The flag that the dynamic loader adds to a module built with landing pads, and that mprotect would drop. */
+/* Returns the protection flag that the dynamic loader gives a module with landing pads, which mprotect would drop. */
 static int guard_flag(const struct markpatch_loaded *loaded)
 {
 #ifdef MACHINE_GUARD_PROTECTION
@@ -30,7 +30,8 @@ static int guard_flag(const struct markpatch_loaded *loaded)
     return 0;
 }
 
-/* Volatile, because ThreadSanitizer always instruments an atomic store, and faults on one to code. */
+/* Stores an instruction. The store is volatile, because ThreadSanitizer always instruments an atomic one, and faults on
+ * one to code. */
 static __attribute__((no_sanitize("address", "thread"))) void store(uintptr_t address, size_t size, uint32_t value)
 {
     /* Pairs with MARK__ACQUIRE on the call path. */
@@ -43,7 +44,8 @@ static __attribute__((no_sanitize("address", "thread"))) void store(uintptr_t ad
         *(volatile uint32_t *)address = value;
 }
 
-/* Writes nothing if the instruction is no longer `old`; the caller reads the site again. */
+/* Replaces an instruction, and returns 0 or -errno. If it is no longer `old`, nothing is written, and the caller reads
+ * the site again. */
 int markpatch_write_code(const struct markpatch_loaded *loaded, uintptr_t address, size_t size, uint32_t old,
                          uint32_t new)
 {

@@ -34,12 +34,14 @@ enum {
     UNMAPPED_USER = 65534,
 };
 
+/* One of our sockets. Its inode and device tell whether the descriptor still leads to it. */
 struct endpoint {
     int open, descriptor;
     unsigned long long inode;
     dev_t device;
 };
 
+/* A connection that has been accepted. */
 static struct client {
     struct endpoint socket;
     long long accepted_ms;
@@ -52,6 +54,7 @@ static int enabled, serving;
 static int follows_forks; /* whether each forked child gets a thread, which only the environment asks for */
 static pthread_t server;
 
+/* Returns whether the request's body is an absolute path. If not, this fails the reply. */
 static int names_a_file(const struct control_request *request, struct control_reply *reply)
 {
     if (request->body[0] == '/' && strlen(request->body) == request->size)
@@ -100,6 +103,7 @@ static int move_high(int descriptor)
     return moved;
 }
 
+/* Makes a new descriptor the endpoint's. */
 static void adopt(struct endpoint *endpoint, int descriptor)
 {
     file_status status;
@@ -109,6 +113,7 @@ static void adopt(struct endpoint *endpoint, int descriptor)
         *endpoint = (struct endpoint){1, descriptor, status.st_ino, status.st_dev};
 }
 
+/* Returns whether an endpoint is open, and the program has neither closed nor reused its descriptor. */
 static int is_ours(const struct endpoint *endpoint)
 {
     file_status status;
@@ -124,8 +129,8 @@ static void release(struct endpoint *endpoint)
     endpoint->open = 0;
 }
 
-/* The name's random part keeps others from taking it first, and processes that have the same
- * number in different pid namespaces apart. The tool finds it in /proc/PID/net/unix. */
+/* Listens on an abstract name, which the tool finds in /proc/PID/net/unix. The name's random part keeps others from
+ * taking it first, and tells apart processes that have the same number in different pid namespaces. */
 static void open_listener(void)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -145,6 +150,7 @@ static void open_listener(void)
         close(descriptor);
 }
 
+/* Returns whether our user namespace maps every user id, as the initial one does. */
 static int every_user_is_mapped(void)
 {
     char map[64] = "";
@@ -157,8 +163,8 @@ static int every_user_is_mapped(void)
     return whole;
 }
 
-/* A process that can switch back to another user is not its effective user's own. In a user
- * namespace, all strangers appear as one user, which may be the process's too. */
+/* Returns whether a client is root or the process's own user. A process that can switch back to another user is not its
+ * effective user's own. In a user namespace, all strangers appear as one user, which may be the process's too. */
 static int is_allowed(int descriptor)
 {
     struct ucred peer;
@@ -180,6 +186,7 @@ static void send_reply(int descriptor, const struct control_reply *reply)
     send(descriptor, message, markpatch_control_encode(reply, message), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
+/* Sends a failure to a new client without reading its request, and closes the connection. */
 static void turn_away(int descriptor, const char *why)
 {
     struct control_reply reply = {0};
@@ -189,6 +196,7 @@ static void turn_away(int descriptor, const char *why)
     close(descriptor);
 }
 
+/* Closes a client's connection, and tells any command that had kept it. */
 static void drop(struct client *client)
 {
     void (*disconnected)(void *) = client->disconnected;
@@ -199,8 +207,9 @@ static void drop(struct client *client)
         disconnected(client->context);
 }
 
-/* A free place, or else that of the client that has been silent for longest. */
-static struct client *make_room(void)
+/* Returns a free slot, or else frees that of the client that has been silent for longest. Returns null if every
+ * connection is kept by a command. */
+static struct client *find_client_slot(void)
 {
     struct client *oldest = NULL;
 
@@ -215,6 +224,7 @@ static struct client *make_room(void)
     return oldest;
 }
 
+/* Accepts one connection, or turns it away. */
 static void admit(void)
 {
     int descriptor = accept4(listener.descriptor, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
@@ -225,7 +235,7 @@ static void admit(void)
             poll(NULL, 0, CHECK_MS);
     } else if (!is_allowed(descriptor)) {
         turn_away(descriptor, "it answers only its own user or root; run markpatch as one of those");
-    } else if (!(client = make_room())) {
+    } else if (!(client = find_client_slot())) {
         turn_away(descriptor, "its control channel has too many clients; end one of them");
     } else {
         client->accepted_ms = now_ms();
@@ -233,7 +243,7 @@ static void admit(void)
     }
 }
 
-/* The first descriptor that came with a message, or -1. Any others are closed. */
+/* Returns the first descriptor that came with a message, or -1. Any others are closed. */
 static int passed_descriptor(struct msghdr *header)
 {
     struct cmsghdr *part = CMSG_FIRSTHDR(header);
@@ -253,6 +263,7 @@ static int passed_descriptor(struct msghdr *header)
     return first;
 }
 
+/* Reads a client's request, runs its command, and sends the reply. */
 static void answer(struct client *client)
 {
     unsigned char message[CONTROL_HEADER + CONTROL_MAX_BODY + 1]; /* one more, to tell if it is too long */
@@ -286,6 +297,7 @@ static void answer(struct client *client)
         drop(client);
 }
 
+/* Waits up to CHECK_MS for connections and requests, and handles those that have come. */
 static void serve_once(void)
 {
     struct pollfd waits[1 + MAX_CLIENTS];
@@ -332,8 +344,8 @@ static void *serve(void *unused)
     return unused; /* libc ends the process, as it would have with the program's last thread */
 }
 
-/* The listener is made here and not on the thread, where it would for a moment hold a low number
- * that the program may be about to open. */
+/* Starts the channel's thread, with every signal blocked. The listener is made here and not on the thread, where it
+ * would for a moment hold a low number that the program may be about to open. */
 static void start_server(void)
 {
     sigset_t all, before;
@@ -349,7 +361,8 @@ static void start_server(void)
         release(&listener);
 }
 
-/* In a forked child this holds if a probe library's constructor has forked. */
+/* Returns whether this is the channel's thread. In a forked child it is, if a probe library's constructor has forked.
+ */
 static int is_server_thread(void)
 {
     return serving && pthread_equal(server, pthread_self());

@@ -14,8 +14,8 @@
 
 enum { EXIT_CODE_FIELD = 52 }; /* of /proc/PID/stat, in which the name is the second */
 
-/* The first thread then lingers without an executable, and the task directory has two links more than
- * it has threads. */
+/* Returns whether all threads but this one have ended. The first thread then lingers without an executable, and the
+ * task directory has two links more than it has threads. */
 static int is_last_thread(void)
 {
     file_status tasks;
@@ -25,7 +25,7 @@ static int is_last_thread(void)
            readlink("/proc/self/exe", &byte, 1) < 0 && errno == ENOENT;
 }
 
-/* How the first thread ended, as wait would report it; 0 if that cannot be read. */
+/* Returns how the first thread ended, as wait would report it, or 0 if that cannot be read. */
 static int first_threads_status(void)
 {
     char text[2048] = "";

@@ -45,7 +45,7 @@ void markpatch_control_follow_forks(handler *restart)
         following = 1;
 }
 
-/* What glibc's pthread_atfork calls. In a static program, glibc's own takes its place.
+/* Stands in front of the function that glibc's pthread_atfork calls. In a static program, glibc's own takes its place.
  * A sanitizer calls this before it can check anything. */
 #if __has_attribute(disable_sanitizer_instrumentation)
 __attribute__((disable_sanitizer_instrumentation))

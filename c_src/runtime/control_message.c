@@ -1,24 +1,22 @@
-/* The channel's messages. This file needs nothing else of the runtime, so it can be fuzzed alone. */
+/* Parses and encodes the control channel's messages. It needs nothing else of the runtime, so it can be fuzzed. */
 #include "control.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-static unsigned half_at(const unsigned char *bytes)
-{
-    return bytes[0] | (unsigned)bytes[1] << 8;
-}
-
 const char *markpatch_control_parse(const unsigned char *message, size_t size, struct control_request *request)
 {
+    struct control_header header;
+
     if (size < CONTROL_HEADER || memcmp(message, CONTROL_MAGIC, 4) != 0)
         return "the request is not a control message";
-    if (half_at(message + 4) != CONTROL_VERSION)
+    memcpy(&header, message, sizeof header);
+    if (header.version != CONTROL_VERSION)
         return "the request is in another version of the protocol";
     if (size - CONTROL_HEADER > CONTROL_MAX_BODY)
         return "the request is too long";
-    request->command = half_at(message + 6);
+    request->command = header.code;
     request->size = size - CONTROL_HEADER;
     memcpy(request->body, message + CONTROL_HEADER, request->size);
     request->body[request->size] = '\0';
@@ -27,11 +25,11 @@ const char *markpatch_control_parse(const unsigned char *message, size_t size, s
 
 size_t markpatch_control_encode(const struct control_reply *reply, unsigned char *message)
 {
-    const unsigned char numbers[] = {CONTROL_VERSION, 0, (unsigned char)reply->status, 0};
+    struct control_header header = {.version = CONTROL_VERSION, .code = (uint16_t)reply->status};
     size_t size = strlen(reply->text);
 
-    memcpy(message, CONTROL_MAGIC, 4);
-    memcpy(message + 4, numbers, sizeof numbers);
+    memcpy(header.magic, CONTROL_MAGIC, sizeof header.magic);
+    memcpy(message, &header, sizeof header);
     memcpy(message + CONTROL_HEADER, reply->text, size);
     return CONTROL_HEADER + size;
 }

@@ -1,4 +1,4 @@
-/* What `markpatch run` asks for in the environment: markers to switch on, and libraries to load. */
+/* Does what `markpatch run` asks for in the environment: switches markers on, and loads probe libraries. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -44,7 +44,7 @@ static __attribute__((format(printf, 1, 2))) void report(const char *format, ...
         markpatch_write_all(&standard_error, type, line, size, 0);
 }
 
-/* A copy of a variable's lines, each ended by a zero, with an empty one last. NULL if it is not set. */
+/* Returns a copy of a variable's lines, each ended by a zero, with an empty one last. Returns null if it is not set. */
 static char *lines_of(const char *variable)
 {
     const char *value = getenv(variable);
@@ -55,10 +55,10 @@ static char *lines_of(const char *variable)
     return lines;
 }
 
-/* Hooking switches the sites on, and the wish keeps them on when the hook leaves. */
+/* Switches a marker's sites on by hooking it for a moment. Its `wish` field keeps them on once the hook has left. */
 static int switch_sites_on(const struct module *module, const struct entry *entry)
 {
-    static struct channel no_probes;
+    static struct probe_list no_probes;
     int result = markpatch_hook_entry(module, entry, &no_probes);
 
     markpatch_unhook_entry(module, entry);
@@ -66,7 +66,7 @@ static int switch_sites_on(const struct module *module, const struct entry *entr
     return result;
 }
 
-/* Leaves the marker as `enable --pid` would, so that `disable --pid` can undo it. */
+/* Enables a marker that matches the patterns. It is left as by `enable --pid`, so `disable --pid` can undo that. */
 static void enable_if_wanted(const char *name, const char *format, struct markpatch_marker *marker, void *patterns)
 {
     int result = 0;

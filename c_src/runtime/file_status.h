@@ -1,4 +1,4 @@
-/* stat with an inode and a size of 64 bits, whatever the C library and _FILE_OFFSET_BITS are. Internal. */
+/* Names a stat whose inode and size have 64 bits, whatever the C library and _FILE_OFFSET_BITS are. Internal. */
 #ifndef MARKPATCH_FILE_STATUS_H
 #define MARKPATCH_FILE_STATUS_H
 

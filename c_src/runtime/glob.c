@@ -1,4 +1,4 @@
-/* Patterns over marker names (docs/command-line.md). markpatch/globs.py must agree with this.
+/* Matches patterns against marker names (docs/command-line.md). markpatch/globs.py must agree with this.
  *
  * fnmatch is not used, as what it matches depends on the program's locale and on its libc.
  */
@@ -6,14 +6,14 @@
 
 #include "registry.h"
 
-/* Each class, then its ranges as pairs of characters. */
+/* The character classes, each with its ranges as pairs of characters. */
 static const char *const classes[][2] = {
     {"[:alnum:]", "09AZaz"}, {"[:alpha:]", "AZaz"},     {"[:blank:]", "  \t\t"}, {"[:cntrl:]", "\1\37\177\177"},
     {"[:digit:]", "09"},     {"[:graph:]", "!~"},       {"[:lower:]", "az"},     {"[:print:]", " ~"},
     {"[:upper:]", "AZ"},     {"[:punct:]", "!/:@[`{~"}, {"[:space:]", "  \t\r"}, {"[:xdigit:]", "09AFaf"},
 };
 
-/* The next character of UTF-8 text, as a number that sorts as its code point does. */
+/* Consumes one character of UTF-8 text, and returns it as a number that sorts as its code point does. */
 static uint32_t take(const char **text)
 {
     uint32_t bytes = (unsigned char)*(*text)++;
@@ -23,7 +23,7 @@ static uint32_t take(const char **text)
     return bytes;
 }
 
-/* The ranges of the class that the text starts with, which is then passed over; or null. */
+/* If the text starts with a character class, consumes that and returns its ranges. Otherwise returns null. */
 static const char *take_class(const char **text)
 {
     for (size_t index = 0; index < sizeof classes / sizeof *classes; index++)
@@ -34,7 +34,7 @@ static const char *take_class(const char **text)
     return NULL;
 }
 
-/* `set` follows a "[". Returns what follows its "]", or null if it has none. */
+/* Matches a character against the set that follows a "[". Returns what follows its "]", or null if it has none. */
 static const char *read_set(const char *set, uint32_t character, bool *matches)
 {
     bool negated = *set == '!' || *set == '^', found = false;
@@ -62,7 +62,7 @@ static const char *read_set(const char *set, uint32_t character, bool *matches)
     return set + 1;
 }
 
-/* What follows the pattern's first item if that matches the character, or else null. */
+/* Returns what follows the pattern's first item if that matches the character, or else null. */
 static const char *match_one(const char *pattern, uint32_t character)
 {
     const char *after;

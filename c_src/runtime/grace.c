@@ -1,4 +1,4 @@
-/* Readers' records and the grace period.
+/* Keeps a record for each thread that hits markers, and waits until the hits under way have ended: a grace period.
  *
  * A record outlives its thread, and is reused once the kernel says that the thread is gone.
  * A thread-specific destructor would need pthread_setspecific, which may allocate, and would
@@ -19,7 +19,7 @@
 #include "grace.h"
 
 enum { BARRIER = 1 << 3, REGISTER_BARRIER = 1 << 4, SYNC_CORE = 1 << 5, REGISTER_SYNC_CORE = 1 << 6 };
-enum { FREE = 0, FOR_EVER = -1 }; /* owners */
+enum { FREE = 0, FOR_EVER = -1 }; /* special values of a record's owner */
 enum { BLOCK_READERS = 127, SPINS = 2000, SHORTEST_SLEEP_NS = 10000, LONGEST_SLEEP_NS = 2000000 };
 
 struct block {
@@ -66,6 +66,7 @@ void markpatch_grace_forked(void)
     }
 }
 
+/* Frees a record whose thread has ended, and returns whether it did. */
 static bool free_if_abandoned(struct reader *reader)
 {
     int owner = __atomic_load_n(&reader->owner, __ATOMIC_RELAXED);
@@ -75,6 +76,7 @@ static bool free_if_abandoned(struct reader *reader)
            __atomic_compare_exchange_n(&reader->owner, &owner, FREE, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED);
 }
 
+/* Takes a free record for a thread, or returns null if there is none. */
 static struct reader *claim_free(int owner)
 {
     EACH_READER(reader) {
@@ -89,6 +91,7 @@ static struct reader *claim_free(int owner)
     return NULL;
 }
 
+/* Maps more records, and returns whether that worked. */
 static bool add_block(void)
 {
     struct block *block = mmap(NULL, sizeof *block, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -102,8 +105,8 @@ static bool add_block(void)
     return true;
 }
 
-/* The C library makes the name of a thread's CPU clock from its own copy of the id. So this needs no system call, which
- * a seccomp filter might kill for, and in a child of vfork it gives the parent's thread. */
+/* Returns the thread's id, from the name that the C library gives its CPU clock. This needs no system call, which a
+ * seccomp filter might kill for, and in a child of vfork it gives the parent's thread. */
 static int own_thread_id(void)
 {
     clockid_t clock;
@@ -148,6 +151,7 @@ bool markpatch_in_probe(void)
     return reader && (__atomic_load_n(&reader->state, __ATOMIC_RELAXED) & 1);
 }
 
+/* Waits until a thread has left the hit that it is in now, if any. */
 static void await_reader(struct reader *reader)
 {
     /* Pairs with the entry in markpatch_hit: we see it, or that hit sees the probe unlinked. */

@@ -1,4 +1,7 @@
-/* Probe libraries. Only one thread is ever here: the one that starts the runtime, and then the channel's. */
+/* Loads and unloads probe libraries.
+ *
+ * Only one thread is ever here: the one that starts the runtime, and then the control channel's.
+ */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -13,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A probe library that we have loaded, with the addresses that it spans. */
 static struct library {
     struct library *next;
     void *handle;
@@ -21,6 +25,7 @@ static struct library {
     char path[];
 } *libraries;
 
+/* Returns the pointer that leads to a library, or else the null pointer that ends the list. */
 static struct library **find(const char *path)
 {
     struct library **link = &libraries;
@@ -39,7 +44,8 @@ static int is_mapped(const char *path)
     return handle != NULL;
 }
 
-static int measure(struct dl_phdr_info *module, size_t size, void *context)
+/* A callback for dl_iterate_phdr that fills in a library's start and end. */
+static int find_extent(struct dl_phdr_info *module, size_t size, void *context)
 {
     struct library *library = context;
 
@@ -59,8 +65,8 @@ static int measure(struct dl_phdr_info *module, size_t size, void *context)
     return 1;
 }
 
-/* What a library needs stays loaded for good. A probe may be in there, and nothing says whether
- * it is this library's or that of another with the same need. */
+/* Keeps the libraries that a probe library needs loaded for good. A probe may be in one of them, and nothing says
+ * whether it is this library's or that of another with the same need. */
 static void pin_dependencies(const struct library *library)
 {
     uintptr_t names = 0;
@@ -109,7 +115,7 @@ void markpatch_library_load(const char *path, struct control_reply *reply)
     }
     strcpy(library->path, path);
     dlinfo(library->handle, RTLD_DI_LINKMAP, &library->map);
-    dl_iterate_phdr(measure, library);
+    dl_iterate_phdr(find_extent, library);
     pin_dependencies(library);
     library->next = libraries;
     /* No load pairs with this: it keeps the list whole in the child if another thread forks now. */
@@ -121,6 +127,7 @@ static int holds(const struct library *library, uintptr_t address)
     return library->start <= address && address < library->end;
 }
 
+/* Returns whether an attachment's probe or data lies in a library. */
 static int belongs_to(mark_probe *probe, void *data, void *library)
 {
     return holds(library, (uintptr_t)probe) || holds(library, (uintptr_t)data);

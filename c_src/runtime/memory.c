@@ -1,4 +1,4 @@
-/* The runtime's own memory.
+/* Allocates the runtime's own memory.
  *
  * The program's allocator is never called under the registry's lock. A fork takes that lock last,
  * when the allocator's fork handler may already hold its own, and the two would wait for each other.
@@ -35,13 +35,13 @@ void markpatch_release(void *memory)
 
 enum { SMALLEST = 32, CLASSES = 8, LARGEST = SMALLEST << (CLASSES - 1), SLAB = 64 << 10 };
 
-/* Comes before the memory that is handed out. A block of more than LARGEST bytes is a mapping of its own. */
+/* This header precedes each allocation. A block of more than LARGEST bytes is a mapping of its own. */
 struct block {
     _Alignas(16) size_t size;
     struct block *next_free;
 };
 
-/* In a program with LeakSanitizer, which would not see that an attachment holds on to its probe's data. */
+/* LeakSanitizer defines this. Without it, that would not see that an attachment holds on to its probe's data. */
 __attribute__((weak, visibility("default"))) void __lsan_register_root_region(const void *start, size_t size);
 
 static struct block *free_blocks[CLASSES];
@@ -55,6 +55,7 @@ static void *map(size_t size)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
+/* Returns the smallest size class that holds `size` bytes. */
 static unsigned class_of(size_t size)
 {
     unsigned class = 0;
@@ -64,6 +65,7 @@ static unsigned class_of(size_t size)
     return class;
 }
 
+/* Returns a zeroed block of a size class, or null. */
 static struct block *take_small(unsigned class)
 {
     struct block *block = free_blocks[class];

@@ -21,7 +21,7 @@ static bool comes_before(const struct markpatch_record *one, const struct markpa
     return marker_of(one) == marker_of(other) ? one < other : marker_of(one) < marker_of(other);
 }
 
-/* Shell's sort, as qsort may call the program's allocator. */
+/* Sorts records by Shell's method, as qsort may call the program's allocator. */
 static void sort_by_marker(const struct markpatch_record **records, size_t count)
 {
     size_t gap = 1;
@@ -39,6 +39,7 @@ static void sort_by_marker(const struct markpatch_record **records, size_t count
         }
 }
 
+/* Notes the format of one use of a marker, and whether it differs from the first. Returns false if memory is short. */
 static bool note_format(const struct module *module, struct entry *entry, const struct markpatch_record *use)
 {
     const char *spelling = MARKPATCH_FOLLOW(const char *, use->target);
@@ -57,6 +58,7 @@ static bool note_format(const struct module *module, struct entry *entry, const 
     return true;
 }
 
+/* Makes an entry for each marker, with its records. Returns false if memory is short. */
 static bool group_records(struct module *module, size_t count)
 {
     struct entry *entry = NULL;
@@ -82,15 +84,16 @@ static bool group_records(struct module *module, size_t count)
     return true;
 }
 
+/* Collects the records of all a module's tables. Returns false if memory is short. */
 static bool index_tables(struct module *module)
 {
     const struct markpatch_loaded *loaded = &module->loaded;
-    size_t room = 1, count = 0;
+    size_t capacity = 1, count = 0;
 
     EACH_TABLE(loaded, table)
-        room += table.length;
-    module->records = markpatch_allocate(room * sizeof *module->records);
-    module->entries = markpatch_allocate(room * sizeof *module->entries);
+        capacity += table.length;
+    module->records = markpatch_allocate(capacity * sizeof *module->records);
+    module->entries = markpatch_allocate(capacity * sizeof *module->entries);
     if (!module->records || !module->entries)
         return false;
     EACH_TABLE(loaded, table)
@@ -109,6 +112,7 @@ static void free_module(struct module *module)
     markpatch_release(module);
 }
 
+/* Returns whether a module has markers, and has not yet run its destructor. */
 static bool is_live(const struct markpatch_loaded *loaded)
 {
     bool marked = false;

@@ -1,4 +1,4 @@
-/* The loaded markers and the attached probes. All of it is guarded by markpatch_lock.
+/* The registry holds the loaded markers and the attached probes. All of it is guarded by markpatch_lock.
  *
  * The dynamic loader's locks come before that one, and no grace period is awaited under it.
  */
@@ -13,23 +13,23 @@
 
 #include "internal.h"
 
-/* One probe on one channel. Hits read `next`, `probe` and `data` with no lock. */
+/* One probe in one probe list. Hits read `next`, `probe` and `data` with no lock. */
 struct link {
     struct link *next;
     mark_probe *probe;
     void *data;
-    struct channel *channel;
-    struct link *sibling; /* of the same attachment */
+    struct probe_list *list;
+    struct link *sibling; /* the same attachment's next link */
 };
 
-/* What hook_data points to: one for each name and format. Never freed, because a finished
- * module keeps the pointer and can still be hit while the process exits. */
-struct channel {
-    markpatch_hook *hook; /* for a trace that has taken its place in the marker */
+/* The probes of the markers with one name and format. A marker's hook_data points to this. It is never freed, because a
+ * finished module keeps the pointer and can still be hit while the process exits. */
+struct probe_list {
+    markpatch_hook *hook; /* the runtime's hook, for a trace that has replaced that in the marker */
     struct link *first;
     char *name;
     char *format; /* null if the marker has no single format */
-    struct channel *next;
+    struct probe_list *next;
 };
 
 /* One struct markpatch_marker of a loaded module. */
@@ -50,6 +50,7 @@ struct table {
     int *phase;
 };
 
+/* A loaded executable or library that has markers. */
 struct module {
     struct module *next;
     struct markpatch_loaded loaded;
@@ -60,7 +61,7 @@ struct module {
 
 #pragma GCC visibility push(hidden)
 
-/* start.c */
+/* start.c. Starts the registry if it has not started yet, and returns 0 or -errno. */
 int markpatch_start(void);
 /* Names the one function to call in a forked child, as soon as the registry can be used there. */
 void markpatch_call_after_fork(void (*handler)(void));
@@ -70,7 +71,7 @@ void markpatch_lock(void);
 void markpatch_unlock(void);
 bool markpatch_holds_lock(void);
 
-/* memory.c. What it gives is zeroed, or null. */
+/* memory.c. New memory is zeroed. Null is returned if there is none. */
 void *markpatch_allocate(size_t size);
 char *markpatch_copy_text(const char *text);
 void markpatch_release(void *memory);
@@ -85,23 +86,24 @@ extern struct module *markpatch_modules;
 const struct module *markpatch_update_module(const struct markpatch_loaded *loaded);
 
 /* tables.c */
-/* Whether the module holds a whole string there. */
+/* Returns whether a whole string lies in the module at this address. */
 bool markpatch_is_text(const struct markpatch_loaded *loaded, const char *text);
-/* Whether the record's marker, and that marker's name, can be read. */
+/* Returns whether the record's marker, and that marker's name, can be read. */
 bool markpatch_is_record(const struct markpatch_loaded *loaded, const struct markpatch_record *record);
-/* Start with a zeroed table; false when there are no more. */
+/* Steps to a module's next table, starting from a zeroed one. Returns false when there are no more. */
 bool markpatch_next_table(const struct markpatch_loaded *loaded, struct table *table);
 
 /* attachments.c. The first two are mark_attach and mark_detach, for a registry that has started. */
 int markpatch_attach(const char *name, const char *format, mark_probe *probe, void *data);
 int markpatch_detach(const char *name, mark_probe *probe, void *data);
+/* Gives a module that has just been loaded the probes that were attached to its markers' names before. */
 void markpatch_attach_waiting(const struct module *module);
 
 /* watch.c */
 void markpatch_tell_watchers(const struct module *module);
 
 /* hooks.c */
-int markpatch_hook_entry(const struct module *module, const struct entry *entry, struct channel *channel);
+int markpatch_hook_entry(const struct module *module, const struct entry *entry, struct probe_list *list);
 void markpatch_unhook_entry(const struct module *module, const struct entry *entry);
 
 /* sites.c. Both return -errno on failure. */
@@ -117,7 +119,7 @@ int markpatch_write_code(const struct markpatch_loaded *loaded, uintptr_t addres
 /* hit.c */
 markpatch_hook markpatch_hit;
 
-/* spelling.c. The result is allocated. */
+/* spelling.c. Returns the value of adjacent string literals, in memory from markpatch_allocate. */
 char *markpatch_literal_value(const char *spelling);
 
 #pragma GCC visibility pop

@@ -6,13 +6,14 @@
 #include "../shared/machine.h"
 #include "registry.h"
 
-/* What the part of an instruction that switches holds. */
+/* The part of a site's instruction that switches, and what it holds in each state. */
 struct forms {
     uintptr_t address;
     size_t size;
     uint32_t off, on; /* 0 for a branch that cannot reach */
 };
 
+/* Fills in the forms of a nop or skip site. Returns false if its record makes no sense. */
 static bool find_forms(const struct markpatch_record *record, struct forms *forms)
 {
     bool skips = record->kind == MARKPATCH_SKIP;
@@ -79,7 +80,7 @@ static int write_slot(const struct markpatch_record *record, enum site_state fro
     return 0;
 }
 
-/* A patched USDT probe's semaphore is switched like a site, and counts as on while we have it raised. */
+/* Reads a patched USDT probe's semaphore. It is switched like a site, and counts as on while we have it raised. */
 static int read_semaphore(const struct markpatch_loaded *loaded, const struct markpatch_record *record)
 {
     unsigned char *raised = MARKPATCH_FOLLOW(unsigned char *, record->target);
@@ -115,7 +116,7 @@ int markpatch_read_site(const struct markpatch_loaded *loaded, const struct mark
     }
 }
 
-/* `from` is what markpatch_read_site returned. If that is out of date, nothing is written. */
+/* Switches a site. `from` is what markpatch_read_site returned. If that is out of date, nothing is written. */
 int markpatch_write_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record,
                          enum site_state from, enum site_state to)
 {

@@ -1,9 +1,9 @@
-/* The value of adjacent C string literals, from their spelling. markpatch/markers/spelling.py does the same. */
+/* Computes the value of adjacent C string literals from their text, as markpatch/markers/string_literals.py does. */
 #include <string.h>
 
 #include "registry.h"
 
-enum { LONGEST_FENCE = 16 };
+enum { LONGEST_DELIMITER = 16 };
 
 /* Reads at most `most` digits, and returns how many. */
 static size_t read_number(const char *text, unsigned base, size_t most, uint32_t *value)
@@ -33,7 +33,7 @@ static char *put_utf8(char *out, uint32_t point)
     return out;
 }
 
-/* `text` follows a backslash. Returns what follows the escape. */
+/* Appends the value of the escape that follows a backslash, and returns what follows the escape. */
 static const char *unescape(const char *text, char **out)
 {
     static const char names[] = "abfnrtveE", values[] = "\a\b\f\n\r\t\v\033\033";
@@ -57,7 +57,8 @@ static const char *unescape(const char *text, char **out)
     return text + 1;
 }
 
-/* `text` follows the opening quote. Both readers return what follows the literal, or null with nothing read. */
+/* Appends the value of the literal that follows an opening quote. Returns what follows the literal, or null with
+ * nothing appended. */
 static const char *read_plain(const char *text, char **out)
 {
     char *end = *out;
@@ -74,18 +75,19 @@ static const char *read_plain(const char *text, char **out)
     return text + 1;
 }
 
+/* Does for a raw string literal what read_plain does for an ordinary one. */
 static const char *read_raw(const char *text, char **out)
 {
-    size_t fence = strcspn(text, " ()\\");
-    const char *body = text + fence + 1;
+    size_t delimiter = strcspn(text, " ()\\");
+    const char *body = text + delimiter + 1;
 
-    if (fence > LONGEST_FENCE || text[fence] != '(')
+    if (delimiter > LONGEST_DELIMITER || text[delimiter] != '(')
         return NULL;
     for (const char *end = body; (end = strchr(end, ')')); end++)
-        if (strncmp(end + 1, text, fence) == 0 && end[1 + fence] == '"') {
+        if (strncmp(end + 1, text, delimiter) == 0 && end[1 + delimiter] == '"') {
             memcpy(*out, body, (size_t)(end - body));
             *out += end - body;
-            return end + fence + 2;
+            return end + delimiter + 2;
         }
     return NULL;
 }

@@ -42,6 +42,7 @@ MARKPATCH_HIDDEN MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpa
 static int start_error;
 static void (*forked)(void);
 
+/* The state of a search through the loaded modules, for one module and for the next copy of the runtime. */
 struct search {
     int *phase;
     struct markpatch_loaded module; /* the one that holds the phase */
@@ -66,6 +67,7 @@ static MARKPATCH_UNCHECKED int search_module(struct markpatch_loaded *loaded, si
     return 0;
 }
 
+/* Adds a module to the registry or removes it. A new one gets the probes that wait for its markers. */
 static void follow_module(const struct markpatch_loaded *loaded)
 {
     const struct module *added;
@@ -78,6 +80,7 @@ static void follow_module(const struct markpatch_loaded *loaded)
     markpatch_unlock();
 }
 
+/* The runtime's listener. A module calls it from its constructor and its destructor, with its own phase word. */
 static void on_phase(int *phase)
 {
     struct search search = {.phase = phase};
@@ -120,7 +123,7 @@ static void start_once(void)
     errno = saved;
 }
 
-/* In a static link, another constructor can attach before ours has run. */
+/* This may run before our own constructor, since in a static link another constructor can attach first. */
 int markpatch_start(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

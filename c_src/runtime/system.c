@@ -1,4 +1,4 @@
-/* System calls for the recorder, which knows nothing of errno. */
+/* Makes system calls for the recorder, which expects minus an errno and must not change the program's. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif

@@ -47,6 +47,8 @@ static bool follow_from(const struct markpatch_loaded *loaded, uintptr_t origin,
            markpatch_is_record(loaded, &table->records[table->length - 1]);
 }
 
+/* Fills in the table that a note stands for, searching for it if the note has been moved. Returns whether it is found.
+ */
 static bool follow(const struct markpatch_loaded *loaded, struct table *table)
 {
     const struct markpatch_module *note = (const void *)table->note;

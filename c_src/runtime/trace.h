@@ -1,4 +1,4 @@
-/* Traces that come through the control channel or the environment, where ptrace cannot be used. Internal. */
+/* Serves the traces that come through the control channel or the environment, without ptrace. Internal. */
 #ifndef MARKPATCH_TRACE_H
 #define MARKPATCH_TRACE_H
 
@@ -7,6 +7,7 @@
 #pragma GCC visibility push(hidden)
 
 control_command markpatch_trace_command;
+/* Joins the traces that MARKPATCH_TRACE names. */
 void markpatch_trace_startup(void);
 /* Ends the sessions whose tool has gone. Only the channel's thread ends sessions. */
 void markpatch_trace_check(void);

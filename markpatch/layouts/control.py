@@ -20,6 +20,19 @@ CONTROL_HEADER = 8
 CONTROL_MAX_BODY = 4096
 
 
+class ControlHeaderStruct(ctypes.Structure):
+    """struct control_header, of 8 bytes."""
+
+    magic: StructField[ctypes.Array[ctypes.c_uint8]]
+    version: StructField[int]
+    code: StructField[int]
+    _fields_ = (
+        ("magic", ctypes.c_uint8 * 4),
+        ("version", ctypes.c_uint16),
+        ("code", ctypes.c_uint16),
+    )
+
+
 class ControlRequestStruct32(ctypes.Structure):
     """struct control_request, of 4112 bytes."""
 

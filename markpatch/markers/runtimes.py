@@ -1,12 +1,14 @@
 """Finds a copy of the runtime (libmarkpatch) in an executable or library, by the note that it carries."""
 
+import ctypes
 from collections.abc import Iterable
 
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
+from markpatch.layouts.abi import MarkpatchRuntimeStruct
 from markpatch.markers import records
 
-_NOTE_SIZE = 12  # of a struct markpatch_runtime; release 0.1 wrote a shorter one
+_NOTE_SIZE = ctypes.sizeof(MarkpatchRuntimeStruct)  # release 0.1 wrote a shorter note
 
 
 def _note_sizes(image: Image) -> list[int]:

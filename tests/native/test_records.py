@@ -16,7 +16,6 @@ from markpatch.native import drain
 from markpatch.patching.probes import marker_table as writing
 from markpatch.targets.process import probes
 from markpatch.targets.process import scratch_regions as rooms
-from markpatch.targets.process.runtime import channel
 from markpatch.tracing.buffers import ring_files, rings
 from markpatch.tracing.buffers import shared_file as buffers
 from markpatch.tracing.events import event_types as trace_records
@@ -160,11 +159,6 @@ def test_the_numbers_of_system_calls(isa, tmp_path):
         assert len(set(numbers)) == len(names)
         facts |= {f"({' || '.join(f'{name} == {number}' for number in numbers)})": 1 for name in names}
     assert_compiled(facts, "shared/machine.h>\n#include <asm/unistd.h", isa, tmp_path)
-
-
-def test_the_control_messages(tmp_path):
-    facts = {f"CONTROL_{name}": getattr(channel, name) for name in ("VERSION", "LOAD", "UNLOAD", "TRACE", "MAX_BODY")}
-    assert_compiled({**facts, "CONTROL_HEADER": channel._HEADER.size}, "runtime/control.h", "x86_64", tmp_path)
 
 
 def test_a_field_in_the_wrong_place_is_found(tmp_path):

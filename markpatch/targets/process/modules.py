@@ -1,4 +1,4 @@
-"""A running process, and the executable and libraries in its memory."""
+"""Reads and writes the memory of a running process, and finds the executable and the libraries in it."""
 
 import bisect
 import contextlib
@@ -49,7 +49,7 @@ _MARKED = (records.SECTION, usdt.SECTION)
 
 
 class FileVersion(NamedTuple):
-    """What tells a mapped file from any other, and from a later one at its path."""
+    """Identifies a mapped file, and tells it from a later one at the same path."""
 
     file: tuple[str, int]
     path: str
@@ -64,10 +64,13 @@ class MemoryWrite(NamedTuple):
 
 
 class Process:
-    """Its memory, and what was mapped when this was made. One that is `writable` keeps other markpatches waiting."""
+    """A process's open memory, and a snapshot of its mappings.
+
+    While one that is `writable` is open, other markpatches wait for the process.
+    """
 
     def __init__(self, pid: int, writable: bool = False, files: dict[FileVersion, ElfFile] | None = None) -> None:
-        """`files` keeps the files that its modules open, for use with other processes."""
+        """`files` is a cache of the files that modules open, which several processes can share."""
         self.files = {} if files is None else files
         self.directory = directory_of(pid)
         self.pid = int(status_of(pid).get("Tgid", pid))
@@ -92,14 +95,14 @@ class Process:
         os.close(self._memory)
 
     def read(self, address: int, size: int) -> bytes:
-        """Fewer bytes than asked for if some are not mapped."""
+        """Read at a run-time address. This returns fewer bytes than asked for if some are not mapped."""
         try:
             return os.pread(self._memory, min(size, _LARGEST_READ), address)
         except (OSError, OverflowError):
             return b""
 
     def write(self, address: int, data: bytes) -> None:
-        """The kernel makes a private copy of a code page, and keeps the instruction cache in step."""
+        """Write at a run-time address, even to code. The kernel copies the page, and updates the instruction cache."""
         self.write_all(deque([MemoryWrite(address, data)]))
 
     def write_all(self, pending: deque[MemoryWrite]) -> None:
@@ -130,7 +133,7 @@ class Process:
 
     @contextlib.contextmanager
     def writing(self, subject: str) -> Iterator[None]:
-        """Explains a failed write of code."""
+        """Turn a failed write of code in the block into an error that names `subject` and the way out."""
         try:
             yield
         except OSError as error:
@@ -141,7 +144,7 @@ class Process:
             ) from error
 
     def check_unchanged(self) -> None:
-        """Raises OutOfDateError if it has ended, or runs another program."""
+        """Raise OutOfDateError if the process has ended, or runs another program."""
         try:
             if not self.mappings or not os.pread(self._memory, 1, self.mappings[0].start):
                 raise OutOfDateError
@@ -149,7 +152,7 @@ class Process:
             pass  # the memory is there, though that page is not
 
     def modules(self, is_wanted: Callable[[FileVersion], bool] = lambda _: True) -> list["Module"]:
-        """The executable first, and then the libraries by name."""
+        """Return the loaded modules: the executable first, and then the libraries by name."""
         with_code = {mapping.file for mapping in self.mappings if mapping.inode and "x" in mapping.permissions}
         found = []
         for mapping in self.mappings:
@@ -167,7 +170,7 @@ class Process:
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        """That of its program."""
+        """The architecture of the process's program."""
         try:
             with open(f"{self.directory}/exe", "rb") as file:
                 return headers.read_header(f"process {self.pid}", file.read(64)).architecture
@@ -177,7 +180,7 @@ class Process:
 
     @functools.cached_property
     def vdso(self) -> ElfFile | None:
-        """The kernel's own library, whose address 0 is at the start of its mapping."""
+        """The kernel's own library, or None. Its address 0 is at the start of its mapping."""
         for mapping in self.mappings:
             if mapping.path == "[vdso]":
                 with contextlib.suppress(BadFileError):
@@ -185,14 +188,14 @@ class Process:
         return None
 
     def kernel_modules(self) -> Iterator["Module"]:
-        """The vDSO as a module, if there is one. It has no file."""
+        """Yield the vDSO as a module, if there is one. It has no file."""
         for mapping in self.mappings:
             if mapping.path == "[vdso]":
                 with contextlib.suppress(BadFileError):
                     yield Module(self, mapping, FileVersion(mapping.file, mapping.path, 0))
 
     def auxiliary_vector(self) -> dict[int, int]:
-        """What the kernel told its program at the start."""
+        """Return the AT_ values that the kernel gave the program at its start."""
         try:
             with open(f"{self.directory}/auxv", "rb") as file:
                 return dict(struct.iter_unpack("<" + 2 * word_code(self.architecture.pointer_size), file.read()))
@@ -200,12 +203,12 @@ class Process:
             raise OutOfDateError from None
 
     def heap_start(self) -> int:
-        """Where brk starts from."""
+        """Return the address from which brk grows the heap."""
         fields = stat_fields(int(self.directory.removeprefix("/proc/")))
         return int(fields[_START_BRK]) if fields else 0
 
     def mapping_at(self, address: int) -> MemoryMapping | None:
-        """The one that holds a run-time address."""
+        """Return the mapping that holds a run-time address, or None."""
         position = bisect.bisect(self.mappings, address, key=lambda mapping: mapping.start) - 1
         return self.mappings[position] if position >= 0 and address < self.mappings[position].end else None
 
@@ -219,10 +222,10 @@ def _write_through(descriptor: int, pending: deque[MemoryWrite]) -> None:
 
 
 class Module(Image):
-    """Memory is read once and kept, so a module is a snapshot.
+    """An executable or a library in a process's memory. Memory is read once and kept, so this is a snapshot.
 
-    A library may be closed while we read it. From then on it reads as its file, like one that was just opened, so
-    that a job which has nothing to do with it can go on. Edits that are planned for it fail their check.
+    A library may be closed while we read it. From then on it reads as its file, like one that was just opened, so that
+    a job which has nothing to do with it can go on. Edits that are planned for it fail their check.
     """
 
     def __init__(self, process: Process, first: MemoryMapping, version: FileVersion) -> None:
@@ -240,7 +243,7 @@ class Module(Image):
         self._extent = self.span
 
     def _read_at_offset(self, offset: int, size: int, what: str) -> bytes:
-        """Bytes of the file, from wherever they are mapped. patchelf can put the program headers far from the start."""
+        """Read bytes of the file from wherever they are mapped. patchelf can move the program headers far away."""
         for mapping in self._process.mappings:
             is_ours = mapping.file == self._first.file and mapping.start >= self._first.start
             if is_ours and mapping.offset <= offset < mapping.offset + mapping.end - mapping.start:
@@ -250,10 +253,10 @@ class Module(Image):
         raise BadFileError(f"{self.path}: {what} are not in the memory of process {self._process.pid}")
 
     def is_loaded(self) -> bool:
-        """Whether every segment is in its place, mapped from its own part of the file.
+        """Return whether every segment is in its place, mapped from its own part of the file.
 
-        A file's first page can be in memory for other reasons: lld and mold map it for several
-        segments, and a program may map a whole file as data.
+        A file's first page can be in memory for other reasons: lld and mold map it for several segments, and a program
+        may map a whole file as data.
         """
         if self._header.type == headers.ET_EXEC and self.bias:
             return False
@@ -274,13 +277,13 @@ class Module(Image):
 
     @functools.cached_property
     def is_executable(self) -> bool:
-        """Whether it is the process's program, as opposed to a library."""
+        """Whether this is the process's program, as opposed to a library."""
         with contextlib.suppress(OSError):
             return os.readlink(f"{self._process.directory}/exe") == self.path
         return False
 
     def _read(self, address: int, size: int) -> bytes:
-        """Fewer bytes than asked for if they are not mapped, or the module is no longer there."""
+        """Read at a run-time address. This returns fewer bytes if they are not mapped, or the module has gone."""
         first, last = address // _BLOCK, (address + size - 1) // _BLOCK
         if first != last:
             return self._read_now(address, size)
@@ -308,7 +311,7 @@ class Module(Image):
         )
 
     def pointer(self, address: int) -> Pointer:
-        """A pointer out of the module is an Outside."""
+        """Return the pointer that is stored at an address. One that leads out of the module is an Outside."""
         value = int.from_bytes(self.read(address, self.pointer_size), "little")
         if value > _LARGEST_NUMBER and self.segment_at(value - self.bias):
             return value - self.bias
@@ -317,7 +320,7 @@ class Module(Image):
         return value if value <= _LARGEST_NUMBER else Outside.at(value)
 
     def seed_of(self, address: int) -> int | None:
-        """For a pointer into the module that is not relocated yet: the word that the bias will be added to."""
+        """For a pointer that is not relocated yet, return the address of the word that the bias will be added to."""
         value, file = int.from_bytes(self.read(address, self.pointer_size), "little"), self.file
         if not self.bias or file is None or self.segment_at(value - self.bias) or not file.is_relocated(address):
             return None
@@ -330,18 +333,18 @@ class Module(Image):
 
     @property
     def span(self) -> range:
-        """Its run-time addresses."""
+        """The module's run-time addresses."""
         return range(self._first.start, self.bias + max(load.address + load.size for load in self.loads))
 
     def run_time_value(self, pointer: Pointer) -> int | None:
-        """The reverse of `pointer`; None for another module's symbol."""
+        """Return the word that stands for a pointer in memory, or None for a symbol of another module."""
         if isinstance(pointer, Import):
             return pointer.run_time_address if isinstance(pointer, Outside) else None
         return pointer if pointer <= _LARGEST_NUMBER else pointer + self.bias
 
     @functools.cached_property
     def file(self) -> ElfFile | None:
-        """The file that was loaded, if it can still be opened: it may be deleted, replaced, or in another namespace."""
+        """The file that was loaded, or None if it is deleted, replaced or otherwise out of our reach."""
         if known := self._process.files.get(self.version):
             return known
         for path in self._paths():
@@ -354,6 +357,7 @@ class Module(Image):
         return None
 
     def _paths(self) -> Iterator[str]:
+        """Yield the paths under which the loaded file may be found, the surest first."""
         directory, first = self._process.directory, self._first
         yield f"{directory}/map_files/{first.start:x}-{first.end:x}"
         yield from (f"{directory}/exe", f"{directory}/root{first.path}", first.path)
@@ -385,5 +389,5 @@ def mapped_files(pid: int) -> list[ElfFile]:
 
 
 def left_out(process: Process, modules: Sequence[Module]) -> list[str]:
-    """A notice, if the executable is not among the modules."""
+    """Return a notice if the process's executable is not among the modules, and else none."""
     return [] if modules and modules[0].is_executable else [f"process {process.pid}: {NO_EXECUTABLE}"]

@@ -13,7 +13,7 @@ _C_LIBRARY = re.compile(r"/(libc\.so[.\d]*|libc-[.\d]+\.so|ld-musl-[^/]+)( \(del
 
 
 def is_c_library(module: Module) -> bool:
-    """Whether its name is that of glibc's or musl's."""
+    """Return whether a module has the file name of glibc or musl."""
     return bool(_C_LIBRARY.search(module.path))
 
 

@@ -14,7 +14,7 @@ _SAMPLE_SIZE = 4096
 
 
 def stderr_problem(pid: int) -> StderrProblem | None:
-    """Return what is wrong with the descriptor, or None if nothing is or it cannot be looked at."""
+    """Return what is wrong with a process's descriptor 2, or None if nothing is or it cannot be looked at."""
     process = Path(directory_of(pid))
     try:
         return _problem_of(process)
@@ -50,7 +50,7 @@ def _is_same_file(path: Path, status: os.stat_result) -> bool:
 
 
 def _takes_more(pipe: Path) -> bool:
-    """Return whether a pipe has a reader, and has room within a second."""
+    """Return whether a pipe has a reader, and can take a write within a second."""
     descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
     try:
         poll = select.poll()

@@ -30,7 +30,7 @@ ASAN_LIBRARIES = ("libasan.so", "libclang_rt.asan")
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """What to hand to execve, and the warnings to show first."""
+    """A command that is ready to start: what to hand to execve, and the warnings to show first."""
 
     executable: str
     arguments: tuple[str, ...]
@@ -59,9 +59,10 @@ def prepare(
     enable: bool = True,
     control: bool | None = None,
 ) -> Launch:
-    """Do everything short of starting the command. The patterns are checked, and with `enable` printed.
+    """Do everything short of starting the command with the runtime. Raises if it could not run so.
 
-    `control` says whether the command gets a control channel, with its thread, from the start or never.
+    The patterns are checked, and with `enable` their markers will print. `control` says whether the command gets a
+    control channel, with its thread, from the start or never.
     """
     for text in (*patterns, *libraries):
         if not text or "\n" in text:
@@ -107,7 +108,7 @@ def _control_setting(control: bool | None, has_other_job: bool, base: Mapping[st
 def runtime_environment(
     base: Mapping[str, str], runtime: str, patterns: Sequence[str] = (), libraries: Sequence[str] = ()
 ) -> dict[str, str]:
-    """`base`, with the runtime preloaded. What an outer `run` asked for is kept."""
+    """Return the environment `base` with the runtime preloaded. What an outer `run` asked for is kept."""
     environment = dict(base)
     environment.pop(LAUNCHERS_NOTE, None)
     # The user's come first, as a sanitizer's runtime must. A process can have only one runtime of ours.
@@ -122,7 +123,7 @@ def runtime_environment(
 
 
 def open_library(path: str) -> ElfFile:
-    """The dynamic linker maps a truncated library without a word, and the program then dies of SIGBUS."""
+    """Open and check a probe library. The dynamic linker would map a truncated one, and the program die of SIGBUS."""
     library, _ = open_linked(path)
     if not library.is_position_independent:
         raise BadFileError(f"{path}: is not a shared library; build it with -shared -fPIC")
@@ -132,7 +133,7 @@ def open_library(path: str) -> ElfFile:
 def check_patterns(
     program: ElfFile, is_script: bool, probes: Sequence[ElfFile], patterns: Sequence[str], base: Mapping[str, str]
 ) -> tuple[list[Marker], list[str]]:
-    """Refuses a pattern that can never switch anything on. Returns the matches, and warnings about the doubtful."""
+    """Refuse a pattern that can never switch anything on. Returns the matches, and warnings about doubtful patterns."""
     if not patterns:
         return [], []
     link_map = LinkMap(program, base)
@@ -168,7 +169,10 @@ def check_patterns(
 
 
 def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[str]:
-    """The same for a running process, whose runtime has matched the names in `known`."""
+    """Refuse a pattern that can never match in a running process, and return warnings about doubtful ones.
+
+    `known` has the names that the process's runtime has matched.
+    """
     if not (unmatched := [pattern for pattern in patterns if not matching(known, pattern)]):
         return []
     try:
@@ -198,7 +202,7 @@ class FoundProgram(NamedTuple):
 
 
 def find_program(command: Sequence[str], base: Mapping[str, str]) -> FoundProgram:
-    """Refuses one that gains privileges, as it would lose them or ignore us."""
+    """Find the program that a command runs. One that gains privileges is refused: it would lose them or ignore us."""
     if not command:
         raise MarkpatchError("no command was given; put it after --")
     executable = shutil.which(command[0], path=base.get("PATH", os.defpath))
@@ -215,7 +219,7 @@ def find_program(command: Sequence[str], base: Mapping[str, str]) -> FoundProgra
 
 
 def gains_privileges(path: str, root: str = "") -> bool:
-    """Whether running this file gives any. `root` is where a script's interpreter is looked up."""
+    """Return whether running a file gives privileges. `root` is where a script's interpreter is looked up."""
     with contextlib.suppress(BadFileError):  # a setuid program is often not readable
         path = behind_scripts(path, root)
     setgid = stat.S_ISGID | stat.S_IXGRP
@@ -229,7 +233,7 @@ def gains_privileges(path: str, root: str = "") -> bool:
 
 
 def later_source(program: ElfFile | None, files: Sequence[ElfFile], markers: Sequence[Marker]) -> str | None:
-    """What may yet bring a marker that none of these files has, if anything may."""
+    """Say what may yet bring a marker that none of these files has, or return None if nothing can."""
     if any(file.imports(*_OPENERS) for file in files):
         return "a library that it opens later may have one"
     starts_others = program is not None and (program.interpreter is None or program.imports(*_STARTERS))
@@ -239,7 +243,7 @@ def later_source(program: ElfFile | None, files: Sequence[ElfFile], markers: Seq
 
 
 def _check_musl_loads(program: ElfFile, runtime: str, environment: Mapping[str, str]) -> None:
-    """The runtime uses only what glibc and musl share, but a compiler's flags or headers can bring in more."""
+    """Refuse a runtime that a musl program cannot load, as a compiler's flags or headers can tie it to glibc."""
     if "ld-musl" in (program.interpreter or "") and (why := why_unloadable(program, runtime, environment)):
         raise RefusedError(
             f"{program.path}: musl cannot load the runtime ({why}); name a compiler for musl, as in --cc musl-gcc"

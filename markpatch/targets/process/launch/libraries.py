@@ -1,4 +1,4 @@
-"""The libraries that a program loads at start, found by reading files alone.
+"""Finds the libraries that a program loads at start, by reading files alone.
 
 Asking the dynamic linker, as ldd does, would run code that the program names: the linker itself, and audit libraries.
 So it is asked only about a program that the user wants started, before that is refused for a missing library.
@@ -88,6 +88,7 @@ class LinkMap:
                 yield f"{version} of {name}"
 
     def _load_waiting(self, environment: Mapping[str, str], from_anywhere: bool) -> None:
+        """Load, breadth first, what the libraries that have been found so far need."""
         while self._waiting:
             chain = self._waiting.popleft()
             file = chain[0].file
@@ -100,6 +101,7 @@ class LinkMap:
     def _load(
         self, name: str, chain: tuple[Requester, ...], environment: Mapping[str, str], from_anywhere: bool
     ) -> ElfFile | None:
+        """Return the library that a name leads to, or None. `chain` starts with the file that needs it."""
         if name in self._by_name or self.search is None:
             return self._by_name.get(name)
         linker = self.search.linker
@@ -154,7 +156,7 @@ def refuse_missing_library(link_map: LinkMap, environment: Mapping[str, str]) ->
 
 
 def behind_scripts(path: str, root: str = "") -> str:
-    """The file that the kernel runs for this one. `root` is where a script's interpreter is looked up."""
+    """Return the file that the kernel runs for a path: for a script, its interpreter, looked up below `root`."""
     for _ in range(5):  # as many as the kernel follows
         script = re.match(rb"#![ \t]*([^\s\0]+)", map_file(path)[0][:256])
         if not script:

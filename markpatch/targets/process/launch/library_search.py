@@ -1,4 +1,4 @@
-"""Where the dynamic linkers of glibc and musl look for a library, in their order (see ld.so(8)).
+"""Lists where the dynamic linkers of glibc and musl look for a library, in their order (see ld.so(8)).
 
 A linker that a file names is read for its built-in directories, and is never run.
 """
@@ -39,7 +39,7 @@ class Requester(NamedTuple):
 
 
 class LibrarySearch(abc.ABC):
-    """The rules of one dynamic linker."""
+    """The rules by which one dynamic linker finds libraries."""
 
     def __init__(self, linker: ElfFile) -> None:
         self.linker = linker
@@ -65,7 +65,7 @@ class LibrarySearch(abc.ABC):
 
 
 class MuslSearch(LibrarySearch):
-    """musl's linker is also its C library, and treats DT_RPATH and DT_RUNPATH alike."""
+    """The rules of musl's linker, which is also its C library, and treats DT_RPATH and DT_RUNPATH alike."""
 
     def candidates(self, name: str, chain: Sequence[Requester], environment: Mapping[str, str]) -> Iterator[str]:
         if "/" in name:
@@ -89,7 +89,7 @@ class MuslSearch(LibrarySearch):
 
 
 class GlibcSearch(LibrarySearch):
-    """glibc's linker has a cache, and prefers the builds of a library for newer processors."""
+    """The rules of glibc's linker, which has a cache, and prefers the builds of a library for newer processors."""
 
     def candidates(self, name: str, chain: Sequence[Requester], environment: Mapping[str, str]) -> Iterator[str]:
         requester, program = chain[0], chain[-1]
@@ -140,7 +140,7 @@ class GlibcSearch(LibrarySearch):
 
     @functools.cached_property
     def _cache(self) -> dict[str, list[tuple[str, bool]]]:
-        """By name, the paths in ld.so.cache, each with whether it is only for some processors."""
+        """The paths in ld.so.cache by library name, each with whether it is only for some processors."""
         named = re.search(rb"(?<=\0)/[\w./+-]*/ld\.so\.cache(?=\0)", self.linker.data)
         data = _read_if_there(os.fsdecode(named[0])) if named else b""
         data = data[max(data.find(_CACHE_MAGIC), 0) :]  # Before glibc 2.32, a table in an older format came first.

@@ -20,7 +20,7 @@ _SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "mksh", "zsh")
 
 @functools.cache
 def ignored_by_caller() -> frozenset[signal.Signals]:
-    """Which of the signals that Python hides were ignored when this process started."""
+    """Return which of the signals that Python hides were ignored when this process started."""
     noted = os.environ.get(LAUNCHERS_NOTE, "").split()
     if noted[:1] == [str(os.getpid())]:
         return frozenset(number for number in _HIDDEN_BY_PYTHON if number.name in noted)
@@ -33,6 +33,6 @@ def ignored_by_caller() -> frozenset[signal.Signals]:
 
 
 def restore_signals(ignored: frozenset[signal.Signals]) -> None:
-    """Call this just before an exec, with the result of `ignored_by_caller`."""
+    """Give those signals their original dispositions. Call it just before an exec, with `ignored_by_caller()`."""
     for number in _HIDDEN_BY_PYTHON:
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)

@@ -26,7 +26,7 @@ _ORIGIN = ("$ORIGIN", "${ORIGIN}")
 
 
 class StartupLibraries(NamedTuple):
-    """What a file is to load at start."""
+    """The libraries that a file is to load at start."""
 
     names: list[str]  # as its DT_NEEDED entries will have them
     runtime_source: str | None = None  # a runtime that is still to be copied,
@@ -71,13 +71,14 @@ def plan_startup_libraries(path: str, destination: str | None, libraries: Sequen
 
 
 def _linked(program: ElfFile, destination: str | None, names: Sequence[str]) -> LinkMap:
+    """Return what the program would load at `destination`, with these libraries added."""
     link_map = LinkMap(program, {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}, destination)
     link_map.add(names)
     return link_map
 
 
 def _recorded_name(program: ElfFile, name: str) -> str:
-    """A file is recorded by its full path. Anything else without a slash is left for the dynamic linker to find."""
+    """Return the DT_NEEDED name for a library: a file's full path, or a bare name for the dynamic linker to find."""
     if name.startswith(_ORIGIN):
         if gains_privileges(program.path):
             raise RefusedError(f"{name}: the dynamic linker rejects $ORIGIN in a privileged program; give a full path")
@@ -119,6 +120,7 @@ def _found(link_map: LinkMap, name: str, destination: str | None) -> ElfFile | N
 
 
 def _lacks_runtime(link_map: LinkMap, probe: ElfFile) -> bool:
+    """Return whether a probe library needs the runtime, and nothing would load that."""
     if any(missing.name == SHARED for missing in link_map.missing):
         return True
     if not _is_for_this_system(link_map):

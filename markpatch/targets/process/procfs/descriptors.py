@@ -27,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class FileKind(enum.Enum):
-    """The kinds that differ in when a transfer may end short."""
+    """The kinds of file that differ in when a transfer may end short."""
 
     REGULAR = enum.auto()
     PIPE = enum.auto()
@@ -50,7 +50,7 @@ class OpenFile(NamedTuple):
 
     @property
     def is_socket(self) -> bool:
-        """Whether it is a socket of any type, in blocking mode."""
+        """Whether the file is a socket of any type, in blocking mode."""
         return self.kind in (FileKind.STREAM_SOCKET, FileKind.MESSAGE_SOCKET)
 
 
@@ -62,7 +62,7 @@ class Descriptor(NamedTuple):
     number: int
 
     def describe(self) -> OpenFile:
-        """Look at the file without changing it."""
+        """Return the kind and the settings of the descriptor's file, without changing it."""
         with contextlib.suppress(OSError, termios.error):
             status = os.stat(f"/proc/{self.thread}/fd/{self.number}")
             if self._is_event_file(status):

@@ -1,4 +1,4 @@
-"""How processes are related: by descent, by shared memory, by privileges, and across pid namespaces."""
+"""Finds how processes are related: by descent, by shared memory, by privileges, and across pid namespaces."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ def ids_in(status: dict[str, str]) -> tuple[str, ...]:
 
 
 def privileges_of(pid: int) -> Privileges:
-    """Read its ids, capabilities and security label, and note which files and processes it can see."""
+    """Read a process's ids, capabilities and security label, and note which files and processes it can see."""
     directory = directory_of(pid)
     status = status_of(int(os.path.basename(directory)))
     key: list[object] = [status.get(name) for name in _CREDENTIALS]
@@ -45,12 +45,12 @@ def privileges_of(pid: int) -> Privileges:
 
 
 def all_processes() -> list[int]:
-    """Those that /proc shows."""
+    """Return the id of every process that /proc shows."""
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
 def stat_fields(pid: int) -> list[str]:
-    """Those of /proc/PID/stat that follow the name, so that the state is first. Empty if it has gone."""
+    """Return the fields of /proc/PID/stat that follow the name, so that the state is first. Empty if it has gone."""
     try:
         with open(f"/proc/{pid}/stat", errors="replace") as file:
             return file.read().rpartition(")")[2].split()
@@ -59,13 +59,16 @@ def stat_fields(pid: int) -> list[str]:
 
 
 def program_key(pid: int) -> tuple[str, ...]:
-    """What changes when it runs another program: where its code and its stack start. Empty if it has gone."""
+    """Return what changes when a process runs another program: where its code and stack start. Empty if it has gone."""
     fields = stat_fields(pid)
     return (fields[_START_TIME], *fields[_START_CODE : _START_STACK + 1]) if fields else ()
 
 
 def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int]:
-    """The living ones, parents first. We ourselves are left out, and so are `without` and their descendants."""
+    """Return the living descendants of some processes, parents first.
+
+    We ourselves are left out, and so are the processes in `without` and their descendants.
+    """
     children = defaultdict(list)
     for pid in all_processes():
         fields = stat_fields(pid)
@@ -79,7 +82,7 @@ def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int
 
 
 def reap_children(but: Collection[int]) -> None:
-    """Collect those of ours that have ended, as init would have."""
+    """Reap those of our children that have ended, as init would have, except those in `but`."""
     for pid in all_processes():
         if pid not in but and stat_fields(pid)[:2] == ["Z", str(os.getpid())]:
             with contextlib.suppress(ChildProcessError):
@@ -87,27 +90,29 @@ def reap_children(but: Collection[int]) -> None:
 
 
 def borrows_memory(pid: int) -> bool:
-    """Whether it runs in its parent's memory, as a child of vfork does until its exec."""
+    """Return whether a process runs in its parent's memory, as a child of vfork does until its exec."""
     fields = stat_fields(pid)
+    if _HOST is None or not fields:
+        return False
     with contextlib.suppress(OSError):
-        return bool(
-            _HOST and fields and system_call(_HOST.threads.calls.kcmp, pid, int(fields[1]), _KCMP_VM, 0, 0) == 0
-        )
+        return system_call(_HOST.threads.calls.kcmp, pid, int(fields[1]), _KCMP_VM, 0, 0) == 0
     return False
 
 
 def pid_space_of(pid: int) -> int:
-    """The inode of its pid namespace, or 0 if we may not know."""
+    """Return the inode of a process's pid namespace, or 0 if we may not know it."""
     with contextlib.suppress(OSError):
         return os.stat(f"/proc/{pid}/ns/pid").st_ino & 0xFFFFFFFF
     return 0
 
 
 def threads_in(pid_space: int) -> dict[int, int]:
-    """Our ids for the threads of another namespace, by their own."""
+    """Return the ids by which we know the threads of another pid namespace, keyed by their own ids."""
     found = {}
     for pid in all_processes():
-        for thread in threads_of(pid) if pid_space_of(pid) == pid_space else ():
+        if pid_space_of(pid) != pid_space:
+            continue
+        for thread in threads_of(pid):
             if ids := status_of(pid, thread).get("NSpid"):
                 found[int(ids.split()[-1])] = thread
     return found

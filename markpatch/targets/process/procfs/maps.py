@@ -1,4 +1,4 @@
-"""What /proc says of a process."""
+"""Reads a process's threads, status and mappings from /proc, and explains why it may not be traced."""
 
 import os
 import re
@@ -22,7 +22,7 @@ class MemoryMapping(NamedTuple):
 
     @property
     def file(self) -> tuple[str, int]:
-        """What the mappings of one file share. The inode is 0 for memory with no file."""
+        """The device and the inode, which the mappings of one file share. The inode is 0 for memory with no file."""
         return self.device, self.inode
 
 
@@ -36,11 +36,11 @@ class BlockedCall(NamedTuple):
 
 
 class DeniedError(RefusedError):
-    """We may not use ptrace on a process, or should not."""
+    """We may not use ptrace on a process, or it would not be safe to."""
 
 
 def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
-    """Empty if it has gone."""
+    """Return the fields of a thread's status file, by default the first thread's. Empty if it has gone."""
     try:
         with open(f"/proc/{pid}/task/{thread or pid}/status", errors="replace") as file:
             return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
@@ -49,17 +49,17 @@ def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
 
 
 def is_dead(pid: int, thread: int) -> bool:
-    """Whether a thread has exited, be it reaped or not."""
+    """Return whether a thread has exited, be it reaped or not."""
     return status_of(pid, thread).get("State", "X")[0] in "ZX"
 
 
 def has_ended(pid: int) -> bool:
-    """Whether all its threads have, or are so far along that they have no memory."""
+    """Return whether all of a process's threads have exited, or are so far along that they have no memory."""
     return not any("VmSize" in status_of(pid, thread) for thread in threads_of(pid))
 
 
 def threads_of(pid: int) -> list[int]:
-    """Their ids; none if the process has gone."""
+    """Return the ids of a process's threads, or none if it has gone."""
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except (FileNotFoundError, ProcessLookupError):
@@ -67,7 +67,7 @@ def threads_of(pid: int) -> list[int]:
 
 
 def blocked_call(pid: int, thread: int) -> BlockedCall | None:
-    """None if it runs, or has gone. Asking does not disturb it."""
+    """Return the system call that a thread is blocked in, or None if it runs or has gone. This does not wake it."""
     try:
         with open(f"/proc/{pid}/task/{thread}/syscall") as file:
             number, *arguments, sp, pc = (int(word, 0) for word in file.read().split())
@@ -77,7 +77,7 @@ def blocked_call(pid: int, thread: int) -> BlockedCall | None:
 
 
 def directory_of(pid: int) -> str:
-    """The /proc directory of a living thread: the first thread's is empty once that has exited."""
+    """Return the /proc directory of a living thread, since the first thread's is empty once that has exited."""
     if not os.path.exists(f"/proc/{pid}"):
         raise RefusedError(f"process {pid}: there is no such process")
     for thread in threads_of(pid):
@@ -87,7 +87,7 @@ def directory_of(pid: int) -> str:
 
 
 def read_mappings(directory: str) -> list[MemoryMapping]:
-    """In order of address."""
+    """Return the mappings of the process that has this /proc directory, in order of address."""
     with open(f"{directory}/maps", "rb") as file:
         lines = _MAPPING.findall(os.fsdecode(file.read()))
     return [
@@ -97,13 +97,13 @@ def read_mappings(directory: str) -> list[MemoryMapping]:
 
 
 def tracer_of(pid: int) -> int | None:
-    """The debugger or other tracer that is attached to any of its threads."""
+    """Return the pid of a debugger or other tracer that is attached to any of a process's threads, or None."""
     tracers = (int(status_of(pid, thread).get("TracerPid", 0)) for thread in threads_of(pid))
     return next(filter(None, tracers), None)
 
 
 def check_seccomp(pid: int) -> None:
-    """Refuse a process that has more filters than we have. Nobody but root can tell which calls they allow."""
+    """Refuse a process that has more seccomp filters than we have. Only root could tell which calls they allow."""
 
     def filters(status: dict[str, str]) -> int:
         return int(status.get("Seccomp_filters", 0)) or int(status.get("Seccomp", "0") != "0")
@@ -126,7 +126,7 @@ def has_unknown_filter(pid: int) -> bool:
 
 
 def why_denied(pid: int) -> RefusedError:
-    """The reason that the kernel keeps us from tracing a process, and the way out."""
+    """Return an error that says why the kernel keeps us from tracing a process, and names the way out."""
     statuses = [status for thread in threads_of(pid) if (status := status_of(pid, thread))]
     if not statuses:
         return RefusedError(f"process {pid}: has exited")
@@ -164,7 +164,7 @@ def _owner(path: str) -> int | None:
 
 
 def yama_scope() -> int:
-    """0 lets a user trace any of their processes, and 1 only descendants."""
+    """Return kernel.yama.ptrace_scope: 0 lets a user trace any of their processes, and 1 only descendants."""
     try:
         with open("/proc/sys/kernel/yama/ptrace_scope") as file:
             return int(file.read())

@@ -28,7 +28,10 @@ class Sleep(NamedTuple):
 
 
 def last_run(pid: int, thread: int) -> LastRun | None:
-    """Return None if the thread has gone, or if a kernel before 6.15 was built without CONFIG_SCHED_DEBUG."""
+    """Return when a thread last ran, or None if it has gone or the kernel does not tell.
+
+    A kernel before 6.15 tells only if it was built with CONFIG_SCHED_DEBUG.
+    """
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/sched", "rb", buffering=0) as file:
         if match := _SCHEDULER_FIELDS.search(file.read(4096)):
             return LastRun(float(match[1]) / 1000, int(match[2]))
@@ -36,14 +39,14 @@ def last_run(pid: int, thread: int) -> LastRun | None:
 
 
 class SleepFinder:
-    """Looks at the threads of one process at one moment."""
+    """Finds the sleeps of one process's threads. It caches clock offsets, so it is good for one moment only."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._clock_offsets: dict[int, float | None] = {}  # by processor
 
     def sleep_of(self, thread: int) -> Sleep | None:
-        """Return None unless the thread is asleep in a system call."""
+        """Return a thread's sleep, or None unless it is in an interruptible one in a system call."""
         before, call = last_run(self._pid, thread), blocked_call(self._pid, thread)
         try:
             with open(f"/proc/{self._pid}/task/{thread}/stat", errors="replace") as file:

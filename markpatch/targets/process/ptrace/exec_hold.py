@@ -14,7 +14,7 @@ from markpatch.targets.process.launch.signals import ignored_by_caller, restore_
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.ptrace.tracee import BusyError, Stop, Tracee, as_tracer
 
-_ON_THE_WAY, _IN_EXEC = 2.0, 60.0  # seconds of patience
+_ON_THE_WAY, _IN_EXEC = 2.0, 60.0  # seconds to wait for a thread to reach its exec call, and to get through it
 _MOST_STOPS = 1000  # before the call, should a signal handler have led the thread elsewhere
 _CURRENT_DIRECTORY = -100
 _LONGEST_PATH = 4096
@@ -25,7 +25,7 @@ class PrivilegedError(Exception):
 
 
 class Command(subprocess.Popen[bytes]):
-    """A child that we trace now and then. A plain Popen would take such a stop for its end."""
+    """A child process that we trace now and then. A plain Popen would take a ptrace stop for its end."""
 
     def poll(self) -> int | None:
         try:
@@ -69,7 +69,7 @@ def start_held(launch: Launch, prepare: Callable[[Tracee], None]) -> Command:
 
 
 def _await_tracer(say_ready: int, go: int, say_go: int, ignored: frozenset[signal.Signals]) -> None:
-    """In the child."""
+    """In the child, before its exec: report our pid, and wait until the parent has become our tracer."""
     restore_signals(ignored)
     os.close(say_go)
     os.write(say_ready, b"%d" % os.getpid())
@@ -78,6 +78,7 @@ def _await_tracer(say_ready: int, go: int, say_go: int, ignored: frozenset[signa
 
 
 def _hold_child(ready: int, say_go: int, prepare: Callable[[Tracee], None]) -> None:
+    """Trace the child through its exec, and call `prepare` there. The child is killed if that raises."""
     with open(ready, "rb", buffering=0) as reader, open(say_go, "wb", buffering=0) as writer:
         pid = int(reader.read(32) or 0)
         tracee = Tracee(pid, pid)
@@ -96,7 +97,10 @@ def _hold_child(ready: int, say_go: int, prepare: Callable[[Tracee], None]) -> N
 
 
 def cross_exec(pid: int, thread: int, let_go_on: Callable[[], None], prepare: Callable[[Tracee], None]) -> None:
-    """For a thread that waits just before an exec. `prepare` is called if that succeeds. Raises PrivilegedError."""
+    """Follow a thread that waits just before an exec through that, and call `prepare` if the exec succeeds.
+
+    `let_go_on` ends the thread's wait. Raises PrivilegedError.
+    """
 
     def work() -> None:
         tracee = Tracee(pid, thread)
@@ -117,6 +121,7 @@ def cross_exec(pid: int, thread: int, let_go_on: Callable[[], None], prepare: Ca
 
 
 def _run_to_call(process: Process, tracee: Tracee) -> bool:
+    """Run a thread until it enters execve or execveat. Returns False if it does not get there."""
     rules, is_inside = process.architecture.threads, False
     for _ in range(_MOST_STOPS):
         tracee.resume(to_system_call=True)
@@ -136,6 +141,7 @@ def _run_to_call(process: Process, tracee: Tracee) -> bool:
 
 
 def _check_program(process: Process, thread: int, registers: Registers) -> None:
+    """Raise PrivilegedError if the exec call in these registers is for a program that gains privileges."""
     rules = process.architecture.threads
     first, second = (registers[name] for name in rules.arguments[:2])
     has_directory = registers[rules.entered_number] == rules.calls.execveat
@@ -148,6 +154,7 @@ def _check_program(process: Process, thread: int, registers: Registers) -> None:
 
 
 def _run_call(tracee: Tracee) -> bool:
+    """Run a thread through its exec call, and return whether that has succeeded."""
     tracee.resume(to_system_call=True)
     if tracee.wait(_IN_EXEC) is Stop.GONE and tracee.thread != tracee.pid:
         tracee.thread, tracee.stop = tracee.pid, None  # an exec gives a thread the id of its process

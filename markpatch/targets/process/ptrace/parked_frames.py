@@ -26,10 +26,10 @@ _NEIGHBOURHOOD = 256 << 10
 
 
 class ParkedFrames:
-    """The frames that lead into code which is about to be overwritten.
+    """The signal frames, on no thread's stack, that lead into code which is about to be overwritten.
 
-    All the memory is searched while the process runs, since that can take seconds. Once it is stopped, a small
-    process is searched again, and a large one wherever it has had any signal frame.
+    All the memory is searched while the process runs, since that can take seconds. Once it is stopped, a small process
+    is searched again, and a large one wherever it has had any signal frame.
     """
 
     def __init__(self, process: Process, moves: Mapping[int, int]) -> None:
@@ -39,7 +39,7 @@ class ParkedFrames:
         self._seen = [] if self._is_small else [frame.saved_at for frame in _frames_in(process, used)]
 
     def move(self) -> None:
-        """Have each frame that would go on at one of the addresses go on at its other. The process is stopped."""
+        """Make each frame that would go on at a key of `moves` go on at its value. The process must be stopped."""
         process = self._process
         if self._is_small:
             process.read_mappings()
@@ -100,15 +100,17 @@ def _writable_memory(process: Process) -> list[range]:
 
 
 def _is_shadow(process: Process, mapping: MemoryMapping) -> bool:
+    """Return whether a mapping is so large and so empty that it must be a sanitizer's shadow memory."""
     if mapping.end - mapping.start <= _SHADOW_SIZE:
         return False
     with contextlib.suppress(OSError), open(f"{process.directory}/smaps", errors="replace") as file:
-        if resident := re.search(rf"^{mapping.start:08x}-.*?^Rss: *(\d+)", file.read(), re.DOTALL | re.MULTILINE):
-            return int(resident[1]) << 10 < (mapping.end - mapping.start) >> 10
+        if in_use := re.search(rf"^{mapping.start:08x}-.*?^Rss: *(\d+)", file.read(), re.DOTALL | re.MULTILINE):
+            return int(in_use[1]) << 10 < (mapping.end - mapping.start) >> 10
     return True
 
 
 def _merged(spans: Iterable[range]) -> list[range]:
+    """Return the same addresses in order, with the spans that touch or overlap joined."""
     merged: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
         if merged and span.start <= merged[-1].stop:

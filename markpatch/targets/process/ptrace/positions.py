@@ -1,4 +1,4 @@
-"""Where stopped threads will go on: at their program counters, and where their signal handlers will return."""
+"""Finds where stopped threads will go on: at their program counters, and where their signal handlers will return."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ _LARGEST_FRAME = 16 << 10  # that the kernel saves for a signal handler
 
 
 class Position(NamedTuple):
-    """Run-time addresses."""
+    """One place at which a thread will go on, in run-time addresses."""
 
     tracee: Tracee
     pc: int
@@ -24,7 +24,7 @@ class Position(NamedTuple):
 
 
 class SavedContext(NamedTuple):
-    """What a signal frame has of the code that was interrupted."""
+    """What a signal frame holds of the code that was interrupted."""
 
     pc: int
     sp: int
@@ -32,7 +32,7 @@ class SavedContext(NamedTuple):
 
 
 def positions(process: Process, tracees: Iterable[Tracee]) -> Iterator[Position]:
-    """A frame that is no longer in use may be among them."""
+    """Yield each thread's own position, and those in its signal frames. Stale frames may be among them."""
     for tracee in tracees:
         registers = tracee.registers(process.architecture)
         yield Position(tracee, registers["pc"], registers["sp"], None)
@@ -52,7 +52,7 @@ def saved_contexts(process: Process, stack_pointer: int) -> Iterator[SavedContex
 
 
 def move_threads(process: Process, tracees: Iterable[Tracee], moves: Mapping[int, int]) -> int:
-    """Have each that would go on at one of these addresses go on at the other. Returns how many there were."""
+    """Make each thread that would go on at a key of `moves` go on at its value. Returns how many were moved."""
     architecture = process.architecture
     in_the_way = [position for position in positions(process, tracees) if position.pc in moves]
     for tracee, pc, _, saved_at in in_the_way:
@@ -64,7 +64,7 @@ def move_threads(process: Process, tracees: Iterable[Tracee], moves: Mapping[int
 
 
 def stack_above(process: Process, sp: int) -> range:
-    """The part of a stack that is in use."""
+    """Return the part of a stack that is in use, given its stack pointer."""
     if process.mapping_at(sp) is None:  # the stack is new, or has grown
         process.read_mappings()
     mapping = process.mapping_at(sp)

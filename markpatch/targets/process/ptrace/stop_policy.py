@@ -1,4 +1,4 @@
-"""Whether a switch can be made in a process whose threads keep running (docs/live.md)."""
+"""Decides whether markers can be switched in a process while its threads keep running (docs/live.md)."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,7 +11,10 @@ from markpatch.targets.process.procfs.maps import tracer_of
 
 
 def must_stop(process: Process, modules: Sequence[Module], edits: Iterable[tuple[Module, Edit]]) -> bool:
-    """`edits` come with the module that each is in. A debugger takes the stopping way, which refuses."""
+    """Return whether the threads must be stopped for these edits, each of which comes with its module.
+
+    This is also true of a process under a debugger, so that the attempt to stop it gives the refusal.
+    """
     edited = set()
     for module, edit in edits:
         if not _is_one_store(module, edit):
@@ -24,7 +27,7 @@ def must_stop(process: Process, modules: Sequence[Module], edits: Iterable[tuple
 
 
 def _is_one_store(module: Module, edit: Edit) -> bool:
-    """Whether no thread can see the edit half made, though the kernel copies it with memcpy.
+    """Return whether no thread can see the edit half made, though the kernel copies it with memcpy.
 
     That holds for one byte, and with some kernels for an instruction.
     """
@@ -38,7 +41,7 @@ def _may_close_libraries(module: Module) -> bool:
 
 
 def _linked_at_start(modules: Sequence[Module]) -> set[Module]:
-    """The executable and the libraries that it needs, as far as their names show that for certain."""
+    """Return the executable and the libraries that it needs, as far as their names show that for certain."""
     linked = [module for module in modules if module.is_executable]
     for module in linked:
         if module.file is None:

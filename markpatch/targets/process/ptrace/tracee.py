@@ -1,4 +1,4 @@
-"""Stopping threads for a moment, and leaving no trace of that.
+"""Stops the threads of a process for a moment with ptrace, and leaves no trace of that.
 
 If we die at any point the kernel lets the threads go, each with any signal that it was about
 to take: stops are looked at with WNOWAIT, because reaping one makes the kernel forget its signal.
@@ -57,7 +57,7 @@ _tracer = _TracerState()
 
 
 class BusyError(RefusedError):
-    """A thread does not stop. It may later."""
+    """A thread cannot be stopped or used now, but may be later."""
 
 
 class UnsafeStopError(BusyError):
@@ -81,15 +81,17 @@ class Stop(enum.Enum):
     GONE = enum.auto()
 
 
-class _Vector(ctypes.Structure):
+class _IoVector(ctypes.Structure):
+    """A struct iovec."""
+
     _fields_ = (("start", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
 def as_tracer(action: Callable[[], T]) -> T:
-    """Run `action` on a thread of its own, as all that uses a Tracee must.
+    """Run `action` on a thread of its own, as all code that uses a Tracee must.
 
-    The thread's end releases even a tracee that never stopped, which PTRACE_DETACH cannot. Ctrl-C, Ctrl-Z
-    and the like wait until then, so that they neither break in between two writes nor keep the process stopped.
+    The thread's end releases even a tracee that never stopped, which PTRACE_DETACH cannot. Ctrl-C, Ctrl-Z and the like
+    wait until then, so that they neither break in between two writes nor keep the process stopped.
     """
     results: list[T] = []
     errors: list[BaseException] = []
@@ -124,23 +126,23 @@ def as_tracer(action: Callable[[], T]) -> T:
 
 
 class Tracee:
-    """One thread of another process."""
+    """One thread of another process, which we trace or are about to."""
 
     def __init__(self, pid: int, thread: int) -> None:
         self.pid, self.thread = pid, thread
         self.stop: Stop | None = None
-        self.signal = 0  # what it was about to take
+        self.signal = 0  # the signal that it was about to take, or 0
 
     def _request(self, request: int, address: object = None, data: object = None) -> int:
         result: int = _libc.ptrace(request, self.thread, address, data)
         return result
 
-    def _insist(self, request: int, address: object, data: object) -> None:
+    def _require(self, request: int, address: object, data: object) -> None:
         if self._request(request, address, data) != 0:
             raise OutOfDateError  # only its death can take it out of our hands
 
     def seize(self) -> bool:
-        """Become its tracer, without stopping it. False if it has gone."""
+        """Become the thread's tracer, without stopping it. Returns False if it has gone."""
         require_ptrace(f"process {self.pid}")
         if self._request(_SEIZE, None, _OPTIONS) == 0:
             _tracer.tracees[self] = None
@@ -150,22 +152,22 @@ class Tracee:
         raise why_denied(self.pid)
 
     def interrupt(self) -> None:
-        """Have it stop before it runs another instruction of its own."""
+        """Have the thread stop before it runs another instruction of its own."""
         self._request(_INTERRUPT)
 
     def resume(self, to_system_call: bool = False) -> None:
-        """With the signal that it was about to take."""
+        """Let the thread go on, with the signal that it was about to take. We remain its tracer."""
         self._request(_SYSCALL if to_system_call else _CONT, None, self.signal)
         self.stop, self.signal = None, 0
 
     def release(self) -> None:
-        """Stop being its tracer. That works only if it is stopped."""
+        """Stop being the thread's tracer. That works only if it is stopped."""
         if self._request(_DETACH, None, self.signal) == 0:
             _tracer.tracees.pop(self, None)
             self.stop = None
 
     def poll(self) -> Stop | None:
-        """None while it runs."""
+        """Return why the thread has stopped, or None while it runs."""
         try:
             event = os.waitid(os.P_PID, self.thread, os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG | _ALL_THREADS)
         except ChildProcessError:
@@ -188,45 +190,45 @@ class Tracee:
         return self.stop
 
     def wait(self, patience: float = PATIENCE) -> Stop:
-        """Raises BusyError."""
+        """Wait until the thread stops or goes, and return why. Raises BusyError after `patience` seconds."""
         wait_for_all([self], patience, patience)
         assert self.stop
         return self.stop
 
     def _pass_on_exit(self) -> None:
-        """A traced thread lingers until its tracer reaps it. Our own child's status is its owner's to collect."""
+        """Reap a thread that has exited, as its tracer must. The status of our own child is left for its owner."""
         self.stop = Stop.GONE
         if self.thread != self.pid or status_of(self.thread).get("PPid") != str(os.getpid()):
             with contextlib.suppress(ChildProcessError):
                 os.waitid(os.P_PID, self.thread, os.WEXITED | os.WNOHANG | _ALL_THREADS)
 
     def read(self, offset: int) -> int:
-        """A register, by its offset in the host's struct user."""
+        """Read a register, by its offset in the host's struct user."""
         return self._request(_PEEKUSER, offset)
 
     def write(self, offset: int, value: int) -> None:
-        """Change that."""
+        """Write a register, by its offset in the host's struct user."""
         self._request(_POKEUSER, offset, value)
 
     def peek(self, address: int) -> bytes:
-        """Four bytes of the memory that it has now."""
+        """Return four bytes of the memory that the thread has now."""
         return struct.pack("l", self._request(_PEEKDATA, address))[:4]
 
     def register_set(self, kind: int, most: int = _LARGEST_SET) -> bytes:
-        """Empty if the machine has no such set."""
+        """Return one of the thread's NT_ register sets, or no bytes if the machine has no such set."""
         buffer = ctypes.create_string_buffer(most)
-        vector = _Vector(ctypes.addressof(buffer), most)
+        vector = _IoVector(ctypes.addressof(buffer), most)
         failed = self._request(_GETREGSET, kind, ctypes.addressof(vector))
         return b"" if failed else ctypes.string_at(buffer, vector.size)
 
     def set_register_set(self, kind: int, data: bytes) -> None:
-        """The reverse of `register_set`."""
+        """Write a register set that `register_set` has returned."""
         buffer = ctypes.create_string_buffer(data)
-        vector = _Vector(ctypes.addressof(buffer), len(data))
-        self._insist(_SETREGSET, kind, ctypes.addressof(vector))
+        vector = _IoVector(ctypes.addressof(buffer), len(data))
+        self._require(_SETREGSET, kind, ctypes.addressof(vector))
 
     def registers(self, architecture: Architecture) -> Registers:
-        """The general ones."""
+        """Return the thread's general registers."""
         data, names = self.register_set(_NT_PRSTATUS, _LARGEST_GENERAL_SET), architecture.threads.registers
         if len(data) != len(names) * architecture.pointer_size:  # it has died, or runs another program
             raise OutOfDateError
@@ -235,7 +237,7 @@ class Tracee:
         )
 
     def set_registers(self, architecture: Architecture, registers: Registers) -> None:
-        """All at once."""
+        """Write all of the thread's general registers at once."""
         span = 1 << 8 * architecture.pointer_size
         values = [registers[name] % span for name in architecture.threads.registers]
         self.set_register_set(
@@ -244,15 +246,15 @@ class Tracee:
 
     @property
     def signal_mask(self) -> int:
-        """Its own, as opposed to one that a call such as ppoll has set for the time being."""
+        """The thread's own signal mask, as opposed to one that a call such as ppoll has set for the time being."""
         mask = ctypes.c_uint64()
-        self._insist(_GETSIGMASK, 8, ctypes.addressof(mask))
+        self._require(_GETSIGMASK, 8, ctypes.addressof(mask))
         return mask.value
 
     @signal_mask.setter
     def signal_mask(self, value: int) -> None:
         mask = ctypes.c_uint64(value)
-        self._insist(_SETSIGMASK, 8, ctypes.addressof(mask))
+        self._require(_SETSIGMASK, 8, ctypes.addressof(mask))
 
     def pending_signals(self) -> int:
         """Return the set of the signals that wait for this very thread, with a bit for each."""
@@ -266,27 +268,27 @@ class Tracee:
         return bool((taken | (own | shared) & ~blocked) & caught)
 
     def rseq_address(self) -> int:
-        """That of its struct rseq, or 0."""
+        """Return the address of the thread's struct rseq, or 0 if it has none."""
         configuration = (ctypes.c_uint64 * 3)()
         self._request(_GET_RSEQ_CONFIGURATION, ctypes.sizeof(configuration), ctypes.addressof(configuration))
         return int(configuration[0])
 
 
 class StopObserver:
-    """Is told of each step by which threads are stopped and released. This one does nothing about them."""
+    """Is told of each step by which threads are stopped and released. This base class does nothing about them."""
 
     def look_at(self, threads: Sequence[int]) -> None:
-        """These threads are about to be stopped."""
+        """Take note that these threads are about to be stopped."""
 
     def should_interrupt(self, tracee: Tracee) -> bool:
-        """This thread is the very next to be interrupted, unless this returns False."""
+        """Return whether to interrupt a thread, which would be done at once."""
         return True
 
     def stopped(self, tracee: Tracee) -> None:
-        """This thread has been interrupted and waited for, and its registers have not been used yet."""
+        """Take note that a thread has been interrupted and waited for. Its registers have not been used yet."""
 
     def releasing(self, tracee: Tracee) -> None:
-        """This thread is about to be released."""
+        """Take note that a thread is about to be released."""
 
 
 NO_OBSERVER = StopObserver()
@@ -316,7 +318,7 @@ def _await_stops(tracees: list[Tracee], observer: StopObserver, patience_with_sl
 
 
 def release_threads(tracees: Sequence[Tracee], observer: StopObserver) -> None:
-    """Let them go, each as soon as the observer has seen to it, since the rest of a timeout starts only then."""
+    """Release each thread as soon as the observer has seen to it, since the rest of its timeout starts only then."""
     for tracee in tracees:
         try:
             observer.releasing(tracee)
@@ -325,7 +327,10 @@ def release_threads(tracees: Sequence[Tracee], observer: StopObserver) -> None:
 
 
 def wait_for_all(tracees: list[Tracee], patience: float, patience_with_sleep: float) -> None:
-    """Until each has stopped or gone. Raises BusyError."""
+    """Wait until each thread has stopped or gone. Raises BusyError after `patience` seconds.
+
+    `patience_with_sleep` applies instead once only threads in an uninterruptible sleep are left.
+    """
     started = time.monotonic()
     while tracees := [tracee for tracee in tracees if tracee.stop is None and tracee.poll() is None]:
         waited = time.monotonic() - started
@@ -398,7 +403,7 @@ def while_stopped(
 
 
 def _stop_all(pid: int, tracees: list[Tracee], observer: StopObserver) -> None:
-    """A stopped thread starts no other, so when a fresh list has no new thread, all are stopped."""
+    """Stop every thread. A stopped thread starts no other, so we are done when a fresh list has no new one."""
     seen: set[int] = set()
     while new := [thread for thread in threads_of(pid) if thread not in seen]:
         seen.update(new)

@@ -40,4 +40,5 @@ def map_unlocked(process: Process, call: Callable[..., int], span: range, protec
 
 
 def _locked_size(process: Process) -> str | None:
+    """Return how much memory the process has locked, as /proc words it."""
     return status_of(int(process.directory.rpartition("/")[2])).get("VmLck")

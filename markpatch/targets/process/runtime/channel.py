@@ -1,6 +1,7 @@
 """The tool's end of the runtime's control channel. docs/formats.md describes the messages."""
 
 import contextlib
+import ctypes
 import os
 import re
 import socket
@@ -11,19 +12,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError, RefusedError
+from markpatch.layouts import control
 
-VERSION = 1
-LOAD, UNLOAD, TRACE = 1, 2, 3
-MAX_BODY = 4096
+VERSION, MAX_BODY = control.CONTROL_VERSION, control.CONTROL_MAX_BODY
+LOAD, UNLOAD, TRACE = control.CONTROL_LOAD, control.CONTROL_UNLOAD, control.CONTROL_TRACE
 
-_MAGIC = b"mkpc"
-_HEADER = struct.Struct("<4sHH")
-_CREDENTIALS = struct.Struct("iII")
+_HEADER_SIZE = ctypes.sizeof(control.ControlHeaderStruct)
+_CREDENTIALS = struct.Struct("iII")  # the kernel's struct ucred
 _REOPENING = 1.5  # seconds; the runtime replaces a listener that the program closed well within this
 
 
 class NoChannelError(RefusedError):
-    """The process is not listening."""
+    """The process has no open control channel."""
 
 
 class Peer(NamedTuple):
@@ -35,12 +35,12 @@ class Peer(NamedTuple):
 
 
 def peer_of(connection: socket.socket) -> Peer:
-    """By its numbers in our namespaces."""
+    """Return who is at the other end of a connection, by the ids that our namespaces give them."""
     return Peer(*_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)))
 
 
 def connect(pid: int, timeout: float = 30, is_expected: bool = False) -> socket.socket:
-    """A connection that is known to lead to this very process. It serves for one `exchange`.
+    """Return a connection that is known to lead to this very process. It serves for one `exchange`.
 
     This waits a little for a channel that `is_expected`, or that the environment of the process asks for.
     """
@@ -61,19 +61,19 @@ def connect(pid: int, timeout: float = 30, is_expected: bool = False) -> socket.
 
 
 def exchange(connection: socket.socket, pid: int, command: int, body: bytes, descriptor: int | None = None) -> str:
-    """Send a request, with a file descriptor if one is given, and wait for the reply."""
+    """Send a request, with a file descriptor if one is given, and return the reply's text. Raises if it failed."""
     if len(body) > MAX_BODY:
         raise MarkpatchError(f"process {pid}: the request has {len(body)} bytes, and the limit is {MAX_BODY}")
-    message = _HEADER.pack(_MAGIC, VERSION, command) + body
+    message = bytes(control.ControlHeaderStruct(tuple(control.CONTROL_MAGIC), VERSION, command)) + body
     passed = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
     try:
         # A process that turns us away does so without reading. Its reason waits behind the errors.
         with contextlib.suppress(ConnectionError):
             connection.sendmsg([message], passed, socket.MSG_NOSIGNAL)
         try:
-            answer = connection.recv(_HEADER.size + MAX_BODY)
+            answer = connection.recv(_HEADER_SIZE + MAX_BODY)
         except ConnectionResetError:
-            answer = connection.recv(_HEADER.size + MAX_BODY)
+            answer = connection.recv(_HEADER_SIZE + MAX_BODY)
     except TimeoutError:
         raise MarkpatchError(
             f"process {pid}: no answer in {connection.gettimeout():g} s; it may be stopped, or a probe or "
@@ -85,7 +85,7 @@ def exchange(connection: socket.socket, pid: int, command: int, body: bytes, des
 
 
 def task_directory(pid: int) -> Path:
-    """In /proc, that of a living thread: the process's own is empty once its first thread has left."""
+    """Return the /proc directory of a living thread, since the process's own is empty once its first has left."""
     for task in Path(f"/proc/{pid}/task").iterdir():
         if os.path.exists(task / "net/unix"):
             return task
@@ -99,22 +99,22 @@ def _sockets(pid: int) -> bytes:
 def _read_reply(pid: int, answer: bytes) -> str:
     if not answer:
         raise MarkpatchError(f"process {pid}: it ended, or closed its control channel, without answering")
-    if len(answer) < _HEADER.size or not answer.startswith(_MAGIC):
+    if len(answer) < _HEADER_SIZE or not answer.startswith(control.CONTROL_MAGIC):
         raise MarkpatchError(f"process {pid}: its answer is not a control message")
-    _, version, failed = _HEADER.unpack_from(answer)
-    if version != VERSION:
+    header = control.ControlHeaderStruct.from_buffer_copy(answer)
+    if header.version != VERSION:
         raise RefusedError(
-            f"process {pid}: its runtime speaks version {version} of the control protocol, and this markpatch "
-            f"version {VERSION}; use the markpatch that built that runtime"
+            f"process {pid}: its runtime speaks version {header.version} of the control protocol, and this "
+            f"markpatch version {VERSION}; use the markpatch that built that runtime"
         )
-    text = os.fsdecode(answer[_HEADER.size :])
-    if failed:
+    text = os.fsdecode(answer[_HEADER_SIZE:])
+    if header.code != control.CONTROL_DONE:
         raise RefusedError(f"process {pid}: {text}")
     return text
 
 
 def _listeners(pid: int) -> Iterator[bytes]:
-    """The socket names that carry the number by which the process knows itself."""
+    """Yield the socket names that carry the id by which the process knows itself."""
     status = Path(f"/proc/{pid}/status").read_bytes()
     numbers = re.search(rb"^NSpid:.*\t(\d+)$", status, re.MULTILINE)
     own = numbers[1] if numbers else b"%d" % pid
@@ -137,7 +137,7 @@ def _connect_to(name: bytes, pid: int, timeout: float) -> socket.socket | None:
 
 
 def _holds(pid: int, name: bytes) -> bool:
-    """Whether the process has a descriptor for the socket, or may have: its descriptors can be private."""
+    """Return whether the process has a descriptor for a socket. If we may not see its descriptors, assume so."""
     inodes = re.findall(rb" (\d+) @%s$" % re.escape(name[1:]), _sockets(pid), re.MULTILINE)
     sockets = {f"socket:[{int(inode)}]" for inode in inodes}
     try:
@@ -163,11 +163,12 @@ def _asked_for_channel(pid: int) -> bool:
 
 
 def has_declined(pid: int) -> bool:
-    """Whether it was started with `run --no-control` or MARKPATCH_CONTROL=0, and so must not get a thread."""
+    """Return whether a process was started with `run --no-control` or MARKPATCH_CONTROL=0, and must get no thread."""
     return not {b"MARKPATCH_CONTROL=startup", b"MARKPATCH_CONTROL=0"}.isdisjoint(_environment(pid) or [])
 
 
 def _no_channel(pid: int, listed: bool) -> RefusedError:
+    """Return the error for a channel that cannot be reached. `listed` says that the process has a socket for it."""
     with contextlib.suppress(OSError):
         if listed and not os.path.samefile(task_directory(pid) / "ns/net", "/proc/self/ns/net"):
             return RefusedError(

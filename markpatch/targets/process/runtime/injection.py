@@ -53,7 +53,7 @@ def _function(module: Module, name: str) -> int:
 
 
 def _entry_points(target: ProcessTarget) -> dict[str, int]:
-    """By their names in a struct remote_call."""
+    """Return the functions through which the channel can be opened, by their field names in a struct remote_call."""
     if runtimes := [module for module in target.modules if has_runtime(module)]:
         if opener := _function(runtimes[0], "__mark_open_channel"):
             return {"open_channel": opener}
@@ -76,6 +76,7 @@ def _sees(target: ProcessTarget, path: str | None) -> bool:
 
 
 def _readable_copy(contents: bytes) -> BinaryIO:
+    """Return a file in memory with these contents, which a process of any user can map."""
     copy = open(create_memory_file("libmarkpatch.so"), "wb", buffering=0)  # noqa: SIM115 - the caller closes it
     copy.write(contents)
     return copy

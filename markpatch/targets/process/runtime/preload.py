@@ -1,4 +1,4 @@
-"""Chooses the runtime that a program is given."""
+"""Chooses, and if need be builds, the runtime that a program is given."""
 
 import functools
 import os
@@ -23,7 +23,11 @@ _NOT_IN_PRELOAD = set(": $")
 
 
 def runtime_for(program: ElfFile, cc: str | None) -> str:
-    """The path to preload: built with `cc` or $CC if either names a compiler, else from the package, else compiled."""
+    """Return the path of the runtime to preload into a program.
+
+    It is built with `cc` or $CC if either names a compiler. Otherwise it is the packaged one, or else is built with any
+    compiler that is installed.
+    """
     architecture = program.architecture
     if cc is not None:
         return _built_with(program, parse_compiler(cc))
@@ -50,7 +54,7 @@ def runtime_for(program: ElfFile, cc: str | None) -> str:
 
 
 def runtime_to_open(architecture: Architecture, is_musl: bool, where: str) -> str:
-    """The path of one that a running process can dlopen. With musl that takes a build of its own."""
+    """Return the path of a runtime that a running process can dlopen. With musl that takes a build of its own."""
     if not is_musl and (packaged := packaged_file(architecture.name, SHARED)):
         return str(packaged)
     compilers = compilers_for(architecture)
@@ -79,7 +83,7 @@ def _built_with(program: ElfFile, compiler: Compiler) -> str:
 
 
 def _packaged(program: ElfFile) -> str | None:
-    """None if the package has none, or one that needs a newer libc than the program's."""
+    """Return the packaged runtime, or None if there is none, or it needs a newer C library than the program's."""
     runtime = packaged_file(program.architecture.name, SHARED)
     if runtime is None:
         return None
