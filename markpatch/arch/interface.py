@@ -131,7 +131,7 @@ class UnwindIndex(abc.ABC):
 
     @abc.abstractmethod
     def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
-        """Return a copy of a table for another address, with more rows at its end."""
+        """Return a copy of a table for another address, with more rows merged into it in order."""
 
 
 class StoppedThread(Protocol):

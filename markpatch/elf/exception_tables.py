@@ -3,13 +3,14 @@
 import struct
 from typing import NamedTuple
 
+from markpatch.arch.cfi import uleb
 from markpatch.elf.file import ElfFile
 from markpatch.elf.unwind import DAMAGE, OMITTED, Cursor, Frame
 from markpatch.errors import BadFileError
 
 _PC_RELATIVE_32, _ULEB = 0x1B, 0x01  # encodings of a pointer
 BASE_FIELD = 1  # the offset, in the tables that we write, of the distance to the landing pads' base
-_ALL_CODE = b"\xff\xff\xff\x7f"  # a length, in LEB128, that covers any trampoline
+_ALL_CODE = 0xFFFFFFF  # a length that covers any trampoline
 
 
 class CallSite(NamedTuple):
@@ -37,8 +38,23 @@ class CallSiteTable(NamedTuple):
     def for_copy_of(self, original: int, address: int, pointer_size: int) -> bytes:
         """Build a table, to be stored at `address`, for added code that replaces the instruction at `original`.
 
-        An exception from anywhere in the added code is handled as one from that instruction. The new table shares this
-        table's landing pads, actions and types. Offsets to those are unsigned, so they wrap around.
+        An exception from anywhere in the added code is handled as one from that instruction.
+        """
+        site = self.site_at(original)
+        return self._pack([site._replace(start=0, end=_ALL_CODE)] if site else [], address, pointer_size)
+
+    def for_code_from(self, start: int, address: int, pointer_size: int) -> bytes:
+        """Build a table, to be stored at `address`, for an unwind entry that covers the function from `start` on.
+
+        The call sites before `start` stay in it as empty ranges, so that it still lists every landing pad.
+        """
+        sites = [site._replace(start=max(site.start - start, 0), end=max(site.end - start, 0)) for site in self.sites]
+        return self._pack(sites, address, pointer_size)
+
+    def _pack(self, sites: list[CallSite], address: int, pointer_size: int) -> bytes:
+        """Build a table for `address`, from call sites that count from the start of their unwind entry.
+
+        It shares this table's landing pads, actions and types. Offsets to those are unsigned, so they wrap around.
         """
 
         def offset(value: int) -> bytes:
@@ -46,15 +62,17 @@ class CallSiteTable(NamedTuple):
             groups = [bits >> shift & 0x7F for shift in range(0, 8 * pointer_size, 7)]
             return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
+        offset_size = len(offset(0))
         table = struct.pack("<BiB", _PC_RELATIVE_32, self.base - address - BASE_FIELD, self.type_encoding)
         if self.type_encoding != OMITTED:
-            table += offset(self.types - (address + len(table) + len(offset(0))))
-        if (site := self.site_at(original)) is None:
-            return table + bytes([_ULEB, 0])
-        record = b"\0" + _ALL_CODE + offset(site.landing_pad)
-        table += bytes([_ULEB, len(record) + len(offset(0))]) + record
-        own_actions = address + len(table) + len(offset(0))
-        return table + offset(site.action and site.action + self.actions - own_actions)
+            table += offset(self.types - (address + len(table) + offset_size))
+        records = [uleb(site.start) + uleb(site.end - site.start) + offset(site.landing_pad) for site in sites]
+        size = sum(len(record) + offset_size for record in records)  # Each record still lacks its action.
+        table += bytes([_ULEB]) + uleb(size)
+        own_actions = address + len(table) + size
+        for site, record in zip(sites, records, strict=True):
+            table += record + offset(site.action + self.actions - own_actions if site.action else 0)
+        return table
 
 
 def read_call_sites(elf: ElfFile, frame: Frame) -> CallSiteTable:

@@ -117,13 +117,15 @@ class ExceptionIndex(UnwindIndex):
         return _instructions(head + bytes([more_words]) + instructions) + end
 
     def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
+        rows: list[tuple[int, int, int | None]] = []  # the start, the second word, and any entry that it points to
+        for number, (code, how) in enumerate(_ROW.iter_unpack(table[: len(table) & ~7])):
+            old = old_address + _ROW.size * number
+            is_apart = how != _CANNOT_UNWIND and not how & _IS_INLINE
+            rows.append((_follow(old, code), how, _follow(old + 4, how) if is_apart else None))
+        rows += [(start, _CANNOT_UNWIND, entry) for start, entry in added]
         copy = bytearray()
-        for code, how in _ROW.iter_unpack(table[: len(table) & ~7]):
-            old, new = old_address + len(copy), new_address + len(copy)
-            if how != _CANNOT_UNWIND and not how & _IS_INLINE:
-                how = _distance(new + 4, _follow(old + 4, how))
-            copy += _ROW.pack(_distance(new, _follow(old, code)), how)
-        for start, entry in added:
+        # Of two rows with one start, the later holds, and the sort keeps an added row later.
+        for start, how, entry in sorted(rows, key=lambda row: row[0] & ~1):
             new = new_address + len(copy)
-            copy += _ROW.pack(_distance(new, start), _CANNOT_UNWIND if entry is None else _distance(new + 4, entry))
+            copy += _ROW.pack(_distance(new, start), how if entry is None else _distance(new + 4, entry))
         return bytes(copy)

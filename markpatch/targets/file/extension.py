@@ -302,6 +302,8 @@ class Extension:
         writer = IndexWriter(self._elf.architecture, self._elf, address)
         for frame in self._frames:
             writer.add(frame)
+        for relay in self._relays:
+            writer.add_relay(relay)
         return writer
 
     def _unwind_tables(self, address: int, inherited: InheritedFrames) -> Iterator[tuple[str, bytes]]:

@@ -69,6 +69,16 @@ class ObjectChanges:
                     name = self.elf.symbols[relocation.symbol].name
                     raise RefusedError(f"{self.elf.path}: {addend:#x} is too far from '{name}' for its relocation")
 
+    def take_relocations(self, index: int, span: range) -> list[ObjectRelocation]:
+        """Remove the relocations, old or new, that apply to some addresses of a section, and return them."""
+        old = [relocation for relocation in self.elf.relocations_of(index) if relocation.entry not in self.dropped]
+        taken = [relocation for relocation in old if relocation.address in span]
+        self.dropped.update(relocation.entry for relocation in taken)
+        new = self.relocations[index]
+        taken += [relocation for relocation in new if relocation.address in span]
+        new[:] = [relocation for relocation in new if relocation.address not in span]
+        return [relocation._replace(entry=None) for relocation in taken]
+
     def imported(self, name: str) -> int:
         """Return the index of an undefined symbol, and add the symbol if the file lacks it."""
         for symbol in self.elf.symbols.named(name):

@@ -7,6 +7,7 @@ import bisect
 import contextlib
 import functools
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,11 +16,12 @@ from markpatch.arch.linking import Field, Formula, RelocationKind
 from markpatch.elf.code_references import ORC_PLACES
 from markpatch.elf.exception_tables import BASE_FIELD, read_call_sites
 from markpatch.elf.objects import ObjectRelocation
-from markpatch.elf.unwind import DamagedFramesError, FrameSearch, describe_frame
+from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, describe_frame
 from markpatch.targets.objects.changes import ObjectChanges
-from markpatch.targets.unwind.frames import frame_entries
+from markpatch.targets.unwind.frames import frame_entries, with_rules
 from markpatch.targets.unwind.index import IndexEntry, InheritedRows
 from markpatch.targets.unwind.inherited import inherited_entry, runs_of
+from markpatch.targets.unwind.relays import rules_with_relays
 
 _ORC_STATES = ".orc_unwind"
 _ORC_STATE = struct.Struct("<hhH")  # the frame's offset from its register; the frame pointer's; registers and flags
@@ -54,6 +56,8 @@ class UnwindRows:
 
     def __init__(self, changes: ObjectChanges, code: int) -> None:
         self._changes, self._elf, self._code = changes, changes.elf, code
+        self._relays: dict[Frame, list[FrameRules]] = defaultdict(list)  # by the function that holds them
+        self._replacements: dict[Frame, range] = {}  # the addresses of each such function's new FDE
 
     def add(self, frame: FrameRules) -> None:
         """Add rows for some added code to each table."""
@@ -67,13 +71,45 @@ class UnwindRows:
         elif self._fde_rows:
             self._add_entry(frame)
 
-    def add_relay(self, frame: FrameRules) -> None:
-        """Add an FDE for a long jump that lies between two functions.
+    def add_relay(self, relay: FrameRules) -> None:
+        """Add rows for a long jump that lies among the section's own code."""
+        if self._index_rows:
+            self._add_relay_index_rows(relay)
+        if not self._fde_rows or not self._elf.architecture.columns.pc_is_readable:
+            return
+        if function := self._frames.at(relay.start):
+            self._relays[function].append(relay)
+            with contextlib.suppress(DamagedFramesError):  # the function itself cannot be unwound either
+                self._replace_entry(function)
+        else:
+            self._add_entry(relay)
 
-        Inside one, a linker would reject a second FDE.
+    def _replace_entry(self, function: Frame) -> None:
+        """Append an FDE for a function that has rows for its relays, in place of the FDE that it had.
+
+        An FDE cannot grow where it is, and a linker rejects two for the same code. So the old one is overwritten by a
+        CIE, which nothing uses.
         """
-        if self._fde_rows and self._elf.architecture.columns.pc_is_readable and not self._frames.at(frame.start):
-            self._add_entry(frame)
+        elf, changes, section = self._elf, self._changes, self._elf.section_at(function.entry)
+        assert section is not None  # The FDE was read from there.
+        description = describe_frame(elf, function)
+        rules = rules_with_relays(elf, description, function, sorted(self._relays[function]))
+        data = with_rules(description, rules).data
+        old = self._replacements.get(function, range(function.entry, function.entry + len(description.entry.data)))
+        taken = changes.take_relocations(section, old)
+        offset = old.start - elf.sections[section].address
+        changes.section(section)[offset : offset + len(old)] = self._unused_cie(len(old))
+        start = self._end_of(section)
+        to_common = (start + 4 - description.common.address).to_bytes(4, "little")
+        relocations = [relocation._replace(address=relocation.address - old.start) for relocation in taken]
+        changes.append(section, data[:4] + to_common + data[8:], relocations)
+        self._replacements[function] = range(start, start + len(data))
+
+    def _unused_cie(self, size: int) -> bytes:
+        """Return a CIE with no rules, padded to the size of an FDE. No FDE is shorter than such a CIE."""
+        no_rules = FrameRules(0, 0, b"", self._elf.architecture.columns.return_address)
+        common, _ = frame_entries(no_rules, self._elf.pointer_size)
+        return (size - 4).to_bytes(4, "little") + common.data[4:size].ljust(size - 4, b"\0")
 
     def _add_entry(self, frame: FrameRules) -> None:
         """Append a CIE and an FDE with a frame's own rules to .eh_frame."""
@@ -163,14 +199,41 @@ class UnwindRows:
         if index is None or not self._index_rows:
             return
         for stand_in, entry in self._inherited_rows.entries(frame):
-            row = _row_at(self._index_rows, stand_in.original) or self._index_rows[0]
-            relocations = [
-                row.relocation_to(0, max(stand_in.address - index.lookup_lag, own_code.address + own_code.size))
-            ]
-            data = index.whole_row(entry.rules if entry else None)
-            if entry and data is None and (to_entry := self._add_index_entry(row, entry)):
-                data, relocations = bytes(_INDEX_ROW), [*relocations, to_entry]
-            self._changes.append(row.section, data or index.whole_row(None) or b"", relocations)
+            start = max(stand_in.address - index.lookup_lag, own_code.address + own_code.size)
+            self._add_index_row(start, entry, stand_in.original)
+
+    def _add_relay_index_rows(self, relay: FrameRules) -> None:
+        """Insert the rows for a relay among those of the architecture's unwind index."""
+        own, continuing = self._inherited_rows.around_relay(relay)
+        self._add_index_row(*own, original=relay.stand_ins[0].original)
+        self._add_index_row(*continuing, original=relay.start)
+        self._sort_index(self._index_rows[0].section)
+
+    def _add_index_row(self, start: int, entry: IndexEntry | None, original: int) -> None:
+        """Append an index row for the code from `start` on, whose entry is derived from the row for `original`."""
+        index = self._elf.architecture.unwind_index
+        assert index is not None
+        row = _row_at(self._index_rows, original) or self._index_rows[0]
+        relocations = [row.relocation_to(0, start)]
+        data = index.whole_row(entry.rules if entry else None)
+        if entry and data is None and (to_entry := self._add_index_entry(row, entry)):
+            data, relocations = bytes(_INDEX_ROW), [*relocations, to_entry]
+        self._changes.append(row.section, data or index.whole_row(None) or b"", relocations)
+
+    def _sort_index(self, section: int) -> None:
+        """Put the rows of an index section in the order of their code, which linkers do not do within a section."""
+        elf, changes = self._elf, self._changes
+        base, data = elf.sections[section].address, bytes(changes.section(section))
+        rows: dict[int, list[ObjectRelocation]] = defaultdict(list)  # by offset; their addresses count from the row
+        starts = {}
+        for relocation in changes.take_relocations(section, range(base, base + len(data))):
+            number, field = divmod(relocation.address - base, _INDEX_ROW)
+            rows[number * _INDEX_ROW].append(relocation._replace(address=field))
+            if field == 0:
+                starts[number * _INDEX_ROW] = elf.code_address(elf.target_of(relocation))
+        changes.section(section).clear()
+        for offset in sorted(range(0, len(data), _INDEX_ROW), key=lambda offset: starts.get(offset, 0)):
+            changes.append(section, data[offset : offset + _INDEX_ROW], rows[offset])
 
     def _add_index_entry(self, row: _TableRow, entry: IndexEntry) -> ObjectRelocation | None:
         """Add an entry after the function's own, if it has one, and return a row's relocation for it."""

@@ -29,12 +29,15 @@ class IndexEntry(NamedTuple):
     rules: IndexRules
     function: IndexRow | None = None  # the row whose handlers apply, if the rules have a personality routine
     original: int = 0  # the address of the instruction whose handlers apply
+    continues_function: bool = False  # whether it covers the function itself from `original` on, not added code
 
     def pack(self, elf: ElfFile | None, index: UnwindIndex, address: int) -> bytes:
         """Return the entry's bytes, to be stored at an address, followed by its language-specific data."""
         data = index.entry(self.rules, address)
         if elf and self.function:
-            data += _call_sites(elf, self.function).for_copy_of(self.original, address + len(data), elf.pointer_size)
+            sites = _call_sites(elf, self.function)
+            build_table = sites.for_code_from if self.continues_function else sites.for_copy_of
+            data += build_table(self.original, address + len(data), elf.pointer_size)
         return data + bytes(-len(data) % 4)
 
 
@@ -57,10 +60,31 @@ class InheritedRows:
                 yield stand_in, entry
             latest = [entry]
 
+    def around_relay(self, relay: FrameRules) -> list[tuple[int, IndexEntry | None]]:
+        """Return the start and the entry of the two rows that go among the file's own for a relay.
+
+        A relay is one instruction, so the first row covers only the address that an unwinder looks up for it. The
+        second continues the row that the first has cut short.
+        """
+        (stand_in,) = relay.stand_ins
+        own = self._standing_for(stand_in.original, stand_in)
+        return [(relay.start - self._index.lookup_lag, own), (relay.start, self._continuing_at(relay.start))]
+
+    def _row_at(self, address: int) -> IndexRow | None:
+        """Return the row that holds at an address, if there is one and it can unwind."""
+        position = bisect.bisect(self._rows, address, key=lambda row: row.start) - 1
+        return self._rows[position] if position >= 0 and self._rows[position].can_unwind else None
+
+    def _continuing_at(self, address: int) -> IndexEntry | None:
+        """Return the entry for a new row at an address that unwinds the code there just as its present row does."""
+        if (row := self._row_at(address)) is None:
+            return None
+        rules = self._index.rules_of(self._elf.read_up_to, row)
+        return IndexEntry(rules) if row.handlers is None else IndexEntry(rules, row, address, continues_function=True)
+
     def _standing_for(self, original: int, stand_in: StandIn) -> IndexEntry | None:
         """Return the entry for added code that stands for the instruction at `original`, if it can be unwound."""
-        position = bisect.bisect(self._rows, original, key=lambda row: row.start) - 1
-        if position < 0 or not (row := self._rows[position]).can_unwind:
+        if (row := self._row_at(original)) is None:
             return None
         popping = self._index.popping(self._elf.architecture.columns.stack, stand_in.pushed, stand_in.saved)
         if (exact := self._outside_the_body(original)) is not None:
@@ -121,12 +145,18 @@ class IndexWriter:
                 self._rows[address - lag] = self._place(IndexEntry(IndexRules(instructions)))
         self._rows.setdefault(frame.end - lag, None)
 
+    def add_relay(self, relay: FrameRules) -> None:
+        """Add the rows for a long jump among the file's own code. Only `after_own` gives a table that can hold them."""
+        assert self._inherited
+        for start, entry in self._inherited.around_relay(relay):
+            self._rows[start] = self._place(entry) if entry else None
+
     def alone(self, address: int) -> bytes:
         """Return a table of only the added rows, to be stored at an address."""
         return self._index.extended(b"", 0, address, self._sorted_rows())
 
     def after_own(self, address: int) -> bytes:
-        """Return a copy of the file's table followed by the added rows, to be stored at an address."""
+        """Return a copy of the file's table with the added rows, to be stored at an address."""
         assert self._elf
         table = self._elf.read_up_to(self.own_table.start, len(self.own_table))
         return self._index.extended(table, self.own_table.start, address, self._sorted_rows())

@@ -24,7 +24,7 @@ def with_relays(
     """Return a file's entries with rows added for the relays that they cover, and the relays that none covers."""
     if not relays or elf.architecture.unwind_index:
         return entries, []
-    changed = {own.entry.address: with_rules(own, rules) for own, rules in _changed_functions(elf, relays)}
+    changed = {own.entry.address: with_rules(own, rules) for own, rules in _functions_with_relays(elf, relays)}
     search = FrameSearch(elf)
     uncovered = [relay for relay in relays if not search.at(relay.start)]
     return [changed.get(entry.address, entry) for entry in entries], uncovered
@@ -38,13 +38,13 @@ def overriding_commons(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[t
     """
     if not relays or elf.architecture.unwind_index or elf.segment_of_type(PT_GNU_EH_FRAME):
         return
-    for own, rules in _changed_functions(elf, relays):
+    for own, rules in _functions_with_relays(elf, relays):
         body = own.common.data[4:] + rules + advance(_PAST_ANY_FUNCTION)
         body += bytes(-len(body) % 4)
         yield own.entry.address, own.common._replace(data=len(body).to_bytes(4, "little") + body)
 
 
-def _changed_functions(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[tuple[FrameDescription, bytes]]:
+def _functions_with_relays(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[tuple[FrameDescription, bytes]]:
     """Yield each function whose FDE covers a relay, with the rules that it should have."""
     search, covered = FrameSearch(elf), defaultdict(list)
     for relay in sorted(relays):
@@ -53,11 +53,14 @@ def _changed_functions(elf: ElfFile, relays: Sequence[FrameRules]) -> Iterator[t
     for function, own_relays in covered.items():
         with contextlib.suppress(DamagedFramesError):
             description = describe_frame(elf, function)
-            yield description, _interrupted(elf, description, function, own_relays)
+            yield description, rules_with_relays(elf, description, function, own_relays)
 
 
-def _interrupted(elf: ElfFile, description: FrameDescription, function: Frame, relays: list[FrameRules]) -> bytes:
-    """Return a function's rules with each relay's own rules in force for the length of that relay."""
+def rules_with_relays(elf: ElfFile, description: FrameDescription, function: Frame, relays: list[FrameRules]) -> bytes:
+    """Return a function's rules with each relay's own rules in force for the length of that relay.
+
+    `relays` must be in order of address. Raises DamagedFramesError.
+    """
     if (description.code_unit, description.data_unit) != (1, -elf.pointer_size):
         raise DamagedFramesError
     pending = list(frame_instructions(description.entry.data[description.head_size :], function.start, 1))
