@@ -53,6 +53,7 @@ class PatchSet(NamedTuple):
     writes: list[Write]  # in an order in which each leaves code that runs
     resume_points: frozenset[int]  # where its trampolines lead back to
     dispatcher: DispatcherCopy
+    is_outdated: bool = False  # its sites are an earlier release's, and only that release's tracing agent reads them
 
 
 class Listeners(NamedTuple):
@@ -96,7 +97,7 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
     }
 
 
-def _patch_set_in(record: Record) -> PatchSet:
+def _patch_set_in(record: Record, is_outdated: bool) -> PatchSet:
     """Read what `record_of` gave. Raises KeyError, TypeError or ValueError if it is damaged."""
     controls = {
         ProbeKey.from_stored(key): Control(address, tuple(Semaphore(*pair) for pair in semaphores))
@@ -107,7 +108,7 @@ def _patch_set_in(record: Record) -> PatchSet:
         for subject, address, old, new, moves_in, moves_out in record["writes"]
     ]
     dispatcher = DispatcherCopy(record["agent"], record["enter"], record.get("hooks", {}))
-    return PatchSet(controls, writes, frozenset(record["exits"]), dispatcher)
+    return PatchSet(controls, writes, frozenset(record["exits"]), dispatcher, is_outdated)
 
 
 class PatchSets:
@@ -116,7 +117,8 @@ class PatchSets:
     def __init__(self, module: Module, regions: Iterable[ProcessRegion]) -> None:
         self._module = module
         try:
-            self.all = [_patch_set_in(record) for region in rooms_of(module, regions) for record in region.records]
+            own = rooms_of(module, regions)
+            self.all = [_patch_set_in(record, region.is_outdated) for region in own for record in region.records]
         except (KeyError, TypeError, ValueError):
             raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None
         self.controls = {key: control for patch_set in self.all for key, control in patch_set.controls.items()}

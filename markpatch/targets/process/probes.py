@@ -78,7 +78,11 @@ class ModuleProbes:
         if wanted.keys() - lookups.HOOKS.keys():
             wanted |= dict.fromkeys(self.lookups, Listeners(is_lookup=True))
         new = self._describe(key for key in wanted if key not in self.listeners)
-        patch_set = self._patch_set_for({key for key in wanted if key in new or key in self.listeners})
+        keys = {key for key in wanted if key in new or key in self.listeners}
+        is_for_a_trace = hook_for is not None  # a trace does not attach while an older markpatch's is running
+        if not is_for_a_trace and self._serves_an_older_trace(wanted) and not self._reusable_patch_set(keys, False):
+            raise RefusedError(f"{self.module.path}: an older markpatch is tracing it; end that trace first")
+        patch_set = self._patch_set_for(keys, is_for_a_trace)
         available = patch_set.controls if patch_set else {}
         if lost := [key for key in wanted if key in self.listeners and key not in available]:
             raise RefusedError(
@@ -91,6 +95,12 @@ class ModuleProbes:
             self.debugger_hook = patch_set.dispatcher.hooks[lookups.DEBUGGER_HOOK]
         notices = dict.fromkeys(notice for key, probe in new.items() if key in wanted for notice in probe.notices)
         return ProbePatch(self._patch(patch_set, wanted, hook_for), self._refusals, [*notices, *self._notices])
+
+    def _serves_an_older_trace(self, wanted: Mapping[ProbeKey, Listeners]) -> bool:
+        """Return whether a trace is to stay on whose tracing agent could not read the sites of a new patch set."""
+        outdated = (patch_set for patch_set in self._patch_sets.all if patch_set.is_outdated)
+        is_traced = any(listeners.traces for listeners in wanted.values())
+        return is_traced and any(map(self._patch_sets.is_in_place, outdated))
 
     def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, Probe]:
         """Return the probes for some keys, and refuse the rest. A function's probes are refused together."""
@@ -112,11 +122,11 @@ class ModuleProbes:
         elif not key.kind.is_tail_target:
             self._refusals[name] = message
 
-    def _patch_set_for(self, keys: set[ProbeKey]) -> PatchSet | None:
+    def _patch_set_for(self, keys: set[ProbeKey], is_for_a_trace: bool) -> PatchSet | None:
         """Return a patch set with as many of some probes as can be patched, or None if that is none of them."""
         if not keys:
             return None
-        if patch_set := self._reusable_patch_set(keys):
+        if patch_set := self._reusable_patch_set(keys, is_for_a_trace):
             return patch_set
         probes = self._describe(sorted(keys, key=lambda key: (key.name, key.format or "")))
         running = RunningCode(self._patch_sets.resume_points, self._is_intact)
@@ -127,29 +137,30 @@ class ModuleProbes:
                 self._module_cache.give_up_on(self._file, key, why)
         if not planned.probes:
             return None
-        if planned.refusals and (patch_set := self._reusable_patch_set(set(planned.probes))):
+        if planned.refusals and (patch_set := self._reusable_patch_set(set(planned.probes), is_for_a_trace)):
             return patch_set
         writer = PatchSetWriter(self.module, self._patch_sets, self._module_cache, planned, self._reserve)
         self._new_region = writer.region
         return writer.write()
 
-    def _reusable_patch_set(self, keys: set[ProbeKey]) -> PatchSet | None:
+    def _reusable_patch_set(self, keys: set[ProbeKey], is_for_a_trace: bool) -> PatchSet | None:
         """Return an earlier patch set with just these probes, or else one with more of them that is in place."""
         patch_sets = self._patch_sets
-        for patch_set in patch_sets.all:
+        usable = [patch_set for patch_set in patch_sets.all if not (is_for_a_trace and patch_set.is_outdated)]
+        for patch_set in usable:
             if patch_set.controls.keys() == keys and (
                 patch_sets.is_in_place(patch_set) or self._can_restore(patch_set)
             ):
                 return patch_set
         if keys <= lookups.HOOKS.keys():  # these stay until every thread has left the other probes, so those must go
             return None
-        larger = (patch_set for patch_set in patch_sets.all if patch_set.controls.keys() > keys)
+        larger = (patch_set for patch_set in usable if patch_set.controls.keys() > keys)
         return next(filter(patch_sets.is_in_place, larger), None)
 
     def _can_restore(self, patch_set: PatchSet) -> bool:
         """Return whether a patch set that has been taken out can go in again."""
         resume_points = self._patch_sets.resume_points
-        return bool(patch_set.dispatcher.hooks) and all(
+        return not patch_set.is_outdated and all(
             resume_points.isdisjoint(write.moves_in) and self._is_intact(write.address, write.address + len(write.old))
             for write in patch_set.writes
         )

@@ -24,7 +24,7 @@ from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.targets.process.ptrace.unlocked_memory import map_unlocked
 from markpatch.targets.process.unwinding.code_image import CodeDescription, CodeImage, Relay
 
-MAGIC, FORMAT = b"markpatch room\0\0", 1
+MAGIC, FORMAT = b"markpatch room\0\0", 2
 HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
 CODE_OFFSET = 4096
 OVERHEAD = CODE_OFFSET + (32 << 10)  # the header, and more than the unwind tables and symbols of our compiled C take
@@ -59,6 +59,7 @@ class ProcessRegion(ScratchRegion):
         self._architecture = architecture
         self.start, self.data_size, self.code_size = start, data_size, code_size  # `start` is the header's address
         self.bias = 0
+        self.is_outdated = False  # an earlier release made it, so it is read and never added to
         self.is_mapped = False
         self.records: list[Record] = []
         self._last = self._data_used = 0
@@ -71,13 +72,13 @@ class ProcessRegion(ScratchRegion):
     def read(cls, process: Process, start: int) -> "ProcessRegion":
         """The room whose header is at a run-time address."""
         _, version, data_size, code_size, at = HEADER.unpack(process.read(start, HEADER.size))
-        if version != FORMAT:
+        if not 1 <= version <= FORMAT:
             raise RefusedError(
                 f"process {process.pid}: markpatch has added code of format {version} to it, and this one reads "
                 f"format {FORMAT}; upgrade markpatch"
             )
         room, limit = cls(process.architecture, start, data_size, code_size), code_size
-        room.is_mapped, room._last = True, at
+        room.is_mapped, room.is_outdated, room._last = True, version < FORMAT, at
         try:
             while at:
                 previous, size, data_used = _LINK.unpack(process.read(start + at, _LINK.size))
@@ -107,8 +108,8 @@ class ProcessRegion(ScratchRegion):
         return [record["unwind"] for record in self.records if "unwind" in record]
 
     def has_free(self, data_size: int, code_size: int) -> bool:
-        """Whether that much more fits. Nothing goes into a room whose agent unwinders cannot pass through."""
-        if self.records and not self.unwind_entries:
+        """Whether that much more fits. An outdated region takes nothing, as its dispatcher reads other sites."""
+        if self.is_outdated:
             return False
         data_used, code_used = self._data_used + len(self._data), self._code_used + len(self._code)
         return data_used + data_size <= self.data_size and code_used + code_size <= self.code_size

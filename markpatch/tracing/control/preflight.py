@@ -9,6 +9,7 @@ from markpatch.markers import why_no_markers
 from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
+from markpatch.probes.markers import marker_refusal
 from markpatch.probes.probe import UnpatchableError
 from markpatch.targets.process.launch.command import find_program, later_source
 from markpatch.targets.process.launch.libraries import LinkMap
@@ -19,7 +20,6 @@ from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.notices import Notices
-from markpatch.tracing.events.formats import refusal
 
 # A command's files are opened and analysed anew once it has started. So if more probes than this are asked of the
 # functions of one file, they are not checked before that.
@@ -137,7 +137,7 @@ class Preflight:
                     names.add(key.name)
                 except UnpatchableError as why:
                     refusals.update([key.refusal(file.path, str(why))])
-        if problems := [problem for marker in markers if (problem := refusal(marker.name, marker.format or ""))]:
+        if problems := [problem for marker in markers if (problem := marker_refusal(marker.name, marker.format or ""))]:
             raise RefusedError(*dict.fromkeys(problems))
         names.update(marker.name for marker in markers)
         # A function is refused under its own name, and its probes are named FUNCTION:entry and FUNCTION:return.

@@ -32,3 +32,37 @@ def test_its_live_trace_is_named_and_what_a_killed_one_leaves_is_cleaned_up(tmp_
             target.ask()
             assert (texts(finish(trace)), trace.notices) == (["1", "1"], [])
         assert (target.ask()[0], code_of(target.pid) == code, has_buffers(target.pid)) == ("ok", True, False)
+
+
+def test_a_probe_that_it_switched_on_can_be_traced_and_goes_on_printing(tmp_path):
+    path = program(tmp_path, "int main(void) { ANSWER(hit(n)) }")
+    with Target(path, user=None) as target:
+        code = code_of(target.pid)
+        unpack_release(FIRST_WITH_A_RESIDENT).tool("enable", "--pid", target.pid, "app:ev")
+        with markpatch.trace("app:ev", pid=target.pid) as trace:
+            assert target.ask() == ("ok", ["app:ev: 1"])
+            assert [(event.marker, event.args) for event in finish(trace)] == [("app:ev", (1,))]
+        assert target.ask() == ("ok", ["app:ev: 2"])
+        markpatch.disable_process(target.pid, "app:ev")
+        assert (target.ask(), code_of(target.pid) == code) == (("ok", []), True)
+
+
+def test_its_trace_of_a_function_keeps_its_sites_while_it_runs_and_is_taken_out_once_killed(tmp_path):
+    earlier = unpack_release(FIRST_WITH_A_RESIDENT)
+    text = """__attribute__((noipa)) int twice(int n) { return 1234567 * n + 89; }
+    int main(void) { ANSWER(hit(n); twice(n)) }"""
+    with Target(program(tmp_path, text), user=None) as target:
+        code = code_of(target.pid)
+        command = [sys.executable, "-m", "markpatch", "trace", "-f", "twice", "--pid", str(target.pid)]
+        options = {"cwd": earlier.directory, "env": os.environ | {"PYTHONPATH": str(earlier.directory)}}
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as tool:
+            try:
+                eventually(lambda: code_of(target.pid) != code and has_buffers(target.pid), seconds=120)
+                with pytest.raises(markpatch.RefusedError, match="an older markpatch is tracing it; end that"):
+                    markpatch.enable_process(target.pid, "app:ev")
+            finally:
+                tool.kill()
+        markpatch.enable_process(target.pid, "app:ev")
+        assert target.ask() == ("ok", ["app:ev: 1"])
+        markpatch.disable_process(target.pid, "app:ev")
+        assert code_of(target.pid) == code
