@@ -18,13 +18,13 @@ class Import:
 
 
 @dataclass(frozen=True, slots=True)
-class Outside(Import):
+class ExternalPointer(Import):
     """The value of a pointer, in a running process, that points outside its own module."""
 
     run_time_address: int
 
     @classmethod
-    def at(cls, run_time_address: int) -> "Outside":
+    def at(cls, run_time_address: int) -> "ExternalPointer":
         """Return a pointer that is named by its address in hexadecimal."""
         return cls(hex(run_time_address), run_time_address)
 

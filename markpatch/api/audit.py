@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from markpatch import __version__
-from markpatch.analysis.descriptions import instruction_text, with_places
+from markpatch.analysis.object_text import instruction_text, with_places
 from markpatch.api import PathLike
 from markpatch.api.common.saved import parse_saved, read_saved
 from markpatch.api.common.sources import line_table
@@ -75,7 +75,7 @@ def _stored_evidence(elf: ObjectFile, line: Evidence) -> Evidence:
     """Return a line of evidence as an object file stores it: at an offset, and naming its relocations' symbols."""
     isa, text = elf.isa_at(line.address), with_places(elf, line.text)
     for instruction in lift(isa, elf.read_up_to(line.address, LOOKAHEAD), line.address)[:1]:
-        if elf.links_in(instruction.address, instruction.end):
+        if elf.relocations_in(instruction.address, instruction.end):
             text = instruction_text(elf, isa, instruction.address, len(instruction.code))
     return Evidence(elf.public_address(line.address), text)
 

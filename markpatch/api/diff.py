@@ -10,9 +10,9 @@ from markpatch.api.common.saved import parse_saved, read_saved
 from markpatch.api.list import list_markers
 from markpatch.compare import compare
 from markpatch.compare.release import Release, read_release
+from markpatch.elf.compression import compression_of
 from markpatch.elf.file import DEBUG_FILE
 from markpatch.elf.opening import open_all
-from markpatch.elf.packing import compression_of
 from markpatch.errors import BadFileError
 from markpatch.globs import matching
 from markpatch.model import Change

@@ -4,14 +4,14 @@ import functools
 import os
 from collections.abc import Iterable, Sequence
 
-from markpatch.analysis.descriptions import with_places
+from markpatch.analysis.object_text import with_places
 from markpatch.api import PathLike
 from markpatch.api.common.files import StoredTarget, change_file, destination_of
 from markpatch.checks.audit import audit_file
 from markpatch.checks.findings import Finding
+from markpatch.elf.compression import unpacked
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.opening import parse_all
-from markpatch.elf.packing import unpacked
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import Outcome

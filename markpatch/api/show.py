@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from markpatch.analysis.descriptions import instruction_text, relocation_text
+from markpatch.analysis.object_text import instruction_text, relocation_text
 from markpatch.api import PathLike
 from markpatch.api.common.sources import published, with_sources
 from markpatch.arch.code import disassemble
@@ -13,7 +13,7 @@ from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
 from markpatch.markers import find_markers, why_no_markers
-from markpatch.markers.describe import describe_pointer
+from markpatch.markers.pointer_text import describe_pointer
 from markpatch.markers.selection import select
 from markpatch.model import IsaName, Marker, Site, Slots
 
@@ -120,7 +120,8 @@ def _code(
         if isinstance(image, ObjectFile):
             code = image.read_stored(address, len(code))
             names = (
-                f" <{relocation_text(image, link, None)}>" for link in image.links_in(address, address + len(code))
+                f" <{relocation_text(image, link, None)}>"
+                for link in image.relocations_in(address, address + len(code))
             )
             text = instruction_text(image, isa, address, len(code)) if lines else text + "".join(names)
         yield CodeLine(image.public_address(address), code, text, ", ".join(notes.get(address, ())) or None)

@@ -31,7 +31,7 @@ class FrameRules(NamedTuple):
     # the same rules for a trampoline or a stub, in a form for unwind tables other than DWARF's
     stand_ins: Sequence[StandIn] = ()
     is_for_debuggers: bool = False  # the rules need the load address, which a program's own unwinder does not add
-    is_agent_entry: bool = False  # whether the code is markpatch_enter, which saves all of a site's registers
+    is_dispatcher_entry: bool = False  # whether the code is markpatch_enter, which saves all of a site's registers
 
 
 def uleb(value: int) -> bytes:

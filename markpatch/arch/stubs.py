@@ -32,7 +32,7 @@ class Modifier(NamedTuple):
     mask: int | None = None  # of the bits that are kept
 
 
-class StubPlaces(NamedTuple):
+class StubAddresses(NamedTuple):
     """The addresses that a stub refers to."""
 
     site: int
@@ -109,7 +109,7 @@ class ProbeStubs(abc.ABC):
         """Return where the dispatcher finds a register, or None if the register is not saved."""
 
     @abc.abstractmethod
-    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
         """Write the stub for one site. Its size does not depend on the addresses."""
 
     @abc.abstractmethod

@@ -254,7 +254,7 @@ class ObjectFile(ElfFile):
                 if type and symbol < count:
                     yield ObjectRelocation(section.address + offset, type, symbol, addend, entry)
 
-    def links_in(self, start: int, end: int) -> list[ObjectRelocation]:
+    def relocations_in(self, start: int, end: int) -> list[ObjectRelocation]:
         """Return the relocations that apply to a range of addresses, which must lie within one section."""
         index = self.section_at(end - 1)
         relocations = [] if index is None else self.relocations_of(index)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 
 from markpatch.elf.archives import is_archive, members
+from markpatch.elf.compression import compression_of, unpacked
 from markpatch.elf.crel import with_expanded_relocations
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import DEBUG_FILE, Contents, ElfFile, map_file
 from markpatch.elf.headers import ET_REL, read_header
 from markpatch.elf.objects import ObjectFile
-from markpatch.elf.packing import compression_of, unpacked
 from markpatch.errors import BadFileError, RefusedError
 
 _CODE_FILES = (b"\x7fELF", b"BC\xc0\xde")  # archives may hold other files as well

@@ -22,7 +22,7 @@ class Code(NamedTuple):
 
 def links_of(elf: ElfFile, instruction: Instruction) -> list[ObjectRelocation]:
     """The relocations in an instruction."""
-    return elf.links_in(instruction.address, instruction.end) if isinstance(elf, ObjectFile) else []
+    return elf.relocations_in(instruction.address, instruction.end) if isinstance(elf, ObjectFile) else []
 
 
 def moved_code(elf: ElfFile, instruction: Instruction, at: int) -> Code:
@@ -94,7 +94,7 @@ class Pins:
             return "the dynamic linker writes to it" if is_written else None
         if table := next((self._tables[address] for address in range(start, end) if address in self._tables), None):
             return f"the table {table} refers to it"
-        for link in elf.links_in(start - linking.sequence_tail, end):
+        for link in elf.relocations_in(start - linking.sequence_tail, end):
             if link.type not in linking.kinds and link.type not in linking.thread_local:
                 return f"the linker may rewrite it, for a relocation of type {link.type}"
         return None

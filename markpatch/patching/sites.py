@@ -7,7 +7,7 @@ from markpatch.arch.code import confirm_site
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
 from markpatch.markers import records
-from markpatch.markers.describe import describe_pointer
+from markpatch.markers.pointer_text import describe_pointer
 from markpatch.markers.saved_slots import first_pointer
 from markpatch.model import Branch, Import, Marker, Pointer, Site, Slots
 from markpatch.patching.semaphores import Semaphores

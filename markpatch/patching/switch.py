@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from markpatch.checks.gate import check_switchable
+from markpatch.checks.preflight import check_switchable
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError

@@ -49,7 +49,7 @@ def test_moved_instructions_of_an_object(isa, cc, ld, flags, tmp_path):
         return run(program, isa=isa, timeout=20).stdout
 
     (elf,), code = open_all(str(path)), instructions(path, "work_", "main")
-    relocated = {place for place, it in code.items() if elf.links_in(it.address, it.end)}
+    relocated = {place for place, it in code.items() if elf.relocations_in(it.address, it.end)}
     places = relocated | set(random.Random(2006).sample(sorted(code), SAMPLE))
     patches = [markpatch.Insert(place, "nop") for place in sorted(places)]
     refused = apply_in_batches(path, patches, code, tmp_path / "patched.o", finish(path), finish)

@@ -12,7 +12,7 @@ from pathlib import Path
 import markpatch.api.disable
 import markpatch.api.enable
 import markpatch.api.list
-import markpatch.checks.gate
+import markpatch.checks.preflight
 import markpatch.cli.disable
 import markpatch.cli.enable
 import markpatch.targets.process.ptrace.tracee

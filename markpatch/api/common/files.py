@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 
-from markpatch.analysis.descriptions import with_places
+from markpatch.analysis.object_text import with_places
 from markpatch.api import PathLike
 from markpatch.elf.file import map_file
 from markpatch.elf.opening import is_linked

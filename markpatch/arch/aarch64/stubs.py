@@ -15,7 +15,7 @@ from markpatch.arch.stubs import (
     ProbeStubs,
     SavedRegister,
     Stub,
-    StubPlaces,
+    StubAddresses,
     StubWriter,
 )
 
@@ -49,7 +49,7 @@ class _AArch64Stubs(ProbeStubs):
             return None
         return SavedRegister({0: _FRAME, _FP: 0, _LR: _FRAME + 8}.get(number, 8 + 8 * number), size)
 
-    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
         switch, call_path = writer.at + 4, writer.at + 12
         writer.pushed(0)
         writer.put("nop")

@@ -13,7 +13,7 @@ from markpatch.arch.stubs import (
     SavedRegister,
     SectionReader,
     Stub,
-    StubPlaces,
+    StubAddresses,
     StubWriter,
 )
 
@@ -50,7 +50,7 @@ class _ArmStubs(ProbeStubs):
             return SavedRegister(FIRST_VECTOR + 8 * number, 8)
         return SavedRegister(FIRST_VECTOR + 4 * number, 4 if number % 2 else 8)  # gcc names a double by its first half
 
-    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
         frame, encoder = writer.frame, self.encoder
         writer.pushed(0)
         writer.put("nop")

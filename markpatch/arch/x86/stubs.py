@@ -13,7 +13,7 @@ from markpatch.arch.stubs import (
     SavedRegister,
     SectionReader,
     Stub,
-    StubPlaces,
+    StubAddresses,
     StubWriter,
 )
 from markpatch.arch.x86 import encoder
@@ -49,7 +49,7 @@ class _X86Stubs(ProbeStubs):
         The call follows.
         """
 
-    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
         pointer_size, below = self.isa.pointer_size, self.red_zone
 
         def emit(code: bytes | str, pushed: int) -> None:
@@ -76,7 +76,7 @@ class _X86Stubs(ProbeStubs):
         writer.jump(back)
         return Stub(writer.code, switch, call_path, writer.frames)
 
-    def _call(self, writer: StubWriter, places: StubPlaces) -> None:
+    def _call(self, writer: StubWriter, places: StubAddresses) -> None:
         """Append the call of markpatch_enter. The flags must already have been pushed."""
         pointer_size, below = self.isa.pointer_size, self.red_zone
         writer.pushed(below + pointer_size)
@@ -113,7 +113,7 @@ class _Amd64Stubs(_X86Stubs):
     def _load_description(self, at: int, description: int) -> bytes:
         return b"\x48\x8d\x05" + struct.pack("<i", description - at - 7)  # lea rax, [rip + ...]
 
-    def write(self, writer: StubWriter, places: StubPlaces) -> Stub:
+    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
         """Write a stub. One with no switch skips popf, which takes a quarter of a hit's time.
 
         markpatch_enter restores the flags itself.

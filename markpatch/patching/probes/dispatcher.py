@@ -65,7 +65,7 @@ def copy_block(block: ElfFile, region: ScratchRegion, facts: FileFacts) -> int:
     functions = block_functions(block, base)
     for it in debug_frames(block):
         frame = FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
-        region.add_frame(frame._replace(is_agent_entry=frame.start == functions["enter"].start))
+        region.add_frame(frame._replace(is_dispatcher_entry=frame.start == functions["enter"].start))
     for name, code in functions.items():
         region.add_symbol(f"markpatch_{name}", code.start, len(code))
     return base

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from markpatch.arch.code import ENCODERS, STUBS
 from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.stubs import Stub, StubPlaces, StubWriter
+from markpatch.arch.stubs import Stub, StubAddresses, StubWriter
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.patching.insertions import Payload
@@ -46,19 +46,19 @@ def apply_probes(
     elf, has_switch = planned.plan.code_map.elf, not is_running
     descriptors = SiteWriter(region, is_in_process=is_running)
 
-    def encode(isa: IsaName, start: int, places: StubPlaces) -> Stub:
+    def encode(isa: IsaName, start: int, places: StubAddresses) -> Stub:
         return STUBS[isa].write(StubWriter(ENCODERS[isa], start, places.site, region.load_bias(elf)), places)
 
     stubs = []
     try:
         # A trampoline jumps to a stub, and the stub jumps back. So the stubs get their addresses before their code.
-        size_of = functools.cache(lambda isa: len(encode(isa, 0, StubPlaces(0, 0, 0, 0, has_switch)).code))
+        size_of = functools.cache(lambda isa: len(encode(isa, 0, StubAddresses(0, 0, 0, 0, has_switch)).code))
         starts: dict[Payload, int] = {jump: region.add_code(bytes(size_of(jump.point.isa))) for jump in planned.jumps}
         applied = apply_plan(planned.plan, lambda _: region, starts)
         for jump in planned.jumps:
             key, start, point = jump.key, starts[jump], followed(jump.key, jump.point, planned.probes)
             descriptor = descriptors.write(planned.probes[key].kind, point, markers[key])
-            places = StubPlaces(point.address, descriptor, enter, applied.resumes[jump], has_switch)
+            places = StubAddresses(point.address, descriptor, enter, applied.resumes[jump], has_switch)
             stubs.append(PlacedStub(key, point, start, encode(point.isa, start, places)))
             _fill_in(region, stubs[-1])
     except CannotEncodeError as why:

@@ -10,7 +10,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.relocations import Relocation, join_info
 from markpatch.elf.symbols import Symbol
 from markpatch.errors import RefusedError
-from markpatch.markers.describe import describe_pointer
+from markpatch.markers.pointer_text import describe_pointer
 from markpatch.markers.saved_slots import SavedKind, first_pointer, load_saved, pack_saved, slot_symbol
 from markpatch.model import Edit, Import, Pointer
 from markpatch.patching.steps import MoveNote, SetBytes, SetPointer, Step

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from markpatch.analysis.descriptions import instruction_text, stored_text
+from markpatch.analysis.object_text import instruction_text, stored_text
 from markpatch.elf.headers import SHF_GROUP
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.symbols import Symbol
@@ -80,7 +80,10 @@ class ObjectEditor:
         """Replace instructions, together with the relocations that apply to them."""
         elf, changes, index = self.elf, self._changes, self._section_of(step.address)
         start, size, isa = elf.public_address(step.address), len(step.new), elf.isa_at(step.address)
-        old, old_relocations = elf.read_stored(step.address, size), elf.links_in(step.address, step.address + size)
+        old, old_relocations = (
+            elf.read_stored(step.address, size),
+            elf.relocations_in(step.address, step.address + size),
+        )
         if start + size > elf.sections[index].size:
             keep_padding(changes, index)
         data = changes.section(index)

@@ -6,7 +6,7 @@ from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.relocations import join_info
 from markpatch.elf.symbols import STT_FUNC, Symbol
 from markpatch.errors import RefusedError
-from markpatch.markers.describe import describe_pointer
+from markpatch.markers.pointer_text import describe_pointer
 from markpatch.markers.saved_slots import EMPTY_FUNCTION, first_pointer, load_saved, pack_unlinked, slot_symbol
 from markpatch.model import Edit, Import
 from markpatch.patching.steps import SetPointer
@@ -27,7 +27,7 @@ def pointer_edits(changes: ObjectChanges, step: SetPointer, probes: Mapping[int,
         raise _refusal(elf, step, "it starts as zero, so the file has no bytes for it")
     if step.remember:
         yield _remember(elf, step)
-    old = next(iter(elf.links_in(step.address, step.address + elf.pointer_size)), None)
+    old = next(iter(elf.relocations_in(step.address, step.address + elf.pointer_size)), None)
     new = _relocation_for(changes, step, old, probes)
     if old is None and new is None:  # a plain number, as clang's -mretpoline puts in slots
         assert isinstance(step.value, int)
@@ -105,7 +105,7 @@ def _is_anchor(elf: ObjectFile, symbol: Symbol, address: int) -> bool:
 
 def _symbol_of_source(elf: ObjectFile, step: SetPointer) -> Symbol | None:
     """Return the symbol that is used by the slot from which the new value is copied."""
-    relocations = [] if step.like is None else elf.links_in(step.like, step.like + elf.pointer_size)
+    relocations = [] if step.like is None else elf.relocations_in(step.like, step.like + elf.pointer_size)
     return next(
         (elf.symbols[relocation.symbol] for relocation in relocations if elf.target_of(relocation) == step.value), None
     )

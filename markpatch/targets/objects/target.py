@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from markpatch.elf.archives import THIN_ARCHIVE, is_archive, with_members
+from markpatch.elf.compression import compression_for, compression_of, signature_size, unpacked
 from markpatch.elf.file import map_file
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import parse_all
-from markpatch.elf.packing import compression_for, compression_of, signature_size, unpacked
 from markpatch.elf.symbols import STT_FUNC
 from markpatch.errors import RefusedError
 from markpatch.markers import NO_MARKERS, why_no_markers

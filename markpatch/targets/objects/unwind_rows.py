@@ -180,7 +180,8 @@ class UnwindRows:
             table = read_call_sites(elf, function).for_copy_of(original, at, elf.pointer_size)
             self._changes.append(section, table, [self._base_relocation(row, table, 0, at)])
             relocations += [
-                self._moved(old, field, at) for old in elf.links_in(entry.address + field, entry.address + field + 1)
+                self._moved(old, field, at)
+                for old in elf.relocations_in(entry.address + field, entry.address + field + 1)
             ]
         to_common = (self._end_of(row.section) + 4 - description.common.address).to_bytes(4, "little")
         self._changes.append(row.section, entry.data[:4] + to_common + entry.data[8:], relocations)
@@ -240,13 +241,13 @@ class UnwindRows:
         elf, index = self._elf, self._elf.architecture.unwind_index
         if entry.function:
             row = next(other for other in self._index_rows if other.relocation.address == entry.function.address)
-        for relocation in elf.links_in(row.relocation.address + 4, row.relocation.address + _INDEX_ROW):
+        for relocation in elf.relocations_in(row.relocation.address + 4, row.relocation.address + _INDEX_ROW):
             if index and (section := elf.section_at(own := elf.target_of(relocation))) is not None:
                 self._changes.append(section, bytes(-self._end_of(section) % 4))
                 at = self._end_of(section)
                 data, relocations = entry.pack(elf, index, at), []
                 if entry.function:
-                    relocations = [old._replace(address=0, entry=None) for old in elf.links_in(own, own + 4)]
+                    relocations = [old._replace(address=0, entry=None) for old in elf.relocations_in(own, own + 4)]
                     relocations.append(self._base_relocation(row, data, len(index.entry(entry.rules, at)), at))
                 self._changes.append(section, data, relocations)
                 return self._moved(relocation, 4, at)

@@ -20,7 +20,7 @@ from markpatch.elf.relocations import word_code
 from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import records, usdt
-from markpatch.model import Import, Outside, Pointer
+from markpatch.model import ExternalPointer, Import, Pointer
 from markpatch.targets.process.procfs.family import stat_fields
 from markpatch.targets.process.procfs.maps import (
     DeniedError,
@@ -311,13 +311,13 @@ class Module(Image):
         )
 
     def pointer(self, address: int) -> Pointer:
-        """Return the pointer that is stored at an address. One that leads out of the module is an Outside."""
+        """Return the pointer that is stored at an address. One that leads out of the module is an ExternalPointer."""
         value = int.from_bytes(self.read(address, self.pointer_size), "little")
         if value > _LARGEST_NUMBER and self.segment_at(value - self.bias):
             return value - self.bias
         if (seed := self.seed_of(address)) is not None:
             return int.from_bytes(self.read(seed, self.pointer_size), "little")
-        return value if value <= _LARGEST_NUMBER else Outside.at(value)
+        return value if value <= _LARGEST_NUMBER else ExternalPointer.at(value)
 
     def seed_of(self, address: int) -> int | None:
         """For a pointer that is not relocated yet, return the address of the word that the bias will be added to."""
@@ -339,7 +339,7 @@ class Module(Image):
     def run_time_value(self, pointer: Pointer) -> int | None:
         """Return the word that stands for a pointer in memory, or None for a symbol of another module."""
         if isinstance(pointer, Import):
-            return pointer.run_time_address if isinstance(pointer, Outside) else None
+            return pointer.run_time_address if isinstance(pointer, ExternalPointer) else None
         return pointer if pointer <= _LARGEST_NUMBER else pointer + self.bias
 
     @functools.cached_property

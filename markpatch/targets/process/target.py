@@ -8,7 +8,7 @@ from typing import TypeVar
 from markpatch.elf.image import Image
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
-from markpatch.model import Edit, Import, Marker, Outside, Pointer
+from markpatch.model import Edit, ExternalPointer, Import, Marker, Pointer
 from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.functions import find_probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
@@ -126,7 +126,7 @@ class ProcessTarget(Target):
                 return own
         executable = self.modules[0]
         if executable.is_executable and isinstance(theirs := find_probe(executable, name), int):
-            return Outside.at(executable.bias + theirs)
+            return ExternalPointer.at(executable.bias + theirs)
         raise RefusedError(f"{image.path}: neither it nor the executable defines '{name}'")
 
     def code_room(self, image: Image, near: int) -> ProcessRegion:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from markpatch.markers import records
-from markpatch.markers.describe import describe_pointer
+from markpatch.markers.pointer_text import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots
 from markpatch.patching.steps import SetBytes, SetPointer, Step
 from markpatch.targets.process import lifecycle_hooks

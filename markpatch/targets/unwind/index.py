@@ -181,5 +181,5 @@ class IndexWriter:
             base, size, offsets = interpreter.state
             assert base is not None  # our C has no frame of a variable size
             saved = [SavedAt(register, size + offset) for register, offset in offsets.items() if offset is not None]
-            shortcut = self._index.past_the_stub(base) if frame.is_agent_entry else None
+            shortcut = self._index.past_the_stub(base) if frame.is_dispatcher_entry else None
             yield address, shortcut or self._index.popping(base, size, saved)

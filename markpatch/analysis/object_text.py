@@ -51,7 +51,7 @@ def stored_text(
 
 def instruction_text(elf: ObjectFile, isa: IsaName, address: int, size: int) -> str:
     """Disassemble `size` bytes of the file's own code onto one line, naming the targets of its relocations."""
-    relocations = elf.links_in(address, address + size)
+    relocations = elf.relocations_in(address, address + size)
     return stored_text(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), relocations)
 
 
