@@ -25,7 +25,7 @@ HEADERS = {
     "buffers": ["recorder/buffers.h"],
     "recorder": ["recorder/recorder.h", "recorder/forbidden.h"],
     "tracing_agent": ["tracing_agent/tracing_agent.h"],
-    "drain": ["drain/drain.h"],
+    "drain": ["drain/drain.h", "shared/span_names.h"],
 }
 
 

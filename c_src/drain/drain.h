@@ -1,7 +1,9 @@
 /* The drain: the tool's own loops over events, which Python calls once for thousands of them.
- * markpatch/native/drain.py declares these structures again.
  *
- * Only drain_take and packing.c read bytes that cannot be trusted. The first makes events, which the rest trusts.
+ * This header has all that they share with Python; markpatch/layouts/drain.py is generated from it. A structure with
+ * fields of 64 bits has no padding, so that all ABIs of one pointer size agree on it.
+ *
+ * Only drain_take and packing.c read bytes that cannot be trusted. drain_take makes events, which the rest trusts.
  */
 #ifndef MARKPATCH_DRAIN_H
 #define MARKPATCH_DRAIN_H
@@ -9,10 +11,11 @@
 #include <stddef.h>
 
 #include "../recorder/buffers.h"
+#include "../shared/span_names.h"
 
 #define DRAIN_PUBLIC __attribute__((visibility("default")))
 
-/* A struct trace_record with its thread. The bytes of its strings, and any details, follow as they do there. */
+/* A struct trace_record with the ids of its thread. Its strings and any details follow, as they do in a record. */
 struct event {
     uint32_t size, entry;
     uint64_t time_ns;
@@ -23,28 +26,115 @@ struct event {
 enum { PART_LEFT = 1, PART_PLUS = 2, PART_SPACE = 4, PART_ALTERNATE = 8, PART_ZEROS = 16, PART_LONG = 32 };
 enum { NONE = -1 };
 
-/* Plain text, and then a conversion unless `letter` is 0. */
+/* One part of a format: plain text, and then a conversion unless `letter` is 0. */
 struct part {
-    uint32_t text_at, text_size; /* from the start of the shape */
+    uint32_t text_at, text_size; /* from the start of the event type */
     int32_t width, precision;    /* NONE, or the fixed amount */
     int32_t width_value, precision_value, value; /* NONE, or the index of a value */
     unsigned char letter, flags, integer_size, spare;
 };
 
-/* The events of one name and format. Its texts follow its parts. */
-struct shape {
+/* An event type, as the drain needs it. The texts that it refers to follow its parts. */
+struct event_type {
     uint32_t count;       /* of values */
     uint32_t arguments;   /* one less for a function, whose last value is its stack pointer */
-    uint32_t strings;     /* how many values are those */
+    uint32_t strings;     /* how many of the values are strings */
     uint32_t codes_at;    /* for each value a letter of Python's struct; s for a string, and ? for no value */
     uint32_t name_at, name_size;
     uint32_t part_count;
     struct part parts[];
 };
 
-static inline const char *text_at(const struct shape *shape, uint32_t at)
+/* events.c: checking, merging and sifting. */
+
+enum { TAKEN, TAKING_UNKNOWN_ENTRY, TAKING_DAMAGED };
+
+/* The job of turning some bytes of one ring into events. It can go on once an unknown entry has been given a type. */
+struct taking {
+    uint64_t earliest, latest; /* Each event's time is moved in between these. The first follows the events. */
+    uint32_t size;             /* of the bytes */
+    uint32_t starts_before;    /* Only records that start before this offset are taken. */
+    uint32_t pid, tid;
+    uint32_t taken, written; /* bytes of records, and of events; the output has space for 1.5 times `size` */
+    uint32_t entry;          /* the unknown one */
+    uint32_t count;          /* of events */
+};
+
+/* The events of one thread that are still to be merged. */
+struct lane {
+    const struct event *next, *end;
+};
+
+/* The job of copying some of a batch's events. */
+struct sieve {
+    uint64_t until_ns, most; /* the latest time to keep, and how many events at most */
+    uint32_t count, is_late; /* how many were kept, and whether an event came after `until_ns` */
+};
+
+/* text.c: the text of events. */
+
+enum { WIDEST = 4096 };   /* the largest width or precision */
+enum { LONGEST = 65536 }; /* the most bytes of one event's text */
+enum { ERROR_NAMES = 256 };
+
+/* The job of writing a line for each of some events. It can go on once the output has been emptied. */
+struct rendering {
+    const char *const *error_names; /* by errno; ERROR_NAMES of them */
+    const struct event *next;
+    uint32_t left;          /* events */
+    uint32_t has_heads;     /* Each text comes after its time, its thread and its name. */
+    uint32_t room, written; /* bytes of the output */
+    uint32_t lines, odd_lines;
+    uint32_t *ends; /* of each line, after its newline */
+    uint32_t *odd;  /* the indexes of the lines that have more than printable ASCII */
+};
+
+/* pairing.h: spans. */
+
+enum { MOST_SPANS_AT_ONCE = 1 << 17 };
+enum { ROLE_NONE, ROLE_BEGINS, ROLE_ENDS };
+
+/* The part that the events of one type play in a span. */
+struct span_role {
+    uint32_t kind; /* a ROLE_ */
+    uint32_t stem; /* a number that the two names of a span share */
+};
+
+/* The start of a struct pairing, which Python reads and writes. */
+struct pairing_state {
+    uint64_t forgotten; /* how many spans were given up because too many were open */
+    uint64_t most_open; /* from 1 to MOST_SPANS_AT_ONCE */
+    struct span_role roles[TRACE_MAX_ENTRIES];
+};
+
+/* tally.c: the rows of `stat`. */
+
+/* A histogram keeps this many bits of a duration, so the middle of a bucket is within 1.6% of all that is in it. */
+enum { DURATION_BITS = 6, PER_OCTAVE = 1 << (DURATION_BITS - 1), OCTAVES = 64 - DURATION_BITS + 2 };
+enum { BY_RESULT = 1, BY_PID = 2, BY_TID = 4, BY_DURATION = 8, BY_STACK = 16 };
+enum { TALLIED, TALLY_ASKS, TALLY_NO_MEMORY };
+
+/* The figures of one row. Times are in nanoseconds. */
+struct sums {
+    uint64_t count, unfinished, total, least, most;
+    uint64_t *octaves[OCTAVES]; /* the histogram; each is null, or has PER_OCTAVE counts */
+};
+
+/* The start of a struct tally, which Python reads and writes. */
+struct tally_state {
+    uint64_t by_arguments; /* a bit for each argument that --by names */
+    uint64_t unbegun;      /* how many spans have ended whose beginnings were not seen */
+    uint32_t by;           /* the BY_ bits of the other fields */
+    uint32_t left;         /* how many events are still to be counted */
+    const struct event *next;
+    const struct event_type *const *types;
+    const struct event *first, *last; /* the span or the event whose row is asked for; `last` may be null */
+};
+
+/* Returns one of the texts of an event type, by its offset. */
+static inline const char *text_at(const struct event_type *type, uint32_t at)
 {
-    return (const char *)shape + at;
+    return (const char *)type + at;
 }
 
 static inline const struct event *next_event(const struct event *event)
@@ -52,12 +142,13 @@ static inline const struct event *next_event(const struct event *event)
     return (const struct event *)(const void *)((const char *)event + event->size);
 }
 
+/* Returns the index of an event's type in the catalog. */
 static inline uint32_t entry_of(const struct event *event)
 {
     return event->entry & ~TRACE_DETAILED;
 }
 
-/* For the few words of an event, this is quicker than memcpy. */
+/* Copies whole words. For the few that an event has, this is quicker than memcpy. */
 static inline void copy_words(void *to, const void *from, size_t size)
 {
     typedef uint64_t __attribute__((may_alias, aligned(1))) word;
@@ -66,23 +157,23 @@ static inline void copy_words(void *to, const void *from, size_t size)
         ((volatile word *)to)[index] = ((const word *)from)[index]; /* volatile, or this would become a call */
 }
 
-/* Of a string, from its value. */
+/* Returns the length of a string, given its value in an event. */
 static inline size_t length_of(uint64_t value)
 {
     return value == TRACE_NULL_STRING ? 0 : (uint32_t)value;
 }
 
-/* Where the bytes of a string start. */
-static inline const char *string_of(const struct shape *shape, const struct event *event, uint32_t index)
+/* Returns the bytes of the string that is an event's value with this index. */
+static inline const char *string_of(const struct event_type *type, const struct event *event, uint32_t index)
 {
-    const char *codes = text_at(shape, shape->codes_at), *at = (const char *)(event->values + shape->count);
+    const char *codes = text_at(type, type->codes_at), *at = (const char *)(event->values + type->count);
 
     for (uint32_t before = 0; before < index; before++)
         at += codes[before] == 's' ? length_of(event->values[before]) : 0;
     return at;
 }
 
-/* The low bytes of a value, widened again. */
+/* Returns the low `size` bytes of a value, extended to 64 bits. */
 static inline uint64_t narrow(uint64_t value, unsigned size, bool is_signed)
 {
     unsigned spare = 64 - 8 * size;
@@ -90,7 +181,7 @@ static inline uint64_t narrow(uint64_t value, unsigned size, bool is_signed)
     return is_signed ? (uint64_t)((int64_t)(value << spare) >> spare) : value << spare >> spare;
 }
 
-/* For an event that has them. Its frames come just before. */
+/* Returns the details of an event that has TRACE_DETAILED. Its frames come just before them. */
 static inline const struct trace_details *details_of(const struct event *event)
 {
     return (const struct trace_details *)(const void *)next_event(event) - 1;

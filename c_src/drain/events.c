@@ -1,36 +1,13 @@
-/* From the bytes of rings to events in order of time. */
+/* Checks the records of a ring and makes events of them, merges those of several threads, and sifts them. */
 #include <string.h>
 
 #include "drain.h"
 
-enum { TAKEN, TAKING_UNKNOWN_ENTRY, TAKING_DAMAGED };
-
-/* The work on some bytes of one ring. It can go on after an entry has been added to the shapes. */
-struct taking {
-    uint64_t earliest, latest; /* a time that is out of line is moved in between; the first follows the events */
-    uint32_t size, starts_before;
-    uint32_t pid, tid;
-    uint32_t taken, written; /* bytes; `out` has room for one and a half times `size` */
-    uint32_t entry;          /* the unknown one */
-    uint32_t count;          /* of events */
-};
-
-/* What is left of one thread's events. */
-struct lane {
-    const struct event *next, *end;
-};
-
-/* What to keep of some events. */
-struct sieve {
-    uint64_t until_ns, most;
-    uint32_t count, is_late; /* what was kept, and whether an event came after `until_ns` */
-};
-
-/* Narrows each integer as its code says. False if a string or the details are not inside the event. */
-static bool tidy(const struct shape *shape, struct event *event)
+/* Narrows each integer as its code says. Returns false if a string or the details are not inside the event. */
+static bool check_values(const struct event_type *type, struct event *event)
 {
-    const char *codes = text_at(shape, shape->codes_at);
-    size_t spare = event->size - sizeof *event - 8 * shape->count;
+    const char *codes = text_at(type, type->codes_at);
+    size_t spare = event->size - sizeof *event - 8 * type->count;
 
     if (event->entry & TRACE_DETAILED) {
         uint64_t frames = spare < sizeof(struct trace_details) ? UINT64_MAX : details_of(event)->frame_count;
@@ -39,7 +16,7 @@ static bool tidy(const struct shape *shape, struct event *event)
             return false;
         spare -= sizeof(struct trace_details) + frames * sizeof(struct trace_frame);
     }
-    for (uint32_t index = 0; index < shape->count; index++) {
+    for (uint32_t index = 0; index < type->count; index++) {
         uint64_t value = event->values[index];
         char code = codes[index], lower = code | 0x20;
 
@@ -56,31 +33,31 @@ static bool tidy(const struct shape *shape, struct event *event)
     return true;
 }
 
-static bool has_possible_size(const struct shape *shape, const struct trace_record *record)
+static bool has_possible_size(const struct event_type *type, const struct trace_record *record)
 {
-    size_t least = sizeof *record + 8 * shape->count, most = least + TRACE_MAX_STRING * shape->strings;
+    size_t least = sizeof *record + 8 * type->count, most = least + TRACE_MAX_STRING * type->strings;
 
     if (record->entry & TRACE_DETAILED)
         most += TRACE_MAX_FRAMES * sizeof(struct trace_frame) + sizeof(struct trace_details);
     return record->size % 8 == 0 && record->size >= least && record->size <= most;
 }
 
-/* Takes the whole records that start before an offset. */
-DRAIN_PUBLIC int drain_take(struct taking *job, const struct shape *const *shapes, const char *data, char *out)
+/* Writes an event for each whole record, up to one that is damaged or has an unknown type. Returns why it stopped. */
+DRAIN_PUBLIC int drain_take(struct taking *job, const struct event_type *const *types, const char *data, char *out)
 {
     while (job->taken < job->starts_before && job->size - job->taken >= sizeof(struct trace_record)) {
         struct event *event = (struct event *)(void *)(out + job->written);
         struct trace_record record;
-        const struct shape *shape;
+        const struct event_type *type;
         uint64_t time_ns;
 
         memcpy(&record, data + job->taken, sizeof record);
         job->entry = record.entry & ~TRACE_DETAILED;
         if (job->entry >= TRACE_MAX_ENTRIES)
             return TAKING_DAMAGED;
-        if (!(shape = shapes[job->entry]))
+        if (!(type = types[job->entry]))
             return TAKING_UNKNOWN_ENTRY;
-        if (!has_possible_size(shape, &record))
+        if (!has_possible_size(type, &record))
             return TAKING_DAMAGED;
         if (record.size > job->size - job->taken)
             break;
@@ -88,7 +65,7 @@ DRAIN_PUBLIC int drain_take(struct taking *job, const struct shape *const *shape
         time_ns = time_ns > job->earliest ? time_ns : job->earliest;
         *event = (struct event){record.size + 8, record.entry, time_ns, job->pid, job->tid};
         copy_words(event->values, data + job->taken + sizeof record, record.size - sizeof record);
-        if (!tidy(shape, event))
+        if (!check_values(type, event))
             return TAKING_DAMAGED;
         job->earliest = time_ns;
         job->count++;
@@ -98,7 +75,7 @@ DRAIN_PUBLIC int drain_take(struct taking *job, const struct shape *const *shape
     return TAKEN;
 }
 
-/* `heap` has the lanes that are not empty, the one with the earliest event first. */
+/* Moves a lane down to its place in a heap, which has the lane with the earliest event first. */
 static void sink(struct lane **heap, size_t count, size_t at)
 {
     for (size_t child; (child = 2 * at + 1) < count; at = child) {
@@ -113,8 +90,9 @@ static void sink(struct lane **heap, size_t count, size_t at)
     }
 }
 
-/* Moves the events up to a time from lanes that are not empty. None gets a time before `latest`, which follows them.
- * `heap` is room for a pointer to each lane. Returns how many events. */
+/* Merges the events up to a time, from lanes that are not empty, and returns how many.
+ *
+ * No event gets a time before `latest`, which follows them. `heap` has space for a pointer to each lane. */
 DRAIN_PUBLIC size_t drain_merge(struct lane *lanes, struct lane **heap, size_t count, uint64_t horizon,
                                 uint64_t *latest, char *out)
 {

@@ -1,7 +1,7 @@
 /* Shrinks the bytes of a ring for a recording; docs/formats.md has the form.
  *
  * On such bytes Zstandard takes 45 ns an event and LZ4 32, of the 100 that there are at ten million events a second,
- * and writing them as they are takes 80. This knows that a record is much like the last of its kind, and takes 10.
+ * and writing them as they are takes 80. This code knows that a record is much like the last of its kind, and takes 10.
  */
 #include <string.h>
 
@@ -9,12 +9,13 @@
 
 enum { GUESSES = 1024, LONGEST_FOLLOWED = 4096, NO_WORD = 15 };
 
-/* What both directions know of the words so far. Any bytes at all come back whole; those of records shrink. */
+/* Predicts the next word, alike for packing and unpacking. Any bytes come back whole, but only records shrink. */
 struct guesser {
-    uint32_t at;   /* the guess for the next word */
+    uint32_t at;   /* the index of the guess for the next word */
     uint32_t left; /* words of the record at hand */
 };
 
+/* Takes a word as the next guess for its place. A record's first word chooses the guesses for the rest of it. */
 static inline void learn(struct guesser *guesser, uint64_t *guesses, uint64_t word)
 {
     uint32_t size = (uint32_t)word, entry = (uint32_t)(word >> 32) & ~TRACE_DETAILED;
@@ -41,7 +42,7 @@ static inline unsigned pack_word(struct guesser *guesser, uint64_t *guesses, con
     return difference ? (unsigned)(71 - __builtin_clzll(difference)) / 8 : 0;
 }
 
-/* `out` has room for nine bytes a word. Returns how many it uses. */
+/* Packs some words, and returns how many bytes that gives. `out` has space for nine bytes a word. */
 DRAIN_PUBLIC size_t drain_pack(const char *data, size_t words, unsigned char *out)
 {
     uint64_t guesses[GUESSES] = {0};
@@ -60,7 +61,7 @@ DRAIN_PUBLIC size_t drain_pack(const char *data, size_t words, unsigned char *ou
     return (size_t)(at - out);
 }
 
-/* Gives up to `most` words, and returns how many. It ends where the bytes do, or make no sense. */
+/* Unpacks at most `most` words, and returns how many. It stops where the bytes end or make no sense. */
 DRAIN_PUBLIC size_t drain_unpack(const unsigned char *data, size_t size, size_t most, char *out)
 {
     const unsigned char *end = data + size;

@@ -1,74 +1,34 @@
-/* Pairs the events of spans, as markpatch/tracing/events/spans.py does, and adds up each row of `stat`.
+/* Adds up the rows of `stat`: counts, durations and histograms. shared/spans.h pairs the events and times the spans.
  *
- * Python decides which row a span or an event belongs to. This asks it once for each spelling of a key, by returning
- * before it has changed anything, and is then called again.
+ * Python decides which row a span or an event belongs to. This file asks it once for each new key, by returning
+ * TALLY_ASKS before it has changed anything. Python calls drain_answer, and then the same function again.
  */
-#include <stdlib.h>
 #include <string.h>
 
-#include "drain.h"
+#include "pairing.h"
 
-enum { BITS = 6, PER_OCTAVE = 1 << (BITS - 1), OCTAVES = 64 - BITS + 2 }; /* BITS of a duration are kept */
-enum { CHAINS = 1 << 16, MOST_KEY_BYTES = 8 << 20 };
-enum { ALONE, BEGINS, ENDS };
-enum { BY_RESULT = 1, BY_PID = 2, BY_TID = 4, BY_DURATION = 8, BY_STACK = 16 };
-enum { TALLIED, TALLY_ASKS, TALLY_NO_MEMORY };
+enum { KEY_CHAINS = 1 << 16, MOST_KEY_BYTES = 8 << 20 };
 
-struct role {
-    uint32_t kind, stem; /* the two names of a span have one number */
-};
-
-struct sums {
-    uint64_t count, unfinished, total, least, most;
-    uint64_t *octaves[OCTAVES]; /* each null, or PER_OCTAVE counts */
-};
-
-struct open_span {
-    struct open_span *next; /* in its chain, the latest first */
-    struct open_span **link;
-    struct open_span *older, *newer;
-    uint64_t call;
-    uint32_t stem;
-    _Alignas(8) char first[]; /* a struct event */
-};
-
+/* A key that Python has been asked about, and its row. Several keys may have one row. */
 struct known_key {
     struct known_key *next;
     struct sums *sums;
-    size_t size;
+    size_t size; /* in words */
     uint64_t words[];
-};
-
-/* What Python reads and writes. */
-struct tally_state {
-    uint64_t by_arguments; /* a bit for each */
-    uint64_t unbegun, forgotten;
-    uint32_t by, most_open;
-    const struct shape *const *shapes;
-    const struct role *roles;
-    const struct event *next;
-    size_t left;
-    const struct event *first, *last; /* what is asked about; the second may be null */
 };
 
 struct tally {
     struct tally_state state;
-    struct open_span *open[CHAINS], *oldest, *newest;
-    struct open_span *spare; /* the last that was closed; most calls can take its memory */
-    uint32_t open_count;
-    struct known_key *keys[CHAINS];
-    size_t key_bytes, key_size; /* of all that are known; in words, of the one at hand */
+    struct pairing *pairing;
+    struct known_key *keys[KEY_CHAINS];
+    size_t key_bytes; /* of all the known keys */
+    size_t key_size;  /* in words, of the key at hand */
     uint64_t key[(TRACE_MAX_VALUES + 1) * (1 + TRACE_MAX_STRING / 8) + 2 * TRACE_MAX_FRAMES + 8];
 };
 
 static uint64_t mixed(uint64_t hash, uint64_t word)
 {
     return ((hash << 5 | hash >> 59) ^ word) * 0x9e3779b97f4a7c15u;
-}
-
-static const struct event *first_of(const struct open_span *span)
-{
-    return (const struct event *)(const void *)span->first;
 }
 
 static uint64_t *add_bytes(uint64_t *key, const void *bytes, size_t size)
@@ -78,27 +38,27 @@ static uint64_t *add_bytes(uint64_t *key, const void *bytes, size_t size)
     return key + (size + 7) / 8;
 }
 
-static uint64_t *add_argument(uint64_t *key, const struct shape *shape, const struct event *event, uint32_t index)
+static uint64_t *add_argument(uint64_t *key, const struct event_type *type, const struct event *event, uint32_t index)
 {
     *key++ = event->values[index];
-    if (text_at(shape, shape->codes_at)[index] != 's')
+    if (text_at(type, type->codes_at)[index] != 's')
         return key;
-    return add_bytes(key, string_of(shape, event, index), length_of(event->values[index]));
+    return add_bytes(key, string_of(type, event, index), length_of(event->values[index]));
 }
 
-/* All that the fields of --by can depend on. */
-static void spell_key(struct tally *tally, const struct event *first, const struct event *last)
+/* Builds the key of a span or an event: its types, and all that the fields of --by can depend on. */
+static void build_key(struct tally *tally, const struct event *first, const struct event *last)
 {
     const struct tally_state *state = &tally->state;
-    const struct shape *shape = state->shapes[entry_of(first)];
+    const struct event_type *type = state->types[entry_of(first)];
     uint64_t *key = tally->key;
 
     *key++ = entry_of(first) | (uint64_t)(last ? 1 + entry_of(last) : 0) << 32;
-    for (uint32_t index = 0; index < shape->arguments && state->by_arguments >> index; index++)
+    for (uint32_t index = 0; index < type->arguments && state->by_arguments >> index; index++)
         if (state->by_arguments >> index & 1)
-            key = add_argument(key, shape, first, index);
-    if (state->by & BY_RESULT && last && state->shapes[entry_of(last)]->arguments)
-        key = add_argument(key, state->shapes[entry_of(last)], last, 0);
+            key = add_argument(key, type, first, index);
+    if (state->by & BY_RESULT && last && state->types[entry_of(last)]->arguments)
+        key = add_argument(key, state->types[entry_of(last)], last, 0);
     if (state->by & BY_PID)
         *key++ = first->pid;
     if (state->by & BY_TID)
@@ -131,10 +91,10 @@ static bool is_key(const struct tally *tally, const struct known_key *known)
     return same == known->size && same == tally->key_size;
 }
 
-/* Null if Python has to say. */
+/* Returns the row of a span or an event, or null if Python has to be asked for it. */
 static struct sums *sums_for(struct tally *tally, const struct event *first, const struct event *last)
 {
-    spell_key(tally, first, last);
+    build_key(tally, first, last);
     for (const struct known_key *known = *chain_of_key(tally); known; known = known->next)
         if (is_key(tally, known))
             return known->sums;
@@ -143,16 +103,16 @@ static struct sums *sums_for(struct tally *tally, const struct event *first, con
     return NULL;
 }
 
-/* The roles have changed, and with them the rows' names. */
+/* Forgets which row each key has. Python calls this when the roles have changed, and with them the rows' names. */
 DRAIN_PUBLIC void drain_forget_keys(struct tally *tally)
 {
-    for (size_t index = 0; tally->key_bytes && index < CHAINS; index++)
+    for (size_t index = 0; tally->key_bytes && index < KEY_CHAINS; index++)
         for (struct known_key *known; (known = tally->keys[index]); free(known))
             tally->keys[index] = known->next;
     tally->key_bytes = 0;
 }
 
-/* The row of what was last asked about. */
+/* Notes the row of the key that was asked about last. */
 DRAIN_PUBLIC int drain_answer(struct tally *tally, struct sums *sums)
 {
     size_t size = sizeof(struct known_key) + 8 * tally->key_size;
@@ -169,10 +129,11 @@ DRAIN_PUBLIC int drain_answer(struct tally *tally, struct sums *sums)
     return TALLIED;
 }
 
+/* Adds a span that has ended to its row. */
 static int add_duration(struct sums *sums, uint64_t duration)
 {
-    int spare = duration >> BITS ? 64 - __builtin_clzll(duration) - BITS : 0;
-    size_t bucket = (size_t)spare * PER_OCTAVE + (size_t)(duration >> spare);
+    int dropped_bits = duration >> DURATION_BITS ? 64 - __builtin_clzll(duration) - DURATION_BITS : 0;
+    size_t bucket = (size_t)dropped_bits * PER_OCTAVE + (size_t)(duration >> dropped_bits);
     uint64_t **octave = &sums->octaves[bucket / PER_OCTAVE];
 
     if (!*octave && !(*octave = calloc(PER_OCTAVE, sizeof **octave)))
@@ -184,98 +145,73 @@ static int add_duration(struct sums *sums, uint64_t duration)
     return TALLIED;
 }
 
-static void close_span(struct tally *tally, struct open_span *span)
-{
-    if ((*span->link = span->next))
-        span->next->link = span->link;
-    *(span->older ? &span->older->newer : &tally->oldest) = span->newer;
-    *(span->newer ? &span->newer->older : &tally->newest) = span->older;
-    tally->open_count--;
-    if (tally->spare)
-        free(tally->spare);
-    tally->spare = span;
-}
-
+/* Counts a span as unfinished, and closes it. */
 static int give_up(struct tally *tally, struct open_span *span)
 {
-    struct sums *sums = sums_for(tally, first_of(span), NULL);
+    struct sums *sums = sums_for(tally, span->start.event, NULL);
 
     if (!sums)
         return TALLY_ASKS;
     sums->unfinished++;
-    close_span(tally, span);
+    release_span(tally->pairing, span);
     return TALLIED;
 }
 
-static int open_span(struct tally *tally, struct open_span **chain, const struct event *event, uint32_t stem,
-                     uint64_t call)
+static int count_first_event(struct tally *tally, const struct event *event)
 {
-    struct open_span *span = tally->spare;
+    struct span_key key = key_of(tally->pairing, tally->state.types, event);
+    bool is_forgotten;
+    struct open_span *displaced = displaced_span(tally->pairing, &key, &is_forgotten);
 
-    if (span && first_of(span)->size == event->size)
-        tally->spare = NULL;
-    else if (!(span = malloc(sizeof *span + event->size)))
+    if (displaced) {
+        if (give_up(tally, displaced) != TALLIED)
+            return TALLY_ASKS;
+        tally->pairing->state.forgotten += is_forgotten;
+    }
+    return begin_span(tally->pairing, &key, event) ? TALLIED : TALLY_NO_MEMORY;
+}
+
+static int count_last_event(struct tally *tally, const struct event *event)
+{
+    struct span_key key = key_of(tally->pairing, tally->state.types, event);
+    struct open_span *span = span_find(&tally->pairing->table, &key);
+    struct sums *sums;
+
+    if (!span) {
+        tally->state.unbegun++;
+        return TALLIED;
+    }
+    if (!(sums = sums_for(tally, span->start.event, event)))
+        return TALLY_ASKS;
+    if (add_duration(sums, span_duration(span, event->time_ns)) != TALLIED)
         return TALLY_NO_MEMORY;
-    *span = (struct open_span){*chain, chain, tally->newest, NULL, call, stem};
-    copy_words(span->first, event, event->size);
-    if (span->next)
-        span->next->link = &span->next;
-    *(span->older ? &span->older->newer : &tally->oldest) = span;
-    *chain = tally->newest = span;
-    tally->open_count++;
+    release_span(tally->pairing, span);
     return TALLIED;
 }
 
-static int end_span(struct tally *tally, struct open_span *span, const struct event *last)
+static int count_lone_event(struct tally *tally, const struct event *event)
 {
-    const struct event *first = first_of(span);
-    struct sums *sums = sums_for(tally, first, last);
-    uint64_t duration = last->time_ns > first->time_ns ? last->time_ns - first->time_ns : 0;
-    int outcome = sums ? add_duration(sums, duration) : TALLY_ASKS;
+    struct sums *sums = sums_for(tally, event, NULL);
 
-    if (outcome == TALLIED)
-        close_span(tally, span);
-    return outcome;
+    if (!sums)
+        return TALLY_ASKS;
+    sums->count++;
+    return TALLIED;
 }
 
-static int add_to_span(struct tally *tally, const struct event *event, const struct role *role)
-{
-    const struct shape *shape = tally->state.shapes[entry_of(event)];
-    uint64_t call = shape->arguments < shape->count ? event->values[shape->arguments] : 0;
-    struct open_span **chain = &tally->open[mixed(mixed(mixed(0, event->tid), role->stem), call) >> 48], *span = *chain;
-
-    while (span && (span->call != call || span->stem != role->stem || first_of(span)->tid != event->tid ||
-                    first_of(span)->pid != event->pid))
-        span = span->next;
-    if (role->kind == ENDS) {
-        tally->state.unbegun += !span;
-        return span ? end_span(tally, span, event) : TALLIED;
-    }
-    if (span && call) { /* an exception or a longjmp has left the earlier call */
-        if (give_up(tally, span) != TALLIED)
-            return TALLY_ASKS;
-    } else if (tally->open_count == tally->state.most_open) {
-        if (give_up(tally, tally->oldest) != TALLIED)
-            return TALLY_ASKS;
-        tally->state.forgotten++;
-    }
-    return open_span(tally, chain, event, role->stem, call);
-}
-
-/* Counts the events that are left. */
+/* Counts the events that the state has left. */
 DRAIN_PUBLIC int drain_tally(struct tally *tally)
 {
     for (struct tally_state *state = &tally->state; state->left; state->left--, state->next = next_event(state->next)) {
-        const struct role *role = &state->roles[entry_of(state->next)];
-        struct sums *sums;
-        int outcome = TALLIED;
+        uint32_t role = role_of(tally->pairing, state->next)->kind;
+        int outcome;
 
-        if (role->kind != ALONE)
-            outcome = add_to_span(tally, state->next, role);
-        else if ((sums = sums_for(tally, state->next, NULL)))
-            sums->count++;
+        if (role == ROLE_BEGINS)
+            outcome = count_first_event(tally, state->next);
+        else if (role == ROLE_ENDS)
+            outcome = count_last_event(tally, state->next);
         else
-            outcome = TALLY_ASKS;
+            outcome = count_lone_event(tally, state->next);
         if (outcome != TALLIED)
             return outcome;
     }
@@ -285,28 +221,29 @@ DRAIN_PUBLIC int drain_tally(struct tally *tally)
 /* Counts the spans that are still open as unfinished. */
 DRAIN_PUBLIC int drain_finish(struct tally *tally)
 {
-    while (tally->oldest)
-        if (give_up(tally, tally->oldest) != TALLIED)
+    for (struct open_span *span; (span = span_oldest(&tally->pairing->table));)
+        if (give_up(tally, span) != TALLIED)
             return TALLY_ASKS;
     return TALLIED;
 }
 
-/* It starts with its state. Null if there is no memory. */
-DRAIN_PUBLIC struct tally *drain_new_tally(void)
+/* Returns a tally, which starts with its state, or null if there is no memory. The pairing stays the caller's. */
+DRAIN_PUBLIC struct tally *drain_new_tally(struct pairing *pairing)
 {
-    return calloc(1, sizeof(struct tally));
+    struct tally *tally = calloc(1, sizeof *tally);
+
+    if (tally)
+        tally->pairing = pairing;
+    return tally;
 }
 
 DRAIN_PUBLIC void drain_free_tally(struct tally *tally)
 {
-    while (tally->oldest)
-        close_span(tally, tally->oldest);
     drain_forget_keys(tally);
-    free(tally->spare);
     free(tally);
 }
 
-/* The structure itself is Python's. */
+/* Frees the histogram of a row. The structure itself is Python's. */
 DRAIN_PUBLIC void drain_free_sums(struct sums *sums)
 {
     for (unsigned index = 0; index < OCTAVES; index++)

@@ -6,23 +6,9 @@
 
 #include "drain.h"
 
-enum { WIDEST = 4096, LONGEST = 65536 };  /* of a width or a precision; of a text */
-enum { LONGEST_FIELD = 2 * WIDEST };      /* of a floating-point number */
-enum { ERROR_NAMES = 256 };
+enum { LONGEST_FIELD = 2 * WIDEST }; /* of a floating-point number */
 
 static const char cut_mark[] = "...(cut)";
-
-/* The work on some events. It can go on with an empty `out`. */
-struct rendering {
-    const char *const *error_names; /* by errno */
-    const struct event *next;
-    uint32_t left;      /* events */
-    uint32_t has_heads; /* each text comes after its time, its thread and its name */
-    uint32_t room, written;
-    uint32_t lines, odd_lines;
-    uint32_t *ends; /* of each line, after its newline */
-    uint32_t *odd;  /* the indexes of those that have more than printable ASCII */
-};
 
 /* A conversion, with its stars filled in. */
 struct field {
@@ -169,9 +155,9 @@ static void put_real(struct line *line, const struct field *field, char letter, 
         freelocale(plain);
 }
 
-static char code_of(const struct shape *shape, int32_t index)
+static char code_of(const struct event_type *type, int32_t index)
 {
-    return (uint32_t)index < shape->arguments ? text_at(shape, shape->codes_at)[index] : '?';
+    return (uint32_t)index < type->arguments ? text_at(type, type->codes_at)[index] : '?';
 }
 
 static bool is_integer(char code)
@@ -180,9 +166,9 @@ static bool is_integer(char code)
 }
 
 /* False if it is no integer. */
-static bool take_amount(const struct shape *shape, const struct event *event, int32_t index, int *amount)
+static bool take_amount(const struct event_type *type, const struct event *event, int32_t index, int *amount)
 {
-    char code = code_of(shape, index);
+    char code = code_of(type, index);
     int64_t value;
 
     if (!is_integer(code))
@@ -193,16 +179,17 @@ static bool take_amount(const struct shape *shape, const struct event *event, in
 }
 
 /* False if a value is missing, or of another type. */
-static bool convert(struct line *line, const struct rendering *job, const struct shape *shape, const struct part *part)
+static bool convert(struct line *line, const struct rendering *job, const struct event_type *type,
+                    const struct part *part)
 {
     const struct event *event = job->next;
     struct field field = {part->flags, part->width, part->precision};
-    char letter = (char)part->letter, lower = letter | 0x20, code = code_of(shape, part->value);
+    char letter = (char)part->letter, lower = letter | 0x20, code = code_of(type, part->value);
     uint64_t value = code == '?' ? 0 : event->values[part->value];
     double real;
 
-    if ((part->width_value != NONE && !take_amount(shape, event, part->width_value, &field.width)) ||
-        (part->precision_value != NONE && !take_amount(shape, event, part->precision_value, &field.precision)))
+    if ((part->width_value != NONE && !take_amount(type, event, part->width_value, &field.width)) ||
+        (part->precision_value != NONE && !take_amount(type, event, part->precision_value, &field.precision)))
         return false;
     if (field.width < 0)
         field.flags |= PART_LEFT, field.width = -field.width;
@@ -212,7 +199,7 @@ static bool convert(struct line *line, const struct rendering *job, const struct
         return true;
     if (letter == 's') {
         if (code == 's')
-            put_string(line, &field, string_of(shape, event, (uint32_t)part->value), value);
+            put_string(line, &field, string_of(type, event, (uint32_t)part->value), value);
         return code == 's';
     }
     if (lower == 'a' || (lower >= 'e' && lower <= 'g')) {
@@ -234,13 +221,13 @@ static bool convert(struct line *line, const struct rendering *job, const struct
     return true;
 }
 
-static void put_head(struct line *line, const struct shape *shape, const struct event *event)
+static void put_head(struct line *line, const struct event_type *type, const struct event *event)
 {
     put_decimal(line, event->time_ns / 1000000000, 1, '.');
     put_decimal(line, event->time_ns % 1000000000, 9, ' ');
     put_decimal(line, event->pid, 1, '/');
     put_decimal(line, event->tid, 1, ' ');
-    put(line, text_at(shape, shape->name_at), shape->name_size);
+    put(line, text_at(type, type->name_at), type->name_size);
 }
 
 static bool is_plain(const char *text, const char *end)
@@ -253,10 +240,10 @@ static bool is_plain(const char *text, const char *end)
 }
 
 /* Writes a line for each event, while `out` has room for one more. */
-DRAIN_PUBLIC void drain_render(struct rendering *job, const struct shape *const *shapes, char *out)
+DRAIN_PUBLIC void drain_render(struct rendering *job, const struct event_type *const *types, char *out)
 {
     for (; job->left; job->left--, job->next = next_event(job->next)) {
-        const struct shape *shape = shapes[entry_of(job->next)];
+        const struct event_type *type = types[entry_of(job->next)];
         struct line line = {out + job->written, out + job->room - 1};
         char *start = line.at;
         bool may_be_cut;
@@ -264,12 +251,12 @@ DRAIN_PUBLIC void drain_render(struct rendering *job, const struct shape *const 
         if (job->written == job->room)
             return;
         if (job->has_heads)
-            put_head(&line, shape, job->next);
+            put_head(&line, type, job->next);
         if (!(may_be_cut = line.end - line.at < LONGEST))
             line.end = line.at + LONGEST;
-        for (const struct part *part = shape->parts; part < shape->parts + shape->part_count; part++) {
-            put(&line, text_at(shape, part->text_at), part->text_size);
-            if (part->letter && !convert(&line, job, shape, part))
+        for (const struct part *part = type->parts; part < type->parts + type->part_count; part++) {
+            put(&line, text_at(type, part->text_at), part->text_size);
+            if (part->letter && !convert(&line, job, type, part))
                 put(&line, "(?)", 3);
         }
         if (may_be_cut && line.at == line.end)

@@ -4,7 +4,7 @@
 
 #include "recorder.h"
 
-enum { MOST_OPEN_SPANS = 256, MOST_HELD_VALUES = 12, KNOWN_ROWS = 512, MOST_HANDOVERS = 1 << 16 };
+enum { MOST_HELD_VALUES = 12, KNOWN_ROWS = 512, MOST_HANDOVERS = 1 << 16 };
 
 /* One event. A string's value is its address. */
 struct trace_event {
@@ -15,13 +15,16 @@ struct trace_event {
     const struct trace_frame *frames;
 };
 
-/* A span whose first event has been seen, and whose last has not. */
-struct open_span {
+/* What a writer keeps of a span's first event, until the last one comes. */
+struct span_start {
     const struct trace_plan *plan;
-    uint64_t frame, began_ns;
     enum { SPAN_WRITTEN, SPAN_UNWANTED, SPAN_HELD } state;
     uint64_t values[MOST_HELD_VALUES]; /* if it is held back */
 };
+
+/* A thread's spans nearly always end newest first, so one chain is quicker than hashing. */
+enum { SPAN_SLOTS = 256, SPAN_CHAINS = 1 };
+#include "../shared/spans.h"
 
 /* The registers that unwinding follows. Where a call leaves its return address in memory, there is no link. */
 enum { AT_SP, AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
@@ -43,7 +46,7 @@ struct unwind_row {
 
 /* One writer's memory for --where and --stack. */
 struct trace_scratch {
-    struct open_span open[MOST_OPEN_SPANS];
+    struct span_table spans;
     struct trace_frame frames[TRACE_MAX_FRAMES];
     struct known_row {
         struct trace_frame at;
@@ -71,6 +74,7 @@ struct handovers {
 struct trace_subject {
     const struct trace_event *first;
     const struct trace_event *last; /* null if there is none yet */
+    uint64_t duration_ns;           /* if there is a last event */
     bool may_end;
     uint32_t pid, tid;
 };
@@ -87,10 +91,10 @@ struct careful {
 void markpatch_trace_follow(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
                             const uint64_t *values, const struct trace_origin *origin);
 
-/* spans.c. Writes what the tool may want of an event. */
+/* selection.c. Writes what the tool may want of an event. */
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
                             const struct trace_origin *origin);
-/* spans.c. Notes in a plan which spans its events can begin and end. */
+/* selection.c. Notes in a plan which spans its events can begin and end. */
 void markpatch_trace_name_span(struct trace_plan *plan);
 
 /* filter.c. Returns false only if the subject is sure to fail --where. */

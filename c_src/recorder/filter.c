@@ -38,7 +38,7 @@ static unsigned test(const struct trace_step *step, const struct trace_subject *
         return subject->may_end ? MAY_BE_EITHER : 0;
     if (step->field == FIELD_RESULT)
         return test_value(step, subject->last, 0);
-    return compare(step, subject->last->time_ns - subject->first->time_ns, false);
+    return compare(step, subject->duration_ns, false);
 }
 
 /* Combines the outcomes of `and` or `or`. The outcome `both` needs both sides to allow it, and the other only one. */

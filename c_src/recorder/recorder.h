@@ -10,7 +10,7 @@
  *   plans.c       keeps the plan of each probe: its kind, its typed fields and its catalog entry
  *   format.c      reads a compiled marker's format into typed fields
  *   catalog.c     publishes catalog entries to the tool
- *   spans.c       decides whether an event is written now, later or never
+ *   selection.c   decides whether an event is written now, later or never
  *   filter.c      evaluates --where
  *   unwind.c      walks the stack for --stack
  *   frames.c      reads .eh_frame
@@ -132,8 +132,7 @@ struct trace_writer {
     struct system_span mapping;
     struct trace_scratch *scratch; /* null until --where or --stack needs it */
     struct handovers *handovers;   /* null until a function has left by a tail jump */
-    uint32_t open_spans;           /* how many the scratch holds */
-    bool has_forgotten;            /* it once had too many */
+    bool has_forgotten;            /* It once had too many open spans. */
 } __attribute__((aligned(64)));
 
 /* What a forked child must not inherit. It lies in a page that the kernel zeroes there. */

@@ -147,7 +147,8 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     writer->tid_word = NULL;
     writer->hit = NULL;
     writer->inner = NULL;
-    writer->open_spans = 0;
+    if (writer->scratch)
+        span_clear(&writer->scratch->spans);
     writer->has_forgotten = false;
     if (writer->handovers)
         markpatch_trace_unmap_handovers(writer);

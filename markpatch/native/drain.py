@@ -1,122 +1,81 @@
-"""The drain, c_src/drain: the loops over events, as a library in our own process.
+"""Loads the drain (c_src/drain), the library with the tool's own loops over events.
 
 Python takes over a microsecond for an event, and a program can make one every twenty nanoseconds.
 """
 
 import ctypes
 import functools
+import struct
 import sys
 import tempfile
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 from markpatch.elf.headers import read_header
 from markpatch.errors import BadFileError, RefusedError, WriteError
+from markpatch.layouts.drain import (
+    LANE_STRUCTS,
+    RENDERING_STRUCTS,
+    SUMS_STRUCTS,
+    TALLY_STATE_STRUCTS,
+    SieveStruct,
+    TakingStruct,
+)
 from markpatch.native.cache import UnsafeCacheError, cached, identity
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.resources import c_files, packaged_file
 
 DRAIN = "drain.so"
-TAKEN, TAKING_UNKNOWN_ENTRY, TAKING_DAMAGED = range(3)
-TALLIED, TALLY_ASKS, TALLY_NO_MEMORY = range(3)
-BITS = 6  # of a duration that its bucket keeps, so the middle of one is within 1.6% of all that is in it
-PER_OCTAVE, OCTAVES = 1 << BITS - 1, 64 - BITS + 2
+
+# The drain's structures that hold pointers, as they are laid out in this process.
+LaneStruct = LANE_STRUCTS[ctypes.sizeof(c_void_p)]
+RenderingStruct = RENDERING_STRUCTS[ctypes.sizeof(c_void_p)]
+SumsStruct = SUMS_STRUCTS[ctypes.sizeof(c_void_p)]
+TallyStateStruct = TALLY_STATE_STRUCTS[ctypes.sizeof(c_void_p)]
+
 _LARGEST_KEPT = 16 << 20
 _scratch = threading.local()
 
-# It names no C library, and so takes its few functions from whichever one Python has.
+# The drain names no C library, and so takes its few functions from whichever one Python has.
 _FLAGS = (
     *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
     *("-fno-stack-protector", "-U_FORTIFY_SOURCE", "-shared", "-nostdlib"),
 )
 
-
-class RingTaking(ctypes.Structure):
-    """A struct taking."""
-
-    _fields_ = (
-        *((name, c_uint64) for name in ("earliest", "latest")),
-        *((name, c_uint32) for name in ("size", "starts_before", "pid", "tid", "taken", "written", "entry", "count")),
-    )
-
-
-class LaneSpan(ctypes.Structure):
-    """A struct lane."""
-
-    _fields_ = ("next", c_void_p), ("end", c_void_p)
-
-
-class Sieve(ctypes.Structure):
-    """A struct sieve."""
-
-    _fields_ = ("until_ns", c_uint64), ("most", c_uint64), ("count", c_uint32), ("is_late", c_uint32)
-
-
-class Rendering(ctypes.Structure):
-    """A struct rendering."""
-
-    _fields_ = (
-        *(("error_names", POINTER(c_char_p)), ("next", c_char_p)),
-        *((name, c_uint32) for name in ("left", "has_heads", "room", "written", "lines", "odd_lines")),
-        *(("ends", POINTER(c_uint32)), ("odd", POINTER(c_uint32))),
-    )
-
-
-class RoleCodes(ctypes.Structure):
-    """A struct role."""
-
-    _fields_ = ("kind", c_uint32), ("stem", c_uint32)
-
-
-class RowSums(ctypes.Structure):
-    """A struct sums."""
-
-    _fields_ = (
-        *((name, c_uint64) for name in ("count", "unfinished", "total", "least", "most")),
-        ("octaves", POINTER(c_uint64) * OCTAVES),
-    )
-
-
-class TallyState(ctypes.Structure):
-    """A struct tally_state."""
-
-    _fields_ = (
-        *((name, c_uint64) for name in ("by_arguments", "unbegun", "forgotten")),
-        *(("by", c_uint32), ("most_open", c_uint32), ("shapes", POINTER(c_char_p)), ("roles", POINTER(RoleCodes))),
-        *(("next", c_char_p), ("left", c_size_t), ("first", POINTER(c_uint32)), ("last", POINTER(c_uint32))),
-    )
-
-
-_TALLY = POINTER(TallyState)
 _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, and the parameters
-    "drain_take": (c_int, (POINTER(RingTaking), c_void_p, c_void_p, c_void_p)),
-    "drain_merge": (c_size_t, (POINTER(LaneSpan), c_void_p, c_size_t, c_uint64, POINTER(c_uint64), c_void_p)),
-    "drain_sift": (c_size_t, (POINTER(Sieve), c_void_p, c_void_p, c_size_t, c_void_p)),
-    "drain_render": (None, (POINTER(Rendering), c_void_p, c_void_p)),
+    "drain_take": (c_int, (POINTER(TakingStruct), c_void_p, c_void_p, c_void_p)),
+    "drain_merge": (c_size_t, (POINTER(LaneStruct), c_void_p, c_size_t, c_uint64, POINTER(c_uint64), c_void_p)),
+    "drain_sift": (c_size_t, (POINTER(SieveStruct), c_void_p, c_void_p, c_size_t, c_void_p)),
+    "drain_render": (None, (POINTER(RenderingStruct), c_void_p, c_void_p)),
     "drain_pack": (c_size_t, (c_void_p, c_size_t, c_void_p)),
     "drain_unpack": (c_size_t, (c_void_p, c_size_t, c_size_t, c_void_p)),
-    "drain_new_tally": (_TALLY, ()),
-    "drain_tally": (c_int, (_TALLY,)),
-    "drain_finish": (c_int, (_TALLY,)),
-    "drain_answer": (c_int, (_TALLY, POINTER(RowSums))),
-    "drain_forget_keys": (None, (_TALLY,)),
-    "drain_free_tally": (None, (_TALLY,)),
-    "drain_free_sums": (None, (POINTER(RowSums),)),
+    "drain_span_word": (c_void_p, (c_size_t,)),
+    "drain_new_pairing": (c_void_p, ()),
+    "drain_pair": (c_bool, (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)),
+    "drain_free_pairing": (None, (c_void_p,)),
+    "drain_new_tally": (c_void_p, (c_void_p,)),
+    "drain_tally": (c_int, (c_void_p,)),
+    "drain_finish": (c_int, (c_void_p,)),
+    "drain_answer": (c_int, (c_void_p, POINTER(SumsStruct))),
+    "drain_forget_keys": (None, (c_void_p,)),
+    "drain_free_tally": (None, (c_void_p,)),
+    "drain_free_sums": (None, (POINTER(SumsStruct),)),
 }
 
 
 def compile_drain(compiler: Compiler, output: Path) -> None:
-    """Raises CompilerError."""
+    """Compile the drain into a shared library. Raises CompilerError."""
     command = *compiler.program, *compiler.flags, *_FLAGS
     run_tool("the reader of events", *command, *c_files("drain"), "-lgcc", "-o", output)
 
 
 @functools.cache
 def drain() -> ctypes.CDLL:
-    """From the package, or else compiled once and cached. Raises RefusedError."""
+    """Return the drain: the package's copy, or else one that is compiled once and cached. Raises RefusedError."""
     library = _loaded()
-    # glibc then keeps freed memory up to this size (mallopt(3)). That spares most of the tool's page faults.
+    # Once a block of this size has been freed, glibc keeps freed memory up to it (mallopt(3)). That spares most of
+    # the tool's page faults.
     bytes(_LARGEST_KEPT)
     for name, (result, parameters) in _FUNCTIONS.items():
         function = getattr(library, name)
@@ -156,13 +115,19 @@ def _compiled(compiler: Compiler) -> ctypes.CDLL:
 
 
 def room_for(size: int) -> "ctypes.Array[ctypes.c_char]":
-    """At least that many bytes, which are the calling thread's until it next asks. Copy out what is to be kept."""
-    room: ctypes.Array[ctypes.c_char] | None = getattr(_scratch, "room", None)
-    if room is None or len(room) < size:
-        room = _scratch.room = ctypes.create_string_buffer(1 << size.bit_length())
-    return room
+    """Return a buffer of at least this size for the drain's output. The thread's next call reuses it."""
+    buffer: ctypes.Array[ctypes.c_char] | None = getattr(_scratch, "buffer", None)
+    if buffer is None or len(buffer) < size:
+        buffer = _scratch.buffer = ctypes.create_string_buffer(1 << size.bit_length())
+    return buffer
 
 
 def address_of(data: bytes) -> int:
-    """It holds for as long as they are kept."""
+    """Return the address of some bytes. It is valid for as long as the caller keeps them."""
     return ctypes.cast(c_char_p(data), c_void_p).value or 0
+
+
+def struct_of(layout: type[ctypes.Structure]) -> struct.Struct:
+    """Return a Struct for a generated layout of unsigned integers. It unpacks an event far faster than ctypes does."""
+    sizes = (ctypes.sizeof(field[1]) for field in layout._fields_)
+    return struct.Struct("<" + "".join({0: "", 4: "I", 8: "Q"}[size] for size in sizes))

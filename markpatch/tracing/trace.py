@@ -1,4 +1,4 @@
-"""What a live trace and the replay of a recording have in common."""
+"""The base class of a live trace (session.py) and of the replay of a recording (recording/replay.py)."""
 
 import abc
 import subprocess
@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Self
 
+from markpatch.layouts.drain import MOST_SPANS_AT_ONCE
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.spans import MOST_OPEN
 from markpatch.tracing.filter.selection import Selection
 
-_FORGOTTEN = f"more than {MOST_OPEN} spans were open at once, so --where has left out the ends of the oldest"
+_FORGOTTEN = f"more than {MOST_SPANS_AT_ONCE} spans were open at once, so --where has left out the ends of the oldest"
 
 
 class Trace(abc.ABC):
     """Iterates over events in time order. Leaving its `with` block detaches; a command then runs on."""
 
     def __init__(self, notices: list[str], selection: Selection | None, count: int | None) -> None:
-        self.notices = notices  # grows as the trace goes on
+        self.notices = notices  # messages for the user, which grow as the trace goes on
         self.process: subprocess.Popen[bytes] | None = None
         self.pids: list[int] = []
         self.has_stacks = False
@@ -29,11 +29,11 @@ class Trace(abc.ABC):
 
     @abc.abstractmethod
     def _all_batches(self) -> Iterator[Batch]:
-        """The events, before --where and --count."""
+        """Yield all the events, before --where and --count are applied."""
 
     @abc.abstractmethod
     def _end_early(self) -> None:
-        """No more events are wanted."""
+        """Stop recording, because no more events are wanted."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -41,7 +41,7 @@ class Trace(abc.ABC):
 
     @abc.abstractmethod
     def recorded_names(self) -> set[str]:
-        """Those of the events that it may give, so far."""
+        """Return the names that its events can have, as far as they are known yet."""
 
     @property
     def markers(self) -> set[str]:
@@ -55,7 +55,7 @@ class Trace(abc.ABC):
 
     @property
     def pid(self) -> int:
-        """That of the command, or the first that was given."""
+        """The process id of the command, or the first one that was given."""
         return self.pids[0] if self.pids else 0
 
     @property
@@ -73,11 +73,11 @@ class Trace(abc.ABC):
         return self._events
 
     def batches(self) -> Iterator[Sequence[Event]]:
-        """The same events as they become ready, with an empty batch now and then while there are none."""
+        """Iterate over the events in batches, as they become ready. Empty batches come while there are none."""
         return self._batches
 
     def packed_batches(self) -> Iterator[Batch]:
-        """The same again, before an object is made for each event. This is for markpatch's own verbs."""
+        """Iterate over the batches before an object is made for each event. This is for markpatch's own verbs."""
         return self._packed
 
     def stop(self) -> None:
@@ -89,6 +89,7 @@ class Trace(abc.ABC):
             self.notices.append(message)
 
     def _chosen_batches(self) -> Iterator[Batch]:
+        """Yield the events that pass --where, until there are as many as --count asks for."""
         left = self._count
         for events in self._all_batches():
             if self._selection and events:

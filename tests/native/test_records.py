@@ -1,7 +1,5 @@
 """Python's view of every record that it shares with C, held against the compiled headers."""
 
-import ctypes
-import platform
 import re
 import struct
 
@@ -12,16 +10,9 @@ from markpatch.arch import ISAS as ISA_REGISTRY
 from markpatch.arch import stubs
 from markpatch.arch.code import CALL_SITES, STUBS
 from markpatch.markers import records
-from markpatch.native import drain
 from markpatch.patching.probes import marker_table as writing
 from markpatch.targets.process import probes
 from markpatch.targets.process import scratch_regions as rooms
-from markpatch.tracing.buffers import ring_files, rings
-from markpatch.tracing.buffers import shared_file as buffers
-from markpatch.tracing.events import event_types as trace_records
-from markpatch.tracing.events import formats as trace_formats
-from markpatch.tracing.events import text
-from markpatch.tracing.filter import conditions
 
 each_abi = pytest.mark.parametrize("isa", ISAS[:4])
 
@@ -75,53 +66,6 @@ def test_a_patched_probe(isa, tmp_path):
     assert_compiled(facts, "dispatcher/dispatcher.h", isa, tmp_path)
 
 
-@each_abi
-def test_the_trace_buffers(isa, tmp_path):
-    facts = {
-        **fields_of(buffers._HEADER, "trace_shared", "magic version ring_count ring_size tool tool_pid_space"),
-        **offsets("trace_shared", closed=4 * buffers._CLOSED),
-        **offsets("trace_shared", dropped=4 * buffers._LOST, rings_used=buffers._LAYOUT.used_at),
-        **offsets("trace_shared", entry_count=4 * buffers._ENTRY_COUNT, patterns=buffers._PATTERNS_AT),
-        **offsets("trace_shared", entries=buffers._ENTRIES_AT, text=buffers._TEXT_AT, rings=buffers._LAYOUT.states_at),
-        **fields_of(struct.Struct("<4I"), "trace_ring", " ".join(["state", *rings.Owner._fields])),
-        **offsets("trace_ring", head=4 * rings._HEAD, busy=4 * rings._BUSY),
-        **offsets("trace_ring", dropped=4 * rings._DROPPED, tail=4 * rings._TAIL),
-        "sizeof(struct trace_ring)": 4 * rings._STATE_WORDS,
-        **whole(trace_records.HEADER, "trace_record", "size entry time_ns"),
-        **offsets("trace_ring", size=4 * rings._SIZE, tid=4 * rings._TID),
-        **offsets("trace_shared", tool_life=4 * buffers.TOOL_LIFE, clocksource=buffers._CLOCKSOURCE_AT),
-        **offsets("trace_shared", later_size=4 * buffers._LATER_SIZE),
-        "TRACE_FIRST_RINGS": ring_files.FIRST_RINGS,
-        **offsets("trace_shared", notices=4 * buffers._NOTICES),
-        **{f"NOTICE_{notice.name}": notice.value for notice in buffers.Notice},
-        **offsets("trace_ring_file", is_ready=0, rings_used=rings.RING_FILE.used_at),
-        **offsets("trace_ring_file", rings=rings.RING_FILE.states_at),
-        "TRACE_TOOL_DIED": buffers._TOOL_DIED,
-        "TRACE_CUT_STRING": text.CUT_STRING,
-        "TRACE_VERSION": buffers.VERSION,
-        "TRACE_MAX_RINGS": rings.MAX_THREADS,
-        "TRACE_MAX_ENTRIES": buffers.MAX_ENTRIES,
-        "TRACE_MAX_STRING": trace_records.MAX_STRING,
-        "TRACE_MAX_VALUES": trace_formats.MAX_VALUES,
-        "TRACE_TEXT_SIZE": buffers._TEXT_SIZE,
-        "TRACE_SPILL": rings.SPILL,
-        "TRACE_RINGS_AT": rings.RINGS_AT,
-        "RING_FREE": rings._FREE,
-        "RING_OWNED": rings._OWNED,
-        "ENTRY_FORMAT": buffers.FORMAT,
-        "ENTRY_FAILURE": buffers.FAILURE,
-        **offsets("trace_shared", wishes=buffers._WISHES_AT),
-        **whole(conditions.STEP, "trace_step", "kind field argument passes is_negative number"),
-        **{name: value for name, value in vars(conditions).items() if name.startswith(("STEP_", "FIELD_", "IF_"))},
-        **whole(trace_records.FRAME, "trace_frame", "module address"),
-        **whole(trace_records.DETAILS, "trace_details", "began_ns frame_count"),
-        "TRACE_MAX_STEPS": conditions.MOST_STEPS,
-        "TRACE_MAX_FRAMES": trace_records.MOST_FRAMES,
-        "TRACE_DETAILED": trace_records.DETAILED,
-    }
-    assert_compiled(facts, "recorder/buffers.h", isa, tmp_path)
-
-
 FRAME_POINTERS = {"x86_64": "rbp", "i386": "ebp", "aarch64": "x29", "arm": "fp", "thumb": "fp"}
 
 
@@ -168,20 +112,6 @@ def test_a_field_in_the_wrong_place_is_found(tmp_path):
 
 
 @each_abi
-def test_the_drains_records(isa, tmp_path):
-    """The ctypes structures are laid out for this machine, so their places are compared there alone."""
-    facts = {
-        **whole(text.EVENT, "event", "size entry time_ns pid tid"),
-        **whole(text._SHAPE, "shape", "count arguments strings codes_at name_at name_size part_count"),
-        **{name: getattr(drain, name) for name in vars(drain) if name.startswith(("TAK", "TALL"))},
-        **{name: getattr(drain, name) for name in ("BITS", "PER_OCTAVE", "OCTAVES")},
-        **{name: getattr(text, name) for name in ("WIDEST", "LONGEST")},
-        "sizeof(struct part)": text._PART.size,
-    }
-    records = {"taking": drain.RingTaking, "lane": drain.LaneSpan, "sieve": drain.Sieve, "role": drain.RoleCodes}
-    records |= {"rendering": drain.Rendering, "sums": drain.RowSums, "tally_state": drain.TallyState}
-    for name, record in records.items() if isa == platform.machine() else ():
-        facts[f"sizeof(struct {name})"] = ctypes.sizeof(record)
-        facts |= offsets(name, **{field: getattr(record, field).offset for field, _ in record._fields_})
+def test_the_drain_compiles(isa, tmp_path):
     sources = ">\n#include <".join(f"drain/{path.name}" for path in sorted((ROOT / "c_src/drain").glob("*.c")))
-    assert_compiled(facts, sources, isa, tmp_path)
+    assert_compiled({}, sources, isa, tmp_path)

@@ -1,10 +1,11 @@
-"""Events as they pass through the tool: packed, until somebody wants them as Python's objects."""
+"""Batches of events. They stay packed as they pass through the tool, until somebody wants Python objects."""
 
 import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from markpatch.native.drain import Sieve, drain, room_for
+from markpatch.layouts.drain import SieveStruct
+from markpatch.native.drain import drain, room_for
 from markpatch.tracing.events.event import DetailedEvent, Event
 from markpatch.tracing.events.event_types import DETAILED, DETAILS, FOR_EVER, FRAME, EventTypes
 from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING, CutString, Lines, rendered
@@ -13,7 +14,7 @@ _new: Callable[..., Any] = tuple.__new__  # skips the Python code in Event's own
 
 
 class Batch:
-    """Some events, each a struct event that `parse` has checked."""
+    """Consecutive events of a trace. `data` has a struct event for each, which the drain has checked."""
 
     def __init__(self, event_types: EventTypes, data: bytes = b"", count: int = 0) -> None:
         self.event_types, self.data, self._count = event_types, data, count
@@ -23,11 +24,11 @@ class Batch:
 
     @property
     def first_time(self) -> int:
-        """For one that is not empty."""
+        """The time of the first event. The batch must not be empty."""
         return int(EVENT.unpack_from(self.data)[2])
 
     def events(self) -> list[Event]:
-        """New objects for them all."""
+        """Return a new object for each event."""
         events, data, event_types, at = [], self.data, self.event_types.by_entry, 0
         for _ in range(self._count):
             size, entry, time_ns, pid, tid = EVENT.unpack_from(data, at)
@@ -47,25 +48,25 @@ class Batch:
         return events
 
     def each_packed(self) -> Iterator[bytes]:
-        """The bytes of each."""
+        """Yield the bytes of each event."""
         at = 0
         for _ in range(self._count):
             start, at = at, at + EVENT.unpack_from(self.data, at)[0]
             yield self.data[start:at]
 
     def lines(self, has_heads: bool) -> Iterator[Lines]:
-        """Their texts; with `has_heads`, each after its time, its thread and its name."""
+        """Yield the events as lines of text. With `has_heads`, each starts with its time, its thread and its name."""
         return rendered(self.data, self._count, self.event_types.packed, has_heads)
 
     def texts(self) -> list[str]:
-        """The `text` of each."""
+        """Return the `text` of each event."""
         return [lines.line(index) for lines in self.lines(has_heads=False) for index in range(len(lines.ends))]
 
     def sifted(self, unwanted: bytes | None = None, until_ns: int = FOR_EVER, most: int = FOR_EVER) -> "Sifted":
-        """`unwanted` has a byte for each entry."""
-        sieve, room = Sieve(until_ns, most), room_for(len(self.data))
-        size = drain().drain_sift(sieve, unwanted, self.data, self._count, room)
-        return Sifted(Batch(self.event_types, ctypes.string_at(room, size), sieve.count), bool(sieve.is_late))
+        """Keep the first `most` events up to a time, but not those whose entry has a byte set in `unwanted`."""
+        sieve, output = SieveStruct(until_ns, most), room_for(len(self.data))
+        size = drain().drain_sift(sieve, unwanted, self.data, self._count, output)
+        return Sifted(Batch(self.event_types, ctypes.string_at(output, size), sieve.count), bool(sieve.is_late))
 
     def _add_details(self, event: DetailedEvent, at: int) -> None:
         began_ns, count = DETAILS.unpack_from(self.data, at)
@@ -74,13 +75,14 @@ class Batch:
 
 
 class Sifted(NamedTuple):
-    """What is left of a batch."""
+    """The events of a batch that `Batch.sifted` has kept."""
 
     batch: Batch
-    is_late: bool  # some of it came after the time
+    is_late: bool  # Some event came after the time.
 
 
 def _with_strings(values: tuple[Any, ...], strings: tuple[int, ...], data: bytes, at: int) -> tuple[Any, ...]:
+    """Return an event's values with the length of each string replaced by its bytes, which start at `at`."""
     args = list(values)
     for index in strings:
         size = args[index]

@@ -11,18 +11,19 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from markpatch.layouts import buffers as layout
-from markpatch.native.drain import TAKEN, TAKING_UNKNOWN_ENTRY, RingTaking, drain, room_for
+from markpatch.layouts.drain import TAKEN, TAKING_UNKNOWN_ENTRY, TakingStruct
+from markpatch.native.drain import drain, room_for, struct_of
 from markpatch.probes.fields import Field, FieldType, TypeKind
 from markpatch.probes.markers import RECORDED_POINTER_SIZE, marker_fields
 from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.events.event import StackFrame
-from markpatch.tracing.events.text import EVENT, packed_shape
+from markpatch.tracing.events.text import EVENT, packed_event_type
 
 MAX_STRING = layout.TRACE_MAX_STRING
-HEADER = struct.Struct("<IIQ")  # the record's size, its entry in the catalog, and the time
-DETAILED = 1 << 31  # added to the entry of a record that ends in some frames and DETAILS
-FRAME, DETAILS = struct.Struct("<QQ"), struct.Struct("<QQ")  # a module and an address; the true time, and a count
-MOST_FRAMES = 64
+HEADER = struct_of(layout.TraceRecordStruct)  # the record's size, its entry in the catalog, and the time
+DETAILED = layout.TRACE_DETAILED  # added to the entry of a record that ends in some frames and DETAILS
+FRAME = struct_of(layout.TraceFrameStruct)  # a module and an address
+DETAILS = struct_of(layout.TraceDetailsStruct)  # the true time, and the count of frames
 FOR_EVER = 2**64 - 1
 
 _SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
@@ -96,7 +97,7 @@ class EventTypes(abc.ABC):
         if event_type := self.look_up(entry):
             self.by_entry[entry] = event_type
             argument_count = len(event_type.fields) - event_type.is_function
-            self.packed[entry] = packed_shape(event_type.name, event_type.format, event_type.codes, argument_count)
+            self.packed[entry] = packed_event_type(event_type.name, event_type.format, event_type.codes, argument_count)
         return event_type is not None
 
 
@@ -120,8 +121,9 @@ def parse(
     latest: int = FOR_EVER,
 ) -> Parsed:
     """Pack the whole records that start before an offset. A time that is out of order or out of bounds is moved."""
-    job, room = RingTaking(earliest, latest, len(data), starts_before, pid, tid), room_for(len(data) * 3 // 2)
-    outcome = drain().drain_take(job, event_types.packed, data, room)
+    job = TakingStruct(earliest, latest, len(data), starts_before, pid, tid)
+    output = room_for(len(data) * 3 // 2)
+    outcome = drain().drain_take(job, event_types.packed, data, output)
     while outcome == TAKING_UNKNOWN_ENTRY and event_types.learn(job.entry):
-        outcome = drain().drain_take(job, event_types.packed, data, room)
-    return Parsed(ctypes.string_at(room, job.written), job.count, job.earliest, job.taken, outcome != TAKEN)
+        outcome = drain().drain_take(job, event_types.packed, data, output)
+    return Parsed(ctypes.string_at(output, job.written), job.count, job.earliest, job.taken, outcome != TAKEN)

@@ -1,49 +1,53 @@
-"""Puts the events of several threads in order of time."""
+"""Merges the events of several threads in order of time."""
 
 import ctypes
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from markpatch.native.drain import LaneSpan, address_of, drain, room_for
+from markpatch.native.drain import LaneStruct, address_of, drain, room_for
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import EventTypes, Parsed
 
 
 @dataclass(slots=True)
 class Lane:
-    """What has been read of one ring, and is not yet known to be next."""
+    """The events of one thread that have been parsed, and wait for their turn in the merge."""
 
-    held: bytes = b""
+    held: bytes = b""  # each a struct event
     count: int = 0  # of the events held; 0 once that is not known
-    latest: int = 0
+    latest: int = 0  # the time of the last event that was parsed
 
     def fill(self, parsed: Parsed) -> None:
-        """For one that holds none."""
+        """Put events into a lane that is empty."""
         self.held, self.count, self.latest = parsed.events, parsed.event_count, parsed.latest
 
 
 class Order:
-    """No event that it gives is earlier than the one before."""
+    """Merges lanes. An event that comes too late for its place gets the time of the one before it."""
 
     def __init__(self, event_types: EventTypes) -> None:
         self._event_types, self._latest = event_types, ctypes.c_uint64()
 
     def release(self, lanes: Iterable[Lane], horizon: int) -> Batch:
-        """Take the events up to a time from the lanes."""
+        """Take the events up to a time out of the lanes, and return them in order."""
         holding = [lane for lane in lanes if lane.held]
         if not holding:
             return Batch(self._event_types)
         if len(holding) == 1 and holding[0].count and holding[0].latest <= horizon:
             whole = Batch(self._event_types, holding[0].held, holding[0].count)
-            if whole.first_time >= self._latest.value:  # so merging would change nothing
+            if whole.first_time >= self._latest.value:  # Merging would change nothing.
                 self._latest.value, holding[0].held = holding[0].latest, b""
                 return whole
         starts = [address_of(lane.held) for lane in holding]
-        spans = (LaneSpan * (1 << len(holding).bit_length()))(
-            *(LaneSpan(start, start + len(lane.held)) for start, lane in zip(starts, holding, strict=True))
-        )
-        heap, room = type(spans)(), room_for(sum(len(lane.held) for lane in holding))
-        count, size = drain().drain_merge(spans, heap, len(holding), horizon, self._latest, room), 0
-        for lane, start, span in zip(holding, starts, spans, strict=False):
-            lane.held, lane.count, size = lane.held[span.next - start :], 0, size + span.next - start
-        return Batch(self._event_types, ctypes.string_at(room, size), count)
+        # The length is rounded up, because ctypes keeps a class for each length of array.
+        cursors = (LaneStruct * (1 << len(holding).bit_length()))()
+        for lane, start, cursor in zip(holding, starts, cursors, strict=False):
+            cursor.next, cursor.end = start, start + len(lane.held)
+        heap, output = type(cursors)(), room_for(sum(len(lane.held) for lane in holding))
+        count = drain().drain_merge(cursors, heap, len(holding), horizon, self._latest, output)
+        size = 0
+        for lane, start, cursor in zip(holding, starts, cursors, strict=False):
+            merged_bytes = cursor.next - start
+            lane.held, lane.count = lane.held[merged_bytes:], 0
+            size += merged_bytes
+        return Batch(self._event_types, ctypes.string_at(output, size), count)

@@ -1,93 +1,116 @@
-"""Spans: two events of one thread whose names differ only in a last word.
+"""Spans: a function's entry and return, or two events of one thread whose names differ only in a last word.
 
-c_src/recorder/spans.c and c_src/drain/tally.c must agree.
+c_src/shared/spans.h pairs the events and times the spans. This module tells it which names begin and end them.
 """
 
+import ctypes
+import functools
+import itertools
 import re
-from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from markpatch.tracing.events.event import Event
+from markpatch.layouts.drain import (
+    MOST_SPANS_AT_ONCE,
+    ROLE_BEGINS,
+    ROLE_ENDS,
+    PairingStateStruct,
+    SpanRoleStruct,
+    SpanWordStruct,
+)
+from markpatch.native.drain import drain
+from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.event_types import EventTypes
 
-MOST_OPEN = 1 << 17
-
-_PAIRS = ("begin", "end"), ("start", "done"), ("start", "end"), ("entry", "return")
-_LAST_WORD = re.compile(r"(.*[_:])([a-z]+)", re.DOTALL)
-
-T = TypeVar("T")
+_STEM_AND_WORD = re.compile(r"(.*[_:])([a-z]+)", re.DOTALL)
 
 
 class SpanRole(NamedTuple):
-    """What the events of one name are to their span."""
+    """The part that the events of one name play in a span."""
 
-    span: str  # its name
-    stem: str  # what the two names share
-    begins: bool
+    span: str  # the name of the span
+    stem: str  # what the names of its two events share
+    begins: bool  # False if they end it
 
 
-class Roles(dict[str, SpanRole | None]):
-    """By the name of an event. One is in a span only if the other half is being recorded too."""
+class SpanRoles(dict[str, SpanRole | None]):
+    """Maps an event's name to its role, or to None. It has a role only if the span's other name is traced too."""
 
-    def __init__(self, names: Callable[[], set[str]]) -> None:
+    def __init__(self, traced_names: Callable[[], set[str]]) -> None:
         super().__init__()
-        self._names, self._known = names, set[str]()
+        self._traced_names, self._known_names = traced_names, set[str]()
 
     def refresh(self) -> bool:
-        """Take in the names that have come since. Returns whether there were any."""
-        if len(names := self._names()) == len(self._known):
+        """Take in the names that have been traced since the previous call. Return whether there were any."""
+        if len(names := self._traced_names()) == len(self._known_names):
             return False
-        self._known = set(names)
+        self._known_names = set(names)
         self.clear()
         return True
 
     def __missing__(self, name: str) -> SpanRole | None:
-        stem, word = match.groups() if (match := _LAST_WORD.fullmatch(name)) else ("", "")
-        begins = any(word == first and stem + last in self._known for first, last in _PAIRS)
-        ends = any(word == last and stem + first in self._known for first, last in _PAIRS)
-        # A function's name is whole, even if it ends in an underscore.
-        span = stem[:-1] if word in ("entry", "return") and stem.endswith(":") else stem.rstrip("_:")
-        role = self[name] = SpanRole(span or stem, stem, begins) if begins or ends else None
+        role = self[name] = self._find_role(name)
         return role
 
-
-class OpenSpans(Generic[T]):
-    """Keeps something for each span until it ends. A function's calls are told apart by their stack pointers."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._open: dict[tuple[int, int, str, int], list[T]] = {}
-        self.forgotten = 0  # how many were given up only for lack of room
-
-    def begin(self, event: Event, role: SpanRole, kept: T) -> None:
-        """Open one."""
-        call = getattr(event, "call", 0)
-        nested = self._open.setdefault((event.pid, event.tid, role.stem, call), [])
-        if call and nested:  # an exception or a longjmp has left the earlier call
-            nested.pop()
-        else:
-            self._count += 1
-        nested.append(kept)
-        if self._count > MOST_OPEN:
-            self._forget_oldest()
-
-    def end(self, event: Event, role: SpanRole) -> T | None:
-        """What was kept for the span that this ends; None if its beginning was not seen."""
-        key = event.pid, event.tid, role.stem, getattr(event, "call", 0)
-        if (nested := self._open.get(key)) is None:
+    def _find_role(self, name: str) -> SpanRole | None:
+        words, match = _span_words(), _STEM_AND_WORD.fullmatch(name)
+        if not match or match[2] not in words:
             return None
-        if len(nested) == 1:
-            del self._open[key]
-        self._count -= 1
-        return nested.pop()
+        stem, word = match.groups()
+        own, others = words[word], [other for text, other in words.items() if stem + text in self._known_names]
+        if not any(own.begins & other.ends or own.ends & other.begins for other in others):
+            return None
+        # A function keeps its whole name, even if that ends in an underscore.
+        span = stem[:-1] if word in ("entry", "return") and stem.endswith(":") else stem.rstrip("_:")
+        return SpanRole(span or stem, stem, bool(own.begins))
 
-    def _forget_oldest(self) -> None:
-        """A quarter at once, so that this is rare."""
-        left = MOST_OPEN // 4
-        for key, nested in list(self._open.items()):
-            oldest, nested[:] = nested[:left], nested[left:]
-            if not nested:
-                del self._open[key]
-            self._count -= len(oldest)
-            self.forgotten += len(oldest)
-            if not (left := left - len(oldest)):
-                return
+
+class SpanPairer:
+    """Owns the drain's table of open spans. Give each batch of a trace to `pair`, or else to the tally of `stat`."""
+
+    def __init__(self, traced_names: Callable[[], set[str]]) -> None:
+        self.roles = SpanRoles(traced_names)
+        self.address: int = drain().drain_new_pairing()  # of the struct pairing
+        if not self.address:
+            raise MemoryError
+        weakref.finalize(self, drain().drain_free_pairing, self.address)
+        self._state = PairingStateStruct.from_address(self.address)
+        self._state.most_open = MOST_SPANS_AT_ONCE
+        self._stem_numbers: dict[str, int] = {}
+        self._types_with_roles = 0  # how many event types the drain has been told about
+
+    @property
+    def forgotten(self) -> int:
+        """How many spans were given up because too many were open."""
+        return self._state.forgotten
+
+    def learn_roles(self, event_types: EventTypes) -> bool:
+        """Tell the drain the roles of new event types. Return whether those of earlier types may have changed."""
+        if has_new_names := self.roles.refresh():
+            self._types_with_roles = 0
+        for entry, event_type in itertools.islice(event_types.by_entry.items(), self._types_with_roles, None):
+            if role := self.roles[event_type.name]:
+                stem = self._stem_numbers.setdefault(role.stem, len(self._stem_numbers))
+                self._state.roles[entry] = SpanRoleStruct(kind=ROLE_BEGINS if role.begins else ROLE_ENDS, stem=stem)
+        self._types_with_roles = len(event_types.by_entry)
+        return has_new_names
+
+    def pair(self, batch: Batch) -> Iterator[tuple[int, int]]:
+        """Yield two numbers for each event: of the span that it begins or ends, and of one that it shows is given up.
+
+        Spans are numbered from 1, and 0 means none.
+        """
+        self.learn_roles(batch.event_types)
+        numbers = ctypes.c_uint64 * (1 << len(batch).bit_length())  # ctypes keeps a class for each length
+        spans, given_up = numbers(), numbers()
+        if not drain().drain_pair(self.address, batch.event_types.packed, batch.data, len(batch), spans, given_up):
+            raise MemoryError
+        return zip(spans[: len(batch)], given_up[: len(batch)], strict=True)
+
+
+@functools.cache
+def _span_words() -> dict[str, SpanWordStruct]:
+    """Return the last words that c_src/shared/span_names.h lists, by their text."""
+    addresses = itertools.takewhile(bool, map(drain().drain_span_word, itertools.count()))
+    return {bytes(word.text).rstrip(b"\0").decode(): word for word in map(SpanWordStruct.from_address, addresses)}

@@ -7,20 +7,18 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from markpatch.layouts.buffers import TRACE_CUT_STRING, TRACE_NULL_STRING
+from markpatch.layouts.drain import ERROR_NAMES, NONE, PART_LONG, WIDEST, EventStruct, EventTypeStruct, PartStruct
 from markpatch.names import printable
-from markpatch.native.drain import Rendering, drain, room_for
+from markpatch.native.drain import RenderingStruct, address_of, drain, room_for, struct_of
 from markpatch.printf import FLOAT_LETTERS, Argument, Conversion, conversions
 
 EventValue = int | float | bytes | None
 EventValues = tuple[EventValue, ...]
 
-WIDEST = 4096  # of a width or a precision
-LONGEST = 65536  # bytes of text, where the conversions would give more
-EVENT = struct.Struct("<IIQII")  # a struct event: its size, its entry in the catalog, the time, the pid and the tid
-NULL_STRING, CUT_STRING = 2**64 - 1, 1 << 32  # the second is added to the length of one that goes on
+EVENT = struct_of(EventStruct)  # its size, its entry in the catalog, the time, the pid and the tid
+NULL_STRING, CUT_STRING = TRACE_NULL_STRING, TRACE_CUT_STRING  # the second is added to the length of one that goes on
 
-_SHAPE, _PART = struct.Struct("<7I"), struct.Struct("<2I5i4B")
-_NONE, _PART_LONG = -1, 32
 _USUAL_LINE = 100  # bytes
 _NAMES = dict(errno.errorcode) | {
     errno.EDEADLK: "EDEADLK",
@@ -28,7 +26,9 @@ _NAMES = dict(errno.errorcode) | {
     125: "ECANCELED",
     133: "EHWPOISON",
 }
-_ERROR_NAMES = (ctypes.c_char_p * 256)(*(_NAMES[code].encode() if code in _NAMES else None for code in range(256)))
+_ERROR_NAMES = (ctypes.c_char_p * ERROR_NAMES)(
+    *(_NAMES[code].encode() if code in _NAMES else None for code in range(ERROR_NAMES))
+)
 
 
 class CutString(bytes):
@@ -47,28 +47,39 @@ class Lines(NamedTuple):
         return self.data[self.ends[index - 1] if index else 0 : self.ends[index] - 1].decode(errors="backslashreplace")
 
 
-def packed_shape(name: str, format: str, codes: str, argument_count: int) -> bytes:
-    """A struct shape, for values with these codes."""
+def packed_event_type(name: str, format: str, codes: str, argument_count: int) -> bytes:
+    """Return the drain's struct event_type, for values with these codes."""
     parts = list(_parts(format))
     head = f"{printable(name)}: ".encode()
-    at = _SHAPE.size + _PART.size * len(parts)
-    packed = [_SHAPE.pack(len(codes), argument_count, codes.count("s"), at, at + len(codes), len(head), len(parts))]
-    at += len(codes) + len(head)
+    codes_at = ctypes.sizeof(EventTypeStruct) + ctypes.sizeof(PartStruct) * len(parts)
+    header = EventTypeStruct(
+        count=len(codes),
+        arguments=argument_count,
+        strings=codes.count("s"),
+        codes_at=codes_at,
+        name_at=codes_at + len(codes),
+        name_size=len(head),
+        part_count=len(parts),
+    )
+    packed, text_at = [bytes(header)], header.name_at + len(head)
     for text, conversion in parts:
-        packed.append(_PART.pack(at, len(text), *_fields(conversion), 0))
-        at += len(text)
+        packed.append(bytes(PartStruct(text_at, len(text), *_fields(conversion))))
+        text_at += len(text)
     return b"".join([*packed, codes.encode(), head, *(text for text, _ in parts)])
 
 
-def rendered(events: bytes, count: int, shapes: "ctypes.Array[ctypes.c_char_p]", has_heads: bool) -> Iterator[Lines]:
+def rendered(
+    events: bytes, count: int, event_types: "ctypes.Array[ctypes.c_char_p]", has_heads: bool
+) -> Iterator[Lines]:
     """The text of each; with `has_heads`, after its time, its thread and its name."""
     indexes = ctypes.c_uint32 * (1 << count.bit_length())
     ends, odd, size = indexes(), indexes(), _USUAL_LINE * count
-    job = Rendering(_ERROR_NAMES, events, count, has_heads, ends=ends, odd=odd)
+    job = RenderingStruct(ctypes.addressof(_ERROR_NAMES), address_of(events), count, has_heads)
+    job.ends, job.odd = ctypes.addressof(ends), ctypes.addressof(odd)
     while job.left:
         room = room_for(size)
         job.room, job.written, job.lines, job.odd_lines = len(room), 0, 0, 0
-        drain().drain_render(job, shapes, room)
+        drain().drain_render(job, event_types, room)
         if job.lines:
             yield Lines(
                 ctypes.string_at(room, job.written),
@@ -83,13 +94,13 @@ def text_of(format: str, values: EventValues) -> str:
     """That of one event. It never raises: a missing or mistyped value reads `(?)`."""
     codes, words = "".join(map(_code, values)), b"".join(map(_word, values))
     strings = b"".join(value for value in values if isinstance(value, bytes))
-    (lines,) = rendered(bytes(EVENT.size) + words + strings, 1, _only_shape(format, codes), has_heads=False)
+    (lines,) = rendered(bytes(EVENT.size) + words + strings, 1, _only_event_type(format, codes), has_heads=False)
     return lines.line(0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _only_shape(format: str, codes: str) -> "ctypes.Array[ctypes.c_char_p]":
-    return (ctypes.c_char_p * 1)(packed_shape("", format, codes, len(codes)))
+def _only_event_type(format: str, codes: str) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * 1)(packed_event_type("", format, codes, len(codes)))
 
 
 def _code(value: object) -> str:
@@ -128,10 +139,10 @@ def _parts(format: str) -> Iterator[tuple[bytes, Conversion | None]]:
 def _fields(it: Conversion | None) -> tuple[int, ...]:
     """Those of a struct part that follow its text."""
     if it is None:
-        return 0, _NONE, _NONE, _NONE, _NONE, 0, 0, 0
+        return 0, NONE, NONE, NONE, NONE, 0, 0, 0
     width = min(it.width, WIDEST) if isinstance(it.width, int) else 0
-    precision = min(it.precision, WIDEST) if isinstance(it.precision, int) else _NONE
-    values = (part.number if isinstance(part, Argument) else _NONE for part in (it.width, it.precision, it.value))
+    precision = min(it.precision, WIDEST) if isinstance(it.precision, int) else NONE
+    values = (part.number if isinstance(part, Argument) else NONE for part in (it.width, it.precision, it.value))
     is_long = it.length in (("L", "ll", "q") if it.letter in FLOAT_LETTERS else ("l",))
-    flags = sum(1 << bit for bit, flag in enumerate("-+ #0") if flag in it.flags) | _PART_LONG * is_long
+    flags = sum(1 << bit for bit, flag in enumerate("-+ #0") if flag in it.flags) | PART_LONG * is_long
     return width, precision, *values, ord(it.letter), flags, it.integer_size(8)

@@ -19,59 +19,65 @@ _NUMBER = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9}
-_INSTEAD = {"=": "==", "&": "and", "|": "or", "!": "not"}
+_MEANT_INSTEAD = {"=": "==", "&": "and", "|": "or", "!": "not"}
 _NUMERIC, _TEXTUAL = ("pid", "tid", "duration"), ("name", "stack")
 _DEEPEST = 50
 
 
 class _Token(NamedTuple):
+    """A word, a sign or a quoted text, and where match starts in the expression."""
+
     kind: str  # the name of a group of _TOKEN, or "end"
     text: str
     start: int
 
 
 def parse_where(text: str) -> Condition:
-    """Raises MarkpatchError, with a line that points at the place."""
-    return _ConditionParser(text).whole()
+    """Parse a condition. Raises MarkpatchError, with a line that points at the place."""
+    return _ConditionParser(text).parse()
 
 
 class _ConditionParser:
+    """A recursive-descent parser. Its tokens are kept in reverse, so that the next is the last of the list."""
+
     def __init__(self, text: str) -> None:
         self._text, self._depth = text, 0
-        found = ((it.lastgroup or "", it) for it in _TOKEN.finditer(text))
-        self._tokens = [_Token(kind, it[kind], it.start(kind)) for kind, it in found]
+        found = ((match.lastgroup or "", match) for match in _TOKEN.finditer(text))
+        self._tokens = [_Token(kind, match[kind], match.start(kind)) for kind, match in found]
         self._tokens.append(_Token("end", "", len(text.rstrip())))
         self._tokens.reverse()
 
-    def whole(self) -> Condition:
-        condition = self._either()
+    def parse(self) -> Condition:
+        condition = self._disjunction()
         if (token := self._tokens[-1]).kind != "end":
             raise self._unexpected(token, "`and`, `or` or the end")
         return condition
 
-    def _takes(self, text: str) -> bool:
+    def _accept(self, text: str) -> bool:
+        """Consume the next token if it is this word or sign, and return whether it was."""
         if is_next := self._tokens[-1].text.lower() == text:
             self._tokens.pop()
         return is_next
 
-    def _either(self) -> Condition:
-        return self._joined("or", lambda: self._joined("and", self._one))
+    def _disjunction(self) -> Condition:
+        return self._joined("or", lambda: self._joined("and", self._operand))
 
     def _joined(self, word: str, part: Callable[[], Condition]) -> Condition:
         parts = [part()]
-        while self._takes(word):
+        while self._accept(word):
             parts.append(part())
         return Combination(word, tuple(parts)) if len(parts) > 1 else parts[0]
 
-    def _one(self) -> Condition:
+    def _operand(self) -> Condition:
+        """Parse a test, a negation, or a condition in parentheses."""
         self._depth += 1
         if self._depth > _DEEPEST:
             raise self._error(self._tokens[-1], f"this is nested more than {_DEEPEST} deep")
-        if self._takes("not"):
-            condition: Condition = Combination("not", (self._one(),))
-        elif self._takes("("):
-            condition = self._either()
-            if not self._takes(")"):
+        if self._accept("not"):
+            condition: Condition = Combination("not", (self._operand(),))
+        elif self._accept("("):
+            condition = self._disjunction()
+            if not self._accept(")"):
                 raise self._unexpected(self._tokens[-1], "`)`")
         else:
             condition = self._test()
@@ -92,7 +98,7 @@ class _ConditionParser:
         return FieldTest(field, sign.text, self._value(field, sign.text, value))
 
     def _value(self, field: EventField, sign: str, token: _Token) -> int | float | str:
-        """A word needs no quotes where only text makes sense."""
+        """Return the value that a field is compared with. A word needs no quotes where only text makes sense."""
         is_text = sign == "~" or field.name in _TEXTUAL
         if token.kind == "word" and is_text:
             return token.text
@@ -113,7 +119,7 @@ class _ConditionParser:
     def _unexpected(self, token: _Token, wanted: str) -> MarkpatchError:
         if token.text in ("'", '"'):
             return self._error(token, "this quote is not closed")
-        advice = f"; write `{_INSTEAD[token.text]}`" if token.text in _INSTEAD else ""
+        advice = f"; write `{_MEANT_INSTEAD[token.text]}`" if token.text in _MEANT_INSTEAD else ""
         return self._error(token, f"expected {wanted}{advice}")
 
     def _error(self, token: _Token, why: str) -> MarkpatchError:

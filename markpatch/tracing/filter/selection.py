@@ -1,4 +1,4 @@
-"""Keeps the spans, and the events in none, for which --where holds."""
+"""Applies --where in the tool, to the events that the recorder has let through."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,49 +6,60 @@ from typing import NamedTuple
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.fields import Subject
-from markpatch.tracing.events.spans import OpenSpans, Roles
+from markpatch.tracing.events.spans import SpanPairer
 from markpatch.tracing.events.text import EVENT
 from markpatch.tracing.filter.conditions import Condition
 
 
-class _Begun(NamedTuple):
+class _OpenSpan(NamedTuple):
+    """The first event of a span that has passed, or that may still pass."""
+
     first: Event
     packed: bytes
-    verdict: bool | None  # None until its end shows
+    has_passed: bool
 
 
 class Selection:
-    """A span that only its result or its duration can decide is given whole when it ends."""
+    """Keeps the spans, and the events that are in none, for which a condition holds.
 
-    def __init__(self, condition: Condition, names: Callable[[], set[str]]) -> None:
-        self._condition, self._roles = condition, Roles(names)
-        self._open = OpenSpans[_Begun]()
+    If only its result or its duration can decide on a span, both of its events are given when it ends.
+    """
+
+    def __init__(self, condition: Condition, traced_names: Callable[[], set[str]]) -> None:
+        self._condition, self._pairer = condition, SpanPairer(traced_names)
+        self._open: dict[int, _OpenSpan] = {}  # by the pairer's number
 
     @property
     def forgotten(self) -> int:
-        """How many open spans there was no room for."""
-        return self._open.forgotten
+        """How many spans were given up because too many were open."""
+        return self._pairer.forgotten
 
     def keep(self, batch: Batch) -> Batch:
-        """Of the next events of a trace."""
+        """Return the events that pass, of the next batch of a trace."""
         kept: list[bytes] = []
-        self._roles.refresh()
-        for event, packed in zip(batch.events(), batch.each_packed(), strict=True):
-            if began_ns := getattr(event, "began_ns", 0):
+        numbers = self._pairer.pair(batch)
+        for event, packed, (span, given_up) in zip(batch.events(), batch.each_packed(), numbers, strict=True):
+            if began_ns := getattr(event, "began_ns", 0):  # The recorder held it back, so give it its true time.
                 size, entry, _, pid, tid = EVENT.unpack_from(packed)
                 packed = EVENT.pack(size, entry, began_ns, pid, tid) + packed[EVENT.size :]
                 (event,) = Batch(batch.event_types, packed, 1).events()
-            kept += self._let_through(event, packed)
+            if given_up:
+                self._open.pop(given_up, None)
+            kept += self._let_through(event, packed, span)
         return Batch(batch.event_types, b"".join(kept), len(kept))
 
-    def _let_through(self, event: Event, packed: bytes) -> tuple[bytes, ...]:
-        role, verdict_on = self._roles[event.marker], self._condition.verdict
-        if role is None or role.begins:
-            verdict = verdict_on(Subject(role.span if role else event.marker, event))
-            if role:
-                self._open.begin(event, role, _Begun(event, packed, verdict))
+    def _let_through(self, event: Event, packed: bytes, span: int) -> tuple[bytes, ...]:
+        """Return what can be shown now that this event has come: nothing, the event, or its whole span."""
+        role, verdict_on = self._pairer.roles[event.marker], self._condition.verdict
+        if role is None:
+            return (packed,) if verdict_on(Subject(event.marker, event)) else ()
+        if role.begins:
+            verdict = verdict_on(Subject(role.span, event))
+            if verdict is not False:
+                self._open[span] = _OpenSpan(event, packed, has_passed=bool(verdict))
             return (packed,) if verdict else ()
-        begun = self._open.end(event, role)
-        if begun and begun.verdict is None and verdict_on(Subject(role.span, begun.first, event)):
-            return begun.packed, packed
-        return (packed,) if begun and begun.verdict else ()
+        if (begun := self._open.pop(span, None)) is None:
+            return ()
+        if begun.has_passed:
+            return (packed,)
+        return (begun.packed, packed) if verdict_on(Subject(role.span, begun.first, event)) else ()

@@ -143,7 +143,11 @@ class TraceOutput(contextlib.ExitStack):
             raise self._refusal("is also the command's, and there is no standard error to give that instead")
 
     def _empty(self, path: str) -> None:
-        """A file is kept if it can be, for `tail -f`. But whoever has it open could read on, whatever its new mode."""
+        """Empty the output and make it private.
+
+        The file itself is kept if it can be, for `tail -f`. But whoever has it open could read on whatever its new
+        mode, so a recording that others could read, or another user's file, is replaced.
+        """
         descriptor = self._stream.fileno()
         status = os.fstat(descriptor)
         is_exposed = self._kind is OutputKind.RECORDING and status.st_mode & _FOR_OTHERS
@@ -182,7 +186,7 @@ def _is_inherited(descriptor: int) -> bool:
 
 
 def _replace(path: str, descriptor: int) -> None:
-    """Put a new private file in the place of one, and make a descriptor refer to it."""
+    """Put a new private file at a path, and make a descriptor refer to it."""
     new, temporary = tempfile.mkstemp(prefix=".markpatch-", dir=os.path.dirname(path))
     try:
         os.replace(temporary, path)

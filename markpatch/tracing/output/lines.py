@@ -1,4 +1,4 @@
-"""Events as lines of text, or as JSON Lines."""
+"""Writes events as lines of text, or as JSON Lines."""
 
 import codecs
 import functools
@@ -18,7 +18,7 @@ SCHEMA = 1
 
 
 class Writer:
-    """Takes events in time order. The stream stays the caller's to close."""
+    """The base class of the output formats. It takes events in time order, and never closes its stream."""
 
     def __init__(self, stream: TextIO, has_stacks: bool = False) -> None:
         self._stream, self._has_stacks = stream, has_stacks
@@ -37,12 +37,13 @@ class Writer:
 
 
 class TextWriter(Writer):
-    """A line for each event, and then one for each function on its stack."""
+    """Writes a line for each event, and then one for each function on its stack."""
 
     def write(self, batch: Batch) -> None:
         if self._has_stacks:
-            lines = (printable(it.line(index)) for it in batch.lines(has_heads=True) for index in range(len(it.ends)))
-            text = "".join(f"{line}{_stack_text(it.stack)}\n" for line, it in zip(lines, batch.events(), strict=True))
+            heads = (lines.line(index) for lines in batch.lines(has_heads=True) for index in range(len(lines.ends)))
+            stacks = (_stack_text(event.stack) for event in batch.events())
+            text = "".join(f"{printable(head)}{stack}\n" for head, stack in zip(heads, stacks, strict=True))
         else:
             text = "".join(piece for lines in batch.lines(has_heads=True) for piece in _escaped(lines))
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
@@ -52,6 +53,7 @@ class TextWriter(Writer):
 
 
 def _escaped(lines: Lines) -> Iterator[str]:
+    """Yield the text of some lines in pieces, with escapes for the characters that are not printable."""
     done = 0
     for index in lines.odd:
         yield lines.data[done : lines.ends[index - 1] if index else 0].decode()
@@ -62,20 +64,22 @@ def _escaped(lines: Lines) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _stack_text(stack: tuple[StackFrame, ...]) -> str:
-    places = (f"{os.path.basename(it.module)}+{it.address:#x}" if it.module else hex(it.address) for it in stack)
-    return "".join(
-        "\n" + printable(f"    {it.function or '?'} ({place})") for it, place in zip(stack, places, strict=True)
-    )
+    """Return an indented line for each frame, each with a newline before it."""
+    lines = []
+    for frame in stack:
+        place = f"{os.path.basename(frame.module)}+{frame.address:#x}" if frame.module else hex(frame.address)
+        lines.append("\n" + printable(f"    {frame.function or '?'} ({place})"))
+    return "".join(lines)
 
 
 @functools.lru_cache(maxsize=1024)
 def stack_json(stack: tuple[StackFrame, ...]) -> str:
-    """A JSON array."""
+    """Return a stack as a JSON array."""
     return json.dumps([frame._asdict() for frame in stack], separators=(",", ":"))
 
 
 def json_value(value: EventValue) -> str:
-    """One argument, as JSON."""
+    """Return one argument of an event as JSON."""
     if isinstance(value, bytes):
         return _quote(value.decode(errors="backslashreplace"))
     if isinstance(value, float) and not math.isfinite(value):
@@ -91,7 +95,7 @@ def _items(args: EventValues) -> str:
 
 
 class JsonWriter(Writer):
-    """An object on a line for each event."""
+    """Writes each event as a JSON object on a line of its own."""
 
     def write(self, batch: Batch) -> None:
         start = f'{{"schema":{SCHEMA},"time_ns":'

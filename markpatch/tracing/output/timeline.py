@@ -1,4 +1,4 @@
-"""Events as a timeline in Chrome's trace format."""
+"""Writes events as a timeline in Chrome's trace format."""
 
 from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring_ascii as _quote
@@ -6,31 +6,35 @@ from typing import NamedTuple, TextIO
 
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.spans import Roles, SpanRole
+from markpatch.tracing.events.spans import SpanRole, SpanRoles
 from markpatch.tracing.events.text import EventValues
 from markpatch.tracing.output.lines import SCHEMA, Writer, json_value, stack_json
 
-DEEPEST = 512  # slices open in one thread
+DEEPEST = 512  # the most slices that are open in one thread
 MOST_THREADS = 4096  # whose open slices are remembered
 
 
 class _Slice(NamedTuple):
+    """A span that is drawn on a thread's track, and has not ended yet."""
+
     name: str  # quoted
     call: int  # for a function, the stack pointer that it began with
 
 
 def _microseconds(time_ns: int) -> str:
-    """In decimal, since a float would lose the nanoseconds of a machine that has been up for months."""
+    """Format a time in microseconds. A float would lose the nanoseconds on a machine that has been up for months."""
     digits = str(time_ns).zfill(4 + (time_ns < 0))
     return f"{digits[:-3]}.{digits[-3:]}"
 
 
 def _items(args: EventValues) -> str:
-    """A viewer would show an integer from 2^63 as negative, so that is text."""
+    """Format arguments as JSON items. An integer from 2^63 is given as text, as a viewer would show it as negative."""
     return ",".join(f'"{value}"' if type(value) is int and value >> 63 > 0 else json_value(value) for value in args)
 
 
 class _Thread:
+    """The track of one thread. Its methods return JSON records, each with a comma before it."""
+
     def __init__(self, pid: int, tid: int) -> None:
         self.place = f',\n{{"pid":{pid},"tid":{tid},'  # how each of its records starts
         self.slices: list[_Slice] = []
@@ -38,18 +42,19 @@ class _Thread:
 
     @property
     def start(self) -> str:
+        """The start of a record at the time of the thread's latest event."""
         return f'{self.place}"ts":{_microseconds(self.time)}'
 
     def cut(self, depth: int, reason: str) -> str:
-        """Records that end the slices from a depth on, ahead of their own ends."""
+        """End the slices from a depth on ahead of their own ends, and mark them with the reason."""
         slices = self.slices[depth:]
         del self.slices[depth:]
         return "".join(
-            f'{self.start},"ph":"E","name":{it.name},"args":{{"{reason}":true}}}}' for it in reversed(slices)
+            f'{self.start},"ph":"E","name":{ended.name},"args":{{"{reason}":true}}}}' for ended in reversed(slices)
         )
 
     def begin(self, new: _Slice, details: str) -> Iterator[str]:
-        """A call that began at this stack pointer or below it has been left, by an exception or a longjmp."""
+        """Begin a slice. First end the calls at its stack pointer or below, which an exception or longjmp has left."""
         while new.call and self.slices and 0 < self.slices[-1].call <= new.call:
             yield self.cut(len(self.slices) - 1, "unfinished")
         if len(self.slices) == DEEPEST:
@@ -58,12 +63,13 @@ class _Thread:
         yield f'{self.start},"ph":"B","name":{new.name},"args":{{{details}}}}}'
 
     def end(self, old: _Slice, details: str) -> Iterator[str]:
-        """For one of its slices. A call that is still open inside a function that returns will never end."""
+        """End an open slice. Those inside it are continued after it, but for calls that can no longer return."""
         depth, going_on = len(self.slices), []
         while (inner := self.slices[depth - 1]) != old:
             depth -= 1
             is_over = 0 < inner.call < old.call
-            going_on += [] if is_over else [inner]
+            if not is_over:
+                going_on.append(inner)
             yield self.cut(depth, "unfinished" if is_over else "interrupted")
         yield f'{self.start},"ph":"E","name":{old.name},"args":{{{details}}}}}'
         self.slices[-1:] = reversed(going_on)
@@ -72,12 +78,11 @@ class _Thread:
 
 
 class TimelineWriter(Writer):
-    """The slices of a track must nest, so one that outlives the slice around it is cut there and continued."""
+    """Draws spans as slices. Those must nest, so one that outlives the slice around it is cut there and continued."""
 
-    def __init__(self, stream: TextIO, has_stacks: bool = False, names: Callable[[], set[str]] = set) -> None:
-        """`names` gives those of the events that are being recorded."""
+    def __init__(self, stream: TextIO, has_stacks: bool = False, traced_names: Callable[[], set[str]] = set) -> None:
         super().__init__(stream, has_stacks)
-        self._roles = Roles(names)
+        self._roles = SpanRoles(traced_names)
         self._threads: dict[tuple[int, int], _Thread] = {}
         self._started = False
 
@@ -108,6 +113,7 @@ class TimelineWriter(Writer):
         self._send(f'{start}\n],"displayTimeUnit":"ns","metadata":{{"schema":{SCHEMA},"dropped":{dropped}}}}}\n')
 
     def _add(self, pid: int, tid: int, records: list[str]) -> _Thread:
+        """Start the track of a new thread, and add the records for that."""
         threads = self._threads
         if len(threads) == MOST_THREADS:
             # Forget half at once, to sort rarely: first those with nothing open, then the longest silent.
@@ -126,6 +132,6 @@ class TimelineWriter(Writer):
 
 
 def _role_alone(name: str) -> SpanRole | None:
-    """X_begin starts a slice even if X_end is not being recorded."""
+    """Return the role of a name whose partner is not traced. X_begin starts a slice even without X_end."""
     stem, _, word = name.rpartition("_")
     return SpanRole(stem.rstrip("_:") or stem, stem, word == "begin") if stem and word in ("begin", "end") else None

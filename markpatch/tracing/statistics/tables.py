@@ -1,4 +1,4 @@
-"""Statistics as a table, or as JSON."""
+"""Formats the result of `stat` as a table, or as JSON."""
 
 import math
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ _BAR = 40  # characters, for the fullest bucket
 
 
 def stat_document(statistics: Statistics, histograms: bool = False) -> dict[str, Any]:
-    """What `stat --json` prints."""
+    """Return the document that `stat --json` prints."""
     rows = []
     for row in statistics.rows:
-        key = [str(it) if isinstance(it, float) and not math.isfinite(it) else it for it in row.key]
+        key = [str(value) if isinstance(value, float) and not math.isfinite(value) else value for value in row.key]
         times = {name: getattr(row, name) for name in _TIMES}
         rows.append({"name": row.name, "key": key, "count": row.count, **times, "unfinished": row.unfinished})
         if row.is_folded:
@@ -30,7 +30,7 @@ def stat_document(statistics: Statistics, histograms: bool = False) -> dict[str,
 
 
 def table_lines(statistics: Statistics, histograms: bool) -> Iterator[str]:
-    """The figures come first, as a name or a key may be of any length."""
+    """Yield the lines of the table. The figures come first, as a name or a key may be of any length."""
     heading = ["count", "total", "min", "median", "p99", "max", "unfinished"]
     cells = [
         [str(row.count), *(duration_text(getattr(row, name)) for name in _TIMES), str(row.unfinished)]
@@ -41,13 +41,14 @@ def table_lines(statistics: Statistics, histograms: bool) -> Iterator[str]:
     for row, figures in zip(statistics.rows, cells, strict=True):
         key = ["(other keys)"] if row.is_folded else map(_key_text, row.key)
         yield printable("  ".join([*map(str.rjust, figures, widths), row.name, *key]))
-        yield from _bars(row) if histograms else ()
+        if histograms:
+            yield from _bars(row)
     if statistics.omitted:
         yield f"and {statistics.omitted} more {'row' if statistics.omitted == 1 else 'rows'}"
 
 
 def duration_text(ns: int | None) -> str:
-    """To three digits, in a unit that --where takes."""
+    """Format a duration to three digits, in a unit that --where takes."""
     if ns is None:
         return "-"
     for unit, size in (("ns", 1), ("us", 10**3), ("ms", 10**6)):
@@ -57,7 +58,9 @@ def duration_text(ns: int | None) -> str:
 
 
 def _key_text(value: FieldValue) -> str:
-    return " < ".join(value) if isinstance(value, tuple) else "-" if value is None else str(value)
+    if isinstance(value, tuple):  # a stack
+        return " < ".join(value)
+    return "-" if value is None else str(value)
 
 
 def _bars(row: StatRow) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Counts events and times spans, in bounded memory."""
+"""The rows of `stat`: how many events and spans there were, and how long the spans took. Memory is bounded."""
 
 import ctypes
 import heapq
@@ -8,23 +8,36 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from markpatch.native.drain import BITS, PER_OCTAVE, TALLIED, TALLY_ASKS, RoleCodes, RowSums, drain
-from markpatch.tracing.buffers.shared_file import MAX_ENTRIES
+from markpatch.layouts.drain import (
+    BY_DURATION,
+    BY_PID,
+    BY_RESULT,
+    BY_STACK,
+    BY_TID,
+    DURATION_BITS,
+    PER_OCTAVE,
+    TALLIED,
+    TALLY_ASKS,
+    EventStruct,
+    SumsStruct32,
+    SumsStruct64,
+)
+from markpatch.native.drain import SumsStruct, TallyStateStruct, address_of, drain
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.event_types import EventTypes
 from markpatch.tracing.events.fields import EventField, FieldValue, Subject
-from markpatch.tracing.events.spans import MOST_OPEN, Roles
+from markpatch.tracing.events.spans import SpanPairer
 
-MOST_KEYS = 20_000
+MOST_KEYS = 20_000  # rows; later keys are folded
 
-_MOST_KEY_TEXT = 16 << 20  # characters
+_MOST_KEY_TEXT = 16 << 20  # characters of all the keys together
 
 
 class Bucket(NamedTuple):
-    """How many spans took from one time up to, but not, another."""
+    """A bar of a histogram: how many spans took at least `low_ns`, and less than `high_ns`."""
 
     low_ns: int
     high_ns: int
@@ -33,7 +46,7 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class StatRow:
-    """A span, or an event that is in none. Its times are None if no span of it has ended."""
+    """The figures of a span, or of an event that is in none. The times are None if no such span has ended."""
 
     name: str
     key: tuple[FieldValue, ...]  # the values of `by`
@@ -45,7 +58,7 @@ class StatRow:
     max_ns: int | None
     unfinished: int
     histogram: tuple[Bucket, ...]  # by powers of two
-    is_folded: bool  # it has all the keys for which there was no room, and its own is all None
+    is_folded: bool  # The row sums up all the keys that came after the limit. Its own key is all None.
 
 
 @dataclass(frozen=True)
@@ -58,38 +71,39 @@ class Statistics:
     folded: int  # spans and events that are in a row with `is_folded`
     omitted: int  # rows that `top` has left out
     notices: list[str]
-    status: int | None  # as a Trace's
+    status: int | None  # the command's exit status, as in Trace.status
 
 
 _RowName = tuple[str, tuple[FieldValue, ...] | None]  # None is the key of a folded row
-_ALONE, _BEGINS, _ENDS = range(3)
-_BY = {"ret": 1, "pid": 2, "tid": 4, "duration": 8, "stack": 16}
+_Sums = SumsStruct32 | SumsStruct64
+_BY_BITS = {"ret": BY_RESULT, "pid": BY_PID, "tid": BY_TID, "duration": BY_DURATION, "stack": BY_STACK}
 
 
 class Tally:
-    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks which row a new key has."""
+    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks this class which row a new key has."""
 
-    def __init__(self, by: Sequence[EventField], names: Callable[[], set[str]]) -> None:
-        self._by, self._roles = by, Roles(names)
-        self._rows: dict[_RowName, RowSums] = {}
-        self._stems: dict[str, int] = {}
-        self._codes = (RoleCodes * MAX_ENTRIES)()
-        self._coded = self._key_text = 0  # how many shapes have their codes
+    def __init__(self, by: Sequence[EventField], traced_names: Callable[[], set[str]]) -> None:
+        self._by, self._pairer = by, SpanPairer(traced_names)
+        self._rows: dict[_RowName, _Sums] = {}
+        self._key_text = 0  # how many characters the keys have
         self._event_types: EventTypes | None = None
-        self._tally = drain().drain_new_tally()
+        self._tally: int = drain().drain_new_tally(self._pairer.address)
+        if not self._tally:
+            raise MemoryError
         weakref.finalize(self, _free, self._tally, self._rows)
-        state = self._state = self._tally.contents
-        state.by = sum({_BY.get(field.name, 0) for field in by})
-        state.by_arguments = sum({1 << field.argument for field in by if field.argument is not None})
-        state.most_open, state.roles = MOST_OPEN, self._codes
+        self._state = TallyStateStruct.from_address(self._tally)
+        self._state.by = sum({_BY_BITS.get(field.name, 0) for field in by})
+        self._state.by_arguments = sum({1 << field.argument for field in by if field.argument is not None})
 
     def add(self, batch: Batch) -> None:
-        """Count these too."""
+        """Count the next events of the trace."""
         if not batch:
             return
         self._event_types = batch.event_types
-        self._learn_roles(batch.event_types)
-        self._state.shapes, self._state.next, self._state.left = batch.event_types.packed, batch.data, len(batch)
+        if self._pairer.learn_roles(batch.event_types):
+            drain().drain_forget_keys(self._tally)
+        self._state.types = ctypes.addressof(batch.event_types.packed)
+        self._state.next, self._state.left = address_of(batch.data), len(batch)
         self._run(drain().drain_tally)
 
     def finish(self) -> None:
@@ -98,24 +112,24 @@ class Tally:
 
     @property
     def unbegun(self) -> int:
-        """How many ends there were whose beginnings were not seen."""
-        return int(self._state.unbegun)
+        """How many spans have ended whose beginnings were not seen."""
+        return self._state.unbegun
 
     @property
     def forgotten(self) -> int:
-        """How many open spans there was no room for. They count as unfinished."""
-        return int(self._state.forgotten)
+        """How many spans were given up because too many were open. They count as unfinished."""
+        return self._pairer.forgotten
 
     @property
     def folded(self) -> int:
-        """How many spans and events have a key for which there was no room."""
+        """How many spans and events have a key that came after the limit."""
         return sum(sums.count + sums.unfinished for (_, key), sums in self._rows.items() if key is None)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def rows(self, top: int | None) -> list[StatRow]:
-        """The first so many."""
+        """Return the rows with the most total time first: all of them, or the `top` few."""
         heaviest = heapq.nsmallest(
             len(self._rows) if top is None else top,
             self._rows.items(),
@@ -123,41 +137,34 @@ class Tally:
         )
         return [self._row(name, key, sums) for (name, key), sums in heaviest]
 
-    def _learn_roles(self, event_types: EventTypes) -> None:
-        if self._roles.refresh():
-            drain().drain_forget_keys(self._tally)
-            self._coded = 0
-        for entry, shape in itertools.islice(event_types.by_entry.items(), self._coded, None):
-            if role := self._roles[shape.name]:
-                stem = self._stems.setdefault(role.stem, len(self._stems))
-                self._codes[entry] = RoleCodes(_BEGINS if role.begins else _ENDS, stem)
-        self._coded = len(event_types.by_entry)
-
-    def _run(self, step: Callable[[Any], int]) -> None:
+    def _run(self, step: Callable[[int], int]) -> None:
+        """Call a function of the drain until it is done, and answer what it asks in between."""
         while (outcome := step(self._tally)) != TALLIED:
             if outcome != TALLY_ASKS or drain().drain_answer(self._tally, self._sums_asked_for()) != TALLIED:
                 raise MemoryError
 
-    def _event_at(self, pointer: "ctypes._Pointer[ctypes.c_uint32]") -> Event:
+    def _event_at(self, address: int) -> Event:
         assert self._event_types
-        return Batch(self._event_types, ctypes.string_at(pointer, pointer[0]), 1).events()[0]
+        packed = ctypes.string_at(address, EventStruct.from_address(address).size)
+        return Batch(self._event_types, packed, 1).events()[0]
 
-    def _sums_asked_for(self) -> RowSums:
-        """A key that has a row keeps it, so its figures are exact."""
+    def _sums_asked_for(self) -> _Sums:
+        """Return the row that the drain asks for. A key that has a row keeps it, so the row's figures are exact."""
         first, last = self._event_at(self._state.first), self._event_at(self._state.last) if self._state.last else None
-        role = self._roles[first.marker]
-        subject = Subject(name := role.span if role else first.marker, first, last)
-        key: tuple[FieldValue, ...] | None
-        key = tuple("nan" if (value := it.read(subject)) != value else value for it in self._by)
+        role = self._pairer.roles[first.marker]
+        name = role.span if role else first.marker
+        values = [field.read(Subject(name, first, last)) for field in self._by]
+        # A NaN is unequal to itself, and would get a new row each time.
+        key: tuple[FieldValue, ...] | None = tuple("nan" if value != value else value for value in values)
         if key and (name, key) not in self._rows:
             if len(self._rows) >= MOST_KEYS or self._key_text > _MOST_KEY_TEXT:
                 key = None
             self._key_text += len(str(key)) if key else 0
         if (name, key) not in self._rows:
-            self._rows[name, key] = RowSums()
+            self._rows[name, key] = SumsStruct()
         return self._rows[name, key]
 
-    def _row(self, name: str, key: tuple[FieldValue, ...] | None, sums: RowSums) -> StatRow:
+    def _row(self, name: str, key: tuple[FieldValue, ...] | None, sums: _Sums) -> StatRow:
         shown = (None,) * len(self._by) if key is None else key
         if not (buckets := dict(_buckets(sums))):
             return StatRow(name, shown, sums.count, None, None, None, None, None, sums.unfinished, (), key is None)
@@ -165,32 +172,35 @@ class Tally:
         return StatRow(name, shown, sums.count, *times, sums.unfinished, tuple(_histogram(buckets)), key is None)
 
 
-def _free(tally: object, rows: dict[_RowName, RowSums]) -> None:
+def _free(tally: int, rows: dict[_RowName, _Sums]) -> None:
     drain().drain_free_tally(tally)
     for sums in rows.values():
         drain().drain_free_sums(sums)
 
 
-def _buckets(sums: RowSums) -> Iterator[tuple[int, int]]:
-    """The lowest duration of each that is not empty, in order, and its count."""
-    for octave, counts in enumerate(sums.octaves):
-        for step, count in enumerate(counts[:PER_OCTAVE] if counts else ()):
+def _buckets(sums: _Sums) -> Iterator[tuple[int, int]]:
+    """Yield the lowest duration and the count of each bucket that is not empty, in order."""
+    for octave, address in enumerate(sums.octaves):
+        if not address:
+            continue
+        for step, count in enumerate((ctypes.c_uint64 * PER_OCTAVE).from_address(address)[:]):
             if count:
-                yield (PER_OCTAVE + step) << octave - 1 if octave else step, count
+                yield (PER_OCTAVE + step) << (octave - 1) if octave else step, count
 
 
-def _percentile(sums: RowSums, buckets: dict[int, int], percent: int) -> int:
-    """By nearest rank."""
+def _percentile(sums: _Sums, buckets: dict[int, int], percent: int) -> int:
+    """Return a percentile by nearest rank, as the middle of its bucket."""
     rank = math.ceil(sums.count * percent / 100)
     reached = zip(buckets, itertools.accumulate(buckets.values()), strict=True)
     low = next((low for low, so_far in reached if so_far >= rank), max(buckets))
-    middle = low + (1 << max(low.bit_length() - BITS, 0)) // 2
+    middle = low + (1 << max(low.bit_length() - DURATION_BITS, 0)) // 2
     return int(min(max(middle, sums.least), sums.most))
 
 
 def _histogram(buckets: dict[int, int]) -> Iterator[Bucket]:
+    """Yield a bar for each power of two, from the shortest duration to the longest."""
     by_bits: Counter[int] = Counter()
     for low, count in buckets.items():
         by_bits[low.bit_length()] += count
     for bits in range(min(by_bits), max(by_bits) + 1):
-        yield Bucket(1 << bits >> 1, 1 << bits, by_bits[bits])
+        yield Bucket((1 << bits) // 2, 1 << bits, by_bits[bits])

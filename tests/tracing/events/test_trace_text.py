@@ -13,8 +13,8 @@ import pytest
 from support.schemas import validated
 from support.tools import build_text
 
+from markpatch.layouts.drain import LONGEST, WIDEST
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.text import LONGEST, WIDEST
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 BITS = {"hh": 8, "h": 16, "": 32, "ll": 64, "j": 64}  # the others are as wide as a pointer

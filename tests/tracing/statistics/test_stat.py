@@ -15,6 +15,7 @@ from support.tracing import Shapes, program
 
 import markpatch
 from markpatch.api.stat import start_stat
+from markpatch.tracing.events import spans
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.recording import spool
@@ -115,7 +116,7 @@ def test_too_many_keys_are_folded_and_counts_stay_exact(monkeypatch):
 
 
 def test_spans_that_never_end_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(statistics, "MOST_OPEN", 100)
+    monkeypatch.setattr(spans, "MOST_SPANS_AT_ONCE", 100)
     tally = tally_of([*((n, "a_begin", 0) for n in range(1000)), (1001, "a_end", 0)])
     (row,) = tally.rows(None)
     assert (row.count, row.total_ns, row.unfinished, tally.forgotten >= 900) == (1, 2, 999, True)
