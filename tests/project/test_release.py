@@ -9,7 +9,7 @@ import pytest
 from support import server as expected
 from support import tracing
 from support.auditing import complaints, rules
-from support.confined import FILTER
+from support.confined import WITHOUT_PTRACE
 from support.loaders import OUTPUT, loader_program
 from support.processes import Target
 from support.tools import FIXTURES, ISAS, build, build_text, capture, markers, run, switched_on
@@ -19,10 +19,6 @@ import markpatch
 LAYOUTS = {"nop": "-DNOP", "slot": "-DMARK_SLOTS"}
 SOURCES = FIXTURES / "server.c", FIXTURES / "store.c"
 TOOL = sys.executable, "-m", "markpatch"
-WITHOUT_PTRACE = (
-    FILTER
-    + "int main(int count, char **words) { forbid(SYS_ptrace, SECCOMP_RET_ERRNO | EPERM); execv(words[1], words + 1); }"
-)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 PLUGIN = '#include <markpatch.h>\nvoid work(void) { MARK(hit, "%d", 2); }'

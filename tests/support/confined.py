@@ -19,6 +19,11 @@ static void forbid(int call, unsigned action) {
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules});
 }
 """
+# A program that runs its arguments as a command, for which ptrace is forbidden.
+WITHOUT_PTRACE = (
+    FILTER
+    + "int main(int count, char **words) { forbid(SYS_ptrace, SECCOMP_RET_ERRNO | EPERM); execv(words[1], words + 1); }"
+)
 # A system call that lies across two pages cannot be hooked. This keeps a static libc's code at the same offsets in its
 # pages, whatever the size of the fixture.
 _END_AT_A_PAGE = '__asm__(".pushsection .text, 1; .balign 4096; .popsection");\n'
