@@ -22,6 +22,7 @@ HEADERS = {
     "control": ["runtime/control.h"],
     "probe": ["shared/probe.h"],
     "dispatcher": ["dispatcher/dispatcher.h"],
+    "lookups": ["dispatcher/lookups.h"],
     "buffers": ["recorder/buffers.h"],
     "recorder": ["recorder/recorder.h", "recorder/forbidden.h"],
     "tracing_agent": ["tracing_agent/tracing_agent.h"],

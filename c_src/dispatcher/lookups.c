@@ -6,41 +6,10 @@
  * markpatch/targets/process/unwinding/unwinders.py puts them in place, and code_image.py there writes what they read.
  */
 #include "dispatcher.h"
+#include "lookups.h"
 
-enum { STATE_OFFSET = 64 };      /* of a struct lookup_state, from its marker */
 enum { NEAR_ON_STACK = 1024 };   /* an unwinder's data for its callback lies this close to its stack pointer, */
 enum { WORDS_TO_ADDRESS = 3 };   /* and has the address that it seeks among this many first words */
-
-/* A long jump that lies among a module's own code for as long as its first four bytes are there. */
-struct relay {
-    uintptr_t looked_up, address, first_bytes;
-};
-
-/* The public start of glibc's struct link_map, which a caller of _dl_find_object may read. */
-struct module_link {
-    uintptr_t bias;
-    const char *name;
-    uintptr_t dynamic, next, previous;
-};
-
-/* One addition to a scratch region. It starts as a struct jit_code_entry of gdb's JIT interface. */
-struct added_code {
-    const struct added_code *next;
-    uintptr_t for_debuggers[5];
-    uintptr_t start, end;
-    uintptr_t headers, header_count; /* program headers, as of a module that is loaded with no bias */
-    uintptr_t table, row_count;      /* the rows are counted only where the table is not an .eh_frame_hdr */
-    const struct relay *relays;      /* in order of address */
-    uintptr_t relay_count;
-    struct module_link link;
-};
-
-/* It starts as gdb's struct jit_descriptor. */
-struct lookup_state {
-    uint32_t version, action;
-    const struct added_code *changed, *first;
-    _Alignas(8) unsigned char discarded[160]; /* takes the answer to the question that we ask in place of the real one */
-};
 
 /* The start of glibc's struct dl_find_object. */
 struct found_object {
@@ -64,7 +33,7 @@ typedef int module_callback(struct module_info *, size_t, void *);
 
 static struct lookup_state *state_of(struct markpatch_marker *marker)
 {
-    return (struct lookup_state *)((uintptr_t)marker + STATE_OFFSET);
+    return (struct lookup_state *)((uintptr_t)marker + LOOKUP_STATE_OFFSET);
 }
 
 /* Returns where an argument of the hooked function is, to be read or changed. */

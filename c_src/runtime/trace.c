@@ -24,6 +24,7 @@
 
 enum { RECORDERS_BYTE = 1 };
 
+/* One trace that this process has joined. */
 struct session {
     struct trace_session *recorder;
     int descriptor;
@@ -38,15 +39,17 @@ static const char *const faults[] = {
     [TRACE_NOT_BUFFERS] = "the request does not come with sealed trace buffers",
     [TRACE_OTHER_VERSION] =
         "its runtime has another version of the trace buffers; use the markpatch that built that runtime",
-    [TRACE_NO_ROOM] = "it has no room to map the trace buffers; give a smaller --buffer-size",
+    [TRACE_NO_ROOM] = "it has too little free memory to map the trace buffers; give a smaller --buffer-size",
 };
 
+/* The probe that is attached to each traced marker. */
 static void record(void *recorder, const char *name, const char *format, va_list args)
 {
     if (!trace_is_over(((struct trace_session *)recorder)->shared))
         markpatch_trace_record(recorder, name, format, args, NULL);
 }
 
+/* Attaches the recorder to a marker that matches the trace's patterns. */
 static void attach_if_wanted(const char *name, const char *format, struct markpatch_marker *unused, void *context)
 {
     struct session *session = context;
@@ -75,7 +78,8 @@ static trace_errno_function *const errno_function = errno_address;
 /* The C library's own, whose time is two longs whatever _TIME_BITS says. */
 extern trace_clock_function read_clock __asm__("clock_gettime");
 
-/* A file that is shorter than its header says, or that could shrink, would end the program with SIGBUS. */
+/* Returns whether the trace buffers are sealed and as long as their header says. A shorter file, or one that could
+ * shrink, would end the program with SIGBUS. */
 static bool is_whole(int descriptor, struct stat *status)
 {
     struct { char magic[4]; uint32_t version, ring_count, ring_size; } header;
@@ -86,6 +90,7 @@ static bool is_whole(int descriptor, struct stat *status)
            (uint64_t)status->st_size >= TRACE_RINGS_AT + header.ring_count * ((uint64_t)header.ring_size + TRACE_SPILL);
 }
 
+/* Maps the trace buffers, and fills in the session. */
 static enum trace_fault prepare(struct session *session, int descriptor)
 {
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = RECORDERS_BYTE, .l_len = 1};
@@ -111,7 +116,8 @@ static void discard(struct session *session)
     markpatch_release(session);
 }
 
-/* On success the session owns the descriptor. Otherwise this fails the reply. */
+/* Joins the trace whose buffers a descriptor leads to. On success the session owns the descriptor. Otherwise this fails
+ * the reply. */
 static bool begin(int descriptor, struct control_reply *reply)
 {
     struct session *session = markpatch_allocate(sizeof *session);
@@ -141,7 +147,7 @@ static bool begin(int descriptor, struct control_reply *reply)
     return false;
 }
 
-/* The program may have closed the descriptor, or reused its number. */
+/* Returns whether the session's descriptor is still open. The program may have closed it, or reused its number. */
 static bool has_descriptor(const struct session *session)
 {
     struct stat status;
@@ -155,7 +161,7 @@ static int records_for(mark_probe *probe, void *data, void *recorder)
     return probe == record && data == recorder;
 }
 
-/* A child that is forked part of the way through does it all again. */
+/* Leaves a trace. A child that is forked part of the way through does it all again. */
 static void end(unsigned slot)
 {
     struct session *session = sessions[slot];
@@ -179,7 +185,8 @@ void markpatch_trace_check(void)
             end(slot);
 }
 
-/* The program may have closed the connection itself, so this is only a reason to look. */
+/* Is called when the tool's connection ends. The program may have closed that itself, so this is only a reason to look.
+ */
 static void disconnected(void *unused)
 {
     (void)unused;
@@ -195,6 +202,7 @@ void markpatch_trace_command(struct control_request *request, struct control_rep
     }
 }
 
+/* Returns whether a path, or without one a descriptor, leads to the trace buffers with this inode. */
 static bool is_file(const char *path, int descriptor, unsigned long long inode)
 {
     struct stat status;
@@ -203,7 +211,8 @@ static bool is_file(const char *path, int descriptor, unsigned long long inode)
            S_ISREG(status.st_mode) && status.st_nlink == 0;
 }
 
-/* For a program whose parent closed the inherited descriptor: the tool's own, under that number if it is free. */
+/* Opens the buffers through the tool's own descriptor, for a program whose parent closed the inherited one. It gets the
+ * `wanted` number if that is free. */
 static int reopen(int wanted, int tool, int tools_descriptor, unsigned long long inode)
 {
     char path[64];

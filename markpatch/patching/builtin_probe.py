@@ -1,8 +1,8 @@
 """Decides whether the built-in probe may be switched on, where it cannot look after the program by itself.
 
-Today's probe checks descriptor 2 at each hit (c_src/include/markpatch/stderr.h). That leaves two cases. A program that
-was built with an earlier header has a probe that checks nothing. And a USDT probe that is patched in a running process
-has not seen which file was standard error when the program started.
+The current probe checks descriptor 2 at each hit (c_src/include/markpatch/stderr.h). That leaves two cases. A program
+that was built with an earlier header has a probe that checks nothing. And a USDT probe that is patched in a running
+process has not seen which file was standard error when the program started.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class StderrProblem(NamedTuple):
     """Why descriptor 2 of a running process is no place to print."""
 
     reason: str  # it follows "its descriptor 2"
-    is_seen_at_hit: bool  # whether today's probe notices this too, and writes nothing
+    is_seen_at_hit: bool  # whether the current probe notices this too, and writes nothing
 
 
 def check_printing(
@@ -28,13 +28,13 @@ def check_printing(
     """
     printing = [marker for marker in markers if marker.controls or marker.layout == "usdt"]
     printing = [marker for marker in printing if any(site.can_print for site in marker.sites)]
-    careless = [marker for marker in printing if any(site.prints_unchecked for site in marker.sites)]
-    if is_confined and len(careless) < len(printing):
+    unchecked = [marker for marker in printing if any(site.prints_unchecked for site in marker.sites)]
+    if is_confined and len(unchecked) < len(printing):
         raise RefusedError(
             f"{where}: has or installs a seccomp filter, which may kill it for the built-in probe's system calls; "
             "use `markpatch trace` or --probe, or give --despite-seccomp if the filter allows those in docs/limits.md"
         )
-    at_risk = list(careless)
+    at_risk = list(unchecked)
     if problem and not problem.is_seen_at_hit:
         at_risk += [marker for marker in printing if marker.layout == "usdt"]
     if problem and at_risk:
@@ -42,9 +42,9 @@ def check_printing(
             f"{where}: '{at_risk[0].name}' cannot print, because its descriptor 2 {problem.reason}; "
             "use `markpatch trace`, or name a probe with --probe"
         )
-    if careless:
+    if unchecked:
         return [
-            f"{where}: '{careless[0].name}' has the built-in probe of an earlier markpatch, which writes unescaped "
+            f"{where}: '{unchecked[0].name}' has the built-in probe of an earlier markpatch, which writes unescaped "
             "text to whatever descriptor 2 is; build it again with today's header, or use `markpatch trace`"
         ]
     if problem and problem.is_seen_at_hit and printing:

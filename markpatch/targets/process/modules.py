@@ -160,7 +160,10 @@ class Process:
             if is_start and is_wanted(version := self._version(mapping)):
                 with contextlib.suppress(BadFileError):
                     found.append(Module(self, mapping, version))
-        return sorted((module for module in found if module.is_loaded()), key=lambda m: (not m.is_executable, m.path))
+        return sorted(
+            (module for module in found if module.is_loaded()),
+            key=lambda module: (not module.is_executable, module.path),
+        )
 
     def _version(self, mapping: MemoryMapping) -> FileVersion:
         try:
@@ -382,7 +385,8 @@ def mapped_files(pid: int) -> list[ElfFile]:
     files = []
     with contextlib.suppress(RefusedError, OSError):
         directory = directory_of(pid)
-        for path in {it.path for it in read_mappings(directory) if it.inode and "x" in it.permissions}:
+        mappings = read_mappings(directory)
+        for path in {mapping.path for mapping in mappings if mapping.inode and "x" in mapping.permissions}:
             with contextlib.suppress(BadFileError):
                 files.append(ElfFile(path, map_file(f"{directory}/root{path}")[0]))
     return files

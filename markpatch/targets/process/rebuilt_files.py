@@ -36,7 +36,7 @@ def rebuilt_file(module: Module, overwritten: Mapping[int, int]) -> ElfFile:
     if dynamic := module.segment_of_type(headers.PT_DYNAMIC):
         words = [word for entry in read_dynamic(module) for word in entry]
         # glibc has added the load bias to some of the addresses there.
-        words[1::2] = [it - module.bias if module.segment_at(it - module.bias) else it for it in words[1::2]]
+        words[1::2] = [word - module.bias if module.segment_at(word - module.bias) else word for word in words[1::2]]
         put(dynamic.address, struct.pack(f"<{len(words)}{word_code(module.pointer_size)}", *words))
     header = headers.read_header(module.path, bytes(data[:64]))._replace(shoff=0, shnum=0, shstrndx=0)
     headers.HEADER[module.pointer_size].pack_into(data, 0, *header)

@@ -1,4 +1,4 @@
-"""A system call ends as it would have, though its thread is stopped or borrowed meanwhile."""
+"""A system call ends as it would have, though its thread is stopped or makes remote calls meanwhile."""
 
 import signal
 import subprocess
@@ -49,18 +49,18 @@ def no_sleepers(monkeypatch):
         ("x86_64", [], "stopped"),
         ("i386", [], "stopped"),
         ("x86_64", [], "left asleep"),
-        ("x86_64", [], "borrowed"),
-        exhaustive("i386", [], "borrowed"),
+        ("x86_64", [], "remote call"),
+        exhaustive("i386", [], "remote call"),
         exhaustive("i386", [], "left asleep"),
         exhaustive("x86_64", ["-static"], "stopped"),
         exhaustive("i386", ["-static"], "stopped"),
     ],
 )
 def test_every_call_ends_as_it_would_have(isa, flags, way, tmp_path, request):
-    """fixtures/guest/blocked.c has the calls. Each is in a process of its own where its thread is to be borrowed."""
+    """fixtures/guest/blocked.c has the calls. Each is in a process of its own where it is to make a remote call."""
     if way == "stopped":
         request.getfixturevalue("no_sleepers")
-    mode = "processes" if way == "borrowed" else "threads"
+    mode = "processes" if way == "remote call" else "threads"
     with Target(blocked(tmp_path, isa, *flags), mode, str(TIMEOUT_MS), user=None) as target:
         code = code_of(target.pid)
         come_and_go(target.pid)

@@ -48,7 +48,7 @@ class Wait(NamedTuple):
 
 
 class Remainder(NamedTuple):
-    """How to finish a call."""
+    """What is left to do of a call."""
 
     request: CallRequest | None = None  # None to make the very same call again
     done: int = 0  # what it has transferred already, which is added to the result
@@ -104,12 +104,14 @@ class CutCall:
         return Descriptor(self._process.pid, self._thread, self._arguments[index] & 0xFFFFFFFF)
 
     def _with(self, changes: dict[int, int]) -> CallRequest:
+        """Return the same call with some arguments changed, by their positions."""
         return CallRequest(self._name, [changes.get(index, old) for index, old in enumerate(self._arguments)])
 
     def _time_left(self, timeout: float) -> float:
         return max(timeout - (self._slept or 0), 0)
 
     def _store_time_left(self, timeout: float, field_size: int) -> int:
+        """Store a timespec for what is left of a timeout, and return its address."""
         fields = divmod(math.ceil(self._time_left(timeout) * 1e9), 10**9)
         return self._store(struct.pack(f"<2{word_code(field_size)}", *fields))
 
@@ -134,6 +136,7 @@ class CutCall:
         return {}
 
     def _rest_of_wait(self) -> Remainder:
+        """Finish a call that has failed with EINTR, and so has transferred nothing."""
         if not self._slept:
             return Remainder()
         if changes := self._shortened_timeout():
@@ -173,6 +176,7 @@ class CutCall:
         return Remainder(None if request.arguments == self._arguments else request, max(self._result, 0))
 
     def _rest_of_events(self) -> Remainder | None:
+        """Finish an io_getevents that has fewer events than it waits for."""
         (least, most, events), done = self._arguments[1:4], self._result
         if done >= least or (self._slept is None and self._arguments[4]):  # or its time has run out
             return None
@@ -180,6 +184,7 @@ class CutCall:
         return Remainder(self._with(changes | self._shortened_timeout()), done)
 
     def _rest_of_messages(self) -> Remainder | None:
+        """Finish a recvmmsg or a sendmmsg that has done some of its messages."""
         (vector, count), done, is_read = self._arguments[1:3], self._result, self._name in READS
         if done >= min(count, _MOST_BUFFERS) or self._flags & MSG_WAITFORONE:
             return None
@@ -229,6 +234,7 @@ class CutCall:
         return min(size, file.least_read) if file.kind in (FileKind.STREAM_SOCKET, FileKind.TERMINAL) else 0
 
     def _rest_of_transfer(self) -> Remainder | None:
+        """Finish a read or a write that has transferred some of its bytes."""
         buffers, done, is_read = self._buffers(), self._result, self._name in READS
         size = min(sum(buffer.size for buffer in buffers), _LONGEST_TRANSFER)
         if done >= size or self._flags & (socket.MSG_OOB | socket.MSG_ERRQUEUE):

@@ -67,7 +67,7 @@ class CallResumer(StopObserver):
         self._rules = process.architecture.threads
         self._sleeps: dict[int, Sleep] = {}  # by thread
         self._effects: dict[int, _Prediction] = {}  # by thread
-        self._room: ProcessRegion | None = None  # the last that was used
+        self._region: ProcessRegion | None = None  # the scratch region that took the last stub
         self._selecting_since: dict[Tracee, float] = {}  # when each thread that is in a select was stopped
         self._interruptions: dict[Tracee, _StoppedCall] = {}
 
@@ -174,7 +174,7 @@ class CallResumer(StopObserver):
                 self._interruptions[tracee] = _StoppedCall(registers, call, None)
 
     def _sleep_in(self, tracee: Tracee, call: EndedCall, registers: Registers) -> Sleep | None:
-        """Return the sleep that the stop has broken, if it is the one that we saw. The stop counts as one more."""
+        """Return the sleep that the stop has broken, if it is the one that we saw. The stop counts as a sleep too."""
         sleep = self._sleeps.pop(tracee.thread, None)
         if sleep is None or (sleep.call.number, sleep.call.sp) != (call.number, registers["sp"]):
             return None
@@ -202,9 +202,10 @@ class CallResumer(StopObserver):
                 self._resume(tracee, interruption)
 
     def _resume(self, tracee: Tracee, interruption: _StoppedCall) -> None:
+        """Set a thread up to finish its call. If that cannot be done, a call that has failed is at least repeated."""
         with contextlib.suppress(RefusedError, OSError):
             for _ in range(_TRIES):
-                # A thread that is running may take the place that was chosen for a room.
+                # A thread that is running may take the place that was chosen for a region.
                 with contextlib.suppress(OutOfDateError):
                     if self._finish_call(tracee, interruption):
                         return
@@ -213,21 +214,24 @@ class CallResumer(StopObserver):
             self._set_registers(tracee, _Resumption(self._process, registers, call, None).plan(Remainder()))
 
     def _finish_call(self, tracee: Tracee, interruption: _StoppedCall) -> bool:
-        """Return False if a room had to be mapped first. That takes time, so the call must be planned again."""
+        """Plan the rest of a call, and set the thread's registers for it.
+
+        Returns False if a scratch region had to be mapped first. That takes time, so the call must be planned again.
+        """
         registers, call, began = interruption
-        resumption, self._room = _Resumption(self._process, registers, call, self._room), None
+        resumption, self._region = _Resumption(self._process, registers, call, self._region), None
         slept = None if began is None else time.monotonic() - began
         remainder = CutCall(self._process, tracee.thread, call, slept, resumption.store).remainder()
         resumed = resumption.plan(remainder) if remainder else None
-        room, was_mapped = resumption.room, True
-        if room:
+        region, was_mapped = resumption.region, True
+        if region:
             check_seccomp(self._process.pid)
-            room.add_record({_RECORD: tracee.thread})
-            was_mapped = room.is_mapped
+            region.add_record({_RECORD: tracee.thread})
+            was_mapped = region.is_mapped
             if not was_mapped:
-                self._call_with(tracee, lambda thread: map_room(self._process, room, thread.system_call))
-            room.fill(self._process)
-        self._room = room or resumption.earlier_room
+                self._call_with(tracee, lambda thread: map_room(self._process, region, thread.system_call))
+            region.fill(self._process)
+        self._region = region or resumption.earlier_region
         if resumed and was_mapped:
             self._set_registers(tracee, resumed)
         return was_mapped
@@ -242,20 +246,20 @@ class _Resumption:
     """Plans the registers, the data and the stubs with which one thread finishes one call."""
 
     def __init__(
-        self, process: Process, registers: Registers, call: EndedCall, earlier_room: ProcessRegion | None
+        self, process: Process, registers: Registers, call: EndedCall, earlier_region: ProcessRegion | None
     ) -> None:
-        """`earlier_room` is tried first, which spares reading all the process's rooms."""
-        self.earlier_room = earlier_room
+        """`earlier_region` is tried first, which spares reading all the process's regions."""
+        self.earlier_region = earlier_region
         self._process, self._rules = process, process.architecture.threads
         self._registers, self._call = registers, call
-        self.room: ProcessRegion | None = None  # chosen once something has to go there
+        self.region: ProcessRegion | None = None  # chosen once something has to go there
 
     def store(self, data: bytes) -> int:
-        """Add writable data to the room, and return its address."""
-        room = self._room()
-        room.allot_data(len(data))
-        room.write_data(room.data_address, data)
-        return room.data_address
+        """Add writable data to the scratch region, and return its address."""
+        region = self._region()
+        region.allot_data(len(data))
+        region.write_data(region.data_address, data)
+        return region.data_address
 
     def plan(self, remainder: Remainder) -> Registers:
         """Return the registers with which the thread is to be released."""
@@ -263,10 +267,8 @@ class _Resumption:
         same = self._loaded(CallRequest(self._call.name, self._call.arguments))
         loaded = self._loaded(request) if request else same
         instruction = rules.call_instruction(original)
-        is_as_good_as_same = loaded[rules.number] == same[rules.number] and is_in_c_library(
-            self._process, original["pc"]
-        )
-        if request and (done or not is_as_good_as_same):
+        is_same_call = loaded[rules.number] == same[rules.number]
+        if request and (done or not is_same_call or not is_in_c_library(self._process, original["pc"])):
             returned = self._returning(done, adds_result=True)
             failed = self._returning(done) if done else returned
             instruction = self._add_stub(StubExits(returned, returned, failed))
@@ -288,32 +290,33 @@ class _Resumption:
         return StubExit(registers, self._rules.next_instruction(self._registers), adds_result)
 
     def _add_stub(self, exits: StubExits) -> int:
-        room = self._room()
-        return room.add_code(self._rules.call_stub(room.next_address(), self._registers, exits))
+        """Add a stub that makes a system call and leaves by one of `exits`, and return its address."""
+        region = self._region()
+        return region.add_code(self._rules.call_stub(region.next_address(), self._registers, exits))
 
-    def _room(self) -> ProcessRegion:
-        """Return one that is within a jump's reach of the call."""
-        self.room = self.room or self._find_room()
-        return self.room
+    def _region(self) -> ProcessRegion:
+        """Return a scratch region that is within a jump's reach of the call."""
+        self.region = self.region or self._find_region()
+        return self.region
 
-    def _suits(self, room: ProcessRegion) -> bool:
+    def _suits(self, region: ProcessRegion) -> bool:
         pc = self._registers["pc"]
-        is_near = max(room.span.stop, pc) - min(room.span.start, pc) <= self._rules.reach
-        return holds_stubs(room) and is_near and room.has_free(_MOST_DATA, _MOST_CODE)
+        is_near = max(region.span.stop, pc) - min(region.span.start, pc) <= self._rules.reach
+        return holds_stubs(region) and is_near and region.has_free(_MOST_DATA, _MOST_CODE)
 
-    def _find_room(self) -> ProcessRegion:
-        if self.earlier_room and self._suits(self.earlier_room):
-            return self.earlier_room
+    def _find_region(self) -> ProcessRegion:
+        if self.earlier_region and self._suits(self.earlier_region):
+            return self.earlier_region
         process, pc, reach = self._process, self._registers["pc"], self._rules.reach
         process.read_mappings()
-        if room := next(filter(self._suits, read_rooms(process)), None):
-            return room
+        if region := next(filter(self._suits, read_rooms(process)), None):
+            return region
         start = free_address(process, 2 * GRAIN, range(pc, pc + 1), reach, [])
         if start is None:
             raise RefusedError(f"process {process.pid}: it has no free addresses within a jump's reach of {pc:#x}")
         return ProcessRegion(process.architecture, start + GRAIN, GRAIN, GRAIN)
 
 
-def holds_stubs(room: ProcessRegion) -> bool:
-    """Return whether a room is one of those from which calls are finished."""
-    return bool(room.records) and _RECORD in room.records[0]
+def holds_stubs(region: ProcessRegion) -> bool:
+    """Return whether a scratch region is one of those from which calls are finished."""
+    return bool(region.records) and _RECORD in region.records[0]

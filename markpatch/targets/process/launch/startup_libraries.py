@@ -96,8 +96,8 @@ def _check_is_library(program: ElfFile, library: ElfFile) -> None:
 
 def _is_for_this_system(link_map: LinkMap) -> bool:
     """Return whether the file could start here at all. If not, the libraries of its own system cannot be seen."""
-    own_missing = [it for it in link_map.missing if it.needed_by is link_map.program]
-    return link_map.search is not None and not any(it.name.startswith("libc.") for it in own_missing)
+    own_missing = [name for name, needed_by in link_map.missing if needed_by is link_map.program]
+    return link_map.search is not None and not any(name.startswith("libc.") for name in own_missing)
 
 
 def _found(link_map: LinkMap, name: str, destination: str | None) -> ElfFile | None:

@@ -95,8 +95,8 @@ def _stack_around(process: Process, sp: int) -> range:
 
 
 def _writable_memory(process: Process) -> list[range]:
-    private = (it for it in process.mappings if it.permissions[:2] == "rw" and it.permissions[3] == "p")
-    return [range(it.start, it.end) for it in private if not _is_shadow(process, it)]
+    private = (mapping for mapping in process.mappings if re.fullmatch("rw.p", mapping.permissions))
+    return [range(mapping.start, mapping.end) for mapping in private if not _is_shadow(process, mapping)]
 
 
 def _is_shadow(process: Process, mapping: MemoryMapping) -> bool:

@@ -21,14 +21,18 @@ _REFUSAL = (
 )
 
 
+def _defines(module: Module, function: str) -> bool:
+    return bool(module.file and function_named(module.file, function))
+
+
 class SafePoints:
     """Judges which threads of one process are at a safe point."""
 
     def __init__(self, process: Process, modules: Sequence[Module], libc: Module) -> None:
         self._process, self._modules, self._libc = process, modules, libc
         self._waits: dict[int, BlockedCall] = {}
-        self._loaders = [it for it in modules if it.file and function_named(it.file, "_dl_debug_state")]
-        self._allocators = [it for it in modules if it is not libc and it.file and function_named(it.file, "malloc")]
+        self._loaders = [module for module in modules if _defines(module, "_dl_debug_state")]
+        self._allocators = [module for module in modules if module is not libc and _defines(module, "malloc")]
 
     def choice(self) -> ThreadChoice:
         """Return the rule by which `call_remotely` takes only a thread that is at a safe point."""
@@ -53,7 +57,7 @@ class SafePoints:
 
     def _accepts(self, tracee: Tracee, registers: Registers) -> bool:
         pc, sp = registers["pc"], registers["sp"]
-        module = next((it for it in self._modules if pc in it.span), None)
+        module = next((module for module in self._modules if pc in module.span), None)
         if call := self._waits.get(tracee.thread):
             is_at_safe_point = call.sp == sp and 0 <= call.pc - pc <= _LONGEST_CALL
             is_at_safe_point &= module is self._libc or module not in (*self._loaders, *self._allocators)
@@ -66,10 +70,8 @@ class SafePoints:
 
     def _is_consistent(self, loader: Module) -> bool:
         """Return whether a dynamic linker is not changing its libraries: its r_debug.r_state is RT_CONSISTENT."""
-        symbols = loader.symbols.named("_r_debug")
-        return not any(
-            any(self._process.read(loader.bias + it.value + 3 * loader.pointer_size, 4)) for it in symbols if it.value
-        )
+        structs = [loader.bias + symbol.value for symbol in loader.symbols.named("_r_debug") if symbol.value]
+        return not any(any(self._process.read(address + 3 * loader.pointer_size, 4)) for address in structs)
 
     def _may_be_in_allocator(self, sp: int) -> bool:
         """Return whether a stack has a return address, even a stale one, into an allocator other than the C library's.

@@ -263,7 +263,9 @@ class Tracee:
     def has_signal_to_handle(self) -> bool:
         """Return whether it will run a signal handler as soon as it goes on."""
         status = status_of(self.pid, self.thread)
-        own, shared, blocked, caught = (int(status.get(it, "0"), 16) for it in ("SigPnd", "ShdPnd", "SigBlk", "SigCgt"))
+        own, shared, blocked, caught = (
+            int(status.get(name, "0"), 16) for name in ("SigPnd", "ShdPnd", "SigBlk", "SigCgt")
+        )
         taken = 1 << self.signal >> 1
         return bool((taken | (own | shared) & ~blocked) & caught)
 
@@ -353,7 +355,8 @@ def wait_for_all(tracees: list[Tracee], patience: float, patience_with_sleep: fl
 
 def traced_thread(pid: int) -> int | None:
     """Return a living thread of the process that the current thread traces, if there is one."""
-    return next((it.thread for it in _tracer.tracees if it.pid == pid and it.stop is not Stop.GONE), None)
+    living = (tracee for tracee in _tracer.tracees if tracee.stop is not Stop.GONE)
+    return next((tracee.thread for tracee in living if tracee.pid == pid), None)
 
 
 def while_tracing(pid: int, action: Callable[[], T]) -> T:

@@ -27,7 +27,7 @@ def map_unlocked(process: Process, call: Callable[..., int], span: range, protec
     result = call(calls.mmap, span.start, len(span), protection, _ANONYMOUS | (_FIXED if replace else 0), -1, 0)
     if result >= 0 and _locked_size(process) != locked_before:
         call(sites.munlock, result, len(span))
-    if result != -errno.EAGAIN:  # that is, unless the allowance has no room for it even for a moment
+    if result != -errno.EAGAIN:  # EAGAIN says that RLIMIT_MEMLOCK does not allow it even for a moment
         return result
     page = call(calls.mmap, 0 if replace else span.start, 1, protection, _ANONYMOUS, -1, 0)
     if page < 0:

@@ -60,7 +60,8 @@ def runtime_to_open(architecture: Architecture, is_musl: bool, where: str) -> st
     compilers = compilers_for(architecture)
     if is_musl:
         compilers = [Compiler(("musl-gcc",)), *compilers] if architecture is architecture_of_host() else compilers
-        compilers = [it._replace(flags=(*it.flags, "-DMARKPATCH_FOR_DLOPEN")) for it in compilers if it.is_installed]
+        installed = (compiler for compiler in compilers if compiler.is_installed)
+        compilers = [compiler._replace(flags=(*compiler.flags, "-DMARKPATCH_FOR_DLOPEN")) for compiler in installed]
     failure = CompilerError(f"{where}: building a runtime that it can load needs a C compiler for {architecture.name}")
     for compiler in compilers:
         try:

@@ -1,10 +1,9 @@
 """Describes code that is added to a process as a small ELF file in memory, for unwinders and debuggers to read.
 
 The file has the unwind tables and the symbols, but not the code. It is followed by the `struct added_code` of
-c_src/dispatcher/lookups.c, which is one entry of the process's list of such files.
+c_src/dispatcher/lookups.h, which is one entry of the process's list of such files.
 """
 
-import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,8 +13,8 @@ from markpatch.arch.interface import Architecture
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Header, Section, Segment
-from markpatch.elf.relocations import word_code
 from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, pack_symbol
+from markpatch.layouts.lookups import ADDED_CODE_STRUCTS, RELAY_STRUCTS
 from markpatch.targets.file.symbols import AddedSymbol
 from markpatch.targets.unwind.frames import FrameSection, SearchTable, frame_entries
 from markpatch.targets.unwind.index import IndexWriter
@@ -35,7 +34,7 @@ class Relay(NamedTuple):
 
 @dataclass
 class CodeDescription:
-    """What unwinders and debuggers are still to be told of a room's code. Addresses count from its module's bias."""
+    """What unwinders and debuggers are still to be told of added code. Addresses count from its module's bias."""
 
     frames: list[FrameRules] = field(default_factory=list)
     relays: list[Relay] = field(default_factory=list)
@@ -50,25 +49,20 @@ class _Part(NamedTuple):
 
 
 class CodeImage:
-    """The file for one description. `contents` are for `address`, which must be a multiple of 8."""
+    """The ELF file for one description. `contents` are to be put at `address`, which must be a multiple of 8."""
 
     def __init__(
         self, architecture: Architecture, elf: ElfFile | None, described: CodeDescription, address: int, bias: int
     ) -> None:
         """`elf` is the file that the trampolines stand for, if there are any."""
-        self._architecture, self._pointer_size, self._address, self._bias = (
-            architecture,
-            architecture.pointer_size,
-            address,
-            bias,
-        )
+        self._architecture, self._pointer_size = architecture, architecture.pointer_size
+        self._address, self._bias = address, bias
         self._code = range(min(frame.start for frame in described.frames), address)
         self._lag = architecture.unwind_index.lookup_lag if architecture.unwind_index else 0
         self._relays = sorted(described.relays)
         self.contents = bytearray()
-        self._add(
-            bytes(headers.HEADER[self._pointer_size].size + _SEGMENT_COUNT * headers.SEGMENT[self._pointer_size].size)
-        )
+        segments_size = _SEGMENT_COUNT * headers.SEGMENT[self._pointer_size].size
+        self._add(bytes(headers.HEADER[self._pointer_size].size + segments_size))  # these are filled in last
         frames = [*described.frames, *(relay.frame for relay in self._relays)]
         eh_frame, table = self._add_dwarf_tables(frames)
         if architecture.unwind_index:
@@ -86,6 +80,7 @@ class CodeImage:
         return part
 
     def _add_dwarf_tables(self, frames: list[FrameRules]) -> tuple[_Part, _Part]:
+        """Add an .eh_frame and its search table, and return both."""
         section, rows = FrameSection(self._next_address()), []
         for frame in frames:
             common, own = frame_entries(frame, self._pointer_size)
@@ -94,6 +89,7 @@ class CodeImage:
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
     def _add_index(self, elf: ElfFile | None, frames: list[FrameRules]) -> _Part:
+        """Add the architecture's own kind of unwind table, such as .ARM.exidx, and return it."""
         writer = IndexWriter(self._architecture, elf, self._next_address())
         for frame in frames:
             writer.add(frame)
@@ -101,6 +97,7 @@ class CodeImage:
         return self._add(writer.alone(self._next_address()))
 
     def _add_sections(self, eh_frame: _Part, symbols: list[AddedSymbol]) -> list[Section]:
+        """Add the symbol and string tables, and return the headers of all the sections."""
         pointer_size, names = self._pointer_size, bytearray(_SECTION_NAMES)
         entries = bytearray(ENTRY[pointer_size].size)
         for name, pointer, size in symbols:
@@ -123,7 +120,7 @@ class CodeImage:
         ]
 
     def _write_headers(self, table: _Part, sections: list[Section]) -> None:
-        """An unwinder takes the table only for an address in the loaded segment, so that spans the relays too."""
+        """Write the file's headers. The loaded segment spans the relays too, as unwinders look only inside that."""
         pointer_size, index = self._pointer_size, self._architecture.unwind_index
         section_headers = self._add(b"".join(headers.SECTION[pointer_size].pack(*section[:-1]) for section in sections))
         start = min([self._code.start, *(relay.frame.start for relay in self._relays)]) - self._lag + self._bias
@@ -151,28 +148,30 @@ class CodeImage:
             shstrndx=_STRINGS,
         )
         start_of_file = headers.HEADER[pointer_size].pack(*header) + b"".join(
-            headers.pack_segment(it, pointer_size) for it in segments
+            headers.pack_segment(segment, pointer_size) for segment in segments
         )
         self.contents[: len(start_of_file)] = start_of_file
 
     def _add_entry(self, table: _Part) -> int:
+        """Add the struct added_code, and return its address."""
         bias, index, file_size = self._bias, self._architecture.unwind_index, len(self.contents)
         name = self._add(_MODULE_NAME)
         relays = self._add(b"".join(map(self._pack_relay, self._relays)))
         # gdb reads the size as 64 bits, at the first place after three pointers where the ABI could put them.
         is_padded = STUBS[self._architecture.instruction_sets[0].name].convention.aligns_pairs
         size = (0, file_size, 0) if is_padded else (file_size, 0, 0)
-        entry = self._pack(0, 0, self._address + bias, *size)
-        entry += self._pack(self._code.start - self._lag + bias, self._code.stop + bias)
-        entry += self._pack(self._address + bias + headers.HEADER[self._pointer_size].size, _SEGMENT_COUNT)
-        entry += self._pack(table.address + bias, table.size // index.row_size if index else 0)
-        entry += self._pack(relays.address + bias, len(self._relays))
-        entry += self._pack(0, name.address + bias, 0, 0, 0)
-        return self._add(entry).address
+        entry = ADDED_CODE_STRUCTS[self._pointer_size]()
+        entry.for_debuggers[:] = [0, self._address + bias, *size]
+        entry.start, entry.end = self._code.start - self._lag + bias, self._code.stop + bias
+        entry.headers = self._address + bias + headers.HEADER[self._pointer_size].size
+        entry.header_count = _SEGMENT_COUNT
+        entry.table, entry.row_count = table.address + bias, table.size // index.row_size if index else 0
+        entry.relays, entry.relay_count = relays.address + bias, len(self._relays)
+        entry.link.name = name.address + bias
+        return self._add(bytes(entry)).address
 
     def _pack_relay(self, relay: Relay) -> bytes:
         address = relay.frame.start + self._bias
-        return self._pack(address - self._lag, address, int.from_bytes(relay.code[:4], "little"))
-
-    def _pack(self, *words: int) -> bytes:
-        return struct.pack(f"<{len(words)}{word_code(self._pointer_size)}", *words)
+        first_bytes = int.from_bytes(relay.code[:4], "little")
+        layout = RELAY_STRUCTS[self._pointer_size]
+        return bytes(layout(looked_up=address - self._lag, address=address, first_bytes=first_bytes))

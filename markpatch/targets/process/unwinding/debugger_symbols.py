@@ -50,6 +50,7 @@ def symbol_steps(process: Process, interface: JitInterface | None) -> list[SetBy
 
 
 def _is_unused(vdso: ElfFile, start: int, size: int) -> bool:
+    """Return whether some bytes of the vDSO are free for a symbol table, and it has none of its own."""
     is_past_all = all(section.offset + section.size <= start for section in vdso.sections)
     has_symbols = any(section.type == headers.SHT_SYMTAB for section in vdso.sections)
     return is_past_all and not has_symbols and vdso.data[start : start + size] == bytes(size)

@@ -1,7 +1,7 @@
 """Keeps a process's unwinders and debuggers able to pass through the code that has been added to it.
 
-Each addition to a room has an entry that describes it (code_image.py). Before any jump leads into added code, the
-entries are linked in a list, the C library's lookups are hooked to read that, and gdb is shown where it starts.
+Each addition to a scratch region has an entry that describes it (code_image.py). Before any jump leads into added
+code, the entries are linked in a list, the C library's lookups are hooked to read that, and gdb is shown its start.
 Once no jump leads there and no thread is left there, the hooks are taken out again.
 """
 
@@ -28,13 +28,13 @@ StoppedAction = Callable[[Sequence[Tracee]], set[int]]
 
 
 class Unwinders:
-    """For one commit to one process."""
+    """Plans the changes that unwinders and debuggers need around one commit to one process."""
 
     def __init__(
-        self, process: Process, rooms: Sequence[ProcessRegion], probes_of: Callable[[Module], ModuleProbes]
+        self, process: Process, regions: Sequence[ProcessRegion], probes_of: Callable[[Module], ModuleProbes]
     ) -> None:
         """`probes_of` starts a plan for a module."""
-        self._process, self._rooms, self._start_plan = process, rooms, probes_of
+        self._process, self._regions, self._start_plan = process, regions, probes_of
         self._plans: list[ModuleProbes] = []
         self.notices: list[str] = []
 
@@ -62,7 +62,7 @@ class Unwinders:
         return [_patch_at(module, [*self._links(heads), *symbol_steps(self._process, interface)]), *hooks]
 
     def _hook_the_c_library(self) -> list[Patch]:
-        """Its own plan, if it has one, has hooked it already."""
+        """Return the patches that hook the C library's lookups. If it has a plan of its own, that has hooked them."""
         patches = []
         planned = {plan.module.span for plan in self._plans}
         for module in self._process.modules():
@@ -74,13 +74,16 @@ class Unwinders:
         return patches
 
     def _links(self, heads: list[int]) -> list[SetBytes]:
-        """Entries are linked in order of address, from the last, so a thread that is on the list loses none of them."""
-        entries = sorted({entry for room in self._rooms for entry in room.unwind_entries}, reverse=True)
+        """Return the steps that link all the entries in a list, to which the words at `heads` lead.
+
+        Entries are linked in order of address, from the last, so a thread that is walking the list loses none of them.
+        """
+        entries = sorted({entry for region in self._regions for entry in region.unwind_entries}, reverse=True)
         links = [(entry, following) for following, entry in itertools.pairwise([0, *entries])]
         links += [(head, entries[-1]) for head in heads]
         pointer_size, steps = self._process.architecture.pointer_size, []
         for address, entry in links:
-            unwritten = (room.unwritten(address - room.bias, pointer_size) for room in self._rooms)
+            unwritten = (region.unwritten(address - region.bias, pointer_size) for region in self._regions)
             old = next(filter(None, unwritten), None) or self._process.read(address, pointer_size)
             if old != (new := entry.to_bytes(pointer_size, "little")):
                 steps.append(SetBytes("list of added code", address, old, new, old[::-1].hex(), new[::-1].hex()))
@@ -91,7 +94,7 @@ class Unwinders:
         if not self._plans or any(plan.leads_to_probes for plan in self._plans):
             return []
         self._process.read_mappings()
-        plans = [self._start_plan(module) for module in self._process.modules() if rooms_of(module, self._rooms)]
+        plans = [self._start_plan(module) for module in self._process.modules() if rooms_of(module, self._regions)]
         if any(key not in lookups.HOOKS for plan in plans for key in plan.listeners):
             return []
         patches = [plan.plan({}).patch for plan in plans if plan.listeners]
@@ -112,8 +115,8 @@ class Unwinders:
         return False
 
     def _is_inside(self, tracee: Tracee) -> bool:
-        """Whether a stopped thread is in added code, or in a function of the program's that was called from there."""
-        code = [range(room.start, room.span.stop) for room in self._rooms]
+        """Return whether a stopped thread is in added code, or in a function of the program's called from there."""
+        code = [range(region.start, region.span.stop) for region in self._regions]
         places = list(positions(self._process, [tracee]))
         if any(place.pc in span for place in places for span in code):
             return True
