@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from markpatch.analysis.go_code import PR_SET_SECCOMP, go_installs_filter, is_go
 from markpatch.analysis.plt import import_behind
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -11,7 +12,6 @@ from markpatch.arch.code import CALL_SITES
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import ElfFile
 
-_PR_SET_SECCOMP = 22
 _LIBRARY_FUNCTIONS = ("seccomp_load", "minijail_enter")
 _MOST_INSTRUCTIONS = 48  # from loading a call's first argument to the call; the filter may be built in between
 _WRAPPER_SIZE = 128  # bytes of prctl, in which it loads the number of its system call
@@ -19,7 +19,7 @@ _WRAPPER_SIZE = 128  # bytes of prctl, in which it loads the number of its syste
 
 def installs_filter(elf: ElfFile) -> bool:
     """Return whether a file calls libseccomp or minijail, prctl(PR_SET_SECCOMP), or the seccomp system call."""
-    if elf.imports(*_LIBRARY_FUNCTIONS):
+    if elf.imports(*_LIBRARY_FUNCTIONS) or (is_go(elf) and go_installs_filter(elf)):
         return True
     if elf.needed and not elf.imports("prctl", "__prctl_time64", "syscall"):
         return False
@@ -28,7 +28,7 @@ def installs_filter(elf: ElfFile) -> bool:
         sites = CALL_SITES[isa.name]
         seccomp = sites.watched["seccomp"]
         if any(
-            _is_prctl(analysis, sites, call) for call in _calls_after(analysis, sites, sites.passing(_PR_SET_SECCOMP))
+            _is_prctl(analysis, sites, call) for call in _calls_after(analysis, sites, sites.passing(PR_SET_SECCOMP))
         ):
             return True
         for call in _calls_after(analysis, sites, sites.passing(seccomp) + b"|" + sites.load_of(seccomp)):

@@ -11,6 +11,7 @@ class CallForm(NamedTuple):
 
     pattern: bytes  # a regular expression, whose first group is the instruction
     number: str  # the register that selects the call
+    neutral_number: str  # the same register, as the neutral form of instructions names it
 
 
 class CallSites(NamedTuple):
@@ -22,9 +23,10 @@ class CallSites(NamedTuple):
     load_of: Callable[[int], bytes]  # gives a regular expression for putting a number in a register
     # gives a regular expression for passing a small number as a function's first argument
     passing: Callable[[int], bytes]
+    go_passing: Callable[[int], bytes]  # gives the same as `passing`, for any of Go's calling conventions
     # a regular expression for the instruction with which a wrapper takes the number from its caller
     passed_number: bytes
-    watched: Mapping[str, int]  # the calls that c_src/tracing_agent/watching.c acts on, by the kernel's names
+    watched: Mapping[str, int]  # the calls that c_src/tracing_agent/confinement.c acts on, by the kernel's names
     timed_waits: Mapping[str, int]  # the calls that continue as restart_syscall after a stop, other than futex
     munlock: int
     mremap: int

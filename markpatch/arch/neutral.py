@@ -141,6 +141,13 @@ def extend(value: Expr, bits: int, signed: bool = False) -> Expr:
     return Op("extend", (value, bits, int(signed)))
 
 
+def without_extension(value: Expr) -> Expr:
+    """Return the value that an `extend` widens, or any other value as it is."""
+    while isinstance(value, Op) and value.name == "extend":
+        value = value.arguments[0]
+    return value
+
+
 def mix(*arguments: Expr) -> Expr:
     """Return an expression that depends on its arguments in a way that is not modelled."""
     return Op("mix", arguments)

@@ -58,7 +58,7 @@ class LiveTrace(Trace):
         self._matcher = ProbeMatcher(query, module_cache, notices)
         self._preflight = Preflight(self._matcher, module_cache, notices)
         self._ptrace = PtraceBackend(query, buffers, self._matcher, self._family, stack_names, module_cache, notices)
-        self._channel = ChannelBackend(query, buffers, self.catalog, notices)
+        self._channel = ChannelBackend(query, buffers, self.catalog, notices, module_cache.despite_seccomp)
         self._monitor = Monitor(self._ptrace, self._family, buffers, module_cache, notices)
 
         self._began = time.monotonic()

@@ -16,13 +16,19 @@ def _passing(number: int) -> bytes:
     return re.escape((number << 5).to_bytes(2, "little")) + rb"\x80[\x52\xd2]"
 
 
+def _go_passing(number: int) -> bytes:
+    """Match `movz` of a number below 2048 to any register, since Go may store it to the stack from there."""
+    return b"|".join(re.escape((0xD2800000 | number << 5 | register).to_bytes(4, "little")) for register in range(31))
+
+
 CALL_SITES = [
     CallSites(
         ISAS["aarch64"],
-        forms=(CallForm(rb"(\x01\0\0\xd4)", "x8"),),
+        forms=(CallForm(rb"(\x01\0\0\xd4)", "x8", "x8"),),
         arguments=("x0", "x1", "x2", "x3"),
         load_of=_load_of,
         passing=_passing,
+        go_passing=_go_passing,
         passed_number=rb"\xe8\x03\0[\x2a\xaa]|\x08\x7c\x40\x93|.{2}\x80\xb9(?=\x01\0\0\xd4)",  # from x0, or from memory
         watched=named_numbers(
             """prctl=167 seccomp=277 mlockall=230 prlimit64=261 capset=91 setuid=146 setreuid=145 setresuid=147

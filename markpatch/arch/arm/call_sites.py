@@ -28,6 +28,12 @@ def _arm_passing(number: int) -> bytes:
     return re.escape(number.to_bytes(2, "little")) + rb"[\0\xa0]\xe3"
 
 
+def _go_passing(number: int) -> bytes:
+    """Match `mov` or `movw` to any register, from which Go stores it to the stack. Go has no Thumb code."""
+    loads = (re.escape((register << 12 | number).to_bytes(2, "little")) for register in range(13))
+    return b"(?:" + b"|".join(loads) + rb")[\0\xa0]\xe3"
+
+
 def _thumb_passing(number: int) -> bytes:
     """Match `movs` or `movw` to r0."""
     low, high = number % 256, number // 256 << 4
@@ -36,10 +42,11 @@ def _thumb_passing(number: int) -> bytes:
 
 _ARM = CallSites(
     ISAS["arm"],
-    forms=(CallForm(rb"(\0\0\0\xef)", "r7"),),
+    forms=(CallForm(rb"(\0\0\0\xef)", "r7", "r7"),),
     arguments=("r0", "r1", "r2", "r3"),
     load_of=_arm_load_of,
     passing=_arm_passing,
+    go_passing=_go_passing,
     passed_number=rb"\0\x70\xa0\xe1",  # mov r7, r0
     watched=named_numbers(
         """prctl=172 seccomp=383 mlockall=152 prlimit64=369 capset=185 setuid32=213 setreuid32=203 setresuid32=208
@@ -53,7 +60,7 @@ _ARM = CallSites(
 )
 _THUMB = _ARM._replace(
     isa=ISAS["thumb"],
-    forms=(CallForm(rb"(\0\xdf)", "r7"), CallForm(_THROUGH_HELPER, "ip")),
+    forms=(CallForm(rb"(\0\xdf)", "r7", "r7"), CallForm(_THROUGH_HELPER, "ip", "r12")),
     load_of=_thumb_load_of,
     passing=_thumb_passing,
     passed_number=rb"\x07\x46",  # mov r7, r0

@@ -22,12 +22,18 @@ def _passing_on_stack(number: int) -> bytes:
     return short + rb"(?:\x68|\xc7\x04\x24)" + re.escape(number.to_bytes(4, "little"))
 
 
+def _go_passing(number: int) -> bytes:
+    """Match `mov` of an immediate to eax, or to the top of the stack."""
+    return rb"(?:\xb8|\xc7\x04\x24)" + re.escape(number.to_bytes(4, "little"))
+
+
 _AMD64 = CallSites(
     ISAS["x86-64"],
-    forms=(CallForm(rb"(\x0f\x05)", "rax"),),
+    forms=(CallForm(rb"(\x0f\x05)", "rax", "rax"),),
     arguments=("rdi", "rsi", "rdx", "r10"),
     load_of=_load_of,
     passing=_passing_in_register,
+    go_passing=_go_passing,
     # These move the first argument to the accumulator: from its register, from the frame, or from a structure.
     passed_number=rb"\x89\xf8|\x63\xc7|\x8b\x45[\x80-\xff]|\x8b[\0-\3\6\7](?=\x0f\x05)",
     watched=named_numbers(
@@ -41,10 +47,11 @@ _AMD64 = CallSites(
 )
 _I386 = CallSites(
     ISAS["i386"],
-    forms=(CallForm(rb"(\xcd\x80)", "eax"), CallForm(rb"(\x65\xff\x15\x10\0\0\0)", "eax")),
+    forms=(CallForm(rb"(\xcd\x80)", "eax", "rax"), CallForm(rb"(\x65\xff\x15\x10\0\0\0)", "eax", "rax")),
     arguments=("ebx", "ecx", "edx", "esi"),
     load_of=_load_of,
     passing=_passing_on_stack,
+    go_passing=_go_passing,
     passed_number=rb"(?:\x8b\x44\x24.|\x8b\x45\x08)(?=.{0,12}\xcd\x80|\x65\xff\x15)|\x8b[\0-\3\6\7](?=\x65\xff\x15)",
     watched=named_numbers(
         """prctl=172 seccomp=354 mlockall=152 prlimit64=340 capset=185 setuid32=213 setreuid32=203 setresuid32=208

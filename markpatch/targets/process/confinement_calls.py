@@ -5,6 +5,8 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
+from markpatch.analysis.program import Program
+from markpatch.analysis.system_call_numbers import may_make
 from markpatch.arch.call_sites import CallForm, CallSites
 from markpatch.arch.code import CALL_SITES, disassemble, lift
 from markpatch.arch.neutral import Instruction, Transfer
@@ -12,8 +14,8 @@ from markpatch.elf.file import ElfFile
 from markpatch.model import Immediate, IsaName, Operand, Register
 from markpatch.probes.usdt import DeclaredSite
 
-_LOOK_BACK = 160  # bytes before the instruction, in which its number must be loaded
-_LONGEST_CALL = 8  # bytes of the instruction, which a pattern may look ahead to
+_LOOK_BACK = 160  # In the usual forms, the number is loaded at most this many bytes before the call.
+_LONGEST_CALL = 8  # A pattern may look ahead to this many bytes of the call's own instruction.
 
 
 def calls_in_function(file: ElfFile, pointer: int) -> list[DeclaredSite]:
@@ -37,18 +39,22 @@ def calls_in_function(file: ElfFile, pointer: int) -> list[DeclaredSite]:
 
 
 def watched_calls(file: ElfFile) -> Iterator[DeclaredSite]:
-    """Yield a point for each instruction that may make a call which the resident watches.
+    """Yield a point for each instruction that may make a call which the tracing agent watches.
 
-    That is one which closely follows a load of such a call's number, or a wrapper's load of its caller's number.
+    The usual forms are known by their bytes, even where no function's bounds are. For any other instruction, the
+    number is traced back to its source.
     """
+    program = Program(file)
     for start, end in file.code_ranges:
         code = file.read_up_to(start, end - start)
         for isa in file.architecture.instruction_sets:
             sites = CALL_SITES[isa.name]
             for form, at in _matches(sites, code, start):
-                is_ours = any(low <= start + at < high for low, high in file.added_ranges)
-                if not is_ours and _may_be_watched(sites, code, at):
-                    yield _point(sites, form, start + at)
+                address = start + at
+                if any(low <= address < high for low, high in file.added_ranges):
+                    continue
+                if _has_usual_form(sites, code, at) or may_make(program, sites, form, address, sites.watched.values()):
+                    yield _point(sites, form, address)
 
 
 def _matches(sites: CallSites, code: bytes, address: int) -> Iterable[tuple[CallForm, int]]:
@@ -61,11 +67,13 @@ def _matches(sites: CallSites, code: bytes, address: int) -> Iterable[tuple[Call
 
 @functools.cache
 def _watched_loads(isa: IsaName) -> bytes:
+    """Return a regular expression for a load of any watched call's number."""
     sites = CALL_SITES[isa]
     return b"|".join(map(sites.load_of, sites.watched.values()))
 
 
-def _may_be_watched(sites: CallSites, code: bytes, at: int) -> bool:
+def _has_usual_form(sites: CallSites, code: bytes, at: int) -> bool:
+    """Return whether a call closely follows a load of a watched number, or a wrapper's load of its first argument."""
     isa = sites.isa.name
     if any(_run_between(isa, code, start, at) for start in _starts(sites, _watched_loads(isa), code, at)):
         return True
@@ -81,7 +89,7 @@ def _starts(sites: CallSites, pattern: bytes, code: bytes, before: int) -> list[
 
 
 def _leads_to(isa: IsaName, code: bytes, start: int, end: int) -> bool:
-    """Whether the instructions from one offset end exactly at another."""
+    """Return whether the instructions from one offset end exactly at another."""
     return start + sum(line.size for line in disassemble(isa, code[start:end], start)) == end
 
 
@@ -99,14 +107,14 @@ def _run_between(isa: IsaName, code: bytes, start: int, end: int) -> list[Instru
 
 
 def _keeps_number(run: list[Instruction]) -> bool:
-    """Whether the register that the first instruction sets is still the same after the last."""
+    """Return whether the register that the first instruction sets is still the same after the last."""
     if not run or any(instruction.transfer is Transfer.CALL for instruction in run):
         return False
     return dict(run[0].sets).keys().isdisjoint(name for later in run[1:] for name, _ in later.sets)
 
 
 def _point(sites: CallSites, form: CallForm, address: int) -> DeclaredSite:
-    """Its operands are a struct system_call of c_src/tracing_agent/watching.c."""
+    """Return the site of a hook, whose operands are a struct system_call of c_src/tracing_agent/confinement.c."""
     registers = form.number, *sites.arguments
     operands = tuple(Operand(name, sites.isa.pointer_size, False, False, Register(name)) for name in registers)
     return DeclaredSite(address, sites.isa.name, operands)

@@ -1,19 +1,21 @@
-"""The places in a C library or a dynamic linker at which a process is about to change in ways that a trace follows."""
+"""Finds a file's lifecycle hooks: the places at which a process is about to change in a way that a trace follows."""
 
 import re
 from collections.abc import Iterator
 
+from markpatch.analysis.go_code import is_go
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import STT_FUNC
 from markpatch.probes.probe import ProbeKind
 from markpatch.probes.usdt import Declaration, DeclaredSite
 from markpatch.targets.process.confinement_calls import calls_in_function, watched_calls
 
-# No marker or USDT probe has a space in its name.
+# These are the kinds of hook, and the names of their probes. No marker or USDT probe has a space in its name.
 LIBRARIES, EXEC, VFORK = "loading of libraries", "exec call", "vfork call"
 USER_CHANGE, ID_CHANGE = "change of user", "change of effective user or of group"
-SYSTEM_CALL = "system call"  # this starts many names, so that one place that cannot be patched costs no other
-SYSCALL_FUNCTION = "call of syscall"  # and this starts the name of the one in the C library's function
+# Each place of these two kinds has its address in its name, so that one which cannot be patched costs no other.
+SYSTEM_CALL = "system call"
+SYSCALL_FUNCTION = "call of syscall"  # This is the system call in the C library's function `syscall`.
 
 _FUNCTIONS = {
     LIBRARIES: ["_dl_debug_state"],
@@ -30,32 +32,32 @@ _WRAPPERS = (
 
 
 def kind_of(name: str) -> str | None:
-    """Return which of the constants above a probe's name is a case of, or None if it is no landmark."""
+    """Return which of the constants above a probe's name is a case of, or None if it is no lifecycle hook."""
     kind = name.partition(" at ")[0]
     return kind if kind in (*_FUNCTIONS, SYSTEM_CALL, SYSCALL_FUNCTION) else None
 
 
 def function_named(file: ElfFile, name: str) -> int | None:
-    """The pointer to a function that the file defines: any version of a public one, or else its only static one."""
+    """Return the pointer to a function of the file: any version of a public one, or else its only static one."""
     namesakes = (*file.symbols.named(name), *file.dynamic_symbols.named(name))
-    functions = [it for it in namesakes if it.is_defined and it.type == STT_FUNC]
-    if public := [it.value for it in functions if not it.is_local]:
+    functions = [symbol for symbol in namesakes if symbol.is_defined and symbol.type == STT_FUNC]
+    if public := [symbol.value for symbol in functions if not symbol.is_local]:
         return min(public)
     return functions[0].value if len(functions) == 1 else None
 
 
 def lifecycle_hooks(file: ElfFile) -> Iterator[Declaration]:
-    """Those that the file has. A library that only stands in front of the C library has none of its functions."""
+    """Yield a file's hooks. A library that only wraps the C library's functions gets none in those."""
     is_static = file.is_program and not file.needed and file.interpreter is None
     is_system = any(function_named(file, name) for name in ("__libc_start_main", "_dl_debug_state"))
     if is_static or is_system:
         yield from _functions(file, is_static)
-    if not file.section_named(".go.buildinfo"):  # Go's stacks have no room for a hit
+    if not is_go(file):  # Go's stacks are too small for a hit.
         yield from _system_calls(file, is_searched=is_static or not is_system)
 
 
 def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Declaration]:
-    """A shared C library makes the calls only in its wrappers. Other code may have them anywhere."""
+    """Yield the hooks at system calls. A shared C library has them only in its wrappers, so it is not searched."""
     found = {point.address: (SYSTEM_CALL, point) for point in watched_calls(file)} if is_searched else {}
     for name in _WRAPPERS:
         if pointer := function_named(file, name):
@@ -66,9 +68,12 @@ def _system_calls(file: ElfFile, is_searched: bool) -> Iterator[Declaration]:
 
 
 def _functions(file: ElfFile, is_static: bool) -> Iterator[Declaration]:
+    """Yield the hooks at the starts of the functions of a C library or a dynamic linker."""
     for name, functions in _FUNCTIONS.items():
         pointers = sorted({pointer for function in functions if (pointer := function_named(file, function))})
-        points = [DeclaredSite(file.code_address(it), file.architecture.isa_of_pointer(it).name) for it in pointers]
+        points = [
+            DeclaredSite(file.code_address(each), file.architecture.isa_of_pointer(each).name) for each in pointers
+        ]
         if name == EXEC and not points and is_static:
             points = list(_exec_instructions(file))
         if points:
@@ -76,12 +81,12 @@ def _functions(file: ElfFile, is_static: bool) -> Iterator[Declaration]:
 
 
 def has_own_exec(file: ElfFile) -> bool:
-    """Whether it is Go that can start a program. That passes no landmark, and its stacks are too small for one."""
-    return bool(file.section_named(".go.buildinfo") and re.search(rb"syscall\.(forkExec|Exec)\0", file.data))
+    """Return whether a file has Go code that can start a program, which it does without passing any hook."""
+    return bool(is_go(file) and re.search(rb"syscall\.(forkExec|Exec)\0", file.data))
 
 
 def _exec_instructions(file: ElfFile) -> Iterator[DeclaredSite]:
-    """In a stripped program. Bytes that only look like them are refused when room is sought."""
+    """Yield the exec system calls of a stripped program. The planner refuses bytes that only look like one."""
     for isa, pattern in zip(file.architecture.instruction_sets, file.architecture.threads.exec_code, strict=True):
         for start, end in file.code_ranges:
             for match in re.finditer(pattern, file.read_up_to(start, end - start), re.DOTALL):

@@ -8,6 +8,8 @@ import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from markpatch.analysis.seccomp_use import installs_filter
+from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.targets.process.launch.command import check_process, prepare
@@ -19,6 +21,7 @@ from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.shared_file import Buffers
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.preflight import CheckedCommand
+from markpatch.tracing.control.seccomp import UNSEEN_FILTER
 from markpatch.tracing.query import Query
 
 _LIMITS = "so the runtime records it, which sees only markers and the USDT probes that are patched in their files"
@@ -27,18 +30,23 @@ _LIMITS = "so the runtime records it, which sees only markers and the USDT probe
 class ChannelBackend:
     """Hands a trace's buffers to runtimes. Each method is told why ptrace was denied, for its messages."""
 
-    def __init__(self, query: Query, buffers: Buffers, catalog: Catalog, notices: Notices) -> None:
+    def __init__(
+        self, query: Query, buffers: Buffers, catalog: Catalog, notices: Notices, despite_seccomp: bool
+    ) -> None:
         self._query = query
         self._buffers = buffers
         self._catalog = catalog
         self._notices = notices
+        self._despite_seccomp = despite_seccomp
         self._connections: list[socket.socket] = []
 
     def start_command(self, command: CheckedCommand, cc: str | None, denial: DeniedError) -> "subprocess.Popen[bytes]":
         """Start a command with the runtime preloaded. It finds the buffers through MARKPATCH_TRACE."""
+        files = [command.link_map.program, *command.link_map.libraries]
         try:
-            refuse_outdated_runtime([command.link_map.program, *command.link_map.libraries])
+            refuse_outdated_runtime(files)
             self._check_query(command.arguments[0])
+            self._check_filters(files)
             launch = prepare(command.arguments, self._query.patterns, (), cc, command.environment, enable=False)
         except MarkpatchError as error:
             raise type(error)(*denial.lines(), *error.lines()) from None
@@ -99,6 +107,14 @@ class ChannelBackend:
         if any(":" in pattern or pattern == "*" for pattern in self._query.patterns):
             self._notices.add(f"{denial}; {_LIMITS}")
         self._notices.add_all(check_process(pid, self._query.patterns, self._catalog.names))
+
+    def _check_filters(self, files: Sequence[ElfFile]) -> None:
+        """Refuse a program that installs a seccomp filter, since the runtime has no lifecycle hooks to see that."""
+        if self._despite_seccomp:
+            return
+        for file in files:
+            if installs_filter(file):
+                raise RefusedError(f"{file.path}: only the runtime could record it, and it {UNSEEN_FILTER}")
 
     def _check_query(self, where: str, *reasons: str) -> None:
         if self._query.needs_agent:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from markpatch.analysis.go_code import go_installs_filter, is_go
 from markpatch.elf.file import ElfFile
 from markpatch.errors import BadFileError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
@@ -22,6 +23,7 @@ from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.tracing.control.function_matcher import FunctionChooser
 from markpatch.tracing.control.notices import Notices
+from markpatch.tracing.control.seccomp import UNSEEN_FILTER
 from markpatch.tracing.query import Query
 
 _GO_EXEC = (
@@ -46,6 +48,7 @@ class _FileSurvey(NamedTuple):
 
     has_own_markers: bool  # These are markers of markpatch.h, as opposed to USDT probes.
     runtime_refusal: str | None  # This says why no marker can be traced in a process that has this file.
+    go_file: ElfFile | None  # This is the file itself, if it has Go code.
     matches: Callable[[bool], FileMatches]  # Its argument is the `needs_colon` of `_match_markers`.
 
     @property
@@ -63,6 +66,7 @@ class ProbeMatcher:
         self._module_cache = module_cache
         self._notices = notices
         self._functions = FunctionChooser(query.functions, query.argument_count)
+        self._go_installs_filter = functools.cache(go_installs_filter)
         self._surveys: dict[FileVersion, _FileSurvey] = {}
         self._seen_markers: dict[str, Marker] = {}  # An error suggests near names from among these.
 
@@ -89,9 +93,7 @@ class ProbeMatcher:
             if survey.is_relevant or module in functions:
                 matches = survey.matches(needs_colon)
                 found[module] = dataclasses.replace(matches, probes=[*matches.probes, *functions.get(module, ())])
-        for survey in surveys:
-            if survey.runtime_refusal and any(matches.markers for matches in found.values()):
-                raise RefusedError(survey.runtime_refusal)
+        self._check_can_be_hit(surveys, found.values())
         return found
 
     def match_files(self, program: ElfFile, libraries: Sequence[ElfFile]) -> dict[ElfFile, FileMatches]:
@@ -137,6 +139,18 @@ class ProbeMatcher:
             f"{where}: no marker matches '{pattern}'; beside markers, a USDT probe needs a pattern with a colon"
         )
 
+    def _check_can_be_hit(self, surveys: Sequence[_FileSurvey], found: Collection[FileMatches]) -> None:
+        """Refuse a process in which some file would make the hits of these matches harmful."""
+        has_markers = any(matches.markers for matches in found)
+        has_hits = has_markers or any(matches.probes for matches in found)
+        for survey in surveys:
+            if has_markers and survey.runtime_refusal:
+                raise RefusedError(survey.runtime_refusal)
+            # Go's stacks are too small for a lifecycle hook, so the agent would not see its filter coming.
+            file = survey.go_file
+            if has_hits and file and not self._module_cache.despite_seccomp and self._go_installs_filter(file):
+                raise RefusedError(f"{file.path}: its Go code {UNSEEN_FILTER}")
+
     def _match_functions(self, modules: Sequence[Module]) -> dict[Module, list[ProbeKey]]:
         """Return the entry and return probes that -f asks for, in those modules that have any."""
         if not self._query.functions:
@@ -173,7 +187,8 @@ class ProbeMatcher:
             found = self._match_markers(path, markers, pointer_size, needs_colon)
             return dataclasses.replace(found, lifecycle_hooks=hooks)
 
-        return _FileSurvey(_has_own_markers(markers), why_runtime_is_outdated(module), matches)
+        go_file = module.file if module.file and is_go(module.file) else None
+        return _FileSurvey(_has_own_markers(markers), why_runtime_is_outdated(module), go_file, matches)
 
     def _match_markers(self, path: str, markers: Sequence[Marker], pointer_size: int, needs_colon: bool) -> FileMatches:
         """Match -e against one file's markers and USDT probes.

@@ -30,6 +30,11 @@ JOINING_CALLS = (*PATCHING_CALLS, "madvise", "socket", "bind", "recvmsg", "close
 # Whoever vouches for a filter need not think of these. A process can be traced without them.
 _OPTIONAL_CALLS = ("memfd_create", "flock", "openat", "read", "mlock2", "mlockall", "sched_yield")
 
+UNSEEN_FILTER = (
+    "installs a seccomp filter, which markpatch cannot see coming, and which may kill it for a hit's system calls; "
+    "give --despite-seccomp if the filter allows those in docs/limits.md"
+)
+
 _STRICT_MODE = "1"
 _MOST_LOOKS = 50
 _SECONDS_BETWEEN_LOOKS = 0.002

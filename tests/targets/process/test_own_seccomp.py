@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from support.confined import FILTER
 from support.processes import Target
 from support.tools import FIXTURES, capture, exhaustive, need_root
 from support.tracing import code_of, program
@@ -60,6 +61,15 @@ def confined(built, action, call, *words):
 def test_a_command_is_traced_by_the_runtime(action, built):
     status, out, err = confined(built, action, PTRACE, "trace", "-e", "own", "--", "./server")
     assert (status, "own: 1 thread" in out, "seccomp filter that forbids ptrace" in err) == (0, True, True)
+
+
+def test_the_runtime_is_refused_a_command_that_installs_a_filter(built):
+    text = f'{FILTER}int main(void) {{ forbid(SYS_chroot, SECCOMP_RET_KILL_PROCESS); MARK(own, "hit"); }}'
+    words = "-e", "own", "--", program(built, text, name="filtered")
+    status, out, err = confined(built, ERRNO | 1, PTRACE, "trace", *words)
+    assert (status, out, "installs a seccomp filter" in err) == (2, "", True)
+    status, out, _ = confined(built, ERRNO | 1, PTRACE, "trace", "--despite-seccomp", *words)
+    assert (status, "own: hit" in out) == (0, True)
 
 
 def test_what_needs_ptrace_is_refused(built):

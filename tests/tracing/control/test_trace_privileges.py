@@ -64,7 +64,7 @@ def test_a_worker_that_can_get_no_buffers_of_its_own_goes_without(dropper):
 
 
 def test_a_change_of_user_that_passes_no_hook_is_noticed_from_outside(dropper):
-    events, trace = run_traced("ev", dropper(), "disguised")
+    events, trace = run_traced("ev", dropper(), "generated")
     assert (trace.status, texts(events), trace.notices) == (0, STORY, [])
 
 

@@ -30,12 +30,12 @@ def has_notice(trace, text):
 @pytest.mark.parametrize(
     ("kind", "way"),
     [
-        *(("dynamic", way) for way in ("prctl", "syscall", "inline", "wrapper", "libseccomp")),
+        *(("dynamic", way) for way in ("prctl", "syscall", "inline", "wrapper", "computed", "libseccomp")),
         *[("stripped-static", "syscall"), ("i386", "prctl"), ("i386", "inline"), ("musl", "prctl")],
         *(
             exhaustive(kind, way)
             for kind in ("static", "stripped-static", "static-pie", "musl", "static-musl", "i386")
-            for way in ("prctl", "syscall", "inline", "wrapper")
+            for way in ("prctl", "syscall", "inline", "wrapper", "computed")
         ),
     ],
 )
@@ -45,10 +45,23 @@ def test_hits_go_on_under_a_filter_that_allows_none_of_our_calls(sandbox, kind, 
     assert (texts(events), {(it.pid, it.tid) for it in events}) == (WITHOUT_TEXT, {(trace.pid, trace.pid)})
 
 
-@pytest.mark.parametrize("way", [exhaustive("inline"), "wrapper"])
+@pytest.mark.parametrize("way", [exhaustive("inline"), exhaustive("computed"), "wrapper"])
 def test_unoptimized_system_calls_are_found(sandbox, way):
     events, trace = run_traced(EVENTS, sandbox("dynamic", "-O0"), way, "hits")
     assert (trace.status, texts(events)) == (0, WITHOUT_TEXT)
+
+
+def test_a_cancellation_point_keeps_its_system_call_though_the_number_is_computed(tmp_path):
+    """musl cancels a blocked thread only if its program counter is still in the C library's own code."""
+    text = """static int ends[2];
+    static void *block(void *byte) { read(ends[0], byte, 1); return 0; }
+    int main(void) {
+        pthread_t thread; char byte; void *result;
+        alarm(20), pipe(ends), pthread_create(&thread, 0, block, &byte), usleep(50000), hit(1);
+        return pthread_cancel(thread) || pthread_join(thread, &result) || result != PTHREAD_CANCELED;
+    }"""
+    events, trace = run_traced("app:ev", program(tmp_path, text, kind="static-musl"))
+    assert (trace.status, texts(events), trace.notices) == (0, ["1"], [])
 
 
 def test_a_string_is_checked_with_futex_where_that_alone_is_allowed(sandbox):
@@ -154,7 +167,7 @@ def test_a_sleep_is_not_cut_short_where_restart_syscall_would_kill(sandbox):
 
 
 def test_a_filter_that_passes_no_hook_is_noticed_from_outside(sandbox):
-    with Target(sandbox(), "disguised", "serve", user=None) as target:
+    with Target(sandbox(), "generated", "serve", user=None) as target:
         with markpatch.trace("app:ev", pid=target.pid) as trace:
             target.ask()
             eventually(lambda: time.sleep(0.05) or has_notice(trace, "does not see"))
