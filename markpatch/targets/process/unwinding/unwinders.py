@@ -10,6 +10,8 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 
+from markpatch.arch.code import lift
+from markpatch.arch.neutral import Transfer
 from markpatch.elf.relocations import word_code
 from markpatch.patching.steps import SetBytes
 from markpatch.patching.target import Patch
@@ -23,6 +25,7 @@ from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.process.unwinding.debugger_symbols import JitInterface, symbol_steps
 
 _MOST_LOOKS = 40  # at threads that are in added code
+_DIRECT_CALL_SIZES = 4, 5  # in bytes, on Arm and on x86
 
 StoppedAction = Callable[[Sequence[Tracee]], set[int]]
 
@@ -126,7 +129,20 @@ class Unwinders:
         pointer_size = self._process.architecture.pointer_size
         stack = stack_above(self._process, places[0].sp - places[0].sp % pointer_size)
         words = memoryview(self._process.read(stack.start, len(stack))).cast(word_code(pointer_size))  # type: ignore[call-overload]
-        return any(value in span for value in set(words) for span in callers)
+        return any(word in span and not self._follows_inner_call(word, span) for word in set(words) for span in callers)
+
+    def _follows_inner_call(self, pointer: int, dispatcher: range) -> bool:
+        """Return whether a return address is that of a call from one function of a dispatcher to another.
+
+        Such words stay on a stack long after a hit, and say nothing of whether a function of the program's is running.
+        """
+        architecture = self._process.architecture
+        isa, end = architecture.isa_of_pointer(pointer), pointer & ~architecture.mode_mask
+        for size in _DIRECT_CALL_SIZES:
+            for call in lift(isa.name, self._process.read(end - size, size), end - size):
+                if call.transfer is Transfer.CALL and call.end == end and isinstance(call.target, int):
+                    return call.target in dispatcher
+        return False
 
 
 def _patch_at(module: Module, steps: list[SetBytes]) -> Patch:
