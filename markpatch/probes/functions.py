@@ -17,6 +17,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import ENCODERS, STUBS
 from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
+from markpatch.dwarf.prologues import PrologueEnds
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_GNU_IFUNC, FunctionSymbol
@@ -70,6 +71,10 @@ class FunctionProbes:
     @functools.cached_property
     def _functions(self) -> dict[str, list[FunctionSymbol]]:
         return functions_by_name(self._elf)
+
+    @functools.cached_property
+    def _prologue_ends(self) -> PrologueEnds:
+        return PrologueEnds(self._elf)
 
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
@@ -189,14 +194,19 @@ class FunctionProbes:
     def _past_short_prologue(self, first: Instruction, body: Sequence[Instruction]) -> tuple[int, int]:
         """Return the address for an entry point, and how many bytes have been pushed by then.
 
-        A call can only be displaced by itself. If too little comes before one to hold a jump, the point is at the call.
+        There are two reasons to put it after some instructions that only set up the frame, if those are too short to
+        hold a jump. A call that follows them can only be displaced by itself. And gdb's breakpoint at the end of the
+        prologue would land inside the jump, whereas it does no harm at the jump's start.
         """
         isa, instruction, pushed = ISAS[first.isa], first, 0
+        chosen = first.address, 0
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
-            if instruction.transfer is Transfer.CALL:
+            is_call = instruction.transfer is Transfer.CALL
+            if instruction is not first and (is_call or instruction.address in self._prologue_ends):
                 targets = (it.target for it in body if it.transfer is Transfer.JUMP)
-                is_entered = any(not isinstance(it, int) or first.address < it <= instruction.address for it in targets)
-                return (first.address, 0) if is_entered else (instruction.address, pushed)
+                if any(not isinstance(it, int) or first.address < it <= instruction.address for it in targets):
+                    break
+                chosen = instruction.address, pushed
             following, sets = self._program.instruction(first.isa, instruction.end), dict(instruction.sets)
             is_plain = instruction.transfer is Transfer.NEXT and not instruction.traits and not instruction.condition
             if not following or not is_plain or not sets or not sets.keys() <= {*isa.preserved_registers, FLAGS}:
@@ -204,7 +214,7 @@ class FunctionProbes:
             if SP in sets and bytes_pushed(instruction) <= 0:
                 break
             instruction, pushed = following, pushed + bytes_pushed(instruction)
-        return first.address, 0
+        return chosen
 
     def _successors_if_fixed(self, instruction: Instruction) -> tuple[int, ...]:
         """Return where control goes after an instruction that must stay in place, or nothing if it can be moved."""
