@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from elftools.dwarf import constants
-
 from markpatch.dwarf.lines import LineTable
 from markpatch.elf.file import ElfFile
 
 _MARKING_COMPILERS = b"clang", b"rustc"  # GCC marks no prologue's end, and gdb then goes by the instructions
+
+# Opcodes of a line program: DWARF's DW_LNS_* constants, and DW_LNE_set_address.
+_EXTENDED, _COPY, _ADVANCE_PC, _CONST_ADD_PC, _FIXED_ADVANCE_PC, _SET_PROLOGUE_END = 0, 1, 2, 8, 9, 10
+_SET_ADDRESS = 2
 
 
 class PrologueEnds:
@@ -42,22 +44,22 @@ def _prologue_ends(program: Any) -> Iterator[int]:
     )
     address, is_marked = 0, False
     for opcode in code:
-        if opcode >= first_special or opcode == constants.DW_LNS_copy:  # these add a row to the table
+        if opcode >= first_special or opcode == _COPY:  # these add a row to the table
             address += unit_size * (max(opcode - first_special, 0) // line_range)
             if is_marked:
                 yield address
             is_marked = False
-        elif opcode == constants.DW_LNS_set_prologue_end:
+        elif opcode == _SET_PROLOGUE_END:
             is_marked = True
-        elif opcode == constants.DW_LNS_advance_pc:
+        elif opcode == _ADVANCE_PC:
             address += unit_size * _number(code)
-        elif opcode == constants.DW_LNS_const_add_pc:
+        elif opcode == _CONST_ADD_PC:
             address += unit_size * ((255 - first_special) // line_range)
-        elif opcode == constants.DW_LNS_fixed_advance_pc:
+        elif opcode == _FIXED_ADVANCE_PC:
             address += next(code) | next(code) << 8
-        elif opcode == 0:
+        elif opcode == _EXTENDED:
             extended = bytes(next(code) for _ in range(_number(code)))
-            if extended[0] == constants.DW_LNE_set_address:
+            if extended[0] == _SET_ADDRESS:
                 address = int.from_bytes(extended[1:], "little")
         else:
             for _ in range(program["standard_opcode_lengths"][opcode - 1]):

@@ -194,25 +194,28 @@ class FunctionProbes:
     def _past_short_prologue(self, first: Instruction, body: Sequence[Instruction]) -> tuple[int, int]:
         """Return the address for an entry point, and how many bytes have been pushed by then.
 
-        There are two reasons to put it after some instructions that only set up the frame, if those are too short to
-        hold a jump. A call that follows them can only be displaced by itself. And gdb's breakpoint at the end of the
-        prologue would land inside the jump, whereas it does no harm at the jump's start.
+        There are two reasons to put it after some instructions that change no argument, if those are too short to hold
+        a jump. A call that follows the set-up of the frame can only be displaced by itself. And gdb's breakpoint at the
+        end of the prologue would land inside the jump, whereas it does no harm at the jump's start.
         """
-        isa, instruction, pushed = ISAS[first.isa], first, 0
-        chosen = first.address, 0
+        convention = STUBS[first.isa].convention
+        frame_registers = {*ISAS[first.isa].preserved_registers, FLAGS}
+        harmless = frame_registers | ({convention.result} - set(convention.integers))
+        instruction, pushed, is_frame_setup, chosen = first, 0, True, (first.address, 0)
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
-            is_call = instruction.transfer is Transfer.CALL
-            if instruction is not first and (is_call or instruction.address in self._prologue_ends):
+            is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup
+            if instruction is not first and (is_first_call or instruction.address in self._prologue_ends):
                 targets = (it.target for it in body if it.transfer is Transfer.JUMP)
                 if any(not isinstance(it, int) or first.address < it <= instruction.address for it in targets):
                     break
                 chosen = instruction.address, pushed
             following, sets = self._program.instruction(first.isa, instruction.end), dict(instruction.sets)
             is_plain = instruction.transfer is Transfer.NEXT and not instruction.traits and not instruction.condition
-            if not following or not is_plain or not sets or not sets.keys() <= {*isa.preserved_registers, FLAGS}:
+            if not following or not is_plain or not sets or not sets.keys() <= harmless:
                 break
             if SP in sets and bytes_pushed(instruction) <= 0:
                 break
+            is_frame_setup &= sets.keys() <= frame_registers
             instruction, pushed = following, pushed + bytes_pushed(instruction)
         return chosen
 
