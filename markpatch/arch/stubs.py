@@ -46,7 +46,7 @@ class Stub(NamedTuple):
     """The added code of one probe site. At its first instruction, the operands are as they were at the site."""
 
     code: bytes
-    gate: int  # the address of the instruction that switches the stub, which is written as on
+    switch: int  # the address of the instruction that switches the stub, which is written as on
     call_path: int
     frames: list[FrameRules]  # unwind rules, which lead to the original site
 

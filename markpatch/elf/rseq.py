@@ -31,7 +31,7 @@ class RestartableSequence(NamedTuple):
 def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
     """Return the critical sections of a file.
 
-    ExternalPointer __rseq_cs, a structure counts only if its abort handler has the signature that C libraries register.
+    Outside __rseq_cs, a structure counts only if its abort handler has the signature that C libraries register.
     """
     named = [(section.address, section.address + section.size) for section in elf.sections if section.name == _SECTION]
     found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]

@@ -125,7 +125,7 @@ def _site_records(region: ScratchRegion, stubs: list[PlacedStub], markers: dict[
     flags = abi.MARKPATCH_HAS_USDT | abi.MARKPATCH_WAS_USDT | abi.MARKPATCH_CAREFUL_PRINT
     for key, point, _, stub in stubs:
         marker, width = markers[key], STUBS[point.isa].switch_width
-        yield _NewRecord(abi.MARKPATCH_NOP, flags, width, marker, stub.gate, stub.call_path, point.address)
+        yield _NewRecord(abi.MARKPATCH_NOP, flags, width, marker, stub.switch, stub.call_path, point.address)
         yield _NewRecord(abi.MARKPATCH_USE, 0, 0, marker, stub.call_path, literal(point.format), literal(""))
 
 

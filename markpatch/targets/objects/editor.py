@@ -29,7 +29,7 @@ class ObjectEditor:
         self._data_edits: list[Edit] = []
         self._code_spaces: dict[int, ObjectCodeSpace] = {}
 
-    def room(self, near: int) -> CodeSpace:
+    def code_space(self, near: int) -> CodeSpace:
         """Return the space for added code in the section that holds an address."""
         index = self._section_of(near)
         if index not in self._code_spaces:

@@ -61,7 +61,7 @@ class ObjectTarget(Target):
         return pointer
 
     def code_room(self, image: Image, near: int) -> CodeSpace:
-        return self._editors[image].room(near)
+        return self._editors[image].code_space(near)
 
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
