@@ -94,7 +94,7 @@ static unsigned first_digit(struct decimal *decimal, int *point)
     return digit;
 }
 
-/* A tie goes to the even digit. */
+/* Rounding is to the nearest, and a tie goes to the even digit. */
 void markpatch_decimal(struct decimal *decimal, u64 bits, long digits, int significant)
 {
     int last_nonzero = 0, last_below_nine = 0;

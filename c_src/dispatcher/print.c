@@ -15,9 +15,9 @@ const char markpatch_null_text[] = "(null)", markpatch_bad_text[] = "(bad pointe
 /* A line starts on the stack, and moves to a mapping if it outgrows that. */
 struct line {
     char *buffer;
-    int used, room;
-    long total; /* ever put */
-    int is_dry; /* only counting */
+    int used, capacity;
+    long total; /* how many bytes have been put so far */
+    int is_dry; /* bytes are only counted */
     unsigned file_type; /* of standard error; 0 once the line is given up */
     bool has_begun;     /* a piece of it has been written */
     unsigned char held_count;
@@ -35,7 +35,7 @@ struct style {
 
 _Static_assert(sizeof(unsigned) + sizeof(struct markpatch_stderr) <= 16, "the tool allots 16 bytes");
 
-/* It follows the word that holds how vector registers are saved. */
+/* What is known of standard error is kept after the word that says how vector registers are saved. */
 static struct markpatch_stderr *stderr_state(void)
 {
     return (struct markpatch_stderr *)(MARKPATCH_FOLLOW(unsigned *, markpatch_file.state_cache) + 1);
@@ -69,8 +69,8 @@ static void flush(struct line *line)
     line->used = 0;
 }
 
-/* Without a mapping, the line is written in pieces. */
-static void make_room(struct line *line)
+/* Moves a full line to a larger mapping. If there is none to be had, the line is written in pieces. */
+static void grow_or_flush(struct line *line)
 {
     long mapping = -1;
 
@@ -81,13 +81,13 @@ static void make_room(struct line *line)
         return;
     }
     line->buffer = __builtin_memcpy((char *)mapping, line->small, (size_t)line->used);
-    line->room = LONG_LINE;
+    line->capacity = LONG_LINE;
 }
 
 static void append(struct line *line, char byte)
 {
-    if (line->used == line->room)
-        make_room(line);
+    if (line->used == line->capacity)
+        grow_or_flush(line);
     line->buffer[line->used++] = byte;
 }
 
@@ -155,7 +155,7 @@ static void put_integer(struct line *line, const struct style *how, u64 value, l
     put_digits(line, value, base, letter == 'X', least);
 }
 
-/* Digits from..to of a number, counted from its first significant one. They must be asked for in order. */
+/* Puts digits from..to of a number, counted from its first significant one. They must be asked for in order. */
 static void put_places(struct line *line, struct decimal *decimal, long from, long to)
 {
     for (; from < to; from++)
@@ -285,7 +285,7 @@ static __attribute__((noinline)) void print_line(unsigned file_type, const char 
     struct style how;
 
     line.buffer = line.small;
-    line.room = sizeof line.small;
+    line.capacity = sizeof line.small;
     line.total = line.used = line.is_dry = line.held_count = 0;
     line.file_type = file_type;
     line.has_begun = false;

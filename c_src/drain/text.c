@@ -1,4 +1,4 @@
-/* An event's text: what glibc's printf prints in the C locale, for formats and values that cannot be trusted. */
+/* Writes the text of events as glibc's printf would in the C locale, for formats and values that cannot be trusted. */
 #define _GNU_SOURCE
 #include <locale.h>
 #include <stdio.h>
@@ -16,7 +16,7 @@ struct field {
     int width, precision;
 };
 
-/* What does not fit is left out. */
+/* The line that is being written. What does not fit before its end is left out. */
 struct line {
     char *at, *end;
 };
@@ -34,7 +34,7 @@ static inline void repeat(struct line *line, char character, long count)
         *line->at++ = character;
 }
 
-/* Backwards from `end`. Returns their start; zero has none. */
+/* Writes a number's digits backwards from `end`, and returns their start. Zero has no digits. */
 static inline char *digits_of(char *end, uint64_t value, char letter)
 {
     const char *digits = letter == 'X' ? "0123456789ABCDEF" : "0123456789abcdef";
@@ -165,7 +165,7 @@ static bool is_integer(char code)
     return code != '?' && code != 's' && code != 'd';
 }
 
-/* False if it is no integer. */
+/* Reads a width or a precision from a value. Returns false if that is not an integer. */
 static bool take_amount(const struct event_type *type, const struct event *event, int32_t index, int *amount)
 {
     char code = code_of(type, index);
@@ -178,7 +178,7 @@ static bool take_amount(const struct event_type *type, const struct event *event
     return true;
 }
 
-/* False if a value is missing, or of another type. */
+/* Writes one conversion. Returns false if a value that it needs is missing, or of another type. */
 static bool convert(struct line *line, const struct rendering *job, const struct event_type *type,
                     const struct part *part)
 {

@@ -83,17 +83,18 @@ struct trace_step {
     uint64_t number;
 };
 
-/* What the tool wants besides each event. */
-struct trace_wishes {
+/* Which events the tool wants, and whether with their stacks. */
+struct trace_configuration {
     uint32_t step_count, wants_stacks;
     struct trace_step steps[TRACE_MAX_STEPS];
 };
 
+/* The start of the shared file. */
 struct trace_shared {
     char magic[4];
     uint32_t version, ring_count, ring_size, tool, tool_pid_space;
     uint32_t closed;
-    uint32_t rings_freed;
+    uint32_t reserved;
     uint32_t tool_life;   /* a robust futex, in which the kernel sets TRACE_TOOL_DIED */
     char clocksource[32]; /* the kernel's, as sysfs has it */
     uint32_t later_size;  /* if not 0, the most that a ring after the TRACE_FIRST_RINGS is to use */
@@ -106,7 +107,7 @@ struct trace_shared {
     uint32_t tickets, posted; /* taken, and filled in; the tool sleeps on the second */
     uint32_t notices;
     _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
-    struct trace_wishes wishes;
+    struct trace_configuration configuration;
     _Alignas(4096) char patterns[4096]; /* each ended by a zero, with an empty one last */
     uint32_t entries[TRACE_MAX_ENTRIES]; /* where each entry's name starts in `text`, or 0 */
     char text[TRACE_TEXT_SIZE];          /* the catalog entries */
@@ -118,7 +119,7 @@ struct trace_shared {
  * different privileges have different ones. A runtime has none, and uses the rings of the trace_shared. */
 struct trace_ring_file {
     uint32_t is_ready; /* the tool has given the file its size, and reads it */
-    uint32_t rings_used, rings_freed;
+    uint32_t rings_used;
     _Alignas(256) struct trace_ring rings[];
 };
 
@@ -136,6 +137,7 @@ struct trace_record {
     uint64_t values[]; /* a string's is its length; its bytes follow the values */
 };
 
+/* One function on a hit's stack. */
 struct trace_frame {
     uint64_t module;  /* the tool's number for it, or 0 */
     uint64_t address; /* as it was linked */

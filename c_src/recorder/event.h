@@ -98,7 +98,7 @@ void markpatch_trace_choose(struct trace_session *session, struct trace_writer *
 void markpatch_trace_name_span(struct trace_plan *plan);
 
 /* filter.c. Returns false only if the subject is sure to fail --where. */
-bool markpatch_trace_may_pass(const struct trace_wishes *wishes, const struct trace_subject *subject);
+bool markpatch_trace_may_pass(const struct trace_configuration *configuration, const struct trace_subject *subject);
 
 /* unwind.c. Fills in the scratch's frames, and returns how many. */
 unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch,

@@ -47,12 +47,14 @@ static unsigned combine(unsigned left, unsigned right, unsigned both)
     return (left & right & both) | ((left | right) & ~both);
 }
 
-bool markpatch_trace_may_pass(const struct trace_wishes *wishes, const struct trace_subject *subject)
+bool markpatch_trace_may_pass(const struct trace_configuration *configuration, const struct trace_subject *subject)
 {
     unsigned char outcomes[TRACE_MAX_STEPS];
     unsigned count = 0;
 
-    for (const struct trace_step *step = wishes->steps; step < wishes->steps + wishes->step_count; step++) {
+    for (uint32_t index = 0; index < configuration->step_count; index++) {
+        const struct trace_step *step = &configuration->steps[index];
+
         if (step->kind == STEP_TEST || step->kind == STEP_UNTESTABLE) {
             outcomes[count++] = (unsigned char)(step->kind == STEP_TEST ? test(step, subject) : MAY_BE_EITHER);
         } else if (step->kind == STEP_NOT && count) {

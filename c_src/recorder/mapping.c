@@ -25,24 +25,24 @@ static long map_at(const struct trace_session *session, uint64_t offset, size_t 
     /* Without a limit on the address space, the budget is far larger than any hop. */
     bool is_unlimited = __atomic_load_n(&session->budget, __ATOMIC_RELAXED) / 1024 > LONGEST_HOP;
     size_t longest = is_unlimited ? LONGEST_HOP : SHORTEST_HOP;
-    long window = SYSTEM_CALL(MREMAP, session->ring_file.start, 0, SYSTEM_LARGEST_PAGE, MAY_MOVE), grown;
+    long slider = SYSTEM_CALL(MREMAP, session->ring_file.start, 0, SYSTEM_LARGEST_PAGE, MAY_MOVE), grown;
 
-    if (system_failed(window))
-        return window;
-    SYSTEM_CALL(MUNLOCK, window, SYSTEM_LARGEST_PAGE); /* after mlockall, each hop would be filled in */
+    if (system_failed(slider))
+        return slider;
+    SYSTEM_CALL(MUNLOCK, slider, SYSTEM_LARGEST_PAGE); /* after mlockall, each hop would be filled in */
     do {
         size_t hop = offset < longest ? (size_t)offset : longest;
 
         offset -= hop;
-        grown = SYSTEM_CALL(MREMAP, window, SYSTEM_LARGEST_PAGE, hop + (offset ? SYSTEM_LARGEST_PAGE : size), MAY_MOVE);
+        grown = SYSTEM_CALL(MREMAP, slider, SYSTEM_LARGEST_PAGE, hop + (offset ? SYSTEM_LARGEST_PAGE : size), MAY_MOVE);
         if (system_failed(grown)) {
-            SYSTEM_CALL(MUNMAP, window, SYSTEM_LARGEST_PAGE);
+            SYSTEM_CALL(MUNMAP, slider, SYSTEM_LARGEST_PAGE);
             return grown;
         }
         SYSTEM_CALL(MUNMAP, grown, hop);
-        window = (long)((uintptr_t)grown + hop);
+        slider = (long)((uintptr_t)grown + hop);
     } while (offset);
-    return window;
+    return slider;
 }
 
 /* Maps one ring. Where address space is short, later threads get smaller rings rather than none. */
@@ -150,10 +150,10 @@ static enum trace_fault read_header(struct trace_session *session)
         return TRACE_NOT_BUFFERS;
     session->ring_size = size;
     session->ring_count = count;
-    __builtin_memcpy(&session->wishes, &shared->wishes, sizeof session->wishes);
-    if (session->wishes.step_count > TRACE_MAX_STEPS)
+    __builtin_memcpy(&session->configuration, &shared->configuration, sizeof session->configuration);
+    if (session->configuration.step_count > TRACE_MAX_STEPS)
         return TRACE_NOT_BUFFERS;
-    session->is_choosy = session->wishes.step_count || session->wishes.wants_stacks;
+    session->selects_events = session->configuration.step_count || session->configuration.wants_stacks;
     return TRACE_NO_FAULT;
 }
 

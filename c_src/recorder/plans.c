@@ -94,7 +94,7 @@ static bool may_be_quick(const struct trace_session *session, const struct trace
     for (uint32_t index = 0; index < plan->count; index++)
         if (!type_is_integer(plan->fields[index].type))
             return false;
-    return !plan->follows_tail_call && !session->is_choosy && session->clock.window &&
+    return !plan->follows_tail_call && !session->selects_events && session->clock.window &&
            (session->has_quick_key || !MACHINE_QUICK_KEY);
 }
 

@@ -169,8 +169,8 @@ struct trace_session {
     size_t budget;      /* of address space, for more rings */
     struct trace_clock clock;
     trace_errno_function *const *errno_function; /* for %m; what it points to may be null */
-    bool is_choosy; /* its wishes ask for something */
-    struct trace_wishes wishes;
+    bool selects_events; /* the configuration has a filter or asks for stacks */
+    struct trace_configuration configuration;
     const struct trace_modules *modules; /* may be null */
     size_t pool_used;
     struct trace_writer *recent[TRACE_BUCKETS];            /* by thread pointer */

@@ -51,7 +51,7 @@ static bool may_pass(const struct hit *hit, bool may_end)
 {
     struct trace_subject subject = {hit->event, NULL, 0, may_end, hit->writer->ring->pid, hit->writer->tid};
 
-    return markpatch_trace_may_pass(&hit->session->wishes, &subject);
+    return markpatch_trace_may_pass(&hit->session->configuration, &subject);
 }
 
 /* Gives the event at hand its stack, if the trace asks for stacks. */
@@ -59,7 +59,7 @@ static void take_stack(const struct hit *hit)
 {
     struct trace_scratch *scratch = hit->writer->scratch;
 
-    if (!hit->session->wishes.wants_stacks)
+    if (!hit->session->configuration.wants_stacks)
         return;
     if (!trace_can_check_memory(hit->session)) {
         trace_notice(hit->session->shared, NOTICE_FILTERED_HIT);
@@ -110,7 +110,7 @@ static bool can_hold(const struct hit *hit)
     const struct trace_plan *plan = hit->event->plan;
 
     return !plan->has_strings && plan->count <= MOST_HELD_VALUES &&
-           (plan->is_function || !hit->session->wishes.wants_stacks);
+           (plan->is_function || !hit->session->configuration.wants_stacks);
 }
 
 static void begin_span(const struct hit *hit)
@@ -149,7 +149,7 @@ static void end_held_span(const struct hit *hit, const struct open_span *span)
     uint64_t duration = span_duration(span, now);
     struct trace_subject subject = {&first, hit->event, duration, false, writer->ring->pid, writer->tid};
 
-    if (!markpatch_trace_may_pass(&hit->session->wishes, &subject))
+    if (!markpatch_trace_may_pass(&hit->session->configuration, &subject))
         return;
     hit->event->time_ns = now;
     take_stack(hit);
@@ -180,11 +180,11 @@ void markpatch_trace_choose(struct trace_session *session, struct trace_writer *
     const struct hit hit = {session, writer, event, origin};
     const struct trace_plan *plan = event->plan;
 
-    if (!session->is_choosy)
+    if (!session->selects_events)
         markpatch_trace_write(session, writer, event);
     else if (!writer->scratch && !(writer->scratch = markpatch_trace_map(sizeof *writer->scratch)))
         markpatch_trace_drop(session);
-    else if (!session->wishes.step_count)
+    else if (!session->configuration.step_count)
         write_now(&hit);
     else if (plan->begins)
         begin_span(&hit);

@@ -285,7 +285,7 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
 }
 
 /* Whether an earlier hit of this thread is still running. A hit keeps a word on its stack that holds its own address.
- * If a signal handler has jumped out of the hit, that word is overwritten before long, or a new hit has the same one. */
+ * If a signal handler has jumped out of the hit, that word is soon overwritten, or a new hit has the same one. */
 static MARKPATCH_UNCHECKED bool is_under_way(const struct trace_session *session, const uintptr_t *earlier,
                                              const uintptr_t *hit)
 {
@@ -317,7 +317,7 @@ void markpatch_trace_doubt_thread(struct trace_session *session)
 
 static void add_scratch(const struct trace_session *session, struct trace_writer *writer)
 {
-    if (session->is_choosy && !writer->scratch)
+    if (session->selects_events && !writer->scratch)
         writer->scratch = markpatch_trace_map(sizeof *writer->scratch);
 }
 

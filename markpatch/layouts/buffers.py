@@ -123,8 +123,8 @@ class TraceStepStruct(ctypes.Structure):
     )
 
 
-class TraceWishesStruct(ctypes.Structure):
-    """struct trace_wishes, of 1032 bytes."""
+class TraceConfigurationStruct(ctypes.Structure):
+    """struct trace_configuration, of 1032 bytes."""
 
     step_count: StructField[int]
     wants_stacks: StructField[int]
@@ -146,7 +146,7 @@ class TraceSharedStruct(ctypes.Structure):
     tool: StructField[int]
     tool_pid_space: StructField[int]
     closed: StructField[int]
-    rings_freed: StructField[int]
+    reserved: StructField[int]
     tool_life: StructField[int]
     clocksource: StructField[ctypes.Array[ctypes.c_uint8]]
     later_size: StructField[int]
@@ -162,7 +162,7 @@ class TraceSharedStruct(ctypes.Structure):
     posted: StructField[int]
     notices: StructField[int]
     requests: StructField[ctypes.Array[TraceRequestStruct]]
-    wishes: StructField[TraceWishesStruct]
+    configuration: StructField[TraceConfigurationStruct]
     patterns: StructField[ctypes.Array[ctypes.c_uint8]]
     entries: StructField[ctypes.Array[ctypes.c_uint32]]
     text: StructField[ctypes.Array[ctypes.c_uint8]]
@@ -176,7 +176,7 @@ class TraceSharedStruct(ctypes.Structure):
         ("tool", ctypes.c_uint32),
         ("tool_pid_space", ctypes.c_uint32),
         ("closed", ctypes.c_uint32),
-        ("rings_freed", ctypes.c_uint32),
+        ("reserved", ctypes.c_uint32),
         ("tool_life", ctypes.c_uint32),
         ("clocksource", ctypes.c_uint8 * 32),
         ("later_size", ctypes.c_uint32),
@@ -194,7 +194,7 @@ class TraceSharedStruct(ctypes.Structure):
         ("notices", ctypes.c_uint32),
         ("_padding_176", ctypes.c_uint8 * 80),
         ("requests", TraceRequestStruct * 128),
-        ("wishes", TraceWishesStruct),
+        ("configuration", TraceConfigurationStruct),
         ("_padding_3848", ctypes.c_uint8 * 248),
         ("patterns", ctypes.c_uint8 * 4096),
         ("entries", ctypes.c_uint32 * 65536),
@@ -209,13 +209,11 @@ class TraceRingFileStruct(ctypes.Structure):
 
     is_ready: StructField[int]
     rings_used: StructField[int]
-    rings_freed: StructField[int]
     rings: StructField[ctypes.Array[TraceRingStruct]]
     _fields_ = (
         ("is_ready", ctypes.c_uint32),
         ("rings_used", ctypes.c_uint32),
-        ("rings_freed", ctypes.c_uint32),
-        ("_padding_12", ctypes.c_uint8 * 244),
+        ("_padding_8", ctypes.c_uint8 * 248),
         ("rings", TraceRingStruct * 0),
     )
 

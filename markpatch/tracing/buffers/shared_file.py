@@ -100,7 +100,7 @@ class Buffers:
 
     def ask_for(self, steps: Sequence[TraceStepStruct], stacks: bool) -> None:
         """Tell the recorders which condition to test at a hit, and whether to take stacks. Call before any joins."""
-        configuration = TraceSharedStruct.from_address(self.address).wishes
+        configuration = TraceSharedStruct.from_address(self.address).configuration
         configuration.step_count, configuration.wants_stacks = len(steps), stacks
         configuration.steps[: len(steps)] = list(steps)
 

@@ -19,7 +19,6 @@ from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.text import EVENT, packed_event_type
 
-MAX_STRING = layout.TRACE_MAX_STRING
 HEADER = struct_of(layout.TraceRecordStruct)  # the record's size, its entry in the catalog, and the time
 DETAILED = layout.TRACE_DETAILED  # added to the entry of a record that ends in some frames and DETAILS
 FRAME = struct_of(layout.TraceFrameStruct)  # a module and an address
@@ -102,13 +101,13 @@ class EventTypes(abc.ABC):
 
 
 class Parsed(NamedTuple):
-    """What some bytes of a ring hold."""
+    """The events that some bytes of a ring hold."""
 
-    events: bytes  # each a struct event
+    events: bytes  # one struct event after another
     event_count: int
-    latest: int  # the time of the last
-    size: int  # of the whole records
-    damaged: bool  # what follows them is no record
+    latest: int  # the time of the last event
+    size: int  # how many bytes the whole records took
+    damaged: bool  # what follows those bytes is not a record
 
 
 def parse(

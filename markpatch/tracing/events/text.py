@@ -1,4 +1,4 @@
-"""The text of events. c_src/drain/text.c writes it, from formats that are taken apart here."""
+"""Displays events as text. This takes each format apart once, and c_src/drain/text.c writes the lines."""
 
 import ctypes
 import errno
@@ -36,14 +36,14 @@ class CutString(bytes):
 
 
 class Lines(NamedTuple):
-    """Those of some events, each with a newline."""
+    """The texts of some events, each ended by a newline."""
 
     data: bytes
-    ends: Sequence[int]
-    odd: list[int]  # the indexes of those that have more than printable ASCII
+    ends: Sequence[int]  # where each line ends in `data`, after its newline
+    odd: list[int]  # the indexes of the lines that have more than printable ASCII
 
     def line(self, index: int) -> str:
-        """Without its newline, and with bytes that are not UTF-8 as `\\xNN`."""
+        """Return one line without its newline, and with bytes that are not UTF-8 as `\\xNN`."""
         return self.data[self.ends[index - 1] if index else 0 : self.ends[index] - 1].decode(errors="backslashreplace")
 
 
@@ -71,27 +71,27 @@ def packed_event_type(name: str, format: str, codes: str, argument_count: int) -
 def rendered(
     events: bytes, count: int, event_types: "ctypes.Array[ctypes.c_char_p]", has_heads: bool
 ) -> Iterator[Lines]:
-    """The text of each; with `has_heads`, after its time, its thread and its name."""
+    """Yield the lines of some packed events. With `has_heads`, each starts with its time, its thread and its name."""
     indexes = ctypes.c_uint32 * (1 << count.bit_length())
     ends, odd, size = indexes(), indexes(), _USUAL_LINE * count
     job = RenderingStruct(ctypes.addressof(_ERROR_NAMES), address_of(events), count, has_heads)
     job.ends, job.odd = ctypes.addressof(ends), ctypes.addressof(odd)
     while job.left:
-        room = room_for(size)
-        job.room, job.written, job.lines, job.odd_lines = len(room), 0, 0, 0
-        drain().drain_render(job, event_types, room)
+        output = room_for(size)
+        job.room, job.written, job.lines, job.odd_lines = len(output), 0, 0, 0
+        drain().drain_render(job, event_types, output)
         if job.lines:
             yield Lines(
-                ctypes.string_at(room, job.written),
+                ctypes.string_at(output, job.written),
                 memoryview(ctypes.string_at(ends, 4 * job.lines)).cast("I"),
                 odd[: job.odd_lines],
             )
         else:
-            size = 4 * len(room)
+            size = 4 * len(output)
 
 
 def text_of(format: str, values: EventValues) -> str:
-    """That of one event. It never raises: a missing or mistyped value reads `(?)`."""
+    """Return the text of one event. This never raises: a missing or mistyped value reads `(?)`."""
     codes, words = "".join(map(_code, values)), b"".join(map(_word, values))
     strings = b"".join(value for value in values if isinstance(value, bytes))
     (lines,) = rendered(bytes(EVENT.size) + words + strings, 1, _only_event_type(format, codes), has_heads=False)
@@ -104,12 +104,14 @@ def _only_event_type(format: str, codes: str) -> "ctypes.Array[ctypes.c_char_p]"
 
 
 def _code(value: object) -> str:
+    """Return the letter by which the drain knows the type of a Python value."""
     if isinstance(value, int):
         return "q" if value < 0 else "Q"
     return "d" if isinstance(value, float) else "s" if value is None or isinstance(value, bytes) else "?"
 
 
 def _word(value: object) -> bytes:
+    """Return the 64 bits that stand for a Python value in a packed event."""
     if isinstance(value, float):
         return struct.pack("<d", value)
     if isinstance(value, bytes):
@@ -125,24 +127,29 @@ def _encode(text: str) -> bytes:
 
 
 def _parts(format: str) -> Iterator[tuple[bytes, Conversion | None]]:
-    """Plain text, and the conversion after it."""
+    """Yield each piece of a format's plain text, with the conversion that follows it if one does."""
     end = 0
-    for it in conversions(format):
-        text, end = format[end : it.start].replace("%%", "%"), it.end
-        if it.is_known:
-            yield _encode(text), it._replace(length="l", letter=it.letter.lower()) if it.letter in "CS" else it
+    for conversion in conversions(format):
+        text, end = format[end : conversion.start].replace("%%", "%"), conversion.end
+        if conversion.letter in ("C", "S"):
+            yield _encode(text), conversion._replace(length="l", letter=conversion.letter.lower())
+        elif conversion.is_known:
+            yield _encode(text), conversion
         else:
-            yield _encode(text + ("%" if it.letter == "%" else it.text)), None
+            yield _encode(text + ("%" if conversion.letter == "%" else conversion.text)), None
     yield _encode(format[end:].replace("%%", "%")), None
 
 
-def _fields(it: Conversion | None) -> tuple[int, ...]:
-    """Those of a struct part that follow its text."""
-    if it is None:
+def _fields(conversion: Conversion | None) -> tuple[int, ...]:
+    """Return the members of a struct part that describe its conversion."""
+    if conversion is None:
         return 0, NONE, NONE, NONE, NONE, 0, 0, 0
-    width = min(it.width, WIDEST) if isinstance(it.width, int) else 0
-    precision = min(it.precision, WIDEST) if isinstance(it.precision, int) else NONE
-    values = (part.number if isinstance(part, Argument) else NONE for part in (it.width, it.precision, it.value))
-    is_long = it.length in (("L", "ll", "q") if it.letter in FLOAT_LETTERS else ("l",))
-    flags = sum(1 << bit for bit, flag in enumerate("-+ #0") if flag in it.flags) | PART_LONG * is_long
-    return width, precision, *values, ord(it.letter), flags, it.integer_size(8)
+    width = min(conversion.width, WIDEST) if isinstance(conversion.width, int) else 0
+    precision = min(conversion.precision, WIDEST) if isinstance(conversion.precision, int) else NONE
+    values = (
+        part.number if isinstance(part, Argument) else NONE
+        for part in (conversion.width, conversion.precision, conversion.value)
+    )
+    is_long = conversion.length in (("L", "ll", "q") if conversion.letter in FLOAT_LETTERS else ("l",))
+    flags = sum(1 << bit for bit, flag in enumerate("-+ #0") if flag in conversion.flags) | PART_LONG * is_long
+    return width, precision, *values, ord(conversion.letter), flags, conversion.integer_size(8)
