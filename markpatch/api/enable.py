@@ -12,8 +12,8 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
+from markpatch.patching.marker_switcher import Wanted
 from markpatch.patching.selectors import parse_selector
-from markpatch.patching.sites import Wanted
 from markpatch.patching.switch import Request, switch
 from markpatch.patching.target import Target
 from markpatch.targets.process.module_cache import ModuleCache

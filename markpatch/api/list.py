@@ -38,11 +38,11 @@ def list_process(pid: int) -> list[Listing]:
     """Return the markers of a process's executable, and of each library that has any, as they are now."""
     from markpatch.targets.process.modules import Process, left_out
     from markpatch.targets.process.patch_sets import PatchSets
-    from markpatch.targets.process.scratch_regions import read_rooms
+    from markpatch.targets.process.scratch_regions import read_regions
 
     with Process(pid) as process:
         modules = process.modules()
-        regions = read_rooms(process)
+        regions = read_regions(process)
         listings = [
             _with_patched_probes(_listing_of(module, origins=False), PatchSets(module, regions)) for module in modules
         ]

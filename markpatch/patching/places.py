@@ -1,4 +1,4 @@
-"""From a PLACE, as users write it, to an address: a number, SYMBOL or SYMBOL+OFFSET."""
+"""Turns a PLACE as users write it (a number, SYMBOL or SYMBOL+OFFSET) into an address."""
 
 import difflib
 import re
@@ -23,14 +23,14 @@ class Spot(NamedTuple):
 
 
 class Named(NamedTuple):
-    """What an expression says: a name and an offset from it, or with no name, a number."""
+    """A parsed expression: a name and an offset from it. A plain number is an offset with no name."""
 
     name: str | None
     offset: int
 
 
 def parse_named(text: str) -> Named:
-    """Raises ValueError with the cause."""
+    """Parse a number, NAME, NAME+OFFSET or NAME-OFFSET. Raises ValueError with the cause."""
     match = _NAME_AND_OFFSET.fullmatch(text.strip())
     if match is None:
         raise ValueError("it is empty")
@@ -46,13 +46,13 @@ def _number(text: str) -> int:
 
 
 def definitions(elf: ElfFile, name: str) -> list[Symbol]:
-    """The symbols of a name that a file defines, one for each address."""
+    """Return the symbols of a name that a file defines, one for each address."""
     symbols = elf.symbols.named(name) + elf.symbols.starting_with(name.encode(errors="replace") + b"@")
-    return list({it.value: it for it in symbols if it.is_defined and it.type != STT_FILE}.values())
+    return list({symbol.value: symbol for symbol in symbols if symbol.is_defined and symbol.type != STT_FILE}.values())
 
 
 def near_names(files: Sequence[ElfFile], name: str) -> str:
-    """What to add to the message for a name that no file has."""
+    """Return a hint to add to the message for a name that no file has. It may be empty."""
     start = name[:1].encode(errors="replace")
     names = {symbol.name for elf in files for symbol in elf.symbols.starting_with(start)} - {name}
     if near := difflib.get_close_matches(name, sorted(names), 1):
@@ -61,7 +61,10 @@ def near_names(files: Sequence[ElfFile], name: str) -> str:
 
 
 def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
-    """In an archive, `MEMBER:` may come first. In an object file, a section's name counts as a symbol."""
+    """Return the one address that a PLACE stands for in some files. Raises RefusedError.
+
+    In an archive, `MEMBER:` may come first. In an object file, a section's name counts as a symbol.
+    """
     text = hex(place) if isinstance(place, int) else place
     member, _, rest = text.partition(":")
     if chosen := [elf for elf in files if elf.path == f"{where}({member})"]:
@@ -74,7 +77,7 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
     if len({spot.elf for spot in spots}) > len({spot.elf.path for spot in spots}):
         raise RefusedError(f"{where}: {text} is in several members of one name; take one out with `ar xN`")
     if len(spots) > 1:
-        shown = ", ".join(_spelled(where, spot) for spot in spots[:_MOST_SHOWN])
+        shown = ", ".join(_place_text(where, spot) for spot in spots[:_MOST_SHOWN])
         raise RefusedError(f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}")
     if spots:
         return spots[0]
@@ -84,19 +87,19 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
 
 
 def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
-    sections = [it for it in elf.sections if it.flags & SHF_EXECINSTR] if isinstance(elf, ObjectFile) else None
-    if named.name is None and sections is None:
-        yield Spot(elf, elf.code_address(named.offset))
-        return
+    """Yield each address of a file that an expression can stand for. In an object, a number counts in every section."""
+    is_object = isinstance(elf, ObjectFile)
+    sections = [section for section in elf.sections if is_object and section.flags & SHF_EXECINSTR]
     if named.name is None:
-        yield from (
-            Spot(elf, elf.code_address(it.address + named.offset))
-            for it in sections or ()
-            if 0 <= named.offset < it.size
-        )
+        if not is_object:
+            yield Spot(elf, elf.code_address(named.offset))
+        for section in sections:
+            if 0 <= named.offset < section.size:
+                yield Spot(elf, elf.code_address(section.address + named.offset))
         return
-    extents = [(elf.code_address(it.value), it.size) for it in definitions(elf, named.name)]
-    for start, size in extents or [(it.address, it.size) for it in sections or () if it.name == named.name]:
+    extents = [(elf.code_address(symbol.value), symbol.size) for symbol in definitions(elf, named.name)]
+    extents = extents or [(section.address, section.size) for section in sections if section.name == named.name]
+    for start, size in extents:
         if not elf.is_code(start):
             raise RefusedError(f"{elf.path}: '{named.name}' is not code")
         if (size and not 0 <= named.offset < size) or not elf.keeps_distance(start, start + named.offset):
@@ -104,7 +107,8 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
         yield Spot(elf, start + named.offset)
 
 
-def _spelled(where: str, spot: Spot) -> str:
+def _place_text(where: str, spot: Spot) -> str:
+    """Return a PLACE that stands for just one spot."""
     elf, address = spot
     if not isinstance(elf, ObjectFile):
         return hex(address)

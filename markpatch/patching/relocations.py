@@ -1,4 +1,4 @@
-"""Moving instructions together with their relocations, which only an object file's have."""
+"""Moves instructions together with their relocations, and knows which instructions must not move at all."""
 
 import dataclasses
 import functools
@@ -14,58 +14,60 @@ from markpatch.elf.rseq import SIGNATURE_SIZE, restartable_sequences
 
 
 class Code(NamedTuple):
-    """Instructions for an address. What the fields of their relocations hold does not count."""
+    """Instructions that were encoded for one address. In an object file, they come with their relocations."""
 
     data: bytes
-    links: tuple[ObjectRelocation, ...] = ()
+    relocations: tuple[ObjectRelocation, ...] = ()
 
 
-def links_of(elf: ElfFile, instruction: Instruction) -> list[ObjectRelocation]:
-    """The relocations in an instruction."""
+def relocations_of(elf: ElfFile, instruction: Instruction) -> list[ObjectRelocation]:
+    """Return the relocations in an instruction. Only an object file has any."""
     return elf.relocations_in(instruction.address, instruction.end) if isinstance(elf, ObjectFile) else []
 
 
 def moved_code(elf: ElfFile, instruction: Instruction, at: int) -> Code:
-    """As `Encoder.move`."""
-    encoder, links = ENCODERS[instruction.isa], links_of(elf, instruction)
-    if links and isinstance(instruction.target, int):
+    """Return code for the address `at` that does what an instruction did in its place. It must not be a call."""
+    encoder, relocations = ENCODERS[instruction.isa], relocations_of(elf, instruction)
+    if relocations and isinstance(instruction.target, int):
         code = encoder.relocate(dataclasses.replace(instruction, target=at), at)
-        return ending_in_jump(elf, instruction, links[0], code, at)
+        return ending_in_jump(elf, instruction, relocations[0], code, at)
     # Where a relocation supplies the distance, the linker allows for the new place.
-    kinds = (elf.architecture.linking.kinds.get(link.type) for link in links)
+    kinds = (elf.architecture.linking.kinds.get(relocation.type) for relocation in relocations)
     is_left_to_linker = any(kind is None or kind.formula in (Formula.RELATIVE, Formula.PAGES) for kind in kinds)
     code = encoder.copy(instruction) if is_left_to_linker else encoder.relocate(instruction, at)
-    return Code(code, _shifted(elf, links, at + len(code) - instruction.end))
+    return Code(code, _shifted(elf, relocations, at + len(code) - instruction.end))
 
 
 def call_as_jump(elf: ElfFile, call: Instruction, at: int) -> Code:
-    """As `Encoder.call_as_jump`."""
-    encoder, links = ENCODERS[call.isa], links_of(elf, call)
-    if links and isinstance(call.target, int):
-        return ending_in_jump(elf, call, links[0], encoder.jump(at, at), at)
-    return Code(encoder.call_as_jump(call, at), _shifted(elf, links, at - call.address))
+    """Return a jump for the address `at` that leads where a call did."""
+    encoder, relocations = ENCODERS[call.isa], relocations_of(elf, call)
+    if relocations and isinstance(call.target, int):
+        return ending_in_jump(elf, call, relocations[0], encoder.jump(at, at), at)
+    return Code(encoder.call_as_jump(call, at), _shifted(elf, relocations, at - call.address))
 
 
-def ending_in_jump(elf: ElfFile, branch: Instruction, link: ObjectRelocation, code: bytes, at: int) -> Code:
-    """Some code whose last instruction is a long jump, with a relocation that leads where a branch's does."""
+def ending_in_jump(elf: ElfFile, branch: Instruction, relocation: ObjectRelocation, code: bytes, at: int) -> Code:
+    """Give the long jump that ends some code a relocation, which leads where that of a branch did."""
     linking, size = elf.architecture.linking, ENCODERS[branch.isa].jump_size
-    old, new = (linking.branch_field(branch.isa, it) for it in (branch.code, code[-size:]))
-    addend = link.addend - linking.kinds[old.type].bias + linking.kinds[new.type].bias
-    type = new.type if linking.kinds[link.type].formula is Formula.BRANCH else link.type  # which may want no stub
-    return Code(code, (ObjectRelocation(at + len(code) - size + new.offset, type, link.symbol, addend),))
+    old, new = (linking.branch_field(branch.isa, data) for data in (branch.code, code[-size:]))
+    addend = relocation.addend - linking.kinds[old.type].bias + linking.kinds[new.type].bias
+    # Any other type, such as one that forbids a PLT entry, keeps its meaning only if it stays.
+    type = new.type if linking.kinds[relocation.type].formula is Formula.BRANCH else relocation.type
+    return Code(code, (ObjectRelocation(at + len(code) - size + new.offset, type, relocation.symbol, addend),))
 
 
-def _shifted(elf: ElfFile, links: list[ObjectRelocation], distance: int) -> tuple[ObjectRelocation, ...]:
+def _shifted(elf: ElfFile, relocations: list[ObjectRelocation], distance: int) -> tuple[ObjectRelocation, ...]:
+    """Return the relocations of an instruction that has moved by some distance."""
     shifted = []
-    for link in links:
-        kind = elf.architecture.linking.kinds.get(link.type)
-        addend = link.addend + (distance if kind and kind.counts_from_label else 0)
-        shifted.append(ObjectRelocation(link.address + distance, link.type, link.symbol, addend))
+    for relocation in relocations:
+        kind = elf.architecture.linking.kinds.get(relocation.type)
+        addend = relocation.addend + (distance if kind and kind.counts_from_label else 0)
+        shifted.append(ObjectRelocation(relocation.address + distance, relocation.type, relocation.symbol, addend))
     return tuple(shifted)
 
 
 class Pins:
-    """The code of a file that a linker or the kernel is going to look for, and so must stay as it is."""
+    """Knows the code of a file that a linker or the kernel will look for, and that must therefore stay as it is."""
 
     def __init__(self, elf: ElfFile) -> None:
         self._elf = elf
@@ -85,7 +87,7 @@ class Pins:
         return pinned
 
     def reason(self, start: int, end: int) -> str | None:
-        """Why the instruction with these bounds must stay; None if it need not."""
+        """Return why the instruction with these bounds must stay as it is, or None if it need not."""
         elf, linking = self._elf, self._elf.architecture.linking
         if not self._restartable.isdisjoint(range(start, end)):
             return "it belongs to a restartable sequence, which the kernel knows by its address"
@@ -94,11 +96,11 @@ class Pins:
             return "the dynamic linker writes to it" if is_written else None
         if table := next((self._tables[address] for address in range(start, end) if address in self._tables), None):
             return f"the table {table} refers to it"
-        for link in elf.relocations_in(start - linking.sequence_tail, end):
-            if link.type not in linking.kinds and link.type not in linking.thread_local:
-                return f"the linker may rewrite it, for a relocation of type {link.type}"
+        for relocation in elf.relocations_in(start - linking.sequence_tail, end):
+            if relocation.type not in linking.kinds and relocation.type not in linking.thread_local:
+                return f"the linker may rewrite it, for a relocation of type {relocation.type}"
         return None
 
     def is_entry_hook(self, address: int) -> bool:
-        """Whether the instruction at an address is there only for a tracer, as a function starts."""
+        """Return whether an instruction is one that the compiler put at a function's start for a kernel tracer."""
         return self._tables.get(address) in ENTRY_HOOKS

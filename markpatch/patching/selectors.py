@@ -1,4 +1,4 @@
-"""What `PATTERN[=FORMAT]` words ask of a target's markers."""
+"""Chooses markers and their formats by the `PATTERN[=FORMAT]` arguments of a command."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Selector(NamedTuple):
 
 
 def parse_selector(word: str) -> Selector:
-    """From `PATTERN[=FORMAT]`."""
+    """Parse one `PATTERN[=FORMAT]` argument."""
     pattern, has_format, format = word.partition("=")
     return Selector(pattern, format if has_format else None)
 
@@ -26,14 +26,18 @@ class Choice(NamedTuple):
     """The markers that some selectors match."""
 
     markers: list[Marker]
-    formats: dict[str, str]  # by name, for those that are given one
+    formats: dict[str, str]  # by the name of each marker that is given a format
     named: set[str]  # the patterns, for telling a marker's own name from a glob that matched it
 
 
 def choose(
     path: str, markers: Sequence[Marker], selectors: Sequence[Selector], default: str | None, why_none: str
 ) -> Choice:
-    """A pattern's own format comes before the default, and that of a marker's name before that of a glob."""
+    """Return the markers that some selectors match, with their formats. Raises RefusedError.
+
+    A format given with a marker's name wins over one given with a glob, and that wins over `default`. `why_none` is
+    the message for a target with no markers.
+    """
     patterns = [selector.pattern for selector in selectors]
     chosen = select_to_switch(path, markers, patterns, why_none)
     by_name: dict[str, set[str]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""What patching asks of a target. Addresses are link-time addresses."""
+"""The steps that patching asks a target to carry out. All addresses are link-time addresses."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -10,7 +10,7 @@ from markpatch.model import IsaName, Pointer, Site
 
 @dataclass(frozen=True, slots=True)
 class SetBytes:
-    """Replace loaded bytes. `before` and `after` say what they mean."""
+    """Replace some loaded bytes. `before` and `after` tell the user what the old and the new bytes mean."""
 
     subject: str
     address: int
@@ -19,21 +19,20 @@ class SetBytes:
     before: str
     after: str
     _: KW_ONLY
-    links: tuple[
-        ObjectRelocation, ...
-    ] = ()  # in an object file, the relocations of the new bytes, in place of the old ones'
+    # In an object file, the relocations of the new bytes, which replace those of the old bytes.
+    relocations: tuple[ObjectRelocation, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class SetSite(SetBytes):
-    """Replace a site's instruction by its other form. In an object file, finding its relocation is for the target."""
+    """Replace a marker site's instruction by its other form. In an object file, the target finds its relocation."""
 
     target: int | None = None  # where the new form leads
 
 
 @dataclass(frozen=True, slots=True)
 class SetPointer:
-    """Make a word point somewhere once the program is loaded, whatever that takes."""
+    """Give a pointer a value once the program is loaded, which may take a change to a relocation."""
 
     subject: str
     address: int
@@ -53,7 +52,7 @@ class MoveNote:
 
 @dataclass(frozen=True, slots=True)
 class AddedCode:
-    """Code that is in the target's room already. The step is there to be shown."""
+    """Shows the user some code that has been added to the target's code space. It changes nothing."""
 
     subject: str
     address: int
@@ -66,13 +65,15 @@ Step = SetBytes | SetPointer | MoveNote | AddedCode
 
 
 def code_text(isa: IsaName, code: bytes, address: int) -> str:
-    """Instructions on one line."""
+    """Return the disassembly of some code, on one line."""
     return "; ".join(map(str, disassemble(isa, code, address)))
 
 
 def set_code(
-    image: Image, subject: str, isa: IsaName, address: int, new: bytes, links: tuple[ObjectRelocation, ...] = ()
+    image: Image, subject: str, isa: IsaName, address: int, new: bytes, relocations: tuple[ObjectRelocation, ...] = ()
 ) -> SetBytes:
-    """The step that replaces the instructions at an address."""
+    """Return the step that replaces the instructions at an address."""
     old = image.read(address, len(new))
-    return SetBytes(subject, address, old, new, code_text(isa, old, address), code_text(isa, new, address), links=links)
+    return SetBytes(
+        subject, address, old, new, code_text(isa, old, address), code_text(isa, new, address), relocations=relocations
+    )

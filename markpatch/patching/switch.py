@@ -1,4 +1,4 @@
-"""`enable` and `disable`, for any target."""
+"""Carries out `enable` and `disable` on any target."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +15,8 @@ from markpatch.markers.selection import matching_to_switch, without_c_library_pr
 from markpatch.markers.table import read_table
 from markpatch.model import Marker, Outcome, Pointer
 from markpatch.patching.builtin_probe import StderrProblem, check_printing
+from markpatch.patching.marker_switcher import MarkerSwitcher, Wanted
 from markpatch.patching.selectors import Choice, Selector, choose
-from markpatch.patching.sites import SitePlanner, Wanted
 from markpatch.patching.target import Patch, Target
 from markpatch.probes.usdt import declaration_of, was_patched_with
 
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
 @dataclass
 class _Work:
-    """What has been planned so far."""
+    """The patches and notices that have been gathered so far."""
 
     patches: list[Patch] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -48,7 +48,7 @@ def switch(target: Target, request: Request) -> Outcome:
     choice = Choice([], {}, set())
     selectors = request.selectors
     if selectors and not request.must_match:
-        selectors = [it for it in selectors if matching_to_switch(everything, it.pattern)] or None
+        selectors = [selector for selector in selectors if matching_to_switch(everything, selector.pattern)] or None
     if selectors is not None:
         why_none = "" if without_c_library_probes(everything) else target.why_no_markers()
         choice = choose(target.name, everything, selectors, request.format, why_none)
@@ -70,7 +70,7 @@ def switch(target: Target, request: Request) -> Outcome:
 
 
 def _markers_of(target: Target, image: Image) -> list[Marker]:
-    """One damaged library does not keep the rest of a process from being switched."""
+    """Return an image's markers. A damaged table is an error in a file, but must not hold up a whole process."""
     table = read_table(image)
     if table.unreadable and not target.is_running:
         raise image.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
@@ -78,7 +78,7 @@ def _markers_of(target: Target, image: Image) -> list[Marker]:
 
 
 def _without_static_keys(where: str, choice: Choice, selectors: Sequence[Selector], work: _Work) -> Choice:
-    """A pattern may match some beside other markers, but not those alone."""
+    """Leave out the kernel's static keys with a notice, and refuse a pattern that matches nothing else."""
     keys = {marker.name for marker in choice.markers if marker.layout == "static-key"}
     if not keys:
         return choice
@@ -109,19 +109,20 @@ def check_formats(where: str, choice: Choice) -> None:
 def _plan_image(
     target: Target, image: Image, markers: Sequence[Marker], choice: Choice, request: Request, work: _Work
 ) -> None:
+    """Add the patches for one image: first for markers that have sites, and then for USDT probes that need some."""
     names = {marker.name for marker in choice.markers}
     chosen = [marker for marker in markers if marker.name in names and marker.layout != "static-key"]
     if not chosen:
         return
     function = None if request.probe is None else target.find_probe(image, request.probe)
-    bare = [marker for marker in chosen if marker.is_unpatched_probe and request.wanted != "inline"]
+    unpatched = [marker for marker in chosen if marker.is_unpatched_probe and request.wanted != "inline"]
     ready = [marker for marker in chosen if not marker.is_unpatched_probe or request.wanted == "inline"]
     _switch_sites(image, ready, request.wanted, function, target.is_running, work)
     if request.wanted != "off":
         work.notices += _check_placement(image, markers, ready, request.wanted)
-    if not bare:
+    if not unpatched:
         return
-    probes = [declaration_of(marker, choice.formats.get(marker.name)) for marker in bare]
+    probes = [declaration_of(marker, choice.formats.get(marker.name)) for marker in unpatched]
     patch, refusals, notices = target.switch_probes(image, markers, probes, request.wanted == "call", function)
     if refusals.keys() & choice.named or refusals.keys() == names:
         raise RefusedError(*refusals.values())
@@ -132,10 +133,11 @@ def _plan_image(
 def _switch_sites(
     image: Image, markers: Sequence[Marker], wanted: Wanted, function: Pointer | None, is_running: bool, work: _Work
 ) -> None:
-    planner = SitePlanner(image, running=is_running)
+    """Add a patch for each of some markers that have their sites already."""
+    switcher = MarkerSwitcher(image, running=is_running)
     for marker in markers:
-        work.patches.append(Patch(image, planner.plan(marker, wanted, function), [marker.name], marker))
-        if wanted == "off" and planner.runtime_wants(marker):
+        work.patches.append(Patch(image, switcher.plan(marker, wanted, function), [marker.name], marker))
+        if wanted == "off" and switcher.runtime_wants(marker):
             work.notices.append(
                 f"{image.path}: '{marker.name}' stays on for the probes that the runtime has attached, or a trace"
             )
@@ -144,7 +146,7 @@ def _switch_sites(
 
 
 def _idle_notices(image: Image, markers: Sequence[Marker], function: Pointer | None) -> Iterator[str]:
-    """Notices for markers that are on but have no probe to call."""
+    """Yield a notice for each of the markers that are on but have no probe to call."""
     for marker in markers:
         if marker.controls:
             if function is None and not all(site.can_print for site in marker.sites):
@@ -159,7 +161,10 @@ def _idle_notices(image: Image, markers: Sequence[Marker], function: Pointer | N
 
 
 def _check_placement(image: Image, markers: Sequence[Marker], chosen: Sequence[Marker], wanted: Wanted) -> list[str]:
-    """Audit the file's code around the sites. In a process, only other people's macros are worth the wait."""
+    """Audit the code around the chosen sites, and return notices. Raises RefusedError if switching is unsafe.
+
+    In a process, this is worth the wait only for markers that are not from markpatch.h.
+    """
     file = image.stored
     suspects = [marker for marker in chosen if marker.layout != "usdt" and (file is image or not marker.controls)]
     if not suspects or not isinstance(file, ElfFile):

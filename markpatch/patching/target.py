@@ -1,4 +1,4 @@
-"""What patching needs of whatever it changes. markpatch.targets has linked files, object files and processes."""
+"""The interface of whatever is patched. markpatch.targets implements it for files, objects and processes."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from markpatch.arch.cfi import FrameRules
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
-from markpatch.patching.functions import find_probe
+from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
 from markpatch.probes.usdt import Declaration
@@ -17,8 +17,8 @@ from markpatch.probes.usdt import Declaration
 class Announcement(NamedTuple):
     """What added code needs to tell a runtime of its module, as that is loaded and unloaded."""
 
-    iterate_slot: int | None  # a word that will hold the address of dl_iterate_phdr; a program needs none
-    next_init: int | None  # the module's own functions, which the added ones must call
+    iterate_slot: int | None  # a pointer that will hold the address of dl_iterate_phdr; a program needs none
+    next_init: int | None  # the module's own DT_INIT and DT_FINI functions, which the added ones must call
     next_fini: int | None
 
 
@@ -27,7 +27,7 @@ class CodeSpace(abc.ABC):
 
     @abc.abstractmethod
     def next_address(self, align: int = 16) -> int:
-        """Where `add_code` will put its next bytes."""
+        """Return the address at which `add_code` will put its next bytes."""
 
     @abc.abstractmethod
     def add_code(self, data: bytes, align: int = 16) -> int:
@@ -35,7 +35,7 @@ class CodeSpace(abc.ABC):
 
     @abc.abstractmethod
     def code_at(self, address: int, size: int) -> bytes:
-        """Bytes that were given to `add_code`."""
+        """Return bytes that were given to `add_code`."""
 
     @abc.abstractmethod
     def rewrite_code(self, address: int, data: bytes) -> None:
@@ -47,7 +47,7 @@ class CodeSpace(abc.ABC):
 
     @abc.abstractmethod
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
-        """Let unwinders pass through a long jump that lies among the image's own code, for a short one to reach."""
+        """Let unwinders pass through a relay: a long jump among the image's own code, which a short jump leads to."""
 
     def load_bias(self, elf: ElfFile) -> int | None:
         """Return what loading adds to the image's addresses, or None if that is not known yet."""
@@ -59,14 +59,14 @@ class CodeSpace(abc.ABC):
 
     def take(self, code: Code) -> bytes:
         """Keep the relocations of some code that is going to be added, and return its bytes."""
-        assert not code.links  # only an object file has any
+        assert not code.relocations  # only an object file has any
         return code.data
 
 
 class ScratchRegion(CodeSpace):
-    """Space for all that a probe needs, data included."""
+    """Space for all that a probe needs: code, writable data and notes."""
 
-    data_address: int  # of the writable bytes that were asked for
+    data_address: int  # the start of the writable bytes that were asked for
 
     @abc.abstractmethod
     def write_data(self, address: int, data: bytes) -> None:
@@ -78,11 +78,11 @@ class ScratchRegion(CodeSpace):
 
     @abc.abstractmethod
     def announcement(self) -> Announcement | None:
-        """None if the image need not announce itself."""
+        """Return how the image can tell a runtime that it is loaded, or None if it need not."""
 
     @abc.abstractmethod
     def run_at_load(self, init: int, fini: int) -> None:
-        """Have these added functions make the announcement."""
+        """Have two added functions run as the image is loaded and unloaded, so that they announce it."""
 
 
 class Patch(NamedTuple):
@@ -90,17 +90,17 @@ class Patch(NamedTuple):
 
     image: Image
     steps: Sequence[Step]
-    names: Sequence[str] = ()  # of the markers that it is for
+    names: Sequence[str] = ()  # the markers or probes that it is for
     planned_from: Marker | None = None  # the marker whose state the steps depend on
     changed: Sequence[str] | None = None  # those of `names` that the steps switch, if not all
     moves: Mapping[int, int] | None = None  # where threads must go on instead; given if all threads must be stopped
 
 
 class ProbePatch(NamedTuple):
-    """The switching of some probes that have no sites in the file."""
+    """The patch that switches some probes which have no marker sites, and what to tell the user about it."""
 
     patch: Patch
-    refusals: dict[str, str]  # by the name of a probe that is left out
+    refusals: dict[str, str]  # the message for each probe that is left out, by its name
     notices: list[str]
 
 
@@ -110,37 +110,40 @@ class Committed(NamedTuple):
     edits: list[Edit]
     changed: set[str]  # the names of the patches that had any effect
     notices: list[str]
-    libraries: Sequence[str] = ()  # that it now loads at start, and did not before
+    libraries: Sequence[str] = ()  # those that the program now loads at start, and did not before
 
 
 class Target(abc.ABC):
-    """A program to change."""
+    """A file, an object file or a process that is to be changed."""
 
     name: str  # for messages
     is_running: bool
 
     @abc.abstractmethod
     def images(self) -> Sequence[Image]:
-        """Its executable or library, and any others that it has loaded."""
+        """Return the target's executable or library, or all the members or modules that it has."""
 
     @abc.abstractmethod
     def why_no_markers(self) -> str:
-        """What to say if none of its images has a marker."""
+        """Return what to tell the user if none of the images has a marker."""
 
     def find_probe(self, image: Image, name: str) -> Pointer:
-        """The function of this name, for an image's markers to call."""
+        """Return the function of a name, for an image's markers to call. Raises RefusedError."""
         return find_probe(image, name)
 
     @abc.abstractmethod
-    def code_room(self, image: Image, near: int) -> CodeSpace:
-        """Room for a trampoline that stands for the code at an address of an image."""
+    def code_space(self, image: Image, near: int) -> CodeSpace:
+        """Return space for the trampoline of the patch site at an address of an image."""
 
     @abc.abstractmethod
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
-        """Plan to switch probes that only notes describe. `markers` are all of the image's."""
+        """Return the patch that switches some USDT probes, which call `function` or else print.
+
+        `markers` must be all that the image has.
+        """
 
     @abc.abstractmethod
     def commit(self, patches: Sequence[Patch]) -> Committed:
-        """Carry out all the steps and fill the room, or else raise and change nothing."""
+        """Write the added code and carry out all the steps, or else raise and change nothing."""

@@ -43,7 +43,7 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     steps: list[Step] = []
     for insertion, code in plan.in_place.items():
         address, isa = insertion.point.address, insertion.point.isa or plan.code_map.elf.isa_at(insertion.point.address)
-        steps.append(set_code(plan.code_map.elf, insertion.subject, isa, address, code.data, code.links))
+        steps.append(set_code(plan.code_map.elf, insertion.subject, isa, address, code.data, code.relocations))
     trampolines = _Trampolines(plan, find_space, bodies or {})
     sites = [trampolines.without_replaced(site) for site in plan.claims.sites]
     for site in sites:

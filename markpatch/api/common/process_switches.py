@@ -64,7 +64,7 @@ def switch_family(
 
 def _remove_ended_traces(target: ProcessTarget) -> None:
     """Take out what a killed trace has left in the process, which would otherwise keep its markers on."""
-    if target.rooms:
+    if target.regions:
         from markpatch.tracing.control.detach import detach_ended
 
         detach_ended(target)

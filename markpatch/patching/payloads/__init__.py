@@ -1,1 +1,1 @@
-"""What can be put at a patch site, other than a probe."""
+"""The kinds of payload that the planner can put into a program: probes, a user's assembly, and barriers."""

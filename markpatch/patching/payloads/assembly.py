@@ -1,4 +1,4 @@
-"""A user's assembly, as code for any address: at the place that it was written for, or in a trampoline."""
+"""Encodes a user's assembly for any address: the place that it was written for, or a trampoline."""
 
 import bisect
 import contextlib
@@ -25,12 +25,14 @@ from markpatch.patching.relocations import Code, ending_in_jump
 
 
 class _Label(NamedTuple):
+    """A place inside the assembly itself: the index of a statement, and an offset from that."""
+
     statement: int
     offset: int
 
 
 class _Assembled(NamedTuple):
-    """A fragment in its context."""
+    """An assembled fragment, with the index of its statement and what it refers to."""
 
     statement: int
     fragment: Fragment
@@ -39,10 +41,10 @@ class _Assembled(NamedTuple):
 
 
 class Assembly:
-    """All its methods raise CannotEncodeError, with the statement that is at fault."""
+    """The assembled statements of one patch. Errors are CannotEncodeError, and name the statement at fault."""
 
     def __init__(self, analysis: ProgramAnalysis, assembler: Assembler, isa: IsaName, place: int, source: str) -> None:
-        self._known, self._elf, self._isa, self._place = analysis, analysis.elf, isa, place
+        self._analysis, self._elf, self._isa, self._place = analysis, analysis.elf, isa, place
         self._linking = self._elf.architecture.linking
         syntax, home = syntax_of(isa), place
         self._texts, self._labels = split_statements(source, syntax.comment)
@@ -55,12 +57,14 @@ class Assembly:
 
     @contextlib.contextmanager
     def _blaming(self, statement: int) -> Iterator[None]:
+        """Put a statement's text before the message of any CannotEncodeError."""
         try:
             yield
         except CannotEncodeError as why:
             raise CannotEncodeError(f"`{self._texts[statement]}`: {why}") from None
 
     def _target_of(self, reference: Reference | None, home: int) -> Destination | _Label | None:
+        """Resolve what a fragment refers to: a label of the patch, or an address or a symbol of the file."""
         if reference is None:
             return None
         if isinstance(reference.target, int):
@@ -71,20 +75,26 @@ class Assembly:
             raise CannotEncodeError(str(why)) from None
         if named.name in self._labels:
             return _Label(self._labels[named.name], named.offset)
-        return destination_of(self._known, self._place, named, self._is_branch(reference))
+        return destination_of(self._analysis, self._place, named, self._is_branch(reference))
 
     def _is_branch(self, reference: Reference) -> bool:
         return self._linking.kinds[reference.type].formula is Formula.BRANCH
 
     @property
     def branch_targets(self) -> set[int]:
-        """The places in the file's own code to which it branches."""
-        branches = (it for it in self._pieces if it.fragment.reference and self._is_branch(it.fragment.reference))
-        targets = (self._elf.code_address(it.target.address) for it in branches if isinstance(it.target, Destination))
+        """The addresses in the file's own code to which the assembly branches."""
+        targets = (
+            self._elf.code_address(target.address)
+            for _, fragment, _, target in self._pieces
+            if isinstance(target, Destination) and fragment.reference and self._is_branch(fragment.reference)
+        )
         return {target for target in targets if self._elf.is_code(target)}
 
     def at(self, address: int) -> Code:
-        """A branch that does not reach gets a longer form, which moves the labels. Sizes only grow, so that ends."""
+        """Return the code for an address.
+
+        A branch that does not reach gets a longer form, which moves the labels. Sizes only grow, so the loop ends.
+        """
         sizes = [len(piece.fragment.code) for piece in self._pieces]
         while True:
             starts = list(itertools.accumulate(sizes, initial=address))
@@ -93,9 +103,10 @@ class Assembly:
                 break
             sizes = [max(len(code.data), size) for code, size in zip(codes, sizes, strict=True)]
         data = b"".join(padded(self._isa, code.data, size) for code, size in zip(codes, sizes, strict=True))
-        return Code(data, tuple(link for code in codes for link in code.links))
+        return Code(data, tuple(relocation for code in codes for relocation in code.relocations))
 
     def _encode(self, index: int, starts: list[int]) -> Code:
+        """Encode one fragment, given the address at which each fragment starts."""
         piece, at = self._pieces[index], starts[index]
         fragment, target = piece.fragment, piece.target
         if isinstance(target, _Label):
@@ -109,7 +120,7 @@ class Assembly:
             return self._operand(fragment.code, fragment.reference, target, at)
 
     def _as_at_home(self, piece: _Assembled, at: int) -> bytes:
-        """An instruction that reads the program counter gets what it would have got at the place."""
+        """Encode a fragment that names no address. If it reads the program counter, it gets the value at its home."""
         code = piece.fragment.code
         if at == piece.home or piece.fragment.is_placed or self._texts[piece.statement].startswith("."):
             return code
@@ -117,26 +128,28 @@ class Assembly:
         return code if instruction.transfer is Transfer.CALL else ENCODERS[self._isa].relocate(instruction, at)
 
     def _operand(self, code: bytes, reference: Reference, target: Destination, at: int) -> Code:
+        """Encode an instruction that has an address as an operand, and is no branch."""
         kind = self._linking.kinds[reference.type]
         if isinstance(self._elf, ObjectFile) and not (target.is_fixed and kind.is_distance):
-            return Code(code, (self._link(self._elf, reference, target, at),))
+            return Code(code, (self._relocation(self._elf, reference, target, at),))
         if kind.needs_fixed_address and self._elf.is_position_independent:
             raise CannotEncodeError("the file can be loaded anywhere, so an address must be taken relative to the code")
-        if not kind.fits(kind.number(target.address + reference.bias, at + reference.offset, self._known.got or 0)):
+        if not kind.fits(kind.number(target.address + reference.bias, at + reference.offset, self._analysis.got or 0)):
             raise CannotEncodeError(f"{target.address:#x} is out of its range, or not aligned as it needs")
         return Code(self._filled(code, reference, target, at))
 
     def _branch(self, code: bytes, reference: Reference, target: Destination, at: int) -> Code:
+        """Encode a jump or a call. A jump whose target is out of its range gets a longer form."""
         encoder, address = ENCODERS[self._isa], self._elf.code_address(target.address)
         branch = lift(self._isa, code, at)[-1]
         filled = self._filled(code, reference, target, at)
         keeps_mode = self._arrives_in_mode(lift(self._isa, filled, at)[-1], target)
         if isinstance(self._elf, ObjectFile) and not (target.is_fixed and keeps_mode):
-            link = self._link(self._elf, reference, target, at)
+            relocation = self._relocation(self._elf, reference, target, at)
             if branch.transfer is Transfer.CALL:
-                return Code(code, (link,))
+                return Code(code, (relocation,))
             return ending_in_jump(
-                self._elf, branch, link, encoder.relocate(dataclasses.replace(branch, target=at), at), at
+                self._elf, branch, relocation, encoder.relocate(dataclasses.replace(branch, target=at), at), at
             )
         if not keeps_mode:
             raise CannotEncodeError("its target is in the other mode, which only an unconditional call can enter")
@@ -147,12 +160,14 @@ class Assembly:
         return Code(encoder.relocate(dataclasses.replace(branch, target=address), at))
 
     def _arrives_in_mode(self, branch: Instruction, target: Destination) -> bool:
+        """Return whether a branch reaches its target in the target's own instruction set."""
         mode = ISAS[self._isa].other_mode if branch.traits & Trait.CHANGES_MODE else self._isa
         return target.mode_bit in (None, ISAS[mode].mode_bit)
 
     def _filled(self, code: bytes, reference: Reference, target: Destination, at: int) -> bytes:
+        """Return an instruction with its address field filled in, as a linker would do it."""
         start = reference.offset
-        end, got = start + self._linking.kinds[reference.type].field.size, self._known.got or 0
+        end, got = start + self._linking.kinds[reference.type].field.size, self._analysis.got or 0
         address = target.address + reference.bias
         return (
             code[:start]
@@ -160,7 +175,8 @@ class Assembly:
             + code[end:]
         )
 
-    def _link(self, elf: ObjectFile, reference: Reference, target: Destination, at: int) -> ObjectRelocation:
+    def _relocation(self, elf: ObjectFile, reference: Reference, target: Destination, at: int) -> ObjectRelocation:
+        """Return the relocation that leaves an instruction's address field to the linker."""
         symbol = target.symbol or elf.anchor(self._place)
         if symbol is None:
             raise CannotEncodeError("its section has no symbol for a relocation to count from; name a symbol")
@@ -170,6 +186,6 @@ class Assembly:
 
 
 def padded(isa: IsaName, code: bytes, size: int) -> bytes:
-    """With nops after it, up to a size."""
+    """Return some code with nops after it, up to a size."""
     nop = ISAS[isa].nop
     return code + nop * ((size - len(code)) // len(nop))

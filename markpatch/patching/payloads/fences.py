@@ -15,7 +15,7 @@ from markpatch.model import IsaName, Marker
 from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Position
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.planner import plan_all
-from markpatch.patching.relocations import Code, links_of
+from markpatch.patching.relocations import Code, relocations_of
 from markpatch.patching.steps import Step
 from markpatch.patching.target import Target
 from markpatch.patching.trampolines import apply_plan
@@ -95,7 +95,7 @@ class Fences:
     def _ordered_form(self, isa: IsaName, address: int) -> bytes | None:
         """Return the acquiring or releasing form of the access at an address, if that can take its place."""
         instruction = self._code_map.program.instruction(isa, address)
-        if instruction is None or links_of(self._elf, instruction):
+        if instruction is None or relocations_of(self._elf, instruction):
             return None  # a relocation may yet give it an offset, which the ordered form cannot hold
         if self._code_map.pins.reason(instruction.address, instruction.end):
             return None
@@ -127,7 +127,7 @@ class Fences:
             reasons = {insertion.point.address: reason for insertion, reason in plan.refusals.values()}
             raise RefusedError(*(self._refusal(at, kinds.get(at, "stores"), why) for at, why in reasons.items()))
         try:
-            return apply_plan(plan, functools.partial(target.code_room, self._elf)).steps
+            return apply_plan(plan, functools.partial(target.code_space, self._elf)).steps
         except CannotEncodeError as why:
             raise RefusedError(f"{self._elf.path}: the barriers cannot be joined to the file's code: {why}") from None
 

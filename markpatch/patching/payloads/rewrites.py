@@ -79,7 +79,7 @@ class Rewrites:
             ]
             if refusals:
                 raise RefusedError(*refusals)
-            return apply_plan(plan, functools.partial(target.code_room, self._elf)).steps
+            return apply_plan(plan, functools.partial(target.code_space, self._elf)).steps
         except CannotEncodeError as why:
             raise RefusedError(f"{self._elf.path}: the patches cannot be joined to the file's code: {why}") from None
 

@@ -1,4 +1,4 @@
-"""What the names in a user's assembly stand for."""
+"""Resolves the names and numbers that a user's assembly refers to."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,10 @@ class Destination(NamedTuple):
 
 
 def destination_of(analysis: ProgramAnalysis, place: int, named: Named, is_branch: bool) -> Destination:
-    """For a patch at `place`. In an object file, a number is an offset in that one's section."""
+    """Resolve a name or a number for the patch at `place`. Raises CannotEncodeError.
+
+    In an object file, a number is an offset in the patch's own section.
+    """
     elf = analysis.elf
     if named.name is None:
         address = place - elf.public_address(place) + named.offset
@@ -47,6 +50,7 @@ def destination_of(analysis: ProgramAnalysis, place: int, named: Named, is_branc
 
 
 def _imported(analysis: ProgramAnalysis, name: str, offset: int, is_branch: bool) -> Destination:
+    """Resolve a name that the file does not define: to an undefined symbol of an object, or to a PLT entry."""
     elf = analysis.elf
     if isinstance(elf, ObjectFile):
         for symbol in elf.symbols.named(name):

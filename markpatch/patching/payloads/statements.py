@@ -18,9 +18,9 @@ class Statements(NamedTuple):
 
 
 def split_statements(source: str, comment: str) -> Statements:
-    """They end at a semicolon or with their line. Raises CannotEncodeError.
+    """Split assembly at semicolons and line ends, and take out its labels. Raises CannotEncodeError.
 
-    `comment` is a regular expression for what makes the rest of a line one.
+    `comment` is a regular expression for what starts a comment that runs to the end of its line.
     """
     code = re.sub(rf"/\*.*?\*/|(?:{comment})[^\r\n]*", " ", source.removeprefix("\ufeff"), flags=re.DOTALL)
     texts: list[str] = []

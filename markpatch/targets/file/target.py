@@ -1,4 +1,4 @@
-"""An executable or a library, of which a changed copy is written."""
+"""The target for an executable or a library, of which a changed copy is written."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,24 +19,24 @@ from markpatch.targets.file.output import Original, write_copy
 
 
 class FileTarget(Target):
-    """With no destination, a commit is a dry run."""
+    """A linked file that is to be changed. With no destination, a commit is a dry run."""
 
     is_running = False
 
     def __init__(self, path: str, destination: str | None, libraries: Sequence[str] = ()) -> None:
-        """`libraries` are for the result to load at start."""
+        """`libraries` are those that the result is to load when it starts."""
         self.name = path
         self.elf, self._status = open_linked(path)
         attach_debug_file(self.elf)
         self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
         self._destination = destination
         self._libraries = [library for library in dict.fromkeys(libraries) if library not in self.elf.needed]
-        self._room: AddedSegment | None = None
+        self._segment: AddedSegment | None = None
 
     @property
     def is_extended(self) -> bool:
         """Whether the result gets added code or data."""
-        return self._room is not None
+        return self._segment is not None
 
     def images(self) -> Sequence[ElfFile]:
         return [self.elf]
@@ -44,19 +44,19 @@ class FileTarget(Target):
     def why_no_markers(self) -> str:
         return why_no_markers(self.elf)
 
-    def code_room(self, image: Image, near: int) -> CodeSpace:
-        """The room follows the file's last segment. If a jump cannot reach it, that jump is refused."""
-        return self._room or self.reserve()
+    def code_space(self, image: Image, near: int) -> CodeSpace:
+        """Return the added segment, which follows the file's last one. A jump that cannot reach it is refused."""
+        return self._segment or self.reserve()
 
     def reserve(self, data_size: int = 0) -> ScratchRegion:
-        """The room, with this many writable bytes. Ask only once."""
-        self._room = AddedSegment(self.elf, data_size, self._libraries)
-        return self._room
+        """Add the segment for new code, with so many writable bytes. This may be called only once."""
+        self._segment = AddedSegment(self.elf, data_size, self._libraries)
+        return self._segment
 
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
-        """They become markers that are on. Until then they are off already."""
+        """Turn USDT probes into markers that are on. One that has never been patched is off already."""
         if not on:
             return ProbePatch(Patch(image, [], [probe.name for probe in probes]), {}, [])
         if isinstance(function, Import):
@@ -76,13 +76,13 @@ class FileTarget(Target):
                 changed.update(patch.names)
             code = (step for step in patch.steps if isinstance(step, AddedCode))
             added += [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
-        if self._libraries and self._room is None:
+        if self._libraries and self._segment is None:
             self.reserve()
         to_write, notices = edits, []
-        if self._room:
-            edits += self._room.dynamic_edits()
-            to_write = self._room.edits(edits)
-            notices += self._room.notices
+        if self._segment:
+            edits += self._segment.dynamic_edits()
+            to_write = self._segment.edits(edits)
+            notices += self._segment.notices
         if self._destination is not None:
             source = Original(self.name, self.elf.data, self._status)
             notices += write_copy(source, to_write, self._destination, self._check)

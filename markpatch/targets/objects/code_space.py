@@ -43,7 +43,7 @@ class ObjectCodeSpace(CodeSpace):
 
     def take(self, code: Code) -> bytes:
         """Return the bytes of some code, and keep its relocations for the next `add_code`."""
-        self._pending_relocations += code.links
+        self._pending_relocations += code.relocations
         return code.data
 
     def next_address(self, align: int = 16) -> int:

@@ -91,7 +91,7 @@ class ObjectEditor:
             relocations = old_relocations
             data[start : start + size] = bytes(a ^ b ^ c for a, b, c in zip(old, step.old, step.new, strict=True))
         else:
-            relocations = self._site_relocations(step) if isinstance(step, SetSite) else list(step.links)
+            relocations = self._site_relocations(step) if isinstance(step, SetSite) else list(step.relocations)
             data[start : start + size] = step.new
             changes.dropped.update(relocation.entry for relocation in old_relocations)
             changes.relocate(index, relocations)

@@ -1,4 +1,4 @@
-"""An object file, a kernel module or an archive, of which a changed copy is written."""
+"""The target for an object file, a kernel module or an archive, of which a changed copy is written."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from markpatch.elf.symbols import STT_FUNC
 from markpatch.errors import RefusedError
 from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
-from markpatch.patching.functions import find_probe
+from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, Target
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.output import Original, write_copy
@@ -21,7 +21,10 @@ from markpatch.targets.objects.editor import ObjectEditor, Rewriter
 
 
 class ObjectTarget(Target):
-    """With no destination, a commit is a dry run. The offsets of its edits are in the file as it decompresses."""
+    """One or more objects that are to be changed. With no destination, a commit is a dry run.
+
+    If the file is compressed, the offsets of the edits are those in the decompressed file.
+    """
 
     is_running = False
 
@@ -50,23 +53,30 @@ class ObjectTarget(Target):
         return NO_MARKERS if is_archive(self._whole) else why_no_markers(self.images()[0])
 
     def find_probe(self, image: Image, name: str) -> Pointer:
-        """It may be in another member of the archive."""
+        """Return the function of a name, which may be in another member of the archive."""
         own = image.symbols.named(name)
-        for other in () if own else self.images():
-            if any(it.type == STT_FUNC and it.is_defined and not it.is_local for it in other.symbols.named(name)):
-                find_probe(other, name)
-                return Import(name)
+        if not own and (other := self._member_defining(name)):
+            find_probe(other, name)  # it raises if the function cannot be a probe
+            return Import(name)
         pointer = find_probe(image, name)
         self._editors[image].probes |= {symbol.value: symbol for symbol in own if symbol.value == pointer}
         return pointer
 
-    def code_room(self, image: Image, near: int) -> CodeSpace:
+    def _member_defining(self, name: str) -> ObjectFile | None:
+        """Return the first object that has a global function of some name."""
+        for member in self.images():
+            symbols = member.symbols.named(name)
+            if any(symbol.type == STT_FUNC and symbol.is_defined and not symbol.is_local for symbol in symbols):
+                return member
+        return None
+
+    def code_space(self, image: Image, near: int) -> CodeSpace:
         return self._editors[image].code_space(near)
 
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
-        """They are off, and stay so."""
+        """Refuse to switch USDT probes on, since that needs a linked file. They are off already."""
         if not on:
             return ProbePatch(Patch(image, [], [probe.name for probe in probes]), {}, [])
         why = "a USDT probe's operands and semaphore have no addresses yet; switch it in the linked file"
@@ -79,7 +89,8 @@ class ObjectTarget(Target):
         for patch in patches:
             editor, start = self._editors[patch.image], self._offsets[patch.image]
             own = [edit for step in patch.steps for edit in editor.apply(step)]
-            edits += [it if it.offset < 0 else dataclasses.replace(it, offset=start + it.offset) for it in own]
+            for edit in own:  # a negative offset stands for added code, which has no place in the old file
+                edits.append(edit if edit.offset < 0 else dataclasses.replace(edit, offset=start + edit.offset))
             changed.update(patch.names if own else ())
         notices = [notice for editor in self._editors.values() for notice in editor.notices]
         if edits and self._signature:
@@ -96,6 +107,7 @@ class ObjectTarget(Target):
         return Committed(edits, changed, notices)
 
     def _result(self) -> bytes:
+        """Return the whole changed file, uncompressed and without a signature."""
         editors = (editor for editor in self._editors.values() if editor.is_changed)
         results = {self._offsets[editor.elf]: editor.result(self._rewrite) for editor in editors}
         return with_members(self.name, self._whole, results) if is_archive(self._whole) else results[0]

@@ -36,7 +36,7 @@ class ModuleCache:
     def __init__(self, despite_seccomp: bool = False) -> None:
         self.despite_seccomp = despite_seccomp
         self.files: dict[FileVersion, ElfFile] = {}
-        self.patch_sets: dict[Hashable, WrittenPatchSet] = {}  # by all that they depend on
+        self.patch_sets: dict[Hashable, WrittenPatchSet] = {}  # by all the inputs that their bytes depend on
         self.markers = functools.cache(lambda file: find_markers(file))
         self.lookups = functools.cache(lambda file: lookup_functions(file))
         self._rebuilt: dict[FileVersion, ElfFile] = {}
@@ -80,6 +80,7 @@ class ModuleCache:
         return described
 
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
+        """Ask the right source for a probe. Raises UnpatchableError."""
         sources = self._sources(file)
         if key in HOOKS:
             return sources.hook_at_entry(key, self.lookups(file)[key])

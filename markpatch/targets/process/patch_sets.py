@@ -74,7 +74,7 @@ def _identity_of(module: Module) -> list[Any]:
     return [*module.version.file, module.bias, zlib.crc32(module.read(first.address, min(first.file_size, 1024)))]
 
 
-def rooms_of(module: Module, regions: Iterable[ProcessRegion]) -> list[ProcessRegion]:
+def regions_of(module: Module, regions: Iterable[ProcessRegion]) -> list[ProcessRegion]:
     """Return those of some scratch regions that hold a module's patch sets."""
     patched = [region for region in regions if region.records and "module" in region.records[0]]
     identity = _identity_of(module) if patched else None
@@ -117,7 +117,7 @@ class PatchSets:
     def __init__(self, module: Module, regions: Iterable[ProcessRegion]) -> None:
         self._module = module
         try:
-            own = rooms_of(module, regions)
+            own = regions_of(module, regions)
             self.all = [_patch_set_in(record, region.is_outdated) for region in own for record in region.records]
         except (KeyError, TypeError, ValueError):
             raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None

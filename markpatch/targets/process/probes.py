@@ -21,7 +21,7 @@ from markpatch.progress import tracked
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.patch_set_writer import PatchSetWriter, RegionReserver
-from markpatch.targets.process.patch_sets import Control, Listeners, PatchSet, PatchSets, Write, rooms_of
+from markpatch.targets.process.patch_sets import Control, Listeners, PatchSet, PatchSets, Write, regions_of
 from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 
@@ -219,7 +219,7 @@ class ModuleProbes:
 
         That takes long to find, so it is left until a probe has such a function.
         """
-        regions, bias = rooms_of(self.module, self._regions), self.module.bias
+        regions, bias = regions_of(self.module, self._regions), self.module.bias
         region = next(region for region in regions if bias + dispatcher in region.span)
         new = pack_facts(FileFacts(None, region.span.start - bias, *find_errno(self._file)), dispatcher)
         if (old := self._read(dispatcher, len(new))) != new:

@@ -1,7 +1,7 @@
-"""The memory that markpatch maps into a process, and how a later markpatch finds it (docs/formats.md).
+"""Scratch regions: the memory that markpatch maps into a process, and how a later run finds it (docs/formats.md).
 
-A room is writable data and then code, with no file. Its code starts with a header, which leads to a list of
-records in JSON. Rooms are only ever added to, and never unmapped: a thread may be in one long after it was unhooked.
+A region is writable data and then code, with no file. Its code starts with a header, which leads to a list of
+records in JSON. Regions are only added to, and never unmapped: a thread may be in one long after it was unhooked.
 """
 
 import itertools
@@ -28,9 +28,9 @@ MAGIC, FORMAT = b"markpatch room\0\0", 2
 HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
 CODE_OFFSET = 4096
 OVERHEAD = CODE_OFFSET + (32 << 10)  # the header, and more than the unwind tables and symbols of our compiled C take
-GRAIN = 1 << 16  # of sizes and addresses, so that they suit any page size
+GRAIN = 1 << 16  # sizes and addresses are multiples of this, so that they suit any page size
 
-_LINK = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
+_RECORD_HEADER = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
 _LOWEST = 1 << 16
 _LEFT_FOR_HEAP = 64 << 20
 
@@ -38,14 +38,14 @@ Record = dict[str, Any]
 
 
 class Free(NamedTuple):
-    """Where a room's next data and code go."""
+    """The addresses at which a region's next data and code go."""
 
     data: int
     code: int
 
 
 class Additions(NamedTuple):
-    """What has gone there."""
+    """The bytes that have been added to a region since some moment."""
 
     data: bytes
     code: bytes
@@ -53,7 +53,10 @@ class Additions(NamedTuple):
 
 
 class ProcessRegion(ScratchRegion):
-    """What is added stays with us until `fill`. Its addresses count from `bias`, as those of its module do."""
+    """One scratch region of a process. What is added to it does not reach the process until `fill`.
+
+    The addresses that it takes and gives count from `bias`, like those of the module that it serves.
+    """
 
     def __init__(self, architecture: Architecture, start: int, data_size: int, code_size: int) -> None:
         self._architecture = architecture
@@ -70,31 +73,31 @@ class ProcessRegion(ScratchRegion):
 
     @classmethod
     def read(cls, process: Process, start: int) -> "ProcessRegion":
-        """The room whose header is at a run-time address."""
+        """Read the region whose header is at a run-time address. Raises RefusedError."""
         _, version, data_size, code_size, at = HEADER.unpack(process.read(start, HEADER.size))
         if not 1 <= version <= FORMAT:
             raise RefusedError(
                 f"process {process.pid}: markpatch has added code of format {version} to it, and this one reads "
                 f"format {FORMAT}; upgrade markpatch"
             )
-        room, limit = cls(process.architecture, start, data_size, code_size), code_size
-        room.is_mapped, room.is_outdated, room._last = True, version < FORMAT, at
+        region, limit = cls(process.architecture, start, data_size, code_size), code_size
+        region.is_mapped, region.is_outdated, region._last = True, version < FORMAT, at
         try:
             while at:
-                previous, size, data_used = _LINK.unpack(process.read(start + at, _LINK.size))
-                if at + _LINK.size + size > limit:
+                previous, size, data_used = _RECORD_HEADER.unpack(process.read(start + at, _RECORD_HEADER.size))
+                if at + _RECORD_HEADER.size + size > limit:
                     raise ValueError
-                if not room.records:
-                    room._code_used, room._data_used = at + _LINK.size + size, data_used
-                room.records.insert(0, json.loads(process.read(start + at + _LINK.size, size)))
+                if not region.records:
+                    region._code_used, region._data_used = at + _RECORD_HEADER.size + size, data_used
+                region.records.insert(0, json.loads(process.read(start + at + _RECORD_HEADER.size, size)))
                 at, limit = previous, at
         except (ValueError, struct.error):
             raise RefusedError(f"process {process.pid}: markpatch's own record at {start + at:#x} is damaged") from None
-        return room
+        return region
 
     @property
     def span(self) -> range:
-        """Its run-time addresses."""
+        """The run-time addresses of the whole region, data and code."""
         return range(self.start - self.data_size, self.start + self.code_size)
 
     @property
@@ -104,11 +107,11 @@ class ProcessRegion(ScratchRegion):
 
     @property
     def unwind_entries(self) -> list[int]:
-        """The run-time address of each `struct added_code`. A room from before those were written has none."""
+        """The run-time address of each `struct added_code`. The oldest regions have none."""
         return [record["unwind"] for record in self.records if "unwind" in record]
 
     def has_free(self, data_size: int, code_size: int) -> bool:
-        """Whether that much more fits. An outdated region takes nothing, as its dispatcher reads other sites."""
+        """Return whether so much more fits. An outdated region takes nothing, as its dispatcher reads other sites."""
         if self.is_outdated:
             return False
         data_used, code_used = self._data_used + len(self._data), self._code_used + len(self._code)
@@ -116,22 +119,22 @@ class ProcessRegion(ScratchRegion):
 
     @property
     def free(self) -> Free:
-        """What is added from here on suits any room with the same."""
+        """Where the next additions go. They could be copied to any region for which this is the same."""
         return Free(self.span.start + self._data_used + len(self._data) - self.bias, self.next_address(1))
 
     def added_since(self, before: Free) -> Additions:
-        """For `add_again`."""
+        """Return what has been added since `free` had some value, for `add_again` in another process."""
         data, code = (self.unwritten(start, end - start) or b"" for start, end in zip(before, self.free, strict=True))
         return Additions(data, code, self._unwind_entry)
 
     def add_again(self, additions: Additions) -> None:
-        """Add what another room has had."""
+        """Add the same bytes that were added to a region of another process, at the same addresses."""
         self._data += additions.data
         self.add_code(additions.code, 1)
         self._unwind_entry = additions.unwind_entry
 
     def allot_data(self, size: int) -> None:
-        """Make `data_address` that of some new writable bytes."""
+        """Add some writable bytes, all zero, and set `data_address` to their start."""
         self.data_address = self.free.data
         self._data += bytes(size + -size % 16)
 
@@ -140,7 +143,7 @@ class ProcessRegion(ScratchRegion):
         self._data[at : at + len(data)] = data
 
     def unwritten(self, address: int, size: int) -> bytes | None:
-        """Bytes that have been added, and are not yet in the process."""
+        """Return bytes that have been added and are not yet in the process, or None if these are not such bytes."""
         for start, added in (
             (self.span.start + self._data_used, self._data),
             (self.start + self._code_used, self._code),
@@ -157,7 +160,7 @@ class ProcessRegion(ScratchRegion):
         address = self.next_address(align)
         self._code += bytes(address - self.next_address(1)) + data
         if not self.has_free(0, 0):
-            raise RefusedError("the added code is larger than the room that was made for it; give fewer patterns")
+            raise RefusedError("the added code is larger than its scratch region; give fewer patterns")
         return address
 
     def code_at(self, address: int, size: int) -> bytes:
@@ -175,12 +178,12 @@ class ProcessRegion(ScratchRegion):
             self._undescribed, self._unwind_entry = CodeDescription(), image.entry
 
     def add_record(self, record: Record) -> None:
-        """Describe what has been added, for whoever reads the room later. Call it after each addition."""
+        """Describe what has been added, for whoever reads the region later. Call it after each addition."""
         self.add_unwind_tables(None)
         record = {**record, "unwind": self._unwind_entry}
         text = json.dumps(record, separators=(",", ":")).encode()
-        link = _LINK.pack(self._last, len(text), self._data_used + len(self._data))
-        self._last = self.add_code(link + text, 4) + self.bias - self.start
+        header = _RECORD_HEADER.pack(self._last, len(text), self._data_used + len(self._data))
+        self._last = self.add_code(header + text, 4) + self.bias - self.start
         self.records.append(record)
 
     def fill(self, process: Process) -> None:
@@ -209,7 +212,7 @@ class ProcessRegion(ScratchRegion):
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         self._undescribed.symbols.append(AddedSymbol(name, pointer, size))
 
-    # The runtime learns of markers from files, so it is told nothing of a room.
+    # The runtime learns of markers from files, so it is told nothing of a process's regions.
 
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
         pass
@@ -221,45 +224,53 @@ class ProcessRegion(ScratchRegion):
         pass
 
 
-def read_rooms(process: Process) -> list[ProcessRegion]:
-    """All that the process has."""
+def read_regions(process: Process) -> list[ProcessRegion]:
+    """Return all the scratch regions that a process has."""
     return [ProcessRegion.read(process, start) for start in _headers(process)]
 
 
-def room_data(process: Process) -> list[range]:
-    """The writable parts of those."""
-    return [range(room.span.start, room.start) for room in read_rooms(process)]
+def writable_region_spans(process: Process) -> list[range]:
+    """Return the run-time addresses of the data of each of a process's scratch regions."""
+    return [range(region.span.start, region.start) for region in read_regions(process)]
 
 
 def _headers(process: Process) -> Iterator[int]:
-    """A room's code follows its data, so the kernel never joins it to the end of another mapping."""
+    """Yield the address of each region's header.
+
+    That starts a mapping: a region's code follows its data, so the kernel never joins it to the end of another mapping.
+    """
     for mapping in process.mappings:
         if not mapping.inode and mapping.permissions == "r-xp" and process.read(mapping.start, len(MAGIC)) == MAGIC:
             yield mapping.start
 
 
-def map_room(process: Process, room: ProcessRegion, system_call: Callable[..., int]) -> None:
-    """No page is ever both writable and executable, or gains execution, which some systems forbid."""
-    calls, start = process.architecture.threads.calls, room.span.start
-    result = map_unlocked(process, system_call, room.span, mmap.PROT_READ | mmap.PROT_EXEC, replace=False)
+def map_region(process: Process, region: ProcessRegion, system_call: Callable[..., int]) -> None:
+    """Have a process map a new region. Raises DeniedError, or OutOfDateError if the addresses have been taken.
+
+    No page is ever both writable and executable, or becomes executable later, since some systems forbid that.
+    """
+    calls, start = process.architecture.threads.calls, region.span.start
+    result = map_unlocked(process, system_call, region.span, mmap.PROT_READ | mmap.PROT_EXEC, replace=False)
     if result == start:
-        data = range(start, room.start)
+        data = range(start, region.start)
         result = map_unlocked(process, system_call, data, mmap.PROT_READ | mmap.PROT_WRITE, replace=True)
     if result < 0:
         raise DeniedError(f"process {process.pid}: it cannot map memory for markpatch's code: {os.strerror(-result)}")
     if result != start:  # something else has taken the place
-        system_call(calls.munmap, result, len(room.span))
+        system_call(calls.munmap, result, len(region.span))
         raise OutOfDateError
-    room.is_mapped = True
+    region.is_mapped = True
 
 
 def free_address(process: Process, size: int, near: range | None, reach: int, planned: Sequence[range]) -> int | None:
-    """The start of unmapped memory within reach of all of `near`, and out of the way of the heap and the stack."""
+    """Find unmapped memory within reach of all of `near`, and out of the way of the heap and the stack."""
     mappings, heap = process.mappings, process.heap_start()
-    stack = next((it.start for it in reversed(mappings) if it.path == "[stack]"), mappings[-1].start)
+    stack = next((mapping.start for mapping in reversed(mappings) if mapping.path == "[stack]"), mappings[-1].start)
     if near is None:  # then it goes among the libraries, where the kernel would put it
-        near, reach = next(range(it.start, it.end) for it in reversed(mappings) if it.end <= stack), 2**64
-    spans = [(0, _LOWEST), *((it.start, it.end) for it in mappings), *((it.start, it.stop) for it in planned)]
+        highest = next(mapping for mapping in reversed(mappings) if mapping.end <= stack)
+        near, reach = range(highest.start, highest.end), 2**64
+    spans = [(0, _LOWEST), *((mapping.start, mapping.end) for mapping in mappings)]
+    spans += [(span.start, span.stop) for span in planned]
     gaps = [(range(*below), range(*above)) for below, above in itertools.pairwise(sorted(spans)) if below[1] < above[0]]
     usual: list[int] = []
     last_resort: list[int] = []

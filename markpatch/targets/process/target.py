@@ -1,4 +1,4 @@
-"""A running process, whose memory is changed and whose files are not."""
+"""The target for a running process, whose memory is changed and whose files are not."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, ExternalPointer, Import, Marker, Pointer
 from markpatch.native.blocks import DISPATCHER
-from markpatch.patching.functions import find_probe
+from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.usdt import Declaration
@@ -18,7 +18,7 @@ from markpatch.targets.process.blocked_calls.resumer import CallResumer, holds_s
 from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, left_out
-from markpatch.targets.process.patch_sets import Listeners, rooms_of
+from markpatch.targets.process.patch_sets import Listeners, regions_of
 from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.procfs.maps import check_seccomp
 from markpatch.targets.process.ptrace.parked_frames import has_parked_frame
@@ -26,12 +26,19 @@ from markpatch.targets.process.ptrace.remote_call_stub import RemoteCallStub
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread, ThreadChoice, call_remotely
 from markpatch.targets.process.ptrace.stop_policy import must_stop
 from markpatch.targets.process.ptrace.tracee import PATIENCE, OutOfDateError, Tracee, while_stopped
-from markpatch.targets.process.scratch_regions import GRAIN, OVERHEAD, ProcessRegion, free_address, map_room, read_rooms
-from markpatch.targets.process.transaction import Expectation, Transaction, expectations, hooks, memory_edits
+from markpatch.targets.process.scratch_regions import (
+    GRAIN,
+    OVERHEAD,
+    ProcessRegion,
+    free_address,
+    map_region,
+    read_regions,
+)
+from markpatch.targets.process.transaction import Expectation, Transaction, expectations, memory_edits, runtime_hooks
 from markpatch.targets.process.unwinding.unwinders import Unwinders
 
-_HOPEFUL_TRIES = 3
-_SMALLEST_CODE = 4 * GRAIN  # so that later editions fit too
+_TRIES_WHILE_RUNNING = 3
+_SMALLEST_CODE = 4 * GRAIN  # the least code that a module's region holds, so that later patch sets fit too
 
 T = TypeVar("T")
 
@@ -43,12 +50,12 @@ def change_process(
     dry_run: bool = False,
     patience: float = PATIENCE,
 ) -> T:
-    """Run a job that plans and commits, again if need be.
+    """Run a job that plans and commits a change to a process, and run it again if the process changes meanwhile.
 
     Planning takes far longer than writing, so it is done while the process runs, and checked before the
     writes. Only a process that keeps changing is stopped for all of it.
     """
-    for tries_left in reversed(range(_HOPEFUL_TRIES)):
+    for tries_left in reversed(range(_TRIES_WHILE_RUNNING)):
         with Process(pid, not dry_run, module_cache.files) as process, contextlib.suppress(OutOfDateError):
             try:
                 return job(ProcessTarget(process, module_cache, dry_run=dry_run, patience=patience))
@@ -84,12 +91,12 @@ class ProcessTarget(Target):
         stopped: Sequence[Tracee] = (),
         patience: float = PATIENCE,
     ) -> None:
-        """`stopped` are all its threads, if we hold them."""
+        """`stopped` are all of the process's threads, if the caller has stopped them already."""
         self.name = f"process {process.pid}"
         self.process, self.module_cache = process, module_cache
         self._dry_run, self._stopped, self._patience = dry_run, stopped, patience
-        self._stack_pointers: list[int] = []  # of the threads, when they were last stopped
-        self._unwinders: Unwinders | None = None  # of the probes that have been planned since the last commit
+        self._stack_pointers: list[int] = []  # those that the threads had when they were last stopped
+        self._unwinders: Unwinders | None = None  # it knows the probes that were planned since the last commit
         # Raises DeniedError if the process must not make calls for us. A trace, which knows more, replaces it.
         self.check_remote_calls: Callable[[], None] = self._check_seccomp
 
@@ -99,16 +106,16 @@ class ProcessTarget(Target):
 
     @functools.cached_property
     def modules(self) -> list[Module]:
-        """All of them."""
+        """The executable and the libraries that the process has loaded."""
         return self.process.modules()
 
     @functools.cached_property
-    def rooms(self) -> list[ProcessRegion]:
-        """Those that it has, and those that `fill_rooms` will map. The rooms that finish calls are not among them."""
-        return [room for room in read_rooms(self.process) if not holds_stubs(room)]
+    def regions(self) -> list[ProcessRegion]:
+        """The scratch regions that the process has or will get, but for those that finish blocked calls."""
+        return [region for region in read_regions(self.process) if not holds_stubs(region)]
 
     def _notices(self) -> list[str]:
-        """Only a job that has looked at every module can miss the executable."""
+        """Return a notice if the executable could not be read, provided that the job has looked at the modules."""
         return left_out(self.process, self.modules) if "modules" in vars(self) else []
 
     def images(self) -> Sequence[Image]:
@@ -120,7 +127,7 @@ class ProcessTarget(Target):
         return EMULATOR if is_emulator(self.modules[0].path) else NO_MARKERS
 
     def find_probe(self, image: Image, name: str) -> Pointer:
-        """The image's own function, or the executable's. Another library could be closed under the site."""
+        """Return the image's own function, or the executable's. Any other library could be closed while in use."""
         with contextlib.suppress(RefusedError):
             if isinstance(own := find_probe(image, name), int):
                 return own
@@ -129,41 +136,44 @@ class ProcessTarget(Target):
             return ExternalPointer.at(executable.bias + theirs)
         raise RefusedError(f"{image.path}: neither it nor the executable defines '{name}'")
 
-    def code_room(self, image: Image, near: int) -> ProcessRegion:
-        """It is within reach of all of the image."""
+    def code_space(self, image: Image, near: int) -> ProcessRegion:
+        """Return a scratch region that is within a jump's reach of the whole module."""
         assert isinstance(image, Module)
-        return self._room_near(image, 0, _SMALLEST_CODE)
+        return self._region_near(image, 0, _SMALLEST_CODE)
 
-    def _room_near(self, module: Module, data_size: int, code_size: int) -> ProcessRegion:
-        room = next((room for room in rooms_of(module, self.rooms) if room.has_free(data_size, code_size)), None)
-        room = room or self.new_room(data_size, max(code_size, _SMALLEST_CODE), module)
-        room.bias = module.bias
-        return room
+    def _region_near(self, module: Module, data_size: int, code_size: int) -> ProcessRegion:
+        """Return one of a module's regions that has so much free, or else a new one."""
+        region = next(
+            (region for region in regions_of(module, self.regions) if region.has_free(data_size, code_size)), None
+        )
+        region = region or self.new_region(data_size, max(code_size, _SMALLEST_CODE), module)
+        region.bias = module.bias
+        return region
 
-    def new_room(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRegion:
-        """Choose a place for one. Nothing is mapped yet."""
+    def new_region(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRegion:
+        """Choose the addresses for a new scratch region. It is not mapped until `fill_regions`."""
         data_size, code_size = (size + -size % GRAIN for size in (data_size, OVERHEAD + code_size))
-        process, planned = self.process, [room.span for room in self.rooms if not room.is_mapped]
+        process, planned = self.process, [region.span for region in self.regions if not region.is_mapped]
         span, reach = (near.span, process.architecture.threads.reach) if near else (None, 0)
         start = free_address(process, data_size + code_size, span, reach, planned)
         if start is None:
             where = f"within a jump's reach of {near.path}" if near else "left"
             raise RefusedError(f"{self.name}: it has no free addresses {where}; patch the file with `markpatch enable`")
-        self.rooms.append(ProcessRegion(process.architecture, start + data_size, data_size, code_size))
-        return self.rooms[-1]
+        self.regions.append(ProcessRegion(process.architecture, start + data_size, data_size, code_size))
+        return self.regions[-1]
 
     def probes_of(self, module: Module) -> ModuleProbes:
-        """What is patched in a module's memory, for planning a change to that."""
-        self._unwinders = self._unwinders or Unwinders(self.process, self.rooms, self._start_plan)
+        """Return the probes in a module's memory, in order to switch some of them with the next commit."""
+        self._unwinders = self._unwinders or Unwinders(self.process, self.regions, self._start_plan)
         return self._unwinders.probes_of(module)
 
     def _start_plan(self, module: Module) -> ModuleProbes:
-        return ModuleProbes(module, self.rooms, self.module_cache, functools.partial(self._room_near, module))
+        return ModuleProbes(module, self.regions, self.module_cache, functools.partial(self._region_near, module))
 
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:
-        """A probe that is given no format keeps the one that it is on with."""
+        """Enable or disable USDT probes, and keep what traces have on. With no new format, a probe keeps its own."""
         assert isinstance(image, Module)
         if isinstance(function, Import):
             function = image.run_time_value(function)
@@ -174,9 +184,11 @@ class ProcessTarget(Target):
         for probe in probes:
             key = ProbeKey(probe.kind, probe.name, probe.format)
             if old := enabled.get(probe.name):
-                key, wanted[old] = old if probe.format is None else key, Listeners(wanted[old].traces)
+                wanted[old] = Listeners(wanted[old].traces)
+                if probe.format is None:
+                    key = old
             if on:
-                wanted[key] = Listeners(wanted.get(key, Listeners()).traces, True, function)
+                wanted[key] = Listeners(wanted.get(key, Listeners()).traces, is_enabled=True, function=function)
         patch, refusals, notices = patched.plan(wanted)
         names = [probe.name for probe in probes if probe.name not in refusals]
         changed = [key.name for key in wanted if wanted[key] != patched.listeners.get(key, Listeners())]
@@ -190,11 +202,11 @@ class ProcessTarget(Target):
             return action(thread)
 
         self.check_remote_calls()
-        agent = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
-        return call_remotely(self.process, agent, checked_action, self._stopped, choice, self._call_resumer())
+        dispatcher = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
+        return call_remotely(self.process, dispatcher, checked_action, self._stopped, choice, self._call_resumer())
 
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
-        """Run `action` while none of its threads runs.
+        """Run `action` while none of the process's threads runs.
 
         It is not given those that are left asleep in the program's own code, and is run again if one wakes meanwhile.
         """
@@ -217,10 +229,11 @@ class ProcessTarget(Target):
         return has_parked_frame(self.process, code, self._stack_pointers)
 
     def while_all_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
-        """Run `action` with every one of its threads, for as long as that takes."""
+        """Stop every thread, even those that are asleep, and run `action` with them for as long as it takes."""
         return while_stopped(self.process.pid, action, self._patience, self._call_resumer())
 
     def _commit_stopped(self, transaction: Transaction) -> bool:
+        """Commit a transaction while no thread runs. Returns False if the memory is no longer as it expects."""
         if self._stopped:
             return transaction.commit(self._stopped)
         watch = SleeperWatch(self.process, self.check_remote_calls, self._call_with, transaction.written)
@@ -232,33 +245,37 @@ class ProcessTarget(Target):
         return CallResumer(self.process, self.check_remote_calls, self._call_with)
 
     def _call_with(self, tracee: Tracee, action: Callable[[RemoteThread], None]) -> None:
-        agent = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
-        if RemoteCallStub(self.process, agent).left_behind():  # a thread that is running may still be in it
+        """Run `action` with one particular stopped thread, which makes calls for it while the others may run."""
+        dispatcher = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
+        if RemoteCallStub(self.process, dispatcher).left_behind():  # a thread that is running may still be in it
             raise RefusedError(f"{self.name}: it has the code of a markpatch that was killed")
-        call_remotely(self.process, agent, action, [tracee])
+        call_remotely(self.process, dispatcher, action, [tracee])
 
-    def fill_rooms(
+    def fill_regions(
         self, then: Callable[[RemoteThread], None] | None = None, choice: ThreadChoice | None = None
     ) -> None:
-        """Map the new rooms and write all that was added. `then` can use the same thread, to spare a stop."""
-        pending = [room for room in self.rooms if room.has_additions]
+        """Map the new regions and write all that was added. `then` gets the same thread, which spares a stop."""
+        pending = [region for region in self.regions if region.has_additions]
 
         def fill(thread: RemoteThread | None) -> None:
-            for room in pending:
-                if thread and not room.is_mapped:
-                    map_room(self.process, room, thread.system_call)
+            for region in pending:
+                if thread and not region.is_mapped:
+                    map_region(self.process, region, thread.system_call)
                 with self.process.writing("markpatch's own code"):
-                    room.fill(self.process)
+                    region.fill(self.process)
             if thread and then:
                 then(thread)
 
-        if then or not all(room.is_mapped for room in pending):
+        if then or not all(region.is_mapped for region in pending):
             self.call_remotely(fill, choice)
         else:
             fill(None)
 
     def commit(self, patches: Sequence[Patch]) -> Committed:
-        """Unwinders know of added code from before the first jump leads there until the last thread has left it."""
+        """Carry out the patches. Raises OutOfDateError if the process has changed since they were planned.
+
+        Unwinders know of added code from before the first jump leads there until the last thread has left it.
+        """
         unwinders, self._unwinders = self._unwinders, None
         if unwinders is None:  # no probe has been planned
             return self._commit(patches)
@@ -268,9 +285,10 @@ class ProcessTarget(Target):
         return committed._replace(notices=committed.notices + unwinders.notices)
 
     def _commit(self, patches: Sequence[Patch]) -> Committed:
+        """Write some patches as one transaction, and stop the process for it only if that is needed."""
         placed: list[tuple[Module, Edit]] = []
         expected: list[Expectation] = []
-        hook_words: list[Expectation] = []
+        hook_pointers: list[Expectation] = []
         changed: set[str] = set()
         moves: dict[int, int] | None = None
         for patch in patches:
@@ -284,15 +302,17 @@ class ProcessTarget(Target):
                 moves = (moves or {}) | {module.bias + at: module.bias + to for at, to in patch.moves.items()}
             if patch.planned_from:
                 expected += expectations(module, patch.planned_from)
-                hook_words += hooks(module, patch.planned_from)
+                hook_pointers += runtime_hooks(module, patch.planned_from)
         edits = [edit for _, edit in placed]
         if placed and not self._dry_run:
-            self.fill_rooms()
+            self.fill_regions()
             transaction = Transaction(self.process, edits, expected, moves or {})
             if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
                 is_written = self._commit_stopped(transaction)
             else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that
-                is_written = transaction.commit() and all(self.process.read(at, len(it)) == it for at, it in hook_words)
+                is_written = transaction.commit() and all(
+                    self.process.read(address, len(data)) == data for address, data in hook_pointers
+                )
             if not is_written:
                 raise OutOfDateError
         return Committed(edits, changed, self._notices())

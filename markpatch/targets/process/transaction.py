@@ -1,4 +1,4 @@
-"""Carrying out a plan's steps in a process's memory."""
+"""Carries out steps in a process's memory: all of them, or none."""
 
 import contextlib
 from collections import deque
@@ -28,40 +28,40 @@ _OWN_HOOKS = (
 
 
 class Expectation(NamedTuple):
-    """What a plan took some memory to hold."""
+    """The bytes that some memory must still hold for planned steps to be right."""
 
     run_time_address: int
     data: bytes
 
 
 def memory_edits(module: Module, steps: Iterable[Step]) -> Iterator[Edit]:
-    """The writes that carry out the steps. Each `offset` is a run-time address."""
+    """Yield the writes that carry out some steps. The `offset` of each is a run-time address."""
     for step in steps:
-        at = module.bias + step.address
         if isinstance(step, SetBytes):
+            at = module.bias + step.address
             yield Edit(step.subject, step.address, at, step.old, step.new, step.before, step.after)
         elif isinstance(step, SetPointer):
-            old, value = module.pointer(step.address), module.run_time_value(step.value)
-            if (seed := module.seed_of(step.address)) is not None and isinstance(step.value, int):
-                at, value = module.bias + seed, step.value
-            # A probe pointer whose first value is another module's symbol stays as it is: its sites are off by now.
-            if old != step.value and value is not None:
-                before, after = (describe_pointer(module, pointer) for pointer in (old, step.value))
-                new = value.to_bytes(module.pointer_size, "little")
-                yield Edit(
-                    step.subject,
-                    step.address,
-                    at,
-                    module.read(at - module.bias, module.pointer_size),
-                    new,
-                    before,
-                    after,
-                )
-                yield from _restored_seed(module, step) if seed is None else ()
+            yield from _pointer_edits(module, step)
 
 
-def _restored_seed(module: Module, step: SetPointer) -> Iterator[Edit]:
-    """A slot that was switched before it was relocated has left its mark on the relocation."""
+def _pointer_edits(module: Module, step: SetPointer) -> Iterator[Edit]:
+    """Yield the writes that set a pointer. If it is not relocated yet, they set what it will be computed from."""
+    old, seed = module.pointer(step.address), module.seed_of(step.address)
+    address, value = step.address, module.run_time_value(step.value)
+    if seed is not None and isinstance(step.value, int):
+        address, value = seed, step.value
+    # A probe pointer whose first value is another module's symbol stays as it is: its sites are off by now.
+    if old == step.value or value is None:
+        return
+    before, after = (describe_pointer(module, pointer) for pointer in (old, step.value))
+    old_bytes, new_bytes = module.read(address, module.pointer_size), value.to_bytes(module.pointer_size, "little")
+    yield Edit(step.subject, step.address, module.bias + address, old_bytes, new_bytes, before, after)
+    if seed is None:
+        yield from _restored_addend(module, step)
+
+
+def _restored_addend(module: Module, step: SetPointer) -> Iterator[Edit]:
+    """Put back the addend of a pointer's relocation, if the pointer was switched before it was relocated."""
     relocation = module.file.relocations.at(step.address) if module.file and module.bias else None
     if module.file and relocation and relocation.addend is not None:
         seed = relocation.entry + 2 * module.pointer_size
@@ -71,11 +71,10 @@ def _restored_seed(module: Module, step: SetPointer) -> Iterator[Edit]:
 
 
 def expectations(module: Module, marker: Marker) -> Iterator[Expectation]:
-    """All that a plan for a marker depends on, which a runtime may change before the process is stopped."""
+    """Yield all that the steps for a marker depend on, which a runtime may change before the process is stopped."""
     size = records.marker_field("attached", module.pointer_size) + 1
-    spans = [(control, size) for control in marker.controls] + [
-        (slot, module.pointer_size) for slot in marker.call_slots
-    ]
+    spans = [(control, size) for control in marker.controls]
+    spans += [(slot, module.pointer_size) for slot in marker.call_slots]
     for site in marker.sites:
         if isinstance(site.switch, Branch):
             spans.append((site.switch.address, len(site.switch.off)))
@@ -84,8 +83,8 @@ def expectations(module: Module, marker: Marker) -> Iterator[Expectation]:
     return (Expectation(module.bias + address, module.read(address, size)) for address, size in spans)
 
 
-def hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
-    """The words in which a runtime says that it has probes on a marker."""
+def runtime_hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
+    """Yield the pointers through which a runtime says that it has probes on a marker."""
     for control in marker.controls:
         address = control + records.marker_field("hook", module.pointer_size)
         yield Expectation(module.bias + address, module.read(address, module.pointer_size))
@@ -97,14 +96,14 @@ def _may_be_parked_in(process: Process, edits: Sequence[Edit], moves: Mapping[in
     Every trace hooks the first instructions of a few functions of the C library that are seldom called. Those alone
     are worth that search only in a process that is known to switch contexts.
     """
-    crowded = [it for it in edits if not moves.keys().isdisjoint(range(it.offset, it.offset + len(it.new)))]
-    if not crowded:
+    moving = [edit for edit in edits if not moves.keys().isdisjoint(range(edit.offset, edit.offset + len(edit.new)))]
+    if not moving:
         return False
-    return not all(edit.subject.startswith(_OWN_HOOKS) for edit in crowded) or switches_contexts(process)
+    return not all(edit.subject.startswith(_OWN_HOOKS) for edit in moving) or switches_contexts(process)
 
 
 class Transaction:
-    """Edits, prepared so that the process is stopped, if at all, only for the reads and writes themselves."""
+    """Some edits to a process, prepared so that it is stopped only for the reads and writes themselves."""
 
     def __init__(
         self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation], moves: Mapping[int, int]
@@ -160,6 +159,7 @@ class Transaction:
                 raise
 
     def _holds(self, group: list[Expectation]) -> bool:
+        """Return whether the memory is as some neighbouring expectations say, with one read."""
         start = group[0].run_time_address
         memory = self._process.read(start, max(address + len(data) for address, data in group) - start)
         return all(memory.startswith(data, address - start) for address, data in group)

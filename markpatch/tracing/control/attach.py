@@ -186,7 +186,7 @@ class PtraceBackend:
         if inherited is None and any(patch.steps for patch in patches):
             seccomp.check_stop(target, seccomp.restrictions_of(agent))
         target.commit(patches)
-        agent.state.set_regions(target.rooms)
+        agent.state.set_regions(target.regions)
         return attachment
 
     def _slot_in(self, target: ProcessTarget, agent: TracingAgent) -> int | None:

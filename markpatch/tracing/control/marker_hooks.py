@@ -7,7 +7,7 @@ import dataclasses
 
 from markpatch.markers import records
 from markpatch.model import Marker
-from markpatch.patching.sites import SitePlanner
+from markpatch.patching.marker_switcher import MarkerSwitcher
 from markpatch.patching.steps import SetBytes, Step
 from markpatch.patching.target import Patch
 from markpatch.targets.process.modules import Module
@@ -19,7 +19,7 @@ class MarkerHooks:
     """Plans the hooking and unhooking of one module's markers. A `control` is the address of a marker's struct."""
 
     def __init__(self, module: Module) -> None:
-        self._module, self._sites = module, SitePlanner(module, running=True)
+        self._module, self._sites = module, MarkerSwitcher(module, running=True)
 
     def is_added(self, marker: Marker, slot: int) -> bool:
         """Return whether `add` has been carried out. The marker may have been read from the file, not from memory."""

@@ -65,7 +65,7 @@ class TracingAgent:
 
     @classmethod
     def _with_key(cls, target: ProcessTarget, key: str) -> Iterator[Self]:
-        return (cls(target, region, key) for region in target.rooms if region.records and key in region.records[0])
+        return (cls(target, region, key) for region in target.regions if region.records and key in region.records[0])
 
     @classmethod
     def find_or_add(cls, target: ProcessTarget) -> Self:
@@ -74,7 +74,7 @@ class TracingAgent:
             return found
         block = target.module_cache.block(TRACING_AGENT, target.process.architecture, target.name)
         data_size = AGENT_MODULES_SIZE + AGENT_STACK_SIZE + AGENT_STATE_SIZE
-        region = target.new_room(data_size, len(block.contents_named(".text")) + AGENT_STATE_SIZE)
+        region = target.new_region(data_size, len(block.contents_named(".text")) + AGENT_STATE_SIZE)
         base = copy_block(block, region, FileFacts(None, AgentState(target.process, region).state_cache_address))
         functions = {
             function.name.removeprefix("markpatch_"): base + function.start
@@ -106,7 +106,7 @@ class TracingAgent:
                 raise OutOfDateError
             self.state.set_restrictions(restrictions())
             self.state.set_privileged(is_privileged)
-            self.state.set_regions(self._target.rooms)
+            self.state.set_regions(self._target.regions)
             result = self._call(thread, "join", call, files)
             if result == AGENT_NO_FILE:
                 raise DeniedError(
@@ -118,7 +118,7 @@ class TracingAgent:
                     f"{self._target.name}: it has no room to map the trace buffers; give a smaller --buffer-size"
                 )
 
-        self._target.fill_rooms(join)
+        self._target.fill_regions(join)
 
     def _joining_call(self, slot: int) -> RemoteCall:
         """Return the arguments of markpatch_join, which include what a C library would tell the recorder."""

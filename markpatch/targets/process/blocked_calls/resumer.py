@@ -30,7 +30,7 @@ from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run
 from markpatch.targets.process.ptrace.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread
 from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee, UnsafeStopError
-from markpatch.targets.process.scratch_regions import GRAIN, ProcessRegion, free_address, map_room, read_rooms
+from markpatch.targets.process.scratch_regions import GRAIN, ProcessRegion, free_address, map_region, read_regions
 
 _RECORD = "resumed_call"
 _MOST_DATA, _MOST_CODE = 17 << 10, 1 << 10  # for one call, which may have 1024 buffers
@@ -141,7 +141,7 @@ class CallResumer(StopObserver):
 
     def _is_ours(self, call: BlockedCall) -> bool:
         """Return whether our own code has made a call. Its waits may start again."""
-        return any(call.pc in region.span for region in read_rooms(self._process))
+        return any(call.pc in region.span for region in read_regions(self._process))
 
     def _watch_for_call(self, tracee: Tracee) -> None:
         """Wait briefly for a running thread to sleep, so that we know which call, if any, the stop interrupts."""
@@ -229,7 +229,7 @@ class CallResumer(StopObserver):
             region.add_record({_RECORD: tracee.thread})
             was_mapped = region.is_mapped
             if not was_mapped:
-                self._call_with(tracee, lambda thread: map_room(self._process, region, thread.system_call))
+                self._call_with(tracee, lambda thread: map_region(self._process, region, thread.system_call))
             region.fill(self._process)
         self._region = region or resumption.earlier_region
         if resumed and was_mapped:
@@ -309,7 +309,7 @@ class _Resumption:
             return self.earlier_region
         process, pc, reach = self._process, self._registers["pc"], self._rules.reach
         process.read_mappings()
-        if region := next(filter(self._suits, read_rooms(process)), None):
+        if region := next(filter(self._suits, read_regions(process)), None):
             return region
         start = free_address(process, 2 * GRAIN, range(pc, pc + 1), reach, [])
         if start is None:

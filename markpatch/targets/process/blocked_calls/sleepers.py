@@ -20,7 +20,7 @@ from markpatch.targets.process.modules import MemoryWrite, Process
 from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of, threads_of
 from markpatch.targets.process.ptrace.positions import saved_contexts
 from markpatch.targets.process.ptrace.tracee import BusyError, OutOfDateError, Stop, Tracee, stop_threads
-from markpatch.targets.process.scratch_regions import read_rooms
+from markpatch.targets.process.scratch_regions import read_regions
 
 _LONGEST_CALL = 4  # bytes in an instruction that makes a system call
 _SETTLING = 0.005  # seconds for which a thread that has woken may run on, to reach a barrier or sleep again
@@ -70,7 +70,7 @@ class SleeperWatch(CallResumer):
 
     @functools.cached_property
     def _added_code(self) -> list[range]:
-        return [region.span for region in read_rooms(self._process) if not holds_stubs(region)]
+        return [region.span for region in read_regions(self._process) if not holds_stubs(region)]
 
     def _is_in_our_way(self, call: BlockedCall) -> bool:
         """Return whether a thread will go on in our own code, or in code that is to be written. It has to be seen."""

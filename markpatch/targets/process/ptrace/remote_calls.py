@@ -33,7 +33,7 @@ from markpatch.targets.process.ptrace.tracee import (
     stop_threads,
     while_stopped,
 )
-from markpatch.targets.process.scratch_regions import room_data
+from markpatch.targets.process.scratch_regions import writable_region_spans
 
 _SET_MASK, _EVERY_SIGNAL = 2, 2**64 - 1
 _MOST_CONSIDERED, _MOST_CANDIDATES = 64, 16
@@ -279,7 +279,7 @@ def _clear_abandoned_stub(
     code = stub.left_behind()
     if not code:
         return
-    stacks = room_data(process)
+    stacks = writable_region_spans(process)
 
     def clear(tracees: Sequence[Tracee]) -> bool:
         for position in positions(process, tracees):

@@ -43,7 +43,7 @@ def open_channel(target: ProcessTarget) -> None:
             if why := agent.load_runtime(thread, addresses, files=[copy.fileno()]):
                 raise RefusedError(f"{target.name}: it cannot load the runtime: {why}; {_WAY_OUT}")
 
-    target.fill_rooms(load, SafePoints(target.process, target.modules, libc).choice())
+    target.fill_regions(load, SafePoints(target.process, target.modules, libc).choice())
 
 
 def _function(module: Module, name: str) -> int:

@@ -16,7 +16,7 @@ from markpatch.elf.relocations import word_code
 from markpatch.patching.steps import SetBytes
 from markpatch.patching.target import Patch
 from markpatch.targets.process.modules import Module, Process
-from markpatch.targets.process.patch_sets import Listeners, rooms_of
+from markpatch.targets.process.patch_sets import Listeners, regions_of
 from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.ptrace.positions import positions, stack_above
 from markpatch.targets.process.ptrace.tracee import Tracee
@@ -97,7 +97,7 @@ class Unwinders:
         if not self._plans or any(plan.leads_to_probes for plan in self._plans):
             return []
         self._process.read_mappings()
-        plans = [self._start_plan(module) for module in self._process.modules() if rooms_of(module, self._regions)]
+        plans = [self._start_plan(module) for module in self._process.modules() if regions_of(module, self._regions)]
         if any(key not in lookups.HOOKS for plan in plans for key in plan.listeners):
             return []
         patches = [plan.plan({}).patch for plan in plans if plan.listeners]

@@ -94,7 +94,7 @@ def test_longer_nops_are_listed_in_32_bit_files(isa, nop, tmp_path):
 
 
 @pytest.mark.parametrize("alignment", [1, 16])
-def test_functions_too_short_for_a_jump_borrow_room_from_their_neighbours(alignment, tmp_path):
+def test_functions_too_short_for_a_jump_jump_through_their_neighbours(alignment, tmp_path):
     tiny = "__attribute__((noipa)) void tiny#(int n) { STAP_PROBE1(app, ev, n); }"
     other = "__attribute__((noipa)) long other#(long n) { return n * 0x123456789# + 0x987654321; }"
     # Packed, they have no padding. Aligned, the last has none, and the others need theirs.

@@ -1,4 +1,4 @@
-"""Turns a wish to switch markers into steps, in an order that is safe in a running program too."""
+"""Makes the steps that switch markers, in an order that is safe in a running program too."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -22,8 +22,8 @@ _MEANINGS = {
 }
 
 
-class SitePlanner:
-    """Plans the switching of markers that have their sites already, in one image."""
+class MarkerSwitcher:
+    """Switches the markers of one image. They have their sites already, so no code has to be added."""
 
     def __init__(self, image: Image, *, running: bool = False) -> None:
         self._image = image
@@ -31,7 +31,10 @@ class SitePlanner:
         self._semaphores = Semaphores(image.read, running)
 
     def plan(self, marker: Marker, wanted: Wanted, probe: Pointer | None = None) -> list[Step]:
-        """The probe is put in place before the sites lead to it, and taken away after they stop."""
+        """Return the steps that bring a marker into a state, in which it calls `probe` if that is given.
+
+        The probe is put in place before the sites lead to it, and taken away after they have stopped.
+        """
         if wanted == "off" and all(site.switch is None and site.state == "off" for site in marker.sites):
             return []
         if self._running:
@@ -39,14 +42,14 @@ class SitePlanner:
         self.check(marker, wanted)
         if probe is not None and not marker.call_slots:
             raise self._refuse(marker, f"it has no __mark_{marker.name}_call to hold a probe")
-        wishes = [step for control in marker.controls for step in self._wish(marker, control, wanted)]
+        requests = [step for control in marker.controls for step in self._record_request(marker, control, wanted)]
         probes = list(self._probes(marker, wanted, probe))
         state: Wanted = "call" if wanted == "off" and self.runtime_wants(marker) else wanted
         sites = self.sites(marker, state)
-        return wishes + sites + probes if wanted == "off" else probes + wishes + sites
+        return requests + sites + probes if wanted == "off" else probes + requests + sites
 
     def sites(self, marker: Marker, state: Wanted) -> list[Step]:
-        """The steps for its sites and semaphores alone."""
+        """Return the steps for a marker's sites and semaphores alone."""
         distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
         steps = [step for site in distinct.values() for step in self._site(marker, site, state)]
         for semaphore in marker.semaphores:
@@ -54,7 +57,7 @@ class SitePlanner:
         return steps
 
     def check(self, marker: Marker, wanted: Wanted) -> None:
-        """Raises RefusedError unless all its sites can be switched so."""
+        """Raise RefusedError unless all of a marker's sites can be brought into a state."""
         for site in marker.sites:
             self._check(marker, site, wanted)
 
@@ -62,6 +65,7 @@ class SitePlanner:
         return RefusedError(f"{self._image.path}: cannot switch '{marker.name}': {why}")
 
     def _check_relocated(self, marker: Marker) -> None:
+        """Refuse a module whose pointers the dynamic linker has not yet filled in."""
         for control in marker.controls:
             idle = self._image.pointer(control + records.marker_field("idle", self._image.pointer_size))
             if marker.layout != "usdt" and not (idle and isinstance(idle, int)):
@@ -88,11 +92,12 @@ class SitePlanner:
             raise self._refuse(marker, f"no __mark_{marker.name}_jump_call belongs for certain to {where}")
 
     def runtime_wants(self, marker: Marker) -> bool:
-        """Whether a runtime has probes attached to it, or a trace records it."""
+        """Return whether a runtime has probes attached to a marker, or a trace records it."""
         hook = records.marker_field("hook", self._image.pointer_size)
         return any(any(self._image.read(control + hook, self._image.pointer_size)) for control in marker.controls)
 
-    def _wish(self, marker: Marker, control: int, wanted: Wanted) -> Iterator[Step]:
+    def _record_request(self, marker: Marker, control: int, wanted: Wanted) -> Iterator[Step]:
+        """Set the marker's `wish` field, from which a runtime learns what the user has asked for."""
         # In a file the sites of the nop layout say it all; a running runtime has to be told.
         implied = marker.layout != "slot" and not self._running
         wish = records.WISH_OFF if wanted == "off" else records.WISH_ON
@@ -102,6 +107,7 @@ class SitePlanner:
         yield from self._field(marker, control, "wish", records.WISH_AS_SITES if implied else wish)
 
     def _probes(self, marker: Marker, wanted: Wanted, probe: Pointer | None) -> Iterator[Step]:
+        """Point a marker's calls at a probe, or back at what they called at first."""
         subject = f"{marker.name}: probe"
         for control in marker.controls:
             if marker.layout == "usdt":
@@ -118,19 +124,21 @@ class SitePlanner:
                 yield SetPointer(subject, slot, value, remember=True, like=slot if wanted == "off" else None)
 
     def _relative_probe(self, marker: Marker, control: int, probe: Pointer | None) -> Iterator[Step]:
+        """Set the probe of a patched USDT probe's marker, which holds a distance in place of a pointer."""
         if isinstance(probe, Import):
             raise self._refuse(marker, "a USDT probe can call only a function of its own file")
         old = self._image.read(control, self._image.pointer_size)
         new = (0 if probe is None else probe - control).to_bytes(self._image.pointer_size, "little", signed=True)
         if old != new:
-            before, after = (self._describe_relative(control, word) for word in (old, new))
+            before, after = (self._describe_relative(control, data) for data in (old, new))
             yield SetBytes(f"{marker.name}: probe", control, old, new, before, after)
 
-    def _describe_relative(self, control: int, word: bytes) -> str:
-        distance = int.from_bytes(word, "little", signed=True)
+    def _describe_relative(self, control: int, data: bytes) -> str:
+        distance = int.from_bytes(data, "little", signed=True)
         return describe_pointer(self._image, control + distance) if distance else "built-in"
 
     def _field(self, marker: Marker, control: int, name: str, value: int) -> Iterator[Step]:
+        """Set a field of one byte in a struct markpatch_marker."""
         address = control + records.marker_field(name, self._image.pointer_size)
         old, meanings = self._image.read(address, 1), _MEANINGS[name]
         if old[0] != value:
@@ -138,6 +146,7 @@ class SitePlanner:
             yield SetBytes(f"{marker.name}: {name}", address, old, bytes([value]), before, meanings[value])
 
     def _site(self, marker: Marker, site: Site, wanted: Wanted) -> Iterator[Step]:
+        """Switch one site, through its instruction or through its jump slot."""
         switch = site.switch
         if isinstance(switch, Branch):
             if (site.state == "off") != (wanted == "off"):
@@ -150,6 +159,7 @@ class SitePlanner:
             yield SetPointer(f"{marker.name}: jump slot", switch.jump_over, value, not marker.controls, like)
 
     def _instruction(self, marker: Marker, site: Site, branch: Branch, on: bool) -> SetSite:
+        """Return the step that turns a site's instruction into its other form, once both decode as they should."""
         assert branch.on is not None  # it is on now, or _check saw to it
         forms = [(branch.off, branch.off_target), (branch.on, branch.on_target)]
         (old, old_target), (new, new_target) = forms if on else reversed(forms)

@@ -1,4 +1,4 @@
-"""Finding the function that `--probe` names, and checking that a site can call it."""
+"""Finds the function that `--probe` names, and checks that a marker can call it."""
 
 from markpatch.arch import ISAS
 from markpatch.elf.image import Image
@@ -8,7 +8,7 @@ from markpatch.model import Import, Pointer
 
 
 def _definitions(image: Image, name: str) -> list[Symbol]:
-    """Symbols of this name. LTO renames a static function; other suffixes mean a changed signature."""
+    """Return the symbols of a name, also with the suffixes that LTO adds. Any other suffix means a new signature."""
     return [
         symbol
         for symbol in image.symbols.starting_with(name.encode(errors="replace"))
@@ -18,7 +18,7 @@ def _definitions(image: Image, name: str) -> list[Symbol]:
 
 
 def find_probe(image: Image, name: str) -> Pointer:
-    """The pointer that calls the image's function of this name."""
+    """Return the pointer to an image's function of some name. Raises RefusedError if it cannot be a probe."""
     symbols = _definitions(image, name) if name else []
     defined = {symbol.value: symbol for symbol in symbols if symbol.is_defined}
     if not defined:
