@@ -65,7 +65,9 @@ def bare_name(function: str) -> str:
     name = name.rpartition(" ")[2]
     if closure := _LAMBDA.search(name):
         return name[: closure.start()]
-    return name.removesuffix("operator") + operator[0].strip() if operator and not parenthesis else name or function
+    if operator and not parenthesis:
+        return name.removesuffix("operator") + operator[0].strip()
+    return name or function
 
 
 def printable(text: str) -> str:

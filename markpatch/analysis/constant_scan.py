@@ -100,8 +100,10 @@ class _ConstantTracker:
                 if self._elf.is_code(address, 4):  # a literal
                     yield int.from_bytes(self._elf.read(address, 4), "little", signed=True)
         else:
-            first, second = ([*map(self.values, expression.arguments)] + [[]] * 2)[:2]
+            operands = [self.values(argument) for argument in expression.arguments]
             if expression.name in FOLD:
-                yield from (FOLD[expression.name](a, b) for a in first for b in second)
-            elif expression.name != "mix":
-                yield from first + second * (expression.name == "either")
+                yield from (FOLD[expression.name](left, right) for left in operands[0] for right in operands[1])
+            elif expression.name == "either":
+                yield from operands[0] + operands[1]
+            elif expression.name == "extend":
+                yield from operands[0]

@@ -102,13 +102,14 @@ def _mentioning(
         block = Block(start, elf.read_up_to(start, end - start))
         places = sorted(DECODERS[elf.isa_at(start)].mentions(block, addresses, origins))
         for at in tracked(places, "looking for loaders"):
-            if function is None or at not in function:
-                function = program.function_containing(at)
-                if function and (function.name or program.can_sweep(function.isa)):
-                    if function not in skip and function not in loaders.formed:
-                        loaders.formed[function] = formed_addresses(analysis, function)
-                    formed = loaders.formed.get(function, set())
-                    if formed is None or formed & addresses:
-                        yield function
-                else:
-                    loaders.outside_functions.add(at)
+            if function is not None and at in function:
+                continue
+            function = program.function_containing(at)
+            if function is None or not (function.name or program.can_sweep(function.isa)):
+                loaders.outside_functions.add(at)
+                continue
+            if function not in skip and function not in loaders.formed:
+                loaders.formed[function] = formed_addresses(analysis, function)
+            formed = loaders.formed.get(function, set())
+            if formed is None or formed & addresses:
+                yield function

@@ -1,6 +1,6 @@
 """The neutral form: an intermediate representation of the instructions of every instruction set.
 
-Each decoder lifts capstone's output to `Instruction`, so no code outside `arch` has to parse operands.
+Each decoder lifts capstone's output to `Instruction`, so the analysis works alike on every architecture.
 """
 
 import enum

@@ -35,24 +35,18 @@ def dispatch_folded(context: SiteInCode) -> Iterator[Finding]:
     graph = context.graph
     near = _walk(context, stop_at_calls=True)
     unknown_jumps = [node for node in [*near[-1:], *graph.decisions.get(context.over, [])] if node in graph.unresolved]
-    if (
-        graph.why_incomplete
-        or not graph.function.ranges
-        or (unknown_jumps and not _is_tail_call_of_probe(context, unknown_jumps[0]))
-    ):
-        why = graph.why_incomplete or "the function's bounds are unknown"
-        why = f"the target of the jump at {unknown_jumps[0].address:#x} is unknown" if unknown_jumps else why
+    has_unknown_jump = unknown_jumps and not _is_tail_call_of_probe(context, unknown_jumps[0])
+    if graph.why_incomplete or not graph.function.ranges or has_unknown_jump:
+        if unknown_jumps:
+            why = f"the target of the jump at {unknown_jumps[0].address:#x} is unknown"
+        else:
+            why = graph.why_incomplete or "the function's bounds are unknown"
         yield context.report.undecided("dispatch-folded", context.name, context.site, why)
         return
     loads = graph.loads.get(context.over, [])
     how = "is loaded, but no jump takes its target from it" if loads else "is never read by its function"
-    yield context.report(
-        "dispatch-folded",
-        context.name,
-        context.site,
-        f"the _jump_over slot of '{context.name}' {how}",
-        context.code(loads or near[:3]),
-    )
+    message = f"the _jump_over slot of '{context.name}' {how}"
+    yield context.report("dispatch-folded", context.name, context.site, message, context.code(loads or near[:3]))
 
 
 def _is_tail_call_of_probe(context: SiteInCode, node: Node) -> bool:

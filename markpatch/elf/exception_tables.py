@@ -32,7 +32,7 @@ class CallSiteTable(NamedTuple):
     sites: list[CallSite]
 
     def site_at(self, address: int) -> CallSite | None:
-        """Return the call site that holds an address, or None. An exception from outside all sites ends the program."""
+        """Return the call site that holds an address, or None. From any other, an exception ends a C++ program."""
         return next((site for site in self.sites if site.start <= address < site.end), None)
 
     def for_copy_of(self, original: int, address: int, pointer_size: int) -> bytes:

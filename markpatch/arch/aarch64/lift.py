@@ -58,7 +58,7 @@ def _name(text: str) -> str | None:
 def _read(text: str, modifier: str = "") -> Expr:
     """Return the value of a source operand, with any shift or extension that follows it."""
     constant = 0 if text in ("xzr", "wzr") else number(text)
-    value = _name(text) or mix() if constant is None else constant
+    value = constant if constant is not None else (_name(text) or mix())
     if "[" in text:  # one lane
         return mix(value)
     kind, _, amount = modifier.partition(" ")
@@ -74,7 +74,9 @@ def _assign(text: str, value: Expr) -> tuple[tuple[str, Expr], ...]:
     name = _name(text)
     if name is None:
         return ()
-    return ((name, mix(name, value) if "[" in text else extend(value, 32) if text[0] == "w" else value),)
+    if "[" in text:  # Only one lane changes.
+        return ((name, mix(name, value)),)
+    return ((name, extend(value, 32) if text[0] == "w" else value),)
 
 
 def _transfer(instruction: Instruction, operands: list[str]) -> bool:

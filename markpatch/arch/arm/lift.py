@@ -135,9 +135,11 @@ class _ArmLifter:
             return Op("sub", (0, self._read(text[1:], modifier)))
         constant = self._pc if text == "pc" else number(text)
         value = _CORE.get(text) or mix(*_vector_names(text)) if constant is None else constant
+        if not modifier:
+            return value
         kind, _, amount = modifier.partition(" ")
         bits = number(amount)
-        return value if not modifier else shift(value, bits) if kind == "lsl" and bits is not None else mix(value)
+        return shift(value, bits) if kind == "lsl" and bits is not None else mix(value)
 
     def _write(self, text: str, value: Expr, *, loaded: bool = False) -> None:
         """Record a write to a destination operand. A write to pc is a jump or a return."""

@@ -92,18 +92,16 @@ def _by_growing(elf: ElfFile, last_to_leave: SectionRole, spill_address: int) ->
     Sections with a role up to `last_to_leave` go to the added segment. The others shift up together.
     """
     header = elf.header
-    load = next(
-        (segment for segment in elf.loads if segment.offset <= header.phoff < segment.offset + segment.file_size), None
-    )
+    load = next((load for load in elf.loads if load.offset <= header.phoff < load.offset + load.file_size), None)
     if load is None or header.phnum >= headers.MOST_SEGMENTS:
         return None
     old_end = load.address + header.phoff - load.offset + header.phnum * header.phentsize
-    run, new_end = find_movable_sections(elf, old_end, load.address + load.file_size), old_end + header.phentsize
+    new_end = old_end + header.phentsize
+    run = find_movable_sections(elf, old_end, load.address + load.file_size)
+    notes = [segment for segment in elf.segments if segment.type == PT_NOTE]
     for count in range(len(run.movables) + 1):
         displaced, limit = run.movables[:count], _limit(run, count)
-        if displaced and any(
-            segment.type == PT_NOTE and segment.address < limit < segment.end for segment in elf.segments
-        ):
+        if displaced and any(segment.address < limit < segment.end for segment in notes):
             continue  # the notes of one entry must stay together
         staying = [movable for movable in displaced if movable.role > last_to_leave]
         distance = -(-(new_end - staying[0].address) // _ALIGNMENT) * _ALIGNMENT if staying else 0

@@ -65,16 +65,18 @@ def rules_with_relays(elf: ElfFile, description: FrameDescription, function: Fra
         raise DamagedFramesError
     pending = list(frame_instructions(description.entry.data[description.head_size :], function.start, 1))
     interpreter, rules, position = FrameInterpreter(description.data_unit), b"", function.start
-    for relay in [*relays, None]:
-        while pending and (relay is None or pending[0].address < relay.end):
+    for relay in relays:
+        while pending and pending[0].address < relay.end:
             instruction = pending.pop(0)
             interpreter.run(instruction)
-            address = min(instruction.address, relay.start) if relay else instruction.address
+            address = min(instruction.address, relay.start)
             rules += advance(address - position) + instruction.data
             position = address
-        if relay:
-            rules += advance(relay.start - position) + bytes([REMEMBER_STATE])
-            rules += b"".join(map(same_value, interpreter.state.saved)) + relay.rules
-            rules += advance(relay.end - relay.start) + bytes([RESTORE_STATE])
-            position = relay.end
+        rules += advance(relay.start - position) + bytes([REMEMBER_STATE])
+        rules += b"".join(map(same_value, interpreter.state.saved)) + relay.rules
+        rules += advance(relay.end - relay.start) + bytes([RESTORE_STATE])
+        position = relay.end
+    for instruction in pending:
+        rules += advance(instruction.address - position) + instruction.data
+        position = instruction.address
     return rules
