@@ -39,8 +39,12 @@ def test_a_function_of_the_program_can_be_the_probe_and_errno_is_kept(tmp_path):
         assert target.ask() == ("ok", ["probe 1"])
 
 
+def _discard_stderr():
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def test_the_semaphore_is_raised_once_however_many_listen(tmp_path):
-    with Target(spinner(tmp_path, "dynamic"), user=None, preexec_fn=lambda: os.close(2)) as target:
+    with Target(spinner(tmp_path, "dynamic"), user=None, preexec_fn=_discard_stderr) as target:
         markpatch.enable_process(target.pid, "app:cramped")
         with markpatch.trace("app:cramped", pid=target.pid):
             assert target.ask()[0].startswith("semaphore 1,")

@@ -26,7 +26,7 @@ from markpatch.targets.process.procfs.maps import (
     has_unknown_filter,
     status_of,
 )
-from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run
+from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run, processor_time
 from markpatch.targets.process.ptrace.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread
 from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee, UnsafeStopError
@@ -37,6 +37,7 @@ _MOST_DATA, _MOST_CODE = 17 << 10, 1 << 10  # for one call, which may have 1024 
 
 _TRIES = 4
 _WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
+_WATCHING_AT_MOST = 0.25  # seconds, where that time counts only while the thread has a processor
 _YOUNG_SLEEP = 0.01  # seconds; a timeout that has run for less may start again
 
 # Runs an action in which a stopped thread makes remote calls.
@@ -88,7 +89,8 @@ class CallResumer(StopObserver):
     def look_at(self, threads: Sequence[int]) -> None:
         for thread in threads:
             self._sleeps.pop(thread, None)
-            if call := blocked_call(self._process.pid, thread):
+            call = blocked_call(self._process.pid, thread) if self._allows_stubs else self._await_call(thread)
+            if call:
                 self._may_wake(thread, call)  # this refuses early, and does the slow part before any thread stops
         finder = SleepFinder(self._process.pid)
         for thread in threads:
@@ -100,16 +102,20 @@ class CallResumer(StopObserver):
         sleep = self._sleeps.get(tracee.thread)
         if sleep and last_run(tracee.pid, tracee.thread) != sleep.last_run:
             del self._sleeps[tracee.thread]
-        if tracee.thread not in self._sleeps and (self._rules.forgets_first_argument or not self._allows_stubs):
+        if self._rules.forgets_first_argument and tracee.thread not in self._sleeps:
             self._watch_for_call(tracee)
-        call = blocked_call(tracee.pid, tracee.thread)
+        known = self._effects.get(tracee.thread)
+        if known and not known.effect.is_repairable:  # it is likely to be in such a call again, or still
+            call = self._await_call(tracee.thread)
+        else:
+            call = blocked_call(tracee.pid, tracee.thread)
         return call is None or self._may_wake(tracee.thread, call)
 
     def _may_wake(self, thread: int, call: BlockedCall) -> bool:
         """Return whether to wake a blocked thread or leave it asleep. Raises UnsafeStopError if neither will do."""
         pid, effect = self._process.pid, self._effect_on(thread, call)
-        # Only an interruptible sleep is broken by a stop.
-        if effect is StopEffect.NONE or not status_of(pid, thread).get("State", "").startswith("S"):
+        # A stop breaks only an interruptible sleep. A thread that has just woken from one may still be in its call.
+        if effect is StopEffect.NONE or not status_of(pid, thread).get("State", "").startswith(("S", "R")):
             return True
         if self._stays_asleep(thread, call, effect.is_repairable):
             return False
@@ -142,6 +148,21 @@ class CallResumer(StopObserver):
     def _is_ours(self, call: BlockedCall) -> bool:
         """Return whether our own code has made a call. Its waits may start again."""
         return any(call.pc in region.span for region in read_regions(self._process))
+
+    def _await_call(self, thread: int) -> BlockedCall | None:
+        """Return the call that a thread blocks in, waiting until it has had a processor for long enough to get there.
+
+        A thread that only waits for a processor shows no call, though it may be in the middle of a transfer.
+        """
+        pid = self._process.pid
+        if call := blocked_call(pid, thread):
+            return call
+        deadline, enough = time.monotonic() + _WATCHING_AT_MOST, processor_time(pid, thread) + _WATCHING
+        while time.monotonic() < deadline and status_of(pid, thread).get("State", "").startswith(("S", "R")):
+            if (call := blocked_call(pid, thread)) or processor_time(pid, thread) > enough:
+                return call
+            time.sleep(0.0001)
+        return None
 
     def _watch_for_call(self, tracee: Tracee) -> None:
         """Wait briefly for a running thread to sleep, so that we know which call, if any, the stop interrupts."""

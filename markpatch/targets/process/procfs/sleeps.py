@@ -38,6 +38,13 @@ def last_run(pid: int, thread: int) -> LastRun | None:
     return None
 
 
+def processor_time(pid: int, thread: int) -> float:
+    """Return the seconds for which a thread has run, as of its last clock tick, or 0 if the kernel does not tell."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
+        return int(file.read(64).partition(b" ")[0] or 0) / 1e9
+    return 0
+
+
 class SleepFinder:
     """Finds the sleeps of one process's threads. It caches clock offsets, so it is good for one moment only."""
 
