@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# One worker more than there are cores, since many tests wait for a process.
+WORKERS ?= $(shell expr $$(nproc) + 1)
+PYTEST = $(BIN)/pytest -q -rfEs -n $(WORKERS) --dist worksteal --durations 10
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
 
-.PHONY: demo test test-long test-kernels test-exhaustive test-unstable lint dist bench fuzz clean
+.PHONY: demo test test-exhaustive test-unstable lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -17,20 +20,11 @@ demo: $(VENV)/installed
 test: $(VENV)/developing
 	@sh tests/packages.sh
 	$(MAKE) lint
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m "not long and not kernels and not exhaustive"
-
-test-long: $(VENV)/developing
-	@sh tests/packages.sh
-	@sh tests/compilers.sh
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m long
-
-test-kernels: $(VENV)/developing
-	@sh tests/packages.sh --exhaustive
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m kernels
+	$(PYTEST) -m "not exhaustive"
 
 test-exhaustive: $(VENV)/developing
-	@sh tests/packages.sh
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal -m exhaustive
+	@sh tests/packages.sh --exhaustive
+	$(PYTEST) -m exhaustive
 
 test-unstable:
 	sh tests/unstable.sh

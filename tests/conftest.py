@@ -1,3 +1,5 @@
+"""Fixtures and hooks for all the tests. docs/testing.md describes the suite."""
+
 import os
 import re
 import sys
@@ -16,10 +18,24 @@ from support.lief_check import assert_lief_agrees  # noqa: E402
 from support.ordinary import ordinary_user  # noqa: E402
 from support.processes import open_directory  # noqa: E402
 from support.release import unpack_release  # noqa: E402
+from support.selection import select  # noqa: E402
 from support.tools import fixture_build, run_tool_with_cache  # noqa: E402
 
 from markpatch.native import blocks, runtime  # noqa: E402
 from markpatch.targets.file import verification  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="run whole cross products, not only each pair")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Apply support/selection.py before `-m` reads the marks. A case that is named on the command line always runs."""
+    names_cases = config.option.keyword or any("[" in argument for argument in config.args)
+    kept = select(items, all_combinations=config.option.all_combinations or names_cases)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -51,4 +51,4 @@ if ! cmp -s pyproject.toml /venv/pyproject.toml; then
     env -u PIP_FIND_LINKS pip install -q -e '.[dev]'
     cp pyproject.toml /venv
 fi
-exec pytest -q -rfE -m "not long and not kernels and not exhaustive" "$@"
+exec pytest -q -rfE -m "not exhaustive" "$@"

@@ -7,7 +7,18 @@ import re
 import pytest
 from support import server
 from support.auditing import complaints, findings
-from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, fixture_build, long_if, matrix, run
+from support.tools import (
+    FIXTURES,
+    ISAS,
+    binutil,
+    build,
+    build_text,
+    check,
+    exhaustive_if,
+    fixture_build,
+    matrix,
+    run,
+)
 
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -17,7 +28,7 @@ from markpatch.markers import find_markers
 
 
 # Where there are slots, all of a static libc is searched for loaders.
-@pytest.mark.parametrize("name", [long_if("static" in name and "-nop" not in name, name) for name in matrix()])
+@pytest.mark.parametrize("name", [exhaustive_if("static" in name and "-nop" not in name, name) for name in matrix()])
 def test_matrix(name, tmp_path):
     files = fixture_build(name, tmp_path)
     assert complaints(*files) == []

@@ -7,7 +7,18 @@ from support.assembly import FAULTS, assembled_site
 from support.auditing import findings, rules
 from support.loaders import OUTPUT, SOURCES
 from support.objects import instructions
-from support.tools import ARM_ISAS, FIXTURES, ISAS, build, build_text, check, cli, long_if, markers, run
+from support.tools import (
+    ARM_ISAS,
+    FIXTURES,
+    ISAS,
+    build,
+    build_text,
+    check,
+    cli,
+    exhaustive_if,
+    markers,
+    run,
+)
 
 import markpatch
 
@@ -34,7 +45,7 @@ def loader_objects(directory, *flags, **options):
 @pytest.mark.parametrize(
     ("isa", "cc", "ld", "flags"),
     [
-        long_if(index > 1, isa, *way)
+        exhaustive_if(index > 1, isa, *way)
         for isa in ARM_ISAS
         for index, way in enumerate(
             [

@@ -12,7 +12,7 @@ from markpatch.arch import architecture_of_host
 from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.exhaustive
 
 BIN = ROOT / "build/compilers/bin"
 # Both use this system's C library, not the old one that they come with.

@@ -14,7 +14,7 @@ from support.tools import (
     check,
     cli,
     compiler,
-    long_if,
+    exhaustive_if,
     markers,
     need,
     need_root,
@@ -41,7 +41,7 @@ NESTED = ["outer_begin: nested", "inner_begin: ", "between: ", "inner_end: ", "o
 @pytest.mark.parametrize(
     ("isa", "cc", "level", "layout"),
     [
-        long_if(isa != "x86_64" and index > 1, isa, cc, level, LAYOUTS[(index + shift) % 3])
+        exhaustive_if(isa != "x86_64" and index > 1, isa, cc, level, LAYOUTS[(index + shift) % 3])
         for shift, isa in enumerate(ISAS)
         for index, (cc, level) in enumerate(
             [("gcc", "-O2"), ("clang", "-O2"), ("gcc", "-O0"), ("clang", "-O0"), ("clang14", "-O1")]

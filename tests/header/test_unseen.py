@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support.auditing import complaints
-from support.tools import FIXTURES, binutil, build, build_text, check, long_if, run, switched_on
+from support.tools import FIXTURES, binutil, build, build_text, check, exhaustive, run, switched_on
 
 import markpatch
 
@@ -241,7 +241,7 @@ int main(int n, char **words) { signal(SIGTRAP, stepped); return !outer(n) || !w
     ("isa", "cc", "ld"),
     [
         *((isa, cc, "bfd") for isa in HIDING for cc in ("gcc", "clang")),
-        *(long_if(True, "thumb", "gcc", ld) for ld in ("gold", "lld", "mold")),
+        *(exhaustive("thumb", "gcc", ld) for ld in ("gold", "lld", "mold")),
     ],
 )
 @pytest.mark.parametrize("exceptions", ["-fno-exceptions", "-fexceptions"])

@@ -7,7 +7,7 @@ import unicorn
 from support.assembly import assembled_site
 from support.auditing import rules
 from support.loaders import OUTPUT, loader_library, loader_program
-from support.tools import ARM_ISAS, binutil, build_text, check, cli, long_if, need, run
+from support.tools import ARM_ISAS, binutil, build_text, check, cli, exhaustive_if, need, run
 from unicorn import arm64_const, arm_const
 
 import markpatch
@@ -15,7 +15,7 @@ from markpatch.arch.code import disassemble
 from markpatch.elf.opening import open_linked
 
 WAYS = [
-    long_if("static" in mode, isa, mode, *way)
+    exhaustive_if("static" in mode, isa, mode, *way)
     for isa in ARM_ISAS
     for mode in ("pie", "nopie", "static", "shared", *["staticpie"] * (isa == "aarch64"))
     for way in [("gcc", "bfd", "-O2"), ("gcc", "bfd", "-O0"), ("clang", "lld", "-O2")]

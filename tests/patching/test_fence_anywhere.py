@@ -24,7 +24,7 @@ def accepts(target, addresses):
     return True
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("cc", "flags"), [("gcc", "-O2 -fPIE -pie"), ("clang", "-Os -fno-pie -no-pie")])
 @pytest.mark.parametrize("isa", ISAS)
 def test_random_instructions(isa, cc, flags, tmp_path):

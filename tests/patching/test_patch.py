@@ -5,7 +5,18 @@ import sys
 
 import pytest
 from support.objects import instructions
-from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, cli, long_if, markers, run
+from support.tools import (
+    FIXTURES,
+    ISAS,
+    binutil,
+    build,
+    build_text,
+    check,
+    cli,
+    exhaustive_if,
+    markers,
+    run,
+)
 
 import markpatch
 from markpatch import Insert, Replace
@@ -87,7 +98,7 @@ def totals(total, visits=0):
 WAYS = [("gcc", "bfd", ()), ("clang", "lld", ("-ffunction-sections",)), ("gcc", "gold", ()), ("clang", "mold", ())]
 
 
-@pytest.mark.parametrize(("cc", "ld", "flags"), [long_if(index > 1, *way) for index, way in enumerate(WAYS)])
+@pytest.mark.parametrize(("cc", "ld", "flags"), [exhaustive_if(index > 1, *way) for index, way in enumerate(WAYS)])
 @pytest.mark.parametrize("is_object", [False, True], ids=["linked", "object"])
 @pytest.mark.parametrize("isa", ISAS)
 def test_patched_programs_run(isa, is_object, cc, ld, flags, tmp_path):

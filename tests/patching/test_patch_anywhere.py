@@ -13,7 +13,7 @@ from markpatch.elf.opening import open_all
 from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import find_place
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.exhaustive
 SAMPLE = 120
 WAYS = [("gcc", "bfd", "-O2 -fPIC"), ("clang", "lld", "-Os -fno-pie -ffunction-sections")]
 

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from support.debian import POSTGRES, PYTHON, postgres
 from support.processes import Target, native
-from support.tools import FIXTURES, build, capture, check, cli, long_if, need
+from support.tools import FIXTURES, build, capture, check, cli, exhaustive, need
 from support.tracing import code_of, finish, program, rows_of, run_traced, slices, texts
 
 import markpatch
@@ -47,8 +47,8 @@ def lines(events):
         ("x86_64", "gcc", "-O2"),
         ("x86_64", "clang", "-Os -gdwarf-4 -falign-functions=8"),
         ("x86_64", "gcc", "-O2 -fcf-protection=full -rdynamic -s"),
-        long_if(True, "x86_64", "gcc", "-O0"),
-        long_if(True, "x86_64", "gcc", "-O2 -static -fpatchable-function-entry=5"),
+        exhaustive("x86_64", "gcc", "-O0"),
+        exhaustive("x86_64", "gcc", "-O2 -static -fpatchable-function-entry=5"),
         ("i386", "gcc", "-O2"),
     ],
 )
@@ -258,7 +258,7 @@ def test_two_traces_share_a_function(tmp_path):
             assert texts(finish(first)) == ["1", "8", "2", "11"]
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
     data, options = ordinary.home / "cluster", ordinary.options
     with postgres(ordinary) as postmaster:
@@ -279,7 +279,7 @@ def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
     assert (rows_of(statistics)["heap_insert"].count, statistics.dropped) == (50, 0)
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_python_passes_its_tests_with_nearly_all_its_functions_on(tmp_path):
     need(str(PYTHON), "/usr/lib/python3.11/test/test_dict.py")
     suite = "test_dict", "test_generators", "test_string", "test_struct", "test_with"

@@ -188,7 +188,8 @@ def test_postgres_runs_sql_with_its_probes_on():
         command = POSTGRES / "postgres", "--single", "-F", "-D", "cluster2", "postgres"
         expected = by_gdb(directory, formats, *command, input=SQL, setup=["handle all nostop noprint pass"], **options)
         assert len(expected) > 10
-        assert [line for line in hits if line.partition(": ")[0] in formats] == expected
+        # A query ends in a newline, which gdb prints as it is, and the built-in probe as an escape.
+        assert [line.removesuffix("\\n") for line in hits if line.partition(": ")[0] in formats] == expected
 
 
 def test_php_runs_with_every_site_patched(tmp_path):

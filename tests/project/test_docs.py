@@ -58,7 +58,7 @@ def test_commands(page, tmp_path):
         assert expected in result.stdout + result.stderr
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_recipes(ordinary):
     data, options, tool = ordinary.home / "cluster", ordinary.options, shlex.join(ordinary.command)
     (ordinary.home / "slow.sql").write_text("select pg_sleep(0.02);")

@@ -68,7 +68,7 @@ def check_without_a_compiler(venv, work, environment, isas):
     assert not (work / "untouched").exists()
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed(source, tmp_path):
     """The wheel is that of `make dist`. It gets the lowest dependencies that it allows, and a poorer Python."""

@@ -153,14 +153,14 @@ def matrix():
     return check("make", "-s", "--no-print-directory", "-C", FIXTURES, "matrix").split()
 
 
-def long_if(is_long, *values):
-    """A case of a parametrized test, which may be one for `make test-long`."""
-    return pytest.param(*values, marks=[pytest.mark.long] if is_long else [])
-
-
 def exhaustive(*values):
-    """A case that only `make test-exhaustive` runs, as CI has no time for it."""
+    """Return a case of a parametrized test that `make test` never takes for its sample."""
     return pytest.param(*values, marks=[pytest.mark.exhaustive])
+
+
+def exhaustive_if(condition, *values):
+    """Return a case of a parametrized test, which is marked `exhaustive` if the condition holds."""
+    return exhaustive(*values) if condition else pytest.param(*values)
 
 
 def fixture_build(name, directory):

@@ -12,7 +12,7 @@ from support.tracing import code_of, eventually, has_buffers
 import markpatch
 from markpatch.targets.process.procfs.family import descendants
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.exhaustive
 
 ROUNDS = 20
 

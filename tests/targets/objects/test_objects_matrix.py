@@ -6,22 +6,11 @@ import pytest
 from support import server
 from support.auditing import findings
 from support.objects import MatrixBuild, instructions
-from support.tools import binutil, check, cli, exhaustive, long_if, markers, matrix, run
+from support.tools import binutil, check, cli, markers, matrix, run
 
 import markpatch
 
-QUICK = ("gcc-bfd-O2-nopie", "clang-lld-O2-shared")
 NAMES = [name for name in matrix() if "lto" not in name]
-
-
-def case(index, name):
-    """CI has time for the quick ones, and for every fourth of the rest."""
-    if name.partition("-")[2].startswith(QUICK):
-        return name
-    return exhaustive(name) if index % 4 else long_if(True, name)
-
-
-BUILDS = [case(index, name) for index, name in enumerate(NAMES)]
 
 
 def behaviour(build, files):
@@ -54,7 +43,7 @@ def switch_off(files):
         markpatch.disable(file, "*", in_place=True)
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", NAMES)
 def test_build(name, tmp_path):
     build = MatrixBuild(name)
     objects = build.compile(tmp_path)
@@ -87,7 +76,7 @@ def test_build(name, tmp_path):
     assert [file.read_bytes() for file in switched] == originals
 
 
-@pytest.mark.parametrize("name", [case(index, name) for index, name in enumerate(NAMES[::4])])
+@pytest.mark.parametrize("name", NAMES[::4])
 def test_a_partial_link(name, tmp_path):
     """After `ld -r`, names such as .LC0 and $d repeat."""
     build, whole = MatrixBuild(name), tmp_path / "whole.o"

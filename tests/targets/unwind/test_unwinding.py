@@ -105,7 +105,7 @@ def assert_all_reach_main(stacks):
         assert own in (["inner", "outer", "main"], ["leaf", "inner", "outer", "main"]), names
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("isa", "mode"), [*((isa, "-pie") for isa in ISAS), ("x86_64", "-static"), ("aarch64", "-static")]
 )

@@ -63,7 +63,7 @@ func main() {
 }"""
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_go_program_and_the_child_that_it_starts_without_libc(tmp_path):
     need("go")
     (tmp_path / "main.go").write_text(GO)

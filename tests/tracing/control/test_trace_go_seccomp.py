@@ -46,7 +46,7 @@ def build(tmp_path_factory):
     return build
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_it_is_refused_unless_the_user_vouches_for_its_filter(build):
     path = build("seccomp", HIT_IN_C)
     check(path)
@@ -56,7 +56,7 @@ def test_it_is_refused_unless_the_user_vouches_for_its_filter(build):
     assert (trace.status, texts(events)) == (0, ["7", "7"])
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_one_with_nothing_to_hit_is_not_refused(build, tmp_path):
     child = program(tmp_path, "int main(void) { return 0; }")
     assert run_traced("app:ev", build("seccomp", NO_HIT), "early", child)[1].status == 0

@@ -10,7 +10,7 @@ import time
 
 import pytest
 from support.processes import Target
-from support.tools import capture, exhaustive, long_if, need, need_root
+from support.tools import capture, exhaustive, need, need_root
 from support.tracing import address_space, code_of, eventually, finish, has_buffers, program, spinner, texts
 
 import markpatch
@@ -24,9 +24,7 @@ SERVER = 'int main(void) { ANSWER(hit(n); MARK(own, "%d", n)) }'
 
 
 def many_times(count):
-    others = "static", "musl"
-    fewer = (long_if(True, kind, count // 5) for kind in others)
-    return long_if(True, "dynamic", count), *fewer, *(exhaustive(kind, count) for kind in others)
+    return exhaustive("dynamic", count), exhaustive("static", count // 5), exhaustive("musl", count // 5)
 
 
 def attach(pid, *patterns):

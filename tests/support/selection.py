@@ -1,0 +1,121 @@
+"""Decides which cases `make test` runs, and which it leaves to `make test-exhaustive`.
+
+`make test` runs every test function that is not marked `exhaustive`, but only a sample of its cases. This module gives
+that mark to the other cases. It also thins the widest cross products to the cases that cover each pair of values.
+"""
+
+import itertools
+from collections import defaultdict
+
+import pytest
+
+from support.tools import ISAS
+
+# Of these tests, `make test` runs one case for each instruction set. Between them they use every verb on files, and the
+# runtime. Names are FILE::FUNCTION, without the folder, the suffix and `test_`.
+ON_EVERY_ISA = {
+    "matrix::build",
+    "audit_clean::matrix",
+    "objects_matrix::build",
+    "patch::patched_programs_run",
+    "fence_anywhere::a_fenced_file_can_be_fenced_and_switched",
+    "usdt_patching::every_operand_form",
+    "own_unwinder::probes_in_a_file",
+    "runtime::behaviour_on_other_instruction_sets",
+}
+
+# Every case of these tests takes seconds even when its builds are cached, so `make test` runs none.
+SLOW = {
+    "probe_points::what_is_taken_for_certain_in_stripped_thumb_code_is_what_the_symbols_say",
+    "usdt_debian::python_runs_its_tests_with_every_probe_on",
+    "usdt_debian::postgres_runs_sql_with_its_probes_on",
+    "usdt_debian::a_32_bit_python_works_with_every_probe_on",
+    "trace_debian::a_running_postgres_under_pgbench",
+    "trace_debian::hotspots_collections_and_classes",
+    "outside::the_tool_and_a_busy_runtime_never_undo_each_other",
+    "outside::the_tool_may_be_killed_at_any_moment",
+    "functions::busy_threads_are_patched_and_put_back",
+    "usdt_patching::the_added_c_has_no_warnings",
+    "header_forms::a_class_for_a_string_does_not_compile",
+    "audit_alarms::work_and_memory_grow_linearly_with_the_slots_of_a_function",
+}
+
+# These cross products have three or more axes. Unless --all-combinations is given, only enough cases run for each pair
+# of values to meet once: each compiler with each linker, each linker with each instruction set, and so on.
+PAIRWISE = {
+    "matrix::build",
+    "audit_clean::matrix",
+    "audit_clean::jump_tables_and_cold_parts",
+    "audit_clean::switchable_exactly_when_writing_the_slot_fires_the_probe",
+    "objects_matrix::build",
+    "objects_matrix::a_partial_link",
+    "header_forms::a_scope_ends_on_every_way_out",
+    "patchelf::the_tool_reads_and_switches_it",
+    "audit_alarms::sanitized_builds",
+    "header::strict_c99",
+    "header::cxx_copies",
+    "header_once::a_probe_and_a_hook_share_one_evaluation",
+    "diff::inlining_is_no_move",
+    "patch::patched_programs_run",
+    "usdt_values::thread_local_operands",
+}
+
+
+def select(items, all_combinations):
+    """Mark the cases outside the sample as `exhaustive`, and return the cases that are to run at all."""
+    tests = defaultdict(list)
+    for item in items:
+        tests[short_name(item)].append(item)
+    redundant = set()
+    for name, cases in tests.items():
+        sample = _sample(name, [case for case in cases if not _is_slow(case)])
+        for case in cases:
+            if case not in sample:
+                case.add_marker(pytest.mark.exhaustive)
+        if name in PAIRWISE and not all_combinations:
+            redundant |= set(cases) - set(covering_pairs({case: _values(case) for case in cases}, sample))
+    kept = [item for item in items if item not in redundant]
+    # The guests take minutes each. They go first, so that the other workers have something to do meanwhile.
+    return sorted(kept, key=lambda item: item.path.parent.name != "guests")
+
+
+def short_name(item):
+    """Return the name of a case's test function, as the tables above spell it."""
+    return f"{item.path.stem.removeprefix('test_')}::{item.originalname.removeprefix('test_')}"
+
+
+def covering_pairs(values, required):
+    """Return the required cases, and few others that cover every remaining pair. `values` has each case's values."""
+    pairs = {case: set(itertools.combinations(sorted(own), 2)) for case, own in values.items()}
+    chosen = list(required)
+    missing = set().union(*pairs.values()).difference(*(pairs[case] for case in chosen))
+    while missing:
+        best = max(pairs, key=lambda case: len(pairs[case] & missing))
+        chosen.append(best)
+        missing -= pairs[best]
+    return chosen
+
+
+def _is_slow(case):
+    return short_name(case) in SLOW or any(case.get_closest_marker(mark) for mark in ("exhaustive", "kernels"))
+
+
+def _sample(name, cases):
+    """Return the cases for `make test`: the first and the last, or for ON_EVERY_ISA one for each instruction set."""
+    if name not in ON_EVERY_ISA:
+        return cases[:1] + cases[-1:]
+    sample = []
+    for turn, isa in enumerate(ISAS):
+        own = [case for case in cases if isa in _values(case)]
+        if own:
+            sample.append(own[turn * len(own) // len(ISAS)])  # so that the other axes vary too
+    return sample
+
+
+def _values(case):
+    """Return the values of a case's parameters. Each part of a build's name, as in fixtures/Makefile, is one value."""
+    values = set()
+    for parameter, value in case.callspec.params.items():
+        parts = str(value).split("-")
+        values.update(parts if parts[0] in ISAS else [f"{parameter}={value}"])
+    return values
