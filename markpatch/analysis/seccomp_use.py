@@ -42,15 +42,28 @@ def _calls_after(analysis: ProgramAnalysis, sites: CallSites, pattern: bytes) ->
     for block in analysis.program.blocks:
         for match in re.finditer(pattern, block.code, re.DOTALL):
             address = block.start + match.start()
+            load = analysis.program.instruction(sites.isa.name, address)
             for _ in range(_MOST_INSTRUCTIONS):
                 instruction = analysis.program.instruction(sites.isa.name, address)
-                if instruction is None:
+                if instruction is None or load is None or _replaces_number(sites, load, instruction):
                     break
                 leaves = instruction.transfer is not Transfer.NEXT or instruction.traits & Trait.SYSTEM_CALL
                 if leaves and instruction.condition is None:
                     yield instruction
                     break
                 address = instruction.end
+
+
+def _replaces_number(sites: CallSites, load: Instruction, later: Instruction) -> bool:
+    """Return whether an instruction surely puts another constant in the register that `load` has put one in.
+
+    The first constant was then meant for something else, unless the convention passes even a first argument on the
+    stack, where it may have been pushed meanwhile.
+    """
+    if sites.isa.stack_arguments or later.condition is not None or later.transfer is not Transfer.NEXT:
+        return False
+    loaded = {register: value for register, value in load.sets if isinstance(value, int)}
+    return any(isinstance(value, int) and loaded.get(register, value) != value for register, value in later.sets)
 
 
 def _callee(analysis: ProgramAnalysis, call: Instruction) -> str | None:
