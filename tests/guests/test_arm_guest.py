@@ -6,8 +6,8 @@ from support.tools import ARM_ISAS
 
 pytestmark = pytest.mark.kernels
 
-SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls loans stressing_the_runtime
-    killing_the_tool under_yama"""
+SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
+    stressing_the_runtime killing_the_tool under_yama"""
 PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
     stress-slot"""
 
