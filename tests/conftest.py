@@ -26,12 +26,12 @@ from markpatch.targets.file import verification  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-combinations", action="store_true", help="run whole cross products, not only each pair")
+    parser.addoption("--all-combinations", action="store_true", help="also run the cases that CI has no time for")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Apply support/selection.py before `-m` reads the marks. A case that is named on the command line always runs."""
+    """Apply support/selection.py before `-m` reads the marks. Cases that are chosen by id or by -k are not thinned."""
     names_cases = config.option.keyword or any("[" in argument for argument in config.args)
     kept = select(items, all_combinations=config.option.all_combinations or names_cases)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))

@@ -13,4 +13,4 @@ def test_running_programs_are_switched_and_traced(tmp_path):
     package = install_in_guest(tmp_path, UNSTABLE)
     names = "libwork.so", "inside.so", "dynamic", "static", "spinner", "orphaned"
     build_guest_programs(tmp_path, package, "x86_64", names)
-    run_scenes(UNSTABLE, tmp_path, ["x86_64"], SCENES)
+    run_scenes(UNSTABLE, tmp_path, {"x86_64": SCENES})

@@ -13,7 +13,8 @@ def test_the_tables_name_tests_that_exist():
         for path in (ROOT / "tests").rglob("test_*.py")
         for function in re.findall(r"^def test_(\w+)", path.read_text(), re.MULTILINE)
     }
-    assert (selection.ON_EVERY_ISA | selection.SLOW | selection.PAIRWISE) - names == set()
+    tables = selection.ON_EVERY_ISA, selection.SLOW, selection.PAIRWISE, selection.EACH_VALUE, selection.NOT_IN_CI
+    assert set().union(*tables) - names == set()
 
 
 def test_few_cases_cover_every_pair_of_values():
@@ -21,6 +22,6 @@ def test_few_cases_cover_every_pair_of_values():
         return {pair for case in cases for pair in itertools.combinations(case, 2)}
 
     cases = list(itertools.product("abcde", "fgh", "ijkl", "mno"))
-    chosen = selection.covering_pairs({case: set(case) for case in cases}, required=cases[-1:])
-    assert (pairs(chosen), cases[-1] in chosen) == (pairs(cases), True)
+    chosen = selection.covering({case: set(case) for case in cases}, strength=2)
+    assert pairs(chosen) == pairs(cases)
     assert len(chosen) < 30

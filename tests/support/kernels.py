@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -165,14 +166,18 @@ def build_guest_programs(directory, package, isa, names):
         build(folder / name, *programs[name], *flags, isa=isa)
 
 
-def run_scenes(kernel, directory, isas, scenes):
-    """Boot, and require that each scene passes for each instruction set. The first line has the CPU's features."""
+def run_scenes(kernel, directory, scenes):
+    """Boot, and require that every scene passes. `scenes` maps each instruction set to the names of its scenes.
+
+    Returns the guest's output, whose first line has the CPU's features.
+    """
+    arguments = [" ".join([f"/{isa}", *names.split()]) for isa, names in scenes.items()]
     script = f"""export PATH=/usr/bin:/bin
     grep -m1 -E '^(Features|flags)' /proc/cpuinfo
-    python3.11 /scenes.py '{" ".join(scenes.split())}' {" ".join(f"/{isa}" for isa in isas)}
+    python3.11 /scenes.py {shlex.join(arguments)}
     """
     output = kernel.boot(directory, script, GUEST_SOURCES / "scenes.py").output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
-    assert passed == [(isa, scene) for isa in isas for scene in scenes.split()]
+    assert passed == [(isa, scene) for isa, names in scenes.items() for scene in names.split()]
     return output

@@ -1,7 +1,7 @@
 """Decides which cases `make test` runs, and which it leaves to `make test-exhaustive`.
 
 `make test` runs every test function that is not marked `exhaustive`, but only a sample of its cases. This module gives
-that mark to the other cases. It also thins the widest cross products to the cases that cover each pair of values.
+that mark to the other cases. It also thins the widest cross products, so that CI has time for every test.
 """
 
 import itertools
@@ -26,6 +26,8 @@ ON_EVERY_ISA = {
 
 # Every case of these tests takes seconds even when its builds are cached, so `make test` runs none.
 SLOW = {
+    "usdt_debian::java_runs_with_every_site_patched",
+    "install::without_a_compiler_the_command_is_a_python_script",
     "probe_points::what_is_taken_for_certain_in_stripped_thumb_code_is_what_the_symbols_say",
     "usdt_debian::python_runs_its_tests_with_every_probe_on",
     "usdt_debian::postgres_runs_sql_with_its_probes_on",
@@ -40,24 +42,40 @@ SLOW = {
     "audit_alarms::work_and_memory_grow_linearly_with_the_slots_of_a_function",
 }
 
-# These cross products have three or more axes. Unless --all-combinations is given, only enough cases run for each pair
-# of values to meet once: each compiler with each linker, each linker with each instruction set, and so on.
+# The next three tables keep CI within its time. With --all-combinations they do not apply.
+
+# Of these cross products, only enough cases run for each pair of values to meet once: each compiler with each linker,
+# each linker with each instruction set, and so on.
 PAIRWISE = {
     "matrix::build",
     "audit_clean::matrix",
     "audit_clean::jump_tables_and_cold_parts",
     "audit_clean::switchable_exactly_when_writing_the_slot_fires_the_probe",
-    "objects_matrix::build",
-    "objects_matrix::a_partial_link",
-    "header_forms::a_scope_ends_on_every_way_out",
-    "patchelf::the_tool_reads_and_switches_it",
     "audit_alarms::sanitized_builds",
     "header::strict_c99",
     "header::cxx_copies",
-    "header_once::a_probe_and_a_hook_share_one_evaluation",
     "diff::inlining_is_no_move",
     "patch::patched_programs_run",
     "usdt_values::thread_local_operands",
+    "patchelf::the_tool_reads_and_switches_it",
+}
+
+# Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
+EACH_VALUE = {
+    "objects_matrix::build",
+    "objects_matrix::a_partial_link",
+    "fence_anywhere::random_instructions",
+    "patch_anywhere::what_show_prints_can_be_assembled",
+    "patch_anywhere::moved_instructions_of_an_object",
+    "header_once::a_probe_and_a_hook_share_one_evaluation",
+    "header_forms::a_scope_ends_on_every_way_out",
+    "patchelf::the_runtime_and_its_modules_find_each_other",
+    "patchelf::the_runtime_and_the_released_headers_modules_find_each_other",
+}
+
+# An emulated processor needs many minutes for these, so they run only on request.
+NOT_IN_CI = {
+    "trace_confined_guest::programs_that_confine_themselves",
 }
 
 
@@ -66,17 +84,15 @@ def select(items, all_combinations):
     tests = defaultdict(list)
     for item in items:
         tests[short_name(item)].append(item)
-    redundant = set()
+    kept = set()
     for name, cases in tests.items():
         sample = _sample(name, [case for case in cases if not _is_slow(case)])
         for case in cases:
             if case not in sample:
                 case.add_marker(pytest.mark.exhaustive)
-        if name in PAIRWISE and not all_combinations:
-            redundant |= set(cases) - set(covering_pairs({case: _values(case) for case in cases}, sample))
-    kept = [item for item in items if item not in redundant]
+        kept.update(sample, cases if all_combinations else _cases_for_ci(name, cases))
     # The guests take minutes each. They go first, so that the other workers have something to do meanwhile.
-    return sorted(kept, key=lambda item: item.path.parent.name != "guests")
+    return sorted((item for item in items if item in kept), key=lambda item: item.path.parent.name != "guests")
 
 
 def short_name(item):
@@ -84,16 +100,24 @@ def short_name(item):
     return f"{item.path.stem.removeprefix('test_')}::{item.originalname.removeprefix('test_')}"
 
 
-def covering_pairs(values, required):
-    """Return the required cases, and few others that cover every remaining pair. `values` has each case's values."""
-    pairs = {case: set(itertools.combinations(sorted(own), 2)) for case, own in values.items()}
-    chosen = list(required)
-    missing = set().union(*pairs.values()).difference(*(pairs[case] for case in chosen))
+def covering(values, strength):
+    """Return a few cases that between them have every combination of `strength` values. `values` has each case's."""
+    combinations = {case: set(itertools.combinations(sorted(own), strength)) for case, own in values.items()}
+    missing = set().union(*combinations.values())
+    chosen = []
     while missing:
-        best = max(pairs, key=lambda case: len(pairs[case] & missing))
+        best = max(combinations, key=lambda case: len(combinations[case] & missing))
         chosen.append(best)
-        missing -= pairs[best]
+        missing -= combinations[best]
     return chosen
+
+
+def _cases_for_ci(name, cases):
+    if name in NOT_IN_CI:
+        return []
+    if name in PAIRWISE | EACH_VALUE:
+        return covering({case: _values(case) for case in cases}, strength=2 if name in PAIRWISE else 1)
+    return cases
 
 
 def _is_slow(case):
