@@ -81,9 +81,9 @@ enum { ERROR_NAMES = 256 };
 struct rendering {
     const char *const *error_names; /* by errno; ERROR_NAMES of them */
     const struct event *next;
-    uint32_t left;          /* events */
-    uint32_t has_heads;     /* Each text comes after its time, its thread and its name. */
-    uint32_t room, written; /* bytes of the output */
+    uint32_t left;              /* events */
+    uint32_t has_heads;         /* Each text comes after its time, its thread and its name. */
+    uint32_t capacity, written; /* bytes of the output */
     uint32_t lines, odd_lines;
     uint32_t *ends; /* of each line, after its newline */
     uint32_t *odd;  /* the indexes of the lines that have more than printable ASCII */

@@ -239,16 +239,16 @@ static bool is_plain(const char *text, const char *end)
     return !others;
 }
 
-/* Writes a line for each event, while `out` has room for one more. */
+/* Writes a line for each event, while `out` has space for one more. */
 DRAIN_PUBLIC void drain_render(struct rendering *job, const struct event_type *const *types, char *out)
 {
     for (; job->left; job->left--, job->next = next_event(job->next)) {
         const struct event_type *type = types[entry_of(job->next)];
-        struct line line = {out + job->written, out + job->room - 1};
+        struct line line = {out + job->written, out + job->capacity - 1};
         char *start = line.at;
         bool may_be_cut;
 
-        if (job->written == job->room)
+        if (job->written == job->capacity)
             return;
         if (job->has_heads)
             put_head(&line, type, job->next);

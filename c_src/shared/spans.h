@@ -79,7 +79,11 @@ static inline bool span_table_is_full(const struct span_table *table)
 /* Returns the slot of the next span. The caller fills in its key, its time and its start, and calls span_open. */
 static inline struct open_span *span_next_slot(struct span_table *table)
 {
-    return &table->slots[table->end];
+    struct open_span *span = &table->slots[table->end];
+
+    span->is_open = false; /* It may still hold a span that span_compact has moved. */
+    __atomic_signal_fence(__ATOMIC_RELEASE);
+    return span;
 }
 
 static inline void span_link(struct span_table *table, uint32_t index)

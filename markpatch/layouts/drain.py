@@ -201,7 +201,7 @@ class RenderingStruct32(ctypes.Structure):
     next: StructField[int]
     left: StructField[int]
     has_heads: StructField[int]
-    room: StructField[int]
+    capacity: StructField[int]
     written: StructField[int]
     lines: StructField[int]
     odd_lines: StructField[int]
@@ -212,7 +212,7 @@ class RenderingStruct32(ctypes.Structure):
         ("next", ctypes.c_uint32),
         ("left", ctypes.c_uint32),
         ("has_heads", ctypes.c_uint32),
-        ("room", ctypes.c_uint32),
+        ("capacity", ctypes.c_uint32),
         ("written", ctypes.c_uint32),
         ("lines", ctypes.c_uint32),
         ("odd_lines", ctypes.c_uint32),
@@ -228,7 +228,7 @@ class RenderingStruct64(ctypes.Structure):
     next: StructField[int]
     left: StructField[int]
     has_heads: StructField[int]
-    room: StructField[int]
+    capacity: StructField[int]
     written: StructField[int]
     lines: StructField[int]
     odd_lines: StructField[int]
@@ -239,7 +239,7 @@ class RenderingStruct64(ctypes.Structure):
         ("next", ctypes.c_uint64),
         ("left", ctypes.c_uint32),
         ("has_heads", ctypes.c_uint32),
-        ("room", ctypes.c_uint32),
+        ("capacity", ctypes.c_uint32),
         ("written", ctypes.c_uint32),
         ("lines", ctypes.c_uint32),
         ("odd_lines", ctypes.c_uint32),

@@ -114,7 +114,7 @@ def _compiled(compiler: Compiler) -> ctypes.CDLL:
             return ctypes.CDLL(str(Path(directory, DRAIN)))
 
 
-def room_for(size: int) -> "ctypes.Array[ctypes.c_char]":
+def output_buffer(size: int) -> "ctypes.Array[ctypes.c_char]":
     """Return a buffer of at least this size for the drain's output. The thread's next call reuses it."""
     buffer: ctypes.Array[ctypes.c_char] | None = getattr(_scratch, "buffer", None)
     if buffer is None or len(buffer) < size:

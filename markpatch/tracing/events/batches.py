@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from markpatch.layouts.drain import SieveStruct
-from markpatch.native.drain import drain, room_for
+from markpatch.native.drain import drain, output_buffer
 from markpatch.tracing.events.event import DetailedEvent, Event
 from markpatch.tracing.events.event_types import DETAILED, DETAILS, FOR_EVER, FRAME, EventTypes
 from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING, CutString, Lines, rendered
@@ -64,7 +64,7 @@ class Batch:
 
     def sifted(self, unwanted: bytes | None = None, until_ns: int = FOR_EVER, most: int = FOR_EVER) -> "Sifted":
         """Keep the first `most` events up to a time, but not those whose entry has a byte set in `unwanted`."""
-        sieve, output = SieveStruct(until_ns, most), room_for(len(self.data))
+        sieve, output = SieveStruct(until_ns, most), output_buffer(len(self.data))
         size = drain().drain_sift(sieve, unwanted, self.data, self._count, output)
         return Sifted(Batch(self.event_types, ctypes.string_at(output, size), sieve.count), bool(sieve.is_late))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from markpatch.layouts import buffers as layout
 from markpatch.layouts.drain import TAKEN, TAKING_UNKNOWN_ENTRY, TakingStruct
-from markpatch.native.drain import drain, room_for, struct_of
+from markpatch.native.drain import drain, output_buffer, struct_of
 from markpatch.probes.fields import Field, FieldType, TypeKind
 from markpatch.probes.markers import RECORDED_POINTER_SIZE, marker_fields
 from markpatch.probes.probe import ProbeKind
@@ -121,7 +121,7 @@ def parse(
 ) -> Parsed:
     """Pack the whole records that start before an offset. A time that is out of order or out of bounds is moved."""
     job = TakingStruct(earliest, latest, len(data), starts_before, pid, tid)
-    output = room_for(len(data) * 3 // 2)
+    output = output_buffer(len(data) * 3 // 2)
     outcome = drain().drain_take(job, event_types.packed, data, output)
     while outcome == TAKING_UNKNOWN_ENTRY and event_types.learn(job.entry):
         outcome = drain().drain_take(job, event_types.packed, data, output)

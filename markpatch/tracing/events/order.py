@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from markpatch.native.drain import LaneStruct, address_of, drain, room_for
+from markpatch.native.drain import LaneStruct, address_of, drain, output_buffer
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import EventTypes, Parsed
 
@@ -43,7 +43,7 @@ class Order:
         cursors = (LaneStruct * (1 << len(holding).bit_length()))()
         for lane, start, cursor in zip(holding, starts, cursors, strict=False):
             cursor.next, cursor.end = start, start + len(lane.held)
-        heap, output = type(cursors)(), room_for(sum(len(lane.held) for lane in holding))
+        heap, output = type(cursors)(), output_buffer(sum(len(lane.held) for lane in holding))
         count = drain().drain_merge(cursors, heap, len(holding), horizon, self._latest, output)
         size = 0
         for lane, start, cursor in zip(holding, starts, cursors, strict=False):

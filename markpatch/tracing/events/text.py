@@ -10,7 +10,7 @@ from typing import NamedTuple
 from markpatch.layouts.buffers import TRACE_CUT_STRING, TRACE_NULL_STRING
 from markpatch.layouts.drain import ERROR_NAMES, NONE, PART_LONG, WIDEST, EventStruct, EventTypeStruct, PartStruct
 from markpatch.names import printable
-from markpatch.native.drain import RenderingStruct, address_of, drain, room_for, struct_of
+from markpatch.native.drain import RenderingStruct, address_of, drain, output_buffer, struct_of
 from markpatch.printf import FLOAT_LETTERS, Argument, Conversion, conversions
 
 EventValue = int | float | bytes | None
@@ -77,8 +77,8 @@ def rendered(
     job = RenderingStruct(ctypes.addressof(_ERROR_NAMES), address_of(events), count, has_heads)
     job.ends, job.odd = ctypes.addressof(ends), ctypes.addressof(odd)
     while job.left:
-        output = room_for(size)
-        job.room, job.written, job.lines, job.odd_lines = len(output), 0, 0, 0
+        output = output_buffer(size)
+        job.capacity, job.written, job.lines, job.odd_lines = len(output), 0, 0, 0
         drain().drain_render(job, event_types, output)
         if job.lines:
             yield Lines(

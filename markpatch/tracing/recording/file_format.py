@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from markpatch.errors import BadFileError
-from markpatch.native.drain import address_of, drain, room_for
+from markpatch.native.drain import address_of, drain, output_buffer
 from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer
 
 MAGIC, VERSION = b"markpatch record", 2
@@ -81,7 +81,7 @@ def packed(block: RecordedBlock) -> RecordedBlock:
     words, odd = divmod(len(block.contents) - PIECE.size, 8)
     if block.kind != BlockKind.PIECE or odd or not 0 < words <= _MOST_WORDS:
         return block
-    space = room_for(9 * words)
+    space = output_buffer(9 * words)
     size = drain().drain_pack(address_of(block.contents) + PIECE.size, words, space)
     return RecordedBlock(BlockKind.PACKED_PIECE, block.contents[: PIECE.size] + memoryview(space)[:size])
 
@@ -90,7 +90,7 @@ def unpacked(block: RecordedBlock) -> RecordedBlock:
     """Unpack a packed piece, as far as it goes if it is cut short. Return any other block as it is."""
     if block.kind != BlockKind.PACKED_PIECE:
         return block
-    head, data, space = block.contents[: PIECE.size], block.contents[PIECE.size :], room_for(8 * _MOST_WORDS)
+    head, data, space = block.contents[: PIECE.size], block.contents[PIECE.size :], output_buffer(8 * _MOST_WORDS)
     words = drain().drain_unpack(data, len(data), _MOST_WORDS, space)
     return RecordedBlock(BlockKind.PIECE, head + memoryview(space)[: 8 * words])
 

@@ -138,12 +138,16 @@ class Replay(Trace):
             raise BadFileError(f"{self._path}: cannot be read: {error.strerror}") from error
 
     def _all_batches(self) -> Iterator[Batch]:
-        deadline, unwanted, judged = FOR_EVER, bytearray(TRACE_MAX_ENTRIES), 0
+        """Yield the events whose names match, until --duration has passed since the first event."""
+        deadline = FOR_EVER
+        unwanted = bytearray(TRACE_MAX_ENTRIES)  # a flag for each catalog entry
+        judged = 0  # how many event types have had their flag set
         for batch in self._read_batches():
             if self._query.duration and batch and deadline == FOR_EVER:
                 deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
             for entry, event_type in itertools.islice(batch.event_types.by_entry.items(), judged, None):
-                unwanted[entry], judged = not self._is_wanted(event_type.name), judged + 1
+                unwanted[entry] = not self._is_wanted(event_type.name)
+                judged += 1
             if self._query.duration or self._tests():
                 batch, is_late = batch.sifted(bytes(unwanted), deadline)
                 self._stopping |= is_late

@@ -104,3 +104,25 @@ def test_the_hit_and_the_tool_agree_on_a_deep_recursion(flood, tmp_path):
         with markpatch.trace(input=tmp_path / "all", where=where) as afterwards:
             expected = texts(afterwards)
         assert texts(run_traced("", flood, functions=["deep=%ld"], where=where)[0]) == expected != []
+
+
+def test_a_handler_that_jumps_out_of_hits_leaves_the_open_spans_usable(tmp_path):
+    """The jumps land anywhere in the recorder, also while it moves its spans or gives up the oldest."""
+    text = """static sigjmp_buf back;
+    static void leave(int number) { siglongjmp(back, 1); }
+    __attribute__((noipa)) void deep(int depth) {
+        MARK(job_begin, "%d", depth);
+        MARK(other_begin, "%d", depth);
+        if (depth) deep(depth - 1);
+        MARK(job_end, "%d", 0);
+        MARK(other_end, "%d", 0);
+    }
+    int main(void) {
+        static volatile int jumps;
+        signal(SIGALRM, leave);
+        sigsetjmp(back, 1);
+        if (jumps++ < 400) for (ualarm(20 + jumps % 50, 0);;) deep(jumps % 200);
+        for (int n = 0; n < 100; n++) { MARK(after_begin, "%d", n); MARK(after_end, "%d", n % 2); }
+    }"""
+    events, trace = run_traced("*", program(tmp_path, text), where="ret == 1", buffer_size=256 << 20)
+    assert ([event.args[0] for event in events[::2]], trace.status) == (list(range(1, 100, 2)), 0)
