@@ -31,6 +31,11 @@ def _distance(address: int, target: int) -> int:
     return target - address & 0x7FFFFFFF
 
 
+def _has_head(entry: bytes) -> bool:
+    """Return whether the words that give an entry's size are there. A damaged row may point outside the file."""
+    return len(entry) >= 8 or (len(entry) >= 4 and bool(entry[3] & _SHORT_FORM))
+
+
 def _handlers(read: Reader, table: int) -> int | None:
     """Return the address of an entry's language-specific data, if it has any.
 
@@ -66,8 +71,10 @@ class ExceptionIndex(UnwindIndex):
         for at, (code, how) in enumerate(_ROW.iter_unpack(data[: len(data) & ~7])):
             row = address + _ROW.size * at
             is_apart = how != _CANNOT_UNWIND and not how & _IS_INLINE
-            handlers = _handlers(read, _follow(row + 4, how)) if is_apart else None
-            yield IndexRow(_follow(row, code) & ~1, row, how != _CANNOT_UNWIND, handlers)
+            table = _follow(row + 4, how)
+            can_unwind = _has_head(read(table, 8)) if is_apart else how != _CANNOT_UNWIND
+            handlers = _handlers(read, table) if is_apart else None
+            yield IndexRow(_follow(row, code) & ~1, row, can_unwind, handlers)
 
     def rules_of(self, read: Reader, row: IndexRow) -> IndexRules:
         at = row.address + 4
