@@ -106,15 +106,17 @@ def fit_format(text: str, operands: Sequence[Operand], pointer_size: int, unknow
         raise UnpatchableError(
             f"the format takes {count} values, and the probe has {len(operands)}; to skip some, write %1$d and so on"
         )
-    shown = [it for it in found if not any(argument.number in unknown for argument in it.arguments)]
+    shown = [
+        conversion for conversion in found if not any(argument.number in unknown for argument in conversion.arguments)
+    ]
     for conversion in shown:
         _check_fit(conversion, operands, pointer_size)
     types = _types_of(shown, count, pointer_size)
-    for conversion in reversed([it for it in found if it not in shown]):
+    for conversion in reversed([other for other in found if other not in shown]):
         unknown_text = "?" if is_numbered else "?" + "%.0s" * len(conversion.arguments)
         text = text[: conversion.start] + unknown_text + text[conversion.end :]
     if is_numbered:  # printf may leave out the last arguments, but no others
-        text += "".join(f"%{index + 1}$.0s" for index, it in enumerate(types) if it == UNKNOWN)
+        text += "".join(f"%{index + 1}$.0s" for index, field_type in enumerate(types) if field_type == UNKNOWN)
     return TypedFormat(text, types)
 
 

@@ -86,7 +86,9 @@ class FunctionProbes:
                 body = self._body(function)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
-            if key.kind.is_tail_target and any(_calls_inside(function, it) for it in body.instructions):
+            if key.kind.is_tail_target and any(
+                _calls_inside(function, instruction) for instruction in body.instructions
+            ):
                 raise UnpatchableError("its return may be a jump, as a retpoline's is")
             values = self._values_of(key)
             if key.kind in (ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY):
@@ -139,7 +141,10 @@ class FunctionProbes:
     def _symbols_at(self, place: str | int | None) -> list[FunctionSymbol]:
         """Return the functions of a name, or the one at an address. The target of a tail jump needs no symbol."""
         if isinstance(place, int):
-            if any(it.name.startswith(".plt") and 0 <= place - it.address < it.size for it in self._elf.sections):
+            if any(
+                section.name.startswith(".plt") and 0 <= place - section.address < section.size
+                for section in self._elf.sections
+            ):
                 raise UnpatchableError("it may lead to another file")
             symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, 0)
             return [symbol._replace(start=place)]
@@ -166,7 +171,7 @@ class FunctionProbes:
 
     @functools.cached_property
     def _ifunc_resolvers(self) -> set[int]:
-        return {self._elf.code_address(it.value) for it in self._elf.symbols.of_type(STT_GNU_IFUNC)}
+        return {self._elf.code_address(symbol.value) for symbol in self._elf.symbols.of_type(STT_GNU_IFUNC)}
 
     def _entry_points(
         self, function: Function, body: Body, boundary: FunctionBoundary, arguments: TypedFormat
@@ -178,8 +183,12 @@ class FunctionProbes:
         starts = [function.entry]
         for address in starts:  # the list grows as it is walked
             instruction = self._program.instruction(function.isa, address)
-            jumps = (it for it in body.instructions if it.target == address and it.transfer is Transfer.JUMP)
-            loops = tuple(it.address for it in jumps if it.address not in starts)
+            jumps = (
+                instruction
+                for instruction in body.instructions
+                if instruction.target == address and instruction.transfer is Transfer.JUMP
+            )
+            loops = tuple(jump.address for jump in jumps if jump.address not in starts)
             if instruction is None or address not in function:
                 raise UnpatchableError("it has no instruction that can be moved")
             if not (onward := self._successors_if_fixed(instruction)):
@@ -205,8 +214,10 @@ class FunctionProbes:
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
             is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup
             if instruction is not first and (is_first_call or instruction.address in self._prologue_ends):
-                targets = (it.target for it in body if it.transfer is Transfer.JUMP)
-                if any(not isinstance(it, int) or first.address < it <= instruction.address for it in targets):
+                targets = (jump.target for jump in body if jump.transfer is Transfer.JUMP)
+                if any(
+                    not isinstance(target, int) or first.address < target <= instruction.address for target in targets
+                ):
                     break
                 chosen = instruction.address, pushed
             following, sets = self._program.instruction(first.isa, instruction.end), dict(instruction.sets)
@@ -243,7 +254,10 @@ def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
 def _argument_operands(isa: IsaName, types: tuple[FieldType, ...], pushed: int) -> tuple[Operand, ...]:
     """Return where a function finds arguments of these types. One of unknown type is taken to be like a pointer."""
     convention = STUBS[isa].convention
-    kinds = [ArgumentKind(it.size or convention.pointer_size, it.kind == TypeKind.DOUBLE) for it in types]
+    kinds = [
+        ArgumentKind(field_type.size or convention.pointer_size, field_type.kind == TypeKind.DOUBLE)
+        for field_type in types
+    ]
     return tuple(_operand(place, *kind) for place, kind in zip(convention.places(kinds, pushed), kinds, strict=True))
 
 

@@ -45,5 +45,7 @@ class ProbeKey(NamedTuple):
             return cls(ProbeKind.USDT, *stored)
         name, format, kind, place, types = stored
         if types is not None:
-            types = tuple(FieldType(TypeKind(it), size, limit, frozenset(others)) for it, size, limit, others in types)
+            types = tuple(
+                FieldType(TypeKind(item), size, limit, frozenset(others)) for item, size, limit, others in types
+            )
         return cls(ProbeKind(kind), name, format, place, types)

@@ -30,7 +30,7 @@ def known_format(name: str, sites: Sequence[Sequence[Operand]], pointer_size: in
     count = 1 + max(argument.number for conversion in found for argument in conversion.arguments)
     if any(len(operands) != count for operands in sites):
         raise UnpatchableError(f"it takes {count} values")
-    for conversion in reversed([it for it in found if it.letter == "d"]):
+    for conversion in reversed([candidate for candidate in found if candidate.letter == "d"]):
         column = [operands[conversion.value.number] for operands in sites]
         if any(operand.is_float for operand in column):
             raise UnpatchableError(f"it takes an integer as value {conversion.value.number + 1}")

@@ -38,12 +38,12 @@ def marker_fields(format: str, pointer_size: int) -> tuple[Field, ...]:
                 numbered.append((argument.number, argument_type))
             else:
                 in_order.append(argument_type)
-    if numbered and any(it != _ERRNO for it in in_order):
+    if numbered and any(field_type != _ERRNO for field_type in in_order):
         raise UnrecordableError("it numbers only some of its arguments")
     types = _by_number(numbered) + in_order  # so the value of each %m follows the numbered arguments
     if len(types) > TRACE_MAX_VALUES:
         raise UnrecordableError(f"it has more than {TRACE_MAX_VALUES} arguments")
-    return tuple(Field(argument_name(index), it) for index, it in enumerate(types))
+    return tuple(Field(argument_name(index), field_type) for index, field_type in enumerate(types))
 
 
 def marker_refusal(name: str, format: str) -> str | None:

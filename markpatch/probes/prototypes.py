@@ -30,7 +30,7 @@ def entry_key(function: str, signature: Signature | None, argument_count: int, p
     values = [_value_of(parameter, pointer_size) for parameter in parameters[:argument_count]]
     values += [_value_of(None, pointer_size)] * (argument_count - len(values))
     format = " ".join(value.conversion for value in values)
-    return ProbeKey(ProbeKind.FUNCTION_ENTRY, function + ENTRY, format, function, tuple(it.type for it in values))
+    return ProbeKey(ProbeKind.FUNCTION_ENTRY, function + ENTRY, format, function, tuple(value.type for value in values))
 
 
 def entry_key_with_format(function: str, format: str) -> ProbeKey:

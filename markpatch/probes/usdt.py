@@ -59,8 +59,8 @@ def declared_probe(locator: Locator, declaration: Declaration) -> Probe:
         locations, unknown = locator.locate_all(name, site.address, site.isa, site.operands)
         text, types = _fit_format(format, tuple(site.operands), pointer_size, frozenset(unknown))
         fields = tuple(
-            Field(argument_name(index), it, None if it == UNKNOWN else locations[index])
-            for index, it in enumerate(types)
+            Field(argument_name(index), field_type, None if field_type == UNKNOWN else locations[index])
+            for index, field_type in enumerate(types)
         )
         points.append(ProbePoint(site.address, site.isa, fields, text, site.semaphore))
         if unknown:
@@ -84,7 +84,11 @@ def was_patched_with(site: Site, text: str) -> bool:
     """Return whether a patched site has this format, but for what `fit_format` did about its unknown operands."""
     if site.format == text or site.format is None or site.usdt is None:
         return site.format == text
-    hidden = {it.value.number for it in conversions(site.format) if (it.precision, it.letter) == (0, "s")}
+    hidden = {
+        conversion.value.number
+        for conversion in conversions(site.format)
+        if (conversion.precision, conversion.letter) == (0, "s")
+    }
     try:
         return fit_format(text, site.usdt.operands, ISAS[site.isa].pointer_size, hidden).text == site.format
     except UnpatchableError:

@@ -31,7 +31,11 @@ class Variables:
         """Return the symbol that a name surely means at a site's address, or raise UnknownOperandError."""
         symbols = self._elf.symbols
         namesakes = symbols.named(name) + symbols.starting_with(name.encode(errors="replace") + b"@")
-        by_value = {it.value: it for it in namesakes if it.is_defined and (it.type == STT_TLS) == is_thread_local}
+        by_value = {
+            symbol.value: symbol
+            for symbol in namesakes
+            if symbol.is_defined and (symbol.type == STT_TLS) == is_thread_local
+        }
         candidates = list(by_value.values())
         if not candidates:
             raise UnknownOperandError(f"the file has no symbol {name}")
@@ -67,9 +71,13 @@ class Variables:
         function = symbols.function_at(site)
         if function is None or not function.name or not self._keeps_statics:
             return []
-        holders = [it for it in symbols.named(function.name) if it.value == function.start and _is_static(it)]
+        holders = [
+            symbol for symbol in symbols.named(function.name) if symbol.value == function.start and _is_static(symbol)
+        ]
         sources = {symbols.source_file_index(holder) for holder in holders}
-        return [it for it in candidates if _is_static(it) and {symbols.source_file_index(it)} == sources]
+        return [
+            symbol for symbol in candidates if _is_static(symbol) and {symbols.source_file_index(symbol)} == sources
+        ]
 
     def _used_at(self, candidates: list[Symbol], site: int) -> list[Symbol]:
         """Return the candidates that the site's function refers to. In one source file, a name means one variable."""
@@ -77,7 +85,11 @@ class Variables:
         formed = (self._formed(function) if function else None) or set()
         # The start of a page may be only a step toward another address.
         exact = [address for address in formed if address % _PAGE]
-        return [it for it in candidates if any(0 <= address - it.value < max(it.size, 1) for address in exact)]
+        return [
+            symbol
+            for symbol in candidates
+            if any(0 <= address - symbol.value < max(symbol.size, 1) for address in exact)
+        ]
 
 
 def _is_static(symbol: Symbol) -> bool:

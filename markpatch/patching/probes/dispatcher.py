@@ -63,8 +63,10 @@ def copy_block(block: ElfFile, region: ScratchRegion, facts: FileFacts) -> int:
     base = region.add_code(block.contents_named(".text"), _PAGE)
     region.rewrite_code(base, pack_facts(facts, base))
     functions = block_functions(block, base)
-    for it in debug_frames(block):
-        frame = FrameRules(base + it.start, base + it.end, it.rules, it.return_column, it.code_unit, it.data_unit)
+    for entry in debug_frames(block):
+        frame = FrameRules(
+            base + entry.start, base + entry.end, entry.rules, entry.return_column, entry.code_unit, entry.data_unit
+        )
         region.add_frame(frame._replace(is_dispatcher_entry=frame.start == functions["enter"].start))
     for name, code in functions.items():
         region.add_symbol(f"markpatch_{name}", code.start, len(code))

@@ -62,7 +62,9 @@ def _event_type(name: str, format: str, data: bytes) -> EventType | None:
     types = (FieldTypeStruct * header.count).from_buffer_copy(data, TraceEventTypeStruct.fields.offset)
     names = _decoded(listed_names).split("\n") if listed_names else map(argument_name, range(header.count))
     pairs = zip(names, types, strict=True)
-    fields = [Field(field_name, FieldType(TypeKind(it.kind), it.size)) for field_name, it in pairs]
+    fields = [
+        Field(field_name, FieldType(TypeKind(field_type.kind), field_type.size)) for field_name, field_type in pairs
+    ]
     return EventType.of(ProbeKind(header.kind), name, format, fields)
 
 

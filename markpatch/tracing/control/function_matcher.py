@@ -102,7 +102,7 @@ class FunctionChooser:
 
         def has_symbol(functions: list[FunctionSymbol]) -> bool:
             """Match symbols too. A wildcard would find too much in mangled names, unless it starts like one."""
-            symbols = [it.name or "" for it in functions]
+            symbols = [function.name or "" for function in functions]
             return any(map(matches, symbols)) if selector.pattern.startswith("_Z") else selector.pattern in symbols
 
         return [name for name, its in self._functions[file].items() if selector.takes_name(name) or has_symbol(its)]
@@ -113,7 +113,7 @@ class FunctionChooser:
         A format that is given with a function's own name wins over one that is given with a glob.
         """
         formats: dict[str, str | None] = {}
-        for selector in sorted(selectors, key=lambda it: any(sign in it.pattern for sign in "*?[")):
+        for selector in sorted(selectors, key=lambda selector: any(sign in selector.pattern for sign in "*?[")):
             for name in self._names(file, selector):
                 formats[name] = selector.format if formats.get(name) is None else formats[name]
         lines = LineTable(file.dwarf_file.data) if len(formats) <= _MOST_TYPED else None
@@ -123,7 +123,7 @@ class FunctionChooser:
             if not starts.issuperset(own := {function.start for function in functions}):
                 starts |= own
                 signatures = [signature_at(lines, start) if lines else None for start in own]
-                signature = signatures[0] if all(it == signatures[0] for it in signatures) else None
+                signature = signatures[0] if all(other == signatures[0] for other in signatures) else None
                 if (format := formats[name]) is None:
                     keys.append(entry_key(name, signature, self._argument_count, file.pointer_size))
                 else:

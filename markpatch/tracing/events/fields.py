@@ -28,12 +28,12 @@ def _argument(event: Event | None, index: int) -> FieldValue:
 
 
 _READERS: dict[str, Callable[[Subject], FieldValue]] = {
-    "ret": lambda it: _argument(it.last, 0),
-    "pid": lambda it: it.first.pid,
-    "tid": lambda it: it.first.tid,
-    "name": lambda it: it.name,
-    "duration": lambda it: it.last.time_ns - it.first.time_ns if it.last else None,
-    "stack": lambda it: tuple(frame.function or hex(frame.address) for frame in it.first.stack),
+    "ret": lambda subject: _argument(subject.last, 0),
+    "pid": lambda subject: subject.first.pid,
+    "tid": lambda subject: subject.first.tid,
+    "name": lambda subject: subject.name,
+    "duration": lambda subject: subject.last.time_ns - subject.first.time_ns if subject.last else None,
+    "stack": lambda subject: tuple(frame.function or hex(frame.address) for frame in subject.first.stack),
 }
 
 
@@ -50,8 +50,8 @@ def field_named(name: str) -> EventField:
     if name in _READERS:
         return EventField(name, None, _READERS[name])
     if (match := _ARGUMENT.fullmatch(name)) and (index := int(match[1])) < TRACE_MAX_VALUES:
-        return EventField(name, index, lambda it: _argument(it.first, index))
-    near = "".join(f" (did you mean '{it}'?)" for it in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))
+        return EventField(name, index, lambda subject: _argument(subject.first, index))
+    near = "".join(f" (did you mean '{known}'?)" for known in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))
     raise MarkpatchError(
         f"there is no field {name!r}{near}; the fields are arg0, arg1 and so on, {', '.join(_READERS)}"
     )
