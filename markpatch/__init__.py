@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from markpatch.model import Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
     from markpatch.resources import cflags, cmake_dir, include_dir, pkgconfig_dir
     from markpatch.tracing.events.event import Event, StackFrame
-    from markpatch.tracing.recording.writer import Recorded
+    from markpatch.tracing.recording_writer import Recorded
     from markpatch.tracing.statistics.tables import stat_document
     from markpatch.tracing.statistics.tally import Statistics, StatRow
     from markpatch.tracing.trace import Trace
@@ -111,7 +111,7 @@ _HOMES = {
     "model": "Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
     "resources": "cflags cmake_dir include_dir pkgconfig_dir",
     "tracing.events.event": "Event StackFrame",
-    "tracing.recording.writer": "Recorded",
+    "tracing.recording_writer": "Recorded",
     "tracing.statistics.tally": "Statistics StatRow",
     "tracing.trace": "Trace",
     "tracing.statistics.tables": "stat_document",

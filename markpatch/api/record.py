@@ -8,7 +8,7 @@ from markpatch.api import PathLike
 from markpatch.api.common.traces import TraceOptions, open_destination, query_of, start_live
 from markpatch.errors import MarkpatchError
 from markpatch.tracing.output.destination import OutputKind
-from markpatch.tracing.recording.writer import Recorded, save
+from markpatch.tracing.recording_writer import Recorded, save
 from markpatch.tracing.session import LiveTrace
 
 

@@ -10,7 +10,7 @@ from markpatch.cli.common.streams import give_up_on
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
 from markpatch.tracing.output.destination import OutputKind
-from markpatch.tracing.recording.writer import save
+from markpatch.tracing.recording_writer import save
 from markpatch.tracing.session import LiveTrace
 
 _WRITE_ERROR_STATUS = 2  # This is the exit status for any file that cannot be written.

@@ -46,6 +46,6 @@ class ProbeKey(NamedTuple):
         name, format, kind, place, types = stored
         if types is not None:
             types = tuple(
-                FieldType(TypeKind(item), size, limit, frozenset(others)) for item, size, limit, others in types
+                FieldType(TypeKind(code), size, limit, frozenset(others)) for code, size, limit, others in types
             )
         return cls(ProbeKind(kind), name, format, place, types)

@@ -7,11 +7,11 @@ from typing import Self
 
 from markpatch.errors import MarkpatchError
 from markpatch.patching.selectors import Selector, parse_selector
-from markpatch.tracing.control.function_matcher import FunctionSelector, parse_function
 from markpatch.tracing.events.fields import EventField
 from markpatch.tracing.filter.conditions import Condition
 from markpatch.tracing.filter.parser import parse_where
 from markpatch.tracing.filter.selection import Selection
+from markpatch.tracing.function_selector import FunctionSelector, parse_function
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from markpatch.tracing.control.monitor import Monitor
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.preflight import Preflight
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.live_reader import LiveReader
 from markpatch.tracing.events.rounds import Round
 from markpatch.tracing.events.stacks import StackNames
+from markpatch.tracing.live_reader import LiveReader
 from markpatch.tracing.query import Query
 from markpatch.tracing.trace import Trace
 

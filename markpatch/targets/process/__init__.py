@@ -1,1 +1,12 @@
-"""A running process as a target: its modules, its memory, and stopping it."""
+"""A running process as a target. Start with `ProcessTarget` in target.py.
+
+modules.py          opens a process, and finds the executable and the libraries in its memory.
+probes.py           switches a module's probes. Their code is a patch set (patch_sets.py) in a scratch region.
+transaction.py      writes a plan's steps to memory.
+procfs/             reads /proc, and stops nothing.
+ptrace/             stops threads, and makes remote calls in them.
+blocked_calls/      hides a stop from the system calls that it interrupts.
+unwinding/          tells unwinders and debuggers about added code.
+agent/, runtime/    bring the tracing agent and libmarkpatch into a process, and talk to them.
+launch/             prepares a command to be started.
+"""

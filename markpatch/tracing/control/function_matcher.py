@@ -3,13 +3,12 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from markpatch.dwarf.lines import LineTable
 from markpatch.dwarf.signatures import signature_at
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import FunctionSymbol
-from markpatch.errors import MarkpatchError, NoSuchMarkerError
+from markpatch.errors import NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
@@ -17,38 +16,9 @@ from markpatch.probes.functions import MOST_ARGUMENTS, functions_by_name
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
 from markpatch.tracing.events.stacks import plainness
+from markpatch.tracing.function_selector import FunctionSelector
 
 _MOST_TYPED = 100  # functions of one file whose types are looked up; pyelftools takes long over each unit
-
-
-class FunctionSelector(NamedTuple):
-    """One argument of -f: `PATTERN[@MODULE][=FORMAT]`."""
-
-    word: str  # the whole argument, as it was typed
-    pattern: str
-    module: str | None
-    format: str | None
-
-    def takes_name(self, name: str) -> bool:
-        """Return whether the pattern matches a function's name. A C++ name also matches without its parameters."""
-        matches = matcher(self.pattern)
-        return matches(name) or ("(" in name and matches(bare_name(name)))
-
-    def takes_file(self, path: str) -> bool:
-        """Return whether the module matches a file's path, its name, or that without a version, as libc does."""
-        name = os.path.basename(path)
-        return any(
-            map(matcher(self.module or "*"), (path, name, name.partition(".so")[0], name.partition(".so")[0] + ".so"))
-        )
-
-
-def parse_function(word: str) -> FunctionSelector:
-    """Parse one argument of -f. Raises MarkpatchError."""
-    place, has_format, format = word.partition("=")
-    pattern, has_module, module = place.partition("@")
-    if not pattern or (has_module and not module) or "\0" in word:
-        raise MarkpatchError(f"{word!r} is not PATTERN[@MODULE][=FORMAT], such as 'parse_*' or 'open@libc=%s %x'")
-    return FunctionSelector(word, pattern, module or None, format if has_format else None)
 
 
 class FunctionChooser:

@@ -12,10 +12,10 @@ from markpatch.globs import matcher
 from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
 from markpatch.markers.selection import near_names
 from markpatch.probes.functions import ENTRY, RETURN
-from markpatch.tracing.control.function_matcher import FunctionSelector
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import FOR_EVER
 from markpatch.tracing.events.reader import EventReader
+from markpatch.tracing.function_selector import FunctionSelector
 from markpatch.tracing.query import Query
 from markpatch.tracing.recording.file_format import (
     BrokenRecordingError,

@@ -13,7 +13,7 @@ from support.tracing import eventually, finish, program, rows_of, texts
 
 import markpatch
 from markpatch.api.record import start_record
-from markpatch.tracing.recording.writer import save
+from markpatch.tracing.recording_writer import save
 
 TOOL = sys.executable, "-m", "markpatch"
 THREADS = """__attribute__((noipa)) int work(int n, const char *text) {

@@ -10,7 +10,7 @@ from support.tracing import finish, program, texts
 import markpatch
 from markpatch.api.record import start_record
 from markpatch.tracing.recording.file_format import BlockKind, check_header, notes_in, read_blocks
-from markpatch.tracing.recording.writer import save
+from markpatch.tracing.recording_writer import save
 
 # All that is secret is in `hidden`, or has the text hunter2, the number 0x5ec2e7 or a stack through `hidden`.
 QUERIES = """__attribute__((noipa)) int query(int id, const char *text, double share) {

@@ -1,0 +1,38 @@
+"""Parses one argument of -f."""
+
+import os
+from typing import NamedTuple
+
+from markpatch.errors import MarkpatchError
+from markpatch.globs import matcher
+from markpatch.names import bare_name
+
+
+class FunctionSelector(NamedTuple):
+    """One argument of -f: `PATTERN[@MODULE][=FORMAT]`."""
+
+    word: str  # the whole argument, as it was typed
+    pattern: str
+    module: str | None
+    format: str | None
+
+    def takes_name(self, name: str) -> bool:
+        """Return whether the pattern matches a function's name. A C++ name also matches without its parameters."""
+        matches = matcher(self.pattern)
+        return matches(name) or ("(" in name and matches(bare_name(name)))
+
+    def takes_file(self, path: str) -> bool:
+        """Return whether the module matches a file's path, its name, or that without a version, as libc does."""
+        name = os.path.basename(path)
+        return any(
+            map(matcher(self.module or "*"), (path, name, name.partition(".so")[0], name.partition(".so")[0] + ".so"))
+        )
+
+
+def parse_function(word: str) -> FunctionSelector:
+    """Parse one argument of -f. Raises MarkpatchError."""
+    place, has_format, format = word.partition("=")
+    pattern, has_module, module = place.partition("@")
+    if not pattern or (has_module and not module) or "\0" in word:
+        raise MarkpatchError(f"{word!r} is not PATTERN[@MODULE][=FORMAT], such as 'parse_*' or 'open@libc=%s %x'")
+    return FunctionSelector(word, pattern, module or None, format if has_format else None)
