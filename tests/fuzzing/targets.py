@@ -12,7 +12,7 @@ import zlib
 import zstandard
 from support.loaders import loader_program
 from support.tools import FIXTURES, ISAS, build, check, cli, fixture_build
-from support.tracing import WRITERS, Shapes
+from support.tracing import WRITERS, GivenEventTypes
 
 import markpatch
 from fuzzing.mutation import jumble, mutate
@@ -173,10 +173,10 @@ def formats(_directory):
 
     def render(text):
         with contextlib.suppress(UnrecordableError):
-            shape = EventType.of_marker("m", text)
-            values = shape.values.unpack(b"\x7f" * shape.values.size)
+            event_type = EventType.of_marker("m", text)
+            values = event_type.values.unpack(b"\x7f" * event_type.values.size)
             return Event(
-                0, 0, 0, "m", text, tuple(b"x" if n in shape.strings else v for n, v in enumerate(values))
+                0, 0, 0, "m", text, tuple(b"x" if n in event_type.strings else v for n, v in enumerate(values))
             ).text
 
     def target(chance):
@@ -210,7 +210,7 @@ def manifests(directory):
 
 def trace_buffers(_directory):
     """From the bytes of a ring to each kind of output."""
-    shapes = {
+    given_types = {
         1: EventType.of_marker("a_begin", "%d %*.*f %p"),
         2: EventType.of_marker("a_end", "%.*s %c %ls"),
         3: EventType.of_marker("b", "%1$a"),
@@ -224,7 +224,7 @@ def trace_buffers(_directory):
         }[entry]
         values = values[: len(values) & ~7]
         ring += HEADER.pack(HEADER.size + len(values), entry, len(ring)) + values
-    event_types = Shapes(shapes)
+    event_types = GivenEventTypes(given_types)
     assert len(event_types.batch(ring)) == 24
 
     def target(chance):

@@ -44,7 +44,7 @@ def test_branches_are_pointed_at_the_moved_copy(case, flags, tmp_path):
     text = f"""{NOTE}__asm__(".data; pointer: .quad count; .text; count: inc %eax; nothing: ret");
     __attribute__((noinline)) int hemmed(int n) {{
         int way = 0;
-        __asm__ volatile("{code};" ROOM : "+D"(n), "+a"(way));
+        __asm__ volatile("{code};" FILLER : "+D"(n), "+a"(way));
         return way;
     }}
     int main(void) {{ for (int n = 0; n < 4; n++) printf("%d ", hemmed(n)); }}"""
@@ -63,7 +63,8 @@ def test_a_branch_in_code_that_moved_earlier_is_redirected_too(tmp_path):
         '1: " NOTE("m", "0", "-4@%%edi") " 2: add $100, %%eax'
     ).replace("{FAR}", FAR)
     text = f"""{NOTE}int main(void) {{
-        for (int n = 0, way = 0; n < 3; n++, printf("%d ", way)) __asm__ volatile("{code};" ROOM : "+D"(n), "+a"(way));
+        for (int n = 0, way = 0; n < 3; n++, printf("%d ", way))
+            __asm__ volatile("{code};" FILLER : "+D"(n), "+a"(way));
     }}"""
     program = build_text(tmp_path, text, "-O2")
     expected = run(program).stdout

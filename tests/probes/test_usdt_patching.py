@@ -245,9 +245,9 @@ HEMMED = {
 def test_a_site_whose_neighbour_is_entered_is_refused_with_its_marker(entry, tmp_path):
     code = HEMMED[entry].replace("NOTE", '" NOTE("m", "0", "") "').replace("OTHER", '" NOTE("other", "0", "") "')
     text = f"""{NOTE}__attribute__((noinline)) void hemmed(long n) {{
-        __asm__ volatile("{code};" ROOM : "+D"(n) : : "rax", "rdx");
+        __asm__ volatile("{code};" FILLER : "+D"(n) : : "rax", "rdx");
     }}
-    int main(int n, char **v) {{ __asm__ volatile(ROOM NOTE("m", "0", "") ROOM : :); hemmed(n); return !v; }}"""
+    int main(int n, char **v) {{ __asm__ volatile(FILLER NOTE("m", "0", "") FILLER : :); hemmed(n); return !v; }}"""
     status, _, err = cli("enable", build_text(tmp_path, text, "-O2"), "app:m", "--dry-run")
     assert (status, "the patch site is too small" in err) == (2, True)
 
@@ -281,7 +281,7 @@ def test_gdb_reads_the_patched_files_probes(tmp_path):
 GUARDED = f"""{NOTE}
 __attribute__((section(".probes"), used, visibility("hidden"))) volatile unsigned short semaphore;
 int work(long n) {{
-    if (semaphore) __asm__ volatile(ROOM NOTE("hit", "semaphore", "-8@%0 -4@" MINUS_TWO) ROOM : : "r"(n));
+    if (semaphore) __asm__ volatile(FILLER NOTE("hit", "semaphore", "-8@%0 -4@" MINUS_TWO) FILLER : : "r"(n));
     return semaphore;
 }}"""
 OPENER = """#include <dlfcn.h>

@@ -1,4 +1,4 @@
-"""A marker in the 2006 convention, written in assembly for each instruction set, with room for faults."""
+"""A marker in the 2006 convention, written in assembly for each instruction set, into which tests put faults."""
 
 from support.tools import build
 
@@ -105,6 +105,7 @@ __mark_m_jump_call: ; WORD {to_call}
 
 
 def expand(isa, text):
+    """Return assembly in which each capitalised pseudo-instruction is replaced by the instruction set's own."""
     snippets = SNIPPETS[isa] | {"word": SNIPPETS[isa]["word"] + " {0}", "pool": "" if "86" in isa else ".ltorg"}
     lines = []
     for statement in text.replace("\n", ";").split(";"):
@@ -116,6 +117,7 @@ def expand(isa, text):
 
 
 def assembled_site(directory, isa, *flags, **changes):
+    """Build a program around the assembled marker. `changes` replace named parts of the site."""
     (directory / "site.s").write_text(expand(isa, _TEXT.format(**SITE | changes)))
     (directory / "driver.c").write_text(DRIVER)
     sources = directory / "site.s", directory / "driver.c"

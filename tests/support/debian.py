@@ -14,7 +14,7 @@ JDK = Path("/usr/lib/jvm/java-17-openjdk-amd64")
 
 
 def by_gdb(directory, formats, *command, setup=(), **options):
-    """The lines that the built-in probe should print. `formats` gives each probe's format and argument casts."""
+    """Return the lines that gdb prints for some probes. `formats` gives each one's format and argument casts."""
     need("gdb")
     script = ["set disable-randomization off", "set breakpoint pending on", *setup]
     for probe, (format, casts) in formats.items():
@@ -34,7 +34,7 @@ def by_gdb(directory, formats, *command, setup=(), **options):
 
 @contextlib.contextmanager
 def postgres(ordinary):
-    """The postmaster's id. It listens on a socket in its own directory only."""
+    """Run PostgreSQL, and yield the postmaster's id. It listens only on a socket in its own directory."""
     need(str(POSTGRES / "pgbench"))
     data, options = ordinary.home / "cluster", ordinary.options
     shutil.rmtree(data, ignore_errors=True)  # an earlier test's

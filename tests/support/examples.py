@@ -23,7 +23,7 @@ HITS = "run_begin: 1 words\nword: hello\nrun_end: \n"
 
 
 def check_examples(directory, environment, repository):
-    """Each builds a program whose markers work, and fails once the audit has a finding."""
+    """Check that each example builds a program whose markers work, and fails on a finding of the audit."""
     need("cmake", "meson", "ninja", "pkg-config")
     environment = environment | {"REPOSITORY": str(repository)}
     for name, (folder, script) in BUILDS.items():

@@ -57,6 +57,7 @@ aarch64-mold-shared arm-bfd-nopie arm-gold-shared thumb-bfd-static thumb-lld-pie
 
 
 def returning(isa, value):
+    """Return the machine code of a function that returns `value`."""
     if isa == "aarch64":
         return struct.pack("<II", 0x52800000 | value << 5, 0xD65F03C0)
     if isa in ("arm", "thumb"):
@@ -65,10 +66,12 @@ def returning(isa, value):
 
 
 def load(path):
+    """Open an ELF file."""
     return ElfFile(str(path), map_file(str(path))[0])
 
 
 def write(elf, edits):
+    """Apply edits to a file in place, and verify the result."""
     write_copy(
         Original(elf.path, elf.data, os.stat(elf.path)),
         edits,
@@ -78,6 +81,7 @@ def write(elf, edits):
 
 
 def extend(path, isa, value):
+    """Add a function, a counter and a note that leads to both. Returns the function's start and end."""
     elf = load(path)
     extension = Extension(elf, 4)
     extension.write_data(extension.data_address, struct.pack("<i", 10 * value))
@@ -90,6 +94,7 @@ def extend(path, isa, value):
 
 
 def strip(path, tool, isa="x86_64"):
+    """Strip a file with GNU's tool or LLVM's, which must not complain."""
     need("llvm-strip-19")
     result = capture(binutil("strip", isa) if tool == "gnu" else "llvm-strip-19", path)
     assert (result.returncode, result.stderr) == (0, "")

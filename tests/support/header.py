@@ -5,6 +5,7 @@ from support.tools import run
 
 
 def check_once(program, isa="x86_64"):
+    """Switch on the markers of fixtures/header/once.c, and check that it passes its own checks."""
     markpatch.enable(program, "m", "scope_begin", probe="probe", in_place=True)
     markpatch.enable(program, "inlined", inline=True, in_place=True)
     result = run(program, isa=isa)

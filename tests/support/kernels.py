@@ -28,11 +28,15 @@ poweroff -f
 
 
 class Boot(NamedTuple):
+    """What a guest printed."""
+
     output: list[str]  # of the script
     log: list[str]  # what the kernel printed meanwhile
 
 
 class Kernel(NamedTuple):
+    """One of Debian's kernels, and how qemu boots it."""
+
     name: str  # Debian's, of the architecture
     isa: str
     source_name: str  # the kernel's own
@@ -50,7 +54,7 @@ class Kernel(NamedTuple):
         return sorted(self.root.glob(f"lib/modules/*/kernel/**/{name}.ko"))
 
     def build_fixtures(self, directory):
-        """fixtures/kernel, in a copy. Returns the folder with its modules."""
+        """Build a copy of fixtures/kernel, and return the folder with its modules."""
         need(str(BUILD_TOOLS), f"{TRIPLES[self.isa]}-gcc")
         (common,) = self.root.glob("usr/src/*-common")
         (configured,) = set(self.root.glob("usr/src/linux-headers-*")) - {common}

@@ -6,6 +6,7 @@ from markpatch.elf.file import ElfFile, map_file
 
 
 def assert_lief_agrees(path):
+    """Check that LIEF reads the same segments, sections, symbols and build ID as markpatch."""
     ours = ElfFile(str(path), map_file(str(path))[0])
     options = lief.ELF.ParserConfig()
     options.parse_relocations = options.parse_overlay = False  # they take seconds in a large file

@@ -14,11 +14,12 @@ MODES = {
 
 
 def loader_library(directory, *flags, **options):
+    """Build the loader as a shared library."""
     return build(directory / "libloader.so", SOURCES / "loader.c", "-shared", "-fPIC", *flags, **options)
 
 
 def loader_program(directory, mode, *flags, **options):
-    """The program, and then any libraries."""
+    """Build a site and its loader. Returns the program, and then any libraries."""
     flags = *flags, *MODES[mode], "-DCLASSIC=1", "-DCLASSIC_UNORDERED"
     parts = [SOURCES / "site.c", SOURCES / "loader.c"]
     if mode == "shared":

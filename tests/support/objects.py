@@ -16,13 +16,13 @@ class MatrixBuild:
         self._command, self._linking = [*lines[0].split(), "-Wno-unused-command-line-argument"], lines[1].split()
 
     def compile(self, directory):
-        """The server's object and the store's."""
+        """Compile the server's object and the store's, and return both."""
         for name in ("server", "store"):
             run_compiler(*self._command, "-c", f"{name}.c", "-o", directory / f"{name}.o", cwd=FIXTURES)
         return [directory / "server.o", directory / "store.o"]
 
     def link(self, objects, directory):
-        """The program, and then any library."""
+        """Link the objects. Returns the program, and then any library."""
         directory.mkdir(exist_ok=True)
         program, library = directory / "server", directory / "libstore.so"
         if self.mode != "shared" or len(objects) == 1:
@@ -34,7 +34,7 @@ class MatrixBuild:
 
 
 def instructions(path, *prefixes):
-    """By PLACE, those of the functions whose names start so, in a linked file or an object."""
+    """Return the instructions of the functions whose names start with a prefix, by FUNCTION+OFFSET."""
     (elf,) = open_all(str(path))
     program, found = Program(elf), {}
     for function in elf.symbols.functions():

@@ -14,6 +14,8 @@ from support.tools import ROOT, capture, need
 
 
 class Ordinary(NamedTuple):
+    """The command and the options that run markpatch as a user with no privileges."""
+
     command: list
     options: dict  # for subprocess
     home: Path
@@ -27,6 +29,7 @@ class Ordinary(NamedTuple):
 
 
 def ordinary_user(directory):
+    """Set up that user's home in a directory, with a copy of markpatch if the tests run as root."""
     home = directory / "home"
     home.mkdir()
     environment = {"PATH": "/usr/bin:/bin", "HOME": str(home), "LANG": "C.UTF-8"}

@@ -26,7 +26,7 @@ NOBODYS_CACHE = f"{tempfile.gettempdir()}/markpatch-cache-of-nobody"
 
 @contextlib.contextmanager
 def open_directory():
-    """A temporary directory that any user can read."""
+    """Yield a temporary directory that any user can read."""
     path = Path(tempfile.mkdtemp(prefix="markpatch-test-"))
     try:
         path.chmod(0o755)
@@ -36,12 +36,13 @@ def open_directory():
 
 
 def native(isa):
-    """Flags that let the kernel run a build of this instruction set itself."""
+    """Return the flags that let the kernel run a build of this instruction set without an emulator."""
     cross = "/usr/i686-linux-gnu/lib"
     return [f"-Wl,--dynamic-linker={cross}/ld-linux.so.2,--disable-new-dtags,-rpath={cross}"] if isa == "i386" else []
 
 
 def build_target(directory, *flags, isa="x86_64"):
+    """Build fixtures/outside/target.c and its library, and return the program."""
     flags = "-O2", "-Wno-maybe-uninitialized", *flags
     library = build(directory / "libplugin.so", FIXTURES / "outside/plugin.c", "-shared", "-fPIC", *flags, isa=isa)
     return build(
@@ -50,6 +51,8 @@ def build_target(directory, *flags, isa="x86_64"):
 
 
 class Target:
+    """A running program that answers each line of its input. It is killed when the `with` block ends."""
+
     def __init__(self, *command, user=NOBODY, **options):
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
@@ -66,7 +69,7 @@ class Target:
         self._errors.close()
 
     def ask(self):
-        """Have it hit its markers. Gives its answer, and the lines that the markers printed."""
+        """Have the program hit its markers. Returns its answer, and the lines that the markers printed."""
         errors = self._errors.fileno()
         start = os.fstat(errors).st_size
         self.process.stdin.write("\n")
@@ -94,6 +97,7 @@ def fork_unprivileged(action):
 
 
 def unprivileged_cli(*arguments):
+    """Run the command line in a child of the unprivileged user. Returns its status, output and errors."""
     cli("list", "--json", "/proc/self/exe")  # loads what the command line imports late
     child, pipe = fork_unprivileged(lambda: cli(*arguments))
     with pipe:

@@ -13,6 +13,8 @@ COMMIT = "a5ea142"
 
 
 class Release(NamedTuple):
+    """An unpacked release of markpatch."""
+
     directory: Path
 
     @property

@@ -17,6 +17,7 @@ def _closed(schema):
 
 
 def validated(name, text):
+    """Parse JSON output, check it against the schema of this name, and return it."""
     document = json.loads(text)
     schema = json.loads((Path(markpatch.__file__).parent / "schemas" / f"{name}.json").read_text())
     jsonschema.validate(document, _closed(schema))

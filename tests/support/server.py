@@ -36,11 +36,12 @@ NAMES = ["boot", "req_done", "req_error", "req_start", "req_timing", "store_scan
 
 
 def hits(*names):
+    """Return the lines that the built-in probe prints for the markers of these names."""
     return [line for line in HITS if line.partition(":")[0] in names]
 
 
 def probed_hits():
-    """With log_probe on the server's markers and store_probe on the store's."""
+    """Return the lines printed with log_probe on the server's markers and store_probe on the store's."""
     return [
         "store_probe: row=%d offset=%lld" if name == "store_scan" else f"log_probe: {text}"
         for name, text in (line.split(": ", 1) for line in HITS)

@@ -40,16 +40,18 @@ LINKER_FLAGS = {
 
 
 def lacking(what):
-    """In CI a missing tool is a failure."""
+    """Skip the test because something is missing. In CI, fail it."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
 
 
 def need_root(why):
+    """Skip or fail the test unless it runs as root."""
     if os.geteuid():
         lacking(f"root, {why},")
 
 
 def need(*tools):
+    """Skip or fail the test unless these programs or absolute paths exist."""
     for tool in tools:
         if not (shutil.which(tool) or (os.path.isabs(tool) and os.path.exists(tool))):
             lacking(tool)
@@ -59,10 +61,12 @@ def need(*tools):
 
 
 def isa_name(isa):
+    """Return an instruction set's name as markpatch spells it."""
     return isa.replace("_", "-")
 
 
 def compiler(isa="x86_64", cc="gcc", cxx=False):
+    """Return the command that compiles for an instruction set. `cc` is gcc, clang or clang14."""
     need(f"{TRIPLES[isa]}-{'g++' if cxx else 'gcc'}")
     if cc == "gcc":
         command = [f"{TRIPLES[isa]}-{'g++' if cxx else 'gcc'}"]
@@ -73,23 +77,27 @@ def compiler(isa="x86_64", cc="gcc", cxx=False):
 
 
 def compile_dispatcher_with_clang(isa, monkeypatch):
+    """Make markpatch compile its added code with clang and lld."""
     program, *flags = compiler(isa, "clang")
     clang = Compiler((program,), (*flags, *LINKER_FLAGS["lld"]))
     monkeypatch.setattr(agent, "compilers_for", lambda _: [clang])
 
 
 def binutil(name, isa="x86_64"):
+    """Return the name of one of GNU's binutils for an instruction set."""
     need(f"{TRIPLES[isa]}-{name}")
     return f"{TRIPLES[isa]}-{name}"
 
 
 def capture(*command, timeout=300, **options):
+    """Run a command, and return the completed process with its output as text."""
     return subprocess.run(
         [str(part) for part in command], capture_output=True, text=True, errors="replace", timeout=timeout, **options
     )
 
 
 def check(*command, **options):
+    """Run a command that must succeed, and return its standard output."""
     result = capture(*command, **options)
     assert result.returncode == 0, f"{' '.join(map(str, command))}\n{result.stdout}{result.stderr}"
     return result.stdout
@@ -121,13 +129,14 @@ def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None):
 
 
 def build_text(directory, text, *flags, name="program", suffix=".c", **options):
+    """Write source text into a directory, and build it there as `build` does."""
     source = directory / (name + suffix)
     source.write_text(text)
     return build(directory / name, source, *flags, **options)
 
 
 def with_sdt(directory):
-    """The flags that find sys/sdt.h, which suits every machine but is installed among the host's own headers."""
+    """Return the flags that find sys/sdt.h, which suits every machine but is among the host's own headers."""
     need(f"{SDT_HEADERS}/sys/sdt.h")
     (directory / "sys").mkdir(exist_ok=True)
     for name in ("sdt.h", "sdt-config.h"):
@@ -136,7 +145,7 @@ def with_sdt(directory):
 
 
 def launcher(isa):
-    """What goes before a program of this instruction set to run it here."""
+    """Return the emulator command that runs a program of this instruction set here, if one is needed."""
     if isa == platform.machine():
         return []
     qemu = "qemu-" + {"thumb": "arm"}.get(isa, isa)
@@ -146,10 +155,12 @@ def launcher(isa):
 
 
 def run(program, *arguments, isa="x86_64", **options):
+    """Run a program of an instruction set, as `capture` does."""
     return capture(*launcher(isa), program, *arguments, **options)
 
 
 def matrix():
+    """Return the names of the builds in the matrix of fixtures/Makefile."""
     return check("make", "-s", "--no-print-directory", "-C", FIXTURES, "matrix").split()
 
 
@@ -177,6 +188,8 @@ def fixture_build(name, directory):
 
 
 class Result(NamedTuple):
+    """The exit status and the output of the command line."""
+
     status: int
     out: str
     err: str
@@ -194,17 +207,20 @@ def cli(*arguments):
 
 
 def markers(path):
+    """Return a file's markers by name."""
     (listing,) = markpatch.list_markers(path)
     return {marker.name: marker for marker in listing.markers}
 
 
 def switched_on(path, *patterns, **options):
+    """Write a copy of a file with the matching markers on, by default all, and return its path."""
     output = path.with_name(path.name + ".on")
     markpatch.enable(path, *(patterns or ["*"]), output=output, **options)
     return output
 
 
 def overwrite(path, offset, data):
+    """Replace some bytes of a file."""
     with open(path, "r+b") as file:
         file.seek(offset)
         file.write(data)

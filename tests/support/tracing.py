@@ -36,7 +36,7 @@ KINDS = {
 
 
 def program(directory, text, *flags, kind="dynamic", name="program"):
-    """`hit(n)` is the USDT probe app:ev."""
+    """Build C text for a key of KINDS. HEAD goes first unless the text starts with a comment."""
     flags = [
         "-O2",
         "-pthread",
@@ -56,49 +56,55 @@ def program(directory, text, *flags, kind="dynamic", name="program"):
 
 
 def spinner(directory, kind):
+    """Build fixtures/tracing/spinner.c, whose threads hit probes without pause."""
     text = (FIXTURES / "tracing/spinner.c").read_text()
     return program(directory, text, f"-I{FIXTURES}/tracing", kind=kind)
 
 
 def run_traced(patterns, *command, **options):
-    """The events and the trace."""
+    """Trace a command to its end. Returns the events and the trace."""
     with markpatch.trace(*patterns.split(), command=command, **options) as trace:
         events = list(trace)
     return events, trace
 
 
 def finish(trace):
-    """The events so far."""
+    """Stop a trace, and return its remaining events."""
     trace.stop()
     return list(trace)
 
 
 def texts(events):
+    """Return each event's text."""
     return [event.text for event in events]
 
 
 def parsed(output):
+    """Return the JSON records among some lines of output."""
     return [json.loads(line) for line in output.splitlines() if line.startswith('{"schema"')]
 
 
 def code_of(pid):
-    """Every page that it can execute, apart from anonymous memory."""
+    """Return every page that a process can execute, by address, apart from anonymous memory."""
     with Process(pid) as process:
         code = [it for it in process.mappings if "x" in it.permissions and (it.inode or it.path == "[vdso]")]
         return {at: process.read(at, 4096) for it in code for at in range(it.start, it.end, 4096)}
 
 
 def address_space(pid):
+    """Return the total size of a process's mappings."""
     with Process(pid) as process:
         return sum(it.end - it.start for it in process.mappings)
 
 
 def has_buffers(pid):
+    """Return whether a process has trace buffers mapped."""
     with open(f"/proc/{pid}/maps") as file:
         return "markpatch-trace" in file.read()
 
 
 def eventually(condition, seconds=30):
+    """Wait until `condition` returns something true, and return that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
@@ -109,12 +115,12 @@ def eventually(condition, seconds=30):
 WRITERS = {"text": TextWriter, "json": JsonWriter, "perfetto": TimelineWriter}
 
 
-class Shapes(EventTypes):
-    """A legend for `parse`, by entry."""
+class GivenEventTypes(EventTypes):
+    """Event types that a test gives by catalog index, with no traced process behind them."""
 
-    def __init__(self, shapes):
+    def __init__(self, given_types):
         super().__init__()
-        self.given = shapes
+        self.given = given_types
 
     def look_up(self, entry):
         return self.given.get(entry)
@@ -123,16 +129,20 @@ class Shapes(EventTypes):
         return StackNames().stack(frames)
 
     def batch(self, data, starts_before=1 << 20):
-        """Of the bytes of a ring."""
+        """Return the batch of events in the bytes of a ring."""
         lane = Lane()
         lane.fill(parse(data, starts_before, self, 1, 1))
         return Order(self).release([lane], FOR_EVER)
 
     def batch_of(self, events):
-        """As a trace would give these, but in any order."""
+        """Return a batch that holds these events in the order given."""
         packed = []
         for time_ns, pid, tid, marker, format, args in events:
-            known = (entry for entry, shape in self.given.items() if (shape.name, shape.format) == (marker, format))
+            known = (
+                entry
+                for entry, event_type in self.given.items()
+                if (event_type.name, event_type.format) == (marker, format)
+            )
             entry = next(known, len(self.given))
             self.given.setdefault(entry, EventType.of_marker(marker, format))
             values = b"".join(map(_word, args)) + b"".join(it for it in args if isinstance(it, bytes))
@@ -143,7 +153,7 @@ class Shapes(EventTypes):
 
 
 def slices(records):
-    """Each slice as (name, start, end), paired by position as a viewer pairs them."""
+    """Return a timeline's slices as (name, start, end), paired by position as a viewer pairs them."""
     stacks, found = {}, []
     for record in records:
         stack = stacks.setdefault((record["pid"], record["tid"]), [])
@@ -158,5 +168,5 @@ def slices(records):
 
 
 def rows_of(statistics):
-    """By name, or by name and key if there is one."""
+    """Return the rows of some statistics by name, or by name and key if there is a key."""
     return {(row.name, *row.key) if row.key else row.name: row for row in statistics.rows}

@@ -14,7 +14,7 @@ from collections import defaultdict
 
 import pytest
 from support.tools import build, build_text, cli, lacking
-from support.tracing import Shapes
+from support.tracing import GivenEventTypes
 
 import markpatch
 from markpatch.probes.markers import marker_refusal
@@ -388,14 +388,16 @@ def test_formats_with_unknown_types_are_refused(text):
 
 
 def test_the_parser_takes_any_bytes():
-    shapes = Shapes(dict(enumerate(EventType.of_marker("name", text) for text in ["", "%d %f", "%s %hhu"])))
+    given_types = GivenEventTypes(
+        dict(enumerate(EventType.of_marker("name", text) for text in ["", "%d %f", "%s %hhu"]))
+    )
     good = struct.pack("<IIQqd", 32, 1, 5, -1, 0.5) * 3 + struct.pack("<IIQQQ8s", 40, 2, 6, 2, 257, b"ab")
-    assert [event.args for event in shapes.batch(good).events()] == 3 * [(-1, 0.5)] + [(b"ab", 1)]
+    assert [event.args for event in given_types.batch(good).events()] == 3 * [(-1, 0.5)] + [(b"ab", 1)]
     chance = random.Random(7)
     for _ in range(5000):
         data = bytearray(good[: chance.randrange(1, len(good) + 1)])
         for _ in range(chance.randrange(4)):
             data[chance.randrange(len(data))] = chance.choice([0, 1, 2, 16, 255, chance.randrange(256)])
-        batch = shapes.batch(bytes(data), chance.randrange(1, 200))
+        batch = given_types.batch(bytes(data), chance.randrange(1, 200))
         assert 16 * len(batch) <= len(batch.data) - 8 * len(batch) <= len(data)
         assert [event.text for event in batch.events()] == batch.texts()

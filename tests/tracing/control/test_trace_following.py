@@ -367,6 +367,6 @@ def test_a_very_long_format_is_delivered(tmp_path):
 
 
 def test_a_hit_whose_operand_cannot_be_read_is_counted(tmp_path):
-    text = '#include "usdt/note.h"\nint main(void) { __asm__(NOTE("bad", "0", "8@(%0)") ROOM :: "r"(8L)); }'
+    text = '#include "usdt/note.h"\nint main(void) { __asm__(NOTE("bad", "0", "8@(%0)") FILLER :: "r"(8L)); }'
     events, trace = run_traced("app:bad", program(tmp_path, text, f"-I{ROOT}/fixtures"))
     assert (events, trace.dropped, trace.status) == ([], 1, 0)

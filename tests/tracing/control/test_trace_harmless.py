@@ -108,8 +108,8 @@ int main(void) {
 
 @pytest.mark.parametrize("kind", ["dynamic", "i386"])
 @pytest.mark.parametrize("is_abandoned", [False, True], ids=["restored", "abandoned"])
-def test_a_borrowed_thread_sleeps_no_longer_and_no_shorter(kind, is_abandoned, tmp_path, monkeypatch):
-    """An abandoned thread is left to find its own way out of the gate, as if the tool had died."""
+def test_a_thread_used_for_a_remote_call_sleeps_no_longer_and_no_shorter(kind, is_abandoned, tmp_path, monkeypatch):
+    """An abandoned thread is left to find its own way out of the remote-call stub, as if the tool had died."""
     with Target(program(tmp_path, BLOCKED, kind=kind), user=None) as target:
         attach(target.pid, "app:ev").close()
         code = code_of(target.pid)
@@ -125,7 +125,7 @@ def test_a_borrowed_thread_sleeps_no_longer_and_no_shorter(kind, is_abandoned, t
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "i386"])
-def test_a_signal_during_a_loan_interrupts_the_call_that_it_would_have(kind, tmp_path, monkeypatch):
+def test_a_signal_during_a_remote_call_interrupts_the_call_that_it_would_have(kind, tmp_path, monkeypatch):
     with Target(program(tmp_path, BLOCKED, kind=kind), user=None) as target:
         call = remote_calls.RemoteThread.call
         monkeypatch.setattr(

@@ -111,7 +111,7 @@ def test_a_soft_limit_is_raised_while_the_trace_lasts(limiter):
 
 
 @pytest.mark.parametrize(("limit", "size"), [(resource.RLIMIT_AS, 24), (resource.RLIMIT_DATA, 8)])
-def test_a_process_that_a_hard_limit_leaves_little_room_is_refused(limiter, limit, size):
+def test_a_process_that_a_hard_limit_leaves_little_memory_is_refused(limiter, limit, size):
     with limited(limiter(), limit, size << 20, size << 20) as target:
         before = tell(target, "VmSize")
         with pytest.raises(markpatch.RefusedError, match=r"raise .*`ulimit -[vd]`"):

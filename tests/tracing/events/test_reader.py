@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support.tracing import Shapes
+from support.tracing import GivenEventTypes
 
 from markpatch.tracing.events import spans
 from markpatch.tracing.events.event import Event
@@ -23,7 +23,7 @@ def pieces(data, size):
 
 
 def new_reader():
-    return EventReader(Shapes({0: EventType.of_marker("tick", "%ld")}))
+    return EventReader(GivenEventTypes({0: EventType.of_marker("tick", "%ld")}))
 
 
 def values(reader, round):
@@ -69,5 +69,5 @@ def test_pairing_agrees_with_a_plain_list(most_open, monkeypatch):
         else:
             expected.append((0, 0))
     pairer = spans.SpanPairer(lambda: {"a_begin", "a_end", "b_begin", "b_end"})
-    assert list(pairer.pair(Shapes({}).batch_of(events))) == expected
+    assert list(pairer.pair(GivenEventTypes({}).batch_of(events))) == expected
     assert pairer.forgotten == sum(bool(given_up) for _, given_up in expected)

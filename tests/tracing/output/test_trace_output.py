@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 from support.schemas import validated
-from support.tracing import WRITERS, Shapes, slices
+from support.tracing import WRITERS, GivenEventTypes, slices
 
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.output import timeline as timelines
@@ -22,7 +22,7 @@ AWKWARD = Event(
 )  # fmt: skip
 
 
-batch_of = Shapes({}).batch_of
+batch_of = GivenEventTypes({}).batch_of
 
 
 def written(kind, *batches, dropped=0):

@@ -11,7 +11,7 @@ import pytest
 from support.processes import Target
 from support.schemas import validated
 from support.tools import cli
-from support.tracing import Shapes, program
+from support.tracing import GivenEventTypes, program
 
 import markpatch
 from markpatch.api.stat import start_stat
@@ -54,7 +54,7 @@ SPANS = """int main(void) {
 
 def tally_of(events, *by):
     tally = Tally(list(map(field_named, by)), lambda: {"a_begin", "a_end", "tick"})
-    tally.add(Shapes({}).batch_of(Event(time, 1, 1, name, "%d", (value,)) for time, name, value in events))
+    tally.add(GivenEventTypes({}).batch_of(Event(time, 1, 1, name, "%d", (value,)) for time, name, value in events))
     tally.finish()
     return tally
 
