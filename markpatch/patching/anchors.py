@@ -13,7 +13,7 @@ from typing import NamedTuple
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.patching.insertions import Leeway, PatchPoint, Position
+from markpatch.patching.insertions import Leeway, PatchPoint, Timing
 from markpatch.patching.instructions import CannotPatchError
 from markpatch.patching.site_finder import SiteFinder
 
@@ -24,7 +24,7 @@ class Anchor(NamedTuple):
     """The displaced instruction at which a payload runs."""
 
     address: int
-    position: Position
+    timing: Timing
     is_entered: bool = False  # jumps lead to it without passing the patch point, so they must skip the payload
 
 
@@ -41,7 +41,7 @@ def displaces_nop(point: PatchPoint, is_running: bool) -> bool:
 
 def anchors_for(finder: SiteFinder, point: PatchPoint) -> list[Anchor]:
     """Return the anchors that would do for a point, best first. Raises CannotPatchError."""
-    own = Anchor(point.address, point.position)
+    own = Anchor(point.address, point.timing)
     if finder.running is None or point.leeway is Leeway.NONE:
         return [own]
     function, code, index = finder.locate(point.address)
@@ -66,7 +66,7 @@ def _following(code: list[Instruction], index: int, targets: frozenset[int], nop
         if instruction.address != before.end or (is_entered and is_nop):
             return
         if not is_nop:
-            yield Anchor(instruction.address, Position.BEFORE, is_entered)
+            yield Anchor(instruction.address, Timing.BEFORE, is_entered)
             return
 
 
@@ -78,7 +78,7 @@ def _preceding(code: list[Instruction], index: int, targets: frozenset[int], nop
             return
         if before.address not in nops:
             if before.falls_through and before.transfer is not Transfer.CALL:
-                yield Anchor(before.address, Position.AFTER)
+                yield Anchor(before.address, Timing.AFTER)
             return
 
 
@@ -93,4 +93,4 @@ def _near_start(code: list[Instruction]) -> list[Anchor]:
         if instruction.transfer is not Transfer.NEXT:
             break
     straight.sort(key=lambda instruction: len(instruction.code) < ENCODERS[instruction.isa].jump_size)
-    return [Anchor(instruction.address, Position.BEFORE) for instruction in straight]
+    return [Anchor(instruction.address, Timing.BEFORE) for instruction in straight]

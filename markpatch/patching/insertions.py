@@ -12,7 +12,7 @@ from markpatch.model import IsaName
 from markpatch.patching.relocations import Code
 
 
-class Position(enum.Enum):
+class Timing(enum.Enum):
     """When a payload runs, relative to an instruction."""
 
     BEFORE = enum.auto()  # jumps to the instruction can be made to skip the payload
@@ -35,7 +35,7 @@ class PatchPoint(NamedTuple):
     """Where a payload is to run."""
 
     address: int
-    position: Position = Position.BEFORE
+    timing: Timing = Timing.BEFORE
     isa: IsaName | None = None  # given only if an instruction is sure to start at the address
     leeway: Leeway = Leeway.NONE
     skipped_by: tuple[int, ...] = ()  # jumps to the address that must not run the payload; for running code only
@@ -58,7 +58,7 @@ class Payload(abc.ABC):
     reads_stack = False  # the stack pointer must be as it was in the function
     reads_link = False  # the link register must be as it was in the function
     may_call = False  # a return address cannot wait in a register meanwhile
-    fits_in_it_block = True  # it may be put at an instruction that has its condition from a Thumb IT block
+    fits_in_it_block = True  # it may be put at an instruction that has its condition from an IT block
     allows_redirection = True  # in a file, jumps may be pointed at the trampoline to make the patch site large enough
     branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches
 
@@ -80,7 +80,7 @@ class Group(NamedTuple):
 
 
 class Insertion(NamedTuple):
-    """One payload at one patch point. Those at the same instruction and position run in the order given."""
+    """One payload at one patch point. Those at the same instruction and timing run in the order given."""
 
     point: PatchPoint
     payload: Payload

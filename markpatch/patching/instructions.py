@@ -22,7 +22,7 @@ class CannotPatchError(Exception):
     """Code cannot safely be put at an instruction. The message says why, and the caller adds where."""
 
 
-class Located(NamedTuple):
+class LocatedInstruction(NamedTuple):
     """An instruction together with its neighbours."""
 
     function: Function
@@ -55,7 +55,7 @@ class CodeMap:
         except UnknownBranchTargetsError as why:
             raise CannotPatchError(f"it cannot be shown that nothing branches into its neighbours: {why}") from None
 
-    def locate(self, address: int, isa: IsaName | None = None) -> Located:
+    def locate(self, address: int, isa: IsaName | None = None) -> LocatedInstruction:
         """Find the instruction at an address. Give `isa` only if one is sure to start there.
 
         Raises CannotPatchError.
@@ -80,7 +80,7 @@ class CodeMap:
         code = [instruction for instruction in swept.values() if instruction]
         while padding := self._padding_after(code[-1]):
             code.append(padding)
-        return Located(function, code, list(swept).index(address))
+        return LocatedInstruction(function, code, list(swept).index(address))
 
     def _padding_after(self, last: Instruction) -> Instruction | None:
         """Return the padding that follows the end of a function, which a patch site can use too."""
@@ -91,7 +91,7 @@ class CodeMap:
             return following
         return None
 
-    def _locate_without_symbols(self, address: int, isa: IsaName | None) -> Located:
+    def _locate_without_symbols(self, address: int, isa: IsaName | None) -> LocatedInstruction:
         """Find an instruction in a file whose code cannot be told from its data by a linear sweep."""
         elf, program = self.elf, self.program
         if isa is None:
@@ -112,9 +112,11 @@ class CodeMap:
         start = code[0].address
         if DECODERS[isa].nearby:
             start = max([start, *self.branch_finder.guessed(isa, range(start, address + 1))])
-        return Located(Function(None, address, isa, ((start, code[-1].end),)), code, addresses.index(address))
+        return LocatedInstruction(
+            Function(None, address, isa, ((start, code[-1].end),)), code, addresses.index(address)
+        )
 
-    def first_insertable(self, located: Located) -> Instruction:
+    def first_insertable(self, located: LocatedInstruction) -> Instruction:
         """Return the instruction before which to insert code that is meant to run before a given one.
 
         An indirect branch must land on its landing pad, and the kernel must find its tracer's entry hook. Neither

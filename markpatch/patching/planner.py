@@ -13,7 +13,7 @@ from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.patching.anchors import Anchor, anchors_for, displaces_nop
 from markpatch.patching.claims import Claims
-from markpatch.patching.insertions import Group, Insertion, Position
+from markpatch.patching.insertions import Group, Insertion, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.relocations import Code
 from markpatch.patching.site_finder import Need, RunningCode, SiteFinder
@@ -90,7 +90,7 @@ class _Planner:
         functions: dict[Group, list[Insertion]] = defaultdict(list)
         for insertion in sorted(self._insertions, key=lambda insertion: insertion.point.address):
             self._announce(insertion)
-            if insertion.point.position is Position.INSTEAD and (code := insertion.payload.in_place()):
+            if insertion.point.timing is Timing.INSTEAD and (code := insertion.payload.in_place()):
                 fitting[insertion] = code
             elif insertion.group.is_function:
                 functions[insertion.group].append(insertion)
@@ -101,7 +101,7 @@ class _Planner:
             self._place_function(functions[group])
         for insertion in list(fitting):
             if insertion.point.address in self._claims.displaced:  # so its payload goes along into the trampoline
-                self._anchors[insertion] = Anchor(insertion.point.address, Position.INSTEAD)
+                self._anchors[insertion] = Anchor(insertion.point.address, Timing.INSTEAD)
                 del fitting[insertion]
         anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
         return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, self._finder.relied_on)
@@ -116,7 +116,7 @@ class _Planner:
         if insertion.group.is_function and point.isa:
             # An entry's site most likely starts with its instruction, and an exit's ends with it.
             size = ENCODERS[point.isa].jump_size
-            start = point.address if point.position is Position.BEFORE else point.address + 1 - size
+            start = point.address if point.timing is Timing.BEFORE else point.address + 1 - size
             finder.reserved.update(range(start, start + size))
 
     def _note_need(self, address: int, insertion: Insertion) -> None:
@@ -124,7 +124,7 @@ class _Planner:
         self._finder.needs[address] = Need(
             isa=need.isa or insertion.point.isa,
             reads_link=need.reads_link or insertion.payload.reads_link,
-            is_replaced=need.is_replaced or insertion.point.position is Position.INSTEAD,
+            is_replaced=need.is_replaced or insertion.point.timing is Timing.INSTEAD,
         )
 
     def _refuse(self, insertion: Insertion, reason: str) -> None:
@@ -168,7 +168,7 @@ class _Planner:
             try:
                 with self._claims.all_or_nothing():
                     for insertion in order:
-                        anchors[insertion] = Anchor(insertion.point.address, insertion.point.position)
+                        anchors[insertion] = Anchor(insertion.point.address, insertion.point.timing)
                         self._place(insertion, anchors[insertion])
             except CannotPatchError as why:
                 refusals.append(Refusal(insertion, str(why)))

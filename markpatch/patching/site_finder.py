@@ -12,7 +12,7 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.model import IsaName
 from markpatch.patching.claims import Claims, PatchSite
-from markpatch.patching.instructions import CannotPatchError, CodeMap, Located
+from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.relocations import moved_code
 
 _MOST_NEIGHBOURS = 6
@@ -57,7 +57,7 @@ class SiteFinder:
         """Return what the payloads at an instruction need, which is nothing if it has none."""
         return self.needs.get(address, _NO_NEED)
 
-    def locate(self, address: int) -> Located:
+    def locate(self, address: int) -> LocatedInstruction:
         """Find the instruction at an address. Raises CannotPatchError."""
         return self.code_map.locate(address, self.need_at(address).isa)
 

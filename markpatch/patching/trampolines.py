@@ -14,7 +14,7 @@ from markpatch.arch.neutral import Instruction, Trait, Transfer, bytes_pushed
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.model import IsaName
 from markpatch.patching.claims import PatchSite
-from markpatch.patching.insertions import CodeContext, Insertion, Payload, Position
+from markpatch.patching.insertions import CodeContext, Insertion, Payload, Timing
 from markpatch.patching.planner import Plan
 from markpatch.patching.relocations import call_as_jump, moved_code
 from markpatch.patching.steps import AddedCode, SetBytes, Step, code_text, set_code
@@ -104,9 +104,9 @@ class _Trampolines:
     def __init__(self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int]) -> None:
         self._program, self._elf, self._claims = plan.code_map.program, plan.code_map.elf, plan.claims
         self._find_space, self._bodies = find_space, bodies
-        self._insertions: dict[int, list[tuple[Position, Insertion]]] = defaultdict(list)  # by instruction
+        self._insertions: dict[int, list[tuple[Timing, Insertion]]] = defaultdict(list)  # by instruction
         for insertion, anchor in plan.anchors.items():
-            self._insertions[anchor.address].append((anchor.position, insertion))
+            self._insertions[anchor.address].append((anchor.timing, insertion))
         self._redirected_to = {jump.target for jump in plan.claims.redirected}
         self._written: dict[int, _Trampoline] = {}  # by the start of the site
         self._relays: dict[int, bytes] = {}  # the code of each, by its address
@@ -118,10 +118,10 @@ class _Trampolines:
         self.resumes: dict[Payload, int] = {}
         self.moves_out: dict[int, int] = {}
 
-    def _payloads(self, address: int, position: Position | None = None) -> list[Payload]:
-        """Return the payloads at an instruction: those at one position, or all of them."""
+    def _payloads(self, address: int, timing: Timing | None = None) -> list[Payload]:
+        """Return the payloads at an instruction: those with one timing, or all of them."""
         found = self._insertions.get(address, ())
-        return [insertion.payload for own, insertion in found if position in (None, own)]
+        return [insertion.payload for own, insertion in found if timing in (None, own)]
 
     def moves_in(self) -> dict[int, int]:
         """Return where each displaced instruction but a site's first is entered in its trampoline."""
@@ -130,9 +130,7 @@ class _Trampolines:
     def without_replaced(self, site: PatchSite) -> PatchSite:
         """Blank out a site's replaced instructions. Whatever one did, its replacement may go on to the next."""
         instructions = (
-            Instruction(old.isa, old.address, old.code, "", "")
-            if self._payloads(old.address, Position.INSTEAD)
-            else old
+            Instruction(old.isa, old.address, old.code, "", "") if self._payloads(old.address, Timing.INSTEAD) else old
             for old in site.instructions
         )
         return site._replace(instructions=tuple(instructions))
@@ -207,25 +205,25 @@ class _Trampolines:
         """Write the copy of a displaced instruction that is no call, with all of its payloads."""
         address = instruction.address
         self._write_payloads_before(buffer, address, pushed)
-        if self._payloads(address, Position.INSTEAD):
-            buffer.append(self._payload_code(buffer, address, Position.INSTEAD, buffer.end), address, pushed)
-        elif self._payloads(address, Position.IF_TAKEN):
+        if self._payloads(address, Timing.INSTEAD):
+            buffer.append(self._payload_code(buffer, address, Timing.INSTEAD, buffer.end), address, pushed)
+        elif self._payloads(address, Timing.IF_TAKEN):
             buffer.append(self._jump_through_payloads(buffer, instruction), address, pushed)
         elif not instruction.traits & Trait.PADDING:
             buffer.append(buffer.space.take(moved_code(self._elf, instruction, buffer.end)), address, pushed)
-        buffer.append(self._payload_code(buffer, address, Position.AFTER, buffer.end), instruction.end, pushed)
+        buffer.append(self._payload_code(buffer, address, Timing.AFTER, buffer.end), instruction.end, pushed)
 
     def _write_payloads_before(self, buffer: _CodeBuffer, address: int, pushed: int) -> None:
         self._ways_in[address] = buffer.end
-        buffer.append(self._payload_code(buffer, address, Position.BEFORE, buffer.end), address, pushed)
+        buffer.append(self._payload_code(buffer, address, Timing.BEFORE, buffer.end), address, pushed)
         self._bypasses[address] = buffer.end
-        buffer.append(self._payload_code(buffer, address, Position.JUST_BEFORE, buffer.end), address, pushed)
+        buffer.append(self._payload_code(buffer, address, Timing.JUST_BEFORE, buffer.end), address, pushed)
         self._copies[address] = buffer.end
 
-    def _payload_code(self, buffer: _CodeBuffer, address: int, position: Position, at: int) -> bytes:
-        """Return the code of the payloads at one position of an instruction, as it is to be placed at `at`."""
+    def _payload_code(self, buffer: _CodeBuffer, address: int, timing: Timing, at: int) -> bytes:
+        """Return the code of the payloads with one timing at an instruction, as it is to be placed at `at`."""
         code = b""
-        for payload in self._payloads(address, position):
+        for payload in self._payloads(address, timing):
             context = CodeContext(buffer.isa, at + len(code), self._bodies.get(payload))
             code += buffer.space.take(payload.code(context))
             self.resumes[payload] = at + len(code)
@@ -236,7 +234,7 @@ class _Trampolines:
         assert isinstance(jump.target, int)
         encoder, at = ENCODERS[jump.isa], buffer.end
         taken = at + len(encoder.relocate(dataclasses.replace(jump, target=at), at)) + encoder.jump_size
-        if_taken = self._payload_code(buffer, jump.address, Position.IF_TAKEN, taken)
+        if_taken = self._payload_code(buffer, jump.address, Timing.IF_TAKEN, taken)
         if_taken += encoder.jump(taken + len(if_taken), jump.target)
         if_not_taken = encoder.jump(taken - encoder.jump_size, taken + len(if_taken))
         return encoder.relocate(dataclasses.replace(jump, target=taken), at) + if_not_taken + if_taken

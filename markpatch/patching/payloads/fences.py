@@ -12,7 +12,7 @@ from markpatch.checks.findings import Repair
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName, Marker
-from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Position
+from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.planner import plan_all
 from markpatch.patching.relocations import Code, relocations_of
@@ -81,12 +81,12 @@ class Fences:
             if repair.first == repair.second:
                 store = self._code_map.program.instruction(repair.isa, repair.first)
                 assert store is not None  # the audit decoded it
-                self._replacements[PatchPoint(repair.first, Position.INSTEAD)] = SplitStore(store, repair.leading_half)
+                self._replacements[PatchPoint(repair.first, Timing.INSTEAD)] = SplitStore(store, repair.leading_half)
                 continue
             # A release orders what came before it, and an acquire what comes after.
             address = repair.second if repair.accesses == "stores" else repair.first
             if ordered := self._ordered_form(repair.isa, address):
-                self._replacements[PatchPoint(address, Position.INSTEAD, repair.isa)] = OrderedAccess(ordered)
+                self._replacements[PatchPoint(address, Timing.INSTEAD, repair.isa)] = OrderedAccess(ordered)
                 continue
             barriers, address = (self._after, repair.first) if repair.after_first else (self._before, repair.second)
             is_only_kind = barriers.get(address, repair.accesses) == repair.accesses
@@ -133,8 +133,8 @@ class Fences:
 
     def _insertions(self) -> Iterator[Insertion]:
         payloads = dict(self._replacements)
-        for position, barriers in (Position.BEFORE, self._before), (Position.AFTER, self._after):
-            payloads |= {PatchPoint(address, position): BarrierInstruction(kind) for address, kind in barriers.items()}
+        for timing, barriers in (Timing.BEFORE, self._before), (Timing.AFTER, self._after):
+            payloads |= {PatchPoint(address, timing): BarrierInstruction(kind) for address, kind in barriers.items()}
         for point, payload in payloads.items():
             yield Insertion(point, payload, Group(point.address), "barrier")
 

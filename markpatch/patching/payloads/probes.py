@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from markpatch.arch.code import ENCODERS
-from markpatch.patching.insertions import CodeContext, Group, Insertion, Leeway, PatchPoint, Payload, Position
+from markpatch.patching.insertions import CodeContext, Group, Insertion, Leeway, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.planner import Plan, plan_what_fits
 from markpatch.patching.relocations import Code
@@ -70,10 +70,10 @@ def _patch_point(point: ProbePoint, code_map: CodeMap) -> PatchPoint:
     """Say where a probe point's stub must run, and how far from its instruction that may be."""
     if boundary := point.boundary:
         if boundary.is_entry:
-            return PatchPoint(point.address, Position.BEFORE, point.isa, skipped_by=boundary.loops)
-        return PatchPoint(point.address, Position.IF_TAKEN if boundary.if_taken else Position.JUST_BEFORE, point.isa)
+            return PatchPoint(point.address, Timing.BEFORE, point.isa, skipped_by=boundary.loops)
+        return PatchPoint(point.address, Timing.IF_TAKEN if boundary.if_taken else Timing.JUST_BEFORE, point.isa)
     if point.address in code_map.usdt_nops:
         leeway = Leeway.USDT_NOP
     else:  # a lifecycle hook, which has fields only at a system call
         leeway = Leeway.SYSTEM_CALL if point.fields else Leeway.FUNCTION_START
-    return PatchPoint(point.address, Position.BEFORE, point.isa, leeway)
+    return PatchPoint(point.address, Timing.BEFORE, point.isa, leeway)

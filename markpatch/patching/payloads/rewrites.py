@@ -10,7 +10,7 @@ from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.model import Insert, IsaName, Marker, Replace
-from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Position
+from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.payloads.assembly import Assembly, padded
 from markpatch.patching.planner import plan_all
@@ -62,7 +62,7 @@ class Rewrites:
                 self._check_branch_target(isa, branch_target)
         except (CannotPatchError, CannotEncodeError) as why:
             raise RefusedError(self._refusal(label, str(why))) from None
-        point = PatchPoint(address, Position.INSTEAD if isinstance(patch, Replace) else Position.BEFORE, isa)
+        point = PatchPoint(address, Timing.INSTEAD if isinstance(patch, Replace) else Timing.BEFORE, isa)
         insertion = Insertion(point, UserCode(assembly, instruction), Group(address), label)
         if isinstance(patch, Replace):
             self._replaced[address] = insertion

@@ -12,7 +12,7 @@ from support.objects import instructions
 from support.tools import FIXTURES, ISAS, binutil, build, build_text, check, cli, markers, need, run
 
 import markpatch
-from markpatch.elf import packing
+from markpatch.elf import compression
 from markpatch.elf.file import ElfFile
 from markpatch.targets.objects import layout as rewriting
 
@@ -61,7 +61,7 @@ def test_xz_has_the_check_that_kernels_know(store, tmp_path):
 
 
 def test_what_decompresses_to_too_much_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "MOST_UNPACKED", 1 << 20)
+    monkeypatch.setattr(compression, "MOST_UNPACKED", 1 << 20)
     (tmp_path / "bomb.ko.gz").write_bytes(gzip.compress(bytes(4 << 20)))
     assert "over the limit of 1 MiB" in refusal(tmp_path / "bomb.ko.gz", "enable", "*")
 
