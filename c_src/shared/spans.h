@@ -4,7 +4,9 @@
  * is used in two places. In a traced process, recorder/selection.c has one for each thread, to judge --where at the
  * hit. In the tool, drain/pairing.h has one for all threads, which serves `stat` and the rest of --where.
  *
- * The file that includes this first defines:
+ * An event's time is read once, at its hit, by trace_now (recorder/recorder.h). span_duration subtracts two such times.
+ *
+ * Before including this file, define:
  *   SPAN_SLOTS         how many spans the table has space for
  *   SPAN_CHAINS        how many hash chains it has, a power of two
  *   struct span_start  what is kept of a span's first event
@@ -24,8 +26,8 @@
 struct span_key {
     uint64_t call;     /* for a function, the stack pointer that the call began with; otherwise 0 */
     uint32_t pid, tid; /* both 0 in a table that serves one thread */
-    uint32_t stem;     /* a number for the names without their last word */
-    uint32_t words;    /* the WORD_ bit of a first event, or those that a last event can end */
+    uint32_t stem;     /* a number for the name without its last word: for req_start and req_done, "req" */
+    uint32_t words;    /* the WORD_ bit of a first event's last word, such as start; or all that a last event can end */
 };
 
 /* A span whose first event has been seen. A link is one more than the index of a slot, or 0 for none. */

@@ -48,7 +48,7 @@ def go_installs_filter(elf: ElfFile) -> bool:
 def _calls_passing(program: Program, sites: CallSites, number: int) -> Iterator[list[Instruction]]:
     """Yield the instructions from each load of a number as a first argument, up to and including the next call."""
     for block in program.blocks:
-        for match in re.finditer(sites.go_passing(number), block.code, re.DOTALL):
+        for match in re.finditer(sites.go_first_argument_regex(number), block.code, re.DOTALL):
             run = []
             for instruction in _straight_on(program, sites.isa.name, block.start + match.start()):
                 run.append(instruction)

@@ -28,10 +28,13 @@ def installs_filter(elf: ElfFile) -> bool:
         sites = CALL_SITES[isa.name]
         seccomp = sites.watched["seccomp"]
         if any(
-            _is_prctl(analysis, sites, call) for call in _calls_after(analysis, sites, sites.passing(PR_SET_SECCOMP))
+            _is_prctl(analysis, sites, call)
+            for call in _calls_after(analysis, sites, sites.first_argument_regex(PR_SET_SECCOMP))
         ):
             return True
-        for call in _calls_after(analysis, sites, sites.passing(seccomp) + b"|" + sites.load_of(seccomp)):
+        for call in _calls_after(
+            analysis, sites, sites.first_argument_regex(seccomp) + b"|" + sites.number_load_regex(seccomp)
+        ):
             if call.traits & Trait.SYSTEM_CALL or _callee(analysis, call) in ("syscall", None):
                 return True
     return False
@@ -92,7 +95,7 @@ def _is_prctl(analysis: ProgramAnalysis, sites: CallSites, call: Instruction) ->
     if name is None and isinstance(call.target, int):
         code = analysis.elf.read_up_to(call.target, _WRAPPER_SIZE)
         return any(
-            re.search(CALL_SITES[isa.name].load_of(sites.watched["prctl"]), code, re.DOTALL)
+            re.search(CALL_SITES[isa.name].number_load_regex(sites.watched["prctl"]), code, re.DOTALL)
             for isa in analysis.elf.architecture.instruction_sets
         )
     return "prctl" in (name or "")

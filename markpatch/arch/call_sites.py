@@ -1,4 +1,7 @@
-"""Describes how an instruction set's code makes system calls, so that a trace can find the ones it must watch."""
+"""Describes how an instruction set's code makes system calls, so that they can be found in a file.
+
+A trace hooks the calls with which a process installs a seccomp filter, changes its user, or locks or limits its memory.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -11,7 +14,7 @@ class CallForm(NamedTuple):
 
     pattern: bytes  # a regular expression, whose first group is the instruction
     number: str  # the register that selects the call
-    neutral_number: str  # the same register, as the neutral form of instructions names it
+    neutral_number: str  # the same register, as arch/neutral.py names it
 
 
 class CallSites(NamedTuple):
@@ -20,17 +23,18 @@ class CallSites(NamedTuple):
     isa: InstructionSet
     forms: tuple[CallForm, ...]
     arguments: tuple[str, ...]  # the registers of the first four arguments
-    load_of: Callable[[int], bytes]  # gives a regular expression for putting a number in a register
-    # gives a regular expression for passing a small number as a function's first argument
-    passing: Callable[[int], bytes]
-    go_passing: Callable[[int], bytes]  # gives the same as `passing`, for any of Go's calling conventions
-    # a regular expression for the instruction with which a wrapper takes the number from its caller
-    passed_number: bytes
+    number_load_regex: Callable[[int], bytes]  # matches code that puts a number in a register
+    # matches code that passes a small number as a function's first argument
+    first_argument_regex: Callable[[int], bytes]
+    go_first_argument_regex: Callable[[int], bytes]  # matches the same in any of Go's calling conventions
+    # matches the instruction with which a wrapper such as syscall() takes the number from its caller
+    wrapper_number_regex: bytes
     watched: Mapping[str, int]  # the calls that c_src/tracing_agent/confinement.c acts on, by the kernel's names
     timed_waits: Mapping[str, int]  # the calls that continue as restart_syscall after a stop, other than futex
     munlock: int
     mremap: int
-    zeroing: bytes = b""  # an instruction that is too short for a jump, and only clears the first argument
+    # an instruction that only clears the first argument, such as `xor edi, edi`, and is too short to hold a hook's jump
+    zeroing: bytes = b""
 
 
 def named_numbers(text: str) -> dict[str, int]:

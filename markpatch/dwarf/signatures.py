@@ -8,7 +8,7 @@ from markpatch.dwarf.lines import LineTable
 _MOST_REFERENCES = 16
 _POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")
 _FLOAT, _SIGNED = 4, (5, 6)  # DW_ATE_float; DW_ATE_signed and DW_ATE_signed_char
-_SIGNS_OF_TYPES = {"DW_AT_type", "DW_AT_prototyped", "DW_AT_abstract_origin", "DW_AT_specification"}
+_TYPE_INFO_ATTRIBUTES = {"DW_AT_type", "DW_AT_prototyped", "DW_AT_abstract_origin", "DW_AT_specification"}
 
 
 class ScalarType(NamedTuple):
@@ -19,7 +19,7 @@ class ScalarType(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A function's types, as printf conversions. None stands for void, and for a type that cannot be printed."""
+    """A function's result and parameter types. None stands for void, and for any type that is not a scalar."""
 
     result: ScalarType | None
     parameters: list[ScalarType | None]
@@ -30,7 +30,7 @@ def signature_at(lines: LineTable, address: int) -> Signature | None:
     try:
         if (function := function_entry(lines, address)) is None:
             return None
-        if not function.attributes.keys() & _SIGNS_OF_TYPES:  # as with -g1, or in assembly
+        if not function.attributes.keys() & _TYPE_INFO_ATTRIBUTES:  # as with -g1, or in assembly
             return None
         parameters = (child for child in function.iter_children() if child.tag == "DW_TAG_formal_parameter")
         return Signature(_scalar_type(function), list(map(_scalar_type, parameters)))
@@ -39,7 +39,7 @@ def signature_at(lines: LineTable, address: int) -> Signature | None:
 
 
 def _scalar_type(entry: Any) -> ScalarType | None:
-    """Return the printf conversion for a DIE's type, if that is an integer, a pointer or a double."""
+    """Return a DIE's type if that is an integer, a pointer or a double, and otherwise None."""
     for _ in range(_MOST_REFERENCES):
         if entry.tag in _POINTERS:
             return ScalarType("pointer", entry.cu["address_size"])

@@ -158,7 +158,7 @@ class FunctionProbes:
         isa = elf.architecture.isa_of_pointer(symbol.mode_bit).name
         function = self._program.function_containing(symbol.start) if elf.is_code(symbol.start) else None
         if elf.section_named(".go.buildinfo"):
-            raise UnpatchableError("Go's stacks have no room for a hit")
+            raise UnpatchableError("Go's stacks are too small for the tracing code")
         if not self._program.can_sweep(isa):
             raise UnpatchableError("without the file's own symbols, its code cannot be told from its data")
         if function is None or function.entry != symbol.start or function.isa != isa:
@@ -166,7 +166,7 @@ class FunctionProbes:
         if symbol.start in self._ifunc_resolvers:
             raise UnpatchableError("it only chooses one of several versions as the program starts; trace those")
         if _SIGNAL_RETURNS.fullmatch(symbol.name or ""):
-            raise UnpatchableError("unwinders know it by its very instructions")
+            raise UnpatchableError("it returns from signal handlers, and unwinders recognise it by its bytes")
         return function
 
     @functools.cached_property

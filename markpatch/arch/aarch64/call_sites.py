@@ -26,10 +26,11 @@ CALL_SITES = [
         ISAS["aarch64"],
         forms=(CallForm(rb"(\x01\0\0\xd4)", "x8", "x8"),),
         arguments=("x0", "x1", "x2", "x3"),
-        load_of=_load_of,
-        passing=_passing,
-        go_passing=_go_passing,
-        passed_number=rb"\xe8\x03\0[\x2a\xaa]|\x08\x7c\x40\x93|.{2}\x80\xb9(?=\x01\0\0\xd4)",  # from x0, or from memory
+        number_load_regex=_load_of,
+        first_argument_regex=_passing,
+        go_first_argument_regex=_go_passing,
+        # The number comes from x0, or from memory.
+        wrapper_number_regex=rb"\xe8\x03\0[\x2a\xaa]|\x08\x7c\x40\x93|.{2}\x80\xb9(?=\x01\0\0\xd4)",
         watched=named_numbers(
             """prctl=167 seccomp=277 mlockall=230 prlimit64=261 capset=91 setuid=146 setreuid=145 setresuid=147
             setfsuid=151"""

@@ -44,10 +44,10 @@ _ARM = CallSites(
     ISAS["arm"],
     forms=(CallForm(rb"(\0\0\0\xef)", "r7", "r7"),),
     arguments=("r0", "r1", "r2", "r3"),
-    load_of=_arm_load_of,
-    passing=_arm_passing,
-    go_passing=_go_passing,
-    passed_number=rb"\0\x70\xa0\xe1",  # mov r7, r0
+    number_load_regex=_arm_load_of,
+    first_argument_regex=_arm_passing,
+    go_first_argument_regex=_go_passing,
+    wrapper_number_regex=rb"\0\x70\xa0\xe1",  # mov r7, r0
     watched=named_numbers(
         """prctl=172 seccomp=383 mlockall=152 prlimit64=369 capset=185 setuid32=213 setreuid32=203 setresuid32=208
         setfsuid32=215"""
@@ -61,9 +61,9 @@ _ARM = CallSites(
 _THUMB = _ARM._replace(
     isa=ISAS["thumb"],
     forms=(CallForm(rb"(\0\xdf)", "r7", "r7"), CallForm(_THROUGH_HELPER, "ip", "r12")),
-    load_of=_thumb_load_of,
-    passing=_thumb_passing,
-    passed_number=rb"\x07\x46",  # mov r7, r0
+    number_load_regex=_thumb_load_of,
+    first_argument_regex=_thumb_passing,
+    wrapper_number_regex=rb"\x07\x46",  # mov r7, r0
 )
 
 CALL_SITES = [_ARM, _THUMB]

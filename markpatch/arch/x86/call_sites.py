@@ -31,11 +31,11 @@ _AMD64 = CallSites(
     ISAS["x86-64"],
     forms=(CallForm(rb"(\x0f\x05)", "rax", "rax"),),
     arguments=("rdi", "rsi", "rdx", "r10"),
-    load_of=_load_of,
-    passing=_passing_in_register,
-    go_passing=_go_passing,
+    number_load_regex=_load_of,
+    first_argument_regex=_passing_in_register,
+    go_first_argument_regex=_go_passing,
     # These move the first argument to the accumulator: from its register, from the frame, or from a structure.
-    passed_number=rb"\x89\xf8|\x63\xc7|\x8b\x45[\x80-\xff]|\x8b[\0-\3\6\7](?=\x0f\x05)",
+    wrapper_number_regex=rb"\x89\xf8|\x63\xc7|\x8b\x45[\x80-\xff]|\x8b[\0-\3\6\7](?=\x0f\x05)",
     watched=named_numbers(
         """prctl=157 seccomp=317 mlockall=151 prlimit64=302 capset=126 setuid=105 setreuid=113 setresuid=117
         setfsuid=122"""
@@ -49,10 +49,10 @@ _I386 = CallSites(
     ISAS["i386"],
     forms=(CallForm(rb"(\xcd\x80)", "eax", "rax"), CallForm(rb"(\x65\xff\x15\x10\0\0\0)", "eax", "rax")),
     arguments=("ebx", "ecx", "edx", "esi"),
-    load_of=_load_of,
-    passing=_passing_on_stack,
-    go_passing=_go_passing,
-    passed_number=rb"(?:\x8b\x44\x24.|\x8b\x45\x08)(?=.{0,12}\xcd\x80|\x65\xff\x15)|\x8b[\0-\3\6\7](?=\x65\xff\x15)",
+    number_load_regex=_load_of,
+    first_argument_regex=_passing_on_stack,
+    go_first_argument_regex=_go_passing,
+    wrapper_number_regex=rb"(?:\x8b\x44\x24.|\x8b\x45\x08)(?=.{0,12}\xcd\x80|\x65\xff\x15)|\x8b[\0-\3\6\7](?=\x65\xff\x15)",
     watched=named_numbers(
         """prctl=172 seccomp=354 mlockall=152 prlimit64=340 capset=185 setuid32=213 setreuid32=203 setresuid32=208
         setfsuid32=215"""

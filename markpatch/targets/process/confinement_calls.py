@@ -69,7 +69,7 @@ def _matches(sites: CallSites, code: bytes, address: int) -> Iterable[tuple[Call
 def _watched_loads(isa: IsaName) -> bytes:
     """Return a regular expression for a load of any watched call's number."""
     sites = CALL_SITES[isa]
-    return b"|".join(map(sites.load_of, sites.watched.values()))
+    return b"|".join(map(sites.number_load_regex, sites.watched.values()))
 
 
 def _has_usual_form(sites: CallSites, code: bytes, at: int) -> bool:
@@ -77,7 +77,7 @@ def _has_usual_form(sites: CallSites, code: bytes, at: int) -> bool:
     isa = sites.isa.name
     if any(_run_between(isa, code, start, at) for start in _starts(sites, _watched_loads(isa), code, at)):
         return True
-    passings = _starts(sites, sites.passed_number, code, at)
+    passings = _starts(sites, sites.wrapper_number_regex, code, at)
     return any(_keeps_number(_run_between(isa, code, start, at)) for start in passings)
 
 

@@ -28,14 +28,14 @@ class Control(NamedTuple):
 
 
 class Write(NamedTuple):
-    """One change to the module's code, and where the threads in its way go as it is made and as it is undone."""
+    """One change to the module's code, with the moves of threads that are stopped inside the bytes that change."""
 
     subject: str
     address: int
     old: bytes
     new: bytes
-    moves_in: dict[int, int]
-    moves_out: dict[int, int]
+    moves_in: dict[int, int]  # from an old program counter to the new one, as the change is made
+    moves_out: dict[int, int]  # from an old program counter to the new one, as the change is undone
 
 
 class DispatcherCopy(NamedTuple):
@@ -62,7 +62,7 @@ class Listeners(NamedTuple):
     traces: int = 0  # a bit for each trace
     is_enabled: bool = False
     function: int | None = None  # what `enable` has the probe call, in place of printing
-    is_lookup: bool = False  # it is hooked for the sake of unwinders
+    is_lookup: bool = False  # it is a libc function, hooked so that unwinders find the tables of added code
 
     def __bool__(self) -> bool:
         return bool(self.traces or self.is_enabled or self.is_lookup)
@@ -85,7 +85,7 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
     """Return the form in which a scratch region stores a patch set (docs/formats.md)."""
     return {
         "module": _identity_of(module),
-        "agent": patch_set.dispatcher.start,
+        "agent": patch_set.dispatcher.start,  # This stored key means the dispatcher, not the tracing agent.
         "enter": patch_set.dispatcher.enter,
         "hooks": patch_set.dispatcher.hooks,
         "probes": [[*key.stored(), control.address, control.semaphores] for key, control in patch_set.controls.items()],
@@ -146,7 +146,8 @@ class PatchSets:
     def listeners(self) -> dict[ProbeKey, Listeners]:
         """Return who listens to each probe that is on.
 
-        With no write in place none is on, whatever its marker says: the library may have been closed and opened again.
+        With no write in place none is on, whatever its `struct markpatch_marker` says: the library may have been closed
+        and opened again.
         """
         if not self.to_undo:
             return {}

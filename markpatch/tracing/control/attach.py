@@ -112,9 +112,10 @@ class PtraceBackend:
     ) -> None:
         """Have a process record all that matches in it. What is in place stays, so this may follow each dlopen.
 
-        It raises if the process cannot be traced at all. A probe that cannot be switched on is only a notice, except
-        that in a root one that the user has named in full must work. `held` is the process's only thread, if we hold
-        that at an exec, and `inherited` are its restrictions from before the exec.
+        It raises if the process cannot be traced at all. A probe that cannot be switched on is only a notice. But if
+        `is_root` says that the user gave this pid or command, a probe that is named without wildcards must work.
+        `held` is the process's only thread, if we hold that at an exec, and `inherited` are its restrictions from
+        before the exec. The ptrace calls themselves are in targets/process/ptrace/tracee.py.
         """
         if held is None:
             attachment = change_process(pid, self._install, self._module_cache, patience=patience)
@@ -138,7 +139,10 @@ class PtraceBackend:
         return start_held(launch, lambda tracee: self.attach(tracee.pid, is_root=True, held=tracee))
 
     def add_descendants(self) -> None:
-        """Attach to the descendants of the roots. This ends, since an attached process passes that on as it forks."""
+        """Attach to the descendants of the processes that the user has named.
+
+        The loop ends because a child that is forked after its parent was attached to is traced already.
+        """
         family, tried = self._family, set[int]()
         while new := [pid for pid in family.descendants() if pid not in tried and not family.is_known(pid)]:
             tried.update(new)

@@ -1,7 +1,8 @@
 """Reads the event types of a version 1 recording. Its other blocks and notes are as in the present version.
 
 Version 1 has only a name and a printf format for each event type, and the types follow from the format. The format of
-a function's entry or return goes on after the byte 0x1f, with a conversion for the frame.
+a function's entry or return goes on after the byte 0x1f, with a conversion for the frame. The frame is the stack
+pointer at the function's entry, which pairs an entry with its return.
 """
 
 from markpatch.probes.fields import FRAME, RESULT
@@ -19,7 +20,8 @@ def event_type_of(name: str, format: str) -> EventType:
     """
     as_marker = EventType.of_marker(name, format)
     shown, mark, _ = format.rpartition(_FRAME_MARK)
-    if not mark or not name.endswith((ENTRY, RETURN)) or not as_marker.codes.endswith("Q"):
+    ends_with_frame = as_marker.codes.endswith("Q")  # an unsigned field of 64 bits
+    if not mark or not name.endswith((ENTRY, RETURN)) or not ends_with_frame:
         return as_marker
     *values, frame = as_marker.fields
     if name.endswith(ENTRY):
