@@ -257,7 +257,7 @@ class BranchTargetFinder:
         return not self._elf.is_position_independent and any(c in function and c != function.entry for c in constants)
 
     def _counts_from_label(self, function: Function, instruction: Instruction) -> bool:
-        """Return whether i386 code takes a label's offset from the GOT, or reads the pc other than to find the GOT."""
+        """Return whether code takes a label's offset from the GOT, or reads the pc other than to find the GOT."""
         got, program = self._analysis.got, self._program
         if instruction.mnemonic in ("lea", "add") and got:
             numbers = _NUMBER.findall(instruction.operands)

@@ -54,7 +54,7 @@ def _may_survive(analysis: ProgramAnalysis, candidate: PossibleValue) -> bool:
 
 
 def pc_thunk_register(program: Program, call: Instruction) -> str | None:
-    """If a call is to a thunk such as __x86.get_pc_thunk.bx, return the register that gets the return address."""
+    """If a call is to a thunk such as gcc's get_pc_thunk, return the register that gets the return address."""
     is_call = call.transfer is Transfer.CALL and ISAS[call.isa].got_register
     first = program.instruction(call.isa, call.target) if is_call and isinstance(call.target, int) else None
     first = _past_barrier(program, first) if first else None

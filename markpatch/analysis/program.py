@@ -59,7 +59,7 @@ class Program:
             self._sweeps.clear()
 
     def is_data(self, address: int) -> bool:
-        """Return whether Arm mapping symbols say that an address holds data."""
+        """Return whether mapping symbols, such as $d, say that an address holds data."""
         return self.elf.symbols.mapping_at(address) == "d" and not self.is_added(address)
 
     def is_added(self, address: int) -> bool:

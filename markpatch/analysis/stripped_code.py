@@ -1,4 +1,4 @@
-"""Decodes instructions in a stripped Arm file, where nothing marks the mode of the code or the data within it.
+"""Decodes instructions in a stripped file that mixes two instruction sets and data, with nothing to mark which.
 
 An instruction is certain if a probe's note points at it, or if it is reached from the start of an exported function. So
 is one that a certain instruction falls through to. The one before a certain instruction is certain if nothing else can

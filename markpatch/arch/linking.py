@@ -20,14 +20,14 @@ class Bits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Field:
+class BitField:
     """The bits in which an instruction or a word of data holds a number."""
 
     size: int  # the bytes that it is spread over
     parts: tuple[Bits, ...]
 
     @classmethod
-    def whole(cls, size: int) -> "Field":
+    def whole(cls, size: int) -> "BitField":
         """Return the field that takes up `size` whole bytes."""
         return cls(size, (Bits(0, 8 * size, 0),))
 
@@ -61,7 +61,7 @@ class Formula(enum.Enum):
 class RelocationKind:
     """The meaning of one type of relocation."""
 
-    field: Field
+    field: BitField
     formula: Formula
     through_got: bool = False  # the target is the GOT's entry for the symbol
     shift: int = 0  # how many low bits of the number are left to another instruction

@@ -61,7 +61,7 @@ def _outside(context: SiteInCode, address: int) -> str | None:
 
 
 def _wrong_mode(context: SiteInCode, pointer: int) -> str | None:
-    """Describe the fault if the site's jump would enter Arm code in Thumb mode, or the reverse."""
+    """Describe the fault if the site's jump would enter code of one instruction set in the mode of another."""
     elf, mode = context.analysis.elf, context.site.isa
     architecture = elf.architecture
     if not architecture.mode_mask:

@@ -195,7 +195,7 @@ class Image(abc.ABC):
         return architecture.isa_of_pointer(function.mode_bit if function else 0).name
 
     def code_address(self, pointer: int) -> int:
-        """Return a code pointer without its mode bit, which is Thumb's bit 0."""
+        """Return a code pointer without its mode bit: bit 0, where that chooses between two instruction sets."""
         return pointer & ~self.architecture.mode_mask
 
     def corrupt(self, why: str) -> BadFileError:

@@ -170,7 +170,7 @@ class SymbolTable:
         return [value for index, value in enumerate(self._values) if index not in mappings]
 
     def mapping_at(self, address: int) -> str | None:
-        """Return the letter of the Arm mapping symbol in force at an address, such as "d" for data."""
+        """Return the letter of the mapping symbol in force at an address, such as "d" for data."""
         position = bisect.bisect(self.mappings, (address, "z")) - 1
         return self.mappings[position][1] if position >= 0 else None
 

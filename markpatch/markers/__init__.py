@@ -51,7 +51,7 @@ def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
 
 
 def is_emulator(path: str) -> bool:
-    """Return whether a path names one of qemu's user-mode emulators, such as qemu-aarch64."""
+    """Return whether a path names one of qemu's user-mode emulators, which are called qemu-MACHINE."""
     return re.fullmatch(r"qemu-(?!(img|io|nbd|ga|kvm|edid)$)[a-z0-9_]+(-static)?", os.path.basename(path)) is not None
 
 

@@ -275,7 +275,7 @@ def _exit_point(function: Function, exit: Instruction, boundary: FunctionBoundar
 
 
 def _still_to_pop(exit: Instruction) -> int:
-    """Return how many bytes of its own an exit takes off the stack, as `pop {r4, pc}` does on Arm."""
+    """Return how many bytes of its own an exit takes off the stack, as `pop {r4, pc}` does."""
     if SP not in dict(exit.sets) or ISAS[exit.isa].pushes_return_address:
         return 0
     if not bytes_pushed(exit):

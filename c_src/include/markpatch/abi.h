@@ -99,7 +99,7 @@ struct markpatch_added {
 struct markpatch_record {
     unsigned char kind;
     unsigned char flags;
-    unsigned char width; /* the size of the instruction that is switched, which tells Arm from Thumb */
+    unsigned char width; /* the size of the instruction that is switched, which tells instruction sets apart */
     unsigned char reserved;
     unsigned line;
     markpatch_offset marker;

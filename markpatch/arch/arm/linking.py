@@ -3,7 +3,7 @@
 Where a wide Thumb instruction is taken as a number, its first halfword is the lower.
 """
 
-from markpatch.arch.linking import Bits, BranchField, Field, Formula, Linking, RelocationKind
+from markpatch.arch.linking import BitField, Bits, BranchField, Formula, Linking, RelocationKind
 from markpatch.model import IsaName
 
 MOVE_WIDE: dict[IsaName, int] = {"arm": 43, "thumb": 47}  # the first of four: movw, movt, and both for distances
@@ -13,7 +13,7 @@ _THUMB_ON_ZERO, _THUMB_SHORT, _THUMB_SHORT_CONDITIONAL = 52, 102, 103
 _THUMB_STAYS = 1 << 28  # tells bl from blx
 
 
-class _LongThumbBranch(Field):
+class _LongThumbBranch(BitField):
     """The distance field of bl and b.w. Two of its bits are stored inverted in a branch that leads forward."""
 
     def read(self, code: bytes) -> int:
@@ -26,19 +26,19 @@ class _LongThumbBranch(Field):
         return number if number & 1 << 24 else number ^ 3 << 22
 
 
-class _ForwardBranch(Field):
+class _ForwardBranch(BitField):
     """The distance field of cbz and cbnz, which has no sign."""
 
     def read(self, code: bytes) -> int:
         return super().read(code) % (1 << 7)
 
 
-_WORD = Field.whole(4)
-_ARM_BRANCH = RelocationKind(Field(4, (Bits(2, 24, 0),)), Formula.BRANCH, bias=-8)
+_WORD = BitField.whole(4)
+_ARM_BRANCH = RelocationKind(BitField(4, (Bits(2, 24, 0),)), Formula.BRANCH, bias=-8)
 _LONG = _LongThumbBranch(4, (Bits(1, 11, 16), Bits(12, 10, 0), Bits(22, 1, 27), Bits(23, 1, 29), Bits(24, 1, 10)))
-_CONDITIONAL = Field(4, (Bits(1, 11, 16), Bits(12, 6, 0), Bits(18, 1, 29), Bits(19, 1, 27), Bits(20, 1, 10)))
-_ARM_HALF = Field(4, (Bits(0, 12, 0), Bits(12, 4, 16)))
-_THUMB_HALF = Field(4, (Bits(0, 8, 16), Bits(8, 3, 28), Bits(11, 1, 10), Bits(12, 4, 0)))
+_CONDITIONAL = BitField(4, (Bits(1, 11, 16), Bits(12, 6, 0), Bits(18, 1, 29), Bits(19, 1, 27), Bits(20, 1, 10)))
+_ARM_HALF = BitField(4, (Bits(0, 12, 0), Bits(12, 4, 16)))
+_THUMB_HALF = BitField(4, (Bits(0, 8, 16), Bits(8, 3, 28), Bits(11, 1, 10), Bits(12, 4, 0)))
 
 
 def wide_jump(source: int, target: int) -> bytes:
@@ -46,11 +46,11 @@ def wide_jump(source: int, target: int) -> bytes:
     return _LONG.write(b"\0\xf0\0\x90", target - source - 4)
 
 
-def _thumb_branch(field: Field) -> RelocationKind:
+def _thumb_branch(field: BitField) -> RelocationKind:
     return RelocationKind(field, Formula.BRANCH, bias=-4)
 
 
-def _halves(first: int, field: Field) -> dict[int, RelocationKind]:
+def _halves(first: int, field: BitField) -> dict[int, RelocationKind]:
     """Return the four relocation types of movw and movt, numbered from `first`."""
     return {
         first: RelocationKind(field, Formula.ABSOLUTE, cut_at=16),
@@ -76,7 +76,7 @@ class _ArmLinking(Linking):
             27: _ARM_BRANCH,  # PLT32
             38: RelocationKind(_WORD, Formula.ABSOLUTE),  # TARGET1
             41: RelocationKind(_WORD, Formula.RELATIVE, through_got=True),  # TARGET2
-            42: RelocationKind(Field(4, (Bits(0, 31, 0),)), Formula.RELATIVE),  # PREL31
+            42: RelocationKind(BitField(4, (Bits(0, 31, 0),)), Formula.RELATIVE),  # PREL31
             96: RelocationKind(_WORD, Formula.RELATIVE, through_got=True),  # GOT_PREL
             _CALL: _ARM_BRANCH,
             _JUMP: _ARM_BRANCH,
@@ -84,8 +84,8 @@ class _ArmLinking(Linking):
             _THUMB_JUMP: _thumb_branch(_LONG),
             _THUMB_CONDITIONAL: _thumb_branch(_CONDITIONAL),
             _THUMB_ON_ZERO: _thumb_branch(_ForwardBranch(2, (Bits(1, 5, 3), Bits(6, 1, 9)))),
-            _THUMB_SHORT: _thumb_branch(Field(2, (Bits(1, 11, 0),))),
-            _THUMB_SHORT_CONDITIONAL: _thumb_branch(Field(2, (Bits(1, 8, 0),))),
+            _THUMB_SHORT: _thumb_branch(BitField(2, (Bits(1, 11, 0),))),
+            _THUMB_SHORT_CONDITIONAL: _thumb_branch(BitField(2, (Bits(1, 8, 0),))),
         }
         | _halves(MOVE_WIDE["arm"], _ARM_HALF)
         | _halves(MOVE_WIDE["thumb"], _THUMB_HALF)

@@ -1,10 +1,10 @@
 """The relocation types of x86 object files."""
 
-from markpatch.arch.linking import BranchField, Field, Formula, Linking, RelocationKind
+from markpatch.arch.linking import BitField, BranchField, Formula, Linking, RelocationKind
 from markpatch.model import IsaName
 
 DISTANCE, BRANCH = 2, 4  # PC32 and PLT32, in both
-_BYTE, _WORD, _QUAD = Field.whole(1), Field.whole(4), Field.whole(8)
+_BYTE, _WORD, _QUAD = BitField.whole(1), BitField.whole(4), BitField.whole(8)
 _SHARED = {BRANCH: RelocationKind(_WORD, Formula.BRANCH, bias=-4)}
 _SHORT_BRANCH = RelocationKind(_BYTE, Formula.BRANCH, bias=-1)
 _GOT_DISTANCE = RelocationKind(_WORD, Formula.RELATIVE, through_got=True)

@@ -1,4 +1,4 @@
-"""Adds rows for trampolines to an object file's unwind tables: .eh_frame, Arm's index, and the kernel's ORC.
+"""Adds rows for trampolines to an object file's unwind tables: .eh_frame, the exidx table, and the kernel's ORC.
 
 A new row copies its relocation from an existing row for the same section of code.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, StandIn
-from markpatch.arch.linking import Field, Formula, RelocationKind
+from markpatch.arch.linking import BitField, Formula, RelocationKind
 from markpatch.elf.code_references import ORC_PLACES
 from markpatch.elf.exception_tables import BASE_FIELD, read_call_sites
 from markpatch.elf.objects import ObjectRelocation
@@ -28,7 +28,7 @@ _ORC_STATE = struct.Struct("<hhH")  # the frame's offset from its register; the 
 _ORC_FROM_STACK_POINTER = 5
 _INDEX_ROW = 8
 _CODE_FIELD = 8  # in an FDE
-_DISTANCE = RelocationKind(Field.whole(4), Formula.RELATIVE)
+_DISTANCE = RelocationKind(BitField.whole(4), Formula.RELATIVE)
 
 
 class _TableRow(NamedTuple):

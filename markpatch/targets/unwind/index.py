@@ -1,4 +1,4 @@
-"""Writes rows for added code in an architecture's own unwind index, such as .ARM.exidx.
+"""Writes rows for added code in an architecture's own unwind index, such as the exidx table.
 
 Such rows can only pop the stack. So a trampoline's row pops what the trampoline has pushed, and then does what the
 patched function's row does, handlers included. The rows for our compiled C are translated from its DWARF rules.

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from markpatch.tracing.buffers.catalog_entries import DAMAGED, Entry
+from markpatch.tracing.buffers.catalog_entries import DAMAGED, CatalogEntry
 from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.event_types import EventType, EventTypes
 from markpatch.tracing.events.stacks import StackNames
@@ -13,7 +13,7 @@ _MOST_TEXT = 8 << 20  # more than honest entries can add up to
 class Entries(Protocol):
     """Where a catalog reads its entries: the trace buffers, or a recording."""
 
-    def entry(self, index: int) -> Entry | None:
+    def entry(self, index: int) -> CatalogEntry | None:
         """Return the entry with this index, or None if it is not there yet."""
 
     def entry_count(self) -> int:

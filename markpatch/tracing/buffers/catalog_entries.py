@@ -12,7 +12,7 @@ from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.events.event_types import EventType
 
 
-class Entry(NamedTuple):
+class CatalogEntry(NamedTuple):
     """An entry of the catalog: the type of a probe's events, or the reason why the probe gives none."""
 
     name: str
@@ -21,16 +21,16 @@ class Entry(NamedTuple):
     text_size: int = 0  # how many characters of text were read for it
 
     @classmethod
-    def of(cls, event_type: EventType) -> "Entry":
+    def of(cls, event_type: EventType) -> "CatalogEntry":
         """Return the entry for an event type."""
         texts = event_type.name, event_type.format, *(field.name for field in event_type.fields)
         return cls(event_type.name, event_type, None, sum(map(len, texts)))
 
 
-DAMAGED = Entry("")
+DAMAGED = CatalogEntry("")
 
 
-def decode_entry(data: bytes) -> Entry | None:
+def decode_entry(data: bytes) -> CatalogEntry | None:
     """Return the entry that starts these bytes, or None if it goes on past their end."""
     *texts, rest = data[1:].split(b"\0", 2)
     if len(texts) < 2:
@@ -38,17 +38,17 @@ def decode_entry(data: bytes) -> Entry | None:
     name, text = map(_decoded, texts)
     if data[0] == layout.ENTRY_FAILURE:
         problem = f"cannot switch on '{name}': {text}; where code cannot be written, use MARK_SLOTS"
-        return Entry(name, None, problem, len(name) + len(text))
+        return CatalogEntry(name, None, problem, len(name) + len(text))
     if data[0] == layout.ENTRY_FORMAT:
         refusal = marker_refusal(name, text)
-        return Entry(name, None if refusal else EventType.of_marker(name, text), refusal, len(name) + len(text))
+        return CatalogEntry(name, None if refusal else EventType.of_marker(name, text), refusal, len(name) + len(text))
     if data[0] != layout.ENTRY_EVENT_TYPE:
         return DAMAGED
     try:
         event_type = _event_type(name, text, rest)
     except ValueError:
         return DAMAGED
-    return event_type and Entry.of(event_type)
+    return event_type and CatalogEntry.of(event_type)
 
 
 def _event_type(name: str, format: str, data: bytes) -> EventType | None:

@@ -19,7 +19,7 @@ from markpatch.layouts import buffers as layout
 from markpatch.layouts.buffers import TraceSharedStruct, TraceStepStruct
 from markpatch.targets.process.procfs.family import pid_space_of
 from markpatch.targets.process.procfs.maps import MemoryMapping
-from markpatch.tracing.buffers.catalog_entries import DAMAGED, Entry, decode_entry
+from markpatch.tracing.buffers.catalog_entries import DAMAGED, CatalogEntry, decode_entry
 from markpatch.tracing.buffers.ring_files import RingFiles
 from markpatch.tracing.buffers.rings import MIN_SIZE, Ring, RingFile
 
@@ -149,7 +149,7 @@ class Buffers:
         """Return how many entries the catalog has."""
         return min(self.words[_ENTRY_COUNT], MAX_ENTRIES)
 
-    def entry(self, index: int) -> Entry | None:
+    def entry(self, index: int) -> CatalogEntry | None:
         """Return the catalog entry with this index, or None if it is not published yet."""
         # Pairs with the store in markpatch_trace_publish.
         at = self.words[_ENTRIES + index] if index < MAX_ENTRIES else 0

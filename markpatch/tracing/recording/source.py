@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from markpatch.probes.fields import Field, FieldType, TypeKind
 from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.buffers.catalog import Catalog
-from markpatch.tracing.buffers.catalog_entries import Entry
+from markpatch.tracing.buffers.catalog_entries import CatalogEntry
 from markpatch.tracing.events.event_types import FOR_EVER, EventType
 from markpatch.tracing.events.rounds import NewRecords, Round
 from markpatch.tracing.events.stacks import ModuleNames, StackNames
@@ -33,7 +33,7 @@ class RecordingSource:
     def __init__(self, version: int, blocks: Iterable[RecordedBlock]) -> None:
         """`blocks` are those that follow the opening notes."""
         self._version, self._blocks = version, blocks
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, CatalogEntry] = {}
         self.catalog = Catalog(self, StackNames())
         self.traced_names: set[str] = set()
         self.dropped = 0  # how many hits the trace had dropped by the latest round
@@ -51,7 +51,7 @@ class RecordingSource:
             self.why_broken = str(why)
         yield Round(records, FOR_EVER)
 
-    def entry(self, index: int) -> Entry | None:
+    def entry(self, index: int) -> CatalogEntry | None:
         """Return the catalog entry with this index, or None if the notes so far have none."""
         return self._entries.get(index)
 
@@ -76,7 +76,7 @@ class RecordingSource:
     def _learn(self, notes: Any) -> None:
         """Take in the event types, names and modules of a block of notes."""
         for index, event_type in self._event_types_in(notes):
-            self._entries.setdefault(_all_of(int, [index])[0], Entry.of(event_type))
+            self._entries.setdefault(_all_of(int, [index])[0], CatalogEntry.of(event_type))
         self.traced_names.update(_all_of(str, notes.get("names", ())))
         for number, path, starts, ends, symbols in notes.get("modules", ()):
             columns = _all_of(int, starts), _all_of(int, ends), _all_of(str, symbols)

@@ -70,7 +70,7 @@ class CallRequest(NamedTuple):
 
 
 def decode_call(process: Process, name: str, arguments: Sequence[int]) -> CallRequest:
-    """Return a call as it is, or for i386's socketcall the socket call that it stands for."""
+    """Return a call as it is, or for socketcall(2) the socket call that it stands for."""
     if name != "socketcall" or arguments[0] not in _SOCKET_CALLS:
         return CallRequest(name, list(arguments))
     name, count = _SOCKET_CALLS[arguments[0]]

@@ -32,7 +32,7 @@ class RemoteCallStub:
     def __init__(self, process: Process, dispatcher: ElfFile) -> None:
         self._process, self._rules = process, process.architecture.threads
         self._code = dispatcher.contents_named(".gate")
-        # On AArch64, the last jump back is made from a few more bytes, which must be within its reach.
+        # Some architectures make the last jump back from a few more bytes, which must be within its reach.
         self._landing_size = self._rules.landing_size and len(_MAGIC) + self._rules.landing_size
         self._home = next(self._spares(len(self._code), behind=self._landing_size), None)
         if self._home is None:

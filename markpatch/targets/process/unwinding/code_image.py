@@ -89,7 +89,7 @@ class CodeImage:
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
     def _add_index(self, elf: ElfFile | None, frames: list[FrameRules]) -> _Part:
-        """Add the architecture's own kind of unwind table, such as .ARM.exidx, and return it."""
+        """Add the architecture's own kind of unwind table, such as exidx, and return it."""
         writer = IndexWriter(self._architecture, elf, self._next_address())
         for frame in frames:
             writer.add(frame)

@@ -25,7 +25,7 @@ from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.process.unwinding.debugger_symbols import JitInterface, symbol_steps
 
 _MOST_LOOKS = 40  # at threads that are in added code
-_DIRECT_CALL_SIZES = 4, 5  # in bytes, on Arm and on x86
+_DIRECT_CALL_SIZES = 4, 5  # the sizes in bytes that a direct call has in any of the instruction sets
 
 StoppedAction = Callable[[Sequence[Tracee]], set[int]]
 
