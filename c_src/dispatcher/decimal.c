@@ -1,4 +1,4 @@
-/* Doubles in decimal, exactly, with integer arithmetic alone and little stack.
+/* Converts doubles to decimal exactly, with integer arithmetic alone and little stack.
  *
  * The limbs hold the whole part in base 10^9, lowest first, and from `fraction_start` on the
  * fraction in base 2^32, lowest first. A double with a long whole part has no fraction.
@@ -8,6 +8,7 @@
 #define BILLION 1000000000u
 #define LIMBS ((int)(sizeof ((struct decimal *)0)->limbs / sizeof(unsigned)))
 
+/* Sets the whole part to `carry` times two to the power of `doublings`. */
 static void load_whole(struct decimal *decimal, u64 carry, int doublings)
 {
     unsigned *limbs = decimal->limbs;
@@ -31,7 +32,7 @@ static void load_whole(struct decimal *decimal, u64 carry, int doublings)
         decimal->whole_digits++;
 }
 
-/* The fraction is the mantissa's lowest bits, over two to the number of them. */
+/* Sets the fraction to the mantissa's lowest `bits` bits, divided by two to the power of `bits`. */
 static void load_fraction(struct decimal *decimal, u64 mantissa, int bits)
 {
     u64 rest = bits < 64 ? mantissa & (((u64)1 << bits) - 1) : mantissa;
@@ -45,6 +46,7 @@ static void load_fraction(struct decimal *decimal, u64 mantissa, int bits)
     }
 }
 
+/* Splits the double into its whole part and its fraction. */
 static void load(struct decimal *decimal)
 {
     int biased = decimal->bits >> 52 & 0x7ff, exponent = (biased ? biased : 1) - 1075;
@@ -55,6 +57,7 @@ static void load(struct decimal *decimal)
     load_fraction(decimal, mantissa, fraction_bits);
 }
 
+/* Takes the next digit, unrounded: from the whole part while that lasts, and then from the fraction. */
 static unsigned exact_digit(struct decimal *decimal)
 {
     u64 carry = 0;

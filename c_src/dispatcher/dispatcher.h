@@ -2,7 +2,7 @@
  * has no relocations and no writable data, and uses no library.
  *
  * It is compiled for general registers only. So the built-in probe changes no vector state and no errno, and those are
- * saved only around somebody else's probe function. A hit that only prints may take 1.5 KiB of the program's stack,
+ * saved only around a user's probe function. A hit that only prints may take 1.5 KiB of the program's stack,
  * and no more.
  *
  * markpatch/patching/probes writes these structures, always together with the copy of this code that reads them. In a
@@ -21,7 +21,7 @@
 #define CALL_PROBE 240
 #define CALL_SIZE 288
 
-/* Where it finds a site's `access`, and the `hook_data` of a marker of 64 bits. */
+/* Where the assembly finds a site's `access`, and a marker's `hook_data` on a machine with 64-bit pointers. */
 #define SITE_ACCESS 9
 #define MARKER_HOOK_DATA 24
 
@@ -47,8 +47,8 @@
 
 typedef uint64_t u64;
 
-/* A register is one of these, or an offset into the saved registers, or FIRST_VECTOR plus one into
- * what markpatch_save_vectors stores. */
+/* An operand names a register by one of these, by an offset into the saved registers, or by FIRST_VECTOR plus an offset
+ * into what markpatch_save_vectors stores. */
 enum { NO_REGISTER = -0x8000, STACK_POINTER = -0x7fff, FIRST_VECTOR = 0x4000 };
 enum { NO_LIMIT = 0xffff };
 enum {
@@ -89,26 +89,27 @@ struct site {
 
 /* What the dispatcher knows of the file that it is in. An offset of 0 means that the file has no such thing. */
 struct file {
-    markpatch_offset phase;
-    markpatch_offset state_cache;           /* a writable unsigned */
-    markpatch_offset errno_function;        /* __errno_location, or */
-    markpatch_offset errno_slot;            /* a GOT word for it, and */
-    markpatch_offset got;                   /* the start of the GOT that that is in; or */
-    int errno_offset;                       /* errno's place from the thread pointer */
-    markpatch_offset iterate_slot;          /* a GOT word for dl_iterate_phdr */
-    markpatch_offset next_init, next_fini;
+    markpatch_offset phase;       /* an int that says if the constructor has run; a copy added to a process has none */
+    markpatch_offset state_cache; /* 16 writable bytes: how to save vector registers, and which file stderr is */
+    /* errno is found through errno_function, through errno_slot and got, or through errno_offset. */
+    markpatch_offset errno_function;       /* the file's own __errno_location */
+    markpatch_offset errno_slot;           /* a GOT word for __errno_location */
+    markpatch_offset got;                  /* the start of the GOT that holds errno_slot */
+    int errno_offset;                      /* errno's distance from the thread pointer */
+    markpatch_offset iterate_slot;         /* a GOT word for dl_iterate_phdr */
+    markpatch_offset next_init, next_fini; /* the file's own DT_INIT and DT_FINI functions */
 };
 
 /* The state of one hit. It lies on the program's stack. */
 struct hit {
-    unsigned state_size, state_way;
+    unsigned state_size, state_way; /* the bytes that the vector registers take, and a STATE_ constant to save them */
     _Alignas(8) u64 values[MOST_OPERANDS]; /* widened as for printf; a float is the bits of a double */
     const struct site *site;
     const unsigned char *saved; /* the registers */
-    uintptr_t call; /* as a distance from the marker */
-    markpatch_hook *hook;
-    int *error, saved_error;
-    unsigned short unreadable; /* a bit for each operand; a markpatch_hook then gets a null format */
+    uintptr_t call;          /* the probe function that is still to be called, as a distance from the marker, or 0 */
+    markpatch_hook *hook;    /* the marker's hook, if that is still to be called */
+    int *error, saved_error; /* errno's address and value, which is restored after the probe function */
+    unsigned short unreadable; /* a bit for each operand that cannot be read; a hook then gets a null format */
     unsigned short cut_texts;  /* a bit for each bad string whose precision would cut the text that stands for it */
 };
 
@@ -119,7 +120,7 @@ typedef void agent_hook(struct markpatch_marker *, struct hit *);
  * It needs no aligned stack, and no flag cleared. */
 typedef bool agent_shortcut(const struct site *, const unsigned char *saved, struct markpatch_marker *);
 
-/* A call of somebody else's probe function, which the assembly is to make. */
+/* A call of a user's probe function or of a marker's hook, which the assembly is to make. */
 struct call {
     uintptr_t stack[8 * (MOST_OPERANDS + 2) / sizeof(uintptr_t)]; /* its arguments, where the ABI puts them */
     u64 integers[8], floats[8];
@@ -130,8 +131,10 @@ struct call {
 extern const struct file markpatch_file;
 extern const char markpatch_null_text[], markpatch_bad_text[]; /* what stands for a string that cannot be read */
 
-void *markpatch_call_slot(const void *slot, const void *got); /* as a PLT entry would, so that lazy binding works */
-void markpatch_save_vectors(u64 low_halves[32], unsigned wanted); /* at least as far as the byte that is wanted */
+/* Calls the function in a GOT word as a PLT entry would, so that lazy binding works. */
+void *markpatch_call_slot(const void *slot, const void *got);
+/* Stores the low 64 bits of the vector registers, at least as far as the byte at the offset `wanted`. */
+void markpatch_save_vectors(u64 low_halves[32], unsigned wanted);
 void markpatch_read_operands(struct hit *hit); /* fills in `values`, `unreadable` and `cut_texts` */
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
 
@@ -162,8 +165,9 @@ struct decimal {
     int whole_digits, fraction_start; /* see decimal.c */
     unsigned limbs[37];
 };
-/* Rounds to this many digits after the point, or with `significant` in all, and starts from the first. */
+/* Rounds the double with these bits to `digits` digits after the point, or with `significant` to so many in all. */
 void markpatch_decimal(struct decimal *decimal, u64 bits, long digits, int significant);
+/* Returns the next digit of the rounded number, from its first significant one on, and then '0' for ever. */
 char markpatch_next_digit(struct decimal *decimal);
 
 #pragma GCC visibility pop

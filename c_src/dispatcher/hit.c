@@ -1,4 +1,8 @@
-/* Decides who is to get a hit, and sets up the calls. */
+/* Decides who is to get a hit, and sets up the calls.
+ *
+ * markpatch_enter, in arch/, saves the general registers and calls markpatch_begin. If that returns 1, it saves the
+ * vector registers too, and makes each call that markpatch_next sets up.
+ */
 #include "dispatcher.h"
 
 _Static_assert(__builtin_offsetof(struct call, integers) == CALL_INTEGERS, "");
@@ -17,7 +21,7 @@ struct filled {
     unsigned integers, floats, words;
 };
 
-/* Notes how the assembly is to save the vector registers, which the processor is asked only once. */
+/* Notes how the assembly is to save the vector registers. The processor is asked only once. */
 static void choose_state_saving(struct hit *hit)
 {
     unsigned *cache = MARKPATCH_FOLLOW(unsigned *, markpatch_file.state_cache);
@@ -55,12 +59,14 @@ static uintptr_t pack_list(struct hit *hit, u64 storage[4])
     return machine_va_list(storage, hit->values);
 }
 
+/* Returns the site's format, or null to tell the hook that a value could not be read. */
 static uintptr_t format_for_hook(const struct hit *hit)
 {
     return hit->unreadable ? 0 : MARKPATCH_FOLLOW(uintptr_t, hit->site->format);
 }
 
-/* The slow path of markpatch_begin. */
+/* The slow path of markpatch_begin, with the same result. Where the dispatcher has no phase, it has been added to a
+ * running process, and the hook is an agent_hook. */
 static __attribute__((noinline)) int serve(struct markpatch_marker *marker, struct hit *hit)
 {
     markpatch_hook *hook = markpatch_hook_of(marker);
@@ -106,6 +112,7 @@ int markpatch_begin(const struct site *site, const unsigned char *saved, struct 
     return serve(marker, hit);
 }
 
+/* Returns the address of this thread's errno, or null if the file has no way to find it. */
 static int *errno_address(void)
 {
     const struct file *file = &markpatch_file;
@@ -128,6 +135,7 @@ static void pass(struct call *call, struct filled *filled, u64 value, struct fie
         filled->words = put_in_memory(call->stack, filled->words, value, type);
 }
 
+/* Sets up the arguments of a probe function: the format, and then each value. */
 static void pass_as_variadic(const struct hit *hit, struct call *call)
 {
     struct filled filled = {0, 0, 0};
@@ -137,6 +145,7 @@ static void pass_as_variadic(const struct hit *hit, struct call *call)
         pass(call, &filled, hit->values[index], hit->site->operands[index].type);
 }
 
+/* Sets up the arguments of a markpatch_hook: the marker, the format, and a va_list of the values. */
 static void pass_as_list(struct hit *hit, struct call *call)
 {
     struct filled filled = {0, 0, 0};

@@ -1,4 +1,5 @@
-/* One position-independent block of code and constants, and its unwind entries. */
+/* Links one position-independent block of code and constants, and its unwind entries. The section .gate holds the
+ * remote-call stub (arch/head.h), which is copied on its own. */
 SECTIONS {
     . = 0;
     .text : { KEEP(*(.head)) *(.text .text.*) *(.rodata .rodata.*) }

@@ -31,6 +31,7 @@ struct module_info {
 
 typedef int module_callback(struct module_info *, size_t, void *);
 
+/* Returns the head of the list of added code, which follows the marker of a hooked function. */
 static struct lookup_state *state_of(struct markpatch_marker *marker)
 {
     return (struct lookup_state *)((uintptr_t)marker + LOOKUP_STATE_OFFSET);
@@ -45,6 +46,7 @@ static uintptr_t *argument(const struct hit *hit, unsigned index)
     return (uintptr_t *)((uintptr_t)hit->saved + offset + (uintptr_t)operand->displacement);
 }
 
+/* Returns whether an unwinder's address stands for one of the code's relays, and that relay is still in place. */
 static bool has_relay_at(const struct added_code *code, uintptr_t address)
 {
     typedef uint32_t __attribute__((may_alias, aligned(1))) unaligned;
@@ -87,6 +89,7 @@ void markpatch_find_object_hook(struct markpatch_marker *marker, struct hit *hit
     *result = (uintptr_t)state_of(marker)->discarded;
 }
 
+/* Replaces a callback that has had its answer, so that dl_iterate_phdr returns that at the first module. */
 static int return_data(struct module_info *info, size_t size, void *data)
 {
     (void)info, (void)size;

@@ -7,7 +7,8 @@
 /* A hooked lookup has LOOKUP_CONTROL_SIZE bytes of data: its marker, and at this offset a struct lookup_state. */
 enum { LOOKUP_STATE_OFFSET = 64, LOOKUP_CONTROL_SIZE = 256 };
 
-/* A long jump that lies among a module's own code for as long as its first four bytes are there. */
+/* A long jump that has been put among a module's own code, at `address`. It counts only while its first four bytes
+ * are there. `looked_up` is the address by which an unwinder asks for it. */
 struct relay {
     uintptr_t looked_up, address, first_bytes;
 };
@@ -35,7 +36,7 @@ struct added_code {
 struct lookup_state {
     uint32_t version, action;
     const struct added_code *changed, *first;
-    _Alignas(8) unsigned char discarded[160]; /* takes the answer to the question that we substitute */
+    _Alignas(8) unsigned char discarded[160]; /* _dl_find_object writes here once the hook has changed its arguments */
 };
 
 #endif

@@ -6,6 +6,7 @@
 
 enum { KNOWN_PAGES = 16 };
 
+/* The state of reading one hit's operands, with a cache of the pages that have proved readable. */
 struct reading {
     const struct site *site;
     const unsigned char *saved;
@@ -36,7 +37,7 @@ static u64 little_endian(const unsigned char *bytes, unsigned size)
     return value;
 }
 
-/* This code leaves the vector registers alone, so they still hold what they did at the site. */
+/* Reads a vector register. This code leaves those alone, so they still hold what they did at the site. */
 static __attribute__((noinline)) u64 vector_value(unsigned offset)
 {
     u64 low_halves[32];
@@ -45,6 +46,7 @@ static __attribute__((noinline)) u64 vector_value(unsigned offset)
     return low_halves[offset / 8] >> offset % 8 * 8;
 }
 
+/* Returns the value that a register had at the site. `place` is an operand's `base` or `index`. */
 static u64 register_value(const struct reading *reading, int place)
 {
     if (place == NO_REGISTER)
@@ -72,7 +74,7 @@ static u64 double_of_float(u64 bits)
     return sign | (u64)(exponent - 127 + 1023) << 52 | (fraction & 0x7fffff) << 29;
 }
 
-/* Returns 0 if the operand is in memory that cannot be read. */
+/* Reads an operand into `value`. Returns 0 if it is in memory that cannot be read. */
 static int read_operand(struct reading *reading, const struct operand *operand, u64 *value)
 {
     u64 index = register_value(reading, operand->index), result;
@@ -107,6 +109,7 @@ static size_t string_limit(const struct operand *operand, const u64 *values)
     return limit;
 }
 
+/* Returns whether a string can be read up to its terminating zero, or for `limit` bytes. */
 static int is_string(struct reading *reading, uintptr_t address, size_t limit)
 {
     for (size_t done = 0, size; done < limit; done += size) {

@@ -1,4 +1,5 @@
-/* The built-in probe. The tool has checked the format against the operands. */
+/* The built-in probe, which prints a hit as one line on standard error. The tool has checked the format
+ * against the operands. */
 #include "dispatcher.h"
 #include "print.h"
 #include "../shared/conversion.h"
@@ -8,7 +9,7 @@
 #include <markpatch/stderr.h>
 
 enum { WIDEST = 1 << 16 };
-enum { LONG_LINE = 4096 }; /* what a pipe takes whole */
+enum { LONG_LINE = 4096 }; /* PIPE_BUF: the most that a pipe takes in one atomic write */
 
 const char markpatch_null_text[] = "(null)", markpatch_bad_text[] = "(bad pointer)";
 
@@ -25,7 +26,7 @@ struct line {
     char small[256];
 };
 
-/* A conversion, with its stars filled in. */
+/* A printf conversion, with the values of any `*` width and precision filled in. */
 struct style {
     int left, zeros, alternate;
     char sign, letter;
@@ -104,6 +105,7 @@ static void release_character(struct line *line)
         line->held[at - shown.mark__taken] = line->held[at];
 }
 
+/* Puts a character into the line `count` times. All output passes through here, to be counted and escaped. */
 static void repeat(struct line *line, char character, long count)
 {
     for (; count > 0; count--, line->total++) {
@@ -115,6 +117,7 @@ static void repeat(struct line *line, char character, long count)
     }
 }
 
+/* Puts at most `most` bytes of a string, or all of it if `most` is negative. */
 static void put(struct line *line, const char *text, long most)
 {
     for (; most && *text; most--)
@@ -217,6 +220,7 @@ static void put_value(struct line *line, const struct style *how, u64 value, lon
     }
 }
 
+/* Puts a value, padded to its width. A dry run measures the value first. */
 static void put_padded(struct line *line, const struct style *how, u64 value)
 {
     int is_number = how->letter != 's' && how->letter != 'c' && (how->letter != 'p' || value);
@@ -242,6 +246,7 @@ struct reader {
     unsigned taken; /* a bit for each value of this conversion */
 };
 
+/* Returns the value that a conversion numbers, as in %2$d, or the next one if `position` is 0. */
 static u64 take(struct reader *reader, unsigned position)
 {
     unsigned index = position ? position - 1 : reader->next++;
@@ -312,7 +317,7 @@ static __attribute__((noinline)) void print_line(unsigned file_type, const char 
         SYSTEM_CALL(MUNMAP, line.buffer, LONG_LINE);
 }
 
-/* Each bit of `unreadable` stands for a value that could not be read. */
+/* Prints a hit. Each bit of `unreadable` stands for a value that could not be read. */
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable)
 {
     unsigned file_type = begin_line();

@@ -47,7 +47,7 @@ class InlineTable:
 
 
 def function_entry(lines: LineTable, address: int) -> Any:
-    """Return the DIE of the function, not inlined, that holds an address, or None.
+    """Return the DIE of the outermost function that holds an address, or None.
 
     On damaged DWARF this raises whatever pyelftools does.
     """

@@ -47,7 +47,7 @@ class LineTable:
 
     def unit_at(self, address: int) -> Any:
         """Return the compilation unit that an address belongs to, or None."""
-        with contextlib.suppress(Exception):  # the index is far quicker, where there is one
+        with contextlib.suppress(Exception):  # .debug_aranges is far quicker, where the file has it
             if (offset := self._index.cu_offset_at_addr(address)) is not None:
                 return self._dwarf.get_CU_at(offset)
         position = bisect.bisect(self._units, address, key=lambda unit: unit.start) - 1
@@ -71,12 +71,14 @@ class LineTable:
 
     @functools.cached_property
     def _index(self) -> Any:
+        """The file's .debug_aranges, or None."""
         with contextlib.suppress(Exception):
             return self._dwarf.get_aranges()
         return None
 
     @functools.cached_property
     def _units(self) -> list[_Unit]:
+        """The code ranges of all the compilation units, in order of address."""
         # Each unit's own ranges are read, as clang writes no .debug_aranges.
         try:
             found = [

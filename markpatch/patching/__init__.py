@@ -7,4 +7,14 @@ Everything else needs new code, and goes one way:
     planner.py       chooses the instructions that jumps displace, through tactics.py and site_finder.py
     trampolines.py   applies the plan: it writes the added code, and returns the steps
     target.py        is the interface of the file, object or process that gives the space and commits the steps
+
+The words that these modules share:
+
+    patch site   the neighbouring instructions that one jump overwrites; they are said to be displaced
+    trampoline   the added code that runs a patch site's payloads and displaced instructions, and jumps back
+    relay        a long jump near a patch site that has space only for a short one
+    donor        instructions that are displaced only to make space for a relay
+    anchor       the displaced instruction at which a payload runs: the patch point's own, or a neighbour
+    stub         the code of one probe point, which calls the probe dispatcher (c_src/dispatcher)
+    control      the address of a marker's struct markpatch_marker
 """

@@ -31,8 +31,8 @@ class Anchor(NamedTuple):
 def displaces_nop(point: PatchPoint, is_running: bool) -> bool:
     """Return whether a point is a USDT probe's nop that the jump may overwrite.
 
-    In running code that is so only where the nop holds a whole jump. There, neighbours are never displaced, and so
-    nothing is known of the branches that lead to them.
+    In running code that is so only on instruction sets whose nop is as long as a jump. On those, neighbours are never
+    displaced, and so nothing is known of the branches that lead to them.
     """
     if point.leeway is not Leeway.USDT_NOP or point.isa is None:
         return False

@@ -1,4 +1,4 @@
-"""Decides whether the built-in probe may be switched on, where it cannot look after the program by itself.
+"""Decides whether the built-in probe, which prints each hit to standard error, can be switched on without harm.
 
 The current probe checks descriptor 2 at each hit (c_src/include/markpatch/stderr.h). That leaves two cases. A program
 that was built with an earlier header has a probe that checks nothing. And a USDT probe that is patched in a running
@@ -15,7 +15,7 @@ from markpatch.model import Marker
 class StderrProblem(NamedTuple):
     """Why descriptor 2 of a running process is no place to print."""
 
-    reason: str  # it follows "its descriptor 2"
+    reason: str  # completes a sentence that starts with "its descriptor 2"
     is_seen_at_hit: bool  # whether the current probe notices this too, and writes nothing
 
 
@@ -24,7 +24,7 @@ def check_printing(
 ) -> list[str]:
     """Refuse to have these markers print if that would harm the program. Returns notices for the user.
 
-    `is_confined` says that it has or installs a seccomp filter which may forbid the calls that check descriptor 2.
+    `is_confined` says that the program has or installs a seccomp filter, which may forbid the probe's system calls.
     """
     printing = [marker for marker in markers if marker.controls or marker.layout == "usdt"]
     printing = [marker for marker in printing if any(site.can_print for site in marker.sites)]

@@ -66,6 +66,7 @@ class Claims:
         self.displaced.update((instruction.address, instruction) for instruction in site.instructions)
 
     def _take_bytes(self, site: PatchSite) -> None:
+        """Mark the bytes of one site and its relay as taken, and offer what its jump leaves unused to later relays."""
         encoder = ENCODERS[site.isa]
         overwritten, slots = set(range(site.start, site.end)), range(0)
         if site.relay is not None:

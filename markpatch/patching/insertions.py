@@ -17,9 +17,9 @@ class Timing(enum.Enum):
 
     BEFORE = enum.auto()  # jumps to the instruction can be made to skip the payload
     JUST_BEFORE = enum.auto()  # after the payloads that come BEFORE, and on every way to the instruction
-    INSTEAD = enum.auto()
+    INSTEAD = enum.auto()  # the payload replaces the instruction
     IF_TAKEN = enum.auto()  # the instruction is a conditional jump, and the payload runs on the way to its target
-    AFTER = enum.auto()
+    AFTER = enum.auto()  # once the instruction has fallen through
 
 
 class Leeway(enum.Enum):
@@ -27,7 +27,7 @@ class Leeway(enum.Enum):
 
     NONE = enum.auto()
     USDT_NOP = enum.auto()  # a neighbour of the nop, which other tracers may be using
-    SYSTEM_CALL = enum.auto()  # the instruction before the system call, which cannot move itself
+    SYSTEM_CALL = enum.auto()  # the instruction before the system call, which cannot be displaced itself
     FUNCTION_START = enum.auto()  # any of the function's first few instructions
 
 
@@ -57,7 +57,7 @@ class Payload(abc.ABC):
 
     reads_stack = False  # the stack pointer must be as it was in the function
     reads_link = False  # the link register must be as it was in the function
-    may_call = False  # a return address cannot wait in a register meanwhile
+    may_call = False  # it may make calls, which overwrite the link register
     fits_in_it_block = True  # it may be put at an instruction that has its condition from an IT block
     allows_redirection = True  # in a file, jumps may be pointed at the trampoline to make the patch site large enough
     branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches

@@ -44,7 +44,7 @@ class CodeMap:
         self.usdt_nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
 
     def forget(self) -> None:
-        """Free the memory of all that has been decoded and searched."""
+        """Drop the decoded instructions and the branch targets that have been cached, to free memory."""
         self.branch_finder.forget()
         self.program.forget(0)
 

@@ -72,6 +72,7 @@ class MarkerSwitcher:
                 raise RefusedError(f"{self._image.path}: is still being loaded; try again")
 
     def _check(self, marker: Marker, site: Site, wanted: Wanted) -> None:
+        """Raise RefusedError unless one site can be brought into a state."""
         switch, where = site.switch, f"the site at {site.address:#x}"
         if site.damage:
             raise self._refuse(marker, f"{where} is damaged: {site.damage}")
@@ -98,12 +99,12 @@ class MarkerSwitcher:
 
     def _record_request(self, marker: Marker, control: int, wanted: Wanted) -> Iterator[Step]:
         """Set the marker's `wish` field, from which a runtime learns what the user has asked for."""
-        # In a file the sites of the nop layout say it all; a running runtime has to be told.
+        # In a file, a runtime can tell the state from the sites' instructions. One that is running has to be told.
         implied = marker.layout != "slot" and not self._running
         wish = records.WISH_OFF if wanted == "off" else records.WISH_ON
         current = self._image.read(control + records.marker_field("wish", self._image.pointer_size), 1)[0]
         if self._running and current == records.WISH_AS_SITES and marker.state == wanted:
-            return  # it says the same already
+            return  # the field defers to the sites, and they are as wanted already
         yield from self._field(marker, control, "wish", records.WISH_AS_SITES if implied else wish)
 
     def _probes(self, marker: Marker, wanted: Wanted, probe: Pointer | None) -> Iterator[Step]:
@@ -154,13 +155,13 @@ class MarkerSwitcher:
         elif isinstance(switch, Slots):
             source = {"off": None, "call": switch.jump_call, "inline": switch.jump_inline}[wanted]
             value = switch.off_value if source is None else self._image.pointer(source)
-            assert value is not None  # _check saw to it
+            assert value is not None  # `_check` has refused the marker otherwise
             like = switch.jump_over if source is None else source
             yield SetPointer(f"{marker.name}: jump slot", switch.jump_over, value, not marker.controls, like)
 
     def _instruction(self, marker: Marker, site: Site, branch: Branch, on: bool) -> SetSite:
         """Return the step that turns a site's instruction into its other form, once both decode as they should."""
-        assert branch.on is not None  # it is on now, or _check saw to it
+        assert branch.on is not None  # it is on now, or else `_check` has refused a site with no such form
         forms = [(branch.off, branch.off_target), (branch.on, branch.on_target)]
         (old, old_target), (new, new_target) = forms if on else reversed(forms)
         before = confirm_site(site.isa, old, branch.address, old_target)

@@ -81,7 +81,7 @@ class _Planner:
         self._finder = SiteFinder(code_map, running)
         self._claims = self._finder.claims
         self._anchors: dict[Insertion, Anchor] = {}
-        self._bypassed: set[int] = set()  # the entered anchors whose jumps have been redirected
+        self._bypassed: set[int] = set()  # the anchors with `is_entered` whose jumps have been redirected
         self._refusals: dict[Group, Refusal] = {}
 
     def plan(self) -> Plan:
@@ -120,6 +120,7 @@ class _Planner:
             finder.reserved.update(range(start, start + size))
 
     def _note_need(self, address: int, insertion: Insertion) -> None:
+        """Add what a payload needs to what the finder knows of the instruction at an address."""
         need = self._finder.need_at(address)
         self._finder.needs[address] = Need(
             isa=need.isa or insertion.point.isa,
@@ -178,7 +179,7 @@ class _Planner:
         self._refuse(*refusals[0])
 
     def _place(self, insertion: Insertion, anchor: Anchor) -> None:
-        """Claim the sites that it takes to run a payload at an anchor. Raises CannotPatchError."""
+        """Claim the sites that are needed to run a payload at an anchor. Raises CannotPatchError."""
         finder, tactics = self._finder, tactics_for(insertion, self._is_running)
         if anchor.is_entered and anchor.address not in self._bypassed:
             jumps = self._jumps_to(anchor.address)

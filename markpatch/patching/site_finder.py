@@ -76,7 +76,7 @@ class SiteFinder:
         if _in_exclusive_sequence(code, index):
             raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
         targets, doubt = frozenset[int](), None
-        if DECODERS[function.isa].nearby:  # or else every instruction holds a jump, and no neighbour is displaced
+        if DECODERS[function.isa].nearby:  # without that, a jump fits in any instruction, so no neighbour moves
             try:
                 targets = self.code_map.branch_targets_of(function)
             except CannotPatchError as why:
@@ -142,7 +142,7 @@ class SiteFinder:
             raise CannotPatchError(f"the code at {start:#x} is not as in the file; is another tracer using it?")
 
     def _check_threads_can_leave(self, running: RunningCode, displaced: tuple[Instruction, ...]) -> None:
-        """Refuse instructions between which a thread could go on later without our being able to move it."""
+        """Refuse a site that a thread may be inside, or come back into, where it cannot be moved to the trampoline."""
         start, end = displaced[0].address, displaced[-1].end
         has_call = any(instruction.transfer is Transfer.CALL for instruction in displaced)
         if any(instruction.block for instruction in displaced) or (has_call and len(displaced) > 1):

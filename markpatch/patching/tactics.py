@@ -18,7 +18,7 @@ from markpatch.patching.site_finder import SiteFinder
 
 Tactic = Callable[[SiteFinder, int], None]  # is given the instruction's address
 
-_DEEPEST_REDIRECTION = 3  # how long a chain of jumps may be displaced because their targets are
+_DEEPEST_REDIRECTION = 3  # displacing a jump's target can displace the jump, and so on; this limits the chain
 _TOO_SHORT = "its function is too short for a jump"
 
 
@@ -73,7 +73,7 @@ def least_disruptive_site(finder: SiteFinder, address: int) -> None:
 
 
 def _site_without_search(finder: SiteFinder, address: int) -> PatchSite | None:
-    """Return a site for an instruction that holds a jump, or that is a whole function with padding behind it.
+    """Return a site for an instruction as long as a jump, or that is a whole function with padding behind it.
 
     Nothing branches into such a site, which spares the slow search for the function's branch targets.
     """

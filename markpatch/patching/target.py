@@ -74,7 +74,7 @@ class ScratchRegion(CodeSpace):
 
     @abc.abstractmethod
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
-        """Add a note, made from its contents' address. markpatch_next_note wants the format in its first word."""
+        """Add an ELF note. `contents` makes its bytes, given their address; they must start with the format number."""
 
     @abc.abstractmethod
     def announcement(self) -> Announcement | None:
@@ -93,7 +93,7 @@ class Patch(NamedTuple):
     names: Sequence[str] = ()  # the markers or probes that it is for
     planned_from: Marker | None = None  # the marker whose state the steps depend on
     changed: Sequence[str] | None = None  # those of `names` that the steps switch, if not all
-    moves: Mapping[int, int] | None = None  # where threads must go on instead; given if all threads must be stopped
+    moves: Mapping[int, int] | None = None  # old to new program counters; given if all threads must be stopped
 
 
 class ProbePatch(NamedTuple):

@@ -30,8 +30,8 @@ class AppliedPlan(NamedTuple):
 
     steps: list[Step]
     resumes: dict[Payload, int]  # where the trampoline goes on after each payload's code
-    moves_in: dict[int, int]  # for a thread that is inside a patch site as it is written: where it can go on
-    moves_out: dict[int, int]  # for a thread that is inside the new bytes as they are undone: where it can go on
+    moves_in: dict[int, int]  # old to new program counters, for a thread inside a patch site as that is written
+    moves_out: dict[int, int]  # old to new program counters, for a thread inside the new bytes as they are undone
 
 
 def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int] | None = None) -> AppliedPlan:
@@ -214,6 +214,7 @@ class _Trampolines:
         buffer.append(self._payload_code(buffer, address, Timing.AFTER, buffer.end), instruction.end, pushed)
 
     def _write_payloads_before(self, buffer: _CodeBuffer, address: int, pushed: int) -> None:
+        """Write the payloads that come before an instruction, and note the addresses before, between and after them."""
         self._ways_in[address] = buffer.end
         buffer.append(self._payload_code(buffer, address, Timing.BEFORE, buffer.end), address, pushed)
         self._bypasses[address] = buffer.end

@@ -1,5 +1,6 @@
 """Describes what can be traced, as a `Probe` (probe.py) whose points have named and typed fields (fields.py).
 
-There are three sources of that record: markers.py, usdt.py and functions.py. This package only describes probes.
-markpatch.patching finds patch sites for them and writes their code.
+usdt.py and functions.py make such records, and sources.py is the way in to both. A compiled marker has its points in
+the program already, so markers.py gives only its fields. This package only describes probes: markpatch.patching finds
+patch sites for them and writes their code.
 """

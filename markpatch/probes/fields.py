@@ -51,12 +51,12 @@ class Location(NamedTuple):
     """Where the dispatcher finds a value at a hit.
 
     `base + scaled * scale + displacement` is the value, or with OPERAND_MEMORY its address. A register is given by its
-    place among those that the stub has saved.
+    offset among those that the dispatcher has saved.
     """
 
     size: int  # how many bytes are read, which the field's type may widen
     base: int = dispatcher.NO_REGISTER
-    scaled: int = dispatcher.NO_REGISTER
+    scaled: int = dispatcher.NO_REGISTER  # the index register
     scale: int = 0
     displacement: int = 0  # with OPERAND_RELATIVE, a link-time address
     flags: int = 0  # the OPERAND_ bits of c_src/dispatcher/dispatcher.h

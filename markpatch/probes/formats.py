@@ -168,6 +168,7 @@ def _check_fit(conversion: Conversion, operands: Sequence[Operand], pointer_size
 
 
 def _fits(conversion: Conversion, operand: Operand, pointer_size: int) -> bool:
+    """Return whether a conversion can show every value that an operand can have."""
     letter, size = conversion.letter, operand.size or 0
     if letter in _FLOATS:
         return operand.is_float or size == 8  # several USDT headers describe a double as 8 plain bytes

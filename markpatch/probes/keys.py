@@ -7,7 +7,7 @@ from markpatch.probes.probe import ProbeKind, refusal_of
 
 
 class ProbeKey(NamedTuple):
-    """Holds all that a source needs to describe a probe in a file.
+    """Holds all that `ProbeSources` needs to describe a probe in a file.
 
     Two traces may ask for one name with different formats or types, and then get two probes.
     """

@@ -1,6 +1,6 @@
-"""The formats that ship for well-known USDT probes.
+"""The formats that markpatch ships for well-known USDT probes, in known_formats.json.
 
-Each format takes all of its probe's operands. A `%d` stands for an integer of the notes' size and sign.
+Each format takes all of its probe's operands. A `%d` stands for an integer of the size and sign in the note.
 """
 
 import functools

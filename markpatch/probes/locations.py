@@ -1,4 +1,4 @@
-"""Turns an operand, as a note or a calling convention gives it, into the location that the dispatcher reads."""
+"""Turns an operand, as a USDT note or a calling convention gives it, into the location that the dispatcher reads."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -54,6 +54,7 @@ class Locator:
         return located
 
     def _locate(self, operand: Operand, address: int, stubs: ProbeStubs) -> Location:
+        """Return where an operand is at the instruction at `address`. Raises UnknownOperandError."""
         place, size = operand.place, operand.size
         if size is None:
             raise UnknownOperandError("its size is not given")
@@ -79,7 +80,7 @@ class Locator:
         return Location(size, base, index, place.scale, displacement, flags)
 
     def _register(self, stubs: ProbeStubs, name: str | None, size: int) -> int:
-        """Return where the stub saves a register, of which `size` bytes are needed."""
+        """Return where the dispatcher saves a register, of which `size` bytes are needed."""
         if name is None:
             return dispatcher.NO_REGISTER
         saved = stubs.saved(name)
@@ -126,7 +127,7 @@ class Locator:
         return stubs.thread_offset(offset, block.size, block.align or 1)
 
     def _has_relaxed_block_lookup(self, address: int, stubs: ProbeStubs) -> bool:
-        """Return whether the linker has replaced a function's call for its module's block, and so the offsets too."""
+        """Return whether the linker has relaxed the function's local-dynamic TLS access, which changes its offsets."""
         function = self._analysis.program.function_containing(address)
         if function is None:
             return False

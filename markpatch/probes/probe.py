@@ -38,9 +38,9 @@ class ProbeKind(enum.IntEnum):
 class FunctionBoundary(NamedTuple):
     """Marks a point as an entry or an exit of a function. The stub of such a point runs at that very instruction."""
 
-    function: str  # all the points of one function are patched, or none is
+    function: str  # the function's name
     is_entry: bool = False
-    is_tail_target: bool = False  # it only serves to follow a tail call, so other points choose their patch sites first
+    is_tail_target: bool = False  # its probe only serves to follow a tail call
     if_taken: bool = False  # it is a conditional jump, and counts only when it jumps
     loops: tuple[int, ...] = ()  # the function's own jumps to its entry, which are not calls
     jumps_from: int | None = None  # for a tail jump, the start of the function that it leaves
@@ -72,7 +72,7 @@ class ProbePoint(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Something to observe in one file. Its place is its points, which are patched together or not at all."""
+    """Something to observe in one file. It fires at each of its points, which are patched together or not at all."""
 
     kind: ProbeKind
     name: str  # its events have this name

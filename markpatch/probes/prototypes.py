@@ -22,7 +22,8 @@ class _Value(NamedTuple):
 def entry_key(function: str, signature: Signature | None, argument_count: int, pointer_size: int) -> ProbeKey:
     """Return the key of a function's entry, which reports its first `argument_count` arguments.
 
-    A structure or a float may shift the arguments after it, so a prototype that has one is not used.
+    A structure or a `float` may shift the arguments after it, so a prototype that has one is not used. A `double` is
+    understood.
     """
     parameters: Sequence[ScalarType | None] = signature.parameters if signature else []
     if None in parameters:

@@ -1,8 +1,8 @@
 """Follows tail calls, so that a function's time runs until its caller goes on.
 
-The target of a tail jump gets two probes that give no events. At the jump, the recorder puts the function's return
-aside, and it writes that when the target returns (c_src/recorder/tails.c). If a jump's target is unknown or cannot be
-patched, the jump itself counts as the return.
+A tail target is the code that a tail jump leads to. It gets an entry and a return probe, which give no events. At the
+jump, the recorder holds back the function's return event, and writes it when the target returns
+(c_src/recorder/tails.c). If a jump's target is unknown or cannot be patched, the jump itself counts as the return.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,15 +43,15 @@ def ends_at_a_jump(key: ProbeKey, describe: Describer) -> bool:
 def followed(key: ProbeKey, point: ProbePoint, patched: Mapping[ProbeKey, Probe]) -> ProbePoint:
     """Return a probe's point as it is to be patched, given all the probes that are patched with it.
 
-    A tail jump to one of those is marked as followed. It then has the type and the format of the function's result,
-    which the recorder needs once the target has returned.
+    A tail jump whose target is among those is marked as followed. It then has the type and the format of the
+    function's result, which the recorder needs once the target has returned.
     """
     jump = point.boundary
     if jump is None or jump.jumps_to is None or _return_key(jump.jumps_to) not in patched:
         return point
     if key.kind.is_tail_target:
         return point._replace(is_followed_jump=True)
-    # Calls in a circle share one stack pointer, by which they could not be told apart.
+    # Functions that tail-call each other in a cycle share one stack pointer, so their calls could not be told apart.
     if jump.jumps_from in _reachable(jump.jumps_to, patched):
         return point
     assert key.types and key.format
@@ -78,6 +78,7 @@ def _return_key(address: int) -> ProbeKey:
 
 
 def _points(key: ProbeKey, describe: Describer) -> Sequence[ProbePoint]:
+    """Return a probe's points, or none if it cannot be patched."""
     try:
         return describe(key).points
     except UnpatchableError:

@@ -1,6 +1,6 @@
 """Finds the variable that a symbol in an operand means.
 
-A note has only the name, as the compiler wrote it. Several files of a program can each have a
+A USDT note has only the name, as the compiler wrote it. Several files of a program can each have a
 static of that name, and stripping leaves only an exported one, which may be another variable.
 """
 

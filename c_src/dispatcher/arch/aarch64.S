@@ -1,13 +1,13 @@
 #include "head.h"
 
-    .arch armv8-a+fp+simd /* which the C beside it is compiled without */
+    .arch armv8-a+fp+simd /* the dispatcher's C is compiled without these extensions */
 
-/* The site has pushed x0 and x30, and put its struct site in x0. Every other register comes back
+/* The stub has pushed x0 and x30, and put its struct site in x0. Every other register comes back
  * as it was, even from a probe that breaks the ABI. markpatch/arch/aarch64/stubs.py knows this frame:
  *
- *   0 x29, x30   16 x1 to x28   240 nzcv, fpsr   256 fpcr   272 the site's pushes
+ *   0 x29, x30   16 x1 to x28   240 nzcv, fpsr   256 fpcr   272 the stub's pushes
  *
- * Below it is the struct hit. For somebody else's probe, q0 to q31 and the struct call follow. */
+ * Below it is the struct hit. For a call of a user's probe function, q0 to q31 and the struct call follow. */
 #define FRAME 272
 #define VECTORS_SIZE 512
 
@@ -135,7 +135,7 @@ function markpatch_enter_from_c
 end_function markpatch_enter_from_c
 
 /* No register is free for the last jump, and a direct one may not reach. So x16 leads to a few instructions
- * that the tool has put near the thread's place. They load the true x16, and jump. */
+ * that the tool has put near where the thread stopped. They load the true x16, and jump. */
 remote_call_stub
     blr x8
     mov x4, x0

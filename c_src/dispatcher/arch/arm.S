@@ -2,15 +2,15 @@
 
     .syntax unified
     .arm
-    .fpu vfpv3 /* which the C beside it is compiled without */
+    .fpu vfpv3 /* the dispatcher's C is compiled without floating point */
 
-/* The site has pushed r0, r1 and lr, and put its struct site in r0 and in r1 the return address
+/* The stub has pushed r0, r1 and lr, and put its struct site in r0 and in r1 the return address
  * that unwinding is to go on from. Every other register comes back as it was, even from a probe that breaks
  * the ABI. markpatch/arch/arm/stubs.py and unwind.py know this frame:
  *
- *   0 the site's r0 to r15   64 APSR   68 our return address   72 FPSCR   76 the site's pushes
+ *   0 the site's r0 to r15   64 APSR   68 our return address   72 FPSCR   76 the stub's pushes
  *
- * r11 points at r4's place. Below the frame is the struct hit. For somebody else's probe, d0 to d31,
+ * r11 points at r4's place. Below the frame is the struct hit. For a call of a user's probe function, d0 to d31,
  * our r4 and r11, and the struct call follow. */
 #define FRAME 76
 #define VECTORS (CALL_SIZE + 16)
@@ -92,7 +92,7 @@ function markpatch_enter
 
 9:  sub sp, r11, #16
     .cfi_def_cfa 13, FRAME
-    ldm sp, {r0, r1} /* a hook may have changed them, and the site pops its own copies */
+    ldm sp, {r0, r1} /* a hook may have changed them, and the stub pops its own copies */
     add lr, sp, #FRAME
     stm lr, {r0, r1}
     ldr r2, [sp, #64]
@@ -107,7 +107,7 @@ function markpatch_enter
     bx lr
 end_function markpatch_enter
 
-/* A processor has the upper sixteen if a note names one. */
+/* Not every processor has d16 to d31, so they are stored only if an operand is in one of them. */
 function markpatch_save_vectors
     vstmia r0!, {d0-d15}
     cmp r1, #128

@@ -27,7 +27,7 @@ markpatch_file:
 /* The remote-call stub, which the tool copies into a process to have a stopped thread make a call for it. The
  * thread enters at .Lcall with a function in the register of a system call's number, or at .Lsystem_call.
  *
- * The tool takes it back at .Ltail. If the tool has died, the thread goes on: it puts back its signal
+ * The tool stops the thread again at .Ltail. If the tool has died, the thread goes on: it puts back its signal
  * mask and its registers, from .Lmask and .Lsaved, and returns to where it was. None of this uses the
  * thread's stack. markpatch/arch/NAME/threads.py has the order of the registers. */
 .macro remote_call_stub
@@ -39,6 +39,7 @@ markpatch_file:
 .Lcall:
 .endm
 
+/* Ends the stub with space for the thread's signal mask, and for `words` registers of `word` bytes each. */
 .macro end_remote_call_stub words, word
     .balign 8
 .Lmask:

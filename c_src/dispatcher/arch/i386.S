@@ -3,7 +3,7 @@
 #define STATE 128 /* below it are the probe's arguments, and our %ebx and %ebp */
 #define ARGUMENT_WORDS (2 * MOST_OPERANDS + 1)
 
-/* The site has pushed the flags and %eax, and put in %eax how far its struct site is from the return
+/* The stub has pushed the flags and %eax, and put in %eax how far its struct site is from the return
  * address. Every other register comes back as it was, even from a probe that breaks the ABI.
  * markpatch/arch/x86/stubs.py knows the order of the saved registers. */
 function markpatch_enter

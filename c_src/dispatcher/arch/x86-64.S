@@ -6,7 +6,7 @@
 #define UPPER_BANK 0xa0 /* zmm16 to zmm31, and the masks */
 #define NOT_BY_HAND 0x45 /* x87, and the upper parts of ymm0 to ymm15 */
 
-/* Where the site has pushed the flags, from %rbp; and two of them, in their second byte. */
+/* The offset from %rbp at which the stub has pushed the flags, and the bits of two flags in their second byte. */
 #define FLAGS 24
 #define DIRECTION 4
 #define OVERFLOW 8
@@ -34,7 +34,7 @@
     .endr
 .endm
 
-/* Those of arithmetic. popf would take a quarter of a hit's time. */
+/* Restores the arithmetic flags. popf would take a quarter of a hit's time. */
 .macro restore_flags
     movzwl FLAGS(%rbp), %eax
     rol $8, %ax
@@ -52,7 +52,7 @@
     ret
 .endm
 
-/* The site has stepped over the red zone, pushed the flags and %rax, and put its struct site in
+/* The stub has stepped over the red zone, pushed the flags and %rax, and put its struct site in
  * %rax. The flags and every other register come back as they were, even from a probe that breaks the ABI.
  * markpatch/arch/x86/stubs.py knows the order of the saved registers. */
 function markpatch_enter
@@ -68,7 +68,7 @@ function markpatch_enter
     .cfi_offset %\register, -below
     .endr
 
-    /* markpatch_begin tries a site's shortcut too, but this saves a sixth of such a hit's instructions. */
+    /* markpatch_begin calls the agent_shortcut too, but doing so here saves a sixth of such a hit's instructions. */
     cmpb $SITE_QUICK, SITE_ACCESS(%rax)
     jne 11f
     movslq (%rax), %rdx

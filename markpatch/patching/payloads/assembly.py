@@ -36,7 +36,7 @@ class _Assembled(NamedTuple):
 
     statement: int
     fragment: Fragment
-    home: int  # where it would be if nothing moved or grew
+    home: int  # its address if the assembly stayed at the place that it was written for, and no branch grew
     target: Destination | _Label | None
 
 
@@ -120,7 +120,7 @@ class Assembly:
             return self._operand(fragment.code, fragment.reference, target, at)
 
     def _as_at_home(self, piece: _Assembled, at: int) -> bytes:
-        """Encode a fragment that names no address. If it reads the program counter, it gets the value at its home."""
+        """Encode a fragment that names no address. If it reads the program counter, it gets `piece.home`'s."""
         code = piece.fragment.code
         if at == piece.home or piece.fragment.is_placed or self._texts[piece.statement].startswith("."):
             return code

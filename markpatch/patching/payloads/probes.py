@@ -56,13 +56,14 @@ def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: Ru
 
 
 def _group_of(key: ProbeKey, probe: Probe) -> Group:
+    """Return the group with which a probe is accepted or refused. A function's entry and return share one."""
     if key.function:
         return Group(key.function, is_function=True, is_optional=key.kind.is_tail_target)
     return Group(key, is_function=any(point.boundary for point in probe.points))
 
 
 def _running_order(jump: StubJump) -> tuple[bool, int, bool]:
-    """Order the stubs at one instruction: a function's own come first, and before those that follow a tail call."""
+    """Order the stubs at one instruction: first a traced function's, then a tail target's, and then all others."""
     return jump.point.boundary is None, jump.point.address, jump.key.kind.is_tail_target
 
 

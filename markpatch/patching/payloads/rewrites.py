@@ -33,7 +33,7 @@ class UserCode(Payload):
         return self._assembly.at(context.address)
 
     def in_place(self) -> Code | None:
-        """Code never stays in an IT block, where it would take on the condition of the replaced instruction."""
+        """Return the code if it fits. In an IT block it never does, as it would take on the block's condition."""
         instruction = self._instruction
         code = self._assembly.at(instruction.address)
         if len(code.data) > len(instruction.code) or instruction.block:

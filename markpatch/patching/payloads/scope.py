@@ -15,7 +15,7 @@ class Destination(NamedTuple):
 
     address: int  # with any mode bit
     symbol: Symbol | None = None
-    mode_bit: int | None = None  # if it is a function
+    mode_bit: int | None = None  # for a function, the bit of its address that selects its instruction set
     is_fixed: bool = True  # whether it stays as far from the patch as it is now, even in an object file
 
 

@@ -1,4 +1,7 @@
-"""Copies the probe dispatcher, which is c_src/dispatcher as compiled for the image, into a scratch region."""
+"""Copies the probe dispatcher, which is c_src/dispatcher as compiled for the image, into a scratch region.
+
+A block is the dispatcher or the tracing agent as compiled: position-independent code that starts with a struct file.
+"""
 
 from typing import NamedTuple
 
@@ -20,13 +23,13 @@ class ErrnoPlace(NamedTuple):
     """How an image finds errno, in one of three ways or in none."""
 
     function: int | None = None  # its own __errno_location
-    slot: int | None = None  # a GOT word for that
+    slot: int | None = None  # a GOT word for __errno_location
     got: int | None = None  # the start of the GOT that the word is in
-    offset: int = 0  # from the thread pointer
+    offset: int = 0  # errno's distance from the thread pointer
 
 
 class FileFacts(NamedTuple):
-    """A struct file, with addresses for its offsets. None stands for what the file does not have."""
+    """The struct file of c_src/dispatcher/dispatcher.h, with addresses for its offsets. None is for an absent one."""
 
     phase: int | None
     state_cache: int
@@ -93,7 +96,7 @@ def pack_facts(facts: FileFacts, base: int) -> bytes:
 def add_dispatcher(elf: ElfFile, region: ScratchRegion, phase: int, state_cache: int, errno: ErrnoPlace) -> int:
     """Add the dispatcher to a file, and return the address of its markpatch_enter.
 
-    `phase` and `state_cache` are the addresses of two words in the region's data.
+    `phase` and `state_cache` are addresses in the region's data, for the fields of those names in a struct file.
     """
     block, announcement = block_for(DISPATCHER, elf.architecture, elf.path), region.announcement()
     facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))

@@ -23,7 +23,7 @@ from markpatch.probes.probe import Probe, UnpatchableError, refusal_of
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration
 
-# Offsets in the added data: the module's phase, the dispatcher's state, and the first struct markpatch_marker.
+# Offsets in the added data: the `phase` and `state_cache` of the dispatcher's struct file, and the first marker.
 _PHASE, _DISPATCHER_STATE, _MARKERS = 0, 16, 32
 _SEMAPHORE_SIZE = 2
 

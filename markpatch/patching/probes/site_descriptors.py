@@ -14,7 +14,7 @@ _ZERO = Location(size=8)  # for a field that has no location; printf takes it fo
 
 
 class SiteWriter:
-    """Adds site descriptors to one scratch region. They share their texts."""
+    """Adds site descriptors to one scratch region. Equal formats and lists of field names are stored once."""
 
     def __init__(self, region: ScratchRegion, is_in_process: bool) -> None:
         self._region, self._is_in_process = region, is_in_process
