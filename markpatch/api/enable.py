@@ -61,7 +61,7 @@ def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Out
 
 
 def _installs_filter(target: Target) -> bool:
-    """Return whether the target's code installs a seccomp filter. An object file's calls lead nowhere yet."""
+    """Return whether the target's code installs a seccomp filter. Unlinked object files are not examined."""
     files = [image.stored for image in target.images()]
     linked = [file for file in files if isinstance(file, ElfFile) and not isinstance(file, ObjectFile)]
     return any(installs_filter(file) for file in linked)

@@ -27,7 +27,7 @@ def patch(
 ) -> Outcome:
     """Put assembly at instructions of a linked or relocatable file: all the patches, or none.
 
-    Give one of `output`, `in_place` and `dry_run`. Every place is one in the file as it was.
+    Give one of `output`, `in_place` and `dry_run`. Every place refers to the file as it was before any patch.
     """
     where, wanted = os.fspath(path), [patches] if isinstance(patches, Replace | Insert) else list(patches)
     if not wanted:

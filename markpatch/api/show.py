@@ -1,4 +1,4 @@
-"""`show` gives the slots and the annotated code of markers."""
+"""`show` gives the annotated code of markers, and their slots: the pointers by which they are switched."""
 
 import os
 from collections import defaultdict
@@ -83,6 +83,7 @@ def _slot(image: Image, role: str, address: int) -> SlotView:
 
 
 def _site_view(image: Image, site: Site) -> SiteView:
+    """Return a site's slots, and the code at the site and at each place that it can lead to."""
     start = site.address if site.image_address is None else site.image_address
     notes: dict[int, list[str]] = defaultdict(list)
     notes[start].append(f"site ({site.state or 'damaged'})")
@@ -120,8 +121,8 @@ def _code(
         if isinstance(image, ObjectFile):
             code = image.read_stored(address, len(code))
             names = (
-                f" <{relocation_text(image, link, None)}>"
-                for link in image.relocations_in(address, address + len(code))
+                f" <{relocation_text(image, relocation, None)}>"
+                for relocation in image.relocations_in(address, address + len(code))
             )
             text = instruction_text(image, isa, address, len(code)) if lines else text + "".join(names)
         yield CodeLine(image.public_address(address), code, text, ", ".join(notes.get(address, ())) or None)

@@ -16,7 +16,7 @@ from markpatch.cli.common.streams import give_up_on, prepare_streams
 from markpatch.cli.common.terminal import say
 
 _NO_MEMORY = "out of memory; raise the limit (ulimit -v, or the container's), or give fewer files or patterns"
-_MEMORY_TO_WORK = 32 << 20  # This many bytes are more than the largest library that is imported late.
+_MEMORY_TO_WORK = 32 << 20  # With fewer bytes than this free, a late import may fail for lack of memory.
 _MEMORY_TO_REPORT = 3 << 19  # These bytes are set aside to report a lack of memory. Python asks for a MiB at a time.
 
 # The verbs, in the order of --help. Each is a module of this package with a function `register`.
@@ -58,7 +58,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     for name in needed:
         importlib.import_module(f"markpatch.cli.{name}").register(verbs)
     arguments, rest = parser.parse_known_args(argv)
-    # argparse gives a list of operands only those that come before the next option.
+    # argparse ends a list of operands at the next option, so those that follow it are added here.
     operands = getattr(arguments, "words", getattr(arguments, "files", None))
     if rest and (operands is None or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

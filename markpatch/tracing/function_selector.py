@@ -22,7 +22,7 @@ class FunctionSelector(NamedTuple):
         return matches(name) or ("(" in name and matches(bare_name(name)))
 
     def takes_file(self, path: str) -> bool:
-        """Return whether the module matches a file's path, its name, or that without a version, as libc does."""
+        """Return whether MODULE matches a file's path or name. `libc` and `libc.so` both match libc.so.6."""
         name = os.path.basename(path)
         return any(
             map(matcher(self.module or "*"), (path, name, name.partition(".so")[0], name.partition(".so")[0] + ".so"))

@@ -13,7 +13,7 @@ _ROUND_INTERVAL = 0.002  # seconds between two rounds, while the reader is behin
 
 
 class LiveReader:
-    """Call `poll`, `next_batch` and `rest` in turn, until it `is_finished`.
+    """Reads a live trace's events. Call `poll`, `next_batch` and `rest` in turn, until it `is_finished`.
 
     Without a spool, records leave the rings only as their events are taken, so a slow consumer makes the program drop
     hits. With a spool, the rings are emptied at the speed of a copy, and the records wait there.

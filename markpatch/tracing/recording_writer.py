@@ -45,7 +45,7 @@ def save(trace: LiveTrace, file: BinaryIO, between_rounds: Callable[[], None] = 
 
 
 def _selected_events(trace: LiveTrace) -> Iterator[Iterator[RecordedBlock]]:
-    """Yield the blocks of each batch that has passed --where. The rings also hold events that no hit could decide."""
+    """Yield the blocks of each batch that has passed --where. Whole rings would also hold events that fail it."""
     encoder = EventEncoder()
     for batch in trace.packed_batches():
         yield encoder.blocks(batch, trace.dropped)

@@ -28,7 +28,7 @@ from markpatch.tracing.query import Query
 from markpatch.tracing.trace import Trace
 
 _SECONDS_FOR_MONITOR = 0.05  # Reading waits this long for a busy monitor, which has a process waiting.
-_SECONDS_FOR_RUNTIMES = 1.5  # A runtime gets this long to leave. It looks for the tool twice a second.
+_SECONDS_FOR_RUNTIMES = 1.5  # A runtime gets this long to leave the trace. It checks for the end twice a second.
 # The first rings of a spooled trace have this size. It lasts 0.2 s at ten million events a second, and a busy machine
 # can hold the tool up for half that.
 _SPOOLED_RING_SIZE = 64 << 20
@@ -70,7 +70,7 @@ class LiveTrace(Trace):
     def start_command(
         self, command: Sequence[str], cc: str | None, environment: Mapping[str, str], adopt_orphans: bool
     ) -> None:
-        """Run a command that records from before its constructors. Raises OSError if the kernel will not run it."""
+        """Start a command, traced from before its constructors. Raises OSError if the kernel will not run it."""
         if adopt_orphans:
             self._family.adopt_orphans()
         checked = self._preflight.check_command(command, environment)
@@ -153,7 +153,7 @@ class LiveTrace(Trace):
         self._channel.close()
         self._monitor.stop()
         detach_all(self._family, self._buffers, self._module_cache, self._notices)
-        if self.pids != self._family.roots:  # The others are recorded by their runtimes.
+        if self.pids != self._family.roots:  # Some processes are recorded by their runtimes, not through ptrace.
             deadline = time.monotonic() + _SECONDS_FOR_RUNTIMES
             while self._buffers.has_recorders() and time.monotonic() < deadline:
                 time.sleep(0.001)

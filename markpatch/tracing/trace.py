@@ -18,7 +18,7 @@ class Trace(abc.ABC):
     """Iterates over events in time order. Leaving its `with` block detaches; a command then runs on."""
 
     def __init__(self, notices: list[str], selection: Selection | None, count: int | None) -> None:
-        self.notices = notices  # messages for the user, which grow as the trace goes on
+        self.notices = notices  # These are messages for the user. The list grows as the trace goes on.
         self.process: subprocess.Popen[bytes] | None = None
         self.pids: list[int] = []
         self.has_stacks = False

@@ -56,12 +56,13 @@ def _linked_target(path: str, destination: str | None, libraries: Sequence[str] 
 
 
 def _for_users(target: ObjectTarget, message: str) -> str:
-    """Replace the made-up addresses in a message about an object file with places. It starts with the file's path."""
+    """Rewrite a message that starts with an object file's path, with SECTION+OFFSET for our made-up addresses."""
     elf = next((elf for elf in target.images() if message.startswith(f"{elf.path}:")), None)
     return message if elf is None else f"{elf.path}{with_places(elf, message.removeprefix(elf.path))}"
 
 
 def _check_extension(target: FileTarget, temporary: str) -> None:
+    """Read back a written file that has got an added segment, before it gets its name."""
     if target.is_extended:  # Only then is pyelftools worth importing.
         from markpatch.targets.file.verification import check_extended
 

@@ -36,7 +36,7 @@ def switch_family(
     outcomes = [switch_one(pid, must_match=False)]
     notices: list[str] = []
     seen = {pid}
-    # A switched process passes its state on to new children, so only those that it forked earlier are left.
+    # A switched process passes its state on to new children, so only its earlier children need switching.
     while new := [member for member in descendants([pid]) if member not in seen and not borrows_memory(member)]:
         seen.update(new)
         count = len(outcomes)

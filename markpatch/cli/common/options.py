@@ -22,7 +22,7 @@ def add_pid(parser: argparse.ArgumentParser) -> None:
 
 
 def only_one(option: str, values: Sequence[T]) -> T:
-    """Return the value of an option that names what to act on, and refuse if it was given several."""
+    """Return the one value of an option such as --pid. Raises MarkpatchError if it was given different values."""
     if len(set(values)) > 1:
         given = " and ".join(map(str, dict.fromkeys(values)))
         raise MarkpatchError(f"{option} takes one value here, and was given {given}; run the command once for each")

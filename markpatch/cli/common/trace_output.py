@@ -17,7 +17,7 @@ _GRACE_SECONDS = 2  # A command gets this long to act on the Ctrl-C that it rece
 
 
 def open_output(path: str | None, kind: OutputKind, options: TraceOptions) -> TraceOutput:
-    """Check and open what -o names. No path, like -, is standard output."""
+    """Check and open what -o names. With no path, or with `-`, the output is standard output."""
     if path in (None, "-"):
         sys.stdout.write("")  # This fails if it is closed.
         path = None

@@ -7,7 +7,7 @@ from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.event_types import EventType, EventTypes
 from markpatch.tracing.events.stacks import StackNames
 
-_MOST_TEXT = 8 << 20  # more than honest entries can add up to
+_MOST_TEXT = 8 << 20  # Undamaged entries never add up to this many characters, so reading stops there.
 
 
 class Entries(Protocol):
@@ -21,7 +21,7 @@ class Entries(Protocol):
 
 
 class Catalog(EventTypes):
-    """Reads each entry once, when a record first has its number or when the catalog is refreshed."""
+    """The tool's copy of the catalog. It reads each entry once: when a record first refers to it, or on `refresh`."""
 
     def __init__(self, entries: Entries, stacks: StackNames) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Catalog(EventTypes):
         return self.stacks.stack(frames)
 
     def refresh(self) -> None:
-        """Read the entries that no record has led to."""
+        """Read the entries that have not been read yet, such as those of probes with no records."""
         if len(self._read) < (count := self._entries.entry_count()):
             for index in range(count):
                 if index not in self._read:

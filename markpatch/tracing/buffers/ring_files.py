@@ -15,7 +15,7 @@ from markpatch.targets.process.procfs.maps import MemoryMapping
 from markpatch.tracing.buffers.rings import ALLOCATED_AHEAD, FILE_NAME, Ring, RingFile
 
 _FIRST_RING_ALLOCATION = 8 << 20  # bytes that are allocated at the start, of the very first ring
-_SPARE_DESCRIPTORS = 128  # for all else that the tool opens
+_SPARE_DESCRIPTORS = 128  # This many descriptors are left for everything else that the tool opens.
 
 
 class RingFiles:
@@ -48,7 +48,7 @@ class RingFiles:
         return file
 
     def open_for(self, privileges: Privileges) -> int:
-        """Return a descriptor, to give away and close, of the file that processes with these privileges share."""
+        """Open the ring file that processes with these privileges share. The caller closes the descriptor."""
         self._allocating.join()
         with self._lock:
             try:
@@ -61,19 +61,19 @@ class RingFiles:
                 raise RefusedError(f"cannot make more trace buffers: {error.strerror or error}") from error
 
     def open_new(self) -> int:
-        """Return a descriptor, to give away and close, of a file that no process has yet. Raises OSError."""
+        """Make a ring file for one process, and return a descriptor that the caller closes. Raises OSError."""
         with self._lock:
             return self._add(create_memory_file(FILE_NAME)).open_for_recorder()
 
     def suit(self, mappings: Iterable[MemoryMapping], ids: tuple[str, ...]) -> bool:
-        """Whether a process with these mappings has a ring file, and that was not made for other ids than its own."""
+        """Whether a process has mapped a ring file, and none that was made for other user and group ids than `ids`."""
         inodes = {mapping.inode for mapping in mappings if mapping.path.startswith(f"/memfd:{FILE_NAME}")}
         foreign = (file for privileges, file in self._by_privileges.copy().items() if privileges.ids != ids)
         has_one = any(file.inode in inodes for file in self._files)
         return has_one and not any(file.inode in inodes for file in foreign)
 
     def adopt(self, thread: int, descriptor: int) -> None:
-        """Read from now on the file that a thread has made for itself (c_src/tracing_agent/ring_file.c).
+        """Start reading the ring file that a traced thread has made for its process (c_src/tracing_agent/ring_file.c).
 
         Any traced process can name any descriptor of any other. So nothing but an empty memory file with our name is
         opened. Raises OSError.
@@ -121,6 +121,6 @@ class RingFiles:
 
 
 def _allocate_first_pages(rings: list[Ring]) -> None:
-    """Allocate the start of the first rings. This takes long, so it runs while the probes are sought."""
+    """Allocate the start of the first rings. This takes long, so it runs while the probes are being matched."""
     for ring in rings:
         ring.allocate(_FIRST_RING_ALLOCATION if ring is rings[0] else ALLOCATED_AHEAD)

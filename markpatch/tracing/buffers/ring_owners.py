@@ -30,7 +30,7 @@ class RingOwner:
     stuck_since: int | None = None  # since when it has been inside one hit
 
     def is_worth_waiting_for(self, is_busy: bool, now: int) -> bool:
-        """Return whether later events must wait for a record that the thread is writing. Ask if it has no new one."""
+        """Return whether later events must wait for the thread's hit. Call this only if its ring has no new record."""
         self.stuck_since = (self.stuck_since or now) if is_busy else None
         return self.stuck_since is not None and now - self.stuck_since < _PATIENCE_NS
 

@@ -16,7 +16,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01  # seconds
 
 
 class RingSource:
-    """Finds what is new in each ring, and how far time has come. It does not look at the records.
+    """Finds what is new in each ring, and the time up to which all events are in. It does not look at the records.
 
     A piece is copied, and its space given back to its thread, only when somebody asks for it.
     """
@@ -65,7 +65,7 @@ class RingSource:
             time.sleep(self._pause)
 
     def _pieces(self, ring: Ring, size: int) -> Iterator[Piece]:
-        """Take the oldest bytes out of a ring: as several pieces if they are many, or wrap around its end."""
+        """Take the oldest `size` bytes out of a ring, in pieces that end at LARGEST_PIECE or at the ring's end."""
         if size > self._buffers.size:
             self.has_found_damage = True
             ring.consume(size)

@@ -94,7 +94,7 @@ class RingFile:
         return struct.unpack(f"<{count}I", os.pread(self.descriptor, 4 * count, 4 * index))
 
     def open_for_recorder(self) -> int:
-        """Return a descriptor to give away and close. Its lock lasts as long as any mapping that is made from it."""
+        """Return a descriptor to pass to a process and then close. Its lock lasts while the process maps the file."""
         opened = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR)
         fcntl.flock(opened, fcntl.LOCK_SH)
         return opened
@@ -126,7 +126,7 @@ class Ring:
 
     def __init__(self, file: RingFile, index: int) -> None:
         self.file, self._words = file, file.words
-        self.number = (file.number * TRACE_MAX_RINGS + index) & _WRAP  # by which a recording knows it
+        self.number = (file.number * TRACE_MAX_RINGS + index) & _WRAP  # A recording identifies it by this.
         self._state_at = file.header.rings.offset + index * ctypes.sizeof(TraceRingStruct)
         self._first_word = self._state_at // 4
         self._data_at = TRACE_RINGS_AT + index * (file.size + TRACE_SPILL)
@@ -145,10 +145,10 @@ class Ring:
 
     def is_owned(self) -> bool:
         """Whether a thread has claimed the ring."""
-        return self._words[self._first_word + _STATE] == RING_OWNED  # Pairs with the store in own, in writers.c.
+        return self._words[self._first_word + _STATE] == RING_OWNED  # Pairs with `own` in writers.c.
 
     def owner(self) -> ThreadIds:
-        """Return the thread that has claimed the ring. Ask before reading, as the thread may use only a part of it."""
+        """Return the thread that has claimed the ring. Call this before `read`: it also learns the size in use."""
         data = os.pread(self.file.descriptor, ctypes.sizeof(TraceRingStruct), self._state_at)
         state = TraceRingStruct.from_buffer_copy(data)
         self._size = state.size if MIN_SIZE <= state.size <= self.file.size else self.file.size
@@ -181,7 +181,7 @@ class Ring:
 
     def consume(self, size: int) -> None:
         """Give the oldest bytes back to the thread."""
-        # Pairs with the recorder's load of the tail, in record.c.
+        # Pairs with the recorder's load of the tail, in ring_write.c.
         self._words[self._first_word + _TAIL] = self._tail = (self._tail + size) & _WRAP
 
     def free(self) -> None:

@@ -99,13 +99,13 @@ class Buffers:
             header.clocksource[: len(clocksource)] = list(clocksource)
 
     def ask_for(self, steps: Sequence[TraceStepStruct], stacks: bool) -> None:
-        """Tell the recorders which condition to test at a hit, and whether to take stacks. Call before any joins."""
+        """Tell the recorders which condition to test at a hit, and whether to take stacks. Call before attaching."""
         configuration = TraceSharedStruct.from_address(self.address).configuration
         configuration.step_count, configuration.wants_stacks = len(steps), stacks
         configuration.steps[: len(steps)] = list(steps)
 
     def open_for_recorders(self) -> int:
-        """Return a descriptor to give away and close. Its number is far from those that programs count on."""
+        """Return a descriptor to pass to a process and then close. Its number is high, out of the program's way."""
         opened = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR)
         try:
             _lock(opened, _F_OFD_SETLK, fcntl.F_RDLCK, _RECORDERS_BYTE)
@@ -119,7 +119,7 @@ class Buffers:
         return _lock(self.descriptor, _F_OFD_GETLK, fcntl.F_WRLCK, _RECORDERS_BYTE) != fcntl.F_UNLCK
 
     def is_mapped_by(self, mapping: MemoryMapping) -> bool:
-        """Whether a line of a process's maps is these buffers."""
+        """Whether a mapping of a process is one of the shared file."""
         return mapping.inode == self.inode and mapping.path.startswith(f"/memfd:{_NAME}")
 
     def seems_over(self) -> bool:

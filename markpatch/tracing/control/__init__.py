@@ -6,4 +6,7 @@ matcher.py          finds the markers, USDT probes and functions that `attach` i
 channel_backend.py  has the runtime record instead, where ptrace is forbidden.
 monitor.py          calls `attach` again after a dlopen or an exec, from a thread of its own.
 detach.py           puts every process back as it was.
+
+A root is the command, or a process that --pid names. A process has joined a trace once it has mapped the trace's
+buffers. It can be in several traces at once; the tracing agent keeps a session for each, in a numbered slot.
 """

@@ -28,7 +28,7 @@ _LIMITS = "so the runtime records it, which sees only markers and the USDT probe
 
 
 class ChannelBackend:
-    """Hands a trace's buffers to runtimes. Each method is told why ptrace was denied, for its messages."""
+    """Hands a trace's buffers to runtimes. A `denial` says why ptrace was refused, and goes into the messages."""
 
     def __init__(
         self, query: Query, buffers: Buffers, catalog: Catalog, notices: Notices, despite_seccomp: bool
@@ -117,6 +117,7 @@ class ChannelBackend:
                 raise RefusedError(f"{file.path}: only the runtime could record it, and it {UNSEEN_FILTER}")
 
     def _check_query(self, where: str, *reasons: str) -> None:
+        """Refuse -f and --stack, which need the tracing agent. `reasons` are the first lines of the error."""
         if self._query.needs_agent:
             raise RefusedError(
                 *reasons, f"{where}: only the runtime could record it, and that has neither -f nor --stack"

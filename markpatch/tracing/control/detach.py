@@ -23,8 +23,8 @@ _MOST_ROUNDS = 20
 def detach_all(family: TracedFamily, buffers: Buffers, module_cache: ModuleCache, notices: Notices) -> None:
     """Detach from every process that has joined a trace. The buffers must have stopped recording already.
 
-    The first round goes through the family. Later ones search all processes, since a daemon is nobody's descendant,
-    and a child that is forked meanwhile has what its parent had.
+    The first round visits the roots and their descendants. Later ones search all processes, since a daemon is no
+    longer a descendant, and a child that is forked meanwhile inherits its parent's probes.
     """
     done = {os.getpid()}
     for round in range(_MOST_ROUNDS):
@@ -61,7 +61,7 @@ def ended_sessions(target: ProcessTarget, agent: TracingAgent) -> list[AgentSess
 
 
 def _detach_from(target: ProcessTarget, agent: TracingAgent, restrictions: Restrictions) -> None:
-    """Switch off the probes of one agent's ended sessions, and then have it unmap those."""
+    """Switch off the probes of one agent's ended sessions, and then have it unmap their buffers."""
     ended = ended_sessions(target, agent)
     patches = _plan_removal(target, sum(1 << session.slot for session in ended)) if ended else []
     if any(patch.steps for patch in patches):

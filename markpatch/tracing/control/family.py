@@ -73,4 +73,5 @@ def mappings_of(pid: int) -> list[MemoryMapping]:
 
 
 def _code_files(pid: int) -> list[str]:
+    """Return the paths of the files that a process has mapped as executable."""
     return sorted({mapping.path for mapping in mappings_of(pid) if mapping.inode and "x" in mapping.permissions})

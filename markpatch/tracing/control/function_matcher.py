@@ -18,7 +18,7 @@ from markpatch.probes.prototypes import entry_key, entry_key_with_format, return
 from markpatch.tracing.events.stacks import plainness
 from markpatch.tracing.function_selector import FunctionSelector
 
-_MOST_TYPED = 100  # functions of one file whose types are looked up; pyelftools takes long over each unit
+_MOST_TYPED = 100  # If more functions match in one file, their DWARF types are not read, as that is slow.
 
 
 class FunctionChooser:
@@ -64,6 +64,7 @@ class FunctionChooser:
         )
 
     def _find_names(self, file: ElfFile, selector: FunctionSelector) -> list[str]:
+        """Return the names of the functions that a selector matches in a file."""
         if not selector.takes_file(file.path) and not selector.takes_file(os.path.realpath(file.path)):
             return []
         if file not in self._functions:

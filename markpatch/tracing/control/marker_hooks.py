@@ -1,6 +1,7 @@
-"""Makes a marker that has sites call the tracing agent, or stop, without disturbing whoever else has it on.
+"""Hooks a compiled-in marker to the tracing agent, and unhooks it, without disturbing whoever else has it on.
 
-Its `traces` byte is set first and cleared last, so whatever a killed markpatch has left half done is found.
+The marker's `traces` byte has a bit for each trace. That is set first and cleared last, so whatever a killed markpatch
+has left half done is found.
 """
 
 import dataclasses
@@ -80,6 +81,7 @@ class MarkerHooks:
         return int.from_bytes(self._read(control, name), "little")
 
     def _set(self, marker: Marker, control: int, name: str, value: int) -> list[Step]:
+        """Return the step that writes a field of a marker's struct, or no step if the field has that value."""
         old, address = self._read(control, name), control + records.marker_field(name, self._module.pointer_size)
         new = value.to_bytes(len(old), "little")
         return [] if old == new else [SetBytes(f"{marker.name}: {name}", address, old, new, old.hex(), new.hex())]

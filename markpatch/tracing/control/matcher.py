@@ -39,7 +39,7 @@ class FileMatches:
     markers: Sequence[Marker] = ()  # These have sites and formats of their own.
     probes: Sequence[ProbeKey] = ()  # These USDT probes and functions are to be patched in memory.
     lifecycle_hooks: Sequence[ProbeKey] = ()  # These are patched too, so that the process can be followed.
-    refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # This says why a match cannot be recorded.
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # By name, why a match cannot be recorded.
     notices: Sequence[str] = ()
 
 
@@ -131,6 +131,7 @@ class ProbeMatcher:
         return [pattern for pattern in dict.fromkeys(self._query.patterns) if not matching(names, pattern)]
 
     def _error_for(self, where: str, pattern: str, why_none: str) -> NoSuchMarkerError:
+        """Return the error for a pattern of -e that has matched nothing, with near names if there are any."""
         try:
             select(where, without_c_library_probes(list(self._seen_markers.values()), pattern), [pattern], why_none)
         except NoSuchMarkerError as error:

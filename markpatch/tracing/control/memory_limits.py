@@ -1,4 +1,4 @@
-"""Refuses a process whose hard limits on memory leave too little beside a trace.
+"""Refuses a process whose hard limits on memory would leave it too little once a trace is mapped.
 
 Where it can, the tracing agent raises those limits by the size of the trace (c_src/tracing_agent/limits.c).
 """

@@ -80,7 +80,7 @@ class Monitor:
         self._requests = RequestQueue(buffers)
         self._busy_since: dict[int, float] = {}  # This has the time of the first try for each ticket that is put off.
         self._missed_count = 0
-        self._has_met_harsh_filter = False  # That is a filter under which no new program can join the trace.
+        self._has_met_harsh_filter = False  # Some process has a seccomp filter under which it cannot join.
         self._confinements: dict[int, _Confinement] = {}  # This is what the last poll saw of each process.
         self._working = threading.Lock()
         self._is_stopping = False
@@ -182,6 +182,7 @@ class Monitor:
                 self._notices.add(f"{path}: it is setuid or setgid, or has file capabilities, so it runs untraced")
 
     def _take_new_program(self, inherited: Restrictions, tracee: Tracee) -> None:
+        """Attach to a program that is held just after its exec. `inherited` are the restrictions from before that."""
         self._family.note_program(tracee.pid)
         if seccomp.forbidden_among(inherited, seccomp.JOINING_CALLS):
             self._has_met_harsh_filter = True

@@ -21,8 +21,8 @@ from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.notices import Notices
 
-# A command's files are opened and analysed anew once it has started. So if more probes than this are asked of the
-# functions of one file, they are not checked before that.
+# A command's files are opened and analysed anew once it has started. So if one file has more function probes than
+# this, they are checked only then, to avoid doing the work twice.
 _MOST_EARLY_PROBES = 200
 
 

@@ -92,6 +92,7 @@ class RequestQueue:
         return requests
 
     def _keep_pulse(self, started: threading.Event) -> None:
+        """Register `tool_life` as this thread's robust futex, and then change `pulse` until the queue is closed."""
         robust_list = self._robust_list
         head = ctypes.addressof(robust_list)
         robust_list.first = head + _RobustList.entry.offset

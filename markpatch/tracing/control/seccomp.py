@@ -1,7 +1,7 @@
 """Decides what markpatch may do to a process that has a seccomp filter.
 
 The tracing agent judges each filter as it is installed (c_src/tracing_agent/filters.c). Of any other filter we
-know only that it is there, and take it to forbid everything unless the user has vouched for it.
+know only that it is there, and take it to forbid everything unless the user vouches for it with --despite-seccomp.
 """
 
 import os
@@ -27,7 +27,7 @@ LEAVING_CALLS = ("sigprocmask", "munmap", "restart_syscall")
 PATCHING_CALLS = (*LEAVING_CALLS, "mmap", "munlock", "mremap")
 JOINING_CALLS = (*PATCHING_CALLS, "madvise", "socket", "bind", "recvmsg", "close", "clock_gettime", "counter")
 
-# Whoever vouches for a filter need not think of these. A process can be traced without them.
+# A process can be traced without these calls, so they are not made under a filter that the user has vouched for.
 _OPTIONAL_CALLS = ("memfd_create", "flock", "openat", "read", "mlock2", "mlockall", "sched_yield")
 
 UNSEEN_FILTER = (

@@ -63,12 +63,13 @@ class Batch:
         return [lines.line(index) for lines in self.lines(has_heads=False) for index in range(len(lines.ends))]
 
     def sifted(self, unwanted: bytes | None = None, until_ns: int = FOR_EVER, most: int = FOR_EVER) -> "Sifted":
-        """Keep the first `most` events up to a time, but not those whose entry has a byte set in `unwanted`."""
+        """Keep the first `most` events up to a time. `unwanted` has a byte per catalog entry, set to leave it out."""
         sieve, output = SieveStruct(until_ns, most), output_buffer(len(self.data))
         size = drain().drain_sift(sieve, unwanted, self.data, self._count, output)
         return Sifted(Batch(self.event_types, ctypes.string_at(output, size), sieve.count), bool(sieve.is_late))
 
     def _add_details(self, event: DetailedEvent, at: int) -> None:
+        """Give an event its stack and its true time, from the struct trace_details at an offset of `data`."""
         began_ns, count = DETAILS.unpack_from(self.data, at)
         event.began_ns = min(began_ns, event.time_ns)
         event.frames = self.event_types.stack(self.data[at - count * FRAME.size : at])

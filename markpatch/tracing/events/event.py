@@ -46,7 +46,7 @@ class Event(NamedTuple):
 
 
 class DetailedEvent(Event):
-    """An event with attributes that only some events have. They are outside the tuple, which users unpack as six."""
+    """An event with attributes that only some events have. They are outside the tuple, which keeps six items."""
 
     call: int = 0  # for a function's entry or return: the stack pointer that the call began with
     frames: tuple[StackFrame, ...] = ()

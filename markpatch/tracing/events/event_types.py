@@ -39,7 +39,7 @@ class EventType(NamedTuple):
     codes: str  # for each field, a letter of the `struct` module, or "s" for a string
     values: struct.Struct  # unpacks the values from a packed event; that of a string is its length
     strings: tuple[int, ...]  # the indexes of the fields that are recorded as strings
-    is_function: bool  # then its last field is the frame, which is not among an event's `args`
+    is_function: bool  # If so, the last field is the call's initial stack pointer, which is not among `args`.
 
     @classmethod
     def of(cls, kind: ProbeKind, name: str, format: str, fields: Sequence[Field]) -> Self:
@@ -59,6 +59,7 @@ class EventType(NamedTuple):
 
 
 def _code_of(field_type: FieldType) -> str:
+    """Return the `struct` letter by which a field's value is unpacked, or "s" for a string."""
     if field_type.kind in (TypeKind.STRING, TypeKind.WIDE_STRING, TypeKind.UNKNOWN):
         return "s"
     if field_type.kind in (TypeKind.DOUBLE, TypeKind.LONG_DOUBLE):
@@ -71,6 +72,7 @@ def _code_of(field_type: FieldType) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _values_struct(codes: str) -> struct.Struct:
+    """Return the struct that skips a packed event's header and unpacks its values, which take 8 bytes each."""
     values = "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes.replace("s", "Q"))
     return struct.Struct(f"<{EVENT.size}x{values}")
 
@@ -80,7 +82,7 @@ class EventTypes(abc.ABC):
 
     def __init__(self) -> None:
         drain()  # so that a trace which could not be read is refused before it starts
-        self.by_entry: dict[int, EventType] = {}  # those that some record has had, in that order
+        self.by_entry: dict[int, EventType] = {}  # the types that records have referred to, in order of first use
         self.packed = (ctypes.c_char_p * layout.TRACE_MAX_ENTRIES)()  # each of those as the C drain reads it
 
     @abc.abstractmethod
@@ -119,7 +121,7 @@ def parse(
     earliest: int = 0,
     latest: int = FOR_EVER,
 ) -> Parsed:
-    """Pack the whole records that start before an offset. A time that is out of order or out of bounds is moved."""
+    """Make events of the whole records that start before an offset. Times are clamped to be in order and in bounds."""
     job = TakingStruct(earliest, latest, len(data), starts_before, pid, tid)
     output = output_buffer(len(data) * 3 // 2)
     outcome = drain().drain_take(job, event_types.packed, data, output)

@@ -15,7 +15,7 @@ FieldValue = int | float | str | tuple[str, ...] | None  # None if the subject h
 
 
 class Subject(NamedTuple):
-    """What a field is read from: a span, or an event that is in none."""
+    """What a field is read from: a span, or an event that is not part of a span."""
 
     name: str
     first: Event

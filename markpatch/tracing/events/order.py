@@ -13,7 +13,7 @@ from markpatch.tracing.events.event_types import EventTypes, Parsed
 class Lane:
     """The events of one thread that have been parsed, and wait for their turn in the merge."""
 
-    held: bytes = b""  # each a struct event
+    held: bytes = b""  # one struct event after another
     count: int = 0  # of the events held; 0 once that is not known
     latest: int = 0  # the time of the last event that was parsed
 

@@ -1,4 +1,4 @@
-"""The one reader of events. It turns the rounds of a live trace or of a recording into batches, in order of time."""
+"""Turns the rounds of a live trace or of a recording into batches, in order of time."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from markpatch.tracing.events.event_types import FOR_EVER, EventTypes, Parsed, p
 from markpatch.tracing.events.order import Lane, Order
 from markpatch.tracing.events.rounds import Piece, Producer, Round
 
-# How many bytes are parsed for one batch: of all the producers together, and at least of each.
+# One batch parses about _BATCH_BYTES, shared among the producers, but at least _LEAST_BYTES of each producer.
 _BATCH_BYTES, _LEAST_BYTES = 256 << 10, 4096
 
 

@@ -97,8 +97,9 @@ class SpanPairer:
         return has_new_names
 
     def pair(self, batch: Batch) -> Iterator[tuple[int, int]]:
-        """Yield two numbers for each event: of the span that it begins or ends, and of one that it shows is given up.
+        """Yield two span numbers for each event: the span that it begins or ends, and one that is given up for it.
 
+        A span is given up if its call can no longer return, or if too many are open.
         Spans are numbered from 1, and 0 means none.
         """
         self.learn_roles(batch.event_types)

@@ -17,7 +17,7 @@ EventValue = int | float | bytes | None
 EventValues = tuple[EventValue, ...]
 
 EVENT = struct_of(EventStruct)  # its size, its entry in the catalog, the time, the pid and the tid
-NULL_STRING, CUT_STRING = TRACE_NULL_STRING, TRACE_CUT_STRING  # the second is added to the length of one that goes on
+NULL_STRING, CUT_STRING = TRACE_NULL_STRING, TRACE_CUT_STRING  # CUT_STRING is added to a truncated one's length
 
 _USUAL_LINE = 100  # bytes
 _NAMES = dict(errno.errorcode) | {

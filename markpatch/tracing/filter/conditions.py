@@ -71,7 +71,7 @@ class FieldTest(NamedTuple):
         yield self
 
     def steps(self) -> Iterator[TraceStepStruct]:
-        """Yield the recorder's step for this test. A hit can only compare whole numbers."""
+        """Yield the recorder's step for this test. The recorder can compare only whole numbers."""
         field = _FIELDS_AT_THE_HIT.get(self.field.name) if self.field.argument is None else FIELD_ARGUMENT
         if field is None or self.sign == "~" or not isinstance(self.value, int) or not -(2**63) <= self.value < 2**64:
             yield TraceStepStruct(kind=STEP_UNTESTABLE)

@@ -25,7 +25,7 @@ _DEEPEST = 50
 
 
 class _Token(NamedTuple):
-    """A word, a sign or a quoted text, and where match starts in the expression."""
+    """A word, a sign or a quoted text, and where it starts in the expression."""
 
     kind: str  # the name of a group of _TOKEN, or "end"
     text: str

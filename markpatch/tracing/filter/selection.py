@@ -20,9 +20,9 @@ class _OpenSpan(NamedTuple):
 
 
 class Selection:
-    """Keeps the spans, and the events that are in none, for which a condition holds.
+    """Keeps the spans for which a condition holds, and likewise the events that are not part of a span.
 
-    If only its result or its duration can decide on a span, both of its events are given when it ends.
+    If the verdict on a span depends on its result or its duration, both of its events are given when it ends.
     """
 
     def __init__(self, condition: Condition, traced_names: Callable[[], set[str]]) -> None:

@@ -29,7 +29,7 @@ class OutputKind(enum.Enum):
 
     TEXT = "trace"  # Lines, of text or of JSON, which share standard output with the command.
     JSON = "JSON"  # One document. It shares a place only with standard error, if the user sends both there.
-    TIMELINE = "timeline"  # One foreign byte ruins this, or a recording.
+    TIMELINE = "timeline"  # One byte from another writer ruins a timeline, and a recording too.
     RECORDING = "recording"
 
 
@@ -118,6 +118,7 @@ class TraceOutput(contextlib.ExitStack):
             raise self._refusal("is the recording itself")
 
     def _check_replaceable(self, path: str, status: os.stat_result) -> None:
+        """Refuse a file that the trace or the program needs, or that belongs to another user."""
         self._check_not_input(status)
         if why := why_needed(path, status, self._sources):
             raise self._refusal(why)
@@ -145,8 +146,8 @@ class TraceOutput(contextlib.ExitStack):
     def _empty(self, path: str) -> None:
         """Empty the output and make it private.
 
-        The file itself is kept if it can be, for `tail -f`. But whoever has it open could read on whatever its new
-        mode, so a recording that others could read, or another user's file, is replaced.
+        The file itself is kept if it can be, for `tail -f`. But a new mode does not stop whoever has it open
+        already, so a recording that others could read, or another user's file, is replaced.
         """
         descriptor = self._stream.fileno()
         status = os.fstat(descriptor)
@@ -164,6 +165,7 @@ class TraceOutput(contextlib.ExitStack):
             os.fchmod(self._stream.fileno(), _PRIVATE)
 
     def _clean_up(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Remove a file that was created and never begun, and turn an OSError into a WriteError."""
         if self._created:
             os.unlink(self._created)
         if isinstance(error, OSError):

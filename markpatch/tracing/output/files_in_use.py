@@ -93,6 +93,7 @@ def _with_descendants(pids: Sequence[int]) -> list[int]:
 
 
 def _use_by_process(directory: str, status: os.stat_result) -> str | None:
+    """Return "open in" or "mapped by" if the process with this /proc directory uses the file, or else None."""
     if any(is_same_file(status, f"{directory}/fd/{name}") for name in os.listdir(f"{directory}/fd")):
         return "open in"
     # On overlayfs and btrfs a mapping shows another device than stat does, so its path is tried too.

@@ -46,7 +46,7 @@ class _Thread:
         return f'{self.place}"ts":{_microseconds(self.time)}'
 
     def cut(self, depth: int, reason: str) -> str:
-        """End the slices from a depth on ahead of their own ends, and mark them with the reason."""
+        """End the slices at this depth and deeper early, and mark them with the reason."""
         slices = self.slices[depth:]
         del self.slices[depth:]
         return "".join(
@@ -63,7 +63,7 @@ class _Thread:
         yield f'{self.start},"ph":"B","name":{new.name},"args":{{{details}}}}}'
 
     def end(self, old: _Slice, details: str) -> Iterator[str]:
-        """End an open slice. Those inside it are continued after it, but for calls that can no longer return."""
+        """End an open slice. Those inside it are continued after it, except calls that can no longer return."""
         depth, going_on = len(self.slices), []
         while (inner := self.slices[depth - 1]) != old:
             depth -= 1
@@ -97,7 +97,7 @@ class TimelineWriter(Writer):
             if role and slice and role.begins:
                 records += thread.begin(slice, self._details(event, text, ""))
             elif slice and slice in reversed(thread.slices):
-                records += thread.end(slice, self._details(event, text, "end_"))  # a viewer merges those of both ends
+                records += thread.end(slice, self._details(event, text, "end_"))  # A viewer merges both ends' args.
             else:
                 name, details = _quote(event.marker), self._details(event, text, "")
                 records.append(f'{thread.start},"ph":"i","s":"t","name":{name},"args":{{{details}}}}}')

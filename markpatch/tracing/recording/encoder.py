@@ -10,8 +10,8 @@ from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer
 from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING
 from markpatch.tracing.recording.file_format import RecordedBlock, piece_block, round_block
 
-# A reader gives a late event its true time as it applies a condition, so the file needs one. It is not the user's,
-# which may quote the very text that was to be left out.
+# A replay restores the true time of a held-back event only while it applies a condition, so the file stores this one.
+# The user's own condition is not stored, as it may quote the very text that was to be left out.
 ALWAYS_TRUE = "pid >= 0"
 
 
@@ -67,7 +67,7 @@ def _piece(pid: int, tid: int, records: bytearray) -> RecordedBlock:
 
 
 def _record(event: _Selected, event_type: EventType, time_ns: int) -> bytes:
-    """Return a ring's record for an event. Its padding is cleared, as in a ring that holds bytes of older events."""
+    """Return a ring's record for an event. The padding is zeroed, since it may hold bytes of rejected events."""
     end = event_type.values.size
     if event_type.strings:
         values = event_type.values.unpack_from(event.packed)

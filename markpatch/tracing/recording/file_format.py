@@ -77,7 +77,7 @@ def round_block(horizon_ns: int, dropped: int) -> RecordedBlock:
 
 
 def packed(block: RecordedBlock) -> RecordedBlock:
-    """Pack a piece of whole words, which shrinks it to about a sixth. Return any other block as it is."""
+    """Compress a piece of whole 8-byte words to about a sixth of its size. Return any other block as it is."""
     words, odd = divmod(len(block.contents) - PIECE.size, 8)
     if block.kind != BlockKind.PIECE or odd or not 0 < words <= _MOST_WORDS:
         return block

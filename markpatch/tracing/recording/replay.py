@@ -120,7 +120,7 @@ class Replay(Trace):
         pass
 
     def _tests(self) -> dict[str, Callable[[str], bool]]:
-        """Return a test of event names for each pattern and function of the query, by the words that gave it."""
+        """Return a test of event names for each pattern and function of the query, keyed as messages name it."""
         tests = {selector.pattern: matcher(selector.pattern) for selector in self._query.selectors}
         return tests | {
             f"-f {selector.word}": functools.partial(_is_entry_or_return_of, selector)

@@ -101,7 +101,7 @@ def _field(name: Any, kind: Any, size: Any) -> Field:
 
 
 def _all_of(kind: type[T], values: Any) -> list[T]:
-    """Return the values as a list. Raise TypeError if one has another type, or ValueError if no bytes give its text."""
+    """Return the values as a list. Raise TypeError for another type, or ValueError for text that cannot be encoded."""
     if not all(type(value) is kind for value in values):
         raise TypeError
     if kind is str:

@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
 from markpatch.tracing.recording.file_format import RecordedBlock, packed, piece_block, piece_in, unpacked
 
-# The spool packs new pieces once it holds the first number of bytes, writes them to a file from the second, and is
-# full when that file reaches the third.
+# The spool packs new pieces once it holds _UNPACKED bytes, and writes them to a file once it holds _IN_MEMORY bytes.
+# It is full when that file reaches _ON_DISK bytes.
 _UNPACKED, _IN_MEMORY, _ON_DISK = 4 << 20, 32 << 20, 2 << 30
 
 

@@ -31,7 +31,7 @@ from markpatch.tracing.events.event_types import EventTypes
 from markpatch.tracing.events.fields import EventField, FieldValue, Subject
 from markpatch.tracing.events.spans import SpanPairer
 
-MOST_KEYS = 20_000  # rows; later keys are folded
+MOST_KEYS = 20_000  # Beyond this many rows, new keys are folded: they share one row for each name.
 
 _MOST_KEY_TEXT = 16 << 20  # characters of all the keys together
 
@@ -46,7 +46,7 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class StatRow:
-    """The figures of a span, or of an event that is in none. The times are None if no such span has ended."""
+    """The figures of a span, or of an event outside any span. The times are None if no such span has ended."""
 
     name: str
     key: tuple[FieldValue, ...]  # the values of `by`
