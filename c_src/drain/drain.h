@@ -1,6 +1,6 @@
-/* The drain: the tool's own loops over events, which Python calls once for thousands of them.
+/* The drain: a library in the markpatch process (the tool), to which Python hands thousands of events in one call.
  *
- * This header has all that they share with Python; markpatch/layouts/drain.py is generated from it. A structure with
+ * This header has all that it shares with Python; markpatch/layouts/drain.py is generated from it. A structure with
  * fields of 64 bits has no padding, so that all ABIs of one pointer size agree on it.
  *
  * Only drain_take and packing.c read bytes that cannot be trusted. drain_take makes events, which the rest trusts.
@@ -34,10 +34,10 @@ struct part {
     unsigned char letter, flags, integer_size, spare;
 };
 
-/* An event type, as the drain needs it. The texts that it refers to follow its parts. */
+/* An event type, as the drain needs it. Its texts follow its parts, and each `_at` is an offset from its start. */
 struct event_type {
     uint32_t count;       /* of values */
-    uint32_t arguments;   /* one less for a function, whose last value is its stack pointer */
+    uint32_t arguments;   /* `count`, or one less for a function, whose last value is its stack pointer */
     uint32_t strings;     /* how many of the values are strings */
     uint32_t codes_at;    /* for each value a letter of Python's struct; s for a string, and ? for no value */
     uint32_t name_at, name_size;
@@ -51,12 +51,12 @@ enum { TAKEN, TAKING_UNKNOWN_ENTRY, TAKING_DAMAGED };
 
 /* The job of turning some bytes of one ring into events. It can go on once an unknown entry has been given a type. */
 struct taking {
-    uint64_t earliest, latest; /* Each event's time is moved in between these. The first follows the events. */
+    uint64_t earliest, latest; /* Times are clamped to this range. `earliest` advances with each event. */
     uint32_t size;             /* of the bytes */
     uint32_t starts_before;    /* Only records that start before this offset are taken. */
     uint32_t pid, tid;
     uint32_t taken, written; /* bytes of records, and of events; the output has space for 1.5 times `size` */
-    uint32_t entry;          /* the unknown one */
+    uint32_t entry;          /* after TAKING_UNKNOWN_ENTRY, the catalog entry that has no type yet */
     uint32_t count;          /* of events */
 };
 
@@ -148,7 +148,7 @@ static inline uint32_t entry_of(const struct event *event)
     return event->entry & ~TRACE_DETAILED;
 }
 
-/* Copies whole words. For the few that an event has, this is quicker than memcpy. */
+/* Copies `size` bytes as 64-bit words. For the few that an event has, this is quicker than memcpy. */
 static inline void copy_words(void *to, const void *from, size_t size)
 {
     typedef uint64_t __attribute__((may_alias, aligned(1))) word;

@@ -33,6 +33,7 @@ static bool check_values(const struct event_type *type, struct event *event)
     return true;
 }
 
+/* Returns whether a record's size is one that an event of this type can have. */
 static bool has_possible_size(const struct event_type *type, const struct trace_record *record)
 {
     size_t least = sizeof *record + 8 * type->count, most = least + TRACE_MAX_STRING * type->strings;
@@ -92,7 +93,8 @@ static void sink(struct lane **heap, size_t count, size_t at)
 
 /* Merges the events up to a time, from lanes that are not empty, and returns how many.
  *
- * No event gets a time before `latest`, which follows them. `heap` has space for a pointer to each lane. */
+ * A time before `*latest` is raised to it, and `*latest` advances with each event. `heap` has space for a pointer to
+ * each lane. */
 DRAIN_PUBLIC size_t drain_merge(struct lane *lanes, struct lane **heap, size_t count, uint64_t horizon,
                                 uint64_t *latest, char *out)
 {

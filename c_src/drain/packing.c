@@ -1,4 +1,4 @@
-/* Shrinks the bytes of a ring for a recording; docs/formats.md has the form.
+/* Shrinks the bytes of a ring for a recording; docs/formats.md has the format. A word here is 64 bits.
  *
  * On such bytes Zstandard takes 45 ns an event and LZ4 32, of the 100 that there are at ten million events a second,
  * and writing them as they are takes 80. This code knows that a record is much like the last of its kind, and takes 10.

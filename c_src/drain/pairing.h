@@ -13,6 +13,7 @@
 enum { SPARE_SLOTS = 1024 };
 enum { SPAN_SLOTS = 2 * MOST_SPANS_AT_ONCE + SPARE_SLOTS, SPAN_CHAINS = 1 << 16 };
 
+/* What the table keeps of a span's first event. */
 struct span_start {
     struct event *event; /* from malloc */
     uint64_t number;     /* Spans are numbered from 1, in the order in which they begin. */
@@ -20,6 +21,7 @@ struct span_start {
 
 #include "../shared/spans.h"
 
+/* The open spans of one trace. */
 struct pairing {
     struct pairing_state state;
     uint64_t begun_count;

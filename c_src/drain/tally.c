@@ -17,6 +17,7 @@ struct known_key {
     uint64_t words[];
 };
 
+/* The state of one `stat`, with a hash table from keys to rows. */
 struct tally {
     struct tally_state state;
     struct pairing *pairing;
@@ -31,6 +32,7 @@ static uint64_t mixed(uint64_t hash, uint64_t word)
     return ((hash << 5 | hash >> 59) ^ word) * 0x9e3779b97f4a7c15u;
 }
 
+/* Appends bytes to a key, padded with zeros to whole words. Returns the new end of the key. */
 static uint64_t *add_bytes(uint64_t *key, const void *bytes, size_t size)
 {
     key[size / 8] = 0;
@@ -38,6 +40,7 @@ static uint64_t *add_bytes(uint64_t *key, const void *bytes, size_t size)
     return key + (size + 7) / 8;
 }
 
+/* Appends one of an event's values to a key, with its bytes if it is a string. Returns the new end of the key. */
 static uint64_t *add_argument(uint64_t *key, const struct event_type *type, const struct event *event, uint32_t index)
 {
     *key++ = event->values[index];
@@ -157,6 +160,7 @@ static int give_up(struct tally *tally, struct open_span *span)
     return TALLIED;
 }
 
+/* Opens the span that an event begins. A span that it displaces counts as unfinished. */
 static int count_first_event(struct tally *tally, const struct event *event)
 {
     struct span_key key = key_of(tally->pairing, tally->state.types, event);
@@ -171,6 +175,7 @@ static int count_first_event(struct tally *tally, const struct event *event)
     return begin_span(tally->pairing, &key, event) ? TALLIED : TALLY_NO_MEMORY;
 }
 
+/* Closes the span that an event ends, and adds its duration to its row. */
 static int count_last_event(struct tally *tally, const struct event *event)
 {
     struct span_key key = key_of(tally->pairing, tally->state.types, event);
@@ -189,6 +194,7 @@ static int count_last_event(struct tally *tally, const struct event *event)
     return TALLIED;
 }
 
+/* Counts an event that is not part of a span. */
 static int count_lone_event(struct tally *tally, const struct event *event)
 {
     struct sums *sums = sums_for(tally, event, NULL);

@@ -10,7 +10,7 @@ enum { LONGEST_FIELD = 2 * WIDEST }; /* of a floating-point number */
 
 static const char cut_mark[] = "...(cut)";
 
-/* A conversion, with its stars filled in. */
+/* A conversion's flags, width and precision, with each `*` replaced by its value. */
 struct field {
     unsigned flags;
     int width, precision;
@@ -53,6 +53,7 @@ static inline char *digits_of(char *end, uint64_t value, char letter)
     return end;
 }
 
+/* Writes a number with at least `least` digits, and then the character `after`. */
 static void put_decimal(struct line *line, uint64_t value, long least, char after)
 {
     char text[24], *end = text + sizeof text - 1, *start = digits_of(end, value, 'u');
@@ -123,6 +124,7 @@ static void put_character(struct line *line, const struct field *field, uint64_t
     put_padded(line, field, text, 1 + extra, false);
 }
 
+/* Writes an errno: its message for %m, or its name for %#m. */
 static void put_error(struct line *line, const struct field *field, const char *const *names, uint64_t code)
 {
     const char *name = !(field->flags & PART_ALTERNATE) ? strerror((int)code) : code < ERROR_NAMES ? names[code] : NULL;
@@ -155,6 +157,7 @@ static void put_real(struct line *line, const struct field *field, char letter, 
         freelocale(plain);
 }
 
+/* Returns the type letter of an argument, or '?' if the event has no such argument. */
 static char code_of(const struct event_type *type, int32_t index)
 {
     return (uint32_t)index < type->arguments ? text_at(type, type->codes_at)[index] : '?';
@@ -221,6 +224,7 @@ static bool convert(struct line *line, const struct rendering *job, const struct
     return true;
 }
 
+/* Writes the start of a line: the time, PID/TID and the probe's name. */
 static void put_head(struct line *line, const struct event_type *type, const struct event *event)
 {
     put_decimal(line, event->time_ns / 1000000000, 1, '.');
@@ -230,6 +234,7 @@ static void put_head(struct line *line, const struct event_type *type, const str
     put(line, text_at(type, type->name_at), type->name_size);
 }
 
+/* Returns whether a text is all printable ASCII. */
 static bool is_plain(const char *text, const char *end)
 {
     unsigned char others = 0;

@@ -11,7 +11,7 @@
 
 #define TRACE_MAGIC "mkpt"
 #define TRACE_NULL_STRING UINT64_MAX
-#define TRACE_CUT_STRING ((uint64_t)1 << 32) /* added to the length of a string that goes on */
+#define TRACE_CUT_STRING ((uint64_t)1 << 32) /* added to the length of a string that was truncated */
 #define TRACE_DETAILED 0x80000000u          /* added to the entry of a record that ends in a trace_details */
 
 enum {
@@ -42,6 +42,8 @@ enum {
      * between two. If there are none, the fields are known by position. */
     ENTRY_EVENT_TYPE,
 };
+/* What a waiting thread asks the tool to do: trace its new libraries, follow its exec, read the ring file that it has
+ * made, or list its mappings. */
 enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC, REQUEST_RING_FILE, REQUEST_MAPPINGS };
 enum { REQUEST_KINDS = 256 }; /* a request for a ring file adds its descriptor's number times this */
 /* The bits of `notices`: what has happened in some process, and the tool is to tell the user. */
@@ -49,7 +51,7 @@ enum {
     NOTICE_FILTERED_HIT = 1,    /* a hit was dropped under a seccomp filter */
     NOTICE_NOT_FOLLOWED = 2,    /* a filter kept a thread from waiting at a dlopen or an exec */
     NOTICE_NO_RING_FILE = 4,    /* a hit was dropped because its process has given up its ring file */
-    NOTICE_RING_FILE_KEPT = 8,  /* a filter kept a process from giving that up */
+    NOTICE_RING_FILE_KEPT = 8,  /* a filter kept a process from unmapping the ring file that it shares */
     NOTICE_LIMIT_RAISED = 16,   /* a limit on memory was raised by the size of the trace */
 };
 
@@ -61,7 +63,7 @@ struct trace_ring {
     uint32_t pid_space; /* the inode of the namespace that those are numbers of; 0 if unknown */
     uint32_t size;      /* 0 for the header's ring_size */
     _Alignas(64) uint32_t head;
-    uint32_t busy;
+    uint32_t busy; /* the thread is in the middle of a hit */
     _Alignas(8) uint64_t dropped;
     _Alignas(128) uint32_t tail;
 };
@@ -69,7 +71,7 @@ struct trace_ring {
 /* A thread that waits for the tool. Ticket N is at place N modulo TRACE_MAX_REQUESTS. */
 struct trace_request {
     uint32_t ticket, kind, tid, pid_space;
-    uint32_t answered; /* the tool's: the last ticket that it has dealt with here */
+    uint32_t answered; /* the last ticket at this place that the tool has dealt with */
 };
 
 enum { STEP_TEST, STEP_UNTESTABLE, STEP_NOT, STEP_AND, STEP_OR };
@@ -93,18 +95,18 @@ struct trace_configuration {
 struct trace_shared {
     char magic[4];
     uint32_t version, ring_count, ring_size, tool, tool_pid_space;
-    uint32_t closed;
+    uint32_t closed; /* the tool has ended the trace */
     uint32_t reserved;
     uint32_t tool_life;   /* a robust futex, in which the kernel sets TRACE_TOOL_DIED */
     char clocksource[32]; /* the kernel's, as sysfs has it */
     uint32_t later_size;  /* if not 0, the most that a ring after the TRACE_FIRST_RINGS is to use */
-    _Alignas(128) uint32_t dropped[2]; /* with no ring to count it in */
+    _Alignas(128) uint32_t dropped[2]; /* hits lost with no ring to count them in; the low half is first */
     uint32_t rings_used, entry_count, text_used;
-    uint32_t serials;         /* given out to processes */
+    uint32_t serials;         /* the last serial number that a process has taken */
     uint32_t pulse;           /* changes while the tool runs */
-    uint32_t stopped_pulse;   /* its value when a thread last gave up waiting */
-    uint32_t missed;          /* how many have given up */
-    uint32_t tickets, posted; /* taken, and filled in; the tool sleeps on the second */
+    uint32_t stopped_pulse;   /* the value of `pulse` when a thread last gave up waiting */
+    uint32_t missed;          /* how many threads have given up waiting */
+    uint32_t tickets, posted; /* requests begun, and requests complete; the tool sleeps on `posted` */
     uint32_t notices;
     _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
     struct trace_configuration configuration;
@@ -153,6 +155,7 @@ _Static_assert(sizeof(struct trace_ring) == 256 && sizeof(struct trace_shared) <
 _Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_SPILL,
                "the longest record fits");
 
+/* Sets a NOTICE_ bit, for the tool to tell the user. */
 static inline void trace_notice(struct trace_shared *shared, uint32_t notice)
 {
     if (!(__atomic_load_n(&shared->notices, __ATOMIC_RELAXED) & notice))

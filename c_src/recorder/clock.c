@@ -24,6 +24,7 @@ static uint64_t read_both(const struct trace_clock *clock, struct trace_anchor *
     return taken;
 }
 
+/* Returns the most precise of several readings of the clock and the counter. */
 static struct trace_anchor best_reading(const struct trace_clock *clock)
 {
     struct trace_anchor best, another;

@@ -26,10 +26,11 @@ struct span_start {
 enum { SPAN_SLOTS = 256, SPAN_CHAINS = 1 };
 #include "../shared/spans.h"
 
-/* The registers that unwinding follows. Where a call leaves its return address in memory, there is no link. */
+/* The registers that unwinding follows. AT_LINK is the link register, which x86 does not have. */
 enum { AT_SP, AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
 
-/* Where a value of the caller's is. */
+/* Where one of the caller's registers is: unchanged, lost, or at an offset from the CFA, the stack pointer or the frame
+ * pointer. */
 struct place {
     enum { PLACE_SAME, PLACE_LOST, PLACE_BY_FRAME, PLACE_BY_SP, PLACE_BY_FP } base;
     int32_t offset;
@@ -37,8 +38,8 @@ struct place {
 
 /* How to get from one instruction to its caller. */
 struct unwind_row {
-    struct place frame; /* the caller's stack pointer, unless that is saved, is this address, */
-    bool is_indirect;   /* or with this, the word there */
+    struct place frame; /* DWARF's CFA, which is the caller's stack pointer unless that is saved */
+    bool is_indirect;   /* the CFA is the pointer stored at `frame`, and not that address */
     bool is_signal;     /* the caller was interrupted, and made no call */
     bool returns_by_link;
     struct place saved[FOLLOWED];
@@ -54,7 +55,7 @@ struct trace_scratch {
     } rows[KNOWN_ROWS];
 };
 
-/* The return of a function that has left by a tail jump. */
+/* The pending return event of a function that has left by a tail jump. It is written when the jump's target returns. */
 struct handover {
     struct handover *next;
     uintptr_t frame;
@@ -70,7 +71,7 @@ struct handovers {
     struct handover each[MOST_HANDOVERS];
 };
 
-/* What is known of a span, or of an event that is in none. */
+/* What --where is tested on: a span, or an event that is not part of one. */
 struct trace_subject {
     const struct trace_event *first;
     const struct trace_event *last; /* null if there is none yet */
@@ -79,7 +80,7 @@ struct trace_subject {
     uint32_t pid, tid;
 };
 
-/* What peek.c knows of some memory that may not be mapped. */
+/* The state of a series of reads by peek.c: the pages last found readable, and whether any read has failed. */
 struct careful {
     uintptr_t good_pages[2];
     bool has_failed;
@@ -87,11 +88,11 @@ struct careful {
 
 #pragma GCC visibility push(hidden)
 
-/* tails.c. Takes a hit of a plan that follows a tail call. */
+/* tails.c. Handles a hit at a tail jump, or at the entry or return of its target. */
 void markpatch_trace_follow(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
                             const uint64_t *values, const struct trace_origin *origin);
 
-/* selection.c. Writes what the tool may want of an event. */
+/* selection.c. Writes an event, holds it back or leaves it out, as --where says, and adds any stack. */
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
                             const struct trace_origin *origin);
 /* selection.c. Notes in a plan which spans its events can begin and end. */

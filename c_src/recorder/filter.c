@@ -4,6 +4,7 @@
 /* What a test can come to. A test of a value that the subject lacks has neither bit. */
 enum { MAY_BE_TRUE = 1, MAY_BE_FALSE = 2, MAY_BE_EITHER = 3 };
 
+/* Compares a value with a step's number. Each has a separate sign, so that signed and unsigned values both work. */
 static unsigned compare(const struct trace_step *step, uint64_t value, bool is_negative)
 {
     unsigned order = value == step->number ? IF_EQUAL : value < step->number ? IF_LESS : IF_GREATER;
@@ -13,6 +14,7 @@ static unsigned compare(const struct trace_step *step, uint64_t value, bool is_n
     return step->passes & order ? MAY_BE_TRUE : MAY_BE_FALSE;
 }
 
+/* Tests one of an event's values. Anything but an integer is left for the tool to judge. */
 static unsigned test_value(const struct trace_step *step, const struct trace_event *event, unsigned index)
 {
     const struct trace_plan *plan = event->plan;

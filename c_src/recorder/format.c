@@ -44,6 +44,7 @@ static int take(struct parser *parser, unsigned position, struct field_type type
     return (int)index;
 }
 
+/* Returns the type of the value that a conversion shows, or TYPE_UNKNOWN. */
 static struct field_type type_of(const struct conversion *conversion)
 {
     char length = conversion->length, letter = conversion->letter;
@@ -97,6 +98,7 @@ static bool take_arguments(struct parser *parser, const struct conversion *conve
     return true;
 }
 
+/* Makes one pass over the format. With `puts_errno_off`, each %m is only counted, and gets no field yet. */
 static bool parse(struct parser *parser, bool puts_errno_off)
 {
     for (int place; (place = place_in(parser->at, '%')) >= 0;) {

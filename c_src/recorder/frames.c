@@ -12,6 +12,7 @@ enum {
 };
 enum { DEREFERENCE = 0x06, FIRST_BASE_REGISTER = 0x70 }; /* in an expression */
 
+/* A position in unwind tables, which may be damaged or unmapped. */
 struct cursor {
     struct careful memory;
     uintptr_t at;
@@ -33,6 +34,7 @@ struct entry {
     uintptr_t rules, end;
 };
 
+/* The interpreter of call frame instructions. `first` is the row that the CIE gives, for DW_CFA_restore. */
 struct machine {
     struct cursor *cursor;
     const struct common *common;
@@ -41,12 +43,14 @@ struct machine {
     unsigned depth;
 };
 
+/* Reads an unsigned number of `size` bytes. */
 static uint32_t fixed(struct cursor *cursor, unsigned size)
 {
     cursor->at += size;
     return (uint32_t)markpatch_trace_peek(&cursor->memory, cursor->at - size, size);
 }
 
+/* Reads a LEB128 number, and returns its low 32 bits. */
 static uint32_t variable(struct cursor *cursor, bool is_signed)
 {
     uint32_t value = 0, byte, bits = 0;
@@ -59,6 +63,7 @@ static uint32_t variable(struct cursor *cursor, bool is_signed)
     return is_signed && byte & 0x40 && bits < 32 ? value | ~0u << bits : value;
 }
 
+/* Reads a pointer in a DW_EH_PE_ encoding. */
 static uintptr_t pointer(struct cursor *cursor, unsigned encoding)
 {
     unsigned form = encoding & 15, size = form == 3 || form == 11 ? 4 : form == 4 || form == 12 ? 8 : sizeof(uintptr_t);
@@ -68,6 +73,7 @@ static uintptr_t pointer(struct cursor *cursor, unsigned encoding)
     return (form == 11 ? (uintptr_t)(int32_t)value : value) + ((encoding & 0x70) == PC_RELATIVE ? here : 0);
 }
 
+/* Reads the CIE at an address. */
 static void read_common(struct cursor *cursor, uintptr_t at, struct common *common)
 {
     char letters[8];
@@ -120,12 +126,14 @@ static bool covers(struct cursor *cursor, uintptr_t at, uintptr_t pc, struct ent
     return pc - entry->start < entry->size && entry->common.end - entry->common.rules < LONGEST_ENTRY;
 }
 
+/* Returns an address from the search table of .eh_frame_hdr. Column 0 is a function's start, and 1 its FDE. */
 static uintptr_t indexed(struct cursor *cursor, uintptr_t index, uint32_t row, unsigned column)
 {
     cursor->at = index + INDEX_ROWS_AT + 8 * (uintptr_t)row + 4 * column;
     return index + (uintptr_t)(int32_t)fixed(cursor, 4);
 }
 
+/* Finds the FDE that covers `pc`: by binary search in .eh_frame_hdr, or else by reading all of .eh_frame. */
 static bool find_entry(struct cursor *cursor, const struct trace_module *module, uintptr_t pc, struct entry *entry)
 {
     uintptr_t index = (uintptr_t)module->index;
@@ -210,6 +218,7 @@ static bool place_register(struct machine *machine, unsigned code, uint32_t colu
     return true;
 }
 
+/* Carries out one of the DW_CFA_def_cfa instructions. */
 static void place_frame(struct machine *machine, unsigned code)
 {
     struct cursor *cursor = machine->cursor;
@@ -252,6 +261,7 @@ static bool carry_out(struct machine *machine, unsigned code)
     return true;
 }
 
+/* Carries out the instructions from `rules` to `end`, as far as they apply to `pc`. Returns false if that fails. */
 static bool run(struct machine *machine, uintptr_t rules, uintptr_t end, uintptr_t pc)
 {
     struct cursor *cursor = machine->cursor;

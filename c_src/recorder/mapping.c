@@ -137,6 +137,7 @@ void *markpatch_trace_map(size_t size)
     return markpatch_trace_map_file(size, -1);
 }
 
+/* Checks the shared header, and copies what the session must not let another process change. */
 static enum trace_fault read_header(struct trace_session *session)
 {
     const struct trace_shared *shared = session->shared;
@@ -157,6 +158,7 @@ static enum trace_fault read_header(struct trace_session *session)
     return TRACE_NO_FAULT;
 }
 
+/* Points the session at the states of its rings: in the ring file, or in the shared file if `ring_file` is -1. */
 static enum trace_fault find_rings(struct trace_session *session, int ring_file)
 {
     size_t size = sizeof(struct trace_ring_file) + session->ring_count * sizeof(struct trace_ring);
@@ -202,7 +204,7 @@ enum trace_fault markpatch_trace_open(int buffers, int ring_file, const struct t
     session->has_quick_key = host->capabilities & MACHINE_QUICK_KEY;
     session->clock.read = host->clock;
     markpatch_trace_calibrate(&session->clock, session->shared->clocksource);
-    session->clock.is_last_resort = host->is_clock_opaque; /* not before, as the tool slows our system calls here */
+    session->clock.is_last_resort = host->is_clock_opaque; /* set after calibrating, as ptrace slows system calls */
     *opened = session;
     return TRACE_NO_FAULT;
 }

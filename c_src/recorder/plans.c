@@ -1,4 +1,4 @@
-/* Makes and keeps the plan by which the hits of a probe are recorded.
+/* Makes and keeps each probe's plan: the types of its fields, its catalog entry, and whether it has a fast path.
  *
  * A plan is made at a probe's first hit, which may be in a signal handler. So plans come from the session's own pool,
  * are linked in without a lock, and are never freed.

@@ -8,12 +8,12 @@
 
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-enum { PREFETCHED = 1024 }; /* bytes ahead; the tool's processor has read those lines, and must give them up */
+enum { PREFETCHED = 1024 }; /* A ring is prefetched this many bytes ahead, as the tool's CPU has cached it. */
 
 /* Reads the next argument, which is an integer. Only the low `type.size` bytes of the result count. */
 #define TAKE_INTEGER(args, type) ((type).size == 8 ? va_arg(args, unsigned long long) : va_arg(args, unsigned))
 
-/* Returns null if no hit has had this key since the last library was loaded. */
+/* Returns the cached plan for a key, or null if no hit has had that key since the last library was loaded. */
 static inline const struct trace_cached_plan *find_cached(const struct trace_session *session, struct trace_key key)
 {
     /* Pairs with the exchange in markpatch_trace_cache_plan. */
@@ -38,6 +38,7 @@ static inline MARKPATCH_UNCHECKED struct trace_writer *own_writer(const struct t
     return writer;
 }
 
+/* Marks a hit as under way. `hit` points to a word on the hit's stack that holds its own address. */
 static inline void begin_hit(struct trace_writer *writer, struct trace_ring *ring, const uintptr_t *hit)
 {
     __atomic_store_n(&writer->hit, hit, __ATOMIC_RELAXED);
@@ -53,6 +54,7 @@ static inline void end_hit(struct trace_writer *writer, struct trace_ring *ring)
     __atomic_store_n(&writer->hit, NULL, __ATOMIC_RELAXED);
 }
 
+/* Makes the records before `head` visible to the tool. */
 static inline void publish(struct trace_ring *ring, uint32_t head)
 {
     __atomic_store_n(&ring->head, head, __ATOMIC_RELEASE); /* pairs with the tool's load of the head */
@@ -70,8 +72,8 @@ struct quick_record {
 /* Begins the record of a hit of integers, if everything is ready for it. Otherwise this changes nothing and returns
  * false. `sp` is the stack pointer at the hit.
  *
- * It calls no function, so its caller saves few registers. It does not ask whether the trace is over: the clock runs
- * out every 50 microseconds, and the next hit then takes the slow path. */
+ * It calls no function, so its caller saves few registers. It does not ask whether the trace is over: the thread's
+ * reading of the clock expires after 50 microseconds, and the next hit then takes the slow path. */
 static inline __attribute__((always_inline)) bool begin_quickly(struct trace_session *session, struct trace_key key,
                                                                 uintptr_t sp, const uintptr_t *hit,
                                                                 struct quick_record *quick)
@@ -105,6 +107,7 @@ static inline __attribute__((always_inline)) bool begin_quickly(struct trace_ses
     return true;
 }
 
+/* Publishes a record from begin_quickly, once the caller has filled in its values. */
 static inline void end_quickly(const struct quick_record *quick)
 {
     publish(quick->ring, quick->head);

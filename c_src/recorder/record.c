@@ -24,6 +24,7 @@ static void fetch(const struct trace_session *session, const struct trace_plan *
     }
 }
 
+/* Passes a hit on: to tails.c if it belongs to a tail call, and otherwise to selection.c. */
 static void dispatch(struct trace_session *session, struct trace_writer *writer, const struct trace_plan *plan,
                      const uint64_t *values, const struct trace_origin *origin)
 {

@@ -1,4 +1,5 @@
-/* The recorder behind `markpatch trace`, which writes each hit into a ring that the tool reads.
+/* The recorder behind `markpatch trace`, which writes each hit into its thread's ring buffer. The markpatch
+ * process (the tool) reads those rings.
  *
  * The tracing agent and the runtime both contain it, so it uses no library, no static data, no thread-local variable
  * and no floating point. A hit never waits for the tool.
@@ -35,11 +36,12 @@
 enum { TRACE_BUCKETS = 8192, TRACE_POOL_SIZE = 4 << 20 };
 enum { TRACE_NO_LIMIT = TRACE_MAX_STRING + 1 }; /* one byte more than is recorded shows that a string goes on */
 
-/* One value of a probe. Of a string, no more bytes are read than the largest of its limit and its limiters' values. */
+/* One value of a probe. A string's `limit` is its fixed precision, and its limiters are the fields that give it a
+ * precision through `.*`. No more of it is read than the largest of those. */
 struct trace_field {
     struct field_type type;
     uint16_t limit;    /* at most TRACE_NO_LIMIT */
-    uint64_t limiters; /* a bit for the index of each such field */
+    uint64_t limiters; /* a bit for the index of each limiter */
 };
 
 /* A probe, as the recorder is told of it at its first hit. */
@@ -63,7 +65,7 @@ struct trace_plan {
     unsigned char kind;
     bool usable; /* if not, its hits are counted as dropped */
     bool has_strings, is_followed_jump;
-    bool is_function;           /* it is a function's entry or return, so its last field is the frame */
+    bool is_function;           /* it is a function's entry or return, so its last field is the stack pointer */
     bool follows_tail_call;     /* its hits go to tails.c, and are not events themselves */
     unsigned char begins, ends; /* a bit for each kind of span that its name's last word can begin, or end */
     uint32_t span;              /* a hash of the rest of its name */
@@ -103,7 +105,7 @@ struct trace_anchor {
 /* Where a hit's stack is unwound from. */
 struct trace_origin {
     uintptr_t pc, sp, fp, link;
-    bool is_caller; /* pc is a return address, in a function of the header's that is not to be shown */
+    bool is_caller; /* pc is a return address; at a hit it is in markpatch.h's code, whose frame is not shown */
 };
 
 /* The modules of a process, as the tool lists them. A later module hides an earlier one at the same addresses. */
@@ -120,8 +122,8 @@ struct trace_modules {
 struct trace_writer {
     struct trace_ring *ring;
     char *data; /* null until this process has mapped the ring */
-    uint32_t size, limit; /* the head may go that far with no look at the tail, which is on the tool's cache line */
-    uint32_t serial, tid;
+    uint32_t size, limit; /* the head may reach `limit` with no look at the tail, on the tool's cache line */
+    uint32_t serial, tid; /* the serial number of the process, and the id of the thread, that own the ring */
     /* These show, with no system call, that a hit is that thread's. */
     uintptr_t thread_pointer, stack_low, stack_size;
     const uint32_t *tid_word;
@@ -160,7 +162,7 @@ struct trace_session {
     struct system_span ring_file; /* the start of the file that has the rings; for a runtime, that is `shared` */
     struct trace_ring *rings;
     uint32_t *rings_used;
-    bool has_no_ring_file;      /* it has given that up, and has got no other */
+    bool has_no_ring_file;      /* the process has given up its ring file, and has got no other */
     const uintptr_t *forbidden; /* the bits of forbidden.h; may be null */
     struct trace_ids ids;
     uint32_t ring_size, ring_count;
@@ -185,16 +187,18 @@ struct trace_host {
     trace_clock_function *clock; /* null for the system call */
     unsigned long capabilities;  /* AT_HWCAP2 */
     unsigned long pid_space;
-    unsigned long is_clock_opaque; /* it has no unwind tables, so a thread that is cancelled there skips its cleanup */
+    unsigned long is_clock_opaque; /* `clock` has no unwind tables, so a thread cancelled there skips its cleanup */
 };
 
 enum trace_fault { TRACE_NO_FAULT, TRACE_NOT_BUFFERS, TRACE_OTHER_VERSION, TRACE_NO_ROOM };
 
+/* Hashes a key to an index below TRACE_BUCKETS. */
 static inline unsigned trace_bucket(uintptr_t key)
 {
     return (uint32_t)(key ^ key >> 20) * 0x9e3779b9u >> 19;
 }
 
+/* Returns the FNV-1a hash of a name. */
 static inline uint32_t trace_hash(const char *name)
 {
     uint32_t hash = 0x811c9dc5;
@@ -220,6 +224,7 @@ static inline unsigned trace_bucket_of(struct trace_key key)
     return (uintptr_t)key.place / 8 % TRACE_BUCKETS;
 }
 
+/* Returns the bits of forbidden.h for what the process's seccomp filters may forbid. */
 static inline uintptr_t trace_forbidden(const struct trace_session *session)
 {
     return session->forbidden ? __atomic_load_n(session->forbidden, __ATOMIC_RELAXED) : 0;
@@ -302,11 +307,11 @@ void markpatch_trace_doubt_thread(struct trace_session *session);
 uint32_t markpatch_trace_pid_space(const struct trace_session *session);
 /* Returns the calling thread's id, or 0 if that cannot be told. */
 uint32_t markpatch_trace_tid(const struct trace_session *session);
-/* Does for the calling thread, and for some that are to come, what a seccomp filter is about to forbid. */
+/* Claims a ring for the calling thread, and maps spare rings for later ones, before a seccomp filter forbids that. */
 void markpatch_trace_prepare_threads(struct trace_session *session, uintptr_t forbidden);
 /* Waits while the ring file is being replaced. Returns false if that takes too long. */
 bool markpatch_trace_await_resumption(const struct trace_session *session);
-/* The tracing agent overrides these two, to keep a new seccomp filter from coming between them. */
+/* The tracing agent overrides these two, so that no new seccomp filter comes between blocking and restoring. */
 void markpatch_block_signals(struct saved_signals *saved);
 void markpatch_restore_signals(const struct saved_signals *saved);
 
@@ -332,11 +337,12 @@ void markpatch_trace_calibrate(struct trace_clock *clock, const char *clocksourc
 /* Returns the time, and makes it the anchor from which the thread's next hits count. */
 uint64_t markpatch_trace_read_clock(const struct trace_clock *clock, struct trace_anchor *anchor);
 uint64_t markpatch_trace_monotonic_ns(const struct trace_clock *clock);
-/* Sleeps for a moment, if the seccomp filters allow that. Returns false once the time has come. */
+/* Sleeps for a moment, if the seccomp filters allow that. Returns false, without sleeping, from `until_ns` on. */
 bool markpatch_trace_nap(const struct trace_clock *clock, uint64_t until_ns);
 
 #pragma GCC visibility pop
 
+/* Returns the time of a hit: from the processor's counter while the anchor is fresh, or else from the clock. */
 static inline uint64_t trace_now(const struct trace_clock *clock, struct trace_anchor *anchor)
 {
     if (clock->window) {

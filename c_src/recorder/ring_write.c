@@ -5,7 +5,7 @@
 enum { CUT = 0x8000 };           /* added to the size of a string that is too long to record whole */
 enum { MAPPED_AT_ONCE = 65536 }; /* bytes that a read fault maps; a write fault maps a single page */
 
-/* Moves the writer's limit past a record that is to start `at`. If the ring is full, counts the record as dropped. */
+/* Moves the writer's limit past a record that starts at `at`. If the ring is full, counts the record as dropped. */
 static bool extend_limit(struct trace_writer *writer, const char *at, uint32_t size)
 {
     /* Pairs with the tool's store of the tail, which follows its copy of the records. */

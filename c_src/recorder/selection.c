@@ -104,7 +104,8 @@ static void free_slots(const struct hit *hit, struct span_table *spans)
     span_compact(spans);
 }
 
-/* Whether the event at hand can be written later. Its strings may change, and so may its stack, but for a function. */
+/* Whether the event at hand can be written later. Strings may change by then, and only a function's stack is the same
+ * at its end. */
 static bool can_hold(const struct hit *hit)
 {
     const struct trace_plan *plan = hit->event->plan;
@@ -113,6 +114,7 @@ static bool can_hold(const struct hit *hit)
            (plan->is_function || !hit->session->configuration.wants_stacks);
 }
 
+/* Opens a span for the event at hand, and writes that event, holds it back or leaves it out. */
 static void begin_span(const struct hit *hit)
 {
     const struct trace_event *event = hit->event;

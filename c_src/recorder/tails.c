@@ -59,7 +59,7 @@ static const struct trace_plan *without_result(struct trace_session *session, co
     return markpatch_trace_cache_plan(session, key, markpatch_trace_probe_plan(session, &probe));
 }
 
-/* `result` is null if it is not known. */
+/* Writes the return event that a handover has kept. `result` is null if it is not known. */
 static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
                          const uint64_t *result)
 {

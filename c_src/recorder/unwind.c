@@ -1,6 +1,7 @@
 /* Walks a hit's stack by the modules' unwind tables. */
 #include "event.h"
 
+/* Returns the module that has an address, or null. The latest one that was listed wins. */
 static const struct trace_module *module_at(const struct trace_modules *modules, uintptr_t pc)
 {
     /* Pairs with the tool's write of the count, which follows that of the module. */

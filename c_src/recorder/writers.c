@@ -2,7 +2,7 @@
  *
  * Only gettid says for certain which thread this is. A later hit is taken to be the same thread's if it
  * has the same thread pointer and stack, and the C library's copy of the id is unchanged: a new thread
- * usually inherits the other two from one that has ended. A thread with no such copy asks at every hit.
+ * often reuses the first two from one that has ended. A thread with no such copy asks at every hit.
  * Where a seccomp filter forbids gettid, that copy is all that there is to go by.
  */
 #include <markpatch/notes.h>
@@ -105,6 +105,7 @@ uint32_t markpatch_trace_pid_space(const struct trace_session *session)
     return inode ? inode : session->pid_space;
 }
 
+/* Returns the number that tells this process from the others of the trace. It takes one at its first hit. */
 static uint32_t own_serial(struct trace_session *session)
 {
     uint32_t *place = &session->process->serial, serial = __atomic_load_n(place, __ATOMIC_RELAXED), fresh;
@@ -117,6 +118,7 @@ static uint32_t own_serial(struct trace_session *session)
     return serial;
 }
 
+/* Tries to claim the ring at an index, and maps it if need be. */
 static enum claim_outcome take_ring(struct trace_session *session, uint32_t index)
 {
     uint32_t *state = &session->rings[index].state, expected = RING_FREE, used;
@@ -135,6 +137,7 @@ static enum claim_outcome take_ring(struct trace_session *session, uint32_t inde
     return CLAIM_WON;
 }
 
+/* Resets the writer of a claimed ring for a thread, and tells the tool who owns the ring. */
 static void own(struct trace_session *session, struct trace_writer *writer, uint32_t pid, uint32_t tid, bool is_inner)
 {
     struct trace_ring *ring = writer->ring;
@@ -175,6 +178,7 @@ static int free_ring(const struct trace_session *session)
     return found;
 }
 
+/* Claims a free ring for a thread, or returns null. An inner ring is for a signal handler that interrupts a hit. */
 static struct trace_writer *claim(struct trace_session *session, uint32_t tid, bool is_inner)
 {
     struct trace_writer *writer = NULL;
@@ -196,6 +200,7 @@ static struct trace_writer *claim(struct trace_session *session, uint32_t tid, b
     return writer;
 }
 
+/* Returns the writer that a thread of this process has already, or null. Inner writers do not count. */
 static struct trace_writer *writer_of(struct trace_session *session, uint32_t tid)
 {
     uint32_t serial = own_serial(session), used = __atomic_load_n(session->rings_used, __ATOMIC_RELAXED);
@@ -231,7 +236,8 @@ static MARKPATCH_UNCHECKED const uint32_t *find_tid_word(uintptr_t thread_pointe
     return NULL;
 }
 
-/* The first thread whose id is unmistakable shows where every thread has its id. */
+/* Notes where the C library keeps a thread's id, relative to the thread pointer. That offset is trusted for other
+ * threads only if the id is too large to have been found there by chance. */
 static void learn_ids(struct trace_ids *ids, const struct trace_writer *writer, uintptr_t thread_pointer)
 {
     bool is_unmistakable = writer->tid >= LEAST_UNMISTAKABLE_TID;
@@ -315,12 +321,14 @@ void markpatch_trace_doubt_thread(struct trace_session *session)
         writer->stack_size = 0;
 }
 
+/* Maps a writer's memory for --where and --stack ahead of its first use. */
 static void add_scratch(const struct trace_session *session, struct trace_writer *writer)
 {
     if (session->selects_events && !writer->scratch)
         writer->scratch = markpatch_trace_map(sizeof *writer->scratch);
 }
 
+/* Maps some free rings, for threads that start once a seccomp filter forbids mapping. */
 static void map_spare_rings(struct trace_session *session)
 {
     for (uint32_t index = 0, count = 0; index < session->ring_count && count < SPARE_RINGS; index++) {

@@ -136,6 +136,7 @@ static uintptr_t *saved_number(const struct hit *hit)
     return (uintptr_t *)((uintptr_t)hit->saved + (offset ? offset : MACHINE_SAVED_NUMBER));
 }
 
+/* The lifecycle hook before a system call instruction. Its operands are the call's number and first four arguments. */
 void markpatch_system_call_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     const uint64_t *values = hit->values;
@@ -157,12 +158,14 @@ void markpatch_syscall_function_hit(struct markpatch_marker *marker, struct hit 
         markpatch_exec_hit(marker, hit);
 }
 
+/* The lifecycle hook at a function that may drop privileges for good. */
 void markpatch_user_change_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     (void)marker, (void)hit;
     before_dropping_privileges(true);
 }
 
+/* The lifecycle hook at a function that changes ids in a way that a server may repeat for each request. */
 void markpatch_id_change_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     (void)marker, (void)hit;

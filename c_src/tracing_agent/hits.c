@@ -1,4 +1,4 @@
-/* What a hit does while a trace has its marker. */
+/* The functions that traced markers and patched probes call, and the lifecycle hooks for dlopen, exec and vfork. */
 #include "../recorder/quick.h"
 #include "tracing_agent.h"
 
@@ -39,6 +39,7 @@ static __attribute__((noinline)) void serve_marker(struct markpatch_marker *mark
         (*(markpatch_hook **)marker->hook_data)(marker, format, args);
 }
 
+/* The hook of a compiled marker. It takes the fast path if one trace, and no probe of the runtime's, has the marker. */
 void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, va_list args)
 {
     struct trace_session *session = only_session(marker);
@@ -57,7 +58,8 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
     end_quickly(&quick);
 }
 
-/* A tool that was killed cannot take its probes out, so the first hit makes the later ones cheap. */
+/* Unhooks a probe whose traces are all over, and lowers its USDT semaphores unless `enable` has it on. A tool that was
+ * killed cannot take its probes out, so this makes their later hits cheap. */
 static void fall_silent(struct markpatch_marker *marker)
 {
     struct semaphore_list *list = (struct semaphore_list *)(marker + 1);
@@ -75,7 +77,8 @@ static void fall_silent(struct markpatch_marker *marker)
     }
 }
 
-/* Where memory cannot be checked, a good string would be shown as a bad pointer. */
+/* Returns whether a site has a string while a seccomp filter keeps us from checking memory. Such a hit is dropped,
+ * since a good string would be shown as a bad pointer. */
 static bool has_unchecked_string(const struct trace_session *session, const struct site *site)
 {
     if (trace_can_check_memory(session))
@@ -109,6 +112,7 @@ static __attribute__((noinline)) const struct trace_plan *plan_of_site(struct tr
     return markpatch_trace_probe_plan(session, &probe);
 }
 
+/* The slow path of a patched probe: records the hit in one session. The operands have been read. */
 static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
 {
     const struct site *site = hit->site;
@@ -124,7 +128,7 @@ static void record_probe(struct trace_session *session, const char *name, const 
         markpatch_trace_drop(session);
         return;
     }
-    for (unsigned index = 0; index < site->count; index++) /* part of a cut text would pass for the string */
+    for (unsigned index = 0; index < site->count; index++) /* A cut "(bad pointer)" would pass for the string. */
         ((volatile uint64_t *)values)[index] = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
     plan = cached ? cached->plan : markpatch_trace_cache_plan(session, key, plan_of_site(session, name, site));
     markpatch_trace_record_values(session, plan, values, &point);
@@ -146,6 +150,7 @@ static bool record_quickly(const struct site *site, const unsigned char *saved, 
     return true;
 }
 
+/* The hook of a USDT probe or a function that is patched in memory. It gives the hit to each trace that has it. */
 void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     bool is_heard = false;
@@ -167,7 +172,8 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
         fall_silent(marker);
 }
 
-/* The dynamic linker is about to change its libraries, or has mapped some and run none of their code. */
+/* The lifecycle hook in the dynamic linker, which is about to change its libraries, or has mapped some and run none of
+ * their code. The thread waits while the tool patches the new ones. */
 void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
@@ -185,6 +191,7 @@ void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
     }
 }
 
+/* The lifecycle hook before an exec. The thread waits until the tool is ready to follow it into the new program. */
 void markpatch_exec_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     (void)marker, (void)hit;
@@ -196,6 +203,7 @@ void markpatch_exec_hit(struct markpatch_marker *marker, struct hit *hit)
     }
 }
 
+/* The lifecycle hook before a vfork. It keeps the child from passing for this thread and writing to its ring. */
 void markpatch_vfork_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     (void)marker, (void)hit;

@@ -2,7 +2,7 @@
  *
  * Whoever maps any part of a file can reach all of it with mremap. So every mapping of the old file must go: those
  * of this process's threads are replaced at the same addresses, and the rest are unmapped. The process makes the
- * new file itself, and the tool opens it through /proc. markpatch/tracing/buffers/rings.py is the tool's side.
+ * new file itself, and the tool opens it through /proc. markpatch/tracing/buffers/ring_files.py is its side.
  */
 #include "tracing_agent.h"
 
@@ -35,6 +35,7 @@ static struct trace_ring_file *new_file(struct trace_session *session)
     return file;
 }
 
+/* Returns whether a writer was claimed by this process, and not inherited through a fork. */
 static bool is_of_this_process(const struct trace_session *session, const struct trace_writer *writer)
 {
     return writer->data && writer->serial && writer->serial == session->process->serial;
@@ -71,7 +72,7 @@ static void await_other_threads(const struct trace_session *session, uint32_t ti
 }
 
 /* Returns once no thread writes to a ring. The fast path does not look at `is_paused`, but it needs a fresh reading
- * of the clock, and only the slow path takes one. So the first round waits for the last readings, and the second for
+ * of the clock, and only the slow path takes one. So the first wait is for the last readings, and the second for
  * the last hits that could use them. */
 static void pause_hits(struct trace_session *session)
 {
@@ -115,6 +116,7 @@ static bool blank(struct system_span span)
     return !system_failed(SYSTEM_CALL(MMAP, span.start, span.size, SYSTEM_READ_WRITE, SHARED_ANONYMOUS_FIXED, -1));
 }
 
+/* Unmaps a ring, and leaves its writer with no owner. Returns false if that fails. */
 static bool unmap_ring(struct trace_session *session, struct trace_writer *writer)
 {
     if (SYSTEM_CALL(MUNMAP, writer->mapping.start, writer->mapping.size) != 0)

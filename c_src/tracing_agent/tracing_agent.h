@@ -68,7 +68,7 @@ struct tracing_agent {
     struct system_span regions[MOST_REGIONS]; /* The tool lists its scratch regions here. The rest are empty. */
     struct {
         _Alignas(64) unsigned count;
-    } calls_under_way[CALL_COUNTERS]; /* These count our system calls in progress. Threads share them out. */
+    } calls_under_way[CALL_COUNTERS]; /* These count our system calls in progress, by a hash of the stack address. */
 };
 
 /* The USDT semaphores of a probe that was patched in memory. This list follows the probe's marker. */
