@@ -9,4 +9,7 @@ blocked_calls/      hides a stop from the system calls that it interrupts.
 unwinding/          tells unwinders and debuggers about added code.
 agent/, runtime/    bring the tracing agent and libmarkpatch into a process, and talk to them.
 launch/             prepares a command to be started.
+
+A remote call is a system call or a function call that a stopped thread makes for markpatch. A module's bias is what
+loading has added to the addresses in its file; a run-time address includes it.
 """

@@ -13,7 +13,7 @@ from markpatch.targets.process.confinement_calls import calls_in_function, watch
 # These are the kinds of hook, and the names of their probes. No marker or USDT probe has a space in its name.
 LIBRARIES, EXEC, VFORK = "loading of libraries", "exec call", "vfork call"
 USER_CHANGE, ID_CHANGE = "change of user", "change of effective user or of group"
-# Each place of these two kinds has its address in its name, so that one which cannot be patched costs no other.
+# Each place of these two kinds has its address in its name, so that each is patched or refused on its own.
 SYSTEM_CALL = "system call"
 SYSCALL_FUNCTION = "call of syscall"  # This is the system call in the C library's function `syscall`.
 
@@ -32,7 +32,7 @@ _WRAPPERS = (
 
 
 def kind_of(name: str) -> str | None:
-    """Return which of the constants above a probe's name is a case of, or None if it is no lifecycle hook."""
+    """Return the kind of lifecycle hook, such as EXEC, that a probe's name stands for, or None if it is no hook."""
     kind = name.partition(" at ")[0]
     return kind if kind in (*_FUNCTIONS, SYSTEM_CALL, SYSCALL_FUNCTION) else None
 

@@ -45,7 +45,7 @@ class ModuleCache:
         self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # the probe, or why it is refused
         self._code_maps = functools.cache(lambda file: CodeMap(file, self.markers(file)))
         self._sources = functools.cache(lambda file: ProbeSources(self._code_maps(file).analysis, self.markers(file)))
-        self._plans: dict[Hashable, ProbePlan] = {}  # by all that they depend on
+        self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and earlier resume points
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
         """Return the compiled probe dispatcher or tracing agent. `where` names what needs it, for messages."""

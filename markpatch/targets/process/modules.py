@@ -40,7 +40,7 @@ NO_EXECUTABLE = (
 
 _BLOCK = 4096
 _HEADER_SIZE = 64
-_LARGEST_NUMBER = 0xFF  # that a slot holds in place of an address, under clang's -mretpoline
+_LARGEST_NUMBER = 0xFF  # under clang's -mretpoline, a jump slot holds a number up to this in place of an address
 _LARGEST_READ = 1 << 28
 _AT_RANDOM, _RANDOM_SIZE = 25, 16
 _START_BRK = 44  # among the fields of /proc/PID/stat that follow the name
@@ -122,13 +122,14 @@ class Process:
     def _write_as_tracer(self, pending: deque[MemoryWrite]) -> None:
         with open(f"/proc/{traced_thread(self.pid)}/mem", "r+b", buffering=0) as memory:
             # The thread may have run another program since we read its memory. Each has its own random bytes.
-            seed = self._seed_address
+            seed = self._random_bytes_address
             if os.pread(memory.fileno(), _RANDOM_SIZE, seed) != self.read(seed, _RANDOM_SIZE):
                 raise OutOfDateError
             _write_through(memory.fileno(), pending)
 
     @functools.cached_property
-    def _seed_address(self) -> int:
+    def _random_bytes_address(self) -> int:
+        """The address of the AT_RANDOM bytes, which differ after each exec."""
         return self.auxiliary_vector().get(_AT_RANDOM, self.mappings[0].start)
 
     @contextlib.contextmanager

@@ -42,6 +42,7 @@ class PatchSetWriter:
         self.region = reserve(self._data_size(), self._code_size())
 
     def _data_size(self) -> int:
+        """Return the writable bytes that the patch set needs: 16 for a dispatcher's state, and each new probe's."""
         new = {key: probe for key, probe in self._planned.probes.items() if key not in self._earlier.controls}
         sizes = (self._control_size(key, probe) for key, probe in new.items())
         return 16 + sum(size + -size % 16 for size in sizes)
@@ -51,6 +52,7 @@ class PatchSetWriter:
         return texts + _CODE_FOR_A_POINT * len(self._planned.jumps) + len(self._dispatcher.contents_named(".text"))
 
     def _control_size(self, key: ProbeKey, probe: Probe) -> int:
+        """Return the size of a probe's marker, together with the semaphore list or the lookup state after it."""
         if key in lookups.HOOKS:
             return lookups.CONTROL_SIZE
         return marker_size(self._module.pointer_size) + _LIST_SIZE + len(probe.semaphores) * _ITEM_SIZE
@@ -71,6 +73,7 @@ class PatchSetWriter:
         return written.patch_set
 
     def _write_anew(self) -> PatchSet:
+        """Add the dispatcher if the region has none, the new probes' markers, and the trampolines and stubs."""
         dispatcher = self._dispatcher_in_region() or self._add_dispatcher(self._dispatcher)
         controls = {
             key: self._earlier.controls.get(key) or self._add_control(key, probe)
@@ -87,6 +90,7 @@ class PatchSetWriter:
         return next((copy for copy in copies if self._module.bias + copy.start in self.region.span), None)
 
     def _add_dispatcher(self, block: ElfFile) -> DispatcherCopy:
+        """Copy the dispatcher into the region. Its state is the region's first data, as `ModuleProbes` relies on."""
         self.region.allot_data(4)
         start = copy_block(block, self.region, FileFacts(None, self.region.data_address))
         functions = block_functions(block, start)

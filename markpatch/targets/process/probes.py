@@ -1,4 +1,4 @@
-"""Switches the probes in one module's memory: from who is to listen, to the steps that bring that about.
+"""Switches the probes in one module's memory: given who is to listen to each probe, it returns the steps.
 
 It finds a patch set that has the wanted probes, or has a new one planned and written. The steps then swap that for
 the patch set that is in place, and set each probe's marker and semaphores.
@@ -44,7 +44,7 @@ class ModuleProbes:
         self.listeners = self._patch_sets.listeners()
         # `plan` sets these. Their addresses are the module's.
         self.leads_to_probes = False  # whether any probe stays on, other than the hooks for unwinders
-        self.hooked_lookups: list[int] = []  # the markers of those hooks
+        self.hooked_lookups: list[int] = []  # the markers of the hooks for unwinders
         self.debugger_hook = 0  # the function of gdb's JIT interface
 
     @property
@@ -152,7 +152,7 @@ class ModuleProbes:
                 patch_sets.is_in_place(patch_set) or self._can_restore(patch_set)
             ):
                 return patch_set
-        if keys <= lookups.HOOKS.keys():  # these stay until every thread has left the other probes, so those must go
+        if keys <= lookups.HOOKS.keys():  # only the hooks for unwinders are to stay, so the other probes must go
             return None
         larger = (patch_set for patch_set in usable if patch_set.controls.keys() > keys)
         return next(filter(patch_sets.is_in_place, larger), None)
@@ -199,7 +199,11 @@ class ModuleProbes:
         return Patch(self.module, steps, moves=moves)
 
     def _switch_on(
-        self, patch_set: PatchSet, wanted: dict[ProbeKey, Listeners], hook_for: HookFinder | None, counts: Semaphores
+        self,
+        patch_set: PatchSet,
+        wanted: dict[ProbeKey, Listeners],
+        hook_for: HookFinder | None,
+        semaphores: Semaphores,
     ) -> Iterator[Step]:
         """Yield the steps that set the wanted probes' markers and raise their semaphores."""
         if any(listeners.function is not None for listeners in wanted.values()):
@@ -212,10 +216,10 @@ class ModuleProbes:
                 hook = hook_for(key.name) if hook_for else None
             yield from self._set_marker(key, patch_set.controls[key], listeners, hook)
             for semaphore in patch_set.controls[key].semaphores:
-                yield from counts.switch(key.name, semaphore, on=True)
+                yield from semaphores.switch(key.name, semaphore, on=True)
 
     def _set_errno_place(self, dispatcher: int) -> Iterator[Step]:
-        """Tell a dispatcher where errno is, which it keeps around a function of the program.
+        """Tell a dispatcher where errno is, which it saves and restores around a user's probe function.
 
         That takes long to find, so it is left until a probe has such a function.
         """
@@ -226,7 +230,7 @@ class ModuleProbes:
             yield SetBytes("the place of errno", dispatcher, old, new, "unknown", "known")
 
     def _set_marker(self, key: ProbeKey, control: Control, listeners: Listeners, hook: int | None) -> Iterator[Step]:
-        """Yield the steps that make a probe's marker serve some listeners. With None, its hook stays as it is."""
+        """Yield the steps that make a probe's marker serve some listeners. A `hook` of None is left as it is."""
         values = {
             "call": 0 if listeners.function is None else listeners.function - control.address,
             "wish": MARKPATCH_WISH_ON if listeners.is_enabled else MARKPATCH_WISH_OFF,

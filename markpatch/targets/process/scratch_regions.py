@@ -111,7 +111,7 @@ class ProcessRegion(ScratchRegion):
         return [record["unwind"] for record in self.records if "unwind" in record]
 
     def has_free(self, data_size: int, code_size: int) -> bool:
-        """Return whether so much more fits. An outdated region takes nothing, as its dispatcher reads other sites."""
+        """Return whether so much more fits. An outdated region takes nothing, as its sites have an older layout."""
         if self.is_outdated:
             return False
         data_used, code_used = self._data_used + len(self._data), self._code_used + len(self._code)
@@ -187,7 +187,7 @@ class ProcessRegion(ScratchRegion):
         self.records.append(record)
 
     def fill(self, process: Process) -> None:
-        """Write the additions, and last the header, which makes them count."""
+        """Write the additions to the process. The header goes last, since readers see only what that leads to."""
         process.write(self.span.start + self._data_used, bytes(self._data))
         process.write(self.start + self._code_used, bytes(self._code))
         process.write(self.start, HEADER.pack(MAGIC, FORMAT, self.data_size, self.code_size, self._last))

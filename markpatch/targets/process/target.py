@@ -208,7 +208,7 @@ class ProcessTarget(Target):
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
         """Run `action` while none of the process's threads runs.
 
-        It is not given those that are left asleep in the program's own code, and is run again if one wakes meanwhile.
+        `action` is not given the threads that are left asleep in a system call, and runs again if one of them wakes.
         """
         if self._stopped:
             return action(self._stopped)

@@ -156,7 +156,7 @@ class AgentState:
         self._write(self.address + offset, b"".join(value.to_bytes(self._pointer_size, "little") for value in values))
 
     def _read(self, layout: type[Struct], address: int) -> Struct:
-        """Read a structure. That of a process which has just ended reads as zeros."""
+        """Read a structure. It reads as zeros if the process has just ended."""
         size = ctypes.sizeof(layout)
         return layout.from_buffer_copy(self._process.read(address, size).ljust(size, b"\0"))
 

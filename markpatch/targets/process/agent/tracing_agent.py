@@ -85,7 +85,7 @@ class TracingAgent:
         return cls(target, region)
 
     def free_slot(self) -> int:
-        """Return a slot for `join`, or refuse if every one has a session."""
+        """Return a free index in the agent's table of sessions, for `join`. Refuses if the table is full."""
         free = set(range(TRACE_MAX_SESSIONS)) - {session.slot for session in self.state.sessions()}
         if not free:
             raise RefusedError(f"process {self._process.pid}: it has as many traces as it can take; end one of them")
@@ -96,7 +96,7 @@ class TracingAgent:
     ) -> None:
         """Have the process map its new scratch regions, the trace's shared file and a ring file.
 
-        `files` are descriptors of the last two. `restrictions` is called once a thread is held.
+        `files` are descriptors of the last two. `restrictions` is called once a thread has been stopped.
         """
         call = self._joining_call(slot)
 

@@ -38,7 +38,7 @@ _SOCKET_CALLS = {
     19: ("recvmmsg", 5),
     20: ("sendmmsg", 4),
 }
-# Here every system call is made by a function of its own, whose callers expect nothing of the argument registers.
+# In these modules each system call has a function of its own, whose callers expect nothing of the argument registers.
 _C_LIBRARY = re.compile(r".*/(libc|libpthread|ld-musl)[-.][^/]*|\[vdso]")
 
 

@@ -52,7 +52,7 @@ class Remainder(NamedTuple):
 
     request: CallRequest | None = None  # None to make the very same call again
     done: int = 0  # what it has transferred already, which is added to the result
-    wait: Wait | None = None  # this comes first
+    wait: Wait | None = None  # it is made before `request`
 
 
 class _Buffer(NamedTuple):
@@ -61,7 +61,7 @@ class _Buffer(NamedTuple):
 
 
 class CutCall:
-    """A call that a thread has just ended, which may be only because we stopped it."""
+    """A system call that has just returned, perhaps early because we stopped its thread."""
 
     def __init__(
         self, process: Process, thread: int, call: EndedCall, slept: float | None, store: Callable[[bytes], int]

@@ -83,7 +83,7 @@ class CallResumer(StopObserver):
 
     @functools.cached_property
     def _allows_stubs(self) -> bool:
-        """Whether stubs may be used. No seccomp filter has been judged, or vouched for, with their calls in mind."""
+        """Whether stubs may be used. Any unknown seccomp filter rules them out, even one that the user vouches for."""
         return not has_unknown_filter(self._process.pid)
 
     def look_at(self, threads: Sequence[int]) -> None:
@@ -133,10 +133,11 @@ class CallResumer(StopObserver):
         )
 
     def _stays_asleep(self, thread: int, call: BlockedCall, is_repairable: bool) -> bool:
-        """Return whether to leave a thread asleep whose call a stop would disturb. Only a subclass can."""
+        """Return whether to leave a thread asleep whose call a stop would disturb. Only SleeperWatch ever does."""
         return False
 
     def _effect_on(self, thread: int, call: BlockedCall) -> StopEffect:
+        """Return what a stop would do to a thread's call. The answer is kept for as long as it stays in that call."""
         known = self._effects.get(thread)
         if known is None or known.call != call:
             effect = stop_effect(self._process, thread, call, self._allows_stubs)

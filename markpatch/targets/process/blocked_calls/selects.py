@@ -10,12 +10,12 @@ from markpatch.arch.threads import Registers
 from markpatch.elf.relocations import word_code
 from markpatch.targets.process.modules import Process
 
-# For each call: which argument is its timeout, and how many of that's smaller unit make a second.
+# For each call: which argument is its timeout, and how many units of the timeout's second field make a second.
 _TIMEOUTS = {"select": (4, 10**6), "pselect6": (4, 10**9), "ppoll": (2, 10**9)}
 
 
 def timed_select(process: Process, registers: Registers) -> str | None:
-    """Return the name of the call that the thread is about to start again, if it is one of these."""
+    """Return the name of the call that the thread is about to start again, if it is a select or a ppoll."""
     rules = process.architecture.threads
     number = rules.restarted_call(registers, process.read)
     name = next((name for name, known in rules.sleep_numbers.items() if known == number), "")

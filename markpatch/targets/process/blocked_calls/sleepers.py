@@ -2,7 +2,7 @@
 
 Such a thread is in the kernel, and we are its tracer, so a signal stops it before any handler runs. Its only way back
 into the program is the instruction after its system call. While memory is being written, that instruction is replaced
-by a barrier, so the thread cannot run code that is half written.
+by a barrier (a trap, or a jump to itself), so the thread cannot run code that is half written.
 """
 
 import contextlib
@@ -73,12 +73,12 @@ class SleeperWatch(CallResumer):
         return [region.span for region in read_regions(self._process) if not holds_stubs(region)]
 
     def _is_in_our_way(self, call: BlockedCall) -> bool:
-        """Return whether a thread will go on in our own code, or in code that is to be written. It has to be seen."""
+        """Return whether a thread will go on in our own code, or in code that is to be written, so must be stopped."""
         places = [call.pc, call.sp, *(frame.pc for frame in saved_contexts(self._process, call.sp))]
         return any(place in span for span in (*self._added_code, *self._written) for place in places)
 
     def _plan_barrier(self, thread: int, call: BlockedCall) -> _Sleeper | None:
-        """Return None if no barrier can follow this call without leaving a trace."""
+        """Plan the barrier after a thread's call. Return None if the program could notice any that might go there."""
         process = self._process
         barrier, mapping = self._rules.barrier(call.pc, process.read), process.mapping_at(call.pc)
         if mapping is None or not mapping.permissions.endswith("p"):

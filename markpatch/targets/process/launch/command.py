@@ -93,7 +93,7 @@ def prepare(
 
 
 def _control_setting(control: bool | None, has_other_job: bool, base: Mapping[str, str]) -> str:
-    """Return the value for MARKPATCH_CONTROL. A thread can break a program, so that gets one only on request.
+    """Return the value for MARKPATCH_CONTROL. The channel's thread can break a program, so it must be asked for.
 
     A `run` with no patterns and no libraries is such a request, as the channel is all that it could be for.
     """
@@ -111,7 +111,7 @@ def runtime_environment(
     """Return the environment `base` with the runtime preloaded. What an outer `run` asked for is kept."""
     environment = dict(base)
     environment.pop(LAUNCHERS_NOTE, None)
-    # The user's come first, as a sanitizer's runtime must. A process can have only one runtime of ours.
+    # The user's preloads come first, as a sanitizer's runtime must. A process can have only one runtime of ours.
     preloads = [path for path in re.split("[: ]", base.get("LD_PRELOAD", "")) if not path.endswith("libmarkpatch.so")]
     environment["LD_PRELOAD"] = ":".join(filter(None, [*preloads, runtime]))
     for variable, values in (("MARKPATCH_ENABLE", patterns), ("MARKPATCH_LOAD", libraries)):

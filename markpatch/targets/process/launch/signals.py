@@ -12,7 +12,7 @@ from pathlib import Path
 
 from markpatch.targets.process.procfs.maps import status_of
 
-LAUNCHERS_NOTE = "MARKPATCH_IGNORED_SIGNALS"  # its process id, then the names of those that were ignored
+LAUNCHERS_NOTE = "MARKPATCH_IGNORED_SIGNALS"  # a variable: the launcher's pid, then the ignored signals' names
 
 _HIDDEN_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "mksh", "zsh")
@@ -33,6 +33,6 @@ def ignored_by_caller() -> frozenset[signal.Signals]:
 
 
 def restore_signals(ignored: frozenset[signal.Signals]) -> None:
-    """Give those signals their original dispositions. Call it just before an exec, with `ignored_by_caller()`."""
+    """Give SIGPIPE and SIGXFSZ their original dispositions. Call it before an exec, with `ignored_by_caller()`."""
     for number in _HIDDEN_BY_PYTHON:
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)

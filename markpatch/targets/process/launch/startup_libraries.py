@@ -1,7 +1,7 @@
 """Checks that a file will still start once `enable --load` has made it load some libraries.
 
-A probe library need not link the runtime. Nothing preloads that for such a file, so the file is made to load a copy,
-which is put beside the probe library: the cache is private, and may be deleted.
+A probe library need not link the runtime, and nothing preloads the runtime into a patched file. So the file is made to
+load a copy. That is put beside the probe library, because markpatch's build cache is private and may be deleted.
 """
 
 import contextlib
@@ -29,8 +29,8 @@ class StartupLibraries(NamedTuple):
     """The libraries that a file is to load at start."""
 
     names: list[str]  # as its DT_NEEDED entries will have them
-    runtime_source: str | None = None  # a runtime that is still to be copied,
-    runtime_copy: str = ""  # and where to
+    runtime_source: str | None = None  # the path of a runtime that is still to be copied
+    runtime_copy: str = ""  # the path that the copy is to have
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

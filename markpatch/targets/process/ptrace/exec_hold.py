@@ -15,7 +15,7 @@ from markpatch.targets.process.modules import Process
 from markpatch.targets.process.ptrace.tracee import BusyError, Stop, Tracee, as_tracer
 
 _ON_THE_WAY, _IN_EXEC = 2.0, 60.0  # seconds to wait for a thread to reach its exec call, and to get through it
-_MOST_STOPS = 1000  # before the call, should a signal handler have led the thread elsewhere
+_MOST_STOPS = 1000  # ptrace stops to wait through for the exec call, as a signal handler may lead the thread elsewhere
 _CURRENT_DIRECTORY = -100
 _LONGEST_PATH = 4096
 
@@ -97,7 +97,7 @@ def _hold_child(ready: int, say_go: int, prepare: Callable[[Tracee], None]) -> N
 
 
 def cross_exec(pid: int, thread: int, let_go_on: Callable[[], None], prepare: Callable[[Tracee], None]) -> None:
-    """Follow a thread that waits just before an exec through that, and call `prepare` if the exec succeeds.
+    """Trace a thread that waits just before an exec through that call, and call `prepare` if the exec succeeds.
 
     `let_go_on` ends the thread's wait. Raises PrivilegedError.
     """

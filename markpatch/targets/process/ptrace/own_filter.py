@@ -1,4 +1,4 @@
-"""Keeps markpatch from calling ptrace under a seccomp filter of its own that would kill it for that."""
+"""Keeps markpatch from calling ptrace while it runs under a seccomp filter that would kill it for that."""
 
 from markpatch.kernel import filter_allows_ptrace
 from markpatch.targets.process.procfs.maps import DeniedError

@@ -1,4 +1,4 @@
-"""Finds the signal frames that are on no running thread's stack.
+"""Finds parked frames: the signal frames that are on no running thread's stack.
 
 A signal handler may switch to another stack, as a scheduler of coroutines does, and leave its frame, or a copy of
 that, anywhere in the process's memory. The interrupted code goes on from there at any later time.
@@ -20,7 +20,7 @@ _PAGES_AT_ONCE = 1 << 16
 _IS_PRIVATE = bytes(bool(byte & 0xC0) and not byte & 0x20 for byte in range(256))
 _SHADOW_SIZE = 256 << 30  # a larger mapping that is nearly empty is a sanitizer's shadow memory
 _SMALL = 4 << 20  # this much can be searched in a few milliseconds
-_LARGE = 256 << 20  # and this much in a fraction of a second
+_LARGE = 256 << 20  # this much can be searched in a fraction of a second
 _NEAR_FRAME = 16 << 10  # the most that lies between a frame and the stack pointer that it has saved
 _NEIGHBOURHOOD = 256 << 10
 

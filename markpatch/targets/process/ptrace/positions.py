@@ -10,8 +10,8 @@ from markpatch.targets.process.procfs.maps import MemoryMapping
 from markpatch.targets.process.ptrace.tracee import Tracee
 
 _LONGEST_STACK = 64 << 20
-_LONGEST_IN_HEAP = 256 << 10  # of a stack that is not a mapping of its own, so that its end is not known
-_LARGEST_FRAME = 16 << 10  # that the kernel saves for a signal handler
+_LONGEST_IN_HEAP = 256 << 10  # the bytes searched of a stack that is no mapping of its own, whose end is not known
+_LARGEST_FRAME = 16 << 10  # the most that the kernel saves on a stack for a signal handler
 
 
 class Position(NamedTuple):

@@ -63,7 +63,7 @@ class RemoteThread:
         return self._signed(self._run_to_tail(on_system_call)[self._rules.arguments[4]])
 
     def park(self) -> None:
-        """Give the thread registers from which it would return to its own work, whatever its signal mask is."""
+        """Set the thread's registers so that, if we die now, it goes through the stub and back to its own work."""
         self._enter(self._stub.system_call, self._rules.calls.sigprocmask, [_SET_MASK, self._stub.every_signal, 0, 8])
 
     def bring_to_rest(self) -> bool:

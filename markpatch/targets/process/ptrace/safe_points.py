@@ -14,7 +14,7 @@ from markpatch.targets.process.ptrace.tracee import Tracee
 
 _ALLOCATOR = ("malloc", "calloc", "realloc", "free", "memalign", "posix_memalign", "aligned_alloc")
 _FUTEX_COMMAND, _WAIT_BITSET = 0x7F, 9  # conditions, joins and semaphores wait so, and locks do not
-_LONGEST_CALL = 4  # the kernel may have put a stopped thread back before its call
+_LONGEST_CALL = 4  # bytes in a system call instruction; the kernel may have put a stopped thread back before it
 _REFUSAL = (
     "to bring in the runtime, one must wait for work or run the program's own code, outside any signal handler; "
     "try again, or start the program with `markpatch run`"
@@ -56,6 +56,7 @@ class SafePoints:
         return list(dict.fromkeys([*unseen, *running, *self._waits]))
 
     def _accepts(self, tracee: Tracee, registers: Registers) -> bool:
+        """Return whether a candidate is at a safe point, now that it has stopped."""
         pc, sp = registers["pc"], registers["sp"]
         module = next((module for module in self._modules if pc in module.span), None)
         if call := self._waits.get(tracee.thread):

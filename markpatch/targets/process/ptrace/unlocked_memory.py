@@ -1,7 +1,7 @@
 """Has a process map memory for us without locking it.
 
 After mlockall(MCL_FUTURE), each new mapping is filled in and counts against the program's own RLIMIT_MEMLOCK. But one
-that grows stays as locked as it was. So a single page is mapped, unlocked, and extended.
+that is unlocked stays so as it grows. So where the limit is in the way, one page is mapped, unlocked, and extended.
 """
 
 import errno
@@ -19,7 +19,8 @@ _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE and MREMAP_FIXED
 def map_unlocked(process: Process, call: Callable[..., int], span: range, protection: int, replace: bool) -> int:
     """Map anonymous memory, and return its address or minus an errno.
 
-    With `replace` it takes the place of what is there. Otherwise the kernel may choose another address.
+    `call` makes a system call in the process. With `replace` the memory takes the place of what is there. Otherwise
+    the kernel may choose another address.
     """
     calls = process.architecture.threads.calls
     sites = CALL_SITES[process.architecture.instruction_sets[0].name]

@@ -1,4 +1,7 @@
-"""Declares probes at the C library's functions through which every unwinder finds the tables for an address."""
+"""Declares probes at the C library's functions through which every unwinder finds the tables for an address.
+
+Those functions, _dl_find_object and dl_iterate_phdr, are called the lookups.
+"""
 
 from markpatch.elf.file import ElfFile
 from markpatch.layouts.lookups import LOOKUP_CONTROL_SIZE, LOOKUP_STATE_OFFSET, LOOKUP_STATE_STRUCTS

@@ -24,7 +24,7 @@ from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.process.unwinding.debugger_symbols import JitInterface, symbol_steps
 
-_MOST_LOOKS = 40  # at threads that are in added code
+_MOST_LOOKS = 40  # how often the process is stopped to see whether its threads have left the added code
 _DIRECT_CALL_SIZES = 4, 5  # the sizes in bytes that a direct call has in any of the instruction sets
 
 StoppedAction = Callable[[Sequence[Tracee]], set[int]]
@@ -47,7 +47,7 @@ class Unwinders:
         return self._plans[-1]
 
     def introductions(self) -> list[Patch]:
-        """Return the patches that must come before those that have been planned, if those lead into added code."""
+        """Return the patches that make added code known to unwinders and gdb. They must precede the planned ones."""
         if not any(plan.leads_to_probes for plan in self._plans):
             return []
         hooks = [] if any(plan.lookups for plan in self._plans) else self._hook_the_c_library()
