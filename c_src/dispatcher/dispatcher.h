@@ -14,6 +14,7 @@
 #include "../shared/machine.h"
 
 #define MOST_OPERANDS 12
+#define DISPATCHER_STATE_SIZE 16 /* the writable bytes at a struct file's `state_cache` */
 
 /* Where the assembly finds the fields of struct call. */
 #define CALL_INTEGERS 112
@@ -90,7 +91,7 @@ struct site {
 /* What the dispatcher knows of the file that it is in. An offset of 0 means that the file has no such thing. */
 struct file {
     markpatch_offset phase;       /* an int that says if the constructor has run; a copy added to a process has none */
-    markpatch_offset state_cache; /* 16 writable bytes: how to save vector registers, and which file stderr is */
+    markpatch_offset state_cache; /* the dispatcher's state: how to save vector registers, and which file stderr is */
     /* errno is found through errno_function, through errno_slot and got, or through errno_offset. */
     markpatch_offset errno_function;       /* the file's own __errno_location */
     markpatch_offset errno_slot;           /* a GOT word for __errno_location */

@@ -34,7 +34,7 @@ struct style {
     unsigned size;
 };
 
-_Static_assert(sizeof(unsigned) + sizeof(struct markpatch_stderr) <= 16, "the tool allots 16 bytes");
+_Static_assert(sizeof(unsigned) + sizeof(struct markpatch_stderr) <= DISPATCHER_STATE_SIZE, "the state fits");
 
 /* What is known of standard error is kept after the word that says how vector registers are saved. */
 static struct markpatch_stderr *stderr_state(void)

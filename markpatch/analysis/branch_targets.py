@@ -65,9 +65,6 @@ class _OutgoingTargets(NamedTuple):
     jumps: tuple[tuple[int, Instruction], ...]  # (target, jump) for each direct jump
 
 
-NO_BRANCH_TARGETS = BranchTargets(frozenset(), frozenset(), {})
-
-
 def _up_to(function: Function, limit: int) -> Function:
     """Cut a neighbouring function off at `limit`. Only far branches can come back from beyond that."""
     if len(function.ranges) == 1 and function.ranges[0][1] <= limit:

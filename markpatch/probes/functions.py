@@ -79,7 +79,7 @@ class FunctionProbes:
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
         assert key.function
-        boundary = FunctionBoundary(key.function, is_tail_target=key.kind.is_tail_target)
+        boundary = FunctionBoundary()
         points: list[_Point] = []
         for function in dict.fromkeys(map(self._traceable_function, self._symbols_at(key.place))):
             try:
@@ -106,7 +106,7 @@ class FunctionProbes:
         if instruction is None:
             raise UnpatchableError("its first instruction is not known")
         address, pushed = self._past_short_prologue(instruction, [])
-        boundary, arguments = FunctionBoundary(key.name, is_entry=True), self._values_of(key)
+        boundary, arguments = FunctionBoundary(is_entry=True), self._values_of(key)
         operands = _argument_operands(isa, arguments.types, pushed)
         return self._located(key, [_Point(address, isa, boundary, arguments, operands, pushed)])
 

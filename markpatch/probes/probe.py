@@ -38,9 +38,7 @@ class ProbeKind(enum.IntEnum):
 class FunctionBoundary(NamedTuple):
     """Marks a point as an entry or an exit of a function. The stub of such a point runs at that very instruction."""
 
-    function: str  # the function's name
     is_entry: bool = False
-    is_tail_target: bool = False  # its probe only serves to follow a tail call
     if_taken: bool = False  # it is a conditional jump, and counts only when it jumps
     loops: tuple[int, ...] = ()  # the function's own jumps to its entry, which are not calls
     jumps_from: int | None = None  # for a tail jump, the start of the function that it leaves

@@ -191,7 +191,7 @@ class Process:
                     return ElfFile(mapping.path, self.read(mapping.start, mapping.end - mapping.start))
         return None
 
-    def kernel_modules(self) -> Iterator["Module"]:
+    def vdso_modules(self) -> Iterator["Module"]:
         """Yield the vDSO as a module, if there is one. It has no file."""
         for mapping in self.mappings:
             if mapping.path == "[vdso]":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from markpatch.elf.file import ElfFile
 from markpatch.layouts.abi import MARKPATCH_WISH_OFF
+from markpatch.layouts.dispatcher import DISPATCHER_STATE_SIZE
 from markpatch.layouts.tracing_agent import SemaphoreListItemsStruct, SemaphoreListStruct
 from markpatch.model import Semaphore
 from markpatch.native.blocks import DISPATCHER
@@ -91,7 +92,7 @@ class PatchSetWriter:
 
     def _add_dispatcher(self, block: ElfFile) -> DispatcherCopy:
         """Copy the dispatcher into the region. Its state is the region's first data, as `ModuleProbes` relies on."""
-        self.region.allot_data(4)
+        self.region.allot_data(DISPATCHER_STATE_SIZE)
         start = copy_block(block, self.region, FileFacts(None, self.region.data_address))
         functions = block_functions(block, start)
         hooks = {name: functions[name].start for name in (*lookups.HOOKS.values(), lookups.DEBUGGER_HOOK)}

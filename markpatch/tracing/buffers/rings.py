@@ -11,7 +11,6 @@ import ctypes
 import fcntl
 import mmap
 import os
-import struct
 from typing import NamedTuple
 
 from markpatch.layouts.buffers import (
@@ -88,10 +87,6 @@ class RingFile:
         """Return the rings that have ever been claimed."""
         count = min(self.words[self.header.rings_used.offset // 4], self._count)
         return [self.ring(index) for index in range(count)]
-
-    def words_at(self, index: int, count: int) -> tuple[int, ...]:
-        """Read words that another process has published, after the word that has published them."""
-        return struct.unpack(f"<{count}I", os.pread(self.descriptor, 4 * count, 4 * index))
 
     def open_for_recorder(self) -> int:
         """Return a descriptor to pass to a process and then close. Its lock lasts while the process maps the file."""

@@ -137,10 +137,6 @@ class Buffers:
             self._file.discard_events()
         self._file.close()
 
-    def words_at(self, index: int, count: int) -> tuple[int, ...]:
-        """Read words that another process has published, after the word that has published them."""
-        return self._file.words_at(index, count)
-
     def notices(self) -> Notice:
         """Return all that traced processes have reported so far."""
         return Notice(self.words[_NOTICES] & sum(Notice))

@@ -254,7 +254,7 @@ class PtraceBackend:
 
     def _supply_unwind_tables(self, target: ProcessTarget, agent: TracingAgent) -> None:
         """Tell the agent how to unwind through each module, and keep the modules to name the frames with."""
-        modules = [*target.modules, *target.process.kernel_modules()]
+        modules = [*target.modules, *target.process.vdso_modules()]
         for module in modules:
             self._stack_names.add(module)
         agent.state.add_modules(unwind_tables(module, number_of(module)) for module in modules)

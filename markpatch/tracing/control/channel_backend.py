@@ -72,8 +72,11 @@ class ChannelBackend:
             for child in descendants([pid]):
                 try:
                     self._connect(child, denial, is_one_user)
-                except MarkpatchError:
-                    self._notices.add(f"process {child}: it has no control channel either, and is not traced")
+                except MarkpatchError as error:
+                    if error is denial:
+                        self._notices.add(f"process {child}: it has no control channel either, and is not traced")
+                    else:
+                        self._notices.add(f"process {child} is not traced in full: {error.lines()[-1]}")
 
     def close(self) -> None:
         """Close the connections, which tells each runtime to switch its markers off."""
