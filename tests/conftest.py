@@ -31,8 +31,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Apply support/selection.py before `-m` reads the marks. Cases that are chosen by id or by -k are not thinned."""
-    names_cases = config.option.keyword or any("[" in argument for argument in config.args)
+    """Apply support/selection.py before `-m` reads the marks. Cases that are named by their id always run."""
+    names_cases = any("[" in argument for argument in config.args)
     kept = select(items, all_combinations=config.option.all_combinations or names_cases)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept

@@ -4,7 +4,7 @@ import pytest
 from support.kernels import KERNELS, install_in_guest
 from support.tools import FIXTURES, build, with_sdt
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.on_request]
 
 # An emulated trace of a 32-bit program takes about a minute. Those of either mode have the same C library.
 WAYS = {

@@ -44,7 +44,7 @@ ENDINGS = {
 def test_the_status_of_a_thread_that_ends_alone(isa, ending, tmp_path):
     program = build_text(tmp_path, f'{HEAD}int main(void) {{ MARK(ev, "x"); {ending}; }}', *native(isa), isa=isa)
     assert capture(program, cwd=tmp_path).returncode == ENDINGS[ending]
-    result = capture(COMMAND, "run", "-e", "ev", "--", program, cwd=tmp_path, timeout=60)
+    result = capture(COMMAND, "run", "--despite-seccomp", "-e", "ev", "--", program, cwd=tmp_path, timeout=60)
     assert (result.returncode, result.stderr) == (ENDINGS[ending], "ev: x\n")
 
 

@@ -26,6 +26,8 @@ ON_EVERY_ISA = {
 
 # Every case of these tests takes seconds even when its builds are cached, so `make test` runs none.
 SLOW = {
+    "trace_harmless::attaching_and_detaching_under_signals",
+    "trace_harmless::the_tool_is_killed_at_random_instants",
     "usdt_debian::java_runs_with_every_site_patched",
     "install::without_a_compiler_the_command_is_a_python_script",
     "probe_points::what_is_taken_for_certain_in_stripped_thumb_code_is_what_the_symbols_say",
@@ -42,7 +44,7 @@ SLOW = {
     "audit_alarms::work_and_memory_grow_linearly_with_the_slots_of_a_function",
 }
 
-# The next three tables keep CI within its time. With --all-combinations they do not apply.
+# The next two tables keep CI within its time. With --all-combinations they do not apply.
 
 # Of these cross products, only enough cases run for each pair of values to meet once: each compiler with each linker,
 # each linker with each instruction set, and so on.
@@ -71,11 +73,6 @@ EACH_VALUE = {
     "header_forms::a_scope_ends_on_every_way_out",
     "patchelf::the_runtime_and_its_modules_find_each_other",
     "patchelf::the_runtime_and_the_released_headers_modules_find_each_other",
-}
-
-# An emulated processor needs many minutes for these, so they run only on request.
-NOT_IN_CI = {
-    "trace_confined_guest::programs_that_confine_themselves",
 }
 
 
@@ -113,15 +110,14 @@ def covering(values, strength):
 
 
 def _cases_for_ci(name, cases):
-    if name in NOT_IN_CI:
-        return []
+    cases = [case for case in cases if not case.get_closest_marker("on_request")]
     if name in PAIRWISE | EACH_VALUE:
         return covering({case: _values(case) for case in cases}, strength=2 if name in PAIRWISE else 1)
     return cases
 
 
 def _is_slow(case):
-    return short_name(case) in SLOW or any(case.get_closest_marker(mark) for mark in ("exhaustive", "kernels"))
+    return short_name(case) in SLOW or any(map(case.get_closest_marker, ("exhaustive", "kernels", "on_request")))
 
 
 def _sample(name, cases):

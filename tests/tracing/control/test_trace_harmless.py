@@ -24,7 +24,14 @@ SERVER = 'int main(void) { ANSWER(hit(n); MARK(own, "%d", n)) }'
 
 
 def many_times(count):
-    return exhaustive("dynamic", count), exhaustive("static", count // 5), exhaustive("musl", count // 5)
+    """Return the cases of a stress test: `count` rounds on request, and a tenth as many or fewer in CI."""
+    full = [pytest.param(kind, count, marks=pytest.mark.on_request) for kind in ("dynamic", "static", "musl")]
+    return [
+        *full,
+        exhaustive("dynamic", count // 10),
+        exhaustive("static", count // 30),
+        exhaustive("musl", count // 30),
+    ]
 
 
 def attach(pid, *patterns):

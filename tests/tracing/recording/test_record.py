@@ -157,9 +157,9 @@ def test_only_the_first_rings_are_large(tmp_path):
     static void *run(void *unused) { hit(1); pthread_barrier_wait(&all); pause(); return unused; }
     int main(void) {
         pthread_t thread;
-        pthread_barrier_init(&all, 0, 7);
-        for (int n = 0; n < 6; n++) pthread_create(&thread, 0, run, 0);
-        pthread_barrier_wait(&all);
+        pthread_barrier_init(&all, 0, 2);
+        /* One at a time: the kernel may merge two rings that are mapped out of order. */
+        for (int n = 0; n < 6; n++) pthread_create(&thread, 0, run, 0), pthread_barrier_wait(&all);
         return system("grep memfd:markpatch- /proc/$PPID/maps >maps");
     }"""
     # The sizes are in MiB. The first two are the state of the rings, and the catalog.
