@@ -145,3 +145,13 @@ def test_a_runtime_does_not_record_beside_another_users_process(tmp_path):
             with pytest.raises(markpatch.RefusedError, match="other privileges could read its events"):
                 markpatch.trace("own", pid=[privileged.pid, other.pid])
             assert (privileged.ask()[0], other.ask()[0]) == ("ok", "ok")
+
+
+def test_without_ptrace_a_child_that_cannot_be_recorded_gives_its_own_reason(without_ptrace, tmp_path):
+    child = program(tmp_path, 'int main(void) { ANSWER(MARK(own, "%n", &n)) }', name="child")
+    parent = program(tmp_path, SERVER % f'if (!fork()) execl("{child}", "child", (char *)0); pause()')
+    environment = markpatch.prepare_run([parent], control=True).environment
+    with Target(parent, user=None, env=environment) as target:  # The child answers, and ends with its input.
+        result = capture(*without_ptrace, "-e", "own", "--children", "--duration", "0.1", "--pid", target.pid)
+    assert "is not traced in full" in result.stderr and "%n" in result.stderr
+    assert "no control channel" not in result.stderr
