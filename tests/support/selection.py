@@ -24,8 +24,12 @@ ON_EVERY_ISA = {
     "runtime::behaviour_on_other_instruction_sets",
 }
 
-# Every case of these tests takes seconds even when its builds are cached, so `make test` runs none.
+# These tests take seconds even when their builds are cached, so `make test` runs none of their cases.
 SLOW = {
+    "fuzz::no_traceback_hang_or_runaway_memory",
+    "system_files::no_crash_and_no_false_error",
+    "outside::signals_and_blocked_calls_are_undisturbed",
+    "trace_harmless::after_a_kill_hits_fall_silent_and_the_next_trace_or_switch_cleans_up",
     "trace_harmless::attaching_and_detaching_under_signals",
     "trace_harmless::the_tool_is_killed_at_random_instants",
     "usdt_debian::java_runs_with_every_site_patched",

@@ -35,6 +35,7 @@ def with_barriers(files):
     for file, function in ((files[0], "main"), (files[-1], "store_fetch")):
         code = instructions(file, function)
         calls = [place for place, it in code.items() if it.mnemonic in ("call", "bl", "blx") and len(it.code) > 3]
+        calls = [place for place in calls if "[esp" not in code[place].operands]  # a call through the stack cannot move
         assert markpatch.fence(file, before=calls, in_place=True).edits
 
 

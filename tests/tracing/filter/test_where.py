@@ -117,10 +117,13 @@ def test_a_handler_that_jumps_out_of_hits_leaves_the_open_spans_usable(tmp_path)
         MARK(job_end, "%d", 0);
         MARK(other_end, "%d", 0);
     }
+    /* An abandoned hit counts as running until its frame is overwritten. Four of those block all later hits. */
+    __attribute__((noipa)) void overwrite_stack(void) { char bytes[1 << 17]; explicit_bzero(bytes, sizeof bytes); }
     int main(void) {
         static volatile int jumps;
         signal(SIGALRM, leave);
         sigsetjmp(back, 1);
+        overwrite_stack();
         if (jumps++ < 400) for (ualarm(20 + jumps % 50, 0);;) deep(jumps % 200);
         for (int n = 0; n < 100; n++) { MARK(after_begin, "%d", n); MARK(after_end, "%d", n % 2); }
     }"""
