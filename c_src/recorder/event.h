@@ -26,7 +26,7 @@ struct span_start {
 enum { SPAN_SLOTS = 256, SPAN_CHAINS = 1 };
 #include "../shared/spans.h"
 
-/* The registers that unwinding follows. AT_LINK is the link register, which x86 does not have. */
+/* The registers that unwinding follows. AT_LINK is the link register, on machines that have one. */
 enum { AT_SP, AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
 
 /* Where one of the caller's registers is: unchanged, lost, or at an offset from the CFA, the stack pointer or the frame

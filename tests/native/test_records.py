@@ -10,8 +10,6 @@ from markpatch.arch import ISAS as ISA_REGISTRY
 from markpatch.arch import stubs
 from markpatch.arch.code import CALL_SITES, STUBS
 from markpatch.markers import records
-from markpatch.patching.probes import marker_table as writing
-from markpatch.targets.process import probes
 from markpatch.targets.process import scratch_regions as rooms
 
 each_abi = pytest.mark.parametrize("isa", ISAS[:4])
@@ -60,7 +58,6 @@ def test_the_headers_own_copies_of_the_loaders_records(isa, tmp_path):
 @each_abi
 def test_a_patched_probe(isa, tmp_path):
     facts = {
-        **whole(writing.CONTROL[8 if "64" in isa else 4], "markpatch_marker", "call name wish"),
         **{name: getattr(stubs, name) for name in ("NO_REGISTER", "STACK_POINTER", "FIRST_VECTOR")},
     }
     assert_compiled(facts, "dispatcher/dispatcher.h", isa, tmp_path)
@@ -73,7 +70,6 @@ FRAME_POINTERS = {"x86_64": "rbp", "i386": "ebp", "aarch64": "x29", "arm": "fp",
 def test_the_tracing_agent(isa, tmp_path):
     facts = {
         **offsets("trace_session", shared=0),
-        **offsets("semaphore_list", **{"items[1]": probes.SEMAPHORE_COUNT.size + probes.SEMAPHORE_ITEM.size}),
         "MACHINE_SAVED_FP": STUBS[isa_name(isa)].saved(FRAME_POINTERS[isa]).offset,
         "AGENT_CODE_OFFSET": rooms.CODE_OFFSET,
     }

@@ -115,7 +115,8 @@ def test_behaviour_on_other_instruction_sets(program, isa):
 @each_layout
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_marker_that_the_tool_wants_stays_on(program, layout, inline):
-    result = run(switched_on(program("cases", layout), "wanted", inline=inline), "shared_with_tool")
+    switched = switched_on(program("cases", layout), "wanted", inline=inline, despite_seccomp=True)
+    result = run(switched, "shared_with_tool")
     assert result.stdout == ("inline %d\n" * 3 if inline else "") + "ok\n"
     assert result.stderr == ("" if inline else "wanted: 1\nwanted: 2\nwanted: 3\n")
 

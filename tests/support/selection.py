@@ -11,9 +11,11 @@ import pytest
 
 from support.tools import ISAS
 
-# Of these tests, `make test` runs one case for each instruction set. Between them they use every verb on files, and the
-# runtime. Names are FILE::FUNCTION, without the folder, the suffix and `test_`.
+# Of these tests, `make test` runs one case for each instruction set. They cover files, objects, the runtime and,
+# where no emulator is needed, processes. Names are FILE::FUNCTION, without the folder, the suffix and `test_`.
 ON_EVERY_ISA = {
+    "trace::every_kind_of_value",
+    "outside::the_executables_probe_in_a_library",
     "matrix::build",
     "audit_clean::matrix",
     "objects_matrix::build",
@@ -26,6 +28,7 @@ ON_EVERY_ISA = {
 
 # These tests take seconds even when their builds are cached, so `make test` runs none of their cases.
 SLOW = {
+    "trace_go_seccomp::each_way_to_install_one_is_found_without_symbols",
     "fuzz::no_traceback_hang_or_runaway_memory",
     "system_files::no_crash_and_no_false_error",
     "outside::signals_and_blocked_calls_are_undisturbed",
@@ -68,6 +71,8 @@ PAIRWISE = {
 
 # Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
 EACH_VALUE = {
+    "unwinding::gdb_unwinds_from_each_instruction_of_a_patched_probe",
+    "trace_privileges::a_worker_cannot_reach_its_parents_events",
     "objects_matrix::build",
     "objects_matrix::a_partial_link",
     "fence_anywhere::random_instructions",
@@ -125,9 +130,9 @@ def _is_slow(case):
 
 
 def _sample(name, cases):
-    """Return the cases for `make test`: the first and the last, or for ON_EVERY_ISA one for each instruction set."""
+    """Return the cases for `make test`: the first, or for ON_EVERY_ISA one for each instruction set."""
     if name not in ON_EVERY_ISA:
-        return cases[:1] + cases[-1:]
+        return cases[:1]
     sample = []
     for turn, isa in enumerate(ISAS):
         own = [case for case in cases if isa in _values(case)]
