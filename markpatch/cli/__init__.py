@@ -49,13 +49,19 @@ class _Parser(argparse.ArgumentParser):
         self.register("action", None, _StoreOne)
 
 
+def _verbs_needed_for(argv: Sequence[str]) -> Sequence[str]:
+    """Return the verbs whose options the parser must know. The help and a mistyped verb need all of them."""
+    if argv and argv[0] == "--version":
+        return ()
+    return argv[:1] if argv and argv[0] in _VERBS else _VERBS
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse the command line. Only the module of the given verb is imported, which keeps start-up short."""
     parser = _Parser(prog="markpatch", description="Find, check and switch the markers in ELF binaries.")
     parser.add_argument("--version", action="version", version=f"markpatch {markpatch.__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    needed = argv[:1] if argv and argv[0] in _VERBS else _VERBS
-    for name in needed:
+    for name in _verbs_needed_for(argv):
         importlib.import_module(f"markpatch.cli.{name}").register(verbs)
     arguments, rest = parser.parse_known_args(argv)
     # argparse ends a list of operands at the next option, so those that follow it are added here.
