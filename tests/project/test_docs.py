@@ -19,9 +19,9 @@ from markpatch.checks.findings import RULES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|make)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# test_install.py installs the package and .ci/run makes demo and test. Benchmarks are not tests.
+# test_install.py installs the package and .ci/run makes demo and runs pytest. Benchmarks are not tests.
 RUN_ELSEWHERE = re.compile(
-    r"^(pip install \.|make (demo|test|dist|bench|fuzz)|\S*python -m benchmarks).*$", re.MULTILINE
+    r"^(pip install \.|make (demo|test|dist|bench|fuzz)|\S*python -m benchmarks|\S*bin/pytest).*$", re.MULTILINE
 )
 
 SERVER = "cc $(markpatch config --cflags) -O2 fixtures/server.c fixtures/store.c -o server\n"

@@ -176,9 +176,10 @@ def run_scenes(kernel, directory, scenes):
     Returns the guest's output, whose first line has the CPU's features.
     """
     arguments = [" ".join([f"/{isa}", *names.split()]) for isa, names in scenes.items()]
+    # The pipe hides the guest's terminal, on which the tool would draw its progress among the lines that are read here.
     script = f"""export PATH=/usr/bin:/bin
     grep -m1 -E '^(Features|flags)' /proc/cpuinfo
-    python3.11 /scenes.py {shlex.join(arguments)}
+    python3.11 /scenes.py {shlex.join(arguments)} 2>&1 | cat
     """
     output = kernel.boot(directory, script, GUEST_SOURCES / "scenes.py").output
     print(*output, sep="\n")
