@@ -336,7 +336,19 @@ class _DataflowSolver:
             rows = range(value, value + 4 * min(max(bounds), 4096) + 4, 4)
             return [address for address in rows if address in function]
         address = self._program.elf.code_address(value)
-        return [address] if candidate.kind is Kind.NUMBER and address in function else ()
+        is_target = candidate.kind is Kind.NUMBER and address in function
+        return [address] if is_target and not self._is_inside_an_instruction(address) else ()
+
+    def _is_inside_an_instruction(self, address: int) -> bool:
+        """Return whether an address is known to start no instruction. A number can equal such an address by chance."""
+        owner = self._program.function_containing(address)
+        if owner is None or not self._program.can_sweep(owner.isa):
+            return False
+        for start, end in owner.ranges:
+            if start <= address < end:
+                instructions = self._program.sweep(owner.isa, start, end).values()
+                return any(found and found.address < address < found.end for found in instructions)
+        return False
 
     def _call(
         self, node: Node, instruction: Instruction, effects: Effects, state: Values, resume: int | None
