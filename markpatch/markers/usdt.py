@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet
@@ -138,3 +138,8 @@ def _is_nop(image: Image, address: int, isa: InstructionSet) -> bool:
     code = image.read_up_to(address, _LONGEST_NOP)
     is_other = isa.other_nops is not None and re.match(isa.other_nops, code) is not None
     return not address % isa.alignment and (code.startswith(isa.nop) or is_other)
+
+
+def nop_addresses(markers: Iterable[Marker]) -> set[int]:
+    """Return the addresses of the nops of the USDT probes that have not been patched."""
+    return {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}

@@ -10,6 +10,7 @@ from markpatch.analysis.stripped_code import instructions_around, reached_instru
 from markpatch.arch.code import DECODERS
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.file import ElfFile
+from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Branch, IsaName, Marker
 from markpatch.patching.relocations import Pins
 
@@ -41,7 +42,7 @@ class CodeMap:
         self.pins = Pins(elf)
         sites = (site for marker in markers for site in marker.sites)
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
-        self.usdt_nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
+        self.usdt_nops = nop_addresses(markers)
 
     def forget(self) -> None:
         """Drop the decoded instructions and the branch targets that have been cached, to free memory."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Marker
 from markpatch.probes.functions import FunctionProbes
 from markpatch.probes.keys import ProbeKey
@@ -16,7 +17,7 @@ class ProbeSources:
 
     def __init__(self, analysis: ProgramAnalysis, markers: Sequence[Marker]) -> None:
         """`markers` are all that the file has."""
-        self.usdt_nops = {site.address for marker in markers if marker.is_unpatched_probe for site in marker.sites}
+        self.usdt_nops = nop_addresses(markers)
         self._locator = Locator(analysis)
         self._functions = FunctionProbes(analysis, self._locator, self.usdt_nops)
 
