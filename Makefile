@@ -43,7 +43,7 @@ dist: $(VENV)/developing
 
 bench: $(VENV)/developing
 	@sh tests/packages.sh binutils gcc libc6-dev systemtap-sdt-dev bpftrace liblttng-ust-dev lttng-tools \
-		clang-19 libclang-rt-19-dev g++ gdb postgresql-15 valgrind duktape-dev librust-lua52-sys-dev uftrace
+		clang-19 libclang-rt-19-dev g++ gdb postgresql-15 valgrind duktape-dev librust-lua52-sys-dev uftrace time
 	$(BIN)/python -m benchmarks
 
 fuzz: $(VENV)/developing

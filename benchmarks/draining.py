@@ -73,7 +73,13 @@ def rows() -> Iterator[Row]:
     ours, theirs = attempt(_our_text, function), attempt(_uftrace_text, function)
     _RECORDING.unlink(missing_ok=True)
     yield Row(
-        "text written by `trace`", ours, "million lines/s", "`uftrace replay`", theirs, Target("at least", 2), own=True
+        "text written by `trace`",
+        ours,
+        "million lines/s",
+        "`uftrace replay`",
+        theirs,
+        Target("at least", 2),
+        inverted=True,
     )
     for verb in "record", "stat":
         rate = attempt(_sustained, verb, probe, function)

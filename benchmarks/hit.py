@@ -36,4 +36,4 @@ def rows() -> Iterator[Row]:
             ours[threads], xray = _best_by_turns([program, peer], threads)
         yield Row(measure, ours[threads], "ns", "XRay custom event", xray, faster(3))
         yield Row(measure, ours[threads], "ns", "bpftrace", attempt(bpftrace, threads), faster(50))
-    yield Row("a hit on a C probe, two threads", ours[2], "ns", "one thread", ours[1], grows(1), own=True)
+    yield Row("a hit on a C probe, two threads", ours[2], "ns", "one thread", ours[1], grows(1), inverted=True)

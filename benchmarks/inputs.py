@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.tools import PROGRAMS, WORK, build, cached
 
+POSTGRES = Path("/usr/lib/postgresql/15/bin")
 SYMBOLS = 200_000
 LARGE_BYTES = 130_000_000
 

@@ -86,5 +86,5 @@ def rows() -> Iterator[Row]:
         lambda: _long_recording(probe, 26),
         lambda: _recorded(*small),
     )
-    yield Row("a hit during a long recording", long, "ns", "a warm ring", warm, grows(1.5), own=True)
-    yield Row("the same while its ring is first filled", first, "ns", "a warm ring", warm, grows(1.5), own=True)
+    yield Row("a hit during a long recording", long, "ns", "a warm ring", warm, grows(1.5), inverted=True)
+    yield Row("the same while its ring is first filled", first, "ns", "a warm ring", warm, grows(1.5), inverted=True)

@@ -1,10 +1,8 @@
 """Compares this checkout with the last release, on the same commands, to show what a change has cost or gained."""
 
-import compileall
 import functools
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,8 +11,8 @@ from benchmarks.inputs import many_markers, many_probes
 from benchmarks.loops import BATCHES, field, loop
 from benchmarks.report import Row
 from benchmarks.tools import ROOT, WORK, CannotRun, Word, run
+from benchmarks.versions import RELEASE, command_of, release_directory
 
-RELEASE = "25f354f"
 TITLE = "Against the last release"
 METHOD = f"""Release {RELEASE} is taken from the git history. It and this checkout run the same command by turns, once
 to compile their C and then five times, and the figure is the median. A hit is timed as for `recording`. The other
@@ -27,21 +25,8 @@ _OUTPUT = WORK / "release.out"
 Measure = Callable[[Path], float]  # takes the directory that holds a version's package
 
 
-@functools.cache
-def _release() -> Path:
-    directory = WORK / f"release-{RELEASE}"
-    if not directory.exists():
-        archive = WORK / "release.tar"
-        run("git", "-C", ROOT, "archive", "-o", archive, RELEASE, "markpatch", "c_src")
-        directory.mkdir()
-        run("tar", "-xf", archive, "-C", directory)
-        compileall.compile_dir(directory / "markpatch", quiet=1)
-    return directory
-
-
 def _markpatch(version: Path, *words: Word, stdout: int = subprocess.PIPE) -> subprocess.CompletedProcess[str]:
-    """Run one version's command line. `python -m` looks in the current directory first."""
-    return run(sys.executable, "-m", "markpatch", *words, cwd=version, stdout=stdout)
+    return run(*command_of(version), *words, stdout=stdout)
 
 
 def _hit(program: Path, *probes: Word) -> Measure:
@@ -85,7 +70,7 @@ def _replay(program: Path, *words: Word) -> Measure:
 
 def _compared(name: str, unit: str, measure: Measure) -> Row:
     try:
-        turns = [(measure(ROOT), measure(_release())) for _ in range(1 + _TURNS)]
+        turns = [(measure(ROOT), measure(release_directory())) for _ in range(1 + _TURNS)]
     except CannotRun as reason:
         return Row(name, reason, unit)
     ours, theirs = (statistics.median(figures) for figures in zip(*turns[1:], strict=True))

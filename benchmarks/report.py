@@ -40,13 +40,13 @@ class Row:
     peer: str = ""
     theirs: Figure | None = None
     target: Target | None = None
-    own: bool = False  # the other figure is markpatch's too, in an easier case
+    inverted: bool = False  # the ratio is markpatch's figure over the other
 
     @property
     def ratio(self) -> float | None:
         if isinstance(self.ours, CannotRun) or self.theirs is None or isinstance(self.theirs, CannotRun):
             return None
-        above, below = (self.ours, self.theirs) if self.own else (self.theirs, self.ours)
+        above, below = (self.ours, self.theirs) if self.inverted else (self.theirs, self.ours)
         return above / below if below > 0 else None
 
     @property

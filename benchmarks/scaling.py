@@ -22,16 +22,20 @@ def rows() -> Iterator[Row]:
         few = cost(*MARKPATCH, verb, programs[0], *options)
         many = attempt(cost, *MARKPATCH, verb, programs[1], *options)
         seconds, megabytes = (many, many) if isinstance(many, CannotRun) else many
-        yield Row(measure, seconds, "s", "1,000 markers", few.seconds, grows(10), own=True)
-        yield Row(f"{measure}, private memory", megabytes, "MB", "1,000 markers", few.megabytes, grows(10), own=True)
+        yield Row(measure, seconds, "s", "1,000 markers", few.seconds, grows(10), inverted=True)
+        yield Row(
+            f"{measure}, private memory", megabytes, "MB", "1,000 markers", few.megabytes, grows(10), inverted=True
+        )
     few, many = (cost(*MARKPATCH, "enable", _slots(count), "*", "-o", WORK / "slots.out") for count in (200, 2_000))
     measure = "`enable`, 2,000 slot markers in a function"
-    yield Row(measure, many.seconds, "s", "200 markers", few.seconds, grows(10), own=True)
-    yield Row(f"{measure}, private memory", many.megabytes, "MB", "200 markers", few.megabytes, grows(10), own=True)
+    yield Row(measure, many.seconds, "s", "200 markers", few.seconds, grows(10), inverted=True)
+    yield Row(
+        f"{measure}, private memory", many.megabytes, "MB", "200 markers", few.megabytes, grows(10), inverted=True
+    )
     few, many = (
         cost(*MARKPATCH, "trace", "-e", "step_*", "--", many_markers(count), "end") for count in (2_000, 20_000)
     )
-    yield Row("starting `trace` on 20,000 markers", many.seconds, "s", "2,000", few.seconds, grows(10), own=True)
+    yield Row("starting `trace` on 20,000 markers", many.seconds, "s", "2,000", few.seconds, grows(10), inverted=True)
     probes = cost(*MARKPATCH, "enable", many_probes(20_000), "bench:*", "-o", WORK / "probes.out")
     measure = "`enable`, 20,000 USDT sites"
     yield Row(measure, probes.seconds, "s", target=Target("at most", 6, False))

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "benchmarks/programs"
 INCLUDE = ROOT / "c_src/include"
 WORK = ROOT / "build/benchmarks"
-MARKPATCH = sys.executable, "-m", "markpatch"
+MARKPATCH = (str(Path(sys.executable).with_name("markpatch")),)
 PATIENCE = 120  # seconds for any one command
 
 Word = str | int | Path
@@ -41,7 +41,7 @@ def need(*programs: str) -> None:
 
 
 def complaint(command: Sequence[Word], errors: str) -> CannotRun:
-    name = "markpatch" if tuple(command[: len(MARKPATCH)]) == MARKPATCH else Path(str(command[0])).name
+    name = "markpatch" if MARKPATCH[0] in command else Path(str(command[0])).name
     lines = errors.replace(f"{ROOT}/", "").strip().splitlines() or ["no message"]
     telling = [line for line in lines if "error" in line.lower()] or lines
     return CannotRun(f"{name} failed: {telling[-1].strip()[:200]}")
