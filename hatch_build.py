@@ -1,13 +1,15 @@
-"""Compiles what a wheel carries: the `markpatch` command, the agent, the resident, the runtime and the drain.
+"""Compiles what a wheel carries: the `markpatch` command, and the components in C.
 
 By default that is for the machine that builds it, as far as there is a compiler. `make dist` sets
 MARKPATCH_DIST to what `uname -m` prints where the wheel is to be installed. The wheel then has the
 compiled code of every architecture, and a compiler that is missing is an error.
 """
 
+import compileall
 import functools
 import os
 import platform
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -27,9 +29,10 @@ from markpatch.native.blocks import BLOCKS, compile_block
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.native.drain import DRAIN, compile_drain
 from markpatch.native.runtime import SHARED, compile_shared
-from markpatch.resources import c_source_dir
+from markpatch.resources import BUILT, PACKAGE, STAMP, c_source_dir, source_stamp
 
 _PLAIN_COMMAND = """#!python
+import shutil
 import sys
 
 from markpatch.cli import main
@@ -39,25 +42,38 @@ sys.exit(main())
 
 
 class CompilingHook(BuildHookInterface):
-    """An editable install gets only the command, as the rest would go stale."""
+    """Compiles into the wheel, or for an editable install into the checkout."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         command, built = Path(self._scratch.name, "markpatch"), Path(self._scratch.name, "built")
         built.mkdir()
+        is_editable = version == "editable"
         if machine := os.environ.get("MARKPATCH_DIST"):
             self._build_for_release(machine, command, built)
             build_data["tag"] = f"py3-none-linux_{machine}"
-        elif self._build_for_here(command, None if version == "editable" else built):
+        elif self._build_for_here(command, built, is_editable):
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
         if not machine and _keystone_has_a_wheel():
             build_data["dependencies"] += self.metadata.core.optional_dependencies["patch"]
         build_data["shared_scripts"][str(command)] = "markpatch"
-        if any(built.iterdir()):
+        if is_editable:
+            self._install_in_checkout(built)
+        elif any(built.iterdir()):
             build_data["force_include"][str(built)] = "markpatch/built"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
+
+    def _install_in_checkout(self, built: Path) -> None:
+        """Keep the compiled C, which is used until a source changes, and compile the bytecode as pip would."""
+        try:
+            shutil.rmtree(BUILT, ignore_errors=True)
+            shutil.copytree(built, BUILT)
+            STAMP.write_text(source_stamp())
+        except OSError as error:
+            self.app.display_warning(f"{error}; the C will be compiled when it is first needed")
+        compileall.compile_dir(PACKAGE, quiet=2)
 
     def _build_for_release(self, machine: str, command: Path, built: Path) -> None:
         host = architecture_of_host(machine)
@@ -68,7 +84,7 @@ class CompilingHook(BuildHookInterface):
         for architecture in ARCHITECTURES:
             _compile_payload(architecture, built)
 
-    def _build_for_here(self, command: Path, built: Path | None) -> bool:
+    def _build_for_here(self, command: Path, built: Path, is_editable: bool) -> bool:
         """Whether anything was compiled. Without a compiler, the command is a Python script."""
         try:
             _compile_command(Compiler(("cc",)), command)
@@ -78,8 +94,9 @@ class CompilingHook(BuildHookInterface):
             command.chmod(0o755)
             return False
         try:
-            if built:
-                _compile_payload(read_header(str(command), command.read_bytes()).architecture, built)
+            # A checkout builds the runtime on demand, with its debug information.
+            host = read_header(str(command), command.read_bytes()).architecture
+            _compile_payload(host, built, with_runtime=not is_editable)
         except MarkpatchError as error:
             self.app.display_warning(f"{error}; it will be compiled when it is first needed")
         return True
@@ -95,13 +112,13 @@ def _compile_command(compiler: Compiler, output: Path, *flags: str) -> None:
     run_tool("the command", *compiler.program, *compiler.flags, *flags, "-O2", "-s", source, "-o", output)
 
 
-def _compile_payload(architecture: Architecture, built: Path) -> None:
+def _compile_payload(architecture: Architecture, built: Path, with_runtime: bool = True) -> None:
     directory = built / architecture.name
     directory.mkdir()
-    _with_a_compiler(architecture, functools.partial(_compile_all, architecture, directory))
+    _with_a_compiler(architecture, functools.partial(_compile_all, architecture, directory, with_runtime))
 
 
-def _compile_all(architecture: Architecture, directory: Path, compiler: Compiler) -> None:
+def _compile_all(architecture: Architecture, directory: Path, with_runtime: bool, compiler: Compiler) -> None:
     for name in BLOCKS:
         try:
             compile_block(name, architecture, compiler, directory / name)
@@ -109,7 +126,8 @@ def _compile_all(architecture: Architecture, directory: Path, compiler: Compiler
             (directory / name).unlink(missing_ok=True)  # it may be for another architecture
             raise
     compile_drain(compiler, directory / DRAIN)
-    compile_shared(compiler._replace(flags=(*compiler.flags, "-g0")), directory / SHARED)
+    if with_runtime:
+        compile_shared(compiler._replace(flags=(*compiler.flags, "-g0")), directory / SHARED)
 
 
 def _with_a_compiler(architecture: Architecture, job: Callable[[Compiler], None]) -> None:

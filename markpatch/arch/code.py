@@ -1,39 +1,57 @@
 """The registry of each instruction set's decoder, encoder, stubs and syntax.
 
-This is separate from `markpatch.arch` because importing capstone takes a quarter as long as all of `list` on a large
-file.
+An architecture's modules are imported when one of its instruction sets is first looked up.
 """
 
 import importlib
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
-from markpatch.arch import ARCHITECTURES
+from markpatch.arch import ISAS
 from markpatch.arch.call_sites import CallSites
 from markpatch.arch.decoder import Decoder, Disassembled
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.stubs import ProbeStubs
-from markpatch.arch.syntax import Syntax
 from markpatch.model import IsaName
 
+if TYPE_CHECKING:
+    from markpatch.arch.syntax import Syntax
 
-def _from_folders(module: str, variable: str) -> dict[IsaName, Any]:
-    """Collect, by instruction set, the objects that one module of each architecture's folder lists in a variable."""
-    folders = dict.fromkeys(type(architecture).__module__ for architecture in ARCHITECTURES)
-    lists = (getattr(importlib.import_module(f"{folder}.{module}"), variable) for folder in folders)
-    return {item.isa.name: item for items in lists for item in items}
+T = TypeVar("T")
 
 
-DECODERS: dict[IsaName, Decoder] = _from_folders("decoder", "DECODERS")
-ENCODERS: dict[IsaName, Encoder] = _from_folders("encoder", "ENCODERS")
-STUBS: dict[IsaName, ProbeStubs] = _from_folders("stubs", "STUBS")
-CALL_SITES: dict[IsaName, CallSites] = _from_folders("call_sites", "CALL_SITES")
+class _Registry(Mapping[IsaName, T]):
+    """Holds one object for each instruction set. A module in each architecture's folder lists them in a variable."""
+
+    def __init__(self, module: str, variable: str) -> None:
+        self._module, self._variable = module, variable
+        self._loaded: dict[IsaName, T] = {}
+
+    def __getitem__(self, isa: IsaName) -> T:
+        if isa not in self._loaded:
+            folder = type(ISAS[isa].architecture).__module__
+            items = getattr(importlib.import_module(f"{folder}.{self._module}"), self._variable)
+            self._loaded.update({item.isa.name: item for item in items})
+        return self._loaded[isa]
+
+    def __iter__(self) -> Iterator[IsaName]:
+        return iter(ISAS)
+
+    def __len__(self) -> int:
+        return len(ISAS)
 
 
-def syntax_of(isa: IsaName) -> Syntax:
-    """Return the assembly syntax of an instruction set. It is imported on demand, since only `patch` needs it."""
-    syntax: Syntax = _from_folders("syntax", "SYNTAXES")[isa]
-    return syntax
+DECODERS: _Registry[Decoder] = _Registry("decoder", "DECODERS")
+ENCODERS: _Registry[Encoder] = _Registry("encoder", "ENCODERS")
+STUBS: _Registry[ProbeStubs] = _Registry("stubs", "STUBS")
+CALL_SITES: _Registry[CallSites] = _Registry("call_sites", "CALL_SITES")
+_SYNTAXES: "_Registry[Syntax]" = _Registry("syntax", "SYNTAXES")
+
+
+def syntax_of(isa: IsaName) -> "Syntax":
+    """Return the assembly syntax of an instruction set."""
+    return _SYNTAXES[isa]
 
 
 def lift(isa: IsaName, code: bytes, address: int) -> list[Instruction]:

@@ -1,11 +1,11 @@
 """The interface through which markpatch decodes and scans the code of an instruction set."""
 
 import abc
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import capstone
-
+from markpatch.arch.capstone_library import Engine
 from markpatch.arch.interface import InstructionSet
 from markpatch.arch.neutral import Instruction
 
@@ -71,11 +71,14 @@ class Decoder(abc.ABC):
         """Create a decoder. `family` and `mode` are capstone's constants."""
         self.isa = isa
         self._settings = family, mode
-        self._engine = self.new_engine()
 
-    def new_engine(self) -> Any:
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        return self.new_engine()
+
+    def new_engine(self, has_details: bool = False) -> Engine:
         """Return a new capstone engine, which has no state from earlier code."""
-        return capstone.Cs(*self._settings)
+        return Engine(*self._settings, has_details)
 
     def disassemble(self, code: bytes, address: int) -> list[Disassembled]:
         """Disassemble some code, up to the first instruction that capstone does not know."""

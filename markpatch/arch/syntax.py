@@ -53,8 +53,8 @@ class Syntax(abc.ABC):
 
     @functools.cached_property
     def _registers(self) -> frozenset[str]:
-        names = map(self.decoder.new_engine().reg_name, itertools.count(1))
-        return frozenset(itertools.takewhile(bool, names)) | self.other_registers
+        names = map(self.decoder.new_engine().register_name, itertools.count(1))
+        return frozenset(filter(None, itertools.takewhile(bool, names))) | self.other_registers
 
     def is_register(self, name: str | None) -> bool:
         """Return whether a name is a register's, in which case it cannot be used as a symbol."""

@@ -9,8 +9,6 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from elftools.elf.elffile import ELFFile
-
 
 class SourceLine(NamedTuple):
     """A line of a source file."""
@@ -65,6 +63,8 @@ class LineTable:
 
     @functools.cached_property
     def _dwarf(self) -> Any:
+        from elftools.elf.elffile import ELFFile
+
         with contextlib.suppress(Exception):
             return ELFFile(self._stream).get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)  # type: ignore[arg-type]
         return None

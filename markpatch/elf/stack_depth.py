@@ -1,47 +1,38 @@
 """Reads from .eh_frame how deep a function's stack is at each instruction."""
 
-import io
-
-from elftools.dwarf.callframe import FDE, CallFrameInfo
-from elftools.dwarf.structs import DWARFStructs
+import bisect
 
 from markpatch.elf.file import ElfFile
-from markpatch.elf.unwind import Frame
-
-_LONGEST_ENTRY = 1 << 20
+from markpatch.elf.frame_rules import FrameInterpreter, frame_instructions
+from markpatch.elf.unwind import DamagedFramesError, Frame, describe_frame
 
 
 class StackDepths:
-    """The stack depths within one unwind entry.
-
-    pyelftools would decode the whole section, so it is given a section that has only this entry and its CIE.
-    """
+    """The stack depths within one unwind entry. An entry that is damaged, or is not DWARF's, gives none."""
 
     def __init__(self, elf: ElfFile, frame: Frame) -> None:
-        self._rows: list[tuple[int, int | None]] = []
         try:
-            own = _entry_at(elf, frame.entry)
-            common = _entry_at(elf, frame.entry + 4 - int.from_bytes(own[4:8], "little"))
-            data = common + own[:4] + (len(common) + 4).to_bytes(4, "little") + own[8:]
-            section = CallFrameInfo(
-                io.BytesIO(data), len(data), 0, DWARFStructs(True, 32, elf.pointer_size), for_eh_frame=True
-            )
-            (table,) = (entry.get_decoded().table for entry in section.get_entries() if isinstance(entry, FDE))
-            for row in table:
-                rule = row["cfa"]
-                depth = rule.offset if rule.expr is None and rule.reg == elf.architecture.columns.stack else -1
-                self._rows.append((frame.start + row["pc"] - table[0]["pc"], depth))
-        except Exception:  # damaged, or of another kind; pyelftools has no one error for that
-            self._rows = []
+            self._depths = _depths_by_start(elf, frame)
+        except DamagedFramesError:
+            self._depths = {}
+        self._starts = sorted(self._depths)
 
     def at(self, address: int) -> int | None:
         """Return the distance from the stack pointer up to the caller's stack pointer, at an instruction.
 
         The result is -1 if the frame is found through another register, and None if it is not known.
         """
-        return next((depth for start, depth in reversed(self._rows) if start <= address), None)
+        position = bisect.bisect(self._starts, address) - 1
+        return self._depths[self._starts[position]] if position >= 0 else None
 
 
-def _entry_at(elf: ElfFile, address: int) -> bytes:
-    """Return the bytes of the CIE or FDE at an address, with its length field."""
-    return elf.read(address, 4 + min(int.from_bytes(elf.read(address, 4), "little"), _LONGEST_ENTRY))
+def _depths_by_start(elf: ElfFile, frame: Frame) -> dict[int, int]:
+    """Return the depth from each address at which a rule changes. Raises DamagedFramesError."""
+    description = describe_frame(elf, frame)
+    rules = description.initial_rules + description.entry.data[description.head_size :]
+    interpreter, stack = FrameInterpreter(description.data_unit), elf.architecture.columns.stack
+    depths = {}
+    for instruction in frame_instructions(rules, frame.start, description.code_unit):
+        interpreter.run(instruction)
+        depths[instruction.address] = interpreter.state.offset if interpreter.state.register == stack else -1
+    return depths

@@ -1,13 +1,11 @@
 """Builds our freestanding C as blocks that run at any address: the probe dispatcher, and the tracing agent."""
 
 import functools
-import tempfile
 from pathlib import Path
 
 from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
-from markpatch.errors import RefusedError, WriteError
-from markpatch.native.cache import UnsafeCacheError, cached, identity
+from markpatch.errors import RefusedError
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.resources import c_files, c_source_dir, include_dir, packaged_file
 
@@ -53,14 +51,13 @@ def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
 
 
 def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
-    """Return a block from the cache. If the cache cannot be used, build the block in a temporary directory."""
+    """Return a block from the cache, and compile it first if need be."""
+    from markpatch.native.cache import cached_or_temporary, identity
+
     build = functools.partial(compile_block, name, architecture, compiler)
-    try:
-        return _opened(cached(name, [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)], build))
-    except (UnsafeCacheError, WriteError):  # patching a file must not depend on having a home directory
-        with tempfile.TemporaryDirectory(prefix="markpatch-") as directory:
-            build(Path(directory, name))
-            return _opened(Path(directory, name))
+    recipe = [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)]
+    with cached_or_temporary(name, recipe, build) as path:
+        return _opened(path)
 
 
 def _opened(path: Path) -> ElfFile:

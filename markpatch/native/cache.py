@@ -1,17 +1,18 @@
 """The cache of compiled code. Only the user may be able to change it, since that code runs inside their programs."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from markpatch.errors import RefusedError, WriteError
 from markpatch.native.compiler import Compiler
-from markpatch.resources import c_source_dir
+from markpatch.resources import c_source_dir, c_source_files
 
 _WAY_OUT = "or set XDG_CACHE_HOME to a directory of your own"
 
@@ -45,6 +46,21 @@ def cached(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
     return file
 
 
+@contextlib.contextmanager
+def cached_or_temporary(name: str, recipe: object, build: Callable[[Path], object]) -> Iterator[Path]:
+    """Give the path of a cached file. If the cache cannot be used, the file is built for this block only.
+
+    Patching and tracing must not depend on having a home directory.
+    """
+    with contextlib.ExitStack() as cleanup:
+        try:
+            path = cached(name, recipe, build)
+        except (UnsafeCacheError, WriteError):
+            path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="markpatch-")), name)
+            build(path)
+        yield path
+
+
 def identity(compiler: Compiler) -> list[object]:
     """Return values, for a recipe, that change when a compiler is replaced. In `ccache gcc`, both programs count."""
     parts: list[object] = [compiler]
@@ -55,9 +71,11 @@ def identity(compiler: Compiler) -> list[object]:
 
 
 def _source_digests() -> list[tuple[str, bytes]]:
-    sources = c_source_dir()
-    files = sorted(path for path in sources.rglob("*") if path.is_file())
-    return [(str(path.relative_to(sources)), hashlib.sha256(path.read_bytes()).digest()) for path in files]
+    sources, digests = c_source_dir(), []
+    for name in c_source_files():
+        with open(os.path.join(sources, name), "rb") as file:
+            digests.append((name, hashlib.sha256(file.read()).digest()))
+    return digests
 
 
 def _private_directory() -> Path:

@@ -6,14 +6,10 @@ Python takes over a microsecond for an event, and a program can make one every t
 import ctypes
 import functools
 import struct
-import sys
-import tempfile
 import threading
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
-from markpatch.elf.headers import read_header
-from markpatch.errors import BadFileError, RefusedError, WriteError
 from markpatch.layouts.drain import (
     LANE_STRUCTS,
     RENDERING_STRUCTS,
@@ -22,9 +18,9 @@ from markpatch.layouts.drain import (
     SieveStruct,
     TakingStruct,
 )
-from markpatch.native.cache import UnsafeCacheError, cached, identity
-from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
-from markpatch.resources import c_files, packaged_file
+from markpatch.native.compiler import Compiler, run_tool
+from markpatch.native.host_libraries import load_library
+from markpatch.resources import c_files
 
 DRAIN = "drain.so"
 
@@ -73,7 +69,7 @@ def compile_drain(compiler: Compiler, output: Path) -> None:
 @functools.cache
 def drain() -> ctypes.CDLL:
     """Return the drain: the package's copy, or else one that is compiled once and cached. Raises RefusedError."""
-    library = _loaded()
+    library = load_library(DRAIN, "reading events", compile_drain, _FLAGS)
     # Once a block of this size has been freed, glibc keeps freed memory up to it (mallopt(3)). That spares most of
     # the tool's page faults.
     bytes(_LARGEST_KEPT)
@@ -81,37 +77,6 @@ def drain() -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
     return library
-
-
-def _loaded() -> ctypes.CDLL:
-    try:
-        with open(sys.executable, "rb") as python:  # which may be for another architecture than the kernel
-            architecture = read_header(sys.executable, python.read(4096)).architecture
-    except (OSError, BadFileError):
-        architecture = None
-    packaged = architecture and packaged_file(architecture.name, DRAIN)
-    why = ["this installation has no compiled code for reading events, and there is no C compiler; install cc"]
-    try:
-        if packaged:
-            return ctypes.CDLL(str(packaged))
-        for compiler in compilers_for(architecture) if architecture else [Compiler(("cc",))]:
-            try:
-                return _compiled(compiler)
-            except CompilerError as error:
-                why = error.lines()
-    except OSError as error:
-        why = [f"cannot load the code for reading events: {error}"]
-    raise RefusedError(*why)
-
-
-def _compiled(compiler: Compiler) -> ctypes.CDLL:
-    build = functools.partial(compile_drain, compiler)
-    try:
-        return ctypes.CDLL(str(cached(DRAIN, [_FLAGS, identity(compiler)], build)))
-    except (UnsafeCacheError, WriteError):  # tracing must not depend on having a home directory
-        with tempfile.TemporaryDirectory(prefix="markpatch-") as directory:
-            build(Path(directory, DRAIN))
-            return ctypes.CDLL(str(Path(directory, DRAIN)))
 
 
 def output_buffer(size: int) -> "ctypes.Array[ctypes.c_char]":

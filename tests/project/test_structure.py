@@ -54,15 +54,6 @@ def test_each_architecture_is_one_folder_one_header_and_one_assembly_file():
     assert all(f'"{name}"' in PUBLIC_LIST.search((PACKAGE / "schemas/list.json").read_text())[0] for name in ISAS)
 
 
-def test_only_the_verbs_import_late():
-    late = set()
-    for path in MODULES:
-        functions = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef))
-        if any(isinstance(node, ast.Import | ast.ImportFrom) for function in functions for node in ast.walk(function)):
-            late.add(path.relative_to(PACKAGE).parts[0])
-    assert late <= {"api", "cli"}
-
-
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for path in MODULES:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-import capstone
-
 from markpatch.arch.aarch64 import AARCH64
 from markpatch.arch.aarch64.lift import lift
 from markpatch.arch.address_search import ANCHOR_REACH, FIELD_REACH, Near, fields_leading_near, words
@@ -35,5 +33,6 @@ def _pages(block: Block, near: Near) -> Iterator[int]:
                 yield at
 
 
-DECODER = _AArch64Decoder(AARCH64.instruction_sets[0], capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
+_CS_ARCH_ARM64, _CS_MODE_ARM = 1, 0  # from capstone.h
+DECODER = _AArch64Decoder(AARCH64.instruction_sets[0], _CS_ARCH_ARM64, _CS_MODE_ARM)
 DECODERS = [DECODER]

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-import capstone
-
 from markpatch.arch.address_search import ANCHOR_REACH, FIELD_REACH, Near, fields_leading_near, words
 from markpatch.arch.arm import ARM
 from markpatch.arch.arm.lift import lift
@@ -62,6 +60,7 @@ def _high_halves(block: Block, halves: set[int]) -> Iterator[int]:
 
 
 # Without V8, capstone does not know `dmb ishld`, `lda` or `stl`.
-A32 = _ArmDecoder(ARM.instruction_sets[0], capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM | capstone.CS_MODE_V8)
-THUMB = _ThumbDecoder(ARM.instruction_sets[1], capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB | capstone.CS_MODE_V8)
+_CS_ARCH_ARM, _CS_MODE_ARM, _CS_MODE_THUMB, _CS_MODE_V8 = 0, 0, 1 << 4, 1 << 6  # from capstone.h
+A32 = _ArmDecoder(ARM.instruction_sets[0], _CS_ARCH_ARM, _CS_MODE_ARM | _CS_MODE_V8)
+THUMB = _ThumbDecoder(ARM.instruction_sets[1], _CS_ARCH_ARM, _CS_MODE_THUMB | _CS_MODE_V8)
 DECODERS = [A32, THUMB]

@@ -5,13 +5,13 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 
-import capstone
-
 from markpatch.arch.address_search import FIELD_REACH, Near, fields_leading_near
 from markpatch.arch.decoder import Block, Decoder, FarBranch
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.x86 import I386, X86_64
 from markpatch.arch.x86.lift import lift
+
+_CS_ARCH_X86, _CS_MODE_32, _CS_MODE_64 = 3, 1 << 2, 1 << 3  # from capstone.h
 
 RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 _FAR_FORMS = rb"(?:[\xe8\xe9]|\x0f[\x80-\x8f]|\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]|\xc7\xf8)"
@@ -103,6 +103,6 @@ class _I386Decoder(_X86Decoder):
             yield block.start + match.start() + 5 + int.from_bytes(match[1], "little") & 0xFFFFFFFF
 
 
-BITS_64 = _Amd64Decoder(X86_64.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-BITS_32 = _I386Decoder(I386.instruction_sets[0], capstone.CS_ARCH_X86, capstone.CS_MODE_32)
+BITS_64 = _Amd64Decoder(X86_64.instruction_sets[0], _CS_ARCH_X86, _CS_MODE_64)
+BITS_32 = _I386Decoder(I386.instruction_sets[0], _CS_ARCH_X86, _CS_MODE_32)
 DECODERS = [BITS_64, BITS_32]

@@ -4,6 +4,7 @@ import functools
 import re
 from typing import Any
 
+from markpatch.arch.capstone_library import Engine
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import (
     BOUND,
@@ -97,11 +98,9 @@ _lifted_once = functools.lru_cache(maxsize=4096)(_lifted)  # compilers repeat th
 
 
 @functools.cache
-def _detailed_engine(decoder: Decoder) -> Any:
+def _detailed_engine(decoder: Decoder) -> Engine:
     """Return a capstone engine that reports the registers that an instruction writes, which is slower."""
-    engine = decoder.new_engine()
-    engine.detail = True
-    return engine
+    return decoder.new_engine(has_details=True)
 
 
 def _register(name: str) -> str | None:
@@ -219,8 +218,9 @@ class _X86Lifter:
         if self._name == "cdqe":
             instruction.sets = (("rax", extend("rax", 32, True)),)
             return
-        detail = next(_detailed_engine(self._decoder).disasm(instruction.code, instruction.address), None)
-        written = [detail.reg_name(register) for register in detail.regs_access()[1]] if detail else list(REGISTERS)
+        written = _detailed_engine(self._decoder).written_registers(instruction.code, instruction.address)
+        if written is None:
+            written = list(REGISTERS)
         replaces = self._name.removeprefix("v").startswith(("mov", "set", "cvt"))
         result = mix(*(self._read(index) for index in range(replaces, len(self._operands))))
         names = {FLAGS if name.endswith("flags") else _register(name) for name in written}

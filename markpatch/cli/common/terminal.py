@@ -1,6 +1,5 @@
 """Prints messages and tables. Text from a binary is escaped by `printable` before it reaches the terminal."""
 
-import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -36,6 +35,8 @@ def styled(text: str, style: str | None = None) -> str:
 
 def print_json(document: object) -> None:
     """Print a document as indented JSON."""
+    import json
+
     print(json.dumps(document, indent=2))
 
 
