@@ -85,7 +85,20 @@ struct site {
     markpatch_offset field_names; /* one string, with a newline between two names */
     unsigned char kind;           /* a probe_kind */
     bool is_followed_jump;        /* the point is a tail jump whose target is patched too */
+    unsigned char part_count;     /* if this is not 0, a struct jump_check follows the operands */
     struct operand operands[];
+};
+
+/* A range of a function's code. */
+struct code_part {
+    markpatch_offset start;
+    uint32_t size;
+};
+
+/* Tells whether an indirect jump is a computed goto, which leads into one of the parts, or a tail call. */
+struct jump_check {
+    struct operand target; /* a pointer, in general registers or in memory that those point to */
+    struct code_part parts[];
 };
 
 /* What the dispatcher knows of the file that it is in. An offset of 0 means that the file has no such thing. */

@@ -112,6 +112,39 @@ static __attribute__((noinline)) const struct trace_plan *plan_of_site(struct tr
     return markpatch_trace_probe_plan(session, &probe);
 }
 
+/* Returns the value that a general register had at a hit. `place` is an operand's `base` or `index`. */
+static uintptr_t saved_register(const struct hit *hit, int place)
+{
+    if (place == NO_REGISTER)
+        return 0;
+    if (place == STACK_POINTER)
+        return (uintptr_t)hit->saved + hit->site->stack_pointer;
+    return *(const uintptr_t *)(hit->saved + place);
+}
+
+/* Returns whether a hit is at an indirect jump that is going to stay in its function, and so is no return.
+ *
+ * A target in memory is read without a check, since the jump is about to read it too. */
+static bool is_computed_goto(const struct hit *hit)
+{
+    const struct site *site = hit->site;
+    const struct jump_check *check = (const struct jump_check *)&site->operands[site->count];
+    uintptr_t target;
+
+    if (!site->part_count)
+        return false;
+    target = saved_register(hit, check->target.base) + saved_register(hit, check->target.index) * check->target.scale +
+             (uintptr_t)check->target.displacement;
+    if (check->target.flags & OPERAND_RELATIVE)
+        target += (uintptr_t)&check->target;
+    if (check->target.flags & OPERAND_MEMORY)
+        __builtin_memcpy(&target, (const void *)target, sizeof target);
+    for (unsigned index = 0; index < site->part_count; index++)
+        if (target - MARKPATCH_FOLLOW(uintptr_t, check->parts[index].start) < check->parts[index].size)
+            return true;
+    return false;
+}
+
 /* The slow path of a patched probe: records the hit in one session. The operands have been read. */
 static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
 {
@@ -163,6 +196,8 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 
         if (!session)
             continue;
+        if (is_computed_goto(hit))
+            return;
         if (!is_heard)
             markpatch_read_operands(hit);
         is_heard = true;

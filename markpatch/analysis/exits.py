@@ -1,14 +1,16 @@
 """Finds the exit points of a function: its returns and its tail jumps."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from markpatch.analysis.dataflow import analyse
+from markpatch.analysis.calls import retpoline_register
+from markpatch.analysis.indirect_jumps import LOOK_BACK, IndirectJumps
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
-from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
 from markpatch.elf.stack_depth import StackDepths
 
 _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
@@ -22,7 +24,8 @@ class Body(NamedTuple):
     """A function's instructions, including its cold parts that have no symbol, and the exits among them."""
 
     instructions: list[Instruction]
-    exits: list[Instruction]
+    exits: list[Instruction]  # An indirect jump among these may also stay in the function; see indirect_jumps.py.
+    ranges: tuple[tuple[int, int], ...]  # the (start, end) of each part
 
 
 def body_of(analysis: ProgramAnalysis, function: Function) -> Body:
@@ -46,8 +49,30 @@ class _ExitFinder:
             if part := self._part_entered_by(instruction):
                 self._function = self._function._replace(ranges=(*self._function.ranges, part))
                 code += self._sweep(part)
-        exits = [branch for branch in code if branch.transfer is Transfer.RETURN or self._jumps_out(branch)]
-        return Body(code, [*exits, *self._indirect_tail_jumps(code)])
+        exits = list(self._exits_among(code))
+        if way_on := self._way_into_next_function(code, has_exits=bool(exits)):
+            exits.append(way_on)
+        return Body(code, exits, self._function.ranges)
+
+    def _way_into_next_function(self, code: list[Instruction], has_exits: bool) -> Instruction | None:
+        """Return the last instruction as a tail jump, if it runs on into the next function, as assembly may.
+
+        A compiler's function can seem to do so too, but only where it ends with code that is never reached.
+        """
+        last, elf = code[-1] if code else None, self._analysis.elf
+        if last is None or not last.falls_through or last.transfer is Transfer.CALL or last.traits & Trait.SYSTEM_CALL:
+            return None
+        if (has_exits and elf.symbols.function_at(self._function.entry)) or self._function.name is None:
+            return None
+        following = self._program.function_containing(last.end) if elf.is_code(last.end) else None
+        if following is None or following.entry != last.end or self._has_frame(last):
+            return None
+        real = next((other for other in reversed(code) if not other.traits & Trait.PADDING), last)
+        if not real.falls_through or real.transfer is Transfer.CALL or real.traits & Trait.SYSTEM_CALL:
+            return None
+        if last.transfer is not Transfer.NEXT or SP in dict(last.sets):
+            raise UnknownExitsError(f"it runs on into the next function, at {last.end:#x}")
+        return dataclasses.replace(last, transfer=Transfer.JUMP, target=last.end, condition=None)
 
     def _sweep(self, span: tuple[int, int]) -> Iterator[Instruction]:
         for address, instruction in self._program.sweep(self._function.isa, *span).items():
@@ -92,35 +117,20 @@ class _ExitFinder:
         is_never_left = all(isinstance(target, int) and frame.start <= target < frame.end for target in targets)
         return (frame.start, frame.end) if jumps_back or is_never_left else None
 
-    def _indirect_tail_jumps(self, code: list[Instruction]) -> list[Instruction]:
-        """Return the indirect jumps that leave the function.
-
-        The data-flow analysis is slow, so it runs only if a jump could be either a tail call or a switch.
-        """
-        doubtful = []
-        for before, jump in zip([None, *code], code, strict=False):
-            is_indirect = jump.transfer is Transfer.JUMP and not isinstance(jump.target, int)
-            if is_indirect and not _adds_to_target(before, jump) and not self._has_frame(jump):
-                doubtful.append(jump)
-        if not doubtful:
-            return []
-        graph = analyse(self._analysis, self._function)
-        if graph.why_incomplete:
-            raise UnknownExitsError(f"it has an indirect jump at {doubtful[0].address:#x}, and {graph.why_incomplete}")
-
-        def stays(jump: Instruction) -> bool:
-            nodes = [node for node in graph.nodes_at.get(jump.address, []) if node not in graph.unresolved]
-            targets = (successor.address for node in nodes for successor in graph.successors[node])
-            return any(
-                target in self._function and (target != jump.end or jump.condition is None) for target in targets
-            )
-
-        return [jump for jump in doubtful if not stays(jump)]
-
-
-def _adds_to_target(before: Instruction | None, jump: Instruction) -> bool:
-    """Return whether a jump's target is a sum of two variables, as in a switch. No function's address is."""
-    value = dict(before.sets).get(jump.target) if before and isinstance(jump.target, str) else None
-    if not isinstance(value, Op) or value.name != "add":
-        return False
-    return not any(isinstance(argument, int) for argument in value.arguments)
+    def _exits_among(self, code: list[Instruction]) -> Iterator[Instruction]:
+        """Yield the returns, and the jumps that may leave the function."""
+        indirect_jumps = IndirectJumps(self._analysis, self._function, self._has_frame)
+        for index, branch in enumerate(code):
+            if branch.transfer is Transfer.RETURN:
+                yield branch
+            elif branch.transfer is Transfer.JUMP:
+                if self._jumps_out(branch):
+                    register = retpoline_register(self._program, branch)
+                    if register is None or branch.condition is not None:
+                        yield branch
+                        continue
+                    branch = dataclasses.replace(branch, target=register)
+                if not isinstance(branch.target, int) and (
+                    exit := indirect_jumps.as_exit(branch, code[max(index - LOOK_BACK, 0) : index])
+                ):
+                    yield exit

@@ -1,8 +1,9 @@
-"""Recognizes Go programs, and finds the system calls with which they install a seccomp filter.
+"""Recognizes Go programs, tells their Go code from their C, and finds where they install a seccomp filter.
 
 Go makes system calls without the C library. It passes a call's number to a function such as syscall.RawSyscall.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -23,6 +24,26 @@ _PRCTL_SIZE = 160  # A function such as unix.Prctl loads its call's number withi
 def is_go(elf: ElfFile) -> bool:
     """Return whether a linked file has Go's runtime in it."""
     return elf.section_named(".go.buildinfo") is not None
+
+
+class GoCode:
+    """Tells which code of a Go program may run on a goroutine's stack. cgo runs C on the thread's own stack."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._elf = program, program.elf
+
+    def holds(self, address: int) -> bool:
+        """Return whether the code at an address is Go's, or cannot be shown not to be."""
+        if self._text is not None:
+            return address in self._text
+        # Go's linker writes no .eh_frame entry for Go code. An unwind index has entries for any code.
+        return bool(self._elf.architecture.unwind_index) or self._program.frame_at(address) is None
+
+    @functools.cached_property
+    def _text(self) -> range | None:
+        """The code that Go's own linker has laid out, if the file has the symbols that mark it."""
+        starts, ends = map(self._elf.symbols.named, ("runtime.text", "runtime.etext"))
+        return range(starts[0].value, ends[0].value) if starts and ends else None
 
 
 def go_installs_filter(elf: ElfFile) -> bool:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.analysis.unsized_functions import UnsizedFunctions
 from markpatch.arch import ISAS
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD, Block
@@ -36,6 +37,7 @@ class Program:
 
     def __init__(self, elf: ElfFile) -> None:
         self.elf = elf
+        self._unsized = UnsizedFunctions(self)
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
         self._cached_next_function = functools.lru_cache(maxsize=4096)(
@@ -128,6 +130,9 @@ class Program:
         """
         if symbol := self.elf.symbols.function_at(address):
             return self._with_parts(symbol)
+        if unsized := self._unsized.containing(address):
+            label, ranges = unsized
+            return Function(label.name, ranges[0][0], self.elf.isa_at(ranges[0][0]), ranges)
         if frame := self.frame_at(address):
             return Function(None, frame.start, isa or self.elf.isa_at(address), ((frame.start, frame.end),))
         return None

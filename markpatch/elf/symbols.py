@@ -18,6 +18,8 @@ ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}  # the layout
 SIZE_FIELD = {4: 8, 8: 16}  # the offset of st_size in a symbol, by pointer size
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
 _IS_FUNCTION = bytes(info & 15 in (STT_FUNC, STT_GNU_IFUNC) for info in range(256))
+_MAY_BE_FUNCTION = bytes(_IS_FUNCTION[info] or (info >= GLOBAL and info & 15 == STT_NOTYPE) for info in range(256))
+_IS_BOUNDARY = bytes(_MAY_BE_FUNCTION[info] or info & 15 == STT_OBJECT for info in range(256))
 _BLOCK_BITS = 14  # Functions are sorted lazily, in blocks of 16 KiB of addresses.
 _FEW_BLOCKS = 4
 
@@ -151,13 +153,31 @@ class SymbolTable:
 
     def function_at(self, address: int) -> FunctionSymbol | None:
         """Return the function that holds an address. Only the nearest start at or before the address is tried."""
+        aliases = map(self._function, self._nearest_functions(address))
+        return next((function for function in aliases if address < function.end), None)
+
+    def last_function_start(self, address: int) -> int | None:
+        """Return the nearest start of a function with a size, at or before an address."""
+        return next((self._function(index).start for index in self._nearest_functions(address)), None)
+
+    def _nearest_functions(self, address: int) -> list[int]:
+        """Return the indexes of the aliases of the function that starts last at or before an address."""
         for block in self._blocks_down_from(address >> _BLOCK_BITS):
             starts, indexes = self._functions_in(block)
             if (position := bisect.bisect(starts, address)) > 0:
                 first = bisect.bisect_left(starts, starts[position - 1])
-                aliases = map(self._function, indexes[first : min(position, first + 16)])
-                return next((function for function in aliases if address < function.end), None)
-        return None
+                return indexes[first : min(position, first + 16)]
+        return []
+
+    def without_size(self) -> list[Symbol]:
+        """Return the defined symbols that have no size, and are functions or else global labels without a type."""
+        sizes = self._column("Q", 16) if self._architecture.pointer_size == 8 else self._column("I", 8)
+        indexes = (index for index in compress(count(), self._infos.translate(_MAY_BE_FUNCTION)) if not sizes[index])
+        return [symbol for symbol in self._within_budget(indexes) if symbol.is_defined]
+
+    def boundaries(self) -> Iterator[int]:
+        """Yield the value of each symbol that begins a function or some data, as a local label does not."""
+        return compress(self._values, self._infos.translate(_IS_BOUNDARY))
 
     def functions(self) -> Iterator[FunctionSymbol]:
         """Yield every function that has a size, in order of address, including aliases."""

@@ -74,6 +74,7 @@ class SiteStruct(ctypes.Structure):
     field_names: StructField[int]
     kind: StructField[int]
     is_followed_jump: StructField[int]
+    part_count: StructField[int]
     operands: StructField[ctypes.Array[OperandStruct]]
     _fields_ = (
         ("marker", ctypes.c_int32),
@@ -85,8 +86,31 @@ class SiteStruct(ctypes.Structure):
         ("field_names", ctypes.c_int32),
         ("kind", ctypes.c_uint8),
         ("is_followed_jump", ctypes.c_uint8),
-        ("_padding_22", ctypes.c_uint8 * 2),
+        ("part_count", ctypes.c_uint8),
+        ("_padding_23", ctypes.c_uint8 * 1),
         ("operands", OperandStruct * 0),
+    )
+
+
+class CodePartStruct(ctypes.Structure):
+    """struct code_part, of 8 bytes."""
+
+    start: StructField[int]
+    size: StructField[int]
+    _fields_ = (
+        ("start", ctypes.c_int32),
+        ("size", ctypes.c_uint32),
+    )
+
+
+class JumpCheckStruct(ctypes.Structure):
+    """struct jump_check, of 24 bytes."""
+
+    target: StructField[OperandStruct]
+    parts: StructField[ctypes.Array[CodePartStruct]]
+    _fields_ = (
+        ("target", OperandStruct),
+        ("parts", CodePartStruct * 0),
     )
 
 

@@ -5,12 +5,14 @@ probes is the frame, which is the stack pointer that the call began with. An ent
 """
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
+from markpatch.analysis.go_code import GoCode, is_go
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
@@ -20,14 +22,14 @@ from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, byte
 from markpatch.dwarf.prologues import PrologueEnds
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
-from markpatch.elf.symbols import STT_GNU_IFUNC, FunctionSymbol
+from markpatch.elf.symbols import STT_GNU_IFUNC, STT_NOTYPE, FunctionSymbol, Symbol
 from markpatch.model import IsaName, Operand, Place, Register
 from markpatch.names import traced_name, whole_name
 from markpatch.probes.fields import FRAME, MOST_FIELDS, RESULT, UNKNOWN, Field, FieldType, TypeKind, argument_name
 from markpatch.probes.formats import TypedFormat, fit_format, read_format
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
-from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, ProbePoint, UnpatchableError
+from markpatch.probes.probe import FunctionBoundary, JumpCheck, Probe, ProbeKind, ProbePoint, UnpatchableError
 
 ENTRY, RETURN = ":entry", ":return"  # the endings of the two probes' names
 MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
@@ -38,14 +40,27 @@ _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
 
 def functions_by_name(elf: ElfFile) -> dict[str, list[FunctionSymbol]]:
-    """Return the functions whose symbols have a size, without their cold parts. An alias is there under each name."""
+    """Return the functions that have symbols, without their cold parts. An alias is there under each name."""
     attach_debug_file(elf)
     found: dict[str, list[FunctionSymbol]] = defaultdict(list)
-    for function in elf.symbols.functions():
+    unsized = (_without_size(elf, symbol) for symbol in elf.symbols.without_size() if symbol.type != STT_NOTYPE)
+    for function in itertools.chain(elf.symbols.functions(), unsized):
         symbol = (function.name or "").partition("@")[0]
         if symbol and whole_name(symbol) == symbol and not _NOT_FUNCTIONS.match(symbol):
             found[traced_name(symbol)].append(function._replace(name=symbol))
     return dict(found)
+
+
+def untyped_functions(elf: ElfFile, name: str) -> list[FunctionSymbol]:
+    """Return the global labels in code that have a name and no type. Any may be data, so no glob is to match one."""
+    labels = (symbol for symbol in elf.symbols.named(name) if symbol.type == STT_NOTYPE and not symbol.is_local)
+    return [_without_size(elf, label) for label in labels if label.is_defined and elf.is_code(label.value)]
+
+
+def _without_size(elf: ElfFile, symbol: Symbol) -> FunctionSymbol:
+    """Return the function of a symbol that has no size. Its end is found only if it is traced."""
+    start = elf.code_address(symbol.value)
+    return FunctionSymbol(symbol.name, start, start, ISAS[elf.isa_at(start)].mode_bit)
 
 
 class _Point(NamedTuple):
@@ -66,6 +81,7 @@ class FunctionProbes:
         """`usdt_nops` are the addresses of the file's USDT probes, which must stay where they are."""
         self._analysis, self._elf, self._program = analysis, analysis.elf, analysis.program
         self._locator, self._usdt_nops = locator, usdt_nops
+        self._go_code = GoCode(self._program) if is_go(self._elf) else None
         self._body = functools.lru_cache(maxsize=64)(functools.partial(body_of, analysis))
 
     @functools.cached_property
@@ -79,7 +95,6 @@ class FunctionProbes:
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
         assert key.function
-        boundary = FunctionBoundary()
         points: list[_Point] = []
         for function in dict.fromkeys(map(self._traceable_function, self._symbols_at(key.place))):
             try:
@@ -92,9 +107,11 @@ class FunctionProbes:
                 raise UnpatchableError("its return may be a jump, as a retpoline's is")
             values = self._values_of(key)
             if key.kind in (ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY):
-                points += self._entry_points(function, body, boundary, values)
+                points += self._entry_points(function, body, values)
             else:
-                points += (_exit_point(function, instruction, boundary, values) for instruction in body.exits)
+                for exit in body.exits:
+                    boundary = FunctionBoundary(check=self._jump_check(function, body, exit))
+                    points.append(_exit_point(function, exit, boundary, values))
         return self._located(key, points)
 
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
@@ -146,18 +163,19 @@ class FunctionProbes:
                 for section in self._elf.sections
             ):
                 raise UnpatchableError("it may lead to another file")
-            symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, 0)
+            mode_bit = ISAS[self._elf.isa_at(place)].mode_bit
+            symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, mode_bit)
             return [symbol._replace(start=place)]
-        if place is None or place not in self._functions:
+        if place is None or not (symbols := self._functions.get(place) or untyped_functions(self._elf, place)):
             raise UnpatchableError("the symbol by which another trace knows it is not found")
-        return self._functions[place]
+        return symbols
 
     def _traceable_function(self, symbol: FunctionSymbol) -> Function:
         """Return the code that a symbol names, or raise UnpatchableError if that must not be traced."""
         elf = self._elf
         isa = elf.architecture.isa_of_pointer(symbol.mode_bit).name
         function = self._program.function_containing(symbol.start) if elf.is_code(symbol.start) else None
-        if elf.section_named(".go.buildinfo"):
+        if self._go_code and self._go_code.holds(symbol.start):
             raise UnpatchableError("Go's stacks are too small for the tracing code")
         if not self._program.can_sweep(isa):
             raise UnpatchableError("without the file's own symbols, its code cannot be told from its data")
@@ -173,9 +191,17 @@ class FunctionProbes:
     def _ifunc_resolvers(self) -> set[int]:
         return {self._elf.code_address(symbol.value) for symbol in self._elf.symbols.of_type(STT_GNU_IFUNC)}
 
-    def _entry_points(
-        self, function: Function, body: Body, boundary: FunctionBoundary, arguments: TypedFormat
-    ) -> Iterator[_Point]:
+    def _jump_check(self, function: Function, body: Body, exit: Instruction) -> JumpCheck | None:
+        """Return the check for an exit that is an indirect jump. One whose target cannot be read counts as a call."""
+        if exit.transfer is not Transfer.JUMP or isinstance(exit.target, int):
+            return None
+        if (target := self._locator.jump_target(exit)) is None:
+            return None
+        after_entry = function.entry + ISAS[function.isa].alignment
+        labels = (range(after_entry if start == function.entry else start, end) for start, end in body.ranges)
+        return JumpCheck(target, tuple(labels))
+
+    def _entry_points(self, function: Function, body: Body, arguments: TypedFormat) -> Iterator[_Point]:
         """Yield a point at the first movable instruction on each path from a function's start.
 
         The instructions that must stay, such as a landing pad, change no argument.
@@ -194,7 +220,7 @@ class FunctionProbes:
             if not (onward := self._successors_if_fixed(instruction)):
                 at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body.instructions)
                 operands = _argument_operands(function.isa, arguments.types, pushed)
-                entry = boundary._replace(is_entry=True, loops=loops)
+                entry = FunctionBoundary(is_entry=True, loops=loops)
                 yield _Point(at, function.isa, entry, arguments, operands, pushed)
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")

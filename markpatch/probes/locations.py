@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from markpatch.analysis.indirect_jumps import terms_of
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.code import STUBS
-from markpatch.arch.neutral import Instruction
+from markpatch.arch.neutral import SP, Instruction, Load, Op
 from markpatch.arch.stubs import Modifier, ProbeStubs
 from markpatch.elf.headers import PT_TLS
 from markpatch.layouts import dispatcher
@@ -52,6 +53,31 @@ class Locator:
                     f"{self.elf.path}: operand {index + 1} of '{probe_name}', {operand.text}, prints as ?: {why}"
                 )
         return located
+
+    def jump_target(self, jump: Instruction) -> Location | None:
+        """Return where the target of an indirect jump is just before the jump, or None if it cannot be read."""
+        assert jump.target is not None
+        stubs, size = STUBS[jump.isa], self.elf.pointer_size
+        flags = dispatcher.OPERAND_MEMORY if isinstance(jump.target, Load) else 0
+        terms = terms_of(jump.target.address if isinstance(jump.target, Load) else jump.target)
+        displacement = sum(term for term in terms if isinstance(term, int))
+        bases = [stubs.convention.stack if term == SP else term for term in terms if isinstance(term, str)]
+        index, scale = bases.pop() if len(bases) > 1 else None, 1
+        for term in terms:
+            if isinstance(term, int | str):
+                continue
+            match term:
+                case Op("shl", (str(register), int(bits))) if index is None and bits < 8:
+                    index, scale = register, 1 << bits
+                case _:
+                    return None
+        if not bases and index is None:
+            flags |= dispatcher.OPERAND_RELATIVE
+        try:
+            base, scaled = (self._register(stubs, name, size) for name in (bases[0] if bases else None, index))
+        except UnknownOperandError:
+            return None
+        return Location(size, base, scaled, scale, displacement, flags)
 
     def _locate(self, operand: Operand, address: int, stubs: ProbeStubs) -> Location:
         """Return where an operand is at the instruction at `address`. Raises UnknownOperandError."""

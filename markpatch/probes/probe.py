@@ -6,7 +6,7 @@ from typing import NamedTuple
 from markpatch.arch.code import STUBS
 from markpatch.layouts import probe as layout
 from markpatch.model import IsaName
-from markpatch.probes.fields import Field
+from markpatch.probes.fields import Field, Location
 
 
 class UnpatchableError(Exception):
@@ -35,6 +35,13 @@ class ProbeKind(enum.IntEnum):
         return self in (ProbeKind.TAIL_TARGET_ENTRY, ProbeKind.TAIL_TARGET_RETURN)
 
 
+class JumpCheck(NamedTuple):
+    """Lets a hit at an indirect jump tell a computed goto, which gives no event, from a tail call."""
+
+    target: Location
+    labels: tuple[range, ...]  # the function's addresses other than its entry; a jump to any of those is a goto
+
+
 class FunctionBoundary(NamedTuple):
     """Marks a point as an entry or an exit of a function. The stub of such a point runs at that very instruction."""
 
@@ -43,6 +50,7 @@ class FunctionBoundary(NamedTuple):
     loops: tuple[int, ...] = ()  # the function's own jumps to its entry, which are not calls
     jumps_from: int | None = None  # for a tail jump, the start of the function that it leaves
     jumps_to: int | None = None  # for a tail jump, its target, if that is fixed
+    check: JumpCheck | None = None  # for an indirect jump, how to tell whether it leaves the function
 
 
 class ProbePoint(NamedTuple):

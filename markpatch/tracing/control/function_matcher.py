@@ -12,7 +12,7 @@ from markpatch.errors import NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
-from markpatch.probes.functions import MOST_ARGUMENTS, functions_by_name
+from markpatch.probes.functions import MOST_ARGUMENTS, functions_by_name, untyped_functions
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
 from markpatch.tracing.events.stacks import plainness
@@ -70,6 +70,8 @@ class FunctionChooser:
         if file not in self._functions:
             self._functions[file] = functions_by_name(file)
         matches = matcher(selector.pattern)
+        if selector.pattern not in self._functions[file] and (labels := untyped_functions(file, selector.pattern)):
+            self._functions[file][selector.pattern] = labels
 
         def has_symbol(functions: list[FunctionSymbol]) -> bool:
             """Match symbols too. A wildcard would find too much in mangled names, unless it starts like one."""

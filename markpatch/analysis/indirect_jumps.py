@@ -1,0 +1,146 @@
+"""Tells the indirect jumps that stay in their function from those that may be tail calls.
+
+A switch stays, which its table shows. So does any jump that is made with a frame on the stack. But a computed goto in
+a function without a frame can be the very same instruction as a call through a pointer. Such a jump may leave, and its
+probe compares the target with the function's bounds at each hit.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from markpatch.analysis.dataflow import analyse
+from markpatch.analysis.graph import Graph
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import numbers
+from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer, add, bytes_pushed, mix, without_extension
+
+LOOK_BACK = 10  # This many instructions before a jump are searched for how its target is computed.
+
+
+class IndirectJumps:
+    """Judges the indirect jumps of one function. The slow data-flow analysis runs only if nothing else can tell."""
+
+    def __init__(self, analysis: ProgramAnalysis, function: Function, has_frame: Callable[[Instruction], bool]) -> None:
+        """`has_frame` says whether the unwind tables show a frame on the stack at an instruction."""
+        self._analysis, self._elf, self._function, self._has_frame = analysis, analysis.elf, function, has_frame
+
+    def as_exit(self, jump: Instruction, preceding: Sequence[Instruction]) -> Instruction | None:
+        """Return None if a jump never leaves the function. Otherwise return it, as a direct jump if it has one target.
+
+        `preceding` are the instructions just before it, in the order of their addresses.
+        """
+        assert jump.target is not None
+        run = _straight_run(preceding, jump.address)
+        target = functools.reduce(_before, run, jump.target)
+        if self._is_switch(target):
+            return None
+        # Older compilers leave the epilogue out of the unwind tables, which then still show the frame.
+        if not any(map(_pops, run)) and self._has_frame(jump):
+            return None
+        is_pointer = isinstance(target, str) or (isinstance(target, Load) and not _is_indexed(target.address))
+        if is_pointer and not self._analysis.slot_targets:  # A marker's jump through a slot looks like any pointer.
+            return jump
+        return self._as_exit_by_data_flow(jump)
+
+    def _is_switch(self, target: Expr) -> bool:
+        """Return whether a jump's target comes from a table of the function's own labels."""
+        terms = terms_of(target)
+        entry = next((load for load in map(_unscaled, terms) if isinstance(load, Load)), None)
+        if entry is None or not _is_indexed(entry.address):
+            return False
+        first = self._first_entry(entry)
+        if len(terms) == 1:
+            return first is not None and self._is_label(self._elf.code_address(first))
+        # Compilers make tables of offsets only for labels, but one that is written by hand may lead to functions.
+        origins = [term for term in terms if isinstance(term, int)]
+        if first is None or not origins or entry not in map(without_extension, terms):
+            return True
+        address = self._elf.code_address((sum(origins) + first) % (1 << 8 * self._elf.pointer_size))
+        other = self._elf.symbols.function_at(address)
+        return address in self._function or other is None or other.start != address
+
+    def _first_entry(self, entry: Load) -> int | None:
+        """Return the first value in the table that a load reads, if the table's address is a constant."""
+        terms = terms_of(entry.address)
+        table = sum(term for term in terms if isinstance(term, int))
+        if sum(not isinstance(term, int) for term in terms) != 1 or not self._elf.holds(table, entry.size):
+            return None
+        if entry.size != self._elf.pointer_size:
+            return int.from_bytes(self._elf.read(table, entry.size), "little", signed=True)
+        pointer = self._elf.pointer(table)
+        return pointer if isinstance(pointer, int) else None
+
+    def _is_label(self, address: int) -> bool:
+        """Return whether an address is within the function. A jump to its entry is a call."""
+        return address in self._function and address != self._function.entry
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return analyse(self._analysis, self._function)
+
+    def _as_exit_by_data_flow(self, jump: Instruction) -> Instruction | None:
+        """Do as `as_exit` for a jump whose table or constant is loaded further away."""
+        graph = self._graph
+        if graph.why_incomplete:
+            return jump
+        nodes = graph.nodes_at.get(jump.address, [])
+        reached = {after.address for node in nodes if node not in graph.unresolved for after in graph.successors[node]}
+        if any(map(self._is_label, reached - ({jump.end} if jump.condition else set()))):
+            return None
+        # The large code model computes the address of every function that it calls.
+        values = frozenset(value for node in nodes for value in graph.effects[node].target)
+        if len(values) == 1 and jump.condition is None and (addresses := numbers(values)):
+            return dataclasses.replace(jump, target=self._elf.code_address(addresses[0]))
+        return jump
+
+
+def terms_of(value: Expr) -> list[Expr]:
+    """Return the terms of a sum, or a list of just the value if it is not a sum."""
+    if isinstance(value, Op) and value.name == "add":
+        return [term for argument in value.arguments for term in terms_of(argument)]
+    return [value]
+
+
+def _straight_run(preceding: Sequence[Instruction], address: int) -> list[Instruction]:
+    """Return the instructions that can run straight into an address without a call, the last one first."""
+    run = []
+    for instruction in reversed(preceding[-LOOK_BACK:]):
+        if instruction.end != address or not instruction.falls_through or instruction.transfer is Transfer.CALL:
+            break
+        run.append(instruction)
+        address = instruction.address
+    return run
+
+
+def _before(value: Expr, instruction: Instruction) -> Expr:
+    """Express a value in terms of the registers as they were before an instruction."""
+    if isinstance(value, str):
+        for register, written in instruction.sets:
+            if register == value:
+                return written if instruction.condition is None else mix()
+    elif isinstance(value, Load):
+        return Load(_before(value.address, instruction), value.size, value.signed)
+    elif isinstance(value, Op) and value.name != "mix":
+        arguments = tuple(_before(argument, instruction) for argument in value.arguments)
+        return add(*arguments) if value.name == "add" else Op(value.name, arguments)
+    return value
+
+
+def _unscaled(value: Expr) -> Expr:
+    """Return the value that is widened or shifted to the left, or any other value as it is."""
+    while isinstance(value, Op) and value.name in ("extend", "shl"):
+        value = value.arguments[0]
+    return value
+
+
+def _is_indexed(address: Expr) -> bool:
+    """Return whether an address is that of an array's element, with an index that is not a constant."""
+    variables = [term for term in terms_of(address) if not isinstance(term, int)]
+    return len(variables) > 1 or any(isinstance(term, Op) for term in variables)
+
+
+def _pops(instruction: Instruction) -> bool:
+    """Return whether an instruction may raise the stack pointer."""
+    return SP in dict(instruction.sets) and bytes_pushed(instruction) <= 0
