@@ -1,54 +1,25 @@
-"""Adds rows for trampolines to an object file's unwind tables: .eh_frame, the exidx table, and the kernel's ORC.
+"""Adds rows for trampolines to an object file's unwind tables: .eh_frame, the exidx table, and the kernel's ORC."""
 
-A new row copies its relocation from an existing row for the same section of code.
-"""
-
-import bisect
 import contextlib
 import functools
-import struct
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, StandIn
 from markpatch.arch.linking import BitField, Formula, RelocationKind
-from markpatch.elf.code_references import ORC_PLACES
 from markpatch.elf.exception_tables import BASE_FIELD, read_call_sites
 from markpatch.elf.objects import ObjectRelocation
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, describe_frame
 from markpatch.targets.objects.changes import ObjectChanges
+from markpatch.targets.objects.orc_rows import OrcRows
+from markpatch.targets.objects.table_rows import TableRow, row_at, rows_into, sections_named
 from markpatch.targets.unwind.frames import frame_entries, with_rules
 from markpatch.targets.unwind.index import IndexEntry, InheritedRows
 from markpatch.targets.unwind.inherited import inherited_entry, runs_of
 from markpatch.targets.unwind.relays import rules_with_relays
 
-_ORC_STATES = ".orc_unwind"
-_ORC_STATE = struct.Struct("<hhH")  # the frame's offset from its register; the frame pointer's; registers and flags
-_ORC_FROM_STACK_POINTER = 5
 _INDEX_ROW = 8
 _CODE_FIELD = 8  # in an FDE
 _DISTANCE = RelocationKind(BitField.whole(4), Formula.RELATIVE)
-
-
-class _TableRow(NamedTuple):
-    """A row of an unwind table, known by its relocation, which points at the code where the row starts."""
-
-    start: int
-    section: int  # the table's
-    relocation: ObjectRelocation
-
-    def relocation_to(self, offset: int, address: int) -> ObjectRelocation:
-        """Return a copy of the row's relocation, at an offset in a new row, for another address in the same section."""
-        return ObjectRelocation(
-            offset, self.relocation.type, self.relocation.symbol, self.relocation.addend + address - self.start
-        )
-
-
-def _row_at(rows: list[_TableRow], address: int) -> _TableRow | None:
-    """Return the last of some sorted rows that starts at or before an address."""
-    position = bisect.bisect(rows, address, key=lambda row: row.start) - 1
-    return rows[position] if position >= 0 else None
 
 
 class UnwindRows:
@@ -56,13 +27,14 @@ class UnwindRows:
 
     def __init__(self, changes: ObjectChanges, code: int) -> None:
         self._changes, self._elf, self._code = changes, changes.elf, code
+        self._orc = OrcRows(changes, code)
         self._relays: dict[Frame, list[FrameRules]] = defaultdict(list)  # by the function that holds them
         self._replacements: dict[Frame, range] = {}  # the addresses of each such function's new FDE
 
     def add(self, frame: FrameRules) -> None:
         """Add rows for some added code to each table."""
         if frame.stand_ins:
-            self._add_orc(frame)
+            self._orc.add(frame)
             self._add_index_rows(frame)
         if self._fde_rows and not self._elf.architecture.columns.pc_is_readable:  # the rules hold an absolute address
             for code, stand_ins in runs_of(frame):
@@ -73,6 +45,7 @@ class UnwindRows:
 
     def add_relay(self, relay: FrameRules) -> None:
         """Add rows for a long jump that lies among the section's own code."""
+        self._orc.add_relay(relay)
         if self._index_rows:
             self._add_relay_index_rows(relay)
         if not self._fde_rows or not self._elf.architecture.columns.pc_is_readable:
@@ -117,29 +90,16 @@ class UnwindRows:
         common, entry = (part.data for part in frame_entries(frame, self._elf.pointer_size))
         self._changes.append(row.section, common + entry, [row.relocation_to(len(common) + _CODE_FIELD, frame.start)])
 
-    def _named(self, name: str) -> list[int]:
-        return [index for index, section in enumerate(self._elf.sections) if section.name == name]
-
-    def _rows_of(self, tables: list[int]) -> Iterator[_TableRow]:
-        """Yield the rows of some tables that point into this section of code."""
-        elf, kinds = self._elf, self._elf.architecture.linking.kinds
-        for table in tables:
-            for relocation in elf.relocations_of(table):
-                start, kind = elf.code_address(elf.target_of(relocation)), kinds.get(relocation.type)
-                if kind and kind.is_distance and kind.field.size == 4 and elf.section_at(start) == self._code:
-                    yield _TableRow(start, table, relocation)
+    @functools.cached_property
+    def _fde_rows(self) -> list[TableRow]:
+        return rows_into(self._elf, self._code, sections_named(self._elf, ".eh_frame"))
 
     @functools.cached_property
-    def _fde_rows(self) -> list[_TableRow]:
-        return list(self._rows_of(self._named(".eh_frame")))
-
-    @functools.cached_property
-    def _index_rows(self) -> list[_TableRow]:
+    def _index_rows(self) -> list[TableRow]:
         elf, index = self._elf, self._elf.architecture.unwind_index
         wanted = index.segment_type if index else None, self._code
-        rows = self._rows_of(
-            [number for number, section in enumerate(elf.sections) if (section.type, section.link) == wanted]
-        )
+        tables = [number for number, section in enumerate(elf.sections) if (section.type, section.link) == wanted]
+        rows = rows_into(elf, self._code, tables)
         return sorted(row for row in rows if elf.public_address(row.relocation.address) % _INDEX_ROW == 0)
 
     @functools.cached_property
@@ -155,7 +115,7 @@ class UnwindRows:
             offset, relocation.type, relocation.symbol, relocation.addend + target - self._elf.target_of(relocation)
         )
 
-    def _base_relocation(self, row: _TableRow, handlers: bytes, offset: int, address: int) -> ObjectRelocation:
+    def _base_relocation(self, row: TableRow, handlers: bytes, offset: int, address: int) -> ObjectRelocation:
         """Return the relocation for the base of a table of call sites, at `offset` in some bytes for `address`."""
         field = offset + BASE_FIELD
         base = address + field + int.from_bytes(handlers[field : field + 4], "little", signed=True)
@@ -214,7 +174,7 @@ class UnwindRows:
         """Append an index row for the code from `start` on, whose entry is derived from the row for `original`."""
         index = self._elf.architecture.unwind_index
         assert index is not None
-        row = _row_at(self._index_rows, original) or self._index_rows[0]
+        row = row_at(self._index_rows, original) or self._index_rows[0]
         relocations = [row.relocation_to(0, start)]
         data = index.whole_row(entry.rules if entry else None)
         if entry and data is None and (to_entry := self._add_index_entry(row, entry)):
@@ -236,7 +196,7 @@ class UnwindRows:
         for offset in sorted(range(0, len(data), _INDEX_ROW), key=lambda offset: starts.get(offset, 0)):
             changes.append(section, data[offset : offset + _INDEX_ROW], rows[offset])
 
-    def _add_index_entry(self, row: _TableRow, entry: IndexEntry) -> ObjectRelocation | None:
+    def _add_index_entry(self, row: TableRow, entry: IndexEntry) -> ObjectRelocation | None:
         """Add an entry after the function's own, if it has one, and return a row's relocation for it."""
         elf, index = self._elf, self._elf.architecture.unwind_index
         if entry.function:
@@ -252,45 +212,3 @@ class UnwindRows:
                 self._changes.append(section, data, relocations)
                 return self._moved(relocation, 4, at)
         return None
-
-    @functools.cached_property
-    def _orc_rows(self) -> list[_TableRow]:
-        """The ORC rows for this section, sorted.
-
-        Where one function ends and the next starts, the row that ends the first has an empty state and comes first.
-        """
-        if not self._named(_ORC_STATES):
-            return []
-        rows = self._rows_of(self._named(ORC_PLACES)[:1])
-        return sorted(rows, key=lambda row: (row.start, self._orc_state(row)))
-
-    @functools.cached_property
-    def _orc_states(self) -> bytes:
-        return self._elf.contents_named(_ORC_STATES)
-
-    def _orc_state(self, row: _TableRow) -> bytes:
-        start = self._elf.public_address(row.relocation.address) // 4 * _ORC_STATE.size
-        return self._orc_states[start : start + _ORC_STATE.size].ljust(_ORC_STATE.size, b"\0")
-
-    def _add_orc(self, frame: FrameRules) -> None:
-        """Append rows to the kernel's ORC tables: one section has the addresses, and another their states.
-
-        The kernel sorts them when it loads the module.
-        """
-        latest = None
-        for address, original, pushed, *_ in frame.stand_ins:
-            if row := _row_at(self._orc_rows, original):
-                offset, frame_pointer, flags = _ORC_STATE.unpack(self._orc_state(row))
-                offset += pushed if flags & 15 == _ORC_FROM_STACK_POINTER else 0
-                state = (
-                    _ORC_STATE.pack(offset, frame_pointer, flags) if abs(offset) < 1 << 15 else bytes(_ORC_STATE.size)
-                )
-                if state != latest:
-                    self._add_orc_row(address, latest := state)
-        if latest:
-            self._add_orc_row(frame.end, bytes(_ORC_STATE.size))
-
-    def _add_orc_row(self, address: int, state: bytes) -> None:
-        row = self._orc_rows[0]
-        self._changes.append(row.section, bytes(4), [row.relocation_to(0, address)])
-        self._changes.append(self._named(_ORC_STATES)[0], state)
