@@ -9,11 +9,12 @@ from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.call_sites import CallSites
 from markpatch.arch.code import CALL_SITES
-from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.arch.neutral import SP, Expr, Instruction, Trait, Transfer, bytes_pushed, without_extension
 from markpatch.elf.file import ElfFile
 
 _LIBRARY_FUNCTIONS = ("seccomp_load", "minijail_enter")
 _MOST_INSTRUCTIONS = 48  # from loading a call's first argument to the call; the filter may be built in between
+_HELPER_LENGTH = 3  # instructions of a helper such as __libc_do_syscall, up to the one that takes the number
 _WRAPPER_SIZE = 128  # bytes of prctl, in which it loads the number of its system call
 
 
@@ -27,46 +28,93 @@ def installs_filter(elf: ElfFile) -> bool:
     for isa in elf.architecture.instruction_sets:
         sites = CALL_SITES[isa.name]
         seccomp = sites.watched["seccomp"]
-        if any(
-            _is_prctl(analysis, sites, call)
-            for call in _calls_after(analysis, sites, sites.first_argument_regex(PR_SET_SECCOMP))
-        ):
-            return True
-        for call in _calls_after(
-            analysis, sites, sites.first_argument_regex(seccomp) + b"|" + sites.number_load_regex(seccomp)
-        ):
-            if call.traits & Trait.SYSTEM_CALL or _callee(analysis, call) in ("syscall", None):
+        for run in _runs_from(analysis, sites, sites.first_argument_regex(PR_SET_SECCOMP)):
+            if _is_first_argument(sites, run) and _is_prctl(analysis, sites, run[-1]):
                 return True
+        loads = sites.first_argument_regex(seccomp) + b"|" + sites.number_load_regex(seccomp)
+        if any(_selects_system_call(analysis, sites, run) for run in _runs_from(analysis, sites, loads)):
+            return True
     return False
 
 
-def _calls_after(analysis: ProgramAnalysis, sites: CallSites, pattern: bytes) -> Iterator[Instruction]:
-    """Yield the call, tail jump or system call that each match of a pattern runs into."""
+def _runs_from(analysis: ProgramAnalysis, sites: CallSites, pattern: bytes) -> Iterator[list[Instruction]]:
+    """Yield the instructions from each match of a pattern up to the call, tail jump or system call that follows."""
     for block in analysis.program.blocks:
         for match in re.finditer(pattern, block.code, re.DOTALL):
+            run: list[Instruction] = []
             address = block.start + match.start()
-            load = analysis.program.instruction(sites.isa.name, address)
             for _ in range(_MOST_INSTRUCTIONS):
                 instruction = analysis.program.instruction(sites.isa.name, address)
-                if instruction is None or load is None or _replaces_number(sites, load, instruction):
+                if instruction is None:
                     break
+                run.append(instruction)
                 leaves = instruction.transfer is not Transfer.NEXT or instruction.traits & Trait.SYSTEM_CALL
                 if leaves and instruction.condition is None:
-                    yield instruction
+                    yield run
                     break
                 address = instruction.end
 
 
-def _replaces_number(sites: CallSites, load: Instruction, later: Instruction) -> bool:
-    """Return whether an instruction surely puts another constant in the register that `load` has put one in.
+def _holders(run: list[Instruction]) -> set[str]:
+    """Return the registers that may have the constant which a run's first instruction loads, as its last begins."""
+    holders = {register for register, value in run[0].sets if isinstance(without_extension(value), int)}
+    for instruction in run[1:-1]:
+        copies = {register for register, value in instruction.sets if _is_among(value, holders)}
+        if instruction.condition is None:
+            holders -= dict(instruction.sets).keys()
+        holders |= copies
+    return holders
 
-    The first constant was then meant for something else, unless the convention passes even a first argument on the
-    stack, where it may have been pushed meanwhile.
-    """
-    if sites.isa.stack_arguments or later.condition is not None or later.transfer is not Transfer.NEXT:
+
+def _is_among(value: Expr, registers: set[str]) -> bool:
+    """Return whether a value is a copy of one of some registers."""
+    source = without_extension(value)
+    return isinstance(source, str) and source in registers
+
+
+def _is_first_argument(sites: CallSites, run: list[Instruction]) -> bool:
+    """Return whether the constant that a run starts with is the first argument of the call that it ends with."""
+    if not sites.isa.stack_arguments:
+        return sites.arguments[0] in _holders(run)
+    pushes = [index for index, instruction in enumerate(run[:-1]) if _writes_top_of_stack(instruction)]
+    if not pushes:
         return False
-    loaded = {register: value for register, value in load.sets if isinstance(value, int)}
-    return any(isinstance(value, int) and loaded.get(register, value) != value for register, value in later.sets)
+    last = pushes[-1]
+    return last == 0 or _is_among(run[last].stores[0].value, _holders(run[: last + 1]))
+
+
+def _writes_top_of_stack(instruction: Instruction) -> bool:
+    return any(bytes_pushed(instruction) > 0 or store.address == SP for store in instruction.stores)
+
+
+def _selects_system_call(analysis: ProgramAnalysis, sites: CallSites, run: list[Instruction]) -> bool:
+    """Return whether the constant that a run starts with is the number of a system call that it ends with.
+
+    That may be an instruction, a call of `syscall`, or a call of a C library's helper, which has its own register.
+    """
+    call = run[-1]
+    numbers = _holders(run) & {form.neutral_number for form in sites.forms}
+    if call.traits & Trait.SYSTEM_CALL:
+        return bool(numbers)
+    if _is_first_argument(sites, run) and _callee(analysis, call) in ("syscall", None):
+        return True
+    return bool(numbers) and _is_helper(analysis, sites, call, numbers)
+
+
+def _is_helper(analysis: ProgramAnalysis, sites: CallSites, call: Instruction, numbers: set[str]) -> bool:
+    """Return whether a call is to code that at once makes the system call whose number is in one of some registers."""
+    if any(re.fullmatch(form.pattern, call.code, re.DOTALL) for form in sites.forms):
+        return True
+    address = call.target
+    for _ in range(_HELPER_LENGTH):
+        instruction = analysis.program.instruction(call.isa, address) if isinstance(address, int) else None
+        if instruction is None or instruction.transfer is not Transfer.NEXT:
+            break
+        if any(_is_among(value, numbers) for _, value in instruction.sets):
+            following = analysis.program.instruction(call.isa, instruction.end)
+            return bool(following and following.traits & Trait.SYSTEM_CALL)
+        address = instruction.end
+    return False
 
 
 def _callee(analysis: ProgramAnalysis, call: Instruction) -> str | None:

@@ -29,7 +29,9 @@ WAYS = {
     "prctl": "prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)",
     "syscall": "syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter)",
     "none": "syscall(SYS_getpid, sleep(22 * !filter.len), &filter)",
+    "length": "syscall(SYS_readlinkat, 2, rules, &filter, SYS_seccomp, SYS_seccomp) + prctl(PR_GET_NAME, 22, 22)",
 }
+INSTALLING = "prctl", "syscall"
 
 
 def confined(directory, way, *flags, isa="x86_64", others="SECCOMP_RET_KILL_PROCESS"):
@@ -47,7 +49,7 @@ def confined(directory, way, *flags, isa="x86_64", others="SECCOMP_RET_KILL_PROC
 )
 def test_a_program_that_installs_a_filter_is_told_from_one_that_does_not(isa, flags, tmp_path):
     files = {way: open_linked(str(confined(tmp_path, way, *flags.split(), isa=isa)))[0] for way in WAYS}
-    assert {way: installs_filter(file) for way, file in files.items()} == {way: way != "none" for way in WAYS}
+    assert {way: installs_filter(file) for way, file in files.items()} == {way: way in INSTALLING for way in WAYS}
 
 
 @pytest.mark.parametrize("path", ["/usr/bin/python3.11", "/usr/lib/postgresql/15/bin/postgres"])

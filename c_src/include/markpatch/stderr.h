@@ -92,7 +92,7 @@ MARKPATCH_INLINE int markpatch_has_duplicate(unsigned mark__identity, int mark__
 MARKPATCH_INLINE int markpatch_is_named_as_log(void)
 {
     static const char mark__words[][8] = {"log", "logs", "logfile", "err", "error", "errors", "stderr"};
-    char mark__path[376] = {0}; /* `enable` would take a length of 383 for a call of seccomp */
+    char mark__path[384] = {0};
     long mark__end = MARK__SYSTEM(MARK__READLINKAT, 2, "/proc/self/fd/2", mark__path, sizeof mark__path - 1, 0);
     long mark__at;
     unsigned mark__word;
