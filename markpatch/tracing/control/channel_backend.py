@@ -15,7 +15,7 @@ from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.targets.process.launch.command import check_process, prepare
 from markpatch.targets.process.modules import mapped_files
 from markpatch.targets.process.procfs.family import descendants, ids_in
-from markpatch.targets.process.procfs.maps import DeniedError, status_of
+from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, status_of
 from markpatch.targets.process.runtime import channel
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.shared_file import Buffers
@@ -86,12 +86,16 @@ class ChannelBackend:
     def _connect(self, pid: int, denial: DeniedError, is_one_user: bool) -> None:
         """Have one process record all of the markers that match, or none."""
         self._check_query(f"process {pid}", *denial.lines())
-        refuse_outdated_runtime(mapped_files(pid))
+        files = mapped_files(pid)
+        refuse_outdated_runtime(files)
+        if not self._despite_seccomp:
+            check_seccomp(pid)
         try:
             connection = channel.connect(pid)
         except MarkpatchError:
             raise denial from None
         self._connections.append(connection)
+        self._check_filters(files, *denial.lines())
         if not is_one_user:
             raise RefusedError(
                 *denial.lines(),
@@ -111,13 +115,13 @@ class ChannelBackend:
             self._notices.add(f"{denial}; {_LIMITS}")
         self._notices.add_all(check_process(pid, self._query.patterns, self._catalog.names))
 
-    def _check_filters(self, files: Sequence[ElfFile]) -> None:
+    def _check_filters(self, files: Sequence[ElfFile], *reasons: str) -> None:
         """Refuse a program that installs a seccomp filter, since the runtime has no lifecycle hooks to see that."""
         if self._despite_seccomp:
             return
         for file in files:
             if installs_filter(file):
-                raise RefusedError(f"{file.path}: only the runtime could record it, and it {UNSEEN_FILTER}")
+                raise RefusedError(*reasons, f"{file.path}: only the runtime could record it, and it {UNSEEN_FILTER}")
 
     def _check_query(self, where: str, *reasons: str) -> None:
         """Refuse -f and --stack, which need the tracing agent. `reasons` are the first lines of the error."""

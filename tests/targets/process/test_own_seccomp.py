@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.confined import FILTER
 from support.processes import Target
-from support.tools import FIXTURES, capture, exhaustive, need_root
+from support.tools import FIXTURES, capture, cli, exhaustive, need_root
 from support.tracing import code_of, program
 
 import markpatch
@@ -70,6 +70,21 @@ def test_the_runtime_is_refused_a_command_that_installs_a_filter(built):
     assert (status, out, "installs a seccomp filter" in err) == (2, "", True)
     status, out, _ = confined(built, ERRNO | 1, PTRACE, "trace", "--despite-seccomp", *words)
     assert (status, "own: hit" in out) == (0, True)
+
+
+@pytest.mark.parametrize("when", ["later", "already"])
+def test_the_runtime_is_refused_a_process_that_installs_a_filter(when, built):
+    """The filter kills for a call that a thread's first hit makes."""
+    confining = "forbid(SYS_gettid, SECCOMP_RET_KILL_PROCESS)"
+    text = f'{FILTER}int main(void) {{ ANSWER(if (n == {int(when == "later")}) {confining}; MARK(own, "hit")) }}'
+    path = program(built, text, name=when)
+    with Target(path, user=None, env=markpatch.prepare_run([path]).environment) as target:
+        words = "trace", "-e", "own", "--duration", "1s", f"--pid={target.pid}"
+        if when == "later":
+            status, _, err = confined(built, ERRNO | 1, PTRACE, *words)
+        else:
+            status, _, err = cli(*words)
+        assert (status, "--despite-seccomp" in err, target.ask()[0]) == (2, True, "ok")
 
 
 def test_what_needs_ptrace_is_refused(built):
