@@ -201,6 +201,7 @@ enum trace_fault markpatch_trace_open(int buffers, int ring_file, const struct t
     }
     SYSTEM_CALL(MADVISE, session->process, sizeof *session->process, WIPE_ON_FORK);
     session->pid_space = (uint32_t)host->pid_space;
+    session->first_stack = host->first_stack;
     session->has_quick_key = host->capabilities & MACHINE_QUICK_KEY;
     session->clock.read = host->clock;
     markpatch_trace_calibrate(&session->clock, session->shared->clocksource);

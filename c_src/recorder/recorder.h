@@ -17,6 +17,7 @@
  *   frames.c      reads .eh_frame
  *   peek.c        reads memory that may not be mapped
  *   ring_write.c  writes a record into a ring
+ *   nesting.c     gives a ring to a hit that interrupts another
  *   writers.c     gives each thread a ring
  *   mapping.c     maps the buffers and the rings
  *   clock.c       tells the time
@@ -135,6 +136,7 @@ struct trace_writer {
     struct trace_scratch *scratch; /* null until --where or --stack needs it */
     struct handovers *handovers;   /* null until a function has left by a tail jump */
     bool has_forgotten;            /* It once had too many open spans. */
+    struct system_span own_stack;  /* the stack that the thread began on; empty until nesting.c needs it */
 } __attribute__((aligned(64)));
 
 /* What a forked child must not inherit. It lies in a page that the kernel zeroes there. */
@@ -167,6 +169,7 @@ struct trace_session {
     struct trace_ids ids;
     uint32_t ring_size, ring_count;
     uint32_t pid_space; /* for a process that has lost sight of /proc */
+    uintptr_t first_stack; /* an address above every frame of the first thread's stack */
     bool has_quick_key; /* see machine_thread_key */
     size_t budget;      /* of address space, for more rings */
     struct trace_clock clock;
@@ -188,6 +191,7 @@ struct trace_host {
     unsigned long capabilities;  /* AT_HWCAP2 */
     unsigned long pid_space;
     unsigned long is_clock_opaque; /* `clock` has no unwind tables, so a thread cancelled there skips its cleanup */
+    unsigned long first_stack;     /* AT_RANDOM, which points near the top of the first thread's stack */
 };
 
 enum trace_fault { TRACE_NO_FAULT, TRACE_NOT_BUFFERS, TRACE_OTHER_VERSION, TRACE_NO_ROOM };
@@ -294,13 +298,18 @@ int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *n
 /* Counts a hit that is lost before it has a ring. */
 void markpatch_trace_drop(struct trace_session *session);
 
+/* nesting.c */
+
+/* Returns a writer of this thread on which no hit is under way, or null. `hit` is a word on the caller's stack. */
+struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, struct trace_writer *outermost,
+                                                 const uintptr_t *hit);
+
 /* writers.c */
 
 /* Returns the calling thread's writer, and claims a ring for it if need be. Returns null if no ring is free. */
 struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, uintptr_t thread_pointer, uintptr_t sp);
-/* Returns a writer of this thread on which no hit is under way, or null. `hit` is a word on the caller's stack. */
-struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, struct trace_writer *writer,
-                                                 const uintptr_t *hit);
+/* Claims a free ring for a thread, or returns null. An inner ring is for a signal handler that interrupts a hit. */
+struct trace_writer *markpatch_trace_claim(struct trace_session *session, uint32_t tid, bool is_inner);
 /* Makes the calling thread's next hit ask for its id, as a child of vfork will share its stack and thread pointer. */
 void markpatch_trace_doubt_thread(struct trace_session *session);
 /* Returns the inode of the process's pid namespace. */

@@ -9,7 +9,7 @@
 
 #include "event.h"
 
-enum { SET_MASK = 2, CURRENT_DIRECTORY = -100, SAME_STACK = 16 << 10, MOST_NESTED = 4, MOST_TRIES = 64 };
+enum { SET_MASK = 2, CURRENT_DIRECTORY = -100, SAME_STACK = 16 << 10, MOST_TRIES = 64 };
 enum { SPARE_RINGS = 16, LEAST_UNMISTAKABLE_TID = 256, PATIENCE_NS = 2000000000 };
 enum claim_outcome { CLAIM_WON, CLAIM_LOST, CLAIM_UNMAPPED };
 
@@ -150,6 +150,7 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     writer->tid_word = NULL;
     writer->hit = NULL;
     writer->inner = NULL;
+    writer->own_stack.size = 0;
     if (writer->scratch)
         span_clear(&writer->scratch->spans);
     writer->has_forgotten = false;
@@ -178,8 +179,7 @@ static int free_ring(const struct trace_session *session)
     return found;
 }
 
-/* Claims a free ring for a thread, or returns null. An inner ring is for a signal handler that interrupts a hit. */
-static struct trace_writer *claim(struct trace_session *session, uint32_t tid, bool is_inner)
+struct trace_writer *markpatch_trace_claim(struct trace_session *session, uint32_t tid, bool is_inner)
 {
     struct trace_writer *writer = NULL;
     enum claim_outcome outcome = CLAIM_LOST;
@@ -273,10 +273,10 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
     uint32_t tid = markpatch_trace_tid(session);
     struct trace_writer *writer;
 
-    if (!tid || (!(writer = writer_of(session, tid)) && !(writer = claim(session, tid, false))))
+    if (!tid || (!(writer = writer_of(session, tid)) && !(writer = markpatch_trace_claim(session, tid, false))))
         return NULL;
     if (writer->thread_pointer != thread_pointer) {
-        writer->stack_size = 0;
+        writer->stack_size = writer->own_stack.size = 0;
         if (trace_forbidden(session) & FORBIDDEN(GETTID))
             writer->tid_word = known_tid_word(&session->ids, thread_pointer);
         else if ((writer->tid_word = find_tid_word(thread_pointer, tid)))
@@ -286,29 +286,6 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
     if (writer->tid_word) {
         learn_stack(writer, sp);
         __atomic_store_n(&session->recent[trace_bucket(thread_pointer)], writer, __ATOMIC_RELAXED);
-    }
-    return writer;
-}
-
-/* Whether an earlier hit of this thread is still running. A hit keeps a word on its stack that holds its own address.
- * If a signal handler has jumped out of the hit, that word is soon overwritten, or a new hit has the same one. */
-static MARKPATCH_UNCHECKED bool is_under_way(const struct trace_session *session, const uintptr_t *earlier,
-                                             const uintptr_t *hit)
-{
-    if (!earlier || earlier == hit)
-        return false;
-    if (!trace_can_check_memory(session))
-        return true;
-    return system_can_read((uintptr_t)earlier) && *earlier == (uintptr_t)earlier;
-}
-
-struct trace_writer *markpatch_trace_idle_writer(struct trace_session *session, struct trace_writer *writer,
-                                                 const uintptr_t *hit)
-{
-    for (int depth = 1; writer && is_under_way(session, writer->hit, hit); depth++) {
-        if (!writer->inner && depth < MOST_NESTED)
-            writer->inner = claim(session, writer->tid, true);
-        writer = writer->inner;
     }
     return writer;
 }

@@ -335,32 +335,36 @@ TRACE_IDS_STRUCTS: dict[int, type[TraceIdsStruct32 | TraceIdsStruct64]] = {4: Tr
 
 
 class TraceHostStruct32(ctypes.Structure):
-    """struct trace_host, of 16 bytes."""
+    """struct trace_host, of 20 bytes."""
 
     clock: StructField[int]
     capabilities: StructField[int]
     pid_space: StructField[int]
     is_clock_opaque: StructField[int]
+    first_stack: StructField[int]
     _fields_ = (
         ("clock", ctypes.c_uint32),
         ("capabilities", ctypes.c_uint32),
         ("pid_space", ctypes.c_uint32),
         ("is_clock_opaque", ctypes.c_uint32),
+        ("first_stack", ctypes.c_uint32),
     )
 
 
 class TraceHostStruct64(ctypes.Structure):
-    """struct trace_host, of 32 bytes."""
+    """struct trace_host, of 40 bytes."""
 
     clock: StructField[int]
     capabilities: StructField[int]
     pid_space: StructField[int]
     is_clock_opaque: StructField[int]
+    first_stack: StructField[int]
     _fields_ = (
         ("clock", ctypes.c_uint64),
         ("capabilities", ctypes.c_uint64),
         ("pid_space", ctypes.c_uint64),
         ("is_clock_opaque", ctypes.c_uint64),
+        ("first_stack", ctypes.c_uint64),
     )
 
 

@@ -25,7 +25,7 @@ LIMIT_ADDRESS_SPACE = 9
 
 
 class RemoteCallStruct32(ctypes.Structure):
-    """struct remote_call, of 4188 bytes."""
+    """struct remote_call, of 4192 bytes."""
 
     socket: StructField[int]
     host: StructField[TraceHostStruct32]
@@ -54,7 +54,7 @@ class RemoteCallStruct32(ctypes.Structure):
 
 
 class RemoteCallStruct64(ctypes.Structure):
-    """struct remote_call, of 4232 bytes."""
+    """struct remote_call, of 4240 bytes."""
 
     socket: StructField[int]
     host: StructField[TraceHostStruct64]
@@ -185,7 +185,7 @@ class TracingAgentStruct32(ctypes.Structure):
         ("errno_function", ctypes.c_uint32),
         ("state_cache", ctypes.c_uint32),
         ("call", RemoteCallStruct32),
-        ("_padding_4260", ctypes.c_uint8 * 28),
+        ("_padding_4264", ctypes.c_uint8 * 24),
         ("restrictions", RestrictionsStruct32),
         ("_padding_4360", ctypes.c_uint8 * 56),
         ("is_privileged", ctypes.c_uint32),
@@ -224,7 +224,7 @@ class TracingAgentStruct64(ctypes.Structure):
         ("errno_function", ctypes.c_uint64),
         ("state_cache", ctypes.c_uint64),
         ("call", RemoteCallStruct64),
-        ("_padding_4376", ctypes.c_uint8 * 40),
+        ("_padding_4384", ctypes.c_uint8 * 32),
         ("restrictions", RestrictionsStruct64),
         ("_padding_4496", ctypes.c_uint8 * 48),
         ("is_privileged", ctypes.c_uint64),

@@ -361,6 +361,30 @@ def test_a_handler_that_jumps_out_of_hits_does_not_silence_its_thread(tmp_path):
     assert [event.args[0] for event in events if event.marker == "after"] == list(range(100))
 
 
+@pytest.mark.parametrize("where", ["first thread", "another thread"])
+def test_hits_that_were_jumped_out_of_are_ended_though_their_stack_is_never_reused(where, tmp_path):
+    """Each hit faults on its string, one step nearer to the top of the stack than the last."""
+    text = """static sigjmp_buf back;
+    static void leave(int number) { siglongjmp(back, 1); }
+    __attribute__((noinline)) static void show(const char *text) { MARK(shown, "%s", text); }
+    __attribute__((noinline)) static void deep(int steps) {
+        volatile char gap[steps * 32768];
+        gap[0] = 0, show((const char *)8 + gap[0]), gap[0] = 1;
+    }
+    static void *work(void *unused) {
+        for (volatile int steps = 12; steps; steps--) if (!sigsetjmp(back, 1)) deep(steps);
+        for (int n = 0; n < 10; n++) show("after");
+        return 0;
+    }
+    int main(int count, char **words) {
+        pthread_t thread;
+        signal(SIGSEGV, leave);
+        return *words[1] == 'f' ? !!work(0) : pthread_create(&thread, 0, work, 0) || pthread_join(thread, 0);
+    }"""
+    events, trace = run_traced("shown", program(tmp_path, text), where)
+    assert (trace.status, texts(events), trace.dropped) == (0, 10 * ["after"], 0)
+
+
 def test_a_very_long_format_is_delivered(tmp_path):
     events, trace = run_traced("own", program(tmp_path, f'int main(void) {{ MARK(own, "{"x" * 70000}"); }}'))
     assert ([len(event.format) for event in events], trace.notices) == ([70000], [])

@@ -36,7 +36,7 @@ LONGEST_PATH = RemoteCallStruct64.path.size - 1
 _RECORD_KEY = "resident 3"
 _EARLIER_RECORD_KEYS = ("resident", "resident 2")
 
-_AT_HWCAP2 = 26
+_AT_RANDOM, _AT_HWCAP2 = 25, 26
 _MOST_WAITS_FOR_HITS = 40
 _ERRNO_FUNCTION_SIZE = 64  # __errno_location has fewer bytes of code than this.
 _VDSO_FRAME_SIZE = 512  # The vDSO's clock uses fewer bytes of stack than this.
@@ -127,7 +127,9 @@ class TracingAgent:
         call.slot = slot
         if vdso and (clock := function_named(vdso, process.architecture.threads.clock_symbol)):
             call.host.clock = clock + next(mapping.start for mapping in process.mappings if mapping.path == "[vdso]")
-        call.host.capabilities = process.auxiliary_vector().get(_AT_HWCAP2, 0)
+        auxiliary = process.auxiliary_vector()
+        call.host.capabilities = auxiliary.get(_AT_HWCAP2, 0)
+        call.host.first_stack = auxiliary.get(_AT_RANDOM, 0)
         call.host.pid_space = pid_space_of(process.pid)
         call.host.is_clock_opaque = not (vdso and vdso.segment_of_type(PT_GNU_EH_FRAME))
         return call
