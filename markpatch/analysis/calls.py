@@ -46,6 +46,21 @@ def apply_call(
         state[isa.result_register] = frozenset([result])
 
 
+def kept_by_callee(program: Program, target: Value, state: Values) -> Values:
+    """Return the registers that a function leaves alone, for an indirect call that can only be to that function.
+
+    The large code model makes every call so, and gcc keeps addresses that it has computed in just such registers.
+    """
+    addresses = numbers(target) if len(target) == 1 else []
+    callee = program.function_containing(addresses[0]) if addresses else None
+    if callee is None or callee.entry != addresses[0] or not program.can_sweep(callee.isa):
+        return {}
+    code = [instruction for span in callee.ranges for instruction in program.sweep(callee.isa, *span).values()]
+    written = {register for instruction in code if instruction for register, _ in instruction.sets}
+    written.add(ISAS[callee.isa].result_register)
+    return {place: value for place, value in state.items() if isinstance(place, str) and place not in written}
+
+
 def _may_survive(analysis: ProgramAnalysis, candidate: PossibleValue) -> bool:
     """Return whether a value is worth keeping in a register that a local callee may leave alone."""
     if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int):

@@ -378,7 +378,9 @@ class _DataflowSolver:
         effects.hands_slot = any(slot and slot.role == "jump_over" for slot in passed_slots)
         effects.opaque = not calls.pc_thunk_register(self._program, instruction)
         conditions.forget(state)
+        kept = calls.kept_by_callee(self._program, effects.target, state)
         calls.apply_call(self._analysis, instruction, state, effects.looks_up)
+        state |= kept
         if resume is None:
             if ISAS[instruction.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
                 state[SP] = frozenset(

@@ -17,6 +17,7 @@ from markpatch.analysis.values import numbers
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer, add, bytes_pushed, mix, without_extension
 
 LOOK_BACK = 10  # This many instructions before a jump are searched for how its target is computed.
+_SMALL_FUNCTION = 256  # In a function of this many bytes, the data-flow analysis is quick enough for any register.
 
 
 class IndirectJumps:
@@ -39,10 +40,16 @@ class IndirectJumps:
         # Older compilers leave the epilogue out of the unwind tables, which then still show the frame.
         if not any(map(_pops, run)) and self._has_frame(jump):
             return None
-        is_pointer = isinstance(target, str) or (isinstance(target, Load) and not _is_indexed(target.address))
-        if is_pointer and not self._analysis.slot_targets:  # A marker's jump through a slot looks like any pointer.
+        # A marker's jump through a slot looks like any call through a pointer.
+        if self._is_pointer(target) and not self._analysis.slot_targets:
             return jump
         return self._as_exit_by_data_flow(jump)
+
+    def _is_pointer(self, target: Expr) -> bool:
+        """Return whether a jump's target is a variable, of which the data-flow analysis would learn nothing more."""
+        if isinstance(target, str):  # The large code model may have loaded a function's address long before.
+            return sum(end - start for start, end in self._function.ranges) > _SMALL_FUNCTION
+        return isinstance(target, Load) and not _is_indexed(target.address)
 
     def _is_switch(self, target: Expr) -> bool:
         """Return whether a jump's target comes from a table of the function's own labels."""
