@@ -1,7 +1,7 @@
 """The data that the API returns. Addresses are link-time virtual addresses with no mode bit."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from markpatch.names import function_name
 
@@ -220,7 +220,28 @@ class Change:
         return self.change != "added"
 
 
-@dataclass(frozen=True, slots=True)
+class LazyText(Protocol):
+    """Text, or something that `str` turns into text when that is wanted."""
+
+    def __str__(self) -> str: ...
+
+
+class _TextField:
+    """A field of a dataclass that is given a LazyText, and reads as a string."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> str:
+        if instance is None:
+            raise AttributeError(self._name)  # This tells `dataclass` that the field has no default.
+        return str(vars(instance)[self._name])
+
+    def __set__(self, instance: object, text: LazyText) -> None:
+        vars(instance)[self._name] = text
+
+
+@dataclass(frozen=True)
 class Edit:
     """A change of bytes, with what they mean before and after."""
 
@@ -229,8 +250,8 @@ class Edit:
     offset: int  # in the file, or in the process's memory; -1 for added code, whose place is chosen last
     old: bytes
     new: bytes
-    before: str
-    after: str
+    before: _TextField = _TextField()  # a string; code is disassembled only when this is read
+    after: _TextField = _TextField()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,16 @@
-"""Writes DWARF call frame information (CFI) for added code."""
+"""Writes DWARF call frame information (CFI) for added code.
 
-import functools
+The rules make added code look as if it had been called from the instruction that it stands for. An unwinder then goes
+on with that function's own rules, whatever kind they are. The return address is in the column of the program counter.
+"""
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet, SavedAt
 
-_ADDR, _DEREF, _CONSTU, _DUP, _MUL, _NE, _BREG0 = 0x03, 0x06, 0x10, 0x12, 0x1E, 0x2E, 0x70
+_ADDR, _DEREF, _CONST4U, _CONST4S, _CONST8U, _CONSTS = 0x03, 0x06, 0x0C, 0x0D, 0x0E, 0x11
+_MUL, _PLUS, _NE, _BREG0 = 0x1E, 0x22, 0x2E, 0x70
 
 
 class StandIn(NamedTuple):
@@ -16,7 +20,8 @@ class StandIn(NamedTuple):
     original: int  # the address of the instruction that it stands for
     pushed: int  # how many more bytes are on the stack than at that instruction
     saved: tuple[SavedAt, ...] = ()  # the registers among those bytes
-    is_call: bool = False
+    call_size: int = 0  # the size of the instruction, if that is a call
+    return_address_at: int | None = None  # where above the stack pointer the code has stored `shown_return_address`
 
 
 class FrameRules(NamedTuple):
@@ -28,10 +33,17 @@ class FrameRules(NamedTuple):
     return_column: int
     code_unit: int = 1  # the unit of the rules' advances
     data_unit: int | None = None  # the unit of the rules' offsets; by default, minus the size of a pointer
-    # the same rules for a trampoline or a stub, in a form for unwind tables other than DWARF's
-    stand_ins: Sequence[StandIn] = ()
+    rows: Sequence[StandIn] = ()  # of a trampoline or a stub; they count from `start` and from `origin`
+    origin: int = 0
     is_for_debuggers: bool = False  # the rules need the load address, which a program's own unwinder does not add
     is_dispatcher_entry: bool = False  # whether the code is markpatch_enter, which saves all of a site's registers
+
+    @property
+    def stand_ins(self) -> list[StandIn]:
+        """The rules of a trampoline or a stub, in a form for unwind tables other than DWARF's."""
+        return [
+            row._replace(address=self.start + row.address, original=self.origin + row.original) for row in self.rows
+        ]
 
 
 def uleb(value: int) -> bytes:
@@ -69,91 +81,93 @@ def _plus(register: int, offset: int) -> bytes:
     return bytes([_BREG0 + register]) + _sleb(offset)
 
 
-@functools.lru_cache(maxsize=256)
 def _stack_rules(column: int, pointer_size: int, pushed: int) -> bytes:
     """Return the rules for the frame address and the stack pointer, after `pushed` bytes have been pushed."""
     # Unwinders tell frames apart by their frame address, so this one may not share that of a leaf function.
     return b"\x12" + uleb(column) + _sleb(1 - pushed // pointer_size) + _value_of(column, _plus(column, pushed))
 
 
-class UnwindRuleWriter:
-    """Writes rules that make added code look as if it had been called from the instruction that it stands for.
+def _saving_rules(column: int, before: Sequence[SavedAt], after: Sequence[SavedAt]) -> bytes:
+    """Return the rules for the registers that are saved above the stack pointer, or restored, between two rows."""
+    rules = b"".join(same_value(place.register) for place in before if place not in after)
+    for place in after:
+        if place not in before:
+            expression = _plus(column, place.offset)
+            rules += b"\x10" + uleb(place.register) + uleb(len(expression)) + expression
+    return rules
 
-    An unwinder then goes on with that function's own rules, whatever kind they are. The return address is in the column
-    of the program counter.
+
+def shown_return_address(isa: InstructionSet, original: int) -> int:
+    """Return the address to show as the return address for code that stands for the instruction at `original`.
+
+    It is a little later, since an unwinder looks for a caller's rules just before the return address.
+    """
+    return original + isa.alignment | isa.mode_bit
+
+
+class FrameTemplate:
+    """The unwind rules of every trampoline or stub that has some rows, wherever it is and whatever it stands for.
+
+    Only one number differs among those, the *locator*. It is the address of the original code, or where the rules can
+    read the program counter, the distance from the added code to there.
     """
 
-    def __init__(self, isa: InstructionSet, start: int, load_bias: int | None) -> None:
-        """Begin rules for the code at `start`. `load_bias` is what loading adds to addresses, or None if unknown."""
-        self._isa, self._columns = isa, isa.architecture.columns
-        self._load_bias = load_bias
-        self._start = self._position = start
-        self._rules = b""
-        self._stand_ins: list[StandIn] = []
-        self._saved: tuple[SavedAt, ...] = ()
+    def __init__(self, isa: InstructionSet, rows: Sequence[StandIn], load_bias: int | None) -> None:
+        """Encode rows whose addresses count from the start of the added code and from that of the original code.
+
+        `load_bias` is what loading adds to addresses, or None if that is not known.
+        """
+        self._isa, self._columns, self._rows, self._load_bias = isa, isa.architecture.columns, rows, load_bias
+        self._locator_size = 4 if self._columns.pc_is_readable else isa.pointer_size
         self._is_for_debuggers = False
+        self._parts = [b""]  # the locator goes between each two
+        self._position, self._return_rule = 0, [b""]
+        for index, row in enumerate(rows):
+            self._add_row(row, rows[index - 1] if index else None)
 
-    def up_to(self, end: int) -> FrameRules:
-        """Return the finished rules, for code that ends at `end`."""
-        frame = FrameRules(self._start, end, self._rules, self._columns.pc)
-        return frame._replace(stand_ins=self._stand_ins, is_for_debuggers=self._is_for_debuggers)
+    def filled(self, start: int, size: int, origin: int) -> FrameRules:
+        """Return the rules for `size` bytes at `start`, which stand for the code from `origin` on."""
+        columns, width = self._columns, self._locator_size
+        locator = origin - start if columns.pc_is_readable else origin + (self._load_bias or 0)
+        rules = (locator % (1 << 8 * width)).to_bytes(width, "little").join(self._parts)
+        return FrameRules(start, start + size, rules, columns.pc, 1, None, self._rows, origin, self._is_for_debuggers)
 
-    def _advance(self, address: int) -> None:
-        self._rules += advance(address - self._position)
+    def _add_row(self, row: StandIn, before: StandIn | None) -> None:
+        """Add the rules in which a row differs from the one before."""
+        stack = self._columns.stack
+        if before is None or row.pushed != before.pushed:
+            self._add_rule(row.address, [_stack_rules(stack, self._isa.pointer_size, row.pushed)])
+        if saving := _saving_rules(stack, before.saved if before else (), row.saved):
+            self._add_rule(row.address, [saving])
+        self._set_return_address(row.address, self._return_address(row, row.address))
+        if row.call_size:  # An unwinder takes the rules from inside a call, but the program counter from after it.
+            self._set_return_address(row.address + 1, self._return_address(row, row.address + row.call_size))
+
+    def _add_rule(self, address: int, parts: list[bytes]) -> None:
+        """Add a rule that holds from an address on. The locator goes between its parts."""
+        self._parts[-1] += advance(address - self._position) + parts[0]
+        self._parts += parts[1:]
         self._position = address
 
-    def row(self, address: int, original: int, pushed: int, return_address_at: int | None = None) -> None:
-        """Start a row at `address`, for code that stands for `original` and has pushed `pushed` more bytes.
+    def _set_return_address(self, address: int, expression: list[bytes]) -> None:
+        """Have an expression give the return address from an address on, unless it does so already."""
+        size = sum(map(len, expression)) + self._locator_size * (len(expression) - 1)
+        rule = [b"\x16" + uleb(self._columns.pc) + uleb(size) + expression[0], *expression[1:]]
+        if rule != self._return_rule:
+            self._add_rule(address, rule)
+            self._return_rule = rule
 
-        If the code has stored `return_address(original)`, `return_address_at` is its place above the stack pointer.
-        """
-        self._advance(address)
-        self._stand_ins.append(StandIn(address, original, pushed, self._saved))
-        self._rules += _stack_rules(self._columns.stack, self._isa.pointer_size, pushed)
-        if return_address_at is None:
-            self._rules += _value_of(self._columns.pc, self._return_address(address, original))
-        else:
-            self._rules += _value_of(self._columns.pc, _plus(self._columns.stack, return_address_at) + bytes([_DEREF]))
-
-    def inside_call(self, address: int, end: int, original: int) -> None:
-        """Add a row for a call from `address` to `end`.
-
-        An unwinder takes the rules from inside the call, but the program counter from after it.
-        """
-        self._advance(address + 1)
-        self._stand_ins[-1] = self._stand_ins[-1]._replace(is_call=True)
-        self._rules += _value_of(self._columns.pc, self._return_address(end, original))
-
-    def saved(self, register: int, offset: int) -> None:
-        """Record that, from the latest row on, a register is saved at an offset above the stack pointer."""
-        expression = _plus(self._columns.stack, offset)
-        self._rules += b"\x10" + uleb(register) + uleb(len(expression)) + expression
-        self._set_saved((*self._saved, SavedAt(register, offset)))
-
-    def restored(self, register: int) -> None:
-        """Record that, from the latest row on, a register holds its own value again."""
-        self._rules += same_value(register)
-        self._set_saved(tuple(place for place in self._saved if place.register != register))
-
-    def _set_saved(self, saved: tuple[SavedAt, ...]) -> None:
-        self._saved = saved
-        self._stand_ins[-1] = self._stand_ins[-1]._replace(saved=saved)
-
-    def return_address(self, original: int) -> int:
-        """Return the address to show as the return address for code that stands for `original`.
-
-        It is a little later, since an unwinder looks for a caller's rules just before the return address.
-        """
-        return original + self._isa.alignment | self._isa.mode_bit
-
-    def _return_address(self, pc: int, original: int) -> bytes:
-        """Return a DWARF expression for that return address, which is evaluated with the program counter at `pc`."""
-        target = self.return_address(original)
+    def _return_address(self, row: StandIn, pc: int) -> list[bytes]:
+        """Return the parts of a DWARF expression for a row's return address, given the program counter's offset."""
+        if row.return_address_at is not None:
+            return [_plus(self._columns.stack, row.return_address_at) + bytes([_DEREF])]
+        offset = shown_return_address(self._isa, row.original)
         if self._columns.pc_is_readable:
-            return _plus(self._columns.pc, target - pc)
-        address = bytes([_ADDR]) + (target + (self._load_bias or 0)).to_bytes(self._isa.pointer_size, "little")
+            return [_plus(self._columns.pc, offset - pc) + bytes([_CONST4S]), bytes([_PLUS])]
+        adding = bytes([_CONSTS]) + _sleb(offset) + bytes([_PLUS])
         if self._load_bias is not None:
-            return address
-        # Debuggers add the load address to it. Any other unwinder that gets here computes 0, which ends its walk.
+            return [bytes([_ADDR]), adding]
+        # Debuggers add the load address to DW_OP_addr. Any other unwinder that gets here computes 0, and so stops.
         self._is_for_debuggers = True
-        return address + bytes([_DUP, _CONSTU]) + uleb(target) + bytes([_NE, _MUL])
+        constant = _CONST8U if self._locator_size == 8 else _CONST4U
+        return [bytes([_ADDR]), adding + bytes([_ADDR]), bytes([constant]), bytes([_NE, _MUL])]

@@ -20,7 +20,11 @@ class CannotEncodeError(Exception):
 
 
 class Encoder(abc.ABC):
-    """Writes the code of one instruction set. Every encoding that it computes is decoded again as a check."""
+    """Writes the code of one instruction set, by filling in templates that keystone has assembled.
+
+    A template that takes only an address is filled in without a check, since a test decodes it with every bit of its
+    field. Whatever is made from the bits of a program's own instruction is decoded again.
+    """
 
     jump_size: int
     short_jump_size: int | None = None  # the size of a shorter jump, which reaches only nearby padding
@@ -33,14 +37,19 @@ class Encoder(abc.ABC):
         self.isa = decoder.isa
         self.table_path = Path(inspect.getfile(type(self))).with_name("assembled.json")
         self.table: dict[str, str] = json.loads(self.table_path.read_text())[self.isa.name]
+        self._templates = {text: bytes.fromhex(code) for text, code in self.table.items()}
 
     def fixed(self, text: str) -> bytes:
         """Return the bytes of an instruction that keystone has assembled ahead of time, into assembled.json."""
-        return bytes.fromhex(self.table[text])
+        return self._templates[text]
+
+    def filled(self, template: str, bits: int) -> bytes:
+        """Return a fixed instruction with some of its operand bits flipped, and do not check it."""
+        return flipped(self._templates[template], bits)
 
     def with_operand_bits(self, template: str, bits: int, text: str) -> bytes:
         """Return the instruction `text`, made by flipping some operand bits of the fixed instruction `template`."""
-        return self.reading_as(flipped(self.fixed(template), bits), text)
+        return self.reading_as(self.filled(template, bits), text)
 
     def reads_as(self, code: bytes, text: str) -> bool:
         """Return whether capstone decodes some bytes as exactly the instruction `text`."""
@@ -76,6 +85,10 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def jump(self, source: int, target: int) -> bytes:
         """Return a direct jump of `jump_size` bytes that changes no register or flag."""
+
+    @abc.abstractmethod
+    def is_long_jump(self, code: bytes) -> bool:
+        """Return whether some code is just one long direct jump, without decoding it."""
 
     def short_jump(self, source: int, target: int) -> bytes:
         """Return a direct jump of `short_jump_size` bytes that changes no register or flag."""
@@ -139,10 +152,15 @@ def shift_above_zero(*addresses: int) -> int:
     return -(min(0, *addresses) & -0x1000)
 
 
+def out_of_range(source: int, target: int) -> CannotEncodeError:
+    """Return the error for a target that an instruction cannot reach."""
+    return CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
+
+
 def in_range(field: int | None, source: int, target: int) -> int:
     """Return a branch's field from `signed_field`, or raise CannotEncodeError if the target was out of range."""
     if field is None:
-        raise CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
+        raise out_of_range(source, target)
     return field
 
 

@@ -4,12 +4,14 @@ The dispatcher's own entry, which saves the registers, is in the assembly files 
 """
 
 import abc
+import enum
 from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, NamedTuple
 
 from markpatch.arch.calling_convention import CallingConvention
-from markpatch.arch.cfi import FrameRules, UnwindRuleWriter
+from markpatch.arch.cfi import FrameRules, FrameTemplate, StandIn
 from markpatch.arch.encoder import Encoder
+from markpatch.arch.interface import SavedAt
 from markpatch.arch.neutral import Instruction
 
 NO_REGISTER, STACK_POINTER, FIRST_VECTOR = -0x8000, -0x7FFF, 0x4000
@@ -32,60 +34,88 @@ class Modifier(NamedTuple):
     mask: int | None = None  # of the bits that are kept
 
 
-class StubAddresses(NamedTuple):
-    """The addresses that a stub refers to."""
+class Referent(enum.IntEnum):
+    """Something whose address a stub holds. The values are the places in `StubAddresses`."""
 
-    site: int
-    description: int  # the address of its struct site
-    enter: int  # the dispatcher's markpatch_enter
-    resume: int  # where the program continues
-    needs_switch: bool = True  # False in a process, whose stubs are removed and never switched off
-
-
-class Stub(NamedTuple):
-    """The added code of one probe site. At its first instruction, the operands are as they were at the site."""
-
-    code: bytes
-    switch: int  # the address of the instruction that switches the stub, which is written as on
-    call_path: int
-    frames: list[FrameRules]  # unwind rules, which lead to the original site
+    SITE = 0
+    DESCRIPTOR = 1  # its struct site
+    ENTER = 2  # the dispatcher's markpatch_enter
+    RESUME = 3  # where the program continues
 
 
-class StubWriter:
-    """Collects a stub's code and its unwind rules."""
+StubAddresses = tuple[int, int, int, int]  # the address of each Referent
+Reference = Callable[[int, int], bytes]  # gives the code, for a first address, that refers to a second one
 
-    def __init__(self, encoder: Encoder, start: int, site: int, load_bias: int | None) -> None:
-        self._encoder, self._start, self._site, self._load_bias = encoder, start, site, load_bias
-        self.code = b""
-        self.frame = UnwindRuleWriter(encoder.isa, start, load_bias)
-        self._earlier_frames: list[FrameRules] = []
+
+class _Hole(NamedTuple):
+    """The instructions of a stub that hold one address."""
+
+    start: int
+    end: int
+    encode: Reference
+    referent: int
+
+
+class StubTemplate:
+    """The code and the unwind rules that all the stubs of one kind share. `ProbeStubs.write` puts one together.
+
+    At a stub's first instruction, the operands are as they were at the site. Offsets count from there.
+    """
+
+    def __init__(self, encoder: Encoder, load_bias: int | None) -> None:
+        self._encoder, self._load_bias = encoder, load_bias
+        self._code = b""
+        self._holes: list[_Hole] = []
+        self._frames: list[tuple[int, int, FrameTemplate]] = []  # each after its offset and its size
+        self._frame_start = 0
+        self._rows: list[StandIn] = []  # those of the frame that is being written
+        self.mode_bit = encoder.isa.mode_bit
+        self.switch = 0  # the offset of the instruction that switches the stub, which is written as on
+        self.call_path = 0
 
     @property
-    def at(self) -> int:
-        """The address of the next instruction."""
-        return self._start + len(self.code)
+    def size(self) -> int:
+        """The size of the code so far, which is the offset of the next instruction."""
+        return len(self._code)
 
-    @property
-    def frames(self) -> list[FrameRules]:
-        """The unwind rules of all the code so far."""
-        return [*self._earlier_frames, self.frame.up_to(self.at)]
+    def code(self, start: int, addresses: StubAddresses) -> bytearray:
+        """Return the code of one stub, to be placed at `start`. Raises CannotEncodeError."""
+        code = bytearray(self._code)
+        for offset, end, encode, referent in self._holes:
+            code[offset:end] = encode(start + offset, addresses[referent])
+        return code
 
-    def start_frame(self) -> None:
-        """Give the code from here on an unwind entry of its own, which starts from no rules."""
-        self._earlier_frames = self.frames
-        self.frame = UnwindRuleWriter(self._encoder.isa, self.at, self._load_bias)
-
-    def pushed(self, size: int, return_address_at: int | None = None) -> None:
-        """Record that, from here on, the stack pointer is `size` bytes below the site's."""
-        self.frame.row(self.at, self._site, size, return_address_at)
+    def frames(self, start: int, site: int) -> list[FrameRules]:
+        """Return the unwind rules of the stub at `start`, which lead to its site."""
+        return [frame.filled(start + offset, size, site) for offset, size, frame in self._frames]
 
     def put(self, code: bytes | str) -> None:
         """Append some bytes, or the fixed instruction with this text."""
-        self.code += self._encoder.fixed(code) if isinstance(code, str) else code
+        self._code += self._encoder.fixed(code) if isinstance(code, str) else code
 
-    def jump(self, target: int) -> None:
-        """Append a jump to an address."""
-        self.put(self._encoder.jump(self.at, target))
+    def refer(self, encode: Reference, referent: Referent) -> None:
+        """Append instructions that hold an address. Their size must not depend on it."""
+        start = self.size
+        self.put(encode(0, 0))
+        self._holes.append(_Hole(start, self.size, encode, referent.value))
+
+    def jump(self, offset: int) -> None:
+        """Append a jump to another place in the stub."""
+        self.put(self._encoder.jump(self.size, offset))
+
+    def jump_back(self) -> None:
+        """Append the jump to where the program continues."""
+        self.refer(self._encoder.jump, Referent.RESUME)
+
+    def pushed(self, size: int, *saved: SavedAt, call_size: int = 0, return_address_at: int | None = None) -> None:
+        """Record that, from here on, the stack pointer is `size` bytes below the site's, and what is saved there."""
+        self._rows.append(StandIn(self.size - self._frame_start, 0, size, saved, call_size, return_address_at))
+
+    def end_frame(self) -> None:
+        """Finish an unwind entry. Any code that follows gets one of its own, which starts from no rules."""
+        frame = FrameTemplate(self._encoder.isa, self._rows, self._load_bias)
+        self._frames.append((self._frame_start, self.size - self._frame_start, frame))
+        self._frame_start, self._rows = self.size, []
 
 
 class ProbeStubs(abc.ABC):
@@ -108,9 +138,16 @@ class ProbeStubs(abc.ABC):
     def saved(self, register: str) -> SavedRegister | None:
         """Return where the dispatcher finds a register, or None if the register is not saved."""
 
+    def template(self, has_switch: bool, load_bias: int | None) -> StubTemplate:
+        """Return the template of the stubs for one image. In a process they have no switch, as they are removed."""
+        template = StubTemplate(self.encoder, load_bias)
+        self.write(template, has_switch)
+        template.end_frame()
+        return template
+
     @abc.abstractmethod
-    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
-        """Write the stub for one site. Its size does not depend on the addresses."""
+    def write(self, stub: StubTemplate, has_switch: bool) -> None:
+        """Append a stub's instructions and unwind rows to an empty template."""
 
     @abc.abstractmethod
     def thread_offset(self, offset: int, size: int, align: int) -> int:

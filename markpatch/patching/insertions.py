@@ -6,6 +6,7 @@ A new kind of patch is a new subclass of `Payload`. The planner and the trampoli
 import abc
 import enum
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from markpatch.model import IsaName
@@ -41,7 +42,8 @@ class PatchPoint(NamedTuple):
     skipped_by: tuple[int, ...] = ()  # jumps to the address that must not run the payload; for running code only
 
 
-class CodeContext(NamedTuple):
+@dataclass(slots=True)
+class CodeContext:
     """What a payload has to know in order to write its code into a trampoline."""
 
     isa: IsaName

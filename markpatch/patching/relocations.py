@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.linking import Formula
@@ -13,7 +12,8 @@ from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.rseq import SIGNATURE_SIZE, restartable_sequences
 
 
-class Code(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Code:
     """Instructions that were encoded for one address. In an object file, they come with their relocations."""
 
     data: bytes
@@ -28,7 +28,9 @@ def relocations_of(elf: ElfFile, instruction: Instruction) -> list[ObjectRelocat
 def moved_code(elf: ElfFile, instruction: Instruction, at: int) -> Code:
     """Return code for the address `at` that does what an instruction did in its place. It must not be a call."""
     encoder, relocations = ENCODERS[instruction.isa], relocations_of(elf, instruction)
-    if relocations and isinstance(instruction.target, int):
+    if not relocations:
+        return Code(encoder.relocate(instruction, at))
+    if isinstance(instruction.target, int):
         code = encoder.relocate(dataclasses.replace(instruction, target=at), at)
         return ending_in_jump(elf, instruction, relocations[0], code, at)
     # Where a relocation supplies the distance, the linker allows for the new place.

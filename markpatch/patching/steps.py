@@ -5,10 +5,22 @@ from dataclasses import KW_ONLY, dataclass
 from markpatch.arch.code import disassemble
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectRelocation
-from markpatch.model import IsaName, Pointer, Site
+from markpatch.model import IsaName, LazyText, Pointer, Site
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
+class Disassembly:
+    """The text of some code, on one line. It is worked out only if it is shown."""
+
+    isa: IsaName
+    code: bytes
+    address: int
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, disassemble(self.isa, self.code, self.address)))
+
+
+@dataclass(slots=True)
 class SetBytes:
     """Replace some loaded bytes. `before` and `after` tell the user what the old and the new bytes mean."""
 
@@ -16,21 +28,21 @@ class SetBytes:
     address: int
     old: bytes
     new: bytes
-    before: str
-    after: str
+    before: LazyText
+    after: LazyText
     _: KW_ONLY
     # In an object file, the relocations of the new bytes, which replace those of the old bytes.
     relocations: tuple[ObjectRelocation, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SetSite(SetBytes):
     """Replace a marker site's instruction by its other form. In an object file, the target finds its relocation."""
 
     target: int | None = None  # where the new form leads
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SetPointer:
     """Give a pointer a value once the program is loaded, which may take a change to a relocation."""
 
@@ -41,7 +53,7 @@ class SetPointer:
     like: int | None = None  # the slot that the value comes from; None for a function's address
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class MoveNote:
     """Have other tracers find a USDT probe at another address, as its own nop is gone."""
 
@@ -50,23 +62,18 @@ class MoveNote:
     address: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class AddedCode:
     """Shows the user some code that has been added to the target's code space. It changes nothing."""
 
     subject: str
     address: int
     code: bytes
-    text: str
+    text: LazyText
     origin: int  # the address of the code that leads to it
 
 
 Step = SetBytes | SetPointer | MoveNote | AddedCode
-
-
-def code_text(isa: IsaName, code: bytes, address: int) -> str:
-    """Return the disassembly of some code, on one line."""
-    return "; ".join(map(str, disassemble(isa, code, address)))
 
 
 def set_code(
@@ -74,6 +81,5 @@ def set_code(
 ) -> SetBytes:
     """Return the step that replaces the instructions at an address."""
     old = image.read(address, len(new))
-    return SetBytes(
-        subject, address, old, new, code_text(isa, old, address), code_text(isa, new, address), relocations=relocations
-    )
+    before, after = Disassembly(isa, old, address), Disassembly(isa, new, address)
+    return SetBytes(subject, address, old, new, before, after, relocations=relocations)

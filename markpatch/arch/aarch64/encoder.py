@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from markpatch.arch.aarch64.decoder import DECODER
-from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range, shift_above_zero
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import Instruction, Transfer, number, split_operands
 from markpatch.model import IsaName
@@ -31,12 +31,8 @@ class _AArch64Encoder(Encoder):
     def address_into(self, register: int, at: int, target: int) -> bytes:
         """Return an `adrp` and an `add`, 8 bytes for address `at`, that put `target` in a register."""
         pages, low = in_range(signed_field((target >> 12) - (at >> 12), 21, 1), at, target), target & 0xFFF
-        page = _word(0x90000000 | (pages & 3) << 29 | pages >> 2 << 5 | register)
-        shift = shift_above_zero(at, target)
-        if self.decoder.lift(page, at + shift)[0].sets != ((f"x{register}", target + shift - low),):
-            raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
-        fields = low << 10 | register << 5 | register
-        return page + self.with_operand_bits("add x0, x0, #0", fields, f"add x{register}, x{register}, #{low:#x}")
+        page = self.filled("adrp x0, #0", (pages & 3) << 29 | pages >> 2 << 5 | register)
+        return page + self.filled("add x0, x0, #0", low << 10 | register << 5 | register)
 
     def _nearest_address(self, register: int, at: int, target: int) -> bytes:
         """Return code that puts `target` in a register.
@@ -46,11 +42,7 @@ class _AArch64Encoder(Encoder):
         distance = signed_field(target - at, 21, 1)
         if distance is None:
             return self.address_into(register, at, target)
-        code = _word(0x10000000 | (distance & 3) << 29 | distance >> 2 << 5 | register)
-        shift = shift_above_zero(at, target)
-        if self.decoder.lift(code, at + shift)[0].sets != ((f"x{register}", target + shift),):
-            raise CannotEncodeError(f"the address {target:#x} does not decode as it was meant")
-        return code
+        return self.filled("adr x0, #0", (distance & 3) << 29 | distance >> 2 << 5 | register)
 
     def page_dependent(self, code: bytes, at: int) -> list[int]:
         return [line.address for line in self.decoder.disassemble(code, at) if line.mnemonic == "adrp"]
@@ -77,15 +69,14 @@ class _AArch64Encoder(Encoder):
             f"{name} {register[0]}0, [x0]", fields, f"{name} {register}, [{match[3]}, #{offset:#x}]"
         )
 
-    def _branch(self, opcode: int, source: int, target: int, transfer: Transfer) -> bytes:
-        field = in_range(signed_field(target - source, 26, 4), source, target)
-        return self.confirmed(_word(opcode | field), source, transfer, target)
-
     def jump(self, source: int, target: int) -> bytes:
-        return self._branch(0x14000000, source, target, Transfer.JUMP)
+        return self.filled("b #0", in_range(signed_field(target - source, 26, 4), source, target))
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
-        return self._branch(0x94000000, source, target, Transfer.CALL)
+        return self.filled("bl #0", in_range(signed_field(target - source, 26, 4), source, target))
+
+    def is_long_jump(self, code: bytes) -> bool:
+        return len(code) == 4 and code[3] & 0xFC == self.fixed("b #0")[3]
 
     def relocate(self, instruction: Instruction, at: int) -> bytes:
         word, target = int.from_bytes(instruction.code, "little"), instruction.target

@@ -6,6 +6,8 @@ from typing import ClassVar
 
 from markpatch.arch.aarch64.encoder import ENCODER
 from markpatch.arch.calling_convention import CallingConvention
+from markpatch.arch.cfi import shown_return_address
+from markpatch.arch.interface import SavedAt
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
@@ -13,10 +15,9 @@ from markpatch.arch.stubs import (
     STACK_POINTER,
     Modifier,
     ProbeStubs,
+    Referent,
     SavedRegister,
-    Stub,
-    StubAddresses,
-    StubWriter,
+    StubTemplate,
 )
 
 _FRAME, _PUSHED = 272, 32  # the bytes that markpatch_enter pushes, and those that the stub pushes
@@ -49,29 +50,25 @@ class _AArch64Stubs(ProbeStubs):
             return None
         return SavedRegister({0: _FRAME, _FP: 0, _LR: _FRAME + 8}.get(number, 8 + 8 * number), size)
 
-    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
-        switch, call_path = writer.at + 4, writer.at + 12
-        writer.pushed(0)
-        writer.put("nop")
-        writer.jump(call_path)
-        writer.jump(places.resume)
-        writer.put(f"stp x0, x30, [sp, #-{_PUSHED:#x}]!")
-        writer.pushed(_PUSHED)
-        writer.frame.saved(0, 0)
+    def write(self, stub: StubTemplate, has_switch: bool) -> None:
+        stub.switch, stub.call_path = 4, 12
+        stub.pushed(0)
+        stub.put("nop")
+        stub.jump(stub.call_path)
+        stub.jump_back()
+        stub.put(f"stp x0, x30, [sp, #-{_PUSHED:#x}]!")
+        stub.pushed(_PUSHED, SavedAt(0, 0))
         # During the call, rules that hold at any load address can find the site only in memory.
-        writer.put(ENCODER.address_into(0, writer.at, writer.frame.return_address(places.site)))
-        writer.put("str x0, [sp, #0x10]")
-        writer.start_frame()
-        writer.pushed(_PUSHED, return_address_at=0x10)
-        writer.frame.saved(0, 0)
-        writer.frame.saved(_LR, 8)
-        writer.put(ENCODER.address_into(0, writer.at, places.description))
-        writer.put(ENCODER.call(writer.at, places.enter, self.isa.name))
-        writer.put(f"ldp x0, x30, [sp], #{_PUSHED:#x}")
-        writer.start_frame()
-        writer.pushed(0)
-        writer.jump(places.resume)
-        return Stub(writer.code, switch, call_path, writer.frames)
+        stub.refer(lambda at, site: ENCODER.address_into(0, at, shown_return_address(self.isa, site)), Referent.SITE)
+        stub.put("str x0, [sp, #0x10]")
+        stub.end_frame()
+        stub.pushed(_PUSHED, SavedAt(0, 0), SavedAt(_LR, 8), return_address_at=0x10)
+        stub.refer(lambda at, descriptor: ENCODER.address_into(0, at, descriptor), Referent.DESCRIPTOR)
+        stub.refer(lambda at, enter: ENCODER.call(at, enter, self.isa.name), Referent.ENTER)
+        stub.put(f"ldp x0, x30, [sp], #{_PUSHED:#x}")
+        stub.end_frame()
+        stub.pushed(0)
+        stub.jump_back()
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset + max(16, align)

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from markpatch.arch.arm import decoder
 from markpatch.arch.arm.lift import CONDITIONS
 from markpatch.arch.arm.operands import CORE_NUMBERS
-from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, flipped, in_range
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, flipped, in_range, out_of_range
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import Instruction, Transfer, number
 from markpatch.model import IsaName
@@ -84,10 +84,9 @@ class ArmEncoder(Encoder):
 
     def address_into(self, register: int, at: int, target: int) -> bytes:
         """Return a movw, a movt and an add of the pc, for address `at`, that put `target` in a register."""
-        distance, code = target - (at + 8 + self.pc_bias) & 0xFFFFFFFF, b""
-        for name, half in (("movw", distance & 0xFFFF), ("movt", distance >> 16)):
-            text = f"{name} {_NAMES[register]}, #{half:#x}"
-            code += self.with_operand_bits(f"{name} r0, #0", self._half_fields(register, half), text)
+        distance = target - (at + 8 + self.pc_bias) & 0xFFFFFFFF
+        code = self.filled("movw r0, #0", self._half_fields(register, distance & 0xFFFF))
+        code += self.filled("movt r0, #0", self._half_fields(register, distance >> 16))
         return code + self._add_pc(register)
 
     def split_store(self, instruction: Instruction, index: int) -> bytes:
@@ -142,13 +141,14 @@ class _A32Encoder(ArmEncoder):
     pc_bias = 8
 
     def jump(self, source: int, target: int) -> bytes:
-        field = in_range(signed_field(target - source - 8, 24, 4), source, target)
-        return self.confirmed(struct.pack("<I", 0xEA000000 | field), source, Transfer.JUMP, target)
+        return self.filled("b #8", in_range(signed_field(target - source - 8, 24, 4), source, target))
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
         field = in_range(signed_field(target - source - 8, 24, 4), source, target)
-        opcode = 0xEB000000 if mode == "arm" else 0xFA000000
-        return self.confirmed(struct.pack("<I", opcode | field), source, Transfer.CALL, target)
+        return self.filled("bl #8" if mode == "arm" else "blx #8", field)
+
+    def is_long_jump(self, code: bytes) -> bool:
+        return len(code) == 4 and code[3] == self.fixed("b #8")[3]
 
     def _unless(self, condition: str, size: int) -> bytes:
         return struct.pack("<I", (CONDITIONS.index(condition) ^ 1) << 28 | 0x0A000000 | (size - 4) // 4)
@@ -157,8 +157,7 @@ class _A32Encoder(ArmEncoder):
         return half >> 12 << 16 | register << 12 | half & 0xFFF
 
     def _add_pc(self, register: int) -> bytes:
-        name = _NAMES[register]
-        return self.with_operand_bits("add r0, r0, pc", register << 16 | register << 12, f"add {name}, {name}, pc")
+        return self.filled("add r0, r0, pc", register << 16 | register << 12)
 
     def _store(self, value: int, base: int, offset: int) -> bytes:
         return flipped(self.fixed("str r0, [r0]"), (offset < 0) << 23 | base << 16 | value << 12 | abs(offset))
@@ -192,27 +191,29 @@ class _ThumbEncoder(ArmEncoder):
     short_jump_size = 2
     pc_bias = 4
 
-    def _wide(self, opcode: int, source: int, origin: int, target: int, transfer: Transfer) -> bytes:
+    def _wide(self, template: str, source: int, origin: int, target: int) -> bytes:
         """Return a 32-bit b.w, bl or blx at `source`, whose distance counts from `origin`."""
         field = in_range(signed_field(target - origin, 24, 2), source, target)
         sign = field >> 23
-        j1, j2 = (~(field >> bit) & 1 ^ sign for bit in (22, 21))
-        halves = 0xF000 | sign << 10 | field >> 11 & 0x3FF, opcode | j1 << 13 | j2 << 11 | field & 0x7FF
-        return self.confirmed(struct.pack("<HH", *halves), source, transfer, target)
+        j1, j2 = field >> 22 & 1 ^ sign, field >> 21 & 1 ^ sign  # both are set in the template
+        return self.filled(template, (j1 << 13 | j2 << 11 | field & 0x7FF) << 16 | sign << 10 | field >> 11 & 0x3FF)
 
     def jump(self, source: int, target: int) -> bytes:
-        return self._wide(0x9000, source, source + 4, target, Transfer.JUMP)
+        return self._wide("b.w #4", source, source + 4, target)
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
         if mode == "thumb":
-            return self._wide(0xD000, source, source + 4, target, Transfer.CALL)
-        return self._wide(0xC000, source, source + 4 & ~3, target, Transfer.CALL)
+            return self._wide("bl #4", source, source + 4, target)
+        return self._wide("blx #4", source, source + 4 & ~3, target)
+
+    def is_long_jump(self, code: bytes) -> bool:
+        return len(code) == 4 and code[1] & 0xF8 == 0xF0 and code[3] & 0xD0 == 0x90  # b.w
 
     def short_jump(self, source: int, target: int) -> bytes:
         code = self.isa.branch(source, target)
         if code is None:
-            raise CannotEncodeError(f"{target:#x} is out of branch range from {source:#x}")
-        return self.confirmed(code, source, Transfer.JUMP, target)
+            raise out_of_range(source, target)
+        return code
 
     def retarget(self, branch: Instruction, target: int) -> bytes:
         """Retarget an unconditional b.w. A conditional one reaches only 1 MiB, and added code may be further away."""
@@ -228,7 +229,7 @@ class _ThumbEncoder(ArmEncoder):
         return second << 16 | (half >> 11 & 1) << 10 | half >> 12
 
     def _add_pc(self, register: int) -> bytes:
-        return self.with_operand_bits("add r0, pc", _destination(register), f"add {_NAMES[register]}, pc")
+        return self.filled("add r0, pc", _destination(register))
 
     def _store(self, value: int, base: int, offset: int) -> bytes:
         if offset < 0:

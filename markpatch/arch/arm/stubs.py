@@ -6,15 +6,16 @@ from typing import ClassVar
 from markpatch.arch.arm.encoder import ENCODERS, ArmEncoder
 from markpatch.arch.arm.operands import CORE_NUMBERS
 from markpatch.arch.calling_convention import CallingConvention
+from markpatch.arch.cfi import shown_return_address
+from markpatch.arch.interface import SavedAt
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
     Modifier,
     ProbeStubs,
+    Referent,
     SavedRegister,
     SectionReader,
-    Stub,
-    StubAddresses,
-    StubWriter,
+    StubTemplate,
 )
 
 _FRAME, _PUSHED = 76, 12  # the bytes that markpatch_enter pushes, and those that the stub pushes
@@ -50,31 +51,28 @@ class _ArmStubs(ProbeStubs):
             return SavedRegister(FIRST_VECTOR + 8 * number, 8)
         return SavedRegister(FIRST_VECTOR + 4 * number, 4 if number % 2 else 8)  # gcc names a double by its first half
 
-    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
-        frame, encoder = writer.frame, self.encoder
-        writer.pushed(0)
-        writer.put("nop")
-        switch, call_path = writer.at, writer.at + self.switch_width + encoder.jump_size
-        writer.put(self.isa.branch(switch, call_path) or b"")
-        writer.jump(places.resume)
-        writer.put("push {r0, r1, lr}")
-        writer.pushed(_PUSHED)
-        for index, register in enumerate(_PUSHED_REGISTERS):
-            frame.saved(register, 4 * index)
-        writer.put(encoder.address_into(0, writer.at, places.description))
+    def write(self, stub: StubTemplate, has_switch: bool) -> None:
+        encoder, isa = self.encoder, self.isa
+        stub.pushed(0)
+        stub.put("nop")
+        stub.switch, stub.call_path = stub.size, stub.size + self.switch_width + encoder.jump_size
+        stub.put(isa.branch(stub.switch, stub.call_path) or b"")
+        stub.jump_back()
+        stub.put("push {r0, r1, lr}")
+        stub.pushed(_PUSHED, *(SavedAt(register, 4 * index) for index, register in enumerate(_PUSHED_REGISTERS)))
+        stub.refer(lambda at, descriptor: encoder.address_into(0, at, descriptor), Referent.DESCRIPTOR)
         # r1 tells unwinders where to continue from the dispatcher. In a process the site may be a function's entry or
         # return, at which the function's own row does not hold, so there it is the stub's last jump.
         pop = encoder.fixed("pop {r0, r1, lr}")
-        last_jump = writer.at + len(encoder.address_into(1, writer.at, writer.at)) + encoder.jump_size + len(pop)
-        onward = frame.return_address(places.site) if places.needs_switch else last_jump | self.isa.mode_bit
-        writer.put(encoder.address_into(1, writer.at, onward))
-        writer.put(encoder.call(writer.at, places.enter, "arm"))
-        writer.put(pop)
-        writer.pushed(0)
-        for register in _PUSHED_REGISTERS:
-            frame.restored(register)
-        writer.jump(places.resume)
-        return Stub(writer.code, switch, call_path, writer.frames)
+        if has_switch:
+            stub.refer(lambda at, site: encoder.address_into(1, at, shown_return_address(isa, site)), Referent.SITE)
+        else:
+            last_jump = stub.size + len(encoder.address_into(1, 0, 0)) + encoder.jump_size + len(pop)
+            stub.put(encoder.address_into(1, stub.size, last_jump | isa.mode_bit))
+        stub.refer(lambda at, enter: encoder.call(at, enter, "arm"), Referent.ENTER)
+        stub.put(pop)
+        stub.pushed(0)
+        stub.jump_back()
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset + max(8, align)

@@ -1,10 +1,12 @@
 """Writes and relocates x86 instructions."""
 
 import re
+import struct
 from collections.abc import Sequence
 from typing import ClassVar
 
-from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range
+from markpatch.arch.decoder import Decoder
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range, out_of_range
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import SP, Instruction, Transfer
 from markpatch.arch.x86 import decoder
@@ -15,9 +17,11 @@ _CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f]).
 _INDIRECT_CALL = re.compile(rb"\x3e?[\x40-\x4f]?\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
 _PUSH_PC = b"\xe8\0\0\0\0"  # a call of the next instruction, which shadow stacks pass over
 _LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
+_LONG_BRANCH = struct.Struct("<Bi")  # an opcode and a distance
+_LEA_FROM_RIP = struct.Struct("<3si")
 
 
-class _X86Encoder(Encoder):
+class X86Encoder(Encoder):
     """The parts of the encoder that x86-64 and i386 share.
 
     The return address of a call to a copy is dropped and made again later, as there may be no red zone to keep it in.
@@ -29,19 +33,42 @@ class _X86Encoder(Encoder):
     flag_for_nop, flag_for_call = b"\xf9", b"\xf8"  # stc, clc
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
 
-    def _branch(self, opcode: bytes, size: int, source: int, target: int, transfer: Transfer = Transfer.JUMP) -> bytes:
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__(decoder)
+        self._jump_opcode, self._call_opcode = self.fixed("jmp 0x1000")[0], self.fixed("call 0x1000")[0]
+
+    def _branch(self, opcode: bytes, size: int, source: int, target: int) -> bytes:
         """Return a branch that consists of an opcode and a distance of `size` bytes."""
-        field = in_range(signed_field(target - source - len(opcode) - size, 8 * size, 1), source, target)
-        return self.confirmed(opcode + field.to_bytes(size, "little"), source, transfer, target)
+        try:
+            return opcode + (target - source - len(opcode) - size).to_bytes(size, "little", signed=True)
+        except OverflowError:
+            raise out_of_range(source, target) from None
 
     def jump(self, source: int, target: int) -> bytes:
-        return self._branch(b"\xe9", 4, source, target)
+        try:
+            return _LONG_BRANCH.pack(self._jump_opcode, target - source - 5)
+        except struct.error:
+            raise out_of_range(source, target) from None
 
-    def short_jump(self, source: int, target: int) -> bytes:
-        return self._branch(b"\xeb", 1, source, target)
+    def direct_call(self, source: int, target: int) -> bytes:
+        """Return a direct call."""
+        try:
+            return _LONG_BRANCH.pack(self._call_opcode, target - source - 5)
+        except struct.error:
+            raise out_of_range(source, target) from None
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
-        return self._branch(b"\xe8", 4, source, target, Transfer.CALL)
+        return self.direct_call(source, target)
+
+    def short_jump(self, source: int, target: int) -> bytes:
+        return self._branch(self.fixed("jmp 2")[:1], 1, source, target)
+
+    def _conditional_jump(self, condition: int, source: int, target: int) -> bytes:
+        """Return a long conditional jump. The conditions are numbered from that of `jo`, which is 0."""
+        return self._branch(self.filled("jo 0x1000", condition << 8)[:2], 4, source, target)
+
+    def is_long_jump(self, code: bytes) -> bool:
+        return _LONG_JUMP.fullmatch(code) is not None
 
     def relocate(self, instruction: Instruction, at: int) -> bytes:
         target = instruction.target
@@ -52,12 +79,15 @@ class _X86Encoder(Encoder):
         if instruction.condition is None:
             return self.jump(at, target)
         if match := _CONDITIONAL.fullmatch(instruction.code):
-            return self._branch(bytes([0x0F, 0x80 | (match[1] or match[2])[0] & 15]), 4, at, target)
+            return self._conditional_jump((match[1] or match[2])[0] & 15, at, target)
         raise CannotEncodeError("it has no long form")
 
     def _rebased(self, instruction: Instruction, at: int) -> bytes:
         """Return an instruction for address `at`, with any RIP-relative displacement adjusted."""
-        code, operand = instruction.code, relative_operand(instruction)
+        code = instruction.code
+        if "ip" not in instruction.operands:
+            return code
+        operand = relative_operand(instruction)
         if operand is None:
             if "eip" in instruction.operands:
                 raise CannotEncodeError("it reads the program counter")
@@ -65,9 +95,12 @@ class _X86Encoder(Encoder):
         old = (operand - instruction.end).to_bytes(4, "little", signed=True)
         new = in_range(signed_field(operand - at - len(code), 32, 1), at, operand).to_bytes(4, "little")
         # The displacement is followed by an immediate of 0, 1, 2 or 4 bytes.
-        for start in (len(code) - 4 - after for after in (0, 1, 2, 4)):
+        starts = [len(code) - 4 - after for after in (0, 1, 2, 4) if code.endswith(old, 0, len(code) - after)]
+        for start in starts:
             candidate = code[:start] + new + code[start + 4 :]
-            decoded = self.decoder.lift(candidate, at) if code[start : start + 4] == old else []
+            if len(starts) == 1:
+                return candidate
+            decoded = self.decoder.lift(candidate, at)
             if decoded and relative_operand(decoded[0]) == operand and _shape(decoded[0]) == _shape(instruction):
                 return candidate
         raise CannotEncodeError("its displacement cannot be found")
@@ -91,7 +124,7 @@ class _X86Encoder(Encoder):
         return self._rebased(self.decoder.lift(bytes(code), call.address)[0], at)
 
     def jump_on_call_flag(self, source: int, target: int) -> bytes:
-        return self._branch(b"\x0f\x83", 4, source, target)  # jnc
+        return self._conditional_jump(3, source, target)  # jnc
 
     def retarget(self, branch: Instruction, target: int) -> bytes:
         if not _LONG_JUMP.fullmatch(branch.code):
@@ -104,7 +137,7 @@ def _shape(instruction: Instruction) -> tuple[int, str]:
     return len(instruction.code), RIP_RELATIVE.sub("", instruction.text)
 
 
-class _Amd64Encoder(_X86Encoder):
+class _Amd64Encoder(X86Encoder):
     """The encoder for x86-64 code."""
 
     keystone_settings = "KS_ARCH_X86", "KS_MODE_64"
@@ -114,12 +147,18 @@ class _Amd64Encoder(_X86Encoder):
 
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
         pushes = self.fixed("push rax") * 2
-        (template,) = self.decoder.lift(self.fixed("lea rax, [rip]"), call.end - len(self.fixed("lea rax, [rip]")))
-        address = self._rebased(template, at + len(pushes))
+        address = self.address_into_accumulator(at + len(pushes), call.end)
         return pushes + address + self.fixed("mov qword ptr [rsp + 8], rax") + self.fixed("pop rax")
 
+    def address_into_accumulator(self, at: int, address: int) -> bytes:
+        """Return a `lea`, for the address `at`, that puts an address in rax."""
+        try:
+            return _LEA_FROM_RIP.pack(self._templates["lea rax, [rip]"], address - at - 7)
+        except struct.error:
+            raise out_of_range(at, address) from None
 
-class _I386Encoder(_X86Encoder):
+
+class _I386Encoder(X86Encoder):
     """The encoder for i386 code."""
 
     keystone_settings = "KS_ARCH_X86", "KS_MODE_32"
@@ -137,15 +176,13 @@ class _I386Encoder(_X86Encoder):
 
     def _push_address(self, at: int, address: int) -> bytes:
         """Return position-independent code for `at` that pushes an address, and changes no other register or flag."""
-        distance = address - at - len(_PUSH_PC)
-        text = f"lea eax, [eax {'-' if distance < 0 else '+'} {abs(distance):#x}]".replace(" + 0x0]", "]")
-        adjust = self.with_number("lea eax, [eax + 0x10000000]", distance, text)
+        adjust = self.with_number("lea eax, [eax + 0x10000000]", address - at - len(_PUSH_PC))
         before, after = ("push eax", "mov eax, dword ptr [esp + 4]"), ("mov dword ptr [esp + 4], eax", "pop eax")
         return b"".join([_PUSH_PC, *map(self.fixed, before), adjust, *map(self.fixed, after)])
 
-    def with_number(self, template: str, number: int, text: str) -> bytes:
-        """Return the instruction `text`, made from the fixed `template` by putting a number in its last four bytes."""
-        return self.reading_as(self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little"), text)
+    def with_number(self, template: str, number: int) -> bytes:
+        """Return a fixed instruction with another number in its last four bytes."""
+        return self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 BITS_64, BITS_32 = _Amd64Encoder(decoder.BITS_64), _I386Encoder(decoder.BITS_32)

@@ -1,30 +1,30 @@
 """Writes the stubs of probes on x86-64 and i386."""
 
 import abc
-import struct
 from typing import ClassVar
 
 from markpatch.arch.calling_convention import CallingConvention
+from markpatch.arch.interface import SavedAt
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
     STACK_POINTER,
     Modifier,
     ProbeStubs,
+    Referent,
     SavedRegister,
     SectionReader,
-    Stub,
-    StubAddresses,
-    StubWriter,
+    StubTemplate,
 )
-from markpatch.arch.x86 import encoder
+from markpatch.arch.x86.encoder import BITS_32, BITS_64, X86Encoder
 from markpatch.arch.x86.operands import HIGH_BYTES, REGISTERS
 
-_RAX = 0  # as DWARF numbers it
+_SAVED_ACCUMULATOR = SavedAt(0, 0)  # DWARF gives it the number 0
 
 
 class _X86Stubs(ProbeStubs):
     """The x86 stub, which pushes the flags and the accumulator and calls the dispatcher."""
 
+    encoder: X86Encoder
     switch_width = 5
     order: tuple[str, ...]  # the registers that the stub and markpatch_enter save, from the lowest address
     red_zone: int
@@ -43,53 +43,49 @@ class _X86Stubs(ProbeStubs):
         return SavedRegister(pointer_size * self.order.index(whole) + (register in HIGH_BYTES), size)
 
     @abc.abstractmethod
-    def _load_description(self, at: int, description: int) -> bytes:
+    def _load_descriptor(self, at: int, descriptor: int) -> bytes:
         """Return code that tells markpatch_enter, through the accumulator, where the struct site is.
 
         The call follows.
         """
 
-    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
+    def write(self, stub: StubTemplate, has_switch: bool) -> None:
+        """Write a stub. Each instruction has an unwind row, since a row gives the site as a distance from the pc."""
         pointer_size, below = self.isa.pointer_size, self.red_zone
 
         def emit(code: bytes | str, pushed: int) -> None:
-            """Append an instruction with its own unwind row, since a row gives the site as a distance from the pc."""
-            writer.pushed(pushed)
-            writer.put(code)
+            stub.pushed(pushed)
+            stub.put(code)
 
         step_down, step_up = (f"lea rsp, [rsp {sign} {below:#x}]" for sign in "-+")
         emit("nop", 0)
         if below:
             emit(step_down, 0)
         emit(self.pushes[0], below)  # The switch changes the flags even when it is off.
-        switch, back = writer.at, writer.at + self.switch_width
-        call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
-        emit(self.encoder.jump(switch, call_path), below + pointer_size)
+        stub.switch, back = stub.size, stub.size + self.switch_width
+        stub.call_path = back + 1 + (len(self.encoder.fixed(step_up)) if below else 0) + self.encoder.jump_size
+        emit(self.encoder.jump(stub.switch, stub.call_path), below + pointer_size)
         emit(self.pops[0], below + pointer_size)
         if below:
             emit(step_up, below)
-        emit(self.encoder.jump(writer.at, places.resume), 0)
-        assert writer.at == call_path
-        self._call(writer, places)
-        writer.pushed(below + pointer_size)
-        writer.frame.restored(_RAX)
-        writer.jump(back)
-        return Stub(writer.code, switch, call_path, writer.frames)
+        stub.pushed(0)
+        stub.jump_back()
+        assert stub.size == stub.call_path
+        self._call(stub)
+        stub.pushed(below + pointer_size)
+        stub.jump(back)
 
-    def _call(self, writer: StubWriter, places: StubAddresses) -> None:
+    def _call(self, stub: StubTemplate) -> None:
         """Append the call of markpatch_enter. The flags must already have been pushed."""
-        pointer_size, below = self.isa.pointer_size, self.red_zone
-        writer.pushed(below + pointer_size)
-        writer.put(self.pushes[1])
-        writer.pushed(below + 2 * pointer_size)
-        writer.put(self._load_description(writer.at, places.description))
-        writer.frame.saved(_RAX, 0)
-        call = writer.at
-        writer.pushed(below + 2 * pointer_size)
-        writer.put(self.encoder.call(call, places.enter, self.isa.name))
-        writer.frame.inside_call(call, writer.at, places.site)
-        writer.pushed(below + 2 * pointer_size)
-        writer.put(self.pops[1])
+        pushed = self.red_zone + 2 * self.isa.pointer_size
+        stub.pushed(pushed - self.isa.pointer_size)
+        stub.put(self.pushes[1])
+        stub.pushed(pushed, _SAVED_ACCUMULATOR)
+        stub.refer(self._load_descriptor, Referent.DESCRIPTOR)
+        stub.pushed(pushed, _SAVED_ACCUMULATOR, call_size=self.encoder.jump_size)
+        stub.refer(self.encoder.direct_call, Referent.ENTER)
+        stub.pushed(pushed, _SAVED_ACCUMULATOR)
+        stub.put(self.pops[1])
 
     def thread_offset(self, offset: int, size: int, align: int) -> int:
         return offset - (size + -size % align)
@@ -110,28 +106,26 @@ class _Amd64Stubs(_X86Stubs):
     thread_segment = "fs"
     relaxed_block_lookups = (bytes.fromhex("666666 64488b0425 00000000"),)  # a padded `mov %fs:0, %rax`
 
-    def _load_description(self, at: int, description: int) -> bytes:
-        return b"\x48\x8d\x05" + struct.pack("<i", description - at - 7)  # lea rax, [rip + ...]
+    def _load_descriptor(self, at: int, descriptor: int) -> bytes:
+        return BITS_64.address_into_accumulator(at, descriptor)
 
-    def write(self, writer: StubWriter, places: StubAddresses) -> Stub:
+    def write(self, stub: StubTemplate, has_switch: bool) -> None:
         """Write a stub. One with no switch skips popf, which takes a quarter of a hit's time.
 
         markpatch_enter restores the flags itself.
         """
-        if places.needs_switch:
-            return super().write(writer, places)
-        start = writer.at
-        writer.pushed(0)
-        writer.put("lea rsp, [rsp - 0x80]")
-        writer.pushed(self.red_zone)
-        writer.put("pushfq")
-        self._call(writer, places)
-        writer.pushed(self.red_zone + 8)
-        writer.frame.restored(_RAX)
-        writer.put("lea rsp, [rsp + 0x88]")
-        writer.pushed(0)
-        writer.jump(places.resume)
-        return Stub(writer.code, start, start, writer.frames)
+        if has_switch:
+            super().write(stub, has_switch)
+            return
+        stub.pushed(0)
+        stub.put("lea rsp, [rsp - 0x80]")
+        stub.pushed(self.red_zone)
+        stub.put("pushfq")
+        self._call(stub)
+        stub.pushed(self.red_zone + 8)
+        stub.put("lea rsp, [rsp + 0x88]")
+        stub.pushed(0)
+        stub.jump_back()
 
 
 class _I386Stubs(_X86Stubs):
@@ -162,10 +156,9 @@ class _I386Stubs(_X86Stubs):
         """Return False for a file from clang, which may pair any two registers. A note names only the first."""
         return b"clang" not in section(".comment")
 
-    def _load_description(self, at: int, description: int) -> bytes:
+    def _load_descriptor(self, at: int, descriptor: int) -> bytes:
         """Return code that loads the struct site's distance from the call's return address."""
-        distance = description - at - 10 & 0xFFFFFFFF
-        return encoder.BITS_32.with_number("mov eax, 0x10000000", distance, f"mov eax, {distance:#x}")
+        return BITS_32.with_number("mov eax, 0x10000000", descriptor - at - 10)
 
 
-STUBS = [_Amd64Stubs(encoder.BITS_64), _I386Stubs(encoder.BITS_32)]
+STUBS = [_Amd64Stubs(BITS_64), _I386Stubs(BITS_32)]

@@ -1,5 +1,6 @@
 """A user's assembly as payloads, which `patch` inserts before instructions or puts in their place."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -38,7 +39,7 @@ class UserCode(Payload):
         code = self._assembly.at(instruction.address)
         if len(code.data) > len(instruction.code) or instruction.block:
             return None
-        return code._replace(data=padded(instruction.isa, code.data, len(instruction.code)))
+        return dataclasses.replace(code, data=padded(instruction.isa, code.data, len(instruction.code)))
 
 
 class Rewrites:

@@ -26,6 +26,7 @@ from markpatch.probes.usdt import Declaration
 # Offsets in the added data: the `phase` and `state_cache` of the dispatcher's struct file, and the first marker.
 _PHASE, _DISPATCHER_STATE, _MARKERS = 0, 16, 32
 _SEMAPHORE_SIZE = 2
+_RECORD = abi.MarkpatchRecordStruct
 
 
 class _NewRecord(NamedTuple):
@@ -123,19 +124,29 @@ def _site_records(region: ScratchRegion, stubs: list[PlacedStub], markers: dict[
         return region.add_code(spelling_of(text.encode(errors="surrogateescape")) + b"\0", 1)
 
     flags = abi.MARKPATCH_HAS_USDT | abi.MARKPATCH_WAS_USDT | abi.MARKPATCH_CAREFUL_PRINT
-    for key, point, _, stub in stubs:
-        marker, width = markers[key], STUBS[point.isa].switch_width
-        yield _NewRecord(abi.MARKPATCH_NOP, flags, width, marker, stub.switch, stub.call_path, point.address)
-        yield _NewRecord(abi.MARKPATCH_USE, 0, 0, marker, stub.call_path, literal(point.format), literal(""))
+    for stub in stubs:
+        point, marker, width = stub.point, markers[stub.key], STUBS[stub.point.isa].switch_width
+        switch, call_path = stub.start + stub.template.switch, stub.start + stub.template.call_path
+        yield _NewRecord(abi.MARKPATCH_NOP, flags, width, marker, switch, call_path, point.address)
+        yield _NewRecord(abi.MARKPATCH_USE, 0, 0, marker, call_path, literal(point.format), literal(""))
 
 
 def _write_table(region: ScratchRegion, records: list[_NewRecord]) -> None:
     """Add the marker table, and the note that leads to it."""
     start, table = region.next_address(4), bytearray()
     for record in records:
-        addresses = {name: getattr(record, name) for name in ("marker", "code", "target", "detail")}
-        distances = _distances(abi.MarkpatchRecordStruct, start + len(table), addresses)
-        table += bytes(abi.MarkpatchRecordStruct(kind=record.kind, flags=record.flags, width=record.width, **distances))
+        at = start + len(table)
+        marker, code = record.marker - at - _RECORD.marker.offset, record.code - at - _RECORD.code.offset
+        target, detail = record.target - at - _RECORD.target.offset, record.detail - at - _RECORD.detail.offset
+        table += _RECORD(
+            kind=record.kind,
+            flags=record.flags,
+            width=record.width,
+            marker=marker,
+            code=code,
+            target=target,
+            detail=detail,
+        )
     region.add_code(bytes(table), 4)
     places = {"records": start, "records_end": start + len(table), "phase": region.data_address + _PHASE}
 

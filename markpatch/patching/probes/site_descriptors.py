@@ -2,15 +2,29 @@
 
 import ctypes
 import functools
+from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
 from markpatch.layouts import dispatcher
 from markpatch.layouts.dispatcher import OperandStruct, SiteStruct
+from markpatch.model import IsaName
 from markpatch.patching.target import ScratchRegion
 from markpatch.probes.fields import Field, Location
 from markpatch.probes.probe import ProbeKind, ProbePoint
 
 _ZERO = Location(size=8)  # for a field that has no location; printf takes it for a null string
+_HEAD_SIZE, _OPERAND_SIZE = ctypes.sizeof(SiteStruct), ctypes.sizeof(OperandStruct)
+_MARKER, _FORMAT = SiteStruct.marker.offset, SiteStruct.format.offset
+_POINT, _FIELD_NAMES = SiteStruct.point.offset, SiteStruct.field_names.offset
+
+
+class _Template(NamedTuple):
+    """What the descriptors of all points with the same fields share."""
+
+    head: SiteStruct  # each point sets the rest of its fields before it is copied
+    operands: bytes | None  # None if they depend on the descriptor's address
+    format: int  # the address of the text
+    field_names: int
 
 
 class SiteWriter:
@@ -19,23 +33,37 @@ class SiteWriter:
     def __init__(self, region: ScratchRegion, is_in_process: bool) -> None:
         self._region, self._is_in_process = region, is_in_process
         self._add_text = functools.cache(lambda text: region.add_code(text.encode(errors="surrogateescape") + b"\0", 1))
+        self._template = functools.cache(self._new_template)
 
     def write(self, kind: ProbeKind, point: ProbePoint, control: int) -> int:
         """Add a point's descriptor, and return its address. `control` is the probe's struct markpatch_marker."""
-        format_at = self._add_text(point.format)
-        names_at = self._add_text("\n".join(field.name for field in point.fields))
+        site, operands, format, names = self._template(
+            kind, point.isa, point.fields, point.format, point.is_followed_jump
+        )
         at = self._region.next_address(8)
-        site = SiteStruct(kind=kind, is_followed_jump=point.is_followed_jump, count=len(point.fields))
-        site.marker = control - at - SiteStruct.marker.offset
-        site.format = format_at - at - SiteStruct.format.offset
-        site.field_names = names_at - at - SiteStruct.field_names.offset
-        site.point = point.address - at - SiteStruct.point.offset
-        site.stack_pointer = STUBS[point.isa].stack_pointer
-        if all(map(_is_plain, point.fields)):
-            site.access = dispatcher.SITE_QUICK if self._is_in_process else dispatcher.SITE_PLAIN
-        first, size = at + ctypes.sizeof(SiteStruct), ctypes.sizeof(OperandStruct)
-        operands = [_operand(field, first + index * size) for index, field in enumerate(point.fields)]
-        return self._region.add_code(b"".join(map(bytes, [site, *operands])), 8)
+        site.marker, site.point = control - at - _MARKER, point.address - at - _POINT
+        site.format, site.field_names = format - at - _FORMAT, names - at - _FIELD_NAMES
+        if operands is None:
+            operands = _operands(point.fields, at + _HEAD_SIZE)
+        return self._region.add_code(bytes(site) + operands, 8)
+
+    def _new_template(
+        self, kind: ProbeKind, isa: IsaName, fields: tuple[Field, ...], format: str, is_followed_jump: bool
+    ) -> _Template:
+        head = SiteStruct(kind=kind, is_followed_jump=is_followed_jump, count=len(fields))
+        head.stack_pointer = STUBS[isa].stack_pointer
+        if all(map(_is_plain, fields)):
+            head.access = dispatcher.SITE_QUICK if self._is_in_process else dispatcher.SITE_PLAIN
+        is_relative = any(field.location and field.location.flags & dispatcher.OPERAND_RELATIVE for field in fields)
+        names = "\n".join(field.name for field in fields)
+        return _Template(
+            head, None if is_relative else _operands(fields, 0), self._add_text(format), self._add_text(names)
+        )
+
+
+def _operands(fields: tuple[Field, ...], at: int) -> bytes:
+    """Return the array of struct operand for some fields, for the address at which it will be."""
+    return b"".join(bytes(_operand(field, at + index * _OPERAND_SIZE)) for index, field in enumerate(fields))
 
 
 def _operand(field: Field, at: int) -> OperandStruct:

@@ -1,14 +1,13 @@
 """Applies a plan for probes: writes the stubs that take a thread from a trampoline to the dispatcher, and back."""
 
-import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from markpatch.arch.code import ENCODERS, STUBS
+from markpatch.arch.code import STUBS
 from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.stubs import Stub, StubAddresses, StubWriter
+from markpatch.arch.stubs import StubTemplate
 from markpatch.errors import RefusedError
-from markpatch.model import IsaName
 from markpatch.patching.insertions import Payload
 from markpatch.patching.payloads.probes import ProbePlan
 from markpatch.patching.probes.site_descriptors import SiteWriter
@@ -17,15 +16,19 @@ from markpatch.patching.trampolines import AppliedPlan, apply_plan
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbePoint
 from markpatch.probes.tail_calls import followed
+from markpatch.progress import tracked
+
+_ALIGNMENT = 16
 
 
-class PlacedStub(NamedTuple):
+@dataclass(slots=True)
+class PlacedStub:
     """The stub of one probe point, in its scratch region."""
 
     key: ProbeKey
     point: ProbePoint
     start: int
-    stub: Stub
+    template: StubTemplate
 
 
 class AppliedProbes(NamedTuple):
@@ -43,34 +46,26 @@ def apply_probes(
     `enter` is the address of the dispatcher's markpatch_enter, and `markers` has that of each probe's struct
     markpatch_marker. In a file, each stub starts with a switch, so that `disable` can turn it off later.
     """
-    elf, has_switch = planned.plan.code_map.elf, not is_running
-    descriptors = SiteWriter(region, is_in_process=is_running)
-
-    def encode(isa: IsaName, start: int, places: StubAddresses) -> Stub:
-        return STUBS[isa].write(StubWriter(ENCODERS[isa], start, places.site, region.load_bias(elf)), places)
-
-    stubs = []
+    elf, jumps = planned.plan.code_map.elf, planned.jumps
+    isas = {jump.point.isa for jump in jumps}
+    templates = {isa: STUBS[isa].template(not is_running, region.load_bias(elf)) for isa in isas}
+    # A trampoline jumps to a stub, and the stub jumps back. So the stubs get their addresses before their code.
+    size = max(template.size + -template.size % _ALIGNMENT for template in templates.values())
+    first = region.add_code(bytes(size * len(jumps)), _ALIGNMENT)
+    starts: dict[Payload, int] = dict(zip(jumps, range(first, first + size * len(jumps), size), strict=True))
+    descriptors, code, stubs = SiteWriter(region, is_in_process=is_running), bytearray(), []
     try:
-        # A trampoline jumps to a stub, and the stub jumps back. So the stubs get their addresses before their code.
-        size_of = functools.cache(lambda isa: len(encode(isa, 0, StubAddresses(0, 0, 0, 0, has_switch)).code))
-        starts: dict[Payload, int] = {jump: region.add_code(bytes(size_of(jump.point.isa))) for jump in planned.jumps}
         applied = apply_plan(planned.plan, lambda _: region, starts)
-        for jump in planned.jumps:
-            key, start, point = jump.key, starts[jump], followed(jump.key, jump.point, planned.probes)
-            descriptor = descriptors.write(planned.probes[key].kind, point, markers[key])
-            places = StubAddresses(point.address, descriptor, enter, applied.resumes[jump], has_switch)
-            stubs.append(PlacedStub(key, point, start, encode(point.isa, start, places)))
-            _fill_in(region, stubs[-1])
+        for jump in tracked(jumps, "writing stubs"):
+            key, point = jump.key, followed(jump.key, jump.point, planned.probes)
+            start, template = starts[jump], templates[point.isa]
+            descriptor = descriptors.write(key.kind, point, markers[key])
+            code += template.code(start, (point.address, descriptor, enter, applied.resumes[jump])).ljust(size, b"\0")
+            for frame in template.frames(start, point.address):
+                region.add_frame(frame)
+            region.add_symbol(f"markpatch_probe_{key.name.replace(':', '_')}", start | template.mode_bit, template.size)
+            stubs.append(PlacedStub(key, point, start, template))
     except CannotEncodeError as why:
         raise RefusedError(f"{elf.path}: the added code cannot be joined to the file's own: {why}") from None
+    region.rewrite_code(first, bytes(code))
     return AppliedProbes(applied, stubs)
-
-
-def _fill_in(region: ScratchRegion, placed: PlacedStub) -> None:
-    """Write a stub's code into the space that was kept for it, and describe it to unwinders and debuggers."""
-    key, point, start, stub = placed
-    region.rewrite_code(start, stub.code)
-    for frame in stub.frames:
-        region.add_frame(frame)
-    name = f"markpatch_probe_{key.name.replace(':', '_')}"
-    region.add_symbol(name, start | STUBS[point.isa].isa.mode_bit, len(stub.code))

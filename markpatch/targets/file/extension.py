@@ -36,7 +36,7 @@ from markpatch.targets.file.layout import (
 from markpatch.targets.file.movable_sections import TABLE_TAGS, moved_contents
 from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
 from markpatch.targets.file.symbols import AddedSymbol
-from markpatch.targets.unwind.frames import FrameSection, SearchTable, frame_entries, own_entries, read_search_table
+from markpatch.targets.unwind.frames import FrameSection, SearchTable, own_entries, read_search_table
 from markpatch.targets.unwind.index import IndexWriter
 from markpatch.targets.unwind.inherited import InheritedFrames
 from markpatch.targets.unwind.relays import with_relays
@@ -184,8 +184,7 @@ class Extension:
 
     def add_frame(self, frame: FrameRules) -> None:
         """Add the unwind rules for some added code."""
-        needs_stand_ins = frame.is_for_debuggers or self._elf.architecture.unwind_index
-        self._frames.append(frame if needs_stand_ins else frame._replace(stand_ins=()))
+        self._frames.append(frame)
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
         """Add the unwind rules for a relay: a long jump that is placed among the file's own code."""
@@ -316,11 +315,8 @@ class Extension:
         copies = section.add(own_frames)
         rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
         rows += inherited.rows
-        for frame in [*self._frames, *relays_in_gaps]:
-            common, own = frame_entries(frame, self._elf.pointer_size)
-            placed = section.add([common, own])
-            if own.frame and frame.start not in inherited.starts:
-                rows.append((frame.start, placed[own.address]))
+        new_rows = section.add_rules([*self._frames, *relays_in_gaps], self._elf.pointer_size)
+        rows += [row for row in new_rows if row[0] not in inherited.starts]
         contents = section.contents()
         yield FRAMES_SECTION if is_copied else OWN_FRAMES_SECTION, contents
         if self._table:

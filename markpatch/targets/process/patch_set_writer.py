@@ -13,8 +13,6 @@ from markpatch.patching.payloads.probes import ProbePlan
 from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block
 from markpatch.patching.probes.marker_structs import marker_size, write_marker
 from markpatch.patching.probes.stubs import apply_probes
-from markpatch.patching.steps import SetBytes
-from markpatch.patching.trampolines import AppliedPlan
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe
 from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
@@ -82,7 +80,10 @@ class PatchSetWriter:
         }
         markers = {key: control.address for key, control in controls.items()}
         applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
-        writes = [*self._relay_unwind_rules(), *_writes_of(applied)]
+        writes = list(self._relay_unwind_rules())
+        for each in applied.diversions:
+            old = self._file.read(each.address, len(each.code))
+            writes.append(Write(each.subject, each.address, old, each.code, each.moves_in, each.moves_out))
         return PatchSet(controls, writes, self._planned.plan.resume_points, dispatcher)
 
     def _dispatcher_in_region(self) -> DispatcherCopy | None:
@@ -122,13 +123,3 @@ class PatchSetWriter:
             distance = cie_pointer - self.region.add_code(section.contents(), 4)
             new = distance.to_bytes(4, "little", signed=True)
             yield Write("unwind entry", cie_pointer, self._file.read(cie_pointer, 4), new, {}, {})
-
-
-def _writes_of(applied: AppliedPlan) -> Iterator[Write]:
-    """Yield each change to the module's code, with the moves of the threads that are in its way."""
-    for step in applied.steps:
-        if isinstance(step, SetBytes):
-            span = range(step.address, step.address + len(step.new))
-            moves_in = {at: applied.moves_in[at] for at in span if at in applied.moves_in}
-            moves_out = {at: applied.moves_out[at] for at in span if at in applied.moves_out}
-            yield Write(step.subject, step.address, step.old, step.new, moves_in, moves_out)

@@ -13,7 +13,7 @@ from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.probes.dispatcher import FileFacts, find_errno, pack_facts
 from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.site_finder import RunningCode
-from markpatch.patching.steps import SetBytes, Step, code_text
+from markpatch.patching.steps import Disassembly, SetBytes, Step
 from markpatch.patching.target import Patch, ProbePatch
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe, UnpatchableError
@@ -251,7 +251,7 @@ class ModuleProbes:
     def _set_code(self, write: Write, old: bytes, new: bytes) -> SetBytes:
         """Return the step that makes a write, or undoes it."""
         isa = self.module.isa_at(write.address)
-        before, after = (code_text(isa, code, write.address) for code in (old, new))
+        before, after = Disassembly(isa, old, write.address), Disassembly(isa, new, write.address)
         return SetBytes(write.subject, write.address, old, new, before, after)
 
     def _read(self, address: int, size: int) -> bytes:

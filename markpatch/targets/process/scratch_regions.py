@@ -157,11 +157,12 @@ class ProcessRegion(ScratchRegion):
         return end + -end % align - self.bias
 
     def add_code(self, data: bytes, align: int = 16) -> int:
-        address = self.next_address(align)
-        self._code += bytes(address - self.next_address(1)) + data
-        if not self.has_free(0, 0):
+        used = self._code_used + len(self._code)
+        padding = -(self.start + used) % align
+        if self.is_outdated or used + padding + len(data) > self.code_size:
             raise RefusedError("the added code is larger than its scratch region; give fewer patterns")
-        return address
+        self._code += bytes(padding) + data if padding else data
+        return self.start + used + padding - self.bias
 
     def code_at(self, address: int, size: int) -> bytes:
         return self.unwritten(address, size) or b""
@@ -199,7 +200,7 @@ class ProcessRegion(ScratchRegion):
         return self.bias
 
     def add_frame(self, frame: FrameRules) -> None:
-        self._undescribed.frames.append(frame if self._architecture.unwind_index else frame._replace(stand_ins=()))
+        self._undescribed.frames.append(frame)
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
         self._undescribed.relays.append(Relay(frame, code))

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from markpatch.arch.cfi import FrameRules
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
-from markpatch.elf.unwind import DamagedFramesError, Frame, FrameDescription, PcRelative, UnwindEntry, read_entries
+from markpatch.elf.unwind import DamagedFramesError, FrameDescription, UnwindEntry, read_entries
 
 _PC_RELATIVE = 0x1B  # and four bytes, signed
 # The version, and the encodings of the .eh_frame pointer, the count and the rows: the form that linkers write.
 _TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
+_FDE_HEAD = struct.Struct("<IIiIB")  # the size, the CIE, the code's address and size, and no augmentation data
 
 
 class SearchTable(NamedTuple):
@@ -41,22 +42,26 @@ def read_search_table(elf: ElfFile) -> SearchTable | None:
     return None
 
 
-def frame_entries(frame: FrameRules, pointer_size: int) -> list[UnwindEntry]:
-    """Return a CIE and an FDE that hold the rules for some added code."""
-
-    def entry(body: bytes) -> bytes:
-        body += bytes(-(4 + len(body)) % 4)
-        return struct.pack("<I", len(body)) + body
-
+def common_entry(frame: FrameRules, pointer_size: int) -> bytes:
+    """Return the CIE that goes with the rules for some added code."""
     data_unit = -pointer_size if frame.data_unit is None else frame.data_unit
-    cie = entry(bytes(4) + b"\1zR\0" + bytes([frame.code_unit, data_unit & 0x7F, frame.return_column, 1, _PC_RELATIVE]))
-    fde = entry(struct.pack("<IiIB", len(cie) + 4, -len(cie) - 8, frame.end - frame.start, 0) + frame.rules)
-    at = frame.start + len(cie)  # as if they lay where the code does
-    covered = Frame(frame.start, frame.end, at, None) if frame.end > frame.start else None
-    return [
-        UnwindEntry(frame.start, cie, None, None, [], set()),
-        UnwindEntry(at, fde, frame.start, covered, [PcRelative(8, "<i")], set()),
-    ]
+    body = bytes(4) + b"\1zR\0" + bytes([frame.code_unit, data_unit & 0x7F, frame.return_column, 1, _PC_RELATIVE])
+    body += bytes(-len(body) % 4)
+    return struct.pack("<I", len(body)) + body
+
+
+def description_entry(frame: FrameRules, address: int, common: int) -> bytes:
+    """Return the FDE with the rules for some added code, to be stored at an address. `common` is that of its CIE."""
+    size = _FDE_HEAD.size + len(frame.rules) + 3 & -4
+    head = _FDE_HEAD.pack(size - 4, address + 4 - common, frame.start - address - 8, frame.end - frame.start, 0)
+    return (head + frame.rules).ljust(size, b"\0")
+
+
+def frame_entries(frame: FrameRules, pointer_size: int) -> list[UnwindEntry]:
+    """Return a CIE and an FDE that hold the rules for some added code, as if they lay where the code does."""
+    common = common_entry(frame, pointer_size)
+    parts = common, description_entry(frame, frame.start + len(common), frame.start)
+    return [UnwindEntry(frame.start, data, None, None, [], set()) for data in parts]
 
 
 def with_rules(description: FrameDescription, rules: bytes) -> UnwindEntry:
@@ -105,6 +110,21 @@ class FrameSection:
             placed[entry.address] = address
             self._data += data
         return placed
+
+    def add_rules(self, frames: Iterable[FrameRules], pointer_size: int) -> list[tuple[int, int]]:
+        """Append an FDE for each piece of added code. Returns the rows for the search table."""
+        rows, data = [], self._data
+        commons: dict[tuple[int, int, int | None], int] = {}  # the address of each CIE, by what it says
+        for frame in frames:
+            settings = frame.return_column, frame.code_unit, frame.data_unit
+            if settings not in commons:
+                common = UnwindEntry(0, common_entry(frame, pointer_size), None, None, [], set())
+                commons[settings] = self.add([common])[0]
+            address = self._address + len(data)
+            data += description_entry(frame, address, commons[settings])
+            if frame.end > frame.start:
+                rows.append((frame.start, address))
+        return rows
 
     def contents(self) -> bytes:
         """Return the section's bytes so far, with a terminator."""

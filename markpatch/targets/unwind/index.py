@@ -53,9 +53,10 @@ class InheritedRows:
     def entries(self, frame: FrameRules) -> Iterator[tuple[StandIn, IndexEntry | None]]:
         """Yield each point of some added code at which the entry changes, with None where it cannot be unwound."""
         latest: list[IndexEntry | None] = []
-        for before, stand_in in itertools.pairwise([frame.stand_ins[0], *frame.stand_ins]):
+        stand_ins = frame.stand_ins
+        for before, stand_in in itertools.pairwise([stand_ins[0], *stand_ins]):
             # The row that a return address finds is that of the instruction after the call.
-            entry = self._standing_for(before.original if before.is_call else stand_in.original, stand_in)
+            entry = self._standing_for(before.original if before.call_size else stand_in.original, stand_in)
             if latest != [entry]:
                 yield stand_in, entry
             latest = [entry]
@@ -137,7 +138,7 @@ class IndexWriter:
     def add(self, frame: FrameRules) -> None:
         """Add the rows for some added code."""
         lag = self._index.lookup_lag
-        if frame.stand_ins and self._inherited:
+        if frame.rows and self._inherited:
             for stand_in, entry in self._inherited.entries(frame):
                 self._rows[stand_in.address - lag] = self._place(entry) if entry else None
         else:

@@ -16,7 +16,7 @@ from markpatch.elf.headers import Header, Section, Segment
 from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, pack_symbol
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS, RELAY_STRUCTS
 from markpatch.targets.file.symbols import AddedSymbol
-from markpatch.targets.unwind.frames import FrameSection, SearchTable, frame_entries
+from markpatch.targets.unwind.frames import FrameSection, SearchTable
 from markpatch.targets.unwind.index import IndexWriter
 
 _MODULE_NAME = b"[markpatch]\0"
@@ -81,10 +81,8 @@ class CodeImage:
 
     def _add_dwarf_tables(self, frames: list[FrameRules]) -> tuple[_Part, _Part]:
         """Add an .eh_frame and its search table, and return both."""
-        section, rows = FrameSection(self._next_address()), []
-        for frame in frames:
-            common, own = frame_entries(frame, self._pointer_size)
-            rows.append((frame.start, section.add([common, own])[own.address]))
+        section = FrameSection(self._next_address())
+        rows = section.add_rules(frames, self._pointer_size)
         eh_frame = self._add(section.contents())
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
