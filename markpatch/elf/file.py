@@ -5,6 +5,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
+from typing import NamedTuple, Self
 
 from markpatch.elf import added, headers
 from markpatch.elf.headers import Section
@@ -31,6 +32,20 @@ TRAMPOLINE_PREFIX = "markpatch_moved_"  # of the symbol of each trampoline
 _DF_1_PIE = 0x8000000
 
 
+class FileIdentity(NamedTuple):
+    """Tells a stored file from every other, and from itself after a change."""
+
+    device: int
+    inode: int
+    size: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        """Return the identity in a file's status."""
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
 def map_file(path: str) -> tuple[Contents, os.stat_result]:
     """Map a regular file into memory, and return its bytes and its status. Raises BadFileError."""
     try:
@@ -50,8 +65,9 @@ def map_file(path: str) -> tuple[Contents, os.stat_result]:
 class ElfFile(Image):
     """An executable or a shared library on disk. Its headers are checked at once, and the rest is read on demand."""
 
-    def __init__(self, path: str, data: Contents) -> None:
+    def __init__(self, path: str, data: Contents, identity: FileIdentity | None = None) -> None:
         self.path = path
+        self.identity = identity
         self.data = data
         self.symbol_file = self.dwarf_file = self  # the files that supply symbols and DWARF; see `use_debug_file`
         self.rejected_debug_files: list[str] = []  # one message for each debug file that was found but is of no use

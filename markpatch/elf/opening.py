@@ -7,7 +7,7 @@ from markpatch.elf.archives import is_archive, members
 from markpatch.elf.compression import compression_of, unpacked
 from markpatch.elf.crel import with_expanded_relocations
 from markpatch.elf.debug_files import attach_debug_file
-from markpatch.elf.file import DEBUG_FILE, Contents, ElfFile, map_file
+from markpatch.elf.file import DEBUG_FILE, Contents, ElfFile, FileIdentity, map_file
 from markpatch.elf.headers import ET_REL, read_header
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError, RefusedError
@@ -42,7 +42,7 @@ def open_linked(path: str) -> tuple[ElfFile, os.stat_result]:
         raise RefusedError(f"{path}: is compressed; decompress it first")
     if not is_linked(path, data):
         raise RefusedError(f"{path}: is an object file or an archive, and this needs a linked file; link it first")
-    elf = ElfFile(path, data)
+    elf = ElfFile(path, data, FileIdentity.of(status))
     if elf.is_debug_file:
         raise BadFileError(f"{path}: {DEBUG_FILE}")
     return elf, status

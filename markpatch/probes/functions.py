@@ -5,9 +5,7 @@ probes is the frame, which is the stack pointer that the call began with. An ent
 """
 
 import functools
-import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,13 +18,11 @@ from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import ENCODERS, STUBS
 from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
 from markpatch.dwarf.prologues import PrologueEnds
-from markpatch.elf.debug_files import attach_debug_file
-from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
-from markpatch.elf.symbols import STT_GNU_IFUNC, STT_NOTYPE, FunctionSymbol, Symbol
+from markpatch.elf.symbols import STT_GNU_IFUNC, FunctionSymbol
 from markpatch.model import IsaName, Operand, Place, Register
-from markpatch.names import traced_name, whole_name
 from markpatch.probes.fields import FRAME, MOST_FIELDS, RESULT, UNKNOWN, Field, FieldType, TypeKind, argument_name
 from markpatch.probes.formats import TypedFormat, fit_format, read_format
+from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, JumpCheck, Probe, ProbeKind, ProbePoint, UnpatchableError
@@ -35,32 +31,7 @@ ENTRY, RETURN = ":entry", ":return"  # the endings of the two probes' names
 MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
 UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 
-_NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|__\w+\.get_pc_thunk\.")
 _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
-
-
-def functions_by_name(elf: ElfFile) -> dict[str, list[FunctionSymbol]]:
-    """Return the functions that have symbols, without their cold parts. An alias is there under each name."""
-    attach_debug_file(elf)
-    found: dict[str, list[FunctionSymbol]] = defaultdict(list)
-    unsized = (_without_size(elf, symbol) for symbol in elf.symbols.without_size() if symbol.type != STT_NOTYPE)
-    for function in itertools.chain(elf.symbols.functions(), unsized):
-        symbol = (function.name or "").partition("@")[0]
-        if symbol and whole_name(symbol) == symbol and not _NOT_FUNCTIONS.match(symbol):
-            found[traced_name(symbol)].append(function._replace(name=symbol))
-    return dict(found)
-
-
-def untyped_functions(elf: ElfFile, name: str) -> list[FunctionSymbol]:
-    """Return the global labels in code that have a name and no type. Any may be data, so no glob is to match one."""
-    labels = (symbol for symbol in elf.symbols.named(name) if symbol.type == STT_NOTYPE and not symbol.is_local)
-    return [_without_size(elf, label) for label in labels if label.is_defined and elf.is_code(label.value)]
-
-
-def _without_size(elf: ElfFile, symbol: Symbol) -> FunctionSymbol:
-    """Return the function of a symbol that has no size. Its end is found only if it is traced."""
-    start = elf.code_address(symbol.value)
-    return FunctionSymbol(symbol.name, start, start, ISAS[elf.isa_at(start)].mode_bit)
 
 
 class _Point(NamedTuple):
@@ -77,16 +48,12 @@ class _Point(NamedTuple):
 class FunctionProbes:
     """Describes the entry and return probes of one file's functions."""
 
-    def __init__(self, analysis: ProgramAnalysis, locator: Locator, usdt_nops: set[int]) -> None:
+    def __init__(self, analysis: ProgramAnalysis, names: FunctionNames, locator: Locator, usdt_nops: set[int]) -> None:
         """`usdt_nops` are the addresses of the file's USDT probes, which must stay where they are."""
         self._analysis, self._elf, self._program = analysis, analysis.elf, analysis.program
-        self._locator, self._usdt_nops = locator, usdt_nops
+        self._names, self._locator, self._usdt_nops = names, locator, usdt_nops
         self._go_code = GoCode(self._program) if is_go(self._elf) else None
         self._body = functools.lru_cache(maxsize=64)(functools.partial(body_of, analysis))
-
-    @functools.cached_property
-    def _functions(self) -> dict[str, list[FunctionSymbol]]:
-        return functions_by_name(self._elf)
 
     @functools.cached_property
     def _prologue_ends(self) -> PrologueEnds:
@@ -166,7 +133,7 @@ class FunctionProbes:
             mode_bit = ISAS[self._elf.isa_at(place)].mode_bit
             symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, mode_bit)
             return [symbol._replace(start=place)]
-        if place is None or not (symbols := self._functions.get(place) or untyped_functions(self._elf, place)):
+        if place is None or not (symbols := self._names.named(place)):
             raise UnpatchableError("the symbol by which another trace knows it is not found")
         return symbols
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Marker
+from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.functions import FunctionProbes
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
@@ -15,11 +16,13 @@ from markpatch.probes.usdt import Declaration, declared_probe
 class ProbeSources:
     """Describes the probes of one file. Each method raises UnpatchableError for a probe that cannot be had."""
 
-    def __init__(self, analysis: ProgramAnalysis, markers: Sequence[Marker]) -> None:
-        """`markers` are all that the file has."""
+    def __init__(
+        self, analysis: ProgramAnalysis, markers: Sequence[Marker], names: FunctionNames | None = None
+    ) -> None:
+        """`markers` are all that the file has. A caller that has already searched its functions passes `names`."""
         self.usdt_nops = nop_addresses(markers)
         self._locator = Locator(analysis)
-        self._functions = FunctionProbes(analysis, self._locator, self.usdt_nops)
+        self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, self.usdt_nops)
 
     def declared(self, declaration: Declaration) -> Probe:
         """Return a USDT probe, or a hook that is declared like one."""

@@ -15,7 +15,7 @@ from support.tracing import code_of, finish, program, rows_of, run_traced, slice
 import markpatch
 from markpatch.api.stat import start_stat
 from markpatch.elf.opening import open_linked
-from markpatch.probes.functions import functions_by_name
+from markpatch.probes.function_names import FunctionNames
 
 APART = "__attribute__((noipa))"
 
@@ -272,7 +272,7 @@ def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
             assert "processed: 50/50" in pgbench.stdout.read()
         sums = "select (select sum(abalance) from pgbench_accounts) = sum(delta), count(*) from pgbench_history"
         assert check(POSTGRES / "psql", "-h", data, "-XAtc", sums, "postgres", **options) == "t|50\n"
-    statistics, everything = summary.finish(), functions_by_name(open_linked(str(POSTGRES / "postgres"))[0])
+    statistics, everything = summary.finish(), FunctionNames(open_linked(str(POSTGRES / "postgres"))[0]).all()
     refused = [notice for notice in statistics.notices if "cannot trace the function" in notice]
     print(len(refused), "of", len(everything), "refused;", sum(row.count for row in statistics.rows), "calls")
     assert len(refused) < 0.05 * len(everything) and len(everything) > 9000
@@ -288,7 +288,7 @@ def test_python_passes_its_tests_with_nearly_all_its_functions_on(tmp_path):
     question = "-f", "*", "--where", "duration > 20ms", "--json", "-o", "out"
     result = capture(*tool, "stat", *question, "--", PYTHON, "-m", "test", *suite, cwd=tmp_path)
     assert (result.returncode, "All 5 tests OK" in result.stdout) == (0, True), result.stderr
-    everything = functions_by_name(open_linked(str(PYTHON))[0])
+    everything = FunctionNames(open_linked(str(PYTHON))[0]).all()
     print(result.stderr.count("cannot trace the function"), "of", len(everything), "refused")
     assert result.stderr.count("cannot trace the function") < 0.05 * len(everything)
     assert "Py_BytesMain" in [row["name"] for row in json.loads((tmp_path / "out").read_text())["rows"]]

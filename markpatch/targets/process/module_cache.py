@@ -11,12 +11,13 @@ from markpatch.native.blocks import block_for
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.probes import ProbePlan, plan_probes
 from markpatch.patching.site_finder import RunningCode
+from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe, UnpatchableError
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration, declaration_of
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
-from markpatch.targets.process.modules import FileVersion, Module
+from markpatch.targets.process.modules import FileVersion, Module, OpenFiles
 from markpatch.targets.process.patch_sets import PatchSet, PatchSets
 from markpatch.targets.process.rebuilt_files import is_c_library, rebuilt_file
 from markpatch.targets.process.scratch_regions import Additions
@@ -35,16 +36,19 @@ class ModuleCache:
 
     def __init__(self, despite_seccomp: bool = False) -> None:
         self.despite_seccomp = despite_seccomp
-        self.files: dict[FileVersion, ElfFile] = {}
+        self.files = OpenFiles()
         self.patch_sets: dict[Hashable, WrittenPatchSet] = {}  # by all the inputs that their bytes depend on
         self.markers = functools.cache(lambda file: find_markers(file))
+        self.function_names = functools.cache(lambda file: FunctionNames(file))
         self.lookups = functools.cache(lambda file: lookup_functions(file))
         self._rebuilt: dict[FileVersion, ElfFile] = {}
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Declaration]] = {}
         self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # the probe, or why it is refused
         self._code_maps = functools.cache(lambda file: CodeMap(file, self.markers(file)))
-        self._sources = functools.cache(lambda file: ProbeSources(self._code_maps(file).analysis, self.markers(file)))
+        self._sources = functools.cache(
+            lambda file: ProbeSources(self._code_maps(file).analysis, self.markers(file), self.function_names(file))
+        )
         self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and earlier resume points
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from markpatch.arch.interface import Architecture
 from markpatch.elf import headers
 from markpatch.elf.debug_files import attach_debug_file
-from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.file import Contents, ElfFile, FileIdentity, map_file
 from markpatch.elf.headers import Segment
 from markpatch.elf.image import Image
 from markpatch.elf.relocations import word_code
@@ -56,6 +56,32 @@ class FileVersion(NamedTuple):
     changed_ns: int  # 0 if it cannot be seen any more
 
 
+class OpenFiles:
+    """The files of modules, which several processes can share with all that has been learnt of them."""
+
+    def __init__(self) -> None:
+        self.by_version: dict[FileVersion, ElfFile] = {}
+        self._expected: dict[FileIdentity | None, ElfFile] = {}
+
+    def expect(self, file: ElfFile) -> None:
+        """Offer a file from `open_linked` to the first module that turns out to be loaded from it."""
+        self._expected[file.identity] = _with_debug_file(file)
+
+    def open(self, path: str, data: Contents, status: os.stat_result) -> ElfFile:
+        """Return a file from `map_file`, which goes by `path` from now on. Raises BadFileError."""
+        if file := self._expected.pop(FileIdentity.of(status), None):
+            file.path = path
+            return file
+        return _with_debug_file(ElfFile(path, data))
+
+
+def _with_debug_file(file: ElfFile) -> ElfFile:
+    """Attach the debug file of a file that has markers. The names and lines of the others are not worth the time."""
+    if any(map(file.section_named, _MARKED)):
+        attach_debug_file(file)
+    return file
+
+
 class MemoryWrite(NamedTuple):
     """Bytes to be written at a run-time address."""
 
@@ -69,9 +95,9 @@ class Process:
     While one that is `writable` is open, other markpatches wait for the process.
     """
 
-    def __init__(self, pid: int, writable: bool = False, files: dict[FileVersion, ElfFile] | None = None) -> None:
+    def __init__(self, pid: int, writable: bool = False, files: OpenFiles | None = None) -> None:
         """`files` is a cache of the files that modules open, which several processes can share."""
-        self.files = {} if files is None else files
+        self.files = OpenFiles() if files is None else files
         self.directory = directory_of(pid)
         self.pid = int(status_of(pid).get("Tgid", pid))
         try:
@@ -349,15 +375,16 @@ class Module(Image):
     @functools.cached_property
     def file(self) -> ElfFile | None:
         """The file that was loaded, or None if it is deleted, replaced or otherwise out of our reach."""
-        if known := self._process.files.get(self.version):
+        files = self._process.files
+        if known := files.by_version.get(self.version):
             return known
         for path in self._paths():
             with contextlib.suppress(BadFileError):
                 data, status = map_file(path)
-                if status.st_ino == self._first.inode and (elf := ElfFile(self.path, data)).segments == self.segments:
-                    if any(map(elf.section_named, _MARKED)):  # the others' names and lines are not worth the time
-                        attach_debug_file(elf)
-                    return self._process.files.setdefault(self.version, elf)
+                if status.st_ino != self._first.inode:
+                    continue
+                if (elf := files.open(self.path, data, status)).segments == self.segments:
+                    return files.by_version.setdefault(self.version, elf)
         return None
 
     def _paths(self) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from markpatch.dwarf.lines import LineTable
 from markpatch.dwarf.signatures import signature_at
@@ -12,7 +12,8 @@ from markpatch.errors import NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
-from markpatch.probes.functions import MOST_ARGUMENTS, functions_by_name, untyped_functions
+from markpatch.probes.function_names import FunctionNames
+from markpatch.probes.functions import MOST_ARGUMENTS
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
 from markpatch.tracing.events.stacks import plainness
@@ -24,11 +25,14 @@ _MOST_TYPED = 100  # If more functions match in one file, their DWARF types are 
 class FunctionChooser:
     """Chooses the functions of one trace, in any number of processes."""
 
-    def __init__(self, selectors: Sequence[FunctionSelector], argument_count: int) -> None:
+    def __init__(
+        self, selectors: Sequence[FunctionSelector], argument_count: int, names_in: Callable[[ElfFile], FunctionNames]
+    ) -> None:
         """A function that has no format of its own reports `argument_count` arguments."""
         self.selectors, self._argument_count = selectors, min(argument_count, MOST_ARGUMENTS)
         self._matched: set[FunctionSelector] = set()
-        self._functions: dict[ElfFile, dict[str, list[FunctionSymbol]]] = {}
+        self._names_in = names_in
+        self._functions: dict[ElfFile, FunctionNames] = {}  # These files have been searched.
         self._names = functools.cache(self._find_names)
         self._keys = functools.cache(self._find_keys)
 
@@ -53,7 +57,7 @@ class FunctionChooser:
         files = [file for file in self._functions if selector.takes_file(file.path)]
         if not files:
             return NoSuchMarkerError(f"{where}: it has no file that matches '{selector.module}'")
-        names = {bare_name(name) for file in files for name in self._functions[file]}
+        names = {bare_name(name) for file in files for name in self._functions[file].all()}
         why = (
             "it may have been inlined"
             if files[0].has_symbol_table
@@ -67,18 +71,19 @@ class FunctionChooser:
         """Return the names of the functions that a selector matches in a file."""
         if not selector.takes_file(file.path) and not selector.takes_file(os.path.realpath(file.path)):
             return []
-        if file not in self._functions:
-            self._functions[file] = functions_by_name(file)
+        functions = self._functions[file] = self._names_in(file)
         matches = matcher(selector.pattern)
-        if selector.pattern not in self._functions[file] and (labels := untyped_functions(file, selector.pattern)):
-            self._functions[file][selector.pattern] = labels
 
-        def has_symbol(functions: list[FunctionSymbol]) -> bool:
+        def has_symbol(namesakes: list[FunctionSymbol]) -> bool:
             """Match symbols too. A wildcard would find too much in mangled names, unless it starts like one."""
-            symbols = [function.name or "" for function in functions]
+            symbols = [function.name or "" for function in namesakes]
             return any(map(matches, symbols)) if selector.pattern.startswith("_Z") else selector.pattern in symbols
 
-        return [name for name, its in self._functions[file].items() if selector.takes_name(name) or has_symbol(its)]
+        candidates = functions.candidates(selector.pattern)
+        names = [name for name, its in candidates.items() if selector.takes_name(name) or has_symbol(its)]
+        if selector.pattern not in candidates and functions.untyped_labels(selector.pattern):
+            names.append(selector.pattern)
+        return names
 
     def _find_keys(self, file: ElfFile, selectors: tuple[FunctionSelector, ...]) -> list[ProbeKey]:
         """Return the keys of the functions that match in a file. Of several aliases, one is traced.
@@ -89,10 +94,11 @@ class FunctionChooser:
         for selector in sorted(selectors, key=lambda selector: any(sign in selector.pattern for sign in "*?[")):
             for name in self._names(file, selector):
                 formats[name] = selector.format if formats.get(name) is None else formats[name]
-        lines = LineTable(file.dwarf_file.data) if len(formats) <= _MOST_TYPED else None
+        is_typed = file.dwarf_file.has_debug_information and len(formats) <= _MOST_TYPED
+        lines = LineTable(file.dwarf_file.data) if is_typed else None
         keys, starts = [], set[int]()
         for name in sorted(formats, key=lambda name: (formats[name] is None, plainness(name))):
-            functions = self._functions[file][name]
+            functions = self._functions[file].named(name)
             if not starts.issuperset(own := {function.start for function in functions}):
                 starts |= own
                 signatures = [signature_at(lines, start) if lines else None for start in own]

@@ -21,10 +21,6 @@ from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.notices import Notices
 
-# A command's files are opened and analysed anew once it has started. So if one file has more function probes than
-# this, they are checked only then, to avoid doing the work twice.
-_MOST_EARLY_PROBES = 200
-
 
 class CheckedCommand(NamedTuple):
     """A command that has passed the checks, and is ready for a backend to start."""
@@ -55,8 +51,10 @@ class Preflight:
         executable, program, is_script = find_program(command, environment)
         link_map = LinkMap(program, environment)
         files = [program, *link_map.libraries]
+        for file in files:
+            self._module_cache.files.expect(file)
         found = self._matcher.match_files(program, link_map.libraries)
-        names = self._check_matches(found.items(), skips_many_functions=True)
+        names = self._check_matches(found.items())
         if not is_script and not link_map.missing and self._matcher.has_unmatched(names):
             markers = self._markers_of(files)
             errors: list[MarkpatchError] = []
@@ -115,22 +113,15 @@ class Preflight:
             program = modules[0].file if modules else None
             return _CheckedProcess(names, later_source(program, files, self._markers_of(files)))
 
-    def _check_matches(
-        self, found: Iterable[tuple[ElfFile | None, FileMatches]], skips_many_functions: bool = False
-    ) -> set[str]:
+    def _check_matches(self, found: Iterable[tuple[ElfFile | None, FileMatches]]) -> set[str]:
         """Refuse formats that do not fit, and probes that must work and cannot. Return the names that match."""
         names: set[str] = set()
         refusals: dict[str, str] = {}
         markers: list[Marker] = []
-        has_skipped = False
         for file, matches in found:
             refusals |= matches.refusals
             markers += matches.markers
-            keys = matches.probes
-            if skips_many_functions and sum(bool(key.function) for key in keys) > _MOST_EARLY_PROBES:
-                keys = [key for key in keys if not key.function]
-                has_skipped = True
-            for key in keys:
+            for key in matches.probes:
                 assert file is not None  # Probes are only found in a module whose file could be opened.
                 try:
                     self._module_cache.describe(file, key)
@@ -142,7 +133,7 @@ class Preflight:
         names.update(marker.name for marker in markers)
         # A function is refused under its own name, and its probes are named FUNCTION:entry and FUNCTION:return.
         has_working = any(name not in refusals and name.rpartition(":")[0] not in refusals for name in names)
-        self._matcher.check_refusals(refusals, has_others=has_skipped or has_working)
+        self._matcher.check_refusals(refusals, has_others=has_working)
         return names | refusals.keys()
 
     def _markers_of(self, files: Sequence[ElfFile]) -> list[Marker]:

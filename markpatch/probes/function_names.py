@@ -1,0 +1,119 @@
+"""Finds a file's functions by the names that a trace shows for them.
+
+Demangling all the symbols of a large C++ program takes a second. But an identifier in a demangled name is nearly always
+spelled out in the symbol too, so only the symbols that contain one of a pattern's identifiers are demangled.
+"""
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from markpatch.arch import ISAS
+from markpatch.elf.debug_files import attach_debug_file
+from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
+from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, FunctionSymbol, Symbol, SymbolTable
+from markpatch.names import traced_name, whole_name
+
+Namesakes = Mapping[str, list[FunctionSymbol]]  # by name; an alias is there under each of its names
+
+_NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|__\w+\.get_pc_thunk\.")
+_IDENTIFIER = re.compile(r"(?<![\w.])(?P<letters>[A-Za-z_]+)\w*", re.ASCII)
+_MOST_SEARCHES = 32  # After this many searches of the string table, it is quicker to name every function once.
+
+# These are the words that LLVM's demangler writes for a code in a symbol, without any digits that follow them.
+_DEMANGLERS_WORDS = """
+    void wchar_t bool char signed unsigned short int long __int float double __float decimal half _Float bfloat _BitInt
+    _Accum _Fract _Sat auto decltype nullptr nullptr_t complex imaginary vector pixel objc_object id u l ul ll ull f L
+    const volatile restrict noexcept throw requires this friend typename template struct union enum enable_if abi
+    std allocator string istream ostream iostream basic_string basic_istream basic_ostream basic_iostream char_traits
+    operator new delete co_await sizeof alignof typeid static_cast dynamic_cast const_cast reinterpret_cast true false
+    anonymous namespace lambda unnamed block literal fp T N TT at offset inf nan
+    vtable VTT typeinfo name for covariant return thunk to construction in thread local wrapper routine initialization
+    non virtual guard variable reference temporary initializer module parameter object invocation function transaction
+    clone
+"""
+
+
+class FunctionNames:
+    """The functions of one file that have symbols, without their cold parts."""
+
+    def __init__(self, elf: ElfFile) -> None:
+        self._elf = elf
+        self._all: Namesakes | None = None
+        self._by_identifier: dict[str, Namesakes] = {}  # the functions whose symbols contain each
+
+    def all(self) -> Namesakes:
+        """Return every function."""
+        if self._all is None:
+            unsized = (self._function(symbol) for symbol in self._symbols.without_size() if symbol.type != STT_NOTYPE)
+            self._all = _by_name(itertools.chain(self._symbols.functions(), unsized))
+        return self._all
+
+    def candidates(self, pattern: str) -> Namesakes:
+        """Return at least the functions whose name or symbol a glob matches. Ask `named` for all of one name."""
+        identifiers = list(_spelled_identifiers(pattern.partition("(")[0])) or list(_spelled_identifiers(pattern))
+        if self._all is not None or not identifiers or len(self._by_identifier) >= _MOST_SEARCHES:
+            return self.all()
+        rarest = identifiers[-1]  # A function's own name is rarer than its class's or its namespace's.
+        if rarest not in self._by_identifier:
+            symbols = filter(_is_function, self._symbols.containing(rarest.encode()))
+            functions = sorted(map(self._function, reversed(list(symbols))), key=lambda function: function.start)
+            self._by_identifier[rarest] = _by_name(functions)
+        return self._by_identifier[rarest]
+
+    def named(self, name: str) -> list[FunctionSymbol]:
+        """Return the functions of one name, or else the untyped labels of that name."""
+        return self._candidates_for_name(name).get(name) or self.untyped_labels(name)
+
+    def _candidates_for_name(self, name: str) -> Namesakes:
+        """Return the result of an earlier search that must have found every function of a name, or search anew."""
+        for identifier, found in self._by_identifier.items():
+            if identifier in name and _leading_letters(identifier) not in _DEMANGLERS_WORDS:
+                return found
+        return self.candidates(name)
+
+    def untyped_labels(self, name: str) -> list[FunctionSymbol]:
+        """Return the global labels in code that have a name and no type. Any may be data, so no glob matches one."""
+        labels = (symbol for symbol in self._symbols.named(name) if symbol.type == STT_NOTYPE and not symbol.is_local)
+        return [self._function(label) for label in labels if label.is_defined and self._elf.is_code(label.value)]
+
+    @functools.cached_property
+    def _symbols(self) -> SymbolTable:
+        attach_debug_file(self._elf)
+        return self._elf.symbols
+
+    def _function(self, symbol: Symbol) -> FunctionSymbol:
+        """Return the function of a symbol. If that has no size, the end is found only when the function is traced."""
+        start = self._elf.code_address(symbol.value)
+        if symbol.size and symbol.type != STT_NOTYPE:
+            return FunctionSymbol(symbol.name, start, start + symbol.size, symbol.value - start)
+        return FunctionSymbol(symbol.name, start, start, ISAS[self._elf.isa_at(start)].mode_bit)
+
+
+def _is_function(symbol: Symbol) -> bool:
+    return symbol.is_defined and symbol.type in (STT_FUNC, STT_GNU_IFUNC)
+
+
+def _by_name(functions: Iterable[FunctionSymbol]) -> Namesakes:
+    """Group functions by their names, and take the versions off their symbols."""
+    found: dict[str, list[FunctionSymbol]] = defaultdict(list)
+    for function in functions:
+        symbol, has_version, _ = (function.name or "").partition("@")
+        if symbol and whole_name(symbol) == symbol and not _NOT_FUNCTIONS.match(symbol):
+            found[traced_name(symbol)].append(function._replace(name=symbol) if has_version else function)
+    return dict(found)
+
+
+def _leading_letters(identifier: str) -> str:
+    return re.split(r"\d", identifier, maxsplit=1)[0]
+
+
+def _spelled_identifiers(pattern: str) -> Iterator[str]:
+    """Yield identifiers, or parts of them, that are in the symbol of every function whose name a glob matches."""
+    plain = pattern.partition("[")[0] + "?" * ("[" in pattern)  # A set is like a wildcard, and the rest is passed over.
+    for match in _IDENTIFIER.finditer(plain):
+        is_whole = {plain[match.start() - 1 : match.start()], plain[match.end() : match.end() + 1]}.isdisjoint("*?")
+        if match["letters"] not in (_DEMANGLERS_WORDS.split() if is_whole else _DEMANGLERS_WORDS):
+            yield match[0]
