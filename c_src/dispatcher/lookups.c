@@ -122,6 +122,17 @@ void markpatch_iterate_hook(struct markpatch_marker *marker, struct hit *hit)
     }
 }
 
+/* At the entry of libgcc's search_EIT_table(table, row_count, address), which is given the program's own table. */
+void markpatch_search_index_hook(struct markpatch_marker *marker, struct hit *hit)
+{
+    const struct added_code *code = code_at(marker, *argument(hit, 2));
+
+    if (!code)
+        return;
+    *argument(hit, 0) = code->table;
+    *argument(hit, 1) = code->row_count;
+}
+
 /* gdb wants a function of its JIT interface to put a breakpoint on. Nothing calls it, as gdb attaches after us. */
 void markpatch_debugger_hook(void)
 {

@@ -1,6 +1,7 @@
 """Describes how an instruction set's code makes system calls, so that they can be found in a file.
 
 A trace hooks the calls with which a process installs a seccomp filter, changes its user, or locks or limits its memory.
+It also hooks a few calls of a static program's unwinder.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,6 +16,14 @@ class CallForm(NamedTuple):
     pattern: bytes  # a regular expression, whose first group is the instruction
     number: str  # the register that selects the call
     neutral_number: str  # the same register, as arch/neutral.py names it
+
+
+class UnwinderPatterns(NamedTuple):
+    """Regular expressions for the code by which analysis/unwinder_code.py knows an unwinder."""
+
+    segment_type: bytes | None = None  # forms the constant PT_GNU_EH_FRAME
+    table_check: bytes | None = None  # compares the fourth byte of an .eh_frame_hdr with its usual value, 0x3b
+    index_search: bytes | None = None  # begins libgcc's search of an unwind index
 
 
 class CallSites(NamedTuple):
@@ -33,6 +42,7 @@ class CallSites(NamedTuple):
     timed_waits: Mapping[str, int]  # the calls that continue as restart_syscall after a stop, other than futex
     munlock: int
     mremap: int
+    unwinder: UnwinderPatterns
     # an instruction that only clears the first argument, such as `xor edi, edi`, and is too short to hold a hook's jump
     zeroing: bytes = b""
 

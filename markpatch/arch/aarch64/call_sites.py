@@ -3,7 +3,7 @@
 import re
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallForm, CallSites, named_numbers
+from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, named_numbers
 
 
 def _load_of(number: int) -> bytes:
@@ -38,5 +38,9 @@ CALL_SITES = [
         timed_waits=named_numbers("nanosleep=101 clock_nanosleep=115 restart_syscall=128"),
         munlock=229,
         mremap=216,
+        unwinder=UnwinderPatterns(
+            segment_type=rb"[\0-\x1f]\xaa\x9c[\x52\xd2]",  # mov of its low half, 0xe550
+            table_check=rb".[\x0c-\x0f]\x40\x39(?:....){0,2}.[\xec-\xef]\0\x71",  # ldrb at offset 3; cmp
+        ),
     )
 ]

@@ -3,10 +3,21 @@
 import re
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallForm, CallSites, named_numbers
+from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, named_numbers
 
 # Thumb code may need r7 as its frame pointer. So glibc puts the number in ip, and calls a helper that has the svc.
 _THROUGH_HELPER = rb"(?:\x4f\xf0.\x0c|\x40\xf2.[\x0c\x1c])(?:..){0,32}?(.[\xf0-\xf7].[\xf8-\xff])"
+
+# libgcc's search_EIT_table pushes registers, halves a signed sum with `lsr #31`, multiplies it by the size of a row
+# with `lsl #3`, and calls the function that reads the row.
+_ARM_INDEX_SEARCH = (
+    rb".[\x40-\x4f]\x2d\xe9(?:....){0,10}[\xa0-\xaf].[\x80-\x8f]\xe0(?:....){0,3}"
+    rb"[\x80-\x8f].\xa0\xe1(?:....){0,4}...\xeb"
+)
+_THUMB_INDEX_SEARCH = (
+    rb"\x2d\xe9.[\x40-\x4f](?:..){0,14}[\0-\x0f]\xeb[\xd0-\xdf][\x70-\x7f](?:..){0,4}"
+    rb"(?:\x4f\xea[\xc0-\xcf][\0-\x0f]|[\xc0-\xff]\0)(?:..){0,6}\xff\xf7.[\xf8-\xff]"
+)
 
 
 def _arm_load_of(number: int) -> bytes:
@@ -57,6 +68,7 @@ _ARM = CallSites(
     ),
     munlock=151,
     mremap=163,
+    unwinder=UnwinderPatterns(index_search=_ARM_INDEX_SEARCH),
 )
 _THUMB = _ARM._replace(
     isa=ISAS["thumb"],
@@ -64,6 +76,7 @@ _THUMB = _ARM._replace(
     number_load_regex=_thumb_load_of,
     first_argument_regex=_thumb_passing,
     wrapper_number_regex=rb"\x07\x46",  # mov r7, r0
+    unwinder=UnwinderPatterns(index_search=_THUMB_INDEX_SEARCH),
 )
 
 CALL_SITES = [_ARM, _THUMB]

@@ -3,7 +3,7 @@
 import re
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallForm, CallSites, named_numbers
+from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, named_numbers
 
 
 def _load_of(number: int) -> bytes:
@@ -27,6 +27,7 @@ def _go_passing(number: int) -> bytes:
     return rb"(?:\xb8|\xc7\x04\x24)" + re.escape(number.to_bytes(4, "little"))
 
 
+_UNWINDER = UnwinderPatterns(segment_type=rb"\x50\xe5\x74\x64", table_check=rb"\x80[\x78-\x7f]\x24?\x03\x3b")
 _AMD64 = CallSites(
     ISAS["x86-64"],
     forms=(CallForm(rb"(\x0f\x05)", "rax", "rax"),),
@@ -43,6 +44,7 @@ _AMD64 = CallSites(
     timed_waits=named_numbers("poll=7 nanosleep=35 restart_syscall=219 clock_nanosleep=230"),
     munlock=150,
     mremap=25,
+    unwinder=_UNWINDER,
     zeroing=b"\x31\xff",
 )
 _I386 = CallSites(
@@ -62,6 +64,7 @@ _I386 = CallSites(
     ),
     munlock=151,
     mremap=163,
+    unwinder=_UNWINDER,
 )
 
 CALL_SITES = [_AMD64, _I386]

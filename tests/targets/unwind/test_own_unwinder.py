@@ -15,6 +15,7 @@ from support.tools import (
     ISAS,
     binutil,
     build,
+    build_text,
     capture,
     check,
     compiler,
@@ -27,8 +28,11 @@ from support.tools import (
 from support.tracing import code_of, program, run_traced
 
 import markpatch
+from markpatch.analysis.unwinder_code import UnwinderCode
 from markpatch.arch.neutral import Transfer
+from markpatch.elf.opening import open_linked
 from markpatch.targets.process.modules import Module
+from markpatch.targets.process.unwinding import lookups
 
 TRIALS = "walking\nthrowing\ncancelling\n"
 OUTCOMES = ["walked, 0 lost", "caught 7 and 7, 1 cleaned", "20 cleaned"]
@@ -176,6 +180,47 @@ def test_a_trace_of_functions_probes_and_markers(isa, flags, tmp_path):
         with markpatch.trace("app:*", "own", functions=["probed_leaf", "probed_outer"], pid=target.pid) as trace:
             assert answers(target) == OUTCOMES
         assert (trace.notices, code_of(target.pid).items() >= code.items()) == ([], True)
+
+
+@pytest.mark.parametrize(("isa", "mode"), [("x86_64", "-static"), exhaustive("i386", "-static-pie")])
+def test_a_trace_of_a_stripped_static_process(isa, mode, tmp_path):
+    with Target(interrupted(tmp_path, isa, mode, "-s"), user=None) as target:
+        code = code_of(target.pid)
+        with markpatch.trace("app:*", "own", pid=target.pid) as trace:
+            assert answers(target) == OUTCOMES
+        assert (trace.notices, code_of(target.pid).items() >= code.items()) == ([], True)
+
+
+BACKTRACE = """#include <unwind.h>
+static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *data) { return context == data; }
+int main(void) { return _Unwind_Backtrace(visit, 0); }"""
+# An unwinder for a C library that has no _dl_find_object finds the tables in this way.
+ITERATING = """#define _GNU_SOURCE
+#include <link.h>
+static int visit(struct dl_phdr_info *info, size_t size, void *data) {
+    return size && info->dlpi_phdr[*(int *)data].p_type == PT_GNU_EH_FRAME;
+}
+int main(int count, char **words) { return words && dl_iterate_phdr(visit, &count); }"""
+
+
+@pytest.mark.parametrize(
+    ("isa", "key"),
+    [
+        *((isa, lookups.FIND_OBJECT) for isa in ISAS[:3]),
+        *((isa, lookups.ITERATE) for isa in ISAS[:3]),
+        ("thumb", lookups.SEARCH_INDEX),
+    ],
+    ids=lambda value: getattr(value, "name", value).split()[-1],
+)
+def test_a_lookup_is_recognized_without_symbols(isa, key, tmp_path):
+    path = build_text(tmp_path, ITERATING if key is lookups.ITERATE else BACKTRACE, "-O2", "-static", isa=isa)
+    named = lookups.lookup_functions(open_linked(str(path))[0])
+    check(binutil("strip", isa), path, "-o", tmp_path / "stripped")
+    stripped = open_linked(str(tmp_path / "stripped"))[0]
+    if key is lookups.ITERATE:
+        assert UnwinderCode(stripped).iterate_phdr() == named[key]
+    else:
+        assert lookups.lookup_functions(stripped) == {key: named[key]}
 
 
 @pytest.mark.parametrize("isa", ISAS[:2])

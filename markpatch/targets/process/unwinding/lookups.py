@@ -1,18 +1,22 @@
-"""Declares probes at the C library's functions through which every unwinder finds the tables for an address.
+"""Declares probes at the functions through which every unwinder finds the tables for an address.
 
-Those functions, _dl_find_object and dl_iterate_phdr, are called the lookups.
+Those functions are called the lookups. They are the C library's _dl_find_object and dl_iterate_phdr. A static program
+with an unwind index asks neither, so there the lookup is libgcc's search of that index.
 """
 
+from markpatch.analysis.unwinder_code import UnwinderCode
 from markpatch.elf.file import ElfFile
 from markpatch.layouts.lookups import LOOKUP_CONTROL_SIZE, LOOKUP_STATE_OFFSET, LOOKUP_STATE_STRUCTS
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbeKind
 from markpatch.targets.process.lifecycle_hooks import function_named
 
-# A probe's two operands are the function's arguments. No marker or USDT probe has a space in its name.
+# A probe's operands are the function's arguments. No marker or USDT probe has a space in its name.
 FIND_OBJECT = ProbeKey(ProbeKind.HOOK, "call of _dl_find_object", "%p%p")
 ITERATE = ProbeKey(ProbeKind.HOOK, "call of dl_iterate_phdr", "%p%p")
-HOOKS = {FIND_OBJECT: "find_object_hook", ITERATE: "iterate_hook"}  # in c_src/dispatcher/lookups.c
+SEARCH_INDEX = ProbeKey(ProbeKind.HOOK, "call of search_EIT_table", "%p%p%p")
+# The hooks are in c_src/dispatcher/lookups.c.
+HOOKS = {FIND_OBJECT: "find_object_hook", ITERATE: "iterate_hook", SEARCH_INDEX: "search_index_hook"}
 DEBUGGER_HOOK = "debugger_hook"
 
 # A struct lookup_state follows the marker of each probe. It starts as gdb's descriptor, whose version is 1.
@@ -30,5 +34,18 @@ def lookup_functions(file: ElfFile) -> dict[ProbeKey, int]:
     is_static = file.is_program and not file.needed and file.interpreter is None
     if not is_static and not function_named(file, "__libc_start_main"):
         return {}
-    pointers = {key: function_named(file, key.name.removeprefix("call of ")) for key in HOOKS}
+    keys = HOOKS if is_static else (FIND_OBJECT, ITERATE)
+    pointers = {key: function_named(file, key.name.removeprefix("call of ")) for key in keys}
+    if is_static and not any(pointers.values()):
+        pointers = _recognized_lookups(file)
     return {key: pointer for key, pointer in pointers.items() if pointer}
+
+
+def _recognized_lookups(file: ElfFile) -> dict[ProbeKey, int | None]:
+    """Return the lookup of a stripped static program. It has one unwinder, so it needs only one."""
+    code = UnwinderCode(file)
+    if file.architecture.unwind_index:
+        return {SEARCH_INDEX: code.index_search()}
+    if pointer := code.find_object():
+        return {FIND_OBJECT: pointer}
+    return {ITERATE: code.iterate_phdr()}
