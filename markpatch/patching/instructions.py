@@ -15,7 +15,8 @@ from markpatch.model import Branch, IsaName, Marker
 from markpatch.patching.relocations import Pins
 
 _UNCERTAIN = (
-    "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file"
+    "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file, "
+    "or give `patch` the odd address of a Thumb instruction, with --expect"
 )
 
 

@@ -10,6 +10,7 @@ from markpatch.elf.headers import SHF_EXECINSTR
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import STT_FILE, Symbol
 from markpatch.errors import RefusedError
+from markpatch.model import IsaName
 
 _NAME_AND_OFFSET = re.compile(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
 _MOST_SHOWN = 4
@@ -84,6 +85,17 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
     if named.name is None:
         raise RefusedError(f"{where}: it has no code at {named.offset:#x}")
     raise RefusedError(f"{where}: it defines no symbol '{named.name}'{near_names(files, named.name)}")
+
+
+def stated_isa(elf: ElfFile, place: str | int) -> IsaName | None:
+    """Return the instruction set that a PLACE names by its mode bit, if it is a number that has that bit set.
+
+    A number without the bit says nothing, since disassemblers print addresses so in either mode.
+    """
+    name, number = (None, place) if isinstance(place, int) else parse_named(place)
+    if name is not None or not number & elf.architecture.mode_mask:
+        return None
+    return elf.architecture.isa_of_pointer(number).name
 
 
 def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:

@@ -5,15 +5,20 @@ import functools
 import re
 from collections.abc import Sequence
 
+from markpatch.arch import ISAS
 from markpatch.arch.assembler import Assembler
+from markpatch.arch.code import lift
+from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.file import ElfFile
+from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
 from markpatch.model import Insert, IsaName, Marker, Replace
 from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Timing
-from markpatch.patching.instructions import CannotPatchError, CodeMap
+from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.payloads.assembly import Assembly, padded
+from markpatch.patching.places import stated_isa
 from markpatch.patching.planner import plan_all
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
@@ -107,7 +112,10 @@ class Rewrites:
     def _instruction_for(self, address: int, patch: Replace | Insert) -> Instruction:
         """Return the instruction that a patch replaces or comes before. Raises CannotPatchError if it must stay."""
         code_map = self._code_map
-        located = code_map.locate(address)
+        vouched = self._vouched_isa(address, patch)
+        located = code_map.locate(address, vouched)
+        if vouched and self._may_be_in_unseen_block(located):
+            raise CannotPatchError("without symbols, it cannot be told whether it is in an IT block")
         is_replaced = isinstance(patch, Replace)
         instruction = located.code[located.position] if is_replaced else code_map.first_insertable(located)
         if instruction.address in code_map.marker_sites:
@@ -122,6 +130,25 @@ class Rewrites:
             if instruction.block and instruction.block[0] == address:
                 raise CannotPatchError("it gives the next instructions their conditions; replace those")
         return instruction
+
+    def _vouched_isa(self, address: int, patch: Replace | Insert) -> IsaName | None:
+        """Return the mode of an instruction that only the user can vouch for, by its mode bit and its bytes."""
+        program = self._code_map.program
+        if patch.expect is None or program.can_sweep(self._elf.isa_at(address)) or isinstance(self._elf, ObjectFile):
+            return None
+        isa = stated_isa(self._elf, patch.place)
+        if isa and self._elf.symbols.function_at(address) and self._elf.isa_at(address) != isa:
+            raise CannotPatchError("the address is odd, but its function's symbol says that it is in the other mode")
+        return isa
+
+    def _may_be_in_unseen_block(self, located: LocatedInstruction) -> bool:
+        """Return whether the bytes before an instruction's known neighbours may open an IT block that it is in."""
+        isa, address = located.function.isa, located.code[located.position].address
+        for start in range(address - LOOKAHEAD, located.code[0].address, ISAS[isa].alignment):
+            block = lift(isa, self._elf.read_up_to(start, LOOKAHEAD), start) if self._elf.is_code(start) else []
+            if any(inner.block and inner.address == address for inner in block):
+                return True
+        return False
 
     def _check_branch_target(self, isa: IsaName, address: int) -> None:
         """Refuse a branch into the middle of an instruction, which is a slip far more often than a trick."""
