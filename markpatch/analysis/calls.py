@@ -94,7 +94,10 @@ def retpoline_register(program: Program, instruction: Instruction) -> str | None
         return None
     if imported := program.elf.import_at(instruction.target):
         return ISAS[instruction.isa].thunk_register(imported)
-    function = program.elf.symbols.function_at(instruction.target)
-    if function is None or function.start != instruction.target:
+    if symbol := program.elf.symbols.function_at(instruction.target):
+        name, start = symbol.name, symbol.start
+    elif program.elf.has_symbol_table and (unsized := program.function_containing(instruction.target)):
+        name, start = unsized.name, unsized.entry  # gcc gives its thunks no size.
+    else:
         return None
-    return ISAS[instruction.isa].thunk_register(function.name or "")
+    return ISAS[instruction.isa].thunk_register(name or "") if start == instruction.target else None

@@ -217,6 +217,8 @@ class Evaluator:
 
     def _load_from(self, place: PossibleValue, load: Load, address: Value) -> Iterator[PossibleValue]:
         """Yield what a load may give from `place`, which is one of the possible values of its address."""
+        if isinstance(place.value, JumpTable) and self._analysis.is_address(place.value.origin):
+            place = PossibleValue(Kind.INDEXED, place.value.origin)  # One table's entry is the index into another.
         analysis, pointer_size, where = self._analysis, self._pointer_size, place.value
         if slots := list(self._slots_under(place, load.size)):
             reads = frozenset(Read(slot, self._at) for _, slot in slots)

@@ -8,6 +8,7 @@ from markpatch.arch.code import STUBS
 from markpatch.layouts import dispatcher
 from markpatch.layouts.dispatcher import OperandStruct, SiteStruct
 from markpatch.model import IsaName
+from markpatch.patching.probes.jump_checks import pack_jump_check
 from markpatch.patching.target import ScratchRegion
 from markpatch.probes.fields import Field, Location
 from markpatch.probes.probe import ProbeKind, ProbePoint
@@ -45,6 +46,10 @@ class SiteWriter:
         site.format, site.field_names = format - at - _FORMAT, names - at - _FIELD_NAMES
         if operands is None:
             operands = _operands(point.fields, at + _HEAD_SIZE)
+        site.part_count = 0
+        if check := point.boundary and point.boundary.check:
+            site.part_count = len(check.labels)
+            operands += pack_jump_check(check, at + _HEAD_SIZE + len(operands))
         return self._region.add_code(bytes(site) + operands, 8)
 
     def _new_template(
