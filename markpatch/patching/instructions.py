@@ -16,7 +16,7 @@ from markpatch.patching.relocations import Pins
 
 _UNCERTAIN = (
     "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file, "
-    "or give `patch` the odd address of a Thumb instruction, with --expect"
+    "or give `patch` the address with its mode bit set, and --expect"
 )
 
 

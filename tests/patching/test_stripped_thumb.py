@@ -41,8 +41,8 @@ def test_an_odd_address_with_its_bytes_is_patched(stripped, tmp_path):
 def test_what_the_user_has_not_vouched_for_is_refused(stripped):
     path, labels = stripped
     for address, expect, why in [
-        (labels["narrow"], ["--expect", "40 21"], "odd address of a Thumb instruction"),
-        (labels["narrow"] | 1, [], "with --expect"),
+        (labels["narrow"], ["--expect", "40 21"], "with its mode bit set"),
+        (labels["narrow"] | 1, [], "and --expect"),
         (labels["narrow"] | 1, ["--expect", "41 21"], "were expected"),
         (labels["doubtful"] | 1, ["--expect", "07 20"], "whether it is in an IT block"),
     ]:
