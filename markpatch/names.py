@@ -3,8 +3,6 @@
 import functools
 import re
 
-from pycxxfilt import demangle
-
 _CLONE_SUFFIX = re.compile(r"(?<=.)\..*", re.DOTALL)
 _PART_SUFFIX = re.compile(r"\.(cold|__part)(\.\d+)?$")
 _PIECE_SUFFIX = re.compile(r"\.(part|_omp_fn)\.\d+|\.(actor|resume|destroy|cleanup)\b")
@@ -33,6 +31,8 @@ def function_name(symbol: str | None) -> str | None:
     name = base_symbol(symbol)
     if not name.startswith("_Z") or len(name) > _LONGEST_MANGLED_NAME or not name.isascii():
         return name
+    from pycxxfilt import demangle
+
     try:
         return demangle(name) or name
     except ValueError:

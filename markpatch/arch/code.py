@@ -3,19 +3,21 @@
 An architecture's modules are imported when one of its instruction sets is first looked up.
 """
 
+from __future__ import annotations
+
 import importlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallSites
-from markpatch.arch.decoder import Decoder, Disassembled
-from markpatch.arch.encoder import Encoder
-from markpatch.arch.neutral import Instruction
-from markpatch.arch.stubs import ProbeStubs
 from markpatch.model import IsaName
 
 if TYPE_CHECKING:
+    from markpatch.arch.call_sites import CallSites
+    from markpatch.arch.decoder import Decoder, Disassembled
+    from markpatch.arch.encoder import Encoder
+    from markpatch.arch.neutral import Instruction
+    from markpatch.arch.stubs import ProbeStubs
     from markpatch.arch.syntax import Syntax
 
 T = TypeVar("T")
@@ -46,10 +48,10 @@ DECODERS: _Registry[Decoder] = _Registry("decoder", "DECODERS")
 ENCODERS: _Registry[Encoder] = _Registry("encoder", "ENCODERS")
 STUBS: _Registry[ProbeStubs] = _Registry("stubs", "STUBS")
 CALL_SITES: _Registry[CallSites] = _Registry("call_sites", "CALL_SITES")
-_SYNTAXES: "_Registry[Syntax]" = _Registry("syntax", "SYNTAXES")
+_SYNTAXES: _Registry[Syntax] = _Registry("syntax", "SYNTAXES")
 
 
-def syntax_of(isa: IsaName) -> "Syntax":
+def syntax_of(isa: IsaName) -> Syntax:
     """Return the assembly syntax of an instruction set."""
     return _SYNTAXES[isa]
 

@@ -84,18 +84,9 @@ def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
-def _silence_libraries() -> None:
-    """Turn logging off, since hashlib logs a traceback for each hash that it has no memory to load."""
-    import logging
-
-    logging.disable()
-
-
 def _run(argv: Sequence[str]) -> int:
     gc.set_threshold(100_000)  # Our tables hold many small objects and no cycles, so frequent collection is wasted.
     sys.unraisablehook = _report_unraisable
-    if "list" not in argv[:1]:  # `list` imports no library that logs, and starts 10 ms sooner without this.
-        _silence_libraries()
     arguments = _parse(argv)
     progress.show_on(sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):

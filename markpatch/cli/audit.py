@@ -1,6 +1,7 @@
 """`markpatch audit` checks the markers' placement and memory barriers."""
 
 import argparse
+import logging
 from collections import Counter
 
 import markpatch
@@ -39,6 +40,7 @@ def register(verbs: Verbs) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    logging.disable()  # hashlib, which SARIF needs, logs a traceback for each hash that it has no memory to load.
     ignored = [rule for given in arguments.ignore for rule in given.split(",")]
     findings = markpatch.audit(*arguments.files, ignore=ignored, require=arguments.require, baseline=arguments.baseline)
     if arguments.json:

@@ -1,6 +1,5 @@
 """Handles what may be wrapped around an ELF file: compression, and a kernel module's signature."""
 
-import gzip
 import importlib
 import lzma
 import struct
@@ -35,6 +34,12 @@ def _xz_for_kernels(data: bytes) -> bytes:
     return lzma.compress(data, check=lzma.CHECK_CRC32, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20}])
 
 
+def _gzipped(data: bytes) -> bytes:
+    import gzip
+
+    return gzip.compress(data, mtime=0)
+
+
 def _zstandard() -> ModuleType:
     """Import zstandard on first use. The import takes 15 ms, which is a tenth of what `list` takes."""
     return importlib.import_module("zstandard")
@@ -42,9 +47,7 @@ def _zstandard() -> ModuleType:
 
 _COMPRESSIONS = (
     Compression("xz", ".xz", b"\xfd7zXZ\0", lzma.LZMADecompressor, _xz_for_kernels),
-    Compression(
-        "gzip", ".gz", b"\x1f\x8b", lambda: zlib.decompressobj(wbits=31), lambda data: gzip.compress(data, mtime=0)
-    ),
+    Compression("gzip", ".gz", b"\x1f\x8b", lambda: zlib.decompressobj(wbits=31), _gzipped),
     Compression(
         "zstd",
         ".zst",

@@ -1,6 +1,5 @@
 """Selects markers by shell-style patterns."""
 
-import difflib
 from collections.abc import Sequence
 
 from markpatch.errors import NoSuchMarkerError
@@ -77,6 +76,8 @@ def _advice(pattern: str, names: set[str], why_none: str) -> str:
 
 def near_names(pattern: str, names: set[str]) -> str:
     """Return " (did you mean ...?)" with the names that resemble a pattern, or "" if none does."""
+    import difflib
+
     bare = pattern.strip("*?")
     near = difflib.get_close_matches(bare, sorted(names)) or sorted(name for name in names if bare in name)[:3]
     return " (did you mean " + " or ".join(f"'{name}'" for name in near) + "?)" if near else ""

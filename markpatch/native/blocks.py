@@ -6,6 +6,7 @@ from pathlib import Path
 from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
+from markpatch.native.cache import cached_or_temporary, identity
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.resources import c_files, c_source_dir, include_dir, packaged_file
 
@@ -52,8 +53,6 @@ def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
 
 def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
     """Return a block from the cache, and compile it first if need be."""
-    from markpatch.native.cache import cached_or_temporary, identity
-
     build = functools.partial(compile_block, name, architecture, compiler)
     recipe = [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)]
     with cached_or_temporary(name, recipe, build) as path:

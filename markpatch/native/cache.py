@@ -2,12 +2,11 @@
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Callable, Iterator
+from importlib.util import source_hash
 from pathlib import Path
 
 from markpatch.errors import RefusedError, WriteError
@@ -26,12 +25,14 @@ def cached(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
 
     The `repr` of `recipe` must cover all that the file depends on, apart from our C sources.
     """
-    key = hashlib.sha256(repr([name, recipe, _source_digests()]).encode()).hexdigest()[:24]
+    key = source_hash(repr([name, recipe, _source_digests()]).encode()).hex()
     try:
         root = _private_directory()
         file = root / key / name
         if file.exists():
             return file
+        import tempfile
+
         with open(root / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not file.exists():
@@ -56,6 +57,8 @@ def cached_or_temporary(name: str, recipe: object, build: Callable[[Path], objec
         try:
             path = cached(name, recipe, build)
         except (UnsafeCacheError, WriteError):
+            import tempfile
+
             path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="markpatch-")), name)
             build(path)
         yield path
@@ -71,10 +74,11 @@ def identity(compiler: Compiler) -> list[object]:
 
 
 def _source_digests() -> list[tuple[str, bytes]]:
+    """Hash each C source as Python does for its own bytecode. Importing hashlib would take longer than this."""
     sources, digests = c_source_dir(), []
     for name in c_source_files():
         with open(os.path.join(sources, name), "rb") as file:
-            digests.append((name, hashlib.sha256(file.read()).digest()))
+            digests.append((name, source_hash(file.read())))
     return digests
 
 

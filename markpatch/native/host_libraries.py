@@ -8,6 +8,7 @@ from pathlib import Path
 
 from markpatch.elf.headers import read_header
 from markpatch.errors import BadFileError, RefusedError
+from markpatch.native.cache import cached_or_temporary, identity
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for
 from markpatch.resources import packaged_file
 
@@ -27,8 +28,6 @@ def load_library(name: str, purpose: str, compile: Callable[[Compiler, Path], No
     try:
         if packaged:
             return ctypes.CDLL(str(packaged))
-        from markpatch.native.cache import cached_or_temporary, identity
-
         for compiler in compilers_for(architecture) if architecture else [Compiler(("cc",))]:
             build = functools.partial(compile, compiler)
             try:

@@ -1,7 +1,6 @@
 """Builds the runtime library, libmarkpatch, from c_src/runtime."""
 
 import functools
-import tempfile
 from pathlib import Path
 
 from markpatch.native.cache import cached, identity
@@ -48,6 +47,8 @@ def link_static(compiler: Compiler, objects: list[Path], output: Path) -> None:
 
 def compile_shared(compiler: Compiler, output: Path) -> None:
     """Build libmarkpatch.so from the sources."""
+    import tempfile
+
     with tempfile.TemporaryDirectory(prefix="markpatch-") as scratch:
         link_shared(compiler, compile_objects(compiler, Path(scratch)), output)
 

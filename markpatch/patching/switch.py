@@ -15,10 +15,11 @@ from markpatch.markers.selection import matching_to_switch, without_c_library_pr
 from markpatch.markers.table import read_table
 from markpatch.model import Marker, Outcome, Pointer
 from markpatch.patching.builtin_probe import StderrProblem, check_printing
+from markpatch.patching.format_check import check_formats
 from markpatch.patching.marker_switcher import MarkerSwitcher, Wanted
 from markpatch.patching.selectors import Choice, Selector, choose
 from markpatch.patching.target import Patch, Target
-from markpatch.probes.usdt import declaration_of, was_patched_with
+from markpatch.probes.usdt import declaration_of
 
 
 class Request(NamedTuple):
@@ -91,19 +92,6 @@ def _without_static_keys(where: str, choice: Choice, selectors: Sequence[Selecto
             )
     work.notices.append(f"{where}: static keys are the kernel's to switch, so {len(keys)} that match are left alone")
     return choice._replace(markers=others)
-
-
-def check_formats(where: str, choice: Choice) -> None:
-    """Refuse a format for a marker that has one already."""
-    for marker in choice.markers:
-        if (format := choice.formats.get(marker.name)) is None:
-            continue
-        if marker.layout != "usdt":
-            raise RefusedError(f"{where}: '{marker.name}' has a format of its own; --format and = are for USDT probes")
-        if marker.is_patched_probe and not all(was_patched_with(site, format) for site in marker.sites):
-            raise RefusedError(
-                f"{where}: '{marker.name}' was patched with the format {marker.format!r}; start from the original file"
-            )
 
 
 def _plan_image(

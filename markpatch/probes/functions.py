@@ -27,7 +27,6 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, JumpCheck, Probe, ProbeKind, ProbePoint, UnpatchableError
 
-ENTRY, RETURN = ":entry", ":return"  # the endings of the two probes' names
 MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
 UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 

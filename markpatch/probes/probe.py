@@ -13,6 +13,9 @@ class UnpatchableError(Exception):
     """A probe cannot be switched on. The message says why."""
 
 
+ENTRY, RETURN = ":entry", ":return"  # the endings of the names of a function's two probes
+
+
 class ProbeKind(enum.IntEnum):
     """What a probe observes. c_src/shared/probe.h describes each."""
 

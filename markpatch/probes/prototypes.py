@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from markpatch.dwarf.signatures import ScalarType, Signature
 from markpatch.probes.fields import DOUBLE, FieldType, TypeKind
-from markpatch.probes.functions import ENTRY, RETURN, UNKNOWN_RESULT
+from markpatch.probes.functions import UNKNOWN_RESULT
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import ProbeKind
+from markpatch.probes.probe import ENTRY, RETURN, ProbeKind
 
 _INTEGER_LENGTHS = {1: "hh", 2: "h", 4: "", 8: "ll"}
 

@@ -8,9 +8,8 @@ jump, the recorder holds back the function's return event, and writes it when th
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from markpatch.probes.fields import RESULT, Field
-from markpatch.probes.functions import ENTRY, RETURN
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, ProbePoint, UnpatchableError
+from markpatch.probes.probe import ENTRY, RETURN, FunctionBoundary, Probe, ProbeKind, ProbePoint, UnpatchableError
 from markpatch.progress import tracked
 
 Describer = Callable[[ProbeKey], Probe]  # raises UnpatchableError

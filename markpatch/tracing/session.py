@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.layouts.buffers import TRACE_MAX_STEPS
 from markpatch.targets.process.module_cache import ModuleCache
@@ -13,7 +14,6 @@ from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.ring_source import RingSource
 from markpatch.tracing.buffers.shared_file import DEFAULT_SIZE, Buffers
 from markpatch.tracing.control.attach import PtraceBackend
-from markpatch.tracing.control.channel_backend import ChannelBackend
 from markpatch.tracing.control.detach import detach_all
 from markpatch.tracing.control.family import TracedFamily
 from markpatch.tracing.control.matcher import ProbeMatcher
@@ -26,6 +26,9 @@ from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.live_reader import LiveReader
 from markpatch.tracing.query import Query
 from markpatch.tracing.trace import Trace
+
+if TYPE_CHECKING:
+    from markpatch.tracing.control.channel_backend import ChannelBackend
 
 _SECONDS_FOR_MONITOR = 0.05  # Reading waits this long for a busy monitor, which has a process waiting.
 _SECONDS_FOR_RUNTIMES = 1.5  # A runtime gets this long to leave the trace. It checks for the end twice a second.
@@ -58,7 +61,7 @@ class LiveTrace(Trace):
         self._matcher = ProbeMatcher(query, module_cache, notices)
         self._preflight = Preflight(self._matcher, module_cache, notices)
         self._ptrace = PtraceBackend(query, buffers, self._matcher, self._family, stack_names, module_cache, notices)
-        self._channel = ChannelBackend(query, buffers, self.catalog, notices, module_cache.despite_seccomp)
+        self._channel: ChannelBackend | None = None  # Only a process that cannot be ptraced needs this.
         self._monitor = Monitor(self._ptrace, self._family, buffers, module_cache, notices)
 
         self._began = time.monotonic()
@@ -77,7 +80,7 @@ class LiveTrace(Trace):
         try:
             self.process = self._ptrace.start_command(checked)
         except DeniedError as denial:
-            self.process = self._channel.start_command(checked, cc, denial)
+            self.process = self._new_channel().start_command(checked, cc, denial)
         self._begin([self.process.pid])
 
     def start_processes(self, pids: Sequence[int], children: bool) -> None:
@@ -93,7 +96,7 @@ class LiveTrace(Trace):
                 except DeniedError as denial:
                     denials[pid] = denial
         if denials:
-            self._channel.connect_all(denials, [*roots, *included], children)
+            self._new_channel().connect_all(denials, [*roots, *included], children)
         if children:
             self._ptrace.add_descendants()
         elif existing:
@@ -101,6 +104,13 @@ class LiveTrace(Trace):
             count = f"{len(existing)} existing descendant{'s are' if len(existing) > 1 else ' is'}"
             self._notices.add(f"process {', '.join(map(str, roots))}: {count} left out; --children adds them")
         self._begin(roots)
+
+    def _new_channel(self) -> "ChannelBackend":
+        from markpatch.tracing.control.channel_backend import ChannelBackend
+
+        despite_seccomp = self._module_cache.despite_seccomp
+        self._channel = ChannelBackend(self.query, self._buffers, self.catalog, self._notices, despite_seccomp)
+        return self._channel
 
     def _begin(self, pids: list[int]) -> None:
         self.pids = pids
@@ -150,7 +160,8 @@ class LiveTrace(Trace):
         if self._buffers.seems_over():
             self._notice(_DAMAGE)
         self._buffers.stop_recording()
-        self._channel.close()
+        if self._channel:
+            self._channel.close()
         self._monitor.stop()
         detach_all(self._family, self._buffers, self._module_cache, self._notices)
         if self.pids != self._family.roots:  # Some processes are recorded by their runtimes, not through ptrace.

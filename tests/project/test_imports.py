@@ -1,17 +1,30 @@
 """A verb loads only what it needs, since importing takes most of the time of a short command."""
 
 import ast
+import sys
 
-from support.tools import ROOT
+import pytest
+from support.tools import ROOT, build, check
+
+from markpatch.arch import ARCHITECTURES, architecture_of_host
 
 PACKAGE = ROOT / "markpatch"
 
 # Modules that are slow to import and that a plain trace does without. Outside `cli` and `api`, these are the only ones
 # that a function may import.
 ON_DEMAND = (
-    *("capstone", "elftools", "keystone", "lief", "zstandard"),
-    "markpatch.native.cache",
+    *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
+    *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile"),
+    *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
+    "markpatch.tracing.control.channel_backend",
 )
+FOREIGN_CODE = [
+    f"{type(architecture).__module__}.{module}"
+    for architecture in ARCHITECTURES
+    if type(architecture).__module__ != type(architecture_of_host()).__module__
+    for module in ("decoder", "encoder", "lift", "stubs")
+]
+PATCHING = "markpatch.analysis", "markpatch.arch.decoder", "markpatch.patching.planner", "markpatch.tracing.session"
 
 
 def among(modules, packages):
@@ -31,3 +44,42 @@ def test_below_the_verbs_a_function_imports_only_what_is_listed():
     paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ("api", "cli")]
     late = {name for path in paths for name in late_imports(path)}
     assert sorted(late) == among(late, ON_DEMAND)
+
+
+def loaded_by(*arguments):
+    """Run the command line in a new Python, and return the names of the modules that it has imported."""
+    script = f"""
+import sys
+from markpatch.cli import main
+try:
+    sys.exit(main({list(map(str, arguments))}))
+finally:
+    print(*sys.modules)
+"""
+    return check(sys.executable, "-c", script).splitlines()[-1].split()
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    source = tmp_path_factory.mktemp("imports") / "plain.c"
+    source.write_text("int work(int n) { return n * 3; } int main(void) { return work(0); }")
+    return build(source.with_suffix(""), source, "-O0", "-g0")
+
+
+def test_the_version_loads_no_verb():
+    ours = among(loaded_by("--version"), ["markpatch", "dataclasses", "json"])
+    always = "markpatch.cli", "markpatch.errors", "markpatch.names", "markpatch.progress"
+    assert ["markpatch", *among(ours, always)] == ours
+
+
+def test_list_loads_nothing_that_patches(program):
+    assert among(loaded_by("list", program), [*ON_DEMAND, *PATCHING, "markpatch.tracing", "subprocess"]) == []
+
+
+def test_a_trace_and_its_replay_load_only_their_own_parts(program, tmp_path):
+    command = "record", "-f", "work", "-o", tmp_path / "out", "--", program
+    loaded_by(*command)  # This may compile our C.
+    (tmp_path / "out").unlink()
+    assert among(loaded_by(*command), [*ON_DEMAND, *FOREIGN_CODE, "markpatch.tracing.recording.replay"]) == []
+    for verb in ("trace", "stat"):
+        assert among(loaded_by(verb, "-i", tmp_path / "out"), [*ON_DEMAND, *PATCHING]) == []

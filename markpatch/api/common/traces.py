@@ -3,19 +3,19 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
-from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.tracing.buffers.shared_file import DEFAULT_THREADS
 from markpatch.tracing.events.fields import EventField
 from markpatch.tracing.output.destination import OutputKind, TraceOutput
 from markpatch.tracing.output.files_in_use import TraceSources
 from markpatch.tracing.query import Query
-from markpatch.tracing.recording.replay import Replay
-from markpatch.tracing.session import LiveTrace
 from markpatch.tracing.trace import Trace
+
+if TYPE_CHECKING:
+    from markpatch.tracing.session import LiveTrace
 
 
 class TraceOptions(TypedDict, total=False):
@@ -59,6 +59,8 @@ def replay_or_start(query: Query, options: TraceOptions, spooled: bool) -> Trace
         return start_live(query, options, spooled)
     if options.get("command") is not None or options.get("pid") or options.get("children"):
         raise MarkpatchError("a recording takes the place of --pid and of a command; give one of them")
+    from markpatch.tracing.recording.replay import Replay
+
     return Replay(os.fspath(path), query)
 
 
@@ -72,13 +74,16 @@ def _pids(options: TraceOptions) -> list[int]:
     return [pid] if isinstance(pid, int) else list(pid or ())
 
 
-def start_live(query: Query, options: TraceOptions, spooled: bool) -> LiveTrace:
+def start_live(query: Query, options: TraceOptions, spooled: bool) -> "LiveTrace":
     """Start a live trace of the command or the processes that the options name."""
     command, pids, env = options.get("command"), _pids(options), options.get("env")
     if (command is None) == (not pids):
         raise MarkpatchError("give either --pid, or a command after --")
     if not query.selectors and not query.functions:
         raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
+    from markpatch.targets.process.module_cache import ModuleCache
+    from markpatch.tracing.session import LiveTrace
+
     module_cache = ModuleCache(options.get("despite_seccomp", False))
     live = LiveTrace(query, options.get("buffer_size"), options.get("threads", DEFAULT_THREADS), module_cache, spooled)
     with contextlib.ExitStack() as undo:

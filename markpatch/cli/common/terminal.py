@@ -3,10 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.cli.common.streams import give_up_on
-from markpatch.model import Site
 from markpatch.names import printable
+
+if TYPE_CHECKING:
+    from markpatch.model import Site
 
 _STYLES = {"bold": "1", "red": "1;31", "green": "32", "magenta": "1;35", "cyan": "36"}
 
@@ -53,7 +56,7 @@ def quoted(text: str | None) -> str:
     return "-" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def location(site: Site) -> str:
+def location(site: "Site") -> str:
     """Return a site's FILE:LINE, as far as that is known."""
     return f"{site.file}:{site.line}" if site.file and site.line else site.file or "-"
 

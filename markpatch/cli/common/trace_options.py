@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import string
 
 from markpatch.api.common.traces import TraceOptions
 from markpatch.cli.common.environment import given_environment
@@ -65,7 +64,7 @@ def _size(text: str) -> int:
 
 def _seconds(text: str) -> float:
     """Read a length of time. A number with no unit is in seconds."""
-    number = text.strip().rstrip(string.ascii_letters + "µμ")
+    number = re.sub(r"[A-Za-zµμ]+$", "", text.strip())
     unit = text.strip().removeprefix(number).lower() or "s"
     try:
         return float(number) * _SECONDS_IN[unit]

@@ -13,8 +13,8 @@ from markpatch.markers import EMULATOR, NO_MARKERS, find_markers, is_emulator
 from markpatch.markers.runtimes import why_runtime_is_outdated
 from markpatch.markers.selection import matching_to_switch, select, without_c_library_probes
 from markpatch.model import Marker
+from markpatch.patching.format_check import check_formats
 from markpatch.patching.selectors import choose
-from markpatch.patching.switch import check_formats
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.known_formats import known_format
 from markpatch.probes.probe import ProbeKind, UnpatchableError

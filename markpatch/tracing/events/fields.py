@@ -1,6 +1,5 @@
 """The fields that --where tests and --by groups by."""
 
-import difflib
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,6 +46,8 @@ class EventField(NamedTuple):
 
 def field_named(name: str) -> EventField:
     """Return the field with this name. Raises MarkpatchError."""
+    import difflib
+
     if name in _READERS:
         return EventField(name, None, _READERS[name])
     if (match := _ARGUMENT.fullmatch(name)) and (index := int(match[1])) < TRACE_MAX_VALUES:

@@ -2,15 +2,17 @@
 
 import bisect
 import functools
-import hashlib
+import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.names import traced_name
-from markpatch.targets.process.modules import Module
 from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.event_types import FRAME
+
+if TYPE_CHECKING:
+    from markpatch.targets.process.modules import Module
 
 _HEADER_FUNCTION_PREFIX = "__markpatch1_"  # Functions of markpatch.h are left out at the top of a stack.
 
@@ -30,13 +32,13 @@ class ModuleNames(NamedTuple):
         return StackFrame(address, traced_name(self.symbols[position]) if is_named else None, self.path)
 
 
-def number_of(module: Module) -> int:
+def number_of(module: "Module") -> int:
     """Return the number by which a stack frame names its module. It is never 0, and is the same in every trace."""
-    digest = hashlib.blake2b(repr((module.version, module.pointer_size)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") or 1
+    text = repr((module.version, module.pointer_size)).encode()
+    return zlib.crc32(text) << 32 | zlib.crc32(text[::-1]) or 1
 
 
-def names_in(module: Module) -> ModuleNames:
+def names_in(module: "Module") -> ModuleNames:
     """Read the functions of a module. Of several names for one, the plainest is kept."""
     if module.file:
         attach_debug_file(module.file)
@@ -61,7 +63,7 @@ class StackNames:
         self.modules: dict[int, Callable[[], ModuleNames]] = {}  # by number; another thread may add to this
         self.stack = functools.lru_cache(maxsize=4096)(self._stack)
 
-    def add(self, module: Module) -> None:
+    def add(self, module: "Module") -> None:
         """Add a module. Its symbols are read when a stack first needs them."""
         if (number := number_of(module)) not in self.modules:
             module.file  # noqa: B018 - opens it while the process is there

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import NamedTuple
 
 from markpatch.errors import MarkpatchError
@@ -99,6 +98,8 @@ class _ConditionParser:
 
     def _value(self, field: EventField, sign: str, token: _Token) -> int | float | str:
         """Return the value that a field is compared with. A word needs no quotes where only text makes sense."""
+        from decimal import Decimal
+
         is_text = sign == "~" or field.name in _TEXTUAL
         if token.kind == "word" and is_text:
             return token.text

@@ -6,7 +6,6 @@ import io
 import os
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -189,6 +188,8 @@ def _is_inherited(descriptor: int) -> bool:
 
 def _replace(path: str, descriptor: int) -> None:
     """Put a new private file at a path, and make a descriptor refer to it."""
+    import tempfile
+
     new, temporary = tempfile.mkstemp(prefix=".markpatch-", dir=os.path.dirname(path))
     try:
         os.replace(temporary, path)

@@ -11,7 +11,7 @@ from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
 from markpatch.markers.selection import near_names
-from markpatch.probes.functions import ENTRY, RETURN
+from markpatch.probes.probe import ENTRY, RETURN
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import FOR_EVER
 from markpatch.tracing.events.reader import EventReader

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections import deque
 from collections.abc import Iterator
 from typing import IO, NamedTuple
@@ -65,6 +64,8 @@ class Spool:
 
     def _write(self, block: RecordedBlock) -> _BlockOnDisk | None:
         """Append a block to the temporary file. Return None if that fails, as on a full disk."""
+        import tempfile
+
         place = _BlockOnDisk(block.kind, self._file_size, len(block.contents))
         with contextlib.suppress(OSError):
             self._file = self._file or tempfile.TemporaryFile(prefix="markpatch-")  # noqa: SIM115

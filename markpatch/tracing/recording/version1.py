@@ -6,8 +6,7 @@ pointer at the function's entry, which pairs an entry with its return.
 """
 
 from markpatch.probes.fields import FRAME, RESULT
-from markpatch.probes.functions import ENTRY, RETURN
-from markpatch.probes.probe import ProbeKind
+from markpatch.probes.probe import ENTRY, RETURN, ProbeKind
 from markpatch.tracing.events.event_types import EventType
 
 _FRAME_MARK = "\x1f"

@@ -1,10 +1,10 @@
 """Holds a process from just before an exec until its new program is ready to run its first instruction."""
 
-import concurrent.futures
 import functools
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 
@@ -48,23 +48,32 @@ class Command(subprocess.Popen[bytes]):
 def start_held(launch: Launch, prepare: Callable[[Tracee], None]) -> Command:
     """Start a command, and call `prepare` before it runs. If that raises, the command never does."""
     (ready, say_ready), (go, say_go) = os.pipe(), os.pipe()
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        held = pool.submit(as_tracer, functools.partial(_hold_child, ready, say_go, prepare))
+    errors: list[BaseException] = []
+
+    def hold() -> None:
         try:
-            # The command gets the descriptors that we were given, as from a shell.
-            command = Command(
-                launch.arguments,
-                executable=launch.executable,
-                env=launch.environment,
-                close_fds=False,
-                preexec_fn=functools.partial(_await_tracer, say_ready, go, say_go, ignored_by_caller()),
-            )
-        finally:
-            os.close(say_ready)
-            os.close(go)
-        if error := held.exception():
-            command.wait()
-            raise error
+            as_tracer(functools.partial(_hold_child, ready, say_go, prepare))
+        except BaseException as error:
+            errors.append(error)
+
+    holder = threading.Thread(target=hold, name="markpatch-holder")
+    holder.start()
+    try:
+        # The command gets the descriptors that we were given, as from a shell.
+        command = Command(
+            launch.arguments,
+            executable=launch.executable,
+            env=launch.environment,
+            close_fds=False,
+            preexec_fn=functools.partial(_await_tracer, say_ready, go, say_go, ignored_by_caller()),
+        )
+    finally:
+        os.close(say_ready)
+        os.close(go)
+        holder.join()
+    if errors:
+        command.wait()
+        raise errors[0]
     return command
 
 
