@@ -26,6 +26,7 @@ from markpatch.arch.interface import Architecture
 from markpatch.elf.headers import read_header
 from markpatch.errors import MarkpatchError
 from markpatch.native.blocks import BLOCKS, compile_block
+from markpatch.native.code_index import INDEX, compile_index
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.native.drain import DRAIN, compile_drain
 from markpatch.native.runtime import SHARED, compile_shared
@@ -126,6 +127,7 @@ def _compile_all(architecture: Architecture, directory: Path, with_runtime: bool
             (directory / name).unlink(missing_ok=True)  # it may be for another architecture
             raise
     compile_drain(compiler, directory / DRAIN)
+    compile_index(compiler, directory / INDEX)
     if with_runtime:
         compile_shared(compiler._replace(flags=(*compiler.flags, "-g0")), directory / SHARED)
 

@@ -26,6 +26,7 @@ HEADERS = {
     "buffers": ["recorder/buffers.h"],
     "recorder": ["recorder/recorder.h", "recorder/forbidden.h"],
     "tracing_agent": ["tracing_agent/tracing_agent.h"],
+    "index": ["index/index.h"],
     "drain": ["drain/drain.h", "shared/span_names.h"],
 }
 

@@ -9,7 +9,6 @@ from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.graph import Graph
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.arch.code import DECODERS
 from markpatch.arch.decoder import Block
 from markpatch.elf.file import ElfFile
 from markpatch.elf.pointers import data_ranges, pointers_between
@@ -100,7 +99,7 @@ def _mentioning(
         if program.is_added(start):
             continue
         block = Block(start, elf.read_up_to(start, end - start))
-        places = sorted(DECODERS[elf.isa_at(start)].mentions(block, addresses, origins))
+        places = sorted(program.index.mentions(elf.isa_at(start), block, addresses, origins))
         for at in tracked(places, "looking for loaders"):
             if function is not None and at in function:
                 continue

@@ -2,20 +2,24 @@
 
 import bisect
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markpatch.analysis.listing import JUMPS, CodeListing, Role, filler_bytes
 from markpatch.analysis.unsized_functions import UnsizedFunctions
 from markpatch.arch import ISAS
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
-from markpatch.elf.symbols import FunctionSymbol
+from markpatch.elf.symbols import FunctionSymbol, SymbolTable
 from markpatch.elf.unwind import Frame, FrameSearch, index_frames
+from markpatch.layouts.index import MOST_PADDING
 from markpatch.model import IsaName
 from markpatch.names import whole_name
+from markpatch.native.code_index import CodeIndex
 
 _MOST_CACHED = 200_000
 
@@ -29,16 +33,23 @@ class Function(NamedTuple):
     ranges: tuple[tuple[int, int], ...]  # the (start, end) of each part; empty if the bounds are unknown
 
     def __contains__(self, address: object) -> bool:
-        return isinstance(address, int) and any(start <= address < end for start, end in self.ranges)
+        if isinstance(address, int):
+            for start, end in self.ranges:
+                if start <= address < end:
+                    return True
+        return False
 
 
 class Program:
-    """The code of one file. It decodes instructions on demand, and caches them."""
+    """The code of one file. The code index lists it on demand, and an instruction is lifted only if it is used."""
 
     def __init__(self, elf: ElfFile) -> None:
         self.elf = elf
         self._unsized = UnsizedFunctions(self)
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
+        self._listings: dict[tuple[IsaName, int, int], CodeListing] = {}
+        self._fillers: set[int] = set()  # the bytes between instructions that a listing has shown to be no code
+        self._mapped_symbols: SymbolTable | None = None  # the table whose mapping symbols the index has been given
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
         self._cached_next_function = functools.lru_cache(maxsize=4096)(
             self._next_function
@@ -56,16 +67,19 @@ class Program:
 
     def forget(self, most: int = _MOST_CACHED) -> None:
         """Drop the cached instructions if there are more than `most`, so that memory does not grow with the file."""
-        if len(self._decoded) > most:
+        if len(self._decoded) > most or not most:
             self._decoded.clear()
+            self._listings.clear()
             self._sweeps.clear()
 
     def is_data(self, address: int) -> bool:
-        """Return whether mapping symbols, such as $d, say that an address holds data."""
-        return self.elf.symbols.mapping_at(address) == "d" and not self.is_added(address)
+        """Return whether mapping symbols, such as $d, say that an address holds data, or it is known to be filler."""
+        return address in self._fillers or (self.elf.symbols.mapping_at(address) == "d" and not self.is_added(address))
 
     def is_added(self, address: int) -> bool:
         """Return whether markpatch added the code at an address. It counts as part of any function that jumps to it."""
+        if not self._added:
+            return False
         position = bisect.bisect(self._added, address, key=lambda span: span.start) - 1
         return position >= 0 and address in self._added[position]
 
@@ -82,22 +96,56 @@ class Program:
         """Return whether code can be told from data without running it."""
         return not ISAS[isa].has_data_in_code or bool(self.elf.symbols.mappings)
 
+    @functools.cached_property
+    def _index(self) -> CodeIndex:
+        return CodeIndex()
+
+    @property
+    def index(self) -> CodeIndex:
+        """The file's code index, which knows where its code changes mode or is data. Raises RefusedError."""
+        if self._mapped_symbols is not self.elf.symbols:  # A debug file may bring them later.
+            self._index.set_mappings(self._mappings())
+            self._mapped_symbols = self.elf.symbols
+            self._listings.clear()
+            self._sweeps.clear()
+        return self._index
+
+    def _mappings(self) -> Iterator[tuple[int, IsaName | None]]:
+        """Yield each address at which code of some instruction set begins, or with None data, in order."""
+        elf = self.elf
+        changes = {address for address, _ in elf.symbols.mappings}
+        if changes:
+            changes.update(bound for span in self._added for bound in (span.start, span.stop))
+        changes |= self._fillers ^ {address + 1 for address in self._fillers}
+        return ((address, None if self.is_data(address) else elf.isa_at(address)) for address in sorted(changes))
+
+    def listing(self, isa: IsaName, start: int, end: int) -> CodeListing:
+        """Decode a range linearly, leaving out its data, up to any bytes that cannot be decoded."""
+        listing = self._listings.get((isa, start, end))
+        while listing is None:
+            code = self.elf.read_up_to(start, end - start + MOST_PADDING + LOOKAHEAD)
+            listing = CodeListing(isa, start, code, self.index.rows(isa, code, start, end), self.instruction)
+            if listing.has_stray_jump and (fillers := set(filler_bytes(listing)) - self._fillers):
+                self._fillers |= fillers
+                self._mapped_symbols = listing = None
+            else:
+                self._listings[isa, start, end] = listing
+        return listing
+
+    def listings(self, function: Function) -> list[CodeListing]:
+        """Return the listing of each part of a function."""
+        return [self.listing(function.isa, start, end) for start, end in function.ranges]
+
     def sweep(self, isa: IsaName, start: int, end: int) -> dict[int, Instruction | None]:
-        """Decode a range linearly, and return its instructions by address.
+        """Return all the instructions of a range's listing by address, for an analysis that needs each of them.
 
         A last value of None marks undecodable bytes.
         """
         if (isa, start, end) not in self._sweeps:
-            found: dict[int, Instruction | None] = {}
-            address = start
-            while address < end:
-                if self.is_data(address):
-                    address += ISAS[isa].alignment
-                    continue
-                instruction = found[address] = self.instruction(isa, address)
-                if instruction is None:
-                    break
-                address = instruction.end
+            listing = self.listing(isa, start, end)
+            found: dict[int, Instruction | None] = {instruction.address: instruction for instruction in listing}
+            if listing.undecodable is not None:
+                found[listing.undecodable] = None
             self._sweeps[isa, start, end] = found
         return self._sweeps[isa, start, end]
 
@@ -114,6 +162,11 @@ class Program:
     @functools.cached_property
     def _index_frames(self) -> list[Frame]:
         return sorted(index_frames(self.elf), key=lambda frame: frame.start)
+
+    def function_starts(self) -> Iterator[int]:
+        """Yield a pointer to each function that symbols or unwind tables describe, in no order and with repeats."""
+        indexed = (frame.start for frame in self._index_frames)
+        return itertools.chain(self.elf.symbols.function_starts(), self._dwarf_frames.starts(), indexed)
 
     def frame_at(self, address: int) -> Frame | None:
         """Return the unwind entry, of any kind, that covers an address."""
@@ -161,8 +214,8 @@ class Program:
         """
         for function in self.functions_between(start, end, isa):
             for span in function.ranges:
-                for instruction in self.sweep(isa, *span).values():
-                    if instruction is None or instruction.condition is not None:
+                for instruction in self.listing(isa, *span).select(JUMPS | Role.RETURN, range(start - LOOKAHEAD, end)):
+                    if instruction.condition is not None:
                         continue
                     if instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and start <= instruction.end < end:
                         stop = instruction.end
@@ -203,8 +256,8 @@ class Program:
         )
 
     def _targets(self, function: FunctionSymbol) -> Iterator[object]:
-        instructions = self.sweep(self.elf.isa_at(function.start), function.start, function.end).values()
-        return (instruction.target for instruction in instructions if instruction)
+        listing = self.listing(self.elf.isa_at(function.start), function.start, function.end)
+        return (branch.target for branch in listing.select(Role.JUMP_OUT | Role.CALL))
 
     @functools.cached_property
     def _split_functions(self) -> dict[str, list[FunctionSymbol]]:

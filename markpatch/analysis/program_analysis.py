@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from markpatch.analysis.program import Program
 from markpatch.analysis.values import Kind, PossibleValue, Slot
-from markpatch.arch.code import DECODERS
+from markpatch.arch import ISAS
 from markpatch.elf.headers import PF_W, PT_GNU_RELRO
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.relocations import DT_PLTGOT
@@ -79,14 +79,12 @@ class ProgramAnalysis:
         """The GOT address that position-independent 32-bit code counts from.
 
         The code is searched before the symbols, since mold's code can count from another address than the symbol gives.
-
-        The code itself is asked first, as mold's can count from another address than its symbol gives.
         """
         if isinstance(self.elf, ObjectFile):
             return self.elf.got
-        decoder = DECODERS[self.elf.isa_at(0)]
-        if decoder.isa.got_register:
-            guesses = Counter(guess for block in self.program.blocks for guess in decoder.got_guesses(block))
+        isa, program = self.elf.isa_at(0), self.program
+        if ISAS[isa].got_register:
+            guesses = Counter(guess for block in program.blocks for guess in program.index.got_guesses(isa, block))
             for guess, _ in guesses.most_common():
                 if (segment := self.elf.segment_at(guess)) and segment.flags & PF_W:
                     return guess

@@ -43,12 +43,22 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
 }
 
 
-def library_path() -> str:
-    """Return the path of the library in capstone's package. A distribution's package uses the system's library."""
+def _packaged(*parts: str) -> str | None:
+    """Return the path of something in capstone's package, if it is there."""
     package = importlib.util.find_spec("capstone")
     folders = (package.submodule_search_locations or []) if package else []
-    paths = (os.path.join(folder, "lib", "libcapstone.so") for folder in folders)
-    return next(filter(os.path.exists, paths), f"libcapstone.so.{_MAJOR_VERSION}")
+    return next(filter(os.path.exists, (os.path.join(folder, *parts) for folder in folders)), None)
+
+
+def library_path() -> str:
+    """Return the path of the library in capstone's package. A distribution's package uses the system's library."""
+    return _packaged("lib", "libcapstone.so") or f"libcapstone.so.{_MAJOR_VERSION}"
+
+
+def header_flags() -> list[str]:
+    """Return the compiler flags that find <capstone/capstone.h>. A distribution's package uses the system's headers."""
+    folder = _packaged("include")
+    return ["-isystem", folder] if folder else []
 
 
 @functools.cache

@@ -5,7 +5,7 @@ Each decoder lifts capstone's output to `Instruction`, so the analysis works ali
 
 import enum
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from markpatch.model import IsaName
 
@@ -79,6 +79,9 @@ class Trait(enum.IntFlag):
     TAKES_CALL_PAD = enum.auto()  # an indirect jump that may land where a call would
     FULL_BARRIER = ORDERS_LOADS | ORDERS_STORES
 
+    if not TYPE_CHECKING:  # A test for a trait needs only a number, and that is twenty times quicker than a member.
+        __and__ = int.__and__
+
 
 @dataclass(slots=True)
 class Instruction:
@@ -98,6 +101,15 @@ class Instruction:
     block: tuple[int, int] | None = None  # the (start, end) of the Thumb IT block that it opens or is in
     shown: str | None = None  # its text, where that differs from the mnemonic and the operands
     condition_name: str | None = None  # as Arm writes it; also of a choice between two values, which has no `condition`
+
+    # Only an instruction from the code index knows better than these.
+    moves_freely = False  # whether its bytes are known to mean the same at any address
+    displacement_offset = 0  # where in its bytes the distance to its target or operand is, if that is known
+
+    @property
+    def operand_address(self) -> int | None:
+        """The address that a pc-relative operand names, if that is known."""
+        return None
 
     def placed_at(self, address: int) -> "Instruction":
         """Return a copy at another address, of an instruction that does not depend on its address.

@@ -1,7 +1,9 @@
 """Reads the dynamic section and the relocation tables that it lists."""
 
+import operator
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from markpatch.elf.headers import PT_DYNAMIC
@@ -50,6 +52,7 @@ class RelocationTable:
         code = word_code(pointer_size)
         self._layout = struct.Struct("<" + code * 2 + (code.lower() if has_addends else ""))
         self._data = data[: len(data) - len(data) % self._layout.size]
+        self.has_addends = has_addends
         self._start = start
         self._pointer_size = pointer_size
         self._index: dict[int, int] | None = None
@@ -66,12 +69,26 @@ class RelocationTable:
             if info != relative or not addend or addend[0] < limit:
                 yield self._entry(index * self._layout.size)
 
+    def column(self, field: int) -> Sequence[int]:
+        """Return one field of every entry, as unsigned numbers: 0 is the address, 1 the info and 2 the addend."""
+        words: Sequence[int] = memoryview(self._data).cast(word_code(self._pointer_size))  # type: ignore[call-overload]
+        return words[field :: self._layout.size // self._pointer_size]
+
+    def relative_values(self, relative: int) -> Iterator[int]:
+        """Yield the addend of each relocation of the type `relative`, or in a REL table its address."""
+        return compress(self.column(2 if self.has_addends else 0), map(relative.__eq__, self.column(1)))
+
+    def with_own_addends(self, relative: int) -> Iterator[Relocation]:
+        """Yield the relocations against symbols that may add something to the symbol's value."""
+        wanted = map(relative.__ne__, self.column(1))
+        if self.has_addends:
+            wanted = map(operator.and_, wanted, map(bool, self.column(2)))
+        return map(self._entry, compress(range(0, len(self._data), self._layout.size), wanted))
+
     def at(self, address: int) -> Relocation | None:
         """Return the relocation of the word at an address."""
         if self._index is None:
-            words = memoryview(self._data).cast(word_code(self._pointer_size))  # type: ignore[call-overload]
-            addresses = words[:: self._layout.size // self._pointer_size]
-            self._index = dict(zip(addresses, range(0, len(self._data), self._layout.size), strict=True))
+            self._index = dict(zip(self.column(0), range(0, len(self._data), self._layout.size), strict=True))
         at = self._index.get(address)
         return None if at is None else self._entry(at)
 
@@ -116,22 +133,22 @@ class DynamicRelocations:
             (DT_REL, DT_RELSZ, False),
             (DT_JMPREL, DT_PLTRELSZ, tags.get(DT_PLTREL) == DT_RELA),
         )
-        self._tables = [
+        self.tables = [
             RelocationTable(image.read(tags[start], tags[size]), tags[start], image.pointer_size, has_addends)
             for start, size, has_addends in listed
             if start in tags and tags.get(size)
         ]
 
     def __iter__(self) -> Iterator[Relocation]:
-        return (relocation for table in self._tables for relocation in table)
+        return (relocation for table in self.tables for relocation in table)
 
     def except_beyond(self, relative: int, limit: int) -> Iterator[Relocation]:
         """Yield the relocations, except those of the type `relative` whose addend is at least `limit`."""
-        return (relocation for table in self._tables for relocation in table.except_beyond(relative, limit))
+        return (relocation for table in self.tables for relocation in table.except_beyond(relative, limit))
 
     def at(self, address: int) -> Relocation | None:
         """Return the relocation of the word at an address, from any of the tables."""
-        for table in self._tables:
+        for table in self.tables:
             if (relocation := table.at(address)) and relocation.type:
                 return relocation
         return None

@@ -184,10 +184,16 @@ class SymbolTable:
         indexes = (index for block in self._blocks for index in self._functions_in(block)[1])
         return map(self._as_function, self._within_budget(indexes))
 
-    def addresses(self) -> list[int]:
+    def addresses(self) -> Iterable[int]:
         """Return the value of every symbol other than the mapping symbols."""
+        if not self._architecture.mappings:
+            return self._values
         mappings = {symbol.position for symbol in self.starting_with(b"$")}
-        return [value for index, value in enumerate(self._values) if index not in mappings]
+        return (value for index, value in enumerate(self._values) if index not in mappings)
+
+    def function_starts(self) -> Iterator[int]:
+        """Yield the value of each function symbol, in no order."""
+        return compress(self._values, self._infos.translate(_IS_FUNCTION))
 
     def mapping_at(self, address: int) -> str | None:
         """Return the letter of the mapping symbol in force at an address, such as "d" for data."""

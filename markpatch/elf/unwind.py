@@ -146,6 +146,10 @@ class FrameSearch:
             self._starts, self._entries = [frame.start - self._origin for frame in frames], []
             self._frames = dict(enumerate(frames))
 
+    def starts(self) -> Iterator[int]:
+        """Yield the address at which each frame starts."""
+        return map(self._origin.__add__, self._starts)
+
     def at(self, address: int) -> Frame | None:
         """Return the frame that covers an address, or None if no entry does or the entry is damaged."""
         position = bisect.bisect(self._starts, address - self._origin) - 1

@@ -1,0 +1,253 @@
+"""The instructions of a range of code, as the code index gives them.
+
+A listing holds a row of 16 bytes for each instruction. A row becomes an object only when it is asked for, and that is
+lifted only if its text or its data flow is read. So work on a function costs little beyond the instructions it uses.
+"""
+
+import bisect
+import copy
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, overload
+
+from markpatch.arch.code import lift
+from markpatch.arch.neutral import FLAGS, Expr, Instruction, Trait, Transfer
+from markpatch.layouts import index as layout
+from markpatch.model import IsaName
+
+_HEAD, _ROW = struct.Struct("<QIHH"), struct.Struct("<QIBBBB")  # struct listing_head and struct row
+_ROLES_AT = _HEAD.size + layout.RowStruct.roles.offset
+_OFFSETS_AT = _HEAD.size + layout.RowStruct.offset.offset
+_OFFSET_SIZE = layout.RowStruct.offset.size
+
+
+class Role:
+    """What an instruction is to its listing, as bits for `CodeListing.select`. c_src/index/index.h describes each.
+
+    A role may be given too freely to an UNUSUAL instruction, so its `transfer` has the last word.
+    """
+
+    RETURN = layout.ROLE_RETURN
+    INDIRECT_JUMP = layout.ROLE_INDIRECT_JUMP
+    JUMP_INSIDE = layout.ROLE_JUMP_INSIDE
+    JUMP_TO_START = layout.ROLE_JUMP_TO_START
+    JUMP_OUT = layout.ROLE_JUMP_OUT
+    CALL = layout.ROLE_CALL
+    CALL_INSIDE = layout.ROLE_CALL_INSIDE
+    UNUSUAL = layout.ROLE_UNUSUAL
+
+
+DIRECT_JUMPS = Role.JUMP_INSIDE | Role.JUMP_OUT
+JUMPS = DIRECT_JUMPS | Role.INDIRECT_JUMP
+
+
+def _lifted_field(name: str) -> Any:
+    """Return a property that reads a field of the lifted instruction."""
+    return property(lambda instruction: getattr(instruction.lifted, name))
+
+
+class IndexedInstruction(Instruction):
+    """An instruction whose place, control flow and traits come from its row. The rest is lifted when it is read."""
+
+    __slots__ = ("_lifted", "displacement_offset", "end", "falls_through", "moves_freely", "operand_address")
+    _lifted: Instruction | None
+    end: int
+    falls_through: bool
+    operand_address: int | None
+
+    mnemonic, operands = _lifted_field("mnemonic"), _lifted_field("operands")
+    sets, stores = _lifted_field("sets"), _lifted_field("stores")
+    shown, condition_name = _lifted_field("shown"), _lifted_field("condition_name")
+
+    def __new__(cls, **fields: Any) -> Any:
+        """Make `dataclasses.replace` give a plain instruction, since the row need not hold for a changed copy."""
+        return Instruction(**fields)
+
+    @property
+    def lifted(self) -> Instruction:
+        """The source of the lifted fields. For an instruction that moves freely, it is at another address."""
+        if self._lifted is None:
+            isa, code = self.isa, self.code
+            self._lifted = _lifted_anywhere(isa, code) if self.moves_freely else lift(isa, code, self.address)[0]
+        return self._lifted
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Instruction):
+            return NotImplemented
+        return (self.address, self.isa, self.code, self.target) == (other.address, other.isa, other.code, other.target)
+
+
+@functools.lru_cache(maxsize=1 << 14)  # Compilers repeat themselves.
+def _lifted_anywhere(isa: IsaName, code: bytes) -> Instruction:
+    return lift(isa, code, 0)[0]
+
+
+class _RowMeaning(NamedTuple):
+    """What the roles and the flags of a usual row say."""
+
+    transfer: Transfer
+    condition: Expr | None
+    traits: Trait
+    falls_through: bool
+    has_target: bool
+    has_operand: bool
+
+
+@functools.cache
+def _meaning_of(roles: int, flags: int) -> _RowMeaning:
+    if roles & Role.CALL:
+        transfer = Transfer.CALL
+    elif roles & DIRECT_JUMPS:
+        transfer = Transfer.JUMP
+    elif roles & Role.RETURN:
+        transfer = Transfer.RETURN
+    else:
+        transfer = Transfer.STOP if flags & layout.ROW_STOPS else Transfer.NEXT
+    condition = FLAGS if flags & layout.ROW_CONDITIONAL else None
+    traits = Trait.PADDING if flags & layout.ROW_PADDING else Trait.NONE
+    traits = Trait.LANDING_PAD if flags & layout.ROW_LANDING_PAD else traits
+    falls_through = transfer in (Transfer.NEXT, Transfer.CALL) or condition is not None
+    has_target = transfer in (Transfer.CALL, Transfer.JUMP)
+    return _RowMeaning(transfer, condition, traits, falls_through, has_target, bool(flags & layout.ROW_HAS_OPERAND))
+
+
+@functools.cache
+def _selector(roles: int) -> bytes:
+    """Return a table for `bytes.translate` that gives 1 for a row with any of some roles, and else 0."""
+    return bytes(bool(value & roles) for value in range(256))
+
+
+class CodeListing(Sequence[Instruction]):
+    """The instructions of a range, in order. Index it, slice it or `select` from it, rather than walk through it."""
+
+    def __init__(
+        self,
+        isa: IsaName,
+        start: int,
+        code: bytes,
+        rows: bytes,
+        lift_at: Callable[[IsaName, int], Instruction | None],
+    ) -> None:
+        """`code` are the bytes from `start` on, and `rows` the index's answer. `lift_at` lifts the unusual rows."""
+        self.isa, self.start = isa, start
+        self.code, self._rows, self._lift_at = code, rows, lift_at
+        undecodable, count, is_cut, has_stray_jump = _HEAD.unpack_from(rows)
+        self._count: int = count
+        self.undecodable: int | None = undecodable if is_cut else None  # where it ends early
+        self.has_stray_jump = bool(has_stray_jump)  # whether a jump leads into the range, but to none of its rows
+        self._roles = rows[_ROLES_AT :: _ROW.size]
+        self._offsets = memoryview(rows).cast("I")[_OFFSETS_AT // _OFFSET_SIZE :: _ROW.size // _OFFSET_SIZE]
+        self._made: dict[int, Instruction] = {}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return map(self.at, range(self._count))
+
+    @overload
+    def __getitem__(self, position: int) -> Instruction: ...
+
+    @overload
+    def __getitem__(self, position: slice) -> list[Instruction]: ...
+
+    def __getitem__(self, position: int | slice) -> Instruction | list[Instruction]:
+        if isinstance(position, slice):
+            return list(map(self.at, range(self._count)[position]))
+        return self.at(position if 0 <= position < self._count else range(self._count)[position])
+
+    def at(self, position: int) -> Instruction:
+        """Return the instruction of a row, which may be one of the `padding_count` after the last."""
+        if position in self._made:
+            return self._made[position]
+        value, offset, size, roles, flags, field = _ROW.unpack_from(self._rows, _HEAD.size + position * _ROW.size)
+        if roles & Role.UNUSUAL:
+            if flags & layout.ROW_CONTINUES:  # Lifting the first instruction of a group lifts them all.
+                self._lift_group_of(position)
+            lifted = self._lift_at(self.isa, self.start + offset)
+            assert lifted, "the index and the lifter disagree"
+            self._made[position] = lifted
+            return lifted
+        made = self._made[position] = object.__new__(IndexedInstruction)
+        meaning = _meaning_of(roles, flags)
+        made.transfer, made.condition, made.traits, made.falls_through, has_target, has_operand = meaning
+        made.isa, made.code, made.displacement_offset = self.isa, self.code[offset : offset + size], field
+        made.address = self.start + offset
+        made.end = made.address + size
+        made.target = value if has_target else None
+        made.operand_address = value if has_operand else None
+        made.moves_freely = not (has_target or has_operand)
+        made.block = made._lifted = None
+        return made
+
+    def _lift_group_of(self, position: int) -> None:
+        while self._rows[_HEAD.size + position * _ROW.size + layout.RowStruct.flags.offset] & layout.ROW_CONTINUES:
+            position -= 1
+        self._lift_at(self.isa, self.start + self._offsets[position])
+
+    @property
+    def padding_count(self) -> int:
+        """How many instructions of the kind that pads follow the listing. They may belong to another function."""
+        return len(self._roles) - self._count
+
+    def extended(self, padding_count: int) -> "CodeListing":
+        """Return a listing that also has some of the padding."""
+        longer = copy.copy(self)
+        longer._count += padding_count
+        return longer
+
+    def position_of(self, address: int) -> int | None:
+        """Return the position of the instruction that starts at an address, if there is one."""
+        position = bisect.bisect_left(self._offsets, address - self.start, 0, self._count)
+        return position if position < self._count and self._offsets[position] == address - self.start else None
+
+    def instruction_over(self, address: int) -> Instruction | None:
+        """Return the instruction that the byte at an address is part of, if there is one."""
+        position = bisect.bisect(self._offsets, address - self.start, 0, self._count) - 1
+        return self.at(position) if position >= 0 and address < self.at(position).end else None
+
+    def positions_in(self, span: range) -> range:
+        """Return the positions of the instructions that start within a range of addresses."""
+        first = bisect.bisect_left(self._offsets, span.start - self.start, 0, self._count)
+        return range(first, bisect.bisect_left(self._offsets, span.stop - self.start, first, self._count))
+
+    def has(self, roles: int) -> bool:
+        """Return whether any instruction has any of some roles."""
+        return self._roles.translate(_selector(roles)).find(1, 0, self._count) >= 0
+
+    def positions(self, roles: int, first: int = 0, stop: int | None = None) -> list[int]:
+        """Return the positions, from `first` up to `stop`, of the instructions that have any of some roles."""
+        find = self._roles[first : self._count if stop is None else stop].translate(_selector(roles)).find
+        found, at = [], find(1)
+        while at >= 0:
+            found.append(first + at)
+            at = find(1, at + 1)
+        return found
+
+    def select(self, roles: int, span: range | None = None) -> list[Instruction]:
+        """Return the instructions that have any of some roles. With `span`, they must start at one of its addresses."""
+        among = range(self._count) if span is None else self.positions_in(span)
+        return list(map(self.at, self.positions(roles, among.start, among.stop)))
+
+
+def filler_bytes(listing: CodeListing) -> Iterator[int]:
+    """Yield the address of each byte that only fills the space before a jump's target, and has misled the listing.
+
+    That is a run of one value after a call, a jump or a return, as `.p2align 3, 5` leaves. Any other bytes may be code
+    that capstone does not know. A jump past a prefix, such as `lock`, is no sign of filler either.
+    """
+    targets = {jump.target for jump in listing.select(Role.JUMP_INSIDE) if isinstance(jump.target, int)}
+    for target in sorted(targets):
+        if listing.position_of(target) is not None:
+            continue
+        earlier = listing[: listing.positions_in(range(listing.start, target)).stop]
+        last = next((i for i in reversed(earlier) if not i.falls_through or i.transfer is Transfer.CALL), None)
+        if last is None or last.end >= target or not targets.isdisjoint(range(last.end, target)):
+            continue
+        code = listing.code[last.end - listing.start :]
+        over, entered = listing.instruction_over(target), lift(listing.isa, code[target - last.end :], target)
+        is_prefix = over and entered and over.end == entered[0].end
+        if entered and len(set(code[: target - last.end])) == 1 and not is_prefix:
+            yield from range(last.end, target)
+            return  # What follows was decoded out of step.

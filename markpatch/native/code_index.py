@@ -1,0 +1,256 @@
+"""Loads the code index (c_src/index), the library that decodes and scans a file's code. index.h describes each call.
+
+Python takes over ten microseconds to lift an instruction, and a large program has millions.
+"""
+
+import array
+import ctypes
+import functools
+import itertools
+import mmap
+import struct
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from markpatch.arch import ISAS, capstone_library
+from markpatch.arch.decoder import Block
+from markpatch.layouts.index import INDEX_NO_MEMORY, NO_ISA, CapstoneCallsStruct, ModuleFactsStruct
+from markpatch.model import IsaName
+from markpatch.native.compiler import Compiler, run_tool
+from markpatch.native.host_libraries import load_library
+from markpatch.resources import c_files
+
+INDEX = "index.so"
+
+# The index names no library. It takes a few functions from the C library that Python has, and is handed capstone's.
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+    *("-fno-stack-protector", "-U_FORTIFY_SOURCE", "-shared", "-nostdlib"),
+)
+_FIRST_OUTPUT_SIZE = 1 << 16
+_WORD, _WORD_MASK = 8, (1 << 64) - 1
+_BUFFER_WORDS = 16  # A Py_buffer has fewer fields than this, and the first is its address.
+
+_ARRAY = c_char_p, c_size_t
+_CODE = c_uint, c_char_p, c_size_t, c_uint64
+_PARAMETERS: dict[str, tuple[type, ...]] = {  # of the functions that give an answer, after the index itself
+    "index_set_mappings": _ARRAY,
+    "index_list": (*_CODE, c_uint64),
+    "index_mentions": (*_CODE, *_ARRAY, *_ARRAY),
+    "index_got_guesses": _CODE,
+    "index_describe": (c_char_p, *_ARRAY, *_ARRAY),
+    "index_targets": (c_uint, c_uint64, *_ARRAY),
+    "index_branches_to": (c_uint, c_uint64),
+    "index_guesses": (c_uint, c_uint64, c_uint64),
+    "index_raw_targets": (c_uint, c_uint64, c_uint64),
+    "index_raw_constant": (c_uint, c_uint64),
+    "index_raw_takes_label": (c_uint, c_uint64),
+    "index_raw_starts": (c_uint, c_uint64, c_uint64, *_ARRAY),
+}
+_FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, and the parameters
+    "index_isa": (c_uint, (c_char_p,)),
+    "index_scans_raw": (c_int, (c_uint,)),
+    "index_new": (c_void_p, (c_char_p,)),
+    "index_free": (None, (c_void_p,)),
+    "index_set_output": (None, (c_void_p, c_void_p, c_size_t)),
+    "index_add_starts": (None, (c_void_p, *_ARRAY)),
+    "index_pin": (None, (c_void_p, *_ARRAY)),
+    "index_pin_words": (None, (c_void_p, c_uint64, c_uint64, c_uint, c_uint64)),
+    "index_pin_words_at": (None, (c_void_p, *_ARRAY, c_uint)),
+    **{name: (c_int64, (c_void_p, *parameters)) for name, parameters in _PARAMETERS.items()},
+}
+
+
+def index_sources() -> list[Path]:
+    """Return the C files of the code index."""
+    return c_files("index", "index/arch")
+
+
+def compile_index(compiler: Compiler, output: Path) -> None:
+    """Compile the code index into a shared library. Raises CompilerError."""
+    command = *compiler.program, *compiler.flags, *_FLAGS, *capstone_library.header_flags()
+    run_tool("the code index", *command, *index_sources(), "-lgcc", "-o", output)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """Return the package's copy of the library, or else one that is compiled once and cached. Raises RefusedError."""
+    library = load_library(INDEX, "analysing programs", compile_index, _FLAGS)
+    for name, (result, parameters) in _FUNCTIONS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library
+
+
+class SegmentBytes(NamedTuple):
+    """The contents of a loaded segment, as a part of some bytes. The index reads them in place."""
+
+    address: int
+    data: bytes | mmap.mmap
+    offset: int
+    size: int
+
+
+class IndexedTargets(NamedTuple):
+    """What the index finds of the branch targets in and near a function."""
+
+    pinned: list[int]  # something other than a direct jump may lead to these
+    others: list[int]
+    takes_label: bool  # whether the function forms an address in itself
+
+
+class CodeIndex:
+    """The index of one file. One thread at a time may use it."""
+
+    def __init__(self) -> None:
+        """Raises RefusedError if the index or capstone cannot be loaded."""
+        self._library = library = _library()
+        capstone = capstone_library.library()
+        functions = (getattr(capstone, f"cs_{field[0]}") for field in CapstoneCallsStruct._fields_)
+        calls = CapstoneCallsStruct(*(ctypes.cast(function, c_void_p).value for function in functions))
+        self._handle = library.index_new(bytes(calls))
+        if not self._handle:
+            raise MemoryError
+        weakref.finalize(self, library.index_free, self._handle).atexit = False
+        self._numbers: dict[IsaName, int] = {name: library.index_isa(name.encode()) for name in ISAS}
+        self._segments: list[SegmentBytes] = []
+        self._set_output(_FIRST_OUTPUT_SIZE)
+
+    def _set_output(self, size: int) -> None:
+        self._words = array.array("Q", bytes(size))
+        self._output = memoryview(self._words).cast("B")
+        self._library.index_set_output(self._handle, self._words.buffer_info()[0], size)
+
+    def _answer_size(self, function: Callable[..., int], *arguments: object) -> int:
+        """Call a function that gives an answer, and return how many bytes of the output buffer hold that."""
+        while (size := function(self._handle, *arguments)) > len(self._output):
+            self._set_output(1 << size.bit_length())
+        if size == INDEX_NO_MEMORY:
+            raise MemoryError
+        return size
+
+    def addresses(self, name: str, isa: IsaName, *arguments: object) -> list[int]:
+        """Call the function of this name, whose answer is 64-bit numbers."""
+        size = self._answer_size(getattr(self._library, name), self._numbers[isa], *arguments)
+        return self._words[: size // _WORD].tolist()
+
+    def set_mappings(self, mappings: Iterable[tuple[int, IsaName | None]]) -> None:
+        """Say, in order, at which addresses code of each instruction set begins, or with None data."""
+        rows = ((address, self._numbers[isa] if isa else NO_ISA) for address, isa in mappings)
+        self._answer_size(self._library.index_set_mappings, *_records(rows))
+
+    def rows(self, isa: IsaName, code: bytes, start: int, end: int) -> bytes:
+        """Decode a range, given the bytes from its start on. Returns a `struct listing_head` and its rows."""
+        length = end - start if start < end else 0
+        size = self._answer_size(self._library.index_list, self._numbers[isa], code, len(code), start, length)
+        return self._output[:size].tobytes()
+
+    def mentions(self, isa: IsaName, block: Block, addresses: Iterable[int], origins: Iterable[int]) -> list[int]:
+        """Return the places in a block that may form an address near any of `addresses`, erring toward too many.
+
+        `origins` are the addresses that a field may count from: 0 in a fixed-address file, and the GOT.
+        """
+        wanted = *_array(sorted(address & _WORD_MASK for address in addresses)), *_array(origins)
+        return self.addresses("index_mentions", isa, block.code, len(block.code), block.start, *wanted)
+
+    def got_guesses(self, isa: IsaName, block: Block) -> list[int]:
+        """Return the value from each piece of code in a block that may be loading the GOT's address."""
+        return self.addresses("index_got_guesses", isa, block.code, len(block.code), block.start)
+
+    def describe(
+        self, facts: ModuleFactsStruct, segments: Iterable[SegmentBytes], code: Iterable[tuple[int, int]]
+    ) -> None:
+        """Give the index the whole file and the (start, end) of its code, which all the methods below need."""
+        if self._segments:
+            return
+        self._segments = sorted(segments, key=lambda segment: segment.address)  # This keeps their bytes alive.
+        contents = ((address, size, _address_of(data) + offset) for address, data, offset, size in self._segments)
+        self._answer_size(self._library.index_describe, bytes(facts), *_records(contents), *_records(sorted(code)))
+
+    def add_starts(self, pointers: Iterable[int]) -> None:
+        """Note where functions start."""
+        self._library.index_add_starts(self._handle, *_array(pointers))
+
+    def pin(self, pointers: Iterable[int]) -> None:
+        """Note that something other than a direct branch may lead to some addresses."""
+        self._library.index_pin(self._handle, *_array(pointers))
+
+    def pin_words(self, start: int, end: int, word_size: int, origin: int = 0) -> None:
+        """Pin the value of each aligned word in a range, plus `origin`."""
+        self._library.index_pin_words(self._handle, start, end, word_size, origin)
+
+    def pin_words_at(self, addresses: Iterable[int], word_size: int) -> None:
+        """Pin the value of the word at each of some addresses."""
+        self._library.index_pin_words_at(self._handle, *_array(addresses), word_size)
+
+    def targets(self, isa: IsaName, entry: int, parts: Collection[tuple[int, int]]) -> IndexedTargets:
+        """Return the branch targets in and near a function's parts, other than those that only data flow shows."""
+        pinned_count, takes_label, *targets = self.addresses("index_targets", isa, entry, *_records(parts))
+        return IndexedTargets(targets[:pinned_count], targets[pinned_count:], bool(takes_label))
+
+    def branches_to(self, isa: IsaName, target: int) -> list[int]:
+        """Return the end of each possible direct branch to an address in a function whose `targets` were asked for."""
+        return self.addresses("index_branches_to", isa, target)
+
+    def guesses(self, isa: IsaName, around: range) -> list[int]:
+        """Return the addresses in a range that are pinned, or that bytes which look like a long branch lead to."""
+        return self.addresses("index_guesses", isa, max(around.start, 0), max(around.stop, 0))
+
+    def raw_scan(self, isa: IsaName) -> "RawScan | None":
+        """Return a scanner for the file's code, if this set needs one to displace instructions without symbols."""
+        return RawScan(self, isa) if self._library.index_scans_raw(self._numbers[isa]) else None
+
+
+class RawScan:
+    """Finds everything that could lead to an instruction, in code that cannot be told from data."""
+
+    def __init__(self, index: CodeIndex, isa: IsaName) -> None:
+        self._index, self._isa = index, isa
+
+    def branch_targets(self, around: range) -> set[int]:
+        """Return the addresses in a short range that a branch, a table or a computed address may lead to."""
+        found = self._index.addresses("index_raw_targets", self._isa, max(around.start, 0), max(around.stop, 0))
+        return {address for address in found if address in around}
+
+    def may_be_constant(self, address: int) -> bool:
+        """Return whether an instruction may load a constant that starts at an address."""
+        return bool(self._index.addresses("index_raw_constant", self._isa, address))
+
+    def takes_label(self, address: int) -> bool:
+        """Return whether the function at an address may form the address of one of its labels, and so any address."""
+        return bool(self._index.addresses("index_raw_takes_label", self._isa, address))
+
+    def starts_before(self, around: range, branch_targets: set[int]) -> list[int]:
+        """Return the start addresses of the last instructions in a range, if they run on into one at its end.
+
+        Data may end at any of the `branch_targets`. The first result is sure to be outside any conditional block.
+        """
+        bounds = max(around.start, 0), max(around.stop, 0)
+        return self._index.addresses("index_raw_starts", self._isa, *bounds, *_array(branch_targets))
+
+
+def _array(numbers: Iterable[int]) -> tuple[bytes, int]:
+    """Return some numbers as a C array of 64-bit words, and its length. A damaged file can make them too large."""
+    listed = list(numbers)
+    try:
+        return array.array("Q", listed).tobytes(), len(listed)
+    except OverflowError:
+        return struct.pack(f"<{len(listed)}Q", *(number & _WORD_MASK for number in listed)), len(listed)
+
+
+def _records(rows: Iterable[tuple[int, ...]]) -> tuple[bytes, int]:
+    """Return some rows of numbers as a C array of structures of 64-bit fields, and its length."""
+    listed = list(rows)
+    return _array(itertools.chain.from_iterable(listed))[0], len(listed)
+
+
+def _address_of(data: bytes | mmap.mmap) -> int:
+    """Return where some read-only bytes are. ctypes itself gives the address only of a writable buffer."""
+    view = (c_void_p * _BUFFER_WORDS)()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), view, 0)
+    address: int = view[0] or 0
+    ctypes.pythonapi.PyBuffer_Release(view)
+    return address
