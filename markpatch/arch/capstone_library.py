@@ -92,7 +92,7 @@ class Engine:
 
     def __del__(self) -> None:
         if self._handle:
-            self._library.cs_close(byref(self._handle))
+            self._library.cs_close(self._handle)  # ctypes takes its address. `byref` may be gone as Python exits.
 
     def disasm_lite(self, code: bytes, address: int, count: int = 0) -> Iterator[tuple[int, int, str, str]]:
         """Yield the address, size, mnemonic and operands of each instruction, up to the first unknown one.
