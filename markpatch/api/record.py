@@ -18,7 +18,9 @@ def record(*patterns: str, output: PathLike, **options: Unpack[TraceOptions]) ->
         with destination.kept_from_command():
             live = start_record(patterns, options)
         with live:
-            return save(live, destination.begin().buffer)
+            recorded = save(live, destination.begin().buffer)
+    live.check_refusals()
+    return recorded
 
 
 def start_record(patterns: Sequence[str], options: TraceOptions) -> LiveTrace:

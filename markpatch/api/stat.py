@@ -16,6 +16,7 @@ def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **optio
     with summary.trace:
         for batch in summary.trace.packed_batches():
             summary.add(batch)
+    summary.trace.check_refusals()
     return summary.finish()
 
 

@@ -16,6 +16,11 @@ class FunctionSelector(NamedTuple):
     module: str | None
     format: str | None
 
+    @property
+    def has_wildcard(self) -> bool:
+        """Whether the pattern has a character that is special in a glob."""
+        return any(sign in self.pattern for sign in "*?[")
+
     def takes_name(self, name: str) -> bool:
         """Return whether the pattern matches a function's name. A C++ name also matches without its parameters."""
         matches = matcher(self.pattern)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from markpatch.errors import RefusedError
 from markpatch.layouts.buffers import TRACE_MAX_STEPS
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.family import descendants
@@ -35,6 +36,7 @@ _SECONDS_FOR_RUNTIMES = 1.5  # A runtime gets this long to leave the trace. It c
 # The first rings of a spooled trace have this size. It lasts 0.2 s at ten million events a second, and a busy machine
 # can hold the tool up for half that.
 _SPOOLED_RING_SIZE = 64 << 20
+_MOST_NAMES_SHOWN = 4
 _DAMAGE = "the program has overwritten part of the trace buffers; the events there are lost, and not counted"
 
 
@@ -121,6 +123,12 @@ class LiveTrace(Trace):
     @property
     def markers(self) -> set[str]:
         return self.recorded_names() | self._ptrace.refused_names
+
+    def check_refusals(self) -> None:
+        if names := self._matcher.fatal_refusals(set(self._ptrace.refused_names), bool(self.recorded_names())):
+            shown = ", ".join(f"'{name}'" for name in names[:_MOST_NAMES_SHOWN])
+            more = f" and {len(names) - _MOST_NAMES_SHOWN} more" if len(names) > _MOST_NAMES_SHOWN else ""
+            raise RefusedError(f"the trace is incomplete: {shown}{more} could not be traced in a file that came later")
 
     def recorded_names(self) -> set[str]:
         counts = len(self.catalog.names), len(self._ptrace.recorded_names)

@@ -24,7 +24,7 @@ class Trace(abc.ABC):
         self.has_stacks = False
         self._selection, self._count, self._stopping = selection, count, False
         self._packed = self._chosen_batches()
-        self._batches = map(Batch.events, self._packed)
+        self._batches = self._checked_batches()
         self._events = chain.from_iterable(self._batches)
 
     @abc.abstractmethod
@@ -42,6 +42,9 @@ class Trace(abc.ABC):
     @abc.abstractmethod
     def recorded_names(self) -> set[str]:
         """Return the names that its events can have, as far as they are known yet."""
+
+    def check_refusals(self) -> None:  # noqa: B027
+        """Raise RefusedError if a probe that must work could not be patched, in a file that came after the start."""
 
     @property
     def markers(self) -> set[str]:
@@ -87,6 +90,11 @@ class Trace(abc.ABC):
     def _notice(self, message: str) -> None:
         if message not in self.notices:
             self.notices.append(message)
+
+    def _checked_batches(self) -> Iterator[Sequence[Event]]:
+        """Yield all the events that there are, and only then raise for those that could not be had."""
+        yield from map(Batch.events, self._packed)
+        self.check_refusals()
 
     def _chosen_batches(self) -> Iterator[Batch]:
         """Yield the events that pass --where, until there are as many as --count asks for."""

@@ -43,7 +43,7 @@ class NoticePrinter:
 
 
 def run_to_end(trace: markpatch.Trace, output: TraceOutput, write: Callable[[TextIO, NoticePrinter], None]) -> int:
-    """Have `write` write a trace's events, close the trace, and return the exit status."""
+    """Have `write` write a trace's events, close the trace, and return the exit status. Raises RefusedError."""
     with trace, _stopping_on_signals(trace) as signals:
         stream, notices = output.begin(), NoticePrinter(trace.notices)
         try:
@@ -56,7 +56,10 @@ def run_to_end(trace: markpatch.Trace, output: TraceOutput, write: Callable[[Tex
         notices.print_new()
         if trace.dropped:
             say(f"dropped {counted(trace.dropped, 'event')}; a larger --buffer-size or --threads may keep them")
-        return _await_command(trace, signals) if trace.process else status
+        if trace.process:
+            status = _await_command(trace, signals)
+    trace.check_refusals()
+    return status
 
 
 @contextlib.contextmanager

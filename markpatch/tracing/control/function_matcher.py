@@ -30,6 +30,7 @@ class FunctionChooser:
     ) -> None:
         """A function that has no format of its own reports `argument_count` arguments."""
         self.selectors, self._argument_count = selectors, min(argument_count, MOST_ARGUMENTS)
+        self.named_in_full: set[str] = set()  # These functions have been matched without a wildcard.
         self._matched: set[FunctionSelector] = set()
         self._names_in = names_in
         self._functions: dict[ElfFile, FunctionNames] = {}  # These files have been searched.
@@ -83,6 +84,8 @@ class FunctionChooser:
         names = [name for name, its in candidates.items() if selector.takes_name(name) or has_symbol(its)]
         if selector.pattern not in candidates and functions.untyped_labels(selector.pattern):
             names.append(selector.pattern)
+        # The name of a C++ function may have a star of its own.
+        self.named_in_full.update(name for name in names if name == selector.pattern or not selector.has_wildcard)
         return names
 
     def _find_keys(self, file: ElfFile, selectors: tuple[FunctionSelector, ...]) -> list[ProbeKey]:
@@ -91,7 +94,7 @@ class FunctionChooser:
         A format that is given with a function's own name wins over one that is given with a glob.
         """
         formats: dict[str, str | None] = {}
-        for selector in sorted(selectors, key=lambda selector: any(sign in selector.pattern for sign in "*?[")):
+        for selector in sorted(selectors, key=lambda selector: selector.has_wildcard):
             for name in self._names(file, selector):
                 formats[name] = selector.format if formats.get(name) is None else formats[name]
         is_typed = file.dwarf_file.has_debug_information and len(formats) <= _MOST_TYPED

@@ -109,9 +109,16 @@ class ProbeMatcher:
 
     def check_refusals(self, refusals: dict[str, str], has_others: bool) -> None:
         """Raise RefusedError unless every name that was given in full works, and at least one match does."""
-        named = {*self._query.patterns, *(selector.pattern for selector in self._query.functions)}
-        if refusals.keys() & named or (refusals and not has_others):
+        if self.fatal_refusals(refusals, has_others):
             raise RefusedError(*dict.fromkeys(refusals.values()))
+
+    def fatal_refusals(self, refused: Collection[str], has_others: bool) -> list[str]:
+        """Return the refused names that are errors: those that were given in full, or all if nothing else works."""
+        return sorted(name for name in refused if not has_others or self.is_named_in_full(name))
+
+    def is_named_in_full(self, name: str) -> bool:
+        """Return whether the user has asked for a marker, a probe or a function without a wildcard."""
+        return name in self._query.patterns or name in self._functions.named_in_full
 
     def has_unmatched(self, names: Collection[str]) -> bool:
         """Return whether some -e matches none of the names, or some -f has matched no function so far."""

@@ -1,5 +1,6 @@
 """Refuses a trace that cannot work, before any process is started or changed. All of this only reads."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from markpatch.markers import why_no_markers
 from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
+from markpatch.patching.site_finder import RunningCode
+from markpatch.probes.keys import ProbeKey
 from markpatch.probes.markers import marker_refusal
 from markpatch.probes.probe import UnpatchableError
 from markpatch.targets.process.launch.command import find_program, later_source
@@ -20,6 +23,9 @@ from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.notices import Notices
+
+_MOST_PLANNED_EARLY = 40
+_FRESHLY_LOADED = RunningCode(resume_points=frozenset(), is_intact=lambda _start, _end: True)
 
 
 class CheckedCommand(NamedTuple):
@@ -54,6 +60,8 @@ class Preflight:
         for file in files:
             self._module_cache.files.expect(file)
         found = self._matcher.match_files(program, link_map.libraries)
+        for library in link_map.libraries:
+            self._rule_out_small_sites(library, found[library].probes)
         names = self._check_matches(found.items())
         if not is_script and not link_map.missing and self._matcher.has_unmatched(names):
             markers = self._markers_of(files)
@@ -100,6 +108,21 @@ class Preflight:
             raise errors[0]
         self._notices.add_all(f"warning: {error}; {source}" for error in errors)
         return {}
+
+    def _rule_out_small_sites(self, library: ElfFile, keys: Sequence[ProbeKey]) -> None:
+        """Plan a library's probes now, since it is patched only once the command runs, which is too late to refuse.
+
+        Of many probes, only those that are named in full are planned.
+        """
+        if len(keys) > _MOST_PLANNED_EARLY:
+            keys = [key for key in keys if self._matcher.is_named_in_full(key.function or key.name)]
+        probes = {}
+        for key in keys:
+            with contextlib.suppress(UnpatchableError):
+                probes[key] = self._module_cache.describe(library, key)
+        if probes:
+            for key, why in self._module_cache.plan(library, probes, _FRESHLY_LOADED).refusals.items():
+                self._module_cache.give_up_on(library, key, why)
 
     def _check_process(self, pid: int) -> _CheckedProcess:
         with Process(pid, files=self._module_cache.files) as process:
