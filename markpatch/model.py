@@ -241,7 +241,7 @@ class _TextField:
         vars(instance)[self._name] = text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Edit:
     """A change of bytes, with what they mean before and after."""
 
@@ -252,6 +252,14 @@ class Edit:
     new: bytes
     before: _TextField = _TextField()  # a string; code is disassembled only when this is read
     after: _TextField = _TextField()
+
+    def __init__(
+        self, subject: str, address: int | None, offset: int, old: bytes, new: bytes, before: LazyText, after: LazyText
+    ) -> None:
+        # This takes a third of the time of a frozen dataclass's own __init__, and a large patch has many edits.
+        fields = self.__dict__
+        fields["subject"], fields["address"], fields["offset"] = subject, address, offset
+        fields["old"], fields["new"], fields["before"], fields["after"] = old, new, before, after
 
 
 @dataclass(frozen=True, slots=True)

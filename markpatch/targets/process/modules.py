@@ -8,7 +8,7 @@ import os
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from markpatch.arch.interface import Architecture
 from markpatch.elf import headers
@@ -82,6 +82,19 @@ def _with_debug_file(file: ElfFile) -> ElfFile:
     return file
 
 
+class PendingWrite(Protocol):
+    """A write to a process. Its data is asked for just before it is made."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def data(self) -> bytes: ...
+
+
+Pending = TypeVar("Pending", bound=PendingWrite)
+
+
 class MemoryWrite(NamedTuple):
     """Bytes to be written at a run-time address."""
 
@@ -131,7 +144,7 @@ class Process:
         """Write at a run-time address, even to code. The kernel copies the page, and updates the instruction cache."""
         self.write_all(deque([MemoryWrite(address, data)]))
 
-    def write_all(self, pending: deque[MemoryWrite]) -> None:
+    def write_all(self, pending: deque[Pending]) -> None:
         """Make the writes in order, taking each off the queue once it is made. Raises OSError.
 
         With CONFIG_PROC_MEM_FORCE_PTRACE, a read-only page can be written through /proc/N/mem only by the
@@ -145,7 +158,7 @@ class Process:
             else:
                 while_tracing(self.pid, lambda: self._write_as_tracer(pending))
 
-    def _write_as_tracer(self, pending: deque[MemoryWrite]) -> None:
+    def _write_as_tracer(self, pending: deque[Pending]) -> None:
         with open(f"/proc/{traced_thread(self.pid)}/mem", "r+b", buffering=0) as memory:
             # The thread may have run another program since we read its memory. Each has its own random bytes.
             seed = self._random_bytes_address
@@ -243,9 +256,9 @@ class Process:
         return self.mappings[position] if position >= 0 and address < self.mappings[position].end else None
 
 
-def _write_through(descriptor: int, pending: deque[MemoryWrite]) -> None:
+def _write_through(descriptor: int, pending: deque[Pending]) -> None:
     while pending:
-        address, data = pending[0]
+        address, data = pending[0].address, pending[0].data
         if os.pwrite(descriptor, data, address) != len(data):
             raise OSError(0, "the memory has gone")
         pending.popleft()
@@ -314,12 +327,12 @@ class Module(Image):
 
     def _read(self, address: int, size: int) -> bytes:
         """Read at a run-time address. This returns fewer bytes if they are not mapped, or the module has gone."""
-        first, last = address // _BLOCK, (address + size - 1) // _BLOCK
-        if first != last:
+        offset = address % _BLOCK
+        if offset + size > _BLOCK:
             return self._read_now(address, size)
-        if first not in self._blocks:
-            self._blocks[first] = self._read_now(first * _BLOCK, _BLOCK)
-        return self._blocks[first][address % _BLOCK : address % _BLOCK + size]
+        if (block := self._blocks.get(address - offset)) is None:
+            block = self._blocks[address - offset] = self._read_now(address - offset, _BLOCK)
+        return block[offset : offset + size]
 
     def _read_now(self, address: int, size: int) -> bytes:
         data = self._process.read(address, size)

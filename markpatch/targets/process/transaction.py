@@ -1,8 +1,13 @@
 """Carries out steps in a process's memory: all of them, or none."""
 
 import contextlib
+import functools
+import itertools
+import mmap
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from markpatch.markers import records
@@ -11,11 +16,12 @@ from markpatch.model import Branch, Edit, Marker, Slots
 from markpatch.patching.steps import SetBytes, SetPointer, Step
 from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
-from markpatch.targets.process.modules import MemoryWrite, Module, Process
+from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import DeniedError
 from markpatch.targets.process.ptrace.parked_frames import ParkedFrames, switches_contexts
 from markpatch.targets.process.ptrace.positions import move_threads
 from markpatch.targets.process.ptrace.tracee import Tracee
+from markpatch.targets.process.scratch_regions import writable_region_spans
 from markpatch.targets.process.unwinding import lookups
 
 _NEAR = 4096  # expectations closer than this are checked with one read
@@ -96,10 +102,93 @@ def _may_be_parked_in(process: Process, edits: Sequence[Edit], moves: Mapping[in
     Every trace hooks the first instructions of a few functions of the C library that are seldom called. Those alone
     are worth that search only in a process that is known to switch contexts.
     """
-    moving = [edit for edit in edits if not moves.keys().isdisjoint(range(edit.offset, edit.offset + len(edit.new)))]
-    if not moving:
-        return False
-    return not all(edit.subject.startswith(_OWN_HOOKS) for edit in moving) or switches_contexts(process)
+    moving = (edit for edit in edits if not moves.keys().isdisjoint(range(edit.offset, edit.offset + len(edit.new))))
+    has_own_hooks = False
+    for edit in moving:
+        if not edit.subject.startswith(_OWN_HOOKS):
+            return True
+        has_own_hooks = True
+    return has_own_hooks and switches_contexts(process)
+
+
+@dataclass(slots=True)
+class _Batch:
+    """Consecutive edits that one system call makes. If there are several, they lie in one page."""
+
+    process: Process
+    edits: list[Edit]
+    address: int
+    end: int
+
+    @property
+    def data(self) -> bytes:
+        """The bytes to write. Those between the edits are read only now, as another tracer may set or clear traps."""
+        if len(self.edits) == 1:
+            return self.edits[0].new
+        start, data = self.address, bytearray(self.process.read(self.address, self.end - self.address))
+        if len(data) != self.end - start:
+            raise OSError(0, "the memory has gone")
+        for edit in self.edits:
+            at, new = edit.offset - start, edit.new
+            data[at : at + len(new)] = new
+        return bytes(data)
+
+
+def _batches(process: Process, edits: Iterable[Edit]) -> list[_Batch]:
+    """Join the edits that follow each other in one page, where the bytes between them cannot change meanwhile.
+
+    That holds while no thread runs, for read-only memory and for our own data. The kernel writes to the program's
+    data even then. A page is written whole or not at all, so each batch leaves what its last edit would.
+    """
+
+    @functools.cache
+    def own_data() -> list[range]:
+        return writable_region_spans(process)
+
+    @functools.cache
+    def is_still(page: int) -> bool:
+        mapping = process.mapping_at(page)
+        return mapping is not None and (mapping.permissions[1::2] == "-p" or any(page in span for span in own_data()))
+
+    batches: list[_Batch] = []
+    open_page = None  # the page of the latest batch, if that can take more edits
+    for edit in edits:
+        start = edit.offset
+        end, page = start + len(edit.new), start & -mmap.PAGESIZE
+        is_in_one_page = end <= page + mmap.PAGESIZE
+        if page == open_page and is_in_one_page and is_still(page):
+            batch = batches[-1]
+            batch.edits.append(edit)
+            if start < batch.address:
+                batch.address = start
+            if end > batch.end:
+                batch.end = end
+        else:
+            batches.append(_Batch(process, [edit], start, end))
+            open_page = page if is_in_one_page else None
+    return batches
+
+
+class _Group(NamedTuple):
+    """Expectations that are checked with one read."""
+
+    start: int
+    size: int
+    offsets: list[int]  # from `start`
+    expected: list[bytes]  # the bytes at each offset
+
+
+def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_Group]:
+    """Group some addresses with their expected bytes, which must be in order."""
+    addresses = [address for address, _ in expectations]
+    breaks = [index for index in range(1, len(addresses)) if addresses[index] - addresses[index - 1] > _NEAR]
+    groups = []
+    for first, last in itertools.pairwise([0, *breaks, len(addresses)] if addresses else []):
+        start = addresses[first]
+        offsets = [address - start for address in addresses[first:last]]
+        expected = [data for _, data in expectations[first:last]]
+        groups.append(_Group(start, max(map(operator.add, offsets, map(len, expected))), offsets, expected))
+    return groups
 
 
 class Transaction:
@@ -111,12 +200,9 @@ class Transaction:
         """`moves` takes threads, and the signal frames that they may return through, out of the way of the edits."""
         self._parked = ParkedFrames(process, moves) if _may_be_parked_in(process, edits, moves) else None
         self._process, self._edits, self._moves = process, edits, moves
-        self._groups: list[list[Expectation]] = []
         first_edits = {edit.offset: edit.old for edit in reversed(edits)}
-        for address, data in sorted({*expected, *first_edits.items()}):
-            if not self._groups or address - self._groups[-1][-1].run_time_address > _NEAR:
-                self._groups.append([])
-            self._groups[-1].append(Expectation(address, data))
+        self._groups = _neighbours(sorted([*first_edits.items(), *set(expected)]))
+        self._batches = _batches(process, edits)
 
     def commit(self, stopped: Sequence[Tracee] = (), watch: SleeperWatch | None = None) -> bool:
         """Write all the edits, unless the memory is not as the plan took it to be.
@@ -126,6 +212,10 @@ class Transaction:
         """
         if not all(map(self._holds, self._groups)):
             return False
+        if not stopped and watch is None:  # a running thread could see a batch half made
+            self._batches = [
+                _Batch(self._process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in self._edits
+            ]
         if self._moves:
             move_threads(self._process, stopped, self._moves)
         if self._parked:
@@ -147,19 +237,18 @@ class Transaction:
 
     def _write(self) -> None:
         """Make all the edits, or else undo those that were made and raise."""
-        pending = deque(MemoryWrite(edit.offset, edit.new) for edit in self._edits)
+        pending = deque(self._batches)
         try:
             self._process.write_all(pending)
         except (OSError, DeniedError):
-            count = len(self._edits) - len(pending)
-            for written in reversed(self._edits[:count]):
+            made = [edit for batch in self._batches[: len(self._batches) - len(pending)] for edit in batch.edits]
+            for written in reversed(made):
                 with contextlib.suppress(OSError, DeniedError):
                     self._process.write(written.offset, written.old)
-            with self._process.writing(self._edits[min(count, len(self._edits) - 1)].subject):
+            with self._process.writing(self._edits[min(len(made), len(self._edits) - 1)].subject):
                 raise
 
-    def _holds(self, group: list[Expectation]) -> bool:
+    def _holds(self, group: _Group) -> bool:
         """Return whether the memory is as some neighbouring expectations say, with one read."""
-        start = group[0].run_time_address
-        memory = self._process.read(start, max(address + len(data) for address, data in group) - start)
-        return all(memory.startswith(data, address - start) for address, data in group)
+        memory = self._process.read(group.start, group.size)
+        return all(map(memory.startswith, group.expected, group.offsets))
