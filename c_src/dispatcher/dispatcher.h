@@ -105,13 +105,14 @@ struct jump_check {
 struct file {
     markpatch_offset phase;       /* an int that says if the constructor has run; a copy added to a process has none */
     markpatch_offset state_cache; /* the dispatcher's state: how to save vector registers, and which file stderr is */
-    /* errno is found through errno_function, through errno_slot and got, or through errno_offset. */
+    /* errno is found through errno_function, through errno_slot and got, through errno_offset or errno_pointer. */
     markpatch_offset errno_function;       /* the file's own __errno_location */
     markpatch_offset errno_slot;           /* a GOT word for __errno_location */
     markpatch_offset got;                  /* the start of the GOT that holds errno_slot */
     int errno_offset;                      /* errno's distance from the thread pointer */
     markpatch_offset iterate_slot;         /* a GOT word for dl_iterate_phdr */
     markpatch_offset next_init, next_fini; /* the file's own DT_INIT and DT_FINI functions */
+    _Alignas(8) u64 errno_pointer;         /* in a process, the address of the C library's __errno_location */
 };
 
 /* The state of one hit. It lies on the program's stack. */
@@ -151,6 +152,16 @@ void *markpatch_call_slot(const void *slot, const void *got);
 void markpatch_save_vectors(u64 low_halves[32], unsigned wanted);
 void markpatch_read_operands(struct hit *hit); /* fills in `values`, `unreadable` and `cut_texts` */
 void markpatch_print(const char *name, const char *format, const u64 *values, unsigned unreadable);
+void markpatch_guard_print(struct hit *hit); /* see print.c */
+
+/* Returns where an argument of a hooked function is, to be read or changed. */
+static inline uintptr_t *argument(const struct hit *hit, unsigned index)
+{
+    const struct operand *operand = &hit->site->operands[index];
+    uintptr_t offset = operand->base == STACK_POINTER ? hit->site->stack_pointer : (uintptr_t)operand->base;
+
+    return (uintptr_t *)((uintptr_t)hit->saved + offset + (uintptr_t)operand->displacement);
+}
 
 /* Returns the value of an operand of a site that is plain. */
 static inline u64 plain_value(const struct site *site, const struct operand *operand, const unsigned char *saved)

@@ -79,6 +79,10 @@ static __attribute__((noinline)) int serve(struct markpatch_marker *marker, stru
     }
     if (!wants_print && !call && !hook)
         return 0;
+    if (wants_print && hit->site->kind == PROBE_HOOK) { /* no other hook is ever switched on to print */
+        markpatch_guard_print(hit);
+        return 0;
+    }
     hit->hook = hook;
     hit->call = call;
     markpatch_read_operands(hit);
@@ -119,7 +123,9 @@ static int *errno_address(void)
 
     if (file->errno_function)
         return MARKPATCH_FOLLOW(int *(*)(void), file->errno_function)();
-    if (file->errno_slot)
+    if (file->errno_pointer)
+        return ((int *(*)(void))(uintptr_t)file->errno_pointer)();
+    if (file->errno_slot && *MARKPATCH_FOLLOW(void **, file->errno_slot))
         return markpatch_call_slot(MARKPATCH_FOLLOW(void *, file->errno_slot), MARKPATCH_FOLLOW(void *, file->got));
     return file->errno_offset ? (int *)(machine_thread_pointer() + (uintptr_t)file->errno_offset) : 0;
 }

@@ -37,15 +37,6 @@ static struct lookup_state *state_of(struct markpatch_marker *marker)
     return (struct lookup_state *)((uintptr_t)marker + LOOKUP_STATE_OFFSET);
 }
 
-/* Returns where an argument of the hooked function is, to be read or changed. */
-static uintptr_t *argument(const struct hit *hit, unsigned index)
-{
-    const struct operand *operand = &hit->site->operands[index];
-    uintptr_t offset = operand->base == STACK_POINTER ? hit->site->stack_pointer : (uintptr_t)operand->base;
-
-    return (uintptr_t *)((uintptr_t)hit->saved + offset + (uintptr_t)operand->displacement);
-}
-
 /* Returns whether an unwinder's address stands for one of the code's relays, and that relay is still in place. */
 static bool has_relay_at(const struct added_code *code, uintptr_t address)
 {

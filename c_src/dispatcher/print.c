@@ -282,6 +282,25 @@ static __attribute__((noinline)) u64 read_style(struct reader *reader, struct st
     return take(reader, conversion.position);
 }
 
+static void start_line(struct line *line, unsigned file_type)
+{
+    line->buffer = line->small;
+    line->capacity = sizeof line->small;
+    line->total = line->used = line->is_dry = line->held_count = 0;
+    line->file_type = file_type;
+    line->has_begun = false;
+}
+
+static void finish_line(struct line *line)
+{
+    while (line->held_count)
+        release_character(line);
+    append(line, '\n');
+    flush(line);
+    if (line->buffer != line->small)
+        SYSTEM_CALL(MUNMAP, line->buffer, LONG_LINE);
+}
+
 static __attribute__((noinline)) void print_line(unsigned file_type, const char *name, const char *format,
                                                  const u64 *values, unsigned unreadable)
 {
@@ -289,11 +308,7 @@ static __attribute__((noinline)) void print_line(unsigned file_type, const char 
     struct line line;
     struct style how;
 
-    line.buffer = line.small;
-    line.capacity = sizeof line.small;
-    line.total = line.used = line.is_dry = line.held_count = 0;
-    line.file_type = file_type;
-    line.has_begun = false;
+    start_line(&line, file_type);
     put(&line, name, -1);
     put(&line, ": ", -1);
     while (*reader.at) {
@@ -309,12 +324,7 @@ static __attribute__((noinline)) void print_line(unsigned file_type, const char 
         else
             put_padded(&line, &how, value);
     }
-    while (line.held_count)
-        release_character(&line);
-    append(&line, '\n');
-    flush(&line);
-    if (line.buffer != line.small)
-        SYSTEM_CALL(MUNMAP, line.buffer, LONG_LINE);
+    finish_line(&line);
 }
 
 /* Prints a hit. Each bit of `unreadable` stands for a value that could not be read. */
@@ -324,4 +334,24 @@ void markpatch_print(const char *name, const char *format, const u64 *values, un
 
     if (file_type)
         print_line(file_type, name, format, values, unreadable);
+}
+
+/* Runs before an earlier release's built-in probe calls syscall(SYS_write, 2, line, size). This prints the line, and
+ * spoils the descriptor. The call then fails, and that probe gives up and restores errno. */
+void markpatch_guard_print(struct hit *hit)
+{
+    const char *text = (const char *)*argument(hit, 2);
+    size_t size = *argument(hit, 3);
+    unsigned file_type;
+    struct line line;
+
+    if (*argument(hit, 0) != MARK__WRITE || *argument(hit, 1) != 2)
+        return;
+    *argument(hit, 1) = (uintptr_t)-1;
+    if (!(file_type = begin_line()))
+        return;
+    start_line(&line, file_type);
+    for (size_t at = 0; at + 1 < size; at++) /* the last byte is the newline */
+        repeat(&line, text[at], 1);
+    finish_line(&line);
 }

@@ -13,25 +13,20 @@
 #include <string.h>
 #include <unistd.h>
 
-static long system_call(long number, long a, long b, long c, long d, long e)
-{
-    long result = syscall(number, a, b, c, d, e);
-
-    return result < 0 ? -errno : result;
-}
-
-#define MARK__SYSTEM(number, a, b, c, d, e) system_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e))
+#define MARK__SHARED static
+#define MARK__FUNCTION static
 #include <markpatch/arch.h>
-#include <markpatch/stderr.h>
+#include <markpatch/print.h>
 
-static struct markpatch_stderr standard_error;
+/* How many of this thread's hits have passed request_print, and have yet to reach print_if_requested. */
+static __thread __attribute__((tls_model("initial-exec"))) volatile unsigned requested_prints;
 
 /* Writes a message as the built-in probe writes its lines: a library may be opened long after descriptor 2 has become
  * one of the program's data files. This can run under the registry's lock, so it must not call the allocator. */
 static __attribute__((format(printf, 1, 2))) void report(const char *format, ...)
 {
     char line[1024];
-    unsigned type = markpatch_stderr_type(&standard_error);
+    unsigned type = markpatch_stderr_type(&__markpatch1_stderr);
     va_list args;
     size_t size;
 
@@ -41,7 +36,7 @@ static __attribute__((format(printf, 1, 2))) void report(const char *format, ...
     size = strlen(line);
     line[size++] = '\n';
     if (type)
-        markpatch_write_all(&standard_error, type, line, size, 0);
+        __markpatch1_write(&__markpatch1_stderr, type, line, size, 0);
 }
 
 /* Returns a copy of a variable's lines, each ended by a zero, with an empty one last. Returns null if it is not set. */
@@ -66,6 +61,58 @@ static int switch_sites_on(const struct module *module, const struct entry *entr
     return result;
 }
 
+static void request_print(const char *format, ...)
+{
+    (void)format;
+    requested_prints++;
+}
+
+static __attribute__((format(printf, 3, 0))) void print_if_requested(void *unused, const char *name, const char *format,
+                                                                     va_list args)
+{
+    (void)unused;
+    if (!requested_prints)
+        return;
+    requested_prints--;
+    __markpatch1_print_line(name, format, args);
+}
+
+/* Returns whether a marker would print with an earlier release's built-in probe, which writes to any descriptor 2. */
+static bool prints_unchecked(const struct entry *entry)
+{
+    if (entry->marker->call != entry->marker->idle)
+        return false;
+    for (size_t index = 0; index < entry->record_count; index++) {
+        const struct markpatch_record *record = entry->records[index];
+
+        if (record->kind != MARKPATCH_USE && record->kind != MARKPATCH_SEMAPHORE &&
+            !(record->flags & (MARKPATCH_CAREFUL_PRINT | MARKPATCH_NO_PRINT | MARKPATCH_WAS_USDT)))
+            return true;
+    }
+    return false;
+}
+
+/* Has a marker print with the runtime's copy of the built-in probe. A marker that has a probe to call does not print
+ * by itself, and `disable --pid` takes that probe away. Only an attached probe is told the marker's name. */
+static int print_for(const struct entry *entry)
+{
+    int result;
+
+    __atomic_store_n(&entry->marker->call, request_print, __ATOMIC_RELAXED); /* published by the store of hook */
+    result = markpatch_attach(entry->name, NULL, print_if_requested, NULL);
+    return result == -EEXIST ? 0 : result;
+}
+
+static int enable(const struct module *module, const struct entry *entry)
+{
+    int result = prints_unchecked(entry) ? print_for(entry) : 0;
+
+    __atomic_store_n(&entry->marker->wish, MARKPATCH_WISH_ON, __ATOMIC_RELAXED); /* published by the store of hook */
+    if (result < 0 || __atomic_load_n(&entry->marker->hook, __ATOMIC_RELAXED)) /* a probe has the sites on already */
+        return result;
+    return switch_sites_on(module, entry);
+}
+
 /* Enables a marker that matches the patterns. It is left as by `enable --pid`, so `disable --pid` can undo that. */
 static void enable_if_wanted(const char *name, const char *format, struct markpatch_marker *marker, void *patterns)
 {
@@ -74,13 +121,10 @@ static void enable_if_wanted(const char *name, const char *format, struct markpa
     (void)format;
     if (!markpatch_matches_any(patterns, name))
         return;
-    __atomic_store_n(&marker->wish, MARKPATCH_WISH_ON, __ATOMIC_RELAXED); /* published by the store of hook */
-    if (__atomic_load_n(&marker->hook, __ATOMIC_RELAXED)) /* a probe has the sites on already */
-        return;
     for (const struct module *module = markpatch_modules; module; module = module->next)
         for (size_t index = 0; index < module->entry_count; index++)
             if (module->entries[index].marker == marker)
-                result = switch_sites_on(module, &module->entries[index]);
+                result = enable(module, &module->entries[index]);
     if (result < 0)
         report("markpatch: cannot switch on '%.200s': %s; where code cannot be written, use MARK_SLOTS", name,
                strerror(-result));
@@ -91,7 +135,7 @@ void markpatch_control_startup(void)
     char *patterns = lines_of("MARKPATCH_ENABLE"), *paths = lines_of("MARKPATCH_LOAD");
     int required = getenv("MARKPATCH_LOAD_REQUIRED") != NULL, error;
 
-    markpatch_remember_stderr(&standard_error);
+    __markpatch1_remember_stderr();
     /* A library must load into the command itself, but may not suit every program that it starts. */
     unsetenv("MARKPATCH_LOAD_REQUIRED");
     if (patterns && (error = markpatch_watch(enable_if_wanted, patterns)) < 0) /* which keeps the patterns */

@@ -55,7 +55,7 @@ def enable(
 
 
 def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Outcome:
-    if request.wanted == "call" and request.probe is None and not despite_seccomp:
+    if request.prints and not despite_seccomp:
         request = request._replace(is_confined=_installs_filter(target))
     return switch(target, request)
 
@@ -91,7 +91,7 @@ def enable_process(
 
 def _enable_in_process(target: ProcessTarget, request: Request) -> Outcome:
     """Switch markers on in one process. For the built-in probe, first find out whether it could print safely."""
-    if request.wanted == "call" and request.probe is None:
+    if request.prints:
         is_confined = not target.module_cache.despite_seccomp and (
             has_unknown_filter(target.process.pid) or _installs_filter(target)
         )

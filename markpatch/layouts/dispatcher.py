@@ -115,7 +115,7 @@ class JumpCheckStruct(ctypes.Structure):
 
 
 class FileStruct(ctypes.Structure):
-    """struct file, of 36 bytes."""
+    """struct file, of 48 bytes."""
 
     phase: StructField[int]
     state_cache: StructField[int]
@@ -126,6 +126,7 @@ class FileStruct(ctypes.Structure):
     iterate_slot: StructField[int]
     next_init: StructField[int]
     next_fini: StructField[int]
+    errno_pointer: StructField[int]
     _fields_ = (
         ("phase", ctypes.c_int32),
         ("state_cache", ctypes.c_int32),
@@ -136,6 +137,8 @@ class FileStruct(ctypes.Structure):
         ("iterate_slot", ctypes.c_int32),
         ("next_init", ctypes.c_int32),
         ("next_fini", ctypes.c_int32),
+        ("_padding_36", ctypes.c_uint8 * 4),
+        ("errno_pointer", ctypes.c_uint64),
     )
 
 

@@ -1,15 +1,21 @@
 """Decides whether the built-in probe, which prints each hit to standard error, can be switched on without harm.
 
 The current probe checks descriptor 2 at each hit (c_src/include/markpatch/stderr.h). That leaves two cases. A program
-that was built with an earlier header has a probe that checks nothing. And a USDT probe that is patched in a running
-process has not seen which file was standard error when the program started.
+that was built with an earlier header has a probe that checks nothing, and needs the print guard. And code that is
+patched into a running process has not seen which file was standard error when the program started.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
 from markpatch.errors import RefusedError
+from markpatch.markers import find_markers
 from markpatch.model import Marker
+from markpatch.probes.print_guard import unguarded_writes
+from markpatch.probes.probe import UnpatchableError
 
 
 class StderrProblem(NamedTuple):
@@ -28,8 +34,8 @@ def check_printing(
     """
     printing = [marker for marker in markers if marker.controls or marker.layout == "usdt"]
     printing = [marker for marker in printing if any(site.can_print for site in marker.sites)]
-    unchecked = [marker for marker in printing if any(site.prints_unchecked for site in marker.sites)]
-    if is_confined and len(unchecked) < len(printing):
+    unchecked = [marker for marker in printing if prints_unchecked(marker)]
+    if is_confined and printing:
         raise RefusedError(
             f"{where}: has or installs a seccomp filter, which may kill it for the built-in probe's system calls; "
             "use `markpatch trace` or --probe, or give --despite-seccomp if the filter allows those in docs/limits.md"
@@ -44,9 +50,34 @@ def check_printing(
         )
     if unchecked:
         return [
-            f"{where}: '{unchecked[0].name}' has the built-in probe of an earlier markpatch, which writes unescaped "
-            "text to whatever descriptor 2 is; build it again with today's header, or use `markpatch trace`"
+            f"{where}: '{unchecked[0].name}' has the built-in probe of an earlier markpatch, so code is added "
+            "that prints for it; building with today's header makes that needless"
         ]
     if problem and problem.is_seen_at_hit and printing:
         return [f"{where}: nothing will be printed while its descriptor 2 {problem.reason}; use `markpatch trace`"]
     return []
+
+
+def prints_unchecked(marker: Marker) -> bool:
+    """Return whether a marker has the built-in probe of an earlier header."""
+    return marker.layout != "usdt" and any(site.prints_unchecked for site in marker.sites)
+
+
+@contextlib.contextmanager
+def refusing_unguarded(image: Image) -> Iterator[None]:
+    """Turn the reason why an image cannot get the print guard into a refusal."""
+    try:
+        yield
+    except UnpatchableError as why:
+        raise RefusedError(
+            f"{image.path}: has the built-in probe of an earlier markpatch, which writes to whatever descriptor 2 is, "
+            f"and {why}; build it again with today's header, or use `markpatch trace` or --probe"
+        ) from None
+
+
+def needs_guard_in_memory(image: Image) -> bool:
+    """Return whether a module with an earlier header's markers lacks the print guard in its file, or refuse it."""
+    with refusing_unguarded(image):
+        if not isinstance(image.stored, ElfFile):
+            raise UnpatchableError("its file cannot be opened")
+        return bool(unguarded_writes(image.stored, find_markers(image.stored)))

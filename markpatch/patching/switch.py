@@ -14,11 +14,18 @@ from markpatch.markers.convention import is_empty_function
 from markpatch.markers.selection import matching_to_switch, without_c_library_probes
 from markpatch.markers.table import read_table
 from markpatch.model import Marker, Outcome, Pointer
-from markpatch.patching.builtin_probe import StderrProblem, check_printing
+from markpatch.patching.builtin_probe import (
+    StderrProblem,
+    check_printing,
+    needs_guard_in_memory,
+    prints_unchecked,
+    refusing_unguarded,
+)
 from markpatch.patching.format_check import check_formats
 from markpatch.patching.marker_switcher import MarkerSwitcher, Wanted
 from markpatch.patching.selectors import Choice, Selector, choose
 from markpatch.patching.target import Patch, Target
+from markpatch.probes.print_guard import GUARD_DECLARATION, PRINT_GUARD
 from markpatch.probes.usdt import declaration_of
 
 
@@ -32,6 +39,11 @@ class Request(NamedTuple):
     must_match: bool = True  # whether a selector that matches nothing is an error
     stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
     is_confined: bool = False  # whether it has or installs a seccomp filter that the user has not vouched for
+
+    @property
+    def prints(self) -> bool:
+        """Whether the markers are to call the built-in probe."""
+        return self.wanted == "call" and self.probe is None
 
 
 @dataclass
@@ -56,16 +68,18 @@ def switch(target: Target, request: Request) -> Outcome:
     work = _Work()
     choice = _without_static_keys(target.name, choice, selectors or (), work)
     check_formats(target.name, choice)
-    if request.wanted == "call" and request.probe is None:
+    if request.prints:
         work.notices += check_printing(target.name, choice.markers, request.stderr_problem, request.is_confined)
+        if not target.is_running and _add_print_guard(target, found, choice):
+            return switch(target, request)
     for image, markers in found.items():
         _plan_image(target, image, markers, choice, request, work)
     committed = target.commit(work.patches)
     return Outcome(
-        markers=tuple(sorted({name for patch in work.patches for name in patch.names})),
+        markers=tuple(sorted({name for patch in work.patches for name in patch.names} - {PRINT_GUARD.name})),
         edits=tuple(committed.edits),
         notices=tuple(work.notices + committed.notices),
-        changed=tuple(sorted(committed.changed)),
+        changed=tuple(sorted(committed.changed - {PRINT_GUARD.name})),
         libraries=tuple(committed.libraries),
     )
 
@@ -76,6 +90,26 @@ def _markers_of(target: Target, image: Image) -> list[Marker]:
     if table.unreadable and not target.is_running:
         raise image.corrupt(f"the record at {table.unreadable[0].address:#x} of its marker table is damaged")
     return find_markers(image, table)
+
+
+def _add_print_guard(target: Target, found: dict[Image, list[Marker]], choice: Choice) -> bool:
+    """Give a stored file the print guard, if a chosen marker needs it. Returns whether the file has changed."""
+    names = {marker.name for marker in choice.markers if prints_unchecked(marker)}
+    for image, markers in found.items():
+        if any(marker.name in names and prints_unchecked(marker) for marker in markers):
+            with refusing_unguarded(image):
+                return target.add_print_guard(markers)
+    return False
+
+
+def _switches_guard(image: Image, markers: Sequence[Marker], names: set[str], request: Request) -> bool:
+    """Return whether a running module's print guard goes on with the first of its markers, or off with the last."""
+    earlier = [marker for marker in markers if prints_unchecked(marker)]
+    if not any(marker.name in names for marker in earlier):
+        return False
+    if request.wanted == "off":
+        return all(marker.name in names or marker.state == "off" for marker in earlier)
+    return request.prints and needs_guard_in_memory(image)
 
 
 def _without_static_keys(where: str, choice: Choice, selectors: Sequence[Selector], work: _Work) -> Choice:
@@ -108,11 +142,13 @@ def _plan_image(
     _switch_sites(image, ready, request.wanted, function, target.is_running, work)
     if request.wanted != "off":
         work.notices += _check_placement(image, markers, ready, request.wanted)
-    if not unpatched:
-        return
     probes = [declaration_of(marker, choice.formats.get(marker.name)) for marker in unpatched]
+    if target.is_running and _switches_guard(image, markers, names, request):
+        probes.append(GUARD_DECLARATION)
+    if not probes:
+        return
     patch, refusals, notices = target.switch_probes(image, markers, probes, request.wanted == "call", function)
-    if refusals.keys() & choice.named or refusals.keys() == names:
+    if refusals.keys() & {*choice.named, PRINT_GUARD.name} or refusals.keys() == names:
         raise RefusedError(*refusals.values())
     work.patches.append(patch)
     work.notices += [*refusals.values(), *notices]

@@ -11,6 +11,7 @@ from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
+from markpatch.probes.probe import UnpatchableError
 from markpatch.probes.usdt import Declaration
 
 
@@ -75,6 +76,10 @@ class ScratchRegion(CodeSpace):
     @abc.abstractmethod
     def add_note(self, type: int, contents: Callable[[int], bytes]) -> None:
         """Add an ELF note. `contents` makes its bytes, given their address; they must start with the format number."""
+
+    def import_function(self, name: str) -> int | None:
+        """Return the address of a pointer that will lead to a library's function, or None if there can be none."""
+        return None
 
     @abc.abstractmethod
     def announcement(self) -> Announcement | None:
@@ -143,6 +148,13 @@ class Target(abc.ABC):
 
         `markers` must be all that the image has.
         """
+
+    def add_print_guard(self, markers: Sequence[Marker]) -> bool:
+        """Give a stored file the guard of probes/print_guard.py, as if it had come with that. Raises UnpatchableError.
+
+        `markers` must be all that the file has. Returns whether the guard was missing, in which case `images` changes.
+        """
+        raise UnpatchableError("that can be changed only after linking")
 
     @abc.abstractmethod
     def commit(self, patches: Sequence[Patch]) -> Committed:

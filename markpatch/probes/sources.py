@@ -9,6 +9,7 @@ from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.functions import FunctionProbes
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
+from markpatch.probes.print_guard import print_guard
 from markpatch.probes.probe import Probe
 from markpatch.probes.usdt import Declaration, declared_probe
 
@@ -21,6 +22,7 @@ class ProbeSources:
     ) -> None:
         """`markers` are all that the file has. A caller that has already searched its functions passes `names`."""
         self.usdt_nops = nop_addresses(markers)
+        self._markers = markers
         self._locator = Locator(analysis)
         self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, self.usdt_nops)
 
@@ -35,3 +37,7 @@ class ProbeSources:
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
         """Return a hook that gets the arguments of the function at a pointer."""
         return self._functions.hook_at_entry(key, pointer)
+
+    def print_guard(self) -> Probe:
+        """Return the hook that takes each line from an earlier release's built-in probe."""
+        return print_guard(self._locator, self._markers)

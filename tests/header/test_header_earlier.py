@@ -1,8 +1,12 @@
-"""`enable --pid` looks at descriptor 2 for the built-in probes that cannot judge it themselves."""
+"""The built-in probe of an earlier header is guarded, and `enable --pid` looks at descriptor 2 for it."""
 
 import pytest
 from support.processes import Target
-from support.tools import build_text, cli, with_sdt
+from support.release import unpack_release
+from support.tools import ISAS, build_text, capture, cli, exhaustive, run, switched_on, with_sdt
+from support.tracing import code_of
+
+import markpatch
 
 # It sets descriptor 2 up as its argument says. Then it answers each line with how many bytes a hit put in "data".
 WAITING = r"""#include <fcntl.h>
@@ -86,3 +90,66 @@ def test_printing_under_a_seccomp_filter_needs_the_users_word(programs, tmp_path
         assert (result.status, "--despite-seccomp" in result.err, target.ask()) == (2, True, ("0", []))
         assert cli("enable", "--pid", target.pid, "ev", "--despite-seccomp").status == 0
         assert target.ask() == ("0", ["ev: 2"])
+
+
+# After each line of its input, it gives descriptor 2 a new use. It fails if a hit changes errno or writes to "data".
+DAEMON = r"""#include <errno.h>
+#include <fcntl.h>
+#include <markpatch.h>
+#include <stdio.h>
+#include <unistd.h>
+static int hit(const char *text) { errno = 42; MARK(ev, "%s %600d", text, 1); return errno == 42; }
+int main(void) {
+    int ends[2], is_well = 1;
+    while (getchar() == '\n') is_well &= hit("a\33[2J\nb"), puts("ok"), fflush(stdout);
+    close(2);
+    is_well &= open("data", O_RDWR | O_CREAT | O_CLOEXEC, 0600) == 2 && hit("data") && !lseek(2, 0, SEEK_END);
+    is_well &= !pipe(ends) && dup2(ends[1], 2) == 2 && !close(ends[0]) && hit("unread");
+    return !is_well;
+}"""
+ESCAPED = f"ev: a\\x1b[2J\\nb {1:600}"
+
+
+@pytest.mark.parametrize(
+    ("commit", "isa", "cc", "flags"),
+    [
+        *(("25f354f", isa, "gcc", "-O2 -s") for isa in ISAS),
+        ("a5ea142", "x86_64", "clang", "-O0 -s -static -DMARK_SLOTS"),
+        *(
+            exhaustive("a5ea142", isa, cc, flags)
+            for isa in ISAS
+            for cc, flags in [("gcc", "-O0 -static"), ("gcc", "-Os -fno-plt -DMARK_SLOTS"), ("clang", "-O3")]
+        ),
+    ],
+)
+def test_a_file_with_an_earlier_probe_does_no_harm_and_is_restored(commit, isa, cc, flags, tmp_path):
+    path = build_text(tmp_path, DAEMON, *flags.split(), isa=isa, cc=cc, include=unpack_release(commit).include)
+    enabled = switched_on(path)
+    assert markpatch.enable(enabled, "ev", in_place=True).edits == ()
+    result = run(enabled, isa=isa, input="\n", cwd=tmp_path)
+    assert (result.returncode, result.stderr.splitlines()) == (0, [ESCAPED])
+    markpatch.disable(enabled, "ev", in_place=True)
+    assert enabled.read_bytes() == path.read_bytes()
+
+
+def test_an_object_with_an_earlier_probe_is_refused(release, tmp_path):
+    result = cli("enable", build_text(tmp_path, DAEMON, "-c", include=release.include), "ev", "--dry-run")
+    assert (result.status, "only after linking" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("verb", ["run", "enable"])
+def test_a_process_with_an_earlier_probe_does_no_harm(release, verb, tmp_path):
+    path = build_text(tmp_path, DAEMON, "-O2", "-s", include=release.include)
+    environment = markpatch.prepare_run([path], enable=["ev"]).environment if verb == "run" else None
+    with Target(path, user=None, cwd=tmp_path, env=environment) as target:
+        code = code_of(target.pid)
+        if verb == "enable":
+            assert markpatch.enable_process(target.pid, "ev").markers == ("ev",)
+        assert target.ask() == ("ok", [ESCAPED])
+        markpatch.disable_process(target.pid, "ev")
+        assert (target.ask(), code_of(target.pid).items() >= code.items()) == (("ok", []), True)
+        if verb == "enable":
+            markpatch.enable_process(target.pid, "ev")
+        print("end", file=target.process.stdin, flush=True)
+        assert target.process.wait() == 0
+    assert capture(path, input="", cwd=tmp_path, env=environment).returncode == 0

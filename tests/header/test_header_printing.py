@@ -64,6 +64,16 @@ def test_a_data_file_that_got_descriptor_two_stays_empty(printer, flags):
     assert (printer.directory / "catalog.db").read_bytes() == b""
 
 
+@pytest.mark.parametrize(("isa", "mode"), [("x86_64", "-static"), ("thumb", "-static"), ("aarch64", "-static-pie")])
+def test_a_patched_static_program_notes_standard_error_as_it_starts(isa, mode, tmp_path):
+    flags = "-O2", "-pthread", "-Wno-unused-result", "-DUSDT", *with_sdt(tmp_path), mode
+    program = build(tmp_path / "printing", FIXTURES / "header/printing.c", *flags, isa=isa)
+    printer = Printer([*launcher(isa), switched_on(program, "app:ev=%s")], "app:ev", tmp_path)
+    assert printer.run("opened", "catalog.db", str(os.O_WRONLY))[1] == ""
+    assert (tmp_path / "catalog.db").read_bytes() == b""
+    assert printer.run("text", "one")[1] == printer.lines("one")
+
+
 def test_a_socket_that_got_descriptor_two_carries_nothing(printer):
     assert printer.run("connected")[1] == printer.lines("before")
 

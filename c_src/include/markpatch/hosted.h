@@ -24,6 +24,13 @@
     ".balign " MARK__POINTER_SIZE "\n" MARK__POINTER "__markpatch1_finish\n"  \
     ".popsection\n"
 
+/* Has the built-in probe note which file standard error is, as a constructor. This has its own COMDAT group, because
+ * the module's group may come from an object of an older release. */
+__asm__(".ifndef __markpatch1_stderr_start\n"
+        ".pushsection .init_array.00100,\"awGR\",%init_array,__markpatch1_stderr_start,comdat\n"
+        ".weak __markpatch1_stderr_start\n.hidden __markpatch1_stderr_start\n.balign " MARK__POINTER_SIZE "\n"
+        "__markpatch1_stderr_start: " MARK__POINTER "__markpatch1_remember_stderr\n.popsection\n.endif\n");
+
 MARK__FUNCTION void __markpatch1_dispatch(struct markpatch_marker *, const char *, ...);
 MARK__FUNCTION MARKPATCH_UNCHECKED int __markpatch1_find_runtime(struct markpatch_loaded *, __SIZE_TYPE__, void *);
 MARK__FUNCTION void __markpatch1_announce(int);

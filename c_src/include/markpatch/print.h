@@ -36,13 +36,6 @@ MARK__FUNCTION void __markpatch1_remember_stderr(void)
     *markpatch_errno() = mark__saved;
 }
 
-/* Registers that function as a constructor. It has its own COMDAT group, because the module's group may come from an
- * object of an older release. */
-__asm__(".ifndef __markpatch1_stderr_start\n"
-        ".pushsection .init_array.00100,\"awGR\",%init_array,__markpatch1_stderr_start,comdat\n"
-        ".weak __markpatch1_stderr_start\n.hidden __markpatch1_stderr_start\n.balign " MARK__POINTER_SIZE "\n"
-        "__markpatch1_stderr_start: " MARK__POINTER "__markpatch1_remember_stderr\n.popsection\n.endif\n");
-
 MARK__FUNCTION int __markpatch1_write(struct markpatch_stderr *mark__state, unsigned mark__type, const char *mark__text,
                                       __SIZE_TYPE__ mark__size, int mark__has_begun)
 {

@@ -66,7 +66,7 @@ def _check_extension(target: FileTarget, temporary: str) -> None:
     if target.is_extended:  # Only then is pyelftools worth importing.
         from markpatch.targets.file.verification import check_extended
 
-        check_extended(target.elf, temporary)
+        check_extended(target.original, temporary)
 
 
 def _rewrite(changes: ObjectChanges, data: bytes) -> bytes:

@@ -40,6 +40,7 @@ class FileFacts(NamedTuple):
     iterate_slot: int | None = None
     next_init: int | None = None
     next_fini: int | None = None
+    errno_pointer: int = 0  # This one is a run-time address.
 
 
 def find_errno(elf: ElfFile) -> ErrnoPlace:
@@ -86,19 +87,22 @@ def block_functions(block: ElfFile, base: int) -> dict[str, range]:
 
 def pack_facts(facts: FileFacts, base: int) -> bytes:
     """Return the struct file with which the block at `base` starts."""
-    packed = FileStruct(errno_offset=facts.errno_offset)
+    packed = FileStruct(errno_offset=facts.errno_offset, errno_pointer=facts.errno_pointer)
     for name, address in facts._asdict().items():
-        if address is not None and name != "errno_offset":
+        if address is not None and name not in ("errno_offset", "errno_pointer"):
             setattr(packed, name, address - base - getattr(FileStruct, name).offset)
     return bytes(packed)
 
 
-def add_dispatcher(elf: ElfFile, region: ScratchRegion, phase: int, state_cache: int, errno: ErrnoPlace) -> int:
+def add_dispatcher(elf: ElfFile, region: ScratchRegion, phase: int, state_cache: int) -> int:
     """Add the dispatcher to a file, and return the address of its markpatch_enter.
 
     `phase` and `state_cache` are addresses in the region's data, for the fields of those names in a struct file.
     """
     block, announcement = block_for(DISPATCHER, elf.architecture, elf.path), region.announcement()
+    errno = find_errno(elf)
+    if not any(errno):  # The file's callers may use errno, though it does not.
+        errno = ErrnoPlace(slot=region.import_function("__errno_location"))
     facts = FileFacts(phase, state_cache, *errno, *(announcement or (None, None, None)))
     functions = block_functions(block, copy_block(block, region, facts))
     if announcement:

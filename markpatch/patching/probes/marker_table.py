@@ -13,12 +13,13 @@ from markpatch.markers.string_literals import spelling_of
 from markpatch.model import Marker
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.probes import ProbePlan, plan_probes
-from markpatch.patching.probes.dispatcher import add_dispatcher, find_errno
+from markpatch.patching.probes.dispatcher import add_dispatcher
 from markpatch.patching.probes.marker_structs import marker_size, write_marker
 from markpatch.patching.probes.stubs import PlacedStub, apply_probes
 from markpatch.patching.steps import MoveNote, SetBytes, Step
 from markpatch.patching.target import Patch, ProbePatch, ScratchRegion
 from markpatch.probes.keys import ProbeKey
+from markpatch.probes.print_guard import PRINT_GUARD
 from markpatch.probes.probe import Probe, UnpatchableError, refusal_of
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration
@@ -62,15 +63,27 @@ def add_probes(
         return ProbePatch(Patch(elf, []), refusals, [])
     notices = list(dict.fromkeys(notice for probe in planned.probes.values() for notice in probe.notices))
     data_size = _MARKERS + sum(_data_size(probe, elf.pointer_size) for probe in planned.probes.values())
-    region, errno = reserve(data_size + -data_size % 16), find_errno(elf)
-    if function is not None and not any(errno):
-        notices.append(f"{elf.path}: never uses errno, so it cannot be kept around the probe")
-    enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE, errno)
+    region = reserve(data_size + -data_size % 16)
+    enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE)
     addresses, table = _write_markers(planned, region, function)
     applied, stubs = apply_probes(planned, region, enter, addresses, is_running=False)
     _write_table(region, [*table, *_site_records(region, stubs, addresses)])
     steps = [*applied.steps, *_raise_semaphores(elf, planned.probes.values()), *_move_notes(markers, stubs)]
     return ProbePatch(Patch(elf, steps, [key.name for key in planned.probes]), refusals, notices)
+
+
+def add_print_guard(elf: ElfFile, markers: Sequence[Marker], reserve: Callable[[int], ScratchRegion]) -> Patch:
+    """Return the patch that gives a file the print guard, which is always on. Raises UnpatchableError."""
+    code_map = CodeMap(elf, markers)
+    planned = plan_probes(code_map, {PRINT_GUARD: ProbeSources(code_map.analysis, markers).print_guard()})
+    if planned.refusals:
+        raise UnpatchableError(planned.refusals[PRINT_GUARD])
+    size = _MARKERS + marker_size(elf.pointer_size)
+    region = reserve(size + -size % 16)
+    enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE)
+    addresses, _ = _write_markers(planned, region, None)
+    applied, _ = apply_probes(planned, region, enter, addresses, is_running=False)
+    return Patch(elf, applied.steps)
 
 
 def _describe(

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from markpatch.elf.file import ElfFile
 from markpatch.elf.relocations import DT_FINI, DT_INIT, DT_NEEDED
 from markpatch.model import Edit
+from markpatch.patching.steps import SetPointer
 from markpatch.patching.target import Announcement, ScratchRegion
 from markpatch.targets.file.dynamic import DynamicEditor
+from markpatch.targets.file.edits import file_edits
 from markpatch.targets.file.extension import Extension
 
 
@@ -22,25 +24,41 @@ class AddedSegment(Extension, ScratchRegion):
         edits_dynamic = self._runs_at_load or bool(libraries)
         super().__init__(elf, data_size + (DynamicEditor.data_size(elf) if edits_dynamic else 0))
         self._dynamic = DynamicEditor(elf, self, self.data_address + data_size) if edits_dynamic else None
+        self._constructor_edits: list[Edit] = []
+
+    def import_function(self, name: str) -> int | None:
+        return self._dynamic.import_function(name) if self._dynamic and self._runs_at_load else None
 
     def announcement(self) -> Announcement | None:
-        """Return what the added load-time code needs to know, or None if no such code can or need run."""
-        dynamic = self._dynamic
-        if dynamic is None or not self._runs_at_load or not (self._announces or dynamic.runs_init):
-            return None
-        iterate_slot = dynamic.import_function("dl_iterate_phdr") if self._announces else None
-        return Announcement(iterate_slot, dynamic.current(DT_INIT), dynamic.current(DT_FINI))
+        """Return what the added load-time code needs to know, or None if no such code can run."""
+        if dynamic := self._dynamic_with_init():
+            iterate_slot = dynamic.import_function("dl_iterate_phdr") if self._announces else None
+            return Announcement(iterate_slot, dynamic.current(DT_INIT), dynamic.current(DT_FINI))
+        slot = self._first_constructor_slot()
+        first = None if slot is None else self._elf.pointer(slot)
+        return Announcement(None, first, None) if isinstance(first, int) and self._elf.is_code(first) else None
 
     def run_at_load(self, init: int, fini: int) -> None:
-        """Make two added functions the file's DT_INIT and DT_FINI."""
-        assert self._dynamic is not None  # there is an announcement
-        self._dynamic.chain(DT_INIT, init)
-        self._dynamic.chain(DT_FINI, fini)
+        """Make two added functions the file's DT_INIT and DT_FINI, or else make one its first constructor."""
+        if dynamic := self._dynamic_with_init():
+            dynamic.chain(DT_INIT, init)
+            dynamic.chain(DT_FINI, fini)
+        elif (slot := self._first_constructor_slot()) is not None:
+            self._constructor_edits = file_edits(self._elf, [SetPointer("first constructor", slot, init)])
+
+    def _dynamic_with_init(self) -> DynamicEditor | None:
+        """Return the editor of the dynamic section, unless the file is static or its DT_INIT has no effect."""
+        dynamic = self._dynamic
+        return dynamic if dynamic and self._runs_at_load and (self._announces or dynamic.runs_init) else None
+
+    def _first_constructor_slot(self) -> int | None:
+        constructors = self._elf.section_named(".init_array")
+        return constructors.address if constructors and constructors.size and self._elf.is_program else None
 
     def dynamic_edits(self) -> list[Edit]:
         """Finish the dynamic section, and return the edits that are to be passed to `edits`."""
         if self._dynamic is None:
-            return []
+            return self._constructor_edits
         for library in self._libraries:
             self._dynamic.add_needed(library)
-        return self._dynamic.edits()
+        return [*self._constructor_edits, *self._dynamic.edits()]

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 
 from markpatch.elf.debug_files import attach_debug_file
-from markpatch.elf.file import ElfFile
+from markpatch.elf.file import Contents, ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
-from markpatch.patching.probes.marker_table import add_probes
+from markpatch.patching.probes.marker_table import add_print_guard, add_probes
 from markpatch.patching.steps import AddedCode
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
+from markpatch.probes.print_guard import unguarded_writes
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.edits import file_edits
 from markpatch.targets.file.output import Original, write_copy
+from markpatch.targets.file.undo_record import record_at_end, restored, undo_record
 
 
 class FileTarget(Target):
@@ -27,7 +29,12 @@ class FileTarget(Target):
         """`libraries` are those that the result is to load when it starts."""
         self.name = path
         self.elf, self._status = open_linked(path)
+        self._undo_record = record_at_end(self.elf.data)
+        if self._undo_record:
+            self.elf = ElfFile(path, self.elf.data[: -len(self._undo_record)])
         attach_debug_file(self.elf)
+        self.original = self.elf  # This stays as it was read, even once `elf` has got the print guard.
+        self._guard_edits: list[Edit] = []
         self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
         self._destination = destination
         self._libraries = [library for library in dict.fromkeys(libraries) if library not in self.elf.needed]
@@ -36,7 +43,7 @@ class FileTarget(Target):
     @property
     def is_extended(self) -> bool:
         """Whether the result gets added code or data."""
-        return self._segment is not None
+        return self._segment is not None or self.elf is not self.original
 
     def images(self) -> Sequence[ElfFile]:
         return [self.elf]
@@ -65,6 +72,23 @@ class FileTarget(Target):
             )
         return add_probes(self.elf, markers, probes, function, self.reserve)
 
+    def add_print_guard(self, markers: Sequence[Marker]) -> bool:
+        """Extend the file in memory, and keep the record with which `disable` can undo that."""
+        if self.elf is not self.original or not unguarded_writes(self.elf, markers):
+            return False
+        segments: list[AddedSegment] = []
+
+        def reserve(data_size: int) -> AddedSegment:
+            segments.append(AddedSegment(self.elf, data_size, ()))
+            return segments[0]
+
+        self._guard_edits = file_edits(self.elf, add_print_guard(self.elf, markers, reserve).steps)
+        edits = segments[0].edits([*self._guard_edits, *segments[0].dynamic_edits()])
+        self.elf = ElfFile(self.name, _edited(self.elf.data, edits))
+        attach_debug_file(self.elf)
+        self._undo_record = undo_record(self.original, self.elf)
+        return True
+
     def commit(self, patches: Sequence[Patch]) -> Committed:
         edits: list[Edit] = []
         added: list[Edit] = []
@@ -84,10 +108,24 @@ class FileTarget(Target):
             to_write = self._segment.edits(edits)
             notices += self._segment.notices
         if self._destination is not None:
-            source = Original(self.name, self.elf.data, self._status)
-            notices += write_copy(source, to_write, self._destination, self._check)
-        return Committed(edits + added, changed, notices, self._libraries)
+            notices += write_copy(*self._result(to_write), self._destination, self._check)
+        return Committed([*self._guard_edits, *edits, *added], changed, notices, self._libraries)
+
+    def _result(self, edits: list[Edit]) -> tuple[Original, list[Edit]]:
+        """Return the bytes to write and their edits. The print guard is taken out once the markers are as they were."""
+        if self._undo_record and self._segment is None:
+            data = _edited(self.elf.data, edits)
+            original = restored(data, self._undo_record) if self.elf is self.original else None
+            return Original(self.name, original or data + self._undo_record, self._status), []
+        return Original(self.name, self.elf.data, self._status), edits
 
     def _check(self, temporary: str) -> None:
         for check in self.checks:
             check(temporary)
+
+
+def _edited(data: Contents, edits: Sequence[Edit]) -> bytes:
+    result = bytearray(data)
+    for edit in edits:
+        result[edit.offset : edit.offset + len(edit.new)] = edit.new
+    return bytes(result)

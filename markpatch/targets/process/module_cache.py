@@ -13,6 +13,7 @@ from markpatch.patching.payloads.probes import ProbePlan, plan_probes
 from markpatch.patching.site_finder import RunningCode
 from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.keys import ProbeKey
+from markpatch.probes.print_guard import PRINT_GUARD
 from markpatch.probes.probe import Probe, UnpatchableError
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration, declaration_of
@@ -88,6 +89,8 @@ class ModuleCache:
         sources = self._sources(file)
         if key in HOOKS:
             return sources.hook_at_entry(key, self.lookups(file)[key])
+        if key == PRINT_GUARD:
+            return sources.print_guard()
         if key.function:
             return sources.function(key)
         return sources.declared(self.points(file)[key.name]._replace(format=key.format))

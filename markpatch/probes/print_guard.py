@@ -1,0 +1,51 @@
+"""Describes the print guard: a hook that takes each line from the built-in probe of an earlier release.
+
+That probe writes to whatever descriptor 2 is. The guard runs before its call of `syscall`, prints the line by today's
+rules, and makes the call fail. c_src/dispatcher/print.c has its code.
+"""
+
+from collections.abc import Sequence
+
+from markpatch.analysis.earlier_probe import find_earlier_probe
+from markpatch.analysis.program import Program
+from markpatch.arch.calling_convention import ArgumentKind
+from markpatch.arch.code import STUBS
+from markpatch.arch.neutral import Instruction
+from markpatch.elf.file import ElfFile
+from markpatch.model import Marker, Operand
+from markpatch.probes.keys import ProbeKey
+from markpatch.probes.locations import Locator
+from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, UnpatchableError
+from markpatch.probes.usdt import Declaration, DeclaredSite, declared_probe
+
+# Its operands are the arguments of `syscall`. No marker or USDT probe has a space in its name.
+PRINT_GUARD = ProbeKey(ProbeKind.HOOK, "earlier built-in probe", "%p%p%p%p")
+GUARD_DECLARATION = Declaration(PRINT_GUARD.name, (), PRINT_GUARD.format, PRINT_GUARD.kind)
+_ARGUMENT_COUNT = 4
+_MOST_SITES = 3  # The probe is sought from this many sites, each of which should lead to it.
+
+
+def unguarded_writes(file: ElfFile, markers: Sequence[Marker]) -> list[Instruction]:
+    """Return the calls that need the guard, or none if the file has it already. Raises UnpatchableError."""
+    program = Program(file)
+    sites = [site for marker in markers if marker.layout != "usdt" for site in marker.sites if site.prints_unchecked]
+    for site in sites[:_MOST_SITES]:
+        if probe := find_earlier_probe(program, site):
+            return [] if probe.is_patched else probe.writes
+    raise UnpatchableError("its code is not recognized")
+
+
+def print_guard(locator: Locator, markers: Sequence[Marker]) -> Probe:
+    """Return the guard for a file that has these markers. Raises UnpatchableError."""
+    sites = [_site_before(call) for call in unguarded_writes(locator.elf, markers)]
+    probe = declared_probe(locator, GUARD_DECLARATION._replace(sites=sites))
+    # As at a function's entry, the stub must run at that very instruction.
+    points = tuple(point._replace(boundary=FunctionBoundary(is_entry=True)) for point in probe.points)
+    return probe._replace(points=points)
+
+
+def _site_before(call: Instruction) -> DeclaredSite:
+    convention = STUBS[call.isa].convention
+    size = convention.pointer_size
+    places = convention.places(_ARGUMENT_COUNT * [ArgumentKind(size)], pushed=-convention.first_on_stack)
+    return DeclaredSite(call.address, call.isa, [Operand("", size, False, False, place) for place in places])
