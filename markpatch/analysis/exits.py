@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.analysis.calls import retpoline_register
 from markpatch.analysis.indirect_jumps import LOOK_BACK, IndirectJumps
+from markpatch.analysis.listing import JUMPS, CodeListing, Role
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
-from markpatch.elf.stack_depth import StackDepths
 
 _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
 
@@ -21,11 +20,30 @@ class UnknownExitsError(Exception):
 
 
 class Body(NamedTuple):
-    """A function's instructions, including its cold parts that have no symbol, and the exits among them."""
+    """A function's code, including its cold parts that have no symbol, and the exits in it."""
 
-    instructions: list[Instruction]
+    listings: list[CodeListing]
     exits: list[Instruction]  # An indirect jump among these may also stay in the function; see indirect_jumps.py.
     ranges: tuple[tuple[int, int], ...]  # the (start, end) of each part
+
+    def select(self, roles: int) -> list[Instruction]:
+        """Return the instructions that have any of some roles, each in its own part."""
+        return [instruction for listing in self.listings for instruction in listing.select(roles)]
+
+    def has(self, roles: int, span: range) -> bool:
+        """Return whether an instruction that starts within a range of addresses has any of some roles."""
+        return any(listing.has(roles, span) for listing in self.listings)
+
+    def instruction_at(self, address: int) -> Instruction | None:
+        """Return the instruction that starts at an address, if there is one."""
+        for listing in self.listings:
+            if (position := listing.position_of(address)) is not None:
+                return listing.at(position)
+        return None
+
+    def jumps_to(self, address: int) -> list[Instruction]:
+        """Return the direct jumps to an address."""
+        return [jump for listing in self.listings for jump in listing.jumps_to(address)]
 
 
 def body_of(analysis: ProgramAnalysis, function: Function) -> Body:
@@ -34,27 +52,28 @@ def body_of(analysis: ProgramAnalysis, function: Function) -> Body:
 
 
 class _ExitFinder:
-    """Finds the parts and the exit points of one function."""
+    """Finds the parts and the exit points of one function. Only its returns and its jumps elsewhere are looked at."""
 
     def __init__(self, analysis: ProgramAnalysis, function: Function) -> None:
         self._analysis, self._program, self._function = analysis, analysis.program, function
-        self._depths = functools.cache(functools.partial(StackDepths, analysis.elf))
-        isa = ISAS[function.isa]
-        self._entry_depth = isa.pointer_size if isa.pushes_return_address else 0
 
     def find(self) -> Body:
         """Decode the function and each cold part that it jumps to, and pick out the exits."""
-        code = [instruction for span in self._function.ranges for instruction in self._sweep(span)]
-        for instruction in code:  # The list grows as parts are found.
-            if part := self._part_entered_by(instruction):
-                self._function = self._function._replace(ranges=(*self._function.ranges, part))
-                code += self._sweep(part)
-        exits = list(self._exits_among(code))
-        if way_on := self._way_into_next_function(code, has_exits=bool(exits)):
+        listings = list(map(self._listing, self._function.ranges))
+        branches: list[tuple[CodeListing, int]] = []
+        for listing in listings:  # The list grows as parts are found.
+            for position in listing.positions(Role.RETURN | Role.JUMP_OUT | Role.INDIRECT_JUMP):
+                branches.append((listing, position))
+                branch = listing.at(position)
+                if branch.transfer is Transfer.JUMP and (part := self._part_entered_by(branch)):
+                    self._function = self._function._replace(ranges=(*self._function.ranges, part))
+                    listings.append(self._listing(part))
+        exits = [exit for listing, position in branches if (exit := self._as_exit(listing, position))]
+        if listings and (way_on := self._way_into_next_function(listings[-1], has_exits=bool(exits))):
             exits.append(way_on)
-        return Body(code, exits, self._function.ranges)
+        return Body(listings, exits, self._function.ranges)
 
-    def _way_into_next_function(self, code: list[Instruction], has_exits: bool) -> Instruction | None:
+    def _way_into_next_function(self, code: CodeListing, has_exits: bool) -> Instruction | None:
         """Return the last instruction as a tail jump, if it runs on into the next function, as assembly may.
 
         A compiler's function can seem to do so too, but only where it ends with code that is never reached.
@@ -74,11 +93,11 @@ class _ExitFinder:
             raise UnknownExitsError(f"it runs on into the next function, at {last.end:#x}")
         return dataclasses.replace(last, transfer=Transfer.JUMP, target=last.end, condition=None)
 
-    def _sweep(self, span: tuple[int, int]) -> Iterator[Instruction]:
-        for address, instruction in self._program.sweep(self._function.isa, *span).items():
-            if instruction is None:
-                raise UnknownExitsError(f"the instruction at {address:#x} cannot be decoded")
-            yield instruction
+    def _listing(self, span: tuple[int, int]) -> CodeListing:
+        listing = self._program.listing(self._function.isa, *span)
+        if listing.undecodable is not None:
+            raise UnknownExitsError(f"the instruction at {listing.undecodable:#x} cannot be decoded")
+        return listing
 
     def _jumps_out(self, jump: Instruction) -> bool:
         """Return whether an instruction is a direct jump that leaves the function."""
@@ -92,8 +111,9 @@ class _ExitFinder:
 
     def _has_frame(self, instruction: Instruction) -> bool:
         """Return whether the function is known to have a frame on the stack at an instruction."""
-        frame = self._program.frame_at(instruction.address)
-        return bool(frame) and self._depths(frame).at(instruction.address) not in (None, self._entry_depth)
+        isa = ISAS[instruction.isa]
+        entry_depth = isa.pointer_size if isa.pushes_return_address else 0
+        return self._program.stack_depth(instruction.address) not in (None, entry_depth)
 
     def _part_entered_by(self, jump: Instruction) -> tuple[int, int] | None:
         """Return the range of the cold part without a symbol that a jump enters, if it enters one.
@@ -104,33 +124,36 @@ class _ExitFinder:
         if not self._jumps_out(jump):
             return None
         assert isinstance(jump.target, int)
-        frame, is_named = self._program.frame_at(jump.target), self._analysis.elf.symbols.function_at(jump.target)
-        if frame is None or is_named or frame.start in self._function or self._analysis.elf.architecture.unwind_index:
+        elf = self._analysis.elf
+        if elf.architecture.unwind_index or elf.symbols.function_at(jump.target):
+            return None
+        frame = self._program.frame_at(jump.target)
+        if frame is None or frame.start in self._function:
             return None
         if self._has_frame(jump):
             return frame.start, frame.end
         if jump.condition is None:
             return None
-        code = list(filter(None, self._program.sweep(self._function.isa, frame.start, frame.end).values()))
-        targets = [branch.target for branch in code if branch.transfer in (Transfer.JUMP, Transfer.RETURN)]
+        branches = self._program.listing(self._function.isa, frame.start, frame.end).select(JUMPS | Role.RETURN)
+        targets = [branch.target for branch in branches if branch.transfer in (Transfer.JUMP, Transfer.RETURN)]
         jumps_back = any(target in self._function and target != self._function.entry for target in targets)
         is_never_left = all(isinstance(target, int) and frame.start <= target < frame.end for target in targets)
         return (frame.start, frame.end) if jumps_back or is_never_left else None
 
-    def _exits_among(self, code: list[Instruction]) -> Iterator[Instruction]:
-        """Yield the returns, and the jumps that may leave the function."""
-        indirect_jumps = IndirectJumps(self._analysis, self._function, self._has_frame)
-        for index, branch in enumerate(code):
-            if branch.transfer is Transfer.RETURN:
-                yield branch
-            elif branch.transfer is Transfer.JUMP:
-                if self._jumps_out(branch):
-                    register = retpoline_register(self._program, branch)
-                    if register is None or branch.condition is not None:
-                        yield branch
-                        continue
-                    branch = dataclasses.replace(branch, target=register)
-                if not isinstance(branch.target, int) and (
-                    exit := indirect_jumps.as_exit(branch, code[max(index - LOOK_BACK, 0) : index])
-                ):
-                    yield exit
+    def _as_exit(self, listing: CodeListing, position: int) -> Instruction | None:
+        """Return an instruction as an exit if it is a return, or a jump that may leave the function."""
+        branch = listing.at(position)
+        if branch.transfer is not Transfer.JUMP:
+            return branch if branch.transfer is Transfer.RETURN else None
+        if self._jumps_out(branch):
+            register = retpoline_register(self._program, branch)
+            if register is None or branch.condition is not None:
+                return branch
+            branch = dataclasses.replace(branch, target=register)
+        if isinstance(branch.target, int):
+            return None
+        return self._indirect_jumps.as_exit(branch, listing[max(position - LOOK_BACK, 0) : position])
+
+    @functools.cached_property
+    def _indirect_jumps(self) -> IndirectJumps:
+        return IndirectJumps(self._analysis, self._function, self._has_frame)

@@ -5,7 +5,6 @@ lifted only if its text or its data flow is read. So work on a function costs li
 """
 
 import bisect
-import copy
 import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,7 @@ from markpatch.model import IsaName
 _HEAD, _ROW = struct.Struct("<QIHH"), struct.Struct("<QIBBBB")  # struct listing_head and struct row
 _ROLES_AT = _HEAD.size + layout.RowStruct.roles.offset
 _OFFSETS_AT = _HEAD.size + layout.RowStruct.offset.offset
-_OFFSET_SIZE = layout.RowStruct.offset.size
+_OFFSET_SIZE, _VALUE_SIZE = layout.RowStruct.offset.size, layout.RowStruct.value.size
 
 
 class Role:
@@ -158,7 +157,7 @@ class CodeListing(Sequence[Instruction]):
         return self.at(position if 0 <= position < self._count else range(self._count)[position])
 
     def at(self, position: int) -> Instruction:
-        """Return the instruction of a row, which may be one of the `padding_count` after the last."""
+        """Return the instruction of a row, which may be one of the `padding`."""
         if position in self._made:
             return self._made[position]
         value, offset, size, roles, flags, field = _ROW.unpack_from(self._rows, _HEAD.size + position * _ROW.size)
@@ -187,14 +186,16 @@ class CodeListing(Sequence[Instruction]):
         self._lift_at(self.isa, self.start + self._offsets[position])
 
     @property
-    def padding_count(self) -> int:
-        """How many instructions of the kind that pads follow the listing. They may belong to another function."""
-        return len(self._roles) - self._count
+    def padding(self) -> list[int]:
+        """The addresses of the instructions after the listing that may be padding, or else begin another function."""
+        return [self.start + offset for offset in self._offsets[self._count :]]
 
     def extended(self, padding_count: int) -> "CodeListing":
-        """Return a listing that also has some of the padding."""
-        longer = copy.copy(self)
-        longer._count += padding_count
+        """Return a listing that also has some of the padding. The two share their instructions."""
+        if not padding_count:
+            return self
+        longer = CodeListing(self.isa, self.start, self.code, self._rows, self._lift_at)
+        longer._count, longer._made = self._count + padding_count, self._made
         return longer
 
     def position_of(self, address: int) -> int | None:
@@ -212,9 +213,10 @@ class CodeListing(Sequence[Instruction]):
         first = bisect.bisect_left(self._offsets, span.start - self.start, 0, self._count)
         return range(first, bisect.bisect_left(self._offsets, span.stop - self.start, first, self._count))
 
-    def has(self, roles: int) -> bool:
-        """Return whether any instruction has any of some roles."""
-        return self._roles.translate(_selector(roles)).find(1, 0, self._count) >= 0
+    def has(self, roles: int, span: range | None = None) -> bool:
+        """Return whether `select` would find any instruction."""
+        among = range(self._count) if span is None else self.positions_in(span)
+        return 1 in self._roles[among.start : among.stop].translate(_selector(roles))
 
     def positions(self, roles: int, first: int = 0, stop: int | None = None) -> list[int]:
         """Return the positions, from `first` up to `stop`, of the instructions that have any of some roles."""
@@ -229,6 +231,15 @@ class CodeListing(Sequence[Instruction]):
         """Return the instructions that have any of some roles. With `span`, they must start at one of its addresses."""
         among = range(self._count) if span is None else self.positions_in(span)
         return list(map(self.at, self.positions(roles, among.start, among.stop)))
+
+    def jumps_to(self, address: int) -> list[Instruction]:
+        """Return the direct jumps to an address. They are found by its bytes, with which their rows start."""
+        jumps, wanted, at = [], address.to_bytes(_VALUE_SIZE, "little"), 0
+        while (at := self._rows.find(wanted, at + 1)) >= 0:
+            position, rest = divmod(at - _HEAD.size, _ROW.size)
+            if not rest and position < self._count and self._roles[position] & DIRECT_JUMPS:
+                jumps.append(self.at(position))
+        return jumps
 
 
 def filler_bytes(listing: CodeListing) -> Iterator[int]:

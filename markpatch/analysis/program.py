@@ -14,8 +14,9 @@ from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
+from markpatch.elf.frame_rules import frame_address_at
 from markpatch.elf.symbols import FunctionSymbol, SymbolTable
-from markpatch.elf.unwind import Frame, FrameSearch, index_frames
+from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, index_frames
 from markpatch.layouts.index import MOST_PADDING
 from markpatch.model import IsaName
 from markpatch.names import whole_name
@@ -39,6 +40,12 @@ class Function(NamedTuple):
                     return True
         return False
 
+    def part_at(self, address: int) -> tuple[int, int]:
+        """Return the (start, end) of the part that holds an address."""
+        if len(self.ranges) == 1:
+            return self.ranges[0]
+        return next(span for span in self.ranges if span[0] <= address < span[1])
+
 
 class Program:
     """The code of one file. The code index lists it on demand, and an instruction is lifted only if it is used."""
@@ -48,6 +55,7 @@ class Program:
         self._unsized = UnsizedFunctions(self)
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
         self._listings: dict[tuple[IsaName, int, int], CodeListing] = {}
+        self._whole_functions: dict[FunctionSymbol, Function] = {}
         self._fillers: set[int] = set()  # the bytes between instructions that a listing has shown to be no code
         self._mapped_symbols: SymbolTable | None = None  # the table whose mapping symbols the index has been given
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
@@ -171,10 +179,27 @@ class Program:
     def frame_at(self, address: int) -> Frame | None:
         """Return the unwind entry, of any kind, that covers an address."""
         frames = self._index_frames
+        if not frames:
+            return self._dwarf_frames.at(address)
         position = bisect.bisect(frames, address, key=lambda frame: frame.start) - 1
         indexed = frames[position] if position >= 0 and address < frames[position].end else None
         found = [frame for frame in (indexed, self._dwarf_frames.at(address)) if frame]
         return max(found, key=lambda frame: frame.start, default=None)
+
+    def stack_depth(self, address: int) -> int | None:
+        """Return the distance from the stack pointer up to the caller's stack pointer, at an instruction.
+
+        The result is -1 if the frame is found through another register, and None if .eh_frame does not say.
+        """
+        frame = self._dwarf_frames.at(address)
+        try:
+            rule = frame_address_at(self._dwarf_frames.rules(frame), address - frame.start) if frame else None
+        except DamagedFramesError:
+            return None
+        if rule is None:
+            return None
+        register, offset = rule
+        return offset if register == self.elf.architecture.columns.stack else -1
 
     def function_containing(self, address: int, isa: IsaName | None = None) -> Function | None:
         """Return the function that holds an address, from symbols or else from unwind tables.
@@ -182,7 +207,9 @@ class Program:
         `isa` is the instruction set to assume for code that no symbol covers.
         """
         if symbol := self.elf.symbols.function_at(address):
-            return self._with_parts(symbol)
+            if (function := self._whole_functions.get(symbol)) is None:
+                function = self._whole_functions[symbol] = self._with_parts(symbol)
+            return function
         if unsized := self._unsized.containing(address):
             label, ranges = unsized
             return Function(label.name, ranges[0][0], self.elf.isa_at(ranges[0][0]), ranges)
@@ -237,7 +264,8 @@ class Program:
     def _with_parts(self, symbol: FunctionSymbol) -> Function:
         """Return the whole function that a symbol belongs to, with all of its parts."""
         name = whole_name(symbol.name or "")
-        parts = self._split_functions.get(name, [symbol])
+        if (parts := self._split_functions.get(name)) is None:
+            return Function(symbol.name, symbol.start, self.elf.isa_at(symbol.start), ((symbol.start, symbol.end),))
         wholes = [part for part in parts if part.name == name]
         if len(wholes) > 1:  # static functions of one name: a part belongs to the one that jumps to it
             wholes = [whole for whole in wholes if whole == symbol or self._jumps(whole, symbol)][:1]

@@ -6,6 +6,7 @@ reading just those is about a hundred times faster.
 
 import bisect
 import contextlib
+import functools
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +18,8 @@ OMITTED, _PC_RELATIVE, _ULEB, _SLEB = 0xFF, 0x10, 1, 9  # DW_EH_PE encodings
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _DEBUG_CIE = 0xFFFFFFFF
 USUAL_TABLE = b"\x01\x1b\x03\x3b"  # version 1, and pairs of 32-bit distances from the table
+_USUAL_ENCODING = 0x1B  # a signed 32-bit distance from the field
+_USUAL_HEAD = struct.Struct("<IIiI")  # of an FDE in that encoding: its length, its CIE, its code and the size of that
 _LONGEST_HEAD = 128  # of an entry, before its instructions
 DAMAGE = (struct.error, IndexError, KeyError, ValueError)  # what a Cursor raises on bad bytes
 
@@ -134,6 +137,7 @@ class FrameSearch:
 
     def __init__(self, elf: ElfFile) -> None:
         self._elf, self._frames = elf, dict[int, Frame | None]()
+        self._common = functools.cache(self._read_common)
         segment = elf.segment_of_type(PT_GNU_EH_FRAME)
         data = elf.read_up_to(segment.address, segment.file_size) if segment else b""
         self._origin = segment.address if segment else 0
@@ -159,14 +163,57 @@ class FrameSearch:
         return frame if frame and frame.start <= address < frame.end else None
 
     def _read(self, entry: int) -> Frame | None:
-        with contextlib.suppress(*DAMAGE):
-            cursor = Cursor(self._elf.read_up_to(entry, _LONGEST_HEAD), entry, self._elf.pointer_size)
-            cursor.at = 4
-            common = entry + 4 - cursor.fixed("<I")
-            head = Cursor(self._elf.read_up_to(common, _LONGEST_HEAD), common, self._elf.pointer_size)
-            head.at = 8
-            return _read_frame(cursor, entry, _read_cie(head))
-        return None
+        data = self._elf.read_up_to(entry, _LONGEST_HEAD)
+        try:
+            _, back, distance, size = _USUAL_HEAD.unpack_from(data.ljust(_USUAL_HEAD.size, b"\0"))
+            common, _ = self._common(entry + 4 - back)
+            if common.code_encoding == _USUAL_ENCODING and common.data_encoding == OMITTED and 0 < size < 1 << 31:
+                start = entry + 8 + distance
+                return Frame(start, start + size, entry, None) if distance and start > 0 else None
+            cursor = Cursor(data, entry, self._elf.pointer_size)
+            cursor.at = 8
+            return _read_frame(cursor, entry, common)
+        except DAMAGE:
+            return None
+
+    def _read_common(self, address: int) -> tuple["_CieInfo", bytes]:
+        """Return what the CIE at an address says, and its instructions."""
+        cursor = _cursor_in_entry(self._elf, address)
+        return _read_cie(cursor), cursor.data[cursor.at :]
+
+    def rules(self, frame: Frame) -> "FrameRules":
+        """Return the call frame instructions of a frame. Raises DamagedFramesError."""
+        try:
+            cursor = _cursor_in_entry(self._elf, frame.entry)
+            common, initial_rules = self._common(frame.entry + 4 - int.from_bytes(cursor.data[4:8], "little"))
+            return FrameRules(
+                initial_rules + cursor.data[_head_size(cursor, common) :], common.code_unit, common.data_unit
+            )
+        except DAMAGE as error:
+            raise DamagedFramesError from error
+
+
+class FrameRules(NamedTuple):
+    """The call frame instructions of a CIE followed by those of an FDE, and the units that they count in."""
+
+    instructions: bytes
+    code_unit: int
+    data_unit: int
+
+
+def _cursor_in_entry(elf: ElfFile, address: int) -> Cursor:
+    """Return a cursor over the CIE or the FDE at an address, just after its length and its identifier."""
+    size = 4 + int.from_bytes(elf.read_up_to(address, 4), "little")
+    cursor = Cursor(elf.read_up_to(address, size), address, elf.pointer_size)
+    cursor.at = 8
+    return cursor
+
+
+def _head_size(cursor: Cursor, common: "_CieInfo") -> int:
+    """Return the size of the FDE that a cursor is over, up to its instructions."""
+    cursor.at = 8
+    cursor.encoded(common.code_encoding), cursor.encoded(common.code_encoding)
+    return cursor.leb() + cursor.at if common.has_lengths else cursor.at
 
 
 def _read_frame(cursor: Cursor, entry: int, common: "_CieInfo") -> Frame | None:
@@ -221,21 +268,12 @@ class FrameDescription(NamedTuple):
 
 def describe_frame(elf: ElfFile, frame: Frame) -> FrameDescription:
     """Read the FDE and the CIE of a frame. Raises DamagedFramesError."""
-
-    def cursor_at(address: int) -> Cursor:
-        size = 4 + int.from_bytes(elf.read_up_to(address, 4), "little")
-        cursor = Cursor(elf.read_up_to(address, size), address, elf.pointer_size)
-        cursor.at = 8
-        return cursor
-
     try:
-        own = cursor_at(frame.entry)
-        shared = cursor_at(frame.entry + 4 - int.from_bytes(own.data[4:8], "little"))
+        own = _cursor_in_entry(elf, frame.entry)
+        shared = _cursor_in_entry(elf, frame.entry + 4 - int.from_bytes(own.data[4:8], "little"))
         common = _read_cie(shared)
         _read_frame(own, frame.entry, common)
-        own.at = 8
-        own.encoded(common.code_encoding), own.encoded(common.code_encoding)
-        head_size = own.leb() + own.at if common.has_lengths else own.at
+        head_size = _head_size(own, common)
     except DAMAGE as error:
         raise DamagedFramesError from error
     return FrameDescription(

@@ -6,11 +6,11 @@ probes is the frame, which is the stack pointer that the call began with. An ent
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.go_code import GoCode, is_go
+from markpatch.analysis.listing import JUMPS, Role
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
@@ -30,6 +30,8 @@ from markpatch.probes.probe import FunctionBoundary, JumpCheck, Probe, ProbeKind
 MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
 UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 
+_ENTRY_KINDS = ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY
+_PLAIN_ENTRY, _PLAIN_RETURN = FunctionBoundary(is_entry=True), FunctionBoundary()
 _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
 
@@ -40,8 +42,21 @@ class _Point(NamedTuple):
     isa: IsaName
     boundary: FunctionBoundary
     values: TypedFormat  # the arguments, or the result
-    operands: tuple[Operand, ...]  # where the calling convention puts each of those
-    frame_offset: int  # from the stack pointer at this point to the frame
+    pushed: int  # the bytes from the stack pointer at this point to the frame
+
+
+class _Report(NamedTuple):
+    """What a point reports. It is the same at most entries, and at most exits."""
+
+    fields: tuple[Field, ...]
+    format: str
+
+
+class _Traceable(NamedTuple):
+    """A function that may be traced, and its code."""
+
+    function: Function
+    body: Body
 
 
 class FunctionProbes:
@@ -52,7 +67,10 @@ class FunctionProbes:
         self._analysis, self._elf, self._program = analysis, analysis.elf, analysis.program
         self._names, self._locator, self._usdt_nops = names, locator, usdt_nops
         self._go_code = GoCode(self._program) if is_go(self._elf) else None
-        self._body = functools.lru_cache(maxsize=64)(functools.partial(body_of, analysis))
+        self._traceables: dict[int, _Traceable] = {}  # by pointer
+        self._reports: dict[tuple[IsaName, TypedFormat, int, bool], _Report] = {}  # by all that each depends on
+        sections = (section for section in self._elf.sections if section.name.startswith(".plt"))
+        self._plt = [range(section.address, section.address + section.size) for section in sections]
 
     @functools.cached_property
     def _prologue_ends(self) -> PrologueEnds:
@@ -60,25 +78,21 @@ class FunctionProbes:
 
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
-        assert key.function
-        points: list[_Point] = []
-        for function in dict.fromkeys(map(self._traceable_function, self._symbols_at(key.place))):
-            try:
-                body = self._body(function)
-            except UnknownExitsError as why:
-                raise UnpatchableError(str(why)) from None
-            if key.kind.is_tail_target and any(
-                _calls_inside(function, instruction) for instruction in body.instructions
-            ):
+        points: list[ProbePoint] = []
+        notices: list[str] = []
+        traceables = {symbol.start: self._traceable(symbol) for symbol in self._symbols_at(key.place)}
+        values = self._values_of(key)
+        for function, body in traceables.values():
+            if key.kind.is_tail_target and _calls_inside(function, body):
                 raise UnpatchableError("its return may be a jump, as a retpoline's is")
-            values = self._values_of(key)
-            if key.kind in (ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY):
-                points += self._entry_points(function, body, values)
+            if key.kind in _ENTRY_KINDS:
+                found = self._entry_points(function, body, values)
             else:
-                for exit in body.exits:
-                    boundary = FunctionBoundary(check=self._jump_check(function, body, exit))
-                    points.append(_exit_point(function, exit, boundary, values))
-        return self._located(key, points)
+                found = [self._exit_point(function, body, exit, values) for exit in body.exits]
+            if found and (why := self._locator.obstacle_in(function.isa, body.listings)):
+                raise UnpatchableError(f"at {found[0].address:#x}, {why}")
+            points += (self._located(key, point, notices) for point in found)
+        return Probe(key.kind, key.name, tuple(points), tuple(dict.fromkeys(notices)) if notices else ())
 
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
         """Return a hook at the entry of a function that is known to have no loop there. Raises UnpatchableError."""
@@ -88,10 +102,12 @@ class FunctionProbes:
             instruction = self._program.instruction(isa, instruction.end)
         if instruction is None:
             raise UnpatchableError("its first instruction is not known")
-        address, pushed = self._past_short_prologue(instruction, [])
-        boundary, arguments = FunctionBoundary(is_entry=True), self._values_of(key)
-        operands = _argument_operands(isa, arguments.types, pushed)
-        return self._located(key, [_Point(address, isa, boundary, arguments, operands, pushed)])
+        address, pushed = self._past_short_prologue(instruction, Body([], [], ()))
+        if why := self._locator.obstacle(address, isa):
+            raise UnpatchableError(f"at {address:#x}, {why}")
+        notices: list[str] = []
+        point = self._located(key, _Point(address, isa, _PLAIN_ENTRY, self._values_of(key), pushed), notices)
+        return Probe(key.kind, key.name, (point,), tuple(dict.fromkeys(notices)))
 
     def _values_of(self, key: ProbeKey) -> TypedFormat:
         """Return the format and the types of the arguments or the result that a key asks for."""
@@ -101,40 +117,61 @@ class FunctionProbes:
             raise UnpatchableError(f"a function's format can take at most {MOST_ARGUMENTS} arguments")
         return values
 
-    def _located(self, key: ProbeKey, points: Sequence[_Point]) -> Probe:
-        """Return the probe, with a field for each value and one for the frame at every point."""
-        located, notices = [], list[str]()
-        for address, isa, boundary, values, operands, frame_offset in points:
-            if why := self._locator.obstacle(address, isa):
-                raise UnpatchableError(f"at {address:#x}, {why}")
-            pointer_size = self._elf.pointer_size
-            frame = _operand(Register(STUBS[isa].convention.stack, frame_offset), pointer_size)
-            locations, unknown = self._locator.locate_all(key.name, address, isa, (*operands, frame))
-            if unknown:
-                notices += [notice for index, notice in unknown.items() if values.types[index] != UNKNOWN]
-                values = fit_format(values.text, operands, pointer_size, unknown)
-            fields = []
-            for index, value_type in enumerate(values.types):
-                name = argument_name(index) if boundary.is_entry else RESULT
-                fields.append(Field(name, value_type, None if value_type == UNKNOWN else locations[index]))
-            fields.append(Field(FRAME, FieldType(TypeKind.POINTER, pointer_size), locations[len(operands)]))
-            located.append(ProbePoint(address, isa, tuple(fields), values.text, boundary=boundary))
-        return Probe(key.kind, key.name, tuple(located), tuple(dict.fromkeys(notices)))
+    def _located(self, key: ProbeKey, point: _Point, notices: list[str]) -> ProbePoint:
+        """Return a point with a field for each value and one for the frame. Unreadable values add to `notices`."""
+        address, isa, boundary, values, pushed = point
+        inputs = isa, values, pushed, boundary.is_entry
+        if (report := self._reports.get(inputs)) is None:
+            report, own_notices = self._report(key, point)
+            notices += own_notices
+            if not own_notices:  # A notice names its probe.
+                self._reports[inputs] = report
+        return ProbePoint(address, isa, report.fields, report.format, None, boundary)
+
+    def _report(self, key: ProbeKey, point: _Point) -> tuple[_Report, list[str]]:
+        """Locate a point's values where the calling convention puts them. Also returns why any cannot be read."""
+        address, isa, boundary, values, pushed = point
+        convention, pointer_size = STUBS[isa].convention, self._elf.pointer_size
+        if boundary.is_entry:
+            operands = _argument_operands(isa, values.types, pushed)
+        else:
+            operands = (_operand(Register(convention.result), values.types[0].size or convention.pointer_size),)
+        frame = _operand(Register(convention.stack, pushed), pointer_size)
+        locations, unknown = self._locator.locate_all(key.name, address, isa, (*operands, frame))
+        notices = [notice for index, notice in unknown.items() if values.types[index] != UNKNOWN]
+        if unknown:
+            values = fit_format(values.text, operands, pointer_size, unknown)
+        fields = []
+        for index, value_type in enumerate(values.types):
+            name = argument_name(index) if boundary.is_entry else RESULT
+            fields.append(Field(name, value_type, None if value_type == UNKNOWN else locations[index]))
+        fields.append(Field(FRAME, FieldType(TypeKind.POINTER, pointer_size), locations[len(operands)]))
+        return _Report(tuple(fields), values.text), notices
 
     def _symbols_at(self, place: str | int | None) -> list[FunctionSymbol]:
         """Return the functions of a name, or the one at an address. The target of a tail jump needs no symbol."""
         if isinstance(place, int):
-            if any(
-                section.name.startswith(".plt") and 0 <= place - section.address < section.size
-                for section in self._elf.sections
-            ):
+            if any(place in span for span in self._plt):
                 raise UnpatchableError("it may lead to another file")
             mode_bit = ISAS[self._elf.isa_at(place)].mode_bit
             symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, mode_bit)
-            return [symbol._replace(start=place)]
+            return [FunctionSymbol(symbol.name, place, symbol.end, symbol.mode_bit)]
         if place is None or not (symbols := self._names.named(place)):
             raise UnpatchableError("the symbol by which another trace knows it is not found")
         return symbols
+
+    def _traceable(self, symbol: FunctionSymbol) -> _Traceable:
+        """Return the function that a symbol names, with its code. Raises UnpatchableError."""
+        if symbol.name and _SIGNAL_RETURNS.fullmatch(symbol.name):
+            raise UnpatchableError("it returns from signal handlers, and unwinders recognise it by its bytes")
+        pointer = symbol.start | symbol.mode_bit
+        if pointer not in self._traceables:
+            function = self._traceable_function(symbol)
+            try:
+                self._traceables[pointer] = _Traceable(function, body_of(self._analysis, function))
+            except UnknownExitsError as why:
+                raise UnpatchableError(str(why)) from None
+        return self._traceables[pointer]
 
     def _traceable_function(self, symbol: FunctionSymbol) -> Function:
         """Return the code that a symbol names, or raise UnpatchableError if that must not be traced."""
@@ -149,13 +186,23 @@ class FunctionProbes:
             raise UnpatchableError("its symbol is not at the start of a function")
         if symbol.start in self._ifunc_resolvers:
             raise UnpatchableError("it only chooses one of several versions as the program starts; trace those")
-        if _SIGNAL_RETURNS.fullmatch(symbol.name or ""):
-            raise UnpatchableError("it returns from signal handlers, and unwinders recognise it by its bytes")
         return function
 
     @functools.cached_property
     def _ifunc_resolvers(self) -> set[int]:
         return {self._elf.code_address(symbol.value) for symbol in self._elf.symbols.of_type(STT_GNU_IFUNC)}
+
+    def _exit_point(self, function: Function, body: Body, exit: Instruction, result: TypedFormat) -> _Point:
+        """Return the point at a return or a tail jump. At a jump, the result is not known yet."""
+        is_conditional = exit.condition is not None
+        target = exit.target if isinstance(exit.target, int) else None
+        if is_conditional and target is None:
+            raise UnpatchableError(f"it returns only on a condition at {exit.address:#x}")
+        if exit.transfer is Transfer.RETURN:
+            return _Point(exit.address, exit.isa, _PLAIN_RETURN, result, _still_to_pop(exit))
+        check = self._jump_check(function, body, exit)
+        boundary = FunctionBoundary(if_taken=is_conditional, jumps_from=function.entry, jumps_to=target, check=check)
+        return _Point(exit.address, exit.isa, boundary, UNKNOWN_RESULT, _still_to_pop(exit))
 
     def _jump_check(self, function: Function, body: Body, exit: Instruction) -> JumpCheck | None:
         """Return the check for an exit that is an indirect jump. One whose target cannot be read counts as a call."""
@@ -167,38 +214,36 @@ class FunctionProbes:
         labels = (range(after_entry if start == function.entry else start, end) for start, end in body.ranges)
         return JumpCheck(target, tuple(labels))
 
-    def _entry_points(self, function: Function, body: Body, arguments: TypedFormat) -> Iterator[_Point]:
-        """Yield a point at the first movable instruction on each path from a function's start.
+    def _entry_points(self, function: Function, body: Body, arguments: TypedFormat) -> list[_Point]:
+        """Return a point at the first movable instruction on each path from a function's start.
 
         The instructions that must stay, such as a landing pad, change no argument.
         """
-        starts = [function.entry]
+        points, starts = [], [function.entry]
         for address in starts:  # the list grows as it is walked
-            instruction = self._program.instruction(function.isa, address)
-            jumps = (
-                instruction
-                for instruction in body.instructions
-                if instruction.target == address and instruction.transfer is Transfer.JUMP
-            )
-            loops = tuple(jump.address for jump in jumps if jump.address not in starts)
-            if instruction is None or address not in function:
+            instruction = body.instruction_at(address) if address in function else None
+            if instruction is None:
                 raise UnpatchableError("it has no instruction that can be moved")
+            loops = tuple([jump.address for jump in body.jumps_to(address) if jump.address not in starts])
             if not (onward := self._successors_if_fixed(instruction)):
-                at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body.instructions)
-                operands = _argument_operands(function.isa, arguments.types, pushed)
-                entry = FunctionBoundary(is_entry=True, loops=loops)
-                yield _Point(at, function.isa, entry, arguments, operands, pushed)
+                at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body)
+                entry = FunctionBoundary(is_entry=True, loops=loops) if loops else _PLAIN_ENTRY
+                points.append(_Point(at, function.isa, entry, arguments, pushed))
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
             starts += onward
+        return points
 
-    def _past_short_prologue(self, first: Instruction, body: Sequence[Instruction]) -> tuple[int, int]:
+    def _past_short_prologue(self, first: Instruction, body: Body) -> tuple[int, int]:
         """Return the address for an entry point, and how many bytes have been pushed by then.
 
         There are two reasons to put it after some instructions that change no argument, if those are too short to hold
         a jump. A call that follows the set-up of the frame can only be displaced by itself. And gdb's breakpoint at the
         end of the prologue would land inside the jump, whereas it does no harm at the jump's start.
         """
+        inside = range(first.end, first.address + ENCODERS[first.isa].jump_size)
+        if body.listings and not body.has(Role.CALL, inside) and not any(map(self._prologue_ends.__contains__, inside)):
+            return first.address, 0
         convention = STUBS[first.isa].convention
         frame_registers = {*ISAS[first.isa].preserved_registers, FLAGS}
         harmless = frame_registers | ({convention.result} - set(convention.integers))
@@ -206,7 +251,7 @@ class FunctionProbes:
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
             is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup
             if instruction is not first and (is_first_call or instruction.address in self._prologue_ends):
-                targets = (jump.target for jump in body if jump.transfer is Transfer.JUMP)
+                targets = (jump.target for jump in body.select(JUMPS) if jump.transfer is Transfer.JUMP)
                 if any(
                     not isinstance(target, int) or first.address < target <= instruction.address for target in targets
                 ):
@@ -232,10 +277,12 @@ class FunctionProbes:
 _read_format = functools.lru_cache(maxsize=1024)(read_format)
 
 
-def _calls_inside(function: Function, instruction: Instruction) -> bool:
-    """Return whether an instruction calls into the middle of its own function."""
-    target = instruction.target
-    return instruction.transfer is Transfer.CALL and target in function and target != function.entry
+def _calls_inside(function: Function, body: Body) -> bool:
+    """Return whether a function has a call into its own middle."""
+    calls = body.select(Role.CALL_INSIDE if len(body.listings) == 1 else Role.CALL)
+    return any(
+        call.transfer is Transfer.CALL and call.target in function and call.target != function.entry for call in calls
+    )
 
 
 def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
@@ -253,22 +300,9 @@ def _argument_operands(isa: IsaName, types: tuple[FieldType, ...], pushed: int) 
     return tuple(_operand(place, *kind) for place, kind in zip(convention.places(kinds, pushed), kinds, strict=True))
 
 
-def _exit_point(function: Function, exit: Instruction, boundary: FunctionBoundary, result: TypedFormat) -> _Point:
-    """Return the point at a return or a tail jump. At a jump, the result is not known yet."""
-    convention, is_conditional = STUBS[exit.isa].convention, exit.condition is not None
-    target = exit.target if isinstance(exit.target, int) else None
-    if is_conditional and target is None:
-        raise UnpatchableError(f"it returns only on a condition at {exit.address:#x}")
-    boundary = boundary._replace(if_taken=is_conditional)
-    if exit.transfer is not Transfer.RETURN:
-        boundary, result = boundary._replace(jumps_from=function.entry, jumps_to=target), UNKNOWN_RESULT
-    operand = _operand(Register(convention.result), result.types[0].size or convention.pointer_size)
-    return _Point(exit.address, exit.isa, boundary, result, (operand,), _still_to_pop(exit))
-
-
 def _still_to_pop(exit: Instruction) -> int:
     """Return how many bytes of its own an exit takes off the stack, as `pop {r4, pc}` does."""
-    if SP not in dict(exit.sets) or ISAS[exit.isa].pushes_return_address:
+    if ISAS[exit.isa].pushes_return_address or SP not in dict(exit.sets):
         return 0
     if not bytes_pushed(exit):
         raise UnpatchableError(f"where its return at {exit.address:#x} leaves the stack is not known")

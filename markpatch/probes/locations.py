@@ -1,9 +1,11 @@
 """Turns an operand, as a USDT note or a calling convention gives it, into the location that the dispatcher reads."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.analysis.indirect_jumps import terms_of
+from markpatch.analysis.listing import CodeListing, Role
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import SP, Instruction, Load, Op
@@ -30,17 +32,21 @@ class Locator:
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self.elf, self._analysis = analysis.elf, analysis
         self._variables = Variables(analysis)
+        self._file_refusal = functools.cache(lambda isa: STUBS[isa].file_refusal(self.elf.contents_named))
 
     def obstacle(self, address: int, isa: IsaName) -> str | None:
         """Return why a stub cannot save and restore the machine's state at an address, or None if it can."""
-        stubs = STUBS[isa]
-        return stubs.file_refusal(self.elf.contents_named) or stubs.function_refusal(self._function_code(address, isa))
+        return self.obstacle_in(isa, self._listings_around(address, isa))
 
-    def _function_code(self, address: int, isa: IsaName) -> Iterator[Instruction]:
+    def _listings_around(self, address: int, isa: IsaName) -> Iterator[CodeListing]:
         program = self._analysis.program
         if function := program.function_containing(address):
-            for span in function.ranges:
-                yield from filter(None, program.sweep(isa, *span).values())
+            yield from (program.listing(isa, *span) for span in function.ranges)
+
+    def obstacle_in(self, isa: IsaName, function: Iterable[CodeListing]) -> str | None:
+        """Do as `obstacle` for any point in a function. Only its unusual instructions can be in the way."""
+        unusual = (instruction for listing in function for instruction in listing.select(Role.UNUSUAL))
+        return self._file_refusal(isa) or STUBS[isa].function_refusal(unusual)
 
     def locate_all(self, probe_name: str, address: int, isa: IsaName, operands: Sequence[Operand]) -> Located:
         """Locate the operands of a probe's point, as far as they can be read for certain."""
