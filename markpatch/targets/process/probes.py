@@ -4,11 +4,12 @@ It finds a patch set that has the wanted probes, or has a new one planned and wr
 the patch set that is in place, and set each probe's marker and semaphores.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
-from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_OFF, MARKPATCH_WISH_ON
+from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS
 from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.probes.dispatcher import FileFacts, find_errno, pack_facts
 from markpatch.patching.semaphores import Semaphores
@@ -16,18 +17,22 @@ from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import Disassembly, SetBytes, Step
 from markpatch.patching.target import Patch, ProbePatch
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import Probe, UnpatchableError
+from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
 from markpatch.progress import tracked
+from markpatch.targets.process.marker_steps import MarkerSetting, MarkerSteps
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.patch_set_writer import PatchSetWriter, RegionReserver
-from markpatch.targets.process.patch_sets import Control, Listeners, PatchSet, PatchSets, Write, regions_of
+from markpatch.targets.process.patch_sets import Listeners, PatchSet, PatchSets, Write, regions_of
 from markpatch.targets.process.scratch_regions import ProcessRegion
+from markpatch.targets.process.transaction import Expectation
 from markpatch.targets.process.unwinding import lookups
 
 HookFinder = Callable[[str], int]  # gives the run-time address of the hook for a probe's name
 
 _NOT_UNWOUND = "a backtrace that a signal handler takes during a hit may end there"
+_NOBODY = Listeners()
+_BLOCK = 4096  # the unit in which a module's code is compared with its file
 
 
 class ModuleProbes:
@@ -37,20 +42,30 @@ class ModuleProbes:
         self, module: Module, regions: Sequence[ProcessRegion], module_cache: ModuleCache, reserve: RegionReserver
     ) -> None:
         self.module, self._regions, self._module_cache, self._reserve = module, regions, module_cache, reserve
-        self._patch_sets = PatchSets(module, regions)
         self._new_region: ProcessRegion | None = None  # where a new patch set has been added
         self._refusals: dict[str, str] = {}
         self._notices: list[str] = []
-        self.listeners = self._patch_sets.listeners()
+        self._compared_blocks: set[int] = set()
+        self._intact_blocks: set[int] = set()  # those of them that are just as in the file
+        self._in_place: PatchSet | None = None  # the one that will be, once the plan has been committed
         # `plan` sets these. Their addresses are the module's.
         self.leads_to_probes = False  # whether any probe stays on, other than the hooks for unwinders
         self.hooked_lookups: list[int] = []  # the markers of the hooks for unwinders
         self.debugger_hook = 0  # the function of gdb's JIT interface
 
+    @functools.cached_property
+    def _patch_sets(self) -> PatchSets:
+        return PatchSets(self.module, self._regions)
+
+    @functools.cached_property
+    def listeners(self) -> dict[ProbeKey, Listeners]:
+        """Who listens to each probe that is on, before the plan."""
+        return self._patch_sets.listeners()
+
     @property
     def lookups(self) -> list[ProbeKey]:
         """The probes at the functions through which unwinders find code, if the module has those."""
-        file = self._module_cache.file_of(self.module, self._patch_sets)
+        file = self.module.file or self._module_cache.file_of(self.module, self._patch_sets)
         return list(self._module_cache.lookups(file)) if file else []
 
     @property
@@ -63,7 +78,7 @@ class ModuleProbes:
         starts = (module.bias + patch_set.dispatcher.start for patch_set in self._patch_sets.all)
         return [range(start, start + size) for start in starts]
 
-    @property
+    @functools.cached_property
     def _file(self) -> ElfFile:
         file = self._module_cache.file_of(self.module, self._patch_sets)
         assert file is not None  # or it would have no probes
@@ -74,44 +89,67 @@ class ModuleProbes:
 
         Without `hook_for`, the hooks of traced probes stay as they are.
         """
-        wanted = {key: listeners for key, listeners in wanted.items() if listeners}
-        if wanted.keys() - lookups.HOOKS.keys():
+        # There can be tens of thousands of keys, and hashing one is slow. So tables are copied, and then corrected.
+        wanted, listening = dict(wanted), self.listeners
+        for key in [key for key, listeners in wanted.items() if not listeners]:
+            del wanted[key]
+        if _has_more_than_lookups(wanted):
             wanted |= dict.fromkeys(self.lookups, Listeners(is_lookup=True))
-        new = self._describe(key for key in wanted if key not in self.listeners)
-        keys = {key for key in wanted if key in new or key in self.listeners}
+        new = self._describe([key for key in wanted if key not in listening] if listening else wanted)
+        keys = set(new) | set(listening).intersection(wanted)
         is_for_a_trace = hook_for is not None  # a trace does not attach while an older markpatch's is running
         if not is_for_a_trace and self._serves_an_older_trace(wanted) and not self._reusable_patch_set(keys, False):
             raise RefusedError(f"{self.module.path}: an older markpatch is tracing it; end that trace first")
-        patch_set = self._patch_set_for(keys, is_for_a_trace)
+        patch_set = self._in_place = self._patch_set_for(keys, new, is_for_a_trace)
         available = patch_set.controls if patch_set else {}
-        if lost := [key for key in wanted if key in self.listeners and key not in available]:
+        if lost := [key for key in listening if key in wanted and key not in available]:
             raise RefusedError(
                 f"{self.module.path}: this would take '{lost[0].name}' from whoever has it on; end that first"
             )
-        wanted = {key: wanted[key] for key in wanted if key in available and (key in new or key in self.listeners)}
-        self.leads_to_probes = bool(wanted.keys() - lookups.HOOKS.keys())
+        for key in set(wanted) - (keys & set(available)):
+            del wanted[key]
+        self.leads_to_probes = _has_more_than_lookups(wanted)
         self.hooked_lookups = [available[key].address for key in lookups.HOOKS if key in wanted]
         if patch_set and self.hooked_lookups:
             self.debugger_hook = patch_set.dispatcher.hooks[lookups.DEBUGGER_HOOK]
-        notices = dict.fromkeys(notice for key, probe in new.items() if key in wanted for notice in probe.notices)
+        notices = dict.fromkeys(
+            notice for key, probe in new.items() if probe.notices and key in wanted for notice in probe.notices
+        )
         return ProbePatch(self._patch(patch_set, wanted, hook_for), self._refusals, [*notices, *self._notices])
+
+    def evidence_of(self, key: ProbeKey, listeners: Listeners) -> list[Expectation]:
+        """After `plan`: return some bytes that the process has only while a probe is in place for those traces.
+
+        The list is empty if the probe has been refused.
+        """
+        patch_set, module = self._in_place, self.module
+        if patch_set is None or key not in patch_set.controls or not patch_set.writes:
+            return []
+        write, traces = patch_set.writes[-1], MARKPATCH_MARKER_STRUCTS[module.pointer_size].traces
+        return [
+            Expectation(module.bias + write.address, write.new),
+            Expectation(module.bias + patch_set.controls[key].address + traces.offset, bytes([listeners.traces])),
+        ]
 
     def _serves_an_older_trace(self, wanted: Mapping[ProbeKey, Listeners]) -> bool:
         """Return whether a trace is to stay on whose tracing agent could not read the sites of a new patch set."""
         outdated = (patch_set for patch_set in self._patch_sets.all if patch_set.is_outdated)
-        is_traced = any(listeners.traces for listeners in wanted.values())
-        return is_traced and any(map(self._patch_sets.is_in_place, outdated))
+        is_in_place = any(map(self._patch_sets.is_in_place, outdated))
+        return is_in_place and any(listeners.traces for listeners in wanted.values())
 
-    def _describe(self, keys: Iterable[ProbeKey]) -> dict[ProbeKey, Probe]:
+    def _describe(self, keys: Collection[ProbeKey]) -> dict[ProbeKey, Probe]:
         """Return the probes for some keys, and refuse the rest. A function's probes are refused together."""
         probes, refused_functions = {}, set()
-        for key in tracked(list(keys), "reading functions"):
+        for key in tracked(keys, "reading functions"):
             try:
                 probes[key] = self._module_cache.describe(self._file, key)
             except UnpatchableError as why:
                 self._refuse(key, str(why))
-                refused_functions.add(key.function)
-        return {key: probe for key, probe in probes.items() if not (key.function and key.function in refused_functions)}
+                if key.function:
+                    refused_functions.add(key.place)
+        for key in [key for key in probes if key.place in refused_functions]:
+            del probes[key]
+        return probes
 
     def _refuse(self, key: ProbeKey, why: str) -> None:
         """Leave a probe out. Only one that the user has asked for counts as a refusal."""
@@ -122,13 +160,17 @@ class ModuleProbes:
         elif not key.kind.is_tail_target:
             self._refusals[name] = message
 
-    def _patch_set_for(self, keys: set[ProbeKey], is_for_a_trace: bool) -> PatchSet | None:
-        """Return a patch set with as many of some probes as can be patched, or None if that is none of them."""
+    def _patch_set_for(self, keys: set[ProbeKey], new: dict[ProbeKey, Probe], is_for_a_trace: bool) -> PatchSet | None:
+        """Return a patch set with as many of some probes as can be patched, or None if that is none of them.
+
+        `new` has those of the probes that have been described already.
+        """
         if not keys:
             return None
         if patch_set := self._reusable_patch_set(keys, is_for_a_trace):
             return patch_set
-        probes = self._describe(sorted(keys, key=lambda key: (key.name, key.format or "")))
+        described = new | self._describe(keys.difference(new))
+        probes = dict(sorted(described.items(), key=lambda item: _place_in_patch_set(item[0])))
         running = RunningCode(self._patch_sets.resume_points, self._is_intact)
         planned = self._module_cache.plan(self._file, probes, running)
         for key, why in planned.refusals.items():
@@ -167,6 +209,14 @@ class ModuleProbes:
 
     def _is_intact(self, start: int, end: int) -> bool:
         """Return whether some code would be as in the file, once our own writes were undone."""
+        block = start // _BLOCK
+        if block in self._intact_blocks and (end - 1) // _BLOCK == block:
+            return True
+        if block not in self._compared_blocks:
+            self._compared_blocks.add(block)
+            stored = self._file.read_up_to(block * _BLOCK, _BLOCK)
+            if len(stored) == _BLOCK and self.module.read(block * _BLOCK, _BLOCK) == stored:
+                self._intact_blocks.add(block)
         code = self.module.read(start, end - start)
         if original := self._patch_sets.overwritten:
             code = bytes(original.get(address, byte) for address, byte in enumerate(code, start))
@@ -177,46 +227,55 @@ class ModuleProbes:
     ) -> Patch:
         """Return the steps, in a safe order: switch probes off, undo old writes, make new ones, switch probes on."""
         present, writes = self._patch_sets.to_undo, patch_set.writes if patch_set else []
-        by_address = {write.address: write for write in writes}
+        by_address = {write.address: write for write in writes} if present else {}
         undo = present if any(by_address.get(write.address) != write for write in present) else []
-        make = [write for write in writes if undo or not self._patch_sets.has(write)]
-        semaphores = Semaphores(self._read, is_running=True)
+        make = writes if undo or not present else [write for write in writes if not self._patch_sets.has(write)]
+        semaphores, markers = Semaphores(self._read, is_running=True), MarkerSteps(self._read, self.module.pointer_size)
+        controls = self._patch_sets.controls | (patch_set.controls if patch_set else {})
         steps: list[Step] = []
-        for key, control in (self._patch_sets.controls | (patch_set.controls if patch_set else {})).items():
+        for key, control in controls.items():
             for semaphore in control.semaphores:
                 if not present:  # we raise a semaphore only while code is patched, so this is not ours to lower
                     steps += semaphores.note(key.name, semaphore, 0)
                 elif undo or key not in wanted:
                     steps += semaphores.switch(key.name, semaphore, on=False)
-            if key not in wanted:
-                steps += self._set_marker(key, control, Listeners(), hook=0)
+        unwanted = sorted((controls[key].address, key.name) for key in set(controls).difference(wanted))
+        steps += markers.for_each_field([MarkerSetting(name, at, _NOBODY, hook=0) for at, name in unwanted])
         steps += [self._set_code(write, write.new, write.old) for write in undo]
         steps += [self._set_code(write, write.old, write.new) for write in make]
         if patch_set:
-            steps += self._switch_on(patch_set, wanted, hook_for, semaphores)
-        moves = {source: target for write in make for source, target in write.moves_in.items()}
-        moves |= {source: target for write in undo for source, target in write.moves_out.items()}
+            steps += self._switch_on(patch_set, wanted, hook_for, markers)
+            for key, control in patch_set.controls.items():
+                if control.semaphores and key in wanted:
+                    for semaphore in control.semaphores:
+                        steps += semaphores.switch(key.name, semaphore, on=True)
+        moves: dict[int, int] = {}
+        for write in make:
+            moves.update(write.moves_in)
+        for write in undo:
+            moves.update(write.moves_out)
         return Patch(self.module, steps, moves=moves)
 
     def _switch_on(
-        self,
-        patch_set: PatchSet,
-        wanted: dict[ProbeKey, Listeners],
-        hook_for: HookFinder | None,
-        semaphores: Semaphores,
-    ) -> Iterator[Step]:
-        """Yield the steps that set the wanted probes' markers and raise their semaphores."""
+        self, patch_set: PatchSet, wanted: dict[ProbeKey, Listeners], hook_for: HookFinder | None, markers: MarkerSteps
+    ) -> list[Step]:
+        """Return the steps that set the wanted probes' markers."""
+        steps: list[Step] = []
         if any(listeners.function is not None for listeners in wanted.values()):
-            yield from self._set_errno_place(patch_set.dispatcher.start)
+            steps += self._set_errno_place(patch_set.dispatcher.start)
+        earlier = {control.address for control in self._patch_sets.controls.values()}
+        new_settings: list[MarkerSetting] = []
+        others: list[MarkerSetting] = []
         for key, listeners in wanted.items():
             hook: int | None = 0
             if listeners.is_lookup:
                 hook = self.module.bias + patch_set.dispatcher.hooks[lookups.HOOKS[key]]
             elif listeners.traces:
                 hook = hook_for(key.name) if hook_for else None
-            yield from self._set_marker(key, patch_set.controls[key], listeners, hook)
-            for semaphore in patch_set.controls[key].semaphores:
-                yield from semaphores.switch(key.name, semaphore, on=True)
+            address = patch_set.controls[key].address
+            settings = others if address in earlier or key.kind == ProbeKind.HOOK else new_settings
+            settings.append(MarkerSetting(key.name, address, listeners, hook))
+        return [*steps, *markers.for_new_markers(new_settings), *markers.for_each_field(others)]
 
     def _set_errno_place(self, dispatcher: int) -> Iterator[Step]:
         """Tell a dispatcher where errno is, which it saves and restores around a user's probe function.
@@ -229,25 +288,6 @@ class ModuleProbes:
         if (old := self._read(dispatcher, len(new))) != new:
             yield SetBytes("the place of errno", dispatcher, old, new, "unknown", "known")
 
-    def _set_marker(self, key: ProbeKey, control: Control, listeners: Listeners, hook: int | None) -> Iterator[Step]:
-        """Yield the steps that make a probe's marker serve some listeners. A `hook` of None is left as it is."""
-        values = {
-            "call": 0 if listeners.function is None else listeners.function - control.address,
-            "wish": MARKPATCH_WISH_ON if listeners.is_enabled else MARKPATCH_WISH_OFF,
-            "traces": listeners.traces,
-        }
-        if hook is not None:
-            values["hook"] = hook
-        for name, value in values.items():
-            field = getattr(MARKPATCH_MARKER_STRUCTS[self.module.pointer_size], name)
-            address, new = (
-                control.address + field.offset,
-                (value % (1 << 8 * field.size)).to_bytes(field.size, "little"),
-            )
-            if (old := self._read(address, field.size)) != new:
-                before, after = (hex(int.from_bytes(data, "little")) for data in (old, new))
-                yield SetBytes(f"{key.name}: {name}", address, old, new, before, after)
-
     def _set_code(self, write: Write, old: bytes, new: bytes) -> SetBytes:
         """Return the step that makes a write, or undoes it."""
         isa = self.module.isa_at(write.address)
@@ -257,3 +297,17 @@ class ModuleProbes:
     def _read(self, address: int, size: int) -> bytes:
         """Read the module's memory as it will be once the new patch set is in its region."""
         return (self._new_region and self._new_region.unwritten(address, size)) or self.module.read(address, size)
+
+
+def _has_more_than_lookups(keys: Collection[ProbeKey]) -> bool:
+    """Return whether some keys include a probe other than the hooks for unwinders."""
+    return any(key not in lookups.HOOKS for key in keys)
+
+
+def _place_in_patch_set(key: ProbeKey) -> tuple[bool, str, str]:
+    """Order the probes of a new patch set, and so their markers.
+
+    The hooks come last. Other steps write beside their markers, so those must not be among the markers that are set
+    in one step.
+    """
+    return key.kind == ProbeKind.HOOK, key.name, key.format or ""
