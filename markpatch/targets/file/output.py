@@ -14,6 +14,7 @@ from markpatch.model import Edit
 from markpatch.progress import tracked
 
 _CHUNK = 1 << 22
+_BLOCK = 1 << 14  # the edits within so many bytes are made with one write
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -43,10 +44,7 @@ def write_copy(
         with _temporary(final) as (descriptor, temporary):
             for start in tracked(range(0, len(source.data), _CHUNK), "writing"):
                 _write_all(descriptor, memoryview(source.data)[start : start + _CHUNK], start)
-            for edit in edits:
-                if os.pread(descriptor, len(edit.old), edit.offset) != edit.old:
-                    raise WriteError(f"{source.path}: the bytes at offset {edit.offset:#x} are not those expected")
-                _write_all(descriptor, edit.new, edit.offset)
+            _write_edits(source.path, descriptor, edits)
             if check:
                 check(temporary)
             notices = _copy_permissions(source, descriptor, in_place)
@@ -59,6 +57,32 @@ def write_copy(
     if in_place and source.status.st_nlink > 1:
         notices.append(f"{destination}: its other hard links keep the old contents")
     return notices
+
+
+def _write_edits(path: str, descriptor: int, edits: Iterable[Edit]) -> None:
+    """Make some edits in order. Raises WriteError if one does not find its old bytes, and OSError."""
+    blocks: dict[int, bytearray] = {}  # by offset; these have edits that are still to be written
+
+    def flush() -> None:
+        for start, block in blocks.items():
+            _write_all(descriptor, memoryview(block), start)
+        blocks.clear()
+
+    for edit in edits:
+        at, old, new = edit.offset % _BLOCK, edit.old, edit.new
+        start = edit.offset - at
+        if old and len(old) == len(new) and at + len(new) <= _BLOCK:
+            if (block := blocks.get(start)) is None:
+                block = blocks[start] = bytearray(os.pread(descriptor, _BLOCK, start))
+            is_expected = block.startswith(old, at)
+            block[at : at + len(new)] = new
+        else:
+            flush()
+            is_expected = os.pread(descriptor, len(old), edit.offset) == old
+            _write_all(descriptor, new, edit.offset)
+        if not is_expected:
+            raise WriteError(f"{path}: the bytes at offset {edit.offset:#x} are not those expected")
+    flush()
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

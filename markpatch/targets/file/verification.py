@@ -113,7 +113,15 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
     old_table, new_table = read_search_table(old), read_search_table(new)
     if old_table and not (new_table and dict(old_table.rows).keys() <= dict(new_table.rows).keys()):
         yield "an unwind entry was lost"
-    before_copying = {frame._replace(entry=0) for frame in dwarf_frames(old)}
-    after_copying = {frame._replace(entry=0) for frame in dwarf_frames(new)}
-    if not before_copying <= after_copying:
+    if not _has_frames_of(new, old):
         yield "an unwind entry has changed"
+
+
+def _has_frames_of(new: ElfFile, old: ElfFile) -> bool:
+    """Return whether a file describes every frame that another did. The entries that follow those are not read."""
+    missing = {(frame.start, frame.end, frame.handlers) for frame in dwarf_frames(old)}
+    for frame in dwarf_frames(new):
+        missing.discard((frame.start, frame.end, frame.handlers))
+        if not missing:
+            break
+    return not missing
