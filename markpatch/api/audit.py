@@ -45,7 +45,9 @@ def audit(
         if patterns:
             names.update(marker.name for marker in find_markers(elf))
     findings += markers_missing(os.fspath(paths[0]) if paths else "", names, patterns)
-    kept = (finding for finding in findings if finding.rule not in ignored)
+    kept = [finding for finding in findings if finding.rule not in ignored]
+    if baseline is None:
+        return kept
     return [dataclasses.replace(finding, in_baseline=identity_of(finding) in known) for finding in kept]
 
 

@@ -46,7 +46,7 @@ def _with_notes_counted(findings: Sequence[Finding]) -> list[Finding]:
     for finding in findings:
         key = (finding.rule, finding.marker, finding.message) if finding.severity == "note" else finding
         groups[key].append(finding)
-    return [dataclasses.replace(group[0], count=len(group)) for group in groups.values()]
+    return [dataclasses.replace(first, count=1 + len(rest)) if rest else first for first, *rest in groups.values()]
 
 
 def _may_be_loader(elf: ElfFile) -> bool:

@@ -1,6 +1,8 @@
 """Reads an executable or a shared library from its file."""
 
+import bisect
 import functools
+import itertools
 import mmap
 import os
 import stat
@@ -300,7 +302,17 @@ class ElfFile(Image):
         # Some linkers put the headers and constants in the executable segment too.
         if not super().is_code(address, size):
             return False
-        return not self.sections or any(start <= address < end for start, end in self.code_ranges)
+        if not self.sections:
+            return True
+        starts, farthest_ends = self._code_bounds
+        position = bisect.bisect(starts, address)
+        return position > 0 and address < farthest_ends[position - 1]
+
+    @functools.cached_property
+    def _code_bounds(self) -> tuple[list[int], list[int]]:
+        """The starts of the code ranges in order, and for each the farthest end of a range that starts by then."""
+        ends = itertools.accumulate((end for _, end in self.code_ranges), max)
+        return [start for start, _ in self.code_ranges], list(ends)
 
     @functools.cached_property
     def code_ranges(self) -> list[tuple[int, int]]:

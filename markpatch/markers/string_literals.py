@@ -1,5 +1,6 @@
 """Converts between C string literals, as they are spelled in source code, and their values."""
 
+import functools
 import re
 
 _LITERAL = re.compile(
@@ -12,6 +13,7 @@ _ESCAPE = re.compile(
 _NAMED = dict(zip(b"abfnrtveE", b"\a\b\f\n\r\t\v\x1b\x1b", strict=True))
 
 
+@functools.lru_cache(maxsize=256)  # Each site has its own copy of its file's name.
 def literal_value(spelling: bytes) -> str:
     """Return the string that printf would get from adjacent literals, such as `"%" "l" "u"`."""
     pieces = []

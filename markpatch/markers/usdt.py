@@ -1,6 +1,7 @@
 """Reads USDT probes from the notes that sys/sdt.h puts in any binary."""
 
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -17,6 +18,7 @@ SECTION, _BASE_SECTION = ".note.stapsdt", ".stapsdt.base"
 _OWNER, _TYPE = b"stapsdt", 3
 _HEADER = re.compile(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
 _HEADER_SIZE = 20
+_ADDRESSES = {4: struct.Struct("<3I"), 8: struct.Struct("<3Q")}  # of the site, the base and the semaphore
 
 _LONGEST_NOP = 15
 
@@ -86,18 +88,15 @@ def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
 def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None) -> _ParsedNote | None:
     """Parse the contents of a note, or return None if they are damaged."""
     pointer_size = elf.pointer_size
-    texts = [text.decode(errors="replace") for text in contents[3 * pointer_size :].split(b"\0", 3)]
+    texts = contents[3 * pointer_size :].decode(errors="replace").split("\0", 3)
     if len(texts) < 4 or not texts[0] or not texts[1]:
         return None
-    address, linked_base, semaphore = (
-        int.from_bytes(contents[n * pointer_size :][:pointer_size], "little") for n in range(3)
-    )
+    address, linked_base, semaphore = _ADDRESSES[pointer_size].unpack_from(contents)
     # A tool that moves sections after linking, as prelink does, leaves the notes as they were.
     # Where objects define the base in different ways, the section has a byte for each, and nothing has moved.
-    shift = 0
     if base and linked_base and not base.address <= linked_base < base.address + base.size:
         shift = base.address - linked_base
-    address, semaphore = (value and (value + shift) % (1 << 8 * pointer_size) for value in (address, semaphore))
+        address, semaphore = (value and (value + shift) % (1 << 8 * pointer_size) for value in (address, semaphore))
     is_here = semaphore and elf.import_at(semaphore) is None
     usdt = Usdt(semaphore if is_here else None, parse_operands(texts[2], elf.architecture), offset)
     return _ParsedNote(f"{texts[0]}:{texts[1]}", address, usdt)
@@ -126,6 +125,8 @@ def _isa(image: Image, pointer: int) -> InstructionSet:
     Where no symbol gives the mode, the nop does: one mode's nop never begins like another's.
     """
     architecture = image.architecture
+    if len(architecture.instruction_sets) == 1:
+        return architecture.instruction_sets[0]
     aligned = [isa for isa in architecture.instruction_sets if pointer % isa.alignment == 0]
     if len(aligned) < 2:
         return aligned[0] if aligned else architecture.isa_of_pointer(pointer)
