@@ -93,6 +93,10 @@ struct index;
 /* Return the number by which the other functions know an instruction set, or NO_ISA. */
 INDEX_PUBLIC unsigned index_isa(const char *name);
 
+/* Store the first `most` offsets at which a needle lies in some bytes, and return how many there are. */
+INDEX_PUBLIC size_t index_find(const uint8_t *bytes, size_t size, const uint8_t *needle, size_t length, uint64_t *offsets,
+                               size_t most);
+
 /* Return a new index, or NULL. */
 INDEX_PUBLIC struct index *index_new(const struct capstone_calls *capstone);
 INDEX_PUBLIC void index_free(struct index *index);

@@ -4,6 +4,7 @@ A trace hooks the calls with which a process installs a seccomp filter, changes 
 It also hooks a few calls of a static program's unwinder.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -16,6 +17,12 @@ class CallForm(NamedTuple):
     pattern: bytes  # a regular expression, whose first group is the instruction
     number: str  # the register that selects the call
     neutral_number: str  # the same register, as arch/neutral.py names it
+    fixed_bytes: bytes = b""  # all that the pattern matches, if that is always the same; these are far quicker to find
+
+
+def fixed_form(code: bytes, number: str, neutral_number: str) -> CallForm:
+    """Return the form of an instruction that always has the same bytes."""
+    return CallForm(b"(" + re.escape(code) + b")", number, neutral_number, code)
 
 
 class UnwinderPatterns(NamedTuple):

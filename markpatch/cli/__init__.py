@@ -119,6 +119,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(sys.argv[1:] if argv is None else argv)
         finally:
             del reserve
+            if argv is None:  # Python is about to exit, and would take up to 0.1 s to collect our objects first.
+                gc.freeze()
             sys.stdout.flush()
     except markpatch.MarkpatchError as error:
         messages = error.lines()

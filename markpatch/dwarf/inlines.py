@@ -51,26 +51,33 @@ def function_entry(lines: LineTable, address: int) -> Any:
 
     On damaged DWARF this raises whatever pyelftools does.
     """
-    unit = lines.unit_at(address)
-    spans = _outer_spans(unit) if unit else []
-    return next((entry for start, end, entry in spans if start <= address < end), None)
+    if (unit := lines.unit_at(address)) is None:
+        return None
+    for is_deep in (False, True):  # Most DIEs are inside functions, and few functions are.
+        for start, end, entry in _function_spans(unit, is_deep):
+            if start <= address < end:
+                return entry
+    return None
 
 
-@functools.lru_cache(maxsize=16)
-def _outer_spans(unit: Any) -> list[_Span]:
-    return [span for span in _spans(unit.get_top_DIE()) if span.entry.tag == "DW_TAG_subprogram"]
+@functools.lru_cache(maxsize=32)
+def _function_spans(unit: Any, is_deep: bool) -> list[_Span]:
+    return [span for span in _spans(unit.get_top_DIE(), is_deep) if span.entry.tag == "DW_TAG_subprogram"]
 
 
-def _spans(scope: Any) -> Iterator[_Span]:
-    """Yield the ranges of the functions in a scope. A function comes before those inlined into it."""
+def _spans(scope: Any, is_deep: bool = True) -> Iterator[_Span]:
+    """Yield the ranges of the functions in a scope. A function comes before those inlined into it.
+
+    Without `is_deep`, what is inside a function is passed over.
+    """
     for entry in scope.iter_children():
         if entry.tag in _FUNCTIONS:
             ranges = list(address_ranges(entry))
             if ranges and not ranges[0][0]:  # the linker discarded it
                 continue
             yield from (_Span(start, end, entry) for start, end in ranges)
-        if entry.tag in _SCOPES and entry.has_children:
-            yield from _spans(entry)
+        if entry.tag in _SCOPES and entry.has_children and (is_deep or entry.tag not in _FUNCTIONS):
+            yield from _spans(entry, is_deep)
 
 
 def _name(entry: Any) -> str:

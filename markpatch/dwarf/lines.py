@@ -63,10 +63,10 @@ class LineTable:
 
     @functools.cached_property
     def _dwarf(self) -> Any:
-        from elftools.elf.elffile import ELFFile
+        from markpatch.dwarf.reader import read_dwarf
 
         with contextlib.suppress(Exception):
-            return ELFFile(self._stream).get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)  # type: ignore[arg-type]
+            return read_dwarf(self._stream)
         return None
 
     @functools.cached_property

@@ -2,10 +2,11 @@
 
 import bisect
 import functools
+import operator
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress, count
+from itertools import compress, count, repeat
 from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
@@ -16,12 +17,14 @@ GLOBAL = 1 << 4  # the binding STB_GLOBAL, as it is stored in st_info
 _STB_WEAK = 2
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}  # the layout of a symbol, by pointer size
 SIZE_FIELD = {4: 8, 8: 16}  # the offset of st_size in a symbol, by pointer size
+_TYPE_OF = bytes(info & 15 for info in range(256))
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
 _IS_FUNCTION = bytes(info & 15 in (STT_FUNC, STT_GNU_IFUNC) for info in range(256))
 _MAY_BE_FUNCTION = bytes(_IS_FUNCTION[info] or (info >= GLOBAL and info & 15 == STT_NOTYPE) for info in range(256))
 _IS_BOUNDARY = bytes(_MAY_BE_FUNCTION[info] or info & 15 == STT_OBJECT for info in range(256))
 _BLOCK_BITS = 14  # Functions are sorted lazily, in blocks of 16 KiB of addresses.
-_FEW_BLOCKS = 4
+_FEW_BLOCKS = 32  # This many are picked out one by one, before all functions are grouped.
+_FEW_NAMES = 8  # This many are looked up by a search of the entries' bytes.
 
 # Gives a symbol's address from (index, section, value). An object file's values count from their sections.
 Locator = Callable[[int, int, int], int]
@@ -61,6 +64,12 @@ def pack_symbol(pointer_size: int, name: int, info: int, section: int, value: in
     return ENTRY[pointer_size].pack(*fields)
 
 
+def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
+    at = -1
+    while (at := data.find(needle, at + 1)) >= 0:
+        yield at
+
+
 class SymbolTable:
     """A symbol table that can be searched by name and by address without unpacking all of it."""
 
@@ -76,7 +85,7 @@ class SymbolTable:
         self._architecture = architecture
         self._layout = ENTRY[architecture.pointer_size]
         self._entries = memoryview(entries)[: len(entries) - len(entries) % self._layout.size]
-        self._names = names
+        self.strings = names
         self._offset = offset
         self._locate = locate
         self._path = path
@@ -98,7 +107,9 @@ class SymbolTable:
         if self._locate:
             value = self._locate(index, section, value)
         is_hidden, is_weak = other & 3 in (1, 2), info >> 4 == _STB_WEAK
-        return Symbol(text_at(self._names, name), value, size, info & 15, info < 16, section, index, is_hidden, is_weak)
+        return Symbol(
+            text_at(self.strings, name), value, size, info & 15, info < 16, section, index, is_hidden, is_weak
+        )
 
     def size_field_offset(self, symbol: Symbol) -> int:
         """Return the file offset of a symbol's st_size field."""
@@ -117,22 +128,22 @@ class SymbolTable:
         """
         if not prefix:
             return range(len(self))
-        offsets, at = set(), -1
-        while (at := self._names.find(prefix, at + 1)) >= 0:
-            offsets.add(at)
-        return self._indexes_named_at(offsets)
+        return self._indexes_named_at(set(_occurrences(self.strings, prefix)))
 
     def containing(self, text: bytes) -> Iterator[Symbol]:
         """Yield the symbols whose names contain some bytes."""
         offsets: set[int] = set()
         at = -1
-        while (at := self._names.find(text, earlier := at + 1)) >= 0:
-            offsets.update(range(max(self._names.rfind(b"\0", earlier, at) + 1, earlier), at + 1))
+        while (at := self.strings.find(text, earlier := at + 1)) >= 0:
+            offsets.update(range(max(self.strings.rfind(b"\0", earlier, at) + 1, earlier), at + 1))
         return self._within_budget(self._indexes_named_at(offsets))
 
     def _indexes_named_at(self, offsets: set[int]) -> Iterable[int]:
         """Return the indexes of the symbols whose names start at any of these offsets in the string table."""
-        return compress(count(), map(offsets.__contains__, self._column("I", 0))) if offsets else ()
+        if len(offsets) > _FEW_NAMES:
+            return compress(count(), map(offsets.__contains__, self._column("I", 0)))
+        places = (at for offset in offsets for at in _occurrences(self._name_column, offset.to_bytes(4, "little")))
+        return sorted(at // 4 for at in places if at % 4 == 0)
 
     def named(self, name: str) -> list[Symbol]:
         """Return the symbols with exactly this name."""
@@ -145,7 +156,7 @@ class SymbolTable:
 
     def of_type(self, type: int) -> Iterator[Symbol]:
         """Yield the symbols of one type, such as STT_GNU_IFUNC."""
-        return self._within_budget(index for index, info in enumerate(self._infos) if info & 15 == type)
+        return self._within_budget(_occurrences(self._infos.translate(_TYPE_OF), bytes([type])))
 
     def source_file_index(self, symbol: Symbol) -> int:
         """Return a number that the local symbols of one source file share, or -1 for a global symbol."""
@@ -171,7 +182,7 @@ class SymbolTable:
 
     def without_size(self) -> list[Symbol]:
         """Return the defined symbols that have no size, and are functions or else global labels without a type."""
-        sizes = self._column("Q", 16) if self._architecture.pointer_size == 8 else self._column("I", 8)
+        sizes = self._sizes
         indexes = (index for index in compress(count(), self._infos.translate(_MAY_BE_FUNCTION)) if not sizes[index])
         return [symbol for symbol in self._within_budget(indexes) if symbol.is_defined]
 
@@ -181,8 +192,12 @@ class SymbolTable:
 
     def functions(self) -> Iterator[FunctionSymbol]:
         """Yield every function that has a size, in order of address, including aliases."""
-        indexes = (index for block in self._blocks for index in self._functions_in(block)[1])
-        return map(self._as_function, self._within_budget(indexes))
+        found = self._sized_in_order(compress(count(), self._infos.translate(_IS_FUNCTION)))
+        values, sizes, names = self._values, self._sizes, self._column("I", 0)
+        budget = self._budget()
+        for start, index in zip(*found, strict=True):
+            budget.spend(len(name := text_at(self.strings, names[index])))
+            yield FunctionSymbol(name, start, start + sizes[index], values[index] - start)
 
     def addresses(self) -> Iterable[int]:
         """Return the value of every symbol other than the mapping symbols."""
@@ -220,9 +235,12 @@ class SymbolTable:
     def _code_sections(self) -> set[int]:
         return {symbol.section for symbol in self.starting_with(b"$") if symbol.name[1:2] != "d"}
 
+    def _budget(self) -> TextBudget:
+        return TextBudget(self._path, "its symbols' names", len(self.strings) + len(self._entries))
+
     def _within_budget(self, indexes: Iterable[int]) -> Iterator[Symbol]:
         """Yield the symbols at some indexes, and raise BadFileError if their names are implausibly long in total."""
-        budget = TextBudget(self._path, "its symbols' names", len(self._names) + len(self._entries))
+        budget = self._budget()
         for symbol in map(self.__getitem__, indexes):
             budget.spend(len(symbol.name))
             yield symbol
@@ -242,6 +260,19 @@ class SymbolTable:
         width = struct.calcsize(code)
         view: Sequence[int] = self._entries.cast(code)  # type: ignore[call-overload]
         return view[byte // width :: self._layout.size // width]
+
+    @functools.cached_property
+    def _name_column(self) -> bytes:
+        return bytes(self._column("I", 0))
+
+    @functools.cached_property
+    def _address_plane(self) -> bytes:
+        """The third byte of each symbol's value, which tells its 64 KiB of addresses from those near it."""
+        return bytes(self._column("B", 10 if self._architecture.pointer_size == 8 else 6))
+
+    @property
+    def _sizes(self) -> Sequence[int]:
+        return self._column("Q", 16) if self._architecture.pointer_size == 8 else self._column("I", 8)
 
     @functools.cached_property
     def _infos(self) -> bytes:
@@ -270,7 +301,7 @@ class SymbolTable:
 
     @functools.cached_property
     def _blocks(self) -> list[int]:
-        return sorted(self._unsorted)
+        return sorted(set(map(operator.rshift, self.function_starts(), repeat(_BLOCK_BITS))))
 
     def _blocks_down_from(self, top: int) -> Iterator[int]:
         """Yield a block's number, and then those of the lower blocks that have functions, downward."""
@@ -286,8 +317,7 @@ class SymbolTable:
         if self._locate or len(self._sorted) >= _FEW_BLOCKS:
             return self._unsorted.get(block, [])
         wanted, values, infos = block << _BLOCK_BITS >> 16 & 0xFF, self._values, self._infos
-        plane = bytes(self._column("B", 10 if self._architecture.pointer_size == 8 else 6))
-        near = compress(count(), plane.translate(bytes(byte == wanted for byte in range(256))))
+        near = _occurrences(self._address_plane, bytes([wanted]))
         return [index for index in near if values[index] >> _BLOCK_BITS == block and _IS_FUNCTION[infos[index]]]
 
     def _functions_in(self, block: int) -> tuple[list[int], list[int]]:
@@ -296,11 +326,12 @@ class SymbolTable:
         Among aliases, the global symbols come first.
         """
         if block not in self._sorted:
-            wide, mask = self._architecture.pointer_size == 8, ~self._architecture.mode_mask
-            sizes, sections = (
-                self._column("Q", 16) if wide else self._column("I", 8),
-                self._column("H", 6 if wide else 14),
-            )
-            found = sorted((self._values[i] & mask, -i) for i in self._members(block) if sizes[i] and sections[i])
-            self._sorted[block] = [start for start, _ in found], [-index for _, index in found]
+            self._sorted[block] = self._sized_in_order(self._members(block))
         return self._sorted[block]
+
+    def _sized_in_order(self, indexes: Iterable[int]) -> tuple[list[int], list[int]]:
+        """Return the sorted starts, and the indexes, of those of some functions that are defined and have a size."""
+        values, sizes, mask = self._values, self._sizes, ~self._architecture.mode_mask
+        sections = self._column("H", 6 if self._architecture.pointer_size == 8 else 14)
+        found = sorted((values[index] & mask, -index) for index in indexes if sizes[index] and sections[index])
+        return [start for start, _ in found], [-index for _, index in found]

@@ -53,6 +53,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {  # of the functions that give an an
 _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, and the parameters
     "index_isa": (c_uint, (c_char_p,)),
     "index_scans_raw": (c_int, (c_uint,)),
+    "index_find": (c_size_t, (c_void_p, c_size_t, *_ARRAY, c_void_p, c_size_t)),
     "index_new": (c_void_p, (c_char_p,)),
     "index_free": (None, (c_void_p,)),
     "index_set_output": (None, (c_void_p, c_void_p, c_size_t)),
@@ -76,7 +77,7 @@ def compile_index(compiler: Compiler, output: Path) -> None:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def index_library() -> ctypes.CDLL:
     """Return the package's copy of the library, or else one that is compiled once and cached. Raises RefusedError."""
     library = load_library(INDEX, "analysing programs", compile_index, _FLAGS)
     for name, (result, parameters) in _FUNCTIONS.items():
@@ -107,7 +108,7 @@ class CodeIndex:
 
     def __init__(self) -> None:
         """Raises RefusedError if the index or capstone cannot be loaded."""
-        self._library = library = _library()
+        self._library = library = index_library()
         capstone = capstone_library.library()
         functions = (getattr(capstone, f"cs_{field[0]}") for field in CapstoneCallsStruct._fields_)
         calls = CapstoneCallsStruct(*(ctypes.cast(function, c_void_p).value for function in functions))
@@ -167,7 +168,7 @@ class CodeIndex:
         if self._segments:
             return
         self._segments = sorted(segments, key=lambda segment: segment.address)  # This keeps their bytes alive.
-        contents = ((address, size, _address_of(data) + offset) for address, data, offset, size in self._segments)
+        contents = ((address, size, address_of_bytes(data) + offset) for address, data, offset, size in self._segments)
         self._answer_size(self._library.index_describe, bytes(facts), *_records(contents), *_records(sorted(code)))
 
     def add_starts(self, pointers: Iterable[int]) -> None:
@@ -247,7 +248,7 @@ def _records(rows: Iterable[tuple[int, ...]]) -> tuple[bytes, int]:
     return _array(itertools.chain.from_iterable(listed))[0], len(listed)
 
 
-def _address_of(data: bytes | mmap.mmap) -> int:
+def address_of_bytes(data: bytes | mmap.mmap) -> int:
     """Return where some read-only bytes are. ctypes itself gives the address only of a writable buffer."""
     view = (c_void_p * _BUFFER_WORDS)()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), view, 0)

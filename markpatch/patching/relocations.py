@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 
+from markpatch.analysis.rseq import SIGNATURE_SIZE, restartable_sequences
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.linking import Formula
 from markpatch.arch.neutral import Instruction
 from markpatch.elf.code_references import ENTRY_HOOKS, claims
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
-from markpatch.elf.rseq import SIGNATURE_SIZE, restartable_sequences
 
 
 @dataclasses.dataclass(slots=True)

@@ -8,8 +8,8 @@ from support.tools import ISAS, build_text, check, cli, run
 from support.tracing import code_of, program
 
 import markpatch
+from markpatch.analysis.rseq import restartable_sequences
 from markpatch.elf.opening import open_all
-from markpatch.elf.rseq import restartable_sequences
 
 # For each machine: a function whose sequence adds one to a word and runs from 1 to 2, and the signature for its abort.
 X86 = "0: mov %eax, %edx\n1: mov (WORD), %eax\nadd $1, %eax\nmov %eax, (WORD)\n2: ret"

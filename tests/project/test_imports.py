@@ -16,7 +16,7 @@ ON_DEMAND = (
     *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
     *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
-    "markpatch.tracing.control.channel_backend",
+    *("markpatch.dwarf.reader", "markpatch.tracing.control.channel_backend"),
 )
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"

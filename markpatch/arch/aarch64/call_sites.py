@@ -3,7 +3,7 @@
 import re
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, named_numbers
+from markpatch.arch.call_sites import CallSites, UnwinderPatterns, fixed_form, named_numbers
 
 
 def _load_of(number: int) -> bytes:
@@ -24,7 +24,7 @@ def _go_passing(number: int) -> bytes:
 CALL_SITES = [
     CallSites(
         ISAS["aarch64"],
-        forms=(CallForm(rb"(\x01\0\0\xd4)", "x8", "x8"),),
+        forms=(fixed_form(b"\x01\0\0\xd4", "x8", "x8"),),
         arguments=("x0", "x1", "x2", "x3"),
         number_load_regex=_load_of,
         first_argument_regex=_passing,

@@ -3,7 +3,7 @@
 import re
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, named_numbers
+from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, fixed_form, named_numbers
 
 # Thumb code may need r7 as its frame pointer. So glibc puts the number in ip, and calls a helper that has the svc.
 _THROUGH_HELPER = rb"(?:\x4f\xf0.\x0c|\x40\xf2.[\x0c\x1c])(?:..){0,32}?(.[\xf0-\xf7].[\xf8-\xff])"
@@ -53,7 +53,7 @@ def _thumb_passing(number: int) -> bytes:
 
 _ARM = CallSites(
     ISAS["arm"],
-    forms=(CallForm(rb"(\0\0\0\xef)", "r7", "r7"),),
+    forms=(fixed_form(b"\0\0\0\xef", "r7", "r7"),),
     arguments=("r0", "r1", "r2", "r3"),
     number_load_regex=_arm_load_of,
     first_argument_regex=_arm_passing,
@@ -72,7 +72,7 @@ _ARM = CallSites(
 )
 _THUMB = _ARM._replace(
     isa=ISAS["thumb"],
-    forms=(CallForm(rb"(\0\xdf)", "r7", "r7"), CallForm(_THROUGH_HELPER, "ip", "r12")),
+    forms=(fixed_form(b"\0\xdf", "r7", "r7"), CallForm(_THROUGH_HELPER, "ip", "r12")),
     number_load_regex=_thumb_load_of,
     first_argument_regex=_thumb_passing,
     wrapper_number_regex=rb"\x07\x46",  # mov r7, r0

@@ -3,7 +3,7 @@
 import re
 
 from markpatch.arch import ISAS
-from markpatch.arch.call_sites import CallForm, CallSites, UnwinderPatterns, named_numbers
+from markpatch.arch.call_sites import CallSites, UnwinderPatterns, fixed_form, named_numbers
 
 
 def _load_of(number: int) -> bytes:
@@ -30,7 +30,7 @@ def _go_passing(number: int) -> bytes:
 _UNWINDER = UnwinderPatterns(segment_type=rb"\x50\xe5\x74\x64", table_check=rb"\x80[\x78-\x7f]\x24?\x03\x3b")
 _AMD64 = CallSites(
     ISAS["x86-64"],
-    forms=(CallForm(rb"(\x0f\x05)", "rax", "rax"),),
+    forms=(fixed_form(b"\x0f\x05", "rax", "rax"),),
     arguments=("rdi", "rsi", "rdx", "r10"),
     number_load_regex=_load_of,
     first_argument_regex=_passing_in_register,
@@ -49,7 +49,7 @@ _AMD64 = CallSites(
 )
 _I386 = CallSites(
     ISAS["i386"],
-    forms=(CallForm(rb"(\xcd\x80)", "eax", "rax"), CallForm(rb"(\x65\xff\x15\x10\0\0\0)", "eax", "rax")),
+    forms=(fixed_form(b"\xcd\x80", "eax", "rax"), fixed_form(b"\x65\xff\x15\x10\0\0\0", "eax", "rax")),
     arguments=("ebx", "ecx", "edx", "esi"),
     number_load_regex=_load_of,
     first_argument_regex=_passing_on_stack,

@@ -12,6 +12,7 @@ from markpatch.arch.code import CALL_SITES, disassemble, lift
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.elf.file import ElfFile
 from markpatch.model import Immediate, IsaName, Operand, Register
+from markpatch.native.byte_search import find_in_code
 from markpatch.probes.usdt import DeclaredSite
 
 _LOOK_BACK = 160  # In the usual forms, the number is loaded at most this many bytes before the call.
@@ -45,16 +46,32 @@ def watched_calls(file: ElfFile) -> Iterator[DeclaredSite]:
     number is traced back to its source.
     """
     program = Program(file)
-    for start, end in file.code_ranges:
-        code = file.read_up_to(start, end - start)
-        for isa in file.architecture.instruction_sets:
-            sites = CALL_SITES[isa.name]
-            for form, at in _matches(sites, code, start):
-                address = start + at
-                if any(low <= address < high for low, high in file.added_ranges):
+    for isa in file.architecture.instruction_sets:
+        sites = CALL_SITES[isa.name]
+        for form in sites.forms:
+            for address in _addresses_of(file, form):
+                if address % isa.alignment or any(low <= address < high for low, high in file.added_ranges):
                     continue
+                code, at = _code_around(file, address)
                 if _has_usual_form(sites, code, at) or may_make(program, sites, form, address, sites.watched.values()):
                     yield _point(sites, form, address)
+
+
+def _addresses_of(file: ElfFile, form: CallForm) -> Iterator[int]:
+    """Yield the address of all that looks like one form of system call in a file's code."""
+    if form.fixed_bytes:
+        yield from find_in_code(file, form.fixed_bytes)
+        return
+    for start, end in file.code_ranges:
+        for match in re.finditer(form.pattern, file.read_up_to(start, end - start), re.DOTALL):
+            yield start + match.start(1)
+
+
+def _code_around(file: ElfFile, address: int) -> tuple[bytes, int]:
+    """Return the bytes in which the usual forms of a system call may lie, and the call's offset among them."""
+    start, end = next((start, end) for start, end in file.code_ranges if start <= address < end)
+    start, end = max(start, address - _LOOK_BACK), min(end, address + _LONGEST_CALL)
+    return file.read_up_to(start, end - start), address - start
 
 
 def _matches(sites: CallSites, code: bytes, address: int) -> Iterable[tuple[CallForm, int]]:

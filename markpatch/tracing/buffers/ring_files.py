@@ -123,4 +123,4 @@ class RingFiles:
 def _allocate_first_pages(rings: list[Ring]) -> None:
     """Allocate the start of the first rings. This takes long, so it runs while the probes are being matched."""
     for ring in rings:
-        ring.allocate(_FIRST_RING_ALLOCATION if ring is rings[0] else ALLOCATED_AHEAD)
+        ring.allocate_unused(_FIRST_RING_ALLOCATION if ring is rings[0] else ALLOCATED_AHEAD)

@@ -31,6 +31,7 @@ FILE_NAME = "markpatch-rings"
 # this far ahead of its thread.
 ALLOCATED_AHEAD = 2 << 20
 _BUSY_BYTES = 32 << 10
+_ZEROS = bytes(16 << 10)
 
 # The index of each field among the 32-bit words of a struct trace_ring.
 _STATE = TraceRingStruct.state.offset // 4
@@ -137,6 +138,16 @@ class Ring:
         with contextlib.suppress(OSError):
             size = self._data_at + self._allocated - start
             mmap.mmap(self.file.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
+
+    def allocate_unused(self, end: int) -> None:
+        """Allocate the pages of a ring that no process has yet, by writing zeros to them.
+
+        `allocate` locks our address space, which would hold up our other threads.
+        """
+        self._allocated = min(end, self._size)
+        whole, rest = divmod(self._allocated, len(_ZEROS))
+        with contextlib.suppress(OSError):
+            os.pwritev(self.file.descriptor, [*[_ZEROS] * whole, _ZEROS[:rest]], self._data_at)
 
     def is_owned(self) -> bool:
         """Whether a thread has claimed the ring."""

@@ -127,7 +127,7 @@ class GlibcSearch(LibrarySearch):
             yield os.path.join(directory or ".", name)
 
     def _cached(self, name: str) -> Iterator[str]:
-        entries = self._cache.get(name, [])
+        entries = [(os.fsdecode(path), is_special) for path, is_special in self._cache.get(os.fsencode(name), [])]
         if any(is_special for _, is_special in entries):
             for level in self._processor_levels:
                 yield from (path for path, _ in entries if f"/{_HWCAPS}/{level}/" in path)
@@ -135,22 +135,21 @@ class GlibcSearch(LibrarySearch):
 
     @functools.cached_property
     def _system_directories(self) -> list[str]:
-        found = re.findall(rb"(?<=\0)(?:/[\w.+-]+)*/lib[\w./+-]*/(?=\0)", self.linker.data)
+        found = re.findall(rb"\0(?=/)((?:/[\w.+-]+)*/lib[\w./+-]*/)(?=\0)", self.linker.data)
         return list(dict.fromkeys(map(os.fsdecode, found)))
 
     @functools.cached_property
-    def _cache(self) -> dict[str, list[tuple[str, bool]]]:
+    def _cache(self) -> dict[bytes, list[tuple[bytes, bool]]]:
         """The paths in ld.so.cache by library name, each with whether it is only for some processors."""
-        named = re.search(rb"(?<=\0)/[\w./+-]*/ld\.so\.cache(?=\0)", self.linker.data)
-        data = _read_if_there(os.fsdecode(named[0])) if named else b""
+        named = re.search(rb"\0(/[\w./+-]*/ld\.so\.cache)\0", self.linker.data)
+        data = _read_if_there(os.fsdecode(named[1])) if named else b""
         data = data[max(data.find(_CACHE_MAGIC), 0) :]  # Before glibc 2.32, a table in an older format came first.
         entries = defaultdict(list)
         with contextlib.suppress(struct.error, ValueError):
             magic, count = _CACHE_HEADER.unpack_from(data)
             table = data[_CACHE_HEADER.size :][: count * _CACHE_ENTRY.size] if magic == _CACHE_MAGIC else b""
-            for *offsets, processor in _CACHE_ENTRY.iter_unpack(table):
-                name, path = (os.fsdecode(data[offset : data.index(0, offset)]) for offset in offsets)
-                entries[name].append((path, processor != 0))
+            for name, path, processor in _CACHE_ENTRY.iter_unpack(table):
+                entries[data[name : data.index(0, name)]].append((data[path : data.index(0, path)], processor != 0))
         return entries
 
     @property

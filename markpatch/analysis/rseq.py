@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.pointers import data_ranges
+from markpatch.native.byte_search import find_in_code
 
 SIGNATURE_SIZE = 4  # the kernel checks the bytes just before an abort handler
 
@@ -36,7 +37,7 @@ def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
     named = [(section.address, section.address + section.size) for section in elf.sections if section.name == _SECTION]
     found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]
     signature = elf.architecture.threads.rseq_signature
-    if not any(signature in elf.read_up_to(start, end - start) for start, end in elf.code_ranges):
+    if next(find_in_code(elf, signature), None) is None:
         return found
     for start, end in data_ranges(elf):
         for sequence in _sequences_in(elf, start, end):
