@@ -379,6 +379,10 @@ class Module(Image):
         """The module's run-time addresses."""
         return range(self._first.start, self.bias + max(load.address + load.size for load in self.loads))
 
+    def neighbours(self) -> list["Module"]:
+        """Return all the modules of its process."""
+        return self._process.modules()
+
     def run_time_value(self, pointer: Pointer) -> int | None:
         """Return the word that stands for a pointer in memory, or None for a symbol of another module."""
         if isinstance(pointer, Import):

@@ -19,6 +19,7 @@ from markpatch.patching.target import Patch, ProbePatch
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
 from markpatch.progress import tracked
+from markpatch.targets.process.lifecycle_hooks import function_named
 from markpatch.targets.process.marker_steps import MarkerSetting, MarkerSteps
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Module
@@ -284,9 +285,19 @@ class ModuleProbes:
         """
         regions, bias = regions_of(self.module, self._regions), self.module.bias
         region = next(region for region in regions if bias + dispatcher in region.span)
-        new = pack_facts(FileFacts(None, region.span.start - bias, *find_errno(self._file)), dispatcher)
+        errno = find_errno(self._file)
+        pointer = 0 if any(errno) else self._errno_function_of_process()
+        new = pack_facts(FileFacts(None, region.span.start - bias, *errno, errno_pointer=pointer), dispatcher)
         if (old := self._read(dispatcher, len(new))) != new:
             yield SetBytes("the place of errno", dispatcher, old, new, "unknown", "known")
+
+    def _errno_function_of_process(self) -> int:
+        """Return the run-time pointer to the C library's __errno_location, or 0 if the process has none."""
+        for module in self.module.neighbours():
+            file = self._module_cache.file_of(module, PatchSets(module, self._regions))
+            if file and (function := function_named(file, "__errno_location")):
+                return module.bias + function
+        return 0
 
     def _set_code(self, write: Write, old: bytes, new: bytes) -> SetBytes:
         """Return the step that makes a write, or undoes it."""
