@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from markpatch.analysis.program import Program
 from markpatch.arch.call_sites import CallSites
 from markpatch.arch.code import CALL_SITES
-from markpatch.arch.neutral import Instruction, Trait, Transfer, without_extension
+from markpatch.arch.neutral import Instruction, Load, Trait, Transfer, without_extension
 from markpatch.elf.file import ElfFile
 from markpatch.model import IsaName
 
@@ -18,6 +18,7 @@ PR_SET_SECCOMP = 22
 
 _MOST_INSTRUCTIONS = 64  # This many are read from each place that the search starts at.
 _MOST_NESTED_CALLS = 6  # A system call is at most this many calls below the function that gets its number.
+_LARGEST_SURE_IMMEDIATE, _LITERAL_REACH = 255, 4096  # A larger number may lie this many bytes after its load.
 _PRCTL_SIZE = 160  # A function such as unix.Prctl loads its call's number within this many bytes.
 
 
@@ -68,14 +69,29 @@ def go_installs_filter(elf: ElfFile) -> bool:
 
 def _calls_passing(program: Program, sites: CallSites, number: int) -> Iterator[list[Instruction]]:
     """Yield the instructions from each load of a number as a first argument, up to and including the next call."""
+    for start in _loads_of(program, sites, number):
+        run = []
+        for instruction in _straight_on(program, sites.isa.name, start):
+            run.append(instruction)
+            if instruction.transfer is Transfer.CALL:
+                yield run
+                break
+
+
+def _loads_of(program: Program, sites: CallSites, number: int) -> Iterator[int]:
+    """Yield the address of each instruction that may load a number: as an immediate, or from among the code."""
+    isa = sites.isa
     for block in program.blocks:
         for match in re.finditer(sites.go_first_argument_regex(number), block.code, re.DOTALL):
-            run = []
-            for instruction in _straight_on(program, sites.isa.name, block.start + match.start()):
-                run.append(instruction)
-                if instruction.transfer is Transfer.CALL:
-                    yield run
-                    break
+            yield block.start + match.start()
+        if not isa.has_data_in_code or number <= _LARGEST_SURE_IMMEDIATE:
+            continue
+        for match in re.finditer(re.escape(number.to_bytes(4, "little")), block.code):
+            literal = block.start + match.start()
+            for address in range(max(literal - _LITERAL_REACH, block.start), literal, isa.alignment):
+                instruction = program.instruction(isa.name, address)
+                if instruction and any(value == Load(literal, 4) for _, value in instruction.sets):
+                    yield address
 
 
 def _straight_on(program: Program, isa: IsaName, address: int) -> Iterator[Instruction]:

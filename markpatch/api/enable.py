@@ -16,6 +16,7 @@ from markpatch.patching.marker_switcher import Wanted
 from markpatch.patching.selectors import parse_selector
 from markpatch.patching.switch import Request, switch
 from markpatch.patching.target import Target
+from markpatch.targets.process.launch.libraries import LinkMap
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.maps import has_unknown_filter
 from markpatch.targets.process.standard_error import stderr_problem
@@ -61,9 +62,14 @@ def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Out
 
 
 def _installs_filter(target: Target) -> bool:
-    """Return whether the target's code installs a seccomp filter. Unlinked object files are not examined."""
+    """Return whether the target's code, or a library that it needs, installs a seccomp filter.
+
+    Unlinked object files are not examined.
+    """
     files = [image.stored for image in target.images()]
     linked = [file for file in files if isinstance(file, ElfFile) and not isinstance(file, ObjectFile)]
+    if linked and not target.is_running:
+        linked += LinkMap(linked[0], os.environ).libraries
     return any(installs_filter(file) for file in linked)
 
 

@@ -71,6 +71,13 @@ def test_every_way_to_print_is_refused_and_a_trace_works(isa, tmp_path):
         assert ([event.text for event in trace], trace.status) == (["6"], 0)
 
 
+def test_a_program_whose_library_installs_a_filter_is_refused(tmp_path):
+    library = confined(tmp_path, "prctl", "-shared", "-fPIC", "-Dmain=confine")
+    text = '#include <markpatch.h>\nint confine(void);\nint main(void) { MARK(own, "hit"); return confine(); }'
+    result = cli("enable", build_text(tmp_path, text, library), "own", "--dry-run")
+    assert (result.status, "--despite-seccomp" in result.err) == (2, True)
+
+
 def test_it_prints_once_the_user_has_vouched_for_the_filter(tmp_path):
     path = confined(tmp_path, "syscall", others="SECCOMP_RET_ALLOW")
     assert cli("enable", path, "ev", "--in-place", "--despite-seccomp").status == 0

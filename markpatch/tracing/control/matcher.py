@@ -94,6 +94,9 @@ class ProbeMatcher:
                 matches = survey.matches(needs_colon)
                 found[module] = dataclasses.replace(matches, probes=[*matches.probes, *functions.get(module, ())])
         self._check_can_be_hit(surveys, found.values())
+        if any(matches.lifecycle_hooks for matches in found.values()) and self._confining_go_file(surveys):
+            # It has nothing to hit, and the system calls of a hook could run into its filter. So it is polled.
+            return {module: dataclasses.replace(matches, lifecycle_hooks=()) for module, matches in found.items()}
         return found
 
     def match_files(self, program: ElfFile, libraries: Sequence[ElfFile]) -> dict[ElfFile, FileMatches]:
@@ -154,10 +157,17 @@ class ProbeMatcher:
         for survey in surveys:
             if has_markers and survey.runtime_refusal:
                 raise RefusedError(survey.runtime_refusal)
-            # Go's stacks are too small for a lifecycle hook, so the agent would not see its filter coming.
-            file = survey.go_file
-            if has_hits and file and not self._module_cache.despite_seccomp and self._go_installs_filter(file):
-                raise RefusedError(f"{file.path}: its Go code {UNSEEN_FILTER}")
+        if has_hits and (file := self._confining_go_file(surveys)):
+            raise RefusedError(f"{file.path}: its Go code {UNSEEN_FILTER}")
+
+    def _confining_go_file(self, surveys: Sequence[_FileSurvey]) -> ElfFile | None:
+        """Return a file whose Go code installs a filter that the user has not vouched for.
+
+        Go's stacks are too small for a lifecycle hook, so the agent would not see that filter coming.
+        """
+        if self._module_cache.despite_seccomp:
+            return None
+        return next((it.go_file for it in surveys if it.go_file and self._go_installs_filter(it.go_file)), None)
 
     def _match_functions(self, modules: Sequence[Module]) -> dict[Module, list[ProbeKey]]:
         """Return the entry and return probes that -f asks for, in those modules that have any."""

@@ -32,11 +32,11 @@ def build(tmp_path_factory):
     need("go")
     directory = tmp_path_factory.mktemp("go")
 
-    def build(way, hit, architecture="amd64"):
+    def build(way, hit, architecture="amd64", arm_version="7"):
         install = WAYS[way].replace("SECCOMP", str(SECCOMP[architecture]))
         (directory / "main.go").write_text((FIXTURES / "tracing/sandbox.go").read_text().replace("\tINSTALL", install))
         (directory / "hit.go").write_text(hit)
-        environment = {"GOCACHE": f"{directory}/cache", "GOPATH": f"{directory}/go", "GOARM": "7"}
+        environment = {"GOCACHE": f"{directory}/cache", "GOPATH": f"{directory}/go", "GOARM": arm_version}
         environment |= {"GOARCH": architecture, "CGO_CFLAGS": f"-O2 -I{with_sdt(directory)[1]}"}
         check(
             "go", "build", "-ldflags=-s", "-o", "main", "main.go", "hit.go", cwd=directory, env=os.environ | environment
@@ -60,6 +60,17 @@ def test_it_is_refused_unless_the_user_vouches_for_its_filter(build):
 def test_one_with_nothing_to_hit_is_not_refused(build, tmp_path):
     child = program(tmp_path, "int main(void) { return 0; }")
     assert run_traced("app:ev", build("seccomp", NO_HIT), "early", child)[1].status == 0
+
+
+@pytest.mark.exhaustive
+def test_one_with_nothing_to_hit_gets_no_hook_that_its_filter_could_kill(build):
+    hit = 'package main\n// #include <dlfcn.h>\nimport "C"\nfunc hit() { C.dlopen(C.CString("libm.so.6"), C.RTLD_NOW) }'
+    assert run_traced("app:ev", build("seccomp", hit))[1].status == 0
+
+
+@pytest.mark.exhaustive
+def test_a_number_that_is_loaded_from_among_the_code_is_found(build):
+    assert installs_filter(open_linked(str(build("seccomp", NO_HIT, "arm", arm_version="6")))[0])
 
 
 @pytest.mark.parametrize("architecture", ["amd64", *map(exhaustive, ["386", "arm64", "arm"])])
