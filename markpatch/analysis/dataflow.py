@@ -300,13 +300,21 @@ class _DataflowSolver:
         is_open = not targets or any(isinstance(candidate.value, JumpTable) for candidate in effects.target)
         if is_open and not node.frame and not contents(effects.target):
             self._at_open_jumps[node] = dict(state)
-        is_computed = any(candidate.kind in _COMPUTED for candidate in effects.target)
+        is_computed = any(
+            candidate.kind in _COMPUTED and (targets or not self._is_whole_pointer(candidate))
+            for candidate in effects.target
+        )
         effects.leaves_frame = state.get(SP) == _ENTRY_STACK and not is_computed
         if not targets:
             self._graph.unresolved.add(node)
             return self._call(node, instruction, effects, dict(state), None)
         self._graph.unresolved.discard(node)
         return [(self._node(node, target), state) for target in sorted(targets) if self._is_inside(node.frame, target)]
+
+    def _is_whole_pointer(self, candidate: PossibleValue) -> bool:
+        """Return whether a value is an unchanged entry of a table of pointers, such as a table of functions."""
+        table, size = candidate.value, self._program.elf.pointer_size
+        return isinstance(table, JumpTable) and (table.size, table.shift, table.origin) == (size, 0, 0)
 
     def _is_tail_call(self, node: Node, instruction: Instruction, target: int, state: Values) -> bool:
         """Return whether a jump in code without symbols is a tail call.
