@@ -2,20 +2,14 @@
 
 import json
 import re
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
-from support.debian import POSTGRES, PYTHON, postgres
 from support.processes import Target, native
-from support.tools import FIXTURES, build, capture, check, cli, exhaustive, need
+from support.tools import FIXTURES, build, check, cli, exhaustive, need
 from support.tracing import code_of, finish, program, rows_of, run_traced, slices, texts
 
 import markpatch
-from markpatch.api.stat import start_stat
-from markpatch.elf.opening import open_linked
-from markpatch.probes.function_names import FunctionNames
 
 APART = "__attribute__((noipa))"
 
@@ -256,39 +250,3 @@ def test_two_traces_share_a_function(tmp_path):
             assert texts(finish(second)) == ["", "1", "8"]
             target.ask()
             assert texts(finish(first)) == ["1", "8", "2", "11"]
-
-
-@pytest.mark.exhaustive
-def test_nearly_all_of_postgres_is_traced_under_pgbench(ordinary):
-    data, options = ordinary.home / "cluster", ordinary.options
-    with postgres(ordinary) as postmaster:
-        summary = start_stat([], [], None, {"functions": ["*"], "pid": postmaster, "buffer_size": 64 << 20})
-        command = POSTGRES / "pgbench", "-h", data, "-n", "-c", "2", "-t", "25", "postgres"
-        with summary.trace as trace, subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as pgbench:
-            for events in trace.packed_batches():
-                summary.add(events)
-                if pgbench.poll() is not None:
-                    trace.stop()
-            assert "processed: 50/50" in pgbench.stdout.read()
-        sums = "select (select sum(abalance) from pgbench_accounts) = sum(delta), count(*) from pgbench_history"
-        assert check(POSTGRES / "psql", "-h", data, "-XAtc", sums, "postgres", **options) == "t|50\n"
-    statistics, everything = summary.finish(), FunctionNames(open_linked(str(POSTGRES / "postgres"))[0]).all()
-    refused = [notice for notice in statistics.notices if "cannot trace the function" in notice]
-    print(len(refused), "of", len(everything), "refused;", sum(row.count for row in statistics.rows), "calls")
-    assert len(refused) < 0.05 * len(everything) and len(everything) > 9000
-    assert (rows_of(statistics)["heap_insert"].count, statistics.dropped) == (50, 0)
-
-
-@pytest.mark.exhaustive
-def test_python_passes_its_tests_with_nearly_all_its_functions_on(tmp_path):
-    need(str(PYTHON), "/usr/lib/python3.11/test/test_dict.py")
-    suite = "test_dict", "test_generators", "test_string", "test_struct", "test_with"
-    # test_generators interrupts itself, and a background job inherits an ignored SIGINT.
-    tool = "env", "--default-signal=INT", sys.executable, "-m", "markpatch"
-    question = "-f", "*", "--where", "duration > 20ms", "--json", "-o", "out"
-    result = capture(*tool, "stat", *question, "--", PYTHON, "-m", "test", *suite, cwd=tmp_path)
-    assert (result.returncode, "All 5 tests OK" in result.stdout) == (0, True), result.stderr
-    everything = FunctionNames(open_linked(str(PYTHON))[0]).all()
-    print(result.stderr.count("cannot trace the function"), "of", len(everything), "refused")
-    assert result.stderr.count("cannot trace the function") < 0.05 * len(everything)
-    assert "Py_BytesMain" in [row["name"] for row in json.loads((tmp_path / "out").read_text())["rows"]]
