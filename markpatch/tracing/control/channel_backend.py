@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from markpatch.analysis.seccomp_use import installs_filter
 from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
+from markpatch.markers import find_markers
 from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.targets.process.launch.command import check_process, prepare
 from markpatch.targets.process.modules import mapped_files
@@ -25,6 +26,7 @@ from markpatch.tracing.control.seccomp import UNSEEN_FILTER
 from markpatch.tracing.query import Query
 
 _LIMITS = "so the runtime records it, which sees only markers and the USDT probes that are patched in their files"
+_USER_CHANGES = "setuid", "seteuid", "setreuid", "setresuid"
 
 
 class ChannelBackend:
@@ -47,6 +49,7 @@ class ChannelBackend:
             refuse_outdated_runtime(files)
             self._check_query(command.arguments[0])
             self._check_filters(files)
+            _check_privileges(os.getpid(), files)
             launch = prepare(command.arguments, self._query.patterns, (), cc, command.environment, enable=False)
         except MarkpatchError as error:
             raise type(error)(*denial.lines(), *error.lines()) from None
@@ -96,6 +99,7 @@ class ChannelBackend:
             raise denial from None
         self._connections.append(connection)
         self._check_filters(files, *denial.lines())
+        _check_privileges(pid, files, *denial.lines())
         if not is_one_user:
             raise RefusedError(
                 *denial.lines(),
@@ -128,4 +132,20 @@ class ChannelBackend:
         if self._query.needs_agent:
             raise RefusedError(
                 *reasons, f"{where}: only the runtime could record it, and that has neither -f nor --stack"
+            )
+
+
+def _check_privileges(pid: int, files: Sequence[ElfFile], *reasons: str) -> None:
+    """Refuse a marked program that runs as root and can change its user, as it would keep the buffers afterwards.
+
+    `pid` has the privileges that it runs with. An unmarked program is let through, since every shell has those calls.
+    """
+    if "0" not in status_of(pid).get("Uid", "").split():
+        return
+    for file in files:
+        if file.is_program and file.imports(*_USER_CHANGES) and find_markers(file):
+            raise RefusedError(
+                *reasons,
+                f"{file.path}: only the runtime could record it, and a worker that drops its privileges could then "
+                "read root's events; trace it where ptrace is allowed, or start it as its final user",
             )

@@ -87,6 +87,13 @@ def test_the_runtime_is_refused_a_process_that_installs_a_filter(when, built):
         assert (status, "--despite-seccomp" in err, target.ask()[0]) == (2, True, "ok")
 
 
+def test_the_runtime_is_refused_a_command_that_can_drop_its_privileges(built):
+    need_root("to drop privileges")
+    path = program(built, 'int main(void) { MARK(own, "secret"); return fork() ? 0 : setuid(65534); }', name="dropping")
+    status, out, err = confined(built, ERRNO | 1, PTRACE, "trace", "-e", "own", "--", path)
+    assert (status, out, "could then read root's events" in err) == (2, "", True)
+
+
 def test_what_needs_ptrace_is_refused(built):
     with Target(built / "server", user=None) as target:
         code, pid = code_of(target.pid), f"--pid={target.pid}"
