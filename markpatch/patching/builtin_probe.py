@@ -6,7 +6,7 @@ patched into a running process has not seen which file was standard error when t
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
@@ -26,11 +26,16 @@ class StderrProblem(NamedTuple):
 
 
 def check_printing(
-    where: str, markers: Sequence[Marker], problem: StderrProblem | None, is_confined: bool
+    where: str,
+    markers: Sequence[Marker],
+    problem: StderrProblem | None,
+    is_confined: bool,
+    in_libraries: Collection[str],
 ) -> list[str]:
     """Refuse to have these markers print if that would harm the program. Returns notices for the user.
 
     `is_confined` says that the program has or installs a seccomp filter, which may forbid the probe's system calls.
+    `in_libraries` names the markers of a process's libraries, which may have been opened after descriptor 2 changed.
     """
     printing = [marker for marker in markers if marker.controls or marker.layout == "usdt"]
     printing = [marker for marker in printing if any(site.can_print for site in marker.sites)]
@@ -42,7 +47,7 @@ def check_printing(
         )
     at_risk = list(unchecked)
     if problem and not problem.is_seen_at_hit:
-        at_risk += [marker for marker in printing if marker.layout == "usdt"]
+        at_risk += [marker for marker in printing if marker.layout == "usdt" or marker.name in in_libraries]
     if problem and at_risk:
         raise RefusedError(
             f"{where}: '{at_risk[0].name}' cannot print, because its descriptor 2 {problem.reason}; "

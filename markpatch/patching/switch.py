@@ -69,7 +69,9 @@ def switch(target: Target, request: Request) -> Outcome:
     choice = _without_static_keys(target.name, choice, selectors or (), work)
     check_formats(target.name, choice)
     if request.prints:
-        work.notices += check_printing(target.name, choice.markers, request.stderr_problem, request.is_confined)
+        in_libraries = {marker.name for markers in list(found.values())[1:] for marker in markers}
+        problem = request.stderr_problem
+        work.notices += check_printing(target.name, choice.markers, problem, request.is_confined, in_libraries)
         if not target.is_running and _add_print_guard(target, found, choice):
             return switch(target, request)
     for image, markers in found.items():

@@ -4,7 +4,7 @@ import pytest
 from support.processes import Target
 from support.release import unpack_release
 from support.tools import ISAS, build_text, capture, cli, exhaustive, run, switched_on, with_sdt
-from support.tracing import code_of
+from support.tracing import code_of, program
 
 import markpatch
 
@@ -82,6 +82,20 @@ def test_todays_probes_write_nothing_there(programs, state, tmp_path):
         assert ("nothing will be printed" in marker.err) == is_seen_at_hit
         assert REASONS[state] in probe.err
         assert target.ask() == ("0", [])
+
+
+def test_a_library_that_was_opened_after_the_data_file_is_refused(tmp_path):
+    text = '#include <markpatch.h>\nvoid work(void) { MARK(late, "hit"); }'
+    library = build_text(tmp_path, text, "-shared", "-fPIC", name="late.so")
+    text = f"""int main(void) {{
+        close(2), write(open("data", O_WRONLY | O_CREAT, 0600), "\\1", 1);
+        void (*work)(void) = dlsym(dlopen("{library}", RTLD_NOW), "work");
+        ANSWER(work())
+    }}"""
+    with Target(program(tmp_path, text), user=None, cwd=tmp_path) as target:
+        result = cli("enable", "--pid", target.pid, "late")
+        assert (result.status, REASONS["data"] in result.err, target.ask()[0]) == (2, True, "ok")
+    assert (tmp_path / "data").read_bytes() == b"\1"
 
 
 def test_printing_under_a_seccomp_filter_needs_the_users_word(programs, tmp_path):

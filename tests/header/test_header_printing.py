@@ -64,6 +64,12 @@ def test_a_data_file_that_got_descriptor_two_stays_empty(printer, flags):
     assert (printer.directory / "catalog.db").read_bytes() == b""
 
 
+def test_a_databases_log_that_got_descriptor_two_stays_empty(printer):
+    for flags in os.O_RDWR, os.O_WRONLY | os.O_APPEND | os.O_SYNC:
+        printer.run("opened", "redo.log", str(flags))
+    assert (printer.directory / "redo.log").read_bytes() == b""
+
+
 @pytest.mark.parametrize(("isa", "mode"), [("x86_64", "-static"), ("thumb", "-static"), ("aarch64", "-static-pie")])
 def test_a_patched_static_program_notes_standard_error_as_it_starts(isa, mode, tmp_path):
     flags = "-O2", "-pthread", "-Wno-unused-result", "-DUSDT", *with_sdt(tmp_path), mode

@@ -121,10 +121,20 @@ MARKPATCH_INLINE int markpatch_is_named_as_log(void)
     return 0;
 }
 
+/* Returns whether descriptor 2 was opened as a log of text is: to write only or to append, and with no O_DSYNC. A
+ * database also names a file "log", but reads it back or has each write reach the disk. */
+MARKPATCH_INLINE int markpatch_is_opened_as_log(void)
+{
+    enum { mark__write_only = 1, mark__append = 02000, mark__data_sync = 010000 };
+    long mark__flags = MARK__SYSTEM(MARK__FCNTL, 2, MARK__F_GETFL, 0, 0, 0);
+
+    return mark__flags & (mark__write_only | mark__append) && !(mark__flags & mark__data_sync);
+}
+
 /* Returns the file type of descriptor 2 if that is standard error, and otherwise 0.
  *
  * Linux does not record whether a descriptor came from dup2 or from open. So a file other than the first counts only
- * if there is evidence that the program chose it: a duplicate is still open, or it is named like a log.
+ * if there is evidence that the program chose it: a duplicate is still open, or it is opened and named like a log.
  */
 MARKPATCH_INLINE unsigned markpatch_stderr_type(struct markpatch_stderr *mark__state)
 {
@@ -142,7 +152,7 @@ MARKPATCH_INLINE unsigned markpatch_stderr_type(struct markpatch_stderr *mark__s
         mark__now.mark__identity == __atomic_load_n(&mark__state->mark__latest, __ATOMIC_RELAXED))
         return mark__now.mark__type;
     if (!markpatch_has_duplicate(mark__now.mark__identity, MARK__DESCRIPTORS_SEARCHED) &&
-        !(mark__now.mark__type == MARK__REGULAR && markpatch_is_named_as_log()))
+        !(mark__now.mark__type == MARK__REGULAR && markpatch_is_opened_as_log() && markpatch_is_named_as_log()))
         return 0;
     __atomic_store_n(&mark__state->mark__latest, mark__now.mark__identity, __ATOMIC_RELAXED);
     return mark__now.mark__type;
