@@ -7,6 +7,7 @@ WORKERS ?= $(shell expr $$(nproc) + 1)
 PYTEST = $(BIN)/pytest -q -rfEs -n $(WORKERS) --dist worksteal --durations 10
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
+CAPSTONE := from markpatch.arch.capstone_library import header_flags, library_path;
 
 .PHONY: demo test test-exhaustive test-unstable lint dist bench fuzz clean
 
@@ -53,6 +54,11 @@ fuzz: $(VENV)/developing
 	clang-19 -g -fsanitize=fuzzer,address,undefined -Ic_src/include -Ic_src/runtime \
 		fixtures/live/fuzz_message.c c_src/runtime/control_message.c -o build/fuzz_message
 	cd build && ./fuzz_message -max_total_time=$(SECONDS_EACH) -verbosity=0
+	ln -sf $$($(BIN)/python -c "$(CAPSTONE) print(library_path())") build/libcapstone.so.5
+	clang-19 -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover -Ic_src/index \
+		$$($(BIN)/python -c "$(CAPSTONE) print(*header_flags())") fixtures/index/fuzz_index.c \
+		c_src/index/*.c c_src/index/arch/*.c build/libcapstone.so.5 -o build/fuzz_index
+	cd build && LD_LIBRARY_PATH=. ./fuzz_index -max_total_time=$(SECONDS_EACH) -max_len=2048 -verbosity=0
 
 # Debian's python3 has no pip of its own until python3-venv is installed. A system pip can stand in.
 $(BIN)/pip:

@@ -118,7 +118,12 @@ void remember_shape(struct decoder *decoder, struct code code, unsigned length, 
         return;
     uint64_t bytes = read_unsigned(code.bytes, sizeof(uint64_t)), key = shape_key(bytes, length);
     decoder->key_lengths[bytes & 0xffff] |= 1u << length;
-    *shape_slot(decoder, key) = (struct known_shape){key, *shape};
+    if (decoder->shape_count == MOST_SHAPES) {
+        memset(decoder->slots, 0, sizeof decoder->slots);
+        decoder->shape_count = 0;
+    }
+    decoder->shapes[decoder->shape_count++] = (struct known_shape){key, *shape};
+    *shape_slot(decoder, key) = (uint16_t)decoder->shape_count;
 }
 
 unsigned mapped_isa(const struct index *index, uint64_t address, unsigned usual, uint64_t *end)

@@ -16,6 +16,7 @@
 #define INDEX_PUBLIC __attribute__((visibility("default")))
 
 enum { INDEX_NO_MEMORY = -1 };
+enum { DEPTH_NOT_FROM_STACK = -1, DEPTH_UNKNOWN = -2 };
 enum { NO_ISA = 255 };       /* in place of an instruction set's number: the bytes are data */
 enum { MOST_PADDING = 64 };  /* the bytes of padding after a range that its listing includes at most */
 
@@ -121,12 +122,20 @@ INDEX_PUBLIC int64_t index_mentions(struct index *index, unsigned isa, const uin
 /* Give the value from each piece of code that may be loading the GOT's address. */
 INDEX_PUBLIC int64_t index_got_guesses(struct index *index, unsigned isa, const uint8_t *code, size_t size, uint64_t start);
 
+/* Return the distance from the stack pointer up to the caller's, by some call frame instructions, at an offset in their
+ * code. The result may also be DEPTH_NOT_FROM_STACK or DEPTH_UNKNOWN. */
+INDEX_PUBLIC int64_t index_stack_depth(const uint8_t *instructions, size_t size, uint64_t code_unit, int64_t data_unit,
+                                       uint64_t stack_register, uint64_t offset);
+
 /* The rest are about the whole module, which has to be described first, once. Both arrays are in order of address. */
 INDEX_PUBLIC int64_t index_describe(struct index *index, const struct module_facts *facts, const struct contents *segments,
                                     size_t segment_count, const struct address_range *code, size_t code_count);
 
 /* Note addresses at which functions start. Neighbouring code is decoded from those. */
 INDEX_PUBLIC void index_add_starts(struct index *index, const uint64_t *pointers, size_t count);
+
+/* Do the same for the table of .eh_frame_hdr, whose rows are two 32-bit distances from `origin`. The first is used. */
+INDEX_PUBLIC void index_add_table_starts(struct index *index, const uint8_t *table, size_t size, uint64_t origin);
 
 /* Pin addresses: note that something other than a direct branch may lead there. */
 INDEX_PUBLIC void index_pin(struct index *index, const uint64_t *pointers, size_t count);

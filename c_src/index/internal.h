@@ -50,14 +50,16 @@ struct known_shape {
 };
 
 /* capstone takes 0.6 microseconds for an instruction, and compilers repeat themselves. So it is asked once a shape. */
-enum { SHAPE_BITS = 15 };
+enum { SLOT_BITS = 17, MOST_SHAPES = UINT16_MAX };
 struct decoder {
     const struct isa *isa;
     csh handle;
     cs_insn *instruction;
     bool (*disasm_iter)(csh, const uint8_t **, size_t *, uint64_t *, cs_insn *);
     uint8_t key_lengths[1 << 16]; /* by an instruction's first two bytes: bit N is set if a key has had N bytes */
-    struct known_shape shapes[1 << SHAPE_BITS];
+    uint16_t slots[1 << SLOT_BITS]; /* an open hash table: one more than an index into `shapes`, or 0 */
+    size_t shape_count;
+    struct known_shape shapes[MOST_SHAPES];
 };
 
 /* What `index_mentions` looks for. */
@@ -256,9 +258,13 @@ static inline uint64_t shape_key(uint64_t bytes, unsigned length)
     return (bytes & ((UINT64_C(1) << 8 * length) - 1)) | (uint64_t)length << 56;
 }
 
-static inline struct known_shape *shape_slot(struct decoder *decoder, uint64_t key)
+/* Return the slot that leads to a key, or else the empty one where it belongs. At least half of them are empty. */
+static inline uint16_t *shape_slot(struct decoder *decoder, uint64_t key)
 {
-    return &decoder->shapes[key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SHAPE_BITS)];
+    size_t at = key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SLOT_BITS);
+    while (decoder->slots[at] && decoder->shapes[decoder->slots[at] - 1].key != key)
+        at = (at + 1) % (1 << SLOT_BITS);
+    return &decoder->slots[at];
 }
 
 /* Return the remembered shape of the instruction that some code starts with, or NULL. */
@@ -268,10 +274,9 @@ static inline const struct shape *known_shape(struct decoder *decoder, struct co
         return NULL;
     uint64_t bytes = read_unsigned(code.bytes, sizeof(uint64_t));
     for (unsigned lengths = decoder->key_lengths[bytes & 0xffff]; lengths; lengths &= lengths - 1) {
-        uint64_t key = shape_key(bytes, __builtin_ctz(lengths));
-        const struct known_shape *known = shape_slot(decoder, key);
-        if (known->key == key)
-            return known->shape.size <= code.size ? &known->shape : NULL;
+        unsigned slot = *shape_slot(decoder, shape_key(bytes, __builtin_ctz(lengths)));
+        if (slot)
+            return decoder->shapes[slot - 1].shape.size <= code.size ? &decoder->shapes[slot - 1].shape : NULL;
     }
     return NULL;
 }

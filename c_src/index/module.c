@@ -60,6 +60,12 @@ void index_add_starts(struct index *index, const uint64_t *pointers, size_t coun
         mark_code(index, MARK_START, pointers[at] & ~index->facts.mode_mask);
 }
 
+void index_add_table_starts(struct index *index, const uint8_t *table, size_t size, uint64_t origin)
+{
+    for (size_t at = 0; at + 8 <= size; at += 8)
+        mark_code(index, MARK_START, (origin + read_distance(table + at)) & ~index->facts.mode_mask);
+}
+
 void index_pin(struct index *index, const uint64_t *pointers, size_t count)
 {
     for (size_t at = 0; at < count; at++)

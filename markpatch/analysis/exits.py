@@ -37,8 +37,8 @@ class Body(NamedTuple):
     def instruction_at(self, address: int) -> Instruction | None:
         """Return the instruction that starts at an address, if there is one."""
         for listing in self.listings:
-            if (position := listing.position_of(address)) is not None:
-                return listing.at(position)
+            if instruction := listing.instruction_at(address):
+                return instruction
         return None
 
     def jumps_to(self, address: int) -> list[Instruction]:

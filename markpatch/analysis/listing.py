@@ -203,6 +203,11 @@ class CodeListing(Sequence[Instruction]):
         position = bisect.bisect_left(self._offsets, address - self.start, 0, self._count)
         return position if position < self._count and self._offsets[position] == address - self.start else None
 
+    def instruction_at(self, address: int) -> Instruction | None:
+        """Return the instruction that starts at an address, if there is one."""
+        position = self.position_of(address)
+        return None if position is None else self.at(position)
+
     def instruction_over(self, address: int) -> Instruction | None:
         """Return the instruction that the byte at an address is part of, if there is one."""
         position = bisect.bisect(self._offsets, address - self.start, 0, self._count) - 1

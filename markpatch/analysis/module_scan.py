@@ -21,7 +21,7 @@ def scanned_index(analysis: ProgramAnalysis) -> CodeIndex:
     facts = ModuleFactsStruct(got, elf.architecture.mode_mask, elf.is_position_independent)
     index = program.index
     index.describe(facts, _segments(elf), [*elf.code_ranges, *elf.added_ranges])
-    index.add_starts(program.function_starts())
+    program.add_function_starts()
     index.pin(elf.symbols.addresses())
     index.pin(target for targets in analysis.switches.values() for target in targets)
     index.pin(referred_code(elf) if isinstance(elf, ObjectFile) else [elf.header.entry])

@@ -63,6 +63,7 @@ class NoReturnAnalysis:
     def _may_return(self, function: Function, depth: int) -> bool:
         """Return whether any path from a function's entry comes to a return, or to code that cannot be followed."""
         waiting, seen = [function.entry], set()
+        listing = self._program.listing(function.isa, *function.part_at(function.entry))
         while waiting:
             if (address := waiting.pop()) in seen:
                 continue
@@ -70,7 +71,7 @@ class NoReturnAnalysis:
             if targets := self._analysis.switches.get(address) or self._analysis.slot_sites.get(address):
                 waiting += targets
                 continue
-            instruction = self._program.instruction(function.isa, address)
+            instruction = listing.instruction_at(address) or self._program.instruction(function.isa, address)
             if instruction is None or instruction.transfer is Transfer.RETURN:
                 return True
             goes_on = instruction.falls_through

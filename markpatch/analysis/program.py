@@ -2,9 +2,8 @@
 
 import bisect
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from markpatch.analysis.listing import JUMPS, CodeListing, Role, filler_bytes
@@ -14,15 +13,15 @@ from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
-from markpatch.elf.frame_rules import frame_address_at
-from markpatch.elf.symbols import FunctionSymbol, SymbolTable
+from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, FunctionSymbol, Symbol, SymbolTable
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, index_frames
 from markpatch.layouts.index import MOST_PADDING
 from markpatch.model import IsaName
 from markpatch.names import whole_name
-from markpatch.native.code_index import CodeIndex
+from markpatch.native.code_index import CodeIndex, stack_depth
 
 _MOST_CACHED = 200_000
+_MOST_NAME_SEARCHES = 32  # After this many searches of the string table, it is quicker to read every function once.
 
 
 class Function(NamedTuple):
@@ -56,6 +55,7 @@ class Program:
         self._decoded: dict[tuple[IsaName, int], Instruction | None] = {}
         self._listings: dict[tuple[IsaName, int, int], CodeListing] = {}
         self._whole_functions: dict[FunctionSymbol, Function] = {}
+        self._name_searches = 0
         self._fillers: set[int] = set()  # the bytes between instructions that a listing has shown to be no code
         self._mapped_symbols: SymbolTable | None = None  # the table whose mapping symbols the index has been given
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
@@ -171,10 +171,12 @@ class Program:
     def _index_frames(self) -> list[Frame]:
         return sorted(index_frames(self.elf), key=lambda frame: frame.start)
 
-    def function_starts(self) -> Iterator[int]:
-        """Yield a pointer to each function that symbols or unwind tables describe, in no order and with repeats."""
-        indexed = (frame.start for frame in self._index_frames)
-        return itertools.chain(self.elf.symbols.function_starts(), self._dwarf_frames.starts(), indexed)
+    def add_function_starts(self) -> None:
+        """Tell the code index of each function that symbols or unwind tables describe."""
+        self.index.add_starts(self.elf.symbols.function_starts())
+        self.index.add_table_starts(self._dwarf_frames.table, self._dwarf_frames.origin)
+        self.index.add_starts(self._dwarf_frames.starts_without_table())
+        self.index.add_starts(frame.start for frame in self._index_frames)
 
     def frame_at(self, address: int) -> Frame | None:
         """Return the unwind entry, of any kind, that covers an address."""
@@ -193,13 +195,12 @@ class Program:
         """
         frame = self._dwarf_frames.at(address)
         try:
-            rule = frame_address_at(self._dwarf_frames.rules(frame), address - frame.start) if frame else None
+            rules = self._dwarf_frames.rules(frame) if frame else None
         except DamagedFramesError:
             return None
-        if rule is None:
-            return None
-        register, offset = rule
-        return offset if register == self.elf.architecture.columns.stack else -1
+        return (
+            stack_depth(rules, self.elf.architecture.columns.stack, address - frame.start) if frame and rules else None
+        )
 
     def function_containing(self, address: int, isa: IsaName | None = None) -> Function | None:
         """Return the function that holds an address, from symbols or else from unwind tables.
@@ -264,8 +265,9 @@ class Program:
     def _with_parts(self, symbol: FunctionSymbol) -> Function:
         """Return the whole function that a symbol belongs to, with all of its parts."""
         name = whole_name(symbol.name or "")
-        if (parts := self._split_functions.get(name)) is None:
+        if name not in self._split_parts:
             return Function(symbol.name, symbol.start, self.elf.isa_at(symbol.start), ((symbol.start, symbol.end),))
+        parts = sorted([*self._split_parts[name], *self._named(name)], key=lambda part: part.start)
         wholes = [part for part in parts if part.name == name]
         if len(wholes) > 1:  # static functions of one name: a part belongs to the one that jumps to it
             wholes = [whole for whole in wholes if whole == symbol or self._jumps(whole, symbol)][:1]
@@ -288,14 +290,36 @@ class Program:
         return (branch.target for branch in listing.select(Role.JUMP_OUT | Role.CALL))
 
     @functools.cached_property
-    def _split_functions(self) -> dict[str, list[FunctionSymbol]]:
-        """The symbols of each function that has been split into parts, by the function's name."""
-        symbols = self.elf.symbols
-        split = {whole_name(part.name) for text in (b".cold", b".__part") for part in symbols.containing(text)}
-        if not split:
-            return {}
+    def _split_parts(self) -> dict[str, list[FunctionSymbol]]:
+        """The parts that the compiler has split from functions, by the name of their function."""
         groups: dict[str, list[FunctionSymbol]] = defaultdict(list)
-        for function in symbols.functions():
-            if (name := whole_name(function.name or "")) in split:
-                groups[name].append(function)
+        symbols = {part for text in (b".cold", b".__part") for part in self.elf.symbols.containing(text)}
+        for part in self._functions_among(symbols):
+            if (name := whole_name(part.name or "")) != part.name:
+                groups[name].append(part)
         return groups
+
+    def _named(self, name: str) -> list[FunctionSymbol]:
+        """Return the functions that have a name from which parts were split."""
+        self._name_searches += 1
+        if self._name_searches <= _MOST_NAME_SEARCHES:
+            return self._functions_among(self.elf.symbols.named(name))
+        return self._split_functions.get(name, [])
+
+    @functools.cached_property
+    def _split_functions(self) -> dict[str | None, list[FunctionSymbol]]:
+        """All the functions from which parts were split, by name."""
+        groups: dict[str | None, list[FunctionSymbol]] = defaultdict(list)
+        for function in self.elf.symbols.functions():
+            if function.name in self._split_parts:
+                groups[function.name].append(function)
+        return groups
+
+    def _functions_among(self, symbols: Iterable[Symbol]) -> list[FunctionSymbol]:
+        """Return the functions of those symbols that are a function's and have a size, in the table's own order."""
+        found = []
+        for symbol in sorted(symbols, key=lambda symbol: (self.elf.code_address(symbol.value), -symbol.position)):
+            if symbol.type in (STT_FUNC, STT_GNU_IFUNC) and symbol.size and symbol.is_defined:
+                start = self.elf.code_address(symbol.value)
+                found.append(FunctionSymbol(symbol.name, start, start + symbol.size, symbol.value - start))
+        return found

@@ -6,7 +6,7 @@ pyelftools interprets them too, but it drops each instruction's bytes, and it re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from markpatch.elf.unwind import DAMAGE, Cursor, DamagedFramesError, FrameRules
+from markpatch.elf.unwind import DAMAGE, Cursor, DamagedFramesError
 
 REMEMBER_STATE, RESTORE_STATE, DEF_CFA_OFFSET = 0x0A, 0x0B, 0x0E
 
@@ -77,54 +77,6 @@ def _operand(cursor: Cursor, letter: str) -> int:
     return size
 
 
-def frame_address_at(rules: FrameRules, offset: int) -> tuple[int | None, int] | None:
-    """Return the register and the offset that give the frame address, at an offset in the code; None with no rule.
-
-    The register is None for an expression. This is ten times quicker than `FrameInterpreter`, which keeps every rule.
-    Raises DamagedFramesError.
-    """
-    data, cursor = rules.instructions, Cursor(rules.instructions, 0, 0)
-    register: int | None = None
-    at = depth = 0
-    remembered = []
-    try:
-        while at < len(data) and offset >= 0:
-            opcode, at = data[at], at + 1
-            if opcode & 0xC0 == _ADVANCE:
-                offset -= (opcode & 0x3F) * rules.code_unit
-            elif opcode & 0xC0 == _OFFSET and data[at] < 0x80:
-                at += 1
-            elif opcode == DEF_CFA_OFFSET and data[at] < 0x80:
-                depth, at = data[at], at + 1
-            elif opcode == REMEMBER_STATE:
-                remembered.append((register, depth))
-            elif opcode == RESTORE_STATE and remembered:
-                register, depth = remembered.pop()
-            elif letters := _OPERANDS[opcode & 0xC0 or opcode]:
-                cursor.at = at
-                operands, at = [_operand(cursor, letter) for letter in letters], cursor.at
-                offset -= operands[0] * rules.code_unit if opcode in _ADVANCES else 0
-                register, depth = _frame_address_after(opcode, operands, register, depth, rules.data_unit)
-    except DAMAGE as error:
-        raise DamagedFramesError from error
-    return (register, depth) if data.strip(b"\0") else None
-
-
-def _frame_address_after(
-    opcode: int, operands: list[int], register: int | None, offset: int, data_unit: int
-) -> tuple[int | None, int]:
-    """Return the register and the offset that give the frame address, after an instruction that may change them."""
-    if opcode == _DEF_CFA_EXPRESSION:
-        register = None
-    elif opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
-        register = operands[0]
-    if opcode in (_DEF_CFA, DEF_CFA_OFFSET):
-        offset = operands[-1]
-    elif opcode in (_DEF_CFA_SF, _DEF_CFA_OFFSET_SF):
-        offset = operands[-1] * data_unit
-    return register, offset
-
-
 class FrameState(NamedTuple):
     """The unwind rules that hold at one address."""
 
@@ -152,7 +104,12 @@ class FrameInterpreter:
             state = state._replace(saved=state.saved | {operands[0]: operands[1] * self._data_unit})
         elif opcode in _OTHER_REGISTER_RULES:
             state = state._replace(saved=state.saved | {operands[0]: None})
-        else:
-            rule = _frame_address_after(opcode, operands, state.register, state.offset, self._data_unit)
-            state = FrameState(*rule, state.saved)
+        elif opcode == _DEF_CFA_EXPRESSION:
+            state = state._replace(register=None)
+        if opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
+            state = state._replace(register=operands[0])
+        if opcode in (_DEF_CFA, DEF_CFA_OFFSET):
+            state = state._replace(offset=operands[-1])
+        elif opcode in (_DEF_CFA_SF, _DEF_CFA_OFFSET_SF):
+            state = state._replace(offset=operands[-1] * self._data_unit)
         self.state = state

@@ -24,6 +24,7 @@ _MAY_BE_FUNCTION = bytes(_IS_FUNCTION[info] or (info >= GLOBAL and info & 15 == 
 _IS_BOUNDARY = bytes(_MAY_BE_FUNCTION[info] or info & 15 == STT_OBJECT for info in range(256))
 _BLOCK_BITS = 14  # Functions are sorted lazily, in blocks of 16 KiB of addresses.
 _FEW_BLOCKS = 32  # This many are picked out one by one, before all functions are grouped.
+_MOST_ALIASES = 16  # This many symbols with one start are tried for an address.
 _FEW_NAMES = 8  # This many are looked up by a search of the entries' bytes.
 
 # Gives a symbol's address from (index, section, value). An object file's values count from their sections.
@@ -164,8 +165,10 @@ class SymbolTable:
 
     def function_at(self, address: int) -> FunctionSymbol | None:
         """Return the function that holds an address. Only the nearest start at or before the address is tried."""
-        aliases = map(self._function, self._nearest_functions(address))
-        return next((function for function in aliases if address < function.end), None)
+        for index in self._nearest_functions(address):
+            if address < (function := self._functions.get(index) or self._function(index)).end:
+                return function
+        return None
 
     def last_function_start(self, address: int) -> int | None:
         """Return the nearest start of a function with a size, at or before an address."""
@@ -173,12 +176,15 @@ class SymbolTable:
 
     def _nearest_functions(self, address: int) -> list[int]:
         """Return the indexes of the aliases of the function that starts last at or before an address."""
-        for block in self._blocks_down_from(address >> _BLOCK_BITS):
-            starts, indexes = self._functions_in(block)
-            if (position := bisect.bisect(starts, address)) > 0:
+        block = address >> _BLOCK_BITS
+        while True:
+            starts, indexes = self._sorted.get(block) or self._functions_in(block)
+            if position := bisect.bisect(starts, address):
                 first = bisect.bisect_left(starts, starts[position - 1])
-                return indexes[first : min(position, first + 16)]
-        return []
+                return indexes[first : position if position - first < _MOST_ALIASES else first + _MOST_ALIASES]
+            if (lower := bisect.bisect_left(self._blocks, block)) == 0:
+                return []
+            block = self._blocks[lower - 1]
 
     def without_size(self) -> list[Symbol]:
         """Return the defined symbols that have no size, and are functions or else global labels without a type."""
@@ -197,7 +203,9 @@ class SymbolTable:
         budget = self._budget()
         for start, index in zip(*found, strict=True):
             budget.spend(len(name := text_at(self.strings, names[index])))
-            yield FunctionSymbol(name, start, start + sizes[index], values[index] - start)
+            yield self._functions.setdefault(
+                index, FunctionSymbol(name, start, start + sizes[index], values[index] - start)
+            )
 
     def addresses(self) -> Iterable[int]:
         """Return the value of every symbol other than the mapping symbols."""
@@ -302,11 +310,6 @@ class SymbolTable:
     @functools.cached_property
     def _blocks(self) -> list[int]:
         return sorted(set(map(operator.rshift, self.function_starts(), repeat(_BLOCK_BITS))))
-
-    def _blocks_down_from(self, top: int) -> Iterator[int]:
-        """Yield a block's number, and then those of the lower blocks that have functions, downward."""
-        yield top
-        yield from (self._blocks[at] for at in reversed(range(bisect.bisect_left(self._blocks, top))))
 
     def _members(self, block: int) -> list[int]:
         """Return the indexes of the functions that start in a block.

@@ -8,7 +8,7 @@ import bisect
 import contextlib
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
@@ -58,6 +58,9 @@ class Cursor:
 
     def leb(self, signed: bool = False) -> int:
         """Read a LEB128 number."""
+        if (byte := self.data[self.at]) < 0x40:
+            self.at += 1
+            return byte
         value = 0
         for bits in range(0, 70, 7):
             byte = self.fixed("B")
@@ -140,25 +143,28 @@ class FrameSearch:
         self._common = functools.cache(self._read_common)
         segment = elf.segment_of_type(PT_GNU_EH_FRAME)
         data = elf.read_up_to(segment.address, segment.file_size) if segment else b""
-        self._origin = segment.address if segment else 0
+        self.origin = segment.address if segment else 0
+        self.table = b""  # the rows of .eh_frame_hdr, which count from `origin`
         count = int.from_bytes(data[8:12], "little")
         if data[:4] == USUAL_TABLE and len(data) >= 12 + 8 * count:
-            table = memoryview(data[12 : 12 + 8 * count]).cast("i")
-            self._starts, self._entries = table[::2].tolist(), table[1::2].tolist()
+            self.table = data[12 : 12 + 8 * count]
+            table = memoryview(self.table).cast("i")
+            self._starts: Sequence[int] = table[::2]
+            self._entries: Sequence[int] = table[1::2]
         else:
             frames = sorted(dwarf_frames(elf), key=lambda frame: frame.start)
-            self._starts, self._entries = [frame.start - self._origin for frame in frames], []
+            self._starts, self._entries = [frame.start - self.origin for frame in frames], []
             self._frames = dict(enumerate(frames))
 
-    def starts(self) -> Iterator[int]:
-        """Yield the address at which each frame starts."""
-        return map(self._origin.__add__, self._starts)
+    def starts_without_table(self) -> list[int]:
+        """Return the address at which each frame starts, unless `table` says that."""
+        return [] if self.table else [self.origin + start for start in self._starts]
 
     def at(self, address: int) -> Frame | None:
         """Return the frame that covers an address, or None if no entry does or the entry is damaged."""
-        position = bisect.bisect(self._starts, address - self._origin) - 1
+        position = bisect.bisect(self._starts, address - self.origin) - 1
         if position >= 0 and position not in self._frames:
-            self._frames[position] = self._read(self._origin + self._entries[position])
+            self._frames[position] = self._read(self.origin + self._entries[position])
         frame = self._frames.get(position)
         return frame if frame and frame.start <= address < frame.end else None
 
@@ -211,8 +217,11 @@ def _cursor_in_entry(elf: ElfFile, address: int) -> Cursor:
 
 def _head_size(cursor: Cursor, common: "_CieInfo") -> int:
     """Return the size of the FDE that a cursor is over, up to its instructions."""
-    cursor.at = 8
-    cursor.encoded(common.code_encoding), cursor.encoded(common.code_encoding)
+    if common.code_encoding == _USUAL_ENCODING:
+        cursor.at = _USUAL_HEAD.size
+    else:
+        cursor.at = 8
+        cursor.encoded(common.code_encoding), cursor.encoded(common.code_encoding)
     return cursor.leb() + cursor.at if common.has_lengths else cursor.at
 
 

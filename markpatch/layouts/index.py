@@ -10,6 +10,8 @@ import ctypes
 from markpatch.layouts import StructField
 
 INDEX_NO_MEMORY = -1
+DEPTH_NOT_FROM_STACK = -1
+DEPTH_UNKNOWN = -2
 NO_ISA = 255
 MOST_PADDING = 64
 ROLE_RETURN = 1

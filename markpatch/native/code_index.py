@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from markpatch.arch import ISAS, capstone_library
 from markpatch.arch.decoder import Block
-from markpatch.layouts.index import INDEX_NO_MEMORY, NO_ISA, CapstoneCallsStruct, ModuleFactsStruct
+from markpatch.elf.unwind import FrameRules
+from markpatch.layouts.index import DEPTH_UNKNOWN, INDEX_NO_MEMORY, NO_ISA, CapstoneCallsStruct, ModuleFactsStruct
 from markpatch.model import IsaName
 from markpatch.native.compiler import Compiler, run_tool
 from markpatch.native.host_libraries import load_library
@@ -32,6 +33,7 @@ _FLAGS = (
 )
 _FIRST_OUTPUT_SIZE = 1 << 16
 _WORD, _WORD_MASK = 8, (1 << 64) - 1
+_RANGE = struct.Struct("<QQ")  # struct address_range
 _BUFFER_WORDS = 16  # A Py_buffer has fewer fields than this, and the first is its address.
 
 _ARRAY = c_char_p, c_size_t
@@ -58,6 +60,8 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "index_free": (None, (c_void_p,)),
     "index_set_output": (None, (c_void_p, c_void_p, c_size_t)),
     "index_add_starts": (None, (c_void_p, *_ARRAY)),
+    "index_add_table_starts": (None, (c_void_p, *_ARRAY, c_uint64)),
+    "index_stack_depth": (c_int64, (*_ARRAY, c_uint64, c_int64, c_uint64, c_uint64)),
     "index_pin": (None, (c_void_p, *_ARRAY)),
     "index_pin_words": (None, (c_void_p, c_uint64, c_uint64, c_uint, c_uint64)),
     "index_pin_words_at": (None, (c_void_p, *_ARRAY, c_uint)),
@@ -175,6 +179,10 @@ class CodeIndex:
         """Note where functions start."""
         self._library.index_add_starts(self._handle, *_array(pointers))
 
+    def add_table_starts(self, table: bytes, origin: int) -> None:
+        """Note where functions start, given the rows of .eh_frame_hdr and the address that they count from."""
+        self._library.index_add_table_starts(self._handle, table, len(table), origin)
+
     def pin(self, pointers: Iterable[int]) -> None:
         """Note that something other than a direct branch may lead to some addresses."""
         self._library.index_pin(self._handle, *_array(pointers))
@@ -189,8 +197,11 @@ class CodeIndex:
 
     def targets(self, isa: IsaName, entry: int, parts: Collection[tuple[int, int]]) -> IndexedTargets:
         """Return the branch targets in and near a function's parts, other than those that only data flow shows."""
-        pinned_count, takes_label, *targets = self.addresses("index_targets", isa, entry, *_records(parts))
-        return IndexedTargets(targets[:pinned_count], targets[pinned_count:], bool(takes_label))
+        ranges = b"".join([_RANGE.pack(start, end & _WORD_MASK) for start, end in parts])
+        size = self._answer_size(self._library.index_targets, self._numbers[isa], entry, ranges, len(parts))
+        pinned_count, takes_label = self._words[:2]  # struct targets_head
+        pinned, others = self._words[2 : 2 + pinned_count], self._words[2 + pinned_count : size // _WORD]
+        return IndexedTargets(pinned.tolist(), others.tolist(), bool(takes_label))
 
     def branches_to(self, isa: IsaName, target: int) -> list[int]:
         """Return the end of each possible direct branch to an address in a function whose `targets` were asked for."""
@@ -233,8 +244,20 @@ class RawScan:
         return self._index.addresses("index_raw_starts", self._isa, *bounds, *_array(branch_targets))
 
 
+def stack_depth(rules: FrameRules, stack_register: int, offset: int) -> int | None:
+    """Return the distance from the stack pointer up to the caller's, at an offset in the code that some rules cover.
+
+    The result is -1 if the frame is found through another register, and None if the rules do not say.
+    """
+    code, units = rules.instructions, (rules.code_unit, rules.data_unit)
+    depth: int = index_library().index_stack_depth(code, len(code), *units, stack_register, offset)
+    return None if depth == DEPTH_UNKNOWN else depth
+
+
 def _array(numbers: Iterable[int]) -> tuple[bytes, int]:
     """Return some numbers as a C array of 64-bit words, and its length. A damaged file can make them too large."""
+    if isinstance(numbers, memoryview) and numbers.format == "Q":
+        return numbers.tobytes(), len(numbers)
     listed = list(numbers)
     try:
         return array.array("Q", listed).tobytes(), len(listed)

@@ -69,6 +69,8 @@ class FunctionNames:
 
     def _candidates_for_name(self, name: str) -> Namesakes:
         """Return the result of an earlier search that must have found every function of a name, or search anew."""
+        if self._all is not None:
+            return self._all
         for identifier, found in self._by_identifier.items():
             if identifier in name and _leading_letters(identifier) not in _DEMANGLERS_WORDS:
                 return found

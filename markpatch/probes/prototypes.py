@@ -1,10 +1,11 @@
 """Chooses the types that a function's two probes report, from its prototype in DWARF or else as integers."""
 
-from collections.abc import Sequence
+import functools
 from typing import NamedTuple
 
 from markpatch.dwarf.signatures import ScalarType, Signature
 from markpatch.probes.fields import DOUBLE, FieldType, TypeKind
+from markpatch.probes.formats import TypedFormat
 from markpatch.probes.functions import UNKNOWN_RESULT
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ENTRY, RETURN, ProbeKind
@@ -25,13 +26,17 @@ def entry_key(function: str, signature: Signature | None, argument_count: int, p
     A structure or a `float` may shift the arguments after it, so a prototype that has one is not used. A `double` is
     understood.
     """
-    parameters: Sequence[ScalarType | None] = signature.parameters if signature else []
-    if None in parameters:
-        parameters = []
-    values = [_value_of(parameter, pointer_size) for parameter in parameters[:argument_count]]
-    values += [_value_of(None, pointer_size)] * (argument_count - len(values))
-    format = " ".join(value.conversion for value in values)
-    return ProbeKey(ProbeKind.FUNCTION_ENTRY, function + ENTRY, format, function, tuple(value.type for value in values))
+    parameters = tuple(signature.parameters) if signature else ()
+    format, types = _arguments(() if None in parameters else parameters, argument_count, pointer_size)
+    return ProbeKey(ProbeKind.FUNCTION_ENTRY, function + ENTRY, format, function, types)
+
+
+@functools.cache
+def _arguments(parameters: tuple[ScalarType | None, ...], count: int, pointer_size: int) -> TypedFormat:
+    """Return how to report the first `count` arguments, of which some may be declared."""
+    values = [_value_of(parameter, pointer_size) for parameter in parameters[:count]]
+    values += [_value_of(None, pointer_size)] * (count - len(values))
+    return TypedFormat(" ".join(value.conversion for value in values), tuple(value.type for value in values))
 
 
 def entry_key_with_format(function: str, format: str) -> ProbeKey:
@@ -50,6 +55,7 @@ def return_key(function: str, signature: Signature | None, pointer_size: int) ->
     return ProbeKey(ProbeKind.FUNCTION_RETURN, function + RETURN, format, function, types)
 
 
+@functools.cache
 def _value_of(declared: ScalarType | None, pointer_size: int) -> _Value:
     """Return how to report a value. One whose type is not declared is taken to be a `long`."""
     if declared is None:

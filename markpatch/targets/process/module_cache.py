@@ -75,12 +75,13 @@ class ModuleCache:
 
     def describe(self, file: ElfFile, key: ProbeKey) -> Probe:
         """Return the probe that a key stands for in a file. Raises UnpatchableError."""
-        if (file, key) not in self._described:
+        if (described := self._described.get((file, key))) is None:
             try:
-                self._described[file, key] = self._probe(file, key)
+                described = self._probe(file, key)
             except UnpatchableError as why:
-                self._described[file, key] = str(why)
-        if isinstance(described := self._described[file, key], str):
+                described = str(why)
+            self._described[file, key] = described
+        if isinstance(described, str):
             raise UnpatchableError(described)
         return described
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from markpatch.dwarf.lines import LineTable
-from markpatch.dwarf.signatures import signature_at
+from markpatch.dwarf.signatures import Signature, signature_at
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import FunctionSymbol
 from markpatch.errors import NoSuchMarkerError
@@ -104,11 +104,16 @@ class FunctionChooser:
             functions = self._functions[file].named(name)
             if not starts.issuperset(own := {function.start for function in functions}):
                 starts |= own
-                signatures = [signature_at(lines, start) if lines else None for start in own]
-                signature = signatures[0] if all(other == signatures[0] for other in signatures) else None
+                signature = _shared_signature(lines, own) if lines else None
                 if (format := formats[name]) is None:
                     keys.append(entry_key(name, signature, self._argument_count, file.pointer_size))
                 else:
                     keys.append(entry_key_with_format(name, format))
                 keys.append(return_key(name, signature, file.pointer_size))
         return keys
+
+
+def _shared_signature(lines: LineTable, starts: set[int]) -> Signature | None:
+    """Return the prototype of the functions that start at some addresses, if they all have the same."""
+    signatures = [signature_at(lines, start) for start in starts]
+    return signatures[0] if all(other == signatures[0] for other in signatures) else None
