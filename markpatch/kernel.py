@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 _PTRACE_SEIZE = 0x4206
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +40,16 @@ def change_owner(descriptor: int, user: int, group: int) -> None:
 def become_subreaper() -> None:
     """Have orphans among our descendants become our children. Raises OSError."""
     _checked(_prctl(_PR_SET_CHILD_SUBREAPER, 1))
+
+
+def set_name(name: str) -> None:
+    """Set the name under which `ps` and `killall` know this thread."""
+    _libc.prctl(_PR_SET_NAME, name.encode())
+
+
+def signal_at_parents_end(number: int) -> None:
+    """Have the kernel send us a signal when the thread that forked us ends."""
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 @functools.cache

@@ -104,3 +104,21 @@ def unprivileged_cli(*arguments):
         result = json.load(pipe)
     os.waitpid(child, 0)
     return result
+
+
+class SharedList:
+    """A list to which a forked process, such as the helper that stops threads, can append JSON values."""
+
+    def __init__(self, directory):
+        self._path = directory / "shared-list"
+        self._path.touch()
+
+    def append(self, value):
+        with self._path.open("a") as file:
+            print(json.dumps(value), file=file)
+
+    def __iter__(self):
+        return map(json.loads, self._path.read_text().splitlines())
+
+    def __len__(self):
+        return len(list(iter(self)))

@@ -4,7 +4,7 @@ modules.py          opens a process, and finds the executable and the libraries 
 probes.py           switches a module's probes. Their code is a patch set (patch_sets.py) in a scratch region.
 transaction.py      writes a plan's steps to memory.
 procfs/             reads /proc, and stops nothing.
-ptrace/             stops threads, and makes remote calls in them.
+ptrace/             stops threads from a helper process, and makes remote calls in them.
 blocked_calls/      hides a stop from the system calls that it interrupts.
 unwinding/          tells unwinders and debuggers about added code.
 agent/, runtime/    bring the tracing agent and libmarkpatch into a process, and talk to them.

@@ -192,6 +192,11 @@ class ProcessRegion(ScratchRegion):
         process.write(self.span.start + self._data_used, bytes(self._data))
         process.write(self.start + self._code_used, bytes(self._code))
         process.write(self.start, HEADER.pack(MAGIC, FORMAT, self.data_size, self.code_size, self._last))
+        self.mark_filled()
+
+    def mark_filled(self) -> None:
+        """Take note that the process has the region and all its additions, as it does after a helper's `fill`."""
+        self.is_mapped = True
         self._data_used += len(self._data)
         self._code_used += len(self._code)
         self._code, self._data = bytearray(), bytearray()
@@ -225,9 +230,9 @@ class ProcessRegion(ScratchRegion):
         pass
 
 
-def read_regions(process: Process) -> list[ProcessRegion]:
-    """Return all the scratch regions that a process has."""
-    return [ProcessRegion.read(process, start) for start in _headers(process)]
+def read_regions(process: Process, code_size: int | None = None) -> list[ProcessRegion]:
+    """Return all the scratch regions that a process has, or those with one size of code."""
+    return [ProcessRegion.read(process, start) for start, size in _headers(process) if code_size in (None, size)]
 
 
 def writable_region_spans(process: Process) -> list[range]:
@@ -235,14 +240,16 @@ def writable_region_spans(process: Process) -> list[range]:
     return [range(region.span.start, region.start) for region in read_regions(process)]
 
 
-def _headers(process: Process) -> Iterator[int]:
-    """Yield the address of each region's header.
+def _headers(process: Process) -> Iterator[tuple[int, int]]:
+    """Yield the address of each region's header, and the size of its code.
 
     That starts a mapping: a region's code follows its data, so the kernel never joins it to the end of another mapping.
     """
     for mapping in process.mappings:
-        if not mapping.inode and mapping.permissions == "r-xp" and process.read(mapping.start, len(MAGIC)) == MAGIC:
-            yield mapping.start
+        if not mapping.inode and mapping.permissions == "r-xp":
+            magic, _, _, code_size, _ = HEADER.unpack(process.read(mapping.start, HEADER.size).ljust(HEADER.size))
+            if magic == MAGIC:
+                yield mapping.start, code_size
 
 
 def map_region(process: Process, region: ProcessRegion, system_call: Callable[..., int]) -> None:

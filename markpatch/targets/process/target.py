@@ -14,13 +14,15 @@ from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.usdt import Declaration
-from markpatch.targets.process.blocked_calls.resumer import CallResumer, holds_stubs
+from markpatch.targets.process.blocked_calls.resumer import CallResumer
 from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
+from markpatch.targets.process.blocked_calls.stub_regions import holds_stubs, needs_unwinder_hooks
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, Process, left_out
 from markpatch.targets.process.patch_sets import Listeners, regions_of
 from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.procfs.maps import check_seccomp
+from markpatch.targets.process.ptrace.helper import in_helper
 from markpatch.targets.process.ptrace.parked_frames import has_parked_frame
 from markpatch.targets.process.ptrace.remote_call_stub import RemoteCallStub
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread, ThreadChoice, call_remotely
@@ -49,28 +51,37 @@ def change_process(
     module_cache: ModuleCache,
     dry_run: bool = False,
     patience: float = PATIENCE,
+    keeps_state: bool = False,
 ) -> T:
     """Run a job that plans and commits a change to a process, and run it again if the process changes meanwhile.
 
     Planning takes far longer than writing, so it is done while the process runs, and checked before the
-    writes. Only a process that keeps changing is stopped for all of it.
+    writes. Only a process that keeps changing is stopped for all of it. The job then runs in a helper process, unless
+    `keeps_state` says that it changes objects of the caller's.
     """
     for tries_left in reversed(range(_TRIES_WHILE_RUNNING)):
         with Process(pid, not dry_run, module_cache.files) as process, contextlib.suppress(OutOfDateError):
             try:
-                return job(ProcessTarget(process, module_cache, dry_run=dry_run, patience=patience))
+                result = job(target := ProcessTarget(process, module_cache, dry_run=dry_run, patience=patience))
+                target.introduce_stubs()
+                return result
             except BadFileError:  # a library looks damaged while the dynamic linker is still mapping it
                 if not tries_left:
                     raise
     with Process(pid, writable=True, files=module_cache.files) as process:
-        running = ProcessTarget(process, module_cache, patience=patience)
+        running = ProcessTarget(process, module_cache, dry_run=dry_run, patience=patience)
 
         def stopped_job(tracees: Sequence[Tracee]) -> T:
             process.read_mappings()
             return job(ProcessTarget(process, module_cache, dry_run=dry_run, stopped=tracees))
 
+        def last_resort() -> T:
+            result = running.while_all_stopped(stopped_job)
+            running.introduce_stubs()
+            return result
+
         try:
-            return running.while_all_stopped(stopped_job)
+            return last_resort() if keeps_state else in_helper([process.pid], last_resort)
         except OutOfDateError:
             raise RefusedError(
                 f"process {process.pid}: its markers change while it is stopped; does it share its memory?"
@@ -194,8 +205,15 @@ class ProcessTarget(Target):
         changed = [key.name for key in wanted if wanted[key] != patched.listeners.get(key, Listeners())]
         return ProbePatch(patch._replace(names=names, changed=sorted(set(changed) & set(names))), refusals, notices)
 
+    def in_helper(self, action: Callable[[], T]) -> T:
+        """Run an action that stops threads in a helper process, which finishes it even if markpatch is killed.
+
+        The action can change the process and return a value, but whatever it changes in Python's memory is lost.
+        """
+        return action() if self._stopped else in_helper([self.process.pid], action)
+
     def call_remotely(self, action: Callable[[RemoteThread], T], choice: ThreadChoice | None = None) -> T:
-        """Run `action` with one of the process's threads, which makes calls for it."""
+        """Run `action` in a helper, with one of the process's threads, which makes calls for it."""
 
         def checked_action(thread: RemoteThread) -> T:
             self.check_remote_calls()  # the thread may have installed a filter just before it stopped
@@ -203,10 +221,13 @@ class ProcessTarget(Target):
 
         self.check_remote_calls()
         dispatcher = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
-        return call_remotely(self.process, dispatcher, checked_action, self._stopped, choice, self._call_resumer())
+        resumer = self._call_resumer()
+        return self.in_helper(
+            lambda: call_remotely(self.process, dispatcher, checked_action, self._stopped, choice, resumer)
+        )
 
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
-        """Run `action` while none of the process's threads runs.
+        """Run `action` in a helper, while none of the process's threads runs.
 
         `action` is not given the threads that are left asleep in a system call, and runs again if one of them wakes.
         """
@@ -214,15 +235,18 @@ class ProcessTarget(Target):
             return action(self._stopped)
         watch = SleeperWatch(self.process, self.check_remote_calls, self._call_with)
 
-        def until_none_wakes(tracees: list[Tracee]) -> T:
+        def until_none_wakes(tracees: list[Tracee]) -> tuple[T, list[int]]:
             result = action(tracees)
             while woken := watch.stop_woken():
                 tracees += woken
                 result = action(tracees)
-            self._stack_pointers = [tracee.registers(self.process.architecture)["sp"] for tracee in tracees]
-            return result
+            return result, [tracee.registers(self.process.architecture)["sp"] for tracee in tracees]
 
-        return while_stopped(self.process.pid, until_none_wakes, self._patience, watch)
+        result, self._stack_pointers = self._stop_in_helper(until_none_wakes, watch)
+        return result
+
+    def _stop_in_helper(self, action: Callable[[list[Tracee]], T], watch: SleeperWatch) -> T:
+        return self.in_helper(lambda: while_stopped(self.process.pid, action, self._patience, watch))
 
     def has_parked_frame(self, code: range) -> bool:
         """After `while_stopped`: return whether a signal frame on none of the threads' stacks leads into some code."""
@@ -237,9 +261,7 @@ class ProcessTarget(Target):
         if self._stopped:
             return transaction.commit(self._stopped)
         watch = SleeperWatch(self.process, self.check_remote_calls, self._call_with, transaction.written)
-        return while_stopped(
-            self.process.pid, lambda tracees: transaction.commit(tracees, watch), self._patience, watch
-        )
+        return self._stop_in_helper(lambda tracees: transaction.commit(tracees, watch), watch)
 
     def _call_resumer(self) -> CallResumer:
         return CallResumer(self.process, self.check_remote_calls, self._call_with)
@@ -268,6 +290,8 @@ class ProcessTarget(Target):
 
         if then or not all(region.is_mapped for region in pending):
             self.call_remotely(fill, choice)
+            for region in pending:
+                region.mark_filled()
         else:
             fill(None)
 
@@ -280,9 +304,23 @@ class ProcessTarget(Target):
         if unwinders is None:  # no probe has been planned
             return self._commit(patches)
         committed = self._commit([*unwinders.introductions(), *patches])
-        if not self._dry_run and (removals := unwinders.removals()) and unwinders.await_leaving(self.while_stopped):
+        removals = [] if self._dry_run else unwinders.removals()
+        if removals and not needs_unwinder_hooks(self.process) and unwinders.await_leaving(self.while_stopped):
             self._commit(removals)
         return committed._replace(notices=committed.notices + unwinders.notices)
+
+    def introduce_stubs(self) -> None:
+        """After a job: if its stops have left a thread waiting in a stub, make that stub known to the unwinders.
+
+        Their hooks then stay until a later job finds the stub empty. The job has been done, so this raises nothing.
+        """
+        for _ in range(_TRIES_WHILE_RUNNING):  # the stops for this may move the thread to yet another stub
+            with contextlib.suppress(RefusedError, BadFileError, OSError):
+                if self._dry_run or not needs_unwinder_hooks(self.process):
+                    return
+                fresh = ProcessTarget(self.process, self.module_cache, patience=self._patience)
+                if not fresh._commit(Unwinders(self.process, fresh.regions, fresh._start_plan).hooking()).edits:
+                    return
 
     def _commit(self, patches: Sequence[Patch]) -> Committed:
         """Write some patches as one transaction, and stop the process for it only if that is needed."""

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from markpatch.errors import RefusedError
+from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers.table import read_table
 from markpatch.patching.target import Patch
 from markpatch.printf import conversions
@@ -25,8 +25,9 @@ from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.patch_sets import Listeners
 from markpatch.targets.process.procfs.family import borrows_memory, privileges_of
 from markpatch.targets.process.ptrace.exec_hold import Command, start_held
+from markpatch.targets.process.ptrace.helper import in_helper
 from markpatch.targets.process.ptrace.own_filter import require_ptrace
-from markpatch.targets.process.ptrace.tracee import PATIENCE, Tracee
+from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, OutOfDateError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
 from markpatch.tracing.buffers.shared_file import Buffers
 from markpatch.tracing.control import seccomp
@@ -50,6 +51,8 @@ _HOOK_FUNCTIONS = {
     lifecycle_hooks.SYSTEM_CALL: "system_call_hit",
     lifecycle_hooks.SYSCALL_FUNCTION: "syscall_function_hit",
 }
+_MOST_TOGETHER = 16  # So many descendants share a helper. Each takes three descriptors meanwhile.
+_NOT_TRACED = "it is not traced"
 _UNWATCHED = "a seccomp filter or a change of user that is made there is noticed only afterwards"
 # This is what the user loses if a kind of lifecycle hook cannot be patched.
 _LOSSES = {
@@ -76,6 +79,13 @@ class _Attachment:
     names: set[str] = dataclasses.field(default_factory=set)  # The process will record these.
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # These match, and cannot be recorded.
     lifecycle_hooks: set[str] = dataclasses.field(default_factory=set)  # These have been patched.
+    changes: list[Callable[[], object]] = dataclasses.field(default_factory=list)  # These are to be made, in order.
+    stops_threads: bool = False  # Some of those changes do.
+
+    def carry_out(self) -> None:
+        """Make the planned changes to the process. A helper process can do so, as they change nothing else."""
+        for change in self.changes:
+            change()
 
 
 class PtraceBackend:
@@ -118,10 +128,14 @@ class PtraceBackend:
         before the exec. The ptrace calls themselves are in targets/process/ptrace/tracee.py.
         """
         if held is None:
-            attachment = change_process(pid, self._install, self._module_cache, patience=patience)
+            attachment = change_process(pid, self._install, self._module_cache, patience=patience, keeps_state=True)
         else:
             with Process(pid, writable=True, files=self._module_cache.files) as process:
                 attachment = self._install(ProcessTarget(process, self._module_cache, stopped=[held]), inherited)
+        self._note(pid, attachment, is_root)
+
+    def _note(self, pid: int, attachment: _Attachment, is_root: bool = False) -> None:
+        """Take note of an attachment that has been carried out."""
         self._family.note_attached(pid, reports_libraries=lifecycle_hooks.LIBRARIES in attachment.lifecycle_hooks)
         self.recorded_names |= attachment.names
         self.refused_names.update(attachment.refusals)
@@ -147,12 +161,33 @@ class PtraceBackend:
         while new := [pid for pid in family.descendants() if pid not in tried and not family.is_known(pid)]:
             tried.update(new)
             had_all_joined = all(map(family.has_joined, new))
-            for pid in new:
-                with self._notices.on_failure(pid, "it is not traced"):
-                    if not borrows_memory(pid):
+            ready = sorted(pid for pid in new if not borrows_memory(pid))  # every markpatch locks them in this order
+            for start in range(0, len(ready), _MOST_TOGETHER):
+                for pid in self._attach_together(ready[start : start + _MOST_TOGETHER]):
+                    with self._notices.on_failure(pid, _NOT_TRACED):
                         self.attach(pid)
             if had_all_joined:
                 return
+
+    def _attach_together(self, pids: Sequence[int]) -> list[int]:
+        """Plan for several processes, and have one helper stop them in turn. Return those that need another try."""
+        planned: dict[int, _Attachment] = {}
+        with contextlib.ExitStack() as opened:
+            for pid in pids:
+                with contextlib.suppress(MarkpatchError, OSError):
+                    process = opened.enter_context(Process(pid, writable=True, files=self._module_cache.files))
+                    planned[pid] = self._plan(ProcessTarget(process, self._module_cache), opened)
+            errors = in_helper(list(planned), lambda: list(map(_error_of_carrying_out, planned.values())))
+        again = [pid for pid in pids if pid not in planned]
+        for (pid, attachment), error in zip(planned.items(), errors, strict=True):
+            if error is None:
+                self._note(pid, attachment)
+            elif isinstance(error, BusyError):  # it has been waited for already
+                with self._notices.on_failure(pid, _NOT_TRACED):
+                    raise error
+            else:
+                again.append(pid)
+        return again
 
     def separate_ring_file(self, target: ProcessTarget) -> bool:
         """Give a process of this trace a ring file of its own. Return False if that is to be tried again."""
@@ -165,7 +200,19 @@ class PtraceBackend:
             return agent.change_ring_file(slot, rings)
 
     def _install(self, target: ProcessTarget, inherited: Restrictions | None = None) -> _Attachment:
-        """Match, plan, have the process join the trace, and commit. `change_process` may run this more than once."""
+        """Plan an attachment, and carry it out. `change_process` may run this more than once."""
+        with contextlib.ExitStack() as opened:
+            attachment = self._plan(target, opened, inherited)
+            if attachment.stops_threads:
+                target.in_helper(attachment.carry_out)
+            else:
+                attachment.carry_out()
+        return attachment
+
+    def _plan(
+        self, target: ProcessTarget, opened: contextlib.ExitStack, inherited: Restrictions | None = None
+    ) -> _Attachment:
+        """Match, and plan how the process joins the trace and is patched. `opened` gets the files that this needs."""
         found = self._matcher.match_process(target.process)
         agent = TracingAgent.find_or_add(target)
         if _remove_ended_traces(target, agent):
@@ -182,15 +229,21 @@ class PtraceBackend:
             patches += _plan_markers(attachment, module, matches)
             patches += self._plan_probes(attachment, module, matches)
 
+        has_steps = any(patch.steps for patch in patches)
+
+        def commit() -> None:
+            if inherited is None and has_steps:
+                seccomp.check_stop(target, seccomp.restrictions_of(agent))
+            target.commit(patches)
+            agent.state.set_regions(target.regions)
+
         if joined_slot is None:
-            self._join(attachment, inherited)
-        self._supply_errno(agent, found)
+            self._plan_joining(attachment, opened, inherited)
+        self._supply_errno(attachment, found)
         if self._query.stack:
-            self._supply_unwind_tables(target, agent)
-        if inherited is None and any(patch.steps for patch in patches):
-            seccomp.check_stop(target, seccomp.restrictions_of(agent))
-        target.commit(patches)
-        agent.state.set_regions(target.regions)
+            self._supply_unwind_tables(attachment)
+        attachment.changes.append(commit)
+        attachment.stops_threads = has_steps or joined_slot is None
         return attachment
 
     def _slot_in(self, target: ProcessTarget, agent: TracingAgent) -> int | None:
@@ -236,8 +289,10 @@ class PtraceBackend:
             return False
         return any(selector.pattern == key.function for selector in self._query.functions)
 
-    def _join(self, attachment: _Attachment, inherited: Restrictions | None) -> None:
-        """Have the process map the agent, the trace's shared file, and the ring file that suits its privileges."""
+    def _plan_joining(
+        self, attachment: _Attachment, opened: contextlib.ExitStack, inherited: Restrictions | None
+    ) -> None:
+        """Plan for the process to map the agent, the trace's shared file, and the ring file for its privileges."""
         pid, agent = attachment.target.process.pid, attachment.agent
         known = seccomp.restrictions_of(agent, inherited)
         if not any(known.address_space_limit + known.data_limit):  # A raised limit has space for the trace already.
@@ -247,29 +302,45 @@ class PtraceBackend:
         def restrictions() -> Restrictions:
             return seccomp.with_present_filters(pid, seccomp.restrictions_of(agent, inherited))
 
-        with contextlib.ExitStack() as opened:
-            opened.callback(os.close, shared := self._buffers.open_for_recorders())
-            opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
+        def join() -> None:
+            if privileges_of(pid) != privileges:
+                raise OutOfDateError
             agent.join(attachment.slot, [shared, rings], restrictions, privileges.can_be_dropped)
 
-    def _supply_unwind_tables(self, target: ProcessTarget, agent: TracingAgent) -> None:
-        """Tell the agent how to unwind through each module, and keep the modules to name the frames with."""
-        modules = [*target.modules, *target.process.vdso_modules()]
+        opened.callback(os.close, shared := self._buffers.open_for_recorders())
+        opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
+        attachment.changes.append(join)
+
+    def _supply_unwind_tables(self, attachment: _Attachment) -> None:
+        """Plan to tell the agent how to unwind through each module, and keep the modules to name the frames with."""
+        modules = [*attachment.target.modules, *attachment.target.process.vdso_modules()]
         for module in modules:
             self._stack_names.add(module)
-        agent.state.add_modules(unwind_tables(module, number_of(module)) for module in modules)
+        tables = [unwind_tables(module, number_of(module)) for module in modules]
+        attachment.changes.append(functools.partial(attachment.agent.state.add_modules, tables))
 
-    def _supply_errno(self, agent: TracingAgent, found: Mapping[Module, FileMatches]) -> None:
-        """Tell the agent where errno is, if a marker's format has %m. The C library is in `found` for its hooks."""
+    def _supply_errno(self, attachment: _Attachment, found: Mapping[Module, FileMatches]) -> None:
+        """Plan to tell the agent where errno is, if a format has %m. The C library is in `found` for its hooks."""
         if not any(map(_prints_errno, found.values())):
             return
         for module in found:
             if module.file and (function := lifecycle_hooks.function_named(module.file, "__errno_location")):
-                agent.state.set_errno_function(module.bias + function)
+                supply = functools.partial(attachment.agent.state.set_errno_function, module.bias + function)
+                attachment.changes.append(supply)
                 return
         for module in found:
             if module.is_executable and module.file and module.file.interpreter is None:
                 self._notices.add(f"{module.path}: it is static and stripped, so errno is not found, and %m shows 0")
+
+
+def _error_of_carrying_out(attachment: _Attachment) -> Exception | None:
+    """Carry out an attachment, and return the error if that fails."""
+    try:
+        attachment.carry_out()
+    except (MarkpatchError, OSError) as error:
+        return error
+    attachment.target.introduce_stubs()
+    return None
 
 
 def _remove_ended_traces(target: ProcessTarget, agent: TracingAgent) -> bool:

@@ -1,7 +1,9 @@
 """Takes traces that are over out of processes, and puts their code back as it was."""
 
+import functools
 import os
 import time
+from collections.abc import Sequence
 
 from markpatch.errors import BadFileError
 from markpatch.markers.table import read_table
@@ -10,6 +12,7 @@ from markpatch.targets.process.agent.state import AgentSession, Restrictions
 from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.family import all_processes, borrows_memory, descendants
+from markpatch.targets.process.ptrace.helper import in_helper
 from markpatch.targets.process.target import ProcessTarget, change_process
 from markpatch.tracing.buffers.shared_file import Buffers, is_over
 from markpatch.tracing.control import seccomp
@@ -32,15 +35,21 @@ def detach_all(family: TracedFamily, buffers: Buffers, module_cache: ModuleCache
             return
         candidates = all_processes() if round else [*family.roots, *descendants(family.roots)]
         members = [pid for pid in candidates if pid not in done and family.has_joined(pid)]
-        for pid in members:
-            if borrows_memory(pid):
-                continue
-            done.add(pid)
-            with notices.on_failure(pid, "its probes stay patched, and idle, until the next trace"):
-                change_process(pid, detach_ended, module_cache)
+        ready = [pid for pid in members if not borrows_memory(pid)]
+        done.update(ready)
+        notices.add_all(in_helper(ready, functools.partial(_detach_each, ready, module_cache)))
         if round and not members:
             return
         time.sleep(0.005 * round)
+
+
+def _detach_each(pids: Sequence[int], module_cache: ModuleCache) -> list[str]:
+    """Take the traces that are over out of some processes, and return a notice for each failure."""
+    notices = Notices([])
+    for pid in pids:
+        with notices.on_failure(pid, "its probes stay patched, and idle, until the next trace"):
+            change_process(pid, detach_ended, module_cache)
+    return notices.messages
 
 
 def detach_ended(target: ProcessTarget) -> None:

@@ -227,7 +227,7 @@ class Monitor:
                     self._allow_for_unseen_filter(pid, status)
             if not self._buffers.ring_files.suit(mappings, now.ids):
                 with self._working, self._notices.on_failure(pid, "it gets no trace buffers of its own"):
-                    if not change_process(pid, self._backend.separate_ring_file, self._module_cache):
+                    if not change_process(pid, self._backend.separate_ring_file, self._module_cache, keeps_state=True):
                         self._confinements[pid] = now._replace(ids=())  # The next poll tries again.
 
     def _allow_for_unseen_filter(self, pid: int, status: dict[str, str]) -> None:

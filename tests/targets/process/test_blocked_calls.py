@@ -1,5 +1,6 @@
 """A system call ends as it would have, though its thread is stopped or makes remote calls meanwhile."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from support.tools import FIXTURES, build, build_text, capture, exhaustive
 from support.tracing import code_of, eventually, has_buffers, program
 
 import markpatch
-from markpatch.targets.process.blocked_calls import sleepers
+from markpatch.targets.process.blocked_calls import resumer, sleepers, stub_regions
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.maps import blocked_call
 from markpatch.targets.process.target import change_process
@@ -43,6 +44,17 @@ def no_sleepers(monkeypatch):
     monkeypatch.setattr(sleepers.SleeperWatch, "_stays_asleep", lambda *_: False)
 
 
+@pytest.fixture
+def no_sleepers_but_in_stubs(monkeypatch):
+    """Has every thread stopped, unless it waits in a stub already."""
+    stays_asleep = sleepers.SleeperWatch._stays_asleep
+
+    def if_in_stub(watch, thread, call, effect):
+        return not watch._process.mapping_at(call.pc).path and stays_asleep(watch, thread, call, effect)
+
+    monkeypatch.setattr(sleepers.SleeperWatch, "_stays_asleep", if_in_stub)
+
+
 @pytest.mark.parametrize(
     ("isa", "flags", "way"),
     [
@@ -60,6 +72,7 @@ def test_every_call_ends_as_it_would_have(isa, flags, way, tmp_path, request):
     """fixtures/guest/blocked.c has the calls. Each is in a process of its own where it is to make a remote call."""
     if way == "stopped":
         request.getfixturevalue("no_sleepers")
+        request.getfixturevalue("monkeypatch").setattr(stub_regions, "_may_unwind", lambda *_: False)
     mode = "processes" if way == "remote call" else "threads"
     with Target(blocked(tmp_path, isa, *flags), mode, str(TIMEOUT_MS), user=None) as target:
         code = code_of(target.pid)
@@ -192,8 +205,11 @@ int main() {
 }"""
 
 
+@pytest.mark.parametrize("way", ["left asleep", "in stubs"])
 @pytest.mark.parametrize("blocks", ["before the trace", "just before it ends"])
-def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, tmp_path):
+def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, way, tmp_path, request):
+    if way == "in stubs":
+        request.getfixturevalue("no_sleepers_but_in_stubs")
     with Target(build_text(tmp_path, CANCELLED, "-O2", "-pthread", suffix=".cpp"), user=None) as target:
         if blocks == "before the trace":
             target.ask()
@@ -201,6 +217,59 @@ def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, tmp_path):
             if blocks == "just before it ends":
                 target.ask()
         assert target.ask()[0] == "3"
+
+
+@contextlib.contextmanager
+def blocked_writer(directory, kind="dynamic"):
+    """Start fixtures/guest/writer.c, and wait until its write has filled the pipe."""
+    path = program(directory, (FIXTURES / "guest/writer.c").read_text(), kind=kind)
+    with subprocess.Popen([path], stdout=subprocess.PIPE) as writer:
+        eventually(lambda: is_writing(writer.pid))
+        yield writer
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static", "i386"])
+@pytest.mark.parametrize("when", ["during a trace", "after two traces"])
+def test_a_signal_handler_unwinds_out_of_a_stub(kind, when, tmp_path):
+    with blocked_writer(tmp_path, kind) as writer, contextlib.ExitStack() as tracing:
+        if when == "during a trace":
+            tracing.enter_context(markpatch.trace("began", pid=writer.pid))
+        else:
+            come_and_go(writer.pid, "began")
+            come_and_go(writer.pid, "began")
+        eventually(lambda: is_writing(writer.pid))
+        writer.send_signal(signal.SIGUSR1)
+        assert writer.wait(30) == 42
+
+
+def test_the_hooks_for_a_stub_go_once_it_is_empty(tmp_path):
+    text = """static char block[200000];
+    static void nothing(int number) {}
+    int main(void) { signal(SIGUSR1, nothing); write(1, block, sizeof block); hit(1); pause(); }"""
+    with subprocess.Popen([program(tmp_path, text)], stdout=subprocess.PIPE) as writer:
+        try:
+            eventually(lambda: is_writing(writer.pid))
+            code = code_of(writer.pid)
+            come_and_go(writer.pid, "app:ev")
+            assert len(writer.stdout.read(200000)) == 200000
+            come_and_go(writer.pid, "app:ev")
+            assert code_of(writer.pid) == code
+        finally:
+            writer.kill()
+
+
+def test_a_write_that_is_traced_itself_is_finished(tmp_path):
+    with blocked_writer(tmp_path) as writer:
+        with markpatch.trace(functions=["write"], pid=writer.pid):
+            size = len(writer.stdout.read())
+        assert (size, writer.wait()) == (200000, 0)
+
+
+def test_a_call_that_was_not_seen_before_the_stop_is_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(resumer.CallResumer, "look_at", lambda *_: None)
+    with blocked_writer(tmp_path) as writer:
+        come_and_go(writer.pid, "began")
+        assert (len(writer.stdout.read()), writer.wait()) == (200000, 0)
 
 
 def test_a_process_that_keeps_closing_libraries_is_attached_to_every_time(tmp_path):

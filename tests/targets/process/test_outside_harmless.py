@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.processes import Target, native
+from support.processes import SharedList, Target, native
 from support.tools import FIXTURES, build, build_text, cli
 
 import markpatch
@@ -38,9 +38,9 @@ def program(directory, text, *flags, isa="x86_64", **options):
 
 
 @pytest.fixture
-def stops(monkeypatch):
+def stops(monkeypatch, tmp_path):
     """Grows each time that the tool stops a process."""
-    stopped, stop_all = [], ptrace._stop_all
+    stopped, stop_all = SharedList(tmp_path), ptrace._stop_all
     monkeypatch.setattr(ptrace, "_stop_all", lambda pid, *others: (stopped.append(pid), stop_all(pid, *others)))
     return stopped
 
@@ -123,7 +123,7 @@ def test_one_store_stops_no_thread_and_cuts_no_call_short(isa, layout, tmp_path,
         markpatch.enable_process(target.pid, "*")
         assert target.ask() == ("0", ["asked: x", "plugin_hit: 1"])
         markpatch.disable_process(target.pid, "*")
-        assert (target.ask(), stops) == (("0", []), [])
+        assert (target.ask(), list(stops)) == (("0", []), [])
 
 
 def test_what_one_store_cannot_do_stops_the_threads(tmp_path, stops):

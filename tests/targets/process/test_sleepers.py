@@ -1,6 +1,8 @@
 """A thread whose call a stop would harm is left asleep and kept out of the code being written, or else is refused."""
 
+import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -8,12 +10,13 @@ import time
 
 import pytest
 from support.confined import FILTER
-from support.processes import Target
+from support.processes import SharedList, Target
 from support.tools import cli
 from support.tracing import code_of, eventually, program
 
 import markpatch
 from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
+from markpatch.targets.process.procfs import sleeps
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.targets.process.procfs.maps import blocked_call, status_of, threads_of
 from markpatch.targets.process.ptrace import remote_calls
@@ -47,7 +50,7 @@ int main(void) {
 @pytest.mark.parametrize(("kind", "is_blocked"), [("dynamic", False), ("dynamic", True), ("i386", False)])
 def test_a_sleeper_that_wakes_just_before_a_write_runs_nothing_until_the_last(kind, is_blocked, tmp_path, monkeypatch):
     text = HEADERS + WAKING % ("pthread_sigmask(SIG_BLOCK, &set, 0)" if is_blocked else "(void)0")
-    write, states = Transaction._write, []
+    write, states = Transaction._write, SharedList(tmp_path)
 
     def wake_and_write(transaction):
         if not states:
@@ -63,19 +66,21 @@ def test_a_sleeper_that_wakes_just_before_a_write_runs_nothing_until_the_last(ki
         monkeypatch.setattr(Transaction, "_write", wake_and_write)
         with markpatch.trace("app:ev", pid=target.pid) as trace:
             assert next(iter(trace)).args == (3,)
-        assert states == ["t"]
+        assert list(states) == ["t"]
         eventually(lambda: target.ask()[0] == f"2 16 {is_blocked:d} ok")
         assert code_of(target.pid) == code
 
 
 def test_a_sleeper_that_wakes_before_its_barrier_is_stopped(tmp_path, monkeypatch):
-    stopped, place = [], SleeperWatch._place_barriers
+    stopped, place = SharedList(tmp_path), SleeperWatch._place_barriers
 
     def wake_first(watch, originals):
         if not stopped:
             os.kill(child, signal.SIGUSR1)
             eventually(lambda: blocked_call(target.pid, sleeper) != call)
-        stopped.extend(woken := place(watch, originals))
+        woken = place(watch, originals)
+        for tracee in woken:
+            stopped.append(tracee.thread)
         return woken
 
     with Target(program(tmp_path, HEADERS + WAKING % "(void)0"), user=None) as target:
@@ -84,7 +89,7 @@ def test_a_sleeper_that_wakes_before_its_barrier_is_stopped(tmp_path, monkeypatc
         monkeypatch.setattr(SleeperWatch, "_place_barriers", wake_first)
         with markpatch.trace("app:ev", pid=target.pid) as trace:
             assert next(iter(trace)).args == (3,)
-        assert [tracee.thread for tracee in stopped] == [sleeper]
+        assert list(stopped) == [sleeper]
         eventually(lambda: target.ask()[0] == "2 16 0 ok")
 
 
@@ -171,6 +176,57 @@ def test_a_timeout_that_cannot_be_kept_is_waited_out(tmp_path):
             assert all(1400 < int(process.stdout.readline()) < 1900 for _ in range(2))
         finally:
             process.kill()
+
+
+TIMED = """#include <sys/epoll.h>
+static long now(void) {
+    struct timespec t;
+    return clock_gettime(CLOCK_MONOTONIC, &t), t.tv_sec * 1000 + t.tv_nsec / 1000000;
+}
+static void *wait_on(void *_) {
+    int events = epoll_create1(0);
+    for (long began; began = now(), !epoll_wait(events, &(struct epoll_event){0}, 1, %d);)
+        hit(1), dprintf(1, "%%ld\\n", now() - began);
+    return _;
+}
+int main(void) { if (%d) pthread_create(&(pthread_t){0}, 0, wait_on, 0), pause(); wait_on(0); }"""
+
+
+@contextlib.contextmanager
+def waiting(directory, milliseconds, has_threads=False):
+    """Start a program that keeps waiting for so long, and prints the length of each wait."""
+    with subprocess.Popen([program(directory, TIMED % (milliseconds, has_threads))], stdout=subprocess.PIPE) as process:
+        try:
+            eventually(lambda: len(threads_of(process.pid)) == 1 + has_threads)
+            eventually(lambda: all(blocked_call(process.pid, thread) for thread in threads_of(process.pid)))
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_long_timeout_is_not_touched_if_another_thread_makes_the_remote_calls(tmp_path):
+    with waiting(tmp_path, 999000, has_threads=True) as process:
+        time.sleep(0.05)
+        (waiter,) = set(threads_of(process.pid)) - {process.pid}
+        before = sleeps.sleep_count(process.pid, waiter)
+        markpatch.trace("app:ev", pid=process.pid).close()
+        assert sleeps.sleep_count(process.pid, waiter) == before
+
+
+def test_a_timeout_whose_start_the_kernel_does_not_tell_is_caught_as_it_begins(tmp_path, monkeypatch):
+    monkeypatch.setattr(sleeps, "_SCHEDULER_FIELDS", re.compile(b"no such field"))
+    with waiting(tmp_path, 1500) as process:
+        time.sleep(0.7)
+        markpatch.enable_process(process.pid, "app:ev")
+        assert all(1490 < int(process.stdout.readline()) < 2100 for _ in range(2))
+
+
+def test_a_long_timeout_whose_start_the_kernel_does_not_tell_is_not_restarted(tmp_path, monkeypatch):
+    monkeypatch.setattr(sleeps, "_SCHEDULER_FIELDS", re.compile(b"no such field"))
+    monkeypatch.setattr(remote_calls, "PATIENCE", 0.2)
+    with waiting(tmp_path, 999000) as process, pytest.raises(markpatch.RefusedError, match="start its timeout again"):
+        time.sleep(0.05)
+        markpatch.enable_process(process.pid, "app:ev")
 
 
 IDLE = {

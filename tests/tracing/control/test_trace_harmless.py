@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from support.processes import Target
+from support.processes import SharedList, Target
 from support.tools import capture, exhaustive, need, need_root
 from support.tracing import address_space, code_of, eventually, finish, has_buffers, program, spinner, texts
 
@@ -40,7 +40,7 @@ def attach(pid, *patterns):
 
 @pytest.mark.parametrize(("kind", "rounds"), [*many_times(1000), ("dynamic", 40), ("i386", 20)])
 def test_attaching_and_detaching_under_signals(kind, rounds, tmp_path, monkeypatch):
-    moved, move_threads = [], memory.move_threads
+    moved, move_threads = SharedList(tmp_path), memory.move_threads
     monkeypatch.setattr(memory, "move_threads", lambda *arguments: moved.append(move_threads(*arguments)))
     choices = [ALL, ["app:cramped"], ["app:short=%lx", "own"]]
     with Target(spinner(tmp_path, kind), user=None) as target:
@@ -262,10 +262,10 @@ def test_a_probe_whose_code_another_tool_has_changed_is_named_and_left(tmp_path)
 def test_the_thread_that_makes_remote_calls_is_one_that_sleeps(tmp_path, monkeypatch):
     text = """static void *nap(void *_) { pause(); return _; }
     int main(void) { pthread_t t; pthread_create(&t, 0, nap, 0); ANSWER(hit(n)) }"""
-    callers, run = [], remote_calls._run_in_stub
+    callers, run = SharedList(tmp_path), remote_calls._run_in_stub
     monkeypatch.setattr(remote_calls, "_run_in_stub", lambda *words: (callers.append(words[2].thread), run(*words))[1])
     with Target(program(tmp_path, text), user=None) as target:
         (sleeper,) = {int(it) for it in os.listdir(f"/proc/{target.pid}/task")} - {target.pid}
         eventually(lambda: blocked_call(target.pid, sleeper))
         with attach(target.pid, "app:ev"):
-            assert callers[0] == sleeper
+            assert next(iter(callers)) == sleeper

@@ -2,5 +2,5 @@
 
 stop_effects.py predicts the harm. sleepers.py avoids it by leaving a thread asleep. Otherwise remainders.py works out
 what is left of the call, and resumer.py has the thread finish it. A stub here is a few added instructions that make one
-system call and jump back. The fragile calls are those that a stop can cut short.
+system call and jump back, in a region of stub_regions.py. The fragile calls are those that a stop can cut short.
 """

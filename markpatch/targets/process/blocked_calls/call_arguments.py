@@ -68,6 +68,23 @@ class CallRequest(NamedTuple):
             return None
         return TimespecArgument(_TIMESPECS[self.name], pointer_size)
 
+    def timeout(self, process: Process) -> float | None:
+        """Return the timeout among the call's arguments in seconds, or None if it has none."""
+        if position := MILLISECOND_TIMEOUTS.get(self.name):
+            milliseconds = self.arguments[position] & 0xFFFFFFFF
+            return None if milliseconds >> 31 else milliseconds / 1000
+        timespec = self.timespec_argument(process.architecture.pointer_size)
+        return read_timespec(process, self.arguments[timespec.position], timespec.field_size) if timespec else None
+
+
+def read_timespec(process: Process, address: int, field_size: int) -> float | None:
+    """Return the seconds in a timespec, or None if it is missing or so long that it stands for no timeout."""
+    data = process.read(address, 2 * field_size) if address else b""
+    if len(data) != 2 * field_size:
+        return None
+    seconds, nanoseconds = struct.unpack(f"<2{word_code(field_size)}", data)
+    return seconds + (nanoseconds & 0xFFFFFFFF) / 1e9 if seconds < 1 << 30 else None
+
 
 def decode_call(process: Process, name: str, arguments: Sequence[int]) -> CallRequest:
     """Return a call as it is, or for socketcall(2) the socket call that it stands for."""

@@ -27,6 +27,7 @@ from markpatch.targets.process.blocked_calls.call_arguments import (
     WRITES,
     CallRequest,
     decode_call,
+    read_timespec,
     read_words,
 )
 from markpatch.targets.process.modules import Process
@@ -117,19 +118,14 @@ class CutCall:
 
     def _shortened_timespec(self, address: int, field_size: int) -> int:
         """Return the address of a timespec for the time that is left of the one at `address`."""
-        data = self._process.read(address, 2 * field_size)
-        if not self._slept or len(data) != 2 * field_size:
-            return address
-        seconds, nanoseconds = struct.unpack(f"<2{word_code(field_size)}", data)
-        if seconds >= 1 << 30:  # it stands for no timeout
-            return address
-        return self._store_time_left(seconds + (nanoseconds & 0xFFFFFFFF) / 1e9, field_size)
+        timeout = read_timespec(self._process, address, field_size)
+        return self._store_time_left(timeout, field_size) if timeout and self._slept else address
 
     def _shortened_timeout(self) -> dict[int, int]:
         """Return the changes to the arguments that leave the call only the rest of its timeout."""
         if position := MILLISECOND_TIMEOUTS.get(self._name):
-            timeout = self._arguments[position] & 0xFFFFFFFF
-            return {} if timeout >> 31 else {position: math.ceil(self._time_left(timeout / 1000) * 1000)}
+            timeout = self._request.timeout(self._process)
+            return {position: math.ceil(self._time_left(timeout) * 1000)} if timeout else {}
         if timespec := self._request.timespec_argument(self._pointer_size):
             position, field_size = timespec
             return {position: self._shortened_timespec(self._arguments[position], field_size)}

@@ -17,7 +17,13 @@ from markpatch.errors import RefusedError
 from markpatch.targets.process.blocked_calls.call_arguments import CallRequest, is_in_c_library
 from markpatch.targets.process.blocked_calls.remainders import CutCall, Remainder
 from markpatch.targets.process.blocked_calls.selects import shorten_timeout, timed_select
-from markpatch.targets.process.blocked_calls.stop_effects import StopEffect, needs_restart_syscall, stop_effect
+from markpatch.targets.process.blocked_calls.stop_effects import (
+    SCHEDULING_DELAY,
+    StopEffect,
+    needs_restart_syscall,
+    stop_effect,
+)
+from markpatch.targets.process.blocked_calls.stub_regions import CODE_SIZE, DATA_SIZE, read_stub_regions, record_stubs
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import (
     BlockedCall,
@@ -26,18 +32,15 @@ from markpatch.targets.process.procfs.maps import (
     has_unknown_filter,
     status_of,
 )
-from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, last_run, processor_time
+from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, await_call, last_run, sleep_count
 from markpatch.targets.process.ptrace.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread
 from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee, UnsafeStopError
-from markpatch.targets.process.scratch_regions import GRAIN, ProcessRegion, free_address, map_region, read_regions
+from markpatch.targets.process.scratch_regions import ProcessRegion, free_address, map_region, read_regions
 
-_RECORD = "resumed_call"
-_MOST_DATA, _MOST_CODE = 17 << 10, 1 << 10  # for one call, which may have 1024 buffers
+_MOST_DATA, _MOST_CODE = 17 << 10, 12 << 10  # for one call, which may have 1024 buffers
 
 _TRIES = 4
-_WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
-_WATCHING_AT_MOST = 0.25  # seconds, where that time counts only while the thread has a processor
 _YOUNG_SLEEP = 0.01  # seconds; a timeout that has run for less may start again
 
 # Runs an action in which a stopped thread makes remote calls.
@@ -59,6 +62,13 @@ class _Prediction(NamedTuple):
     effect: StopEffect
 
 
+class _Look(NamedTuple):
+    """How often a thread had gone to sleep by some moment."""
+
+    sleeps: int
+    time: float  # by time.monotonic()
+
+
 class CallResumer(StopObserver):
     """Finishes the calls that stops cut short in one process, and refuses to stop a thread where it could not."""
 
@@ -67,6 +77,7 @@ class CallResumer(StopObserver):
         self._process, self._check_calls, self._call_with = process, check_calls, call_with
         self._rules = process.architecture.threads
         self._sleeps: dict[int, Sleep] = {}  # by thread
+        self._looks: dict[int, _Look] = {}  # by thread, where the kernel does not tell when a sleep began
         self._effects: dict[int, _Prediction] = {}  # by thread
         self._region: ProcessRegion | None = None  # the scratch region that took the last stub
         self._selecting_since: dict[Tracee, float] = {}  # when each thread that is in a select was stopped
@@ -87,26 +98,32 @@ class CallResumer(StopObserver):
         return not has_unknown_filter(self._process.pid)
 
     def look_at(self, threads: Sequence[int]) -> None:
-        for thread in threads:
-            self._sleeps.pop(thread, None)
-            call = blocked_call(self._process.pid, thread) if self._allows_stubs else self._await_call(thread)
-            if call:
-                self._may_wake(thread, call)  # this refuses early, and does the slow part before any thread stops
         finder = SleepFinder(self._process.pid)
         for thread in threads:
-            known = self._effects.get(thread)
-            if known and known.call.number in self._rules.fragile_calls and (sleep := finder.sleep_of(thread)):
-                self._sleeps[thread] = sleep
+            self._sleeps.pop(thread, None)
+            call = (
+                blocked_call(self._process.pid, thread) if self._allows_stubs else await_call(self._process.pid, thread)
+            )
+            if call and call.number in self._rules.fragile_calls and (sleep := finder.sleep_of(thread)):
+                self._sleeps[thread] = (
+                    sleep if sleep.is_dated else sleep._replace(is_dated=self._has_just_slept(thread))
+                )
+            if call:
+                self._may_wake(thread, call)  # this refuses early, and does the slow part before any thread stops
+
+    def _has_just_slept(self, thread: int) -> bool:
+        """Return whether a thread has gone to sleep since we last looked at it, and that was only a moment ago."""
+        earlier = self._looks.get(thread)
+        now = self._looks[thread] = _Look(sleep_count(self._process.pid, thread), time.monotonic())
+        return earlier is not None and earlier.sleeps != now.sleeps and now.time - earlier.time < SCHEDULING_DELAY
 
     def should_interrupt(self, tracee: Tracee) -> bool:
         sleep = self._sleeps.get(tracee.thread)
         if sleep and last_run(tracee.pid, tracee.thread) != sleep.last_run:
             del self._sleeps[tracee.thread]
-        if self._rules.forgets_first_argument and tracee.thread not in self._sleeps:
-            self._watch_for_call(tracee)
         known = self._effects.get(tracee.thread)
         if known and not known.effect.is_repairable:  # it is likely to be in such a call again, or still
-            call = self._await_call(tracee.thread)
+            call = await_call(tracee.pid, tracee.thread)
         else:
             call = blocked_call(tracee.pid, tracee.thread)
         return call is None or self._may_wake(tracee.thread, call)
@@ -117,14 +134,16 @@ class CallResumer(StopObserver):
         # A stop breaks only an interruptible sleep. A thread that has just woken from one may still be in its call.
         if effect is StopEffect.NONE or not status_of(pid, thread).get("State", "").startswith(("S", "R")):
             return True
-        if self._stays_asleep(thread, call, effect.is_repairable):
+        sleep = self._sleeps.get(thread)  # it is None if the thread has only just gone to sleep
+        if effect.needs_time_slept and sleep and not sleep.is_dated:
+            effect = StopEffect.RESTARTS_TIMEOUT
+        if self._stays_asleep(thread, call, effect):
             return False
         if effect.is_repairable:
             return True
-        if effect is StopEffect.RESTARTS_TIMEOUT:
-            sleep = SleepFinder(pid).sleep_of(thread)
-            if sleep is None or time.monotonic() - sleep.began < _YOUNG_SLEEP:
-                return True
+        is_young = sleep is None or (sleep.is_dated and time.monotonic() - sleep.began < _YOUNG_SLEEP)
+        if effect is StopEffect.RESTARTS_TIMEOUT and is_young:
+            return True
         name = self._rules.fragile_calls.get(call.number, f"number {call.number}")
         harm = "start its timeout again" if effect is StopEffect.RESTARTS_TIMEOUT else "cut it short"
         raise UnsafeStopError(
@@ -132,7 +151,7 @@ class CallResumer(StopObserver):
             "try again once the call has returned, or start the program with `markpatch trace` or `markpatch run`"
         )
 
-    def _stays_asleep(self, thread: int, call: BlockedCall, is_repairable: bool) -> bool:
+    def _stays_asleep(self, thread: int, call: BlockedCall, effect: StopEffect) -> bool:
         """Return whether to leave a thread asleep whose call a stop would disturb. Only SleeperWatch ever does."""
         return False
 
@@ -150,31 +169,6 @@ class CallResumer(StopObserver):
         """Return whether our own code has made a call. Its waits may start again."""
         return any(call.pc in region.span for region in read_regions(self._process))
 
-    def _await_call(self, thread: int) -> BlockedCall | None:
-        """Return the call that a thread blocks in, waiting until it has had a processor for long enough to get there.
-
-        A thread that only waits for a processor shows no call, though it may be in the middle of a transfer.
-        """
-        pid = self._process.pid
-        if call := blocked_call(pid, thread):
-            return call
-        deadline, enough = time.monotonic() + _WATCHING_AT_MOST, processor_time(pid, thread) + _WATCHING
-        while time.monotonic() < deadline and status_of(pid, thread).get("State", "").startswith(("S", "R")):
-            if (call := blocked_call(pid, thread)) or processor_time(pid, thread) > enough:
-                return call
-            time.sleep(0.0001)
-        return None
-
-    def _watch_for_call(self, tracee: Tracee) -> None:
-        """Wait briefly for a running thread to sleep, so that we know which call, if any, the stop interrupts."""
-        deadline = time.monotonic() + _WATCHING
-        while True:
-            before, call = last_run(tracee.pid, tracee.thread), blocked_call(tracee.pid, tracee.thread)
-            if call:
-                self._sleeps[tracee.thread] = Sleep(call, before, time.monotonic())
-            if call or time.monotonic() > deadline:
-                return
-
     def stopped(self, tracee: Tracee) -> None:
         if tracee.stop not in (Stop.INTERRUPT, Stop.SIGNAL):
             return
@@ -190,10 +184,25 @@ class CallResumer(StopObserver):
             if sleep := self._sleep_in(tracee, call, registers):
                 call = call._replace(arguments=[sleep.call.arguments[0], *call.arguments[1:]])
                 self._interruptions[tracee] = _StoppedCall(registers, call, sleep.began)
-            elif self._rules.forgets_first_argument:
+            elif not call.is_certain and has_returned_from_handler(self._process, registers):
                 return
-            elif call.is_certain or not has_returned_from_handler(self._process, registers):
+            elif call := self._with_first_argument(tracee, call):
                 self._interruptions[tracee] = _StoppedCall(registers, call, None)
+
+    def _with_first_argument(self, tracee: Tracee, call: EndedCall) -> EndedCall | None:
+        """Return a call with its first argument, even if its result has replaced that. Return None if it is lost.
+
+        The kernel keeps a copy, which /proc shows for as long as the thread seems to be in a call.
+        """
+        if (kind := self._rules.call_number_set) is None:
+            return call
+        original = tracee.register_set(kind)
+        tracee.set_register_set(kind, call.number.to_bytes(len(original), "little"))
+        shown = blocked_call(tracee.pid, tracee.thread)
+        tracee.set_register_set(kind, original)
+        if shown is None or shown.arguments[0] == call.arguments[0]:  # this kernel may have shown the result
+            return None
+        return call._replace(arguments=[shown.arguments[0], *call.arguments[1:]])
 
     def _sleep_in(self, tracee: Tracee, call: EndedCall, registers: Registers) -> Sleep | None:
         """Return the sleep that the stop has broken, if it is the one that we saw. The stop counts as a sleep too."""
@@ -248,10 +257,11 @@ class CallResumer(StopObserver):
         region, was_mapped = resumption.region, True
         if region:
             check_seccomp(self._process.pid)
-            region.add_record({_RECORD: tracee.thread})
+            record_stubs(self._process, region, tracee.thread, resumption.code, self._rules.call_instruction(registers))
             was_mapped = region.is_mapped
             if not was_mapped:
                 self._call_with(tracee, lambda thread: map_region(self._process, region, thread.system_call))
+                self._process.read_mappings()
             region.fill(self._process)
         self._region = region or resumption.earlier_region
         if resumed and was_mapped:
@@ -275,6 +285,7 @@ class _Resumption:
         self._process, self._rules = process, process.architecture.threads
         self._registers, self._call = registers, call
         self.region: ProcessRegion | None = None  # chosen once something has to go there
+        self.code = range(0)  # the addresses of the stubs
 
     def store(self, data: bytes) -> int:
         """Add writable data to the scratch region, and return its address."""
@@ -314,7 +325,9 @@ class _Resumption:
     def _add_stub(self, exits: StubExits) -> int:
         """Add a stub that makes a system call and leaves by one of `exits`, and return its address."""
         region = self._region()
-        return region.add_code(self._rules.call_stub(region.next_address(), self._registers, exits))
+        start = region.add_code(self._rules.call_stub(region.next_address(), self._registers, exits))
+        self.code = range(self.code.start or start, region.next_address(1))
+        return start
 
     def _region(self) -> ProcessRegion:
         """Return a scratch region that is within a jump's reach of the call."""
@@ -324,21 +337,16 @@ class _Resumption:
     def _suits(self, region: ProcessRegion) -> bool:
         pc = self._registers["pc"]
         is_near = max(region.span.stop, pc) - min(region.span.start, pc) <= self._rules.reach
-        return holds_stubs(region) and is_near and region.has_free(_MOST_DATA, _MOST_CODE)
+        return is_near and region.has_free(_MOST_DATA, _MOST_CODE)
 
     def _find_region(self) -> ProcessRegion:
         if self.earlier_region and self._suits(self.earlier_region):
             return self.earlier_region
         process, pc, reach = self._process, self._registers["pc"], self._rules.reach
         process.read_mappings()
-        if region := next(filter(self._suits, read_regions(process)), None):
+        if region := next(filter(self._suits, read_stub_regions(process)), None):
             return region
-        start = free_address(process, 2 * GRAIN, range(pc, pc + 1), reach, [])
+        start = free_address(process, DATA_SIZE + CODE_SIZE, range(pc, pc + 1), reach, [])
         if start is None:
             raise RefusedError(f"process {process.pid}: it has no free addresses within a jump's reach of {pc:#x}")
-        return ProcessRegion(process.architecture, start + GRAIN, GRAIN, GRAIN)
-
-
-def holds_stubs(region: ProcessRegion) -> bool:
-    """Return whether a scratch region is one of those from which calls are finished."""
-    return bool(region.records) and _RECORD in region.records[0]
+        return ProcessRegion(process.architecture, start + DATA_SIZE, DATA_SIZE, CODE_SIZE)

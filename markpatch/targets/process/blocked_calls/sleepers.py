@@ -15,9 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.arch.threads import Barrier
-from markpatch.targets.process.blocked_calls.resumer import CallResumer, RemoteCaller, holds_stubs
+from markpatch.targets.process.blocked_calls.resumer import CallResumer, RemoteCaller
+from markpatch.targets.process.blocked_calls.stop_effects import StopEffect
+from markpatch.targets.process.blocked_calls.stub_regions import holds_stubs
 from markpatch.targets.process.modules import MemoryWrite, Process
 from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of, threads_of
+from markpatch.targets.process.ptrace.helper import is_helper
 from markpatch.targets.process.ptrace.positions import saved_contexts
 from markpatch.targets.process.ptrace.tracee import BusyError, OutOfDateError, Stop, Tracee, stop_threads
 from markpatch.targets.process.scratch_regions import read_regions
@@ -55,9 +58,12 @@ class SleeperWatch(CallResumer):
         self._seen.update(threads)
         super().look_at(threads)
 
-    def _stays_asleep(self, thread: int, call: BlockedCall, is_repairable: bool) -> bool:
-        # A stub cannot be unwound, so it is avoided where another thread could cancel this one there.
-        if is_repairable and len(self._seen) == 1:
+    def _stays_asleep(self, thread: int, call: BlockedCall, effect: StopEffect) -> bool:
+        # Only a helper is sure to live until it has taken a barrier out again.
+        if effect.is_repairable and self._written and not is_helper():
+            return False
+        # A process's only thread is woken for remote calls anyway.
+        if effect is StopEffect.SHORTENS_TIMEOUT and self._written and len(self._seen) == 1:
             return False
         if thread in self._plans and self._plans[thread].call == call:
             return True

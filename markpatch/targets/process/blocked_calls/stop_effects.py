@@ -10,6 +10,7 @@ from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.descriptors import Descriptor, FileKind, OpenFile
 from markpatch.targets.process.procfs.maps import BlockedCall
 
+SCHEDULING_DELAY = 0.1  # seconds for which any thread may have to wait for a processor, as under a CPU quota
 _RESTARTED_BY_OTHER_CALL = ("nanosleep", "clock_nanosleep", "clock_nanosleep_time64", "poll")  # by restart_syscall
 
 
@@ -17,6 +18,7 @@ class StopEffect(enum.IntEnum):
     """What a stop does to a blocked call, from the least harm to the most."""
 
     NONE = enum.auto()  # the thread goes back into the same call, at the same instruction, and ends it on time
+    SHORTENS_TIMEOUT = enum.auto()  # it goes back into the same call, with our estimate of the time that is left
     STUB_KEEPS_TIMEOUT = enum.auto()  # the timeout would start again, but a stub can wait for the rest of it
     STUB_FINISHES = enum.auto()  # the call would return early, but a stub can do the rest
     RESTARTS_TIMEOUT = enum.auto()  # the timeout starts again, and nothing can prevent that
@@ -26,6 +28,11 @@ class StopEffect(enum.IntEnum):
     def is_repairable(self) -> bool:
         """Whether the call can be made to end as it would have without the stop."""
         return self <= StopEffect.STUB_FINISHES
+
+    @property
+    def needs_time_slept(self) -> bool:
+        """Whether the call ends on time only if we know for how long it has waited."""
+        return self in (StopEffect.SHORTENS_TIMEOUT, StopEffect.STUB_KEEPS_TIMEOUT)
 
 
 def stop_effect(process: Process, thread: int, call: BlockedCall, allows_stubs: bool = True) -> StopEffect:
@@ -43,7 +50,7 @@ def stop_effect(process: Process, thread: int, call: BlockedCall, allows_stubs: 
         effect = _effect_on_transfer(process, thread, request)
     else:
         effect = _effect_on_wait(process, request, call.pc, allows_stubs)
-    if allows_stubs or effect is StopEffect.NONE or not effect.is_repairable:
+    if allows_stubs or effect <= StopEffect.SHORTENS_TIMEOUT or not effect.is_repairable:
         return effect
     return StopEffect.RESTARTS_TIMEOUT if effect is StopEffect.STUB_KEEPS_TIMEOUT else StopEffect.CUTS_SHORT
 
@@ -65,15 +72,13 @@ def _effect_on_wait(process: Process, request: CallRequest, pc: int, allows_stub
         return StopEffect.STUB_KEEPS_TIMEOUT if arguments[3] & call_arguments.RING_EXT_ARG else StopEffect.NONE
     if "getevents" in name and arguments[1] > 1:
         return StopEffect.STUB_FINISHES
+    timeout = request.timeout(process)
+    if timeout is None:
+        return StopEffect.NONE
     # The C library's own instruction can make the call again with a shorter timeout. A timespec needs new memory.
-    if name in call_arguments.MILLISECOND_TIMEOUTS:
-        has_timeout = not arguments[call_arguments.MILLISECOND_TIMEOUTS[name]] & 0x80000000
-        is_resumed_in_place = is_in_c_library(process, pc)
-    else:
-        timespec = request.timespec_argument(process.architecture.pointer_size)
-        has_timeout = timespec is not None and arguments[timespec.position] != 0
-        is_resumed_in_place = allows_stubs and is_in_c_library(process, pc)
-    return StopEffect.STUB_KEEPS_TIMEOUT if has_timeout and not is_resumed_in_place else StopEffect.NONE
+    if not is_in_c_library(process, pc) or not (allows_stubs or name in call_arguments.MILLISECOND_TIMEOUTS):
+        return StopEffect.STUB_KEEPS_TIMEOUT
+    return StopEffect.SHORTENS_TIMEOUT if timeout > SCHEDULING_DELAY else StopEffect.NONE
 
 
 def _effect_on_transfer(process: Process, thread: int, request: CallRequest) -> StopEffect:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
 from markpatch.kernel import system_call
-from markpatch.targets.process.procfs.maps import directory_of, status_of, threads_of
+from markpatch.targets.process.procfs.maps import directory_of, status_of, threads_of, yama_scope
 
 _KCMP_VM = 1
+_CAP_SYS_PTRACE = 1 << 19
 _START_TIME, _START_CODE, _START_STACK = 19, 23, 25  # among `stat_fields`
 _HOST = architecture_of_host()
 _CREDENTIALS = ("Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapAmb", "Seccomp", "Seccomp_filters")
@@ -79,6 +80,15 @@ def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int
     for parent in family:
         family += [child for child in children[parent] if child not in given]
     return family[len(given) :]
+
+
+def is_traceable_only_by_ancestors(pid: int) -> bool:
+    """Return whether Yama lets us trace a process just because it is our descendant, which no child of ours could."""
+    if yama_scope() != 1 or int(status_of(os.getpid()).get("CapEff", "0"), 16) & _CAP_SYS_PTRACE:
+        return False
+    while pid not in (0, os.getpid()):
+        pid = int(status_of(pid).get("PPid", 0))
+    return pid != 0
 
 
 def reap_children(but: Collection[int]) -> None:

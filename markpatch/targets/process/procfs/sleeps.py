@@ -6,10 +6,12 @@ import re
 import time
 from typing import NamedTuple
 
-from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call
+from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of
 
 _STATE, _PROCESSOR = 0, 36  # among the fields of /proc/PID/stat that follow the name
 _SCHEDULER_FIELDS = re.compile(rb"se\.exec_start *: *([\d.]+).*?nr_voluntary_switches *: *(\d+)", re.DOTALL)
+_WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
+_WATCHING_AT_MOST = 0.25  # seconds, where that time counts only while the thread has a processor
 
 
 class LastRun(NamedTuple):
@@ -25,6 +27,7 @@ class Sleep(NamedTuple):
     call: BlockedCall
     last_run: LastRun | None  # None if the kernel does not tell
     began: float  # by time.monotonic(); it may have begun earlier, but not later
+    is_dated: bool  # False if `began` is merely when it was first seen
 
 
 def last_run(pid: int, thread: int) -> LastRun | None:
@@ -38,7 +41,27 @@ def last_run(pid: int, thread: int) -> LastRun | None:
     return None
 
 
-def processor_time(pid: int, thread: int) -> float:
+def sleep_count(pid: int, thread: int) -> int:
+    """Return how often a thread has gone to sleep. Every kernel tells that."""
+    return int(status_of(pid, thread).get("voluntary_ctxt_switches", 0))
+
+
+def await_call(pid: int, thread: int) -> BlockedCall | None:
+    """Return the call that a thread blocks in, waiting until it has had a processor for long enough to get there.
+
+    A thread that only waits for a processor shows no call, though it may be in the middle of a transfer.
+    """
+    if call := blocked_call(pid, thread):
+        return call
+    deadline, enough = time.monotonic() + _WATCHING_AT_MOST, _processor_time(pid, thread) + _WATCHING
+    while time.monotonic() < deadline and status_of(pid, thread).get("State", "").startswith(("S", "R")):
+        if (call := blocked_call(pid, thread)) or _processor_time(pid, thread) > enough:
+            return call
+        time.sleep(0.0001)
+    return None
+
+
+def _processor_time(pid: int, thread: int) -> float:
     """Return the seconds for which a thread has run, as of its last clock tick, or 0 if the kernel does not tell."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
         return int(file.read(64).partition(b" ")[0] or 0) / 1e9
@@ -67,8 +90,8 @@ class SleepFinder:
             self._clock_offsets[processor] = _clock_offset(processor)
         offset = self._clock_offsets[processor]
         if offset is None or before is None or not before.scheduler_time:  # it is zero just after a migration
-            return Sleep(call, before, now)
-        return Sleep(call, before, min(before.scheduler_time + offset, now))
+            return Sleep(call, before, now, is_dated=False)
+        return Sleep(call, before, min(before.scheduler_time + offset, now), is_dated=True)
 
 
 def _clock_offset(processor: int) -> float | None:

@@ -67,8 +67,8 @@ class UnsafeStopError(BusyError):
 class OutOfDateError(RefusedError):
     """The process has changed what a plan depends on. Planning again usually helps."""
 
-    def __init__(self) -> None:
-        super().__init__("the process has ended, or keeps changing its memory; try again")
+    def __init__(self, message: str = "the process has ended, or keeps changing its memory; try again") -> None:
+        super().__init__(message)
 
 
 class Stop(enum.Enum):

@@ -15,6 +15,7 @@ from markpatch.arch.neutral import Transfer
 from markpatch.elf.relocations import word_code
 from markpatch.patching.steps import SetBytes
 from markpatch.patching.target import Patch
+from markpatch.targets.process.blocked_calls.stub_regions import read_stub_regions
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.patch_sets import Listeners, regions_of
 from markpatch.targets.process.probes import ModuleProbes
@@ -48,8 +49,10 @@ class Unwinders:
 
     def introductions(self) -> list[Patch]:
         """Return the patches that make added code known to unwinders and gdb. They must precede the planned ones."""
-        if not any(plan.leads_to_probes for plan in self._plans):
-            return []
+        return self.hooking() if any(plan.leads_to_probes for plan in self._plans) else []
+
+    def hooking(self) -> list[Patch]:
+        """Return the patches that hook the lookups and list all the added code, even if no probe is planned."""
         hooks = [] if any(plan.lookups for plan in self._plans) else self._hook_the_c_library()
         hooked = [plan for plan in self._plans if plan.hooked_lookups]
         if not hooked:
@@ -81,7 +84,8 @@ class Unwinders:
 
         Entries are linked in order of address, from the last, so a thread that is walking the list loses none of them.
         """
-        entries = sorted({entry for region in self._regions for entry in region.unwind_entries}, reverse=True)
+        regions = [*self._regions, *read_stub_regions(self._process)]
+        entries = sorted({entry for region in regions for entry in region.unwind_entries if entry}, reverse=True)
         links = [(entry, following) for following, entry in itertools.pairwise([0, *entries])]
         links += [(head, entries[-1]) for head in heads]
         pointer_size, steps = self._process.architecture.pointer_size, []

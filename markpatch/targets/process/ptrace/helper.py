@@ -1,0 +1,127 @@
+"""Stops threads from a helper process, which finishes and releases them even if markpatch is killed meanwhile.
+
+A tracer that dies lets its threads go at once, with their system calls cut short and any barrier still in place.
+Nothing can mend that afterwards, so the tracer has to be the one that survives. The helper is a fork in a session of
+its own, and lives for one action.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, Generic, NamedTuple, NoReturn, TypeVar
+
+from markpatch.errors import MarkpatchError, RefusedError
+from markpatch.kernel import filter_allows_ptrace, set_name, signal_at_parents_end
+from markpatch.targets.process.procfs.family import is_traceable_only_by_ancestors
+from markpatch.targets.process.procfs.maps import directory_of
+
+NAME = "ptrace-helper"  # `killall markpatch` and the like must not match it
+_READY = b"!"
+_EVERY_SIGNAL_BUT_TERM = signal.valid_signals() - {signal.SIGTERM}
+
+T = TypeVar("T")
+
+_has_forked = False  # it is true only in a helper
+
+
+class _ActionEnd(NamedTuple, Generic[T]):
+    """How an action has ended."""
+
+    result: T
+    error: BaseException | None = None
+
+
+def is_helper() -> bool:
+    """Return whether this process is a helper, so that killing markpatch does not end it."""
+    return _has_forked
+
+
+def in_helper(pids: Sequence[int], action: Callable[[], T]) -> T:
+    """Run an action that stops threads of some processes in a helper, and return its result or raise its error.
+
+    Both must be fit for pickle, and whatever else the action changes in Python's memory is lost. A helper costs some
+    milliseconds, so several stops should share one: inside a helper, this function just runs the action. It does the
+    same if no helper can be started, or if none would be allowed to trace these processes.
+    """
+    end = None if _has_forked or not _suits_helper(pids) else _ask_helper(pids, action)
+    if end is None:
+        return action()
+    if end.error:
+        raise end.error
+    return end.result
+
+
+def _suits_helper(pids: Sequence[int]) -> bool:
+    """Return whether there is work for a helper. One could stop this very process, which is to be refused."""
+    if not pids or os.getpid() in pids or not filter_allows_ptrace():
+        return False
+    return not any(map(is_traceable_only_by_ancestors, pids))
+
+
+def _ask_helper(pids: Sequence[int], action: Callable[[], T]) -> _ActionEnd[T] | None:
+    """Fork a helper, and wait for its end. Return None if it has not begun the action."""
+    try:
+        reader, writer = os.pipe()
+    except OSError:
+        return None
+    with open(reader, "rb") as answer:
+        with open(writer, "wb") as report:
+            try:
+                helper = os.fork()
+            except OSError:
+                return None
+            if helper == 0:
+                _serve(pids[0], action, report)
+        try:
+            end: _ActionEnd[T] | None = pickle.load(answer) if answer.read(1) == _READY else None
+        except (EOFError, pickle.UnpicklingError):
+            raise RefusedError(f"process {pids[0]}: markpatch's {NAME} process has been killed; try again") from None
+        except BaseException:  # such as Ctrl-C
+            os.kill(helper, signal.SIGTERM)
+            raise
+        finally:
+            answer.close()
+            with contextlib.suppress(ChildProcessError):  # it is reaped already where SIGCHLD is ignored
+                os.waitpid(helper, 0)
+    return end
+
+
+def _serve(pid: int, action: Callable[[], object], report: BinaryIO) -> NoReturn:
+    """In the helper: run the action, and report how it has ended."""
+    try:
+        _become_helper()
+        os.close(os.open(f"{directory_of(pid)}/mem", os.O_RDONLY))  # this needs the same permission as ptrace
+        report.write(_READY)
+        report.flush()
+        try:
+            end = _ActionEnd(action())
+        except BaseException as error:
+            if not isinstance(error, MarkpatchError):
+                error.add_note(traceback.format_exc())
+            end = _ActionEnd(None, error)
+        pickle.dump(end, report)
+        report.flush()
+    finally:
+        os._exit(0)
+
+
+def _become_helper() -> None:
+    """Get out of the way of the signals that are meant for markpatch, and of the state of its other threads.
+
+    The helper gets SIGTERM once it is no longer wanted. `as_tracer` defers that for as long as a thread is held.
+    """
+    global _has_forked
+    _has_forked = True
+    gc.disable()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _EVERY_SIGNAL_BUT_TERM)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.setsid()
+    set_name(NAME)
+    signal_at_parents_end(signal.SIGTERM)
+    # In Python 3.11, all objects of a class share the lock of a cached_property, which another thread may have held.
+    setattr(functools.cached_property, "lock", property(lambda _: contextlib.nullcontext(), lambda *_: None))  # noqa: B010
