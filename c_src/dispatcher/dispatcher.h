@@ -28,7 +28,7 @@
 
 /* The values of `access`, besides 0. A site is plain if each operand is an integer, and only a displacement from a
  * general register or from none. A plain site in a process's scratch region is quick: its marker's hook_data is null,
- * or an agent_shortcut. */
+ * or an agent_shortcut. A quick site may also have strings without a limit, whose addresses are like those integers. */
 #define SITE_PLAIN 1
 #define SITE_QUICK 2
 

@@ -4,6 +4,7 @@
  * are linked in without a lock, and are never freed.
  */
 #include "event.h"
+#include "quick.h"
 
 static bool is_same_text(const char *left, const char *right)
 {
@@ -94,8 +95,7 @@ static bool may_be_quick(const struct trace_session *session, const struct trace
     for (uint32_t index = 0; index < plan->count; index++)
         if (!type_is_integer(plan->fields[index].type))
             return false;
-    return !plan->follows_tail_call && !session->selects_events && session->clock.window &&
-           (session->has_quick_key || !MACHINE_QUICK_KEY);
+    return needs_no_slow_path(session, plan);
 }
 
 /* Tells the tool the kind and the fields of a plan's events. The plan is usable only if the catalog has space. */
@@ -115,7 +115,7 @@ static void publish_event_type(struct trace_session *session, struct trace_plan 
     plan->entry = (uint32_t)entry;
     plan->usable = entry >= 0;
     if (plan->usable && may_be_quick(session, plan))
-        plan->plain_size = (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
+        plan->plain_size = size_of_values(plan);
 }
 
 /* Makes a finished plan known to other threads. */

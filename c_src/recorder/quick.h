@@ -60,33 +60,60 @@ static inline void publish(struct trace_ring *ring, uint32_t head)
     __atomic_store_n(&ring->head, head, __ATOMIC_RELEASE); /* pairs with the tool's load of the head */
 }
 
+/* Returns the size of a plan's records without any strings or details. */
+static inline uint32_t size_of_values(const struct trace_plan *plan)
+{
+    return (uint32_t)sizeof(struct trace_record) + 8 * plan->count;
+}
+
+/* Rounds a size up, so that the next record is aligned. */
+static inline uint32_t round_to_record(uint32_t size)
+{
+    return (size + 7) & ~7u;
+}
+
+static inline void copy_bytes(unsigned char *out, const unsigned char *text, size_t size)
+{
+    typedef uint64_t __attribute__((may_alias, aligned(1))) piece;
+
+    for (; size >= sizeof(piece); size -= sizeof(piece), out += sizeof(piece), text += sizeof(piece))
+        *(volatile piece *)out = *(const piece *)text; /* volatile, or this would become a call */
+    while (size--)
+        *(volatile unsigned char *)out++ = *text++;
+}
+
+/* Returns whether a plan's hits are simply to be written, as a fast path does. */
+static inline bool needs_no_slow_path(const struct trace_session *session, const struct trace_plan *plan)
+{
+    return !plan->follows_tail_call && !session->selects_events && session->clock.window &&
+           (session->has_quick_key || !MACHINE_QUICK_KEY);
+}
+
 /* A record that has all but its values. */
 struct quick_record {
     struct trace_writer *writer;
     struct trace_ring *ring;
-    const struct trace_plan *plan;
+    struct trace_record *record;
     uint64_t *values, *end;
     uint32_t head; /* the ring's, once the record is whole */
 };
 
-/* Begins the record of a hit of integers, if everything is ready for it. Otherwise this changes nothing and returns
+/* Begins a record of `size` bytes, if everything is ready for it. Otherwise this changes nothing and returns
  * false. `sp` is the stack pointer at the hit.
  *
  * It calls no function, so its caller saves few registers. It does not ask whether the trace is over: the thread's
  * reading of the clock expires after 50 microseconds, and the next hit then takes the slow path. */
-static inline __attribute__((always_inline)) bool begin_quickly(struct trace_session *session, struct trace_key key,
+static inline __attribute__((always_inline)) bool begin_quickly(struct trace_session *session,
+                                                                const struct trace_plan *plan, uint32_t size,
                                                                 uintptr_t sp, const uintptr_t *hit,
                                                                 struct quick_record *quick)
 {
-    const struct trace_cached_plan *cached = find_cached(session, key);
     struct trace_writer *writer;
     struct trace_ring *ring;
     struct trace_record *record;
-    uint32_t head, size;
+    uint32_t head;
     uint64_t gained;
 
-    if (UNLIKELY(!cached || !(size = cached->plan->plain_size)))
-        return false;
     writer = own_writer(session, machine_thread_key(true), sp);
     if (UNLIKELY(!writer || writer->hit))
         return false;
@@ -101,8 +128,8 @@ static inline __attribute__((always_inline)) bool begin_quickly(struct trace_ses
     __builtin_prefetch((char *)record + PREFETCHED, 1);
     record->time_ns = writer->anchor.ns + (gained * session->clock.scale >> 32);
     record->size = size;
-    record->entry = cached->plan->entry;
-    *quick = (struct quick_record){writer, ring, cached->plan, record->values, NULL, head + size};
+    record->entry = plan->entry;
+    *quick = (struct quick_record){writer, ring, record, record->values, NULL, head + size};
     quick->end = (uint64_t *)(void *)((char *)record + size);
     return true;
 }

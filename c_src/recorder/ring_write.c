@@ -73,23 +73,13 @@ static uint16_t string_size(const struct trace_field *field, const void *text, c
     return (uint16_t)(CUT | (is_narrow ? TRACE_MAX_STRING : encode_wide(text, TRACE_MAX_STRING, NULL)));
 }
 
-static void copy(unsigned char *out, const unsigned char *text, size_t size)
-{
-    typedef uint64_t __attribute__((may_alias, aligned(1))) piece;
-
-    for (; size >= sizeof(piece); size -= sizeof(piece), out += sizeof(piece), text += sizeof(piece))
-        *(volatile piece *)out = *(const piece *)text; /* volatile, or this would become a call */
-    while (size--)
-        *(volatile unsigned char *)out++ = *text++;
-}
-
 void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
                            const struct trace_event *event)
 {
     const struct trace_plan *plan = event->plan;
     const uint64_t *values = event->values;
     uint16_t sizes[TRACE_MAX_VALUES];
-    uint32_t count = plan->count, size = (uint32_t)sizeof(struct trace_record) + 8 * count;
+    uint32_t count = plan->count, size = size_of_values(plan);
     uint32_t frames_size = (uint32_t)(event->details.frame_count * sizeof *event->frames);
     uint32_t details_size = frames_size || event->details.began_ns ? frames_size + (uint32_t)sizeof event->details : 0;
     struct trace_record *record;
@@ -102,7 +92,7 @@ void markpatch_trace_write(const struct trace_session *session, struct trace_wri
         sizes[index] = type_is_string(field->type) && text ? string_size(field, text, values) : 0;
         size += sizes[index] & ~CUT;
     }
-    size = ((size + 7) & ~7u) + details_size;
+    size = round_to_record(size) + details_size;
     if (!(record = reserve(writer, size)))
         return;
     out = (unsigned char *)(record->values + count);
@@ -118,15 +108,15 @@ void markpatch_trace_write(const struct trace_session *session, struct trace_wri
         else
             record->values[index] = values[index];
         if (type.kind == TYPE_STRING)
-            copy(out, text, length);
+            copy_bytes(out, text, length);
         else if (length)
             encode_wide(text, length, out);
         out += length;
     }
     if (details_size) {
         out = (unsigned char *)record + size - details_size;
-        copy(out, (const unsigned char *)event->frames, frames_size);
-        copy(out + frames_size, (const unsigned char *)&event->details, sizeof event->details);
+        copy_bytes(out, (const unsigned char *)event->frames, frames_size);
+        copy_bytes(out + frames_size, (const unsigned char *)&event->details, sizeof event->details);
     }
     record->size = size;
     record->entry = plan->entry | (details_size ? TRACE_DETAILED : 0);

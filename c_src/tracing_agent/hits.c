@@ -1,5 +1,6 @@
 /* The functions that traced markers and patched probes call, and the lifecycle hooks for dlopen, exec and vfork. */
 #include "../recorder/quick.h"
+#include "quick_strings.h"
 #include "tracing_agent.h"
 
 /* Returns the session of the one trace that has the marker, or null if there are none or several. It may be over. */
@@ -44,16 +45,19 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
 {
     struct trace_session *session = only_session(marker);
     struct trace_key key = {MARKPATCH_FOLLOW(const char *, marker->name), format};
-    uintptr_t word = (uintptr_t)&word;
+    uintptr_t word = (uintptr_t)&word, sp = (uintptr_t)__builtin_dwarf_cfa();
+    const struct trace_cached_plan *cached;
+    const struct trace_plan *plan;
     struct quick_record quick;
 
     if (UNLIKELY(!session || __atomic_load_n(&marker->attached, __ATOMIC_RELAXED) ||
-                 !begin_quickly(session, key, (uintptr_t)__builtin_dwarf_cfa(), &word, &quick))) {
+                 !(cached = find_cached(session, key)) || !(plan = cached->plan)->plain_size ||
+                 !begin_quickly(session, plan, plan->plain_size, sp, &word, &quick))) {
         serve_marker(marker, format, args, (uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_dwarf_cfa(),
                      *(const uintptr_t *)__builtin_frame_address(0));
         return;
     }
-    for (const struct trace_field *field = quick.plan->fields; quick.values < quick.end; field++)
+    for (const struct trace_field *field = plan->fields; quick.values < quick.end; field++)
         *quick.values++ = TAKE_INTEGER(args, field->type);
     end_quickly(&quick);
 }
@@ -172,10 +176,17 @@ static bool record_quickly(const struct site *site, const unsigned char *saved, 
 {
     struct trace_session *session = only_session(marker);
     uintptr_t word = (uintptr_t)&word, sp = (uintptr_t)saved + site->stack_pointer;
+    const struct trace_cached_plan *cached;
+    const struct trace_plan *plan;
     struct quick_record quick;
 
     if (UNLIKELY(!session || marker->wish != MARKPATCH_WISH_OFF || marker->call ||
-                 !begin_quickly(session, (struct trace_key){site, NULL}, sp, &word, &quick)))
+                 !(cached = find_cached(session, (struct trace_key){site, NULL}))))
+        return false;
+    plan = cached->plan;
+    if (UNLIKELY(!plan->plain_size))
+        return plan->has_strings && record_strings_quickly(session, plan, site, saved);
+    if (UNLIKELY(!begin_quickly(session, plan, plan->plain_size, sp, &word, &quick)))
         return false;
     for (const struct operand *operand = site->operands; quick.values < quick.end; operand++)
         *quick.values++ = plain_value(site, operand, saved);

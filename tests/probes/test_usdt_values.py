@@ -186,6 +186,31 @@ def test_a_string_is_read_only_as_far_as_its_length(isa, length, tmp_path):
     assert printed(program, "app:first=%2$.4s %1$.2lx", isa=isa) == ["abcd 04"]
 
 
+MANY_STRINGS = """APART int tell(const char *first, int n, const char *last) {
+    STAP_PROBE3(app, ev, first, n, last);
+    return n * 12345;
+}
+int main(void) {
+    char *end = (char *)mmap(0, 2 << 16, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + (1 << 16);
+    munmap(end, 1 << 16);
+    memset(end - 8192, 'x', 8192);
+    end[-3000] = 0;
+    for (int n = -1; n < 1300; n++)
+        tell(end - 3001 - n, n, n % 100 == 10 ? end - 5 : n % 100 == 20 ? 0 : "tail");
+}"""
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "i386"])
+def test_strings_in_quick_succession(isa, tmp_path):
+    """Most of these hits take the fast path. The strings grow past a page's start, and past what is recorded."""
+    with markpatch.trace("app:ev=%s %d %s", command=[probed(tmp_path, MANY_STRINGS, isa=isa)]) as trace:
+        events = list(trace)
+    lasts = {10: b"(bad pointer)", 20: b"(null)"}
+    expected = [(b"x" * min(n + 1, 1024), n, lasts.get(n % 100, b"tail")) for n in range(-1, 1300)]
+    assert [event.args for event in events] == expected
+    assert [event.text.count("...") for event in events] == [n >= 1024 for n in range(-1, 1300)]
+
+
 def test_strings_with_lengths_in_a_trace(tmp_path):
     events = traced(probed(tmp_path, LENGTHS, "-DLENGTH=int"), "app:ev=%1$.*2$s", "app:first=%2$.1s")
     assert [args for args, _ in events] == [[None, "a"], ["abc", 3], [None, 5], ["", 0], [None, 2], ["ends", -1]]

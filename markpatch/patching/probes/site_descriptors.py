@@ -10,7 +10,7 @@ from markpatch.layouts.dispatcher import OperandStruct, SiteStruct
 from markpatch.model import IsaName
 from markpatch.patching.probes.jump_checks import pack_jump_check
 from markpatch.patching.target import ScratchRegion
-from markpatch.probes.fields import Field, Location
+from markpatch.probes.fields import Field, Location, TypeKind
 from markpatch.probes.probe import ProbeKind, ProbePoint
 
 _ZERO = Location(size=8)  # for a field that has no location; printf takes it for a null string
@@ -59,6 +59,8 @@ class SiteWriter:
         head.stack_pointer = STUBS[isa].stack_pointer
         if all(map(_is_plain, fields)):
             head.access = dispatcher.SITE_QUICK if self._is_in_process else dispatcher.SITE_PLAIN
+        elif self._is_in_process and all(map(_is_integer_or_whole_string, fields)):
+            head.access = dispatcher.SITE_QUICK
         is_relative = any(field.location and field.location.flags & dispatcher.OPERAND_RELATIVE for field in fields)
         names = "\n".join(field.name for field in fields)
         return _Template(
@@ -77,7 +79,7 @@ def _operand(field: Field, at: int) -> OperandStruct:
     operand = OperandStruct(base=location.base, index=location.scaled, scale=location.scale, size=location.size)
     operand.displacement = location.displacement - (at if location.flags & dispatcher.OPERAND_RELATIVE else 0)
     operand.flags = location.flags
-    if _is_plain(field) and location.base >= 0 and not location.displacement and location.size == 8:
+    if _is_integer_or_whole_string(field) and location.base >= 0 and not location.displacement and location.size == 8:
         operand.flags |= dispatcher.OPERAND_WHOLE
     operand.type.kind, operand.type.size = field.type.kind, field.type.size
     operand.limit = field.type.limit
@@ -87,7 +89,18 @@ def _operand(field: Field, at: int) -> OperandStruct:
 
 def _is_plain(field: Field) -> bool:
     """Return whether a field is an integer that the general registers give, so that a hit may take the fast path."""
-    if field.location is None:
-        return True
-    is_in_memory = field.location.flags & dispatcher.OPERAND_MEMORY
-    return field.type.is_integer and not is_in_memory and field.location.base < dispatcher.FIRST_VECTOR
+    return field.location is None or (field.type.is_integer and _is_from_registers(field.location))
+
+
+def _is_integer_or_whole_string(field: Field) -> bool:
+    """Return whether the general registers give a field, which is an integer or a string with no limit."""
+    is_whole_string = (
+        field.type.kind == TypeKind.STRING and field.type.limit == dispatcher.NO_LIMIT and not field.type.limiters
+    )
+    return (
+        field.location is not None and _is_from_registers(field.location) and (field.type.is_integer or is_whole_string)
+    )
+
+
+def _is_from_registers(location: Location) -> bool:
+    return not location.flags & dispatcher.OPERAND_MEMORY and location.base < dispatcher.FIRST_VECTOR
