@@ -85,7 +85,7 @@ struct site {
     markpatch_offset field_names; /* one string, with a newline between two names */
     unsigned char kind;           /* a probe_kind */
     bool is_followed_jump;        /* the point is a tail jump whose target is patched too */
-    unsigned char part_count;     /* if this is not 0, a struct jump_check follows the operands */
+    unsigned short part_count;    /* if this is not 0, a struct jump_check follows the operands */
     struct operand operands[];
 };
 

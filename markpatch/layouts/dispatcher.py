@@ -86,8 +86,7 @@ class SiteStruct(ctypes.Structure):
         ("field_names", ctypes.c_int32),
         ("kind", ctypes.c_uint8),
         ("is_followed_jump", ctypes.c_uint8),
-        ("part_count", ctypes.c_uint8),
-        ("_padding_23", ctypes.c_uint8 * 1),
+        ("part_count", ctypes.c_uint16),
         ("operands", OperandStruct * 0),
     )
 

@@ -18,7 +18,8 @@ from markpatch.names import traced_name, whole_name
 
 Namesakes = Mapping[str, list[FunctionSymbol]]  # by name; an alias is there under each of its names
 
-_NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|__\w+\.get_pc_thunk\.")
+_COMPILERS_THUNKS = r"__\w+\.get_pc_thunk\.|__\w+_(indirect|return)_thunk|__llvm_(external_)?retpoline"
+_NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|{_COMPILERS_THUNKS}")
 _IDENTIFIER = re.compile(r"(?<![\w.])(?P<letters>[A-Za-z_]+)\w*", re.ASCII)
 _MOST_SEARCHES = 32  # After this many searches of the string table, it is quicker to name every function once.
 

@@ -1,7 +1,7 @@
 """Generates C programs of many shapes of function, from a seed. Each program keeps count of its own calls.
 
-A call is counted by its caller, so that a function can be empty. At its end the program prints a checksum, and then a
-line for each function with the fields of `Account`.
+A call is counted by its caller, so that a function can be empty. At its end the program writes a checksum to the file
+that its argument names, and then a line for each function, which generated_traces.py reads.
 """
 
 import random
@@ -15,6 +15,8 @@ HEAD = r"""#include <alloca.h>
 #include <string.h>
 #ifdef __clang__
 #define APART __attribute__((noinline))
+#elif defined NO_CLONES /* In a stripped file, the compiler's copy of a function has no name. */
+#define APART __attribute__((noinline, no_icf, noclone))
 #else
 #define APART __attribute__((noinline, no_icf))
 #endif
@@ -35,22 +37,6 @@ static inline __attribute__((always_inline)) unsigned note_result(struct account
     return result;
 }
 """
-
-
-class Account(NamedTuple):
-    """What a program has counted of one function."""
-
-    calls: int
-    self_tail_calls: int  # These are not among `calls`, since a compiler may make a loop of them.
-    abandoned: int  # This many calls were left by longjmp.
-    results: int  # A caller has seen the results of this many calls, which had this sum.
-    result_sum: int
-
-
-def read_accounts(output):
-    """Return the accounts that a program has printed, by function."""
-    rows = map(str.split, output.splitlines()[1:])
-    return {name: Account(*map(int, numbers)) for name, *numbers in rows}
 
 
 class Signature(NamedTuple):
@@ -125,6 +111,7 @@ class _Generator:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.names, self.definitions = [], []
+        self.statics = set()
         self.callable = []  # Any function may call these.
         self.cost = 0  # This belongs to the function that is being written.
         self.label_count = 0
@@ -138,12 +125,13 @@ class _Generator:
         while len(self.names) < size:
             self.write(self.random.choice([*shapes, *6 * [self.ordinary]]))
         numbers = ", ".join(f"{name}_number" for name in self.names)
-        names = ", ".join(f'"{name}"' for name in self.names)
+        names = ", ".join(f'"{name} {name in self.statics:d}"' for name in self.names)
         calls = "\n".join(f"x = x * 33 + round + {self.call_of(function)};" for function in self.callable)
-        main = f"""int main(void) {{
+        main = f"""int main(int count, char **words) {{
             static const char *const names[] = {{{names}}};
             unsigned x = {self.number()};
             for (unsigned round = 0; round < 12; round++) {{ {calls} }}
+            if (count > 1 && !freopen(words[1], "w", stdout)) return 1;
             printf("%u %u\\n", x, sink);
             for (struct account *it = accounts; it < accounts + {len(self.names)}; it++)
                 printf("%s %u %u %u %u %u\\n", names[it - accounts], it->calls, it->self_tail_calls, it->abandoned,
@@ -162,6 +150,8 @@ class _Generator:
     def define(self, name, body, signature=PLAIN, attributes="", is_callable=True):
         if not attributes:
             attributes = self.random.choice(["", "", "static", "static", "__attribute__((weak))"])
+        if attributes == "static":
+            self.statics.add(name)
         self.definitions.append(f"APART {attributes} {signature.declaration.format(f=name)} {{ KEEP; {body} }}")
         if is_callable:
             self.callable.append(_Function(name, signature, self.cost))
