@@ -13,6 +13,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
 
 _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
+_MAY_LEAVE = Role.RETURN | Role.JUMP_OUT | Role.INDIRECT_JUMP
 
 
 class UnknownExitsError(Exception):
@@ -29,10 +30,6 @@ class Body(NamedTuple):
     def select(self, roles: int) -> list[Instruction]:
         """Return the instructions that have any of some roles, each in its own part."""
         return [instruction for listing in self.listings for instruction in listing.select(roles)]
-
-    def has(self, roles: int, span: range) -> bool:
-        """Return whether an instruction that starts within a range of addresses has any of some roles."""
-        return any(listing.has(roles, span) for listing in self.listings)
 
     def instruction_at(self, address: int) -> Instruction | None:
         """Return the instruction that starts at an address, if there is one."""
@@ -60,15 +57,23 @@ class _ExitFinder:
     def find(self) -> Body:
         """Decode the function and each cold part that it jumps to, and pick out the exits."""
         listings = list(map(self._listing, self._function.ranges))
-        branches: list[tuple[CodeListing, int]] = []
+        branches: list[tuple[CodeListing, int, Instruction]] = []
         for listing in listings:  # The list grows as parts are found.
-            for position in listing.positions(Role.RETURN | Role.JUMP_OUT | Role.INDIRECT_JUMP):
-                branches.append((listing, position))
+            for position in listing.positions(_MAY_LEAVE):
+                if (target := listing.direct_target(position)) is not None and target in self._function:
+                    continue
                 branch = listing.at(position)
-                if branch.transfer is Transfer.JUMP and (part := self._part_entered_by(branch)):
-                    self._function = self._function._replace(ranges=(*self._function.ranges, part))
+                if target is not None and (part := self._part_entered_by(branch)):
+                    self._function = self._function.with_part(part)
                     listings.append(self._listing(part))
-        exits = [exit for listing, position in branches if (exit := self._as_exit(listing, position))]
+                else:
+                    branches.append((listing, position, branch))
+        exits = []
+        for listing, position, branch in branches:
+            if branch.transfer is Transfer.RETURN:
+                exits.append(branch)
+            elif branch.transfer is Transfer.JUMP and (exit := self._as_exit(branch, listing, position)):
+                exits.append(exit)
         if listings and (way_on := self._way_into_next_function(listings[-1], has_exits=bool(exits))):
             exits.append(way_on)
         return Body(listings, exits, self._function.ranges)
@@ -78,7 +83,7 @@ class _ExitFinder:
 
         A compiler's function can seem to do so too, but only where it ends with code that is never reached.
         """
-        last, elf = code[-1] if code else None, self._analysis.elf
+        last, elf = code.last, self._analysis.elf
         if last is None or not last.falls_through or last.transfer is Transfer.CALL or last.traits & Trait.SYSTEM_CALL:
             return None
         if (has_exits and elf.symbols.function_at(self._function.entry)) or self._function.name is None:
@@ -121,14 +126,12 @@ class _ExitFinder:
         Unlike a tail-called function, such a part is entered with a frame on the stack, or jumps back, or is never
         left.
         """
-        if not self._jumps_out(jump):
-            return None
         assert isinstance(jump.target, int)
         elf = self._analysis.elf
         if elf.architecture.unwind_index or elf.symbols.function_at(jump.target):
             return None
         frame = self._program.frame_at(jump.target)
-        if frame is None or frame.start in self._function:
+        if frame is None or frame.start in self._function or not self._jumps_out(jump):
             return None
         if self._has_frame(jump):
             return frame.start, frame.end
@@ -140,11 +143,8 @@ class _ExitFinder:
         is_never_left = all(isinstance(target, int) and frame.start <= target < frame.end for target in targets)
         return (frame.start, frame.end) if jumps_back or is_never_left else None
 
-    def _as_exit(self, listing: CodeListing, position: int) -> Instruction | None:
-        """Return an instruction as an exit if it is a return, or a jump that may leave the function."""
-        branch = listing.at(position)
-        if branch.transfer is not Transfer.JUMP:
-            return branch if branch.transfer is Transfer.RETURN else None
+    def _as_exit(self, branch: Instruction, listing: CodeListing, position: int) -> Instruction | None:
+        """Return the jump at a position in a listing as an exit, if it may leave the function."""
         if self._jumps_out(branch):
             register = retpoline_register(self._program, branch)
             if register is None or branch.condition is not None:

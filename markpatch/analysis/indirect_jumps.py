@@ -34,7 +34,11 @@ class IndirectJumps:
         """
         assert jump.target is not None
         run = _straight_run(preceding, jump.address)
-        target = functools.reduce(_before, run, jump.target)
+        target = jump.target
+        for instruction in run:
+            if _has_fixed_table(target):  # What is left to learn is only the index, and lifting is slow.
+                break
+            target = _before(target, instruction)
         if self._is_switch(target):
             return None
         # Older compilers leave the epilogue out of the unwind tables, which then still show the frame.
@@ -133,6 +137,17 @@ def _before(value: Expr, instruction: Instruction) -> Expr:
         arguments = tuple(_before(argument, instruction) for argument in value.arguments)
         return add(*arguments) if value.name == "add" else Op(value.name, arguments)
     return value
+
+
+def _has_fixed_table(target: Expr) -> bool:
+    """Return whether a target's only variable is the index of a table whose address is a constant."""
+    variables = [term for term in terms_of(target) if not isinstance(term, int)]
+    entry = _unscaled(variables[0]) if len(variables) == 1 else None
+    if not isinstance(entry, Load):
+        return False
+    terms = terms_of(entry.address)
+    indexes = [term for term in terms if not isinstance(term, int)]
+    return len(indexes) == 1 < len(terms) and isinstance(indexes[0], Op) and indexes[0].name == "shl"
 
 
 def _unscaled(value: Expr) -> Expr:

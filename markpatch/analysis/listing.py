@@ -16,8 +16,9 @@ from markpatch.layouts import index as layout
 from markpatch.model import IsaName
 
 _HEAD, _ROW = struct.Struct("<QIHH"), struct.Struct("<QIBBBB")  # struct listing_head and struct row
-_ROLES_AT = _HEAD.size + layout.RowStruct.roles.offset
-_OFFSETS_AT = _HEAD.size + layout.RowStruct.offset.offset
+_HEAD_SIZE, _ROW_SIZE = _HEAD.size, _ROW.size
+_ROLES_AT = _HEAD_SIZE + layout.RowStruct.roles.offset
+_OFFSETS_AT = _HEAD_SIZE + layout.RowStruct.offset.offset
 _OFFSET_SIZE, _VALUE_SIZE = layout.RowStruct.offset.size, layout.RowStruct.value.size
 
 
@@ -120,6 +121,11 @@ def _selector(roles: int) -> bytes:
 class CodeListing(Sequence[Instruction]):
     """The instructions of a range, in order. Index it, slice it or `select` from it, rather than walk through it."""
 
+    __slots__ = (
+        *("isa", "start", "code", "undecodable", "has_stray_jump"),
+        *("_rows", "_lift_at", "_count", "_roles", "_offsets", "_made"),
+    )
+
     def __init__(
         self,
         isa: IsaName,
@@ -135,8 +141,8 @@ class CodeListing(Sequence[Instruction]):
         self._count: int = count
         self.undecodable: int | None = undecodable if is_cut else None  # where it ends early
         self.has_stray_jump = bool(has_stray_jump)  # whether a jump leads into the range, but to none of its rows
-        self._roles = rows[_ROLES_AT :: _ROW.size]
-        self._offsets = memoryview(rows).cast("I")[_OFFSETS_AT // _OFFSET_SIZE :: _ROW.size // _OFFSET_SIZE]
+        self._roles = rows[_ROLES_AT::_ROW_SIZE]
+        self._offsets = memoryview(rows).cast("I")[_OFFSETS_AT // _OFFSET_SIZE :: _ROW_SIZE // _OFFSET_SIZE]
         self._made: dict[int, Instruction] = {}
 
     def __len__(self) -> int:
@@ -160,7 +166,7 @@ class CodeListing(Sequence[Instruction]):
         """Return the instruction of a row, which may be one of the `padding`."""
         if position in self._made:
             return self._made[position]
-        value, offset, size, roles, flags, field = _ROW.unpack_from(self._rows, _HEAD.size + position * _ROW.size)
+        value, offset, size, roles, flags, field = _ROW.unpack_from(self._rows, _HEAD_SIZE + position * _ROW_SIZE)
         if roles & Role.UNUSUAL:
             if flags & layout.ROW_CONTINUES:  # Lifting the first instruction of a group lifts them all.
                 self._lift_group_of(position)
@@ -172,16 +178,28 @@ class CodeListing(Sequence[Instruction]):
         meaning = _meaning_of(roles, flags)
         made.transfer, made.condition, made.traits, made.falls_through, has_target, has_operand = meaning
         made.isa, made.code, made.displacement_offset = self.isa, self.code[offset : offset + size], field
-        made.address = self.start + offset
-        made.end = made.address + size
+        made.address = address = self.start + offset
+        made.end = address + size
         made.target = value if has_target else None
         made.operand_address = value if has_operand else None
         made.moves_freely = not (has_target or has_operand)
         made.block = made._lifted = None
         return made
 
+    @property
+    def last(self) -> Instruction | None:
+        """The last instruction, if there is any."""
+        return self.at(self._count - 1) if self._count else None
+
+    def direct_target(self, position: int) -> int | None:
+        """Return where the instruction at a position leads if it is a direct jump, without making an object of it."""
+        if not self._roles[position] & DIRECT_JUMPS:
+            return None
+        target: int = _ROW.unpack_from(self._rows, _HEAD_SIZE + position * _ROW_SIZE)[0]
+        return target
+
     def _lift_group_of(self, position: int) -> None:
-        while self._rows[_HEAD.size + position * _ROW.size + layout.RowStruct.flags.offset] & layout.ROW_CONTINUES:
+        while self._rows[_HEAD_SIZE + position * _ROW_SIZE + layout.RowStruct.flags.offset] & layout.ROW_CONTINUES:
             position -= 1
         self._lift_at(self.isa, self.start + self._offsets[position])
 
@@ -218,10 +236,9 @@ class CodeListing(Sequence[Instruction]):
         first = bisect.bisect_left(self._offsets, span.start - self.start, 0, self._count)
         return range(first, bisect.bisect_left(self._offsets, span.stop - self.start, first, self._count))
 
-    def has(self, roles: int, span: range | None = None) -> bool:
-        """Return whether `select` would find any instruction."""
-        among = range(self._count) if span is None else self.positions_in(span)
-        return 1 in self._roles[among.start : among.stop].translate(_selector(roles))
+    def has(self, roles: int, first: int = 0, stop: int | None = None) -> bool:
+        """Return whether `positions` would find any instruction."""
+        return 1 in self._roles[first : self._count if stop is None else stop].translate(_selector(roles))
 
     def positions(self, roles: int, first: int = 0, stop: int | None = None) -> list[int]:
         """Return the positions, from `first` up to `stop`, of the instructions that have any of some roles."""
@@ -234,14 +251,16 @@ class CodeListing(Sequence[Instruction]):
 
     def select(self, roles: int, span: range | None = None) -> list[Instruction]:
         """Return the instructions that have any of some roles. With `span`, they must start at one of its addresses."""
-        among = range(self._count) if span is None else self.positions_in(span)
+        if span is None:
+            return list(map(self.at, self.positions(roles)))
+        among = self.positions_in(span)
         return list(map(self.at, self.positions(roles, among.start, among.stop)))
 
     def jumps_to(self, address: int) -> list[Instruction]:
         """Return the direct jumps to an address. They are found by its bytes, with which their rows start."""
         jumps, wanted, at = [], address.to_bytes(_VALUE_SIZE, "little"), 0
         while (at := self._rows.find(wanted, at + 1)) >= 0:
-            position, rest = divmod(at - _HEAD.size, _ROW.size)
+            position, rest = divmod(at - _HEAD_SIZE, _ROW_SIZE)
             if not rest and position < self._count and self._roles[position] & DIRECT_JUMPS:
                 jumps.append(self.at(position))
         return jumps

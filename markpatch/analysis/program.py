@@ -39,6 +39,10 @@ class Function(NamedTuple):
                     return True
         return False
 
+    def with_part(self, part: tuple[int, int]) -> "Function":
+        """Return the function with one more part."""
+        return Function(self.name, self.entry, self.isa, (*self.ranges, part))
+
     def part_at(self, address: int) -> tuple[int, int]:
         """Return the (start, end) of the part that holds an address."""
         if len(self.ranges) == 1:

@@ -25,6 +25,10 @@ class PrologueEnds:
         self._lines = LineTable(dwarf.data) if is_marked else None
         self._by_unit: dict[int, set[int]] = {}
 
+    def has_any(self, addresses: range) -> bool:
+        """Return whether a prologue ends at any of some addresses."""
+        return self._lines is not None and any(address in self for address in addresses)
+
     def __contains__(self, address: int) -> bool:
         if self._lines is None or (unit := self._lines.unit_at(address)) is None:
             return False

@@ -31,6 +31,7 @@ MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
 UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 
 _ENTRY_KINDS = ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY
+_TAIL_TARGET_KINDS = ProbeKind.TAIL_TARGET_ENTRY, ProbeKind.TAIL_TARGET_RETURN
 _PLAIN_ENTRY, _PLAIN_RETURN = FunctionBoundary(is_entry=True), FunctionBoundary()
 _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
@@ -57,6 +58,7 @@ class _Traceable(NamedTuple):
 
     function: Function
     body: Body
+    obstacle: str | None  # why no stub can run in it
 
 
 class FunctionProbes:
@@ -80,18 +82,23 @@ class FunctionProbes:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
         points: list[ProbePoint] = []
         notices: list[str] = []
-        traceables = {symbol.start: self._traceable(symbol) for symbol in self._symbols_at(key.place)}
-        values = self._values_of(key)
-        for function, body in traceables.values():
-            if key.kind.is_tail_target and _calls_inside(function, body):
+        seen: list[int] = []
+        kind, values = key.kind, self._values_of(key)
+        for symbol in self._symbols_at(key.place):
+            function, body, obstacle = self._traceable(symbol)
+            if function.entry in seen:
+                continue
+            seen.append(function.entry)
+            if kind in _TAIL_TARGET_KINDS and _calls_inside(function, body):
                 raise UnpatchableError("its return may be a jump, as a retpoline's is")
-            if key.kind in _ENTRY_KINDS:
+            if kind in _ENTRY_KINDS:
                 found = self._entry_points(function, body, values)
             else:
                 found = [self._exit_point(function, body, exit, values) for exit in body.exits]
-            if found and (why := self._locator.obstacle_in(function.isa, body.listings)):
-                raise UnpatchableError(f"at {found[0].address:#x}, {why}")
-            points += (self._located(key, point, notices) for point in found)
+            for point in found:
+                if obstacle:
+                    raise UnpatchableError(f"at {point.address:#x}, {obstacle}")
+                points.append(self._located(key, point, notices))
         return Probe(key.kind, key.name, tuple(points), tuple(dict.fromkeys(notices)) if notices else ())
 
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
@@ -168,9 +175,11 @@ class FunctionProbes:
         if pointer not in self._traceables:
             function = self._traceable_function(symbol)
             try:
-                self._traceables[pointer] = _Traceable(function, body_of(self._analysis, function))
+                body = body_of(self._analysis, function)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
+            obstacle = self._locator.obstacle_in(function.isa, body.listings)
+            self._traceables[pointer] = _Traceable(function, body, obstacle)
         return self._traceables[pointer]
 
     def _traceable_function(self, symbol: FunctionSymbol) -> Function:
@@ -221,10 +230,11 @@ class FunctionProbes:
         """
         points, starts = [], [function.entry]
         for address in starts:  # the list grows as it is walked
-            instruction = body.instruction_at(address) if address in function else None
+            instruction = body.instruction_at(address)
             if instruction is None:
                 raise UnpatchableError("it has no instruction that can be moved")
-            loops = tuple([jump.address for jump in body.jumps_to(address) if jump.address not in starts])
+            jumps = body.jumps_to(address)
+            loops = tuple(jump.address for jump in jumps if jump.address not in starts) if jumps else ()
             if not (onward := self._successors_if_fixed(instruction)):
                 at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body)
                 entry = FunctionBoundary(is_entry=True, loops=loops) if loops else _PLAIN_ENTRY
@@ -241,8 +251,7 @@ class FunctionProbes:
         a jump. A call that follows the set-up of the frame can only be displaced by itself. And gdb's breakpoint at the
         end of the prologue would land inside the jump, whereas it does no harm at the jump's start.
         """
-        inside = range(first.end, first.address + ENCODERS[first.isa].jump_size)
-        if body.listings and not body.has(Role.CALL, inside) and not any(map(self._prologue_ends.__contains__, inside)):
+        if body.listings and not self._has_reason_to_skip(first, body):
             return first.address, 0
         convention = STUBS[first.isa].convention
         frame_registers = {*ISAS[first.isa].preserved_registers, FLAGS}
@@ -266,6 +275,15 @@ class FunctionProbes:
             is_frame_setup &= sets.keys() <= frame_registers
             instruction, pushed = following, pushed + bytes_pushed(instruction)
         return chosen
+
+    def _has_reason_to_skip(self, first: Instruction, body: Body) -> bool:
+        """Return whether a call or the end of the prologue lies within a jump that starts at an instruction."""
+        inside = range(first.end, first.address + ENCODERS[first.isa].jump_size)
+        for listing in body.listings:
+            positions = listing.positions_in(inside)
+            if listing.has(Role.CALL, positions.start, positions.stop):
+                return True
+        return self._prologue_ends.has_any(inside)
 
     def _successors_if_fixed(self, instruction: Instruction) -> tuple[int, ...]:
         """Return where control goes after an instruction that must stay in place, or nothing if it can be moved."""
