@@ -4,13 +4,14 @@ The rules make added code look as if it had been called from the instruction tha
 on with that function's own rules, whatever kind they are. The return address is in the column of the program counter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet, SavedAt
 
 _ADDR, _DEREF, _CONST4U, _CONST4S, _CONST8U, _CONSTS = 0x03, 0x06, 0x0C, 0x0D, 0x0E, 0x11
 _MUL, _PLUS, _NE, _BREG0 = 0x1E, 0x22, 0x2E, 0x70
+_DUP, _SWAP, _ROT, _PLUS_UCONST, _BRA, _EQ = 0x12, 0x16, 0x17, 0x23, 0x28, 0x29
 
 
 class StandIn(NamedTuple):
@@ -94,6 +95,24 @@ def _saving_rules(column: int, before: Sequence[SavedAt], after: Sequence[SavedA
         if place not in before:
             expression = _plus(column, place.offset)
             rules += b"\x10" + uleb(place.register) + uleb(len(expression)) + expression
+    return rules
+
+
+def rules_past_marks(isa: InstructionSet, depths: Mapping[int, int]) -> bytes:
+    """Return the rules for code whose return address lies under any number of stack marks.
+
+    A mark is a word that points just above itself. `depths` gives, by the offset of each instruction, how many more
+    bytes have been pushed on top of the marks.
+    """
+    columns = isa.architecture.columns
+    # Step over one word, and go round again if that word was the address after it.
+    step = bytes([_DUP, _DEREF, _SWAP, _PLUS_UCONST, isa.pointer_size, _DUP, _ROT, _EQ, _BRA])
+    loop = step + (-len(step) - 2).to_bytes(2, "little", signed=True)
+    rules, position = bytes([0x80 | columns.return_address, 1]), 0  # DW_CFA_offset: one word below the frame address
+    for offset, depth in depths.items():
+        expression = _plus(columns.stack, depth) + loop
+        rules += advance(offset - position) + b"\x0f" + uleb(len(expression)) + expression  # DW_CFA_def_cfa_expression
+        position = offset
     return rules
 
 

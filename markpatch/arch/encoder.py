@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import Instruction, Transfer
@@ -17,6 +17,13 @@ Barrier = Literal["loads", "stores", "full"]
 
 class CannotEncodeError(Exception):
     """An instruction cannot be written, or moved, with its meaning kept. The message says why."""
+
+
+class MarkTest(NamedTuple):
+    """Code that looks for a stack mark."""
+
+    code: bytes
+    depths: dict[int, int]  # by the offset of each instruction: how many bytes the code has pushed by then
 
 
 class Encoder(abc.ABC):
@@ -142,6 +149,17 @@ class Encoder(abc.ABC):
     def jump_on_call_flag(self, source: int, target: int) -> bytes:
         """Return a jump that is taken if the flag shows that control came straight to the call."""
         raise CannotEncodeError("there is no flag to spare")
+
+    # Where a return is shorter than any jump, it can be replaced by a mark on the stack, and run on into the next site.
+
+    stack_mark: bytes | None = None  # pushes the stack pointer, so that the word on top points just above itself
+
+    def mark_test(self, at: int, unmarked: int, marked: int) -> MarkTest:
+        """Return code for `at` that pops a mark and jumps to `marked`, or finds none and jumps to `unmarked`.
+
+        It changes no other register, no flag, and nothing in a red zone.
+        """
+        raise CannotEncodeError("there is no stack mark")
 
 
 def shift_above_zero(*addresses: int) -> int:

@@ -38,6 +38,13 @@ class LandingPads(NamedTuple):
     for_jumps: tuple[bytes, ...]
 
 
+class FeatureMark(NamedTuple):
+    """The bit with which a file says that it can run with some feature of the processor."""
+
+    property: int  # the type of the GNU property that has the bit
+    mask: int
+
+
 class Toolchain(NamedTuple):
     """The compiler names and flags with which C is built for an architecture."""
 
@@ -213,6 +220,7 @@ class Architecture(abc.ABC):
     columns: Columns
     unwind_index: UnwindIndex | None = None
     landing_pads: LandingPads | None = None
+    shadow_stack: FeatureMark | None = None  # None if Linux gives its programs no shadow stack
     toolchain: Toolchain
     threads: ThreadRules
 

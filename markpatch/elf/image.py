@@ -173,16 +173,24 @@ class Image(abc.ABC):
     def needs_landing_pads(self) -> bool:
         """Whether the file is marked to have its indirect branches checked, by IBT or BTI."""
         pads = self.architecture.landing_pads
-        if pads is None:
-            return False
+        return pads is not None and bool(self._feature_bits(pads.property) & 1)
+
+    @functools.cached_property
+    def allows_shadow_stack(self) -> bool:
+        """Whether the file is marked as fit to run with a shadow stack, which checks each return against its call."""
+        feature = self.architecture.shadow_stack
+        return feature is not None and bool(self._feature_bits(feature.property) & feature.mask)
+
+    def _feature_bits(self, wanted: int) -> int:
+        """Return the value of a GNU property that is a set of features, or 0 if the file does not have it."""
         for note in self.loaded_notes():
             at = 0
             while (note.owner, note.type) == (b"GNU", NT_GNU_PROPERTY) and at + 12 <= len(note.contents):
                 kind, size, features = struct.unpack_from("<III", note.contents, at)
-                if kind == pads.property:
-                    return bool(features & 1)
+                if kind == wanted:
+                    return int(features)
                 at += 8 + -(-size // self.pointer_size) * self.pointer_size
-        return False
+        return 0
 
     def isa_at(self, address: int) -> IsaName:
         """Return the instruction set at an address according to the symbols, or else the architecture's default."""

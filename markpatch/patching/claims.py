@@ -1,10 +1,10 @@
 """Patch sites, and the record of which bytes of a program the sites of one plan have taken."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.model import IsaName
@@ -19,7 +19,9 @@ class PatchSite(NamedTuple):
 
     instructions: tuple[Instruction, ...]
     relay: int | None = None
-    donor: "PatchSite | None" = None  # instructions that are displaced only so that the relay can go there
+    donor: "PatchSite | None" = None  # a site that is to be claimed first, only so that the relay can go into it
+    emulates_call: bool = False  # it ends in a call, and the trampoline sets the return address and jumps to the callee
+    falls_into: int | None = None  # it is too small for any jump, and runs on into the site at this address
 
     @property
     def isa(self) -> IsaName:
@@ -36,68 +38,150 @@ class PatchSite(NamedTuple):
         """The address after the last displaced instruction."""
         return self.instructions[-1].end
 
+    @property
+    def calls_trampoline(self) -> bool:
+        """Whether the site ends in a call, and becomes a call of its trampoline in order to keep the return address."""
+        return self.instructions[-1].transfer is Transfer.CALL and not self.emulates_call
+
+
+def starts_without_relays(displaced: Sequence[Instruction]) -> set[int]:
+    """Return the addresses among some displaced instructions at which no relay may start.
+
+    A relay's first byte gets the relay's own unwind rules. But the copy of an instruction is unwound by the rules at
+    the instruction's first byte, unless the architecture has an unwind index.
+    """
+    if ISAS[displaced[0].isa].architecture.unwind_index:
+        return set()
+    return {instruction.address for instruction in displaced}
+
 
 class _Undo(NamedTuple):
-    """What claiming one site or donor has changed."""
+    """A call that takes one change back."""
 
-    overwritten: set[int]
-    new_slots: range
-    used_slots: set[int]
+    function: Callable[[Any], object]
+    argument: object
 
 
-@dataclass
 class Claims:
     """What the patch sites that have been chosen so far do to the code."""
 
-    sites: list[PatchSite] = field(default_factory=list)
-    displaced: dict[int, Instruction] = field(default_factory=dict)  # the sites' instructions, by address
-    overwritten: set[int] = field(default_factory=set)  # the bytes of the sites, their donors and their relays
-    relay_slots: set[int] = field(default_factory=set)  # unused parts of sites, each large enough for a relay
-    redirected: list[Instruction] = field(default_factory=list)  # jumps that must lead to their target's copy
-    _undo: list[_Undo] = field(default_factory=list)
-    _open_attempts: int = 0
+    def __init__(self) -> None:
+        self.by_start: dict[int, PatchSite] = {}
+        self.displaced: dict[int, Instruction] = {}  # the sites' instructions, by address
+        self.overwritten: set[int] = set()  # the bytes of the sites and of their relays
+        self.relays: set[int] = set()
+        self.relay_slots: set[int] = set()  # unused parts of sites, each large enough for a relay
+        self.redirected: dict[int, Instruction] = {}  # jumps that must lead to their target's copy, by address
+        self.jumps_to: dict[int, list[Instruction]] = {}  # the same jumps, by target
+        self.skipping: set[int] = set()  # the addresses of those that skip the payloads BEFORE their target
+        self._undo: list[_Undo] = []
+        self._open_attempts = 0
+
+    @property
+    def sites(self) -> Collection[PatchSite]:
+        """All the sites, donors included."""
+        return self.by_start.values()
+
+    def site_over(self, address: int) -> PatchSite | None:
+        """Return the site that a byte belongs to."""
+        start = address
+        while start in self.overwritten and start not in self.by_start:
+            start -= 1
+        site = self.by_start.get(start)
+        return site if site and address < site.end else None
+
+    def has_jumps_to_call(self, site: PatchSite) -> bool:
+        """Return whether a site becomes a call, and jumps lead to its own call, past the nop before that."""
+        last = site.instructions[-1]
+        return site.calls_trampoline and last.address != site.start and bool(self.jumps_to.get(last.address))
 
     def add(self, site: PatchSite) -> None:
         """Take the bytes of a site, of its donor and of its relay."""
         if site.donor:
-            self._take_bytes(site.donor)
-        self._take_bytes(site)
-        self.sites.append(site)
-        self.displaced.update((instruction.address, instruction) for instruction in site.instructions)
+            self.add(site.donor)
+            site = site._replace(donor=None)
+        self._take(site)
+        self._on_failure(self._give_back, site)
 
-    def _take_bytes(self, site: PatchSite) -> None:
-        """Mark the bytes of one site and its relay as taken, and offer what its jump leaves unused to later relays."""
-        encoder = ENCODERS[site.isa]
-        overwritten, slots = set(range(site.start, site.end)), range(0)
+    def remove(self, site: PatchSite) -> None:
+        """Give up a site in favour of a larger one, which must keep the relays that lie in it."""
+        self._give_back(site)
+        self._on_failure(self._take, site)
+
+    def redirect(self, jump: Instruction, skips_payloads: bool = False) -> None:
+        """Have a direct jump lead to the copy of its target."""
+        assert isinstance(jump.target, int)
+        if jump.address not in self.redirected:
+            self.redirected[jump.address] = jump
+            self._on_failure(self.redirected.pop, jump.address)
+            self.jumps_to.setdefault(jump.target, []).append(jump)
+            self._on_failure(self.jumps_to[jump.target].pop, -1)
+        if skips_payloads and jump.address not in self.skipping:
+            self.skipping.add(jump.address)
+            self._on_failure(self.skipping.remove, jump.address)
+
+    def _take(self, site: PatchSite) -> None:
+        """Mark the bytes of a site and its relay as taken, and offer what its jump leaves unused to later relays."""
+        encoder, start, end = ENCODERS[site.isa], site.start, site.end
+        self.by_start[start] = site
+        for instruction in site.instructions:
+            self.displaced[instruction.address] = instruction
+        self.overwritten.update(range(start, end))
         if site.relay is not None:
-            overwritten.update(range(site.relay, site.relay + encoder.jump_size))
-        if encoder.short_jump_size and site.instructions[-1].transfer is not Transfer.CALL:
-            unused = site.start + (encoder.jump_size if site.relay is None else encoder.short_jump_size)
-            slots = range(unused, site.end - encoder.jump_size + 1, encoder.jump_size)
-        change = _Undo(overwritten - self.overwritten, slots, self.relay_slots & {site.relay})
+            relay_end = site.relay + encoder.jump_size
+            self.relays.add(site.relay)
+            self.relay_slots.difference_update(range(site.relay - encoder.jump_size + 1, relay_end))
+            self.overwritten.update(range(site.relay, relay_end))
+        if encoder.short_jump_size and not site.calls_trampoline:
+            own_size = encoder.jump_size if site.relay is None else encoder.short_jump_size
+            if end - start >= own_size + encoder.jump_size:
+                self.relay_slots.update(self.slots_in(site.instructions, own_size))
+
+    def slots_in(self, displaced: Sequence[Instruction], own_size: int) -> list[int]:
+        """Return the places for more relays that some instructions leave, once a jump of `own_size` displaces them."""
+        size, shunned = ENCODERS[displaced[0].isa].jump_size, starts_without_relays(displaced)
+        slots, at = [], displaced[0].address + own_size
+        while at + size <= displaced[-1].end:
+            if in_the_way := self.relays.intersection(range(at, at + size)):
+                at = min(in_the_way) + size
+            elif at in shunned:
+                at += 1
+            else:
+                slots.append(at)
+                at += size
+        return slots
+
+    def _give_back(self, site: PatchSite) -> None:
+        """Undo `_take`."""
+        span = range(site.start, site.end)
+        del self.by_start[site.start]
+        for instruction in site.instructions:
+            del self.displaced[instruction.address]
+        self.overwritten.difference_update(span)
+        self.relay_slots.difference_update(span)
+        if site.relay is not None:
+            self.relays.remove(site.relay)
+            if self.site_over(site.relay):
+                self.relay_slots.add(site.relay)
+            else:
+                self.overwritten.difference_update(range(site.relay, site.relay + ENCODERS[site.isa].jump_size))
+
+    def _on_failure(self, function: Callable[[Any], object], argument: object) -> None:
+        """Have a function called if an `all_or_nothing` block that is open now fails."""
         if self._open_attempts:
-            self._undo.append(change)
-        self.overwritten |= change.overwritten
-        self.relay_slots -= change.used_slots
-        self.relay_slots.update(slots)
+            self._undo.append(_Undo(function, argument))
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Give back all that the block has claimed if it raises CannotPatchError."""
-        site_count, redirected_count, undo_count = len(self.sites), len(self.redirected), len(self._undo)
+        """Take back all that the block has changed if it raises CannotPatchError."""
+        undo_count = len(self._undo)
         self._open_attempts += 1
         try:
             yield
         except CannotPatchError:
-            for site in self.sites[site_count:]:
-                for instruction in site.instructions:
-                    del self.displaced[instruction.address]
-            del self.sites[site_count:], self.redirected[redirected_count:]
             while len(self._undo) > undo_count:
-                change = self._undo.pop()
-                self.overwritten -= change.overwritten
-                self.relay_slots.difference_update(change.new_slots)
-                self.relay_slots |= change.used_slots
+                function, argument = self._undo.pop()
+                function(argument)
             raise
         finally:
             self._open_attempts -= 1

@@ -61,7 +61,6 @@ class Payload(abc.ABC):
     reads_link = False  # the link register must be as it was in the function
     may_call = False  # it may make calls, which overwrite the link register
     fits_in_it_block = True  # it may be put at an instruction that has its condition from an IT block
-    allows_redirection = True  # in a file, jumps may be pointed at the trampoline to make the patch site large enough
     branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches
 
     @abc.abstractmethod

@@ -4,6 +4,7 @@ It serves every payload and every target. A plan has no address of added code in
 reserved, and one plan can serve many processes. `trampolines.apply_plan` turns it into code and steps.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Plan:
     in_place: dict[Insertion, Code]  # the payloads that simply overwrite their instruction
     refusals: dict[Group, Refusal]
     relied_on: list[range]  # the spans of running code that must be as in the file for the plan to hold
+    is_running: bool  # whether the code may be running as it is changed
 
     def holds_in(self, running: RunningCode) -> bool:
         """Return whether all the code that the planner has looked at is as in the file, in some process."""
@@ -50,8 +52,13 @@ class Plan:
     @property
     def resume_points(self) -> frozenset[int]:
         """The addresses at which a thread may come back from the plan's trampolines."""
-        sites = [*self.claims.sites, *(site.donor for site in self.claims.sites if site.donor)]
-        return frozenset(address for site in sites for address in (site.start, site.end))
+        points: set[int] = set()
+        for site in self.claims.sites:
+            points.update((site.start, site.end))
+        for instruction in self.claims.displaced.values():
+            if isinstance(instruction.target, int) and instruction.address not in self.claims.redirected:
+                points.add(instruction.target)
+        return frozenset(points)
 
 
 def plan_all(code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None = None) -> Plan:
@@ -69,7 +76,7 @@ def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: 
         relied_on += plan.relied_on
         # A refused function has given its sites back. Any other group may have left some, so the rest start again.
         if all(group.is_function for group in plan.refusals):
-            return Plan(code_map, plan.claims, plan.anchors, plan.in_place, refusals, relied_on)
+            return dataclasses.replace(plan, refusals=refusals, relied_on=relied_on)
         insertions = [insertion for insertion in insertions if insertion.group not in refusals]
 
 
@@ -81,7 +88,6 @@ class _Planner:
         self._finder = SiteFinder(code_map, running)
         self._claims = self._finder.claims
         self._anchors: dict[Insertion, Anchor] = {}
-        self._bypassed: set[int] = set()  # the anchors with `is_entered` whose jumps have been redirected
         self._refusals: dict[Group, Refusal] = {}
 
     def plan(self) -> Plan:
@@ -97,14 +103,15 @@ class _Planner:
             else:
                 singles.append(insertion)
         self._place_singles(singles)
-        for group in tracked(sorted(functions, key=lambda group: group.is_optional), _PROGRESS):
-            self._place_function(functions[group])
+        self._place_functions([own for group, own in functions.items() if not group.is_optional])
+        self._place_functions([own for group, own in functions.items() if group.is_optional])
         for insertion in list(fitting):
             if insertion.point.address in self._claims.displaced:  # so its payload goes along into the trampoline
                 self._anchors[insertion] = Anchor(insertion.point.address, Timing.INSTEAD)
                 del fitting[insertion]
         anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
-        return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, self._finder.relied_on)
+        relied_on = self._finder.relied_on
+        return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, relied_on, self._is_running)
 
     def _announce(self, insertion: Insertion) -> None:
         """Tell the finder of an insertion before any site is chosen, so that no other site gets in its way."""
@@ -125,7 +132,9 @@ class _Planner:
         self._finder.needs[address] = Need(
             isa=need.isa or insertion.point.isa,
             reads_link=need.reads_link or insertion.payload.reads_link,
+            reads_locals=need.reads_locals or not insertion.group.is_function,
             is_replaced=need.is_replaced or insertion.point.timing is Timing.INSTEAD,
+            has_own_copy=need.has_own_copy or insertion.point.timing in (Timing.INSTEAD, Timing.IF_TAKEN),
         )
 
     def _refuse(self, insertion: Insertion, reason: str) -> None:
@@ -142,23 +151,39 @@ class _Planner:
                 continue
             for anchor in choices[insertion]:
                 self._note_need(anchor.address, insertion)
+        hard = []
         for count, (insertion, anchors) in enumerate(tracked(choices.items(), _PROGRESS), 1):
             if count % _FORGET_EVERY == 0 and not self._is_running:
                 self._code_map.forget()
-            reasons = []
-            for anchor in anchors:
-                try:
-                    self._place(insertion, anchor)
-                except CannotPatchError as why:
-                    reasons.append(str(why))
-                else:
-                    self._anchors[insertion] = anchor
-                    break
-            else:
-                self._refuse(insertion, reasons[0] if reasons else _NO_WAY_AROUND)
+            if self._place_single(insertion, anchors, is_thorough=False):
+                hard.append(insertion)
+        for insertion in hard:
+            if refusal := self._place_single(insertion, choices[insertion], is_thorough=True):
+                self._refuse(*refusal)
 
-    def _place_function(self, insertions: list[Insertion]) -> None:
-        """Place all of a function's insertions, or none.
+    def _place_single(self, insertion: Insertion, anchors: list[Anchor], is_thorough: bool) -> Refusal | None:
+        """Place an insertion at the first anchor that can be displaced, or return why there is none."""
+        reasons = []
+        for anchor in anchors:
+            try:
+                with self._claims.all_or_nothing():
+                    self._place(insertion, anchor, is_thorough)
+            except CannotPatchError as why:
+                reasons.append(str(why))
+            else:
+                self._anchors[insertion] = anchor
+                return None
+        return Refusal(insertion, reasons[0] if reasons else _NO_WAY_AROUND)
+
+    def _place_functions(self, functions: list[list[Insertion]]) -> None:
+        """Place the insertions of some functions. The hard ones come last, and can so use what the rest leave."""
+        hard = [own for own in tracked(functions, _PROGRESS) if self._place_function(own, is_thorough=False)]
+        for insertions in hard:
+            if refusal := self._place_function(insertions, is_thorough=True):
+                self._refuse(*refusal)
+
+    def _place_function(self, insertions: list[Insertion], is_thorough: bool) -> Refusal | None:
+        """Place all of a function's insertions, or place none and return why.
 
         In a short function the entry's site may take bytes that a return needs. In the opposite order, the return's
         site can hold both.
@@ -170,28 +195,21 @@ class _Planner:
                 with self._claims.all_or_nothing():
                     for insertion in order:
                         anchors[insertion] = Anchor(insertion.point.address, insertion.point.timing)
-                        self._place(insertion, anchors[insertion])
+                        self._place(insertion, anchors[insertion], is_thorough)
             except CannotPatchError as why:
                 refusals.append(Refusal(insertion, str(why)))
             else:
                 self._anchors |= anchors
-                return
-        self._refuse(*refusals[0])
+                return None
+        return refusals[0]
 
-    def _place(self, insertion: Insertion, anchor: Anchor) -> None:
-        """Claim the sites that are needed to run a payload at an anchor. Raises CannotPatchError."""
-        finder, tactics = self._finder, tactics_for(insertion, self._is_running)
-        if anchor.is_entered and anchor.address not in self._bypassed:
-            jumps = self._jumps_to(anchor.address)
-            with self._claims.all_or_nothing():
-                displace(finder, anchor.address, tactics)
-                redirect_past_payloads(finder, jumps)
-            self._bypassed.add(anchor.address)
-        else:
-            loops = self._loops_to_redirect(insertion)
-            if anchor.address not in self._claims.displaced:
-                displace(finder, anchor.address, tactics)
-            redirect_past_payloads(finder, loops)
+    def _place(self, insertion: Insertion, anchor: Anchor, is_thorough: bool) -> None:
+        """Claim the sites that are needed to run a payload at an anchor. The caller undoes that if this raises."""
+        finder, tactics = self._finder, tactics_for(insertion, self._is_running, is_thorough)
+        skipping = self._jumps_to(anchor.address) if anchor.is_entered else self._loops_to_redirect(insertion)
+        if anchor.address not in self._claims.displaced:
+            displace(finder, anchor.address, tactics)
+        redirect_past_payloads(finder, skipping, tactics)
         instruction = self._claims.displaced[anchor.address]
         if instruction.block and instruction.condition_name and not insertion.payload.fits_in_it_block:
             raise CannotPatchError("it is in an IT block")
@@ -207,12 +225,12 @@ class _Planner:
         return jumps
 
     def _loops_to_redirect(self, insertion: Insertion) -> list[Instruction]:
-        """Return the jumps that must skip a payload and that no other insertion has had redirected."""
+        """Return the jumps that must skip a payload."""
         program, point = self._code_map.program, insertion.point
         if not point.skipped_by or point.isa is None:
             return []
         jumps = (program.instruction(point.isa, address) for address in point.skipped_by)
-        loops = [jump for jump in jumps if jump and jump not in self._claims.redirected]
+        loops = [jump for jump in jumps if jump]
         instruction = program.instruction(point.isa, point.address)
         if loops and instruction and instruction.transfer is Transfer.CALL:
             raise CannotPatchError("a loop begins there, with a call")

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.analysis.program import Function
@@ -13,12 +13,12 @@ from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.model import IsaName
 from markpatch.patching.claims import Claims, PatchSite
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
+from markpatch.patching.padding import dead_padding
 from markpatch.patching.relocations import moved_code
+from markpatch.patching.write_order import PAGE
 
 _MOST_NEIGHBOURS = 6
 _LONGEST_EXCLUSIVE = 32  # the instructions that an exclusive-access sequence is taken to have at most
-_PAGE = 4096  # the kernel may finish a write to a process up to the end of a page, and no further
-_LONGEST_RELAY = 20  # the bytes of padding that a relay and its filler can take up
 
 
 class RunningCode(NamedTuple):
@@ -33,7 +33,9 @@ class Need(NamedTuple):
 
     isa: IsaName | None = None  # given only if an instruction is sure to start at the address
     reads_link: bool = False  # a payload reads the register that a call writes
+    reads_locals: bool = False  # a payload may read what the function keeps below the stack pointer
     is_replaced: bool = False  # the instruction is not going to run, so it need not be one that can move
+    has_own_copy: bool = False  # a payload takes its place or runs on its way, so it is no jump that can be redirected
 
 
 _NO_NEED = Need()
@@ -61,20 +63,25 @@ class SiteFinder:
         """Find the instruction at an address. Raises CannotPatchError."""
         return self.code_map.locate(address, self.need_at(address).isa)
 
-    def candidates(self, address: int, redirecting: bool = False) -> Iterator[PatchSite | str]:
-        """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.
-
-        With `redirecting`, jumps may lead into the site: the caller is going to point them at the trampoline.
-        Raises CannotPatchError if the instruction itself must stay where it is.
-        """
-        function, code, index = self.locate(address)
-        encoder = ENCODERS[function.isa]
+    def locate_movable(self, address: int) -> LocatedInstruction:
+        """Find the instruction at an address. Raises CannotPatchError if it must stay where it is."""
+        located = self.locate(address)
+        instruction = located.code[located.position]
         if address in self.fixed:
             raise CannotPatchError("it is a marker's site, which must stay where it is")
-        if pinned := self._pins.reason(address, code[index].end):
-            raise CannotPatchError(f"`{code[index].text}` at {address:#x} cannot be moved: {pinned}")
-        if _in_exclusive_sequence(code, index):
+        if pinned := self._pins.reason(address, instruction.end):
+            raise CannotPatchError(f"`{instruction.text}` at {address:#x} cannot be moved: {pinned}")
+        if _in_exclusive_sequence(located.code, located.position):
             raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
+        return located
+
+    def candidates(self, address: int) -> Iterator[PatchSite | str]:
+        """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.
+
+        Raises CannotPatchError if the instruction itself must stay where it is.
+        """
+        function, code, index = self.locate_movable(address)
+        encoder = ENCODERS[function.isa]
         targets, doubt = frozenset[int](), None
         if DECODERS[function.isa].nearby:  # without that, a jump fits in any instruction, so no neighbour moves
             try:
@@ -82,78 +89,107 @@ class SiteFinder:
             except CannotPatchError as why:
                 doubt = str(why)
         for jump_size in filter(None, (encoder.jump_size, encoder.short_jump_size)):
-            for run in _runs_around(code, index, jump_size):
+            for run in runs_around(code, index, jump_size):
                 if doubt and (len(run) > 1 or jump_size != encoder.jump_size):
                     yield doubt
                     continue
                 try:
-                    yield self.site(function, code, run, targets, jump_size, redirecting=redirecting)
+                    yield self.site(function, code, run, targets, jump_size)
                 except CannotPatchError as why:
                     yield str(why)
 
     def site(
-        self,
-        function: Function,
-        code: list[Instruction],
-        run: range,
-        targets: frozenset[int],
-        jump_size: int,
-        *,
-        redirecting: bool = False,
+        self, function: Function, code: Sequence[Instruction], run: range, targets: frozenset[int], jump_size: int
     ) -> PatchSite:
         """Return the site whose jump displaces `code[run.start : run.stop]`, or raise CannotPatchError.
 
         `targets` are the function's branch targets. If the jump is a short one, this also finds its relay.
         """
-        encoder, displaced = ENCODERS[function.isa], tuple(code[run.start : run.stop])
+        site, long_size = self.checked_site(code, run, targets, jump_size), ENCODERS[function.isa].jump_size
+        if jump_size >= long_size:
+            return site
+        if self.running and any(instruction.address in self.claims.redirected for instruction in site.instructions):
+            raise CannotPatchError("it holds a redirected jump, which may have to be written before its relay can be")
+        if (relay := self.unused_relay_place(site, targets)) is not None:
+            return PatchSite(site.instructions, relay)
+        donor = self._donor(function, site)
+        return PatchSite(site.instructions, self.claims.slots_in(donor.instructions, long_size)[0], donor)
+
+    def checked_site(
+        self,
+        code: Sequence[Instruction],
+        run: range,
+        targets: frozenset[int],
+        jump_size: int,
+        *,
+        redirecting: bool = False,
+        emulates_call: bool = False,
+        relay: int | None = None,
+    ) -> PatchSite:
+        """Return a site as `site` does, but do not look for a relay.
+
+        With `redirecting`, jumps may lead into the site: the caller is going to point them at the trampoline.
+        """
+        site = PatchSite(tuple(code[run.start : run.stop]), relay, emulates_call=emulates_call)
         if self.running:
-            self._check_threads_can_leave(self.running, displaced)
-            self.check_writable(displaced[0].address, displaced[-1].end)
-        self._check_single_way_in(displaced, targets, redirecting)
-        for position, instruction in zip(run, displaced, strict=True):
+            self._check_threads_can_leave(self.running, site)
+            self._check_one_write(site, jump_size)
+            self.check_intact(site.start, site.end)
+        self._check_single_way_in(site, targets, redirecting)
+        for position, instruction in zip(run, site.instructions, strict=True):
             try:
-                self._check_free(instruction, displaced)
+                self._check_free(instruction, site.instructions)
                 if _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE:
                     raise CannotEncodeError("it is part of an exclusive-access sequence")
                 if not self.need_at(instruction.address).is_replaced:
-                    self._check_movable(instruction, displaced, jump_size)
+                    self._check_movable(instruction, site, jump_size)
             except CannotEncodeError as why:
                 where = f"`{instruction.text}` at {instruction.address:#x}"
                 raise CannotPatchError(f"{where} cannot be moved: {why}") from None
-        if jump_size >= encoder.jump_size:
-            return PatchSite(displaced)
-        if (relay := self._relay_in_unused_bytes(displaced, targets)) is not None:
-            self.check_writable(relay, relay + encoder.jump_size, _LONGEST_RELAY)
-            return PatchSite(displaced, relay)
-        donor = self._donor(function, displaced)
-        return PatchSite(displaced, donor.start + encoder.jump_size, donor)
+        return site
 
-    def check_writable(self, start: int, end: int, longest: int = 0) -> None:
-        """In running code, raise CannotPatchError unless one write can change these bytes, and they are the file's.
-
-        `longest` is the size that the write may have, if that is more than the bytes themselves.
-        """
+    def check_intact(self, start: int, end: int) -> None:
+        """In running code, raise CannotPatchError unless these bytes are the file's."""
         if self.running is None:
             return
-        if start // _PAGE != (max(end, start + longest) - 1) // _PAGE:
-            raise CannotPatchError(f"the code at {start:#x} lies across two pages")
         self.relied_on.append(range(start, end))
         if not self.running.is_intact(start, end):
             raise CannotPatchError(f"the code at {start:#x} is not as in the file; is another tracer using it?")
 
-    def _check_threads_can_leave(self, running: RunningCode, displaced: tuple[Instruction, ...]) -> None:
+    def check_one_page(self, start: int, end: int) -> None:
+        """In running code, raise CannotPatchError unless one write is sure to change all of these bytes or none."""
+        if self.running and start // PAGE != (end - 1) // PAGE:
+            raise CannotPatchError(f"the code at {start:#x} lies across two pages")
+
+    def _check_one_write(self, site: PatchSite, jump_size: int) -> None:
+        """Refuse a site whose jump or call could be left half written. The bytes after a jump can follow later."""
+        start, end = site.start, site.end
+        if start // PAGE == (end - 1) // PAGE:
+            return
+        encoder = ENCODERS[site.isa]
+        if site.relay is not None and encoder.short_jump(start, site.relay)[1:] == self._elf.read(start + 1, 1):
+            return
+        if site.calls_trampoline:
+            is_alone = end - start == encoder.jump_size
+            new = encoder.call(start, start, site.isa) if is_alone else encoder.filler
+        else:
+            is_short = jump_size < encoder.jump_size
+            new = encoder.short_jump(start, start) if is_short else encoder.jump(start, start)
+            end = start + len(new)
+        keeps_opcode = (start + 1) % PAGE == 0 and new[0] == site.instructions[0].code[0]
+        self.check_one_page(start + 1 if keeps_opcode else start, end)
+
+    def _check_threads_can_leave(self, running: RunningCode, site: PatchSite) -> None:
         """Refuse a site that a thread may be inside, or come back into, where it cannot be moved to the trampoline."""
-        start, end = displaced[0].address, displaced[-1].end
-        has_call = any(instruction.transfer is Transfer.CALL for instruction in displaced)
-        if any(instruction.block for instruction in displaced) or (has_call and len(displaced) > 1):
-            raise CannotPatchError(f"a thread could not be moved out of the code at {start:#x}")
-        if inside := running.resume_points.intersection(range(start + 1, end)):
+        displaced = site.instructions
+        if any(instruction.block for instruction in displaced) or (site.calls_trampoline and len(displaced) > 1):
+            raise CannotPatchError(f"a thread could not be moved out of the code at {site.start:#x}")
+        if inside := running.resume_points.intersection(range(site.start + 1, site.end)):
             raise CannotPatchError(f"the code of an earlier trace leads to {min(inside):#x}")
 
-    def _check_single_way_in(
-        self, displaced: tuple[Instruction, ...], targets: frozenset[int], redirecting: bool
-    ) -> None:
+    def _check_single_way_in(self, site: PatchSite, targets: frozenset[int], redirecting: bool) -> None:
         """Refuse instructions that control can enter other than at the first, unless that will be redirected."""
+        displaced = site.instructions
         first, last = displaced[0], displaced[-1]
         for before, instruction in itertools.pairwise(displaced):
             if before.end != instruction.address:
@@ -163,7 +199,7 @@ class SiteFinder:
         inside = range(first.address + 1, last.end)
         entered = targets.intersection(inside)
         is_nop_and_call = len(displaced) == 2 and first.traits & Trait.PADDING and ENCODERS[first.isa].flag_for_nop
-        if redirecting and (last.transfer is not Transfer.CALL or is_nop_and_call):
+        if redirecting and (not site.calls_trampoline or is_nop_and_call):
             entered -= {instruction.address for instruction in displaced}
         entered |= self.new_branch_targets.intersection(inside)
         if entered:
@@ -181,15 +217,17 @@ class SiteFinder:
         if why := self._pins.reason(instruction.address, instruction.end):
             raise CannotEncodeError(why)
 
-    def _check_movable(self, instruction: Instruction, displaced: tuple[Instruction, ...], jump_size: int) -> None:
+    def _check_movable(self, instruction: Instruction, site: PatchSite, jump_size: int) -> None:
         """Raise CannotEncodeError unless an instruction keeps its meaning in a trampoline."""
-        encoder = ENCODERS[instruction.isa]
+        encoder, displaced = ENCODERS[instruction.isa], site.instructions
         if instruction.traits & Trait.LANDING_PAD:
             raise CannotEncodeError("it is a landing pad")
         is_filler = instruction.traits & Trait.PADDING and instruction is not displaced[0]
         if instruction.traits & Trait.SYSTEM_CALL or (instruction.transfer is Transfer.STOP and not is_filler):
             raise CannotEncodeError("the kernel reports or relies on its address")
-        if instruction.transfer is Transfer.CALL:
+        if site.emulates_call and instruction is displaced[-1]:
+            encoder.check_movable_call([instruction], self._elf.needs_landing_pads)
+        elif instruction.transfer is Transfer.CALL:
             if instruction is not displaced[-1] or jump_size != encoder.jump_size:
                 raise CannotEncodeError("moving it would change its return address")
             if any(self.need_at(other.address).reads_link for other in displaced):
@@ -198,27 +236,42 @@ class SiteFinder:
         elif not instruction.traits & Trait.PADDING:
             moved_code(self._elf, instruction, instruction.address)
 
-    def _relay_in_unused_bytes(self, displaced: tuple[Instruction, ...], targets: frozenset[int]) -> int | None:
+    def unused_relay_place(self, site: PatchSite, targets: frozenset[int]) -> int | None:
         """Find a place for a relay within a short jump's reach: in the rest of another site, or in padding."""
-        isa, start = displaced[0].isa, displaced[0].address
-        jump_size, reach = ENCODERS[isa].jump_size, DECODERS[isa].nearby
-        for at in range(start - reach, start + reach):
-            if at in self.claims.relay_slots and self._elf.keeps_distance(start, at) and _is_near(isa, start, at):
+        slot = self.relay_slot_near(site)
+        return self._relay_in_padding(site, targets) if slot is None else slot
+
+    def relay_slot_near(self, site: PatchSite) -> int | None:
+        """Find a place for a site's relay in the rest of another site."""
+        start, reach = site.start, DECODERS[site.isa].nearby
+        for at in sorted(self.claims.relay_slots.intersection(range(start - reach, start + reach))):
+            if self._elf.keeps_distance(start, at) and _is_near(site.isa, start, at):
                 return at
-        for begin, end in self._program.dead_padding(isa, start - reach, start + reach):
-            if not self._elf.keeps_distance(start, begin) or self._follows_replaced(isa, begin):
-                continue
-            # What follows a branch target is live, even if it looks like padding.
-            end = next((at for at in range(begin, end) if at in targets or self._is_in_use(at)), end)
-            for at in range(begin, end - jump_size + 1):
+        return None
+
+    def _relay_in_padding(self, site: PatchSite, targets: frozenset[int]) -> int | None:
+        """Find a place for a site's relay in padding that never runs."""
+        isa, jump_size = site.isa, ENCODERS[site.isa].jump_size
+        for padding in self.usable_padding(site, targets):
+            for at in range(padding.start, padding.stop - jump_size + 1):
                 span = range(at, at + jump_size)
                 is_free = self.claims.overwritten.isdisjoint(span) and self.reserved.isdisjoint(span)
-                is_apart = span.stop <= start or at >= displaced[-1].end
+                is_apart = span.stop <= site.start or at >= site.end
                 # A relay starts the padding or follows another, so that the rest still decodes as whole instructions.
-                is_packed = at == begin or at - 1 in self.claims.overwritten
-                if is_free and is_apart and is_packed and _is_near(isa, start, at):
-                    return at
+                is_packed = at == padding.start or at - 1 in self.claims.overwritten
+                if is_free and is_apart and is_packed and _is_near(isa, site.start, at):
+                    with contextlib.suppress(CannotPatchError):
+                        self.check_intact(span.start, span.stop)
+                        return at
         return None
+
+    def usable_padding(self, site: PatchSite, targets: frozenset[int]) -> Iterator[range]:
+        """Yield the runs of padding near a site that never run. `targets` are those of the site's function."""
+        isa, reach = site.isa, DECODERS[site.isa].nearby
+        for begin, end in dead_padding(self._program, isa, site.start - reach, site.start + reach):
+            if self._elf.keeps_distance(site.start, begin) and not self._follows_replaced(isa, begin):
+                # What follows a branch target is live, even if it looks like padding.
+                yield range(begin, next((at for at in range(begin, end) if at in targets or self._is_in_use(at)), end))
 
     def _follows_replaced(self, isa: IsaName, address: int) -> bool:
         """Return whether a replaced instruction ends here. What replaces a jump or a return may run on into padding."""
@@ -231,9 +284,9 @@ class SiteFinder:
         is_named = address in self.fixed or address in self.needs or address in self.new_branch_targets
         return is_named or self._pins.reason(address, address + 1) is not None
 
-    def _donor(self, function: Function, displaced: tuple[Instruction, ...]) -> PatchSite:
+    def _donor(self, function: Function, site: PatchSite) -> PatchSite:
         """Find nearby instructions that are as long as their own jump and a relay, in this function or a neighbour."""
-        isa, start, end = function.isa, displaced[0].address, displaced[-1].end
+        isa, start, end = function.isa, site.start, site.end
         jump_size, reach = ENCODERS[isa].jump_size, DECODERS[isa].nearby
         neighbours = self._program.functions_between(start - reach, start + reach, isa)
         for owner in dict.fromkeys([function, *neighbours]):
@@ -243,20 +296,30 @@ class SiteFinder:
                 is_wanted = not self.reserved.isdisjoint(span) or any(code[at].address in self.needs for at in run)
                 if not is_apart or is_wanted or not self._elf.keeps_distance(start, span.start):
                     continue
-                if _is_near(isa, start, span.start + jump_size):
+                if _is_near(isa, start, self.claims.slots_in(code[run.start : run.stop], jump_size)[0]):
                     with contextlib.suppress(CannotPatchError):
                         return self.site(owner, code, run, self.code_map.branch_targets_of(owner), 2 * jump_size)
         raise CannotPatchError("there is no padding nearby to jump through")
 
     def _long_runs_near(self, function: Function, address: int) -> Iterator[tuple[list[Instruction], range]]:
-        """Yield a function's runs of instructions that are as long as two jumps, each as a list and indexes into it."""
+        """Yield a function's runs that can hold a jump and a relay, each as a list of instructions and indexes."""
         jump_size, reach = ENCODERS[function.isa].jump_size, DECODERS[function.isa].nearby
         for span in function.ranges:
             code = list(filter(None, self._program.sweep(function.isa, *span).values()))
             for index, instruction in enumerate(code):
                 is_near = abs(instruction.address - address) <= reach + jump_size
-                if is_near and (run := next(_runs_around(code, index, 2 * jump_size), None)):
+                if is_near and (run := self._run_with_slot(code, index)):
                     yield code, run
+
+    def _run_with_slot(self, code: Sequence[Instruction], first: int) -> range | None:
+        """Return the shortest run from an instruction on that has a place for a relay behind its own jump."""
+        jump_size = ENCODERS[code[first].isa].jump_size
+        for stop in range(first + 1, min(first + 2 * _MOST_NEIGHBOURS, len(code)) + 1):
+            last = code[stop - 1]
+            is_block_whole = last.block is None or last.block[1] == last.end
+            if is_block_whole and self.claims.slots_in(code[first:stop], jump_size):
+                return range(first, stop)
+        return None
 
 
 def _is_near(isa: IsaName, source: int, target: int) -> bool:
@@ -268,7 +331,7 @@ def _is_near(isa: IsaName, source: int, target: int) -> bool:
     return True
 
 
-def _runs_around(code: list[Instruction], index: int, size: int) -> Iterator[range]:
+def runs_around(code: Sequence[Instruction], index: int, size: int) -> Iterator[range]:
     """Yield the indexes of the shortest runs of at least `size` bytes that hold `code[index]`, later runs first.
 
     No run ends inside an IT block.
@@ -281,7 +344,7 @@ def _runs_around(code: list[Instruction], index: int, size: int) -> Iterator[ran
                 break
 
 
-def _in_exclusive_sequence(code: list[Instruction], index: int) -> bool:
+def _in_exclusive_sequence(code: Sequence[Instruction], index: int) -> bool:
     """Return whether an instruction comes after an exclusive load, and no later than the store that goes with it."""
     for instruction in reversed(code[max(index - _LONGEST_EXCLUSIVE, 0) : index]):
         if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):

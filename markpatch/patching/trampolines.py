@@ -1,52 +1,29 @@
 """Applies a plan: writes a trampoline for each patch site, and returns the steps that make the program use them."""
 
-import bisect
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
-from markpatch.arch.encoder import Encoder
-from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.elf.symbols import FunctionSymbol
-from markpatch.model import IsaName
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.code_buffer import CodeBuffer
+from markpatch.patching.diversions import Diversion, SiteDiverter, Trampoline, cut_at_pages
 from markpatch.patching.insertions import CodeContext, Payload, Timing
 from markpatch.patching.planner import Plan
 from markpatch.patching.relocations import call_as_jump, moved_code
+from markpatch.patching.stack_marks import PatchedCode, add_mark_test, add_rules_under_marks
 from markpatch.patching.steps import AddedCode, Disassembly, Step, set_code
 from markpatch.patching.target import CodeSpace
+from markpatch.patching.write_order import sites_in_write_order
 from markpatch.progress import tracked
 
 CodeSpaceFinder = Callable[[int], CodeSpace]  # gives space for the trampoline of the patch site at an address
 
 _REDIRECTED = "branch to moved code"
-
-
-@dataclass(slots=True)
-class Diversion:
-    """A change to the program's own code that leads to a trampoline."""
-
-    subject: str
-    isa: IsaName
-    address: int
-    code: bytes
-    moves_in: dict[int, int]  # old to new program counters, for a thread inside the old bytes as this is written
-    moves_out: dict[int, int]  # old to new program counters, for a thread inside the new bytes as this is undone
-
-
-@dataclass(slots=True)
-class _Trampoline:
-    """A trampoline that is in its code space."""
-
-    subject: str
-    isa: IsaName
-    start: int
-    size: int
 
 
 class AppliedPlan:
@@ -79,15 +56,18 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     writer = _TrampolineWriter(plan, find_space, bodies or {})
     sites = writer.sites()
     for site in tracked(sites, "writing trampolines"):
-        writer.add(site, writer.subject_of(site))
-    return AppliedPlan(plan, writer, writer.diversions(sites))
+        writer.add(site)
+    writer.add_mark_tests()
+    diversions = writer.redirect_jumps() + SiteDiverter(plan, writer.written, writer.ways_in).diversions(sites)
+    writer.add_rules_among_own_code(diversions)
+    return AppliedPlan(plan, writer, cut_at_pages(plan, diversions) if plan.is_running else diversions)
 
 
 class _TrampolineWriter:
     """Writes the trampolines of one plan, and remembers where everything in them is."""
 
     def __init__(self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int]) -> None:
-        self._program, self._elf, self._claims = plan.code_map.program, plan.code_map.elf, plan.claims
+        self._elf, self._claims = plan.code_map.elf, plan.claims
         self._find_space, self._bodies = find_space, bodies
         # The payloads with each timing, by the address of their instruction:
         payloads: dict[Timing, dict[int, list[Payload]]] = {timing: defaultdict(list) for timing in Timing}
@@ -98,19 +78,21 @@ class _TrampolineWriter:
         for insertion, anchor in plan.anchors.items():
             payloads[anchor.timing][anchor.address].append(insertion.payload)
             self._subjects.setdefault(anchor.address, insertion.subject)
-        self._redirected_to = {jump.target for jump in plan.claims.redirected}
-        self._written: dict[int, _Trampoline] = {}  # by the start of the site
-        self._relays: dict[int, _Trampoline] = {}  # where each leads, by its address
+        self._redirected_to = {jump.target for jump in plan.claims.redirected.values()}
+        self._donor_subjects = self._name_donors()
+        self.written: dict[int, Trampoline] = {}  # by the start of the site
+        self._mark_tests: dict[int, Trampoline] = {}  # by the start of the site that is fallen into
         self._function: FunctionSymbol | None = None  # that of the latest site, which the next is likely to share
         # Three places in a trampoline, each by the address of the displaced instruction:
-        self._ways_in: dict[int, int] = {}  # before all of its payloads
+        self.ways_in: dict[int, int] = {}  # before all of its payloads
         self._bypasses: dict[int, int] = {}  # after the payloads that come BEFORE it
         self._copies: dict[int, int] = {}  # the copy of the instruction itself
         self.resumes: dict[Payload, int] = {}
 
     def sites(self) -> list[PatchSite]:
-        """Return the plan's sites, as they are to be written."""
-        return list(map(self._without_replaced, self._claims.sites)) if self._instead else self._claims.sites
+        """Return the plan's sites, in the order and the form in which they are to be written."""
+        sites = sites_in_write_order(self._claims)
+        return list(map(self._without_replaced, sites)) if self._instead else sites
 
     def _without_replaced(self, site: PatchSite) -> PatchSite:
         """Blank out a site's replaced instructions. Whatever one did, its replacement may go on to the next."""
@@ -118,35 +100,74 @@ class _TrampolineWriter:
             Instruction(old.isa, old.address, old.code, "", "") if old.address in self._instead else old
             for old in site.instructions
         )
-        return site._replace(instructions=tuple(instructions))
+        emulates_call = site.emulates_call and site.instructions[-1].address not in self._instead
+        return site._replace(instructions=tuple(instructions), emulates_call=emulates_call)
 
-    def subject_of(self, site: PatchSite) -> str:
+    def _name_donors(self) -> dict[int, str]:
+        """Return a name for each site that holds the relay of a site with a payload, by its start."""
+        names = {}
+        for site in self._claims.sites:
+            donor = None if site.relay is None else self._claims.site_over(site.relay)
+            if donor and (subject := self._own_subject(site)):
+                names[donor.start] = f"{subject} (donor)"
+        return names
+
+    def _own_subject(self, site: PatchSite) -> str | None:
         """Name a site for the user, after the first payload that it runs."""
         for instruction in site.instructions:
             if instruction.address in self._subjects:
                 return self._subjects[instruction.address]
-        return _REDIRECTED
+        return None
 
-    def add(self, site: PatchSite, subject: str) -> None:
-        """Add the trampolines of a site and of its donor to the code space."""
-        if site.donor:
-            self.add(site.donor, f"{subject} (donor)")
+    def add(self, site: PatchSite) -> None:
+        """Add the trampoline of a site to the code space."""
         start, isa = site.start, site.isa
         space, encoder = self._find_space(start), ENCODERS[isa]
         buffer = CodeBuffer(encoder, space, space.next_address(4), start)
-        if site.instructions[-1].transfer is Transfer.CALL:
+        if site.emulates_call:
+            self._write_emulated_call(buffer, site)
+        elif site.calls_trampoline:
             self._write_call_site(buffer, site)
         else:
             self._write_site(buffer, site)
         space.add_code(buffer.code, 4)
         space.add_frame(buffer.frame(space.load_bias(self._elf)))
         space.add_symbol(self._symbol_name(start), buffer.start | encoder.isa.mode_bit, len(buffer.code))
-        self._written[start] = _Trampoline(subject, isa, buffer.start, len(buffer.code))
-        if site.relay is not None:
-            self._relays[site.relay] = self._written[start]
-            relay = CodeBuffer(encoder, space, site.relay, start)
-            relay.append_jump(buffer.start, start)
-            space.add_relay(relay.frame(space.load_bias(self._elf)), relay.code)
+        subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
+        self.written[start] = Trampoline(subject, isa, buffer.start, len(buffer.code), buffer.start)
+
+    def add_mark_tests(self) -> None:
+        """Have each site that another falls into lead to a test for that one's mark, and then to its trampoline."""
+        falls = {site.start: site.falls_into for site in self._claims.sites if site.falls_into is not None}
+        for start, next_site in sorted(falls.items()):
+            marking, unmarked, space = self.written[start], self.written[next_site], self._find_space(next_site)
+            test = add_mark_test(space, unmarked.isa, unmarked.start, marking.entry)
+            space.add_symbol(self._symbol_name(next_site), test.start, len(test))
+            self._mark_tests[next_site] = Trampoline(marking.subject, marking.isa, test.start, len(test), test.start)
+            unmarked.entry = test.start
+            if unmarked.subject == _REDIRECTED:
+                unmarked.subject = marking.subject
+
+    def add_rules_among_own_code(self, diversions: list[Diversion]) -> None:
+        """Add unwind rules for the instructions outside the trampolines at which the program's own rules are wrong."""
+        patched = PatchedCode(self._elf, diversions if self._mark_tests else [])
+        for site in self._claims.sites:
+            if site.relay is not None:
+                self._add_relay_rules(site, site.relay)
+            if site.falls_into is not None:
+                for address in sorted({site.end, site.falls_into}):  # the first is a landing pad, if they differ
+                    span = range(address, address + 1)
+                    add_rules_under_marks(self._find_space(address), site.isa, span, patched.first_bytes(address))
+
+    def _add_relay_rules(self, site: PatchSite, relay: int) -> None:
+        """Add the unwind rules of a site's relay, which stands for the site's first instruction."""
+        space = self._find_space(site.start)
+        buffer = CodeBuffer(ENCODERS[site.isa], space, relay, site.start)
+        buffer.append_jump(self.written[site.start].entry, site.start)
+        frame = buffer.frame(space.load_bias(self._elf))
+        if not self._elf.architecture.unwind_index:  # the other bytes keep the rules of any displaced instructions
+            frame = frame._replace(end=relay + 1)
+        space.add_relay(frame, buffer.code)
 
     def _symbol_name(self, address: int) -> str:
         """Return the name for the trampoline of the site at an address."""
@@ -165,6 +186,20 @@ class _TrampolineWriter:
             end = site.end
             buffer.append_jump(end, end)
 
+    def _write_emulated_call(self, buffer: CodeBuffer, site: PatchSite) -> None:
+        """Write a site that ends in a call, as code that sets up the call's own return address and jumps to the callee.
+
+        A call of that return address follows. It never runs, but shows later analyses that control comes back there.
+        """
+        encoder, call = buffer.encoder, site.instructions[-1]
+        for instruction in site.instructions[:-1]:
+            self._write_instruction(buffer, instruction, 0)
+        self._write_payloads_before(buffer, call.address, 0)
+        buffer.append(encoder.restore_return_address(call, buffer.end), call.address, 0)
+        pushed = encoder.isa.pointer_size if encoder.isa.pushes_return_address else 0
+        buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, pushed)
+        buffer.append(encoder.call(buffer.end, call.end, site.isa), call.address, 0)
+
     def _write_call_site(self, buffer: CodeBuffer, site: PatchSite) -> None:
         """Write a site that ends in a call, which must leave the return address that it always did.
 
@@ -177,7 +212,7 @@ class _TrampolineWriter:
         return_address_size = isa.pointer_size if isa.pushes_return_address else 0
         pushed = 0 if hiding else return_address_size
         buffer.append(hiding, site.start, return_address_size)
-        flag_test = buffer.end if self._is_call_entered(site) else None
+        flag_test = buffer.end if self._claims.has_jumps_to_call(site) else None
         if flag_test is not None:
             buffer.append(encoder.jump_on_call_flag(flag_test, flag_test), site.start, pushed)
         for instruction in site.instructions[:-1]:
@@ -188,8 +223,8 @@ class _TrampolineWriter:
         buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, return_address_size)
         if flag_test is not None:
             # A jump to the call comes here, sets the flag, and enters the trampoline through the site's own call.
-            buffer.rewrite(flag_test, encoder.jump_on_call_flag(flag_test, self._ways_in[call.address]))
-            self._ways_in[call.address] = buffer.end
+            buffer.rewrite(flag_test, encoder.jump_on_call_flag(flag_test, self.ways_in[call.address]))
+            self.ways_in[call.address] = buffer.end
             buffer.append(encoder.flag_for_call, call.address, 0)
             buffer.append_jump(site.end - encoder.jump_size, call.address)
 
@@ -217,7 +252,7 @@ class _TrampolineWriter:
 
     def _write_payloads_before(self, buffer: CodeBuffer, address: int, pushed: int) -> None:
         """Write the payloads that come before an instruction, and note the addresses before, between and after them."""
-        self._ways_in[address] = buffer.end
+        self.ways_in[address] = buffer.end
         if address in self._before:
             buffer.append(self._payload_code(buffer, self._before[address], buffer.end), address, pushed)
         self._bypasses[address] = buffer.end
@@ -244,80 +279,12 @@ class _TrampolineWriter:
         if_not_taken = encoder.jump(taken - encoder.jump_size, taken + len(if_taken))
         return encoder.relocate(dataclasses.replace(jump, target=taken), at) + if_not_taken + if_taken
 
-    def _is_call_entered(self, site: PatchSite) -> bool:
-        """Return whether a site ends in a call that jumps lead to, past the nop before it."""
-        last = site.instructions[-1]
-        return last.transfer is Transfer.CALL and last.address != site.start and last.address in self._redirected_to
-
-    def diversions(self, sites: list[PatchSite]) -> list[Diversion]:
-        """Return the changes that lead to the trampolines, once all of those have been added."""
-        # A relay is written with the site in whose unused bytes it lies, and else by itself.
-        hosts = {host.start: host for site in sites for host in (site, site.donor) if host} if self._relays else {}
-        starts, hosted = sorted(hosts), defaultdict[int, list[int]](list)
-        for relay in sorted(self._relays):
-            host = hosts[starts[bisect.bisect(starts, relay) - 1]]
-            if host.start <= relay < host.end:
-                hosted[host.start].append(relay)
-        in_sites = {relay for relays in hosted.values() for relay in relays}
-        diversions = []
-        for site in sites:
-            for part in (site.donor, site) if site.donor else (site,):
-                if part.relay is not None and part.relay not in in_sites:
-                    diversions.append(self._relay_in_padding(part.relay))
-                diversions.append(self._diversion_at(part, hosted.get(part.start, ())))
-        return diversions + self._redirect_jumps()
-
-    def _diversion_at(self, site: PatchSite, relays: Sequence[int]) -> Diversion:
-        """Return the new code of a site. `relays` are those that other sites have in it."""
-        start, end = site.start, site.end
-        trampoline, moves_out = self._written[start], {}
-        encoder = ENCODERS[trampoline.isa]
-        if site.instructions[-1].transfer is Transfer.CALL:
-            nop, call = encoder.isa.nop, end - encoder.jump_size
-            flag = (encoder.flag_for_nop or b"") if self._is_call_entered(site) else b""
-            moves_out = dict.fromkeys(range(start + 1, call + 1), start)
-            code = (
-                nop * ((call - start - len(flag)) // len(nop)) + flag + encoder.call(call, trampoline.start, site.isa)
-            )
-        elif site.relay is not None:
-            code = encoder.short_jump(start, site.relay)
-        else:
-            code = encoder.jump(start, trampoline.start)
-        for relay in relays:
-            moves_out[relay] = self._relays[relay].start
-            code = _filled(encoder, code, relay - start) + encoder.jump(relay, moves_out[relay])
-        moves_in = {instruction.address: self._ways_in[instruction.address] for instruction in site.instructions[1:]}
-        return Diversion(
-            trampoline.subject, trampoline.isa, start, _filled(encoder, code, end - start), moves_in, moves_out
-        )
-
-    def _relay_in_padding(self, relay: int) -> Diversion:
-        """Return the change that puts a relay in padding."""
-        trampoline = self._relays[relay]
-        encoder, size = ENCODERS[trampoline.isa], self._padding_end(trampoline.isa, relay) - relay
-        code = _filled(encoder, encoder.jump(relay, trampoline.start), size)
-        return Diversion(f"{trampoline.subject} (padding)", trampoline.isa, relay, code, {}, {relay: trampoline.start})
-
-    def _padding_end(self, isa: IsaName, relay: int) -> int:
-        """Return the end of the padding instruction that a relay ends in, unless another relay follows at once."""
-        encoder = ENCODERS[isa]
-        relay_end = relay + encoder.jump_size
-        if relay_end in self._claims.overwritten:
-            return relay_end
-        # The relay can start inside an instruction, behind another relay. So decode from where the padding begins.
-        runs = self._program.dead_padding(isa, relay - 2 * encoder.decoder.nearby, relay_end)
-        end = next(begin for begin, stop in runs if begin <= relay < stop)
-        while end < relay_end and (instruction := self._program.instruction(isa, end)):
-            end = instruction.end
-        return end
-
-    def _redirect_jumps(self) -> list[Diversion]:
+    def redirect_jumps(self) -> list[Diversion]:
         """Point the redirected jumps at the trampolines. Returns the change of each that is not in a trampoline."""
         diversions = []
-        for jump in self._claims.redirected:
+        for jump in self._claims.redirected.values():
             assert isinstance(jump.target, int)
-            # A jump to the start of a site would work as it is. It is redirected only so that it skips the payloads.
-            places = self._bypasses if jump.target in self._written else self._ways_in
+            places = self._bypasses if jump.address in self._claims.skipping else self.ways_in
             encoder, target = ENCODERS[jump.isa], places[jump.target]
             if (copy := self._copies.get(jump.address)) is not None:
                 code = encoder.relocate(dataclasses.replace(jump, target=target), copy)
@@ -331,14 +298,9 @@ class _TrampolineWriter:
     def added_code(self) -> list[Step]:
         """Return a step that shows each finished trampoline."""
         steps: list[Step] = []
-        for origin, trampoline in self._written.items():
+        for origin, trampoline in (*self.written.items(), *self._mark_tests.items()):
             start = trampoline.start
             code = self._find_space(origin).code_at(start, trampoline.size)
             text = Disassembly(trampoline.isa, code, start)
             steps.append(AddedCode(f"{trampoline.subject} (added code)", start, code, text, origin))
         return steps
-
-
-def _filled(encoder: Encoder, code: bytes, size: int) -> bytes:
-    """Return some code, followed by filler up to a size."""
-    return code + encoder.filler * ((size - len(code)) // len(encoder.filler))

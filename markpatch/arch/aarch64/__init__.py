@@ -7,6 +7,7 @@ from markpatch.arch.aarch64 import linking, operands, threads
 from markpatch.arch.interface import (
     Architecture,
     Columns,
+    FeatureMark,
     InstructionSet,
     LandingPads,
     RelocationTypes,
@@ -57,6 +58,7 @@ class _AArch64(Architecture):
         for_calls=_hints(34, 38, 25, 27),  # bti c, bti jc, paciasp, pacibsp
         for_jumps=_hints(36, 38),  # bti j, bti jc
     )
+    shadow_stack = FeatureMark(0xC0000000, 4)  # GCS
     toolchain = Toolchain(
         "aarch64-linux-gnu", "aarch64", ("-mgeneral-regs-only", "-mbranch-protection=bti", "-mno-outline-atomics")
     )

@@ -5,6 +5,7 @@ import re
 from markpatch.arch.interface import (
     Architecture,
     Columns,
+    FeatureMark,
     InstructionSet,
     KeyForm,
     LandingPads,
@@ -19,7 +20,7 @@ from markpatch.model import Place
 _LONG_NOP = rb"[\x66\x2e]*(?:\x90|\x0f\x1f)"
 _KERNEL_NOPS = b"\x0f\x1f\x44\0\0", b"\x3e\x8d\x74\x26\0"
 _THUNK = r"__(?:x86_indirect_thunk|llvm_retpoline|llvm_external_retpoline)_[er](\w+)"
-_IBT_PROPERTY = 0xC0000002
+_FEATURE_PROPERTY = 0xC0000002
 _ENDBR64, _ENDBR32 = b"\xf3\x0f\x1e\xfa", b"\xf3\x0f\x1e\xfb"
 
 
@@ -91,7 +92,8 @@ class _Amd64(_X86):
     threads = threads.BITS_64
     linking = linking.BITS_64
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
-    landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR64,), (_ENDBR64,))
+    landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR64,), (_ENDBR64,))
+    shadow_stack = FeatureMark(_FEATURE_PROPERTY, 2)  # SHSTK
     toolchain = Toolchain(
         "x86_64-linux-gnu", "x86_64", ("-march=x86-64", "-mprfchw", "-mgeneral-regs-only", "-fcf-protection=branch")
     )
@@ -114,7 +116,7 @@ class _I386(_X86):
     linking = linking.BITS_32
     has_got_offsets = True
     columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
-    landing_pads = LandingPads("IBT", _IBT_PROPERTY, (_ENDBR32,), (_ENDBR32,))
+    landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR32,), (_ENDBR32,))
     toolchain = Toolchain(
         "i686-linux-gnu",
         "i[3-6]86",

@@ -3,10 +3,10 @@
 import re
 import struct
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from markpatch.arch.decoder import Decoder
-from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range, out_of_range
+from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, MarkTest, in_range, out_of_range
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import SP, Instruction, Transfer
 from markpatch.arch.x86 import decoder
@@ -21,6 +21,15 @@ _LONG_BRANCH = struct.Struct("<Bi")  # an opcode and a distance
 _LEA_FROM_RIP = struct.Struct("<3si")
 
 
+class _MarkSteps(NamedTuple):
+    """The instructions of a test for a stack mark, each with the bytes that it pushes."""
+
+    comparing: dict[str, int]  # they leave the counter register zero if there is a mark
+    jump_if_zero: str
+    unmarked: dict[str, int]
+    marked: dict[str, int]
+
+
 class X86Encoder(Encoder):
     """The parts of the encoder that x86-64 and i386 share.
 
@@ -32,6 +41,8 @@ class X86Encoder(Encoder):
     filler = b"\xcc"
     flag_for_nop, flag_for_call = b"\xf9", b"\xf8"  # stc, clc
     barriers: ClassVar[dict[Barrier, str]] = {"loads": "lfence", "stores": "sfence", "full": "mfence"}
+    stack_mark = b"\x54"  # push rsp, or push esp
+    mark_steps: ClassVar[_MarkSteps]
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder)
@@ -126,6 +137,28 @@ class X86Encoder(Encoder):
     def jump_on_call_flag(self, source: int, target: int) -> bytes:
         return self._conditional_jump(3, source, target)  # jnc
 
+    def mark_test(self, at: int, unmarked: int, marked: int) -> MarkTest:
+        code, depths = bytearray(), {}
+
+        def add(steps: dict[str, int], depth: int) -> int:
+            for text, pushed in steps.items():
+                depths[len(code)] = depth
+                code.extend(self.fixed(text))
+                depth += pushed
+            return depth
+
+        def leave(steps: dict[str, int], depth: int, target: int) -> None:
+            add(steps, depth)
+            depths[len(code)] = 0
+            code.extend(self.jump(at + len(code), target))
+
+        depth = add(self.mark_steps.comparing | {self.mark_steps.jump_if_zero: 0}, 0)
+        branch_end = len(code)
+        leave(self.mark_steps.unmarked, depth, unmarked)
+        code[branch_end - 1] = len(code) - branch_end
+        leave(self.mark_steps.marked, depth, marked)
+        return MarkTest(bytes(code), depths)
+
     def retarget(self, branch: Instruction, target: int) -> bytes:
         if not _LONG_JUMP.fullmatch(branch.code):
             return super().retarget(branch, target)
@@ -141,6 +174,19 @@ class _Amd64Encoder(X86Encoder):
     """The encoder for x86-64 code."""
 
     keystone_settings = "KS_ARCH_X86", "KS_MODE_64"
+    # The stack pointer at the start, plus 8, minus the word on top of the stack, is found without changing a flag.
+    mark_steps = _MarkSteps(
+        comparing={
+            "lea rsp, [rsp - 0x80]": 0x80,
+            "push rcx": 8,
+            "mov rcx, qword ptr [rsp + 0x88]": 0,
+            "not rcx": 0,
+            "lea rcx, [rsp + rcx + 0x91]": 0,
+        },
+        jump_if_zero="jrcxz 2",
+        unmarked={"pop rcx": -8, "lea rsp, [rsp + 0x80]": -0x80},
+        marked={"pop rcx": -8, "lea rsp, [rsp + 0x88]": -0x88},
+    )
 
     def hide_return_address(self) -> bytes:
         return self.fixed("lea rsp, [rsp + 8]")
@@ -162,6 +208,13 @@ class _I386Encoder(X86Encoder):
     """The encoder for i386 code."""
 
     keystone_settings = "KS_ARCH_X86", "KS_MODE_32"
+    # The stack pointer at the start, plus 4, minus the word on top of the stack, is found without changing a flag.
+    mark_steps = _MarkSteps(
+        comparing={"push ecx": 4, "mov ecx, dword ptr [esp + 4]": 0, "not ecx": 0, "lea ecx, [esp + ecx + 9]": 0},
+        jump_if_zero="jecxz 2",
+        unmarked={"pop ecx": -4},
+        marked={"pop ecx": -4, "lea esp, [esp + 4]": -4},
+    )
 
     def hide_return_address(self) -> bytes:
         return self.fixed("lea esp, [esp + 4]")

@@ -32,7 +32,6 @@ class BarrierInstruction(Payload):
     """A barrier between two of the program's instructions."""
 
     kind: Barrier
-    allows_redirection = False
 
     def code(self, context: CodeContext) -> Code:
         return Code(ENCODERS[context.isa].barrier(self.kind))
@@ -44,7 +43,6 @@ class SplitStore(Payload):
 
     store: Instruction
     leading_half: int  # which of the two registers, 0 or 1, must be stored first
-    allows_redirection = False
 
     def code(self, context: CodeContext) -> Code:
         encoder = ENCODERS[context.isa]

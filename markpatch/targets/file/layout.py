@@ -127,6 +127,15 @@ class FileLayout:
                 self._old[at : at + len(edit.old)] = edit.new
             else:
                 raise RefusedError(f"{elf.path}: the bytes at offset {edit.offset:#x} are not those expected")
+        self._grow_code_sections()
+
+    def _grow_code_sections(self) -> None:
+        """Grow each section of code over the bytes that a patch has used after it, which `strip` would drop."""
+        for index, section in enumerate(self._sections):
+            if section.flags & headers.SHF_EXECINSTR:
+                end = section.offset + section.size
+                ends = (edit.offset + len(edit.new) for edit in self._edits if section.offset <= edit.offset < end)
+                self._sections[index] = section._replace(size=max([end, *ends]) - section.offset)
 
     def earlier_contents(self) -> bytes:
         """Return the contents of the file's added segment, if an earlier run made one."""

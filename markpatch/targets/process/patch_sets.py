@@ -8,9 +8,10 @@ parent had. Another set of probes takes another patch set, and the old one stays
 import ctypes
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from markpatch.arch.code import lift
 from markpatch.errors import RefusedError
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_ON
 from markpatch.model import Semaphore
@@ -122,8 +123,20 @@ class PatchSets:
         except (KeyError, TypeError, ValueError):
             raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None
         self.controls = {key: control for patch_set in self.all for key, control in patch_set.controls.items()}
-        present = (write for patch_set in self.all for write in reversed(patch_set.writes) if self.has(write))
-        self.to_undo = list({write.address: write for write in present}.values())  # in a safe order
+        self.to_undo = self._present_writes()
+
+    def _present_writes(self) -> list[Write]:
+        """Return the writes that are in the module's memory, in a safe order for undoing them.
+
+        Two patch sets can have the same bytes at an address, such as a short jump. The order and the moves that count
+        are those of the set that is in place, which has the most writes in memory.
+        """
+        present = [list(filter(self.has, reversed(patch_set.writes))) for patch_set in self.all]
+        by_address: dict[int, Write] = {}
+        for writes in sorted(present, key=len, reverse=True):
+            for write in writes:
+                by_address.setdefault(write.address, write)
+        return list(by_address.values())
 
     @functools.cached_property
     def overwritten(self) -> dict[int, int]:
@@ -133,7 +146,16 @@ class PatchSets:
     @functools.cached_property
     def resume_points(self) -> frozenset[int]:
         """Where the trampolines of any patch set lead back to. A thread may be in one long after it was taken out."""
-        return frozenset().union(*(patch_set.resume_points for patch_set in self.all))
+        points = frozenset[int]().union(*(patch_set.resume_points for patch_set in self.all))
+        outdated = (write for patch_set in self.all if patch_set.is_outdated for write in patch_set.writes)
+        return points.union(*map(self._displaced_targets, outdated))
+
+    def _displaced_targets(self, write: Write) -> Iterator[int]:
+        """Yield the targets of the branches that a write has displaced, which an earlier release did not record."""
+        isa, offset = self._module.isa_at(write.address), 0
+        while offset < len(write.old) and (decoded := lift(isa, write.old[offset:], write.address + offset)):
+            yield from (branch.target for branch in decoded if isinstance(branch.target, int))
+            offset = decoded[-1].end - write.address
 
     def has(self, write: Write) -> bool:
         """Return whether a write is in the module's memory."""

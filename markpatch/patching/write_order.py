@@ -1,0 +1,55 @@
+"""Orders the writes of a plan so that running code is correct after each, even if markpatch is killed there.
+
+A site is written after the site that holds its relay, after the site that it falls into, and after each jump that leads
+between its instructions has been redirected. The writes are undone in the opposite order.
+"""
+
+from collections.abc import Iterator
+
+from markpatch.patching.claims import Claims, PatchSite
+from markpatch.patching.instructions import CannotPatchError
+
+PAGE = 4096  # the kernel may finish a write to a process up to the end of a page, and no further
+
+
+def sites_in_write_order(claims: Claims) -> list[PatchSite]:
+    """Return the sites, each after those that it depends on. Only in a file can some depend on each other."""
+    ordered: list[PatchSite] = []
+    seen: set[int] = set()
+
+    def visit(site: PatchSite) -> None:
+        if site.start not in seen:
+            seen.add(site.start)
+            for earlier in _prerequisites(claims, site):
+                visit(earlier)
+            ordered.append(site)
+
+    if not claims.relays and not claims.redirected:  # A site that falls into another was claimed after that.
+        return list(claims.sites)
+    for site in claims.sites:
+        visit(site)
+    return ordered
+
+
+def check_write_order(claims: Claims, site: PatchSite) -> None:
+    """Raise CannotPatchError if a site would have to be written before itself."""
+    waiting, seen = list(_prerequisites(claims, site)), set[int]()
+    while waiting:
+        earlier = waiting.pop()
+        if earlier.start == site.start:
+            raise CannotPatchError(f"no order of the writes keeps the code at {site.start:#x} running")
+        if earlier.start not in seen:
+            seen.add(earlier.start)
+            waiting += _prerequisites(claims, earlier)
+
+
+def _prerequisites(claims: Claims, site: PatchSite) -> Iterator[PatchSite]:
+    """Yield the other sites that must be written before one."""
+    addresses = [address for address in (site.relay, site.falls_into) if address is not None]
+    for instruction in site.instructions[1:]:
+        if instruction.address in claims.jumps_to:
+            addresses += [jump.address for jump in claims.jumps_to[instruction.address]]
+    for address in addresses:
+        holder = claims.site_over(address)
+        if holder and holder.start != site.start:
+            yield holder
