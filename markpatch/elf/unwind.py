@@ -8,7 +8,7 @@ import bisect
 import contextlib
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from markpatch.elf.file import ElfFile
@@ -109,6 +109,9 @@ class PcRelative(NamedTuple):
 
     offset: int  # in the entry
     layout: str  # for struct
+
+
+_USUAL_CODE_FIELD = PcRelative(8, "<i")
 
 
 class UnwindEntry(NamedTuple):
@@ -241,6 +244,10 @@ def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = 
     commons: dict[int, _CieInfo] = {}
     try:
         while cursor.at < len(data):
+            if usual := _usual_entry(data, cursor.at, address, commons):
+                cursor.at += len(usual.data)
+                yield usual
+                continue
             at, length = cursor.at, cursor.fixed("<I")
             if not length and not is_whole:
                 return
@@ -261,6 +268,22 @@ def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = 
             )
     except DAMAGE as error:
         raise DamagedFramesError from error
+
+
+def _usual_entry(data: bytes, at: int, address: int, commons: Mapping[int, "_CieInfo"]) -> UnwindEntry | None:
+    """Return the entry at an offset if it is an FDE of the usual form. That is five times quicker than a Cursor."""
+    if at + _USUAL_HEAD.size > len(data):
+        return None
+    length, back, distance, size = _USUAL_HEAD.unpack_from(data, at)
+    entry, end = address + at, at + 4 + length
+    common = commons.get(entry + 4 - back)
+    if common is None or common.code_encoding != _USUAL_ENCODING or common.data_encoding != OMITTED:
+        return None
+    start = entry + 8 + distance
+    if not (at + _USUAL_HEAD.size <= end <= len(data) and distance and 0 < start < 1 << 31 and 0 < size < 1 << 31):
+        return None
+    frame = Frame(start, start + size, entry, None)
+    return UnwindEntry(entry, data[at:end], entry + 4 - back, frame, [_USUAL_CODE_FIELD], set())
 
 
 class FrameDescription(NamedTuple):

@@ -29,7 +29,7 @@ from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.transaction import Expectation
 from markpatch.targets.process.unwinding import lookups
 
-HookFinder = Callable[[str], int]  # gives the run-time address of the hook for a probe's name
+HookFinder = Callable[[ProbeKey], int]  # gives the run-time address of the hook for a probe
 
 _NOT_UNWOUND = "a backtrace that a signal handler takes during a hit may end there"
 _NOBODY = Listeners()
@@ -118,18 +118,20 @@ class ModuleProbes:
         )
         return ProbePatch(self._patch(patch_set, wanted, hook_for), self._refusals, [*notices, *self._notices])
 
-    def evidence_of(self, key: ProbeKey, listeners: Listeners) -> list[Expectation]:
-        """After `plan`: return some bytes that the process has only while a probe is in place for those traces.
+    def evidence_of(self, keys: Sequence[ProbeKey], wanted: Mapping[ProbeKey, Listeners]) -> list[Expectation]:
+        """After `plan`: return some bytes that the process has only while some probes are on as they are wanted.
 
-        The list is empty if the probe has been refused.
+        A module loses all of its probes or none, so one write and one marker are enough. The list is empty if all the
+        probes have been refused.
         """
         patch_set, module = self._in_place, self.module
-        if patch_set is None or key not in patch_set.controls or not patch_set.writes:
+        key = next((key for key in keys if key in patch_set.controls), None) if patch_set else None
+        if patch_set is None or key is None or not patch_set.writes:
             return []
         write, traces = patch_set.writes[-1], MARKPATCH_MARKER_STRUCTS[module.pointer_size].traces
         return [
             Expectation(module.bias + write.address, write.new),
-            Expectation(module.bias + patch_set.controls[key].address + traces.offset, bytes([listeners.traces])),
+            Expectation(module.bias + patch_set.controls[key].address + traces.offset, bytes([wanted[key].traces])),
         ]
 
     def _serves_an_older_trace(self, wanted: Mapping[ProbeKey, Listeners]) -> bool:
@@ -272,7 +274,7 @@ class ModuleProbes:
             if listeners.is_lookup:
                 hook = self.module.bias + patch_set.dispatcher.hooks[lookups.HOOKS[key]]
             elif listeners.traces:
-                hook = hook_for(key.name) if hook_for else None
+                hook = hook_for(key) if hook_for else None
             address = patch_set.controls[key].address
             settings = others if address in earlier or key.kind == ProbeKind.HOOK else new_settings
             settings.append(MarkerSetting(key.name, address, listeners, hook))

@@ -5,12 +5,11 @@ records in JSON. Regions are only added to, and never unmapped: a thread may be 
 """
 
 import itertools
-import json
 import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules
 from markpatch.arch.interface import Architecture
@@ -22,6 +21,8 @@ from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import DeniedError
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.targets.process.ptrace.unlocked_memory import map_unlocked
+from markpatch.targets.process.records import Record as Record
+from markpatch.targets.process.records import StoredRecord, record_text
 from markpatch.targets.process.unwinding.code_image import CodeDescription, CodeImage, Relay
 
 MAGIC, FORMAT = b"markpatch room\0\0", 2
@@ -33,8 +34,6 @@ GRAIN = 1 << 16  # sizes and addresses are multiples of this, so that they suit 
 _RECORD_HEADER = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
 _LOWEST = 1 << 16
 _LEFT_FOR_HEAP = 64 << 20
-
-Record = dict[str, Any]
 
 
 class Free(NamedTuple):
@@ -89,7 +88,7 @@ class ProcessRegion(ScratchRegion):
                     raise ValueError
                 if not region.records:
                     region._code_used, region._data_used = at + _RECORD_HEADER.size + size, data_used
-                region.records.insert(0, json.loads(process.read(start + at + _RECORD_HEADER.size, size)))
+                region.records.insert(0, StoredRecord(process.read(start + at + _RECORD_HEADER.size, size)))
                 at, limit = previous, at
         except (ValueError, struct.error):
             raise RefusedError(f"process {process.pid}: markpatch's own record at {start + at:#x} is damaged") from None
@@ -181,11 +180,10 @@ class ProcessRegion(ScratchRegion):
     def add_record(self, record: Record) -> None:
         """Describe what has been added, for whoever reads the region later. Call it after each addition."""
         self.add_unwind_tables(None)
-        record = {**record, "unwind": self._unwind_entry}
-        text = json.dumps(record, separators=(",", ":")).encode()
+        text = record_text({**record, "unwind": self._unwind_entry})
         header = _RECORD_HEADER.pack(self._last, len(text), self._data_used + len(self._data))
         self._last = self.add_code(header + text, 4) + self.bias - self.start
-        self.records.append(record)
+        self.records.append(StoredRecord(text))
 
     def fill(self, process: Process) -> None:
         """Write the additions to the process. The header goes last, since readers see only what that leads to."""

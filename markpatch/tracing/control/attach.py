@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers.table import read_table
 from markpatch.patching.target import Patch
@@ -21,7 +22,7 @@ from markpatch.targets.process.launch.command import Launch
 from markpatch.targets.process.launch.libraries import refuse_missing_library
 from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.targets.process.patch_sets import Listeners
 from markpatch.targets.process.procfs.family import borrows_memory, privileges_of
 from markpatch.targets.process.ptrace.exec_hold import Command, start_held
@@ -29,6 +30,7 @@ from markpatch.targets.process.ptrace.helper import in_helper
 from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, OutOfDateError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
+from markpatch.targets.process.transaction import Expectation
 from markpatch.tracing.buffers.shared_file import Buffers
 from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.detach import detach_ended, ended_sessions
@@ -88,6 +90,22 @@ class _Attachment:
             change()
 
 
+@dataclasses.dataclass
+class _ModuleOutcome:
+    """What has come of planning some probes for a module."""
+
+    keys: list[ProbeKey]
+    refusals: dict[str, str]
+    names: set[str]
+    lifecycle_hooks: set[str]
+    evidence: list[Expectation]  # A process has these bytes only while that plan is in place in it.
+
+    def holds_in(self, process: Process, keys: list[ProbeKey]) -> bool:
+        """Return whether planning some probes for a process would only come to the same, and change nothing."""
+        is_in_place = all(process.read(address, len(data)) == data for address, data in self.evidence)
+        return bool(self.evidence) and is_in_place and keys == self.keys
+
+
 class PtraceBackend:
     """Brings any number of processes into one trace."""
 
@@ -108,6 +126,7 @@ class PtraceBackend:
         self._stack_names = stack_names
         self._module_cache = module_cache
         self._notices = notices
+        self._outcomes: dict[tuple[FileVersion, int, int], _ModuleOutcome] = {}  # by module, bias and slot
         self.recorded_names: set[str] = set()  # These have been switched on in some process.
         self.refused_names: set[str] = set()  # These have matched in some process, and could not be.
 
@@ -259,33 +278,54 @@ class PtraceBackend:
         keys = [*matches.probes, *matches.lifecycle_hooks]
         if not keys or module.file is None:
             return []
-        describe = functools.partial(self._module_cache.describe, module.file)
-        keys += tail_target_keys(keys, describe)
-        for key in matches.probes:
-            if self._is_timed_by_name(key) and ends_at_a_jump(key, describe):
-                self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
-        probes = attachment.target.probes_of(module)
-        wanted = dict(probes.listeners)
-        for key in keys:
-            listeners = wanted.get(key, Listeners())
-            wanted[key] = listeners._replace(traces=listeners.traces | 1 << attachment.slot)
+        # This follows each dlopen, so a module that has its probes already must cost little.
+        place, patches = (module.version, module.bias, attachment.slot), []
+        outcome = self._outcomes.get(place)
+        if outcome is None or not outcome.holds_in(attachment.target.process, keys):
+            patch, outcome = self._plan_anew(attachment, module, module.file, matches)
+            self._outcomes[place], patches = outcome, [patch]
+        attachment.refusals.update(outcome.refusals)
+        attachment.names |= outcome.names
+        attachment.lifecycle_hooks |= outcome.lifecycle_hooks
+        return patches
+
+    def _plan_anew(
+        self, attachment: _Attachment, module: Module, file: ElfFile, matches: FileMatches
+    ) -> tuple[Patch, _ModuleOutcome]:
+        """Return the patch that adds this trace to the listeners of a module's matches, and what will come of it."""
+        asked = [*matches.probes, *matches.lifecycle_hooks]
+        describe = functools.partial(self._module_cache.describe, file)
+        keys = asked + tail_target_keys(asked, describe)
+        if self._query.tests_duration:
+            for key in matches.probes:
+                if self._is_timed_by_name(key) and ends_at_a_jump(key, describe):
+                    self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
+        probes, bit = attachment.target.probes_of(module), 1 << attachment.slot
+        wanted = probes.listeners | dict.fromkeys(keys, Listeners(bit))
+        for key, listeners in probes.listeners.items():
+            if wanted[key] is not listeners:
+                wanted[key] = listeners._replace(traces=listeners.traces | bit)
         try:
             patch, refusals, notices = probes.plan(wanted, functools.partial(_agent_function, attachment.agent))
+            evidence = probes.evidence_of(asked, wanted)
         except RefusedError as error:
-            patch, refusals, notices = Patch(module, []), {key.function or key.name: str(error) for key in keys}, []
+            refusals = {key.function or key.name: str(error) for key in keys}
+            patch, notices, evidence = Patch(module, []), [], []
         self._notices.add_all(notices)
         for name, why in refusals.items():
-            if (kind := lifecycle_hooks.kind_of(name)) is None:
-                attachment.refusals[name] = why
-            elif kind in _LOSSES:
+            if (kind := lifecycle_hooks.kind_of(name) or "") in _LOSSES:
                 self._notices.add(f"{why}; {_LOSSES[kind]}")
-        attachment.names.update(key.name for key in matches.probes if (key.function or key.name) not in refusals)
-        attachment.lifecycle_hooks.update(key.name for key in matches.lifecycle_hooks if key.name not in refusals)
-        return [patch]
+        return patch, _ModuleOutcome(
+            asked,
+            {name: why for name, why in refusals.items() if lifecycle_hooks.kind_of(name) is None},
+            {key.name for key in matches.probes if (key.function or key.name) not in refusals},
+            {key.name for key in matches.lifecycle_hooks if key.name not in refusals},
+            evidence,
+        )
 
     def _is_timed_by_name(self, key: ProbeKey) -> bool:
-        """Return whether a probe is the return of a function that was named in full, and --where tests durations."""
-        if key.kind != ProbeKind.FUNCTION_RETURN or not self._query.tests_duration:
+        """Return whether a probe is the return of a function that was named in full."""
+        if key.kind != ProbeKind.FUNCTION_RETURN:
             return False
         return any(selector.pattern == key.function for selector in self._query.functions)
 
@@ -374,9 +414,10 @@ def _plan_markers(attachment: _Attachment, module: Module, matches: FileMatches)
     return patches
 
 
-def _agent_function(agent: TracingAgent, probe_name: str) -> int:
+def _agent_function(agent: TracingAgent, key: ProbeKey) -> int:
     """Return the address of the agent's function that a probe is to call."""
-    return agent.functions[_HOOK_FUNCTIONS.get(lifecycle_hooks.kind_of(probe_name) or "", "probe_hit")]
+    kind = lifecycle_hooks.kind_of(key.name) if key.place is None else None
+    return agent.functions[_HOOK_FUNCTIONS.get(kind or "", "probe_hit")]
 
 
 def _prints_errno(matches: FileMatches) -> bool:

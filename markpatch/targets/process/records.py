@@ -1,0 +1,48 @@
+"""The records of a scratch region, which are JSON objects.
+
+That of a large patch set takes megabytes, and most readers want only a small member of it. So each member is written on
+a line of its own, and a long line is parsed only if its value is asked for.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Record = Mapping[str, Any]
+
+_LONG = 1 << 14
+
+
+def record_text(record: Record) -> bytes:
+    """Return the JSON of a record."""
+    encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+    return ("{" + ",\n".join(f"{encode(name)}:{encode(value)}" for name, value in record.items()) + "}").encode()
+
+
+class StoredRecord(Record):
+    """A record that is read from its text. Making one, and reading a member, raise ValueError if that is damaged."""
+
+    def __init__(self, text: bytes) -> None:
+        self._values: dict[str, Any] = {}
+        self._unparsed: dict[str, bytes] = {}
+        if not text.startswith(b"{") or not text.endswith(b"}"):
+            raise ValueError("it is no object")
+        lines = text[1:-1].split(b",\n")
+        for line in lines:
+            if len(line) < _LONG or len(lines) == 1:  # An earlier release has put all the members on one line.
+                self._values |= json.loads(b"{" + line + b"}")
+            else:
+                name, _, value = line.partition(b":")
+                self._unparsed[str(json.loads(name))] = value
+
+    def __getitem__(self, name: str) -> Any:
+        return json.loads(self._unparsed[name]) if name in self._unparsed else self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values or name in self._unparsed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._values, *self._unparsed])
+
+    def __len__(self) -> int:
+        return len(self._values) + len(self._unparsed)
