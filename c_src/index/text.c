@@ -21,9 +21,9 @@ bool last_number(const char *operands, uint64_t *number)
 {
     static const char digits[] = "0123456789abcdef";
     const char *text = strrchr(operands, '#');
-    if (!text++)
+    if (!text)
         return false;
-    bool is_negative = *text == '-';
+    bool is_negative = *++text == '-';
     text += is_negative;
     unsigned base = starts_with(text, "0x") ? 16 : 10;
     text += base == 16 ? 2 : 0;

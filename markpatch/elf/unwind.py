@@ -190,19 +190,19 @@ class FrameSearch:
         cursor = _cursor_in_entry(self._elf, address)
         return _read_cie(cursor), cursor.data[cursor.at :]
 
-    def rules(self, frame: Frame) -> "FrameRules":
+    def rules(self, frame: Frame) -> "RuleProgram":
         """Return the call frame instructions of a frame. Raises DamagedFramesError."""
         try:
             cursor = _cursor_in_entry(self._elf, frame.entry)
             common, initial_rules = self._common(frame.entry + 4 - int.from_bytes(cursor.data[4:8], "little"))
-            return FrameRules(
+            return RuleProgram(
                 initial_rules + cursor.data[_head_size(cursor, common) :], common.code_unit, common.data_unit
             )
         except DAMAGE as error:
             raise DamagedFramesError from error
 
 
-class FrameRules(NamedTuple):
+class RuleProgram(NamedTuple):
     """The call frame instructions of a CIE followed by those of an FDE, and the units that they count in."""
 
     instructions: bytes

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from markpatch.arch import ISAS, capstone_library
 from markpatch.arch.decoder import Block
-from markpatch.elf.unwind import FrameRules
+from markpatch.elf.unwind import RuleProgram
 from markpatch.layouts.index import DEPTH_UNKNOWN, INDEX_NO_MEMORY, NO_ISA, CapstoneCallsStruct, ModuleFactsStruct
 from markpatch.model import IsaName
 from markpatch.native.compiler import Compiler, run_tool
@@ -244,7 +244,7 @@ class RawScan:
         return self._index.addresses("index_raw_starts", self._isa, *bounds, *_array(branch_targets))
 
 
-def stack_depth(rules: FrameRules, stack_register: int, offset: int) -> int | None:
+def stack_depth(rules: RuleProgram, stack_register: int, offset: int) -> int | None:
     """Return the distance from the stack pointer up to the caller's, at an offset in the code that some rules cover.
 
     The result is -1 if the frame is found through another register, and None if the rules do not say.
