@@ -36,6 +36,7 @@ def register(verbs: Verbs) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     options = options_of(arguments)
+    options["wait_for_children"] = arguments.output not in (None, "-")  # Nobody is watching a file.
     with open_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
         with output.kept_from_command():
             trace = markpatch.trace(*arguments.patterns, **options)

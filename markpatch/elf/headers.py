@@ -154,14 +154,14 @@ def read_sections(path: str, header: Header, read: FileReader) -> list[Section]:
     first = Section(*layout.unpack(read(header.shoff, layout.size, "the section headers")))
     count = header.shnum or first.size
     names_index = first.link if header.shstrndx == SHN_XINDEX else header.shstrndx
-    rows = layout.iter_unpack(read(header.shoff, count * layout.size, "the section headers"))
-    sections = [Section(*row) for row in rows]
+    rows = list(layout.iter_unpack(read(header.shoff, count * layout.size, "the section headers")))
     if not names_index:
-        return sections
+        return [Section(*row) for row in rows]
     if names_index >= count:
         raise BadFileError(f"{path}: corrupt: the section name table does not exist")
-    names = read(sections[names_index].offset, sections[names_index].size, "the section names")
-    return [section._replace(name=text_at(names, section.name_offset, _LONGEST_SECTION_NAME)) for section in sections]
+    table = Section(*rows[names_index])
+    names = read(table.offset, table.size, "the section names")
+    return [Section._make((*row, text_at(names, row[0], _LONGEST_SECTION_NAME))) for row in rows]
 
 
 def text_at(table: bytes, offset: int, longest: int = LONGEST_STRING) -> str:

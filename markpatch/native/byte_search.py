@@ -8,6 +8,7 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.native.code_index import address_of_bytes, index_library
 
 _AT_ONCE = 256  # matches
+_WORTH_A_CALL = 16 << 10  # Python searches fewer bytes than this in the time that it takes to call C.
 
 
 def find_all(data: Contents, needle: bytes, start: int = 0, end: int | None = None) -> Iterator[int]:
@@ -20,6 +21,13 @@ def find_all(data: Contents, needle: bytes, start: int = 0, end: int | None = No
         if count < _AT_ONCE:
             return
         start += found[-1] + 1
+
+
+def contains(data: bytes, needle: bytes) -> bool:
+    """Return whether some bytes lie anywhere in others."""
+    if len(data) < _WORTH_A_CALL:
+        return needle in data
+    return next(find_all(data, needle), None) is not None
 
 
 def find_in_code(elf: ElfFile, needle: bytes) -> Iterator[int]:

@@ -15,6 +15,7 @@ from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.ring_source import RingSource
 from markpatch.tracing.buffers.shared_file import DEFAULT_SIZE, Buffers
 from markpatch.tracing.control.attach import PtraceBackend
+from markpatch.tracing.control.descendants import BusiestFirst
 from markpatch.tracing.control.detach import detach_all
 from markpatch.tracing.control.family import TracedFamily
 from markpatch.tracing.control.matcher import ProbeMatcher
@@ -85,11 +86,15 @@ class LiveTrace(Trace):
             self.process = self._new_channel().start_command(checked, cc, denial)
         self._begin([self.process.pid])
 
-    def start_processes(self, pids: Sequence[int], children: bool) -> None:
-        """Have running processes record, and with `children` the descendants that they have now."""
+    def start_processes(self, pids: Sequence[int], children: bool, waits_for_children: bool = True) -> None:
+        """Have running processes record, and with `children` the descendants that they have now.
+
+        Without `waits_for_children`, those are attached to while the first events are being read.
+        """
         roots = list(dict.fromkeys(int(status_of(pid).get("Tgid", pid)) for pid in pids))  # An id may be a thread's.
         existing = descendants(roots)
         included = existing if children else []
+        later = BusiestFirst(self._ptrace, self._notices, included) if included and not waits_for_children else None
         denials = self._preflight.check_processes(roots, included)
         for pid in roots:
             if pid not in denials:
@@ -99,13 +104,13 @@ class LiveTrace(Trace):
                     denials[pid] = denial
         if denials:
             self._new_channel().connect_all(denials, [*roots, *included], children)
-        if children:
+        if children and later is None:
             self._ptrace.add_descendants()
-        elif existing:
+        elif existing and not children:
             self._family.left_out.update(existing)
             count = f"{len(existing)} existing descendant{'s are' if len(existing) > 1 else ' is'}"
             self._notices.add(f"process {', '.join(map(str, roots))}: {count} left out; --children adds them")
-        self._begin(roots)
+        self._begin(roots, later)
 
     def _new_channel(self) -> "ChannelBackend":
         from markpatch.tracing.control.channel_backend import ChannelBackend
@@ -114,11 +119,11 @@ class LiveTrace(Trace):
         self._channel = ChannelBackend(self.query, self._buffers, self.catalog, self._notices, despite_seccomp)
         return self._channel
 
-    def _begin(self, pids: list[int]) -> None:
+    def _begin(self, pids: list[int], later: BusiestFirst | None = None) -> None:
         self.pids = pids
         self._began = time.monotonic()
         if self._family.roots:
-            self._monitor.start()
+            self._monitor.start(later)
 
     @property
     def markers(self) -> set[str]:
@@ -152,7 +157,12 @@ class LiveTrace(Trace):
 
     def _is_over(self) -> bool:
         """Return whether the trace has been stopped, its time is up, or no process is left to record."""
-        if self._stopping or time.monotonic() - self._began >= (self.query.duration or math.inf):
+        if self._stopping:
+            return True
+        began = self._monitor.ready_at if self._family.roots else self._began
+        if began is None:  # The time starts once the last descendant has been attached to.
+            return False
+        if time.monotonic() - began >= (self.query.duration or math.inf):
             return True
         is_running = self.status is None if self.process else not all(map(has_ended, self._family.roots))
         if is_running:

@@ -30,6 +30,7 @@ class TraceOptions(TypedDict, total=False):
     pid: int | Sequence[int] | None
     input: PathLike | None  # This is a recording to read in place of a live trace.
     children: bool  # This adds the descendants that the processes have now.
+    wait_for_children: bool  # It is true by default. If false, they are attached to while events are being read.
     despite_seccomp: bool
     buffer_size: int | None
     threads: int
@@ -89,7 +90,7 @@ def start_live(query: Query, options: TraceOptions, spooled: bool) -> "LiveTrace
     with contextlib.ExitStack() as undo:
         undo.callback(live.close)
         if pids:
-            live.start_processes(pids, options.get("children", False))
+            live.start_processes(pids, options.get("children", False), options.get("wait_for_children", True))
         else:
             words, environment = _command(options), os.environ if env is None else env
             try:

@@ -3,6 +3,7 @@
 A block is the dispatcher or the tracing agent as compiled: position-independent code that starts with a struct file.
 """
 
+import functools
 from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules
@@ -11,7 +12,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_TLS
 from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT
 from markpatch.elf.symbols import STT_FUNC, STT_TLS
-from markpatch.elf.unwind import debug_frames
+from markpatch.elf.unwind import DebugFrame, debug_frames
 from markpatch.layouts.dispatcher import FileStruct
 from markpatch.native.blocks import DISPATCHER, block_for
 from markpatch.patching.target import ScratchRegion
@@ -67,11 +68,12 @@ def copy_block(block: ElfFile, region: ScratchRegion, facts: FileFacts) -> int:
     base = region.add_code(block.contents_named(".text"), _PAGE)
     region.rewrite_code(base, pack_facts(facts, base))
     functions = block_functions(block, base)
-    for entry in debug_frames(block):
+    for entry in _frames_of(block):
         frame = FrameRules(
             base + entry.start, base + entry.end, entry.rules, entry.return_column, entry.code_unit, entry.data_unit
         )
-        region.add_frame(frame._replace(is_dispatcher_entry=frame.start == functions["enter"].start))
+        is_entry = frame.start == functions["enter"].start
+        region.add_frame(frame._replace(is_dispatcher_entry=True) if is_entry else frame)
     for name, code in functions.items():
         region.add_symbol(f"markpatch_{name}", code.start, len(code))
     return base
@@ -79,10 +81,20 @@ def copy_block(block: ElfFile, region: ScratchRegion, facts: FileFacts) -> int:
 
 def block_functions(block: ElfFile, base: int) -> dict[str, range]:
     """Return where each function of a block's copy at `base` is, by its name without `markpatch_`."""
+    return {name: range(base + code.start, base + code.stop) for name, code in _functions_of(block).items()}
+
+
+@functools.lru_cache(maxsize=8)  # Every module of every process gets a copy of the same few blocks.
+def _functions_of(block: ElfFile) -> dict[str, range]:
     return {
-        (function.name or "").removeprefix("markpatch_"): range(base + function.start, base + function.end)
+        (function.name or "").removeprefix("markpatch_"): range(function.start, function.end)
         for function in block.symbols.functions()
     }
+
+
+@functools.lru_cache(maxsize=8)
+def _frames_of(block: ElfFile) -> list[DebugFrame]:
+    return list(debug_frames(block))
 
 
 def pack_facts(facts: FileFacts, base: int) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from markpatch.analysis.go_code import is_go
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import STT_FUNC, SymbolTable
-from markpatch.native.byte_search import find_all
+from markpatch.native.byte_search import contains
 from markpatch.probes.probe import ProbeKind
 from markpatch.probes.usdt import Declaration, DeclaredSite
 from markpatch.targets.process.confinement_calls import calls_in_function, watched_calls
@@ -50,7 +50,7 @@ def function_named(file: ElfFile, name: str) -> int | None:
 
 
 def _mentions(table: SymbolTable, name: str) -> bool:
-    return next(find_all(table.strings, name.encode() + b"\0"), None) is not None
+    return contains(table.strings, name.encode() + b"\0")
 
 
 def lifecycle_hooks(file: ElfFile) -> Iterator[Declaration]:

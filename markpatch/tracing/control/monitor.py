@@ -31,6 +31,7 @@ from markpatch.targets.process.target import ProcessTarget, change_process
 from markpatch.tracing.buffers.shared_file import Buffers, Notice
 from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.attach import PtraceBackend
+from markpatch.tracing.control.descendants import BusiestFirst
 from markpatch.tracing.control.family import TracedFamily, mappings_of
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.requests import RequestQueue
@@ -84,10 +85,14 @@ class Monitor:
         self._confinements: dict[int, _Confinement] = {}  # This is what the last poll saw of each process.
         self._working = threading.Lock()
         self._is_stopping = False
+        self._descendants: BusiestFirst | None = None
+        self.ready_at: float | None = None  # By this time, all the processes that were asked for were attached to.
         self._thread = threading.Thread(target=self._run, name="markpatch-monitor", daemon=True)
 
-    def start(self) -> None:
-        """Answer the processes, and poll them, from now on."""
+    def start(self, descendants: BusiestFirst | None = None) -> None:
+        """Answer the processes, and poll them, from now on. The thread first attaches to any `descendants`."""
+        self._descendants = descendants
+        self.ready_at = None if descendants else time.monotonic()
         self._thread.start()
 
     def stop(self) -> None:
@@ -116,6 +121,11 @@ class Monitor:
                 self._working.release()
 
     def _run(self) -> None:
+        if self._descendants:
+            try:
+                self._descendants.attach(lambda: self._is_stopping)
+            finally:
+                self.ready_at = time.monotonic()
         next_poll = time.monotonic() + _SHORTEST_POLL_PAUSE
         while not self._is_stopping:
             for request in self._requests.waiting(max(next_poll - time.monotonic(), 0.001)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
 from markpatch.kernel import system_call
-from markpatch.targets.process.procfs.maps import directory_of, status_of, threads_of, yama_scope
+from markpatch.targets.process.procfs.maps import directory_of, read_text, status_of, threads_of, yama_scope
 
 _KCMP_VM = 1
 _CAP_SYS_PTRACE = 1 << 19
@@ -53,10 +53,18 @@ def all_processes() -> list[int]:
 def stat_fields(pid: int) -> list[str]:
     """Return the fields of /proc/PID/stat that follow the name, so that the state is first. Empty if it has gone."""
     try:
-        with open(f"/proc/{pid}/stat", errors="replace") as file:
-            return file.read().rpartition(")")[2].split()
+        return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     except OSError:
         return []
+
+
+def run_time_ns(pid: int) -> int:
+    """Return for how long a process's threads have run, or 0 if the kernel does not say."""
+    total = 0
+    for thread in threads_of(pid):
+        with contextlib.suppress(OSError, ValueError):
+            total += int(read_text(f"/proc/{pid}/task/{thread}/schedstat").partition(" ")[0])
+    return total
 
 
 def program_key(pid: int) -> tuple[str, ...]:

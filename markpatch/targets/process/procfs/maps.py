@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from markpatch.errors import RefusedError
 
+_STATUS_FIELD = re.compile(r"([^:\n]+):[ \t]*(.*[^ \t\n]|)[ \t]*\n")
 _MAPPING = re.compile(r"(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)")
 
 
@@ -39,11 +40,16 @@ class DeniedError(RefusedError):
     """We may not use ptrace on a process, or it would not be safe to."""
 
 
+def read_text(path: str) -> str:
+    """Return the contents of a file in /proc. A buffered text file takes longer to set up than the kernel to fill."""
+    with open(path, "rb", buffering=0) as file:
+        return file.readall().decode(errors="replace")
+
+
 def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
     """Return the fields of a thread's status file, by default the first thread's. Empty if it has gone."""
     try:
-        with open(f"/proc/{pid}/task/{thread or pid}/status", errors="replace") as file:
-            return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
+        return dict(_STATUS_FIELD.findall(read_text(f"/proc/{pid}/task/{thread or pid}/status")))
     except (FileNotFoundError, ProcessLookupError):
         return {}
 
