@@ -91,6 +91,12 @@ class ChannelBackend:
         self._check_query(f"process {pid}", *denial.lines())
         files = mapped_files(pid)
         refuse_outdated_runtime(files)
+        if not is_one_user:
+            raise RefusedError(
+                *denial.lines(),
+                f"process {pid}: only the runtime could record it, and then processes with other privileges could read "
+                "its events; give each user's processes a trace of their own",
+            )
         if not self._despite_seccomp:
             check_seccomp(pid)
         try:
@@ -100,12 +106,6 @@ class ChannelBackend:
         self._connections.append(connection)
         self._check_filters(files, *denial.lines())
         _check_privileges(pid, files, *denial.lines())
-        if not is_one_user:
-            raise RefusedError(
-                *denial.lines(),
-                f"process {pid}: only the runtime could record it, and then processes with other privileges could read "
-                "its events; give each user's processes a trace of their own",
-            )
         given = self._buffers.open_for_recorders()
         try:
             channel.exchange(connection, pid, channel.TRACE, b"", given)
