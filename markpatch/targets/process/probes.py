@@ -31,7 +31,6 @@ from markpatch.targets.process.unwinding import lookups
 
 HookFinder = Callable[[ProbeKey], int]  # gives the run-time address of the hook for a probe
 
-_NOT_UNWOUND = "a backtrace that a signal handler takes during a hit may end there"
 _NOBODY = Listeners()
 _BLOCK = 4096  # the unit in which a module's code is compared with its file
 
@@ -45,13 +44,13 @@ class ModuleProbes:
         self.module, self._regions, self._module_cache, self._reserve = module, regions, module_cache, reserve
         self._new_region: ProcessRegion | None = None  # where a new patch set has been added
         self._refusals: dict[str, str] = {}
-        self._notices: list[str] = []
         self._compared_blocks: set[int] = set()
         self._intact_blocks: set[int] = set()  # those of them that are just as in the file
         self._in_place: PatchSet | None = None  # the one that will be, once the plan has been committed
         # `plan` sets these. Their addresses are the module's.
         self.leads_to_probes = False  # whether any probe stays on, other than the hooks for unwinders
         self.hooked_lookups: list[int] = []  # the markers of the hooks for unwinders
+        self.lookup_refusals: list[str] = []  # the message for each of those that cannot be patched
         self.debugger_hook = 0  # the function of gdb's JIT interface
 
     @functools.cached_property
@@ -116,7 +115,7 @@ class ModuleProbes:
         notices = dict.fromkeys(
             notice for key, probe in new.items() if probe.notices and key in wanted for notice in probe.notices
         )
-        return ProbePatch(self._patch(patch_set, wanted, hook_for), self._refusals, [*notices, *self._notices])
+        return ProbePatch(self._patch(patch_set, wanted, hook_for), self._refusals, list(notices))
 
     def evidence_of(self, keys: Sequence[ProbeKey], wanted: Mapping[ProbeKey, Listeners]) -> list[Expectation]:
         """After `plan`: return some bytes that the process has only while some probes are on as they are wanted.
@@ -158,7 +157,7 @@ class ModuleProbes:
         """Leave a probe out. Only one that the user has asked for counts as a refusal."""
         name, message = key.refusal(self.module.path, why)
         if key in lookups.HOOKS:
-            self._notices.append(f"{message}; {_NOT_UNWOUND}")
+            self.lookup_refusals.append(message)
             self._module_cache.give_up_on(self._file, key, why)
         elif not key.kind.is_tail_target:
             self._refusals[name] = message

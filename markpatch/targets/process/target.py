@@ -307,7 +307,7 @@ class ProcessTarget(Target):
         removals = [] if self._dry_run else unwinders.removals()
         if removals and not needs_unwinder_hooks(self.process) and unwinders.await_leaving(self.while_stopped):
             self._commit(removals)
-        return committed._replace(notices=committed.notices + unwinders.notices)
+        return committed
 
     def introduce_stubs(self) -> None:
         """After a job: if its stops have left a thread waiting in a stub, make that stub known to the unwinders.

@@ -31,7 +31,7 @@ import markpatch
 from markpatch.analysis.unwinder_code import UnwinderCode
 from markpatch.arch.neutral import Transfer
 from markpatch.elf.opening import open_linked
-from markpatch.targets.process.modules import Module
+from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.unwinding import lookups
 
 TRIALS = "walking\nthrowing\ncancelling\n"
@@ -248,6 +248,19 @@ def test_a_process_whose_c_library_has_been_deleted(tmp_path, monkeypatch):
             assert answers(target) == OUTCOMES
         assert any("libc.so.6" in notice and "cannot be opened" in notice for notice in trace.notices)
         assert code_of(target.pid).items() >= code.items()
+
+
+def test_a_process_whose_lookup_cannot_be_hooked_is_refused(tmp_path):
+    """The test plays another tracer, which has put a breakpoint on a function that the program never calls."""
+    path = program(tmp_path, "int main(void) { ANSWER(hit(n)) }", kind="static")
+    lookup = lookups.lookup_functions(open_linked(str(path))[0])[lookups.FIND_OBJECT]
+    with Target(path, user=None) as target:
+        with Process(target.pid, writable=True) as process, process.writing("breakpoints"):
+            process.write(lookup, 32 * b"\xcc")
+        code = code_of(target.pid)
+        with pytest.raises(markpatch.RefusedError, match="could not pass through added code"):
+            markpatch.trace("app:ev", pid=target.pid)
+        assert (code_of(target.pid) == code, target.ask()) == (True, ("ok", []))
 
 
 LISTING = """#include <link.h>

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from markpatch.arch.code import lift
 from markpatch.arch.neutral import Transfer
 from markpatch.elf.relocations import word_code
+from markpatch.errors import RefusedError
 from markpatch.patching.steps import SetBytes
 from markpatch.patching.target import Patch
 from markpatch.targets.process.blocked_calls.stub_regions import read_stub_regions
@@ -25,6 +26,7 @@ from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.process.unwinding.debugger_symbols import JitInterface, symbol_steps
 
+_NOT_UNWOUND = "without that hook, an exception or a cancellation could not pass through added code"
 _MOST_LOOKS = 40  # how often the process is stopped to see whether its threads have left the added code
 _DIRECT_CALL_SIZES = 4, 5  # the sizes in bytes that a direct call has in any of the instruction sets
 
@@ -40,7 +42,6 @@ class Unwinders:
         """`probes_of` starts a plan for a module."""
         self._process, self._regions, self._start_plan = process, regions, probes_of
         self._plans: list[ModuleProbes] = []
-        self.notices: list[str] = []
 
     def probes_of(self, module: Module) -> ModuleProbes:
         """Start the one plan for a module, and take note of what comes of it."""
@@ -48,12 +49,17 @@ class Unwinders:
         return self._plans[-1]
 
     def introductions(self) -> list[Patch]:
-        """Return the patches that make added code known to unwinders and gdb. They must precede the planned ones."""
+        """Return the patches that make added code known to unwinders and gdb. They must precede the planned ones.
+
+        Raises RefusedError if a lookup cannot be hooked.
+        """
         return self.hooking() if any(plan.leads_to_probes for plan in self._plans) else []
 
     def hooking(self) -> list[Patch]:
         """Return the patches that hook the lookups and list all the added code, even if no probe is planned."""
         hooks = [] if any(plan.lookups for plan in self._plans) else self._hook_the_c_library()
+        if refusals := [refusal for plan in self._plans for refusal in plan.lookup_refusals]:
+            raise RefusedError(*(f"{refusal}; {_NOT_UNWOUND}" for refusal in refusals))
         hooked = [plan for plan in self._plans if plan.hooked_lookups]
         if not hooked:
             return hooks
@@ -74,9 +80,8 @@ class Unwinders:
         for module in self._process.modules():
             if module.span not in planned and (plan := self._start_plan(module)).lookups:
                 self._plans.append(plan)
-                patch, _, notices = plan.plan(plan.listeners | dict.fromkeys(plan.lookups, Listeners(is_lookup=True)))
-                patches.append(patch)
-                self.notices += notices
+                wanted = plan.listeners | dict.fromkeys(plan.lookups, Listeners(is_lookup=True))
+                patches.append(plan.plan(wanted).patch)
         return patches
 
     def _links(self, heads: list[int]) -> list[SetBytes]:
