@@ -1,9 +1,11 @@
 """The command line. Each verb has a module of its name, which parses its arguments, calls the API and prints."""
 
 import argparse
+import contextlib
 import errno
 import gc
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -41,11 +43,22 @@ class _StoreOne(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    """Formats help as wide as the terminal. argparse would import shutil to find that width, even with no --help."""
+
+    def __init__(self, prog: str) -> None:
+        columns = os.environ.get("COLUMNS", "")
+        width = int(columns) if columns.isdecimal() else 0
+        with contextlib.suppress(OSError):
+            width = width or os.get_terminal_size(1).columns
+        super().__init__(prog, width=(width or 80) - 2)
+
+
 class _Parser(argparse.ArgumentParser):
     """An argument parser that keeps each example on one line, and warns of a repeated option."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(**options, formatter_class=_HelpFormatter)
         self.register("action", None, _StoreOne)
 
 

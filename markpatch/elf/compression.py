@@ -1,7 +1,6 @@
 """Handles what may be wrapped around an ELF file: compression, and a kernel module's signature."""
 
 import importlib
-import lzma
 import struct
 import zlib
 from collections.abc import Callable
@@ -31,7 +30,15 @@ class Compression(NamedTuple):
 
 def _xz_for_kernels(data: bytes) -> bytes:
     """Compress with xz as the kernel's build does. The kernel's decompressor knows no checksum but CRC32."""
+    import lzma
+
     return lzma.compress(data, check=lzma.CHECK_CRC32, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20}])
+
+
+def _xz_decompressor() -> Any:
+    import lzma
+
+    return lzma.LZMADecompressor()
 
 
 def _gzipped(data: bytes) -> bytes:
@@ -46,7 +53,7 @@ def _zstandard() -> ModuleType:
 
 
 _COMPRESSIONS = (
-    Compression("xz", ".xz", b"\xfd7zXZ\0", lzma.LZMADecompressor, _xz_for_kernels),
+    Compression("xz", ".xz", b"\xfd7zXZ\0", _xz_decompressor, _xz_for_kernels),
     Compression("gzip", ".gz", b"\x1f\x8b", lambda: zlib.decompressobj(wbits=31), _gzipped),
     Compression(
         "zstd",
@@ -72,6 +79,8 @@ def compression_for(path: str, default: Compression | None) -> Compression | Non
 
 def unpacked(path: str, data: Contents) -> Contents:
     """Return a file's bytes, decompressed if they are compressed. Raises BadFileError."""
+    import lzma
+
     compression = compression_of(data)
     if compression is None:
         return data

@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.errors import BadFileError
@@ -22,7 +21,7 @@ def attach_debug_file(elf: ElfFile) -> None:
         if not os.path.isfile(path) or os.path.realpath(path) == os.path.realpath(elf.path):
             continue
         try:
-            other = ElfFile(str(path), map_file(str(path))[0])
+            other = ElfFile(path, map_file(path)[0])
         except BadFileError as error:
             elf.rejected_debug_files.append(str(error))
             continue
@@ -37,17 +36,16 @@ def _build_id(elf: ElfFile) -> str | None:
     return next((note.contents.hex() for note in notes if (note.owner, note.type) == (b"GNU", _NT_GNU_BUILD_ID)), None)
 
 
-def _candidate_paths(elf: ElfFile, linked_name: str) -> Iterator[Path]:
+def _candidate_paths(elf: ElfFile, linked_name: str) -> Iterator[str]:
     """Yield the paths at which the debug file may be, in the order in which to try them."""
-    folders = [
-        Path(folder) for folder in (*os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep), _SYSTEM_FOLDER) if folder
-    ]
+    folders = [*filter(None, os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep)), _SYSTEM_FOLDER]
     if build_id := _build_id(elf):
-        yield from (folder / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug" for folder in folders)
+        yield from (os.path.join(folder, ".build-id", build_id[:2], f"{build_id[2:]}.debug") for folder in folders)
     if name := os.path.basename(linked_name):
-        home = Path(os.path.realpath(elf.path)).parent
-        yield from (home / name, home / ".debug" / name)
-        yield from (place for folder in folders for place in (folder / home.relative_to("/") / name, folder / name))
+        home = os.path.dirname(os.path.realpath(elf.path))
+        yield from (os.path.join(home, name), os.path.join(home, ".debug", name))
+        for folder in folders:
+            yield from (os.path.join(folder, home.lstrip("/"), name), os.path.join(folder, name))
 
 
 def _is_debug_file_of(elf: ElfFile, other: ElfFile, debuglink: bytes) -> bool:

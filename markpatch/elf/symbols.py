@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import compress, count, repeat
 from typing import NamedTuple
 
@@ -121,6 +121,10 @@ class SymbolTable:
         if prefix not in self._by_prefix:
             self._by_prefix[prefix] = list(self._within_budget(self._indexes_of(prefix)))
         return self._by_prefix[prefix]
+
+    def starting_with_elsewhere(self, prefix: bytes, values: Collection[int]) -> Iterator[Symbol]:
+        """Yield the symbols whose names start with a prefix, but for those that have one of some values."""
+        return self._within_budget(index for index in self._indexes_of(prefix) if self._values[index] not in values)
 
     def _indexes_of(self, prefix: bytes) -> Iterable[int]:
         """Return the indexes of the symbols whose names start with a prefix.

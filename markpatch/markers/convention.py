@@ -46,9 +46,9 @@ def read_symbols(image: Image, described: Collection[int] = ()) -> dict[str, Mar
     """Return the convention's symbols by marker name, leaving out those at the `described` addresses."""
     groups: dict[str, MarkerSymbols] = defaultdict(MarkerSymbols)
     ambiguous = []
-    for symbol in image.symbols.starting_with(b"__mark_"):
+    for symbol in image.symbols.starting_with_elsewhere(b"__mark_", described):
         address = symbol.value
-        if address in described or not symbol.is_defined or symbol.type == STT_TLS:
+        if not symbol.is_defined or symbol.type == STT_TLS:
             continue
         name = base_symbol(symbol.name)
         # Only its place tells the label of `x_call` from the probe pointer of `kprobe_x`.

@@ -73,7 +73,8 @@ def test_the_version_loads_no_verb():
 
 
 def test_list_loads_nothing_that_patches(program):
-    assert among(loaded_by("list", program), [*ON_DEMAND, *PATCHING, "markpatch.tracing", "subprocess"]) == []
+    slow = "json", "lzma", "pathlib", "shutil", "subprocess"
+    assert among(loaded_by("list", program), [*ON_DEMAND, *PATCHING, "markpatch.tracing", *slow]) == []
 
 
 def test_a_trace_and_its_replay_load_only_their_own_parts(program, tmp_path):

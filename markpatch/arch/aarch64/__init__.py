@@ -1,7 +1,6 @@
 """The AArch64 architecture and its instruction set."""
 
 import functools
-from pathlib import Path
 
 from markpatch.arch.aarch64 import linking, operands, threads
 from markpatch.arch.interface import (
@@ -81,7 +80,8 @@ def kernel_copies_whole(address: int, size: int) -> bool:
 
 @functools.cache
 def _has_copy_instructions() -> bool:
-    return "mops" in Path("/proc/cpuinfo").read_text().split()
+    with open("/proc/cpuinfo") as processors:
+        return "mops" in processors.read().split()
 
 
 AARCH64 = _AArch64()
