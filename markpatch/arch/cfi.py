@@ -4,7 +4,10 @@ The rules make added code look as if it had been called from the instruction tha
 on with that function's own rules, whatever kind they are. The return address is in the column of the program counter.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet, SavedAt
@@ -131,25 +134,34 @@ class FrameTemplate:
     read the program counter, the distance from the added code to there.
     """
 
-    def __init__(self, isa: InstructionSet, rows: Sequence[StandIn], load_bias: int | None) -> None:
-        """Encode rows whose addresses count from the start of the added code and from that of the original code.
+    def __init__(self, isa: InstructionSet, rows: Sequence[StandIn], size: int, load_bias: int | None) -> None:
+        """Encode the rows of `size` bytes. They count from the start of the added code and of the original code.
 
         `load_bias` is what loading adds to addresses, or None if that is not known.
         """
         self._isa, self._columns, self._rows, self._load_bias = isa, isa.architecture.columns, rows, load_bias
         self._locator_size = 4 if self._columns.pc_is_readable else isa.pointer_size
-        self._is_for_debuggers = False
+        self.size = size
+        self.is_for_debuggers = False
         self._parts = [b""]  # the locator goes between each two
         self._position, self._return_rule = 0, [b""]
         for index, row in enumerate(rows):
             self._add_row(row, rows[index - 1] if index else None)
 
-    def filled(self, start: int, size: int, origin: int) -> FrameRules:
-        """Return the rules for `size` bytes at `start`, which stand for the code from `origin` on."""
-        columns, width = self._columns, self._locator_size
-        locator = origin - start if columns.pc_is_readable else origin + (self._load_bias or 0)
-        rules = (locator % (1 << 8 * width)).to_bytes(width, "little").join(self._parts)
-        return FrameRules(start, start + size, rules, columns.pc, 1, None, self._rows, origin, self._is_for_debuggers)
+    def rules(self, starts: Iterable[int], origins: Iterable[int]) -> Iterator[bytes]:
+        """Return the call frame instructions for the code at each start, which stands for that at its origin."""
+        if self._columns.pc_is_readable:
+            locators = map(operator.sub, origins, starts)
+        else:
+            locators = map(operator.add, origins, itertools.repeat(self._load_bias or 0))
+        width, parts = self._locator_size, self._parts
+        mask = (1 << 8 * width) - 1
+        return ((locator & mask).to_bytes(width, "little").join(parts) for locator in locators)
+
+    def filled(self, start: int, origin: int) -> FrameRules:
+        """Return the rules for the code at `start`, which stands for the code from `origin` on."""
+        (rules,), end = self.rules([start], [origin]), start + self.size
+        return FrameRules(start, end, rules, self._columns.pc, 1, None, self._rows, origin, self.is_for_debuggers)
 
     def _add_row(self, row: StandIn, before: StandIn | None) -> None:
         """Add the rules in which a row differs from the one before."""
@@ -187,6 +199,21 @@ class FrameTemplate:
         if self._load_bias is not None:
             return [bytes([_ADDR]), adding]
         # Debuggers add the load address to DW_OP_addr. Any other unwinder that gets here computes 0, and so stops.
-        self._is_for_debuggers = True
+        self.is_for_debuggers = True
         constant = _CONST8U if self._locator_size == 8 else _CONST4U
         return [bytes([_ADDR]), adding + bytes([_ADDR]), bytes([constant]), bytes([_NE, _MUL])]
+
+
+@dataclass(slots=True)
+class FrameSeries:
+    """Some pieces of added code that have one template. Tables are written for a whole series at a time."""
+
+    template: FrameTemplate
+    starts: list[int]
+    origins: list[int]  # the address of the original code that each piece stands for
+
+
+def frames_of(series: Iterable[FrameSeries]) -> list[FrameRules]:
+    """Return the rules of each piece of code in some series, in order of address."""
+    frames = (frame for each in series for frame in map(each.template.filled, each.starts, each.origins))
+    return sorted(frames, key=lambda frame: frame.start)

@@ -5,11 +5,12 @@ The dispatcher's own entry, which saves the registers, is in the assembly files 
 
 import abc
 import enum
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, Literal, NamedTuple
 
 from markpatch.arch.calling_convention import CallingConvention
-from markpatch.arch.cfi import FrameRules, FrameTemplate, StandIn
+from markpatch.arch.cfi import FrameSeries, FrameTemplate, StandIn
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.interface import SavedAt
 from markpatch.arch.neutral import Instruction
@@ -34,16 +35,15 @@ class Modifier(NamedTuple):
     mask: int | None = None  # of the bits that are kept
 
 
-class Referent(enum.IntEnum):
-    """Something whose address a stub holds. The values are the places in `StubAddresses`."""
+class Referent(enum.Enum):
+    """Something whose address a stub holds."""
 
-    SITE = 0
-    DESCRIPTOR = 1  # its struct site
-    ENTER = 2  # the dispatcher's markpatch_enter
-    RESUME = 3  # where the program continues
+    SITE = enum.auto()
+    DESCRIPTOR = enum.auto()  # its struct site
+    ENTER = enum.auto()  # the dispatcher's markpatch_enter
+    RESUME = enum.auto()  # where the program continues
 
 
-StubAddresses = tuple[int, int, int, int]  # the address of each Referent
 Reference = Callable[[int, int], bytes]  # gives the code, for a first address, that refers to a second one
 
 
@@ -53,7 +53,7 @@ class _Hole(NamedTuple):
     start: int
     end: int
     encode: Reference
-    referent: int
+    referent: Referent
 
 
 class StubTemplate:
@@ -66,7 +66,7 @@ class StubTemplate:
         self._encoder, self._load_bias = encoder, load_bias
         self._code = b""
         self._holes: list[_Hole] = []
-        self._frames: list[tuple[int, int, FrameTemplate]] = []  # each after its offset and its size
+        self._frames: dict[int, FrameTemplate] = {}  # by the offset of their code
         self._frame_start = 0
         self._rows: list[StandIn] = []  # those of the frame that is being written
         self.mode_bit = encoder.isa.mode_bit
@@ -78,16 +78,24 @@ class StubTemplate:
         """The size of the code so far, which is the offset of the next instruction."""
         return len(self._code)
 
-    def code(self, start: int, addresses: StubAddresses) -> bytearray:
-        """Return the code of one stub, to be placed at `start`. Raises CannotEncodeError."""
-        code = bytearray(self._code)
-        for offset, end, encode, referent in self._holes:
-            code[offset:end] = encode(start + offset, addresses[referent])
-        return code
+    def code(self, starts: range, addresses: Mapping[Referent, list[int]]) -> bytes:
+        """Return the code of a stub for each of `starts`, given the addresses for each. Raises CannotEncodeError."""
+        padded, position = self._code.ljust(starts.step, b"\0"), 0
+        columns: list[Iterable[bytes]] = []  # each has one part of every stub
+        for hole in self._holes:
+            places = range(starts.start + hole.start, starts.stop + hole.start, starts.step)
+            columns += [
+                itertools.repeat(padded[position : hole.start]),
+                map(hole.encode, places, addresses[hole.referent]),
+            ]
+            position = hole.end
+        columns.append(itertools.repeat(padded[position:]))
+        return b"".join(map(b"".join, zip(*columns, strict=False)))
 
-    def frames(self, start: int, site: int) -> list[FrameRules]:
-        """Return the unwind rules of the stub at `start`, which lead to its site."""
-        return [frame.filled(start + offset, size, site) for offset, size, frame in self._frames]
+    def frames(self, starts: range, sites: list[int]) -> list[FrameSeries]:
+        """Return the unwind rules of the stubs at `starts`, which lead to their sites."""
+        frames = self._frames.items()
+        return [FrameSeries(frame, [start + offset for start in starts], sites) for offset, frame in frames]
 
     def put(self, code: bytes | str) -> None:
         """Append some bytes, or the fixed instruction with this text."""
@@ -97,7 +105,7 @@ class StubTemplate:
         """Append instructions that hold an address. Their size must not depend on it."""
         start = self.size
         self.put(encode(0, 0))
-        self._holes.append(_Hole(start, self.size, encode, referent.value))
+        self._holes.append(_Hole(start, self.size, encode, referent))
 
     def jump(self, offset: int) -> None:
         """Append a jump to another place in the stub."""
@@ -113,8 +121,8 @@ class StubTemplate:
 
     def end_frame(self) -> None:
         """Finish an unwind entry. Any code that follows gets one of its own, which starts from no rules."""
-        frame = FrameTemplate(self._encoder.isa, self._rows, self._load_bias)
-        self._frames.append((self._frame_start, self.size - self._frame_start, frame))
+        size = self.size - self._frame_start
+        self._frames[self._frame_start] = FrameTemplate(self._encoder.isa, self._rows, size, self._load_bias)
         self._frame_start, self._rows = self.size, []
 
 

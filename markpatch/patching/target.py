@@ -1,10 +1,10 @@
 """The interface of whatever is patched. markpatch.targets implements it for files, objects and processes."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from markpatch.arch.cfi import FrameRules
+from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
@@ -46,6 +46,11 @@ class CodeSpace(abc.ABC):
     def add_frame(self, frame: FrameRules) -> None:
         """Let unwinders pass through some added code."""
 
+    def add_frames(self, series: Iterable[FrameSeries]) -> None:
+        """Let unwinders pass through many pieces of added code."""
+        for frame in frames_of(series):
+            self.add_frame(frame)
+
     @abc.abstractmethod
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
         """Let unwinders pass through a relay: a long jump among the image's own code, which a short jump leads to."""
@@ -57,6 +62,11 @@ class CodeSpace(abc.ABC):
     @abc.abstractmethod
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         """Name a function in the added code. `pointer` has its mode bit."""
+
+    def add_symbols(self, names: Sequence[str], pointers: Sequence[int], sizes: Sequence[int]) -> None:
+        """Name many functions in the added code."""
+        for name, pointer, size in zip(names, pointers, sizes, strict=True):
+            self.add_symbol(name, pointer, size)
 
     def take(self, code: Code) -> bytes:
         """Keep the relocations of some code that is going to be added, and return its bytes."""

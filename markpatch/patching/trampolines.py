@@ -1,13 +1,16 @@
 """Applies a plan: writes a trampoline for each patch site, and returns the steps that make the program use them."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from markpatch.arch import ISAS
+from markpatch.arch.cfi import FrameSeries, FrameTemplate
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.file import TRAMPOLINE_PREFIX
+from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import FunctionSymbol
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.code_buffer import CodeBuffer
@@ -57,6 +60,7 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     sites = writer.sites()
     for site in tracked(sites, "writing trampolines"):
         writer.add(site)
+    writer.describe()
     writer.add_mark_tests()
     diversions = writer.redirect_jumps() + SiteDiverter(plan, writer.written, writer.ways_in).diversions(sites)
     writer.add_rules_among_own_code(diversions)
@@ -81,6 +85,8 @@ class _TrampolineWriter:
         self._redirected_to = {jump.target for jump in plan.claims.redirected.values()}
         self._donor_subjects = self._name_donors()
         self.written: dict[int, Trampoline] = {}  # by the start of the site
+        self._frames: dict[CodeSpace, dict[FrameTemplate, FrameSeries]] = defaultdict(dict)
+        self._has_relocations = isinstance(self._elf, ObjectFile)
         self._mark_tests: dict[int, Trampoline] = {}  # by the start of the site that is fallen into
         self._function: FunctionSymbol | None = None  # that of the latest site, which the next is likely to share
         # Three places in a trampoline, each by the address of the displaced instruction:
@@ -122,8 +128,8 @@ class _TrampolineWriter:
     def add(self, site: PatchSite) -> None:
         """Add the trampoline of a site to the code space."""
         start, isa = site.start, site.isa
-        space, encoder = self._find_space(start), ENCODERS[isa]
-        buffer = CodeBuffer(encoder, space, space.next_address(4), start)
+        space = self._find_space(start)
+        buffer = CodeBuffer(ENCODERS[isa], space, space.next_address(4), start)
         if site.emulates_call:
             self._write_emulated_call(buffer, site)
         elif site.calls_trampoline:
@@ -131,10 +137,22 @@ class _TrampolineWriter:
         else:
             self._write_site(buffer, site)
         space.add_code(buffer.code, 4)
-        space.add_frame(buffer.frame(space.load_bias(self._elf)))
-        space.add_symbol(self._symbol_name(start), buffer.start | encoder.isa.mode_bit, len(buffer.code))
+        frames, template = self._frames[space], buffer.frame_template(space.load_bias(self._elf))
+        if (series := frames.get(template)) is None:
+            series = frames[template] = FrameSeries(template, [], [])
+        series.starts.append(buffer.start)
+        series.origins.append(start)
         subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
         self.written[start] = Trampoline(subject, isa, buffer.start, len(buffer.code), buffer.start)
+
+    def describe(self) -> None:
+        """Give the code spaces the unwind rules and the symbols of all the trampolines."""
+        for space, frames in self._frames.items():
+            space.add_frames(frames.values())
+            origins = sorted(itertools.chain.from_iterable(series.origins for series in frames.values()))
+            trampolines = [self.written[origin] for origin in origins]
+            pointers = [trampoline.start | ISAS[trampoline.isa].mode_bit for trampoline in trampolines]
+            space.add_symbols(list(map(self._symbol_name, origins)), pointers, [each.size for each in trampolines])
 
     def add_mark_tests(self) -> None:
         """Have each site that another falls into lead to a test for that one's mark, and then to its trampoline."""
@@ -164,7 +182,7 @@ class _TrampolineWriter:
         space = self._find_space(site.start)
         buffer = CodeBuffer(ENCODERS[site.isa], space, relay, site.start)
         buffer.append_jump(self.written[site.start].entry, site.start)
-        frame = buffer.frame(space.load_bias(self._elf))
+        frame = buffer.frame_template(space.load_bias(self._elf)).filled(relay, site.start)
         if not self._elf.architecture.unwind_index:  # the other bytes keep the rules of any displaced instructions
             frame = frame._replace(end=relay + 1)
         space.add_relay(frame, buffer.code)
@@ -195,10 +213,10 @@ class _TrampolineWriter:
         for instruction in site.instructions[:-1]:
             self._write_instruction(buffer, instruction, 0)
         self._write_payloads_before(buffer, call.address, 0)
-        buffer.append(encoder.restore_return_address(call, buffer.end), call.address, 0)
+        buffer.append_return_address(call, 0)
         pushed = encoder.isa.pointer_size if encoder.isa.pushes_return_address else 0
         buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, pushed)
-        buffer.append(encoder.call(buffer.end, call.end, site.isa), call.address, 0)
+        buffer.append_call(call.end, call.address)
 
     def _write_call_site(self, buffer: CodeBuffer, site: PatchSite) -> None:
         """Write a site that ends in a call, which must leave the return address that it always did.
@@ -219,7 +237,7 @@ class _TrampolineWriter:
             self._write_instruction(buffer, instruction, pushed)
         self._write_payloads_before(buffer, call.address, pushed)
         if hiding or any(payload.may_call for payload in payloads):
-            buffer.append(encoder.restore_return_address(call, buffer.end), call.address, pushed)
+            buffer.append_return_address(call, pushed)
         buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, return_address_size)
         if flag_test is not None:
             # A jump to the call comes here, sets the flag, and enters the trampoline through the site's own call.
@@ -236,19 +254,32 @@ class _TrampolineWriter:
     def _write_instruction(self, buffer: CodeBuffer, instruction: Instruction, pushed: int) -> None:
         """Write the copy of a displaced instruction that is no call, with all of its payloads."""
         address = instruction.address
+        if address not in self._subjects:  # It has no payload.
+            self.ways_in[address] = self._bypasses[address] = self._copies[address] = buffer.end
+            self._write_copy(buffer, instruction, pushed)
+            return
         self._write_payloads_before(buffer, address, pushed)
         if address in self._instead:
             buffer.append(self._payload_code(buffer, self._instead[address], buffer.end), address, pushed)
         elif address in self._if_taken:
             buffer.append(self._jump_through_payloads(buffer, instruction), address, pushed)
-        elif not (instruction.traits and Trait.PADDING in instruction.traits):
-            code = buffer.space.take(moved_code(self._elf, instruction, buffer.end))
-            if len(code) == len(instruction.code):  # Code that takes more instructions is longer too.
-                buffer.append_one(code, address, pushed)
-            else:
-                buffer.append(code, address, pushed)
+        else:
+            self._write_copy(buffer, instruction, pushed)
         if address in self._after:
             buffer.append(self._payload_code(buffer, self._after[address], buffer.end), instruction.end, pushed)
+
+    def _write_copy(self, buffer: CodeBuffer, instruction: Instruction, pushed: int) -> None:
+        """Write code that does what an instruction did in its place."""
+        if instruction.traits & Trait.PADDING:
+            return
+        if instruction.moves_freely and not self._has_relocations:
+            code = instruction.code
+        else:
+            code = buffer.space.take(moved_code(self._elf, instruction, buffer.end))
+        if len(code) == len(instruction.code):  # Code that takes more instructions is longer too.
+            buffer.append_one(code, instruction.address, pushed)
+        else:
+            buffer.append(code, instruction.address, pushed)
 
     def _write_payloads_before(self, buffer: CodeBuffer, address: int, pushed: int) -> None:
         """Write the payloads that come before an instruction, and note the addresses before, between and after them."""

@@ -1,5 +1,6 @@
 """The key by which a probe is asked for, and by which a process's scratch regions remember it."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 from markpatch.probes.fields import FieldType, TypeKind
@@ -31,8 +32,7 @@ class ProbeKey(NamedTuple):
 
     def stored(self) -> list[Any]:
         """Return the key as JSON data, for a scratch region's record."""
-        types = self.types and [[kind, size, limit, sorted(limiters)] for kind, size, limit, limiters in self.types]
-        return [self.name, self.format, self.kind, self.place, types]
+        return [self.name, self.format, self.kind, self.place, self.types and _stored_types(self.types)]
 
     @classmethod
     def from_stored(cls, stored: list[Any]) -> Self:
@@ -49,3 +49,8 @@ class ProbeKey(NamedTuple):
                 FieldType(TypeKind(code), size, limit, frozenset(others)) for code, size, limit, others in types
             )
         return cls(ProbeKind(kind), name, format, place, types)
+
+
+@functools.lru_cache(maxsize=256)
+def _stored_types(types: tuple[FieldType, ...]) -> list[Any]:
+    return [[int(kind), size, limit, sorted(limiters)] for kind, size, limit, limiters in types]

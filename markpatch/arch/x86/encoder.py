@@ -83,7 +83,9 @@ class X86Encoder(Encoder):
 
     def relocate(self, instruction: Instruction, at: int) -> bytes:
         target = instruction.target
-        if instruction.mnemonic.endswith("call"):
+        if (operand := instruction.operand_address) is not None and instruction.displacement_offset:
+            return _with_displacement(instruction.code, instruction.displacement_offset, at, operand)
+        if instruction.transfer is not Transfer.JUMP and instruction.mnemonic.endswith("call"):
             raise CannotEncodeError("it reads the program counter")
         if not isinstance(target, int):
             return self._rebased(instruction, at)
@@ -104,11 +106,10 @@ class X86Encoder(Encoder):
                 raise CannotEncodeError("it reads the program counter")
             return code
         old = (operand - instruction.end).to_bytes(4, "little", signed=True)
-        new = in_range(signed_field(operand - at - len(code), 32, 1), at, operand).to_bytes(4, "little")
         # The displacement is followed by an immediate of 0, 1, 2 or 4 bytes.
         starts = [len(code) - 4 - after for after in (0, 1, 2, 4) if code.endswith(old, 0, len(code) - after)]
         for start in starts:
-            candidate = code[:start] + new + code[start + 4 :]
+            candidate = _with_displacement(code, start, at, operand)
             if len(starts) == 1:
                 return candidate
             decoded = self.decoder.lift(candidate, at)
@@ -163,6 +164,12 @@ class X86Encoder(Encoder):
         if not _LONG_JUMP.fullmatch(branch.code):
             return super().retarget(branch, target)
         return self._branch(branch.code[:-4], 4, branch.address, target)
+
+
+def _with_displacement(code: bytes, offset: int, at: int, operand: int) -> bytes:
+    """Return an instruction for the address `at`, whose RIP-relative displacement at some offset leads to `operand`."""
+    field = in_range(signed_field(operand - at - len(code), 32, 1), at, operand)
+    return code[:offset] + field.to_bytes(4, "little") + code[offset + 4 :]
 
 
 def _shape(instruction: Instruction) -> tuple[int, str]:

@@ -14,7 +14,7 @@ from markpatch.model import Marker
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.probes import ProbePlan, plan_probes
 from markpatch.patching.probes.dispatcher import add_dispatcher
-from markpatch.patching.probes.marker_structs import marker_size, write_marker
+from markpatch.patching.probes.marker_structs import marker_size, write_markers
 from markpatch.patching.probes.stubs import PlacedStub, apply_probes
 from markpatch.patching.steps import MoveNote, SetBytes, Step
 from markpatch.patching.target import Patch, ProbePatch, ScratchRegion
@@ -66,9 +66,10 @@ def add_probes(
     region = reserve(data_size + -data_size % 16)
     enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE)
     addresses, table = _write_markers(planned, region, function)
-    applied, stubs = apply_probes(planned, region, enter, addresses, is_running=False)
+    applied = apply_probes(planned, region, enter, addresses, is_running=False)
+    stubs = list(applied.stubs())
     _write_table(region, [*table, *_site_records(region, stubs, addresses)])
-    steps = [*applied.steps, *_raise_semaphores(elf, planned.probes.values()), *_move_notes(markers, stubs)]
+    steps = [*applied.plan.steps, *_raise_semaphores(elf, planned.probes.values()), *_move_notes(markers, stubs)]
     return ProbePatch(Patch(elf, steps, [key.name for key in planned.probes]), refusals, notices)
 
 
@@ -82,8 +83,7 @@ def add_print_guard(elf: ElfFile, markers: Sequence[Marker], reserve: Callable[[
     region = reserve(size + -size % 16)
     enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE)
     addresses, _ = _write_markers(planned, region, None)
-    applied, _ = apply_probes(planned, region, enter, addresses, is_running=False)
-    return Patch(elf, applied.steps)
+    return Patch(elf, apply_probes(planned, region, enter, addresses, is_running=False).plan.steps)
 
 
 def _describe(
@@ -117,15 +117,16 @@ def _write_markers(
     planned: ProbePlan, region: ScratchRegion, function: int | None
 ) -> tuple[dict[ProbeKey, int], list[_NewRecord]]:
     """Write each probe's data. Returns the addresses of the markers, and the table's records for the semaphores."""
-    pointer_size, address = planned.plan.code_map.elf.pointer_size, region.data_address + _MARKERS
-    addresses, records = {}, []
-    for key, probe in planned.probes.items():
-        addresses[key], flags = address, address + marker_size(pointer_size)
-        write_marker(region, pointer_size, address, probe.name, wish=abi.MARKPATCH_WISH_AS_SITES, function=function)
-        region.write_data(flags, b"\1" * len(probe.semaphores))
-        for flag, semaphore in enumerate(probe.semaphores, flags):
-            records.append(_NewRecord(abi.MARKPATCH_SEMAPHORE, 0, _SEMAPHORE_SIZE, address, semaphore, flag, semaphore))
-        address += _data_size(probe, pointer_size)
+    pointer_size, probes = planned.plan.code_map.elf.pointer_size, planned.probes.values()
+    names, sizes = [probe.name for probe in probes], [_data_size(probe, pointer_size) for probe in probes]
+    start, wish = region.data_address + _MARKERS, abi.MARKPATCH_WISH_AS_SITES
+    markers = write_markers(region, pointer_size, start, names, sizes, wish=wish, function=function)
+    addresses, records = dict(zip(planned.probes, markers, strict=True)), []
+    for probe, marker in zip(probes, markers, strict=True):
+        for index, semaphore in enumerate(probe.semaphores):
+            flag = marker + marker_size(pointer_size) + index
+            region.write_data(flag, b"\1")
+            records.append(_NewRecord(abi.MARKPATCH_SEMAPHORE, 0, _SEMAPHORE_SIZE, marker, semaphore, flag, semaphore))
     return addresses, records
 
 

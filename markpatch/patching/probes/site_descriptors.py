@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
@@ -11,9 +12,11 @@ from markpatch.model import IsaName
 from markpatch.patching.probes.jump_checks import pack_jump_check
 from markpatch.patching.target import ScratchRegion
 from markpatch.probes.fields import Field, Location, TypeKind
+from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbeKind, ProbePoint
 
 _ZERO = Location(size=8)  # for a field that has no location; printf takes it for a null string
+_ALIGNMENT = 8  # The sizes of the head and of an operand are multiples of this.
 _HEAD_SIZE, _OPERAND_SIZE = ctypes.sizeof(SiteStruct), ctypes.sizeof(OperandStruct)
 _MARKER, _FORMAT = SiteStruct.marker.offset, SiteStruct.format.offset
 _POINT, _FIELD_NAMES = SiteStruct.point.offset, SiteStruct.field_names.offset
@@ -36,21 +39,32 @@ class SiteWriter:
         self._add_text = functools.cache(lambda text: region.add_code(text.encode(errors="surrogateescape") + b"\0", 1))
         self._template = functools.cache(self._new_template)
 
-    def write(self, kind: ProbeKind, point: ProbePoint, control: int) -> int:
-        """Add a point's descriptor, and return its address. `control` is the probe's struct markpatch_marker."""
-        site, operands, format, names = self._template(
-            kind, point.isa, point.fields, point.format, point.is_followed_jump
-        )
-        at = self._region.next_address(8)
-        site.marker, site.point = control - at - _MARKER, point.address - at - _POINT
-        site.format, site.field_names = format - at - _FORMAT, names - at - _FIELD_NAMES
-        if operands is None:
-            operands = _operands(point.fields, at + _HEAD_SIZE)
-        site.part_count = 0
-        if check := point.boundary and point.boundary.check:
-            site.part_count = len(check.labels)
-            operands += pack_jump_check(check, at + _HEAD_SIZE + len(operands))
-        return self._region.add_code(bytes(site) + operands, 8)
+    def write(
+        self, keys: Sequence[ProbeKey], points: Sequence[ProbePoint], markers: Mapping[ProbeKey, int]
+    ) -> list[int]:
+        """Add the descriptor of each point, and return their addresses.
+
+        `keys` are the points' probes, and `markers` has the address of each probe's struct markpatch_marker.
+        """
+        templates = [
+            self._template(key.kind, point.isa, point.fields, point.format, point.is_followed_jump)
+            for key, point in zip(keys, points, strict=True)
+        ]
+        first, data, addresses = self._region.next_address(_ALIGNMENT), bytearray(), []
+        for key, point, (site, operands, format, names) in zip(keys, points, templates, strict=True):
+            at = first + len(data)
+            addresses.append(at)
+            site.marker, site.point = markers[key] - at - _MARKER, point.address - at - _POINT
+            site.format, site.field_names = format - at - _FORMAT, names - at - _FIELD_NAMES
+            check = point.boundary.check if point.boundary else None
+            site.part_count = len(check.labels) if check else 0
+            data += site
+            data += _operands(point.fields, at + _HEAD_SIZE) if operands is None else operands
+            if check:
+                data += pack_jump_check(check, first + len(data))
+                data += bytes(-len(data) % _ALIGNMENT)
+        self._region.add_code(bytes(data), _ALIGNMENT)
+        return addresses
 
     def _new_template(
         self, kind: ProbeKind, isa: IsaName, fields: tuple[Field, ...], format: str, is_followed_jump: bool

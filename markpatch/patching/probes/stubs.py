@@ -1,28 +1,26 @@
 """Applies a plan for probes: writes the stubs that take a thread from a trampoline to the dispatcher, and back."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
 from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.stubs import StubTemplate
+from markpatch.arch.stubs import Referent, StubTemplate
 from markpatch.errors import RefusedError
+from markpatch.model import IsaName
 from markpatch.patching.insertions import Payload
-from markpatch.patching.payloads.probes import ProbePlan
+from markpatch.patching.payloads.probes import ProbePlan, StubJump
 from markpatch.patching.probes.site_descriptors import SiteWriter
 from markpatch.patching.target import ScratchRegion
 from markpatch.patching.trampolines import AppliedPlan, apply_plan
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbePoint
 from markpatch.probes.tail_calls import followed
-from markpatch.progress import tracked
 
 _ALIGNMENT = 16
 
 
-@dataclass(slots=True)
-class PlacedStub:
+class PlacedStub(NamedTuple):
     """The stub of one probe point, in its scratch region."""
 
     key: ProbeKey
@@ -31,11 +29,26 @@ class PlacedStub:
     template: StubTemplate
 
 
+class _StubArray(NamedTuple):
+    """The stubs of one instruction set, which lie side by side and are written together."""
+
+    template: StubTemplate
+    starts: range
+    jumps: list[StubJump]
+    points: list[ProbePoint]  # those of the jumps, as they are patched
+
+
 class AppliedProbes(NamedTuple):
     """The applied plan, and the stubs to which its trampolines jump."""
 
     plan: AppliedPlan
-    stubs: list[PlacedStub]
+    arrays: list[_StubArray]
+
+    def stubs(self) -> Iterator[PlacedStub]:
+        """Yield each stub."""
+        for template, starts, jumps, points in self.arrays:
+            for start, jump, point in zip(starts, jumps, points, strict=True):
+                yield PlacedStub(jump.key, point, start, template)
 
 
 def apply_probes(
@@ -46,26 +59,45 @@ def apply_probes(
     `enter` is the address of the dispatcher's markpatch_enter, and `markers` has that of each probe's struct
     markpatch_marker. In a file, each stub starts with a switch, so that `disable` can turn it off later.
     """
-    elf, jumps = planned.plan.code_map.elf, planned.jumps
-    isas = {jump.point.isa for jump in jumps}
-    templates = {isa: STUBS[isa].template(not is_running, region.load_bias(elf)) for isa in isas}
     # A trampoline jumps to a stub, and the stub jumps back. So the stubs get their addresses before their code.
-    size = max(template.size + -template.size % _ALIGNMENT for template in templates.values())
-    first = region.add_code(bytes(size * len(jumps)), _ALIGNMENT)
-    starts: dict[Payload, int] = dict(zip(jumps, range(first, first + size * len(jumps), size), strict=True))
-    descriptors, code, stubs = SiteWriter(region, is_in_process=is_running), bytearray(), []
+    isas = sorted({jump.point.isa for jump in planned.jumps})
+    arrays = [_reserve(planned, region, isa, has_switch=not is_running) for isa in isas]
+    starts: dict[Payload, int] = {}
+    for array in arrays:
+        starts.update(zip(array.jumps, array.starts, strict=True))
+    descriptors = SiteWriter(region, is_in_process=is_running)
     try:
         applied = apply_plan(planned.plan, lambda _: region, starts)
-        for jump in tracked(jumps, "writing stubs"):
-            key, point = jump.key, followed(jump.key, jump.point, planned.probes)
-            start, template = starts[jump], templates[point.isa]
-            descriptor = descriptors.write(key.kind, point, markers[key])
-            code += template.code(start, (point.address, descriptor, enter, applied.resumes[jump])).ljust(size, b"\0")
-            for frame in template.frames(start, point.address):
-                region.add_frame(frame)
-            region.add_symbol(f"markpatch_probe_{key.name.replace(':', '_')}", start | template.mode_bit, template.size)
-            stubs.append(PlacedStub(key, point, start, template))
+        for array in arrays:
+            keys = [jump.key for jump in array.jumps]
+            addresses = {
+                Referent.SITE: [point.address for point in array.points],
+                Referent.DESCRIPTOR: descriptors.write(keys, array.points, markers),
+                Referent.ENTER: [enter] * len(keys),
+                Referent.RESUME: [applied.resumes[jump] for jump in array.jumps],
+            }
+            _fill_in(region, array, addresses)
     except CannotEncodeError as why:
-        raise RefusedError(f"{elf.path}: the added code cannot be joined to the file's own: {why}") from None
-    region.rewrite_code(first, bytes(code))
-    return AppliedProbes(applied, stubs)
+        path = planned.plan.code_map.elf.path
+        raise RefusedError(f"{path}: the added code cannot be joined to the file's own: {why}") from None
+    return AppliedProbes(applied, arrays)
+
+
+def _reserve(planned: ProbePlan, region: ScratchRegion, isa: IsaName, has_switch: bool) -> _StubArray:
+    """Keep space for the stubs of the points that are in one instruction set."""
+    jumps = [jump for jump in planned.jumps if jump.point.isa == isa]
+    points = [followed(jump.key, jump.point, planned.probes) for jump in jumps]
+    template = STUBS[isa].template(has_switch, region.load_bias(planned.plan.code_map.elf))
+    size = template.size + -template.size % _ALIGNMENT
+    first = region.add_code(bytes(size * len(jumps)), _ALIGNMENT)
+    return _StubArray(template, range(first, first + size * len(jumps), size), jumps, points)
+
+
+def _fill_in(region: ScratchRegion, array: _StubArray, addresses: Mapping[Referent, list[int]]) -> None:
+    """Write some stubs into the space that was kept for them, and describe them to unwinders and debuggers."""
+    template, starts = array.template, array.starts
+    region.rewrite_code(starts.start, template.code(starts, addresses))
+    region.add_frames(template.frames(starts, addresses[Referent.SITE]))
+    names = [f"markpatch_probe_{jump.key.name.replace(':', '_')}" for jump in array.jumps]
+    pointers = range(starts.start | template.mode_bit, starts.stop, starts.step)
+    region.add_symbols(names, pointers, [template.size] * len(names))

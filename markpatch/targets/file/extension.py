@@ -4,10 +4,10 @@ LIEF is not used because it moves the code of most files and breaks some. That p
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from markpatch.arch.cfi import FrameRules
+from markpatch.arch.cfi import FrameRules, FrameSeries
 from markpatch.elf import added, headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PF_W, PF_X
@@ -35,8 +35,8 @@ from markpatch.targets.file.layout import (
 )
 from markpatch.targets.file.movable_sections import TABLE_TAGS, moved_contents
 from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
-from markpatch.targets.file.symbols import AddedSymbol
-from markpatch.targets.unwind.frames import FrameSection, SearchTable, own_entries, read_search_table
+from markpatch.targets.file.symbols import AddedSymbols
+from markpatch.targets.unwind.frames import AddedFrames, FrameSection, SearchTable, own_entries, read_search_table
 from markpatch.targets.unwind.index import IndexWriter
 from markpatch.targets.unwind.inherited import InheritedFrames
 from markpatch.targets.unwind.relays import with_relays
@@ -62,9 +62,9 @@ class Extension:
             raise RefusedError(f"{elf.path}: is an object file; code can be added only after linking")
         check_nothing_appended(elf)
         self._elf = elf
-        self._frames: list[FrameRules] = []
+        self._frames = AddedFrames()
         self._relays: list[FrameRules] = []
-        self._symbols: list[AddedSymbol] = []
+        self._symbols = AddedSymbols()
         self._table = read_search_table(elf)
         self._rewrites_frames = False
         self._frame_edits: list[Edit] = []
@@ -184,7 +184,11 @@ class Extension:
 
     def add_frame(self, frame: FrameRules) -> None:
         """Add the unwind rules for some added code."""
-        self._frames.append(frame)
+        self._frames.single.append(frame)
+
+    def add_frames(self, series: Iterable[FrameSeries]) -> None:
+        """Add the unwind rules for many pieces of added code."""
+        self._frames.series += series
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
         """Add the unwind rules for a relay: a long jump that is placed among the file's own code."""
@@ -192,7 +196,11 @@ class Extension:
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
         """Name a function in the added code. `pointer` has its mode bit."""
-        self._symbols.append(AddedSymbol(name, pointer, size))
+        self._symbols.extend([name], [pointer], [size])
+
+    def add_symbols(self, names: Sequence[str], pointers: Sequence[int], sizes: Sequence[int]) -> None:
+        """Name many functions in the added code."""
+        self._symbols.extend(names, pointers, sizes)
 
     def edits(self, others: Iterable[Edit] = ()) -> list[Edit]:
         """Return all the edits of the file, including `others`.
@@ -277,7 +285,7 @@ class Extension:
             aligned(4)
         index = self._index_rows(base + len(body))
         body += index.entries if index else b""
-        inherited = InheritedFrames(elf, base + len(body), [frame for frame in self._frames if frame.is_for_debuggers])
+        inherited = InheritedFrames(elf, base + len(body), self._frames.for_debuggers())
         body += inherited.contents
         pieces.append(AddedSection(".markpatch.rodata", 0, base + ranges_at, aligned(4) - ranges_at))
         if index:
@@ -299,7 +307,7 @@ class Extension:
         if not (index and self._frames and self._elf.segment_of_type(index.segment_type)):
             return None
         writer = IndexWriter(self._elf.architecture, self._elf, address)
-        for frame in self._frames:
+        for frame in self._frames.each():
             writer.add(frame)
         for relay in self._relays:
             writer.add_relay(relay)
@@ -315,7 +323,8 @@ class Extension:
         copies = section.add(own_frames)
         rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
         rows += inherited.rows
-        new_rows = section.add_rules([*self._frames, *relays_in_gaps], self._elf.pointer_size)
+        frames = AddedFrames([*self._frames.single, *relays_in_gaps], self._frames.series)
+        new_rows = section.add_rules(frames, self._elf.pointer_size)
         rows += [row for row in new_rows if row[0] not in inherited.starts]
         contents = section.contents()
         yield FRAMES_SECTION if is_copied else OWN_FRAMES_SECTION, contents

@@ -14,7 +14,7 @@ from markpatch.elf.symbols import ENTRY
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.targets.file.header_table import HeaderSpace
-from markpatch.targets.file.symbols import AddedSymbol, SymbolSections, table_for_stripped, with_symbols
+from markpatch.targets.file.symbols import AddedSymbols, SymbolSections, table_for_stripped, with_symbols
 
 DATA_SECTION = ".markpatch.data"
 # A copy of the file's unwind entries takes the usual names. Added entries alone take the others.
@@ -254,7 +254,7 @@ class FileLayout:
             )
         )
 
-    def add_symbols(self, symbols: Sequence[AddedSymbol]) -> None:
+    def add_symbols(self, symbols: AddedSymbols) -> None:
         """Add symbols for the added code. This must come after all sections are added.
 
         A file gets none if it has no section headers, or too many for a symbol to name.

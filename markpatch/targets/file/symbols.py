@@ -1,6 +1,8 @@
 """Writes symbols for added code, so that debuggers and profilers can name it."""
 
-from collections.abc import Sequence
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from markpatch.elf.file import STRIPPED_MARK, ElfFile
@@ -10,12 +12,37 @@ from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, pack_symbol
 _SHN_ABS = 0xFFF1
 
 
-class AddedSymbol(NamedTuple):
-    """A function in the added code."""
+class AddedSymbols:
+    """The functions in some added code. There can be so many that they are kept, and packed, by column."""
 
-    name: str
-    pointer: int  # with its mode bit
-    size: int
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self.pointers: list[int] = []  # with their mode bits
+        self._sizes: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def extend(self, names: Iterable[str], pointers: Iterable[int], sizes: Iterable[int]) -> None:
+        """Add some functions."""
+        self._names += names
+        self.pointers += pointers
+        self._sizes += sizes
+
+    def pack(self, pointer_size: int, names_at: int, sections: Iterable[int], bias: int = 0) -> tuple[bytes, bytes]:
+        """Return their entries for a symbol table, and their names for the offset `names_at` of its string table.
+
+        `sections` gives the index of each one's section.
+        """
+        names = [name.encode(errors="surrogateescape") + b"\0" for name in self._names]
+        rows = zip(
+            itertools.accumulate(map(len, names), initial=names_at), sections, self.pointers, self._sizes, strict=False
+        )
+        info = GLOBAL | STT_FUNC
+        entries = [
+            pack_symbol(pointer_size, name, info, home, pointer + bias, size) for name, home, pointer, size in rows
+        ]
+        return b"".join(entries), b"".join(names)
 
 
 class SymbolSections(NamedTuple):
@@ -38,13 +65,15 @@ def table_for_stripped(elf: ElfFile, dynamic: SymbolSections) -> SymbolSections:
 
 
 def with_symbols(
-    table: SymbolSections, symbols: Sequence[AddedSymbol], sections: Sequence[Section], pointer_size: int
+    table: SymbolSections, symbols: AddedSymbols, sections: Sequence[Section], pointer_size: int
 ) -> SymbolSections:
     """Return a symbol table with more symbols. They are global, so they go at the end and change no index."""
-    entries, names = bytearray(table.entries), bytearray(table.names)
-    code = [(index, section) for index, section in enumerate(sections) if section.flags & SHF_EXECINSTR]
-    for symbol in symbols:
-        home = next(index for index, section in reversed(code) if 0 <= symbol.pointer - section.address < section.size)
-        entries += pack_symbol(pointer_size, len(names), GLOBAL | STT_FUNC, home, symbol.pointer, symbol.size)
-        names += symbol.name.encode() + b"\0"
-    return SymbolSections(bytes(entries), bytes(names), table.local_count)
+    code = sorted((section.address, index) for index, section in enumerate(sections) if _has_code(section))
+    starts = [address for address, _ in code]
+    homes = [code[bisect.bisect(starts, pointer) - 1][1] for pointer in symbols.pointers]
+    entries, names = symbols.pack(pointer_size, len(table.names), homes)
+    return SymbolSections(table.entries + entries, table.names + names, table.local_count)
+
+
+def _has_code(section: Section) -> bool:
+    return bool(section.flags & SHF_EXECINSTR and section.size)

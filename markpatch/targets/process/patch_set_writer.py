@@ -1,7 +1,7 @@
 """Applies a plan for probes to a process: adds a new patch set to a scratch region."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.elf.file import ElfFile
 from markpatch.layouts.abi import MARKPATCH_WISH_OFF
@@ -11,10 +11,9 @@ from markpatch.model import Semaphore
 from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.payloads.probes import ProbePlan
 from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block
-from markpatch.patching.probes.marker_structs import marker_size, write_marker
+from markpatch.patching.probes.marker_structs import marker_size, write_markers
 from markpatch.patching.probes.stubs import apply_probes
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import Probe
 from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.patch_sets import Control, DispatcherCopy, PatchSet, PatchSets, Write, record_of
@@ -38,30 +37,30 @@ class PatchSetWriter:
         self._module, self._earlier, self._cache, self._planned = module, earlier, cache, planned
         self._file = planned.plan.code_map.elf
         self._dispatcher = cache.block(DISPATCHER, module.architecture, module.path)
-        self.region = reserve(self._data_size(), self._code_size())
-
-    def _data_size(self) -> int:
-        """Return the writable bytes that the patch set needs: 16 for a dispatcher's state, and each new probe's."""
-        new = {key: probe for key, probe in self._planned.probes.items() if key not in self._earlier.controls}
-        sizes = (self._control_size(key, probe) for key, probe in new.items())
-        return 16 + sum(size + -size % 16 for size in sizes)
+        self._new = dict(planned.probes)  # those that have no marker yet
+        for key in earlier.controls:
+            self._new.pop(key, None)
+        self._semaphores = [probe.semaphores for probe in self._new.values()]
+        self._sizes = self._control_sizes()
+        self.region = reserve(DISPATCHER_STATE_SIZE + sum(self._sizes), self._code_size())
 
     def _code_size(self) -> int:
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in self._planned.probes)
         return texts + _CODE_FOR_A_POINT * len(self._planned.jumps) + len(self._dispatcher.contents_named(".text"))
 
-    def _control_size(self, key: ProbeKey, probe: Probe) -> int:
-        """Return the size of a probe's marker, together with the semaphore list or the lookup state after it."""
-        if key in lookups.HOOKS:
-            return lookups.CONTROL_SIZE
-        return marker_size(self._module.pointer_size) + _LIST_SIZE + len(probe.semaphores) * _ITEM_SIZE
+    def _control_sizes(self) -> list[int]:
+        """Return the size of each new probe's marker, together with the semaphore list or the lookup state after it."""
+        usual = marker_size(self._module.pointer_size) + _LIST_SIZE
+        sizes = [
+            lookups.CONTROL_SIZE if key.place is None and key in lookups.HOOKS else usual + len(semaphores) * _ITEM_SIZE
+            for key, semaphores in zip(self._new, self._semaphores, strict=True)
+        ]
+        return [size + -size % 16 for size in sizes]
 
     def write(self) -> PatchSet:
         """Add the patch set and its record. The bytes are copied if another process got the same at the same place."""
         region, before = self.region, self.region.free
-        sites = tuple((site.start, site.end, site.relay) for site in self._planned.plan.claims.sites)
-        controls = tuple(self._earlier.controls.values())
-        inputs = self._file, region.bias, before, frozenset(self._planned.probes), sites, controls
+        inputs = self._planned.plan.claims, region.bias, before, tuple(self._earlier.controls.values())
         if written := self._cache.patch_sets.get(inputs):
             region.add_again(written.additions)
         else:
@@ -74,10 +73,7 @@ class PatchSetWriter:
     def _write_anew(self) -> PatchSet:
         """Add the dispatcher if the region has none, the new probes' markers, and the trampolines and stubs."""
         dispatcher = self._dispatcher_in_region() or self._add_dispatcher(self._dispatcher)
-        controls = {
-            key: self._earlier.controls.get(key) or self._add_control(key, probe)
-            for key, probe in self._planned.probes.items()
-        }
+        controls = self._add_controls()
         markers = {key: control.address for key, control in controls.items()}
         applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
         writes = list(self._relay_unwind_rules())
@@ -99,21 +95,29 @@ class PatchSetWriter:
         hooks = {name: functions[name].start for name in (*lookups.HOOKS.values(), lookups.DEBUGGER_HOOK)}
         return DispatcherCopy(start, functions["enter"].start, hooks)
 
-    def _add_control(self, key: ProbeKey, probe: Probe) -> Control:
-        """Add a probe's struct markpatch_marker, switched off, and the struct semaphore_list that follows it."""
-        region, pointer_size = self.region, self._module.pointer_size
-        region.allot_data(self._control_size(key, probe))
-        marker = region.data_address
-        if key in lookups.HOOKS:
-            region.write_data(marker + lookups.STATE_OFFSET, lookups.DESCRIPTOR_START)
-        write_marker(region, pointer_size, marker, key.name, wish=MARKPATCH_WISH_OFF)
-        semaphore_list, semaphores = marker + marker_size(pointer_size), []
-        region.write_data(semaphore_list, bytes(SemaphoreListStruct(count=len(probe.semaphores))))
-        for index, address in enumerate(probe.semaphores):
+    def _add_controls(self) -> dict[ProbeKey, Control]:
+        """Add the new probes' markers, switched off. Returns the control of each planned probe."""
+        region, names = self.region, [key.name for key in self._new]
+        region.allot_data(sum(self._sizes))
+        markers = write_markers(
+            region, self._module.pointer_size, region.data_address, names, self._sizes, wish=MARKPATCH_WISH_OFF
+        )
+        controls = {key: control for key, control in self._earlier.controls.items() if key in self._planned.probes}
+        for key, marker, semaphores in zip(self._new, markers, self._semaphores, strict=True):
+            controls[key] = Control(marker, self._add_semaphore_list(marker, semaphores) if semaphores else ())
+        for key in lookups.HOOKS.keys() & self._new.keys():
+            region.write_data(controls[key].address + lookups.STATE_OFFSET, lookups.DESCRIPTOR_START)
+        return controls
+
+    def _add_semaphore_list(self, marker: int, addresses: Sequence[int]) -> tuple[Semaphore, ...]:
+        """Fill in the struct semaphore_list that follows a marker."""
+        semaphore_list, semaphores = marker + marker_size(self._module.pointer_size), []
+        self.region.write_data(semaphore_list, bytes(SemaphoreListStruct(count=len(addresses))))
+        for index, address in enumerate(addresses):
             item = semaphore_list + _LIST_SIZE + index * _ITEM_SIZE
-            region.write_data(item, bytes(SemaphoreListItemsStruct(semaphore=address - item)))
+            self.region.write_data(item, bytes(SemaphoreListItemsStruct(semaphore=address - item)))
             semaphores.append(Semaphore(address, item + SemaphoreListItemsStruct.is_raised.offset))
-        return Control(marker, tuple(semaphores))
+        return tuple(semaphores)
 
     def _relay_unwind_rules(self) -> Iterator[Write]:
         """Yield the writes that give the module's unwind entries rules for the relays that lie in their code."""

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from markpatch.arch.code import lift
@@ -17,11 +18,13 @@ from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_ON
 from markpatch.model import Semaphore
 from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.modules import Module
-from markpatch.targets.process.scratch_regions import ProcessRegion, Record
+from markpatch.targets.process.records import Record
+from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 
 
-class Control(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Control:
     """What switches one probe: its struct markpatch_marker and its semaphores. All patch sets share it."""
 
     address: int

@@ -8,21 +8,19 @@ import itertools
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from markpatch.arch.cfi import FrameRules
+from markpatch.arch.cfi import FrameRules, FrameSeries
 from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.patching.target import Announcement, ScratchRegion
-from markpatch.targets.file.symbols import AddedSymbol
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import DeniedError
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.targets.process.ptrace.unlocked_memory import map_unlocked
-from markpatch.targets.process.records import Record as Record
-from markpatch.targets.process.records import StoredRecord, record_text
+from markpatch.targets.process.records import Record, StoredRecord, record_text
 from markpatch.targets.process.unwinding.code_image import CodeDescription, CodeImage, Relay
 
 MAGIC, FORMAT = b"markpatch room\0\0", 2
@@ -203,7 +201,10 @@ class ProcessRegion(ScratchRegion):
         return self.bias
 
     def add_frame(self, frame: FrameRules) -> None:
-        self._undescribed.frames.append(frame)
+        self._undescribed.frames.single.append(frame)
+
+    def add_frames(self, series: Iterable[FrameSeries]) -> None:
+        self._undescribed.frames.series += series
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
         self._undescribed.relays.append(Relay(frame, code))
@@ -214,7 +215,10 @@ class ProcessRegion(ScratchRegion):
         return [relay.frame for relay in self._undescribed.relays]
 
     def add_symbol(self, name: str, pointer: int, size: int) -> None:
-        self._undescribed.symbols.append(AddedSymbol(name, pointer, size))
+        self.add_symbols([name], [pointer], [size])
+
+    def add_symbols(self, names: Sequence[str], pointers: Sequence[int], sizes: Sequence[int]) -> None:
+        self._undescribed.symbols.extend(names, pointers, sizes)
 
     # The runtime learns of markers from files, so it is told nothing of a process's regions.
 

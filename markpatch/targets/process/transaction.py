@@ -112,7 +112,7 @@ def _may_be_parked_in(process: Process, edits: Sequence[Edit], moves: Mapping[in
 
 
 @dataclass(slots=True)
-class _Batch:
+class _JoinedEdits:
     """Consecutive edits that one system call makes. If there are several, they lie in one page."""
 
     process: Process
@@ -134,7 +134,7 @@ class _Batch:
         return bytes(data)
 
 
-def _batches(process: Process, edits: Iterable[Edit]) -> list[_Batch]:
+def _batches(process: Process, edits: Iterable[Edit]) -> list[_JoinedEdits]:
     """Join the edits that follow each other in one page, where the bytes between them cannot change meanwhile.
 
     That holds while no thread runs, for read-only memory and for our own data. The kernel writes to the program's
@@ -150,7 +150,7 @@ def _batches(process: Process, edits: Iterable[Edit]) -> list[_Batch]:
         mapping = process.mapping_at(page)
         return mapping is not None and (mapping.permissions[1::2] == "-p" or any(page in span for span in own_data()))
 
-    batches: list[_Batch] = []
+    batches: list[_JoinedEdits] = []
     open_page = None  # the page of the latest batch, if that can take more edits
     for edit in edits:
         start = edit.offset
@@ -164,12 +164,12 @@ def _batches(process: Process, edits: Iterable[Edit]) -> list[_Batch]:
             if end > batch.end:
                 batch.end = end
         else:
-            batches.append(_Batch(process, [edit], start, end))
+            batches.append(_JoinedEdits(process, [edit], start, end))
             open_page = page if is_in_one_page else None
     return batches
 
 
-class _Group(NamedTuple):
+class _JoinedCheck(NamedTuple):
     """Expectations that are checked with one read."""
 
     start: int
@@ -178,7 +178,7 @@ class _Group(NamedTuple):
     expected: list[bytes]  # the bytes at each offset
 
 
-def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_Group]:
+def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_JoinedCheck]:
     """Group some addresses with their expected bytes, which must be in order."""
     addresses = [address for address, _ in expectations]
     breaks = [index for index in range(1, len(addresses)) if addresses[index] - addresses[index - 1] > _NEAR]
@@ -187,7 +187,7 @@ def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_Group]:
         start = addresses[first]
         offsets = [address - start for address in addresses[first:last]]
         expected = [data for _, data in expectations[first:last]]
-        groups.append(_Group(start, max(map(operator.add, offsets, map(len, expected))), offsets, expected))
+        groups.append(_JoinedCheck(start, max(map(operator.add, offsets, map(len, expected))), offsets, expected))
     return groups
 
 
@@ -214,7 +214,7 @@ class Transaction:
             return False
         if not stopped and watch is None:  # a running thread could see a batch half made
             self._batches = [
-                _Batch(self._process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in self._edits
+                _JoinedEdits(self._process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in self._edits
             ]
         if self._moves:
             move_threads(self._process, stopped, self._moves)
@@ -248,7 +248,7 @@ class Transaction:
             with self._process.writing(self._edits[min(len(made), len(self._edits) - 1)].subject):
                 raise
 
-    def _holds(self, group: _Group) -> bool:
+    def _holds(self, group: _JoinedCheck) -> bool:
         """Return whether the memory is as some neighbouring expectations say, with one read."""
         memory = self._process.read(group.start, group.size)
         return all(map(memory.startswith, group.expected, group.offsets))

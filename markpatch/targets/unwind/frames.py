@@ -4,11 +4,13 @@ A program's own unwinder takes the table from PT_GNU_EH_FRAME, but debuggers rea
 that section is copied, with the added entries at its end.
 """
 
+import itertools
 import struct
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from markpatch.arch.cfi import FrameRules
+from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.elf.unwind import DamagedFramesError, FrameDescription, UnwindEntry, read_entries
@@ -28,7 +30,33 @@ class SearchTable(NamedTuple):
     def pack(self, address: int) -> bytes:
         """Return the table's bytes, to be stored at an address."""
         head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
-        return head + b"".join(struct.pack("<ii", code - address, fde - address) for code, fde in sorted(self.rows))
+        distances = [place - address for place in itertools.chain.from_iterable(sorted(self.rows))]
+        return head + struct.pack(f"<{len(distances)}i", *distances)
+
+
+@dataclass
+class AddedFrames:
+    """The unwind rules of the code that is added to a linked file or a process."""
+
+    single: list[FrameRules] = field(default_factory=list)
+    series: list[FrameSeries] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.single or self.series)
+
+    @property
+    def start(self) -> int:
+        """The lowest address that any of them is for."""
+        return min([*(frame.start for frame in self.single), *(min(series.starts) for series in self.series)])
+
+    def each(self) -> list[FrameRules]:
+        """Return the rules of every piece of code."""
+        return [*self.single, *frames_of(self.series)]
+
+    def for_debuggers(self) -> list[FrameRules]:
+        """Return the rules that need the load address."""
+        single = [frame for frame in self.single if frame.is_for_debuggers]
+        return single + frames_of(series for series in self.series if series.template.is_for_debuggers)
 
 
 def read_search_table(elf: ElfFile) -> SearchTable | None:
@@ -111,20 +139,35 @@ class FrameSection:
             self._data += data
         return placed
 
-    def add_rules(self, frames: Iterable[FrameRules], pointer_size: int) -> list[tuple[int, int]]:
+    def add_rules(self, frames: AddedFrames, pointer_size: int) -> list[tuple[int, int]]:
         """Append an FDE for each piece of added code. Returns the rows for the search table."""
-        rows, data = [], self._data
-        commons: dict[tuple[int, int, int | None], int] = {}  # the address of each CIE, by what it says
-        for frame in frames:
-            settings = frame.return_column, frame.code_unit, frame.data_unit
-            if settings not in commons:
-                common = UnwindEntry(0, common_entry(frame, pointer_size), None, None, [], set())
-                commons[settings] = self.add([common])[0]
-            address = self._address + len(data)
-            data += description_entry(frame, address, commons[settings])
+        rows = []
+        for frame in frames.single:
+            common = self._common_for(frame, pointer_size)
             if frame.end > frame.start:
-                rows.append((frame.start, address))
+                rows.append((frame.start, self._address + len(self._data)))
+            self._data += description_entry(frame, self._address + len(self._data), common)
+        for series in frames.series:
+            rows += zip(series.starts, self._add_series(series, pointer_size), strict=True)
         return rows
+
+    def _common_for(self, frame: FrameRules, pointer_size: int) -> int:
+        """Return the address of the CIE for some added code, and append that unless it is there."""
+        return self.add([UnwindEntry(0, common_entry(frame, pointer_size), None, None, [], set())])[0]
+
+    def _add_series(self, series: FrameSeries, pointer_size: int) -> range:
+        """Append the FDEs of a series, which all have one size. Returns their addresses."""
+        template, starts = series.template, series.starts
+        sample = template.filled(0, 0)
+        common, size = self._common_for(sample, pointer_size), len(description_entry(sample, 0, 0))
+        first, padding = self._address + len(self._data), bytes(size - _FDE_HEAD.size - len(sample.rules))
+        addresses, pack, code_size = range(first, first + size * len(starts), size), _FDE_HEAD.pack, template.size
+        entries = [
+            pack(size - 4, address + 4 - common, start - address - 8, code_size, 0) + rules
+            for address, start, rules in zip(addresses, starts, template.rules(starts, series.origins), strict=True)
+        ]
+        self._data += padding.join(entries) + padding
+        return addresses
 
     def contents(self) -> bytes:
         """Return the section's bytes so far, with a terminator."""

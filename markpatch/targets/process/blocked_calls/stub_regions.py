@@ -62,7 +62,7 @@ def _add_unwind_table(process: Process, region: ProcessRegion, code: range, orig
     isa, bias = architecture.isa_of_pointer(original), region.bias
     origin = (original & ~architecture.mode_mask) - bias
     rows = [StandIn(offset, 0, 0) for offset in range(0, len(code), isa.alignment)]
-    region.add_frame(FrameTemplate(isa, rows, bias).filled(code.start - bias, len(code), origin))
+    region.add_frame(FrameTemplate(isa, rows, len(code), bias).filled(code.start - bias, origin))
     region.add_unwind_tables(file)
     region.bias = 0
 

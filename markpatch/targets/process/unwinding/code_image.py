@@ -4,6 +4,7 @@ The file has the unwind tables and the symbols, but not the code. It is followed
 c_src/dispatcher/lookups.h, which is one entry of the process's list of such files.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,10 +14,10 @@ from markpatch.arch.interface import Architecture
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Header, Section, Segment
-from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, pack_symbol
+from markpatch.elf.symbols import ENTRY
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS, RELAY_STRUCTS
-from markpatch.targets.file.symbols import AddedSymbol
-from markpatch.targets.unwind.frames import FrameSection, SearchTable
+from markpatch.targets.file.symbols import AddedSymbols
+from markpatch.targets.unwind.frames import AddedFrames, FrameSection, SearchTable
 from markpatch.targets.unwind.index import IndexWriter
 
 _MODULE_NAME = b"[markpatch]\0"
@@ -36,9 +37,9 @@ class Relay(NamedTuple):
 class CodeDescription:
     """What unwinders and debuggers are still to be told of added code. Addresses count from its module's bias."""
 
-    frames: list[FrameRules] = field(default_factory=list)
+    frames: AddedFrames = field(default_factory=AddedFrames)
     relays: list[Relay] = field(default_factory=list)
-    symbols: list[AddedSymbol] = field(default_factory=list)
+    symbols: AddedSymbols = field(default_factory=AddedSymbols)
 
 
 class _Part(NamedTuple):
@@ -57,13 +58,14 @@ class CodeImage:
         """`elf` is the file that the trampolines stand for, if there are any."""
         self._architecture, self._pointer_size = architecture, architecture.pointer_size
         self._address, self._bias = address, bias
-        self._code = range(min(frame.start for frame in described.frames), address)
+        self._code = range(described.frames.start, address)
         self._lag = architecture.unwind_index.lookup_lag if architecture.unwind_index else 0
         self._relays = sorted(described.relays)
         self.contents = bytearray()
         segments_size = _SEGMENT_COUNT * headers.SEGMENT[self._pointer_size].size
         self._add(bytes(headers.HEADER[self._pointer_size].size + segments_size))  # these are filled in last
-        frames = [*described.frames, *(relay.frame for relay in self._relays)]
+        single = [*described.frames.single, *(relay.frame for relay in self._relays)]
+        frames = AddedFrames(single, described.frames.series)
         eh_frame, table = self._add_dwarf_tables(frames)
         if architecture.unwind_index:
             table = self._add_index(elf, frames)
@@ -76,37 +78,38 @@ class CodeImage:
 
     def _add(self, data: bytes | bytearray) -> _Part:
         part = _Part(self._next_address(), len(data))
-        self.contents += data + bytes(-len(data) % 8)
+        self.contents += data
+        self.contents += bytes(-len(data) % 8)
         return part
 
-    def _add_dwarf_tables(self, frames: list[FrameRules]) -> tuple[_Part, _Part]:
+    def _add_dwarf_tables(self, frames: AddedFrames) -> tuple[_Part, _Part]:
         """Add an .eh_frame and its search table, and return both."""
         section = FrameSection(self._next_address())
         rows = section.add_rules(frames, self._pointer_size)
         eh_frame = self._add(section.contents())
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
-    def _add_index(self, elf: ElfFile | None, frames: list[FrameRules]) -> _Part:
+    def _add_index(self, elf: ElfFile | None, frames: AddedFrames) -> _Part:
         """Add the architecture's own kind of unwind table, such as exidx, and return it."""
         writer = IndexWriter(self._architecture, elf, self._next_address())
-        for frame in frames:
+        for frame in frames.each():
             writer.add(frame)
         self._add(writer.entries)
         return self._add(writer.alone(self._next_address()))
 
-    def _add_sections(self, eh_frame: _Part, symbols: list[AddedSymbol]) -> list[Section]:
+    def _add_sections(self, eh_frame: _Part, symbols: AddedSymbols) -> list[Section]:
         """Add the symbol and string tables, and return the headers of all the sections."""
-        pointer_size, names = self._pointer_size, bytearray(_SECTION_NAMES)
-        entries = bytearray(ENTRY[pointer_size].size)
-        for name, pointer, size in symbols:
-            entries += pack_symbol(pointer_size, len(names), GLOBAL | STT_FUNC, _TEXT, pointer + self._bias, size)
-            names += name.encode(errors="surrogateescape") + b"\0"
+        pointer_size = self._pointer_size
+        entries, names = symbols.pack(pointer_size, len(_SECTION_NAMES), itertools.repeat(_TEXT), self._bias)
 
         def section(name: bytes, type: int, flags: int, part: _Part) -> Section:
             address, offset = part.address + self._bias if flags else 0, max(part.address - self._address, 0)
             return Section(_SECTION_NAMES.index(name), type, flags, address, offset, part.size, 0, 0, 1, 0)
 
-        code, symbol_table = _Part(self._code.start, len(self._code)), self._add(entries)
+        code, symbol_table = (
+            _Part(self._code.start, len(self._code)),
+            self._add(bytes(ENTRY[pointer_size].size) + entries),
+        )
         return [
             Section(0, 0, 0, 0, 0, 0, 0, 0, 0, 0),
             section(b".text", headers.SHT_NOBITS, headers.SHF_ALLOC | headers.SHF_EXECINSTR, code),
@@ -114,7 +117,7 @@ class CodeImage:
             section(b".symtab", headers.SHT_SYMTAB, 0, symbol_table)._replace(
                 link=_STRINGS, info=1, entry_size=ENTRY[pointer_size].size
             ),
-            section(b".strtab", headers.SHT_STRTAB, 0, self._add(names)),
+            section(b".strtab", headers.SHT_STRTAB, 0, self._add(_SECTION_NAMES + names)),
         ]
 
     def _write_headers(self, table: _Part, sections: list[Section]) -> None:
