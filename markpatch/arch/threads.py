@@ -97,8 +97,7 @@ class ThreadRules(abc.ABC):
     restarted_numbers: dict[str, int]  # other calls that the kernel starts again after a stop, unchanged
     input_waits: frozenset[int]  # calls in which a program waits for work, and which a stop may disturb
     call_numbers: dict[str, int]  # the numbers of ppoll and of the calls that a stop can cut short
-    # Where the result replaces the first argument, /proc shows that only while this register set has a call's number.
-    call_number_set: int | None = None
+    forgets_first_argument = False  # whether the result replaces it, and the kernel shows its copy only during the call
     restart_yields_to_handlers = False  # after `about_to_call`, a signal handler makes the call fail with EINTR
 
     frame: SignalFrame
@@ -148,7 +147,7 @@ class ThreadRules(abc.ABC):
     def ended_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> EndedCall | None:
         """Return the call that a thread stopped on its way out of, if that is one of `fragile_calls`.
 
-        With `call_number_set`, the caller has to supply the first argument.
+        With `forgets_first_argument`, the caller has to supply that.
         """
 
     @abc.abstractmethod

@@ -21,7 +21,7 @@ from markpatch.arch.threads import (
 _BRANCH_TYPE = 3 << 10  # in pstate: the next instruction must be a landing pad
 _BRANCH, _SVC = 0x14000000, b"\x01\0\0\xd4"
 _LANDING_PAD, _LOAD_X16 = 0xD503249F, 0x58000070  # `bti j` and `ldr x16, .+12`
-_NT_ARM_SYSTEM_CALL, _NT_ARM_SVE = 0x404, 0x405
+_NT_ARM_SVE = 0x405
 _LOAD_LITERAL, _ADD_X1_TO_X0, _MOVE_X1_TO_X0 = 0x58000000, 0x8B010000, 0xAA0103E0
 _IF_X0_NEGATIVE, _IF_X0_ZERO = 0xB7F80000, 0xB4000000  # `tbnz x0, #63` and `cbz x0`
 _RELOADED = (1, 2, 3, 4, 5, 8)
@@ -35,7 +35,8 @@ class _AArch64Threads(ThreadRules):
     number = entered_number = "x8"
     arguments = tuple(f"x{n}" for n in range(6))
     result = "x0"
-    call_number_set = _NT_ARM_SYSTEM_CALL
+    # Setting NT_ARM_SYSTEM_CALL would make /proc show orig_x0 after the call, but current kernels then overwrite that.
+    forgets_first_argument = True
     fragile_sets = (_NT_ARM_SVE,)
     calls = SystemCalls(
         mmap=222, munmap=215, sigprocmask=135, futex=98, execve=221, execveat=281, set_robust_list=99, kcmp=272

@@ -32,7 +32,7 @@ from markpatch.targets.process.procfs.maps import (
     has_unknown_filter,
     status_of,
 )
-from markpatch.targets.process.procfs.sleeps import Sleep, SleepFinder, await_call, last_run, sleep_count
+from markpatch.targets.process.procfs.sleeps import WATCHING, Sleep, SleepFinder, await_call, last_run, sleep_count
 from markpatch.targets.process.ptrace.positions import has_returned_from_handler
 from markpatch.targets.process.ptrace.remote_calls import RemoteThread
 from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee, UnsafeStopError
@@ -121,6 +121,8 @@ class CallResumer(StopObserver):
         sleep = self._sleeps.get(tracee.thread)
         if sleep and last_run(tracee.pid, tracee.thread) != sleep.last_run:
             del self._sleeps[tracee.thread]
+        if self._rules.forgets_first_argument and tracee.thread not in self._sleeps:
+            self._watch_for_call(tracee)
         known = self._effects.get(tracee.thread)
         if known and not known.effect.is_repairable:  # it is likely to be in such a call again, or still
             call = await_call(tracee.pid, tracee.thread)
@@ -169,6 +171,16 @@ class CallResumer(StopObserver):
         """Return whether our own code has made a call. Its waits may start again."""
         return any(call.pc in region.span for region in read_regions(self._process))
 
+    def _watch_for_call(self, tracee: Tracee) -> None:
+        """Wait briefly for a running thread to sleep, so that we know which call, if any, the stop interrupts."""
+        deadline = time.monotonic() + WATCHING
+        while True:
+            before, call = last_run(tracee.pid, tracee.thread), blocked_call(tracee.pid, tracee.thread)
+            if call:
+                self._sleeps[tracee.thread] = Sleep(call, before, time.monotonic(), is_dated=True)
+            if call or time.monotonic() > deadline:
+                return
+
     def stopped(self, tracee: Tracee) -> None:
         if tracee.stop not in (Stop.INTERRUPT, Stop.SIGNAL):
             return
@@ -184,25 +196,10 @@ class CallResumer(StopObserver):
             if sleep := self._sleep_in(tracee, call, registers):
                 call = call._replace(arguments=[sleep.call.arguments[0], *call.arguments[1:]])
                 self._interruptions[tracee] = _StoppedCall(registers, call, sleep.began)
-            elif not call.is_certain and has_returned_from_handler(self._process, registers):
+            elif self._rules.forgets_first_argument:
                 return
-            elif call := self._with_first_argument(tracee, call):
+            elif call.is_certain or not has_returned_from_handler(self._process, registers):
                 self._interruptions[tracee] = _StoppedCall(registers, call, None)
-
-    def _with_first_argument(self, tracee: Tracee, call: EndedCall) -> EndedCall | None:
-        """Return a call with its first argument, even if its result has replaced that. Return None if it is lost.
-
-        The kernel keeps a copy, which /proc shows for as long as the thread seems to be in a call.
-        """
-        if (kind := self._rules.call_number_set) is None:
-            return call
-        original = tracee.register_set(kind)
-        tracee.set_register_set(kind, call.number.to_bytes(len(original), "little"))
-        shown = blocked_call(tracee.pid, tracee.thread)
-        tracee.set_register_set(kind, original)
-        if shown is None or shown.arguments[0] == call.arguments[0]:  # this kernel may have shown the result
-            return None
-        return call._replace(arguments=[shown.arguments[0], *call.arguments[1:]])
 
     def _sleep_in(self, tracee: Tracee, call: EndedCall, registers: Registers) -> Sleep | None:
         """Return the sleep that the stop has broken, if it is the one that we saw. The stop counts as a sleep too."""

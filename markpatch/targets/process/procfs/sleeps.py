@@ -10,7 +10,7 @@ from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, sta
 
 _STATE, _PROCESSOR = 0, 36  # among the fields of /proc/PID/stat that follow the name
 _SCHEDULER_FIELDS = re.compile(rb"se\.exec_start *: *([\d.]+).*?nr_voluntary_switches *: *(\d+)", re.DOTALL)
-_WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
+WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
 _WATCHING_AT_MOST = 0.25  # seconds, where that time counts only while the thread has a processor
 
 
@@ -53,7 +53,7 @@ def await_call(pid: int, thread: int) -> BlockedCall | None:
     """
     if call := blocked_call(pid, thread):
         return call
-    deadline, enough = time.monotonic() + _WATCHING_AT_MOST, _processor_time(pid, thread) + _WATCHING
+    deadline, enough = time.monotonic() + _WATCHING_AT_MOST, _processor_time(pid, thread) + WATCHING
     while time.monotonic() < deadline and status_of(pid, thread).get("State", "").startswith(("S", "R")):
         if (call := blocked_call(pid, thread)) or _processor_time(pid, thread) > enough:
             return call
