@@ -1,6 +1,8 @@
 """Models the effect of a call on registers and the stack, when the analysis does not follow the callee."""
 
-from markpatch.analysis.program import Program
+import dataclasses
+
+from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import UNKNOWN, UNKNOWN_VALUE, Kind, PossibleValue, Value, Values, constant, numbers
 from markpatch.arch import ISAS
@@ -61,6 +63,14 @@ def kept_by_callee(program: Program, target: Value, state: Values) -> Values:
     return {place: value for place, value in state.items() if isinstance(place, str) and place not in written}
 
 
+def without_return_address(isa: IsaName, state: Values) -> Values:
+    """Return a copy of a state in which any return address has been taken off the stack."""
+    state = dict(state)
+    if ISAS[isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
+        state[SP] = frozenset(PossibleValue(Kind.STACK, top + ISAS[isa].pointer_size) for top in tops)
+    return state
+
+
 def _may_survive(analysis: ProgramAnalysis, candidate: PossibleValue) -> bool:
     """Return whether a value is worth keeping in a register that a local callee may leave alone."""
     if candidate.kind is Kind.NUMBER and isinstance(candidate.value, int):
@@ -86,6 +96,21 @@ def _past_barrier(program: Program, first: Instruction) -> Instruction | None:
     if jump and jump.transfer is Transfer.JUMP and jump.condition is None and isinstance(jump.target, int):
         return program.instruction(first.isa, jump.target)
     return first
+
+
+def emulated_call(program: Program, function: Function, jump: Instruction) -> Instruction | None:
+    """If a trampoline's jump stands for a call in a function, return a call that ends where that one did.
+
+    Such a jump is followed by a call of the return address, which never runs.
+    """
+    if jump.condition is not None or not program.is_added(jump.address):
+        return None
+    note = program.instruction(jump.isa, jump.end)
+    if note is None or note.transfer is not Transfer.CALL or not isinstance(note.target, int):
+        return None
+    if note.target - 1 not in function or note.target == function.entry or program.is_added(note.target):
+        return None
+    return dataclasses.replace(jump, address=note.target - len(jump.code), transfer=Transfer.CALL)
 
 
 def retpoline_register(program: Program, instruction: Instruction) -> str | None:

@@ -287,6 +287,8 @@ class _DataflowSolver:
 
     def _jump(self, node: Node, instruction: Instruction, effects: Effects, state: Values) -> list[tuple[Node, Values]]:
         """Return the edges of a direct or an indirect jump. One that leaves the function is a tail call."""
+        if call := calls.emulated_call(self._program, self._frames[node.frame].function, instruction):
+            return self._call(node, call, effects, calls.without_return_address(call.isa, state), call.end)
         if isinstance(instruction.target, int):
             if self._is_inside(node.frame, instruction.target) and not self._is_tail_call(
                 node, instruction, instruction.target, state
@@ -390,11 +392,7 @@ class _DataflowSolver:
         calls.apply_call(self._analysis, instruction, state, effects.looks_up)
         state |= kept
         if resume is None:
-            if ISAS[instruction.isa].pushes_return_address and (tops := numbers(state.get(SP, UNKNOWN), Kind.STACK)):
-                state[SP] = frozenset(
-                    PossibleValue(Kind.STACK, top + ISAS[instruction.isa].pointer_size) for top in tops
-                )
-            return self._return(node, state)
+            return self._return(node, calls.without_return_address(instruction.isa, state))
         if effects.opaque and not node.frame:
             if self._after_calls is None:
                 self._after_calls = dict(state)
