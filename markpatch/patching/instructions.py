@@ -1,5 +1,6 @@
 """What patching knows of one image's code: where its instructions are, what leads to them, and which must stay."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,13 +8,14 @@ from markpatch.analysis.branch_targets import BranchTargetFinder, UnknownBranchT
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.stripped_code import instructions_around, reached_instruction
-from markpatch.arch.code import DECODERS
-from markpatch.arch.neutral import Instruction, Trait
-from markpatch.elf.file import ElfFile
+from markpatch.arch.code import DECODERS, ENCODERS
+from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Branch, IsaName, Marker
 from markpatch.patching.relocations import Pins
 
+_MOST_PADDING = 32  # the bytes after a function that a patch site may want
 _UNCERTAIN = (
     "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file, "
     "or give `patch` the address with its mode bit set, and --expect"
@@ -80,9 +82,29 @@ class CodeMap:
         if elf.isa_at(address) != function.isa:
             raise CannotPatchError("its function has code in two modes")
         code = [instruction for instruction in swept.values() if instruction]
-        while padding := self._padding_after(code[-1]):
+        if self._has_marks and self._follows_stack_mark(function.isa, address):
+            raise CannotPatchError("an earlier patch of the return before it runs through here; make both at once")
+        while code[-1].end < end + _MOST_PADDING and (padding := self._padding_after(code[-1])):
             code.append(padding)
         return LocatedInstruction(function, code, list(swept).index(address))
+
+    @functools.cached_property
+    def _has_marks(self) -> bool:
+        """Whether markpatch has added code to the file, which may then have stack marks (`tactics.lone_returns`)."""
+        return bool(self.elf.added_ranges or self.elf.symbols.starting_with(TRAMPOLINE_PREFIX.encode()))
+
+    def _follows_stack_mark(self, isa: IsaName, address: int) -> bool:
+        """Return whether an instruction is a jump or a stack mark that another stack mark runs on into."""
+        mark, instruction = ENCODERS[isa].stack_mark, self.program.instruction(isa, address)
+        if not instruction or not mark or (instruction.transfer is not Transfer.JUMP and instruction.code != mark):
+            return False
+        pads = self.elf.architecture.landing_pads
+        for code in (mark, *(mark + pad for pad in (pads.for_calls if pads else ()))):
+            start = address - len(code)
+            function = self.program.function_containing(start) if self.elf.is_code(start) else None
+            if function and self.elf.read_up_to(start, len(code)) == code:
+                return start in self.program.sweep(isa, *function.part_at(start))
+        return False
 
     def _padding_after(self, last: Instruction) -> Instruction | None:
         """Return the padding that follows the end of a function, which a patch site can use too."""
