@@ -43,8 +43,8 @@ enum {
     ENTRY_EVENT_TYPE,
 };
 /* What a waiting thread asks the tool to do: trace its new libraries, follow its exec, read the ring file that it has
- * made, or list its mappings. */
-enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC, REQUEST_RING_FILE, REQUEST_MAPPINGS };
+ * made, list its mappings, or begin to check for seccomp filters. */
+enum { REQUEST_LIBRARIES = 1, REQUEST_EXEC, REQUEST_RING_FILE, REQUEST_MAPPINGS, REQUEST_FILTER_CHECKS };
 enum { REQUEST_KINDS = 256 }; /* a request for a ring file adds its descriptor's number times this */
 /* The bits of `notices`: what has happened in some process, and the tool is to tell the user. */
 enum {
@@ -108,6 +108,8 @@ struct trace_shared {
     uint32_t missed;          /* how many threads have given up waiting */
     uint32_t tickets, posted; /* requests begun, and requests complete; the tool sleeps on `posted` */
     uint32_t notices;
+    uint32_t checks_filters;                   /* the tool answers questions about new seccomp filters */
+    uint32_t filter_questions, filter_answers; /* the numbers of the last of each */
     _Alignas(256) struct trace_request requests[TRACE_MAX_REQUESTS];
     struct trace_configuration configuration;
     _Alignas(4096) char patterns[4096]; /* each ended by a zero, with an empty one last */

@@ -165,6 +165,7 @@ struct trace_session {
     struct trace_ring *rings;
     uint32_t *rings_used;
     bool has_no_ring_file;      /* the process has given up its ring file, and has got no other */
+    bool expects_filter;        /* see c_src/tracing_agent/filter_checks.c */
     const uintptr_t *forbidden; /* the bits of forbidden.h; may be null */
     struct trace_ids ids;
     uint32_t ring_size, ring_count;

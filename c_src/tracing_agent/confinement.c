@@ -3,7 +3,7 @@
 #include "tracing_agent.h"
 
 enum { PR_SET_SECCOMP = 22, PR_SET_TSC = 26, PR_TSC_SIGSEGV = 2, PRCTL_STRICT = 1, PRCTL_FILTER = 2 };
-enum { PR_SET_SYSCALL_USER_DISPATCH = 59, DISPATCH_OFF = 0 };
+enum { PR_SET_NO_NEW_PRIVS = 38, PR_SET_SYSCALL_USER_DISPATCH = 59, DISPATCH_OFF = 0 };
 enum { SECCOMP_STRICT = 0, SECCOMP_FILTER = 1, SECCOMP_ALL_THREADS = 1 };
 
 /* The operands of a hook at a system call instruction. */
@@ -47,6 +47,7 @@ static void count_filter(void)
 
 static void before_strict_mode(void)
 {
+    markpatch_stop_expecting_filter();
     confine(FORBIDDEN_ALL_CALLS | FORBIDDEN(COUNTER), false);
     count_filter();
 }
@@ -55,6 +56,9 @@ static void before_filter(uintptr_t program, bool in_all_threads)
 {
     uintptr_t forbidden;
 
+    if (program < SYSTEM_SMALLEST_PAGE) /* libseccomp passes a null pointer to learn which flags the kernel knows. */
+        return;
+    markpatch_stop_expecting_filter();
     if (!markpatch_judge_filter(program, &forbidden))
         return;
     confine(forbidden, in_all_threads);
@@ -67,6 +71,8 @@ static void before_prctl(const struct system_call *call)
         before_strict_mode();
     else if ((int)call->a == PR_SET_SECCOMP && call->b == PRCTL_FILTER)
         before_filter(call->c, false);
+    else if ((int)call->a == PR_SET_NO_NEW_PRIVS)
+        markpatch_expect_filter();
     else if ((int)call->a == PR_SET_TSC && (int)call->b == PR_TSC_SIGSEGV)
         confine(FORBIDDEN(COUNTER), false);
     else if ((int)call->a == PR_SET_SYSCALL_USER_DISPATCH && call->b != DISPATCH_OFF) /* Our calls would get SIGSYS. */

@@ -116,8 +116,6 @@ MARKPATCH_UNCHECKED bool markpatch_judge_filter(uintptr_t address, uintptr_t *fo
 {
     struct filter_program program;
 
-    if (address < SYSTEM_SMALLEST_PAGE) /* libseccomp passes a null pointer to learn which flags the kernel knows. */
-        return false;
     *forbidden = FORBIDDEN_ALL_CALLS;
     if (!is_allowed(FORBIDDEN(SIGPROCMASK)) && !is_allowed(FORBIDDEN(FUTEX))) /* The filter cannot be read safely. */
         return true;

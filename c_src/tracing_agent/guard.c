@@ -24,6 +24,8 @@ static unsigned *begin_call(long number)
     unsigned *count = &agent()->calls_under_way[index].count;
     uintptr_t forbidden;
 
+    if (!markpatch_await_filter_checks())
+        return NULL;
     /* Both operations pair with those of markpatch_forbid: either that sees this call, or this the new filter. */
     __atomic_fetch_add(count, 1, __ATOMIC_SEQ_CST);
     forbidden = __atomic_load_n(&agent()->restrictions.forbidden, __ATOMIC_SEQ_CST);

@@ -147,6 +147,13 @@ bool markpatch_ask_tool(struct trace_session *session, unsigned kind);
  * to reject that filter. */
 bool markpatch_judge_filter(uintptr_t address, uintptr_t *forbidden);
 
+/* filter_checks.c. Has each of our system calls wait for the tool's check, as a filter is likely to come soon. */
+void markpatch_expect_filter(void);
+/* Waits for that check, if a filter is expected. Returns false if the tool does not answer. */
+bool markpatch_await_filter_checks(void);
+/* Waits for one last check, as the filter has come by a hook. */
+void markpatch_stop_expecting_filter(void);
+
 /* guard.c. Stops the agent from making these system calls. With `in_all_threads`, it waits for those in progress. */
 void markpatch_forbid(uintptr_t forbidden, bool in_all_threads);
 

@@ -35,6 +35,7 @@ REQUEST_LIBRARIES = 1
 REQUEST_EXEC = 2
 REQUEST_RING_FILE = 3
 REQUEST_MAPPINGS = 4
+REQUEST_FILTER_CHECKS = 5
 REQUEST_KINDS = 256
 NOTICE_FILTERED_HIT = 1
 NOTICE_NOT_FOLLOWED = 2
@@ -161,6 +162,9 @@ class TraceSharedStruct(ctypes.Structure):
     tickets: StructField[int]
     posted: StructField[int]
     notices: StructField[int]
+    checks_filters: StructField[int]
+    filter_questions: StructField[int]
+    filter_answers: StructField[int]
     requests: StructField[ctypes.Array[TraceRequestStruct]]
     configuration: StructField[TraceConfigurationStruct]
     patterns: StructField[ctypes.Array[ctypes.c_uint8]]
@@ -192,7 +196,10 @@ class TraceSharedStruct(ctypes.Structure):
         ("tickets", ctypes.c_uint32),
         ("posted", ctypes.c_uint32),
         ("notices", ctypes.c_uint32),
-        ("_padding_176", ctypes.c_uint8 * 80),
+        ("checks_filters", ctypes.c_uint32),
+        ("filter_questions", ctypes.c_uint32),
+        ("filter_answers", ctypes.c_uint32),
+        ("_padding_188", ctypes.c_uint8 * 68),
         ("requests", TraceRequestStruct * 128),
         ("configuration", TraceConfigurationStruct),
         ("_padding_3848", ctypes.c_uint8 * 248),

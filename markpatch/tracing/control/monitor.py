@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from markpatch.layouts.buffers import (
     REQUEST_EXEC,
+    REQUEST_FILTER_CHECKS,
     REQUEST_KINDS,
     REQUEST_MAPPINGS,
     REQUEST_RING_FILE,
@@ -24,7 +25,7 @@ from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.family import borrows_memory, ids_in, threads_in
-from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, status_of
+from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, status_of, threads_of
 from markpatch.targets.process.ptrace.exec_hold import PrivilegedError, cross_exec
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
@@ -33,6 +34,7 @@ from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.attach import PtraceBackend
 from markpatch.tracing.control.descendants import BusiestFirst
 from markpatch.tracing.control.family import TracedFamily, mappings_of
+from markpatch.tracing.control.filter_checks import FilterChecks
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.requests import RequestQueue
 
@@ -79,6 +81,8 @@ class Monitor:
         self._module_cache = module_cache
         self._notices = notices
         self._requests = RequestQueue(buffers)
+        self._filter_checks = FilterChecks(buffers, self._check_filters)
+        self._checked_counts: dict[int, int] = {}  # This has each process's number of filters at the last such check.
         self._busy_since: dict[int, float] = {}  # This has the time of the first try for each ticket that is put off.
         self._missed_count = 0
         self._has_met_harsh_filter = False  # Some process has a seccomp filter under which it cannot join.
@@ -101,6 +105,7 @@ class Monitor:
         self._requests.wake()
         if self._thread.is_alive():
             self._thread.join()
+        self._filter_checks.stop()
         self._pass_on_notices()
 
     def close(self) -> None:
@@ -158,6 +163,8 @@ class Monitor:
                 with self._notices.on_failure(pid, "its mlockall may fail"), self._agent_of(thread) as agent:
                     if agent:
                         agent.state.set_mappings(mappings_of(thread))
+            elif request.kind == REQUEST_FILTER_CHECKS:
+                self._filter_checks.begin()
             elif request.kind == REQUEST_EXEC:
                 self._follow_exec(pid, thread, request)
             elif not self._follow_libraries(pid, request):
@@ -239,6 +246,18 @@ class Monitor:
                 with self._working, self._notices.on_failure(pid, "it gets no trace buffers of its own"):
                     if not change_process(pid, self._backend.separate_ring_file, self._module_cache, keeps_state=True):
                         self._confinements[pid] = now._replace(ids=())  # The next poll tries again.
+
+    def _check_filters(self) -> None:
+        """Catch a new seccomp filter of any thread, before a thread that is waiting makes a system call for us."""
+        before, self._checked_counts = self._checked_counts, {}
+        own_count = seccomp.filter_count(status_of(os.getpid()))
+        for pid in [*self._family.roots, *self._family.descendants()]:
+            statuses = (status_of(pid, thread) for thread in threads_of(pid))
+            status = max(statuses, key=seccomp.filter_count, default={})
+            count = self._checked_counts[pid] = seccomp.filter_count(status)
+            if count > before.get(pid, own_count) and self._family.has_joined(pid):
+                with self._notices.on_failure(pid, "its seccomp filter may kill it for a hit"):
+                    self._allow_for_unseen_filter(pid, status)
 
     def _allow_for_unseen_filter(self, pid: int, status: dict[str, str]) -> None:
         """Forbid the agent every system call, if the process has a filter that the agent has not judged."""

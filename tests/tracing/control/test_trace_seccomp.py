@@ -166,6 +166,27 @@ def test_a_sleep_is_not_cut_short_where_restart_syscall_would_kill(sandbox):
         assert (target.ask()[0], has_notice(trace, "stay patched"), has_buffers(target.pid)) == ("ok", True, True)
 
 
+@pytest.mark.parametrize("job", ["hits", "worker"])
+def test_a_hit_just_after_a_filter_that_passes_no_hook_makes_no_system_call(sandbox, job):
+    events, trace = run_traced(EVENTS, sandbox(), "generated", job)
+    assert (trace.status, texts(events)[-3:], has_notice(trace, "does not see")) == (0, WITHOUT_TEXT, True)
+
+
+def test_a_child_that_is_born_under_such_a_filter_gets_no_ring_and_lives(sandbox):
+    events, trace = run_traced(EVENTS, sandbox(), "generated", "fork")
+    assert (trace.status, events, trace.dropped) == (0, [], 4)
+
+
+def test_no_new_privileges_with_no_filter_loses_no_event(tmp_path):
+    text = """int main(int count, char **words) {
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        for (int n = 0; n < 20000; n++) STAP_PROBE1(app, text, "some text");
+        return count > 1 && execl(words[0], words[0], NULL);
+    }"""
+    events, trace = run_traced("app:text=%s", program(tmp_path, text), "again")
+    assert (trace.status, texts(events), trace.notices) == (0, 40000 * ["some text"], [])
+
+
 def test_a_filter_that_passes_no_hook_is_noticed_from_outside(sandbox):
     with Target(sandbox(), "generated", "serve", user=None) as target:
         with markpatch.trace("app:ev", pid=target.pid) as trace:
