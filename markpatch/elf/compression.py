@@ -79,11 +79,11 @@ def compression_for(path: str, default: Compression | None) -> Compression | Non
 
 def unpacked(path: str, data: Contents) -> Contents:
     """Return a file's bytes, decompressed if they are compressed. Raises BadFileError."""
-    import lzma
-
     compression = compression_of(data)
     if compression is None:
         return data
+    import lzma
+
     whole, stream = bytearray(), compression.decompressor()
     try:
         for start in range(0, len(data), _PIECE):

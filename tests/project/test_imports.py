@@ -10,14 +10,15 @@ from markpatch.arch import ARCHITECTURES, architecture_of_host
 
 PACKAGE = ROOT / "markpatch"
 
-# Modules that are slow to import and that a plain trace does without. Outside `cli` and `api`, these are the only ones
-# that a function may import.
+# Modules that are slow to import and that a plain trace, or else `list`, does without. Outside `cli` and `api`, these
+# are the only ones that a function may import.
 ON_DEMAND = (
     *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
     *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.control.channel_backend"),
 )
+NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
     for architecture in ARCHITECTURES
@@ -43,7 +44,7 @@ def late_imports(path):
 def test_below_the_verbs_a_function_imports_only_what_is_listed():
     paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ("api", "cli")]
     late = {name for path in paths for name in late_imports(path)}
-    assert sorted(late) == among(late, ON_DEMAND)
+    assert sorted(late) == among(late, [*ON_DEMAND, *NOT_FOR_LIST])
 
 
 def loaded_by(*arguments):
@@ -73,8 +74,7 @@ def test_the_version_loads_no_verb():
 
 
 def test_list_loads_nothing_that_patches(program):
-    slow = "json", "lzma", "pathlib", "shutil", "subprocess"
-    assert among(loaded_by("list", program), [*ON_DEMAND, *PATCHING, "markpatch.tracing", *slow]) == []
+    assert among(loaded_by("list", program), [*ON_DEMAND, *PATCHING, "markpatch.tracing", *NOT_FOR_LIST]) == []
 
 
 def test_a_trace_and_its_replay_load_only_their_own_parts(program, tmp_path):
