@@ -5,8 +5,9 @@ many. The code index decodes a function and its neighbours, and scans the raw by
 could be a branch, a pointer or a jump table. This module adds landing pads, and the targets that only data flow shows.
 """
 
+import array
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from markpatch.analysis.calls import pc_thunk_register
@@ -23,16 +24,40 @@ from markpatch.elf.exception_tables import landing_pads
 from markpatch.model import IsaName
 from markpatch.native.code_index import CodeIndex, RawScan
 
+_ADDRESS_SIZE = 8
+
 
 class UnknownBranchTargetsError(Exception):
     """The branch targets in a function cannot be determined. The message says why."""
 
 
 class BranchTargets(NamedTuple):
-    """The addresses in and near a function at which control may arrive."""
+    """The addresses in and near a function at which control may arrive.
 
-    all: frozenset[int]
-    pinned: frozenset[int]  # the targets that something other than a direct jump may lead to
+    They are kept packed, since sets would take kilobytes for each function.
+    """
+
+    packed: bytes  # 64-bit addresses, the pinned ones first
+    pinned_count: int
+
+    @property
+    def all(self) -> frozenset[int]:
+        """Every target."""
+        return _unpacked(self.packed)
+
+    @property
+    def pinned(self) -> frozenset[int]:
+        """The targets that something other than a direct jump may lead to."""
+        return _unpacked(self.packed[: self.pinned_count * _ADDRESS_SIZE])
+
+
+@functools.lru_cache(maxsize=32)
+def _unpacked(addresses: bytes) -> frozenset[int]:
+    return frozenset(memoryview(addresses).cast("Q"))
+
+
+def _packed(addresses: Collection[int]) -> bytes:
+    return array.array("Q", [address % (1 << 8 * _ADDRESS_SIZE) for address in addresses]).tobytes()
 
 
 class BranchTargetFinder:
@@ -54,12 +79,13 @@ class BranchTargetFinder:
 
     def of(self, function: Function) -> BranchTargets:
         """Return the branch targets of a function, or raise UnknownBranchTargetsError. Either outcome is cached."""
-        if function not in self._found:
+        if (found := self._found.get(function)) is None:
             try:
-                self._found[function] = self._search(function)
+                found = self._search(function)
             except UnknownBranchTargetsError as why:
-                self._found[function] = why
-        if isinstance(found := self._found[function], UnknownBranchTargetsError):
+                found = why
+            self._found[function] = found
+        if isinstance(found, UnknownBranchTargetsError):
             raise found
         return found
 
@@ -81,13 +107,15 @@ class BranchTargetFinder:
             if listing.undecodable is not None:
                 raise UnknownBranchTargetsError(f"the instruction at {listing.undecodable:#x} cannot be decoded")
         found = self._index.targets(function.isa, function.entry, function.ranges)
-        pinned = found.pinned
+        pinned: list[int] = []
         for listing in listings:
-            if frame := program.frame_at(listing.start):
+            if (frame := program.frame_at(listing.start)) and frame.handlers is not None:
                 pinned += landing_pads(self._elf, frame)
         if self._may_compute_targets(function, listings, found.takes_label):
             pinned += self._indirect_targets(function)
-        return BranchTargets(frozenset(pinned + found.others), frozenset(pinned))
+        return BranchTargets(
+            _packed(pinned) + found.packed if pinned else found.packed, len(pinned) + found.pinned_count
+        )
 
     def _without_symbols(self, function: Function) -> BranchTargets:
         """Find the targets among a few instructions, where code cannot be told from data.
@@ -98,8 +126,8 @@ class BranchTargetFinder:
         raw = self.raw_scan(function.isa)
         if raw is None or raw.takes_label(function.entry):
             raise UnknownBranchTargetsError("its function may jump to an address that it computes from a label")
-        found = frozenset(self.guessed(function.isa, range(start, end)) | {start})
-        return BranchTargets(found, found)
+        found = self.guessed(function.isa, range(start, end)) | {start}
+        return BranchTargets(_packed(found), len(found))
 
     def guessed(self, isa: IsaName, around: range) -> set[int]:
         """Return the addresses in a short range that raw bytes anywhere in the file may lead to."""
@@ -131,11 +159,9 @@ class BranchTargetFinder:
 
     def _may_compute_targets(self, function: Function, listings: list[CodeListing], takes_label: bool) -> bool:
         """Return whether a function has an indirect jump whose targets the code index may not have found."""
-        if not any(listing.has(Role.INDIRECT_JUMP) for listing in listings):
-            return False
         # Code can compute a target only from a table or a whole pointer, or from the address of one of its own labels.
         if DECODERS[function.isa].scans_find_tables and not takes_label:
-            if not ISAS[function.isa].got_register:
+            if not ISAS[function.isa].got_register or not any(listing.has(Role.INDIRECT_JUMP) for listing in listings):
                 return False
             readers = (reader for listing in listings for reader in listing.select(Role.CALL | Role.UNUSUAL))
             if not any(map(self._reads_pc_for_label, readers)):

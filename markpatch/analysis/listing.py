@@ -4,6 +4,7 @@ A listing holds a row of 16 bytes for each instruction. A row becomes an object 
 lifted only if its text or its data flow is read. So work on a function costs little beyond the instructions it uses.
 """
 
+import array
 import bisect
 import functools
 import struct
@@ -50,7 +51,15 @@ def _lifted_field(name: str) -> Any:
 class IndexedInstruction(Instruction):
     """An instruction whose place, control flow and traits come from its row. The rest is lifted when it is read."""
 
-    __slots__ = ("_lifted", "displacement_offset", "end", "falls_through", "moves_freely", "operand_address")
+    __slots__ = (
+        "_lifted",
+        "displacement_offset",
+        "end",
+        "falls_through",
+        "is_plain",
+        "moves_freely",
+        "operand_address",
+    )
     _lifted: Instruction | None
     end: int
     falls_through: bool
@@ -90,12 +99,14 @@ class _RowMeaning(NamedTuple):
     condition: Expr | None
     traits: Trait
     falls_through: bool
+    moves_freely: bool
+    is_plain: bool
     has_target: bool
     has_operand: bool
 
 
 @functools.cache
-def _meaning_of(roles: int, flags: int) -> _RowMeaning:
+def _meaning_of(roles: int, flags: int, has_field: bool) -> _RowMeaning:
     if roles & Role.CALL:
         transfer = Transfer.CALL
     elif roles & DIRECT_JUMPS:
@@ -109,7 +120,11 @@ def _meaning_of(roles: int, flags: int) -> _RowMeaning:
     traits = Trait.LANDING_PAD if flags & layout.ROW_LANDING_PAD else traits
     falls_through = transfer in (Transfer.NEXT, Transfer.CALL) or condition is not None
     has_target = transfer in (Transfer.CALL, Transfer.JUMP)
-    return _RowMeaning(transfer, condition, traits, falls_through, has_target, bool(flags & layout.ROW_HAS_OPERAND))
+    has_operand = bool(flags & layout.ROW_HAS_OPERAND)
+    moves_freely = not has_target and not has_operand
+    can_move = moves_freely or (has_field and transfer is not Transfer.CALL)
+    is_plain = can_move and not flags & (layout.ROW_LANDING_PAD | layout.ROW_STOPS)
+    return _RowMeaning(transfer, condition, traits, falls_through, moves_freely, is_plain, has_target, has_operand)
 
 
 @functools.cache
@@ -142,7 +157,7 @@ class CodeListing(Sequence[Instruction]):
         self.undecodable: int | None = undecodable if is_cut else None  # where it ends early
         self.has_stray_jump = bool(has_stray_jump)  # whether a jump leads into the range, but to none of its rows
         self._roles = rows[_ROLES_AT::_ROW_SIZE]
-        self._offsets = memoryview(rows).cast("I")[_OFFSETS_AT // _OFFSET_SIZE :: _ROW_SIZE // _OFFSET_SIZE]
+        self._offsets = array.array("I", rows)[_OFFSETS_AT // _OFFSET_SIZE :: _ROW_SIZE // _OFFSET_SIZE]
         self._made: dict[int, Instruction] = {}
 
     def __len__(self) -> int:
@@ -160,7 +175,9 @@ class CodeListing(Sequence[Instruction]):
     def __getitem__(self, position: int | slice) -> Instruction | list[Instruction]:
         if isinstance(position, slice):
             return list(map(self.at, range(self._count)[position]))
-        return self.at(position if 0 <= position < self._count else range(self._count)[position])
+        if not 0 <= position < self._count:
+            position = range(self._count)[position]
+        return self._made.get(position) or self.at(position)
 
     def at(self, position: int) -> Instruction:
         """Return the instruction of a row, which may be one of the `padding`."""
@@ -175,14 +192,21 @@ class CodeListing(Sequence[Instruction]):
             self._made[position] = lifted
             return lifted
         made = self._made[position] = object.__new__(IndexedInstruction)
-        meaning = _meaning_of(roles, flags)
-        made.transfer, made.condition, made.traits, made.falls_through, has_target, has_operand = meaning
+        (
+            made.transfer,
+            made.condition,
+            made.traits,
+            made.falls_through,
+            made.moves_freely,
+            made.is_plain,
+            has_target,
+            has_operand,
+        ) = _meaning_of(roles, flags, field != 0)
         made.isa, made.code, made.displacement_offset = self.isa, self.code[offset : offset + size], field
         made.address = address = self.start + offset
         made.end = address + size
         made.target = value if has_target else None
         made.operand_address = value if has_operand else None
-        made.moves_freely = not (has_target or has_operand)
         made.block = made._lifted = None
         return made
 
@@ -212,8 +236,11 @@ class CodeListing(Sequence[Instruction]):
         """Return a listing that also has some of the padding. The two share their instructions."""
         if not padding_count:
             return self
-        longer = CodeListing(self.isa, self.start, self.code, self._rows, self._lift_at)
-        longer._count, longer._made = self._count + padding_count, self._made
+        longer = object.__new__(CodeListing)
+        longer.isa, longer.start, longer.code, longer._lift_at = self.isa, self.start, self.code, self._lift_at
+        longer.undecodable, longer.has_stray_jump = self.undecodable, self.has_stray_jump
+        longer._rows, longer._roles, longer._offsets, longer._made = self._rows, self._roles, self._offsets, self._made
+        longer._count = self._count + padding_count
         return longer
 
     def position_of(self, address: int) -> int | None:

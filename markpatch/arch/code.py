@@ -23,19 +23,30 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class _Registry(Mapping[IsaName, T]):
-    """Holds one object for each instruction set. A module in each architecture's folder lists them in a variable."""
+class _Registry(dict[IsaName, T]):
+    """Holds one object for each instruction set. A module in each architecture's folder lists them in a variable.
+
+    It is a dict that fills itself, since planning looks objects up by the hundred thousand.
+    """
 
     def __init__(self, module: str, variable: str) -> None:
         self._module, self._variable = module, variable
-        self._loaded: dict[IsaName, T] = {}
 
-    def __getitem__(self, isa: IsaName) -> T:
-        if isa not in self._loaded:
-            folder = type(ISAS[isa].architecture).__module__
-            items = getattr(importlib.import_module(f"{folder}.{self._module}"), self._variable)
-            self._loaded.update({item.isa.name: item for item in items})
-        return self._loaded[isa]
+    def __missing__(self, isa: IsaName) -> T:
+        folder = type(ISAS[isa].architecture).__module__
+        items: list[T] = getattr(importlib.import_module(f"{folder}.{self._module}"), self._variable)
+        loaded = {item.isa.name: item for item in items}  # type: ignore[attr-defined]
+        self.update(loaded)
+        return loaded[isa]
+
+    if not TYPE_CHECKING:  # These load what is missing, as a dict's own would not.
+        keys, values, items, get, __contains__ = (
+            Mapping.keys,
+            Mapping.values,
+            Mapping.items,
+            Mapping.get,
+            Mapping.__contains__,
+        )
 
     def __iter__(self) -> Iterator[IsaName]:
         return iter(ISAS)

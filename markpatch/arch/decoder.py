@@ -34,6 +34,7 @@ class Decoder(abc.ABC):
     """Turns the bytes of one instruction set into text, and into `Instruction` objects."""
 
     nearby = 0  # how far a short branch can reach; 0 if neighbours never move
+    has_exclusive_accesses = False  # whether it has pairs of a load and a store that nothing may come between
     scans_find_tables = False  # whether the code index finds every jump table's targets
 
     def __init__(self, isa: InstructionSet, family: int, mode: int) -> None:

@@ -104,6 +104,7 @@ class Instruction:
 
     # Only an instruction from the code index knows better than these.
     moves_freely = False  # whether its bytes are known to mean the same at any address
+    is_plain = False  # whether it is known that it can be relocated, and is no call, landing pad or trap
     displacement_offset = 0  # where in its bytes the distance to its target or operand is, if that is known
 
     @property

@@ -299,6 +299,8 @@ class ElfFile(Image):
                 yield from parse_notes(self.contents(section), section.offset)
 
     def is_code(self, address: int, size: int = 1) -> bool:
+        if self._main_code[0] <= address and address + size <= self._main_code[1]:
+            return True
         # Some linkers put the headers and constants in the executable segment too.
         if not super().is_code(address, size):
             return False
@@ -307,6 +309,13 @@ class ElfFile(Image):
         starts, farthest_ends = self._code_bounds
         position = bisect.bisect(starts, address)
         return position > 0 and address < farthest_ends[position - 1]
+
+    @functools.cached_property
+    def _main_code(self) -> tuple[int, int]:
+        """The (start, end) of the largest range of code, in which nearly every address that is asked about lies."""
+        start, end = max(self.code_ranges, key=lambda span: span[1] - span[0], default=(0, 0))
+        holders = [load for load in self.loads if load.address < end and start < load.end]
+        return (start, end) if len(holders) == 1 and self.holds(start, end - start, headers.PF_X) else (0, -1)
 
     @functools.cached_property
     def _code_bounds(self) -> tuple[list[int], list[int]]:

@@ -1,7 +1,7 @@
 """Patch sites, and the record of which bytes of a program the sites of one plan have taken."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from markpatch.arch import ISAS
@@ -55,11 +55,24 @@ def starts_without_relays(displaced: Sequence[Instruction]) -> set[int]:
     return {instruction.address for instruction in displaced}
 
 
-class _Undo(NamedTuple):
-    """A call that takes one change back."""
+class _Attempt:
+    """Takes back all that its `with` block has changed in some claims, if the block raises CannotPatchError."""
 
-    function: Callable[[Any], object]
-    argument: object
+    def __init__(self) -> None:
+        self.undo: list[tuple[Callable[[Any], object], object]] = []  # each a call that takes one change back
+        self.open: list[int] = []  # for each open block, the length of `undo` at its start
+
+    def __enter__(self) -> None:
+        self.open.append(len(self.undo))
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        length = self.open.pop()
+        if error and issubclass(error, CannotPatchError):
+            while len(self.undo) > length:
+                function, argument = self.undo.pop()
+                function(argument)
+        if not self.open:
+            self.undo.clear()
 
 
 class Claims:
@@ -74,8 +87,7 @@ class Claims:
         self.redirected: dict[int, Instruction] = {}  # jumps that must lead to their target's copy, by address
         self.jumps_to: dict[int, list[Instruction]] = {}  # the same jumps, by target
         self.skipping: set[int] = set()  # the addresses of those that skip the payloads BEFORE their target
-        self._undo: list[_Undo] = []
-        self._open_attempts = 0
+        self._attempt = _Attempt()
 
     @property
     def sites(self) -> Collection[PatchSite]:
@@ -122,7 +134,8 @@ class Claims:
 
     def _take(self, site: PatchSite) -> None:
         """Mark the bytes of a site and its relay as taken, and offer what its jump leaves unused to later relays."""
-        encoder, start, end = ENCODERS[site.isa], site.start, site.end
+        first = site.instructions[0]
+        encoder, start, end = ENCODERS[first.isa], first.address, site.instructions[-1].end
         self.by_start[start] = site
         for instruction in site.instructions:
             self.displaced[instruction.address] = instruction
@@ -132,9 +145,9 @@ class Claims:
             self.relays.add(site.relay)
             self.relay_slots.difference_update(range(site.relay - encoder.jump_size + 1, relay_end))
             self.overwritten.update(range(site.relay, relay_end))
-        if encoder.short_jump_size and not site.calls_trampoline:
+        if encoder.short_jump_size:
             own_size = encoder.jump_size if site.relay is None else encoder.short_jump_size
-            if end - start >= own_size + encoder.jump_size:
+            if end - start >= own_size + encoder.jump_size and not site.calls_trampoline:
                 self.relay_slots.update(self.slots_in(site.instructions, own_size))
 
     def slots_in(self, displaced: Sequence[Instruction], own_size: int) -> list[int]:
@@ -168,22 +181,9 @@ class Claims:
 
     def _on_failure(self, function: Callable[[Any], object], argument: object) -> None:
         """Have a function called if an `all_or_nothing` block that is open now fails."""
-        if self._open_attempts:
-            self._undo.append(_Undo(function, argument))
+        if self._attempt.open:
+            self._attempt.undo.append((function, argument))
 
-    @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
+    def all_or_nothing(self) -> AbstractContextManager[None]:
         """Take back all that the block has changed if it raises CannotPatchError."""
-        undo_count = len(self._undo)
-        self._open_attempts += 1
-        try:
-            yield
-        except CannotPatchError:
-            while len(self._undo) > undo_count:
-                function, argument = self._undo.pop()
-                function(argument)
-            raise
-        finally:
-            self._open_attempts -= 1
-            if not self._open_attempts:
-                self._undo.clear()
+        return self._attempt

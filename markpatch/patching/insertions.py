@@ -22,6 +22,8 @@ class Timing(enum.Enum):
     IF_TAKEN = enum.auto()  # the instruction is a conditional jump, and the payload runs on the way to its target
     AFTER = enum.auto()  # once the instruction has fallen through
 
+    __hash__ = object.__hash__  # An enum's own is written in Python, and ten times slower.
+
 
 class Leeway(enum.Enum):
     """Which other instruction may carry a payload in running code. In a file, the point's own always does."""
@@ -80,7 +82,8 @@ class Group(NamedTuple):
     is_optional: bool = False  # a function that only gets the bytes which the other functions have left
 
 
-class Insertion(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Insertion:
     """One payload at one patch point. Those at the same instruction and timing run in the order given."""
 
     point: PatchPoint

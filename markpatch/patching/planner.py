@@ -5,6 +5,8 @@ reserved, and one plan can serve many processes. `trampolines.apply_plan` turns 
 """
 
 import dataclasses
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +14,10 @@ from typing import NamedTuple
 
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.model import IsaName
 from markpatch.patching.anchors import Anchor, anchors_for, displaces_nop
 from markpatch.patching.claims import Claims
-from markpatch.patching.insertions import Group, Insertion, Timing
+from markpatch.patching.insertions import Group, Insertion, PatchPoint, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.relocations import Code
 from markpatch.patching.site_finder import Need, RunningCode, SiteFinder
@@ -80,6 +83,18 @@ def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: 
         insertions = [insertion for insertion in insertions if insertion.group not in refusals]
 
 
+@functools.cache
+def _need_of(isa: IsaName | None, timing: Timing, reads_link: bool, is_function: bool) -> Need:
+    """Return what one insertion needs of the site that displaces its instruction."""
+    return Need(
+        isa=isa,
+        reads_link=reads_link,
+        reads_locals=not is_function,
+        is_replaced=timing is Timing.INSTEAD,
+        has_own_copy=timing in (Timing.INSTEAD, Timing.IF_TAKEN),
+    )
+
+
 class _Planner:
     """One pass over the insertions: single points by address, and then function by function."""
 
@@ -94,7 +109,7 @@ class _Planner:
         fitting: dict[Insertion, Code] = {}
         singles: list[Insertion] = []
         functions: dict[Group, list[Insertion]] = defaultdict(list)
-        for insertion in sorted(self._insertions, key=lambda insertion: insertion.point.address):
+        for insertion in sorted(self._insertions, key=operator.attrgetter("point.address")):
             self._announce(insertion)
             if insertion.point.timing is Timing.INSTEAD and (code := insertion.payload.in_place()):
                 fitting[insertion] = code
@@ -117,25 +132,23 @@ class _Planner:
         """Tell the finder of an insertion before any site is chosen, so that no other site gets in its way."""
         finder, point = self._finder, insertion.point
         self._note_need(point.address, insertion)
-        finder.new_branch_targets |= insertion.payload.branch_targets
-        if displaces_nop(point, self._is_running):
+        if insertion.payload.branch_targets:
+            finder.new_branch_targets |= insertion.payload.branch_targets
+        if point.address in finder.fixed and displaces_nop(point, self._is_running):
             finder.fixed.discard(point.address)
         if insertion.group.is_function and point.isa:
             # An entry's site most likely starts with its instruction, and an exit's ends with it.
             size = ENCODERS[point.isa].jump_size
             start = point.address if point.timing is Timing.BEFORE else point.address + 1 - size
-            finder.reserved.update(range(start, start + size))
+            finder.reserved.add(start)
 
     def _note_need(self, address: int, insertion: Insertion) -> None:
         """Add what a payload needs to what the finder knows of the instruction at an address."""
-        need = self._finder.need_at(address)
-        self._finder.needs[address] = Need(
-            isa=need.isa or insertion.point.isa,
-            reads_link=need.reads_link or insertion.payload.reads_link,
-            reads_locals=need.reads_locals or not insertion.group.is_function,
-            is_replaced=need.is_replaced or insertion.point.timing is Timing.INSTEAD,
-            has_own_copy=need.has_own_copy or insertion.point.timing in (Timing.INSTEAD, Timing.IF_TAKEN),
-        )
+        point, needs = insertion.point, self._finder.needs
+        need = _need_of(point.isa, point.timing, insertion.payload.reads_link, insertion.group.is_function)
+        if address in needs:
+            need = Need._make(earlier or later for earlier, later in zip(needs[address], need, strict=True))
+        needs[address] = need
 
     def _refuse(self, insertion: Insertion, reason: str) -> None:
         self._refusals.setdefault(insertion.group, Refusal(insertion, reason))
@@ -206,10 +219,11 @@ class _Planner:
     def _place(self, insertion: Insertion, anchor: Anchor, is_thorough: bool) -> None:
         """Claim the sites that are needed to run a payload at an anchor. The caller undoes that if this raises."""
         finder, tactics = self._finder, tactics_for(insertion, self._is_running, is_thorough)
-        skipping = self._jumps_to(anchor.address) if anchor.is_entered else self._loops_to_redirect(insertion)
+        skipping = self._jumps_to(anchor.address) if anchor.is_entered else self._loops_to_redirect(insertion.point)
         if anchor.address not in self._claims.displaced:
             displace(finder, anchor.address, tactics)
-        redirect_past_payloads(finder, skipping, tactics)
+        if skipping:
+            redirect_past_payloads(finder, skipping, tactics)
         instruction = self._claims.displaced[anchor.address]
         if instruction.block and instruction.condition_name and not insertion.payload.fits_in_it_block:
             raise CannotPatchError("it is in an IT block")
@@ -224,11 +238,11 @@ class _Planner:
             raise CannotPatchError(_NO_WAY_AROUND)
         return jumps
 
-    def _loops_to_redirect(self, insertion: Insertion) -> list[Instruction]:
+    def _loops_to_redirect(self, point: PatchPoint) -> list[Instruction]:
         """Return the jumps that must skip a payload."""
-        program, point = self._code_map.program, insertion.point
         if not point.skipped_by or point.isa is None:
             return []
+        program = self._code_map.program
         jumps = (program.instruction(point.isa, address) for address in point.skipped_by)
         loops = [jump for jump in jumps if jump]
         instruction = program.instruction(point.isa, point.address)

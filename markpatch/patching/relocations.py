@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 from markpatch.analysis.rseq import SIGNATURE_SIZE, restartable_sequences
 from markpatch.arch.code import ENCODERS
@@ -88,14 +89,22 @@ class Pins:
             pinned.update(range(start - 1, end), range(abort - SIGNATURE_SIZE, abort))
         return pinned
 
+    @functools.cached_property
+    def _lowest_relocated(self) -> float:
+        """The lowest address that the dynamic linker writes to. In most files that is after all the code."""
+        return min((min(table.column(0), default=math.inf) for table in self._elf.relocations.tables), default=math.inf)
+
     def reason(self, start: int, end: int) -> str | None:
         """Return why the instruction with these bounds must stay as it is, or None if it need not."""
-        elf, linking = self._elf, self._elf.architecture.linking
-        if not self._restartable.isdisjoint(range(start, end)):
+        elf = self._elf
+        if self._restartable and not self._restartable.isdisjoint(range(start, end)):
             return "it belongs to a restartable sequence, which the kernel knows by its address"
         if not isinstance(elf, ObjectFile):
-            is_written = any(map(elf.relocations.at, range(start - elf.pointer_size + 1, end)))
+            is_written = end > self._lowest_relocated and any(
+                map(elf.relocations.at, range(start - elf.pointer_size + 1, end))
+            )
             return "the dynamic linker writes to it" if is_written else None
+        linking = elf.architecture.linking
         if table := next((self._tables[address] for address in range(start, end) if address in self._tables), None):
             return f"the table {table} refers to it"
         for relocation in elf.relocations_in(start - linking.sequence_tail, end):

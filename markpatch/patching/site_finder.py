@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from markpatch.analysis.listing import CodeListing, Role
 from markpatch.analysis.program import Function
 from markpatch.arch.code import DECODERS, ENCODERS
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
 from markpatch.patching.claims import Claims, PatchSite
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
@@ -47,13 +49,14 @@ class SiteFinder:
     def __init__(self, code_map: CodeMap, running: RunningCode | None) -> None:
         self.code_map, self.running = code_map, running
         self._program, self._elf, self._pins = code_map.program, code_map.elf, code_map.pins
+        self._is_linked = not isinstance(self._elf, ObjectFile)  # Otherwise any instruction may have a relocation.
         self.claims = Claims()
         self.relied_on: list[range] = []  # the spans of running code that were checked for other tracers' changes
         # The planner fills these in before it asks for the first site:
         self.needs: dict[int, Need] = {}  # by the address of each instruction that may get a payload
         self.fixed = set(code_map.marker_sites)  # instructions that must stay where they are
         self.new_branch_targets: set[int] = set()  # where the payloads branch to
-        self.reserved: set[int] = set()  # bytes that later sites will want, and that so get no relay
+        self.reserved: set[int] = set()  # where later sites will want their jumps, which so get no relay
 
     def need_at(self, address: int) -> Need:
         """Return what the payloads at an instruction need, which is nothing if it has none."""
@@ -65,13 +68,13 @@ class SiteFinder:
 
     def locate_movable(self, address: int) -> LocatedInstruction:
         """Find the instruction at an address. Raises CannotPatchError if it must stay where it is."""
-        located = self.locate(address)
+        located = self.code_map.locate(address, self.needs.get(address, _NO_NEED).isa)
         instruction = located.code[located.position]
         if address in self.fixed:
             raise CannotPatchError("it is a marker's site, which must stay where it is")
         if pinned := self._pins.reason(address, instruction.end):
             raise CannotPatchError(f"`{instruction.text}` at {address:#x} cannot be moved: {pinned}")
-        if _in_exclusive_sequence(located.code, located.position):
+        if DECODERS[instruction.isa].has_exclusive_accesses and _in_exclusive_sequence(located.code, located.position):
             raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
         return located
 
@@ -130,23 +133,38 @@ class SiteFinder:
 
         With `redirecting`, jumps may lead into the site: the caller is going to point them at the trampoline.
         """
-        site = PatchSite(tuple(code[run.start : run.stop]), relay, emulates_call=emulates_call)
+        displaced = tuple(code[run.start : run.stop])
+        site = PatchSite(displaced, relay, None, emulates_call)
+        start, end = displaced[0].address, displaced[-1].end
         if self.running:
             self._check_threads_can_leave(self.running, site)
-            self._check_one_write(site, jump_size)
-            self.check_intact(site.start, site.end)
+            if start // PAGE != (end - 1) // PAGE:
+                self._check_one_write(site, jump_size)
+            self.check_intact(start, end)
         self._check_single_way_in(site, targets, redirecting)
-        for position, instruction in zip(run, site.instructions, strict=True):
+        # Nearly every site is free as a whole, and has mostly instructions that nothing ties to their place.
+        is_free = self._is_free(start, end)
+        may_be_exclusive = DECODERS[displaced[0].isa].has_exclusive_accesses
+        for position, instruction in enumerate(displaced, run.start):
             try:
-                self._check_free(instruction, site.instructions)
-                if _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE:
+                if not is_free or instruction.block:
+                    self._check_free(instruction, displaced)
+                if may_be_exclusive and (
+                    _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE
+                ):
                     raise CannotEncodeError("it is part of an exclusive-access sequence")
-                if not self.need_at(instruction.address).is_replaced:
+                if not (instruction.is_plain and self._is_linked) and not self.need_at(instruction.address).is_replaced:
                     self._check_movable(instruction, site, jump_size)
             except CannotEncodeError as why:
                 where = f"`{instruction.text}` at {instruction.address:#x}"
                 raise CannotPatchError(f"{where} cannot be moved: {why}") from None
         return site
+
+    def _is_free(self, start: int, end: int) -> bool:
+        """Return whether no marker, no other site and no pin has any of some bytes."""
+        span = range(start, end)
+        is_taken = not self.claims.overwritten.isdisjoint(span) or (self.fixed and not self.fixed.isdisjoint(span))
+        return not is_taken and self._pins.reason(start, end) is None
 
     def check_intact(self, start: int, end: int) -> None:
         """In running code, raise CannotPatchError unless these bytes are the file's."""
@@ -162,11 +180,11 @@ class SiteFinder:
             raise CannotPatchError(f"the code at {start:#x} lies across two pages")
 
     def _check_one_write(self, site: PatchSite, jump_size: int) -> None:
-        """Refuse a site whose jump or call could be left half written. The bytes after a jump can follow later."""
-        start, end = site.start, site.end
-        if start // PAGE == (end - 1) // PAGE:
-            return
-        encoder = ENCODERS[site.isa]
+        """Refuse a site across two pages if its jump or call could be left half written.
+
+        The bytes after a jump can follow later.
+        """
+        start, end, encoder = site.start, site.end, ENCODERS[site.isa]
         if site.relay is not None and encoder.short_jump(start, site.relay)[1:] == self._elf.read(start + 1, 1):
             return
         if site.calls_trampoline:
@@ -182,9 +200,11 @@ class SiteFinder:
     def _check_threads_can_leave(self, running: RunningCode, site: PatchSite) -> None:
         """Refuse a site that a thread may be inside, or come back into, where it cannot be moved to the trampoline."""
         displaced = site.instructions
-        if any(instruction.block for instruction in displaced) or (site.calls_trampoline and len(displaced) > 1):
-            raise CannotPatchError(f"a thread could not be moved out of the code at {site.start:#x}")
-        if inside := running.resume_points.intersection(range(site.start + 1, site.end)):
+        is_stuck = len(displaced) > 1 and site.calls_trampoline
+        for instruction in displaced:
+            if is_stuck or instruction.block:
+                raise CannotPatchError(f"a thread could not be moved out of the code at {site.start:#x}")
+        if running.resume_points and (inside := running.resume_points.intersection(range(site.start + 1, site.end))):
             raise CannotPatchError(f"the code of an earlier trace leads to {min(inside):#x}")
 
     def _check_single_way_in(self, site: PatchSite, targets: frozenset[int], redirecting: bool) -> None:
@@ -197,6 +217,8 @@ class SiteFinder:
             if not before.falls_through and not instruction.traits & Trait.PADDING and not redirecting:
                 raise CannotPatchError(f"the code at {instruction.address:#x} is entered from elsewhere")
         inside = range(first.address + 1, last.end)
+        if targets.isdisjoint(inside) and (not self.new_branch_targets or self.new_branch_targets.isdisjoint(inside)):
+            return
         entered = targets.intersection(inside)
         is_nop_and_call = len(displaced) == 2 and first.traits & Trait.PADDING and ENCODERS[first.isa].flag_for_nop
         if redirecting and (not site.calls_trampoline or is_nop_and_call):
@@ -255,7 +277,7 @@ class SiteFinder:
         for padding in self.usable_padding(site, targets):
             for at in range(padding.start, padding.stop - jump_size + 1):
                 span = range(at, at + jump_size)
-                is_free = self.claims.overwritten.isdisjoint(span) and self.reserved.isdisjoint(span)
+                is_free = self.claims.overwritten.isdisjoint(span) and not self._is_reserved(isa, span)
                 is_apart = span.stop <= site.start or at >= site.end
                 # A relay starts the padding or follows another, so that the rest still decodes as whole instructions.
                 is_packed = at == padding.start or at - 1 in self.claims.overwritten
@@ -273,9 +295,14 @@ class SiteFinder:
                 # What follows a branch target is live, even if it looks like padding.
                 yield range(begin, next((at for at in range(begin, end) if at in targets or self._is_in_use(at)), end))
 
+    def _is_reserved(self, isa: IsaName, span: range) -> bool:
+        """Return whether the jump of a later site is likely to need any of some bytes."""
+        return not self.reserved.isdisjoint(range(span.start - ENCODERS[isa].jump_size + 1, span.stop))
+
     def _follows_replaced(self, isa: IsaName, address: int) -> bool:
         """Return whether a replaced instruction ends here. What replaces a jump or a return may run on into padding."""
-        starts = (at for at in range(address - LOOKAHEAD, address) if self.need_at(at).is_replaced)
+        needs = self.needs
+        starts = (at for at in range(address - LOOKAHEAD, address) if at in needs and needs[at].is_replaced)
         replaced = (self._program.instruction(isa, at) for at in starts)
         return any(instruction and instruction.end == address for instruction in replaced)
 
@@ -293,7 +320,7 @@ class SiteFinder:
             for code, run in self._long_runs_near(owner, start):
                 span = range(code[run[0]].address, code[run[-1]].end)
                 is_apart = span.stop <= start or span.start >= end
-                is_wanted = not self.reserved.isdisjoint(span) or any(code[at].address in self.needs for at in run)
+                is_wanted = self._is_reserved(isa, span) or any(code[at].address in self.needs for at in run)
                 if not is_apart or is_wanted or not self._elf.keeps_distance(start, span.start):
                     continue
                 if _is_near(isa, start, self.claims.slots_in(code[run.start : run.stop], jump_size)[0]):
@@ -301,14 +328,13 @@ class SiteFinder:
                         return self.site(owner, code, run, self.code_map.branch_targets_of(owner), 2 * jump_size)
         raise CannotPatchError("there is no padding nearby to jump through")
 
-    def _long_runs_near(self, function: Function, address: int) -> Iterator[tuple[list[Instruction], range]]:
-        """Yield a function's runs that can hold a jump and a relay, each as a list of instructions and indexes."""
+    def _long_runs_near(self, function: Function, address: int) -> Iterator[tuple[CodeListing, range]]:
+        """Yield a function's runs that can hold a jump and a relay, each as a listing and positions in it."""
         jump_size, reach = ENCODERS[function.isa].jump_size, DECODERS[function.isa].nearby
         for span in function.ranges:
-            code = list(filter(None, self._program.sweep(function.isa, *span).values()))
-            for index, instruction in enumerate(code):
-                is_near = abs(instruction.address - address) <= reach + jump_size
-                if is_near and (run := self._run_with_slot(code, index)):
+            code = self._program.listing(function.isa, *span)
+            for index in code.positions_in(range(address - reach - jump_size, address + reach + jump_size + 1)):
+                if run := self._run_with_slot(code, index):
                     yield code, run
 
     def _run_with_slot(self, code: Sequence[Instruction], first: int) -> range | None:
@@ -336,17 +362,27 @@ def runs_around(code: Sequence[Instruction], index: int, size: int) -> Iterator[
 
     No run ends inside an IT block.
     """
+    ends = []  # Of the instructions from `code[index]` on, as far as any run can need them.
+    start = code[index].address
+    for last in range(index, min(index + _MOST_NEIGHBOURS + 1, len(code))):
+        instruction = code[last]
+        if instruction.block is None or instruction.block[1] == instruction.end:
+            ends.append((instruction.end, last + 1))
+            if instruction.end - start >= size:
+                break
     for first in range(index, max(index - _MOST_NEIGHBOURS, -1), -1):
-        for last in range(index, min(index + _MOST_NEIGHBOURS + 1, len(code))):
-            block = code[last].block
-            if code[last].end - code[first].address >= size and (block is None or block[1] == code[last].end):
-                yield range(first, last + 1)
+        start = start if first == index else code[first].address
+        for end, stop in ends:
+            if end - start >= size:
+                yield range(first, stop)
                 break
 
 
 def _in_exclusive_sequence(code: Sequence[Instruction], index: int) -> bool:
     """Return whether an instruction comes after an exclusive load, and no later than the store that goes with it."""
-    for instruction in reversed(code[max(index - _LONGEST_EXCLUSIVE, 0) : index]):
+    first = max(index - _LONGEST_EXCLUSIVE, 0)
+    positions = code.positions(Role.UNUSUAL, first, index) if isinstance(code, CodeListing) else range(first, index)
+    for instruction in map(code.__getitem__, reversed(positions)):
         if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):
             return bool(instruction.traits & Trait.OPENS_EXCLUSIVE)
     return bool(code[index].traits & Trait.CLOSES_EXCLUSIVE)

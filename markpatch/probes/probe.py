@@ -30,12 +30,12 @@ class ProbeKind(enum.IntEnum):
     @property
     def is_function(self) -> bool:
         """Whether its events are the entries or the returns of a function."""
-        return self in (ProbeKind.FUNCTION_ENTRY, ProbeKind.FUNCTION_RETURN)
+        return self in (layout.PROBE_FUNCTION_ENTRY, layout.PROBE_FUNCTION_RETURN)
 
     @property
     def is_tail_target(self) -> bool:
         """Whether it only serves to follow a tail call, and so gives no events."""
-        return self in (ProbeKind.TAIL_TARGET_ENTRY, ProbeKind.TAIL_TARGET_RETURN)
+        return self in (layout.PROBE_TAIL_TARGET_ENTRY, layout.PROBE_TAIL_TARGET_RETURN)
 
 
 class JumpCheck(NamedTuple):

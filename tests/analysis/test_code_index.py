@@ -11,7 +11,7 @@ from support.tools import FIXTURES, ISAS, ROOT, TRIPLES, build, build_text, chec
 from markpatch.analysis.listing import DIRECT_JUMPS, Role
 from markpatch.analysis.program import Program
 from markpatch.arch import capstone_library
-from markpatch.arch.code import lift
+from markpatch.arch.code import ENCODERS, lift
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.elf.frame_rules import FrameInterpreter, frame_instructions
 from markpatch.elf.opening import open_linked
@@ -78,6 +78,8 @@ def test_a_row_says_what_the_lifter_does(isa, tmp_path):
             assert_roles_fit(listing, position, lifted)
             if indexed.moves_freely:
                 assert dataclasses.replace(indexed, address=0x7000) == lift(name, indexed.code, 0x7000)[0]
+            if indexed.is_plain:
+                assert ENCODERS[name].relocate(lifted, lifted.address)
             compared += 1
         if listing.undecodable is None:
             address = listing[-1].end

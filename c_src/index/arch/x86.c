@@ -90,6 +90,13 @@ static uint64_t reported_target(const cs_insn *instruction, const struct shape *
     return 0;
 }
 
+/* Return whether a conditional jump has at most a hint or `bnd` before it, which its copy can do without. */
+static bool has_usual_prefix(const struct decoder *decoder, const uint8_t *bytes, size_t size)
+{
+    size_t count = opcode_offset(decoder, bytes, size);
+    return count == 0 || (count == 1 && memchr("\x2e\x3e\xf2", bytes[0], 3));
+}
+
 /* Find the field that holds an instruction's distance. Returns false unless it gives the address that capstone does. */
 static bool locate_distance(const struct decoder *decoder, const cs_insn *instruction, struct code code,
                             struct decoded *decoded)
@@ -103,6 +110,8 @@ static bool locate_distance(const struct decoder *decoder, const cs_insn *instru
         return false;
     if (is_branch ? memchr(code.bytes, 0x66, field) || memchr(code.bytes, 0x67, field) : (code.bytes[field - 1] & 0xc7) != 5)
         return false; /* A prefix may cut the target short; or the field does not follow its ModR/M byte. */
+    if (shape->flags & ROW_CONDITIONAL && is_branch && !has_usual_prefix(decoder, code.bytes, shape->size))
+        return false;
     shape->field = field;
     return distance_target(decoder, shape, code) == decoded->value;
 }

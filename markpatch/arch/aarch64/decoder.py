@@ -9,6 +9,8 @@ from markpatch.arch.neutral import Instruction
 class _AArch64Decoder(Decoder):
     """The decoder for A64 code."""
 
+    has_exclusive_accesses = True
+
     def lift(self, code: bytes, address: int) -> list[Instruction]:
         return lift(self, code, address)
 

@@ -9,6 +9,8 @@ from markpatch.arch.neutral import Instruction
 class _ArmDecoder(Decoder):
     """The decoder for Arm-mode code, on which the one for Thumb-2 builds."""
 
+    has_exclusive_accesses = True
+
     def lift(self, code: bytes, address: int) -> list[Instruction]:
         return lift(self, code, address)
 

@@ -39,17 +39,22 @@ class ProbePlan(NamedTuple):
 
 def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: RunningCode | None = None) -> ProbePlan:
     """Plan as many of some probes as can be patched. A function's entry and return are kept or left out together."""
-    groups = {key: _group_of(key, probe) for key, probe in probes.items()}
-    jumps = [StubJump(key, point) for key, probe in probes.items() for point in probe.points]
-    insertions = [
-        Insertion(_patch_point(jump.point, code_map), jump, groups[jump.key], f"{jump.key.name}: site")
-        for jump in sorted(jumps, key=_running_order)
-    ]
-    plan = plan_what_fits(code_map, insertions, running)
+    jumps: list[StubJump] = []
+    by_rank: tuple[list[Insertion], ...] = [], [], []
+    for key, probe in probes.items():
+        group, subject = _group_of(key, probe), f"{key.name}: site"
+        for point in probe.points:
+            jumps.append(jump := StubJump(key, point))
+            # At one instruction, a traced function's stub runs first, then a tail target's, and then all others.
+            rank = 2 if point.boundary is None else key.kind.is_tail_target
+            by_rank[rank].append(Insertion(_patch_point(point, code_map), jump, group, subject))
+    plan = plan_what_fits(code_map, [insertion for ranked in by_rank for insertion in ranked], running)
+    if not plan.refusals:
+        return ProbePlan(plan, dict(probes), jumps, {})
     refusals = {
         key: f"the patch site is too small at {refusal.insertion.point.address:#x}: {refusal.reason}"
-        for key, group in groups.items()
-        if (refusal := plan.refusals.get(group))
+        for key, probe in probes.items()
+        if (refusal := plan.refusals.get(_group_of(key, probe)))
     }
     kept = {key: probe for key, probe in probes.items() if key not in refusals}
     return ProbePlan(plan, kept, [jump for jump in jumps if jump.key in kept], refusals)
@@ -57,21 +62,16 @@ def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: Ru
 
 def _group_of(key: ProbeKey, probe: Probe) -> Group:
     """Return the group with which a probe is accepted or refused. A function's entry and return share one."""
-    if key.function:
-        return Group(key.function, is_function=True, is_optional=key.kind.is_tail_target)
+    if function := key.function:
+        return Group(function, True, key.kind.is_tail_target)
     return Group(key, is_function=any(point.boundary for point in probe.points))
-
-
-def _running_order(jump: StubJump) -> tuple[bool, int, bool]:
-    """Order the stubs at one instruction: first a traced function's, then a tail target's, and then all others."""
-    return jump.point.boundary is None, jump.point.address, jump.key.kind.is_tail_target
 
 
 def _patch_point(point: ProbePoint, code_map: CodeMap) -> PatchPoint:
     """Say where a probe point's stub must run, and how far from its instruction that may be."""
     if boundary := point.boundary:
         if boundary.is_entry:
-            return PatchPoint(point.address, Timing.BEFORE, point.isa, skipped_by=boundary.loops)
+            return PatchPoint(point.address, Timing.BEFORE, point.isa, Leeway.NONE, boundary.loops)
         return PatchPoint(point.address, Timing.IF_TAKEN if boundary.if_taken else Timing.JUST_BEFORE, point.isa)
     if point.address in code_map.usdt_nops:
         leeway = Leeway.USDT_NOP
