@@ -1,12 +1,12 @@
-"""Collects the code of one trampoline, together with the rows from which its unwind rules are made."""
+"""Collects the trampolines for one code space, together with the rows from which their unwind rules are made."""
 
 import functools
 
 from markpatch.arch import ISAS
-from markpatch.arch.cfi import FrameTemplate, StandIn
-from markpatch.arch.code import lift
+from markpatch.arch.cfi import FrameRules, FrameSeries, FrameTemplate, StandIn
+from markpatch.arch.code import ENCODERS, lift
 from markpatch.arch.decoder import LOOKAHEAD
-from markpatch.arch.encoder import CannotEncodeError, Encoder
+from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Transfer, bytes_pushed
 from markpatch.model import IsaName
 from markpatch.patching.target import CodeSpace
@@ -15,25 +15,51 @@ from markpatch.patching.target import CodeSpace
 # make, and there is one for every instruction.
 _Row = tuple[int, int, int, int]
 
+_ALIGNMENT = 4
 _return_address_rows: dict[tuple[IsaName, int], list[StandIn] | None] = {}  # by the size of the code
 
 
 class CodeBuffer:
-    """Code that is being written for the end of a code space, and that stands for the code from `origin` on."""
+    """The trampolines that are to go at the end of a code space. Nothing else may be added there until `flush`."""
 
-    __slots__ = ("_origin", "_rows", "code", "encoder", "end", "space", "start")
-
-    def __init__(self, encoder: Encoder, space: CodeSpace, start: int, origin: int) -> None:
-        self.encoder, self.space = encoder, space
-        self.start = self.end = start  # `end` is the address of the next instruction
-        self.code = b""
-        self._origin = origin
+    def __init__(self, space: CodeSpace, isa: IsaName, load_bias: int | None) -> None:
+        self.space, self.encoder, self._load_bias = space, ENCODERS[isa], load_bias
+        self._base = space.next_address(_ALIGNMENT)
+        self._code = bytearray()
+        self._series: dict[tuple[IsaName, int, tuple[_Row, ...]], FrameSeries] = {}  # by the form of the code
+        # Of the trampoline that is being written:
+        self.start = self.end = self._base  # `end` is the address of the next instruction
+        self._origin = 0
         self._rows: list[_Row] = []
+
+    def begin(self, isa: IsaName, origin: int) -> None:
+        """Start a trampoline, which stands for the code from `origin` on."""
+        if isa != self.encoder.isa.name:
+            self.encoder = ENCODERS[isa]
+        padding = -self.end % _ALIGNMENT
+        self._code += bytes(padding)
+        self.start = self.end = self.end + padding
+        self._origin, self._rows = origin, []
+
+    def finish(self) -> None:
+        """End a trampoline. Those of a large program have a few hundred forms, and each form's rules are made once."""
+        form = self.encoder.isa.name, self.end - self.start, tuple(self._rows)
+        if (series := self._series.get(form)) is None:
+            rows = [StandIn(address, original, pushed, (), call) for address, original, pushed, call in self._rows]
+            template = FrameTemplate(self.encoder.isa, rows, self.end - self.start, self._load_bias)
+            series = self._series[form] = FrameSeries(template, [], [])
+        series.starts.append(self.start)
+        series.origins.append(self._origin)
+
+    def flush(self) -> None:
+        """Give the code space all the trampolines and their unwind rules."""
+        self.space.add_code(bytes(self._code), _ALIGNMENT)
+        self.space.add_frames(self._series.values())
 
     def append_one(self, code: bytes, original: int, pushed: int) -> None:
         """Add one instruction that is no call. It stands for that at `original`, with `pushed` more bytes pushed."""
         self._rows.append((self.end - self.start, original - self._origin, pushed, 0))
-        self.code += code
+        self._code += code
         self.end += len(code)
 
     def append(self, code: bytes, original: int, pushed: int) -> None:
@@ -49,7 +75,7 @@ class CodeBuffer:
         for row in rows:
             offset = self.end - self.start + row.address
             self._rows.append((offset, original - self._origin, pushed + row.pushed, row.call_size))
-        self.code += code
+        self._code += code
         self.end += len(code)
 
     def append_return_address(self, call: Instruction, pushed: int) -> None:
@@ -71,12 +97,18 @@ class CodeBuffer:
 
     def rewrite(self, address: int, code: bytes) -> None:
         """Overwrite an instruction with one of the same size."""
-        offset = address - self.start
-        self.code = self.code[:offset] + code + self.code[offset + len(code) :]
+        offset = address - self._base
+        self._code[offset : offset + len(code)] = code
 
-    def frame_template(self, load_bias: int | None) -> FrameTemplate:
-        """Return the template for the unwind rules of the code so far."""
-        return _frame_template(self.encoder.isa.name, tuple(self._rows), len(self.code), load_bias)
+
+def relay_rules(isa: IsaName, relay: int, origin: int, load_bias: int | None) -> FrameRules:
+    """Return the unwind rules of a relay, which stands for the instruction at `origin`."""
+    return _jump_template(isa, load_bias).filled(relay, origin)
+
+
+@functools.lru_cache(maxsize=16)
+def _jump_template(isa: IsaName, load_bias: int | None) -> FrameTemplate:
+    return FrameTemplate(ISAS[isa], [StandIn(0, 0, 0)], ENCODERS[isa].jump_size, load_bias)
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,10 +125,3 @@ def _rows_of(isa: IsaName, code: bytes) -> list[StandIn] | None:
             pushed += bytes_pushed(instruction)
             offset += size
     return rows
-
-
-@functools.lru_cache(maxsize=4096)
-def _frame_template(isa: IsaName, rows: tuple[_Row, ...], size: int, load_bias: int | None) -> FrameTemplate:
-    """Return the template for some rows. The trampolines of a large program have a few hundred forms among them."""
-    stand_ins = [StandIn(address, original, pushed, (), call_size) for address, original, pushed, call_size in rows]
-    return FrameTemplate(ISAS[isa], stand_ins, size, load_bias)

@@ -4,6 +4,7 @@ Between a mark and that code, it is not known which function a thread is in. But
 of either, so the rules lead straight to the caller.
 """
 
+import bisect
 from collections.abc import Sequence
 
 from markpatch.arch import ISAS
@@ -41,9 +42,16 @@ class PatchedCode:
 
     def __init__(self, image: Image, diversions: Sequence[Diversion]) -> None:
         self._image = image
-        self._changed = {at: byte for each in diversions for at, byte in enumerate(each.code, each.address)}
+        self._diversions = {diversion.address: diversion for diversion in diversions}
+        self._starts = sorted(self._diversions)
 
     def first_bytes(self, address: int) -> bytes:
         """Return the first few bytes at an address."""
-        old = self._image.read_up_to(address, _COMPARED)
-        return bytes(self._changed.get(at, byte) for at, byte in enumerate(old, address))
+        return bytes(
+            self._byte_at(at, old) for at, old in enumerate(self._image.read_up_to(address, _COMPARED), address)
+        )
+
+    def _byte_at(self, address: int, old: int) -> int:
+        start = self._starts[bisect.bisect(self._starts, address) - 1]
+        code = self._diversions[start].code
+        return code[address - start] if 0 <= address - start < len(code) else old

@@ -1,19 +1,17 @@
 """Applies a plan: writes a trampoline for each patch site, and returns the steps that make the program use them."""
 
 import dataclasses
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from markpatch.arch import ISAS
-from markpatch.arch.cfi import FrameSeries, FrameTemplate
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import FunctionSymbol
 from markpatch.patching.claims import PatchSite
-from markpatch.patching.code_buffer import CodeBuffer
+from markpatch.patching.code_buffer import CodeBuffer, relay_rules
 from markpatch.patching.diversions import Diversion, SiteDiverter, Trampoline, cut_at_pages
 from markpatch.patching.insertions import CodeContext, Payload, Timing
 from markpatch.patching.planner import Plan
@@ -60,7 +58,7 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     sites = writer.sites()
     for site in tracked(sites, "writing trampolines"):
         writer.add(site)
-    writer.describe()
+    writer.flush()
     writer.add_mark_tests()
     diversions = writer.redirect_jumps() + SiteDiverter(plan, writer.written, writer.ways_in).diversions(sites)
     writer.add_rules_among_own_code(diversions)
@@ -85,11 +83,12 @@ class _TrampolineWriter:
         self._redirected_to = {jump.target for jump in plan.claims.redirected.values()}
         self._donor_subjects = self._name_donors()
         self.written: dict[int, Trampoline] = {}  # by the start of the site
-        self._frames: dict[CodeSpace, dict[FrameTemplate, FrameSeries]] = defaultdict(dict)
+        self._buffers: dict[CodeSpace, CodeBuffer] = {}
         self._has_relocations = isinstance(self._elf, ObjectFile)
         self._mark_tests: dict[int, Trampoline] = {}  # by the start of the site that is fallen into
         self._function: FunctionSymbol | None = None  # that of the latest site, which the next is likely to share
-        # Three places in a trampoline, each by the address of the displaced instruction:
+        # Three places in a trampoline, each by the address of the displaced instruction. Where the last two have no
+        # entry, they are the same as the first.
         self.ways_in: dict[int, int] = {}  # before all of its payloads
         self._bypasses: dict[int, int] = {}  # after the payloads that come BEFORE it
         self._copies: dict[int, int] = {}  # the copy of the instruction itself
@@ -126,33 +125,33 @@ class _TrampolineWriter:
         return None
 
     def add(self, site: PatchSite) -> None:
-        """Add the trampoline of a site to the code space."""
+        """Write the trampoline of a site."""
         start, isa = site.start, site.isa
         space = self._find_space(start)
-        buffer = CodeBuffer(ENCODERS[isa], space, space.next_address(4), start)
+        if (buffer := self._buffers.get(space)) is None:
+            buffer = self._buffers[space] = CodeBuffer(space, isa, space.load_bias(self._elf))
+        buffer.begin(isa, start)
         if site.emulates_call:
             self._write_emulated_call(buffer, site)
         elif site.calls_trampoline:
             self._write_call_site(buffer, site)
         else:
             self._write_site(buffer, site)
-        space.add_code(buffer.code, 4)
-        frames, template = self._frames[space], buffer.frame_template(space.load_bias(self._elf))
-        if (series := frames.get(template)) is None:
-            series = frames[template] = FrameSeries(template, [], [])
-        series.starts.append(buffer.start)
-        series.origins.append(start)
+        buffer.finish()
         subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
-        self.written[start] = Trampoline(subject, isa, buffer.start, len(buffer.code), buffer.start)
+        self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, buffer.start)
 
-    def describe(self) -> None:
-        """Give the code spaces the unwind rules and the symbols of all the trampolines."""
-        for space, frames in self._frames.items():
-            space.add_frames(frames.values())
-            origins = sorted(itertools.chain.from_iterable(series.origins for series in frames.values()))
-            trampolines = [self.written[origin] for origin in origins]
+    def flush(self) -> None:
+        """Give the code spaces all the trampolines, with their unwind rules and their symbols."""
+        origins: dict[CodeSpace, list[int]] = defaultdict(list)
+        for origin in sorted(self.written):
+            origins[self._find_space(origin)].append(origin)
+        for space, buffer in self._buffers.items():
+            buffer.flush()
+            trampolines = [self.written[origin] for origin in origins[space]]
             pointers = [trampoline.start | ISAS[trampoline.isa].mode_bit for trampoline in trampolines]
-            space.add_symbols(list(map(self._symbol_name, origins)), pointers, [each.size for each in trampolines])
+            sizes = [trampoline.size for trampoline in trampolines]
+            space.add_symbols(list(map(self._symbol_name, origins[space])), pointers, sizes)
 
     def add_mark_tests(self) -> None:
         """Have each site that another falls into lead to a test for that one's mark, and then to its trampoline."""
@@ -180,12 +179,10 @@ class _TrampolineWriter:
     def _add_relay_rules(self, site: PatchSite, relay: int) -> None:
         """Add the unwind rules of a site's relay, which stands for the site's first instruction."""
         space = self._find_space(site.start)
-        buffer = CodeBuffer(ENCODERS[site.isa], space, relay, site.start)
-        buffer.append_jump(self.written[site.start].entry, site.start)
-        frame = buffer.frame_template(space.load_bias(self._elf)).filled(relay, site.start)
+        frame = relay_rules(site.isa, relay, site.start, space.load_bias(self._elf))
         if not self._elf.architecture.unwind_index:  # the other bytes keep the rules of any displaced instructions
             frame = frame._replace(end=relay + 1)
-        space.add_relay(frame, buffer.code)
+        space.add_relay(frame, ENCODERS[site.isa].jump(relay, self.written[site.start].entry))
 
     def _symbol_name(self, address: int) -> str:
         """Return the name for the trampoline of the site at an address."""
@@ -255,18 +252,18 @@ class _TrampolineWriter:
         """Write the copy of a displaced instruction that is no call, with all of its payloads."""
         address = instruction.address
         if address not in self._subjects:  # It has no payload.
-            self.ways_in[address] = self._bypasses[address] = self._copies[address] = buffer.end
+            self.ways_in[address] = buffer.end
             self._write_copy(buffer, instruction, pushed)
             return
         self._write_payloads_before(buffer, address, pushed)
         if address in self._instead:
-            buffer.append(self._payload_code(buffer, self._instead[address], buffer.end), address, pushed)
+            self._write_payloads(buffer, self._instead[address], address, pushed)
         elif address in self._if_taken:
-            buffer.append(self._jump_through_payloads(buffer, instruction), address, pushed)
+            self._write_jump_through_payloads(buffer, instruction, pushed)
         else:
             self._write_copy(buffer, instruction, pushed)
         if address in self._after:
-            buffer.append(self._payload_code(buffer, self._after[address], buffer.end), instruction.end, pushed)
+            self._write_payloads(buffer, self._after[address], instruction.end, pushed)
 
     def _write_copy(self, buffer: CodeBuffer, instruction: Instruction, pushed: int) -> None:
         """Write code that does what an instruction did in its place."""
@@ -285,39 +282,44 @@ class _TrampolineWriter:
         """Write the payloads that come before an instruction, and note the addresses before, between and after them."""
         self.ways_in[address] = buffer.end
         if address in self._before:
-            buffer.append(self._payload_code(buffer, self._before[address], buffer.end), address, pushed)
+            self._write_payloads(buffer, self._before[address], address, pushed)
         self._bypasses[address] = buffer.end
         if address in self._just_before:
-            buffer.append(self._payload_code(buffer, self._just_before[address], buffer.end), address, pushed)
+            self._write_payloads(buffer, self._just_before[address], address, pushed)
         self._copies[address] = buffer.end
 
-    def _payload_code(self, buffer: CodeBuffer, payloads: list[Payload], at: int) -> bytes:
-        """Return the code of some payloads, as it is to be placed at `at`."""
-        code = b""
+    def _write_payloads(self, buffer: CodeBuffer, payloads: list[Payload], original: int, pushed: int) -> None:
+        """Write the code of some payloads, or for one that has a body a jump to that."""
         for payload in payloads:
-            context = CodeContext(buffer.encoder.isa.name, at + len(code), self._bodies.get(payload))
-            code += buffer.space.take(payload.code(context))
-            self.resumes[payload] = at + len(code)
-        return code
+            if payload in self._bodies:
+                buffer.append_one(buffer.encoder.jump(buffer.end, self._bodies[payload]), original, pushed)
+            else:
+                code = payload.code(CodeContext(buffer.encoder.isa.name, buffer.end, None))
+                buffer.append(buffer.space.take(code), original, pushed)
+            self.resumes[payload] = buffer.end
 
-    def _jump_through_payloads(self, buffer: CodeBuffer, jump: Instruction) -> bytes:
-        """Return the copy of a conditional jump that runs its IF_TAKEN payloads on the way to its target."""
+    def _write_jump_through_payloads(self, buffer: CodeBuffer, jump: Instruction, pushed: int) -> None:
+        """Write the copy of a conditional jump that runs its IF_TAKEN payloads on the way to its target."""
         assert isinstance(jump.target, int)
-        encoder, at = ENCODERS[jump.isa], buffer.end
-        taken = at + len(encoder.relocate(dataclasses.replace(jump, target=at), at)) + encoder.jump_size
-        if_taken = self._payload_code(buffer, self._if_taken[jump.address], taken)
-        if_taken += encoder.jump(taken + len(if_taken), jump.target)
-        if_not_taken = encoder.jump(taken - encoder.jump_size, taken + len(if_taken))
-        return encoder.relocate(dataclasses.replace(jump, target=taken), at) + if_not_taken + if_taken
+        encoder, at = buffer.encoder, buffer.end
+        if_not_taken = at + len(encoder.relocate(dataclasses.replace(jump, target=at), at))
+        taken = if_not_taken + encoder.jump_size
+        buffer.append(encoder.relocate(dataclasses.replace(jump, target=taken), at), jump.address, pushed)
+        buffer.append_one(encoder.jump(if_not_taken, taken), jump.address, pushed)  # its target is still to come
+        self._write_payloads(buffer, self._if_taken[jump.address], jump.address, pushed)
+        buffer.append_one(encoder.jump(buffer.end, jump.target), jump.address, pushed)
+        buffer.rewrite(if_not_taken, encoder.jump(if_not_taken, buffer.end))
 
     def redirect_jumps(self) -> list[Diversion]:
         """Point the redirected jumps at the trampolines. Returns the change of each that is not in a trampoline."""
         diversions = []
         for jump in self._claims.redirected.values():
             assert isinstance(jump.target, int)
-            places = self._bypasses if jump.address in self._claims.skipping else self.ways_in
-            encoder, target = ENCODERS[jump.isa], places[jump.target]
-            if (copy := self._copies.get(jump.address)) is not None:
+            encoder, target = ENCODERS[jump.isa], self.ways_in[jump.target]
+            if jump.address in self._claims.skipping:
+                target = self._bypasses.get(jump.target, target)
+            if jump.address in self.ways_in:
+                copy = self._copies.get(jump.address, self.ways_in[jump.address])
                 code = encoder.relocate(dataclasses.replace(jump, target=target), copy)
                 self._find_space(jump.address).rewrite_code(copy, code)
             else:

@@ -26,8 +26,13 @@ def sites_in_write_order(claims: Claims) -> list[PatchSite]:
 
     if not claims.relays and not claims.redirected:  # A site that falls into another was claimed after that.
         return list(claims.sites)
-    for site in claims.sites:
-        visit(site)
+    entered = {site.start for address in claims.jumps_to if (site := claims.site_over(address))}
+    for start, site in claims.by_start.items():
+        if start in entered or site.relay is not None or site.falls_into is not None:
+            visit(site)
+        elif start not in seen:  # Most sites depend on none.
+            seen.add(start)
+            ordered.append(site)
     return ordered
 
 

@@ -5,6 +5,7 @@ jump, the recorder holds back the function's return event, and writes it when th
 (c_src/recorder/tails.c). If a jump's target is unknown or cannot be patched, the jump itself counts as the return.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from markpatch.probes.fields import RESULT, Field
@@ -71,6 +72,7 @@ def _entry_key(address: int) -> ProbeKey:
     return ProbeKey(ProbeKind.TAIL_TARGET_ENTRY, f"{address:#x}{ENTRY}", "", address)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _return_key(address: int) -> ProbeKey:
     """Return the key of a tail target's return, which reports the whole result register."""
     return ProbeKey(ProbeKind.TAIL_TARGET_RETURN, f"{address:#x}{RETURN}", "%lu", address)

@@ -89,7 +89,7 @@ class PendingWrite(Protocol):
     def address(self) -> int: ...
 
     @property
-    def data(self) -> bytes: ...
+    def data(self) -> bytes | bytearray: ...
 
 
 Pending = TypeVar("Pending", bound=PendingWrite)
@@ -99,7 +99,7 @@ class MemoryWrite(NamedTuple):
     """Bytes to be written at a run-time address."""
 
     address: int
-    data: bytes
+    data: bytes | bytearray
 
 
 class Process:
@@ -140,7 +140,7 @@ class Process:
         except (OSError, OverflowError):
             return b""
 
-    def write(self, address: int, data: bytes) -> None:
+    def write(self, address: int, data: bytes | bytearray) -> None:
         """Write at a run-time address, even to code. The kernel copies the page, and updates the instruction cache."""
         self.write_all(deque([MemoryWrite(address, data)]))
 

@@ -92,11 +92,11 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
         "agent": patch_set.dispatcher.start,  # This stored key means the dispatcher, not the tracing agent.
         "enter": patch_set.dispatcher.enter,
         "hooks": patch_set.dispatcher.hooks,
-        "probes": [[*key.stored(), control.address, control.semaphores] for key, control in patch_set.controls.items()],
-        "writes": [
+        "probes": ([*key.stored(), control.address, control.semaphores] for key, control in patch_set.controls.items()),
+        "writes": (
             [subject, address, old.hex(), new.hex(), list(moves_in.items()), list(moves_out.items())]
             for subject, address, old, new, moves_in, moves_out in patch_set.writes
-        ],
+        ),
         "exits": sorted(patch_set.resume_points),
     }
 

@@ -4,6 +4,7 @@ That of a large patch set takes megabytes, and most readers want only a small me
 a line of its own, and a long line is parsed only if its value is asked for.
 """
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,12 +12,22 @@ from typing import Any
 Record = Mapping[str, Any]
 
 _LONG = 1 << 14
+_ITEMS_AT_ONCE = 500
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def record_text(record: Record) -> bytes:
-    """Return the JSON of a record."""
-    encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-    return ("{" + ",\n".join(f"{encode(name)}:{encode(value)}" for name, value in record.items()) + "}").encode()
+    """Return the JSON of a record. A member that is an iterator becomes an array, and is never all in memory."""
+    return b"{%s}" % b",\n".join(f"{_encode(name)}:{_value_text(value)}".encode() for name, value in record.items())
+
+
+def _value_text(value: Any) -> str:
+    if not isinstance(value, Iterator):
+        return _encode(value)
+    parts = []
+    while items := list(itertools.islice(value, _ITEMS_AT_ONCE)):
+        parts.append(_encode(items)[1:-1])
+    return f"[{','.join(parts)}]"
 
 
 class StoredRecord(Record):

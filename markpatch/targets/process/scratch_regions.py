@@ -45,7 +45,8 @@ class Additions(NamedTuple):
     """The bytes that have been added to a region since some moment."""
 
     data: bytes
-    code: bytes
+    code: bytearray  # the region's own, since a copy would take megabytes
+    part: slice  # of `code`
     unwind_entry: int  # the run-time address of what describes that code
 
 
@@ -121,13 +122,14 @@ class ProcessRegion(ScratchRegion):
 
     def added_since(self, before: Free) -> Additions:
         """Return what has been added since `free` had some value, for `add_again` in another process."""
-        data, code = (self.unwritten(start, end - start) or b"" for start, end in zip(before, self.free, strict=True))
-        return Additions(data, code, self._unwind_entry)
+        data = self.unwritten(before.data, self.free.data - before.data) or b""
+        part = slice(before.code + self.bias - self.start - self._code_used, len(self._code))
+        return Additions(data, self._code, part, self._unwind_entry)
 
     def add_again(self, additions: Additions) -> None:
         """Add the same bytes that were added to a region of another process, at the same addresses."""
         self._data += additions.data
-        self.add_code(additions.code, 1)
+        self.add_code(additions.code[additions.part], 1)
         self._unwind_entry = additions.unwind_entry
 
     def allot_data(self, size: int) -> None:
@@ -146,19 +148,20 @@ class ProcessRegion(ScratchRegion):
             (self.start + self._code_used, self._code),
         ):
             if 0 <= (at := address + self.bias - start) < len(added):
-                return bytes(added[at : at + size])
+                return bytes(memoryview(added)[at : at + size])
         return None
 
     def next_address(self, align: int = 16) -> int:
         end = self.start + self._code_used + len(self._code)
         return end + -end % align - self.bias
 
-    def add_code(self, data: bytes, align: int = 16) -> int:
+    def add_code(self, data: bytes | bytearray, align: int = 16) -> int:
         used = self._code_used + len(self._code)
         padding = -(self.start + used) % align
         if self.is_outdated or used + padding + len(data) > self.code_size:
             raise RefusedError("the added code is larger than its scratch region; give fewer patterns")
-        self._code += bytes(padding) + data if padding else data
+        self._code += bytes(padding)
+        self._code += data
         return self.start + used + padding - self.bias
 
     def code_at(self, address: int, size: int) -> bytes:
@@ -172,7 +175,7 @@ class ProcessRegion(ScratchRegion):
         """Describe the newest code to unwinders. `elf` is what its trampolines stand for, if it has any."""
         if self._undescribed.frames:
             image = CodeImage(self._architecture, elf, self._undescribed, self.next_address(8), self.bias)
-            self.add_code(bytes(image.contents), 8)
+            self.add_code(image.contents, 8)
             self._undescribed, self._unwind_entry = CodeDescription(), image.entry
 
     def add_record(self, record: Record) -> None:
@@ -186,7 +189,7 @@ class ProcessRegion(ScratchRegion):
     def fill(self, process: Process) -> None:
         """Write the additions to the process. The header goes last, since readers see only what that leads to."""
         process.write(self.span.start + self._data_used, bytes(self._data))
-        process.write(self.start + self._code_used, bytes(self._code))
+        process.write(self.start + self._code_used, self._code)
         process.write(self.start, HEADER.pack(MAGIC, FORMAT, self.data_size, self.code_size, self._last))
         self.mark_filled()
 

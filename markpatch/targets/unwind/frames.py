@@ -166,9 +166,9 @@ class FrameSection:
             pack(size - 4, address + 4 - common, start - address - 8, code_size, 0) + rules
             for address, start, rules in zip(addresses, starts, template.rules(starts, series.origins), strict=True)
         ]
-        self._data += padding.join(entries) + padding
+        self._data += padding.join([*entries, b""])
         return addresses
 
     def contents(self) -> bytes:
         """Return the section's bytes so far, with a terminator."""
-        return bytes(self._data) + bytes(4)
+        return b"".join([self._data, bytes(4)])

@@ -9,6 +9,11 @@ from markpatch.targets.process.records import StoredRecord, record_text
 RECORD = {"module": ["fe:01", 7], "writes": [["a,\nb:", n] for n in range(5000)], "unwind": 1}
 
 
+def test_an_iterator_is_written_as_an_array():
+    assert record_text(RECORD | {"writes": iter(RECORD["writes"])}) == record_text(RECORD)
+    assert record_text({"writes": iter([])}) == b'{"writes":[]}'
+
+
 def test_any_json_reader_reads_a_record():
     assert json.loads(record_text(RECORD)) == RECORD
 
