@@ -9,8 +9,7 @@ import markpatch
 
 APART = "__attribute__((noipa))"
 CHAIN = f"""static volatile int sink;
-// It is aligned because a patch site that lies across two pages is refused.
-__attribute__((aligned(1024))) {APART} int leaf(int n) {{ MARK(inside, "%d", n); return n + 1; }}
+{APART} int leaf(int n) {{ MARK(inside, "%d", n); return n + 1; }}
 {APART} int probed(int n) {{ STAP_PROBE1(app, here, n); return leaf(n) + 1; }}
 {APART} int aligned(int n) {{
     _Alignas(64) volatile char wide[64], long_one[n];
