@@ -27,7 +27,10 @@ static inline void give_row(struct index *index, const struct decoded *instructi
                             struct address_range range)
 {
     const struct shape *shape = &instruction->shape;
-    unsigned roles = roles_of(instruction, range) | (shape->is_unusual ? ROLE_UNUSUAL : 0);
+    uint64_t end = address + shape->size;
+    uint64_t distance = instruction->value < end ? end - instruction->value : instruction->value - end;
+    bool wraps = shape->field && distance > INT32_MAX; /* It leads around the end of the address space. */
+    unsigned roles = roles_of(instruction, range) | (shape->is_unusual || wraps ? ROLE_UNUSUAL : 0);
     struct row row = {instruction->value, (uint32_t)(address - range.start), shape->size, roles, shape->flags, shape->field};
     give_bytes(index, &row, sizeof row);
 }

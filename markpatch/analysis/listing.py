@@ -173,11 +173,11 @@ class CodeListing(Sequence[Instruction]):
     def __getitem__(self, position: slice) -> list[Instruction]: ...
 
     def __getitem__(self, position: int | slice) -> Instruction | list[Instruction]:
-        if isinstance(position, slice):
-            return list(map(self.at, range(self._count)[position]))
-        if not 0 <= position < self._count:
-            position = range(self._count)[position]
-        return self._made.get(position) or self.at(position)
+        if isinstance(position, int):
+            if not 0 <= position < self._count:
+                position = range(self._count)[position]
+            return self._made[position] if position in self._made else self.at(position)
+        return list(map(self.at, range(self._count)[position]))
 
     def at(self, position: int) -> Instruction:
         """Return the instruction of a row, which may be one of the `padding`."""

@@ -242,7 +242,7 @@ class Program:
     def dead_padding(self, isa: IsaName, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Yield the (start, end) of the padding after each unconditional jump or return that ends in a range.
 
-        Execution cannot fall into that padding, which may be empty.
+        Execution cannot fall into that padding, which may be empty. A long run is cut short.
         """
         for function in self.functions_between(start, end, isa):
             for span in function.ranges:
@@ -251,7 +251,7 @@ class Program:
                         continue
                     if instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and start <= instruction.end < end:
                         stop = instruction.end
-                        while filler := self._filler_at(function, stop):
+                        while stop < end + MOST_PADDING and (filler := self._filler_at(function, stop)):
                             stop = filler.end
                         yield instruction.end, stop
 

@@ -6,8 +6,7 @@ provided that every way through that instruction also passes the nop. Failing th
 nop are pointed past the payload.
 """
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from markpatch.arch import ISAS
@@ -51,7 +50,7 @@ def anchors_for(finder: SiteFinder, point: PatchPoint) -> list[Anchor]:
     if point.leeway is Leeway.SYSTEM_CALL:
         return list(_preceding(code, index, frozenset(), nops))
     if point.leeway is Leeway.FUNCTION_START:
-        return _near_start(code[index:])
+        return _near_start(code[index : index + _MOST_FROM_START])
     if displaces_nop(point, is_running=True):
         return [own]
     targets = finder.code_map.branch_targets_of(function)
@@ -59,9 +58,10 @@ def anchors_for(finder: SiteFinder, point: PatchPoint) -> list[Anchor]:
     return sorted(neighbours, key=lambda anchor: anchor.is_entered)
 
 
-def _following(code: list[Instruction], index: int, targets: frozenset[int], nops: set[int]) -> Iterator[Anchor]:
+def _following(code: Sequence[Instruction], index: int, targets: frozenset[int], nops: set[int]) -> Iterator[Anchor]:
     """Yield the first instruction after `code[index]` that is no USDT nop, if it can carry the payload."""
-    for before, instruction in itertools.pairwise(code[index:]):
+    for position in range(index + 1, len(code)):
+        before, instruction = code[position - 1], code[position]
         is_entered, is_nop = instruction.address in targets, instruction.address in nops
         if instruction.address != before.end or (is_entered and is_nop):
             return
@@ -70,7 +70,7 @@ def _following(code: list[Instruction], index: int, targets: frozenset[int], nop
             return
 
 
-def _preceding(code: list[Instruction], index: int, targets: frozenset[int], nops: set[int]) -> Iterator[Anchor]:
+def _preceding(code: Sequence[Instruction], index: int, targets: frozenset[int], nops: set[int]) -> Iterator[Anchor]:
     """Yield the last instruction before `code[index]` that is no USDT nop, if it is the only way there."""
     for position in range(index, 0, -1):
         before, instruction = code[position - 1], code[position]
@@ -82,10 +82,10 @@ def _preceding(code: list[Instruction], index: int, targets: frozenset[int], nop
             return
 
 
-def _near_start(code: list[Instruction]) -> list[Anchor]:
+def _near_start(code: Sequence[Instruction]) -> list[Anchor]:
     """Return the instructions that every call of a function starts with, those that hold a whole jump first."""
     straight = []
-    for instruction in code[:_MOST_FROM_START]:
+    for instruction in code:
         if instruction.traits & Trait.SYSTEM_CALL:
             break
         if not instruction.traits & Trait.LANDING_PAD:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from markpatch.analysis.branch_targets import BranchTargetFinder, UnknownBranchTargetsError
+from markpatch.analysis.listing import CodeListing
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.stripped_code import instructions_around, reached_instruction
@@ -15,7 +16,6 @@ from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Branch, IsaName, Marker
 from markpatch.patching.relocations import Pins
 
-_MOST_PADDING = 32  # the bytes after a function that a patch site may want
 _UNCERTAIN = (
     "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file, "
     "or give `patch` the address with its mode bit set, and --expect"
@@ -30,7 +30,7 @@ class LocatedInstruction(NamedTuple):
     """An instruction together with its neighbours."""
 
     function: Function
-    code: list[Instruction]  # its part of the function, or in a stripped file as much of that as is certain
+    code: Sequence[Instruction]  # its part of the function, or in a stripped file as much of that as is certain
     position: int  # the instruction's index in `code`
 
 
@@ -46,11 +46,13 @@ class CodeMap:
         sites = (site for marker in markers for site in marker.sites)
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
         self.usdt_nops = nop_addresses(markers)
+        self._padded: dict[CodeListing, CodeListing] = {}
 
     def forget(self) -> None:
         """Drop the decoded instructions and the branch targets that have been cached, to free memory."""
         self.branch_finder.forget()
         self.program.forget(0)
+        self._padded.clear()
 
     def branch_targets_of(self, function: Function) -> frozenset[int]:
         """Return every address in a function that may be branched to. Raises CannotPatchError if that is unknown."""
@@ -67,26 +69,24 @@ class CodeMap:
         elf, program = self.elf, self.program
         if program.is_added(address):
             raise CannotPatchError("it is in code that markpatch has added")
-        if elf.is_code(address) and not program.can_sweep(elf.isa_at(address)):
+        is_code, mapped = elf.is_code(address), elf.isa_at(address)
+        if is_code and not program.can_sweep(mapped):
             return self._locate_without_symbols(address, isa)
-        function = program.function_containing(address) if elf.is_code(address) else None
+        function = program.function_containing(address) if is_code else None
         if function is None:
             raise CannotPatchError("it is in no function that symbols or unwind tables describe")
-        start, end = next(span for span in function.ranges if span[0] <= address < span[1])
-        swept = program.sweep(function.isa, start, end)
-        if swept.get(address) is None:
-            last = next(reversed(swept), address)
-            if last <= address and swept.get(last) is None and not program.is_data(address):
-                raise CannotPatchError(f"the instruction at {last:#x} cannot be decoded")
+        listing = program.listing(function.isa, *function.part_at(address))
+        if (position := listing.position_of(address)) is None:
+            if listing.undecodable is not None and listing.undecodable <= address and not program.is_data(address):
+                raise CannotPatchError(f"the instruction at {listing.undecodable:#x} cannot be decoded")
             raise CannotPatchError("no instruction starts there")
-        if elf.isa_at(address) != function.isa:
+        if mapped != function.isa:
             raise CannotPatchError("its function has code in two modes")
-        code = [instruction for instruction in swept.values() if instruction]
         if self._has_marks and self._follows_stack_mark(function.isa, address):
             raise CannotPatchError("an earlier patch of the return before it runs through here; make both at once")
-        while code[-1].end < end + _MOST_PADDING and (padding := self._padding_after(code[-1])):
-            code.append(padding)
-        return LocatedInstruction(function, code, list(swept).index(address))
+        if (code := self._padded.get(listing)) is None:
+            code = self._padded[listing] = listing.extended(self._usable_padding(listing))
+        return LocatedInstruction(function, code, position)
 
     @functools.cached_property
     def _has_marks(self) -> bool:
@@ -103,17 +103,18 @@ class CodeMap:
             start = address - len(code)
             function = self.program.function_containing(start) if self.elf.is_code(start) else None
             if function and self.elf.read_up_to(start, len(code)) == code:
-                return start in self.program.sweep(isa, *function.part_at(start))
+                return self.program.listing(isa, *function.part_at(start)).position_of(start) is not None
         return False
 
-    def _padding_after(self, last: Instruction) -> Instruction | None:
-        """Return the padding that follows the end of a function, which a patch site can use too."""
-        if (last.falls_through and not last.traits & Trait.PADDING) or not self.elf.is_code(last.end):
-            return None
-        following = self.program.instruction(last.isa, last.end)
-        if following and following.traits & Trait.PADDING and not self.program.function_containing(last.end):
-            return following
-        return None
+    def _usable_padding(self, listing: CodeListing) -> int:
+        """Return how many instructions of padding follow the end of a function. A patch site can use those too."""
+        padding, last = listing.padding, listing.last
+        if not padding or not last or (last.falls_through and not last.traits & Trait.PADDING):
+            return 0
+        for count, address in enumerate(padding):
+            if not self.elf.is_code(address) or self.program.function_containing(address):
+                return count
+        return len(padding)
 
     def _locate_without_symbols(self, address: int, isa: IsaName | None) -> LocatedInstruction:
         """Find an instruction in a file whose code cannot be told from its data by a linear sweep."""
@@ -146,7 +147,8 @@ class CodeMap:
         An indirect branch must land on its landing pad, and the kernel must find its tracer's entry hook. Neither
         touches the program's data, so the place after them is as good.
         """
-        for instruction in located.code[located.position :]:
+        for position in range(located.position, len(located.code)):
+            instruction = located.code[position]
             if not instruction.traits & Trait.LANDING_PAD and not self.pins.is_entry_hook(instruction.address):
                 return instruction
         return located.code[-1]
