@@ -23,9 +23,10 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
 from markpatch.errors import MarkpatchError
 from markpatch.markers import find_markers
-from markpatch.progress import tracked
+from markpatch.progress import tracked, working
 
 
+@working("auditing")
 def audit(
     *paths: PathLike, ignore: Iterable[str] = (), require: Iterable[str] = (), baseline: PathLike | None = None
 ) -> list[Finding]:

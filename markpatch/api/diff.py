@@ -16,10 +16,12 @@ from markpatch.elf.opening import open_all
 from markpatch.errors import BadFileError
 from markpatch.globs import matching
 from markpatch.model import Change
+from markpatch.progress import working
 
 _BINARIES = (b"\x7fELF", b"!<ar", b"!<th", b"BC\xc0\xde")
 
 
+@working("comparing")
 def diff(old: PathLike, new: PathLike, *, allow: Iterable[str] = ()) -> list[Change]:
     """Return how the markers changed, by name. Each side is a binary, or a manifest saved from `list --json`.
 

@@ -9,9 +9,11 @@ from markpatch.api.common.process_switches import switch_family
 from markpatch.model import Outcome
 from markpatch.patching.selectors import parse_selector
 from markpatch.patching.switch import Request, switch
+from markpatch.progress import working
 from markpatch.targets.process.module_cache import ModuleCache
 
 
+@working("disabling")
 def disable(
     path: PathLike,
     *patterns: str,
@@ -25,6 +27,7 @@ def disable(
     return change_file(where, destination_of(where, output, in_place, dry_run), job)
 
 
+@working("disabling")
 def disable_process(pid: int, *patterns: str, dry_run: bool = False, children: bool = False) -> Outcome:
     """Switch off the markers and USDT probes that match in a running process.
 

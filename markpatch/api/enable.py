@@ -16,6 +16,7 @@ from markpatch.patching.marker_switcher import Wanted
 from markpatch.patching.selectors import parse_selector
 from markpatch.patching.switch import Request, switch
 from markpatch.patching.target import Target
+from markpatch.progress import working
 from markpatch.targets.process.launch.libraries import LinkMap
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.maps import has_unknown_filter
@@ -23,6 +24,7 @@ from markpatch.targets.process.standard_error import stderr_problem
 from markpatch.targets.process.target import ProcessTarget
 
 
+@working("enabling")
 def enable(
     path: PathLike,
     *patterns: str,
@@ -73,6 +75,7 @@ def _installs_filter(target: Target) -> bool:
     return any(installs_filter(file) for file in linked)
 
 
+@working("enabling")
 def enable_process(
     pid: int,
     *patterns: str,

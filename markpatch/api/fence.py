@@ -18,8 +18,10 @@ from markpatch.model import Outcome
 from markpatch.patching.payloads.fences import Fences
 from markpatch.patching.places import find_place
 from markpatch.patching.target import Patch
+from markpatch.progress import working
 
 
+@working("adding barriers")
 def fence(
     path: PathLike,
     *,

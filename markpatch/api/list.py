@@ -17,12 +17,13 @@ from markpatch.markers.defined_functions import defined_functions
 from markpatch.markers.table import read_table
 from markpatch.markers.usdt import read_usdt
 from markpatch.model import Listing
-from markpatch.progress import tracked
+from markpatch.progress import tracked, working
 
 if TYPE_CHECKING:
     from markpatch.targets.process.patch_sets import PatchSets
 
 
+@working("listing")
 def list_markers(*paths: PathLike, origins: bool = True, libs: bool = False) -> list[Listing]:
     """Return the markers of executables, libraries and object files. An archive gives a Listing for each member.
 
@@ -34,6 +35,7 @@ def list_markers(*paths: PathLike, origins: bool = True, libs: bool = False) -> 
     return [_listing_of(image, origins) for path in tracked(paths, "listing") for image in open_all(os.fspath(path))]
 
 
+@working("listing")
 def list_process(pid: int) -> list[Listing]:
     """Return the markers of a process's executable, and of each library that has any, as they are now."""
     from markpatch.targets.process.modules import Process, left_out

@@ -6,10 +6,12 @@ import os
 from markpatch.api import PathLike
 from markpatch.api.common.channels import connect_to_new_runtime
 from markpatch.errors import RefusedError
+from markpatch.progress import working
 from markpatch.targets.process.launch.command import open_library
 from markpatch.targets.process.runtime import channel
 
 
+@working("loading")
 def load(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: bool = False) -> None:
     """Load a probe library into the process. Its constructors have run when this returns.
 

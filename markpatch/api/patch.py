@@ -14,9 +14,10 @@ from markpatch.model import Insert, Outcome, Replace
 from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import find_place
 from markpatch.patching.target import Patch
-from markpatch.progress import tracked
+from markpatch.progress import tracked, working
 
 
+@working("patching")
 def patch(
     path: PathLike,
     patches: Iterable[Replace | Insert],

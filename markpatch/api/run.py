@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from markpatch.api import PathLike
 from markpatch.errors import BadFileError, RefusedError
+from markpatch.progress import working
 from markpatch.targets.process.launch.command import Launch, find_program, prepare
 from markpatch.targets.process.launch.libraries import LinkMap
 
 
+@working("preparing the command")
 def prepare_run(
     command: Sequence[PathLike],
     *,

@@ -9,6 +9,7 @@ import markpatch
 from markpatch.errors import WriteError
 from markpatch.native.compiler import Compiler, parse_compiler, users_compiler
 from markpatch.native.runtime import SHARED, compile_objects, link_shared, link_static
+from markpatch.progress import working
 from markpatch.resources import include_dir
 
 _PKG_CONFIG = """\
@@ -24,6 +25,7 @@ Libs.private: -pthread -ldl
 """
 
 
+@working("building the runtime")
 def build_runtime(directory: str | os.PathLike[str], cc: str | None = None) -> Path:
     """Put libmarkpatch.so, libmarkpatch.a, markpatch.pc and include/ in a directory. Returns the .so's path.
 

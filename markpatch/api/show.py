@@ -16,6 +16,7 @@ from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.pointer_text import describe_pointer
 from markpatch.markers.selection import select
 from markpatch.model import IsaName, Marker, Site, Slots
+from markpatch.progress import working
 
 _SITE_LINES, _PATH_LINES = 6, 16
 
@@ -58,6 +59,7 @@ class MarkerView:
     sites: tuple[SiteView, ...]
 
 
+@working("reading markers")
 def show(path: PathLike, *patterns: str) -> list[MarkerView]:
     """Return the slots and the annotated code of the markers that match."""
     where = os.fspath(path)

@@ -5,10 +5,12 @@ import os
 from markpatch.api import PathLike
 from markpatch.api.common.channels import connect_to_new_runtime
 from markpatch.errors import RefusedError
+from markpatch.progress import working
 from markpatch.targets.process.procfs.maps import directory_of, read_mappings
 from markpatch.targets.process.runtime import channel
 
 
+@working("unloading")
 def unload(pid: int, library: PathLike, *, timeout: float = 30, despite_seccomp: bool = False) -> tuple[str, ...]:
     """Detach the library's probes, wait until no thread is in one, and close it. Returns any notices.
 

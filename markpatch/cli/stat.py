@@ -1,6 +1,7 @@
 """`markpatch stat` counts events, and times spans and functions."""
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -11,6 +12,7 @@ from markpatch.api.stat import start_stat
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
+from markpatch.progress import working
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.statistics.summary import Summary
 from markpatch.tracing.statistics.tables import stat_document, table_lines
@@ -50,17 +52,18 @@ def _count(summary: Summary, arguments: argparse.Namespace, stream: TextIO, noti
     """Count events until the trace ends, and print the result. A terminal also shows the table as it grows."""
     refreshes = stream.isatty() and not arguments.json and os.environ.get("TERM") != "dumb"
     screen, due = _Screen(stream), time.monotonic() + _REFRESH_SECONDS
-    for batch in summary.trace.packed_batches():
-        summary.add(batch)
-        if notices.has_new():
-            screen.clear()
-            notices.print_new()
-        if refreshes and time.monotonic() >= due:
-            columns, rows = os.get_terminal_size(stream.fileno())
-            rows, columns = max((rows or 24) - 2, 1), (columns or 80) - 1
-            lines = list(table_lines(summary.so_far(max(rows - 2, 1)), arguments.hist))
-            screen.show([line[:columns] for line in lines[:rows]])
-            due = time.monotonic() + _REFRESH_SECONDS
+    with working("reading the recording") if arguments.input and not refreshes else contextlib.nullcontext():
+        for batch in summary.trace.packed_batches():
+            summary.add(batch)
+            if notices.has_new():
+                screen.clear()
+                notices.print_new()
+            if refreshes and time.monotonic() >= due:
+                columns, rows = os.get_terminal_size(stream.fileno())
+                rows, columns = max((rows or 24) - 2, 1), (columns or 80) - 1
+                lines = list(table_lines(summary.so_far(max(rows - 2, 1)), arguments.hist))
+                screen.show([line[:columns] for line in lines[:rows]])
+                due = time.monotonic() + _REFRESH_SECONDS
     screen.clear()
     statistics = summary.finish()
     if arguments.json:

@@ -10,6 +10,7 @@ import markpatch
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
+from markpatch.progress import working
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.output.lines import JsonWriter, TextWriter, Writer
 from markpatch.tracing.output.timeline import TimelineWriter
@@ -40,7 +41,9 @@ def _run(arguments: argparse.Namespace) -> int:
     with open_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
         with output.kept_from_command():
             trace = markpatch.trace(*arguments.patterns, **options)
-        return run_to_end(trace, output, functools.partial(_write_events, trace, arguments.kind))
+        is_unwatched = arguments.input and arguments.output not in (None, "-")
+        with working("reading the recording") if is_unwatched else contextlib.nullcontext():
+            return run_to_end(trace, output, functools.partial(_write_events, trace, arguments.kind))
 
 
 def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from markpatch.errors import RefusedError, WriteError
 from markpatch.native.compiler import Compiler
+from markpatch.progress import working
 from markpatch.resources import c_source_dir, c_source_files
 
 _WAY_OUT = "or set XDG_CACHE_HOME to a directory of your own"
@@ -33,7 +34,7 @@ def cached(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
             return file
         import tempfile
 
-        with open(root / "lock", "w") as lock:
+        with working(f"compiling {name}"), open(root / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not file.exists():
                 with tempfile.TemporaryDirectory(prefix="building-", dir=root) as scratch:
@@ -60,7 +61,8 @@ def cached_or_temporary(name: str, recipe: object, build: Callable[[Path], objec
             import tempfile
 
             path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="markpatch-")), name)
-            build(path)
+            with working(f"compiling {name}"):
+                build(path)
         yield path
 
 

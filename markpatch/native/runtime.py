@@ -5,6 +5,7 @@ from pathlib import Path
 
 from markpatch.native.cache import cached, identity
 from markpatch.native.compiler import Compiler, run_tool
+from markpatch.progress import tracked
 from markpatch.resources import c_files, include_dir
 
 SHARED = "libmarkpatch.so"
@@ -22,7 +23,7 @@ def compile_objects(compiler: Compiler, directory: Path) -> list[Path]:
     """Compile each source file of the runtime into `directory`, and return the object files."""
     command = [*compiler.program, *_DEFAULTS, f"-I{include_dir()}", *compiler.flags, *_REQUIRED]
     objects = {source: directory / f"{source.stem}.o" for source in c_files("runtime", "recorder")}
-    for source, output in objects.items():
+    for source, output in tracked(objects.items(), "compiling the runtime"):
         run_tool(_JOB, *command, "-c", source, "-o", output)
     return list(objects.values())
 

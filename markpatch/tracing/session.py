@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from markpatch.errors import RefusedError
 from markpatch.layouts.buffers import TRACE_MAX_STEPS
+from markpatch.progress import working
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.targets.process.procfs.maps import DeniedError, has_ended, status_of
@@ -86,6 +87,7 @@ class LiveTrace(Trace):
             self.process = self._new_channel().start_command(checked, cc, denial)
         self._begin([self.process.pid])
 
+    @working("attaching")
     def start_processes(self, pids: Sequence[int], children: bool, waits_for_children: bool = True) -> None:
         """Have running processes record, and with `children` the descendants that they have now.
 
@@ -181,7 +183,8 @@ class LiveTrace(Trace):
         if self._channel:
             self._channel.close()
         self._monitor.stop()
-        detach_all(self._family, self._buffers, self._module_cache, self._notices)
+        with working("detaching"):
+            detach_all(self._family, self._buffers, self._module_cache, self._notices)
         if self.pids != self._family.roots:  # Some processes are recorded by their runtimes, not through ptrace.
             deadline = time.monotonic() + _SECONDS_FOR_RUNTIMES
             while self._buffers.has_recorders() and time.monotonic() < deadline:

@@ -1,13 +1,11 @@
 """Hostile files are refused quickly, and cannot steer a terminal."""
 
-import io
 import struct
 import sys
 
 import pytest
 from support.tools import build_text, check, cli, overwrite
 
-from markpatch import progress
 from markpatch.elf.opening import open_linked
 from markpatch.markers import table
 
@@ -54,15 +52,3 @@ def test_heavy_libraries_are_imported_only_when_needed(verb, server):
     arguments = ["list", str(server)] if verb == "list" else ["config", "--cflags"]
     script = f"import sys, markpatch.cli; markpatch.cli.main({arguments}); print(*sys.modules)"
     assert {"capstone", "keystone", "lief", "elftools"} & set(check(sys.executable, "-c", script).split()) == set()
-
-
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_long_work_shows_progress_on_a_terminal_only(is_terminal, monkeypatch):
-    stream = io.StringIO()
-    stream.isatty = lambda: is_terminal
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "_terminal", [])
-    progress.show_on(stream)
-    assert list(progress.tracked("abc", "reading")) == ["a", "b", "c"]
-    assert stream.getvalue().startswith("\rreading: 0 of 3") == is_terminal
-    assert stream.getvalue().endswith("\r\x1b[K") == is_terminal

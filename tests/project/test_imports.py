@@ -18,7 +18,7 @@ ON_DEMAND = (
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.control.channel_backend"),
 )
-NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess"
+NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
     for architecture in ARCHITECTURES

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from markpatch.cli.common.streams import give_up_on
 from markpatch.names import printable
+from markpatch.progress import set_aside
 
 if TYPE_CHECKING:
     from markpatch.model import Site
@@ -17,7 +18,8 @@ _STYLES = {"bold": "1", "red": "1;31", "green": "32", "magenta": "1;35", "cyan":
 def say(message: str) -> None:
     """Print a message to standard error. A failure to write it changes neither the job nor the exit status."""
     try:
-        print(f"markpatch: {printable(message)}", file=sys.stderr, flush=True)
+        with set_aside():
+            print(f"markpatch: {printable(message)}", file=sys.stderr, flush=True)
     except OSError:
         give_up_on(sys.stderr)
 

@@ -14,6 +14,7 @@ from markpatch.printf import conversions
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbeKind
 from markpatch.probes.tail_calls import ends_at_a_jump, tail_target_keys
+from markpatch.progress import working
 from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.agent.module_tables import unwind_tables
 from markpatch.targets.process.agent.state import Restrictions
@@ -169,7 +170,12 @@ class PtraceBackend:
         environment = {name: value for name, value in command.environment.items() if name != LAUNCHERS_NOTE}
         refuse_missing_library(command.link_map, environment)
         launch = Launch(command.executable, tuple(command.arguments), environment, ())
-        return start_held(launch, lambda tracee: self.attach(tracee.pid, is_root=True, held=tracee))
+
+        @working("attaching")  # This ends before the command runs, as that may print to the same terminal.
+        def prepare(tracee: Tracee) -> None:
+            self.attach(tracee.pid, is_root=True, held=tracee)
+
+        return start_held(launch, prepare)
 
     def add_descendants(self) -> None:
         """Attach to the descendants of the processes that the user has named.

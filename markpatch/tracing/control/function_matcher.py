@@ -16,6 +16,7 @@ from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.functions import MOST_ARGUMENTS
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
+from markpatch.progress import working
 from markpatch.tracing.events.stacks import plainness
 from markpatch.tracing.function_selector import FunctionSelector
 
@@ -53,6 +54,7 @@ class FunctionChooser:
         """Return the selectors that have matched nothing so far."""
         return [selector for selector in dict.fromkeys(self.selectors) if selector not in self._matched]
 
+    @working("looking for similar names")
     def complaint(self, where: str, selector: FunctionSelector) -> NoSuchMarkerError:
         """Return the error for a selector that has matched nothing, with names that are near its pattern."""
         files = [file for file in self._functions if selector.takes_file(file.path)]

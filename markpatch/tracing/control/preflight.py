@@ -14,6 +14,7 @@ from markpatch.patching.site_finder import RunningCode
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.markers import marker_refusal
 from markpatch.probes.probe import UnpatchableError
+from markpatch.progress import working
 from markpatch.targets.process.launch.command import find_program, later_source
 from markpatch.targets.process.launch.libraries import LinkMap
 from markpatch.targets.process.module_cache import ModuleCache
@@ -52,6 +53,7 @@ class Preflight:
         self._module_cache = module_cache
         self._notices = notices
 
+    @working("finding probes")
     def check_command(self, command: Sequence[str], environment: Mapping[str, str]) -> CheckedCommand:
         """Check a command from its files. A pattern that matches nothing is refused, unless it may match later."""
         executable, program, is_script = find_program(command, environment)
