@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet, SavedAt
 
-_ADDR, _DEREF, _CONST4U, _CONST4S, _CONST8U, _CONSTS = 0x03, 0x06, 0x0C, 0x0D, 0x0E, 0x11
+_ADDR, _DEREF, _CONST4U, _CONST4S, _CONST8U, _CONSTU, _CONSTS = 0x03, 0x06, 0x0C, 0x0D, 0x0E, 0x10, 0x11
 _MUL, _PLUS, _NE, _BREG0 = 0x1E, 0x22, 0x2E, 0x70
 _DUP, _SWAP, _ROT, _PLUS_UCONST, _BRA, _EQ = 0x12, 0x16, 0x17, 0x23, 0x28, 0x29
 
@@ -125,6 +125,14 @@ def shown_return_address(isa: InstructionSet, original: int) -> int:
     It is a little later, since an unwinder looks for a caller's rules just before the return address.
     """
     return original + isa.alignment | isa.mode_bit
+
+
+def frame_standing_for(isa: InstructionSet, code: range, original: int, load_bias: int) -> FrameRules:
+    """Return the rules for code that uses no stack, and all of which stands for the instruction at `original`."""
+    columns = isa.architecture.columns
+    return_address = bytes([_CONSTU]) + uleb(shown_return_address(isa, original + load_bias))
+    rules = _stack_rules(columns.stack, isa.pointer_size, 0) + _value_of(columns.pc, return_address)
+    return FrameRules(code.start, code.stop, rules, columns.pc, rows=[StandIn(0, 0, 0)], origin=original)
 
 
 class FrameTemplate:

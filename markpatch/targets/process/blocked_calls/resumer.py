@@ -38,7 +38,7 @@ from markpatch.targets.process.ptrace.remote_calls import RemoteThread
 from markpatch.targets.process.ptrace.tracee import OutOfDateError, Stop, StopObserver, Tracee, UnsafeStopError
 from markpatch.targets.process.scratch_regions import ProcessRegion, free_address, map_region, read_regions
 
-_MOST_DATA, _MOST_CODE = 17 << 10, 12 << 10  # for one call, which may have 1024 buffers
+_MOST_DATA, _MOST_CODE = 17 << 10, 4 << 10  # for one call, which may have 1024 buffers
 
 _TRIES = 4
 _YOUNG_SLEEP = 0.01  # seconds; a timeout that has run for less may start again

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from markpatch.arch.cfi import FrameTemplate, StandIn
+from markpatch.arch.cfi import frame_standing_for
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import status_of, threads_of
 from markpatch.targets.process.procfs.sleeps import await_call
@@ -61,8 +61,7 @@ def _add_unwind_table(process: Process, region: ProcessRegion, code: range, orig
         file, region.bias = module.file, module.bias
     isa, bias = architecture.isa_of_pointer(original), region.bias
     origin = (original & ~architecture.mode_mask) - bias
-    rows = [StandIn(offset, 0, 0) for offset in range(0, len(code), isa.alignment)]
-    region.add_frame(FrameTemplate(isa, rows, len(code), bias).filled(code.start - bias, origin))
+    region.add_frame(frame_standing_for(isa, range(code.start - bias, code.stop - bias), origin, bias))
     region.add_unwind_tables(file)
     region.bias = 0
 
