@@ -1,6 +1,7 @@
 """The README's three commands, from packages installed outside the checkout."""
 
 import os
+import platform
 import re
 import shutil
 import sys
@@ -11,6 +12,7 @@ import pytest
 from support import server
 from support.examples import check_examples
 from support.tools import FIXTURES, ISAS, ROOT, build, capture, check, need, run
+from support.wheels import copy_checkout, release_wheel
 
 import markpatch
 
@@ -74,10 +76,9 @@ def test_installed(source, tmp_path):
     """The wheel is that of `make dist`. It gets the lowest dependencies that it allows, and a poorer Python."""
     need("git", "cc", "c++", "/usr/bin/python3.11")
     clone, work = tmp_path / "clone", tmp_path / "work"
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".git", ".venv", "build", "__pycache__", ".*_cache"))
+    copy_checkout(clone)
     if source == "wheel":
-        check("make", "dist", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/developing", cwd=clone)
-        (package,) = (clone / "dist").glob("*.whl")
+        package = release_wheel(platform.machine())
     else:
         identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
         for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "test"]):

@@ -1,13 +1,15 @@
 """A cache of compiled fixtures under build/, shared by all workers and kept from one run to the next.
 
 An entry's key covers the command, the installed packages, and the contents of every source, header and library that
-the command reads. Entries appear by rename, so parallel workers need no lock. `make clean` empties the cache.
+the command reads. A worker that needs an entry which another is building waits for it.
+`make clean` empties the cache.
 
 Each test builds in a temporary directory of its own, whose path can end up in the output: as `__FILE__`, in debug
 information, or as a library's location. So the key holds only the length of that path, and a copy that is taken from
 the cache has the path replaced.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -21,7 +23,7 @@ CACHE = (ROOT / "build").resolve() / "test-cache"
 
 _TEMPORARY_DIRECTORY = re.compile(
     re.escape(os.path.realpath(tempfile.gettempdir()))
-    + r"/(?:markpatch-[\w-]+|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
+    + r"/(?:markpatch-[\w-]+|build-via-sdist-\w+|tmp\w{8}|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
 )
 _INCLUDE = re.compile(rb'(?:#\s*include|\.include|\.incbin)\s*\\?["<]([^">\\\n]+)')
 _SOURCE_SUFFIXES = {".c", ".cpp", ".h", ".S", ".s"}
@@ -43,30 +45,44 @@ def cached_build(command, directory, build):
     placeholders = {path: f"<path {index}>".ljust(len(path), "~")[: len(path)] for index, path in enumerate(paths)}
     key = hashlib.sha256(_replace(description.encode(), placeholders)).hexdigest()[:32]
     entry = CACHE / "fixtures" / key
-    if entry.exists():
-        output.unlink(missing_ok=True)
-        output.write_bytes(_replace(entry.read_bytes(), {new: old for old, new in placeholders.items()}))
-        shutil.copymode(entry, output)
-        return
-    build()
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
-        file.write(_replace(output.read_bytes(), placeholders))
-    shutil.copymode(output, file.name)
-    os.rename(file.name, entry)
+    if not entry.exists():
+        with _locked(key):
+            if not entry.exists():
+                build()
+                _store(entry, output, placeholders)
+                return
+    output.unlink(missing_ok=True)
+    output.write_bytes(_replace(entry.read_bytes(), {new: old for old, new in placeholders.items()}))
+    shutil.copymode(entry, output)
 
 
 def cached_directory(name, fill):
     """Return the cache's directory of this name. On first use, `fill` is given an empty directory to put it in."""
     directory = CACHE / name
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(name):
         if not directory.exists():
             unfinished = Path(tempfile.mkdtemp(dir=CACHE))
             fill(unfinished)
             unfinished.rename(directory)
     return directory
+
+
+@contextlib.contextmanager
+def _locked(name):
+    """Keep other workers from building the entry of this name."""
+    (CACHE / "locks").mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "locks" / name, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _store(entry, output, placeholders):
+    """Copy a compiler's output into the cache, where it appears whole."""
+    entry.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
+        file.write(_replace(output.read_bytes(), placeholders))
+    shutil.copymode(output, file.name)
+    os.rename(file.name, entry)
 
 
 def _replace(data, replacements):
