@@ -6,24 +6,38 @@ from support.tools import ARM_ISAS
 
 pytestmark = pytest.mark.kernels
 
+# qemu is far slower with the standard's cipher for pointer authentication.
+KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
-    stressing_the_runtime killing_the_tool under_yama"""
+    killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": SCENES,
-    "arm": "switching tracing unwinding remote_calls stressing_the_runtime",
-    "thumb": "switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool",
+    "arm": "switching tracing unwinding remote_calls dropping_privileges limiting_memory",
+    "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
+        installing_a_filter""",
 }
 PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot"""
+    stress-slot sandbox dropper limiter"""
 
 
-def test_every_verb_that_needs_a_process(tmp_path, pytestconfig):
-    """fixtures/guest/scenes.py has the checks."""
-    kernel = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
-    package = install_in_guest(tmp_path, kernel)
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory):
+    """The directory that holds the guest's files."""
+    directory = tmp_path_factory.mktemp("guest")
+    package = install_in_guest(directory, KERNEL)
     for isa in ARM_ISAS:
-        build_guest_programs(tmp_path, package, isa, PROGRAMS.split())
+        build_guest_programs(directory, package, isa, PROGRAMS.split())
+    return directory
+
+
+def test_every_verb_that_needs_a_process(guest, pytestconfig):
+    """fixtures/guest/scenes.py has the checks."""
     scenes = dict.fromkeys(ARM_ISAS, SCENES) if pytestconfig.option.all_combinations else SCENES_BY_ISA
-    output = run_scenes(kernel, tmp_path, scenes)
+    output = run_scenes(KERNEL, guest, scenes)
     assert {"bti", "paca", "sve"} <= set(output[0].split())
+
+
+def test_the_runtime_is_stressed_on_two_processors(guest, pytestconfig):
+    isas = ARM_ISAS if pytestconfig.option.all_combinations else ["aarch64", "arm"]
+    run_scenes(KERNEL, guest, dict.fromkeys(isas, "stressing_the_runtime"), processors=2)

@@ -1,6 +1,5 @@
 """Debian's kernels, as `tests/packages.sh --exhaustive` unpacks them: building modules for them, and booting them."""
 
-import os
 import re
 import shlex
 import shutil
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 import markpatch
 from support.tools import FIXTURES, ROOT, TRIPLES, build, capture, check, lacking, need, with_sdt
+from support.wheels import release_wheel
 
 BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
 PYTHON = "/usr/bin/python3.11"  # here, and in the guests
@@ -42,6 +42,8 @@ class Kernel(NamedTuple):
     source_name: str  # the kernel's own
     machine: str  # how qemu is started
     console: str
+    processors: int = 2
+    megabytes: int = 256
 
     @property
     def root(self):
@@ -85,11 +87,11 @@ class Kernel(NamedTuple):
         (tree / "init").chmod(0o755)
         check("sh", "-c", "find . | cpio -o -H newc -R 0:0 --quiet >../initrd", cwd=tree)
         (image,) = *self.root.glob("boot/vmlinuz-*"), *self.root.glob("usr/lib/modules/*/vmlinuz")
-        options = "-smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot"
+        options = f"-smp {self.processors} -m {self.megabytes} -nic none -display none -monitor none -serial stdio"
         command = *self.machine.split(), *options.split(), "-kernel", image, "-initrd", directory / "initrd"
-        printed = capture(
-            *command, "-append", f"console={self.console} loglevel=1 panic=-1", input="", timeout=1800
-        ).stdout
+        # The self-tests of the kernel's ciphers would take up to a third of the boot.
+        arguments = f"console={self.console} loglevel=1 panic=-1 cryptomgr.notests"
+        printed = capture(*command, "-no-reboot", "-append", arguments, input="", timeout=1800).stdout
         match = re.search(r"^BEGIN\n(.*)^END 0\n(.*)", printed, re.DOTALL | re.MULTILINE)
         assert match, printed
         log = re.findall(r"^\[[ \d.]+\] (.*)", match[2], re.MULTILINE)
@@ -110,7 +112,7 @@ def install_in_guest(directory, kernel):
 
     Returns the package's folder.
     """
-    need(PYTHON, *(f"{triple}-gcc" for triple in TRIPLES.values()))
+    need(PYTHON)
     debian_name = "arm64" if kernel.isa == "aarch64" else "amd64"
     tree, fetched = directory / "tree", ROOT / "build" / f"guest-{debian_name}"
     if not (fetched / "fetched").exists():
@@ -121,8 +123,7 @@ def install_in_guest(directory, kernel):
             shutil.copy(f"/usr/{TRIPLES['arm']}/lib/{name}", tree / "lib")
     (tree / "tmp").mkdir()
     (tree / "tmp").chmod(0o1777)
-    check(sys.executable, "-m", "build", "-w", "-o", directory, ROOT, env=os.environ | {"MARKPATCH_DIST": kernel.isa})
-    (wheel,) = directory.glob("*.whl")
+    wheel = release_wheel(kernel.isa)
     site = tree / "usr/lib/python3/dist-packages"
     platforms = (f"--platform={it}_{kernel.isa}" for it in ("linux", "manylinux2014", "manylinux_2_28"))
     options = "-q", "--no-compile", "--only-binary=:all:", *platforms, "--target", site
@@ -146,6 +147,7 @@ def build_guest_programs(directory, package, isa, names):
     shutil.copy(package / "built" / {"x86_64": "x86-64", "thumb": "arm"}.get(isa, isa) / "libmarkpatch.so", folder)
     flags = "-O2", "-pthread", *with_sdt(folder), *["-mbranch-protection=standard"] * (isa == "aarch64")
     library, beside = ("-shared", "-fPIC"), (f"-L{folder}", "-Wl,-rpath,$ORIGIN")
+    lenient = "-Wno-unused-result", "-Wno-unused-parameter"
     programs = {
         "libwork.so": [GUEST_SOURCES / "work.c", *library, "-nostartfiles"],
         "inside.so": [GUEST_SOURCES / "inside.c", *library],
@@ -162,6 +164,9 @@ def build_guest_programs(directory, package, isa, names):
         ],
         "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
         "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
+        "sandbox": [FIXTURES / "tracing/sandbox.c", *lenient],
+        "dropper": [FIXTURES / "tracing/dropper.c", *lenient],
+        "limiter": [FIXTURES / "tracing/limiter.c", *lenient],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],
         "stress-nop": [FIXTURES / "runtime/stress.c", *beside, "-lmarkpatch"],
         "stress-slot": [FIXTURES / "runtime/stress.c", "-DMARK_SLOTS", *beside, "-lmarkpatch"],
@@ -170,9 +175,10 @@ def build_guest_programs(directory, package, isa, names):
         build(folder / name, *programs[name], *flags, isa=isa)
 
 
-def run_scenes(kernel, directory, scenes):
+def run_scenes(kernel, directory, scenes, processors=1):
     """Boot, and require that every scene passes. `scenes` maps each instruction set to the names of its scenes.
 
+    A second processor is dear: qemu's threads wait for each other whenever the guest changes a mapping.
     Returns the guest's output, whose first line has the CPU's features.
     """
     arguments = [" ".join([f"/{isa}", *names.split()]) for isa, names in scenes.items()]
@@ -181,7 +187,8 @@ def run_scenes(kernel, directory, scenes):
     grep -m1 -E '^(Features|flags)' /proc/cpuinfo
     python3.11 /scenes.py {shlex.join(arguments)} 2>&1 | cat
     """
-    output = kernel.boot(directory, script, GUEST_SOURCES / "scenes.py").output
+    guest = kernel._replace(processors=processors, megabytes=1024)
+    output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py").output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
     assert passed == [(isa, scene) for isa, names in scenes.items() for scene in names.split()]
