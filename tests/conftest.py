@@ -1,5 +1,6 @@
 """Fixtures and hooks for all the tests. docs/testing.md describes the suite."""
 
+import gc
 import os
 import re
 import sys
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(config, items):
     kept = select(items, all_combinations=config.option.all_combinations or names_cases)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def pytest_collection_finish():
+    """Collect garbage as rarely as the command line does, in tests of the API too."""
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.debian import POSTGRES, postgres
-from support.tools import FIXTURES, ROOT, capture, check, cli, need
+from support.tools import FIXTURES, ROOT, capture, check, cli, need, run_compiler
 
 import markpatch
 from markpatch import cli as command_line
@@ -24,7 +24,7 @@ RUN_ELSEWHERE = re.compile(
     r"^(pip install \.|make (demo|test|dist|bench|fuzz)|\S*python -m benchmarks|\S*bin/pytest).*$", re.MULTILINE
 )
 
-SERVER = "cc $(markpatch config --cflags) -O2 fixtures/server.c fixtures/store.c -o server\n"
+SERVER = "-O2 fixtures/server.c fixtures/store.c -o server"
 RUNNING = """cc $(markpatch config --cflags) fixtures/live/server.c -o waiting
 coproc ./waiting; PID=$COPROC_PID; trap 'kill $PID' EXIT
 echo hello >&${COPROC[1]}; read -r <&${COPROC[0]}
@@ -44,7 +44,8 @@ WITH_COMMANDS = [page for page in PAGES if BLOCK.search(page.read_text()) and pa
 def test_commands(page, tmp_path):
     need("cc", "bash", "pkg-config", "/usr/bin/python3.11")
     shutil.copytree(FIXTURES, tmp_path / "fixtures", ignore=shutil.ignore_patterns("build"))
-    script = SERVER + PRELUDES.get(page.name, "")
+    run_compiler("cc", *markpatch.cflags(), *SERVER.split(), cwd=tmp_path)
+    script = PRELUDES.get(page.name, "")
     for number, (kind, text) in enumerate(BLOCK.findall(page.read_text())):
         (tmp_path / f"block{number}").write_text(text)
         runners = {"python": f"python block{number}\n", "make": f"make -B -f block{number} server server.traced\n"}

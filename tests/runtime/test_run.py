@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.build_cache import CACHE
 from support.tools import FIXTURES, build, build_text, capture, cli, switched_on
 
 import markpatch
@@ -26,12 +27,6 @@ def built(tmp_path_factory):
     build(directory / "server", LIVE / "server.c")
     build(directory / "log.so", LIVE / "log.c", *SHARED)
     return directory
-
-
-@pytest.fixture(autouse=True)
-def cache(built, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(built / "cache"))
-    monkeypatch.delenv("CC", raising=False)
 
 
 def served(program, *patterns, **options):
@@ -106,10 +101,10 @@ def test_status_and_signals_pass_through():
     assert markpatch.run(["sh", "-c", "exit 5"]) == 5
 
 
-def test_the_environment_is_only_added_to(built):
-    given = {"PATH": os.defpath, "XDG_CACHE_HOME": str(built / "cache"), "LD_PRELOAD": "libm.so.6"}
+def test_the_environment_is_only_added_to():
+    given = {"PATH": os.defpath, "XDG_CACHE_HOME": str(CACHE), "LD_PRELOAD": "libm.so.6"}
     seen = dict(line.split("=", 1) for line in capture(*RUN, "--", "env", env=given).stdout.splitlines())
-    assert seen["LD_PRELOAD"].startswith(f"libm.so.6:{built}/cache/markpatch/")
+    assert seen["LD_PRELOAD"].startswith(f"libm.so.6:{CACHE}/markpatch/")
     assert seen.keys() - given.keys() == {"MARKPATCH_CONTROL"}
 
 

@@ -1,6 +1,7 @@
 """Programs with probes, and what a trace must leave of a process."""
 
 import json
+import re
 import time
 
 import markpatch
@@ -15,13 +16,14 @@ from markpatch.tracing.output.timeline import TimelineWriter
 from support.processes import native
 from support.tools import FIXTURES, build_text, need, run_compiler, with_sdt
 
-HEADERS = """errno fcntl dlfcn pthread sched setjmp signal spawn stdio stdlib string time unistd markpatch sys/mman
+HEADERS = """errno fcntl dlfcn pthread sched setjmp signal spawn stdio stdlib string time unistd sys/mman
     sys/prctl sys/resource sys/sdt sys/stat sys/syscall sys/wait"""
 HEAD = "#define _GNU_SOURCE\n" + "".join(f"#include <{name}.h>\n" for name in HEADERS.split())
 HEAD += """
 __attribute__((noinline, unused)) static int hit(int n) { STAP_PROBE1(app, ev, n); return n * n + 7; }
 #define ANSWER(...) for (int n = 0; getchar() != EOF; n++) { (void)n; __VA_ARGS__; puts("ok"); fflush(stdout); }
 """
+MARKERS = "#include <markpatch.h>\n"  # only where it is used, since it takes most of a small program's time to compile
 KINDS = {
     "dynamic": [],
     "static": ["-static"],
@@ -46,7 +48,8 @@ def program(directory, text, *flags, kind="dynamic", name="program"):
         *KINDS[kind],
         *flags,
     ]
-    text = text if text.startswith("/*") else HEAD + text
+    if not text.startswith("/*"):
+        text = HEAD + MARKERS * bool(re.search(r"\bMARK", text)) + text
     if "musl" not in kind:
         return build_text(directory, text, *flags, name=name, isa="i386" if kind == "i386" else "x86_64")
     need("musl-gcc")

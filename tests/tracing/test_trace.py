@@ -145,9 +145,7 @@ LIBRARY = "#include <markpatch.h>\n__attribute__((constructor)) static void star
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield build_text(tmp_path_factory.mktemp("trace"), PROGRAM, "-O2", "-pthread")
+    return build_text(tmp_path_factory.mktemp("trace"), PROGRAM, "-O2", "-pthread")
 
 
 def scripted(program, script):

@@ -44,12 +44,14 @@ int main(int n, char **) { return !outer(n); }"""
 # From the start of `inner` to its return, prints the callers at each instruction of added code, once.
 STEPPING = """
 import gdb
+gdb.execute("set trust-readonly-sections on")  # it reads code from the file, which is quicker than asking qemu
 seen = set()
 while (frame := gdb.newest_frame()).name() != "outer":
     name = frame.name() or ""  # a jump that is kept in padding has none
     if name and not name.startswith(("markpatch_", "inner", "leaf")):
         gdb.execute("tbreak *%d" % returning, to_string=True)
         gdb.execute("continue", to_string=True)
+        gdb.execute("delete")  # a trap flag that was saved and restored stops it early, at each instruction
         continue
     if name.startswith("markpatch_") and frame.pc() not in seen:
         seen.add(frame.pc())
