@@ -9,16 +9,16 @@ pytestmark = pytest.mark.kernels
 # qemu is far slower with the standard's cipher for pointer authentication.
 KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
-    killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory"""
+    killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": SCENES,
     "arm": "switching tracing unwinding remote_calls dropping_privileges limiting_memory",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
-        installing_a_filter""",
+        installing_a_filter finishing_a_write""",
 }
 PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot sandbox dropper limiter"""
+    stress-slot sandbox dropper limiter writer"""
 
 
 @pytest.fixture(scope="module")

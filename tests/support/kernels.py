@@ -155,6 +155,7 @@ def build_guest_programs(directory, package, isa, names):
         "static": [GUEST_SOURCES / "asked.c", GUEST_SOURCES / "work.c", "-static"],
         "orphaned": [GUEST_SOURCES / "orphaned.c", *beside, "-lwork"],
         "blocked": [GUEST_SOURCES / "blocked.c"],
+        "writer": [GUEST_SOURCES / "writer.c", "-funwind-tables"],
         "interrupted": [GUEST_SOURCES / "interrupted.c"],
         "unwinding": [
             FIXTURES / "unwinding/interrupted.cpp",
