@@ -13,7 +13,6 @@ from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to
 from markpatch.progress import working
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.output.lines import JsonWriter, TextWriter, Writer
-from markpatch.tracing.output.timeline import TimelineWriter
 
 _OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.TEXT, "perfetto": OutputKind.TIMELINE}
 
@@ -48,6 +47,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
     if kind == "perfetto":
+        from markpatch.tracing.output.timeline import TimelineWriter
+
         return TimelineWriter(stream, trace.has_stacks, trace.recorded_names)
     return (JsonWriter if kind == "json" else TextWriter)(stream, trace.has_stacks)
 

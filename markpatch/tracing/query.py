@@ -9,7 +9,6 @@ from markpatch.errors import MarkpatchError
 from markpatch.patching.selectors import Selector, parse_selector
 from markpatch.tracing.events.fields import EventField
 from markpatch.tracing.filter.conditions import Condition
-from markpatch.tracing.filter.parser import parse_where
 from markpatch.tracing.filter.selection import Selection
 from markpatch.tracing.function_selector import FunctionSelector, parse_function
 
@@ -47,7 +46,11 @@ class Query:
         if duration is not None and not 0 < duration < math.inf:
             raise MarkpatchError(f"the duration must be a positive number of seconds, not {duration:g}")
         chosen = list(map(parse_function, [functions] if isinstance(functions, str) else functions))
-        condition = None if where is None else parse_where(where)
+        condition = None
+        if where is not None:
+            from markpatch.tracing.filter.parser import parse_where
+
+            condition = parse_where(where)
         fields = [*by, *(test.field for test in (condition.tests() if condition else ()))]
         argument_count = max((field.argument + 1 for field in fields if field.argument is not None), default=0)
         stack = stack or any(field.name == "stack" for field in fields)

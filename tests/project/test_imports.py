@@ -4,20 +4,22 @@ import ast
 import sys
 
 import pytest
+from support.processes import Target
 from support.tools import ROOT, build, check
 
 from markpatch.arch import ARCHITECTURES, architecture_of_host
 
 PACKAGE = ROOT / "markpatch"
 
-# Modules that are slow to import and that a plain trace, or else `list`, does without. Outside `cli` and `api`, these
-# are the only ones that a function may import.
+# Modules that are slow to import and that a plain trace, or else `--pid` or `list`, does without. Outside `cli`
+# and `api`, these are the only ones that a function may import.
 ON_DEMAND = (
     *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
     *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
-    *("markpatch.dwarf.reader", "markpatch.tracing.control.channel_backend"),
+    *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
 )
+NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
@@ -44,7 +46,7 @@ def late_imports(path):
 def test_below_the_verbs_a_function_imports_only_what_is_listed():
     paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ("api", "cli")]
     late = {name for path in paths for name in late_imports(path)}
-    assert sorted(late) == among(late, [*ON_DEMAND, *NOT_FOR_LIST])
+    assert sorted(late) == among(late, [*ON_DEMAND, *NOT_FOR_ATTACHING, *NOT_FOR_LIST])
 
 
 def loaded_by(*arguments):
@@ -57,13 +59,17 @@ try:
 finally:
     print(*sys.modules)
 """
-    return check(sys.executable, "-c", script).splitlines()[-1].split()
+    return check(sys.executable, "-c", script, input="").splitlines()[-1].split()
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     source = tmp_path_factory.mktemp("imports") / "plain.c"
-    source.write_text("int work(int n) { return n * 3; } int main(void) { return work(0); }")
+    source.write_text(
+        """#include <stdio.h>
+        int work(int n) { return n * 3; }
+        int main(void) { while (getchar() != EOF) puts("ok"), fflush(stdout); return work(0); }"""
+    )
     return build(source.with_suffix(""), source, "-O0", "-g0")
 
 
@@ -84,3 +90,9 @@ def test_a_trace_and_its_replay_load_only_their_own_parts(program, tmp_path):
     assert among(loaded_by(*command), [*ON_DEMAND, *FOREIGN_CODE, "markpatch.tracing.recording.replay"]) == []
     for verb in ("trace", "stat"):
         assert among(loaded_by(verb, "-i", tmp_path / "out"), [*ON_DEMAND, *PATCHING]) == []
+
+
+def test_attaching_loads_nothing_that_starts_a_command(program):
+    with Target(program, user=None) as target:
+        loaded = loaded_by("trace", "-f", "work", "--duration", "1ms", "--pid", target.pid)
+    assert among(loaded, NOT_FOR_ATTACHING) == []

@@ -7,7 +7,6 @@ from markpatch.api.common.traces import TraceOptions
 from markpatch.cli.common.environment import given_environment
 from markpatch.cli.common.options import add_children, add_despite_seccomp, command_of, only_one
 from markpatch.tracing.buffers.shared_file import DEFAULT_THREADS
-from markpatch.tracing.filter.parser import parse_where
 
 QUERY_USAGE = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [--where EXPR] [--stack]"
 
@@ -78,6 +77,8 @@ def _all_of(conditions: list[str]) -> str | None:
     """Join the expressions of several --where. Each is parsed alone first, so that an error points into it."""
     if len(conditions) < 2:
         return conditions[0] if conditions else None
+    from markpatch.tracing.filter.parser import parse_where
+
     for condition in conditions:
         parse_where(condition)
     return " and ".join(f"({condition})" for condition in conditions)

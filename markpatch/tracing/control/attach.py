@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
@@ -19,14 +20,10 @@ from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.agent.module_tables import unwind_tables
 from markpatch.targets.process.agent.state import Restrictions
 from markpatch.targets.process.agent.tracing_agent import TracingAgent
-from markpatch.targets.process.launch.command import Launch
-from markpatch.targets.process.launch.libraries import refuse_missing_library
-from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.targets.process.patch_sets import Listeners
 from markpatch.targets.process.procfs.family import borrows_memory, privileges_of
-from markpatch.targets.process.ptrace.exec_hold import Command, start_held
 from markpatch.targets.process.ptrace.helper import in_helper
 from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, OutOfDateError, Tracee
@@ -43,6 +40,9 @@ from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.preflight import CheckedCommand
 from markpatch.tracing.events.stacks import StackNames, number_of
 from markpatch.tracing.query import Query
+
+if TYPE_CHECKING:
+    from markpatch.targets.process.ptrace.exec_hold import Command
 
 # This is the agent's function for each kind of lifecycle hook. Every other probe calls "probe_hit".
 _HOOK_FUNCTIONS = {
@@ -164,8 +164,13 @@ class PtraceBackend:
             self._family.roots.append(pid)
         self._notices.add_all(attachment.refusals.values())
 
-    def start_command(self, command: CheckedCommand) -> Command:
+    def start_command(self, command: CheckedCommand) -> "Command":
         """Start a command, and attach before its first instruction. If that fails, the command never runs."""
+        from markpatch.targets.process.launch.command import Launch
+        from markpatch.targets.process.launch.libraries import refuse_missing_library
+        from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE
+        from markpatch.targets.process.ptrace.exec_hold import start_held
+
         require_ptrace(command.link_map.program.path)
         environment = {name: value for name, value in command.environment.items() if name != LAUNCHERS_NOTE}
         refuse_missing_library(command.link_map, environment)

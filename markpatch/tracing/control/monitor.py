@@ -26,7 +26,6 @@ from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.family import borrows_memory, ids_in, threads_in
 from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp, status_of, threads_of
-from markpatch.targets.process.ptrace.exec_hold import PrivilegedError, cross_exec
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
 from markpatch.tracing.buffers.shared_file import Buffers, Notice
@@ -188,6 +187,8 @@ class Monitor:
 
     def _follow_exec(self, pid: int, thread: int, request: TraceRequestStruct) -> None:
         """Hold a thread through its exec, and attach to the new program before its first instruction."""
+        from markpatch.targets.process.ptrace.exec_hold import PrivilegedError, cross_exec
+
         with self._notices.on_failure(pid, "the program that it starts is traced only once that can be done"):
             with self._agent_of(thread) as agent:
                 inherited = seccomp.restrictions_of(agent)

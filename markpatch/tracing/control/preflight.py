@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
@@ -15,8 +15,6 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.probes.markers import marker_refusal
 from markpatch.probes.probe import UnpatchableError
 from markpatch.progress import working
-from markpatch.targets.process.launch.command import find_program, later_source
-from markpatch.targets.process.launch.libraries import LinkMap
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process, left_out
 from markpatch.targets.process.procfs.maps import DeniedError, check_seccomp
@@ -24,6 +22,9 @@ from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.notices import Notices
+
+if TYPE_CHECKING:
+    from markpatch.targets.process.launch.libraries import LinkMap
 
 _MOST_PLANNED_EARLY = 40
 _FRESHLY_LOADED = RunningCode(resume_points=frozenset(), is_intact=lambda _start, _end: True)
@@ -35,7 +36,7 @@ class CheckedCommand(NamedTuple):
     executable: str
     arguments: Sequence[str]
     environment: Mapping[str, str]
-    link_map: LinkMap  # This has the file that the kernel will run, and its libraries.
+    link_map: "LinkMap"  # This has the file that the kernel will run, and its libraries.
 
 
 class _CheckedProcess(NamedTuple):
@@ -56,6 +57,9 @@ class Preflight:
     @working("finding probes")
     def check_command(self, command: Sequence[str], environment: Mapping[str, str]) -> CheckedCommand:
         """Check a command from its files. A pattern that matches nothing is refused, unless it may match later."""
+        from markpatch.targets.process.launch.command import find_program, later_source
+        from markpatch.targets.process.launch.libraries import LinkMap
+
         executable, program, is_script = find_program(command, environment)
         link_map = LinkMap(program, environment)
         files = [program, *link_map.libraries]
@@ -132,6 +136,8 @@ class Preflight:
             names = self._check_matches((module.file, matches) for module, matches in found.items())
             if not self._matcher.has_unmatched(names):
                 return _CheckedProcess(names, None)
+            from markpatch.targets.process.launch.command import later_source
+
             modules = process.modules()
             self._notices.add_all(left_out(process, modules))
             files = [module.file for module in modules if module.file]
