@@ -1,5 +1,6 @@
 """Traces a PostgreSQL server for a moment, and prints the longest that any thread was held, in milliseconds."""
 
+import mmap
 import sys
 import time
 
@@ -7,7 +8,7 @@ import markpatch
 from markpatch.targets.process.ptrace.tracee import Tracee
 
 since: dict[Tracee, float] = {}
-holds = []
+longest = memoryview(mmap.mmap(-1, 8)).cast("d")  # shared, since threads are held by forks of this process
 interrupt, release = Tracee.interrupt, Tracee.release
 
 
@@ -19,10 +20,10 @@ def timed_interrupt(tracee: Tracee) -> None:
 def timed_release(tracee: Tracee) -> None:
     asked = time.perf_counter()  # the thread may take our processor as it is let go
     release(tracee)
-    holds.append(asked - since.pop(tracee, asked))
+    longest[0] = max(longest[0], asked - since.pop(tracee, asked))
 
 
 Tracee.interrupt, Tracee.release = timed_interrupt, timed_release
 with markpatch.trace("postgresql:query__*", pid=int(sys.argv[1]), children=True, count=100) as trace:
     list(trace)
-print(1000 * max(holds))
+print(1000 * longest[0])
