@@ -13,12 +13,12 @@ SCENES = """switching running_and_loading tracing counting_calls unwinding block
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": SCENES,
-    "arm": "switching tracing unwinding remote_calls dropping_privileges limiting_memory",
+    "arm": "switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
         installing_a_filter finishing_a_write""",
 }
 PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot sandbox dropper limiter writer"""
+    stress-slot sandbox dropper limiter writer static-unwinding"""
 
 
 @pytest.fixture(scope="module")

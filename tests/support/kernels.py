@@ -148,6 +148,7 @@ def build_guest_programs(directory, package, isa, names):
     flags = "-O2", "-pthread", *with_sdt(folder), *["-mbranch-protection=standard"] * (isa == "aarch64")
     library, beside = ("-shared", "-fPIC"), (f"-L{folder}", "-Wl,-rpath,$ORIGIN")
     lenient = "-Wno-unused-result", "-Wno-unused-parameter"
+    unwinding = FIXTURES / "unwinding/interrupted.cpp", "-fnon-call-exceptions", "-DSAMPLES=300"
     programs = {
         "libwork.so": [GUEST_SOURCES / "work.c", *library, "-nostartfiles"],
         "inside.so": [GUEST_SOURCES / "inside.c", *library],
@@ -157,12 +158,8 @@ def build_guest_programs(directory, package, isa, names):
         "blocked": [GUEST_SOURCES / "blocked.c"],
         "writer": [GUEST_SOURCES / "writer.c", "-funwind-tables"],
         "interrupted": [GUEST_SOURCES / "interrupted.c"],
-        "unwinding": [
-            FIXTURES / "unwinding/interrupted.cpp",
-            "-fnon-call-exceptions",
-            "-DSAMPLES=300",
-            "-static-libstdc++",
-        ],
+        "unwinding": [*unwinding, "-static-libstdc++"],
+        "static-unwinding": [*unwinding, "-static"],
         "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
         "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
         "sandbox": [FIXTURES / "tracing/sandbox.c", *lenient],
