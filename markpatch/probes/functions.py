@@ -31,8 +31,8 @@ MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
 UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 
 _ENTRY_KINDS = ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY
-_TAIL_TARGET_KINDS = ProbeKind.TAIL_TARGET_ENTRY, ProbeKind.TAIL_TARGET_RETURN
 _PLAIN_ENTRY, _PLAIN_RETURN = FunctionBoundary(is_entry=True), FunctionBoundary()
+_SMALLEST_PAGE = 4096
 _SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
 
 
@@ -89,8 +89,6 @@ class FunctionProbes:
             if function.entry in seen:
                 continue
             seen.append(function.entry)
-            if kind in _TAIL_TARGET_KINDS and _calls_inside(function, body):
-                raise UnpatchableError("its return may be a jump, as a retpoline's is")
             if kind in _ENTRY_KINDS:
                 found = self._entry_points(function, body, values)
             else:
@@ -178,6 +176,10 @@ class FunctionProbes:
                 body = body_of(self._analysis, function)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
+            if _calls_inside(function, body):
+                raise UnpatchableError(
+                    "it calls into its own code, as a retpoline does, so not every return is its own"
+                )
             obstacle = self._locator.obstacle_in(function.isa, body.listings)
             self._traceables[pointer] = _Traceable(function, body, obstacle)
         return self._traceables[pointer]
@@ -247,9 +249,10 @@ class FunctionProbes:
     def _past_short_prologue(self, first: Instruction, body: Body) -> tuple[int, int]:
         """Return the address for an entry point, and how many bytes have been pushed by then.
 
-        There are two reasons to put it after some instructions that change no argument, if those are too short to hold
-        a jump. A call that follows the set-up of the frame can only be displaced by itself. And gdb's breakpoint at the
-        end of the prologue would land inside the jump, whereas it does no harm at the jump's start.
+        There are three reasons to put it after instructions that change no argument, if those are too short to hold
+        a jump. A call that follows the set-up of the frame can only be displaced by itself. gdb's breakpoint at the end
+        of the prologue would land inside the jump, whereas it does no harm at the jump's start. And no jump can be
+        written safely at the last byte of a page.
         """
         if body.listings and not self._has_reason_to_skip(first, body):
             return first.address, 0
@@ -259,7 +262,8 @@ class FunctionProbes:
         instruction, pushed, is_frame_setup, chosen = first, 0, True, (first.address, 0)
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
             is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup
-            if instruction is not first and (is_first_call or instruction.address in self._prologue_ends):
+            is_better = is_first_call or instruction.address in self._prologue_ends or _ends_a_page(chosen[0])
+            if instruction is not first and is_better:
                 targets = (jump.target for jump in body.select(JUMPS) if jump.transfer is Transfer.JUMP)
                 if any(
                     not isinstance(target, int) or first.address < target <= instruction.address for target in targets
@@ -277,7 +281,9 @@ class FunctionProbes:
         return chosen
 
     def _has_reason_to_skip(self, first: Instruction, body: Body) -> bool:
-        """Return whether a call or the end of the prologue lies within a jump that starts at an instruction."""
+        """Return whether one of those reasons may hold for a jump that starts at an instruction."""
+        if _ends_a_page(first.address):
+            return True
         inside = range(first.end, first.address + ENCODERS[first.isa].jump_size)
         for listing in body.listings:
             positions = listing.positions_in(inside)
@@ -293,6 +299,11 @@ class FunctionProbes:
 
 
 _read_format = functools.lru_cache(maxsize=1024)(read_format)
+
+
+def _ends_a_page(address: int) -> bool:
+    """Return whether an address is the last of a page, for the smallest size of page."""
+    return (address + 1) % _SMALLEST_PAGE == 0
 
 
 def _calls_inside(function: Function, body: Body) -> bool:
