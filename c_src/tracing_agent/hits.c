@@ -150,7 +150,7 @@ static bool is_computed_goto(const struct hit *hit)
 }
 
 /* The slow path of a patched probe: records the hit in one session. The operands have been read. */
-static void record_probe(struct trace_session *session, const char *name, const struct hit *hit)
+static void record_probe(struct trace_session *session, const char *name, struct hit *hit)
 {
     const struct site *site = hit->site;
     struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
@@ -159,16 +159,15 @@ static void record_probe(struct trace_session *session, const char *name, const 
     struct trace_key key = {site, NULL};
     const struct trace_cached_plan *cached = find_cached(session, key);
     const struct trace_plan *plan;
-    uint64_t values[MOST_OPERANDS];
 
     if (hit->unreadable || has_unchecked_string(session, site)) {
         markpatch_trace_drop(session);
         return;
     }
-    for (unsigned index = 0; index < site->count; index++) /* A cut "(bad pointer)" would pass for the string. */
-        ((volatile uint64_t *)values)[index] = hit->cut_texts >> index & 1 ? 0 : hit->values[index];
+    for (unsigned cut = hit->cut_texts; cut; cut &= cut - 1) /* A cut "(bad pointer)" would pass for the string. */
+        hit->values[__builtin_ctz(cut)] = 0;
     plan = cached ? cached->plan : markpatch_trace_cache_plan(session, key, plan_of_site(session, name, site));
-    markpatch_trace_record_values(session, plan, values, &point);
+    markpatch_trace_record_values(session, plan, hit->values, &point);
 }
 
 /* The fast path of a patched probe, which the dispatcher calls as an agent_shortcut. */
@@ -197,11 +196,9 @@ static bool record_quickly(const struct site *site, const unsigned char *saved, 
 /* The hook of a USDT probe or a function that is patched in memory. It gives the hit to each trace that has it. */
 void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 {
+    void *shortcut = NULL;
     bool is_heard = false;
 
-    /* The shortcut may be unset, or still be that of an older release's tracing agent. */
-    if (__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) != (void *)(uintptr_t)record_quickly)
-        __atomic_store_n(&marker->hook_data, (void *)(uintptr_t)record_quickly, __ATOMIC_RELAXED);
     for (unsigned slot = 0, traces = __atomic_load_n(&marker->traces, __ATOMIC_RELAXED); traces; slot++, traces >>= 1) {
         struct trace_session *session = traces & 1 ? live_session(slot) : NULL;
 
@@ -213,7 +210,12 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
             markpatch_read_operands(hit);
         is_heard = true;
         record_probe(session, MARKPATCH_FOLLOW(const char *, marker->name), hit);
+        if (!session->selects_events) /* Otherwise every hit would try the fast path in vain. */
+            shortcut = (void *)(uintptr_t)record_quickly;
     }
+    /* The shortcut may be unset, or still be that of an older release's tracing agent. */
+    if (__atomic_load_n(&marker->hook_data, __ATOMIC_RELAXED) != shortcut)
+        __atomic_store_n(&marker->hook_data, shortcut, __ATOMIC_RELAXED);
     if (!is_heard)
         fall_silent(marker);
 }
