@@ -56,6 +56,7 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_answer": (c_int, (c_void_p, POINTER(SumsStruct))),
     "drain_forget_keys": (None, (c_void_p,)),
     "drain_free_tally": (None, (c_void_p,)),
+    "drain_keep_pulse": (None, (c_void_p, c_int, c_int)),
     "drain_free_sums": (None, (POINTER(SumsStruct),)),
 }
 

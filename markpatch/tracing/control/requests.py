@@ -9,10 +9,11 @@ from markpatch.arch import architecture_of_host
 from markpatch.errors import MarkpatchError
 from markpatch.kernel import system_call
 from markpatch.layouts.buffers import TRACE_MAX_REQUESTS, TraceRequestStruct, TraceSharedStruct
+from markpatch.native.drain import drain
 from markpatch.tracing.buffers.shared_file import Buffers
 
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
-_PULSE_SECONDS = 0.1
+_PULSE_MILLISECONDS = 100
 
 
 class _RobustList(ctypes.Structure):
@@ -42,7 +43,8 @@ class RequestQueue:
         self._shared = TraceSharedStruct.from_address(buffers.address)
         self._shared.pulse = 1
         self._robust_list = _RobustList()  # The kernel reads this after the thread's last instruction.
-        self._closing = threading.Event()
+        self._drain = drain()
+        self._closing = os.eventfd(0)
         started = threading.Event()
         self._thread = threading.Thread(target=self._keep_pulse, args=[started], name="markpatch-pulse", daemon=True)
         self._thread.start()
@@ -50,8 +52,9 @@ class RequestQueue:
 
     def close(self) -> None:
         """Stop the pulse. Call this before the buffers are closed, and use the queue no more."""
-        self._closing.set()
+        os.eventfd_write(self._closing, 1)
         self._thread.join()
+        os.close(self._closing)
 
     @property
     def missed(self) -> int:
@@ -102,8 +105,8 @@ class RequestQueue:
         with contextlib.suppress(OSError):
             system_call(self._calls.set_robust_list, head, _RobustList.entry.offset)
         started.set()
-        while not self._closing.wait(_PULSE_SECONDS):
-            self._shared.pulse = self._shared.pulse % 2**31 + 1
+        pulse = self._buffers.address + TraceSharedStruct.pulse.offset
+        self._drain.drain_keep_pulse(pulse, self._closing, _PULSE_MILLISECONDS)
         robust_list.first = head  # This empties the list, as the buffers may be unmapped before the thread has gone.
 
     def _futex(self, offset: int, operation: int, value: int, timeout: int = 0) -> None:
