@@ -1,7 +1,7 @@
 """The installed package on a real Arm kernel: Debian's for arm64, under qemu, which also runs 32-bit programs."""
 
 import pytest
-from support.kernels import KERNELS, build_guest_programs, install_in_guest, run_scenes
+from support.kernels import KERNELS, build_guest_programs, install_in_guest, install_sqlite_in_guest, run_scenes
 from support.tools import ARM_ISAS
 
 pytestmark = pytest.mark.kernels
@@ -9,16 +9,17 @@ pytestmark = pytest.mark.kernels
 # qemu is far slower with the standard's cipher for pointer authentication.
 KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
-    killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write"""
+    killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write
+    comparing_counts"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
-    "aarch64": SCENES,
+    "aarch64": f"{SCENES} querying_sqlite",
     "arm": "switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
-        installing_a_filter finishing_a_write""",
+        installing_a_filter finishing_a_write comparing_counts""",
 }
 PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot sandbox dropper limiter writer static-unwinding"""
+    stress-slot sandbox dropper limiter writer static-unwinding generated"""
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,7 @@ def guest(tmp_path_factory):
     """The directory that holds the guest's files."""
     directory = tmp_path_factory.mktemp("guest")
     package = install_in_guest(directory, KERNEL)
+    install_sqlite_in_guest(directory)
     for isa in ARM_ISAS:
         build_guest_programs(directory, package, isa, PROGRAMS.split())
     return directory
@@ -33,7 +35,9 @@ def guest(tmp_path_factory):
 
 def test_every_verb_that_needs_a_process(guest, pytestconfig):
     """fixtures/guest/scenes.py has the checks."""
-    scenes = dict.fromkeys(ARM_ISAS, SCENES) if pytestconfig.option.all_combinations else SCENES_BY_ISA
+    scenes = SCENES_BY_ISA
+    if pytestconfig.option.all_combinations:
+        scenes = scenes | dict.fromkeys(["arm", "thumb"], SCENES)
     output = run_scenes(KERNEL, guest, scenes)
     assert {"bti", "paca", "sve"} <= set(output[0].split())
 

@@ -29,8 +29,7 @@ EXTRAS_BY_COMPILER = {
     "clang": ["-mretpoline", "-g", "-Oz"],
     "clang14": [],
 }
-# On a very busy machine the program may not wait for its libraries to be searched, which loses nothing here.
-ALLOWED = ["the patch site is too small", "as a retpoline does", "stopped or too slow"]
+ALLOWED = ["the patch site is too small", "as a retpoline does"]
 
 
 def case_of(seed):

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
+from support import generated_traces
+from support.generated_programs import generate
 from support.tools import FIXTURES, ROOT, TRIPLES, build, capture, check, lacking, need, with_sdt
 from support.wheels import release_wheel
 
@@ -137,6 +139,16 @@ def install_in_guest(directory, kernel):
     return site / "markpatch"
 
 
+def install_sqlite_in_guest(directory):
+    """Put Debian's SQLite for arm64 in the tree that `boot` packs, with some queries."""
+    fetched = ROOT / "build/sqlite-arm64"
+    if not (fetched / "fetched").exists():
+        lacking("Debian's SQLite for arm64")
+    ignored = shutil.ignore_patterns("share", "fetched")
+    shutil.copytree(fetched, directory / "tree", symlinks=True, ignore=ignored, dirs_exist_ok=True)
+    shutil.copy(FIXTURES / "tracing/queries.sql", directory / "tree")
+
+
 def build_guest_programs(directory, package, isa, names):
     """Build these in the tree's folder for an instruction set, beside the package's runtime.
 
@@ -149,6 +161,7 @@ def build_guest_programs(directory, package, isa, names):
     library, beside = ("-shared", "-fPIC"), (f"-L{folder}", "-Wl,-rpath,$ORIGIN")
     lenient = "-Wno-unused-result", "-Wno-unused-parameter"
     unwinding = FIXTURES / "unwinding/interrupted.cpp", "-fnon-call-exceptions", "-DSAMPLES=300"
+    (folder / "generated.c").write_text(generate(seed=0))
     programs = {
         "libwork.so": [GUEST_SOURCES / "work.c", *library, "-nostartfiles"],
         "inside.so": [GUEST_SOURCES / "inside.c", *library],
@@ -160,6 +173,7 @@ def build_guest_programs(directory, package, isa, names):
         "interrupted": [GUEST_SOURCES / "interrupted.c"],
         "unwinding": [*unwinding, "-static-libstdc++"],
         "static-unwinding": [*unwinding, "-static"],
+        "generated": [folder / "generated.c", "-w"],
         "calls": [FIXTURES / "tracing/calls.cpp", "-DROUNDS=2", "-static"],
         "spinner": [FIXTURES / "tracing/spinner.c", "-DALARM_US=20000", "-static"],
         "sandbox": [FIXTURES / "tracing/sandbox.c", *lenient],
@@ -186,7 +200,7 @@ def run_scenes(kernel, directory, scenes, processors=1):
     python3.11 /scenes.py {shlex.join(arguments)} 2>&1 | cat
     """
     guest = kernel._replace(processors=processors, megabytes=1024)
-    output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py").output
+    output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py", generated_traces.__file__).output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
     assert passed == [(isa, scene) for isa, names in scenes.items() for scene in names.split()]
