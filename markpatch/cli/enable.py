@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import markpatch
+from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.edits import destination
 from markpatch.cli.common.options import Verbs, add_despite_seccomp
 from markpatch.cli.common.switches import add_target_and_patterns, is_for_file, report, switch_processes
@@ -32,7 +33,8 @@ def _run(arguments: argparse.Namespace) -> int:
     options["despite_seccomp"] = arguments.despite_seccomp
     if is_for_file(arguments):
         options |= {"load": arguments.load} | destination(arguments)
-        outcome = markpatch.enable(*arguments.words, **options)
+        with making_lasting_objects():
+            outcome = markpatch.enable(*arguments.words, **options)
         report(arguments, arguments.words[0], outcome, "on")
         return 0
     if arguments.load:

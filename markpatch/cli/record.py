@@ -5,6 +5,7 @@ import functools
 from typing import TextIO
 
 from markpatch.api.record import start_record
+from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.streams import give_up_on
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
@@ -46,7 +47,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     options = options_of(arguments)
     with open_output(arguments.output, OutputKind.RECORDING, options) as output:
-        with output.kept_from_command():
+        with output.kept_from_command(), making_lasting_objects():
             trace = start_record(arguments.patterns, options)
         status = run_to_end(trace, output, functools.partial(write, trace))
     return _WRITE_ERROR_STATUS if failures else status

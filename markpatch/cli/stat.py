@@ -9,6 +9,7 @@ import time
 from typing import TextIO
 
 from markpatch.api.stat import start_stat
+from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
@@ -43,7 +44,7 @@ def _run(arguments: argparse.Namespace) -> int:
     by = [field.strip() for word in arguments.by for field in word.split(",")]
     options = options_of(arguments)
     with open_output(arguments.output, OutputKind.JSON if arguments.json else OutputKind.TEXT, options) as output:
-        with output.kept_from_command():
+        with output.kept_from_command(), making_lasting_objects():
             summary = start_stat(arguments.patterns, by, arguments.top, options)
         return run_to_end(summary.trace, output, functools.partial(_count, summary, arguments))
 

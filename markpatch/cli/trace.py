@@ -7,6 +7,7 @@ import select
 from typing import TextIO
 
 import markpatch
+from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
@@ -38,7 +39,7 @@ def _run(arguments: argparse.Namespace) -> int:
     options = options_of(arguments)
     options["wait_for_children"] = arguments.output not in (None, "-")  # Nobody is watching a file.
     with open_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
-        with output.kept_from_command():
+        with output.kept_from_command(), making_lasting_objects():
             trace = markpatch.trace(*arguments.patterns, **options)
         is_unwatched = arguments.input and arguments.output not in (None, "-")
         with working("reading the recording") if is_unwatched else contextlib.nullcontext():

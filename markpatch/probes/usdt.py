@@ -13,6 +13,7 @@ from markpatch.probes.formats import default_formats, fit_format
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError
 
+_default_formats = functools.lru_cache(maxsize=1024)(default_formats)
 _fit_format = functools.lru_cache(maxsize=1024)(fit_format)
 
 
@@ -49,7 +50,7 @@ def declared_probe(locator: Locator, declaration: Declaration) -> Probe:
     """Return the probe with a field for each operand that its format takes. Raises UnpatchableError."""
     name, sites, pointer_size = declaration.name, declaration.sites, locator.elf.pointer_size
     if declaration.format is None:
-        formats = default_formats([site.operands for site in sites], pointer_size)
+        formats = _default_formats(tuple(tuple(site.operands) for site in sites), pointer_size)
     else:
         formats = [declaration.format] * len(sites)
     points, notices = [], []

@@ -18,6 +18,7 @@ from markpatch.arch.stubs import (
 from markpatch.arch.x86.encoder import BITS_32, BITS_64, X86Encoder
 from markpatch.arch.x86.operands import HIGH_BYTES, REGISTERS
 
+_VECTORS = tuple(f"xmm{number}" for number in range(16))
 _SAVED_ACCUMULATOR = SavedAt(0, 0)  # DWARF gives it the number 0
 
 
@@ -33,7 +34,7 @@ class _X86Stubs(ProbeStubs):
 
     def saved(self, register: str) -> SavedRegister | None:
         pointer_size = self.isa.pointer_size
-        if register in (f"xmm{n}" for n in range(2 * pointer_size)):
+        if register in _VECTORS[: 2 * pointer_size]:
             return SavedRegister(FIRST_VECTOR + 8 * int(register[3:]), 8)
         if register not in REGISTERS:
             return None

@@ -1,7 +1,6 @@
 """Writes symbols for added code, so that debuggers and profilers can name it."""
 
 import bisect
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ _SHN_ABS = 0xFFF1
 
 
 class AddedSymbols:
-    """The functions in some added code. There can be so many that they are kept, and packed, by column."""
+    """The functions in some added code. There can be so many that they are kept by column."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
@@ -34,15 +33,11 @@ class AddedSymbols:
 
         `sections` gives the index of each one's section.
         """
-        names = [name.encode(errors="surrogateescape") + b"\0" for name in self._names]
-        rows = zip(
-            itertools.accumulate(map(len, names), initial=names_at), sections, self.pointers, self._sizes, strict=False
-        )
-        info = GLOBAL | STT_FUNC
-        entries = [
-            pack_symbol(pointer_size, name, info, home, pointer + bias, size) for name, home, pointer, size in rows
-        ]
-        return b"".join(entries), b"".join(names)
+        entries, names, info = bytearray(), bytearray(), GLOBAL | STT_FUNC
+        for name, section, pointer, size in zip(self._names, sections, self.pointers, self._sizes, strict=False):
+            entries += pack_symbol(pointer_size, names_at + len(names), info, section, pointer + bias, size)
+            names += name.encode("utf-8", "surrogateescape") + b"\0"
+        return bytes(entries), bytes(names)
 
 
 class SymbolSections(NamedTuple):

@@ -35,19 +35,21 @@ class StoredRecord(Record):
 
     def __init__(self, text: bytes) -> None:
         self._values: dict[str, Any] = {}
-        self._unparsed: dict[str, bytes] = {}
+        self._unparsed: dict[str, memoryview] = {}
         if not text.startswith(b"{") or not text.endswith(b"}"):
             raise ValueError("it is no object")
-        lines = text[1:-1].split(b",\n")
-        for line in lines:
-            if len(line) < _LONG or len(lines) == 1:  # An earlier release has put all the members on one line.
-                self._values |= json.loads(b"{" + line + b"}")
+        start, is_one_line = 1, b"\n" not in text  # An earlier release has put all the members on one line.
+        while start < len(text):
+            end = text.find(b",\n", start) % len(text)  # The last line ends at the closing brace.
+            if end - start < _LONG or is_one_line:
+                self._values |= json.loads(b"{%s}" % text[start:end])
             else:
-                name, _, value = line.partition(b":")
-                self._unparsed[str(json.loads(name))] = value
+                colon = text.index(b":", start)
+                self._unparsed[str(json.loads(text[start:colon]))] = memoryview(text)[colon + 1 : end]
+            start = end + len(b",\n")
 
     def __getitem__(self, name: str) -> Any:
-        return json.loads(self._unparsed[name]) if name in self._unparsed else self._values[name]
+        return json.loads(bytes(self._unparsed[name])) if name in self._unparsed else self._values[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._values or name in self._unparsed

@@ -4,6 +4,7 @@ A program's own unwinder takes the table from PT_GNU_EH_FRAME, but debuggers rea
 that section is copied, with the added entries at its end.
 """
 
+import array
 import itertools
 import struct
 from collections.abc import Iterable
@@ -30,8 +31,8 @@ class SearchTable(NamedTuple):
     def pack(self, address: int) -> bytes:
         """Return the table's bytes, to be stored at an address."""
         head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
-        distances = [place - address for place in itertools.chain.from_iterable(sorted(self.rows))]
-        return head + struct.pack(f"<{len(distances)}i", *distances)
+        distances = (place - address for place in itertools.chain.from_iterable(sorted(self.rows)))
+        return head + array.array("i", distances).tobytes()
 
 
 @dataclass
@@ -162,11 +163,8 @@ class FrameSection:
         common, size = self._common_for(sample, pointer_size), len(description_entry(sample, 0, 0))
         first, padding = self._address + len(self._data), bytes(size - _FDE_HEAD.size - len(sample.rules))
         addresses, pack, code_size = range(first, first + size * len(starts), size), _FDE_HEAD.pack, template.size
-        entries = [
-            pack(size - 4, address + 4 - common, start - address - 8, code_size, 0) + rules
-            for address, start, rules in zip(addresses, starts, template.rules(starts, series.origins), strict=True)
-        ]
-        self._data += padding.join([*entries, b""])
+        for address, start, rules in zip(addresses, starts, template.rules(starts, series.origins), strict=True):
+            self._data += pack(size - 4, address + 4 - common, start - address - 8, code_size, 0) + rules + padding
         return addresses
 
     def contents(self) -> bytes:

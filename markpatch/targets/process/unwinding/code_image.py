@@ -87,6 +87,7 @@ class CodeImage:
         section = FrameSection(self._next_address())
         rows = section.add_rules(frames, self._pointer_size)
         eh_frame = self._add(section.contents())
+        del section  # It can take many megabytes.
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
     def _add_index(self, elf: ElfFile | None, frames: AddedFrames) -> _Part:
