@@ -101,3 +101,24 @@ def test_short_functions_of_a_library_are_all_traced(level, tmp_path):
     assert trace.status == 5
     for ending in (":entry", ":return"):
         assert sorted(e.marker for e in events if e.marker.endswith(ending)) == sorted(f"{c}{ending}" for c in calls)
+
+
+@pytest.mark.parametrize("level", ["-O0", exhaustive("-Os")])
+def test_a_function_is_traced_at_any_offset_from_the_end_of_a_page(level, tmp_path):
+    offsets = range(1, 13)
+    text = f"{APART} int callee(int n) {{ return n + 1; }}"
+    for offset in offsets:
+        text += f'__asm__(".text; ud2; .balign 4096, 0xcc; .fill 4096 - {offset}, 1, 0xcc");'
+        text += f"{APART} int across{offset}(int n) {{ return callee(n) + n * {1000 + offset}; }}"
+    text += "int main(void) { return " + " + ".join(f"across{offset}(0)" for offset in offsets) + "; }"
+    path = program(tmp_path, text, level, "-fno-toplevel-reorder", "-fno-reorder-functions", "-falign-functions=1")
+    events, trace = run_traced("", path, functions=[f"across{offset}" for offset in offsets])
+    assert (trace.status, len(events)) == (len(offsets), 2 * len(offsets))
+
+
+def test_a_function_that_starts_with_a_short_call_is_traced_despite_a_shadow_stack(tmp_path):
+    text = f"""{APART} int one(void) {{ return 1; }} {APART} int outer(int (*inner)(void)) {{ return inner() + 1; }}
+    int main(void) {{ return outer(one); }}"""
+    path = program(tmp_path, text, "-fcf-protection", "-Wl,-z,shstk")
+    events, trace = run_traced("", path, functions=["outer"])
+    assert (trace.status, [event.marker for event in events]) == (2, ["outer:entry", "outer:return"])

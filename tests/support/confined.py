@@ -24,9 +24,6 @@ WITHOUT_PTRACE = (
     FILTER
     + "int main(int count, char **words) { forbid(SYS_ptrace, SECCOMP_RET_ERRNO | EPERM); execv(words[1], words + 1); }"
 )
-# A system call that lies across two pages cannot be hooked. This keeps a static libc's code at the same offsets in its
-# pages, whatever the size of the fixture.
-_END_AT_A_PAGE = '__asm__(".pushsection .text, 1; .balign 4096; .popsection");\n'
 _KERNEL_HEADERS = "-idirafter", "/usr/include", "-idirafter", "/usr/include/x86_64-linux-gnu"  # musl-gcc has none
 
 
@@ -45,7 +42,7 @@ def builder(name, directory):
 
     @functools.cache
     def build(kind="dynamic", *flags):
-        text = (FIXTURES / f"tracing/{name}.c").read_text() + _END_AT_A_PAGE
+        text = (FIXTURES / f"tracing/{name}.c").read_text()
         headers = _KERNEL_HEADERS if "musl" in kind else ()
         quiet = ["-Wl,--no-warnings"] if "static" in kind else []  # about dlopen
         return program(directory, text, *headers, *quiet, *flags, kind=kind, name="".join([name, "-", kind, *flags]))
