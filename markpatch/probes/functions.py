@@ -261,7 +261,7 @@ class FunctionProbes:
         harmless = frame_registers | ({convention.result} - set(convention.integers))
         instruction, pushed, is_frame_setup, chosen = first, 0, True, (first.address, 0)
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
-            is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup
+            is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup and _is_easier(instruction, first)
             is_better = is_first_call or instruction.address in self._prologue_ends or _ends_a_page(chosen[0])
             if instruction is not first and is_better:
                 targets = (jump.target for jump in body.select(JUMPS) if jump.transfer is Transfer.JUMP)
@@ -299,6 +299,17 @@ class FunctionProbes:
 
 
 _read_format = functools.lru_cache(maxsize=1024)(read_format)
+
+
+def _is_easier(call: Instruction, first: Instruction) -> bool:
+    """Return whether a call makes a better patch site than the instructions before it, from `first` on.
+
+    A short call, or one across two pages, would have to be emulated, which a shadow stack does not allow.
+    """
+    encoder = ENCODERS[call.isa]
+    is_in_one_page = call.address // _SMALLEST_PAGE == (call.end - 1) // _SMALLEST_PAGE
+    is_replaceable = len(call.code) >= encoder.jump_size and is_in_one_page
+    return is_replaceable or call.address - first.address < (encoder.short_jump_size or encoder.jump_size)
 
 
 def _ends_a_page(address: int) -> bool:
