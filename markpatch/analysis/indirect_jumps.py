@@ -53,7 +53,13 @@ class IndirectJumps:
         """Return whether a jump's target is a variable, of which the data-flow analysis would learn nothing more."""
         if isinstance(target, str):  # The large code model may have loaded a function's address long before.
             return sum(end - start for start, end in self._function.ranges) > _SMALL_FUNCTION
-        return isinstance(target, Load) and not _is_indexed(target.address)
+        if not isinstance(target, Load):
+            return False
+        if not _is_indexed(target.address):
+            return True
+        first = self._elf.code_address(self._first_entry(target) or 0)  # It may be a table of functions.
+        other = self._elf.symbols.function_at(first) if first and first not in self._function else None
+        return other is not None and other.start == first
 
     def _is_switch(self, target: Expr) -> bool:
         """Return whether a jump's target comes from a table of the function's own labels."""

@@ -7,7 +7,7 @@ nop are pointed past the payload.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
@@ -19,7 +19,8 @@ from markpatch.patching.site_finder import SiteFinder
 _MOST_FROM_START = 8  # how many of a function's first instructions are considered
 
 
-class Anchor(NamedTuple):
+@dataclass(slots=True)
+class Anchor:
     """The displaced instruction at which a payload runs."""
 
     address: int

@@ -8,6 +8,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.model import IsaName
+from markpatch.patching.address_set import AddressSet
 from markpatch.patching.instructions import CannotPatchError
 
 
@@ -81,7 +82,7 @@ class Claims:
     def __init__(self) -> None:
         self.by_start: dict[int, PatchSite] = {}
         self.displaced: dict[int, Instruction] = {}  # the sites' instructions, by address
-        self.overwritten: set[int] = set()  # the bytes of the sites and of their relays
+        self.overwritten = AddressSet()  # the bytes of the sites and of their relays
         self.relays: set[int] = set()
         self.relay_slots: set[int] = set()  # unused parts of sites, each large enough for a relay
         self.redirected: dict[int, Instruction] = {}  # jumps that must lead to their target's copy, by address

@@ -118,7 +118,7 @@ class SiteDiverter:
         end = next(begin for begin, stop in runs if begin <= relay < stop)
         while end < relay_end and (instruction := self._program.instruction(isa, end)):
             end = instruction.end
-        return min(self._claims.overwritten.intersection(range(relay_end, end)), default=end)
+        return next((at for at in range(relay_end, end) if at in self._claims.overwritten), end)
 
 
 def _filled(encoder: Encoder, code: bytes, size: int) -> bytes:

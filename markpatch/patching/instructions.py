@@ -34,6 +34,14 @@ class LocatedInstruction(NamedTuple):
     position: int  # the instruction's index in `code`
 
 
+class _Part(NamedTuple):
+    """A part of a function, without and with the padding behind it."""
+
+    function: Function
+    listing: CodeListing
+    padded: CodeListing
+
+
 class CodeMap:
     """The analysis of one file for the planner. What it has learnt is kept for any number of plans."""
 
@@ -47,12 +55,14 @@ class CodeMap:
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
         self.usdt_nops = nop_addresses(markers)
         self._padded: dict[CodeListing, CodeListing] = {}
+        self._latest: _Part | None = None  # The next instruction to be located is most likely in this too.
 
     def forget(self) -> None:
         """Drop the decoded instructions and the branch targets that have been cached, to free memory."""
         self.branch_finder.forget()
         self.program.forget(0)
         self._padded.clear()
+        self._latest = None
 
     def branch_targets_of(self, function: Function) -> frozenset[int]:
         """Return every address in a function that may be branched to. Raises CannotPatchError if that is unknown."""
@@ -66,6 +76,8 @@ class CodeMap:
 
         Raises CannotPatchError.
         """
+        if (latest := self._latest) and (position := latest.listing.position_of(address)) is not None:
+            return LocatedInstruction(latest.function, latest.padded, position)
         elf, program = self.elf, self.program
         if program.is_added(address):
             raise CannotPatchError("it is in code that markpatch has added")
@@ -75,7 +87,8 @@ class CodeMap:
         function = program.function_containing(address) if is_code else None
         if function is None:
             raise CannotPatchError("it is in no function that symbols or unwind tables describe")
-        listing = program.listing(function.isa, *function.part_at(address))
+        start, end = function.part_at(address)
+        listing = program.listing(function.isa, start, end)
         if (position := listing.position_of(address)) is None:
             if listing.undecodable is not None and listing.undecodable <= address and not program.is_data(address):
                 raise CannotPatchError(f"the instruction at {listing.undecodable:#x} cannot be decoded")
@@ -86,7 +99,17 @@ class CodeMap:
             raise CannotPatchError("an earlier patch of the return before it runs through here; make both at once")
         if (code := self._padded.get(listing)) is None:
             code = self._padded[listing] = listing.extended(self._usable_padding(listing))
+        if self._is_uniform(start, end):
+            self._latest = _Part(function, listing, code)
         return LocatedInstruction(function, code, position)
+
+    def _is_uniform(self, start: int, end: int) -> bool:
+        """Return whether `locate` finds nothing but the position to differ between a function's instructions."""
+        elf = self.elf
+        if self._has_marks or elf.architecture.mode_mask or not elf.is_code(start, end - start):
+            return False
+        symbol = elf.symbols.function_at(end - 1)
+        return symbol is not None and symbol.start == start
 
     @functools.cached_property
     def _has_marks(self) -> bool:

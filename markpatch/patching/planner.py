@@ -201,20 +201,21 @@ class _Planner:
         In a short function the entry's site may take bytes that a return needs. In the opposite order, the return's
         site can hold both.
         """
-        refusals = []
-        for order in (insertions, insertions[::-1]):
-            anchors = {}
-            try:
-                with self._claims.all_or_nothing():
-                    for insertion in order:
-                        anchors[insertion] = Anchor(insertion.point.address, insertion.point.timing)
-                        self._place(insertion, anchors[insertion], is_thorough)
-            except CannotPatchError as why:
-                refusals.append(Refusal(insertion, str(why)))
-            else:
-                self._anchors |= anchors
-                return None
-        return refusals[0]
+        refusal = self._place_in_order(insertions, is_thorough)
+        return refusal if refusal and self._place_in_order(insertions[::-1], is_thorough) else None
+
+    def _place_in_order(self, insertions: list[Insertion], is_thorough: bool) -> Refusal | None:
+        """Place some insertions at their own points, or place none and return why."""
+        anchors = {}
+        try:
+            with self._claims.all_or_nothing():
+                for insertion in insertions:
+                    anchor = anchors[insertion] = Anchor(insertion.point.address, insertion.point.timing)
+                    self._place(insertion, anchor, is_thorough)
+        except CannotPatchError as why:
+            return Refusal(insertion, str(why))
+        self._anchors |= anchors
+        return None
 
     def _place(self, insertion: Insertion, anchor: Anchor, is_thorough: bool) -> None:
         """Claim the sites that are needed to run a payload at an anchor. The caller undoes that if this raises."""

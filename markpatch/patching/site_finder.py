@@ -41,6 +41,7 @@ class Need(NamedTuple):
 
 
 _NO_NEED = Need()
+_NO_TARGETS = frozenset[int]()
 
 
 class SiteFinder:
@@ -85,7 +86,7 @@ class SiteFinder:
         """
         function, code, index = self.locate_movable(address)
         encoder = ENCODERS[function.isa]
-        targets, doubt = frozenset[int](), None
+        targets, doubt = _NO_TARGETS, None
         if DECODERS[function.isa].nearby:  # without that, a jump fits in any instruction, so no neighbour moves
             try:
                 targets = self.code_map.branch_targets_of(function)
