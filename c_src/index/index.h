@@ -25,7 +25,7 @@ enum role {
     ROLE_RETURN = 1,
     ROLE_INDIRECT_JUMP = 2, /* a rare form has ROLE_RETURN as well, and only lifting it tells which it is */
     ROLE_JUMP_INSIDE = 4,
-    ROLE_JUMP_TO_START = 8, /* comes with ROLE_JUMP_INSIDE */
+    ROLE_FRAGILE = 8, /* added code near it may break it: it may be an exclusive access, or use scalable vectors */
     ROLE_JUMP_OUT = 16,
     ROLE_CALL = 32,
     ROLE_CALL_INSIDE = 64, /* comes with ROLE_CALL, if the target is in the range and is not its start */
@@ -61,7 +61,8 @@ struct listing_head {
 /* The answer of `index_targets`. The targets follow it, the pinned ones first. */
 struct targets_head {
     uint64_t pinned_count;
-    uint64_t takes_label; /* whether the function forms an address in itself */
+    uint32_t takes_label;    /* whether the function forms an address in itself */
+    uint32_t has_other_jump; /* whether it may have an indirect jump other than through a table that follows the jump */
 };
 
 /* The addresses of capstone's functions, from the library that Python has loaded. */

@@ -31,8 +31,9 @@ enum flow {
 /* What is true of an instruction wherever it lies, and whatever its distances and constants are. */
 struct shape {
     uint8_t size, flow, flags, field; /* `flags` and `field` are those of its row */
-    bool is_unusual;
-    bool adds_constant;                       /* it may add its constant to the GOT's address */
+    bool is_unusual : 1, is_fragile : 1;
+    bool adds_constant : 1;                   /* it may add its constant to the GOT's address */
+    uint8_t table_entry_size;                 /* if it jumps through a table that follows it; see mark_inline_table */
     uint8_t constant_at[2], constant_size[2]; /* its constants that have whole bytes; a size of 0 means none */
     uint32_t constant;                        /* a constant that has not, or 0 */
 };
@@ -201,6 +202,11 @@ void give_marked(struct index *index, struct address_range range, unsigned any, 
 
 /* Scan the raw bytes of all the code for long branches and tables, unless that has been done. */
 void scan_module(struct index *index, unsigned isa);
+
+/* Mark the targets of a table that lies among the code, whose entries count halfwords from the table's start.
+ * It may end before its range does. */
+void mark_inline_table(struct index *index, enum mark kind, struct address_range table, unsigned entry_size);
+
 void add_branch(struct index *index, uint64_t end, uint64_t target);
 
 /* mentions.c */

@@ -7,7 +7,7 @@ static unsigned roles_of(const struct decoded *instruction, struct address_range
     bool is_inside = range.start <= target && target < range.end;
     switch (instruction->shape.flow) {
     case FLOW_JUMP:
-        return !is_inside ? ROLE_JUMP_OUT : ROLE_JUMP_INSIDE | (target == range.start ? ROLE_JUMP_TO_START : 0);
+        return is_inside ? ROLE_JUMP_INSIDE : ROLE_JUMP_OUT;
     case FLOW_CALL:
         return ROLE_CALL | (is_inside && target != range.start ? ROLE_CALL_INSIDE : 0);
     case FLOW_INDIRECT_JUMP:
@@ -31,6 +31,7 @@ static inline void give_row(struct index *index, const struct decoded *instructi
     uint64_t distance = instruction->value < end ? end - instruction->value : instruction->value - end;
     bool wraps = shape->field && distance > INT32_MAX; /* It leads around the end of the address space. */
     unsigned roles = roles_of(instruction, range) | (shape->is_unusual || wraps ? ROLE_UNUSUAL : 0);
+    roles |= shape->is_fragile ? ROLE_FRAGILE : 0;
     struct row row = {instruction->value, (uint32_t)(address - range.start), shape->size, roles, shape->flags, shape->field};
     give_bytes(index, &row, sizeof row);
 }

@@ -116,6 +116,19 @@ static void pin_tables(struct index *index, struct code segment)
     }
 }
 
+void mark_inline_table(struct index *index, enum mark kind, struct address_range table, unsigned entry_size)
+{
+    struct code entries = code_at(index, table.start);
+    uint64_t end = entries.size < table.end - table.start ? entries.size : table.end - table.start;
+    for (uint64_t at = 0; at + entry_size <= end; at += entry_size) {
+        uint64_t distance = 2 * (entry_size == 1 ? entries.bytes[at] : read_unsigned(entries.bytes + at, 2));
+        if (distance > at) { /* Otherwise it is the padding after the last entry. */
+            end = distance < end ? distance : end; /* The table ends where its first target begins. */
+            mark_code(index, kind, table.start + distance);
+        }
+    }
+}
+
 static void scan_blocks(struct index *index, unsigned isa)
 {
     for (size_t at = 0; at < index->block_count; at++)

@@ -10,7 +10,7 @@ struct function {
     uint64_t entry;
     const struct address_range *parts;
     size_t part_count;
-    bool takes_label;
+    bool takes_label, has_other_jump;
 };
 
 static bool is_in_function(const struct function *function, uint64_t address)
@@ -59,6 +59,11 @@ static inline void note_instruction(struct sweep *sweep, struct function *functi
         set_mark(index, MARK_JUMPED, instruction->value);
     } else if (shape->flow == FLOW_CALL) {
         mark_code(index, MARK_NAMED, instruction->value);
+    } else if (shape->table_entry_size && is_at_data(sweep)) {
+        struct address_range table = {sweep->rest.address, sweep->mapped_end};
+        mark_inline_table(index, MARK_PINNED, table, shape->table_entry_size);
+    } else if (shape->flow == FLOW_INDIRECT_JUMP || shape->flow == FLOW_RETURN_OR_JUMP) {
+        function->has_other_jump = true;
     } else if (shape->flags & ROW_FORMS_ADDRESS) {
         mark_code(index, MARK_NAMED, instruction->value);
         function->takes_label |= is_in_function(function, instruction->value);
@@ -192,7 +197,7 @@ int64_t index_targets(struct index *index, unsigned isa, uint64_t entry, const s
 {
     if (index->has_failed || !decoder_of(index, isa))
         return finish_answer(index);
-    struct function function = {entry, parts, count, false};
+    struct function function = {.entry = entry, .parts = parts, .part_count = count};
     uint64_t nearby = isas[isa]->nearby, margin = nearby ? nearby + LONGEST_SITE : 0;
     scan_module(index, isa);
     for (size_t at = 0; at < count; at++)
@@ -200,7 +205,7 @@ int64_t index_targets(struct index *index, unsigned isa, uint64_t entry, const s
     for (size_t at = 0; at < count; at++)
         decode_neighbours(index, isa, widened(parts[at], nearby + margin));
 
-    struct targets_head head = {.takes_label = function.takes_label};
+    struct targets_head head = {.takes_label = function.takes_label, .has_other_jump = function.has_other_jump};
     give_bytes(index, &head, sizeof head);
     for (size_t at = 0; at < count; at++)
         give_targets(index, parts[at], margin, 1u << MARK_START | 1u << MARK_NAMED, 1u << MARK_PINNED);

@@ -111,7 +111,7 @@ class BranchTargetFinder:
         for listing in listings:
             if (frame := program.frame_at(listing.start)) and frame.handlers is not None:
                 pinned += landing_pads(self._elf, frame)
-        if self._may_compute_targets(function, listings, found.takes_label):
+        if found.has_other_jump and self._may_compute_targets(function, listings, found.takes_label):
             pinned += self._indirect_targets(function)
         return BranchTargets(
             _packed(pinned) + found.packed if pinned else found.packed, len(pinned) + found.pinned_count
@@ -161,7 +161,7 @@ class BranchTargetFinder:
         """Return whether a function has an indirect jump whose targets the code index may not have found."""
         # Code can compute a target only from a table or a whole pointer, or from the address of one of its own labels.
         if DECODERS[function.isa].scans_find_tables and not takes_label:
-            if not ISAS[function.isa].got_register or not any(listing.has(Role.INDIRECT_JUMP) for listing in listings):
+            if not ISAS[function.isa].got_register:
                 return False
             readers = (reader for listing in listings for reader in listing.select(Role.CALL | Role.UNUSUAL))
             if not any(map(self._reads_pc_for_label, readers)):

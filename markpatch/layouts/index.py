@@ -17,7 +17,7 @@ MOST_PADDING = 64
 ROLE_RETURN = 1
 ROLE_INDIRECT_JUMP = 2
 ROLE_JUMP_INSIDE = 4
-ROLE_JUMP_TO_START = 8
+ROLE_FRAGILE = 8
 ROLE_JUMP_OUT = 16
 ROLE_CALL = 32
 ROLE_CALL_INSIDE = 64
@@ -70,9 +70,11 @@ class TargetsHeadStruct(ctypes.Structure):
 
     pinned_count: StructField[int]
     takes_label: StructField[int]
+    has_other_jump: StructField[int]
     _fields_ = (
         ("pinned_count", ctypes.c_uint64),
-        ("takes_label", ctypes.c_uint64),
+        ("takes_label", ctypes.c_uint32),
+        ("has_other_jump", ctypes.c_uint32),
     )
 
 

@@ -33,7 +33,7 @@ _FLAGS = (
 )
 _FIRST_OUTPUT_SIZE = 1 << 16
 _WORD, _WORD_MASK = 8, (1 << 64) - 1
-_RANGE = _TARGETS_HEAD = struct.Struct("<QQ")  # struct address_range and struct targets_head
+_RANGE, _TARGETS_HEAD = struct.Struct("<QQ"), struct.Struct("<QII")  # struct address_range and struct targets_head
 _BUFFER_WORDS = 16  # A Py_buffer has fewer fields than this, and the first is its address.
 
 _ARRAY = c_char_p, c_size_t
@@ -105,6 +105,7 @@ class IndexedTargets(NamedTuple):
     packed: bytes  # 64-bit addresses
     pinned_count: int  # Something other than a direct jump may lead to this many, which come first.
     takes_label: bool  # whether the function forms an address in itself
+    has_other_jump: bool  # whether it may have an indirect jump other than through a table that follows the jump
 
 
 class CodeIndex:
@@ -199,8 +200,9 @@ class CodeIndex:
         """Return the branch targets in and near a function's parts, other than those that only data flow shows."""
         ranges = b"".join([_RANGE.pack(start, end & _WORD_MASK) for start, end in parts])
         size = self._answer_size(self._library.index_targets, self._numbers[isa], entry, ranges, len(parts))
-        pinned_count, takes_label = _TARGETS_HEAD.unpack_from(self._output)
-        return IndexedTargets(self._output[_TARGETS_HEAD.size : size].tobytes(), pinned_count, takes_label != 0)
+        pinned_count, takes_label, has_other_jump = _TARGETS_HEAD.unpack_from(self._output)
+        packed = self._output[_TARGETS_HEAD.size : size].tobytes()
+        return IndexedTargets(packed, pinned_count, takes_label != 0, has_other_jump != 0)
 
     def branches_to(self, isa: IsaName, target: int) -> list[int]:
         """Return the end of each possible direct branch to an address in a function whose `targets` were asked for."""

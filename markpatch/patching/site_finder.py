@@ -382,7 +382,7 @@ def runs_around(code: Sequence[Instruction], index: int, size: int) -> Iterator[
 def _in_exclusive_sequence(code: Sequence[Instruction], index: int) -> bool:
     """Return whether an instruction comes after an exclusive load, and no later than the store that goes with it."""
     first = max(index - _LONGEST_EXCLUSIVE, 0)
-    positions = code.positions(Role.UNUSUAL, first, index) if isinstance(code, CodeListing) else range(first, index)
+    positions = code.positions(Role.FRAGILE, first, index) if isinstance(code, CodeListing) else range(first, index)
     for instruction in map(code.__getitem__, reversed(positions)):
         if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):
             return bool(instruction.traits & Trait.OPENS_EXCLUSIVE)

@@ -44,9 +44,9 @@ class Locator:
             yield from (program.listing(isa, *span) for span in function.ranges)
 
     def obstacle_in(self, isa: IsaName, function: Iterable[CodeListing]) -> str | None:
-        """Do as `obstacle` for any point in a function. Only its unusual instructions can be in the way."""
-        unusual = (instruction for listing in function for instruction in listing.select(Role.UNUSUAL))
-        return self._file_refusal(isa) or STUBS[isa].function_refusal(unusual)
+        """Do as `obstacle` for any point in a function."""
+        fragile = (instruction for listing in function for instruction in listing.select(Role.FRAGILE))
+        return self._file_refusal(isa) or STUBS[isa].function_refusal(fragile)
 
     def locate_all(self, probe_name: str, address: int, isa: IsaName, operands: Sequence[Operand]) -> Located:
         """Locate the operands of a probe's point, as far as they can be read for certain."""

@@ -11,8 +11,8 @@ from support.tools import FIXTURES, ISAS, ROOT, TRIPLES, build, build_text, chec
 from markpatch.analysis.listing import DIRECT_JUMPS, Role
 from markpatch.analysis.program import Program
 from markpatch.arch import capstone_library
-from markpatch.arch.code import ENCODERS, lift
-from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.arch.code import ENCODERS, STUBS, lift
+from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.frame_rules import FrameInterpreter, frame_instructions
 from markpatch.elf.opening import open_linked
 from markpatch.elf.unwind import FrameSearch, dwarf_frames
@@ -56,6 +56,8 @@ def assert_roles_fit(listing, position, lifted):
         assert has(DIRECT_JUMPS | Role.INDIRECT_JUMP if is_direct else Role.INDIRECT_JUMP), lifted
     if lifted.transfer is Transfer.RETURN:
         assert has(Role.RETURN), lifted
+    if lifted.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE) or STUBS[lifted.isa].function_refusal([lifted]):
+        assert has(Role.FRAGILE), lifted
     assert has(Role.CALL) == (lifted.transfer is Transfer.CALL), lifted
     if has(DIRECT_JUMPS):
         assert lifted.transfer is Transfer.JUMP and listing.at(position) in listing.jumps_to(lifted.target), lifted
@@ -126,6 +128,20 @@ def test_every_way_in_from_elsewhere_is_found(flags, tmp_path):
     assert sorted(address - start for address in found.pinned if address in victim) == [0, 3, 4, 5]
     sources = [elf.symbols.function_at(finder.jumps_to(victim, start + at)[0].address).name for at in (1, 2)]
     assert (sources, finder.jumps_to(victim, start + 3)) == (["before", "distant"], None)
+
+
+@pytest.mark.parametrize(("jump", "entry"), [("tbb [pc, r0]", ".byte"), ("tbh [pc, r0, lsl #1]", ".hword")])
+def test_a_table_that_follows_its_jump_is_read_without_data_flow(jump, entry, tmp_path, monkeypatch):
+    text = f""".syntax unified; .thumb; .globl f; .type f, %function
+    f: {jump}; 0: {entry} (1f - 0b) / 2, (2f - 0b) / 2; 1: nop; nop; 2: nop; bx lr; .size f, . - f
+    """
+    elf = open_linked(str(build_text(tmp_path, text, "-shared", "-nostdlib", suffix=".S", isa="thumb")))[0]
+    monkeypatch.delattr("markpatch.analysis.branch_targets.analyse")
+    code_map = CodeMap(elf, [])
+    function = code_map.program.function_containing(elf.symbols.named("f")[0].value)
+    (listing,) = code_map.program.listings(function)
+    pinned = code_map.branch_finder.of(function).pinned
+    assert [instruction.address in pinned for instruction in listing] == [True, True, False, True, False]
 
 
 @pytest.mark.parametrize(

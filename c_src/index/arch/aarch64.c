@@ -20,7 +20,8 @@ static void classify(const cs_insn *instruction, uint32_t word, struct decoded *
 {
     const char *name = instruction->mnemonic;
     struct shape *shape = &decoded->shape;
-    shape->is_unusual = is_among(name, HAS_TRAITS) || has_scalable_register(instruction->op_str);
+    shape->is_fragile = is_among(name, "clrex ldx* ldax* stx* stlx*") || has_scalable_register(instruction->op_str);
+    shape->is_unusual = shape->is_fragile || is_among(name, HAS_TRAITS);
     if (starts_with(name, "ret")) {
         shape->flow = FLOW_RETURN;
     } else if (is_among(name, "b bl b.* bc.* cbz cbnz tbz tbnz")) {

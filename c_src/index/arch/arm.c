@@ -32,6 +32,7 @@ static void classify_use_of_pc(const char *name, const char *operands, uint64_t 
     shape->is_unusual = true;
     if (is_among(name, "tbb tbh")) {
         shape->flow = FLOW_INDIRECT_JUMP;
+        shape->table_entry_size = !starts_with(operands, "[pc") ? 0 : strcmp(name, "tbb") ? 2 : 1;
     } else if (!strcmp(name, "pop")) {
         shape->flow = FLOW_RETURN;
     } else if (starts_with(operands, "pc") || !is_among(name, "add* sub* adr ldr ldrb ldrh ldrsb ldrsh vldr") ||
@@ -52,6 +53,7 @@ static void classify(const struct decoder *decoder, const cs_insn *instruction, 
     for (size_t at = 0; at + 1 < sizeof name && instruction->mnemonic[at] && instruction->mnemonic[at] != '.'; at++)
         name[at] = instruction->mnemonic[at];
     shape->is_unusual = is_among(name, HAS_TRAITS);
+    shape->is_fragile = is_among(name, "clrex ldrex* ldaex* strex* stlex*");
     if (is_among(name, "b bl blx bx cbz cbnz") || is_among(name, CONDITIONAL_BRANCHES))
         classify_branch(name, operands, decoded);
     else if (is_among(name, "adr tbb tbh") || strstr(operands, "pc"))

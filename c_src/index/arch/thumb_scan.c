@@ -105,16 +105,10 @@ static uint64_t from_pc(struct candidate bytes, uint64_t distance, bool is_forwa
     return ((bytes.at + 4) & ~UINT64_C(3)) + (is_forward ? distance : -distance);
 }
 
-/* Mark the targets of a tbb or a tbh. Its table ends where the first of them begins. */
-static void mark_short_rows(struct index *index, uint64_t table, unsigned size)
+static void mark_table_at(struct index *index, uint64_t table, unsigned entry_size)
 {
-    for (uint64_t offset = 0, end = size * MOST_ROWS; offset < end; offset += size) {
-        uint64_t distance = 2 * read_code(index, table + offset, size);
-        if (distance > offset) { /* Otherwise it is the padding after the last row. */
-            end = distance < end ? distance : end;
-            mark_code(index, MARK_COMPUTED, table + distance);
-        }
-    }
+    struct address_range longest = {table, address_after(table, entry_size * MOST_ROWS)};
+    mark_inline_table(index, MARK_COMPUTED, longest, entry_size);
 }
 
 /* Mark an adr's result, and the targets of any table there of odd offsets from itself, as gcc writes for a switch. */
@@ -178,7 +172,7 @@ static void mark_tables_and_constants(struct scan *scan, struct candidate bytes)
 {
     unsigned first = bytes.first, second = bytes.second;
     if (first == 0xe8df && (second & 0xffe0) == 0xf000) /* tbb and tbh, from the pc */
-        mark_short_rows(scan->index, bytes.at + 4, second & 0x10 ? 2 : 1);
+        mark_table_at(scan->index, bytes.at + 4, second & 0x10 ? 2 : 1);
     else if (first >> 11 == 0x14) /* adr */
         mark_adr_result(scan->index, from_pc(bytes, 4 * (first & 0xff), true));
     else if (((first & 0xfbff) == 0xf20f || (first & 0xfbff) == 0xf2af) && !(second >> 15)) /* adr.w */
