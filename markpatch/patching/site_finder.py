@@ -321,8 +321,7 @@ class SiteFinder:
             for code, run in self._long_runs_near(owner, start):
                 span = range(code[run[0]].address, code[run[-1]].end)
                 is_apart = span.stop <= start or span.start >= end
-                is_wanted = self._is_reserved(isa, span) or any(code[at].address in self.needs for at in run)
-                if not is_apart or is_wanted or not self._elf.keeps_distance(start, span.start):
+                if not is_apart or self._is_reserved(isa, span) or not self._elf.keeps_distance(start, span.start):
                     continue
                 if _is_near(isa, start, self.claims.slots_in(code[run.start : run.stop], jump_size)[0]):
                     with contextlib.suppress(CannotPatchError):
@@ -339,12 +338,18 @@ class SiteFinder:
                     yield code, run
 
     def _run_with_slot(self, code: Sequence[Instruction], first: int) -> range | None:
-        """Return the shortest run from an instruction on that has a place for a relay behind its own jump."""
+        """Return the shortest run from an instruction on that has a place for a relay behind its own jump.
+
+        It has no call, and nothing that a payload needs or that another site has displaced.
+        """
         jump_size = ENCODERS[code[first].isa].jump_size
         for stop in range(first + 1, min(first + 2 * _MOST_NEIGHBOURS, len(code)) + 1):
             last = code[stop - 1]
+            if last.address in self.needs or last.address in self.claims.displaced or last.transfer is Transfer.CALL:
+                return None
             is_block_whole = last.block is None or last.block[1] == last.end
-            if is_block_whole and self.claims.slots_in(code[first:stop], jump_size):
+            is_long = last.end - code[first].address >= 2 * jump_size
+            if is_long and is_block_whole and self.claims.slots_in(code[first:stop], jump_size):
                 return range(first, stop)
         return None
 
