@@ -25,7 +25,7 @@ from markpatch.arch import ARCHITECTURES, architecture_of_host
 from markpatch.arch.interface import Architecture
 from markpatch.elf.headers import read_header
 from markpatch.errors import MarkpatchError
-from markpatch.native.blocks import BLOCKS, compile_block
+from markpatch.native.blocks import BLOCKS, LINKED_GUARD, compile_block
 from markpatch.native.code_index import INDEX, compile_index
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.native.drain import DRAIN, compile_drain
@@ -120,7 +120,7 @@ def _compile_payload(architecture: Architecture, built: Path, with_runtime: bool
 
 
 def _compile_all(architecture: Architecture, directory: Path, with_runtime: bool, compiler: Compiler) -> None:
-    for name in BLOCKS:
+    for name in (*BLOCKS, LINKED_GUARD):
         try:
             compile_block(name, architecture, compiler, directory / name)
         except CompilerError:

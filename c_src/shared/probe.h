@@ -58,4 +58,7 @@ static inline uint64_t narrowed(uint64_t value, unsigned size, bool is_signed)
     return is_signed ? (uint64_t)((int64_t)(value << spare) >> spare) : value << spare >> spare;
 }
 
+/* The text by which the tool knows that a file was linked with the print guard, even if the file is stripped. */
+#define GUARD_SIGNATURE "markpatch linked print guard 1"
+
 #endif

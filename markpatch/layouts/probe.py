@@ -9,6 +9,7 @@ import ctypes
 
 from markpatch.layouts import StructField
 
+GUARD_SIGNATURE = b"markpatch linked print guard 1"
 PROBE_MARKER = 0
 PROBE_USDT = 1
 PROBE_HOOK = 2

@@ -1,4 +1,7 @@
-"""Builds our freestanding C as blocks that run at any address: the probe dispatcher, and the tracing agent."""
+"""Builds our freestanding C as blocks that run at any address: the probe dispatcher, and the tracing agent.
+
+The print guard for object files is built and found in the same way, but stays an object for the user's linker.
+"""
 
 import functools
 from pathlib import Path
@@ -11,6 +14,7 @@ from markpatch.native.compiler import Compiler, CompilerError, compilers_for, ru
 from markpatch.resources import c_files, c_source_dir, include_dir, packaged_file
 
 DISPATCHER, TRACING_AGENT = "dispatcher", "tracing_agent"
+LINKED_GUARD = "print_guard.o"
 # The folders of c_src from which each block is compiled.
 BLOCKS = {DISPATCHER: ("dispatcher",), TRACING_AGENT: ("dispatcher", "recorder", "tracing_agent")}
 
@@ -20,14 +24,23 @@ _FLAGS = (
     *("-g", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"),  # so that every architecture gives a .debug_frame
     *("-nostdlib", "-static", "-Wl,--build-id=none,--entry=0"),
 )
+_OBJECT_FLAGS = (
+    *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIC", "-ffreestanding", "-fbuiltin", "-fvisibility=hidden"),
+    *("-fno-stack-protector", "-U_FORTIFY_SOURCE", "-fasynchronous-unwind-tables", "-fno-lto", "-g0", "-c"),
+)
 
 
 def compile_block(name: str, architecture: Architecture, compiler: Compiler, output: Path) -> None:
     """Compile and link one block. Raises CompilerError, also if the compiler builds for another architecture."""
     sources = c_source_dir() / "dispatcher"
-    inputs = [*c_files(*BLOCKS[name]), sources / "arch" / f"{architecture.name}.S"]
-    flags = [*compiler.flags, *_FLAGS, *architecture.toolchain.freestanding_flags, f"-I{include_dir()}"]
-    run_tool(f"the {name}", *compiler.program, *flags, "-T", sources / "link.ld", *inputs, "-o", output)
+    arguments: list[str | Path]
+    if name == LINKED_GUARD:
+        arguments = [*_OBJECT_FLAGS, *c_files("print_guard")]
+    else:
+        inputs = [*c_files(*BLOCKS[name]), sources / "arch" / f"{architecture.name}.S"]
+        arguments = [*_FLAGS, "-T", sources / "link.ld", *inputs]
+    flags = [*architecture.toolchain.freestanding_flags, f"-I{include_dir()}"]
+    run_tool(f"the {name}", *compiler.program, *compiler.flags, *arguments, *flags, "-o", output)
     if _opened(output).architecture is not architecture:
         raise CompilerError(f"`{compiler}` does not build for {architecture.name}")
 
@@ -54,7 +67,7 @@ def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
 def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
     """Return a block from the cache, and compile it first if need be."""
     build = functools.partial(compile_block, name, architecture, compiler)
-    recipe = [architecture.name, architecture.toolchain, _FLAGS, identity(compiler)]
+    recipe = [architecture.name, architecture.toolchain, _FLAGS, _OBJECT_FLAGS, identity(compiler)]
     with cached_or_temporary(name, recipe, build) as path:
         return _opened(path)
 

@@ -95,12 +95,13 @@ def _markers_of(target: Target, image: Image) -> list[Marker]:
 
 
 def _add_print_guard(target: Target, found: dict[Image, list[Marker]], choice: Choice) -> bool:
-    """Give a stored file the print guard, if a chosen marker needs it. Returns whether the file has changed."""
+    """Give a stored file the print guard wherever a chosen marker needs it. Returns whether its images have changed."""
     names = {marker.name for marker in choice.markers if prints_unchecked(marker)}
     for image, markers in found.items():
         if any(marker.name in names and prints_unchecked(marker) for marker in markers):
             with refusing_unguarded(image):
-                return target.add_print_guard(markers)
+                if target.add_print_guard(image, markers):
+                    return True
     return False
 
 

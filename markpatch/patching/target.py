@@ -159,12 +159,12 @@ class Target(abc.ABC):
         `markers` must be all that the image has.
         """
 
-    def add_print_guard(self, markers: Sequence[Marker]) -> bool:
-        """Give a stored file the guard of probes/print_guard.py, as if it had come with that. Raises UnpatchableError.
+    def add_print_guard(self, image: Image, markers: Sequence[Marker]) -> bool:
+        """Give an image of a stored file the guard of probes/print_guard.py if it lacks that. Raises UnpatchableError.
 
-        `markers` must be all that the file has. Returns whether the guard was missing, in which case `images` changes.
+        `markers` must be all that the image has. Returns whether `images` has changed.
         """
-        raise UnpatchableError("that can be changed only after linking")
+        raise UnpatchableError("it is not a stored file")
 
     @abc.abstractmethod
     def commit(self, patches: Sequence[Patch]) -> Committed:

@@ -12,7 +12,9 @@ from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import Instruction
 from markpatch.elf.file import ElfFile
+from markpatch.layouts.probe import GUARD_SIGNATURE
 from markpatch.model import Marker, Operand
+from markpatch.native.byte_search import find_all
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, UnpatchableError
@@ -25,8 +27,15 @@ _ARGUMENT_COUNT = 4
 _MOST_SITES = 3  # The probe is sought from this many sites, each of which should lead to it.
 
 
+def is_linked_with_guard(file: ElfFile) -> bool:
+    """Return whether a file is, or was linked from, an object that got the guard. That serves all of its markers."""
+    return next(find_all(file.data, GUARD_SIGNATURE), None) is not None
+
+
 def unguarded_writes(file: ElfFile, markers: Sequence[Marker]) -> list[Instruction]:
     """Return the calls that need the guard, or none if the file has it already. Raises UnpatchableError."""
+    if is_linked_with_guard(file):
+        return []
     program = Program(file)
     sites = [site for marker in markers if marker.layout != "usdt" for site in marker.sites if site.prints_unchecked]
     for site in sites[:_MOST_SITES]:

@@ -3,7 +3,7 @@
 import pytest
 from support.processes import Target
 from support.release import unpack_release
-from support.tools import ISAS, build_text, capture, cli, exhaustive, run, switched_on, with_sdt
+from support.tools import ISAS, build, build_text, capture, check, cli, exhaustive, run, switched_on, with_sdt
 from support.tracing import code_of, program
 
 import markpatch
@@ -140,15 +140,74 @@ def test_a_file_with_an_earlier_probe_does_no_harm_and_is_restored(commit, isa, 
     path = build_text(tmp_path, DAEMON, *flags.split(), isa=isa, cc=cc, include=unpack_release(commit).include)
     enabled = switched_on(path)
     assert markpatch.enable(enabled, "ev", in_place=True).edits == ()
-    result = run(enabled, isa=isa, input="\n", cwd=tmp_path)
-    assert (result.returncode, result.stderr.splitlines()) == (0, [ESCAPED])
+    assert_prints_without_harm(enabled, isa)
     markpatch.disable(enabled, "ev", in_place=True)
     assert enabled.read_bytes() == path.read_bytes()
 
 
-def test_an_object_with_an_earlier_probe_is_refused(release, tmp_path):
-    result = cli("enable", build_text(tmp_path, DAEMON, "-c", include=release.include), "ev", "--dry-run")
-    assert (result.status, "only after linking" in result.err) == (2, True)
+def assert_prints_without_harm(path, isa="x86_64"):
+    result = run(path, isa=isa, input="\n", cwd=path.parent)
+    assert (result.returncode, result.stderr.splitlines()) == (0, [ESCAPED])
+
+
+OTHER = '#include <markpatch.h>\nvoid NAME(void) { MARK(NAME, "unused"); }'
+
+
+def other_object(directory, name, *flags, **options):
+    return build_text(directory, OTHER, "-c", f"-DNAME={name}", *flags, name=f"{name}.o", **options)
+
+
+@pytest.mark.parametrize(
+    ("commit", "isa", "cc", "flags", "ld"),
+    [
+        *(("25f354f", isa, "gcc", "-O2", "bfd") for isa in ISAS),
+        ("a5ea142", "x86_64", "clang", "-O0 -g -DMARK_SLOTS -ffunction-sections", "lld"),
+        exhaustive("25f354f", "x86_64", "gcc", "-Os -fno-plt", "gold"),
+        *(exhaustive("a5ea142", isa, "clang", "-O2 -fPIC", "lld") for isa in ISAS[1:]),
+    ],
+)
+def test_an_object_with_an_earlier_probe_does_no_harm_and_is_restored(commit, isa, cc, flags, ld, tmp_path):
+    options = {"isa": isa, "cc": cc, "include": unpack_release(commit).include}
+    path = build_text(tmp_path, DAEMON, "-c", *flags.split(), name="daemon.o", **options)
+    enabled = switched_on(path).rename(tmp_path / "enabled.o")
+    assert markpatch.enable(enabled, "ev", in_place=True).edits == ()
+    # The linker meets a weak copy of the earlier probe first, and then another copy of the guard.
+    unchanged, guarded = (other_object(tmp_path, name, **options) for name in ("unchanged", "guarded"))
+    markpatch.enable(guarded, "*", in_place=True)
+    linked = build(tmp_path / "linked", unchanged, guarded, enabled, "-s", "-Wl,--gc-sections", isa=isa, cc=cc, ld=ld)
+    assert_prints_without_harm(linked, isa)
+    assert switched_on(linked).stat().st_size == linked.stat().st_size
+    markpatch.disable(enabled, "ev", in_place=True)
+    assert enabled.read_bytes() == path.read_bytes()
+
+
+def test_an_archive_keeps_the_guard_until_its_last_marker_is_off(release, tmp_path):
+    both = DAEMON + OTHER.replace("NAME", "second").removeprefix("#include <markpatch.h>")
+    members = other_object(tmp_path, "first", include=release.include), tmp_path / "daemon.o"
+    build_text(tmp_path, both, "-c", name="daemon.o", include=release.include)
+    check("ar", "rcs", archive := tmp_path / "all.a", *members)
+    enabled = switched_on(archive).rename(tmp_path / "enabled.a")
+    markpatch.disable(enabled, "second", in_place=True)
+    assert_prints_without_harm(build(tmp_path / "linked", enabled, "-Wl,-u,first", "-static"))
+    markpatch.disable(enabled, "*", in_place=True)
+    assert enabled.read_bytes() == archive.read_bytes()
+
+
+@pytest.mark.parametrize("is_localized", [False, True])
+def test_a_guarded_object_survives_other_tools(release, is_localized, tmp_path):
+    path = build_text(tmp_path, DAEMON, "-c", "-O2", name="daemon.o", include=release.include)
+    guarded = other_object(tmp_path, "guarded", include=release.include)
+    if is_localized:
+        check("objcopy", "--localize-symbol=__markpatch1_print", path)
+    unpack_release("25f354f").tool("enable", path, "ev", "--in-place")
+    for each in path, guarded:
+        assert markpatch.enable(each, "*", in_place=True).edits
+    check("ld", "-r", guarded, path, other_object(tmp_path, "today"), "-o", joined := tmp_path / "joined.o")
+    check("strip", "--strip-unneeded", joined)
+    assert markpatch.enable(joined, "ev", in_place=True).edits == ()
+    assert_prints_without_harm(build(tmp_path / "linked", joined))
+    markpatch.disable(joined, "*", in_place=True)
+    assert run(build(tmp_path / "silent", joined), input="\n", cwd=tmp_path).stderr == ""
 
 
 @pytest.mark.parametrize("verb", ["run", "enable"])

@@ -72,7 +72,7 @@ class FileTarget(Target):
             )
         return add_probes(self.elf, markers, probes, function, self.reserve)
 
-    def add_print_guard(self, markers: Sequence[Marker]) -> bool:
+    def add_print_guard(self, image: Image, markers: Sequence[Marker]) -> bool:
         """Extend the file in memory, and keep the record with which `disable` can undo that."""
         if self.elf is not self.original or not unguarded_writes(self.elf, markers):
             return False

@@ -18,6 +18,7 @@ from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, T
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.output import Original, write_copy
 from markpatch.targets.objects.editor import ObjectEditor, Rewriter
+from markpatch.targets.objects.print_guard import guard_edit, with_guard, without_guard
 
 
 class ObjectTarget(Target):
@@ -41,9 +42,14 @@ class ObjectTarget(Target):
         self._unsigned = self._whole[: -self._signature] if self._signature else self._whole
         self._offsets: dict[Image, int] = {}
         self._editors: dict[Image, ObjectEditor] = {}
-        for offset, elf in parse_all(path, self._unsigned):
-            if not isinstance(elf, ObjectFile):
-                raise RefusedError(f"{elf.path}: is a linked file; unpack it, and change it by itself")
+        self._guarded: set[Image] = set()  # those that came with the print guard, which they are edited without
+        self._guard_edits: dict[Image, Edit] = {}  # for those that are to get it
+        for offset, member in parse_all(path, self._unsigned):
+            if not isinstance(member, ObjectFile):
+                raise RefusedError(f"{member.path}: is a linked file; unpack it, and change it by itself")
+            elf = without_guard(member)
+            if elf is not member:
+                self._guarded.add(elf)
             self._offsets[elf], self._editors[elf] = offset, ObjectEditor(elf)
 
     def images(self) -> Sequence[ObjectFile]:
@@ -83,8 +89,14 @@ class ObjectTarget(Target):
         refusals = {probe.name: f"{image.path}: cannot switch '{probe.name}': {why}" for probe in probes}
         return ProbePatch(Patch(image, []), refusals, [])
 
+    def add_print_guard(self, image: Image, markers: Sequence[Marker]) -> bool:
+        """Note that an object is to get the guard, after its other changes."""
+        if image not in self._guarded and (edit := guard_edit(self._editors[image].elf)):
+            self._guard_edits[image] = edit
+        return False
+
     def commit(self, patches: Sequence[Patch]) -> Committed:
-        edits: list[Edit] = []
+        edits = list(self._guard_edits.values())
         changed: set[str] = set()
         for patch in patches:
             editor, start = self._editors[patch.image], self._offsets[patch.image]
@@ -108,8 +120,12 @@ class ObjectTarget(Target):
 
     def _result(self) -> bytes:
         """Return the whole changed file, uncompressed and without a signature."""
-        editors = (editor for editor in self._editors.values() if editor.is_changed)
-        results = {self._offsets[editor.elf]: editor.result(self._rewrite) for editor in editors}
+        results = {}
+        for image, editor in self._editors.items():
+            if editor.is_changed or image in self._guard_edits:
+                data = editor.result(self._rewrite)
+                is_guarded = image in self._guarded or image in self._guard_edits
+                results[self._offsets[image]] = with_guard(image.path, data) if is_guarded else data
         return with_members(self.name, self._whole, results) if is_archive(self._whole) else results[0]
 
     def _check(self, temporary: str) -> None:
