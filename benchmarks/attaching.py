@@ -21,10 +21,11 @@ from benchmarks.tools import MARKPATCH, PROGRAMS, ROOT, CannotRun, Word, attempt
 TITLE = "Attaching"
 METHOD = """Debian's PostgreSQL is started afresh for each of five tries, and pgbench keeps four connections busy with
 200 transactions a second. The time is from starting the tool to reading its first event, for the ten `query__*` probes
-in the postmaster and its nine children; the figure is the median. markpatch has an empty cache directory each time.
-bpftrace, as root, watches `query__start` in the file. The longest hold is by the tool's own clock, from asking a thread
-to stop until it is let go, over a whole attach and detach; the figure is the worst of five. The last row is measured by
-the target, as for `stopping`: it has one thread that reads the clock, and 30 that sleep."""
+in the postmaster and its nine children; the figure is the median. markpatch has an empty cache directory each time, and
+prints events while it attaches to the last children. bpftrace, as root, watches `query__start` in the file. The longest
+hold is by the tool's own clock, from asking a thread to stop until it is let go, over a whole attach and detach; the
+figure is the worst of five. The last row is measured by the target, as for `stopping`: it has one thread that reads the
+clock, and 30 that sleep."""
 
 _TRIES = 5
 

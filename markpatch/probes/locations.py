@@ -9,7 +9,7 @@ from markpatch.analysis.listing import CodeListing, Role
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import SP, Instruction, Load, Op
-from markpatch.arch.stubs import Modifier, ProbeStubs
+from markpatch.arch.stubs import Modifier, ProbeStubs, SavedRegister
 from markpatch.elf.headers import PT_TLS
 from markpatch.layouts import dispatcher
 from markpatch.model import Immediate, IsaName, Memory, Operand, Register
@@ -32,6 +32,7 @@ class Locator:
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self.elf, self._analysis = analysis.elf, analysis
         self._variables = Variables(analysis)
+        self._saved = functools.cache(lambda stubs, register: stubs.saved(register))
         self._file_refusal = functools.cache(lambda isa: STUBS[isa].file_refusal(self.elf.contents_named))
 
     def obstacle(self, address: int, isa: IsaName) -> str | None:
@@ -115,7 +116,7 @@ class Locator:
         """Return where the dispatcher saves a register, of which `size` bytes are needed."""
         if name is None:
             return dispatcher.NO_REGISTER
-        saved = stubs.saved(name)
+        saved: SavedRegister | None = self._saved(stubs, name)
         if saved is None or saved.size < size:
             raise UnknownOperandError(f"{size} bytes of {name} cannot be read")
         is_pair = size > self.elf.pointer_size and saved.offset < dispatcher.FIRST_VECTOR

@@ -8,7 +8,7 @@ from markpatch.arch import ISAS
 from markpatch.elf.headers import PF_W
 from markpatch.model import IsaName, Marker, Operand, Site
 from markpatch.printf import conversions
-from markpatch.probes.fields import MOST_FIELDS, UNKNOWN, Field, argument_name
+from markpatch.probes.fields import MOST_FIELDS, UNKNOWN, Field, FieldType, Location, argument_name
 from markpatch.probes.formats import default_formats, fit_format
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError
@@ -59,15 +59,21 @@ def declared_probe(locator: Locator, declaration: Declaration) -> Probe:
             raise UnpatchableError(f"at {site.address:#x}, {why}")
         locations, unknown = locator.locate_all(name, site.address, site.isa, site.operands)
         text, types = _fit_format(format, tuple(site.operands), pointer_size, frozenset(unknown))
-        fields = tuple(
-            Field(argument_name(index), field_type, None if field_type == UNKNOWN else locations[index])
-            for index, field_type in enumerate(types)
-        )
+        fields = _fields(tuple(types), tuple(map(locations.get, range(len(types)))))
         points.append(ProbePoint(site.address, site.isa, fields, text, site.semaphore))
         if unknown:
             wanted = {argument.number for conversion in conversions(format) for argument in conversion.arguments}
             notices += [notice for index, notice in unknown.items() if index in wanted]
     return Probe(declaration.kind, name, tuple(points), tuple(dict.fromkeys(notices)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields(types: tuple[FieldType, ...], locations: tuple[Location | None, ...]) -> tuple[Field, ...]:
+    """Return a field for each operand. Sites whose operands are alike share the result."""
+    return tuple(
+        Field(argument_name(index), field_type, None if field_type == UNKNOWN else locations[index])
+        for index, field_type in enumerate(types)
+    )
 
 
 def _obstacle(locator: Locator, site: DeclaredSite) -> str | None:
