@@ -56,7 +56,8 @@ static bool read_operand(struct code *rules, char kind, uint64_t *value)
     return true;
 }
 
-static struct frame_address changed(struct frame_address rule, unsigned opcode, const uint64_t *operands, int64_t data_unit)
+static struct frame_address changed(struct frame_address rule, unsigned opcode, const uint64_t *operands,
+                                    int64_t data_unit)
 {
     switch (opcode) {
     case DEF_CFA:

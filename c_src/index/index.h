@@ -3,9 +3,10 @@
  * This header has all that it shares with Python; markpatch/layouts/index.py is generated from it. The index reports
  * facts and guesses, and decides nothing. No byte of a module is trusted, and no address.
  *
- * A function that returns `int64_t` writes its answer to the buffer of `index_set_output`, and returns the answer's size
- * in bytes. If that is more than the buffer holds, the call must be made again with a larger one. The result is
- * INDEX_NO_MEMORY if memory has run out, now or earlier. Unless a comment says otherwise, an answer is 64-bit addresses.
+ * A function that returns `int64_t` writes its answer to the buffer of `index_set_output`, and returns the answer's
+ * size in bytes. If that is more than the buffer holds, the call must be made again with a larger one. The result is
+ * INDEX_NO_MEMORY if memory has run out, now or earlier. Unless a comment says otherwise, an answer is 64-bit
+ * addresses.
  */
 #ifndef MARKPATCH_INDEX_H
 #define MARKPATCH_INDEX_H
@@ -96,8 +97,8 @@ struct index;
 INDEX_PUBLIC unsigned index_isa(const char *name);
 
 /* Store the first `most` offsets at which a needle lies in some bytes, and return how many there are. */
-INDEX_PUBLIC size_t index_find(const uint8_t *bytes, size_t size, const uint8_t *needle, size_t length, uint64_t *offsets,
-                               size_t most);
+INDEX_PUBLIC size_t index_find(const uint8_t *bytes, size_t size, const uint8_t *needle, size_t length,
+                               uint64_t *offsets, size_t most);
 
 /* Return a new index, or NULL. */
 INDEX_PUBLIC struct index *index_new(const struct capstone_calls *capstone);
@@ -118,10 +119,12 @@ INDEX_PUBLIC int64_t index_list(struct index *index, unsigned isa, const uint8_t
 /* Find the places that may form an address near one of the sorted `addresses`, erring toward too many. A field may
  * count from the pc, or from one of the `origins`. */
 INDEX_PUBLIC int64_t index_mentions(struct index *index, unsigned isa, const uint8_t *code, size_t size, uint64_t start,
-                                    const uint64_t *addresses, size_t count, const uint64_t *origins, size_t origin_count);
+                                    const uint64_t *addresses, size_t count, const uint64_t *origins,
+                                    size_t origin_count);
 
 /* Give the value from each piece of code that may be loading the GOT's address. */
-INDEX_PUBLIC int64_t index_got_guesses(struct index *index, unsigned isa, const uint8_t *code, size_t size, uint64_t start);
+INDEX_PUBLIC int64_t index_got_guesses(struct index *index, unsigned isa, const uint8_t *code, size_t size,
+                                       uint64_t start);
 
 /* Return the distance from the stack pointer up to the caller's, by some call frame instructions, at an offset in their
  * code. The result may also be DEPTH_NOT_FROM_STACK or DEPTH_UNKNOWN. */
@@ -129,8 +132,9 @@ INDEX_PUBLIC int64_t index_stack_depth(const uint8_t *instructions, size_t size,
                                        uint64_t stack_register, uint64_t offset);
 
 /* The rest are about the whole module, which has to be described first, once. Both arrays are in order of address. */
-INDEX_PUBLIC int64_t index_describe(struct index *index, const struct module_facts *facts, const struct contents *segments,
-                                    size_t segment_count, const struct address_range *code, size_t code_count);
+INDEX_PUBLIC int64_t index_describe(struct index *index, const struct module_facts *facts,
+                                    const struct contents *segments, size_t segment_count,
+                                    const struct address_range *code, size_t code_count);
 
 /* Note addresses at which functions start. Neighbouring code is decoded from those. */
 INDEX_PUBLIC void index_add_starts(struct index *index, const uint64_t *pointers, size_t count);
@@ -142,7 +146,8 @@ INDEX_PUBLIC void index_add_table_starts(struct index *index, const uint8_t *tab
 INDEX_PUBLIC void index_pin(struct index *index, const uint64_t *pointers, size_t count);
 
 /* Pin the value of each aligned word of 4 or 8 bytes in a range, plus `origin`. */
-INDEX_PUBLIC void index_pin_words(struct index *index, uint64_t start, uint64_t end, unsigned word_size, uint64_t origin);
+INDEX_PUBLIC void index_pin_words(struct index *index, uint64_t start, uint64_t end, unsigned word_size,
+                                  uint64_t origin);
 
 /* Pin the value of the word at each of some addresses. */
 INDEX_PUBLIC void index_pin_words_at(struct index *index, const uint64_t *addresses, size_t count, unsigned word_size);

@@ -225,7 +225,8 @@ struct near {
 bool is_near(struct near near, uint64_t address);
 
 /* Give the address of each 32-bit field that leads near. It counts from `*origin`, or with none from its own end. */
-void give_fields(struct index *index, const struct isa *isa, struct code code, struct near near, const uint64_t *origin);
+void give_fields(struct index *index, const struct isa *isa, struct code code, struct near near,
+                 const uint64_t *origin);
 
 static inline uint64_t read_unsigned(const uint8_t *bytes, size_t size)
 {
@@ -308,7 +309,8 @@ static inline int64_t finish_answer(struct index *index)
 static inline struct segment *segment_at(struct index *index, uint64_t address)
 {
     struct segment *recent = index->recent_segment;
-    return recent && address - recent->contents.address < recent->contents.size ? recent : search_segment(index, address);
+    return recent && address - recent->contents.address < recent->contents.size ? recent
+                                                                                : search_segment(index, address);
 }
 
 static inline uint64_t *marks_of(const struct segment *segment, enum mark kind)

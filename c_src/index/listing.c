@@ -32,7 +32,8 @@ static inline void give_row(struct index *index, const struct decoded *instructi
     bool wraps = shape->field && distance > INT32_MAX; /* It leads around the end of the address space. */
     unsigned roles = roles_of(instruction, range) | (shape->is_unusual || wraps ? ROLE_UNUSUAL : 0);
     roles |= shape->is_fragile ? ROLE_FRAGILE : 0;
-    struct row row = {instruction->value, (uint32_t)(address - range.start), shape->size, roles, shape->flags, shape->field};
+    struct row row = {instruction->value, (uint32_t)(address - range.start), shape->size, roles, shape->flags,
+                      shape->field};
     give_bytes(index, &row, sizeof row);
 }
 
@@ -69,7 +70,8 @@ int64_t index_list(struct index *index, unsigned isa, const uint8_t *code, size_
     struct address_range range = {start, address_after(start, length < UINT32_MAX / 2 ? length : UINT32_MAX / 2)};
     struct listing_head head = {0};
     struct sweep sweep;
-    if (!start_sweep(&sweep, index, isa, (struct code){code, size < UINT64_MAX - start ? size : UINT64_MAX - start, start}))
+    if (!start_sweep(&sweep, index, isa,
+                     (struct code){code, size < UINT64_MAX - start ? size : UINT64_MAX - start, start}))
         return finish_answer(index);
     give_bytes(index, &head, sizeof head);
     uint64_t last_end = start;

@@ -27,7 +27,8 @@ struct segment *search_segment(struct index *index, uint64_t address)
 struct code code_at(struct index *index, uint64_t address)
 {
     const struct segment *segment = segment_at(index, address);
-    return segment ? code_after(segment->contents, address - segment->contents.address) : (struct code){NULL, 0, address};
+    return segment ? code_after(segment->contents, address - segment->contents.address)
+                   : (struct code){NULL, 0, address};
 }
 
 bool has_mark(struct index *index, enum mark kind, uint64_t address)

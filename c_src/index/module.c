@@ -152,7 +152,8 @@ static size_t *chain_of(struct index *index, uint64_t target)
 
 void add_branch(struct index *index, uint64_t end, uint64_t target)
 {
-    struct branch *branches = grown(index, index->branches, index->branch_count, &index->branch_capacity, sizeof *branches);
+    struct branch *branches =
+        grown(index, index->branches, index->branch_count, &index->branch_capacity, sizeof *branches);
     if (!branches)
         return;
     size_t *chain = chain_of(index, target);

@@ -76,7 +76,8 @@ static inline void note_instruction(struct sweep *sweep, struct function *functi
     for (unsigned at = 0; at < 2; at++) {
         const uint8_t *field = code.bytes + shape->constant_at[at];
         if (shape->constant_size[at])
-            note_constant(sweep, function, shape, shape->constant_size[at] == 8 ? read_unsigned(field, 8) : read_distance(field));
+            note_constant(sweep, function, shape,
+                          shape->constant_size[at] == 8 ? read_unsigned(field, 8) : read_distance(field));
     }
 }
 
@@ -116,8 +117,8 @@ static uint64_t decode_run(struct index *index, unsigned isa, uint64_t start, ui
             sweep.rest = code_after(code, isas[isa]->alignment - (code.address & (isas[isa]->alignment - 1)));
         if (sweep.rest.address <= code.address || sweep.rest.address >= limit)
             return limit;
-    } while (sweep.rest.address < end &&
-             !(has_mark(index, MARK_DECODED, sweep.rest.address) && has_mark(index, MARK_BOUNDARY, sweep.rest.address)));
+    } while (sweep.rest.address < end && !(has_mark(index, MARK_DECODED, sweep.rest.address) &&
+                                           has_mark(index, MARK_BOUNDARY, sweep.rest.address)));
     return sweep.rest.address;
 }
 
@@ -139,7 +140,8 @@ static uint64_t next_undecoded(struct index *index, uint64_t start, uint64_t end
 /* Return the nearest address in a block, at or before a given one, from which decoding can begin. */
 static uint64_t resume_point(struct index *index, struct code block, uint64_t address)
 {
-    while (address > block.address && !has_mark(index, MARK_START, address) && !has_mark(index, MARK_DECODED, address - 1))
+    while (address > block.address && !has_mark(index, MARK_START, address) &&
+           !has_mark(index, MARK_DECODED, address - 1))
         address--;
     return address;
 }
@@ -184,7 +186,8 @@ static struct address_range widened(struct address_range range, uint64_t by)
 /* Give the targets in and near a part that have a mark among `certain` or `guessed`.
  *
  * Only a branch that has been decoded goes into the middle of an instruction, so a guess counts at a boundary alone. */
-static void give_targets(struct index *index, struct address_range part, uint64_t margin, unsigned certain, unsigned guessed)
+static void give_targets(struct index *index, struct address_range part, uint64_t margin, unsigned certain,
+                         unsigned guessed)
 {
     struct address_range around = widened(part, margin);
     give_marked(index, (struct address_range){around.start, part.start}, certain | guessed, 0, 0);
@@ -193,7 +196,8 @@ static void give_targets(struct index *index, struct address_range part, uint64_
     give_marked(index, (struct address_range){part.end, around.end}, certain | guessed, 0, 0);
 }
 
-int64_t index_targets(struct index *index, unsigned isa, uint64_t entry, const struct address_range *parts, size_t count)
+int64_t index_targets(struct index *index, unsigned isa, uint64_t entry, const struct address_range *parts,
+                      size_t count)
 {
     if (index->has_failed || !decoder_of(index, isa))
         return finish_answer(index);

@@ -7,6 +7,7 @@ lifted only if its text or its data flow is read. So work on a function costs li
 import array
 import bisect
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, overload
@@ -221,6 +222,11 @@ class CodeListing(Sequence[Instruction]):
             return None
         target: int = _ROW.unpack_from(self._rows, _HEAD_SIZE + position * _ROW_SIZE)[0]
         return target
+
+    def call_targets(self) -> Iterator[int]:
+        """Yield where each direct call leads, without making objects. Other calls give 0 or a pointer's place."""
+        values = array.array("Q", self._rows)[_HEAD_SIZE // _VALUE_SIZE :: _ROW_SIZE // _VALUE_SIZE]
+        return itertools.compress(values, self._roles.translate(_selector(Role.CALL)))
 
     def _lift_group_of(self, position: int) -> None:
         while self._rows[_HEAD_SIZE + position * _ROW_SIZE + layout.RowStruct.flags.offset] & layout.ROW_CONTINUES:

@@ -99,6 +99,10 @@ class FunctionProbes:
                 points.append(self._located(key, point, notices))
         return Probe(key.kind, key.name, tuple(points), tuple(dict.fromkeys(notices)) if notices else ())
 
+    def forget(self) -> None:
+        """Drop the code that has been cached, to free memory."""
+        self._traceables.clear()
+
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
         """Return a hook at the entry of a function that is known to have no loop there. Raises UnpatchableError."""
         start, isa = self._elf.code_address(pointer), self._elf.architecture.isa_of_pointer(pointer).name
@@ -270,7 +274,8 @@ class FunctionProbes:
                 ):
                     break
                 chosen = instruction.address, pushed
-            following, sets = self._program.instruction(first.isa, instruction.end), dict(instruction.sets)
+            following = body.instruction_at(instruction.end) or self._program.instruction(first.isa, instruction.end)
+            sets = dict(instruction.sets)
             is_plain = instruction.transfer is Transfer.NEXT and not instruction.traits and not instruction.condition
             if not following or not is_plain or not sets or not sets.keys() <= harmless:
                 break
@@ -319,10 +324,10 @@ def _ends_a_page(address: int) -> bool:
 
 def _calls_inside(function: Function, body: Body) -> bool:
     """Return whether a function has a call into its own middle."""
-    calls = body.select(Role.CALL_INSIDE if len(body.listings) == 1 else Role.CALL)
-    return any(
-        call.transfer is Transfer.CALL and call.target in function and call.target != function.entry for call in calls
-    )
+    if len(body.listings) == 1:
+        return body.listings[0].has(Role.CALL_INSIDE)
+    targets = {target for listing in body.listings for target in listing.call_targets()}
+    return any(target in function for target in targets - {function.entry})
 
 
 def _operand(place: Place, size: int, is_float: bool = False) -> Operand:

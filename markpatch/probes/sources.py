@@ -34,6 +34,10 @@ class ProbeSources:
         """Return the entry or the return probe of a function or of a tail target."""
         return self._functions.probe(key)
 
+    def forget(self) -> None:
+        """Drop the code that has been cached, to free memory."""
+        self._functions.forget()
+
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
         """Return a hook that gets the arguments of the function at a pointer."""
         return self._functions.hook_at_entry(key, pointer)

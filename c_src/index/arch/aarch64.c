@@ -66,7 +66,8 @@ static void give_pages(struct index *index, struct code code, struct near near)
         uint64_t word = read_unsigned(code.bytes + at, SIZE), address = code.address + at;
         uint64_t field = sign_extended((word >> 3 & 0x1ffffc) | (word >> 29 & 3), 21);
         bool is_adrp = word >> 31;
-        if ((word & 0x1f000000) == 0x10000000 && is_near(near, is_adrp ? (address / PAGE + field) * PAGE : address + field))
+        if ((word & 0x1f000000) == 0x10000000 &&
+            is_near(near, is_adrp ? (address / PAGE + field) * PAGE : address + field))
             give(index, address);
     }
 }

@@ -58,7 +58,8 @@ static void classify(const struct decoder *decoder, const cs_insn *instruction, 
         classify_branch(name, operands, decoded);
     else if (is_among(name, "adr tbb tbh") || strstr(operands, "pc"))
         classify_use_of_pc(name, operands, instruction->address + (is_thumb(decoder) ? 4 : 8), decoded);
-    else if (!strcmp(name, "nop") || (!strcmp(name, "mov") && (!strcmp(operands, "r8, r8") || !strcmp(operands, "r0, r0"))))
+    else if (!strcmp(name, "nop") ||
+             (!strcmp(name, "mov") && (!strcmp(operands, "r8, r8") || !strcmp(operands, "r0, r0"))))
         shape->flags = ROW_PADDING;
     else if (last_number(operands, &constant))
         shape->constant = (uint32_t)constant;
@@ -72,7 +73,8 @@ static bool decode_one(struct decoder *decoder, struct code code, const uint8_t 
         *decoded = (struct decoded){.shape = *known};
         return true;
     }
-    const cs_insn *instruction = disassemble(decoder, (struct code){unconditional, code.size < 4 ? code.size : 4, code.address});
+    const cs_insn *instruction =
+        disassemble(decoder, (struct code){unconditional, code.size < 4 ? code.size : 4, code.address});
     if (!instruction)
         return false;
     struct shape *shape = &decoded->shape;

@@ -138,7 +138,8 @@ static void mark_formed(struct index *index, struct loaded address, bool is_like
 static void add_constant(struct scan *scan, unsigned number, struct loaded constant)
 {
     struct register_history *history = &scan->registers[number];
-    struct loaded *constants = grown(scan->index, history->constants, history->count, &history->capacity, sizeof constant);
+    struct loaded *constants =
+        grown(scan->index, history->constants, history->count, &history->capacity, sizeof constant);
     if (constants) {
         history->constants = constants;
         constants[history->count++] = constant;
@@ -207,7 +208,8 @@ static void mark_sum_with_pc(struct scan *scan, struct candidate add)
     if ((add.first & 0xff78) != 0x4478 || add.first == 0x44ff)
         return;
     const struct register_history *history = &scan->registers[(add.first & 7) | (add.first >> 4 & 8)];
-    size_t here = first_constant_from(history, add.at), end = first_constant_from(history, address_after(add.at, PAIR_REACH));
+    size_t here = first_constant_from(history, add.at),
+           end = first_constant_from(history, address_after(add.at, PAIR_REACH));
     for (size_t at = first_constant_from(history, address_before(add.at, PAIR_REACH)); at < end; at++) {
         struct loaded constant = history->constants[at];
         bool is_likely = at < here && constant.at == history->constants[here - 1].at;

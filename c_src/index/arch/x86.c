@@ -108,7 +108,8 @@ static bool locate_distance(const struct decoder *decoder, const cs_insn *instru
     decoded->value = reported_target(instruction, shape);
     if (!field || field >= shape->size || (is_branch ? rest != 1 && rest != 4 : rest < 4))
         return false;
-    if (is_branch ? memchr(code.bytes, 0x66, field) || memchr(code.bytes, 0x67, field) : (code.bytes[field - 1] & 0xc7) != 5)
+    if (is_branch ? memchr(code.bytes, 0x66, field) || memchr(code.bytes, 0x67, field)
+                  : (code.bytes[field - 1] & 0xc7) != 5)
         return false; /* A prefix may cut the target short; or the field does not follow its ModR/M byte. */
     if (shape->flags & ROW_CONDITIONAL && is_branch && !has_usual_prefix(decoder, code.bytes, shape->size))
         return false;
@@ -129,7 +130,8 @@ static void locate_constants(const cs_x86_encoding *encoding, struct shape *shap
 }
 
 /* Return how many of an instruction's first bytes decide its shape. The others are distances and constants. */
-static unsigned key_length(const cs_x86_encoding *encoding, const struct shape *shape, const uint8_t *bytes, size_t opcode)
+static unsigned key_length(const cs_x86_encoding *encoding, const struct shape *shape, const uint8_t *bytes,
+                           size_t opcode)
 {
     unsigned modrm = encoding->modrm_offset, fields = opcode + 1;
     bool is_escaped = memchr("\x0f\x62\x8f\xc4\xc5", bytes[opcode], 5);
@@ -172,7 +174,8 @@ static bool is_trap(struct code code, size_t opcode)
 /* Have capstone decode an instruction, and remember its shape if that is sure to hold for others. */
 static bool decode_anew(struct decoder *decoder, struct code code, struct decoded *decoded)
 {
-    size_t opcode = opcode_offset(decoder, code.bytes, code.size < LONGEST_INSTRUCTION ? code.size : LONGEST_INSTRUCTION);
+    size_t opcode =
+        opcode_offset(decoder, code.bytes, code.size < LONGEST_INSTRUCTION ? code.size : LONGEST_INSTRUCTION);
     if (is_trap(code, opcode))
         return decode_trap(decoder, code, decoded);
     const cs_insn *instruction = disassemble(decoder, code);
@@ -182,7 +185,8 @@ static bool decode_anew(struct decoder *decoder, struct code code, struct decode
     struct shape *shape = &decoded->shape;
     *decoded = (struct decoded){.shape.size = instruction->size};
     classify(decoder, instruction, shape);
-    if ((is_direct_branch(shape) || shape->flags & ROW_HAS_OPERAND) && !locate_distance(decoder, instruction, code, decoded)) {
+    if ((is_direct_branch(shape) || shape->flags & ROW_HAS_OPERAND) &&
+        !locate_distance(decoder, instruction, code, decoded)) {
         shape->is_unusual = true;
         shape->field = 0;
         return true;
@@ -192,7 +196,8 @@ static bool decode_anew(struct decoder *decoder, struct code code, struct decode
         return true;
     /* Whether an i386 `lea` is padding depends on its displacement. */
     const char *source = strchr(instruction->op_str, '[');
-    bool may_be_idle = !is_wide(decoder) && shape->adds_constant && source && !strncmp(source + 1, instruction->op_str, 3);
+    bool may_be_idle =
+        !is_wide(decoder) && shape->adds_constant && source && !strncmp(source + 1, instruction->op_str, 3);
     remember_shape(decoder, code, may_be_idle ? shape->size : key_length(encoding, shape, code.bytes, opcode), shape);
     return true;
 }

@@ -106,7 +106,9 @@ class ModuleCache:
         if (known := self._plans.get(inputs)) and known.plan.holds_in(running):
             return known
         planned = plan_probes(self._code_maps(file), probes, running)
-        self._code_maps(file).forget()  # The patches can use that memory, and the code index is quick to ask again.
+        # The patches can use the memory of the decoded code, and the code index is quick to ask again.
+        self._code_maps(file).forget()
+        self._sources(file).forget()
         if planned.plan.holds_in(running):  # or else another tracer's changes to this process have shaped it
             self._plans[inputs] = planned
         return planned
