@@ -16,6 +16,8 @@ from support.wheels import release_wheel
 BUILD_TOOLS = Path("/usr/lib/linux-kbuild-6.1")
 PYTHON = "/usr/bin/python3.11"  # here, and in the guests
 GUEST_SOURCES = FIXTURES / "guest"
+# The guest's clock advances by 2 ns for each instruction, and skips idle time. So a busy host makes no timeout late.
+_COUNTED_TIME = "-icount shift=1,sleep=off"
 _INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
@@ -200,6 +202,8 @@ def run_scenes(kernel, directory, scenes, processors=1):
     python3.11 /scenes.py {shlex.join(arguments)} 2>&1 | cat
     """
     guest = kernel._replace(processors=processors, megabytes=1024)
+    if processors == 1:
+        guest = guest._replace(machine=f"{guest.machine} {_COUNTED_TIME}")
     output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py", generated_traces.__file__).output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
