@@ -61,6 +61,7 @@ def test_one_is_traced_alone_and_unwinds_from_every_instruction(isa, name, tmp_p
     assert capfd.readouterr().out == check(path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("isa", X86)
 def test_busy_threads_and_their_signal_frames_survive_patching_and_unpatching(isa, tmp_path):
     with Target(small_sites(tmp_path, isa), "busy", user=None) as target:
@@ -71,6 +72,14 @@ def test_busy_threads_and_their_signal_frames_survive_patching_and_unpatching(is
                 assert {event.marker for event in trace} <= each(names, 0).keys()
             assert target.ask() == ("ok", [])
         assert code_of(target.pid) == before
+
+
+@pytest.mark.parametrize("isa", X86)
+def test_threads_that_a_signal_has_stopped_at_each_instruction_go_on_correctly(isa, tmp_path):
+    with Target(small_sites(tmp_path, isa), "park", user=None) as target:
+        with markpatch.trace(functions=NAMES, pid=target.pid, buffer_size=1 << 16):
+            assert [target.ask(), target.ask()] == [("finished", []), ("parked", [])]
+        assert target.ask() == ("finished", [])
 
 
 class Nop(Payload):
