@@ -5,7 +5,8 @@ from each folder's assembled.json. To add one there, give it an empty value and 
 markpatch.arch.assembler`.
 
 keystone reports no error when it wraps a far target, and it mis-encodes some instructions that are relative to the
-program counter. So it is never given an address: whatever holds one is filled in afterwards.
+program counter. So it is never given a real address: an instruction that holds one is a template, which an encoder
+fills in.
 """
 
 import contextlib

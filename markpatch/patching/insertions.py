@@ -3,7 +3,6 @@
 A new kind of patch is a new subclass of `Payload`. The planner and the trampolines need no change for it.
 """
 
-import abc
 import enum
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -50,10 +49,9 @@ class CodeContext:
 
     isa: IsaName
     address: int  # where the code goes
-    body: int | None  # where the rest of the payload is, if it has a part outside the trampoline
 
 
-class Payload(abc.ABC):
+class Payload:
     """What to run at a patch point. The attributes tell the planner what the code needs of its surroundings.
 
     Plans tell payloads apart by identity, so each insertion needs an object of its own.
@@ -65,9 +63,12 @@ class Payload(abc.ABC):
     fits_in_it_block = True  # it may be put at an instruction that has its condition from an IT block
     branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches
 
-    @abc.abstractmethod
     def code(self, context: CodeContext) -> Code:
-        """Return the code that goes into the trampoline. Raises CannotEncodeError."""
+        """Return the code that goes into the trampoline. Raises CannotEncodeError.
+
+        A payload that has a body outside the trampoline needs none, since `apply_plan` writes the jump to that.
+        """
+        return Code(b"")
 
     def in_place(self) -> Code | None:
         """Return code of just the size of the instruction that it replaces, or None if it needs a trampoline."""

@@ -294,7 +294,7 @@ class _TrampolineWriter:
             if payload in self._bodies:
                 buffer.append_one(buffer.encoder.jump(buffer.end, self._bodies[payload]), original, pushed)
             else:
-                code = payload.code(CodeContext(buffer.encoder.isa.name, buffer.end, None))
+                code = payload.code(CodeContext(buffer.encoder.isa.name, buffer.end))
                 buffer.append(buffer.space.take(code), original, pushed)
             self.resumes[payload] = buffer.end
 

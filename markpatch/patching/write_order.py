@@ -14,26 +14,27 @@ PAGE = 4096  # the kernel may finish a write to a process up to the end of a pag
 
 def sites_in_write_order(claims: Claims) -> list[PatchSite]:
     """Return the sites, each after those that it depends on. Only in a file can some depend on each other."""
-    ordered: list[PatchSite] = []
-    seen: set[int] = set()
-
-    def visit(site: PatchSite) -> None:
-        if site.start not in seen:
-            seen.add(site.start)
-            for earlier in _prerequisites(claims, site):
-                visit(earlier)
-            ordered.append(site)
-
     if not claims.relays and not claims.redirected:  # A site that falls into another was claimed after that.
         return list(claims.sites)
+    ordered: list[PatchSite] = []
+    seen: set[int] = set()
     entered = {site.start for address in claims.jumps_to if (site := claims.site_over(address))}
     for start, site in claims.by_start.items():
         if start in entered or site.relay is not None or site.falls_into is not None:
-            visit(site)
+            _append_after_prerequisites(claims, site, ordered, seen)
         elif start not in seen:  # Most sites depend on none.
             seen.add(start)
             ordered.append(site)
     return ordered
+
+
+def _append_after_prerequisites(claims: Claims, site: PatchSite, ordered: list[PatchSite], seen: set[int]) -> None:
+    """Append the sites that one depends on, and then itself, leaving out those whose starts have been seen."""
+    if site.start not in seen:
+        seen.add(site.start)
+        for earlier in _prerequisites(claims, site):
+            _append_after_prerequisites(claims, earlier, ordered, seen)
+        ordered.append(site)
 
 
 def check_write_order(claims: Claims, site: PatchSite) -> None:

@@ -3,18 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from markpatch.arch.code import ENCODERS
-from markpatch.patching.insertions import CodeContext, Group, Insertion, Leeway, PatchPoint, Payload, Timing
+from markpatch.patching.insertions import Group, Insertion, Leeway, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.planner import Plan, plan_what_fits
-from markpatch.patching.relocations import Code
 from markpatch.patching.site_finder import RunningCode
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe, ProbePoint
 
 
 class StubJump(Payload):
-    """Jumps to the stub of one probe point, which is the payload's body. The stub jumps back to just after it."""
+    """The jump to the stub of one probe point, which is the payload's body. The stub jumps back to just after it."""
 
     reads_stack = True
     fits_in_it_block = False
@@ -22,10 +20,6 @@ class StubJump(Payload):
     def __init__(self, key: ProbeKey, point: ProbePoint) -> None:
         self.key, self.point = key, point
         self.reads_link = point.reads_link_register
-
-    def code(self, context: CodeContext) -> Code:
-        assert context.body is not None
-        return Code(ENCODERS[context.isa].jump(context.address, context.body))
 
 
 class ProbePlan(NamedTuple):

@@ -12,7 +12,7 @@ from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, describ
 from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.objects.orc_rows import OrcRows
 from markpatch.targets.objects.table_rows import TableRow, row_at, rows_into, sections_named
-from markpatch.targets.unwind.frames import frame_entries, with_rules
+from markpatch.targets.unwind.frames import common_entry, description_entry, with_rules
 from markpatch.targets.unwind.index import IndexEntry, InheritedRows
 from markpatch.targets.unwind.inherited import inherited_entry, runs_of
 from markpatch.targets.unwind.relays import rules_with_relays
@@ -81,13 +81,14 @@ class UnwindRows:
     def _unused_cie(self, size: int) -> bytes:
         """Return a CIE with no rules, padded to the size of an FDE. No FDE is shorter than such a CIE."""
         no_rules = FrameRules(0, 0, b"", self._elf.architecture.columns.return_address)
-        common, _ = frame_entries(no_rules, self._elf.pointer_size)
-        return (size - 4).to_bytes(4, "little") + common.data[4:size].ljust(size - 4, b"\0")
+        common = common_entry(no_rules, self._elf.pointer_size)
+        return (size - 4).to_bytes(4, "little") + common[4:size].ljust(size - 4, b"\0")
 
     def _add_entry(self, frame: FrameRules) -> None:
         """Append a CIE and an FDE with a frame's own rules to .eh_frame."""
         row = self._fde_rows[0]
-        common, entry = (part.data for part in frame_entries(frame, self._elf.pointer_size))
+        common = common_entry(frame, self._elf.pointer_size)
+        entry = description_entry(frame, frame.start + len(common), frame.start)  # A relocation sets its address.
         self._changes.append(row.section, common + entry, [row.relocation_to(len(common) + _CODE_FIELD, frame.start)])
 
     @functools.cached_property

@@ -60,13 +60,17 @@ class PatchSetWriter:
     def write(self) -> PatchSet:
         """Add the patch set and its record. The bytes are copied if another process got the same at the same place."""
         region, before = self.region, self.region.free
-        inputs = self._planned.plan.claims, region.bias, before, tuple(self._earlier.controls.values())
-        if written := self._cache.patch_sets.get(inputs):
+        claims, cached = self._planned.plan.claims, self._cache.patch_sets
+        inputs = claims, region.bias, before, tuple(self._earlier.controls.values())
+        if written := cached.get(inputs):
             region.add_again(written.additions)
         else:
+            # Each run of a program loads it elsewhere, so only the latest bytes of a plan are worth their memory.
+            for stale in [key for key in cached if isinstance(key, tuple) and key[0] is claims]:
+                del cached[stale]
             patch_set = self._write_anew()
             region.add_unwind_tables(self._file)
-            written = self._cache.patch_sets[inputs] = WrittenPatchSet(patch_set, region.added_since(before))
+            written = cached[inputs] = WrittenPatchSet(patch_set, region.added_since(before))
         region.add_record(record_of(self._module, written.patch_set))
         return written.patch_set
 

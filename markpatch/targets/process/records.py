@@ -6,6 +6,7 @@ a line of its own, and a long line is parsed only if its value is asked for.
 
 import itertools
 import json
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ Record = Mapping[str, Any]
 
 _LONG = 1 << 14
 _ITEMS_AT_ONCE = 500
+_records_in_use: "weakref.WeakValueDictionary[bytes, StoredRecord]" = weakref.WeakValueDictionary()
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -28,6 +30,13 @@ def _value_text(value: Any) -> str:
     while items := list(itertools.islice(value, _ITEMS_AT_ONCE)):
         parts.append(_encode(items)[1:-1])
     return f"[{','.join(parts)}]"
+
+
+def stored_record(text: bytes) -> "StoredRecord":
+    """Return the record that some text holds. Those who read the same text at the same time share one."""
+    if (record := _records_in_use.get(text)) is None:
+        record = _records_in_use[text] = StoredRecord(text)
+    return record
 
 
 class StoredRecord(Record):

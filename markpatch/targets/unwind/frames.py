@@ -86,13 +86,6 @@ def description_entry(frame: FrameRules, address: int, common: int) -> bytes:
     return (head + frame.rules).ljust(size, b"\0")
 
 
-def frame_entries(frame: FrameRules, pointer_size: int) -> list[UnwindEntry]:
-    """Return a CIE and an FDE that hold the rules for some added code, as if they lay where the code does."""
-    common = common_entry(frame, pointer_size)
-    parts = common, description_entry(frame, frame.start + len(common), frame.start)
-    return [UnwindEntry(frame.start, data, None, None, [], set()) for data in parts]
-
-
 def with_rules(description: FrameDescription, rules: bytes) -> UnwindEntry:
     """Return an FDE with other instructions."""
     body = description.entry.data[4 : description.head_size] + rules

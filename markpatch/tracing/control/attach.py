@@ -237,6 +237,7 @@ class PtraceBackend:
                 target.in_helper(attachment.carry_out)
             else:
                 attachment.carry_out()
+        attachment.changes.clear()  # They refer back to it, so their patches would wait for the garbage collector.
         return attachment
 
     def _plan(
