@@ -10,6 +10,7 @@ from support.tools import FIXTURES, build, check, cli, exhaustive, need
 from support.tracing import code_of, finish, program, rows_of, run_traced, slices, texts
 
 import markpatch
+from markpatch.elf.opening import open_linked
 
 APART = "__attribute__((noipa))"
 
@@ -240,6 +241,18 @@ def test_busy_threads_are_patched_and_put_back(tmp_path):
                 assert len({event.marker for event in trace}) == 2 * len(words)
             assert target.ask()[0] == "ok"
         assert code_of(target.pid) == before
+
+
+def test_code_just_after_the_headers_is_put_back(tmp_path):
+    """A small program for Arm is laid out so by default."""
+    text = '/**/ #include <unistd.h>\nint main(void) { char c; while (read(0, &c, 1) == 1) write(1, "ok\\n", 3); }'
+    path = program(tmp_path, text, "-no-pie", "-Wl,-z,noseparate-code", kind="i386")
+    assert open_linked(str(path))[0].symbols.named("_init")[0].value % 4096 < 1024
+    with Target(path, user=None) as target:
+        before = code_of(target.pid)
+        with markpatch.trace(functions=["_init", "main"], pid=target.pid) as trace:
+            assert code_of(target.pid) != before
+        assert (code_of(target.pid), trace.notices) == (before, [])
 
 
 def test_two_traces_share_a_function(tmp_path):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from markpatch.arch.code import lift
+from markpatch.elf.headers import PF_X, PT_NOTE
 from markpatch.errors import RefusedError
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_ON
 from markpatch.model import Semaphore
@@ -20,6 +21,8 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.records import Record
 from markpatch.targets.process.scratch_regions import ProcessRegion
+
+_IDENTIFYING_BYTES = 1024
 from markpatch.targets.process.unwinding import lookups
 
 
@@ -73,16 +76,26 @@ class Listeners(NamedTuple):
 
 
 def _identity_of(module: Module) -> list[Any]:
-    """Return what a region's records know their module by. The checksum covers its build ID."""
+    """Return what a region's records know their module by. The checksum covers its build ID, and no code."""
+    if not module.loads[0].flags & PF_X:
+        return _identity_by_start(module)
+    notes = (segment for segment in module.segments if segment.type == PT_NOTE)
+    data = b"".join(module.read_up_to(note.address, min(note.file_size, _IDENTIFYING_BYTES)) for note in notes)
+    return [*module.version.file, module.bias, zlib.crc32(data)]
+
+
+def _identity_by_start(module: Module) -> list[Any]:
+    """Return an identity from a module's first bytes. Earlier releases stored this even where those include code."""
     first = module.loads[0]
-    return [*module.version.file, module.bias, zlib.crc32(module.read(first.address, min(first.file_size, 1024)))]
+    data = module.read(first.address, min(first.file_size, _IDENTIFYING_BYTES))
+    return [*module.version.file, module.bias, zlib.crc32(data)]
 
 
 def regions_of(module: Module, regions: Iterable[ProcessRegion]) -> list[ProcessRegion]:
     """Return those of some scratch regions that hold a module's patch sets."""
     patched = [region for region in regions if region.records and "module" in region.records[0]]
-    identity = _identity_of(module) if patched else None
-    return [region for region in patched if region.records[0]["module"] == identity]
+    identities = [_identity_of(module), _identity_by_start(module)] if patched else []
+    return [region for region in patched if region.records[0]["module"] in identities]
 
 
 def record_of(module: Module, patch_set: PatchSet) -> Record:
