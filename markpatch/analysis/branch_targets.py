@@ -10,7 +10,7 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from markpatch.analysis.calls import pc_thunk_register
+from markpatch.analysis.calls import pc_thunk_register, retpoline_register
 from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.jump_tables import table_targets
 from markpatch.analysis.listing import CodeListing, Role
@@ -111,7 +111,8 @@ class BranchTargetFinder:
         for listing in listings:
             if (frame := program.frame_at(listing.start)) and frame.handlers is not None:
                 pinned += landing_pads(self._elf, frame)
-        if found.has_other_jump and self._may_compute_targets(function, listings, found.takes_label):
+        may_compute = found.has_other_jump and self._may_compute_targets(function, listings, found.takes_label)
+        if may_compute or (found.takes_label and self._jumps_by_retpoline(listings)):
             pinned += self._indirect_targets(function)
         return BranchTargets(
             _packed(pinned) + found.packed if pinned else found.packed, len(pinned) + found.pinned_count
@@ -168,6 +169,14 @@ class BranchTargetFinder:
                 return False
         jumps = (jump for listing in listings for jump in listing.select(Role.INDIRECT_JUMP))
         return any(jump.transfer is Transfer.JUMP for jump in jumps)
+
+    def _jumps_by_retpoline(self, listings: list[CodeListing]) -> bool:
+        """Return whether a function jumps to a retpoline thunk. Raises UnknownBranchTargetsError if one is inline."""
+        for call in (call for listing in listings for call in listing.select(Role.CALL_INSIDE)):
+            if not pc_thunk_register(self._program, call):
+                raise UnknownBranchTargetsError(f"the call at {call.address:#x} may stand for an indirect jump")
+        jumps = (jump for listing in listings for jump in listing.select(Role.JUMP_OUT))
+        return any(retpoline_register(self._program, jump) for jump in jumps)
 
     def _indirect_targets(self, function: Function) -> Iterator[int]:
         """Yield the targets of a function's indirect jumps, or raise UnknownBranchTargetsError."""

@@ -9,6 +9,8 @@ from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Load, Trait, Transfer
 from markpatch.model import IsaName
 
+_LONGEST_THUNK = 32  # bytes
+
 
 def arguments(isa: IsaName, state: Values) -> list[Value]:
     """Return the known values that a callee may take as its arguments, in order."""
@@ -119,10 +121,21 @@ def retpoline_register(program: Program, instruction: Instruction) -> str | None
         return None
     if imported := program.elf.import_at(instruction.target):
         return ISAS[instruction.isa].thunk_register(imported)
-    if symbol := program.elf.symbols.function_at(instruction.target):
-        name, start = symbol.name, symbol.start
-    elif program.elf.has_symbol_table and (unsized := program.function_containing(instruction.target)):
-        name, start = unsized.name, unsized.entry  # gcc gives its thunks no size.
-    else:
+    if (symbol := program.elf.symbols.function_at(instruction.target)) is None:
+        return _register_of_unnamed_thunk(program, instruction.isa, instruction.target)
+    return ISAS[instruction.isa].thunk_register(symbol.name or "") if symbol.start == instruction.target else None
+
+
+def _register_of_unnamed_thunk(program: Program, isa: IsaName, address: int) -> str | None:
+    """Know a retpoline thunk by its code: a call of a place that overwrites the return address, and returns.
+
+    A stripped file has no symbol for it, and gcc's symbol has no size.
+    """
+    call = program.instruction(isa, address) if ISAS[isa].pushes_return_address else None
+    if call is None or call.transfer is not Transfer.CALL or not isinstance(call.target, int):
         return None
-    return ISAS[instruction.isa].thunk_register(name or "") if start == instruction.target else None
+    store = program.instruction(isa, call.target) if 0 < call.target - address < _LONGEST_THUNK else None
+    back = program.instruction(isa, store.end) if store else None
+    if store is None or back is None or back.transfer is not Transfer.RETURN or len(store.stores) != 1:
+        return None
+    return value if store.stores[0].address == SP and isinstance(value := store.stores[0].value, str) else None

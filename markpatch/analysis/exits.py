@@ -11,6 +11,7 @@ from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
+from markpatch.elf.unwind import next_entry
 
 _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
 _MAY_LEAVE = Role.RETURN | Role.JUMP_OUT | Role.INDIRECT_JUMP
@@ -57,6 +58,9 @@ class _ExitFinder:
     def find(self) -> Body:
         """Decode the function and each cold part that it jumps to, and pick out the exits."""
         listings = list(map(self._listing, self._function.ranges))
+        if cold := self._part_entered_by_table(listings):
+            self._function = self._function.with_part(cold)
+            listings.append(self._listing(cold))
         branches: list[tuple[CodeListing, int, Instruction]] = []
         for listing in listings:  # The list grows as parts are found.
             for position in listing.positions(_MAY_LEAVE):
@@ -134,7 +138,7 @@ class _ExitFinder:
         if frame is None or frame.start in self._function or not self._jumps_out(jump):
             return None
         if self._has_frame(jump):
-            return frame.start, frame.end
+            return None if retpoline_register(self._program, jump) else (frame.start, frame.end)
         if jump.condition is None:
             return None
         branches = self._program.listing(self._function.isa, frame.start, frame.end).select(JUMPS | Role.RETURN)
@@ -142,6 +146,25 @@ class _ExitFinder:
         jumps_back = any(target in self._function and target != self._function.entry for target in targets)
         is_never_left = all(isinstance(target, int) and frame.start <= target < frame.end for target in targets)
         return (frame.start, frame.end) if jumps_back or is_never_left else None
+
+    def _part_entered_by_table(self, listings: list[CodeListing]) -> tuple[int, int] | None:
+        """Return the range of a cold part without a symbol that may be reached only through a jump table.
+
+        gcc writes such a part's unwind entry right after its function's, and the linker puts its code further ahead.
+        """
+        elf, program, entry = self._analysis.elf, self._program, self._function.entry
+        if elf.has_symbol_table or len(listings) != 1 or not listings[0].positions(Role.INDIRECT_JUMP):
+            return None
+        own = None if elf.architecture.unwind_index else program.frame_at(entry)
+        if own is None or (following := next_entry(elf, own)) is None:
+            return None
+        address, start = following
+        frame = program.frame_at(start) if start < entry and not elf.symbols.function_at(start) else None
+        if frame is None or frame.entry != address:
+            return None
+        span, first = range(frame.start, frame.end), program.instruction(self._function.isa, frame.start)
+        jumps = IndirectJumps(self._analysis, self._function, self._has_frame)
+        return (frame.start, frame.end) if (first and self._has_frame(first)) or jumps.has_case_in(span) else None
 
     def _as_exit(self, branch: Instruction, listing: CodeListing, position: int) -> Instruction | None:
         """Return the jump at a position in a listing as an exit, if it may leave the function."""

@@ -7,13 +7,15 @@ probe compares the target with the function's bounds at each hit.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.graph import Graph
+from markpatch.analysis.jump_tables import table_targets
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.values import numbers
+from markpatch.analysis.values import LOST, JumpTable, Kind, PossibleValue, contents, numbers
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer, add, bytes_pushed, mix, without_extension
 
 LOOK_BACK = 10  # This many instructions before a jump are searched for how its target is computed.
@@ -102,15 +104,32 @@ class IndirectJumps:
         graph = self._graph
         if graph.why_incomplete:
             return jump
+        # The graph's edges are no proof, as it errs toward too many of them.
         nodes = graph.nodes_at.get(jump.address, [])
-        reached = {after.address for node in nodes if node not in graph.unresolved for after in graph.successors[node]}
-        if any(map(self._is_label, reached - ({jump.end} if jump.condition else set()))):
+        values = frozenset(value for node in nodes for value in graph.effects[node].target)
+        if contents(values) or LOST in values or (values and all(map(self._leads_to_label, values))):
             return None
         # The large code model computes the address of every function that it calls.
-        values = frozenset(value for node in nodes for value in graph.effects[node].target)
         if len(values) == 1 and jump.condition is None and (addresses := numbers(values)):
             return dataclasses.replace(jump, target=self._elf.code_address(addresses[0]))
         return jump
+
+    def _leads_to_label(self, candidate: PossibleValue) -> bool:
+        """Return whether a value is a label, an offset from one, or an entry of a table that begins with one."""
+        value = candidate.value
+        if isinstance(value, JumpTable):
+            return any(map(self._is_label, table_targets(self._analysis.program, self._function, value, 1)))
+        is_address = candidate.kind in (Kind.NUMBER, Kind.INDEXED)
+        return is_address and isinstance(value, int) and self._is_label(self._elf.code_address(value))
+
+    def has_case_in(self, span: range) -> bool:
+        """Return whether a table of the function's own labels also leads into a range of code outside it."""
+        for table in self._graph.tables:
+            targets = table_targets(self._analysis.program, self._function, table, None)
+            cases = list(itertools.takewhile(lambda target: target in span or self._is_label(target), targets))
+            if any(case in span for case in cases) and any(map(self._is_label, cases)):
+                return True
+        return False
 
 
 def terms_of(value: Expr) -> list[Expr]:

@@ -228,6 +228,13 @@ def _head_size(cursor: Cursor, common: "_CieInfo") -> int:
     return cursor.leb() + cursor.at if common.has_lengths else cursor.at
 
 
+def next_entry(elf: ElfFile, frame: Frame) -> tuple[int, int] | None:
+    """Return the address of what follows a frame's FDE, and where its code starts if it is an FDE of the usual form."""
+    entry = frame.entry + 4 + int.from_bytes(elf.read_up_to(frame.entry, 4), "little")
+    head = elf.read_up_to(entry, _USUAL_HEAD.size) if elf.holds(entry) else b""
+    return (entry, entry + 8 + _USUAL_HEAD.unpack(head)[2]) if len(head) == _USUAL_HEAD.size else None
+
+
 def _read_frame(cursor: Cursor, entry: int, common: "_CieInfo") -> Frame | None:
     """Read an FDE from its code address on. Returns None if the linker has dropped its code."""
     start, size = cursor.pointer(common.code_encoding), cursor.encoded(common.code_encoding & 15)

@@ -120,6 +120,8 @@ int main(void) {{
         exhaustive("dynamic", "-O2 -fno-gcse -fno-pie -no-pie"),
         exhaustive("dynamic", "-O2 -fno-asynchronous-unwind-tables -fcf-protection=full"),
         exhaustive("dynamic", "-O2 -mindirect-branch=thunk -fcf-protection=none"),
+        exhaustive("dynamic", "-O2 -mindirect-branch=thunk -fcf-protection=none -rdynamic -s"),
+        exhaustive("i386", "-O2 -mindirect-branch=thunk -fcf-protection=none -fno-pie -no-pie"),
         exhaustive("dynamic", "-O2 -mcmodel=large"),
     ],
 )
@@ -129,6 +131,38 @@ def test_a_computed_goto_is_no_return_and_a_call_through_a_pointer_is(kind, flag
     assert (trace.status, trace.notices) == (0, [])
     assert [event.marker.endswith(":entry") for event in events] == 6 * [True, False]
     assert texts(events[1::2]) == ["0", "3001", "?", "?", "2001", "2002"]
+
+
+# Only the jump table leads to the cold case, which has an exit of its own. The tail call's table has no named function.
+STRIPPED = f"""volatile int sum;
+{APART} __attribute__((cold)) static void complain(void) {{ sum *= 2; }}
+{APART} static int one(int n) {{ return n + sum; }}
+{APART} static int two(int n) {{ return n - sum; }}
+{APART} int choose(int n) {{
+    static int (*const onward[])(int) = {{one, two}};
+    static void *volatile const ways[] = {{&&up, &&down}};
+    switch (n) {{
+    case 0: return sum + 10; case 1: return sum * 3; case 2: return sum ^ 77; case 3: return sum << 2;
+    case 4: complain(); return one(44);
+    case 5: case 6: goto *ways[n & 1];
+    default: __builtin_unreachable();
+    }}
+up: sum += 5;
+down: return onward[n & 1](n);
+}}
+int main(void) {{ for (int n = 0; n < 7; n++) choose(n); }}"""
+
+
+@pytest.mark.parametrize("flags", ["-fPIE -pie", "-fno-pie -no-pie"])
+def test_every_exit_is_found_in_a_stripped_program(flags, tmp_path):
+    events, trace = run_traced("", program(tmp_path, STRIPPED, "-rdynamic", "-s", *flags.split()), functions=["choose"])
+    assert (len(events), texts(events[1::2]), trace.notices) == (14, ["10", "0", "77", "0", "44", "?", "?"], [])
+
+
+def test_a_function_with_an_inline_retpoline_is_refused(tmp_path):
+    path = program(tmp_path, THREADED, "-mindirect-branch=thunk-inline", "-fcf-protection=none")
+    result = cli("trace", "-f", "execute", "--", path)
+    assert (result.status, "as a retpoline does" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("cc", ["gcc", "clang", "clang14"])

@@ -215,7 +215,7 @@ class _Generator:
             case "loop":
                 return f"for (unsigned left = x % 4; left; left--) {{ {inner(times * 3)} }}"
             case "switch":
-                return self.switch(lambda: inner() + self.random.choice([" break;", " break;", ""]))
+                return self.switch(lambda: inner() + self.random.choice([" break;", " break;", "", f" {leave()}"]))
             case "cold":
                 return f"if (RARELY({self.condition()})) {{ {self.cold_call()} {inner()} }}"
             case "alloca":
@@ -233,7 +233,10 @@ class _Generator:
 
     def switch(self, case):
         count = self.random.randint(5, 9)
-        cases = " ".join(f"case {number}: {case()}" for number in range(count))
+        cold = self.random.randrange(2 * count)  # Only the table leads to this case.
+        cases = " ".join(
+            f"case {number}: {self.cold_call() if number == cold else ''} {case()}" for number in range(count)
+        )
         if self.random.random() < 0.3:
             return f"switch (x % {count}) {{ {cases} break; default: __builtin_unreachable(); }}"
         return f"switch (x % {count + 2}) {{ {cases} }}"

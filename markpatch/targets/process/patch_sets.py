@@ -21,9 +21,9 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.records import Record
 from markpatch.targets.process.scratch_regions import ProcessRegion
+from markpatch.targets.process.unwinding import lookups
 
 _IDENTIFYING_BYTES = 1024
-from markpatch.targets.process.unwinding import lookups
 
 
 @dataclass(slots=True, unsafe_hash=True)
