@@ -11,11 +11,12 @@ from typing import NamedTuple
 from markpatch.analysis.program import Program
 from markpatch.arch import ISAS
 from markpatch.arch.code import CALL_SITES
-from markpatch.arch.neutral import Expr, Instruction, Op, Trait, Transfer, without_extension
+from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Trait, Transfer, bytes_pushed, without_extension
 from markpatch.model import IsaName, Site
 
 _MOST_INSTRUCTIONS = 1500  # This many are read of each function.
 _DEEPEST_CALL = 4  # The probe is at most this many calls below a site.
+_NEARBY = 4096  # The probe is at most this far from the other functions that the header defines.
 _BUFFER_SIZES = {511, 512, 513}  # A compiler may turn a comparison with the size into one with its neighbour.
 _PRIVATE_ANONYMOUS, _NEWLINE, _STANDARD_ERROR = 0x22, 10, 2
 
@@ -51,6 +52,26 @@ def find_earlier_probe(program: Program, site: Site) -> EarlierProbe | None:
                     waiting.append(_Callee(_isa_after(program, call), call.target, depth + 1))
                 seen.add(call.target)
     return None
+
+
+def find_earlier_probe_near(program: Program, pointer: int) -> EarlierProbe | None:
+    """Search the functions around another of the header's, for code whose calls are indirect, as in a large model."""
+    isa, middle = program.elf.architecture.isa_of_pointer(pointer), program.elf.code_address(pointer)
+    for address in range(middle - _NEARBY, middle + _NEARBY, isa.alignment):
+        if _may_start_function(program, isa.name, address):
+            if probe := _as_probe(program, _reached_from(program, isa.name, address)):
+                return probe
+    return None
+
+
+def _may_start_function(program: Program, isa: IsaName, address: int) -> bool:
+    """Return whether a function starts at an address. Where none is known, an aligned push counts as a start."""
+    if not program.elf.is_code(address):
+        return False
+    if (function := program.function_containing(address, isa)) and (function.name or ISAS[isa].alignment == 1):
+        return function.entry == address
+    instruction = program.instruction(isa, address) if ISAS[isa].alignment > 1 else None
+    return instruction is not None and bytes_pushed(instruction) > 0
 
 
 def _isa_after(program: Program, branch: Instruction) -> IsaName:
@@ -106,9 +127,16 @@ def _is_given_standard_error(call: Instruction, by_end: dict[int, Instruction]) 
     register, address = CALL_SITES[call.isa].arguments[1], call.address
     while (earlier := by_end.get(address)) and earlier.transfer is not Transfer.CALL:
         if ISAS[call.isa].stack_arguments:
-            if any(without_extension(store.value) == _STANDARD_ERROR for store in earlier.stores):
+            if _stores_standard_error(earlier):
                 return True
         elif (value := dict(earlier.sets).get(register)) is not None:
-            return without_extension(value) == _STANDARD_ERROR
+            value = without_extension(value)
+            if isinstance(value, Load) and value.address == SP:  # A push and a pop are shorter than a move.
+                return earlier.address in by_end and _stores_standard_error(by_end[earlier.address])
+            return value == _STANDARD_ERROR
         address = earlier.address
     return False
+
+
+def _stores_standard_error(instruction: Instruction) -> bool:
+    return any(without_extension(store.value) == _STANDARD_ERROR for store in instruction.stores)

@@ -45,21 +45,19 @@ def check_printing(
             f"{where}: has or installs a seccomp filter, which may kill it for the built-in probe's system calls; "
             "use `markpatch trace` or --probe, or give --despite-seccomp if the filter allows those in docs/limits.md"
         )
-    at_risk = list(unchecked)
-    if problem and not problem.is_seen_at_hit:
-        at_risk += [marker for marker in printing if marker.layout == "usdt" or marker.name in in_libraries]
-    if problem and at_risk:
+    at_risk = unchecked + [marker for marker in printing if marker.layout == "usdt" or marker.name in in_libraries]
+    if problem and not problem.is_seen_at_hit and at_risk:
         raise RefusedError(
             f"{where}: '{at_risk[0].name}' cannot print, because its descriptor 2 {problem.reason}; "
             "use `markpatch trace`, or name a probe with --probe"
         )
+    if problem and problem.is_seen_at_hit and printing:
+        return [f"{where}: nothing will be printed while its descriptor 2 {problem.reason}; use `markpatch trace`"]
     if unchecked:
         return [
             f"{where}: '{unchecked[0].name}' has the built-in probe of an earlier markpatch, so code is added "
             "that prints for it; building with today's header makes that needless"
         ]
-    if problem and problem.is_seen_at_hit and printing:
-        return [f"{where}: nothing will be printed while its descriptor 2 {problem.reason}; use `markpatch trace`"]
     return []
 
 

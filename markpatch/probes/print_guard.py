@@ -6,13 +6,14 @@ rules, and makes the call fail. c_src/dispatcher/print.c has its code.
 
 from collections.abc import Sequence
 
-from markpatch.analysis.earlier_probe import find_earlier_probe
+from markpatch.analysis.earlier_probe import EarlierProbe, find_earlier_probe, find_earlier_probe_near
 from markpatch.analysis.program import Program
 from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import Instruction
 from markpatch.elf.file import ElfFile
 from markpatch.layouts.probe import GUARD_SIGNATURE
+from markpatch.markers import records
 from markpatch.model import Marker, Operand
 from markpatch.native.byte_search import find_all
 from markpatch.probes.keys import ProbeKey
@@ -36,12 +37,22 @@ def unguarded_writes(file: ElfFile, markers: Sequence[Marker]) -> list[Instructi
     """Return the calls that need the guard, or none if the file has it already. Raises UnpatchableError."""
     if is_linked_with_guard(file):
         return []
-    program = Program(file)
-    sites = [site for marker in markers if marker.layout != "usdt" for site in marker.sites if site.prints_unchecked]
+    probe = _earlier_probe(Program(file), [marker for marker in markers if marker.layout != "usdt"])
+    if probe is None:
+        raise UnpatchableError("its code is not recognized")
+    return [] if probe.is_patched else probe.writes
+
+
+def _earlier_probe(program: Program, markers: Sequence[Marker]) -> EarlierProbe | None:
+    """Seek the probe from the sites, and then beside the empty function, which an idle marker points at."""
+    sites = [site for marker in markers for site in marker.sites if site.prints_unchecked]
     for site in sites[:_MOST_SITES]:
         if probe := find_earlier_probe(program, site):
-            return [] if probe.is_patched else probe.writes
-    raise UnpatchableError("its code is not recognized")
+            return probe
+    file = program.elf
+    control = next((control for marker in markers for control in marker.controls), None)
+    idle = control and file.pointer(control + records.marker_field("idle", file.pointer_size))
+    return find_earlier_probe_near(program, idle) if idle and isinstance(idle, int) else None
 
 
 def print_guard(locator: Locator, markers: Sequence[Marker]) -> Probe:

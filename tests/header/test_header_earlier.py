@@ -61,10 +61,11 @@ def programs(release, tmp_path_factory):
 
 
 @pytest.mark.parametrize("state", REASONS)
-def test_an_earlier_probe_is_refused_where_it_would_do_harm(programs, state, tmp_path):
+def test_an_earlier_probe_is_silent_or_refused_where_it_would_do_harm(programs, state, tmp_path):
+    status = 0 if state in ("closing", "unread") else 2
     with Target(programs[0], state, user=None, cwd=tmp_path) as target:
         result = cli("enable", "--pid", target.pid, "ev")
-        assert (result.status, REASONS[state] in result.err, target.ask()) == (2, True, ("0", []))
+        assert (result.status, REASONS[state] in result.err, target.ask()) == (status, True, ("0", []))
 
 
 def test_an_earlier_probe_prints_to_a_usual_standard_error(programs, tmp_path):
@@ -129,6 +130,9 @@ ESCAPED = f"ev: a\\x1b[2J\\nb {1:600}"
     [
         *(("25f354f", isa, "gcc", "-O2 -s") for isa in ISAS),
         ("a5ea142", "x86_64", "clang", "-O0 -s -static -DMARK_SLOTS"),
+        ("25f354f", "x86_64", "clang", "-Oz -s"),
+        ("25f354f", "x86_64", "gcc", "-O2 -s -mcmodel=large"),
+        *(exhaustive("25f354f", isa, "gcc", "-O2 -s -mlong-calls") for isa in ("arm", "thumb")),
         *(
             exhaustive("a5ea142", isa, cc, flags)
             for isa in ISAS
