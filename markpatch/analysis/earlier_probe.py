@@ -58,9 +58,10 @@ def find_earlier_probe_near(program: Program, pointer: int) -> EarlierProbe | No
     """Search the functions around another of the header's, for code whose calls are indirect, as in a large model."""
     isa, middle = program.elf.architecture.isa_of_pointer(pointer), program.elf.code_address(pointer)
     for address in range(middle - _NEARBY, middle + _NEARBY, isa.alignment):
-        if _may_start_function(program, isa.name, address):
-            if probe := _as_probe(program, _reached_from(program, isa.name, address)):
-                return probe
+        if not _may_start_function(program, isa.name, address):
+            continue
+        if probe := _as_probe(program, _reached_from(program, isa.name, address)):
+            return probe
     return None
 
 

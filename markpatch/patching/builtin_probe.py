@@ -79,8 +79,8 @@ def refusing_unguarded(image: Image) -> Iterator[None]:
 
 
 def needs_guard_in_memory(image: Image) -> bool:
-    """Return whether a module with an earlier header's markers lacks the print guard in its file, or refuse it."""
+    """Return whether a module with an earlier header's markers may lack the print guard in its file, or refuse it."""
+    if not isinstance(image.stored, ElfFile):
+        return True
     with refusing_unguarded(image):
-        if not isinstance(image.stored, ElfFile):
-            raise UnpatchableError("its file cannot be opened")
         return bool(unguarded_writes(image.stored, find_markers(image.stored)))

@@ -86,6 +86,9 @@ class CodeMap:
             return self._locate_without_symbols(address, isa)
         function = program.function_containing(address) if is_code else None
         if function is None:
+            call = program.instruction(isa, address) if is_code and isa else None
+            if call and call.transfer is Transfer.CALL:  # It can be displaced alone, if it is as long as a jump.
+                return LocatedInstruction(Function(None, address, call.isa, ()), [call], 0)
             raise CannotPatchError("it is in no function that symbols or unwind tables describe")
         start, end = function.part_at(address)
         listing = program.listing(function.isa, start, end)

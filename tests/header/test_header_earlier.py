@@ -7,6 +7,7 @@ from support.tools import ISAS, build, build_text, capture, check, cli, exhausti
 from support.tracing import code_of, program
 
 import markpatch
+from markpatch.targets.process.modules import Module
 
 # It sets descriptor 2 up as its argument says. Then it answers each line with how many bytes a hit put in "data".
 WAITING = r"""#include <fcntl.h>
@@ -132,6 +133,8 @@ ESCAPED = f"ev: a\\x1b[2J\\nb {1:600}"
         ("a5ea142", "x86_64", "clang", "-O0 -s -static -DMARK_SLOTS"),
         ("25f354f", "x86_64", "clang", "-Oz -s"),
         ("25f354f", "x86_64", "gcc", "-O2 -s -mcmodel=large"),
+        ("25f354f", "i386", "gcc", "-Os -s -fno-asynchronous-unwind-tables"),
+        exhaustive("25f354f", "x86_64", "gcc", "-O1 -s -fno-asynchronous-unwind-tables"),
         *(exhaustive("25f354f", isa, "gcc", "-O2 -s -mlong-calls") for isa in ("arm", "thumb")),
         *(
             exhaustive("a5ea142", isa, cc, flags)
@@ -230,3 +233,22 @@ def test_a_process_with_an_earlier_probe_does_no_harm(release, verb, tmp_path):
         print("end", file=target.process.stdin, flush=True)
         assert target.process.wait() == 0
     assert capture(path, input="", cwd=tmp_path, env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(("flag", "has_guard"), [("-O2", False), ("-DMARK_SLOTS", False), ("-O2", True)])
+def test_a_deleted_library_with_an_earlier_probe_does_no_harm(release, flag, has_guard, tmp_path, monkeypatch):
+    library = build_text(tmp_path, DAEMON, flag, "-shared", "-fPIC", name="daemon.so", include=release.include)
+    path = build_text(tmp_path, "", library)
+    if has_guard:
+        markpatch.enable(library, "ev", in_place=True)
+    paths = Module._paths  # Only root can open a deleted file through map_files.
+    monkeypatch.setattr(Module, "_paths", lambda module: (path for path in paths(module) if "map_files" not in path))
+    with Target(path, user=None, cwd=tmp_path) as target:
+        library.unlink()
+        for _ in range(2):
+            markpatch.disable_process(target.pid, "ev")
+            assert target.ask() == ("ok", [])
+            markpatch.enable_process(target.pid, "ev")
+            assert target.ask() == ("ok", [ESCAPED])
+        print("end", file=target.process.stdin, flush=True)
+        assert target.process.wait() == 0

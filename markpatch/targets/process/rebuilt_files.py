@@ -1,4 +1,4 @@
-"""Rebuilds the C library's file from a process's memory, for a server that has outlived an upgrade of it."""
+"""Rebuilds a library's file from a process's memory, for a server that has outlived an upgrade of it."""
 
 import re
 import struct
@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.relocations import read_dynamic, word_code
+from markpatch.markers import find_markers
+from markpatch.patching.builtin_probe import prints_unchecked
 from markpatch.targets.process.modules import Module
 
 _C_LIBRARY = re.compile(r"/(libc\.so[.\d]*|libc-[.\d]+\.so|ld-musl-[^/]+)( \(deleted\))?$")
 
 
-def is_c_library(module: Module) -> bool:
-    """Return whether a module has the file name of glibc or musl."""
-    return bool(_C_LIBRARY.search(module.path))
+def needs_hooks(module: Module) -> bool:
+    """Return whether a module has the file name of glibc or musl, or has markers that need the print guard."""
+    return bool(_C_LIBRARY.search(module.path)) or any(map(prints_unchecked, find_markers(module)))
 
 
 def rebuilt_file(module: Module, overwritten: Mapping[int, int]) -> ElfFile:
