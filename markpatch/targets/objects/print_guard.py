@@ -22,9 +22,11 @@ def guard_edit(elf: ObjectFile) -> Edit | None:
     """Return the edit that stands for adding the guard, or None if the file has it. Raises UnpatchableError."""
     if is_linked_with_guard(elf):
         return None
-    if not any(symbol.is_defined for symbol in elf.symbols.named(_EARLIER_PROBE)):
+    probe = next((symbol for symbol in elf.symbols.named(_EARLIER_PROBE) if symbol.is_defined), None)
+    if probe is None:
         raise UnpatchableError(f"it has lost the symbol {_EARLIER_PROBE}")
-    return Edit(f"{PRINT_GUARD.name}: symbol", 0, -1, b"", b"", _EARLIER_PROBE, _GUARD)
+    address = elf.public_address(elf.code_address(probe.value))
+    return Edit(f"{PRINT_GUARD.name}: replaced", address, -1, b"", b"", _EARLIER_PROBE, _GUARD)
 
 
 def with_guard(path: str, data: bytes) -> bytes:
