@@ -4,6 +4,7 @@ That of a large patch set takes megabytes, and most readers want only a small me
 a line of its own, and a long line is parsed only if its value is asked for.
 """
 
+import io
 import itertools
 import json
 import weakref
@@ -20,16 +21,25 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def record_text(record: Record) -> bytes:
     """Return the JSON of a record. A member that is an iterator becomes an array, and is never all in memory."""
-    return b"{%s}" % b",\n".join(f"{_encode(name)}:{_value_text(value)}".encode() for name, value in record.items())
+    text = io.BytesIO()
+    for index, (name, value) in enumerate(record.items()):
+        text.write(b"%s%s:" % (b",\n" if index else b"{", _encode(name).encode()))
+        text.writelines(part.encode() for part in _value_parts(value))
+    text.write(b"}")
+    return text.getvalue()
 
 
-def _value_text(value: Any) -> str:
+def _value_parts(value: Any) -> Iterator[str]:
+    """Yield the JSON of a member's value, a part at a time."""
     if not isinstance(value, Iterator):
-        return _encode(value)
-    parts = []
+        yield _encode(value)
+        return
+    yield "["
+    separator = ""
     while items := list(itertools.islice(value, _ITEMS_AT_ONCE)):
-        parts.append(_encode(items)[1:-1])
-    return f"[{','.join(parts)}]"
+        yield separator + _encode(items)[1:-1]
+        separator = ","
+    yield "]"
 
 
 def stored_record(text: bytes) -> "StoredRecord":

@@ -16,6 +16,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.elf.unwind import DamagedFramesError, FrameDescription, UnwindEntry, read_entries
 
+TERMINATOR = bytes(4)  # of an .eh_frame
 _PC_RELATIVE = 0x1B  # and four bytes, signed
 # The version, and the encodings of the .eh_frame pointer, the count and the rows: the form that linkers write.
 _TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
@@ -111,9 +112,10 @@ def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:
 class FrameSection:
     """Builds an .eh_frame at an address, from copies of existing entries."""
 
-    def __init__(self, address: int) -> None:
+    def __init__(self, address: int, data: bytearray | None = None) -> None:
+        """If `data` is given, it is what lies at the address, and the entries are appended to it."""
         self._address = address
-        self._data = bytearray()
+        self._data = bytearray() if data is None else data
         self._commons: dict[bytes, int] = {}  # where each CIE that holds no relative address is
 
     def add(self, entries: Iterable[UnwindEntry]) -> dict[int, int]:
@@ -162,4 +164,4 @@ class FrameSection:
 
     def contents(self) -> bytes:
         """Return the section's bytes so far, with a terminator."""
-        return b"".join([self._data, bytes(4)])
+        return b"".join([self._data, TERMINATOR])

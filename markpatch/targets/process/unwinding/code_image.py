@@ -17,7 +17,7 @@ from markpatch.elf.headers import Header, Section, Segment
 from markpatch.elf.symbols import ENTRY
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS, RELAY_STRUCTS
 from markpatch.targets.file.symbols import AddedSymbols
-from markpatch.targets.unwind.frames import AddedFrames, FrameSection, SearchTable
+from markpatch.targets.unwind.frames import TERMINATOR, AddedFrames, FrameSection, SearchTable
 from markpatch.targets.unwind.index import IndexWriter
 
 _MODULE_NAME = b"[markpatch]\0"
@@ -42,7 +42,7 @@ class CodeDescription:
     symbols: AddedSymbols = field(default_factory=AddedSymbols)
 
 
-class _Part(NamedTuple):
+class _Extent(NamedTuple):
     """Some bytes of the file, once they have their place."""
 
     address: int
@@ -76,21 +76,22 @@ class CodeImage:
     def _next_address(self) -> int:
         return self._address + len(self.contents)
 
-    def _add(self, data: bytes | bytearray) -> _Part:
-        part = _Part(self._next_address(), len(data))
+    def _add(self, data: bytes | bytearray) -> _Extent:
+        part = _Extent(self._next_address(), len(data))
         self.contents += data
-        self.contents += bytes(-len(data) % 8)
+        self.contents += bytes(-len(self.contents) % 8)
         return part
 
-    def _add_dwarf_tables(self, frames: AddedFrames) -> tuple[_Part, _Part]:
+    def _add_dwarf_tables(self, frames: AddedFrames) -> tuple[_Extent, _Extent]:
         """Add an .eh_frame and its search table, and return both."""
-        section = FrameSection(self._next_address())
-        rows = section.add_rules(frames, self._pointer_size)
-        eh_frame = self._add(section.contents())
-        del section  # It can take many megabytes.
+        start = self._next_address()
+        rows = FrameSection(self._address, self.contents).add_rules(frames, self._pointer_size)
+        self.contents += TERMINATOR
+        eh_frame = _Extent(start, self._next_address() - start)
+        self.contents += bytes(-len(self.contents) % 8)
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
-    def _add_index(self, elf: ElfFile | None, frames: AddedFrames) -> _Part:
+    def _add_index(self, elf: ElfFile | None, frames: AddedFrames) -> _Extent:
         """Add the architecture's own kind of unwind table, such as exidx, and return it."""
         writer = IndexWriter(self._architecture, elf, self._next_address())
         for frame in frames.each():
@@ -98,17 +99,17 @@ class CodeImage:
         self._add(writer.entries)
         return self._add(writer.alone(self._next_address()))
 
-    def _add_sections(self, eh_frame: _Part, symbols: AddedSymbols) -> list[Section]:
+    def _add_sections(self, eh_frame: _Extent, symbols: AddedSymbols) -> list[Section]:
         """Add the symbol and string tables, and return the headers of all the sections."""
         pointer_size = self._pointer_size
         entries, names = symbols.pack(pointer_size, len(_SECTION_NAMES), itertools.repeat(_TEXT), self._bias)
 
-        def section(name: bytes, type: int, flags: int, part: _Part) -> Section:
+        def section(name: bytes, type: int, flags: int, part: _Extent) -> Section:
             address, offset = part.address + self._bias if flags else 0, max(part.address - self._address, 0)
             return Section(_SECTION_NAMES.index(name), type, flags, address, offset, part.size, 0, 0, 1, 0)
 
         code, symbol_table = (
-            _Part(self._code.start, len(self._code)),
+            _Extent(self._code.start, len(self._code)),
             self._add(bytes(ENTRY[pointer_size].size) + entries),
         )
         return [
@@ -121,7 +122,7 @@ class CodeImage:
             section(b".strtab", headers.SHT_STRTAB, 0, self._add(_SECTION_NAMES + names)),
         ]
 
-    def _write_headers(self, table: _Part, sections: list[Section]) -> None:
+    def _write_headers(self, table: _Extent, sections: list[Section]) -> None:
         """Write the file's headers. The loaded segment spans the relays too, as unwinders look only inside that."""
         pointer_size, index = self._pointer_size, self._architecture.unwind_index
         section_headers = self._add(b"".join(headers.SECTION[pointer_size].pack(*section[:-1]) for section in sections))
@@ -154,7 +155,7 @@ class CodeImage:
         )
         self.contents[: len(start_of_file)] = start_of_file
 
-    def _add_entry(self, table: _Part) -> int:
+    def _add_entry(self, table: _Extent) -> int:
         """Add the struct added_code, and return its address."""
         bias, index, file_size = self._bias, self._architecture.unwind_index, len(self.contents)
         name = self._add(_MODULE_NAME)
