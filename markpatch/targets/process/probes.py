@@ -4,9 +4,11 @@ It finds a patch set that has the wanted probes, or has a new one planned and wr
 the patch set that is in place, and set each probe's marker and semaphores.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from markpatch.allocator import freeing_eagerly
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS
@@ -31,6 +33,7 @@ from markpatch.targets.process.unwinding import lookups
 
 HookFinder = Callable[[ProbeKey], int]  # gives the run-time address of the hook for a probe
 
+_MANY_POINTS = 5000  # Writing so many takes megabytes.
 _NOBODY = Listeners()
 _BLOCK = 4096  # the unit in which a module's code is compared with its file
 
@@ -185,7 +188,8 @@ class ModuleProbes:
             return patch_set
         writer = PatchSetWriter(self.module, self._patch_sets, self._module_cache, planned, self._reserve)
         self._new_region = writer.region
-        return writer.write()
+        with freeing_eagerly() if len(planned.jumps) > _MANY_POINTS else contextlib.nullcontext():
+            return writer.write()
 
     def _reusable_patch_set(self, keys: set[ProbeKey], is_for_a_trace: bool) -> PatchSet | None:
         """Return an earlier patch set with just these probes, or else one with more of them that is in place."""

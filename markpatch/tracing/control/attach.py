@@ -152,6 +152,8 @@ class PtraceBackend:
         else:
             with Process(pid, writable=True, files=self._module_cache.files) as process:
                 attachment = self._install(ProcessTarget(process, self._module_cache, stopped=[held]), inherited)
+            if is_root:  # Its children inherit its patches, so the bytes of those would be kept for nobody.
+                self._module_cache.patch_sets.clear()
         self._note(pid, attachment, is_root)
 
     def _note(self, pid: int, attachment: _Attachment, is_root: bool = False) -> None:

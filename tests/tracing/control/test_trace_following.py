@@ -13,6 +13,7 @@ from support.tools import ROOT, capture, check, cli, need, need_root, with_sdt
 from support.tracing import KINDS, code_of, eventually, finish, has_buffers, parsed, program, run_traced, texts
 
 import markpatch
+from markpatch.targets.process.probes import ModuleProbes
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.targets.process.procfs.maps import status_of
 
@@ -149,6 +150,21 @@ def test_a_library_that_is_opened_later_from_its_constructor(kind, build, tmp_pa
     text = "int main(int count, char **words) { for (int n = 0; n < 3; n++) dlclose(dlopen(words[1], RTLD_NOW)); }"
     events, trace = run_traced(BOTH, program(tmp_path, text, kind=kind), library)
     assert (texts(events), trace.notices) == (["1", "2"] * (1 if kind == "musl" else 3), [])  # musl never unloads
+
+
+def test_a_dlopen_plans_nothing_for_a_module_that_has_its_probes(tmp_path, monkeypatch):
+    library = program(tmp_path, CONSTRUCTOR % (1, 2), "-shared", "-fPIC", name="library.so")
+    text = "int main(int count, char **words) { for (int n = 0; n < 3; n++) dlclose(dlopen(words[1], 2)), hit(7); }"
+    path, plan, planned = program(tmp_path, text), ModuleProbes.plan, Counter()
+
+    def counting_plan(probes, wanted, hook_for=None):
+        planned[probes.module.path] += hook_for is not None
+        return plan(probes, wanted, hook_for)
+
+    monkeypatch.setattr(ModuleProbes, "plan", counting_plan)
+    events, _ = run_traced("app:ev", path, library)
+    assert texts(events).count("7") == 3
+    assert (planned[str(path)], planned[str(library)]) == (1, 3)
 
 
 def test_slots_that_were_switched_before_their_relocation_leave_no_mark(tmp_path):
