@@ -5,6 +5,7 @@ The control-flow graph and the values are built together, since the targets of i
 
 import dataclasses
 import heapq
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -339,7 +340,10 @@ class _DataflowSolver:
             return self._analysis.slot_targets.get(value.slot.address or -1, ())
         if isinstance(value, JumpTable):
             self._graph.tables.add(value)
-            return table_targets(self._program, function, value, max(bounds) + 1 if bounds else None)
+            targets = table_targets(self._program, function, value, max(bounds) + 1 if bounds else None)
+            if value.size == 8 and value.origin:  # In the large code model, the next table's offsets look like more.
+                return itertools.takewhile(lambda target: not self._is_inside_an_instruction(target), targets)
+            return targets
         if not isinstance(value, int):
             return ()
         if candidate.kind is Kind.INDEXED and ISAS[instruction.isa].has_branch_rows and bounds:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from markpatch.analysis.calls import retpoline_register
+from markpatch.analysis.calls import pc_thunk_register, retpoline_register
 from markpatch.analysis.indirect_jumps import LOOK_BACK, IndirectJumps
 from markpatch.analysis.listing import JUMPS, CodeListing, Role
 from markpatch.analysis.program import Function
@@ -14,6 +14,7 @@ from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
 from markpatch.elf.unwind import next_entry
 
 _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
+_CALLS_INSIDE = "it calls into its own code, as a retpoline does, so not every return is its own"
 _MAY_LEAVE = Role.RETURN | Role.JUMP_OUT | Role.INDIRECT_JUMP
 
 
@@ -72,15 +73,33 @@ class _ExitFinder:
                     listings.append(self._listing(part))
                 else:
                     branches.append((listing, position, branch))
-        exits = []
+        exits, inner_returns = [], self._inner_returns(listings)
         for listing, position, branch in branches:
-            if branch.transfer is Transfer.RETURN:
+            if branch.transfer is Transfer.RETURN and branch.address not in inner_returns:
                 exits.append(branch)
             elif branch.transfer is Transfer.JUMP and (exit := self._as_exit(branch, listing, position)):
                 exits.append(exit)
         if listings and (way_on := self._way_into_next_function(listings[-1], has_exits=bool(exits))):
             exits.append(way_on)
         return Body(listings, exits, self._function.ranges)
+
+    def _inner_returns(self, listings: list[CodeListing]) -> list[int]:
+        """Return the address of each return from a thunk within the function that only reads the program counter.
+
+        Raises UnknownExitsError for any other call into the function's own middle.
+        """
+        function, returns = self._function, list[int]()
+        if len(listings) == 1 and not listings[0].has(Role.CALL_INSIDE):
+            return returns
+        inner = {target for listing in listings for target in listing.call_targets() if target in function}
+        for target in inner - {function.entry}:
+            calls = (call for listing in listings for call in listing.select(Role.CALL) if call.target == target)
+            thunk = self._program.instruction(function.isa, target)
+            for call in calls:
+                if thunk is None or not pc_thunk_register(self._program, call):
+                    raise UnknownExitsError(_CALLS_INSIDE)
+                returns.append(thunk.end)
+        return returns
 
     def _way_into_next_function(self, code: CodeListing, has_exits: bool) -> Instruction | None:
         """Return the last instruction as a tail jump, if it runs on into the next function, as assembly may.

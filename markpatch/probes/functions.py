@@ -180,10 +180,6 @@ class FunctionProbes:
                 body = body_of(self._analysis, function)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
-            if _calls_inside(function, body):
-                raise UnpatchableError(
-                    "it calls into its own code, as a retpoline does, so not every return is its own"
-                )
             obstacle = self._locator.obstacle_in(function.isa, body.listings)
             self._traceables[pointer] = _Traceable(function, body, obstacle)
         return self._traceables[pointer]
@@ -320,14 +316,6 @@ def _is_easier(call: Instruction, first: Instruction) -> bool:
 def _ends_a_page(address: int) -> bool:
     """Return whether an address is the last of a page, for the smallest size of page."""
     return (address + 1) % _SMALLEST_PAGE == 0
-
-
-def _calls_inside(function: Function, body: Body) -> bool:
-    """Return whether a function has a call into its own middle."""
-    if len(body.listings) == 1:
-        return body.listings[0].has(Role.CALL_INSIDE)
-    targets = {target for listing in body.listings for target in listing.call_targets()}
-    return any(target in function for target in targets - {function.entry})
 
 
 def _operand(place: Place, size: int, is_float: bool = False) -> Operand:

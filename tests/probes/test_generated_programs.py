@@ -29,7 +29,8 @@ EXTRAS_BY_COMPILER = {
     "clang": ["-mretpoline", "-g", "-Oz"],
     "clang14": [],
 }
-ALLOWED = ["the patch site is too small", "as a retpoline does"]
+# The usual cases have no refusal. Among other seeds a few functions in a thousand are refused, for these reasons.
+ALLOWED = ["the patch site is too small", "as a retpoline does"] if "MARKPATCH_SEEDS" in os.environ else []
 
 
 def case_of(seed):

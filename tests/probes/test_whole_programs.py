@@ -25,7 +25,7 @@ def check_nearly_all_are_traced(path, notices):
     refused = [notice for notice in notices if "cannot trace the function" in notice]
     print(f"{len(refused)} of {len(everything)} are refused", *refused, sep="\n")
     assert len(everything) > 1000
-    assert len(refused) < 0.05 * len(everything)
+    assert len(refused) <= 5
 
 
 def test_sqlites_shell_runs_queries_through_its_library(capfd):
