@@ -1,5 +1,8 @@
 /* Trace sessions: attaches the recorder to the markers that the tool wants, and leaves when the tool does.
  *
+ * No program inherits the buffers through an exec. It opens them again through the tool's /proc/PID/fd, which the
+ * kernel allows only if it has the tool's ids and capabilities. So a wrapper that drops those passes nothing on.
+ *
  * Our open file has a lock, from which the tool can tell that some process still has it open or mapped.
  */
 #ifndef _GNU_SOURCE
@@ -211,20 +214,38 @@ static bool is_file(const char *path, int descriptor, unsigned long long inode)
            S_ISREG(status.st_mode) && status.st_nlink == 0;
 }
 
-/* Opens the buffers through the tool's own descriptor, for a program whose parent closed the inherited one. It gets the
- * `wanted` number if that is free. */
+/* Opens the buffers through the tool's own descriptor, for any program but the command itself. It gets the `wanted`
+ * number if that is free. */
 static int reopen(int wanted, int tool, int tools_descriptor, unsigned long long inode)
 {
     char path[64];
     int opened, moved;
 
     snprintf(path, sizeof path, "/proc/%d/fd/%d", tool, tools_descriptor);
-    if (!is_file(path, -1, inode) || (opened = open(path, O_RDWR)) < 0)
+    if (!is_file(path, -1, inode) || (opened = open(path, O_RDWR | O_CLOEXEC)) < 0)
         return -1;
-    if ((moved = fcntl(opened, F_DUPFD, wanted)) < 0)
+    if ((moved = fcntl(opened, F_DUPFD_CLOEXEC, wanted)) < 0)
         return opened;
     close(opened);
     return moved;
+}
+
+static void note_marker(const char *name, const char *format, struct markpatch_marker *marker, void *has_markers)
+{
+    (void)name, (void)format, (void)marker;
+    *(bool *)has_markers = true;
+}
+
+/* Says that the program is not traced, unless it has no marker that could be. */
+static void report_denial(void)
+{
+    bool has_markers = false;
+
+    markpatch_watch(note_marker, &has_markers);
+    markpatch_unwatch(note_marker, &has_markers);
+    if (has_markers)
+        dprintf(STDERR_FILENO, "markpatch: cannot trace %s: it has other privileges than markpatch, and could read the "
+                "events of others; run markpatch as its user\n", program_invocation_name);
 }
 
 /* Since glibc 2.38 the header renames sscanf to a function that neither musl nor an older glibc has. */
@@ -240,8 +261,13 @@ void markpatch_trace_startup(void)
          list += length) {
         struct control_reply reply = {0};
 
-        if (!is_file(NULL, descriptor, inode) && (descriptor = reopen(descriptor, tool, tools_descriptor, inode)) < 0)
+        errno = 0;
+        if (!is_file(NULL, descriptor, inode) && (descriptor = reopen(descriptor, tool, tools_descriptor, inode)) < 0) {
+            if (errno == EACCES)
+                report_denial();
             continue;
+        }
+        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
         if (!begin(descriptor, &reply))
             dprintf(STDERR_FILENO, "markpatch: cannot trace %s: %s\n", program_invocation_name, reply.text);
     }

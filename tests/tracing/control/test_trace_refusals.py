@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support.confined import FILTER
-from support.processes import Target, open_directory
+from support.processes import NOBODY, Target, open_directory
 from support.tools import FIXTURES, build, capture, cli, launcher, need_root, run
 from support.tracing import code_of, eventually, finish, parsed, program, texts
 
@@ -155,3 +155,25 @@ def test_without_ptrace_a_child_that_cannot_be_recorded_gives_its_own_reason(wit
         result = capture(*without_ptrace, "-e", "own", "--children", "--duration", "0.1", "--pid", target.pid)
     assert "is not traced in full" in result.stderr and "%n" in result.stderr
     assert "no control channel" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [[f"--reuid={NOBODY}"], ["--inh-caps=-all", "--bounding-set=-all"], []],
+    ids=["user", "capabilities", "none"],
+)
+def test_without_ptrace_a_wrapper_that_drops_privileges_passes_no_buffers_on(drop, without_ptrace):
+    need_root("to drop privileges")
+    with open_directory() as directory:
+        text = """int main(void) {
+            char command[99];
+            MARK(own, "x");
+            sprintf(command, "(ls -l /proc/%d/fd; cat /proc/%1$d/maps) | grep -c memfd:markp", getpid());
+            return !system(command);
+        }"""
+        path = program(directory, text, "-w")
+        runtime = directory / "runtime.so"  # which any user can read
+        script = f"install $LD_PRELOAD {runtime}; LD_PRELOAD={runtime} exec setpriv {' '.join(drop)} {path}"
+        result = capture(*without_ptrace, "-e", "own", "--", "sh", "-c", script)
+    assert ("own: x" in result.stdout, result.returncode == 1) == (not drop, not drop), result.stderr
+    assert ("it has other privileges than markpatch" in result.stderr) == bool(drop)
