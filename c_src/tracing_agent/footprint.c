@@ -38,6 +38,7 @@ static void add_all(struct survey *survey)
 {
     for (unsigned index = 0; index < MOST_REGIONS; index++)
         add(survey, (const void *)agent()->regions[index].start, agent()->regions[index].size);
+    add(survey, agent()->tables, AGENT_TABLES_SIZE);
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         const struct trace_session *session = session_in(slot);
 

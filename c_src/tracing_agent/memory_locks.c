@@ -77,16 +77,17 @@ static void take_mapping(struct pass *pass, uintptr_t start, uintptr_t end)
 /* Asks each trace's tool in turn for the list of mappings. The text is empty if none answers. */
 static const char *mappings_from_tool(void)
 {
-    char *text = agent_mappings();
-
-    *text = '\0';
-    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !*(volatile char *)text; slot++) {
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = live_session(slot);
 
-        if (session)
-            markpatch_ask_tool(session, REQUEST_MAPPINGS);
+        if (!session)
+            continue;
+        *agent_mappings() = '\0';
+        markpatch_ask_tool(session, REQUEST_MAPPINGS);
+        if (*(volatile char *)agent_mappings())
+            return agent_mappings();
     }
-    return text;
+    return "";
 }
 
 /* Makes one pass over all the mappings. Returns false if they could not be listed. */

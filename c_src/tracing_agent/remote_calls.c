@@ -1,5 +1,6 @@
 /* The functions that the tool has a stopped thread call. Each runs to its end and leaves no descriptor open, even if
  * the tool dies. */
+#include "../recorder/event.h"
 #include "tracing_agent.h"
 
 enum { UNIX = 1, DATAGRAM = 2, CLOSE_ON_EXEC = 02000000, DONT_WAIT = 0x40, RECEIVE_CLOSE_ON_EXEC = 0x40000000 };
@@ -58,24 +59,41 @@ static bool receive_files(struct remote_call *call, struct passed_files *passed,
     return false;
 }
 
+/* Unmaps the tables, unless a session has them or a hit in an ended one may. */
+static void release_tables(void)
+{
+    char *tables = agent()->tables;
+
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++)
+        if (session_in(slot) || agent()->ended[slot])
+            return;
+    agent()->tables = NULL;
+    if (tables)
+        SYSTEM_CALL(MUNMAP, tables, AGENT_TABLES_SIZE);
+}
+
 /* Maps a trace's shared file and a ring file, and puts the new session in its slot. */
 long markpatch_join(struct remote_call *call)
 {
     struct trace_session *session;
     struct passed_files passed;
-    enum trace_fault fault;
+    enum trace_fault fault = TRACE_NO_ROOM;
 
     if (!receive_files(call, &passed, 2))
         return AGENT_NO_FILE;
     markpatch_widen_limits();
-    fault = markpatch_trace_open(passed.descriptors[0], passed.descriptors[1], &call->host, &session);
+    if (!agent()->tables)
+        agent()->tables = markpatch_trace_map(AGENT_TABLES_SIZE);
+    if (agent()->tables)
+        fault = markpatch_trace_open(passed.descriptors[0], passed.descriptors[1], &call->host, &session);
     close_files(passed.descriptors);
     if (fault) {
+        release_tables();
         markpatch_restore_limits();
         return fault;
     }
     session->forbidden = &agent()->restrictions.forbidden;
-    session->modules = agent_modules();
+    session->modules = (const struct trace_modules *)agent()->tables;
     session->errno_function = &agent()->errno_function;
     /* Pairs with the load in session_in. */
     __atomic_store_n(&agent()->sessions[call->slot], session, __ATOMIC_RELEASE);
@@ -106,6 +124,7 @@ long markpatch_leave(struct remote_call *unused)
         if (session)
             markpatch_trace_close(session);
     }
+    release_tables();
     markpatch_restore_limits();
     return 0;
 }

@@ -2,8 +2,8 @@
  * dispatcher, the recorder and the files of this folder, linked as one block. markpatch (here "the tool") drives it
  * from markpatch/targets/process/agent/tracing_agent.py.
  *
- * Its memory, from low addresses to high, is: the table of modules, the stack for remote calls, the struct
- * tracing_agent, the header of the scratch region, and the code.
+ * Its memory, from low addresses to high, is: the stack for remote calls, the struct tracing_agent, the header of the
+ * scratch region, and the code. That stays mapped for good, so anything large is mapped only while a trace lasts.
  */
 #ifndef MARKPATCH_TRACING_AGENT_H
 #define MARKPATCH_TRACING_AGENT_H
@@ -12,8 +12,11 @@
 #include "../recorder/recorder.h"
 
 enum {
-    AGENT_MODULES_SIZE = 256 << 10, /* The table of modules is for unwinding stacks. */
-    AGENT_STACK_SIZE = 248 << 10,   /* This is large because dlopen runs on it. */
+    AGENT_MODULES_SIZE = 256 << 10,  /* The table of modules is for unwinding stacks. */
+    AGENT_MAPPINGS_SIZE = 128 << 10, /* The list of mappings follows it. */
+    AGENT_TABLES_SIZE = AGENT_MODULES_SIZE + AGENT_MAPPINGS_SIZE,
+    AGENT_STACK_SIZE = 8192,
+    AGENT_LOAD_STACK_SIZE = 248 << 10, /* dlopen runs on a stack that is a scratch region of its own. */
     AGENT_STATE_SIZE = 8192,
     AGENT_CODE_OFFSET = 4096, /* The code starts this far into its scratch region. */
 };
@@ -65,6 +68,8 @@ struct tracing_agent {
     struct remote_call call;
     _Alignas(64) struct restrictions restrictions;
     _Alignas(64) uintptr_t is_privileged; /* The tool sets this if the process has privileges that it could drop. */
+    char *tables;                         /* These AGENT_TABLES_SIZE bytes are mapped while there is a session. */
+    uintptr_t load_stack;                 /* The tool sets this to the top of the stack for dlopen, if there is one. */
     struct system_span regions[MOST_REGIONS]; /* The tool lists its scratch regions here. The rest are empty. */
     struct {
         _Alignas(64) unsigned count;
@@ -88,17 +93,11 @@ static inline struct tracing_agent *agent(void)
     return (struct tracing_agent *)((uintptr_t)&markpatch_file - AGENT_CODE_OFFSET - AGENT_STATE_SIZE);
 }
 
-/* Returns where the tool lists the mappings of a process that cannot read /proc, as text that ends with a zero. That
- * is the far end of the stack for remote calls. */
+/* Returns where the tool lists the mappings of a process that cannot read /proc, as text that ends with a zero. The
+ * process must have a session. */
 static inline char *agent_mappings(void)
 {
-    return (char *)agent() - AGENT_STACK_SIZE;
-}
-
-/* Returns the table of modules that the tool fills in for unwinding. */
-static inline const struct trace_modules *agent_modules(void)
-{
-    return (const struct trace_modules *)((uintptr_t)agent() - AGENT_STACK_SIZE - AGENT_MODULES_SIZE);
+    return agent()->tables + AGENT_MODULES_SIZE;
 }
 
 /* Returns the session in a slot, even if its trace has ended, or null. */

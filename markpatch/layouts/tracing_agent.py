@@ -11,7 +11,10 @@ from markpatch.layouts import StructField
 from markpatch.layouts.recorder import TraceHostStruct32, TraceHostStruct64
 
 AGENT_MODULES_SIZE = 0x40000
-AGENT_STACK_SIZE = 0x3E000
+AGENT_MAPPINGS_SIZE = 0x20000
+AGENT_TABLES_SIZE = 0x60000
+AGENT_STACK_SIZE = 8192
+AGENT_LOAD_STACK_SIZE = 0x3E000
 AGENT_STATE_SIZE = 8192
 AGENT_CODE_OFFSET = 4096
 AGENT_NO_FILE = 100
@@ -177,6 +180,8 @@ class TracingAgentStruct32(ctypes.Structure):
     call: StructField[RemoteCallStruct32]
     restrictions: StructField[RestrictionsStruct32]
     is_privileged: StructField[int]
+    tables: StructField[int]
+    load_stack: StructField[int]
     regions: StructField[ctypes.Array[SystemSpanStruct32]]
     calls_under_way: StructField[ctypes.Array[TracingAgentCallsUnderWayStruct]]
     _fields_ = (
@@ -189,8 +194,10 @@ class TracingAgentStruct32(ctypes.Structure):
         ("restrictions", RestrictionsStruct32),
         ("_padding_4360", ctypes.c_uint8 * 56),
         ("is_privileged", ctypes.c_uint32),
+        ("tables", ctypes.c_uint32),
+        ("load_stack", ctypes.c_uint32),
         ("regions", SystemSpanStruct32 * 96),
-        ("_padding_5188", ctypes.c_uint8 * 60),
+        ("_padding_5196", ctypes.c_uint8 * 52),
         ("calls_under_way", TracingAgentCallsUnderWayStruct * 16),
     )
 
@@ -216,6 +223,8 @@ class TracingAgentStruct64(ctypes.Structure):
     call: StructField[RemoteCallStruct64]
     restrictions: StructField[RestrictionsStruct64]
     is_privileged: StructField[int]
+    tables: StructField[int]
+    load_stack: StructField[int]
     regions: StructField[ctypes.Array[SystemSpanStruct64]]
     calls_under_way: StructField[ctypes.Array[TracingAgentCallsUnderWayStruct]]
     _fields_ = (
@@ -228,8 +237,10 @@ class TracingAgentStruct64(ctypes.Structure):
         ("restrictions", RestrictionsStruct64),
         ("_padding_4496", ctypes.c_uint8 * 48),
         ("is_privileged", ctypes.c_uint64),
+        ("tables", ctypes.c_uint64),
+        ("load_stack", ctypes.c_uint64),
         ("regions", SystemSpanStruct64 * 96),
-        ("_padding_6088", ctypes.c_uint8 * 56),
+        ("_padding_6104", ctypes.c_uint8 * 40),
         ("calls_under_way", TracingAgentCallsUnderWayStruct * 16),
     )
 

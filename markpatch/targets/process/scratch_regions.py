@@ -27,7 +27,7 @@ MAGIC, FORMAT = b"markpatch room\0\0", 2
 HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
 CODE_OFFSET = 4096
 OVERHEAD = CODE_OFFSET + (32 << 10)  # the header, and more than the unwind tables and symbols of our compiled C take
-GRAIN = 1 << 16  # sizes and addresses are multiples of this, so that they suit any page size
+GRAIN = mmap.PAGESIZE  # sizes and addresses are multiples of this
 
 _RECORD_HEADER = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
 _LOWEST = 1 << 16
@@ -185,6 +185,15 @@ class ProcessRegion(ScratchRegion):
         header = _RECORD_HEADER.pack(self._last, len(text), self._data_used + len(self._data))
         self._last = self.add_code(header + text, 4) + self.bias - self.start
         self.records.append(StoredRecord(text))
+
+    def trim(self) -> None:
+        """Give up the pages of code that are not used, if the region is not mapped yet.
+
+        A region stays mapped for good, and counts against the program's limits on memory.
+        """
+        if not self.is_mapped:
+            used = self._code_used + len(self._code)
+            self.code_size = used + -used % GRAIN
 
     def fill(self, process: Process) -> None:
         """Write the additions to the process. The header goes last, since readers see only what that leads to."""

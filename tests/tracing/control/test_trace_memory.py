@@ -51,6 +51,18 @@ def test_mlockall_locks_what_it_would_untraced(limiter, kind, flags):
             assert (len(finish(trace)), trace.notices) == (6, [])
 
 
+@pytest.mark.parametrize("kind", ["dynamic", exhaustive("i386")])
+@pytest.mark.parametrize("verb", ["trace", "trace with stacks"])
+def test_a_later_mlockall_has_only_the_used_pages_of_ours_to_lock(limiter, kind, verb):
+    with limited(limiter(kind)) as target:
+        before = tell(target, "VmSize")
+        for _ in range(3):
+            with markpatch.trace("ev", pid=target.pid, stack="stacks" in verb):
+                tell(target, "VmSize")
+        assert tell(target, "VmSize") - before < 256
+        assert [tell(target, "map", 8 * MIB - before - 256), tell(target, "mlockall", CURRENT)] == [0, 0]
+
+
 def test_mlockall_works_in_a_process_that_cannot_open_its_maps(limiter):
     with limited(limiter()) as target, markpatch.trace("ev", pid=target.pid):
         results = [tell(target, "limit-files", 0), tell(target, "mlockall", CURRENT), tell(target, "limit-files", 9)]

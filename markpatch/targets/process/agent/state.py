@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 from markpatch.layouts.buffers import TRACE_MAX_SESSIONS
 from markpatch.layouts.recorder import TraceModulesStruct, TraceModuleStruct
 from markpatch.layouts.tracing_agent import (
+    AGENT_MAPPINGS_SIZE,
     AGENT_MODULES_SIZE,
-    AGENT_STACK_SIZE,
     AGENT_STATE_SIZE,
     MOST_REGIONS,
     REMOTE_CALL_STRUCTS,
@@ -46,7 +46,7 @@ class Restrictions(NamedTuple):
 
 
 class AgentState:
-    """The struct tracing_agent of one process, and the tables below it. All addresses are run-time addresses."""
+    """The struct tracing_agent of one process, and its tables. All addresses are run-time addresses."""
 
     def __init__(self, process: Process, region: ProcessRegion) -> None:
         self._process = process
@@ -109,8 +109,16 @@ class AgentState:
     def set_mappings(self, mappings: Iterable[MemoryMapping]) -> None:
         """List the process's mappings for the agent, which needs them for an mlockall where it cannot read /proc."""
         text = "".join(f"{mapping.start:x}-{mapping.end:x} \n" for mapping in mappings).encode()
-        if len(text) < AGENT_STACK_SIZE // 2:
-            self._write(self.address - AGENT_STACK_SIZE, text + b"\0")
+        if len(text) < AGENT_MAPPINGS_SIZE and (tables := self._tables()):
+            self._write(tables + AGENT_MODULES_SIZE, text + b"\0")
+
+    def set_load_stack(self, top: int) -> None:
+        """Tell the agent on which stack it calls dlopen, so that its hooks let that call through."""
+        self._set_pointers(self._layout.load_stack.offset, [top])
+
+    def _tables(self) -> int:
+        """Return the address of the table of modules and the list of mappings, or 0 outside a trace."""
+        return self._pointers(self._layout.tables.offset, 1)[0]
 
     def errno_function(self) -> int:
         """Return the address of the C library's __errno_location, or 0 if the agent has not been told."""
@@ -123,7 +131,7 @@ class AgentState:
 
     def add_modules(self, modules: Iterable[TraceModuleStruct]) -> None:
         """Add to the table of modules for unwinding. A hit may be reading it, so the count is written last."""
-        table = self.address - AGENT_STACK_SIZE - AGENT_MODULES_SIZE
+        table = self._tables()
         first, size = table + TraceModulesStruct.each.offset, ctypes.sizeof(TraceModuleStruct)
         capacity = (table + AGENT_MODULES_SIZE - first) // size
         count = min(self._read(TraceModulesStruct, table).count, capacity)

@@ -10,7 +10,7 @@ from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.errors import RefusedError
 from markpatch.layouts.buffers import TRACE_MAX_SESSIONS
 from markpatch.layouts.tracing_agent import (
-    AGENT_MODULES_SIZE,
+    AGENT_LOAD_STACK_SIZE,
     AGENT_NO_FILE,
     AGENT_STACK_SIZE,
     AGENT_STATE_SIZE,
@@ -35,6 +35,7 @@ LONGEST_PATH = RemoteCallStruct64.path.size - 1
 # state. Every layout begins with the same sessions, so the agent of an earlier release can still be told to leave.
 _RECORD_KEY = "resident 3"
 _EARLIER_RECORD_KEYS = ("resident", "resident 2")
+_LOAD_STACK_KEY = "load_stack"
 
 _AT_RANDOM, _AT_HWCAP2 = 25, 26
 _MOST_WAITS_FOR_HITS = 40
@@ -73,7 +74,7 @@ class TracingAgent:
         if found := cls.find(target):
             return found
         block = target.module_cache.block(TRACING_AGENT, target.process.architecture, target.name)
-        data_size = AGENT_MODULES_SIZE + AGENT_STACK_SIZE + AGENT_STATE_SIZE
+        data_size = AGENT_STACK_SIZE + AGENT_STATE_SIZE
         region = target.new_region(data_size, len(block.contents_named(".text")) + AGENT_STATE_SIZE)
         base = copy_block(block, region, FileFacts(None, AgentState(target.process, region).state_cache_address))
         functions = {
@@ -140,18 +141,30 @@ class TracingAgent:
         call.slot = slot
         return not self._target.call_remotely(lambda thread: self._call(thread, "change_ring_file", call, [file]))
 
+    def find_or_add_load_stack(self) -> ProcessRegion:
+        """Return the scratch region whose data is the stack for dlopen. A new one is only planned."""
+        for region in self._target.regions:
+            if region.records and _LOAD_STACK_KEY in region.records[0]:
+                return region
+        region = self._target.new_region(AGENT_LOAD_STACK_SIZE, 0)
+        region.add_record({_LOAD_STACK_KEY: True})
+        return region
+
     def load_runtime(
         self, thread: RemoteThread, entry_points: Mapping[str, int], path: bytes = b"", files: Sequence[int] = ()
     ) -> str | None:
         """Have a thread load the runtime, from a path or a descriptor, and open the control channel.
 
         `entry_points` are addresses, by their names in a struct remote_call. Returns None, or else why it failed.
+        The region of `find_or_add_load_stack` must have been mapped.
         """
         call = self.state.new_call()
         for name, address in entry_points.items():
             setattr(call, name, address)
         call.path[: len(path)] = list(path)
-        if not self._call(thread, "load_runtime", call, files):
+        stack = self.find_or_add_load_stack().start
+        self.state.set_load_stack(stack)
+        if not self._call(thread, "load_runtime", call, files, stack):
             return None
         error = self._process.read(self.state.call().error_text, _LONGEST_ERROR).partition(b"\0")[0]
         return os.fsdecode(error) or "the file could not be passed to it"
@@ -204,7 +217,9 @@ class TracingAgent:
         values += position.tracee.registers(self._process.architecture).values()
         return any(region.start <= value < region.span.stop for value in values)
 
-    def _call(self, thread: RemoteThread, function: str, call: RemoteCall, files: Sequence[int] = ()) -> int:
+    def _call(
+        self, thread: RemoteThread, function: str, call: RemoteCall, files: Sequence[int] = (), stack: int = 0
+    ) -> int:
         """Have a thread call a function of remote_calls.c, and send it descriptors once it asks for them."""
         passer = FilePasser(self._process.pid, files)
         call.socket_name[:] = list(passer.name)
@@ -215,4 +230,4 @@ class TracingAgent:
             if not passer.is_done and (socket := self.state.call().socket) != -1:
                 passer.send(socket)
 
-        return thread.call(self.functions[function], self.state.call_address, self.state.address, pass_files)
+        return thread.call(self.functions[function], self.state.call_address, stack or self.state.address, pass_files)

@@ -32,6 +32,7 @@ def open_channel(target: ProcessTarget) -> None:
         None if "open_channel" in addresses else runtime_to_open(target.process.architecture, is_musl, target.name)
     )
     agent = TracingAgent.find_or_add(target)
+    agent.find_or_add_load_stack()
 
     def load(thread: RemoteThread) -> None:
         agent.state.set_errno_function(_function(libc, "__errno_location"))
