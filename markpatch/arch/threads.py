@@ -30,6 +30,7 @@ class SystemCalls(NamedTuple):
     execveat: int
     set_robust_list: int
     kcmp: int
+    getsockopt: int
 
 
 class EndedCall(NamedTuple):
@@ -56,14 +57,6 @@ class StubExits(NamedTuple):
     positive: StubExit
     zero: StubExit
     negative: StubExit
-
-
-class Barrier(NamedTuple):
-    """Code that keeps a thread from going on after its system call: a jump to itself, or a one-byte trap."""
-
-    address: int
-    code: bytes
-    traps: bool = False  # it raises SIGTRAP
 
 
 def numbers_by_name(text: str) -> dict[str, int]:
@@ -98,6 +91,7 @@ class ThreadRules(abc.ABC):
     input_waits: frozenset[int]  # calls in which a program waits for work, and which a stop may disturb
     call_numbers: dict[str, int]  # the numbers of ppoll and of the calls that a stop can cut short
     forgets_first_argument = False  # whether the result replaces it, and the kernel shows its copy only during the call
+    can_avoid_restart_syscall = False  # whether `without_restart_syscall` ever gives registers
     restart_yields_to_handlers = False  # after `about_to_call`, a signal handler makes the call fail with EINTR
 
     frame: SignalFrame
@@ -125,10 +119,6 @@ class ThreadRules(abc.ABC):
     def restarted_calls(self) -> frozenset[int]:
         """The numbers in `restarted_numbers`."""
         return frozenset(self.restarted_numbers.values())
-
-    @abc.abstractmethod
-    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
-        """Return the barrier for a thread that sleeps in a system call, and will return from that to `pc`."""
 
     def without_restart_syscall(self, registers: Registers) -> Registers | None:
         """If a thread would continue by restart_syscall, return registers that repeat its own call, where any can."""

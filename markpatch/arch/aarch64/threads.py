@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from markpatch.arch.interface import signed_field
 from markpatch.arch.threads import (
-    Barrier,
     EndedCall,
     Registers,
     SignalFrame,
@@ -39,7 +38,15 @@ class _AArch64Threads(ThreadRules):
     forgets_first_argument = True
     fragile_sets = (_NT_ARM_SVE,)
     calls = SystemCalls(
-        mmap=222, munmap=215, sigprocmask=135, futex=98, execve=221, execveat=281, set_robust_list=99, kcmp=272
+        mmap=222,
+        munmap=215,
+        sigprocmask=135,
+        futex=98,
+        execve=221,
+        execveat=281,
+        set_robust_list=99,
+        kcmp=272,
+        getsockopt=209,
     )
     sleep_numbers = numbers_by_name(
         "pselect6=72 ppoll=73 waitid=95 nanosleep=101 clock_nanosleep=115 restart_syscall=128 sigsuspend=133 wait4=260"
@@ -87,9 +94,6 @@ class _AArch64Threads(ThreadRules):
             return None
         arguments = [registers[name] for name in self.arguments]
         return EndedCall(self.fragile_calls[number], number, arguments, signed(registers["x0"], 64), is_certain=False)
-
-    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
-        return Barrier(pc, _BRANCH.to_bytes(4, "little"))
 
     def call_instruction(self, registers: Registers) -> int:
         return registers["pc"] - 4

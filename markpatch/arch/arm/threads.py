@@ -7,7 +7,6 @@ import struct
 from collections.abc import Callable
 
 from markpatch.arch.threads import (
-    Barrier,
     EndedCall,
     Registers,
     SignalFrame,
@@ -22,7 +21,6 @@ from markpatch.arch.threads import (
 _THUMB, _IT_STATE = 1 << 5, 0x0600FC00  # in the CPSR
 _CORE = tuple(f"r{n}" for n in range(13))
 _SVC, _THUMB_SVC = b"\0\0\0\xef", b"\0\xdf"
-_SPIN, _THUMB_SPIN = b"\xfe\xff\xff\xea", b"\xfe\xe7"  # `b .`
 _COMPARE_R0_WITH_ZERO, _IF_LESS, _IF_EQUAL = 0xE3500000, 0xBA000000, 0x0A000000
 _ADD_R2_TO_R0, _MOVE_R2_TO_R0 = 0xE0800002, 0xE1A00002
 _LOAD_FLAGS = 0xE28F700C, 0xE8B70006, 0xE128F001  # adr r7, values; ldm r7!, {r1, r2}; msr APSR_nzcvq, r1
@@ -38,7 +36,15 @@ class _ArmThreads(ThreadRules):
     arguments = _CORE[:6]
     result = "r0"
     calls = SystemCalls(
-        mmap=192, munmap=91, sigprocmask=175, futex=240, execve=11, execveat=387, set_robust_list=338, kcmp=378
+        mmap=192,
+        munmap=91,
+        sigprocmask=175,
+        futex=240,
+        execve=11,
+        execveat=387,
+        set_robust_list=338,
+        kcmp=378,
+        getsockopt=295,
     )
     sleep_numbers = numbers_by_name(
         """restart_syscall=0 pause=29 wait4=114 select=142 nanosleep=162 poll=168 rt_sigsuspend=179
@@ -89,17 +95,6 @@ class _ArmThreads(ThreadRules):
             return None
         arguments = [registers[name] for name in ("first_r0", *self.arguments[1:])]
         return EndedCall(self.fragile_calls[number], number, arguments, signed(registers["r0"], 32), is_certain=False)
-
-    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
-        """Return a branch to itself, to be written at `pc`.
-
-        In Thumb code it takes in the other half of its aligned word, since the kernel writes only a word at once.
-        """
-        if read(pc - len(_THUMB_SVC), len(_THUMB_SVC)) != _THUMB_SVC:
-            return Barrier(pc, _SPIN)
-        if pc % 4:
-            return Barrier(pc - 2, _THUMB_SVC + _THUMB_SPIN)
-        return Barrier(pc, _THUMB_SPIN + read(pc + 2, 2))
 
     def call_instruction(self, registers: Registers) -> int:
         return self.next_instruction(registers) - len(_call_code(registers))

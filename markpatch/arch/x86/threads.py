@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from markpatch.arch.interface import StoppedThread
 from markpatch.arch.threads import (
-    Barrier,
     EndedCall,
     Registers,
     SignalFrame,
@@ -62,6 +61,7 @@ class _X86Threads(ThreadRules):
     clock_symbol = "__vdso_clock_gettime"
     reach = 1 << 30
     rseq_signature = (0x53053053).to_bytes(4, "little")
+    can_avoid_restart_syscall = True
     restart_yields_to_handlers = True
 
     call_code: bytes  # the instruction that makes a system call
@@ -97,10 +97,6 @@ class _X86Threads(ThreadRules):
 
     def restarted_call(self, registers: Registers, read: Callable[[int, int], bytes]) -> int | None:
         return registers["call"] if registers["ax"] == self.span - _ERESTARTNOHAND else None
-
-    def barrier(self, pc: int, read: Callable[[int, int], bytes]) -> Barrier:
-        """Return an `int3`. A jump to itself has two bytes, which the kernel may not write at once."""
-        return Barrier(pc, b"\xcc", traps=True)
 
     def call_instruction(self, registers: Registers) -> int:
         return registers["pc"] - _CALL_SIZE
@@ -143,7 +139,15 @@ class _Amd64Threads(_X86Threads):
     call_code, word_prefix = b"\x0f\x05", b"\x48"
     call_numbers = _AMD64_CALLS
     calls = SystemCalls(
-        mmap=9, munmap=11, sigprocmask=14, futex=202, execve=59, execveat=322, set_robust_list=273, kcmp=312
+        mmap=9,
+        munmap=11,
+        sigprocmask=14,
+        futex=202,
+        execve=59,
+        execveat=322,
+        set_robust_list=273,
+        kcmp=312,
+        getsockopt=55,
     )
     sleep_numbers = numbers_by_name(
         """poll=7 select=23 pause=34 nanosleep=35 wait4=61 rt_sigsuspend=130 restart_syscall=219 clock_nanosleep=230
@@ -175,7 +179,15 @@ class _I386Threads(_X86Threads):
     call_code, word_prefix = b"\xcd\x80", b""
     call_numbers = _I386_CALLS
     calls = SystemCalls(
-        mmap=192, munmap=91, sigprocmask=175, futex=240, execve=11, execveat=358, set_robust_list=311, kcmp=349
+        mmap=192,
+        munmap=91,
+        sigprocmask=175,
+        futex=240,
+        execve=11,
+        execveat=358,
+        set_robust_list=311,
+        kcmp=349,
+        getsockopt=365,
     )
     sleep_numbers = numbers_by_name(
         """restart_syscall=0 waitpid=7 pause=29 wait4=114 select=142 nanosleep=162 poll=168 rt_sigsuspend=179

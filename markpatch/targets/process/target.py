@@ -40,7 +40,7 @@ from markpatch.targets.process.transaction import Expectation, Transaction, expe
 from markpatch.targets.process.unwinding.unwinders import Unwinders
 
 _TRIES_WHILE_RUNNING = 3
-_SMALLEST_CODE = 4 * GRAIN  # the least code that a module's region holds, so that later patch sets fit too
+_SMALLEST_CODE = 256 << 10  # the least code for which a module's region is planned
 
 T = TypeVar("T")
 
@@ -229,7 +229,8 @@ class ProcessTarget(Target):
     def while_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
         """Run `action` in a helper, while none of the process's threads runs.
 
-        `action` is not given the threads that are left asleep in a system call, and runs again if one of them wakes.
+        `action` must write no code. It is not given the threads that are left asleep in a system call, and runs again
+        if one of them wakes.
         """
         if self._stopped:
             return action(self._stopped)
@@ -245,8 +246,8 @@ class ProcessTarget(Target):
         result, self._stack_pointers = self._stop_in_helper(until_none_wakes, watch)
         return result
 
-    def _stop_in_helper(self, action: Callable[[list[Tracee]], T], watch: SleeperWatch) -> T:
-        return self.in_helper(lambda: while_stopped(self.process.pid, action, self._patience, watch))
+    def _stop_in_helper(self, action: Callable[[list[Tracee]], T], resumer: CallResumer) -> T:
+        return self.in_helper(lambda: while_stopped(self.process.pid, action, self._patience, resumer))
 
     def has_parked_frame(self, code: range) -> bool:
         """After `while_stopped`: return whether a signal frame on none of the threads' stacks leads into some code."""
@@ -260,13 +261,12 @@ class ProcessTarget(Target):
         """Commit a transaction while no thread runs. Returns False if the memory is no longer as it expects."""
         if self._stopped:
             return transaction.commit(self._stopped)
-        watch = SleeperWatch(self.process, self.check_remote_calls, self._call_with, transaction.written)
-        return self._stop_in_helper(lambda tracees: transaction.commit(tracees, watch), watch)
+        return self._stop_in_helper(transaction.commit, self._call_resumer())
 
     def _call_resumer(self) -> CallResumer:
         return CallResumer(self.process, self.check_remote_calls, self._call_with)
 
-    def _call_with(self, tracee: Tracee, action: Callable[[RemoteThread], None]) -> None:
+    def _call_with(self, tracee: Tracee, action: Callable[[RemoteThread], object]) -> None:
         """Run `action` with one particular stopped thread, which makes calls for it while the others may run."""
         dispatcher = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
         if RemoteCallStub(self.process, dispatcher).left_behind():  # a thread that is running may still be in it
@@ -278,6 +278,8 @@ class ProcessTarget(Target):
     ) -> None:
         """Map the new regions and write all that was added. `then` gets the same thread, which spares a stop."""
         pending = [region for region in self.regions if region.has_additions]
+        for region in pending:
+            region.trim()
 
         def fill(thread: RemoteThread | None) -> None:
             for region in pending:

@@ -15,7 +15,6 @@ from markpatch.markers.pointer_text import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots
 from markpatch.patching.steps import SetBytes, SetPointer, Step
 from markpatch.targets.process import lifecycle_hooks
-from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import DeniedError
 from markpatch.targets.process.ptrace.parked_frames import ParkedFrames, switches_contexts
@@ -204,15 +203,14 @@ class Transaction:
         self._groups = _neighbours(sorted([*first_edits.items(), *set(expected)]))
         self._batches = _batches(process, edits)
 
-    def commit(self, stopped: Sequence[Tracee] = (), watch: SleeperWatch | None = None) -> bool:
+    def commit(self, stopped: Sequence[Tracee] = ()) -> bool:
         """Write all the edits, unless the memory is not as the plan took it to be.
 
-        Each write is whole and leaves a state that runs correctly, so we may die between any two. `watch` has the
-        threads that were left asleep.
+        Each write is whole and leaves a state that runs correctly, so we may die between any two.
         """
         if not all(map(self._holds, self._groups)):
             return False
-        if not stopped and watch is None:  # a running thread could see a batch half made
+        if not stopped:  # a running thread could see a batch half made
             self._batches = [
                 _JoinedEdits(self._process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in self._edits
             ]
@@ -220,20 +218,8 @@ class Transaction:
             move_threads(self._process, stopped, self._moves)
         if self._parked:
             self._parked.move()
-        if watch is None or not watch.has_sleepers:
-            self._write()
-            return True
-        with watch.barriers() as woken:
-            if not all(map(self._holds, self._groups)):  # a thread that has woken may have changed something
-                return False
-            move_threads(self._process, woken, self._moves)
-            self._write()
+        self._write()
         return True
-
-    @property
-    def written(self) -> list[range]:
-        """The run-time addresses of the edits."""
-        return [range(edit.offset, edit.offset + len(edit.new)) for edit in self._edits]
 
     def _write(self) -> None:
         """Make all the edits, or else undo those that were made and raise."""

@@ -1,6 +1,7 @@
 """A system call ends as it would have, though its thread is stopped or makes remote calls meanwhile."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -14,10 +15,12 @@ from support.tracing import code_of, eventually, has_buffers, program
 import markpatch
 from markpatch.targets.process.blocked_calls import resumer, sleepers, stub_regions
 from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.targets.process.procfs import descriptors
 from markpatch.targets.process.procfs.maps import blocked_call
 from markpatch.targets.process.target import change_process
 
 TIMEOUT_MS = 5000
+RECVMMSG_AND_CONNECT = 299, 42  # on x86-64
 
 
 def blocked(directory, isa, *flags):
@@ -40,19 +43,24 @@ def come_and_go(pid, pattern="ended", **options):
 
 @pytest.fixture
 def no_sleepers(monkeypatch):
-    """Has every thread stopped, as those are that no barrier can hold."""
+    """Has every thread stopped, even by a stop that writes nothing."""
     monkeypatch.setattr(sleepers.SleeperWatch, "_stays_asleep", lambda *_: False)
 
 
-@pytest.fixture
-def no_sleepers_but_in_stubs(monkeypatch):
-    """Has every thread stopped, unless it waits in a stub already."""
-    stays_asleep = sleepers.SleeperWatch._stays_asleep
+def without_sockets(copy):
+    """Return a way to copy a descriptor that fails for a socket, as it does where pidfd_getfd is denied."""
 
-    def if_in_stub(watch, thread, call, effect):
-        return not watch._process.mapping_at(call.pc).path and stays_asleep(watch, thread, call, effect)
+    def failing(descriptor):
+        is_socket = os.readlink(f"/proc/{descriptor.thread}/fd/{descriptor.number}").startswith("socket:")
+        call = blocked_call(descriptor.pid, descriptor.thread)
+        if is_socket and descriptor.number not in unfinishable and call and call.number in RECVMMSG_AND_CONNECT:
+            unfinishable.add(descriptor.number)
+        if is_socket and descriptor.number not in unfinishable:
+            raise PermissionError
+        return copy(descriptor)
 
-    monkeypatch.setattr(sleepers.SleeperWatch, "_stays_asleep", if_in_stub)
+    unfinishable = set()
+    return failing
 
 
 @pytest.mark.parametrize(
@@ -60,19 +68,22 @@ def no_sleepers_but_in_stubs(monkeypatch):
     [
         ("x86_64", [], "stopped"),
         ("i386", [], "stopped"),
-        ("x86_64", [], "left asleep"),
+        ("x86_64", [], "hidden sockets"),
         ("x86_64", [], "remote call"),
         exhaustive("i386", [], "remote call"),
-        exhaustive("i386", [], "left asleep"),
+        exhaustive("x86_64", [], "as usual"),
+        exhaustive("i386", [], "as usual"),
         exhaustive("x86_64", ["-static"], "stopped"),
         exhaustive("i386", ["-static"], "stopped"),
     ],
 )
-def test_every_call_ends_as_it_would_have(isa, flags, way, tmp_path, request):
+def test_every_call_ends_as_it_would_have(isa, flags, way, tmp_path, request, monkeypatch):
     """fixtures/guest/blocked.c has the calls. Each is in a process of its own where it is to make a remote call."""
     if way == "stopped":
         request.getfixturevalue("no_sleepers")
-        request.getfixturevalue("monkeypatch").setattr(stub_regions, "_may_unwind", lambda *_: False)
+    if way == "hidden sockets":
+        monkeypatch.setattr(descriptors.Descriptor, "_copy", without_sockets(descriptors.Descriptor._copy))
+    monkeypatch.setattr(stub_regions, "_may_unwind", lambda *_: False)
     mode = "processes" if way == "remote call" else "threads"
     with Target(blocked(tmp_path, isa, *flags), mode, str(TIMEOUT_MS), user=None) as target:
         code = code_of(target.pid)
@@ -205,11 +216,8 @@ int main() {
 }"""
 
 
-@pytest.mark.parametrize("way", ["left asleep", "in stubs"])
 @pytest.mark.parametrize("blocks", ["before the trace", "just before it ends"])
-def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, way, tmp_path, request):
-    if way == "in stubs":
-        request.getfixturevalue("no_sleepers_but_in_stubs")
+def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, tmp_path):
     with Target(build_text(tmp_path, CANCELLED, "-O2", "-pthread", suffix=".cpp"), user=None) as target:
         if blocks == "before the trace":
             target.ask()
@@ -244,7 +252,7 @@ def test_a_signal_handler_unwinds_out_of_a_stub(kind, when, tmp_path):
 
 def test_the_hooks_for_a_stub_go_once_it_is_empty(tmp_path):
     text = """static char block[200000];
-    static void nothing(int number) {}
+    static void nothing(int number) { pthread_exit(0); }
     int main(void) { signal(SIGUSR1, nothing); write(1, block, sizeof block); hit(1); pause(); }"""
     with subprocess.Popen([program(tmp_path, text)], stdout=subprocess.PIPE) as writer:
         try:

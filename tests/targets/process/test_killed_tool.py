@@ -1,19 +1,22 @@
 """Killing markpatch while it holds threads harms no program, since its helper process finishes the work."""
 
+import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import time
+from collections import deque
 
 import pytest
 from support.processes import SharedList, Target, native
 from support.tools import FIXTURES, build, exhaustive
-from support.tracing import eventually, program
+from support.tracing import code_of, eventually, program
 
 import markpatch
 from markpatch.targets.process.blocked_calls.resumer import CallResumer
-from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
 from markpatch.targets.process.module_cache import ModuleCache
+from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs import family
 from markpatch.targets.process.procfs.maps import blocked_call, is_dead, tracer_of
 from markpatch.targets.process.ptrace import helper
@@ -26,10 +29,14 @@ from markpatch.targets.process.transaction import Transaction
 WINDOWS = {
     "interrupted": (Tracee, "interrupt"),
     "in a remote call": (RemoteThread, "system_call"),
-    "behind a barrier": (SleeperWatch, "_place_barriers"),
     "written": (Transaction, "_write"),
     "before the release": (CallResumer, "releasing"),
 }
+
+
+def is_helper():
+    with open("/proc/self/comm") as name:
+        return name.read().strip() == helper.NAME
 
 
 def kill_inside(window, work):
@@ -91,8 +98,8 @@ WORK = {
 @pytest.mark.parametrize(
     ("work", "window", "threads"),
     [
-        ("attach", "behind a barrier", ["two"]),
-        *(("attach", window, []) for window in WINDOWS if window != "behind a barrier"),
+        ("attach", "written", ["two"]),
+        *(("attach", window, []) for window in WINDOWS),
         ("enable", "in a remote call", []),
         ("enable", "written", ["two"]),
         ("last resort", "interrupted", []),
@@ -113,7 +120,7 @@ def test_every_call_ends_as_it_would_have(isa, tmp_path):
     with Target(path, "threads", "3000", user=None) as target:
         target.ask()
         time.sleep(1.2)
-        for window in ("behind a barrier", "interrupted"):
+        for window in ("written", "interrupted"):
             kill_inside(window, lambda: attach(target.pid, "ended"))
         eventually(lambda: not tracer_of(target.pid))
         assert target.ask()[0] == "done"
@@ -135,7 +142,7 @@ def test_a_helper_gives_up_once_the_tool_has_gone(tmp_path):
 
 def test_a_killed_helper_is_an_error():
     with Target("cat", user=None) as target, pytest.raises(markpatch.RefusedError, match="has been killed"):
-        helper.in_helper([target.pid], lambda: helper.is_helper() and os.kill(os.getpid(), signal.SIGKILL))
+        helper.in_helper([target.pid], lambda: is_helper() and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def test_the_work_is_done_without_a_helper_where_there_can_be_none(monkeypatch):
@@ -143,12 +150,71 @@ def test_the_work_is_done_without_a_helper_where_there_can_be_none(monkeypatch):
         raise BlockingIOError
 
     with Target("cat", user=None) as target:
-        assert helper.in_helper([target.pid], helper.is_helper)
-        assert not helper.in_helper([os.getpid()], helper.is_helper)
+        assert helper.in_helper([target.pid], is_helper)
+        assert not helper.in_helper([os.getpid()], is_helper)
         with monkeypatch.context() as patch:
             patch.setattr(family, "yama_scope", lambda: 1)
             patch.setattr(family, "_CAP_SYS_PTRACE", 0)
-            assert not helper.in_helper([target.pid], helper.is_helper)
+            assert not helper.in_helper([target.pid], is_helper)
             assert not family.is_traceable_only_by_ancestors(os.getppid())
         monkeypatch.setattr(os, "fork", fail)
-        assert not helper.in_helper([target.pid], helper.is_helper)
+        assert not helper.in_helper([target.pid], is_helper)
+
+
+# One thread keeps checking the results of the probed code, and another is blocked in a transfer that is partly done.
+CHECKER = """#include <sys/socket.h>
+static int pair[2];
+static volatile long rounds, received;
+__attribute__((noipa)) int twice(int n) { return 2 * n; }
+static void *check(void *_) {
+    for (int expected = hit(3);; rounds++) if (hit(3) != expected || twice(4) != 8) abort();
+    return _;
+}
+static void *receive(void *_) {
+    for (;; received++) if (recv(pair[0], &(short){0}, 2, MSG_WAITALL) == 2) write(pair[1], "x", 1);
+    return _;
+}
+int main(void) {
+    pthread_t thread;
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair), write(pair[1], "x", 1);
+    pthread_create(&thread, 0, check, 0), pthread_create(&thread, 0, receive, 0);
+    ANSWER(long before = rounds; long earlier = received; write(pair[1], "xx", 2);
+           while (rounds < before + 100 || received == earlier) usleep(100))
+}"""
+
+
+@pytest.mark.parametrize(("kind", "stride"), [("dynamic", 5), exhaustive("dynamic", 1), exhaustive("i386", 1)])
+@pytest.mark.parametrize("phase", ["attach", "detach"])
+def test_a_program_runs_on_if_the_helper_is_killed_between_two_writes(kind, stride, phase, tmp_path, monkeypatch):
+    """A later trace also puts back whatever has been left."""
+    write_all, kills = Process.write_all, SharedList(tmp_path)
+
+    def die_after_writing(limit, written):
+        def dying(process, writes):
+            while writes:
+                mapping = process.mapping_at(writes[0].address)
+                write_all(process, deque([writes.popleft()]))
+                if is_helper() and mapping and mapping.inode and "x" in mapping.permissions and next(written) == limit:
+                    kills.append(limit)
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        return dying
+
+    path = program(tmp_path, CHECKER, kind=kind)
+    for limit in itertools.count(0, stride):
+        with Target(path, user=None) as target:
+            code = code_of(target.pid)
+            trace = attach(target.pid, functions=["twice"]) if phase == "detach" else None
+            with monkeypatch.context() as patch, contextlib.suppress(markpatch.RefusedError):
+                patch.setattr(Process, "write_all", die_after_writing(limit, itertools.count()))
+                trace = trace or attach(target.pid, functions=["twice"])
+                if phase == "detach":
+                    trace.close()
+            assert target.ask()[0] == "ok"
+            if trace:
+                trace.close()
+            attach(target.pid).close()
+            assert (target.ask()[0], code_of(target.pid)) == ("ok", code)
+        if limit not in kills:
+            break
+    assert limit > 2

@@ -1,4 +1,4 @@
-"""A thread whose call a stop would harm is left asleep and kept out of the code being written, or else is refused."""
+"""A thread whose call a stop would harm is left asleep if nothing is written, or else waited for or refused."""
 
 import contextlib
 import os
@@ -15,11 +15,12 @@ from support.tools import cli
 from support.tracing import code_of, eventually, program
 
 import markpatch
-from markpatch.targets.process.blocked_calls.sleepers import SleeperWatch
+from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs import sleeps
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.targets.process.procfs.maps import blocked_call, status_of, threads_of
 from markpatch.targets.process.ptrace import remote_calls
+from markpatch.targets.process.target import change_process
 from markpatch.targets.process.transaction import Transaction
 
 HEADERS = "".join(f"#include <{name}.h>\n" for name in ["sys/socket", "sys/file", "sys/eventfd", "termios", "fcntl"])
@@ -48,21 +49,22 @@ int main(void) {
 
 
 @pytest.mark.parametrize(("kind", "is_blocked"), [("dynamic", False), ("dynamic", True), ("i386", False)])
-def test_a_sleeper_that_wakes_just_before_a_write_runs_nothing_until_the_last(kind, is_blocked, tmp_path, monkeypatch):
+def test_a_thread_whose_call_can_end_just_before_a_write_runs_nothing_until_the_last(
+    kind, is_blocked, tmp_path, monkeypatch
+):
     text = HEADERS + WAKING % ("pthread_sigmask(SIG_BLOCK, &set, 0)" if is_blocked else "(void)0")
     write, states = Transaction._write, SharedList(tmp_path)
 
     def wake_and_write(transaction):
         if not states:
             os.kill(child, signal.SIGUSR1)
-            eventually(lambda: blocked_call(target.pid, sleeper) != call)
             time.sleep(0.05)
             states.append(status_of(target.pid, sleeper)["State"][0])
         write(transaction)
 
     with Target(program(tmp_path, text, kind=kind), user=None) as target:
         (sleeper,), (child,) = set(threads_of(target.pid)) - {target.pid}, descendants([target.pid])
-        call, code = blocked_call(target.pid, sleeper), code_of(target.pid)
+        code = code_of(target.pid)
         monkeypatch.setattr(Transaction, "_write", wake_and_write)
         with markpatch.trace("app:ev", pid=target.pid) as trace:
             assert next(iter(trace)).args == (3,)
@@ -71,42 +73,28 @@ def test_a_sleeper_that_wakes_just_before_a_write_runs_nothing_until_the_last(ki
         assert code_of(target.pid) == code
 
 
-def test_a_sleeper_that_wakes_before_its_barrier_is_stopped(tmp_path, monkeypatch):
-    stopped, place = SharedList(tmp_path), SleeperWatch._place_barriers
+def test_a_stop_that_only_looks_leaves_a_thread_asleep_until_it_wakes(tmp_path):
+    looks = SharedList(tmp_path)
 
-    def wake_first(watch, originals):
-        if not stopped:
+    def look(tracees):
+        looks.append(len(tracees))
+        if len(tracees) == 1:
             os.kill(child, signal.SIGUSR1)
             eventually(lambda: blocked_call(target.pid, sleeper) != call)
-        woken = place(watch, originals)
-        for tracee in woken:
-            stopped.append(tracee.thread)
-        return woken
 
     with Target(program(tmp_path, HEADERS + WAKING % "(void)0"), user=None) as target:
         (sleeper,), (child,) = set(threads_of(target.pid)) - {target.pid}, descendants([target.pid])
         call = blocked_call(target.pid, sleeper)
-        monkeypatch.setattr(SleeperWatch, "_place_barriers", wake_first)
-        with markpatch.trace("app:ev", pid=target.pid) as trace:
-            assert next(iter(trace)).args == (3,)
-        assert list(stopped) == [sleeper]
+        change_process(target.pid, lambda it: it.while_stopped(look), ModuleCache())
+        assert list(looks) == [1, 2]
         eventually(lambda: target.ask()[0] == "2 16 0 ok")
-
-
-def test_a_sleeper_is_not_given_a_trap_that_would_cost_the_program_its_signal_action(tmp_path):
-    with Target(program(tmp_path, HEADERS + WAKING % "signal(SIGTRAP, SIG_IGN)"), user=None) as target:
-        (child,) = descendants([target.pid])
-        with markpatch.trace("app:ev", pid=target.pid):
-            os.kill(child, signal.SIGUSR1)
-            eventually(lambda: target.ask()[0] == "2 16 0 ok")
-        assert int(status_of(target.pid)["SigIgn"], 16) & 1 << signal.SIGTRAP - 1
 
 
 @pytest.mark.parametrize("has_threads", [False, True])
 def test_a_transfer_under_a_seccomp_filter_is_whole_however_often_it_blocks(has_threads, tmp_path):
     text = """static char block[300000];
     static void *fill(void *_) {
-        do MARK(own, "x"); while (write(1, block, sizeof block) == sizeof block);
+        do { MARK(own, "x"); usleep(20000); } while (write(1, block, sizeof block) == sizeof block);
         _exit(1);
     }
     int main(void) { pthread_t thread; %s; if (%d) pthread_create(&thread, 0, fill, 0), pause(); fill(0); }"""
@@ -204,13 +192,11 @@ def waiting(directory, milliseconds, has_threads=False):
             process.kill()
 
 
-def test_a_long_timeout_is_not_touched_if_another_thread_makes_the_remote_calls(tmp_path):
-    with waiting(tmp_path, 999000, has_threads=True) as process:
-        time.sleep(0.05)
-        (waiter,) = set(threads_of(process.pid)) - {process.pid}
-        before = sleeps.sleep_count(process.pid, waiter)
+def test_a_long_timeout_of_another_thread_ends_on_time(tmp_path):
+    with waiting(tmp_path, 2000, has_threads=True) as process:
+        time.sleep(0.7)
         markpatch.trace("app:ev", pid=process.pid).close()
-        assert sleeps.sleep_count(process.pid, waiter) == before
+        assert 1990 < int(process.stdout.readline()) < 2500
 
 
 def test_a_timeout_whose_start_the_kernel_does_not_tell_is_caught_as_it_begins(tmp_path, monkeypatch):
@@ -249,6 +235,31 @@ def test_an_idle_server_with_one_thread_is_traced_and_sleeps_on(case, tmp_path):
             with markpatch.trace("app:ev", pid=process.pid, despite_seccomp=True) as trace:
                 pass
             assert trace.notices == []
+            eventually(lambda: blocked_call(process.pid, process.pid) == call)
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("wait", "is_refused"),
+    [
+        ("poll(0, 0, -1)", False),
+        ("clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){1 << 29, 0}, 0)", False),
+        ("syscall(SYS_futex, &(int){0}, 9, 0, &(struct timespec){1 << 29, 0}, 0, -1)", False),
+        ("sleep(999)", True),
+    ],
+    ids=["poll", "deadline", "futex", "sleep"],
+)
+def test_without_restart_syscall_a_wait_is_repeated_unless_that_makes_it_late(wait, is_refused, tmp_path):
+    forbid = "forbid(SYS_restart_syscall, SECCOMP_RET_KILL_PROCESS)"
+    text = f'#include <poll.h>\nint main(void) {{ MARK(own, "x"); {forbid}; {wait}; }}'
+    with subprocess.Popen([program(tmp_path, FILTER + PROBE + text)]) as process:
+        try:
+            eventually(lambda: status_of(process.pid)["Seccomp"] == "2" and blocked_call(process.pid, process.pid))
+            time.sleep(0.05)
+            call = blocked_call(process.pid, process.pid)
+            with pytest.raises(markpatch.RefusedError, match="timeout") if is_refused else contextlib.nullcontext():
+                change_process(process.pid, lambda it: it.while_all_stopped(len), ModuleCache(), patience=0.1)
             eventually(lambda: blocked_call(process.pid, process.pid) == call)
         finally:
             process.kill()

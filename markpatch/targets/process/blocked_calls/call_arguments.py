@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from markpatch.elf.relocations import word_code
+from markpatch.targets.process.blocked_calls.stub_regions import read_stub_regions
 from markpatch.targets.process.modules import Process
 
 READS = {"read", "readv", "preadv2", "recv", "recvfrom", "recvmsg", "recvmmsg", "recvmmsg_time64", "accept", "accept4"}
@@ -101,7 +102,12 @@ def read_words(process: Process, address: int, count: int) -> list[int]:
     return list(struct.unpack(f"<{count}{word_code(pointer_size)}", data))
 
 
-def is_in_c_library(process: Process, pc: int) -> bool:
-    """Return whether a system call at this address is sure not to need its argument registers afterwards."""
+def may_change_arguments(process: Process, pc: int) -> bool:
+    """Return whether a system call at this address is sure not to need its argument registers afterwards.
+
+    That holds in the C library, and in one of our stubs, which loads them all as it returns.
+    """
     mapping = process.mapping_at(pc)
-    return mapping is not None and _C_LIBRARY.fullmatch(mapping.path) is not None
+    if mapping is None or mapping.path:
+        return mapping is not None and _C_LIBRARY.fullmatch(mapping.path) is not None
+    return any(pc in region.span for region in read_stub_regions(process))

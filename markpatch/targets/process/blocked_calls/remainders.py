@@ -5,6 +5,7 @@ return the part of a transfer that they have done (see signal(7), and docs/live.
 """
 
 import errno
+import functools
 import math
 import os
 import select
@@ -65,13 +66,21 @@ class CutCall:
     """A system call that has just returned, perhaps early because we stopped its thread."""
 
     def __init__(
-        self, process: Process, thread: int, call: EndedCall, slept: float | None, store: Callable[[bytes], int]
+        self,
+        process: Process,
+        thread: int,
+        call: EndedCall,
+        slept: float | None,
+        store: Callable[[bytes], int],
+        ask_option: Callable[[int, int, str], tuple[int, ...]],
     ) -> None:
         """`slept` is the time in seconds that it has waited, or None if it was not seen asleep.
 
-        `store` puts bytes into the process's writable memory, and returns their address.
+        `store` puts bytes into the process's writable memory, and returns their address. `ask_option` has the
+        thread read an option of a socket, given the descriptor, the option's name and its layout.
         """
         self._process, self._thread, self._slept, self._store = process, thread, slept, store
+        self._ask_option = ask_option
         self._pointer_size = process.architecture.pointer_size
         self._request, self._result = decode_call(process, call.name, call.arguments), call.result
         self._name, self._arguments = self._request
@@ -103,6 +112,10 @@ class CutCall:
 
     def _descriptor(self, index: int = 0) -> Descriptor:
         return Descriptor(self._process.pid, self._thread, self._arguments[index] & 0xFFFFFFFF)
+
+    def _file(self, index: int = 0) -> OpenFile:
+        descriptor = self._descriptor(index)
+        return descriptor.describe(functools.partial(self._ask_option, descriptor.number))
 
     def _with(self, changes: dict[int, int]) -> CallRequest:
         """Return the same call with some arguments changed, by their positions."""
@@ -146,7 +159,7 @@ class CutCall:
 
     def _wait_for(self, index: int, is_read: bool, file: OpenFile | None = None) -> Wait | None:
         """Return the wait for the descriptor that is an argument, if its file has a timeout."""
-        file = file or self._descriptor(index).describe()
+        file = file or self._file(index)
         timeout = file.read_timeout if is_read else file.write_timeout
         # Nothing can be polled for a place in a Unix listener's queue.
         if not timeout or not self._slept or (self._name == "connect" and file.is_local):
@@ -184,7 +197,7 @@ class CutCall:
         (vector, count), done, is_read = self._arguments[1:3], self._result, self._name in READS
         if done >= min(count, _MOST_BUFFERS) or self._flags & MSG_WAITFORONE:
             return None
-        file = self._descriptor().describe()
+        file = self._file()
         if file.kind is not FileKind.MESSAGE_SOCKET:
             return None
         # Some kernels keep recvmmsg's interruption as the socket's error, and the next call would fail with that.
@@ -200,7 +213,7 @@ class CutCall:
         """Finish a copy, whose offsets the kernel has advanced. A copy into a pipe ends anyway once that is full."""
         output, size = (0, 3) if self._name.startswith("sendfile") else (2, 4)
         left = min(self._arguments[size], _LONGEST_TRANSFER) - self._result
-        if left <= 0 or (file := self._descriptor(output).describe()).kind in _UNFINISHED_OUTPUTS:
+        if left <= 0 or (file := self._file(output)).kind in _UNFINISHED_OUTPUTS:
             return None
         changes = {size: left}
         if self._name == "splice":  # once it has copied anything, it does not wait for its pipe to be filled again
@@ -235,7 +248,7 @@ class CutCall:
         size = min(sum(buffer.size for buffer in buffers), _LONGEST_TRANSFER)
         if done >= size or self._flags & (socket.MSG_OOB | socket.MSG_ERRQUEUE):
             return None
-        file = self._descriptor().describe()
+        file = self._file()
         end = self._least_transferred(file, size)
         if done >= end or (self._slept is None and (file.read_timeout if is_read else file.write_timeout)):
             return None  # it has enough, or its time may have run out

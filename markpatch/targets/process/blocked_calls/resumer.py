@@ -8,18 +8,22 @@ puts back the argument registers, and jumps to where the call would have returne
 import contextlib
 import errno
 import functools
+import socket
+import struct
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from markpatch.arch.threads import EndedCall, Registers, StubExit, StubExits
+from markpatch.elf.relocations import word_code
 from markpatch.errors import RefusedError
-from markpatch.targets.process.blocked_calls.call_arguments import CallRequest, is_in_c_library
+from markpatch.targets.process.blocked_calls.call_arguments import CallRequest, may_change_arguments
 from markpatch.targets.process.blocked_calls.remainders import CutCall, Remainder
 from markpatch.targets.process.blocked_calls.selects import shorten_timeout, timed_select
 from markpatch.targets.process.blocked_calls.stop_effects import (
     SCHEDULING_DELAY,
     StopEffect,
+    effect_without_restart_syscall,
     needs_restart_syscall,
     stop_effect,
 )
@@ -44,7 +48,7 @@ _TRIES = 4
 _YOUNG_SLEEP = 0.01  # seconds; a timeout that has run for less may start again
 
 # Runs an action in which a stopped thread makes remote calls.
-RemoteCaller = Callable[[Tracee, Callable[[RemoteThread], None]], None]
+RemoteCaller = Callable[[Tracee, Callable[[RemoteThread], object]], None]
 
 
 class _StoppedCall(NamedTuple):
@@ -104,12 +108,17 @@ class CallResumer(StopObserver):
             call = (
                 blocked_call(self._process.pid, thread) if self._allows_stubs else await_call(self._process.pid, thread)
             )
-            if call and call.number in self._rules.fragile_calls and (sleep := finder.sleep_of(thread)):
+            if call and self._is_fragile(call) and (sleep := finder.sleep_of(thread)):
                 self._sleeps[thread] = (
                     sleep if sleep.is_dated else sleep._replace(is_dated=self._has_just_slept(thread))
                 )
             if call:
                 self._may_wake(thread, call)  # this refuses early, and does the slow part before any thread stops
+
+    def _is_fragile(self, call: BlockedCall) -> bool:
+        """Return whether a stop may disturb a call, so that we need to know when it began."""
+        is_repeated = needs_restart_syscall(self._process, call) and self._is_filtered
+        return is_repeated or call.number in self._rules.fragile_calls
 
     def _has_just_slept(self, thread: int) -> bool:
         """Return whether a thread has gone to sleep since we last looked at it, and that was only a moment ago."""
@@ -139,7 +148,7 @@ class CallResumer(StopObserver):
         sleep = self._sleeps.get(thread)  # it is None if the thread has only just gone to sleep
         if effect.needs_time_slept and sleep and not sleep.is_dated:
             effect = StopEffect.RESTARTS_TIMEOUT
-        if self._stays_asleep(thread, call, effect):
+        if self._stays_asleep(thread, call):
             return False
         if effect.is_repairable:
             return True
@@ -153,7 +162,7 @@ class CallResumer(StopObserver):
             "try again once the call has returned, or start the program with `markpatch trace` or `markpatch run`"
         )
 
-    def _stays_asleep(self, thread: int, call: BlockedCall, effect: StopEffect) -> bool:
+    def _stays_asleep(self, thread: int, call: BlockedCall) -> bool:
         """Return whether to leave a thread asleep whose call a stop would disturb. Only SleeperWatch ever does."""
         return False
 
@@ -163,7 +172,7 @@ class CallResumer(StopObserver):
         if known is None or known.call != call:
             effect = stop_effect(self._process, thread, call, self._allows_stubs)
             if needs_restart_syscall(self._process, call) and self._is_filtered and not self._is_ours(call):
-                effect = StopEffect.CUTS_SHORT
+                effect = effect_without_restart_syscall(self._process, call)
             known = self._effects[thread] = _Prediction(call, effect)
         return known.effect
 
@@ -249,7 +258,8 @@ class CallResumer(StopObserver):
         registers, call, began = interruption
         resumption, self._region = _Resumption(self._process, registers, call, self._region), None
         slept = None if began is None else time.monotonic() - began
-        remainder = CutCall(self._process, tracee.thread, call, slept, resumption.store).remainder()
+        ask_option = functools.partial(self._ask_option, tracee, resumption)
+        remainder = CutCall(self._process, tracee.thread, call, slept, resumption.store, ask_option).remainder()
         resumed = resumption.plan(remainder) if remainder else None
         region, was_mapped = resumption.region, True
         if region:
@@ -264,6 +274,25 @@ class CallResumer(StopObserver):
         if resumed and was_mapped:
             self._set_registers(tracee, resumed)
         return was_mapped
+
+    def _ask_option(
+        self, tracee: Tracee, resumption: "_Resumption", descriptor: int, name: int, layout: str
+    ) -> tuple[int, ...]:
+        """Have a thread read an option of one of its sockets.
+
+        The option is zero while there is no scratch region to read it into. The call is then planned again anyway.
+        """
+        process = self._process
+        value = struct.Struct("<" + layout.replace("l", word_code(process.architecture.pointer_size)))
+        request = bytes(value.size) + value.size.to_bytes(4, "little")
+        address = resumption.store(request)
+        if not (resumption.region and resumption.region.is_mapped):
+            return value.unpack(bytes(value.size))
+        check_seccomp(process.pid)
+        process.write(address, request)
+        arguments = descriptor, socket.SOL_SOCKET, name, address, address + value.size
+        self._call_with(tracee, lambda thread: thread.system_call(self._rules.calls.getsockopt, *arguments))
+        return value.unpack(process.read(address, value.size).ljust(value.size, b"\0"))
 
     def _set_registers(self, tracee: Tracee, registers: Registers) -> None:
         """Set a thread up to go on, unless a remote call has let it enter a signal handler, which ends its call."""
@@ -298,7 +327,7 @@ class _Resumption:
         loaded = self._loaded(request) if request else same
         instruction = rules.call_instruction(original)
         is_same_call = loaded[rules.number] == same[rules.number]
-        if request and (done or not is_same_call or not is_in_c_library(self._process, original["pc"])):
+        if request and (done or not is_same_call or not may_change_arguments(self._process, original["pc"])):
             returned = self._returning(done, adds_result=True)
             failed = self._returning(done) if done else returned
             instruction = self._add_stub(StubExits(returned, returned, failed))

@@ -5,13 +5,20 @@ import select
 import socket
 
 from markpatch.targets.process.blocked_calls import call_arguments
-from markpatch.targets.process.blocked_calls.call_arguments import CallRequest, decode_call, is_in_c_library, read_words
+from markpatch.targets.process.blocked_calls.call_arguments import (
+    CallRequest,
+    decode_call,
+    may_change_arguments,
+    read_timespec,
+    read_words,
+)
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.descriptors import Descriptor, FileKind, OpenFile
 from markpatch.targets.process.procfs.maps import BlockedCall
 
 SCHEDULING_DELAY = 0.1  # seconds for which any thread may have to wait for a processor, as under a CPU quota
 _RESTARTED_BY_OTHER_CALL = ("nanosleep", "clock_nanosleep", "clock_nanosleep_time64", "poll")  # by restart_syscall
+_TIMER_ABSTIME, _FUTEX_COMMAND, _FUTEX_WAIT = 1, 0x7F, 0
 
 
 class StopEffect(enum.IntEnum):
@@ -63,6 +70,31 @@ def needs_restart_syscall(process: Process, call: BlockedCall) -> bool:
     return any(rules.sleep_numbers.get(name) == call.number for name in _RESTARTED_BY_OTHER_CALL)
 
 
+def effect_without_restart_syscall(process: Process, call: BlockedCall) -> StopEffect:
+    """Judge a call for which `needs_restart_syscall` holds, if the thread has to repeat the call itself instead."""
+    if not process.architecture.threads.can_avoid_restart_syscall:
+        return StopEffect.CUTS_SHORT
+    timeout = _relative_timeout(process, call)
+    return StopEffect.RESTARTS_TIMEOUT if timeout and timeout > SCHEDULING_DELAY else StopEffect.NONE
+
+
+def _relative_timeout(process: Process, call: BlockedCall) -> float | None:
+    """Return the seconds that a sleep, a poll or a futex wait may take, or None if it has a deadline or no limit."""
+    rules, arguments = process.architecture.threads, call.arguments
+    name = next((name for name, number in rules.sleep_numbers.items() if number == call.number), "futex")
+    has_wide_time = name.endswith("time64") or call.number == rules.restarted_numbers.get("futex_time64")
+    field_size = 8 if has_wide_time else process.architecture.pointer_size
+    if name == "poll":
+        milliseconds = arguments[2] & 0xFFFFFFFF
+        return None if milliseconds >> 31 else milliseconds / 1000
+    if name == "nanosleep":
+        return read_timespec(process, arguments[0], field_size)
+    if name == "futex":
+        is_relative = arguments[1] & _FUTEX_COMMAND == _FUTEX_WAIT
+        return read_timespec(process, arguments[3], field_size) if is_relative else None
+    return None if arguments[1] & _TIMER_ABSTIME else read_timespec(process, arguments[2], field_size)
+
+
 def _effect_on_wait(process: Process, request: CallRequest, pc: int, allows_stubs: bool) -> StopEffect:
     """Judge a call that waits for events, and transfers no data."""
     name, arguments = request
@@ -76,7 +108,7 @@ def _effect_on_wait(process: Process, request: CallRequest, pc: int, allows_stub
     if timeout is None:
         return StopEffect.NONE
     # The C library's own instruction can make the call again with a shorter timeout. A timespec needs new memory.
-    if not is_in_c_library(process, pc) or not (allows_stubs or name in call_arguments.MILLISECOND_TIMEOUTS):
+    if not may_change_arguments(process, pc) or not (allows_stubs or name in call_arguments.MILLISECOND_TIMEOUTS):
         return StopEffect.STUB_KEEPS_TIMEOUT
     return StopEffect.SHORTENS_TIMEOUT if timeout > SCHEDULING_DELAY else StopEffect.NONE
 
@@ -89,17 +121,33 @@ def _effect_on_transfer(process: Process, thread: int, request: CallRequest) -> 
     file = Descriptor(process.pid, thread, arguments[0] & 0xFFFFFFFF).describe()
     if file.kind in (FileKind.REGULAR, FileKind.OTHER):  # it waits for a driver, or for a file system such as FUSE
         return StopEffect.CUTS_SHORT
+    if file.kind is FileKind.HIDDEN_SOCKET:
+        return _effect_on_hidden_socket(process, request)
     is_read = name in call_arguments.READS
     if _may_be_partly_done(request, file, is_read):
-        has_control_buffer = name == "recvmsg" and read_words(process, arguments[1], 5)[4] != 0
-        has_own_flags = name in ("preadv2", "pwritev2") and arguments[5] != 0
-        return StopEffect.CUTS_SHORT if has_control_buffer or has_own_flags else StopEffect.STUB_FINISHES
+        return _effect_on_partial_transfer(process, request)
     if not (file.read_timeout if is_read else file.write_timeout):
         return StopEffect.NONE
     # Polling cannot stand in for a terminal's VTIME, nor for the wait for a place in a Unix listener's queue.
     if file.kind is FileKind.TERMINAL or (name == "connect" and file.is_local):
         return StopEffect.RESTARTS_TIMEOUT
     return StopEffect.STUB_KEEPS_TIMEOUT
+
+
+def _effect_on_partial_transfer(process: Process, request: CallRequest) -> StopEffect:
+    name, arguments = request
+    has_control_buffer = name == "recvmsg" and read_words(process, arguments[1], 5)[4] != 0
+    has_own_flags = name in ("preadv2", "pwritev2") and arguments[5] != 0
+    return StopEffect.CUTS_SHORT if has_control_buffer or has_own_flags else StopEffect.STUB_FINISHES
+
+
+def _effect_on_hidden_socket(process: Process, request: CallRequest) -> StopEffect:
+    """Assume the worst of a socket's options. If the stop does end the call, the thread is asked for them."""
+    if request.name == "connect":
+        return StopEffect.RESTARTS_TIMEOUT
+    if request.name.startswith("recvmmsg"):  # the stop could be left behind as the socket's error
+        return StopEffect.CUTS_SHORT
+    return _effect_on_partial_transfer(process, request)
 
 
 def _may_be_partly_done(request: CallRequest, file: OpenFile, is_read: bool) -> bool:

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.arch.cfi import frame_standing_for
-from markpatch.targets.process.modules import Process
+from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import status_of, threads_of
 from markpatch.targets.process.procfs.sleeps import await_call
 from markpatch.targets.process.scratch_regions import GRAIN, ProcessRegion, read_regions
 
-CODE_SIZE = DATA_SIZE = GRAIN  # of each such region
+CODE_SIZE = DATA_SIZE = max(32 << 10, GRAIN)  # of each such region
 
 _THREAD, _UNWINDABLE = "resumed_call", "unwindable"  # the keys of a record
+# An unwinder calls one of the first two. The others make the C library load one.
+_UNWINDERS_IMPORTS = "dl_iterate_phdr", "_dl_find_object", "backtrace", "pthread_cancel", "pthread_exit", "thrd_exit"
 
 
 class _UnwindableStubs(NamedTuple):
@@ -38,7 +40,7 @@ def record_stubs(process: Process, region: ProcessRegion, thread: int, code: ran
 
     They get an unwind table unless nothing could unwind there.
     """
-    if not code or not _may_unwind(process.pid):
+    if not code or not _may_unwind(process):
         region.add_record({_THREAD: thread})
         return
     earlier = (stubs.original for stubs in _unwindable_stubs(process) if stubs.start <= original < stubs.end)
@@ -47,9 +49,19 @@ def record_stubs(process: Process, region: ProcessRegion, thread: int, code: ran
     region.add_record({_THREAD: thread, _UNWINDABLE: [code.start, code.stop, original]})
 
 
-def _may_unwind(pid: int) -> bool:
-    """Return whether a blocked thread could be unwound, which takes a signal handler or another thread to cancel it."""
-    return len(threads_of(pid)) > 1 or int(status_of(pid).get("SigCgt", "0"), 16) != 0
+def _may_unwind(process: Process) -> bool:
+    """Return whether a blocked thread could be unwound.
+
+    That takes a signal handler or another thread to cancel it, and a module that has an unwinder or would load one.
+    """
+    if len(threads_of(process.pid)) == 1 and int(status_of(process.pid).get("SigCgt", "0"), 16) == 0:
+        return False
+    return any(map(_may_use_unwinder, process.modules()))
+
+
+def _may_use_unwinder(module: Module) -> bool:
+    file = module.file
+    return file is None or (module.is_executable and file.interpreter is None) or file.imports(*_UNWINDERS_IMPORTS)
 
 
 def _add_unwind_table(process: Process, region: ProcessRegion, code: range, original: int) -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import enum
+import functools
 import os
 import re
 import socket
 import stat
 import struct
 import termios
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from markpatch.kernel import system_call
@@ -19,11 +20,14 @@ _PIDFD_THREAD = os.O_EXCL
 _ENDLESS_DEVICES = {os.makedev(1, minor) for minor in (5, 7, 8, 9)}  # zero, full, random and urandom
 _EVENT_DEVICES = {os.makedev(1, 11), os.makedev(10, 200), os.makedev(10, 229)}  # kmsg, net/tun and fuse
 _INPUT_MAJOR = 13
-_EVENT_FILES = re.compile(r"anon_inode:\[?(eventfd|signalfd|timerfd|userfaultfd|inotify|fanotify)]?")
+_EVENT_FILES = re.compile(r"anon_inode:\[?(eventfd|signalfd|timerfd|userfaultfd|inotify|fanotify)]?|/proc/kmsg")
 _PTY_MASTER = os.makedev(5, 2)
 _LOCAL_MODES, _CONTROL_CHARACTERS = 3, 6  # in the list that tcgetattr returns
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+# Gives the fields of one of a socket's options, from its name and its layout for `struct`.
+OptionReader = Callable[[int, str], tuple[int, ...]]
 
 
 class FileKind(enum.Enum):
@@ -33,6 +37,7 @@ class FileKind(enum.Enum):
     PIPE = enum.auto()
     STREAM_SOCKET = enum.auto()
     MESSAGE_SOCKET = enum.auto()
+    HIDDEN_SOCKET = enum.auto()  # only its own process can read its options, as pidfd_getfd is denied
     TERMINAL = enum.auto()
     EVENTS = enum.auto()  # a file such as an eventfd, whose calls transfer nothing until they can return
     ENDLESS = enum.auto()  # a device that never blocks, and whose reads only a signal cuts short
@@ -61,7 +66,7 @@ class Descriptor(NamedTuple):
     thread: int
     number: int
 
-    def describe(self) -> OpenFile:
+    def describe(self, read_hidden_option: OptionReader | None = None) -> OpenFile:
         """Return the kind and the settings of the descriptor's file, without changing it."""
         with contextlib.suppress(OSError, termios.error):
             status = os.stat(f"/proc/{self.thread}/fd/{self.number}")
@@ -76,8 +81,9 @@ class Descriptor(NamedTuple):
             if stat.S_ISFIFO(status.st_mode):
                 return OpenFile(FileKind.PIPE)
             if stat.S_ISSOCK(status.st_mode):
-                with self._copy() as copy:
-                    return _describe_socket(copy)
+                with contextlib.suppress(OSError), self._copy() as copy:
+                    return _describe_socket(functools.partial(_socket_option, copy))
+                return _describe_socket(read_hidden_option) if read_hidden_option else OpenFile(FileKind.HIDDEN_SOCKET)
             if stat.S_ISCHR(status.st_mode):
                 with self._copy() as copy:
                     return _describe_terminal(copy, status.st_rdev)
@@ -121,13 +127,13 @@ def _socket_option(descriptor: int, name: int, layout: str) -> tuple[int, ...]:
     return struct.unpack(layout, value.raw)
 
 
-def _describe_socket(descriptor: int) -> OpenFile:
+def _describe_socket(read_option: OptionReader) -> OpenFile:
     def seconds(name: int) -> float:
-        whole, microseconds = _socket_option(descriptor, name, "ll")
+        whole, microseconds = read_option(name, "ll")
         return whole + microseconds / 1e6
 
     names = socket.SO_TYPE, socket.SO_DOMAIN, socket.SO_RCVLOWAT
-    type, domain, least_read = (_socket_option(descriptor, name, "i")[0] for name in names)
+    type, domain, least_read = (read_option(name, "i")[0] for name in names)
     kind = FileKind.STREAM_SOCKET if type == socket.SOCK_STREAM else FileKind.MESSAGE_SOCKET
     timeouts = seconds(socket.SO_RCVTIMEO), seconds(socket.SO_SNDTIMEO)
     return OpenFile(kind, least_read, *timeouts, is_local=domain == socket.AF_UNIX)

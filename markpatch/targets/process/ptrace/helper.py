@@ -1,6 +1,6 @@
 """Stops threads from a helper process, which finishes and releases them even if markpatch is killed meanwhile.
 
-A tracer that dies lets its threads go at once, with their system calls cut short and any barrier still in place.
+A tracer that dies lets its threads go at once, with their system calls cut short, as SIGSTOP and SIGCONT would.
 Nothing can mend that afterwards, so the tracer has to be the one that survives. The helper is a fork in a session of
 its own, and lives for one action.
 """
@@ -34,11 +34,6 @@ class _ActionEnd(NamedTuple, Generic[T]):
 
     result: T
     error: BaseException | None = None
-
-
-def is_helper() -> bool:
-    """Return whether this process is a helper, so that killing markpatch does not end it."""
-    return _has_forked
 
 
 def in_helper(pids: Sequence[int], action: Callable[[], T]) -> T:

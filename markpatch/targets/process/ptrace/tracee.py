@@ -256,10 +256,6 @@ class Tracee:
         mask = ctypes.c_uint64(value)
         self._require(_SETSIGMASK, 8, ctypes.addressof(mask))
 
-    def pending_signals(self) -> int:
-        """Return the set of the signals that wait for this very thread, with a bit for each."""
-        return int(status_of(self.pid, self.thread).get("SigPnd", "0"), 16)
-
     def has_signal_to_handle(self) -> bool:
         """Return whether it will run a signal handler as soon as it goes on."""
         status = status_of(self.pid, self.thread)
