@@ -75,8 +75,8 @@ class PatchSetWriter:
         return written.patch_set
 
     def _write_anew(self) -> PatchSet:
-        """Add the dispatcher if the region has none, the new probes' markers, and the trampolines and stubs."""
-        dispatcher = self._dispatcher_in_region() or self._add_dispatcher(self._dispatcher)
+        """Add the dispatcher if none is in reach, the new probes' markers, and the trampolines and stubs."""
+        dispatcher = self._dispatcher_in_reach() or self._add_dispatcher(self._dispatcher)
         controls = self._add_controls()
         markers = {key: control.address for key, control in controls.items()}
         applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
@@ -86,10 +86,15 @@ class PatchSetWriter:
             writes.append(Write(each.subject, each.address, old, each.code, each.moves_in, each.moves_out))
         return PatchSet(controls, writes, self._planned.plan.resume_points, dispatcher)
 
-    def _dispatcher_in_region(self) -> DispatcherCopy | None:
-        """Return the dispatcher that an earlier patch set has put into the same region."""
-        copies = (patch_set.dispatcher for patch_set in self._earlier.all)
-        return next((copy for copy in copies if self._module.bias + copy.start in self.region.span), None)
+    def _dispatcher_in_reach(self) -> DispatcherCopy | None:
+        """Return a dispatcher that an earlier patch set has added, and that the stubs in this region can jump to."""
+        span, reach = self.region.span, self._module.architecture.threads.reach
+        for patch_set in self._earlier.all:
+            enter = self._module.bias + patch_set.dispatcher.enter
+            is_in_reach = max(span.stop, enter) - min(span.start, enter) <= reach
+            if is_in_reach and patch_set.dispatcher.hooks and not patch_set.is_outdated:
+                return patch_set.dispatcher
+        return None
 
     def _add_dispatcher(self, block: ElfFile) -> DispatcherCopy:
         """Copy the dispatcher into the region. Its state is the region's first data, as `ModuleProbes` relies on."""

@@ -20,7 +20,7 @@ from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import DeniedError
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.targets.process.ptrace.unlocked_memory import map_unlocked
-from markpatch.targets.process.records import Record, StoredRecord, record_text
+from markpatch.targets.process.records import Record, record_text, stored_record
 from markpatch.targets.process.unwinding.code_image import CodeDescription, CodeImage, Relay
 
 MAGIC, FORMAT = b"markpatch room\0\0", 2
@@ -87,7 +87,7 @@ class ProcessRegion(ScratchRegion):
                     raise ValueError
                 if not region.records:
                     region._code_used, region._data_used = at + _RECORD_HEADER.size + size, data_used
-                region.records.insert(0, StoredRecord(process.read(start + at + _RECORD_HEADER.size, size)))
+                region.records.insert(0, stored_record(process.read(start + at + _RECORD_HEADER.size, size)))
                 at, limit = previous, at
         except (ValueError, struct.error):
             raise RefusedError(f"process {process.pid}: markpatch's own record at {start + at:#x} is damaged") from None
@@ -184,7 +184,7 @@ class ProcessRegion(ScratchRegion):
         text = record_text({**record, "unwind": self._unwind_entry})
         header = _RECORD_HEADER.pack(self._last, len(text), self._data_used + len(self._data))
         self._last = self.add_code(header + text, 4) + self.bias - self.start
-        self.records.append(StoredRecord(text))
+        self.records.append(stored_record(text))
 
     def trim(self) -> None:
         """Give up the pages of code that are not used, if the region is not mapped yet.

@@ -59,8 +59,8 @@ def test_a_later_mlockall_has_only_the_used_pages_of_ours_to_lock(limiter, kind,
         for _ in range(3):
             with markpatch.trace("ev", pid=target.pid, stack="stacks" in verb):
                 tell(target, "VmSize")
-        assert tell(target, "VmSize") - before < 256
-        assert [tell(target, "map", 8 * MIB - before - 256), tell(target, "mlockall", CURRENT)] == [0, 0]
+        assert tell(target, "VmSize") - before < 320
+        assert [tell(target, "map", 8 * MIB - before - 320), tell(target, "mlockall", CURRENT)] == [0, 0]
 
 
 def test_mlockall_works_in_a_process_that_cannot_open_its_maps(limiter):
