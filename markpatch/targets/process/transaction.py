@@ -190,6 +190,15 @@ def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_JoinedCheck]
     return groups
 
 
+def _present_bytes(edits: Sequence[Edit]) -> list[tuple[int, bytes]]:
+    """Return what some edits expect at each address before any is made. A later edit may overlap an earlier one."""
+    expected = sorted([(edit.offset, edit.old) for edit in edits])
+    if all(at + len(old) <= following for (at, old), (following, _) in itertools.pairwise(expected)):
+        return expected
+    first = {at: byte for edit in reversed(edits) for at, byte in enumerate(edit.old, edit.offset)}
+    return [(at, bytes([byte])) for at, byte in first.items()]
+
+
 class Transaction:
     """Some edits to a process, prepared so that it is stopped only for the reads and writes themselves."""
 
@@ -199,8 +208,7 @@ class Transaction:
         """`moves` takes threads, and the signal frames that they may return through, out of the way of the edits."""
         self._parked = ParkedFrames(process, moves) if _may_be_parked_in(process, edits, moves) else None
         self._process, self._edits, self._moves = process, edits, moves
-        first_edits = {edit.offset: edit.old for edit in reversed(edits)}
-        self._groups = _neighbours(sorted([*first_edits.items(), *set(expected)]))
+        self._groups = _neighbours(sorted([*_present_bytes(edits), *set(expected)]))
         self._batches = _batches(process, edits)
 
     def commit(self, stopped: Sequence[Tracee] = ()) -> bool:
