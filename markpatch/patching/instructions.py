@@ -34,7 +34,7 @@ class LocatedInstruction(NamedTuple):
     position: int  # the instruction's index in `code`
 
 
-class _Part(NamedTuple):
+class _ListedPart(NamedTuple):
     """A part of a function, without and with the padding behind it."""
 
     function: Function
@@ -55,7 +55,7 @@ class CodeMap:
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
         self.usdt_nops = nop_addresses(markers)
         self._padded: dict[CodeListing, CodeListing] = {}
-        self._latest: _Part | None = None  # The next instruction to be located is most likely in this too.
+        self._latest: _ListedPart | None = None  # The next instruction to be located is most likely in this too.
 
     def forget(self) -> None:
         """Drop the decoded instructions and the branch targets that have been cached, to free memory."""
@@ -103,7 +103,7 @@ class CodeMap:
         if (code := self._padded.get(listing)) is None:
             code = self._padded[listing] = listing.extended(self._usable_padding(listing))
         if self._is_uniform(start, end):
-            self._latest = _Part(function, listing, code)
+            self._latest = _ListedPart(function, listing, code)
         return LocatedInstruction(function, code, position)
 
     def _is_uniform(self, start: int, end: int) -> bool:
