@@ -22,7 +22,8 @@ from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.unwind.frames import FrameSection
 from markpatch.targets.unwind.relays import overriding_commons
 
-RegionReserver = Callable[[int, int], ProcessRegion]  # gives a region near a module with so much data and code free
+# This gives a region near a module with so much data and code free. A new one has space for a dispatcher too.
+RegionReserver = Callable[[int, int], ProcessRegion]
 
 _CODE_FOR_A_POINT = 2048  # more bytes than its stub, trampoline, descriptor, unwind entries and record take
 _LIST_SIZE, _ITEM_SIZE = ctypes.sizeof(SemaphoreListStruct), ctypes.sizeof(SemaphoreListItemsStruct)
@@ -42,11 +43,21 @@ class PatchSetWriter:
             self._new.pop(key, None)
         self._semaphores = [probe.semaphores for probe in self._new.values()]
         self._sizes = self._control_sizes()
-        self.region = reserve(DISPATCHER_STATE_SIZE + sum(self._sizes), self._code_size())
+        spare = self._code_for_leaving()
+        self.region = reserve(sum(self._sizes), self._code_size() + spare)
+        self.region.spare_code = spare
 
     def _code_size(self) -> int:
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in self._planned.probes)
-        return texts + _CODE_FOR_A_POINT * len(self._planned.jumps) + len(self._dispatcher.contents_named(".text"))
+        return texts + _CODE_FOR_A_POINT * len(self._planned.jumps)
+
+    def _code_for_leaving(self) -> int:
+        """Return the space to keep for the patch set that follows this one, and has only the hooks for unwinders.
+
+        By then the process may have a seccomp filter that lets it map nothing.
+        """
+        hooks = sum(key in self._planned.probes for key in lookups.HOOKS)
+        return _CODE_FOR_A_POINT * (hooks + 1) if 0 < hooks < len(self._planned.probes) else 0
 
     def _control_sizes(self) -> list[int]:
         """Return the size of each new probe's marker, together with the semaphore list or the lookup state after it."""

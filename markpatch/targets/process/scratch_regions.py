@@ -62,6 +62,7 @@ class ProcessRegion(ScratchRegion):
         self.bias = 0
         self.is_outdated = False  # an earlier release made it, so it is read and never added to
         self.is_mapped = False
+        self.spare_code = 0  # the bytes that `trim` leaves free
         self.records: list[Record] = []
         self._last = self._data_used = 0
         self._code_used = CODE_OFFSET
@@ -192,8 +193,8 @@ class ProcessRegion(ScratchRegion):
         A region stays mapped for good, and counts against the program's limits on memory.
         """
         if not self.is_mapped:
-            used = self._code_used + len(self._code)
-            self.code_size = used + -used % GRAIN
+            used = self._code_used + len(self._code) + self.spare_code
+            self.code_size = min(self.code_size, used + -used % GRAIN)
 
     def fill(self, process: Process) -> None:
         """Write the additions to the process. The header goes last, since readers see only what that leads to."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from markpatch.elf.image import Image
 from markpatch.errors import BadFileError, RefusedError
+from markpatch.layouts.dispatcher import DISPATCHER_STATE_SIZE
 from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, ExternalPointer, Import, Marker, Pointer
 from markpatch.native.blocks import DISPATCHER
@@ -40,7 +41,7 @@ from markpatch.targets.process.transaction import Expectation, Transaction, expe
 from markpatch.targets.process.unwinding.unwinders import Unwinders
 
 _TRIES_WHILE_RUNNING = 3
-_SMALLEST_CODE = 256 << 10  # the least code for which a module's region is planned
+_CODE_FOR_A_DISPATCHER = 64 << 10  # more than its code takes
 
 T = TypeVar("T")
 
@@ -150,14 +151,16 @@ class ProcessTarget(Target):
     def code_space(self, image: Image, near: int) -> ProcessRegion:
         """Return a scratch region that is within a jump's reach of the whole module."""
         assert isinstance(image, Module)
-        return self._region_near(image, 0, _SMALLEST_CODE)
+        return self._region_near(image, 0, _CODE_FOR_A_DISPATCHER)
 
     def _region_near(self, module: Module, data_size: int, code_size: int) -> ProcessRegion:
         """Return one of a module's regions that has so much free, or else a new one."""
         region = next(
             (region for region in regions_of(module, self.regions) if region.has_free(data_size, code_size)), None
         )
-        region = region or self.new_region(data_size, max(code_size, _SMALLEST_CODE), module)
+        region = region or self.new_region(
+            data_size + DISPATCHER_STATE_SIZE, code_size + _CODE_FOR_A_DISPATCHER, module
+        )
         region.bias = module.bias
         return region
 
