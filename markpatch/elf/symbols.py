@@ -91,6 +91,7 @@ class SymbolTable:
         self._locate = locate
         self._path = path
         self._functions: dict[int, FunctionSymbol] = {}
+        self._by_start: dict[int, FunctionSymbol] = {}  # Most lookups are for a start, and each comes several times.
         self._sorted: dict[int, tuple[list[int], list[int]]] = {}
         self._by_prefix: dict[bytes, list[Symbol]] = {}
 
@@ -169,8 +170,12 @@ class SymbolTable:
 
     def function_at(self, address: int) -> FunctionSymbol | None:
         """Return the function that holds an address. Only the nearest start at or before the address is tried."""
+        if known := self._by_start.get(address):
+            return known
         for index in self._nearest_functions(address):
             if address < (function := self._functions.get(index) or self._function(index)).end:
+                if address == function.start:
+                    self._by_start[address] = function
                 return function
         return None
 
