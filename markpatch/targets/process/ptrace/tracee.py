@@ -35,6 +35,7 @@ _EVENT_EXEC, _NT_PRSTATUS = 4, 1
 _ALL_THREADS = 0x40000000  # __WALL
 _LARGEST_SET, _LARGEST_GENERAL_SET = 16 << 10, 512
 _BRIEF_SLEEP = 0.02  # seconds for which one sleeping thread may keep the others stopped
+_BETWEEN_LOOKS = 0.002  # seconds, so that a call that cannot be finished is seen just as it begins
 _DEFERRED_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP
 _HOST = architecture_of_host()
 
@@ -395,10 +396,10 @@ def while_stopped(
     while True:
         try:
             return as_tracer(work)
-        except BusyError:
+        except BusyError as error:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(2 * _BRIEF_SLEEP)
+            time.sleep(_BETWEEN_LOOKS if isinstance(error, UnsafeStopError) else 2 * _BRIEF_SLEEP)
 
 
 def _stop_all(pid: int, tracees: list[Tracee], observer: StopObserver) -> None:
