@@ -5,10 +5,12 @@ anonymous mapping, ends it with a newline, and calls `syscall(SYS_write, 2, line
 """
 
 import collections
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from markpatch.analysis.program import Program
+from markpatch.analysis.reachable import reachable
 from markpatch.arch import ISAS
 from markpatch.arch.code import CALL_SITES
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Trait, Transfer, bytes_pushed, without_extension
@@ -84,20 +86,10 @@ def _isa_after(program: Program, branch: Instruction) -> IsaName:
 
 def _reached_from(program: Program, isa: IsaName, start: int) -> list[Instruction]:
     """Return the instructions that direct jumps reach from an address, short of any added code."""
-    reached: dict[int, Instruction] = {}
-    waiting = [start]
-    while waiting and len(reached) < _MOST_INSTRUCTIONS:
-        address = waiting.pop()
-        if address in reached or program.is_added(address) or not program.elf.is_code(address):
-            continue
-        if (instruction := program.instruction(isa, address)) is None:
-            continue
-        reached[address] = instruction
-        if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
-            waiting.append(instruction.target)
-        if instruction.falls_through:
-            waiting.append(instruction.end)
-    return list(reached.values())
+    code = reachable(
+        program, isa, start, lambda address: program.elf.is_code(address) and not program.is_added(address)
+    )
+    return list(itertools.islice(code, _MOST_INSTRUCTIONS))
 
 
 def _as_probe(program: Program, code: list[Instruction]) -> EarlierProbe | None:
@@ -105,7 +97,7 @@ def _as_probe(program: Program, code: list[Instruction]) -> EarlierProbe | None:
     constants = {constant for instruction in code for value in _values(instruction) for constant in _constants(value)}
     if not (constants >= {_PRIVATE_ANONYMOUS, _NEWLINE} and constants & _BUFFER_SIZES):
         return None
-    is_patched = any(isinstance(it.target, int) and program.is_added(it.target) for it in code)
+    is_patched = any(isinstance(jump.target, int) and program.is_added(jump.target) for jump in code)
     by_end = {instruction.end: instruction for instruction in code}
     writes = [call for call in code if call.transfer is Transfer.CALL and _is_given_standard_error(call, by_end)]
     return EarlierProbe(writes, is_patched) if writes or is_patched else None

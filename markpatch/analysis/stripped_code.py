@@ -7,6 +7,7 @@ lead to the latter, which `branch_targets` has to show.
 
 from markpatch.analysis.branch_targets import BranchTargetFinder
 from markpatch.analysis.program import Program
+from markpatch.analysis.reachable import reachable
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Load, Op, Transfer
 from markpatch.elf.symbols import FunctionSymbol
@@ -32,20 +33,9 @@ def reached_instruction(program: Program, address: int) -> Instruction | None:
 
 def _reached(program: Program, function: FunctionSymbol, literals: set[int]) -> dict[int, Instruction]:
     """Return the instructions that direct branches reach from a function's start, without entering `literals`."""
-    isa, waiting = program.elf.isa_at(function.start), [function.start]
-    reached: dict[int, Instruction] = {}
-    while waiting:
-        address = waiting.pop()
-        if address in reached or address in literals or not function.start <= address < function.end:
-            continue
-        if (instruction := program.instruction(isa, address)) is None:
-            continue
-        reached[address] = instruction
-        if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
-            waiting.append(instruction.target)
-        if instruction.falls_through:
-            waiting.append(instruction.end)
-    return reached
+    isa, span = program.elf.isa_at(function.start), range(function.start, function.end)
+    code = reachable(program, isa, function.start, lambda address: address in span and address not in literals)
+    return {instruction.address: instruction for instruction in code}
 
 
 def _literal_bytes(instruction: Instruction) -> list[int]:

@@ -37,7 +37,8 @@ def test_its_live_trace_is_named_and_what_a_killed_one_leaves_is_cleaned_up(tmp_
 
 
 def test_a_probe_that_it_switched_on_can_be_traced_and_goes_on_printing(tmp_path):
-    path = program(tmp_path, "int main(void) { ANSWER(hit(n)) }")
+    # The release needs padding behind the tiny `hit`, so another function must follow it.
+    path = program(tmp_path, "void following(void) {} int main(void) { ANSWER(hit(n)) }")
     with Target(path, user=None) as target:
         code = code_of(target.pid)
         unpack_release(FIRST_WITH_AN_AGENT).tool("enable", "--pid", target.pid, "app:ev")
