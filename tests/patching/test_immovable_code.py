@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from support.processes import Target
 from support.tools import ISAS, build_text, check, cli, run
-from support.tracing import code_of, program
+from support.tracing import MARKERS, code_of, program
 
 import markpatch
 from markpatch.analysis.rseq import restartable_sequences
@@ -138,7 +138,7 @@ def test_a_parked_frame_is_moved_out_of_the_way(kind, ballast, tmp_path, monkeyp
 def test_a_hit_that_is_parked_can_end_after_the_trace_has(tmp_path):
     """The recorder faults as it reads the string."""
     flags = '-DBODY=MARK(own, "%s", at); return 1 + *(volatile char *)at', "-DBALLAST=1"
-    with Target(program(tmp_path, PARKING, *flags), user=None) as target:
+    with Target(program(tmp_path, MARKERS + PARKING, *flags), user=None) as target:
         with markpatch.trace("own", pid=target.pid):
             assert target.ask()[0] == "2 ok"
         assert [target.ask()[0] for _ in range(2)] == ["3 ok", "4 ok"]

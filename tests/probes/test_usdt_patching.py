@@ -29,6 +29,7 @@ from support.tools import (
 )
 
 import markpatch
+from markpatch.native import blocks
 from markpatch.native.compiler import parse_compiler
 from markpatch.native.runtime import cached_runtime
 from markpatch.resources import c_files
@@ -354,6 +355,13 @@ def test_mark_attach_on_other_machines(isa, tmp_path):
     assert (result.stdout, result.stderr) == (QUIET + f"1 hits, last '{VALUES[0].partition(': ')[2]}'\n", "")
 
 
+@pytest.fixture
+def nothing_prebuilt(monkeypatch):
+    """Have markpatch compile the code that it adds, as it does where installing has not."""
+    monkeypatch.setattr(blocks, "packaged_file", lambda *_: None)
+
+
+@pytest.mark.usefixtures("nothing_prebuilt")
 def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):
     program = forms(tmp_path, "x86_64")
     monkeypatch.setenv("CC", "cc '")
@@ -362,6 +370,7 @@ def test_an_unreadable_compiler_command_is_explained(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", ["-march=haswell", "-fcf-protection=full -fno-inline", "-fno-omit-frame-pointer"])
+@pytest.mark.usefixtures("nothing_prebuilt")
 def test_the_flags_in_cc_do_not_reach_the_added_code(flags, tmp_path, monkeypatch):
     program, log = forms(tmp_path, "x86_64"), tmp_path / "log"
     assert cli("enable", program, "app:text", "-o", tmp_path / "plain")[0] == 0

@@ -4,7 +4,6 @@ The undo record is appended to the extended file. It holds the original's differ
 zeros once the sections that have moved are put back in their places.
 """
 
-import hashlib
 import struct
 import zlib
 from typing import NamedTuple
@@ -76,4 +75,6 @@ def _xor(left: bytes, right: bytes) -> bytes:
 
 
 def _hash(data: Contents) -> bytes:
+    import hashlib
+
     return hashlib.sha256(data).digest()

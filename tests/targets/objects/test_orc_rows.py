@@ -58,5 +58,5 @@ def test_the_rows_of_a_relay(padding, tmp_path):
     after, code = frame_sizes(path), next(open_all(str(path))).contents_named(".text")
     relay = 2 + code[1]
     assert (code[0], code[relay], before[relay] != 8) == (0xEB, 0xE9, True)
-    assert after[: len(before)] == [*before[:relay], *5 * [8], *before[relay + 5 :]]
+    assert after[: len(before)] == [*before[:relay], 8, *before[relay + 1 :]]  # only its first byte is ever a pc
     assert capture(build_text(tmp_path, "", path, name="linked")).returncode == 2

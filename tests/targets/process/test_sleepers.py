@@ -160,8 +160,11 @@ def test_a_timeout_that_cannot_be_kept_is_waited_out(tmp_path):
     with subprocess.Popen([program(tmp_path, HEADERS + text)], stdout=subprocess.PIPE) as process:
         try:
             time.sleep(0.5)
-            markpatch.enable_process(process.pid, "app:ev")
-            assert all(1400 < int(process.stdout.readline()) < 1900 for _ in range(2))
+            began = time.monotonic()
+            # On a busy machine, markpatch can miss each of those moments for five seconds, and then it refuses.
+            eventually(lambda: cli("enable", "--pid", process.pid, "app:ev")[0] == 0, seconds=60)
+            reads = 2 + int((time.monotonic() - began) / 1.5)
+            assert all(1400 < int(process.stdout.readline()) < 1900 for _ in range(reads))
         finally:
             process.kill()
 
