@@ -97,6 +97,11 @@ class BranchTargetFinder:
         """Drop the cached outcomes."""
         self._found.clear()
 
+    def release_index(self) -> None:
+        """Free the code index, so that the next search has to scan the file again."""
+        vars(self).pop("_index", None)
+        self._program.release_index()
+
     def _search(self, function: Function) -> BranchTargets:
         """Combine what the code index finds with a function's landing pads and the targets of its indirect jumps."""
         program = self._program

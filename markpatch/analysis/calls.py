@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from markpatch.analysis.listing import Role
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import UNKNOWN, UNKNOWN_VALUE, Kind, PossibleValue, Value, Values, constant, numbers
@@ -131,7 +132,9 @@ def _register_of_unnamed_thunk(program: Program, isa: IsaName, address: int) -> 
 
     A stripped file has no symbol for it, and gcc's symbol has no size.
     """
-    call = program.instruction(isa, address) if ISAS[isa].pushes_return_address else None
+    if not ISAS[isa].pushes_return_address or not program.listing(isa, address, address + 1).has(Role.CALL):
+        return None  # The listing spares nearly every target the lifter.
+    call = program.instruction(isa, address)
     if call is None or call.transfer is not Transfer.CALL or not isinstance(call.target, int):
         return None
     store = program.instruction(isa, call.target) if 0 < call.target - address < _LONGEST_THUNK else None

@@ -91,7 +91,8 @@ class _ExitFinder:
         function, returns = self._function, list[int]()
         if len(listings) == 1 and not listings[0].has(Role.CALL_INSIDE):
             return returns
-        inner = {target for listing in listings for target in listing.call_targets() if target in function}
+        targets = set().union(*(listing.call_targets() for listing in listings))
+        inner = {target for start, end in function.ranges for target in targets if start <= target < end}
         for target in inner - {function.entry}:
             calls = (call for listing in listings for call in listing.select(Role.CALL) if call.target == target)
             thunk = self._program.instruction(function.isa, target)

@@ -20,6 +20,7 @@ from markpatch.model import IsaName
 _HEAD, _ROW = struct.Struct("<QIHH"), struct.Struct("<QIBBBB")  # struct listing_head and struct row
 _HEAD_SIZE, _ROW_SIZE = _HEAD.size, _ROW.size
 _ROLES_AT = _HEAD_SIZE + layout.RowStruct.roles.offset
+_SIZES_AT = _HEAD_SIZE + layout.RowStruct.size.offset
 _OFFSETS_AT = _HEAD_SIZE + layout.RowStruct.offset.offset
 _OFFSET_SIZE, _VALUE_SIZE = layout.RowStruct.offset.size, layout.RowStruct.value.size
 
@@ -268,6 +269,16 @@ class CodeListing(Sequence[Instruction]):
         """Return the positions of the instructions that start within a range of addresses."""
         first = bisect.bisect_left(self._offsets, span.start - self.start, 0, self._count)
         return range(first, bisect.bisect_left(self._offsets, span.stop - self.start, first, self._count))
+
+    def run_from(self, first: int, through: int, size: int) -> tuple[range, range]:
+        """Return the positions and the addresses of the instructions that start within `size` bytes from `first` on.
+
+        The run goes on at least to the position `through`.
+        """
+        offsets = self._offsets
+        stop = bisect.bisect_left(offsets, offsets[first] + size, through + 1, self._count)
+        end = offsets[stop - 1] + self._rows[_SIZES_AT + (stop - 1) * _ROW_SIZE]
+        return range(first, stop), range(self.start + offsets[first], self.start + end)
 
     def has(self, roles: int, first: int = 0, stop: int | None = None) -> bool:
         """Return whether `positions` would find any instruction."""

@@ -61,6 +61,7 @@ class Program:
         self._whole_functions: dict[FunctionSymbol, Function] = {}
         self._name_searches = 0
         self._fillers: set[int] = set()  # the bytes between instructions that a listing has shown to be no code
+        self._index: CodeIndex | None = None
         self._mapped_symbols: SymbolTable | None = None  # the table whose mapping symbols the index has been given
         self._sweeps: dict[tuple[IsaName, int, int], dict[int, Instruction | None]] = {}
         self._cached_next_function = functools.lru_cache(maxsize=4096)(
@@ -83,6 +84,11 @@ class Program:
             self._decoded.clear()
             self._listings.clear()
             self._sweeps.clear()
+
+    def release_index(self) -> None:
+        """Free the code index and the functions that have been looked up. Both are made anew if they are needed."""
+        self._index = self._mapped_symbols = None
+        self._whole_functions.clear()
 
     def is_data(self, address: int) -> bool:
         """Return whether mapping symbols, such as $d, say that an address holds data, or it is known to be filler."""
@@ -108,13 +114,11 @@ class Program:
         """Return whether code can be told from data without running it."""
         return not ISAS[isa].has_data_in_code or bool(self.elf.symbols.mappings)
 
-    @functools.cached_property
-    def _index(self) -> CodeIndex:
-        return CodeIndex()
-
     @property
     def index(self) -> CodeIndex:
         """The file's code index, which knows where its code changes mode or is data. Raises RefusedError."""
+        if self._index is None:
+            self._index = CodeIndex()
         if self._mapped_symbols is not self.elf.symbols:  # A debug file may bring them later.
             self._index.set_mappings(self._mappings())
             self._mapped_symbols = self.elf.symbols

@@ -232,6 +232,8 @@ class Architecture(abc.ABC):
 
     def isa_of_pointer(self, pointer: int) -> InstructionSet:
         """Return the instruction set that a call through a pointer arrives in."""
+        if not self.mode_mask:
+            return self.instruction_sets[0]
         return next(isa for isa in self.instruction_sets if isa.mode_bit == pointer & self.mode_mask)
 
     def isa_of_width(self, width: int) -> InstructionSet:

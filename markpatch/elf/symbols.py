@@ -93,6 +93,7 @@ class SymbolTable:
         self._functions: dict[int, FunctionSymbol] = {}
         self._by_start: dict[int, FunctionSymbol] = {}  # Most lookups are for a start, and each comes several times.
         self._sorted: dict[int, tuple[list[int], list[int]]] = {}
+        self._nearest: tuple[range, list[int]] = range(0), []  # the latest nearest functions, and where they are that
         self._by_prefix: dict[bytes, list[Symbol]] = {}
 
     def __len__(self) -> int:
@@ -185,12 +186,18 @@ class SymbolTable:
 
     def _nearest_functions(self, address: int) -> list[int]:
         """Return the indexes of the aliases of the function that starts last at or before an address."""
+        span, nearest = self._nearest
+        if address in span:
+            return nearest
         block = address >> _BLOCK_BITS
         while True:
             starts, indexes = self._sorted.get(block) or self._functions_in(block)
             if position := bisect.bisect(starts, address):
                 first = bisect.bisect_left(starts, starts[position - 1])
-                return indexes[first : position if position - first < _MOST_ALIASES else first + _MOST_ALIASES]
+                nearest = indexes[first : position if position - first < _MOST_ALIASES else first + _MOST_ALIASES]
+                stop = starts[position] if position < len(starts) else address + 1
+                self._nearest = range(starts[first], stop), nearest
+                return nearest
             if (lower := bisect.bisect_left(self._blocks, block)) == 0:
                 return []
             block = self._blocks[lower - 1]

@@ -17,10 +17,8 @@ from markpatch.patching.claims import Claims, PatchSite
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.padding import dead_padding
 from markpatch.patching.relocations import moved_code
+from markpatch.patching.runs import MOST_NEIGHBOURS, in_exclusive_sequence, is_plain_run, runs_around
 from markpatch.patching.write_order import PAGE
-
-_MOST_NEIGHBOURS = 6
-_LONGEST_EXCLUSIVE = 32  # the instructions that an exclusive-access sequence is taken to have at most
 
 
 class RunningCode(NamedTuple):
@@ -40,6 +38,14 @@ class Need(NamedTuple):
     has_own_copy: bool = False  # a payload takes its place or runs on its way, so it is no jump that can be redirected
 
 
+class _OrdinaryCode(NamedTuple):
+    """A part of a function whose branch targets are known, and which has no exclusive-access sequence."""
+
+    listing: CodeListing
+    targets: frozenset[int]
+    jump_size: int
+
+
 _NO_NEED = Need()
 _NO_TARGETS = frozenset[int]()
 
@@ -53,6 +59,7 @@ class SiteFinder:
         self._is_linked = not isinstance(self._elf, ObjectFile)  # Otherwise any instruction may have a relocation.
         self.claims = Claims()
         self.relied_on: list[range] = []  # the spans of running code that were checked for other tracers' changes
+        self._ordinary: _OrdinaryCode | None = None  # the latest, in which the next site most likely is too
         # The planner fills these in before it asks for the first site:
         self.needs: dict[int, Need] = {}  # by the address of each instruction that may get a payload
         self.fixed = set(code_map.marker_sites)  # instructions that must stay where they are
@@ -65,19 +72,67 @@ class SiteFinder:
 
     def locate(self, address: int) -> LocatedInstruction:
         """Find the instruction at an address. Raises CannotPatchError."""
-        return self.code_map.locate(address, self.need_at(address).isa)
+        return self.code_map.locate(address, self.needs.get(address, _NO_NEED).isa)
 
     def locate_movable(self, address: int) -> LocatedInstruction:
         """Find the instruction at an address. Raises CannotPatchError if it must stay where it is."""
-        located = self.code_map.locate(address, self.needs.get(address, _NO_NEED).isa)
+        located = self.locate(address)
         instruction = located.code[located.position]
         if address in self.fixed:
             raise CannotPatchError("it is a marker's site, which must stay where it is")
         if pinned := self._pins.reason(address, instruction.end):
             raise CannotPatchError(f"`{instruction.text}` at {address:#x} cannot be moved: {pinned}")
-        if DECODERS[instruction.isa].has_exclusive_accesses and _in_exclusive_sequence(located.code, located.position):
+        if DECODERS[instruction.isa].has_exclusive_accesses and in_exclusive_sequence(located.code, located.position):
             raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
         return located
+
+    def evident_site(self, address: int) -> PatchSite | None:
+        """Return the first site of `candidates` if it is so ordinary that few rules bear on it, or else None.
+
+        Nearly every site is, and this takes a third of the time. It makes no object of a run that it passes over.
+        """
+        function, code, index = self.locate(address)
+        if self._ordinary is None or self._ordinary.listing is not code:
+            self._ordinary = self._as_ordinary(function, code)
+        if self._ordinary is None:
+            return None
+        listing, targets, size = self._ordinary
+        for first in range(index, max(index - MOST_NEIGHBOURS, -1), -1):
+            run, span = listing.run_from(first, index, size)
+            inside = range(span.start + 1, span.stop)
+            if len(span) >= size and targets.isdisjoint(inside) and self.claims.overwritten.isdisjoint(span):
+                displaced = tuple(map(listing.at, run))
+                is_evident = is_plain_run(displaced) and self._is_unconstrained(span, inside)
+                return PatchSite(displaced) if is_evident else None
+        return None
+
+    def _as_ordinary(self, function: Function, code: Sequence[Instruction]) -> _OrdinaryCode | None:
+        """Return what `evident_site` needs to know of a part of a function, or None if it can have no such site."""
+        decoder = DECODERS[function.isa]
+        if type(code) is not CodeListing or not self._is_linked:
+            return None
+        if decoder.has_exclusive_accesses and code.has(Role.FRAGILE):
+            return None
+        try:
+            targets = self.code_map.branch_targets_of(function) if decoder.nearby else _NO_TARGETS
+        except CannotPatchError:
+            return None
+        return _OrdinaryCode(code, targets, ENCODERS[function.isa].jump_size)
+
+    def _is_unconstrained(self, span: range, inside: range) -> bool:
+        """Return whether no marker, payload, pin, earlier trace or end of a page has a bearing on a site's bytes."""
+        if self.fixed and not self.fixed.isdisjoint(span):
+            return False
+        if self.new_branch_targets and not self.new_branch_targets.isdisjoint(inside):
+            return False
+        if self._pins.reason(span.start, span.stop):
+            return False
+        if (running := self.running) is None:
+            return True
+        if span.start // PAGE != span[-1] // PAGE or not running.resume_points.isdisjoint(inside):
+            return False
+        self.relied_on.append(span)
+        return running.is_intact(span.start, span.stop)
 
     def candidates(self, address: int) -> Iterator[PatchSite | str]:
         """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.
@@ -151,7 +206,7 @@ class SiteFinder:
                 if not is_free or instruction.block:
                     self._check_free(instruction, displaced)
                 if may_be_exclusive and (
-                    _in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE
+                    in_exclusive_sequence(code, position) or instruction.traits & Trait.OPENS_EXCLUSIVE
                 ):
                     raise CannotEncodeError("it is part of an exclusive-access sequence")
                 if not (instruction.is_plain and self._is_linked) and not self.need_at(instruction.address).is_replaced:
@@ -343,7 +398,7 @@ class SiteFinder:
         It has no call, and nothing that a payload needs or that another site has displaced.
         """
         jump_size = ENCODERS[code[first].isa].jump_size
-        for stop in range(first + 1, min(first + 2 * _MOST_NEIGHBOURS, len(code)) + 1):
+        for stop in range(first + 1, min(first + 2 * MOST_NEIGHBOURS, len(code)) + 1):
             last = code[stop - 1]
             if last.address in self.needs or last.address in self.claims.displaced or last.transfer is Transfer.CALL:
                 return None
@@ -361,34 +416,3 @@ def _is_near(isa: IsaName, source: int, target: int) -> bool:
     except CannotEncodeError:
         return False
     return True
-
-
-def runs_around(code: Sequence[Instruction], index: int, size: int) -> Iterator[range]:
-    """Yield the indexes of the shortest runs of at least `size` bytes that hold `code[index]`, later runs first.
-
-    No run ends inside an IT block.
-    """
-    ends = []  # Of the instructions from `code[index]` on, as far as any run can need them.
-    start = code[index].address
-    for last in range(index, min(index + _MOST_NEIGHBOURS + 1, len(code))):
-        instruction = code[last]
-        if instruction.block is None or instruction.block[1] == instruction.end:
-            ends.append((instruction.end, last + 1))
-            if instruction.end - start >= size:
-                break
-    for first in range(index, max(index - _MOST_NEIGHBOURS, -1), -1):
-        start = start if first == index else code[first].address
-        for end, stop in ends:
-            if end - start >= size:
-                yield range(first, stop)
-                break
-
-
-def _in_exclusive_sequence(code: Sequence[Instruction], index: int) -> bool:
-    """Return whether an instruction comes after an exclusive load, and no later than the store that goes with it."""
-    first = max(index - _LONGEST_EXCLUSIVE, 0)
-    positions = code.positions(Role.FRAGILE, first, index) if isinstance(code, CodeListing) else range(first, index)
-    for instruction in map(code.__getitem__, reversed(positions)):
-        if instruction.traits & (Trait.OPENS_EXCLUSIVE | Trait.CLOSES_EXCLUSIVE):
-            return bool(instruction.traits & Trait.OPENS_EXCLUSIVE)
-    return bool(code[index].traits & Trait.CLOSES_EXCLUSIVE)

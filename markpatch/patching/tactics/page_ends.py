@@ -8,7 +8,8 @@ from markpatch.analysis.program import Function
 from markpatch.arch.code import ENCODERS, lift
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.instructions import CannotPatchError
-from markpatch.patching.site_finder import SiteFinder, runs_around
+from markpatch.patching.runs import runs_around
+from markpatch.patching.site_finder import SiteFinder
 from markpatch.patching.tactics.donors import donor_runs_over
 from markpatch.patching.tactics.search import SiteSearch
 from markpatch.patching.write_order import PAGE, check_write_order

@@ -13,6 +13,9 @@ _TOO_SHORT = "its function is too short for a jump"
 
 def first_site(finder: SiteFinder, address: int) -> None:
     """Displace the fewest instructions that make way for a jump. Nothing may branch between them."""
+    if site := finder.evident_site(address):
+        finder.claims.add(site)
+        return
     reasons = []
     for candidate in finder.candidates(address):
         if isinstance(candidate, PatchSite):

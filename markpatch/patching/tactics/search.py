@@ -14,7 +14,8 @@ from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Transfer
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.instructions import CannotPatchError
-from markpatch.patching.site_finder import SiteFinder, runs_around
+from markpatch.patching.runs import runs_around
+from markpatch.patching.site_finder import SiteFinder
 from markpatch.patching.tactics.donors import Run, donor_runs
 from markpatch.patching.tactics.merging import check_keeps_relays, remove_sites_in, with_whole_sites
 from markpatch.patching.tactics.redirection import can_retarget, jumps_into

@@ -24,6 +24,8 @@ from markpatch.targets.process.rebuilt_files import needs_hooks, rebuilt_file
 from markpatch.targets.process.scratch_regions import Additions
 from markpatch.targets.process.unwinding.lookups import HOOKS, lookup_functions
 
+_MANY_POINTS = 5000  # Beside planning this many, scanning a file again takes little time.
+
 
 class WrittenPatchSet(NamedTuple):
     """A patch set, and the bytes that it adds to its scratch region."""
@@ -109,6 +111,8 @@ class ModuleCache:
         # The patches can use the memory of the decoded code, and the code index is quick to ask again.
         self._code_maps(file).forget()
         self._sources(file).forget()
+        if len(planned.jumps) > _MANY_POINTS:
+            self._code_maps(file).branch_finder.release_index()
         if planned.plan.holds_in(running):  # or else another tracer's changes to this process have shaped it
             self._plans[inputs] = planned
         return planned
