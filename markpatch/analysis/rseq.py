@@ -5,6 +5,7 @@ sections, and the convention is not binding, so the rest of the data is searched
 """
 
 import re
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ SIGNATURE_SIZE = 4  # the kernel checks the bytes just before an abort handler
 _SECTION = "__rseq_cs"
 _SIZE = 32  # and the alignment
 _START, _LENGTH, _ABORT = 8, 16, 24
+_LENGTH_FIELD = struct.Struct(f"<{_LENGTH}xQ{_SIZE - _ABORT}x")  # It rules out most data, and quickly.
+_LENGTH_LIMIT = 64 << 10
 # Version 0, a few flags, the start, and a length of less than 64 KiB.
 _DESCRIPTOR = re.compile(rb"\0\0\0\0[\0-\x07]\0\0\0.{8}(?!\0\0)..\0{6}", re.DOTALL)
 
@@ -50,7 +53,8 @@ def _sequences_in(elf: ElfFile, start: int, end: int) -> Iterator[RestartableSeq
     """Yield every aligned structure in a range that looks like a struct rseq_cs."""
     start += -start % _SIZE
     data = elf.read_up_to(start, end - start) if start < end else b""
-    for offset in range(0, len(data) - _SIZE + 1, _SIZE):
+    lengths = _LENGTH_FIELD.iter_unpack(data[: len(data) - len(data) % _SIZE])
+    for offset in (index * _SIZE for index, (length,) in enumerate(lengths) if 0 < length < _LENGTH_LIMIT):
         if not _DESCRIPTOR.match(data, offset):
             continue
         first, abort = (elf.pointer(start + offset + field) for field in (_START, _ABORT))
