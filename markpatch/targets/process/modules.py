@@ -287,8 +287,10 @@ class Module(Image):
 
     def _read_at_offset(self, offset: int, size: int, what: str) -> bytes:
         """Read bytes of the file from wherever they are mapped. patchelf can move the program headers far away."""
-        for mapping in self._process.mappings:
-            is_ours = mapping.file == self._first.file and mapping.start >= self._first.start
+        mappings = self._process.mappings
+        first = bisect.bisect_left(mappings, self._first.start, key=lambda mapping: mapping.start)
+        for mapping in mappings[first:]:
+            is_ours = mapping.file == self._first.file
             if is_ours and mapping.offset <= offset < mapping.offset + mapping.end - mapping.start:
                 data = self._read(mapping.start + offset - mapping.offset, size)
                 if len(data) == size:
