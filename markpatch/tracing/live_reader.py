@@ -53,10 +53,10 @@ class LiveReader:
         """Return the next events in order of time. The batch may be empty."""
         return self._reader.next_batch()
 
-    def rest(self) -> None:
-        """Sleep for a moment, unless there is more to read at once."""
+    def rest(self, expects_events: bool) -> None:
+        """Sleep for a moment, unless there is more to read at once. The moment is brief if events are expected."""
         if self._reader.is_idle and not self._has_final_round:
-            self._rings.rest()
+            self._rings.rest(expects_events)
 
     def close(self) -> None:
         """Release the spool's temporary file."""

@@ -157,6 +157,11 @@ class LiveTrace(Trace):
                 self._monitor.close()
                 self._buffers.close()
 
+    @property
+    def _is_attaching(self) -> bool:
+        """Whether the monitor is still attaching to descendants, each of which may have the first event."""
+        return bool(self._family.roots) and self._monitor.ready_at is None
+
     def _is_over(self) -> bool:
         """Return whether the trace has been stopped, its time is up, or no process is left to record."""
         if self._stopping:
@@ -212,7 +217,7 @@ class LiveTrace(Trace):
                 if reader.has_found_damage:
                     self._notice(_DAMAGE)
                 yield batch
-                reader.rest()
+                reader.rest(expects_events=self._is_attaching)
 
     def rounds(self) -> Iterator[Round]:
         """Yield the rings' records as they come, for a caller that copies them instead of taking events."""

@@ -58,10 +58,11 @@ class RingSource:
         """Whether some ring is so full that the next round should not wait."""
         return any(ring.waiting() >= self._urgent_bytes for ring in self._buffers.owned())
 
-    def rest(self) -> None:
-        """Sleep until the next round: not at all in a flood of events, and longer while there are none."""
+    def rest(self, expects_events: bool = False) -> None:
+        """Sleep until the next round: not at all in a flood of events, and longer while none come or are expected."""
         if self._most_new_bytes < self._urgent_bytes:
-            self._pause = _SHORTEST_PAUSE if self._most_new_bytes else min(2 * self._pause, _LONGEST_PAUSE)
+            is_lively = self._most_new_bytes or expects_events
+            self._pause = _SHORTEST_PAUSE if is_lively else min(2 * self._pause, _LONGEST_PAUSE)
             time.sleep(self._pause)
 
     def _pieces(self, ring: Ring, size: int) -> Iterator[Piece]:
