@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterator
 from importlib.util import source_hash
@@ -68,6 +67,8 @@ def cached_or_temporary(name: str, recipe: object, build: Callable[[Path], objec
 
 def identity(compiler: Compiler) -> list[object]:
     """Return values, for a recipe, that change when a compiler is replaced. In `ccache gcc`, both programs count."""
+    import shutil
+
     parts: list[object] = [compiler]
     for program in filter(None, map(shutil.which, compiler.program)):
         status = os.stat(program)

@@ -2,8 +2,6 @@
 
 import os
 import shlex
-import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +26,8 @@ class Compiler(NamedTuple):
     @property
     def is_installed(self) -> bool:
         """Whether the command's first word names a program that exists."""
+        import shutil
+
         return bool(self.program and shutil.which(self.program[0]))
 
 
@@ -66,6 +66,8 @@ def compilers_for(architecture: Architecture) -> list[Compiler]:
 
 def run_tool(job: str, *command: str | Path) -> str:
     """Run a compiler or one of its helpers, and return its output. `job` is what it is to build."""
+    import subprocess
+
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError as error:

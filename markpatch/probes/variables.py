@@ -6,7 +6,7 @@ static of that name, and stripping leaves only an exported one, which may be ano
 
 import functools
 
-from markpatch.analysis.constant_scan import formed_addresses
+from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.elf.headers import SHT_SYMTAB
 from markpatch.elf.symbols import STT_FILE, STT_FUNC, STT_OBJECT, STT_TLS, Symbol
@@ -25,7 +25,7 @@ class Variables:
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self._analysis = analysis
         self._elf = analysis.elf
-        self._formed = functools.cache(functools.partial(formed_addresses, analysis))
+        self._formed = functools.cache(self._addresses_formed_by)
 
     def named(self, name: str, site: int, is_thread_local: bool) -> Symbol:
         """Return the symbol that a name surely means at a site's address, or raise UnknownOperandError."""
@@ -49,6 +49,11 @@ class Variables:
         raise UnknownOperandError(
             f"the file is stripped, so {name} may be another variable than the one that it exports"
         )
+
+    def _addresses_formed_by(self, function: Function) -> set[int] | None:
+        from markpatch.analysis.constant_scan import formed_addresses
+
+        return formed_addresses(self._analysis, function)
 
     @functools.cached_property
     def _keeps_statics(self) -> bool:

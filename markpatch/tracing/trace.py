@@ -1,15 +1,17 @@
 """The base class of a live trace (session.py) and of the replay of a recording (recording/replay.py)."""
 
 import abc
-import subprocess
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from markpatch.layouts.drain import MOST_SPANS_AT_ONCE
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.filter.selection import Selection
+
+if TYPE_CHECKING:
+    import subprocess
 
 _FORGOTTEN = f"more than {MOST_SPANS_AT_ONCE} spans were open at once, so --where has left out the ends of the oldest"
 

@@ -15,11 +15,15 @@ PACKAGE = ROOT / "markpatch"
 # and `api`, these are the only ones that a function may import.
 ON_DEMAND = (
     *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
-    *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile"),
+    *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile", "traceback"),
+    *("markpatch.analysis.constant_scan", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
 )
-NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold"
+NOT_FOR_ATTACHING = (
+    *("markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold"),
+    *("shutil", "subprocess"),
+)
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"

@@ -11,7 +11,6 @@ import gc
 import os
 import pickle
 import signal
-import traceback
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, Generic, NamedTuple, NoReturn, TypeVar
 
@@ -97,6 +96,8 @@ def _serve(pid: int, action: Callable[[], object], report: BinaryIO) -> NoReturn
             end = _ActionEnd(action())
         except BaseException as error:
             if not isinstance(error, MarkpatchError):
+                import traceback
+
                 error.add_note(traceback.format_exc())
             end = _ActionEnd(None, error)
         pickle.dump(end, report)

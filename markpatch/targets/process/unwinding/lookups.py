@@ -4,7 +4,6 @@ Those functions are called the lookups. They are the C library's _dl_find_object
 with an unwind index asks neither, so there the lookup is libgcc's search of that index.
 """
 
-from markpatch.analysis.unwinder_code import UnwinderCode
 from markpatch.elf.file import ElfFile
 from markpatch.layouts.lookups import LOOKUP_CONTROL_SIZE, LOOKUP_STATE_OFFSET, LOOKUP_STATE_STRUCTS
 from markpatch.probes.keys import ProbeKey
@@ -43,6 +42,8 @@ def lookup_functions(file: ElfFile) -> dict[ProbeKey, int]:
 
 def _recognized_lookups(file: ElfFile) -> dict[ProbeKey, int | None]:
     """Return the lookup of a stripped static program. It has one unwinder, so it needs only one."""
+    from markpatch.analysis.unwinder_code import UnwinderCode
+
     code = UnwinderCode(file)
     if file.architecture.unwind_index:
         return {SEARCH_INDEX: code.index_search()}
