@@ -158,8 +158,7 @@ class SymbolTable:
 
     def in_section(self, index: int) -> Iterator[Symbol]:
         """Yield the symbols that are defined in the section with this index."""
-        sections = self._column("H", 6 if self._architecture.pointer_size == 8 else 14)
-        return self._within_budget(compress(count(), map(index.__eq__, sections)))
+        return self._within_budget(compress(count(), map(index.__eq__, self._sections)))
 
     def of_type(self, type: int) -> Iterator[Symbol]:
         """Yield the symbols of one type, such as STT_GNU_IFUNC."""
@@ -204,9 +203,9 @@ class SymbolTable:
 
     def without_size(self) -> list[Symbol]:
         """Return the defined symbols that have no size, and are functions or else global labels without a type."""
-        sizes = self._sizes
-        indexes = (index for index in compress(count(), self._infos.translate(_MAY_BE_FUNCTION)) if not sizes[index])
-        return [symbol for symbol in self._within_budget(indexes) if symbol.is_defined]
+        sizes, sections = self._sizes, self._sections
+        indexes = compress(count(), self._infos.translate(_MAY_BE_FUNCTION))
+        return list(self._within_budget(index for index in indexes if not sizes[index] and sections[index]))
 
     def boundaries(self) -> Iterator[int]:
         """Yield the value of each symbol that begins a function or some data, as a local label does not."""
@@ -293,6 +292,10 @@ class SymbolTable:
     def _address_plane(self) -> bytes:
         """The third byte of each symbol's value, which tells its 64 KiB of addresses from those near it."""
         return bytes(self._column("B", 10 if self._architecture.pointer_size == 8 else 6))
+
+    @property
+    def _sections(self) -> Sequence[int]:
+        return self._column("H", 6 if self._architecture.pointer_size == 8 else 14)
 
     @property
     def _sizes(self) -> Sequence[int]:
