@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from markpatch.analysis.calls import pc_thunk_register, retpoline_register
-from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.jump_tables import table_targets
 from markpatch.analysis.listing import CodeListing, Role
 from markpatch.analysis.module_scan import scanned_index
@@ -198,6 +197,8 @@ class BranchTargetFinder:
 
     def _targets_from_dataflow(self, function: Function) -> Iterator[int]:
         """Yield the targets of indirect jumps by data-flow analysis, or raise UnknownBranchTargetsError."""
+        from markpatch.analysis.dataflow import analyse
+
         graph = analyse(self._analysis, function)
         if graph.why_incomplete:
             raise UnknownBranchTargetsError(graph.why_incomplete)

@@ -9,14 +9,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from markpatch.analysis.dataflow import analyse
-from markpatch.analysis.graph import Graph
 from markpatch.analysis.jump_tables import table_targets
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import LOST, JumpTable, Kind, PossibleValue, contents, numbers
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer, add, bytes_pushed, mix, without_extension
+
+if TYPE_CHECKING:
+    from markpatch.analysis.graph import Graph
 
 LOOK_BACK = 10  # This many instructions before a jump are searched for how its target is computed.
 _SMALL_FUNCTION = 256  # In a function of this many bytes, the data-flow analysis is quick enough for any register.
@@ -96,7 +98,9 @@ class IndirectJumps:
         return address in self._function and address != self._function.entry
 
     @functools.cached_property
-    def _graph(self) -> Graph:
+    def _graph(self) -> "Graph":
+        from markpatch.analysis.dataflow import analyse
+
         return analyse(self._analysis, self._function)
 
     def _as_exit_by_data_flow(self, jump: Instruction) -> Instruction | None:

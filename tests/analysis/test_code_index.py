@@ -136,7 +136,7 @@ def test_a_table_that_follows_its_jump_is_read_without_data_flow(jump, entry, tm
     f: {jump}; 0: {entry} (1f - 0b) / 2, (2f - 0b) / 2; 1: nop; nop; 2: nop; bx lr; .size f, . - f
     """
     elf = open_linked(str(build_text(tmp_path, text, "-shared", "-nostdlib", suffix=".S", isa="thumb")))[0]
-    monkeypatch.delattr("markpatch.analysis.branch_targets.analyse")
+    monkeypatch.delattr("markpatch.analysis.dataflow.analyse")
     code_map = CodeMap(elf, [])
     function = code_map.program.function_containing(elf.symbols.named("f")[0].value)
     (listing,) = code_map.program.listings(function)

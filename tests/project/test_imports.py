@@ -7,6 +7,7 @@ import pytest
 from support.processes import Target
 from support.tools import ROOT, build, check
 
+from markpatch import resources
 from markpatch.arch import ARCHITECTURES, architecture_of_host
 
 PACKAGE = ROOT / "markpatch"
@@ -16,14 +17,11 @@ PACKAGE = ROOT / "markpatch"
 ON_DEMAND = (
     *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
     *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile", "traceback"),
-    *("markpatch.analysis.constant_scan", "markpatch.analysis.unwinder_code"),
+    *("markpatch.analysis.constant_scan", "markpatch.analysis.dataflow", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
 )
-NOT_FOR_ATTACHING = (
-    *("markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold"),
-    *("shutil", "subprocess"),
-)
+NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
@@ -100,3 +98,5 @@ def test_attaching_loads_nothing_that_starts_a_command(program):
     with Target(program, user=None) as target:
         loaded = loaded_by("trace", "-f", "work", "--duration", "1ms", "--pid", target.pid)
     assert among(loaded, NOT_FOR_ATTACHING) == []
+    if resources._is_built_from_these_sources():  # Otherwise a compiler is looked for.
+        assert among(loaded, ["shutil", "subprocess"]) == []
