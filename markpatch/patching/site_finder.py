@@ -89,7 +89,7 @@ class SiteFinder:
     def evident_site(self, address: int) -> PatchSite | None:
         """Return the first site of `candidates` if it is so ordinary that few rules bear on it, or else None.
 
-        Nearly every site is, and this takes a third of the time. It makes no object of a run that it passes over.
+        Nearly every site is. This is quicker than `candidates`, as it makes no object of a run that it passes over.
         """
         function, code, index = self.locate(address)
         if self._ordinary is None or self._ordinary.listing is not code:
