@@ -238,7 +238,7 @@ HEMMED = {
     "1: NOTE 2: .pushsection .rodata; .balign 8; 3: .quad 1b - 3b, 2b - 3b; .popsection",
     "a pointer": "jmp *3f(%%rip); 1: NOTE 2: .pushsection .data; .balign 8; 3: .quad 2b, 1b; .popsection",
     "label arithmetic": "lea 1f(%%rip), %%rax; imul %%edi, %%edi; add %%rdi, %%rax; jmp *%%rax; 1: NOTE 2:",
-    "another probe": "jmp 1f; 1: NOTE OTHER",
+    "another probe": "OTHER NOTE OTHER",
 }
 
 

@@ -48,7 +48,8 @@ gdb.execute("set trust-readonly-sections on")  # it reads code from the file, wh
 seen = set()
 while (frame := gdb.newest_frame()).name() != "outer":
     name = frame.name() or ""  # a jump that is kept in padding has none
-    if name and not name.startswith(("markpatch_", "inner", "leaf")):
+    # The thunk is stepped through, since an emulated call of it does not return to the instruction after the jump.
+    if name and not name.startswith(("markpatch_", "inner", "leaf", "__x86.get_pc_thunk")):
         gdb.execute("tbreak *%d" % returning, to_string=True)
         gdb.execute("continue", to_string=True)
         gdb.execute("delete")  # a trap flag that was saved and restored stops it early, at each instruction
