@@ -19,7 +19,7 @@
 #include <markpatch/print.h>
 
 /* How many of this thread's hits have passed request_print, and have yet to reach print_if_requested. */
-static __thread __attribute__((tls_model("initial-exec"))) volatile unsigned requested_prints;
+static MARKPATCH_PER_THREAD volatile unsigned requested_prints;
 
 /* Writes a message as the built-in probe writes its lines: a library may be opened long after descriptor 2 has become
  * one of the program's data files. This can run under the registry's lock, so it must not call the allocator. */
