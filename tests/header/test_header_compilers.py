@@ -8,7 +8,7 @@ from support.header import UNWINDING, check_once
 from support.tools import FIXTURES, ROOT, STRICT, check, need, run, switched_on, with_sdt
 
 import markpatch
-from markpatch.arch import architecture_of_host
+from markpatch.arch import architecture_of_host, capstone_library
 from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler
 
@@ -42,10 +42,12 @@ def built(cc, directory, text, suffix, *flags):
 @pytest.mark.parametrize("folder", ["fixtures", "c_src"])
 def test_every_source_compiles(cc, folder, tmp_path):
     sources = {path for pattern in ("*.c", "*.cpp") for path in (ROOT / folder).rglob(pattern)} - NOT_FOR_THE_HOST
-    flags = "-O2", "-S", "-o", tmp_path / "output", f"-I{ROOT}/c_src/runtime", *with_sdt(tmp_path)
+    flags = "-O2", "-S", "-o", tmp_path / "output", *with_sdt(tmp_path), *capstone_library.header_flags()
     assert len(sources) > 20
     for source in sorted(sources):
-        check(*recent(cc, source.suffix == ".cpp"), *flags, source)
+        # The index and the runtime each have an internal.h.
+        library = "index" if source.is_relative_to(ROOT / folder / "index") else "runtime"
+        check(*recent(cc, source.suffix == ".cpp"), *flags, f"-I{ROOT}/c_src/{library}", source)
 
 
 @each_compiler
