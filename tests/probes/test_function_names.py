@@ -39,7 +39,7 @@ def test_a_name_gives_all_its_functions(library, everything):
     "pattern",
     [
         *("std::ostream::flush", "std::locale::*", "*::operator<<", "*rator new*", "*ostrea?::pu[t]", "*::read"),
-        *("*thunk to*", "__cxa_throw", "*char16_t*", "*6_t>::do_in", "*::~ios_base", "*(unsigned long)"),
+        *("*thunk to*", "__cxa_throw", "*char16_t*", "*6_t>::do_in(*", "*::~ios_base", "*(unsigned long)"),
     ],
 )
 def test_a_pattern_loses_no_function(library, everything, pattern):
