@@ -1,8 +1,8 @@
 """The data that the API returns. Addresses are link-time virtual addresses with no mode bit."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.names import function_name
 
 IsaName = Literal["x86-64", "i386", "aarch64", "arm", "thumb"]

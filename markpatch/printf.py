@@ -3,7 +3,8 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from markpatch.classes import NamedTuple
 
 INTEGER_LETTERS = frozenset("diuoxXbB")
 FLOAT_LETTERS = frozenset("eEfFgGaA")

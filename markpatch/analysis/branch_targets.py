@@ -8,7 +8,6 @@ could be a branch, a pointer or a jump table. This module adds landing pads, and
 import array
 import functools
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from markpatch.analysis.calls import pc_thunk_register, retpoline_register
 from markpatch.analysis.jump_tables import table_targets
@@ -19,6 +18,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.arch.code import DECODERS
 from markpatch.arch.neutral import Instruction, Op, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.elf.exception_tables import landing_pads
 from markpatch.model import IsaName
 from markpatch.native.code_index import CodeIndex, RawScan

@@ -1,13 +1,12 @@
 """Models the effect of a call on registers and the stack, when the analysis does not follow the callee."""
 
-import dataclasses
-
 from markpatch.analysis.listing import Role
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import UNKNOWN, UNKNOWN_VALUE, Kind, PossibleValue, Value, Values, constant, numbers
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Load, Trait, Transfer
+from markpatch.classes import replace
 from markpatch.model import IsaName
 
 _LONGEST_THUNK = 32  # bytes
@@ -113,7 +112,7 @@ def emulated_call(program: Program, function: Function, jump: Instruction) -> In
         return None
     if note.target - 1 not in function or note.target == function.entry or program.is_added(note.target):
         return None
-    return dataclasses.replace(jump, address=note.target - len(jump.code), transfer=Transfer.CALL)
+    return replace(jump, address=note.target - len(jump.code), transfer=Transfer.CALL)
 
 
 def retpoline_register(program: Program, instruction: Instruction) -> str | None:

@@ -3,11 +3,9 @@
 The control-flow graph and the values are built together, since the targets of indirect jumps depend on the values.
 """
 
-import dataclasses
 import heapq
 import itertools
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
 from markpatch.analysis import calls, conditions
 from markpatch.analysis.evaluation import Effects, Evaluator
@@ -19,6 +17,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import UNKNOWN, JumpTable, Kind, PossibleValue, Read, Values, contents, numbers
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import BOUND, SP, Instruction, Trait, Transfer
+from markpatch.classes import NamedTuple, replace
 
 _LONGEST_TAIL = 48  # instructions that are copied for each way into an indirect jump
 _DEEPEST_CALL = 4
@@ -242,7 +241,7 @@ class _DataflowSolver:
         """
         instruction = self._program.instruction(self._frames[frame].function.isa, address)
         if instruction and (register := calls.retpoline_register(self._program, instruction)):
-            return dataclasses.replace(instruction, target=register, traits=Trait.UNTRACKED)
+            return replace(instruction, target=register, traits=Trait.UNTRACKED)
         return instruction
 
     def _successors(

@@ -7,13 +7,13 @@ anonymous mapping, ends it with a newline, and calls `syscall(SYS_write, 2, line
 import collections
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.analysis.program import Program
 from markpatch.analysis.reachable import reachable
 from markpatch.arch import ISAS
 from markpatch.arch.code import CALL_SITES
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Trait, Transfer, bytes_pushed, without_extension
+from markpatch.classes import NamedTuple
 from markpatch.model import IsaName, Site
 
 _MOST_INSTRUCTIONS = 1500  # This many are read of each function.

@@ -2,8 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from markpatch.analysis import conditions
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -25,6 +23,7 @@ from markpatch.analysis.values import (
     widen,
 )
 from markpatch.arch.neutral import BOUND, FLAGS, SP, Expr, Instruction, Load, Op, Store
+from markpatch.classes import NamedTuple, dataclass, field
 
 FOLD: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,

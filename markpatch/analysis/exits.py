@@ -1,8 +1,6 @@
 """Finds the exit points of a function: its returns and its tail jumps."""
 
-import dataclasses
 import functools
-from typing import NamedTuple
 
 from markpatch.analysis.calls import pc_thunk_register, retpoline_register
 from markpatch.analysis.indirect_jumps import LOOK_BACK, IndirectJumps
@@ -11,6 +9,7 @@ from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
+from markpatch.classes import NamedTuple, replace
 from markpatch.elf.unwind import next_entry
 
 _THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
@@ -120,7 +119,7 @@ class _ExitFinder:
             return None
         if last.transfer is not Transfer.NEXT or SP in dict(last.sets):
             raise UnknownExitsError(f"it runs on into the next function, at {last.end:#x}")
-        return dataclasses.replace(last, transfer=Transfer.JUMP, target=last.end, condition=None)
+        return replace(last, transfer=Transfer.JUMP, target=last.end, condition=None)
 
     def _listing(self, span: tuple[int, int]) -> CodeListing:
         listing = self._program.listing(self._function.isa, *span)
@@ -192,7 +191,7 @@ class _ExitFinder:
             register = retpoline_register(self._program, branch)
             if register is None or branch.condition is not None:
                 return branch
-            branch = dataclasses.replace(branch, target=register)
+            branch = replace(branch, target=register)
         if isinstance(branch.target, int):
             return None
         return self._indirect_jumps.as_exit(branch, listing[max(position - LOOK_BACK, 0) : position])

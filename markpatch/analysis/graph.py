@@ -3,12 +3,12 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from markpatch.analysis.evaluation import Effects
 from markpatch.analysis.program import Function
 from markpatch.analysis.values import JumpTable, Slot, contents
 from markpatch.arch.neutral import Instruction
+from markpatch.classes import NamedTuple
 
 
 class Edge(NamedTuple):

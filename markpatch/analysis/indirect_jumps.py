@@ -5,7 +5,6 @@ a function without a frame can be the very same instruction as a call through a 
 probe compares the target with the function's bounds at each hit.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import LOST, JumpTable, Kind, PossibleValue, contents, numbers
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer, add, bytes_pushed, mix, without_extension
+from markpatch.classes import replace
 
 if TYPE_CHECKING:
     from markpatch.analysis.graph import Graph
@@ -115,7 +115,7 @@ class IndirectJumps:
             return None
         # The large code model computes the address of every function that it calls.
         if len(values) == 1 and jump.condition is None and (addresses := numbers(values)):
-            return dataclasses.replace(jump, target=self._elf.code_address(addresses[0]))
+            return replace(jump, target=self._elf.code_address(addresses[0]))
         return jump
 
     def _leads_to_label(self, candidate: PossibleValue) -> bool:

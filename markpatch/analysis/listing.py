@@ -10,10 +10,11 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from markpatch.arch.code import lift
 from markpatch.arch.neutral import FLAGS, Expr, Instruction, Trait, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.layouts import index as layout
 from markpatch.model import IsaName
 
@@ -72,7 +73,7 @@ class IndexedInstruction(Instruction):
     shown, condition_name = _lifted_field("shown"), _lifted_field("condition_name")
 
     def __new__(cls, **fields: Any) -> Any:
-        """Make `dataclasses.replace` give a plain instruction, since the row need not hold for a changed copy."""
+        """Make `replace` give a plain instruction, since the row need not hold for a changed copy."""
         return Instruction(**fields)
 
     @property

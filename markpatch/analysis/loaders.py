@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 
 from markpatch.analysis.constant_scan import formed_addresses
 from markpatch.analysis.dataflow import analyse
@@ -10,6 +9,7 @@ from markpatch.analysis.graph import Graph
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.decoder import Block
+from markpatch.classes import dataclass, field
 from markpatch.elf.file import ElfFile
 from markpatch.elf.pointers import data_ranges, pointers_between
 from markpatch.elf.symbols import STT_OBJECT

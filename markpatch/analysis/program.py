@@ -4,7 +4,6 @@ import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from markpatch.analysis.listing import JUMPS, CodeListing, Role, filler_bytes
 from markpatch.analysis.unsized_functions import UnsizedFunctions
@@ -12,6 +11,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD, Block
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, FunctionSymbol, Symbol, SymbolTable
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, index_frames

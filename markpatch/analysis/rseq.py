@@ -7,8 +7,8 @@ sections, and the convention is not binding, so the rest of the data is searched
 import re
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.pointers import data_ranges
 from markpatch.native.byte_search import find_in_code

@@ -5,7 +5,8 @@ A register or stack slot holds a `Value`: a set of possible values, one for each
 
 import enum
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+
+from markpatch.classes import NamedTuple
 
 
 class Slot(NamedTuple):

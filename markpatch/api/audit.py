@@ -1,6 +1,5 @@
 """`audit` checks the placement and the memory barriers of markers."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from markpatch.checks.baseline import Identity, identity_of, read_baseline
 from markpatch.checks.findings import RULES, Evidence, Finding
 from markpatch.checks.sarif import sarif_document
 from markpatch.checks.table_rules import markers_missing
+from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
@@ -49,7 +49,7 @@ def audit(
     kept = [finding for finding in findings if finding.rule not in ignored]
     if baseline is None:
         return kept
-    return [dataclasses.replace(finding, in_baseline=identity_of(finding) in known) for finding in kept]
+    return [replace(finding, in_baseline=identity_of(finding) in known) for finding in kept]
 
 
 def _baseline(path: str) -> set[Identity]:
@@ -61,7 +61,7 @@ def _with_lines(elf: ElfFile, findings: list[Finding]) -> Iterator[Finding]:
     lines = line_table(elf) if any(finding.file is None for finding in findings) else None
     for finding in findings:
         found = lines.find(finding.address) if lines and finding.file is None and finding.address is not None else None
-        yield dataclasses.replace(finding, file=found.file, line=found.line) if found else finding
+        yield replace(finding, file=found.file, line=found.line) if found else finding
 
 
 def _published(elf: ElfFile, finding: Finding) -> Finding:
@@ -71,7 +71,7 @@ def _published(elf: ElfFile, finding: Finding) -> Finding:
     address = None if finding.address is None else elf.public_address(finding.address)
     evidence = tuple(_stored_evidence(elf, line) for line in finding.instructions)
     message = with_places(elf, finding.message)
-    return dataclasses.replace(finding, address=address, instructions=evidence, message=message)
+    return replace(finding, address=address, instructions=evidence, message=message)
 
 
 def _stored_evidence(elf: ObjectFile, line: Evidence) -> Evidence:

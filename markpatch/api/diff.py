@@ -1,6 +1,5 @@
 """`diff` compares the markers of two releases."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 
@@ -8,6 +7,7 @@ from markpatch.api import PathLike
 from markpatch.api.common.documents import SCHEMA, manifest
 from markpatch.api.common.saved import parse_saved, read_saved
 from markpatch.api.list import list_markers
+from markpatch.classes import replace
 from markpatch.compare import compare
 from markpatch.compare.release import Release, read_release
 from markpatch.elf.compression import compression_of
@@ -30,7 +30,7 @@ def diff(old: PathLike, new: PathLike, *, allow: Iterable[str] = ()) -> list[Cha
     changes = list(compare(_release(os.fspath(old)), _release(os.fspath(new))))
     names, patterns = {change.marker for change in changes}, [allow] if isinstance(allow, str) else allow
     allowed = {name for pattern in patterns for name in matching(names, pattern)}
-    return [dataclasses.replace(change, allowed=change.marker in allowed) for change in changes]
+    return [replace(change, allowed=change.marker in allowed) for change in changes]
 
 
 def _is_binary(start: bytes) -> bool:

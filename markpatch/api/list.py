@@ -3,12 +3,12 @@
 The code for processes is imported only where it is needed, so that listing a file starts quickly.
 """
 
-import dataclasses
 import os
 from typing import TYPE_CHECKING
 
 from markpatch.api import PathLike
 from markpatch.api.common.sources import published, with_sources
+from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
@@ -51,7 +51,7 @@ def list_process(pid: int) -> list[Listing]:
         notices = left_out(process, modules)
     marked = [listing for listing in listings if listing.markers]
     first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
-    return [dataclasses.replace(first, notices=(*notices, *first.notices)), *others]
+    return [replace(first, notices=(*notices, *first.notices)), *others]
 
 
 def _with_patched_probes(listing: Listing, patch_sets: "PatchSets") -> Listing:
@@ -60,10 +60,10 @@ def _with_patched_probes(listing: Listing, patch_sets: "PatchSets") -> Listing:
     markers = []
     for marker in listing.markers:
         if marker.is_unpatched_probe and marker.name in formats:
-            sites = (dataclasses.replace(site, state="call", format=formats[marker.name]) for site in marker.sites)
-            marker = dataclasses.replace(marker, sites=tuple(sites))
+            sites = (replace(site, state="call", format=formats[marker.name]) for site in marker.sites)
+            marker = replace(marker, sites=tuple(sites))
         markers.append(marker)
-    return dataclasses.replace(listing, markers=tuple(markers))
+    return replace(listing, markers=tuple(markers))
 
 
 def _with_libraries(name: str, origins: bool) -> list[Listing]:
@@ -74,9 +74,7 @@ def _with_libraries(name: str, origins: bool) -> list[Listing]:
     marked = [listing for listing in others if listing.markers]
     if own.markers:
         return [own, *marked]
-    return marked or [
-        dataclasses.replace(own, notices=(f"{own.path}: neither it nor its libraries have markers or USDT probes",))
-    ]
+    return marked or [replace(own, notices=(f"{own.path}: neither it nor its libraries have markers or USDT probes",))]
 
 
 def _listing_of(image: Image, origins: bool = True) -> Listing:

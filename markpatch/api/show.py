@@ -3,12 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from markpatch.analysis.object_text import instruction_text, relocation_text
 from markpatch.api import PathLike
 from markpatch.api.common.sources import published, with_sources
 from markpatch.arch.code import disassemble
+from markpatch.classes import dataclass
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all

@@ -6,9 +6,9 @@ It also hooks a few calls of a static program's unwinder.
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet
+from markpatch.classes import NamedTuple
 
 
 class CallForm(NamedTuple):

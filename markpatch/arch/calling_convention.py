@@ -1,8 +1,8 @@
 """Describes where a function finds its arguments and leaves its result."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.model import Memory, Place, Register
 
 

@@ -7,10 +7,9 @@ on with that function's own rules, whatever kind they are. The return address is
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet, SavedAt
+from markpatch.classes import NamedTuple, dataclass
 
 _ADDR, _DEREF, _CONST4U, _CONST4S, _CONST8U, _CONSTU, _CONSTS = 0x03, 0x06, 0x0C, 0x0D, 0x0E, 0x10, 0x11
 _MUL, _PLUS, _NE, _BREG0 = 0x1E, 0x22, 0x2E, 0x70

@@ -2,11 +2,11 @@
 
 import abc
 import functools
-from typing import NamedTuple
 
 from markpatch.arch.capstone_library import Engine
 from markpatch.arch.interface import InstructionSet
 from markpatch.arch.neutral import Instruction
+from markpatch.classes import NamedTuple
 
 LOOKAHEAD = 18  # the most bytes that `Decoder.lift` looks at
 

@@ -6,10 +6,11 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
 
 Barrier = Literal["loads", "stores", "full"]

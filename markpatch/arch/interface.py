@@ -2,10 +2,11 @@
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from markpatch.arch.linking import Linking
 from markpatch.arch.threads import ThreadRules
+from markpatch.classes import NamedTuple
 from markpatch.model import IsaName, Place
 
 Reader = Callable[[int, int], bytes]  # from an address and a size to as many of those bytes as there are

@@ -3,9 +3,8 @@
 import abc
 import enum
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.model import IsaName
 
 _PAGE = 0x1000

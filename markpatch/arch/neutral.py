@@ -4,9 +4,9 @@ Each decoder lifts capstone's output to `Instruction`, so the analysis works ali
 """
 
 import enum
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from markpatch.classes import dataclass
 from markpatch.model import IsaName
 
 
@@ -115,7 +115,7 @@ class Instruction:
     def placed_at(self, address: int) -> "Instruction":
         """Return a copy at another address, of an instruction that does not depend on its address.
 
-        This is several times quicker than dataclasses.replace.
+        This is several times quicker than `replace`.
         """
         text, effects = (self.code, self.mnemonic, self.operands), (self.sets, self.stores, self.traits)
         control, rest = (self.transfer, self.target, self.condition), (self.block, self.shown, self.condition_name)

@@ -6,9 +6,9 @@ understood for certain gets no location.
 
 import functools
 import re
-from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.model import Immediate, Memory, Operand
 
 NUMBER = r"(?:0x[0-9a-fA-F]{1,16}|[1-9][0-9]{0,19}|0)"  # a leading zero would mean octal

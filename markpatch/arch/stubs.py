@@ -7,13 +7,14 @@ import abc
 import enum
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 from markpatch.arch.calling_convention import CallingConvention
 from markpatch.arch.cfi import FrameSeries, FrameTemplate, StandIn
 from markpatch.arch.encoder import Encoder
 from markpatch.arch.interface import SavedAt
 from markpatch.arch.neutral import Instruction
+from markpatch.classes import NamedTuple
 
 NO_REGISTER, STACK_POINTER, FIRST_VECTOR = -0x8000, -0x7FFF, 0x4000
 

@@ -5,10 +5,10 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.encoder import CannotEncodeError
+from markpatch.classes import NamedTuple
 
 Assemble = Callable[[str], bytes]  # keystone, at address 0
 

@@ -6,7 +6,8 @@ The remote-call stub that such threads run is at the end of the assembly file in
 import abc
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+
+from markpatch.classes import NamedTuple
 
 Registers = dict[str, int]  # by the names in `ThreadRules.registers`; unsigned
 

@@ -1,6 +1,5 @@
 """Runs all the rules of the audit over one file."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +15,7 @@ from markpatch.checks.load_order import reader_unordered
 from markpatch.checks.sites import sites_in_code
 from markpatch.checks.store_order import writer_findings
 from markpatch.checks.table_rules import declared_findings
+from markpatch.classes import replace
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.markers import find_markers, why_no_markers
@@ -46,7 +46,7 @@ def _with_notes_counted(findings: Sequence[Finding]) -> list[Finding]:
     for finding in findings:
         key = (finding.rule, finding.marker, finding.message) if finding.severity == "note" else finding
         groups[key].append(finding)
-    return [dataclasses.replace(first, count=1 + len(rest)) if rest else first for first, *rest in groups.values()]
+    return [replace(first, count=1 + len(rest)) if rest else first for first, *rest in groups.values()]
 
 
 def _may_be_loader(elf: ElfFile) -> bool:

@@ -1,9 +1,9 @@
 """Reads a baseline: the findings that a team already knows of, saved from `audit --json`."""
 
 import re
-from typing import NamedTuple
 
 from markpatch.checks.findings import Finding
+from markpatch.classes import NamedTuple
 from markpatch.errors import BadFileError
 
 _SCHEMA = 1

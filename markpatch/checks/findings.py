@@ -1,10 +1,10 @@
 """The table of audit rules, and the findings that they report."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from markpatch.arch.neutral import Instruction
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.elf.image import Image
 from markpatch.model import IsaName, Site
 from markpatch.names import function_name

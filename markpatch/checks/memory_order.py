@@ -2,12 +2,12 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal
 
 from markpatch.analysis.graph import Graph, Node
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.classes import dataclass, field
 
 Accesses = Literal["loads", "stores"]
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.graph import Graph, Node
@@ -13,6 +12,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import Slot
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.checks.findings import Reporter
+from markpatch.classes import dataclass
 from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Marker, Pointer, Site, Slots, State
 from markpatch.progress import tracked

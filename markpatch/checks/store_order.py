@@ -5,7 +5,7 @@ To install a probe, a loader must store to _call and then to _jump_over. To remo
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from markpatch.analysis.evaluation import Access
 from markpatch.analysis.graph import Graph, Node
@@ -16,6 +16,7 @@ from markpatch.analysis.values import Kind, PossibleValue, dependencies
 from markpatch.arch import ISAS
 from markpatch.checks.findings import Finding, Repair, Reporter
 from markpatch.checks.memory_order import Earlier, Verdict, look_back
+from markpatch.classes import NamedTuple
 from markpatch.markers.convention import is_empty_function
 from markpatch.model import Import
 

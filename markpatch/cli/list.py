@@ -1,10 +1,10 @@
 """`markpatch list` lists the markers of files or of processes."""
 
 import argparse
-import dataclasses
 from collections.abc import Iterator
 
 import markpatch
+from markpatch.classes import replace
 from markpatch.cli.common.options import Verbs, add_pid
 from markpatch.cli.common.terminal import location, print_json, print_table, quoted, say_all, styled
 from markpatch.markers import NO_MARKERS
@@ -58,7 +58,7 @@ def _list_process(pid: int, arguments: argparse.Namespace) -> list[markpatch.Lis
     listings = markpatch.list_process(pid)
     if len(set(arguments.pids)) == 1:
         return listings
-    return [dataclasses.replace(listing, path=f"{listing.path} (process {pid})") for listing in listings]
+    return [replace(listing, path=f"{listing.path} (process {pid})") for listing in listings]
 
 
 def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:

@@ -2,8 +2,8 @@
 
 import posixpath
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.compare.release import Release, SiteSummary
 from markpatch.names import bare_name
 

@@ -2,9 +2,9 @@
 
 import functools
 import json
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from markpatch.classes import dataclass, field
 from markpatch.errors import BadFileError
 from markpatch.model import size_text
 from markpatch.names import bare_name, base_symbol, function_name

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from markpatch.classes import NamedTuple
 from markpatch.dwarf.lines import LineTable, address_ranges
 from markpatch.names import bare_name, function_name
 

@@ -7,7 +7,9 @@ import io
 import mmap
 import posixpath
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from markpatch.classes import NamedTuple
 
 
 class SourceLine(NamedTuple):

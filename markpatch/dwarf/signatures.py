@@ -1,7 +1,8 @@
 """Reads the types of a function's result and parameters from DWARF."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from markpatch.classes import NamedTuple
 from markpatch.dwarf.inlines import function_entry
 from markpatch.dwarf.lines import LineTable
 

@@ -2,8 +2,8 @@
 
 import ctypes
 import struct
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import Segment
 from markpatch.layouts import abi
 

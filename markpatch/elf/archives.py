@@ -3,8 +3,8 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import Contents, map_file
 from markpatch.errors import BadFileError
 

@@ -1,10 +1,10 @@
 """Finds the code that other sections of an object file refer to, above all the Linux kernel's tables."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch import ISAS
 from markpatch.arch.linking import Formula
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import SHF_ALLOC, SHF_EXECINSTR, Section
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 

@@ -5,8 +5,9 @@ import struct
 import zlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import Contents
 from markpatch.errors import BadFileError
 

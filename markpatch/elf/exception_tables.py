@@ -1,9 +1,9 @@
 """Reads and writes a function's LSDA: the table that says where an exception from each instruction lands."""
 
 import struct
-from typing import NamedTuple
 
 from markpatch.arch.cfi import uleb
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.unwind import DAMAGE, OMITTED, Cursor, Frame
 from markpatch.errors import BadFileError

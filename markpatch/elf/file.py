@@ -7,8 +7,9 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Self
 
+from markpatch.classes import NamedTuple
 from markpatch.elf import added, headers
 from markpatch.elf.headers import Section
 from markpatch.elf.image import Image, Note, parse_notes

@@ -4,8 +4,8 @@ pyelftools interprets them too, but it drops each instruction's bytes, and it re
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.unwind import DAMAGE, Cursor, DamagedFramesError
 
 REMEMBER_STATE, RESTORE_STATE, DEF_CFA_OFFSET = 0x0A, 0x0B, 0x0E

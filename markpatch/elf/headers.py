@@ -2,10 +2,10 @@
 
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
 
 from markpatch.arch import ARCHITECTURES, architecture_of
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.errors import BadFileError
 
 ET_REL, ET_EXEC, ET_DYN = 1, 2, 3

@@ -4,9 +4,9 @@ import abc
 import functools
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.elf import added
 from markpatch.elf.headers import LONGEST_STRING, PF_R, PF_X, PT_LOAD, PT_NOTE, Segment
 from markpatch.elf.symbols import SymbolTable

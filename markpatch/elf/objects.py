@@ -8,10 +8,10 @@ import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch import ISAS
 from markpatch.arch.linking import Formula
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import Contents, ElfFile
 from markpatch.elf.headers import PF_R, PF_W, PF_X, SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE, Section, Segment

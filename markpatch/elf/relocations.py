@@ -4,8 +4,8 @@ import operator
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import PT_DYNAMIC
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError

@@ -7,9 +7,9 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import compress, count, repeat
-from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import TextBudget, text_at
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10

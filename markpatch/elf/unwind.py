@@ -9,8 +9,8 @@ import contextlib
 import functools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 

@@ -3,8 +3,8 @@
 import os
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.relocations import DT_STRTAB, DT_VERDEF, DT_VERNEED
 

@@ -1,9 +1,9 @@
 """Finds the markers in an image. There is a reader for each of our table, USDT notes, symbols and static keys."""
 
-import dataclasses
 import os
 import re
 
+from markpatch.classes import replace
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
@@ -41,11 +41,8 @@ def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
     for marker in described:
         probe = unpatched.pop(marker.name, None) if marker.layout == "usdt" else None
         if probe and len(probe.sites) == len(marker.sites):
-            sites = (
-                dataclasses.replace(site, usdt=noted.usdt)
-                for site, noted in zip(marker.sites, probe.sites, strict=True)
-            )
-            marker = dataclasses.replace(marker, sites=tuple(sites))
+            sites = (replace(site, usdt=noted.usdt) for site, noted in zip(marker.sites, probe.sites, strict=True))
+            marker = replace(marker, sites=tuple(sites))
         joined.append(marker)
     return joined + list(unpatched.values())
 

@@ -1,10 +1,10 @@
 """Reads the markers that only symbols describe, in the 2006 convention of Linux Markers 0.4."""
 
-import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from markpatch.classes import dataclass, field
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
@@ -17,15 +17,15 @@ _LABEL = re.compile(r"__mark_kprobe_(.+)", re.DOTALL)
 _SLOT = re.compile(r"__mark_(.+?)_(jump_over|jump_inline|jump_call|call)", re.DOTALL)
 
 
-@dataclasses.dataclass
+@dataclass
 class MarkerSymbols:
     """The symbols of one marker name. Each list has one entry per definition."""
 
-    label: list[Symbol] = dataclasses.field(default_factory=list)
-    jump_over: list[Symbol] = dataclasses.field(default_factory=list)
-    jump_call: list[Symbol] = dataclasses.field(default_factory=list)
-    jump_inline: list[Symbol] = dataclasses.field(default_factory=list)
-    call: list[Symbol] = dataclasses.field(default_factory=list)
+    label: list[Symbol] = field(default_factory=list)
+    jump_over: list[Symbol] = field(default_factory=list)
+    jump_call: list[Symbol] = field(default_factory=list)
+    jump_inline: list[Symbol] = field(default_factory=list)
+    call: list[Symbol] = field(default_factory=list)
 
 
 def split_slot_name(name: str) -> tuple[str, str] | None:

@@ -7,8 +7,8 @@ encoding.
 
 import enum
 import weakref
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import Symbol

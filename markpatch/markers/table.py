@@ -4,9 +4,9 @@ import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch import ISAS
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import PF_W, TextBudget
 from markpatch.elf.image import Image
 from markpatch.errors import BadFileError

@@ -6,8 +6,8 @@ table is where it points. If none is, the table is searched for.
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import PF_W, PF_X
 from markpatch.elf.image import Image, Note
 from markpatch.elf.objects import ObjectFile

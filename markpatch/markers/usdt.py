@@ -4,10 +4,10 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from markpatch.arch.interface import InstructionSet
 from markpatch.arch.operands import parse_operands
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Section
 from markpatch.elf.image import Image

@@ -13,10 +13,10 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
-from typing import NamedTuple
 
 from markpatch.arch import ISAS, capstone_library
 from markpatch.arch.decoder import Block
+from markpatch.classes import NamedTuple
 from markpatch.elf.unwind import RuleProgram
 from markpatch.layouts.index import DEPTH_UNKNOWN, INDEX_NO_MEMORY, NO_ISA, CapstoneCallsStruct, ModuleFactsStruct
 from markpatch.model import IsaName

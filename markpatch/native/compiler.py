@@ -3,10 +3,10 @@
 import os
 import shlex
 from pathlib import Path
-from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 
 

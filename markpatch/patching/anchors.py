@@ -7,11 +7,11 @@ nop are pointed past the payload.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.classes import dataclass
 from markpatch.patching.insertions import Leeway, PatchPoint, Timing
 from markpatch.patching.instructions import CannotPatchError
 from markpatch.patching.site_finder import SiteFinder

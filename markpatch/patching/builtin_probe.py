@@ -7,8 +7,8 @@ patched into a running process has not seen which file was standard error when t
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
 from markpatch.patching.address_set import AddressSet
 from markpatch.patching.instructions import CannotPatchError

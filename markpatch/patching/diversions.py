@@ -1,12 +1,11 @@
 """Makes the changes to a program's own code that lead to a plan's trampolines: jumps, calls, relays and marks."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.encoder import Encoder
+from markpatch.classes import dataclass, replace
 from markpatch.model import IsaName
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.padding import dead_padding
@@ -143,6 +142,6 @@ def cut_at_pages(plan: Plan, diversions: list[Diversion]) -> list[Diversion]:
             parts.append(whole)
         else:
             # The first part is written first and undone last, so the moves go with that.
-            parts.append(dataclasses.replace(whole, code=code[:first_size]))
+            parts.append(replace(whole, code=code[:first_size]))
             parts.append(Diversion(whole.subject, whole.isa, whole.address + first_size, code[first_size:], {}, {}))
     return parts

@@ -5,9 +5,8 @@ A new kind of patch is a new subclass of `Payload`. The planner and the trampoli
 
 import enum
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.model import IsaName
 from markpatch.patching.relocations import Code
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from markpatch.analysis.branch_targets import BranchTargetFinder, UnknownBranchTargetsError
 from markpatch.analysis.listing import CodeListing
@@ -11,6 +10,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.stripped_code import instructions_around, reached_instruction
 from markpatch.arch.code import DECODERS, ENCODERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Branch, IsaName, Marker

@@ -3,8 +3,8 @@
 import difflib
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import SHF_EXECINSTR
 from markpatch.elf.objects import ObjectFile

@@ -4,16 +4,14 @@ It serves every payload and every target. A plan has no address of added code in
 reserved, and one plan can serve many processes. `trampolines.apply_plan` turns it into code and steps.
 """
 
-import dataclasses
 import functools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.classes import NamedTuple, dataclass, replace
 from markpatch.model import IsaName
 from markpatch.patching.anchors import Anchor, anchors_for, displaces_nop
 from markpatch.patching.claims import Claims
@@ -79,7 +77,7 @@ def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: 
         relied_on += plan.relied_on
         # A refused function has given its sites back. Any other group may have left some, so the rest start again.
         if all(group.is_function for group in plan.refusals):
-            return dataclasses.replace(plan, refusals=refusals, relied_on=relied_on)
+            return replace(plan, refusals=refusals, relied_on=relied_on)
         insertions = [insertion for insertion in insertions if insertion.group not in refusals]
 
 

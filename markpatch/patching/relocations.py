@@ -1,6 +1,5 @@
 """Moves instructions together with their relocations, and knows which instructions must not move at all."""
 
-import dataclasses
 import functools
 import math
 
@@ -8,12 +7,13 @@ from markpatch.analysis.rseq import SIGNATURE_SIZE, restartable_sequences
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.linking import Formula
 from markpatch.arch.neutral import Instruction
+from markpatch.classes import dataclass, replace
 from markpatch.elf.code_references import ENTRY_HOOKS, claims
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 
 
-@dataclasses.dataclass(slots=True)
+@dataclass(slots=True)
 class Code:
     """Instructions that were encoded for one address. In an object file, they come with their relocations."""
 
@@ -32,7 +32,7 @@ def moved_code(elf: ElfFile, instruction: Instruction, at: int) -> Code:
     if not relocations:
         return Code(encoder.relocate(instruction, at))
     if isinstance(instruction.target, int):
-        code = encoder.relocate(dataclasses.replace(instruction, target=at), at)
+        code = encoder.relocate(replace(instruction, target=at), at)
         return ending_in_jump(elf, instruction, relocations[0], code, at)
     # Where a relocation supplies the distance, the linker allows for the new place.
     kinds = (elf.architecture.linking.kinds.get(relocation.type) for relocation in relocations)

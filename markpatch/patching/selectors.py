@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.markers.selection import select_to_switch
 from markpatch.model import Marker

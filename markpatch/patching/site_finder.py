@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from markpatch.analysis.listing import CodeListing, Role
 from markpatch.analysis.program import Function
@@ -11,6 +10,7 @@ from markpatch.arch.code import DECODERS, ENCODERS
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait, Transfer
+from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
 from markpatch.patching.claims import Claims, PatchSite

@@ -1,8 +1,7 @@
 """The steps that patching asks a target to carry out. All addresses are link-time addresses."""
 
-from dataclasses import KW_ONLY, dataclass
-
 from markpatch.arch.code import disassemble
+from markpatch.classes import KW_ONLY, dataclass
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectRelocation
 from markpatch.model import IsaName, LazyText, Pointer, Site

@@ -1,10 +1,9 @@
 """Carries out `enable` and `disable` on any target."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from markpatch.checks.preflight import check_switchable
+from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.errors import RefusedError

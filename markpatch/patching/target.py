@@ -2,9 +2,9 @@
 
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer

@@ -1,12 +1,12 @@
 """Applies a plan: writes a trampoline for each patch site, and returns the steps that make the program use them."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait
+from markpatch.classes import replace
 from markpatch.elf.file import TRAMPOLINE_PREFIX
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import FunctionSymbol
@@ -302,9 +302,9 @@ class _TrampolineWriter:
         """Write the copy of a conditional jump that runs its IF_TAKEN payloads on the way to its target."""
         assert isinstance(jump.target, int)
         encoder, at = buffer.encoder, buffer.end
-        if_not_taken = at + len(encoder.relocate(dataclasses.replace(jump, target=at), at))
+        if_not_taken = at + len(encoder.relocate(replace(jump, target=at), at))
         taken = if_not_taken + encoder.jump_size
-        buffer.append(encoder.relocate(dataclasses.replace(jump, target=taken), at), jump.address, pushed)
+        buffer.append(encoder.relocate(replace(jump, target=taken), at), jump.address, pushed)
         buffer.append_one(encoder.jump(if_not_taken, taken), jump.address, pushed)  # its target is still to come
         self._write_payloads(buffer, self._if_taken[jump.address], jump.address, pushed)
         buffer.append_one(encoder.jump(buffer.end, jump.target), jump.address, pushed)
@@ -320,7 +320,7 @@ class _TrampolineWriter:
                 target = self._bypasses.get(jump.target, target)
             if jump.address in self.ways_in:
                 copy = self._copies.get(jump.address, self.ways_in[jump.address])
-                code = encoder.relocate(dataclasses.replace(jump, target=target), copy)
+                code = encoder.relocate(replace(jump, target=target), copy)
                 self._find_space(jump.address).rewrite_code(copy, code)
             else:
                 diversions.append(

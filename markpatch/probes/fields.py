@@ -1,8 +1,8 @@
 """The values that a probe reports. Each is a field with a name, a type and a location."""
 
 import enum
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts import dispatcher
 from markpatch.layouts import probe as layout
 

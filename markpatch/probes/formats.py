@@ -4,8 +4,8 @@ A format is how a user states types, as in `-f 'open=%s %x'`. It is read here, o
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.dispatcher import NO_LIMIT
 from markpatch.model import Operand, size_text
 from markpatch.printf import FLOAT_LETTERS, INTEGER_LETTERS, Argument, Conversion, conversions

@@ -6,7 +6,6 @@ probes is the frame, which is the stack pointer that the call began with. An ent
 
 import functools
 import re
-from typing import NamedTuple
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.go_code import GoCode, is_go
@@ -17,6 +16,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import ENCODERS, STUBS
 from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
+from markpatch.classes import NamedTuple
 from markpatch.dwarf.prologues import PrologueEnds
 from markpatch.elf.symbols import STT_GNU_IFUNC, FunctionSymbol
 from markpatch.model import IsaName, Operand, Place, Register

@@ -1,8 +1,9 @@
 """The key by which a probe is asked for, and by which a process's scratch regions remember it."""
 
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from markpatch.classes import NamedTuple
 from markpatch.probes.fields import FieldType, TypeKind
 from markpatch.probes.probe import ProbeKind, refusal_of
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from markpatch.analysis.indirect_jumps import terms_of
 from markpatch.analysis.listing import CodeListing, Role
@@ -10,6 +9,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import SP, Instruction, Load, Op
 from markpatch.arch.stubs import Modifier, ProbeStubs, SavedRegister
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import PT_TLS
 from markpatch.layouts import dispatcher
 from markpatch.model import Immediate, IsaName, Memory, Operand, Register

@@ -1,9 +1,9 @@
 """The record that describes a probe, whichever source it comes from."""
 
 import enum
-from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
+from markpatch.classes import NamedTuple
 from markpatch.layouts import probe as layout
 from markpatch.model import IsaName
 from markpatch.probes.fields import Field, Location

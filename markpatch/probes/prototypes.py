@@ -1,8 +1,8 @@
 """Chooses the types that a function's two probes report, from its prototype in DWARF or else as integers."""
 
 import functools
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.dwarf.signatures import ScalarType, Signature
 from markpatch.probes.fields import DOUBLE, FieldType, TypeKind
 from markpatch.probes.formats import TypedFormat

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from markpatch.arch import ISAS
+from markpatch.classes import NamedTuple
 from markpatch.elf.headers import PF_W
 from markpatch.model import IsaName, Marker, Operand, Site
 from markpatch.printf import conversions

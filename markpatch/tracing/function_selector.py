@@ -1,8 +1,8 @@
 """Parses one argument of -f."""
 
 import os
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.globs import matcher
 from markpatch.names import bare_name

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Self
 
+from markpatch.classes import dataclass
 from markpatch.errors import MarkpatchError
 from markpatch.patching.selectors import Selector, parse_selector
 from markpatch.tracing.events.fields import EventField

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
+from markpatch.classes import NamedTuple
 from markpatch.tracing.events.event_types import FOR_EVER
 from markpatch.tracing.events.reader import EventReader
 from markpatch.tracing.events.rounds import NewRecords, Round

@@ -16,7 +16,7 @@ PACKAGE = ROOT / "markpatch"
 # and `api`, these are the only ones that a function may import.
 ON_DEMAND = (
     *("capstone", "elftools", "keystone", "lief", "pycxxfilt", "zstandard"),
-    *("concurrent", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile", "traceback"),
+    *("concurrent", "dataclasses", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile", "traceback"),
     *("markpatch.analysis.constant_scan", "markpatch.analysis.dataflow", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),

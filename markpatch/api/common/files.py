@@ -1,13 +1,13 @@
 """What the verbs that change a file share."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
 
 from markpatch.analysis.object_text import with_places
 from markpatch.api import PathLike
+from markpatch.classes import replace
 from markpatch.elf.file import map_file
 from markpatch.elf.opening import is_linked
 from markpatch.errors import MarkpatchError, RefusedError
@@ -46,7 +46,7 @@ def change_file(
     except MarkpatchError as error:
         error.args = tuple(_for_users(target, line) for line in error.lines())
         raise
-    return dataclasses.replace(outcome, notices=tuple(_for_users(target, notice) for notice in outcome.notices))
+    return replace(outcome, notices=tuple(_for_users(target, notice) for notice in outcome.notices))
 
 
 def _linked_target(path: str, destination: str | None, libraries: Sequence[str] = ()) -> FileTarget:

@@ -3,10 +3,10 @@
 pyelftools is imported only for a file that has some, as that takes a third as long as `list` on a large file.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import SHF_ALLOC, SHF_COMPRESSED, SHT_PROGBITS
 from markpatch.elf.image import Image
@@ -46,9 +46,9 @@ def published(image: Image, marker: Marker) -> Marker:
     for site in marker.sites:
         usdt = site.usdt
         if usdt and usdt.semaphore is not None:
-            usdt = dataclasses.replace(usdt, semaphore=image.public_address(usdt.semaphore))
-        sites.append(dataclasses.replace(site, address=image.public_address(site.address), usdt=usdt))
-    return dataclasses.replace(marker, sites=tuple(sites))
+            usdt = replace(usdt, semaphore=image.public_address(usdt.semaphore))
+        sites.append(replace(site, address=image.public_address(site.address), usdt=usdt))
+    return replace(marker, sites=tuple(sites))
 
 
 def with_sources(image: Image, markers: Sequence[Marker], origins: bool = False) -> list[Marker]:
@@ -63,7 +63,7 @@ def with_sources(image: Image, markers: Sequence[Marker], origins: bool = False)
 
     def completed(site: Site) -> Site:
         if not site.file and (found := lines.find(site.address)):
-            site = dataclasses.replace(site, file=found.file, line=found.line)
-        return dataclasses.replace(site, inlined_from=inlines.find(site.address)) if origins else site
+            site = replace(site, file=found.file, line=found.line)
+        return replace(site, inlined_from=inlines.find(site.address)) if origins else site
 
-    return [dataclasses.replace(marker, sites=tuple(map(completed, marker.sites))) for marker in markers]
+    return [replace(marker, sites=tuple(map(completed, marker.sites))) for marker in markers]

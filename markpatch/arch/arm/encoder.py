@@ -5,7 +5,7 @@ import itertools
 import re
 import struct
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from markpatch.arch.arm import decoder
 from markpatch.arch.arm.lift import CONDITIONS
@@ -13,6 +13,7 @@ from markpatch.arch.arm.operands import CORE_NUMBERS
 from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, flipped, in_range, out_of_range
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import Instruction, Transfer, number
+from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
 
 _PC = re.compile(r"\bpc\b")

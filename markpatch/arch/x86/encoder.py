@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, MarkTest, in_range, out_of_range
@@ -11,6 +11,7 @@ from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import SP, Instruction, Transfer
 from markpatch.arch.x86 import decoder
 from markpatch.arch.x86.decoder import RIP_RELATIVE, relative_operand
+from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
 
 _CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)

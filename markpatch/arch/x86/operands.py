@@ -1,9 +1,9 @@
 """Names x86's registers, and parses USDT operands in AT&T syntax."""
 
 import re
-from typing import NamedTuple
 
 from markpatch.arch.operands import parse_immediate, parse_sum
+from markpatch.classes import NamedTuple
 from markpatch.model import Memory, Place, Register
 
 

@@ -2,11 +2,9 @@
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
@@ -16,6 +14,7 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.linking import Formula
 from markpatch.arch.neutral import Instruction, Trait, Transfer, number
 from markpatch.arch.syntax import Fragment, Reference
+from markpatch.classes import NamedTuple, replace
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.model import IsaName
 from markpatch.patching.payloads.scope import Destination, destination_of
@@ -148,16 +147,14 @@ class Assembly:
             relocation = self._relocation(self._elf, reference, target, at)
             if branch.transfer is Transfer.CALL:
                 return Code(code, (relocation,))
-            return ending_in_jump(
-                self._elf, branch, relocation, encoder.relocate(dataclasses.replace(branch, target=at), at), at
-            )
+            return ending_in_jump(self._elf, branch, relocation, encoder.relocate(replace(branch, target=at), at), at)
         if not keeps_mode:
             raise CannotEncodeError("its target is in the other mode, which only an unconditional call can enter")
         if number(disassemble(self._isa, filled, at)[-1].operands.rpartition(" ")[2]) == address:
             return Code(filled)
         if branch.transfer is Transfer.CALL:
             raise CannotEncodeError(f"{address:#x} is out of branch range from {at:#x}")
-        return Code(encoder.relocate(dataclasses.replace(branch, target=address), at))
+        return Code(encoder.relocate(replace(branch, target=address), at))
 
     def _arrives_in_mode(self, branch: Instruction, target: Destination) -> bool:
         """Return whether a branch reaches its target in the target's own instruction set."""

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.encoder import Barrier, CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.checks.findings import Repair
+from markpatch.classes import dataclass
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName, Marker

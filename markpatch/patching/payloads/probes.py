@@ -1,8 +1,8 @@
 """Probes as payloads: at each point of a probe, a jump to the stub that calls the probe dispatcher."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.patching.insertions import Group, Insertion, Leeway, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.planner import Plan, plan_what_fits

@@ -1,6 +1,5 @@
 """A user's assembly as payloads, which `patch` inserts before instructions or puts in their place."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
+from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
@@ -44,7 +44,7 @@ class UserCode(Payload):
         code = self._assembly.at(instruction.address)
         if len(code.data) > len(instruction.code) or instruction.block:
             return None
-        return dataclasses.replace(code, data=padded(instruction.isa, code.data, len(instruction.code)))
+        return replace(code, data=padded(instruction.isa, code.data, len(instruction.code)))
 
 
 class Rewrites:

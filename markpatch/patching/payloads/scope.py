@@ -1,10 +1,9 @@
 """Resolves the names and numbers that a user's assembly refers to."""
 
-from typing import NamedTuple
-
 from markpatch.analysis.plt import entry_for
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.encoder import CannotEncodeError
+from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_TLS, Symbol
 from markpatch.patching.places import Named, definitions, near_names

@@ -1,10 +1,10 @@
 """Splits a user's assembly into statements and labels."""
 
 import re
-from typing import NamedTuple
 
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.syntax import NAME
+from markpatch.classes import NamedTuple
 
 _LABEL = re.compile(rf"({NAME}|\d+)\s*:\s*")
 _NUMBERED = re.compile(r"(?<![\w.#])(\d+)([bf])$")  # such as 1f: the next label 1

@@ -4,10 +4,10 @@ A block is the dispatcher or the tracing agent as compiled: position-independent
 """
 
 import functools
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules
 from markpatch.arch.code import STUBS
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_TLS
 from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT

@@ -4,9 +4,9 @@ import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.layouts import abi
 from markpatch.markers.string_literals import spelling_of

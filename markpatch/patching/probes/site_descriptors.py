@@ -3,9 +3,9 @@
 import ctypes
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
+from markpatch.classes import NamedTuple
 from markpatch.layouts import dispatcher
 from markpatch.layouts.dispatcher import OperandStruct, SiteStruct
 from markpatch.model import IsaName

@@ -1,11 +1,11 @@
 """Applies a plan for probes: writes the stubs that take a thread from a trampoline to the dispatcher, and back."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from markpatch.arch.code import STUBS
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.stubs import Referent, StubTemplate
+from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.patching.insertions import Payload

@@ -5,11 +5,11 @@ Unlike the donors that the quick tactics find, these may have payloads, and may 
 
 import bisect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from markpatch.analysis.program import Function
 from markpatch.arch.code import DECODERS, ENCODERS
 from markpatch.arch.neutral import Instruction
+from markpatch.classes import NamedTuple
 from markpatch.patching.claims import Claims, PatchSite, starts_without_relays
 from markpatch.patching.instructions import CannotPatchError
 from markpatch.patching.site_finder import SiteFinder

@@ -7,11 +7,11 @@ jump that has to be redirected needs a site too, so the search is recursive.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from markpatch.analysis.program import Function
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Transfer
+from markpatch.classes import NamedTuple
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.instructions import CannotPatchError
 from markpatch.patching.runs import runs_around

@@ -5,9 +5,9 @@ LIEF is not used because it moves the code of most files and breaks some. That p
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, FrameSeries
+from markpatch.classes import NamedTuple
 from markpatch.elf import added, headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PF_W, PF_X

@@ -6,8 +6,8 @@ they can, and what else is in the way goes to the added segment.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_PROPERTY, PT_INTERP, PT_NOTE, PT_NULL, Segment

@@ -5,8 +5,8 @@ which takes the lowest (address - offset) of any segment for the image's base.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Section, Segment

@@ -3,8 +3,8 @@
 import enum
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf import relocations as dt
 from markpatch.elf.file import ElfFile

@@ -5,8 +5,8 @@ import os
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
+from markpatch.classes import dataclass
 from markpatch.elf.file import Contents
 from markpatch.errors import WriteError
 from markpatch.kernel import change_owner

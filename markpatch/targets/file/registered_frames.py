@@ -7,8 +7,8 @@ copy. That is done to the last FDE, so that the added entries are found, and to 
 
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.unwind import UnwindEntry
 from markpatch.model import Edit

@@ -2,8 +2,8 @@
 
 import bisect
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import STRIPPED_MARK, ElfFile
 from markpatch.elf.headers import SHF_EXECINSTR, Section
 from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, pack_symbol

@@ -6,8 +6,8 @@ zeros once the sections that have moved are put back in their places.
 
 import struct
 import zlib
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import Contents, ElfFile
 from markpatch.elf.headers import SHT_NOBITS
 

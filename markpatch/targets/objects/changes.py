@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.errors import RefusedError
 

@@ -4,8 +4,8 @@ A new row copies its relocation from an existing row for the same section of cod
 """
 
 import bisect
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 
 

@@ -7,11 +7,11 @@ stored.
 import bisect
 import io
 import struct
-from typing import NamedTuple
 
 from elftools.common.construct_utils import ULEB128
 
 from markpatch.arch.cfi import uleb
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.headers import Section
 from markpatch.elf.objects import ObjectFile

@@ -1,8 +1,8 @@
 """The target for an object file, a kernel module or an archive, of which a changed copy is written."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
+from markpatch.classes import replace
 from markpatch.elf.archives import THIN_ARCHIVE, is_archive, with_members
 from markpatch.elf.compression import compression_for, compression_of, signature_size, unpacked
 from markpatch.elf.file import map_file
@@ -102,7 +102,7 @@ class ObjectTarget(Target):
             editor, start = self._editors[patch.image], self._offsets[patch.image]
             own = [edit for step in patch.steps for edit in editor.apply(step)]
             for edit in own:  # a negative offset stands for added code, which has no place in the old file
-                edits.append(edit if edit.offset < 0 else dataclasses.replace(edit, offset=start + edit.offset))
+                edits.append(edit if edit.offset < 0 else replace(edit, offset=start + edit.offset))
             changed.update(patch.names if own else ())
         notices = [notice for editor in self._editors.values() for notice in editor.notices]
         if edits and self._signature:

@@ -5,11 +5,12 @@ import itertools
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.objects.tables import SHT_LLVM_ADDRSIG, significant_symbols

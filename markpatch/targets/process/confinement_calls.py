@@ -1,6 +1,5 @@
 """Finds the system call instructions with which a file's code may confine its process or drop its privileges."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,7 @@ from markpatch.analysis.system_call_numbers import may_make
 from markpatch.arch.call_sites import CallForm, CallSites
 from markpatch.arch.code import CALL_SITES, disassemble, lift
 from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.model import Immediate, IsaName, Operand, Register
 from markpatch.native.byte_search import find_in_code
@@ -33,7 +33,7 @@ def calls_in_function(file: ElfFile, pointer: int) -> list[DeclaredSite]:
         if sites.zeroing and code[before:at] == sites.zeroing and _leads_to(sites.isa.name, code, 0, before):
             point = _point(sites, form, function.start + before)
             number, first, *others = point.operands
-            points.append(point._replace(operands=(number, dataclasses.replace(first, place=Immediate(0)), *others)))
+            points.append(point._replace(operands=(number, replace(first, place=Immediate(0)), *others)))
         elif _leads_to(sites.isa.name, code, 0, at):
             points.append(_point(sites, form, function.start + at))
     return points

@@ -1,8 +1,8 @@
 """Makes the steps that set the struct markpatch_marker of probes that are patched into a process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from markpatch.classes import dataclass
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_OFF, MARKPATCH_WISH_ON
 from markpatch.patching.probes.marker_structs import marker_size
 from markpatch.patching.steps import SetBytes

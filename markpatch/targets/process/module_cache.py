@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
 
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.markers import find_markers
 from markpatch.native.blocks import block_for

@@ -8,9 +8,10 @@ import os
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import Contents, ElfFile, FileIdentity, map_file

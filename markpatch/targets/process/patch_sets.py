@@ -9,10 +9,10 @@ import ctypes
 import functools
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from markpatch.arch.code import lift
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.elf.headers import PF_X, PT_NOTE
 from markpatch.errors import RefusedError
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_ON

@@ -9,10 +9,10 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, FrameSeries
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.patching.target import Announcement, ScratchRegion

@@ -7,9 +7,8 @@ import mmap
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.markers import records
 from markpatch.markers.pointer_text import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots

@@ -8,10 +8,9 @@ import array
 import itertools
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
+from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.elf.unwind import DamagedFramesError, FrameDescription, UnwindEntry, read_entries

@@ -7,12 +7,12 @@ patched function's row does, handlers included. The rows for our compiled C are 
 import bisect
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules, StandIn
 from markpatch.arch.code import lift
 from markpatch.arch.interface import AddedRow, Architecture, IndexRow, IndexRules, SavedAt, UnwindIndex
 from markpatch.arch.neutral import Transfer
+from markpatch.classes import NamedTuple
 from markpatch.elf.exception_tables import CallSiteTable, read_call_sites
 from markpatch.elf.file import ElfFile
 from markpatch.elf.frame_rules import FrameInterpreter, frame_instructions

@@ -1,8 +1,8 @@
 """Decodes the entries that recorders publish in the shared catalog. A traced process can write any bytes there."""
 
 import ctypes
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts import buffers as layout
 from markpatch.layouts.buffers import TraceEventTypeStruct
 from markpatch.layouts.probe import FieldTypeStruct

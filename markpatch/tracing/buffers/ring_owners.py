@@ -2,9 +2,8 @@
 
 import os
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.targets.process.procfs.family import threads_in
 from markpatch.tracing.buffers.rings import Ring, ThreadIds
 from markpatch.tracing.buffers.shared_file import Buffers

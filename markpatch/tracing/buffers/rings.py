@@ -11,8 +11,8 @@ import ctypes
 import fcntl
 import mmap
 import os
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.buffers import (
     RING_FREE,
     RING_OWNED,

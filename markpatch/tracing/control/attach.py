@@ -1,12 +1,12 @@
 """The ptrace backend: maps the tracing agent into a process, and patches the probes that match."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from markpatch.classes import dataclass, field
 from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers.table import read_table
@@ -72,17 +72,17 @@ _TIMED_IN_PART = (
 )
 
 
-@dataclasses.dataclass
+@dataclass
 class _Attachment:
     """One attempt to attach to a process: what it works with, and what it has switched on so far."""
 
     target: ProcessTarget
     agent: TracingAgent
     slot: int  # This is the trace's place among the agent's sessions, and its bit in a marker's `traces`.
-    names: set[str] = dataclasses.field(default_factory=set)  # The process will record these.
-    refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # These match, and cannot be recorded.
-    lifecycle_hooks: set[str] = dataclasses.field(default_factory=set)  # These have been patched.
-    changes: list[Callable[[], object]] = dataclasses.field(default_factory=list)  # These are to be made, in order.
+    names: set[str] = field(default_factory=set)  # The process will record these.
+    refusals: dict[str, str] = field(default_factory=dict)  # These match, and cannot be recorded.
+    lifecycle_hooks: set[str] = field(default_factory=set)  # These have been patched.
+    changes: list[Callable[[], object]] = field(default_factory=list)  # These are to be made, in order.
     stops_threads: bool = False  # Some of those changes do.
 
     def carry_out(self) -> None:
@@ -91,7 +91,7 @@ class _Attachment:
             change()
 
 
-@dataclasses.dataclass
+@dataclass
 class _ModuleOutcome:
     """What has come of planning some probes for a module."""
 

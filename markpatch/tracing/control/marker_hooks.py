@@ -4,8 +4,7 @@ The marker's `traces` byte has a bit for each trace. That is set first and clear
 has left half done is found.
 """
 
-import dataclasses
-
+from markpatch.classes import replace
 from markpatch.markers import records
 from markpatch.model import Marker
 from markpatch.patching.marker_switcher import MarkerSwitcher
@@ -38,7 +37,7 @@ class MarkerHooks:
                 )
             steps += self._set(marker, control, "hook", hook)
         off = tuple(site for site in marker.sites if site.state == "off")
-        steps += self._sites.sites(dataclasses.replace(marker, sites=off), "call")
+        steps += self._sites.sites(replace(marker, sites=off), "call")
         return Patch(self._module, steps, planned_from=marker, moves={})
 
     def remove(self, marker: Marker, slots: int) -> Patch:
@@ -48,7 +47,7 @@ class MarkerHooks:
         if any(traced.values()) and not any(traces & ~slots for traces in traced.values()):
             if not any(map(self._is_wanted_by_others, marker.controls)):
                 whole = tuple(site for site in marker.sites if not site.damage)
-                steps += self._sites.sites(dataclasses.replace(marker, sites=whole), "off")
+                steps += self._sites.sites(replace(marker, sites=whole), "off")
             for control in marker.controls:
                 steps += self._set(marker, control, "hook", self._runtimes_hook(control))
         for control, traces in traced.items():

@@ -1,11 +1,10 @@
 """Finds the markers, USDT probes and functions that a trace's patterns match, in files and in processes."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from markpatch.analysis.go_code import go_installs_filter, is_go
+from markpatch.classes import NamedTuple, dataclass, field, replace
 from markpatch.elf.file import ElfFile
 from markpatch.errors import BadFileError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
@@ -32,14 +31,14 @@ _GO_EXEC = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class FileMatches:
     """What a trace is to switch on in one file."""
 
     markers: Sequence[Marker] = ()  # These have sites and formats of their own.
     probes: Sequence[ProbeKey] = ()  # These USDT probes and functions are to be patched in memory.
     lifecycle_hooks: Sequence[ProbeKey] = ()  # These are patched too, so that the process can be followed.
-    refusals: dict[str, str] = dataclasses.field(default_factory=dict)  # By name, why a match cannot be recorded.
+    refusals: dict[str, str] = field(default_factory=dict)  # By name, why a match cannot be recorded.
     notices: Sequence[str] = ()
 
 
@@ -92,11 +91,11 @@ class ProbeMatcher:
             survey = self._surveys[module.version]
             if survey.is_relevant or module in functions:
                 matches = survey.matches(needs_colon)
-                found[module] = dataclasses.replace(matches, probes=[*matches.probes, *functions.get(module, ())])
+                found[module] = replace(matches, probes=[*matches.probes, *functions.get(module, ())])
         self._check_can_be_hit(surveys, found.values())
         if any(matches.lifecycle_hooks for matches in found.values()) and self._confining_go_file(surveys):
             # It has nothing to hit, and the system calls of a hook could run into its filter. So it is polled.
-            return {module: dataclasses.replace(matches, lifecycle_hooks=()) for module, matches in found.items()}
+            return {module: replace(matches, lifecycle_hooks=()) for module, matches in found.items()}
         return found
 
     def match_files(self, program: ElfFile, libraries: Sequence[ElfFile]) -> dict[ElfFile, FileMatches]:
@@ -107,7 +106,7 @@ class ProbeMatcher:
         found = {}
         for file in markers:
             matches = self._match_markers(file.path, markers[file], file.pointer_size, needs_colon)
-            found[file] = dataclasses.replace(matches, probes=[*matches.probes, *functions.get(file, ())])
+            found[file] = replace(matches, probes=[*matches.probes, *functions.get(file, ())])
         return found
 
     def check_refusals(self, refusals: dict[str, str], has_others: bool) -> None:
@@ -203,7 +202,7 @@ class ProbeMatcher:
         @functools.cache
         def matches(needs_colon: bool) -> FileMatches:
             found = self._match_markers(path, markers, pointer_size, needs_colon)
-            return dataclasses.replace(found, lifecycle_hooks=hooks)
+            return replace(found, lifecycle_hooks=hooks)
 
         go_file = module.file if module.file and is_go(module.file) else None
         return _FileSurvey(_has_own_markers(markers), why_runtime_is_outdated(module), go_file, matches)

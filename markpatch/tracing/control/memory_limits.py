@@ -4,8 +4,8 @@ Where it can, the tracing agent raises those limits by the size of the trace (c_
 """
 
 import resource
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.targets.process.procfs.maps import directory_of, status_of
 

@@ -10,8 +10,8 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.buffers import (
     REQUEST_EXEC,
     REQUEST_FILTER_CHECKS,

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.markers import why_no_markers

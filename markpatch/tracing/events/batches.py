@@ -2,8 +2,9 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.drain import SieveStruct
 from markpatch.native.drain import drain, output_buffer
 from markpatch.tracing.events.event import DetailedEvent, Event

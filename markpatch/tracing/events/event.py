@@ -1,7 +1,6 @@
 """An event: one hit of a probe, as the API gives it."""
 
-from typing import NamedTuple
-
+from markpatch.classes import NamedTuple
 from markpatch.tracing.events.text import CutString, text_of
 
 

@@ -8,8 +8,9 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts import buffers as layout
 from markpatch.layouts.drain import TAKEN, TAKING_UNKNOWN_ENTRY, TakingStruct
 from markpatch.native.drain import drain, output_buffer, struct_of

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.layouts.buffers import TRACE_MAX_VALUES
 from markpatch.tracing.events.event import Event

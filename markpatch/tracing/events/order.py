@@ -2,8 +2,8 @@
 
 import ctypes
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from markpatch.classes import dataclass
 from markpatch.native.drain import LaneStruct, address_of, drain, output_buffer
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import EventTypes, Parsed

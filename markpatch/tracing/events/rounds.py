@@ -4,7 +4,8 @@ There are two sources: the rings of a live trace (buffers/ring_source.py), and a
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from markpatch.classes import NamedTuple
 
 LARGEST_PIECE = 1 << 20  # The records of a piece start within this many bytes.
 

@@ -9,8 +9,8 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.drain import (
     MOST_SPANS_AT_ONCE,
     ROLE_BEGINS,

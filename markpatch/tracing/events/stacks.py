@@ -4,8 +4,9 @@ import bisect
 import functools
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.names import traced_name
 from markpatch.tracing.events.event import StackFrame

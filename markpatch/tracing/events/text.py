@@ -5,8 +5,8 @@ import errno
 import functools
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.buffers import TRACE_CUT_STRING, TRACE_NULL_STRING
 from markpatch.layouts.drain import ERROR_NAMES, NONE, PART_LONG, WIDEST, EventStruct, EventTypeStruct, PartStruct
 from markpatch.names import printable

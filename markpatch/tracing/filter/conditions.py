@@ -5,8 +5,9 @@ Its logic has three values. A test of a field that a subject lacks is neither tr
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from markpatch.classes import NamedTuple
 from markpatch.globs import matcher
 from markpatch.layouts.buffers import (
     FIELD_ARGUMENT,

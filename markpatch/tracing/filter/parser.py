@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.names import printable
 from markpatch.tracing.events.fields import EventField, field_named

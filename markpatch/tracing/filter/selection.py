@@ -1,8 +1,8 @@
 """Applies --where in the tool, to the events that the recorder has let through."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.fields import Subject

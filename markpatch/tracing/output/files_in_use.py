@@ -10,8 +10,8 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.targets.process.procfs.maps import directory_of, read_mappings, status_of

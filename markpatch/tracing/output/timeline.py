@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring_ascii as _quote
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
+from markpatch.classes import NamedTuple
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.spans import SpanRole, SpanRoles

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import DETAILED, DETAILS, FRAME, HEADER, EventType
 from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer

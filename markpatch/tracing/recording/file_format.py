@@ -5,8 +5,9 @@ import json
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import BadFileError
 from markpatch.native.drain import address_of, drain, output_buffer
 from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer

@@ -4,8 +4,9 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO
 
+from markpatch.classes import NamedTuple
 from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
 from markpatch.tracing.recording.file_format import RecordedBlock, packed, piece_block, piece_in, unpacked
 

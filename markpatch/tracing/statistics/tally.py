@@ -7,9 +7,8 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.layouts.drain import (
     BY_DURATION,
     BY_PID,

@@ -2,8 +2,9 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+from markpatch.classes import NamedTuple
 from markpatch.layouts.buffers import TRACE_MAX_SESSIONS
 from markpatch.layouts.recorder import TraceModulesStruct, TraceModuleStruct
 from markpatch.layouts.tracing_agent import (

@@ -3,8 +3,8 @@
 import re
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.relocations import word_code
 from markpatch.targets.process.blocked_calls.stub_regions import read_stub_regions
 from markpatch.targets.process.modules import Process

@@ -12,9 +12,9 @@ import select
 import socket
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.threads import EndedCall
+from markpatch.classes import NamedTuple
 from markpatch.elf.relocations import word_code
 from markpatch.targets.process.blocked_calls.call_arguments import (
     COPIES,

@@ -12,9 +12,9 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from markpatch.arch.threads import EndedCall, Registers, StubExit, StubExits
+from markpatch.classes import NamedTuple
 from markpatch.elf.relocations import word_code
 from markpatch.errors import RefusedError
 from markpatch.targets.process.blocked_calls.call_arguments import CallRequest, may_change_arguments

@@ -1,9 +1,9 @@
 """The scratch regions in which threads finish their system calls, and how an unwinder gets out of a stub there."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch.cfi import frame_standing_for
+from markpatch.classes import NamedTuple
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import status_of, threads_of
 from markpatch.targets.process.procfs.sleeps import await_call

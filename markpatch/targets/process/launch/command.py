@@ -8,9 +8,8 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple, dataclass
 from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError

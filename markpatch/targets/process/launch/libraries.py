@@ -11,8 +11,8 @@ import shutil
 import subprocess
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.opening import open_linked
 from markpatch.elf.relocations import DT_AUXILIARY, DT_FILTER

@@ -14,9 +14,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.elf.relocations import DT_FLAGS_1, DT_RPATH, DT_RUNPATH

@@ -11,8 +11,8 @@ import stat
 import struct
 import termios
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.kernel import system_call
 
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # on every machine

@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
-from typing import NamedTuple
 
 from markpatch.arch import architecture_of_host
+from markpatch.classes import NamedTuple
 from markpatch.kernel import system_call
 from markpatch.targets.process.procfs.maps import directory_of, read_text, status_of, threads_of, yama_scope
 

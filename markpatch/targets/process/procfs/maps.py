@@ -2,8 +2,8 @@
 
 import os
 import re
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 
 _STATUS_FIELD = re.compile(r"([^:\n]+):[ \t]*(.*[^ \t\n]|)[ \t]*\n")

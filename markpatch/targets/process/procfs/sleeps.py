@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 import time
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of
 
 _STATE, _PROCESSOR = 0, 36  # among the fields of /proc/PID/stat that follow the name

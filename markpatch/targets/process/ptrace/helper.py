@@ -12,8 +12,9 @@ import os
 import pickle
 import signal
 from collections.abc import Callable, Sequence
-from typing import BinaryIO, Generic, NamedTuple, NoReturn, TypeVar
+from typing import BinaryIO, Generic, NoReturn, TypeVar
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.kernel import filter_allows_ptrace, set_name, signal_at_parents_end
 from markpatch.targets.process.procfs.family import is_traceable_only_by_ancestors

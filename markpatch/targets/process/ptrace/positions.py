@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 from markpatch.arch.threads import Registers
+from markpatch.classes import NamedTuple
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import MemoryMapping
 from markpatch.targets.process.ptrace.tracee import Tracee

@@ -6,9 +6,9 @@ long as it is needed. A markpatch that was killed leaves it there, and the next 
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from markpatch.arch.threads import Registers
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PF_X
 from markpatch.elf.relocations import word_code

@@ -9,9 +9,10 @@ import functools
 import struct
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from markpatch.arch.threads import Registers
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.targets.process.blocked_calls.stop_effects import stop_effect

@@ -9,8 +9,8 @@ import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
+from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.layouts import control
 

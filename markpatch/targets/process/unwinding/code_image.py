@@ -5,12 +5,11 @@ c_src/dispatcher/lookups.h, which is one entry of the process's list of such fil
 """
 
 import itertools
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from markpatch.arch.cfi import FrameRules
 from markpatch.arch.code import STUBS
 from markpatch.arch.interface import Architecture
+from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Header, Section, Segment

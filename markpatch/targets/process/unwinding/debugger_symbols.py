@@ -5,8 +5,7 @@ process's memory, or from its core. So while there is added code, the vDSO gets 
 the unused bytes after its section headers.
 """
 
-from typing import NamedTuple
-
+from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Section

@@ -5,13 +5,13 @@ code, the entries are linked in a list, the C library's lookups are hooked to re
 Once no jump leads there and no thread is left there, the hooks are taken out again.
 """
 
-import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Sequence
 
 from markpatch.arch.code import lift
 from markpatch.arch.neutral import Transfer
+from markpatch.classes import replace
 from markpatch.elf.relocations import word_code
 from markpatch.errors import RefusedError
 from markpatch.patching.steps import SetBytes
@@ -156,4 +156,4 @@ class Unwinders:
 
 def _patch_at(module: Module, steps: list[SetBytes]) -> Patch:
     """Return steps that have run-time addresses as a patch of some module, for which every thread is stopped."""
-    return Patch(module, [dataclasses.replace(step, address=step.address - module.bias) for step in steps], moves={})
+    return Patch(module, [replace(step, address=step.address - module.bias) for step in steps], moves={})
