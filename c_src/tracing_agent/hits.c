@@ -225,7 +225,8 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
 void markpatch_libraries_hit(struct markpatch_marker *marker, struct hit *hit)
 {
     /* On our own stack this is `load` bringing in the runtime, and a trace would have to wait for that to end. */
-    bool is_ours = agent()->load_stack - (uintptr_t)__builtin_frame_address(0) < AGENT_LOAD_STACK_SIZE;
+    uintptr_t top = agent()->load_stack, frame = (uintptr_t)__builtin_frame_address(0);
+    bool is_ours = frame < top && top - frame < AGENT_LOAD_STACK_SIZE;
 
     (void)marker, (void)hit;
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS && !is_ours; slot++) {

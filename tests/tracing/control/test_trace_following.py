@@ -152,6 +152,14 @@ def test_a_library_that_is_opened_later_from_its_constructor(kind, build, tmp_pa
     assert (texts(events), trace.notices) == (["1", "2"] * (1 if kind == "musl" else 3), [])  # musl never unloads
 
 
+def test_libraries_are_followed_from_a_stack_at_the_top_of_the_address_space(tmp_path):
+    """Without randomization, a 32-bit stack ends a few pages below 4 GiB. With it, that is so in one run of 30."""
+    library = program(tmp_path, CONSTRUCTOR % (1, 2), "-shared", "-fPIC", kind="i386", name="library.so")
+    path = program(tmp_path, "int main(int count, char **words) { return !dlopen(words[1], RTLD_NOW); }", kind="i386")
+    events, trace = run_traced(BOTH, "setarch", "--addr-no-randomize", path, library)
+    assert (texts(events), trace.status) == (["1", "2"], 0)
+
+
 def test_a_dlopen_plans_nothing_for_a_module_that_has_its_probes(tmp_path, monkeypatch):
     library = program(tmp_path, CONSTRUCTOR % (1, 2), "-shared", "-fPIC", name="library.so")
     text = "int main(int count, char **words) { for (int n = 0; n < 3; n++) dlclose(dlopen(words[1], 2)), hit(7); }"
