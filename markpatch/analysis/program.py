@@ -215,6 +215,9 @@ class Program:
 
         `isa` is the instruction set to assume for code that no symbol covers.
         """
+        for missized in self._missized:
+            if missized.entry <= address < missized.ranges[0][1]:
+                return missized
         if symbol := self.elf.symbols.function_at(address):
             if (function := self._whole_functions.get(symbol)) is None:
                 function = self._whole_functions[symbol] = self._with_parts(symbol)
@@ -225,6 +228,21 @@ class Program:
         if frame := self.frame_at(address):
             return Function(None, frame.start, isa or self.elf.isa_at(address), ((frame.start, frame.end),))
         return None
+
+    @functools.cached_property
+    def _missized(self) -> list[Function]:
+        """`_init` and `_fini`, if their symbols are shorter than the sections that they fill.
+
+        They have no size of their own, so the linker gives them that of musl's empty functions of the same names.
+        """
+        found = []
+        for name in ("init", "fini"):
+            section = self.elf.section_named(f".{name}")
+            symbol = section and self.elf.symbols.function_at(section.address)
+            if section and symbol and symbol.name == f"_{name}" and symbol.end < section.address + section.size:
+                span = symbol.start, section.address + section.size
+                found.append(Function(symbol.name, symbol.start, self.elf.isa_at(symbol.start), (span,)))
+        return found
 
     def functions_between(self, start: int, end: int, isa: IsaName) -> list[Function]:
         """Return the functions that overlap a range, if their code can be swept."""

@@ -94,7 +94,8 @@ int main(void) {
 @pytest.mark.parametrize("optimization", ["-Os", "-O2"])
 def test_a_traced_sequence_is_still_restarted(optimization, selection, tmp_path):
     """The fault stands for a preemption just before the commit. A sequence that is not restarted stores 1."""
-    path = program(tmp_path, PREEMPTED, optimization, "-fno-toplevel-reorder")  # so `bump` does not end its section
+    # If `bump` came last, the abort handler's signature would follow, and only its one-byte `ret` could change.
+    path = program(tmp_path, PREEMPTED, optimization, "-fno-toplevel-reorder")
     status, _, err = cli("trace", *selection, "-o", tmp_path / "events", "--", path)
     assert subprocess.run([path]).returncode == 101
     assert status == 101 or (status, "restartable sequence" in err, optimization) == (2, True, "-Os"), err

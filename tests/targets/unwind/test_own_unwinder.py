@@ -270,7 +270,8 @@ int main(void) { int modules = 0; hit(1); dl_iterate_phdr(count, &modules); retu
 
 @pytest.mark.parametrize("kind", ["dynamic", "musl"])
 def test_a_program_that_lists_its_libraries_sees_no_more_than_before(kind, tmp_path):
-    path = program(tmp_path, LISTING, "-fno-toplevel-reorder", kind=kind)  # so `hit` does not end its section
+    """With musl, `hit` is a nop and a `ret` right before `_fini`, whose symbol has the wrong size."""
+    path = program(tmp_path, LISTING, kind=kind)
     events, trace = run_traced("app:ev", path)
     assert (len(events), trace.status) == (1, capture(path).returncode)
 
