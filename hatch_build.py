@@ -71,7 +71,7 @@ class CompilingHook(BuildHookInterface):
         try:
             shutil.rmtree(BUILT, ignore_errors=True)
             shutil.copytree(built, BUILT)
-            STAMP.write_text(source_stamp())
+            Path(STAMP).write_text(source_stamp())
         except OSError as error:
             self.app.display_warning(f"{error}; the C will be compiled when it is first needed")
         compileall.compile_dir(PACKAGE, quiet=2)

@@ -7,6 +7,8 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
+from markpatch.regexes import regex
+
 _CLASSES = {
     "[:alnum:]": "0-9A-Za-z",
     "[:alpha:]": "A-Za-z",
@@ -21,7 +23,7 @@ _CLASSES = {
     "[:upper:]": "A-Z",
     "[:xdigit:]": "0-9A-Fa-f",
 }
-_MEMBER = re.compile(rf"(?P<named>{'|'.join(map(re.escape, _CLASSES))})|(?P<low>.)(?:-(?P<high>[^]]))?", re.DOTALL)
+_MEMBER = regex(rf"(?P<named>{'|'.join(map(re.escape, _CLASSES))})|(?P<low>.)(?:-(?P<high>[^]]))?", re.DOTALL)
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:

@@ -3,14 +3,16 @@
 import functools
 import re
 
-_CLONE_SUFFIX = re.compile(r"(?<=.)\..*", re.DOTALL)
-_PART_SUFFIX = re.compile(r"\.(cold|__part)(\.\d+)?$")
-_PIECE_SUFFIX = re.compile(r"\.(part|_omp_fn)\.\d+|\.(actor|resume|destroy|cleanup)\b")
+from markpatch.regexes import regex
+
+_CLONE_SUFFIX = regex(r"(?<=.)\..*", re.DOTALL)
+_PART_SUFFIX = regex(r"\.(cold|__part)(\.\d+)?$")
+_PIECE_SUFFIX = regex(r"\.(part|_omp_fn)\.\d+|\.(actor|resume|destroy|cleanup)\b")
 _LONGEST_MANGLED_NAME = 4096
-_DECORATION = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]")
-_LAMBDA = re.compile(r"::(?:['{]lambda|\$_\d)")  # in main or a C function, no parameter list comes before it
-_OPERATOR = re.compile(r"\boperator\b ?(?:\(\)|<=>|<<=?|<=?|[^(<]+)")
-_INNERMOST = re.compile(r"<[^<>]*>|(?<=decltype)\s?\([^()]*\)")
+_DECORATION = regex(r"\(anonymous namespace\)::|\[abi:\w+\]")
+_LAMBDA = regex(r"::(?:['{]lambda|\$_\d)")  # in main or a C function, no parameter list comes before it
+_OPERATOR = regex(r"\boperator\b ?(?:\(\)|<=>|<<=?|<=?|[^(<]+)")
+_INNERMOST = regex(r"<[^<>]*>|(?<=decltype)\s?\([^()]*\)")
 
 
 def base_symbol(symbol: str) -> str:

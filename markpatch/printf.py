@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from markpatch.classes import NamedTuple
+from markpatch.regexes import regex
 
 INTEGER_LETTERS = frozenset("diuoxXbB")
 FLOAT_LETTERS = frozenset("eEfFgGaA")
@@ -12,7 +13,7 @@ LARGEST_NUMBER = 999_999_999  # a larger width, precision or position is read as
 
 _LETTERS = INTEGER_LETTERS | FLOAT_LETTERS | frozenset("cCsSpmn")
 _POSITION = r"0*[1-9]\d*\$"
-_CONVERSION = re.compile(
+_CONVERSION = regex(
     rf"%(?P<position>{_POSITION})?(?P<flags>[-+ #0'I]*)(?P<width>\*(?:{_POSITION})?|\d*)"
     rf"(?:\.(?P<precision>\*(?:{_POSITION})?|\d*))?(?P<length>hh|ll|[hljzZtLq]?)(?P<letter>.?)",
     re.DOTALL | re.ASCII,

@@ -1,24 +1,47 @@
-"""Finds the C sources and the compiled code that ship with the package."""
+"""Finds the C sources and the compiled code that ship with the package.
+
+A trace uses only the functions that return strings, and so does without pathlib, which is slow to import.
+"""
+
+from __future__ import annotations
 
 import functools
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-PACKAGE = Path(__file__).resolve().parent
-BUILT = PACKAGE / "built"  # Installing compiles our C into this directory, with a folder for each architecture.
-STAMP = BUILT / "stamp"  # An editable install keeps its `source_stamp` here.
+if TYPE_CHECKING:
+    from pathlib import Path
+
+PACKAGE = os.path.dirname(os.path.realpath(__file__))
+BUILT = f"{PACKAGE}/built"  # Installing compiles our C into this directory, with a folder for each architecture.
+STAMP = f"{BUILT}/stamp"  # An editable install keeps its `source_stamp` here.
+
+
+def _c_source_root() -> str:
+    installed = f"{PACKAGE}/c_src"
+    return installed if os.path.isdir(installed) else f"{os.path.dirname(PACKAGE)}/c_src"
 
 
 def c_source_dir() -> Path:
     """Return the c_src directory, which is inside an installed package and next to the package in a checkout."""
-    installed = PACKAGE / "c_src"
-    return installed if installed.is_dir() else PACKAGE.parent / "c_src"
+    from pathlib import Path
+
+    return Path(_c_source_root())
 
 
 def c_source_files() -> list[str]:
     """Return the path of every file below c_src, relative to that directory and in order."""
-    root = os.path.join(c_source_dir(), "")
-    return sorted(os.path.join(folder, name)[len(root) :] for folder, _, names in os.walk(root) for name in names)
+    root = _c_source_root()
+    return sorted(path[len(root) + 1 :] for path in _files_below(root))
+
+
+def _files_below(directory: str) -> Iterator[str]:
+    for entry in list(os.scandir(directory)):
+        if entry.is_dir():
+            yield from _files_below(entry.path)
+        else:
+            yield entry.path
 
 
 def c_files(*folders: str) -> list[Path]:
@@ -46,26 +69,27 @@ def cflags() -> list[str]:
     return [f"-I{include_dir()}"]
 
 
-def packaged_file(architecture: str, name: str) -> Path | None:
+def packaged_file(architecture: str, name: str) -> str | None:
     """Return the path of a file that was compiled for this installation, or None if there is none or it is stale."""
-    path = BUILT / architecture / name
-    return path if path.is_file() and _is_built_from_these_sources() else None
+    path = f"{BUILT}/{architecture}/{name}"
+    return path if os.path.isfile(path) and _is_built_from_these_sources() else None
 
 
 def source_stamp() -> str:
     """Return the size and the time of last change of our C sources, and of the modules that give their flags."""
-    sources = c_source_dir()
-    paths = [f"{sources}/{name}" for name in c_source_files()]
-    paths += sorted(map(str, (*PACKAGE.glob("native/*.py"), *PACKAGE.glob("arch/*/__init__.py"))))
-    return "".join(f"{status.st_size} {status.st_mtime_ns}\n" for status in map(os.stat, paths))
+    paths = list(_files_below(_c_source_root()))
+    paths += [entry.path for entry in os.scandir(f"{PACKAGE}/native") if entry.name.endswith(".py")]
+    paths += filter(os.path.isfile, [f"{entry.path}/__init__.py" for entry in os.scandir(f"{PACKAGE}/arch")])
+    return "".join(f"{status.st_size} {status.st_mtime_ns}\n" for status in map(os.stat, sorted(paths)))
 
 
 @functools.cache
 def _is_built_from_these_sources() -> bool:
     """Return whether the compiled code is current. Only in a checkout can the sources change after installing."""
-    if c_source_dir().parent == PACKAGE:
+    if os.path.dirname(_c_source_root()) == PACKAGE:
         return True
     try:
-        return STAMP.read_text() == source_stamp()
+        with open(STAMP) as stamp:
+            return stamp.read() == source_stamp()
     except OSError:
         return False

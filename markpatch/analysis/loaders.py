@@ -14,9 +14,10 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.pointers import data_ranges, pointers_between
 from markpatch.elf.symbols import STT_OBJECT
 from markpatch.progress import tracked
+from markpatch.regexes import regex
 
-_NAME = re.compile(rb"__mark_[\w$%\x80-\xff]{1,400}_jump_over(?=\0)")
-_OTHER_NAME = re.compile(rb"__mark_[\w$\x80-\xff]{1,400}_call(?=\0)")
+_NAME = regex(rb"__mark_[\w$%\x80-\xff]{1,400}_jump_over(?=\0)")
+_OTHER_NAME = regex(rb"__mark_[\w$\x80-\xff]{1,400}_call(?=\0)")
 _MOST_ROUNDS = 5
 
 

@@ -12,8 +12,9 @@ from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
+from markpatch.regexes import regex
 
-_NAMES = re.compile(
+_NAMES = regex(
     r"""abort | _?exit | _Exit | quick_exit | (pthread|thrd)_exit | v?errx? | _?(sig)?longjmp | __longjmp_chk
     | __assert(_perror)?_fail | __(stack_chk|chk|fortify)_fail(_local)? | _Unwind_Resume
     | __cxa_(throw | rethrow | end_cleanup | bad_cast | bad_typeid | call_unexpected | throw_bad_array_new_length)

@@ -1,7 +1,6 @@
 """Formats an object file's code and addresses for users, with section offsets and the names of relocation targets."""
 
 import json
-import re
 from collections.abc import Sequence
 
 from markpatch.arch.code import disassemble, lift
@@ -13,9 +12,10 @@ from markpatch.elf.headers import SHF_STRINGS
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.symbols import STT_FUNC, STT_NOTYPE, STT_OBJECT, STT_SECTION
 from markpatch.model import IsaName
+from markpatch.regexes import regex
 
-_LARGE_NUMBER = re.compile(r"\b0x[0-9a-f]{8}\b")
-_LAST_NUMBER = re.compile(r"#?-?\w+$")
+_LARGE_NUMBER = regex(r"\b0x[0-9a-f]{8}\b")
+_LAST_NUMBER = regex(r"#?-?\w+$")
 _LONGEST_STRING = 40
 
 

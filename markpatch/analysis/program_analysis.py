@@ -1,7 +1,6 @@
 """What the analysis knows of a whole program: its marker slots, its sites and its constants."""
 
 import functools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -15,9 +14,10 @@ from markpatch.markers.convention import split_slot_name
 from markpatch.markers.saved_slots import EMPTY_FUNCTION
 from markpatch.markers.slots import slot_targets
 from markpatch.model import Branch, Import, Marker, Slots
+from markpatch.regexes import regex
 
 _SMALLEST_ADDRESS = 0x100  # in a PIE, smaller numbers point into the ELF header
-_SYMBOL = re.compile(rb"__mark_[\w$\x80-\xff]+(?=\0)")
+_SYMBOL = regex(rb"__mark_[\w$\x80-\xff]+(?=\0)")
 
 
 class ProgramAnalysis:

@@ -12,6 +12,7 @@ from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.pointers import data_ranges
 from markpatch.native.byte_search import find_in_code
+from markpatch.regexes import regex
 
 SIGNATURE_SIZE = 4  # the kernel checks the bytes just before an abort handler
 
@@ -21,7 +22,7 @@ _START, _LENGTH, _ABORT = 8, 16, 24
 _LENGTH_FIELD = struct.Struct(f"<{_LENGTH}xQ{_SIZE - _ABORT}x")  # It rules out most data, and quickly.
 _LENGTH_LIMIT = 64 << 10
 # Version 0, a few flags, the start, and a length of less than 64 KiB.
-_DESCRIPTOR = re.compile(rb"\0\0\0\0[\0-\x07]\0\0\0.{8}(?!\0\0)..\0{6}", re.DOTALL)
+_DESCRIPTOR = regex(rb"\0\0\0\0[\0-\x07]\0\0\0.{8}(?!\0\0)..\0{6}", re.DOTALL)
 
 
 class RestartableSequence(NamedTuple):

@@ -70,7 +70,7 @@ def start_assembler() -> Iterator[Assembler]:
 def rewrite_tables() -> None:
     """Assemble every instruction in the assembled.json files again, and rewrite those files."""
     with start_assembler() as assembler:
-        for path in {encoder.table_path for encoder in ENCODERS.values()}:
+        for path in {Path(encoder.table_path) for encoder in ENCODERS.values()}:
             tables = json.loads(path.read_text())
             current = {isa: {text: assembler.fixed(isa, text).hex() for text in table} for isa, table in tables.items()}
             path.write_text(json.dumps(current, indent=2) + "\n")

@@ -1,11 +1,11 @@
 """The interface through which markpatch writes jumps and barriers, and relocates instructions."""
 
 import abc
-import inspect
 import json
+import os
 import re
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar, Literal
 
 from markpatch.arch.decoder import Decoder
@@ -43,8 +43,10 @@ class Encoder(abc.ABC):
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.isa = decoder.isa
-        self.table_path = Path(inspect.getfile(type(self))).with_name("assembled.json")
-        self.table: dict[str, str] = json.loads(self.table_path.read_text())[self.isa.name]
+        folder = os.path.dirname(sys.modules[type(self).__module__].__file__ or "")
+        self.table_path = f"{folder}/assembled.json"
+        with open(self.table_path, "rb") as file:
+            self.table: dict[str, str] = json.load(file)[self.isa.name]
         self._templates = {text: bytes.fromhex(code) for text, code in self.table.items()}
 
     def fixed(self, text: str) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.classes import NamedTuple
+from markpatch.regexes import regex
 
 Assemble = Callable[[str], bytes]  # keystone, at address 0
 
@@ -16,7 +17,7 @@ NAME = r"[A-Za-z_.$][\w.$]*"
 NAMED = rf"(?P<target>(?P<name>{NAME})(?:\s*[+-]\s*\d\w*)?)"  # a symbol or a label, and any offset
 TARGET = rf"#?(?P<target>(?:(?P<name>{NAME})|\d\w*)(?:\s*[+-]\s*\d\w*)?)"  # or an address
 
-_LITERAL = re.compile(r"(?<![\w.])(?:0[xX][0-9a-fA-F]+|[1-9]\d*)(?![\w.])")
+_LITERAL = regex(r"(?<![\w.])(?:0[xX][0-9a-fA-F]+|[1-9]\d*)(?![\w.])")
 _DUMMY_TARGET = 8
 
 

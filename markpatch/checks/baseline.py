@@ -1,13 +1,12 @@
 """Reads a baseline: the findings that a team already knows of, saved from `audit --json`."""
 
-import re
-
 from markpatch.checks.findings import Finding
 from markpatch.classes import NamedTuple
 from markpatch.errors import BadFileError
+from markpatch.regexes import regex
 
 _SCHEMA = 1
-_PLACE = re.compile(r"(?:\S*\+)?\b0x[0-9a-f]+|\S+:\d+\b")  # an address, in a section or not, or a source line
+_PLACE = regex(r"(?:\S*\+)?\b0x[0-9a-f]+|\S+:\d+\b")  # an address, in a section or not, or a source line
 
 
 class Identity(NamedTuple):

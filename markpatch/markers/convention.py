@@ -12,9 +12,10 @@ from markpatch.markers.saved_slots import EMPTY_FUNCTION, first_pointer
 from markpatch.markers.slots import slot_state
 from markpatch.model import Import, Marker, Pointer, Site, Slots
 from markpatch.names import base_symbol, whole_name
+from markpatch.regexes import regex
 
-_LABEL = re.compile(r"__mark_kprobe_(.+)", re.DOTALL)
-_SLOT = re.compile(r"__mark_(.+?)_(jump_over|jump_inline|jump_call|call)", re.DOTALL)
+_LABEL = regex(r"__mark_kprobe_(.+)", re.DOTALL)
+_SLOT = regex(r"__mark_(.+?)_(jump_over|jump_inline|jump_call|call)", re.DOTALL)
 
 
 @dataclass

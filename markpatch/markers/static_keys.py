@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import re
 from collections import defaultdict
 
 from markpatch.arch import ISAS
@@ -11,11 +10,12 @@ from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.symbols import STT_OBJECT, STT_SECTION, Symbol
 from markpatch.model import Branch, Marker, Site
 from markpatch.names import base_symbol
+from markpatch.regexes import regex
 
 _SECTION = "__jump_table"
 _FLAGS = 3  # the low bits of a key's address
 _TRACEPOINT = "__tracepoint_"
-_SERIAL_NUMBER = re.compile(r"^(__UNIQUE_ID_\w*?)_?\d+$")  # which changes from build to build
+_SERIAL_NUMBER = regex(r"^(__UNIQUE_ID_\w*?)_?\d+$")  # which changes from build to build
 
 
 def read_static_keys(image: Image) -> list[Marker]:

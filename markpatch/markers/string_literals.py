@@ -3,10 +3,12 @@
 import functools
 import re
 
-_LITERAL = re.compile(
+from markpatch.regexes import regex
+
+_LITERAL = regex(
     rb'R"(?P<fence>[^ ()\\]{0,16})\((?P<raw>.*?)\)(?P=fence)"|"(?P<plain>(?:[^"\\]++|\\.)*+)"|"', re.DOTALL
 )
-_ESCAPE = re.compile(
+_ESCAPE = regex(
     rb"\\(?:(?P<octal>[0-7]{1,3})|x(?P<hex>[0-9a-fA-F]+)|(?P<point>u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})|(?P<other>.))",
     re.DOTALL,
 )

@@ -13,8 +13,9 @@ from markpatch.elf.image import Image, Note
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError
 from markpatch.markers import records
+from markpatch.regexes import regex
 
-_RECORD_START = re.compile(rb"(?=[\1-\5]..\0)", re.DOTALL)  # kind, flags, width, reserved
+_RECORD_START = regex(rb"(?=[\1-\5]..\0)", re.DOTALL)  # kind, flags, width, reserved
 _MOST_SEARCHES = 2  # a module's own note, and its copy in an added segment
 
 

@@ -13,10 +13,11 @@ from markpatch.elf.headers import Section
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import Marker, Site, Usdt
+from markpatch.regexes import regex
 
 SECTION, _BASE_SECTION = ".note.stapsdt", ".stapsdt.base"
 _OWNER, _TYPE = b"stapsdt", 3
-_HEADER = re.compile(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
+_HEADER = regex(rb"\x08\0\0\0(....)\x03\0\0\0stapsdt\0", re.DOTALL)
 _HEADER_SIZE = 20
 _ADDRESSES = {4: struct.Struct("<3I"), 8: struct.Struct("<3Q")}  # of the site, the base and the semaphore
 

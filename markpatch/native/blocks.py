@@ -3,15 +3,19 @@
 The print guard for object files is built and found in the same way, but stays an object for the user's linker.
 """
 
+from __future__ import annotations
+
 import functools
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
-from markpatch.native.cache import cached_or_temporary, identity
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.resources import c_files, c_source_dir, include_dir, packaged_file
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 DISPATCHER, TRACING_AGENT = "dispatcher", "tracing_agent"
 LINKED_GUARD = "print_guard.o"
@@ -66,11 +70,14 @@ def block_for(name: str, architecture: Architecture, where: str) -> ElfFile:
 
 def _compiled(name: str, architecture: Architecture, compiler: Compiler) -> ElfFile:
     """Return a block from the cache, and compile it first if need be."""
+    from markpatch.native.cache import cached_or_temporary, identity
+
     build = functools.partial(compile_block, name, architecture, compiler)
     recipe = [architecture.name, architecture.toolchain, _FLAGS, _OBJECT_FLAGS, identity(compiler)]
     with cached_or_temporary(name, recipe, build) as path:
         return _opened(path)
 
 
-def _opened(path: Path) -> ElfFile:
-    return ElfFile(str(path), path.read_bytes())
+def _opened(path: str | Path) -> ElfFile:
+    with open(path, "rb") as file:
+        return ElfFile(str(path), file.read())

@@ -3,6 +3,8 @@
 Python takes over ten microseconds to lift an instruction, and a large program has millions.
 """
 
+from __future__ import annotations
+
 import array
 import ctypes
 import functools
@@ -12,7 +14,7 @@ import struct
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from markpatch.arch import ISAS, capstone_library
 from markpatch.arch.decoder import Block
@@ -23,6 +25,9 @@ from markpatch.model import IsaName
 from markpatch.native.compiler import Compiler, run_tool
 from markpatch.native.host_libraries import load_library
 from markpatch.resources import c_files
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 INDEX = "index.so"
 
@@ -212,7 +217,7 @@ class CodeIndex:
         """Return the addresses in a range that are pinned, or that bytes which look like a long branch lead to."""
         return self.addresses("index_guesses", isa, max(around.start, 0), max(around.stop, 0))
 
-    def raw_scan(self, isa: IsaName) -> "RawScan | None":
+    def raw_scan(self, isa: IsaName) -> RawScan | None:
         """Return a scanner for the file's code, if this set needs one to displace instructions without symbols."""
         return RawScan(self, isa) if self._library.index_scans_raw(self._numbers[isa]) else None
 

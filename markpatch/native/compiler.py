@@ -1,13 +1,17 @@
 """Chooses and runs a C compiler."""
 
+from __future__ import annotations
+
 import os
-import shlex
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from markpatch.arch import architecture_of_host
 from markpatch.arch.interface import Architecture
 from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class CompilerError(RefusedError):
@@ -21,6 +25,8 @@ class Compiler(NamedTuple):
     flags: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        import shlex
+
         return shlex.join([*self.program, *self.flags])
 
     @property
@@ -33,6 +39,8 @@ class Compiler(NamedTuple):
 
 def parse_compiler(text: str, source: str = "--cc or $CC") -> Compiler:
     """Parse a compiler command. `source` says where the user gave it, for error messages."""
+    import shlex
+
     try:
         words = shlex.split(text)
     except ValueError as error:

@@ -3,12 +3,14 @@
 Python takes over a microsecond for an event, and a program can make one every twenty nanoseconds.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import struct
 import threading
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from markpatch.layouts.drain import (
     LANE_STRUCTS,
@@ -21,6 +23,9 @@ from markpatch.layouts.drain import (
 from markpatch.native.compiler import Compiler, run_tool
 from markpatch.native.host_libraries import load_library
 from markpatch.resources import c_files
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 DRAIN = "drain.so"
 
@@ -80,7 +85,7 @@ def drain() -> ctypes.CDLL:
     return library
 
 
-def output_buffer(size: int) -> "ctypes.Array[ctypes.c_char]":
+def output_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
     """Return a buffer of at least this size for the drain's output. The thread's next call reuses it."""
     buffer: ctypes.Array[ctypes.c_char] | None = getattr(_scratch, "buffer", None)
     if buffer is None or len(buffer) < size:

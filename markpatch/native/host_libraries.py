@@ -1,16 +1,20 @@
 """Loads the shared libraries of ours that run inside markpatch itself, such as the drain."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from markpatch.elf.headers import read_header
 from markpatch.errors import BadFileError, RefusedError
-from markpatch.native.cache import cached_or_temporary, identity
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for
 from markpatch.resources import packaged_file
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 def load_library(name: str, purpose: str, compile: Callable[[Compiler, Path], None], recipe: object) -> ctypes.CDLL:
@@ -27,7 +31,9 @@ def load_library(name: str, purpose: str, compile: Callable[[Compiler, Path], No
     why = [f"this installation has no compiled code for {purpose}, and there is no C compiler; install cc"]
     try:
         if packaged:
-            return ctypes.CDLL(str(packaged))
+            return ctypes.CDLL(packaged)
+        from markpatch.native.cache import cached_or_temporary, identity
+
         for compiler in compilers_for(architecture) if architecture else [Compiler(("cc",))]:
             build = functools.partial(compile, compiler)
             try:

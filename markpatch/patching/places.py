@@ -11,8 +11,9 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import STT_FILE, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
+from markpatch.regexes import regex
 
-_NAME_AND_OFFSET = re.compile(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
+_NAME_AND_OFFSET = regex(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
 _MOST_SHOWN = 4
 
 

@@ -15,12 +15,13 @@ from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, FunctionSymbol, Symbol, SymbolTable
 from markpatch.names import traced_name, whole_name
+from markpatch.regexes import regex
 
 Namesakes = Mapping[str, list[FunctionSymbol]]  # by name; an alias is there under each of its names
 
 _COMPILERS_THUNKS = r"__\w+\.get_pc_thunk\.|__\w+_(indirect|return)_thunk|__llvm_(external_)?retpoline"
-_NOT_FUNCTIONS = re.compile(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|{_COMPILERS_THUNKS}")
-_IDENTIFIER = re.compile(r"(?<![\w.])(?P<letters>[A-Za-z_]+)\w*", re.ASCII)
+_NOT_FUNCTIONS = regex(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_function|{_COMPILERS_THUNKS}")
+_IDENTIFIER = regex(r"(?<![\w.])(?P<letters>[A-Za-z_]+)\w*", re.ASCII)
 _MOST_SEARCHES = 32  # After this many searches of the string table, it is quicker to name every function once.
 
 # These are the words that LLVM's demangler writes for a code in a symbol, without any digits that follow them.

@@ -5,7 +5,6 @@ probes is the frame, which is the stack pointer that the call began with. An ent
 """
 
 import functools
-import re
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.go_code import GoCode, is_go
@@ -26,6 +25,7 @@ from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, JumpCheck, Probe, ProbeKind, ProbePoint, UnpatchableError
+from markpatch.regexes import regex
 
 MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
 UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
@@ -33,7 +33,7 @@ UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
 _ENTRY_KINDS = ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY
 _PLAIN_ENTRY, _PLAIN_RETURN = FunctionBoundary(is_entry=True), FunctionBoundary()
 _SMALLEST_PAGE = 4096
-_SIGNAL_RETURNS = re.compile(r"__restore(_rt)?|__default_\w+_restorer")
+_SIGNAL_RETURNS = regex(r"__restore(_rt)?|__default_\w+_restorer")
 
 
 class _Point(NamedTuple):

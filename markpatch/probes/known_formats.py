@@ -5,8 +5,8 @@ Each format takes all of its probe's operands. A `%d` stands for an integer of t
 
 import functools
 import json
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from markpatch.model import Operand
 from markpatch.printf import conversions
@@ -17,7 +17,8 @@ from markpatch.probes.probe import UnpatchableError
 @functools.cache
 def known_formats() -> dict[str, str]:
     """Return the shipped formats by the name of their probe."""
-    formats: dict[str, str] = json.loads(Path(__file__).with_suffix(".json").read_text())["formats"]
+    with open(f"{os.path.dirname(__file__)}/known_formats.json", "rb") as file:
+        formats: dict[str, str] = json.load(file)["formats"]
     return formats
 
 

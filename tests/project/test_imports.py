@@ -21,7 +21,8 @@ ON_DEMAND = (
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
 )
-NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold"
+NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
+FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
@@ -48,7 +49,7 @@ def late_imports(path):
 def test_below_the_verbs_a_function_imports_only_what_is_listed():
     paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ("api", "cli")]
     late = {name for path in paths for name in late_imports(path)}
-    assert sorted(late) == among(late, [*ON_DEMAND, *NOT_FOR_ATTACHING, *NOT_FOR_LIST])
+    assert sorted(late) == among(late, [*ON_DEMAND, *NOT_FOR_ATTACHING, *FOR_COMPILING, *NOT_FOR_LIST])
 
 
 def loaded_by(*arguments):
@@ -77,7 +78,7 @@ def program(tmp_path_factory):
 
 def test_the_version_loads_no_verb():
     ours = among(loaded_by("--version"), ["markpatch", "dataclasses", "json"])
-    always = "markpatch.cli", "markpatch.errors", "markpatch.names", "markpatch.progress"
+    always = "markpatch.cli", "markpatch.errors", "markpatch.names", "markpatch.progress", "markpatch.regexes"
     assert ["markpatch", *among(ours, always)] == ours
 
 
@@ -97,6 +98,6 @@ def test_a_trace_and_its_replay_load_only_their_own_parts(program, tmp_path):
 def test_attaching_loads_nothing_that_starts_a_command(program):
     with Target(program, user=None) as target:
         loaded = loaded_by("trace", "-f", "work", "--duration", "1ms", "--pid", target.pid)
-    assert among(loaded, NOT_FOR_ATTACHING) == []
+    assert among(loaded, [*NOT_FOR_ATTACHING, "inspect", "socket"]) == []
     if resources._is_built_from_these_sources():  # Otherwise a compiler is looked for.
-        assert among(loaded, ["shutil", "subprocess"]) == []
+        assert among(loaded, FOR_COMPILING) == []

@@ -1,6 +1,5 @@
 """Writes and relocates AArch64 instructions."""
 
-import re
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -9,9 +8,10 @@ from markpatch.arch.encoder import Barrier, CannotEncodeError, Encoder, in_range
 from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import Instruction, Transfer, number, split_operands
 from markpatch.model import IsaName
+from markpatch.regexes import regex
 
-_PLAIN_ACCESS = re.compile(r"(ldr|str) (x\w+, \[\w+\])")
-_PAIR = re.compile(r"stp (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
+_PLAIN_ACCESS = regex(r"(ldr|str) (x\w+, \[\w+\])")
+_PAIR = regex(r"stp (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
 _LINK = 30
 _VALUE, _BASE = 0x1F, 0x3E0  # the fields of a load's or a store's registers
 

@@ -23,16 +23,17 @@ from markpatch.arch.neutral import (
     shift,
     split_operands,
 )
+from markpatch.regexes import regex
 
-_REGISTER = re.compile(r"\b([xwbhsdqvz])(\d+)\b")
+_REGISTER = regex(r"\b([xwbhsdqvz])(\d+)\b")
 _SIZES = {"x": 8, "w": 4, "b": 1, "h": 2, "s": 4, "d": 8, "q": 16}
 _EXTENSIONS = {"b": 8, "h": 16, "w": 32, "x": 64}
 _ARITHMETIC: dict[str, Any] = {"add": "add", "sub": "sub", "orr": "or", "and": "and", "eor": "xor", "lsl": "shl"}
 _COMPARISONS = {"cmp", "cmn", "tst", "ccmp", "ccmn", "fcmp", "fcmpe", "fccmp", "fccmpe"}
 _FLAG_SETTERS = {"adds", "subs", "ands", "bics", "adcs", "sbcs", "negs"}
 _NO_RESULT = ("prfm", "prfum", "msr", "dc", "ic", "sys", "hint", "yield", "pac", "aut", "xpac", "clrex")
-_ATOMIC = re.compile(r"(swp|casp?|(?:ld|st)(?:add|clr|eor|set|[su]max|[su]min))(a?)(l?)[bh]?")
-_ACCESS = re.compile(r"(ld|st)(a|ap|l|la|ll)?(x|u|t|n)?(r|p)(s?)([bhw]?)")
+_ATOMIC = regex(r"(swp|casp?|(?:ld|st)(?:add|clr|eor|set|[su]max|[su]min))(a?)(l?)[bh]?")
+_ACCESS = regex(r"(ld|st)(a|ap|l|la|ll)?(x|u|t|n)?(r|p)(s?)([bhw]?)")
 
 
 def lift(decoder: Decoder, code: bytes, address: int) -> list[Instruction]:

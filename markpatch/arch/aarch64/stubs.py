@@ -19,10 +19,11 @@ from markpatch.arch.stubs import (
     SavedRegister,
     StubTemplate,
 )
+from markpatch.regexes import regex
 
 _FRAME, _PUSHED = 272, 32  # the bytes that markpatch_enter pushes, and those that the stub pushes
 _FP, _LR = 29, 30
-_SCALABLE = re.compile(r"\b[zp]\d+\b")
+_SCALABLE = regex(r"\b[zp]\d+\b")
 
 
 class _AArch64Stubs(ProbeStubs):

@@ -6,10 +6,11 @@ from markpatch.arch.aarch64 import linking
 from markpatch.arch.aarch64.decoder import DECODER
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.syntax import NAMED, TARGET, Assemble, Fragment, Reference, Syntax
+from markpatch.regexes import regex
 
-_RELATIVE = re.compile(rf"(?P<head>(?P<mnemonic>adrp?|ldr|ldrsw|prfm)\s+\w+\s*,)\s*{TARGET}", re.IGNORECASE)
-_ADDRESS_OF = re.compile(rf"ldr\s+(?P<register>x\d+)\s*,\s*={NAMED}", re.IGNORECASE)
-_LOW_BITS = re.compile(rf"#?:lo12:{TARGET}", re.IGNORECASE)
+_RELATIVE = regex(rf"(?P<head>(?P<mnemonic>adrp?|ldr|ldrsw|prfm)\s+\w+\s*,)\s*{TARGET}", re.IGNORECASE)
+_ADDRESS_OF = regex(rf"ldr\s+(?P<register>x\d+)\s*,\s*={NAMED}", re.IGNORECASE)
+_LOW_BITS = regex(rf"#?:lo12:{TARGET}", re.IGNORECASE)
 _HINTS = {"bti": 32, "bti c": 34, "bti j": 36, "bti jc": 38, "paciasp": 25, "autiasp": 29, "pacibsp": 27, "autibsp": 31}
 
 

@@ -15,9 +15,10 @@ from markpatch.arch.interface import signed_field
 from markpatch.arch.neutral import Instruction, Transfer, number
 from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
+from markpatch.regexes import regex
 
-_PC = re.compile(r"\bpc\b")
-_PAIR = re.compile(r"strd (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
+_PC = regex(r"\bpc\b")
+_PAIR = regex(r"strd (\w+), (\w+), \[(\w+)(?:, #(-?\w+))?\]")
 _IP, _LINK, _PC_NUMBER = 12, 14, 15
 _NAMES = {number: name for name, number in CORE_NUMBERS.items()}  # as capstone spells them
 

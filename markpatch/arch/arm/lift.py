@@ -26,6 +26,7 @@ from markpatch.arch.neutral import (
     shift,
     split_operands,
 )
+from markpatch.regexes import regex
 
 CONDITIONS = ("eq", "ne", "hs", "lo", "mi", "pl", "vs", "vc", "hi", "ls", "ge", "lt", "gt", "le", "al", "nv")
 _CORE = {f"r{n}": f"r{n}" for n in range(13)} | {
@@ -36,7 +37,7 @@ _CORE = {f"r{n}": f"r{n}" for n in range(13)} | {
     "sp": SP,
     "lr": "lr",
 }
-_VECTOR = re.compile(r"([sdq])(\d+)")
+_VECTOR = regex(r"([sdq])(\d+)")
 _ARITHMETIC: dict[str, Any] = {
     "add": "add",
     "addw": "add",
@@ -53,8 +54,8 @@ _FLAG_SETTERS = {
 }
 _TWO_RESULTS = {"umull", "smull", "umlal", "smlal", "umaal"}
 _NO_RESULT = {"pld", "pldw", "pli", "mcr", "mcrr", "msr", "vmsr", "vcmp", "vcmpe", "yield", "hint", "clrex"}
-_ACCESS = re.compile(r"(ldr|lda|str|stl)(ex)?(s?)([bhd]?)t?")
-_MULTIPLE = re.compile(r"v?(ldm|stm)(ia|ib|da|db)?")
+_ACCESS = regex(r"(ldr|lda|str|stl)(ex)?(s?)([bhd]?)t?")
+_MULTIPLE = regex(r"v?(ldm|stm)(ia|ib|da|db)?")
 _SIZES = {"b": 1, "h": 2, "d": 4, "": 4}
 
 

@@ -17,12 +17,13 @@ from markpatch.arch.stubs import (
     SectionReader,
     StubTemplate,
 )
+from markpatch.regexes import regex
 
 _FRAME, _PUSHED = 76, 12  # the bytes that markpatch_enter pushes, and those that the stub pushes
 _IP, _LR = 12, 14
 _PUSHED_REGISTERS = (0, 1, _LR)
 # In .ARM.attributes, Tag_CPU_arch comes first but for the conformance and the processor's names.
-_CPU_ARCH = re.compile(rb"aeabi\0\x01.{4}(?:[\x43\x04\x05][^\0]*\0)*\x06(.)", re.DOTALL)
+_CPU_ARCH = regex(rb"aeabi\0\x01.{4}(?:[\x43\x04\x05][^\0]*\0)*\x06(.)", re.DOTALL)
 _ARMV7 = 10
 
 

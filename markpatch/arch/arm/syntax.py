@@ -8,13 +8,14 @@ from markpatch.arch.arm.linking import MOVE_WIDE
 from markpatch.arch.arm.operands import CORE_NUMBERS
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.syntax import NAMED, TARGET, Assemble, Fragment, Reference, Syntax
+from markpatch.regexes import regex
 
 _CONDITION = "|".join([*CONDITIONS, "cs", "cc"])
-_ADDRESS_OF = re.compile(rf"(?:adr(?:\.w)?\s+(?P<to>\w+)\s*,|ldr\s+(?P<into>\w+)\s*,\s*=)\s*{NAMED}", re.IGNORECASE)
-_CONSTANT = re.compile(r"ldr\s+(\w+)\s*,\s*=\s*(-?(?:0x[0-9a-f]{1,8}|0|[1-9]\d{0,9}))", re.IGNORECASE)
-_HALF = re.compile(rf"(?P<head>mov(?:(?P<low>w)|t)\w*\s+\w+\s*,)\s*#?:(?(low)lower|upper)16:{TARGET}", re.IGNORECASE)
-_IT = re.compile(rf"it[te]{{0,3}}\s+(?:{_CONDITION})", re.IGNORECASE)
-_CONDITIONAL = re.compile(rf"\w+?({_CONDITION})\b", re.IGNORECASE)
+_ADDRESS_OF = regex(rf"(?:adr(?:\.w)?\s+(?P<to>\w+)\s*,|ldr\s+(?P<into>\w+)\s*,\s*=)\s*{NAMED}", re.IGNORECASE)
+_CONSTANT = regex(r"ldr\s+(\w+)\s*,\s*=\s*(-?(?:0x[0-9a-f]{1,8}|0|[1-9]\d{0,9}))", re.IGNORECASE)
+_HALF = regex(rf"(?P<head>mov(?:(?P<low>w)|t)\w*\s+\w+\s*,)\s*#?:(?(low)lower|upper)16:{TARGET}", re.IGNORECASE)
+_IT = regex(rf"it[te]{{0,3}}\s+(?:{_CONDITION})", re.IGNORECASE)
+_CONDITIONAL = regex(rf"\w+?({_CONDITION})\b", re.IGNORECASE)
 
 
 class _ArmSyntax(Syntax):

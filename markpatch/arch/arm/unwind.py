@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from markpatch.arch.arm.operands import CORE_NUMBERS
 from markpatch.arch.interface import AddedRow, IndexRow, IndexRules, Reader, SavedAt, UnwindIndex
+from markpatch.regexes import regex
 
 _ROW = struct.Struct("<II")
 _CANNOT_UNWIND = 1
@@ -18,7 +19,7 @@ _FP, _SP, _PC = 11, 13, 15
 # Instructions. The first two have the number of words in their low bits, and the third that of a register.
 _RAISE, _LOWER, _STACK_FROM, _FINISH, _POP_LOW, _POP_HIGH = 0x00, 0x40, 0x90, 0xB0, 0xB100, 0x8000
 _LONGEST_STEP = 256
-_UP_TO_FINISH = re.compile(rb"(?:[\x80-\x8f\xb1\xb3\xc6-\xc9].|\xb2[\x80-\xff]*.|[^\xb0])*", re.DOTALL)
+_UP_TO_FINISH = regex(rb"(?:[\x80-\x8f\xb1\xb3\xc6-\xc9].|\xb2[\x80-\xff]*.|[^\xb0])*", re.DOTALL)
 
 
 def _follow(address: int, word: int) -> int:

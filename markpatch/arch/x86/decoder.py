@@ -1,15 +1,14 @@
 """Decodes x86 code."""
 
-import re
-
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.neutral import Instruction
 from markpatch.arch.x86 import I386, X86_64
 from markpatch.arch.x86.lift import lift
+from markpatch.regexes import regex
 
 _CS_ARCH_X86, _CS_MODE_32, _CS_MODE_64 = 3, 1 << 2, 1 << 3  # from capstone.h
 
-RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
+RIP_RELATIVE = regex(r"\[rip(?: ([+-]) (\w+))?\]")
 
 
 def relative_operand(instruction: Instruction) -> int | None:

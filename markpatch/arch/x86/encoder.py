@@ -13,11 +13,12 @@ from markpatch.arch.x86 import decoder
 from markpatch.arch.x86.decoder import RIP_RELATIVE, relative_operand
 from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
+from markpatch.regexes import regex
 
-_CONDITIONAL = re.compile(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
-_INDIRECT_CALL = re.compile(rb"\x3e?[\x40-\x4f]?\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
+_CONDITIONAL = regex(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
+_INDIRECT_CALL = regex(rb"\x3e?[\x40-\x4f]?\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
 _PUSH_PC = b"\xe8\0\0\0\0"  # a call of the next instruction, which shadow stacks pass over
-_LONG_JUMP = re.compile(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
+_LONG_JUMP = regex(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
 _LONG_BRANCH = struct.Struct("<Bi")  # an opcode and a distance
 _LEA_FROM_RIP = struct.Struct("<3si")
 

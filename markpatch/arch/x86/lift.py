@@ -25,6 +25,7 @@ from markpatch.arch.neutral import (
     split_operands,
 )
 from markpatch.arch.x86.operands import HIGH_BYTES, REGISTERS
+from markpatch.regexes import regex
 
 _SIZES = {
     "byte": 1,
@@ -37,9 +38,9 @@ _SIZES = {
     "ymmword": 32,
     "zmmword": 64,
 }
-_MEMORY = re.compile(r"(?:(\w+) )?(?:ptr )?(?:(\w+):)?\[([^\]]*)\]")
-_VECTOR = re.compile(r"[xyz]mm(\d+)")
-_IDLE = re.compile(r"(e\w\w), (?:\1|(?:cs:)?\[\1(?: \+ eiz)?\])")  # how assemblers pad i386 code
+_MEMORY = regex(r"(?:(\w+) )?(?:ptr )?(?:(\w+):)?\[([^\]]*)\]")
+_VECTOR = regex(r"[xyz]mm(\d+)")
+_IDLE = regex(r"(e\w\w), (?:\1|(?:cs:)?\[\1(?: \+ eiz)?\])")  # how assemblers pad i386 code
 _UD1 = re.compile(rb"([\x26\x2e\x36\x3e\x66\x67\x40-\x4f]{0,4}\x0f)[\xb9\xff]")
 _ARITHMETIC: dict[str, Any] = {"add": "add", "sub": "sub", "or": "or", "and": "and", "xor": "xor"}
 _STOPS = {"hlt", "ud0", "ud1", "ud2", "int3", "ljmp", "retf", "iretd", "iretq", "sysret"}

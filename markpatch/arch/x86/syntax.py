@@ -6,14 +6,13 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.syntax import NAME, Assemble, Fragment, Reference, Syntax
 from markpatch.arch.x86 import decoder, linking
 from markpatch.arch.x86.linking import DISTANCE
+from markpatch.regexes import regex
 
 _PLACEHOLDER = 0x11223344
-_HEAD = re.compile(r"(?:(?:lock|rep\w*|x(?:acquire|release)|bnd|notrack)\s+)*\S*", re.IGNORECASE)
-_KEYWORD = re.compile(r"ptr|offset|st|t?byte|(?:[dqfxo]|[xyz]mm)?word", re.IGNORECASE)
-_WORDS = re.compile(
-    rf"\{{[^}}]*\}}|'.'|\d\w*|(?P<name>{NAME})(?P<got>@gotoff)?(?P<offset>\s*[+-]\s*\d\w*(?!\s*\*))?", re.I
-)
-_FROM_RIP = re.compile(r"\[\s*rip\b", re.IGNORECASE)
+_HEAD = regex(r"(?:(?:lock|rep\w*|x(?:acquire|release)|bnd|notrack)\s+)*\S*", re.IGNORECASE)
+_KEYWORD = regex(r"ptr|offset|st|t?byte|(?:[dqfxo]|[xyz]mm)?word", re.IGNORECASE)
+_WORDS = regex(rf"\{{[^}}]*\}}|'.'|\d\w*|(?P<name>{NAME})(?P<got>@gotoff)?(?P<offset>\s*[+-]\s*\d\w*(?!\s*\*))?", re.I)
+_FROM_RIP = regex(r"\[\s*rip\b", re.IGNORECASE)
 _RESERVED_NOP, _LONG_NOP = b"\x0f\x18", b"\x0f\x1f"
 _ABSOLUTE, _FROM_GOT = 1, 9
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 
 def given_environment() -> dict[str, str]:
     """Return the environment that we were given, without the LC_CTYPE that Python adds in the C locale."""
     environment = dict(os.environ)
-    with contextlib.suppress(OSError):
-        given = dict(entry.partition(b"=")[::2] for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
         environment.pop("LC_CTYPE", None)
         if b"LC_CTYPE" in given:
             environment["LC_CTYPE"] = os.fsdecode(given[b"LC_CTYPE"])

@@ -5,9 +5,10 @@ import re
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.syntax import NAME
 from markpatch.classes import NamedTuple
+from markpatch.regexes import regex
 
-_LABEL = re.compile(rf"({NAME}|\d+)\s*:\s*")
-_NUMBERED = re.compile(r"(?<![\w.#])(\d+)([bf])$")  # such as 1f: the next label 1
+_LABEL = regex(rf"({NAME}|\d+)\s*:\s*")
+_NUMBERED = regex(r"(?<![\w.#])(\d+)([bf])$")  # such as 1f: the next label 1
 
 
 class Statements(NamedTuple):

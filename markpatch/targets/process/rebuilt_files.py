@@ -1,6 +1,5 @@
 """Rebuilds a library's file from a process's memory, for a server that has outlived an upgrade of it."""
 
-import re
 import struct
 from collections.abc import Mapping
 
@@ -9,9 +8,10 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.relocations import read_dynamic, word_code
 from markpatch.markers import find_markers
 from markpatch.patching.builtin_probe import prints_unchecked
+from markpatch.regexes import regex
 from markpatch.targets.process.modules import Module
 
-_C_LIBRARY = re.compile(r"/(libc\.so[.\d]*|libc-[.\d]+\.so|ld-musl-[^/]+)( \(deleted\))?$")
+_C_LIBRARY = regex(r"/(libc\.so[.\d]*|libc-[.\d]+\.so|ld-musl-[^/]+)( \(deleted\))?$")
 
 
 def needs_hooks(module: Module) -> bool:

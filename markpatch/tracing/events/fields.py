@@ -1,14 +1,14 @@
 """The fields that --where tests and --by groups by."""
 
-import re
 from collections.abc import Callable
 
 from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.layouts.buffers import TRACE_MAX_VALUES
+from markpatch.regexes import regex
 from markpatch.tracing.events.event import Event
 
-_ARGUMENT = re.compile(r"arg(0|[1-9][0-9]?)")
+_ARGUMENT = regex(r"arg(0|[1-9][0-9]?)")
 
 FieldValue = int | float | str | tuple[str, ...] | None  # None if the subject has no such thing
 

@@ -20,10 +20,11 @@ from markpatch.layouts.drain import (
     SpanWordStruct,
 )
 from markpatch.native.drain import drain
+from markpatch.regexes import regex
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import EventTypes
 
-_STEM_AND_WORD = re.compile(r"(.*[_:])([a-z]+)", re.DOTALL)
+_STEM_AND_WORD = regex(r"(.*[_:])([a-z]+)", re.DOTALL)
 
 
 class SpanRole(NamedTuple):

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.names import printable
+from markpatch.regexes import regex
 from markpatch.tracing.events.fields import EventField, field_named
 from markpatch.tracing.filter.conditions import COMPARISONS, Combination, Condition, FieldTest
 
-_TOKEN = re.compile(
+_TOKEN = regex(
     r"""\s*(?:(?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?P<sign>[<>=!]=|[()<>~])|(?P<word>[^\s()<>=!~"'&|]+)|(?P<other>\S))""",
     re.DOTALL,
 )
-_NUMBER = re.compile(
+_NUMBER = regex(
     r"(?P<hex>[-+]?0x[0-9a-f]{1,32})|(?P<decimal>[-+]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:e[-+]?\d\d?)?)(?P<unit>[a-zµμ]*)",
     re.IGNORECASE | re.ASCII,
 )

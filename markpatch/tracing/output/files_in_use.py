@@ -7,16 +7,15 @@ import contextlib
 import fcntl
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
+from markpatch.regexes import regex
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.targets.process.procfs.maps import directory_of, read_mappings, status_of
 
-_SEPARATORS = re.compile(r"""[\s=,:;<>|&()`'"@]+""")
+_SEPARATORS = regex(r"""[\s=,:;<>|&()`'"@]+""")
 _CODE = {b"\x7fELF": "a program or a library", b"!<arch>\n": "a library", b"#!": "a script"}
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".rb", ".pl", ".php", ".js", ".lua")
 _LONGEST_SCRIPT = 64 << 10  # bytes that are searched for paths
@@ -71,7 +70,8 @@ def why_needed(path: str, status: os.stat_result, sources: TraceSources) -> str 
             if use := _use_by_process(directory, status):
                 return f"is {use} process {pid}"
             # An interpreter closes its script once it has read it. Our own callers name the output, of course.
-            words = os.fsdecode(Path(directory, "cmdline").read_bytes()).split("\0")
+            with open(f"{directory}/cmdline", "rb") as command_line:
+                words = os.fsdecode(command_line.read()).split("\0")
             if pid in sources.pids and pid not in callers and _is_named(output, words, f"{directory}/cwd"):
                 return f"is named in the command line of process {pid}"
     # Which programs a command will start, and which libraries it will open, cannot be known. So none is overwritten.
@@ -154,6 +154,8 @@ def _start_of(path: str, size: int = 8) -> bytes:
 
 def _possible_names(word: str) -> Iterator[str]:
     """Yield the parts of an argument that may name a file, as in FILE, --in=FILE, -fFILE, @FILE or a shell command."""
+    import shlex
+
     words = [word]
     with contextlib.suppress(ValueError):
         words += shlex.split(word)

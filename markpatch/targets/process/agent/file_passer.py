@@ -1,8 +1,8 @@
 """Gives descriptors to a process that waits for them in receive_files (c_src/tracing_agent/remote_calls.c)."""
 
+import _socket as socket  # `socket` itself takes 2 ms to import.
 import contextlib
 import os
-import socket
 import struct
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class FilePasser:
                 self._send_with(socket.socket(fileno=self._copy_of(theirs)))
 
     def _send_with(self, sender: socket.socket) -> None:
-        with sender:
+        with contextlib.closing(sender):
             passed = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(self._descriptors)}i", *self._descriptors)
             sender.sendmsg([self.secret], [passed], socket.MSG_DONTWAIT, self.name)
 

@@ -1,11 +1,11 @@
 """Where the system calls that a ptrace stop can cut short keep their flags and their timeouts."""
 
-import re
 import struct
 from collections.abc import Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.relocations import word_code
+from markpatch.regexes import regex
 from markpatch.targets.process.blocked_calls.stub_regions import read_stub_regions
 from markpatch.targets.process.modules import Process
 
@@ -40,7 +40,7 @@ _SOCKET_CALLS = {
     20: ("sendmmsg", 4),
 }
 # In these modules each system call has a function of its own, whose callers expect nothing of the argument registers.
-_C_LIBRARY = re.compile(r".*/(libc|libpthread|ld-musl)[-.][^/]*|\[vdso]")
+_C_LIBRARY = regex(r".*/(libc|libpthread|ld-musl)[-.][^/]*|\[vdso]")
 
 
 class TimespecArgument(NamedTuple):

@@ -4,12 +4,12 @@ The kernel restarts most calls by itself. Those here fail with EINTR and forget 
 return the part of a transfer that they have done (see signal(7), and docs/live.md).
 """
 
+import _socket as socket  # `socket` itself takes 2 ms to import.
 import errno
 import functools
 import math
 import os
 import select
-import socket
 import struct
 from collections.abc import Callable, Sequence
 

@@ -5,10 +5,10 @@ made from the C library's own instruction. Otherwise it is made from a stub, whi
 puts back the argument registers, and jumps to where the call would have returned. Nothing depends on us after that.
 """
 
+import _socket as socket  # `socket` itself takes 2 ms to import.
 import contextlib
 import errno
 import functools
-import socket
 import struct
 import time
 from collections.abc import Callable, Sequence

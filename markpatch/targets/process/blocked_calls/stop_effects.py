@@ -1,8 +1,8 @@
 """Predicts what a ptrace stop would do to the system call that a thread sleeps in, without waking the thread."""
 
+import _socket as socket  # `socket` itself takes 2 ms to import.
 import enum
 import select
-import socket
 
 from markpatch.targets.process.blocked_calls import call_arguments
 from markpatch.targets.process.blocked_calls.call_arguments import (

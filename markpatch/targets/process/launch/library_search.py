@@ -21,14 +21,15 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.opening import open_linked
 from markpatch.elf.relocations import DT_FLAGS_1, DT_RPATH, DT_RUNPATH
 from markpatch.errors import MarkpatchError
+from markpatch.regexes import regex
 
-_TOKEN = re.compile(r"\$(?:\{(ORIGIN|LIB|PLATFORM)\}|(ORIGIN|LIB|PLATFORM)\b)")
+_TOKEN = regex(r"\$(?:\{(ORIGIN|LIB|PLATFORM)\}|(ORIGIN|LIB|PLATFORM)\b)")
 _DF_1_NODEFLIB = 0x800
 _HWCAPS = "glibc-hwcaps"
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 _CACHE_HEADER = struct.Struct("<20sI24x")  # the magic, and the number of entries
 _CACHE_ENTRY = struct.Struct("<4xII4xQ")  # the offsets of a name and of a path, and the processor that it is for
-_PART_OF_MUSL = re.compile(r"lib(c|pthread|rt|m|dl|util|xnet)\.")
+_PART_OF_MUSL = regex(r"lib(c|pthread|rt|m|dl|util|xnet)\.")
 
 
 class Requester(NamedTuple):

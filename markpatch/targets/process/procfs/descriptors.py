@@ -1,12 +1,12 @@
 """Finds out what kind of file a thread's descriptor leads to, and how a transfer through it blocks."""
 
+import _socket as socket  # `socket` itself takes 2 ms to import.
 import contextlib
 import ctypes
 import enum
 import functools
 import os
 import re
-import socket
 import stat
 import struct
 import termios
@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterator
 
 from markpatch.classes import NamedTuple
 from markpatch.kernel import system_call
+from markpatch.regexes import regex
 
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # on every machine
 _PIDFD_THREAD = os.O_EXCL
 _ENDLESS_DEVICES = {os.makedev(1, minor) for minor in (5, 7, 8, 9)}  # zero, full, random and urandom
 _EVENT_DEVICES = {os.makedev(1, 11), os.makedev(10, 200), os.makedev(10, 229)}  # kmsg, net/tun and fuse
 _INPUT_MAJOR = 13
-_EVENT_FILES = re.compile(r"anon_inode:\[?(eventfd|signalfd|timerfd|userfaultfd|inotify|fanotify)]?|/proc/kmsg")
+_EVENT_FILES = regex(r"anon_inode:\[?(eventfd|signalfd|timerfd|userfaultfd|inotify|fanotify)]?|/proc/kmsg")
 _PTY_MASTER = os.makedev(5, 2)
 _LOCAL_MODES, _CONTROL_CHARACTERS = 3, 6  # in the list that tcgetattr returns
 

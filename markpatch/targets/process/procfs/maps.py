@@ -1,13 +1,13 @@
 """Reads a process's threads, status and mappings from /proc, and explains why it may not be traced."""
 
 import os
-import re
 
 from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
+from markpatch.regexes import regex
 
-_STATUS_FIELD = re.compile(r"([^:\n]+):[ \t]*(.*[^ \t\n]|)[ \t]*\n")
-_MAPPING = re.compile(r"(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)")
+_STATUS_FIELD = regex(r"([^:\n]+):[ \t]*(.*[^ \t\n]|)[ \t]*\n")
+_MAPPING = regex(r"(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)")
 
 
 class MemoryMapping(NamedTuple):

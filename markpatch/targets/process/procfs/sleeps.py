@@ -6,10 +6,11 @@ import re
 import time
 
 from markpatch.classes import NamedTuple
+from markpatch.regexes import regex
 from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, status_of
 
 _STATE, _PROCESSOR = 0, 36  # among the fields of /proc/PID/stat that follow the name
-_SCHEDULER_FIELDS = re.compile(rb"se\.exec_start *: *([\d.]+).*?nr_voluntary_switches *: *(\d+)", re.DOTALL)
+_SCHEDULER_FIELDS = regex(rb"se\.exec_start *: *([\d.]+).*?nr_voluntary_switches *: *(\d+)", re.DOTALL)
 WATCHING = 0.001  # seconds for which a running thread is watched for its next system call
 _WATCHING_AT_MOST = 0.25  # seconds, where that time counts only while the thread has a processor
 

@@ -5,11 +5,11 @@ Nothing can mend that afterwards, so the tracer has to be the one that survives.
 its own, and lives for one action.
 """
 
+import _pickle as pickle  # This is all of `pickle` that is used, and is quicker to import.
 import contextlib
 import functools
 import gc
 import os
-import pickle
 import signal
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, Generic, NoReturn, TypeVar

@@ -1,7 +1,7 @@
 """Decides whether markers can be switched in a process while its threads keep running (docs/live.md)."""
 
+import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from markpatch.elf.file import ElfFile
 from markpatch.markers.runtimes import has_runtime
@@ -54,4 +54,4 @@ def _linked_at_start(modules: Sequence[Module]) -> set[Module]:
 
 
 def _answers_to(library: ElfFile, name: str) -> bool:
-    return name == library.soname or Path(name).name == Path(library.path).name
+    return name == library.soname or os.path.basename(name) == os.path.basename(library.path)

@@ -56,7 +56,7 @@ def runtime_for(program: ElfFile, cc: str | None) -> str:
 def runtime_to_open(architecture: Architecture, is_musl: bool, where: str) -> str:
     """Return the path of a runtime that a running process can dlopen. With musl that takes a build of its own."""
     if not is_musl and (packaged := packaged_file(architecture.name, SHARED)):
-        return str(packaged)
+        return packaged
     compilers = compilers_for(architecture)
     if is_musl:
         compilers = [Compiler(("musl-gcc",)), *compilers] if architecture is architecture_of_host() else compilers
@@ -85,9 +85,10 @@ def _built_with(program: ElfFile, compiler: Compiler) -> str:
 
 def _packaged(program: ElfFile) -> str | None:
     """Return the packaged runtime, or None if there is none, or it needs a newer C library than the program's."""
-    runtime = packaged_file(program.architecture.name, SHARED)
-    if runtime is None:
+    packaged = packaged_file(program.architecture.name, SHARED)
+    if packaged is None:
         return None
+    runtime = Path(packaged)
     if _NOT_IN_PRELOAD & set(str(runtime)):
         runtime = cached(SHARED, [runtime, runtime.stat().st_mtime_ns], functools.partial(shutil.copyfile, runtime))
     path = _preloadable(runtime)
