@@ -53,6 +53,7 @@ enum {
     NOTICE_NO_RING_FILE = 4,    /* a hit was dropped because its process has given up its ring file */
     NOTICE_RING_FILE_KEPT = 8,  /* a filter kept a process from unmapping the ring file that it shares */
     NOTICE_LIMIT_RAISED = 16,   /* a limit on memory was raised by the size of the trace */
+    NOTICE_USER_LEFT = 32,      /* a process that the runtime records gave up its user, and so left the trace */
 };
 
 /* The state of one ring. Only its thread writes to it, except that the tool moves `tail`, and writes the first cache

@@ -410,6 +410,7 @@ void markpatch_control_forked(void)
 {
     int saved = errno;
 
+    markpatch_trace_forked();
     if (!enabled)
         return;
     release(&listener);

@@ -2,6 +2,7 @@
  *
  * No program inherits the buffers through an exec. It opens them again through the tool's /proc/PID/fd, which the
  * kernel allows only if it has the tool's ids and capabilities. So a wrapper that drops those passes nothing on.
+ * A process that gives up its user without an exec leaves the trace (user_changes.c).
  *
  * Our open file has a lock, from which the tool can tell that some process still has it open or mapped.
  */
@@ -32,11 +33,16 @@ struct session {
     struct trace_session *recorder;
     int descriptor;
     uint64_t inode, device;
+    uid_t user;  /* the effective one, as the process joined */
+    pid_t ender; /* the process in which a thread has begun to end the session, if any */
     char patterns[sizeof ((struct trace_shared *)0)->patterns + 2];
 };
 
 /* Changed under the registry's lock, so that a forked child finds them whole. */
 static struct session *sessions[TRACE_MAX_SESSIONS];
+
+/* The process whose memory this is, once it has joined a trace. A child of vfork has another id. */
+static pid_t own_pid;
 
 static const char *const faults[] = {
     [TRACE_NOT_BUFFERS] = "the request does not come with sealed trace buffers",
@@ -106,6 +112,8 @@ static enum trace_fault prepare(struct session *session, int descriptor)
     session->descriptor = descriptor;
     session->inode = status.st_ino;
     session->device = status.st_dev;
+    session->user = geteuid();
+    __atomic_store_n(&own_pid, getpid(), __ATOMIC_RELAXED);
     session->recorder->errno_function = &errno_function;
     memcpy(session->patterns, session->recorder->shared->patterns, sizeof session->recorder->shared->patterns);
     fcntl(descriptor, F_OFD_SETLK, &lock);
@@ -181,11 +189,57 @@ static void end(unsigned slot)
     markpatch_unlock();
 }
 
+/* Ends each session that meets a condition, unless another thread is ending it. */
+static void end_those(bool (*should_end)(struct session *))
+{
+    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
+        struct session *session;
+        bool is_ending;
+
+        markpatch_lock();
+        session = sessions[slot];
+        is_ending = session && session->ender != own_pid && should_end(session);
+        if (is_ending)
+            session->ender = own_pid;
+        markpatch_unlock();
+        if (is_ending)
+            end(slot);
+    }
+}
+
+static bool is_over(struct session *session)
+{
+    return trace_is_over(session->recorder->shared);
+}
+
 void markpatch_trace_check(void)
 {
-    for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++)
-        if (sessions[slot] && trace_is_over(sessions[slot]->recorder->shared))
-            end(slot);
+    end_those(is_over);
+}
+
+/* Returns whether the process can no longer become the user that it joined as. If so, it tells the tool. */
+static bool has_lost_user(struct session *session)
+{
+    uid_t real, effective, saved, user = session->user;
+
+    if (getresuid(&real, &effective, &saved) == 0 && (real == user || effective == user || saved == user))
+        return false;
+    trace_notice(session->recorder->shared, NOTICE_USER_LEFT);
+    return true;
+}
+
+void markpatch_trace_user_changed(void)
+{
+    pid_t pid = __atomic_load_n(&own_pid, __ATOMIC_RELAXED);
+
+    if (pid && pid == getpid())
+        end_those(has_lost_user);
+}
+
+void markpatch_trace_forked(void)
+{
+    if (own_pid)
+        own_pid = getpid();
 }
 
 /* Is called when the tool's connection ends. The program may have closed that itself, so this is only a reason to look.

@@ -11,6 +11,7 @@ from markpatch.resources import c_files, include_dir
 SHARED = "libmarkpatch.so"
 
 _JOB = "the runtime"
+_ONLY_SHARED = "user_changes"  # In a static program, this file's functions would replace the C library's.
 # The compiler's own flags come after the defaults and before what the runtime cannot do without.
 _DEFAULTS = ("-std=c11", "-O2", "-g", "-U_FORTIFY_SOURCE")  # musl lacks the fortified functions
 _REQUIRED = ("-fPIC", "-fvisibility=hidden", "-fno-lto", "-pthread")
@@ -41,7 +42,8 @@ def link_static(compiler: Compiler, objects: list[Path], output: Path) -> None:
     """
     whole = objects[0].with_name("libmarkpatch.o")
     plain = [flag for flag in compiler.flags if not flag.startswith(("-fsanitize", "--coverage"))]
-    run_tool(_JOB, *compiler.program, *plain, "-r", "-nostdlib", *objects, "-o", whole)
+    members = [path for path in objects if path.stem != _ONLY_SHARED]
+    run_tool(_JOB, *compiler.program, *plain, "-r", "-nostdlib", *members, "-o", whole)
     archiver = run_tool(_JOB, *compiler.program, *compiler.flags, "-print-prog-name=ar").strip() or "ar"
     run_tool(_JOB, archiver, "rcsD", output, whole)
 

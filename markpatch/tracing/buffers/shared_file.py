@@ -52,6 +52,7 @@ class Notice(enum.IntFlag):
     NO_RING_FILE = layout.NOTICE_NO_RING_FILE
     RING_FILE_KEPT = layout.NOTICE_RING_FILE_KEPT
     LIMIT_RAISED = layout.NOTICE_LIMIT_RAISED
+    USER_LEFT = layout.NOTICE_USER_LEFT
 
 
 class Buffers:

@@ -51,6 +51,8 @@ _AGENT_NOTICES = {
     "hits are counted as dropped",
     Notice.RING_FILE_KEPT: "a process has dropped its privileges under a seccomp filter that keeps it from unmapping "
     "the trace buffers, so it can still read the events of those that it shares them with",
+    Notice.USER_LEFT: "a process gave up its user, and is not traced from then on; without ptrace, it could otherwise "
+    "read the events of the others",
     Notice.LIMIT_RAISED: "a process has limited its memory; the limit is raised by the size of the trace for now",
 }
 _UNSEEN_FILTER = "it has got a seccomp filter in a way that markpatch does not see, so its hits now make no system call"

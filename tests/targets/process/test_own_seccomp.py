@@ -94,6 +94,41 @@ def test_the_runtime_is_refused_a_command_that_can_drop_its_privileges(built):
     assert (status, out, "could then read root's events" in err) == (2, "", True)
 
 
+DROPPING = """static int buffers(void) {
+    char command[99];
+    sprintf(command, "(ls -l /proc/%1$d/fd; cat /proc/%1$d/maps) | grep -q memfd:markp", getpid());
+    return !system(command);
+}
+static void *spin(void *unused) { for (;;) { MARK(own_spin, "spin"); usleep(100); } }
+int main(void) {
+    int status;
+    if (!vfork()) _exit(setuid(65534));
+    wait(0);
+    if (!fork()) {
+        pthread_create(&(pthread_t){0}, 0, spin, 0);
+        if (setresuid(65534, 65534, 0) || setresuid(0, 0, 0) || !buffers()) return 1;
+        MARK(own, "still root");
+        if (DROP) return 2;
+        MARK(own, "worker");
+        prctl(PR_SET_DUMPABLE, 1);
+        return buffers() ? 3 : setuid(0) != -1 || errno != EPERM;
+    }
+    wait(&status);
+    MARK(own, "parent");
+    return WEXITSTATUS(status);
+}"""
+
+
+@pytest.mark.parametrize("drop", ["setuid(65534)", "setreuid(65534, 65534)", "setresuid(65534, 65534, 65534)"])
+def test_a_worker_that_gives_up_root_leaves_the_runtimes_trace(drop, built, tmp_path):
+    """A script starts it, so it is not refused. A change that it can undo ends nothing, nor does a vfork's."""
+    need_root("to drop privileges")
+    path = program(tmp_path, DROPPING, f"-DDROP={drop}")
+    status, out, err = confined(built, ERRNO | 1, PTRACE, "trace", "-e", "own*", "--", "sh", "-c", path)
+    texts = [line.partition(" own: ")[2] for line in out.splitlines() if " own: " in line]
+    assert (status, texts, "a process gave up its user" in err) == (0, ["still root", "parent"], True), err
+
+
 def test_what_needs_ptrace_is_refused(built):
     with Target(built / "server", user=None) as target:
         code, pid = code_of(target.pid), f"--pid={target.pid}"
