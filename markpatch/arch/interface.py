@@ -39,11 +39,13 @@ class LandingPads(NamedTuple):
     for_jumps: tuple[bytes, ...]
 
 
-class FeatureMark(NamedTuple):
-    """The bit with which a file says that it can run with some feature of the processor."""
+class ShadowStack(NamedTuple):
+    """The signs that code may run with a shadow stack, which checks each return against its call."""
 
-    property: int  # the type of the GNU property that has the bit
-    mask: int
+    property: int  # the type of the GNU property with which a file says that it is fit for one
+    mask: int  # that bit of the property
+    tunable: str  # in GLIBC_TUNABLES, this gives a program one whatever its files say
+    status: tuple[str, str] | None = None  # the field of /proc/PID/status, and the word in it, that show one in use
 
 
 class Toolchain(NamedTuple):
@@ -221,7 +223,7 @@ class Architecture(abc.ABC):
     columns: Columns
     unwind_index: UnwindIndex | None = None
     landing_pads: LandingPads | None = None
-    shadow_stack: FeatureMark | None = None  # None if Linux gives its programs no shadow stack
+    shadow_stack: ShadowStack | None = None  # None if Linux gives its programs no shadow stack
     toolchain: Toolchain
     threads: ThreadRules
 

@@ -26,6 +26,7 @@ class RunningCode(NamedTuple):
 
     resume_points: frozenset[int]  # where earlier trampolines lead back to; a thread may still be in one of those
     is_intact: Callable[[int, int], bool]  # whether no other tracer has changed the bytes from a start to an end
+    has_shadow_stack: bool = False  # whether it has one, or will have, even if the module is not marked for that
 
 
 class Need(NamedTuple):

@@ -4,11 +4,13 @@ import re
 
 import pytest
 from support.auditing import rules
+from support.processes import Target
 from support.tools import binutil, build, build_text, check, cli, exhaustive, run, switched_on
-from support.tracing import program, run_traced, texts
+from support.tracing import code_of, program, run_traced, texts
 
 import markpatch
 from markpatch import Insert, Replace
+from markpatch.targets.process import modules
 
 APART = "__attribute__((noipa))"
 RETURN_ONE = {"x86_64": "mov eax, 1; ret", "i386": "mov eax, 1; ret", "thumb": "movw r0, #1; bx lr"}
@@ -75,6 +77,27 @@ def test_no_call_is_emulated_in_a_file_that_may_get_a_shadow_stack(tmp_path):
     path = build_text(tmp_path, CALLER, "-Os", "-Wl,-z,shstk")
     status, _, err = cli("fence", path, "--before", call_in_caller(path, "x86_64"), "--dry-run")
     assert (status, "cannot put a barrier" in err) == (2, True)
+
+
+# One byte lies before the call, so even a short jump at the entry displaces it.
+EARLY_CALL = """void outer(void (*)(void)); static void inner(void) {}
+__asm__(".text; .type outer, @function; outer: push %rax; call *%rdi; .rept 4; movabs $1, %rax; .endr;"
+        "pop %rax; ret; .size outer, . - outer");
+int main(void) { ANSWER(outer(inner)) }"""
+
+
+@pytest.mark.parametrize("sign", [None, "tunable", "status"])
+def test_no_call_is_emulated_in_a_process_that_has_a_shadow_stack_forced_on_it(sign, tmp_path, monkeypatch):
+    """Few machines have a shadow stack, so the process only shows the signs of one."""
+    status_of = modules.status_of
+    features = {"x86_Thread_features": "shstk wrss" if sign == "status" else ""}
+    monkeypatch.setattr(modules, "status_of", lambda pid: status_of(pid) | features)
+    environment = {"GLIBC_TUNABLES": "glibc.cpu.x86_shstk=on"} if sign == "tunable" else {}
+    with Target(program(tmp_path, EARLY_CALL, "-fcf-protection=none"), user=None, env=environment) as target:
+        code = code_of(target.pid)
+        status, _, err = cli("trace", "-f", "outer", "--duration", "1ms", "--pid", target.pid)
+        assert (status, "too small" in err) == ((2, True) if sign else (0, False)), err
+        assert (code_of(target.pid) == code, target.ask()[0]) == (True, "ok")
 
 
 def test_a_later_patch_keeps_off_the_code_that_an_empty_function_runs_into(tmp_path):

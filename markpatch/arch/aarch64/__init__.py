@@ -6,10 +6,10 @@ from markpatch.arch.aarch64 import linking, operands, threads
 from markpatch.arch.interface import (
     Architecture,
     Columns,
-    FeatureMark,
     InstructionSet,
     LandingPads,
     RelocationTypes,
+    ShadowStack,
     Toolchain,
     signed_field,
 )
@@ -57,7 +57,7 @@ class _AArch64(Architecture):
         for_calls=_hints(34, 38, 25, 27),  # bti c, bti jc, paciasp, pacibsp
         for_jumps=_hints(36, 38),  # bti j, bti jc
     )
-    shadow_stack = FeatureMark(0xC0000000, 4)  # GCS
+    shadow_stack = ShadowStack(0xC0000000, 4, "glibc.cpu.aarch64_gcs=3")  # GCS
     toolchain = Toolchain(
         "aarch64-linux-gnu", "aarch64", ("-mgeneral-regs-only", "-mbranch-protection=bti", "-mno-outline-atomics")
     )

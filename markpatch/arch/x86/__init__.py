@@ -5,11 +5,11 @@ import re
 from markpatch.arch.interface import (
     Architecture,
     Columns,
-    FeatureMark,
     InstructionSet,
     KeyForm,
     LandingPads,
     RelocationTypes,
+    ShadowStack,
     StoppedThread,
     Toolchain,
     signed_field,
@@ -93,7 +93,7 @@ class _Amd64(_X86):
     linking = linking.BITS_64
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR64,), (_ENDBR64,))
-    shadow_stack = FeatureMark(_FEATURE_PROPERTY, 2)  # SHSTK
+    shadow_stack = ShadowStack(_FEATURE_PROPERTY, 2, "glibc.cpu.x86_shstk=on", ("x86_Thread_features", "shstk"))
     toolchain = Toolchain(
         "x86_64-linux-gnu", "x86_64", ("-march=x86-64", "-mprfchw", "-mgeneral-regs-only", "-fcf-protection=branch")
     )

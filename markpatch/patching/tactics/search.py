@@ -66,7 +66,9 @@ class SiteSearch:
         """Yield what a site in a function may resort to, mildest first."""
         can_redirect = depth < _DEEPEST and self._code_map.program.can_sweep(function.isa)
         # An emulated call would leave no entry on a shadow stack, and the callee's return would then fault.
-        for emulates_call in (False,) if self._code_map.elf.allows_shadow_stack else (False, True):
+        running = self._finder.running
+        has_shadow_stack = self._code_map.elf.allows_shadow_stack or (running and running.has_shadow_stack)
+        for emulates_call in (False,) if has_shadow_stack else (False, True):
             for redirects in (False, True) if can_redirect else (False,):
                 yield _Means(redirects, emulates_call)
 

@@ -52,7 +52,7 @@ class ModuleCache:
         self._sources = functools.cache(
             lambda file: ProbeSources(self._code_maps(file).analysis, self.markers(file), self.function_names(file))
         )
-        self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and earlier resume points
+        self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and what differs between processes
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
         """Return the compiled probe dispatcher or tracing agent. `where` names what needs it, for messages."""
@@ -104,7 +104,7 @@ class ModuleCache:
 
     def plan(self, file: ElfFile, probes: Mapping[ProbeKey, Probe], running: RunningCode) -> ProbePlan:
         """Plan some probes for a process, or return the plan that was made for another and holds in this one too."""
-        inputs = file, frozenset(probes), running.resume_points
+        inputs = file, frozenset(probes), running.resume_points, running.has_shadow_stack
         if (known := self._plans.get(inputs)) and known.plan.holds_in(running):
             return known
         planned = plan_probes(self._code_maps(file), probes, running)

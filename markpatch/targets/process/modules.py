@@ -29,6 +29,7 @@ from markpatch.targets.process.procfs.maps import (
     directory_of,
     has_ended,
     read_mappings,
+    read_text,
     status_of,
     why_denied,
 )
@@ -127,6 +128,18 @@ class Process:
     def read_mappings(self) -> None:
         """Look again at what is mapped."""
         self.mappings = read_mappings(self.directory)
+
+    @functools.cached_property
+    def has_shadow_stack(self) -> bool:
+        """Whether the process has a shadow stack, or its C library is going to force one on it as it starts."""
+        signs = self.architecture.shadow_stack
+        if signs is None:
+            return False
+        if signs.status and signs.status[1] in status_of(self.pid).get(signs.status[0], "").split():
+            return True
+        with contextlib.suppress(OSError):
+            return signs.tunable in read_text(f"{self.directory}/environ")
+        return False
 
     def __enter__(self) -> Self:
         return self
@@ -285,6 +298,11 @@ class Module(Image):
             raise self.corrupt("it has no loadable segment")
         self.bias = first.start - (self.loads[0].address - self.loads[0].offset)
         self._extent = self.span
+
+    @property
+    def has_shadow_stack(self) -> bool:
+        """Whether the module's code runs with a shadow stack, whatever its file is marked for."""
+        return self._process.has_shadow_stack
 
     def _read_at_offset(self, offset: int, size: int, what: str) -> bytes:
         """Read bytes of the file from wherever they are mapped. patchelf can move the program headers far away."""

@@ -176,7 +176,7 @@ class ModuleProbes:
             return patch_set
         described = new | self._describe(keys.difference(new))
         probes = dict(sorted(described.items(), key=lambda item: _place_in_patch_set(item[0])))
-        running = RunningCode(self._patch_sets.resume_points, self._is_intact)
+        running = RunningCode(self._patch_sets.resume_points, self._is_intact, self.module.has_shadow_stack)
         planned = self._module_cache.plan(self._file, probes, running)
         for key, why in planned.refusals.items():
             self._refuse(key, why)
