@@ -70,6 +70,8 @@ void index_free(struct index *index)
     free(index->branches);
     free(index->chains);
     free(index->mappings);
+    free(index->main_rows.items);
+    free(index->cold_rows.items);
     free(index);
 }
 

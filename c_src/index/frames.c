@@ -1,4 +1,4 @@
-/* Follows DWARF call frame instructions, only as far as to learn how deep the stack is at one instruction. */
+/* Finds unwind entries, and follows their rules just far enough to learn how deep the stack is at one instruction. */
 #include "internal.h"
 
 enum {
@@ -25,6 +25,8 @@ static const char *const OPERANDS[256] = {
     [0x0f] = "e",  [0x10] = "ue", [0x11] = "us", [0x12] = "us", [0x13] = "s",  [0x14] = "uu", [0x15] = "us",
     [0x16] = "ue", [0x2d] = "",   [0x2e] = "u",  [0x2f] = "uu", [0x40] = "",   [0x80] = "u",  [0xc0] = "",
 };
+
+enum { TABLE_HEAD_SIZE = 12, TABLE_ROW_SIZE = 8, FDE_HEAD_SIZE = 13, PC_RELATIVE_4 = 0x1b };
 
 #define NO_REGISTER UINT64_MAX
 
@@ -77,14 +79,17 @@ static struct frame_address changed(struct frame_address rule, unsigned opcode, 
     }
 }
 
-int64_t index_stack_depth(const uint8_t *instructions, size_t size, uint64_t code_unit, int64_t data_unit,
-                          uint64_t stack_register, uint64_t offset)
+int64_t stack_depth_in(const struct frame *frame, uint64_t stack_register, uint64_t address)
 {
-    struct code rules = {instructions, size, 0};
+    struct code rules = frame->initial_rules, later_rules = frame->rules;
     struct frame_address rule = {NO_REGISTER, 0}, remembered[MOST_REMEMBERED];
     size_t remembered_count = 0;
     bool has_rules = false;
-    for (uint64_t location = 0; rules.size && location <= offset;) {
+    for (uint64_t location = frame->code.start; (rules.size || later_rules.size) && location <= address;) {
+        if (!rules.size) {
+            rules = later_rules;
+            later_rules.size = 0;
+        }
         unsigned first = rules.bytes[0], opcode = first & RESTORE ? first & RESTORE : first;
         uint64_t operands[2] = {first & ~RESTORE, 0};
         rules = code_after(rules, 1);
@@ -94,7 +99,7 @@ int64_t index_stack_depth(const uint8_t *instructions, size_t size, uint64_t cod
             if (!read_operand(&rules, OPERANDS[opcode][at], &operands[at]))
                 return DEPTH_UNKNOWN;
         if (opcode == ADVANCE_LOC || (opcode >= ADVANCE_LOC1 && opcode <= ADVANCE_LOC4)) {
-            location = address_after(location, operands[0] * code_unit);
+            location = address_after(location, operands[0] * frame->code_unit);
             continue;
         }
         has_rules |= opcode != 0;
@@ -103,9 +108,64 @@ int64_t index_stack_depth(const uint8_t *instructions, size_t size, uint64_t cod
         else if (opcode == RESTORE_STATE && remembered_count)
             rule = remembered[--remembered_count];
         else
-            rule = changed(rule, opcode, operands, data_unit);
+            rule = changed(rule, opcode, operands, frame->data_unit);
     }
     if (!has_rules)
         return DEPTH_UNKNOWN;
     return rule.base == stack_register && rule.offset <= INT64_MAX ? (int64_t)rule.offset : DEPTH_NOT_FROM_STACK;
+}
+
+int64_t index_stack_depth(const uint8_t *instructions, size_t size, uint64_t code_unit, int64_t data_unit,
+                          uint64_t stack_register, uint64_t offset)
+{
+    struct frame frame = {.rules = {instructions, size, 0}, .code_unit = code_unit, .data_unit = data_unit};
+    return stack_depth_in(&frame, stack_register, offset);
+}
+
+/* Return the CIE or the FDE at an address without its length, or nothing if it is shorter than `least`. */
+static struct code entry_at(struct index *index, uint64_t address, size_t least)
+{
+    struct code entry = code_at(index, address);
+    uint64_t size = entry.size >= 4 ? read_unsigned(entry.bytes, 4) : 0;
+    entry = code_after(entry, 4);
+    entry.size = least <= size && size <= entry.size ? size : 0;
+    return entry;
+}
+
+/* Read a CIE into a frame. Returns false unless its FDEs hold nothing but pc-relative addresses of four bytes. */
+static bool read_common_entry(struct index *index, uint64_t address, struct frame *frame)
+{
+    static const char head[] = "\0\0\0\0\1zR"; /* the identifier, the version and the augmentation */
+    struct code entry = entry_at(index, address, sizeof head);
+    if (!entry.size || memcmp(entry.bytes, head, sizeof head))
+        return false;
+    entry = code_after(entry, sizeof head);
+    uint64_t return_column, augmentation;
+    if (!read_operand(&entry, 'u', &frame->code_unit) || !read_operand(&entry, 's', &frame->data_unit) ||
+        !read_operand(&entry, '1', &return_column) || !read_operand(&entry, '2', &augmentation))
+        return false;
+    frame->initial_rules = entry;
+    return augmentation == (PC_RELATIVE_4 << 8 | 1); /* Its length comes first. */
+}
+
+bool find_frame(struct index *index, uint64_t address, struct frame *frame)
+{
+    uint64_t origin = index->facts.frame_origin, count = index->facts.frame_count;
+    struct code table = code_at(index, address_after(origin, TABLE_HEAD_SIZE));
+    if (!count || count > table.size / TABLE_ROW_SIZE)
+        return false;
+    const uint8_t *row = table.bytes;
+    for (size_t half; count > 1; count -= half) {
+        half = count / 2;
+        row += origin + read_distance(row + half * TABLE_ROW_SIZE) <= address ? half * TABLE_ROW_SIZE : 0;
+    }
+    /* An FDE has the distance back to its CIE, its code's address and size, and the length of its augmentation. */
+    struct code entry = entry_at(index, origin + read_distance(row + 4), FDE_HEAD_SIZE);
+    if (!entry.size || entry.bytes[FDE_HEAD_SIZE - 1])
+        return false;
+    frame->code.start = entry.address + 4 + read_distance(entry.bytes + 4);
+    frame->code.end = address_after(frame->code.start, read_unsigned(entry.bytes + 8, 4));
+    frame->rules = code_after(entry, FDE_HEAD_SIZE);
+    return frame->code.start <= address && address < frame->code.end &&
+           read_common_entry(index, entry.address - read_unsigned(entry.bytes, 4), frame);
 }

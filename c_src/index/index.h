@@ -89,6 +89,29 @@ struct module_facts {
     uint64_t got;       /* the address that constants in the code may count from, or 0 */
     uint64_t mode_mask; /* the bits of a code pointer that choose the instruction set */
     uint64_t is_position_independent;
+    uint64_t frame_origin, frame_count; /* the address of an .eh_frame_hdr of the usual form, and its number of rows */
+};
+
+/* What `index_outline` has to know of an instruction set's calls and jumps. */
+struct outline_terms {
+    uint64_t jump_size;      /* a run has at least this many bytes */
+    uint64_t stack_register; /* its number in DWARF */
+    uint64_t entry_depth;    /* the distance from the stack pointer up to the caller's, as a function begins */
+};
+
+enum point_kind { POINT_ENTRY, POINT_RETURN, POINT_TAIL_JUMP, POINT_COLD_PART };
+enum { LONGEST_RUN = 28 };
+
+/* An item of an outline. If it has a run, the listing of that follows it: a struct listing_head and its rows. */
+struct outline_point {
+    uint64_t address; /* of the instruction, or of the cold part */
+    uint64_t target;  /* of a tail jump */
+    uint64_t run_start;
+    uint8_t kind;
+    uint8_t run_size;         /* 0 for a cold part, and for an instruction in the run of an earlier point */
+    uint8_t listing_size;     /* in bytes */
+    uint8_t run_moves_freely; /* whether no instruction of the run depends on its own address */
+    uint8_t code[LONGEST_RUN];
 };
 
 struct index;
@@ -155,6 +178,12 @@ INDEX_PUBLIC void index_pin_words_at(struct index *index, const uint64_t *addres
 /* Give the branch targets in and near the parts of a function. The answer is a struct targets_head and addresses. */
 INDEX_PUBLIC int64_t index_targets(struct index *index, unsigned isa, uint64_t entry, const struct address_range *parts,
                                    size_t count);
+
+/* Outline a function whose first part starts with its entry. The answer is a struct outline_point for each cold part
+ * that was not given, then for its entry, and then for each exit. It is empty unless the function is ordinary, as
+ * outline.c defines that. */
+INDEX_PUBLIC int64_t index_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
+                                   const struct address_range *parts, size_t count);
 
 /* Give the end of everything that may be a direct branch to a target, which `index_targets` must have given and not
  * pinned. An end may be given twice. */

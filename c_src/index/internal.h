@@ -128,6 +128,12 @@ struct branch {
     size_t next; /* one more than its index, or 0 */
 };
 
+/* A growing array of rows. */
+struct rows {
+    struct row *items;
+    size_t count, capacity;
+};
+
 struct index {
     struct capstone_calls capstone;
     struct decoder *decoders[MOST_ISAS];
@@ -150,6 +156,8 @@ struct index {
     struct branch *branches;
     size_t branch_count, branch_capacity;
     size_t *chains, chain_count;
+
+    struct rows main_rows, cold_rows; /* of the function that is being outlined */
 };
 
 /* decoder.c */
@@ -208,6 +216,21 @@ void scan_module(struct index *index, unsigned isa);
 void mark_inline_table(struct index *index, enum mark kind, struct address_range table, unsigned entry_size);
 
 void add_branch(struct index *index, uint64_t end, uint64_t target);
+
+/* frames.c */
+
+/* An FDE of the form that compilers write for a function with no landing pads. */
+struct frame {
+    struct address_range code;
+    struct code initial_rules, rules; /* the call frame instructions of its CIE, and its own */
+    uint64_t code_unit, data_unit;
+};
+
+/* Find the FDE that covers an address, through the table of .eh_frame_hdr. Returns false unless it has that form. */
+bool find_frame(struct index *index, uint64_t address, struct frame *frame);
+
+/* Do as `index_stack_depth` for an address in a frame's code. */
+int64_t stack_depth_in(const struct frame *frame, uint64_t stack_register, uint64_t address);
 
 /* mentions.c */
 

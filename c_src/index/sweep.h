@@ -64,4 +64,39 @@ static inline const struct decoded *next_instruction(struct sweep *sweep)
     return instruction;
 }
 
+static inline unsigned roles_of(const struct decoded *instruction, struct address_range range)
+{
+    uint64_t target = instruction->value;
+    bool is_inside = range.start <= target && target < range.end;
+    switch (instruction->shape.flow) {
+    case FLOW_JUMP:
+        return is_inside ? ROLE_JUMP_INSIDE : ROLE_JUMP_OUT;
+    case FLOW_CALL:
+        return ROLE_CALL | (is_inside && target != range.start ? ROLE_CALL_INSIDE : 0);
+    case FLOW_INDIRECT_JUMP:
+        return ROLE_INDIRECT_JUMP;
+    case FLOW_INDIRECT_CALL:
+        return ROLE_CALL;
+    case FLOW_RETURN:
+        return ROLE_RETURN;
+    case FLOW_RETURN_OR_JUMP:
+        return ROLE_RETURN | ROLE_INDIRECT_JUMP;
+    default:
+        return 0;
+    }
+}
+
+/* Return the row of the instruction at an address, for the listing of a range. */
+static inline struct row row_of(const struct decoded *instruction, uint64_t address, struct address_range range)
+{
+    const struct shape *shape = &instruction->shape;
+    uint64_t end = address + shape->size;
+    uint64_t distance = instruction->value < end ? end - instruction->value : instruction->value - end;
+    bool wraps = shape->field && distance > INT32_MAX; /* It leads around the end of the address space. */
+    unsigned roles = roles_of(instruction, range) | (shape->is_unusual || wraps ? ROLE_UNUSUAL : 0);
+    roles |= shape->is_fragile ? ROLE_FRAGILE : 0;
+    return (struct row){instruction->value, (uint32_t)(address - range.start), shape->size, roles, shape->flags,
+                        shape->field};
+}
+
 #endif

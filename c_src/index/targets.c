@@ -2,24 +2,9 @@
  *
  * Short branches are too easily mistaken to be found by a scan. So the code within their reach is decoded, once.
  */
-#include "sweep.h"
+#include "targets.h"
 
 enum { LONGEST_SITE = 32 }; /* how far a patch site or a relay may extend beyond where a short jump reaches */
-
-struct function {
-    uint64_t entry;
-    const struct address_range *parts;
-    size_t part_count;
-    bool takes_label, has_other_jump;
-};
-
-static bool is_in_function(const struct function *function, uint64_t address)
-{
-    for (size_t at = 0; at < function->part_count; at++)
-        if (function->parts[at].start <= address && address < function->parts[at].end)
-            return true;
-    return false;
-}
 
 /* Note a constant that may be a label's address. One that is far from its instruction is more likely a mere number. */
 static inline void note_label(struct sweep *sweep, struct function *function, uint64_t label, bool may_jump)
@@ -81,23 +66,29 @@ static inline void note_instruction(struct sweep *sweep, struct function *functi
     }
 }
 
-static void decode_part(struct index *index, unsigned isa, struct function *function, struct address_range part)
+bool decode_part(struct index *index, unsigned isa, struct function *function, struct address_range part,
+                 struct rows *rows)
 {
     struct sweep sweep;
     if (!start_sweep(&sweep, index, isa, code_at(index, part.start)))
-        return;
+        return false;
     bool has_one_mode = true;
+    uint64_t decoded_size = 0;
     mark_code(index, MARK_START, part.start);
     while (skip_data(&sweep, part.end)) {
         struct code code = sweep.rest;
         const struct decoded *instruction = next_instruction(&sweep);
         if (!instruction)
-            return;
+            return false;
         has_one_mode &= sweep.mapped == isa;
+        decoded_size += instruction->shape.size;
+        if (rows)
+            add_row(index, rows, row_of(instruction, code.address, part));
         note_instruction(&sweep, function, instruction, code);
     }
     if (has_one_mode && part.start < part.end)
         mark_range(index, MARK_DECODED, part.start, part.end - part.start);
+    return has_one_mode && part.start + decoded_size == part.end;
 }
 
 /* Decode a neighbour's code in one mode, from `start` until `end` or until what has been decoded before.
@@ -164,8 +155,17 @@ static void decode_in_block(struct index *index, unsigned usual, struct code blo
     }
 }
 
-static void decode_neighbours(struct index *index, unsigned isa, struct address_range range)
+static struct address_range widened(struct address_range range, uint64_t by)
 {
+    return (struct address_range){address_before(range.start, by), address_after(range.end, by)};
+}
+
+/* Return how far outside a function its patch sites and their relays may lie. */
+static uint64_t margin_of(unsigned isa) { return isas[isa]->nearby ? isas[isa]->nearby + LONGEST_SITE : 0; }
+
+void decode_neighbours(struct index *index, unsigned isa, struct address_range part)
+{
+    struct address_range range = widened(part, isas[isa]->nearby + margin_of(isa));
     size_t low = 0, high = index->block_count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
@@ -176,11 +176,6 @@ static void decode_neighbours(struct index *index, unsigned isa, struct address_
     }
     for (; low < index->block_count && index->blocks[low].address < range.end; low++)
         decode_in_block(index, isa, index->blocks[low], range);
-}
-
-static struct address_range widened(struct address_range range, uint64_t by)
-{
-    return (struct address_range){address_before(range.start, by), address_after(range.end, by)};
 }
 
 /* Give the targets in and near a part that have a mark among `certain` or `guessed`.
@@ -196,18 +191,27 @@ static void give_targets(struct index *index, struct address_range part, uint64_
     give_marked(index, (struct address_range){part.end, around.end}, certain | guessed, 0, 0);
 }
 
+bool is_branch_target(struct index *index, struct address_range part, uint64_t address)
+{
+    if (has_mark(index, MARK_START, address) || has_mark(index, MARK_NAMED, address) ||
+        has_mark(index, MARK_JUMPED, address))
+        return true;
+    bool is_guessed = has_mark(index, MARK_PINNED, address) || has_mark(index, MARK_FAR, address);
+    return is_guessed && (address >= part.end || has_mark(index, MARK_BOUNDARY, address));
+}
+
 int64_t index_targets(struct index *index, unsigned isa, uint64_t entry, const struct address_range *parts,
                       size_t count)
 {
     if (index->has_failed || !decoder_of(index, isa))
         return finish_answer(index);
     struct function function = {.entry = entry, .parts = parts, .part_count = count};
-    uint64_t nearby = isas[isa]->nearby, margin = nearby ? nearby + LONGEST_SITE : 0;
+    uint64_t margin = margin_of(isa);
     scan_module(index, isa);
     for (size_t at = 0; at < count; at++)
-        decode_part(index, isa, &function, parts[at]);
+        decode_part(index, isa, &function, parts[at], NULL);
     for (size_t at = 0; at < count; at++)
-        decode_neighbours(index, isa, widened(parts[at], nearby + margin));
+        decode_neighbours(index, isa, parts[at]);
 
     struct targets_head head = {.takes_label = function.takes_label, .has_other_jump = function.has_other_jump};
     give_bytes(index, &head, sizeof head);

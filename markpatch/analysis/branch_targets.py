@@ -68,7 +68,7 @@ class BranchTargetFinder:
         self._program = analysis.program
         self._found: dict[Function, BranchTargets | UnknownBranchTargetsError] = {}
 
-    @functools.cached_property
+    @property
     def _index(self) -> CodeIndex:
         return scanned_index(self._analysis)
 
@@ -95,11 +95,6 @@ class BranchTargetFinder:
     def forget(self) -> None:
         """Drop the cached outcomes."""
         self._found.clear()
-
-    def release_index(self) -> None:
-        """Free the code index, so that the next search has to scan the file again."""
-        vars(self).pop("_index", None)
-        self._program.release_index()
 
     def _search(self, function: Function) -> BranchTargets:
         """Combine what the code index finds with a function's landing pads and the targets of its indirect jumps."""

@@ -12,7 +12,7 @@ from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple, replace
 from markpatch.elf.unwind import next_entry
 
-_THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
+MARKER_THUNKS = "__markpatch1_thunk"  # a marker's call path jumps to one of these, which jumps back
 _CALLS_INSIDE = "it calls into its own code, as a retpoline does, so not every return is its own"
 _MAY_LEAVE = Role.RETURN | Role.JUMP_OUT | Role.INDIRECT_JUMP
 
@@ -135,7 +135,8 @@ class _ExitFinder:
         if self._program.is_added(jump.target):
             raise UnknownExitsError("markpatch has added code to it in its file")
         is_label = jump.target == jump.end  # what the compiler knows to be unreachable may lie past the end
-        return not (symbol and (symbol.name or "").startswith(_THUNKS)) and not (is_label and self._has_frame(jump))
+        is_thunk = symbol and (symbol.name or "").startswith(MARKER_THUNKS)
+        return not is_thunk and not (is_label and self._has_frame(jump))
 
     def _has_frame(self, instruction: Instruction) -> bool:
         """Return whether the function is known to have a frame on the stack at an instruction."""

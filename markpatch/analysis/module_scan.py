@@ -12,14 +12,18 @@ from markpatch.layouts.index import ModuleFactsStruct
 from markpatch.native.code_index import CodeIndex, SegmentBytes
 
 _GOT_OFFSET_SIZE = 4
+_FRAME_ROW_SIZE = 8
 
 
 def scanned_index(analysis: ProgramAnalysis) -> CodeIndex:
     """Return a file's code index, after giving it the file's bytes, functions, pointers, symbols and marker sites."""
     elf, program = analysis.elf, analysis.program
+    if (index := program.index).is_described:
+        return index
     got = (analysis.got or 0) if ISAS[elf.isa_at(0)].got_register else 0
+    frames = program.dwarf_frames
     facts = ModuleFactsStruct(got, elf.architecture.mode_mask, elf.is_position_independent)
-    index = program.index
+    facts.frame_origin, facts.frame_count = frames.origin, len(frames.table) // _FRAME_ROW_SIZE
     index.describe(facts, _segments(elf), [*elf.code_ranges, *elf.added_ranges])
     program.add_function_starts()
     index.pin(elf.symbols.addresses())

@@ -101,6 +101,11 @@ class Program:
         position = bisect.bisect(self._added, address, key=lambda span: span.start) - 1
         return position >= 0 and address in self._added[position]
 
+    @property
+    def has_added_code(self) -> bool:
+        """Whether markpatch has added any code to the file."""
+        return bool(self._added)
+
     @functools.cached_property
     def _added(self) -> list[range]:
         """The ranges of added code, in order. Code that was added to an object file is known only by its symbols."""
@@ -172,7 +177,8 @@ class Program:
         return [Block(start, self.elf.read_up_to(start, end - start)) for start, end in ranges]
 
     @functools.cached_property
-    def _dwarf_frames(self) -> FrameSearch:
+    def dwarf_frames(self) -> FrameSearch:
+        """The file's .eh_frame."""
         return FrameSearch(self.elf)
 
     @functools.cached_property
@@ -182,18 +188,18 @@ class Program:
     def add_function_starts(self) -> None:
         """Tell the code index of each function that symbols or unwind tables describe."""
         self.index.add_starts(self.elf.symbols.function_starts())
-        self.index.add_table_starts(self._dwarf_frames.table, self._dwarf_frames.origin)
-        self.index.add_starts(self._dwarf_frames.starts_without_table())
+        self.index.add_table_starts(self.dwarf_frames.table, self.dwarf_frames.origin)
+        self.index.add_starts(self.dwarf_frames.starts_without_table())
         self.index.add_starts(frame.start for frame in self._index_frames)
 
     def frame_at(self, address: int) -> Frame | None:
         """Return the unwind entry, of any kind, that covers an address."""
         frames = self._index_frames
         if not frames:
-            return self._dwarf_frames.at(address)
+            return self.dwarf_frames.at(address)
         position = bisect.bisect(frames, address, key=lambda frame: frame.start) - 1
         indexed = frames[position] if position >= 0 and address < frames[position].end else None
-        found = [frame for frame in (indexed, self._dwarf_frames.at(address)) if frame]
+        found = [frame for frame in (indexed, self.dwarf_frames.at(address)) if frame]
         return max(found, key=lambda frame: frame.start, default=None)
 
     def stack_depth(self, address: int) -> int | None:
@@ -201,9 +207,9 @@ class Program:
 
         The result is -1 if the frame is found through another register, and None if .eh_frame does not say.
         """
-        frame = self._dwarf_frames.at(address)
+        frame = self.dwarf_frames.at(address)
         try:
-            rules = self._dwarf_frames.rules(frame) if frame else None
+            rules = self.dwarf_frames.rules(frame) if frame else None
         except DamagedFramesError:
             return None
         return (

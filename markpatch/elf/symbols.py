@@ -218,9 +218,9 @@ class SymbolTable:
         budget = self._budget()
         for start, index in zip(*found, strict=True):
             budget.spend(len(name := text_at(self.strings, names[index])))
-            yield self._functions.setdefault(
-                index, FunctionSymbol(name, start, start + sizes[index], values[index] - start)
-            )
+            function = FunctionSymbol(name, start, start + sizes[index], values[index] - start)
+            self._by_start.setdefault(start, function)
+            yield function
 
     def addresses(self) -> Iterable[int]:
         """Return the value of every symbol other than the mapping symbols."""

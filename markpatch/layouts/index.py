@@ -29,6 +29,11 @@ ROW_STOPS = 8
 ROW_HAS_OPERAND = 16
 ROW_FORMS_ADDRESS = 32
 ROW_CONTINUES = 64
+POINT_ENTRY = 0
+POINT_RETURN = 1
+POINT_TAIL_JUMP = 2
+POINT_COLD_PART = 3
+LONGEST_RUN = 28
 
 
 class RowStruct(ctypes.Structure):
@@ -133,13 +138,53 @@ class AddressRangeStruct(ctypes.Structure):
 
 
 class ModuleFactsStruct(ctypes.Structure):
-    """struct module_facts, of 24 bytes."""
+    """struct module_facts, of 40 bytes."""
 
     got: StructField[int]
     mode_mask: StructField[int]
     is_position_independent: StructField[int]
+    frame_origin: StructField[int]
+    frame_count: StructField[int]
     _fields_ = (
         ("got", ctypes.c_uint64),
         ("mode_mask", ctypes.c_uint64),
         ("is_position_independent", ctypes.c_uint64),
+        ("frame_origin", ctypes.c_uint64),
+        ("frame_count", ctypes.c_uint64),
+    )
+
+
+class OutlineTermsStruct(ctypes.Structure):
+    """struct outline_terms, of 24 bytes."""
+
+    jump_size: StructField[int]
+    stack_register: StructField[int]
+    entry_depth: StructField[int]
+    _fields_ = (
+        ("jump_size", ctypes.c_uint64),
+        ("stack_register", ctypes.c_uint64),
+        ("entry_depth", ctypes.c_uint64),
+    )
+
+
+class OutlinePointStruct(ctypes.Structure):
+    """struct outline_point, of 56 bytes."""
+
+    address: StructField[int]
+    target: StructField[int]
+    run_start: StructField[int]
+    kind: StructField[int]
+    run_size: StructField[int]
+    listing_size: StructField[int]
+    run_moves_freely: StructField[int]
+    code: StructField[ctypes.Array[ctypes.c_uint8]]
+    _fields_ = (
+        ("address", ctypes.c_uint64),
+        ("target", ctypes.c_uint64),
+        ("run_start", ctypes.c_uint64),
+        ("kind", ctypes.c_uint8),
+        ("run_size", ctypes.c_uint8),
+        ("listing_size", ctypes.c_uint8),
+        ("run_moves_freely", ctypes.c_uint8),
+        ("code", ctypes.c_uint8 * 28),
     )

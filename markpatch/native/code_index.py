@@ -50,6 +50,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {  # of the functions that give an an
     "index_got_guesses": _CODE,
     "index_describe": (c_char_p, *_ARRAY, *_ARRAY),
     "index_targets": (c_uint, c_uint64, *_ARRAY),
+    "index_outline": (c_uint, c_char_p, *_ARRAY),
     "index_branches_to": (c_uint, c_uint64),
     "index_guesses": (c_uint, c_uint64, c_uint64),
     "index_raw_targets": (c_uint, c_uint64, c_uint64),
@@ -128,6 +129,7 @@ class CodeIndex:
         weakref.finalize(self, library.index_free, self._handle).atexit = False
         self._numbers: dict[IsaName, int] = {name: library.index_isa(name.encode()) for name in ISAS}
         self._segments: list[SegmentBytes] = []
+        self.is_described = False
         self._set_output(_FIRST_OUTPUT_SIZE)
 
     def _set_output(self, size: int) -> None:
@@ -174,9 +176,8 @@ class CodeIndex:
     def describe(
         self, facts: ModuleFactsStruct, segments: Iterable[SegmentBytes], code: Iterable[tuple[int, int]]
     ) -> None:
-        """Give the index the whole file and the (start, end) of its code, which all the methods below need."""
-        if self._segments:
-            return
+        """Give the index the whole file and the (start, end) of its code, once. All the methods below need that."""
+        self.is_described = True
         self._segments = sorted(segments, key=lambda segment: segment.address)  # This keeps their bytes alive.
         contents = ((address, size, address_of_bytes(data) + offset) for address, data, offset, size in self._segments)
         self._answer_size(self._library.index_describe, bytes(facts), *_records(contents), *_records(sorted(code)))
@@ -208,6 +209,12 @@ class CodeIndex:
         pinned_count, takes_label, has_other_jump = _TARGETS_HEAD.unpack_from(self._output)
         packed = self._output[_TARGETS_HEAD.size : size].tobytes()
         return IndexedTargets(packed, pinned_count, takes_label != 0, has_other_jump != 0)
+
+    def outline(self, isa: IsaName, terms: bytes, parts: Collection[tuple[int, int]]) -> bytes:
+        """Return a function's `struct outline_point` items, or nothing. `terms` is a `struct outline_terms`."""
+        ranges = b"".join([_RANGE.pack(start, end & _WORD_MASK) for start, end in parts])
+        size = self._answer_size(self._library.index_outline, self._numbers[isa], terms, ranges, len(parts))
+        return self._output[:size].tobytes()
 
     def branches_to(self, isa: IsaName, target: int) -> list[int]:
         """Return the end of each possible direct branch to an address in a function whose `targets` were asked for."""

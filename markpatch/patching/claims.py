@@ -1,49 +1,65 @@
 """Patch sites, and the record of which bytes of a program the sites of one plan have taken."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from markpatch.analysis.outlines import PlainRun
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
-from markpatch.classes import NamedTuple
 from markpatch.model import IsaName
 from markpatch.patching.address_set import AddressSet
 from markpatch.patching.instructions import CannotPatchError
 
 
-class PatchSite(NamedTuple):
+class PatchSite:
     """Neighbouring instructions that a jump displaces, and that run in a trampoline instead.
 
     A site that is too small for a long jump gets a short one, which leads to a long one nearby: its relay.
     """
 
-    instructions: tuple[Instruction, ...]
+    isa: IsaName  # of the displaced instructions and of their trampoline
+    start: int
+    end: int
     relay: int | None = None
     donor: "PatchSite | None" = None  # a site that is to be claimed first, only so that the relay can go into it
-    emulates_call: bool = False  # it ends in a call, and the trampoline sets the return address and jumps to the callee
+    emulates_call = False  # it ends in a call, and the trampoline sets the return address and jumps to the callee
+    calls_trampoline = False  # it ends in a call, and becomes a call of its trampoline to keep the return address
     falls_into: int | None = None  # it is too small for any jump, and runs on into the site at this address
+    run: PlainRun | None = None  # for a site that comes from an outline
 
-    @property
-    def isa(self) -> IsaName:
-        """The instruction set of the displaced instructions and of their trampoline."""
-        return self.instructions[0].isa
+    def __init__(
+        self,
+        instructions: tuple[Instruction, ...],
+        relay: int | None = None,
+        donor: "PatchSite | None" = None,
+        emulates_call: bool = False,
+        falls_into: int | None = None,
+    ) -> None:
+        first, last = instructions[0], instructions[-1]
+        self.isa, self.start, self.end, self.instructions = first.isa, first.address, last.end, instructions
+        self.relay, self.donor, self.emulates_call, self.falls_into = relay, donor, emulates_call, falls_into
+        self.calls_trampoline = last.transfer is Transfer.CALL and not emulates_call
 
-    @property
-    def start(self) -> int:
-        """The address of the first displaced instruction."""
-        return self.instructions[0].address
+    def with_relay(self, relay: int | None) -> "PatchSite":
+        """Return a site for the same instructions with another relay, and no donor."""
+        return PatchSite(self.instructions, relay, None, self.emulates_call, self.falls_into)
 
-    @property
-    def end(self) -> int:
-        """The address after the last displaced instruction."""
-        return self.instructions[-1].end
 
-    @property
-    def calls_trampoline(self) -> bool:
-        """Whether the site ends in a call, and becomes a call of its trampoline in order to keep the return address."""
-        return self.instructions[-1].transfer is Transfer.CALL and not self.emulates_call
+class OutlinedSite(PatchSite):
+    """The site for a run of a function's outline. Its instructions become objects only if they are asked for."""
+
+    run: PlainRun
+
+    def __init__(self, isa: IsaName, run: PlainRun) -> None:
+        self.isa, self.start, self.end, self.run = isa, run.start, run.start + len(run.code), run
+
+    @functools.cached_property
+    def instructions(self) -> tuple[Instruction, ...]:  # type: ignore[override]
+        """The displaced instructions."""
+        return self.run.instructions(self.isa)
 
 
 def starts_without_relays(displaced: Sequence[Instruction]) -> set[int]:
@@ -82,7 +98,6 @@ class Claims:
 
     def __init__(self) -> None:
         self.by_start: dict[int, PatchSite] = {}
-        self.displaced: dict[int, Instruction] = {}  # the sites' instructions, by address
         self.overwritten = AddressSet()  # the bytes of the sites and of their relays
         self.relays: set[int] = set()
         self.relay_slots: set[int] = set()  # unused parts of sites, each large enough for a relay
@@ -104,16 +119,22 @@ class Claims:
         site = self.by_start.get(start)
         return site if site and address < site.end else None
 
+    def is_displaced(self, address: int) -> bool:
+        """Return whether the instruction at an address belongs to a site."""
+        return self.site_over(address) is not None
+
     def has_jumps_to_call(self, site: PatchSite) -> bool:
         """Return whether a site becomes a call, and jumps lead to its own call, past the nop before that."""
+        if not site.calls_trampoline:
+            return False
         last = site.instructions[-1]
-        return site.calls_trampoline and last.address != site.start and bool(self.jumps_to.get(last.address))
+        return last.address != site.start and bool(self.jumps_to.get(last.address))
 
     def add(self, site: PatchSite) -> None:
         """Take the bytes of a site, of its donor and of its relay."""
         if site.donor:
             self.add(site.donor)
-            site = site._replace(donor=None)
+            site = site.with_relay(site.relay)
         self._take(site)
         self._on_failure(self._give_back, site)
 
@@ -136,11 +157,8 @@ class Claims:
 
     def _take(self, site: PatchSite) -> None:
         """Mark the bytes of a site and its relay as taken, and offer what its jump leaves unused to later relays."""
-        first = site.instructions[0]
-        encoder, start, end = ENCODERS[first.isa], first.address, site.instructions[-1].end
+        encoder, start, end = ENCODERS[site.isa], site.start, site.end
         self.by_start[start] = site
-        for instruction in site.instructions:
-            self.displaced[instruction.address] = instruction
         self.overwritten.update(range(start, end))
         if site.relay is not None:
             relay_end = site.relay + encoder.jump_size
@@ -170,8 +188,6 @@ class Claims:
         """Undo `_take`."""
         span = range(site.start, site.end)
         del self.by_start[site.start]
-        for instruction in site.instructions:
-            del self.displaced[instruction.address]
         self.overwritten.difference_update(span)
         self.relay_slots.difference_update(span)
         if site.relay is not None:

@@ -15,7 +15,7 @@ from markpatch.patching.target import CodeSpace
 # make, and there is one for every instruction.
 _Row = tuple[int, int, int, int]
 
-_ALIGNMENT = 4
+ALIGNMENT = 4  # of each trampoline
 _return_address_rows: dict[tuple[IsaName, int], list[StandIn] | None] = {}  # by the size of the code
 
 
@@ -24,7 +24,7 @@ class CodeBuffer:
 
     def __init__(self, space: CodeSpace, isa: IsaName, load_bias: int | None) -> None:
         self.space, self.encoder, self._load_bias = space, ENCODERS[isa], load_bias
-        self._base = space.next_address(_ALIGNMENT)
+        self._base = space.next_address(ALIGNMENT)
         self._code = bytearray()
         self._series: dict[tuple[IsaName, int, tuple[_Row, ...]], FrameSeries] = {}  # by the form of the code
         # Of the trampoline that is being written:
@@ -36,7 +36,7 @@ class CodeBuffer:
         """Start a trampoline, which stands for the code from `origin` on."""
         if isa != self.encoder.isa.name:
             self.encoder = ENCODERS[isa]
-        padding = -self.end % _ALIGNMENT
+        padding = -self.end % ALIGNMENT
         self._code += bytes(padding)
         self.start = self.end = self.end + padding
         self._origin, self._rows = origin, []
@@ -53,7 +53,7 @@ class CodeBuffer:
 
     def flush(self) -> None:
         """Give the code space all the trampolines and their unwind rules."""
-        self.space.add_code(bytes(self._code), _ALIGNMENT)
+        self.space.add_code(bytes(self._code), ALIGNMENT)
         self.space.add_frames(self._series.values())
 
     def append_one(self, code: bytes, original: int, pushed: int) -> None:

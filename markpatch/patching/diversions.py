@@ -20,7 +20,8 @@ class Diversion:
     subject: str
     isa: IsaName
     address: int
-    code: bytes
+    old: bytes
+    new: bytes
     moves_in: dict[int, int]  # old to new program counters, for a thread inside the old bytes as this is written
     moves_out: dict[int, int]  # old to new program counters, for a thread inside the new bytes as this is undone
 
@@ -85,9 +86,13 @@ class SiteDiverter:
             moves_out[relay] = self._relays[relay].entry
             code = _filled(encoder, code, relay - start) + encoder.jump(relay, moves_out[relay])
         moves_in = {instruction.address: self._ways_in[instruction.address] for instruction in site.instructions[1:]}
-        return Diversion(
-            trampoline.subject, trampoline.isa, start, _filled(encoder, code, end - start), moves_in, moves_out
-        )
+        return self._change(trampoline, start, _filled(encoder, code, end - start), moves_in, moves_out)
+
+    def _change(
+        self, trampoline: Trampoline, address: int, new: bytes, moves_in: dict[int, int], moves_out: dict[int, int]
+    ) -> Diversion:
+        old = self._program.elf.read(address, len(new))
+        return Diversion(trampoline.subject, trampoline.isa, address, old, new, moves_in, moves_out)
 
     def _mark_at(self, start: int, next_site: int) -> Diversion:
         """Return the new code of a site that runs on into the next. Any landing pad between the two stays as it is."""
@@ -97,14 +102,15 @@ class SiteDiverter:
         after = start + len(mark)
         moves_out = {start: trampoline.entry, after: self._trampolines[next_site].entry}
         code = mark + self._program.elf.read(after, next_site - after)
-        return Diversion(trampoline.subject, trampoline.isa, start, code, {}, moves_out)
+        return self._change(trampoline, start, code, {}, moves_out)
 
     def _relay_in_padding(self, relay: int) -> Diversion:
         """Return the change that puts a relay in padding."""
         trampoline = self._relays[relay]
         encoder, size = ENCODERS[trampoline.isa], self._padding_end(trampoline.isa, relay) - relay
         code = _filled(encoder, encoder.jump(relay, trampoline.entry), size)
-        return Diversion(f"{trampoline.subject} (padding)", trampoline.isa, relay, code, {}, {relay: trampoline.entry})
+        change = self._change(trampoline, relay, code, {}, {relay: trampoline.entry})
+        return replace(change, subject=f"{trampoline.subject} (padding)")
 
     def _padding_end(self, isa: IsaName, relay: int) -> int:
         """Return the end of the padding instruction that a relay ends in, or the start of the next relay in that."""
@@ -125,7 +131,7 @@ def _filled(encoder: Encoder, code: bytes, size: int) -> bytes:
     return code + encoder.filler * ((size - len(code)) // len(encoder.filler))
 
 
-def cut_at_pages(plan: Plan, diversions: list[Diversion]) -> list[Diversion]:
+def cut_at_pages(diversions: list[Diversion]) -> list[Diversion]:
     """Cut each change to running code that alters bytes of two pages, so that no write can be left half made.
 
     The planner has seen to it that the first part has all of a site's jump. The second does not run until a later
@@ -133,15 +139,11 @@ def cut_at_pages(plan: Plan, diversions: list[Diversion]) -> list[Diversion]:
     """
     parts = []
     for whole in diversions:
-        code, first_size = whole.code, -whole.address % PAGE
-        if not 0 < first_size < len(code):
-            parts.append(whole)
-            continue
-        old = plan.code_map.elf.read(whole.address, len(code))
-        if old[:first_size] == code[:first_size] or old[first_size:] == code[first_size:]:
+        old, new, cut = whole.old, whole.new, -whole.address % PAGE
+        if not 0 < cut < len(new) or old[:cut] == new[:cut] or old[cut:] == new[cut:]:
             parts.append(whole)
         else:
             # The first part is written first and undone last, so the moves go with that.
-            parts.append(replace(whole, code=code[:first_size]))
-            parts.append(Diversion(whole.subject, whole.isa, whole.address + first_size, code[first_size:], {}, {}))
+            parts.append(replace(whole, old=old[:cut], new=new[:cut]))
+            parts.append(Diversion(whole.subject, whole.isa, whole.address + cut, old[cut:], new[cut:], {}, {}))
     return parts

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from markpatch.analysis.branch_targets import BranchTargetFinder, UnknownBranchTargetsError
 from markpatch.analysis.listing import CodeListing
+from markpatch.analysis.outlines import Outlines
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.stripped_code import instructions_around, reached_instruction
@@ -50,6 +51,7 @@ class CodeMap:
         self.elf, self.program = elf, Program(elf)
         self.analysis = ProgramAnalysis(self.program, markers)
         self.branch_finder = BranchTargetFinder(self.analysis)
+        self.outlines = Outlines(self.analysis)
         self.pins = Pins(elf)
         sites = (site for marker in markers for site in marker.sites)
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
@@ -60,6 +62,7 @@ class CodeMap:
     def forget(self) -> None:
         """Drop the decoded instructions and the branch targets that have been cached, to free memory."""
         self.branch_finder.forget()
+        self.outlines.forget()
         self.program.forget(0)
         self._padded.clear()
         self._latest = None

@@ -40,7 +40,7 @@ class Plan:
 
     code_map: CodeMap
     claims: Claims
-    anchors: dict[Insertion, Anchor]  # the payloads that run in trampolines, in the order in which they were given
+    anchors: dict[Insertion, PatchPoint]  # where each payload runs that is in a trampoline, in the order given
     in_place: dict[Insertion, Code]  # the payloads that simply overwrite their instruction
     refusals: dict[Group, Refusal]
     relied_on: list[range]  # the spans of running code that must be as in the file for the plan to hold
@@ -55,10 +55,13 @@ class Plan:
         """The addresses at which a thread may come back from the plan's trampolines."""
         points: set[int] = set()
         for site in self.claims.sites:
-            points.update((site.start, site.end))
-        for instruction in self.claims.displaced.values():
-            if isinstance(instruction.target, int) and instruction.address not in self.claims.redirected:
-                points.add(instruction.target)
+            points.add(site.start)
+            points.add(site.end)
+            if site.run and site.run.moves_freely:  # so it has no branch
+                continue
+            for instruction in site.instructions:
+                if isinstance(instruction.target, int) and instruction.address not in self.claims.redirected:
+                    points.add(instruction.target)
         return frozenset(points)
 
 
@@ -100,7 +103,7 @@ class _Planner:
         self._code_map, self._insertions, self._is_running = code_map, insertions, running is not None
         self._finder = SiteFinder(code_map, running)
         self._claims = self._finder.claims
-        self._anchors: dict[Insertion, Anchor] = {}
+        self._anchors: dict[Insertion, PatchPoint] = {}
         self._refusals: dict[Group, Refusal] = {}
 
     def plan(self) -> Plan:
@@ -119,8 +122,8 @@ class _Planner:
         self._place_functions([own for group, own in functions.items() if not group.is_optional])
         self._place_functions([own for group, own in functions.items() if group.is_optional])
         for insertion in list(fitting):
-            if insertion.point.address in self._claims.displaced:  # so its payload goes along into the trampoline
-                self._anchors[insertion] = Anchor(insertion.point.address, Timing.INSTEAD)
+            if self._claims.is_displaced(insertion.point.address):  # so its payload goes along into the trampoline
+                self._anchors[insertion] = insertion.point
                 del fitting[insertion]
         anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
         relied_on = self._finder.relied_on
@@ -182,16 +185,30 @@ class _Planner:
             except CannotPatchError as why:
                 reasons.append(str(why))
             else:
-                self._anchors[insertion] = anchor
+                self._anchors[insertion] = PatchPoint(anchor.address, anchor.timing)
                 return None
         return Refusal(insertion, reasons[0] if reasons else _NO_WAY_AROUND)
 
     def _place_functions(self, functions: list[list[Insertion]]) -> None:
         """Place the insertions of some functions. The hard ones come last, and can so use what the rest leave."""
-        hard = [own for own in tracked(functions, _PROGRESS) if self._place_function(own, is_thorough=False)]
+        hard = []
+        for insertions in tracked(functions, _PROGRESS):
+            if not self._place_by_outline(insertions) and self._place_function(insertions, is_thorough=False):
+                hard.append(insertions)
         for insertions in hard:
             if refusal := self._place_function(insertions, is_thorough=True):
                 self._refuse(*refusal)
+
+    def _place_by_outline(self, insertions: list[Insertion]) -> bool:
+        """Place a function's insertions in the runs of its outline, and return whether that could be done."""
+        sites = self._finder.outlined_sites([insertion.point.address for insertion in insertions])
+        if sites is None:
+            return False
+        for site in sites:
+            self._claims.add(site)
+        for insertion in insertions:
+            self._anchors[insertion] = insertion.point
+        return True
 
     def _place_function(self, insertions: list[Insertion], is_thorough: bool) -> Refusal | None:
         """Place all of a function's insertions, or place none and return why.
@@ -204,28 +221,29 @@ class _Planner:
 
     def _place_in_order(self, insertions: list[Insertion], is_thorough: bool) -> Refusal | None:
         """Place some insertions at their own points, or place none and return why."""
-        anchors = {}
         try:
             with self._claims.all_or_nothing():
                 for insertion in insertions:
-                    anchor = anchors[insertion] = Anchor(insertion.point.address, insertion.point.timing)
-                    self._place(insertion, anchor, is_thorough)
+                    self._place(insertion, Anchor(insertion.point.address, insertion.point.timing), is_thorough)
         except CannotPatchError as why:
             return Refusal(insertion, str(why))
-        self._anchors |= anchors
+        self._anchors |= {insertion: insertion.point for insertion in insertions}
         return None
 
     def _place(self, insertion: Insertion, anchor: Anchor, is_thorough: bool) -> None:
         """Claim the sites that are needed to run a payload at an anchor. The caller undoes that if this raises."""
         finder, tactics = self._finder, tactics_for(insertion, self._is_running, is_thorough)
         skipping = self._jumps_to(anchor.address) if anchor.is_entered else self._loops_to_redirect(insertion.point)
-        if anchor.address not in self._claims.displaced:
+        if not self._claims.is_displaced(anchor.address):
             displace(finder, anchor.address, tactics)
         if skipping:
             redirect_past_payloads(finder, skipping, tactics)
-        instruction = self._claims.displaced[anchor.address]
-        if instruction.block and instruction.condition_name and not insertion.payload.fits_in_it_block:
-            raise CannotPatchError("it is in an IT block")
+        site = self._claims.site_over(anchor.address)
+        assert site is not None
+        for instruction in site.instructions:
+            is_in_block = instruction.address == anchor.address and instruction.block and instruction.condition_name
+            if is_in_block and not insertion.payload.fits_in_it_block:
+                raise CannotPatchError("it is in an IT block")
 
     def _jumps_to(self, address: int) -> list[Instruction]:
         """Return all the jumps to an instruction. Raises CannotPatchError unless each of them can be redirected."""

@@ -13,7 +13,7 @@ from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
-from markpatch.patching.claims import Claims, PatchSite
+from markpatch.patching.claims import Claims, OutlinedSite, PatchSite
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.padding import dead_padding
 from markpatch.patching.relocations import moved_code
@@ -86,6 +86,27 @@ class SiteFinder:
         if DECODERS[instruction.isa].has_exclusive_accesses and in_exclusive_sequence(located.code, located.position):
             raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
         return located
+
+    def outlined_sites(self, addresses: Sequence[int]) -> list[OutlinedSite] | None:
+        """Return the sites that are still to be claimed for the entry and the exits of a function, given in order.
+
+        They are the ones that `candidates` would give first. The result is None if the function has no outline with
+        just those points, or if any of its runs is not free. No instruction becomes an object here.
+        """
+        function = self._program.function_containing(addresses[0]) if self._is_linked else None
+        outline = function and self.code_map.outlines.of(function)
+        if not outline or {outline.entry, *outline.exits} != set(addresses):
+            return None
+        sites, claims = [], self.claims
+        for run in outline.runs:
+            span = range(run.start, run.start + len(run.code))
+            if claims.overwritten.isdisjoint(span):
+                if not self._is_unconstrained(span, span[1:]):
+                    return None
+                sites.append(OutlinedSite(outline.isa, run))
+            elif (earlier := claims.by_start.get(run.start)) is None or earlier.run != run:
+                return None
+        return sites
 
     def evident_site(self, address: int) -> PatchSite | None:
         """Return the first site of `candidates` if it is so ordinary that few rules bear on it, or else None.
@@ -401,7 +422,7 @@ class SiteFinder:
         jump_size = ENCODERS[code[first].isa].jump_size
         for stop in range(first + 1, min(first + 2 * MOST_NEIGHBOURS, len(code)) + 1):
             last = code[stop - 1]
-            if last.address in self.needs or last.address in self.claims.displaced or last.transfer is Transfer.CALL:
+            if last.address in self.needs or last.transfer is Transfer.CALL or self.claims.is_displaced(last.address):
                 return None
             is_block_whole = last.block is None or last.block[1] == last.end
             is_long = last.end - code[first].address >= 2 * jump_size

@@ -53,5 +53,5 @@ class PatchedCode:
 
     def _byte_at(self, address: int, old: int) -> int:
         start = self._starts[bisect.bisect(self._starts, address) - 1]
-        code = self._diversions[start].code
+        code = self._diversions[start].new
         return code[address - start] if 0 <= address - start < len(code) else old

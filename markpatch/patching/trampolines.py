@@ -19,6 +19,7 @@ from markpatch.patching.relocations import call_as_jump, moved_code
 from markpatch.patching.stack_marks import PatchedCode, add_mark_test, add_rules_under_marks
 from markpatch.patching.steps import AddedCode, Disassembly, Step, set_code
 from markpatch.patching.target import CodeSpace
+from markpatch.patching.trampoline_series import PlainSites
 from markpatch.patching.write_order import sites_in_write_order
 from markpatch.progress import tracked
 
@@ -30,10 +31,12 @@ _REDIRECTED = "branch to moved code"
 class AppliedPlan:
     """A plan whose trampolines have been added to a target's code space. `apply_plan` makes one."""
 
-    def __init__(self, plan: Plan, writer: "_TrampolineWriter", diversions: list[Diversion]) -> None:
+    def __init__(
+        self, plan: Plan, writer: "_TrampolineWriter", diversions: list[Diversion], resumes: Mapping[Payload, int]
+    ) -> None:
         self._plan, self._writer = plan, writer
         self.diversions = diversions  # in an order that is safe in running code
-        self.resumes = writer.resumes  # where the trampoline goes on after each payload's code
+        self.resumes = resumes  # where the trampoline goes on after each payload's code
 
     @property
     def steps(self) -> list[Step]:
@@ -44,7 +47,7 @@ class AppliedPlan:
             address = insertion.point.address
             isa = insertion.point.isa or elf.isa_at(address)
             steps.append(set_code(elf, insertion.subject, isa, address, code.data, code.relocations))
-        steps += [set_code(elf, each.subject, each.isa, each.address, each.code) for each in self.diversions]
+        steps += [set_code(elf, each.subject, each.isa, each.address, each.new) for each in self.diversions]
         return steps + self._writer.added_code()
 
 
@@ -54,7 +57,8 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     `bodies` has the address of each payload's part outside the trampolines, such as a probe's stub, which the caller
     has added already. No space is asked for if every payload fits in place. Raises CannotEncodeError.
     """
-    writer = _TrampolineWriter(plan, find_space, bodies or {})
+    plain = PlainSites(plan, bodies or {})
+    writer = _TrampolineWriter(plan, find_space, bodies or {}, plain)
     sites = writer.sites()
     for site in tracked(sites, "writing trampolines"):
         writer.add(site)
@@ -62,14 +66,20 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     writer.add_mark_tests()
     diversions = writer.redirect_jumps() + SiteDiverter(plan, writer.written, writer.ways_in).diversions(sites)
     writer.add_rules_among_own_code(diversions)
-    return AppliedPlan(plan, writer, cut_at_pages(plan, diversions) if plan.is_running else diversions)
+    if plan.is_running:
+        diversions = cut_at_pages(diversions)
+    if plain.starts:
+        diversions[:0] = plain.write(find_space(min(plain.starts)), writer.symbol_name)
+    return AppliedPlan(plan, writer, diversions, plain.resumes | writer.resumes)
 
 
 class _TrampolineWriter:
-    """Writes the trampolines of one plan, and remembers where everything in them is."""
+    """Writes the trampolines of a plan's sites other than the plain ones, and remembers where everything in them is."""
 
-    def __init__(self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int]) -> None:
-        self._elf, self._claims = plan.code_map.elf, plan.claims
+    def __init__(
+        self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int], plain: PlainSites
+    ) -> None:
+        self._elf, self._claims, self._plain = plan.code_map.elf, plan.claims, plain
         self._find_space, self._bodies = find_space, bodies
         # The payloads with each timing, by the address of their instruction:
         payloads: dict[Timing, dict[int, list[Payload]]] = {timing: defaultdict(list) for timing in Timing}
@@ -78,8 +88,9 @@ class _TrampolineWriter:
         self._after = payloads[Timing.AFTER]
         self._subjects: dict[int, str] = {}  # that of the first payload at each instruction that has any
         for insertion, anchor in plan.anchors.items():
-            payloads[anchor.timing][anchor.address].append(insertion.payload)
-            self._subjects.setdefault(anchor.address, insertion.subject)
+            if insertion not in plain.insertions:
+                payloads[anchor.timing][anchor.address].append(insertion.payload)
+                self._subjects.setdefault(anchor.address, insertion.subject)
         self._redirected_to = {jump.target for jump in plan.claims.redirected.values()}
         self._donor_subjects = self._name_donors()
         self.written: dict[int, Trampoline] = {}  # by the start of the site
@@ -96,7 +107,7 @@ class _TrampolineWriter:
 
     def sites(self) -> list[PatchSite]:
         """Return the plan's sites, in the order and the form in which they are to be written."""
-        sites = sites_in_write_order(self._claims)
+        sites = [site for site in sites_in_write_order(self._claims) if site.start not in self._plain.starts]
         return list(map(self._without_replaced, sites)) if self._instead else sites
 
     def _without_replaced(self, site: PatchSite) -> PatchSite:
@@ -106,7 +117,7 @@ class _TrampolineWriter:
             for old in site.instructions
         )
         emulates_call = site.emulates_call and site.instructions[-1].address not in self._instead
-        return site._replace(instructions=tuple(instructions), emulates_call=emulates_call)
+        return PatchSite(tuple(instructions), site.relay, None, emulates_call, site.falls_into)
 
     def _name_donors(self) -> dict[int, str]:
         """Return a name for each site that holds the relay of a site with a payload, by its start."""
@@ -151,7 +162,7 @@ class _TrampolineWriter:
             trampolines = [self.written[origin] for origin in origins[space]]
             pointers = [trampoline.start | ISAS[trampoline.isa].mode_bit for trampoline in trampolines]
             sizes = [trampoline.size for trampoline in trampolines]
-            space.add_symbols(list(map(self._symbol_name, origins[space])), pointers, sizes)
+            space.add_symbols(list(map(self.symbol_name, origins[space])), pointers, sizes)
 
     def add_mark_tests(self) -> None:
         """Have each site that another falls into lead to a test for that one's mark, and then to its trampoline."""
@@ -159,7 +170,7 @@ class _TrampolineWriter:
         for start, next_site in sorted(falls.items()):
             marking, unmarked, space = self.written[start], self.written[next_site], self._find_space(next_site)
             test = add_mark_test(space, unmarked.isa, unmarked.start, marking.entry)
-            space.add_symbol(self._symbol_name(next_site), test.start, len(test))
+            space.add_symbol(self.symbol_name(next_site), test.start, len(test))
             self._mark_tests[next_site] = Trampoline(marking.subject, marking.isa, test.start, len(test), test.start)
             unmarked.entry = test.start
             if unmarked.subject == _REDIRECTED:
@@ -184,7 +195,7 @@ class _TrampolineWriter:
             frame = frame._replace(end=relay + 1)
         space.add_relay(frame, ENCODERS[site.isa].jump(relay, self.written[site.start].entry))
 
-    def _symbol_name(self, address: int) -> str:
+    def symbol_name(self, address: int) -> str:
         """Return the name for the trampoline of the site at an address."""
         function = self._function
         if function is None or not function.start < address < function.end:
@@ -323,9 +334,8 @@ class _TrampolineWriter:
                 code = encoder.relocate(replace(jump, target=target), copy)
                 self._find_space(jump.address).rewrite_code(copy, code)
             else:
-                diversions.append(
-                    Diversion(_REDIRECTED, jump.isa, jump.address, encoder.retarget(jump, target), {}, {})
-                )
+                new = encoder.retarget(jump, target)
+                diversions.append(Diversion(_REDIRECTED, jump.isa, jump.address, jump.code, new, {}, {}))
         return diversions
 
     def added_code(self) -> list[Step]:

@@ -33,7 +33,8 @@ class Locator:
         self.elf, self._analysis = analysis.elf, analysis
         self._variables = Variables(analysis)
         self._saved = functools.cache(lambda stubs, register: stubs.saved(register))
-        self._file_refusal = functools.cache(lambda isa: STUBS[isa].file_refusal(self.elf.contents_named))
+        # This gives the obstacle to a stub of some instruction set anywhere in the file, or None.
+        self.file_obstacle = functools.cache(lambda isa: STUBS[isa].file_refusal(self.elf.contents_named))
 
     def obstacle(self, address: int, isa: IsaName) -> str | None:
         """Return why a stub cannot save and restore the machine's state at an address, or None if it can."""
@@ -47,7 +48,7 @@ class Locator:
     def obstacle_in(self, isa: IsaName, function: Iterable[CodeListing]) -> str | None:
         """Do as `obstacle` for any point in a function."""
         fragile = (instruction for listing in function for instruction in listing.select(Role.FRAGILE))
-        return self._file_refusal(isa) or STUBS[isa].function_refusal(fragile)
+        return self.file_obstacle(isa) or STUBS[isa].function_refusal(fragile)
 
     def locate_all(self, probe_name: str, address: int, isa: IsaName, operands: Sequence[Operand]) -> Located:
         """Locate the operands of a probe's point, as far as they can be read for certain."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from markpatch.analysis.outlines import Outlines
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.markers.usdt import nop_addresses
 from markpatch.model import Marker
+from markpatch.probes.boundaries import BoundaryFinder
 from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.functions import FunctionProbes
 from markpatch.probes.keys import ProbeKey
@@ -18,13 +20,18 @@ class ProbeSources:
     """Describes the probes of one file. Each method raises UnpatchableError for a probe that cannot be had."""
 
     def __init__(
-        self, analysis: ProgramAnalysis, markers: Sequence[Marker], names: FunctionNames | None = None
+        self,
+        analysis: ProgramAnalysis,
+        markers: Sequence[Marker],
+        names: FunctionNames | None = None,
+        outlines: Outlines | None = None,
     ) -> None:
-        """`markers` are all that the file has. A caller that has already searched its functions passes `names`."""
+        """`markers` are all that the file has. A caller that has `names` or `outlines` already passes those."""
         self.usdt_nops = nop_addresses(markers)
         self._markers = markers
         self._locator = Locator(analysis)
-        self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, self.usdt_nops)
+        finder = BoundaryFinder(analysis, outlines or Outlines(analysis), self._locator, self.usdt_nops)
+        self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, finder)
 
     def declared(self, declaration: Declaration) -> Probe:
         """Return a USDT probe, or a hook that is declared like one."""

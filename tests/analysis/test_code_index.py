@@ -181,5 +181,5 @@ def test_damaged_modules_under_the_sanitizers(tmp_path):
     for isa in ISAS:
         (tmp_path / isa).write_bytes(sample_of(isa, tmp_path))
     printed = check(program, 1, 1500, *ISAS, cwd=tmp_path, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
-    rows, targets = map(int, printed.split())
-    assert rows > 100_000 and targets > 10_000
+    rows, targets, outlines = map(int, printed.split())
+    assert rows > 100_000 and targets > 10_000 and outlines > 30

@@ -40,7 +40,7 @@ def test_an_evident_site_is_the_first_candidate(isa, is_running, tmp_path):
         if site := finder.evident_site(address):
             evident += 1
             assert not is_running or finder.relied_on[-1] == range(site.start, site.end)
-            assert site == first_candidate(finder, address), hex(address)
+            assert vars(site) == vars(first_candidate(finder, address)), hex(address)
             if count % 7 == 0:
                 finder.claims.add(site)
     assert evident > len(addresses) // 4

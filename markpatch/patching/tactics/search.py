@@ -89,12 +89,12 @@ class SiteSearch:
         if means.redirects and not jumps:
             raise CannotPatchError("no jump leads into it")  # so milder means have tried the same
         if is_short:
-            site = site._replace(relay=self._relay_for(run.function, site, depth))
+            site = site.with_relay(self._relay_for(run.function, site, depth))
         claims.add(site)
         for jump in jumps:
             claims.redirect(jump)
         for jump in jumps:
-            if jump.address not in claims.displaced and not can_retarget(finder, jump):
+            if not claims.is_displaced(jump.address) and not can_retarget(finder, jump):
                 self.displace(jump.address, depth + 1)
         if finder.running and (final := claims.site_over(site.start)):  # a later site may have taken this one over
             check_write_order(claims, final)

@@ -49,10 +49,12 @@ class ModuleCache:
         self._points: dict[ElfFile, dict[str, Declaration]] = {}
         self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # the probe, or why it is refused
         self._code_maps = functools.cache(lambda file: CodeMap(file, self.markers(file)))
-        self._sources = functools.cache(
-            lambda file: ProbeSources(self._code_maps(file).analysis, self.markers(file), self.function_names(file))
-        )
+        self._sources = functools.cache(self._new_sources)
         self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and what differs between processes
+
+    def _new_sources(self, file: ElfFile) -> ProbeSources:
+        code_map = self._code_maps(file)
+        return ProbeSources(code_map.analysis, self.markers(file), self.function_names(file), code_map.outlines)
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
         """Return the compiled probe dispatcher or tracing agent. `where` names what needs it, for messages."""
@@ -112,7 +114,7 @@ class ModuleCache:
         self._code_maps(file).forget()
         self._sources(file).forget()
         if len(planned.jumps) > _MANY_POINTS:
-            self._code_maps(file).branch_finder.release_index()
+            self._code_maps(file).program.release_index()
         if planned.plan.holds_in(running):  # or else another tracer's changes to this process have shaped it
             self._plans[inputs] = planned
         return planned

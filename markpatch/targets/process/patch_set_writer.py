@@ -93,8 +93,7 @@ class PatchSetWriter:
         applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
         writes = list(self._relay_unwind_rules())
         for each in applied.diversions:
-            old = self._file.read(each.address, len(each.code))
-            writes.append(Write(each.subject, each.address, old, each.code, each.moves_in, each.moves_out))
+            writes.append(Write(each.subject, each.address, each.old, each.new, each.moves_in, each.moves_out))
         return PatchSet(controls, writes, self._planned.plan.resume_points, dispatcher)
 
     def _dispatcher_in_reach(self) -> DispatcherCopy | None:

@@ -1,0 +1,113 @@
+"""Outlines of ordinary functions: the entry, the exits, and around each a run of instructions that a jump fits in.
+
+The code index makes an outline in one call, and no instruction becomes an object. c_src/index/outline.c says which
+functions are ordinary. For the others, `exits.py` finds the exits, and the planner searches for the runs.
+"""
+
+import functools
+import struct
+
+from markpatch.analysis.exits import MARKER_THUNKS
+from markpatch.analysis.listing import CodeListing
+from markpatch.analysis.module_scan import scanned_index
+from markpatch.analysis.program import Function
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
+from markpatch.arch.code import ENCODERS
+from markpatch.arch.neutral import Instruction
+from markpatch.classes import NamedTuple, dataclass
+from markpatch.elf.objects import ObjectFile
+from markpatch.layouts.index import LONGEST_RUN, POINT_COLD_PART, POINT_ENTRY, POINT_RETURN, OutlineTermsStruct
+from markpatch.model import IsaName
+
+_POINT = struct.Struct(f"<QQQBBB?{LONGEST_RUN}s")  # struct outline_point
+_POINT_SIZE = _POINT.size
+
+
+@dataclass(slots=True)
+class PlainRun:
+    """Neighbouring instructions that can all be relocated, and that nothing branches between."""
+
+    start: int
+    code: bytes
+    rows: bytes  # their listing. If they move freely, it is the same wherever they are.
+    moves_freely: bool
+
+    def instructions(self, isa: IsaName) -> tuple[Instruction, ...]:
+        """Return the instructions as objects."""
+        return tuple(CodeListing(isa, self.start, self.code, self.rows, _no_unusual_rows))
+
+
+class Outline(NamedTuple):
+    """What tracing an ordinary function has to know of its code."""
+
+    isa: IsaName
+    entry: int  # the first instruction after any landing pad
+    exits: dict[int, int | None]  # by address, the target of each tail jump, or None for a return
+    runs: list[PlainRun]  # in order. Each is as long as a jump, and together they hold the entry and the exits.
+
+
+class Outlines:
+    """The outlines of one file's functions."""
+
+    def __init__(self, analysis: ProgramAnalysis) -> None:
+        self._analysis, self._elf = analysis, analysis.elf
+        self._found: dict[int, Outline | None] = {}  # by the start of the function
+        self._terms = functools.cache(self._terms_for)
+
+    def of(self, function: Function) -> Outline | None:
+        """Return a function's outline, or None if it is not ordinary."""
+        if function.entry not in self._found:
+            self._found[function.entry] = self._make(function)
+        return self._found[function.entry]
+
+    def forget(self) -> None:
+        """Drop the outlines that have been cached, to free memory."""
+        self._found.clear()
+
+    def _terms_for(self, isa: IsaName) -> bytes | None:
+        """Return the struct outline_terms for the file, or None if none of its functions is ordinary."""
+        elf, program, rules = self._elf, self._analysis.program, ISAS[isa]
+        if isinstance(elf, ObjectFile) or elf.architecture.unwind_index:
+            return None
+        if program.has_added_code or not program.can_sweep(isa):
+            return None
+        terms = OutlineTermsStruct(jump_size=ENCODERS[isa].jump_size, stack_register=elf.architecture.columns.stack)
+        terms.entry_depth = rules.pointer_size if rules.pushes_return_address else 0
+        return bytes(terms)
+
+    def _make(self, function: Function) -> Outline | None:
+        isa, parts = function.isa, function.ranges
+        if (terms := self._terms(isa)) is None or not parts:
+            return None
+        if parts[0][0] != function.entry:
+            parts = tuple(sorted(parts, key=lambda part: part[0] != function.entry))
+        answer = scanned_index(self._analysis).outline(isa, terms, parts)
+        entry, exits, runs, at = 0, dict[int, int | None](), [], 0
+        while at < len(answer):
+            address, target, start, kind, size, rows_size, moves_freely, code = _POINT.unpack_from(answer, at)
+            at += _POINT_SIZE + rows_size
+            if size:
+                runs.append(PlainRun(start, code[:size], answer[at - rows_size : at], moves_freely))
+            if kind == POINT_ENTRY:
+                entry = address
+            elif kind == POINT_RETURN:
+                exits[address] = None
+            elif kind == POINT_COLD_PART:
+                if self._elf.symbols.function_at(address):  # It is another function, after all.
+                    return None
+            elif self._is_thunk(isa, target):
+                return None
+            else:
+                exits[address] = target
+        return Outline(isa, entry, exits, runs) if runs else None
+
+    def _is_thunk(self, isa: IsaName, address: int) -> bool:
+        """Return whether a jump to an address is no tail call of what is there, by the name of that."""
+        symbol = self._elf.symbols.function_at(address)
+        name = symbol and symbol.name
+        return bool(name and (name.startswith(MARKER_THUNKS) or ISAS[isa].thunk_register(name)))
+
+
+def _no_unusual_rows(_isa: IsaName, _address: int) -> None:
+    """Stand in for the lifter of a run's listing, which has no row that needs one."""

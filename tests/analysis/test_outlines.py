@@ -1,0 +1,95 @@
+"""An outline says just what the slow analysis of the same function does, and only an ordinary function has one."""
+
+import pytest
+from support.tools import build_text, need
+
+from markpatch.analysis.outlines import Outlines
+from markpatch.elf.opening import open_linked
+from markpatch.patching.claims import PatchSite
+from markpatch.patching.instructions import CodeMap
+from markpatch.patching.site_finder import SiteFinder
+from markpatch.probes.boundaries import BoundaryFinder
+from markpatch.probes.locations import Locator
+
+POSTGRES = "/usr/lib/postgresql/15/bin/postgres"  # It is stripped, so its cold parts have no symbols.
+
+
+class NoOutlines(Outlines):
+    def of(self, function):
+        return None
+
+
+def compare(path, step):
+    """Compare both ways for one function in `step`. Returns how many were looked at, and how many had an outline."""
+    elf, _ = open_linked(str(path))
+    quick, slow = CodeMap(elf, []), CodeMap(elf, [])
+    by_outline = BoundaryFinder(quick.analysis, quick.outlines, Locator(quick.analysis), set())
+    by_listing = BoundaryFinder(slow.analysis, NoOutlines(slow.analysis), Locator(slow.analysis), set())
+    finder, outlined = SiteFinder(slow, None), 0
+    functions = dict.fromkeys(quick.program.function_containing(each.start) for each in elf.symbols.functions())
+    for function in list(functions)[::step]:
+        if (outline := quick.outlines.of(function)) is None:
+            continue
+        outlined += 1
+        assert by_outline.of(function) == by_listing.of(function), function.name
+        sites = []
+        for address in [outline.entry, *outline.exits]:
+            if not finder.claims.is_displaced(address):
+                sites.append(next(site for site in finder.candidates(address) if isinstance(site, PatchSite)))
+                finder.claims.add(sites[-1])
+        assert [run.instructions(outline.isa) for run in outline.runs] == [site.instructions for site in sites]
+        assert [run.moves_freely for run in outline.runs] == [
+            all(instruction.moves_freely for instruction in site.instructions) for site in sites
+        ]
+    return len(functions) // step, outlined
+
+
+@pytest.mark.parametrize(("isa", "least_share"), [("x86_64", 0.5), ("i386", 0.1), ("aarch64", 0.4)])
+def test_the_outlines_of_the_c_library_agree_with_its_listings(isa, least_share, tmp_path):
+    program = build_text(tmp_path, "int main(void) { return 0; }", "-static", "-Wl,--eh-frame-hdr", isa=isa)
+    count, outlined = compare(program, step=2)
+    assert outlined > least_share * count
+
+
+def test_the_outlines_of_a_stripped_server_agree_with_its_listings():
+    need(POSTGRES)
+    count, outlined = compare(POSTGRES, step=5)
+    assert outlined > 0.85 * count
+
+
+def assembled(name, body):
+    return f"""
+    .globl {name}; .type {name}, @function; .p2align 4
+    {name}: .cfi_startproc; {body}; .cfi_endproc; .size {name}, . - {name}
+    """
+
+
+FRAME = "sub $0x88, %rsp; .cfi_def_cfa_offset 0x90"
+BODIES = {
+    "plain": "mov $1, %eax; ret",
+    "tail_call": "mov $1, %edi; jmp plain",
+    "with_cold_part": f"{FRAME}; jz .Lcold; add $0x88, %rsp; .cfi_def_cfa_offset 8; ret",
+    "loops_to_entry": "1: sub $1000, %edi; jnz 1b; mov $1, %eax; ret",
+    "entered_at_second": "nop; 1: sub $1000, %edi; jnz 1b; mov $1, %eax; ret",
+    "calls_its_middle": "mov $1, %eax; call 1f; ud2; 1: mov $1, %eax; ret",
+    "jumps_by_register": "mov $1, %eax; jmp *%rdi",
+    "jumps_out_on_condition": "cmp $1000, %edi; jz plain; mov $1, %eax; ret",
+    "jumps_out_with_frame": f"{FRAME}; jmp plain",
+    "jumps_to_retpoline": "mov $1, %edi; jmp __x86_indirect_thunk_rax",
+    "runs_on": "mov $1, %eax",
+    "__x86_indirect_thunk_rax": "jmp *%rax",
+}
+
+
+def test_only_an_ordinary_function_has_an_outline(tmp_path):
+    cold = ".Lcold: .cfi_startproc; .cfi_def_cfa_offset 0x90; call abort@PLT; .cfi_endproc"
+    source = "".join(assembled(name, body) for name, body in BODIES.items()) + cold
+    source += '\n.section .note.GNU-stack, "", @progbits\n'
+    elf, _ = open_linked(str(build_text(tmp_path, source, "-shared", "-Wl,-Bsymbolic", suffix=".s", isa="x86_64")))
+    code_map = CodeMap(elf, [])
+    starts = {name: elf.symbols.named(name)[0].value for name in BODIES}
+    found = {name: code_map.outlines.of(code_map.program.function_containing(at)) for name, at in starts.items()}
+    assert [name for name in found if found[name]] == ["plain", "tail_call", "with_cold_part"]
+    assert found["plain"].exits == {starts["plain"] + 5: None}
+    assert found["tail_call"].exits == {starts["tail_call"] + 5: starts["plain"]}
+    assert list(found["with_cold_part"].exits.values()) == [None]
