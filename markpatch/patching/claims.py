@@ -119,9 +119,10 @@ class Claims:
         site = self.by_start.get(start)
         return site if site and address < site.end else None
 
-    def is_displaced(self, address: int) -> bool:
-        """Return whether the instruction at an address belongs to a site."""
-        return self.site_over(address) is not None
+    def displaced_at(self, address: int) -> Instruction | None:
+        """Return the instruction that starts at an address, if it belongs to a site."""
+        site = self.site_over(address)
+        return next((each for each in site.instructions if each.address == address), None) if site else None
 
     def has_jumps_to_call(self, site: PatchSite) -> bool:
         """Return whether a site becomes a call, and jumps lead to its own call, past the nop before that."""

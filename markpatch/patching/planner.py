@@ -122,7 +122,7 @@ class _Planner:
         self._place_functions([own for group, own in functions.items() if not group.is_optional])
         self._place_functions([own for group, own in functions.items() if group.is_optional])
         for insertion in list(fitting):
-            if self._claims.is_displaced(insertion.point.address):  # so its payload goes along into the trampoline
+            if self._claims.displaced_at(insertion.point.address):  # so its payload goes along into the trampoline
                 self._anchors[insertion] = insertion.point
                 del fitting[insertion]
         anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
@@ -234,16 +234,14 @@ class _Planner:
         """Claim the sites that are needed to run a payload at an anchor. The caller undoes that if this raises."""
         finder, tactics = self._finder, tactics_for(insertion, self._is_running, is_thorough)
         skipping = self._jumps_to(anchor.address) if anchor.is_entered else self._loops_to_redirect(insertion.point)
-        if not self._claims.is_displaced(anchor.address):
+        if not self._claims.displaced_at(anchor.address):
             displace(finder, anchor.address, tactics)
         if skipping:
             redirect_past_payloads(finder, skipping, tactics)
-        site = self._claims.site_over(anchor.address)
-        assert site is not None
-        for instruction in site.instructions:
-            is_in_block = instruction.address == anchor.address and instruction.block and instruction.condition_name
-            if is_in_block and not insertion.payload.fits_in_it_block:
-                raise CannotPatchError("it is in an IT block")
+        instruction = self._claims.displaced_at(anchor.address)
+        assert instruction is not None
+        if instruction.block and instruction.condition_name and not insertion.payload.fits_in_it_block:
+            raise CannotPatchError("it is in an IT block")
 
     def _jumps_to(self, address: int) -> list[Instruction]:
         """Return all the jumps to an instruction. Raises CannotPatchError unless each of them can be redirected."""

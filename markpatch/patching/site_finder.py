@@ -422,7 +422,7 @@ class SiteFinder:
         jump_size = ENCODERS[code[first].isa].jump_size
         for stop in range(first + 1, min(first + 2 * MOST_NEIGHBOURS, len(code)) + 1):
             last = code[stop - 1]
-            if last.address in self.needs or last.transfer is Transfer.CALL or self.claims.is_displaced(last.address):
+            if last.address in self.needs or last.transfer is Transfer.CALL or self.claims.displaced_at(last.address):
                 return None
             is_block_whole = last.block is None or last.block[1] == last.end
             is_long = last.end - code[first].address >= 2 * jump_size

@@ -34,7 +34,7 @@ def compare(path, step):
         assert by_outline.of(function) == by_listing.of(function), function.name
         sites = []
         for address in [outline.entry, *outline.exits]:
-            if not finder.claims.is_displaced(address):
+            if not finder.claims.displaced_at(address):
                 sites.append(next(site for site in finder.candidates(address) if isinstance(site, PatchSite)))
                 finder.claims.add(sites[-1])
         assert [run.instructions(outline.isa) for run in outline.runs] == [site.instructions for site in sites]

@@ -127,8 +127,8 @@ def test_running_code_is_correct_after_each_write_and_none_changes_two_pages(tmp
     expected, data = check(path), bytearray(patched.read_bytes())
     for write in writes:
         offset = write.address - 0x400000
-        changed = [at for at, byte in enumerate(write.code, offset) if data[at] != byte]
+        changed = [at for at, byte in enumerate(write.new, offset) if data[at] != byte]
         assert changed[0] // 4096 == changed[-1] // 4096
-        data[offset : offset + len(write.code)] = write.code
+        data[offset : offset + len(write.new)] = write.new
         patched.write_bytes(data)
         assert check(patched) == expected

@@ -44,6 +44,6 @@ def displace(finder: SiteFinder, address: int, tactics: Iterable[Tactic]) -> Non
 def redirect_past_payloads(finder: SiteFinder, jumps: Iterable[Instruction], tactics: Sequence[Tactic]) -> None:
     """Make jumps to a displaced instruction skip the payloads that come BEFORE it."""
     for jump in jumps:
-        if not finder.claims.is_displaced(jump.address) and not can_retarget(finder, jump):
+        if not finder.claims.displaced_at(jump.address) and not can_retarget(finder, jump):
             displace(finder, jump.address, tactics)
         finder.claims.redirect(jump, skips_payloads=True)

@@ -94,7 +94,7 @@ class SiteSearch:
         for jump in jumps:
             claims.redirect(jump)
         for jump in jumps:
-            if not claims.is_displaced(jump.address) and not can_retarget(finder, jump):
+            if not claims.displaced_at(jump.address) and not can_retarget(finder, jump):
                 self.displace(jump.address, depth + 1)
         if finder.running and (final := claims.site_over(site.start)):  # a later site may have taken this one over
             check_write_order(claims, final)
