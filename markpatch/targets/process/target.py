@@ -349,7 +349,8 @@ class ProcessTarget(Target):
         edits = [edit for _, edit in placed]
         if placed and not self._dry_run:
             self.fill_regions()
-            transaction = Transaction(self.process, edits, expected, moves or {})
+            modules = {patch.image for patch in patches if isinstance(patch.image, Module)}
+            transaction = Transaction(self.process, modules, edits, expected, moves or {})
             if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
                 is_written = self._commit_stopped(transaction)
             else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that

@@ -1,12 +1,13 @@
 """Carries out steps in a process's memory: all of them, or none."""
 
+import bisect
 import contextlib
 import functools
 import itertools
 import mmap
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.markers import records
@@ -167,6 +168,41 @@ def _batches(process: Process, edits: Iterable[Edit]) -> list[_JoinedEdits]:
     return batches
 
 
+def _alone(process: Process, edits: Iterable[Edit]) -> list[_JoinedEdits]:
+    """Return a write for each edit."""
+    return [_JoinedEdits(process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in edits]
+
+
+def _split_at_traps(
+    process: Process, modules: Collection[Module], batches: list[_JoinedEdits], present: Sequence[tuple[int, bytes]]
+) -> list[_JoinedEdits]:
+    """Take apart each batch that spans code which someone else has changed. `present` is from `_present_bytes`.
+
+    The kernel may clear a uprobe's trap even in a stopped process. If the batch wrote that back, nobody would serve it.
+    """
+
+    def spans_foreign_code(start: int, end: int) -> bool:
+        mapping = process.mapping_at(start)
+        if mapping is None or not mapping.inode or "x" not in mapping.permissions:
+            return False
+        module = next((module for module in modules if start in module.span), None)
+        if module is None or module.file is None:
+            return True
+        memory, known = process.read(start, end - start), module.file.read_up_to(start - module.bias, end - start)
+        if memory == known:
+            return False
+        with_ours = bytearray(known)
+        for at, old in present[bisect.bisect_left(present, (start,)) : bisect.bisect_left(present, (end,))]:
+            with_ours[at - start : at - start + len(old)] = old
+        return not with_ours.startswith(memory)
+
+    split = []
+    for batch in batches:
+        is_risky = len(batch.edits) > 1 and spans_foreign_code(batch.address, batch.end)
+        split += _alone(process, batch.edits) if is_risky else [batch]
+    return split
+
+
 class _JoinedCheck(NamedTuple):
     """Expectations that are checked with one read."""
 
@@ -190,25 +226,34 @@ def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_JoinedCheck]
 
 
 def _present_bytes(edits: Sequence[Edit]) -> list[tuple[int, bytes]]:
-    """Return what some edits expect at each address before any is made. A later edit may overlap an earlier one."""
+    """Return, by address, what some edits expect before any is made. A later edit may overlap an earlier one."""
     expected = sorted([(edit.offset, edit.old) for edit in edits])
     if all(at + len(old) <= following for (at, old), (following, _) in itertools.pairwise(expected)):
         return expected
     first = {at: byte for edit in reversed(edits) for at, byte in enumerate(edit.old, edit.offset)}
-    return [(at, bytes([byte])) for at, byte in first.items()]
+    return [(at, bytes([byte])) for at, byte in sorted(first.items())]
 
 
 class Transaction:
     """Some edits to a process, prepared so that it is stopped only for the reads and writes themselves."""
 
     def __init__(
-        self, process: Process, edits: Sequence[Edit], expected: Iterable[Expectation], moves: Mapping[int, int]
+        self,
+        process: Process,
+        modules: Collection[Module],
+        edits: Sequence[Edit],
+        expected: Iterable[Expectation],
+        moves: Mapping[int, int],
     ) -> None:
-        """`moves` takes threads, and the signal frames that they may return through, out of the way of the edits."""
+        """`modules` include those that the edits change.
+
+        `moves` takes threads, and the signal frames that they may return through, out of the way of the edits.
+        """
         self._parked = ParkedFrames(process, moves) if _may_be_parked_in(process, edits, moves) else None
         self._process, self._edits, self._moves = process, edits, moves
-        self._groups = _neighbours(sorted([*_present_bytes(edits), *set(expected)]))
-        self._batches = _batches(process, edits)
+        present = _present_bytes(edits)
+        self._groups = _neighbours(sorted([*present, *set(expected)]))
+        self._batches = _split_at_traps(process, modules, _batches(process, edits), present)
 
     def commit(self, stopped: Sequence[Tracee] = ()) -> bool:
         """Write all the edits, unless the memory is not as the plan took it to be.
@@ -218,9 +263,7 @@ class Transaction:
         if not all(map(self._holds, self._groups)):
             return False
         if not stopped:  # a running thread could see a batch half made
-            self._batches = [
-                _JoinedEdits(self._process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in self._edits
-            ]
+            self._batches = _alone(self._process, self._edits)
         if self._moves:
             move_threads(self._process, stopped, self._moves)
         if self._parked:

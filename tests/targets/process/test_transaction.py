@@ -45,7 +45,7 @@ def inverting(process, addresses):
 
 
 def commit_stopped(process, edits):
-    return while_stopped(process.pid, Transaction(process, edits, [], {}).commit)
+    return while_stopped(process.pid, Transaction(process, process.modules(), edits, [], {}).commit)
 
 
 def test_consecutive_edits_of_one_read_only_page_are_one_write(process, writes):
@@ -65,9 +65,20 @@ def test_the_programs_data_between_two_edits_is_not_written(process, writes):
     assert writes == [(start + 100, 2), (start + 200, 2)]
 
 
+@pytest.mark.parametrize("has_trap", [False, True])
+def test_another_tracers_trap_between_two_edits_is_not_written(has_trap, process, writes):
+    """The edits undo earlier ones, so their own bytes differ from the file too."""
+    start = start_of(process, "r-xp")
+    for edit in inverting(process, [start + 100, start + 200, *[start + 150] * has_trap]):
+        process.write(edit.offset, edit.new)
+    writes.clear()
+    assert commit_stopped(process, inverting(process, [start + 100, start + 200]))
+    assert writes == ([(start + 100, 2), (start + 200, 2)] if has_trap else [(start + 100, 102)])
+
+
 def test_running_threads_get_one_write_for_each_edit(process, writes):
     start = start_of(process, "r--p")
-    assert Transaction(process, inverting(process, [start + 100, start + 200]), [], {}).commit()
+    assert Transaction(process, process.modules(), inverting(process, [start + 100, start + 200]), [], {}).commit()
     assert writes == [(start + 100, 2), (start + 200, 2)]
 
 
