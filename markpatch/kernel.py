@@ -77,7 +77,7 @@ def _survives(call: Callable[[], int]) -> bool:
 
 def _holds_under_filter(test: Callable[[], bool]) -> bool:
     """Run a test in a child process, whose death counts as failure. Without a filter, the test is taken to pass."""
-    if not _has_filter():
+    if not has_filter():
         return True
     # The answer comes through a pipe, as the child's status is lost where SIGCHLD is ignored.
     reader, writer = os.pipe()
@@ -99,7 +99,7 @@ def _holds_under_filter(test: Callable[[], bool]) -> bool:
         return answer.read(1) == b"!"
 
 
-def _has_filter() -> bool:
+def has_filter() -> bool:
     """Return whether this thread runs under a seccomp filter."""
     try:
         with open("/proc/thread-self/status", "rb") as status:

@@ -75,6 +75,11 @@ def packaged_file(architecture: str, name: str) -> str | None:
     return path if os.path.isfile(path) and _is_built_from_these_sources() else None
 
 
+def has_packaged_code(architecture: str) -> bool:
+    """Return whether our C was compiled for an architecture when it was installed, and is not stale."""
+    return os.path.isdir(f"{BUILT}/{architecture}") and _is_built_from_these_sources()
+
+
 def source_stamp() -> str:
     """Return the size and the time of last change of our C sources, and of the modules that give their flags."""
     paths = list(_files_below(_c_source_root()))

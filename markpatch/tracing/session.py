@@ -23,6 +23,7 @@ from markpatch.tracing.control.matcher import ProbeMatcher
 from markpatch.tracing.control.monitor import Monitor
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.preflight import Preflight
+from markpatch.tracing.control.screening import Screening
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.rounds import Round
 from markpatch.tracing.events.stacks import StackNames
@@ -46,7 +47,13 @@ class LiveTrace(Trace):
     """Traces a command or running processes. Call `start_command` or `start_processes` once, and then iterate."""
 
     def __init__(
-        self, query: Query, buffer_size: int | None, threads: int, module_cache: ModuleCache, spooled: bool = False
+        self,
+        query: Query,
+        buffer_size: int | None,
+        threads: int,
+        module_cache: ModuleCache,
+        screening: Screening,
+        spooled: bool,
     ) -> None:
         """A `spooled` trace empties the rings even while nobody takes its events, as `stat` and `record` need."""
         buffers = _new_buffers(query, buffer_size, threads, spooled)
@@ -62,7 +69,7 @@ class LiveTrace(Trace):
 
         notices = self._notices = Notices(self.notices)
         self._family = TracedFamily(buffers)
-        self._matcher = ProbeMatcher(query, module_cache, notices)
+        self._matcher = ProbeMatcher(query, module_cache, screening, notices)
         self._preflight = Preflight(self._matcher, module_cache, notices)
         self._ptrace = PtraceBackend(query, buffers, self._matcher, self._family, stack_names, module_cache, notices)
         self._channel: ChannelBackend | None = None  # Only a process that cannot be ptraced needs this.
@@ -96,12 +103,13 @@ class LiveTrace(Trace):
         roots = list(dict.fromkeys(int(status_of(pid).get("Tgid", pid)) for pid in pids))  # An id may be a thread's.
         existing = descendants(roots)
         included = existing if children else []
-        later = BusiestFirst(self._ptrace, self._notices, included) if included and not waits_for_children else None
+        is_gradual = included and not waits_for_children
+        later = BusiestFirst(self._ptrace, self._family, self._notices, included) if is_gradual else None
         denials = self._preflight.check_processes(roots, included)
         for pid in roots:
             if pid not in denials:
                 try:
-                    self._ptrace.attach(pid, is_root=True)
+                    self._ptrace.attach_root(pid, later.busiest() if later and len(roots) == 1 else None)
                 except DeniedError as denial:
                     denials[pid] = denial
         if denials:

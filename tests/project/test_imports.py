@@ -20,6 +20,7 @@ ON_DEMAND = (
     *("markpatch.analysis.constant_scan", "markpatch.analysis.dataflow", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
+    "markpatch.targets.process.plain_libraries",
 )
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
 FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"

@@ -82,12 +82,16 @@ def start_live(query: Query, options: TraceOptions, spooled: bool) -> "LiveTrace
         raise MarkpatchError("give either --pid, or a command after --")
     if not query.selectors and not query.functions:
         raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
-    from markpatch.targets.process.module_cache import ModuleCache
-    from markpatch.tracing.session import LiveTrace
+    from markpatch.tracing.control.screening import Screening
 
-    module_cache = ModuleCache(options.get("despite_seccomp", False))
-    live = LiveTrace(query, options.get("buffer_size"), options.get("threads", DEFAULT_THREADS), module_cache, spooled)
-    with contextlib.ExitStack() as undo:
+    # This comes before the other imports, which it overlaps. -f may bring in debug files, which it does not read.
+    with Screening(pids[0] if pids and not query.functions else None) as screening, contextlib.ExitStack() as undo:
+        from markpatch.targets.process.module_cache import ModuleCache
+        from markpatch.tracing.session import LiveTrace
+
+        module_cache = ModuleCache(options.get("despite_seccomp", False))
+        size, threads = options.get("buffer_size"), options.get("threads", DEFAULT_THREADS)
+        live = LiveTrace(query, size, threads, module_cache, screening, spooled)
         undo.callback(live.close)
         if pids:
             live.start_processes(pids, options.get("children", False), options.get("wait_for_children", True))

@@ -78,6 +78,8 @@ class Buffers:
             with contextlib.ExitStack() as undo:
                 self.descriptor = create_memory_file(_NAME)
                 undo.callback(os.close, self.descriptor)
+                # The table of descriptors grows now, since that takes 10 ms once there is a second thread.
+                os.close(_high_copy(self.descriptor))
                 self._file = RingFile(self.descriptor, 0, self.size, threads, TraceSharedStruct)
                 self.ring_files = RingFiles(self.size, threads)
                 undo.pop_all()
@@ -110,8 +112,7 @@ class Buffers:
         opened = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR)
         try:
             _lock(opened, _F_OFD_SETLK, fcntl.F_RDLCK, _RECORDERS_BYTE)
-            top = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
-            return fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, top - top // 4)
+            return _high_copy(opened)
         finally:
             os.close(opened)
 
@@ -173,6 +174,12 @@ def is_over(read: Callable[[int, int], bytes], address: int) -> bool:
     """Whether the trace whose buffers a process has at this address has ended, or its tool has died."""
     closed, life = (int.from_bytes(read(address + 4 * word, 4), "little") for word in (_CLOSED, TOOL_LIFE))
     return bool(closed or life & layout.TRACE_TOOL_DIED)
+
+
+def _high_copy(descriptor: int) -> int:
+    """Return a copy of a descriptor whose number is above those that a program is likely to use."""
+    top = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, top - top // 4)
 
 
 def _lock(descriptor: int, command: int, kind: int, byte: int) -> int:

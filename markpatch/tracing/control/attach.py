@@ -156,6 +156,12 @@ class PtraceBackend:
                 self._module_cache.patch_sets.clear()
         self._note(pid, attachment, is_root)
 
+    def attach_root(self, pid: int, descendant: int | None) -> None:
+        """Attach to a process that the user has named. One `descendant` may share its helper, which takes less time."""
+        # Every markpatch locks processes in the order of their ids.
+        if descendant is None or descendant < pid or pid in self._attach_together([pid, descendant], root=pid):
+            self.attach(pid, is_root=True)
+
     def _note(self, pid: int, attachment: _Attachment, is_root: bool = False) -> None:
         """Take note of an attachment that has been carried out."""
         self._family.note_attached(pid, reports_libraries=lifecycle_hooks.LIBRARIES in attachment.lifecycle_hooks)
@@ -201,24 +207,40 @@ class PtraceBackend:
             if had_all_joined:
                 return
 
-    def _attach_together(self, pids: Sequence[int]) -> list[int]:
-        """Plan for several processes, and have one helper stop them in turn. Return those that need another try."""
+    def _attach_together(self, pids: Sequence[int], root: int | None = None) -> list[int]:
+        """Plan for several processes, and have one helper stop them in turn. Return those that need another try.
+
+        If the first is a `root`, the others are left alone unless all goes well with that.
+        """
         planned: dict[int, _Attachment] = {}
+
+        def carry_out() -> dict[int, Exception | None]:
+            errors: dict[int, Exception | None] = {}
+            for pid, attachment in planned.items():
+                errors[pid] = _error_of_carrying_out(attachment)
+                if pid == root and errors[pid]:
+                    break
+            return errors
+
         with contextlib.ExitStack() as opened:
             for pid in pids:
                 with contextlib.suppress(MarkpatchError, OSError):
                     process = opened.enter_context(Process(pid, writable=True, files=self._module_cache.files))
                     planned[pid] = self._plan(ProcessTarget(process, self._module_cache), opened)
-            errors = in_helper(list(planned), lambda: list(map(_error_of_carrying_out, planned.values())))
-        again = [pid for pid in pids if pid not in planned]
-        for (pid, attachment), error in zip(planned.items(), errors, strict=True):
+                if pid == root and (pid not in planned or planned[pid].refusals):
+                    return list(pids)
+            errors = in_helper(list(planned), carry_out)
+        again = [pid for pid in pids if pid not in errors]
+        for pid, error in errors.items():
             if error is None:
-                self._note(pid, attachment)
-            elif isinstance(error, BusyError):  # it has been waited for already
+                self._note(pid, planned[pid], is_root=pid == root)
+            elif not isinstance(error, BusyError):
+                again.append(pid)
+            elif pid == root:  # It has been waited for already.
+                raise error
+            else:
                 with self._notices.on_failure(pid, _NOT_TRACED):
                     raise error
-            else:
-                again.append(pid)
         return again
 
     def separate_ring_file(self, target: ProcessTarget) -> bool:

@@ -22,6 +22,7 @@ from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.tracing.control.function_matcher import FunctionChooser
 from markpatch.tracing.control.notices import Notices
+from markpatch.tracing.control.screening import Screening
 from markpatch.tracing.control.seccomp import UNSEEN_FILTER
 from markpatch.tracing.query import Query
 
@@ -57,11 +58,16 @@ class _FileSurvey(NamedTuple):
         return bool(matches.markers or matches.probes or matches.lifecycle_hooks or matches.refusals)
 
 
+_NO_MATCHES = FileMatches()
+_PLAIN = _FileSurvey(has_own_markers=False, runtime_refusal=None, go_file=None, matches=lambda _: _NO_MATCHES)
+
+
 class ProbeMatcher:
     """Matches the patterns of one trace, -e and -f alike, against any number of files. It only reads."""
 
-    def __init__(self, query: Query, module_cache: ModuleCache, notices: Notices) -> None:
+    def __init__(self, query: Query, module_cache: ModuleCache, screening: Screening, notices: Notices) -> None:
         self._query = query
+        self._screening = screening
         self._module_cache = module_cache
         self._notices = notices
         self._functions = FunctionChooser(query.functions, query.argument_count, module_cache.function_names)
@@ -75,14 +81,14 @@ class ProbeMatcher:
 
         def is_worth_opening(version: FileVersion) -> bool:
             versions.append(version)
-            return self._query.needs_agent or version not in self._surveys or self._surveys[version].is_relevant
+            return self._query.needs_agent or not self._is_surveyed(version) or self._surveys[version].is_relevant
 
         modules = [
             module for module in process.modules(is_worth_opening) if module.architecture is process.architecture
         ]
         functions = self._match_functions(modules)  # This comes first, as it may bring in a debug file's symbols.
         for module in modules:
-            if module.version not in self._surveys:
+            if not self._is_surveyed(module.version):
                 self._surveys[module.version] = self._survey(module)
         surveys = [self._surveys[version] for version in versions if version in self._surveys]
         needs_colon = any(survey.has_own_markers for survey in surveys)
@@ -180,8 +186,17 @@ class ProbeMatcher:
         keys = self._functions.keys(executable, libraries)
         return {module: keys[module.file] for module in modules if module.file in keys}
 
+    def _is_surveyed(self, version: FileVersion) -> bool:
+        """Return whether a file has its entry in `_surveys`. One that the screening has ruled out gets that now."""
+        if version not in self._surveys and self._screening.has_ruled_out(version):
+            self._surveys[version] = _PLAIN
+        return version in self._surveys
+
     def _survey(self, module: Module) -> _FileSurvey:
-        """Read a module's markers and lifecycle hooks, and tell the user of what cannot be seen in it."""
+        """Read a module's markers and lifecycle hooks, and tell the user of what cannot be seen in it.
+
+        A library that `plain_libraries` yields may not come here, so that must test for all that this looks for.
+        """
         markers: list[Marker] = []
         hooks: list[ProbeKey] = []
         try:

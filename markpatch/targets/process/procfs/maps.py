@@ -1,13 +1,12 @@
 """Reads a process's threads, status and mappings from /proc, and explains why it may not be traced."""
 
+import functools
 import os
 
 from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
-from markpatch.regexes import regex
 
-_STATUS_FIELD = regex(r"([^:\n]+):[ \t]*(.*[^ \t\n]|)[ \t]*\n")
-_MAPPING = regex(r"(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)")
+_READ_SIZE = 1 << 16
 
 
 class MemoryMapping(NamedTuple):
@@ -40,18 +39,35 @@ class DeniedError(RefusedError):
     """We may not use ptrace on a process, or it would not be safe to."""
 
 
+def _read_bytes(path: str) -> bytes:
+    """Return the contents of a file in /proc. A file object takes longer to set up than the kernel to fill it."""
+    descriptor, pieces = os.open(path, os.O_RDONLY), []
+    try:
+        while piece := os.read(descriptor, _READ_SIZE):
+            pieces.append(piece)
+    finally:
+        os.close(descriptor)
+    return b"".join(pieces)
+
+
 def read_text(path: str) -> str:
-    """Return the contents of a file in /proc. A buffered text file takes longer to set up than the kernel to fill."""
-    with open(path, "rb", buffering=0) as file:
-        return file.readall().decode(errors="replace")
+    """Return the text of a file in /proc."""
+    return _read_bytes(path).decode(errors="replace")
 
 
 def status_of(pid: int, thread: int | None = None) -> dict[str, str]:
     """Return the fields of a thread's status file, by default the first thread's. Empty if it has gone."""
     try:
-        return dict(_STATUS_FIELD.findall(read_text(f"/proc/{pid}/task/{thread or pid}/status")))
+        lines = read_text(f"/proc/{pid}/task/{thread or pid}/status").split("\n")
     except (FileNotFoundError, ProcessLookupError):
         return {}
+    return dict(map(_status_field, lines[:-1]))
+
+
+@functools.lru_cache(maxsize=1024)  # Attaching reads dozens of these files, and most of their lines are the same.
+def _status_field(line: str) -> tuple[str, str]:
+    name, _, value = line.partition(":")
+    return name, value.strip(" \t")
 
 
 def is_dead(pid: int, thread: int) -> bool:
@@ -75,8 +91,7 @@ def threads_of(pid: int) -> list[int]:
 def blocked_call(pid: int, thread: int) -> BlockedCall | None:
     """Return the system call that a thread is blocked in, or None if it runs or has gone. This does not wake it."""
     try:
-        with open(f"/proc/{pid}/task/{thread}/syscall") as file:
-            number, *arguments, sp, pc = (int(word, 0) for word in file.read().split())
+        number, *arguments, sp, pc = (int(word, 0) for word in read_text(f"/proc/{pid}/task/{thread}/syscall").split())
     except (OSError, ValueError):
         return None
     return BlockedCall(number, arguments, sp, pc) if arguments else None
@@ -94,12 +109,16 @@ def directory_of(pid: int) -> str:
 
 def read_mappings(directory: str) -> list[MemoryMapping]:
     """Return the mappings of the process that has this /proc directory, in order of address."""
-    with open(f"{directory}/maps", "rb") as file:
-        lines = _MAPPING.findall(os.fsdecode(file.read()))
-    return [
-        MemoryMapping(int(start, 16), int(end, 16), permissions, int(offset, 16), device, int(inode), path)
-        for start, end, permissions, offset, device, inode, path in lines
-    ]
+    return list(map(_mapping, os.fsdecode(_read_bytes(f"{directory}/maps")).split("\n")[:-1]))
+
+
+@functools.lru_cache(maxsize=4096)  # The lines are read again and again, and a process shares most with its forks.
+def _mapping(line: str) -> MemoryMapping:
+    span, permissions, offset, device, rest = line.split(" ", 4)
+    (start, _, end), (inode, _, path) = span.partition("-"), rest.partition(" ")
+    return MemoryMapping(
+        int(start, 16), int(end, 16), permissions, int(offset, 16), device, int(inode), path.lstrip(" ")
+    )
 
 
 def tracer_of(pid: int) -> int | None:
@@ -172,7 +191,6 @@ def _owner(path: str) -> int | None:
 def yama_scope() -> int:
     """Return kernel.yama.ptrace_scope: 0 lets a user trace any of their processes, and 1 only descendants."""
     try:
-        with open("/proc/sys/kernel/yama/ptrace_scope") as file:
-            return int(file.read())
+        return int(read_text("/proc/sys/kernel/yama/ptrace_scope"))
     except OSError:
         return 0
