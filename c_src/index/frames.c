@@ -169,3 +169,10 @@ bool find_frame(struct index *index, uint64_t address, struct frame *frame)
     return frame->code.start <= address && address < frame->code.end &&
            read_common_entry(index, entry.address - read_unsigned(entry.bytes, 4), frame);
 }
+
+uint64_t start_of_next_frame(struct index *index, const struct frame *frame)
+{
+    struct code entry = entry_at(index, frame->rules.address + frame->rules.size, FDE_HEAD_SIZE);
+    bool is_common = entry.size && !read_unsigned(entry.bytes, 4);
+    return entry.size && !is_common ? entry.address + 4 + read_distance(entry.bytes + 4) : UINT64_MAX;
+}

@@ -229,6 +229,9 @@ struct frame {
 /* Find the FDE that covers an address, through the table of .eh_frame_hdr. Returns false unless it has that form. */
 bool find_frame(struct index *index, uint64_t address, struct frame *frame);
 
+/* Return where the code of the FDE after a frame's starts, supposing that it has the same form; or else UINT64_MAX. */
+uint64_t start_of_next_frame(struct index *index, const struct frame *frame);
+
 /* Do as `index_stack_depth` for an address in a frame's code. */
 int64_t stack_depth_in(const struct frame *frame, uint64_t stack_register, uint64_t address);
 

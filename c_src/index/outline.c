@@ -3,7 +3,8 @@
  * Nearly every function that a compiler writes is ordinary:
  *
  *   - An unwind entry that .eh_frame_hdr lists covers just its main part, and names no landing pads.
- *   - It has no indirect jump, no loop back to its entry, and no call into its own middle.
+ *   - It has no loop back to its entry, no call into its own middle, and takes the address of none of its labels.
+ *   - Any indirect jump is made with a frame on the stack, as a switch's is and a tail call's is not.
  *   - Each exit is in its main part, and is a return or an unconditional jump with no frame on the stack.
  *   - The entry and each exit lie in a run of instructions that can be relocated, and that nothing branches between.
  *
@@ -69,11 +70,16 @@ static bool may_be_thunk(struct outline *outline, uint64_t address)
     return !first || (first->shape.flow == FLOW_CALL && first->value - address < LONGEST_THUNK);
 }
 
+static int64_t depth_at(const struct outline *outline, const struct row *row)
+{
+    return stack_depth_in(&outline->frame, outline->terms->stack_register, outline->main.start + row->offset);
+}
+
 /* Look at a jump that leaves the parts known so far. With a frame on the stack, it must lead to a new cold part. */
 static bool follow_jump(struct outline *outline, const struct row *jump)
 {
     uint64_t address = outline->main.start + jump->offset;
-    int64_t depth = stack_depth_in(&outline->frame, outline->terms->stack_register, address);
+    int64_t depth = depth_at(outline, jump);
     if (depth == DEPTH_UNKNOWN || jump->value == address + jump->size || may_be_thunk(outline, jump->value))
         return false;
     if (depth == (int64_t)outline->terms->entry_depth)
@@ -83,6 +89,27 @@ static bool follow_jump(struct outline *outline, const struct row *jump)
         return false;
     outline->parts[outline->function.part_count++] = cold.code;
     return cold.code.end <= outline->main.start || cold.code.start >= outline->main.end;
+}
+
+/* Return whether the indirect jumps of the main part stay in the function, and lead to no part that is not known. */
+static bool has_only_switches(struct outline *outline)
+{
+    const struct row *rows = outline->index->main_rows.items;
+    bool has_return = false;
+    for (size_t at = 0; at < outline->own_count; at++) {
+        if (!(rows[at].roles & (ROLE_INDIRECT_JUMP | ROLE_RETURN)))
+            continue;
+        /* Older compilers leave epilogues out of the unwind rules, which then show a frame at a return too. */
+        int64_t depth = depth_at(outline, &rows[at]), entry_depth = outline->terms->entry_depth;
+        bool is_return = rows[at].roles == ROLE_RETURN;
+        if (is_return ? depth != entry_depth : depth <= entry_depth)
+            return false;
+        has_return |= is_return;
+    }
+    /* A table may lead to a cold part. gcc writes its unwind entry next, and the linker puts its code further ahead. */
+    uint64_t next = start_of_next_frame(outline->index, &outline->frame);
+    bool may_have_other_part = next < outline->main.start && !is_in_function(&outline->function, next);
+    return has_return && !may_have_other_part && !outline->index->facts.got; /* A table may count from the GOT. */
 }
 
 /* Find the cold parts that have no symbol. Returns false if some jump out of the function is in doubt. */
@@ -105,7 +132,7 @@ static bool is_exit(const struct outline *outline, const struct row *row)
 /* Return whether an instruction of any part is one that an ordinary function may have. */
 static bool is_ordinary(const struct outline *outline, const struct row *row)
 {
-    if (row->roles & (ROLE_INDIRECT_JUMP | ROLE_FRAGILE))
+    if (row->roles & ROLE_FRAGILE)
         return false;
     if (row->roles & ROLE_CALL)
         return row->value == outline->main.start || !is_in_function(&outline->function, row->value);
@@ -126,7 +153,8 @@ static bool has_ordinary_code(struct outline *outline)
             return false;
     }
     for (size_t at = 0; at < cold->count; at++)
-        if (!is_ordinary(outline, &cold->items[at]) || is_exit(outline, &cold->items[at]))
+        if (cold->items[at].roles & ROLE_INDIRECT_JUMP || !is_ordinary(outline, &cold->items[at]) ||
+            is_exit(outline, &cold->items[at]))
             return false;
     bool has_exit = false;
     for (size_t at = 0; at < main->count; at++) {
@@ -136,7 +164,9 @@ static bool has_ordinary_code(struct outline *outline)
     }
     const struct row *last = cold->count ? &cold->items[cold->count - 1] : &main->items[main->count - 1];
     bool may_run_on = !has_exit && falls_through(last) && !(last->roles & ROLE_CALL); /* into the next function */
-    return !may_run_on && !outline->function.takes_label;
+    if (may_run_on || outline->function.takes_label)
+        return false;
+    return !outline->function.has_other_jump || has_only_switches(outline);
 }
 
 /* Append the rows of the padding between the main part and the next function, unless control can fall into that. */

@@ -25,7 +25,7 @@ def tail_target_keys(keys: Sequence[ProbeKey], describe: Describer) -> list[Prob
         if target not in found:
             found[target] = _entry_key(target), _return_key(target)
             targets += _targets(_points(_return_key(target), describe))
-    return [key for pair in found.values() for key in pair]
+    return [key for target in sorted(found) for key in found[target]]
 
 
 def ends_at_a_jump(key: ProbeKey, describe: Describer) -> bool:

@@ -69,6 +69,8 @@ BODIES = {
     "plain": "mov $1, %eax; ret",
     "tail_call": "mov $1, %edi; jmp plain",
     "with_cold_part": f"{FRAME}; jz .Lcold; add $0x88, %rsp; .cfi_def_cfa_offset 8; ret",
+    "with_switch": f"{FRAME}; jmp *%rdi; add $0x88, %rsp; .cfi_def_cfa_offset 8; ret",
+    "with_epilogue_left_out": f"{FRAME}; jz 1f; add $0x88, %rsp; jmp *%rdi; 1: add $0x88, %rsp; ret",
     "loops_to_entry": "1: sub $1000, %edi; jnz 1b; mov $1, %eax; ret",
     "entered_at_second": "nop; 1: sub $1000, %edi; jnz 1b; mov $1, %eax; ret",
     "calls_its_middle": "mov $1, %eax; call 1f; ud2; 1: mov $1, %eax; ret",
@@ -89,7 +91,7 @@ def test_only_an_ordinary_function_has_an_outline(tmp_path):
     code_map = CodeMap(elf, [])
     starts = {name: elf.symbols.named(name)[0].value for name in BODIES}
     found = {name: code_map.outlines.of(code_map.program.function_containing(at)) for name, at in starts.items()}
-    assert [name for name in found if found[name]] == ["plain", "tail_call", "with_cold_part"]
+    assert [name for name in found if found[name]] == ["plain", "tail_call", "with_cold_part", "with_switch"]
     assert found["plain"].exits == {starts["plain"] + 5: None}
     assert found["tail_call"].exits == {starts["tail_call"] + 5: starts["plain"]}
     assert list(found["with_cold_part"].exits.values()) == [None]

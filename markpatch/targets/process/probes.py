@@ -174,8 +174,8 @@ class ModuleProbes:
             return None
         if patch_set := self._reusable_patch_set(keys, is_for_a_trace):
             return patch_set
-        described = new | self._describe(keys.difference(new))
-        probes = dict(sorted(described.items(), key=lambda item: _place_in_patch_set(item[0])))
+        earlier = sorted(keys.difference(new), key=lambda key: (key.name, key.format or ""))
+        probes = _with_hooks_last(self._describe(earlier) | new)
         running = RunningCode(self._patch_sets.resume_points, self._is_intact, self.module.has_shadow_stack)
         planned = self._module_cache.plan(self._file, probes, running)
         for key, why in planned.refusals.items():
@@ -320,10 +320,12 @@ def _has_more_than_lookups(keys: Collection[ProbeKey]) -> bool:
     return any(key not in lookups.HOOKS for key in keys)
 
 
-def _place_in_patch_set(key: ProbeKey) -> tuple[bool, str, str]:
+def _with_hooks_last(probes: dict[ProbeKey, Probe]) -> dict[ProbeKey, Probe]:
     """Order the probes of a new patch set, and so their markers.
 
-    The hooks come last. Other steps write beside their markers, so those must not be among the markers that are set
-    in one step.
+    Other steps write beside the markers of hooks, so those must not be among the markers that are set in one step.
     """
-    return key.kind == ProbeKind.HOOK, key.name, key.format or ""
+    hook = ProbeKind.HOOK
+    for key in [key for key in probes if key.kind == hook]:
+        probes[key] = probes.pop(key)
+    return probes

@@ -101,17 +101,19 @@ class FunctionChooser:
                 formats[name] = selector.format if formats.get(name) is None else formats[name]
         is_typed = file.dwarf_file.has_debug_information and len(formats) <= _MOST_TYPED
         lines = LineTable(file.dwarf_file.data) if is_typed else None
-        keys, starts = [], set[int]()
+        chosen, starts, named = [], set[int](), self._functions[file].named
         for name in sorted(formats, key=lambda name: (formats[name] is None, plainness(name))):
-            functions = self._functions[file].named(name)
-            if not starts.issuperset(own := {function.start for function in functions}):
-                starts |= own
-                signature = _shared_signature(lines, own) if lines else None
-                if (format := formats[name]) is None:
-                    keys.append(entry_key(name, signature, self._argument_count, file.pointer_size))
-                else:
-                    keys.append(entry_key_with_format(name, format))
-                keys.append(return_key(name, signature, file.pointer_size))
+            if not starts.issuperset(own := [function.start for function in named(name)]):
+                starts.update(own)
+                chosen.append((own, name))
+        keys, pointer_size = [], file.pointer_size
+        for own, name in sorted(chosen):  # All later work is much quicker in order of address.
+            signature = _shared_signature(lines, set(own)) if lines else None
+            if (format := formats[name]) is None:
+                keys.append(entry_key(name, signature, self._argument_count, pointer_size))
+            else:
+                keys.append(entry_key_with_format(name, format))
+            keys.append(return_key(name, signature, pointer_size))
         return keys
 
 
