@@ -102,7 +102,8 @@ static bool has_only_switches(struct outline *outline)
         /* Older compilers leave epilogues out of the unwind rules, which then show a frame at a return too. */
         int64_t depth = depth_at(outline, &rows[at]), entry_depth = outline->terms->entry_depth;
         bool is_return = rows[at].roles == ROLE_RETURN;
-        if (is_return ? depth != entry_depth : depth <= entry_depth)
+        bool has_frame = depth > entry_depth || depth == DEPTH_NOT_FROM_STACK;
+        if (is_return ? depth != entry_depth : !has_frame)
             return false;
         has_return |= is_return;
     }

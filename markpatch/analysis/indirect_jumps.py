@@ -11,9 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from markpatch.analysis.jump_tables import table_targets
+from markpatch.analysis.module_scan import scanned_index
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import LOST, JumpTable, Kind, PossibleValue, contents, numbers
+from markpatch.arch import ISAS
+from markpatch.arch.code import DECODERS
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer, add, bytes_pushed, mix, without_extension
 from markpatch.classes import replace
 
@@ -59,11 +62,23 @@ class IndirectJumps:
             return sum(end - start for start, end in self._function.ranges) > _SMALL_FUNCTION
         if not isinstance(target, Load):
             return False
-        if not _is_indexed(target.address):
+        if not _is_indexed(target.address) or not any(map(self._may_have_case_in, self._labels())):
             return True
         first = self._elf.code_address(self._first_entry(target) or 0)  # It may be a table of functions.
         other = self._elf.symbols.function_at(first) if first and first not in self._function else None
         return other is not None and other.start == first
+
+    def _labels(self) -> list[range]:
+        """Return the function's addresses other than its entry."""
+        entry = self._function.entry
+        return [range(start + (start == entry), end) for start, end in self._function.ranges]
+
+    def _may_have_case_in(self, span: range) -> bool:
+        """Return False if the scan of the whole file shows that no table can lead into a range."""
+        isa = self._function.isa
+        if not DECODERS[isa].scans_find_tables or ISAS[isa].got_register:
+            return True
+        return bool(scanned_index(self._analysis).guesses(isa, span))
 
     def _is_switch(self, target: Expr) -> bool:
         """Return whether a jump's target comes from a table of the function's own labels."""
@@ -128,6 +143,8 @@ class IndirectJumps:
 
     def has_case_in(self, span: range) -> bool:
         """Return whether a table of the function's own labels also leads into a range of code outside it."""
+        if not self._may_have_case_in(span):
+            return False
         for table in self._graph.tables:
             targets = table_targets(self._analysis.program, self._function, table, None)
             cases = list(itertools.takewhile(lambda target: target in span or self._is_label(target), targets))

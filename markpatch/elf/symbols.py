@@ -65,6 +65,15 @@ def pack_symbol(pointer_size: int, name: int, info: int, section: int, value: in
     return ENTRY[pointer_size].pack(*fields)
 
 
+def pack_symbols(
+    pointer_size: int, names: Iterable[int], info: int, sections: Iterable[int], values: list[int], sizes: list[int]
+) -> bytes:
+    """Do as `pack_symbol` for any number of symbols of one kind."""
+    if pointer_size == 8:
+        return b"".join(map(ENTRY[8].pack, names, repeat(info), repeat(0), sections, values, sizes))
+    return b"".join(map(ENTRY[4].pack, names, values, sizes, repeat(info), repeat(0), sections))
+
+
 def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
     at = -1
     while (at := data.find(needle, at + 1)) >= 0:

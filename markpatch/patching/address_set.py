@@ -16,8 +16,7 @@ class AddressSet:
 
     def isdisjoint(self, span: range) -> bool:
         """Return whether the set has none of the addresses in a range."""
-        block, offset = divmod(span.start, _BLOCK_SIZE)
-        bits = (1 << len(span)) - 1 << offset
+        block, bits = span.start >> _BLOCK_BITS, (1 << len(span)) - 1 << span.start % _BLOCK_SIZE
         while bits:
             if self._blocks.get(block, 0) & bits:
                 return False
@@ -26,8 +25,7 @@ class AddressSet:
 
     def update(self, span: range) -> None:
         """Add the addresses in a range."""
-        block, offset = divmod(span.start, _BLOCK_SIZE)
-        bits = (1 << len(span)) - 1 << offset
+        block, bits = span.start >> _BLOCK_BITS, (1 << len(span)) - 1 << span.start % _BLOCK_SIZE
         while bits:
             self._blocks[block] = self._blocks.get(block, 0) | bits & _WHOLE_BLOCK
             block, bits = block + 1, bits >> _BLOCK_SIZE

@@ -94,9 +94,16 @@ class Pins:
         """The lowest address that the dynamic linker writes to. In most files that is after all the code."""
         return min((min(table.column(0), default=math.inf) for table in self._elf.relocations.tables), default=math.inf)
 
+    @functools.cached_property
+    def _first_possible(self) -> float:
+        """An address before which nothing is pinned."""
+        return 0 if isinstance(self._elf, ObjectFile) else min(self._lowest_relocated, *self._restartable, math.inf)
+
     def reason(self, start: int, end: int) -> str | None:
         """Return why the instruction with these bounds must stay as it is, or None if it need not."""
         elf = self._elf
+        if end <= self._first_possible:
+            return None
         if self._restartable and not self._restartable.isdisjoint(range(start, end)):
             return "it belongs to a restartable sequence, which the kernel knows by its address"
         if not isinstance(elf, ObjectFile):

@@ -101,7 +101,7 @@ class SiteFinder:
         for run in outline.runs:
             span = range(run.start, run.start + len(run.code))
             if claims.overwritten.isdisjoint(span):
-                if not self._is_unconstrained(span, span[1:]):
+                if not self._is_unconstrained(span):
                     return None
                 sites.append(OutlinedSite(outline.isa, run))
             elif (earlier := claims.by_start.get(run.start)) is None or earlier.run != run:
@@ -124,7 +124,7 @@ class SiteFinder:
             inside = range(span.start + 1, span.stop)
             if len(span) >= size and targets.isdisjoint(inside) and self.claims.overwritten.isdisjoint(span):
                 displaced = tuple(map(listing.at, run))
-                is_evident = is_plain_run(displaced) and self._is_unconstrained(span, inside)
+                is_evident = is_plain_run(displaced) and self._is_unconstrained(span)
                 return PatchSite(displaced) if is_evident else None
         return None
 
@@ -141,20 +141,23 @@ class SiteFinder:
             return None
         return _OrdinaryCode(code, targets, ENCODERS[function.isa].jump_size)
 
-    def _is_unconstrained(self, span: range, inside: range) -> bool:
+    def _is_unconstrained(self, span: range) -> bool:
         """Return whether no marker, payload, pin, earlier trace or end of a page has a bearing on a site's bytes."""
+        start, end = span.start, span.stop
         if self.fixed and not self.fixed.isdisjoint(span):
             return False
-        if self.new_branch_targets and not self.new_branch_targets.isdisjoint(inside):
+        if self.new_branch_targets and not self.new_branch_targets.isdisjoint(span[1:]):
             return False
-        if self._pins.reason(span.start, span.stop):
+        if self._pins.reason(start, end):
             return False
         if (running := self.running) is None:
             return True
-        if span.start // PAGE != span[-1] // PAGE or not running.resume_points.isdisjoint(inside):
+        if start // PAGE != (end - 1) // PAGE:
+            return False
+        if running.resume_points and not running.resume_points.isdisjoint(span[1:]):
             return False
         self.relied_on.append(span)
-        return running.is_intact(span.start, span.stop)
+        return running.is_intact(start, end)
 
     def candidates(self, address: int) -> Iterator[PatchSite | str]:
         """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.

@@ -91,6 +91,8 @@ class Probe(NamedTuple):
     @property
     def semaphores(self) -> list[int]:
         """The addresses of its points' semaphores, each once."""
+        if self.points and self.points[0].boundary:  # A function has none, and there may be thousands.
+            return []
         return sorted({point.semaphore for point in self.points if point.semaphore})
 
 

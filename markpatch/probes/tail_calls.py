@@ -19,7 +19,7 @@ Describer = Callable[[ProbeKey], Probe]  # raises UnpatchableError
 def tail_target_keys(keys: Sequence[ProbeKey], describe: Describer) -> list[ProbeKey]:
     """Return the probes of all the code that some functions can reach by tail jumps."""
     returns = [key for key in keys if key.kind == ProbeKind.FUNCTION_RETURN]
-    targets = [target for key in tracked(returns, "reading functions") for target in _targets(_points(key, describe))]
+    targets = list(_targets(point for key in tracked(returns, "reading functions") for point in _points(key, describe)))
     found: dict[int, tuple[ProbeKey, ProbeKey]] = {}
     for target in targets:  # the list grows as it is walked
         if target not in found:

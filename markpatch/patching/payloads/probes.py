@@ -56,8 +56,8 @@ def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: Ru
 
 def _group_of(key: ProbeKey, probe: Probe) -> Group:
     """Return the group with which a probe is accepted or refused. A function's entry and return share one."""
-    if function := key.function:
-        return Group(function, True, key.kind.is_tail_target)
+    if key.place is not None:
+        return Group(key.place, True, key.kind.is_tail_target)
     return Group(key, is_function=any(point.boundary for point in probe.points))
 
 

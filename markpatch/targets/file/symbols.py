@@ -1,12 +1,13 @@
 """Writes symbols for added code, so that debuggers and profilers can name it."""
 
 import bisect
+import itertools
 from collections.abc import Iterable, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import STRIPPED_MARK, ElfFile
 from markpatch.elf.headers import SHF_EXECINSTR, Section
-from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, pack_symbol
+from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, pack_symbol, pack_symbols
 
 _SHN_ABS = 0xFFF1
 
@@ -33,11 +34,10 @@ class AddedSymbols:
 
         `sections` gives the index of each one's section.
         """
-        entries, names, info = bytearray(), bytearray(), GLOBAL | STT_FUNC
-        for name, section, pointer, size in zip(self._names, sections, self.pointers, self._sizes, strict=False):
-            entries += pack_symbol(pointer_size, names_at + len(names), info, section, pointer + bias, size)
-            names += name.encode("utf-8", "surrogateescape") + b"\0"
-        return bytes(entries), bytes(names)
+        names = "".join([f"{name}\0" for name in self._names]).encode("utf-8", "surrogateescape")
+        offsets = itertools.accumulate([len(name) + 1 for name in names.split(b"\0")], initial=names_at)
+        values = [pointer + bias for pointer in self.pointers]
+        return pack_symbols(pointer_size, offsets, GLOBAL | STT_FUNC, sections, values, self._sizes), names
 
 
 class SymbolSections(NamedTuple):

@@ -1,6 +1,7 @@
 """What is learnt of files while one process is patched, and is kept for the next process."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
 from markpatch.arch.interface import Architecture
@@ -47,7 +48,7 @@ class ModuleCache:
         self._rebuilt: dict[FileVersion, ElfFile] = {}
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Declaration]] = {}
-        self._described: dict[tuple[ElfFile, ProbeKey], Probe | str] = {}  # the probe, or why it is refused
+        self._described: dict[ElfFile, dict[ProbeKey, Probe | str]] = defaultdict(dict)  # a probe, or why there is none
         self._code_maps = functools.cache(lambda file: CodeMap(file, self.markers(file)))
         self._sources = functools.cache(self._new_sources)
         self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and what differs between processes
@@ -79,12 +80,12 @@ class ModuleCache:
 
     def describe(self, file: ElfFile, key: ProbeKey) -> Probe:
         """Return the probe that a key stands for in a file. Raises UnpatchableError."""
-        if (described := self._described.get((file, key))) is None:
+        if (described := self._described[file].get(key)) is None:
             try:
                 described = self._probe(file, key)
             except UnpatchableError as why:
                 described = str(why)
-            self._described[file, key] = described
+            self._described[file][key] = described
         if isinstance(described, str):
             raise UnpatchableError(described)
         return described
@@ -92,17 +93,17 @@ class ModuleCache:
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
         """Ask the right source for a probe. Raises UnpatchableError."""
         sources = self._sources(file)
+        if key.place is not None:
+            return sources.function(key)
         if key in HOOKS:
             return sources.hook_at_entry(key, self.lookups(file)[key])
         if key == PRINT_GUARD:
             return sources.print_guard()
-        if key.function:
-            return sources.function(key)
         return sources.declared(self.points(file)[key.name]._replace(format=key.format))
 
     def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
         """Have `describe` refuse a probe from now on, so that no patch site is sought for it again."""
-        self._described[file, key] = why
+        self._described[file][key] = why
 
     def plan(self, file: ElfFile, probes: Mapping[ProbeKey, Probe], running: RunningCode) -> ProbePlan:
         """Plan some probes for a process, or return the plan that was made for another and holds in this one too."""

@@ -5,7 +5,6 @@ that section is copied, with the added entries at its end.
 """
 
 import array
-import itertools
 import struct
 from collections.abc import Iterable
 
@@ -31,7 +30,7 @@ class SearchTable(NamedTuple):
     def pack(self, address: int) -> bytes:
         """Return the table's bytes, to be stored at an address."""
         head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
-        distances = (place - address for place in itertools.chain.from_iterable(sorted(self.rows)))
+        distances = [place - address for row in sorted(self.rows) for place in row]
         return head + array.array("i", distances).tobytes()
 
 
