@@ -62,18 +62,19 @@ else:
         """Turns the body of a class that derives from NamedTuple into a tuple's class."""
 
         def __new__(cls, name, bases, namespace):
-            others = [base for base in bases if base is not NamedTuple]  # This can only be Generic.
-            made = type(name, (*others, _TupleMethods), namespace | {"__slots__": ()})
-            names = made._fields = made.__match_args__ = tuple(made.__annotations__)
-            made._field_defaults = {name: namespace[name] for name in names if name in namespace}
-            if tuple(made._field_defaults) != names[len(names) - len(made._field_defaults) :]:
+            # From Python 3.14 on, only a class that has been made can tell its annotations.
+            names = tuple(namespace.get("__annotations__") or type(name, (), namespace).__annotations__)
+            defaults = {name: namespace[name] for name in names if name in namespace}
+            if tuple(defaults) != names[len(names) - len(defaults) :]:
                 raise TypeError(f"{name}: a field without a default follows one that has a default")
-            for index, field_name in enumerate(names):
-                setattr(made, field_name, _ITEM_GETTERS[index])
+            if len(names) > _MOST_TUPLE_FIELDS:
+                raise TypeError(f"{name}: it has more than {_MOST_TUPLE_FIELDS} fields")
             code = _constructor_code(len(names)).replace(co_varnames=("_cls", *names), co_qualname=f"{name}.__new__")
-            defaults = tuple(made._field_defaults.values())
-            made.__new__ = staticmethod(types.FunctionType(code, _CONSTRUCTOR_GLOBALS, "__new__", defaults))
-            return made
+            new = types.FunctionType(code, _CONSTRUCTOR_GLOBALS, "__new__", tuple(defaults.values()))
+            namespace.update(zip(names, _ITEM_GETTERS, strict=False))
+            namespace.update(__new__=new, __slots__=(), __match_args__=names, _fields=names, _field_defaults=defaults)
+            others = [base for base in bases if base is not NamedTuple]  # This can only be Generic.
+            return type(name, (*others, _TupleMethods), namespace)
 
     NamedTuple = type.__new__(_NamedTupleMaker, "NamedTuple", (), {})
 

@@ -1,8 +1,10 @@
 """The interface to an architecture and its instruction sets, for all that needs no disassembler."""
 
 import abc
+import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from markpatch.arch.linking import Linking
 from markpatch.arch.threads import ThreadRules
@@ -204,6 +206,18 @@ class InstructionSet(abc.ABC):
     def thunk_register(self, function: str) -> str | None:
         """If a function's name is that of a retpoline thunk, return the register that it jumps through."""
         return None
+
+
+def from_module(module: str, variable: str) -> Any:
+    """Return an attribute for an `Architecture` that is a variable of a module in its folder, imported on first use.
+
+    Every command has all the architectures, and few use more than the name and the machine number of a foreign one.
+    """
+
+    def load(architecture: object) -> object:
+        return getattr(importlib.import_module(f"{type(architecture).__module__}.{module}"), variable)
+
+    return functools.cached_property(load)
 
 
 class Architecture(abc.ABC):

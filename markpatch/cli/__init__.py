@@ -14,6 +14,7 @@ from typing import Any
 
 import markpatch
 from markpatch import progress
+from markpatch.cli.common.module_finder import find_own_modules_directly
 from markpatch.cli.common.streams import give_up_on, prepare_streams
 from markpatch.cli.common.terminal import say
 
@@ -126,6 +127,9 @@ def _lacks_memory(error: Exception) -> bool:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb, and return the exit status."""
     prepare_streams()
+    if argv is None:  # This process is ours, and not a program's that calls `main`.
+        find_own_modules_directly()
+        vars(argparse)["_"] = str  # Looking for translations of its messages imports `locale`, and there are none.
     try:
         reserve = bytes(_MEMORY_TO_REPORT)
         try:

@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 
 from markpatch.classes import NamedTuple
@@ -74,16 +74,26 @@ class RelocationTable:
         words: Sequence[int] = memoryview(self._data).cast(word_code(self._pointer_size))  # type: ignore[call-overload]
         return words[field :: self._layout.size // self._pointer_size]
 
-    def relative_values(self, relative: int) -> Iterator[int]:
-        """Yield the addend of each relocation of the type `relative`, or in a REL table its address."""
-        return compress(self.column(2 if self.has_addends else 0), map(relative.__eq__, self.column(1)))
+    def relative_values(self, relative: int) -> Iterable[int]:
+        """Return the addend of each relocation of the type `relative`, or in a REL table its address."""
+        values = self.column(2 if self.has_addends else 0)
+        if count := self._leading_count(relative):
+            return values[:count]
+        return compress(values, map(relative.__eq__, self.column(1)))
+
+    def _leading_count(self, relative: int) -> int:
+        """Return how many relocations have the type `relative` if they all come first, as linkers put them, or 0."""
+        infos, info = bytes(self.column(1)), relative.to_bytes(self._pointer_size, "little")
+        count = infos.count(info)
+        return count if infos.startswith(info * count) else 0
 
     def with_own_addends(self, relative: int) -> Iterator[Relocation]:
         """Yield the relocations against symbols that may add something to the symbol's value."""
-        wanted = map(relative.__ne__, self.column(1))
+        first = self._leading_count(relative)
+        wanted = map(relative.__ne__, self.column(1)[first:])
         if self.has_addends:
-            wanted = map(operator.and_, wanted, map(bool, self.column(2)))
-        return map(self._entry, compress(range(0, len(self._data), self._layout.size), wanted))
+            wanted = map(operator.and_, wanted, map(bool, self.column(2)[first:]))
+        return map(self._entry, compress(range(0, len(self._data), self._layout.size)[first:], wanted))
 
     def at(self, address: int) -> Relocation | None:
         """Return the relocation of the word at an address."""

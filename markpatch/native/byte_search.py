@@ -8,7 +8,7 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.native.code_index import address_of_bytes, index_library
 
 _AT_ONCE = 256  # matches
-_WORTH_A_CALL = 16 << 10  # Python searches fewer bytes than this in the time that it takes to call C.
+_WORTH_A_CALL = 4 << 10  # Python searches fewer bytes than this in the time that it takes to call C.
 
 
 def find_all(data: Contents, needle: bytes, start: int = 0, end: int | None = None) -> Iterator[int]:
@@ -27,7 +27,7 @@ def contains(data: bytes, needle: bytes) -> bool:
     """Return whether some bytes lie anywhere in others."""
     if len(data) < _WORTH_A_CALL:
         return needle in data
-    return next(find_all(data, needle), None) is not None
+    return bool(index_library().index_find(data, len(data), needle, len(needle), (ctypes.c_uint64 * 1)(), 1))
 
 
 def find_in_code(elf: ElfFile, needle: bytes) -> Iterator[int]:

@@ -8,7 +8,6 @@ from markpatch.analysis.listing import CodeListing
 from markpatch.analysis.outlines import Outlines
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.analysis.stripped_code import instructions_around, reached_instruction
 from markpatch.arch.code import DECODERS, ENCODERS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple
@@ -147,6 +146,8 @@ class CodeMap:
 
     def _locate_without_symbols(self, address: int, isa: IsaName | None) -> LocatedInstruction:
         """Find an instruction in a file whose code cannot be told from its data by a linear sweep."""
+        from markpatch.analysis.stripped_code import instructions_around, reached_instruction
+
         elf, program = self.elf, self.program
         if isa is None:
             reached = reached_instruction(program, address)

@@ -1,6 +1,9 @@
 """Chooses the instructions at which a function's calls are seen to begin and to end."""
 
+from __future__ import annotations
+
 import functools
+from typing import TYPE_CHECKING
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.listing import JUMPS, Role
@@ -11,10 +14,12 @@ from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS, STUBS
 from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
 from markpatch.classes import dataclass
-from markpatch.dwarf.prologues import PrologueEnds
 from markpatch.model import IsaName
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, JumpCheck, UnpatchableError
+
+if TYPE_CHECKING:
+    from markpatch.dwarf.prologues import PrologueEnds
 
 _PLAIN_ENTRY, _PLAIN_RETURN = FunctionBoundary(is_entry=True), FunctionBoundary()
 _SMALLEST_PAGE = 4096
@@ -48,6 +53,8 @@ class BoundaryFinder:
 
     @functools.cached_property
     def _prologue_ends(self) -> PrologueEnds:
+        from markpatch.dwarf.prologues import PrologueEnds
+
         return PrologueEnds(self._analysis.elf)
 
     def of(self, function: Function) -> Boundaries:

@@ -4,9 +4,11 @@ That probe writes to whatever descriptor 2 is. The guard runs before its call of
 rules, and makes the call fail. c_src/dispatcher/print.c has its code.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from markpatch.analysis.earlier_probe import EarlierProbe, find_earlier_probe, find_earlier_probe_near
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from markpatch.analysis.program import Program
 from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import STUBS
@@ -20,6 +22,9 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, UnpatchableError
 from markpatch.probes.usdt import Declaration, DeclaredSite, declared_probe
+
+if TYPE_CHECKING:
+    from markpatch.analysis.earlier_probe import EarlierProbe
 
 # Its operands are the arguments of `syscall`. No marker or USDT probe has a space in its name.
 PRINT_GUARD = ProbeKey(ProbeKind.HOOK, "earlier built-in probe", "%p%p%p%p")
@@ -45,6 +50,8 @@ def unguarded_writes(file: ElfFile, markers: Sequence[Marker]) -> list[Instructi
 
 def _earlier_probe(program: Program, markers: Sequence[Marker]) -> EarlierProbe | None:
     """Seek the probe from the sites, and then beside the empty function, which an idle marker points at."""
+    from markpatch.analysis.earlier_probe import find_earlier_probe, find_earlier_probe_near
+
     sites = [site for marker in markers for site in marker.sites if site.prints_unchecked]
     for site in sites[:_MOST_SITES]:
         if probe := find_earlier_probe(program, site):

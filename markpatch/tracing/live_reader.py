@@ -1,13 +1,18 @@
 """Feeds the reader of events from the rings of a live trace, and decides when to look at those."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.ring_source import SETTLING_NS, RingSource
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.reader import EventReader
-from markpatch.tracing.recording.spool import Spool
+
+if TYPE_CHECKING:
+    from markpatch.tracing.recording.spool import Spool
 
 _ROUND_INTERVAL = 0.002  # seconds between two rounds, while the reader is behind
 
@@ -21,7 +26,7 @@ class LiveReader:
 
     def __init__(self, rings: RingSource, catalog: Catalog, spooled: bool) -> None:
         self._rings, self._catalog = rings, catalog
-        self._spool = Spool() if spooled else None
+        self._spool = _new_spool() if spooled else None
         # Without a spool, an event with a time in the future would block its ring until that time came.
         self._reader = EventReader(catalog) if spooled else EventReader(catalog, _latest_possible_time)
         self._next_round_time = 0.0
@@ -67,6 +72,12 @@ class LiveReader:
         if self._reader.is_idle or time.monotonic() >= self._next_round_time:
             return True
         return self._spool is not None and self._rings.is_filling_up()
+
+
+def _new_spool() -> Spool:
+    from markpatch.tracing.recording.spool import Spool
+
+    return Spool()
 
 
 def _latest_possible_time() -> int:

@@ -87,6 +87,7 @@ class LiveTrace(Trace):
         """Start a command, traced from before its constructors. Raises OSError if the kernel will not run it."""
         if adopt_orphans:
             self._family.adopt_orphans()
+        self._buffers.ring_files.start_allocating()
         checked = self._preflight.check_command(command, environment)
         try:
             self.process = self._ptrace.start_command(checked)
@@ -106,10 +107,14 @@ class LiveTrace(Trace):
         is_gradual = included and not waits_for_children
         later = BusiestFirst(self._ptrace, self._family, self._notices, included) if is_gradual else None
         denials = self._preflight.check_processes(roots, included)
+        self._buffers.ring_files.start_allocating()  # Until now, the screening has had the other processor.
         for pid in roots:
             if pid not in denials:
                 try:
-                    self._ptrace.attach_root(pid, later.busiest() if later and len(roots) == 1 else None)
+                    if later and len(roots) == 1:
+                        self._ptrace.attach_with_descendant(pid, later.busiest)
+                    else:
+                        self._ptrace.attach(pid, is_root=True)
                 except DeniedError as denial:
                     denials[pid] = denial
         if denials:

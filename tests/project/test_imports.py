@@ -20,16 +20,23 @@ ON_DEMAND = (
     *("markpatch.analysis.constant_scan", "markpatch.analysis.dataflow", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
     *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
-    "markpatch.targets.process.plain_libraries",
+    *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
+    *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
+    "markpatch.targets.unwind.index",
 )
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
+NOT_FOR_PRINTING = "markpatch.tracing.recording"
+FOR_SOME_PROBES = (
+    *("markpatch.dwarf", "markpatch.probes.prototypes", "markpatch.tracing.control.marker_hooks"),
+    *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search")),
+)
 FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
     for architecture in ARCHITECTURES
     if type(architecture).__module__ != type(architecture_of_host()).__module__
-    for module in ("decoder", "encoder", "lift", "stubs")
+    for module in ("decoder", "encoder", "lift", "linking", "stubs", "threads")
 ]
 PATCHING = "markpatch.analysis", "markpatch.arch.decoder", "markpatch.patching.planner", "markpatch.tracing.session"
 
@@ -50,7 +57,8 @@ def late_imports(path):
 def test_below_the_verbs_a_function_imports_only_what_is_listed():
     paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ("api", "cli")]
     late = {name for path in paths for name in late_imports(path)}
-    assert sorted(late) == among(late, [*ON_DEMAND, *NOT_FOR_ATTACHING, *FOR_COMPILING, *NOT_FOR_LIST])
+    listed = [*ON_DEMAND, *NOT_FOR_ATTACHING, NOT_FOR_PRINTING, *FOR_SOME_PROBES, *FOR_COMPILING, *NOT_FOR_LIST]
+    assert sorted(late) == among(late, listed)
 
 
 def loaded_by(*arguments):
@@ -99,6 +107,6 @@ def test_a_trace_and_its_replay_load_only_their_own_parts(program, tmp_path):
 def test_attaching_loads_nothing_that_starts_a_command(program):
     with Target(program, user=None) as target:
         loaded = loaded_by("trace", "-f", "work", "--duration", "1ms", "--pid", target.pid)
-    assert among(loaded, [*NOT_FOR_ATTACHING, "inspect", "socket"]) == []
+    assert among(loaded, [*NOT_FOR_ATTACHING, NOT_FOR_PRINTING, "inspect", "socket"]) == []
     if resources._is_built_from_these_sources():  # Otherwise a compiler is looked for.
         assert among(loaded, FOR_COMPILING) == []

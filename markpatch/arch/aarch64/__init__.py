@@ -2,7 +2,7 @@
 
 import functools
 
-from markpatch.arch.aarch64 import linking, operands, threads
+from markpatch.arch.aarch64 import operands
 from markpatch.arch.interface import (
     Architecture,
     Columns,
@@ -11,6 +11,7 @@ from markpatch.arch.interface import (
     RelocationTypes,
     ShadowStack,
     Toolchain,
+    from_module,
     signed_field,
 )
 from markpatch.model import Place
@@ -47,9 +48,9 @@ class _AArch64(Architecture):
     pointer_size = 8
     largest_page = 1 << 16
     modes = (_A64,)
-    threads = threads.THREADS
+    threads = from_module("threads", "THREADS")
     relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
-    linking = linking.LINKING
+    linking = from_module("linking", "LINKING")
     columns = Columns(stack=31, pc=32, return_address=30, pc_is_readable=False)
     landing_pads = LandingPads(
         "BTI",

@@ -1,8 +1,7 @@
 """The 32-bit Arm architecture and its two instruction sets, Arm and Thumb-2."""
 
 from markpatch.arch.aarch64 import kernel_copies_whole
-from markpatch.arch.arm import linking, operands, threads
-from markpatch.arch.arm.unwind import ExceptionIndex
+from markpatch.arch.arm import operands
 from markpatch.arch.interface import (
     Architecture,
     Columns,
@@ -10,6 +9,7 @@ from markpatch.arch.interface import (
     KeyForm,
     RelocationTypes,
     Toolchain,
+    from_module,
     signed_field,
 )
 from markpatch.model import Place
@@ -60,7 +60,9 @@ class _Thumb(_ArmMode):
 
     def key_forms(self, source: int, target: int) -> list[KeyForm]:
         """Return nop.w and b.w, which the kernel uses."""
-        return [KeyForm(b"\xaf\xf3\0\x80", linking.wide_jump(source, target))]
+        from markpatch.arch.arm.linking import wide_jump
+
+        return [KeyForm(b"\xaf\xf3\0\x80", wide_jump(source, target))]
 
 
 class _Arm(Architecture):
@@ -72,12 +74,12 @@ class _Arm(Architecture):
     pointer_size = 4
     largest_page = 1 << 16
     modes = (_A32, _Thumb)
-    threads = threads.THREADS
+    threads = from_module("threads", "THREADS")
     relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
-    linking = linking.LINKING
+    linking = from_module("linking", "LINKING")
     has_got_offsets = True
     columns = Columns(stack=13, pc=15, return_address=14, pc_is_readable=False)
-    unwind_index = ExceptionIndex()
+    unwind_index = from_module("unwind", "EXCEPTION_INDEX")
     toolchain = Toolchain("arm-linux-gnueabihf", "armv[78]l", ("-march=armv7-a", "-marm", "-mfloat-abi=soft"))
 
     def parse_place(self, text: str) -> Place | None:

@@ -137,3 +137,6 @@ class ExceptionIndex(UnwindIndex):
             new = new_address + len(copy)
             copy += _ROW.pack(_distance(new, start), how if entry is None else _distance(new + 4, entry))
         return bytes(copy)
+
+
+EXCEPTION_INDEX = ExceptionIndex()

@@ -12,9 +12,10 @@ from markpatch.arch.interface import (
     ShadowStack,
     StoppedThread,
     Toolchain,
+    from_module,
     signed_field,
 )
-from markpatch.arch.x86 import linking, operands, threads
+from markpatch.arch.x86 import operands, threads
 from markpatch.model import Place
 
 _LONG_NOP = rb"[\x66\x2e]*(?:\x90|\x0f\x1f)"
@@ -90,7 +91,7 @@ class _Amd64(_X86):
     pointer_size = 8
     modes = (_LongMode,)
     threads = threads.BITS_64
-    linking = linking.BITS_64
+    linking = from_module("linking", "BITS_64")
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR64,), (_ENDBR64,))
     shadow_stack = ShadowStack(_FEATURE_PROPERTY, 2, "glibc.cpu.x86_shstk=on", ("x86_Thread_features", "shstk"))
@@ -113,7 +114,7 @@ class _I386(_X86):
     pointer_size = 4
     modes = (_ProtectedMode,)
     threads = threads.BITS_32
-    linking = linking.BITS_32
+    linking = from_module("linking", "BITS_32")
     has_got_offsets = True
     columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR32,), (_ENDBR32,))

@@ -14,11 +14,8 @@ from markpatch.arch.neutral import Instruction
 from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CannotPatchError
 from markpatch.patching.site_finder import SiteFinder
-from markpatch.patching.tactics.lone_returns import fall_into_next_site
-from markpatch.patching.tactics.page_ends import jump_by_next_byte
 from markpatch.patching.tactics.plain_sites import first_site, least_disruptive_site
 from markpatch.patching.tactics.redirection import can_retarget
-from markpatch.patching.tactics.search import searched_site
 
 Tactic = Callable[[SiteFinder, int], None]  # is given the instruction's address
 
@@ -27,7 +24,13 @@ def tactics_for(insertion: Insertion, is_running: bool, is_thorough: bool) -> Se
     """Return the tactics to try for an insertion, in order."""
     # There may be tens of thousands of functions, so for those the first site will do.
     quick = least_disruptive_site if is_running and not insertion.group.is_function else first_site
-    return [quick, searched_site, fall_into_next_site, jump_by_next_byte] if is_thorough else [quick]
+    if not is_thorough:
+        return [quick]
+    from markpatch.patching.tactics.lone_returns import fall_into_next_site
+    from markpatch.patching.tactics.page_ends import jump_by_next_byte
+    from markpatch.patching.tactics.search import searched_site
+
+    return [quick, searched_site, fall_into_next_site, jump_by_next_byte]
 
 
 def displace(finder: SiteFinder, address: int, tactics: Iterable[Tactic]) -> None:

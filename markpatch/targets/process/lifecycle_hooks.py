@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from markpatch.analysis.go_code import is_go
 from markpatch.elf.file import ElfFile
-from markpatch.elf.symbols import STT_FUNC, SymbolTable
+from markpatch.elf.symbols import STT_FUNC
 from markpatch.native.byte_search import contains
 from markpatch.probes.probe import ProbeKind
 from markpatch.probes.usdt import Declaration, DeclaredSite
@@ -41,16 +41,15 @@ def kind_of(name: str) -> str | None:
 def function_named(file: ElfFile, name: str) -> int | None:
     """Return the pointer to a function of the file: any version of a public one, or else its only static one."""
     # Most names are in no table, which is far quicker to find out in C.
-    tables = (table for table in dict.fromkeys([file.symbols, file.dynamic_symbols]) if _mentions(table, name))
-    namesakes = (symbol for table in tables for symbol in table.named(name))
-    functions = [symbol for symbol in namesakes if symbol.is_defined and symbol.type == STT_FUNC]
+    stored, functions = name.encode() + b"\0", []
+    for table in [file.symbols] if file.symbols is file.dynamic_symbols else [file.symbols, file.dynamic_symbols]:
+        if contains(table.strings, stored):
+            functions += [symbol for symbol in table.named(name) if symbol.is_defined and symbol.type == STT_FUNC]
+    if not functions:
+        return None
     if public := [symbol.value for symbol in functions if not symbol.is_local]:
         return min(public)
     return functions[0].value if len(functions) == 1 else None
-
-
-def _mentions(table: SymbolTable, name: str) -> bool:
-    return contains(table.strings, name.encode() + b"\0")
 
 
 def lifecycle_hooks(file: ElfFile) -> Iterator[Declaration]:

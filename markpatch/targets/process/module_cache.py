@@ -21,7 +21,6 @@ from markpatch.probes.usdt import Declaration, declaration_of
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
 from markpatch.targets.process.modules import FileVersion, Module, OpenFiles
 from markpatch.targets.process.patch_sets import PatchSet, PatchSets
-from markpatch.targets.process.rebuilt_files import needs_hooks, rebuilt_file
 from markpatch.targets.process.scratch_regions import Additions
 from markpatch.targets.process.unwinding.lookups import HOOKS, lookup_functions
 
@@ -65,8 +64,12 @@ class ModuleCache:
 
     def file_of(self, module: Module, patch_sets: PatchSets) -> ElfFile | None:
         """Return the module's file. One that cannot be opened any more is rebuilt from memory, if it needs hooks."""
-        if module.file or not needs_hooks(module):
+        if module.file:
             return module.file
+        from markpatch.targets.process.rebuilt_files import needs_hooks, rebuilt_file
+
+        if not needs_hooks(module):
+            return None
         if module.version not in self._rebuilt:
             self._rebuilt[module.version] = rebuilt_file(module, patch_sets.overwritten)
         return self._rebuilt[module.version]

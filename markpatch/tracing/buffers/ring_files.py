@@ -30,9 +30,18 @@ class RingFiles:
         self._by_privileges: dict[Privileges, RingFile] = {}
         self._dropped_in_closed = 0
         self._first = self._add(create_memory_file(FILE_NAME))
-        rings = [self._first.ring(index) for index in range(min(TRACE_FIRST_RINGS, count))]
-        self._allocating = threading.Thread(target=_allocate_first_pages, args=[rings], name="markpatch-allocating")
-        self._allocating.start()
+        self._allocating: threading.Thread | None = None
+
+    def start_allocating(self) -> None:
+        """Have a thread allocate the start of the first rings. Call this once, before any file is opened."""
+        rings = [self._first.ring(index) for index in range(min(TRACE_FIRST_RINGS, self._count))]
+        allocating = threading.Thread(target=_allocate_first_pages, args=[rings], name="markpatch-allocating")
+        allocating.start()
+        self._allocating = allocating
+
+    def _finish_allocating(self) -> None:
+        if self._allocating:
+            self._allocating.join()
 
     def _add(self, descriptor: int) -> RingFile:
         """Take over the descriptor of an empty memory file. Raises OSError."""
@@ -49,7 +58,7 @@ class RingFiles:
 
     def open_for(self, privileges: Privileges) -> int:
         """Open the ring file that processes with these privileges share. The caller closes the descriptor."""
-        self._allocating.join()
+        self._finish_allocating()
         with self._lock:
             try:
                 if privileges not in self._by_privileges:
@@ -113,7 +122,7 @@ class RingFiles:
 
     def close(self) -> None:
         """Close all the files, and free the pages of those that some process still has."""
-        self._allocating.join()
+        self._finish_allocating()
         for file in self._files:
             if file.is_in_use():
                 file.discard_events()
@@ -121,6 +130,6 @@ class RingFiles:
 
 
 def _allocate_first_pages(rings: list[Ring]) -> None:
-    """Allocate the start of the first rings. This takes long, so it runs while the probes are being matched."""
+    """Allocate the start of the first rings. This takes long, so it runs while the probes are being planned."""
     for ring in rings:
         ring.allocate_unused(_FIRST_RING_ALLOCATION if ring is rings[0] else ALLOCATED_AHEAD)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from markpatch.classes import dataclass, field
@@ -33,7 +33,6 @@ from markpatch.tracing.buffers.shared_file import Buffers
 from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.detach import detach_ended, ended_sessions
 from markpatch.tracing.control.family import TracedFamily
-from markpatch.tracing.control.marker_hooks import MarkerHooks
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.memory_limits import check_headroom
 from markpatch.tracing.control.notices import Notices
@@ -156,11 +155,19 @@ class PtraceBackend:
                 self._module_cache.patch_sets.clear()
         self._note(pid, attachment, is_root)
 
-    def attach_root(self, pid: int, descendant: int | None) -> None:
-        """Attach to a process that the user has named. One `descendant` may share its helper, which takes less time."""
-        # Every markpatch locks processes in the order of their ids.
-        if descendant is None or descendant < pid or pid in self._attach_together([pid, descendant], root=pid):
-            self.attach(pid, is_root=True)
+    def attach_with_descendant(self, root: int, choose: Callable[[], int | None]) -> None:
+        """Attach to a process that the user has named, and with the same helper to the descendant that `choose` gives.
+
+        That is asked once the root has been planned for. A descendant that fails here is left for a later try.
+        """
+
+        def in_turn() -> Iterator[int]:
+            yield root
+            if (descendant := choose()) and descendant > root:  # every markpatch locks them in this order
+                yield descendant
+
+        if root in self._attach_together(in_turn(), root):
+            self.attach(root, is_root=True)
 
     def _note(self, pid: int, attachment: _Attachment, is_root: bool = False) -> None:
         """Take note of an attachment that has been carried out."""
@@ -207,11 +214,12 @@ class PtraceBackend:
             if had_all_joined:
                 return
 
-    def _attach_together(self, pids: Sequence[int], root: int | None = None) -> list[int]:
+    def _attach_together(self, pids: Iterable[int], root: int | None = None) -> list[int]:
         """Plan for several processes, and have one helper stop them in turn. Return those that need another try.
 
         If the first is a `root`, the others are left alone unless all goes well with that.
         """
+        tried: list[int] = []
         planned: dict[int, _Attachment] = {}
 
         def carry_out() -> dict[int, Exception | None]:
@@ -224,13 +232,14 @@ class PtraceBackend:
 
         with contextlib.ExitStack() as opened:
             for pid in pids:
+                tried.append(pid)
                 with contextlib.suppress(MarkpatchError, OSError):
                     process = opened.enter_context(Process(pid, writable=True, files=self._module_cache.files))
                     planned[pid] = self._plan(ProcessTarget(process, self._module_cache), opened)
                 if pid == root and (pid not in planned or planned[pid].refusals):
-                    return list(pids)
+                    return tried
             errors = in_helper(list(planned), carry_out)
-        again = [pid for pid in pids if pid not in errors]
+        again = [pid for pid in tried if pid not in errors]
         for pid, error in errors.items():
             if error is None:
                 self._note(pid, planned[pid], is_root=pid == root)
@@ -433,6 +442,10 @@ def _remove_ended_traces(target: ProcessTarget, agent: TracingAgent) -> bool:
 
 def _plan_markers(attachment: _Attachment, module: Module, matches: FileMatches) -> list[Patch]:
     """Plan the switching of a module's own markers, which have sites and so need no trampolines."""
+    if not matches.markers:
+        return []
+    from markpatch.tracing.control.marker_hooks import MarkerHooks
+
     names = {marker.name for marker in matches.markers}
     hooks = MarkerHooks(module)
     if all(hooks.is_added(marker, attachment.slot) for marker in matches.markers):  # This spares reading the table.

@@ -17,7 +17,6 @@ from markpatch.targets.process.target import ProcessTarget, change_process
 from markpatch.tracing.buffers.shared_file import Buffers, is_over
 from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.family import TracedFamily
-from markpatch.tracing.control.marker_hooks import MarkerHooks
 from markpatch.tracing.control.notices import Notices
 
 _MOST_ROUNDS = 20
@@ -82,6 +81,8 @@ def _detach_from(target: ProcessTarget, agent: TracingAgent, restrictions: Restr
 
 def _plan_removal(target: ProcessTarget, slots: int) -> list[Patch]:
     """Plan taking some traces off every marker and probe. `slots` has a bit for each of those traces."""
+    from markpatch.tracing.control.marker_hooks import MarkerHooks
+
     patches: list[Patch] = []
     for module in target.process.modules():
         try:

@@ -1,11 +1,12 @@
 """Matches the arguments of -f against the functions of a process's files, and gives the keys of their probes."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from markpatch.dwarf.lines import LineTable
-from markpatch.dwarf.signatures import Signature, signature_at
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import FunctionSymbol
 from markpatch.errors import NoSuchMarkerError
@@ -15,10 +16,13 @@ from markpatch.names import bare_name
 from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.functions import MOST_ARGUMENTS
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
 from markpatch.progress import working
 from markpatch.tracing.events.stacks import plainness
 from markpatch.tracing.function_selector import FunctionSelector
+
+if TYPE_CHECKING:
+    from markpatch.dwarf.lines import LineTable
+    from markpatch.dwarf.signatures import Signature
 
 _MOST_TYPED = 100  # If more functions match in one file, their DWARF types are not read, as that is slow.
 
@@ -95,6 +99,9 @@ class FunctionChooser:
 
         A format that is given with a function's own name wins over one that is given with a glob.
         """
+        from markpatch.dwarf.lines import LineTable
+        from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
+
         formats: dict[str, str | None] = {}
         for selector in sorted(selectors, key=lambda selector: selector.has_wildcard):
             for name in self._names(file, selector):
@@ -119,5 +126,7 @@ class FunctionChooser:
 
 def _shared_signature(lines: LineTable, starts: set[int]) -> Signature | None:
     """Return the prototype of the functions that start at some addresses, if they all have the same."""
+    from markpatch.dwarf.signatures import signature_at
+
     signatures = [signature_at(lines, start) for start in starts]
     return signatures[0] if all(other == signatures[0] for other in signatures) else None

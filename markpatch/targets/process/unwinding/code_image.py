@@ -17,7 +17,6 @@ from markpatch.elf.symbols import ENTRY
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS, RELAY_STRUCTS
 from markpatch.targets.file.symbols import AddedSymbols
 from markpatch.targets.unwind.frames import TERMINATOR, AddedFrames, FrameSection, SearchTable
-from markpatch.targets.unwind.index import IndexWriter
 
 _MODULE_NAME = b"[markpatch]\0"
 _SECTION_NAMES = b"\0.text\0.eh_frame\0.symtab\0.strtab\0"
@@ -92,6 +91,8 @@ class CodeImage:
 
     def _add_index(self, elf: ElfFile | None, frames: AddedFrames) -> _Extent:
         """Add the architecture's own kind of unwind table, such as exidx, and return it."""
+        from markpatch.targets.unwind.index import IndexWriter
+
         writer = IndexWriter(self._architecture, elf, self._next_address())
         for frame in frames.each():
             writer.add(frame)
