@@ -3,38 +3,64 @@
 # and compilers of `make test-exhaustive`. It changes nothing else, and a second run waits for what the first has begun.
 set -eu
 
-# Unpacks packages of any architecture into build/FOLDER, with package lists of their own, which needs no privileges.
-# kernel:FLAVOUR stands for the current kernel of that flavour, and its headers. unstable:FLAVOUR is the kernel alone,
-# from Debian unstable.
+lists=$(mktemp -d)
+trap 'rm -rf "$lists"' EXIT
+
+# Runs an apt command with the package lists of $release for $architecture, which needs no privileges.
+private_apt() {
+    own=$lists/$release-$architecture
+    [ "$release" = stable ] || set -- "$@" -o Dir::Etc::SourceList="$own/sources.list" -o Dir::Etc::SourceParts=/dev/null
+    "$@" -qq -c "$own/apt.conf"
+}
+
+# Downloads those lists, unless this run has. Parsing them takes seconds, so apt keeps the result for its next command.
+update_lists() (
+    own=$lists/$release-$architecture
+    mkdir -p "$own/lists/partial" && exec 9<"$own" && flock 9
+    [ ! -e "$own/updated" ] || exit 0
+    : >"$own/status"
+    # The system's hooks can empty its package cache, which an install may be using.
+    cat >"$own/apt.conf" <<END
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+#clear APT::Architectures;
+APT { Architecture "$architecture"; Architectures "$architecture"; Sandbox::User "$(id -un)"; };
+Acquire { Languages "none"; GzipIndexes "false"; };
+Dir::State { Lists "$own/lists"; Status "$own/status"; };
+Dir::Cache "$own" { pkgcache "pkgcache.bin"; srcpkgcache ""; };
+END
+    if [ "$release" = unstable ]; then
+        codename=$(. /etc/os-release && echo "${VERSION_CODENAME:-}")
+        mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $codename" 'Component: main' | head -1)
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror sid main" >"$own/sources.list"
+    fi
+    private_apt apt-get update && : >"$own/updated"
+)
+
+# Unpacks packages of any architecture into build/FOLDER. kernel:FLAVOUR stands for the current kernel of that flavour,
+# and its headers. unstable:FLAVOUR is the kernel alone, from Debian unstable.
 fetch() (
     folder=build/$1 architecture=$2 && shift 2 && packages=$*
-    mkdir -p "$folder" && exec 9<"$folder" && flock 9
-    [ "$(cat "$folder/fetched" 2>/dev/null)" != "$packages" ] || exit 0
-    mkdir -p "$folder/lists/partial" && cd "$folder" && : >status
+    mkdir -p "$folder" && exec 9<"$folder" && flock 9 && cd "$folder"
+    [ "$(cat fetched 2>/dev/null)" != "$packages" ] || exit 0
     echo "Downloading Debian's $packages for $architecture into $folder"
-    # The system's hooks can empty its package cache, which an install may be using.
-    printf '#clear APT::Update::%s;\n' Pre-Invoke Post-Invoke Post-Invoke-Success >no-hooks.conf
-    set -- -qq -c no-hooks.conf -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" -o APT::Sandbox::User="$(id -un)" \
-        -o Dir::State::Lists="$PWD/lists" -o Dir::State::Status="$PWD/status" -o Dir::Cache="$PWD" -o Acquire::Languages=none
-    if [ "${packages#unstable:}" != "$packages" ]; then
-        release=$(. /etc/os-release && echo "${VERSION_CODENAME:-}")
-        mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $release" 'Component: main' | head -1)
-        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror sid main" >sources.list
-        set -- "$@" -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts=/dev/null
-    fi
-    apt-get "$@" update || exit 1
+    case $packages in unstable:*) release=unstable ;; *) release=stable ;; esac
+    update_lists || exit 1
+    names=
     for package in $packages; do
         if flavour=${package#unstable:} && [ "$flavour" != "$package" ]; then
-            package=$(apt-cache "$@" depends "linux-image-$flavour" | sed -n 's/.*Depends: linux-image-/linux-binary-/p')
+            package=$(private_apt apt-cache depends "linux-image-$flavour" | sed -n 's/.*Depends: linux-image-/linux-binary-/p')
         fi
         if flavour=${package#kernel:} && [ "$flavour" != "$package" ]; then
-            version=$(apt-cache "$@" depends "linux-image-$flavour" | sed -n "s/.*Depends: linux-image-\(.*\)-$flavour/\1/p")
+            version=$(private_apt apt-cache depends "linux-image-$flavour" | sed -n "s/.*Depends: linux-image-\(.*\)-$flavour/\1/p")
             package="linux-image-$version-$flavour linux-headers-$version-$flavour linux-headers-$version-common"
         fi
-        apt-get "$@" download $package || exit 1
+        names="$names $package"
     done
+    private_apt apt-get download $names || exit 1
     for package in ./*.deb; do dpkg -x "$package" . || exit 1; done
-    rm -rf lists ./*.bin ./*.deb && echo "$packages" >fetched
+    rm ./*.deb && echo "$packages" >fetched
 )
 
 start_fetch() {
