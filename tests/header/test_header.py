@@ -3,12 +3,11 @@
 import re
 
 import pytest
+from support.header import build, build_text
 from support.tools import (
     FIXTURES,
     ISAS,
     binutil,
-    build,
-    build_text,
     capture,
     check,
     compiler,

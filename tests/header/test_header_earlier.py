@@ -1,9 +1,10 @@
 """The built-in probe of an earlier header is guarded, and `enable --pid` looks at descriptor 2 for it."""
 
 import pytest
+from support.header import build, build_text
 from support.processes import Target
 from support.release import unpack_release
-from support.tools import ISAS, build, build_text, capture, check, cli, exhaustive, run, switched_on, with_sdt
+from support.tools import ISAS, capture, check, cli, exhaustive, run, switched_on, with_sdt
 from support.tracing import code_of, program
 
 import markpatch

@@ -4,12 +4,11 @@ import sys
 
 import pytest
 from support.auditing import complaints
+from support.header import build, build_text
 from support.tools import (
     FIXTURES,
     ISAS,
     binutil,
-    build,
-    build_text,
     capture,
     check,
     cli,

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from support.auditing import complaints
+from support.module_code import LEAVE_OUT
 from support.tools import FIXTURES, binutil, build, build_text, check, exhaustive, run, switched_on
 
 import markpatch
@@ -102,7 +103,7 @@ def hot_path(built, isa):
 def test_a_marked_leaf_function_needs_no_frame(isa, cc, suffix, tmp_path):
     for kind, leaf in LEAVES.items():
         text = f'#include <markpatch.h>\n__attribute__((section(".text.leaf"))) {leaf}'
-        flags = "-O2", "-c", "-fstack-protector-strong"
+        flags = "-O2", "-c", "-fstack-protector-strong", *LEAVE_OUT
         bare, marked = (
             hot_path(build_text(tmp_path, text, *flags, define, suffix=suffix, isa=isa, cc=cc), isa)
             for define in ("-DMARK_DISABLE", "-DNOP")

@@ -11,6 +11,7 @@ the cache has the path replaced.
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import re
@@ -23,10 +24,10 @@ CACHE = (ROOT / "build").resolve() / "test-cache"
 
 _TEMPORARY_DIRECTORY = re.compile(
     re.escape(os.path.realpath(tempfile.gettempdir()))
-    + r"/(?:markpatch-[\w-]+|build-via-sdist-\w+|tmp\w{8}|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
+    + r"/(?:markpatch-[\w-]+|build-(?:via-sdist|env)-\w+|tmp\w{8}|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
 )
 _INCLUDE = re.compile(rb'(?:#\s*include|\.include|\.incbin)\s*\\?["<]([^">\\\n]+)')
-_SOURCE_SUFFIXES = {".c", ".cpp", ".h", ".S", ".s"}
+_SOURCE_SUFFIXES = ".c", ".cpp", ".h", ".S", ".s"
 # These write a second file, or compress the paths in the output.
 _UNCACHEABLE = re.compile(r"-gz|compress-debug|split-dwarf|-Map|^-M|coverage|save-temps|stack-usage|^@")
 
@@ -40,10 +41,10 @@ def cached_build(command, directory, build):
         return
     directory = Path(directory or os.getcwd())
     output = directory / words.pop(words.index("-o") + 1)
-    description = repr([str(directory), words, str(output), _toolchain(words[0]), _input_digests(words, directory)])
+    description = repr([str(directory), str(output), _describe(words, directory)])
     paths = [*dict.fromkeys(_TEMPORARY_DIRECTORY.findall(description)), str(ROOT)]
     placeholders = {path: f"<path {index}>".ljust(len(path), "~")[: len(path)] for index, path in enumerate(paths)}
-    key = hashlib.sha256(_replace(description.encode(), placeholders)).hexdigest()[:32]
+    key = _digest(_replace(description.encode(), placeholders))
     entry = CACHE / "fixtures" / key
     if not entry.exists():
         with _locked(key):
@@ -65,6 +66,32 @@ def cached_directory(name, fill):
             fill(unfinished)
             unfinished.rename(directory)
     return directory
+
+
+def build_key(words):
+    """Return a name for the output of a compiler command that names no temporary file."""
+    return _digest(repr(_describe(words, ROOT)).encode())
+
+
+def input_files(words, directory=ROOT):
+    """Return the digest of each file that the arguments name, include or link, apart from the system's own."""
+    parts = [re.sub(r"^-[ILBT]", "", part) for word in words[1:] for part in re.split("[,=]", word)]
+    named = [os.path.join(directory, part) for part in parts if part and not part.startswith(("-", "/usr/", "/dev/"))]
+    folders = [path for path in named if os.path.isdir(path)]
+    libraries = [f"lib{word[2:]}{suffix}" for word in words if word.startswith("-l") for suffix in (".so", ".a")]
+    pending = named + [os.path.join(folder, library) for folder in folders for library in libraries]
+    digests = {}
+    while pending:
+        path = os.path.normpath(pending.pop())
+        if path in digests or not os.path.isfile(path):
+            continue
+        with open(path, "rb") as file:
+            contents = file.read()
+        digests[path] = _digest(contents)
+        if path.endswith(_SOURCE_SUFFIXES):
+            for name in _included_names(contents):
+                pending += [os.path.join(folder, name) for folder in (os.path.dirname(path), directory, *folders)]
+    return digests
 
 
 @contextlib.contextmanager
@@ -97,21 +124,15 @@ def _toolchain(program):
     return [(os.stat(file).st_size, os.stat(file).st_mtime_ns) for file in files if os.path.exists(file)]
 
 
-def _input_digests(words, directory):
-    """Return a digest of each file that the arguments name, include or link, apart from the system's own."""
-    parts = [re.sub(r"^-[ILBT]", "", part) for word in words[1:] for part in re.split("[,=]", word)]
-    named = [directory / part for part in parts if part and not part.startswith(("-", "/usr/"))]
-    folders = [path for path in named if os.path.isdir(path)]
-    libraries = [f"lib{word[2:]}{suffix}" for word in words if word.startswith("-l") for suffix in (".so", ".a")]
-    pending = named + [folder / library for folder in folders for library in libraries]
-    digests = {}
-    while pending:
-        path = Path(os.path.normpath(pending.pop()))
-        if str(path) in digests or not os.path.isfile(path):
-            continue
-        contents = path.read_bytes()
-        digests[str(path)] = hashlib.sha256(contents).hexdigest()
-        if path.suffix in _SOURCE_SUFFIXES:
-            for name in _INCLUDE.findall(contents):
-                pending += [folder / os.fsdecode(name) for folder in (path.parent, directory, *folders)]
-    return digests
+def _describe(words, directory):
+    """Return all that decides the output of a compiler command."""
+    return [words, _toolchain(words[0]), input_files(words, directory)]
+
+
+def _digest(data):
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@functools.cache
+def _included_names(source):
+    return [os.fsdecode(name) for name in _INCLUDE.findall(source)]

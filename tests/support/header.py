@@ -1,7 +1,14 @@
-"""Programs and checks that the tests of markpatch.h run under both the usual and the newest compilers."""
+"""The builds, programs and checks that the tests of markpatch.h share."""
+
+import functools
 
 import markpatch
+from support import tools
 from support.tools import run
+
+# Where the header itself is under test, no part of it comes from a library.
+build = functools.partial(tools.build, whole_header=True)
+build_text = functools.partial(tools.build_text, whole_header=True)
 
 
 def check_once(program, isa="x86_64"):

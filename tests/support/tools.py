@@ -17,6 +17,7 @@ from markpatch.cli import main
 from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler, run_tool
 from support.build_cache import ROOT, cached_build
+from support.module_code import LEAVE_OUT, can_share_module_code, module_code_library, with_shared_module_code
 
 FIXTURES = ROOT / "fixtures"
 ISAS = ["x86_64", "i386", "aarch64", "arm", "thumb"]
@@ -37,6 +38,7 @@ LINKER_FLAGS = {
     "lld": ["-fuse-ld=lld", "-B/usr/lib/llvm-19/bin"],
     "mold": ["-fuse-ld=mold", "-B/usr/bin"],
 }
+_MAKE = "make", "--silent", "--no-builtin-rules", "--no-print-directory", "-C", FIXTURES
 
 
 def lacking(what):
@@ -117,14 +119,17 @@ def run_tool_with_cache(job, *command):
     return ""
 
 
-def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None):
-    """Compile with warnings as errors. A Path is a source file, and a str a flag. `include` holds another header."""
+def build(output, *arguments, isa="x86_64", cc="gcc", ld=None, include=None, whole_header=False):
+    """Compile with warnings as errors. A Path is a source file, and a str a flag. `include` holds another header.
+
+    With `whole_header`, each file compiles all of markpatch.h, as a user's does. See module_code.py.
+    """
     cxx = any(isinstance(argument, Path) and argument.suffix == ".cpp" for argument in arguments)
     if ld:
         need(LINKERS[ld])
     includes = f"-I{include or markpatch.include_dir()}", f"-I{FIXTURES}"
-    command = [*compiler(isa, cc, cxx), *STRICT, *includes, *LINKER_FLAGS.get(ld, [])]
-    run_compiler(*command, *arguments, "-o", output)
+    command = [*compiler(isa, cc, cxx), *STRICT, *includes, *LINKER_FLAGS.get(ld, []), *arguments]
+    run_compiler(*(command if whole_header else with_shared_module_code(command)), "-o", output)
     return output
 
 
@@ -161,7 +166,7 @@ def run(program, *arguments, isa="x86_64", **options):
 
 def matrix():
     """Return the names of the builds in the matrix of fixtures/Makefile."""
-    return check("make", "-s", "--no-print-directory", "-C", FIXTURES, "matrix").split()
+    return check(*_MAKE, "matrix").split()
 
 
 def exhaustive(*values):
@@ -183,7 +188,11 @@ def fixture_build(name, directory):
     built.mkdir(parents=True, exist_ok=True)
     with open(built / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        check("make", "-s", "-C", FIXTURES, f"build/{name}/server")
+        if capture(*_MAKE, "--question", f"build/{name}/server").returncode:
+            words, settings = check(*_MAKE, f"commands-{name}").split(), []
+            if can_share_module_code(words):
+                settings = f"CPPFLAGS={' '.join(LEAVE_OUT)}", f"LDLIBS={module_code_library(words)}"
+            check(*_MAKE, *settings, f"build/{name}/server")
     return [Path(shutil.copy(built / file, directory)) for file in ("server", "libstore.so") if (built / file).exists()]
 
 

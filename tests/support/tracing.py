@@ -13,6 +13,7 @@ from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.events.text import _word
 from markpatch.tracing.output.lines import JsonWriter, TextWriter
 from markpatch.tracing.output.timeline import TimelineWriter
+from support.module_code import with_shared_module_code
 from support.processes import native
 from support.tools import FIXTURES, build_text, need, run_compiler, with_sdt
 
@@ -54,7 +55,8 @@ def program(directory, text, *flags, kind="dynamic", name="program"):
         return build_text(directory, text, *flags, name=name, isa="i386" if kind == "i386" else "x86_64")
     need("musl-gcc")
     (directory / f"{name}.c").write_text(text)
-    run_compiler("musl-gcc", *markpatch.cflags(), directory / f"{name}.c", *flags, "-o", directory / name)
+    command = with_shared_module_code(["musl-gcc", *markpatch.cflags(), directory / f"{name}.c", *flags])
+    run_compiler(*command, "-o", directory / name)
     return directory / name
 
 
