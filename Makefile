@@ -9,7 +9,7 @@ SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)
 CAPSTONE := from markpatch.arch.capstone_library import header_flags, library_path;
 
-.PHONY: demo test test-exhaustive test-unstable lint dist bench fuzz clean
+.PHONY: demo test test-exhaustive test-all test-unstable lint dist bench fuzz clean
 
 demo: $(VENV)/installed
 	@mkdir -p build
@@ -26,6 +26,11 @@ test: $(VENV)/developing
 test-exhaustive: $(VENV)/developing
 	@sh tests/packages.sh --exhaustive
 	$(PYTEST) -m exhaustive
+
+# The tests of both in one run, so that the guests start first and no core waits between the two.
+test-all: $(VENV)/developing
+	@sh tests/packages.sh --exhaustive
+	$(PYTEST)
 
 test-unstable:
 	sh tests/unstable.sh

@@ -30,7 +30,7 @@ from markpatch.native.code_index import INDEX, compile_index
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, run_tool
 from markpatch.native.drain import DRAIN, compile_drain
 from markpatch.native.runtime import SHARED, compile_shared
-from markpatch.resources import BUILT, PACKAGE, STAMP, c_source_dir, source_stamp
+from markpatch.resources import BUILT, PACKAGE, STAMP, c_source_dir, packaged_file, source_stamp
 
 _PLAIN_COMMAND = """#!python
 import shutil
@@ -97,7 +97,10 @@ class CompilingHook(BuildHookInterface):
         try:
             # A checkout builds the runtime on demand, with its debug information.
             host = read_header(str(command), command.read_bytes()).architecture
-            _compile_payload(host, built, with_runtime=not is_editable)
+            if is_editable and packaged_file(host.name, INDEX):  # That is compiled last, and no source has changed.
+                shutil.copytree(BUILT, built, dirs_exist_ok=True)
+            else:
+                _compile_payload(host, built, with_runtime=not is_editable)
         except MarkpatchError as error:
             self.app.display_warning(f"{error}; it will be compiled when it is first needed")
         return True
