@@ -1,7 +1,6 @@
 """patchelf moves a file's notes, as Nix, conda and auditwheel builds do. Its markers keep working."""
 
 import functools
-import shlex
 import shutil
 import struct
 import sys
@@ -14,10 +13,10 @@ from support.tools import (
     FIXTURES,
     ISAS,
     build,
+    build_runtime,
     build_text,
     capture,
     check,
-    compiler,
     markers,
     need,
     overwrite,
@@ -71,7 +70,7 @@ def patchelf(path, change="rpath"):
 def runtime(tmp_path_factory):
     @functools.cache
     def built(isa="x86_64"):
-        return markpatch.build_runtime(tmp_path_factory.mktemp("runtime"), shlex.join([*compiler(isa), "-g0"])).parent
+        return build_runtime(tmp_path_factory.mktemp("runtime"), isa)
 
     return built
 

@@ -15,23 +15,25 @@ from support.tools import (
     ISAS,
     binutil,
     build,
+    build_runtime,
     build_text,
     check,
     cli,
     compile_dispatcher_with_clang,
     compiler,
     fixture_build,
+    isa_name,
     launcher,
     markers,
     need,
+    release_compiler,
     run,
     switched_on,
 )
 
 import markpatch
+from markpatch.arch import ARCHITECTURES
 from markpatch.native import blocks
-from markpatch.native.compiler import parse_compiler
-from markpatch.native.runtime import cached_runtime
 from markpatch.resources import c_files
 
 SOURCES = FIXTURES / "usdt"
@@ -190,12 +192,20 @@ def test_the_built_in_probe_prints_what_printf_does(isa, tmp_path):
     assert result.stderr.splitlines() == result.stdout.splitlines()
 
 
-@pytest.mark.parametrize("cc", ["gcc", "clang"])
+@pytest.mark.exhaustive
 @each_isa
-def test_the_added_c_has_no_warnings(isa, cc, tmp_path):
+def test_the_added_c_has_no_warnings_under_gcc(isa, tmp_path):
+    architecture = next(it for it in ARCHITECTURES if isa_name(isa) in [own.name for own in it.instruction_sets])
+    blocks.compile_block(blocks.TRACING_AGENT, architecture, release_compiler(isa), tmp_path / "block")
+    assert b"markpatch_enter" in (tmp_path / "block").read_bytes()
+
+
+@pytest.mark.exhaustive
+@each_isa
+def test_the_added_c_has_no_warnings_under_clang(isa, tmp_path):
     sources = c_files("dispatcher", "recorder", "tracing_agent")
     flags = "-Wall", "-Wextra", "-Werror", "-O2", "-ffreestanding", "-c", *markpatch.cflags()
-    check(*compiler(isa, cc), *flags, *sources, cwd=tmp_path)
+    check(*compiler(isa, "clang"), *flags, *sources, cwd=tmp_path)
     assert len(list(tmp_path.glob("*.o"))) == len(sources)
 
 
@@ -343,7 +353,7 @@ def test_run_and_mark_attach_reach_a_patched_library_opened_later(opened, tmp_pa
 
 @pytest.mark.parametrize("isa", ISAS[1:])
 def test_mark_attach_on_other_machines(isa, tmp_path):
-    runtime = cached_runtime(parse_compiler(compiler(isa)[0]))
+    runtime = build_runtime(tmp_path / "runtime", isa) / "libmarkpatch.so"
     flags = "-shared", "-fPIC", str(runtime), f"-Wl,-rpath={runtime.parent}"
     counter = build(tmp_path / "libcounter.so", SOURCES / "counter.c", *flags, isa=isa)
     program = switched_on(forms(tmp_path, isa), "app:floats", "app:registers", load=[counter])

@@ -12,7 +12,7 @@ import pytest
 from support import server
 from support.examples import check_examples
 from support.tools import FIXTURES, ISAS, ROOT, build, capture, check, need, run
-from support.wheels import copy_checkout, release_wheel
+from support.wheels import copy_checkout, release_wheel, with_caching_compilers
 
 import markpatch
 
@@ -87,9 +87,8 @@ def test_installed(source, tmp_path):
         package = f"git+file://{clone}"
     pins = lowest_dependencies() if source == "wheel" else []
     check(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    check(
-        sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package, *pins
-    )
+    pip = sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python"
+    check(*pip, "install", "--no-compile", package, *pins, env=with_caching_compilers(tmp_path / "compilers"))
     (tmp_path / "sitecustomize.py").write_text(POORER_PYTHON if source == "wheel" else "")
     shutil.rmtree(clone)
     shutil.copytree(FIXTURES, work, ignore=shutil.ignore_patterns("build"))

@@ -9,8 +9,8 @@ from support.tools import (
     FIXTURES,
     ISAS,
     ROOT,
-    STRICT,
     build,
+    build_runtime,
     build_text,
     capture,
     check,
@@ -21,8 +21,6 @@ from support.tools import (
     run,
     switched_on,
 )
-
-import markpatch
 
 SOURCES = FIXTURES / "runtime"
 LAYOUTS = {"nop": [], "slot": ["-DMARK_SLOTS"]}
@@ -41,8 +39,7 @@ def runtime(tmp_path_factory):
     @functools.cache
     def built(isa, sanitizer):
         cc, flags = toolchain(sanitizer)
-        command = shlex.join([*compiler(isa, cc), *STRICT, "-g0", *flags])
-        return markpatch.build_runtime(tmp_path_factory.mktemp("runtime"), command).parent
+        return build_runtime(tmp_path_factory.mktemp("runtime"), isa, cc, *flags)
 
     return lambda isa="x86_64", sanitizer=None: built(isa, sanitizer)
 

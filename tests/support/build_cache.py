@@ -24,7 +24,7 @@ CACHE = (ROOT / "build").resolve() / "test-cache"
 
 _TEMPORARY_DIRECTORY = re.compile(
     re.escape(os.path.realpath(tempfile.gettempdir()))
-    + r"/(?:markpatch-[\w-]+|build-(?:via-sdist|env)-\w+|tmp\w{8}|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
+    + r"/(?:markpatch-[\w-]+|build-via-sdist-\w+|tmp\w{8}|pytest-of-[^/]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+)"
 )
 _INCLUDE = re.compile(rb'(?:#\s*include|\.include|\.incbin)\s*\\?["<]([^">\\\n]+)')
 _SOURCE_SUFFIXES = ".c", ".cpp", ".h", ".S", ".s"

@@ -46,7 +46,6 @@ SLOW = {
     "outside::the_tool_and_a_busy_runtime_never_undo_each_other",
     "outside::the_tool_may_be_killed_at_any_moment",
     "functions::busy_threads_are_patched_and_put_back",
-    "usdt_patching::the_added_c_has_no_warnings",
     "header_forms::a_class_for_a_string_does_not_compile",
     "audit_alarms::work_and_memory_grow_linearly_with_the_slots_of_a_function",
 }

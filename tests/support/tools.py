@@ -17,6 +17,7 @@ from markpatch.cli import main
 from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler, run_tool
 from support.build_cache import ROOT, cached_build
+from support.caching_compiler import STRICT, compile_with_cache
 from support.module_code import LEAVE_OUT, can_share_module_code, module_code_library, with_shared_module_code
 
 FIXTURES = ROOT / "fixtures"
@@ -30,7 +31,6 @@ TRIPLES = {
     "thumb": "arm-linux-gnueabihf",
 }
 SDT_HEADERS = "/usr/include/x86_64-linux-gnu"
-STRICT = ["-Wall", "-Wextra", "-Werror"]
 LINKERS = {"bfd": "ld.bfd", "gold": "ld.gold", "lld": "/usr/lib/llvm-19/bin/ld.lld", "mold": "ld.mold"}
 LINKER_FLAGS = {
     "bfd": ["-fuse-ld=bfd"],
@@ -78,6 +78,18 @@ def compiler(isa="x86_64", cc="gcc", cxx=False):
     return command + {"arm": ["-marm"], "thumb": ["-mthumb"]}.get(isa, [])
 
 
+def release_compiler(isa="x86_64", cc="gcc", *flags):
+    """Return a compiler for markpatch's own C, with warnings as errors. gcc's builds are shared with `make dist`."""
+    program, *mode = compiler(isa, cc)
+    is_default_mode = (isa, cc) == ("thumb", "gcc")
+    return Compiler((program,), (*([] if is_default_mode else mode), *STRICT, *flags))
+
+
+def build_runtime(directory, isa="x86_64", cc="gcc", *flags):
+    """Build the runtime without debug information, as `make dist` does, and return the directory."""
+    return markpatch.build_runtime(directory, str(release_compiler(isa, cc, "-g0", *flags))).parent
+
+
 def compile_dispatcher_with_clang(isa, monkeypatch):
     """Make markpatch compile its added code with clang and lld."""
     program, *flags = compiler(isa, "clang")
@@ -115,7 +127,7 @@ def run_tool_with_cache(job, *command):
     is_system_tool = (shutil.which(command[0]) or "").startswith("/usr/bin/")
     if not (is_system_tool and "-o" in command):
         return run_tool(job, *command)
-    cached_build(command, None, lambda: run_tool(job, *command))
+    compile_with_cache(command, lambda words: run_tool(job, *words))
     return ""
 
 

@@ -28,22 +28,22 @@ def release_wheel(machine):
 
         def build(directory):
             settings = f"MACHINE={machine}", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/developing"
-            path = f"{_caching_compilers(Path(scratch, 'bin'))}:{os.environ['PATH']}"
-            check("make", "dist", *settings, cwd=checkout, env=os.environ | {"PATH": path}, timeout=900)
+            environment = with_caching_compilers(Path(scratch, "bin"))
+            check("make", "dist", *settings, cwd=checkout, env=environment, timeout=900)
             shutil.copy(*checkout.glob("dist/*.whl"), directory)
 
         (wheel,) = cached_directory(f"wheel-{machine}-{_digest(checkout)}", build).iterdir()
     return wheel
 
 
-def _caching_compilers(directory):
-    """Fill a directory with stand-ins for the compilers. The wheels of all machines have the same compiled C."""
+def with_caching_compilers(directory):
+    """Fill a directory with stand-ins for the compilers, and return an environment in which a build uses them."""
     directory.mkdir()
     for name in _COMPILERS:
         command = shlex.join([sys.executable, "-S", "-m", "support.caching_compiler", shutil.which(name)])
         (directory / name).write_text(f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(ROOT / "tests"))} exec {command} "$@"\n')
         (directory / name).chmod(0o755)
-    return directory
+    return os.environ | {"PATH": f"{directory}:{os.environ['PATH']}"}
 
 
 def _digest(checkout):
