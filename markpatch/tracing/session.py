@@ -118,7 +118,8 @@ class LiveTrace(Trace):
                 except DeniedError as denial:
                     denials[pid] = denial
         if denials:
-            self._new_channel().connect_all(denials, [*roots, *included], children)
+            others = [pid for pid in included if not self._family.is_known(pid)]
+            self._new_channel().connect_all(denials, [*roots, *others], children)
         if children and later is None:
             self._ptrace.add_descendants()
         elif existing and not children:

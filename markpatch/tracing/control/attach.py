@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from markpatch.classes import dataclass, field
@@ -24,7 +24,7 @@ from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.targets.process.patch_sets import Listeners
 from markpatch.targets.process.procfs.family import borrows_memory, privileges_of
-from markpatch.targets.process.ptrace.helper import in_helper
+from markpatch.targets.process.ptrace.helper import in_helper, started_in_helper
 from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import PATIENCE, BusyError, OutOfDateError, Tracee
 from markpatch.targets.process.target import ProcessTarget, change_process
@@ -156,18 +156,38 @@ class PtraceBackend:
         self._note(pid, attachment, is_root)
 
     def attach_with_descendant(self, root: int, choose: Callable[[], int | None]) -> None:
-        """Attach to a process that the user has named, and with the same helper to the descendant that `choose` gives.
+        """Attach to a process that the user has named, and at the same time to the descendant that `choose` gives.
 
-        That is asked once the root has been planned for. A descendant that fails here is left for a later try.
+        The descendant is changed only once the root has joined the trace. If it fails, it is left for a later try.
         """
-
-        def in_turn() -> Iterator[int]:
-            yield root
-            if (descendant := choose()) and descendant > root:  # every markpatch locks them in this order
-                yield descendant
-
-        if root in self._attach_together(in_turn(), root):
+        with contextlib.ExitStack() as opened:
+            first = self._try_planning(root, opened)
+            error = self._carry_out_with_descendant(first, choose, opened) if first and not first.refusals else None
+        if isinstance(error, BusyError):  # It has been waited for already.
+            raise error
+        if first and not first.refusals and error is None:
+            self._note(root, first, is_root=True)
+        else:
             self.attach(root, is_root=True)
+
+    def _carry_out_with_descendant(
+        self, first: _Attachment, choose: Callable[[], int | None], opened: contextlib.ExitStack
+    ) -> Exception | None:
+        """Plan for a descendant while a helper changes the root, and then start its own. Return the root's error."""
+        root = first.target.process.pid
+        has_joined, tell = os.pipe()
+        opened.callback(os.close, has_joined)
+        with open(tell, "wb", buffering=0) as told:
+            first.changes.insert(-1, lambda: told.closed or told.write(b"!"))
+            root_error = opened.enter_context(started_in_helper([root], lambda: _error_of_carrying_out(first)))
+        pid = choose()
+        if pid and pid > root:  # every markpatch locks them in this order
+            second = self._try_planning(pid, opened)
+            if second and os.read(has_joined, 1):
+                error = opened.enter_context(started_in_helper([pid], lambda: _error_of_carrying_out(second)))
+                if error() is None:
+                    self._note(pid, second)
+        return root_error()
 
     def _note(self, pid: int, attachment: _Attachment, is_root: bool = False) -> None:
         """Take note of an attachment that has been carried out."""
@@ -214,43 +234,28 @@ class PtraceBackend:
             if had_all_joined:
                 return
 
-    def _attach_together(self, pids: Iterable[int], root: int | None = None) -> list[int]:
-        """Plan for several processes, and have one helper stop them in turn. Return those that need another try.
-
-        If the first is a `root`, the others are left alone unless all goes well with that.
-        """
-        tried: list[int] = []
-        planned: dict[int, _Attachment] = {}
-
-        def carry_out() -> dict[int, Exception | None]:
-            errors: dict[int, Exception | None] = {}
-            for pid, attachment in planned.items():
-                errors[pid] = _error_of_carrying_out(attachment)
-                if pid == root and errors[pid]:
-                    break
-            return errors
-
+    def _attach_together(self, pids: Sequence[int]) -> list[int]:
+        """Plan for several processes, and have one helper stop them in turn. Return those that need another try."""
         with contextlib.ExitStack() as opened:
-            for pid in pids:
-                tried.append(pid)
-                with contextlib.suppress(MarkpatchError, OSError):
-                    process = opened.enter_context(Process(pid, writable=True, files=self._module_cache.files))
-                    planned[pid] = self._plan(ProcessTarget(process, self._module_cache), opened)
-                if pid == root and (pid not in planned or planned[pid].refusals):
-                    return tried
-            errors = in_helper(list(planned), carry_out)
-        again = [pid for pid in tried if pid not in errors]
-        for pid, error in errors.items():
+            planned = {pid: attachment for pid in pids if (attachment := self._try_planning(pid, opened))}
+            errors = in_helper(list(planned), lambda: list(map(_error_of_carrying_out, planned.values())))
+        again = [pid for pid in pids if pid not in planned]
+        for (pid, attachment), error in zip(planned.items(), errors, strict=True):
             if error is None:
-                self._note(pid, planned[pid], is_root=pid == root)
-            elif not isinstance(error, BusyError):
-                again.append(pid)
-            elif pid == root:  # It has been waited for already.
-                raise error
-            else:
+                self._note(pid, attachment)
+            elif isinstance(error, BusyError):  # it has been waited for already
                 with self._notices.on_failure(pid, _NOT_TRACED):
                     raise error
+            else:
+                again.append(pid)
         return again
+
+    def _try_planning(self, pid: int, opened: contextlib.ExitStack) -> _Attachment | None:
+        """Plan for a process, which stays locked for as long as `opened`. Return None if that fails."""
+        with contextlib.suppress(MarkpatchError, OSError):
+            process = opened.enter_context(Process(pid, writable=True, files=self._module_cache.files))
+            return self._plan(ProcessTarget(process, self._module_cache), opened)
+        return None
 
     def separate_ring_file(self, target: ProcessTarget) -> bool:
         """Give a process of this trace a ring file of its own. Return False if that is to be tried again."""

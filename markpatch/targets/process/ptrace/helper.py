@@ -11,7 +11,7 @@ import functools
 import gc
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, Generic, NoReturn, TypeVar
 
 from markpatch.classes import NamedTuple
@@ -36,6 +36,13 @@ class _ActionEnd(NamedTuple, Generic[T]):
     error: BaseException | None = None
 
 
+class _Helper(NamedTuple):
+    """A helper process that has been forked."""
+
+    pid: int
+    answer: BinaryIO  # it is closed once the helper has no more to say
+
+
 def in_helper(pids: Sequence[int], action: Callable[[], T]) -> T:
     """Run an action that stops threads of some processes in a helper, and return its result or raise its error.
 
@@ -43,12 +50,30 @@ def in_helper(pids: Sequence[int], action: Callable[[], T]) -> T:
     milliseconds, so several stops should share one: inside a helper, this function just runs the action. It does the
     same if no helper can be started, or if none would be allowed to trace these processes.
     """
-    end = None if _has_forked or not _suits_helper(pids) else _ask_helper(pids, action)
-    if end is None:
-        return action()
-    if end.error:
-        raise end.error
-    return end.result
+    with started_in_helper(pids, action) as result:
+        return result()
+
+
+@contextlib.contextmanager
+def started_in_helper(pids: Sequence[int], action: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Start an action as `in_helper` does, and let the block go on meanwhile. It gets a function for the result.
+
+    Where there is no helper, that function runs the action. The block ends only once the helper has.
+    """
+    helper = None if _has_forked or not _suits_helper(pids) else _fork_helper(pids[0], action)
+    if helper is None:
+        yield action
+        return
+    try:
+        yield functools.partial(_result_of, helper, pids[0], action)
+    except BaseException:  # such as Ctrl-C
+        if not helper.answer.closed:
+            os.kill(helper.pid, signal.SIGTERM)
+        raise
+    finally:
+        helper.answer.close()
+        with contextlib.suppress(ChildProcessError):  # it is reaped already where SIGCHLD is ignored
+            os.waitpid(helper.pid, 0)
 
 
 def _suits_helper(pids: Sequence[int]) -> bool:
@@ -58,32 +83,36 @@ def _suits_helper(pids: Sequence[int]) -> bool:
     return not any(map(is_traceable_only_by_ancestors, pids))
 
 
-def _ask_helper(pids: Sequence[int], action: Callable[[], T]) -> _ActionEnd[T] | None:
-    """Fork a helper, and wait for its end. Return None if it has not begun the action."""
+def _fork_helper(pid: int, action: Callable[[], object]) -> _Helper | None:
+    """Fork a helper that runs an action. Return None if that cannot be done."""
     try:
         reader, writer = os.pipe()
     except OSError:
         return None
-    with open(reader, "rb") as answer:
-        with open(writer, "wb") as report:
-            try:
-                helper = os.fork()
-            except OSError:
-                return None
-            if helper == 0:
-                _serve(pids[0], action, report)
+    with open(writer, "wb") as report:
         try:
-            end: _ActionEnd[T] | None = pickle.load(answer) if answer.read(1) == _READY else None
-        except (EOFError, pickle.UnpicklingError):
-            raise RefusedError(f"process {pids[0]}: markpatch's {NAME} process has been killed; try again") from None
-        except BaseException:  # such as Ctrl-C
-            os.kill(helper, signal.SIGTERM)
-            raise
-        finally:
-            answer.close()
-            with contextlib.suppress(ChildProcessError):  # it is reaped already where SIGCHLD is ignored
-                os.waitpid(helper, 0)
-    return end
+            helper = os.fork()
+        except OSError:
+            os.close(reader)
+            return None
+        if helper == 0:
+            _serve(pid, action, report)
+    return _Helper(helper, open(reader, "rb"))
+
+
+def _result_of(helper: _Helper, pid: int, action: Callable[[], T]) -> T:
+    """Wait for a helper's answer. If it has not begun the action, run that here."""
+    try:
+        end: _ActionEnd[T] | None = pickle.load(helper.answer) if helper.answer.read(1) == _READY else None
+    except (EOFError, pickle.UnpicklingError):
+        helper.answer.close()
+        raise RefusedError(f"process {pid}: markpatch's {NAME} process has been killed; try again") from None
+    helper.answer.close()
+    if end is None:
+        return action()
+    if end.error:
+        raise end.error
+    return end.result
 
 
 def _serve(pid: int, action: Callable[[], object], report: BinaryIO) -> NoReturn:
