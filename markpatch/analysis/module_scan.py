@@ -8,11 +8,13 @@ from markpatch.elf.code_references import referred_code
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.pointers import data_ranges
+from markpatch.errors import BadFileError
 from markpatch.layouts.index import ModuleFactsStruct
 from markpatch.native.code_index import CodeIndex, SegmentBytes
 
 _GOT_OFFSET_SIZE = 4
 _FRAME_ROW_SIZE = 8
+_WORTH_A_THREAD = 1 << 20  # bytes of code
 
 
 def scanned_index(analysis: ProgramAnalysis) -> CodeIndex:
@@ -37,6 +39,16 @@ def scanned_index(analysis: ProgramAnalysis) -> CodeIndex:
         for start, end in data_ranges(elf):
             index.pin_words(start, end, _GOT_OFFSET_SIZE, got)
     return index
+
+
+def start_scanning(analysis: ProgramAnalysis) -> None:
+    """Begin the scan of a large file on another processor, for a caller that will ask for branch targets later."""
+    elf, program = analysis.elf, analysis.program
+    if sum(end - start for start, end in elf.code_ranges) >= _WORTH_A_THREAD and not program.index.is_described:
+        try:
+            scanned_index(analysis).scan_in_background(elf.isa_at(elf.header.entry))
+        except BadFileError:  # That caller is to meet the error.
+            program.release_index()
 
 
 def _segments(elf: ElfFile) -> Iterator[SegmentBytes]:

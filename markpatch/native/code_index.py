@@ -6,11 +6,14 @@ Python takes over ten microseconds to lift an instruction, and a large program h
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import itertools
 import mmap
+import os
 import struct
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
@@ -96,6 +99,19 @@ def index_library() -> ctypes.CDLL:
     return library
 
 
+_scans: list[threading.Thread] = []  # those that may be under way in the background
+
+
+def _finish_scans() -> None:
+    for scan in list(_scans):
+        scan.join()
+        with contextlib.suppress(ValueError):  # Another thread may have waited too.
+            _scans.remove(scan)
+
+
+os.register_at_fork(before=_finish_scans)  # A child would take a scan that was cut short for a whole one.
+
+
 class SegmentBytes(NamedTuple):
     """The contents of a loaded segment, as a part of some bytes. The index reads them in place."""
 
@@ -123,14 +139,33 @@ class CodeIndex:
         capstone = capstone_library.library()
         functions = (getattr(capstone, f"cs_{field[0]}") for field in CapstoneCallsStruct._fields_)
         calls = CapstoneCallsStruct(*(ctypes.cast(function, c_void_p).value for function in functions))
-        self._handle = library.index_new(bytes(calls))
-        if not self._handle:
+        self._pointer: int = library.index_new(bytes(calls))
+        if not self._pointer:
             raise MemoryError
-        weakref.finalize(self, library.index_free, self._handle).atexit = False
+        self._handle = self._pointer
+        weakref.finalize(self, library.index_free, self._pointer).atexit = False
         self._numbers: dict[IsaName, int] = {name: library.index_isa(name.encode()) for name in ISAS}
         self._segments: list[SegmentBytes] = []
         self.is_described = False
         self._set_output(_FIRST_OUTPUT_SIZE)
+
+    @functools.cached_property
+    def _handle(self) -> int:
+        """The C object. This attribute is removed while a thread scans with it, so that any other use waits here."""
+        _finish_scans()
+        return self._pointer
+
+    def scan_in_background(self, isa: IsaName) -> None:
+        """Have a thread scan the module's raw bytes, as the first question about branch targets would have to."""
+        _finish_scans()
+        vars(self).pop("_handle", None)
+        scan = threading.Thread(target=self._scan, args=[isa], name="markpatch-scan")
+        with contextlib.suppress(RuntimeError):  # Threads may be short.
+            scan.start()
+            _scans.append(scan)
+
+    def _scan(self, isa: IsaName) -> None:
+        self._library.index_guesses(self._pointer, self._numbers[isa], 0, 0)
 
     def _set_output(self, size: int) -> None:
         self._words = array.array("Q", bytes(size))

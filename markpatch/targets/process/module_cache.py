@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
+from markpatch.analysis.module_scan import start_scanning
 from markpatch.arch.interface import Architecture
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
@@ -103,6 +104,10 @@ class ModuleCache:
         if key == PRINT_GUARD:
             return sources.print_guard()
         return sources.declared(self.points(file)[key.name]._replace(format=key.format))
+
+    def expect_planning(self, file: ElfFile) -> None:
+        """Start the slowest part of planning for a file in the background."""
+        start_scanning(self._code_maps(file).analysis)
 
     def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
         """Have `describe` refuse a probe from now on, so that no patch site is sought for it again."""

@@ -89,7 +89,9 @@ class ProbeMatcher:
         functions = self._match_functions(modules)  # This comes first, as it may bring in a debug file's symbols.
         for module in modules:
             if not self._is_surveyed(module.version):
-                self._surveys[module.version] = self._survey(module)
+                survey = self._surveys[module.version] = self._survey(module)
+                if module.file and not functions and survey.matches(False).probes:
+                    self._module_cache.expect_planning(module.file)
         surveys = [self._surveys[version] for version in versions if version in self._surveys]
         needs_colon = any(survey.has_own_markers for survey in surveys)
         found = {}

@@ -2,12 +2,16 @@
 
 import threading
 
+import pytest
 from support.processes import Target
 from support.tracing import eventually, has_buffers, program
 
 import markpatch
+from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.procfs.family import descendants
 from markpatch.tracing.control.attach import PtraceBackend
+from markpatch.tracing.control.descendants import BusiestFirst
+from markpatch.tracing.control.family import mappings_of
 
 # Of five children, only the third ever runs.
 FAMILY = """#include <sys/prctl.h>
@@ -34,3 +38,19 @@ def test_the_busiest_comes_first_and_the_time_starts_after_the_last(tmp_path, mo
             eventually(lambda: all(map(has_buffers, children)))
             assert {event.args for event in events} <= {(2,)}
         assert (trace.notices, any(map(has_buffers, children))) == ([], False)
+
+
+def test_no_descendant_is_changed_if_the_root_cannot_join(tmp_path, monkeypatch):
+    def join_unless_root(agent, *arguments, join=TracingAgent.join):
+        if agent._process.pid == target.pid:
+            raise markpatch.RefusedError("the root will not")
+        join(agent, *arguments)
+
+    monkeypatch.setattr(TracingAgent, "join", join_unless_root)
+    with Target(program(tmp_path, FAMILY), user=None) as target:
+        children = descendants([target.pid])
+        monkeypatch.setattr(BusiestFirst, "busiest", lambda _: max(children))
+        before = list(map(mappings_of, children))
+        with pytest.raises(markpatch.RefusedError, match="the root will not"):
+            markpatch.trace("app:ev", pid=target.pid, children=True, wait_for_children=False)
+        assert list(map(mappings_of, children)) == before
