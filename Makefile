@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-# One worker more than there are cores, since many tests wait for a process.
-WORKERS ?= $(shell expr $$(nproc) + 1)
+# Two workers more than there are cores, since many tests wait for a process.
+WORKERS ?= $(shell expr $$(nproc) + 2)
 PYTEST = $(BIN)/pytest -q -rfEs -n $(WORKERS) --dist worksteal --durations 10
 SECONDS_EACH ?= 120
 MACHINE ?= $(shell uname -m)

@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("support")
 
 from support.build_cache import CACHE  # noqa: E402
 from support.lief_check import assert_lief_agrees  # noqa: E402
+from support.memory import release_garbage  # noqa: E402
 from support.ordinary import ordinary_user  # noqa: E402
 from support.processes import open_directory  # noqa: E402
 from support.release import unpack_release  # noqa: E402
@@ -42,6 +43,18 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Collect garbage as rarely as the command line does, in tests of the API too."""
     gc.set_threshold(100_000)
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    """Let LIEF's objects be collected at exit, or it lists them as leaks."""
+    gc.unfreeze()
+
+
+def pytest_runtest_logfinish():
+    """Keep this process small. Each change to a process forks it, which takes time in proportion to its size."""
+    release_garbage()
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support.auditing import complaints
 from support.header import UNWINDING, check_once
+from support.module_code import LEAVE_OUT
 from support.tools import FIXTURES, ROOT, STRICT, check, need, run, switched_on, with_sdt
 
 import markpatch
@@ -43,6 +44,7 @@ def built(cc, directory, text, suffix, *flags):
 def test_every_source_compiles(cc, folder, tmp_path):
     sources = {path for pattern in ("*.c", "*.cpp") for path in (ROOT / folder).rglob(pattern)} - NOT_FOR_THE_HOST
     flags = "-O2", "-S", "-o", tmp_path / "output", *with_sdt(tmp_path), *capstone_library.header_flags()
+    flags += LEAVE_OUT if folder == "fixtures" else ()  # The tests below compile all of the header.
     assert len(sources) > 20
     for source in sorted(sources):
         # The index and the runtime each have an internal.h.

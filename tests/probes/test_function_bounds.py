@@ -1,9 +1,7 @@
 """Where a function ends: symbols without a size, computed gotos, computed tail calls, and the C in a Go program."""
 
-import os
-
 import pytest
-from support.tools import ARM_ISAS, build_text, check, cli, exhaustive, need
+from support.tools import ARM_ISAS, build_text, check, cli, exhaustive, go_build
 from support.tracing import program, run_traced, texts
 
 from markpatch.analysis.exits import body_of
@@ -211,10 +209,8 @@ func main() { println(work()) }
 
 @pytest.mark.exhaustive
 def test_the_c_functions_of_a_go_program_are_traced_and_no_others(tmp_path):
-    need("go")
     (tmp_path / "main.go").write_text(CGO)
-    environment = os.environ | {"GOCACHE": str(tmp_path / "cache"), "CGO_LDFLAGS": "-rdynamic"}
-    check("go", "build", "-o", "whole", "main.go", cwd=tmp_path, env=environment)
+    go_build("-o", "whole", "main.go", cwd=tmp_path, CGO_LDFLAGS="-rdynamic")
     check("strip", "-o", "stripped", "whole", cwd=tmp_path)
     for path in tmp_path / "whole", tmp_path / "stripped":
         events, trace = run_traced("", path, functions=["weigh=%d"])

@@ -16,7 +16,7 @@ import markpatch
 from markpatch.cli import main
 from markpatch.native import blocks as agent
 from markpatch.native.compiler import Compiler, run_tool
-from support.build_cache import ROOT, cached_build
+from support.build_cache import CACHE, ROOT, cached_build
 from support.caching_compiler import STRICT, compile_with_cache
 from support.module_code import LEAVE_OUT, can_share_module_code, module_code_library, with_shared_module_code
 
@@ -150,6 +150,13 @@ def build_text(directory, text, *flags, name="program", suffix=".c", **options):
     source = directory / (name + suffix)
     source.write_text(text)
     return build(directory / name, source, *flags, **options)
+
+
+def go_build(*arguments, cwd, **settings):
+    """Run `go build` with some environment variables. Go keeps its compiled packages in the build cache."""
+    need("go")
+    settings |= {"GOCACHE": str(CACHE / "go"), "GOPATH": f"{cwd}/go", "GOGC": "off"}  # The compiler is written in Go.
+    check("go", "build", *arguments, cwd=cwd, env=os.environ | settings)
 
 
 def with_sdt(directory):

@@ -167,6 +167,7 @@ static int pair[2];
 static volatile long rounds, received;
 __attribute__((noipa)) int twice(int n) { return 2 * n; }
 static void *check(void *_) {
+    nice(8); /* It leaves most of a busy processor to the tool and to other tests. */
     for (int expected = hit(3);; rounds++) if (hit(3) != expected || twice(4) != 8) abort();
     return _;
 }

@@ -84,7 +84,7 @@ def test_the_tool_may_be_killed_at_any_moment(isa, layout, directory):
             child, pipe = fork_unprivileged(toggle)
             deadline = time.monotonic() + 2
             while not (tracing := maps.status_of(target.pid)["TracerPid"] != "0") and time.monotonic() < deadline:
-                pass
+                time.sleep(0.0002)
             time.sleep(chance.choice([0, 0, chance.random() * 0.001, chance.random() * 0.02]))
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)

@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 from support.processes import NOBODY, Target, open_directory
-from support.tools import ROOT, capture, check, cli, need, need_root, with_sdt
+from support.tools import ROOT, capture, cli, go_build, need_root
 from support.tracing import KINDS, code_of, eventually, finish, has_buffers, parsed, program, run_traced, texts
 
 import markpatch
@@ -66,14 +66,8 @@ func main() {
 
 @pytest.mark.exhaustive
 def test_a_go_program_and_the_child_that_it_starts_without_libc(tmp_path):
-    need("go")
     (tmp_path / "main.go").write_text(GO)
-    environment = {
-        "GOCACHE": f"{tmp_path}/cache",
-        "GOPATH": f"{tmp_path}/go",
-        "CGO_CFLAGS": f"-O2 -I{with_sdt(tmp_path)[1]}",
-    }
-    check("go", "build", "-o", "main", "main.go", cwd=tmp_path, env=os.environ | environment)
+    go_build("-o", "main", "main.go", cwd=tmp_path)
     child = program(tmp_path, "int main(void) { for (int n = 0; n < 300; n++) { hit(-1); usleep(10000); } }")
     events, trace = run_traced("app:ev", tmp_path / "main", child)
     counts = Counter(event.args[0] for event in events)

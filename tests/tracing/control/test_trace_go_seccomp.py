@@ -1,10 +1,8 @@
 """Go installs a seccomp filter where no hook sees it, so such a program is refused rather than killed by a hit."""
 
-import os
-
 import pytest
-from support.tools import FIXTURES, check, exhaustive, need
-from support.tracing import program, run_traced, texts, with_sdt
+from support.tools import FIXTURES, check, exhaustive, go_build
+from support.tracing import program, run_traced, texts
 
 import markpatch
 from markpatch.analysis.seccomp_use import installs_filter
@@ -29,18 +27,14 @@ func hit() { if len(os.Args) > 2 { exec.Command(os.Args[2]).Run() } }"""
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    need("go")
     directory = tmp_path_factory.mktemp("go")
 
     def build(way, hit, architecture="amd64", arm_version="7"):
         install = WAYS[way].replace("SECCOMP", str(SECCOMP[architecture]))
         (directory / "main.go").write_text((FIXTURES / "tracing/sandbox.go").read_text().replace("\tINSTALL", install))
         (directory / "hit.go").write_text(hit)
-        environment = {"GOCACHE": f"{directory}/cache", "GOPATH": f"{directory}/go", "GOARM": arm_version}
-        environment |= {"GOARCH": architecture, "CGO_CFLAGS": f"-O2 -I{with_sdt(directory)[1]}"}
-        check(
-            "go", "build", "-ldflags=-s", "-o", "main", "main.go", "hit.go", cwd=directory, env=os.environ | environment
-        )
+        target = {"GOARCH": architecture, "GOARM": arm_version}
+        go_build("-ldflags=-s", "-o", "main", "main.go", "hit.go", cwd=directory, **target)
         return directory / "main"
 
     return build

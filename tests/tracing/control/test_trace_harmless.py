@@ -71,7 +71,7 @@ def kill_a_tool(pid, chance, duration):
     if chance.random() < 0.5:
         threads, deadline = os.listdir(f"/proc/{pid}/task"), time.monotonic() + 1
         while time.monotonic() < deadline and all(status_of(pid, int(it))["TracerPid"] == "0" for it in threads):
-            pass
+            time.sleep(0.0002)
         time.sleep(chance.random() * 0.001)
     os.kill(tool, signal.SIGKILL)
     assert os.waitpid(tool, 0)[1] == signal.SIGKILL

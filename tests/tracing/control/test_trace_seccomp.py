@@ -97,9 +97,8 @@ def test_threads_have_their_first_hits_under_a_filter(sandbox):
 @pytest.mark.parametrize("rounds", [2, exhaustive(100)])
 def test_a_filter_comes_to_threads_that_are_in_a_hit(sandbox, rounds):
     for _ in range(rounds):
-        events, trace = run_traced("app:text=%s", sandbox(), "syscall", "busy")
-        distinct = {(it.format, it.args): it for it in events}.values()  # Formatting all 100,000 would take a second.
-        assert (trace.status, set(texts(distinct)), trace.notices) == (0, {"some text"}, [])
+        found = markpatch.stat("app:text=%s", by=["arg0"], command=[sandbox(), "syscall", "busy"])
+        assert (found.status, [row.key for row in found.rows], found.notices) == (0, [("some text",)], [])
 
 
 def test_stacks_and_conditions_need_no_forbidden_call(sandbox):
