@@ -55,6 +55,7 @@ class ObjectFile(ElfFile):
         self._relocations: dict[int, list[ObjectRelocation]] = {}
         self._linked: dict[int, bytes] = {}
         self._symbol = functools.cache(lambda index: self.symbols[index])
+        self._table = functools.cache(self.relocation_table)
         symbol_tables = [section for section in self.sections if section.type == headers.SHT_SYMTAB]
         count = sum(table.size // (table.entry_size or 1) for table in symbol_tables)
         loaded = [index for index, section in enumerate(self.sections) if section.flags & SHF_ALLOC]
@@ -152,6 +153,25 @@ class ObjectFile(ElfFile):
         position = bisect.bisect(self._starts, address) - 1
         start = address - self._starts[position]
         return self.linked_contents(self._loaded_sections[position])[start : start + size]
+
+    def read_instruction(self, address: int, size: int) -> bytes:
+        """Return the same as `read_up_to`. If no relocation changes those bytes, this spares linking their section."""
+        index = self.section_at(address)
+        if index is not None and self.is_code(address, size):
+            section = self.sections[index]
+            start = address - section.address
+            if start + size <= section.size and not self._is_relocated(index, start, start + size):
+                return self.bytes_at(section.offset + start, size)
+        return self.read_up_to(address, size)
+
+    def _is_relocated(self, index: int, start: int, end: int) -> bool:
+        """Return whether a relocation of a known type changes any byte between two offsets in a section."""
+        kinds = self.architecture.linking.kinds
+        for table in map(self._table, self.relocation_sections.get(index, ())):
+            for relocation in filter(None, map(table.at, range(start - self.pointer_size + 1, end))):
+                if relocation.type in kinds and relocation.address + kinds[relocation.type].field.size > start:
+                    return True
+        return False
 
     def read_stored(self, address: int, size: int) -> bytes:
         index = self.section_at(address)

@@ -41,14 +41,14 @@ def _site(elf: ObjectFile, address: int, target: int) -> Site:
     """Build the site for one entry of the table, and read its state from its bytes."""
     isa = ISAS[elf.isa_at(address)]
     forms = isa.key_forms(address, target) if elf.is_code(address) else []
-    form = next((form for form in forms if elf.read_up_to(address, len(form.nop)) in form), None)
+    form = next((form for form in forms if elf.read_instruction(address, len(form.nop)) in form), None)
     function = elf.symbols.function_at(address)
     damage = None
     if form is None:
         damage = f"its bytes ({elf.read_up_to(address, 5).hex(' ')}) are neither a nop nor a jump to its target"
     elif not elf.is_code(target):
         damage = f"its target, {target:#x}, is not code"
-    is_off = form is not None and elf.read(address, len(form.nop)) == form.nop
+    is_off = form is not None and elf.read_instruction(address, len(form.nop)) == form.nop
     return Site(
         address=address,
         isa=isa.name,
