@@ -24,5 +24,7 @@ def loader_program(directory, mode, *flags, **options):
     parts = [SOURCES / "site.c", SOURCES / "loader.c"]
     if mode == "shared":
         parts = [build(directory / f"lib{part.stem}.so", part, "-shared", *flags, **options) for part in parts]
+    if "static" in mode:
+        parts = [SOURCES / "padding.c", *parts, SOURCES / "padding.c"]
     program = build(directory / "program", SOURCES / "main.c", "-Wl,--no-as-needed", *parts, *flags, **options)
     return [program, *(parts if mode == "shared" else [])]
