@@ -227,6 +227,40 @@ def test_blocked_threads_can_be_cancelled_after_a_trace(blocks, tmp_path):
         assert target.ask()[0] == "3"
 
 
+CANCELLED_WRITER = """#include <poll.h>
+static char block[200000];
+static int ends[2];
+static void *fill(void *unused) {
+    long count = write(ends[1], block, sizeof block);
+    pthread_testcancel();
+    return (void *)count;
+}
+int main(int count, char **words) {
+    pthread_t thread;
+    struct timespec deadline;
+    void *result = 0;
+    pipe(ends), pthread_create(&thread, 0, fill, 0);
+    while (poll(&(struct pollfd){ends[1], POLLOUT, 0}, 1, 0)) usleep(1000);
+    LIMIT;
+    getchar(), puts("ready"), fflush(stdout), getchar();
+    hit(1);
+    if (!strcmp(words[1], "cancelled")) pthread_cancel(thread);
+    else for (long left = sizeof block; left;) left -= read(ends[0], block, left);
+    clock_gettime(CLOCK_REALTIME, &deadline), deadline.tv_sec += 20;
+    pthread_timedjoin_np(thread, &result, &deadline);
+    printf("%ld\\n", (long)result);
+}"""
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "drained", "drained with no descriptors"])
+def test_a_write_that_may_be_cancelled_ends_as_it_would_have(ending, tmp_path):
+    """Like a recent glibc, musl acts on a cancellation only at its own system call, or once the call has returned."""
+    limit = "setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 64})" if "no descriptors" in ending else ""
+    with Target(program(tmp_path, CANCELLED_WRITER, f"-DLIMIT={limit}", kind="musl"), ending, user=None) as target:
+        markpatch.enable_process(target.pid, "app:ev")
+        assert target.ask()[0] == ("-1" if ending == "cancelled" else "200000")
+
+
 @contextlib.contextmanager
 def blocked_writer(directory, kind="dynamic"):
     """Start fixtures/guest/writer.c, and wait until its write has filled the pipe."""

@@ -9,6 +9,7 @@ import errno
 import functools
 import math
 import os
+import re
 import select
 import struct
 from collections.abc import Callable, Sequence
@@ -31,8 +32,10 @@ from markpatch.targets.process.blocked_calls.call_arguments import (
     read_timespec,
     read_words,
 )
+from markpatch.targets.process.blocked_calls.stub_regions import may_miss_cancellation
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.descriptors import Descriptor, FileKind, OpenFile
+from markpatch.targets.process.procfs.maps import read_text
 
 _LONGEST_TRANSFER = 0x7FFFF000  # the kernel cuts any longer one to this
 _MOST_BUFFERS = 1024
@@ -43,7 +46,10 @@ _RING_ARGUMENT = struct.Struct("<16sQ")  # a struct io_uring_getevents_arg, whic
 
 
 class Wait(NamedTuple):
-    """A wait for a file to be ready, which stands in for the rest of a timeout that is a setting of that file."""
+    """A wait for a file to be ready.
+
+    It stands in for the rest of a timeout that is a setting of that file, or lets a cancellation end a transfer.
+    """
 
     request: CallRequest
     result: int  # what the call gives if the time runs out before it has transferred anything
@@ -164,9 +170,27 @@ class CutCall:
         # Nothing can be polled for a place in a Unix listener's queue.
         if not timeout or not self._slept or (self._name == "connect" and file.is_local):
             return None
+        return self._poll(index, is_read, self._store_time_left(timeout, self._pointer_size))
+
+    def _wait_to_go_on(self, index: int, is_read: bool, file: OpenFile) -> Wait | None:
+        """Return the wait, if any, that comes before the rest of a transfer.
+
+        A signal ends a call that has transferred something. But the rest has not, so with SA_RESTART it would start
+        again, and the C library might never act on a cancellation. A poll does not start again after a handler.
+        """
+        if file.read_timeout if is_read else file.write_timeout:
+            return self._wait_for(index, is_read, file)
+        if is_read and file.least_read > 1:  # a poll would wait for that many more bytes
+            return None
+        return self._poll(index, is_read, 0) if may_miss_cancellation(self._process) else None
+
+    def _poll(self, index: int, is_read: bool, timespec: int) -> Wait | None:
+        """Return a poll of the descriptor that is an argument, unless the process's limit would make that fail."""
+        if re.search(r"Max open files +0 ", read_text(f"{self._process.directory}/limits")):
+            return None
         events = select.POLLIN if is_read else select.POLLOUT
         watched = self._store(struct.pack("<IHH", self._descriptor(index).number, events, 0))
-        request = CallRequest("ppoll", [watched, 1, self._store_time_left(timeout, self._pointer_size), 0, 8])
+        request = CallRequest("ppoll", [watched, 1, timespec, 0, 8])
         return Wait(request, -errno.EINPROGRESS if self._name == "connect" else -errno.EAGAIN)
 
     def _rest_of_ring_wait(self) -> Remainder | None:
@@ -207,7 +231,7 @@ class CutCall:
         if has_timeout and self._slept is None:  # its time may have run out
             return None
         request = self._with({1: vector + done * 8 * self._pointer_size, 2: count - done})
-        return Remainder(request, done, self._wait_for(0, is_read, file))
+        return Remainder(request, done, self._wait_to_go_on(0, is_read, file))
 
     def _rest_of_copy(self) -> Remainder | None:
         """Finish a copy, whose offsets the kernel has advanced. A copy into a pipe ends anyway once that is full."""
@@ -218,7 +242,7 @@ class CutCall:
         changes = {size: left}
         if self._name == "splice":  # once it has copied anything, it does not wait for its pipe to be filled again
             changes[5] = self._arguments[5] | os.SPLICE_F_NONBLOCK
-        return Remainder(self._with(changes), self._result, self._wait_for(output, is_read=False, file=file))
+        return Remainder(self._with(changes), self._result, self._wait_to_go_on(output, is_read=False, file=file))
 
     def _buffers(self) -> list[_Buffer]:
         """Return what the call transfers to or from; nothing if it is not a call that we can finish."""
@@ -263,7 +287,7 @@ class CutCall:
             # A call that has sent something raises no SIGPIPE, and has made its connection.
             flags = self._flags & ~socket.MSG_FASTOPEN | (socket.MSG_WAITALL if is_read else socket.MSG_NOSIGNAL)
             request = CallRequest("recvmsg" if is_read else "sendmsg", [number, header, flags])
-        return Remainder(request, done, self._wait_for(0, is_read, file))
+        return Remainder(request, done, self._wait_to_go_on(0, is_read, file))
 
 
 def _part_of(buffers: Sequence[_Buffer], start: int, end: int) -> list[_Buffer]:

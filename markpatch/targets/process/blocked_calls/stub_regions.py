@@ -56,12 +56,27 @@ def _may_unwind(process: Process) -> bool:
     """
     if len(threads_of(process.pid)) == 1 and int(status_of(process.pid).get("SigCgt", "0"), 16) == 0:
         return False
-    return any(map(_may_use_unwinder, process.modules()))
+    return any(_may_call(module, *_UNWINDERS_IMPORTS) for module in process.modules())
 
 
-def _may_use_unwinder(module: Module) -> bool:
+def may_miss_cancellation(process: Process) -> bool:
+    """Return whether a thread could be cancelled while it is in a stub, and its C library not act on that.
+
+    musl, and glibc since 2.41, act only if the thread is at their own system call instruction, or once it has returned.
+    """
+    modules = process.modules() if len(threads_of(process.pid)) > 1 else []
+    return any(_may_call(module, "pthread_cancel") for module in modules) and not any(map(_is_older_glibc, modules))
+
+
+def _is_older_glibc(module: Module) -> bool:
+    file = module.file if module.path.endswith("/libc.so.6") else None
+    return file is not None and b"GLIBC_2.41\0" not in file.dynamic_symbols.strings
+
+
+def _may_call(module: Module, *functions: str) -> bool:
+    """Return whether a module imports any of some functions, or its imports cannot tell."""
     file = module.file
-    return file is None or (module.is_executable and file.interpreter is None) or file.imports(*_UNWINDERS_IMPORTS)
+    return file is None or (module.is_executable and file.interpreter is None) or file.imports(*functions)
 
 
 def _add_unwind_table(process: Process, region: ProcessRegion, code: range, original: int) -> None:
