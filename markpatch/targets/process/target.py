@@ -112,6 +112,11 @@ class ProcessTarget(Target):
         # Raises DeniedError if the process must not make calls for us. A trace, which knows more, replaces it.
         self.check_remote_calls: Callable[[], None] = self._check_seccomp
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the caller has stopped all of the process's threads already."""
+        return bool(self._stopped)
+
     def _check_seccomp(self) -> None:
         if not self.module_cache.despite_seccomp:
             check_seccomp(self.process.pid)

@@ -104,9 +104,9 @@ class RemoteThread:
             is_inside = not is_inside
             if is_inside and on_system_call:
                 on_system_call()
-            if not is_inside and (registers := self._tracee.registers(self._architecture))["pc"] == self._stub.tail:
+            if not is_inside and self._tracee.program_counter(self._architecture) == self._stub.tail:
                 self._is_between_calls = True
-                return registers
+                return self._tracee.registers(self._architecture)
         raise RefusedError(
             f"process {self._tracee.pid}: thread {self._tracee.thread} has not finished a call that markpatch gave it; "
             "it will go back to its own work once it has"

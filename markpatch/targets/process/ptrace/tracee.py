@@ -220,7 +220,7 @@ class Tracee:
         buffer = ctypes.create_string_buffer(most)
         vector = _IoVector(ctypes.addressof(buffer), most)
         failed = self._request(_GETREGSET, kind, ctypes.addressof(vector))
-        return b"" if failed else ctypes.string_at(buffer, vector.size)
+        return b"" if failed else bytes(memoryview(buffer)[: vector.size])
 
     def set_register_set(self, kind: int, data: bytes) -> None:
         """Write a register set that `register_set` has returned."""
@@ -236,6 +236,14 @@ class Tracee:
         return dict(
             zip(names, struct.unpack(f"<{len(names)}{word_code(architecture.pointer_size)}", data), strict=True)
         )
+
+    def program_counter(self, architecture: Architecture) -> int:
+        """Return the thread's pc. This is quicker than `registers`, for a caller that asks at every system call."""
+        size, names = architecture.pointer_size, architecture.threads.registers
+        data, at = self.register_set(_NT_PRSTATUS, _LARGEST_GENERAL_SET), size * names.index("pc")
+        if len(data) != len(names) * size:
+            raise OutOfDateError
+        return int.from_bytes(data[at : at + size], "little")
 
     def set_registers(self, architecture: Architecture, registers: Registers) -> None:
         """Write all of the thread's general registers at once."""
