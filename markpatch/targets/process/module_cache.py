@@ -75,11 +75,12 @@ class ModuleCache:
             self._rebuilt[module.version] = rebuilt_file(module, patch_sets.overwritten)
         return self._rebuilt[module.version]
 
-    def points(self, file: ElfFile) -> Mapping[str, Declaration]:
-        """Return the file's USDT probes and lifecycle hooks, by name."""
+    def points(self, file: ElfFile, is_hookless: bool = False) -> Mapping[str, Declaration]:
+        """Return the file's USDT probes and lifecycle hooks, by name. A caller may know that there are no hooks."""
         if file not in self._points:
             probes = (declaration_of(marker, None) for marker in self.markers(file) if marker.is_unpatched_probe)
-            self._points[file] = {probe.name: probe for probe in (*probes, *lifecycle_hooks(file))}
+            hooks = () if is_hookless else lifecycle_hooks(file)
+            self._points[file] = {probe.name: probe for probe in (*probes, *hooks)}
         return self._points[file]
 
     def describe(self, file: ElfFile, key: ProbeKey) -> Probe:

@@ -204,7 +204,7 @@ class ProbeMatcher:
         try:
             markers = self._module_cache.markers(module.file) if module.file else find_markers(module)
             if module.file:
-                names = self._module_cache.points(module.file)
+                names = self._module_cache.points(module.file, self._screening.has_ruled_out_hooks(module.version))
                 hooks = [ProbeKey(ProbeKind.HOOK, name) for name in names if lifecycle_hooks.kind_of(name)]
         except BadFileError as error:
             self._notices.add(f"{error}; it is not traced")

@@ -1,11 +1,13 @@
 """Rules out a process's libraries on a second processor, while this one is still importing the tracer.
 
 A large program has dozens of libraries, and searching them for markers and lifecycle hooks takes as long as all the
-rest of attaching. Nearly all have neither. A forked child finds out which, from the last library backwards. Nothing
-waits for the child or depends on it: the matcher searches every library that has not been ruled out by then.
+rest of attaching. Nearly all have neither. A forked child finds out which, from the last library backwards, after
+searching the executable for hooks. Nothing waits for the child or depends on it: the matcher searches all that has not
+been ruled out by then.
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -18,6 +20,7 @@ from markpatch.kernel import has_filter, signal_at_parents_end
 from markpatch.resources import has_packaged_code
 from markpatch.targets.process.procfs.maps import directory_of, read_mappings
 
+_PLAIN, _HOOKLESS = "plain", "hookless"
 _MANY_FILES = 12  # Searching fewer takes no longer than forking.
 
 
@@ -27,7 +30,7 @@ class Screening:
     def __init__(self, pid: int | None = None) -> None:
         """Start the child if that is worth while. With no `pid`, nothing is ruled out."""
         self._child, self._reports = 0, -1
-        self._received = b"\n"  # It has a line for each library that is ruled out.
+        self._received = b"\n"  # It has a line for each finding.
         if pid is not None and _is_worth_forking(pid):
             with contextlib.suppress(OSError):
                 self._start(pid)
@@ -48,8 +51,15 @@ class Screening:
 
     def has_ruled_out(self, version: Hashable) -> bool:
         """Return whether the library with this FileVersion is known by now to have nothing for a trace."""
+        return self._has_reported(_PLAIN, version)
+
+    def has_ruled_out_hooks(self, version: Hashable) -> bool:
+        """Return whether the executable with this FileVersion is known by now to have no lifecycle hook."""
+        return self._has_reported(_HOOKLESS, version)
+
+    def _has_reported(self, finding: str, version: Hashable) -> bool:
         self._receive()
-        return b"\n" + _line_for(version) in self._received
+        return b"\n" + _line_for(finding, version) in self._received
 
     def _receive(self) -> bool:
         """Take the reports that have come, and return whether the child is still at work."""
@@ -87,18 +97,22 @@ def _is_worth_forking(pid: int) -> bool:
 
 
 def _screen(pid: int, reports: int) -> NoReturn:
-    """In the child: report each library that has nothing for a trace. Any error is left for the matcher to meet."""
+    """In the child: report what need not be searched. Any error is left for the matcher to meet."""
     try:
         signal_at_parents_end(signal.SIGKILL)
-        from markpatch.targets.process.plain_libraries import plain_libraries
+        from markpatch.targets.process.modules import Process
+        from markpatch.targets.process.plain_libraries import hookless_executable, plain_libraries
 
-        for version in plain_libraries(pid):
-            line = _line_for(version)
-            if os.write(reports, line) != len(line):
-                break
+        with Process(pid) as process:
+            modules = process.modules()
+            hookless = (_line_for(_HOOKLESS, version) for version in hookless_executable(modules))
+            plain = (_line_for(_PLAIN, version) for version in plain_libraries(process, modules))
+            for line in itertools.chain(hookless, plain):
+                if os.write(reports, line) != len(line):
+                    break
     finally:
         os._exit(0)
 
 
-def _line_for(version: Hashable) -> bytes:
-    return f"{version!a}\n".encode()
+def _line_for(finding: str, version: Hashable) -> bytes:
+    return f"{finding} {version!a}\n".encode()

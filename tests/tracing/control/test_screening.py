@@ -10,7 +10,8 @@ from support.tools import build_text, check, with_sdt
 
 from markpatch import resources
 from markpatch.arch import architecture_of_host
-from markpatch.targets.process.plain_libraries import plain_libraries
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.plain_libraries import hookless_executable, plain_libraries
 
 PLAIN = [f"plain{index}" for index in range(12)]
 SOURCES = {
@@ -56,8 +57,17 @@ def target(tmp_path_factory):
 
 
 def test_only_libraries_with_nothing_for_a_trace_are_plain(target):
-    found = {os.path.basename(version.path) for version in plain_libraries(target.pid)}
+    with Process(target.pid) as process:
+        found = {os.path.basename(version.path) for version in plain_libraries(process, process.modules())}
     assert found == {f"lib{name}.so" for name in PLAIN}
+
+
+def test_an_executable_with_a_system_call_of_its_own_is_not_hookless(target, tmp_path):
+    text = SOURCES["wrapper"] + MAIN.replace("marked(),", "")
+    with Target(build_text(tmp_path, text, "-O2"), user=None) as other:
+        for pid, count in ((target.pid, 1), (other.pid, 0)):
+            with Process(pid) as process:
+                assert len(list(hookless_executable(process.modules()))) == count
 
 
 def test_a_trace_searches_only_what_has_not_been_ruled_out(target):
