@@ -2,7 +2,7 @@
 
 The standard ones compile Python source for every class, and `dataclasses` imports `inspect`. A trace has over 200 such
 classes, which would take a third of its imports. Here a named tuple compiles nothing of its own, and a dataclass
-compiles a method when that is first used. The type checker sees the standard library's, and the functions of
+compiles a method when that is needed. The type checker sees the standard library's, and the functions of
 `dataclasses` accept these classes. An option that markpatch does not use is a TypeError.
 """
 
@@ -82,6 +82,7 @@ else:
         return f"{name}({', '.join(f'{key}={value!r}' for key, value in values.items())})"
 
     KW_ONLY, _MISSING = object(), object()
+    _FEW_INSTANCES = 30  # Making so many without a compiled `__init__` takes about as long as compiling it.
 
     class _Field(NamedTuple):
         """A field of a dataclass."""
@@ -116,7 +117,7 @@ else:
             "__dataclass_params__": lambda: _standard_twin(cls, eq, frozen).__dataclass_params__,
         }
         if init:
-            makers["__init__"] = functools.partial(_make_init, cls, frozen)
+            added["__init__"] = _InitMadeOnUse(cls, "__init__", functools.partial(_make_init, cls, frozen))
         if eq:
             makers["__eq__"] = functools.partial(_make_eq, cls)
             added["__hash__"] = None
@@ -165,6 +166,43 @@ else:
             made = self._make()
             setattr(self._owner, self._name, made)
             return made.__get__(instance, owner) if isinstance(made, types.FunctionType) else made
+
+    class _InitMadeOnUse(_MadeOnUse):
+        """An `__init__` that is compiled only once its class has had enough instances to repay that."""
+
+        _count = 0
+
+        def __get__(self, instance, owner=None):
+            self._count += 1
+            if instance is None or self._count > _FEW_INSTANCES:
+                return super().__get__(instance, owner)
+            return functools.partial(self._interpret, instance)
+
+        def _interpret(self, instance, /, *arguments, **keywords):
+            """Do what the compiled method would. That is left to report arguments that do not fit."""
+            values = _field_values(self._owner, arguments, keywords)
+            if values is None:
+                return super().__get__(instance)(*arguments, **keywords)
+            for name, value in values.items():
+                object.__setattr__(instance, name, value)
+            return None
+
+    def _field_values(cls, arguments, keywords):
+        """Return the value of each field for the arguments of a constructor, or None if they do not fit."""
+        given = dict(zip(cls.__match_args__, arguments, strict=False), **keywords)
+        if len(given) != len(arguments) + len(keywords):
+            return None
+        values = {}
+        for name, each in cls._declared_fields.items():
+            if name in given:
+                values[name] = given.pop(name)
+            elif each.default_factory:
+                values[name] = each.default_factory()
+            elif each.default is not _MISSING:
+                values[name] = each.default
+            else:
+                return None
+        return None if given else values
 
     def _compiled(cls, name, parameters, lines, constants):
         """Return a method from its source. `constants` are the globals that it uses."""

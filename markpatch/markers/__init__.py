@@ -49,7 +49,10 @@ def _with_notes(described: list[Marker], probes: list[Marker]) -> list[Marker]:
 
 def is_emulator(path: str) -> bool:
     """Return whether a path names one of qemu's user-mode emulators, which are called qemu-MACHINE."""
-    return re.fullmatch(r"qemu-(?!(img|io|nbd|ga|kvm|edid)$)[a-z0-9_]+(-static)?", os.path.basename(path)) is not None
+    name = os.path.basename(path)
+    return name.startswith("qemu-") and bool(
+        re.fullmatch(r"qemu-(?!(img|io|nbd|ga|kvm|edid)$)[a-z0-9_]+(-static)?", name)
+    )
 
 
 def why_no_markers(image: Image) -> str:

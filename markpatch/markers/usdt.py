@@ -138,8 +138,8 @@ def _isa(image: Image, pointer: int) -> InstructionSet:
 
 def _is_nop(image: Image, address: int, isa: InstructionSet) -> bool:
     code = image.read_up_to(address, _LONGEST_NOP)
-    is_other = isa.other_nops is not None and re.match(isa.other_nops, code) is not None
-    return not address % isa.alignment and (code.startswith(isa.nop) or is_other)
+    is_nop = code.startswith(isa.nop) or (isa.other_nops is not None and re.match(isa.other_nops, code) is not None)
+    return is_nop and not address % isa.alignment
 
 
 def nop_addresses(markers: Iterable[Marker]) -> set[int]:

@@ -76,6 +76,9 @@ def test_a_dataclass_behaves_as_the_standard_one_with_every_option():
         lambda made, _: (made("a") == made("a"), made("a") == made("b"), made("a") == made.__base__("a")),
         lambda made, _: len({made("a"), made("a"), made("b")}),
         lambda made, _: made("a", 1, (), True),
+        lambda made, _: made("a", name="b"),
+        lambda made, _: made(size=1),
+        lambda made, _: [made("a", flag=count) for count in range(100)],  # The later ones have a compiled `__init__`.
         lambda made, _: setattr(made("a"), "size", 5),
         lambda made, _: delattr(made("a"), "size"),
         lambda made, _: (hasattr(made("a"), "__dict__"), copy.copy(made("a", 7))),

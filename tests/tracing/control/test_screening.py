@@ -63,7 +63,7 @@ def test_only_libraries_with_nothing_for_a_trace_are_plain(target):
 
 
 def test_an_executable_with_a_system_call_of_its_own_is_not_hookless(target, tmp_path):
-    text = SOURCES["wrapper"] + MAIN.replace("marked(),", "")
+    text = MAIN.replace("marked(),", "") + SOURCES["wrapper"]
     with Target(build_text(tmp_path, text, "-O2"), user=None) as other:
         for pid, count in ((target.pid, 1), (other.pid, 0)):
             with Process(pid) as process:
