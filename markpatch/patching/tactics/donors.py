@@ -92,6 +92,8 @@ def _long_enough(claims: Claims, code: Sequence[Instruction], first: int) -> ran
         indexes = with_whole_sites(claims, code, range(first, last + 1))
         final = code[indexes[-1]]
         is_block_whole = final.block is None or final.block[1] == final.end
-        if is_block_whole and claims.slots_in(code[first : indexes.stop], jump_size):
+        # No relay starts where an instruction does, so a run of one-byte instructions has no place for one.
+        has_inner_bytes = final.end - code[first].address > indexes.stop - first
+        if is_block_whole and has_inner_bytes and claims.slots_in(code[first : indexes.stop], jump_size):
             return indexes
     return None
