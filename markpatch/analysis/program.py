@@ -237,7 +237,7 @@ class Program:
 
     @functools.cached_property
     def _missized(self) -> list[Function]:
-        """`_init` and `_fini`, if their symbols are shorter than the sections that they fill.
+        """`_init` and `_fini`, if their symbols differ in size from the sections that they fill.
 
         They have no size of their own, so the linker gives them that of musl's empty functions of the same names.
         """
@@ -245,7 +245,7 @@ class Program:
         for name in ("init", "fini"):
             section = self.elf.section_named(f".{name}")
             symbol = section and self.elf.symbols.function_at(section.address)
-            if section and symbol and symbol.name == f"_{name}" and symbol.end < section.address + section.size:
+            if section and symbol and symbol.name == f"_{name}" and symbol.end != section.address + section.size:
                 span = symbol.start, section.address + section.size
                 found.append(Function(symbol.name, symbol.start, self.elf.isa_at(symbol.start), (span,)))
         return found
