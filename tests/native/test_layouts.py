@@ -5,13 +5,14 @@ import importlib
 import re
 
 import pytest
-from support.tools import ISAS, ROOT, build_text
+from support.tools import ISAS, ROOT, TRIPLES, build_text, need
 
 from tools.generate_layouts import HEADERS, generate
 
 
 def test_the_generated_modules_are_current():
     """If they are not, run `python -m tools.generate_layouts`."""
+    need(*(f"{triple}-gcc" for triple in TRIPLES.values()))
     stale = [path.name for path, text in generate().items() if path.read_text() != text]
     assert stale == []
 

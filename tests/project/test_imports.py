@@ -32,6 +32,8 @@ FOR_SOME_PROBES = (
 )
 FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"
+# From Python 3.14 on, argparse imports the first two, and ctypes the third.
+UNAVOIDABLE = ("dataclasses", "inspect", "threading") if sys.version_info >= (3, 14) else ()
 FOREIGN_CODE = [
     f"{type(architecture).__module__}.{module}"
     for architecture in ARCHITECTURES
@@ -72,7 +74,8 @@ try:
 finally:
     print(*sys.modules)
 """
-    return check(sys.executable, "-c", script, input="").splitlines()[-1].split()
+    loaded = check(sys.executable, "-c", script, input="").splitlines()[-1].split()
+    return [name for name in loaded if name not in UNAVOIDABLE]
 
 
 @pytest.fixture(scope="module")

@@ -155,8 +155,9 @@ def test_a_process_whose_usdt_probe_it_switched_on(second, tmp_path):
     with Target(program, user=None) as target:
         second.tool("enable", "--pid", target.pid, "app:step")
         assert target.ask() == ("ok", ["app:step: 1"])
-        states = [marker.state for listing in markpatch.list_process(target.pid) for marker in listing.markers]
-        assert states == ["call"]
+        markers = [marker for listing in markpatch.list_process(target.pid) for marker in listing.markers]
+        switched = [(marker.name, marker.state) for marker in markers if marker.state != "off"]
+        assert switched == [("app:step", "call")]  # a recent glibc has probes of its own
         markpatch.disable_process(target.pid, "app:step")
         assert target.ask() == ("ok", [])
         markpatch.enable_process(target.pid, "app:step")
