@@ -274,23 +274,24 @@ class Program:
         """
         for function in self.functions_between(start, end, isa):
             for span in function.ranges:
-                for instruction in self.listing(isa, *span).select(JUMPS | Role.RETURN, range(start - LOOKAHEAD, end)):
+                listing = self.listing(isa, *span)
+                for instruction in listing.select(JUMPS | Role.RETURN, range(start - LOOKAHEAD, end)):
                     if instruction.condition is not None:
                         continue
                     if instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and start <= instruction.end < end:
                         stop = instruction.end
-                        while stop < end + MOST_PADDING and (filler := self._filler_at(function, stop)):
+                        while stop < end + MOST_PADDING and (filler := self._filler_at(function, listing, stop)):
                             stop = filler.end
                         yield instruction.end, stop
 
-    def _filler_at(self, function: Function, address: int) -> Instruction | None:
+    def _filler_at(self, function: Function, listing: CodeListing, address: int) -> Instruction | None:
         """Return the padding instruction at an address in or after a function, if there is one.
 
         A nop that begins the next function is not padding, since it runs.
         """
         if not self.elf.is_code(address) or self.function_containing(address, function.isa) not in (None, function):
             return None
-        instruction = self.instruction(function.isa, address)
+        instruction = listing.instruction_at(address) or self.instruction(function.isa, address)
         is_entry = address == function.entry
         return instruction if instruction and instruction.traits & Trait.PADDING and not is_entry else None
 

@@ -147,7 +147,8 @@ class FrameSection:
 
     def _common_for(self, frame: FrameRules, pointer_size: int) -> int:
         """Return the address of the CIE for some added code, and append that unless it is there."""
-        return self.add([UnwindEntry(0, common_entry(frame, pointer_size), None, None, [], set())])[0]
+        entry = common_entry(frame, pointer_size)
+        return self._commons.get(entry) or self.add([UnwindEntry(0, entry, None, None, [], set())])[0]
 
     def _add_series(self, series: FrameSeries, pointer_size: int) -> range:
         """Append the FDEs of a series, which all have one size. Returns their addresses."""

@@ -1,11 +1,13 @@
 """Drives the tracing agent, which is the code that `trace` and `load` map into a process (c_src/tracing_agent)."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
+from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.errors import RefusedError
 from markpatch.layouts.buffers import TRACE_MAX_SESSIONS
@@ -44,6 +46,16 @@ _VDSO_FRAME_SIZE = 512  # The vDSO's clock uses fewer bytes of stack than this.
 _LONGEST_ERROR = 512
 
 
+@functools.lru_cache(maxsize=8)
+def _public_functions(block: ElfFile) -> dict[str, int]:
+    """Return where each of the agent's own functions starts in its block, by its name without `markpatch_`."""
+    return {
+        function.name.removeprefix("markpatch_"): function.start
+        for function in block.symbols.functions()
+        if function.name and function.name.startswith("markpatch_")
+    }
+
+
 class TracingAgent:
     """The tracing agent of one process. `functions` has the run-time address of each, without its `markpatch_`."""
 
@@ -77,12 +89,7 @@ class TracingAgent:
         data_size = AGENT_STACK_SIZE + AGENT_STATE_SIZE
         region = target.new_region(data_size, len(block.contents_named(".text")) + AGENT_STATE_SIZE)
         base = copy_block(block, region, FileFacts(None, AgentState(target.process, region).state_cache_address))
-        functions = {
-            function.name.removeprefix("markpatch_"): base + function.start
-            for function in block.symbols.functions()
-            if function.name and function.name.startswith("markpatch_")
-        }
-        region.add_record({_RECORD_KEY: functions})
+        region.add_record({_RECORD_KEY: {name: base + start for name, start in _public_functions(block).items()}})
         return cls(target, region)
 
     def free_slot(self) -> int:

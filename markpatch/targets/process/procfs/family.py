@@ -12,7 +12,8 @@ from markpatch.targets.process.procfs.maps import directory_of, read_text, statu
 
 _KCMP_VM = 1
 _CAP_SYS_PTRACE = 1 << 19
-_START_TIME, _START_CODE, _START_STACK = 19, 23, 25  # among `stat_fields`
+_PF_KTHREAD = 0x200000
+_FLAGS, _START_TIME, _START_CODE, _START_STACK = 6, 19, 23, 25  # among `stat_fields`
 _HOST = architecture_of_host()
 _CREDENTIALS = ("Uid", "Gid", "Groups", "CapPrm", "CapEff", "CapAmb", "Seccomp", "Seccomp_filters")
 
@@ -78,9 +79,9 @@ def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int
 
     We ourselves are left out, and so are the processes in `without` and their descendants.
     """
-    children = defaultdict(list)
+    children, kernel_threads = defaultdict(list), _kernel_threads()
     for pid in all_processes():
-        fields = stat_fields(pid)
+        fields = [] if pid in kernel_threads else stat_fields(pid)
         if fields and pid != os.getpid() and pid not in without and (fields[0] != "Z" or len(threads_of(pid)) > 1):
             children[int(fields[1])].append(pid)
     family = list(dict.fromkeys(roots))
@@ -88,6 +89,15 @@ def descendants(roots: Iterable[int], without: Collection[int] = ()) -> list[int
     for parent in family:
         family += [child for child in children[parent] if child not in given]
     return family[len(given) :]
+
+
+def _kernel_threads() -> set[int]:
+    """Return the children of the kernel's own process 2, if /proc shows those. They are most of an idle machine's."""
+    fields = stat_fields(2)
+    if fields and int(fields[_FLAGS]) & _PF_KTHREAD:
+        with contextlib.suppress(OSError):
+            return set(map(int, read_text("/proc/2/task/2/children").split()))
+    return set()
 
 
 def is_traceable_only_by_ancestors(pid: int) -> bool:
