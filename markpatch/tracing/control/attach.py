@@ -158,7 +158,7 @@ class PtraceBackend:
     def attach_with_descendant(self, root: int, choose: Callable[[], int | None]) -> None:
         """Attach to a process that the user has named, and at the same time to the descendant that `choose` gives.
 
-        The descendant is changed only once the root has joined the trace. If it fails, it is left for a later try.
+        The descendant is changed only once the root has been. If it fails, it is left for a later try.
         """
         with contextlib.ExitStack() as opened:
             first = self._try_planning(root, opened)
@@ -173,20 +173,22 @@ class PtraceBackend:
     def _carry_out_with_descendant(
         self, first: _Attachment, choose: Callable[[], int | None], opened: contextlib.ExitStack
     ) -> Exception | None:
-        """Plan for a descendant while a helper changes the root, and then start its own. Return the root's error."""
-        root = first.target.process.pid
-        has_joined, tell = os.pipe()
-        opened.callback(os.close, has_joined)
+        """Plan for a descendant, and have a helper each change it and the root. Return the root's error."""
+        root, pid = first.target.process.pid, choose()
+        second = self._try_planning(pid, opened) if pid and pid > root else None  # every markpatch locks in this order
+        if pid is None or second is None:
+            return in_helper([root], lambda: _error_of_carrying_out(first))
+        has_begun, tell = os.pipe()
+        opened.callback(os.close, has_begun)
         with open(tell, "wb", buffering=0) as told:
-            first.changes.insert(-1, lambda: told.closed or told.write(b"!"))
+            first.changes.insert(1, lambda: told.closed or told.write(b"!"))
             root_error = opened.enter_context(started_in_helper([root], lambda: _error_of_carrying_out(first)))
-        pid = choose()
-        if pid and pid > root:  # every markpatch locks them in this order
-            second = self._try_planning(pid, opened)
-            if second and os.read(has_joined, 1):
-                error = opened.enter_context(started_in_helper([pid], lambda: _error_of_carrying_out(second)))
-                if error() is None:
-                    self._note(pid, second)
+
+        def follow_root() -> bool:
+            return bool(os.read(has_begun, 1)) and _error_of_carrying_out(second) is None
+
+        if opened.enter_context(started_in_helper([pid], follow_root))():
+            self._note(pid, second)
         return root_error()
 
     def _note(self, pid: int, attachment: _Attachment, is_root: bool = False) -> None:
@@ -399,6 +401,10 @@ class PtraceBackend:
 
         opened.callback(os.close, shared := self._buffers.open_for_recorders())
         opened.callback(os.close, rings := self._buffers.ring_files.open_for(privileges))
+        # Mapping and joining take milliseconds each, so a running thread gets on with its own work between them.
+        target = attachment.target
+        if not target.is_stopped and not all(region.is_mapped for region in target.regions):
+            attachment.changes.append(target.fill_regions)
         attachment.changes.append(join)
 
     def _supply_unwind_tables(self, attachment: _Attachment) -> None:

@@ -7,8 +7,8 @@ from support.processes import Target
 from support.tracing import eventually, has_buffers, program
 
 import markpatch
-from markpatch.targets.process.agent.tracing_agent import TracingAgent
 from markpatch.targets.process.procfs.family import descendants
+from markpatch.targets.process.ptrace.tracee import Tracee
 from markpatch.tracing.control.attach import PtraceBackend
 from markpatch.tracing.control.descendants import BusiestFirst
 from markpatch.tracing.control.family import mappings_of
@@ -40,13 +40,13 @@ def test_the_busiest_comes_first_and_the_time_starts_after_the_last(tmp_path, mo
         assert (trace.notices, any(map(has_buffers, children))) == ([], False)
 
 
-def test_no_descendant_is_changed_if_the_root_cannot_join(tmp_path, monkeypatch):
-    def join_unless_root(agent, *arguments, join=TracingAgent.join):
-        if agent._process.pid == target.pid:
+def test_no_descendant_is_changed_if_the_root_cannot_be(tmp_path, monkeypatch):
+    def seize_unless_root(tracee, seize=Tracee.seize):
+        if tracee.pid == target.pid:
             raise markpatch.RefusedError("the root will not")
-        join(agent, *arguments)
+        return seize(tracee)
 
-    monkeypatch.setattr(TracingAgent, "join", join_unless_root)
+    monkeypatch.setattr(Tracee, "seize", seize_unless_root)
     with Target(program(tmp_path, FAMILY), user=None) as target:
         children = descendants([target.pid])
         monkeypatch.setattr(BusiestFirst, "busiest", lambda _: max(children))

@@ -126,11 +126,7 @@ class TracingAgent:
                     f"{self._target.name}: it has no room to map the trace buffers; give a smaller --buffer-size"
                 )
 
-        if self._target.is_stopped:
-            self._target.fill_regions(join)
-        else:  # Each of these takes milliseconds, so the thread gets on with its own work between them.
-            self._target.fill_regions()
-            self._target.call_remotely(join)
+        self._target.fill_regions(join)
 
     def _joining_call(self, slot: int) -> RemoteCall:
         """Return the arguments of markpatch_join, which include what a C library would tell the recorder."""
