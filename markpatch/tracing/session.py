@@ -107,7 +107,6 @@ class LiveTrace(Trace):
         is_gradual = included and not waits_for_children
         later = BusiestFirst(self._ptrace, self._family, self._notices, included) if is_gradual else None
         denials = self._preflight.check_processes(roots, included)
-        self._buffers.ring_files.start_allocating()  # Until now, the screening has had the other processor.
         for pid in roots:
             if pid not in denials:
                 try:

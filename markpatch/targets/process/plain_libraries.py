@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from markpatch.analysis.go_code import is_go
-from markpatch.markers import find_markers
+from markpatch.markers import find_markers, usdt
 from markpatch.markers.runtimes import has_runtime
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
 from markpatch.targets.process.modules import FileVersion, Module, Process
@@ -24,5 +24,7 @@ def plain_libraries(process: Process, modules: list[Module]) -> Iterator[FileVer
     for module in reversed(modules):
         if module.is_executable or module.architecture is not process.architecture or not (file := module.file):
             continue
-        if not (is_go(file) or has_runtime(module) or find_markers(file) or any(lifecycle_hooks(file))):
+        if is_go(file) or file.section_named(usdt.SECTION) or has_runtime(module):  # These are quick to tell.
+            continue
+        if not find_markers(file) and not any(lifecycle_hooks(file)):
             yield module.version

@@ -33,7 +33,9 @@ class RingFiles:
         self._allocating: threading.Thread | None = None
 
     def start_allocating(self) -> None:
-        """Have a thread allocate the start of the first rings. Call this once, before any file is opened."""
+        """Have a thread allocate the start of the first rings, unless it has been started or a file is in use."""
+        if self._allocating or self._by_privileges:
+            return
         rings = [self._first.ring(index) for index in range(min(TRACE_FIRST_RINGS, self._count))]
         allocating = threading.Thread(target=_allocate_first_pages, args=[rings], name="markpatch-allocating")
         allocating.start()

@@ -299,6 +299,7 @@ class PtraceBackend:
             self._notices.add_all(matches.notices)
             patches += _plan_markers(attachment, module, matches)
             patches += self._plan_probes(attachment, module, matches)
+            self._buffers.ring_files.start_allocating()  # The executable's scan has had the other processor until now.
 
         has_steps = any(patch.steps for patch in patches)
 

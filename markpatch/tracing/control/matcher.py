@@ -87,11 +87,14 @@ class ProbeMatcher:
             module for module in process.modules(is_worth_opening) if module.architecture is process.architecture
         ]
         functions = self._match_functions(modules)  # This comes first, as it may bring in a debug file's symbols.
+        newly_surveyed = []
         for module in modules:
             if not self._is_surveyed(module.version):
-                survey = self._surveys[module.version] = self._survey(module)
-                if module.file and not functions and survey.matches(False).probes:
-                    self._module_cache.expect_planning(module.file)
+                self._surveys[module.version] = self._survey(module)
+                newly_surveyed.append(module)
+        for module in newly_surveyed:  # Until now, the screening may have had the other processor.
+            if module.file and not functions and self._surveys[module.version].matches(False).probes:
+                self._module_cache.expect_planning(module.file)
         surveys = [self._surveys[version] for version in versions if version in self._surveys]
         needs_colon = any(survey.has_own_markers for survey in surveys)
         found = {}
