@@ -25,6 +25,16 @@ def whole_name(symbol: str) -> str:
     return _PART_SUFFIX.sub("", symbol) if "." in symbol else symbol
 
 
+def has_other_parameters(symbol: str) -> bool:
+    """Return whether a symbol is a compiler's copy of a function that may not take the function's own parameters."""
+    return ".isra" in symbol or ".constprop" in symbol or ".part." in symbol or ".argprom" in symbol
+
+
+def may_lack_result(symbol: str) -> bool:
+    """Return whether a symbol is a compiler's copy of a function that may have dropped a result which nobody uses."""
+    return ".isra" in symbol or ".part." in symbol
+
+
 @functools.lru_cache(maxsize=4096)
 def function_name(symbol: str | None) -> str | None:
     """Return the demangled name of the function that a symbol belongs to."""

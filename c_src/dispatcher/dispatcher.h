@@ -14,6 +14,7 @@
 #include "../shared/machine.h"
 
 #define MOST_OPERANDS 12
+#define MOST_VALUES 32 /* the operands of a site that only the tracing agent reads, such as a function's */
 #define DISPATCHER_STATE_SIZE 16 /* the writable bytes at a struct file's `state_cache` */
 
 /* Where the assembly finds the fields of struct call. */
@@ -60,6 +61,7 @@ enum {
     OPERAND_INDEX_UNSIGNED = 16,
     OPERAND_THREAD = 32, /* the address counts from the thread pointer */
     OPERAND_WHOLE = 64,  /* it is just the eight bytes of a general register */
+    OPERAND_PAIR = 128,  /* `base` has its low 32 bits, and `index` its high ones */
 };
 
 /* The location and the type of one field. base + index * scale + displacement is the value, or with OPERAND_MEMORY
@@ -73,6 +75,19 @@ struct operand {
      * in `limiters`. */
     unsigned short limit, limiters;
     struct field_type type;
+    unsigned short path_at; /* how far after this structure its struct value_path is, or 0 if it has none */
+};
+
+/* The rest of the way to a value of the program's own, such as req->peer->port. Only the tracing agent reads it.
+ *
+ * For each offset, the operand's sum is replaced by the pointer at that address, plus the offset. OPERAND_MEMORY
+ * applies after that. */
+struct value_path {
+    unsigned char offset_count;
+    unsigned char bit_offset, bit_size; /* if the size is not 0, the value is just these bits of what is read */
+    bool is_named;                      /* a string that cannot be read is unknown, and not a text that says so */
+    unsigned char number;               /* by which --where knows the value, or 0 */
+    _Alignas(8) int64_t offsets[];
 };
 
 /* Describes one point of a patched probe. Its stub passes this to markpatch_enter. */
@@ -82,7 +97,7 @@ struct site {
     unsigned char count, access;
     unsigned short stack_pointer; /* how far above the saved registers the site's stack pointer was */
     markpatch_offset point;       /* the instruction before which the probe fires */
-    markpatch_offset field_names; /* one string, with a newline between two names */
+    markpatch_offset field_names; /* a text that names the fields for the tool; see buffers.h */
     unsigned char kind;           /* a probe_kind */
     bool is_followed_jump;        /* the point is a tail jump whose target is patched too */
     unsigned short part_count;    /* if this is not 0, a struct jump_check follows the operands */
@@ -161,6 +176,11 @@ static inline uintptr_t *argument(const struct hit *hit, unsigned index)
     uintptr_t offset = operand->base == STACK_POINTER ? hit->site->stack_pointer : (uintptr_t)operand->base;
 
     return (uintptr_t *)((uintptr_t)hit->saved + offset + (uintptr_t)operand->displacement);
+}
+
+static inline const struct value_path *path_of(const struct operand *operand)
+{
+    return operand->path_at ? (const void *)((uintptr_t)operand + operand->path_at) : NULL;
 }
 
 /* Returns the value of an operand of a site that is plain. */

@@ -32,6 +32,13 @@ struct part {
     int32_t width, precision;    /* NONE, or the fixed amount */
     int32_t width_value, precision_value, value; /* NONE, or the index of a value */
     unsigned char letter, flags, integer_size, spare;
+    uint32_t labels_at, label_count; /* an array of struct label, in order of value */
+};
+
+/* The name that stands for one value of an enumeration. */
+struct label {
+    uint32_t low, high; /* the halves of the value */
+    uint32_t text_at, text_size;
 };
 
 /* An event type, as the drain needs it. Its texts follow its parts, and each `_at` is an offset from its start. */
@@ -111,7 +118,7 @@ struct pairing_state {
 
 /* A histogram keeps this many bits of a duration, so the middle of a bucket is within 1.6% of all that is in it. */
 enum { DURATION_BITS = 6, PER_OCTAVE = 1 << (DURATION_BITS - 1), OCTAVES = 64 - DURATION_BITS + 2 };
-enum { BY_RESULT = 1, BY_PID = 2, BY_TID = 4, BY_DURATION = 8, BY_STACK = 16 };
+enum { BY_RESULT = 1, BY_PID = 2, BY_TID = 4, BY_DURATION = 8, BY_STACK = 16, BY_VALUES = 32 };
 enum { TALLIED, TALLY_ASKS, TALLY_NO_MEMORY };
 
 /* The figures of one row. Times are in nanoseconds. */

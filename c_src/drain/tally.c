@@ -24,7 +24,7 @@ struct tally {
     struct known_key *keys[KEY_CHAINS];
     size_t key_bytes; /* of all the known keys */
     size_t key_size;  /* in words, of the key at hand */
-    uint64_t key[(TRACE_MAX_VALUES + 1) * (1 + TRACE_MAX_STRING / 8) + 2 * TRACE_MAX_FRAMES + 8];
+    uint64_t key[(3 * TRACE_MAX_VALUES + 1) * (1 + TRACE_MAX_STRING / 8) + 2 * TRACE_MAX_FRAMES + 8];
 };
 
 static uint64_t mixed(uint64_t hash, uint64_t word)
@@ -62,6 +62,11 @@ static void build_key(struct tally *tally, const struct event *first, const stru
             key = add_argument(key, type, first, index);
     if (state->by & BY_RESULT && last && state->types[entry_of(last)]->arguments)
         key = add_argument(key, state->types[entry_of(last)], last, 0);
+    for (uint32_t index = 0; state->by & BY_VALUES && index < type->arguments; index++)
+        key = add_argument(key, type, first, index);
+    if (state->by & BY_VALUES && last) /* Its first value is the result. */
+        for (uint32_t index = 1; index < state->types[entry_of(last)]->arguments; index++)
+            key = add_argument(key, state->types[entry_of(last)], last, index);
     if (state->by & BY_PID)
         *key++ = first->pid;
     if (state->by & BY_TID)

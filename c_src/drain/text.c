@@ -181,6 +181,21 @@ static bool take_amount(const struct event_type *type, const struct event *event
     return true;
 }
 
+/* Writes the name of an enumeration's value. Returns false if it has none. */
+static bool put_label(struct line *line, const struct event_type *type, const struct part *part, uint64_t value)
+{
+    const struct label *label = (const void *)text_at(type, part->labels_at);
+
+    for (uint32_t count = part->label_count, half; count > 1; count -= half) {
+        half = count / 2;
+        label += (label[half].low | (uint64_t)label[half].high << 32) <= value ? half : 0;
+    }
+    if ((label->low | (uint64_t)label->high << 32) != value)
+        return false;
+    put(line, text_at(type, label->text_at), label->text_size);
+    return true;
+}
+
 /* Writes one conversion. Returns false if a value that it needs is missing, or of another type. */
 static bool convert(struct line *line, const struct rendering *job, const struct event_type *type,
                     const struct part *part)
@@ -213,6 +228,8 @@ static bool convert(struct line *line, const struct rendering *job, const struct
     }
     if (!is_integer(code))
         return false;
+    if (part->label_count && put_label(line, type, part, value))
+        return true;
     if (letter == 'c')
         put_character(line, &field, value);
     else if (letter == 'm')

@@ -38,8 +38,8 @@ enum {
     ENTRY_FORMAT,
     /* Why a marker could not be switched on, with a zero. */
     ENTRY_FAILURE,
-    /* A format with a zero, the fields' names with a zero, and a struct trace_event_type. The names have a newline
-     * between two. If there are none, the fields are known by position. */
+    /* A format with a zero, the fields' names with a zero, and a struct trace_event_type. The names are JSON,
+     * which only the tool reads (markpatch/probes/fields.py). If they are empty, the fields are known by position. */
     ENTRY_EVENT_TYPE,
 };
 /* What a waiting thread asks the tool to do: trace its new libraries, follow its exec, read the ring file that it has
@@ -76,12 +76,12 @@ struct trace_request {
 };
 
 enum { STEP_TEST, STEP_UNTESTABLE, STEP_NOT, STEP_AND, STEP_OR };
-enum { FIELD_ARGUMENT, FIELD_RESULT, FIELD_DURATION, FIELD_PID, FIELD_TID };
+enum { FIELD_ARGUMENT, FIELD_RESULT, FIELD_DURATION, FIELD_PID, FIELD_TID, FIELD_VALUE };
 enum { IF_LESS = 1, IF_EQUAL = 2, IF_GREATER = 4 };
 
 /* One step of --where, in postfix order. A test compares a field with a number. */
 struct trace_step {
-    unsigned char kind, field, argument, passes; /* `passes` has the IF_ bits */
+    unsigned char kind, field, argument, passes; /* `argument` is also a value's number; `passes` has the IF_ bits */
     uint32_t is_negative;
     uint64_t number;
 };

@@ -20,20 +20,38 @@ static unsigned test_value(const struct trace_step *step, const struct trace_eve
     const struct trace_plan *plan = event->plan;
     struct field_type type;
     uint64_t value;
+    bool is_signed;
 
     if (index + plan->is_function >= plan->count) /* a function's last field is its frame */
         return 0;
     type = plan->fields[index].type;
     if (!type_is_integer(type))
         return MAY_BE_EITHER;
-    value = narrowed(event->values[index], type.size, type.kind == TYPE_SIGNED);
-    return compare(step, value, type.kind == TYPE_SIGNED && (int64_t)value < 0);
+    is_signed = type.kind == TYPE_POINTER ? step->is_negative : type.kind != TYPE_UNSIGNED; /* MAP_FAILED is -1. */
+    value = narrowed(event->values[index], type.size, is_signed);
+    if (type.kind == TYPE_UNTYPED && value >> 31 == 1) /* It may be a negative int. */
+        return MAY_BE_EITHER;
+    return compare(step, value, is_signed && (int64_t)value < 0);
+}
+
+/* Tests the named value of a span's first event, or else that of its last. */
+static unsigned test_named(const struct trace_step *step, const struct trace_subject *subject)
+{
+    const struct trace_event *events[] = {subject->first, subject->last};
+
+    for (unsigned which = 0; which < 2 && events[which]; which++)
+        for (uint32_t index = 0; index < events[which]->plan->count; index++)
+            if (events[which]->plan->fields[index].number == step->argument)
+                return test_value(step, events[which], index);
+    return !subject->last && subject->may_end ? MAY_BE_EITHER : 0;
 }
 
 static unsigned test(const struct trace_step *step, const struct trace_subject *subject)
 {
     if (step->field == FIELD_ARGUMENT)
         return test_value(step, subject->first, step->argument);
+    if (step->field == FIELD_VALUE)
+        return test_named(step, subject);
     if (step->field == FIELD_PID || step->field == FIELD_TID)
         return compare(step, step->field == FIELD_PID ? subject->pid : subject->tid, false);
     if (!subject->last)

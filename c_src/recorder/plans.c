@@ -36,7 +36,7 @@ static struct trace_plan **bucket_of(struct trace_session *session, const char *
 static bool is_same_field(const struct trace_field *left, const struct trace_field *right)
 {
     return left->type.kind == right->type.kind && left->type.size == right->type.size && left->limit == right->limit &&
-           left->limiters == right->limiters;
+           left->number == right->number && left->limiters == right->limiters;
 }
 
 /* Whether a plan was made for this probe. A marker's fields follow from its format, so those are not compared. */

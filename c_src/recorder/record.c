@@ -2,11 +2,6 @@
 #include "event.h"
 #include "quick.h"
 
-static uint64_t errno_value(const struct trace_session *session)
-{
-    return *session->errno_function ? (uint64_t)(int64_t)*(*session->errno_function)() : 0;
-}
-
 /* Reads a marker's arguments, which uses up `args`. A string's value is its address. */
 static void fetch(const struct trace_session *session, const struct trace_plan *plan, va_list args, uint64_t *values)
 {
@@ -18,7 +13,7 @@ static void fetch(const struct trace_session *session, const struct trace_plan *
         else if (type_is_string(type))
             values[index] = (uintptr_t)va_arg(args, const void *);
         else if (type.kind == TYPE_ERRNO)
-            values[index] = errno_value(session);
+            values[index] = trace_errno(session);
         else
             values[index] = MACHINE_TAKE_FLOAT(args, type.kind == TYPE_LONG_DOUBLE);
     }

@@ -42,6 +42,7 @@ enum { TRACE_NO_LIMIT = TRACE_MAX_STRING + 1 }; /* one byte more than is recorde
 struct trace_field {
     struct field_type type;
     uint16_t limit;    /* at most TRACE_NO_LIMIT */
+    uint8_t number;    /* by which --where knows a named value, or 0 */
     uint64_t limiters; /* a bit for the index of each limiter */
 };
 
@@ -52,7 +53,7 @@ struct trace_probe {
     unsigned count;
     const struct trace_field *fields;
     const char *name;
-    const char *field_names; /* with a newline between two; empty if they are known only by position */
+    const char *field_names; /* as in a catalog entry */
     const char *format;      /* for display */
 };
 
@@ -74,7 +75,7 @@ struct trace_plan {
 };
 
 /* What a hit finds its plan by, until another library is loaded. A marker has the addresses of its name and its
- * format, and a patched probe only that of its site. */
+ * format. A patched probe has that of its site, and in place of a format a bit for each field that is unknown. */
 struct trace_key {
     const void *place;
     const char *format;
@@ -362,6 +363,12 @@ static inline uint64_t trace_now(const struct trace_clock *clock, struct trace_a
             return anchor->ns + (gained * clock->scale >> 32);
     }
     return markpatch_trace_read_clock(clock, anchor);
+}
+
+/* Returns the calling thread's errno, or 0 if the tool has not found where that is. */
+static inline uint64_t trace_errno(const struct trace_session *session)
+{
+    return *session->errno_function ? (uint64_t)(int64_t)*(*session->errno_function)() : 0;
 }
 
 #endif

@@ -7,8 +7,6 @@
 #include "event.h"
 #include "quick.h"
 
-static const char unknown_result_format[] = "?%.0s";
-
 static struct handover **chain_of(struct handovers *all, uintptr_t frame)
 {
     return &all->chains[trace_bucket(frame)];
@@ -45,28 +43,38 @@ static struct handover *take(struct trace_writer *writer)
     return handover;
 }
 
-/* Returns the plan of the same function's return for when its result is not known, or null. */
-static const struct trace_plan *without_result(struct trace_session *session, const struct trace_plan *plan)
+/* Returns the plan of the same function's return for when its result is not known; or null. */
+static __attribute__((noinline)) const struct trace_plan *without_result(struct trace_session *session,
+                                                                         const struct trace_plan *plan)
 {
-    struct trace_key key = {plan, unknown_result_format};
+    struct trace_key key = {plan, NULL};
     const struct trace_cached_plan *cached = find_cached(session, key);
-    struct trace_field fields[2] = {{.type = {TYPE_UNKNOWN, 0}}, plan->fields[1]};
-    struct trace_probe probe = {.kind = PROBE_FUNCTION_RETURN, .name = plan->name, .format = unknown_result_format,
-                                .field_names = plan->field_names, .count = 2, .fields = fields};
+    struct trace_field fields[plan->count];
+    struct trace_probe probe = {.kind = PROBE_FUNCTION_RETURN, .name = plan->name, .format = plan->format,
+                                .field_names = plan->field_names, .count = plan->count, .fields = fields};
 
     if (cached)
         return cached->plan;
+    __builtin_memcpy(fields, plan->fields, sizeof fields);
+    for (uint32_t index = 0; index + 1 < plan->count; index++)
+        fields[index].type = (struct field_type){TYPE_UNKNOWN, 0};
     return markpatch_trace_cache_plan(session, key, markpatch_trace_probe_plan(session, &probe));
 }
 
-/* Writes the return event that a handover has kept. `result` is null if it is not known. */
+/* Writes the return event that a handover has kept. `result` is null if it is not known.
+ * Each field before the frame is errno, or the result as some integer type, or unknown. */
 static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
                          const uint64_t *result)
 {
     const struct trace_plan *plan = result ? handover->plan : without_result(session, handover->plan);
-    uint64_t values[2] = {result ? *result : 0, handover->frame};
+    uint32_t count = handover->plan->count;
+    uint64_t values[count];
     struct trace_event event = {plan, values, 0, {0, 0}, NULL};
 
+    for (uint32_t index = 0; index < count; index++)
+        values[index] =
+            handover->plan->fields[index].type.kind == TYPE_ERRNO ? trace_errno(session) : result ? *result : 0;
+    values[count - 1] = handover->frame;
     if (plan && plan->usable)
         markpatch_trace_choose(session, writer, &event, &handover->origin);
     else

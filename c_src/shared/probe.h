@@ -28,6 +28,7 @@ enum type_kind {
     TYPE_LONG_DOUBLE, /* it is recorded as a double */
     TYPE_STRING,
     TYPE_WIDE_STRING, /* it is recorded as UTF-8 */
+    TYPE_UNTYPED,     /* a whole register, which is taken to be signed, and may hold a narrower integer */
 };
 
 /* The type of a field. A number is passed and recorded in 64 bits, of which the low `size` bytes count. */
@@ -42,7 +43,8 @@ static inline bool probe_is_tail_target(unsigned kind)
 
 static inline bool type_is_integer(struct field_type type)
 {
-    return type.kind == TYPE_SIGNED || type.kind == TYPE_UNSIGNED || type.kind == TYPE_POINTER;
+    return type.kind == TYPE_SIGNED || type.kind == TYPE_UNSIGNED || type.kind == TYPE_POINTER ||
+           type.kind == TYPE_UNTYPED;
 }
 
 static inline bool type_is_string(struct field_type type)

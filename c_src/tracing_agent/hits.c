@@ -93,11 +93,12 @@ static bool has_unchecked_string(const struct trace_session *session, const stru
     return false;
 }
 
-/* Tells the recorder what a site says of its probe. This is done at the site's first hit. */
+/* Tells the recorder what a site says of its probe. `unknown` has a bit for each field that a hit could not read.
+ * This is done at the first hit with those bits, and the events of each such plan have a type of their own. */
 static __attribute__((noinline)) const struct trace_plan *plan_of_site(struct trace_session *session, const char *name,
-                                                                       const struct site *site)
+                                                                       const struct site *site, uint32_t unknown)
 {
-    struct trace_field fields[MOST_OPERANDS];
+    struct trace_field fields[site->count + 1];
     struct trace_probe probe = {
         .kind = site->kind,
         .is_followed_jump = site->is_followed_jump,
@@ -110,8 +111,12 @@ static __attribute__((noinline)) const struct trace_plan *plan_of_site(struct tr
 
     for (unsigned index = 0; index < site->count; index++) {
         const struct operand *operand = &site->operands[index];
+        const struct value_path *path = path_of(operand);
 
-        fields[index] = (struct trace_field){operand->type, trace_string_limit(operand->limit), operand->limiters};
+        fields[index].type = unknown >> index & 1 ? (struct field_type){TYPE_UNKNOWN, 0} : operand->type;
+        fields[index].limit = trace_string_limit(operand->limit);
+        fields[index].number = path ? path->number : 0;
+        fields[index].limiters = operand->limiters;
     }
     return markpatch_trace_probe_plan(session, &probe);
 }
@@ -149,25 +154,46 @@ static bool is_computed_goto(const struct hit *hit)
     return false;
 }
 
-/* The slow path of a patched probe: records the hit in one session. The operands have been read. */
-static void record_probe(struct trace_session *session, const char *name, struct hit *hit)
+/* The slow path of a patched probe: records a hit with its values in one session. */
+static void record_values(struct trace_session *session, const char *name, const struct hit *hit,
+                          const uint64_t *values, uint32_t unknown)
 {
     const struct site *site = hit->site;
     struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_FP),
                                  *(const uintptr_t *)(hit->saved + MACHINE_SAVED_LINK), false};
-    struct trace_key key = {site, NULL};
+    struct trace_key key = {site, (const char *)(uintptr_t)unknown};
     const struct trace_cached_plan *cached = find_cached(session, key);
     const struct trace_plan *plan;
 
-    if (hit->unreadable || has_unchecked_string(session, site)) {
+    plan = cached ? cached->plan : markpatch_trace_cache_plan(session, key, plan_of_site(session, name, site, unknown));
+    markpatch_trace_record_values(session, plan, values, &point);
+}
+
+/* Records the hit of a USDT probe, whose operands have been read. */
+static void record_probe(struct trace_session *session, const char *name, struct hit *hit)
+{
+    if (hit->unreadable || has_unchecked_string(session, hit->site)) {
         markpatch_trace_drop(session);
         return;
     }
     for (unsigned cut = hit->cut_texts; cut; cut &= cut - 1) /* A cut "(bad pointer)" would pass for the string. */
         hit->values[__builtin_ctz(cut)] = 0;
-    plan = cached ? cached->plan : markpatch_trace_cache_plan(session, key, plan_of_site(session, name, site));
-    markpatch_trace_record_values(session, plan, hit->values, &point);
+    record_values(session, name, hit, hit->values, 0);
+}
+
+/* Reads and records the hit of a function. */
+static __attribute__((noinline)) void record_function(struct trace_session *session, const char *name,
+                                                      const struct hit *hit)
+{
+    uint64_t values[hit->site->count + 1];
+    uint32_t unknown = markpatch_read_values(session, hit, values);
+
+    /* Without its last field, the frame, a call could not be paired. */
+    if (unknown >> (hit->site->count - 1) || has_unchecked_string(session, hit->site))
+        markpatch_trace_drop(session);
+    else
+        record_values(session, name, hit, values, unknown);
 }
 
 /* The fast path of a patched probe, which the dispatcher calls as an agent_shortcut. */
@@ -206,10 +232,14 @@ void markpatch_probe_hit(struct markpatch_marker *marker, struct hit *hit)
             continue;
         if (is_computed_goto(hit))
             return;
-        if (!is_heard)
-            markpatch_read_operands(hit);
+        if (hit->site->kind >= PROBE_FUNCTION_ENTRY) {
+            record_function(session, MARKPATCH_FOLLOW(const char *, marker->name), hit);
+        } else {
+            if (!is_heard)
+                markpatch_read_operands(hit);
+            record_probe(session, MARKPATCH_FOLLOW(const char *, marker->name), hit);
+        }
         is_heard = true;
-        record_probe(session, MARKPATCH_FOLLOW(const char *, marker->name), hit);
         if (!session->selects_events) /* Otherwise every hit would try the fast path in vain. */
             shortcut = (void *)(uintptr_t)record_quickly;
     }

@@ -187,6 +187,9 @@ long markpatch_load_runtime(struct remote_call *call);
 /* Runs a hit of a site, as its stub would. It is in the dispatcher's assembly. */
 void markpatch_enter_from_c(const struct site *site);
 
+/* values.c. Reads the fields of a function's site, and returns a bit for each that cannot be read. */
+uint32_t markpatch_read_values(const struct trace_session *session, const struct hit *hit, uint64_t *values);
+
 #pragma GCC visibility pop
 
 #endif

@@ -9,7 +9,7 @@ from markpatch import __version__
 from markpatch.analysis.object_text import instruction_text, with_places
 from markpatch.api import PathLike
 from markpatch.api.common.saved import parse_saved, read_saved
-from markpatch.api.common.sources import line_table
+from markpatch.api.common.sources import Sources
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.checks.audit import audit_file
@@ -58,9 +58,9 @@ def _baseline(path: str) -> set[Identity]:
 
 def _with_lines(elf: ElfFile, findings: list[Finding]) -> Iterator[Finding]:
     """Yield the findings, with a source line from debug information wherever the marker table gave none."""
-    lines = line_table(elf) if any(finding.file is None for finding in findings) else None
+    sources = Sources(elf)
     for finding in findings:
-        found = lines.find(finding.address) if lines and finding.file is None and finding.address is not None else None
+        found = sources.line_at(finding.address) if finding.file is None and finding.address is not None else None
         yield replace(finding, file=found.file, line=found.line) if found else finding
 
 

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from markpatch.api import PathLike
-from markpatch.api.common.sources import published, with_sources
+from markpatch.api.common.sources import Sources, published
 from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
@@ -80,11 +80,13 @@ def _with_libraries(name: str, origins: bool) -> list[Listing]:
 def _listing_of(image: Image, origins: bool = True) -> Listing:
     """Return the markers of one file or loaded module, with notices of what could not be read."""
     table, notes = read_table(image), read_usdt(image)
-    found = with_sources(image, find_markers(image, table, notes), origins)
+    sources = Sources(image)
+    found = sources.completed(find_markers(image, table, notes), origins)
     markers = tuple(published(image, marker) for marker in found)
     notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
     if isinstance(file := image.stored, ElfFile) and file.symbol_file is file.dwarf_file is file:
         notices += (f"{image.path}: its debug file is not used: {why}" for why in file.rejected_debug_files)
+    notices += sources.notices
     if table.unreadable:
         notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")
     if notes.unreadable:

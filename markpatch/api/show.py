@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from markpatch.analysis.object_text import instruction_text, relocation_text
 from markpatch.api import PathLike
-from markpatch.api.common.sources import published, with_sources
+from markpatch.api.common.sources import Sources, published
 from markpatch.arch.code import disassemble
 from markpatch.classes import dataclass
 from markpatch.elf.image import Image
@@ -69,7 +69,7 @@ def show(path: PathLike, *patterns: str) -> list[MarkerView]:
     names = {marker.name for marker in select(where, everything, patterns, why_none)}
     views = []
     for image, markers in found.items():
-        chosen = with_sources(image, [marker for marker in markers if marker.name in names])
+        chosen = Sources(image).completed([marker for marker in markers if marker.name in names])
         views += [_view(image, marker) for marker in chosen]
     return views
 

@@ -12,4 +12,6 @@ def trace(*patterns: str, **options: Unpack[TraceOptions]) -> Trace:
     A pattern may be `PATTERN=FORMAT`. Recording has begun when this returns. Use the result in a `with` statement,
     and iterate over it.
     """
-    return replay_or_start(query_of(patterns, options), options, spooled=False)
+    events = replay_or_start(query_of(patterns, options), options, spooled=False)
+    events.repeats_entry_values = True
+    return events

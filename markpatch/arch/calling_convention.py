@@ -26,6 +26,7 @@ class CallingConvention(NamedTuple):
     floats: tuple[str, ...] = ()
     first_on_stack: int = 0  # the offset of the first stack argument from the stack pointer at the function's entry
     aligns_pairs: bool = False  # a value of two words starts at an even register, or an even word of the stack
+    high_result: str | None = None  # the register for the high half of a result of two words
 
     def places(self, kinds: Iterable[ArgumentKind], pushed: int) -> Iterator[Place]:
         """Yield the location of each argument at a function's entry, after the function has pushed `pushed` bytes."""

@@ -133,6 +133,8 @@ class ProbeStubs(abc.ABC):
     stack_pointer: int  # how far above the saved registers the site's stack pointer was
     switch_width: int  # the size of the instruction that switches a stub
     convention: CallingConvention
+    dwarf_registers: ClassVar[dict[int, str]]  # the names that `saved` takes, by DWARF's numbers
+    dwarf_preserved: ClassVar[frozenset[int]]  # the general ones that a function restores, and the stack pointer
     modifiers: ClassVar[dict[str, Modifier]]  # by their names in lower case; "" is a bare symbol
     pc_register: str | None = None  # a base that only says that the address is a symbol's
     thread_segment: str | None = None  # the segment register of thread-local variables

@@ -1,138 +1,98 @@
-"""Finds source lines from DWARF. Only the compilation units that are asked about are decoded."""
+"""Reads the line tables of debug information. Every method raises DebugInfoError if what it reads is damaged."""
 
 import bisect
-import contextlib
 import functools
-import io
-import mmap
-import posixpath
 from collections.abc import Iterator
-from typing import Any
+from ctypes import byref, c_size_t, c_void_p
 
 from markpatch.classes import NamedTuple
+from markpatch.dwarf.constants import At
+from markpatch.dwarf.debug_info import DebugInfo
+from markpatch.dwarf.entries import Entry
+from markpatch.dwarf.libdw import checked, damage, libdw, number_from, text_of
 
 
 class SourceLine(NamedTuple):
-    """A line of a source file."""
+    """A line of a source file. The path counts from the directory of the compilation, if it is below that."""
 
     file: str
     line: int
 
 
-class _Row(NamedTuple):
-    """The range of code that one row of a line table covers."""
+class LineRow(NamedTuple):
+    """A row of a line table, which holds from its address up to the next row's."""
 
-    start: int
-    end: int
-    source: SourceLine
+    address: int
+    source: SourceLine  # Its line is 0 for code that belongs to none.
+    is_statement: bool  # whether the compiler recommends the address for a breakpoint
+    ends_prologue: bool  # whether it is marked as the place for a function's breakpoint; gcc marks none
+    ends_sequence: bool  # whether it only says where the code of the row before it ends
 
 
-class _Unit(NamedTuple):
-    """One range of a compilation unit's code."""
+class UnitLines:
+    """The line table of one compilation unit, whose rows are in order of address."""
 
-    start: int
-    end: int
-    unit: Any
+    def __init__(self, unit: Entry) -> None:
+        self._unit, self._rows, count = unit, c_void_p(), c_size_t()
+        if unit.has(At.STMT_LIST):
+            checked(libdw().dwarf_getsrclines(byref(unit.die), byref(self._rows), byref(count)))
+        self._positions = range(count.value)
+        self._path = functools.cache(functools.partial(source_path, unit))
+
+    def _handle(self, position: int) -> int:
+        handle: int = libdw().dwarf_onesrcline(self._rows, position)
+        return handle
+
+    def _address(self, position: int) -> int:
+        return number_from(libdw().dwarf_lineaddr, self._handle(position))
+
+    def _row(self, position: int) -> LineRow:
+        library, handle = libdw(), self._handle(position)
+        if (path := library.dwarf_linesrc(handle, None, None)) is None:
+            raise damage()
+        flags = library.dwarf_linebeginstatement, library.dwarf_lineprologueend, library.dwarf_lineendsequence
+        source = SourceLine(self._path(path), number_from(library.dwarf_lineno, handle))
+        is_statement, ends_prologue, ends_sequence = (number_from(flag, handle) != 0 for flag in flags)
+        return LineRow(self._address(position), source, is_statement, ends_prologue, ends_sequence)
+
+    def rows_in(self, span: range) -> Iterator[LineRow]:
+        """Yield the rows whose addresses are in a range."""
+        first = bisect.bisect_left(self._positions, span.start, key=self._address)
+        return map(self._row, range(first, bisect.bisect_left(self._positions, span.stop, first, key=self._address)))
+
+    def row_over(self, address: int) -> LineRow | None:
+        """Return the row that holds for the code at an address."""
+        position = bisect.bisect(self._positions, address, key=self._address) - 1
+        row = self._row(position) if position >= 0 else None
+        return None if row is None or row.ends_sequence else row
 
 
 class LineTable:
-    """Looks up source lines by address. Damaged or unfamiliar DWARF gives no line and no error.
+    """Looks up the rows of all the units of a file."""
 
-    pyelftools has no single exception for bad input, so the handlers here catch everything.
-    """
-
-    def __init__(self, data: bytes | mmap.mmap) -> None:
-        self._stream = io.BytesIO(data) if isinstance(data, bytes) else data
-        self._rows: dict[int, list[_Row]] = {}
-
-    def unit_at(self, address: int) -> Any:
-        """Return the compilation unit that an address belongs to, or None."""
-        with contextlib.suppress(Exception):  # .debug_aranges is far quicker, where the file has it
-            if (offset := self._index.cu_offset_at_addr(address)) is not None:
-                return self._dwarf.get_CU_at(offset)
-        position = bisect.bisect(self._units, address, key=lambda unit: unit.start) - 1
-        return self._units[position].unit if position >= 0 and address < self._units[position].end else None
+    def __init__(self, info: DebugInfo) -> None:
+        self.info = info
+        self.of_unit = functools.cache(UnitLines)
 
     def find(self, address: int) -> SourceLine | None:
-        """Return the source line of the code at an address, if it is known."""
-        if (unit := self.unit_at(address)) is None:
-            return None
-        rows = self._rows_of(unit)
-        position = bisect.bisect(rows, address, key=lambda row: row.start) - 1
-        if position < 0 or address >= rows[position].end or not rows[position].source.line:
-            return None
-        return rows[position].source
+        """Return the source line of the code at an address, if it has one."""
+        unit = self.info.unit_at(address)
+        row = self.of_unit(unit).row_over(address) if unit else None
+        return row.source if row and row.source.line else None
 
-    @functools.cached_property
-    def _dwarf(self) -> Any:
-        from markpatch.dwarf.reader import read_dwarf
-
-        with contextlib.suppress(Exception):
-            return read_dwarf(self._stream)
-        return None
-
-    @functools.cached_property
-    def _index(self) -> Any:
-        """The file's .debug_aranges, or None."""
-        with contextlib.suppress(Exception):
-            return self._dwarf.get_aranges()
-        return None
-
-    @functools.cached_property
-    def _units(self) -> list[_Unit]:
-        """The code ranges of all the compilation units, in order of address."""
-        # Each unit's own ranges are read, as clang writes no .debug_aranges.
-        try:
-            found = [
-                _Unit(start, end, unit)
-                for unit in self._dwarf.iter_CUs()
-                for start, end in address_ranges(unit.get_top_DIE())
-            ]
-        except Exception:
-            return []
-        return sorted((unit for unit in found if unit.start < unit.end), key=lambda unit: unit.start)
-
-    def _rows_of(self, unit: Any) -> list[_Row]:
-        if unit.cu_offset not in self._rows:
-            try:
-                self._rows[unit.cu_offset] = sorted(_rows(unit))
-            except Exception:
-                self._rows[unit.cu_offset] = []
-        return self._rows[unit.cu_offset]
+    def rows_in(self, span: range) -> Iterator[LineRow]:
+        """Yield the rows whose addresses are in a range of one unit's code."""
+        unit = self.info.unit_at(span.start)
+        return self.of_unit(unit).rows_in(span) if unit else iter(())
 
 
-def _low_pc(entry: Any) -> int:
-    return entry.attributes["DW_AT_low_pc"].value if "DW_AT_low_pc" in entry.attributes else 0
+def declared_at(entry: Entry) -> SourceLine | None:
+    """Return where a function, a type or a variable is in the source."""
+    path, line = libdw().dwarf_decl_file(byref(entry.die)), entry.number(At.DECL_LINE)
+    return SourceLine(source_path(entry.unit, path), line) if path and line else None
 
 
-def address_ranges(owner: Any) -> Iterator[tuple[int, int]]:
-    """Yield the (start, end) ranges of code that the DIE of a unit or a function covers."""
-    unit, attributes = owner.cu, owner.attributes
-    if "DW_AT_ranges" in attributes:
-        base = _low_pc(unit.get_top_DIE())
-        lists = unit.dwarfinfo.range_lists()
-        for entry in lists.get_range_list_at_offset(attributes["DW_AT_ranges"].value, cu=unit):
-            if hasattr(entry, "base_address"):
-                base = entry.base_address
-            else:
-                origin = 0 if entry.is_absolute else base
-                yield origin + entry.begin_offset, origin + entry.end_offset
-    elif high := attributes.get("DW_AT_high_pc"):
-        base = _low_pc(owner)
-        yield base, high.value + (0 if high.form.startswith("DW_FORM_addr") else base)
-
-
-def _rows(unit: Any) -> Iterator[_Row]:
-    """Run a unit's line program, and yield its rows."""
-    program = unit.dwarfinfo.line_program_for_CU(unit)
-    first = 0 if program["version"] >= 5 else 1  # the number of the first file and directory
-    names = {}
-    for number, entry in enumerate(program["file_entry"], first):
-        directory = program["include_directory"][entry.dir_index - first] if entry.dir_index else b""
-        names[number] = posixpath.join(directory, entry.name).decode(errors="replace")
-    previous = None
-    for entry in program.get_entries():
-        if state := entry.state:
-            if previous and previous.address < state.address and previous.file in names:
-                yield _Row(previous.address, state.address, SourceLine(names[previous.file], previous.line))
-            previous = None if state.end_sequence else state
+def source_path(unit: Entry, stored: bytes) -> str:
+    """Return a path from a unit's line table as `SourceLine` has it."""
+    directory, path = unit.text(At.COMP_DIR), text_of(stored)
+    return path.removeprefix(directory.rstrip("/") + "/") if directory else path

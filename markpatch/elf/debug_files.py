@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.errors import BadFileError
+from markpatch.names import printable
 
 _FOLDERS_VARIABLE, _SYSTEM_FOLDER = "MARKPATCH_DEBUG_PATH", "/usr/lib/debug"
 _NT_GNU_BUILD_ID = 3
@@ -31,6 +32,27 @@ def attach_debug_file(elf: ElfFile) -> None:
         elf.rejected_debug_files.append(f"{path}: is from another build")
 
 
+def shared_debug_file(elf: ElfFile) -> ElfFile | None:
+    """Return the file to which dwz has moved a part of a file's DWARF, if it has. Raises BadFileError."""
+    name, _, build_id = elf.contents_named(".gnu_debugaltlink").partition(b"\0")
+    if not name:
+        return None
+    linked = os.path.join(os.path.dirname(os.path.realpath(elf.path)), os.fsdecode(name))
+    moved = (linked.replace(_SYSTEM_FOLDER, folder, 1) for folder in _folders())
+    for path in (*_paths_by_build_id(build_id.hex()), linked, *moved):
+        if os.path.isfile(path) and _build_id(other := ElfFile(path, map_file(path)[0])) == build_id.hex():
+            return other
+    raise BadFileError(f"a part of it is in {printable(os.fsdecode(name))}, which is missing or from another build")
+
+
+def _folders() -> list[str]:
+    return [*filter(None, os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep)), _SYSTEM_FOLDER]
+
+
+def _paths_by_build_id(build_id: str) -> list[str]:
+    return [os.path.join(folder, ".build-id", build_id[:2], f"{build_id[2:]}.debug") for folder in _folders()]
+
+
 def _build_id(elf: ElfFile) -> str | None:
     notes = (*elf.section_notes(".note.gnu.build-id"), *elf.loaded_notes())
     return next((note.contents.hex() for note in notes if (note.owner, note.type) == (b"GNU", _NT_GNU_BUILD_ID)), None)
@@ -38,13 +60,12 @@ def _build_id(elf: ElfFile) -> str | None:
 
 def _candidate_paths(elf: ElfFile, linked_name: str) -> Iterator[str]:
     """Yield the paths at which the debug file may be, in the order in which to try them."""
-    folders = [*filter(None, os.environ.get(_FOLDERS_VARIABLE, "").split(os.pathsep)), _SYSTEM_FOLDER]
     if build_id := _build_id(elf):
-        yield from (os.path.join(folder, ".build-id", build_id[:2], f"{build_id[2:]}.debug") for folder in folders)
+        yield from _paths_by_build_id(build_id)
     if name := os.path.basename(linked_name):
         home = os.path.dirname(os.path.realpath(elf.path))
         yield from (os.path.join(home, name), os.path.join(home, ".debug", name))
-        for folder in folders:
+        for folder in _folders():
             yield from (os.path.join(folder, home.lstrip("/"), name), os.path.join(folder, name))
 
 

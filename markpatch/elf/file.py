@@ -1,6 +1,7 @@
 """Reads an executable or a shared library from its file."""
 
 import bisect
+import ctypes
 import functools
 import itertools
 import mmap
@@ -33,6 +34,7 @@ DEBUG_FILE = "it is a separate debug file, with no code in it; give the program 
 STRIPPED_MARK = "markpatch-stripped"  # the first symbol of a .symtab that markpatch gave to a stripped file
 TRAMPOLINE_PREFIX = "markpatch_moved_"  # of the symbol of each trampoline
 _DF_1_PIE = 0x8000000
+_BUFFER_WORDS = 16  # A Py_buffer has fewer fields than this, and the first is its address.
 
 
 class FileIdentity(NamedTuple):
@@ -63,6 +65,15 @@ def map_file(path: str) -> tuple[Contents, os.stat_result]:
             os.close(descriptor)
     except OSError as error:
         raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+def address_of_bytes(data: Contents) -> int:
+    """Return where some read-only bytes are. ctypes itself gives the address only of a writable buffer."""
+    view = (ctypes.c_void_p * _BUFFER_WORDS)()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), view, 0)
+    address: int = view[0] or 0
+    ctypes.pythonapi.PyBuffer_Release(view)
+    return address
 
 
 class ElfFile(Image):

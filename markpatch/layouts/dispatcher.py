@@ -21,7 +21,9 @@ OPERAND_INDEX_SIGNED = 8
 OPERAND_INDEX_UNSIGNED = 16
 OPERAND_THREAD = 32
 OPERAND_WHOLE = 64
+OPERAND_PAIR = 128
 MOST_OPERANDS = 12
+MOST_VALUES = 32
 DISPATCHER_STATE_SIZE = 16
 CALL_INTEGERS = 112
 CALL_FLOATS = 176
@@ -48,6 +50,7 @@ class OperandStruct(ctypes.Structure):
     limit: StructField[int]
     limiters: StructField[int]
     type: StructField[FieldTypeStruct]
+    path_at: StructField[int]
     _fields_ = (
         ("displacement", ctypes.c_int64),
         ("base", ctypes.c_int16),
@@ -58,7 +61,27 @@ class OperandStruct(ctypes.Structure):
         ("limit", ctypes.c_uint16),
         ("limiters", ctypes.c_uint16),
         ("type", FieldTypeStruct),
-        ("_padding_22", ctypes.c_uint8 * 2),
+        ("path_at", ctypes.c_uint16),
+    )
+
+
+class ValuePathStruct(ctypes.Structure):
+    """struct value_path, of 8 bytes."""
+
+    offset_count: StructField[int]
+    bit_offset: StructField[int]
+    bit_size: StructField[int]
+    is_named: StructField[int]
+    number: StructField[int]
+    offsets: StructField[ctypes.Array[ctypes.c_int64]]
+    _fields_ = (
+        ("offset_count", ctypes.c_uint8),
+        ("bit_offset", ctypes.c_uint8),
+        ("bit_size", ctypes.c_uint8),
+        ("is_named", ctypes.c_uint8),
+        ("number", ctypes.c_uint8),
+        ("_padding_5", ctypes.c_uint8 * 3),
+        ("offsets", ctypes.c_int64 * 0),
     )
 
 

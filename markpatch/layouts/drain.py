@@ -38,6 +38,7 @@ BY_PID = 2
 BY_TID = 4
 BY_DURATION = 8
 BY_STACK = 16
+BY_VALUES = 32
 TALLIED = 0
 TALLY_ASKS = 1
 TALLY_NO_MEMORY = 2
@@ -76,7 +77,7 @@ class EventStruct(ctypes.Structure):
 
 
 class PartStruct(ctypes.Structure):
-    """struct part, of 32 bytes."""
+    """struct part, of 40 bytes."""
 
     text_at: StructField[int]
     text_size: StructField[int]
@@ -89,6 +90,8 @@ class PartStruct(ctypes.Structure):
     flags: StructField[int]
     integer_size: StructField[int]
     spare: StructField[int]
+    labels_at: StructField[int]
+    label_count: StructField[int]
     _fields_ = (
         ("text_at", ctypes.c_uint32),
         ("text_size", ctypes.c_uint32),
@@ -101,6 +104,23 @@ class PartStruct(ctypes.Structure):
         ("flags", ctypes.c_uint8),
         ("integer_size", ctypes.c_uint8),
         ("spare", ctypes.c_uint8),
+        ("labels_at", ctypes.c_uint32),
+        ("label_count", ctypes.c_uint32),
+    )
+
+
+class LabelStruct(ctypes.Structure):
+    """struct label, of 16 bytes."""
+
+    low: StructField[int]
+    high: StructField[int]
+    text_at: StructField[int]
+    text_size: StructField[int]
+    _fields_ = (
+        ("low", ctypes.c_uint32),
+        ("high", ctypes.c_uint32),
+        ("text_at", ctypes.c_uint32),
+        ("text_size", ctypes.c_uint32),
     )
 
 

@@ -26,6 +26,7 @@ TYPE_DOUBLE = 5
 TYPE_LONG_DOUBLE = 6
 TYPE_STRING = 7
 TYPE_WIDE_STRING = 8
+TYPE_UNTYPED = 9
 
 
 class FieldTypeStruct(ctypes.Structure):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 
 from markpatch.layouts import StructField
+from markpatch.layouts.probe import FieldTypeStruct
 
 FILTERED_SIGPROCMASK = 0
 FILTERED_FUTEX = 1
@@ -44,6 +45,22 @@ TRACE_NOT_BUFFERS = 1
 TRACE_OTHER_VERSION = 2
 TRACE_NO_ROOM = 3
 FORBIDDEN_ALL_CALLS = 0x1FFFFFF
+
+
+class TraceFieldStruct(ctypes.Structure):
+    """struct trace_field, of 16 bytes."""
+
+    type: StructField[FieldTypeStruct]
+    limit: StructField[int]
+    number: StructField[int]
+    limiters: StructField[int]
+    _fields_ = (
+        ("type", FieldTypeStruct),
+        ("limit", ctypes.c_uint16),
+        ("number", ctypes.c_uint8),
+        ("_padding_5", ctypes.c_uint8 * 3),
+        ("limiters", ctypes.c_uint64),
+    )
 
 
 class TraceProbeStruct32(ctypes.Structure):
@@ -93,6 +110,94 @@ class TraceProbeStruct64(ctypes.Structure):
 TRACE_PROBE_STRUCTS: dict[int, type[TraceProbeStruct32 | TraceProbeStruct64]] = {
     4: TraceProbeStruct32,
     8: TraceProbeStruct64,
+}
+
+
+class TracePlanStruct32(ctypes.Structure):
+    """struct trace_plan, of 40 bytes."""
+
+    next: StructField[int]
+    name: StructField[int]
+    format: StructField[int]
+    field_names: StructField[int]
+    entry: StructField[int]
+    count: StructField[int]
+    plain_size: StructField[int]
+    kind: StructField[int]
+    usable: StructField[int]
+    has_strings: StructField[int]
+    is_followed_jump: StructField[int]
+    is_function: StructField[int]
+    follows_tail_call: StructField[int]
+    begins: StructField[int]
+    ends: StructField[int]
+    span: StructField[int]
+    fields: StructField[ctypes.Array[TraceFieldStruct]]
+    _fields_ = (
+        ("next", ctypes.c_uint32),
+        ("name", ctypes.c_uint32),
+        ("format", ctypes.c_uint32),
+        ("field_names", ctypes.c_uint32),
+        ("entry", ctypes.c_uint32),
+        ("count", ctypes.c_uint32),
+        ("plain_size", ctypes.c_uint32),
+        ("kind", ctypes.c_uint8),
+        ("usable", ctypes.c_uint8),
+        ("has_strings", ctypes.c_uint8),
+        ("is_followed_jump", ctypes.c_uint8),
+        ("is_function", ctypes.c_uint8),
+        ("follows_tail_call", ctypes.c_uint8),
+        ("begins", ctypes.c_uint8),
+        ("ends", ctypes.c_uint8),
+        ("span", ctypes.c_uint32),
+        ("fields", TraceFieldStruct * 0),
+    )
+
+
+class TracePlanStruct64(ctypes.Structure):
+    """struct trace_plan, of 56 bytes."""
+
+    next: StructField[int]
+    name: StructField[int]
+    format: StructField[int]
+    field_names: StructField[int]
+    entry: StructField[int]
+    count: StructField[int]
+    plain_size: StructField[int]
+    kind: StructField[int]
+    usable: StructField[int]
+    has_strings: StructField[int]
+    is_followed_jump: StructField[int]
+    is_function: StructField[int]
+    follows_tail_call: StructField[int]
+    begins: StructField[int]
+    ends: StructField[int]
+    span: StructField[int]
+    fields: StructField[ctypes.Array[TraceFieldStruct]]
+    _fields_ = (
+        ("next", ctypes.c_uint64),
+        ("name", ctypes.c_uint64),
+        ("format", ctypes.c_uint64),
+        ("field_names", ctypes.c_uint64),
+        ("entry", ctypes.c_uint32),
+        ("count", ctypes.c_uint32),
+        ("plain_size", ctypes.c_uint32),
+        ("kind", ctypes.c_uint8),
+        ("usable", ctypes.c_uint8),
+        ("has_strings", ctypes.c_uint8),
+        ("is_followed_jump", ctypes.c_uint8),
+        ("is_function", ctypes.c_uint8),
+        ("follows_tail_call", ctypes.c_uint8),
+        ("begins", ctypes.c_uint8),
+        ("ends", ctypes.c_uint8),
+        ("span", ctypes.c_uint32),
+        ("fields", TraceFieldStruct * 0),
+    )
+
+
+TRACE_PLAN_STRUCTS: dict[int, type[TracePlanStruct32 | TracePlanStruct64]] = {
+    4: TracePlanStruct32,
+    8: TracePlanStruct64,
 }
 
 
@@ -406,7 +511,5 @@ SAVED_SIGNALS_STRUCTS: dict[int, type[SavedSignalsStruct32 | SavedSignalsStruct6
     4: SavedSignalsStruct32,
     8: SavedSignalsStruct64,
 }
-# struct trace_field is left out: it depends on the architecture.
-# struct trace_plan is left out: it depends on the architecture.
 # struct trace_writer is left out: it depends on the architecture.
 # struct trace_session is left out: it depends on the architecture.

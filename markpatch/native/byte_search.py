@@ -3,9 +3,9 @@
 import ctypes
 from collections.abc import Iterator
 
-from markpatch.elf.file import Contents, ElfFile
+from markpatch.elf.file import Contents, ElfFile, address_of_bytes
 from markpatch.elf.objects import ObjectFile
-from markpatch.native.code_index import address_of_bytes, index_library
+from markpatch.native.code_index import index_library
 
 _AT_ONCE = 256  # matches
 _WORTH_A_CALL = 4 << 10  # Python searches fewer bytes than this in the time that it takes to call C.

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 from markpatch.arch import ISAS, capstone_library
 from markpatch.arch.decoder import Block
 from markpatch.classes import NamedTuple
+from markpatch.elf.file import address_of_bytes
 from markpatch.elf.unwind import RuleProgram
 from markpatch.layouts.index import DEPTH_UNKNOWN, INDEX_NO_MEMORY, NO_ISA, CapstoneCallsStruct, ModuleFactsStruct
 from markpatch.model import IsaName
@@ -42,7 +43,6 @@ _FLAGS = (
 _FIRST_OUTPUT_SIZE = 1 << 16
 _WORD, _WORD_MASK = 8, (1 << 64) - 1
 _RANGE, _TARGETS_HEAD = struct.Struct("<QQ"), struct.Struct("<QII")  # struct address_range and struct targets_head
-_BUFFER_WORDS = 16  # A Py_buffer has fewer fields than this, and the first is its address.
 
 _ARRAY = c_char_p, c_size_t
 _CODE = c_uint, c_char_p, c_size_t, c_uint64
@@ -317,12 +317,3 @@ def _records(rows: Iterable[tuple[int, ...]]) -> tuple[bytes, int]:
     """Return some rows of numbers as a C array of structures of 64-bit fields, and its length."""
     listed = list(rows)
     return _array(itertools.chain.from_iterable(listed))[0], len(listed)
-
-
-def address_of_bytes(data: bytes | mmap.mmap) -> int:
-    """Return where some read-only bytes are. ctypes itself gives the address only of a writable buffer."""
-    view = (c_void_p * _BUFFER_WORDS)()
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), view, 0)
-    address: int = view[0] or 0
-    ctypes.pythonapi.PyBuffer_Release(view)
-    return address

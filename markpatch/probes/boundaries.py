@@ -31,14 +31,14 @@ class BoundaryPoint:
 
     address: int
     boundary: FunctionBoundary
-    pushed: int  # the bytes from the stack pointer at this point to the frame
+    pushed: int | None  # the bytes from the stack pointer at this point to the frame; None after the prologue
 
 
 @dataclass(slots=True)
 class Boundaries:
     """The points of one function."""
 
-    isa: IsaName
+    function: Function
     entries: list[BoundaryPoint]
     exits: list[BoundaryPoint]
 
@@ -52,10 +52,15 @@ class BoundaryFinder:
         self._locator, self._usdt_nops = locator, usdt_nops
 
     @functools.cached_property
-    def _prologue_ends(self) -> PrologueEnds:
+    def _prologue_ends(self) -> PrologueEnds | None:
+        if not self._analysis.elf.dwarf_file.has_debug_information:
+            return None
         from markpatch.dwarf.prologues import PrologueEnds
 
         return PrologueEnds(self._analysis.elf)
+
+    def _has_prologue_end(self, addresses: range) -> bool:
+        return self._prologue_ends is not None and self._prologue_ends.has_any(addresses)
 
     def of(self, function: Function) -> Boundaries:
         """Return the entries and the exits of a function. Raises UnpatchableError."""
@@ -68,11 +73,23 @@ class BoundaryFinder:
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
             entries = self._entry_points(function, body)
-            found = Boundaries(function.isa, entries, [self._exit_point(function, body, exit) for exit in body.exits])
+            found = Boundaries(function, entries, [self._exit_point(function, body, exit) for exit in body.exits])
             obstacle = self._locator.obstacle_in(function.isa, body.listings)
         if obstacle:
             raise UnpatchableError(f"at {found.entries[0].address:#x}, {obstacle}")
         return found
+
+    def entries_after_prologue(self, function: Function, end: int) -> list[BoundaryPoint] | None:
+        """Return entries at the end of a prologue, or None unless every call comes there. Raises UnpatchableError."""
+        body, prologue = body_of(self._analysis, function), range(function.entry, end)
+        if any(exit.address in prologue for exit in body.exits):
+            return None
+        for jump in body.select(JUMPS):
+            is_from_prologue = jump.address in prologue
+            is_into_prologue = isinstance(jump.target, int) and jump.target in prologue
+            if is_from_prologue != is_into_prologue and not (is_from_prologue and jump.target == end):
+                return None
+        return self._entry_points(function, body, end)
 
     def entry_without_loop(self, isa: IsaName, start: int) -> BoundaryPoint:
         """Return the entry of a function that is known to have no loop there. Raises UnpatchableError."""
@@ -91,7 +108,7 @@ class BoundaryFinder:
         entry = outline.entry
         if entry in self._usdt_nops or entry in self._analysis.switches or _ends_a_page(entry):
             return False
-        return not self._prologue_ends.has_any(range(entry + 1, entry + ENCODERS[outline.isa].jump_size))
+        return not self._has_prologue_end(range(entry + 1, entry + ENCODERS[outline.isa].jump_size))
 
     def _exit_point(self, function: Function, body: Body, exit: Instruction) -> BoundaryPoint:
         """Return the point at a return or a tail jump."""
@@ -115,22 +132,23 @@ class BoundaryFinder:
         labels = (range(after_entry if start == function.entry else start, end) for start, end in body.ranges)
         return JumpCheck(target, tuple(labels))
 
-    def _entry_points(self, function: Function, body: Body) -> list[BoundaryPoint]:
-        """Return a point at the first movable instruction on each path from a function's start.
+    def _entry_points(self, function: Function, body: Body, prologue_end: int | None = None) -> list[BoundaryPoint]:
+        """Return a point at the first movable instruction on each path from a function's start, or its prologue's end.
 
         The instructions that must stay, such as a landing pad, change no argument.
         """
-        points, starts = [], [function.entry]
+        points, starts = [], [prologue_end or function.entry]
+        prologue = range(function.entry, starts[0])
         for address in starts:  # the list grows as it is walked
             instruction = body.instruction_at(address)
             if instruction is None:
                 raise UnpatchableError("it has no instruction that can be moved")
             jumps = body.jumps_to(address)
-            loops = tuple(jump.address for jump in jumps if jump.address not in starts) if jumps else ()
+            loops = tuple(jump.address for jump in jumps if jump.address not in starts and jump.address not in prologue)
             if not (onward := self._successors_if_fixed(instruction)):
-                at, pushed = (address, 0) if loops else self._past_short_prologue(instruction, body)
+                at, pushed = (address, 0) if loops or prologue else self._past_short_prologue(instruction, body)
                 entry = FunctionBoundary(is_entry=True, loops=loops) if loops else _PLAIN_ENTRY
-                points.append(BoundaryPoint(at, entry, pushed))
+                points.append(BoundaryPoint(at, entry, None if prologue else pushed))
             elif loops or set(onward) & set(starts):
                 raise UnpatchableError(f"a loop begins at {address:#x}, with an instruction that must stay there")
             starts += onward
@@ -152,7 +170,8 @@ class BoundaryFinder:
         instruction, pushed, is_frame_setup, chosen = first, 0, True, (first.address, 0)
         while instruction.address - first.address < ENCODERS[first.isa].jump_size:
             is_first_call = instruction.transfer is Transfer.CALL and is_frame_setup and _is_easier(instruction, first)
-            is_better = is_first_call or instruction.address in self._prologue_ends or _ends_a_page(chosen[0])
+            ends_prologue = self._has_prologue_end(range(instruction.address, instruction.address + 1))
+            is_better = is_first_call or ends_prologue or _ends_a_page(chosen[0])
             if instruction is not first and is_better:
                 targets = (jump.target for jump in body.select(JUMPS) if jump.transfer is Transfer.JUMP)
                 if any(
@@ -180,7 +199,7 @@ class BoundaryFinder:
             positions = listing.positions_in(inside)
             if listing.has(Role.CALL, positions.start, positions.stop):
                 return True
-        return self._prologue_ends.has_any(inside)
+        return self._has_prologue_end(inside)
 
     def _successors_if_fixed(self, instruction: Instruction) -> tuple[int, ...]:
         """Return where control goes after an instruction that must stay in place, or nothing if it can be moved."""
@@ -195,7 +214,7 @@ def _from_outline(function: Function, outline: Outline) -> Boundaries:
     for address, target in outline.exits.items():
         boundary = _PLAIN_RETURN if target is None else FunctionBoundary(jumps_from=function.entry, jumps_to=target)
         exits.append(BoundaryPoint(address, boundary, 0))
-    return Boundaries(function.isa, [BoundaryPoint(outline.entry, _PLAIN_ENTRY, 0)], exits)
+    return Boundaries(function, [BoundaryPoint(outline.entry, _PLAIN_ENTRY, 0)], exits)
 
 
 def _is_easier(call: Instruction, first: Instruction) -> bool:

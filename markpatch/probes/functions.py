@@ -4,38 +4,37 @@ No return address is touched, so exceptions, longjmp and shadow stacks work as b
 probes is the frame, which is the stack pointer that the call began with. An entry and a return are paired by that.
 """
 
+from __future__ import annotations
+
 import functools
+from typing import TYPE_CHECKING
 
 from markpatch.analysis.go_code import GoCode, is_go
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
-from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import STUBS
-from markpatch.classes import NamedTuple
 from markpatch.elf.symbols import STT_GNU_IFUNC, FunctionSymbol
-from markpatch.model import IsaName, Operand, Place, Register
+from markpatch.model import IsaName
+from markpatch.names import has_other_parameters, may_lack_result
 from markpatch.probes.boundaries import Boundaries, BoundaryFinder, BoundaryPoint
-from markpatch.probes.fields import FRAME, MOST_FIELDS, RESULT, UNKNOWN, Field, FieldType, TypeKind, argument_name
-from markpatch.probes.formats import TypedFormat, fit_format, read_format
+from markpatch.probes.convention import Convention, untyped
+from markpatch.probes.fields import MOST_ARGUMENTS
+from markpatch.probes.formats import TypedFormat, read_format
 from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
-from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError
+from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, Report, UnpatchableError, ValueGap
+from markpatch.probes.tail_calls import at_tail_jump
 from markpatch.regexes import regex
 
-MOST_ARGUMENTS = MOST_FIELDS - 1  # the frame takes one field
-UNKNOWN_RESULT = TypedFormat("?%.0s", (UNKNOWN,))
+if TYPE_CHECKING:
+    from markpatch.probes.values.functions import FileValues
 
 _ENTRY_KINDS = ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY
 _SIGNAL_RETURNS = regex(r"__restore(_rt)?|__default_\w+_restorer")
 
-
-class _Report(NamedTuple):
-    """What a point reports. It is the same at most entries, and at most exits."""
-
-    fields: tuple[Field, ...]
-    format: str
+_Reported = list[tuple[BoundaryPoint, Report]]
 
 
 class FunctionProbes:
@@ -45,10 +44,10 @@ class FunctionProbes:
         self, analysis: ProgramAnalysis, names: FunctionNames, locator: Locator, finder: BoundaryFinder
     ) -> None:
         self._elf, self._program = analysis.elf, analysis.program
-        self._names, self._locator, self._finder = names, locator, finder
+        self._names, self._finder, self._convention = names, finder, Convention(locator)
         self._go_code = GoCode(self._program) if is_go(self._elf) else None
         self._boundaries: dict[int, Boundaries] = {}  # by pointer
-        self._reports: dict[tuple[IsaName, TypedFormat, int, bool], _Report] = {}  # by all that each depends on
+        self._file_values = functools.cache(self._new_file_values)
         sections = (section for section in self._elf.sections if section.name.startswith(".plt"))
         self._plt = [range(section.address, section.address + section.size) for section in sections]
 
@@ -56,15 +55,21 @@ class FunctionProbes:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
         points: list[ProbePoint] = []
         notices: list[str] = []
+        gaps: list[ValueGap] = []
         seen: list[int] = []
-        values, is_entry = self._values_of(key), key.kind in _ENTRY_KINDS
+        request = key.request
         for symbol in self._symbols_at(key.place):
             found = self._boundaries_of(symbol)
-            if symbol.start not in seen:
-                seen.append(symbol.start)
-                for point in found.entries if is_entry else found.exits:
-                    points.append(self._located(key, found.isa, point, values, notices))
-        return Probe(key.kind, key.name, tuple(points), tuple(dict.fromkeys(notices)) if notices else ())
+            if symbol.start in seen:
+                continue
+            seen.append(symbol.start)
+            if request and (request.values or request.has_all_parameters or self._has_debug_information):
+                reported = self._by_name(key, symbol, found, notices, gaps)
+            else:
+                reported = self._by_convention(key, symbol, found)
+            for point, report in reported:
+                points.append(_probe_point(found.function.isa, point, report))
+        return Probe(key.kind, key.name, tuple(points), tuple(notices), tuple(dict.fromkeys(gaps)) if gaps else ())
 
     def forget(self) -> None:
         """Drop the boundaries that have been cached, to free memory."""
@@ -74,54 +79,67 @@ class FunctionProbes:
         """Return a hook at the entry of a function that is known to have no loop there. Raises UnpatchableError."""
         isa = self._elf.architecture.isa_of_pointer(pointer).name
         entry = self._finder.entry_without_loop(isa, self._elf.code_address(pointer))
-        notices: list[str] = []
-        point = self._located(key, isa, entry, self._values_of(key), notices)
-        return Probe(key.kind, key.name, (point,), tuple(dict.fromkeys(notices)))
+        report = self._convention.at_entry(isa, self._typed_format(key.format or ""), entry.pushed)
+        return Probe(key.kind, key.name, (_probe_point(isa, entry, report),))
 
-    def _values_of(self, key: ProbeKey) -> TypedFormat:
-        """Return the format and the types of the arguments or the result that a key asks for."""
-        if key.types is not None:
-            return TypedFormat(key.format or "", key.types)
-        if (values := _read_format(key.format or "", self._elf.pointer_size, MOST_ARGUMENTS)) is None:
+    def _typed_format(self, format: str) -> TypedFormat:
+        if (values := _read_format(format, self._elf.pointer_size, MOST_ARGUMENTS)) is None:
             raise UnpatchableError(f"a function's format can take at most {MOST_ARGUMENTS} arguments")
         return values
 
-    def _located(
-        self, key: ProbeKey, isa: IsaName, point: BoundaryPoint, values: TypedFormat, notices: list[str]
-    ) -> ProbePoint:
-        """Return a point with a field for each value and one for the frame. Unreadable values add to `notices`."""
-        boundary = point.boundary
-        if boundary.jumps_from is not None:  # At a tail jump, the result is not known yet.
-            values = UNKNOWN_RESULT
-        inputs = isa, values, point.pushed, boundary.is_entry
-        if (report := self._reports.get(inputs)) is None:
-            report, own_notices = self._report(key, isa, point, values)
-            notices += own_notices
-            if not own_notices:  # A notice names its probe.
-                self._reports[inputs] = report
-        return ProbePoint(point.address, isa, report.fields, report.format, None, boundary)
-
-    def _report(
-        self, key: ProbeKey, isa: IsaName, point: BoundaryPoint, values: TypedFormat
-    ) -> tuple[_Report, list[str]]:
-        """Locate a point's values where the calling convention puts them. Also returns why any cannot be read."""
-        address, boundary, pushed = point.address, point.boundary, point.pushed
-        convention, pointer_size = STUBS[isa].convention, self._elf.pointer_size
-        if boundary.is_entry:
-            operands = _argument_operands(isa, values.types, pushed)
+    def _by_convention(self, key: ProbeKey, symbol: FunctionSymbol, found: Boundaries) -> _Reported:
+        """Return the points of a probe that has only arguments or a result, in a file without debug information."""
+        isa, is_entry, name = found.function.isa, key.kind in _ENTRY_KINDS, symbol.name or ""
+        if key.format is not None:
+            values = self._typed_format(key.format)
         else:
-            operands = (_operand(Register(convention.result), values.types[0].size or convention.pointer_size),)
-        frame = _operand(Register(convention.stack, pushed), pointer_size)
-        locations, unknown = self._locator.locate_all(key.name, address, isa, (*operands, frame))
-        notices = [notice for index, notice in unknown.items() if values.types[index] != UNKNOWN]
-        if unknown:
-            values = fit_format(values.text, operands, pointer_size, unknown)
-        fields = []
-        for index, value_type in enumerate(values.types):
-            name = argument_name(index) if boundary.is_entry else RESULT
-            fields.append(Field(name, value_type, None if value_type == UNKNOWN else locations[index]))
-        fields.append(Field(FRAME, FieldType(TypeKind.POINTER, pointer_size), locations[len(operands)]))
-        return _Report(tuple(fields), values.text), notices
+            count = min(key.request.argument_count, MOST_ARGUMENTS) if is_entry and key.request else 1
+            values = untyped(count, self._elf.pointer_size)
+        if is_entry:
+            are_known = "." not in name or not has_other_parameters(name)
+            return [(point, self._convention.at_entry(isa, values, point.pushed, are_known)) for point in found.entries]
+        is_known = "." not in name or not may_lack_result(name) or key.kind.is_tail_target
+        return [(point, self._convention.at_return(isa, values, point.pushed, is_known)) for point in found.exits]
+
+    def _by_name(
+        self, key: ProbeKey, symbol: FunctionSymbol, found: Boundaries, notices: list[str], gaps: list[ValueGap]
+    ) -> _Reported:
+        """Return the points of any other probe. Unreadable debug information gives a notice, and is not used."""
+        from markpatch.dwarf.debug_info import unread_notice
+        from markpatch.dwarf.libdw import DebugInfoError
+
+        try:
+            return self._reported(self._file_values(self._has_debug_information), key, symbol, found, gaps)
+        except DebugInfoError as why:
+            notices.append(unread_notice(self._elf, why, "variables and the types of arguments and results"))
+            return self._reported(self._file_values(False), key, symbol, found, gaps)
+
+    def _reported(
+        self, file: FileValues, key: ProbeKey, symbol: FunctionSymbol, found: Boundaries, gaps: list[ValueGap]
+    ) -> _Reported:
+        from markpatch.probes.values.functions import FunctionValues
+
+        assert key.request is not None
+        values = FunctionValues(file, symbol, found.function.isa, key.request)
+        if key.kind in _ENTRY_KINDS:
+            format = None if key.format is None else self._typed_format(key.format)
+            end = values.late_entry(format)
+            entries = (end and self._finder.entries_after_prologue(found.function, end)) or found.entries
+            reported = [(point, values.at_entry(point, format)) for point in entries]
+        else:
+            reported = [(point, values.at_exit(point)) for point in found.exits]
+        gaps += values.gaps
+        return reported
+
+    @functools.cached_property
+    def _has_debug_information(self) -> bool:
+        """This is first asked after a function has been found by name, which brings in any separate debug file."""
+        return self._elf.dwarf_file.has_debug_information
+
+    def _new_file_values(self, has_debug_info: bool) -> FileValues:
+        from markpatch.probes.values.functions import FileValues
+
+        return FileValues(self._elf, self._convention, has_debug_info)
 
     def _symbols_at(self, place: str | int | None) -> list[FunctionSymbol]:
         """Return the functions of a name, or the one at an address. The target of a tail jump needs no symbol."""
@@ -167,16 +185,16 @@ class FunctionProbes:
 _read_format = functools.lru_cache(maxsize=1024)(read_format)
 
 
-def _operand(place: Place, size: int, is_float: bool = False) -> Operand:
-    return Operand("", size, False, is_float, place)
+def _probe_point(isa: IsaName, point: BoundaryPoint, report: Report) -> ProbePoint:
+    """Return the point of a probe. At a tail jump, `report` says what the return of its target is to report."""
+    if point.boundary.jumps_from is None:
+        return ProbePoint(point.address, isa, report.fields, report.format, None, point.boundary)
+    at_once, later = _at_tail_jump(isa, report)
+    return ProbePoint(point.address, isa, at_once.fields, at_once.format, None, point.boundary, False, later)
 
 
-@functools.cache
-def _argument_operands(isa: IsaName, types: tuple[FieldType, ...], pushed: int) -> tuple[Operand, ...]:
-    """Return where a function finds arguments of these types. One of unknown type is taken to be like a pointer."""
-    convention = STUBS[isa].convention
-    kinds = [
-        ArgumentKind(field_type.size or convention.pointer_size, field_type.kind == TypeKind.DOUBLE)
-        for field_type in types
-    ]
-    return tuple(_operand(place, *kind) for place, kind in zip(convention.places(kinds, pushed), kinds, strict=True))
+@functools.lru_cache(maxsize=256)
+def _at_tail_jump(isa: IsaName, report: Report) -> tuple[Report, Report]:
+    result = STUBS[isa].saved(STUBS[isa].convention.result)
+    assert result is not None
+    return at_tail_jump(report, result.offset)

@@ -1,24 +1,32 @@
 """The key by which a probe is asked for, and by which a process's scratch regions remember it."""
 
-import functools
 from typing import Any, Self
 
 from markpatch.classes import NamedTuple
-from markpatch.probes.fields import FieldType, TypeKind
 from markpatch.probes.probe import ProbeKind, refusal_of
+
+MOST_NAMED = 20  # values in one request
+
+
+class ValueRequest(NamedTuple):
+    """What a trace wants to read at a function's entry and return, besides what a format asks for."""
+
+    argument_count: int = 0  # the first so many arguments, by position
+    has_all_parameters: bool = False  # every parameter and the result, by name
+    values: tuple[str, ...] = ()  # Each is a VALUE. Their numbers count from 1.
 
 
 class ProbeKey(NamedTuple):
     """Holds all that `ProbeSources` needs to describe a probe in a file.
 
-    Two traces may ask for one name with different formats or types, and then get two probes.
+    Two traces may ask for one name with different formats or values, and then get two probes.
     """
 
     kind: ProbeKind
     name: str
-    format: str | None = None  # None shows a USDT probe's operands as numbers
+    format: str | None = None  # None shows a USDT probe's operands as numbers, and a function's values by their types
     place: str | int | None = None  # a function's name, or a tail target's address; other kinds are found by `name`
-    types: tuple[FieldType, ...] | None = None  # of a function's arguments or result; None if the format is to say
+    request: ValueRequest | None = None  # for a traced function
 
     @property
     def function(self) -> str | None:
@@ -33,7 +41,7 @@ class ProbeKey(NamedTuple):
 
     def stored(self) -> list[Any]:
         """Return the key as JSON data, for a scratch region's record."""
-        return [self.name, self.format, self.kind, self.place, self.types and _stored_types(self.types)]
+        return [self.name, self.format, self.kind, self.place, self.request]
 
     @classmethod
     def from_stored(cls, stored: list[Any]) -> Self:
@@ -44,14 +52,8 @@ class ProbeKey(NamedTuple):
         """
         if len(stored) == 2:
             return cls(ProbeKind.USDT, *stored)
-        name, format, kind, place, types = stored
-        if types is not None:
-            types = tuple(
-                FieldType(TypeKind(code), size, limit, frozenset(others)) for code, size, limit, others in types
-            )
-        return cls(ProbeKind(kind), name, format, place, types)
-
-
-@functools.lru_cache(maxsize=256)
-def _stored_types(types: tuple[FieldType, ...]) -> list[Any]:
-    return [[int(kind), size, limit, sorted(limiters)] for kind, size, limit, limiters in types]
+        name, format, kind, place, request = stored
+        if request is not None:
+            argument_count, has_all_parameters, values = request
+            request = ValueRequest(argument_count, has_all_parameters, tuple(values))
+        return cls(ProbeKind(kind), name, format, place, request)

@@ -56,6 +56,21 @@ class FunctionBoundary(NamedTuple):
     check: JumpCheck | None = None  # for an indirect jump, how to tell whether it leaves the function
 
 
+class Report(NamedTuple):
+    """What a point reports. It is the same at most entries, and at most exits."""
+
+    fields: tuple[Field, ...]
+    format: str  # a printf format that displays those of them that are arguments
+
+
+class ValueGap(NamedTuple):
+    """A value that was asked for, and is unknown at every hit of some point."""
+
+    value: str
+    why: str
+    is_missing: bool = False  # The function has no such variable or member at all.
+
+
 class ProbePoint(NamedTuple):
     """An instruction before which a probe fires, and the fields that it reports there.
 
@@ -69,6 +84,7 @@ class ProbePoint(NamedTuple):
     semaphore: int | None = None  # the address of a count that must be raised for the program to come this way
     boundary: FunctionBoundary | None = None
     is_followed_jump: bool = False  # it is a tail jump whose target is patched too; see tail_calls.py
+    if_followed: Report | None = None  # what a function's tail jump reports in that case
 
     @property
     def reads_link_register(self) -> bool:
@@ -87,6 +103,7 @@ class Probe(NamedTuple):
     name: str  # its events have this name
     points: tuple[ProbePoint, ...]
     notices: tuple[str, ...] = ()  # for each field that was asked for and cannot be read, the reason
+    gaps: tuple[ValueGap, ...] = ()  # the same for a function
 
     @property
     def semaphores(self) -> list[int]:

@@ -8,9 +8,19 @@ jump, the recorder holds back the function's return event, and writes it when th
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from markpatch.probes.fields import RESULT, Field
+from markpatch.layouts.dispatcher import OPERAND_MEMORY
+from markpatch.probes.fields import UNKNOWN, Field, Location, TypeKind
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import ENTRY, RETURN, FunctionBoundary, Probe, ProbeKind, ProbePoint, UnpatchableError
+from markpatch.probes.probe import (
+    ENTRY,
+    RETURN,
+    FunctionBoundary,
+    Probe,
+    ProbeKind,
+    ProbePoint,
+    Report,
+    UnpatchableError,
+)
 from markpatch.progress import tracked
 
 Describer = Callable[[ProbeKey], Probe]  # raises UnpatchableError
@@ -54,9 +64,28 @@ def followed(key: ProbeKey, point: ProbePoint, patched: Mapping[ProbeKey, Probe]
     # Functions that tail-call each other in a cycle share one stack pointer, so their calls could not be told apart.
     if jump.jumps_from in _reachable(jump.jumps_to, patched):
         return point
-    assert key.types and key.format
-    fields = Field(RESULT, key.types[0]), point.fields[-1]
-    return point._replace(fields=fields, format=key.format, is_followed_jump=True)
+    assert point.if_followed is not None
+    return point._replace(fields=point.if_followed.fields, format=point.if_followed.format, is_followed_jump=True)
+
+
+def at_tail_jump(at_return: Report, result_register: int) -> tuple[Report, Report]:
+    """Return what a tail jump reports if it is not followed, and if it is, given what a return would.
+
+    Once the target has returned, the recorder has just its result register and errno.
+    """
+
+    def is_had_later(field: Field) -> bool:
+        location = field.location
+        is_in_register = location is not None and location._replace(size=0, flags=0) == Location(0, result_register)
+        is_whole = location is not None and location.size == field.type.size and not location.flags & OPERAND_MEMORY
+        return field.type.kind is TypeKind.ERRNO or (field.type.is_integer and is_in_register and is_whole)
+
+    *own, frame = at_return.fields
+    unknown = [field._replace(type=UNKNOWN, location=None) for field in own]
+    later = [
+        field._replace(location=None) if is_had_later(field) else lost for field, lost in zip(own, unknown, strict=True)
+    ]
+    return Report((*unknown, frame), at_return.format), Report((*later, frame), at_return.format)
 
 
 def _reachable(start: int, patched: Mapping[ProbeKey, Probe]) -> list[int]:

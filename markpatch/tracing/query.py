@@ -7,6 +7,7 @@ from typing import Self
 from markpatch.classes import dataclass
 from markpatch.errors import MarkpatchError
 from markpatch.patching.selectors import Selector, parse_selector
+from markpatch.probes.keys import MOST_NAMED, ValueRequest
 from markpatch.tracing.events.fields import EventField
 from markpatch.tracing.filter.conditions import Condition
 from markpatch.tracing.filter.selection import Selection
@@ -22,7 +23,8 @@ class Query:
     where: str | None
     condition: Condition | None  # This is `where`, parsed.
     stack: bool
-    argument_count: int  # --where and --by read this many of a function's arguments.
+    request: ValueRequest  # This is what a function's probes are to read, for --show, --args, --where and --by.
+    value_numbers: dict[str, int]  # The recorder knows each VALUE by its number.
     count: int | None
     duration: float | None
 
@@ -36,6 +38,8 @@ class Query:
         count: int | None,
         duration: float | None,
         by: Sequence[EventField] = (),
+        show: Sequence[str] = (),
+        args: bool = False,
     ) -> Self:
         """Parse and check the options. `by` are the fields of `stat --by`. Raises MarkpatchError."""
         selectors = list(map(parse_selector, patterns))
@@ -53,8 +57,11 @@ class Query:
             condition = parse_where(where)
         fields = [*by, *(test.field for test in (condition.tests() if condition else ()))]
         argument_count = max((field.argument + 1 for field in fields if field.argument is not None), default=0)
+        shown = [text.strip() for text in ([show] if isinstance(show, str) else show)]
+        values, numbers = _distinct([*shown, *(field.name for field in fields if field.is_value)])
+        request = ValueRequest(argument_count, args, values)
         stack = stack or any(field.name == "stack" for field in fields)
-        return cls(selectors, chosen, where, condition, stack, argument_count, count, duration)
+        return cls(selectors, chosen, where, condition, stack, request, numbers, count, duration)
 
     @property
     def patterns(self) -> list[str]:
@@ -74,3 +81,18 @@ class Query:
     def selection(self, names: Callable[[], set[str]]) -> Selection | None:
         """Return the filter for --where, or None. `names` returns the names of the events that are being recorded."""
         return Selection(self.condition, names) if self.condition else None
+
+
+def _distinct(texts: list[str]) -> tuple[tuple[str, ...], dict[str, int]]:
+    """Return the first spelling of each VALUE, and for every spelling the number of that. Raises MarkpatchError."""
+    if not texts:
+        return (), {}
+    from markpatch.probes.values.syntax import parse_value, spelling_of
+
+    first: dict[str, str] = {}
+    for text in texts:
+        parse_value(text)
+        first.setdefault(spelling_of(text), text)
+    if len(first) > MOST_NAMED:
+        raise MarkpatchError(f"a trace can read at most {MOST_NAMED} values by name, not {len(first)}")
+    return tuple(first.values()), {text: 1 + list(first).index(spelling_of(text)) for text in texts}

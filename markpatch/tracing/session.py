@@ -250,6 +250,6 @@ def _new_buffers(query: Query, size: int | None, threads: int, spooled: bool) ->
         buffers = Buffers(query.patterns, _SPOOLED_RING_SIZE if spooled else DEFAULT_SIZE, threads, DEFAULT_SIZE)
     else:
         buffers = Buffers(query.patterns, size, threads)
-    steps = list(query.condition.steps()) if query.condition else []
+    steps = list(query.condition.steps(query.value_numbers)) if query.condition else []
     buffers.ask_for(steps if len(steps) <= TRACE_MAX_STEPS else [], query.stack)  # The tool applies --where too.
     return buffers

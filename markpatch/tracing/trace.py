@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from markpatch.layouts.drain import MOST_SPANS_AT_ONCE
 from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.entry_values import EntryValues
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.filter.selection import Selection
 
@@ -24,6 +25,7 @@ class Trace(abc.ABC):
         self.process: subprocess.Popen[bytes] | None = None
         self.pids: list[int] = []
         self.has_stacks = False
+        self.repeats_entry_values = False  # Set this before reading, for a return to have its entry's named values too.
         self._selection, self._count, self._stopping = selection, count, False
         self._packed = self._chosen_batches()
         self._batches = self._checked_batches()
@@ -100,12 +102,14 @@ class Trace(abc.ABC):
 
     def _chosen_batches(self) -> Iterator[Batch]:
         """Yield the events that pass --where, until there are as many as --count asks for."""
-        left = self._count
+        left, entry_values = self._count, EntryValues(self.recorded_names)
         for events in self._all_batches():
             if self._selection and events:
                 events = self._selection.keep(events)
                 if self._selection.forgotten:
                     self._notice(_FORGOTTEN)
+            if self.repeats_entry_values:
+                events = entry_values.added_to(events)
             yield events if left is None or len(events) <= left else events.sifted(most=left).batch
             if left is not None and (left := left - len(events)) <= 0:
                 self._end_early()

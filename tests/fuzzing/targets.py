@@ -272,7 +272,9 @@ def conditions(_directory):
 
     def run(text):
         condition = parse_where(text)
-        return condition.verdict(Subject("a", event, event)), list(condition.steps())
+        return condition.verdict(Subject("a", event, event)), list(
+            condition.steps({test.field.name: 1 for test in condition.tests()})
+        )
 
     return lambda chance: [
         lambda: run(

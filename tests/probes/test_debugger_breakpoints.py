@@ -48,4 +48,4 @@ def test_prologue_ends_are_those_that_pyelftools_finds(isa, version, tmp_path):
     ends = PrologueEnds(open_linked(str(program))[0])
     expected = {row.address for row in rows if row.prologue_end}
     assert len(expected) > 5
-    assert {row.address for row in rows if row.address in ends} == expected
+    assert {row.address for row in rows if ends.has_any(range(row.address, row.address + 1))} == expected

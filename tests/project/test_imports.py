@@ -19,7 +19,7 @@ ON_DEMAND = (
     *("concurrent", "dataclasses", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile", "traceback"),
     *("markpatch.analysis.constant_scan", "markpatch.analysis.dataflow", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
-    *("markpatch.dwarf.reader", "markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
+    *("markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
     "markpatch.targets.unwind.index",
@@ -27,7 +27,7 @@ ON_DEMAND = (
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
 NOT_FOR_PRINTING = "markpatch.tracing.recording"
 FOR_SOME_PROBES = (
-    *("markpatch.dwarf", "markpatch.probes.prototypes", "markpatch.tracing.control.marker_hooks"),
+    *("markpatch.dwarf", "markpatch.probes.values", "markpatch.tracing.control.marker_hooks"),
     *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search")),
 )
 FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"

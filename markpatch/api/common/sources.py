@@ -1,41 +1,66 @@
-"""What the verbs add to their results from debug information.
+"""What the verbs add to their results from debug information, which is opened only if something is missing."""
 
-pyelftools is imported only for a file that has some, as that takes a third as long as `list` on a large file.
-"""
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import SHF_ALLOC, SHF_COMPRESSED, SHT_PROGBITS
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import Marker, Site
 
 if TYPE_CHECKING:
-    from markpatch.dwarf.lines import LineTable
+    from markpatch.dwarf.lines import LineTable, SourceLine
+
+T = TypeVar("T")
 
 
-def line_table(image: Image) -> "LineTable | None":
-    """Return a file's table of source lines, or None without debug information. It is decoded only on demand."""
-    elf = image.stored
-    if not isinstance(elf, ElfFile) or not elf.dwarf_file.has_debug_information:
-        return None
-    from markpatch.dwarf.lines import LineTable
+class Sources:
+    """Tells where in the source an image's code comes from. What cannot be read is unknown, and gives a notice."""
 
-    return LineTable(_with_debug_sections_linked(elf) if isinstance(elf, ObjectFile) else elf.dwarf_file.data)
+    def __init__(self, image: Image) -> None:
+        stored = image.stored
+        self._elf = stored if isinstance(stored, ElfFile) and stored.dwarf_file.has_debug_information else None
+        self._lines: LineTable | None = None
+        self.notices: list[str] = []  # It has one at most.
 
+    def line_at(self, address: int) -> "SourceLine | None":
+        """Return the source line of the code at an address."""
+        return self._ask(lambda lines: lines.find(address))
 
-def _with_debug_sections_linked(elf: ObjectFile) -> bytes:
-    """Return an object file's bytes with the relocations of its debug sections applied, or none if they cannot be."""
-    data = bytearray(elf.data)
-    for index, section in enumerate(elf.sections):
-        if section.name.startswith(".debug") and section.type == SHT_PROGBITS and not section.flags & SHF_ALLOC:
-            if section.flags & SHF_COMPRESSED:  # Its relocations apply to the decompressed bytes.
-                return b""
-            data[section.offset : section.offset + section.size] = elf.linked_contents(index)
-    return bytes(data)
+    def inlined_at(self, address: int) -> tuple[str, ...] | None:
+        """Return the names of the functions that were inlined at an address, or None if that is not known."""
+        if self._elf is None:
+            return None
+        from markpatch.dwarf.inlines import inlined_at
+
+        return self._ask(lambda lines: inlined_at(lines.info, address))
+
+    def _ask(self, question: Callable[["LineTable"], T]) -> T | None:
+        if self._elf is None:
+            return None
+        from markpatch.dwarf.debug_info import debug_info_of, unread_notice
+        from markpatch.dwarf.libdw import DebugInfoError
+        from markpatch.dwarf.lines import LineTable
+
+        try:
+            self._lines = self._lines or LineTable(debug_info_of(self._elf))
+            return question(self._lines)
+        except DebugInfoError as why:
+            self.notices = self.notices or [unread_notice(self._elf, why, "source lines and inlined functions")]
+            return None
+
+    def completed(self, markers: Sequence[Marker], origins: bool = False) -> list[Marker]:
+        """Fill in the source lines that no marker table gives, and with `origins` each site's `inlined_from`."""
+
+        def complete(site: Site) -> Site:
+            if not site.file and (found := self.line_at(site.address)):
+                site = replace(site, file=found.file, line=found.line)
+            return replace(site, inlined_from=self.inlined_at(site.address)) if origins else site
+
+        if self._elf is None:
+            return list(markers)
+        return [replace(marker, sites=tuple(map(complete, marker.sites))) for marker in markers]
 
 
 def published(image: Image, marker: Marker) -> Marker:
@@ -49,21 +74,3 @@ def published(image: Image, marker: Marker) -> Marker:
             usdt = replace(usdt, semaphore=image.public_address(usdt.semaphore))
         sites.append(replace(site, address=image.public_address(site.address), usdt=usdt))
     return replace(marker, sites=tuple(sites))
-
-
-def with_sources(image: Image, markers: Sequence[Marker], origins: bool = False) -> list[Marker]:
-    """Fill in the source lines that no table gives, and with `origins` each site's `inlined_from`. This can be slow."""
-    is_needed = any(origins or not site.file for marker in markers for site in marker.sites)
-    lines = line_table(image) if is_needed else None
-    if lines is None:
-        return list(markers)
-    from markpatch.dwarf.inlines import InlineTable
-
-    inlines = InlineTable(lines)
-
-    def completed(site: Site) -> Site:
-        if not site.file and (found := lines.find(site.address)):
-            site = replace(site, file=found.file, line=found.line)
-        return replace(site, inlined_from=inlines.find(site.address)) if origins else site
-
-    return [replace(marker, sites=tuple(map(completed, marker.sites))) for marker in markers]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypedDict
 from markpatch.api import PathLike
 from markpatch.errors import BadFileError, MarkpatchError
 from markpatch.tracing.buffers.shared_file import DEFAULT_THREADS
-from markpatch.tracing.events.fields import EventField
+from markpatch.tracing.events.fields import EventField, no_such_field
 from markpatch.tracing.output.destination import OutputKind, TraceOutput
 from markpatch.tracing.output.files_in_use import TraceSources
 from markpatch.tracing.query import Query
@@ -22,6 +22,8 @@ class TraceOptions(TypedDict, total=False):
     """The keywords that `trace`, `stat` and `record` share."""
 
     functions: Sequence[str]  # Each is `PATTERN[@MODULE][=FORMAT]`.
+    show: Sequence[str]  # Each is a VALUE that the functions' events are to have among their `fields`.
+    args: bool  # This adds every parameter and the result to those.
     where: str | None
     stack: bool
     count: int | None
@@ -51,7 +53,12 @@ def query_of(patterns: Sequence[str], options: TraceOptions, by: Sequence[EventF
     if unknown := options.keys() - TraceOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     functions, where, stack = options.get("functions", ()), options.get("where"), options.get("stack", False)
-    return Query.of(patterns, functions, where, stack, options.get("count"), options.get("duration"), by)
+    show, args = options.get("show", ()), options.get("args", False)
+    if (show or args) and options.get("input") is not None:
+        raise MarkpatchError("a recording's values were chosen as it was made; give --show and --args to `record`")
+    if (show or args) and not functions:
+        raise MarkpatchError("--show and --args read the values of functions; choose those with -f")
+    return Query.of(patterns, functions, where, stack, options.get("count"), options.get("duration"), by, show, args)
 
 
 def replay_or_start(query: Query, options: TraceOptions, spooled: bool) -> Trace:
@@ -82,6 +89,8 @@ def start_live(query: Query, options: TraceOptions, spooled: bool) -> "LiveTrace
         raise MarkpatchError("give either --pid, or a command after --")
     if not query.selectors and not query.functions:
         raise MarkpatchError("no pattern was given; -e '*' traces every marker, and -f NAME a function")
+    if query.request.values and not query.functions:
+        raise MarkpatchError(f"{no_such_field(query.request.values[0])}; a variable can be read only with -f")
     from markpatch.tracing.control.screening import Screening
 
     # This comes before the other imports, which it overlaps. -f may bring in debug files, which it does not read.

@@ -32,6 +32,8 @@ class _AArch64Stubs(ProbeStubs):
     stack_pointer = _FRAME + _PUSHED
     switch_width = 4
     convention = CallingConvention(8, "sp", "x0", tuple(f"x{n}" for n in range(8)), tuple(f"d{n}" for n in range(8)))
+    dwarf_registers: ClassVar = {n: f"x{n}" for n in range(31)} | {31: "sp"} | {64 + n: f"d{n}" for n in range(32)}
+    dwarf_preserved = frozenset([*range(19, 30), 31])
     modifiers: ClassVar = {
         "lo12": Modifier("file", 0xFFF),
         **dict.fromkeys(["tprel_lo12", "tprel_lo12_nc"], Modifier("thread", 0xFFF)),

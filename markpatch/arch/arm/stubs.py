@@ -35,8 +35,14 @@ class _ArmStubs(ProbeStubs):
     modifiers: ClassVar[dict[str, Modifier]] = {}
     link_register = "lr"
     convention = CallingConvention(
-        4, "sp", "r0", ("r0", "r1", "r2", "r3"), tuple(f"d{n}" for n in range(8)), aligns_pairs=True
+        4, "sp", "r0", ("r0", "r1", "r2", "r3"), tuple(f"d{n}" for n in range(8)), aligns_pairs=True, high_result="r1"
     )
+    dwarf_registers: ClassVar = {
+        **{n: f"r{n}" for n in range(15)},
+        **{64 + n: f"s{n}" for n in range(32)},
+        **{256 + n: f"d{n}" for n in range(32)},
+    }
+    dwarf_preserved = frozenset([*range(4, 12), 13])
 
     def __init__(self, encoder: ArmEncoder) -> None:
         super().__init__(encoder)

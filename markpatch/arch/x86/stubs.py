@@ -99,6 +99,10 @@ class _Amd64Stubs(_X86Stubs):
     convention = CallingConvention(
         8, "rsp", "rax", ("rdi", "rsi", "rdx", "rcx", "r8", "r9"), tuple(f"xmm{n}" for n in range(8)), first_on_stack=8
     )
+    dwarf_registers: ClassVar = dict(
+        enumerate([*["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp"], *(f"r{n}" for n in range(8, 16))])
+    ) | {17 + n: f"xmm{n}" for n in range(16)}
+    dwarf_preserved = frozenset([3, 6, 7, 12, 13, 14, 15])
     red_zone = 128
     stack_pointer = 8 * len(order) + red_zone
     pushes, pops = ("pushfq", "push rax"), ("popfq", "pop rax")
@@ -134,7 +138,11 @@ class _I386Stubs(_X86Stubs):
 
     # gcc takes two neighbours of this order for a value of 8 bytes.
     order = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "return", "the stub's rax", "flags")
-    convention = CallingConvention(4, "esp", "eax", first_on_stack=4)
+    convention = CallingConvention(4, "esp", "eax", first_on_stack=4, high_result="edx")
+    dwarf_registers: ClassVar = dict(enumerate(["eax", "ecx", "edx", "ebx", "esp", "ebp", "esi", "edi"])) | {
+        21 + n: f"xmm{n}" for n in range(8)
+    }
+    dwarf_preserved = frozenset(range(3, 8))
     red_zone = 0
     stack_pointer = 4 * len(order)
     pushes, pops = ("pushfd", "push eax"), ("popfd", "pop eax")

@@ -8,7 +8,7 @@ from markpatch.cli.common.environment import given_environment
 from markpatch.cli.common.options import add_children, add_despite_seccomp, command_of, only_one
 from markpatch.tracing.buffers.shared_file import DEFAULT_THREADS
 
-QUERY_USAGE = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [--where EXPR] [--stack]"
+QUERY_USAGE = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [-a] [--show VALUE]... [--where EXPR] [--stack]"
 
 _SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60}
 _SECONDS_IN |= {"h": 60 * 60, "d": 24 * 60 * 60}
@@ -27,6 +27,8 @@ def add_trace_options(parser: argparse.ArgumentParser, can_replay: bool = True) 
         metavar="FUNCTION",
         help="the entries and returns of PATTERN[@MODULE][=FORMAT], where the format reads the arguments",
     )
+    add("-a", "--args", action="store_true", help="record every parameter and the result of a function, by its type")
+    add("--show", action="append", default=[], metavar="VALUE", help="record a variable, such as 'req->path' or errno")
     add(
         "--where",
         action="append",
@@ -88,6 +90,8 @@ def options_of(arguments: argparse.Namespace) -> TraceOptions:
     """Return the options of `add_trace_options` as the API's keyword arguments."""
     return TraceOptions(
         functions=arguments.functions,
+        show=arguments.show,
+        args=arguments.args,
         where=_all_of(arguments.where),
         stack=arguments.stack,
         count=arguments.count,

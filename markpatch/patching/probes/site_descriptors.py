@@ -2,20 +2,23 @@
 
 import ctypes
 import functools
+import json
+import struct
 from collections.abc import Mapping, Sequence
 
 from markpatch.arch.code import STUBS
 from markpatch.classes import NamedTuple
 from markpatch.layouts import dispatcher
-from markpatch.layouts.dispatcher import OperandStruct, SiteStruct
+from markpatch.layouts.dispatcher import OperandStruct, SiteStruct, ValuePathStruct
 from markpatch.model import IsaName
 from markpatch.patching.probes.jump_checks import pack_jump_check
 from markpatch.patching.target import ScratchRegion
-from markpatch.probes.fields import Field, Location, TypeKind
+from markpatch.probes.fields import Field, Location, TypeKind, describe_field
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbeKind, ProbePoint
 
 _ZERO = Location(size=8)  # for a field that has no location; printf takes it for a null string
+_NOT_PLAIN = dispatcher.OPERAND_MEMORY | dispatcher.OPERAND_RELATIVE | dispatcher.OPERAND_THREAD
 _ALIGNMENT = 8  # The sizes of the head and of an operand are multiples of this.
 _HEAD_SIZE, _OPERAND_SIZE = ctypes.sizeof(SiteStruct), ctypes.sizeof(OperandStruct)
 _MARKER, _FORMAT = SiteStruct.marker.offset, SiteStruct.format.offset
@@ -27,6 +30,7 @@ class _Template(NamedTuple):
 
     head: SiteStruct  # each point sets the rest of its fields before it is copied
     operands: bytes | None  # None if they depend on the descriptor's address
+    paths: list[bytes]  # for each field its struct value_path, or nothing. It is empty if none has one.
     format: int  # the address of the text
     field_names: int
 
@@ -51,7 +55,7 @@ class SiteWriter:
             for key, point in zip(keys, points, strict=True)
         ]
         first, data, addresses = self._region.next_address(_ALIGNMENT), bytearray(), []
-        for key, point, (site, operands, format, names) in zip(keys, points, templates, strict=True):
+        for key, point, (site, operands, paths, format, names) in zip(keys, points, templates, strict=True):
             at = first + len(data)
             addresses.append(at)
             site.marker, site.point = markers[key] - at - _MARKER, point.address - at - _POINT
@@ -63,6 +67,8 @@ class SiteWriter:
             if check:
                 data += pack_jump_check(check, first + len(data))
                 data += bytes(-len(data) % _ALIGNMENT)
+            if paths:
+                _append_paths(data, at - first + _HEAD_SIZE, paths)
         self._region.add_code(bytes(data), _ALIGNMENT)
         return addresses
 
@@ -76,10 +82,29 @@ class SiteWriter:
         elif self._is_in_process and all(map(_is_integer_or_whole_string, fields)):
             head.access = dispatcher.SITE_QUICK
         is_relative = any(field.location and field.location.flags & dispatcher.OPERAND_RELATIVE for field in fields)
-        names = "\n".join(field.name for field in fields)
-        return _Template(
-            head, None if is_relative else _operands(fields, 0), self._add_text(format), self._add_text(names)
-        )
+        operands, paths = None if is_relative else _operands(fields, 0), list(map(_path, fields))
+        names = json.dumps(list(map(describe_field, fields)), separators=(",", ":"))
+        return _Template(head, operands, paths if any(paths) else [], self._add_text(format), self._add_text(names))
+
+
+def _path(field: Field) -> bytes:
+    """Return the struct value_path of a field, or nothing if it needs none."""
+    location = field.location or _ZERO
+    if not field.path and not location.has_path:
+        return b""
+    head = ValuePathStruct(
+        len(location.offsets), location.bit_offset, location.bit_size, bool(field.path), field.number
+    )
+    return bytes(head) + struct.pack(f"<{len(location.offsets)}q", *location.offsets)
+
+
+def _append_paths(data: bytearray, operands_at: int, paths: list[bytes]) -> None:
+    """Append the paths of the operands that start at an offset of `data`, and point each operand at its own."""
+    for index, path in enumerate(paths):
+        if path:
+            at = operands_at + index * _OPERAND_SIZE
+            struct.pack_into("<H", data, at + OperandStruct.path_at.offset, len(data) - at)
+            data += path
 
 
 def _operands(fields: tuple[Field, ...], at: int) -> bytes:
@@ -103,7 +128,9 @@ def _operand(field: Field, at: int) -> OperandStruct:
 
 def _is_plain(field: Field) -> bool:
     """Return whether a field is an integer that the general registers give, so that a hit may take the fast path."""
-    return field.location is None or (field.type.is_integer and _is_from_registers(field.location))
+    if field.location is None:
+        return field.type.kind != TypeKind.ERRNO
+    return field.type.is_integer and _is_from_registers(field.location)
 
 
 def _is_integer_or_whole_string(field: Field) -> bool:
@@ -117,4 +144,5 @@ def _is_integer_or_whole_string(field: Field) -> bool:
 
 
 def _is_from_registers(location: Location) -> bool:
-    return not location.flags & dispatcher.OPERAND_MEMORY and location.base < dispatcher.FIRST_VECTOR
+    is_sum = not location.flags & _NOT_PLAIN and not location.has_path and location.scaled == dispatcher.NO_REGISTER
+    return is_sum and location.base < dispatcher.FIRST_VECTOR

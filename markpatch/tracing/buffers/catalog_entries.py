@@ -1,12 +1,13 @@
 """Decodes the entries that recorders publish in the shared catalog. A traced process can write any bytes there."""
 
 import ctypes
+import json
 
 from markpatch.classes import NamedTuple
 from markpatch.layouts import buffers as layout
 from markpatch.layouts.buffers import TraceEventTypeStruct
 from markpatch.layouts.probe import FieldTypeStruct
-from markpatch.probes.fields import Field, FieldType, TypeKind, argument_name
+from markpatch.probes.fields import FieldType, TypeKind, argument_name, described_field
 from markpatch.probes.markers import marker_refusal
 from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.events.event_types import EventType
@@ -24,7 +25,8 @@ class CatalogEntry(NamedTuple):
     def of(cls, event_type: EventType) -> "CatalogEntry":
         """Return the entry for an event type."""
         texts = event_type.name, event_type.format, *(field.name for field in event_type.fields)
-        return cls(event_type.name, event_type, None, sum(map(len, texts)))
+        labels = (text for field in event_type.fields for _, text in field.labels)
+        return cls(event_type.name, event_type, None, sum(map(len, (*texts, *labels))))
 
 
 DAMAGED = CatalogEntry("")
@@ -46,7 +48,7 @@ def decode_entry(data: bytes) -> CatalogEntry | None:
         return DAMAGED
     try:
         event_type = _event_type(name, text, rest)
-    except ValueError:
+    except (ValueError, TypeError, KeyError, RecursionError):
         return DAMAGED
     return event_type and CatalogEntry.of(event_type)
 
@@ -60,10 +62,10 @@ def _event_type(name: str, format: str, data: bytes) -> EventType | None:
     if len(data) < TraceEventTypeStruct.fields.offset + header.count * ctypes.sizeof(FieldTypeStruct):
         return None
     types = (FieldTypeStruct * header.count).from_buffer_copy(data, TraceEventTypeStruct.fields.offset)
-    names = _decoded(listed_names).split("\n") if listed_names else map(argument_name, range(header.count))
-    pairs = zip(names, types, strict=True)
+    names = json.loads(listed_names) if listed_names else [[argument_name(index)] for index in range(header.count)]
     fields = [
-        Field(field_name, FieldType(TypeKind(field_type.kind), field_type.size)) for field_name, field_type in pairs
+        described_field(FieldType(TypeKind(field_type.kind), field_type.size), described)
+        for described, field_type in zip(names, types, strict=True)
     ]
     return EventType.of(ProbeKind(header.kind), name, format, fields)
 

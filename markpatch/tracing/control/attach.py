@@ -417,8 +417,8 @@ class PtraceBackend:
         attachment.changes.append(functools.partial(attachment.agent.state.add_modules, tables))
 
     def _supply_errno(self, attachment: _Attachment, found: Mapping[Module, FileMatches]) -> None:
-        """Plan to tell the agent where errno is, if a format has %m. The C library is in `found` for its hooks."""
-        if not any(map(_prints_errno, found.values())):
+        """Plan to tell the agent where errno is, for --show or a %m. The C library is in `found` for its hooks."""
+        if "errno" not in self._query.request.values and not any(map(_prints_errno, found.values())):
             return
         for module in found:
             if module.file and (function := lifecycle_hooks.function_named(module.file, "__errno_location")):

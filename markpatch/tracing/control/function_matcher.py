@@ -1,11 +1,8 @@
 """Matches the arguments of -f against the functions of a process's files, and gives the keys of their probes."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import FunctionSymbol
@@ -14,27 +11,20 @@ from markpatch.globs import matcher
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
 from markpatch.probes.function_names import FunctionNames
-from markpatch.probes.functions import MOST_ARGUMENTS
-from markpatch.probes.keys import ProbeKey
+from markpatch.probes.keys import ProbeKey, ValueRequest
+from markpatch.probes.probe import ENTRY, RETURN, ProbeKind
 from markpatch.progress import working
 from markpatch.tracing.events.stacks import plainness
 from markpatch.tracing.function_selector import FunctionSelector
-
-if TYPE_CHECKING:
-    from markpatch.dwarf.lines import LineTable
-    from markpatch.dwarf.signatures import Signature
-
-_MOST_TYPED = 100  # If more functions match in one file, their DWARF types are not read, as that is slow.
 
 
 class FunctionChooser:
     """Chooses the functions of one trace, in any number of processes."""
 
     def __init__(
-        self, selectors: Sequence[FunctionSelector], argument_count: int, names_in: Callable[[ElfFile], FunctionNames]
+        self, selectors: Sequence[FunctionSelector], request: ValueRequest, names_in: Callable[[ElfFile], FunctionNames]
     ) -> None:
-        """A function that has no format of its own reports `argument_count` arguments."""
-        self.selectors, self._argument_count = selectors, min(argument_count, MOST_ARGUMENTS)
+        self.selectors, self._request = selectors, request
         self.named_in_full: set[str] = set()  # These functions have been matched without a wildcard.
         self._matched: set[FunctionSelector] = set()
         self._names_in = names_in
@@ -99,34 +89,17 @@ class FunctionChooser:
 
         A format that is given with a function's own name wins over one that is given with a glob.
         """
-        from markpatch.dwarf.lines import LineTable
-        from markpatch.probes.prototypes import entry_key, entry_key_with_format, return_key
-
         formats: dict[str, str | None] = {}
         for selector in sorted(selectors, key=lambda selector: selector.has_wildcard):
             for name in self._names(file, selector):
                 formats[name] = selector.format if formats.get(name) is None else formats[name]
-        is_typed = file.dwarf_file.has_debug_information and len(formats) <= _MOST_TYPED
-        lines = LineTable(file.dwarf_file.data) if is_typed else None
         chosen, starts, named = [], set[int](), self._functions[file].named
         for name in sorted(formats, key=lambda name: (formats[name] is None, plainness(name))):
             if not starts.issuperset(own := [function.start for function in named(name)]):
                 starts.update(own)
                 chosen.append((own, name))
-        keys, pointer_size = [], file.pointer_size
-        for own, name in sorted(chosen):  # All later work is much quicker in order of address.
-            signature = _shared_signature(lines, set(own)) if lines else None
-            if (format := formats[name]) is None:
-                keys.append(entry_key(name, signature, self._argument_count, pointer_size))
-            else:
-                keys.append(entry_key_with_format(name, format))
-            keys.append(return_key(name, signature, pointer_size))
+        keys, request = [], self._request
+        for _, name in sorted(chosen):  # All later work is much quicker in order of address.
+            keys.append(ProbeKey(ProbeKind.FUNCTION_ENTRY, name + ENTRY, formats[name], name, request))
+            keys.append(ProbeKey(ProbeKind.FUNCTION_RETURN, name + RETURN, None, name, request))
         return keys
-
-
-def _shared_signature(lines: LineTable, starts: set[int]) -> Signature | None:
-    """Return the prototype of the functions that start at some addresses, if they all have the same."""
-    from markpatch.dwarf.signatures import signature_at
-
-    signatures = [signature_at(lines, start) for start in starts]
-    return signatures[0] if all(other == signatures[0] for other in signatures) else None

@@ -70,7 +70,7 @@ class ProbeMatcher:
         self._screening = screening
         self._module_cache = module_cache
         self._notices = notices
-        self._functions = FunctionChooser(query.functions, query.argument_count, module_cache.function_names)
+        self._functions = FunctionChooser(query.functions, query.request, module_cache.function_names)
         self._go_installs_filter = functools.cache(go_installs_filter)
         self._surveys: dict[FileVersion, _FileSurvey] = {}
         self._seen_markers: dict[str, Marker] = {}  # An error suggests near names from among these.

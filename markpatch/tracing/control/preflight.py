@@ -23,6 +23,7 @@ from markpatch.targets.process.ptrace.own_filter import require_ptrace
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.notices import Notices
+from markpatch.tracing.control.value_checks import DescribedProbe, check_values
 
 if TYPE_CHECKING:
     from markpatch.targets.process.launch.libraries import LinkMap
@@ -150,14 +151,17 @@ class Preflight:
         names: set[str] = set()
         refusals: dict[str, str] = {}
         markers: list[Marker] = []
+        functions: list[DescribedProbe] = []
         for file, matches in found:
             refusals |= matches.refusals
             markers += matches.markers
             for key in matches.probes:
                 assert file is not None  # Probes are only found in a module whose file could be opened.
                 try:
-                    self._module_cache.describe(file, key)
+                    probe = self._module_cache.describe(file, key)
                     names.add(key.name)
+                    if key.request:
+                        functions.append(DescribedProbe(file, key, probe))
                 except UnpatchableError as why:
                     refusals.update([key.refusal(file.path, str(why))])
         if problems := [problem for marker in markers if (problem := marker_refusal(marker.name, marker.format or ""))]:
@@ -166,6 +170,7 @@ class Preflight:
         # A function is refused under its own name, and its probes are named FUNCTION:entry and FUNCTION:return.
         has_working = any(name not in refusals and name.rpartition(":")[0] not in refusals for name in names)
         self._matcher.check_refusals(refusals, has_others=has_working)
+        self._notices.add_all(check_values(functions, self._matcher.is_named_in_full))
         return names | refusals.keys()
 
     def _markers_of(self, files: Sequence[ElfFile]) -> list[Marker]:

@@ -33,13 +33,14 @@ class Batch:
         events, data, event_types, at = [], self.data, self.event_types.by_entry, 0
         for _ in range(self._count):
             size, entry, time_ns, pid, tid = EVENT.unpack_from(data, at)
-            _kind, name, format, _fields, _codes, values, strings, is_function = event_types[entry & ~DETAILED]
+            event_type = event_types[entry & ~DETAILED]
+            _kind, name, format, _fields, _codes, values, strings, is_function, argument_count, named = event_type
             args = values.unpack_from(data, at)
             if strings:
                 args = _with_strings(args, strings, data, at + values.size)
-            if is_function:
-                event = _new(DetailedEvent, (time_ns, pid, tid, name, format, args[:-1]))
-                event.call = args[-1]
+            if is_function or named:
+                event = _new(DetailedEvent, (time_ns, pid, tid, name, format, args[:argument_count]))
+                event.call, event.event_type, event.values = args[-1] if is_function else 0, event_type, args
             else:
                 event = _new(DetailedEvent if entry & DETAILED else Event, (time_ns, pid, tid, name, format, args))
             at += size

@@ -1,7 +1,14 @@
 """An event: one hit of a probe, as the API gives it."""
 
+from typing import TYPE_CHECKING, Any
+
 from markpatch.classes import NamedTuple
-from markpatch.tracing.events.text import CutString, text_of
+from markpatch.probes.fields import Field
+from markpatch.tracing.events.display import nested
+from markpatch.tracing.events.text import CutString, EventValue, EventValues, text_of
+
+if TYPE_CHECKING:
+    from markpatch.tracing.events.event_types import EventType
 
 
 class StackFrame(NamedTuple):
@@ -43,6 +50,14 @@ class Event(NamedTuple):
         """The function that had the hit, and then its callers. Empty unless the trace asked for it."""
         return getattr(self, "frames", ())
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The values that the trace has asked for by name. Each is like an item of `args`, and None if it is unknown.
+
+        But an enumeration is its name, if it has one. A structure is a dictionary, and an array is a list.
+        """
+        return {}
+
 
 class DetailedEvent(Event):
     """An event with attributes that only some events have. They are outside the tuple, which keeps six items."""
@@ -50,3 +65,23 @@ class DetailedEvent(Event):
     call: int = 0  # for a function's entry or return: the stack pointer that the call began with
     frames: tuple[StackFrame, ...] = ()
     began_ns: int = 0  # its true time, if the recorder held it back until its span ended
+    event_type: "EventType | None" = None  # given for a function, and for an event with named values
+    values: EventValues = ()  # with `event_type`, one for each of its fields
+
+    @property
+    def text(self) -> str:
+        if self.event_type and self.event_type.named:
+            return text_of(self.format, self.values, self.event_type.named_text)
+        return super().text
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        if self.event_type is None:
+            return {}
+        named = ((self.event_type.fields[index], self.values[index]) for index in self.event_type.named)
+        return nested((field.path, label_of(field, value) or value) for field, value in named)
+
+
+def label_of(field: Field, value: EventValue) -> str | None:
+    """Return the name of a field's value, if the field is an enumeration that has one for it."""
+    return next((label for number, label in field.labels if number == value), None)

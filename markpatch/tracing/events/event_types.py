@@ -17,8 +17,9 @@ from markpatch.native.drain import drain, output_buffer, struct_of
 from markpatch.probes.fields import Field, FieldType, TypeKind
 from markpatch.probes.markers import RECORDED_POINTER_SIZE, marker_fields
 from markpatch.probes.probe import ProbeKind
+from markpatch.tracing.events.display import named_format, with_unknowns
 from markpatch.tracing.events.event import StackFrame
-from markpatch.tracing.events.text import EVENT, packed_event_type
+from markpatch.tracing.events.text import EVENT, NamedText, packed_event_type
 
 HEADER = struct_of(layout.TraceRecordStruct)  # the record's size, its entry in the catalog, and the time
 DETAILED = layout.TRACE_DETAILED  # added to the entry of a record that ends in some frames and DETAILS
@@ -41,6 +42,8 @@ class EventType(NamedTuple):
     values: struct.Struct  # unpacks the values from a packed event; that of a string is its length
     strings: tuple[int, ...]  # the indexes of the fields that are recorded as strings
     is_function: bool  # If so, the last field is the call's initial stack pointer, which is not among `args`.
+    argument_count: int  # how many of the first fields are its `args`
+    named: tuple[int, ...]  # the indexes of the fields that are among its `fields`
 
     @classmethod
     def of(cls, kind: ProbeKind, name: str, format: str, fields: Sequence[Field]) -> Self:
@@ -51,7 +54,22 @@ class EventType(NamedTuple):
             raise ValueError("a function's event has no frame")
         codes = "".join(_code_of(field.type) for field in fields)
         strings = tuple(index for index, code in enumerate(codes) if code == "s")
-        return cls(kind, name, format, tuple(fields), codes, _values_struct(codes), strings, kind.is_function)
+        own = fields[: len(fields) - kind.is_function]
+        argument_count = next((index for index, field in enumerate(own) if not field.is_argument), len(own))
+        named = tuple(index for index, field in enumerate(own) if field.path)
+        if kind is not ProbeKind.MARKER:
+            format = with_unknowns(format, fields)
+        values = _values_struct(codes)
+        return cls(kind, name, format, tuple(fields), codes, values, strings, kind.is_function, argument_count, named)
+
+    @property
+    def named_text(self) -> NamedText:
+        """How its named values are shown, after what its format gives."""
+        if not self.named:
+            return NamedText()
+        shown = named_format(self.fields[: len(self.fields) - self.is_function])
+        labels = tuple((index, self.fields[index].labels) for index in self.named if self.fields[index].labels)
+        return NamedText(f" {shown}" if self.format else shown, labels)
 
     @classmethod
     def of_marker(cls, name: str, format: str) -> Self:
@@ -68,7 +86,7 @@ def _code_of(field_type: FieldType) -> str:
     if field_type.size not in _SIGNED_CODES:
         raise ValueError(f"an integer of {field_type.size} bytes")
     code = _SIGNED_CODES[field_type.size]
-    return code if field_type.kind in (TypeKind.SIGNED, TypeKind.ERRNO) else code.upper()
+    return code if field_type.kind in (TypeKind.SIGNED, TypeKind.ERRNO, TypeKind.UNTYPED) else code.upper()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,6 +103,7 @@ class EventTypes(abc.ABC):
         drain()  # so that a trace which could not be read is refused before it starts
         self.by_entry: dict[int, EventType] = {}  # the types that records have referred to, in order of first use
         self.packed = (ctypes.c_char_p * layout.TRACE_MAX_ENTRIES)()  # each of those as the C drain reads it
+        self._lowest_added = layout.TRACE_MAX_ENTRIES
 
     @abc.abstractmethod
     def look_up(self, entry: int) -> EventType | None:
@@ -97,10 +116,24 @@ class EventTypes(abc.ABC):
     def learn(self, entry: int) -> bool:
         """Add an entry's event type to `by_entry` and `packed`. Return False if there is no such entry."""
         if event_type := self.look_up(entry):
-            self.by_entry[entry] = event_type
-            argument_count = len(event_type.fields) - event_type.is_function
-            self.packed[entry] = packed_event_type(event_type.name, event_type.format, event_type.codes, argument_count)
+            self._put(entry, event_type)
         return event_type is not None
+
+    def add(self, event_type: EventType) -> int | None:
+        """Give an entry number to a type that the tool itself has made. Returns None if none is left.
+
+        These numbers count down from the highest, and the recorders' count up.
+        """
+        if self._lowest_added == layout.TRACE_MAX_ENTRIES // 2 or self.look_up(self._lowest_added - 1):
+            return None
+        self._lowest_added -= 1
+        self._put(self._lowest_added, event_type)
+        return self._lowest_added
+
+    def _put(self, entry: int, event_type: EventType) -> None:
+        self.by_entry[entry] = event_type
+        name, codes, count = event_type.name, event_type.codes, len(event_type.fields) - event_type.is_function
+        self.packed[entry] = packed_event_type(name, event_type.format, codes, count, event_type.named_text)
 
 
 class Parsed(NamedTuple):

@@ -12,6 +12,7 @@ from markpatch.layouts.drain import ERROR_NAMES, NONE, PART_LONG, WIDEST, EventS
 from markpatch.names import printable
 from markpatch.native.drain import RenderingStruct, address_of, drain, output_buffer, struct_of
 from markpatch.printf import FLOAT_LETTERS, Argument, Conversion, conversions
+from markpatch.probes.fields import Labels
 
 EventValue = int | float | bytes | None
 EventValues = tuple[EventValue, ...]
@@ -19,6 +20,7 @@ EventValues = tuple[EventValue, ...]
 EVENT = struct_of(EventStruct)  # its size, its entry in the catalog, the time, the pid and the tid
 NULL_STRING, CUT_STRING = TRACE_NULL_STRING, TRACE_CUT_STRING  # CUT_STRING is added to a truncated one's length
 
+_LABEL = struct.Struct("<QII")  # struct label
 _USUAL_LINE = 100  # bytes
 _NAMES = dict(errno.errorcode) | {
     errno.EDEADLK: "EDEADLK",
@@ -47,25 +49,37 @@ class Lines(NamedTuple):
         return self.data[self.ends[index - 1] if index else 0 : self.ends[index] - 1].decode(errors="backslashreplace")
 
 
-def packed_event_type(name: str, format: str, codes: str, argument_count: int) -> bytes:
-    """Return the drain's struct event_type, for values with these codes."""
-    parts = list(_parts(format))
+class NamedText(NamedTuple):
+    """What follows the text of an event's format: its named values."""
+
+    format: str = ""  # Its conversions are numbered.
+    labels: tuple[tuple[int, Labels], ...] = ()  # for each enumeration, the index of its value and the names
+
+
+def packed_event_type(name: str, format: str, codes: str, value_count: int, named: NamedText) -> bytes:
+    """Return the drain's struct event_type, for values with these codes. The first `value_count` can be shown."""
+    parts: list[tuple[bytes, Conversion | None, Labels]] = [
+        (text, conversion, ()) for text, conversion in _parts(format)
+    ]
+    if named.format:
+        by_index = dict(named.labels)
+        parts += [(text, it, by_index.get(it.value.number, ()) if it else ()) for text, it in _parts(named.format)]
+    texts_at, texts = ctypes.sizeof(EventTypeStruct) + ctypes.sizeof(PartStruct) * len(parts), bytearray()
+
+    def add(data: bytes, align: int = 1) -> int:
+        """Append some bytes to the texts, and return their offset."""
+        texts.extend(bytes(-len(texts) % align) + data)
+        return texts_at + len(texts) - len(data)
+
     head = f"{printable(name)}: ".encode()
-    codes_at = ctypes.sizeof(EventTypeStruct) + ctypes.sizeof(PartStruct) * len(parts)
-    header = EventTypeStruct(
-        count=len(codes),
-        arguments=argument_count,
-        strings=codes.count("s"),
-        codes_at=codes_at,
-        name_at=codes_at + len(codes),
-        name_size=len(head),
-        part_count=len(parts),
-    )
-    packed, text_at = [bytes(header)], header.name_at + len(head)
-    for text, conversion in parts:
-        packed.append(bytes(PartStruct(text_at, len(text), *_fields(conversion))))
-        text_at += len(text)
-    return b"".join([*packed, codes.encode(), head, *(text for text, _ in parts)])
+    header = EventTypeStruct(count=len(codes), arguments=value_count, strings=codes.count("s"), part_count=len(parts))
+    header.codes_at, header.name_at, header.name_size = add(codes.encode()), add(head), len(head)
+    packed = [bytes(header)]
+    for text, conversion, labels in parts:
+        in_order = sorted((value % 2**64, _encode(label)) for value, label in labels)
+        table = b"".join(_LABEL.pack(value, add(label), len(label)) for value, label in in_order)
+        packed.append(bytes(PartStruct(add(text), len(text), *_fields(conversion), 0, add(table, 4), len(labels))))
+    return b"".join([*packed, texts])
 
 
 def rendered(
@@ -90,17 +104,18 @@ def rendered(
             size = 4 * len(output)
 
 
-def text_of(format: str, values: EventValues) -> str:
+def text_of(format: str, values: EventValues, named: NamedText | None = None) -> str:
     """Return the text of one event. This never raises: a missing or mistyped value reads `(?)`."""
     codes, words = "".join(map(_code, values)), b"".join(map(_word, values))
     strings = b"".join(value for value in values if isinstance(value, bytes))
-    (lines,) = rendered(bytes(EVENT.size) + words + strings, 1, _only_event_type(format, codes), has_heads=False)
+    event_types = _only_event_type(format, codes, named or NamedText())
+    (lines,) = rendered(bytes(EVENT.size) + words + strings, 1, event_types, has_heads=False)
     return lines.line(0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _only_event_type(format: str, codes: str) -> "ctypes.Array[ctypes.c_char_p]":
-    return (ctypes.c_char_p * 1)(packed_event_type("", format, codes, len(codes)))
+def _only_event_type(format: str, codes: str, named: NamedText) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * 1)(packed_event_type("", format, codes, len(codes), named))
 
 
 def _code(value: object) -> str:

@@ -4,7 +4,7 @@ Its logic has three values. A test of a field that a subject lacks is neither tr
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from markpatch.classes import NamedTuple
@@ -15,6 +15,7 @@ from markpatch.layouts.buffers import (
     FIELD_PID,
     FIELD_RESULT,
     FIELD_TID,
+    FIELD_VALUE,
     IF_EQUAL,
     IF_GREATER,
     IF_LESS,
@@ -25,7 +26,7 @@ from markpatch.layouts.buffers import (
     STEP_UNTESTABLE,
     TraceStepStruct,
 )
-from markpatch.tracing.events.fields import EventField, Subject
+from markpatch.tracing.events.fields import Address, Enumerator, EventField, Subject
 
 
 class _Comparison(NamedTuple):
@@ -58,6 +59,10 @@ class FieldTest(NamedTuple):
         found = self.field.read(subject)
         if isinstance(found, tuple):
             return (all if self.sign == "!=" else any)(map(self._holds, found))
+        if isinstance(found, Enumerator) and not isinstance(self.value, str):
+            found = found.number
+        elif isinstance(found, Address) and not isinstance(self.value, str) and self.value < 0:
+            found = int.from_bytes(found.to_bytes(found.size, "little"), "little", signed=True)
         if found is None or (self.sign != "~" and isinstance(found, str) != isinstance(self.value, str)):
             return None
         return self._holds(found)
@@ -71,16 +76,17 @@ class FieldTest(NamedTuple):
         """Yield this test, which is the only one that it consists of."""
         yield self
 
-    def steps(self) -> Iterator[TraceStepStruct]:
-        """Yield the recorder's step for this test. The recorder can compare only whole numbers."""
+    def steps(self, numbers: Mapping[str, int]) -> Iterator[TraceStepStruct]:
+        """Yield the recorder's step for this test, given the number of each VALUE. It compares only whole numbers."""
         field = _FIELDS_AT_THE_HIT.get(self.field.name) if self.field.argument is None else FIELD_ARGUMENT
+        field = FIELD_VALUE if self.field.is_value else field
         if field is None or self.sign == "~" or not isinstance(self.value, int) or not -(2**63) <= self.value < 2**64:
             yield TraceStepStruct(kind=STEP_UNTESTABLE)
         else:
             yield TraceStepStruct(
                 kind=STEP_TEST,
                 field=field,
-                argument=self.field.argument or 0,
+                argument=numbers[self.field.name] if self.field.is_value else self.field.argument or 0,
                 passes=COMPARISONS[self.sign].passes,
                 is_negative=self.value < 0,
                 number=self.value % 2**64,
@@ -108,11 +114,11 @@ class Combination(NamedTuple):
         for part in self.parts:
             yield from part.tests()
 
-    def steps(self) -> Iterator[TraceStepStruct]:
+    def steps(self, numbers: Mapping[str, int]) -> Iterator[TraceStepStruct]:
         """Yield the recorder's steps, in postfix order."""
         kind = {"not": STEP_NOT, "and": STEP_AND, "or": STEP_OR}[self.word]
         for index, part in enumerate(self.parts):
-            yield from part.steps()
+            yield from part.steps(numbers)
             if index or kind == STEP_NOT:
                 yield TraceStepStruct(kind=kind)
 

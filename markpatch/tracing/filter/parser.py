@@ -6,6 +6,7 @@ from collections.abc import Callable
 from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.names import printable
+from markpatch.probes.values.syntax import ValueSyntaxError, parse_value_at
 from markpatch.regexes import regex
 from markpatch.tracing.events.fields import EventField, field_named
 from markpatch.tracing.filter.conditions import COMPARISONS, Combination, Condition, FieldTest
@@ -38,26 +39,41 @@ def parse_where(text: str) -> Condition:
 
 
 class _ConditionParser:
-    """A recursive-descent parser. Its tokens are kept in reverse, so that the next is the last of the list."""
+    """A recursive-descent parser."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._depth = text, 0
-        found = ((match.lastgroup or "", match) for match in _TOKEN.finditer(text))
-        self._tokens = [_Token(kind, match[kind], match.start(kind)) for kind, match in found]
-        self._tokens.append(_Token("end", "", len(text.rstrip())))
-        self._tokens.reverse()
+        self._text, self._position, self._depth = text, 0, 0
 
     def parse(self) -> Condition:
         condition = self._disjunction()
-        if (token := self._tokens[-1]).kind != "end":
+        if (token := self._peek()).kind != "end":
             raise self._unexpected(token, "`and`, `or` or the end")
         return condition
 
+    def _peek(self) -> _Token:
+        if (match := _TOKEN.match(self._text, self._position)) is None:
+            return _Token("end", "", len(self._text.rstrip()))
+        kind = match.lastgroup or ""
+        return _Token(kind, match[kind], match.start(kind))
+
+    def _take(self) -> _Token:
+        token = self._peek()
+        self._position = token.start + len(token.text)
+        return token
+
     def _accept(self, text: str) -> bool:
         """Consume the next token if it is this word or sign, and return whether it was."""
-        if is_next := self._tokens[-1].text.lower() == text:
-            self._tokens.pop()
+        if is_next := self._peek().text.lower() == text:
+            self._take()
         return is_next
+
+    def _starts_with_value(self) -> bool:
+        """Return whether a test comes next whose VALUE begins with a parenthesis, as a cast does."""
+        try:
+            _, end = parse_value_at(self._text, self._position)
+        except ValueSyntaxError:
+            return False
+        return self._text[end:].lstrip()[:1] in ("<", ">", "=", "!", "~")
 
     def _disjunction(self) -> Condition:
         return self._joined("or", lambda: self._joined("and", self._operand))
@@ -72,28 +88,32 @@ class _ConditionParser:
         """Parse a test, a negation, or a condition in parentheses."""
         self._depth += 1
         if self._depth > _DEEPEST:
-            raise self._error(self._tokens[-1], f"this is nested more than {_DEEPEST} deep")
+            raise self._error(self._peek(), f"this is nested more than {_DEEPEST} deep")
         if self._accept("not"):
             condition: Condition = Combination("not", (self._operand(),))
-        elif self._accept("("):
+        elif self._peek().text == "(" and not self._starts_with_value():
+            self._take()
             condition = self._disjunction()
             if not self._accept(")"):
-                raise self._unexpected(self._tokens[-1], "`)`")
+                raise self._unexpected(self._peek(), "`)`")
         else:
             condition = self._test()
         self._depth -= 1
         return condition
 
     def _test(self) -> FieldTest:
-        if (name := self._tokens.pop()).kind != "word":
+        if (name := self._peek()).kind != "word" and name.text != "(":
             raise self._unexpected(name, "a field, such as arg0 or duration")
         try:
-            field = field_named(name.text)
+            _, self._position = parse_value_at(self._text, name.start)
+            field = field_named(self._text[name.start : self._position])
+        except ValueSyntaxError as error:
+            raise self._error(name._replace(start=error.position), error.why) from None
         except MarkpatchError as error:
             raise self._error(name, str(error)) from None
-        if (sign := self._tokens.pop()).text not in (*COMPARISONS, "~"):
+        if (sign := self._take()).text not in (*COMPARISONS, "~"):
             raise self._unexpected(sign, "one of == != < <= > >= ~")
-        if (value := self._tokens.pop()).kind not in ("word", "text") or value.text.lower() in ("and", "or", "not"):
+        if (value := self._take()).kind not in ("word", "text") or value.text.lower() in ("and", "or", "not"):
             raise self._unexpected(value, "a number or a quoted text")
         return FieldTest(field, sign.text, self._value(field, sign.text, value))
 
@@ -102,7 +122,7 @@ class _ConditionParser:
         from decimal import Decimal
 
         is_text = sign == "~" or field.name in _TEXTUAL
-        if token.kind == "word" and is_text:
+        if token.kind == "word" and (is_text or (field.is_value and token.text.isidentifier())):  # an enumerator
             return token.text
         if token.kind == "text" and (is_text or field.name not in _NUMERIC):
             return re.sub(r"""\\(["'\\])""", r"\1", token.text[1:-1])
@@ -111,8 +131,8 @@ class _ConditionParser:
         if number["hex"]:
             return int(number["hex"], 16)
         unit = number["unit"].lower()
-        if not unit and field.name == "duration" and self._tokens[-1].text.lower() in _UNITS:
-            unit = self._tokens.pop().text.lower()
+        if not unit and field.name == "duration" and self._peek().text.lower() in _UNITS:
+            unit = self._take().text.lower()
         if unit and unit not in _UNITS:
             raise self._error(token, "the units are ns, us, ms and s")
         amount = Decimal(number["decimal"]) * _UNITS.get(unit, 1)

@@ -48,9 +48,17 @@ class Selection:
             kept += self._let_through(event, packed, span)
         return Batch(batch.event_types, b"".join(kept), len(kept))
 
+    def _verdict(self, subject: Subject) -> bool | None:
+        """Judge a subject. One with a value of no known type passes if it would as either a `long` or an `int`."""
+        verdict = self._condition.verdict(subject)
+        if verdict or not subject.is_ambiguous:
+            return verdict
+        as_ints = self._condition.verdict(subject._replace(has_ints=True))
+        return verdict if as_ints is False else as_ints
+
     def _let_through(self, event: Event, packed: bytes, span: int) -> tuple[bytes, ...]:
         """Return what can be shown now that this event has come: nothing, the event, or its whole span."""
-        role, verdict_on = self._pairer.roles[event.marker], self._condition.verdict
+        role, verdict_on = self._pairer.roles[event.marker], self._verdict
         if role is None:
             return (packed,) if verdict_on(Subject(event.marker, event)) else ()
         if role.begins:

@@ -94,6 +94,17 @@ def _items(args: EventValues) -> str:
     return ",".join(items)
 
 
+def fields_json(value: object) -> str:
+    """Return an event's `fields`, or any part of them, as JSON."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_quote(str(name))}:{fields_json(part)}" for name, part in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(fields_json, value)) + "]"
+    if isinstance(value, CutString):
+        value += b"...(cut)"
+    return json_value(value) if value is None or isinstance(value, int | float | bytes) else _quote(str(value))
+
+
 class JsonWriter(Writer):
     """Writes each event as a JSON object on a line of its own."""
 
@@ -104,8 +115,9 @@ class JsonWriter(Writer):
             time, pid, tid, marker, _, args = event
             cut = f',"cut":[{_items(event.cut)}]' if CutString in map(type, args) else ""
             stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks else ""
+            fields = f',"fields":{fields_json(named)}' if (named := event.fields) else ""
             lines.append(
                 f'{start}{time},"pid":{pid},"tid":{tid},"marker":{_quote(marker)},'
-                f'"args":[{_items(args)}],"text":{_quote(text)}{cut}{stack}}}\n'
+                f'"args":[{_items(args)}],"text":{_quote(text)}{fields}{cut}{stack}}}\n'
             )
         self._send("".join(lines))

@@ -9,7 +9,7 @@ from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.spans import SpanRole, SpanRoles
 from markpatch.tracing.events.text import EventValues
-from markpatch.tracing.output.lines import SCHEMA, Writer, json_value, stack_json
+from markpatch.tracing.output.lines import SCHEMA, Writer, fields_json, json_value, stack_json
 
 DEEPEST = 512  # the most slices that are open in one thread
 MOST_THREADS = 4096  # whose open slices are remembered
@@ -106,7 +106,8 @@ class TimelineWriter(Writer):
 
     def _details(self, event: Event, text: str, prefix: str) -> str:
         stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks and not prefix else ""
-        return f'"{prefix}text":{_quote(text)},"{prefix}args":[{_items(event.args)}]{stack}'
+        fields = f',"{prefix}fields":{fields_json(named)}' if (named := event.fields) else ""
+        return f'"{prefix}text":{_quote(text)},"{prefix}args":[{_items(event.args)}]{fields}{stack}'
 
     def close(self, dropped: int) -> None:
         self._append("".join(thread.cut(0, "unfinished") for thread in self._threads.values()))

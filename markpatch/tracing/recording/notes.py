@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from markpatch.probes.fields import describe_field
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.events.event_types import EventType
 from markpatch.tracing.query import Query
@@ -43,5 +44,5 @@ class NotesEncoder:
 
 def _noted(entry: int, event_type: EventType) -> list[Any]:
     """Return an event type as the notes have it. Kinds go by their names, so the file does not depend on C's enums."""
-    fields = [[field.name, field.type.kind.name.lower(), field.type.size] for field in event_type.fields]
+    fields = [[field.type.kind.name.lower(), field.type.size, *describe_field(field)] for field in event_type.fields]
     return [entry, event_type.kind.name.lower(), event_type.name, event_type.format, fields]

@@ -14,6 +14,7 @@ from markpatch.markers.selection import near_names
 from markpatch.probes.probe import ENTRY, RETURN
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.events.fields import no_such_field
 from markpatch.tracing.events.reader import EventReader
 from markpatch.tracing.function_selector import FunctionSelector
 from markpatch.tracing.query import Query
@@ -57,6 +58,11 @@ class _WholeRecording(Trace):
 
     def recorded_names(self) -> set[str]:
         return self._source.traced_names
+
+    def field_names(self) -> set[str]:
+        """Return the names of the values that its events have had so far."""
+        event_types = self._source.catalog.by_entry.values()
+        return {event_type.fields[index].name for event_type in event_types for index in event_type.named}
 
     @property
     def dropped(self) -> int:
@@ -155,6 +161,18 @@ class Replay(Trace):
             if self._stopping:
                 return
         self._check_matched()
+        self._check_has_values()
+
+    def _check_has_values(self) -> None:
+        """Raise MarkpatchError if --where or --by names a value that no recorded event has."""
+        if not self._query.request.values:
+            return
+        from markpatch.probes.values.syntax import spelling_of
+
+        names = self._whole.field_names()
+        for value in self._query.request.values:
+            if spelling_of(value) not in names:
+                raise MarkpatchError(", ".join([f"{self._path}: {no_such_field(value)}", *sorted(names)]))
 
     def _check_matched(self) -> None:
         """Report patterns that matched nothing. Only the end shows that, as a late library may bring a name."""

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from markpatch.probes.fields import Field, FieldType, TypeKind
+from markpatch.probes.fields import Field, FieldType, TypeKind, described_field
 from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.catalog_entries import CatalogEntry
@@ -96,8 +96,8 @@ class RecordingSource:
             yield index, EventType.of(ProbeKind[kind.upper()], name, format, fields)
 
 
-def _field(name: Any, kind: Any, size: Any) -> Field:
-    return Field(_all_of(str, [name])[0], FieldType(TypeKind[kind.upper()], _all_of(int, [size])[0]))
+def _field(kind: Any, size: Any, *described: Any) -> Field:
+    return described_field(FieldType(TypeKind[kind.upper()], _all_of(int, [size])[0]), described)
 
 
 def _all_of(kind: type[T], values: Any) -> list[T]:

@@ -15,6 +15,7 @@ from markpatch.layouts.drain import (
     BY_RESULT,
     BY_STACK,
     BY_TID,
+    BY_VALUES,
     DURATION_BITS,
     PER_OCTAVE,
     TALLIED,
@@ -91,7 +92,7 @@ class Tally:
             raise MemoryError
         weakref.finalize(self, _free, self._tally, self._rows)
         self._state = TallyStateStruct.from_address(self._tally)
-        self._state.by = sum({_BY_BITS.get(field.name, 0) for field in by})
+        self._state.by = sum({BY_VALUES if field.is_value else _BY_BITS.get(field.name, 0) for field in by})
         self._state.by_arguments = sum({1 << field.argument for field in by if field.argument is not None})
 
     def add(self, batch: Batch) -> None:
@@ -153,8 +154,7 @@ class Tally:
         role = self._pairer.roles[first.marker]
         name = role.span if role else first.marker
         values = [field.read(Subject(name, first, last)) for field in self._by]
-        # A NaN is unequal to itself, and would get a new row each time.
-        key: tuple[FieldValue, ...] | None = tuple("nan" if value != value else value for value in values)
+        key: tuple[FieldValue, ...] | None = tuple(map(_key_item, values))
         if key and (name, key) not in self._rows:
             if len(self._rows) >= MOST_KEYS or self._key_text > _MOST_KEY_TEXT:
                 key = None
@@ -169,6 +169,13 @@ class Tally:
             return StatRow(name, shown, sums.count, None, None, None, None, None, sums.unfinished, (), key is None)
         times = sums.total, sums.least, _percentile(sums, buckets, 50), _percentile(sums, buckets, 99), sums.most
         return StatRow(name, shown, sums.count, *times, sums.unfinished, tuple(_histogram(buckets)), key is None)
+
+
+def _key_item(value: FieldValue) -> FieldValue:
+    """Return a value as a row's key has it. A NaN is unequal to itself, and would get a new row each time."""
+    if isinstance(value, int):
+        return int(value)
+    return "nan" if value != value else str(value) if isinstance(value, str) else value
 
 
 def _free(tally: int, rows: dict[_RowName, _Sums]) -> None:

@@ -6,7 +6,7 @@ import pytest
 from support.extension import BUILDS, CALLER, MODES, extend, load, strip, write
 from support.tools import build_text, check, launcher, markers, need, overwrite, run, switched_on
 
-from markpatch.dwarf.lines import LineTable
+from markpatch.api.common.sources import Sources
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
 from markpatch.patching.target import FrameRules
@@ -61,7 +61,7 @@ def test_an_exception_passes_through_an_added_frame(tmp_path, ld, tool):
     jump = Edit("site", site, elf.offset_of(site), elf.read(site, 5), struct.pack("<Bi", 0xE9, at - site - 5), "", "")
     write(elf, extension.edits([jump]))
     assert run(path).stdout == "caught 42"
-    assert LineTable(load(path).data).find(symbols["fail"]) == LineTable(elf.data).find(symbols["fail"]) is not None
+    assert Sources(load(path)).line_at(symbols["fail"]) == Sources(elf).line_at(symbols["fail"]) is not None
     extend(path, "x86_64", 1)
     assert run(path).stdout == "caught 42"
     strip(path, tool)

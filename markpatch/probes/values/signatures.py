@@ -1,0 +1,65 @@
+"""Knows how far a function can be trusted to take its arguments and give its result as its declaration says."""
+
+from markpatch.arch.code import STUBS
+from markpatch.dwarf.constants import At
+from markpatch.dwarf.entries import Entry
+from markpatch.dwarf.functions import is_variadic, parameters_of
+from markpatch.dwarf.types import Category, Type
+from markpatch.model import IsaName
+from markpatch.names import has_other_parameters, may_lack_result
+from markpatch.probes.fields import FieldType, TypeKind
+from markpatch.probes.values.expressions import Machine
+from markpatch.probes.values.storage import Lost, Pieces, Storage
+from markpatch.regexes import regex
+
+_NORMAL_CALL = 1  # DW_CC_normal
+_OPTIMIZATION = regex(r" -O(\S*)")
+_WORD_CATEGORIES = Category.SIGNED, Category.UNSIGNED, Category.POINTER, Category.REFERENCE
+
+
+def is_unoptimized(function: Entry) -> bool:
+    """Return whether a function keeps each variable in one place of its frame, from the end of its prologue on."""
+    if any(located and located.has_location_list() for _, located in parameters_of(function)):
+        return False
+    producer = function.unit.text(At.PRODUCER) or ""
+    if producer.startswith("GNU") and " -" in producer:  # gcc records its options.
+        return _OPTIMIZATION.findall(producer)[-1:] in ([], ["0"])
+    return not function.flag(At.CALL_ALL_CALLS) and not function.flag(At.GNU_ALL_CALL_SITES)
+
+
+def follows_convention(function: Entry, symbol: str) -> bool:
+    """Return whether a function is called as any other file would call it. A compiler may change a static one."""
+    is_normal = function.number(At.CALLING_CONVENTION) in (None, _NORMAL_CALL)
+    return is_normal and function.flag(At.EXTERNAL) and not has_other_parameters(symbol)
+
+
+def conventional_types(function: Entry, pointer_size: int) -> tuple[FieldType, ...] | None:
+    """Return the types of a function's parameters, if they and its result are all that `CallingConvention` covers."""
+    if Type(function.reference(At.TYPE), pointer_size).category in (Category.RECORD, Category.ARRAY, Category.OTHER):
+        return None
+    found = []
+    for declared, _ in parameters_of(function):
+        own = Type(declared.reference(At.TYPE), pointer_size)
+        if own.category in _WORD_CATEGORIES and own.size in (1, 2, 4, 8):
+            found.append(FieldType(TypeKind.UNSIGNED, own.size))
+        elif own.category is Category.FLOAT and own.size == 8 and not is_variadic(function):
+            found.append(FieldType(TypeKind.DOUBLE, 8))
+        else:
+            return None
+    return tuple(found)
+
+
+def result_storage(function: Entry, symbol: str, result: Type, isa: IsaName, machine: Machine) -> Storage:
+    """Return where a function's result is as it returns."""
+    stubs = STUBS[isa]
+    if may_lack_result(symbol) or function.number(At.CALLING_CONVENTION) not in (None, _NORMAL_CALL):
+        return Lost("the compiler has changed how the function is called, and may have dropped its result")
+    numbers = {name: number for number, name in stubs.dwarf_registers.items()}
+    low, convention = machine.register(numbers[stubs.convention.result]), stubs.convention
+    if result.category in _WORD_CATEGORIES and (result.size or 0) <= convention.pointer_size:
+        return low
+    if result.category in _WORD_CATEGORIES and result.size == 8 and convention.high_result:
+        return Pieces(((32, low), (32, machine.register(numbers[convention.high_result]))))
+    if result.category is Category.FLOAT and convention.floats and not is_variadic(function):
+        return machine.register(numbers[convention.floats[0]])
+    return Lost("a result of its type is not in a register that a hit can read")
