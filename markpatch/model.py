@@ -277,7 +277,7 @@ class Outcome:
 class Replace:
     """A patch that takes the place of one instruction."""
 
-    place: int | str  # an address, SYMBOL or SYMBOL+OFFSET
+    place: int | str  # an address, or any PLACE of `patch --at`
     asm: str
     expect: bytes | str | None = None  # the bytes that must be there, or the same in hexadecimal
 

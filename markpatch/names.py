@@ -7,7 +7,12 @@ from markpatch.regexes import regex
 
 _CLONE_SUFFIX = regex(r"(?<=.)\..*", re.DOTALL)
 _PART_SUFFIX = regex(r"\.(cold|__part)(\.\d+)?$")
-_PIECE_SUFFIX = regex(r"\.(part|_omp_fn)\.\d+|\.(actor|resume|destroy|cleanup)\b")
+_RUST_STEM = regex(r"_ZN.*17h(?P<hash>[0-9a-f]{16})E(?=\.|$)")  # in the older mangling, which may have dots
+# These suffixes mark a copy of a whole function, or keep it apart from a static of another file.
+_COPY_SUFFIX = regex(
+    r"^\.\d+|\.(isra|constprop|clone|specialized|lto_priv|llvm|__uniq|__part)\.\d+"
+    r"|\.(cold|localalias|argprom|argelim|cfi)(\.\d+)?(?=\.|$)"
+)
 _LONGEST_MANGLED_NAME = 4096
 _DECORATION = regex(r"\(anonymous namespace\)::|\[abi:\w+\]")
 _LAMBDA = regex(r"::(?:['{]lambda|\$_\d)")  # in main or a C function, no parameter list comes before it
@@ -17,7 +22,10 @@ _INNERMOST = regex(r"<[^<>]*>|(?<=decltype)\s?\([^()]*\)")
 
 def base_symbol(symbol: str) -> str:
     """Return a symbol without the suffix that compilers add to copies and parts: .isra.0, .cold, .lto_priv.1."""
-    return _CLONE_SUFFIX.sub("", symbol)
+    if "." not in symbol:
+        return symbol
+    stem = _RUST_STEM.match(symbol)
+    return stem[0] if stem else _CLONE_SUFFIX.sub("", symbol)
 
 
 def whole_name(symbol: str) -> str:
@@ -35,30 +43,34 @@ def may_lack_result(symbol: str) -> bool:
     return ".isra" in symbol or ".part." in symbol
 
 
+def rust_hash(symbol: str) -> str | None:
+    """Return the hash that ends a symbol in Rust's older mangling."""
+    stem = _RUST_STEM.match(symbol)
+    return stem["hash"] if stem else None
+
+
 @functools.lru_cache(maxsize=4096)
 def function_name(symbol: str | None) -> str | None:
     """Return the demangled name of the function that a symbol belongs to."""
     if symbol is None:
         return None
     name = base_symbol(symbol)
-    if not name.startswith("_Z") or len(name) > _LONGEST_MANGLED_NAME or not name.isascii():
+    if not name.startswith(("_Z", "_R")) or len(name) > _LONGEST_MANGLED_NAME or not name.isascii():
         return name
-    from pycxxfilt import demangle
+    from markpatch.demangling import demangled
 
-    try:
-        return demangle(name) or name
-    except ValueError:
-        return name
+    return demangled(name) or name
 
 
 def traced_name(symbol: str) -> str:
     """Return the name that a trace shows for a function's symbol.
 
-    This is `function_name`, except that a piece such as f.part.0 keeps its suffix: f calls the piece, so a call of the
-    piece is not a call of f.
+    This is `function_name`, except that only the suffix of a copy is dropped. So a piece such as f.part.0 keeps its
+    suffix: f calls the piece, so a call of the piece is not a call of f. And Go's main.price stays whole.
     """
-    piece = _PIECE_SUFFIX.search(symbol)
-    return f"{function_name(symbol)}{piece[0] if piece else ''}"
+    if "." not in symbol:
+        return function_name(symbol) or symbol
+    return f"{function_name(symbol)}{_COPY_SUFFIX.sub('', symbol[len(base_symbol(symbol)) :])}"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,7 +79,9 @@ def bare_name(function: str) -> str:
 
     So overloads and instances of a template share one bare name, and a lambda has that of the function around it.
     """
-    name = _DECORATION.sub("", function[:_LONGEST_MANGLED_NAME])
+    if function.startswith("<"):  # Rust's <Type as Trait>::method
+        return function
+    name = _DECORATION.sub("", function[:_LONGEST_MANGLED_NAME]).replace("::<", "<")
     operator = _OPERATOR.search(name)
     name = name[: operator.start()] + "operator" if operator else name
     count = 1

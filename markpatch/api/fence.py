@@ -32,7 +32,7 @@ def fence(
 ) -> Outcome:
     """Insert the barriers that the audit finds missing, all of them or none.
 
-    With `before`, insert a full barrier before each of those instructions instead. Each is an address or SYMBOL+OFFSET.
+    With `before`, insert a full barrier before each of those instructions instead. Each is a PLACE, as for `patch`.
     """
     where, places = os.fspath(path), [before] if isinstance(before, int | str) else list(before)
     job = functools.partial(_add_full_barriers, places) if places else _repair

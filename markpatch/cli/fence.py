@@ -22,7 +22,7 @@ def register(verbs: Verbs) -> None:
         action="append",
         default=[],
         metavar="PLACE",
-        help="insert a full barrier before this instruction instead: an address or SYMBOL+OFFSET; may be repeated",
+        help="insert a full barrier before this instruction instead: a PLACE as for patch; may be repeated",
     )
     parser.set_defaults(run=_run)
 

@@ -78,8 +78,19 @@ class DebugInfo:
             shared = shared_debug_file(stored)
         except BadFileError as error:
             raise DebugInfoError(str(error)) from None
-        self._file = _OpenFile(readable_image(stored), _OpenFile(readable_image(shared)) if shared else None)
+        self._images = [readable_image(file) for file in (stored, shared) if file]
+        self._file = _OpenFile(self._images[0], _OpenFile(self._images[1]) if shared else None)
         self._functions: dict[Entry, list[_Span]] = {}  # by unit, in order
+
+    @property
+    def size(self) -> int:
+        """How many bytes the file has once it is decompressed, which bounds the time to search all of it."""
+        return len(self._images[0])
+
+    def mentions(self, name: str) -> bool:
+        """Return False if no entry has a name, with or without template arguments. This decodes nothing."""
+        texts = name.encode(errors="replace") + b"\0", name.encode(errors="replace") + b"<"
+        return any(image.find(text) >= 0 for image in self._images for text in (*texts, b".dwo\0"))
 
     @functools.cached_property
     def units(self) -> list[Entry]:

@@ -59,6 +59,7 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {
     "dwarf_siblingof": (c_int, (_ANY, _ANY)),
     "dwarf_getscopes_die": (c_int, (_ANY, _ANY)),
     "dwarf_getfuncs": (c_ssize_t, (_ANY, FunctionVisitor, _ANY, c_ssize_t)),
+    "dwarf_func_inline_instances": (c_int, (_ANY, FunctionVisitor, _ANY)),
     "dwarf_ranges": (c_ssize_t, (_ANY, c_ssize_t, _ANY, _ANY, _ANY)),
     "dwarf_aggregate_size": (c_int, (_ANY, _ANY)),
     "dwarf_attr": (c_void_p, (_ANY, c_uint, _ANY)),

@@ -4,7 +4,10 @@ import os
 import zlib
 from collections.abc import Iterator
 
+from markpatch.elf.compression import unpacked
 from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.headers import ET_REL
+from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError
 from markpatch.names import printable
 
@@ -30,6 +33,28 @@ def attach_debug_file(elf: ElfFile) -> None:
             elf.use_debug_file(other)
             return
         elf.rejected_debug_files.append(f"{path}: is from another build")
+
+
+def function_symbols(elf: ElfFile) -> SymbolTable:
+    """Return the fullest table from which a file's functions can be named.
+
+    A stripped file without a debug file may have MiniDebugInfo: a compressed ELF file in .gnu_debugdata, with symbols
+    for the functions that are not exported. That has no data or mapping symbols, so the analysis does not rely on it.
+    """
+    if elf.header.type == ET_REL:
+        return elf.symbols
+    attach_debug_file(elf)
+    if elf.has_symbol_table or not (packed := elf.contents_named(".gnu_debugdata")):
+        return elf.symbols
+    where = f"{elf.path}(.gnu_debugdata)"
+    try:
+        embedded = ElfFile(where, unpacked(where, packed))
+        if embedded.architecture is not elf.architecture or _build_id(embedded) not in (None, _build_id(elf)):
+            raise BadFileError(f"{where}: is from another build")
+        return embedded.own_symbols.followed_by(elf.symbols) if embedded.has_own_symbol_table else elf.symbols
+    except BadFileError as error:
+        elf.rejected_debug_files.append(str(error))
+        return elf.symbols
 
 
 def shared_debug_file(elf: ElfFile) -> ElfFile | None:

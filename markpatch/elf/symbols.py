@@ -20,6 +20,8 @@ SIZE_FIELD = {4: 8, 8: 16}  # the offset of st_size in a symbol, by pointer size
 _TYPE_OF = bytes(info & 15 for info in range(256))
 _IS_FILE = bytes(info == STT_FILE for info in range(256))
 _IS_FUNCTION = bytes(info & 15 in (STT_FUNC, STT_GNU_IFUNC) for info in range(256))
+_IS_LOCAL_FUNCTION = bytes(_IS_FUNCTION[info] and info < GLOBAL for info in range(256))
+_IS_GLOBAL_FUNCTION = bytes(_IS_FUNCTION[info] and info >= GLOBAL for info in range(256))
 _MAY_BE_FUNCTION = bytes(_IS_FUNCTION[info] or (info >= GLOBAL and info & 15 == STT_NOTYPE) for info in range(256))
 _IS_BOUNDARY = bytes(_MAY_BE_FUNCTION[info] or info & 15 == STT_OBJECT for info in range(256))
 _BLOCK_BITS = 14  # Functions are sorted lazily, in blocks of 16 KiB of addresses.
@@ -177,6 +179,24 @@ class SymbolTable:
         """Return a number that the local symbols of one source file share, or -1 for a global symbol."""
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
 
+    def is_global(self, function: FunctionSymbol) -> bool:
+        """Return whether a function has a global symbol, under any name."""
+        return function.start | function.mode_bit in self._global_functions
+
+    def source_file_of(self, function: FunctionSymbol) -> Symbol | None:
+        """Return the STT_FILE symbol under which a function's local symbol is listed, if there is one."""
+        position = bisect.bisect(self._file_indexes, self._local_functions.get(function.start | function.mode_bit, 0))
+        return self[self._file_indexes[position - 1]] if position else None
+
+    def followed_by(self, other: "SymbolTable") -> "SymbolTable":
+        """Return a table of this one's symbols and then another's. It is in no file, so it has no offsets."""
+        entries = bytearray(other._entries)
+        words, step = memoryview(entries).cast("I"), self._layout.size // 4
+        for at in range(0, len(words), step):
+            words[at] = min(words[at], len(other.strings)) + len(self.strings)
+        joined = bytes(self._entries) + entries
+        return SymbolTable(self._architecture, joined, self.strings + other.strings, path=self._path)
+
     def function_at(self, address: int) -> FunctionSymbol | None:
         """Return the function that holds an address. Only the nearest start at or before the address is tried."""
         if known := self._by_start.get(address):
@@ -323,6 +343,16 @@ class SymbolTable:
     @functools.cached_property
     def _file_indexes(self) -> list[int]:
         return list(compress(count(), self._infos.translate(_IS_FILE)))
+
+    @functools.cached_property
+    def _global_functions(self) -> set[int]:
+        """The values of the global function symbols."""
+        return set(compress(self._values, self._infos.translate(_IS_GLOBAL_FUNCTION)))
+
+    @functools.cached_property
+    def _local_functions(self) -> dict[int, int]:
+        """The index of a local function symbol for each value."""
+        return dict(compress(zip(self._values, count()), self._infos.translate(_IS_LOCAL_FUNCTION)))
 
     @functools.cached_property
     def _unsorted(self) -> dict[int, list[int]]:

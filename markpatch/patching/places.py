@@ -1,6 +1,10 @@
-"""Turns a PLACE as users write it (a number, SYMBOL or SYMBOL+OFFSET) into an address."""
+"""Turns a PLACE as users write it into an address.
+
+A PLACE is a number, `NAME` or `NAME+OFFSET`, `FILE:LINE`, or `bytes:HEX`. NAME is a symbol, or a name as -f takes it.
+"""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -11,10 +15,13 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import STT_FILE, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
+from markpatch.patching.byte_patterns import addresses_matching, parse_byte_pattern
+from markpatch.probes.function_names import FunctionNames
 from markpatch.regexes import regex
 
 _NAME_AND_OFFSET = regex(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
-_MOST_SHOWN = 4
+_BYTES = "bytes:"
+_MOST_SHOWN, _MOST_COUNTED = 4, 1000
 
 
 class Spot(NamedTuple):
@@ -37,7 +44,8 @@ def parse_named(text: str) -> Named:
     if match is None:
         raise ValueError("it is empty")
     offset = _number(match[3]) * (-1 if match[2] == "-" else 1) if match[3] else 0
-    return Named(None, _number(match[1]) + offset) if match[1][0].isdigit() else Named(match[1], offset)
+    is_number = match[1][0].isdigit() and ":" not in match[1]  # A source file's name may start with a digit.
+    return Named(None, _number(match[1]) + offset) if is_number else Named(match[1], offset)
 
 
 def _number(text: str) -> int:
@@ -72,6 +80,8 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
     if chosen := [elf for elf in files if elf.path == f"{where}({member})"]:
         files, text = chosen, rest
     try:
+        if text.startswith(_BYTES) and not text.startswith(f"{_BYTES}:"):
+            return _only_match(where, files, text)
         named = parse_named(text)
     except ValueError as why:
         raise RefusedError(f"{where}: '{text}' is not a place: {why}") from None
@@ -79,13 +89,27 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
     if len({spot.elf for spot in spots}) > len({spot.elf.path for spot in spots}):
         raise RefusedError(f"{where}: {text} is in several members of one name; take one out with `ar xN`")
     if len(spots) > 1:
-        shown = ", ".join(_place_text(where, spot) for spot in spots[:_MOST_SHOWN])
+        shown = ", ".join(_name_of(spot, named) or _place_text(where, spot) for spot in spots[:_MOST_SHOWN])
         raise RefusedError(f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}")
     if spots:
         return spots[0]
     if named.name is None:
         raise RefusedError(f"{where}: it has no code at {named.offset:#x}")
     raise RefusedError(f"{where}: it defines no symbol '{named.name}'{near_names(files, named.name)}")
+
+
+def _only_match(where: str, files: Sequence[ElfFile], text: str) -> Spot:
+    """Return where a `bytes:` pattern is. Raises ValueError if it is malformed, and RefusedError unless it is once."""
+    pattern = parse_byte_pattern(text.removeprefix(_BYTES))
+    found = (Spot(elf, address) for elf in files for address in addresses_matching(elf, pattern))
+    spots = list(itertools.islice(found, _MOST_COUNTED))
+    if not spots:
+        raise RefusedError(f"{where}: {text} is nowhere in its code")
+    if len(spots) > 1:
+        count = f"{len(spots)} or more" if len(spots) == _MOST_COUNTED else len(spots)
+        shown = ", ".join(_place_text(where, spot) for spot in spots[:_MOST_SHOWN])
+        raise RefusedError(f"{where}: {text} matches at {count} places, such as {shown}; give more bytes")
+    return spots[0]
 
 
 def stated_isa(elf: ElfFile, place: str | int) -> IsaName | None:
@@ -112,12 +136,31 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
         return
     extents = [(elf.code_address(symbol.value), symbol.size) for symbol in definitions(elf, named.name)]
     extents = extents or [(section.address, section.size) for section in sections if section.name == named.name]
+    extents = extents or list(_functions(elf, named.name))
     for start, size in extents:
         if not elf.is_code(start):
             raise RefusedError(f"{elf.path}: '{named.name}' is not code")
         if (size and not 0 <= named.offset < size) or not elf.keeps_distance(start, start + named.offset):
             raise RefusedError(f"{elf.path}: '{named.name}' has {size:#x} bytes, so {named.offset:+#x} is outside it")
         yield Spot(elf, start + named.offset)
+
+
+def _functions(elf: ElfFile, pattern: str) -> dict[tuple[int, int], str]:
+    """Return the name of each function that a pattern of -f matches, by the start and size of each copy."""
+    functions = FunctionNames(elf)
+    matches = ((name, function) for name in functions.matching(pattern) for function in functions.named(name))
+    return {(function.start, function.end - function.start): name for name, function in matches}
+
+
+def _name_of(spot: Spot, named: Named) -> str | None:
+    """Return a PLACE that names just one of the spots that an expression stands for, if a function's name does."""
+    if named.name is None or isinstance(spot.elf, ObjectFile):
+        return None
+    functions = _functions(spot.elf, named.name)
+    name = next((name for (start, _), name in functions.items() if start + named.offset == spot.address), None)
+    if name is None or len(_functions(spot.elf, name)) > 1:
+        return None
+    return f"'{name}{named.offset:+#x}'" if named.offset else f"'{name}'"
 
 
 def _place_text(where: str, spot: Spot) -> str:

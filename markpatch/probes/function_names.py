@@ -9,13 +9,18 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from markpatch.arch import ISAS
-from markpatch.elf.debug_files import attach_debug_file
+from markpatch.elf.debug_files import function_symbols
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, FunctionSymbol, Symbol, SymbolTable
 from markpatch.names import traced_name, whole_name
+from markpatch.probes.name_patterns import NamePattern, split_name
 from markpatch.regexes import regex
+
+if TYPE_CHECKING:
+    from markpatch.probes.namesakes import SourceFiles
 
 Namesakes = Mapping[str, list[FunctionSymbol]]  # by name; an alias is there under each of its names
 
@@ -24,7 +29,7 @@ _NOT_FUNCTIONS = regex(rf"{TRAMPOLINE_PREFIX}|__markpatch1_|__mark_empty_functio
 _IDENTIFIER = regex(r"(?<![\w.])(?P<letters>[A-Za-z_]+)\w*", re.ASCII)
 _MOST_SEARCHES = 32  # After this many searches of the string table, it is quicker to name every function once.
 
-# These are the words that LLVM's demangler writes for a code in a symbol, without any digits that follow them.
+# These are the words that a demangler writes for a code in a symbol, without any digits that follow them.
 _DEMANGLERS_WORDS = """
     void wchar_t bool char signed unsigned short int long __int float double __float decimal half _Float bfloat _BitInt
     _Accum _Fract _Sat auto decltype nullptr nullptr_t complex imaginary vector pixel objc_object id u l ul ll ull f L
@@ -34,40 +39,105 @@ _DEMANGLERS_WORDS = """
     anonymous namespace lambda unnamed block literal fp T N TT at offset inf nan
     vtable VTT typeinfo name for covariant return thunk to construction in thread local wrapper routine initialization
     non virtual guard variable reference temporary initializer module parameter object invocation function transaction
-    clone
+    clone TLS init parm i isize usize str as dyn mut fn unsafe extern closure shim
 """
 
 
 class FunctionNames:
-    """The functions of one file that have symbols, without their cold parts."""
+    """The functions of one file that have symbols, without their cold parts.
+
+    Each name stands for one function of the source and the compiler's copies of it. Where functions would share a
+    plain name, `namesakes` gives them longer ones.
+    """
 
     def __init__(self, elf: ElfFile) -> None:
         self._elf = elf
-        self._all: Namesakes | None = None
-        self._by_identifier: dict[str, Namesakes] = {}  # the functions whose symbols contain each
+        self._all: Namesakes | None = None  # by plain name
+        self._by_identifier: dict[str, Namesakes] = {}  # the functions whose symbols contain each, by plain name
+        self._told_apart: dict[str, Namesakes] = {}  # for each plain name that has several symbols
 
     def all(self) -> Namesakes:
         """Return every function."""
+        return {name: functions for plain in self.plain_names() for name, functions in self._sharing(plain).items()}
+
+    def plain_names(self) -> Namesakes:
+        """Return every function by its plain name, which several may share."""
         if self._all is None:
             unsized = (self._function(symbol) for symbol in self._symbols.without_size() if symbol.type != STT_NOTYPE)
             self._all = _by_name(itertools.chain(self._symbols.functions(), unsized))
         return self._all
 
-    def candidates(self, pattern: str) -> Namesakes:
-        """Return at least the functions whose name or symbol a glob matches. Ask `named` for all of one name."""
+    def matching(self, text: str) -> list[str]:
+        """Return the names of the functions that the PATTERN of -f matches."""
+        pattern, names = NamePattern(text), list[str]()
+        candidates = self._candidates(pattern.name)
+        if pattern.may_be_literal and (spelled := list(filter(pattern.spells, candidates))):
+            return [name for plain in spelled for name in self._sharing(plain) if self._is(pattern, name)]
+        are_all = candidates is self._all and not pattern.is_qualified
+        for plain, functions in candidates.items():
+            if not pattern.takes_plain_name(plain):
+                if pattern.takes_symbol_of(functions):
+                    sharing = self._sharing(plain).items()
+                    names += (name for name, its in sharing if pattern.takes_symbol_of(its) and self._is(pattern, name))
+            elif are_all and len(functions) == 1:
+                names.append(plain)
+            else:
+                names += (name for name in self._sharing(plain) if self._is(pattern, name))
+        if text not in candidates and self.untyped_labels(text):
+            names.append(text)
+        return names
+
+    def _is(self, pattern: NamePattern, name: str) -> bool:
+        """Return whether a function has the source file and the tag that a pattern asks for, if it asks for any."""
+        if not pattern.is_qualified:
+            return True
+        paths = (path for function in self.named(name) for path in self._source_files.paths_of(function))
+        return pattern.takes_tag(split_name(name).tag) and pattern.takes_source(paths)
+
+    def named(self, name: str) -> list[FunctionSymbol]:
+        """Return the symbols of the function of one name, or else the untyped labels of that name."""
+        if self._all is not None and len(only := self._all.get(name, ())) == 1:
+            return list(only)
+        found = self._sharing(split_name(name).plain).get(name) or self._sharing(name).get(name)
+        return found or self.untyped_labels(name)
+
+    def with_plain_name(self, plain: str) -> list[FunctionSymbol]:
+        """Return the symbols of all the functions that share a plain name."""
+        return self._candidates_for_name(plain).get(plain, [])
+
+    @property
+    def has_mini_debug_info(self) -> bool:
+        """Whether the file is stripped, but has the names of its functions in .gnu_debugdata."""
+        return self._symbols is not self._elf.symbols
+
+    def _sharing(self, plain: str) -> Namesakes:
+        """Return the functions that have a plain name, each under its own name."""
+        functions = self.with_plain_name(plain)
+        if all(function.start == functions[0].start for function in functions):
+            return {plain: functions} if functions else {}
+        if plain not in self._told_apart:
+            from markpatch.probes.namesakes import told_apart
+
+            self._told_apart[plain] = told_apart(plain, functions, self._source_files)
+        return self._told_apart[plain]
+
+    @functools.cached_property
+    def _source_files(self) -> "SourceFiles":
+        from markpatch.probes.namesakes import SourceFiles
+
+        return SourceFiles(self._elf, self._symbols)
+
+    def _candidates(self, pattern: str) -> Namesakes:
+        """Return at least the functions whose plain name or symbol a glob matches, but maybe not their namesakes."""
         identifiers = list(_spelled_identifiers(pattern.partition("(")[0])) or list(_spelled_identifiers(pattern))
         if self._all is not None or not identifiers or len(self._by_identifier) >= _MOST_SEARCHES:
-            return self.all()
+            return self.plain_names()
         rarest = identifiers[-1]  # A function's own name is rarer than its class's or its namespace's.
         if rarest not in self._by_identifier:
             symbols = filter(_is_function, self._symbols.containing(rarest.encode()))
             functions = sorted(map(self._function, reversed(list(symbols))), key=lambda function: function.start)
             self._by_identifier[rarest] = _by_name(functions)
         return self._by_identifier[rarest]
-
-    def named(self, name: str) -> list[FunctionSymbol]:
-        """Return the functions of one name, or else the untyped labels of that name."""
-        return self._candidates_for_name(name).get(name) or self.untyped_labels(name)
 
     def _candidates_for_name(self, name: str) -> Namesakes:
         """Return the result of an earlier search that must have found every function of a name, or search anew."""
@@ -76,7 +146,7 @@ class FunctionNames:
         for identifier, found in self._by_identifier.items():
             if identifier in name and _leading_letters(identifier) not in _DEMANGLERS_WORDS:
                 return found
-        return self.candidates(name)
+        return self._candidates(name)
 
     def untyped_labels(self, name: str) -> list[FunctionSymbol]:
         """Return the global labels in code that have a name and no type. Any may be data, so no glob matches one."""
@@ -85,8 +155,7 @@ class FunctionNames:
 
     @functools.cached_property
     def _symbols(self) -> SymbolTable:
-        attach_debug_file(self._elf)
-        return self._elf.symbols
+        return function_symbols(self._elf)
 
     def _function(self, symbol: Symbol) -> FunctionSymbol:
         """Return the function of a symbol. If that has no size, the end is found only when the function is traced."""

@@ -5,7 +5,10 @@ import os
 from markpatch.classes import NamedTuple
 from markpatch.errors import MarkpatchError
 from markpatch.globs import matcher
-from markpatch.names import bare_name
+from markpatch.probes.name_patterns import NamePattern
+from markpatch.regexes import regex
+
+_OPERATOR_WITH_EQUALS = regex(r"[^=]*\boperator ?(?:<=>|(?:<<|>>|[-+*/%^&|<>!=])?=)(?=$|[(<#@=])")
 
 
 class FunctionSelector(NamedTuple):
@@ -22,9 +25,9 @@ class FunctionSelector(NamedTuple):
         return any(sign in self.pattern for sign in "*?[")
 
     def takes_name(self, name: str) -> bool:
-        """Return whether the pattern matches a function's name. A C++ name also matches without its parameters."""
-        matches = matcher(self.pattern)
-        return matches(name) or ("(" in name and matches(bare_name(name)))
+        """Return whether the pattern matches a function's name as a trace shows it, which may end in @MODULE."""
+        name, _, module = name.partition("@")
+        return NamePattern(self.pattern).takes(name) and (not module or self.takes_file(module))
 
     def takes_file(self, path: str) -> bool:
         """Return whether MODULE matches a file's path or name. `libc` and `libc.so` both match libc.so.6."""
@@ -36,7 +39,10 @@ class FunctionSelector(NamedTuple):
 
 def parse_function(word: str) -> FunctionSelector:
     """Parse one argument of -f. Raises MarkpatchError."""
-    place, has_format, format = word.partition("=")
+    operator = _OPERATOR_WITH_EQUALS.match(word) if "operator" in word else None
+    name = operator[0] if operator else ""
+    rest, has_format, format = word[len(name) :].partition("=")
+    place = name + rest
     pattern, has_module, module = place.partition("@")
     if not pattern or (has_module and not module) or "\0" in word:
         raise MarkpatchError(f"{word!r} is not PATTERN[@MODULE][=FORMAT], such as 'parse_*' or 'open@libc=%s %x'")

@@ -23,9 +23,9 @@ def everything(library):
     return FunctionNames(library).all()
 
 
-def test_each_identifier_that_is_searched_for_is_in_the_symbol(everything):
+def test_each_identifier_that_is_searched_for_is_in_the_symbol(library, everything):
     assert len(everything) > 3000
-    for name, functions in everything.items():
+    for name, functions in FunctionNames(library).plain_names().items():
         for identifier in function_names._spelled_identifiers(name):
             assert all(identifier in function.name for function in functions), (name, identifier)
 
@@ -44,12 +44,12 @@ def test_a_name_gives_all_its_functions(library, everything):
 )
 def test_a_pattern_loses_no_function(library, everything, pattern):
     selector, names = parse_function(pattern), FunctionNames(library)
-    found = {name: names.named(name) for name in names.candidates(pattern) if selector.takes_name(name)}
+    found = {name: names.named(name) for name in names.matching(pattern)}
     assert found == {name: functions for name, functions in everything.items() if selector.takes_name(name)} != {}
 
 
 def test_one_name_demangles_few_symbols(library, monkeypatch):
     demangled, traced_name = [], function_names.traced_name
     monkeypatch.setattr(function_names, "traced_name", lambda symbol: demangled.append(symbol) or traced_name(symbol))
-    assert "std::ostream::flush" in map(bare_name, FunctionNames(library).candidates("std::ostream::flush"))
+    assert "std::ostream::flush" in map(bare_name, FunctionNames(library).matching("std::ostream::flush"))
     assert len(demangled) < 20

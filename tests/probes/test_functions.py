@@ -118,7 +118,7 @@ def test_the_executable_comes_before_its_libraries(tmp_path):
 
     assert entries("twin=%d", "own=%d") == ["twin:entry 1", "own:entry 3"]
     assert entries("twin@libx=%d", "getppid@libc.so.*") == ["twin:entry 2", "getppid:entry"]
-    assert entries("twin@*=%d") == ["twin:entry 1", "twin:entry 2"]
+    assert entries("twin@*=%d") == ["twin:entry 1", "twin@libx.so:entry 2"]
 
 
 def test_names_come_from_a_debug_file_and_are_demangled(tmp_path):

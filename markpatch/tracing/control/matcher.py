@@ -112,6 +112,7 @@ class ProbeMatcher:
     def match_files(self, program: ElfFile, libraries: Sequence[ElfFile]) -> dict[ElfFile, FileMatches]:
         """Return the matches in each file of a program that has not been started yet."""
         functions = self._functions.keys(program, libraries)
+        self._notices.add_all(self._functions.notices)
         markers = {file: self._module_cache.markers(file) for file in (program, *libraries)}
         needs_colon = any(map(_has_own_markers, markers.values()))
         found = {}
@@ -189,6 +190,7 @@ class ProbeMatcher:
         executable = next((module.file for module in modules if module.is_executable), None)
         libraries = [module.file for module in modules if module.file and not module.is_executable]
         keys = self._functions.keys(executable, libraries)
+        self._notices.add_all(self._functions.notices)
         return {module: keys[module.file] for module in modules if module.file in keys}
 
     def _is_surveyed(self, version: FileVersion) -> bool:
