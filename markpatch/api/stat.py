@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from markpatch.api.common.traces import TraceOptions, query_of, replay_or_start
+from markpatch.classes import replace
 from markpatch.errors import MarkpatchError
 from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.statistics.summary import Summary
@@ -25,4 +26,5 @@ def start_stat(patterns: Sequence[str], by: Sequence[str], top: int | None, opti
     fields = list(map(field_named, [by] if isinstance(by, str) else by))
     if top is not None and top < 1:
         raise MarkpatchError(f"the number of rows must be at least 1, not {top}")
-    return Summary(replay_or_start(query_of(patterns, options, fields), options, spooled=True), fields, top)
+    query = replace(query_of(patterns, options, fields), shows_lines=False)
+    return Summary(replay_or_start(query, options, spooled=True), fields, top)

@@ -95,7 +95,7 @@ _CURRENT_ELF_VERSION = 1
 def libdw() -> ctypes.CDLL:
     """Return the library, through which libelf's functions are found too. Raises DebugInfoError."""
     try:
-        library = ctypes.CDLL(_NAME)
+        library = ctypes.PyDLL(_NAME)  # Its calls keep the GIL, as libdw is not safe for two threads at once.
         for name, (result, parameters) in _FUNCTIONS.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, parameters

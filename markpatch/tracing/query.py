@@ -27,6 +27,7 @@ class Query:
     value_numbers: dict[str, int]  # The recorder knows each VALUE by its number.
     count: int | None
     duration: float | None
+    shows_lines: bool = True  # Stacks have their source lines. `stat` groups by names, and so does without.
 
     @classmethod
     def of(

@@ -35,7 +35,7 @@ def save(trace: LiveTrace, file: BinaryIO, between_rounds: Callable[[], None] = 
     write_header(file)
     write_block(file, opening_notes(ALWAYS_TRUE if trace.query.condition else None, trace.query))
     notes = NotesEncoder(trace.catalog, trace.recorded_names)
-    for blocks in _selected_events(trace) if trace.query.condition else _whole_rings(trace):
+    for blocks in _selected_events(trace, notes) if trace.query.condition else _whole_rings(trace, notes):
         for block in chain(notes.new_blocks(), blocks):
             write_block(file, block)
         file.flush()
@@ -45,16 +45,20 @@ def save(trace: LiveTrace, file: BinaryIO, between_rounds: Callable[[], None] = 
     return Recorded(trace.dropped, trace.notices, trace.status)
 
 
-def _selected_events(trace: LiveTrace) -> Iterator[Iterator[RecordedBlock]]:
+def _selected_events(trace: LiveTrace, notes: NotesEncoder) -> Iterator[Iterator[RecordedBlock]]:
     """Yield the blocks of each batch that has passed --where. Whole rings would also hold events that fail it."""
     encoder = EventEncoder()
     for batch in trace.packed_batches():
+        if trace.query.stack:
+            notes.add_stacks(batch)
         yield encoder.blocks(batch, trace.dropped)
 
 
-def _whole_rings(trace: LiveTrace) -> Iterator[Iterator[RecordedBlock]]:
-    """Yield the blocks of each round. They are copies of the rings, whose events are read only to serve --count."""
+def _whole_rings(trace: LiveTrace, notes: NotesEncoder) -> Iterator[Iterator[RecordedBlock]]:
+    """Yield the blocks of each round. They are copies of the rings, which are read only for --count and --stack."""
     encoder, rounds = _RoundEncoder(), trace.rounds()
+    if trace.query.stack:
+        rounds = _noting_stacks(notes, trace, rounds)
     if trace.query.count:
         rounds = _stopping_after(trace.query.count, trace, rounds)
     for round in rounds:
@@ -68,15 +72,28 @@ def _stopping_after(count: int, trace: LiveTrace, rounds: Iterator[Round]) -> It
         if count <= 0:
             yield round
             continue
-        pieces = {producer: list(own) for producer, own in round.records}
-        for_file, for_reader = (
-            Round([NewRecords(producer, iter(own)) for producer, own in pieces.items()], round.horizon_ns)
-            for _ in range(2)
-        )
+        for_file, for_reader = _two_of(round)
         yield for_file
         count -= sum(map(len, reader.read(for_reader)))
         if count <= 0:
             trace.stop()
+
+
+def _noting_stacks(notes: NotesEncoder, trace: LiveTrace, rounds: Iterator[Round]) -> Iterator[Round]:
+    """Pass on each round, once the notes have the stacks of the events that it releases."""
+    reader = EventReader(trace.catalog)
+    for round in rounds:
+        for_file, for_reader = _two_of(round)
+        for batch in reader.read(for_reader):
+            notes.add_stacks(batch)
+        yield for_file
+
+
+def _two_of(round: Round) -> Iterator[Round]:
+    """Yield two copies of a round, whose pieces can be taken only once."""
+    pieces = {producer: list(own) for producer, own in round.records}
+    for _ in range(2):
+        yield Round([NewRecords(producer, iter(own)) for producer, own in pieces.items()], round.horizon_ns)
 
 
 class _RoundEncoder:

@@ -57,7 +57,7 @@ class LiveTrace(Trace):
     ) -> None:
         """A `spooled` trace empties the rings even while nobody takes its events, as `stat` and `record` need."""
         buffers = _new_buffers(query, buffer_size, threads, spooled)
-        stack_names = StackNames()
+        stack_names = StackNames(query.shows_lines)
         self.query = query
         self.catalog = Catalog(buffers, stack_names)
         super().__init__(self.catalog.problems, query.selection(self.recorded_names), query.count)
@@ -68,6 +68,7 @@ class LiveTrace(Trace):
         self._module_cache = module_cache
 
         notices = self._notices = Notices(self.notices)
+        stack_names.notify = notices.add
         self._family = TracedFamily(buffers)
         self._matcher = ProbeMatcher(query, module_cache, screening, notices)
         self._preflight = Preflight(self._matcher, module_cache, notices)

@@ -17,6 +17,8 @@ class StackFrame(NamedTuple):
     address: int  # as it was linked, and inside the call; in code that has no file, as it is in the process
     function: str | None
     module: str | None  # the path of its file
+    file: str | None = None  # the source file and line of the hit or of the call, from debug information
+    line: int | None = None
 
 
 class Event(NamedTuple):

@@ -68,7 +68,8 @@ def _stack_text(stack: tuple[StackFrame, ...]) -> str:
     lines = []
     for frame in stack:
         place = f"{os.path.basename(frame.module)}+{frame.address:#x}" if frame.module else hex(frame.address)
-        lines.append("\n" + printable(f"    {frame.function or '?'} ({place})"))
+        source = f" at {frame.file}:{frame.line}" if frame.file else ""
+        lines.append("\n" + printable(f"    {frame.function or '?'} ({place}){source}"))
     return "".join(lines)
 
 

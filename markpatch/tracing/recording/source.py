@@ -74,7 +74,7 @@ class RecordingSource:
         return horizon_ns
 
     def _learn(self, notes: Any) -> None:
-        """Take in the event types, names and modules of a block of notes."""
+        """Take in the event types, names, modules and source lines of a block of notes."""
         for index, event_type in self._event_types_in(notes):
             self._entries.setdefault(_all_of(int, [index])[0], CatalogEntry.of(event_type))
         self.traced_names.update(_all_of(str, notes.get("names", ())))
@@ -83,6 +83,9 @@ class RecordingSource:
             if len({len(column) for column in columns}) > 1:
                 raise ValueError
             self.catalog.stacks.modules[number] = functools.partial(ModuleNames, _all_of(str, [path])[0], *columns)
+        for number, address, file, line in notes.get("lines", ()):
+            number, address, line = _all_of(int, [number, address, line])
+            self.catalog.stacks.lines[number, address] = _all_of(str, [file])[0], line
 
     def _event_types_in(self, notes: Any) -> Iterator[tuple[Any, EventType]]:
         """Yield each event type of some notes, with what they give as its entry number."""

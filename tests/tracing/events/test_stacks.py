@@ -1,11 +1,14 @@
 """--stack"""
 
+import re
+
 import pytest
 from support.schemas import validated
-from support.tools import cli
+from support.tools import cli, overwrite
 from support.tracing import program, rows_of, run_traced
 
 import markpatch
+from markpatch.elf.opening import open_linked
 
 APART = "__attribute__((noipa))"
 CHAIN = f"""static volatile int sink;
@@ -75,3 +78,48 @@ def test_a_wild_stack_does_not_fault_the_program(tmp_path):
     }"""
     events, trace = run_traced("app:ev", program(tmp_path, text), stack=True)
     assert (trace.status, [len(event.stack) for event in events]) == (0, [2, 2, 2, 2, 2, 64, 3])
+
+
+LINES = """/* Each call is the last code of its line, so its return address belongs to the next. */
+#include <sys/sdt.h>
+static volatile int sink;
+__attribute__((noinline)) void leaf(void) {
+    STAP_PROBE(app, here);
+    sink++;
+}
+static inline __attribute__((always_inline)) void inlined(void) { leaf(); }
+__attribute__((noinline)) void middle(void) {
+    inlined();
+    sink++;
+}
+int main(void) {
+    middle();
+    sink++;
+    middle();
+    return 0;
+}"""
+
+
+def lines_in(output):
+    stacks = (validated("trace", line)["stack"][:3] for line in output.splitlines())
+    return [[(frame["function"], frame["file"].rpartition("/")[2], frame["line"]) for frame in each] for each in stacks]
+
+
+@pytest.mark.parametrize(("flag", "where"), [("-O0", []), ("-O2", []), ("-O2", ["--where", "stack == main"])])
+def test_a_frame_has_the_line_of_its_call_and_a_recording_keeps_it(flag, where, tmp_path):
+    path, out, recording = program(tmp_path, LINES, "-g", flag), tmp_path / "out", tmp_path / "recording"
+    expected = [[("leaf", "program.c", 5), ("middle", "program.c", 10), ("main", "program.c", n)] for n in (14, 16)]
+    cli("trace", "-e", "app:here", "--stack", *where, "--json", "-o", out, "--", path)
+    assert lines_in(out.read_text()) == expected
+    cli("record", "-e", "app:here", "--stack", *where, "-o", recording, "--", path)
+    path.unlink()
+    assert lines_in(cli("trace", "-i", recording, "--json").out) == expected
+    assert re.search(r"\n    middle \(program\+0x\w+\) at \S*program.c:10\n", cli("trace", "-i", recording).out)
+
+
+def test_frames_have_no_lines_if_debug_information_is_damaged(tmp_path):
+    path = program(tmp_path, LINES, "-g")
+    overwrite(path, open_linked(str(path))[0].section_named(".debug_line").offset, b"\xf0" * 64)
+    events, trace = run_traced("app:here", path, stack=True)
+    assert [(event.stack[0].function, event.stack[0].line) for event in events] == [("leaf", None)] * 2
+    assert ["source lines of its stack frames are unknown" in notice for notice in trace.notices] == [True]
