@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from markpatch.api.audit import audit, sarif
-    from markpatch.api.common.documents import diff_document, manifest
+    from markpatch.api.common.documents import diff_document, functions_document, manifest
     from markpatch.api.diff import diff
     from markpatch.api.disable import disable, disable_process
     from markpatch.api.enable import enable, enable_process
     from markpatch.api.fence import fence
     from markpatch.api.list import list_markers, list_process
+    from markpatch.api.list_functions import FunctionListing, ListedFunction, list_functions
     from markpatch.api.load import load
     from markpatch.api.patch import patch
     from markpatch.api.record import record
     from markpatch.api.run import prepare_run, run
     from markpatch.api.runtime import build_runtime
     from markpatch.api.show import MarkerView, show
+    from markpatch.api.show_place import PlaceView, show_place
     from markpatch.api.stat import stat
     from markpatch.api.trace import trace
     from markpatch.api.unload import unload
@@ -39,7 +41,9 @@ __all__ = [
     "Edit",
     "Event",
     "Finding",
+    "FunctionListing",
     "Insert",
+    "ListedFunction",
     "Listing",
     "Marker",
     "MarkerView",
@@ -47,6 +51,7 @@ __all__ = [
     "NoSuchMarkerError",
     "Operand",
     "Outcome",
+    "PlaceView",
     "Recorded",
     "RefusedError",
     "Replace",
@@ -69,7 +74,9 @@ __all__ = [
     "enable",
     "enable_process",
     "fence",
+    "functions_document",
     "include_dir",
+    "list_functions",
     "list_markers",
     "list_process",
     "load",
@@ -81,6 +88,7 @@ __all__ = [
     "run",
     "sarif",
     "show",
+    "show_place",
     "stat",
     "stat_document",
     "trace",
@@ -90,18 +98,20 @@ __all__ = [
 # Each name is imported when it is first used, so that a command pays only for what it does.
 _HOMES = {
     "api.audit": "audit sarif",
-    "api.common.documents": "diff_document manifest",
+    "api.common.documents": "diff_document functions_document manifest",
     "api.diff": "diff",
     "api.disable": "disable disable_process",
     "api.enable": "enable enable_process",
     "api.fence": "fence",
     "api.list": "list_markers list_process",
+    "api.list_functions": "FunctionListing ListedFunction list_functions",
     "api.load": "load",
     "api.patch": "patch",
     "api.record": "record",
     "api.run": "prepare_run run",
     "api.runtime": "build_runtime",
     "api.show": "MarkerView show",
+    "api.show_place": "PlaceView show_place",
     "api.stat": "stat",
     "api.trace": "trace",
     "api.unload": "unload",

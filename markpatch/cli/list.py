@@ -1,27 +1,39 @@
-"""`markpatch list` lists the markers of files or of processes."""
+"""`markpatch list` lists the markers of files or of processes, and with -f their functions."""
 
 import argparse
+import itertools
+import os
 from collections.abc import Iterator
 
 import markpatch
 from markpatch.classes import replace
-from markpatch.cli.common.options import Verbs, add_pid
+from markpatch.cli.common.options import Verbs, add_pid, only_one
 from markpatch.cli.common.terminal import location, print_json, print_table, quoted, say_all, styled
 from markpatch.markers import NO_MARKERS
 from markpatch.model import size_text
 
 _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
+_FUNCTION_HEADING = ("NAME", "ADDRESS", "LOCATION", "SIGNATURE")
 
 
 def register(verbs: Verbs) -> None:
     """Add `list` to the command line."""
     parser = verbs.add_parser(
         "list",
-        help="list the markers of files or of a process",
+        help="list the markers or the functions of files or of a process",
         epilog="example: markpatch list --libs /usr/bin/python3.11",
     )
     parser.add_argument(
         "files", nargs="*", metavar="FILE", help="an executable, library, object file, archive or module"
+    )
+    parser.add_argument(
+        "-f",
+        dest="functions",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar="FUNCTION",
+        help="list the functions that match PATTERN[@MODULE], with their signatures and why any cannot be traced",
     )
     add_pid(parser)
     parser.add_argument("--libs", action="store_true", help="also the libraries that each needs; FILE may be a command")
@@ -30,8 +42,11 @@ def register(verbs: Verbs) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    functions = _take_functions(arguments)
     if bool(arguments.files) == bool(arguments.pids):
         raise markpatch.MarkpatchError("list: give either files or --pid")
+    if functions:
+        return _list_functions(functions, arguments)
     if arguments.files:
         listings = markpatch.list_markers(*arguments.files, origins=arguments.json, libs=arguments.libs)
     else:
@@ -51,6 +66,41 @@ def _run(arguments: argparse.Namespace) -> int:
             print("\n" * bool(index) + styled(f"{listing.path}:", "bold"))
         print_table(_HEADING, _rows(listing))
     return 0
+
+
+def _take_functions(arguments: argparse.Namespace) -> list[str]:
+    """Return the patterns of -f, after moving to `files` any of them that are files.
+
+    argparse gives all the words of `-f NAME... FILE...` to -f. The last is a file, and so are those before it that
+    exist, but for the first.
+    """
+    if arguments.functions and not arguments.files and not arguments.pids:
+        words = arguments.functions[-1]
+        while len(words) > 1 and (not arguments.files or os.path.isfile(words[-1])):
+            arguments.files = [words.pop(), *arguments.files]
+    return list(itertools.chain.from_iterable(arguments.functions))
+
+
+def _list_functions(functions: list[str], arguments: argparse.Namespace) -> int:
+    pid = only_one("--pid", arguments.pids) if arguments.pids else None
+    listing = markpatch.list_functions(*functions, paths=arguments.files, pid=pid, libs=arguments.libs)
+    say_all(listing.notices)
+    if arguments.json:
+        print_json(markpatch.functions_document(listing))
+        return 0
+    for index, (module, own) in enumerate(itertools.groupby(listing.functions, lambda function: function.module)):
+        if [module] != arguments.files:
+            print("\n" * bool(index) + styled(f"{module}:", "bold"))
+        print_table(_FUNCTION_HEADING, (row for function in own for row in _function_rows(function)))
+    return 0
+
+
+def _function_rows(function: "markpatch.ListedFunction") -> Iterator[tuple[str, ...]]:
+    """Yield a function's row, and one more if it cannot be traced. Signatures can be long, so they come last."""
+    source = f"{function.file}:{function.line}" if function.file else "?"
+    yield function.name, f"{function.address:#x}", source, function.signature or "?"
+    if function.refusal:
+        yield "", "", "", f"cannot be traced: {function.refusal}"
 
 
 def _list_process(pid: int, arguments: argparse.Namespace) -> list[markpatch.Listing]:

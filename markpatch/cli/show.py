@@ -1,26 +1,49 @@
-"""`markpatch show` prints a marker's slots and code."""
+"""`markpatch show` prints a marker's slots and code, or the code around a place."""
 
 import argparse
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import markpatch
 from markpatch.api.show import SiteView, SlotView
 from markpatch.cli.common.options import Verbs
-from markpatch.cli.common.terminal import counted, location, quoted, styled
+from markpatch.cli.common.terminal import counted, location, quoted, say_all, styled
 from markpatch.model import Usdt, size_text
+
+if TYPE_CHECKING:
+    from markpatch.api.show_place import PlaceLine
 
 
 def register(verbs: Verbs) -> None:
     """Add `show` to the command line."""
     parser = verbs.add_parser(
-        "show", help="show a marker's slots and code", epilog="example: markpatch show server req_start"
+        "show",
+        help="show a marker's slots and code, or the code at a place",
+        epilog="example: markpatch show server req_start",
     )
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("patterns", nargs="+", metavar="PATTERN", help="a marker's name, or a shell pattern")
+    parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="a marker's name, or a shell pattern")
+    parser.add_argument(
+        "--at",
+        dest="places",
+        action="append",
+        default=[],
+        metavar="PLACE",
+        help="disassemble around an address, NAME+OFFSET or FILE:LINE, with its source lines and patches",
+    )
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="with --at, the number of instructions to show on each side"
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if bool(arguments.patterns) == bool(arguments.places):
+        raise markpatch.MarkpatchError("show: give either a marker's PATTERN or --at PLACE")
+    if arguments.places:
+        return _show_places(arguments)
+    if arguments.context is not None:
+        raise markpatch.MarkpatchError("show: --context goes with --at")
     for index, view in enumerate(markpatch.show(arguments.file, *arguments.patterns)):
         marker = view.marker
         facts = f"{marker.layout} layout, {marker.state or 'damaged'}, {counted(len(marker.sites), 'site')}"
@@ -31,6 +54,30 @@ def _run(arguments: argparse.Namespace) -> int:
         for site in view.sites:
             _print_site(site)
     return 0
+
+
+def _show_places(arguments: argparse.Namespace) -> int:
+    views = [markpatch.show_place(arguments.file, place, arguments.context) for place in arguments.places]
+    say_all(dict.fromkeys(notice for view in views for notice in view.notices))
+    for index, view in enumerate(views):
+        title = styled(view.name or f"{view.address:#x}", "bold")
+        print("\n" * bool(index) + title, styled(f"in {view.path}: {view.address:#x} ({view.isa})"))
+        _print_code(view.code)
+        for number, run_of_lines in enumerate(view.added):
+            print("    ..." if number else "\n  added by markpatch:")
+            _print_code(run_of_lines)
+    return 0
+
+
+def _print_code(lines: Iterable["PlaceLine"]) -> None:
+    """Print instructions, each below its source line unless the one before has the same."""
+    source = None
+    for line in lines:
+        earlier, source = source, line.file and f"{line.file}:{line.line}"
+        if source != earlier:
+            print(styled(f"  {source or '?'}", "green") + styled(f"  {line.source}" if line.source else ""))
+        text = styled(f" {'=>' if line.is_place else '  '} {line.address:>8x}  {line.code.hex(' '):<21} {line.text}")
+        print(f"{text:<76} " + styled(f"<- {'; '.join(line.notes)}", "cyan") if line.notes else text)
 
 
 def _print_slots(slots: Iterable[SlotView]) -> None:

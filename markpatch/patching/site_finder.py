@@ -29,6 +29,9 @@ class RunningCode(NamedTuple):
     has_shadow_stack: bool = False  # whether it has one, or will have, even if the module is not marked for that
 
 
+FRESHLY_LOADED = RunningCode(resume_points=frozenset(), is_intact=lambda _start, _end: True)
+
+
 class Need(NamedTuple):
     """What the payloads at one instruction ask of the patch site that displaces it."""
 

@@ -147,7 +147,8 @@ def test_its_recording(second, options, tmp_path):
         then = second.tool(*question, "-i", recording)
         status = cli(*question, "-i", recording, "-o", tmp_path / "now").status
         assert len(then.splitlines()) > 1, question
-        assert (status, (tmp_path / "now").read_text()) == (0, then), question
+        now = (tmp_path / "now").read_text().replace(',"file":null,"line":null', "")  # Its frames have no lines.
+        assert (status, now) == (0, then), question
 
 
 def test_a_process_whose_usdt_probe_it_switched_on(second, tmp_path):

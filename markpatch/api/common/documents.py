@@ -1,9 +1,12 @@
 """Turns results into the JSON documents that markpatch/schemas describes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from markpatch.model import Change, Listing, Marker, Operand, Site
+
+if TYPE_CHECKING:
+    from markpatch.api.list_functions import FunctionListing, ListedFunction
 
 SCHEMA = 1
 Document = dict[str, Any]
@@ -17,6 +20,24 @@ def manifest(listings: Iterable[Listing]) -> Document:
 def diff_document(changes: Iterable[Change]) -> Document:
     """Return what `markpatch diff --json` prints."""
     return {"schema": SCHEMA, "changes": [_change(change) for change in changes]}
+
+
+def functions_document(listing: "FunctionListing") -> Document:
+    """Return what `markpatch list -f --json` prints."""
+    return {"schema": SCHEMA, "functions": [_function(function) for function in listing.functions]}
+
+
+def _function(function: "ListedFunction") -> Document:
+    return {
+        "name": function.name,
+        "symbol": function.symbol,
+        "module": function.module,
+        "address": function.address,
+        "signature": function.signature,
+        "file": function.file,
+        "line": function.line,
+        "refusal": function.refusal,
+    }
 
 
 def _change(change: Change) -> Document:

@@ -1,5 +1,6 @@
 """What the verbs add to their results from debug information, which is opened only if something is missing."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,6 +12,7 @@ from markpatch.model import Marker, Site
 
 if TYPE_CHECKING:
     from markpatch.dwarf.lines import LineTable, SourceLine
+    from markpatch.dwarf.signatures import Signatures
 
 T = TypeVar("T")
 
@@ -18,10 +20,12 @@ T = TypeVar("T")
 class Sources:
     """Tells where in the source an image's code comes from. What cannot be read is unknown, and gives a notice."""
 
-    def __init__(self, image: Image) -> None:
-        stored = image.stored
+    def __init__(self, image: Image, loss: str = "source lines and inlined functions") -> None:
+        """`loss` says in the notice what is unknown if the debug information cannot be read."""
+        self._loss, stored = loss, image.stored
         self._elf = stored if isinstance(stored, ElfFile) and stored.dwarf_file.has_debug_information else None
         self._lines: LineTable | None = None
+        self._signatures: Signatures | None = None
         self.notices: list[str] = []  # It has one at most.
 
     def line_at(self, address: int) -> "SourceLine | None":
@@ -36,6 +40,30 @@ class Sources:
 
         return self._ask(lambda lines: inlined_at(lines.info, address))
 
+    def full_path(self, address: int, file: str) -> str:
+        """Return where the source file of the code at an address was, given its path from `line_at`."""
+        from markpatch.dwarf.constants import At
+
+        unit = self._ask(lambda lines: lines.info.unit_at(address))
+        directory = self._ask(lambda _: unit.text(At.COMP_DIR)) if unit else None
+        return os.path.join(directory or "", file)
+
+    def declaration_at(self, start: int, symbol: str | None) -> "tuple[str | None, SourceLine | None]":
+        """Return the signature of the function that starts at an address, and the line that declares it."""
+        if self._elf is None:
+            return None, None
+        from markpatch.dwarf.lines import declared_at
+        from markpatch.dwarf.signatures import Signatures
+
+        signatures = self._signatures = self._signatures or Signatures()
+        function = self._ask(lambda lines: lines.info.function_at(start, symbol))
+        if function is None:
+            return None, self.line_at(start)
+        if not self._ask(lambda _: any(span.start == start for span in function.ranges())):
+            return None, self.line_at(start)  # It is a label inside that function.
+        source = self._ask(lambda _: declared_at(function))
+        return self._ask(lambda _: signatures.of(function)), source or self.line_at(start)
+
     def _ask(self, question: Callable[["LineTable"], T]) -> T | None:
         if self._elf is None:
             return None
@@ -47,7 +75,7 @@ class Sources:
             self._lines = self._lines or LineTable(debug_info_of(self._elf))
             return question(self._lines)
         except DebugInfoError as why:
-            self.notices = self.notices or [unread_notice(self._elf, why, "source lines and inlined functions")]
+            self.notices = self.notices or [unread_notice(self._elf, why, self._loss)]
             return None
 
     def completed(self, markers: Sequence[Marker], origins: bool = False) -> list[Marker]:

@@ -72,6 +72,11 @@ class ModuleProbes:
         return list(self._module_cache.lookups(file)) if file else []
 
     @property
+    def running_code(self) -> RunningCode:
+        """What a plan for the module must allow for, beyond its file."""
+        return RunningCode(self._patch_sets.resume_points, self._is_intact, self.module.has_shadow_stack)
+
+    @property
     def callers_of_functions(self) -> list[range]:
         """The run-time addresses of the module's dispatchers, if any probe has them call a function of the program."""
         if all(listeners.function is None for listeners in self.listeners.values()):
@@ -176,8 +181,7 @@ class ModuleProbes:
             return patch_set
         earlier = sorted(keys.difference(new), key=lambda key: (key.name, key.format or ""))
         probes = _with_hooks_last(self._describe(earlier) | new)
-        running = RunningCode(self._patch_sets.resume_points, self._is_intact, self.module.has_shadow_stack)
-        planned = self._module_cache.plan(self._file, probes, running)
+        planned = self._module_cache.plan(self._file, probes, self.running_code)
         for key, why in planned.refusals.items():
             self._refuse(key, why)
             if key.function:

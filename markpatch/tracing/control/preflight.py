@@ -11,7 +11,7 @@ from markpatch.markers import why_no_markers
 from markpatch.markers.runtimes import refuse_outdated_runtime
 from markpatch.markers.selection import without_c_library_probes
 from markpatch.model import Marker
-from markpatch.patching.site_finder import RunningCode
+from markpatch.patching.site_finder import FRESHLY_LOADED
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.markers import marker_refusal
 from markpatch.probes.probe import UnpatchableError
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from markpatch.targets.process.launch.libraries import LinkMap
 
 _MOST_PLANNED_EARLY = 40
-_FRESHLY_LOADED = RunningCode(resume_points=frozenset(), is_intact=lambda _start, _end: True)
 
 
 class CheckedCommand(NamedTuple):
@@ -129,7 +128,7 @@ class Preflight:
             with contextlib.suppress(UnpatchableError):
                 probes[key] = self._module_cache.describe(library, key)
         if probes:
-            for key, why in self._module_cache.plan(library, probes, _FRESHLY_LOADED).refusals.items():
+            for key, why in self._module_cache.plan(library, probes, FRESHLY_LOADED).refusals.items():
                 self._module_cache.give_up_on(library, key, why)
 
     def _check_process(self, pid: int) -> _CheckedProcess:
