@@ -50,8 +50,12 @@ class InlinedCalls:
 
     def named(self, name: str) -> Iterable[Entry]:
         """Return the abstract entries of the functions that have a name, which is without scopes or arguments."""
-        name = name.partition("<")[0]
-        return self._abstract_functions.get(name, ()) if self._info.mentions(name) else ()
+        return self._abstract_functions.get(name.partition("<")[0], ())
+
+    def may_be_optimized(self, address: int) -> bool:
+        """Return whether the code at an address has debug information, which does not rule out any inlining."""
+        unit = self._info.unit_at(address)
+        return unit is not None and _may_be_optimized(unit)
 
     def is_inlined(self, abstract: Entry) -> bool:
         """Return whether any call was made from a function's abstract entry."""

@@ -39,7 +39,7 @@ _DEMANGLERS_WORDS = """
     anonymous namespace lambda unnamed block literal fp T N TT at offset inf nan
     vtable VTT typeinfo name for covariant return thunk to construction in thread local wrapper routine initialization
     non virtual guard variable reference temporary initializer module parameter object invocation function transaction
-    clone TLS init parm i isize usize str as dyn mut fn unsafe extern closure shim
+    clone parm i isize usize str as dyn mut fn unsafe extern closure shim
 """
 
 

@@ -124,13 +124,16 @@ def _by_origin(functions: Sequence[FunctionSymbol], files: SourceFiles) -> dict[
     listed = {files.by_symbols(function) for function in private}
     if not private or (not public and len(listed) == 1 and None not in listed):
         return {_SHARED: list(functions)}
-    homes = {files.by_debug_information(function) for function in public}
+    # Debug information is slow to read, and adds nothing if each function is listed under a name of its own.
+    are_distinct = len({origin.path for origin in listed if origin}) == len(listed)
+    is_settled = are_distinct and not (public and any(map(_is_copy, private)))
+    homes = set() if is_settled else {files.by_debug_information(function) for function in public}
     origins: dict[int, Compilation] = dict.fromkeys((function.start for function in public), _SHARED)
     repeats = Counter[str]()
     for function in sorted(private, key=_is_copy):  # Originals come first.
         if function.start in origins:
             continue
-        if origin := files.by_debug_information(function):
+        if not is_settled and (origin := files.by_debug_information(function)):
             origin = _SHARED if origin in homes else origin
         elif origin := files.by_symbols(function):
             # The symbols do not say which file a global function is from, so it gets the copies that lack an original.

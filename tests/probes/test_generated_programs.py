@@ -31,6 +31,7 @@ EXTRAS_BY_COMPILER = {
 }
 # The usual cases have no refusal. Among other seeds a few functions in a thousand are refused, for these reasons.
 ALLOWED = ["the patch site is too small", "as a retpoline does"] if "MARKPATCH_SEEDS" in os.environ else []
+ALLOWED += ["inlined calls are missed"]  # This is no refusal. It may come with -g.
 
 
 def case_of(seed):

@@ -1,7 +1,6 @@
 """Matches the arguments of -f against the functions of a process's files, and gives the keys of their probes."""
 
 import functools
-import itertools
 import os
 from collections.abc import Callable, Collection, Sequence
 
@@ -18,7 +17,6 @@ from markpatch.tracing.events.stacks import plainness
 from markpatch.tracing.function_selector import FunctionSelector
 
 _MOST_SUGGESTED = 3
-_MOST_CHECKED = 100  # Of the functions that globs match in a file, this many are checked for inlined calls.
 
 
 class FunctionChooser:
@@ -158,12 +156,7 @@ class FunctionChooser:
             keys.append(ProbeKey(ProbeKind.FUNCTION_ENTRY, shown + ENTRY, formats[name], name, request))
             keys.append(ProbeKey(ProbeKind.FUNCTION_RETURN, shown + RETURN, None, name, request))
         if file.dwarf_file.has_debug_information:
-            self._note_inlining(file, chosen.values())
+            from markpatch.tracing.control.inlining_notices import inlining_notices
+
+            self.notices += inlining_notices(file, self._functions[file], chosen.values(), self.named_in_full)
         return keys
-
-    def _note_inlining(self, file: ElfFile, names: Collection[str]) -> None:
-        from markpatch.tracing.control.inlining_notices import inlining_notices
-
-        checked = [*filter(self.named_in_full.__contains__, names), *itertools.islice(names, _MOST_CHECKED)]
-        functions = {name: self._functions[file].named(name) for name in checked}
-        self.notices += inlining_notices(file, functions, self.named_in_full)
