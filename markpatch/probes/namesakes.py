@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from markpatch.dwarf.entries import Entry
 
 _MAY_BE_STATIC = regex(r"^(?!_[ZR])|^_ZZ|L\d|_GLOBAL__N|\$_|Ul")  # Any other mangled symbol stands for one function.
-_UNIQUE_SUFFIX = regex(r"^[^.]+\.\d+|\.(?:lto_priv|llvm|__uniq)\.\d+")  # It tells statics apart after LTO.
+_UNIQUE_SUFFIX = regex(r"^[^.]+\.\d+|\.(?:lto_priv|llvm|__uniq)\.\d+")
 _COPY = regex(r"\.(?:isra|constprop|clone|specialized|argprom|argelim)\b")
 _HASH_DIGITS = 8
 
@@ -91,7 +91,8 @@ class SourceFiles:
 
 
 def _can_qualify(path: str) -> bool:
-    return split_name(f"{path}:name").file == path
+    """Return whether a path can come before a name. That of an object file, which LTO gives, says nothing."""
+    return split_name(f"{path}:name").file == path and not path.endswith(".o")
 
 
 def told_apart(plain: str, functions: Sequence[FunctionSymbol], files: SourceFiles) -> dict[str, list[FunctionSymbol]]:
@@ -119,7 +120,11 @@ def told_apart(plain: str, functions: Sequence[FunctionSymbol], files: SourceFil
 def _by_origin(functions: Sequence[FunctionSymbol], files: SourceFiles) -> dict[Compilation, list[FunctionSymbol]]:
     """Group functions by the compilation that they are private to."""
     symbols = files.symbols
-    public = [it for it in functions if symbols.is_global(it) or not _may_be_static(it.name or "")]
+    public = [
+        it
+        for it in functions
+        if not _unique_suffix(it) and (symbols.is_global(it) or not _may_be_static(it.name or ""))
+    ]
     private = [function for function in functions if function not in public]
     listed = {files.by_symbols(function) for function in private}
     if not private or (not public and len(listed) == 1 and None not in listed):
@@ -141,7 +146,7 @@ def _by_origin(functions: Sequence[FunctionSymbol], files: SourceFiles) -> dict[
                 origin = _SHARED
         else:
             symbol = function.name or ""
-            unique, earlier = tuple(_UNIQUE_SUFFIX.findall(symbol)), repeats[symbol]
+            unique, earlier = _unique_suffix(function), repeats[symbol]
             origin = Compilation((unique, earlier), None) if unique or earlier else _SHARED
             repeats[symbol] += 1
         origins[function.start] = origin
@@ -155,6 +160,12 @@ def _may_be_static(symbol: str) -> bool:
     return _MAY_BE_STATIC.search(symbol) is not None and rust_hash(symbol) is None
 
 
+def _unique_suffix(function: FunctionSymbol) -> str:
+    """Return what a compiler has added to tell statics apart after LTO, or nested functions."""
+    symbol = function.name or ""
+    return "".join(_UNIQUE_SUFFIX.findall(symbol)) if "." in symbol and rust_hash(symbol) is None else ""
+
+
 def _is_copy(function: FunctionSymbol) -> bool:
     return _COPY.search(function.name or "") is not None
 
@@ -162,6 +173,8 @@ def _is_copy(function: FunctionSymbol) -> bool:
 def _tagged(functions: list[FunctionSymbol]) -> list[tuple[str | None, list[FunctionSymbol]]]:
     """Split the functions of one origin by their mangled symbols, and give each a tag if its symbol suggests one."""
     stems = {function: base_symbol(function.name or "") for function in functions}
+    if len({_unique_suffix(function) for function in functions if not _is_copy(function)}) > 1:
+        stems = {function: stem + _unique_suffix(function) for function, stem in stems.items()}
     shared = os.path.commonprefix(list(stems.values()))  # noqa: RUF071 - these are not paths
     variants = {stem: stem[len(shared) : len(shared) + 1] for stem in stems.values()}
     are_variants = shared.endswith(("C", "D", "CI")) and _VARIANTS.keys() >= set(variants.values())

@@ -115,6 +115,17 @@ def test_statics_are_told_apart_by_debug_information(flags, tmp_path):
     assert (len(matches(path, "find")), len(matches(path, "main.c:find"))) == (4, 1)
 
 
+@pytest.mark.parametrize(
+    ("cc", "flags"), [("gcc", "-flto"), ("clang-19", "-flto -fuse-ld=lld"), ("clang-19", "-flto=thin -fuse-ld=lld")]
+)
+def test_statics_stay_apart_after_lto_without_debug_information(cc, flags, tmp_path):
+    sources = {name: text.replace("noipa", "noinline, optnone") for name, text in STATICS.items()}
+    assert (
+        len(matches(built(tmp_path, sources, "-O0" if cc == "gcc" else "-O2", "-w", *flags.split(), cc=cc), "find"))
+        == 4
+    )
+
+
 def test_a_place_is_a_name_or_some_bytes(tmp_path):
     magic = {"magic.c": 'void magic(void) { __asm__(".globl here; here: movabs $0x1122334455667788, %rax"); }'}
     elf, _ = open_linked(str(built(tmp_path, STATICS | magic, "-O0")))
