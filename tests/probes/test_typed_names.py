@@ -199,7 +199,11 @@ def test_mini_debug_information_adds_to_the_exported_names(tmp_path):
     check("objcopy", "--strip-all", "--keep-symbol=find", "--keep-file-symbols", names)
     check("xz", names)
     check("objcopy", "--strip-all", f"--add-section=.gnu_debugdata={names}.xz", path)
-    assert counted(path, "one.c:find", "use2") == ({"one.c:find": 1, "use2": 1}, [])
+    rows = rows_of(markpatch.stat(functions=["one.c:find", "use2"], by=["stack"], command=[path]))
+    assert sorted((name, stack[:2]) for name, stack in rows) == [
+        ("one.c:find", ("find", "use1")),
+        ("use2", ("use2", "main")),
+    ]
     names.write_bytes((tmp_path / "names.xz").read_bytes()[:-40])
     check("objcopy", f"--update-section=.gnu_debugdata={names}", path)
     status, _, err = cli("stat", "-f", "one.c:find", "--", path)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from markpatch.classes import NamedTuple
-from markpatch.elf.debug_files import attach_debug_file
+from markpatch.elf.debug_files import function_symbols
 from markpatch.elf.file import ElfFile
 from markpatch.names import traced_name
 from markpatch.tracing.events.event import StackFrame
@@ -75,9 +75,7 @@ def number_of(module: "Module") -> int:
 
 def names_in(module: "Module") -> ModuleNames:
     """Read the functions of a module. Of several names for one, the plainest is kept."""
-    if module.file:
-        attach_debug_file(module.file)
-    functions = module.file.symbols.functions() if module.file else ()
+    functions = function_symbols(module.file).functions() if module.file else ()
     plainest_last = sorted(functions, key=lambda function: plainness(function.name or ""), reverse=True)
     by_start = {function.start: function for function in plainest_last}
     starts = sorted(by_start)
