@@ -120,6 +120,14 @@ class Entry:
             raise damage()
         return Entry(die, self._owner)
 
+    def unit_of_attribute(self, name: int) -> "Entry | None":
+        """Return the top entry of the unit that has an attribute, which is another if the attribute is inherited."""
+        if (found := self._attribute(name)) is None:
+            return None
+        if not libdw().dwarf_cu_die(found.unit, byref(die := DwarfDie()), *(None,) * 6):
+            raise damage()
+        return Entry(die, self._owner)
+
     def children(self) -> Iterator["Entry"]:
         """Yield the entries that are directly inside this one."""
         library, die = libdw(), DwarfDie()

@@ -11,6 +11,8 @@ from markpatch.dwarf.debug_info import DebugInfo
 from markpatch.dwarf.entries import Entry
 from markpatch.dwarf.libdw import checked, damage, libdw, number_from, text_of
 
+_NO_FILE = b"???"  # libdw gives this for file 0, which before DWARF 5 is none
+
 
 class SourceLine(NamedTuple):
     """A line of a source file. The path counts from the directory of the compilation, if it is below that."""
@@ -88,8 +90,24 @@ class LineTable:
 
 def declared_at(entry: Entry) -> SourceLine | None:
     """Return where a function, a type or a variable is in the source."""
-    path, line = libdw().dwarf_decl_file(byref(entry.die)), entry.number(At.DECL_LINE)
-    return SourceLine(source_path(entry.unit, path), line) if path and line else None
+    return _source_of(entry, At.DECL_FILE, At.DECL_LINE)
+
+
+def called_at(inlined: Entry) -> SourceLine | None:
+    """Return where the call is that an inlined copy of a function stands for."""
+    return _source_of(inlined, At.CALL_FILE, At.CALL_LINE)
+
+
+def _source_of(entry: Entry, file_attribute: int, line_attribute: int) -> SourceLine | None:
+    """Return the line that two attributes give. libdw's dwarf_decl_file would abort on some split DWARF."""
+    index, line = entry.number(file_attribute), entry.number(line_attribute)
+    unit = entry.unit_of_attribute(file_attribute)
+    if index is None or not line or unit is None:
+        return None
+    files, count = c_void_p(), c_size_t()
+    checked(libdw().dwarf_getsrcfiles(byref(unit.die), byref(files), byref(count)))
+    path = libdw().dwarf_filesrc(files, index, None, None) if 0 <= index < count.value else None
+    return SourceLine(source_path(entry.unit, path), line) if path and path != _NO_FILE else None
 
 
 def source_path(unit: Entry, stored: bytes) -> str:

@@ -27,12 +27,12 @@ C_TYPES = "typedef struct pair { int a; } pair_t; union either { int a; }; enum 
 C_TEXT = "\n".join([C_TYPES, *(f'{each} {{ for (;;) __asm__ volatile("nop; nop"); }}' for each in C_DECLARATIONS), ""])
 CXX_TEXT = """#define KEPT __attribute__((noinline, used))
 namespace shop {
-struct Item { int price; enum class Kind { plain }; };
+struct Item { int price; union Tag { enum class Kind { plain }; }; };
 template <typename T> struct Box { T held; };
 struct Cart {
     int count;
     KEPT Cart(int first) : count(first) {}
-    KEPT int total(const Item &item, Item::Kind kind) const { return count + item.price + (int)kind; }
+    KEPT int total(const Item &item, Item::Tag::Kind kind) const { return count + item.price + (int)kind; }
     KEPT static void move(Box<int> &&box, int Item::*field) { box.held = field != nullptr; }
     KEPT operator bool() const { return count; }
 };
@@ -81,11 +81,20 @@ def test_cxx_signatures_have_scopes_and_no_this(cc, tmp_path):
     path = build_text(tmp_path, CXX_TEXT, "-g", "-O1", suffix=".cpp", cc=cc)
     assert {each.signature for each in markpatch.list_functions("shop::*", "twice", paths=path).functions} == {
         "shop::Cart::Cart(int first)",
-        "int shop::Cart::total(const shop::Item &item, shop::Item::Kind kind) const",
+        "int shop::Cart::total(const shop::Item &item, shop::Item::Tag::Kind kind) const",
         "void shop::Cart::move(shop::Box<int> &&box, int shop::Item::*field)",
         "shop::Cart::operator bool() const",
         "int twice<int>(int value)",
     }
+
+
+@pytest.mark.parametrize("flag", ["-gsplit-dwarf", "-flto", "-gdwarf-4"])
+def test_the_line_is_found_in_other_layouts_of_debug_information(flag, tmp_path):
+    """libdw's own way to find the file aborts on split DWARF, if the unit's lines have been read first."""
+    (tmp_path / "cart.cpp").write_text(CXX_TEXT)
+    check("g++", "-g", "-O2", flag, "cart.cpp", "-o", "cart", cwd=tmp_path)
+    main = listed("-f", "twice", "main", tmp_path / "cart")["main"]
+    assert (main["signature"], main["file"], main["line"]) == ("int main(int count, char **)", "cart.cpp", 14)
 
 
 def test_the_refusals_are_those_of_a_trace(tmp_path):
