@@ -83,8 +83,10 @@ class _Lister:
 
             program, *libraries = program_and_libraries(name)
             chosen = self._choose(program, libraries)
+        elif files := list(open_all(name)):
+            chosen = self._choose(None, files)
         else:
-            chosen = self._choose(None, list(open_all(name)))
+            raise BadFileError(f"{name}: it is an archive with no object file in it")
         for file, keys in chosen.items():
             if file.is_debug_file:
                 raise BadFileError(f"{file.path}: {DEBUG_FILE}")
@@ -123,9 +125,7 @@ class _Lister:
     def _choose(self, executable: ElfFile | None, libraries: Sequence[ElfFile]) -> dict[ElfFile, list[ProbeKey]]:
         """Return the probes of a trace of one program. The names in it do not depend on any other program's."""
         self._choosers.append(chooser := FunctionChooser(self._selectors, ValueRequest(), self._cache.function_names))
-        keys = chooser.keys(executable, libraries)
-        self._notices += chooser.notices
-        return keys
+        return chooser.keys(executable, libraries)
 
     def _add(self, file: ElfFile, keys: Sequence[ProbeKey], refusals: dict[ProbeKey, str]) -> None:
         reasons = {key.place: refusals[key] for key in keys if key in refusals}

@@ -1,5 +1,7 @@
 """Writes a function's declaration as C or C++ has it. Anything here raises DebugInfoError if that is damaged."""
 
+import bisect
+
 from markpatch.dwarf.constants import RECORD_TAGS, At, Tag
 from markpatch.dwarf.entries import Entry
 from markpatch.dwarf.functions import has_types, is_variadic, original_of, parameters_of
@@ -34,6 +36,7 @@ _USUAL_NAMES = {
     "long long unsigned int": "unsigned long long",
     "__int128 unsigned": "unsigned __int128",
 }
+_NAMED_SCOPES = *RECORD_TAGS, Tag.NAMESPACE, Tag.SUBPROGRAM
 _MOST_TYPES = 250  # in one declaration, unless it is damaged or beyond reading
 
 
@@ -41,7 +44,7 @@ class Signatures:
     """Writes the declarations of the functions of one file."""
 
     def __init__(self) -> None:
-        self._scoped_names: dict[Entry, str] = {}
+        self._children: dict[Entry, list[Entry]] = {}  # of the units and scopes that have been searched
         self._is_cxx, self._types_left = False, 0  # These are of the declaration that is being written.
 
     def of(self, function: Entry) -> str | None:
@@ -54,7 +57,7 @@ class Signatures:
         name = self._scoped_name(declaration_of(function)) if self._is_cxx else function.name
         try:
             declarator = name + self._parameter_list(function)
-            if self._is_cxx and _is_written_without_result(function):
+            if self._is_cxx and self._is_written_without_result(function):
                 return declarator
             return self._declaration(function.reference(At.TYPE), declarator)
         except _TooManyTypesError:
@@ -115,11 +118,32 @@ class Signatures:
 
     def _scoped_name(self, entry: Entry) -> str:
         """Return a C++ name with the namespaces, classes and functions that it is declared in."""
-        if entry not in self._scoped_names:
-            tags = *RECORD_TAGS, Tag.NAMESPACE, Tag.SUBPROGRAM
-            path = [*(scope for scope in reversed(entry.parents()) if scope.tag in tags), entry]
-            self._scoped_names[entry] = "::".join(map(_scope_name, path))
-        return self._scoped_names[entry]
+        scopes = (scope for scope in self._scopes_of(entry) if scope.tag in _NAMED_SCOPES)
+        return "::".join(map(_scope_name, [*scopes, entry]))
+
+    def _scopes_of(self, entry: Entry) -> list[Entry]:
+        """Return the entries around one, outermost first. `Entry.parents` would search all of the unit each time."""
+        scopes = [entry.unit]
+        while len(scopes) < _MOST_TYPES:
+            if (scope := scopes[-1]) not in self._children:
+                self._children[scope] = list(scope.children())
+            # An entry's descendants are stored between it and its next sibling.
+            position = bisect.bisect(self._children[scope], entry.die.place, key=lambda child: child.die.place) - 1
+            if position < 0 or self._children[scope][position] == entry:
+                break
+            scopes.append(self._children[scope][position])
+        return scopes
+
+    def _is_written_without_result(self, function: Entry) -> bool:
+        """Return whether a C++ function is a constructor, a destructor or a conversion operator."""
+        name = function.name or ""
+        if name.startswith("operator "):
+            return name.removeprefix("operator ").partition("[")[0].strip() not in ("new", "delete", "co_await")
+        if function.has(At.TYPE):
+            return False
+        scope = self._scopes_of(declaration_of(function))[-1]
+        is_named_as_class = scope.tag in RECORD_TAGS and name.partition("<")[0] == _scope_name(scope).partition("<")[0]
+        return is_named_as_class or name.startswith("~")
 
 
 class _TooManyTypesError(Exception):
@@ -129,17 +153,6 @@ class _TooManyTypesError(Exception):
 def _scope_name(scope: Entry) -> str:
     scope = scope.reference(At.SIGNATURE, is_own=True) or scope
     return scope.name or ("(anonymous namespace)" if scope.tag == Tag.NAMESPACE else "{...}")
-
-
-def _is_written_without_result(function: Entry) -> bool:
-    """Return whether a C++ function is a constructor, a destructor or a conversion operator."""
-    name = function.name or ""
-    if name.startswith("operator "):
-        return name.split()[1].partition("[")[0] not in ("new", "delete", "co_await")
-    if function.has(At.TYPE):
-        return False
-    classes = [_scope_name(scope) for scope in declaration_of(function).parents()[:1] if scope.tag in RECORD_TAGS]
-    return name.startswith("~") or name.partition("<")[0] in (each.partition("<")[0] for each in classes)
 
 
 def _split_qualifiers(type: Entry | None) -> tuple[list[str], Entry | None]:
