@@ -81,6 +81,7 @@ if [ "${1:-}" = --exhaustive ]; then
     start_fetch kernel-unstable amd64 unstable:cloud-amd64 busybox-static
     start_fetch guest-arm64 arm64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python
     start_fetch sqlite-arm64 arm64 sqlite3 libsqlite3-0 libreadline8 libtinfo6
+    start_fetch libdw-arm64 arm64 libdw1 libelf1
     start_fetch guest-amd64 amd64 libc6 libgcc-s1 libstdc++6 libffi8 liblzma5 libbz2-1.0 $python
     sh tests/compilers.sh
 fi

@@ -8,8 +8,8 @@ wanted="binutils g++ gcc git libc6-dev make
     g++-aarch64-linux-gnu g++-arm-linux-gnueabihf g++-i686-linux-gnu
     libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-i386-cross libc6-i386
     clang-14 clang-19 lld-19 llvm-19 mold qemu-user gdb valgrind spin libclang-rt-19-dev pkgconf cmake meson ninja-build
-    elfutils gdb-multiarch libjemalloc2 musl-tools patchelf strace php8.2-cli
-    bpftrace golang-go openjdk-17-jdk-headless ruby util-linux postgresql-15 redis-server redis-tools sqlite3 libpython3.11-testsuite python3.11 python3.11-minimal systemtap-sdt-dev"
+    dwz elfutils gdb-multiarch libjemalloc2 musl-tools patchelf strace php8.2-cli
+    bpftrace golang-go openjdk-17-jdk-headless ruby util-linux postgresql-15 redis-server redis-tools sqlite3 libpython3.11-testsuite python3.11 python3.11-dbg python3.11-minimal systemtap-sdt-dev"
 
 install_missing() {
     missing=

@@ -16,6 +16,7 @@ enum probe_kind {
     /* These two are in a function that a traced one jumps to. They give no events of their own. */
     PROBE_TAIL_TARGET_ENTRY,
     PROBE_TAIL_TARGET_RETURN,
+    PROBE_SOURCE_LINE, /* its fields are read as a function's are, and it has no frame */
 };
 
 enum type_kind {

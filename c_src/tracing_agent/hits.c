@@ -182,15 +182,16 @@ static void record_probe(struct trace_session *session, const char *name, struct
     record_values(session, name, hit, hit->values, 0);
 }
 
-/* Reads and records the hit of a function. */
+/* Reads and records the hit of a function or of a source line. */
 static __attribute__((noinline)) void record_function(struct trace_session *session, const char *name,
                                                       const struct hit *hit)
 {
     uint64_t values[hit->site->count + 1];
     uint32_t unknown = markpatch_read_values(session, hit, values);
-
     /* Without its last field, the frame, a call could not be paired. */
-    if (unknown >> (hit->site->count - 1) || has_unchecked_string(session, hit->site))
+    bool lacks_frame = hit->site->kind != PROBE_SOURCE_LINE && unknown >> (hit->site->count - 1);
+
+    if (lacks_frame || has_unchecked_string(session, hit->site))
         markpatch_trace_drop(session);
     else
         record_values(session, name, hit, values, unknown);

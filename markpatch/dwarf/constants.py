@@ -74,6 +74,7 @@ class At:
     CALL_ALL_CALLS = 0x7A
     MIPS_LINKAGE_NAME = 0x2007  # what came before LINKAGE_NAME
     GNU_ALL_CALL_SITES = 0x2117
+    GNU_LOCVIEWS = 0x2137
 
 
 class Operator:

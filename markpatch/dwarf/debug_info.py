@@ -5,9 +5,10 @@ Only the units that are asked about are decoded.
 
 import bisect
 import functools
+import struct
 import weakref
 from collections.abc import Iterator
-from ctypes import POINTER, byref, c_size_t, c_uint8, c_void_p
+from ctypes import POINTER, byref, c_size_t, c_uint8, c_uint16, c_void_p
 
 from markpatch.classes import NamedTuple
 from markpatch.dwarf.constants import At, Tag
@@ -16,10 +17,12 @@ from markpatch.dwarf.libdw import DebugInfoError, DwarfDie, DwarfOp, checked, da
 from markpatch.dwarf.sections import readable_image
 from markpatch.elf.debug_files import shared_debug_file
 from markpatch.elf.file import Contents, ElfFile, address_of_bytes
+from markpatch.elf.unwind import Cursor
 from markpatch.errors import BadFileError
 
 _READ = 0  # DWARF_C_READ
-_COMPILE_UNIT, _SKELETON_UNIT = 1, 4  # DW_UT_compile and DW_UT_skeleton
+_COMPILE_UNIT, _SKELETON_UNIT, _SPLIT_UNIT = 1, 4, 5  # DW_UT_compile, DW_UT_skeleton and DW_UT_split_compile
+_LAST_VIEW = 1 << 32
 _SCOPE_TAGS = Tag.LEXICAL_BLOCK, Tag.INLINED_SUBROUTINE
 _DEEPEST_SCOPE = 1000
 
@@ -78,9 +81,11 @@ class DebugInfo:
             shared = shared_debug_file(stored)
         except BadFileError as error:
             raise DebugInfoError(str(error)) from None
+        self._path = stored.path
         self._images = [readable_image(file) for file in (stored, shared) if file]
         self._file = _OpenFile(self._images[0], _OpenFile(self._images[1]) if shared else None)
         self._functions: dict[Entry, list[_Span]] = {}  # by unit, in order
+        self._section = functools.cache(self._read_section)
 
     @property
     def size(self) -> int:
@@ -150,6 +155,46 @@ class DebugInfo:
             if len(scopes) < _DEEPEST_SCOPE and (inner := _inner_scope(scope, address)):
                 scopes.append(inner)
         return scopes
+
+    def blocks_at(self, function: Entry, address: int) -> list[Entry]:
+        """Return a function or an inlined copy, and then each of its own blocks that holds an address."""
+        blocks = [function]
+        while len(blocks) < _DEEPEST_SCOPE and (inner := _inner_scope(blocks[-1], address)):
+            if inner.tag != Tag.LEXICAL_BLOCK:
+                break
+            blocks.append(inner)
+        return blocks
+
+    def location_in_view(self, variable: Entry, address: int, view: int) -> Expression | None:
+        """Return where a variable is at one of the rows that share an address, which gcc calls views.
+
+        If its views cannot be read, and it moves or changes at that address, that is not known.
+        """
+        if (offset := variable.offset(At.GNU_LOCVIEWS)) is None:
+            return variable.location_at(address)
+        touching = list(variable.locations_touching(address))
+        views = self._views(variable, offset, touching[-1].position + 1) if touching else []
+        for each in touching:
+            first_view, end_view = views[each.position] if views else (_LAST_VIEW, 0)
+            if (each.start, first_view) <= (address, view) < (each.end, end_view):
+                return each.expression
+        return None
+
+    def _views(self, variable: Entry, offset: int, count: int) -> list[tuple[int, int]]:
+        """Return the views at which the first ranges of a variable's list start and end. A .dwo file gives none."""
+        version, kind = c_uint16(), c_uint8()
+        checked(libdw().dwarf_cu_info(variable.die.unit, byref(version), byref(kind), *[None] * 5))
+        if kind.value == _SPLIT_UNIT:
+            return []
+        cursor = Cursor(self._section(".debug_loclists" if version.value >= 5 else ".debug_loc"), 0, 0)
+        cursor.at = offset
+        try:
+            return [(cursor.leb(), cursor.leb()) for _ in range(count)]
+        except (IndexError, ValueError, struct.error):
+            raise DebugInfoError("it is damaged: a location list is cut short") from None
+
+    def _read_section(self, name: str) -> bytes:
+        return ElfFile(self._path, self._images[0]).contents_named(name)
 
     def frame_address_at(self, address: int) -> Expression | None:
         """Return how to compute the CFA at an instruction: the stack pointer from before the function was called."""

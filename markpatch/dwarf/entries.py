@@ -44,6 +44,15 @@ class Operation(NamedTuple):
 Expression = tuple[Operation, ...]
 
 
+class ListedLocation(NamedTuple):
+    """Where a variable is in one range of code. gcc also lists empty ranges, for statements that need no code."""
+
+    position: int  # in the variable's list
+    start: int
+    end: int
+    expression: Expression
+
+
 class Entry:
     """One entry. Unless a method says otherwise, it inherits attributes from its origin and its declaration."""
 
@@ -164,6 +173,19 @@ class Entry:
                 found.append(range(start.value, end.value))
         return found
 
+    def entry_address(self) -> int | None:
+        """Return where an inlined copy is entered. That may be outside its ranges."""
+        address = c_uint64()
+        return None if libdw().dwarf_entrypc(byref(self.die), byref(address)) else address.value
+
+    def offset(self, name: int) -> int | None:
+        """Return the value of an attribute of the entry's own that is an offset into another section.
+
+        libdw decodes only those whose section it knows, and gcc's lists of views are not among them.
+        """
+        found = self._attribute(name, is_own=True)
+        return None if found is None else int.from_bytes(ctypes.string_at(found.value, 4), "little")
+
     def covers(self, address: int) -> bool:
         """Return whether an address is in the entry's code."""
         return any(address in span for span in self.ranges())
@@ -180,14 +202,19 @@ class Entry:
 
     def location_at(self, address: int, name: int = At.LOCATION) -> Expression | None:
         """Return the expression that an attribute of the entry's own gives for the instruction at an address."""
+        return next((each.expression for each in self.locations_touching(address, name) if address < each.end), None)
+
+    def locations_touching(self, address: int, name: int = At.LOCATION) -> Iterator[ListedLocation]:
+        """Yield the locations whose ranges hold an address or end there, in the order of their list."""
         if (found := self._attribute(name, is_own=True)) is None:
-            return None
+            return
         base, start, end, operations, count = c_uint64(), c_uint64(), c_uint64(), POINTER(DwarfOp)(), c_size_t()
-        results, at = tuple(map(byref, (base, start, end, operations, count))), 0
+        results, at, position = tuple(map(byref, (base, start, end, operations, count))), 0, 0
         while at := checked(libdw().dwarf_getlocations(byref(found), at, *results)):
-            if start.value <= address < end.value:
-                return tuple(_decoded(found, operations, index) for index in range(count.value))
-        return None
+            if start.value <= address <= end.value:
+                expression = tuple(_decoded(found, operations, index) for index in range(count.value))
+                yield ListedLocation(position, start.value, end.value, expression)
+            position += 1
 
 
 def plain_expression(operations: "ctypes._Pointer[DwarfOp]", count: int) -> Expression:

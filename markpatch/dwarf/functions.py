@@ -50,6 +50,11 @@ def original_of(entry: Entry) -> Entry:
     return entry
 
 
+def is_by_gcc(function: Entry) -> bool:
+    """Return whether gcc has compiled a function."""
+    return (function.unit.text(At.PRODUCER) or "").startswith("GNU")
+
+
 def is_variadic(function: Entry) -> bool:
     """Return whether a function, or the type of one, takes `...`."""
     return any(child.tag == Tag.UNSPECIFIED_PARAMETERS for child in original_of(function).children())

@@ -31,6 +31,16 @@ class LineRow(NamedTuple):
     ends_sequence: bool  # whether it only says where the code of the row before it ends
 
 
+class Statement(NamedTuple):
+    """A row that the compiler recommends for a breakpoint."""
+
+    address: int
+    source: SourceLine
+    column: int
+    view: int  # how many rows have the same address and come before it
+    is_last_at_address: bool  # whether the instruction there is its own, and not that of a statement on another line
+
+
 class UnitLines:
     """The line table of one compilation unit, whose rows are in order of address."""
 
@@ -57,6 +67,24 @@ class UnitLines:
         is_statement, ends_prologue, ends_sequence = (number_from(flag, handle) != 0 for flag in flags)
         return LineRow(self._address(position), source, is_statement, ends_prologue, ends_sequence)
 
+    def rows(self) -> Iterator[LineRow]:
+        """Yield every row."""
+        return map(self._row, self._positions)
+
+    def statements_of(self, line: int) -> Iterator[Statement]:
+        """Yield the statements with a line number, from any source file."""
+        library = libdw()
+        for position in self._positions:
+            if number_from(library.dwarf_lineno, handle := self._handle(position)) != line:
+                continue
+            if (row := self._row(position)).is_statement and not row.ends_sequence:
+                first = bisect.bisect_left(self._positions, row.address, hi=position, key=self._address)
+                neighbours = list(self.rows_in(range(row.address, row.address + 1)))
+                view = sum(not earlier.ends_sequence for earlier in neighbours[: position - first])
+                later = [each.source for each in neighbours[position - first :] if each.is_statement]
+                column = number_from(library.dwarf_linecol, handle)
+                yield Statement(row.address, row.source, column, view, later[-1] == row.source)
+
     def rows_in(self, span: range) -> Iterator[LineRow]:
         """Yield the rows whose addresses are in a range."""
         first = bisect.bisect_left(self._positions, span.start, key=self._address)
@@ -75,6 +103,13 @@ class LineTable:
     def __init__(self, info: DebugInfo) -> None:
         self.info = info
         self.of_unit = functools.cache(UnitLines)
+
+    def paths_of(self, unit: Entry) -> set[str]:
+        """Return the source files that a unit's rows may name."""
+        library, files, count = libdw(), c_void_p(), c_size_t()
+        if unit.has(At.STMT_LIST):
+            checked(library.dwarf_getsrcfiles(byref(unit.die), byref(files), byref(count)))
+        return {source_path(unit, library.dwarf_filesrc(files, at, None, None) or b"") for at in range(count.value)}
 
     def find(self, address: int) -> SourceLine | None:
         """Return the source line of the code at an address, if it has one."""

@@ -25,18 +25,19 @@ class ProbeKey(NamedTuple):
     kind: ProbeKind
     name: str
     format: str | None = None  # None shows a USDT probe's operands as numbers, and a function's values by their types
-    place: str | int | None = None  # a function's name, or a tail target's address; other kinds are found by `name`
-    request: ValueRequest | None = None  # for a traced function
+    place: str | int | None = None  # a function's name, a line, or a tail target's address; others are found by `name`
+    request: ValueRequest | None = None  # for a traced function or line
 
     @property
     def function(self) -> str | None:
-        """The function whose entry or return this is, as messages name it; None for other probes."""
+        """The function whose entry or return this is, or the line, as messages name it; None for other probes."""
         return hex(self.place) if isinstance(self.place, int) else self.place
 
     def refusal(self, path: str, why: str) -> tuple[str, str]:
         """Return the name under which the probe is refused, and the message. A function's two probes share a name."""
         if self.function:
-            return self.function, f"{path}: cannot trace the function '{self.function}': {why}"
+            what = "line" if self.kind is ProbeKind.SOURCE_LINE else "function"
+            return self.function, f"{path}: cannot trace the {what} '{self.function}': {why}"
         return self.name, refusal_of(path, self.name, why)
 
     def stored(self) -> list[Any]:

@@ -26,6 +26,7 @@ class ProbeKind(enum.IntEnum):
     FUNCTION_RETURN = layout.PROBE_FUNCTION_RETURN
     TAIL_TARGET_ENTRY = layout.PROBE_TAIL_TARGET_ENTRY
     TAIL_TARGET_RETURN = layout.PROBE_TAIL_TARGET_RETURN
+    SOURCE_LINE = layout.PROBE_SOURCE_LINE
 
     @property
     def is_function(self) -> bool:

@@ -28,7 +28,7 @@ class ProbeSources:
     ) -> None:
         """`markers` are all that the file has. A caller that has `names` or `outlines` already passes those."""
         self.usdt_nops = nop_addresses(markers)
-        self._markers = markers
+        self._analysis, self._markers = analysis, markers
         self._locator = Locator(analysis)
         finder = BoundaryFinder(analysis, outlines or Outlines(analysis), self._locator, self.usdt_nops)
         self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, finder)
@@ -40,6 +40,12 @@ class ProbeSources:
     def function(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target."""
         return self._functions.probe(key)
+
+    def line(self, key: ProbeKey) -> Probe:
+        """Return the probe of a source line."""
+        from markpatch.probes.source_lines import line_probe
+
+        return line_probe(self._analysis, self._locator, key)
 
     def forget(self) -> None:
         """Drop the code that has been cached, to free memory."""

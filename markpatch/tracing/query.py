@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from markpatch.classes import dataclass
+from markpatch.dwarf.line_names import source_line
 from markpatch.errors import MarkpatchError
 from markpatch.patching.selectors import Selector, parse_selector
 from markpatch.probes.keys import MOST_NAMED, ValueRequest
@@ -19,7 +20,7 @@ class Query:
     """The parsed options that say which events are wanted."""
 
     selectors: list[Selector]  # These come from -e.
-    functions: list[FunctionSelector]  # These come from -f.
+    functions: list[FunctionSelector]  # These come from -f, and some may be source lines.
     where: str | None
     condition: Condition | None  # This is `where`, parsed.
     stack: bool
@@ -51,6 +52,8 @@ class Query:
         if duration is not None and not 0 < duration < math.inf:
             raise MarkpatchError(f"the duration must be a positive number of seconds, not {duration:g}")
         chosen = list(map(parse_function, [functions] if isinstance(functions, str) else functions))
+        if with_format := [each.word for each in chosen if each.format is not None and source_line(each.pattern)]:
+            raise MarkpatchError(f"{with_format[0]!r}: a line has no arguments to format; use --show")
         condition = None
         if where is not None:
             from markpatch.tracing.filter.parser import parse_where

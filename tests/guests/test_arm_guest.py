@@ -1,8 +1,16 @@
 """The installed package on a real Arm kernel: Debian's for arm64, under qemu, which also runs 32-bit programs."""
 
 import pytest
-from support.kernels import KERNELS, build_guest_programs, install_in_guest, install_sqlite_in_guest, run_scenes
+from support.kernels import (
+    KERNELS,
+    build_guest_programs,
+    install_in_guest,
+    install_libdw_in_guest,
+    install_sqlite_in_guest,
+    run_scenes,
+)
 from support.tools import ARM_ISAS
+from support.values import build_with_generated_values
 
 pytestmark = pytest.mark.kernels
 
@@ -10,13 +18,14 @@ pytestmark = pytest.mark.kernels
 KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
     killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write
-    comparing_counts"""
+    comparing_counts comparing_values"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": f"{SCENES} querying_sqlite",
-    "arm": "switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory",
+    "arm": """switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory
+        comparing_values""",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
-        installing_a_filter finishing_a_write comparing_counts""",
+        installing_a_filter finishing_a_write comparing_counts comparing_values""",
 }
 PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
     stress-slot sandbox dropper limiter writer static-unwinding generated"""
@@ -28,8 +37,10 @@ def guest(tmp_path_factory):
     directory = tmp_path_factory.mktemp("guest")
     package = install_in_guest(directory, KERNEL)
     install_sqlite_in_guest(directory)
+    install_libdw_in_guest(directory)
     for isa in ARM_ISAS:
         build_guest_programs(directory, package, isa, PROGRAMS.split())
+        build_with_generated_values(directory / "tree" / isa, seed=0, isa=isa)
     return directory
 
 

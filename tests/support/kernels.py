@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
-from support import generated_traces
+from support import generated_traces, generated_values
 from support.generated_programs import generate
 from support.tools import FIXTURES, ROOT, TRIPLES, build, capture, check, lacking, need, with_sdt
 from support.wheels import release_wheel
@@ -151,6 +151,15 @@ def install_sqlite_in_guest(directory):
     shutil.copy(FIXTURES / "tracing/queries.sql", directory / "tree")
 
 
+def install_libdw_in_guest(directory):
+    """Put Debian's libdw for arm64 in the tree that `boot` packs."""
+    fetched = ROOT / "build/libdw-arm64"
+    if not (fetched / "fetched").exists():
+        lacking("Debian's libdw for arm64")
+    ignored = shutil.ignore_patterns("share", "fetched")
+    shutil.copytree(fetched, directory / "tree", symlinks=True, ignore=ignored, dirs_exist_ok=True)
+
+
 def build_guest_programs(directory, package, isa, names):
     """Build these in the tree's folder for an instruction set, beside the package's runtime.
 
@@ -204,7 +213,8 @@ def run_scenes(kernel, directory, scenes, processors=1):
     guest = kernel._replace(processors=processors, megabytes=1024)
     if processors == 1:
         guest = guest._replace(machine=f"{guest.machine} {_COUNTED_TIME}")
-    output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py", generated_traces.__file__).output
+    helpers = generated_traces, generated_values
+    output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py", *(it.__file__ for it in helpers)).output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
     assert passed == [(isa, scene) for isa, names in scenes.items() for scene in names.split()]

@@ -8,7 +8,7 @@ from markpatch.patching.instructions import CodeMap
 from markpatch.patching.planner import Plan, plan_what_fits
 from markpatch.patching.site_finder import RunningCode
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import Probe, ProbePoint
+from markpatch.probes.probe import Probe, ProbeKind, ProbePoint
 
 
 class StubJump(Payload):
@@ -41,7 +41,7 @@ def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: Ru
             jumps.append(jump := StubJump(key, point))
             # At one instruction, a traced function's stub runs first, then a tail target's, and then all others.
             rank = 2 if point.boundary is None else key.kind.is_tail_target
-            by_rank[rank].append(Insertion(_patch_point(point, code_map), jump, group, subject))
+            by_rank[rank].append(Insertion(_patch_point(key, point, code_map), jump, group, subject))
     plan = plan_what_fits(code_map, [insertion for ranked in by_rank for insertion in ranked], running)
     if not plan.refusals:
         return ProbePlan(plan, dict(probes), jumps, {})
@@ -56,12 +56,12 @@ def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: Ru
 
 def _group_of(key: ProbeKey, probe: Probe) -> Group:
     """Return the group with which a probe is accepted or refused. A function's entry and return share one."""
-    if key.place is not None:
+    if key.place is not None and key.kind is not ProbeKind.SOURCE_LINE:
         return Group(key.place, True, key.kind.is_tail_target)
     return Group(key, is_function=any(point.boundary for point in probe.points))
 
 
-def _patch_point(point: ProbePoint, code_map: CodeMap) -> PatchPoint:
+def _patch_point(key: ProbeKey, point: ProbePoint, code_map: CodeMap) -> PatchPoint:
     """Say where a probe point's stub must run, and how far from its instruction that may be."""
     if boundary := point.boundary:
         if boundary.is_entry:
@@ -69,6 +69,8 @@ def _patch_point(point: ProbePoint, code_map: CodeMap) -> PatchPoint:
         return PatchPoint(point.address, Timing.IF_TAKEN if boundary.if_taken else Timing.JUST_BEFORE, point.isa)
     if point.address in code_map.usdt_nops:
         leeway = Leeway.USDT_NOP
+    elif key.kind is ProbeKind.SOURCE_LINE:
+        leeway = Leeway.NONE
     else:  # a lifecycle hook, which has fields only at a system call
         leeway = Leeway.SYSTEM_CALL if point.fields else Leeway.FUNCTION_START
     return PatchPoint(point.address, Timing.BEFORE, point.isa, leeway)

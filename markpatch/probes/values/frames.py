@@ -39,6 +39,7 @@ class FrameInBody(Machine):
     ) -> None:
         super().__init__(stubs, thread_offset)
         self._lines, self._function, self._address = lines, function, address
+        self.view: int | None = None  # which of the statements at the address is meant; None is the instruction's own
 
     def frame_address(self) -> Location:
         if (rule := self._lines.info.frame_address_at(self._address)) is None:
@@ -54,9 +55,14 @@ class FrameInBody(Machine):
 
     def storage_of(self, variable: Entry) -> Storage:
         """Return where a parameter or a local is."""
-        if (expression := variable.location_at(self._address)) is not None:
+        if (expression := self._location_of(variable)) is not None:
             return self.storage(expression)
         return constant_of(variable) or OPTIMIZED_OUT
+
+    def _location_of(self, variable: Entry) -> Expression | None:
+        if self.view is None:
+            return variable.location_at(self._address)
+        return self._lines.info.location_in_view(variable, self._address, self.view)
 
 
 class FrameAtEntry(FrameInBody):
@@ -116,7 +122,7 @@ class FrameAtEntry(FrameInBody):
         }
 
     def storage_of(self, variable: Entry) -> Storage:
-        expression = variable.location_at(self._address)
+        expression = self._location_of(variable)
         if expression is None and variable.has_location_list():
             return self._incoming_slot(variable)
         if expression is None:
@@ -124,6 +130,15 @@ class FrameAtEntry(FrameInBody):
         if not variable.has_location_list() and self._names_preserved_register(expression):
             return NOT_STORED_YET
         return _without_places(self.storage(expression), self._is_in_own_frame, NOT_STORED_YET)
+
+    def _location_of(self, variable: Entry) -> Expression | None:
+        """Give the location from before any statement, since one that changes a parameter may need no instruction."""
+        if self.view is None:
+            for listed in variable.locations_touching(self._start):
+                is_intact = self._address == self._start or not self._names_preserved_register(listed.expression)
+                if listed.start == self._start and is_intact:
+                    return listed.expression
+        return super()._location_of(variable)
 
     def _incoming_slot(self, parameter: Entry) -> Storage:
         """Return a parameter's place among the caller's arguments, if its list gives that as the prologue ends."""

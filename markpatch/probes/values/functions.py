@@ -11,7 +11,7 @@ from markpatch.arch.code import STUBS
 from markpatch.dwarf.constants import At
 from markpatch.dwarf.debug_info import debug_info_of
 from markpatch.dwarf.entries import Entry
-from markpatch.dwarf.functions import has_types, is_variadic, parameters_of
+from markpatch.dwarf.functions import has_types, is_by_gcc, is_variadic, parameters_of
 from markpatch.dwarf.lines import LineTable
 from markpatch.dwarf.prologues import prologue_end
 from markpatch.dwarf.types import Category, Type
@@ -42,11 +42,17 @@ from markpatch.probes.values.globals import Globals
 from markpatch.probes.values.objects import NoSuchValueError, Object, PlainObject, TypedObject, through_references
 from markpatch.probes.values.reports import ReportBuilder
 from markpatch.probes.values.scopes import ERRNO, Scope
-from markpatch.probes.values.signatures import conventional_types, follows_convention, is_unoptimized, result_storage
+from markpatch.probes.values.signatures import (
+    conventional_types,
+    follows_convention,
+    is_unoptimized,
+    possibly_assigned,
+    result_storage,
+)
 from markpatch.probes.values.storage import Computed, InMemory, Lost, Storage, UnknownValueError, plus
 from markpatch.probes.values.syntax import parse_value, root_of
 
-_MOST_PARTS = 8  # of a parameter that is not asked for by name
+MOST_PARTS = 8  # of a parameter that is not asked for by name
 _CHANGED = "the compiler has made this copy of the function with other parameters"
 
 
@@ -104,7 +110,7 @@ class FunctionValues:
             if self._function is None:
                 self.gaps.append(ValueGap("--args", "the function has no debug information"))
             for name, parameter in scope.parameters.items():
-                builder.add_named(name, through_references(scope.given.get(name, parameter)), most_parts=_MOST_PARTS)
+                builder.add_named(name, through_references(scope.given.get(name, parameter)), most_parts=MOST_PARTS)
         for number, (text, value) in enumerate(zip(request.values, self._values, strict=True), 1):
             if not self._is_only_at_return(scope, root_of(value)):
                 self._add_value(builder, scope, text, number)
@@ -133,11 +139,13 @@ class FunctionValues:
             frame_address = plus(frame.location._replace(size=0), return_address_size)
             machine = FrameAtEntry(stubs, self._thread_offset, file.lines, function, point.address, frame_address)
             scope = Scope(file.globals, machine, [function], self._pointer_size)
+            if not is_by_gcc(function):
+                scope.parameters |= possibly_assigned(function, scope.parameters)
         scope.given |= self._by_convention(scope, point.pushed, format)
         return scope, frame
 
     def _by_convention(self, scope: Scope, pushed: int, format: TypedFormat | None) -> dict[str, Object]:
-        """Return the arguments that only the calling convention can locate, by their names."""
+        """Return the arguments that the calling convention locates better than debug information, by their names."""
         function, found = self._function, dict[str, Object]()
         declared = () if function is None else conventional_types(function, self._pointer_size)
         is_usable = follows_convention(function, self._symbol) if function else not has_other_parameters(self._symbol)
@@ -149,14 +157,12 @@ class FunctionValues:
             types = declared or ()
         is_usable = (is_usable or (function is not None and is_variadic(function))) and declared is not None
         locations = self._file.convention.argument_locations(self._isa, types, pushed) if is_usable else {}
-        parameters = list(scope.parameters.items())
+        parameters, is_exact = list(scope.parameters.items()), function is None or is_by_gcc(function)
         for index, own_type in enumerate(types):
             storage = _storage_at(locations[index]) if index in locations else Lost(_CHANGED)
             if index >= len(parameters):
                 found[argument_name(index)] = PlainObject(own_type, storage)
-            elif (
-                index in locations and isinstance(lost := parameters[index][1].storage, Lost) and lost == NOT_STORED_YET
-            ):
+            elif index in locations and (not is_exact or parameters[index][1].storage == NOT_STORED_YET):
                 name, parameter = parameters[index]
                 found[name] = found[argument_name(index)] = TypedObject(parameter.type, storage)
         return found
@@ -169,7 +175,7 @@ class FunctionValues:
         is_void = isinstance(result, TypedObject) and result.type.category is Category.VOID
         builder.add_argument(RESULT, result, is_needed=False)
         if request.has_all_parameters and not is_void:
-            builder.add_named(RESULT, through_references(result), most_parts=_MOST_PARTS)
+            builder.add_named(RESULT, through_references(result), most_parts=MOST_PARTS)
         for number, (text, value) in enumerate(zip(request.values, self._values, strict=True), 1):
             if self._is_at_return(scope, root_of(value)):
                 self._add_value(builder, scope, text, number)

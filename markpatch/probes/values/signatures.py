@@ -7,9 +7,10 @@ from markpatch.dwarf.functions import is_variadic, parameters_of
 from markpatch.dwarf.types import Category, Type
 from markpatch.model import IsaName
 from markpatch.names import has_other_parameters, may_lack_result
-from markpatch.probes.fields import FieldType, TypeKind
+from markpatch.probes.fields import FieldType, Location, TypeKind
 from markpatch.probes.values.expressions import Machine
-from markpatch.probes.values.storage import Lost, Pieces, Storage
+from markpatch.probes.values.objects import TypedObject
+from markpatch.probes.values.storage import Computed, Constant, Lost, Pieces, Storage
 from markpatch.regexes import regex
 
 _NORMAL_CALL = 1  # DW_CC_normal
@@ -31,6 +32,25 @@ def follows_convention(function: Entry, symbol: str) -> bool:
     """Return whether a function is called as any other file would call it. A compiler may change a static one."""
     is_normal = function.number(At.CALLING_CONVENTION) in (None, _NORMAL_CALL)
     return is_normal and function.flag(At.EXTERNAL) and not has_other_parameters(symbol)
+
+
+def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> dict[str, TypedObject]:
+    """Return as lost those parameters whose locations at the entry may show what the first statements assign to them.
+
+    Only gcc keeps the earlier location of a parameter when such a statement needs no instruction.
+    """
+    places = [parameter.storage for parameter in parameters.values()]
+    found = {}
+    for (name, parameter), (_, located) in zip(parameters.items(), parameters_of(function), strict=True):
+        place = parameter.storage
+        if isinstance(place, Constant):  # A static function's callers may all pass the same.
+            is_doubtful = function.flag(At.EXTERNAL) or (located is not None and located.has_location_list())
+        else:
+            is_sum = isinstance(place, Computed) and place.value != Location(0, place.value.base)
+            is_doubtful = is_sum or (not isinstance(place, Lost) and places.count(place) > 1)
+        if is_doubtful:
+            found[name] = parameter._replace(storage=Lost("the function changes it before its first instruction"))
+    return found
 
 
 def conventional_types(function: Entry, pointer_size: int) -> tuple[FieldType, ...] | None:

@@ -16,7 +16,7 @@ from markpatch.patching.site_finder import RunningCode
 from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.print_guard import PRINT_GUARD
-from markpatch.probes.probe import Probe, UnpatchableError
+from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration, declaration_of
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
@@ -98,6 +98,8 @@ class ModuleCache:
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:
         """Ask the right source for a probe. Raises UnpatchableError."""
         sources = self._sources(file)
+        if key.kind is ProbeKind.SOURCE_LINE:
+            return sources.line(key)
         if key.place is not None:
             return sources.function(key)
         if key in HOOKS:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from markpatch.analysis.go_code import go_installs_filter, is_go
 from markpatch.classes import NamedTuple, dataclass, field, replace
+from markpatch.dwarf.line_names import source_line
 from markpatch.elf.file import ElfFile
 from markpatch.errors import BadFileError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
@@ -21,6 +22,7 @@ from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import FileVersion, Module, Process
 from markpatch.tracing.control.function_matcher import FunctionChooser
+from markpatch.tracing.control.line_matcher import LineChooser
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.screening import Screening
 from markpatch.tracing.control.seccomp import UNSEEN_FILTER
@@ -70,7 +72,9 @@ class ProbeMatcher:
         self._screening = screening
         self._module_cache = module_cache
         self._notices = notices
-        self._functions = FunctionChooser(query.functions, query.request, module_cache.function_names)
+        functions = [selector for selector in query.functions if not source_line(selector.pattern)]
+        self._lines = LineChooser([each for each in query.functions if each not in functions], query.request)
+        self._functions = FunctionChooser(functions, query.request, module_cache.function_names)
         self._go_installs_filter = functools.cache(go_installs_filter)
         self._surveys: dict[FileVersion, _FileSurvey] = {}
         self._seen_markers: dict[str, Marker] = {}  # An error suggests near names from among these.
@@ -111,8 +115,7 @@ class ProbeMatcher:
 
     def match_files(self, program: ElfFile, libraries: Sequence[ElfFile]) -> dict[ElfFile, FileMatches]:
         """Return the matches in each file of a program that has not been started yet."""
-        functions = self._functions.keys(program, libraries)
-        self._notices.add_all(self._functions.notices)
+        functions = self._keys_for_places(program, libraries)
         markers = {file: self._module_cache.markers(file) for file in (program, *libraries)}
         needs_colon = any(map(_has_own_markers, markers.values()))
         found = {}
@@ -132,11 +135,11 @@ class ProbeMatcher:
 
     def is_named_in_full(self, name: str) -> bool:
         """Return whether the user has asked for a marker, a probe or a function without a wildcard."""
-        return name in self._query.patterns or name in self._functions.named_in_full
+        return name in self._query.patterns or name in self._functions.named_in_full or bool(source_line(name))
 
     def has_unmatched(self, names: Collection[str]) -> bool:
         """Return whether some -e matches none of the names, or some -f has matched no function so far."""
-        return bool(self._unmatched_patterns(names) or self._functions.unmatched())
+        return bool(self._unmatched_patterns(names) or self._functions.unmatched() or self._lines.errors(""))
 
     def pattern_errors(
         self, where: str, names: Collection[str], why_none: str = NO_MARKERS
@@ -146,7 +149,8 @@ class ProbeMatcher:
 
     def function_errors(self, where: str) -> dict[str, NoSuchMarkerError]:
         """Return an error for each -f that has matched no function so far."""
-        return {selector.word: self._functions.complaint(where, selector) for selector in self._functions.unmatched()}
+        errors = {selector.word: self._functions.complaint(where, selector) for selector in self._functions.unmatched()}
+        return errors | self._lines.errors(where)
 
     def _unmatched_patterns(self, names: Collection[str]) -> list[str]:
         return [pattern for pattern in dict.fromkeys(self._query.patterns) if not matching(names, pattern)]
@@ -189,9 +193,16 @@ class ProbeMatcher:
                 self._notices.add(f"{module.path}: its file cannot be opened any more, so its functions are not seen")
         executable = next((module.file for module in modules if module.is_executable), None)
         libraries = [module.file for module in modules if module.file and not module.is_executable]
-        keys = self._functions.keys(executable, libraries)
-        self._notices.add_all(self._functions.notices)
+        keys = self._keys_for_places(executable, libraries)
         return {module: keys[module.file] for module in modules if module.file in keys}
+
+    def _keys_for_places(self, program: ElfFile | None, libraries: Sequence[ElfFile]) -> dict[ElfFile, list[ProbeKey]]:
+        """Return the probes of the functions and the lines, for those files that have any."""
+        keys = self._functions.keys(program, libraries)
+        self._notices.add_all(self._functions.notices)
+        for file, lines in self._lines.keys(program, libraries).items():
+            keys[file] = [*keys.get(file, ()), *lines]
+        return keys
 
     def _is_surveyed(self, version: FileVersion) -> bool:
         """Return whether a file has its entry in `_surveys`. One that the screening has ruled out gets that now."""

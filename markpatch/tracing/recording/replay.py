@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 
+from markpatch.dwarf.line_names import source_line
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
 from markpatch.globs import matcher
 from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
@@ -129,8 +130,7 @@ class Replay(Trace):
         """Return a test of event names for each pattern and function of the query, keyed as messages name it."""
         tests = {selector.pattern: matcher(selector.pattern) for selector in self._query.selectors}
         return tests | {
-            f"-f {selector.word}": functools.partial(_is_entry_or_return_of, selector)
-            for selector in self._query.functions
+            f"-f {selector.word}": functools.partial(_is_event_of, selector) for selector in self._query.functions
         }
 
     def _matches(self, name: str) -> bool:
@@ -187,5 +187,7 @@ class Replay(Trace):
         self.notices += complaints
 
 
-def _is_entry_or_return_of(selector: FunctionSelector, name: str) -> bool:
+def _is_event_of(selector: FunctionSelector, name: str) -> bool:
+    if source_line(selector.pattern):
+        return name == selector.pattern
     return name.endswith((ENTRY, RETURN)) and selector.takes_name(name.rpartition(":")[0])

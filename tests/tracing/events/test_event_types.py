@@ -29,7 +29,8 @@ def test_a_recording_has_the_kind_and_the_fields_of_each_probe(kind, pointer_siz
     with open(recording, "rb") as file:
         assert check_header(recording, file) == 2
         notes = [notes_in(block) for block in read_blocks(file) if block.kind == BlockKind.NOTES]
-    noted = {name: (kind, fields) for it in notes for _, kind, name, _, fields in it.get("event_types", ())}
+    event_types = [each for it in notes for each in it.get("event_types", ())]
+    noted = {name: (kind, [[it[2], *it[:2]] for it in fields]) for _, kind, name, _, fields in event_types}
     frame = ["frame", "pointer", pointer_size]
     own = [["arg0", "signed", 2], ["arg1", "wide_string", pointer_size], ["arg2", "errno", 4]]
     assert noted == {
@@ -37,7 +38,7 @@ def test_a_recording_has_the_kind_and_the_fields_of_each_probe(kind, pointer_siz
         "app:ev": ("usdt", [["arg0", "signed", 4]]),
         "jumps:entry": ("function_entry", [["arg0", "unsigned", 1], ["arg1", "double", 8], frame]),
         "jumps:return": ("function_return", [["ret", "signed", 2], frame]),
-        "quiet:entry": ("function_entry", [["arg0", "unknown", 0], ["arg1", "signed", 4], frame]),
+        "quiet:entry": ("function_entry", [["arg0", "unknown", 0], ["arg1", "unknown", 0], frame]),
         "quiet:return": ("function_return", [["ret", "unknown", 0], frame]),
     }
     assert "jumps:return: -8\n" in cli("trace", "-i", recording).out
@@ -50,10 +51,10 @@ def test_no_character_of_a_format_changes_the_kind_of_its_probe(tmp_path):
 
 
 def test_a_catalog_entry_may_hold_any_bytes():
-    good = b"\2f:return\0%d\0ret\nframe\0" + bytes([4, 2, 1, 4, 3, 8])
+    good = b'\2f:return\0%d\0[["ret"],["frame"]]\0' + bytes([4, 2, 1, 4, 3, 8])
     assert [field.name for field in decode_entry(good).event_type.fields] == ["ret", "frame"]
     assert {decode_entry(good[:size]) for size in range(1, len(good))} == {None}
-    for damaged in good[:-1] + b"\3", good[:-2] + b"\7\x08", good.replace(b"\n", b"-"), b"\x09" + good[1:]:
+    for damaged in good[:-1] + b"\3", good[:-2] + b"\7\x08", good.replace(b",", b"-"), b"\x09" + good[1:]:
         assert decode_entry(damaged) is DAMAGED
     chance = random.Random(5)
     for _ in range(2000):
