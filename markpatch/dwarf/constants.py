@@ -84,12 +84,10 @@ class Operator:
     DEREF = 0x06
     CONST1U = 0x08  # The other constants follow, up to CONSTS.
     CONSTS = 0x11
-    AND = 0x1A
     MINUS = 0x1C
-    MUL = 0x1E
     PLUS = 0x22
     PLUS_UCONST = 0x23
-    SHL = 0x24
+    SHR = 0x25
     LIT0 = 0x30  # This and the next two each begin a series of 32.
     REG0 = 0x50
     BREG0 = 0x70
@@ -106,6 +104,7 @@ class Operator:
     ADDRX = 0xA1
     CONSTX = 0xA2
     ENTRY_VALUE = 0xA3
+    CONVERT = 0xA8
     GNU_PUSH_TLS_ADDRESS = 0xE0
     GNU_ENTRY_VALUE = 0xF3
     GNU_ADDR_INDEX = 0xFB

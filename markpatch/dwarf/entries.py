@@ -25,6 +25,7 @@ from markpatch.dwarf.libdw import (
 _BLOCK_FORMS = 0x03, 0x04, 0x09, 0x0A, 0x18  # DW_FORM_block and its kin, and DW_FORM_exprloc
 _CONSTANT_FORMS = 0x05, 0x06, 0x07, 0x0B, 0x0F  # DW_FORM_dataN and DW_FORM_udata
 _SIGNED_FORMS = 0x0D, 0x21  # DW_FORM_sdata and DW_FORM_implicit_const
+_INTEGER_ENCODINGS = 5, 7  # DW_ATE_signed and DW_ATE_unsigned
 _INDEXED = {
     **dict.fromkeys([Operator.ADDRX, Operator.GNU_ADDR_INDEX], (Operator.ADDR, "dwarf_formaddr")),
     **dict.fromkeys([Operator.CONSTX, Operator.GNU_CONST_INDEX], (Operator.CONSTS, "dwarf_formudata")),
@@ -35,7 +36,7 @@ class Operation(NamedTuple):
     """One step of an expression. An address or a constant that DWARF gives by an index has been looked up."""
 
     code: int  # an Operator
-    first: int = 0  # its operands, with their signs
+    first: int = 0  # its operands, with their signs; of CONVERT, the size of the new type if that is an integer
     second: int = 0
     data: bytes = b""  # of IMPLICIT_VALUE
     inner: tuple["Operation", ...] = ()  # of ENTRY_VALUE
@@ -226,6 +227,10 @@ def _decoded(attribute: DwarfAttribute, operations: "ctypes._Pointer[DwarfOp]", 
     """Return an operation of an attribute's expression, with whatever it refers to."""
     library, operation = libdw(), operations[index]
     code = Operator.ENTRY_VALUE if operation.code == Operator.GNU_ENTRY_VALUE else operation.code
+    if code == Operator.CONVERT and operation.first:
+        checked(library.dwarf_getlocation_die(byref(attribute), byref(operation), byref(die := DwarfDie())))
+        new_type = Entry(die, None)
+        return Operation(code, (new_type.size() or 0) if new_type.number(At.ENCODING) in _INTEGER_ENCODINGS else 0)
     if code not in (*_INDEXED, Operator.IMPLICIT_VALUE, Operator.ENTRY_VALUE):
         return Operation(code, _signed(operation.first), _signed(operation.second))
     checked(library.dwarf_getlocation_attr(byref(attribute), byref(operation), byref(operand := DwarfAttribute())))

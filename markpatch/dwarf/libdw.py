@@ -75,6 +75,7 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {
     "dwarf_getlocation": (c_int, (_ANY,) * 3),
     "dwarf_getlocations": (c_ssize_t, (_ANY, c_ssize_t, *(_ANY,) * 5)),
     "dwarf_getlocation_attr": (c_int, (_ANY,) * 3),
+    "dwarf_getlocation_die": (c_int, (_ANY,) * 3),
     "dwarf_getsrcfiles": (c_int, (_ANY,) * 3),
     "dwarf_filesrc": (c_char_p, (_ANY, c_size_t, _ANY, _ANY)),
     "dwarf_getsrclines": (c_int, (_ANY,) * 3),

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import lzma
 import re
@@ -10,8 +11,9 @@ import struct
 import zlib
 
 import zstandard
+from support.generated_values import generate_main, generate_unit
 from support.loaders import loader_program
-from support.tools import FIXTURES, ISAS, build, check, cli, fixture_build
+from support.tools import FIXTURES, ISAS, build, build_text, check, cli, fixture_build
 from support.tracing import WRITERS, GivenEventTypes
 
 import markpatch
@@ -19,11 +21,14 @@ from fuzzing.mutation import jumble, mutate
 from markpatch.arch import ARCHITECTURES
 from markpatch.arch.operands import parse_operands
 from markpatch.arch.x86 import X86_64
-from markpatch.elf.opening import open_all
+from markpatch.elf.opening import open_all, open_linked
 from markpatch.markers.string_literals import literal_value
 from markpatch.probes.formats import fit_format
+from markpatch.probes.keys import ProbeKey, ValueRequest
 from markpatch.probes.markers import UnrecordableError
-from markpatch.probes.probe import UnpatchableError
+from markpatch.probes.probe import ProbeKind, UnpatchableError
+from markpatch.probes.values.syntax import parse_value, spelling_of
+from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.event_types import HEADER, EventType
 from markpatch.tracing.events.fields import Subject
@@ -284,5 +289,58 @@ def conditions(_directory):
     ]
 
 
-_MAKERS = binaries, objects, assembly, operands, formats, manifests, trace_buffers, recordings, conditions
+def values(_directory):
+    pieces = re.findall(r"\S+| ", "-> -> . [ ] [0] [-1] * ( ) (int) (char*) long unsigned :: a b $ é ² 0x 1 arg0 ret")
+    pieces += ["9" * 30, "\0", "(unsigned long long)"]
+
+    def parse(text):
+        assert parse_value(spelling_of(text)) == parse_value(text)
+
+    return lambda chance: [
+        lambda: parse(chance.choice(["", "a", "*a->b"]) + jumble(chance, pieces)[: chance.choice([2, 9999])])
+    ]
+
+
+def debug_information(directory):
+    """Damaged DWARF, through the description of functions' and lines' probes."""
+    seeds = []
+    for cc, level in ("gcc", "-O2"), ("clang", "-O2"), ("gcc", "-O0"):
+        text = generate_unit(0, "main_unit", count=4) + generate_main(["main_unit"])
+        path = build_text(directory, text, "-g", "-w", level, name=cc + level, cc=cc)
+        sections = open_linked(str(path))[0].sections
+        seeds.append((path.read_bytes(), [(it.offset, it.size) for it in sections if it.name.startswith(".debug_")]))
+    line = f"{text[: text.index('    return probed')].count(chr(10))}"
+    request, path = ValueRequest(2, True, ("p0", "sink", "*p1")), directory / "input"
+
+    def describe(source):
+        file, cache = open_linked(str(path))[0], ModuleCache()
+        keys = [ProbeKey(ProbeKind.SOURCE_LINE, f"{source}:{line}", None, f"{source}:{line}", request)]
+        for name, kind in itertools.product(range(4), [ProbeKind.FUNCTION_ENTRY, ProbeKind.FUNCTION_RETURN]):
+            keys.append(ProbeKey(kind, "f", None, f"probed_main_unit_{name}", request))
+        for key in keys:
+            with contextlib.suppress(UnpatchableError):
+                cache.describe(file, key)
+
+    def target(chance):
+        number = chance.randrange(len(seeds))
+        path.unlink(missing_ok=True)
+        path.write_bytes(mutate(chance, *seeds[number]))
+        yield lambda: describe(["gcc-O2.c", "clang-O2.c", "gcc-O0.c"][number])
+
+    return target
+
+
+_MAKERS = (
+    values,
+    debug_information,
+    binaries,
+    objects,
+    assembly,
+    operands,
+    formats,
+    manifests,
+    trace_buffers,
+    recordings,
+    conditions,
+)
 TARGETS = {maker.__name__: maker for maker in _MAKERS}

@@ -117,8 +117,15 @@ def _call(function, kinds, result):
     }}"""
 
 
+class Coverage(NamedTuple):
+    """How many parameters were compared, and those of which any part was unknown."""
+
+    total: int
+    unknown: list
+
+
 def compare_with_own_values(path):
-    """Trace a program of such units, and require that no value is wrong. Returns the share known at the entries."""
+    """Trace a program of such units, and require that no value is wrong. Returns what is known at the entries."""
     printed = subprocess.run([path], capture_output=True, check=True, text=True).stdout
     expected = {function: (arguments, result) for function, arguments, result in map(json.loads, printed.splitlines())}
     with markpatch.trace(functions=["probed_*"], args=True, command=[path, "quiet"]) as trace:
@@ -138,7 +145,7 @@ def compare_with_own_values(path):
                 unknown += [(symbol, name, value)] if shown != value else []
     assert not wrong, wrong
     assert len(events) == 2 * len(expected), trace.notices
-    return 1 - len(unknown) / total, unknown
+    return Coverage(total, unknown)
 
 
 def _is_right_or_unknown(shown, value):

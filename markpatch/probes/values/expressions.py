@@ -101,10 +101,23 @@ class Machine:
                 return Constant(int.from_bytes(expression[0].data, "little"))
             if expression[-1].code != Operator.STACK_VALUE:
                 return InMemory(self.sum(expression))
-            value = self.sum(expression[:-1])
-            return Constant(value.displacement) if is_constant(value) else Computed(value, self._word_bits)
+            return self._computed(expression[:-1])
         except UnknownValueError as why:
             return Lost(str(why))
+
+    def _computed(self, expression: Expression) -> Storage:
+        """Return the number that an expression computes. It may end by taking some of the bits of a sum."""
+        bit_count, skipped = self._word_bits, 0
+        while expression and expression[-1].code == Operator.CONVERT:
+            bit_count, expression = min(bit_count, 8 * expression[-1].first), expression[:-1]
+        if len(expression) > 2 and expression[-1].code == Operator.SHR:
+            distance = self.sum(expression[-2:-1])
+            if is_constant(distance) and 0 <= distance.displacement < self._word_bits:
+                skipped, expression = distance.displacement, expression[:-2]
+        value = self.sum(expression)
+        if is_constant(value) and (bit_count, skipped) == (self._word_bits, 0):
+            return Constant(value.displacement)
+        return Computed(value, min(skipped + bit_count, self._word_bits), skipped)
 
     def sum(self, expression: Expression) -> Location:
         """Return the number or the address that an expression computes."""

@@ -43,6 +43,8 @@ from markpatch.probes.values.objects import NoSuchValueError, Object, PlainObjec
 from markpatch.probes.values.reports import ReportBuilder
 from markpatch.probes.values.scopes import ERRNO, Scope
 from markpatch.probes.values.signatures import (
+    CHANGED_AT_ONCE,
+    contradicts,
     conventional_types,
     follows_convention,
     is_unoptimized,
@@ -157,12 +159,16 @@ class FunctionValues:
             types = declared or ()
         is_usable = (is_usable or (function is not None and is_variadic(function))) and declared is not None
         locations = self._file.convention.argument_locations(self._isa, types, pushed) if is_usable else {}
-        parameters, is_exact = list(scope.parameters.items()), function is None or is_by_gcc(function)
+        parameters = list(scope.parameters.items())
+        described = {index: own.storage for index, (_, own) in enumerate(parameters) if index in locations}
+        if any(contradicts(storage, _storage_at(locations[index])) for index, storage in described.items()):
+            locations = {}
         for index, own_type in enumerate(types):
             storage = _storage_at(locations[index]) if index in locations else Lost(_CHANGED)
             if index >= len(parameters):
                 found[argument_name(index)] = PlainObject(own_type, storage)
-            elif index in locations and (not is_exact or parameters[index][1].storage == NOT_STORED_YET):
+            elif index in locations and described[index] in (NOT_STORED_YET, CHANGED_AT_ONCE):
+                # One that is optimized out stays unknown, as its callers may not pass it.
                 name, parameter = parameters[index]
                 found[name] = found[argument_name(index)] = TypedObject(parameter.type, storage)
         return found

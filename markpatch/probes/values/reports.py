@@ -35,7 +35,7 @@ class ReportBuilder:
     def add_named(self, text: str, found: Object, number: int = 0, most_parts: int | None = None) -> None:
         """Add a value by the text of its name. Raises UnpatchableError if it has too many parts.
 
-        With `most_parts`, a value that has more, or that does not fit, is unknown.
+        With `most_parts` it is the next parameter, and is unknown if it has more parts or does not fit.
         """
         name, left = spelling_of(text), MOST_VALUES - 1 - len(self._fields)
         for index, field in enumerate(self._fields):
@@ -45,7 +45,8 @@ class ReportBuilder:
         leaves = list(itertools.islice(leaves_of(found, name, (text,), self._complete), MOST_VALUES + 1))
         if len(leaves[0].field.path) == 1:
             leaves[0] = leaves[0]._replace(field=leaves[0].field._replace(number=number))
-            if self._give_name(leaves[0].field):
+            keeps_order = most_parts is None or all(field.is_argument for field in self._fields)
+            if keeps_order and self._give_name(leaves[0].field):
                 return
         if most_parts is None and len(leaves) > left:
             raise UnpatchableError(f"with '{text}', it has over {MOST_VALUES - 1} numbers and strings to record")

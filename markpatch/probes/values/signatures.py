@@ -10,9 +10,10 @@ from markpatch.names import has_other_parameters, may_lack_result
 from markpatch.probes.fields import FieldType, Location, TypeKind
 from markpatch.probes.values.expressions import Machine
 from markpatch.probes.values.objects import TypedObject
-from markpatch.probes.values.storage import Computed, Constant, Lost, Pieces, Storage
+from markpatch.probes.values.storage import Computed, Constant, InMemory, Lost, Pieces, Storage
 from markpatch.regexes import regex
 
+CHANGED_AT_ONCE = Lost("the function changes it before its first instruction")
 _NORMAL_CALL = 1  # DW_CC_normal
 _OPTIMIZATION = regex(r" -O(\S*)")
 _WORD_CATEGORIES = Category.SIGNED, Category.UNSIGNED, Category.POINTER, Category.REFERENCE
@@ -49,8 +50,13 @@ def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> di
             is_sum = isinstance(place, Computed) and place.value != Location(0, place.value.base)
             is_doubtful = is_sum or (not isinstance(place, Lost) and places.count(place) > 1)
         if is_doubtful:
-            found[name] = parameter._replace(storage=Lost("the function changes it before its first instruction"))
+            found[name] = parameter._replace(storage=CHANGED_AT_ONCE)
     return found
+
+
+def contradicts(described: Storage, passed: Storage) -> bool:
+    """Return whether debug information has an argument elsewhere than the convention does, as under `regparm`."""
+    return isinstance(described, Computed) and isinstance(passed, InMemory | Computed) and described[0] != passed[0]
 
 
 def conventional_types(function: Entry, pointer_size: int) -> tuple[FieldType, ...] | None:

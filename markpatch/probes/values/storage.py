@@ -25,6 +25,7 @@ class Computed(NamedTuple):
 
     value: Location
     bit_count: int  # how many of those bits can be had
+    skipped: int = 0  # how many lower bits are not the object's
 
 
 class Constant(NamedTuple):
@@ -88,7 +89,8 @@ def bits_in(storage: Storage, offset: int, count: int, is_signed: bool) -> Locat
         found, available = plus(storage.address, skipped), 64
         found = found._replace(flags=found.flags | OPERAND_MEMORY)
     else:
-        found, available = storage
+        found, available = storage.value, storage.bit_count
+        offset += storage.skipped if offset >= 0 else 0
     if not 0 <= offset <= available - count:
         raise UnknownValueError("it is not all in one word that can be read")
     found = found._replace(size=-(-(offset + count) // 8), flags=found.flags | sign)
