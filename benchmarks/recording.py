@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.loops import BATCHES, bpftrace, field, loop
+from benchmarks.loops import BATCHES, bpftrace, check_count, field, loop
 from benchmarks.report import Figure, Row, faster, grows
 from benchmarks.tools import MARKPATCH, ROOT, WORK, CannotRun, Word, apart, attempt, need, run
 
@@ -14,7 +14,8 @@ METHOD = """The loop that times a hit runs under `record` with its default buffe
 between them; a run that loses an event does not count. The figure is the mean of all the batches, so it includes the
 first hit, and the pages of the ring that are new. It is the median of five runs, taken by turns with the peer's. The
 string has 43 bytes. bpftrace only adds up an argument, with the string as a key. uftrace patches the same function in
-the same file, by `-P`. LTTng has 8 MiB of buffer, and a session daemon in namespaces with no network. The long
+the same file, by `-P`. The two fields are behind a pointer parameter; bpftrace adds them up at the entry alone.
+LTTng has 8 MiB of buffer, and a session daemon in namespaces with no network. The long
 recording fills its ring 19 times, and is the last of five processes that each keep a ring, so the tool has prepared
 nothing for it. The warm ring has 256 KiB, and is filled 50 times."""
 
@@ -41,6 +42,13 @@ def _uftrace(program: Path) -> float:
     if f" {BATCHES * _ROUNDS} " not in run("uftrace", "report", "--no-pager", "-d", WORK / "uftrace.data").stdout:
         raise CannotRun("uftrace lost calls")
     return field(done.stdout, "mean")
+
+
+def _uprobe_with_fields(program: Path) -> float:
+    script = f"uprobe:{program}:step {{ @probed = sum(*(int64 *)(arg0 + 8)); @ids = sum(*(int64 *)arg0); }}"
+    output = run("bpftrace", "-e", script, "-c", f"{program} 1 {BATCHES} {_ROUNDS}").stdout
+    check_count(field(output, "@probed"), BATCHES * _ROUNDS)
+    return field(output, "mean")
 
 
 def _lttng(program: Path) -> float:
@@ -77,6 +85,9 @@ def rows() -> Iterator[Row]:
     function = loop("hit_function", "-DSITE_FUNCTION")
     ours, theirs = _by_turns(_ours(function, "-f", "step"), lambda: _uftrace(function))
     yield Row("recording a function's entry and return", ours, "ns", "uftrace", theirs, faster(3))
+    fields, shown = loop("hit_fields", "-DSITE_FIELDS", "-g"), ("--show", "request->id", "--show", "request->size")
+    ours, theirs = _by_turns(_ours(fields, "-f", "step", *shown), lambda: _uprobe_with_fields(fields))
+    yield Row("the same with `--show` of two integer fields", ours, "ns", "bpftrace's uprobe", theirs, faster(2))
     marked, lttng = loop("hit_traced", "-DSITE_MARK"), loop("hit_lttng", "-DSITE_LTTNG", "-llttng-ust", "-ldl")
     ours, theirs = _by_turns(_ours(marked, "-e", "step"), lambda: _lttng(lttng))
     yield Row("recording a marker of two integers", ours, "ns", "LTTng-UST", theirs, faster(3))

@@ -23,6 +23,21 @@ __attribute__((noipa)) long step(long first, long second)
 }
 #define SITE(first, second) step(first, second)
 
+#elif defined SITE_FIELDS
+struct request {
+    long id, size;
+};
+
+__attribute__((noipa)) long step(const struct request *request)
+{
+    static volatile long sum;
+
+    return sum += request->id ^ request->size;
+}
+
+static struct request current; /* not on the stack, whose page a hit need not check */
+#define SITE(first, second) (current = (struct request){first, second}, step(&current))
+
 #elif defined SITE_LTTNG
 #define LTTNG_UST_TRACEPOINT_CREATE_PROBES
 #define LTTNG_UST_TRACEPOINT_DEFINE

@@ -55,7 +55,7 @@ def test_commands(page, tmp_path):
     result = capture("bash", "-eo", "pipefail", "-c", script, cwd=tmp_path, env=environment, timeout=120)
     assert result.returncode == 0, result.stderr
     # A comment that looks like a marker's line says what the command prints.
-    for expected in re.findall(r"# ((?:req_\w+|python:\w+|log): .*|total \d.*)", script):
+    for expected in re.findall(r"# ((?:req_\w+|python:\w+|log|\w+:(?:entry|return)|\w+\.c:\d+): .*|total \d.*)", script):
         assert expected in result.stdout + result.stderr
 
 
@@ -69,6 +69,7 @@ def test_recipes(ordinary):
         r"(?m)\A.*\n +1 .* python:import__find__load  asyncio$",
         r"python:gc  2\n(.*\n)*.* #+\n",
         r"getenv  getenv < .* < Py_BytesMain < ",
+        r"PyDict_SetItem  str\n",
         r" PyImport_ImportModuleLevelObject\n",
     ]
     with postgres(ordinary) as postmaster:
