@@ -76,6 +76,7 @@ $(BIN)/pip:
 PACKAGING := pyproject.toml hatch_build.py c_src/launcher/markpatch.c
 
 $(VENV)/installed: $(PACKAGING) | $(BIN)/pip
+	@CI= sh tests/packages.sh libdw1
 	$(BIN)/pip install -q -e .
 	@touch $@
 

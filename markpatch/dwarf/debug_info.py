@@ -35,10 +35,10 @@ class _Span(NamedTuple):
     entry: Entry
 
 
-class _OpenFile:
+class _Handles:
     """The handles of libelf and libdw for some bytes. They are closed when the last entry from them is gone."""
 
-    def __init__(self, data: Contents, shared: "_OpenFile | None" = None) -> None:
+    def __init__(self, data: Contents, shared: "_Handles | None" = None) -> None:
         """`shared` is the file to which dwz has moved what several files have in common. Raises DebugInfoError."""
         library = libdw()
         elf = library.elf_memory(address_of_bytes(data), len(data))
@@ -83,7 +83,7 @@ class DebugInfo:
             raise DebugInfoError(str(error)) from None
         self._path = stored.path
         self._images = [readable_image(file) for file in (stored, shared) if file]
-        self._file = _OpenFile(self._images[0], _OpenFile(self._images[1]) if shared else None)
+        self._file = _Handles(self._images[0], _Handles(self._images[1]) if shared else None)
         self._functions: dict[Entry, list[_Span]] = {}  # by unit, in order
         self._section = functools.cache(self._read_section)
 

@@ -1,6 +1,7 @@
 """Finds the code of a source line, such as `store.c:42`. Anything here raises DebugInfoError if that is damaged."""
 
 import os
+import sys
 from collections import defaultdict
 
 from markpatch.classes import NamedTuple
@@ -22,6 +23,7 @@ class LineCopy(NamedTuple):
     function: Entry  # the function whose code they are in
     owner: Entry | None  # the function or the inlined copy that has the line's variables, if that is known
     statements: list[Statement]  # in order of address
+    own_lines: range  # of the source file, from the start of the line's function to that of the next
 
 
 def has_source(lines: LineTable, file: str) -> bool:
@@ -32,26 +34,26 @@ def has_source(lines: LineTable, file: str) -> bool:
 def copies_of_line(lines: LineTable, file: str, line: int) -> list[LineCopy]:
     """Return every copy of a line. That of a function's name stands for its first. Raises NoSuchLineError."""
     units = [(unit, paths) for unit in lines.info.units if (paths := _paths_like(lines, unit, file))]
-    copies: dict[tuple[Entry, Entry | None], list[Statement]] = defaultdict(list)
+    copies: dict[tuple[Entry, Entry | None, range], list[Statement]] = defaultdict(list)
     sources, is_heading = set(), False
     for unit, paths in units:
         statements = [each for each in lines.of_unit(unit).statements_of(line) if each.source.file in paths]
         finder = _OwnerFinder(lines, unit, paths, line)
-        is_heading |= finder.first_line == line
+        is_heading |= finder.own_lines.start == line
         for statement in statements:
             function = lines.info.function_at(statement.address)
             if function and lines.info.unit_at(statement.address) == unit:  # or else the linker has discarded it
-                copies[function, finder.owner_at(function, statement.address)].append(statement)
+                copies[function, finder.owner_at(function, statement.address), finder.own_lines].append(statement)
                 sources.add(paths[statement.source.file])
     if len(sources) > 1:
         listed = ", ".join(sorted(sources)[:_MOST_LISTED])
         raise NoSuchLineError(printable(f"several files are named so, and more of the path must be given: {listed}"))
     if copies:
-        return [LineCopy(function, owner, statements) for (function, owner), statements in copies.items()]
+        return [LineCopy(function, owner, found, own_lines) for (function, owner, own_lines), found in copies.items()]
     if not units:
         raise NoSuchLineError(f"its debug information names no source file '{file}'")
     before, after = _nearest_with_code(lines, units, line)
-    if is_heading and after and not any(_OwnerFinder(lines, *unit, after).first_line > line for unit in units):
+    if is_heading and after and not any(_OwnerFinder(lines, *unit, after).own_lines.start > line for unit in units):
         return copies_of_line(lines, file, after)
     nearest = ", ".join(str(number) for number in (before, after) if number)
     raise NoSuchLineError(
@@ -85,7 +87,9 @@ class _OwnerFinder:
     def __init__(self, lines: LineTable, unit: Entry, paths: dict[str, str], line: int) -> None:
         self._info, self._paths, self._line = lines.info, paths, line
         functions = [each for each in self._info.contents_of(unit).functions() if not _is_lambda(each)]
-        self.first_line = max(map(self._start_of, functions), default=0)  # of the last function to start by the line
+        starts = [source.line for source in map(declared_at, functions) if source and source.file in paths]
+        first = max((start for start in starts if start <= line), default=0)
+        self.own_lines = range(first, min((start for start in starts if start > line), default=sys.maxsize))
 
     def owner_at(self, function: Entry, address: int) -> Entry | None:
         """Return the copy of the line's function that a statement at an address belongs to."""
@@ -96,7 +100,7 @@ class _OwnerFinder:
         return owners[0] if len(owners) == 1 else None
 
     def _may_hold_line(self, function: Entry) -> bool:
-        return self._start_of(function) >= max(self.first_line, 1)
+        return self._start_of(function) >= max(self.own_lines.start, 1)
 
     def _start_of(self, function: Entry) -> int:
         """Return a function's first line, or 0 if it starts after the line or in another file."""

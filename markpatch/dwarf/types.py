@@ -47,7 +47,7 @@ _BY_ENCODING = {
 }
 
 
-class Member(NamedTuple):
+class DataMember(NamedTuple):
     """A data member of a record, which may come from a base class or from a member that has no name."""
 
     name: str
@@ -138,11 +138,11 @@ class Type:
         return names
 
     @functools.cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[DataMember]:
         """The data members of a record, those of its base classes first."""
         return list(self._members(0, _DEEPEST))
 
-    def _members(self, start: int | None, depth: int) -> Iterator[Member]:
+    def _members(self, start: int | None, depth: int) -> Iterator[DataMember]:
         """Yield the members of a record that lies `start` bits into another."""
         if not depth:
             raise DebugInfoError(_TOO_DEEP)
@@ -153,7 +153,7 @@ class Type:
             offset = _bit_offset(child, own_type)
             offset = None if start is None or offset is None else start + offset
             if name := child.name:
-                yield Member(name, own_type, offset, child.number(At.BIT_SIZE))
+                yield DataMember(name, own_type, offset, child.number(At.BIT_SIZE))
             elif own_type.category is Category.RECORD:
                 yield from own_type._members(offset, depth - 1)
 

@@ -24,7 +24,7 @@ class Member(NamedTuple):
     contents: Contents
 
 
-class _Entry(NamedTuple):
+class _Stored(NamedTuple):
     """A member, or one of the archive's own tables."""
 
     name: bytes
@@ -74,7 +74,7 @@ def _is_table(name: bytes) -> bool:
     return name in (*_GNU_INDEXES, *_BSD_INDEXES, _LONG_NAMES)
 
 
-def _entries(path: str, data: Contents) -> Iterator[_Entry]:
+def _entries(path: str, data: Contents) -> Iterator[_Stored]:
     """Yield every entry of an archive in order, including its own tables."""
     at = len(_ARCHIVE)
     while at < len(data):
@@ -89,11 +89,11 @@ def _entries(path: str, data: Contents) -> Iterator[_Entry]:
         if name.startswith(b"#1/") and name[3:].isdigit():  # BSD: the name precedes the contents
             name_end = min(start + int(name[3:]), end)
             name, start = data[start:name_end].rstrip(b"\0"), name_end
-        yield _Entry(name, at, start, end)
+        yield _Stored(name, at, start, end)
         at = end + end % 2
 
 
-def _entry_bytes(data: Contents, entry: _Entry, contents: bytes | None) -> bytes:
+def _entry_bytes(data: Contents, entry: _Stored, contents: bytes | None) -> bytes:
     """Return an entry's header, contents and padding. `contents` replaces the stored ones unless it is None."""
     if contents is None:
         return data[entry.header : entry.end + entry.end % 2]

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from markpatch.classes import NamedTuple
+from markpatch.dwarf.line_names import source_line
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import SHF_EXECINSTR
 from markpatch.elf.objects import ObjectFile
@@ -17,6 +18,7 @@ from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.patching.byte_patterns import addresses_matching, parse_byte_pattern
 from markpatch.probes.function_names import FunctionNames
+from markpatch.probes.probe import UnpatchableError
 from markpatch.regexes import regex
 
 _NAME_AND_OFFSET = regex(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
@@ -134,6 +136,9 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
             if 0 <= named.offset < section.size:
                 yield Spot(elf, elf.code_address(section.address + named.offset))
         return
+    if not is_object and source_line(named.name):
+        yield from (Spot(elf, address + named.offset) for address in _beginnings(elf, named.name))
+        return
     extents = [(elf.code_address(symbol.value), symbol.size) for symbol in definitions(elf, named.name)]
     extents = extents or [(section.address, section.size) for section in sections if section.name == named.name]
     extents = extents or list(_functions(elf, named.name))
@@ -143,6 +148,16 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
         if (size and not 0 <= named.offset < size) or not elf.keeps_distance(start, start + named.offset):
             raise RefusedError(f"{elf.path}: '{named.name}' has {size:#x} bytes, so {named.offset:+#x} is outside it")
         yield Spot(elf, start + named.offset)
+
+
+def _beginnings(elf: ElfFile, line: str) -> list[int]:
+    """Return where each copy of a source line begins, which is where -f traces it. Raises RefusedError."""
+    from markpatch.probes.source_lines import line_addresses
+
+    try:
+        return line_addresses(elf, line)
+    except UnpatchableError as why:
+        raise RefusedError(f"{elf.path}: {line}: {why}") from None
 
 
 def _functions(elf: ElfFile, pattern: str) -> dict[tuple[int, int], str]:

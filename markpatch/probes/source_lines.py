@@ -1,27 +1,23 @@
-"""Source lines as a source of probes: one event each time that the program begins a line, in any copy of it.
-
-A line table has many rows for one line, and they mean different things. Optimizing gcc marks just the start of each
-statement, in each copy that it makes. Other tables mark every return to the line, so there only the first row on each
-way through the function counts.
-"""
+"""Source lines as a source of probes: one event each time that the program begins a line, in any copy of it."""
 
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.go_code import GoCode, is_go
+from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.arch.neutral import Instruction, Trait, Transfer
-from markpatch.dwarf.functions import is_by_gcc
+from markpatch.arch.neutral import Instruction, Trait
 from markpatch.dwarf.libdw import DebugInfoError
 from markpatch.dwarf.line_names import source_line
 from markpatch.dwarf.line_places import LineCopy, NoSuchLineError, copies_of_line
 from markpatch.dwarf.lines import Statement
-from markpatch.dwarf.prologues import prologue_end
 from markpatch.elf.debug_files import attach_debug_file
+from markpatch.elf.file import ElfFile
+from markpatch.markers import find_markers
 from markpatch.probes.convention import Convention
 from markpatch.probes.keys import ProbeKey, ValueRequest
+from markpatch.probes.line_beginnings import BeginningFinder
 from markpatch.probes.locations import Locator
-from markpatch.probes.probe import Probe, ProbePoint, UnpatchableError, ValueGap
+from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError, ValueGap
 from markpatch.probes.values.functions import FileValues
-from markpatch.probes.values.signatures import is_unoptimized
 from markpatch.probes.values.statements import StatementValues
 
 _UNSURE = "the optimizer has mixed its code with that of other lines, so its events may be too many or too few"
@@ -30,12 +26,21 @@ _UNSURE = "the optimizer has mixed its code with that of other lines, so its eve
 def line_probe(analysis: ProgramAnalysis, locator: Locator, key: ProbeKey) -> Probe:
     """Return the probe of a source line. Raises UnpatchableError."""
     attach_debug_file(analysis.elf)
+    if not analysis.elf.dwarf_file.has_debug_information:
+        raise UnpatchableError("it has no debug information")
     try:
         return _LineProbe(analysis, locator, key).describe()
     except (NoSuchLineError, UnknownExitsError) as why:
         raise UnpatchableError(str(why)) from None
     except DebugInfoError as why:
         raise UnpatchableError(f"its debug information cannot be read: {why}") from None
+
+
+def line_addresses(elf: ElfFile, line: str) -> list[int]:
+    """Return the instruction at which each copy of a line, such as `store.c:42`, begins. Raises UnpatchableError."""
+    analysis = ProgramAnalysis(Program(elf), [])
+    probe = line_probe(analysis, Locator(analysis), ProbeKey(ProbeKind.SOURCE_LINE, line, None, line))
+    return [point.address for point in probe.points]
 
 
 class _LineProbe:
@@ -48,6 +53,9 @@ class _LineProbe:
         self._lines = self._file.lines
         self._go_code = GoCode(analysis.program) if is_go(analysis.elf) else None
         self._is_unsure = False
+        self._marker_sites = {
+            site.address for marker in find_markers(analysis.elf) for site in marker.sites if site.switch
+        }
 
     def describe(self) -> Probe:
         """Return the probe."""
@@ -55,10 +63,15 @@ class _LineProbe:
         place = source_line(key.name)
         assert place is not None
         copies = copies_of_line(self._lines, *place)
+        first_column = min(statement.column for copy in copies for statement in copy.statements)
         for copy in copies:
             body = self._body_of(copy)
-            for statement in self._beginnings(copy, body, copies):
+            beginnings = BeginningFinder(self._lines, copy, body, self._analysis.switches).find(first_column)
+            self._is_unsure |= beginnings.is_unsure
+            for statement in beginnings.statements:
                 instruction = self._instruction_for(statement, body)
+                if statement.address in self._marker_sites:
+                    statement = statement._replace(address=instruction.address, view=0)
                 values = StatementValues(self._file, copy, statement, instruction.isa)
                 report = values.report(key.request or ValueRequest(), gaps)
                 self._is_unsure |= instruction.address in points
@@ -76,47 +89,10 @@ class _LineProbe:
             raise UnpatchableError("without the file's own symbols, its code cannot be told from its data")
         return body_of(self._analysis, function)
 
-    def _beginnings(self, copy: LineCopy, body: Body, all_copies: list[LineCopy]) -> list[Statement]:
-        """Return those statements of a copy at which the line begins."""
-        start, is_optimized = copy.function.ranges()[0].start, not is_unoptimized(copy.function)
-        if is_optimized and is_by_gcc(copy.function):
-            column = min(statement.column for each in all_copies for statement in each.statements)
-            firsts = [statement for statement in copy.statements if statement.column == column]
-            # Such a statement may lie just before the label, and then the jumps to that do not pass it.
-            self._is_unsure |= any(not each.is_last_at_address and body.jumps_to(each.address) for each in firsts)
-            return firsts
-        by_address = {statement.address: statement for statement in reversed(copy.statements)}
-        firsts = [by_address[address] for address in self._first_arrivals(body, start, set(by_address))]
-        columns = {statement.column for statement in firsts}
-        self._is_unsure |= is_optimized and sum(each.column in columns for each in by_address.values()) > len(firsts)
-        if not is_optimized and firsts[0].address == start:  # The parameters have not been stored yet.
-            return [firsts[0]._replace(address=prologue_end(self._lines, copy.function) or start)]
-        return firsts
-
-    def _first_arrivals(self, body: Body, start: int, addresses: set[int]) -> list[int]:
-        """Return those of some addresses that a call can come to without passing another of them.
-
-        If no jump leads to any, as in an exception handler, that is the lowest.
-        """
-        seen, waiting = {start}, [start]
-        while waiting:
-            instruction = body.instruction_at(waiting.pop())
-            if instruction and instruction.address not in addresses:
-                new = set(self._successors(instruction)) - seen
-                seen |= new
-                waiting += new
-        return sorted(addresses & seen) or [min(addresses)]
-
-    def _successors(self, instruction: Instruction) -> list[int]:
-        found = [instruction.end] if instruction.falls_through else []
-        if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
-            found.append(instruction.target)
-        return [*found, *self._analysis.switches.get(instruction.address, ())]
-
     def _instruction_for(self, statement: Statement, body: Body) -> Instruction:
-        """Return the instruction before which a statement's stub is to run."""
+        """Return the instruction before which a statement's stub is to run. Some must stay where they are."""
         instruction = body.instruction_at(statement.address)
-        if instruction and instruction.traits & Trait.LANDING_PAD:
+        while instruction and (instruction.traits & Trait.LANDING_PAD or instruction.address in self._marker_sites):
             instruction = body.instruction_at(instruction.end)
         if instruction is None:
             raise UnpatchableError(f"at {statement.address:#x}, no instruction is known to start")

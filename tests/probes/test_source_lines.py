@@ -131,3 +131,28 @@ def test_two_files_of_one_name_need_more_of_the_path(tmp_path):
     path = build(tmp_path / "program", tmp_path / "a/util.c", tmp_path / "b/util.c", "-g")
     assert "several files are named so" in cli("trace", "-f", "util.c:1", "--", path).err
     assert fields_of(path, "a/util.c:1") == [("a/util.c:1", {})]
+
+
+def test_a_line_is_a_place_to_patch(tmp_path):
+    path = store(tmp_path, "-g", "-O0")
+    markpatch.patch(path, [markpatch.Insert(line("second"), "mov dword ptr [rbp - 4], 40")], output=tmp_path / "new")
+    assert fields_of(tmp_path / "new", "main", show=["sink"])[1][1] == {"sink": 42 * 3}
+    with pytest.raises(markpatch.RefusedError, match="could be any of 2 places"):
+        markpatch.patch(path, [markpatch.Insert(line("put"), "nop")], dry_run=True)
+
+
+@pytest.mark.parametrize("level", ["-O0", "-O2", "-O3"])
+def test_a_macro_counts_once_and_an_unrolled_loop_in_each_round(level, tmp_path):
+    text = """#include <markpatch.h>
+    volatile int sink, rounds = 5;
+    #define TWICE(n) do { sink = n; if (sink > 1) sink = 2 * n; } while (0)
+    int main(void) {
+        for (int n = 0; n < 3; n++)
+            TWICE(n);
+        for (int n = 0; n < rounds; n++)
+            MARK(round, "%d", n);
+    }"""
+    rows = markpatch.stat(
+        functions=["program.c:6", "program.c:8"], command=[build_text(tmp_path, text, "-g", level)]
+    ).rows
+    assert {row.name: row.count for row in rows} == {"program.c:6": 3, "program.c:8": 5}

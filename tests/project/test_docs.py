@@ -55,7 +55,9 @@ def test_commands(page, tmp_path):
     result = capture("bash", "-eo", "pipefail", "-c", script, cwd=tmp_path, env=environment, timeout=120)
     assert result.returncode == 0, result.stderr
     # A comment that looks like a marker's line says what the command prints.
-    for expected in re.findall(r"# ((?:req_\w+|python:\w+|log|\w+:(?:entry|return)|\w+\.c:\d+): .*|total \d.*)", script):
+    for expected in re.findall(
+        r"# ((?:req_\w+|python:\w+|log|\w+:(?:entry|return)|\w+\.c:\d+): .*|total \d.*)", script
+    ):
         assert expected in result.stdout + result.stderr
 
 

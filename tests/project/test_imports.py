@@ -23,7 +23,12 @@ ON_DEMAND = (
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),
-    *("markpatch.probes.spellings", "markpatch.probes.thunks", "markpatch.tracing.control.inlining_notices"),
+    *(
+        "markpatch.probes.source_lines",
+        "markpatch.probes.spellings",
+        "markpatch.probes.thunks",
+        "markpatch.tracing.control.inlining_notices",
+    ),
 )
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
 NOT_FOR_PRINTING = "markpatch.tracing.recording"
