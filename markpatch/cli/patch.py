@@ -31,7 +31,7 @@ def register(verbs: Verbs) -> None:
     )
     parser.add_argument("file", metavar="FILE", help="an executable, library, object file, archive or kernel module")
     for option, value, text in (
-        ("--at", "PLACE", "an instruction: its address, NAME[+OFFSET], FILE:NAME or bytes:HEX"),
+        ("--at", "PLACE", "an instruction: its address, NAME[+OFFSET], FILE:NAME, FILE:LINE or bytes:HEX"),
         ("--expect", "HEX", "change nothing unless these bytes are there"),
         ("--replace", "ASM", "run this in its place; `;` goes between instructions"),
         ("--insert", "ASM", "run this before it"),

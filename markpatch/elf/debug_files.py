@@ -4,7 +4,6 @@ import os
 import zlib
 from collections.abc import Iterator
 
-from markpatch.elf.compression import unpacked
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.headers import ET_REL
 from markpatch.elf.symbols import SymbolTable
@@ -46,6 +45,8 @@ def function_symbols(elf: ElfFile) -> SymbolTable:
     attach_debug_file(elf)
     if elf.has_symbol_table or not (packed := elf.contents_named(".gnu_debugdata")):
         return elf.symbols
+    from markpatch.elf.compression import unpacked
+
     where = f"{elf.path}(.gnu_debugdata)"
     try:
         embedded = ElfFile(where, unpacked(where, packed))
