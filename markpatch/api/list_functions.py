@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from markpatch.api import PathLike
 from markpatch.api.common.sources import Sources
 from markpatch.classes import dataclass
+from markpatch.dwarf.line_names import source_line
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
-from markpatch.errors import BadFileError, MarkpatchError
+from markpatch.errors import BadFileError, MarkpatchError, RefusedError
 from markpatch.probes.keys import ProbeKey, ValueRequest
-from markpatch.probes.probe import ENTRY, ProbeKind
+from markpatch.probes.probe import ENTRY, ProbeKind, UnpatchableError
 from markpatch.progress import tracked, working
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process, left_out
 from markpatch.tracing.control.function_matcher import FunctionChooser
 from markpatch.tracing.control.function_refusals import function_refusals
+from markpatch.tracing.control.line_matcher import LineChooser
 from markpatch.tracing.function_selector import parse_function
 
 _NOT_LINKED = "it is in an object file, and a trace needs a linked program"
@@ -24,7 +26,10 @@ _NOT_LINKED = "it is in an object file, and a trace needs a linked program"
 
 @dataclass(frozen=True, slots=True)
 class ListedFunction:
-    """A function, or one of a compiler's copies of it. What debug information does not say is None."""
+    """A function, or one of a compiler's copies of it. What debug information does not say is None.
+
+    A copy of a source line has its own name, address and line, and the symbol and signature of the function around it.
+    """
 
     name: str  # as a trace shows it
     symbol: str
@@ -71,7 +76,9 @@ class _Lister:
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._cache = ModuleCache()
-        self._selectors = list(map(parse_function, patterns))
+        selectors = list(map(parse_function, patterns))
+        self._selectors = [selector for selector in selectors if not source_line(selector.pattern)]
+        self._lines = LineChooser([each for each in selectors if each not in self._selectors], ValueRequest())
         self._choosers: list[FunctionChooser] = []
         self._functions: list[ListedFunction] = []
         self._notices: list[str] = []
@@ -120,12 +127,17 @@ class _Lister:
         for selector in self._selectors:
             if all(selector in chooser.unmatched() for chooser in self._choosers):
                 raise self._choosers[0].complaint(where, selector)
+        for error in self._lines.errors(where).values():
+            raise error
         return FunctionListing(tuple(self._functions), tuple(self._notices))
 
     def _choose(self, executable: ElfFile | None, libraries: Sequence[ElfFile]) -> dict[ElfFile, list[ProbeKey]]:
         """Return the probes of a trace of one program. The names in it do not depend on any other program's."""
         self._choosers.append(chooser := FunctionChooser(self._selectors, ValueRequest(), self._cache.function_names))
-        return chooser.keys(executable, libraries)
+        keys = chooser.keys(executable, libraries)
+        for file, lines in self._lines.keys(executable, libraries).items():
+            keys[file] = [*keys.get(file, ()), *lines]
+        return keys
 
     def _add(self, file: ElfFile, keys: Sequence[ProbeKey], refusals: dict[ProbeKey, str]) -> None:
         reasons = {key.place: refusals[key] for key in keys if key in refusals}
@@ -136,6 +148,9 @@ class _Lister:
             for key in tracked(entries, "reading signatures")
             for function in self._copies(file, key, sources, reasons.get(key.place))
         ]
+        for key in keys:
+            if key.kind == ProbeKind.SOURCE_LINE:
+                found += self._line_copies(file, key, sources, reasons.get(key.place))
         self._functions += sorted(found, key=lambda function: (function.name, function.address))
         self._notices += sources.notices
         if not file.dwarf_file.has_debug_information:
@@ -158,3 +173,23 @@ class _Lister:
                 source.line if source else None,
                 refusal,
             )
+
+    def _line_copies(
+        self, file: ElfFile, key: ProbeKey, sources: Sources, refusal: str | None
+    ) -> Iterator[ListedFunction]:
+        """Yield each place at which a source line is traced. Raises RefusedError if none is known."""
+        try:
+            if isinstance(file, ObjectFile):
+                raise UnpatchableError(_NOT_LINKED)
+            points = self._cache.describe(file, key).points
+        except UnpatchableError as why:
+            raise RefusedError(key.refusal(file.path, str(why))[1]) from None
+        typed = source_line(key.name)
+        assert typed is not None
+        for address in dict.fromkeys(point.address for point in points):
+            function = file.symbols.function_at(address)
+            symbol = function.name if function else None
+            signature = sources.declaration_at(function.start, symbol)[0] if function else None
+            found = sources.line_at(address)  # A statement can share its address with one on another line.
+            path, line = found if found and found.line == typed[1] else typed
+            yield ListedFunction(key.name, symbol or "", file.path, address, signature, path, line, refusal)

@@ -14,6 +14,11 @@ from markpatch.api.common.sources import Sources
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.classes import NamedTuple, dataclass
+from markpatch.dwarf.debug_info import debug_info_of
+from markpatch.dwarf.libdw import DebugInfoError
+from markpatch.dwarf.line_names import source_line
+from markpatch.dwarf.line_places import NoSuchLineError, copies_of_line
+from markpatch.dwarf.lines import LineTable
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
@@ -21,7 +26,7 @@ from markpatch.errors import BadFileError, MarkpatchError, RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import IsaName, Marker
 from markpatch.names import traced_name
-from markpatch.patching.places import find_place, stated_isa
+from markpatch.patching.places import find_place, line_beginnings, stated_isa
 from markpatch.progress import working
 
 _USUAL_CONTEXT = 12  # instructions on each side of a place
@@ -66,10 +71,11 @@ class _Row(NamedTuple):
 
 
 @working("reading code")
-def show_place(path: PathLike, place: str | int, context: int | None = None) -> PlaceView:
+def show_place(path: PathLike, place: str | int, context: int | None = None) -> list[PlaceView]:
     """Return `context` instructions on each side of a PLACE, within its function.
 
-    By default that is a dozen, or all of the function if the place is its start.
+    By default that is a dozen, or all of the function if the place is its start. A source line has a view for each of
+    its copies, and any other place has one.
     """
     if context is not None and context < 0:
         raise MarkpatchError(f"the number of instructions must be at least 0, not {context}")
@@ -77,10 +83,32 @@ def show_place(path: PathLike, place: str | int, context: int | None = None) -> 
     files = list(open_all(where))
     if any(elf.is_debug_file for elf in files):
         raise BadFileError(f"{where}: {DEBUG_FILE}")
+    is_linked = len(files) == 1 and not isinstance(files[0], ObjectFile)
+    if is_linked and isinstance(place, str) and source_line(place) and not place.startswith("bytes:"):
+        viewer = _Viewer(files[0])
+        return [viewer.view(address, None, context) for address in sorted(_line_starts(files[0], place))]
     elf, address = find_place(where, files, place)
     if not elf.is_code(address):
         raise RefusedError(with_places(elf, f"{elf.path}: it has no code at {address:#x}"))
-    return _Viewer(elf).view(address, stated_isa(elf, place), context)
+    return [_Viewer(elf).view(address, stated_isa(elf, place), context)]
+
+
+def _line_starts(elf: ElfFile, place: str) -> set[int]:
+    """Return where each copy of a source line begins. Raises RefusedError.
+
+    That is where a trace or a patch would go. If those are refused, as in a function that has been patched, it is at
+    the copy's first statement.
+    """
+    try:
+        return set(line_beginnings(elf, place))
+    except RefusedError as refusal:
+        line = source_line(place)
+        if line is None or not elf.dwarf_file.has_debug_information:
+            raise
+        try:
+            return {copy.statements[0].address for copy in copies_of_line(LineTable(debug_info_of(elf)), *line)}
+        except (DebugInfoError, NoSuchLineError):
+            raise refusal from None
 
 
 class _Viewer:

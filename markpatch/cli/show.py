@@ -57,7 +57,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _show_places(arguments: argparse.Namespace) -> int:
-    views = [markpatch.show_place(arguments.file, place, arguments.context) for place in arguments.places]
+    views = [view for at in arguments.places for view in markpatch.show_place(arguments.file, at, arguments.context)]
     say_all(dict.fromkeys(notice for view in views for notice in view.notices))
     for index, view in enumerate(views):
         title = styled(view.name or f"{view.address:#x}", "bold")

@@ -137,7 +137,7 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
                 yield Spot(elf, elf.code_address(section.address + named.offset))
         return
     if not is_object and source_line(named.name):
-        yield from (Spot(elf, address + named.offset) for address in _beginnings(elf, named.name))
+        yield from (Spot(elf, address + named.offset) for address in line_beginnings(elf, named.name))
         return
     extents = [(elf.code_address(symbol.value), symbol.size) for symbol in definitions(elf, named.name)]
     extents = extents or [(section.address, section.size) for section in sections if section.name == named.name]
@@ -150,7 +150,7 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
         yield Spot(elf, start + named.offset)
 
 
-def _beginnings(elf: ElfFile, line: str) -> list[int]:
+def line_beginnings(elf: ElfFile, line: str) -> list[int]:
     """Return where each copy of a source line begins, which is where -f traces it. Raises RefusedError."""
     from markpatch.probes.source_lines import line_addresses
 
