@@ -4,7 +4,7 @@ Anything here raises DebugInfoError if the information is damaged.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_size_t, c_uint64
 
 from markpatch.classes import NamedTuple
@@ -207,12 +207,16 @@ class Entry:
 
     def locations_touching(self, address: int, name: int = At.LOCATION) -> Iterator[ListedLocation]:
         """Yield the locations whose ranges hold an address or end there, in the order of their list."""
+        return self.locations(lambda start, end: start <= address <= end, name)
+
+    def locations(self, is_wanted: Callable[[int, int], bool], name: int = At.LOCATION) -> Iterator[ListedLocation]:
+        """Yield the locations whose ranges pass a test."""
         if (found := self._attribute(name, is_own=True)) is None:
             return
         base, start, end, operations, count = c_uint64(), c_uint64(), c_uint64(), POINTER(DwarfOp)(), c_size_t()
         results, at, position = tuple(map(byref, (base, start, end, operations, count))), 0, 0
         while at := checked(libdw().dwarf_getlocations(byref(found), at, *results)):
-            if start.value <= address <= end.value:
+            if is_wanted(start.value, end.value):
                 expression = tuple(_decoded(found, operations, index) for index in range(count.value))
                 yield ListedLocation(position, start.value, end.value, expression)
             position += 1

@@ -1,6 +1,7 @@
 """Locates a function's arguments and its result by the calling convention alone, which needs no debug information."""
 
 import functools
+from collections.abc import Sequence
 
 from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import STUBS
@@ -44,10 +45,22 @@ class Convention:
 
     def argument_locations(self, isa: IsaName, types: tuple[FieldType, ...], pushed: int) -> dict[int, Location]:
         """Return where a function finds arguments of some types, by index. One of unknown type is like a pointer."""
-        kinds = [ArgumentKind(kind.size or self._pointer_size, kind.kind == TypeKind.DOUBLE) for kind in types]
-        places = STUBS[isa].convention.places(kinds, pushed)
-        operands = [_operand(place, *kind) for place, kind in zip(places, kinds, strict=True)]
-        return self._locator.locate_all("", 0, isa, operands).locations
+        kinds = list(map(self.kind_of, types))
+        located = enumerate(self.part_locations(isa, kinds, pushed))
+        return {index: location for index, (location,) in located if location}
+
+    def kind_of(self, field_type: FieldType) -> ArgumentKind:
+        """Return how a value of some type is passed."""
+        return ArgumentKind(field_type.size or self._pointer_size, field_type.kind == TypeKind.DOUBLE)
+
+    def part_locations(self, isa: IsaName, kinds: Sequence[ArgumentKind], pushed: int) -> list[list[Location | None]]:
+        """Return the location of each argument, or of its parts. A record on the stack has that of its first word."""
+        found = []
+        for kind, places in zip(kinds, STUBS[isa].convention.places(kinds, pushed), strict=True):
+            parts = [kind] if kind.parts is None else kind.parts or [ArgumentKind(self._pointer_size)]
+            operands = (_operand(place, part.size, part.is_float) for place, part in zip(places, parts, strict=False))
+            found.append([self._located(isa, operand) for operand in operands])
+        return found
 
     def _located(self, isa: IsaName, operand: Operand) -> Location | None:
         return self._locator.locate_all("", 0, isa, [operand]).locations.get(0)

@@ -74,5 +74,6 @@ def print_guard(locator: Locator, markers: Sequence[Marker]) -> Probe:
 def _site_before(call: Instruction) -> DeclaredSite:
     convention = STUBS[call.isa].convention
     size = convention.pointer_size
-    places = convention.places(_ARGUMENT_COUNT * [ArgumentKind(size)], pushed=-convention.first_on_stack)
+    kinds = _ARGUMENT_COUNT * [ArgumentKind(size)]
+    places = [place for (place,) in convention.places(kinds, pushed=-convention.first_on_stack)]
     return DeclaredSite(call.address, call.isa, [Operand("", size, False, False, place) for place in places])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from markpatch.arch.aarch64.encoder import ENCODER
-from markpatch.arch.calling_convention import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention, RecordPassing
 from markpatch.arch.cfi import shown_return_address
 from markpatch.arch.interface import SavedAt
 from markpatch.arch.neutral import Instruction
@@ -31,7 +31,14 @@ class _AArch64Stubs(ProbeStubs):
 
     stack_pointer = _FRAME + _PUSHED
     switch_width = 4
-    convention = CallingConvention(8, "sp", "x0", tuple(f"x{n}" for n in range(8)), tuple(f"d{n}" for n in range(8)))
+    convention = CallingConvention(
+        8,
+        "sp",
+        "x0",
+        tuple(f"x{n}" for n in range(8)),
+        tuple(f"d{n}" for n in range(8)),
+        records=RecordPassing.SMALL_OR_BY_REFERENCE,
+    )
     dwarf_registers: ClassVar = {n: f"x{n}" for n in range(31)} | {31: "sp"} | {64 + n: f"d{n}" for n in range(32)}
     dwarf_preserved = frozenset([*range(19, 30), 31])
     modifiers: ClassVar = {

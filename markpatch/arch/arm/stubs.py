@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from markpatch.arch.arm.encoder import ENCODERS, ArmEncoder
 from markpatch.arch.arm.operands import CORE_NUMBERS
-from markpatch.arch.calling_convention import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention, RecordPassing
 from markpatch.arch.cfi import shown_return_address
 from markpatch.arch.interface import SavedAt
 from markpatch.arch.stubs import (
@@ -35,7 +35,15 @@ class _ArmStubs(ProbeStubs):
     modifiers: ClassVar[dict[str, Modifier]] = {}
     link_register = "lr"
     convention = CallingConvention(
-        4, "sp", "r0", ("r0", "r1", "r2", "r3"), tuple(f"d{n}" for n in range(8)), aligns_pairs=True, high_result="r1"
+        4,
+        "sp",
+        "r0",
+        ("r0", "r1", "r2", "r3"),
+        tuple(f"d{n}" for n in range(8)),
+        aligns_pairs=True,
+        high_result="r1",
+        records=RecordPassing.SPLIT,
+        half_floats=tuple(f"s{n}" for n in range(16)),
     )
     dwarf_registers: ClassVar = {
         **{n: f"r{n}" for n in range(15)},

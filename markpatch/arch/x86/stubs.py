@@ -3,7 +3,7 @@
 import abc
 from typing import ClassVar
 
-from markpatch.arch.calling_convention import CallingConvention
+from markpatch.arch.calling_convention import CallingConvention, RecordPassing
 from markpatch.arch.interface import SavedAt
 from markpatch.arch.stubs import (
     FIRST_VECTOR,
@@ -97,7 +97,13 @@ class _Amd64Stubs(_X86Stubs):
 
     order = (*(f"r{n}" for n in range(15, 7, -1)), "rdi", "rsi", "rdx", "rcx", "rbx", "rbp", "return", "rax", "flags")
     convention = CallingConvention(
-        8, "rsp", "rax", ("rdi", "rsi", "rdx", "rcx", "r8", "r9"), tuple(f"xmm{n}" for n in range(8)), first_on_stack=8
+        8,
+        "rsp",
+        "rax",
+        ("rdi", "rsi", "rdx", "rcx", "r8", "r9"),
+        tuple(f"xmm{n}" for n in range(8)),
+        first_on_stack=8,
+        records=RecordPassing.BY_WORDS,
     )
     dwarf_registers: ClassVar = dict(
         enumerate([*["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp"], *(f"r{n}" for n in range(8, 16))])

@@ -83,7 +83,11 @@ class Machine:
             if operation.code == Operator.PIECE:
                 parts.append((8 * operation.first, self._piece(expression[start:at])))
             elif operation.code == Operator.BIT_PIECE:
-                part = Lost(_NOT_UNDERSTOOD) if operation.second else self._piece(expression[start:at])
+                part = self._piece(expression[start:at])
+                if operation.second and isinstance(part, Computed):
+                    part = part._replace(skipped=part.skipped + operation.second)
+                elif operation.second:
+                    part = Lost(_NOT_UNDERSTOOD)
                 parts.append((operation.first, part))
             else:
                 continue

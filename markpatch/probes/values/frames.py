@@ -10,6 +10,7 @@ from collections.abc import Callable
 from markpatch.arch.stubs import ProbeStubs
 from markpatch.dwarf.constants import At, Operator
 from markpatch.dwarf.entries import Entry, Expression
+from markpatch.dwarf.functions import is_by_gcc
 from markpatch.dwarf.lines import LineTable
 from markpatch.dwarf.prologues import prologue_end
 from markpatch.layouts.dispatcher import NO_REGISTER, OPERAND_RELATIVE, OPERAND_THREAD
@@ -28,6 +29,7 @@ from markpatch.probes.values.storage import (
 )
 
 NOT_STORED_YET = Lost("the function has not stored it yet, and the debug information does not say where it comes in")
+UNTRACKED = Lost("the debug information does not follow the register that points to it")
 _NO_FRAME = "the unwind tables do not say where the frame is"
 
 
@@ -55,9 +57,18 @@ class FrameInBody(Machine):
 
     def storage_of(self, variable: Entry) -> Storage:
         """Return where a parameter or a local is."""
-        if (expression := self._location_of(variable)) is not None:
-            return self.storage(expression)
-        return constant_of(variable) or OPTIMIZED_OUT
+        if (expression := self._location_of(variable)) is None:
+            return constant_of(variable) or OPTIMIZED_OUT
+        return UNTRACKED if self._is_untracked(variable, expression) else self.storage(expression)
+
+    def _is_untracked(self, variable: Entry, expression: Expression) -> bool:
+        """Return whether gcc says that a scratch register points to a variable throughout, which holds only at times.
+
+        It does so for a large record that the convention passes by reference.
+        """
+        number = expression[0].code - Operator.BREG0 if len(expression) == 1 else None
+        is_scratch = number in range(32) and number not in self._stubs.dwarf_preserved
+        return is_scratch and not variable.has_location_list() and is_by_gcc(self._function)
 
     def _location_of(self, variable: Entry) -> Expression | None:
         if self.view is None:
@@ -127,6 +138,8 @@ class FrameAtEntry(FrameInBody):
             return self._incoming_slot(variable)
         if expression is None:
             return constant_of(variable) or OPTIMIZED_OUT
+        if self._is_untracked(variable, expression):
+            return UNTRACKED
         if not variable.has_location_list() and self._names_preserved_register(expression):
             return NOT_STORED_YET
         return _without_places(self.storage(expression), self._is_in_own_frame, NOT_STORED_YET)

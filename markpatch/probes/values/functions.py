@@ -7,6 +7,7 @@ return. A global is read at both.
 import functools
 
 from markpatch.arch import ISAS
+from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import STUBS
 from markpatch.dwarf.constants import At
 from markpatch.dwarf.debug_info import debug_info_of
@@ -17,7 +18,6 @@ from markpatch.dwarf.prologues import prologue_end
 from markpatch.dwarf.types import Category, Type
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import FunctionSymbol
-from markpatch.layouts.dispatcher import OPERAND_MEMORY
 from markpatch.model import IsaName
 from markpatch.names import has_other_parameters, may_lack_result
 from markpatch.probes.boundaries import BoundaryPoint
@@ -29,7 +29,6 @@ from markpatch.probes.fields import (
     UNKNOWN,
     Field,
     FieldType,
-    Location,
     TypeKind,
     argument_name,
 )
@@ -37,21 +36,27 @@ from markpatch.probes.formats import TypedFormat
 from markpatch.probes.keys import ValueRequest
 from markpatch.probes.probe import Report, UnpatchableError, ValueGap
 from markpatch.probes.values.expressions import Machine
-from markpatch.probes.values.frames import NOT_STORED_YET, FrameAtEntry, FrameAtReturn, FrameInBody, is_static
+from markpatch.probes.values.frames import FrameAtEntry, FrameAtReturn, FrameInBody, is_static
 from markpatch.probes.values.globals import Globals
 from markpatch.probes.values.objects import NoSuchValueError, Object, PlainObject, TypedObject, through_references
+from markpatch.probes.values.passing import (
+    completed,
+    contradicts,
+    has_gaps,
+    hidden_kinds,
+    parameter_kinds,
+    storage_at,
+    storage_of,
+)
 from markpatch.probes.values.reports import ReportBuilder
 from markpatch.probes.values.scopes import ERRNO, Scope
 from markpatch.probes.values.signatures import (
-    CHANGED_AT_ONCE,
-    contradicts,
-    conventional_types,
     follows_convention,
     is_unoptimized,
     possibly_assigned,
     result_storage,
 )
-from markpatch.probes.values.storage import Computed, InMemory, Lost, Storage, UnknownValueError, plus
+from markpatch.probes.values.storage import Lost, Storage, UnknownValueError, plus
 from markpatch.probes.values.syntax import parse_value, root_of
 
 MOST_PARTS = 8  # of a parameter that is not asked for by name
@@ -147,31 +152,43 @@ class FunctionValues:
         return scope, frame
 
     def _by_convention(self, scope: Scope, pushed: int, format: TypedFormat | None) -> dict[str, Object]:
-        """Return the arguments that the calling convention locates better than debug information, by their names."""
-        function, found = self._function, dict[str, Object]()
-        declared = () if function is None else conventional_types(function, self._pointer_size)
-        is_usable = follows_convention(function, self._symbol) if function else not has_other_parameters(self._symbol)
+        """Return the arguments that only the calling convention can locate, by their names."""
+        function, parameters = self._function, list(scope.parameters.items())
+        extra_types: tuple[FieldType, ...] = ()  # of the arguments that have no declaration
         if function is None or is_variadic(function):
-            given = (format or untyped(0, self._pointer_size)).types
-            types = (*(declared or ()), *given[len(declared or ()) :])
-            types += untyped(MOST_ARGUMENTS - len(types), self._pointer_size).types
-        else:
-            types = declared or ()
-        is_usable = (is_usable or (function is not None and is_variadic(function))) and declared is not None
-        locations = self._file.convention.argument_locations(self._isa, types, pushed) if is_usable else {}
-        parameters = list(scope.parameters.items())
-        described = {index: own.storage for index, (_, own) in enumerate(parameters) if index in locations}
-        if any(contradicts(storage, _storage_at(locations[index])) for index, storage in described.items()):
-            locations = {}
-        for index, own_type in enumerate(types):
-            storage = _storage_at(locations[index]) if index in locations else Lost(_CHANGED)
-            if index >= len(parameters):
-                found[argument_name(index)] = PlainObject(own_type, storage)
-            elif index in locations and described[index] in (NOT_STORED_YET, CHANGED_AT_ONCE):
-                # One that is optimized out stays unknown, as its callers may not pass it.
-                name, parameter = parameters[index]
-                found[name] = found[argument_name(index)] = TypedObject(parameter.type, storage)
+            given = format.types if format else ()
+            extra_types = (*given, *untyped(MOST_ARGUMENTS - len(given), self._pointer_size).types)[len(parameters) :]
+        elif not any(has_gaps(parameter.storage) for _, parameter in parameters):
+            return {}
+        passed = self._passed_storage(extra_types, pushed)
+        if any(contradicts(own.storage, storage) for (_, own), storage in zip(parameters, passed, strict=False)):
+            passed = []
+        found = dict[str, Object]()
+        for index, (_, located) in enumerate(parameters_of(function)[: len(passed)] if function else ()):
+            name, described = parameters[index]
+            storage = completed(described, located, passed[index])
+            found[name] = found[argument_name(index)] = TypedObject(described.type, storage)
+        for index, own_type in enumerate(extra_types, len(parameters)):
+            found[argument_name(index)] = PlainObject(
+                own_type, passed[index] if index < len(passed) else Lost(_CHANGED)
+            )
         return found
+
+    def _passed_storage(self, extra_types: tuple[FieldType, ...], pushed: int) -> list[Storage]:
+        """Return where the convention has the first arguments, as far as that is certain."""
+        function, convention = self._function, self._file.convention
+        hidden: list[ArgumentKind] | None = []
+        kinds = list(map(convention.kind_of, extra_types))
+        if function is None:
+            is_usable = not has_other_parameters(self._symbol)
+        else:
+            is_usable = follows_convention(function, self._symbol, self._isa) or is_variadic(function)
+            hidden = hidden_kinds(function, STUBS[self._isa].convention)
+            declared = parameter_kinds(function, STUBS[self._isa].convention)
+            kinds = declared + kinds if len(declared) == len(parameters_of(function)) else declared
+        if not is_usable or hidden is None:
+            return []
+        return list(map(storage_of, kinds, convention.part_locations(self._isa, hidden + kinds, pushed)[len(hidden) :]))
 
     def at_exit(self, point: BoundaryPoint) -> Report:
         """Return the report of a return. At a tail jump it says what the return of the jump's target is to report."""
@@ -196,7 +213,7 @@ class FunctionValues:
             field = file.convention.at_return(self._isa, untyped(1, self._pointer_size), 0).fields[0]
             assert field.location is not None
             is_dropped = may_lack_result(self._symbol)
-            result = PlainObject(field.type, Lost(_CHANGED) if is_dropped else _storage_at(field.location))
+            result = PlainObject(field.type, Lost(_CHANGED) if is_dropped else storage_at(field.location))
         else:
             machine = FrameAtReturn(stubs, self._thread_offset, file.lines, function, address)
             scope = Scope(file.globals, machine, [function], self._pointer_size)
@@ -224,9 +241,3 @@ class FunctionValues:
             builder.add_named(text, scope.navigator.object_of(self._values[number - 1]), number)
         except NoSuchValueError as why:
             builder.add_missing(text, str(why))
-
-
-def _storage_at(location: Location) -> Storage:
-    """Return the storage that the calling convention's location of an argument or a result stands for."""
-    sum = location._replace(size=0, flags=0)
-    return InMemory(sum) if location.flags & OPERAND_MEMORY else Computed(sum, 8 * location.size)

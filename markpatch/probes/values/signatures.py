@@ -3,14 +3,14 @@
 from markpatch.arch.code import STUBS
 from markpatch.dwarf.constants import At
 from markpatch.dwarf.entries import Entry
-from markpatch.dwarf.functions import is_variadic, parameters_of
+from markpatch.dwarf.functions import is_by_gcc, is_variadic, parameters_of
 from markpatch.dwarf.types import Category, Type
 from markpatch.model import IsaName
 from markpatch.names import has_other_parameters, may_lack_result
-from markpatch.probes.fields import FieldType, Location, TypeKind
+from markpatch.probes.fields import Location
 from markpatch.probes.values.expressions import Machine
 from markpatch.probes.values.objects import TypedObject
-from markpatch.probes.values.storage import Computed, Constant, InMemory, Lost, Pieces, Storage
+from markpatch.probes.values.storage import Computed, Constant, Lost, Pieces, Storage
 from markpatch.regexes import regex
 
 CHANGED_AT_ONCE = Lost("the function changes it before its first instruction")
@@ -29,10 +29,14 @@ def is_unoptimized(function: Entry) -> bool:
     return not function.flag(At.CALL_ALL_CALLS) and not function.flag(At.GNU_ALL_CALL_SITES)
 
 
-def follows_convention(function: Entry, symbol: str) -> bool:
-    """Return whether a function is called as any other file would call it. A compiler may change a static one."""
+def follows_convention(function: Entry, symbol: str, isa: IsaName) -> bool:
+    """Return whether a function is called as any other file would call it.
+
+    clang may change a static one. gcc renames one that it changes, except to pass in registers where no others do.
+    """
     is_normal = function.number(At.CALLING_CONVENTION) in (None, _NORMAL_CALL)
-    return is_normal and function.flag(At.EXTERNAL) and not has_other_parameters(symbol)
+    is_kept = function.flag(At.EXTERNAL) or (is_by_gcc(function) and bool(STUBS[isa].convention.integers))
+    return is_normal and is_kept and not has_other_parameters(symbol)
 
 
 def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> dict[str, TypedObject]:
@@ -52,27 +56,6 @@ def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> di
         if is_doubtful:
             found[name] = parameter._replace(storage=CHANGED_AT_ONCE)
     return found
-
-
-def contradicts(described: Storage, passed: Storage) -> bool:
-    """Return whether debug information has an argument elsewhere than the convention does, as under `regparm`."""
-    return isinstance(described, Computed) and isinstance(passed, InMemory | Computed) and described[0] != passed[0]
-
-
-def conventional_types(function: Entry, pointer_size: int) -> tuple[FieldType, ...] | None:
-    """Return the types of a function's parameters, if they and its result are all that `CallingConvention` covers."""
-    if Type(function.reference(At.TYPE), pointer_size).category in (Category.RECORD, Category.ARRAY, Category.OTHER):
-        return None
-    found = []
-    for declared, _ in parameters_of(function):
-        own = Type(declared.reference(At.TYPE), pointer_size)
-        if own.category in _WORD_CATEGORIES and own.size in (1, 2, 4, 8):
-            found.append(FieldType(TypeKind.UNSIGNED, own.size))
-        elif own.category is Category.FLOAT and own.size == 8 and not is_variadic(function):
-            found.append(FieldType(TypeKind.DOUBLE, 8))
-        else:
-            return None
-    return tuple(found)
 
 
 def result_storage(function: Entry, symbol: str, result: Type, isa: IsaName, machine: Machine) -> Storage:
