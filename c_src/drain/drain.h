@@ -15,6 +15,10 @@
 
 #define DRAIN_PUBLIC __attribute__((visibility("default")))
 
+/* The kernel's ids take this many bits. Above them, an event's pid has a number for its pid namespace, so that two
+ * processes with one id stay apart. */
+enum { PID_BITS = 22 };
+
 /* A struct trace_record with the ids of its thread. Its strings and any details follow, as they do in a record. */
 struct event {
     uint32_t size, entry;
@@ -74,7 +78,8 @@ struct lane {
 
 /* The job of copying some of a batch's events. */
 struct sieve {
-    uint64_t until_ns, most; /* the latest time to keep, and how many events at most */
+    uint64_t until_ns, most; /* the latest time to keep, and how many events at most, besides gaps */
+    uint64_t gaps;           /* how many of those kept are gaps */
     uint32_t count, is_late; /* how many were kept, and whether an event came after `until_ns` */
 };
 
@@ -111,7 +116,14 @@ struct span_role {
 struct pairing_state {
     uint64_t forgotten; /* how many spans were given up because too many were open */
     uint64_t most_open; /* from 1 to MOST_SPANS_AT_ONCE */
+    uint64_t open_count;
+    uint64_t is_out_of_order; /* A span's first event may come after those of the spans inside it. */
     struct span_role roles[TRACE_MAX_ENTRIES];
+};
+
+/* A span that has been given up, as drain_pair reports it. */
+struct given_up {
+    uint64_t index, number; /* of the event that has shown it to be unfinished, and of the span */
 };
 
 /* tally.c: the rows of `stat`. */
@@ -121,9 +133,15 @@ enum { DURATION_BITS = 6, PER_OCTAVE = 1 << (DURATION_BITS - 1), OCTAVES = 64 - 
 enum { BY_RESULT = 1, BY_PID = 2, BY_TID = 4, BY_DURATION = 8, BY_STACK = 16, BY_VALUES = 32 };
 enum { TALLIED, TALLY_ASKS, TALLY_NO_MEMORY };
 
+/* Where the value of --sum is, for some types of first and last event. */
+enum { ADDEND_NONE, ADDEND_OF_FIRST, ADDEND_OF_LAST, ADDEND_DURATION };
+
 /* The figures of one row. Times are in nanoseconds. */
 struct sums {
-    uint64_t count, unfinished, total, least, most;
+    uint64_t count, unfinished, total, self, least, most;
+    uint64_t integers, floats;    /* how many values of each kind --sum has added */
+    uint64_t sum_low, sum_high;   /* the integers' sum, as a signed number of 128 bits */
+    uint64_t float_sum;           /* the bits of a double */
     uint64_t *octaves[OCTAVES]; /* the histogram; each is null, or has PER_OCTAVE counts */
 };
 
@@ -153,6 +171,16 @@ static inline const struct event *next_event(const struct event *event)
 static inline uint32_t entry_of(const struct event *event)
 {
     return event->entry & ~TRACE_DETAILED;
+}
+
+static inline bool is_gap(const struct event *event)
+{
+    return entry_of(event) == TRACE_GAP;
+}
+
+static inline const struct trace_gap *gap_of(const struct event *event)
+{
+    return (const struct trace_gap *)(const void *)event->values;
 }
 
 /* Copies `size` bytes as 64-bit words. For the few that an event has, this is quicker than memcpy. */

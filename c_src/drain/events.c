@@ -68,6 +68,10 @@ DRAIN_PUBLIC int drain_take(struct taking *job, const struct event_type *const *
         copy_words(event->values, data + job->taken + sizeof record, record.size - sizeof record);
         if (!check_values(type, event))
             return TAKING_DAMAGED;
+        if (is_gap(event) && gap_of(event)->entry < TRACE_GAP && !types[gap_of(event)->entry]) {
+            job->entry = (uint32_t)gap_of(event)->entry; /* Pairing needs the role of what is missing. */
+            return TAKING_UNKNOWN_ENTRY;
+        }
         job->earliest = time_ns;
         job->count++;
         job->taken += record.size;
@@ -123,13 +127,14 @@ DRAIN_PUBLIC size_t drain_sift(struct sieve *sieve, const char *unwanted, const 
 {
     size_t size = 0;
 
-    for (; count-- && sieve->count < sieve->most; event = next_event(event)) {
+    for (; count-- && sieve->count - sieve->gaps < sieve->most; event = next_event(event)) {
         if (event->time_ns > sieve->until_ns) {
             sieve->is_late = true;
         } else if (!unwanted || !unwanted[entry_of(event)]) {
             copy_words(out + size, event, event->size);
             size += event->size;
             sieve->count++;
+            sieve->gaps += is_gap(event);
         }
     }
     return size;

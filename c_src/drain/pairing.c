@@ -11,6 +11,7 @@ DRAIN_PUBLIC void drain_free_pairing(struct pairing *pairing)
 {
     for (struct open_span *span; (span = span_oldest(&pairing->table));)
         release_span(pairing, span);
+    free_idle_threads(pairing);
     free(pairing->spare);
     free(pairing);
 }
@@ -21,13 +22,15 @@ DRAIN_PUBLIC const struct span_word *drain_span_word(size_t index)
     return index < SPAN_WORD_COUNT ? &span_words[index] : NULL;
 }
 
-/* Pairs the next events of a trace. Returns false if there is no memory.
+/* Pairs the next events of a trace. Returns how many spans it has given up, or -1 if there is no memory.
  *
- * For each event, `spans` gets the number of the span that it begins or ends, and `given_up` that of a span which it
- * displaces. Both arrays start as zeros, which mean none. */
-DRAIN_PUBLIC bool drain_pair(struct pairing *pairing, const struct event_type *const *types, const struct event *event,
-                             size_t count, uint64_t *spans, uint64_t *given_up)
+ * For each event, `spans` gets the number of the span that it begins or ends. It starts as zeros, which mean none.
+ * `given_up` has space for the spans that are open now, and for one more for each event. */
+DRAIN_PUBLIC int drain_pair(struct pairing *pairing, const struct event_type *const *types, const struct event *event,
+                            size_t count, uint64_t *spans, struct given_up *given_up)
 {
+    int given_up_count = 0;
+
     for (size_t index = 0; index < count; index++, event = next_event(event)) {
         struct span_key key = key_of(pairing, types, event);
         uint32_t role = role_of(pairing, event)->kind;
@@ -36,17 +39,21 @@ DRAIN_PUBLIC bool drain_pair(struct pairing *pairing, const struct event_type *c
 
         if (role == ROLE_BEGINS) {
             if ((span = displaced_span(pairing, &key, &is_forgotten))) {
-                given_up[index] = span->start.number;
+                given_up[given_up_count++] = (struct given_up){index, span->start.begun->number};
                 pairing->state.forgotten += is_forgotten;
                 release_span(pairing, span);
             }
             if (!begin_span(pairing, &key, event))
-                return false;
+                return -1;
             spans[index] = pairing->begun_count;
         } else if (role == ROLE_ENDS && (span = span_find(&pairing->table, &key))) {
-            spans[index] = span->start.number;
+            spans[index] = span->start.begun->number;
+            release_span(pairing, span);
+        }
+        while (is_gap(event) && (span = span_in_gap(pairing, event))) {
+            given_up[given_up_count++] = (struct given_up){index, span->start.begun->number};
             release_span(pairing, span);
         }
     }
-    return true;
+    return given_up_count;
 }

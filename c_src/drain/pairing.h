@@ -1,6 +1,6 @@
 /* The tool's table of open spans (shared/spans.h), for the events of all threads. It keeps a copy of each first event.
  *
- * tally.c uses these functions for `stat`, and pairing.c offers them to Python for --where.
+ * tally.c uses these functions for `stat`, and pairing.c offers them to Python for --where, the tree and the timeline.
  */
 #ifndef MARKPATCH_PAIRING_H
 #define MARKPATCH_PAIRING_H
@@ -13,10 +13,28 @@
 enum { SPARE_SLOTS = 1024 };
 enum { SPAN_SLOTS = 2 * MOST_SPANS_AT_ONCE + SPARE_SLOTS, SPAN_CHAINS = 1 << 16 };
 
+enum { THREAD_CHAINS = 1 << 12 };
+
+/* A thread in which spans have begun. */
+struct thread {
+    struct thread *next; /* in its hash chain */
+    uint32_t pid, tid;
+    struct begun *newest; /* of its open spans */
+};
+
+/* An open span's place among those of its thread. A copy of its first event follows. */
+struct begun {
+    _Alignas(8) struct begun *older;
+    struct begun *newer;
+    struct thread *thread;
+    uint64_t number; /* Spans are numbered from 1, in the order in which they begin. */
+    uint64_t call;
+    uint32_t stem, slot; /* `slot` is its index in the table */
+};
+
 /* What the table keeps of a span's first event. */
 struct span_start {
-    struct event *event; /* from malloc */
-    uint64_t number;     /* Spans are numbered from 1, in the order in which they begin. */
+    struct begun *begun; /* from malloc */
 };
 
 #include "../shared/spans.h"
@@ -25,24 +43,78 @@ struct span_start {
 struct pairing {
     struct pairing_state state;
     uint64_t begun_count;
-    uint32_t open_count;
-    struct event *spare; /* the first event of the span that was closed last; the next can usually reuse its memory */
+    struct begun *spare; /* that of the span which was closed last; the next can usually reuse its memory */
+    size_t thread_count, most_threads;
+    struct thread *threads[THREAD_CHAINS];
     struct span_table table;
 };
+
+static inline struct event *first_event(struct begun *begun)
+{
+    return (struct event *)(void *)(begun + 1);
+}
+
+static inline struct thread **thread_chain(struct pairing *pairing, const struct event *event)
+{
+    return &pairing->threads[(event->tid + (event->pid >> PID_BITS)) % THREAD_CHAINS];
+}
+
+/* Returns an event's thread, or null if it is not known. */
+static inline struct thread *thread_of(struct pairing *pairing, const struct event *event)
+{
+    struct thread *thread = *thread_chain(pairing, event);
+
+    while (thread && (thread->tid != event->tid || thread->pid != event->pid))
+        thread = thread->next;
+    return thread;
+}
+
+/* Forgets the threads that have no open span. */
+static inline void free_idle_threads(struct pairing *pairing)
+{
+    for (size_t index = 0; index < THREAD_CHAINS; index++) {
+        for (struct thread **link = &pairing->threads[index], *thread; (thread = *link);) {
+            if (thread->newest) {
+                link = &thread->next;
+                continue;
+            }
+            *link = thread->next;
+            free(thread);
+            pairing->thread_count--;
+        }
+    }
+    pairing->most_threads = 2 * pairing->thread_count + THREAD_CHAINS;
+}
+
+/* Adds an event's thread. Returns null if there is no memory. */
+static inline struct thread *add_thread(struct pairing *pairing, const struct event *event)
+{
+    struct thread *thread = malloc(sizeof *thread), **chain = thread_chain(pairing, event);
+
+    if (!thread)
+        return NULL;
+    if (pairing->thread_count >= pairing->most_threads)
+        free_idle_threads(pairing);
+    *thread = (struct thread){*chain, event->pid, event->tid, NULL};
+    pairing->thread_count++;
+    return *chain = thread;
+}
 
 static inline const struct span_role *role_of(const struct pairing *pairing, const struct event *event)
 {
     return &pairing->state.roles[entry_of(event)];
 }
 
-/* Returns the key of an event that begins or ends a span. Python has judged the names, so any last word will do. */
+/* Returns the key of an event that begins or ends a span. Python has judged the names, so any last word will do.
+ *
+ * A call is known by its frame alone, which no other thread of its process has. So its fiber may change threads. */
 static inline struct span_key key_of(const struct pairing *pairing, const struct event_type *const *types,
                                      const struct event *event)
 {
     const struct event_type *type = types[entry_of(event)];
     uint64_t call = type->arguments < type->count ? event->values[type->arguments] : 0;
 
-    return (struct span_key){call, event->pid, event->tid, role_of(pairing, event)->stem, UINT32_MAX};
+    return (struct span_key){call, event->pid, call ? 0 : event->tid, role_of(pairing, event)->stem, UINT32_MAX};
 }
 
 /* Returns the span that must be given up before one with this key begins, or null.
@@ -53,39 +125,75 @@ static inline struct open_span *displaced_span(struct pairing *pairing, const st
 {
     struct open_span *earlier_call = key->call ? span_find(&pairing->table, key) : NULL;
 
-    *is_forgotten = !earlier_call && pairing->open_count >= pairing->state.most_open;
+    *is_forgotten = !earlier_call && pairing->state.open_count >= pairing->state.most_open;
     return *is_forgotten ? span_oldest(&pairing->table) : earlier_call;
+}
+
+/* Returns a span that must be given up at a gap, because its last event may be missing; or null. */
+static inline struct open_span *span_in_gap(struct pairing *pairing, const struct event *event)
+{
+    const struct trace_gap *gap = gap_of(event);
+    const struct span_role *role = gap->entry < TRACE_GAP ? &pairing->state.roles[gap->entry] : NULL;
+    const struct thread *thread = thread_of(pairing, event);
+
+    if (role && role->kind == ROLE_NONE)
+        return NULL;
+    if (role && gap->lowest == gap->highest) {
+        struct span_key key = {gap->lowest, event->pid, gap->lowest ? 0 : event->tid, role->stem, UINT32_MAX};
+
+        return span_find(&pairing->table, &key);
+    }
+    for (const struct begun *begun = thread ? thread->newest : NULL; begun; begun = begun->older)
+        if (begun->call >= gap->lowest && begun->call <= gap->highest && (!role || begun->stem == role->stem))
+            return &pairing->table.slots[begun->slot];
+    return NULL;
 }
 
 /* Opens a span. Returns false if there is no memory. */
 static inline bool begin_span(struct pairing *pairing, const struct span_key *key, const struct event *event)
 {
-    struct event *copy = pairing->spare;
+    struct span_table *table = &pairing->table;
+    struct thread *thread = thread_of(pairing, event);
+    struct begun *begun = pairing->spare;
     struct open_span *span;
 
-    if (copy && copy->size == event->size)
-        pairing->spare = NULL;
-    else if (!(copy = malloc(event->size)))
+    if (!thread && !(thread = add_thread(pairing, event)))
         return false;
-    copy_words(copy, event, event->size);
-    if (pairing->table.end >= 2 * pairing->open_count + SPARE_SLOTS)
-        span_compact(&pairing->table);
-    span = span_next_slot(&pairing->table);
+    if (begun && first_event(begun)->size == event->size)
+        pairing->spare = NULL;
+    else if (!(begun = malloc(sizeof *begun + event->size)))
+        return false;
+    if (table->end >= 2 * pairing->state.open_count + SPARE_SLOTS) {
+        span_compact(table);
+        for (uint32_t index = 0; index < table->end; index++)
+            table->slots[index].start.begun->slot = index;
+    }
+    *begun = (struct begun){thread->newest, NULL, thread, ++pairing->begun_count, key->call, key->stem, table->end};
+    copy_words(first_event(begun), event, event->size);
+    if (thread->newest)
+        thread->newest->newer = begun;
+    thread->newest = begun;
+    span = span_next_slot(table);
     span->key = *key;
     span->began_ns = event->time_ns;
-    span->start = (struct span_start){copy, ++pairing->begun_count};
-    span_open(&pairing->table);
-    pairing->open_count++;
+    span->start.begun = begun;
+    span_open(table);
+    pairing->state.open_count++;
     return true;
 }
 
 /* Closes a span that has ended or has been given up. */
 static inline void release_span(struct pairing *pairing, struct open_span *span)
 {
+    struct begun *begun = span->start.begun;
+
+    *(begun->newer ? &begun->newer->older : &begun->thread->newest) = begun->older;
+    if (begun->older)
+        begun->older->newer = begun->newer;
     if (pairing->spare)
         free(pairing->spare);
-    pairing->spare = span->start.event;
-    pairing->open_count--;
+    pairing->spare = begun;
+    pairing->state.open_count--;
     span_close(&pairing->table, span);
 }
 

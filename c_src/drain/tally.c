@@ -5,7 +5,7 @@
  */
 #include <string.h>
 
-#include "pairing.h"
+#include "covers.h"
 
 enum { KEY_CHAINS = 1 << 16, MOST_KEY_BYTES = 8 << 20 };
 
@@ -13,6 +13,7 @@ enum { KEY_CHAINS = 1 << 16, MOST_KEY_BYTES = 8 << 20 };
 struct known_key {
     struct known_key *next;
     struct sums *sums;
+    uint32_t addend, addend_index; /* an ADDEND_, and the index of the value in that event */
     size_t size; /* in words */
     uint64_t words[];
 };
@@ -21,6 +22,7 @@ struct known_key {
 struct tally {
     struct tally_state state;
     struct pairing *pairing;
+    struct covers covers;
     struct known_key *keys[KEY_CHAINS];
     size_t key_bytes; /* of all the known keys */
     size_t key_size;  /* in words, of the key at hand */
@@ -99,13 +101,13 @@ static bool is_key(const struct tally *tally, const struct known_key *known)
     return same == known->size && same == tally->key_size;
 }
 
-/* Returns the row of a span or an event, or null if Python has to be asked for it. */
-static struct sums *sums_for(struct tally *tally, const struct event *first, const struct event *last)
+/* Returns the key of a span or an event, or null if Python has to be asked for its row. */
+static const struct known_key *key_for(struct tally *tally, const struct event *first, const struct event *last)
 {
     build_key(tally, first, last);
     for (const struct known_key *known = *chain_of_key(tally); known; known = known->next)
         if (is_key(tally, known))
-            return known->sums;
+            return known;
     tally->state.first = first;
     tally->state.last = last;
     return NULL;
@@ -120,8 +122,8 @@ DRAIN_PUBLIC void drain_forget_keys(struct tally *tally)
     tally->key_bytes = 0;
 }
 
-/* Notes the row of the key that was asked about last. */
-DRAIN_PUBLIC int drain_answer(struct tally *tally, struct sums *sums)
+/* Notes the row of the key that was asked about last, and where it has the value of --sum. */
+DRAIN_PUBLIC int drain_answer(struct tally *tally, struct sums *sums, uint32_t addend, uint32_t addend_index)
 {
     size_t size = sizeof(struct known_key) + 8 * tally->key_size;
     struct known_key *known = malloc(size), **chain = chain_of_key(tally);
@@ -130,14 +132,49 @@ DRAIN_PUBLIC int drain_answer(struct tally *tally, struct sums *sums)
         return TALLY_NO_MEMORY;
     if (tally->key_bytes > MOST_KEY_BYTES)
         drain_forget_keys(tally);
-    *known = (struct known_key){*chain, sums, tally->key_size};
+    *known = (struct known_key){*chain, sums, addend, addend_index, tally->key_size};
     memcpy(known->words, tally->key, 8 * known->size);
     *chain = known;
     tally->key_bytes += size;
     return TALLIED;
 }
 
-/* Adds a span that has ended to its row. */
+static void add_integer(struct sums *sums, uint64_t value, bool is_signed)
+{
+    sums->integers++;
+    sums->sum_low += value;
+    sums->sum_high += (uint64_t)(sums->sum_low < value) - (is_signed && (int64_t)value < 0);
+}
+
+/* Adds the value of --sum to its row, if the span or the event has one. */
+static void add_to_sum(const struct tally *tally, const struct known_key *key, const struct event *first,
+                       const struct event *last)
+{
+    const struct event *event = key->addend == ADDEND_OF_FIRST ? first : last;
+    const struct event_type *type;
+    struct sums *sums = key->sums;
+    double sum, value;
+    char code;
+
+    if (key->addend == ADDEND_NONE)
+        return;
+    if (key->addend == ADDEND_DURATION) {
+        add_integer(sums, last->time_ns - first->time_ns, true);
+        return;
+    }
+    type = tally->state.types[entry_of(event)];
+    if ((code = text_at(type, type->codes_at)[key->addend_index]) != 'd') {
+        add_integer(sums, event->values[key->addend_index], code >= 'a');
+        return;
+    }
+    memcpy(&value, &event->values[key->addend_index], sizeof value);
+    memcpy(&sum, &sums->float_sum, sizeof sum);
+    sum += value;
+    memcpy(&sums->float_sum, &sum, sizeof sum);
+    sums->floats++;
+}
+
+/* Adds the duration of a span that has ended to its row's count and histogram. */
 static int add_duration(struct sums *sums, uint64_t duration)
 {
     int dropped_bits = duration >> DURATION_BITS ? 64 - __builtin_clzll(duration) - DURATION_BITS : 0;
@@ -149,18 +186,19 @@ static int add_duration(struct sums *sums, uint64_t duration)
     (*octave)[bucket % PER_OCTAVE]++;
     sums->least = sums->count++ && sums->least < duration ? sums->least : duration;
     sums->most = sums->most > duration ? sums->most : duration;
-    sums->total += duration;
     return TALLIED;
 }
 
 /* Counts a span as unfinished, and closes it. */
 static int give_up(struct tally *tally, struct open_span *span)
 {
-    struct sums *sums = sums_for(tally, span->start.event, NULL);
+    const struct event *first = first_event(span->start.begun);
+    const struct known_key *known = key_for(tally, first, NULL);
 
-    if (!sums)
+    if (!known)
         return TALLY_ASKS;
-    sums->unfinished++;
+    known->sums->unfinished++;
+    add_to_sum(tally, known, first, NULL);
     release_span(tally->pairing, span);
     return TALLIED;
 }
@@ -185,16 +223,23 @@ static int count_last_event(struct tally *tally, const struct event *event)
 {
     struct span_key key = key_of(tally->pairing, tally->state.types, event);
     struct open_span *span = span_find(&tally->pairing->table, &key);
+    const struct known_key *known;
     struct sums *sums;
+    uint64_t duration;
 
     if (!span) {
         tally->state.unbegun++;
         return TALLIED;
     }
-    if (!(sums = sums_for(tally, span->start.event, event)))
+    if (!(known = key_for(tally, first_event(span->start.begun), event)))
         return TALLY_ASKS;
-    if (add_duration(sums, span_duration(span, event->time_ns)) != TALLIED)
+    sums = known->sums;
+    duration = span_duration(span, event->time_ns);
+    if (add_duration(sums, duration) != TALLIED ||
+        !cover_span(&tally->covers, tally->pairing, sums, span, duration, &sums->total) ||
+        !cover_span(&tally->covers, tally->pairing, NULL, span, duration, &sums->self))
         return TALLY_NO_MEMORY;
+    add_to_sum(tally, known, first_event(span->start.begun), event);
     release_span(tally->pairing, span);
     return TALLIED;
 }
@@ -202,11 +247,21 @@ static int count_last_event(struct tally *tally, const struct event *event)
 /* Counts an event that is not part of a span. */
 static int count_lone_event(struct tally *tally, const struct event *event)
 {
-    struct sums *sums = sums_for(tally, event, NULL);
+    const struct known_key *known = key_for(tally, event, NULL);
 
-    if (!sums)
+    if (!known)
         return TALLY_ASKS;
-    sums->count++;
+    known->sums->count++;
+    add_to_sum(tally, known, event, NULL);
+    return TALLIED;
+}
+
+/* Counts the spans whose last events may be missing at a gap as unfinished. */
+static int count_gap(struct tally *tally, const struct event *gap)
+{
+    for (struct open_span *span; (span = span_in_gap(tally->pairing, gap));)
+        if (give_up(tally, span) != TALLIED)
+            return TALLY_ASKS;
     return TALLIED;
 }
 
@@ -221,6 +276,8 @@ DRAIN_PUBLIC int drain_tally(struct tally *tally)
             outcome = count_first_event(tally, state->next);
         else if (role == ROLE_ENDS)
             outcome = count_last_event(tally, state->next);
+        else if (is_gap(state->next))
+            outcome = count_gap(tally, state->next);
         else
             outcome = count_lone_event(tally, state->next);
         if (outcome != TALLIED)
@@ -251,6 +308,7 @@ DRAIN_PUBLIC struct tally *drain_new_tally(struct pairing *pairing)
 DRAIN_PUBLIC void drain_free_tally(struct tally *tally)
 {
     drain_forget_keys(tally);
+    free_covers(&tally->covers, NULL);
     free(tally);
 }
 

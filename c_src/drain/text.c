@@ -246,7 +246,7 @@ static void put_head(struct line *line, const struct event_type *type, const str
 {
     put_decimal(line, event->time_ns / 1000000000, 1, '.');
     put_decimal(line, event->time_ns % 1000000000, 9, ' ');
-    put_decimal(line, event->pid, 1, '/');
+    put_decimal(line, event->pid % (1u << PID_BITS), 1, '/');
     put_decimal(line, event->tid, 1, ' ');
     put(line, text_at(type, type->name_at), type->name_size);
 }

@@ -22,11 +22,17 @@ enum {
     TRACE_MAX_RINGS = 4096,
     TRACE_FIRST_RINGS = 4,
     TRACE_MAX_ENTRIES = 1 << 16,
+    TRACE_GAP = TRACE_MAX_ENTRIES - 1, /* the entry of a record whose values are a struct trace_gap */
     TRACE_MAX_REQUESTS = 128,
     TRACE_MAX_STEPS = 64,
     TRACE_MAX_FRAMES = 64,
     TRACE_TEXT_SIZE = 4 << 20,
     TRACE_SPILL = 128 << 10, /* follows each ring, so that no record has to be split */
+    /* The end of the spill has a slot for each first event that --where holds back. A slot has a record, or a size of
+     * 0. The tool reads them once the thread or the trace has ended, since those spans are then unfinished. */
+    TRACE_HELD_SLOTS = 256,
+    TRACE_HELD_SIZE = 128,
+    TRACE_HELD_AT = TRACE_SPILL - TRACE_HELD_SLOTS * TRACE_HELD_SIZE,
     TRACE_RINGS_AT = 6 << 20,
     TRACE_TOOL_DIED = 1 << 30, /* FUTEX_OWNER_DIED */
 };
@@ -142,6 +148,13 @@ struct trace_record {
     uint64_t values[]; /* a string's is its length; its bytes follow the values */
 };
 
+/* Says that some events of spans are missing before this record, so that a span which they may belong to is not paired
+ * with the last event of another. A marker's frame counts as 0. */
+struct trace_gap {
+    uint64_t lowest, highest; /* of their frames */
+    uint64_t entry;           /* that of one of them, if all are of one span's name; else TRACE_GAP */
+};
+
 /* One function on a hit's stack. */
 struct trace_frame {
     uint64_t module;  /* the tool's number for it, or 0 */
@@ -155,7 +168,7 @@ struct trace_details {
 };
 
 _Static_assert(sizeof(struct trace_ring) == 256 && sizeof(struct trace_shared) <= TRACE_RINGS_AT, "the layout");
-_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_SPILL,
+_Static_assert(16 + TRACE_MAX_VALUES * (8 + TRACE_MAX_STRING) + 16 * TRACE_MAX_FRAMES + 16 <= TRACE_HELD_AT,
                "the longest record fits");
 
 /* Sets a NOTICE_ bit, for the tool to tell the user. */

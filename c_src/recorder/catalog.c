@@ -37,7 +37,7 @@ int markpatch_trace_publish(struct trace_shared *shared, int kind, const char *n
             return index;
     }
     if ((start = take_range(&shared->text_used, 1 + size, TRACE_TEXT_SIZE)) < 0 ||
-        (index = take_range(&shared->entry_count, 1, TRACE_MAX_ENTRIES)) < 0)
+        (index = take_range(&shared->entry_count, 1, TRACE_GAP)) < 0)
         return -1;
     shared->text[start++] = (char)kind;
     __builtin_memcpy(shared->text + start, name, name_size);

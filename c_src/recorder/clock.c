@@ -10,7 +10,9 @@ uint64_t markpatch_trace_monotonic_ns(const struct trace_clock *clock)
 
     if (!is_read && clock->read)
         clock->read(MONOTONIC, &now);
-    return (uint64_t)now.seconds * 1000000000 + (uint64_t)now.nanoseconds;
+    if (!now.seconds && !now.nanoseconds) /* It could not be read. */
+        return 0;
+    return (uint64_t)now.seconds * 1000000000 + (uint64_t)now.nanoseconds - clock->lead_ns;
 }
 
 /* Reads the clock and the counter together. Returns how many ticks the reading took, which bounds its error. */

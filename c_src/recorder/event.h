@@ -15,15 +15,25 @@ struct trace_event {
     const struct trace_frame *frames;
 };
 
+_Static_assert(sizeof(struct trace_record) + 8 * MOST_HELD_VALUES + sizeof(struct trace_details) <= TRACE_HELD_SIZE,
+               "an event that is held back fits in its slot");
+
+/* Returns the stack pointer that a function's call began with, or 0 for any other event. */
+static inline uint64_t frame_of(const struct trace_event *event)
+{
+    return event->plan->is_function ? event->values[event->plan->count - 1] : 0;
+}
+
 /* What a writer keeps of a span's first event, until the last one comes. */
 struct span_start {
     const struct trace_plan *plan;
     enum { SPAN_WRITTEN, SPAN_UNWANTED, SPAN_HELD } state;
-    uint64_t values[MOST_HELD_VALUES]; /* if it is held back */
+    uint64_t values[MOST_HELD_VALUES]; /* if it is held back; the trace_held_slot with the same index has a copy */
+    uint32_t strays;                   /* for a function, the count of its struct stray_return as the call began */
 };
 
 /* A thread's spans nearly always end newest first, so one chain is quicker than hashing. */
-enum { SPAN_SLOTS = 256, SPAN_CHAINS = 1 };
+enum { SPAN_SLOTS = TRACE_HELD_SLOTS, SPAN_CHAINS = 1 };
 #include "../shared/spans.h"
 
 /* The registers that unwinding follows. AT_LINK is the link register, on machines that have one. */
@@ -114,6 +124,10 @@ uint64_t markpatch_trace_peek(struct careful *memory, uintptr_t address, unsigne
 /* ring_write.c. Writes an event, or counts it as dropped if the ring is full. */
 void markpatch_trace_write(const struct trace_session *session, struct trace_writer *writer,
                            const struct trace_event *event);
+
+/* ring_write.c. Tells the tool, as soon as the ring has space, that an event of a span is not recorded. */
+void markpatch_trace_leave_gap(const struct trace_session *session, struct trace_writer *writer,
+                               const struct trace_plan *plan, uint64_t frame);
 
 /* mapping.c. Returns zeroed memory, or null. */
 void *markpatch_trace_map(size_t size);

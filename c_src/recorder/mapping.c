@@ -204,6 +204,7 @@ enum trace_fault markpatch_trace_open(int buffers, int ring_file, const struct t
     session->first_stack = host->first_stack;
     session->has_quick_key = host->capabilities & MACHINE_QUICK_KEY;
     session->clock.read = host->clock;
+    session->clock.lead_ns = (uint64_t)host->clock_lead_ns[1] << 32 | host->clock_lead_ns[0];
     markpatch_trace_calibrate(&session->clock, session->shared->clocksource);
     session->clock.is_last_resort = host->is_clock_opaque; /* set after calibrating, as ptrace slows system calls */
     *opened = session;

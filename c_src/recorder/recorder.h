@@ -96,6 +96,7 @@ struct trace_clock {
     uint64_t window; /* in ticks; 0 if the counter is not to be used */
     uint64_t scale;  /* nanoseconds in 2^32 ticks */
     trace_clock_function *read; /* null for the system call */
+    uint64_t lead_ns;           /* by which the process's time namespace is ahead of the tool's, modulo 2^64 */
     bool is_last_resort;        /* `read` is only for when a filter forbids the system call */
 };
 
@@ -137,6 +138,10 @@ struct trace_writer {
     struct trace_scratch *scratch; /* null until --where or --stack needs it */
     struct handovers *handovers;   /* null until a function has left by a tail jump */
     bool has_forgotten;            /* It once had too many open spans. */
+    bool has_forgotten_unwanted;   /* Among those was a marker's span that fails --where. */
+    bool has_gap;                  /* `gap` is to be written before the next record. */
+    uint32_t gap_span;             /* the `span` of the plan of the gap's entry */
+    struct trace_gap gap;
     struct system_span own_stack;  /* the stack that the thread began on; empty until nesting.c needs it */
 } __attribute__((aligned(64)));
 
@@ -156,6 +161,12 @@ struct trace_ids {
     bool holds_for_all;    /* that thread's id was too large for another word to have had it by chance */
     uintptr_t first_thread; /* the thread pointer of the process's first thread, or 0 */
     uint32_t first_tid;
+};
+
+/* A function's return that has come in a thread which had not seen its entry, as when a fiber has moved. */
+struct stray_return {
+    uintptr_t call; /* made of its frame and its name */
+    uint32_t count; /* of the stray returns that have been noted here */
 };
 
 /* One trace, as one process sees it. Other processes can write to `shared`, so what bounds a write is copied. */
@@ -183,6 +194,7 @@ struct trace_session {
     struct trace_writer *recent[TRACE_BUCKETS];            /* by thread pointer */
     struct trace_cached_plan *cached_plans[TRACE_BUCKETS]; /* by key */
     struct trace_plan *plans[TRACE_BUCKETS];               /* by name */
+    struct stray_return strays[TRACE_BUCKETS];             /* by call; only --where needs them */
     struct trace_writer writers[TRACE_MAX_RINGS];
     _Alignas(16) char pool[TRACE_POOL_SIZE]; /* memory that a hit can take */
 };
@@ -194,6 +206,7 @@ struct trace_host {
     unsigned long pid_space;
     unsigned long is_clock_opaque; /* `clock` has no unwind tables, so a thread cancelled there skips its cleanup */
     unsigned long first_stack;     /* AT_RANDOM, which points near the top of the first thread's stack */
+    uint32_t clock_lead_ns[2];     /* as in struct trace_clock; the low half is first */
 };
 
 enum trace_fault { TRACE_NO_FAULT, TRACE_NOT_BUFFERS, TRACE_OTHER_VERSION, TRACE_NO_ROOM };
@@ -363,6 +376,12 @@ static inline uint64_t trace_now(const struct trace_clock *clock, struct trace_a
             return anchor->ns + (gained * clock->scale >> 32);
     }
     return markpatch_trace_read_clock(clock, anchor);
+}
+
+/* Returns the slot in which the tool can see a first event that is held back. */
+static inline struct trace_record *trace_held_slot(const struct trace_writer *writer, size_t index)
+{
+    return (struct trace_record *)(void *)(writer->data + writer->size + TRACE_HELD_AT + index * TRACE_HELD_SIZE);
 }
 
 /* Returns the calling thread's errno, or 0 if the tool has not found where that is. */

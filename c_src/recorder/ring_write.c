@@ -5,7 +5,7 @@
 enum { CUT = 0x8000 };           /* added to the size of a string that is too long to record whole */
 enum { MAPPED_AT_ONCE = 65536 }; /* bytes that a read fault maps; a write fault maps a single page */
 
-/* Moves the writer's limit past a record that starts at `at`. If the ring is full, counts the record as dropped. */
+/* Moves the writer's limit past a record that starts at `at`. Returns false if the ring is full. */
 static bool extend_limit(struct trace_writer *writer, const char *at, uint32_t size)
 {
     /* Pairs with the tool's store of the tail, which follows its copy of the records. */
@@ -13,10 +13,8 @@ static bool extend_limit(struct trace_writer *writer, const char *at, uint32_t s
     const volatile char *last = at + size - 1;
     uint32_t mapped = size + (uint32_t)(~(uintptr_t)last % MAPPED_AT_ONCE);
 
-    if (used > writer->size || size > writer->size - used) {
-        writer->ring->dropped++;
+    if (used > writer->size || size > writer->size - used)
         return false;
-    }
     (void)*last;
     writer->limit = head + (mapped < writer->size - used ? mapped : writer->size - used);
     return true;
@@ -32,6 +30,50 @@ static struct trace_record *reserve(struct trace_writer *writer, uint32_t size)
         return NULL;
     __builtin_prefetch(at + PREFETCHED, 1);
     return (struct trace_record *)(void *)at;
+}
+
+/* Widens the writer's gap to an event that is not recorded. */
+static void widen_gap(struct trace_writer *writer, const struct trace_plan *plan, uint64_t frame)
+{
+    struct trace_gap *gap = &writer->gap;
+
+    if (!writer->has_gap) {
+        *gap = (struct trace_gap){frame, frame, plan->entry};
+        writer->gap_span = plan->span;
+    }
+    gap->lowest = frame < gap->lowest ? frame : gap->lowest;
+    gap->highest = frame > gap->highest ? frame : gap->highest;
+    if (plan->span != writer->gap_span)
+        gap->entry = TRACE_GAP;
+    writer->limit = writer->ring->head; /* No hit takes the fast path until the gap is written. */
+    writer->has_gap = true;
+}
+
+/* Writes the writer's gap, if the ring has space for it and for `spare` more bytes. Returns whether it has. */
+static __attribute__((noinline, cold)) bool write_gap(const struct trace_session *session, struct trace_writer *writer,
+                                                      uint32_t spare, uint64_t time_ns)
+{
+    enum { SIZE = sizeof(struct trace_record) + sizeof(struct trace_gap) };
+    uint32_t head = writer->ring->head, used = head - __atomic_load_n(&writer->ring->tail, __ATOMIC_ACQUIRE);
+    struct trace_record *record;
+
+    /* A ring that is too small for both takes them in turn. */
+    if ((used && used + SIZE + spare > writer->size) || !(record = reserve(writer, SIZE)))
+        return false;
+    record->size = SIZE;
+    record->entry = TRACE_GAP;
+    record->time_ns = time_ns ? time_ns : trace_now(&session->clock, &writer->anchor);
+    copy_bytes((unsigned char *)record->values, (const unsigned char *)&writer->gap, sizeof writer->gap);
+    publish(writer->ring, head + SIZE);
+    writer->has_gap = false;
+    return true;
+}
+
+void markpatch_trace_leave_gap(const struct trace_session *session, struct trace_writer *writer,
+                               const struct trace_plan *plan, uint64_t frame)
+{
+    widen_gap(writer, plan, frame);
+    write_gap(session, writer, 0, 0);
 }
 
 /* Encodes whole characters as UTF-8, in at most `limit` bytes, and returns the size. With no `out` it only counts. */
@@ -93,8 +135,13 @@ void markpatch_trace_write(const struct trace_session *session, struct trace_wri
         size += sizes[index] & ~CUT;
     }
     size = round_to_record(size) + details_size;
-    if (!(record = reserve(writer, size)))
+    if ((UNLIKELY(writer->has_gap) && !write_gap(session, writer, size, event->time_ns)) ||
+        !(record = reserve(writer, size))) {
+        writer->ring->dropped++;
+        if (plan->begins || plan->ends)
+            widen_gap(writer, plan, frame_of(event));
         return;
+    }
     out = (unsigned char *)(record->values + count);
     for (uint32_t index = 0; index < count; index++) {
         const void *text = (const void *)(uintptr_t)values[index];

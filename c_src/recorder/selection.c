@@ -2,9 +2,12 @@
  *
  * --where judges a span as a whole, so each writer keeps a table of its open spans (shared/spans.h). A span's first
  * event is written at once, left out, or held back until the last shows the result and the duration.
+ *
+ * The tool pairs what is written. So where this table loses track of a span that was left out, it leaves a gap.
  */
 #include "../shared/span_names.h"
 #include "event.h"
+#include "quick.h"
 
 /* All that one hit works with. */
 struct hit {
@@ -41,9 +44,47 @@ void markpatch_trace_name_span(struct trace_plan *plan)
 static struct span_key key_of(const struct trace_event *event)
 {
     const struct trace_plan *plan = event->plan;
-    uint64_t call = plan->is_function ? event->values[plan->count - 1] : 0;
 
-    return (struct span_key){call, 0, 0, plan->span, plan->begins | plan->ends};
+    return (struct span_key){frame_of(event), 0, 0, plan->span, plan->begins | plan->ends};
+}
+
+static struct trace_record *held_record(const struct hit *hit, const struct open_span *span)
+{
+    return trace_held_slot(hit->writer, (size_t)(span - hit->writer->scratch->spans.slots));
+}
+
+static void close_span(const struct hit *hit, struct open_span *span)
+{
+    if (span->start.state == SPAN_HELD)
+        held_record(hit, span)->size = 0;
+    span_close(&hit->writer->scratch->spans, span);
+}
+
+static uintptr_t stray_call(const struct span_key *key)
+{
+    return (uintptr_t)key->call ^ key->stem;
+}
+
+static struct stray_return *stray_of(const struct hit *hit, const struct span_key *key)
+{
+    return &hit->session->strays[trace_bucket(stray_call(key))];
+}
+
+/* Whether an open call has returned in another thread. The hand-over of a fiber orders these loads. */
+static bool has_strayed(const struct hit *hit, const struct open_span *span)
+{
+    const struct stray_return *stray = stray_of(hit, &span->key);
+
+    return __atomic_load_n(&stray->count, __ATOMIC_RELAXED) != span->start.strays &&
+           __atomic_load_n(&stray->call, __ATOMIC_RELAXED) == stray_call(&span->key);
+}
+
+static void note_stray(const struct hit *hit, const struct span_key *key)
+{
+    struct stray_return *stray = stray_of(hit, key);
+
+    __atomic_store_n(&stray->call, stray_call(key), __ATOMIC_RELAXED);
+    __atomic_fetch_add(&stray->count, 1, __ATOMIC_RELAXED);
 }
 
 /* Whether the event at hand can pass --where: as the start of a span that may still end, or else on its own. */
@@ -86,22 +127,84 @@ static void write_held(const struct hit *hit, const struct open_span *span)
     markpatch_trace_write(hit->session, hit->writer, &first);
 }
 
-/* Frees slots in a full table. In a deep recursion, or after many calls that never returned, it leaves the older half
- * of the spans for the tool to judge. */
+/* Frees the slots of closed spans. The events that are held back move as their spans do. */
+static void compact(const struct hit *hit, struct span_table *spans)
+{
+    for (uint32_t index = spans->first, kept = 0; index < spans->end; index++) {
+        const struct open_span *span = &spans->slots[index];
+
+        if (span->is_open && span->start.state == SPAN_HELD && kept != index) {
+            struct trace_record *record = held_record(hit, span);
+
+            copy_bytes((unsigned char *)trace_held_slot(hit->writer, kept), (unsigned char *)record, TRACE_HELD_SIZE);
+            record->size = 0;
+        }
+        kept += span->is_open;
+    }
+    span_compact(spans);
+}
+
+/* Leaves an open span for the tool to judge. Its last event will be written, whatever became of its first. */
+static void forget(const struct hit *hit, struct span_table *spans, struct open_span *span)
+{
+    bool is_call = span->key.call;
+
+    if (!is_call || (span_find(spans, &span->key) == span && !has_strayed(hit, span))) { /* It can still end. */
+        if (span->start.state == SPAN_HELD)
+            write_held(hit, span);
+        else if (span->start.state == SPAN_UNWANTED && is_call)
+            markpatch_trace_leave_gap(hit->session, hit->writer, span->start.plan, span->key.call);
+        else if (span->start.state == SPAN_UNWANTED)
+            hit->writer->has_forgotten_unwanted = true;
+    }
+    close_span(hit, span);
+}
+
+/* Frees slots in a full table. In a deep recursion, or after many calls that never returned, it forgets the older half
+ * of the spans. */
 static void free_slots(const struct hit *hit, struct span_table *spans)
 {
-    span_compact(spans);
+    compact(hit, spans);
     if (!span_table_is_full(spans))
         return;
     hit->writer->has_forgotten = true;
-    for (unsigned count = 0; count < SPAN_SLOTS / 2; count++) {
-        struct open_span *oldest = span_oldest(spans);
+    for (unsigned count = 0; count < SPAN_SLOTS / 2; count++)
+        forget(hit, spans, span_oldest(spans));
+    compact(hit, spans);
+}
 
-        if (oldest->start.state == SPAN_HELD)
-            write_held(hit, oldest);
-        span_close(spans, oldest);
+/* Closes an earlier call with the key of a new one, which an exception or a longjmp has left. On one stack, only calls
+ * that are no further out can have come after it. */
+static void close_left_call(const struct hit *hit, struct span_table *spans, const struct span_key *key)
+{
+    for (uint32_t link = *span_chain(spans, key); link; link = spans->slots[link - 1].older) {
+        struct open_span *span = &spans->slots[link - 1];
+
+        if (span->key.call > key->call)
+            return;
+        if (span->key.call == key->call && span->key.stem == key->stem && span->is_open) {
+            close_span(hit, span);
+            return;
+        }
     }
-    span_compact(spans);
+}
+
+/* Keeps the event at hand in its span, and as a record that the tool can read if the span never ends. */
+static void hold_back(const struct hit *hit, struct open_span *span)
+{
+    const struct trace_plan *plan = hit->event->plan;
+    struct trace_record *record = held_record(hit, span);
+    volatile uint64_t *values = record->values; /* volatile, or the loop would become a call */
+
+    for (uint32_t index = 0; index < plan->count; index++) {
+        uint64_t value = span->start.values[index] = hit->event->values[index];
+
+        values[index] = plan->fields[index].type.kind == TYPE_UNKNOWN ? TRACE_NULL_STRING : value;
+    }
+    values[plan->count] = record->time_ns = span->began_ns = trace_now(&hit->session->clock, &hit->writer->anchor);
+    values[plan->count + 1] = 0; /* These two are its struct trace_details. */
+    record->entry = plan->entry | TRACE_DETAILED;
+    __atomic_store_n(&record->size, size_of_values(plan) + (uint32_t)sizeof(struct trace_details), __ATOMIC_RELEASE);
 }
 
 /* Whether the event at hand can be written later. Strings may change by then, and only a function's stack is the same
@@ -119,22 +222,22 @@ static void begin_span(const struct hit *hit)
 {
     const struct trace_event *event = hit->event;
     struct span_table *spans = &hit->writer->scratch->spans;
+    struct span_key key = key_of(event);
     struct open_span *span;
 
+    if (key.call)
+        close_left_call(hit, spans, &key);
     if (span_table_is_full(spans))
         free_slots(hit, spans);
     span = span_next_slot(spans);
-    span->key = key_of(event);
+    span->key = key;
+    span->start.strays = key.call ? __atomic_load_n(&stray_of(hit, &key)->count, __ATOMIC_RELAXED) : 0;
     span->start.plan = event->plan;
     if (!may_pass(hit, true)) {
         span->start.state = SPAN_UNWANTED;
     } else if (can_hold(hit) && !may_pass(hit, false)) {
-        volatile uint64_t *values = span->start.values; /* volatile, or the loop would become a call */
-
         span->start.state = SPAN_HELD;
-        for (uint32_t index = 0; index < event->plan->count; index++)
-            values[index] = event->values[index];
-        span->began_ns = trace_now(&hit->session->clock, &hit->writer->anchor);
+        hold_back(hit, span);
     } else {
         span->start.state = SPAN_WRITTEN;
         write_now(hit);
@@ -166,14 +269,33 @@ static bool end_span(const struct hit *hit)
     struct span_key key = key_of(hit->event);
     struct open_span *span = span_find(spans, &key);
 
+    if (span && key.call && has_strayed(hit, span)) {
+        close_span(hit, span);
+        return false;
+    }
     if (!span)
         return false;
     if (span->start.state == SPAN_WRITTEN)
         write_now(hit);
     else if (span->start.state == SPAN_HELD)
         end_held_span(hit, span);
-    span_close(spans, span);
+    close_span(hit, span);
     return true;
+}
+
+/* Deals with a last event whose span is not in the table. It began before the trace, was forgotten, or is a call that
+ * began in another thread. The tool must not take it for the end of a span that it is not. */
+static void end_unknown_span(const struct hit *hit)
+{
+    struct trace_writer *writer = hit->writer;
+    struct span_key key = key_of(hit->event);
+
+    if (key.call)
+        note_stray(hit, &key);
+    if (key.call ? !writer->has_forgotten : writer->has_forgotten_unwanted)
+        markpatch_trace_leave_gap(hit->session, writer, hit->event->plan, key.call);
+    if (writer->has_forgotten || (!key.call && may_pass(hit, false)))
+        write_now(hit);
 }
 
 void markpatch_trace_choose(struct trace_session *session, struct trace_writer *writer, struct trace_event *event,
@@ -190,8 +312,8 @@ void markpatch_trace_choose(struct trace_session *session, struct trace_writer *
         write_now(&hit);
     else if (plan->begins)
         begin_span(&hit);
-    else if (plan->ends && end_span(&hit))
-        return;
-    else if ((plan->ends && writer->has_forgotten) || may_pass(&hit, false))
+    else if (plan->ends && !end_span(&hit))
+        end_unknown_span(&hit);
+    else if (!plan->ends && may_pass(&hit, false))
         write_now(&hit);
 }

@@ -153,7 +153,7 @@ static void own(struct trace_session *session, struct trace_writer *writer, uint
     writer->own_stack.size = 0;
     if (writer->scratch)
         span_clear(&writer->scratch->spans);
-    writer->has_forgotten = false;
+    writer->has_forgotten = writer->has_forgotten_unwanted = writer->has_gap = false;
     if (writer->handovers)
         markpatch_trace_unmap_handovers(writer);
     writer->limit = ring->head;

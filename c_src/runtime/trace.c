@@ -103,7 +103,7 @@ static bool is_whole(int descriptor, struct stat *status)
 static enum trace_fault prepare(struct session *session, int descriptor)
 {
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = RECORDERS_BYTE, .l_len = 1};
-    struct trace_host host = {read_clock, getauxval(AT_HWCAP2), 0, 0, getauxval(AT_RANDOM)};
+    struct trace_host host = {read_clock, getauxval(AT_HWCAP2), 0, 0, getauxval(AT_RANDOM), {0, 0}};
     struct stat status;
     enum trace_fault fault = TRACE_NOT_BUFFERS;
 

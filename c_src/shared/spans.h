@@ -25,7 +25,7 @@
 /* What the two events of a span have in common. */
 struct span_key {
     uint64_t call;     /* for a function, the stack pointer that the call began with; otherwise 0 */
-    uint32_t pid, tid; /* both 0 in a table that serves one thread */
+    uint32_t pid, tid; /* both 0 in a table that serves one thread; a function's tid is 0, as fibers move */
     uint32_t stem;     /* a number for the name without its last word: for req_start and req_done, "req" */
     uint32_t words;    /* the WORD_ bit of a first event's last word, such as start; or all that a last event can end */
 };

@@ -8,12 +8,22 @@ from markpatch.classes import replace
 from markpatch.errors import MarkpatchError
 from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.statistics.summary import Summary
+from markpatch.tracing.statistics.sums import summed_field
 from markpatch.tracing.statistics.tally import Statistics
 
 
-def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **options: Unpack[TraceOptions]) -> Statistics:
-    """Count the events that `trace` would give, and time their spans. `by` names fields, such as arg0."""
-    summary = start_stat(patterns, by, top, options)
+def stat(
+    *patterns: str,
+    by: Sequence[str] = (),
+    top: int | None = None,
+    sum: str | None = None,
+    **options: Unpack[TraceOptions],
+) -> Statistics:
+    """Count the events that `trace` would give, and time their spans.
+
+    `by` names fields, such as arg0, for whose values there are rows. `sum` names a field that each row adds up.
+    """
+    summary = start_stat(patterns, by, top, options, sum)
     with summary.trace:
         for batch in summary.trace.packed_batches():
             summary.add(batch)
@@ -21,10 +31,13 @@ def stat(*patterns: str, by: Sequence[str] = (), top: int | None = None, **optio
     return summary.finish()
 
 
-def start_stat(patterns: Sequence[str], by: Sequence[str], top: int | None, options: TraceOptions) -> Summary:
+def start_stat(
+    patterns: Sequence[str], by: Sequence[str], top: int | None, options: TraceOptions, sum: str | None = None
+) -> Summary:
     """Start the trace for `stat`, and return its empty summary. This lets a caller show the figures as they grow."""
     fields = list(map(field_named, [by] if isinstance(by, str) else by))
     if top is not None and top < 1:
         raise MarkpatchError(f"the number of rows must be at least 1, not {top}")
-    query = replace(query_of(patterns, options, fields), shows_lines=False)
-    return Summary(replay_or_start(query, options, spooled=True), fields, top)
+    summed = None if sum is None else summed_field(sum)
+    query = replace(query_of(patterns, options, [*fields, summed] if summed else fields), shows_lines=False)
+    return Summary(replay_or_start(query, options, spooled=True), fields, top, summed)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import select
+import time
 from typing import TextIO
 
 import markpatch
@@ -15,7 +16,7 @@ from markpatch.progress import working
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.output.lines import JsonWriter, TextWriter, Writer
 
-_OUTPUT_KINDS = {"text": OutputKind.TEXT, "json": OutputKind.TEXT, "perfetto": OutputKind.TIMELINE}
+_PATIENCE = 0.1  # seconds without an event, after which the tree shows a call as open
 
 
 def register(verbs: Verbs) -> None:
@@ -23,11 +24,12 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "trace",
         help="show a program's markers, USDT probes and functions as they are hit",
-        usage=f"%(prog)s {QUERY_USAGE} [--json | --perfetto] [-o OUT] [options] "
+        usage=f"%(prog)s {QUERY_USAGE} [--tree | --json | --perfetto] [-o OUT] [options] "
         "(--pid PID... | -i RECORDING | -- COMMAND...)",
         epilog="example: markpatch trace -f 'parse_*' --where 'duration > 10ms' --stack -- ./app",
     )
     kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--tree", dest="kind", action="store_const", const="tree", help="nested calls, with durations")
     kinds.add_argument("--json", dest="kind", action="store_const", const="json", help="one JSON object a line")
     kinds.add_argument("--perfetto", dest="kind", action="store_const", const="perfetto", help="Chrome trace JSON")
     parser.add_argument("-o", "--output", metavar="OUT", help="write to this file; - is standard output, the default")
@@ -38,9 +40,12 @@ def register(verbs: Verbs) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     options = options_of(arguments)
     options["wait_for_children"] = arguments.output not in (None, "-")  # Nobody is watching a file.
-    with open_output(arguments.output, _OUTPUT_KINDS[arguments.kind], options) as output:
+    output_kind = OutputKind.TIMELINE if arguments.kind == "perfetto" else OutputKind.TEXT
+    with open_output(arguments.output, output_kind, options) as output:
         with output.kept_from_command(), making_lasting_objects():
             trace = markpatch.trace(*arguments.patterns, **options)
+        trace.keeps_gaps = arguments.kind in ("tree", "perfetto")
+        trace.repeats_entry_values = arguments.kind != "tree"
         is_unwatched = arguments.input and arguments.output not in (None, "-")
         with working("reading the recording") if is_unwatched else contextlib.nullcontext():
             return run_to_end(trace, output, functools.partial(_write_events, trace, arguments.kind))
@@ -51,18 +56,26 @@ def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
         from markpatch.tracing.output.timeline import TimelineWriter
 
         return TimelineWriter(stream, trace.has_stacks, trace.recorded_names)
+    if kind == "tree":
+        from markpatch.tracing.output.tree import TreeWriter
+
+        return TreeWriter(stream, trace.has_stacks, trace.recorded_names, trace.is_in_order)
     return (JsonWriter if kind == "json" else TextWriter)(stream, trace.has_stacks)
 
 
 def _write_events(trace: markpatch.Trace, kind: str, stream: TextIO, notices: NoticePrinter) -> None:
     """Write each event as it comes. While there is none, check that the reader of the output is still there."""
     output, hangups = _writer(kind, stream, trace), select.poll()
+    written_at = time.monotonic()
     with contextlib.suppress(OSError):  # The stream may have no descriptor.
         hangups.register(stream, 0)
     for batch in trace.packed_batches():
         notices.print_new()
         if batch:
             output.write(batch)
+            written_at = time.monotonic()
         elif hangups.poll(0):
             raise BrokenPipeError
+        elif time.monotonic() - written_at > _PATIENCE:
+            output.rest()
     output.close(trace.dropped)

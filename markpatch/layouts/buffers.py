@@ -18,11 +18,15 @@ TRACE_MAX_STRING = 1024
 TRACE_MAX_RINGS = 4096
 TRACE_FIRST_RINGS = 4
 TRACE_MAX_ENTRIES = 0x10000
+TRACE_GAP = 65535
 TRACE_MAX_REQUESTS = 128
 TRACE_MAX_STEPS = 64
 TRACE_MAX_FRAMES = 64
 TRACE_TEXT_SIZE = 0x400000
 TRACE_SPILL = 0x20000
+TRACE_HELD_SLOTS = 256
+TRACE_HELD_SIZE = 128
+TRACE_HELD_AT = 0x18000
 TRACE_RINGS_AT = 0x600000
 TRACE_TOOL_DIED = 0x40000000
 RING_FREE = 0
@@ -252,6 +256,19 @@ class TraceRecordStruct(ctypes.Structure):
         ("entry", ctypes.c_uint32),
         ("time_ns", ctypes.c_uint64),
         ("values", ctypes.c_uint64 * 0),
+    )
+
+
+class TraceGapStruct(ctypes.Structure):
+    """struct trace_gap, of 24 bytes."""
+
+    lowest: StructField[int]
+    highest: StructField[int]
+    entry: StructField[int]
+    _fields_ = (
+        ("lowest", ctypes.c_uint64),
+        ("highest", ctypes.c_uint64),
+        ("entry", ctypes.c_uint64),
     )
 
 

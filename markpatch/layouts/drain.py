@@ -13,6 +13,7 @@ WORD_BEGIN = 1
 WORD_START = 2
 WORD_ENTRY = 4
 SPAN_WORD_COUNT = 6
+PID_BITS = 22
 PART_LEFT = 1
 PART_PLUS = 2
 PART_SPACE = 4
@@ -42,6 +43,10 @@ BY_VALUES = 32
 TALLIED = 0
 TALLY_ASKS = 1
 TALLY_NO_MEMORY = 2
+ADDEND_NONE = 0
+ADDEND_OF_FIRST = 1
+ADDEND_OF_LAST = 2
+ADDEND_DURATION = 3
 
 
 class SpanWordStruct(ctypes.Structure):
@@ -200,15 +205,17 @@ LANE_STRUCTS: dict[int, type[LaneStruct32 | LaneStruct64]] = {4: LaneStruct32, 8
 
 
 class SieveStruct(ctypes.Structure):
-    """struct sieve, of 24 bytes."""
+    """struct sieve, of 32 bytes."""
 
     until_ns: StructField[int]
     most: StructField[int]
+    gaps: StructField[int]
     count: StructField[int]
     is_late: StructField[int]
     _fields_ = (
         ("until_ns", ctypes.c_uint64),
         ("most", ctypes.c_uint64),
+        ("gaps", ctypes.c_uint64),
         ("count", ctypes.c_uint32),
         ("is_late", ctypes.c_uint32),
     )
@@ -283,52 +290,91 @@ class SpanRoleStruct(ctypes.Structure):
 
 
 class PairingStateStruct(ctypes.Structure):
-    """struct pairing_state, of 524304 bytes."""
+    """struct pairing_state, of 524320 bytes."""
 
     forgotten: StructField[int]
     most_open: StructField[int]
+    open_count: StructField[int]
+    is_out_of_order: StructField[int]
     roles: StructField[ctypes.Array[SpanRoleStruct]]
     _fields_ = (
         ("forgotten", ctypes.c_uint64),
         ("most_open", ctypes.c_uint64),
+        ("open_count", ctypes.c_uint64),
+        ("is_out_of_order", ctypes.c_uint64),
         ("roles", SpanRoleStruct * 65536),
     )
 
 
+class GivenUpStruct(ctypes.Structure):
+    """struct given_up, of 16 bytes."""
+
+    index: StructField[int]
+    number: StructField[int]
+    _fields_ = (
+        ("index", ctypes.c_uint64),
+        ("number", ctypes.c_uint64),
+    )
+
+
 class SumsStruct32(ctypes.Structure):
-    """struct sums, of 280 bytes."""
+    """struct sums, of 328 bytes."""
 
     count: StructField[int]
     unfinished: StructField[int]
     total: StructField[int]
+    self: StructField[int]
     least: StructField[int]
     most: StructField[int]
+    integers: StructField[int]
+    floats: StructField[int]
+    sum_low: StructField[int]
+    sum_high: StructField[int]
+    float_sum: StructField[int]
     octaves: StructField[ctypes.Array[ctypes.c_uint32]]
     _fields_ = (
         ("count", ctypes.c_uint64),
         ("unfinished", ctypes.c_uint64),
         ("total", ctypes.c_uint64),
+        ("self", ctypes.c_uint64),
         ("least", ctypes.c_uint64),
         ("most", ctypes.c_uint64),
+        ("integers", ctypes.c_uint64),
+        ("floats", ctypes.c_uint64),
+        ("sum_low", ctypes.c_uint64),
+        ("sum_high", ctypes.c_uint64),
+        ("float_sum", ctypes.c_uint64),
         ("octaves", ctypes.c_uint32 * 60),
     )
 
 
 class SumsStruct64(ctypes.Structure):
-    """struct sums, of 520 bytes."""
+    """struct sums, of 568 bytes."""
 
     count: StructField[int]
     unfinished: StructField[int]
     total: StructField[int]
+    self: StructField[int]
     least: StructField[int]
     most: StructField[int]
+    integers: StructField[int]
+    floats: StructField[int]
+    sum_low: StructField[int]
+    sum_high: StructField[int]
+    float_sum: StructField[int]
     octaves: StructField[ctypes.Array[ctypes.c_uint64]]
     _fields_ = (
         ("count", ctypes.c_uint64),
         ("unfinished", ctypes.c_uint64),
         ("total", ctypes.c_uint64),
+        ("self", ctypes.c_uint64),
         ("least", ctypes.c_uint64),
         ("most", ctypes.c_uint64),
+        ("integers", ctypes.c_uint64),
+        ("floats", ctypes.c_uint64),
+        ("sum_low", ctypes.c_uint64),
+        ("sum_high", ctypes.c_uint64),
+        ("float_sum", ctypes.c_uint64),
         ("octaves", ctypes.c_uint64 * 60),
     )
 

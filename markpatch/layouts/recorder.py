@@ -258,44 +258,6 @@ TRACE_CACHED_PLAN_STRUCTS: dict[int, type[TraceCachedPlanStruct32 | TraceCachedP
 }
 
 
-class TraceClockStruct32(ctypes.Structure):
-    """struct trace_clock, of 24 bytes."""
-
-    window: StructField[int]
-    scale: StructField[int]
-    read: StructField[int]
-    is_last_resort: StructField[int]
-    _fields_ = (
-        ("window", ctypes.c_uint64),
-        ("scale", ctypes.c_uint64),
-        ("read", ctypes.c_uint32),
-        ("is_last_resort", ctypes.c_uint8),
-        ("_padding_21", ctypes.c_uint8 * 3),
-    )
-
-
-class TraceClockStruct64(ctypes.Structure):
-    """struct trace_clock, of 32 bytes."""
-
-    window: StructField[int]
-    scale: StructField[int]
-    read: StructField[int]
-    is_last_resort: StructField[int]
-    _fields_ = (
-        ("window", ctypes.c_uint64),
-        ("scale", ctypes.c_uint64),
-        ("read", ctypes.c_uint64),
-        ("is_last_resort", ctypes.c_uint8),
-        ("_padding_25", ctypes.c_uint8 * 7),
-    )
-
-
-TRACE_CLOCK_STRUCTS: dict[int, type[TraceClockStruct32 | TraceClockStruct64]] = {
-    4: TraceClockStruct32,
-    8: TraceClockStruct64,
-}
-
-
 class TraceAnchorStruct(ctypes.Structure):
     """struct trace_anchor, of 16 bytes."""
 
@@ -439,37 +401,70 @@ class TraceIdsStruct64(ctypes.Structure):
 TRACE_IDS_STRUCTS: dict[int, type[TraceIdsStruct32 | TraceIdsStruct64]] = {4: TraceIdsStruct32, 8: TraceIdsStruct64}
 
 
+class StrayReturnStruct32(ctypes.Structure):
+    """struct stray_return, of 8 bytes."""
+
+    call: StructField[int]
+    count: StructField[int]
+    _fields_ = (
+        ("call", ctypes.c_uint32),
+        ("count", ctypes.c_uint32),
+    )
+
+
+class StrayReturnStruct64(ctypes.Structure):
+    """struct stray_return, of 16 bytes."""
+
+    call: StructField[int]
+    count: StructField[int]
+    _fields_ = (
+        ("call", ctypes.c_uint64),
+        ("count", ctypes.c_uint32),
+        ("_padding_12", ctypes.c_uint8 * 4),
+    )
+
+
+STRAY_RETURN_STRUCTS: dict[int, type[StrayReturnStruct32 | StrayReturnStruct64]] = {
+    4: StrayReturnStruct32,
+    8: StrayReturnStruct64,
+}
+
+
 class TraceHostStruct32(ctypes.Structure):
-    """struct trace_host, of 20 bytes."""
+    """struct trace_host, of 28 bytes."""
 
     clock: StructField[int]
     capabilities: StructField[int]
     pid_space: StructField[int]
     is_clock_opaque: StructField[int]
     first_stack: StructField[int]
+    clock_lead_ns: StructField[ctypes.Array[ctypes.c_uint32]]
     _fields_ = (
         ("clock", ctypes.c_uint32),
         ("capabilities", ctypes.c_uint32),
         ("pid_space", ctypes.c_uint32),
         ("is_clock_opaque", ctypes.c_uint32),
         ("first_stack", ctypes.c_uint32),
+        ("clock_lead_ns", ctypes.c_uint32 * 2),
     )
 
 
 class TraceHostStruct64(ctypes.Structure):
-    """struct trace_host, of 40 bytes."""
+    """struct trace_host, of 48 bytes."""
 
     clock: StructField[int]
     capabilities: StructField[int]
     pid_space: StructField[int]
     is_clock_opaque: StructField[int]
     first_stack: StructField[int]
+    clock_lead_ns: StructField[ctypes.Array[ctypes.c_uint32]]
     _fields_ = (
         ("clock", ctypes.c_uint64),
         ("capabilities", ctypes.c_uint64),
         ("pid_space", ctypes.c_uint64),
         ("is_clock_opaque", ctypes.c_uint64),
         ("first_stack", ctypes.c_uint64),
+        ("clock_lead_ns", ctypes.c_uint32 * 2),
     )
 
 
@@ -511,5 +506,6 @@ SAVED_SIGNALS_STRUCTS: dict[int, type[SavedSignalsStruct32 | SavedSignalsStruct6
     4: SavedSignalsStruct32,
     8: SavedSignalsStruct64,
 }
+# struct trace_clock is left out: it depends on the architecture.
 # struct trace_writer is left out: it depends on the architecture.
 # struct trace_session is left out: it depends on the architecture.

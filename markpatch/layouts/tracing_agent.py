@@ -28,7 +28,7 @@ LIMIT_ADDRESS_SPACE = 9
 
 
 class RemoteCallStruct32(ctypes.Structure):
-    """struct remote_call, of 4192 bytes."""
+    """struct remote_call, of 4200 bytes."""
 
     socket: StructField[int]
     host: StructField[TraceHostStruct32]
@@ -57,7 +57,7 @@ class RemoteCallStruct32(ctypes.Structure):
 
 
 class RemoteCallStruct64(ctypes.Structure):
-    """struct remote_call, of 4240 bytes."""
+    """struct remote_call, of 4248 bytes."""
 
     socket: StructField[int]
     host: StructField[TraceHostStruct64]
@@ -190,7 +190,7 @@ class TracingAgentStruct32(ctypes.Structure):
         ("errno_function", ctypes.c_uint32),
         ("state_cache", ctypes.c_uint32),
         ("call", RemoteCallStruct32),
-        ("_padding_4264", ctypes.c_uint8 * 24),
+        ("_padding_4272", ctypes.c_uint8 * 16),
         ("restrictions", RestrictionsStruct32),
         ("_padding_4360", ctypes.c_uint8 * 56),
         ("is_privileged", ctypes.c_uint32),
@@ -233,7 +233,7 @@ class TracingAgentStruct64(ctypes.Structure):
         ("errno_function", ctypes.c_uint64),
         ("state_cache", ctypes.c_uint64),
         ("call", RemoteCallStruct64),
-        ("_padding_4384", ctypes.c_uint8 * 32),
+        ("_padding_4392", ctypes.c_uint8 * 24),
         ("restrictions", RestrictionsStruct64),
         ("_padding_4496", ctypes.c_uint8 * 48),
         ("is_privileged", ctypes.c_uint64),

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import struct
 import threading
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
 from markpatch.layouts.drain import (
@@ -53,12 +53,12 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_unpack": (c_size_t, (c_void_p, c_size_t, c_size_t, c_void_p)),
     "drain_span_word": (c_void_p, (c_size_t,)),
     "drain_new_pairing": (c_void_p, ()),
-    "drain_pair": (c_bool, (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)),
+    "drain_pair": (c_int, (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)),
     "drain_free_pairing": (None, (c_void_p,)),
     "drain_new_tally": (c_void_p, (c_void_p,)),
     "drain_tally": (c_int, (c_void_p,)),
     "drain_finish": (c_int, (c_void_p,)),
-    "drain_answer": (c_int, (c_void_p, POINTER(SumsStruct))),
+    "drain_answer": (c_int, (c_void_p, POINTER(SumsStruct), c_uint32, c_uint32)),
     "drain_forget_keys": (None, (c_void_p,)),
     "drain_free_tally": (None, (c_void_p,)),
     "drain_keep_pulse": (None, (c_void_p, c_int, c_int)),

@@ -47,7 +47,7 @@ def save(trace: LiveTrace, file: BinaryIO, between_rounds: Callable[[], None] = 
 
 def _selected_events(trace: LiveTrace, notes: NotesEncoder) -> Iterator[Iterator[RecordedBlock]]:
     """Yield the blocks of each batch that has passed --where. Whole rings would also hold events that fail it."""
-    encoder = EventEncoder()
+    encoder, trace.keeps_gaps = EventEncoder(), True
     for batch in trace.packed_batches():
         if trace.query.stack:
             notes.add_stacks(batch)
@@ -63,6 +63,7 @@ def _whole_rings(trace: LiveTrace, notes: NotesEncoder) -> Iterator[Iterator[Rec
         rounds = _stopping_after(trace.query.count, trace, rounds)
     for round in rounds:
         yield encoder.blocks(round, trace.dropped)
+    yield iter([round_block(trace.ended_ns, trace.dropped)])  # This tells how long the unfinished spans have taken.
 
 
 def _stopping_after(count: int, trace: LiveTrace, rounds: Iterator[Round]) -> Iterator[Round]:
@@ -74,7 +75,7 @@ def _stopping_after(count: int, trace: LiveTrace, rounds: Iterator[Round]) -> It
             continue
         for_file, for_reader = _two_of(round)
         yield for_file
-        count -= sum(map(len, reader.read(for_reader)))
+        count -= sum(len(batch.without_gaps()) for batch in reader.read(for_reader))
         if count <= 0:
             trace.stop()
 

@@ -63,7 +63,7 @@ class LiveTrace(Trace):
         super().__init__(self.catalog.problems, query.selection(self.recorded_names), query.count)
         self.has_stacks = query.stack
         self._buffers = buffers
-        self._rings = RingSource(buffers)
+        self._rings = RingSource(buffers, has_condition=query.condition is not None)
         self._spooled = spooled
         self._module_cache = module_cache
 
@@ -78,6 +78,7 @@ class LiveTrace(Trace):
 
         self._began = time.monotonic()
         self._detached = False
+        self._ended_ns = 0
         self._final_dropped: int | None = None  # This is set once the trace is closed.
         self._names: set[str] = set()
         self._name_counts = 0, 0  # These are the sizes of the two sets that `_names` was made from.
@@ -162,6 +163,10 @@ class LiveTrace(Trace):
     def dropped(self) -> int:
         return self._buffers.dropped() if self._final_dropped is None else self._final_dropped
 
+    @property
+    def ended_ns(self) -> int:
+        return self._ended_ns
+
     def close(self) -> None:
         if self._final_dropped is None:
             try:
@@ -199,6 +204,7 @@ class LiveTrace(Trace):
         if self._buffers.seems_over():
             self._notice(_DAMAGE)
         self._buffers.stop_recording()
+        self._ended_ns = time.monotonic_ns()
         if self._channel:
             self._channel.close()
         self._monitor.stop()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Self
 
+from markpatch.layouts.buffers import TRACE_MAX_STRING
 from markpatch.layouts.drain import MOST_SPANS_AT_ONCE
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.entry_values import EntryValues
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import subprocess
 
 _FORGOTTEN = f"more than {MOST_SPANS_AT_ONCE} spans were open at once, so --where has left out the ends of the oldest"
+_DOUBTED = f"--where has kept events that it could not judge, as a string is cut after {TRACE_MAX_STRING} bytes"
 
 
 class Trace(abc.ABC):
@@ -26,6 +28,9 @@ class Trace(abc.ABC):
         self.pids: list[int] = []
         self.has_stacks = False
         self.repeats_entry_values = False  # Set this before reading, for a return to have its entry's named values too.
+        self.keeps_gaps = False  # Set this before reading `packed_batches`, if their events are to be paired.
+        # Otherwise a span's first event may come late, just before its last.
+        self.is_in_order = selection is None or not selection.may_hold_back
         self._selection, self._count, self._stopping = selection, count, False
         self._packed = self._chosen_batches()
         self._batches = self._checked_batches()
@@ -46,6 +51,11 @@ class Trace(abc.ABC):
     @abc.abstractmethod
     def recorded_names(self) -> set[str]:
         """Return the names that its events can have, as far as they are known yet."""
+
+    @property
+    @abc.abstractmethod
+    def ended_ns(self) -> int:
+        """Once all its events have been read, the time up to which they were recorded."""
 
     def check_refusals(self) -> None:  # noqa: B027
         """Raise RefusedError if a probe that must work could not be patched, in a file that came after the start."""
@@ -103,14 +113,27 @@ class Trace(abc.ABC):
     def _chosen_batches(self) -> Iterator[Batch]:
         """Yield the events that pass --where, until there are as many as --count asks for."""
         left, entry_values = self._count, EntryValues(self.recorded_names)
-        for events in self._all_batches():
-            if self._selection and events:
-                events = self._selection.keep(events)
-                if self._selection.forgotten:
-                    self._notice(_FORGOTTEN)
+        for events in self._selected_batches(self._selection) if self._selection else self._all_batches():
             if self.repeats_entry_values:
                 events = entry_values.added_to(events)
-            yield events if left is None or len(events) <= left else events.sifted(most=left).batch
-            if left is not None and (left := left - len(events)) <= 0:
+            if left is not None and events:
+                events, _, gap_count = events.sifted(most=max(left, 0))
+                left -= len(events) - gap_count
+            yield events if self.keeps_gaps else events.without_gaps()
+            if left is not None and left <= 0:
                 self._end_early()
                 return
+
+    def _selected_batches(self, selection: Selection) -> Iterator[Batch]:
+        """Yield the events that pass --where, and last the beginnings of the spans that pass without having ended."""
+        events = None
+        for events in self._all_batches():
+            kept = selection.keep(events) if events else events
+            if selection.forgotten:
+                self._notice(_FORGOTTEN)
+            if selection.has_doubted:
+                self._notice(_DOUBTED)
+            yield kept
+        if events is not None and (unfinished := selection.unfinished(self.ended_ns)):
+            self._notice(f"spans that pass --where and were unfinished at the end of the trace: {len(unfinished)}")
+            yield Batch(events.event_types, b"".join(unfinished), len(unfinished))

@@ -35,10 +35,10 @@ PROBES = "-e", "req_*", "-e", "bare", "-e", "app:step", "-f", "leaf", "-f", "han
 QUESTIONS = [
     ["trace"],
     ["trace", "--json"],
-    ["trace", "--perfetto"],
+    ["trace", "-e", "req_*", "bare", "app:step", "-f", "recurses", "--perfetto"],
     ["trace", "-f", "hands_over", "--where", "ret > 5", "--json"],
     ["trace", "-e", "req_*", "--where", "duration > 0ns and arg0 != 2"],
-    ["stat"],
+    ["stat", "--json"],
     ["stat", "--by", "arg0", "--json"],
 ]
 
@@ -137,6 +137,15 @@ def test_its_baseline(second, tmp_path):
     assert {finding["in_baseline"] for finding in findings} == {True}
 
 
+def lasting_figures(document):
+    """Return the rows of `stat --json`, without what that release lacks and without its totals for a recursion."""
+    rows = json.loads(document)["rows"]
+    for row in rows:
+        for name in "self_ns", "sum", *["total_ns"] * (row["name"] == "recurses"):
+            row.pop(name, None)
+    return sorted(rows, key=repr)
+
+
 @pytest.mark.parametrize("options", [[], ["--stack", "--where", "arg0 != 1"]], ids=["plain", "stacks"])
 def test_its_recording(second, options, tmp_path):
     program = build_text(tmp_path, RECORDED, "-O2", "-g", *with_sdt(tmp_path), include=second.include)
@@ -148,6 +157,8 @@ def test_its_recording(second, options, tmp_path):
         status = cli(*question, "-i", recording, "-o", tmp_path / "now").status
         assert len(then.splitlines()) > 1, question
         now = (tmp_path / "now").read_text().replace(',"file":null,"line":null', "")  # Its frames have no lines.
+        if question[0] == "stat":
+            now, then = lasting_figures(now), lasting_figures(then)
         assert (status, now) == (0, then), question
 
 

@@ -4,13 +4,16 @@ import os
 import time
 
 from markpatch.classes import NamedTuple, dataclass, field
+from markpatch.layouts.drain import PID_BITS
 from markpatch.targets.process.procfs.family import threads_in
 from markpatch.tracing.buffers.rings import Ring, ThreadIds
 from markpatch.tracing.buffers.shared_file import Buffers
+from markpatch.tracing.events.rounds import Producer
 
 _PATIENCE_NS = 1_000_000_000  # how long events wait for a thread that stays inside a hit, as a stopped one does
 _THREAD_LIST_LIFE_NS = 250_000_000
 _FILE_CHECK_INTERVAL_NS = 50_000_000
+_MOST_SPACES = 1 << 31 - PID_BITS
 
 
 class _ThreadList(NamedTuple):
@@ -25,6 +28,7 @@ class RingOwner:
     """The thread that has claimed a ring."""
 
     thread: ThreadIds
+    producer: Producer
     first_seen: int = field(default_factory=time.monotonic_ns)
     stuck_since: int | None = None  # since when it has been inside one hit
 
@@ -42,6 +46,7 @@ class RingOwners:
         self._by_ring: dict[Ring, RingOwner] = {}
         self._files_checked_ns = 0  # when abandoned ring files were last looked for
         self._thread_lists: dict[int, _ThreadList] = {}  # by pid namespace
+        self._space_numbers: dict[int, int] = {}  # of the pid namespaces, in the order in which they were seen
 
     def current(self) -> list[tuple[Ring, RingOwner]]:
         """Return each ring that is in use, with its owner."""
@@ -50,17 +55,23 @@ class RingOwners:
             self._buffers.ring_files.close_abandoned()
         for ring in self._buffers.owned():
             if ring not in self._by_ring:
-                self._by_ring[ring] = RingOwner(ring.owner())
+                self._by_ring[ring] = self._new_owner(ring)
         return list(self._by_ring.items())
 
-    def free_if_exited(self, ring: Ring) -> bool:
-        """Free a ring if its thread has exited and all its records have been taken. Return whether it was freed."""
-        has_exited = ring.file.is_abandoned or self._has_exited(self._by_ring[ring])
-        if not has_exited or ring.waiting():
-            return False
+    def is_done_with(self, ring: Ring) -> bool:
+        """Return whether a ring's thread has exited, and all its records have been taken."""
+        return (ring.file.is_abandoned or self._has_exited(self._by_ring[ring])) and not ring.waiting()
+
+    def free(self, ring: Ring) -> None:
+        """Let another thread claim a ring that is done with."""
         del self._by_ring[ring]
         ring.free()
-        return True
+
+    def _new_owner(self, ring: Ring) -> RingOwner:
+        thread = ring.owner()
+        space = self._space_numbers.setdefault(thread.pid_space, len(self._space_numbers)) if thread.pid_space else 0
+        pid = thread.pid % (1 << PID_BITS) | space % _MOST_SPACES << PID_BITS
+        return RingOwner(thread, Producer(ring.number, pid, thread.tid))
 
     def _has_exited(self, owner: RingOwner) -> bool:
         thread = owner.thread

@@ -8,7 +8,7 @@ from markpatch.tracing.buffers.ring_owners import RingOwners
 from markpatch.tracing.buffers.rings import Ring
 from markpatch.tracing.buffers.shared_file import DEFAULT_SIZE, Buffers
 from markpatch.tracing.events.event_types import FOR_EVER
-from markpatch.tracing.events.rounds import LARGEST_PIECE, NewRecords, Piece, Producer, Round
+from markpatch.tracing.events.rounds import LARGEST_PIECE, NewRecords, Piece, Round
 
 SETTLING_NS = 2_000_000  # far longer than it takes for another CPU's store to be seen
 
@@ -21,8 +21,9 @@ class RingSource:
     A piece is copied, and its space given back to its thread, only when somebody asks for it.
     """
 
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Buffers, has_condition: bool) -> None:
+        """With `has_condition`, a thread's last records are the first events that --where has held back there."""
+        self._buffers, self._has_condition = buffers, has_condition
         self._owners = RingOwners(buffers)
         self._urgent_bytes = min(buffers.size, DEFAULT_SIZE) // 8  # A ring that holds this much must not wait.
         self._most_new_bytes = 0  # that the previous round found in one ring
@@ -38,14 +39,18 @@ class RingSource:
         for ring, owner in self._owners.current():
             is_busy, new_bytes = ring.is_busy(), ring.claim_new_bytes()  # In this order, so that no record is missed.
             if new_bytes:
-                producer = Producer(ring.number, owner.thread.pid, owner.thread.tid)
-                records.append(NewRecords(producer, self._pieces(ring, new_bytes)))
+                records.append(NewRecords(owner.producer, self._pieces(ring, new_bytes)))
                 self._most_new_bytes = max(self._most_new_bytes, new_bytes)
                 owner.stuck_since = None
                 if is_busy:
                     # The thread has finished a record since the previous round, so the one in the making is later.
                     complete_until = self._previous_round_ns
-            elif not self._owners.free_if_exited(ring):
+            is_done = not new_bytes and self._owners.is_done_with(ring)
+            if self._has_condition and (is_done or is_final) and (held := ring.take_held()):
+                records.append(NewRecords(owner.producer, iter([Piece(held, len(held), continues=False)])))
+            if is_done:
+                self._owners.free(ring)
+            elif not new_bytes:
                 is_held_up |= owner.is_worth_waiting_for(is_busy, now)
         self._previous_round_ns = now
         if is_final:

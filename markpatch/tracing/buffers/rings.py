@@ -16,6 +16,8 @@ from markpatch.classes import NamedTuple
 from markpatch.layouts.buffers import (
     RING_FREE,
     RING_OWNED,
+    TRACE_HELD_AT,
+    TRACE_HELD_SIZE,
     TRACE_MAX_RINGS,
     TRACE_RINGS_AT,
     TRACE_SPILL,
@@ -189,6 +191,17 @@ class Ring:
         """Give the oldest bytes back to the thread."""
         # Pairs with the recorder's load of the tail, in ring_write.c.
         self._words[self._first_word + _TAIL] = self._tail = (self._tail + size) & _WRAP
+
+    def take_held(self) -> bytes:
+        """Return the records that --where holds back in a thread that writes no more, and empty their slots."""
+        at = self._data_at + self._size + TRACE_HELD_AT
+        slots = os.pread(self.file.descriptor, TRACE_SPILL - TRACE_HELD_AT, at)
+        starts = range(0, len(slots), TRACE_HELD_SIZE)
+        sizes = (min(size, TRACE_HELD_SIZE) for size in memoryview(slots).cast("I")[:: TRACE_HELD_SIZE // 4])
+        if records := b"".join(slots[start : start + size] for start, size in zip(starts, sizes, strict=True)):
+            with contextlib.suppress(OSError):
+                os.pwrite(self.file.descriptor, bytes(len(slots)), at)
+        return records
 
     def free(self) -> None:
         """Let another thread claim the ring. Its positions and its count of drops carry on under the next owner."""

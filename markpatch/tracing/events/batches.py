@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from markpatch.classes import NamedTuple
-from markpatch.layouts.drain import SieveStruct
+from markpatch.layouts.drain import PID_BITS, SieveStruct
 from markpatch.native.drain import drain, output_buffer
 from markpatch.tracing.events.event import DetailedEvent, Event
-from markpatch.tracing.events.event_types import DETAILED, DETAILS, FOR_EVER, FRAME, EventTypes
+from markpatch.tracing.events.event_types import DETAILED, DETAILS, FOR_EVER, FRAME, GAP, EventTypes
 from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING, CutString, Lines, rendered
 
+_PIDS = 1 << PID_BITS  # A packed event's pid has the number of its namespace above this.
 _new: Callable[..., Any] = tuple.__new__  # skips the Python code in Event's own constructor
 
 
@@ -33,7 +34,7 @@ class Batch:
         events, data, event_types, at = [], self.data, self.event_types.by_entry, 0
         for _ in range(self._count):
             size, entry, time_ns, pid, tid = EVENT.unpack_from(data, at)
-            event_type = event_types[entry & ~DETAILED]
+            event_type, pid = event_types[entry & ~DETAILED], pid % _PIDS
             _kind, name, format, _fields, _codes, values, strings, is_function, argument_count, named = event_type
             args = values.unpack_from(data, at)
             if strings:
@@ -65,10 +66,19 @@ class Batch:
         return [lines.line(index) for lines in self.lines(has_heads=False) for index in range(len(lines.ends))]
 
     def sifted(self, unwanted: bytes | None = None, until_ns: int = FOR_EVER, most: int = FOR_EVER) -> "Sifted":
-        """Keep the first `most` events up to a time. `unwanted` has a byte per catalog entry, set to leave it out."""
+        """Keep the first `most` events up to a time, and the gaps among them.
+
+        `unwanted` has a byte for each catalog entry, which is set to leave it out.
+        """
         sieve, output = SieveStruct(until_ns, most), output_buffer(len(self.data))
         size = drain().drain_sift(sieve, unwanted, self.data, self._count, output)
-        return Sifted(Batch(self.event_types, ctypes.string_at(output, size), sieve.count), bool(sieve.is_late))
+        return Sifted(
+            Batch(self.event_types, ctypes.string_at(output, size), sieve.count), bool(sieve.is_late), sieve.gaps
+        )
+
+    def without_gaps(self) -> "Batch":
+        """Return the batch without its gaps, which only those who pair events have a use for."""
+        return self.sifted(bytes(GAP) + b"\1").batch if self and GAP in self.event_types.by_entry else self
 
     def _add_details(self, event: DetailedEvent, at: int) -> None:
         """Give an event its stack and its true time, from the struct trace_details at an offset of `data`."""
@@ -82,6 +92,7 @@ class Sifted(NamedTuple):
 
     batch: Batch
     is_late: bool  # Some event came after the time.
+    gap_count: int
 
 
 def _with_strings(values: tuple[Any, ...], strings: tuple[int, ...], data: bytes, at: int) -> tuple[Any, ...]:

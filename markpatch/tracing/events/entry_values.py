@@ -49,7 +49,8 @@ class EntryValues:
             return batch
         events = []
         for packed, (span, given_up) in zip(batch.each_packed(), self._pairer.pair(batch), strict=True):
-            self._open.pop(given_up, None)
+            for number in given_up:
+                self._open.pop(number, None)
             if entry := self._open.pop(span, None):
                 events.append(self._joined_event(event_types, entry, packed))
                 continue

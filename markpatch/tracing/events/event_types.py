@@ -25,6 +25,7 @@ HEADER = struct_of(layout.TraceRecordStruct)  # the record's size, its entry in 
 DETAILED = layout.TRACE_DETAILED  # added to the entry of a record that ends in some frames and DETAILS
 FRAME = struct_of(layout.TraceFrameStruct)  # a module and an address
 DETAILS = struct_of(layout.TraceDetailsStruct)  # the true time, and the count of frames
+GAP = layout.TRACE_GAP  # the entry of a record which says that events of some spans are missing; no user sees it
 FOR_EVER = 2**64 - 1
 
 _SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
@@ -103,7 +104,7 @@ class EventTypes(abc.ABC):
         drain()  # so that a trace which could not be read is refused before it starts
         self.by_entry: dict[int, EventType] = {}  # the types that records have referred to, in order of first use
         self.packed = (ctypes.c_char_p * layout.TRACE_MAX_ENTRIES)()  # each of those as the C drain reads it
-        self._lowest_added = layout.TRACE_MAX_ENTRIES
+        self._lowest_added = GAP
 
     @abc.abstractmethod
     def look_up(self, entry: int) -> EventType | None:
@@ -115,14 +116,14 @@ class EventTypes(abc.ABC):
 
     def learn(self, entry: int) -> bool:
         """Add an entry's event type to `by_entry` and `packed`. Return False if there is no such entry."""
-        if event_type := self.look_up(entry):
+        if event_type := EventType.of_marker("", "%llu %llu %llu") if entry == GAP else self.look_up(entry):
             self._put(entry, event_type)
         return event_type is not None
 
     def add(self, event_type: EventType) -> int | None:
         """Give an entry number to a type that the tool itself has made. Returns None if none is left.
 
-        These numbers count down from the highest, and the recorders' count up.
+        These numbers count down from that of a gap, and the recorders' count up.
         """
         if self._lowest_added == layout.TRACE_MAX_ENTRIES // 2 or self.look_up(self._lowest_added - 1):
             return None

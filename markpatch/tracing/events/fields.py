@@ -9,6 +9,7 @@ from markpatch.layouts.buffers import TRACE_MAX_VALUES
 from markpatch.probes.fields import TypeKind
 from markpatch.regexes import regex
 from markpatch.tracing.events.event import DetailedEvent, Event, label_of
+from markpatch.tracing.events.text import CutString
 
 _ARGUMENT = regex(r"arg(0|[1-9][0-9]*)")
 _NEGATIVE_INTS = range(1 << 31, 1 << 32)  # as they are in a register of 64 bits
@@ -20,6 +21,10 @@ class Enumerator(str):
     """The name of an enumeration's value. It can also be compared as its number."""
 
     number: int
+
+
+class CutText(str):
+    """The start of a string that was too long to record."""
 
 
 class Address(int):
@@ -34,6 +39,7 @@ class Subject(NamedTuple):
     name: str
     first: Event
     last: Event | None = None  # None also for a span that has not ended
+    running_ns: int | None = None  # for a span that is open at the end of the trace, how long it has taken so far
     has_ints: bool = False  # whether a value of no known type is taken for an `int` where it can be a negative one
 
     @property
@@ -54,7 +60,8 @@ def _value(subject: Subject, event: Event, index: int) -> FieldValue:
     event_type = event.event_type if isinstance(event, DetailedEvent) else None
     value = event.values[index] if isinstance(event, DetailedEvent) and event_type else event.args[index]
     if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
+        text = value.decode(errors="backslashreplace")
+        return CutText(text) if isinstance(value, CutString) else text
     if event_type is None or not isinstance(value, int):
         return value
     field_type = event_type.fields[index].type

@@ -14,7 +14,7 @@ class Producer(NamedTuple):
     """A thread, and the ring to which it writes. The records of one producer are in order of time."""
 
     ring: int
-    pid: int
+    pid: int  # Above its PID_BITS is a number for its namespace.
     tid: int
 
 

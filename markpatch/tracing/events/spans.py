@@ -8,23 +8,25 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.layouts.drain import (
     MOST_SPANS_AT_ONCE,
     ROLE_BEGINS,
     ROLE_ENDS,
+    GivenUpStruct,
     PairingStateStruct,
     SpanRoleStruct,
     SpanWordStruct,
 )
-from markpatch.native.drain import drain
+from markpatch.native.drain import drain, output_buffer, struct_of
 from markpatch.regexes import regex
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import EventTypes
 
 _STEM_AND_WORD = regex(r"(.*[_:])([a-z]+)", re.DOTALL)
+_GIVEN_UP = struct_of(GivenUpStruct)  # the index of an event, and the number of a span
 
 
 class SpanRole(NamedTuple):
@@ -70,14 +72,15 @@ class SpanRoles(dict[str, SpanRole | None]):
 class SpanPairer:
     """Owns the drain's table of open spans. Give each batch of a trace to `pair`, or else to the tally of `stat`."""
 
-    def __init__(self, traced_names: Callable[[], set[str]]) -> None:
+    def __init__(self, traced_names: Callable[[], set[str]], is_in_order: bool = True) -> None:
+        """`is_in_order` is as in Trace. Only the tally depends on it."""
         self.roles = SpanRoles(traced_names)
         self.address: int = drain().drain_new_pairing()  # of the struct pairing
         if not self.address:
             raise MemoryError
         weakref.finalize(self, drain().drain_free_pairing, self.address)
         self._state = PairingStateStruct.from_address(self.address)
-        self._state.most_open = MOST_SPANS_AT_ONCE
+        self._state.most_open, self._state.is_out_of_order = MOST_SPANS_AT_ONCE, not is_in_order
         self._stem_numbers: dict[str, int] = {}
         self._types_with_roles = 0  # how many event types the drain has been told about
 
@@ -97,18 +100,23 @@ class SpanPairer:
         self._types_with_roles = len(event_types.by_entry)
         return has_new_names
 
-    def pair(self, batch: Batch) -> Iterator[tuple[int, int]]:
-        """Yield two span numbers for each event: the span that it begins or ends, and one that is given up for it.
+    def pair(self, batch: Batch) -> Iterator[tuple[int, Sequence[int]]]:
+        """Yield for each event the number of the span that it begins or ends, and those of the spans given up at it.
 
-        A span is given up if its call can no longer return, or if too many are open.
+        A span is given up if its call can no longer return, if its end may be in a gap, or if too many are open.
         Spans are numbered from 1, and 0 means none.
         """
         self.learn_roles(batch.event_types)
-        numbers = ctypes.c_uint64 * (1 << len(batch).bit_length())  # ctypes keeps a class for each length
-        spans, given_up = numbers(), numbers()
-        if not drain().drain_pair(self.address, batch.event_types.packed, batch.data, len(batch), spans, given_up):
+        spans = (ctypes.c_uint64 * (1 << len(batch).bit_length()))()  # ctypes keeps a class for each length
+        output = output_buffer((len(batch) + self._state.open_count) * _GIVEN_UP.size)
+        count = drain().drain_pair(self.address, batch.event_types.packed, batch.data, len(batch), spans, output)
+        if count < 0:
             raise MemoryError
-        return zip(spans[: len(batch)], given_up[: len(batch)], strict=True)
+        given_up: list[Sequence[int]] = [()] * len(batch)
+        reported = _GIVEN_UP.iter_unpack(ctypes.string_at(output, count * _GIVEN_UP.size))
+        for index, own in itertools.groupby(reported, lambda pair: pair[0]):
+            given_up[index] = [number for _, number in own]
+        return zip(spans[: len(batch)], given_up, strict=True)
 
 
 @functools.cache

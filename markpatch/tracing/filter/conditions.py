@@ -1,9 +1,11 @@
 """The parsed condition of --where, which the tool evaluates and the recorder gets as a list of steps.
 
 Its logic has three values. A test of a field that a subject lacks is neither true nor false, and nor is its opposite.
+A test that depends on the missing part of a cut string comes out as the caller's `doubt` says.
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -26,7 +28,7 @@ from markpatch.layouts.buffers import (
     STEP_UNTESTABLE,
     TraceStepStruct,
 )
-from markpatch.tracing.events.fields import Address, Enumerator, EventField, Subject
+from markpatch.tracing.events.fields import Address, CutText, Enumerator, EventField, Subject
 
 
 class _Comparison(NamedTuple):
@@ -54,9 +56,14 @@ class FieldTest(NamedTuple):
     sign: str
     value: int | float | str
 
-    def verdict(self, subject: Subject) -> bool | None:
+    def verdict(self, subject: Subject, doubt: bool = True) -> bool | None:
         """Return whether the test holds, or None if the field is missing or a number is compared with text."""
         found = self.field.read(subject)
+        if subject.running_ns is not None and self.field.name == "duration":
+            is_past = not isinstance(self.value, str) and self.sign != "~" and subject.running_ns > self.value
+            found = subject.running_ns if is_past else None  # Any longer time would give the same verdict.
+        if isinstance(found, CutText) and self._depends_on_rest(found):
+            return doubt
         if isinstance(found, tuple):
             return (all if self.sign == "!=" else any)(map(self._holds, found))
         if isinstance(found, Enumerator) and not isinstance(self.value, str):
@@ -66,6 +73,16 @@ class FieldTest(NamedTuple):
         if found is None or (self.sign != "~" and isinstance(found, str) != isinstance(self.value, str)):
             return None
         return self._holds(found)
+
+    def _depends_on_rest(self, start: str) -> bool:
+        """Return whether the test may come out differently for longer strings with the same start."""
+        if self.sign != "~":
+            return isinstance(self.value, str) and self.value.startswith(start)
+        pattern = str(self.value)
+        if pattern.endswith("*") and self._holds(start):
+            return False
+        plain = re.split(r"[*?[]", pattern)[0]
+        return start.startswith(plain) or plain.startswith(start)
 
     def _holds(self, found: object) -> bool:
         if self.sign == "~":
@@ -99,9 +116,9 @@ class Combination(NamedTuple):
     word: str
     parts: tuple["Condition", ...]
 
-    def verdict(self, subject: Subject) -> bool | None:
+    def verdict(self, subject: Subject, doubt: bool = True) -> bool | None:
         """Return whether the condition holds, or None if that depends on a test that has no verdict."""
-        verdicts = [part.verdict(subject) for part in self.parts]
+        verdicts = [part.verdict(subject, doubt != (self.word == "not")) for part in self.parts]
         if self.word == "not":
             return None if verdicts[0] is None else not verdicts[0]
         deciding = self.word == "or"  # One true part decides an `or`, and one false part an `and`.

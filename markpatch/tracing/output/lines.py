@@ -27,9 +27,19 @@ class Writer:
         """Write the events and flush."""
         raise NotImplementedError
 
+    def rest(self) -> None:
+        """Write what has been waiting for the next event, as there is none for now."""
+
     def close(self, dropped: int) -> None:
         """Finish the output. Only a timeline has a place for the number of events that were lost."""
         self._stream.flush()
+
+    def _send_text(self, text: str) -> None:
+        """Write text with escapes for the characters that the stream's encoding lacks."""
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        if not text.isascii() and codecs.lookup(encoding).name != "utf-8":
+            text = text.encode(encoding, "backslashreplace").decode(encoding)
+        self._send(text)
 
     def _send(self, text: str) -> None:
         self._stream.write(text)
@@ -42,14 +52,11 @@ class TextWriter(Writer):
     def write(self, batch: Batch) -> None:
         if self._has_stacks:
             heads = (lines.line(index) for lines in batch.lines(has_heads=True) for index in range(len(lines.ends)))
-            stacks = (_stack_text(event.stack) for event in batch.events())
+            stacks = (stack_text(event.stack) for event in batch.events())
             text = "".join(f"{printable(head)}{stack}\n" for head, stack in zip(heads, stacks, strict=True))
         else:
             text = "".join(piece for lines in batch.lines(has_heads=True) for piece in _escaped(lines))
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        if not text.isascii() and codecs.lookup(encoding).name != "utf-8":
-            text = text.encode(encoding, "backslashreplace").decode(encoding)
-        self._send(text)
+        self._send_text(text)
 
 
 def _escaped(lines: Lines) -> Iterator[str]:
@@ -63,7 +70,7 @@ def _escaped(lines: Lines) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _stack_text(stack: tuple[StackFrame, ...]) -> str:
+def stack_text(stack: tuple[StackFrame, ...]) -> str:
     """Return an indented line for each frame, each with a newline before it."""
     lines = []
     for frame in stack:

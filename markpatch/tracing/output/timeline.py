@@ -1,25 +1,21 @@
 """Writes events as a timeline in Chrome's trace format."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring_ascii as _quote
 from typing import TextIO
 
-from markpatch.classes import NamedTuple
+from markpatch.layouts.drain import PID_BITS
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.spans import SpanRole, SpanRoles
-from markpatch.tracing.events.text import EventValues
+from markpatch.tracing.events.event_types import GAP
+from markpatch.tracing.events.spans import SpanPairer
+from markpatch.tracing.events.text import EVENT, EventValues
 from markpatch.tracing.output.lines import SCHEMA, Writer, fields_json, json_value, stack_json
+from markpatch.tracing.output.nesting import Nested, depth_for, note_end
 
 DEEPEST = 512  # the most slices that are open in one thread
 MOST_THREADS = 4096  # whose open slices are remembered
-
-
-class _Slice(NamedTuple):
-    """A span that is drawn on a thread's track, and has not ended yet."""
-
-    name: str  # quoted
-    call: int  # for a function, the stack pointer that it began with
 
 
 def _microseconds(time_ns: int) -> str:
@@ -36,9 +32,11 @@ def _items(args: EventValues) -> str:
 class _Thread:
     """The track of one thread. Its methods return JSON records, each with a comma before it."""
 
-    def __init__(self, pid: int, tid: int) -> None:
+    def __init__(self, pid: int, tid: int, owners: dict[int, "_Thread"]) -> None:
+        """It enters itself in `owners`, under the number of each span that is open on it."""
+        self._owners = owners
         self.place = f',\n{{"pid":{pid},"tid":{tid},'  # how each of its records starts
-        self.slices: list[_Slice] = []
+        self.slices: list[Nested] = []  # Their names are quoted.
         self.time = 0
 
     @property
@@ -50,32 +48,37 @@ class _Thread:
         """End the slices at this depth and deeper early, and mark them with the reason."""
         slices = self.slices[depth:]
         del self.slices[depth:]
+        for ended in slices:
+            del self._owners[ended.number]
         return "".join(
             f'{self.start},"ph":"E","name":{ended.name},"args":{{"{reason}":true}}}}' for ended in reversed(slices)
         )
 
-    def begin(self, new: _Slice, details: str) -> Iterator[str]:
-        """Begin a slice. First end the calls at its stack pointer or below, which an exception or longjmp has left."""
-        while new.call and self.slices and 0 < self.slices[-1].call <= new.call:
-            yield self.cut(len(self.slices) - 1, "unfinished")
+    def begin(self, new: Nested, details: str) -> Iterator[str]:
+        """Begin a slice. First end the calls that an exception or a longjmp has left."""
+        yield self.cut(depth_for(self.slices, new.call), "unfinished")
         if len(self.slices) == DEEPEST:
             yield self.cut(0, "unfinished")
-        self.slices.append(new)
-        yield f'{self.start},"ph":"B","name":{new.name},"args":{{{details}}}}}'
+        yield self._open(new, details)
 
-    def end(self, old: _Slice, details: str) -> Iterator[str]:
+    def end(self, number: int, details: str) -> Iterator[str]:
         """End an open slice. Those inside it are continued after it, except calls that can no longer return."""
-        depth, going_on = len(self.slices), []
-        while (inner := self.slices[depth - 1]) != old:
-            depth -= 1
-            is_over = 0 < inner.call < old.call
+        old, going_on = next(it for it in reversed(self.slices) if it.number == number), []
+        while (inner := self.slices[-1]) is not old:
+            is_over = 0 < inner.call <= old.call
             if not is_over:
                 going_on.append(inner)
-            yield self.cut(depth, "unfinished" if is_over else "interrupted")
+            yield self.cut(len(self.slices) - 1, "unfinished" if is_over else "interrupted")
+        del self.slices[-1], self._owners[number]
         yield f'{self.start},"ph":"E","name":{old.name},"args":{{{details}}}}}'
-        self.slices[-1:] = reversed(going_on)
+        note_end(self.slices, old.call)
         for inner in reversed(going_on):
-            yield f'{self.start},"ph":"B","name":{inner.name},"args":{{"continued":true}}}}'
+            yield self._open(inner, '"continued":true')
+
+    def _open(self, new: Nested, details: str) -> str:
+        self.slices.append(new)
+        self._owners[new.number] = self
+        return f'{self.start},"ph":"B","name":{new.name},"args":{{{details}}}}}'
 
 
 class TimelineWriter(Writer):
@@ -83,26 +86,46 @@ class TimelineWriter(Writer):
 
     def __init__(self, stream: TextIO, has_stacks: bool = False, traced_names: Callable[[], set[str]] = set) -> None:
         super().__init__(stream, has_stacks)
-        self._roles = SpanRoles(traced_names)
+        self._traced_names, self._traced_count, self._types_seen = traced_names, 0, 0
+        self._names: set[str] = set()  # by which events are paired
+        self._pairer = SpanPairer(lambda: self._names)
         self._threads: dict[tuple[int, int], _Thread] = {}
+        self._owners: dict[int, _Thread] = {}  # by the number of each span that has an open slice
         self._started = False
 
     def write(self, batch: Batch) -> None:
         records: list[str] = []
-        self._roles.refresh()
-        for event, text in zip(batch.events(), batch.texts(), strict=True):
-            thread = self._threads.get((event.pid, event.tid)) or self._add(event.pid, event.tid, records)
+        self._learn_names(batch)
+        columns = batch.events(), batch.texts(), batch.each_packed(), self._pairer.pair(batch)
+        for event, text, packed, (span, given_up) in zip(*columns, strict=True):
+            _, entry, _, pid, tid = EVENT.unpack_from(packed)
+            thread = self._threads.get((pid, tid)) or self._add(pid, tid, records)
             thread.time = event.time_ns
-            role = self._roles[event.marker] or _role_alone(event.marker)
-            slice = _Slice(_quote(role.span), getattr(event, "call", 0)) if role else None
-            if role and slice and role.begins:
-                records += thread.begin(slice, self._details(event, text, ""))
-            elif slice and slice in reversed(thread.slices):
-                records += thread.end(slice, self._details(event, text, "end_"))  # A viewer merges both ends' args.
-            else:
+            for number in reversed(given_up):
+                if owner := self._owners.get(number):
+                    records += owner.end(number, '"unfinished":true')
+            role = self._pairer.roles[event.marker]
+            if role and role.begins:
+                new = Nested(span, _quote(role.span), getattr(event, "call", 0))
+                records += thread.begin(new, self._details(event, text, ""))
+            elif owner := self._owners.get(span):  # That is another thread if a fiber has moved.
+                owner.time = event.time_ns
+                records += owner.end(span, self._details(event, text, "end_"))  # A viewer merges both ends' args.
+            elif entry != GAP:
                 name, details = _quote(event.marker), self._details(event, text, "")
                 records.append(f'{thread.start},"ph":"i","s":"t","name":{name},"args":{{{details}}}}}')
         self._append("".join(records))
+
+    def _learn_names(self, batch: Batch) -> None:
+        """Add new names to those by which events are paired. X_begin starts a slice even if X_end is not traced."""
+        if len(traced := self._traced_names()) != self._traced_count:
+            self._names |= traced
+            self._traced_count = len(traced)
+        for event_type in itertools.islice(batch.event_types.by_entry.values(), self._types_seen, None):
+            stem, _, word = event_type.name.rpartition("_")
+            if stem and word == "begin":
+                self._names |= {event_type.name, f"{stem}_end"}
+            self._types_seen += 1
 
     def _details(self, event: Event, text: str, prefix: str) -> str:
         stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks and not prefix else ""
@@ -121,8 +144,12 @@ class TimelineWriter(Writer):
             # Forget half at once, to sort rarely: first those with nothing open, then the longest silent.
             order = sorted(threads, key=lambda key: (bool(threads[key].slices), threads[key].time))
             records += (threads.pop(key).cut(0, "unfinished") for key in order[: MOST_THREADS // 2])
-        thread = threads[pid, tid] = _Thread(pid, tid)
-        name = "main" if pid == tid else "thread"
+        thread = threads[pid, tid] = _Thread(pid, tid, self._owners)
+        space, own_pid = divmod(pid, 1 << PID_BITS)
+        if space:
+            name = f"process {own_pid} of pid namespace {space + 1}"
+            records.append(f'{thread.place}"ph":"M","name":"process_name","args":{{"name":"{name}"}}}}')
+        name = "main" if own_pid == tid else "thread"
         records.append(f'{thread.place}"ph":"M","name":"thread_name","args":{{"name":"{name} {tid}"}}}}')
         return thread
 
@@ -131,9 +158,3 @@ class TimelineWriter(Writer):
             self._started = True
             records = '{"traceEvents":[' + records.removeprefix(",")
         self._send(records)
-
-
-def _role_alone(name: str) -> SpanRole | None:
-    """Return the role of a name whose partner is not traced. X_begin starts a slice even without X_end."""
-    stem, _, word = name.rpartition("_")
-    return SpanRole(stem.rstrip("_:") or stem, stem, word == "begin") if stem and word in ("begin", "end") else None

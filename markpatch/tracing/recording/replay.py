@@ -14,7 +14,7 @@ from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
 from markpatch.markers.selection import near_names
 from markpatch.probes.probe import ENTRY, RETURN
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event_types import FOR_EVER
+from markpatch.tracing.events.event_types import FOR_EVER, GAP
 from markpatch.tracing.events.fields import no_such_field
 from markpatch.tracing.events.reader import EventReader
 from markpatch.tracing.function_selector import FunctionSelector
@@ -55,7 +55,8 @@ class _WholeRecording(Trace):
         ):
             raise BadFileError(f"{name}: is damaged before its first event") from None
         super().__init__([], query.selection(self.recorded_names), query.count)
-        self.has_stacks = query.stack
+        self.has_stacks, self.keeps_gaps = query.stack, True
+        self.is_in_order = query.condition is None  # The condition that `record` was given is not known.
 
     def recorded_names(self) -> set[str]:
         return self._source.traced_names
@@ -68,6 +69,10 @@ class _WholeRecording(Trace):
     @property
     def dropped(self) -> int:
         return self._source.dropped
+
+    @property
+    def ended_ns(self) -> int:
+        return self._source.ended_ns
 
     def close(self) -> None:
         pass
@@ -109,6 +114,8 @@ class Replay(Trace):
         self._is_wanted = functools.cache(self._matches)
         self._names: set[str] = set()
         self._names_counted = 0
+        self._deadline = FOR_EVER
+        self.is_in_order &= self._whole.is_in_order
 
     def recorded_names(self) -> set[str]:
         if len(recorded := self._whole.recorded_names()) != self._names_counted:
@@ -118,6 +125,10 @@ class Replay(Trace):
     @property
     def dropped(self) -> int:
         return self._whole.dropped
+
+    @property
+    def ended_ns(self) -> int:
+        return min(self._whole.ended_ns, self._deadline)
 
     def close(self) -> None:
         self.stop()
@@ -145,17 +156,16 @@ class Replay(Trace):
 
     def _all_batches(self) -> Iterator[Batch]:
         """Yield the events whose names match, until --duration has passed since the first event."""
-        deadline = FOR_EVER
         unwanted = bytearray(TRACE_MAX_ENTRIES)  # a flag for each catalog entry
         judged = 0  # how many event types have had their flag set
         for batch in self._read_batches():
-            if self._query.duration and batch and deadline == FOR_EVER:
-                deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
+            if self._query.duration and batch and self._deadline == FOR_EVER:
+                self._deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
             for entry, event_type in itertools.islice(batch.event_types.by_entry.items(), judged, None):
-                unwanted[entry] = not self._is_wanted(event_type.name)
+                unwanted[entry] = entry != GAP and not self._is_wanted(event_type.name)
                 judged += 1
             if self._query.duration or self._tests():
-                batch, is_late = batch.sifted(bytes(unwanted), deadline)
+                batch, is_late, _ = batch.sifted(bytes(unwanted), self._deadline)
                 self._stopping |= is_late
             yield batch
             if self._stopping:

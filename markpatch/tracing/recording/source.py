@@ -37,6 +37,7 @@ class RecordingSource:
         self.catalog = Catalog(self, StackNames())
         self.traced_names: set[str] = set()
         self.dropped = 0  # how many hits the trace had dropped by the latest round
+        self.ended_ns = 0  # the latest time up to which a round has had all events
         self.why_broken: str | None = None  # why the rest of the file cannot be read, as in "is truncated"
 
     def rounds(self) -> Iterator[Round]:
@@ -45,6 +46,7 @@ class RecordingSource:
         try:
             for block in self._blocks:
                 if (horizon_ns := self._take_block(block, records)) is not None:
+                    self.ended_ns = max(self.ended_ns, horizon_ns if horizon_ns != FOR_EVER else 0)
                     yield Round(records, horizon_ns)
                     records = []
         except BrokenRecordingError as why:

@@ -12,9 +12,11 @@ from markpatch.tracing.trace import Trace
 class Summary:
     """The growing result of `stat`. The caller adds each batch of the trace."""
 
-    def __init__(self, trace: Trace, by: Sequence[EventField], top: int | None) -> None:
+    def __init__(self, trace: Trace, by: Sequence[EventField], top: int | None, summed: EventField | None) -> None:
         self.trace, self._by, self._top = trace, tuple(field.name for field in by), top
-        self._tally = Tally(by, trace.recorded_names)
+        self._tally = Tally(by, trace.recorded_names, summed, trace.is_in_order)
+        self._sum = summed.name if summed else None
+        trace.keeps_gaps = True
 
     def add(self, batch: Batch) -> None:
         """Count the next events of the trace."""
@@ -25,7 +27,7 @@ class Summary:
         tally, trace = self._tally, self.trace
         rows = tally.rows(min(filter(None, (self._top, most_rows)), default=None))
         omitted = len(tally) - len(rows)
-        return Statistics(rows, self._by, trace.dropped, tally.folded, omitted, trace.notices, trace.status)
+        return Statistics(rows, self._by, trace.dropped, tally.folded, omitted, trace.notices, trace.status, self._sum)
 
     def finish(self) -> Statistics:
         """Return the final figures. Call this once, after the last batch."""
@@ -42,4 +44,9 @@ class Summary:
             )
         if tally.unbegun:
             notices.append(f"spans that ended with no beginning in the trace are not counted: {tally.unbegun}")
-        return self.so_far()
+        if self._sum and tally.unsummed:
+            notices.append(f"hits at which {self._sum} was not known are not in the sum: {tally.unsummed}")
+        statistics = self.so_far()
+        if self._sum and statistics.rows and all(row.sum is None for row in statistics.rows):
+            notices.append(f"{self._sum} was never a known number, so there is no sum")
+        return statistics

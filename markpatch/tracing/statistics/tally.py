@@ -27,9 +27,10 @@ from markpatch.layouts.drain import (
 from markpatch.native.drain import SumsStruct, TallyStateStruct, address_of, drain
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.event_types import EventTypes
+from markpatch.tracing.events.event_types import DETAILED, EventType, EventTypes
 from markpatch.tracing.events.fields import EventField, FieldValue, Subject
 from markpatch.tracing.events.spans import SpanPairer
+from markpatch.tracing.statistics.sums import Addend, addend_of, sum_in
 
 MOST_KEYS = 20_000  # Beyond this many rows, new keys are folded: they share one row for each name.
 
@@ -51,7 +52,7 @@ class StatRow:
     name: str
     key: tuple[FieldValue, ...]  # the values of `by`
     count: int  # for a span, those that ended
-    total_ns: int | None
+    total_ns: int | None  # A moment that a thread spends in several of the row's spans counts once.
     min_ns: int | None
     p50_ns: int | None
     p99_ns: int | None
@@ -59,11 +60,13 @@ class StatRow:
     unfinished: int
     histogram: tuple[Bucket, ...]  # by powers of two
     is_folded: bool  # The row sums up all the keys that came after the limit. Its own key is all None.
+    self_ns: int | None = None  # the part of the total that is in no other span inside these
+    sum: int | float | None = None  # of the value that `sum` names; None if it was never a known number
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What `stat` has found. The rows come by total time, and then by count."""
+    """What `stat` has found. The rows come by any sum, then by total time, and then by count."""
 
     rows: list[StatRow]
     by: tuple[str, ...]
@@ -72,6 +75,7 @@ class Statistics:
     omitted: int  # rows that `top` has left out
     notices: list[str]
     status: int | None  # the command's exit status, as in Trace.status
+    sum: str | None = None  # the field that the rows add up
 
 
 _RowName = tuple[str, tuple[FieldValue, ...] | None]  # None is the key of a folded row
@@ -82,8 +86,15 @@ _BY_BITS = {"ret": BY_RESULT, "pid": BY_PID, "tid": BY_TID, "duration": BY_DURAT
 class Tally:
     """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks this class which row a new key has."""
 
-    def __init__(self, by: Sequence[EventField], traced_names: Callable[[], set[str]]) -> None:
-        self._by, self._pairer = by, SpanPairer(traced_names)
+    def __init__(
+        self,
+        by: Sequence[EventField],
+        traced_names: Callable[[], set[str]],
+        summed: EventField | None = None,
+        is_in_order: bool = True,
+    ) -> None:
+        """`summed` is the field of --sum, and `is_in_order` is as in Trace."""
+        self._by, self._summed, self._pairer = by, summed, SpanPairer(traced_names, is_in_order)
         self._rows: dict[_RowName, _Sums] = {}
         self._key_text = 0  # how many characters the keys have
         self._event_types: EventTypes | None = None
@@ -125,23 +136,48 @@ class Tally:
         """How many spans and events have a key that came after the limit."""
         return sum(sums.count + sums.unfinished for (_, key), sums in self._rows.items() if key is None)
 
+    @property
+    def unsummed(self) -> int:
+        """How many spans and events had no number to add, among those of a name that has had one."""
+        names = {name for (name, _), sums in self._rows.items() if sums.integers or sums.floats}
+        rows = (sums for (name, _), sums in self._rows.items() if name in names)
+        return sum(sums.count + sums.unfinished - sums.integers - sums.floats for sums in rows)
+
     def __len__(self) -> int:
         return len(self._rows)
 
     def rows(self, top: int | None) -> list[StatRow]:
-        """Return the rows with the most total time first: all of them, or the `top` few."""
+        """Return the rows with the largest sum or else the most total time first: all of them, or the `top` few."""
         heaviest = heapq.nsmallest(
             len(self._rows) if top is None else top,
             self._rows.items(),
-            key=lambda item: (item[0][1] is None, -item[1].total, -item[1].count, -item[1].unfinished, item[0][0]),
+            key=self._rank,
         )
         return [self._row(name, key, sums) for (name, key), sums in heaviest]
+
+    def _rank(self, row: tuple[_RowName, _Sums]) -> tuple[bool, float, int, int, int, str]:
+        (name, key), sums = row
+        summed = sum_in(sums) if self._summed else None
+        by_sum = math.inf if summed is None or summed != summed else -summed
+        return key is None, by_sum, -sums.total, -sums.count, -sums.unfinished, name
 
     def _run(self, step: Callable[[int], int]) -> None:
         """Call a function of the drain until it is done, and answer what it asks in between."""
         while (outcome := step(self._tally)) != TALLIED:
-            if outcome != TALLY_ASKS or drain().drain_answer(self._tally, self._sums_asked_for()) != TALLIED:
+            if outcome != TALLY_ASKS:
                 raise MemoryError
+            if drain().drain_answer(self._tally, self._sums_asked_for(), *self._addend_asked_for()) != TALLIED:
+                raise MemoryError
+
+    def _type_at(self, address: int) -> EventType:
+        assert self._event_types
+        return self._event_types.by_entry[EventStruct.from_address(address).entry & ~DETAILED]
+
+    def _addend_asked_for(self) -> Addend:
+        if self._summed is None:
+            return Addend()
+        first, last = self._state.first, self._state.last
+        return addend_of(self._summed, self._type_at(first), self._type_at(last) if last else None)
 
     def _event_at(self, address: int) -> Event:
         assert self._event_types
@@ -165,10 +201,13 @@ class Tally:
 
     def _row(self, name: str, key: tuple[FieldValue, ...] | None, sums: _Sums) -> StatRow:
         shown = (None,) * len(self._by) if key is None else key
+        is_folded, summed = key is None, sum_in(sums)
         if not (buckets := dict(_buckets(sums))):
-            return StatRow(name, shown, sums.count, None, None, None, None, None, sums.unfinished, (), key is None)
+            no_times = None, None, None, None, None
+            return StatRow(name, shown, sums.count, *no_times, sums.unfinished, (), is_folded, None, summed)
         times = sums.total, sums.least, _percentile(sums, buckets, 50), _percentile(sums, buckets, 99), sums.most
-        return StatRow(name, shown, sums.count, *times, sums.unfinished, tuple(_histogram(buckets)), key is None)
+        histogram = tuple(_histogram(buckets))
+        return StatRow(name, shown, sums.count, *times, sums.unfinished, histogram, is_folded, sums.self, summed)
 
 
 def _key_item(value: FieldValue) -> FieldValue:

@@ -61,13 +61,13 @@ def test_pairing_agrees_with_a_plain_list(most_open, monkeypatch):
         events.append(Event(time, 1, tid, f"{stem}_{'begin' if begins else 'end'}", "", ()))
         if begins:
             begun += 1
-            expected.append((begun, open_spans.pop(0)[0] if len(open_spans) == most_open else 0))
+            expected.append((begun, [open_spans.pop(0)[0]] if len(open_spans) == most_open else ()))
             open_spans.append((begun, tid, stem))
         elif ended := next((span for span in reversed(open_spans) if span[1:] == (tid, stem)), None):
             open_spans.remove(ended)
-            expected.append((ended[0], 0))
+            expected.append((ended[0], ()))
         else:
-            expected.append((0, 0))
+            expected.append((0, ()))
     pairer = spans.SpanPairer(lambda: {"a_begin", "a_end", "b_begin", "b_end"})
     assert list(pairer.pair(GivenEventTypes({}).batch_of(events))) == expected
     assert pairer.forgotten == sum(bool(given_up) for _, given_up in expected)

@@ -1,5 +1,6 @@
 """stat: counts, durations, keys and bounds."""
 
+import itertools
 import math
 import os
 import pty
@@ -73,7 +74,8 @@ def test_durations_and_percentiles_agree_with_known_sleeps(tmp_path, capfd):
 def test_percentiles_are_within_two_percent(seed):
     chance = random.Random(seed)
     durations = sorted(int(chance.lognormvariate(4 * seed, 2)) for _ in range(1001))
-    (row,) = tally_of(event for it in durations for event in ((0, "a_begin", 0), (it, "a_end", 0))).rows(None)
+    times = itertools.pairwise(itertools.accumulate(durations, initial=0))
+    (row,) = tally_of(event for start, end in times for event in ((start, "a_begin", 0), (end, "a_end", 0))).rows(None)
     assert (row.total_ns, row.min_ns, row.max_ns) == (sum(durations), durations[0], durations[-1])
     for found, percent in (row.p50_ns, 50), (row.p99_ns, 99):
         assert found == pytest.approx(durations[math.ceil(1001 * percent / 100) - 1], rel=0.02)
@@ -99,7 +101,7 @@ def test_rows_are_spans_or_lone_events(tmp_path):
     assert by.omitted == 1
     cli("stat", "-e", "job_*", "--by", "arg0", "--top", "1", "--hist", "-o", out, "--", path)
     heading, row, *bars, rest = out.read_text().splitlines()
-    assert heading.split() == ["count", "total", "min", "median", "p99", "max", "unfinished", "name", "arg0"]
+    assert heading.split() == ["count", "total", "min", "median", "p99", "max", "unfinished", "self", "name", "arg0"]
     assert (row.split()[0], row.split()[-2:], "####" in "".join(bars), rest) == (
         "2",
         ["job", "large"],
@@ -147,9 +149,9 @@ def test_the_table_refreshes_on_a_terminal(tmp_path):
         while b"tick" not in shown:
             shown += os.read(ours, 4096)
         tool.stdin.close()
-        while shown.rpartition(b"\x1b[J")[2].split()[8:9] != [b"2"]:
+        while shown.rpartition(b"\x1b[J")[2].split()[9:10] != [b"2"]:
             shown += os.read(ours, 4096)
-    assert (shown.split()[8], b"\x1b[2A\x1b[J" in shown) == (b"1", True)
+    assert (shown.split()[9], b"\x1b[2A\x1b[J" in shown) == (b"1", True)
 
 
 @pytest.mark.parametrize(

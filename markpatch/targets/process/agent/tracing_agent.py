@@ -23,6 +23,7 @@ from markpatch.patching.probes.dispatcher import FileFacts, copy_block
 from markpatch.targets.process.agent.file_passer import FilePasser
 from markpatch.targets.process.agent.state import AgentSession, AgentState, RemoteCall, Restrictions
 from markpatch.targets.process.lifecycle_hooks import function_named
+from markpatch.targets.process.procfs.clocks import clock_lead_ns
 from markpatch.targets.process.procfs.family import pid_space_of
 from markpatch.targets.process.procfs.maps import DeniedError
 from markpatch.targets.process.ptrace.positions import Position, positions
@@ -139,6 +140,7 @@ class TracingAgent:
         call.host.capabilities = auxiliary.get(_AT_HWCAP2, 0)
         call.host.first_stack = auxiliary.get(_AT_RANDOM, 0)
         call.host.pid_space = pid_space_of(process.pid)
+        call.host.clock_lead_ns[:] = [*reversed(divmod(clock_lead_ns(process.pid) % 2**64, 2**32))]
         call.host.is_clock_opaque = not (vdso and vdso.segment_of_type(PT_GNU_EH_FRAME))
         return call
 
