@@ -53,6 +53,8 @@ class FunctionProbes:
 
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
+        if key.is_import_mark:
+            return Probe(key.kind, key.name, ())
         points: list[ProbePoint] = []
         notices: list[str] = []
         gaps: list[ValueGap] = []

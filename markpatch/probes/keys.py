@@ -33,6 +33,11 @@ class ProbeKey(NamedTuple):
         """The function whose entry or return this is, or the line, as messages name it; None for other probes."""
         return hex(self.place) if isinstance(self.place, int) else self.place
 
+    @property
+    def is_import_mark(self) -> bool:
+        """Whether it has no points, and only says that jumps to a PLT entry are followed; see tail_calls.py."""
+        return self.kind is ProbeKind.TAIL_TARGET_RETURN and isinstance(self.place, str)
+
     def refusal(self, path: str, why: str) -> tuple[str, str]:
         """Return the name under which the probe is refused, and the message. A function's two probes share a name."""
         if self.function:

@@ -3,10 +3,12 @@
 A tail target is the code that a tail jump leads to. It gets an entry and a return probe, which give no events. At the
 jump, the recorder holds back the function's return event, and writes it when the target returns
 (c_src/recorder/tails.c). If a jump's target is unknown or cannot be patched, the jump itself counts as the return.
+
+A jump to a PLT entry has its target in another module. If that is patched, the jump's own module gets an import mark.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from markpatch.layouts.dispatcher import OPERAND_MEMORY
 from markpatch.probes.fields import UNKNOWN, Field, Location, TypeKind
@@ -25,23 +27,38 @@ from markpatch.progress import tracked
 
 Describer = Callable[[ProbeKey], Probe]  # raises UnpatchableError
 
+_RETURN_KINDS = ProbeKind.FUNCTION_RETURN, ProbeKind.TAIL_TARGET_RETURN
+
 
 def tail_target_keys(keys: Sequence[ProbeKey], describe: Describer) -> list[ProbeKey]:
-    """Return the probes of all the code that some functions can reach by tail jumps."""
-    returns = [key for key in keys if key.kind == ProbeKind.FUNCTION_RETURN]
+    """Return the probes of all the code that some functions or tail targets can reach by tail jumps."""
+    returns = [key for key in keys if key.kind in _RETURN_KINDS]
     targets = list(_targets(point for key in tracked(returns, "reading functions") for point in _points(key, describe)))
     found: dict[int, tuple[ProbeKey, ProbeKey]] = {}
     for target in targets:  # the list grows as it is walked
         if target not in found:
-            found[target] = _entry_key(target), _return_key(target)
+            found[target] = target_keys(target)
             targets += _targets(_points(_return_key(target), describe))
     return [key for target in sorted(found) for key in found[target]]
 
 
-def ends_at_a_jump(key: ProbeKey, describe: Describer) -> bool:
+def target_keys(address: int) -> tuple[ProbeKey, ProbeKey]:
+    """Return the probes of the tail target at an address."""
+    return _entry_key(address), _return_key(address)
+
+
+def import_mark(address: int) -> ProbeKey:
+    """Return the key which says that the function behind a PLT entry is patched as a tail target, wherever it is."""
+    name = f"{address:#x}@plt"
+    return ProbeKey(ProbeKind.TAIL_TARGET_RETURN, name, None, name)
+
+
+def ends_at_a_jump(key: ProbeKey, describe: Describer, marks: Collection[ProbeKey]) -> bool:
     """Return whether a call of this key's function can come to a tail jump that cannot be followed."""
     jumps, seen = list(_jumps(_points(key, describe))), set[int]()
     for jump in jumps:  # the list grows as it is walked
+        if jump.jumps_to is not None and import_mark(jump.jumps_to) in marks:
+            continue
         if jump.jumps_to is None or not (points := _points(_return_key(jump.jumps_to), describe)):
             return True
         if jump.jumps_to not in seen:
@@ -57,7 +74,9 @@ def followed(key: ProbeKey, point: ProbePoint, patched: Mapping[ProbeKey, Probe]
     function's result, which the recorder needs once the target has returned.
     """
     jump = point.boundary
-    if jump is None or jump.jumps_to is None or _return_key(jump.jumps_to) not in patched:
+    if jump is None or jump.jumps_to is None:
+        return point
+    if _return_key(jump.jumps_to) not in patched and import_mark(jump.jumps_to) not in patched:
         return point
     if key.kind.is_tail_target:
         return point._replace(is_followed_jump=True)

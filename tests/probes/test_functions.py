@@ -198,8 +198,31 @@ def test_a_tail_call_needs_no_symbol_and_one_that_cannot_be_followed_is_named(tm
     assert texts(events)[0] == "28"
     assert [[frame.function for frame in event.stack[:2]] for event in events] == 2 * [["first", "main"]]
     assert [notice.partition(";")[0] for notice in trace.notices] == [
-        "'first' has a tail call through a pointer or into another file"
+        "'first' has a tail call that cannot be followed, such as one through a pointer"
     ]
+
+
+WRAPPERS = f"""{APART} int rest(int ms) {{ return usleep(1000 * ms); }}
+{APART} int outer(int ms) {{ return rest(ms + 1); }}
+{APART} size_t size(const char *text) {{ return strlen(text); }}
+int main(void) {{ ANSWER(usleep(1), outer(30), size("an indirect function")) }}"""
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_tail_call_into_a_library_lasts_until_that_returns(is_running, tmp_path):
+    path, options = program(tmp_path, WRAPPERS, "-g"), {"functions": ["outer", "size"], "where": "duration >= 0"}
+    if is_running:
+        with Target(path, user=None) as target:
+            before = code_of(target.pid)
+            with markpatch.trace(pid=target.pid, **options) as trace:
+                target.ask()
+                events = finish(trace)
+            assert code_of(target.pid) == before
+    else:
+        events, trace = run_traced("", "sh", "-c", f"echo | {path}", **options)
+    assert lines(events) == ["outer:entry", "outer:return 0", "size:entry", "size:return ?"]
+    assert events[1].time_ns - events[0].time_ns >= 31_000_000
+    assert [notice.split()[0] for notice in trace.notices if "tail call" in notice] == ["'size'"]
 
 
 def test_a_retpoline_is_not_followed(tmp_path):

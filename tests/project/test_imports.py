@@ -33,6 +33,7 @@ ON_DEMAND = (
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
 NOT_FOR_PRINTING = "markpatch.tracing.recording"
 FOR_SOME_PROBES = (
+    "markpatch.analysis.plt",
     "markpatch.elf.compression",
     *("markpatch.dwarf", "markpatch.probes.values", "markpatch.tracing.control.marker_hooks"),
     *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search")),

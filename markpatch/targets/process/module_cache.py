@@ -112,6 +112,15 @@ class ModuleCache:
         """Start the slowest part of planning for a file in the background."""
         start_scanning(self._code_maps(file).analysis)
 
+    def import_at(self, file: ElfFile, address: int) -> str | None:
+        """Return the name of the function that a PLT entry leads to, or None if the address is not that of one."""
+        plt = (section for section in file.sections if section.name.startswith(".plt"))
+        if not any(0 <= address - section.address < section.size for section in plt):
+            return None
+        from markpatch.analysis.plt import import_behind
+
+        return import_behind(self._code_maps(file).analysis, file.architecture.instruction_sets[0].name, address)
+
     def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
         """Have `describe` refuse a probe from now on, so that no patch site is sought for it again."""
         self._described[file][key] = why

@@ -207,6 +207,8 @@ class ModuleProbes:
         if keys <= lookups.HOOKS.keys():  # only the hooks for unwinders are to stay, so the other probes must go
             return None
         larger = (patch_set for patch_set in usable if patch_set.controls.keys() > keys)
+        if is_for_a_trace:  # A jump that such a mark stands for would wait for a target that is not patched.
+            larger = (it for it in larger if not any(key.is_import_mark and key not in keys for key in it.controls))
         return next(filter(patch_sets.is_in_place, larger), None)
 
     def _can_restore(self, patch_set: PatchSet) -> bool:

@@ -33,6 +33,7 @@ from markpatch.tracing.buffers.shared_file import Buffers
 from markpatch.tracing.control import seccomp
 from markpatch.tracing.control.detach import detach_ended, ended_sessions
 from markpatch.tracing.control.family import TracedFamily
+from markpatch.tracing.control.library_tails import LibraryTails
 from markpatch.tracing.control.matcher import FileMatches, ProbeMatcher
 from markpatch.tracing.control.memory_limits import check_headroom
 from markpatch.tracing.control.notices import Notices
@@ -67,7 +68,8 @@ _LOSSES = {
     lifecycle_hooks.SYSCALL_FUNCTION: _UNWATCHED,
 }
 _TIMED_IN_PART = (
-    "has a tail call through a pointer or into another file; a call that takes it is timed only up to there"
+    "has a tail call that cannot be followed, such as one through a pointer; "
+    "a call that takes it is timed only up to there"
 )
 
 
@@ -122,6 +124,7 @@ class PtraceBackend:
         self._query = query
         self._buffers = buffers
         self._matcher = matcher
+        self._library_tails = LibraryTails(matcher, module_cache)
         self._family = family
         self._stack_names = stack_names
         self._module_cache = module_cache
@@ -294,7 +297,8 @@ class PtraceBackend:
 
         attachment = _Attachment(target, agent, agent.free_slot() if joined_slot is None else joined_slot)
         patches: list[Patch] = []
-        for module, matches in found.items():
+        modules = target.modules if self._query.functions else []
+        for module, matches in self._library_tails.added_to(found, modules, attachment.refusals):
             attachment.refusals.update(matches.refusals)
             self._notices.add_all(matches.notices)
             patches += _plan_markers(attachment, module, matches)
@@ -328,9 +332,14 @@ class PtraceBackend:
 
     def _plan_probes(self, attachment: _Attachment, module: Module, matches: FileMatches) -> list[Patch]:
         """Have the planner place a module's USDT probes, functions and lifecycle hooks, beside those that it has."""
-        keys = [*matches.probes, *matches.lifecycle_hooks]
+        keys = [*matches.probes, *matches.lifecycle_hooks, *matches.tail_probes]
         if not keys or module.file is None:
             return []
+        if self._query.tests_duration:
+            describe = functools.partial(self._module_cache.describe, module.file)
+            for key in filter(self._is_timed_by_name, matches.probes):
+                if ends_at_a_jump(key, describe, [*matches.tail_probes, *matches.awaited_marks]):
+                    self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
         # This follows each dlopen, so a module that has its probes already must cost little.
         place, patches = (module.version, module.bias, attachment.slot), []
         outcome = self._outcomes.get(place)
@@ -346,13 +355,9 @@ class PtraceBackend:
         self, attachment: _Attachment, module: Module, file: ElfFile, matches: FileMatches
     ) -> tuple[Patch, _ModuleOutcome]:
         """Return the patch that adds this trace to the listeners of a module's matches, and what will come of it."""
-        asked = [*matches.probes, *matches.lifecycle_hooks]
+        asked = [*matches.probes, *matches.lifecycle_hooks, *matches.tail_probes]
         describe = functools.partial(self._module_cache.describe, file)
         keys = asked + tail_target_keys(asked, describe)
-        if self._query.tests_duration:
-            for key in matches.probes:
-                if self._is_timed_by_name(key) and ends_at_a_jump(key, describe):
-                    self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
         probes, bit = attachment.target.probes_of(module), 1 << attachment.slot
         wanted = probes.listeners | dict.fromkeys(keys, Listeners(bit))
         for key, listeners in probes.listeners.items():

@@ -43,6 +43,8 @@ class FileMatches:
     lifecycle_hooks: Sequence[ProbeKey] = ()  # These are patched too, so that the process can be followed.
     refusals: dict[str, str] = field(default_factory=dict)  # By name, why a match cannot be recorded.
     notices: Sequence[str] = ()
+    tail_probes: Sequence[ProbeKey] = ()  # These follow tail calls between modules; see library_tails.py.
+    awaited_marks: Sequence[ProbeKey] = ()  # These import marks wait for a library that is not loaded yet.
 
 
 class _FileSurvey(NamedTuple):
