@@ -23,7 +23,7 @@ MOST_FOLLOWED = 100
 _CALLED_BY_HITS = "__errno_location"
 
 
-class _Callee(NamedTuple):
+class _ExportedTarget(NamedTuple):
     """A function that a PLT entry may lead to."""
 
     file: ElfFile
@@ -48,7 +48,7 @@ class LibraryTails:
         """
         files = {module.file for module in modules if module.file and module.architecture is modules[0].architecture}
         targets: dict[ElfFile | None, list[ProbeKey]] = defaultdict(list)
-        jumps: dict[ElfFile | None, dict[int, list[_Callee] | None]] = defaultdict(dict)  # by PLT entry
+        jumps: dict[ElfFile | None, dict[int, list[_ExportedTarget] | None]] = defaultdict(dict)  # by PLT entry
         work = [(module.file, keys) for module in found if (keys := self._chosen(found[module])) and module.file]
         for file, keys in work:  # the list grows as it is walked
             for address, name in self._imports(file, keys):
@@ -61,7 +61,7 @@ class LibraryTails:
             yield from found.items()
             return
 
-        def is_planned(target: _Callee) -> bool:
+        def is_planned(target: _ExportedTarget) -> bool:
             return hex(target.address) not in refused and self._can_be_patched(target)
 
         places = {(module.version, module.bias) for module in found}
@@ -87,16 +87,16 @@ class LibraryTails:
             if is_entry and isinstance(key.place, int) and (name := self._import_at(file, key.place)):
                 yield key.place, name
 
-    def _targets_named(self, name: str, files: Collection[ElfFile]) -> list[_Callee] | None:
+    def _targets_named(self, name: str, files: Collection[ElfFile]) -> list[_ExportedTarget] | None:
         """Return all the definitions of a function, or None unless all can be patched."""
         targets = []
         for file in files:
             if (addresses := self._definitions(file, name)) is None:
                 return None
-            targets += [_Callee(file, address) for address in addresses]
+            targets += [_ExportedTarget(file, address) for address in addresses]
         return targets if name != _CALLED_BY_HITS and all(map(self._can_be_patched, targets)) else None
 
-    def _can_be_patched(self, target: _Callee) -> bool:
+    def _can_be_patched(self, target: _ExportedTarget) -> bool:
         try:
             for key in target_keys(target.address):
                 self._module_cache.describe(target.file, key)
