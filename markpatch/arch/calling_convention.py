@@ -32,11 +32,11 @@ class CallingConvention(NamedTuple):
     pointer_size: int
     stack: str  # the stack pointer
     result: str
+    high_result: str  # the register for the second word of a result
     integers: tuple[str, ...] = ()  # the registers for integer and pointer arguments, in order
     floats: tuple[str, ...] = ()
     first_on_stack: int = 0  # the offset of the first stack argument from the stack pointer at the function's entry
     aligns_pairs: bool = False  # a value of two words starts at an even register, or an even word of the stack
-    high_result: str | None = None  # the register for the high half of a result of two words
     records: RecordPassing = RecordPassing.ON_STACK
     half_floats: tuple[str, ...] = ()  # the halves of `floats`, if a `float` takes just one, and fills any gap
 
@@ -63,10 +63,15 @@ class CallingConvention(NamedTuple):
             return ArgumentKind(word, is_by_reference=True)
         return ArgumentKind(size, parts=(ArgumentKind(word),) * len(words), has_wide_member=is_wide)
 
+    @property
+    def returns_hidden_pointer(self) -> bool:
+        """Whether a function whose result is in memory returns the address of that."""
+        return self.records in (RecordPassing.ON_STACK, RecordPassing.BY_WORDS)
+
     def has_hidden_pointer(self, result: ArgumentKind) -> bool:
         """Return whether the address for a record that a function returns comes before its arguments."""
         if self.records is RecordPassing.SPLIT:
-            return not result.is_float and result.size > self.pointer_size
+            return bool(result.parts) and not result.is_float and result.size > self.pointer_size
         return result.parts == ()  # Under SMALL_OR_BY_REFERENCE, that address has a register of its own.
 
 

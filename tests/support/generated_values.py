@@ -144,6 +144,7 @@ def compare_with_own_values(path):
                 total += 1
                 unknown += [(symbol, name, value)] if shown != value else []
     assert not wrong, wrong
+    assert sum(event.fields.get("ret") is not None for event in events) > len(expected) / 2
     assert len(events) == 2 * len(expected), trace.notices
     return Coverage(total, unknown)
 

@@ -35,6 +35,7 @@ class _AArch64Stubs(ProbeStubs):
         8,
         "sp",
         "x0",
+        "x1",
         tuple(f"x{n}" for n in range(8)),
         tuple(f"d{n}" for n in range(8)),
         records=RecordPassing.SMALL_OR_BY_REFERENCE,

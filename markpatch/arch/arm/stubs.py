@@ -38,10 +38,10 @@ class _ArmStubs(ProbeStubs):
         4,
         "sp",
         "r0",
+        "r1",
         ("r0", "r1", "r2", "r3"),
         tuple(f"d{n}" for n in range(8)),
         aligns_pairs=True,
-        high_result="r1",
         records=RecordPassing.SPLIT,
         half_floats=tuple(f"s{n}" for n in range(16)),
     )

@@ -100,6 +100,7 @@ class _Amd64Stubs(_X86Stubs):
         8,
         "rsp",
         "rax",
+        "rdx",
         ("rdi", "rsi", "rdx", "rcx", "r8", "r9"),
         tuple(f"xmm{n}" for n in range(8)),
         first_on_stack=8,
@@ -144,7 +145,7 @@ class _I386Stubs(_X86Stubs):
 
     # gcc takes two neighbours of this order for a value of 8 bytes.
     order = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "return", "the stub's rax", "flags")
-    convention = CallingConvention(4, "esp", "eax", first_on_stack=4, high_result="edx")
+    convention = CallingConvention(4, "esp", "eax", "edx", first_on_stack=4)
     dwarf_registers: ClassVar = dict(enumerate(["eax", "ecx", "edx", "ebx", "esp", "ebp", "esi", "edi"])) | {
         21 + n: f"xmm{n}" for n in range(8)
     }

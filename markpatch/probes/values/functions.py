@@ -45,6 +45,7 @@ from markpatch.probes.values.passing import (
     has_gaps,
     hidden_kinds,
     parameter_kinds,
+    result_storage,
     storage_at,
     storage_of,
 )
@@ -53,13 +54,14 @@ from markpatch.probes.values.scopes import ERRNO, Scope
 from markpatch.probes.values.signatures import (
     follows_convention,
     is_unoptimized,
+    keeps_result,
     possibly_assigned,
-    result_storage,
 )
 from markpatch.probes.values.storage import Lost, Storage, UnknownValueError, plus
 from markpatch.probes.values.syntax import parse_value, root_of
 
 MOST_PARTS = 8  # of a parameter that is not asked for by name
+_DROPPED = Lost("the compiler may have changed how the function is called, and dropped its result")
 _CHANGED = "the compiler has made this copy of the function with other parameters"
 
 
@@ -202,7 +204,8 @@ class FunctionValues:
         for number, (text, value) in enumerate(zip(request.values, self._values, strict=True), 1):
             if self._is_at_return(scope, root_of(value)):
                 self._add_value(builder, scope, text, number)
-        return builder.finish(None, [self._file.convention.frame(self._isa, point.pushed)])
+        format = "" if request.has_all_parameters else None
+        return builder.finish(format, [self._file.convention.frame(self._isa, point.pushed)])
 
     def _return_scope(self, address: int) -> tuple[Scope, Object]:
         """Return the variables at a return, and the result, which is among them."""
@@ -218,7 +221,10 @@ class FunctionValues:
             machine = FrameAtReturn(stubs, self._thread_offset, file.lines, function, address)
             scope = Scope(file.globals, machine, [function], self._pointer_size)
             declared = Type(function.reference(At.TYPE), self._pointer_size)
-            result = TypedObject(declared, result_storage(function, self._symbol, declared, self._isa, machine))
+            is_kept = keeps_result(function, self._symbol)
+            if declared.category is Category.RECORD:
+                is_kept = is_kept and follows_convention(function, self._symbol, self._isa)
+            result = TypedObject(declared, result_storage(function, declared, stubs, machine) if is_kept else _DROPPED)
         scope.given[RESULT] = result
         return scope, result
 

@@ -1,17 +1,19 @@
-"""Finds a function's arguments from their declared types and the calling convention.
+"""Finds a function's arguments and its result from their declared types and the calling convention.
 
-That is for where debug information gives no location, as clang's often does not at an entry.
+For arguments, that is for where debug information gives no location, as clang's often does not at an entry.
 """
 
 from collections.abc import Iterator, Sequence
 
 from markpatch.arch.calling_convention import ArgumentKind, CallingConvention
+from markpatch.arch.stubs import ProbeStubs
 from markpatch.dwarf.constants import At, Operator
 from markpatch.dwarf.entries import Entry, Expression
 from markpatch.dwarf.functions import is_variadic, parameters_of
 from markpatch.dwarf.types import Category, Type
 from markpatch.layouts.dispatcher import OPERAND_MEMORY
 from markpatch.probes.fields import Location
+from markpatch.probes.values.expressions import Machine
 from markpatch.probes.values.objects import TypedObject
 from markpatch.probes.values.storage import OPTIMIZED_OUT, Computed, InMemory, Lost, Pieces, Storage, loaded
 
@@ -43,6 +45,26 @@ def parameter_kinds(function: Entry, convention: CallingConvention) -> list[Argu
             break
         kinds.append(kind)
     return kinds
+
+
+def result_storage(function: Entry, result: Type, stubs: ProbeStubs, machine: Machine) -> Storage:
+    """Return where a function's result is as it returns."""
+    convention, numbers = stubs.convention, {name: number for number, name in stubs.dwarf_registers.items()}
+    word, kind = convention.pointer_size, _kind_of(result, function, convention)
+    integers = [convention.result, convention.high_result]
+    if kind and not kind.is_by_reference and not convention.has_hidden_pointer(kind):
+        parts = kind.parts or ([kind] if kind.is_float else [ArgumentKind(word)] * -(-kind.size // word))
+        floats = list(convention.half_floats if convention.half_floats and parts[0].size == 4 else convention.floats)
+        if floats or not kind.is_float:
+            names = [floats.pop(0) if part.is_float else integers.pop(0) for part in parts]
+            registers = [machine.register(numbers[name]) for name in names]
+            return Pieces(tuple((8 * part.size, register) for part, register in zip(parts, registers, strict=True)))
+    # Even a class whose rules are not known is in memory if it is large, unless it just holds a vector.
+    is_large = result.category is Category.RECORD and (result.size or 0) > 2 * word and len(result.members) > 1
+    is_in_memory = convention.has_hidden_pointer(kind) if kind else is_large
+    if is_in_memory and convention.returns_hidden_pointer:
+        return InMemory(machine.register(numbers[convention.result]).value)
+    return Lost("a result of its type is not in a register that a hit can read")
 
 
 def storage_of(kind: ArgumentKind, locations: Sequence[Location | None]) -> Storage:

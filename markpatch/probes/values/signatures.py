@@ -3,20 +3,18 @@
 from markpatch.arch.code import STUBS
 from markpatch.dwarf.constants import At
 from markpatch.dwarf.entries import Entry
-from markpatch.dwarf.functions import is_by_gcc, is_variadic, parameters_of
-from markpatch.dwarf.types import Category, Type
+from markpatch.dwarf.functions import is_by_gcc, parameters_of
 from markpatch.model import IsaName
 from markpatch.names import has_other_parameters, may_lack_result
 from markpatch.probes.fields import Location
-from markpatch.probes.values.expressions import Machine
 from markpatch.probes.values.objects import TypedObject
-from markpatch.probes.values.storage import Computed, Constant, Lost, Pieces, Storage
+from markpatch.probes.values.storage import Computed, Constant, Lost
 from markpatch.regexes import regex
 
 CHANGED_AT_ONCE = Lost("the function changes it before its first instruction")
 _NORMAL_CALL = 1  # DW_CC_normal
 _OPTIMIZATION = regex(r" -O(\S*)")
-_WORD_CATEGORIES = Category.SIGNED, Category.UNSIGNED, Category.POINTER, Category.REFERENCE
+_CLANG_BEFORE_15 = regex(r"clang version (\d|1[0-4])\.")  # It does not mark a function that it has changed.
 
 
 def is_unoptimized(function: Entry) -> bool:
@@ -36,7 +34,7 @@ def follows_convention(function: Entry, symbol: str, isa: IsaName) -> bool:
     """
     is_normal = function.number(At.CALLING_CONVENTION) in (None, _NORMAL_CALL)
     is_kept = function.flag(At.EXTERNAL) or (is_by_gcc(function) and bool(STUBS[isa].convention.integers))
-    return is_normal and is_kept and not has_other_parameters(symbol)
+    return is_normal and (is_kept or is_unoptimized(function)) and not has_other_parameters(symbol)
 
 
 def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> dict[str, TypedObject]:
@@ -58,17 +56,9 @@ def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> di
     return found
 
 
-def result_storage(function: Entry, symbol: str, result: Type, isa: IsaName, machine: Machine) -> Storage:
-    """Return where a function's result is as it returns."""
-    stubs = STUBS[isa]
+def keeps_result(function: Entry, symbol: str) -> bool:
+    """Return whether a function still gives its result, which a compiler may drop if no caller uses it."""
     if may_lack_result(symbol) or function.number(At.CALLING_CONVENTION) not in (None, _NORMAL_CALL):
-        return Lost("the compiler has changed how the function is called, and may have dropped its result")
-    numbers = {name: number for number, name in stubs.dwarf_registers.items()}
-    low, convention = machine.register(numbers[stubs.convention.result]), stubs.convention
-    if result.category in _WORD_CATEGORIES and (result.size or 0) <= convention.pointer_size:
-        return low
-    if result.category in _WORD_CATEGORIES and result.size == 8 and convention.high_result:
-        return Pieces(((32, low), (32, machine.register(numbers[convention.high_result]))))
-    if result.category is Category.FLOAT and convention.floats and not is_variadic(function):
-        return machine.register(numbers[convention.floats[0]])
-    return Lost("a result of its type is not in a register that a hit can read")
+        return False
+    is_unmarked = _CLANG_BEFORE_15.search(function.unit.text(At.PRODUCER) or "") and not function.flag(At.EXTERNAL)
+    return not is_unmarked or is_unoptimized(function)
