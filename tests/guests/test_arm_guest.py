@@ -1,15 +1,16 @@
 """The installed package on a real Arm kernel: Debian's for arm64, under qemu, which also runs 32-bit programs."""
 
+import shutil
+
 import pytest
 from support.kernels import (
     KERNELS,
     build_guest_programs,
     install_in_guest,
-    install_libdw_in_guest,
-    install_sqlite_in_guest,
+    install_package_in_guest,
     run_scenes,
 )
-from support.tools import ARM_ISAS
+from support.tools import ARM_ISAS, FIXTURES
 from support.values import build_with_generated_values
 
 pytestmark = pytest.mark.kernels
@@ -36,8 +37,9 @@ def guest(tmp_path_factory):
     """The directory that holds the guest's files."""
     directory = tmp_path_factory.mktemp("guest")
     package = install_in_guest(directory, KERNEL)
-    install_sqlite_in_guest(directory)
-    install_libdw_in_guest(directory)
+    install_package_in_guest(directory, "sqlite")
+    shutil.copy(FIXTURES / "tracing/queries.sql", directory / "tree")
+    install_package_in_guest(directory, "libdw")
     for isa in ARM_ISAS:
         build_guest_programs(directory, package, isa, PROGRAMS.split())
         build_with_generated_values(directory / "tree" / isa, seed=0, isa=isa)

@@ -141,21 +141,11 @@ def install_in_guest(directory, kernel):
     return site / "markpatch"
 
 
-def install_sqlite_in_guest(directory):
-    """Put Debian's SQLite for arm64 in the tree that `boot` packs, with some queries."""
-    fetched = ROOT / "build/sqlite-arm64"
+def install_package_in_guest(directory, name):
+    """Put what downloads.sh has unpacked in build/NAME-arm64 in the tree that `boot` packs."""
+    fetched = ROOT / f"build/{name}-arm64"
     if not (fetched / "fetched").exists():
-        lacking("Debian's SQLite for arm64")
-    ignored = shutil.ignore_patterns("share", "fetched")
-    shutil.copytree(fetched, directory / "tree", symlinks=True, ignore=ignored, dirs_exist_ok=True)
-    shutil.copy(FIXTURES / "tracing/queries.sql", directory / "tree")
-
-
-def install_libdw_in_guest(directory):
-    """Put Debian's libdw for arm64 in the tree that `boot` packs."""
-    fetched = ROOT / "build/libdw-arm64"
-    if not (fetched / "fetched").exists():
-        lacking("Debian's libdw for arm64")
+        lacking(f"Debian's {name} for arm64")
     ignored = shutil.ignore_patterns("share", "fetched")
     shutil.copytree(fetched, directory / "tree", symlinks=True, ignore=ignored, dirs_exist_ok=True)
 

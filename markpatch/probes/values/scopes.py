@@ -17,6 +17,7 @@ from markpatch.probes.values.objects import Navigator, NoSuchValueError, Object,
 from markpatch.probes.values.storage import OPTIMIZED_OUT, Lost, Storage
 
 ERRNO = "errno"
+_HEADERS_PREFIX = "mark__"  # of the locals that MARK declares
 
 
 class Scope:
@@ -99,7 +100,8 @@ class Scope:
     def _no_variable(self, name: str) -> str:
         if not self._blocks:
             return f"without debug information, only argN, ret, errno and some globals are known, and not '{name}'"
-        locals = dict.fromkeys(local.name for local in self._all_locals() if local.name)
+        names = (local.name for local in self._all_locals())
+        locals = dict.fromkeys(name for name in names if name and not name.startswith(_HEADERS_PREFIX))
         known = [
             f"its {kind} are {', '.join(names)}"
             for kind, names in (("parameters", self.parameters), ("locals", locals))

@@ -8,6 +8,7 @@ from markpatch.errors import RefusedError
 from markpatch.names import printable
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe
+from markpatch.tracing.events.fields import near_field
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ def check_values(described: Sequence[DescribedProbe], is_named_in_full: Callable
         for value, why, is_missing in each.probe.gaps:
             message = printable(f"{each.file.path}: in '{function}', '{value}' cannot be read: {why}")
             if is_missing:
-                complaints.setdefault(value, {})[function] = [*each.probe.notices, message]
+                complaints.setdefault(value, {})[function] = [*each.probe.notices, message + near_field(value)]
             if is_named_in_full(function):
                 notices.append(message)
     for by_function in complaints.values():

@@ -129,7 +129,11 @@ def field_named(name: str) -> EventField:
 
 def no_such_field(name: str) -> str:
     """Return the message for a name that no event has."""
+    return f"there is no field {name!r}{near_field(name)}; the fields are arg0, arg1 and so on, {', '.join(_READERS)}"
+
+
+def near_field(name: str) -> str:
+    """Return a hint to add to a message if a name is near that of a field, and otherwise nothing."""
     import difflib
 
-    near = "".join(f" (did you mean '{known}'?)" for known in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))
-    return f"there is no field {name!r}{near}; the fields are arg0, arg1 and so on, {', '.join(_READERS)}"
+    return "".join(f" (did you mean '{known}'?)" for known in difflib.get_close_matches(name, [*_READERS, "arg0"], 1))

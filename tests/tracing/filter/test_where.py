@@ -1,6 +1,7 @@
 """--where: its grammar, its meaning, and that plain numbers are tested at the hit."""
 
 import pytest
+from support.tools import cli
 from support.tracing import program, run_traced, texts
 
 import markpatch
@@ -42,14 +43,13 @@ def test_meaning(text, verdict):
         ("", "", "expected a field"),
         ("arg0 ", "= 1", "write `==`"),
         ("arg0 == 1 ", "&& tid == 2", "write `and`"),
-        ("arg0 == 1 and ", "durtion > 1", "did you mean 'duration'"),
         ("duration > ", "10m", "the units are"),
         ("tid == ", "'x'", "tid is a number"),
         ("arg0 == ", "select", "text needs quotes"),
         ("arg0 ~ ", "'select", "not closed"),
         ("(arg0 == 1", "", "expected `)`"),
         ("arg0 ==", "", "expected a number"),
-        ("", "__import__('os').system('true')", "there is no field"),
+        ("__import__", "('os').system('true')", "expected one of"),
         ("(" * 50, "(" * 5000, "nested more than"),
     ],
 )
@@ -58,6 +58,13 @@ def test_an_error_points_at_its_place(before, rest, why):
         parse_where(before + rest)
     first, _, pointer = raised.value.lines()
     assert (why in first, pointer) == (True, " " * (2 + len(before)) + "^")
+
+
+@pytest.mark.parametrize("chosen", [("-e", "app:ev"), ("-f", "hit")])
+def test_a_misspelt_field_is_an_error(chosen, tmp_path):
+    path = program(tmp_path, "int main(int count, char **words) { return hit(count); }", "-g")
+    result = cli("trace", *chosen, "--where", "arg0 == 1 and durtion > 1", "--", path)
+    assert result.status == 2 and "did you mean 'duration'" in result.err
 
 
 FLOOD = """__attribute__((noipa)) long work(long n) { if (n == 1234) usleep(300000); return -n; }
