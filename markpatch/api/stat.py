@@ -39,5 +39,6 @@ def start_stat(
     if top is not None and top < 1:
         raise MarkpatchError(f"the number of rows must be at least 1, not {top}")
     summed = None if sum is None else summed_field(sum)
-    query = replace(query_of(patterns, options, [*fields, summed] if summed else fields), shows_lines=False)
+    query = query_of(patterns, options, [*fields, summed] if summed else fields)
+    query = replace(query, shows_lines=False, shows_durations=True)
     return Summary(replay_or_start(query, options, spooled=True), fields, top, summed)

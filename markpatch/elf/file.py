@@ -239,6 +239,13 @@ class ElfFile(Image):
     def stored_pointer(self, address: int) -> Pointer:
         return self.pointer(address)
 
+    def import_in_slot(self, address: int) -> str | None:
+        """Return the name of the symbol that the dynamic linker puts at an address, if that is a slot of the GOT."""
+        tables = (section for section in self.sections if section.name in (".got", ".got.plt"))
+        is_slot = any(0 <= address - section.address < section.size for section in tables)
+        relocation = self.relocations.at(address) if is_slot else None
+        return self.dynamic_symbol(relocation.symbol).name if relocation and relocation.symbol else None
+
     def dynamic_symbol(self, index: int) -> Symbol:
         """Return the dynamic symbol with this index, or raise BadFileError."""
         try:

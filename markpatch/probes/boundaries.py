@@ -12,7 +12,7 @@ from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS, STUBS
-from markpatch.arch.neutral import FLAGS, SP, Instruction, Trait, Transfer, bytes_pushed
+from markpatch.arch.neutral import FLAGS, SP, Instruction, Load, Trait, Transfer, bytes_pushed
 from markpatch.classes import dataclass
 from markpatch.model import IsaName
 from markpatch.probes.locations import Locator
@@ -118,7 +118,9 @@ class BoundaryFinder:
             raise UnpatchableError(f"it returns only on a condition at {exit.address:#x}")
         if exit.transfer is Transfer.RETURN:
             return BoundaryPoint(exit.address, _PLAIN_RETURN, _still_to_pop(exit))
-        check = self._jump_check(function, body, exit)
+        if isinstance(exit.target, Load) and isinstance(slot := exit.target.address, int):  # as under -fno-plt
+            target = slot if self._analysis.elf.import_in_slot(slot) else None
+        check = self._jump_check(function, body, exit) if target is None else None
         boundary = FunctionBoundary(if_taken=is_conditional, jumps_from=function.entry, jumps_to=target, check=check)
         return BoundaryPoint(exit.address, boundary, _still_to_pop(exit))
 

@@ -146,7 +146,7 @@ class FunctionProbes:
     def _symbols_at(self, place: str | int | None) -> list[FunctionSymbol]:
         """Return the functions of a name, or the one at an address. The target of a tail jump needs no symbol."""
         if isinstance(place, int):
-            if any(place in span for span in self._plt):
+            if any(place in span for span in self._plt) or not self._elf.is_code(place):
                 raise UnpatchableError("it may lead to another file")
             mode_bit = ISAS[self._elf.isa_at(place)].mode_bit
             symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, mode_bit)

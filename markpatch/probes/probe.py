@@ -53,7 +53,7 @@ class FunctionBoundary(NamedTuple):
     if_taken: bool = False  # it is a conditional jump, and counts only when it jumps
     loops: tuple[int, ...] = ()  # the function's own jumps to its entry, which are not calls
     jumps_from: int | None = None  # for a tail jump, the start of the function that it leaves
-    jumps_to: int | None = None  # for a tail jump, its target, if that is fixed
+    jumps_to: int | None = None  # for a tail jump, its target if that is fixed, or the GOT slot that it jumps through
     check: JumpCheck | None = None  # for an indirect jump, how to tell whether it leaves the function
 
 

@@ -4,7 +4,8 @@ A tail target is the code that a tail jump leads to. It gets an entry and a retu
 jump, the recorder holds back the function's return event, and writes it when the target returns
 (c_src/recorder/tails.c). If a jump's target is unknown or cannot be patched, the jump itself counts as the return.
 
-A jump to a PLT entry has its target in another module. If that is patched, the jump's own module gets an import mark.
+A jump to a PLT entry, or through a GOT slot, has its target in another module. If that is patched, the jump's own
+module gets an import mark.
 """
 
 import functools

@@ -29,6 +29,7 @@ class Query:
     count: int | None
     duration: float | None
     shows_lines: bool = True  # Stacks have their source lines. `stat` groups by names, and so does without.
+    shows_durations: bool = False  # `stat` sets this.
 
     @classmethod
     def of(
@@ -78,9 +79,10 @@ class Query:
         return bool(self.functions) or self.stack
 
     @property
-    def tests_duration(self) -> bool:
-        """Whether --where tests a duration."""
-        return self.condition is not None and any(test.field.name == "duration" for test in self.condition.tests())
+    def uses_durations(self) -> bool:
+        """Whether the length of calls is shown, or tested by --where."""
+        tests = self.condition.tests() if self.condition else ()
+        return self.shows_durations or any(test.field.name == "duration" for test in tests)
 
     def selection(self, names: Callable[[], set[str]]) -> Selection | None:
         """Return the filter for --where, or None. `names` returns the names of the events that are being recorded."""

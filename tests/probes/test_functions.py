@@ -208,9 +208,9 @@ WRAPPERS = f"""{APART} int rest(int ms) {{ return usleep(1000 * ms); }}
 int main(void) {{ ANSWER(usleep(1), outer(30), size("an indirect function")) }}"""
 
 
-@pytest.mark.parametrize("is_running", [False, True])
-def test_a_tail_call_into_a_library_lasts_until_that_returns(is_running, tmp_path):
-    path, options = program(tmp_path, WRAPPERS, "-g"), {"functions": ["outer", "size"], "where": "duration >= 0"}
+@pytest.mark.parametrize(("is_running", "flag"), [(False, "-fplt"), (True, "-fplt"), (False, "-fno-plt")])
+def test_a_tail_call_into_a_library_lasts_until_that_returns(is_running, flag, tmp_path):
+    path, options = program(tmp_path, WRAPPERS, "-g", flag), {"functions": ["outer", "size"], "where": "duration >= 0"}
     if is_running:
         with Target(path, user=None) as target:
             before = code_of(target.pid)
@@ -223,6 +223,12 @@ def test_a_tail_call_into_a_library_lasts_until_that_returns(is_running, tmp_pat
     assert lines(events) == ["outer:entry", "outer:return 0", "size:entry", "size:return ?"]
     assert events[1].time_ns - events[0].time_ns >= 31_000_000
     assert [notice.split()[0] for notice in trace.notices if "tail call" in notice] == ["'size'"]
+
+
+def test_stat_names_a_function_that_it_times_only_in_part(tmp_path):
+    command = "sh", "-c", f"echo | {program(tmp_path, WRAPPERS)}"
+    notices = markpatch.stat(functions=["outer", "size"], command=command).notices
+    assert [notice.split()[0] for notice in notices if "tail call" in notice] == ["'size'"]
 
 
 def test_a_retpoline_is_not_followed(tmp_path):

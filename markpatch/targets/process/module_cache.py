@@ -113,7 +113,9 @@ class ModuleCache:
         start_scanning(self._code_maps(file).analysis)
 
     def import_at(self, file: ElfFile, address: int) -> str | None:
-        """Return the name of the function that a PLT entry leads to, or None if the address is not that of one."""
+        """Return the name of the function that a PLT entry or a GOT slot leads to, or None for another address."""
+        if not file.is_code(address):
+            return file.import_in_slot(address)
         plt = (section for section in file.sections if section.name.startswith(".plt"))
         if not any(0 <= address - section.address < section.size for section in plt):
             return None

@@ -335,7 +335,7 @@ class PtraceBackend:
         keys = [*matches.probes, *matches.lifecycle_hooks, *matches.tail_probes]
         if not keys or module.file is None:
             return []
-        if self._query.tests_duration:
+        if self._query.uses_durations:
             describe = functools.partial(self._module_cache.describe, module.file)
             for key in filter(self._is_timed_by_name, matches.probes):
                 if ends_at_a_jump(key, describe, [*matches.tail_probes, *matches.awaited_marks]):
