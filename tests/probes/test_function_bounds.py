@@ -195,7 +195,8 @@ def test_a_tail_call_of_the_large_code_model_is_followed(flags, tmp_path):
     int main(int count, char **words) {{ return outer(count) + outer(count + 1) + !abroad(words[0]) != 4001; }}"""
     path = program(tmp_path, text, "-mcmodel=large", "-fno-ipa-cp", *flags.split())
     events, trace = run_traced("", path, functions=["outer", "abroad"])
-    assert (texts(events[1::2]), len(events), trace.status, trace.notices) == (["1000", "3001", "?"], 6, 0, [])
+    results = ["1000", "3001", str(len(f"{path}\n"))]
+    assert (texts(events[1::2]), len(events), trace.status, trace.notices) == (results, 6, 0, [])
 
 
 CGO = """package main

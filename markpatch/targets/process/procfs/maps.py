@@ -8,6 +8,8 @@ from markpatch.errors import RefusedError
 
 _READ_SIZE = 1 << 16
 
+_PF_EXITING = 4  # among a task's flags, which are the ninth field of its stat file
+
 
 class MemoryMapping(NamedTuple):
     """A line of /proc/PID/maps."""
@@ -102,9 +104,18 @@ def directory_of(pid: int) -> str:
     if not os.path.exists(f"/proc/{pid}"):
         raise RefusedError(f"process {pid}: there is no such process")
     for thread in threads_of(pid):
-        if not is_dead(pid, thread):
+        if not _is_exiting(pid, thread):
             return f"/proc/{thread}"
     raise RefusedError(f"process {pid}: has exited")
+
+
+def _is_exiting(pid: int, thread: int) -> bool:
+    """Return whether a thread has begun to exit. It loses its memory some time before it is a zombie."""
+    try:
+        fields = read_text(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
 def read_mappings(directory: str) -> list[MemoryMapping]:
