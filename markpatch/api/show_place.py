@@ -249,8 +249,7 @@ class _Viewer:
 
     def _import_at(self, address: int) -> str | None:
         """Return `NAME@plt` for the address of a PLT entry."""
-        tables = (section for section in self._elf.sections if section.name.startswith(".plt"))
-        if not any(0 <= address - section.address < section.size for section in tables):
+        if not self._elf.is_in_plt(address):
             return None
         name = import_behind(self._analysis, self._elf.architecture.instruction_sets[0].name, address)
         return name and f"{name}@plt"

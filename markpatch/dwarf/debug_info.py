@@ -127,10 +127,6 @@ class DebugInfo:
     def _unit_spans(self) -> list[_Span]:
         return _spans_of(self.units)
 
-    def functions_in(self, unit: Entry) -> list[Entry]:
-        """Return the functions of a unit that have code of their own."""
-        return list(dict.fromkeys(span.entry for span in self._function_spans(unit)))
-
     def function_at(self, address: int, symbol: str | None = None) -> Entry | None:
         """Return the function that holds an address, and was not inlined there.
 

@@ -239,6 +239,15 @@ class ElfFile(Image):
     def stored_pointer(self, address: int) -> Pointer:
         return self.pointer(address)
 
+    def is_in_plt(self, address: int) -> bool:
+        """Return whether an address is in one of the sections of the PLT."""
+        return any(address in span for span in self._plt)
+
+    @functools.cached_property
+    def _plt(self) -> list[range]:
+        tables = (section for section in self.sections if section.name.startswith(".plt"))
+        return [range(section.address, section.address + section.size) for section in tables]
+
     def import_in_slot(self, address: int) -> str | None:
         """Return the name of the symbol that the dynamic linker puts at an address, if that is a slot of the GOT."""
         tables = (section for section in self.sections if section.name in (".got", ".got.plt"))

@@ -48,8 +48,6 @@ class FunctionProbes:
         self._go_code = GoCode(self._program) if is_go(self._elf) else None
         self._boundaries: dict[int, Boundaries] = {}  # by pointer
         self._file_values = functools.cache(self._new_file_values)
-        sections = (section for section in self._elf.sections if section.name.startswith(".plt"))
-        self._plt = [range(section.address, section.address + section.size) for section in sections]
 
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
@@ -146,7 +144,7 @@ class FunctionProbes:
     def _symbols_at(self, place: str | int | None) -> list[FunctionSymbol]:
         """Return the functions of a name, or the one at an address. The target of a tail jump needs no symbol."""
         if isinstance(place, int):
-            if any(place in span for span in self._plt) or not self._elf.is_code(place):
+            if self._elf.is_in_plt(place) or not self._elf.is_code(place):
                 raise UnpatchableError("it may lead to another file")
             mode_bit = ISAS[self._elf.isa_at(place)].mode_bit
             symbol = self._elf.symbols.function_at(place) or FunctionSymbol(None, place, place, mode_bit)

@@ -1,8 +1,10 @@
 """Parses one argument of -f."""
 
 import os
+from collections.abc import Callable, Sequence
 
 from markpatch.classes import NamedTuple
+from markpatch.elf.file import ElfFile
 from markpatch.errors import MarkpatchError
 from markpatch.globs import matcher
 from markpatch.probes.name_patterns import NamePattern
@@ -28,6 +30,18 @@ class FunctionSelector(NamedTuple):
         """Return whether the pattern matches a function's name as a trace shows it, which may end in @MODULE."""
         name, _, module = name.partition("@")
         return NamePattern(self.pattern).takes(name) and (not module or self.takes_file(module))
+
+    def chosen_files(
+        self, executable: ElfFile | None, libraries: Sequence[ElfFile], has_match: Callable[[ElfFile], object]
+    ) -> list[ElfFile]:
+        """Return the files that have a match. Without MODULE, libraries count only if the executable has none."""
+
+        def is_chosen(file: ElfFile) -> bool:
+            is_named = self.takes_file(file.path) or self.takes_file(os.path.realpath(file.path))
+            return is_named and bool(has_match(file))
+
+        files = [executable] if executable and is_chosen(executable) else []
+        return files if files and not self.module else files + list(filter(is_chosen, libraries))
 
     def takes_file(self, path: str) -> bool:
         """Return whether MODULE matches a file's path or name. `libc` and `libc.so` both match libc.so.6."""

@@ -116,8 +116,7 @@ class ModuleCache:
         """Return the name of the function that a PLT entry or a GOT slot leads to, or None for another address."""
         if not file.is_code(address):
             return file.import_in_slot(address)
-        plt = (section for section in file.sections if section.name.startswith(".plt"))
-        if not any(0 <= address - section.address < section.size for section in plt):
+        if not file.is_in_plt(address):
             return None
         from markpatch.analysis.plt import import_behind
 

@@ -22,7 +22,6 @@ from markpatch.elf.symbols import SymbolTable
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.markers import records, usdt
 from markpatch.model import ExternalPointer, Import, Pointer
-from markpatch.targets.process.procfs.family import stat_fields
 from markpatch.targets.process.procfs.maps import (
     DeniedError,
     MemoryMapping,
@@ -30,6 +29,7 @@ from markpatch.targets.process.procfs.maps import (
     has_ended,
     read_mappings,
     read_text,
+    stat_fields,
     status_of,
     why_denied,
 )

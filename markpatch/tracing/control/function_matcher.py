@@ -81,10 +81,8 @@ class FunctionChooser:
         """Return the selectors that match in each of a process's files, with the executable first."""
         chosen: dict[ElfFile, list[FunctionSelector]] = {}
         for selector in self.selectors:
-            files = [executable] if executable and self._names(executable, selector) else []
-            if selector.module or not files:
-                files += [file for file in libraries if self._names(file, selector)]
-            for file in files:
+            has_match = functools.partial(self._names, selector=selector)
+            for file in selector.chosen_files(executable, libraries, has_match):
                 chosen.setdefault(file, []).append(selector)
                 self._matched.add(selector)
         files = sorted(chosen, key=lambda file: file is not executable)
@@ -106,8 +104,6 @@ class FunctionChooser:
 
     def _find_names(self, file: ElfFile, selector: FunctionSelector) -> list[str]:
         """Return the names of the functions that a selector matches in a file."""
-        if not selector.takes_file(file.path) and not selector.takes_file(os.path.realpath(file.path)):
-            return []
         functions = self._functions[file] = self._names_in(file)
         names = functions.matching(selector.pattern)
         # The name of a C++ function may have a star of its own.
@@ -134,7 +130,7 @@ class FunctionChooser:
         """Return each match's format. One that is given with a function's own name wins over one with a glob."""
         formats: dict[str, str | None] = {}
         for selector in sorted(selectors, key=lambda selector: selector.has_wildcard):
-            for name in self._names(file, selector):
+            for name in self._names(file, selector=selector):
                 formats[name] = selector.format if formats.get(name) is None else formats[name]
         return formats
 

@@ -1,7 +1,6 @@
 """Matches those arguments of -f that are source lines against a process's files, and gives the keys of their probes."""
 
 import functools
-import os
 from collections.abc import Sequence
 
 from markpatch.elf.debug_files import attach_debug_file
@@ -25,10 +24,8 @@ class LineChooser:
         """Return the probes to patch, for those of a process's files that have any."""
         keys: dict[ElfFile, list[ProbeKey]] = {}
         for selector in self.selectors:
-            files = [executable] if executable and self._has_source(executable, selector) else []
-            if selector.module or not files:
-                files += [file for file in libraries if self._has_source(file, selector)]
-            for file in files:
+            has_match = functools.partial(self._has_source, selector=selector)
+            for file in selector.chosen_files(executable, libraries, has_match):
                 key = ProbeKey(ProbeKind.SOURCE_LINE, selector.pattern, None, selector.pattern, self._request)
                 keys.setdefault(file, []).append(key)
                 self._matched.add(selector)
@@ -50,8 +47,6 @@ class LineChooser:
         from markpatch.dwarf.line_places import has_source
         from markpatch.dwarf.lines import LineTable
 
-        if not selector.takes_file(file.path) and not selector.takes_file(os.path.realpath(file.path)):
-            return False
         attach_debug_file(file)
         source = selector.pattern.rpartition(":")[0]
         try:

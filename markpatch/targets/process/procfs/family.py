@@ -8,7 +8,14 @@ from collections.abc import Collection, Hashable, Iterable
 from markpatch.arch import architecture_of_host
 from markpatch.classes import NamedTuple
 from markpatch.kernel import system_call
-from markpatch.targets.process.procfs.maps import directory_of, read_text, status_of, threads_of, yama_scope
+from markpatch.targets.process.procfs.maps import (
+    directory_of,
+    read_text,
+    stat_fields,
+    status_of,
+    threads_of,
+    yama_scope,
+)
 
 _KCMP_VM = 1
 _CAP_SYS_PTRACE = 1 << 19
@@ -49,14 +56,6 @@ def privileges_of(pid: int) -> Privileges:
 def all_processes() -> list[int]:
     """Return the id of every process that /proc shows."""
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-
-
-def stat_fields(pid: int) -> list[str]:
-    """Return the fields of /proc/PID/stat that follow the name, so that the state is first. Empty if it has gone."""
-    try:
-        return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    except OSError:
-        return []
 
 
 def run_time_ns(pid: int) -> int:

@@ -72,6 +72,15 @@ def _status_field(line: str) -> tuple[str, str]:
     return name, value.strip(" \t")
 
 
+def stat_fields(pid: int, thread: int | None = None) -> list[str]:
+    """Return the fields of a process's or a thread's stat file from the state on. Empty if it has gone."""
+    directory = f"/proc/{pid}/task/{thread}" if thread else f"/proc/{pid}"
+    try:
+        return read_text(f"{directory}/stat").rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
 def is_dead(pid: int, thread: int) -> bool:
     """Return whether a thread has exited, be it reaped or not."""
     return status_of(pid, thread).get("State", "X")[0] in "ZX"
@@ -111,10 +120,7 @@ def directory_of(pid: int) -> str:
 
 def _is_exiting(pid: int, thread: int) -> bool:
     """Return whether a thread has begun to exit. It loses its memory some time before it is a zombie."""
-    try:
-        fields = read_text(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return True
+    fields = stat_fields(pid, thread)
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
