@@ -20,7 +20,8 @@ from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration, declaration_of
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
-from markpatch.targets.process.modules import FileVersion, Module, OpenFiles
+from markpatch.targets.process.modules import Module
+from markpatch.targets.process.open_files import FileVersion, OpenFiles
 from markpatch.targets.process.patch_sets import PatchSet, PatchSets
 from markpatch.targets.process.scratch_regions import Additions
 from markpatch.targets.process.unwinding.lookups import HOOKS, lookup_functions

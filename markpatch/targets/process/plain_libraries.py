@@ -6,7 +6,8 @@ from markpatch.analysis.go_code import is_go
 from markpatch.markers import find_markers, usdt
 from markpatch.markers.runtimes import has_runtime
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
-from markpatch.targets.process.modules import FileVersion, Module, Process
+from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.open_files import FileVersion
 
 
 def hookless_executable(modules: list[Module]) -> Iterator[FileVersion]:

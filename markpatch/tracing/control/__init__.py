@@ -2,6 +2,7 @@
 
 preflight.py        refuses a trace that cannot work, before anything has changed.
 attach.py           is the ptrace backend. `PtraceBackend.attach` is where a process is attached to.
+attachments.py      plans what it changes in one process.
 matcher.py          finds the markers, USDT probes and functions that `attach` is to switch on.
 channel_backend.py  has the runtime record instead, where ptrace is forbidden.
 monitor.py          calls `attach` again after a dlopen or an exec, from a thread of its own.

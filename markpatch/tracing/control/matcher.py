@@ -20,7 +20,8 @@ from markpatch.probes.known_formats import known_format
 from markpatch.probes.probe import ProbeKind, UnpatchableError
 from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.module_cache import ModuleCache
-from markpatch.targets.process.modules import FileVersion, Module, Process
+from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.open_files import FileVersion
 from markpatch.tracing.control.function_matcher import FunctionChooser
 from markpatch.tracing.control.line_matcher import LineChooser
 from markpatch.tracing.control.notices import Notices
