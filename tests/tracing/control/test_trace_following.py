@@ -317,10 +317,13 @@ def test_several_pids_and_standard_output(tmp_path):
         command = TOOL, "trace", "-e", "app:ev", "--json", "-o", "-", f"--pid={first.pid}", f"--pid={second.pid}"
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as tool:
             eventually(lambda: markpatch.list_process(second.pid)[0].markers[0].state == "call")
-            for target in (first, second):
-                target.ask()
-                target.process.kill()
-            assert ([event["pid"] for event in parsed(tool.stdout.read())], tool.wait()) == ([first.pid, second.pid], 0)
+            first.ask()
+            second.ask()
+            printed = tool.stdout.readline()  # Until it prints, the tool may still be attaching.
+            first.process.kill()
+            second.process.kill()
+            events = parsed(printed + tool.stdout.read())
+            assert ([event["pid"] for event in events], tool.wait()) == ([first.pid, second.pid], 0)
     assert not (tmp_path / "-").exists()
 
 
