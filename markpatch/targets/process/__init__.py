@@ -1,6 +1,7 @@
 """A running process as a target. Start with `ProcessTarget` in target.py.
 
 modules.py          opens a process, and finds the executable and the libraries in its memory.
+open_files.py       keeps the files of those, which processes share.
 probes.py           switches a module's probes. Their code is a patch set (patch_sets.py) in a scratch region.
 transaction.py      writes a plan's steps to memory.
 procfs/             reads /proc, and stops nothing.
