@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
-    from markpatch.model import Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
+    from markpatch.model import Bytes, Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
     from markpatch.resources import cflags, cmake_dir, include_dir, pkgconfig_dir
     from markpatch.tracing.events.event import Event, StackFrame
     from markpatch.tracing.recording_writer import Recorded
@@ -37,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BadFileError",
+    "Bytes",
     "Change",
     "Edit",
     "Event",
@@ -118,7 +119,7 @@ _HOMES = {
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
-    "model": "Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
+    "model": "Bytes Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
     "resources": "cflags cmake_dir include_dir pkgconfig_dir",
     "tracing.events.event": "Event StackFrame",
     "tracing.recording_writer": "Recorded",

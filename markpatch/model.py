@@ -289,3 +289,12 @@ class Insert:
     place: int | str
     asm: str
     expect: bytes | str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Bytes:
+    """A patch that overwrites code or data."""
+
+    place: int | str
+    data: bytes | str  # the new bytes, or the same in hexadecimal
+    expect: bytes | str | None = None

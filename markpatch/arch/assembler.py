@@ -10,6 +10,7 @@ fills in.
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import subprocess
@@ -29,10 +30,28 @@ _NO_KEYSTONE = (
 
 
 class Assembler:
-    """A connection to keystone, which runs in a process of its own."""
+    """A connection to keystone, which runs in a process of its own from the first use on."""
 
-    def __init__(self, worker: "subprocess.Popen[str]") -> None:
-        self._worker = worker
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        """`cleanup` is given the process, to end it."""
+        self._cleanup = cleanup
+
+    @functools.cached_property
+    def _worker(self) -> "subprocess.Popen[str]":
+        """keystone's process. Raises RefusedError on a host without keystone."""
+        if importlib.util.find_spec("keystone") is None:
+            raise RefusedError(_NO_KEYSTONE)
+        command, pipe = [sys.executable, "-P", str(Path(__file__).with_name("keystone_worker.py"))], subprocess.PIPE
+        worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace")
+        self._cleanup.enter_context(worker)
+        assert worker.stdout and worker.stderr
+        if not worker.stdout.readline():
+            raise RefusedError(f"{_NO_KEYSTONE} ({worker.stderr.read().strip().rpartition(chr(10))[2]})")
+        return worker
+
+    def start(self) -> None:
+        """Start keystone now, unless it runs already. Raises RefusedError on a host without it."""
+        _ = self._worker
 
     def assemble(self, isa: IsaName, text: str) -> bytes:
         """Assemble some text at address 0, and return keystone's bytes unchecked. They may be empty."""
@@ -56,15 +75,9 @@ class Assembler:
 
 @contextlib.contextmanager
 def start_assembler() -> Iterator[Assembler]:
-    """Start keystone's process for the length of a `with` block. Raises RefusedError on a host without keystone."""
-    if importlib.util.find_spec("keystone") is None:
-        raise RefusedError(_NO_KEYSTONE)
-    command, pipe = [sys.executable, "-P", str(Path(__file__).with_name("keystone_worker.py"))], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace") as worker:
-        assert worker.stdout and worker.stderr
-        if not worker.stdout.readline():
-            raise RefusedError(f"{_NO_KEYSTONE} ({worker.stderr.read().strip().rpartition(chr(10))[2]})")
-        yield Assembler(worker)
+    """Give an assembler for the length of a `with` block. It costs nothing, and needs no keystone, until it is used."""
+    with contextlib.ExitStack() as cleanup:
+        yield Assembler(cleanup)
 
 
 def rewrite_tables() -> None:

@@ -8,7 +8,9 @@ from markpatch.cli.common.edits import add_destination, destination, print_edits
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.terminal import counted, say, say_all
 
-_ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM or --insert ASM"
+_ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM, --insert ASM or --bytes HEX"
+_Patch = markpatch.Replace | markpatch.Insert | markpatch.Bytes
+_KINDS: dict[str, type[_Patch]] = {"replace": markpatch.Replace, "insert": markpatch.Insert, "bytes": markpatch.Bytes}
 
 
 class _InOrder(argparse.Action):
@@ -25,7 +27,7 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "patch",
         help="put your own assembly in a file",
-        usage="%(prog)s FILE (--at PLACE [--expect HEX] (--replace ASM | --insert ASM))... "
+        usage="%(prog)s FILE (--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --bytes HEX))... "
         "(-o OUT | --in-place | --dry-run)",
         epilog="example: markpatch patch server --at limit --replace 'mov eax, 100' -o server.new",
     )
@@ -35,13 +37,14 @@ def register(verbs: Verbs) -> None:
         ("--expect", "HEX", "change nothing unless these bytes are there"),
         ("--replace", "ASM", "run this in its place; `;` goes between instructions"),
         ("--insert", "ASM", "run this before it"),
+        ("--bytes", "HEX", "overwrite it with these bytes; PLACE may then be data too"),
     ):
         parser.add_argument(option, metavar=value, help=text, action=_InOrder)
     add_destination(parser)
     parser.set_defaults(run=_run, options=[])
 
 
-def _patches(options: list[tuple[str, str]]) -> list[markpatch.Replace | markpatch.Insert]:
+def _patches(options: list[tuple[str, str]]) -> list[_Patch]:
     """Group the options into patches. Each --at begins a new one."""
     groups: list[dict[str, str]] = []
     for name, value in options:
@@ -52,10 +55,11 @@ def _patches(options: list[tuple[str, str]]) -> list[markpatch.Replace | markpat
         groups[-1][name] = value
     patches = []
     for group in groups:
-        if ("replace" in group) == ("insert" in group):
-            raise markpatch.MarkpatchError(f"--at {group['at']} needs just one of --replace and --insert; {_ORDER}")
-        kind, asm = (markpatch.Replace, group["replace"]) if "replace" in group else (markpatch.Insert, group["insert"])
-        patches.append(kind(group["at"], asm, group.get("expect")))
+        kinds = [name for name in _KINDS if name in group]
+        if len(kinds) != 1:
+            choices = "--replace, --insert and --bytes"
+            raise markpatch.MarkpatchError(f"--at {group['at']} needs just one of {choices}; {_ORDER}")
+        patches.append(_KINDS[kinds[0]](group["at"], group[kinds[0]], group.get("expect")))
     if not patches:
         raise markpatch.MarkpatchError(f"no patch was given; {_ORDER}")
     return patches

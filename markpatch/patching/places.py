@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from markpatch.classes import NamedTuple
 from markpatch.dwarf.line_names import source_line
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import SHF_EXECINSTR
+from markpatch.elf.headers import SHF_ALLOC, SHF_EXECINSTR
 from markpatch.elf.objects import ObjectFile
-from markpatch.elf.symbols import STT_FILE, Symbol
+from markpatch.elf.symbols import STT_FILE, STT_FUNC, STT_GNU_IFUNC, STT_TLS, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
-from markpatch.patching.byte_patterns import addresses_matching, parse_byte_pattern
+from markpatch.patching.byte_patterns import addresses_matching, data_matching, parse_byte_pattern
 from markpatch.probes.function_names import FunctionNames
 from markpatch.probes.probe import UnpatchableError
 from markpatch.regexes import regex
@@ -72,7 +72,7 @@ def near_names(files: Sequence[ElfFile], name: str) -> str:
     return "" if all(elf.has_symbol_table for elf in files) else "; the file is stripped"
 
 
-def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
+def find_place(where: str, files: Sequence[ElfFile], place: str | int, may_be_data: bool = False) -> Spot:
     """Return the one address that a PLACE stands for in some files. Raises RefusedError.
 
     In an archive, `MEMBER:` may come first. In an object file, a section's name counts as a symbol.
@@ -83,11 +83,11 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
         files, text = chosen, rest
     try:
         if text.startswith(_BYTES) and not text.startswith(f"{_BYTES}:"):
-            return _only_match(where, files, text)
+            return _only_match(where, files, text, may_be_data)
         named = parse_named(text)
     except ValueError as why:
         raise RefusedError(f"{where}: '{text}' is not a place: {why}") from None
-    spots = [spot for elf in files for spot in _spots(elf, named)]
+    spots = [spot for elf in files for spot in _spots(elf, named, may_be_data)]
     if len({spot.elf for spot in spots}) > len({spot.elf.path for spot in spots}):
         raise RefusedError(f"{where}: {text} is in several members of one name; take one out with `ar xN`")
     if len(spots) > 1:
@@ -100,13 +100,16 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int) -> Spot:
     raise RefusedError(f"{where}: it defines no symbol '{named.name}'{near_names(files, named.name)}")
 
 
-def _only_match(where: str, files: Sequence[ElfFile], text: str) -> Spot:
+def _only_match(where: str, files: Sequence[ElfFile], text: str, may_be_data: bool) -> Spot:
     """Return where a `bytes:` pattern is. Raises ValueError if it is malformed, and RefusedError unless it is once."""
     pattern = parse_byte_pattern(text.removeprefix(_BYTES))
     found = (Spot(elf, address) for elf in files for address in addresses_matching(elf, pattern))
     spots = list(itertools.islice(found, _MOST_COUNTED))
+    if may_be_data:
+        found = (Spot(elf, address) for elf in files for address in data_matching(elf, pattern))
+        spots += itertools.islice(found, _MOST_COUNTED - len(spots))
     if not spots:
-        raise RefusedError(f"{where}: {text} is nowhere in its code")
+        raise RefusedError(f"{where}: {text} is nowhere in its code{' or data' * may_be_data}")
     if len(spots) > 1:
         count = f"{len(spots)} or more" if len(spots) == _MOST_COUNTED else len(spots)
         shown = ", ".join(_place_text(where, spot) for spot in spots[:_MOST_SHOWN])
@@ -125,13 +128,14 @@ def stated_isa(elf: ElfFile, place: str | int) -> IsaName | None:
     return elf.architecture.isa_of_pointer(number).name
 
 
-def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
+def _spots(elf: ElfFile, named: Named, may_be_data: bool) -> Iterator[Spot]:
     """Yield each address of a file that an expression can stand for. In an object, a number counts in every section."""
     is_object = isinstance(elf, ObjectFile)
     sections = [section for section in elf.sections if is_object and section.flags & SHF_EXECINSTR]
     if named.name is None:
         if not is_object:
-            yield Spot(elf, elf.code_address(named.offset))
+            is_data = may_be_data and (not elf.is_code(named.offset) or elf.symbols.mapping_at(named.offset) == "d")
+            yield Spot(elf, named.offset if is_data else elf.code_address(named.offset))
         for section in sections:
             if 0 <= named.offset < section.size:
                 yield Spot(elf, elf.code_address(section.address + named.offset))
@@ -139,15 +143,53 @@ def _spots(elf: ElfFile, named: Named) -> Iterator[Spot]:
     if not is_object and source_line(named.name):
         yield from (Spot(elf, address + named.offset) for address in line_beginnings(elf, named.name))
         return
-    extents = [(elf.code_address(symbol.value), symbol.size) for symbol in definitions(elf, named.name)]
+    symbols = definitions(elf, named.name)
+    if any(symbol.type == STT_TLS for symbol in symbols):
+        raise RefusedError(f"{elf.path}: '{named.name}' is thread-local, so it has no one address")
+    if may_be_data:
+        sections = [section for section in elf.sections if section.flags & SHF_ALLOC]
+    extents = [(_start_of(elf, symbol), symbol.size) for symbol in symbols]
     extents = extents or [(section.address, section.size) for section in sections if section.name == named.name]
     extents = extents or list(_functions(elf, named.name))
     for start, size in extents:
-        if not elf.is_code(start):
+        if not may_be_data and not elf.is_code(start):
             raise RefusedError(f"{elf.path}: '{named.name}' is not code")
         if (size and not 0 <= named.offset < size) or not elf.keeps_distance(start, start + named.offset):
             raise RefusedError(f"{elf.path}: '{named.name}' has {size:#x} bytes, so {named.offset:+#x} is outside it")
         yield Spot(elf, start + named.offset)
+
+
+def _start_of(elf: ElfFile, symbol: Symbol) -> int:
+    """Return a symbol's address. Only a function's value has a mode bit."""
+    return elf.code_address(symbol.value) if symbol.type in (STT_FUNC, STT_GNU_IFUNC) else symbol.value
+
+
+def check_direct(spot: Spot, place: str | int) -> None:
+    """Raise RefusedError if a PLACE names an indirect function, whose symbol leads to code that no caller runs."""
+    elf, address = spot
+    function = elf.symbols.function_at(address)
+    start = function.start if function else address
+    indirect = [symbol for symbol in elf.symbols.of_type(STT_GNU_IFUNC) if _start_of(elf, symbol) == start]
+    if isinstance(place, int) or not indirect or _BYTES in place:
+        return
+    name = parse_named(place).name
+    if name is None or source_line(name):
+        return
+    bare = name.rpartition(":")[2]
+    if any(symbol.type != STT_GNU_IFUNC and _start_of(elf, symbol) == start for symbol in definitions(elf, bare)):
+        return  # It is the resolver's own name.
+    if isinstance(elf, ObjectFile) and elf.section_named(bare):
+        return
+    symbol_name = indirect[0].name.partition("@")[0]
+    related = (
+        each for prefix in ("{}.", "__{}_") for each in elf.symbols.starting_with(prefix.format(symbol_name).encode())
+    )
+    choices = sorted({each.name for each in related if each.type == STT_FUNC and _start_of(elf, each) != start})
+    examples = f", such as {', '.join(choices[:_MOST_SHOWN])}" if choices else ""
+    raise RefusedError(
+        f"{elf.path}: '{name}' is an indirect function (IFUNC), whose code only chooses an implementation at start-up; "
+        f"patch the implementations{examples}, or give {_place_text(elf.path, spot)} to change the choice"
+    )
 
 
 def line_beginnings(elf: ElfFile, line: str) -> list[int]:

@@ -76,6 +76,11 @@ class Pins:
         self._elf = elf
         found = claims(elf) if isinstance(elf, ObjectFile) else ()
         self._tables = {address: claim.table for claim in found for address in range(claim.start, claim.end)}
+        self._kept: list[tuple[range, str]] = []
+
+    def keep(self, span: range, why: str) -> None:
+        """Pin some more bytes, which another change is going to overwrite."""
+        self._kept.append((span, why))
 
     @functools.cached_property
     def _restartable(self) -> set[int]:
@@ -102,6 +107,9 @@ class Pins:
     def reason(self, start: int, end: int) -> str | None:
         """Return why the instruction with these bounds must stay as it is, or None if it need not."""
         elf = self._elf
+        for span, why in self._kept:
+            if span.start < end and start < span.stop:
+                return why
         if end <= self._first_possible:
             return None
         if self._restartable and not self._restartable.isdisjoint(range(start, end)):

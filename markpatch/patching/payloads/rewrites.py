@@ -1,6 +1,7 @@
 """A user's assembly as payloads, which `patch` inserts before instructions or puts in their place."""
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -12,16 +13,18 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
-from markpatch.model import Insert, IsaName, Marker, Replace
+from markpatch.model import Bytes, Insert, IsaName, Marker, Replace
 from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.payloads.assembly import Assembly, padded
-from markpatch.patching.places import stated_isa
+from markpatch.patching.payloads.overwrites import Overwrite, parse_bytes, plan_overwrite
+from markpatch.patching.places import Spot, check_direct, stated_isa
 from markpatch.patching.planner import plan_all
 from markpatch.patching.relocations import Code
-from markpatch.patching.steps import Step
+from markpatch.patching.steps import SetBytes, Step
 from markpatch.patching.target import Target
 from markpatch.patching.trampolines import apply_plan
 
@@ -50,16 +53,27 @@ class UserCode(Payload):
 class Rewrites:
     """Checks, assembles and gathers a user's patches for one file."""
 
-    def __init__(self, elf: ElfFile, markers: Sequence[Marker], assembler: Assembler) -> None:
+    def __init__(
+        self, elf: ElfFile, markers: Sequence[Marker], assembler: Assembler, image: Image | None = None
+    ) -> None:
+        """`image` is the file as a process has loaded it, if that is what will be changed."""
         self._elf, self._assembler, self._code_map = elf, assembler, CodeMap(elf, markers)
+        self._image = image or elf
+        self._overwrites: list[Overwrite] = []
+        self._instructions: dict[Insertion, Instruction] = {}  # the one that each patch of assembly is at
         self._inserted: list[Insertion] = []
         self._replaced: dict[int, Insertion] = {}  # by the address of the instruction
 
-    def add(self, address: int, patch: Replace | Insert) -> None:
-        """Assemble a patch for the instruction at an address. Raises RefusedError."""
+    def add(self, address: int, patch: Replace | Insert | Bytes) -> None:
+        """Check a patch for an address, and assemble it if it is assembly. Raises RefusedError."""
         label = hex(patch.place) if isinstance(patch.place, int) else patch.place
+        check_direct(Spot(self._elf, address), patch.place)
         try:
             self._check_expected(address, patch.expect)
+            if isinstance(patch, Bytes):
+                self._add_bytes(address, patch, label)
+                return
+            self._assembler.start()
             instruction = self._instruction_for(address, patch)
             isa, address = instruction.isa, instruction.address
             assembly = Assembly(self._code_map.analysis, self._assembler, isa, address, patch.asm)
@@ -70,24 +84,53 @@ class Rewrites:
             raise RefusedError(self._refusal(label, str(why))) from None
         point = PatchPoint(address, Timing.INSTEAD if isinstance(patch, Replace) else Timing.BEFORE, isa)
         insertion = Insertion(point, UserCode(assembly, instruction), Group(address), label)
+        self._instructions[insertion] = instruction
         if isinstance(patch, Replace):
             self._replaced[address] = insertion
         else:
             self._inserted.append(insertion)
 
+    def _add_bytes(self, address: int, patch: Bytes, label: str) -> None:
+        """Check a patch of raw bytes, and keep all other patches away from them. Raises CannotPatchError."""
+        data = parse_bytes(patch.data, "new bytes")
+        if isinstance(patch.data, str) and re.search(r"0[xX][0-9a-fA-F]{3}", patch.data):
+            raise CannotPatchError(f"{patch.data!r} looks like a number; give each byte, in the order of memory")
+        isa = self._vouched_isa(address, patch) if self._elf.is_code(address) else None
+        overwrite = plan_overwrite(self._code_map, self._image, label, address, data, isa)
+        span = _span_of(overwrite.step)
+        taken = [(other.step.subject, _span_of(other.step)) for other in self._overwrites]
+        taken += [(other.subject, range(at.address, at.end)) for other, at in self._instructions.items()]
+        for subject, other_span in taken:
+            if _overlap(span, other_span):
+                raise CannotPatchError(f"it overlaps the patch at {subject}")
+        self._overwrites.append(overwrite)
+        self._code_map.pins.keep(span, f"it overlaps the patch at {label}")
+
     def steps(self, target: Target) -> list[Step]:
         """Plan all the patches, and return the steps for the target to commit. Raises RefusedError."""
+        insertions = [*self._inserted, *self._replaced.values()]
+        for overwrite in self._overwrites if insertions else ():  # The planner learns of branches only from payloads.
+            insertions[0].payload.branch_targets |= overwrite.branch_targets
         try:
-            plan = plan_all(self._code_map, [*self._inserted, *self._replaced.values()])
+            plan = plan_all(self._code_map, insertions)
             refusals = [
                 self._refusal(insertion.subject, f"the patch site is too small: {reason}")
                 for insertion, reason in plan.refusals.values()
             ]
             if refusals:
                 raise RefusedError(*refusals)
-            return apply_plan(plan, functools.partial(target.code_space, self._elf)).steps
+            steps = apply_plan(plan, functools.partial(target.code_space, self._image)).steps
         except CannotEncodeError as why:
             raise RefusedError(f"{self._elf.path}: the patches cannot be joined to the file's code: {why}") from None
+        return [*steps, *self._overwriting_steps(steps)]
+
+    def _overwriting_steps(self, planned: Sequence[Step]) -> list[SetBytes]:
+        """Return the steps for the raw bytes. Raises RefusedError if a plan's steps change any of the same."""
+        steps = [overwrite.step for overwrite in self._overwrites]
+        for step, other in itertools.product(steps, planned):
+            if isinstance(other, SetBytes) and _overlap(_span_of(step), _span_of(other)):
+                raise RefusedError(self._refusal(step.subject, f"another patch must change {other.address:#x} too"))
+        return steps
 
     def _refusal(self, label: str, why: str) -> str:
         return f"{self._elf.path}: cannot patch {label}: {why}"
@@ -96,14 +139,7 @@ class Rewrites:
         """Raise CannotPatchError unless the file has the bytes that `--expect` names."""
         if expect is None:
             return
-        try:
-            wanted = bytes.fromhex(re.sub(r"\b0[xX]|\\x|[,:\s]", "", expect)) if isinstance(expect, str) else expect
-        except ValueError:
-            wanted = b""
-        if not wanted:
-            raise CannotPatchError(
-                f"the expected bytes, {expect!r}, are not pairs of hexadecimal digits, such as '31 c0'"
-            )
+        wanted = parse_bytes(expect, "expected bytes")
         if (found := self._elf.read_stored(address, len(wanted))) != wanted:
             raise CannotPatchError(
                 f"it has the bytes {found.hex(' ') or '(none)'}, and {wanted.hex(' ')} were expected"
@@ -131,7 +167,7 @@ class Rewrites:
                 raise CannotPatchError("it gives the next instructions their conditions; replace those")
         return instruction
 
-    def _vouched_isa(self, address: int, patch: Replace | Insert) -> IsaName | None:
+    def _vouched_isa(self, address: int, patch: Replace | Insert | Bytes) -> IsaName | None:
         """Return the mode of an instruction that only the user can vouch for, by its mode bit and its bytes."""
         program = self._code_map.program
         if patch.expect is None or program.can_sweep(self._elf.isa_at(address)) or isinstance(self._elf, ObjectFile):
@@ -161,3 +197,11 @@ class Rewrites:
                 start, end = instruction.block or (instruction.address, instruction.end)
                 if start < address < end:
                     raise CannotPatchError(f"it would branch to {address:#x}, which is inside `{instruction.text}`")
+
+
+def _span_of(step: SetBytes) -> range:
+    return range(step.address, step.address + len(step.new))
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
