@@ -8,7 +8,7 @@ from markpatch.model import Outcome
 from markpatch.patching.switch import Request
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.family import borrows_memory, descendants
-from markpatch.targets.process.procfs.maps import has_ended
+from markpatch.targets.process.procfs.maps import is_ending
 from markpatch.targets.process.target import ProcessTarget, change_process
 
 
@@ -44,7 +44,7 @@ def switch_family(
             try:
                 outcomes.append(switch_one(member, must_match=False))
             except MarkpatchError as error:
-                if not has_ended(member):
+                if not is_ending(member):
                     notices += error.lines()
         if dry_run or not any(outcome.edits for outcome in outcomes[count:]):
             break

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from markpatch.errors import MarkpatchError
-from markpatch.targets.process.procfs.maps import has_ended
+from markpatch.targets.process.procfs.maps import is_ending
 from markpatch.targets.process.ptrace.tracee import OutOfDateError
 
 
@@ -34,5 +34,5 @@ class Notices:
         except OutOfDateError:
             pass  # The process has ended, or the monitor will come across it again.
         except (MarkpatchError, OSError) as error:
-            if not has_ended(pid):
+            if not is_ending(pid):
                 self.add(f"{'; '.join(str(error).splitlines())} ({consequence})")

@@ -2,13 +2,17 @@
 
 import functools
 import os
+import signal
+import time
 
 from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 
 _READ_SIZE = 1 << 16
 
-_PF_EXITING = 4  # among a task's flags, which are the ninth field of its stat file
+_PF_EXITING, _PF_SIGNALED = 4, 0x400  # among a task's flags
+_FLAGS, _PENDING_SIGNALS = 6, 28  # the positions of two fields in what `stat_fields` returns
+_LOOKS_FOR_AN_END, _PAUSE_BETWEEN_LOOKS = 3, 0.005
 
 
 class MemoryMapping(NamedTuple):
@@ -91,6 +95,26 @@ def has_ended(pid: int) -> bool:
     return not any("VmSize" in status_of(pid, thread) for thread in threads_of(pid))
 
 
+def is_ending(pid: int) -> bool:
+    """Return whether a process has ended or is sure to, which explains why some work on it has failed.
+
+    Its threads exit one by one, and for a moment one that is about to shows no sign of that. So this looks a few times.
+    """
+    for _ in range(_LOOKS_FOR_AN_END):
+        if all(_is_doomed(pid, thread) for thread in threads_of(pid)):
+            return True
+        time.sleep(_PAUSE_BETWEEN_LOOKS)
+    return False
+
+
+def _is_doomed(pid: int, thread: int) -> bool:
+    """Return whether a thread has begun to exit, or has been killed. When a process exits, SIGKILL ends its threads."""
+    fields = stat_fields(pid, thread)
+    if not fields or int(fields[_FLAGS]) & (_PF_EXITING | _PF_SIGNALED):
+        return True
+    return bool(int(fields[_PENDING_SIGNALS]) >> signal.SIGKILL - 1 & 1)
+
+
 def threads_of(pid: int) -> list[int]:
     """Return the ids of a process's threads, or none if it has gone."""
     try:
@@ -121,7 +145,7 @@ def directory_of(pid: int) -> str:
 def _is_exiting(pid: int, thread: int) -> bool:
     """Return whether a thread has begun to exit. It loses its memory some time before it is a zombie."""
     fields = stat_fields(pid, thread)
-    return not fields or bool(int(fields[6]) & _PF_EXITING)
+    return not fields or bool(int(fields[_FLAGS]) & _PF_EXITING)
 
 
 def read_mappings(directory: str) -> list[MemoryMapping]:
