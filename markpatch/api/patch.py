@@ -1,54 +1,55 @@
-"""`patch` puts the user's assembly in a file."""
+"""`patch` puts the user's code in a file."""
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 from markpatch.api import PathLike
 from markpatch.api.common.files import StoredTarget, change_file, destination_of
-from markpatch.arch.assembler import start_assembler
-from markpatch.elf.file import ElfFile
-from markpatch.errors import MarkpatchError, RefusedError
-from markpatch.markers import find_markers
-from markpatch.model import Bytes, Insert, Outcome, Replace
-from markpatch.patching.payloads.rewrites import Rewrites
-from markpatch.patching.places import find_place
-from markpatch.patching.target import Patch
-from markpatch.progress import tracked, working
+from markpatch.errors import MarkpatchError
+from markpatch.model import Outcome
+from markpatch.patching.named_patch import PatchAtPlace, PatchRequest, PatchTarget, build_patch, place_text
+from markpatch.progress import working
+from markpatch.targets.file.named_patches import FilePatches
+from markpatch.targets.file.target import FileTarget
+from markpatch.targets.objects.named_patches import ObjectPatches
 
 
 @working("patching")
 def patch(
     path: PathLike,
-    patches: Iterable[Replace | Insert | Bytes],
+    patches: Iterable[PatchAtPlace] = (),
     *,
+    fixes: Iterable[PathLike] = (),
+    name: str | None = None,
+    defines: Mapping[str, str | int] | None = None,
+    ignore_copies: bool = False,
     output: PathLike | None = None,
     in_place: bool = False,
     dry_run: bool = False,
 ) -> Outcome:
-    """Put assembly or bytes into a linked or relocatable file: all the patches, or none.
+    """Put a named patch in a linked or relocatable file: all of it, or nothing.
 
     Give one of `output`, `in_place` and `dry_run`. Every place refers to the file as it was before any patch.
     """
-    where, wanted = os.fspath(path), [patches] if isinstance(patches, Replace | Insert | Bytes) else list(patches)
-    if not wanted:
+    where = os.fspath(path)
+    at_places = [patches] if isinstance(patches, PatchAtPlace) else list(patches)
+    fix_paths = [os.fspath(fix) for fix in ([fixes] if isinstance(fixes, str | os.PathLike) else fixes)]
+    if not at_places and not fix_paths:
         raise MarkpatchError(f"{where}: no patch was given")
-    return change_file(where, destination_of(where, output, in_place, dry_run), functools.partial(_apply, wanted))
+    if name is None:
+        name = os.path.splitext(os.path.basename(fix_paths[0]))[0] if fix_paths else place_text(at_places[0].place)
+    request = PatchRequest(name, at_places, fix_paths, defines or {}, ignore_copies)
+    destination = destination_of(where, output, in_place, dry_run)
+    return change_file(where, destination, functools.partial(_patch_file, request))
 
 
-def _apply(patches: Sequence[Replace | Insert | Bytes], target: StoredTarget) -> Outcome:
-    plans: dict[ElfFile, Rewrites] = {}
-    refusals: list[str] = []
-    with start_assembler() as assembler:
-        for wanted in tracked(patches, "assembling"):
-            try:
-                elf, address = find_place(target.name, target.images(), wanted.place, isinstance(wanted, Bytes))
-                if elf not in plans:
-                    plans[elf] = Rewrites(elf, find_markers(elf), assembler)
-                plans[elf].add(address, wanted)
-            except RefusedError as error:
-                refusals += error.lines()
-    if refusals:
-        raise RefusedError(*dict.fromkeys(refusals))
-    committed = target.commit([Patch(elf, plan.steps(target)) for elf, plan in plans.items()])
-    return Outcome((), tuple(committed.edits), tuple(committed.notices))
+def _patch_file(request: PatchRequest, stored: StoredTarget) -> Outcome:
+    return _apply(request, FilePatches(stored) if isinstance(stored, FileTarget) else ObjectPatches(stored))
+
+
+def _apply(request: PatchRequest, target: PatchTarget) -> Outcome:
+    parts = build_patch(request, target)
+    committed = target.commit(request.name, parts)
+    notices = [notice for part in parts for notice in part.notices]
+    return Outcome((), tuple(committed.edits), (*notices, *committed.notices))

@@ -40,6 +40,21 @@ def register(verbs: Verbs) -> None:
         ("--bytes", "HEX", "overwrite it with these bytes; PLACE may then be data too"),
     ):
         parser.add_argument(option, metavar=value, help=text, action=_InOrder)
+    parser.add_argument("--name", help="what `list` and `revert` call the patch; by default the first FIX or PLACE")
+    parser.add_argument(
+        "--with",
+        dest="fixes",
+        metavar="FIX",
+        action="append",
+        default=[],
+        help="a C or C++ file, or an object made from one; its __wrap_F takes the calls of the function F",
+    )
+    parser.add_argument(
+        "--define", metavar="SYMBOL=PLACE", action="append", default=[], help="say where a name that FIX uses is"
+    )
+    parser.add_argument(
+        "--ignore-copies", action="store_true", help="go on even if a function has inlined copies or clones"
+    )
     add_destination(parser)
     parser.set_defaults(run=_run, options=[])
 
@@ -60,14 +75,34 @@ def _patches(options: list[tuple[str, str]]) -> list[_Patch]:
             choices = "--replace, --insert and --bytes"
             raise markpatch.MarkpatchError(f"--at {group['at']} needs just one of {choices}; {_ORDER}")
         patches.append(_KINDS[kinds[0]](group["at"], group[kinds[0]], group.get("expect")))
-    if not patches:
-        raise markpatch.MarkpatchError(f"no patch was given; {_ORDER}")
     return patches
+
+
+def _defines(texts: list[str]) -> dict[str, str]:
+    """Return the PLACE that each --define gives a name."""
+    defines: dict[str, str] = {}
+    for text in texts:
+        symbol, _, place = (part.strip() for part in text.partition("="))
+        if not symbol or not place:
+            raise markpatch.MarkpatchError(f"--define {text!r} is not SYMBOL=PLACE")
+        if defines.setdefault(symbol, place) != place:
+            raise markpatch.MarkpatchError(f"--define gives '{symbol}' two places, {defines[symbol]} and {place}")
+    return defines
 
 
 def _run(arguments: argparse.Namespace) -> int:
     patches = _patches(arguments.options)
-    outcome = markpatch.patch(arguments.file, patches, **destination(arguments))
+    if not patches and not arguments.fixes:
+        raise markpatch.MarkpatchError(f"no patch was given; give --with FIX, or else: {_ORDER}")
+    outcome = markpatch.patch(
+        arguments.file,
+        patches,
+        fixes=arguments.fixes,
+        name=arguments.name,
+        defines=_defines(arguments.define),
+        ignore_copies=arguments.ignore_copies,
+        **destination(arguments),
+    )
     if not outcome.edits:
         say(f"{arguments.file}: has that code already")
     elif arguments.dry_run:

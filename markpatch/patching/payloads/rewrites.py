@@ -1,6 +1,5 @@
 """A user's assembly as payloads, which `patch` inserts before instructions or puts in their place."""
 
-import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -12,21 +11,17 @@ from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.classes import replace
-from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
-from markpatch.model import Bytes, Insert, IsaName, Marker, Replace
+from markpatch.model import Bytes, Insert, IsaName, Replace
 from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.payloads.assembly import Assembly, padded
 from markpatch.patching.payloads.overwrites import Overwrite, parse_bytes, plan_overwrite
 from markpatch.patching.places import Spot, check_direct, stated_isa
-from markpatch.patching.planner import plan_all
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import SetBytes, Step
-from markpatch.patching.target import Target
-from markpatch.patching.trampolines import apply_plan
 
 
 class UserCode(Payload):
@@ -53,12 +48,10 @@ class UserCode(Payload):
 class Rewrites:
     """Checks, assembles and gathers a user's patches for one file."""
 
-    def __init__(
-        self, elf: ElfFile, markers: Sequence[Marker], assembler: Assembler, image: Image | None = None
-    ) -> None:
-        """`image` is the file as a process has loaded it, if that is what will be changed."""
-        self._elf, self._assembler, self._code_map = elf, assembler, CodeMap(elf, markers)
-        self._image = image or elf
+    def __init__(self, code_map: CodeMap, assembler: Assembler, image: Image) -> None:
+        """`image` is what will be changed: the file itself, or the file as a process has loaded it."""
+        self._elf, self._assembler, self._code_map = code_map.elf, assembler, code_map
+        self._image = image
         self._overwrites: list[Overwrite] = []
         self._instructions: dict[Insertion, Instruction] = {}  # the one that each patch of assembly is at
         self._inserted: list[Insertion] = []
@@ -106,25 +99,16 @@ class Rewrites:
         self._overwrites.append(overwrite)
         self._code_map.pins.keep(span, f"it overlaps the patch at {label}")
 
-    def steps(self, target: Target) -> list[Step]:
-        """Plan all the patches, and return the steps for the target to commit. Raises RefusedError."""
-        insertions = [*self._inserted, *self._replaced.values()]
-        for overwrite in self._overwrites if insertions else ():  # The planner learns of branches only from payloads.
-            insertions[0].payload.branch_targets |= overwrite.branch_targets
-        try:
-            plan = plan_all(self._code_map, insertions)
-            refusals = [
-                self._refusal(insertion.subject, f"the patch site is too small: {reason}")
-                for insertion, reason in plan.refusals.values()
-            ]
-            if refusals:
-                raise RefusedError(*refusals)
-            steps = apply_plan(plan, functools.partial(target.code_space, self._image)).steps
-        except CannotEncodeError as why:
-            raise RefusedError(f"{self._elf.path}: the patches cannot be joined to the file's code: {why}") from None
-        return [*steps, *self._overwriting_steps(steps)]
+    def insertions(self) -> list[Insertion]:
+        """Return what the planner is to place."""
+        return [*self._inserted, *self._replaced.values()]
 
-    def _overwriting_steps(self, planned: Sequence[Step]) -> list[SetBytes]:
+    @property
+    def branch_targets_of_bytes(self) -> frozenset[int]:
+        """The addresses to which the raw bytes branch, which no patch site may cover."""
+        return frozenset[int]().union(*(overwrite.branch_targets for overwrite in self._overwrites))
+
+    def overwriting_steps(self, planned: Sequence[Step]) -> list[SetBytes]:
         """Return the steps for the raw bytes. Raises RefusedError if a plan's steps change any of the same."""
         steps = [overwrite.step for overwrite in self._overwrites]
         for step, other in itertools.product(steps, planned):

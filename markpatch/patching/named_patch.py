@@ -1,0 +1,140 @@
+"""Builds a named patch: all that one `patch` command puts in a target, which goes in and comes out as a whole.
+
+Each part of the request becomes insertions. Those of one file are planned together, so that they cannot disturb each
+other. The result is the same for a stored file and for a running process, and the target then commits it.
+"""
+
+import abc
+import functools
+from collections.abc import Mapping, Sequence
+
+from markpatch.arch.assembler import Assembler, start_assembler
+from markpatch.arch.encoder import CannotEncodeError
+from markpatch.classes import NamedTuple
+from markpatch.elf.file import ElfFile
+from markpatch.elf.image import Image
+from markpatch.errors import RefusedError
+from markpatch.markers import find_markers
+from markpatch.model import Bytes, Insert, Replace
+from markpatch.patching.insertions import Insertion
+from markpatch.patching.instructions import CodeMap
+from markpatch.patching.payloads.rewrites import Rewrites
+from markpatch.patching.places import find_place
+from markpatch.patching.planner import Plan, plan_all
+from markpatch.patching.site_finder import RunningCode
+from markpatch.patching.steps import Step
+from markpatch.patching.target import CodeSpace, Committed
+from markpatch.patching.trampolines import AppliedPlan, apply_plan
+from markpatch.progress import tracked
+
+PatchAtPlace = Replace | Insert | Bytes
+
+
+class PatchRequest(NamedTuple):
+    """What the user has asked `patch` for."""
+
+    name: str
+    at_places: Sequence[PatchAtPlace]
+    fixes: Sequence[str]  # the paths of C or C++ source files, or of object files
+    defines: Mapping[str, str | int]  # the PLACE that a name of the fixes stands for
+    ignores_copies: bool
+
+
+class BuiltPatch(NamedTuple):
+    """The part of a named patch that is for one file. Its added code is in the target's code space already."""
+
+    elf: ElfFile
+    places: list[str]  # as the user wrote them
+    steps: list[Step]
+    plan: Plan
+    applied: AppliedPlan
+    notices: list[str]
+
+
+class PatchTarget(abc.ABC):
+    """A linked file, some object files or a process, as the holder of named patches."""
+
+    name: str  # for messages
+
+    @abc.abstractmethod
+    def files(self) -> Sequence[ElfFile]:
+        """Return the files in which places are looked for, with their code as it was before any named patch."""
+
+    def image_of(self, elf: ElfFile) -> Image:
+        """Return what will be changed for one of the files: the file itself, or the module that a process has of it."""
+        return elf
+
+    @abc.abstractmethod
+    def code_in_use(self, elf: ElfFile) -> RunningCode | None:
+        """Return what a plan for one of the files must allow for, or None if the file is all that there is."""
+
+    @abc.abstractmethod
+    def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
+        """Return space for the trampoline of the patch site at an address of one of the files."""
+
+    @abc.abstractmethod
+    def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:
+        """Put in all the parts of a patch and record it under a name, or else raise and change nothing."""
+
+
+def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
+    """Plan a patch and write its added code. Raises RefusedError, which names every place that cannot be patched."""
+    builders: dict[ElfFile, _PartBuilder] = {}
+    refusals: list[str] = []
+    with start_assembler() as assembler:
+        for wanted in tracked(request.at_places, "assembling"):
+            try:
+                elf, address = find_place(target.name, target.files(), wanted.place, isinstance(wanted, Bytes))
+                if elf not in builders:
+                    builders[elf] = _PartBuilder(elf, target, assembler)
+                builders[elf].add(address, wanted)
+            except RefusedError as error:
+                refusals += error.lines()
+    if refusals:
+        raise RefusedError(*dict.fromkeys(refusals))
+    return [builder.build() for builder in builders.values()]
+
+
+def place_text(place: str | int) -> str:
+    """Return a PLACE as it is shown to the user."""
+    return hex(place) if isinstance(place, int) else place
+
+
+class _PartBuilder:
+    """Gathers the part of a patch that is for one file."""
+
+    def __init__(self, elf: ElfFile, target: PatchTarget, assembler: Assembler) -> None:
+        self._elf, self._target = elf, target
+        self._code_map = CodeMap(elf, find_markers(elf))
+        self._rewrites = Rewrites(self._code_map, assembler, target.image_of(elf))
+        self._places: list[str] = []
+
+    def add(self, address: int, patch: PatchAtPlace) -> None:
+        """Check and add the patch for an address. Raises RefusedError."""
+        self._rewrites.add(address, patch)
+        self._places.append(place_text(patch.place))
+
+    def build(self) -> BuiltPatch:
+        """Plan all that has been added, and write its trampolines. Raises RefusedError."""
+        elf = self._elf
+        try:
+            plan = self._plan(self._rewrites.insertions())
+            applied = apply_plan(plan, functools.partial(self._target.code_space, elf))
+        except CannotEncodeError as why:
+            raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
+        steps = applied.steps
+        steps += self._rewrites.overwriting_steps(steps)
+        return BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, [])
+
+    def _plan(self, insertions: Sequence[Insertion]) -> Plan:
+        """Return the plan for some insertions. Raises RefusedError unless all of them fit."""
+        if insertions:  # The planner learns of new branches only from payloads.
+            insertions[0].payload.branch_targets |= self._rewrites.branch_targets_of_bytes
+        plan = plan_all(self._code_map, insertions, self._target.code_in_use(self._elf))
+        refusals = [
+            f"{self._elf.path}: cannot patch {insertion.subject}: the patch site is too small: {reason}"
+            for insertion, reason in plan.refusals.values()
+        ]
+        if refusals:
+            raise RefusedError(*refusals)
+        return plan

@@ -1,0 +1,28 @@
+"""Puts named patches in a linked file."""
+
+from collections.abc import Sequence
+
+from markpatch.elf.file import ElfFile
+from markpatch.patching.named_patch import BuiltPatch, PatchTarget
+from markpatch.patching.site_finder import RunningCode
+from markpatch.patching.target import CodeSpace, Committed, Patch
+from markpatch.targets.file.target import FileTarget
+
+
+class FilePatches(PatchTarget):
+    """A linked file, as the holder of named patches."""
+
+    def __init__(self, target: FileTarget) -> None:
+        self.name, self._target = target.name, target
+
+    def files(self) -> Sequence[ElfFile]:
+        return self._target.images()
+
+    def code_in_use(self, elf: ElfFile) -> RunningCode | None:
+        return None
+
+    def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
+        return self._target.code_space(elf, near)
+
+    def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:
+        return self._target.commit([Patch(part.elf, part.steps) for part in parts])
