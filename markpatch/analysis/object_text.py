@@ -69,7 +69,7 @@ def relocation_text(elf: ObjectFile, relocation: ObjectRelocation, instruction_e
 
     `instruction_end` is the end of the instruction that holds the relocation, or None if it is in data.
     """
-    linking, symbol = elf.architecture.linking, elf.symbols[relocation.symbol]
+    linking, symbol = elf.architecture.linking, elf.symbol_at(relocation.symbol)
     kind, offset = linking.kinds.get(relocation.type), relocation.addend
     is_relative = kind is None or kind.formula in (Formula.RELATIVE, Formula.BRANCH)
     if kind and is_relative and instruction_end is not None:

@@ -231,6 +231,7 @@ class Architecture(abc.ABC):
     modes: tuple[type[InstructionSet], ...]  # the first is the one that code is in if nothing says otherwise
 
     relocations: RelocationTypes
+    indirect_relocation: int  # IRELATIVE: the type that stores what an indirect function's resolver returns
     linking: Linking
     has_got_offsets = False  # whether its code counts addresses from the GOT
 

@@ -50,6 +50,7 @@ class ObjectFile(ElfFile):
         super().__init__(path, data)
         self.section_count = len(self.sections)  # how many the file stores; the made-up GOT section follows them
         self.segments = []
+        self.new_imports: list[str] = []  # the undefined symbols that a change will add, whose indexes follow the last
         self._loaded_sections: list[int] = []  # the section of each loaded segment
         self._end = _FIRST_ADDRESS
         self._relocations: dict[int, list[ObjectRelocation]] = {}
@@ -231,6 +232,23 @@ class ObjectFile(ElfFile):
             return value
         return value + self.sections[section].address if section < len(self.sections) else value
 
+    def imported(self, name: str) -> Symbol:
+        """Return the undefined symbol of a name. If the file has none, the changed file will get one."""
+        for symbol in self.symbols.named(name):
+            if not symbol.is_defined:
+                return symbol
+        if name not in self.new_imports:
+            self.new_imports.append(name)
+        return self.symbol_at(len(self.symbols) + self.new_imports.index(name))
+
+    def symbol_at(self, index: int) -> Symbol:
+        """Return the symbol that a relocation names by its index, which may be one of the new imports."""
+        rank = index - len(self.symbols)
+        if rank < 0:
+            return self._symbol(index)
+        address = self._imports_start + _PAGE * (len(self._imported) + rank)
+        return Symbol(self.new_imports[rank], address, 0, STT_NOTYPE, False, headers.SHN_UNDEF, index)
+
     def anchor(self, address: int) -> Symbol | None:
         """Return a local symbol from which a relocation can reach an address: the section's, a label or a variable."""
         symbols = self.symbols.in_section(self.section_at(address) or -1)
@@ -284,7 +302,7 @@ class ObjectFile(ElfFile):
 
     def target_of(self, relocation: ObjectRelocation) -> int:
         """Return the address of a relocation's symbol plus the addend."""
-        return self._symbol(relocation.symbol).value + relocation.addend
+        return self.symbol_at(relocation.symbol).value + relocation.addend
 
     def filled(self, relocation: ObjectRelocation, code: bytes) -> bytes:
         """Apply a relocation to `code`, the stored bytes of its field, and return the result."""

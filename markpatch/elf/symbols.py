@@ -45,6 +45,7 @@ class Symbol(NamedTuple):
     position: int  # its index in the table
     is_hidden: bool = False
     is_weak: bool = False
+    is_protected: bool = False  # exported, but no other module's definition can take its place
 
     @property
     def is_defined(self) -> bool:
@@ -120,10 +121,9 @@ class SymbolTable:
             name, value, size, info, other, section = row
         if self._locate:
             value = self._locate(index, section, value)
-        is_hidden, is_weak = other & 3 in (1, 2), info >> 4 == _STB_WEAK
-        return Symbol(
-            text_at(self.strings, name), value, size, info & 15, info < 16, section, index, is_hidden, is_weak
-        )
+        is_hidden, is_weak, is_protected = other & 3 in (1, 2), info >> 4 == _STB_WEAK, other & 3 == 3
+        text = text_at(self.strings, name)
+        return Symbol(text, value, size, info & 15, info < 16, section, index, is_hidden, is_weak, is_protected)
 
     def size_field_offset(self, symbol: Symbol) -> int:
         """Return the file offset of a symbol's st_size field."""

@@ -50,6 +50,7 @@ class _AArch64(Architecture):
     modes = (_A64,)
     threads = from_module("threads", "THREADS")
     relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
+    indirect_relocation = 1032
     linking = from_module("linking", "LINKING")
     columns = Columns(stack=31, pc=32, return_address=30, pc_is_readable=False)
     landing_pads = LandingPads(

@@ -76,6 +76,7 @@ class _Arm(Architecture):
     modes = (_A32, _Thumb)
     threads = from_module("threads", "THREADS")
     relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
+    indirect_relocation = 160
     linking = from_module("linking", "LINKING")
     has_got_offsets = True
     columns = Columns(stack=13, pc=15, return_address=14, pc_is_readable=False)

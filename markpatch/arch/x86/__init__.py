@@ -88,6 +88,7 @@ class _Amd64(_X86):
 
     name = title = "x86-64"
     machine = 62
+    indirect_relocation = 37
     pointer_size = 8
     modes = (_LongMode,)
     threads = threads.BITS_64
@@ -111,6 +112,7 @@ class _I386(_X86):
 
     name = title = "i386"
     machine = 3
+    indirect_relocation = 42
     pointer_size = 4
     modes = (_ProtectedMode,)
     threads = threads.BITS_32

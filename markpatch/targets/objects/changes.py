@@ -32,7 +32,11 @@ class ObjectChanges:
     # The new relocations, by the section that they apply to.
     relocations: dict[int, list[ObjectRelocation]] = field(default_factory=lambda: defaultdict(list))
     symbols: list[NewSymbol] = field(default_factory=list)
-    imports: list[str] = field(default_factory=list)  # new undefined symbols, whose indexes follow the last
+
+    @property
+    def imports(self) -> list[str]:
+        """The new undefined symbols, whose indexes follow the last."""
+        return self.elf.new_imports
 
     @property
     def needs_rewriting(self) -> bool:
@@ -65,7 +69,7 @@ class ObjectChanges:
                 addend = 0 if linking.has_addends else relocation.addend
                 data[start : start + bits.size] = code = bits.write(bytes(data[start : start + bits.size]), addend)
                 if bits.read(code) != addend:
-                    name = self.elf.symbols[relocation.symbol].name
+                    name = self.elf.symbol_at(relocation.symbol).name
                     raise RefusedError(f"{self.elf.path}: {addend:#x} is too far from '{name}' for its relocation")
 
     def take_relocations(self, index: int, span: range) -> list[ObjectRelocation]:
@@ -80,9 +84,4 @@ class ObjectChanges:
 
     def imported(self, name: str) -> int:
         """Return the index of an undefined symbol, and add the symbol if the file lacks it."""
-        for symbol in self.elf.symbols.named(name):
-            if not symbol.is_defined:
-                return symbol.position
-        if name not in self.imports:
-            self.imports.append(name)
-        return len(self.elf.symbols) + self.imports.index(name)
+        return self.elf.imported(name).position
