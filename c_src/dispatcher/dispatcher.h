@@ -200,6 +200,19 @@ static inline u64 plain_value(const struct site *site, const struct operand *ope
     return operand->size == sizeof value ? value : narrowed(value, operand->size, operand->flags & OPERAND_SIGNED);
 }
 
+/* Reads the operands of a site that has only plain integers. Returns false for any other site. */
+static inline bool read_plain_operands(const struct site *site, const unsigned char *saved, u64 *values)
+{
+    if (!site->access)
+        return false;
+    for (unsigned index = 0, count = site->count; index < count; index++) {
+        if (site->operands[index].type.kind == TYPE_STRING)
+            return false;
+        values[index] = plain_value(site, &site->operands[index], saved);
+    }
+    return true;
+}
+
 /* A double's magnitude in decimal: 0.DIGITS times ten to the point. The digits are made as they are asked for. */
 struct decimal {
     u64 bits;

@@ -35,26 +35,13 @@ static void check_strings(struct reading *reading, struct hit *hit)
     }
 }
 
-/* Reads the operands of a plain or a quick site. Returns 0 if one is a string, which has to be checked. */
-static int read_plain_operands(struct hit *hit)
-{
-    const struct site *site = hit->site;
-
-    for (unsigned index = 0; index < site->count; index++) {
-        if (site->operands[index].type.kind == TYPE_STRING)
-            return 0;
-        hit->values[index] = plain_value(site, &site->operands[index], hit->saved);
-    }
-    return 1;
-}
-
 void markpatch_read_operands(struct hit *hit)
 {
     const struct site *site = hit->site;
     struct reading reading;
 
     hit->unreadable = hit->cut_texts = 0;
-    if (site->access && read_plain_operands(hit))
+    if (read_plain_operands(site, hit->saved, hit->values))
         return;
     start_reading(&reading, site, hit->saved);
     for (unsigned index = 0; index < site->count; index++) {

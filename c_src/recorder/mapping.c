@@ -137,6 +137,19 @@ void *markpatch_trace_map(size_t size)
     return markpatch_trace_map_file(size, -1);
 }
 
+/* Whether each test of --where is of a span's duration or of its result. */
+static bool tests_only_ends(const struct trace_configuration *configuration)
+{
+    for (uint32_t index = 0; index < configuration->step_count; index++) {
+        const struct trace_step *step = &configuration->steps[index];
+        bool is_of_end = step->field == FIELD_DURATION || step->field == FIELD_RESULT;
+
+        if (step->kind == STEP_UNTESTABLE || (step->kind == STEP_TEST && !is_of_end))
+            return false;
+    }
+    return true;
+}
+
 /* Checks the shared header, and copies what the session must not let another process change. */
 static enum trace_fault read_header(struct trace_session *session)
 {
@@ -155,6 +168,7 @@ static enum trace_fault read_header(struct trace_session *session)
     if (session->configuration.step_count > TRACE_MAX_STEPS)
         return TRACE_NOT_BUFFERS;
     session->selects_events = session->configuration.step_count || session->configuration.wants_stacks;
+    session->tests_only_ends = tests_only_ends(&session->configuration);
     return TRACE_NO_FAULT;
 }
 

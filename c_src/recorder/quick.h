@@ -7,6 +7,7 @@
 #include "recorder.h"
 
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 
 enum { PREFETCHED = 1024 }; /* A ring is prefetched this many bytes ahead, as the tool's CPU has cached it. */
 
@@ -103,10 +104,8 @@ struct quick_record {
  *
  * It calls no function, so its caller saves few registers. It does not ask whether the trace is over: the thread's
  * reading of the clock expires after 50 microseconds, and the next hit then takes the slow path. */
-static inline __attribute__((always_inline)) bool begin_quickly(struct trace_session *session,
-                                                                const struct trace_plan *plan, uint32_t size,
-                                                                uintptr_t sp, const uintptr_t *hit,
-                                                                struct quick_record *quick)
+static ALWAYS_INLINE bool begin_quickly(struct trace_session *session, const struct trace_plan *plan, uint32_t size,
+                                        uintptr_t sp, const uintptr_t *hit, struct quick_record *quick)
 {
     struct trace_writer *writer;
     struct trace_ring *ring;

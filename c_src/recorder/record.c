@@ -45,8 +45,8 @@ static inline struct trace_writer *writer_for(struct trace_session *session, uin
 }
 
 /* Returns the writer on which the hit is now under way, or null if the hit is dropped. */
-static struct trace_writer *begin(struct trace_session *session, const struct trace_plan *plan,
-                                  const struct trace_origin *origin, const uintptr_t *hit)
+static ALWAYS_INLINE struct trace_writer *begin(struct trace_session *session, const struct trace_plan *plan,
+                                                const struct trace_origin *origin, const uintptr_t *hit)
 {
     uintptr_t sp = origin ? origin->sp : (uintptr_t)hit;
     struct trace_writer *writer;

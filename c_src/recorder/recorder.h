@@ -188,6 +188,7 @@ struct trace_session {
     struct trace_clock clock;
     trace_errno_function *const *errno_function; /* for %m; what it points to may be null */
     bool selects_events; /* the configuration has a filter or asks for stacks */
+    bool tests_only_ends; /* the filter tests only durations and results, so no first event decides it */
     struct trace_configuration configuration;
     const struct trace_modules *modules; /* may be null */
     size_t pool_used;

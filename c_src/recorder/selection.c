@@ -53,7 +53,7 @@ static struct trace_record *held_record(const struct hit *hit, const struct open
     return trace_held_slot(hit->writer, (size_t)(span - hit->writer->scratch->spans.slots));
 }
 
-static void close_span(const struct hit *hit, struct open_span *span)
+static inline void close_span(const struct hit *hit, struct open_span *span)
 {
     if (span->start.state == SPAN_HELD)
         held_record(hit, span)->size = 0;
@@ -71,7 +71,7 @@ static struct stray_return *stray_of(const struct hit *hit, const struct span_ke
 }
 
 /* Whether an open call has returned in another thread. The hand-over of a fiber orders these loads. */
-static bool has_strayed(const struct hit *hit, const struct open_span *span)
+static inline bool has_strayed(const struct hit *hit, const struct open_span *span)
 {
     const struct stray_return *stray = stray_of(hit, &span->key);
 
@@ -88,10 +88,13 @@ static void note_stray(const struct hit *hit, const struct span_key *key)
 }
 
 /* Whether the event at hand can pass --where: as the start of a span that may still end, or else on its own. */
-static bool may_pass(const struct hit *hit, bool may_end)
+static inline bool may_pass(const struct hit *hit, bool may_end)
 {
-    struct trace_subject subject = {hit->event, NULL, 0, may_end, hit->writer->ring->pid, hit->writer->tid};
+    struct trace_subject subject;
 
+    if (hit->session->tests_only_ends)
+        return may_end;
+    subject = (struct trace_subject){hit->event, NULL, 0, may_end, hit->writer->ring->pid, hit->writer->tid};
     return markpatch_trace_may_pass(&hit->session->configuration, &subject);
 }
 
@@ -195,14 +198,16 @@ static void hold_back(const struct hit *hit, struct open_span *span)
     const struct trace_plan *plan = hit->event->plan;
     struct trace_record *record = held_record(hit, span);
     volatile uint64_t *values = record->values; /* volatile, or the loop would become a call */
+    const uint64_t *given = hit->event->values;
+    uint32_t count = plan->count;
 
-    for (uint32_t index = 0; index < plan->count; index++) {
-        uint64_t value = span->start.values[index] = hit->event->values[index];
+    for (uint32_t index = 0; index < count; index++) {
+        uint64_t value = span->start.values[index] = given[index];
 
         values[index] = plan->fields[index].type.kind == TYPE_UNKNOWN ? TRACE_NULL_STRING : value;
     }
-    values[plan->count] = record->time_ns = span->began_ns = trace_now(&hit->session->clock, &hit->writer->anchor);
-    values[plan->count + 1] = 0; /* These two are its struct trace_details. */
+    values[count] = record->time_ns = span->began_ns = trace_now(&hit->session->clock, &hit->writer->anchor);
+    values[count + 1] = 0; /* These two are its struct trace_details. */
     record->entry = plan->entry | TRACE_DETAILED;
     __atomic_store_n(&record->size, size_of_values(plan) + (uint32_t)sizeof(struct trace_details), __ATOMIC_RELEASE);
 }

@@ -155,8 +155,8 @@ static bool is_computed_goto(const struct hit *hit)
 }
 
 /* The slow path of a patched probe: records a hit with its values in one session. */
-static void record_values(struct trace_session *session, const char *name, const struct hit *hit,
-                          const uint64_t *values, uint32_t unknown)
+static ALWAYS_INLINE void record_values(struct trace_session *session, const char *name, const struct hit *hit,
+                                        const uint64_t *values, uint32_t unknown)
 {
     const struct site *site = hit->site;
     struct trace_origin point = {MARKPATCH_FOLLOW(uintptr_t, site->point), (uintptr_t)hit->saved + site->stack_pointer,
@@ -187,14 +187,19 @@ static __attribute__((noinline)) void record_function(struct trace_session *sess
                                                       const struct hit *hit)
 {
     uint64_t values[hit->site->count + 1];
-    uint32_t unknown = markpatch_read_values(session, hit, values);
-    /* Without its last field, the frame, a call could not be paired. */
-    bool lacks_frame = hit->site->kind != PROBE_SOURCE_LINE && unknown >> (hit->site->count - 1);
+    uint32_t unknown = 0;
 
-    if (lacks_frame || has_unchecked_string(session, hit->site))
-        markpatch_trace_drop(session);
-    else
-        record_values(session, name, hit, values, unknown);
+    if (!read_plain_operands(hit->site, hit->saved, values)) {
+        bool lacks_frame; /* Without its last field, the frame, a call could not be paired. */
+
+        unknown = markpatch_read_values(session, hit, values);
+        lacks_frame = hit->site->kind != PROBE_SOURCE_LINE && unknown >> (hit->site->count - 1);
+        if (lacks_frame || has_unchecked_string(session, hit->site)) {
+            markpatch_trace_drop(session);
+            return;
+        }
+    }
+    record_values(session, name, hit, values, unknown);
 }
 
 /* The fast path of a patched probe, which the dispatcher calls as an agent_shortcut. */
