@@ -271,6 +271,7 @@ class Outcome:
     notices: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()  # those of `markers` whose state has changed
     libraries: tuple[str, ...] = ()  # the libraries that the file now loads at start, and did not before
+    processes: tuple[int, ...] = ()  # the ids of those that `patch` or `revert` has changed
 
 
 @dataclass(frozen=True, slots=True)

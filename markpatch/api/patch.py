@@ -17,7 +17,7 @@ from markpatch.targets.objects.named_patches import ObjectPatches
 
 @working("patching")
 def patch(
-    path: PathLike,
+    path: PathLike | None,
     patches: Iterable[PatchAtPlace] = (),
     *,
     fixes: Iterable[PathLike] = (),
@@ -27,12 +27,20 @@ def patch(
     output: PathLike | None = None,
     in_place: bool = False,
     dry_run: bool = False,
+    pid: int | Iterable[int] | None = None,
+    children: bool = False,
+    module: str | None = None,
+    wait: bool = True,
+    despite_seccomp: bool = False,
 ) -> Outcome:
-    """Put a named patch in a linked or relocatable file: all of it, or nothing.
+    """Put a named patch in a linked or relocatable file, or in running processes: all of it, or nothing.
 
-    Give one of `output`, `in_place` and `dry_run`. Every place refers to the file as it was before any patch.
+    For a file, give one of `output`, `in_place` and `dry_run`. Every place refers to the file as it was before any
+    patch. For processes, give None as the path, and `pid`. With `children` their descendants are patched too. `module`
+    is a pattern for the executable or the libraries to look in. Without `wait`, the patch goes in even under a thread
+    that is in a function which changes.
     """
-    where = os.fspath(path)
+    where = "patch" if path is None else os.fspath(path)
     at_places = [patches] if isinstance(patches, PatchAtPlace) else list(patches)
     fix_paths = [os.fspath(fix) for fix in ([fixes] if isinstance(fixes, str | os.PathLike) else fixes)]
     if not at_places and not fix_paths:
@@ -40,6 +48,11 @@ def patch(
     if name is None:
         name = os.path.splitext(os.path.basename(fix_paths[0]))[0] if fix_paths else place_text(at_places[0].place)
     request = PatchRequest(name, at_places, fix_paths, defines or {}, ignore_copies)
+    if path is None or pid is not None or children or module is not None:
+        from markpatch.api.common.live_patches import LiveOptions, patch_processes, process_ids
+
+        pids = process_ids(path, pid, has_destination=output is not None or in_place)
+        return patch_processes(request, LiveOptions(pids, children, module, wait, dry_run, despite_seccomp))
     destination = destination_of(where, output, in_place, dry_run)
     return change_file(where, destination, functools.partial(_patch_file, request))
 

@@ -79,6 +79,8 @@ class ThreadRules(abc.ABC):
     """One architecture's registers, system calls and signal frames."""
 
     registers: tuple[str, ...]  # in the order of NT_PRSTATUS. Two of them are called "pc" and "sp"
+    dwarf_registers: tuple[str, ...]  # the general ones again, in the order of their DWARF numbers
+    callee_saved: tuple[str, ...]  # those that a function gives back to its caller as it got them
     number: str  # the register that selects a system call
     arguments: tuple[str, ...]
     result: str

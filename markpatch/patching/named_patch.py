@@ -19,7 +19,7 @@ from markpatch.model import Bytes, Insert, Replace
 from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.rewrites import Rewrites
-from markpatch.patching.places import find_place
+from markpatch.patching.places import Spot, find_place
 from markpatch.patching.planner import Plan, plan_all
 from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import Step
@@ -60,6 +60,10 @@ class PatchTarget(abc.ABC):
     def files(self) -> Sequence[ElfFile]:
         """Return the files in which places are looked for, with their code as it was before any named patch."""
 
+    def find(self, place: str | int, may_be_data: bool = False) -> Spot:
+        """Return the one address that a PLACE stands for. Raises RefusedError."""
+        return find_place(self.name, self.files(), place, may_be_data)
+
     def image_of(self, elf: ElfFile) -> Image:
         """Return what will be changed for one of the files: the file itself, or the module that a process has of it."""
         return elf
@@ -84,7 +88,7 @@ def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
     with start_assembler() as assembler:
         for wanted in tracked(request.at_places, "assembling"):
             try:
-                elf, address = find_place(target.name, target.files(), wanted.place, isinstance(wanted, Bytes))
+                elf, address = target.find(wanted.place, isinstance(wanted, Bytes))
                 if elf not in builders:
                     builders[elf] = _PartBuilder(elf, target, assembler)
                 builders[elf].add(address, wanted)

@@ -22,6 +22,7 @@ ON_DEMAND = (
     *("markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
+    "markpatch.targets.process.live_patches",
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),
     *(
         "markpatch.probes.source_lines",

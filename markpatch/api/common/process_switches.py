@@ -26,7 +26,7 @@ def switch_family(
     def switch_one(member: int, must_match: bool) -> Outcome:
         def job(target: ProcessTarget) -> Outcome:
             if not dry_run:
-                _remove_ended_traces(target)
+                remove_ended_traces(target)
             return switch(target, request._replace(must_match=must_match))
 
         return change_process(member, job, module_cache, dry_run)
@@ -62,7 +62,7 @@ def switch_family(
     )
 
 
-def _remove_ended_traces(target: ProcessTarget) -> None:
+def remove_ended_traces(target: ProcessTarget) -> None:
     """Take out what a killed trace has left in the process, which would otherwise keep its markers on."""
     if target.regions:
         from markpatch.tracing.control.detach import detach_ended

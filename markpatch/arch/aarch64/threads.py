@@ -31,6 +31,7 @@ class _AArch64Threads(ThreadRules):
     """The Linux ABI for AArch64 threads."""
 
     registers = (*(f"x{n}" for n in range(31)), "sp", "pc", "pstate")
+    dwarf_registers, callee_saved = registers[:33], registers[19:30]
     number = entered_number = "x8"
     arguments = tuple(f"x{n}" for n in range(6))
     result = "x0"

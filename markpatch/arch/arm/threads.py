@@ -32,6 +32,7 @@ class _ArmThreads(ThreadRules):
     """The Linux EABI for 32-bit Arm threads, in either mode."""
 
     registers = (*_CORE, "sp", "lr", "pc", "cpsr", "first_r0")
+    dwarf_registers, callee_saved = registers[:16], registers[4:12]
     number = entered_number = "r7"
     arguments = _CORE[:6]
     result = "r0"

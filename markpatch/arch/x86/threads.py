@@ -132,6 +132,8 @@ class _Amd64Threads(_X86Threads):
         *("r15", "r14", "r13", "r12", "bp", "bx", "r11", "r10", "r9", "r8", "ax", "cx", "dx", "si", "di"),
         *("call", "pc", "cs", "flags", "sp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs"),
     )
+    dwarf_registers = ("ax", "dx", "cx", "bx", "si", "di", "bp", "sp", *(f"r{n}" for n in range(8, 16)), "pc")
+    callee_saved = ("bx", "bp", "r12", "r13", "r14", "r15")
     arguments = ("di", "si", "dx", "r10", "r8", "r9")
     restored = ("ax", "cx", "dx", "si", "di", "r8", "r9", "r10", "r11")
     span = 1 << 64
@@ -172,6 +174,8 @@ class _I386Threads(_X86Threads):
         *("bx", "cx", "dx", "si", "di", "bp", "ax", "ds", "es", "fs", "gs"),
         *("call", "pc", "cs", "flags", "sp", "ss"),
     )
+    dwarf_registers = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", "pc")
+    callee_saved = ("bx", "bp", "si", "di")
     arguments = ("bx", "cx", "dx", "si", "di", "bp")
     restored = ("ax", *arguments)
     span = 1 << 32

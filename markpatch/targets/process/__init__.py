@@ -4,6 +4,7 @@ modules.py          opens a process, and finds the executable and the libraries 
 open_files.py       keeps the files of those, which processes share.
 probes.py           switches a module's probes. Their code is a patch set (patch_sets.py) in a scratch region.
 transaction.py      writes a plan's steps to memory.
+live_patches/       puts named patches in, and takes them out.
 procfs/             reads /proc, and stops nothing.
 ptrace/             stops threads from a helper process, and makes remote calls in them.
 blocked_calls/      hides a stop from the system calls that it interrupts.

@@ -263,6 +263,11 @@ class Module(Image):
         self._extent = self.span
 
     @property
+    def process(self) -> Process:
+        """The process that has loaded the module."""
+        return self._process
+
+    @property
     def has_shadow_stack(self) -> bool:
         """Whether the module's code runs with a shadow stack, whatever its file is marked for."""
         return self._process.has_shadow_stack

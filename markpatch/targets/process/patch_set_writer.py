@@ -91,7 +91,7 @@ class PatchSetWriter:
         controls = self._add_controls()
         markers = {key: control.address for key, control in controls.items()}
         applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
-        writes = list(self._relay_unwind_rules())
+        writes = list(relay_unwind_rules(self._file, self.region))
         for each in applied.diversions:
             writes.append(Write(each.subject, each.address, each.old, each.new, each.moves_in, each.moves_out))
         return PatchSet(controls, writes, self._planned.plan.resume_points, dispatcher)
@@ -138,11 +138,12 @@ class PatchSetWriter:
             semaphores.append(Semaphore(address, item + SemaphoreListItemsStruct.is_raised.offset))
         return tuple(semaphores)
 
-    def _relay_unwind_rules(self) -> Iterator[Write]:
-        """Yield the writes that give the module's unwind entries rules for the relays that lie in their code."""
-        for entry, common in overriding_commons(self._file, self.region.relays):
-            section, cie_pointer = FrameSection(self.region.next_address(4)), entry + 4
-            section.add([common])
-            distance = cie_pointer - self.region.add_code(section.contents(), 4)
-            new = distance.to_bytes(4, "little", signed=True)
-            yield Write("unwind entry", cie_pointer, self._file.read(cie_pointer, 4), new, {}, {})
+
+def relay_unwind_rules(file: ElfFile, region: ProcessRegion) -> Iterator[Write]:
+    """Yield the writes that give a module's unwind entries rules for the relays that lie in their code."""
+    for entry, common in overriding_commons(file, region.relays):
+        section, cie_pointer = FrameSection(region.next_address(4)), entry + 4
+        section.add([common])
+        distance = cie_pointer - region.add_code(section.contents(), 4)
+        new = distance.to_bytes(4, "little", signed=True)
+        yield Write("unwind entry", cie_pointer, file.read(cie_pointer, 4), new, {}, {})

@@ -132,9 +132,9 @@ class PatchSets:
     """All the patch sets that one module has, and which of their writes are in its memory."""
 
     def __init__(self, module: Module, regions: Iterable[ProcessRegion]) -> None:
-        self._module = module
+        self._module, self._regions = module, list(regions)
         try:
-            own = regions_of(module, regions)
+            own = regions_of(module, self._regions)
             self.all = [_patch_set_in(record, region.is_outdated) for region in own for record in region.records]
         except (KeyError, TypeError, ValueError):
             raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None
@@ -161,8 +161,12 @@ class PatchSets:
 
     @functools.cached_property
     def resume_points(self) -> frozenset[int]:
-        """Where the trampolines of any patch set lead back to. A thread may be in one long after it was taken out."""
+        """Where any patch set or named patch leads back to. A thread may be in one long after it was taken out."""
         points = frozenset[int]().union(*(patch_set.resume_points for patch_set in self.all))
+        if any(region.holds_patch for region in self._regions):
+            from markpatch.targets.process.live_patches.records import read_parts, resume_points_of
+
+            points |= resume_points_of(self._module, read_parts(self._module.process, [self._module], self._regions))
         outdated = (write for patch_set in self.all if patch_set.is_outdated for write in patch_set.writes)
         return points.union(*map(self._displaced_targets, outdated))
 

@@ -27,6 +27,7 @@ MAGIC, FORMAT = b"markpatch room\0\0", 2
 HEADER = struct.Struct("<16s4I")  # magic, format, data_size, code_size, and the offset of the last record
 CODE_OFFSET = 4096
 OVERHEAD = CODE_OFFSET + (32 << 10)  # the header, and more than the unwind tables and symbols of our compiled C take
+PATCH_KEY = "patch"  # a region whose first record has this holds a part of a named patch
 GRAIN = mmap.PAGESIZE  # sizes and addresses are multiples of this
 
 _RECORD_HEADER = struct.Struct("<3I")  # the offset of the previous record, this one's size, and the data used so far
@@ -103,6 +104,11 @@ class ProcessRegion(ScratchRegion):
     def has_additions(self) -> bool:
         """Whether `fill` has anything to do."""
         return bool(self._code)
+
+    @property
+    def holds_patch(self) -> bool:
+        """Whether the region is that of a named patch."""
+        return bool(self.records) and PATCH_KEY in self.records[0]
 
     @property
     def unwind_entries(self) -> list[int]:

@@ -113,6 +113,11 @@ class ProcessTarget(Target):
         self.check_remote_calls: Callable[[], None] = self._check_seccomp
 
     @property
+    def is_dry_run(self) -> bool:
+        """Whether nothing is to be changed."""
+        return self._dry_run
+
+    @property
     def is_stopped(self) -> bool:
         """Whether the caller has stopped all of the process's threads already."""
         return bool(self._stopped)
@@ -229,7 +234,7 @@ class ProcessTarget(Target):
 
         self.check_remote_calls()
         dispatcher = self.module_cache.block(DISPATCHER, self.process.architecture, self.name)
-        resumer = self._call_resumer()
+        resumer = self.call_resumer()
         return self.in_helper(
             lambda: call_remotely(self.process, dispatcher, checked_action, self._stopped, choice, resumer)
         )
@@ -263,15 +268,16 @@ class ProcessTarget(Target):
 
     def while_all_stopped(self, action: Callable[[Sequence[Tracee]], T]) -> T:
         """Stop every thread, even those that are asleep, and run `action` with them for as long as it takes."""
-        return while_stopped(self.process.pid, action, self._patience, self._call_resumer())
+        return while_stopped(self.process.pid, action, self._patience, self.call_resumer())
 
     def _commit_stopped(self, transaction: Transaction) -> bool:
         """Commit a transaction while no thread runs. Returns False if the memory is no longer as it expects."""
         if self._stopped:
             return transaction.commit(self._stopped)
-        return self._stop_in_helper(transaction.commit, self._call_resumer())
+        return self._stop_in_helper(transaction.commit, self.call_resumer())
 
-    def _call_resumer(self) -> CallResumer:
+    def call_resumer(self) -> CallResumer:
+        """Return an observer for one stop, which hides that from the system calls that it interrupts."""
         return CallResumer(self.process, self.check_remote_calls, self._call_with)
 
     def _call_with(self, tracee: Tracee, action: Callable[[RemoteThread], object]) -> None:
@@ -314,10 +320,33 @@ class ProcessTarget(Target):
         if unwinders is None:  # no probe has been planned
             return self._commit(patches)
         committed = self._commit([*unwinders.introductions(), *patches])
-        removals = [] if self._dry_run else unwinders.removals()
-        if removals and not needs_unwinder_hooks(self.process) and unwinders.await_leaving(self.while_stopped):
-            self._commit(removals)
+        self.release_unwinders(unwinders)
         return committed
+
+    def commit_by(self, patches: Sequence[Patch], commit_stopped: Callable[[Transaction], bool]) -> Committed:
+        """Carry out the patches at a moment of the caller's choice. `commit_stopped` stops the threads and commits."""
+        return self._commit(patches, commit_stopped)
+
+    def hook_unwinders(self) -> list[Patch]:
+        """Return the patches that make all the added code known to unwinders and gdb. Raises RefusedError."""
+        return Unwinders(self.process, self.regions, self._start_plan).hooking()
+
+    def release_unwinders(self, unwinders: Unwinders | None = None) -> None:
+        """Take out the hooks for unwinders, if nothing leads to added code any more and no thread is left there."""
+        unwinders = unwinders or Unwinders(self.process, self.regions, self._start_plan)
+        removals = [] if self._dry_run else unwinders.removals()
+        if not removals or needs_unwinder_hooks(self.process) or not self._are_patches_vacant():
+            return
+        if unwinders.await_leaving(self.while_stopped):
+            self._commit(removals)
+
+    def _are_patches_vacant(self) -> bool:
+        """Return whether no thread is in the code of a named patch, and none can get there."""
+        if not any(region.holds_patch for region in self.regions):
+            return True
+        from markpatch.targets.process.live_patches.vacancy import are_all_vacant
+
+        return not self._stopped and self.in_helper(lambda: are_all_vacant(self.process, self.call_resumer))
 
     def introduce_stubs(self) -> None:
         """After a job: if its stops have left a thread waiting in a stub, make that stub known to the unwinders.
@@ -329,10 +358,12 @@ class ProcessTarget(Target):
                 if self._dry_run or not needs_unwinder_hooks(self.process):
                     return
                 fresh = ProcessTarget(self.process, self.module_cache, patience=self._patience)
-                if not fresh._commit(Unwinders(self.process, fresh.regions, fresh._start_plan).hooking()).edits:
+                if not fresh._commit(fresh.hook_unwinders()).edits:
                     return
 
-    def _commit(self, patches: Sequence[Patch]) -> Committed:
+    def _commit(
+        self, patches: Sequence[Patch], commit_stopped: Callable[[Transaction], bool] | None = None
+    ) -> Committed:
         """Write some patches as one transaction, and stop the process for it only if that is needed."""
         placed: list[tuple[Module, Edit]] = []
         expected: list[Expectation] = []
@@ -357,7 +388,7 @@ class ProcessTarget(Target):
             modules = {patch.image for patch in patches if isinstance(patch.image, Module)}
             transaction = Transaction(self.process, modules, edits, expected, moves or {})
             if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
-                is_written = self._commit_stopped(transaction)
+                is_written = (commit_stopped or self._commit_stopped)(transaction)
             else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that
                 is_written = transaction.commit() and all(
                     self.process.read(address, len(data)) == data for address, data in hook_pointers

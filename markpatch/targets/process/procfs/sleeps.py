@@ -54,15 +54,15 @@ def await_call(pid: int, thread: int) -> BlockedCall | None:
     """
     if call := blocked_call(pid, thread):
         return call
-    deadline, enough = time.monotonic() + _WATCHING_AT_MOST, _processor_time(pid, thread) + WATCHING
+    deadline, enough = time.monotonic() + _WATCHING_AT_MOST, processor_time(pid, thread) + WATCHING
     while time.monotonic() < deadline and status_of(pid, thread).get("State", "").startswith(("S", "R")):
-        if (call := blocked_call(pid, thread)) or _processor_time(pid, thread) > enough:
+        if (call := blocked_call(pid, thread)) or processor_time(pid, thread) > enough:
             return call
         time.sleep(0.0001)
     return None
 
 
-def _processor_time(pid: int, thread: int) -> float:
+def processor_time(pid: int, thread: int) -> float:
     """Return the seconds for which a thread has run, as of its last clock tick, or 0 if the kernel does not tell."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
         return int(file.read(64).partition(b" ")[0] or 0) / 1e9

@@ -103,7 +103,7 @@ class Unwinders:
 
     def removals(self) -> list[Patch]:
         """After the commit: return the patches that take the hooks out, if no probe is left in any module."""
-        if not self._plans or any(plan.leads_to_probes for plan in self._plans):
+        if any(plan.leads_to_probes for plan in self._plans):
             return []
         self._process.read_mappings()
         plans = [self._start_plan(module) for module in self._process.modules() if regions_of(module, self._regions)]

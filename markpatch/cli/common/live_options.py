@@ -1,0 +1,57 @@
+"""The options with which `patch` and `revert` act on running processes."""
+
+import argparse
+from typing import Any
+
+from markpatch.cli.common.options import add_children, add_despite_seccomp, add_pid, only_one
+from markpatch.errors import MarkpatchError
+
+TARGET_USAGE = "(FILE (-o OUT | --in-place | --dry-run) | --pid PID... [--children] [--module GLOB] [--no-wait])"
+
+
+def add_live_options(parser: argparse.ArgumentParser) -> None:
+    """Add --pid, and the options that go with it."""
+    add_pid(parser)
+    add_children(parser)
+    parser.add_argument(
+        "--module",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="with --pid: look only in the executable or the libraries of this name",
+    )
+    parser.add_argument(
+        "--no-wait",
+        action="store_true",
+        help="with --pid: do not wait for threads to leave the functions that change, such as an event loop",
+    )
+    add_despite_seccomp(parser)
+
+
+def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return those options as the API's keyword arguments, or none for a file. Refuses a mix of the two."""
+    if arguments.pids and arguments.file is not None:
+        raise MarkpatchError(f"{arguments.file}: give either a FILE or --pid")
+    if arguments.pids:
+        return {
+            "pid": arguments.pids,
+            "children": arguments.children,
+            "module": only_one("--module", arguments.module) if arguments.module else None,
+            "wait": not arguments.no_wait,
+            "despite_seccomp": arguments.despite_seccomp,
+        }
+    if arguments.file is None:
+        raise MarkpatchError("give a FILE, or --pid PID")
+    for option in ("--children", "--module", "--no-wait", "--despite-seccomp"):
+        if getattr(arguments, option.lstrip("-").replace("-", "_")):
+            raise MarkpatchError(f"{option} is for the process that --pid names")
+    if not (arguments.output or arguments.in_place or arguments.dry_run):
+        raise MarkpatchError(f"{arguments.file}: say where the result goes: -o OUT, --in-place or --dry-run")
+    return {}
+
+
+def target_name(arguments: argparse.Namespace, processes: tuple[int, ...]) -> str:
+    """Name what has been changed, for the summary."""
+    if not processes:
+        return str(arguments.output or arguments.file)
+    return f"process{'es' * (len(processes) > 1)} {', '.join(map(str, processes))}"

@@ -1,0 +1,257 @@
+"""A running process as the holder of named patches."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from markpatch.analysis.loops import may_repeat
+from markpatch.elf import headers
+from markpatch.elf.file import ElfFile, map_file
+from markpatch.errors import BadFileError, RefusedError
+from markpatch.model import Edit
+from markpatch.patching.named_patch import BuiltPatch, PatchRequest, PatchTarget, build_patch
+from markpatch.patching.places import Spot
+from markpatch.patching.site_finder import RunningCode
+from markpatch.patching.steps import AddedCode
+from markpatch.patching.target import CodeSpace, Committed
+from markpatch.targets.process.live_patches import collisions
+from markpatch.targets.process.live_patches.module_choice import ModuleChooser, matching_modules
+from markpatch.targets.process.live_patches.patch_regions import NotIdenticalError, PartSpace
+from markpatch.targets.process.live_patches.records import (
+    LivePart,
+    PartRecord,
+    PartWrite,
+    WriteKind,
+    module_identity,
+    overwritten_bytes,
+    read_parts,
+)
+from markpatch.targets.process.live_patches.switching import PatchSwitch
+from markpatch.targets.process.modules import NO_EXECUTABLE, Module, left_out
+from markpatch.targets.process.patch_set_writer import relay_unwind_rules
+from markpatch.targets.process.patch_sets import PatchSets
+from markpatch.targets.process.rebuilt_files import rebuilt_file
+from markpatch.targets.process.target import ProcessTarget
+from markpatch.targets.process.transaction import memory_edits
+
+_CODE_FOR_A_PART = 64 << 10  # Pages that stay unused are given up before the region is mapped.
+_CODE_FOR_A_PLACE = 4 << 10
+_CODE_FOR_A_LETTER = 8  # of assembly, or of a name in the record
+
+
+class AbsentError(RefusedError):
+    """A process has nothing that a request names, as when it runs another program."""
+
+
+class AlreadyPatchedError(RefusedError):
+    """A process has a patch of the same name, made by the same request."""
+
+
+class ProcessPatches(PatchTarget):
+    """Builds one request for one process. `build_for_process` makes one."""
+
+    def __init__(self, target: ProcessTarget, request: PatchRequest, pattern: str | None, waits: bool) -> None:
+        """Only the modules that match `pattern` are searched. `waits` is as for `PatchSwitch`."""
+        self.name, self._target, self._request, self._waits = target.name, target, request, waits
+        self._parts = read_parts(target.process, target.modules, target.regions)
+        self._digest = _digest_of(request, pattern)
+        self._check_name()
+        self._patch_sets = functools.cache(lambda module: PatchSets(module, target.regions))
+        modules = [module for module in target.modules if module.architecture is target.process.architecture]
+        try:
+            self._files = {module: self._file_of(module) for module in matching_modules(self.name, modules, pattern)}
+        except RefusedError as error:
+            raise AbsentError(*error.lines()) from None
+        if pattern is None and left_out(target.process, modules):
+            raise RefusedError(f"{self.name}: {NO_EXECUTABLE}; to patch a library, name it with --module")
+        self._modules = {elf: module for module, elf in self._files.items()}
+        self._chooser = ModuleChooser(self.name, self._files)
+        self._spaces: dict[Module, PartSpace] = {}
+        self._changed: dict[Module, list[range]] = {}  # the code that the planner has found not to be the file's
+        self.may_reuse_regions = True
+        self.only_checks = False  # `commit` is to refuse all that it would, but to change nothing
+
+    def _check_name(self) -> None:
+        name = self._request.name
+        for part in self._parts:
+            if part.is_in_place and part.record.name == name:
+                is_same = part.record.request == self._digest and not part.is_partial
+                raise (AlreadyPatchedError if is_same else RefusedError)(
+                    f"{self.name}: it has a patch named '{name}' already; revert that first, or give another --name"
+                )
+
+    def _file_of(self, module: Module) -> ElfFile:
+        """Return a module's file. One that is deleted or replaced, and cannot be opened, is rebuilt from memory."""
+        if module.file:
+            return module.file
+        return rebuilt_file(module, overwritten_bytes(module, self._parts) | self._patch_sets(module).overwritten)
+
+    def apply(self) -> tuple[list[BuiltPatch], Committed]:
+        """Build the patch and commit it. Raises RefusedError, or NotIdenticalError to be tried again."""
+        try:
+            built = build_patch(self._request, self)
+        except RefusedError as error:
+            causes = [
+                message
+                for module, spans in self._changed.items()
+                for message in collisions.explain_changed(module, spans, self._patch_sets(module), self._parts)
+            ]
+            raise (RefusedError if self._chooser.has_found_any else AbsentError)(*error.lines(), *causes) from None
+        return built, self.commit(self._request.name, built)
+
+    def files(self) -> Sequence[ElfFile]:
+        return list(self._modules)
+
+    def find(self, place: str | int, may_be_data: bool = False) -> Spot:
+        return self._chooser.find(place, may_be_data)
+
+    def image_of(self, elf: ElfFile) -> Module:
+        return self._modules[elf]
+
+    def code_in_use(self, elf: ElfFile) -> RunningCode:
+        module = self._modules[elf]
+
+        def is_intact(start: int, end: int) -> bool:
+            if module.read(start, end - start) == elf.read(start, end - start):
+                return True
+            self._changed.setdefault(module, []).append(range(start, end))
+            return False
+
+        return RunningCode(self._patch_sets(module).resume_points, is_intact, module.has_shadow_stack)
+
+    def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
+        return self._space_for(self._modules[elf]).region
+
+    def _space_for(self, module: Module, data_size: int = 0, code_size: int = 0) -> PartSpace:
+        """Return the space of a module's part. The first call reserves it, with so much more than its places need."""
+        if module not in self._spaces:
+            places = self._request.at_places
+            code_size += _CODE_FOR_A_PART + _CODE_FOR_A_PLACE * len(places) + _CODE_FOR_A_LETTER * len(repr(places))
+            namesakes = [
+                part
+                for part in self._parts
+                if self.may_reuse_regions and part.module is module and part.record.request == self._digest
+            ]
+            self._spaces[module] = PartSpace(self._target, module, data_size, code_size, namesakes)
+        return self._spaces[module]
+
+    def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:
+        target = self._target
+        edits = [edit for built in parts for edit in self._edits_of(built)]
+        is_one_place = sum(len(built.places) for built in parts) == 1
+        live = [self._finish(name, built, is_one_place) for built in parts]
+        if not any(part.record.writes for part in live):
+            return Committed([], set(), [])
+        hooks = target.hook_unwinders() if any(part.record.has_code for part in live) else []
+        for part in live:
+            assert part.module is not None
+            collisions.check_apart_from_hooks(part.module, part.record, hooks)
+        if any(not region.is_mapped for region in target.regions):
+            target.check_remote_calls()
+        switch = PatchSwitch(target, live, is_going_in=True, waits=self._waits)
+        if self.only_checks:
+            switch.check_threads()
+        elif not target.is_dry_run:
+            switch.commit(hooks, self._prepare)
+        return Committed(edits, {name}, [])
+
+    def _prepare(self) -> None:
+        """Map and fill the regions. Nothing leads into them yet."""
+        self._target.fill_regions()
+        self._target.process.read_mappings()
+        for space in self._spaces.values():
+            space.reset_data()
+
+    def _edits_of(self, built: BuiltPatch) -> Iterator[Edit]:
+        """Yield what the user is shown of a part. The `offset` of each edit is a run-time address."""
+        module = self._modules[built.elf]
+        for step in built.steps:
+            if isinstance(step, AddedCode):
+                yield Edit(step.subject, None, module.bias + step.address, b"", step.code, "", step.text)
+            else:
+                yield from (edit for edit in memory_edits(module, [step]) if edit.old != edit.new)
+
+    def _finish(self, name: str, built: BuiltPatch, is_one_place: bool) -> LivePart:
+        """Check a part against the process, and finish its region. Raises RefusedError or NotIdenticalError."""
+        module, plan = self._modules[built.elf], built.plan
+        space, program = self._space_for(module), plan.code_map.program
+        writes = self._writes_of(built, space)
+        points = [insertion.point for insertion in plan.anchors]
+        changed = [point.address for point in points] + [it.address for it in writes if it.kind is WriteKind.CODE]
+        functions = {span for at in changed for span in _function_around(built, at)}
+        entries = {point.address for point in points if point.skipped_by}  # A loop there does not pass the payload.
+        branch_targets = (insertion.payload.branch_targets for insertion in (*plan.anchors, *plan.in_place))
+        space.region.add_unwind_tables(built.elf)
+        record = PartRecord(
+            name=name,
+            module=module_identity(module),
+            places=built.places,
+            writes=writes,
+            functions=sorted(functions, key=lambda span: span.start),
+            resume_points=plan.resume_points.union(*branch_targets),
+            is_passed_once=is_one_place and not any(may_repeat(program, at) for at in changed if at not in entries),
+            has_code=bool(space.code),
+            has_data=bool(space.data),
+            request=self._digest,
+        )
+        collisions.check_free(module, record, self._patch_sets(module), self._parts)
+        return space.finish(record)._replace(module=module)
+
+    def _writes_of(self, built: BuiltPatch, space: PartSpace) -> list[PartWrite]:
+        """Return a part's changes to its module, in the order in which they are to be made."""
+        elf, module = built.elf, self._modules[built.elf]
+        writes = [
+            PartWrite(write.subject, write.address, write.old, write.new, WriteKind.CONSTANT, {}, {})
+            for write in relay_unwind_rules(elf, space.region)
+        ]
+        diversions = {diversion.address: diversion for diversion in built.applied.diversions}
+        for edit in memory_edits(module, built.steps):
+            address = edit.offset - module.bias
+            if diversion := diversions.get(address):
+                kind, moves = WriteKind.JUMP, (diversion.moves_in, diversion.moves_out)
+            else:
+                kind, moves = _kind_of_write(built, address), ({}, {})
+            if edit.old != edit.new:
+                writes.append(PartWrite(edit.subject, address, edit.old, edit.new, kind, *moves))
+        return writes
+
+
+def _kind_of_write(built: BuiltPatch, address: int) -> WriteKind:
+    """Return the kind of a write that does not lead to a trampoline."""
+    code_map = built.plan.code_map
+    if built.elf.is_code(address) and not code_map.program.is_data(address):
+        return WriteKind.CODE
+    segment = built.elf.segment_at(address)
+    return WriteKind.VARIABLE if segment and segment.flags & headers.PF_W else WriteKind.CONSTANT
+
+
+def _function_around(built: BuiltPatch, address: int) -> list[range]:
+    """Return the code of the function that holds an address. Where that is not known, all of its section counts."""
+    function = built.plan.code_map.program.function_containing(address)
+    if function and function.ranges:
+        return [range(*part) for part in function.ranges]
+    return [range(start, end) for start, end in built.elf.code_ranges if start <= address < end]
+
+
+def _digest_of(request: PatchRequest, pattern: str | None) -> str:
+    """Return a digest of what the user has asked for, with the contents of the fixes."""
+    digest = hashlib.sha256(repr((request._replace(fixes=()), pattern)).encode(errors="replace"))
+    for path in request.fixes:
+        with contextlib.suppress(BadFileError):  # The reader of fixes says what is wrong with this one.
+            digest.update(map_file(path)[0])
+    return digest.hexdigest()[:32]
+
+
+def patch_process(
+    target: ProcessTarget, request: PatchRequest, pattern: str | None, waits: bool, only_checks: bool = False
+) -> tuple[list[BuiltPatch], Committed]:
+    """Put a patch in a process, in the regions that it has had before if they can serve again."""
+    patches = ProcessPatches(target, request, pattern, waits)
+    patches.only_checks = only_checks
+    with contextlib.suppress(NotIdenticalError):
+        return patches.apply()
+    fresh = ProcessTarget(target.process, target.module_cache, dry_run=target.is_dry_run)
+    patches = ProcessPatches(fresh, request, pattern, waits)
+    patches.only_checks, patches.may_reuse_regions = only_checks, False
+    return patches.apply()

@@ -1,0 +1,211 @@
+"""Waits for threads to leave some code, and finds a moment at which none is inside it.
+
+All of this stops threads, so it belongs in a helper process. It sets no breakpoint and takes no single step: either
+would kill the process if markpatch died just then. It only looks, lets a thread run, and looks again.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from markpatch.classes import NamedTuple
+from markpatch.errors import RefusedError
+from markpatch.targets.process.live_patches.stacks import Sighting, StackJudge
+from markpatch.targets.process.live_patches.unwinder import StackCopy, copy_stack
+from markpatch.targets.process.modules import Process
+from markpatch.targets.process.procfs.maps import blocked_call, is_dead, threads_of
+from markpatch.targets.process.procfs.sleeps import processor_time, sleep_count
+from markpatch.targets.process.ptrace.tracee import (
+    PATIENCE,
+    BusyError,
+    OutOfDateError,
+    Stop,
+    StopObserver,
+    Tracee,
+    as_tracer,
+    release_threads,
+    stop_threads,
+    while_stopped,
+)
+
+ObserverMaker = Callable[[], StopObserver]
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01  # seconds for which the process runs between two looks
+_FIRST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds for which threads are held while others run out of the code
+_OVERTIME = 10.0  # seconds past a deadline for threads that only lack a processor, as on a busy machine
+_FAIR_CHANCE = 0.1  # seconds of processor time in which a running thread should have been seen outside
+_STEP = 0.00002  # seconds for which those others run
+
+
+class ThreadsInsideError(RefusedError):
+    """Some threads have stayed inside the watched code. There is a line for each."""
+
+
+class _ThreadLook(NamedTuple):
+    """The latest look at a thread that was inside the code."""
+
+    sighting: Sighting
+    sleeps: int  # its count of sleeps, once it has gone back into any system call that it was in
+    first_time: float  # the processor time that it had used by the first look
+
+
+class ThreadWatch:
+    """Watches the threads of one process, with regard to the code of one judge."""
+
+    def __init__(self, process: Process, judge: StackJudge, new_observer: ObserverMaker) -> None:
+        self._process, self._judge, self._new_observer = process, judge, new_observer
+        self._architecture = process.architecture
+
+    def await_returns(self, deadline: float, may_repeat: Callable[[int], bool]) -> None:
+        """Wait until each thread has shown that its calls of the code come to an end. Raises ThreadsInsideError.
+
+        `may_repeat` tells whether the code at a run-time address is in a loop.
+        """
+        self._await_each(threads_of(self._process.pid), deadline, may_repeat)
+
+    def await_vacancy(self, deadline: float) -> None:
+        """Wait until no thread is left in some code to which nothing leads any more. Raises ThreadsInsideError."""
+        seen: set[int] = set()
+        while new := [thread for thread in threads_of(self._process.pid) if thread not in seen]:
+            if seen and time.monotonic() > deadline:
+                raise BusyError(f"process {self._process.pid}: it keeps starting threads")
+            self._await_each(new, deadline, None)
+            seen.update(new)
+
+    def _await_each(self, waiting: list[int], deadline: float, may_repeat: Callable[[int], bool] | None) -> None:
+        """Wait for some threads, each at its own time. None is held for longer than it takes to copy its stack."""
+        looks: dict[int, _ThreadLook] = {}
+
+        def has_left(thread: int) -> bool:
+            try:
+                return self._has_left(thread, looks, may_repeat)
+            except BusyError:
+                if time.monotonic() > deadline:
+                    raise
+                return False
+
+        def has_had_its_chance(thread: int) -> bool:
+            if thread not in looks:
+                return False
+            if may_repeat is None or blocked_call(pid, thread) or time.monotonic() > deadline + _OVERTIME:
+                return True
+            return not 0 < processor_time(pid, thread) < looks[thread].first_time + _FAIR_CHANCE
+
+        pid, pause = self._process.pid, _FIRST_PAUSE
+        while waiting := [thread for thread in waiting if not has_left(thread)]:
+            if time.monotonic() > deadline and (staying := list(filter(has_had_its_chance, waiting))):
+                raise self._refusal(looks[thread].sighting for thread in staying)
+            time.sleep(pause)
+            pause = min(1.2 * pause, _LONGEST_PAUSE)
+
+    def _has_left(self, thread: int, looks: dict[int, _ThreadLook], may_repeat: Callable[[int], bool] | None) -> bool:
+        """Look at one thread, unless it is still asleep where it was. If it is inside, note that in `looks`.
+
+        With `may_repeat`, a thread also counts as having left if it is in another call, or is on its way out.
+        """
+        pid, earlier = self._process.pid, looks.get(thread)
+        sleeps, call = sleep_count(pid, thread), blocked_call(pid, thread)
+        if call and earlier and sleeps <= earlier.sleeps:
+            return False
+        if call and not self._judge.has_link_register:  # Most threads sleep elsewhere, and need not be stopped.
+            asleep = copy_stack(self._process, thread, {"pc": call.pc, "sp": call.sp})
+            is_undisturbed = blocked_call(pid, thread) == call and sleep_count(pid, thread) == sleeps
+            if is_undisturbed and not self._judge.may_be_inside(asleep):
+                return True
+        copy, sleeps_in_stop = as_tracer(functools.partial(self._copy_stopped, thread))
+        if copy is None or (sighting := self._judge.sighting(copy)) is None:
+            return True
+        first_time = earlier.first_time if earlier else processor_time(pid, thread)
+        looks[thread] = _ThreadLook(sighting, sleeps_in_stop + 1, first_time)
+        if earlier is None or may_repeat is None:
+            return False
+        before = earlier.sighting
+        if any(sighting.caller.get(name, value) != value for name, value in before.caller.items()):
+            return True  # This is another call.
+        has_moved = sighting.pc != before.pc or sleeps > earlier.sleeps
+        return has_moved and not any(map(may_repeat, (*before.calls, *sighting.calls)))
+
+    def _copy_stopped(self, thread: int) -> tuple[StackCopy | None, int]:
+        """Stop one thread to copy its stack, and to count its sleeps. The copy is None if the thread has ended."""
+        tracee, observer = Tracee(self._process.pid, thread), self._new_observer()
+        observer.look_at([thread])
+        if not tracee.seize():
+            return None, 0
+        try:
+            if not stop_threads([tracee], observer):
+                return None, 0
+            if tracee.stop is Stop.EXEC:
+                raise OutOfDateError
+            return self._copy(tracee), sleep_count(tracee.pid, thread)
+        finally:
+            release_threads([tracee], observer)
+
+    def _copy(self, tracee: Tracee) -> StackCopy:
+        return copy_stack(self._process, tracee.thread, tracee.registers(self._architecture))
+
+    def while_all_outside(self, action: Callable[[Sequence[Tracee]], bool], deadline: float) -> bool:
+        """Run an action while every thread is stopped outside the code, and return its result.
+
+        The process runs between tries. Busy threads are seldom all outside at once, so during a try those that are
+        inside run on for a moment. That moment grows only if tries keep failing. Raises ThreadsInsideError.
+        """
+        hold = _FIRST_HOLD
+        while True:
+            observer = self._new_observer()
+            attempt = functools.partial(self._attempt, action, observer, hold)
+            result = while_stopped(self._process.pid, attempt, PATIENCE, observer)
+            if isinstance(result, bool):
+                return result
+            sightings = list(filter(None, map(self._judge.sighting, result)))
+            is_asleep = any(blocked_call(self._process.pid, each.thread) for each in sightings)
+            if sightings and time.monotonic() > (deadline if is_asleep else deadline + _OVERTIME):
+                raise self._refusal(sightings)
+            if time.monotonic() > deadline + _OVERTIME:
+                raise BusyError(f"process {self._process.pid}: it keeps starting threads")
+            time.sleep(2 * hold)
+            hold = min(2 * hold, _LONGEST_HOLD)
+
+    def _attempt(
+        self, action: Callable[[Sequence[Tracee]], bool], observer: StopObserver, hold: float, tracees: list[Tracee]
+    ) -> bool | list[StackCopy]:
+        """With all threads stopped: return the action's result, or else the stacks of the threads that are inside."""
+        pid, give_up_at = self._process.pid, time.monotonic() + hold
+        inside = list(filter(self._is_inside, tracees))
+        has_run, are_busy = bool(inside), True
+        while inside:
+            if time.monotonic() > give_up_at or not are_busy:
+                return list(map(self._copy, inside))
+            are_busy = _let_run(inside, observer)
+            inside = [tracee for tracee in inside if tracee.stop is not Stop.GONE and self._is_inside(tracee)]
+        if has_run and not {tracee.thread for tracee in tracees}.issuperset(_living_threads(pid)):
+            return []
+        return action([tracee for tracee in tracees if tracee.stop is not Stop.GONE])
+
+    def _is_inside(self, tracee: Tracee) -> bool:
+        if not self._judge.watched:
+            return False
+        if self._judge.is_at(tracee.program_counter(self._architecture)):
+            return True
+        return self._judge.sighting(self._copy(tracee)) is not None
+
+    def _refusal(self, sightings: Iterable[Sighting]) -> ThreadsInsideError:
+        return ThreadsInsideError(*(f"process {self._process.pid}: {self._judge.describe(it)}" for it in sightings))
+
+
+def _living_threads(pid: int) -> list[int]:
+    return [thread for thread in threads_of(pid) if not is_dead(pid, thread)]
+
+
+def _let_run(tracees: list[Tracee], observer: StopObserver) -> bool:
+    """Let some stopped threads run for a moment, and stop them again. Returns False if any has gone to sleep."""
+    release_threads(tracees, observer)
+    time.sleep(_STEP)
+    are_busy = not any(blocked_call(tracee.pid, tracee.thread) for tracee in tracees)
+    observer.look_at([tracee.thread for tracee in tracees])
+    for tracee in tracees:
+        if not tracee.seize():
+            tracee.stop = Stop.GONE
+    stopped = stop_threads([tracee for tracee in tracees if tracee.stop is None], observer)
+    if any(tracee.stop is Stop.EXEC for tracee in stopped):
+        raise OutOfDateError
+    return are_busy
