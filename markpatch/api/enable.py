@@ -9,6 +9,7 @@ from markpatch.api import PathLike
 from markpatch.api.common.files import change_file, destination_of
 from markpatch.api.common.process_switches import switch_family
 from markpatch.elf.file import ElfFile
+from markpatch.elf.link_map import LinkMap
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
@@ -17,7 +18,6 @@ from markpatch.patching.selectors import parse_selector
 from markpatch.patching.switch import Request, switch
 from markpatch.patching.target import Target
 from markpatch.progress import working
-from markpatch.targets.process.launch.libraries import LinkMap
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.procfs.maps import has_unknown_filter
 from markpatch.targets.process.standard_error import stderr_problem

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from markpatch.api import PathLike
+from markpatch.elf.link_map import LinkMap
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.progress import working
 from markpatch.targets.process.launch.command import Launch, find_program, prepare
-from markpatch.targets.process.launch.libraries import LinkMap
 
 
 @working("preparing the command")

@@ -4,12 +4,15 @@ import abc
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from markpatch.arch.linking import Linking
 from markpatch.arch.threads import ThreadRules
 from markpatch.classes import NamedTuple
 from markpatch.model import IsaName, Place
+
+if TYPE_CHECKING:
+    from markpatch.arch.static_linking import StaticLinking
 
 Reader = Callable[[int, int], bytes]  # from an address and a size to as many of those bytes as there are
 
@@ -142,6 +145,13 @@ class UnwindIndex(abc.ABC):
         """
 
     @abc.abstractmethod
+    def compiled_rows(self, table: bytes, address: int) -> tuple[list[AddedRow], bytes]:
+        """Return the rows of an object file's table that has been linked at an address, and bytes to put in its place.
+
+        Those bytes have an entry for each row that held its rules inline.
+        """
+
+    @abc.abstractmethod
     def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
         """Return a copy of a table for another address, with more rows merged into it in order."""
 
@@ -233,6 +243,7 @@ class Architecture(abc.ABC):
     relocations: RelocationTypes
     indirect_relocation: int  # IRELATIVE: the type that stores what an indirect function's resolver returns
     linking: Linking
+    static_linking: "StaticLinking"
     has_got_offsets = False  # whether its code counts addresses from the GOT
 
     columns: Columns

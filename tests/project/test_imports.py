@@ -32,6 +32,7 @@ ON_DEMAND = (
     ),
 )
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
+NOT_FOR_ATTACHING += ("markpatch.elf.link_map",)
 NOT_FOR_PRINTING = "markpatch.tracing.recording"
 FOR_SOME_PROBES = (
     "markpatch.analysis.plt",

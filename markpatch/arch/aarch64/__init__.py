@@ -52,6 +52,7 @@ class _AArch64(Architecture):
     relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
     indirect_relocation = 1032
     linking = from_module("linking", "LINKING")
+    static_linking = from_module("static_linking", "STATIC_LINKING")
     columns = Columns(stack=31, pc=32, return_address=30, pc_is_readable=False)
     landing_pads = LandingPads(
         "BTI",

@@ -5,7 +5,7 @@ from markpatch.model import IsaName
 
 LITERAL, ADR, ADRP, ADD_LOW = 273, 274, 275, 277
 ACCESS_LOW = (278, 284, 285, 286, 299)  # for a load or a store of 1, 2, 4, 8 and 16 bytes
-_TEST_BRANCH, _CONDITIONAL, _JUMP, _CALL = 279, 280, 282, 283
+_TEST_BRANCH, _CONDITIONAL, JUMP, CALL = 279, 280, 282, 283
 
 _PAGES = BitField(4, (Bits(12, 2, 29), Bits(14, 19, 5)))
 _HALF = BitField(4, (Bits(0, 16, 5),))
@@ -36,8 +36,8 @@ class _AArch64Linking(Linking):
             ADD_LOW: _low_bits(0),
             _TEST_BRANCH: RelocationKind(_words(14, 5), Formula.BRANCH),
             _CONDITIONAL: RelocationKind(_words(19, 5), Formula.BRANCH),
-            _JUMP: RelocationKind(_words(26, 0), Formula.BRANCH),
-            _CALL: RelocationKind(_words(26, 0), Formula.BRANCH),
+            JUMP: RelocationKind(_words(26, 0), Formula.BRANCH),
+            CALL: RelocationKind(_words(26, 0), Formula.BRANCH),
             309: RelocationKind(_words(19, 5), Formula.RELATIVE, through_got=True),  # GOT_LD_PREL19
             311: RelocationKind(_PAGES, Formula.PAGES, through_got=True),  # ADR_GOT_PAGE
             312: _low_bits(3, through_got=True),  # LD64_GOT_LO12_NC
@@ -51,7 +51,7 @@ class _AArch64Linking(Linking):
 
     def branch_field(self, isa: IsaName, code: bytes) -> BranchField:
         if code[3] & 0x7C == 0x14:
-            return BranchField(_CALL if code[3] & 0x80 else _JUMP, 0)
+            return BranchField(CALL if code[3] & 0x80 else JUMP, 0)
         return BranchField(_TEST_BRANCH if code[3] & 0x7E == 0x36 else _CONDITIONAL, 0)
 
 

@@ -78,6 +78,7 @@ class _Arm(Architecture):
     relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
     indirect_relocation = 160
     linking = from_module("linking", "LINKING")
+    static_linking = from_module("static_linking", "STATIC_LINKING")
     has_got_offsets = True
     columns = Columns(stack=13, pc=15, return_address=14, pc_is_readable=False)
     unwind_index = from_module("unwind", "EXCEPTION_INDEX")

@@ -7,9 +7,10 @@ from markpatch.arch.linking import BitField, Bits, BranchField, Formula, Linking
 from markpatch.model import IsaName
 
 MOVE_WIDE: dict[IsaName, int] = {"arm": 43, "thumb": 47}  # the first of four: movw, movt, and both for distances
-_CALL, _JUMP = 28, 29
-_THUMB_CALL, _THUMB_JUMP, _THUMB_CONDITIONAL = 10, 30, 51
+CALL, JUMP = 28, 29
+THUMB_CALL, _THUMB_JUMP, _THUMB_CONDITIONAL = 10, 30, 51
 _THUMB_ON_ZERO, _THUMB_SHORT, _THUMB_SHORT_CONDITIONAL = 52, 102, 103
+THUMB_BRANCHES = THUMB_CALL, _THUMB_JUMP, _THUMB_CONDITIONAL, _THUMB_ON_ZERO, _THUMB_SHORT, _THUMB_SHORT_CONDITIONAL
 _THUMB_STAYS = 1 << 28  # tells bl from blx
 
 
@@ -78,9 +79,9 @@ class _ArmLinking(Linking):
             41: RelocationKind(_WORD, Formula.RELATIVE, through_got=True),  # TARGET2
             42: RelocationKind(BitField(4, (Bits(0, 31, 0),)), Formula.RELATIVE),  # PREL31
             96: RelocationKind(_WORD, Formula.RELATIVE, through_got=True),  # GOT_PREL
-            _CALL: _ARM_BRANCH,
-            _JUMP: _ARM_BRANCH,
-            _THUMB_CALL: _thumb_branch(_LONG),
+            CALL: _ARM_BRANCH,
+            JUMP: _ARM_BRANCH,
+            THUMB_CALL: _thumb_branch(_LONG),
             _THUMB_JUMP: _thumb_branch(_LONG),
             _THUMB_CONDITIONAL: _thumb_branch(_CONDITIONAL),
             _THUMB_ON_ZERO: _thumb_branch(_ForwardBranch(2, (Bits(1, 5, 3), Bits(6, 1, 9)))),
@@ -93,20 +94,20 @@ class _ArmLinking(Linking):
 
     def branch_field(self, isa: IsaName, code: bytes) -> BranchField:
         if isa == "arm":  # a conditional call cannot change modes, so it counts as a jump
-            return BranchField(_CALL if code[3] in (0xEB, 0xFA, 0xFB) else _JUMP, 0)
+            return BranchField(CALL if code[3] in (0xEB, 0xFA, 0xFB) else JUMP, 0)
         if len(code) == 2:
             return BranchField({0xB: _THUMB_ON_ZERO, 0xD: _THUMB_SHORT_CONDITIONAL}.get(code[1] >> 4, _THUMB_SHORT), 0)
         if code[3] & 0x40:
-            return BranchField(_THUMB_CALL, 0)
+            return BranchField(THUMB_CALL, 0)
         return BranchField(_THUMB_JUMP if code[3] & 0x10 else _THUMB_CONDITIONAL, 0)
 
     def fill(self, type: int, code: bytes, target: int, place: int, mode_bit: int | None, got: int = 0) -> bytes:
         """Apply a relocation. A call of a function becomes bl or blx, whichever arrives in the function's mode."""
         if self.kinds[type].formula is Formula.BRANCH:
             target &= ~1
-        if type == _CALL and mode_bit is not None:
+        if type == CALL and mode_bit is not None:
             code = code[:3] + bytes([0xFA | target >> 1 & 1 if mode_bit else 0xEB])
-        if type == _THUMB_CALL:
+        if type == THUMB_CALL:
             word = int.from_bytes(code, "little")
             if mode_bit is not None:
                 word = word & ~_THUMB_STAYS | _THUMB_STAYS * mode_bit

@@ -124,6 +124,15 @@ class ExceptionIndex(UnwindIndex):
         more_words = (len(head) % 4 + 1 + len(instructions)) // 4 - 1
         return _instructions(head + bytes([more_words]) + instructions) + end
 
+    def compiled_rows(self, table: bytes, address: int) -> tuple[list[AddedRow], bytes]:
+        rows, entries = [], bytearray(len(table))
+        for number, (code, how) in enumerate(_ROW.iter_unpack(table[: len(table) & ~7])):
+            row = address + _ROW.size * number
+            entry = None if how == _CANNOT_UNWIND else row if how & _IS_INLINE else _follow(row + 4, how)
+            _ROW.pack_into(entries, row - address, how, 0)  # with an empty list of descriptors
+            rows.append(AddedRow(_follow(row, code) & ~1, entry))
+        return rows, bytes(entries)
+
     def extended(self, table: bytes, old_address: int, new_address: int, added: Sequence[AddedRow]) -> bytes:
         rows: list[tuple[int, int, int | None]] = []  # the start, the second word, and any entry that it points to
         for number, (code, how) in enumerate(_ROW.iter_unpack(table[: len(table) & ~7])):

@@ -93,6 +93,7 @@ class _Amd64(_X86):
     modes = (_LongMode,)
     threads = threads.BITS_64
     linking = from_module("linking", "BITS_64")
+    static_linking = from_module("static_linking", "BITS_64")
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR64,), (_ENDBR64,))
     shadow_stack = ShadowStack(_FEATURE_PROPERTY, 2, "glibc.cpu.x86_shstk=on", ("x86_Thread_features", "shstk"))
@@ -117,6 +118,7 @@ class _I386(_X86):
     modes = (_ProtectedMode,)
     threads = threads.BITS_32
     linking = from_module("linking", "BITS_32")
+    static_linking = from_module("static_linking", "BITS_32")
     has_got_offsets = True
     columns = Columns(stack=4, pc=8, return_address=8, pc_is_readable=True)
     landing_pads = LandingPads("IBT", _FEATURE_PROPERTY, (_ENDBR32,), (_ENDBR32,))

@@ -26,7 +26,7 @@ from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.value_checks import DescribedProbe, check_values
 
 if TYPE_CHECKING:
-    from markpatch.targets.process.launch.libraries import LinkMap
+    from markpatch.elf.link_map import LinkMap
 
 _MOST_PLANNED_EARLY = 40
 
@@ -58,8 +58,8 @@ class Preflight:
     @working("finding probes")
     def check_command(self, command: Sequence[str], environment: Mapping[str, str]) -> CheckedCommand:
         """Check a command from its files. A pattern that matches nothing is refused, unless it may match later."""
+        from markpatch.elf.link_map import LinkMap
         from markpatch.targets.process.launch.command import find_program, later_source
-        from markpatch.targets.process.launch.libraries import LinkMap
 
         executable, program, is_script = find_program(command, environment)
         link_map = LinkMap(program, environment)

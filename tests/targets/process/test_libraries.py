@@ -10,8 +10,8 @@ from support.tools import ARM_ISAS, TRIPLES, build_text, capture, check, cli, ne
 from support.tracing import program
 
 import markpatch
+from markpatch.elf.link_map import LinkMap
 from markpatch.elf.opening import open_linked
-from markpatch.targets.process.launch.libraries import LinkMap
 
 SHARED = "-shared", "-fPIC", "-Wl,--no-as-needed"
 MAIN = "int main(void) {}"

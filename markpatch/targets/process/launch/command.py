@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.elf.file import ElfFile
+from markpatch.elf.link_map import LinkMap
 from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
 from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.selection import select, without_c_library_probes
 from markpatch.model import Marker
-from markpatch.targets.process.launch.libraries import LinkMap, behind_scripts, refuse_missing_library
+from markpatch.targets.process.launch.libraries import behind_scripts, refuse_missing_library
 from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.runtime.preload import IN_FILE, runtime_for, why_unloadable

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
+from markpatch.elf.library_search import MuslSearch
+from markpatch.elf.link_map import LinkMap
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError, WriteError
 from markpatch.native.runtime import SHARED
 from markpatch.targets.process.launch.command import ASAN_LIBRARIES, gains_privileges
-from markpatch.targets.process.launch.libraries import LinkMap
-from markpatch.targets.process.launch.library_search import MuslSearch
 from markpatch.targets.process.runtime.preload import runtime_to_open
 
 _RUNTIME_FUNCTIONS = ("mark_attach", "mark_detach")

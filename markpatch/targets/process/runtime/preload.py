@@ -9,13 +9,13 @@ from pathlib import Path
 from markpatch.arch import architecture_of_host
 from markpatch.arch.interface import Architecture
 from markpatch.elf.file import ElfFile
+from markpatch.elf.link_map import LinkMap
 from markpatch.elf.opening import open_linked
 from markpatch.errors import RefusedError
 from markpatch.native.cache import cached
 from markpatch.native.compiler import Compiler, CompilerError, compilers_for, parse_compiler, users_compiler
 from markpatch.native.runtime import SHARED, cached_runtime
 from markpatch.resources import packaged_file
-from markpatch.targets.process.launch.libraries import LinkMap
 
 IN_FILE = "switch its markers with `markpatch enable`"
 

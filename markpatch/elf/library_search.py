@@ -9,11 +9,9 @@ import functools
 import os
 import re
 import struct
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from markpatch.arch import architecture_of_host
 from markpatch.classes import NamedTuple
@@ -83,9 +81,9 @@ class MuslSearch(LibrarySearch):
 
     @functools.cached_property
     def _system_directories(self) -> list[str]:
-        path = Path(self.linker.path)
-        listing = path.parent.parent / "etc" / f"{path.name.partition('.')[0]}.path"
-        text = _read_if_there(str(listing)) or b"/lib:/usr/local/lib:/usr/lib"
+        folder, name = os.path.split(self.linker.path)
+        listing = os.path.join(os.path.dirname(folder), "etc", f"{name.partition('.')[0]}.path")
+        text = _read_if_there(listing) or b"/lib:/usr/local/lib:/usr/lib"
         return re.split("[:\n]", os.fsdecode(text))
 
 
@@ -186,6 +184,8 @@ def own_linker() -> str | None:
 @functools.cache
 def _own_linkers_diagnostics() -> dict[str, str]:
     """Ask the system's linker about the processor. It is given no file, and no environment."""
+    import subprocess
+
     try:
         command = [own_linker() or "", "--list-diagnostics"]
         printed = subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True).stdout
@@ -197,5 +197,6 @@ def _own_linkers_diagnostics() -> dict[str, str]:
 def _read_if_there(path: str) -> bytes:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
-            return Path(path).read_bytes()
+            with open(path, "rb") as file:
+                return file.read()
     return b""
