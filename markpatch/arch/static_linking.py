@@ -59,7 +59,6 @@ class StaticLinking(abc.ABC):
     hints: Collection[int] = ()  # the types of relocation that change nothing
     thread_relocations: Mapping[int, ThreadRelocation]
     thread_words: Mapping[ThreadWord, int]  # the dynamic relocation that fills in each
-    indirect: int  # IRELATIVE, the dynamic relocation that calls a resolver
     thread_address_function = "__tls_get_addr"
 
     slot_jump: Glue  # jumps to the address in a word
@@ -74,6 +73,7 @@ class StaticLinking(abc.ABC):
     thread_address: Glue  # stands in for `thread_address_function`
     thread_descriptor: Glue | None = None
 
+    data_slack: int  # the addresses to leave free for the data of later fixes: a small part of a jump's reach
     landing_pad_flag = ""  # has a compiler write landing pads
 
     @abc.abstractmethod

@@ -15,6 +15,7 @@ from markpatch.elf import added, headers
 from markpatch.elf.headers import Section
 from markpatch.elf.image import Image, Note, parse_notes
 from markpatch.elf.relocations import (
+    DT_DEBUG,
     DT_FLAGS_1,
     DT_NEEDED,
     DT_SONAME,
@@ -171,6 +172,11 @@ class ElfFile(Image):
     def is_program(self) -> bool:
         """Whether the file is an executable, not a shared library."""
         return not self.is_position_independent or bool(self.dynamic.get(DT_FLAGS_1, 0) & _DF_1_PIE)
+
+    @property
+    def is_main_program(self) -> bool:
+        """Whether the file is an executable, even if it is a PIE from a linker too old to mark it as one."""
+        return self.is_program or DT_DEBUG in self.dynamic
 
     @property
     def interpreter(self) -> str | None:

@@ -32,7 +32,12 @@ class LinkMap:
     """A program or a library, and the libraries that the dynamic linker would load with it, in that order."""
 
     def __init__(
-        self, program: ElfFile, environment: Mapping[str, str], path: str | None = None, linker: str | None = None
+        self,
+        program: ElfFile,
+        environment: Mapping[str, str],
+        path: str | None = None,
+        linker: str | None = None,
+        preloads: bool = True,
     ) -> None:
         """`path` is where the program will be when it runs, if that is not where it is now.
 
@@ -48,7 +53,7 @@ class LinkMap:
         self._by_name: dict[str, ElfFile] = {}
         self._by_real_path = {os.path.realpath(program.path): program}
         self._waiting: deque[tuple[Requester, ...]] = deque([(self._root,)])
-        if self.search and program.interpreter:
+        if self.search and program.interpreter and preloads:
             for name in self.search.preloads(environment):
                 self._load(name, (self._root,), environment, from_anywhere=False)
         self._load_waiting(environment, from_anywhere=False)
@@ -61,6 +66,10 @@ class LinkMap:
         added = [self._load(name, (self._root,), {}, from_anywhere=True) for name in names]
         self._load_waiting({}, from_anywhere=True)
         return added
+
+    def name_of(self, library: ElfFile) -> str:
+        """Return the name by which one of the libraries was asked for."""
+        return library.soname or next((name for name, file in self._by_name.items() if file is library), library.path)
 
     def defines(self, name: str) -> bool:
         """Return whether any of the files exports a symbol."""

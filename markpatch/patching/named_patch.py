@@ -7,6 +7,7 @@ other. The result is the same for a stored file and for a running process, and t
 import abc
 import functools
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.arch.assembler import Assembler, start_assembler
 from markpatch.arch.encoder import CannotEncodeError
@@ -26,6 +27,9 @@ from markpatch.patching.steps import Step
 from markpatch.patching.target import CodeSpace, Committed
 from markpatch.patching.trampolines import AppliedPlan, apply_plan
 from markpatch.progress import tracked
+
+if TYPE_CHECKING:
+    from markpatch.patching.fixes.space import ImportFinder, LinkNeeds, LinkSpace
 
 PatchAtPlace = Replace | Insert | Bytes
 
@@ -75,6 +79,14 @@ class PatchTarget(abc.ABC):
     @abc.abstractmethod
     def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
         """Return space for the trampoline of the patch site at an address of one of the files."""
+
+    def import_finder(self, elf: ElfFile) -> "ImportFinder":
+        """Return what looks up the names that a fix needs, and that one of the files does not import yet."""
+        raise RefusedError(f"{self.name}: a fix cannot be linked into it")
+
+    def link_space(self, elf: ElfFile, needs: "LinkNeeds") -> "LinkSpace":
+        """Reserve the space for a fix that is linked into one of the files. `code_space` then gives that too."""
+        raise RefusedError(f"{self.name}: a fix cannot be linked into it")
 
     @abc.abstractmethod
     def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:

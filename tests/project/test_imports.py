@@ -23,6 +23,7 @@ ON_DEMAND = (
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
     "markpatch.targets.process.live_patches",
+    *("markpatch.patching.fixes", "markpatch.targets.file.imports"),
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),
     *(
         "markpatch.probes.source_lines",

@@ -57,7 +57,6 @@ class _AArch64StaticLinking(StaticLinking):
         | {553 + 2 * scale: _local_exec(LINKING.kinds[type]) for scale, type in enumerate(ACCESS_LOW[:4])}
     )
     thread_words = dict(zip(ThreadWord, (1028, 1029, 1030, 1031), strict=True))  # noqa: RUF012
-    indirect = 1032
 
     # adrp x16; ldr x16, [x16]; br x16
     slot_jump = Glue(_code(0x90000010, 0xF9400210, 0xD61F0200), (OperandField(0, ADRP), OperandField(4, ACCESS_LOW[3])))
@@ -76,6 +75,7 @@ class _AArch64StaticLinking(StaticLinking):
     thread_address = Glue(_code(0xF9400400, 0xD53BD041, 0x8B010000, _RETURN))
     thread_descriptor = Glue(_code(0xF9400400, _RETURN))
 
+    data_slack = 16 << 20
     landing_pad_flag = "-mbranch-protection=standard"
 
     def compiler_flags(self, has_protection: bool, mode_bit: int, header_flags: int) -> list[str]:

@@ -30,7 +30,6 @@ class _ArmStaticLinking(StaticLinking):
         108: ThreadRelocation(ThreadModel.LOCAL_EXEC, _NUMBER),
     }
     thread_words = dict(zip(ThreadWord, (17, 18, 19, 13), strict=True))  # noqa: RUF012
-    indirect = 160
 
     slot_jump = Glue(_code(*_ADDRESS_INTO_IP, 0xE59CF000, 0), (OperandField(12, _REL32),))  # ldr pc, [ip]
     jump = Glue(_code(0xEA000000), (OperandField(0, JUMP, -8),))
@@ -45,6 +44,8 @@ class _ArmStaticLinking(StaticLinking):
     leave = Glue(_code(_RETURN))
     # ldr r0, [r0, #4]; mrc p15, 0, r1, c13, c0, 3; add r0, r0, r1; bx lr
     thread_address = Glue(_code(0xE5900004, 0xEE1D1F70, 0xE0800001, _RETURN))
+
+    data_slack = 2 << 20
 
     def compiler_flags(self, has_protection: bool, mode_bit: int, header_flags: int) -> list[str]:
         return ["-mthumb" if mode_bit else "-marm", *["-mfloat-abi=soft"] * bool(header_flags & _SOFT_FLOAT)]

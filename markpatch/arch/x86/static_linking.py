@@ -15,6 +15,7 @@ class _X86StaticLinking(StaticLinking):
 
     jump = Glue(bytes.fromhex("e9 00000000"), (OperandField(1, BRANCH, -4),))
     leave = Glue(b"\xc3")
+    data_slack = 64 << 20
     landing_pad_flag = "-fcf-protection=full"
 
     def compiler_flags(self, has_protection: bool, mode_bit: int, header_flags: int) -> list[str]:
@@ -40,7 +41,6 @@ class _Amd64StaticLinking(_X86StaticLinking):
         34: ThreadRelocation(ThreadModel.DESCRIPTOR, _DISTANCE),
     }
     thread_words = dict(zip(ThreadWord, (16, 17, 18, 36), strict=True))  # noqa: RUF012
-    indirect = 37
 
     slot_jump = Glue(bytes.fromhex("ff25 00000000"), (OperandField(2, DISTANCE, -4),))  # jmp *slot(%rip)
     call_keeping_arguments = Glue(
@@ -66,7 +66,6 @@ class _I386StaticLinking(_X86StaticLinking):
         39: ThreadRelocation(ThreadModel.DESCRIPTOR, _FROM_GOT),
     }
     thread_words = dict(zip(ThreadWord, (35, 36, 14, 41), strict=True))  # noqa: RUF012
-    indirect = 42
     thread_address_function = "___tls_get_addr"
 
     # Any register may hold an argument, and a call through a pointer has no GOT in %ebx. So this replaces its own

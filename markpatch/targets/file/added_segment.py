@@ -9,21 +9,24 @@ from markpatch.patching.steps import SetPointer
 from markpatch.patching.target import Announcement, ScratchRegion
 from markpatch.targets.file.dynamic import DynamicEditor
 from markpatch.targets.file.edits import file_edits
-from markpatch.targets.file.extension import Extension
+from markpatch.targets.file.extension import DATA_SLACK, Extension
 
 
 class AddedSegment(Extension, ScratchRegion):
     """Everything that one run adds to a file: code, data, libraries to load, and code to run at load time."""
 
-    def __init__(self, elf: ElfFile, data_size: int, libraries: Sequence[str]) -> None:
+    def __init__(self, elf: ElfFile, data_size: int, libraries: Sequence[str], is_for_fix: bool = False) -> None:
+        """`is_for_fix` says that the data is a fix's, which may need relocations, and not that of probes."""
+        has_probes = data_size > 0 and not is_for_fix
         # A library with new markers may be opened after the runtime has looked around, so it has to announce itself.
-        self._announces = data_size > 0 and DT_NEEDED in elf.dynamic and elf.interpreter is None
+        self._announces = has_probes and DT_NEEDED in elf.dynamic and elf.interpreter is None
         self._libraries = libraries
         # The built-in probe has to see which file is standard error before the program can close that.
-        self._runs_at_load = data_size > 0 and DT_NEEDED in elf.dynamic
-        edits_dynamic = self._runs_at_load or bool(libraries)
-        super().__init__(elf, data_size + (DynamicEditor.data_size(elf) if edits_dynamic else 0))
-        self._dynamic = DynamicEditor(elf, self, self.data_address + data_size) if edits_dynamic else None
+        self._runs_at_load = has_probes and DT_NEEDED in elf.dynamic
+        edits_dynamic = self._runs_at_load or bool(libraries) or (is_for_fix and data_size > 0 and bool(elf.dynamic))
+        slack = elf.architecture.static_linking.data_slack if is_for_fix else DATA_SLACK
+        super().__init__(elf, data_size + (DynamicEditor.data_size(elf) if edits_dynamic else 0), slack)
+        self._dynamic = DynamicEditor(elf, self, self.data_address + data_size, is_for_fix) if edits_dynamic else None
         self._constructor_edits: list[Edit] = []
 
     def import_function(self, name: str) -> int | None:

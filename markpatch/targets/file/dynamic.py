@@ -3,22 +3,25 @@
 A table that must grow is copied to the added bytes, and the old one stays where it is.
 """
 
+import functools
 import os
 import struct
 
 from markpatch.elf import headers
 from markpatch.elf import relocations as dt
 from markpatch.elf.file import ElfFile
-from markpatch.elf.symbols import ENTRY, STT_FUNC, STT_OBJECT
+from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, STT_GNU_IFUNC, STT_OBJECT, pack_symbol
+from markpatch.elf.versions import UNVERSIONED
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.targets.file.extension import Extension
 from markpatch.targets.file.layout import round_up
+from markpatch.targets.file.version_needs import VersionNeeds
 
-MOST_IMPORTS = 8
+MOST_IMPORTS = 8  # by `import_function`, whose pointers the editor holds
 SPARE_ENTRIES = 24  # in a copy of the dynamic section; those left over serve later extensions
 _DF_BIND_NOW, _DF_1_NOW = 8, 1
-_WEAK, _UNVERSIONED = 2 << 4, 1
+_WEAK = 2 << 4
 # glibc adds the load address to these entries, in place.
 _REBASED = (
     *(dt.DT_HASH, dt.DT_GNU_HASH, dt.DT_STRTAB, dt.DT_SYMTAB, dt.DT_VERSYM),
@@ -34,10 +37,11 @@ class DynamicEditor:
         """Return how many writable bytes to reserve for the editor in the Extension. They need no alignment."""
         return elf.pointer_size * (1 + MOST_IMPORTS + 2 * (len(dt.read_dynamic(elf)) + 1 + SPARE_ENTRIES))
 
-    def __init__(self, elf: ElfFile, extension: Extension, data_address: int) -> None:
+    def __init__(self, elf: ElfFile, extension: Extension, data_address: int, may_be_static: bool = False) -> None:
+        """`may_be_static` lets a static PIE be edited, which applies its own relocations and can import nothing."""
         tags = elf.dynamic
-        is_program = elf.is_program
-        if not tags or (is_program and elf.segment_of_type(headers.PT_INTERP) is None):
+        self._is_static = not tags or (elf.is_program and elf.segment_of_type(headers.PT_INTERP) is None)
+        if self._is_static and not may_be_static:
             kind = "a static PIE" if elf.is_position_independent else "statically linked"
             raise RefusedError(f"{elf.path}: is {kind}, so no dynamic linker runs to load or look up anything for it")
         if not all(tag in tags for tag in (dt.DT_SYMTAB, dt.DT_STRTAB, dt.DT_STRSZ)):
@@ -54,7 +58,8 @@ class DynamicEditor:
         self._has_addends = dt.DT_RELA in tags or (dt.DT_REL not in tags and elf.pointer_size == 8)
         self._imports: dict[str, int] = {}
         self._symbols: list[tuple[bytes, int]] = []  # added entries, with their version indexes
-        self._relocations = b""  # added entries
+        self._added_imports: dict[tuple[str, str | None], int] = {}  # the index of each, by its name and version
+        self._relocations = bytearray()  # added entries
         self._edits: list[Edit] | None = None
 
     def current(self, tag: int) -> int | None:
@@ -101,6 +106,22 @@ class DynamicEditor:
         self._bind(slot, name, STT_FUNC)
         return slot
 
+    def add_import(self, name: str, type: int, library: str, version: str | None) -> int:
+        """Return the index of a new dynamic symbol, which a library must define for the file to be loaded."""
+        self._check_open()
+        if (name, version) not in self._added_imports:
+            number = self._versions.number_of(library, version) if version else UNVERSIONED
+            info = GLOBAL | (STT_FUNC if type == STT_GNU_IFUNC else type)
+            self._added_imports[name, version] = self._add_symbol(name, info, number)
+        return self._added_imports[name, version]
+
+    def relocate(self, address: int, kind: int, symbol: int, addend: int) -> None:
+        """Add a dynamic relocation. If the table has no addends, the word must hold `addend` itself."""
+        size = self._elf.pointer_size
+        self._relocations += self._layout.pack(address, dt.join_info(size, kind, symbol))
+        if self._has_addends:
+            self._relocations += (addend % (1 << 8 * size)).to_bytes(size, "little")
+
     def edits(self) -> list[Edit]:
         """Put the tables that have grown in the extension, and return the edits to pass to `Extension.edits`."""
         if self._edits is None:
@@ -110,6 +131,10 @@ class DynamicEditor:
     @property
     def _uses_glibc(self) -> bool:
         return b"GLIBC_2." in self._strings
+
+    @functools.cached_property
+    def _versions(self) -> VersionNeeds:
+        return VersionNeeds(self._elf, self._string)
 
     def _check_open(self) -> None:
         if self._edits is not None:
@@ -146,18 +171,17 @@ class DynamicEditor:
 
     def _bind(self, address: int, name: str, kind: int) -> None:
         """Have the pointer at an address set from a new weak symbol, of any version that the file already asks for."""
-        elf, version = self._elf, _UNVERSIONED
+        elf, version = self._elf, UNVERSIONED
         same = [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
         if same and dt.DT_VERSYM in elf.dynamic:
             version = int.from_bytes(elf.read(elf.dynamic[dt.DT_VERSYM] + 2 * same[0].position, 2), "little")
-        rest = (_WEAK | kind, 0, 0, 0, 0) if elf.pointer_size == 8 else (0, 0, _WEAK | kind, 0, 0)
-        self._relocate(address, elf.architecture.relocations.got, len(elf.dynamic_symbols) + len(self._symbols), 0)
-        self._symbols.append((ENTRY[elf.pointer_size].pack(self._string(os.fsencode(name) + b"\0"), *rest), version))
+        self.relocate(address, elf.architecture.relocations.got, self._add_symbol(name, _WEAK | kind, version), 0)
 
-    def _relocate(self, address: int, kind: int, symbol: int, addend: int) -> None:
-        self._relocations += self._layout.pack(address, dt.join_info(self._elf.pointer_size, kind, symbol))
-        if self._has_addends:
-            self._relocations += addend.to_bytes(self._elf.pointer_size, "little")
+    def _add_symbol(self, name: str, info: int, version: int) -> int:
+        """Add an undefined symbol with a version index, and return its own index."""
+        entry = pack_symbol(self._elf.pointer_size, self._string(os.fsencode(name) + b"\0"), info, 0, 0, 0)
+        self._symbols.append((entry, version))
+        return len(self._elf.dynamic_symbols) + len(self._symbols) - 1
 
     def _finish(self) -> list[Edit]:
         """Rewrite the dynamic section in place if the new entries fit, and else put a copy in the added data."""
@@ -166,10 +190,16 @@ class DynamicEditor:
             return []
         table_tags = self._relocation_tags
         missing = sum(self.current(tag) is None for tag in table_tags) if self._relocations else 0
+        has_new_versions = any(version for _, version in self._added_imports) and self._versions.has_grown
+        if has_new_versions:
+            version_tags = dt.DT_VERSYM, dt.DT_VERNEED, dt.DT_VERNEEDNUM
+            missing += sum(self.current(tag) is None for tag in version_tags)
         fits = (len(self._entries) + missing + 1) * size <= segment.file_size
+        if not fits and self._is_static:
+            raise RefusedError(f"{elf.path}: is a static PIE whose dynamic section has no space for more relocations")
         if not fits:
             self._relocate_old_section()
-        self._copy_symbols()
+        self._copy_symbols(has_new_versions)
         self._copy_relocations()
         new = b"".join(self._layout.pack(*entry) for entry in self._entries) + bytes(size)
         if fits:
@@ -196,13 +226,13 @@ class DynamicEditor:
             if tag == dt.DT_DEBUG:
                 self._bind(address, "_r_debug", STT_OBJECT)
             elif tag in _REBASED and value and elf.is_position_independent and self._uses_glibc:
-                self._relocate(address, elf.architecture.relocations.relative, 0, value)
+                self.relocate(address, elf.architecture.relocations.relative, 0, value)
 
     def _copy(self, tag: int, kind: int, kept: int, more: bytes) -> None:
         """Copy the table that a tag points to, with its first `kept` bytes and then `more`."""
         self._set(tag, self._extension.grow_table(kind, self._elf.dynamic.get(tag), kept, more))
 
-    def _copy_symbols(self) -> None:
+    def _copy_symbols(self, has_new_versions: bool) -> None:
         """Copy the symbol, string and version tables with their new entries.
 
         The strings follow the symbols, since nothing else marks the symbols' end in a file without sections.
@@ -214,9 +244,17 @@ class DynamicEditor:
         self._copy(dt.DT_SYMTAB, headers.SHT_DYNSYM, count * ENTRY[elf.pointer_size].size, entries)
         self._copy(dt.DT_STRTAB, headers.SHT_STRTAB, known, self._strings[known:])
         self._set(dt.DT_STRSZ, len(self._strings))
+        numbers = [number for _, number in self._symbols]
         if dt.DT_VERSYM in elf.dynamic:
-            versions = b"".join(struct.pack("<H", version) for _, version in self._symbols)
-            self._copy(dt.DT_VERSYM, headers.SHT_GNU_VERSYM, 2 * count, versions)
+            self._copy(dt.DT_VERSYM, headers.SHT_GNU_VERSYM, 2 * count, struct.pack(f"<{len(numbers)}H", *numbers))
+        elif has_new_versions:
+            numbers = [0, *[UNVERSIONED] * (count - 1), *numbers]
+            self._copy(dt.DT_VERSYM, headers.SHT_GNU_VERSYM, 0, struct.pack(f"<{len(numbers)}H", *numbers))
+        if has_new_versions:
+            table, libraries = self._versions.pack(), self._versions.library_count
+            earlier = elf.dynamic.get(dt.DT_VERNEED)
+            self._set(dt.DT_VERNEED, self._extension.grow_table(headers.SHT_GNU_VERNEED, earlier, 0, table, libraries))
+            self._set(dt.DT_VERNEEDNUM, libraries)
 
     @property
     def _relocation_tags(self) -> tuple[int, int, int]:
@@ -232,6 +270,6 @@ class DynamicEditor:
         kept, plt_size = tags.get(size, 0) if start in tags else 0, tags.get(dt.DT_PLTRELSZ, 0)
         if kept >= plt_size > 0 and tags[start] + kept == tags.get(dt.DT_JMPREL, 0) + plt_size:
             kept -= plt_size  # some linkers count the PLT's relocations in both tables
-        self._copy(start, headers.SHT_RELA if self._has_addends else headers.SHT_REL, kept, self._relocations)
+        self._copy(start, headers.SHT_RELA if self._has_addends else headers.SHT_REL, kept, bytes(self._relocations))
         self._set(size, kept + len(self._relocations))
         self._set(entry_size, self._elf.pointer_size * (3 if self._has_addends else 2))

@@ -57,7 +57,7 @@ class _NewNote(NamedTuple):
 class Extension:
     """The code and data that one run adds to a file. An address is final as soon as it is given out."""
 
-    def __init__(self, elf: ElfFile, data_size: int = 0) -> None:
+    def __init__(self, elf: ElfFile, data_size: int = 0, data_slack: int = DATA_SLACK) -> None:
         if elf.header.type == headers.ET_REL:
             raise RefusedError(f"{elf.path}: is an object file; code can be added only after linking")
         check_nothing_appended(elf)
@@ -84,7 +84,7 @@ class Extension:
                     "cannot grow; add all the code before that tool runs, or all of it after"
                 )
         else:
-            self._base = round_up(self.data_address + data_size + DATA_SLACK, elf.architecture.largest_page)
+            self._base = round_up(self.data_address + data_size + data_slack, elf.architecture.largest_page)
             self._header_space = make_header_space(elf, self._base + added.HEADER_SIZE)
             self._start = round_up(self._base + added.HEADER_SIZE + len(self._header_space.evicted), 16)
         self.notices = list(self._header_space.notices)
@@ -159,14 +159,15 @@ class Extension:
             raise RefusedError(f"{self._elf.path}: {len(data)} bytes at {address:#x} are outside the added code")
         self._code[at : at + len(data)] = data
 
-    def grow_table(self, type: int, earlier: int | None, kept: int, more: bytes) -> int:
+    def grow_table(self, type: int, earlier: int | None, kept: int, more: bytes, count: int = 0) -> int:
         """Copy a read-only table of the dynamic linker's, with its first `kept` bytes and then `more`.
 
-        `earlier` is the address of the table that is replaced. Returns the address of the copy.
+        `earlier` is the address of the table that is replaced, and `count` is for the section's header. Returns the
+        address of the copy.
         """
         data = (self._elf.read(earlier, kept) if earlier is not None and kept else b"") + more
         address = self.add_code(data, self._elf.pointer_size)
-        self._dynamic_tables.append(DynamicTable(type, address, len(data), earlier, kept))
+        self._dynamic_tables.append(DynamicTable(type, address, len(data), earlier, kept, count))
         return address
 
     def replace_dynamic(self, address: int, data: bytes) -> None:
@@ -309,6 +310,7 @@ class Extension:
         writer = IndexWriter(self._elf.architecture, self._elf, address)
         for frame in self._frames.each():
             writer.add(frame)
+        writer.add_compiled(self._frames.compiled_rows)
         for relay in self._relays:
             writer.add_relay(relay)
         return writer
@@ -323,7 +325,7 @@ class Extension:
         copies = section.add(own_frames)
         rows = [(code, copies.get(fde, fde)) for code, fde in self._table.rows] if self._table else []
         rows += inherited.rows
-        frames = AddedFrames([*self._frames.single, *relays_in_gaps], self._frames.series)
+        frames = AddedFrames([*self._frames.single, *relays_in_gaps], self._frames.series, self._frames.compiled)
         new_rows = section.add_rules(frames, self._elf.pointer_size)
         rows += [row for row in new_rows if row[0] not in inherited.starts]
         contents = section.contents()

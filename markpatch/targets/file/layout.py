@@ -30,6 +30,7 @@ DYNAMIC_TABLES = {
     headers.SHT_STRTAB: (".dynstr", None, {4: 0, 8: 0}),
     headers.SHT_DYNSYM: (".dynsym", headers.SHT_STRTAB, {4: 16, 8: 24}),
     headers.SHT_GNU_VERSYM: (".gnu.version", headers.SHT_DYNSYM, {4: 2, 8: 2}),
+    headers.SHT_GNU_VERNEED: (".gnu.version_r", headers.SHT_STRTAB, {4: 0, 8: 0}),
     headers.SHT_RELA: (".rela.dyn", headers.SHT_DYNSYM, {4: 12, 8: 24}),
     headers.SHT_REL: (".rel.dyn", headers.SHT_DYNSYM, {4: 8, 8: 16}),
 }
@@ -52,6 +53,7 @@ class DynamicTable(NamedTuple):
     size: int
     earlier: int | None  # the address of the table that it replaces
     kept: int  # how many of its first bytes are those of the earlier one
+    entries: int = 0  # how many it has, if its section's header must give that
 
 
 class AddedData(NamedTuple):
@@ -233,11 +235,11 @@ class FileLayout:
         sections, pointer_size = self._sections, self._elf.pointer_size
         name, linked, entry_sizes = DYNAMIC_TABLES[table.type]
         loaded = [(index, section) for index, section in enumerate(sections) if section.flags & headers.SHF_ALLOC]
-        link, info = next((index for index, section in loaded if section.type == linked), 0), 0
+        link, info = next((index for index, section in loaded if section.type == linked), 0), table.entries
         for index, old in loaded:
-            is_copied = table.kept or table.type == headers.SHT_DYNAMIC or not old.size
+            is_copied = table.kept or table.type in (headers.SHT_DYNAMIC, headers.SHT_GNU_VERNEED) or not old.size
             if is_copied and (old.type, old.address) == (table.type, table.earlier):
-                info = old.info if table.type == headers.SHT_DYNSYM else 0
+                info = old.info if table.type == headers.SHT_DYNSYM else info
                 self._retire(index, len(sections))
         place = table.address, offset, table.size
         sections.append(

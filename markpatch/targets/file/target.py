@@ -60,6 +60,11 @@ class FileTarget(Target):
         self._segment = AddedSegment(self.elf, data_size, self._libraries)
         return self._segment
 
+    def use_segment(self, segment: AddedSegment) -> None:
+        """Do as `reserve`, with a segment that has been made for `elf`."""
+        assert self._segment is None
+        self._segment = segment
+
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
     ) -> ProbePatch:

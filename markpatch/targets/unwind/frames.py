@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable
 
 from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
+from markpatch.arch.interface import AddedRow
 from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
@@ -40,14 +41,18 @@ class AddedFrames:
 
     single: list[FrameRules] = field(default_factory=list)
     series: list[FrameSeries] = field(default_factory=list)
+    compiled: list[UnwindEntry] = field(default_factory=list)  # a linked fix's .eh_frame, each FDE after its CIE
+    compiled_rows: list[AddedRow] = field(default_factory=list)  # its rows for the architecture's own index
 
     def __bool__(self) -> bool:
-        return bool(self.single or self.series)
+        return bool(self.single or self.series or self.compiled or self.compiled_rows)
 
     @property
     def start(self) -> int:
         """The lowest address that any of them is for."""
-        return min([*(frame.start for frame in self.single), *(min(series.starts) for series in self.series)])
+        starts = [*(frame.start for frame in self.single), *(min(series.starts) for series in self.series)]
+        starts += (entry.frame.start for entry in self.compiled if entry.frame)
+        return min([*starts, *(row.start for row in self.compiled_rows)])
 
     def each(self) -> list[FrameRules]:
         """Return the rules of every piece of code."""
@@ -135,7 +140,8 @@ class FrameSection:
 
     def add_rules(self, frames: AddedFrames, pointer_size: int) -> list[tuple[int, int]]:
         """Append an FDE for each piece of added code. Returns the rows for the search table."""
-        rows = []
+        copies = self.add(frames.compiled)
+        rows = [(entry.frame.start, copies[entry.address]) for entry in frames.compiled if entry.frame]
         for frame in frames.single:
             common = self._common_for(frame, pointer_size)
             if frame.end > frame.start:

@@ -6,7 +6,7 @@ patched function's row does, handlers included. The rows for our compiled C are 
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from markpatch.arch.cfi import FrameRules, StandIn
 from markpatch.arch.code import lift
@@ -145,6 +145,12 @@ class IndexWriter:
             for address, instructions in self._translated(frame):
                 self._rows[address - lag] = self._place(IndexEntry(IndexRules(instructions)))
         self._rows.setdefault(frame.end - lag, None)
+
+    def add_compiled(self, rows: Iterable[AddedRow]) -> None:
+        """Add rows whose entries exist already, as those of a linked fix do."""
+        for start, entry in rows:
+            if entry is not None or start not in self._rows:
+                self._rows[start] = entry
 
     def add_relay(self, relay: FrameRules) -> None:
         """Add the rows for a long jump among the file's own code. Only `after_own` gives a table that can hold them."""
