@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from markpatch.api.load import load
     from markpatch.api.patch import patch
     from markpatch.api.record import record
+    from markpatch.api.revert import revert
     from markpatch.api.run import prepare_run, run
     from markpatch.api.runtime import build_runtime
     from markpatch.api.show import MarkerView, show
@@ -25,7 +26,20 @@ if TYPE_CHECKING:
     from markpatch.checks.documents import audit_document
     from markpatch.checks.findings import Finding
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
-    from markpatch.model import Bytes, Change, Edit, Insert, Listing, Marker, Operand, Outcome, Replace, Site, Usdt
+    from markpatch.model import (
+        Bytes,
+        Change,
+        Edit,
+        Insert,
+        Listing,
+        Marker,
+        NamedPatch,
+        Operand,
+        Outcome,
+        Replace,
+        Site,
+        Usdt,
+    )
     from markpatch.resources import cflags, cmake_dir, include_dir, pkgconfig_dir
     from markpatch.tracing.events.event import Event, StackFrame
     from markpatch.tracing.recording_writer import Recorded
@@ -49,6 +63,7 @@ __all__ = [
     "Marker",
     "MarkerView",
     "MarkpatchError",
+    "NamedPatch",
     "NoSuchMarkerError",
     "Operand",
     "Outcome",
@@ -86,6 +101,7 @@ __all__ = [
     "pkgconfig_dir",
     "prepare_run",
     "record",
+    "revert",
     "run",
     "sarif",
     "show",
@@ -109,6 +125,7 @@ _HOMES = {
     "api.load": "load",
     "api.patch": "patch",
     "api.record": "record",
+    "api.revert": "revert",
     "api.run": "prepare_run run",
     "api.runtime": "build_runtime",
     "api.show": "MarkerView show",
@@ -119,7 +136,7 @@ _HOMES = {
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
-    "model": "Bytes Change Edit Insert Listing Marker Operand Outcome Replace Site Usdt",
+    "model": "Bytes Change Edit Insert Listing Marker NamedPatch Operand Outcome Replace Site Usdt",
     "resources": "cflags cmake_dir include_dir pkgconfig_dir",
     "tracing.events.event": "Event StackFrame",
     "tracing.recording_writer": "Recorded",

@@ -195,13 +195,22 @@ class Functions:
 
 
 @dataclass(frozen=True, slots=True)
+class NamedPatch:
+    """A patch that is in a file or in a loaded module, and that `revert` can take out."""
+
+    name: str
+    places: tuple[str, ...]  # as the user wrote them, and the name of each wrapped function
+
+
+@dataclass(frozen=True, slots=True)
 class Listing:
-    """The markers of one file, archive member or loaded module."""
+    """The markers and the named patches of one file, archive member or loaded module."""
 
     path: str
     markers: tuple[Marker, ...]
     notices: tuple[str, ...] = ()
     functions: Functions | None = None
+    patches: tuple[NamedPatch, ...] = ()  # oldest first
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""`list` gives the markers of files or of a running process.
+"""`list` gives the markers and the named patches of files or of a running process.
 
 The code for processes is imported only where it is needed, so that listing a file starts quickly.
 """
@@ -12,11 +12,13 @@ from markpatch.classes import replace
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_all
+from markpatch.elf.patch_records import patch_records
+from markpatch.errors import BadFileError
 from markpatch.markers import find_markers, why_no_markers
 from markpatch.markers.defined_functions import defined_functions
 from markpatch.markers.table import read_table
 from markpatch.markers.usdt import read_usdt
-from markpatch.model import Listing
+from markpatch.model import Listing, NamedPatch
 from markpatch.progress import tracked, working
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def list_process(pid: int) -> list[Listing]:
             _with_patched_probes(_listing_of(module, origins=False), PatchSets(module, regions)) for module in modules
         ]
         notices = left_out(process, modules)
-    marked = [listing for listing in listings if listing.markers]
+    marked = [listing for listing in listings if listing.markers or listing.patches]
     first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
     return [replace(first, notices=(*notices, *first.notices)), *others]
 
@@ -71,8 +73,8 @@ def _with_libraries(name: str, origins: bool) -> list[Listing]:
     from markpatch.targets.process.launch.libraries import program_and_libraries
 
     own, *others = (_listing_of(file, origins) for file in program_and_libraries(name))
-    marked = [listing for listing in others if listing.markers]
-    if own.markers:
+    marked = [listing for listing in others if listing.markers or listing.patches]
+    if own.markers or own.patches:
         return [own, *marked]
     return marked or [replace(own, notices=(f"{own.path}: neither it nor its libraries have markers or USDT probes",))]
 
@@ -83,7 +85,9 @@ def _listing_of(image: Image, origins: bool = True) -> Listing:
     sources = Sources(image)
     found = sources.completed(find_markers(image, table, notes), origins)
     markers = tuple(published(image, marker) for marker in found)
-    notices = [] if markers else [f"{image.path}: {why_no_markers(image)}"]
+    patches, notices = _stored_patches(image)
+    if not markers and not patches:
+        notices.append(f"{image.path}: {why_no_markers(image)}")
     if isinstance(file := image.stored, ElfFile) and file.symbol_file is file.dwarf_file is file:
         notices += (f"{image.path}: its debug file is not used: {why}" for why in file.rejected_debug_files)
     notices += sources.notices
@@ -91,6 +95,14 @@ def _listing_of(image: Image, origins: bool = True) -> Listing:
         notices.append(f"{image.path}: {len(table.unreadable)} damaged records of its marker table are left out")
     if notes.unreadable:
         notices.append(f"{image.path}: {len(notes.unreadable)} damaged USDT notes are left out")
-    if not origins or not markers:
-        return Listing(image.path, markers, tuple(notices))
-    return Listing(image.path, markers, tuple(notices), defined_functions(image, markers))
+    functions = defined_functions(image, markers) if origins and markers else None
+    return Listing(image.path, markers, tuple(notices), functions, patches)
+
+
+def _stored_patches(image: Image) -> tuple[tuple[NamedPatch, ...], list[str]]:
+    """Return the named patches in an image's file, or else a notice of why they cannot be read."""
+    try:
+        records = patch_records(file) if isinstance(file := image.stored, ElfFile) else []
+    except BadFileError as error:
+        return (), error.lines()
+    return tuple(NamedPatch(record.name, tuple(record.places)) for record in records), []

@@ -5,14 +5,11 @@ import os
 from collections.abc import Iterable, Mapping
 
 from markpatch.api import PathLike
-from markpatch.api.common.files import StoredTarget, change_file, destination_of
+from markpatch.api.common.files import StoredTarget, change_file, destination_of, patches_of
 from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
 from markpatch.patching.named_patch import PatchAtPlace, PatchRequest, PatchTarget, build_patch, place_text
 from markpatch.progress import working
-from markpatch.targets.file.named_patches import FilePatches
-from markpatch.targets.file.target import FileTarget
-from markpatch.targets.objects.named_patches import ObjectPatches
 
 
 @working("patching")
@@ -47,6 +44,8 @@ def patch(
         raise MarkpatchError(f"{where}: no patch was given")
     if name is None:
         name = os.path.splitext(os.path.basename(fix_paths[0]))[0] if fix_paths else place_text(at_places[0].place)
+    if not name:
+        raise MarkpatchError(f"{where}: a patch's name cannot be empty")
     request = PatchRequest(name, at_places, fix_paths, defines or {}, ignore_copies)
     if path is None or pid is not None or children or module is not None:
         from markpatch.api.common.live_patches import LiveOptions, patch_processes, process_ids
@@ -58,7 +57,7 @@ def patch(
 
 
 def _patch_file(request: PatchRequest, stored: StoredTarget) -> Outcome:
-    return _apply(request, FilePatches(stored) if isinstance(stored, FileTarget) else ObjectPatches(stored))
+    return _apply(request, patches_of(stored))
 
 
 def _apply(request: PatchRequest, target: PatchTarget) -> Outcome:

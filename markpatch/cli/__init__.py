@@ -24,7 +24,7 @@ _MEMORY_TO_REPORT = 3 << 19  # These bytes are set aside to report a lack of mem
 
 # The verbs, in the order of --help. Each is a module of this package with a function `register`.
 _VERBS = (
-    *("config", "list", "show", "enable", "disable", "audit", "diff", "fence", "patch"),
+    *("config", "list", "show", "enable", "disable", "audit", "diff", "fence", "patch", "revert"),
     *("runtime", "run", "load", "unload", "trace", "stat", "record"),
 )
 

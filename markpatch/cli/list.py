@@ -1,4 +1,4 @@
-"""`markpatch list` lists the markers of files or of processes, and with -f their functions."""
+"""`markpatch list` lists the markers and the patches of files or of processes, and with -f their functions."""
 
 import argparse
 import itertools
@@ -13,6 +13,7 @@ from markpatch.markers import NO_MARKERS
 from markpatch.model import size_text
 
 _HEADING = ("NAME", "LAYOUT", "STATE", "FORMAT", "FUNCTION", "LOCATION", "ADDRESS")
+_PATCH_HEADING = ("PATCH", "PLACES")
 _FUNCTION_HEADING = ("NAME", "ADDRESS", "LOCATION", "SIGNATURE")
 
 
@@ -20,7 +21,7 @@ def register(verbs: Verbs) -> None:
     """Add `list` to the command line."""
     parser = verbs.add_parser(
         "list",
-        help="list the markers or the functions of files or of a process",
+        help="list the markers and patches, or the functions, of files or of a process",
         epilog="example: markpatch list --libs /usr/bin/python3.11",
     )
     parser.add_argument(
@@ -51,11 +52,11 @@ def _run(arguments: argparse.Namespace) -> int:
         listings = markpatch.list_markers(*arguments.files, origins=arguments.json, libs=arguments.libs)
     else:
         listings = [listing for pid in dict.fromkeys(arguments.pids) for listing in _list_process(pid, arguments)]
-    marked = [listing for listing in listings if listing.markers]
+    marked = [listing for listing in listings if listing.markers or listing.patches]
     for listing in listings:
         is_named = listing.path in arguments.files or arguments.pids or arguments.libs
-        if listing.markers or is_named:  # Most members of an archive have no markers.
-            say_all(listing.notices)
+        is_empty = not listing.markers and not listing.patches  # Most members of an archive are, which needs no word.
+        say_all(listing.notices if is_named or not is_empty else ())
     if not marked and not arguments.libs and not any(listing.path in arguments.files for listing in listings):
         say_all(f"{path}: {NO_MARKERS}" for path in arguments.files)
     if arguments.json:
@@ -64,7 +65,11 @@ def _run(arguments: argparse.Namespace) -> int:
     for index, listing in enumerate(marked):
         if [listing.path] != arguments.files:
             print("\n" * bool(index) + styled(f"{listing.path}:", "bold"))
-        print_table(_HEADING, _rows(listing))
+        if listing.markers:
+            print_table(_HEADING, _rows(listing))
+        if listing.patches:
+            print("\n" * bool(listing.markers), end="")
+            print_table(_PATCH_HEADING, ((patch.name, ", ".join(patch.places)) for patch in listing.patches))
     return 0
 
 

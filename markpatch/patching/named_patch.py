@@ -14,9 +14,11 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
+from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import Bytes, Insert, Replace
+from markpatch.patching.earlier_patches import EarlierPatches, branch_targets_of
 from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.rewrites import Rewrites
@@ -53,6 +55,8 @@ class BuiltPatch(NamedTuple):
     plan: Plan
     applied: AppliedPlan
     notices: list[str]
+    branch_targets: frozenset[int]  # where its code, or the code that it replaces, leads in the file's own
+    off_switches: Mapping[int, bytes] | None = None  # what `revert` writes over its added code, by address
 
 
 class PatchTarget(abc.ABC):
@@ -71,6 +75,10 @@ class PatchTarget(abc.ABC):
     def image_of(self, elf: ElfFile) -> Image:
         """Return what will be changed for one of the files: the file itself, or the module that a process has of it."""
         return elf
+
+    def earlier_patches(self, elf: ElfFile) -> Sequence[PatchRecord]:
+        """Return the named patches that one of the files has already. A new patch keeps out of their way."""
+        return ()
 
     @abc.abstractmethod
     def code_in_use(self, elf: ElfFile) -> RunningCode | None:
@@ -95,6 +103,7 @@ class PatchTarget(abc.ABC):
 
 def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
     """Plan a patch and write its added code. Raises RefusedError, which names every place that cannot be patched."""
+    _check_name_is_free(request.name, target)
     builders: dict[ElfFile, _PartBuilder] = {}
     refusals: list[str] = []
     with start_assembler() as assembler:
@@ -111,6 +120,11 @@ def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
     return [builder.build() for builder in builders.values()]
 
 
+def _check_name_is_free(name: str, target: PatchTarget) -> None:
+    if any(record.name == name for elf in target.files() for record in target.earlier_patches(elf)):
+        raise RefusedError(f"{target.name}: has a patch named '{name}' already; revert that, or give another --name")
+
+
 def place_text(place: str | int) -> str:
     """Return a PLACE as it is shown to the user."""
     return hex(place) if isinstance(place, int) else place
@@ -124,6 +138,7 @@ class _PartBuilder:
         self._code_map = CodeMap(elf, find_markers(elf))
         self._rewrites = Rewrites(self._code_map, assembler, target.image_of(elf))
         self._places: list[str] = []
+        self._earlier = EarlierPatches(target.earlier_patches(elf), self._code_map)
 
     def add(self, address: int, patch: PatchAtPlace) -> None:
         """Check and add the patch for an address. Raises RefusedError."""
@@ -133,19 +148,27 @@ class _PartBuilder:
     def build(self) -> BuiltPatch:
         """Plan all that has been added, and write its trampolines. Raises RefusedError."""
         elf = self._elf
+        insertions = self._rewrites.insertions()
+        own_targets = self._rewrites.branch_targets_of_bytes.union(
+            *(each.payload.branch_targets for each in insertions)
+        )
         try:
-            plan = self._plan(self._rewrites.insertions())
+            plan = self._plan(insertions)
             applied = apply_plan(plan, functools.partial(self._target.code_space, elf))
         except CannotEncodeError as why:
             raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
         steps = applied.steps
         steps += self._rewrites.overwriting_steps(steps)
-        return BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, [])
+        self._earlier.check_apart(steps)
+        targets = branch_targets_of(plan, steps) | own_targets
+        return BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, [], targets)
 
     def _plan(self, insertions: Sequence[Insertion]) -> Plan:
         """Return the plan for some insertions. Raises RefusedError unless all of them fit."""
         if insertions:  # The planner learns of new branches only from payloads.
-            insertions[0].payload.branch_targets |= self._rewrites.branch_targets_of_bytes
+            insertions[0].payload.branch_targets |= (
+                self._rewrites.branch_targets_of_bytes | self._earlier.branch_targets
+            )
         plan = plan_all(self._code_map, insertions, self._target.code_in_use(self._elf))
         refusals = [
             f"{self._elf.path}: cannot patch {insertion.subject}: the patch site is too small: {reason}"

@@ -106,6 +106,8 @@ def test_a_later_patch_keeps_off_the_code_that_an_empty_function_runs_into(tmp_p
     path = build_text(tmp_path, text, "-Os", "-fno-toplevel-reorder")
     markpatch.patch(path, [Insert("empty", "inc dword ptr [rip + count]")], in_place=True)
     status, _, err = cli("patch", path, "--at", "next", "--insert", "inc edi", "--in-place")
+    assert (status, "the patch 'empty' has taken it" in err) == (2, True)
+    status, _, err = cli("fence", path, "--before", "next", "--in-place")
     assert (status, "runs through here" in err, run(path).returncode) == (2, True, 2)
 
 

@@ -57,6 +57,7 @@ def _file(listing: Listing) -> Document:
         "path": listing.path,
         "markers": [_marker(marker) for marker in listing.markers],
         "functions": {"local": list(functions.local), "global": list(functions.public)} if functions else None,
+        "patches": [{"name": patch.name, "places": list(patch.places)} for patch in listing.patches],
     }
 
 

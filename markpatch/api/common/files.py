@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.analysis.object_text import with_places
 from markpatch.api import PathLike
@@ -15,6 +16,10 @@ from markpatch.model import Outcome
 from markpatch.targets.file.target import FileTarget
 from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.objects.target import ObjectTarget
+
+if TYPE_CHECKING:
+    from markpatch.targets.file.named_patches import FilePatches
+    from markpatch.targets.objects.named_patches import ObjectPatches
 
 StoredTarget = FileTarget | ObjectTarget
 
@@ -47,6 +52,14 @@ def change_file(
         error.args = tuple(_for_users(target, line) for line in error.lines())
         raise
     return replace(outcome, notices=tuple(_for_users(target, notice) for notice in outcome.notices))
+
+
+def patches_of(stored: StoredTarget) -> "FilePatches | ObjectPatches":
+    """Return a file as the holder of named patches."""
+    from markpatch.targets.file.named_patches import FilePatches
+    from markpatch.targets.objects.named_patches import ObjectPatches
+
+    return FilePatches(stored) if isinstance(stored, FileTarget) else ObjectPatches(stored)
 
 
 def _linked_target(path: str, destination: str | None, libraries: Sequence[str] = ()) -> FileTarget:

@@ -6,7 +6,7 @@ relocation names it.
 
 from collections.abc import Iterable, Iterator
 
-from markpatch.elf.file import ElfFile
+from markpatch.elf.file import Contents, ElfFile
 from markpatch.elf.relocations import Relocation, join_info
 from markpatch.elf.symbols import Symbol
 from markpatch.errors import RefusedError
@@ -31,6 +31,14 @@ def file_edits(elf: ElfFile, steps: Iterable[Step]) -> list[Edit]:
         elif isinstance(step, SetPointer) and elf.pointer(step.address) != step.value:
             edits += _PointerEditor(elf, step).edits()
     return [edit for edit in edits if edit.old != edit.new]
+
+
+def edited(data: Contents, edits: Iterable[Edit]) -> bytes:
+    """Return a file's bytes with some edits made."""
+    result = bytearray(data)
+    for edit in edits:
+        result[edit.offset : edit.offset + len(edit.new)] = edit.new
+    return bytes(result)
 
 
 def _moved_note(elf: ElfFile, step: MoveNote) -> Edit:

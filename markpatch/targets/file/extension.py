@@ -142,6 +142,11 @@ class Extension:
         """Return the address at which `add_code` would put its next bytes."""
         return round_up(self._start + len(self._code), align)
 
+    @property
+    def new_addresses(self) -> range:
+        """The addresses of all that has been given to `add_code` so far."""
+        return range(self._start, self.next_address(1))
+
     def add_code(self, data: bytes, align: int = 16) -> int:
         """Add bytes that can be read and executed. Returns their address."""
         address = self.next_address(align)

@@ -89,19 +89,24 @@ def loaded_end(elf: ElfFile) -> int:
     return max((load.offset + load.file_size for load in own_loads(elf) if load.file_size), default=0)
 
 
-def check_nothing_appended(elf: ElfFile) -> None:
-    """Raise RefusedError if a file has data appended to it.
-
-    A program may find such data from the file's end or by its offset, and adding code breaks one of the two.
-    """
+def appended_size(elf: ElfFile) -> int:
+    """Return how many bytes follow all that a file's headers describe, or 0 if those are only zeros."""
     header = elf.header
     ends = [header.phoff + header.phnum * header.phentsize, header.shoff + len(elf.sections) * header.shentsize]
     ends += [segment.offset + segment.file_size for segment in elf.segments]
     ends += [section.offset + section.size for section in elf.sections if section.type not in (0, headers.SHT_NOBITS)]
     appended = elf.data[max(ends) :]
-    if appended.strip(b"\0"):
+    return len(appended) if appended.strip(b"\0") else 0
+
+
+def check_nothing_appended(elf: ElfFile) -> None:
+    """Raise RefusedError if a file has data appended to it.
+
+    A program may find such data from the file's end or by its offset, and adding code breaks one of the two.
+    """
+    if size := appended_size(elf):
         raise RefusedError(
-            f"{elf.path}: has {len(appended)} bytes of data appended, which added code would move; "
+            f"{elf.path}: has {size} bytes of data appended, which added code would move; "
             "patch the file before the data is appended"
         )
 

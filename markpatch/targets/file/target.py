@@ -6,18 +6,21 @@ from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import Contents, ElfFile
 from markpatch.elf.image import Image
 from markpatch.elf.opening import open_linked
+from markpatch.elf.patch_records import NOTE_PATCH, PatchRecord, as_note, patch_records, record_contents
 from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
 from markpatch.patching.probes.marker_table import add_print_guard, add_probes
-from markpatch.patching.steps import AddedCode
+from markpatch.patching.steps import AddedCode, SetBytes, SetPointer, Step
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
 from markpatch.probes.print_guard import unguarded_writes
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.added_segment import AddedSegment
-from markpatch.targets.file.edits import file_edits
+from markpatch.targets.file.edits import edited, file_edits
+from markpatch.targets.file.layout import appended_size
 from markpatch.targets.file.output import Original, write_copy
-from markpatch.targets.file.undo_record import record_at_end, restored, undo_record
+from markpatch.targets.file.record_space import can_add_section, with_record_in_padding, with_record_section
+from markpatch.targets.file.undo_record import restored, split_off_record, undo_record
 
 
 class FileTarget(Target):
@@ -28,10 +31,9 @@ class FileTarget(Target):
     def __init__(self, path: str, destination: str | None, libraries: Sequence[str] = ()) -> None:
         """`libraries` are those that the result is to load when it starts."""
         self.name = path
-        self.elf, self._status = open_linked(path)
-        self._undo_record = record_at_end(self.elf.data)
-        if self._undo_record:
-            self.elf = ElfFile(path, self.elf.data[: -len(self._undo_record)])
+        self.stored, self._status = open_linked(path)  # Unlike `elf`, this ends with any undo record.
+        body, self._undo_record = split_off_record(self.stored.data)
+        self.elf = ElfFile(path, body) if self._undo_record else self.stored
         attach_debug_file(self.elf)
         self.original = self.elf  # This stays as it was read, even once `elf` has got the print guard.
         self._guard_edits: list[Edit] = []
@@ -89,12 +91,15 @@ class FileTarget(Target):
 
         self._guard_edits = file_edits(self.elf, add_print_guard(self.elf, markers, reserve).steps)
         edits = segments[0].edits([*self._guard_edits, *segments[0].dynamic_edits()])
-        self.elf = ElfFile(self.name, _edited(self.elf.data, edits))
+        self.elf = ElfFile(self.name, edited(self.elf.data, edits))
         attach_debug_file(self.elf)
-        self._undo_record = undo_record(self.original, self.elf)
+        self._undo_record = undo_record(self.stored, self.elf)
         return True
 
-    def commit(self, patches: Sequence[Patch]) -> Committed:
+    def commit(self, patches: Sequence[Patch], record: PatchRecord | None = None) -> Committed:
+        """Carry out all the steps, or else raise and change nothing. `record` is that of a named patch."""
+        if record is None:
+            self._respect_named_patches([step for patch in patches for step in patch.steps])
         edits: list[Edit] = []
         added: list[Edit] = []
         changed: set[str] = set()
@@ -109,28 +114,69 @@ class FileTarget(Target):
             self.reserve()
         to_write, notices = edits, []
         if self._segment:
+            if record:
+                contents = record_contents(self.elf, record._replace(added=self._segment.new_addresses))
+                self._segment.add_note(NOTE_PATCH, lambda _address: contents)
             edits += self._segment.dynamic_edits()
             to_write = self._segment.edits(edits)
             notices += self._segment.notices
         if self._destination is not None:
-            notices += write_copy(*self._result(to_write), self._destination, self._check)
+            data, to_write = (
+                (self._recorded_result(to_write, record, notices), []) if record else self._result(to_write)
+            )
+            notices += write_copy(Original(self.name, data, self._status), to_write, self._destination, self._check)
         return Committed([*self._guard_edits, *edits, *added], changed, notices, self._libraries)
 
-    def _result(self, edits: list[Edit]) -> tuple[Original, list[Edit]]:
-        """Return the bytes to write and their edits. The print guard is taken out once the markers are as they were."""
+    def replace_by(self, data: bytes) -> list[str]:
+        """Write some other bytes as the result, unless this is a dry run. Returns notices for the user."""
+        if self._destination is None:
+            return []
+        return write_copy(Original(self.name, _without_idle_guard(data), self._status), (), self._destination)
+
+    def _result(self, edits: list[Edit]) -> tuple[Contents, list[Edit]]:
+        """Return the bytes to write and their edits, for a change that is not a named patch."""
         if self._undo_record and self._segment is None:
-            data = _edited(self.elf.data, edits)
-            original = restored(data, self._undo_record) if self.elf is self.original else None
-            return Original(self.name, original or data + self._undo_record, self._status), []
-        return Original(self.name, self.elf.data, self._status), edits
+            data = edited(self.elf.data, edits) + self._undo_record
+            return _without_idle_guard(data) if self.elf is self.original else data, []
+        return self.elf.data, edits
+
+    def _recorded_result(self, edits: list[Edit], record: PatchRecord, notices: list[str]) -> bytes:
+        """Return the file with a named patch, its record and an undo record. An added segment has the first already."""
+        changed = ElfFile(self.name, edited(self.elf.data, edits))
+        if self._segment is None:
+            note, must_keep_size = as_note(record_contents(self.elf, record)), appended_size(changed)
+            if can_add_section(changed) and not must_keep_size:
+                changed = ElfFile(self.name, with_record_section(changed, note))
+            elif (data := with_record_in_padding(changed, note)) is None:
+                notices.append(f"{self.name}: has no space for a record, so the patch cannot be listed or reverted")
+                return bytes(changed.data)
+            elif must_keep_size:
+                return data
+            else:
+                changed = ElfFile(self.name, data)
+        return bytes(changed.data) + undo_record(self.stored, changed, record.name)
+
+    def _respect_named_patches(self, steps: Sequence[Step]) -> None:
+        """See to it that no later `revert` can break a change which is not a named patch. Raises RefusedError."""
+        pointers = [step.value for step in steps if isinstance(step, SetPointer) and isinstance(step.value, int)]
+        if self._segment is None and not (pointers and self._undo_record):
+            return
+        for record in patch_records(self.elf):
+            if any(pointer in record.added for pointer in pointers):
+                self._undo_record = b""  # So the patch's added code stays for good.
+            for step in steps if self._segment else ():
+                if isinstance(step, SetBytes) and (address := record.branch_target_in(step.address, len(step.new))):
+                    raise RefusedError(
+                        f"{self.name}: {step.subject} would overwrite the instruction at {address:#x}, which the "
+                        f"patch '{record.name}' needs; revert that patch first"
+                    )
 
     def _check(self, temporary: str) -> None:
         for check in self.checks:
             check(temporary)
 
 
-def _edited(data: Contents, edits: Sequence[Edit]) -> bytes:
-    result = bytearray(data)
-    for edit in edits:
-        result[edit.offset : edit.offset + len(edit.new)] = edit.new
-    return bytes(result)
+def _without_idle_guard(data: bytes) -> bytes:
+    """Return a file as it was before it got the print guard, if all else is as it was then."""
+    earlier = restored(*split_off_record(data))
+    return earlier.data if earlier and not earlier.patch else data

@@ -1,80 +1,159 @@
-"""Lets `disable` take the print guard out of a file again, so that it gives back the original byte for byte.
+"""Gives a changed file back byte for byte: after `revert`, and after `disable` has no more use for the print guard.
 
-The undo record is appended to the extended file. It holds the original's difference from that file, which is mostly
-zeros once the sections that have moved are put back in their places.
+The undo record is appended to the changed file (docs/formats.md). It lists the pieces of the earlier file that the
+changed one still has, and holds all the other bytes. An undo record of the earlier file is among those.
+
+A piece may be *carried*: it is taken as it is now, so that a marker which has been switched since stays switched. A
+checksum covers every byte that is not carried. Once one of those has changed, the record is of no use.
 """
 
+import itertools
 import struct
 import zlib
+from collections.abc import Iterator, Sequence
 
 from markpatch.classes import NamedTuple
+from markpatch.elf import headers
 from markpatch.elf.file import Contents, ElfFile
-from markpatch.elf.headers import SHT_NOBITS
+from markpatch.regexes import regex
 
-_MAGIC = b"markpatch undo 1"
-# The record ends with the hashes of the extended file and of the original, the number of moves, and its own size.
-_END = struct.Struct("<32s32sQQ16s")
-_MOVE = struct.Struct("<QQQ")
+_MAGIC = b"markpatch undo 2"
+_END = struct.Struct("<Q16s")  # the record's whole size, and the magic
+_HEAD = struct.Struct("<QQIII")  # the earlier and the changed file's sizes, the checksum, pieces, the name's size
+_PIECE = struct.Struct("<QQQ?")
+_BLOCK, _SMALL_BLOCK = 1 << 16, 1 << 12  # the sizes in which two files are compared
+_MOST_RUNS = 32  # A small block with more runs of equal bytes than this is stored whole.
+_MOST_GROWTH = 1 << 26  # An earlier file is never so much larger than the changed one. A damaged record may say so.
+_ZEROS = regex(rb"\0+")
 
 
-class _MovedPart(NamedTuple):
-    """Some bytes that lie at another offset in the extended file."""
+class _KeptPiece(NamedTuple):
+    """Some bytes that both files have."""
 
-    original: int
-    extended: int
+    earlier: int  # their offset in each
+    changed: int
     size: int
+    is_carried: bool
 
 
-def undo_record(original: ElfFile, extended: ElfFile) -> bytes:
-    """Return the record from which `restored` makes the one file out of the other."""
-    moves = [
-        _MovedPart(old.offset, new.offset, min(old.size, new.size))
-        for old, new in zip(original.sections, extended.sections, strict=False)
-        if old.offset != new.offset and old.type != SHT_NOBITS
-    ]
-    difference = _xor(bytes(original.data), _moved_back(bytes(extended.data), moves, len(original.data)))
-    body = b"".join(_MOVE.pack(*move) for move in moves) + zlib.compress(difference)
-    return body + _END.pack(_hash(extended.data), _hash(original.data), len(moves), len(body) + _END.size, _MAGIC)
+class EarlierFile(NamedTuple):
+    """What an undo record gives back."""
+
+    data: bytes
+    patch: str  # the name of the patch that is undone; empty for the print guard
 
 
-def record_at_end(data: Contents) -> bytes:
-    """Return the undo record with which a file ends, or no bytes if it has none."""
-    if len(data) < _END.size or data[-len(_MAGIC) :] != _MAGIC:
-        return b""
-    *_, size, _ = _END.unpack(data[-_END.size :])
-    return bytes(data[-size:]) if _END.size <= size < len(data) else b""
+def undo_record(earlier: ElfFile, changed: ElfFile, patch: str = "") -> bytes:
+    """Return the record from which `restored` makes the one file out of the other.
+
+    Without the name of a patch, nothing is carried, so the record holds only while the whole file is as it is now.
+    """
+    pieces: list[_KeptPiece] = []
+    own_bytes, end = [], 0
+    for piece in sorted(_kept_pieces(earlier, changed)):
+        if piece.earlier >= end:  # Only in an odd file do the parts overlap.
+            pieces.append(piece if patch else piece._replace(is_carried=False))
+            own_bytes.append(earlier.data[end : piece.earlier])
+            end = piece.earlier + piece.size
+    name = patch.encode("utf-8", "surrogatepass")
+    head = _HEAD.pack(len(earlier.data), len(changed.data), _checksum(changed.data, pieces), len(pieces), len(name))
+    table = b"".join(_PIECE.pack(*piece) for piece in pieces)
+    body = zlib.compress(b"".join([head, name, table, *own_bytes, earlier.data[end:]]), 1)
+    return body + _END.pack(len(body) + _END.size, _MAGIC)
 
 
-def restored(extended: bytes, record: bytes) -> bytes | None:
-    """Return the original, or None if the file differs from the one that the record was made for."""
-    extended_hash, original_hash, count, _, _ = _END.unpack(record[-_END.size :])
-    if _hash(extended) != extended_hash:
+def split_off_record(data: Contents) -> tuple[Contents, bytes]:
+    """Return a file without its undo record, and that record, which has no bytes if there is none."""
+    if len(data) < _END.size:
+        return data, b""
+    size, magic = _END.unpack(data[-_END.size :])
+    if magic[:-1] != _MAGIC[:-1] or not _END.size <= size < len(data):
+        return data, b""
+    return data[:-size], data[-size:]
+
+
+def restored(changed: Contents, record: bytes) -> EarlierFile | None:
+    """Return the earlier file, or None if the record is damaged or no longer fits the changed file."""
+    if not record.endswith(_MAGIC):
         return None
     try:
-        moves = [_MovedPart(*fields) for fields in _MOVE.iter_unpack(record[: count * _MOVE.size])]
-        difference = zlib.decompressobj().decompress(record[count * _MOVE.size : -_END.size], len(extended))
-    except (struct.error, zlib.error):
+        stream = zlib.decompressobj()
+        body = stream.decompress(record[: -_END.size], len(changed) + _MOST_GROWTH)
+        size, changed_size, checksum, count, name_size = _HEAD.unpack_from(body)
+        table_at = _HEAD.size + name_size
+        at = table_at + count * _PIECE.size
+        name = body[_HEAD.size : table_at].decode("utf-8", "surrogatepass")
+        pieces = [_KeptPiece(*fields) for fields in _PIECE.iter_unpack(body[table_at:at])]
+    except (struct.error, zlib.error, UnicodeError):
         return None
-    if sum(move.size for move in moves) > len(extended):
+    if not stream.eof or changed_size != len(changed) or sum(piece.size for piece in pieces) > 2 * len(changed):
         return None
-    original = _xor(difference, _moved_back(extended, moves, len(difference)))
-    return original if _hash(original) == original_hash else None
+    if _checksum(changed, pieces) != checksum:
+        return None
+    parts: list[bytes | memoryview] = []
+    end = 0
+    for piece in pieces:
+        if piece.earlier < end:
+            return None
+        parts += body[at : at + piece.earlier - end], memoryview(changed)[piece.changed : piece.changed + piece.size]
+        at, end = at + piece.earlier - end, piece.earlier + piece.size
+    data = b"".join([*parts, body[at:]])
+    return EarlierFile(data, name) if len(data) == size else None
 
 
-def _moved_back(extended: bytes, moves: list[_MovedPart], size: int) -> bytes:
-    """Return the first `size` bytes of the extended file, with some parts at their original offsets."""
-    result = bytearray(extended[:size].ljust(size, b"\0"))
-    for move in moves:
-        part = extended[move.extended : move.extended + move.size][: max(size - move.original, 0)]
-        result[move.original : move.original + len(part)] = part
-    return bytes(result)
+def _checksum(changed: Contents, pieces: Sequence[_KeptPiece]) -> int:
+    """Return the CRC-32 of all the bytes that are not carried."""
+    checksum = end = 0
+    for start, size in sorted((piece.changed, piece.size) for piece in pieces if piece.is_carried):
+        checksum = zlib.crc32(changed[end:start], checksum)
+        end = max(end, start + size)
+    return zlib.crc32(changed[end:], checksum)
 
 
-def _xor(left: bytes, right: bytes) -> bytes:
-    return (int.from_bytes(left, "little") ^ int.from_bytes(right, "little")).to_bytes(len(left), "little")
+def _kept_pieces(earlier: ElfFile, changed: ElfFile) -> Iterator[_KeptPiece]:
+    """Yield the equal bytes of each loaded segment, and of each section that is in none. The headers are never kept."""
+    headers_end = max(file.header.phoff + file.header.phnum * file.header.phentsize for file in (earlier, changed))
+    loads = {load.address: load for load in changed.loads}
+    for old in earlier.loads:
+        if new := loads.get(old.address):
+            skipped = max(headers_end - min(old.offset, new.offset), 0)
+            size = min(old.file_size, new.file_size) - skipped
+            yield from _equal_runs(earlier.data, changed.data, old.offset + skipped, new.offset + skipped, size)
+    for before, after in zip(earlier.sections, changed.sections, strict=False):
+        is_loaded = before.flags & headers.SHF_ALLOC
+        if (is_loaded and earlier.loads) or not {before.type, after.type}.isdisjoint([0, headers.SHT_NOBITS]):
+            continue
+        size = min(before.size, after.size)
+        runs = list(_equal_runs(earlier.data, changed.data, before.offset, after.offset, size))
+        # In a table that has changed, the same offset may be that of another entry.
+        is_carried = bool(is_loaded) or sum(run.size for run in runs) == before.size
+        yield from (run._replace(is_carried=is_carried) for run in runs)
 
 
-def _hash(data: Contents) -> bytes:
-    import hashlib
+def _equal_runs(earlier: Contents, changed: Contents, old: int, new: int, size: int) -> Iterator[_KeptPiece]:
+    """Yield the longest runs of equal bytes in a part that has the offsets `old` and `new` in the two files."""
+    start = end = 0
+    for span in _equal_spans(earlier, changed, old, new, range(size), _BLOCK):
+        if span.start > end:
+            if end > start:
+                yield _KeptPiece(old + start, new + start, end - start, True)
+            start = span.start
+        end = span.stop
+    if end > start:
+        yield _KeptPiece(old + start, new + start, end - start, True)
 
-    return hashlib.sha256(data).digest()
+
+def _equal_spans(earlier: Contents, changed: Contents, old: int, new: int, span: range, step: int) -> Iterator[range]:
+    """Yield in order some spans of equal bytes, which count from `old` and `new`. `step` bytes are compared at once."""
+    for start in span[::step]:
+        end = min(start + step, span.stop)
+        left, right = earlier[old + start : old + end], changed[new + start : new + end]
+        if left == right:
+            yield range(start, end)
+        elif step > _SMALL_BLOCK:
+            yield from _equal_spans(earlier, changed, old, new, range(start, end), _SMALL_BLOCK)
+        else:
+            difference = int.from_bytes(left, "little") ^ int.from_bytes(right, "little")
+            runs = list(itertools.islice(_ZEROS.finditer(difference.to_bytes(end - start, "little")), _MOST_RUNS + 1))
+            if len(runs) <= _MOST_RUNS:
+                yield from (range(start + run.start(), start + run.end()) for run in runs)

@@ -6,6 +6,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.patching.named_patch import BuiltPatch, PatchTarget
 from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.target import CodeSpace, Committed, Patch
+from markpatch.targets.file.reverting import no_such_patch
 from markpatch.targets.objects.target import ObjectTarget
 
 
@@ -26,3 +27,7 @@ class ObjectPatches(PatchTarget):
 
     def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:
         return self._target.commit([Patch(part.elf, part.steps) for part in parts])
+
+    def revert(self, name: str) -> Committed:
+        """Take a patch out, or else raise RefusedError and change nothing."""
+        raise no_such_patch(self.name, name, [])
